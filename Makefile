@@ -1,6 +1,6 @@
 FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
 
-.PHONY: build demo test lint bench
+.PHONY: build demo test test-cases lint bench
 
 build:
 	cargo build --release --locked
@@ -13,6 +13,10 @@ demo: build
 test:
 	scripts/build-guest test-guest >/dev/null
 	cargo test --release --locked --no-fail-fast
+
+# Trains the models of examples/cases at their real widths. It needs 5 GiB of memory, and as much in TMPDIR.
+test-cases:
+	cargo test --release --locked --test e2e -- --ignored --nocapture cut_to_two_layers
 
 lint:
 	cargo fmt --all --check

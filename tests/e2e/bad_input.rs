@@ -2,7 +2,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::workdir::{Answer, Workdir};
+use crate::workdir::Workdir;
 
 #[test]
 fn wrong_configs_name_the_place_and_the_cause() {
@@ -18,6 +18,9 @@ fn wrong_configs_name_the_place_and_the_cause() {
         ("adapter_name_or_path=null lora_target=q_proj,v_prj", &["v_prj", "v_proj"]),
         ("dataset=rows.jsonl", &["rows.jsonl, row 2: \"output\" is an object; expected text"]),
         ("output_dir=train.yaml", &["output_dir: train.yaml"]),
+        ("val_size=6", &["val_size holds out 6 rows of 6"]),
+        ("stage=pt", &["do not fill one block"]),
+        ("resume_from_checkpoint=absent", &["resume_from_checkpoint: absent: no such file"]),
         ("stray", &["stray", "key=value"]),
         ("--memory lots", &["--memory", "512MiB"]),
     ] {
@@ -71,7 +74,7 @@ fn a_damaged_model_or_adapter_is_named() {
 #[test]
 fn no_failure_harms_an_earlier_result() {
     let work = Workdir::new();
-    work.train("").ok();
+    work.train("save_strategy=no").ok();
     let earlier = work.listing("output");
 
     work.train("").fails(2, "invalid", &["output/adapter_model.safetensors", "overwrite_output_dir"]);
@@ -80,20 +83,14 @@ fn no_failure_harms_an_earlier_result() {
     assert_eq!(diverged["reason"], "diverged");
     let overflowed = work.train("overwrite_output_dir=true learning_rate=1e30 warmup_steps=0 max_steps=1");
     overflowed.fails(1, "failed", &["step 1", "overflowed"]);
-    work.train("overwrite_output_dir=true max_steps=1000000000 learning_rate=0 --timeout 0.5").fails(
+    work.train("overwrite_output_dir=true max_steps=1000000000 learning_rate=0 save_strategy=no --timeout 0.5").fails(
         1,
         "cancelled",
         &["--timeout"],
     );
 
-    // A limit on the size of files fails writes as a full disk does, and needs no privileges.
-    let mut limited = work.command("/bin/sh");
-    limited.args([
-        "-c",
-        "ulimit -f 20; exec \"$0\" train train.yaml overwrite_output_dir=true --json",
-        env!("CARGO_BIN_EXE_fthost"),
-    ]);
-    let full = Answer::of(&mut limited).fails(1, "failed", &["output/adapter_model.safetensors", "no room"]);
+    let full = work.train_in_files_of(10 << 10, "overwrite_output_dir=true save_strategy=no");
+    let full = full.fails(1, "failed", &["output/adapter_model.safetensors", "no room"]);
     assert_eq!(full["reason"], "disk-full");
 
     assert!(work.listing("output") == earlier);

@@ -1,43 +1,19 @@
 use std::process::Stdio;
 
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
+use crate::models::write_model;
 use crate::processes::{children, memory};
 use crate::train::losses;
-use crate::workdir::{Answer, Workdir};
+use crate::workdir::{Answer, Workdir, merged};
 
 const MIB: u64 = 1 << 20;
 
 /// Replaces the model with one large enough that its arena is most of its plan.
 fn enlarged() -> Workdir {
-    let (work, (hidden, wide, vocab, layers)) = (Workdir::new(), (256, 2048, 32_000, 6));
-    let sizes =
-        json!({ "hidden_size": hidden, "intermediate_size": wide, "vocab_size": vocab, "num_hidden_layers": layers });
-    work.edit_json("model/config.json", sizes);
-    let mut shapes: Vec<_> =
-        ["model.embed_tokens", "lm_head"].map(|name| (name.to_owned(), vec![vocab, hidden])).into();
-    shapes.push(("model.norm".to_owned(), vec![hidden]));
-    for layer in 0..layers {
-        for (names, shape) in [
-            ("input_layernorm post_attention_layernorm", vec![hidden]),
-            ("self_attn.q_proj self_attn.o_proj", vec![hidden, hidden]),
-            ("self_attn.k_proj self_attn.v_proj", vec![hidden / 2, hidden]),
-            ("mlp.gate_proj mlp.up_proj", vec![wide, hidden]),
-            ("mlp.down_proj", vec![hidden, wide]),
-        ] {
-            shapes.extend(names.split(' ').map(|name| (format!("model.layers.{layer}.{name}"), shape.clone())));
-        }
-    }
-    let values: Vec<u8> =
-        (0..vocab * hidden).flat_map(|n| ((n * n % 1009) as f32 / 5000.0 - 0.1).to_le_bytes()).collect();
-    let view = |shape: Vec<usize>| {
-        TensorView::new(Dtype::F32, shape.clone(), &values[..4 * shape.iter().product::<usize>()]).unwrap()
-    };
-    let tensors = shapes.into_iter().map(|(name, shape)| (format!("{name}.weight"), view(shape)));
-    work.write("model/model.safetensors", safetensors::serialize(tensors, None).unwrap());
-
+    let work = Workdir::new();
+    let sizes = json!({ "hidden_size": 256, "intermediate_size": 2048, "vocab_size": 32_000, "num_hidden_layers": 6 });
+    write_model(&work, &merged(work.json("model/config.json"), sizes), "F32");
     work.write(
         "rows.json",
         json!(vec![json!({ "instruction": "Count.", "output": "one 2 three ".repeat(200) }); 2]).to_string(),
@@ -49,7 +25,7 @@ fn enlarged() -> Workdir {
 }
 
 /// Trains, and returns the report with the highest VmHWM that the worker was seen to have.
-fn watched(work: &Workdir, arguments: &str) -> (Value, u64) {
+pub fn watched(work: &Workdir, arguments: &str) -> (Value, u64) {
     let mut command = work.fthost(&format!("train train.yaml --json {arguments}"));
     let (mut host, mut seen) = (command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap(), 0);
     while host.try_wait().unwrap().is_none() {
@@ -59,7 +35,7 @@ fn watched(work: &Workdir, arguments: &str) -> (Value, u64) {
     (Answer::from(host.wait_with_output().unwrap()).ok(), seen)
 }
 
-fn bytes(object: &Value, key: &str) -> u64 {
+pub fn bytes(object: &Value, key: &str) -> u64 {
     object[key].as_u64().unwrap()
 }
 
@@ -85,7 +61,11 @@ fn one_mib_less_is_refused_and_every_piece_of_advice_works() {
     let leanest = bytes(&work.ask("plan train.yaml").ok(), "leanest_bytes");
     let short = format!("--memory {}", leanest - MIB);
     assert_eq!(work.ask(&format!("plan train.yaml {short}")).ok()["fits"], false);
-    let error = work.train(&short).fails(3, "over-budget", &["--memory", "cutoff_len=", "lora_rank=", "bf16=true"]);
+    let error = work.train(&short).fails(
+        3,
+        "over-budget",
+        &["--memory", "cutoff_len=", "lora_rank=", "bf16=true", "quantization_bit=8", "quantization_bit=4"],
+    );
     assert_eq!([bytes(&error, "needed_bytes"), bytes(&error, "available_bytes")], [leanest, leanest - MIB]);
     assert!(!work.path("trainer_output").exists());
 
@@ -114,6 +94,8 @@ fn the_longest_rows_stay_in_the_plan() {
         report["tokens"] == 512 && seen.max(bytes(&report, "peak_bytes")) <= bytes(&report, "planned_bytes"),
         "{report}"
     );
+    let (report, seen) = watched(&work, "dataset=rows.json max_steps=1 stage=pt output_dir=pt");
+    assert!(seen.max(bytes(&report, "peak_bytes")) <= bytes(&report, "planned_bytes"), "{report}");
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::sync::mpsc::{Receiver, channel};
 
+use crate::formats::in_pytorch_files;
 use crate::train::losses;
 use crate::workdir::{Answer, Workdir};
 
@@ -36,8 +37,7 @@ fn serve(work: &Workdir) -> (String, Receiver<String>) {
 
 #[test]
 fn a_named_model_is_downloaded_once_and_only_for_a_run_that_fits() {
-    for family in ["llama", "llama3"] {
-        let work = Workdir::of(family);
+    for work in [Workdir::new(), Workdir::of("llama3"), in_pytorch_files()] {
         let (address, requests) = serve(&work);
         let ask = |arguments: &str| {
             let mut command = work.fthost(&format!("{arguments} overwrite_output_dir=true --json"));
@@ -51,7 +51,7 @@ fn a_named_model_is_downloaded_once_and_only_for_a_run_that_fits() {
         ask(&format!("plan {named}")).ok();
         ask(&format!("train {named} --memory 8MiB")).fails(3, "over-budget", &[]);
         ask(&format!("train {named} dataset=tyni")).fails(2, "invalid", &["tyni"]);
-        assert!(requests.try_iter().all(|file| !file.contains("safetensors")));
+        assert!(requests.try_iter().all(|file| !file.contains("safetensors") && !file.contains(".bin")));
 
         let downloaded = losses(&ask(&format!("train {named}")).ok());
         assert_eq!(downloaded, losses(&work.train("output_dir=local").ok()));

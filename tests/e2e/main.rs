@@ -2,11 +2,17 @@
 
 mod bad_input;
 mod budget;
+mod cases;
+mod checkpoints;
 mod cuda;
 mod doctor;
+mod evaluation;
+mod formats;
 mod guest;
 mod hub;
+mod models;
 mod processes;
+mod property;
 mod runs;
 mod sandbox;
 mod train;

@@ -22,7 +22,7 @@ fn two_hundred_calls_half_of_them_wrong_leave_nothing_behind() {
         (json!({ "template": "nonesuch", "default_system": "This must not leak." }), "bad-value"),
         (json!({ "memory_budget": "8MiB" }), "over-budget"),
         (json!({ "output_dir": "elsewhere" }), "not-granted"),
-        (json!({ "overwrite_output_dir": false }), "output-exists"),
+        (json!({ "overwrite_output_dir": false, "resume_from_checkpoint": false }), "output-exists"),
         (json!({ "learning_rate": 1e30 }), "diverged"),
     ];
 

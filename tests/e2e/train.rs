@@ -1,13 +1,9 @@
-use std::process::Stdio;
-
-use rustix::process::Signal;
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-use crate::processes::{eventually, signal};
-use crate::workdir::{Answer, Workdir};
+use crate::workdir::Workdir;
 
-const ADAPTER: &str = "output/adapter_model.safetensors";
+pub const ADAPTER: &str = "output/adapter_model.safetensors";
 
 fn floats(file: &SafeTensors, name: &str) -> Vec<f64> {
     file.tensor(name).unwrap().data().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes).into()).collect()
@@ -17,7 +13,8 @@ pub fn losses(report: &Value) -> Vec<f64> {
     report["log_history"].as_array().unwrap().iter().map(|entry| entry["loss"].as_f64().unwrap()).collect()
 }
 
-pub const FAMILIES: [&str; 8] = ["llama", "llama3", "llama_lm_head", "mistral", "qwen2", "qwen3", "head64", "head128"];
+pub const FAMILIES: [&str; 10] =
+    ["llama", "llama3", "llama_lm_head", "mistral", "qwen2", "qwen3", "head64", "head128", "mamba2", "mamba2_groups"];
 
 /// Trains the family's config, with an emulated card at hand if the arguments ask for one.
 pub fn matches_llamafactory(family: &str, arguments: &str) {
@@ -92,9 +89,9 @@ fn threads_change_no_bit_and_the_batch_split_only_rounding() {
 fn the_results_are_in_llamafactorys_files() {
     let work = Workdir::new();
     let every_step = losses(&work.train("output_dir=every").ok());
-    let answer = work.train("logging_steps=4 logging_first_step=true save_steps=2 ddp_timeout=5 lora_rank=16");
+    let answer = work.train("logging_steps=4 logging_first_step=true flash_attn=fa2 ddp_timeout=5 lora_rank=16");
     assert!(
-        answer.stderr.contains("save_steps ignored") && answer.stderr.contains("lora_rank ignored"),
+        answer.stderr.contains("flash_attn ignored") && answer.stderr.contains("lora_rank ignored"),
         "{}",
         answer.stderr
     );
@@ -160,16 +157,4 @@ fn a_step_with_nothing_to_train_on_has_no_loss() {
     let report = work.train(&format!("dataset=rows.json template=empty {one_row_a_step}")).ok();
     assert_eq!(losses(&report), [report["train_loss"].as_f64().unwrap()]);
     assert!(report["notices"].to_string().contains("1 of 2 rows have no token to train on"));
-}
-
-#[test]
-fn ctrl_c_saves_what_was_trained() {
-    let work = Workdir::new();
-    let mut command = work.fthost("train train.yaml max_steps=1000000000 learning_rate=1e-4 --json");
-    let host =
-        command.stdout(Stdio::piped()).stderr(std::fs::File::create(work.path("../stderr")).unwrap()).spawn().unwrap();
-    eventually("a step is shown", || work.read("../stderr").windows(6).any(|text| text == b"step 1"));
-    signal(host.id(), Signal::INT);
-    Answer::from(host.wait_with_output().unwrap()).fails(1, "cancelled", &["the adapter so far is in output"]);
-    assert!(SafeTensors::deserialize(&work.read(ADAPTER)).is_ok());
 }

@@ -73,6 +73,15 @@ impl Workdir {
         fs::read_dir(self.path(relative)).unwrap().flatten().map(describe).collect()
     }
 
+    /// The steps of the checkpoints in a folder, in rising order.
+    pub fn checkpoints(&self, relative: &str) -> Vec<u64> {
+        let names = fs::read_dir(self.path(relative)).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let mut steps: Vec<_> =
+            names.filter_map(|name| name.to_str()?.strip_prefix("checkpoint-")?.parse().ok()).collect();
+        steps.sort_unstable();
+        steps
+    }
+
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.path("")).env_clear().env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "");
@@ -99,6 +108,12 @@ impl Workdir {
 
     pub fn train(&self, arguments: &str) -> Answer {
         self.ask(&format!("train train.yaml {arguments}"))
+    }
+
+    /// A limit on the size of files fails writes as a full disk does, and needs no privileges.
+    pub fn train_in_files_of(&self, bytes: u64, arguments: &str) -> Answer {
+        let script = format!("ulimit -f {}; exec \"$0\" train train.yaml {arguments} --json", bytes / 512);
+        Answer::of(self.command("/bin/sh").args(["-c", &script, env!("CARGO_BIN_EXE_fthost")]))
     }
 }
 

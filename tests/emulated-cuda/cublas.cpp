@@ -6,7 +6,7 @@
 
 enum Status : int { OK = 0, UNINITIALIZED = 1, INVALID = 7, EXECUTION_FAILED = 13, UNSUPPORTED = 15 };
 enum Type : int { R_32F = 0, R_16BF = 14 };
-constexpr int COMPUTE_32F = 68, GEMM_DEFAULT = -1, DISALLOW_REDUCED_PRECISION_REDUCTION = 16;
+constexpr int COMPUTE_32F = 68, COMPUTE_32F_FAST_TF32 = 77, GEMM_DEFAULT = -1, DISALLOW_REDUCED_PRECISION_REDUCTION = 16;
 
 struct Handle {
   void* stream = nullptr;
@@ -100,7 +100,8 @@ API int cublasGemmStridedBatchedEx(Handle* handle, int transa, int transb, int m
   // A real cuBLAS would go on, with memory of its own or with partial sums in bf16.
   REQUIRE(handle->has_workspace && handle->math_mode == DISALLOW_REDUCED_PRECISION_REDUCTION, INVALID);
   REQUIRE((transa == 0 || transa == 1) && (transb == 0 || transb == 1) && m > 0 && n > 0 && k > 0 && batches > 0, INVALID);
-  REQUIRE(compute == COMPUTE_32F && algorithm == GEMM_DEFAULT, UNSUPPORTED);
+  bool tf32 = compute == COMPUTE_32F_FAST_TF32;
+  REQUIRE((compute == COMPUTE_32F || (tf32 && a_type == R_32F)) && algorithm == GEMM_DEFAULT, UNSUPPORTED);
   REQUIRE(a_type == b_type && (a_type == R_32F || a_type == R_16BF) && (c_type == R_32F || c_type == a_type), UNSUPPORTED);
 
   Matrix a{a_at, a_type, transa ? k : m, transa ? m : k, lda, a_stride};
@@ -116,6 +117,9 @@ API int cublasGemmStridedBatchedEx(Handle* handle, int transa, int transb, int m
     std::vector<float> sums(m);
     for (int batch = 0; batch < batches; batch++) {
       std::vector<float> left = a.dense(batch, transa), right = b.dense(batch, transb);
+      // TF32 keeps ten bits of the mantissa. Dropping the rest is the worst that a card does.
+      for (std::vector<float>* factor : {&left, &right})
+        for (float& value : *factor) value = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, value) & (tf32 ? ~0x1fffu : ~0u));
       for (int col = 0; col < n; col++) {
         std::fill(sums.begin(), sums.end(), 0.0f);
         for (size_t inner = 0; inner < size_t(k); inner++) {

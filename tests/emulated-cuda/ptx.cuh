@@ -21,6 +21,7 @@ typedef unsigned long long u64;
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
 #define isfinite __builtin_isfinite
+#define log1pf __builtin_log1pf
 #define logf __builtin_logf
 #define sinf __builtin_sinf
 #define sqrtf __builtin_sqrtf

@@ -26,7 +26,7 @@ SETTINGS = [
 ]
 SPECIAL = (
     "<unk> <s> </s> <|endoftext|> <|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|> "
-    "<|eom_id|> [gMASK] sop <|system|> <|user|> <|assistant|> <|observation|>"
+    "<|eom_id|> <|end_of_text|> [gMASK] sop <|system|> <|user|> <|assistant|> <|observation|>"
 ).split()
 ROWS = [
     {"instruction": "Translate.", "input": "The coffee is hot.", "output": "Le café est chaud.\n\n1. 你好"},
@@ -102,7 +102,8 @@ def main():
         "history": "history",
         "system": "system",
     }
-    Path("dataset_info.json").write_text(json.dumps({"rows": {"file_name": "rows.jsonl", "columns": columns}}) + "\n")
+    catalog = {"rows": {"file_name": "rows.jsonl", "columns": columns}, "many": {"file_name": "many.jsonl"}}
+    Path("dataset_info.json").write_text(json.dumps(catalog) + "\n")
     with open("expected.jsonl", "w") as out:
         for name in ["bytelevel", "sentencepiece"]:
             for settings in [{"template": template} | more for template in TEMPLATES for more in SETTINGS]:

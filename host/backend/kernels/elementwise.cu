@@ -1,24 +1,6 @@
 // Operations in which a thread needs no other: each takes eight neighbouring values of one row.
 #include "tensor.cuh"
 
-struct Shape {
-  u64 rows, cols;
-};
-
-// This thread's values. `count` is zero for the threads that fill up the last block.
-struct Cell {
-  u64 row, col, at;
-  int count;
-
-  __device__ Cell(Shape shape) {
-    u32 thread = blockIdx.x * blockDim.x + threadIdx.x, per_row = (shape.cols + 7) / 8;
-    row = thread / per_row;
-    col = u64(thread % per_row) * 8;
-    at = row * shape.cols + col;
-    count = row < shape.rows ? within(col, shape.cols) : 0;
-  }
-};
-
 // out = x + addend, where the addend has as many rows as x, or one, or none.
 extern "C" __global__ void add(Shape shape, Tensor out, Tensor x, Tensor addend, u64 addend_rows) {
   Cell c(shape);
@@ -67,7 +49,65 @@ extern "C" __global__ void rope(Shape shape, Tensor x, Tensor angles, u32 heads,
   x.store(at + half, c.count, b);
 }
 
-__device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+// The same for neighbours. The shape is [tokens · heads, dim / 2], the part of each head that turns.
+extern "C" __global__ void rope_neighbours(Shape shape, Tensor x, Tensor angles, u32 heads, float sign) {
+  Cell c(shape);
+  if (!c.count) return;
+  u64 at = c.row * 2 * shape.cols + c.col, turn = u32(c.row) / heads * shape.cols + c.col / 2;
+  Eight v = x.load(at, c.count);
+  Eight cos = angles.load(turn, c.count / 2), sin = angles.load(turn + shape.cols / 2, c.count / 2);
+  EACH(i, 4) {
+    float a = v[2 * i], b = v[2 * i + 1];
+    v[2 * i] = a * cos[i] - b * sign * sin[i];
+    v[2 * i + 1] = b * cos[i] + a * sign * sin[i];
+  }
+  x.store(at, c.count, v);
+}
+
+struct Conv {
+  Tensor x, weight, bias;
+  const u32* positions;
+  u64 taps;
+
+  // This thread's sums, before their activation.
+  __device__ Eight sums(Cell c, u64 cols) const {
+    Eight sum = bias.load(c.col, c.count);
+    for (u64 back = 0; back < taps && back <= positions[c.row]; back++) {
+      Eight v = x.load(c.at - back * cols, c.count), w = weight.load((taps - 1 - back) * cols + c.col, c.count);
+      EACH(i, 8) sum[i] += v[i] * w[i];
+    }
+    return sum;
+  }
+};
+
+extern "C" __global__ void conv(Shape shape, Conv op, Tensor out) {
+  Cell c(shape);
+  if (!c.count) return;
+  Eight sum = op.sums(c, shape.cols);
+  EACH(i, 8) sum[i] *= sigmoid(sum[i]);
+  out.store(c.at, c.count, sum);
+}
+
+// Turns the gradient for the output into that for the sums, in place.
+extern "C" __global__ void conv_sums_backward(Shape shape, Conv op, Tensor grad) {
+  Cell c(shape);
+  if (!c.count) return;
+  Eight sum = op.sums(c, shape.cols), d = grad.load(c.at, c.count);
+  EACH(i, 8) d[i] *= sigmoid(sum[i]) * (1.0f + sum[i] * (1.0f - sigmoid(sum[i])));
+  grad.store(c.at, c.count, d);
+}
+
+extern "C" __global__ void conv_backward(Shape shape, Conv op, Tensor d_sums, Tensor dx) {
+  Cell c(shape);
+  if (!c.count) return;
+  Eight sum = {};
+  for (u64 ahead = 0; ahead < op.taps && c.row + ahead < shape.rows && op.positions[c.row + ahead] >= ahead; ahead++) {
+    Eight d = d_sums.load(c.at + ahead * shape.cols, c.count);
+    Eight w = op.weight.load((op.taps - 1 - ahead) * shape.cols + c.col, c.count);
+    EACH(i, 8) sum[i] += d[i] * w[i];
+  }
+  dx.store(c.at, c.count, sum);
+}
 
 extern "C" __global__ void swiglu(Shape shape, Tensor out, Tensor gate, Tensor up) {
   Cell c(shape);

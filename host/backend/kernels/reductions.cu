@@ -18,31 +18,32 @@ __device__ inline float inverse_rms(Tensor x, u64 row, u64 cols, float eps) {
   return 1.0f / sqrtf(block_sum(partial_dot(x, x, row, cols)) / float(cols) + eps);
 }
 
-extern "C" __global__ void rms_norm(u64 cols, Tensor out, Tensor x, Tensor weight, float eps) {
-  u64 row = blockIdx.x * cols;
+// The weight has `turns` rows.
+extern "C" __global__ void rms_norm(u64 cols, Tensor out, Tensor x, Tensor weight, u32 turns, float eps) {
+  u64 row = blockIdx.x * cols, weights = blockIdx.x % turns * cols;
   float r = inverse_rms(x, row, cols, eps);
   EACH_RUN(col, cols) {
     int count = within(col, cols);
-    Eight values = x.load(row + col, count), w = weight.load(col, count);
+    Eight values = x.load(row + col, count), w = weight.load(weights + col, count);
     EACH(i, 8) values[i] = values[i] * r * w[i];
     out.store(row + col, count, values);
   }
 }
 
 // With g = dy·w and r = 1/rms: dx = r·g - x · r³ · mean(g·x). `dx` may be `dy`.
-extern "C" __global__ void rms_norm_backward(u64 cols, Tensor dx, Tensor dy, Tensor x, Tensor weight, float eps,
-                                             u32 add) {
-  u64 row = blockIdx.x * cols;
+extern "C" __global__ void rms_norm_backward(u64 cols, Tensor dx, Tensor dy, Tensor x, Tensor weight, u32 turns,
+                                             float eps, u32 add) {
+  u64 row = blockIdx.x * cols, weights = blockIdx.x % turns * cols;
   float r = inverse_rms(x, row, cols, eps), along = 0.0f;
   EACH_RUN(col, cols) {
     int count = within(col, cols);
-    Eight values = x.load(row + col, count), d = dy.load(row + col, count), w = weight.load(col, count);
+    Eight values = x.load(row + col, count), d = dy.load(row + col, count), w = weight.load(weights + col, count);
     EACH(i, 8) along += d[i] * w[i] * values[i];
   }
   along = r * r * r * block_sum(along) / float(cols);
   EACH_RUN(col, cols) {
     int count = within(col, cols);
-    Eight values = x.load(row + col, count), d = dy.load(row + col, count), w = weight.load(col, count);
+    Eight values = x.load(row + col, count), d = dy.load(row + col, count), w = weight.load(weights + col, count);
     EACH(i, 8) d[i] = r * d[i] * w[i] - values[i] * along;
     dx.store_or_add(row + col, count, d, add);
   }

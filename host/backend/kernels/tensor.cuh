@@ -82,6 +82,27 @@ __device__ inline int within(u64 col, u64 cols) {
   return cols - col < 8 ? int(cols - col) : 8;
 }
 
+struct Shape {
+  u64 rows, cols;
+};
+
+// This thread's values, where each takes eight of one row.
+// `count` is zero for the threads that fill up the last block.
+struct Cell {
+  u64 row, col, at;
+  int count;
+
+  __device__ Cell(Shape shape) {
+    u32 thread = blockIdx.x * blockDim.x + threadIdx.x, per_row = (shape.cols + 7) / 8;
+    row = thread / per_row;
+    col = u64(thread % per_row) * 8;
+    at = row * shape.cols + col;
+    count = row < shape.rows ? within(col, shape.cols) : 0;
+  }
+};
+
+__device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+
 // Every lane gets the result over its group of `lanes` neighbours.
 __device__ inline float warp_sum(float value, int lanes = 32) {
   for (int mask = lanes / 2; mask > 0; mask /= 2) value += exchange(value, mask);

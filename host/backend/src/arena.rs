@@ -38,21 +38,21 @@ impl Arena {
         Self::new(Layout { frozen: offset, stack: len })
     }
 
-    pub fn frozen(&mut self, [rows, cols]: [usize; 2], dtype: DType) -> Result<Buf> {
-        let offset = bump(&mut self.used.frozen, self.capacity.frozen, [rows, cols, dtype.size()])?;
+    pub fn frozen(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
+        let offset = bump(&mut self.used.frozen, self.capacity.frozen, shape, dtype)?;
         self.peak.frozen = self.used.frozen;
-        Ok(Buf { offset, rows, cols, dtype })
+        Ok(Buf::at(offset, shape, dtype))
     }
 
-    pub fn push(&mut self, [rows, cols]: [usize; 2], dtype: DType) -> Result<Buf> {
-        let offset = bump(&mut self.used.stack, self.capacity.stack, [rows, cols, dtype.size()])?;
+    pub fn push(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
+        let offset = bump(&mut self.used.stack, self.capacity.stack, shape, dtype)?;
         self.peak.stack = self.peak.stack.max(self.used.stack);
-        Ok(Buf { offset: self.capacity.frozen + offset, rows, cols, dtype })
+        Ok(Buf::at(self.capacity.frozen + offset, shape, dtype))
     }
 }
 
-fn bump(used: &mut usize, capacity: usize, factors: [usize; 3]) -> Result<usize> {
-    let size = factors.into_iter().try_fold(1, usize::checked_mul);
+fn bump(used: &mut usize, capacity: usize, [rows, cols]: [usize; 2], dtype: DType) -> Result<usize> {
+    let size = rows.checked_mul(cols).map(|count| dtype.bytes(count, cols));
     let end = size.and_then(|size| size.checked_next_multiple_of(ALIGNMENT)?.checked_add(*used));
     Ok(std::mem::replace(used, end.filter(|end| *end <= capacity).ok_or(Error::ArenaFull)?))
 }

@@ -2,6 +2,8 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
+use crate::Quantization;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DType {
     F32,
@@ -9,31 +11,54 @@ pub enum DType {
     /// For frozen weights only.
     F16,
     U32,
+    /// For frozen weights, and only as the right factor of a product. Transfers move its groups as bytes.
+    Quantized(Quantization),
 }
 
 impl DType {
+    /// The bytes of the smallest piece that can be transferred.
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::U32 => 4,
             Self::Bf16 | Self::F16 => 2,
+            Self::Quantized(_) => 1,
         }
     }
 
-    /// Rewrites little-endian values of this type as `to`, rounding to nearest.
+    pub(crate) fn is_quantized(self) -> bool {
+        matches!(self, Self::Quantized(_))
+    }
+
+    /// The bytes that hold the first `count` values of a matrix with rows of `cols`.
+    #[inline(always)]
+    pub(crate) fn bytes(self, count: usize, cols: usize) -> usize {
+        match self {
+            Self::Quantized(kind) => count.div_ceil(kind.group_values(cols)).saturating_mul(kind.group_bytes(cols)),
+            _ => count.saturating_mul(self.size()),
+        }
+    }
+
+    /// Rewrites little-endian values of this type as `to`, rounding to nearest. Neither may be quantized.
     pub fn convert(self, from: &[u8], to: Self, into: &mut [u8]) {
-        for (from, into) in from.chunks_exact(self.size()).zip(into.chunks_exact_mut(to.size())) {
-            let value = match self {
-                Self::F32 => bytemuck::pod_read_unaligned(from),
-                Self::Bf16 => bytemuck::pod_read_unaligned::<bf16>(from).to_f32(),
-                Self::F16 => bytemuck::pod_read_unaligned::<f16>(from).to_f32(),
-                Self::U32 => bytemuck::pod_read_unaligned::<u32>(from) as f32,
-            };
-            match to {
-                Self::F32 => into.copy_from_slice(&value.to_le_bytes()),
-                Self::Bf16 => into.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
-                Self::F16 => into.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
-                Self::U32 => into.copy_from_slice(&(value as u32).to_le_bytes()),
-            }
+        match self {
+            Self::F32 => to.store(from.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)), into),
+            Self::Bf16 => to.store(from.as_chunks().0.iter().map(|bytes| bf16::from_le_bytes(*bytes).to_f32()), into),
+            Self::F16 => to.store(from.as_chunks().0.iter().map(|bytes| f16::from_le_bytes(*bytes).to_f32()), into),
+            Self::U32 => to.store(from.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes) as f32), into),
+            Self::Quantized(_) => unreachable!("quantized values have no bytes of their own"),
+        }
+    }
+
+    fn store(self, values: impl Iterator<Item = f32>, into: &mut [u8]) {
+        fn fill<const N: usize>(into: &mut [u8], values: impl Iterator<Item = [u8; N]>) {
+            into.as_chunks_mut().0.iter_mut().zip(values).for_each(|(into, value)| *into = value);
+        }
+        match self {
+            Self::F32 => fill(into, values.map(f32::to_le_bytes)),
+            Self::Bf16 => fill(into, values.map(|value| bf16::from_f32(value).to_le_bytes())),
+            Self::F16 => fill(into, values.map(|value| f16::from_f32(value).to_le_bytes())),
+            Self::U32 => fill(into, values.map(|value| (value as u32).to_le_bytes())),
+            Self::Quantized(_) => unreachable!("quantized values have no bytes of their own"),
         }
     }
 }
@@ -45,9 +70,19 @@ pub struct Buf {
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     pub(crate) dtype: DType,
+    /// A quantized matrix can be read only from its start, so its slices count the values before them.
+    pub(crate) skipped: usize,
 }
 
 impl Buf {
+    pub(crate) fn at(offset: usize, [rows, cols]: [usize; 2], dtype: DType) -> Self {
+        Self { offset, rows, cols, dtype, skipped: 0 }
+    }
+
+    pub(crate) fn is(self, shape: [usize; 2], dtype: DType) -> bool {
+        self.shape() == shape && self.dtype == dtype
+    }
+
     pub fn rows(self) -> usize {
         self.rows
     }
@@ -69,18 +104,21 @@ impl Buf {
     }
 
     pub(crate) fn bytes(self) -> Range<usize> {
-        self.offset..self.offset + self.elements() * self.dtype.size()
+        self.offset..self.offset + self.dtype.bytes(self.skipped + self.elements(), self.cols)
     }
 
     /// Some of its rows.
     pub fn slice(self, rows: Range<usize>) -> Self {
         assert!(rows.start <= rows.end && rows.end <= self.rows, "rows {rows:?} of {self:?}");
+        if self.dtype.is_quantized() {
+            return Self { skipped: self.skipped + rows.start * self.cols, rows: rows.len(), ..self };
+        }
         Self { offset: self.offset + rows.start * self.cols * self.dtype.size(), rows: rows.len(), ..self }
     }
 
     /// The same values, in rows of `cols`.
     pub fn with_cols(self, cols: usize) -> Self {
-        assert!(self.elements().is_multiple_of(cols), "{self:?} in rows of {cols}");
+        assert!(self.elements().is_multiple_of(cols) && !self.dtype.is_quantized(), "{self:?} in rows of {cols}");
         Self { rows: self.elements() / cols, cols, ..self }
     }
 

@@ -3,7 +3,10 @@
 
 use candle_core::{D, Tensor, Var};
 
-use crate::{AdamW, Attention, Backend, Buf, DType, Device, Dropout, Fill, Heads, Layout, Operand, Result, Sink};
+use crate::{
+    AdamW, Attention, Backend, Buf, Conv, DType, Device, Dropout, Fill, Heads, Layout, Operand, Pairing, Result, Scan,
+    ScanShape, Sink,
+};
 
 type Computed<T = Tensor> = candle_core::Result<T>;
 
@@ -26,6 +29,13 @@ impl Candle {
             DType::Bf16 => candle_core::DType::BF16,
             DType::F16 => candle_core::DType::F16,
             DType::U32 => candle_core::DType::U32,
+            DType::Quantized(kind) => {
+                let mut values = vec![0.0; buf.elements()];
+                for (row, values) in values.chunks_mut(buf.cols).enumerate() {
+                    kind.decode(&self.memory[buf.bytes()], buf.cols, buf.skipped + row * buf.cols, values);
+                }
+                return Tensor::from_vec(values, &buf.shape(), HOST);
+            }
         };
         let tensor = Tensor::from_raw_buffer(&self.memory[buf.bytes()], stored, &buf.shape(), HOST)?;
         if buf.dtype == DType::U32 { Ok(tensor) } else { tensor.to_dtype(candle_core::DType::F32) }
@@ -52,10 +62,56 @@ impl Candle {
         let grads = forward(&vars)?.mul(d_out)?.sum_all()?.backward()?;
         Ok(std::array::from_fn(|i| grads.get(&vars[i]).cloned().map_or_else(|| vars[i].zeros_like(), Ok)))
     }
+
+    /// Joins what `of_row(start, len)` gives for each row of tokens.
+    fn by_row(&self, positions: Buf, of_row: impl Fn(usize, usize) -> Computed) -> Computed {
+        let (positions, mut start) = (self.get(positions)?.flatten_all()?.to_vec1::<u32>()?, 0);
+        let lens = positions.chunk_by(|_, next| *next > 0).map(<[u32]>::len);
+        let rows = lens.map(|len| {
+            start += len;
+            of_row(start - len, len)
+        });
+        Tensor::cat(&rows.collect::<Computed<Vec<_>>>()?, 0)
+    }
+
+    fn convolved(&self, op: &Conv, x: &Tensor) -> Computed {
+        let (weight, taps) = (self.get(op.weight)?, op.weight.rows);
+        self.by_row(op.positions, |start, len| {
+            let padded = x.narrow(0, start, len)?.pad_with_zeros(0, taps - 1, 0)?;
+            let add_tap =
+                |sum: Tensor, k| sum.broadcast_add(&padded.narrow(0, k, len)?.broadcast_mul(&weight.get(k)?)?);
+            (0..taps).try_fold(self.get(op.bias)?, add_tap)?.silu()
+        })
+    }
+
+    /// The recurrence written out: y[t] = Σ (C[t]·B[s]) · decay(s to t) · Δ[s] · x[s] + d · x[t], in f64.
+    fn scanned(&self, op: &Scan, xbc: &Tensor, dt: &Tensor) -> Computed {
+        let (shape @ ScanShape { heads, head_dim, groups, state }, [low, high]) = (op.shape, op.dt_limits);
+        let wide = |x: &Tensor| x.to_dtype(candle_core::DType::F64);
+        let per_head = |buf| wide(&self.get(buf)?)?.reshape((heads, 1, 1));
+        self.by_row(op.positions, |start, len| {
+            // [heads, len, dim], where neighbouring heads share each of `own`.
+            let by_head = |x: &Tensor, first, own, dim| {
+                let x = wide(&x.narrow(0, start, len)?.narrow(1, first, own * dim)?)?.reshape((len, own, 1, dim))?;
+                x.repeat((1, 1, heads / own, 1))?.reshape((len, heads, dim))?.transpose(0, 1)?.contiguous()
+            };
+            let (x, [b, c]) =
+                (by_head(xbc, 0, heads, head_dim)?, shape.bc_cols(0).map(|at| by_head(xbc, at.start, groups, state)));
+            let softplus = (by_head(dt, 0, heads, 1)?.broadcast_add(&per_head(op.dt_bias)?)?.exp()? + 1.0)?.log()?;
+            let delta = softplus.clamp(f64::from(low), f64::from(high))?;
+            let earlier = Tensor::tril2(len, candle_core::DType::F64, HOST)?;
+            let logs = earlier.broadcast_matmul(&delta.broadcast_mul(&per_head(op.a_log)?.exp()?.neg()?)?)?;
+            let decay = logs.broadcast_sub(&logs.t()?)?.broadcast_mul(&earlier)?.exp()?.broadcast_mul(&earlier)?;
+            let mixed = (c?.matmul(&b?.t()?)? * decay)?.matmul(&x.broadcast_mul(&delta)?)?;
+            let y = (mixed + x.broadcast_mul(&per_head(op.d)?)?)?;
+            y.transpose(0, 1)?.reshape((len, shape.inner()))?.to_dtype(candle_core::DType::F32)
+        })
+    }
 }
 
 fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Computed {
-    x.broadcast_div(&(x.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?)?.broadcast_mul(weight)
+    let in_turn = weight.repeat((x.dim(0)?.div_ceil(weight.dim(0)?), 1))?.narrow(0, 0, x.dim(0)?)?;
+    x.broadcast_div(&(x.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?)? * in_turn
 }
 
 fn swiglu(gate: &Tensor, up: &Tensor) -> Computed {
@@ -105,6 +161,10 @@ impl Backend for Candle {
         Ok(())
     }
 
+    fn copy(&mut self, out: Buf, x: Buf) -> Result {
+        self.put(out, self.get(x))
+    }
+
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         self.put(out, self.get(table)?.index_select(&self.get(ids)?.flatten_all()?, 0))
     }
@@ -137,13 +197,17 @@ impl Backend for Candle {
         self.put(out, Tensor::cat(&[angles.cos()?, angles.sin()?], 1))
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, inverse: bool) -> Result {
-        let halves = |buf: Buf| self.get(buf)?.reshape((x.rows, (), angles.cols))?.chunk(2, 2);
-        let (parts, turn) = (halves(x)?, halves(angles)?);
+    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result {
+        let (heads, pairs) = (self.get(x)?.reshape((x.rows, (), pairing.head_dim(angles)))?, angles.cols / 2);
+        let (shape, axis) = if pairing == Pairing::Halves { ((2, pairs), 2) } else { ((pairs, 2), 3) };
+        let turning = heads.narrow(2, 0, angles.cols)?.reshape((x.rows, (), shape.0, shape.1))?;
+        let (a, b) = (turning.get_on_dim(axis, 0)?, turning.get_on_dim(axis, 1)?);
+        let turn = self.get(angles)?.unsqueeze(1)?.chunk(2, 2)?;
         let (cos, sin) = (&turn[0], (&turn[1] * if inverse { -1.0 } else { 1.0 })?);
-        let first = (parts[0].broadcast_mul(cos)? - parts[1].broadcast_mul(&sin)?)?;
-        let second = (parts[1].broadcast_mul(cos)? + parts[0].broadcast_mul(&sin)?)?;
-        self.put(x, Tensor::cat(&[first, second], 2))
+        let first = (a.broadcast_mul(cos)? - b.broadcast_mul(&sin)?)?;
+        let second = (b.broadcast_mul(cos)? + a.broadcast_mul(&sin)?)?;
+        let turned = Tensor::stack(&[first, second], axis)?.flatten_from(2)?;
+        self.put(x, heads.slice_scatter(&turned, 2, 0))
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
@@ -157,6 +221,24 @@ impl Backend for Candle {
         let Heads { q, k, v } = op.heads;
         let found = self.gradients([q, k, v], &self.get(d_out)?, |x| Ok(attention(op, &x[0], &x[1], &x[2])?.0))?;
         [grads.q, grads.k, grads.v].into_iter().zip(found).try_for_each(|(buf, grad)| self.put(buf, grad))
+    }
+
+    fn conv(&mut self, op: &Conv, out: Buf) -> Result {
+        self.put(out, self.convolved(op, &self.get(op.x)?))
+    }
+
+    fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
+        let [grad] = self.gradients([op.x], &self.get(d_out)?, |x| self.convolved(op, &x[0]))?;
+        self.put(dx, grad)
+    }
+
+    fn scan(&mut self, op: &Scan, out: Buf) -> Result {
+        self.put(out, self.scanned(op, &self.get(op.xbc)?, &self.get(op.dt)?))
+    }
+
+    fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
+        let found = self.gradients([op.xbc, op.dt], &self.get(d_out)?, |x| self.scanned(op, &x[0], &x[1]))?;
+        [d_xbc, d_dt].into_iter().zip(found).try_for_each(|(buf, grad)| self.put(buf, grad))
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {

@@ -1,6 +1,6 @@
 use crate::{
-    AdamW, Attention, Backend, Buf, DType, Device, Dropout, Error, Fill, Heads, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH,
-    Operand, Result, Sink,
+    AdamW, Attention, Backend, Buf, Conv, DType, Device, Dropout, Error, Fill, Heads, Layout, MAX_HEAD_DIM,
+    MAX_NORM_WIDTH, Operand, Pairing, Result, Scan, Sink,
 };
 
 /// Stands in front of a backend whose kernels trust their arguments. It lets an operation through
@@ -15,7 +15,12 @@ impl<B: Backend> Checked<B> {
         Device::new(layout, Self { inner, arena_len: layout.total() })
     }
 
+    /// For operations that take nothing quantized.
     fn pass(&mut self, name: &'static str, agree: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
+        self.pass_any(name, agree && writes.iter().chain(reads).all(|buf| !buf.dtype.is_quantized()), writes, reads)
+    }
+
+    fn pass_any(&mut self, name: &'static str, agree: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
         let apart = |a: &Buf, b: &Buf| a.bytes().end <= b.bytes().start || b.bytes().end <= a.bytes().start;
         let alone = |(i, write): (usize, &Buf)| writes[..i].iter().chain(reads).all(|other| apart(write, other));
         let inside = writes.iter().chain(reads).all(|buf| buf.bytes().end <= self.arena_len);
@@ -28,7 +33,7 @@ impl<B: Backend> Checked<B> {
 }
 
 fn is_column(buf: Buf, rows: usize, dtype: DType) -> bool {
-    buf.shape() == [rows, 1] && buf.dtype == dtype
+    buf.is([rows, 1], dtype)
 }
 
 fn alike(bufs: &[Buf]) -> bool {
@@ -36,7 +41,7 @@ fn alike(bufs: &[Buf]) -> bool {
 }
 
 fn norm_agrees(x: Buf, weight: Buf) -> bool {
-    weight.shape() == [1, x.cols] && x.cols <= MAX_NORM_WIDTH
+    weight.rows > 0 && weight.cols == x.cols && x.cols <= MAX_NORM_WIDTH
 }
 
 fn attention_agrees(op: &Attention) -> bool {
@@ -56,15 +61,19 @@ fn attention_agrees(op: &Attention) -> bool {
 
 impl<B: Backend> Backend for Checked<B> {
     fn upload(&mut self, buf: Buf, fill: Fill) -> Result {
-        self.pass("upload", true, &[buf], &[])?.upload(buf, fill)
+        self.pass_any("upload", true, &[buf], &[])?.upload(buf, fill)
     }
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result {
-        self.pass("download", true, &[], &[buf])?.download(buf, sink)
+        self.pass_any("download", true, &[], &[buf])?.download(buf, sink)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
         self.pass("zero", true, &[buf], &[])?.zero(buf)
+    }
+
+    fn copy(&mut self, out: Buf, x: Buf) -> Result {
+        self.pass("copy", alike(&[out, x]), &[out], &[x])?.copy(out, x)
     }
 
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
@@ -84,11 +93,15 @@ impl<B: Backend> Backend for Checked<B> {
                 matches!((a.buf.dtype, out.dtype), (DType::F32 | DType::Bf16, DType::F32) | (DType::Bf16, DType::Bf16));
             types && k > 0 && k == inner && [m, n] == out.shape()
         };
-        let spreads = |addend: &Buf| addend.cols == out.cols && [1, out.rows].contains(&addend.rows);
-        let agree = !terms.is_empty() && terms.iter().all(chains) && addends.iter().all(spreads);
+        let spreads = |addend: &Buf| {
+            !addend.dtype.is_quantized() && addend.cols == out.cols && [1, out.rows].contains(&addend.rows)
+        };
+        let plain = |(_, b): &(Operand, Operand)| !b.buf.dtype.is_quantized();
+        let flippable = terms.iter().all(plain) || terms.iter().all(|(a, _)| !a.transposed);
+        let agree = flippable && !terms.is_empty() && terms.iter().all(chains) && addends.iter().all(spreads);
         let others = addends.iter().copied().filter(|addend| *addend != out);
         let reads: Vec<_> = terms.iter().flat_map(|(a, b)| [a.buf, b.buf]).chain(others).collect();
-        self.pass("matmul", agree, &[out], &reads)?.matmul(out, scale, terms, addends)
+        self.pass_any("matmul", agree, &[out], &reads)?.matmul(out, scale, terms, addends)
     }
 
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result {
@@ -107,9 +120,10 @@ impl<B: Backend> Backend for Checked<B> {
         self.pass("rope_angles", agree, &[out], &[positions, frequencies])?.rope_angles(out, positions, frequencies)
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, inverse: bool) -> Result {
-        let agree = x.rows == angles.rows && x.cols.is_multiple_of(angles.cols) && angles.cols.is_multiple_of(2);
-        self.pass("rope", agree, &[x], &[angles])?.rope(x, angles, inverse)
+    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result {
+        let agree =
+            x.rows == angles.rows && x.cols.is_multiple_of(pairing.head_dim(angles)) && angles.cols.is_multiple_of(2);
+        self.pass("rope", agree, &[x], &[angles])?.rope(x, angles, pairing, inverse)
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
@@ -128,6 +142,25 @@ impl<B: Backend> Backend for Checked<B> {
         let (writes, reads) =
             ([grads.q, grads.k, grads.v, scratch], [q, k, v, op.out, op.log_sums, op.positions, d_out]);
         self.pass("attention_backward", agree, &writes, &reads)?.attention_backward(op, d_out, grads, scratch)
+    }
+
+    fn conv(&mut self, op: &Conv, out: Buf) -> Result {
+        self.pass("conv", op.agrees(out), &[out], &op.inputs())?.conv(op, out)
+    }
+
+    fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
+        self.pass("conv_backward", op.agrees(d_out) && op.agrees(dx), &[d_out, dx], &op.inputs())?
+            .conv_backward(op, d_out, dx)
+    }
+
+    fn scan(&mut self, op: &Scan, out: Buf) -> Result {
+        self.pass("scan", op.agrees(out), &[out, op.scratch], &op.inputs())?.scan(op, out)
+    }
+
+    fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
+        let agree = op.agrees(d_out) && alike(&[op.xbc, d_xbc]) && alike(&[op.dt, d_dt]);
+        self.pass("scan_backward", agree, &[d_xbc, d_dt, op.scratch], &[&op.inputs()[..], &[d_out]].concat())?
+            .scan_backward(op, d_out, d_xbc, d_dt)
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {

@@ -13,6 +13,8 @@ mod cuda;
 mod device;
 mod ops;
 mod plan;
+mod quantized;
+mod scan;
 
 use std::io;
 use std::ops::Range;
@@ -24,8 +26,10 @@ pub use checked::Checked;
 pub use cpu::{Cpu, Kernels};
 pub use cuda::{Compiler, Cuda, Library};
 pub use device::Device;
-pub use ops::{AdamW, Attention, Backend, Dropout, Fill, Heads, MAX_HEAD_DIM, MAX_NORM_WIDTH, Sink};
+pub use ops::{AdamW, Attention, Backend, Dropout, Fill, Heads, MAX_HEAD_DIM, MAX_NORM_WIDTH, Pairing, Sink};
 pub use plan::{Costs, Plan};
+pub use quantized::Quantization;
+pub use scan::{Conv, MAX_SCAN_DIM, Scan, ScanShape};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 

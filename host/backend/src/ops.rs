@@ -1,6 +1,6 @@
 use std::io;
 
-use crate::{Buf, DType, Error, Operand, Result};
+use crate::{Buf, Conv, DType, Error, Operand, Result, Scan};
 
 /// The widest attention head that every backend takes.
 pub const MAX_HEAD_DIM: usize = 256;
@@ -24,6 +24,9 @@ pub trait Backend {
 
     fn zero(&mut self, buf: Buf) -> Result;
 
+    /// `out = x`, in the type of `out`.
+    fn copy(&mut self, out: Buf, x: Buf) -> Result;
+
     /// `out[i] = table[ids[i]]`
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result;
 
@@ -34,9 +37,10 @@ pub trait Backend {
     ///
     /// An addend may be `out` itself, or one row that is added to every row. Every `a` has the type
     /// of `out`, or is bf16. If it is bf16, `b` may be rounded to bf16 too. Sums are f32, and are rounded once.
+    /// If any `b` is quantized, no `a` is transposed.
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result;
 
-    /// `out = x / √(mean(x²) + eps) · weight`, for each row.
+    /// `out = x / √(mean(x²) + eps) · weight`, for each row. The rows of `weight` take turns.
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result;
 
     /// Writes the gradient for `x` to `dx`, which may be `dy`, or adds it if `accumulate`.
@@ -45,15 +49,25 @@ pub trait Backend {
     /// `out[t] = [cos a, sin a]`, where `a = positions[t] · frequencies`.
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result;
 
-    /// Rotates element `i` with element `i + dim/2` of every head, in place.
-    /// The inverse rotation is also the backward.
-    fn rope(&mut self, x: Buf, angles: Buf, inverse: bool) -> Result;
+    /// Rotates pairs of every head, in place. The inverse rotation is also the backward.
+    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result;
 
     /// Writes `op.out = softmax(q·kᵀ/√dim)·v` under a causal mask, and `op.log_sums`.
     fn attention(&mut self, op: &Attention) -> Result;
 
     /// Writes `grads` from `d_out` and the forward's buffers. `scratch` is like `op.log_sums`.
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Heads, scratch: Buf) -> Result;
+
+    fn conv(&mut self, op: &Conv, out: Buf) -> Result;
+
+    /// Writes the gradient for `op.x`, and uses up `d_out`.
+    fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result;
+
+    /// Writes y, as `[tokens, inner]`.
+    fn scan(&mut self, op: &Scan, out: Buf) -> Result;
+
+    /// Writes the gradients for `op.xbc` and `op.dt`.
+    fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result;
 
     /// `out = silu(gate) · up`
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result;
@@ -93,6 +107,21 @@ pub trait Backend {
         let mut values = vec![0.0; buf.elements()];
         buf.dtype().convert(&bytes, DType::F32, bytemuck::cast_slice_mut(&mut values));
         Ok(values)
+    }
+}
+
+/// Which two elements of a head turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// `i` and `i + dim/2`.
+    Halves,
+    /// `2i` and `2i + 1`, in the first half of the head only.
+    Neighbours,
+}
+
+impl Pairing {
+    pub(crate) fn head_dim(self, angles: Buf) -> usize {
+        if self == Self::Halves { angles.cols } else { 2 * angles.cols }
     }
 }
 

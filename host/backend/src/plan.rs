@@ -1,4 +1,7 @@
-use crate::{AdamW, Attention, Backend, Buf, Device, Dropout, Fill, Heads, Layout, Operand, Result, Sink};
+use crate::scan::CHUNK;
+use crate::{
+    AdamW, Attention, Backend, Buf, Conv, Device, Dropout, Fill, Heads, Layout, Operand, Pairing, Result, Scan, Sink,
+};
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
 #[derive(Clone, Copy)]
@@ -45,6 +48,11 @@ impl Plan {
         self.work += products * pairs * op.out.cols as f64;
         self.pass_over(op.out)
     }
+
+    fn chunks(&mut self, op: &Scan, products: f64) -> Result {
+        self.work += products * (op.xbc.rows * op.shape.inner()) as f64 * (op.shape.state + CHUNK / 2) as f64;
+        self.pass_over(op.xbc)
+    }
 }
 
 impl Backend for Plan {
@@ -58,6 +66,10 @@ impl Backend for Plan {
 
     fn zero(&mut self, buf: Buf) -> Result {
         self.pass_over(buf)
+    }
+
+    fn copy(&mut self, out: Buf, _: Buf) -> Result {
+        self.pass_over(out)
     }
 
     fn gather(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
@@ -86,7 +98,7 @@ impl Backend for Plan {
         self.pass_over(out)
     }
 
-    fn rope(&mut self, x: Buf, _: Buf, _: bool) -> Result {
+    fn rope(&mut self, x: Buf, _: Buf, _: Pairing, _: bool) -> Result {
         self.pass_over(x)
     }
 
@@ -96,6 +108,22 @@ impl Backend for Plan {
 
     fn attention_backward(&mut self, op: &Attention, _: Buf, _: Heads, _: Buf) -> Result {
         self.attend(op, 7.0)
+    }
+
+    fn conv(&mut self, _: &Conv, out: Buf) -> Result {
+        self.pass_over(out)
+    }
+
+    fn conv_backward(&mut self, _: &Conv, d_out: Buf, dx: Buf) -> Result {
+        self.pass_over(d_out).and(self.pass_over(dx))
+    }
+
+    fn scan(&mut self, op: &Scan, _: Buf) -> Result {
+        self.chunks(op, 2.0)
+    }
+
+    fn scan_backward(&mut self, op: &Scan, _: Buf, _: Buf, _: Buf) -> Result {
+        self.chunks(op, 5.0)
     }
 
     fn swiglu(&mut self, out: Buf, _: Buf, _: Buf) -> Result {

@@ -28,7 +28,7 @@ pub use run::{LOG_BACKLOG, Run};
 use tokio::sync::watch;
 
 use crate::ledger::Ledger;
-use crate::run::Ending;
+use crate::run::{Ending, Wish};
 use crate::supervisor::Supervisor;
 
 /// Hears what runs do, to show it. Runs are numbered from one.
@@ -60,8 +60,8 @@ struct Shared {
 #[derive(Clone)]
 pub struct Broker {
     shared: Arc<Shared>,
-    /// Set to cancel everything. Each supervisor holds a receiver until it has cleaned up.
-    closing: watch::Sender<bool>,
+    /// What is wished of every run. Each supervisor holds a receiver until it has cleaned up.
+    closing: watch::Sender<Wish>,
 }
 
 impl Broker {
@@ -70,7 +70,7 @@ impl Broker {
         let host_ledger = (options.device.target() == Target::Cuda).then(free_memory).transpose()?.map(Ledger::new);
         Ok(Self {
             shared: Arc::new(Shared { options, ledger, host_ledger, runs: AtomicU64::new(0) }),
-            closing: watch::Sender::new(false),
+            closing: watch::Sender::new(Wish::Continue),
         })
     }
 
@@ -102,25 +102,32 @@ impl Broker {
         Ok(run)
     }
 
+    /// Asks every run to save and end after its current step, refuses new ones, and returns when all have ended.
+    pub async fn stop(&self) {
+        self.closing.send_modify(|wish| *wish = Wish::Stop.max(*wish));
+        self.closing.closed().await;
+    }
+
     /// Cancels every run, refuses new ones, and returns when nothing of any is left.
     pub async fn close(&self) {
-        self.closing.send_replace(true);
+        self.closing.send_replace(Wish::Cancel);
         self.closing.closed().await;
     }
 
     fn launch(&self, task: Task, config: String, appetite: Appetite) -> Result<Run> {
         let settings = Settings::parse(&config)?;
         if task == Task::Train {
-            settings.check_trainable()?;
+            settings.check_runnable()?;
         }
         let closing = self.closing.subscribe();
-        if *closing.borrow() {
+        if *closing.borrow() != Wish::Continue {
             return Err(cancelled());
         }
         let (run, reporter) = Run::new();
         let number = self.shared.runs.fetch_add(1, Ordering::Relaxed) + 1;
-        let supervisor = Supervisor { shared: Arc::clone(&self.shared), number, task, settings, appetite, reporter };
-        tokio::spawn(supervisor.supervise(config, closing));
+        let supervisor =
+            Supervisor { shared: Arc::clone(&self.shared), number, task, settings, appetite, reporter, closing };
+        tokio::spawn(supervisor.supervise(config));
         Ok(run)
     }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use fthost_protocol::{Error, LogEntry, PlanReport, Report, Result};
+use fthost_protocol::{Error, EvalEntry, LogEntry, PlanReport, Report, Result, TrainEntry};
 use tokio::sync::watch;
 
 use crate::out_of_turn;
 
-/// The most log entries that wait for a reader. Past it the oldest go.
+/// The most entries with a `loss` that wait for a reader. Past it the oldest go. Evaluations all wait.
 pub const LOG_BACKLOG: usize = 4096;
 
 #[derive(Clone)]
@@ -19,8 +19,17 @@ pub(crate) enum Ending {
 #[derive(Default)]
 struct State {
     admitted: bool,
-    backlog: VecDeque<LogEntry>,
+    backlog: VecDeque<TrainEntry>,
+    evaluations: VecDeque<EvalEntry>,
     ending: Option<Result<Ending>>,
+}
+
+impl State {
+    fn oldest_entry(&mut self) -> Option<LogEntry> {
+        let next_step = self.backlog.front().map_or(u64::MAX, |entry| entry.step);
+        let evaluation = self.evaluations.pop_front_if(|entry| entry.step < next_step);
+        evaluation.map(LogEntry::Eval).or_else(|| self.backlog.pop_front().map(LogEntry::Train))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,14 +69,14 @@ impl Run {
 
     /// Returns once there is a log entry to read, or the run has ended.
     pub async fn ready(&self) {
-        self.until(|state| !state.backlog.is_empty() || state.ending.is_some()).await;
+        self.until(|state| !state.backlog.is_empty() || !state.evaluations.is_empty() || state.ending.is_some()).await;
     }
 
     /// None once the run has ended and every entry has been read.
     pub async fn next_log(&self) -> Option<LogEntry> {
         self.ready().await;
         let mut entry = None;
-        self.state.send_modify(|state| entry = state.backlog.pop_front());
+        self.state.send_modify(|state| entry = state.oldest_entry());
         entry
     }
 
@@ -108,11 +117,14 @@ impl Reporter {
     }
 
     pub fn log(&self, entry: LogEntry) {
-        self.state.send_modify(|state| {
-            if state.backlog.len() == LOG_BACKLOG {
-                state.backlog.pop_front();
+        self.state.send_modify(|state| match entry {
+            LogEntry::Eval(entry) => state.evaluations.push_back(entry),
+            LogEntry::Train(entry) => {
+                if state.backlog.len() == LOG_BACKLOG {
+                    state.backlog.pop_front();
+                }
+                state.backlog.push_back(entry);
             }
-            state.backlog.push_back(entry);
         });
     }
 
@@ -133,14 +145,29 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_slow_reader_loses_only_the_oldest_entries() {
+    async fn a_slow_reader_loses_only_the_oldest_entries_and_no_evaluation() {
         let (run, reporter) = Run::new();
-        for step in 1..=LOG_BACKLOG as u64 + 2 {
-            reporter.log(LogEntry { step, epoch: 0.0, loss: 0.0, grad_norm: 0.0, learning_rate: 0.0 });
-        }
+        let train =
+            |step| LogEntry::Train(TrainEntry { step, epoch: 0.0, loss: 0.0, grad_norm: 0.0, learning_rate: 0.0 });
+        let eval = |step| {
+            let [epoch, eval_loss, eval_runtime, eval_samples_per_second, eval_steps_per_second] = [0.0; 5];
+            LogEntry::Eval(EvalEntry {
+                step,
+                epoch,
+                eval_loss,
+                eval_runtime,
+                eval_samples_per_second,
+                eval_steps_per_second,
+            })
+        };
+        let rest = || (4..=LOG_BACKLOG as u64 + 2).map(train);
+        [train(1), eval(1), train(2), train(3), eval(3)]
+            .into_iter()
+            .chain(rest())
+            .for_each(|entry| reporter.log(entry));
         drop(reporter);
-        for step in 3..=LOG_BACKLOG as u64 + 2 {
-            assert_eq!(run.next_log().await.unwrap().step, step);
+        for entry in [eval(1), train(3), eval(3)].into_iter().chain(rest()) {
+            assert_eq!(run.next_log().await, Some(entry));
         }
         assert_eq!(run.next_log().await, None);
     }

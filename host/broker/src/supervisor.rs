@@ -6,7 +6,8 @@ use std::time::Duration;
 use fthost_config::Settings;
 use fthost_files::{Files, OutputDir};
 use fthost_protocol::{
-    Bytes, Engine, Error, Event, FromWorker, Job, LogEntry, Offer, PROCESS_ALLOWANCE, Report, Result, Task, ToWorker,
+    Bytes, Engine, Error, EvalEntry, Event, FromWorker, Job, LogEntry, Offer, PROCESS_ALLOWANCE, Report, Result, Task,
+    ToWorker, TrainEntry,
 };
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval};
@@ -33,6 +34,8 @@ pub(crate) struct Supervisor {
     pub settings: Settings,
     pub appetite: Appetite,
     pub reporter: Reporter,
+    /// What is wished of all the experiment's runs.
+    pub closing: watch::Receiver<Wish>,
 }
 
 /// What one worker holds in the ledgers.
@@ -43,7 +46,7 @@ struct Shares<'a> {
 }
 
 impl Supervisor {
-    pub async fn supervise(self, config: String, mut closing: watch::Receiver<bool>) {
+    pub async fn supervise(self, config: String) {
         let Shared { options, ledger, host_ledger, .. } = &*self.shared;
         let mut shares = Shares { device: ledger.reservation(), host: host_ledger.as_ref().map(Ledger::reservation) };
         let left = shares.device.resize(|left| (Bytes::ZERO, left));
@@ -54,26 +57,39 @@ impl Supervisor {
                 let mut talk = Conversation::new(&self, &mut worker);
                 let ending = tokio::select! {
                     ending = talk.hold(config, left, &mut shares) => ending,
-                    () = self.reporter.wished(Wish::Cancel) => Err(cancelled()),
-                    _ = closing.wait_for(|closing| *closing) => Err(cancelled()),
+                    () = self.wished(Wish::Cancel) => Err(cancelled()),
                 };
+                let checkpoint = talk.checkpoint.take();
                 let may_have_staged = talk.deadline.is_none() && ending.is_err();
                 let status = worker.reap().await;
                 if may_have_staged {
                     self.sweep().await;
                 }
-                ending.map_err(|error| match status {
-                    Ok(status) if error.reason == WORKER_LOST => {
-                        Error { message: format!("{error} ({status})"), ..error }
-                    }
-                    _ => error,
-                })
+                ending
+                    .map_err(|error| match status {
+                        Ok(status) if error.reason == WORKER_LOST => {
+                            Error { message: format!("{error} ({status})"), ..error }
+                        }
+                        _ => error,
+                    })
+                    .map_err(|error| error.after(checkpoint))
             }
             Err(cause) => Err(Error::failed("spawn", format!("could not start a worker: {cause}"))),
         };
         drop(shares);
         self.shared.options.observer.ended(self.number);
         self.reporter.end(ending);
+    }
+
+    /// Returns once the run's owner or its experiment wishes for `wish` or more. While the experiment
+    /// stops, an owner that gives up does not cost the run its checkpoint.
+    async fn wished(&self, wish: Wish) {
+        let mut closing = self.closing.clone();
+        tokio::select! {
+            () = self.reporter.wished(wish) => if *self.closing.borrow() != Wish::Stop { return },
+            _ = closing.wait_for(|heard| *heard >= wish) => return,
+        }
+        let _ = closing.wait_for(|heard| *heard >= wish).await;
     }
 
     /// Taking the folder's lock clears what a killed worker left half written.
@@ -98,7 +114,9 @@ struct Conversation<'a> {
     /// What the driver charges the worker, where the device is a card.
     meter: Option<Meter<'a>>,
     stop_sent: bool,
-    log_history: Vec<LogEntry>,
+    checkpoint: Option<String>,
+    log_history: Vec<TrainEntry>,
+    eval_history: Vec<EvalEntry>,
     notices: Vec<String>,
 }
 
@@ -116,7 +134,9 @@ impl<'a> Conversation<'a> {
             deadline,
             meter: None,
             stop_sent: false,
+            checkpoint: None,
             log_history: Vec::new(),
+            eval_history: Vec::new(),
             notices: Vec::new(),
         }
     }
@@ -173,8 +193,17 @@ impl<'a> Conversation<'a> {
                 self.hear(Event::Notice(format!("the driver charged {charged}, more than the {planned} planned")));
             }
         }
-        let (log_history, notices) = (std::mem::take(&mut self.log_history), std::mem::take(&mut self.notices));
-        Ok(Ending::Trained(Report { outcome, device: options.device.to_string(), log_history, notices }))
+        if outcome.stopped && *self.supervisor.closing.borrow() != Wish::Continue {
+            return Err(cancelled());
+        }
+        Ok(Ending::Trained(Report {
+            outcome,
+            device: options.device.to_string(),
+            checkpoint: self.checkpoint.take(),
+            log_history: std::mem::take(&mut self.log_history),
+            eval_history: std::mem::take(&mut self.eval_history),
+            notices: std::mem::take(&mut self.notices),
+        }))
     }
 
     /// Chooses an offer and, for a run, reserves it in the same step.
@@ -219,7 +248,7 @@ impl<'a> Conversation<'a> {
                     Some(message) => return Ok(message),
                     None => return Err(Error::failed(WORKER_LOST, "the worker process died before the run ended")),
                 },
-                () = self.supervisor.reporter.wished(Wish::Stop), if !self.stop_sent => {
+                () = self.supervisor.wished(Wish::Stop), if !self.stop_sent => {
                     self.stop_sent = true;
                     self.worker.send(&ToWorker::Stop).await.map_err(pipe_error)?;
                 }
@@ -233,13 +262,17 @@ impl<'a> Conversation<'a> {
             progress.peak_bytes = meter.peak;
         }
         self.supervisor.shared.options.observer.event(self.supervisor.number, &event);
+        if let Event::Log(entry) = event {
+            self.supervisor.reporter.log(entry);
+        }
         match event {
             Event::Notice(text) => self.notices.push(text),
             Event::Download { .. } => self.deadline = Some(Instant::now() + DOWNLOAD_DEADLINE),
-            Event::Log(entry) => {
-                self.log_history.push(entry);
-                self.supervisor.reporter.log(entry);
-            }
+            Event::Log(entry) | Event::Earlier(entry) => match entry {
+                LogEntry::Train(entry) => self.log_history.push(entry),
+                LogEntry::Eval(entry) => self.eval_history.push(entry),
+            },
+            Event::Checkpoint(path) => self.checkpoint = Some(path),
             Event::Progress(_) => {}
         }
     }

@@ -1,13 +1,15 @@
 //! Progress and notices, on stderr: bars on a terminal, and plain lines anywhere else.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use fthost_broker::Observer;
-use fthost_protocol::{Bytes, Error, Event, Progress, Result};
+use fthost_protocol::{Bytes, Error, Event, LogEntry, Progress, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use crate::interrupt::Interrupt;
 
 /// A loop repeats its notices, so each is shown once. This many are remembered.
 const REMEMBERED_NOTICES: usize = 256;
@@ -44,6 +46,9 @@ struct State {
     latest: HashMap<u64, Progress>,
     last_line: HashMap<u64, Instant>,
     shown: HashSet<String>,
+    /// The last one of each run that is under way, or that ended after an interrupt.
+    checkpoints: BTreeMap<u64, String>,
+    interrupted: bool,
 }
 
 pub struct Display {
@@ -62,9 +67,26 @@ impl Display {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether any run has finished a step that would be lost.
-    pub fn has_progress(&self) -> bool {
-        self.state().latest.values().any(|progress| progress.step > 0)
+    /// Hears of an interrupt. Returns whether runs should save first: they do after Ctrl-C, if a step would be lost.
+    pub fn offer_to_save(&self, interrupt: &Interrupt) -> bool {
+        let mut state = self.state();
+        state.interrupted = true;
+        let saves =
+            matches!(interrupt, Interrupt::CtrlC) && state.latest.values().any(|progress| progress.loss.is_some());
+        if saves {
+            self.say("saving after this step; press Ctrl-C again to cancel without saving");
+        }
+        saves
+    }
+
+    /// Adds the last checkpoints of the runs that `interrupt` ended.
+    pub fn explain(&self, interrupt: Interrupt) -> Error {
+        let mut checkpoints = std::mem::take(&mut self.state().checkpoints);
+        let last = checkpoints.pop_last().map(|(_, path)| path);
+        checkpoints
+            .iter()
+            .for_each(|(run, path)| self.say(&format!("{}the last checkpoint is {path}", self.prefix(*run))));
+        Error::from(interrupt).after(last)
     }
 
     pub fn say(&self, line: &str) {
@@ -127,7 +149,12 @@ impl Observer for Display {
                 state.latest.insert(run, *progress);
                 self.draw(state, run, STEPS, [progress.step, progress.total_steps], figures(progress, progress.loss));
             }
-            Event::Log(entry) => {
+            Event::Earlier(_) => {}
+            Event::Checkpoint(path) => _ = state.checkpoints.insert(run, path.clone()),
+            Event::Log(LogEntry::Eval(entry)) => {
+                self.say(&format!("{}step {}  eval_loss {:.4}", self.prefix(run), entry.step, entry.eval_loss));
+            }
+            Event::Log(LogEntry::Train(entry)) => {
                 let due = state.last_line.get(&run).is_none_or(|shown| shown.elapsed() >= LINE_EVERY);
                 if let Some(progress) = state.latest.get(&run).filter(|_| due && self.bars.is_hidden()) {
                     state.last_line.insert(run, Instant::now());
@@ -142,6 +169,9 @@ impl Observer for Display {
         let mut state = self.state();
         state.latest.remove(&run);
         state.last_line.remove(&run);
+        if !state.interrupted {
+            state.checkpoints.remove(&run);
+        }
         if let Some(bar) = state.bars.remove(&run) {
             bar.finish_and_clear();
             self.bars.remove(&bar);

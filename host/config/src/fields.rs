@@ -25,7 +25,7 @@ fn as_whole(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| as_number(value).filter(|n| n.fract() == 0.0 && n.abs() < 9e15).map(|n| n as i64))
 }
 
-fn as_text(value: &Value) -> Option<String> {
+pub(crate) fn as_text(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
         Value::Number(number) => Some(number.to_string()),
@@ -37,7 +37,7 @@ fn as_text(value: &Value) -> Option<String> {
 pub(crate) struct Fields(pub Map<String, Value>);
 
 impl Fields {
-    fn take<T>(&mut self, key: &str, expected: &str, read: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>> {
+    pub fn take<T>(&mut self, key: &str, expected: &str, read: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>> {
         debug_assert!(crate::keys::is_honoured(key), "{key} is missing from the table of keys");
         let Some(value) = self.0.remove(key).filter(|value| !value.is_null()) else { return Ok(None) };
         let wrong = || Error::invalid("bad-value", format!("{key}: found {value}; expected {expected}"));
@@ -45,7 +45,12 @@ impl Fields {
     }
 
     pub fn flag(&mut self, key: &str) -> Result<bool> {
-        Ok(self.take(key, "true or false", as_flag)?.unwrap_or(false))
+        Ok(self.switch(key)?.unwrap_or(false))
+    }
+
+    /// A flag whose absence differs from false.
+    pub fn switch(&mut self, key: &str) -> Result<Option<bool>> {
+        self.take(key, "true or false", as_flag)
     }
 
     pub fn text(&mut self, key: &str) -> Result<Option<String>> {
@@ -98,7 +103,7 @@ impl Fields {
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
         self.take(key, &format!("one of the supported values: {}", names.join(", ")), |value| {
             // PyYAML reads an unquoted `no` as false.
-            let text = if *value == Value::Bool(false) { "no" } else { value.as_str()? };
+            let text = if *value == Value::Bool(false) { "no".to_owned() } else { as_text(value)? };
             choices.iter().find(|(name, _)| *name == text).map(|(_, choice)| *choice)
         })
     }

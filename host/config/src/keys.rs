@@ -30,13 +30,16 @@ const KEYS: &[(Treatment, &str)] = &[
          per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps
          seed data_seed disable_shuffling learning_rate lr_scheduler_type warmup_ratio warmup_steps
          optim adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm
-         output_dir overwrite_output_dir logging_strategy logging_steps logging_first_step memory_budget",
+         output_dir overwrite_output_dir logging_strategy logging_steps logging_first_step memory_budget
+         plot_loss report_to logging_dir quantization_bit quantization_method quantization_type double_quantization
+         packing neat_packing preprocessing_batch_size preprocessing_num_workers
+         do_eval val_size eval_dataset eval_strategy eval_steps eval_delay eval_on_start
+         load_best_model_at_end early_stopping_steps metric_for_best_model greater_is_better
+         save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint stop_at_step",
     ),
-    (
-        Notice("no checkpoints are written; the adapter is saved when the run ends or is stopped"),
-        "save_steps save_strategy=no save_total_limit save_only_model=false save_on_each_node=false
-         save_safetensors=true enable_jit_checkpoint=false",
-    ),
+    (Notice("adapters are always saved as safetensors"), "save_safetensors=true"),
+    (Notice("a resumed run goes on with the row after the last that it trained on"), "ignore_data_skip=false"),
+    (Notice("Ctrl-C saves a checkpoint, and SIGTERM does not"), "enable_jit_checkpoint=false"),
     (
         Notice("fthost plans memory and chooses kernels itself"),
         "deepspeed flash_attn=auto enable_liger_kernel=false use_liger_kernel=false use_unsloth=false
@@ -45,9 +48,8 @@ const KEYS: &[(Treatment, &str)] = &[
     ),
     (Notice("rows are never padded, so they keep their usual order"), "group_by_length=false"),
     (
-        Notice("losses are written to trainer_log.jsonl only"),
-        "plot_loss=false report_to=none use_swanlab=false include_effective_tokens_per_second=false
-         enable_torch_profiler=false",
+        Notice("figures go to trainer_log.jsonl, and to TensorBoard if report_to says so"),
+        "use_swanlab=false include_effective_tokens_per_second=false enable_torch_profiler=false",
     ),
     (Notice("hub models are kept where HF_HUB_CACHE or HF_HOME says"), "cache_dir"),
     (Notice("the hub's token comes from HF_TOKEN or from a saved login"), "hf_hub_token"),
@@ -56,28 +58,28 @@ const KEYS: &[(Treatment, &str)] = &[
         Harmless,
         "trust_remote_code use_fast_tokenizer low_cpu_mem_usage use_reentrant_gc offload_folder use_kv_cache use_cache
          print_param_status ms_hub_token om_hub_token infer_backend infer_dtype init_special_tokens moe_aux_loss_coef
-         upcast_layernorm overwrite_cache preprocessing_batch_size preprocessing_num_workers buffer_size media_dir
+         upcast_layernorm overwrite_cache buffer_size media_dir
          data_shared_file_system tool_format enable_thinking preserve_thinking
          use_cpu tf32 full_determinism average_tokens_across_devices gradient_checkpointing_kwargs
          torch_compile_backend torch_compile_mode torch_empty_cache_steps liger_kernel_config
          dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
-         remove_unused_columns length_column_name skip_memory_metrics ignore_data_skip
+         remove_unused_columns length_column_name skip_memory_metrics save_on_each_node
          restore_callback_states_from_checkpoint
          ddp_timeout ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
          local_rank master_addr master_port
-         run_name project logging_dir log_level log_level_replica log_on_each_node logging_nan_inf_filter
+         run_name project log_level log_level_replica log_on_each_node logging_nan_inf_filter
          disable_tqdm debug include_num_input_tokens_seen trackio_space_id trackio_bucket_id trackio_static_space_id
          swanlab_project swanlab_workspace swanlab_run_name swanlab_mode swanlab_api_key swanlab_logdir
          swanlab_lark_webhook_url swanlab_lark_secret
          profiler_output_dir profiler_wait_steps profiler_warmup_steps profiler_active_steps profiler_repeat
          profiler_record_shapes profiler_profile_memory profiler_with_stack profile_modules
          hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision
-         per_device_eval_batch_size eval_steps eval_delay eval_accumulation_steps eval_do_concat_batches
-         eval_use_gather_object eval_on_each_dataset eval_num_beams prediction_loss_only include_for_metrics
-         batch_eval_metrics bf16_full_eval fp16_full_eval metric_for_best_model greater_is_better
+         per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches
+         eval_use_gather_object eval_num_beams prediction_loss_only include_for_metrics
+         batch_eval_metrics bf16_full_eval fp16_full_eval
          do_sample temperature top_p top_k num_beams max_length max_new_tokens repetition_penalty length_penalty
          skip_special_tokens generation_max_length generation_num_beams generation_config
-         quantization_method quantization_type double_quantization quantization_device_map
+         quantization_device_map
          image_max_pixels image_min_pixels image_do_pan_and_scan crop_to_patches video_max_pixels video_min_pixels
          video_fps video_maxlen use_audio_in_video audio_sampling_rate
          freeze_vision_tower freeze_multi_modal_projector
@@ -96,9 +98,7 @@ const KEYS: &[(Treatment, &str)] = &[
     ),
     (
         Refused,
-        "eval_dataset val_size=0 eval_strategy=no do_eval=false eval_on_start=false do_predict=false
-         predict_with_generate=false compute_accuracy=false load_best_model_at_end=false early_stopping_steps
-         resume_from_checkpoint=false quantization_bit packing=false neat_packing=false
+        "eval_on_each_dataset=false do_predict=false predict_with_generate=false compute_accuracy=false
          streaming=false mix_strategy=concat interleave_probs tokenized_path label_names
          ignore_pad_token_for_loss=true dataloader_drop_last=false train_sampling_strategy=random sortish_sampler=false
          adapter_folder create_new_adapter=false additional_target loraplus_lr_ratio use_dora=false

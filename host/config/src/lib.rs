@@ -10,7 +10,4 @@ mod settings;
 
 pub use document::{Document, MAX_CONFIG};
 pub use keys::nearest;
-pub use settings::{
-    DataSettings, Interval, Length, LoraSettings, LoraTargets, ModelSettings, OptimizerSettings, OutputSettings,
-    Precision, Scheduler, Settings, TrainSettings, Warmup,
-};
+pub use settings::*;

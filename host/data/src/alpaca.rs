@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use fthost_config::Stage;
 use fthost_protocol::Result;
 use serde::Deserializer as _;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
@@ -14,18 +15,23 @@ const MAX_COLUMNS: usize = 4096;
 const MAX_TURNS: usize = 4096;
 
 /// The column that plays each role.
+#[derive(Default)]
 pub struct Columns {
     pub prompt: Option<String>,
     pub query: Option<String>,
     pub response: Option<String>,
     pub history: Option<String>,
     pub system: Option<String>,
+    /// A document that has neither a prompt nor a query.
+    pub text: Option<String>,
 }
 
-impl Default for Columns {
-    fn default() -> Self {
-        let [prompt, query, response] = ["instruction", "input", "output"].map(|name| Some(name.to_owned()));
-        Self { prompt, query, response, history: None, system: None }
+impl Columns {
+    /// Those of a dataset that names none.
+    pub fn usual(stage: Stage) -> Self {
+        let [prompt, query, response, text] =
+            ["instruction", "input", "output", "text"].map(|name| Some(name.to_owned()));
+        Self { prompt, query, response: response.filter(|_| stage == Stage::Sft), text, ..Self::default() }
     }
 }
 
@@ -64,19 +70,32 @@ impl<'a> Record<'a> {
         }
     }
 
+    fn lacks<T>(&self, column: Option<&String>) -> Result<Result<T, String>> {
+        let found: Vec<_> = self.0.keys().take(8).collect();
+        Ok(Err(format!("{:?} is missing or null (its columns are {found:?})", column.map_or("", |name| name))))
+    }
+
+    /// The prompt and the query together.
+    fn request(&self, columns: &Columns) -> Result<Option<String>> {
+        Ok(match (self.text(&columns.prompt)?, self.text(&columns.query)?.filter(|query| !query.is_empty())) {
+            (Some(prompt), Some(query)) if !prompt.is_empty() => Some([prompt, query].join("\n")),
+            (prompt, query) => query.or(prompt),
+        })
+    }
+
+    /// The text of stage `pt`, or why the row has none.
+    pub fn document(&self, columns: &Columns) -> Result<Result<String, String>> {
+        match self.request(columns)?.map_or_else(|| self.text(&columns.text), |text| Ok(Some(text)))? {
+            Some(text) => Ok(Ok(text)),
+            None => self.lacks(columns.text.as_ref().or(columns.prompt.as_ref()).or(columns.query.as_ref())),
+        }
+    }
+
     /// The conversation, or why the row has none.
     pub fn conversation(&self, columns: &Columns) -> Result<Result<Conversation, String>> {
-        let lacks = |column: Option<&String>| {
-            let found: Vec<_> = self.0.keys().take(8).collect();
-            Ok(Err(format!("{:?} is missing or null (its columns are {found:?})", column.map_or("", |name| name))))
-        };
-        let (prompt, query) = (self.text(&columns.prompt)?, self.text(&columns.query)?);
-        let Some(response) = self.text(&columns.response)? else { return lacks(columns.response.as_ref()) };
-        let user = match (prompt, query.filter(|query| !query.is_empty())) {
-            (None, None) => return lacks(columns.prompt.as_ref().or(columns.query.as_ref())),
-            (Some(prompt), Some(query)) if !prompt.is_empty() => [prompt, query].join("\n"),
-            (_, Some(only)) | (Some(only), None) => only,
-        };
+        let user = self.request(columns)?;
+        let Some(response) = self.text(&columns.response)? else { return self.lacks(columns.response.as_ref()) };
+        let Some(user) = user else { return self.lacks(columns.prompt.as_ref().or(columns.query.as_ref())) };
 
         let mut turns = Vec::new();
         if let Some((name, history)) = self.get(columns.history.as_ref()).filter(|(_, value)| *value != "\"\"") {
@@ -92,7 +111,8 @@ impl<'a> Record<'a> {
     pub fn overlooked(&self, columns: &Columns) -> Option<&str> {
         let read = [&columns.prompt, &columns.query, &columns.response, &columns.history, &columns.system];
         let telling = |name: &str| {
-            ["instruction", "input", "history", "system", "tools"].contains(&name.trim().to_lowercase().as_str())
+            ["instruction", "input", "output", "history", "system", "tools"]
+                .contains(&name.trim().to_lowercase().as_str())
         };
         let unread =
             self.0.iter().filter(|(name, _)| telling(name) && !read.iter().any(|read| read.as_ref() == Some(name)));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use fthost_config::nearest;
+use fthost_config::{DataSettings, Stage, nearest};
 use fthost_files::{Files, InputFile};
 use fthost_protocol::{Error, Result};
 use serde_json::value::RawValue;
@@ -18,7 +18,8 @@ type Entry = Map<String, Value>;
 
 /// Opens the dataset `name`: an entry of the catalog in `dir`, or else the path of a file,
 /// from the current directory or from `dir`.
-pub fn open(files: &Files, dir: &Path, name: &str) -> Result<(InputFile, Columns)> {
+pub fn open(files: &Files, settings: &DataSettings, name: &str) -> Result<(InputFile, Columns)> {
+    let DataSettings { dir, stage, .. } = settings;
     let looks_like_a_file = is_json(name);
     let catalog = match files.open(&dir.join(CATALOG)) {
         Err(error) if looks_like_a_file && error.is_not_found() => None,
@@ -32,15 +33,15 @@ pub fn open(files: &Files, dir: &Path, name: &str) -> Result<(InputFile, Columns
     let place = dir.join(CATALOG);
     match entries.get(name) {
         Some(entry) => {
-            let (file_name, columns) =
-                read_entry(entry).map_err(|error| error.at(format_args!("{}, entry {name:?}", place.display())))?;
+            let (file_name, columns) = read_entry(entry, *stage)
+                .map_err(|error| error.at(format_args!("{}, entry {name:?}", place.display())))?;
             Ok((files.open(&dir.join(file_name))?, columns))
         }
         None if looks_like_a_file => {
             let in_dir = |error: Error| {
                 if error.is_not_found() { files.open(&dir.join(name)).or(Err(error)) } else { Err(error) }
             };
-            Ok((files.open(Path::new(name)).or_else(in_dir)?, Columns::default()))
+            Ok((files.open(Path::new(name)).or_else(in_dir)?, Columns::usual(*stage)))
         }
         None => {
             let hint =
@@ -56,13 +57,13 @@ fn is_json(name: &str) -> bool {
         .is_some_and(|ending| ["json", "jsonl"].iter().any(|json| ending.eq_ignore_ascii_case(json)))
 }
 
-fn read_entry(entry: &RawValue) -> Result<(String, Columns)> {
+fn read_entry(entry: &RawValue, stage: Stage) -> Result<(String, Columns)> {
     let entry: Entry =
         serde_json::from_str(entry.get()).map_err(|_| bad_dataset(format!("is {entry}; expected an object")))?;
-    let mut columns = Columns::default();
+    let mut columns = Columns::usual(stage);
     for (key, value) in entry.iter().filter(|(_, value)| !value.is_null()) {
         match (key.as_str(), value) {
-            ("columns", Value::Object(names)) => columns = read_columns(names)?,
+            ("columns", Value::Object(names)) => columns = read_columns(names, stage)?,
             // `tags` only describes conversations, and the other two only datasets on a hub.
             ("file_name" | "file_sha1" | "tags" | "subset" | "folder", _) | ("ranking", Value::Bool(false)) => {}
             ("formatting", alpaca) if alpaca == "alpaca" => {}
@@ -84,8 +85,8 @@ fn read_entry(entry: &RawValue) -> Result<(String, Columns)> {
 }
 
 /// As in LLaMA-Factory, a role that is not listed has no column, not its default one.
-fn read_columns(names: &Entry) -> Result<Columns> {
-    let mut columns = Columns { prompt: None, query: None, response: None, history: None, system: None };
+fn read_columns(names: &Entry, stage: Stage) -> Result<Columns> {
+    let mut columns = Columns::default();
     for (role, name) in names.iter().filter(|(_, name)| !name.is_null()) {
         let column = match role.as_str() {
             "prompt" => &mut columns.prompt,
@@ -102,10 +103,12 @@ fn read_columns(names: &Entry) -> Result<Columns> {
             name.as_str().ok_or_else(|| bad_dataset(format!("columns: {role} is {name}; expected a column's name")))?;
         *column = Some(text.to_owned());
     }
-    if columns.response.is_none() || (columns.prompt.is_none() && columns.query.is_none()) {
-        return Err(bad_dataset(
-            "columns: prompt and response must both be listed, since giving columns clears the defaults".to_owned(),
-        ));
+    if (stage == Stage::Sft && columns.response.is_none()) || (columns.prompt.is_none() && columns.query.is_none()) {
+        let needed = if stage == Stage::Sft { "prompt and response" } else { "prompt" };
+        return Err(bad_dataset(format!("columns: {needed} must be listed, since giving columns clears the defaults")));
+    }
+    if stage == Stage::Pt {
+        (columns.response, columns.history, columns.system) = (None, None, None);
     }
     Ok(columns)
 }

@@ -1,18 +1,25 @@
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
-use fthost_config::DataSettings;
+use fthost_config::{DataSettings, Stage};
 use fthost_files::{Files, InputFile};
 use fthost_protocol::Result;
 
 use crate::alpaca::{Columns, Record};
 use crate::example::Cut;
 use crate::store::TokenWriter;
-use crate::{Encoder, TokenFile, bad_dataset, catalog, rows};
+use crate::{Encoder, Example, TokenFile, bad_dataset, catalog, holdout, packing, rows};
 
 /// A config's datasets, found and open but not yet read.
 pub struct Sources<'a> {
     settings: &'a DataSettings,
-    files: Vec<(InputFile, Columns)>,
+    train: Vec<(InputFile, Columns)>,
+    eval: Vec<(InputFile, Columns)>,
+}
+
+/// The rows as they are trained and evaluated. Either may have none, if the config names none.
+pub struct Datasets {
+    pub train: TokenFile,
+    pub eval: TokenFile,
 }
 
 /// What became of one file's rows.
@@ -27,58 +34,135 @@ struct Tally {
     overlooked: Option<String>,
 }
 
+struct Reader<'a, N> {
+    settings: &'a DataSettings,
+    encoder: &'a Encoder<'a>,
+    vocab_size: usize,
+    notify: N,
+}
+
 impl<'a> Sources<'a> {
-    pub fn open(files: &Files, settings: &'a DataSettings) -> Result<Self> {
-        let files =
-            settings.datasets.iter().map(|name| catalog::open(files, &settings.dir, name)).collect::<Result<_>>()?;
-        Ok(Self { settings, files })
+    /// Unless the run `trains`, `dataset` is opened only for the rows that `val_size` takes from it.
+    pub fn open(files: &Files, settings: &'a DataSettings, trains: bool) -> Result<Self> {
+        let open =
+            |names: &[String]| names.iter().map(|name| catalog::open(files, settings, name)).collect::<Result<_>>();
+        let train = open(if trains || settings.holdout.is_some() { &settings.datasets } else { &[] })?;
+        Ok(Self { settings, train, eval: open(&settings.eval_datasets)? })
     }
 
-    /// Tokenizes every row, and says through `notify` which were dropped or cut.
-    pub fn tokenize(self, encoder: &Encoder, vocab_size: usize, mut notify: impl FnMut(String)) -> Result<TokenFile> {
-        let (mut writer, mut any_trained) = (TokenWriter::new()?, false);
-        for (input, columns) in &self.files {
+    /// Tokenizes every row, holds some out, and packs them. It says through `notify` what was dropped or cut.
+    pub fn tokenize(self, encoder: &Encoder, vocab_size: usize, notify: impl FnMut(String)) -> Result<Datasets> {
+        let (settings, reader) = (self.settings, &mut Reader { settings: self.settings, encoder, vocab_size, notify });
+        let (mut train, mut eval) = (reader.read(&self.train)?, reader.read(&self.eval)?);
+        if let Some(holdout) = settings.holdout {
+            let [kept, held] = holdout::split(&train, holdout, settings.seed)?;
+            (train, eval) = (reader.arrange(&train, kept)?, reader.arrange(&train, held)?);
+        } else if settings.packing.is_some() {
+            (train, eval) = (reader.arrange(&train, 0..train.rows())?, reader.arrange(&eval, 0..eval.rows())?);
+        }
+        for (found, wanted, purpose) in
+            [(&train, !self.train.is_empty(), "train on"), (&eval, settings.has_eval_rows(), "evaluate")]
+        {
+            if wanted && found.totals.trained == 0 {
+                let remedy = match settings.stage {
+                    Stage::Pt if found.rows() == 0 => {
+                        "the documents do not fill one block; lower cutoff_len, or set `packing: false`"
+                    }
+                    Stage::Pt => "check the documents",
+                    Stage::Sft => "check the replies, and raise cutoff_len",
+                };
+                return Err(bad_dataset(format!("no row has a token to {purpose}; {remedy}")));
+            }
+        }
+        Ok(Datasets { train, eval })
+    }
+}
+
+impl<N: FnMut(String)> Reader<'_, N> {
+    fn read(&mut self, files: &[(InputFile, Columns)]) -> Result<TokenFile> {
+        let (mut writer, settings) = (TokenWriter::new()?, self.settings);
+        for (input, columns) in files {
             let mut tally = Tally::default();
             rows::for_each(input, |number, text| {
                 let record = Record::parse(text)?;
                 tally.overlooked = tally.overlooked.take().or_else(|| record.overlooked(columns).map(String::from));
-                match record.conversation(columns)? {
-                    Ok(conversation) => {
-                        let (example, cut) = encoder.encode(&conversation)?;
-                        if let Some(id) = example
-                            .ids
-                            .iter()
-                            .chain(example.labels.iter().flatten())
-                            .find(|id| **id as usize >= vocab_size)
-                        {
-                            let message = format!(
-                                "has the token {id}, past the model's {vocab_size}: its tokenizer does not match its weights"
-                            );
-                            return Err(bad_dataset(message));
-                        }
-                        tally.untrained += u64::from(example.labels.iter().skip(1).all(Option::is_none));
-                        writer.push(&example)?;
+                let trained_before = writer.totals.trained;
+                match self.encode(&record, columns, &mut writer)? {
+                    Ok(cut) => {
+                        writer.end_row()?;
                         tally.kept += 1;
+                        tally.untrained += u64::from(writer.totals.trained == trained_before);
                         tally.cut += u64::from(cut != Cut::Nothing);
                         tally.cut_in_prompt += u64::from(cut == Cut::Prompt);
                     }
                     Err(why) => {
+                        // It keeps its place until rows have been held out and packed, as in LLaMA-Factory.
+                        if settings.holdout.is_some() || settings.packing.is_some() {
+                            writer.end_row()?;
+                        }
                         tally.dropped += 1;
                         tally.first_dropped.get_or_insert_with(|| format!("row {number}: {why}"));
                     }
                 }
-                Ok(if self.settings.max_samples == Some(number) {
+                Ok(if settings.max_samples == Some(number) {
                     ControlFlow::Break(())
                 } else {
                     ControlFlow::Continue(())
                 })
             })?;
-            any_trained |= tally.untrained < tally.kept;
-            tally.report(&input.name, self.settings.cutoff_len, &mut notify)?;
+            tally.report(&input.name, settings.cutoff_len, &mut self.notify)?;
         }
-        if !any_trained {
-            return Err(bad_dataset(
-                "no row has a token to train on; check the replies, and raise cutoff_len".to_owned(),
+        writer.finish()
+    }
+
+    /// Writes the record's tokens, or says why it has none.
+    fn encode(&self, record: &Record, columns: &Columns, writer: &mut TokenWriter) -> Result<Result<Cut, String>> {
+        let mut write = |example: &Example| {
+            let past =
+                example.ids.iter().chain(example.labels.iter().flatten()).find(|id| **id as usize >= self.vocab_size);
+            if let Some(id) = past {
+                let (size, cause) = (self.vocab_size, "its tokenizer does not match its weights");
+                return Err(bad_dataset(format!("has the token {id}, past the model's {size}: {cause}")));
+            }
+            writer.extend(example, false)
+        };
+        if self.settings.stage == Stage::Sft {
+            return match record.conversation(columns)? {
+                Ok(conversation) => {
+                    self.encoder.encode(&conversation).and_then(|(example, cut)| write(&example).map(|()| Ok(cut)))
+                }
+                Err(why) => Ok(Err(why)),
+            };
+        }
+        let text = match record.document(columns)? {
+            Ok(text) => text,
+            Err(why) => return Ok(Err(why)),
+        };
+        let (mut room, mut cut) = (self.settings.packing.map_or(self.settings.row_len(), |_| usize::MAX), Cut::Nothing);
+        self.encoder.encode_document(&text, &mut |ids| {
+            let kept = &ids[..ids.len().min(room)];
+            (room, cut) = (room - kept.len(), if kept.len() < ids.len() { Cut::Reply } else { cut });
+            write(&self.encoder.trained_whole(kept))
+        })?;
+        Ok(Ok(cut))
+    }
+
+    /// Copies `rows` without those that were dropped, and packs them if the config says so.
+    fn arrange(&mut self, all: &TokenFile, rows: Range<u64>) -> Result<TokenFile> {
+        let (mut writer, mut left_over) = (TokenWriter::new()?, 0);
+        for batch in packing::batches(rows, self.settings.packing) {
+            let mut batch = batch.map(|index| all.row(index)).collect::<Result<Vec<_>>>()?;
+            batch.retain(|row| row.tokens > 0);
+            match (self.settings.packing, self.settings.stage) {
+                (None, _) => batch.into_iter().try_for_each(|row| writer.push(&all.read(row)?))?,
+                (Some(_), Stage::Sft) => packing::write_packs(all, &batch, self.settings.row_len(), &mut writer)?,
+                (Some(_), Stage::Pt) => left_over += packing::write_blocks(all, &batch, self.encoder, &mut writer)?,
+            }
+        }
+        if left_over > 0 && writer.totals.rows > 0 {
+            let (rows, len) = (writer.totals.rows, self.settings.row_len());
+            (self.notify)(format!(
+                "packing made {rows} blocks of {len} tokens, and left out {left_over} that filled none"
             ));
         }
         writer.finish()
@@ -109,7 +193,7 @@ impl Tally {
         }
         if let Some(column) = self.overlooked {
             notify(format!(
-                "{file}: the column {column:?} is not read; to train on it, list it under columns in dataset_info.json"
+                "{file}: the column {column:?} is not read; dataset_info.json and the stage decide which columns are"
             ));
         }
         Ok(())

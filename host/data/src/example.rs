@@ -1,18 +1,38 @@
 //! Applies a template to a conversation, cuts it to length, and masks what is not trained.
 
-use fthost_config::DataSettings;
+use fthost_config::{DataSettings, Stage};
 use fthost_protocol::{Error, Result};
 
 use crate::Tokenizer;
 use crate::alpaca::Conversation;
 use crate::template::{Piece, Template};
-use crate::tokenizer::Tokens;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Example {
     pub ids: Vec<u32>,
     /// Unshifted, and none where the token is not trained.
     pub labels: Vec<Option<u32>>,
+    /// The lengths of the examples that were packed into it, when it is read from a token file.
+    pub parts: Vec<usize>,
+}
+
+/// The first tokens of a text, and how many it has in all.
+struct Tokens {
+    ids: Vec<u32>,
+    count: usize,
+    keep: usize,
+}
+
+impl Tokens {
+    fn keeping(keep: usize) -> Self {
+        Self { ids: Vec::new(), count: 0, keep }
+    }
+
+    fn extend(&mut self, ids: &[u32]) -> Result<()> {
+        self.count += ids.len();
+        self.ids.extend(ids.iter().take(self.keep - self.ids.len()));
+        Ok(())
+    }
 }
 
 /// How much of a conversation `cutoff_len` took away.
@@ -25,14 +45,15 @@ pub(crate) enum Cut {
 }
 
 pub struct Encoder<'a> {
-    tokenizer: Tokenizer,
-    template: Template,
-    settings: &'a DataSettings,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) template: Template,
+    pub(crate) settings: &'a DataSettings,
 }
 
 impl<'a> Encoder<'a> {
     pub fn new(tokenizer: Tokenizer, settings: &'a DataSettings) -> Result<Self> {
-        let template = Template::find(settings.template.as_deref(), tokenizer.has_chat_template)?;
+        let chats = settings.stage == Stage::Sft;
+        let template = Template::find(settings.template.as_deref(), chats && tokenizer.has_chat_template)?;
         if template.single_eos && settings.train_on_prompt {
             return Err(Error::unsupported(format!(
                 "train_on_prompt is not supported with template {}",
@@ -40,9 +61,13 @@ impl<'a> Encoder<'a> {
             )));
         }
         let encoder = Self { tokenizer, template, settings };
-        template.marker.map(|marker| encoder.token(marker)).transpose()?;
-        // Finds any other missing token now, so that no row is blamed for it.
-        encoder.encode(&Conversation { system: "-".to_owned(), turns: vec![Default::default()] })?;
+        // Finds any missing token now, so that no row is blamed for it.
+        if chats {
+            template.marker.map(|marker| encoder.token(marker)).transpose()?;
+            encoder.encode(&Conversation { system: "-".to_owned(), turns: vec![Default::default()] })?;
+        } else {
+            encoder.encode_document("", &mut |_| Ok(()))?;
+        }
         Ok(encoder)
     }
 
@@ -54,33 +79,31 @@ impl<'a> Encoder<'a> {
         )
     }
 
-    fn token(&self, name: &str) -> Result<u32> {
+    pub(crate) fn token(&self, name: &str) -> Result<u32> {
         self.tokenizer.id(name).ok_or_else(|| self.lacks(name))
     }
 
-    fn eos(&self) -> Result<u32> {
+    pub(crate) fn eos(&self) -> Result<u32> {
         self.tokenizer.eos.ok_or_else(|| self.lacks("an eos_token"))
     }
 
     fn render(&self, pieces: &[Piece], content: &[&str], tokens: &mut Tokens) -> Result<()> {
-        for piece in pieces {
-            match *piece {
-                Piece::Text(text) => self.tokenizer.encode(text, tokens)?,
-                Piece::Around(before, after) => {
-                    self.tokenizer.encode(&[&[before], content, &[after]].concat().concat(), tokens)?
-                }
-                Piece::Token(name) => tokens.extend(&[self.token(name)?]),
-                Piece::Bos => tokens.extend(self.tokenizer.bos.as_slice()),
-                Piece::Eos => tokens.extend(&[self.eos()?]),
+        let sink = &mut |ids: &[u32]| tokens.extend(ids);
+        pieces.iter().try_for_each(|piece| match *piece {
+            Piece::Text(text) => self.tokenizer.encode(text, sink),
+            Piece::Around(before, after) => {
+                self.tokenizer.encode(&[&[before], content, &[after]].concat().concat(), sink)
             }
-        }
-        Ok(())
+            Piece::Token(name) => sink(&[self.token(name)?]),
+            Piece::Bos => sink(self.tokenizer.bos.as_slice()),
+            Piece::Eos => sink(&[self.eos()?]),
+        })
     }
 
     /// The prompt and the reply of one turn.
     fn turn(&self, conversation: &Conversation, index: usize) -> Result<[Tokens; 2]> {
         let (template, [user, assistant]) = (&self.template, &conversation.turns[index]);
-        let [mut prompt, mut reply] = [self.settings.cutoff_len; 2].map(Tokens::keeping);
+        let [mut prompt, mut reply] = [self.settings.row_len(); 2].map(Tokens::keeping);
         let mut content = Vec::new();
         if index == 0 {
             self.render(template.prefix, &[], &mut prompt)?;
@@ -100,9 +123,9 @@ impl<'a> Encoder<'a> {
     }
 
     pub(crate) fn encode(&self, conversation: &Conversation) -> Result<(Example, Cut)> {
-        let DataSettings { cutoff_len, train_on_prompt, mask_history, .. } = *self.settings;
+        let DataSettings { train_on_prompt, mask_history, .. } = *self.settings;
         let last_eos = self.template.single_eos.then(|| self.eos()).transpose()?;
-        let (mut room, mut cut) = (cutoff_len - usize::from(last_eos.is_some()), Cut::Nothing);
+        let (mut room, mut cut) = (self.settings.row_len() - usize::from(last_eos.is_some()), Cut::Nothing);
 
         // The budget goes to the oldest turns first, or to the newest if only that one is trained.
         let (count, mut turns) = (conversation.turns.len(), Vec::new());
@@ -126,7 +149,7 @@ impl<'a> Encoder<'a> {
             if served > 0 && prompt_len > 0 && last_eos.is_some() {
                 labels[0] = last_eos;
             }
-            turns.push(Example { ids, labels });
+            turns.push(Example { ids, labels, parts: Vec::new() });
         }
         if mask_history {
             turns.reverse();
@@ -134,7 +157,7 @@ impl<'a> Encoder<'a> {
 
         let ids = turns.iter().flat_map(|turn| turn.ids.iter().copied()).chain(last_eos).collect();
         let labels = turns.iter().flat_map(|turn| turn.labels.iter().copied()).chain(last_eos.map(Some)).collect();
-        Ok((Example { ids, labels }, cut))
+        Ok((Example { ids, labels, parts: Vec::new() }, cut))
     }
 }
 

@@ -6,18 +6,22 @@
 mod alpaca;
 mod catalog;
 mod dataset;
+mod document;
 mod example;
+mod holdout;
 mod order;
+mod packing;
 mod rows;
 mod store;
 mod template;
 mod tokenizer;
 
-pub use dataset::Sources;
+pub use dataset::{Datasets, Sources};
 pub use example::{Encoder, Example};
 use fthost_protocol::{Bytes, Error};
 pub use order::Order;
-pub use store::{Row, TokenFile};
+pub use packing::pack;
+pub use store::{Row, TokenFile, Totals};
 pub use template::check_template;
 pub use tokenizer::{TOKENIZER_FILES, Tokenizer};
 

@@ -1,14 +1,19 @@
 //! Tokenized rows in two unlinked files, which cost no memory and vanish with the process.
 
 use std::fs::File;
+use std::hash::Hasher;
 use std::io::{self, BufWriter, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use fthost_protocol::Result;
+use twox_hash::XxHash3_64;
 
 use crate::{Example, scratch_error};
 
 const UNTRAINED: u32 = u32::MAX;
+/// Marks the id that begins each example of a pack.
+const STARTS_PART: u32 = 1 << 31;
 
 /// An id and its label.
 type Token = [u32; 2];
@@ -24,60 +29,112 @@ pub struct Row {
     pub labels: usize,
 }
 
+impl Row {
+    /// Some of its tokens, to read.
+    pub(crate) fn part(self, tokens: Range<usize>) -> Self {
+        Self { start: self.start + tokens.start as u64, tokens: tokens.len(), ..self }
+    }
+}
+
+/// What a token file holds in all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub rows: u64,
+    pub tokens: u64,
+    /// The labels that something predicts.
+    pub trained: u64,
+    /// Of every id, label and length. Checkpoints hold it, so what goes into it must stay.
+    pub hash: u64,
+}
+
 pub(crate) struct TokenWriter {
     tokens: BufWriter<File>,
     index: BufWriter<File>,
-    written: u64,
-    rows: u64,
+    /// The row that is being written.
+    pub row: Row,
+    pub totals: Totals,
+    hash: XxHash3_64,
 }
 
 impl TokenWriter {
     pub fn new() -> Result<Self> {
         let create = || tempfile::tempfile().map(BufWriter::new).map_err(scratch_error);
-        Ok(Self { tokens: create()?, index: create()?, written: 0, rows: 0 })
+        let row = Row { start: 0, tokens: 0, labels: 0 };
+        Ok(Self { tokens: create()?, index: create()?, row, totals: Totals::default(), hash: XxHash3_64::new() })
+    }
+
+    /// Adds to the current row. If `is_part`, it is one example of a pack.
+    pub fn extend(&mut self, example: &Example, is_part: bool) -> Result<()> {
+        let pair = |(id, label): (&u32, &Option<u32>)| [*id, label.unwrap_or(UNTRAINED)];
+        let mut tokens: Vec<Token> = example.ids.iter().zip(&example.labels).map(pair).collect();
+        if let Some([id, _]) = tokens.first_mut().filter(|_| is_part) {
+            *id |= STARTS_PART;
+        }
+        self.hash.write(bytemuck::cast_slice(&tokens));
+        self.totals.trained += example.labels.iter().skip(usize::from(self.row.tokens == 0)).flatten().count() as u64;
+        self.row.tokens += tokens.len();
+        self.row.labels += example.labels.iter().flatten().count();
+        self.tokens.write_all(bytemuck::cast_slice(&tokens)).map_err(scratch_error)
+    }
+
+    pub fn end_row(&mut self) -> Result<()> {
+        let entry: IndexEntry = [self.row.start, self.row.tokens as u64, self.row.labels as u64];
+        self.hash.write(&entry[1].to_le_bytes());
+        self.totals.tokens += entry[1];
+        self.totals.rows += 1;
+        self.row = Row { start: self.totals.tokens, tokens: 0, labels: 0 };
+        self.index.write_all(bytemuck::bytes_of(&entry)).map_err(scratch_error)
     }
 
     pub fn push(&mut self, example: &Example) -> Result<()> {
-        let pair = |(id, label): (&u32, &Option<u32>)| [*id, label.unwrap_or(UNTRAINED)];
-        let tokens: Vec<Token> = example.ids.iter().zip(&example.labels).map(pair).collect();
-        let entry: IndexEntry = [self.written, tokens.len() as u64, example.labels.iter().flatten().count() as u64];
-        self.tokens.write_all(bytemuck::cast_slice(&tokens)).map_err(scratch_error)?;
-        self.index.write_all(bytemuck::bytes_of(&entry)).map_err(scratch_error)?;
-        self.written += tokens.len() as u64;
-        self.rows += 1;
-        Ok(())
+        self.extend(example, false).and_then(|()| self.end_row())
     }
 
     pub fn finish(self) -> Result<TokenFile> {
         let flush = |writer: BufWriter<File>| writer.into_inner().map_err(io::Error::from).map_err(scratch_error);
-        Ok(TokenFile { tokens: flush(self.tokens)?, index: flush(self.index)?, rows: self.rows })
+        let totals = Totals { hash: self.hash.finish(), ..self.totals };
+        Ok(TokenFile { tokens: flush(self.tokens)?, index: flush(self.index)?, totals })
     }
 }
 
 pub struct TokenFile {
     tokens: File,
     index: File,
-    rows: u64,
+    pub totals: Totals,
+}
+
+fn place(row: u64) -> u64 {
+    row * size_of::<IndexEntry>() as u64
 }
 
 impl TokenFile {
     pub fn rows(&self) -> u64 {
-        self.rows
+        self.totals.rows
+    }
+
+    fn entry(&self, index: u64) -> Result<IndexEntry> {
+        let mut entry = IndexEntry::default();
+        self.index.read_exact_at(bytemuck::bytes_of_mut(&mut entry), place(index)).map_err(scratch_error)?;
+        Ok(entry)
     }
 
     pub fn row(&self, index: u64) -> Result<Row> {
-        let mut entry = IndexEntry::default();
-        let offset = index * size_of::<IndexEntry>() as u64;
-        self.index.read_exact_at(bytemuck::bytes_of_mut(&mut entry), offset).map_err(scratch_error)?;
-        let [start, tokens, labels] = entry;
+        let [start, tokens, labels] = self.entry(index)?;
         Ok(Row { start, tokens: tokens as usize, labels: labels as usize })
+    }
+
+    pub(crate) fn swap(&self, a: u64, b: u64) -> Result<()> {
+        let write = |(index, entry)| self.index.write_all_at(bytemuck::bytes_of(&entry), place(index));
+        [(a, self.entry(b)?), (b, self.entry(a)?)].into_iter().try_for_each(write).map_err(scratch_error)
     }
 
     pub fn read(&self, row: Row) -> Result<Example> {
         let mut tokens = vec![Token::default(); row.tokens];
         let offset = row.start * size_of::<Token>() as u64;
         self.tokens.read_exact_at(bytemuck::cast_slice_mut(&mut tokens), offset).map_err(scratch_error)?;
-        let (ids, labels) = tokens.into_iter().map(|[id, label]| (id, (label != UNTRAINED).then_some(label))).unzip();
-        Ok(Example { ids, labels })
+        let parts = tokens.chunk_by(|_, [id, _]| id & STARTS_PART == 0).map(<[Token]>::len).collect();
+        let unpair = |[id, label]: Token| (id & !STARTS_PART, (label != UNTRAINED).then_some(label));
+        let (ids, labels) = tokens.into_iter().map(unpair).unzip();
+        Ok(Example { ids, labels, parts })
     }
 }

@@ -32,6 +32,8 @@ pub struct Template {
     pub single_eos: bool,
     /// The token that ends a reply. A tokenizer without it was not made for this template.
     pub marker: Option<&'static str>,
+    /// What ends a document in stage `pt`, if it is not the tokenizer's EOS.
+    pub document_end: Option<&'static str>,
 }
 
 const CONTENT: Piece = Around("", "");
@@ -46,6 +48,7 @@ const EMPTY: Template = Template {
     system_in_user: false,
     single_eos: false,
     marker: None,
+    document_end: None,
 };
 
 const CHATML: Template = Template {
@@ -54,6 +57,7 @@ const CHATML: Template = Template {
     user: &[Around("<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n")],
     assistant: &[Around("", "<|im_end|>\n")],
     marker: Some("<|im_end|>"),
+    document_end: Some("<|im_end|>"),
     ..EMPTY
 };
 
@@ -102,6 +106,7 @@ const TEMPLATES: &[Template] = &[
         )],
         assistant: &[Around("", "<|eot_id|>")],
         marker: Some("<|eot_id|>"),
+        document_end: Some("<|end_of_text|>"),
         ..EMPTY
     },
     Template {
@@ -122,6 +127,7 @@ const TEMPLATES: &[Template] = &[
     Template {
         name: "smollm2",
         default_system: "You are a helpful AI assistant named SmolLM, trained by Hugging Face.",
+        document_end: None,
         ..CHATML
     },
 ];

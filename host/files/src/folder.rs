@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::{Files, read_text};
 
 /// The largest JSON file of settings, such as `config.json`, that is read whole.
-const MAX_SETTINGS_FILE: Bytes = Bytes::mib(2);
+pub const MAX_SETTINGS_FILE: Bytes = Bytes::mib(2);
 
 /// An open regular file, with the name that messages give it.
 pub struct InputFile {
@@ -44,6 +44,11 @@ pub struct Folder {
 impl Folder {
     pub(crate) fn new(files: Files, path: &Path) -> Self {
         Self { files, path: path.to_owned() }
+    }
+
+    /// The folder at `path` from here, which may not exist.
+    pub fn join(&self, path: impl AsRef<Path>) -> Self {
+        Self::new(self.files.clone(), &self.path.join(path))
     }
 
     pub fn open(&self, name: &str) -> Result<InputFile> {

@@ -9,6 +9,7 @@ use cap_std::fs::{Dir, MetadataExt as _, OpenOptions, OpenOptionsExt};
 use fthost_protocol::{Access, Error, ErrorCode, Grant, Grants, Result};
 use rustix::fs::OFlags;
 
+use crate::output::create_new;
 use crate::{Folder, InputFile};
 
 /// Opening a named pipe would otherwise wait for a writer.
@@ -59,6 +60,13 @@ impl Files {
     pub fn folder(&self, path: &Path) -> Result<Folder> {
         self.dir(path, Access::Read)?;
         Ok(Folder::new(self.clone(), path))
+    }
+
+    /// Creates the file `name`, which must be new, and its `folder` if need be.
+    pub fn create(&self, folder: &Path, name: &str) -> Result<File> {
+        self.create_dir_all(folder)?;
+        create_new(&self.dir(folder, Access::Write)?, name)
+            .map_err(|cause| Error::io(folder.join(name).display(), &cause))
     }
 
     pub(crate) fn dir(&self, path: &Path, access: Access) -> Result<Dir> {

@@ -10,7 +10,7 @@ mod output;
 mod system;
 mod text;
 
-pub use folder::{Folder, InputFile};
+pub use folder::{Folder, InputFile, MAX_SETTINGS_FILE};
 pub use grants::{Files, grant};
 pub use output::{OutputDir, Staging};
 pub use system::{cache_folder, kernel_figure};

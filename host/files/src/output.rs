@@ -1,4 +1,4 @@
-//! A result replaces an earlier one whole or not at all. Its files are written to a staging
+//! A result or a checkpoint replaces an earlier one whole or not at all. Its files are written to a staging
 //! folder and synced. Renaming that folder commits them, and then they move into place.
 //! Whoever next holds the lock discards a staging folder, and finishes moving a committed one.
 
@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use cap_std::fs::{Dir, OpenOptions};
 use fthost_protocol::{Access, Bytes, Error, Result};
 
-use crate::Files;
+use crate::{Files, Folder};
 
 const STAGING: &str = ".fthost-staging";
 const COMMITTED: &str = ".fthost-committed";
@@ -20,6 +20,8 @@ pub struct OutputDir {
     /// The same folder, open in a way that can be locked and synced.
     handle: File,
     path: PathBuf,
+    /// The same folder, to read from.
+    pub folder: Folder,
 }
 
 impl OutputDir {
@@ -49,20 +51,22 @@ impl OutputDir {
             }
             Err(TryLockError::Error(cause)) => return Err(located(cause)),
         }
-        let output = Self { dir, handle, path: path.to_owned() };
+        let output = Self { dir, handle, path: path.to_owned(), folder: Folder::new(files.clone(), path) };
         output.sweep().map_err(located)?;
         Ok(output)
     }
 
     fn sweep(&self) -> io::Result<()> {
-        if self.contains(STAGING) {
-            self.dir.remove_dir_all(STAGING)?;
-        }
+        self.clear_staging()?;
         if self.contains(COMMITTED) {
             let committed = self.dir.open_dir(COMMITTED)?;
             for entry in committed.entries()? {
-                let name = entry?.file_name();
+                let (name, is_folder) = entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?.is_dir())))?;
+                if is_folder && self.contains(&name) {
+                    self.dir.rename(&name, &self.dir, STAGING)?;
+                }
                 committed.rename(&name, &self.dir, &name)?;
+                self.clear_staging()?;
             }
             self.dir.remove_dir(COMMITTED)?;
             self.handle.sync_all()?;
@@ -70,19 +74,33 @@ impl OutputDir {
         Ok(())
     }
 
+    fn clear_staging(&self) -> io::Result<()> {
+        match self.dir.symlink_metadata(STAGING) {
+            Ok(found) if found.is_dir() => self.dir.remove_dir_all(STAGING),
+            Ok(_) => self.dir.remove_file(STAGING),
+            Err(_) => Ok(()),
+        }
+    }
+
+    /// Removes the folder `name`, if there is one. A part of it is never left under that name.
+    pub fn remove_folder(&self, name: &str) -> Result<()> {
+        let remove = || self.dir.rename(name, &self.dir, STAGING).and_then(|()| self.clear_staging());
+        if self.contains(name) { remove().map_err(|cause| Error::io(self.place(name), &cause)) } else { Ok(()) }
+    }
+
     /// How messages name the file `name` in here.
     pub fn place(&self, name: &str) -> String {
         self.path.join(name).display().to_string()
     }
 
-    fn contains(&self, name: &str) -> bool {
+    pub fn contains(&self, name: impl AsRef<Path>) -> bool {
         self.dir.symlink_metadata(name).is_ok()
     }
 
-    /// The first name in here that `wanted` accepts.
-    pub fn find(&self, wanted: impl Fn(&str) -> bool) -> Result<Option<String>> {
+    /// What `read` makes of each name in here that it accepts.
+    pub fn list<T>(&self, read: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
         let entries = self.dir.entries().map_err(|cause| Error::io(self.path.display(), &cause))?;
-        Ok(entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).find(|name| wanted(name)))
+        Ok(entries.flatten().filter_map(|entry| read(entry.file_name().to_str()?)).collect())
     }
 
     /// Fails now, not after hours of training, if the disk cannot take `needed` more.
@@ -110,13 +128,20 @@ impl OutputDir {
         create_new(&self.dir, name).map_err(|cause| Error::io(self.place(name), &cause))
     }
 
-    pub fn stage(&self) -> Result<Staging<'_>> {
-        let staged = self.dir.create_dir(STAGING).and_then(|()| self.dir.open_dir(STAGING));
-        Ok(Staging { output: self, dir: staged.map_err(|cause| Error::io(self.path.display(), &cause))? })
+    /// For files at the top, or in a `folder` that replaces any other of its name.
+    pub fn stage(&self, folder: Option<&str>) -> Result<Staging<'_>> {
+        let staged = folder.map_or(STAGING.into(), |folder| Path::new(STAGING).join(folder));
+        match self.dir.create_dir_all(&staged).and_then(|()| self.dir.open_dir(&staged)) {
+            Ok(dir) => Ok(Staging { output: self, dir, folder: folder.unwrap_or_default().into() }),
+            Err(cause) => {
+                let _ = self.clear_staging();
+                Err(Error::io(self.path.display(), &cause))
+            }
+        }
     }
 }
 
-fn create_new(dir: &Dir, name: &str) -> io::Result<File> {
+pub(crate) fn create_new(dir: &Dir, name: &str) -> io::Result<File> {
     Ok(dir.open_with(name, OpenOptions::new().read(true).write(true).create_new(true))?.into_std())
 }
 
@@ -124,25 +149,29 @@ fn create_new(dir: &Dir, name: &str) -> io::Result<File> {
 pub struct Staging<'a> {
     output: &'a OutputDir,
     dir: Dir,
+    /// Where the files will be, within the output.
+    folder: PathBuf,
 }
 
 impl Staging<'_> {
     pub fn write(&self, name: &str, fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
+        let place = self.folder.join(name);
         let write = || {
-            if self.output.dir.symlink_metadata(name).is_ok_and(|found| found.is_dir()) {
+            if self.output.dir.symlink_metadata(&place).is_ok_and(|found| found.is_dir()) {
                 return Err(io::ErrorKind::IsADirectory.into());
             }
             let mut writer = BufWriter::new(create_new(&self.dir, name)?);
             fill(&mut writer)?;
             writer.into_inner()?.sync_all()
         };
-        write().map_err(|cause| Error::io(self.output.place(name), &cause))
+        write().map_err(|cause| Error::io(self.output.path.join(&place).display(), &cause))
     }
 
     pub fn publish(self) -> Result<()> {
-        let OutputDir { dir, handle, path } = self.output;
+        let OutputDir { dir, handle, path, .. } = self.output;
         let publish = || {
             self.dir.open(".")?.sync_all()?;
+            dir.open(STAGING)?.sync_all()?;
             dir.rename(STAGING, dir, COMMITTED)?;
             handle.sync_all()?;
             self.output.sweep()
@@ -154,7 +183,7 @@ impl Staging<'_> {
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
         // Gone already after `publish`. If it cannot be removed, the next holder tries again.
-        let _ = self.output.dir.remove_dir_all(STAGING);
+        let _ = self.output.clear_staging();
     }
 }
 
@@ -180,7 +209,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         fs::write(root.path().join("a"), "old").unwrap();
         let output = OutputDir::create(&Files::new(Grants::Everything), root.path()).unwrap();
-        let staging = output.stage().unwrap();
+        let staging = output.stage(None).unwrap();
         staging.write("a", |file| file.write_all(b"new")).unwrap();
         let error = staging.write("b", |_| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
         drop(staging);
@@ -198,6 +227,20 @@ mod tests {
         }
         OutputDir::existing(&Files::new(Grants::Everything), root.path()).unwrap();
         assert_eq!(listing(root.path()), [("a".into(), "new".into())]);
+    }
+
+    #[test]
+    fn a_folder_replaces_another_whole() {
+        let root = tempfile::tempdir().unwrap();
+        let output = OutputDir::create(&Files::new(Grants::Everything), root.path()).unwrap();
+        for name in ["a", "b"] {
+            let staging = output.stage(Some("inner")).unwrap();
+            staging.write(name, |file| file.write_all(b"text")).unwrap();
+            staging.publish().unwrap();
+            assert_eq!(listing(&root.path().join("inner")), [(name.into(), "text".into())]);
+        }
+        output.remove_folder("inner").unwrap();
+        assert_eq!(listing(root.path()), []);
     }
 
     #[test]

@@ -15,7 +15,7 @@ const ALIGNMENT: usize = 64;
 /// Which linear layers get LoRA, by PEFT's rules.
 #[derive(Clone, Debug)]
 pub enum Targets {
-    /// All but `lm_head`.
+    /// All but the head.
     All,
     /// Modules whose names end with one of these.
     Named(Vec<String>),
@@ -32,15 +32,9 @@ fn leaf(module: &str) -> &str {
 }
 
 impl Targets {
-    /// Whether these come to the same as `All`, which is saved as a list of names.
-    pub fn are_all(&self) -> bool {
-        let modules = ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"];
-        !self.include("lm_head") && modules.iter().all(|module| self.include(&format!("model.layers.0.{module}_proj")))
-    }
-
-    fn include(&self, module: &str) -> bool {
+    fn include(&self, module: &str, head: &str) -> bool {
         match self {
-            Self::All => module != "lm_head",
+            Self::All => module != head,
             Self::Named(names) => names.iter().any(|name| is_named(module, name)),
             Self::Pattern(pattern) => pattern.is_match(module),
         }
@@ -74,44 +68,67 @@ pub enum Start<'a> {
 /// The LoRA matrices of a model. They lie in one column, so that one operation updates them all.
 pub struct Adapter {
     pub values: Buf,
+    /// Empty if the adapter is not trained.
     pub grads: Buf,
-    pub(crate) spec: LoraSpec,
+    /// Whether its modules are those of [`Targets::All`].
+    pub targets_all: bool,
+    pub spec: LoraSpec,
     /// `target_modules` for PEFT.
-    pub(crate) target_names: BTreeSet<String>,
+    pub target_names: BTreeSet<String>,
     /// A then B of each module, under PEFT's names.
-    pub(crate) tensors: Vec<(String, Weight)>,
+    matrices: Vec<Matrix>,
+}
+
+struct Matrix {
+    name: String,
+    offset: usize,
+    shape: [usize; 2],
+}
+
+impl Matrix {
+    /// Its part of a column like the adapter's values.
+    fn of(&self, column: Buf) -> Buf {
+        let [rows, cols] = self.shape;
+        column.slice(self.offset..self.offset + rows * cols).with_cols(cols)
+    }
 }
 
 impl Adapter {
-    /// Pushes an adapter, gives its matrices to the decoder's layers, and zeroes its gradients.
-    pub fn attach(device: &mut Device, decoder: &mut Decoder, spec: &LoraSpec, start: Start) -> Result<Self> {
+    /// Pushes an adapter and gives its matrices to the decoder's layers. If it is `trained`, it has gradients of zero.
+    pub fn attach(
+        device: &mut Device,
+        decoder: &mut Decoder,
+        spec: &LoraSpec,
+        start: Start,
+        trained: bool,
+    ) -> Result<Self> {
+        let head = decoder.head_name().to_owned();
         let (mut linears, others): (Vec<_>, Vec<_>) =
-            decoder.linears().partition(|linear| spec.targets.include(&linear.name));
+            decoder.linears().partition(|linear| spec.targets.include(&linear.name, &head));
         let target_names = target_names(spec, &linears, &others)?;
+        let targets_all = matches!(&others[..], [only] if only.name == head);
 
         let shapes =
             |linear: &Linear| [[spec.rank, linear.weight.value.cols()], [linear.weight.value.rows(), spec.rank]];
         let room = |[rows, cols]: [usize; 2]| (rows * cols).next_multiple_of(ALIGNMENT);
         let len = linears.iter().flat_map(|linear| shapes(linear)).map(room).sum();
-        let mut zeroed = || device.push_zeroed([len, 1], DType::F32).map_err(device_error);
-        let (values, grads) = (zeroed()?, zeroed()?);
+        let mut zeroed = |len| device.push_zeroed([len, 1], DType::F32).map_err(device_error);
+        let (values, grads) = (zeroed(len)?, zeroed(if trained { len } else { 0 })?);
 
-        let (mut tensors, mut offset) = (Vec::new(), 0);
+        let (mut matrices, mut offset) = (Vec::new(), 0);
         for (salt, linear) in (0..).zip(&mut linears) {
-            let [a, b] = shapes(linear).map(|[rows, cols]| {
-                let part = |all: Buf| all.slice(offset..offset + rows * cols).with_cols(cols);
-                let weight = Weight { value: part(values), grad: Some(part(grads)) };
-                offset += room([rows, cols]);
+            let [a, b] = [0, 1].map(|side| {
+                let name = format!("base_model.model.{}.lora_{}.weight", linear.name, ["A", "B"][side]);
+                let matrix = Matrix { name, offset, shape: shapes(linear)[side] };
+                let weight = Weight { value: matrix.of(values), grad: trained.then(|| matrix.of(grads)) };
+                offset += room(matrix.shape);
+                matrices.push(matrix);
                 weight
             });
-            tensors.extend(
-                [("A", a), ("B", b)]
-                    .map(|(side, weight)| (format!("base_model.model.{}.lora_{side}.weight", linear.name), weight)),
-            );
             linear.lora = Some(Lora { a, b, scale: spec.scale(), dropout: spec.dropout as f32, salt });
         }
 
-        let adapter = Self { values, grads, spec: spec.clone(), target_names, tensors };
+        let adapter = Self { values, grads, targets_all, spec: spec.clone(), target_names, matrices };
         match start {
             Start::Seed(seed) => adapter.draw(device, seed).map_err(device_error)?,
             Start::Saved(saved) => saved.upload(device, &adapter)?,
@@ -121,11 +138,12 @@ impl Adapter {
 
     fn draw(&self, device: &mut Device, seed: u64) -> fthost_backend::Result {
         let mut random = Mt::new(seed as u32);
-        for [(_, a), (_, b)] in self.tensors.as_chunks().0 {
-            let bound = 1.0 / (a.value.cols() as f32).sqrt();
+        for pair in self.matrices.as_chunks::<2>().0 {
+            let [a, b] = pair.each_ref().map(|matrix| matrix.of(self.values));
+            let bound = 1.0 / (a.cols() as f32).sqrt();
             // PyTorch first fills both as ordinary linear layers.
-            let mut discarded = a.value.elements() + b.value.elements();
-            device.upload(a.value, &mut |piece| {
+            let mut discarded = a.elements() + b.elements();
+            device.upload(a, &mut |piece| {
                 (0..std::mem::take(&mut discarded)).for_each(|_| _ = random.next_u32());
                 for bytes in piece.as_chunks_mut().0 {
                     let uniform = (random.next_u32() & 0xff_ffff) as f32 / 16_777_216.0;
@@ -138,12 +156,12 @@ impl Adapter {
     }
 
     pub fn parameters(&self) -> u64 {
-        self.tensors.iter().map(|(_, weight)| weight.value.elements() as u64).sum()
+        self.matrices.iter().map(|matrix| matrix.of(self.values).elements() as u64).sum()
     }
 
-    /// Each matrix's name and gradient.
-    pub fn gradients(&self) -> impl Iterator<Item = (&str, Buf)> {
-        self.tensors.iter().filter_map(|(name, weight)| Some((name.as_str(), weight.grad?)))
+    /// Each matrix's name with `suffix`, and its part of a column like `values`.
+    pub fn tensors(&self, column: Buf, suffix: &str) -> Vec<(String, Buf)> {
+        self.matrices.iter().map(|matrix| (format!("{}{suffix}", matrix.name), matrix.of(column))).collect()
     }
 }
 
@@ -161,7 +179,10 @@ fn target_names(spec: &LoraSpec, chosen: &[&mut Linear], others: &[&mut Linear])
     };
     if let Some(name) = unmatched {
         let known: Vec<_> = chosen_leaves.union(&other_leaves).map(String::as_str).collect();
-        let message = format!("lora_target: {name:?} is not a linear layer of this model; it has {}", known.join(", "));
+        let message = format!(
+            "lora_target: {name:?} is not a layer of this model that takes LoRA; those are {}",
+            known.join(", ")
+        );
         return Err(Error::invalid("bad-value", message));
     }
     if chosen_leaves.is_disjoint(&other_leaves) {

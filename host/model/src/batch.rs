@@ -5,7 +5,7 @@ use fthost_backend::{Buf, DType, Device, Dropout, Result};
 pub struct Batch {
     row_lens: Vec<usize>,
     ids: Vec<u32>,
-    positions: Vec<u32>,
+    rope_positions: Vec<u32>,
     keys: Vec<u32>,
     scored: Vec<u32>,
     targets: Vec<u32>,
@@ -14,7 +14,7 @@ pub struct Batch {
 
 impl Batch {
     /// The most host memory that a batch takes for each of its tokens, growth included.
-    pub const BYTES_PER_TOKEN: usize = 64;
+    pub const BYTES_PER_TOKEN: usize = 80;
 
     /// Adds a row. `labels[i]` is what position `i - 1` should predict, if anything, and `weight`
     /// weighs each such log-probability. Dropout is a function of `identity` and the position.
@@ -29,8 +29,19 @@ impl Batch {
         let [seed, step, row] = identity;
         self.row_lens.push(ids.len());
         self.ids.extend(ids);
-        self.positions.extend(0..ids.len() as u32);
+        self.rope_positions.extend(0..ids.len() as u32);
         self.keys.extend((0..ids.len() as u64).map(|position| Dropout::key(&[seed, step, row, position])));
+    }
+
+    /// Says that the last row is a pack of examples with these lengths. Each has positions of its own,
+    /// and if `apart`, none sees another.
+    pub fn divide_last_row(&mut self, parts: &[usize], apart: bool) {
+        self.rope_positions.truncate(self.ids.len() - parts.iter().sum::<usize>());
+        self.rope_positions.extend(places(parts));
+        if apart {
+            self.row_lens.pop();
+            self.row_lens.extend(parts);
+        }
     }
 
     pub fn upload(&self, device: &mut Device) -> Result<Inputs> {
@@ -38,7 +49,8 @@ impl Batch {
         let scored_keys: Vec<_> = self.scored.iter().map(|token| self.keys[*token as usize]).collect();
         for (buf, values) in [
             (inputs.ids, &self.ids),
-            (inputs.positions, &self.positions),
+            (inputs.positions, &places(&self.row_lens).collect()),
+            (inputs.rope_positions, &self.rope_positions),
             (inputs.keys, &self.keys),
             (inputs.scored, &self.scored),
             (inputs.scored_keys, &scored_keys),
@@ -51,12 +63,17 @@ impl Batch {
     }
 }
 
+fn places(lens: &[usize]) -> impl Iterator<Item = u32> {
+    lens.iter().flat_map(|len| 0..*len as u32)
+}
+
 /// A batch on a device. Every buffer is a column.
 pub struct Inputs {
     pub(crate) row_lens: Vec<usize>,
     // One entry for each token:
     pub(crate) ids: Buf,
     pub(crate) positions: Buf,
+    pub(crate) rope_positions: Buf,
     pub(crate) keys: Buf,
     // One entry for each token whose prediction is scored:
     pub(crate) scored: Buf,
@@ -75,6 +92,7 @@ impl Inputs {
             row_lens,
             ids: device.push(each, DType::U32)?,
             positions: device.push(each, DType::U32)?,
+            rope_positions: device.push(each, DType::U32)?,
             keys: device.push(each, DType::U32)?,
             scored: device.push(each_scored, DType::U32)?,
             scored_keys: device.push(each_scored, DType::U32)?,

@@ -8,20 +8,21 @@ mod adapter;
 mod batch;
 mod blocks;
 mod checkpoint;
-mod config;
 mod decoder;
+mod families;
+mod keys;
+mod layer;
 mod peft;
-mod rope;
 mod weights;
 
 pub use adapter::{Adapter, LoraSpec, Start, Targets};
 pub use batch::{Batch, Inputs};
-pub use checkpoint::{Checkpoint, SHARD_INDEX, SINGLE_FILE, shard_names};
-pub use config::DecoderConfig;
+pub use checkpoint::{Checkpoint, WEIGHT_FILES, shard_names, write_tensors};
 pub use decoder::Decoder;
+pub use families::DecoderConfig;
 use fthost_protocol::Error;
-pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, SavedAdapter};
-pub use weights::BaseModel;
+pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, SavedAdapter};
+pub use weights::{BaseModel, Storage};
 
 /// A backend's failure as the user sees it.
 pub fn device_error(cause: fthost_backend::Error) -> Error {

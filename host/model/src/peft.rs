@@ -1,20 +1,21 @@
 //! Adapters on disk, in PEFT's format.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use fthost_backend::Device;
 use fthost_files::Folder;
 use fthost_protocol::{Error, Result};
 use regex::Regex;
-use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Value, json};
 
-use crate::config::Keys;
-use crate::{Adapter, BaseModel, Checkpoint, LoraSpec, Targets, bad_model};
+use crate::keys::Keys;
+use crate::{Adapter, BaseModel, Checkpoint, LoraSpec, Targets, bad_model, write_tensors};
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+/// An adapter's weights, in the formats that are read.
+pub const ADAPTER_FILES: [&str; 2] = [ADAPTER_WEIGHTS, "adapter_model.bin"];
 
 const MAX_RANK: usize = 4096;
 
@@ -26,44 +27,41 @@ const VARIANTS: &str = "use_dora use_qalora lora_bias fan_in_fan_out modules_to_
 /// An adapter to train further.
 pub struct SavedAdapter {
     pub spec: LoraSpec,
-    name: String,
     checkpoint: Checkpoint,
 }
 
 impl SavedAdapter {
     pub fn open(folder: &Folder) -> Result<Self> {
         let config = folder.open(ADAPTER_CONFIG)?;
-        let spec = read_spec(&Keys(config.json("bad-model")?)).map_err(|error| error.at(&config.name))?;
-        let weights = folder.open(ADAPTER_WEIGHTS)?;
-        Ok(Self {
-            spec,
-            name: weights.name.clone(),
-            checkpoint: Checkpoint::of_files(weights.name.clone(), vec![weights])?,
-        })
+        let spec = read_spec(&Keys::read(&config)?).map_err(|error| error.at(&config.name))?;
+        let [usual, older] = ADAPTER_FILES;
+        let weights = folder.open(usual).or_else(|error| folder.open_if_present(older)?.ok_or(error))?;
+        Ok(Self { spec, checkpoint: Checkpoint::of_file(weights)? })
     }
 
-    pub(crate) fn upload(&self, device: &mut Device, adapter: &Adapter) -> Result<()> {
-        adapter.tensors.iter().try_for_each(|(name, weight)| {
-            self.checkpoint.tensor(name, &weight.value.shape())?.upload(device, weight.value)
-        })
+    /// Replaces the values of `adapter`.
+    pub fn upload(&self, device: &mut Device, adapter: &Adapter) -> Result<()> {
+        self.checkpoint.upload(device, &adapter.tensors(adapter.values, ""))
     }
 
     /// Refuses tensors that `adapter` did not take, unless they repeat the base model's:
     /// PEFT stores the whole `lm_head` beside its LoRA. It reads weights, so it is no part of planning.
     pub fn check_extras(&self, adapter: &Adapter, model: &BaseModel) -> Result<()> {
-        let taken: BTreeSet<_> = adapter.tensors.iter().map(|(name, _)| name.as_str()).collect();
-        for name in self.checkpoint.names().filter(|name| !taken.contains(name)) {
-            let mut in_base = name.trim_start_matches("base_model.model.").replace(".base_layer", "");
-            if in_base == crate::weights::HEAD && model.config.tie_word_embeddings {
-                crate::weights::EMBEDDINGS.clone_into(&mut in_base);
-            }
+        let taken: BTreeSet<_> = adapter.tensors(adapter.values, "").into_iter().map(|(name, _)| name).collect();
+        for name in self.checkpoint.names().filter(|name| !taken.contains(*name)) {
+            let in_base = name.trim_start_matches("base_model.model.").replace(".base_layer", "");
+            let in_base =
+                model.tie().filter(|[head, _]| *head == in_base).map_or(in_base, |[_, embeddings]| embeddings);
             let repeats = match model.checkpoint.as_ref().and_then(|base| Some((base, base.shape(&in_base)?))) {
                 Some((base, shape)) => self.checkpoint.tensor(name, shape)?.equals(&base.tensor(&in_base, shape)?)?,
                 None => false,
             };
             if !repeats {
                 let found = "is neither LoRA for its target_modules nor a copy of this model's weights";
-                return Err(bad_model(format!("{}: tensor {name} {found}; was it made for another model?", self.name)));
+                return Err(bad_model(format!(
+                    "{}: tensor {name} {found}; was it made for another model?",
+                    self.checkpoint.name
+                )));
             }
         }
         Ok(())
@@ -72,16 +70,16 @@ impl SavedAdapter {
 
 fn read_spec(keys: &Keys) -> Result<LoraSpec> {
     let is_set = |value: &Value| ![json!(null), json!(false), json!([]), json!({})].contains(value);
-    let variant = VARIANTS.split_whitespace().find(|key| keys.0.get(*key).is_some_and(is_set));
+    let variant = VARIANTS.split_whitespace().find(|key| keys.values.get(*key).is_some_and(is_set));
     // These initialisations change the base model's weights too.
     let rewrites_base = |init: &str| ["pissa", "olora", "corda", "loftq"].iter().any(|name| init.starts_with(name));
     let unsupported = [
         ("peft_type", keys.require::<String>("peft_type")? != "LORA"),
         ("bias", keys.get::<String>("bias")?.is_some_and(|bias| bias != "none")),
-        ("init_lora_weights", keys.0.get("init_lora_weights").and_then(Value::as_str).is_some_and(rewrites_base)),
+        ("init_lora_weights", keys.values.get("init_lora_weights").and_then(Value::as_str).is_some_and(rewrites_base)),
     ];
     if let Some(key) = unsupported.into_iter().find_map(|(key, found)| found.then_some(key)).or(variant) {
-        return Err(Error::unsupported(format!("{key}: {} is not supported; only plain LoRA is", keys.0[key])));
+        return Err(Error::unsupported(format!("{key}: {} is not supported; only plain LoRA is", keys.values[key])));
     }
 
     let targets = match keys.require("target_modules")? {
@@ -131,26 +129,6 @@ impl Adapter {
 
     /// Streams the contents of [`ADAPTER_WEIGHTS`] out of the arena.
     pub fn write_weights(&self, device: &mut Device, out: &mut dyn Write) -> io::Result<()> {
-        let mut end = 0;
-        let describe = |(name, weight): &(String, crate::weights::Weight)| {
-            let start = end;
-            end += weight.value.elements() * size_of::<f32>();
-            let shape = weight.value.shape().to_vec();
-            (name.clone(), TensorInfo { dtype: safetensors::Dtype::F32, shape, data_offsets: (start, end) })
-        };
-        let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-        let header =
-            Metadata::new(Some(format), self.tensors.iter().map(describe).collect()).map_err(io::Error::other)?;
-        let mut header = serde_json::to_vec(&header)?;
-        header.resize(header.len().next_multiple_of(8), b' ');
-        out.write_all(&(header.len() as u64).to_le_bytes())?;
-        out.write_all(&header)?;
-        for (_, weight) in &self.tensors {
-            device.download(weight.value, &mut |piece| out.write_all(piece)).map_err(|error| match error {
-                fthost_backend::Error::Transfer(cause) => cause,
-                other => io::Error::other(other),
-            })?;
-        }
-        Ok(())
+        write_tensors(device, &self.tensors(self.values, ""), out)
     }
 }

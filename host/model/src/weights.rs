@@ -1,12 +1,12 @@
 use std::collections::BTreeSet;
+use std::hash::Hasher;
+use std::ops::Range;
 
-use fthost_backend::{Buf, DType, Device, Operand};
+use fthost_backend::{Buf, DType, Device, Operand, Quantization};
 use fthost_protocol::Result;
+use twox_hash::XxHash3_64;
 
 use crate::{Checkpoint, DecoderConfig, bad_model, device_error};
-
-pub(crate) const EMBEDDINGS: &str = "model.embed_tokens.weight";
-pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// A model as it lies on disk.
 pub struct BaseModel {
@@ -16,22 +16,35 @@ pub struct BaseModel {
 }
 
 impl BaseModel {
+    /// The names of the head's weight and of the embeddings, if they are one matrix.
+    pub(crate) fn tie(&self) -> Option<[String; 2]> {
+        let (trunk, names) = (&self.config.trunk, self.config.trunk.names);
+        trunk.tie_word_embeddings.then(|| [names.head, names.embeddings].map(|module| format!("{module}.weight")))
+    }
+
     /// Refuses a checkpoint with an `lm_head` of its own under a config that ties it to the
     /// embeddings. It reads both, so it is no part of planning.
     pub fn check_tie(&self) -> Result<()> {
-        let (config, Some(checkpoint)) = (&self.config, &self.checkpoint) else { return Ok(()) };
-        let shape = [config.vocab_size, config.hidden_size];
-        if config.tie_word_embeddings
-            && checkpoint.shape(HEAD).is_some()
-            && !checkpoint.tensor(HEAD, &shape)?.equals(&checkpoint.tensor(EMBEDDINGS, &shape)?)?
+        let (Some([head, embeddings]), Some(checkpoint)) = (self.tie(), &self.checkpoint) else { return Ok(()) };
+        let shape = [self.config.trunk.vocab_size, self.config.trunk.hidden_size];
+        if checkpoint.shape(&head).is_some()
+            && !checkpoint.tensor(&head, &shape)?.equals(&checkpoint.tensor(&embeddings, &shape)?)?
         {
             let remedy = "set tie_word_embeddings to false in config.json";
             return Err(bad_model(format!(
-                "the model's {HEAD} differs from its embeddings, yet is tied to them; {remedy}"
+                "the model's {head} differs from its embeddings, yet is tied to them; {remedy}"
             )));
         }
         Ok(())
     }
+}
+
+/// How a model is held on its device.
+#[derive(Clone, Copy, Debug)]
+pub struct Storage {
+    pub activations: DType,
+    /// Of the layers' matrices. The embeddings and the head stay exact.
+    pub quantization: Option<Quantization>,
 }
 
 /// A matrix, with its gradient if it is trained.
@@ -42,6 +55,10 @@ pub(crate) struct Weight {
 }
 
 impl Weight {
+    pub fn slice(self, rows: Range<usize>) -> Self {
+        Self { value: self.value.slice(rows.clone()), grad: self.grad.map(|grad| grad.slice(rows)) }
+    }
+
     /// `grad += a·b`
     pub fn add_grad(&self, device: &mut Device, a: Operand, b: Operand) -> fthost_backend::Result {
         self.grad.map_or(Ok(()), |grad| device.matmul(grad, 1.0, &[(a, b)], &[grad]))
@@ -52,37 +69,67 @@ impl Weight {
 pub(crate) struct Loader<'a> {
     pub device: &'a mut Device,
     model: &'a BaseModel,
-    activations: DType,
+    pub storage: Storage,
     pub parameters: u64,
     pub unused: BTreeSet<&'a str>,
+    /// Of every tensor as it is stored, in the order of loading. Saved runs hold it, so that order must stay.
+    pub hash: XxHash3_64,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(device: &'a mut Device, model: &'a BaseModel, activations: DType) -> Self {
+    pub fn new(device: &'a mut Device, model: &'a BaseModel, storage: Storage) -> Self {
         // Old checkpoints store RoPE's frequencies, and some store a tied head.
-        let derived = |name: &str| name.ends_with("inv_freq") || (name == HEAD && model.config.tie_word_embeddings);
+        let tied = model.tie().map(|[head, _]| head);
+        let derived = |name: &str| name.ends_with("inv_freq") || tied.as_deref() == Some(name);
         let unused = model.checkpoint.iter().flat_map(Checkpoint::names).filter(|name| !derived(name)).collect();
-        Self { device, model, activations, parameters: 0, unused }
+        Self { device, model, storage, parameters: 0, unused, hash: XxHash3_64::new() }
     }
 
     /// Kept as stored, unless products are in bf16.
+    pub fn exact_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<Weight> {
+        let dtype = (self.storage.activations == DType::Bf16).then_some(DType::Bf16);
+        Ok(Weight { value: self.load(name, &shape, shape, dtype, false)?, grad: None })
+    }
+
+    /// Quantized, if that is asked for.
     pub fn matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<Weight> {
-        let dtype = (self.activations == DType::Bf16).then_some(DType::Bf16);
-        Ok(Weight { value: self.load(name, &shape, shape, dtype)?, grad: None })
+        let Some(kind) = self.storage.quantization else { return self.exact_matrix(name, shape) };
+        Ok(Weight { value: self.load(name, &shape, shape, Some(DType::Quantized(kind)), false)?, grad: None })
     }
 
     /// One row of f32.
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Buf> {
-        self.load(name, &[len], [1, len], Some(DType::F32))
+        self.load(name, &[len], [1, len], Some(DType::F32), false)
     }
 
-    fn load(&mut self, name: &str, stored_shape: &[usize], shape: [usize; 2], dtype: Option<DType>) -> Result<Buf> {
-        let tensor =
-            self.model.checkpoint.as_ref().map(|checkpoint| checkpoint.tensor(name, stored_shape)).transpose()?;
-        let stored = tensor.as_ref().map_or(self.model.config.dtype, |tensor| tensor.dtype);
-        let buf = self.device.frozen(shape, dtype.unwrap_or(stored)).map_err(device_error)?;
-        if let Some(tensor) = tensor {
-            tensor.upload(self.device, buf)?;
+    /// The weight of a depthwise convolution, as `[taps, channels]` of f32.
+    pub fn taps(&mut self, name: &str, channels: usize, taps: usize) -> Result<Buf> {
+        self.load(name, &[channels, 1, taps], [taps, channels], Some(DType::F32), true)
+    }
+
+    /// One row of f32 that is no parameter.
+    pub fn constant(&mut self, values: &[f32]) -> Result<Buf> {
+        let buf = self.device.frozen([1, values.len()], DType::F32).map_err(device_error)?;
+        self.device.write(buf, values).map_err(device_error)?;
+        Ok(buf)
+    }
+
+    fn load(
+        &mut self,
+        name: &str,
+        stored: &[usize],
+        shape: [usize; 2],
+        dtype: Option<DType>,
+        transpose: bool,
+    ) -> Result<Buf> {
+        let tensor = self.model.checkpoint.as_ref().map(|checkpoint| checkpoint.tensor(name, stored)).transpose()?;
+        let stored_as = tensor.as_ref().map_or(self.model.config.dtype, |tensor| tensor.dtype);
+        let buf = self.device.frozen(shape, dtype.unwrap_or(stored_as)).map_err(device_error)?;
+        let witness = &mut |bytes: &[u8]| self.hash.write(bytes);
+        match tensor {
+            Some(tensor) if transpose => tensor.upload_transposed(self.device, buf, witness)?,
+            Some(tensor) => tensor.upload(self.device, buf, witness)?,
+            None => {}
         }
         self.parameters += buf.elements() as u64;
         self.unused.remove(name);

@@ -33,13 +33,16 @@ pub struct Error {
     pub reason: String,
     /// Where, what was found, and what to do.
     pub message: String,
+    /// The last checkpoint of the run that failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<String>,
     #[serde(flatten)]
     pub shortfall: Option<Box<Shortfall>>,
 }
 
 impl Error {
     pub fn new(code: ErrorCode, reason: &str, message: impl Into<String>) -> Self {
-        Self { code, reason: reason.to_owned(), message: shortened(message.into()), shortfall: None }
+        Self { code, reason: reason.to_owned(), message: shortened(message.into()), checkpoint: None, shortfall: None }
     }
 
     pub fn invalid(reason: &str, message: impl Into<String>) -> Self {
@@ -82,6 +85,12 @@ impl Error {
 
     pub fn is_not_found(&self) -> bool {
         self.reason == "not-found"
+    }
+
+    /// Names the last checkpoint, if there is one.
+    pub fn after(self, checkpoint: Option<String>) -> Self {
+        let Some(path) = &checkpoint else { return self };
+        Self { message: format!("{self}. The last checkpoint is {path}"), checkpoint, ..self }
     }
 
     /// Puts `place` in front of the message.

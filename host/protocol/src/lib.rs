@@ -16,4 +16,6 @@ pub use grant::{Access, Grant, Grants};
 pub use message::{
     Engine, Event, FromWorker, Inspection, Job, Offer, PROCESS_ALLOWANCE, Target, Task, ToWorker, WORKER_COMMAND,
 };
-pub use report::{Advice, Finding, LogEntry, Outcome, Part, PlanReport, Progress, Report, Status, Strategy};
+pub use report::{
+    Advice, EvalEntry, Finding, LogEntry, Outcome, Part, PlanReport, Progress, Report, Status, Strategy, TrainEntry,
+};

@@ -101,7 +101,15 @@ pub enum FromWorker {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Event {
     Notice(String),
-    Download { file: String, done: Bytes, total: Bytes },
+    Download {
+        file: String,
+        done: Bytes,
+        total: Bytes,
+    },
     Progress(Progress),
     Log(LogEntry),
+    /// An entry from before the checkpoint that the run resumes.
+    Earlier(LogEntry),
+    /// The checkpoint at this path is whole, and is the run's last.
+    Checkpoint(String),
 }

@@ -15,6 +15,13 @@ pub struct Strategy {
     pub loss_chunk_tokens: usize,
 }
 
+impl Strategy {
+    /// Whether both give the same bits. A layer that is computed again gives those that it gave before.
+    pub fn rounds_like(&self, other: &Self) -> bool {
+        *self == Self { kept_layers: self.kept_layers, ..*other }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part {
     pub name: String,
@@ -54,7 +61,8 @@ pub struct PlanReport {
 impl PlanReport {
     pub fn advice_text(&self) -> String {
         if self.advice.is_empty() {
-            return "No one change makes it fit: free some of the device's memory, or take a smaller model.".to_owned();
+            return "No change to the config makes it fit: free some of the device's memory, or take a smaller model."
+                .to_owned();
         }
         let lines = self.advice.iter().map(|advice| format!("\n  {} (needs {})", advice.change, advice.leanest_bytes));
         format!("Any one of these makes it fit:{}", lines.collect::<String>())
@@ -62,7 +70,25 @@ impl PlanReport {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct LogEntry {
+#[serde(untagged)]
+pub enum LogEntry {
+    Train(TrainEntry),
+    Eval(EvalEntry),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EvalEntry {
+    pub step: u64,
+    pub epoch: f64,
+    /// The total loss over the total of trained tokens.
+    pub eval_loss: f64,
+    pub eval_runtime: f64,
+    pub eval_samples_per_second: f64,
+    pub eval_steps_per_second: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrainEntry {
     pub step: u64,
     pub epoch: f64,
     /// The mean over the steps since the last entry.
@@ -84,7 +110,7 @@ pub struct Progress {
 }
 
 /// What a worker knows of its finished run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Outcome {
     pub steps: u64,
     pub train_loss: Option<f64>,
@@ -98,6 +124,12 @@ pub struct Outcome {
     pub output_dir: String,
     /// Whether it was asked to stop before its last step.
     pub stopped: bool,
+    /// Whether `early_stopping_steps` ended it.
+    pub stopped_early: bool,
+    /// The step that it went on from.
+    pub resumed_from_step: Option<u64>,
+    /// The step whose adapter `load_best_model_at_end` chose.
+    pub best_step: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -105,7 +137,10 @@ pub struct Report {
     #[serde(flatten)]
     pub outcome: Outcome,
     pub device: String,
-    pub log_history: Vec<LogEntry>,
+    /// The last one that it saved or resumed from.
+    pub checkpoint: Option<String>,
+    pub log_history: Vec<TrainEntry>,
+    pub eval_history: Vec<EvalEntry>,
     pub notices: Vec<String>,
 }
 

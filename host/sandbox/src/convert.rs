@@ -10,7 +10,7 @@ impl From<Error> for types::Error {
     fn from(error: Error) -> Self {
         let problem = || types::Problem {
             message: error.message.clone(),
-            details: json!({ "reason": error.reason }).to_string(),
+            details: json!({ "reason": error.reason, "checkpoint": error.checkpoint }).to_string(),
         };
         match (error.code, &error.shortfall) {
             (ErrorCode::OverBudget, Some(shortfall)) => {

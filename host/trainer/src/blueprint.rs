@@ -1,11 +1,11 @@
-use fthost_backend::DType;
-use fthost_config::{LoraSettings, LoraTargets, Precision, Settings};
+use fthost_backend::{DType, Quantization};
+use fthost_config::{Bits, LoraSettings, LoraTargets, ModelSettings, Precision, Settings};
 use fthost_data::Tokenizer;
 use fthost_files::{Files, Folder};
-use fthost_model::{BaseModel, Checkpoint, DecoderConfig, LoraSpec, SavedAdapter, Start, Targets};
+use fthost_model::{Adapter, BaseModel, Checkpoint, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage, Targets};
 use fthost_protocol::{Bytes, Error, Result};
 
-use crate::results;
+use crate::output::manifest;
 
 const DEFAULT_RANK: usize = 8;
 
@@ -28,12 +28,12 @@ impl Blueprint {
         };
         let open_adapter = |path: &std::path::Path| {
             let folder = files.folder(path)?;
-            results::check_version(&folder)?;
+            manifest::read(&folder)?;
             SavedAdapter::open(&folder)
         };
         let adapter = settings.model.adapter.as_deref().map(open_adapter).transpose();
         Ok(Self {
-            tokenizer_bytes: Tokenizer::allowance(&folder, config.vocab_size)?,
+            tokenizer_bytes: Tokenizer::allowance(&folder, config.vocab_size())?,
             adapter: adapter.map_err(|error| error.at("adapter_name_or_path"))?,
             model: BaseModel { config, checkpoint },
             missing_weights,
@@ -41,7 +41,7 @@ impl Blueprint {
         })
     }
 
-    /// An adapter that is trained further keeps its own settings.
+    /// An adapter that is trained further keeps its own settings. A model that is only evaluated gets no new one.
     pub(crate) fn lora(&self, settings: &Settings) -> (LoraSpec, Start<'_>) {
         if let Some(saved) = &self.adapter {
             return (saved.spec.clone(), Start::Saved(saved));
@@ -49,6 +49,7 @@ impl Blueprint {
         let LoraSettings { rank, alpha, dropout, ref targets, rank_stabilized } = settings.lora;
         let rank = rank.unwrap_or(DEFAULT_RANK);
         let targets = match targets {
+            _ if settings.only_evaluates() => Targets::Named(Vec::new()),
             None | Some(LoraTargets::All) => Targets::All,
             Some(LoraTargets::Named(names)) => Targets::Named(names.clone()),
         };
@@ -57,13 +58,13 @@ impl Blueprint {
     }
 
     /// Says which of the config's LoRA keys the saved adapter overrules, if any.
-    pub(crate) fn overruled(&self, lora: &LoraSettings) -> Option<String> {
+    pub(crate) fn overruled(&self, lora: &LoraSettings, attached: &Adapter) -> Option<String> {
         let saved = &self.adapter.as_ref()?.spec;
         let same_targets = |asked: &LoraTargets| match (asked, &saved.targets) {
             (LoraTargets::Named(asked), Targets::Named(own)) => {
                 asked.iter().all(|name| own.contains(name)) && own.iter().all(|name| asked.contains(name))
             }
-            (LoraTargets::All, own) => own.are_all(),
+            (LoraTargets::All, _) => attached.targets_all,
             _ => false,
         };
         let differs = [
@@ -79,9 +80,15 @@ impl Blueprint {
     }
 }
 
-pub(crate) fn activations(precision: Precision) -> DType {
-    match precision {
+pub(crate) fn storage(model: &ModelSettings) -> Storage {
+    let activations = match model.precision {
         Precision::F32 => DType::F32,
         Precision::Bf16 => DType::Bf16,
-    }
+    };
+    let quantization = model.bits.map(|bits| match bits {
+        Bits::Eight => Quantization::Int8,
+        Bits::Four if model.double_quantization => Quantization::Nf4Double,
+        Bits::Four => Quantization::Nf4,
+    });
+    Storage { activations, quantization }
 }

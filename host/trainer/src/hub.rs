@@ -10,7 +10,7 @@ use std::path::Path;
 use fthost_config::ModelSettings;
 use fthost_data::TOKENIZER_FILES;
 use fthost_files::{Files, Folder};
-use fthost_model::{SHARD_INDEX, SINGLE_FILE, shard_names};
+use fthost_model::{Checkpoint, WEIGHT_FILES, shard_names};
 use fthost_protocol::{Error, Grants, Result};
 
 use crate::download;
@@ -50,7 +50,7 @@ impl ModelSource {
         };
         let source = found.map_err(|error| error.at("model_name_or_path"))?;
         if source.hub.is_some() {
-            source.weight_files()?;
+            WEIGHT_FILES.into_iter().try_for_each(|format| source.weight_files(format).map(drop))?;
         }
         Ok(source)
     }
@@ -62,9 +62,11 @@ impl ModelSource {
                 format!("model_revision {revision:?} is not a branch, tag or commit"),
             ));
         }
-        let [definition, config, ..] = TOKENIZER_FILES;
-        let complete =
-            |source: &Self| ["config.json", definition, config].iter().all(|file| source.folder.open(file).is_ok());
+        let [definition, sentencepiece, config, ..] = TOKENIZER_FILES;
+        let complete = |source: &Self| {
+            let has = |file| source.folder.open(file).is_ok();
+            has("config.json") && has(config) && (has(definition) || has(sentencepiece))
+        };
         if let Ok(source) = Self::cached(name, revision)
             && (complete(&source) || download::is_offline())
         {
@@ -86,16 +88,22 @@ impl ModelSource {
         Ok(Self { folder, hub: Some((name.to_owned(), commit.trim().to_owned())) })
     }
 
-    /// Downloads the weights of a hub model. A folder is left as it is.
+    /// Downloads the weights of a hub model, in the first format that it has. A folder is left as it is.
     pub fn fetch_weights(&self, outbox: &Outbox) -> Result<()> {
         let Some((name, commit)) = &self.hub else { return Ok(()) };
-        download::fetch(name, commit, [SHARD_INDEX], outbox)?;
-        download::fetch(name, commit, self.weight_files()?.iter().map(String::as_str), outbox)
+        for format @ [_, index] in WEIGHT_FILES {
+            download::fetch(name, commit, [index], outbox)?;
+            download::fetch(name, commit, self.weight_files(format)?.iter().map(String::as_str), outbox)?;
+            if !Checkpoint::of_model(&self.folder).is_err_and(|error| error.is_not_found()) {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// The cache is under no grant, so an index in it must not name a file anywhere else.
-    fn weight_files(&self) -> Result<BTreeSet<String>> {
-        let names = shard_names(&self.folder)?.unwrap_or_else(|| [SINGLE_FILE.to_owned()].into());
+    fn weight_files(&self, [single, index]: [&str; 2]) -> Result<BTreeSet<String>> {
+        let names = shard_names(&self.folder, index)?.unwrap_or_else(|| [single.to_owned()].into());
         match names.iter().find(|file| !is_plain(file)) {
             Some(odd) => {
                 Err(Error::invalid("bad-model", format!("{}: its index names the shard {odd:?}", self.folder)))

@@ -1,10 +1,12 @@
+use std::io::{self, Write};
+
 use fthost_backend::{AdamW, Buf, DType, Device};
 use fthost_config::{OptimizerSettings, Settings};
-use fthost_model::{Adapter, Decoder, Inputs, device_error};
+use fthost_model::{Adapter, Checkpoint, Decoder, Inputs, device_error, write_tensors};
 use fthost_protocol::{Result, Strategy};
 
 use crate::Blueprint;
-use crate::blueprint::activations;
+use crate::blueprint::storage;
 
 /// A model, its adapter and its optimizer state, on a device.
 ///
@@ -15,7 +17,8 @@ pub struct Learner {
     moments: [Buf; 2],
     /// The pending loss, and the squared norm of its gradient.
     totals: Buf,
-    steps: u64,
+    /// The updates that the moments have seen.
+    pub(crate) steps: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,11 +30,11 @@ pub struct StepResult {
 
 impl Learner {
     pub fn load(device: &mut Device, blueprint: &Blueprint, settings: &Settings) -> Result<Self> {
-        let mut decoder = Decoder::load(device, &blueprint.model, activations(settings.model.precision))?;
+        let mut decoder = Decoder::load(device, &blueprint.model, storage(&settings.model))?;
         let (spec, start) = blueprint.lora(settings);
-        let adapter = Adapter::attach(device, &mut decoder, &spec, start)?;
+        let adapter = Adapter::attach(device, &mut decoder, &spec, start, !settings.only_evaluates())?;
         let mut zeroed = |shape| device.push_zeroed(shape, DType::F32).map_err(device_error);
-        let moments = [zeroed(adapter.values.shape())?, zeroed(adapter.values.shape())?];
+        let moments = [zeroed(adapter.grads.shape())?, zeroed(adapter.grads.shape())?];
         Ok(Self { decoder, adapter, moments, totals: zeroed([2, 1])?, steps: 0 })
     }
 
@@ -71,7 +74,22 @@ impl Learner {
         Ok(StepResult { loss: 0.0 - f64::from(totals[0]), grad_norm: f64::from(totals[1]).sqrt() })
     }
 
-    /// Whether the adapter is fit to save. No later step's loss vouches for the last update.
+    /// Under the names that PyTorch gives them.
+    fn named_moments(&self) -> Vec<(String, Buf)> {
+        let each = self.moments.into_iter().zip([".exp_avg", ".exp_avg_sq"]);
+        each.flat_map(|(moments, suffix)| self.adapter.tensors(moments, suffix)).collect()
+    }
+
+    pub(crate) fn write_optimizer(&self, device: &mut Device, out: &mut dyn Write) -> io::Result<()> {
+        write_tensors(device, &self.named_moments(), out)
+    }
+
+    pub(crate) fn restore_optimizer(&mut self, device: &mut Device, moments: &Checkpoint, steps: u64) -> Result<()> {
+        self.steps = steps;
+        moments.upload(device, &self.named_moments())
+    }
+
+    /// Whether the adapter is fit to save.
     pub(crate) fn is_finite(&self, device: &mut Device) -> fthost_backend::Result<bool> {
         device.scope(|device| {
             let total = device.push_zeroed([1, 1], DType::F32)?;

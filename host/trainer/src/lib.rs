@@ -3,20 +3,24 @@
 //! It talks to the broker over its standard input and output, and knows nothing of Wasm, of other
 //! runs, or of where its budget comes from.
 
+mod advice;
 mod blueprint;
 mod devices;
 mod download;
+mod feed;
 mod hub;
+mod identity;
 mod inspect;
-mod journal;
 mod learner;
 mod link;
-mod packing;
+mod output;
 mod planner;
 mod process;
-mod results;
+mod resume;
 mod run;
 mod schedule;
+mod standing;
+mod training;
 mod worker;
 
 pub use blueprint::Blueprint;

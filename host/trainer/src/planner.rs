@@ -1,11 +1,12 @@
 //! Finds a run's plans by running its real code on the `Plan` backend.
 
 use fthost_backend::{Costs, Cpu, Cuda, Device, Layout, Plan};
-use fthost_config::{Precision, Settings};
+use fthost_config::Settings;
 use fthost_data::ROW_ALLOWANCE;
 use fthost_model::{Batch, Inputs, device_error};
 use fthost_protocol::{Advice, Bytes, Offer, PROCESS_ALLOWANCE, Part, PlanReport, Result, Strategy, Target};
 
+use crate::advice::advise;
 use crate::{Blueprint, Learner};
 
 /// How finely the count of layers that keep their activations is varied.
@@ -64,7 +65,7 @@ impl<'a> Planner<'a> {
         Ok(Self { blueprint, settings, target, threads, loaded: device.used(), device, learner })
     }
 
-    /// Takes a step on the fullest micro-batch: `rows` rows of `cutoff_len`, every token trained.
+    /// Evaluates and takes a step on the fullest micro-batch: `rows` rows of `cutoff_len`, every token trained.
     fn measure(&mut self, rows: usize, kept_layers: usize, (mlp, loss): (usize, usize)) -> Result<Candidate> {
         let cutoff_len = self.settings.data.cutoff_len;
         let tokens = rows * cutoff_len;
@@ -74,15 +75,21 @@ impl<'a> Planner<'a> {
         let strategy = Strategy { micro_batch_tokens: tokens, kept_layers, mlp_chunk_tokens, loss_chunk_tokens };
 
         let mut dry_run = || {
-            self.device.take_work();
-            let device: &mut Device = &mut self.device;
-            device.scope(|device| {
+            let trains = !self.settings.only_evaluates();
+            let work = self.device.scope(|device| {
                 let inputs = Inputs::push(device, vec![cutoff_len; rows], tokens)?;
-                self.learner.accumulate(device, &inputs, &strategy)
+                device.take_work();
+                self.learner.decoder.forward(device, &inputs, &strategy)?;
+                if trains {
+                    device.take_work();
+                    self.learner.accumulate(device, &inputs, &strategy)?;
+                }
+                Ok::<_, fthost_backend::Error>(device.take_work())
             })?;
-            let work = self.device.take_work();
-            self.learner.update(&mut self.device, &self.settings.optimizer, 0.0)?;
-            self.learner.is_finite(&mut self.device)?;
+            if trains {
+                self.learner.update(&mut self.device, &self.settings.optimizer, 0.0)?;
+                self.learner.is_finite(&mut self.device)?;
+            }
             Ok(work)
         };
         let cost = dry_run().map_err(device_error)? / tokens as f64;
@@ -95,12 +102,13 @@ impl<'a> Planner<'a> {
 
     /// What a plan takes of the device, in whole MiB, and what it takes of the host besides.
     fn parts(&self, layout: Layout, tokens: usize) -> (Vec<Part>, Bytes) {
-        let lora = Bytes::from(self.loaded.stack / 4);
+        let [values, grads] =
+            [self.learner.adapter.values, self.learner.adapter.grads].map(|buf| Bytes::from(4 * buf.elements()));
         let mut parts = vec![
             ("frozen weights", Bytes::from(layout.frozen)),
-            ("adapter", lora),
-            ("gradients", lora),
-            ("optimizer state", Bytes::from(self.loaded.stack) - lora - lora),
+            ("adapter", values),
+            ("gradients", grads),
+            ("optimizer state", Bytes::from(self.loaded.stack) - values - grads),
             ("activations", Bytes::from(layout.stack - self.loaded.stack)),
         ];
         let rows = ROW_ALLOWANCE
@@ -136,16 +144,19 @@ impl<'a> Planner<'a> {
     }
 
     /// From leanest to fastest, each both larger and faster than the one before.
-    /// Only the first may be above `ceiling`.
-    pub fn candidates(&mut self, ceiling: Bytes) -> Result<Vec<Candidate>> {
+    /// Only the first may be above `ceiling`. A run that resumes counts any plan as slow that would round
+    /// differently from its `earlier` one.
+    pub fn candidates(&mut self, ceiling: Bytes, earlier: Option<Strategy>) -> Result<Vec<Candidate>> {
         let Tuning { chunks: all_chunks, enough_tokens, .. } = tuning(self.target);
-        let most_rows =
-            (enough_tokens / self.settings.data.cutoff_len).clamp(1, self.settings.train.rows_per_step() as usize);
-        let layers = self.blueprint.model.config.layers();
+        let (layers, rows_at_hand) = match self.settings.only_evaluates() {
+            true => (0, usize::MAX),
+            false => (self.blueprint.model.config.layers(), self.settings.train.rows_per_step() as usize),
+        };
+        let most_rows = (enough_tokens / self.settings.data.cutoff_len).clamp(1, rows_at_hand);
         let mut found = vec![self.leanest()?];
         for rows in (0..=most_rows.next_power_of_two().ilog2()).map(|doublings| most_rows.min(1 << doublings)) {
             for chunks in all_chunks {
-                for kept_layers in (0..layers).step_by(layers.div_ceil(KEEP_LEVELS)).chain([layers]) {
+                for kept_layers in (0..layers).step_by(layers.div_ceil(KEEP_LEVELS).max(1)).chain([layers]) {
                     match self.measure(rows, kept_layers, chunks)? {
                         candidate if candidate.offer.bytes <= ceiling => found.push(candidate),
                         _ => break,
@@ -153,6 +164,9 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+        let rounds_differently =
+            |candidate: &&mut Candidate| earlier.is_some_and(|own| !own.rounds_like(&candidate.strategy));
+        found.iter_mut().filter(rounds_differently).for_each(|candidate| candidate.offer.cost *= 1e6);
         found.sort_by(|a, b| a.offer.bytes.cmp(&b.offer.bytes).then(a.offer.cost.total_cmp(&b.offer.cost)));
         found.dedup_by(|larger, kept| larger.offer.cost >= kept.offer.cost);
         Ok(found)
@@ -177,41 +191,15 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// Changes to the config that bring the leanest plan within `available`, each planned for real.
+    /// What the user must be told of the adapter.
+    pub(crate) fn notice(&self) -> Option<String> {
+        self.blueprint.overruled(&self.settings.lora, &self.learner.adapter)
+    }
+
     fn advice(&self, available: Bytes) -> Result<Vec<Advice>> {
-        const SHORTEST_USEFUL_ROW: usize = 16;
-
-        let try_change = |change: String, apply: &dyn Fn(&mut Settings)| -> Result<Option<Advice>> {
-            let mut settings = self.settings.clone();
-            apply(&mut settings);
-            let leanest_bytes =
-                Planner::new(self.blueprint, &settings, self.target, self.threads)?.leanest()?.offer.bytes;
-            Ok((leanest_bytes <= available).then_some(Advice { change, leanest_bytes }))
-        };
-        let mut advice = vec![largest(SHORTEST_USEFUL_ROW..self.settings.data.cutoff_len, |len| {
-            try_change(format!("cutoff_len={len}"), &|settings| settings.data.cutoff_len = len)
-        })?];
-        if self.blueprint.adapter.is_none() {
-            advice.push(largest(1..self.blueprint.lora(self.settings).0.rank, |rank| {
-                try_change(format!("lora_rank={rank}"), &|settings| settings.lora.rank = Some(rank))
-            })?);
-        }
-        if self.settings.model.precision == Precision::F32 {
-            advice.push(try_change("bf16=true".to_owned(), &|settings| settings.model.precision = Precision::Bf16)?);
-        }
-        Ok(advice.into_iter().flatten().collect())
+        let rank = self.blueprint.adapter.is_none().then_some(self.learner.adapter.spec.rank);
+        advise(self.settings, rank, available, |settings| {
+            Ok(Planner::new(self.blueprint, settings, self.target, self.threads)?.leanest()?.offer.bytes)
+        })
     }
-}
-
-/// What `attempt` gives for the largest value at which it gives anything.
-fn largest<T>(mut values: std::ops::Range<usize>, attempt: impl Fn(usize) -> Result<Option<T>>) -> Result<Option<T>> {
-    let mut best = None;
-    while !values.is_empty() {
-        let middle = values.start.midpoint(values.end - 1);
-        match attempt(middle)? {
-            Some(found) => (best, values.start) = (Some(found), middle + 1),
-            None => values.end = middle,
-        }
-    }
-    Ok(best)
 }

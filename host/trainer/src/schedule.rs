@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use fthost_config::{Interval, Length, Scheduler, Settings, Warmup};
+use fthost_config::{EvalSettings, Interval, Length, Scheduler, Settings, Warmup};
 
 pub struct Schedule<'a> {
     settings: &'a Settings,
@@ -26,13 +26,16 @@ impl<'a> Schedule<'a> {
         (self.total_steps as f64 * ratio).ceil() as u64
     }
 
-    /// The rate after `done` steps. Warm-up starts at zero.
-    pub fn learning_rate(&self, done: u64) -> f64 {
-        let optimizer = &self.settings.optimizer;
-        let warmup = match optimizer.warmup {
+    pub fn warmup_steps(&self) -> u64 {
+        match self.settings.optimizer.warmup {
             Warmup::Steps(steps) => steps,
             Warmup::Ratio(ratio) => self.share(ratio),
-        };
+        }
+    }
+
+    /// The rate after `done` steps. Warm-up starts at zero.
+    pub fn learning_rate(&self, done: u64) -> f64 {
+        let (optimizer, warmup) = (&self.settings.optimizer, self.warmup_steps());
         let progress = done.saturating_sub(warmup) as f64 / self.total_steps.saturating_sub(warmup).max(1) as f64;
         optimizer.learning_rate
             * match optimizer.scheduler {
@@ -50,14 +53,27 @@ impl<'a> Schedule<'a> {
         (done / self.steps_per_epoch) as f64 + batches as f64 / self.batches_per_epoch as f64
     }
 
+    fn is_due(&self, interval: Interval, done: u64) -> bool {
+        match interval {
+            Interval::Never => false,
+            Interval::Epoch => done.is_multiple_of(self.steps_per_epoch) || done == self.total_steps,
+            Interval::Steps(steps) => done.is_multiple_of(steps),
+            Interval::Ratio(ratio) => done.is_multiple_of(self.share(ratio)),
+        }
+    }
+
     pub fn logs_after(&self, done: u64) -> bool {
-        (done == 1 && self.settings.output.log_first_step)
-            || match self.settings.output.logging {
-                Interval::Never => false,
-                Interval::Epoch => done.is_multiple_of(self.steps_per_epoch) || done == self.total_steps,
-                Interval::Steps(steps) => done.is_multiple_of(steps),
-                Interval::Ratio(ratio) => done.is_multiple_of(self.share(ratio)),
-            }
+        (done == 1 && self.settings.output.log_first_step) || self.is_due(self.settings.output.logging, done)
+    }
+
+    pub fn evaluates_after(&self, done: u64) -> bool {
+        let EvalSettings { every, delay, .. } = self.settings.evaluation;
+        let reached = if every == Interval::Epoch { self.epochs(done) } else { done as f64 };
+        reached >= delay && (self.is_due(every, done) || (every != Interval::Never && done == self.total_steps))
+    }
+
+    pub fn saves_after(&self, done: u64, is_last: bool) -> bool {
+        self.is_due(self.settings.save.every, done) || (is_last && self.settings.save.every != Interval::Never)
     }
 }
 

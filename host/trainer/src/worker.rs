@@ -1,13 +1,15 @@
 use std::process::ExitCode;
 
 use fthost_config::Settings;
+use fthost_data::Sources;
 use fthost_files::Files;
 use fthost_protocol::{Error, FromWorker, Job, PlanReport, Result, Task, ToWorker};
 
 use crate::hub::ModelSource;
 use crate::inspect::inspect;
 use crate::link::Link;
-use crate::run::{Run, preflight};
+use crate::resume::Start;
+use crate::run::Run;
 use crate::{Blueprint, Planner, download, process};
 
 /// The whole life of a worker process. With a model, a revision and files as its arguments, it is
@@ -55,11 +57,14 @@ fn serve(link: &Link) -> Result<FromWorker> {
     let (files, settings) = (Files::new(job.grants.clone()), Settings::parse(&job.config)?);
     settings.notices.iter().for_each(|notice| link.outbox.notice(notice.clone()));
     fthost_data::check_template(settings.data.template.as_deref())?;
-    let blueprint = read_blueprint(link, &job, &files, &settings)?;
-    blueprint.overruled(&settings.lora).into_iter().for_each(|notice| link.outbox.notice(notice));
+    // A run that does not fit hears of that before any fault of its `output_dir`.
+    let start = if job.task == Task::Train { Start::find(&files, &settings) } else { Ok(Start::default()) };
+    let blueprint = read_blueprint(link, &job, &files, &settings, start.as_ref().err())?;
 
     let mut planner = Planner::new(&blueprint, &settings, job.target, job.threads)?;
-    let candidates = planner.candidates(job.ceiling)?;
+    planner.notice().into_iter().for_each(|notice| link.outbox.notice(notice));
+    let earlier = start.as_ref().ok().and_then(|start| Some(start.resumed.as_ref()?.record.strategy));
+    let candidates = planner.candidates(job.ceiling, earlier)?;
     link.outbox.send(&FromWorker::Offers(candidates.iter().map(|candidate| candidate.offer).collect()));
     let ToWorker::Decision { offer, available, device } = link.receive()? else { return Err(out_of_turn()) };
     let plan = PlanReport { device, ..planner.report(&candidates, offer, available)? };
@@ -72,11 +77,18 @@ fn serve(link: &Link) -> Result<FromWorker> {
     let candidate = &candidates[granted];
     let run =
         Run { link, job: &job, files: &files, settings: &settings, blueprint: &blueprint, candidate, plan: &plan };
-    run.execute().map(FromWorker::Finished)
+    run.execute(start?).map(FromWorker::Finished)
 }
 
-/// Downloads weights only for a run that may fit. Their headers then have the last word on the plan.
-fn read_blueprint(link: &Link, job: &Job, files: &Files, settings: &Settings) -> Result<Blueprint> {
+/// Downloads weights only for a run that may fit and has no other `fault`.
+/// Their headers then have the last word on the plan.
+fn read_blueprint(
+    link: &Link,
+    job: &Job,
+    files: &Files,
+    settings: &Settings,
+    fault: Option<&Error>,
+) -> Result<Blueprint> {
     let source = ModelSource::find(files, &settings.model, &link.outbox)?;
     let read = || Blueprint::read(files, source.folder.clone(), settings);
     let blueprint = read()?;
@@ -86,7 +98,8 @@ fn read_blueprint(link: &Link, job: &Job, files: &Files, settings: &Settings) ->
     {
         return Ok(blueprint);
     }
-    preflight(files, settings)?;
+    fault.cloned().map_or(Ok(()), Err)?;
+    Sources::open(files, &settings.data, settings.train.do_train)?;
     source.fetch_weights(&link.outbox)?;
     read()
 }

@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use fthost_backend::{Backend, Candle, Compiler, Cpu, Cuda, Device, Kernels};
+use fthost_backend::{Backend, Candle, Compiler, Cpu, Cuda, Device, Kernels, Quantization};
 use fthost_config::Settings;
 use fthost_files::Files;
 use fthost_model::Batch;
@@ -13,7 +13,19 @@ use fthost_trainer::{Blueprint, Candidate, Learner, Planner, StepResult};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-const FAMILIES: [&str; 8] = ["llama", "llama3", "llama_lm_head", "mistral", "qwen2", "qwen3", "head64", "head128"];
+const FAMILIES: [&str; 11] = [
+    "llama",
+    "llama3",
+    "llama_lm_head",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "head64",
+    "head128",
+    "mamba2",
+    "mamba2_groups",
+    "chatglm3",
+];
 
 /// The limits of `tests/reference/README.md`.
 struct Tolerances {
@@ -68,6 +80,20 @@ fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
     norm(&mut found.iter().zip(expected).map(|(a, b)| a - b)) / norm(&mut expected.iter().copied())
 }
 
+fn check_gradients(
+    device: &mut Device,
+    learner: &Learner,
+    expected: &[u8],
+    section: &str,
+    limits: &Tolerances,
+    label: &str,
+) {
+    for (name, grad) in learner.adapter.tensors(learner.adapter.grads, "") {
+        let error = relative_error(&device.read(grad).unwrap(), &floats(expected, &format!("{section}.grad.{name}")));
+        assert!(error < limits.gradient, "{label}: the gradient of {name} is off by {error}");
+    }
+}
+
 impl Case {
     fn new(family: &str, keys: Value) -> Self {
         let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference");
@@ -88,7 +114,10 @@ impl Case {
     }
 
     fn candidates(&self) -> Vec<Candidate> {
-        Planner::new(&self.blueprint, &self.settings, self.target, 2).unwrap().candidates(Bytes(u64::MAX)).unwrap()
+        Planner::new(&self.blueprint, &self.settings, self.target, 2)
+            .unwrap()
+            .candidates(Bytes(u64::MAX), None)
+            .unwrap()
     }
 
     /// Accumulates all the rows, as many at a time as the strategy allows, and returns their log-probabilities.
@@ -131,11 +160,7 @@ impl Case {
                     log_probs.iter().zip(&expected).all(|(a, b)| (a - b).abs() < limits.log_prob),
                     "{label}: log-probs"
                 );
-                for (name, grad) in learner.adapter.gradients() {
-                    let error =
-                        relative_error(&device.read(grad).unwrap(), &floats(&tensors, &format!("lora.grad.{name}")));
-                    assert!(error < limits.gradient, "{label}: the gradient of {name} is off by {error}");
-                }
+                check_gradients(device, &learner, &tensors, "lora", limits, label);
             }
             let found = learner.update(device, &self.settings.optimizer, 1e-2).unwrap();
             if step == 0 {
@@ -156,6 +181,50 @@ impl Case {
     }
 }
 
+fn nf4_case(bf16: bool) -> Case {
+    Case::new("llama", json!({ "bf16": bf16, "quantization_bit": 4, "double_quantization": false }))
+}
+
+fn check_nf4(case: &Case, device: &mut Device, strategy: &Strategy, limits: &Tolerances, label: &str) {
+    let mut learner = Learner::load(device, &case.blueprint, &case.settings).unwrap();
+    case.accumulate(device, &learner, strategy);
+    check_gradients(
+        device,
+        &learner,
+        &fs::read(case.folder.join("expected.safetensors")).unwrap(),
+        "nf4",
+        limits,
+        label,
+    );
+    let (found, facts) =
+        (learner.update(device, &case.settings.optimizer, 0.0).unwrap(), read_json(case.folder.join("expected.json")));
+    let [loss, norm] = ["loss", "grad_norm"].map(|key| facts["nf4"][key].as_f64().unwrap());
+    assert!(
+        (found.loss - loss).abs() < limits.loss && (found.grad_norm / norm - 1.0).abs() < limits.norm,
+        "{label}: {found:?}"
+    );
+}
+
+#[test]
+fn nf4_has_the_codes_and_scales_of_bitsandbytes() {
+    let files = ["model/model.safetensors", "expected.safetensors"]
+        .map(|name| fs::read(nf4_case(false).folder.join(name)).unwrap());
+    let [model, expected] = files.each_ref().map(|file| SafeTensors::deserialize(file).unwrap());
+    let names: Vec<_> = expected.names().into_iter().filter_map(|name| name.strip_prefix("nf4.packed.")).collect();
+    assert!(names.len() >= 14);
+    for name in names {
+        let stored = model.tensor(name).unwrap().data();
+        let values: Vec<_> =
+            stored.as_chunks().0.iter().map(|[low, high]| f32::from_le_bytes([0, 0, *low, *high])).collect();
+        let mut group = vec![0; Quantization::Nf4.group_bytes(1)];
+        Quantization::Nf4.encode(&values, 0.0, &mut group);
+        let [packed, absmax] =
+            ["packed", "absmax"].map(|kind| expected.tensor(&format!("nf4.{kind}.{name}")).unwrap().data());
+        let (codes, scales) = group.split_at(Quantization::Nf4.group_values(1) / 2);
+        assert!(codes.starts_with(packed) && scales.starts_with(absmax), "{name}");
+    }
+}
+
 /// Each device has exactly the arena that was planned.
 fn every_family_matches(bf16: bool, limits: &Tolerances) {
     for family in FAMILIES {
@@ -173,6 +242,18 @@ fn every_family_matches(bf16: bool, limits: &Tolerances) {
         }
         case.check(&mut Candle::device(fastest.layout), &fastest.strategy, limits, &format!("{family} on candle"));
     }
+    let case = nf4_case(bf16);
+    let Candidate { strategy, layout, .. } = case.candidates()[0];
+    for kernels in Kernels::available().into_iter().chain([Kernels::EMULATED_AVX512]) {
+        check_nf4(
+            &case,
+            &mut Cpu::device(layout, 2, kernels).unwrap(),
+            &strategy,
+            limits,
+            &format!("nf4 on {kernels}"),
+        );
+    }
+    check_nf4(&case, &mut Candle::device(layout), &strategy, limits, "nf4 on candle");
 }
 
 #[test]
@@ -207,6 +288,9 @@ fn every_family_matches_on_emulated_cuda(bf16: bool, limits: &Tolerances) {
         case.check(&mut device, &strategy, limits, &format!("{family} on CUDA with {strategy:?}"));
         assert_eq!(device.take_remarks(), [""; 0]);
     }
+    let case = Case { target: Target::Cuda, ..nf4_case(bf16) };
+    let Candidate { strategy, layout, .. } = case.candidates()[0];
+    check_nf4(&case, &mut Cuda::device(layout, &Compiler::default(), false).unwrap(), &strategy, limits, "nf4 on CUDA");
 }
 
 #[test]

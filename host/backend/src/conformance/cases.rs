@@ -1,7 +1,10 @@
 //! Each operation on shapes that reach every edge of its kernels. A case returns the buffers to compare.
 
 use super::Case;
-use crate::{AdamW, Attention, Buf, DType, Dropout, Heads, MAX_NORM_WIDTH, Result};
+use crate::{
+    AdamW, Attention, Buf, Conv, DType, Dropout, Heads, MAX_NORM_WIDTH, MAX_SCAN_DIM, Pairing, Quantization, Result,
+    Scan, ScanShape,
+};
 
 pub(super) type Run = fn(&mut Case) -> Result<Vec<Buf>>;
 
@@ -11,13 +14,17 @@ pub(super) const CASES: &[(&str, u32, Run)] = &[
     ("matmul of a large weight", 1, large_weight),
     ("matmul with a large output", 1, large_output),
     ("matmul of a small term", 1, small_term),
+    ("matmul of a quantized weight", 6, quantized_weight),
     ("attention", 24, attention),
     ("attention of heads of 64 and 128", 1, usual_heads),
     ("attention of many heads", 1, many_heads),
+    ("conv", 8, conv),
+    ("scan", 10, scan),
+    ("scan of the widest heads", 1, widest_scan),
     ("rms_norm", 8, rms_norm),
     ("rope", 6, rope),
     ("swiglu", 6, swiglu),
-    ("gather, scatter and dropout", 6, gather_scatter_and_dropout),
+    ("copy, gather, scatter and dropout", 6, gather_scatter_and_dropout),
     ("cross_entropy", 8, cross_entropy),
     ("adamw", 6, adamw),
 ];
@@ -48,6 +55,23 @@ fn large_weight(case: &mut Case) -> Result<Vec<Buf>> {
     case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[])?;
     case.device.matmul(dx_again, 1.0, &[(dy_transposed.t(), weight.n())], &[dx_again])?;
     Ok(vec![y, dx, dx_again])
+}
+
+/// Some rows of it, as a fused matrix is used. Blocks and groups of NF4 straddle its rows.
+fn quantized_weight(case: &mut Case) -> Result<Vec<Buf>> {
+    let ([rows, inputs], tokens) = (case.pick(&[[5, 3], [403, 83], [230, 704]]), case.pick(&[1, 13]));
+    let mut outputs = Vec::new();
+    for kind in [Quantization::Int8, Quantization::Nf4, Quantization::Nf4Double] {
+        // Magnitudes that differ from block to block.
+        let draw = |at: usize| (case.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
+        let values: Vec<_> = (0..rows * inputs).map(draw).collect();
+        let weight = case.converted([rows, inputs], DType::Quantized(kind), &values).slice(case.pick(&[0, 3])..rows);
+        let ([x, dx], [y, dy]) = (case.activations([tokens, inputs]), case.activations([tokens, weight.rows]));
+        case.device.matmul(y, 1.0, &[(x.n(), weight.t())], &[])?;
+        case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[dx])?;
+        outputs.extend([y, dx]);
+    }
+    Ok(outputs)
 }
 
 /// Too large for a bf16 output to be summed in f32 in one piece.
@@ -98,7 +122,7 @@ fn attend(
     let [q, out, d_out, dq] = case.activations([tokens, heads * head_dim]);
     let [k, v, dk, dv] = case.activations([tokens, key_heads * head_dim]);
     let [log_sums, scratch] = [(); 2].map(|()| case.floats([tokens, heads], DType::F32, 1.0));
-    let positions = case.column(&row_lens.iter().flat_map(|len| 0..*len as u32).collect::<Vec<_>>());
+    let positions = case.positions(row_lens);
     let op = Attention { heads: Heads { q, k, v }, out, log_sums, positions, head_dim, window, row_lens };
     case.device.attention(&op)?;
     case.device.attention_backward(&op, d_out, Heads { q: dq, k: dk, v: dv }, scratch)?;
@@ -113,9 +137,47 @@ fn usual_heads(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(outputs)
 }
 
+fn conv(case: &mut Case) -> Result<Vec<Buf>> {
+    let (row_lens, channels): (&[usize], _) = (case.pick(&[&[1][..], &[2, 1, 40, 3]]), case.pick(&[5, 1031]));
+    let ([x, out, d_out, dx], taps) = (case.activations([row_lens.iter().sum(), channels]), case.pick(&[1, 3, 4]));
+    let [weight, bias] = [taps, 1].map(|rows| case.floats([rows, channels], DType::F32, 1.0));
+    let op = Conv { x, weight, bias, positions: case.positions(row_lens) };
+    case.device.conv(&op, out)?;
+    case.device.conv_backward(&op, d_out, dx)?;
+    Ok(vec![out, dx])
+}
+
+/// Rows begin at the start of a chunk, in its middle and at its last token, and one spans three.
+fn scan(case: &mut Case) -> Result<Vec<Buf>> {
+    let ((heads, groups), (head_dim, state)) = (case.pick(&[(1, 1), (3, 1), (4, 2)]), case.pick(&[(5, 7), (64, 48)]));
+    let row_lens: &[usize] = case.pick(&[&[1][..], &[7, 1, 33], &[128, 127, 9], &[20, 371]]);
+    scan_of(case, ScanShape { heads, head_dim, groups, state }, row_lens)
+}
+
+fn widest_scan(case: &mut Case) -> Result<Vec<Buf>> {
+    scan_of(case, ScanShape { heads: 1, head_dim: MAX_SCAN_DIM, groups: 1, state: MAX_SCAN_DIM }, &[260])
+}
+
+fn scan_of(case: &mut Case, shape: ScanShape, row_lens: &[usize]) -> Result<Vec<Buf>> {
+    let (tokens, heads) = (row_lens.iter().sum(), shape.heads);
+    let ([xbc, d_xbc], [dt, d_dt]) = (case.activations([tokens, shape.channels()]), case.activations([tokens, heads]));
+    let ([out, d_out], d) = (case.activations([tokens, shape.inner()]), case.floats([1, heads], DType::F32, 1.0));
+    // The first head remembers for hundreds of tokens, and the last for a few.
+    let rates: Vec<_> = (0..heads).map(|head| 1.2 * head as f32 - 4.0).collect();
+    let [a_log, dt_bias] = [rates, vec![-1.5; heads]].map(|values| case.converted([1, heads], DType::F32, &values));
+    let scratch = case.converted(shape.scratch(tokens), DType::F32, &vec![f32::NAN; shape.scratch(tokens)[0]]);
+    let (positions, dt_limits) = (case.positions(row_lens), case.pick(&[[0.0, f32::INFINITY], [0.06, 0.5]]));
+    let op = Scan { shape, xbc, dt, dt_bias, a_log, d, positions, dt_limits, scratch };
+    case.device.scan_backward(&op, d_out, d_xbc, d_dt)?;
+    case.device.scan(&op, out)?;
+    Ok(vec![out, d_xbc, d_dt])
+}
+
 fn rms_norm(case: &mut Case) -> Result<Vec<Buf>> {
     let shape = case.pick(&[[1, 5], [700, 72], [3, 4099], [2, MAX_NORM_WIDTH]]);
-    let ([x, out, dy, dx], weight) = (case.activations(shape), case.floats([1, shape[1]], DType::F32, 1.0));
+    let (turns, residual) = (case.pick(&[1, 2]), case.pick(&[case.dtype, DType::F32]));
+    let ([out, dy], [x, dx]) = (case.activations(shape), [(); 2].map(|()| case.floats(shape, residual, 2.0)));
+    let weight = case.floats([turns, shape[1]], DType::F32, 1.0);
     case.device.rms_norm(out, x, weight, 1e-3)?;
     case.device.rms_norm_backward(dx, dy, x, weight, 1e-3, true)?;
     case.device.rms_norm_backward(dy, dy, x, weight, 1e-3, false)?;
@@ -125,11 +187,13 @@ fn rms_norm(case: &mut Case) -> Result<Vec<Buf>> {
 fn rope(case: &mut Case) -> Result<Vec<Buf>> {
     let (tokens, dim) = (case.pick(&[1, 300]), case.pick(&[2, 22, 128]));
     let (positions, frequencies) = (case.ids(tokens, 100_000), case.floats([1, dim / 2], DType::F32, 1.0));
-    let ([x, y], angles) = (case.activations([tokens, 3 * dim]), case.floats([tokens, dim], DType::F32, 1.0));
+    let ([x, y, z, w], angles) = (case.activations([tokens, 4 * dim]), case.floats([tokens, dim], DType::F32, 1.0));
     case.device.rope_angles(angles, positions, frequencies)?;
-    case.device.rope(x, angles, false)?;
-    case.device.rope(y, angles, true)?;
-    Ok(vec![angles, x, y])
+    for (pairing, forward, back) in [(Pairing::Halves, x, y), (Pairing::Neighbours, z, w)] {
+        case.device.rope(forward, angles, pairing, false)?;
+        case.device.rope(back, angles, pairing, true)?;
+    }
+    Ok(vec![angles, x, y, z, w])
 }
 
 fn swiglu(case: &mut Case) -> Result<Vec<Buf>> {
@@ -146,11 +210,13 @@ fn gather_scatter_and_dropout(case: &mut Case) -> Result<Vec<Buf>> {
     let ([rows, dropped, added], [spread]) = (case.activations([20, cols]), case.activations([60, cols]));
     let places = case.column(&(0..20).map(|i| 59 - 3 * i).collect::<Vec<_>>());
     let mask = Dropout { rate: 0.3, keys: case.ids(20, u32::MAX as usize), salt: 5 };
+    let [copied] = case.activations([50, cols]);
+    case.device.copy(copied, table)?;
     case.device.gather(rows, table, ids)?;
     case.device.scatter(spread, rows, places)?;
     case.device.dropout(dropped, rows, mask, false)?;
     case.device.dropout(added, rows, mask, true)?;
-    Ok(vec![rows, spread, dropped, added])
+    Ok(vec![copied, rows, spread, dropped, added])
 }
 
 fn cross_entropy(case: &mut Case) -> Result<Vec<Buf>> {

@@ -5,7 +5,7 @@ mod cases;
 use rand_mt::Mt;
 
 use self::cases::{CASES, Run};
-use crate::{Buf, Candle, DType, Device, Error, Layout, Operand, Result};
+use crate::{Buf, Candle, DType, Device, Error, Layout, Operand, Quantization, Result};
 
 /// A fault, in words.
 pub type Verdict<T> = std::result::Result<T, String>;
@@ -47,7 +47,7 @@ impl Case<'_> {
         };
         place().unwrap_or_else(|error| {
             self.failure.get_or_insert(error);
-            Buf { offset: 0, rows: shape[0], cols: shape[1], dtype }
+            Buf::at(0, shape, dtype)
         })
     }
 
@@ -62,8 +62,14 @@ impl Case<'_> {
     }
 
     fn converted(&mut self, shape: [usize; 2], dtype: DType, values: &[f32]) -> Buf {
-        let mut bytes = vec![0_u8; values.len() * dtype.size()];
-        DType::F32.convert(bytemuck::cast_slice(values), dtype, &mut bytes);
+        let mut bytes = vec![0_u8; dtype.bytes(values.len(), shape[1])];
+        if let DType::Quantized(kind) = dtype {
+            let mean = Quantization::share_of_mean(values, values.len()) as f32;
+            let groups = values.chunks(kind.group_values(shape[1])).zip(bytes.chunks_mut(kind.group_bytes(shape[1])));
+            groups.for_each(|(values, group)| kind.encode(values, mean, group));
+        } else {
+            DType::F32.convert(bytemuck::cast_slice(values), dtype, &mut bytes);
+        }
         self.place(shape, dtype, &bytes)
     }
 
@@ -73,6 +79,11 @@ impl Case<'_> {
 
     fn column(&mut self, ids: &[u32]) -> Buf {
         self.place([ids.len(), 1], DType::U32, bytemuck::cast_slice(ids))
+    }
+
+    /// Each token's place in its row.
+    fn positions(&mut self, row_lens: &[usize]) -> Buf {
+        self.column(&row_lens.iter().flat_map(|len| 0..*len as u32).collect::<Vec<_>>())
     }
 
     fn ids(&mut self, count: usize, below: usize) -> Buf {

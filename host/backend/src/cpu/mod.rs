@@ -5,12 +5,14 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod conv;
 mod isa;
 mod math;
 mod matmul;
 mod pack;
 mod product;
 mod rowwise;
+mod scan;
 mod team;
 mod view;
 
@@ -20,7 +22,8 @@ pub use self::isa::Kernels;
 use self::team::Team;
 use self::view::{Factor, Memory};
 use crate::{
-    AdamW, Attention, Backend, Buf, Checked, Device, Dropout, Error, Fill, Heads, Layout, Operand, Result, Sink,
+    AdamW, Attention, Backend, Buf, Checked, Conv, Device, Dropout, Error, Fill, Heads, Layout, Operand, Pairing,
+    Result, Scan, Sink,
 };
 
 const PAGE: usize = 4096;
@@ -69,6 +72,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn copy(&mut self, out: Buf, x: Buf) -> Result {
+        let (memory, team) = self.begin();
+        rowwise::copy_rows(team, memory.view(out), memory.view(x), x.rows, |i| (i, i));
+        Ok(())
+    }
+
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         let (memory, team) = self.begin();
         let [out, table, ids] = memory.views([out, table, ids]);
@@ -111,9 +120,9 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, inverse: bool) -> Result {
+    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result {
         let (memory, team) = self.begin();
-        rowwise::rope(team, memory.views([x, angles]), inverse);
+        rowwise::rope(team, memory.views([x, angles]), pairing, pairing.head_dim(angles), inverse);
         Ok(())
     }
 
@@ -130,6 +139,30 @@ impl Backend for Cpu {
             memory.view(d_out),
             memory.views([grads.q, grads.k, grads.v, scratch]),
         );
+        Ok(())
+    }
+
+    fn conv(&mut self, op: &Conv, out: Buf) -> Result {
+        let (memory, team) = self.begin();
+        conv::forward(team, memory.view(out), memory.views(op.inputs()));
+        Ok(())
+    }
+
+    fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
+        let (memory, team) = self.begin();
+        conv::backward(team, memory.views([dx, d_out]), memory.views(op.inputs()));
+        Ok(())
+    }
+
+    fn scan(&mut self, op: &Scan, out: Buf) -> Result {
+        let (memory, team) = self.begin();
+        scan::Pass::new(memory, &team, op).forward(team, memory.view(out));
+        Ok(())
+    }
+
+    fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
+        let (memory, team) = self.begin();
+        scan::Pass::new(memory, &team, op).backward(team, memory.views([d_out, d_xbc, d_dt]));
         Ok(())
     }
 

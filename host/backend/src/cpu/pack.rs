@@ -3,6 +3,7 @@
 
 use super::isa::{Isa, prefetch};
 use super::view::{Element, Factor, View, convert, with_element};
+use crate::pieces;
 
 /// The most words of the inner dimension that are packed at once.
 pub const DEPTH: usize = 320;
@@ -80,11 +81,31 @@ pub fn strip<I: Isa>(a: Factor, words: &mut [u32]) {
 /// words apart. Columns past the last are zero up to a whole vector.
 #[inline(always)]
 pub fn panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
+    with_element!(b.view, E => stored_rows::<I, E>(b, 0, words, panel_len, staging));
+}
+
+/// The same for a quantized factor, which is widened a few stored rows at a time.
+#[inline(always)]
+pub fn quantized_panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
+    /// A whole vector of any instruction set.
+    const AT_ONCE: usize = 16;
+    let (mut values, len) = ([0.0; AT_ONCE * 2 * DEPTH], b.view.cols());
+    for rows in pieces(0..b.view.rows(), AT_ONCE) {
+        for (row, values) in rows.clone().zip(values.chunks_exact_mut(len)) {
+            b.view.dequantize(row, values);
+        }
+        let widened = Factor { view: View::of(&mut values, [rows.len(), len], len), transposed: b.transposed };
+        stored_rows::<I, f32>(widened, rows.start, words, panel_len, staging);
+    }
+}
+
+/// Packs `b` as the part of a factor whose stored rows begin at `start`.
+#[inline(always)]
+fn stored_rows<I: Isa, E: Element>(b: Factor, start: usize, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
     let (view, [inner, cols], width) = (&b.view, b.shape(), I::LANES * I::VECTORS);
     let depth = inner.div_ceil(per_word::<I>());
-    let padded = cols.next_multiple_of(I::LANES);
-    with_element!(view, E => if b.transposed {
-        for first in (0..padded).step_by(8) {
+    if b.transposed {
+        for first in (0..cols.next_multiple_of(I::LANES)).step_by(8) {
             for (col, words) in (first..).zip(staging[..8 * DEPTH].chunks_exact_mut(DEPTH)) {
                 if col < cols {
                     prefetch_row(view, col + 16);
@@ -93,21 +114,23 @@ pub fn panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &
                     words[..depth].fill(0);
                 }
             }
-            let panel = &mut words[first / width * panel_len..][..depth.next_multiple_of(8) * width];
+            let (panel, place) = ((start + first) / width, (start + first) % width);
+            let panel = &mut words[panel * panel_len..][..depth.next_multiple_of(8) * width];
             for at in (0..depth).step_by(8) {
-                let (from, to) = (&staging[at..][..7 * DEPTH + 8], &mut panel[at * width + first % width..][..7 * width + 8]);
+                let (from, to) = (&staging[at..][..7 * DEPTH + 8], &mut panel[at * width + place..][..7 * width + 8]);
                 // SAFETY: both slices hold eight rows of eight words, and our caller has the instruction set.
                 unsafe { I::transpose(from.as_ptr(), DEPTH, to.as_mut_ptr(), width) };
             }
         }
     } else {
-        let (whole, rest) = (cols / width, cols % width);
+        let (whole, rest, words) = (cols / width, cols % width, &mut words[start / per_word::<I>() * width..]);
         for at in 0..depth {
             for ahead in 0..per_word::<I>() {
                 prefetch_row(view, at * per_word::<I>() + ahead + 16);
             }
             for panel in 0..whole {
-                across_to_words::<I, E>(view, at, panel * width, width, &mut words[panel * panel_len + at * width..][..width]);
+                let words = &mut words[panel * panel_len + at * width..][..width];
+                across_to_words::<I, E>(view, at, panel * width, width, words);
             }
             if rest > 0 {
                 let words = &mut words[whole * panel_len + at * width..][..width];
@@ -115,5 +138,5 @@ pub fn panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &
                 across_to_words::<I, E>(view, at, whole * width, rest, words);
             }
         }
-    })
+    }
 }

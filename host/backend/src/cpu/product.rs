@@ -56,7 +56,7 @@ pub struct Multiplier {
     /// Columns of its register tile.
     pub tile_width: usize,
     of_any: Product,
-    /// For two factors that are both bf16, so that no instruction set rounds more than another.
+    /// For bf16 by bf16 or by something coarser, where rounding to pairs loses nothing that matters.
     of_bf16: Product,
 }
 
@@ -69,7 +69,10 @@ impl Multiplier {
 
     pub fn run(&self, sums: Sums, a: Factor, b: Factor, mode: Mode, packing: &mut [f32]) {
         assert_eq!(a.shape()[1], b.shape()[0]);
-        let run = if [a.view.dtype(), b.view.dtype()] == [DType::Bf16; 2] { self.of_bf16 } else { self.of_any };
+        let run = match (a.view.dtype(), b.view.dtype()) {
+            (DType::Bf16, DType::Bf16 | DType::Quantized(_)) => self.of_bf16,
+            _ => self.of_any,
+        };
         // SAFETY: `new` was promised the instruction sets.
         unsafe { run(sums, a, b, mode, bytemuck::cast_slice_mut(&mut packing[..PACKING])) }
     }
@@ -89,10 +92,17 @@ unsafe fn product<I: Isa>(sums: Sums, a: Factor, b: Factor, mode: Mode, packing:
             let add = inner.start > 0 || matches!(mode, Mode::Add | Mode::AddFromBand(_));
             // SAFETY: our caller has the instruction set.
             unsafe {
-                I::compiled(
-                    #[inline(always)]
-                    || pack::panels::<I>(block, panels, panel_len, strip),
-                );
+                if block.view.dtype().is_quantized() {
+                    I::compiled(
+                        #[inline(always)]
+                        || pack::quantized_panels::<I>(block, panels, panel_len, strip),
+                    );
+                } else {
+                    I::compiled(
+                        #[inline(always)]
+                        || pack::panels::<I>(block, panels, panel_len, strip),
+                    );
+                }
             }
             for rows in pieces(0..rows, STRIP) {
                 let (wanted, nonzero) = match mode {

@@ -4,10 +4,10 @@ use super::math::{Softmax, dot, exp, sigmoid};
 use super::team::{Team, carve};
 use super::view::View;
 use crate::ops::Coefficients;
-use crate::{AdamW, Dropout, pieces};
+use crate::{AdamW, Dropout, Pairing, pieces};
 
 /// Long rows go in pieces of this many values, which stay in the first-level cache.
-const PIECE: usize = 1024;
+pub const PIECE: usize = 1024;
 
 /// Copies `count` rows, where `route(i)` is the row to write and the row to read.
 pub fn copy_rows(mut team: Team, to: View, from: View, count: usize, route: impl Fn(usize) -> (usize, usize) + Sync) {
@@ -65,8 +65,10 @@ pub fn rms_norm(mut team: Team, [out, input, weight]: [View; 3], eps: f32) {
         #[inline(always)]
         |rows, mut scratch| {
             let [x, w] = carve(&mut scratch, out.cols());
-            weight.load(0, 0, w);
-            for row in rows {
+            for row in rows.clone() {
+                if row == rows.start || weight.rows() > 1 {
+                    weight.load(row % weight.rows(), 0, w);
+                }
                 input.load(row, 0, x);
                 let r = inverse_rms(x, eps);
                 for (x, w) in x.iter_mut().zip(&*w) {
@@ -86,8 +88,10 @@ pub fn rms_norm_backward(mut team: Team, [dx, dy, input, weight]: [View; 4], eps
         #[inline(always)]
         |rows, mut scratch| {
             let [x, w, g] = carve(&mut scratch, dx.cols());
-            weight.load(0, 0, w);
-            for row in rows {
+            for row in rows.clone() {
+                if row == rows.start || weight.rows() > 1 {
+                    weight.load(row % weight.rows(), 0, w);
+                }
                 input.load(row, 0, x);
                 dy.load(row, 0, g);
                 for (g, w) in g.iter_mut().zip(&*w) {
@@ -119,22 +123,28 @@ pub fn rope_angles(mut team: Team, [out, positions, frequencies]: [View; 3]) {
     });
 }
 
-pub fn rope(mut team: Team, [x, angles]: [View; 2], inverse: bool) {
-    let (dim, sign) = (angles.cols(), if inverse { -1.0 } else { 1.0 });
+pub fn rope(mut team: Team, [x, angles]: [View; 2], pairing: Pairing, head_dim: usize, inverse: bool) {
+    let (turning, sign) = (angles.cols(), if inverse { -1.0 } else { 1.0 });
     team.run_rows(
         x.rows(),
         x.cols(),
         #[inline(always)]
         |rows, mut scratch| {
-            let [turn, head] = carve(&mut scratch, dim);
+            let [turn, head] = carve(&mut scratch, turning);
             for row in rows {
                 angles.load(row, 0, turn);
-                let (cos, sin) = turn.split_at(dim / 2);
-                for col in (0..x.cols()).step_by(dim) {
+                let (cos, sin) = turn.split_at(turning / 2);
+                for col in (0..x.cols()).step_by(head_dim) {
                     x.load(row, col, head);
-                    let (first, second) = head.split_at_mut(dim / 2);
-                    for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
+                    let rotate = |((a, b), (cos, sin)): ((&mut f32, &mut f32), (&f32, &f32))| {
                         (*a, *b) = (*a * cos - *b * (sign * sin), *b * cos + *a * (sign * sin));
+                    };
+                    if pairing == Pairing::Halves {
+                        let (first, second) = head.split_at_mut(turning / 2);
+                        first.iter_mut().zip(second).zip(cos.iter().zip(sin)).for_each(rotate);
+                    } else {
+                        let pairs = head.as_chunks_mut().0.iter_mut().map(|[a, b]| (a, b));
+                        pairs.zip(cos.iter().zip(sin)).for_each(rotate);
                     }
                     x.store(row, col, head);
                 }

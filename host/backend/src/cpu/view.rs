@@ -108,7 +108,7 @@ macro_rules! with_element {
                 type $E = $crate::cpu::view::F16;
                 $body
             }
-            $crate::DType::F32 | $crate::DType::U32 => {
+            _ => {
                 type $E = f32;
                 $body
             }
@@ -133,7 +133,8 @@ impl<'a> Memory<'a> {
     pub fn view(self, buf: Buf) -> View<'a> {
         let start = self.start.wrapping_add(buf.offset);
         assert!(buf.bytes().end <= self.len && start.addr().is_multiple_of(buf.dtype.size()), "{buf:?} is not ours");
-        View { start, rows: buf.rows, cols: buf.cols, stride: buf.cols, dtype: buf.dtype, borrow: PhantomData }
+        let Buf { rows, cols, dtype, skipped, .. } = buf;
+        View { start, rows, cols, stride: cols, dtype, skipped, borrow: PhantomData }
     }
 
     pub fn views<const N: usize>(self, bufs: [Buf; N]) -> [View<'a>; N] {
@@ -149,6 +150,8 @@ pub struct View<'a> {
     cols: usize,
     stride: usize,
     dtype: DType,
+    /// As in [`Buf`].
+    skipped: usize,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -159,7 +162,15 @@ impl<'a> View<'a> {
     /// A matrix in a thread's own scratch.
     pub fn of(values: &'a mut [f32], [rows, cols]: [usize; 2], stride: usize) -> Self {
         assert!(cols <= stride && rows * stride <= values.len());
-        Self { start: values.as_mut_ptr().cast(), rows, cols, stride, dtype: DType::F32, borrow: PhantomData }
+        Self {
+            start: values.as_mut_ptr().cast(),
+            rows,
+            cols,
+            stride,
+            dtype: DType::F32,
+            skipped: 0,
+            borrow: PhantomData,
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -176,7 +187,11 @@ impl<'a> View<'a> {
 
     pub fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.start <= rows.end && rows.end <= self.rows && cols.start <= cols.end && cols.end <= self.cols);
-        Self { start: self.address(rows.start, cols.start), rows: rows.len(), cols: cols.len(), ..self }
+        let part = Self { rows: rows.len(), cols: cols.len(), ..self };
+        match self.dtype {
+            DType::Quantized(_) => Self { skipped: self.skipped + rows.start * self.stride + cols.start, ..part },
+            _ => Self { start: self.address(rows.start, cols.start), ..part },
+        }
     }
 
     /// All of a contiguous matrix as one row.
@@ -228,6 +243,18 @@ impl<'a> View<'a> {
         with_element!(self, E => for (into, from) in into.iter_mut().zip(self.run::<E>(row, col, len)) {
             *into = from.to_f32();
         })
+    }
+
+    /// Like `load` of a whole row, for a quantized matrix.
+    #[inline(always)]
+    pub fn dequantize(&self, row: usize, into: &mut [f32]) {
+        let DType::Quantized(kind) = self.dtype else { return self.load(row, 0, into) };
+        assert!(row < self.rows && into.len() == self.cols);
+        let first = self.skipped + row * self.stride;
+        // SAFETY: these are the groups up to the end of one of our rows, and nothing stores to them.
+        let stored =
+            unsafe { std::slice::from_raw_parts(self.start, self.dtype.bytes(first + self.cols, self.stride)) };
+        kind.decode(stored, self.stride, first, into);
     }
 
     #[inline(always)]

@@ -54,6 +54,8 @@ pub struct Product {
     pub batch: usize,
     pub scale: f32,
     pub add: bool,
+    /// Whether f32 factors may be rounded to TF32, for the tensor cores.
+    pub tf32: bool,
 }
 
 pub struct Blas(sys::cublasHandle_t);
@@ -77,7 +79,7 @@ impl Blas {
         Ok(blas)
     }
 
-    pub fn multiply(&self, gpu: &mut Gpu, Product { out, a, b, mnk, batch, scale, add }: Product) -> Result {
+    pub fn multiply(&self, gpu: &mut Gpu, Product { out, a, b, mnk, batch, scale, add, tf32 }: Product) -> Result {
         let describe = |matrix: Matrix| {
             let operation =
                 if matrix.transposed { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N };
@@ -95,7 +97,11 @@ impl Blas {
         let (left, right, out) = (describe(b)?, describe(a)?, describe(out)?);
         let ([m, n, k], beta) = ([narrow(mnk[0])?, narrow(mnk[1])?, narrow(mnk[2])?], f32::from(u8::from(add)));
         let (alpha, beta, batch) = (from_ref(&scale).cast(), from_ref(&beta).cast(), narrow(batch)?);
-        let (sums, choice) = (sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT);
+        let sums = match tf32 {
+            true => sys::cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
+            false => sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+        };
+        let choice = sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
         let name = if mnk.iter().any(|size| *size <= 64) { "cuBLAS, narrow" } else { "cuBLAS" };
         gpu.timed(name, || {
             // SAFETY: the two scalars are read before the call returns, and all else is device memory.

@@ -116,7 +116,7 @@ impl Gpu {
 
     pub fn tensor(&self, buf: Buf) -> Tensor {
         let dtype = match buf.dtype {
-            DType::F32 | DType::U32 => 0,
+            DType::F32 | DType::U32 | DType::Quantized(_) => 0,
             DType::Bf16 => 1,
             DType::F16 => 2,
         };

@@ -8,17 +8,20 @@ mod compile;
 mod fused;
 mod gpu;
 mod libraries;
+mod matmul;
+mod scan;
 mod tiled;
 
 use std::ffi::c_void;
 
-use self::blas::{Blas, Matrix, Product};
+use self::blas::Blas;
 pub use self::compile::Compiler;
 use self::gpu::{Gpu, Launch, arguments, narrow};
 pub use self::libraries::Library;
 use crate::arena::Arena;
 use crate::{
-    AdamW, Attention, Backend, Buf, Checked, DType, Device, Dropout, Fill, Heads, Layout, Operand, Result, Sink, pieces,
+    AdamW, Attention, Backend, Buf, Checked, Conv, DType, Device, Dropout, Fill, Heads, Layout, Operand, Pairing,
+    Result, Scan, Sink,
 };
 
 /// What NVIDIA recommends for Hopper, which is more than older cards need.
@@ -26,13 +29,16 @@ const BLAS_WORKSPACE: usize = 32 << 20;
 /// For converted factors, tiles of attention and partial sums.
 const SCRATCH: usize = 64 << 20;
 
-/// The most of a factor that is converted at once. It is still in the cache when cuBLAS reads it.
-const CONVERTED: usize = 16 << 20;
-
-/// The most of a sum that is kept in f32 at once.
-const SUMMED: usize = SCRATCH - CONVERTED;
-
 const THREADS: usize = 256;
+
+/// As `Conv` in `elementwise.cu`.
+#[repr(C)]
+struct Taps {
+    /// x, weight, bias
+    tensors: [gpu::Tensor; 3],
+    positions: u64,
+    taps: u64,
+}
 
 pub struct Cuda {
     // Before `gpu`, so that it is dropped first.
@@ -92,49 +98,9 @@ impl Cuda {
         self.each_cell("add", out.shape(), arguments![to, from, more, addend.map_or(0, Buf::rows) as u64])
     }
 
-    /// `out (+)= scale · Σ a·b`, for the rows of each `a` from `top` on.
-    fn add_products(
-        &mut self,
-        out: Buf,
-        scale: f32,
-        terms: &[(Operand, Operand)],
-        top: usize,
-        mut add: bool,
-    ) -> Result {
-        for (a, b) in terms {
-            // cuBLAS wants both factors in one type, so a `b` of another goes through the scratch,
-            // some of its stored rows at a time.
-            let ([_, inner], dtype) = (a.shape(), a.buf.dtype);
-            let rows_at_once = if b.buf.dtype == dtype { b.buf.rows } else { rows_in(CONVERTED, b.buf.cols, dtype) };
-            for rows in pieces(0..b.buf.rows, rows_at_once) {
-                let mut part = b.buf.slice(rows.clone());
-                if part.dtype != dtype {
-                    let converted = Arena::at(self.scratch, CONVERTED).push(part.shape(), dtype)?;
-                    self.add(converted, part, None)?;
-                    part = converted;
-                }
-                // Stored rows of `b` are columns of the output if it is transposed, and otherwise a part of the sum.
-                let (cols, inner) = if b.transposed { (rows, 0..inner) } else { (0..out.cols, rows) };
-                let a = if a.transposed {
-                    Matrix::at(a.buf, [inner.start, top], 0).t()
-                } else {
-                    Matrix::at(a.buf, [top, inner.start], 0)
-                };
-                let (b, mnk) = (Operand { buf: part, ..*b }.into(), [out.rows, cols.len(), inner.len()]);
-                let product = Product {
-                    out: Matrix::at(out, [0, cols.start], 0),
-                    a,
-                    b,
-                    mnk,
-                    batch: 1,
-                    scale,
-                    add: add || inner.start > 0,
-                };
-                self.blas.multiply(&mut self.gpu, product)?;
-            }
-            add = true;
-        }
-        Ok(())
+    fn taps(&self, op: &Conv) -> Taps {
+        let tensors = self.tensors([op.x, op.weight, op.bias]);
+        Taps { tensors, positions: self.gpu.address(op.positions), taps: op.weight.rows as u64 }
     }
 
     /// `out[i] = Σ a·b` over the i-th run of `len` values.
@@ -145,14 +111,6 @@ impl Cuda {
             [total.div_ceil(len), len],
             arguments![self.gpu.address(out), left, right, total as u64],
         )
-    }
-}
-
-/// How many rows to put in `bytes`. cuBLAS's fast kernels want the aligned addresses that multiples of 64 give.
-fn rows_in(bytes: usize, cols: usize, dtype: DType) -> usize {
-    match bytes / (cols * dtype.size()) {
-        few @ ..64 => few.max(1),
-        many => many / 64 * 64,
     }
 }
 
@@ -169,6 +127,10 @@ impl Backend for Cuda {
         self.gpu.zero(buf)
     }
 
+    fn copy(&mut self, out: Buf, x: Buf) -> Result {
+        self.add(out, x, None)
+    }
+
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         let [to, from] = self.tensors([out, table]);
         self.each_cell("gather", out.shape(), arguments![to, from, self.gpu.address(ids)])
@@ -180,37 +142,18 @@ impl Backend for Cuda {
     }
 
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result {
-        if out.elements() == 0 {
-            return Ok(());
-        }
-        if out.dtype == DType::F32 || (terms.len() == 1 && addends.is_empty()) {
-            self.add_products(out, scale, terms, 0, addends.contains(&out))?;
-            return addends
-                .iter()
-                .filter(|addend| **addend != out)
-                .try_for_each(|addend| self.add(out, out, Some(*addend)));
-        }
-        // Each call to cuBLAS rounds its output, and could round LoRA's small term away. So, as on
-        // the CPU, the parts of a bf16 output meet in f32 and are rounded once.
-        pieces(0..out.rows, rows_in(SUMMED, out.cols, DType::F32)).try_for_each(|rows| {
-            let sum = Arena::at(self.scratch + CONVERTED, SUMMED).push([rows.len(), out.cols], DType::F32)?;
-            let mut parts =
-                addends.iter().map(|addend| if addend.rows == out.rows { addend.slice(rows.clone()) } else { *addend });
-            let last = parts.next_back();
-            self.add_products(sum, scale, terms, rows.start, false)?;
-            parts.try_for_each(|part| self.add(sum, sum, Some(part)))?;
-            self.add(out.slice(rows.clone()), sum, last)
-        })
+        self.sum_of_products(out, scale, terms, addends)
     }
 
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result {
-        let (shape, [out, x, weight]) = (x.shape(), self.tensors([out, x, weight]));
-        self.each_row("rms_norm", shape, arguments![out, x, weight, eps])
+        let (shape, turns, [out, x, weight]) = (x.shape(), narrow::<u32>(weight.rows)?, self.tensors([out, x, weight]));
+        self.each_row("rms_norm", shape, arguments![out, x, weight, turns, eps])
     }
 
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
-        let (shape, [dx, dy, x, weight]) = (x.shape(), self.tensors([dx, dy, x, weight]));
-        self.each_row("rms_norm_backward", shape, arguments![dx, dy, x, weight, eps, u32::from(accumulate)])
+        let (shape, turns, [dx, dy, x, weight]) =
+            (x.shape(), narrow::<u32>(weight.rows)?, self.tensors([dx, dy, x, weight]));
+        self.each_row("rms_norm_backward", shape, arguments![dx, dy, x, weight, turns, eps, u32::from(accumulate)])
     }
 
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
@@ -218,10 +161,11 @@ impl Backend for Cuda {
         self.each_cell("rope_angles", shape, arguments![out, self.gpu.address(positions), frequencies])
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, inverse: bool) -> Result {
-        let (heads, sign) = (x.cols / angles.cols, if inverse { -1.0_f32 } else { 1.0 });
-        let (shape, [x, angles]) = ([x.rows * heads, angles.cols / 2], self.tensors([x, angles]));
-        self.each_cell("rope", shape, arguments![x, angles, narrow::<u32>(heads)?, sign])
+    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result {
+        let (dim, sign) = (pairing.head_dim(angles), if inverse { -1.0_f32 } else { 1.0 });
+        let (heads, name) = (x.cols / dim, if pairing == Pairing::Halves { "rope" } else { "rope_neighbours" });
+        let (shape, [x, angles]) = ([x.rows * heads, dim / 2], self.tensors([x, angles]));
+        self.each_cell(name, shape, arguments![x, angles, narrow::<u32>(heads)?, sign])
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
@@ -235,6 +179,24 @@ impl Backend for Cuda {
         } else {
             self.tiled_attention_backward(op, d_out, grads, scratch)
         }
+    }
+
+    fn conv(&mut self, op: &Conv, out: Buf) -> Result {
+        self.each_cell("conv", out.shape(), arguments![self.taps(op), self.gpu.tensor(out)])
+    }
+
+    fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
+        let (shape, taps, [grad, dx]) = (dx.shape(), self.taps(op), self.tensors([d_out, dx]));
+        self.each_cell("conv_sums_backward", shape, arguments![taps, grad])?;
+        self.each_cell("conv_backward", shape, arguments![taps, grad, dx])
+    }
+
+    fn scan(&mut self, op: &Scan, out: Buf) -> Result {
+        self.chunked_scan(op, out)
+    }
+
+    fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
+        self.chunked_scan_backward(op, d_out, d_xbc, d_dt)
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {

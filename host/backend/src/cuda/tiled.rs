@@ -102,7 +102,8 @@ impl Pass<'_> {
     }
 
     fn multiply(&mut self, out: Buf, a: Matrix, b: Matrix, mnk: [usize; 3], add: bool) -> Result {
-        let product = Product { out: in_scratch(out), a, b, mnk, batch: self.key_heads.len(), scale: 1.0, add };
+        let product =
+            Product { out: in_scratch(out), a, b, mnk, batch: self.key_heads.len(), scale: 1.0, add, tf32: false };
         self.cuda.blas.multiply(&mut self.cuda.gpu, product)
     }
 

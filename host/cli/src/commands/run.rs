@@ -37,7 +37,7 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     let mut interrupts = Interrupts::new(flags.timeout)?;
     let display = Display::new(true);
     let grants = grants(&arguments, &display)?;
-    let broker = flags.broker(Grants::Only(grants.clone()), display, Task::Train).await?;
+    let broker = flags.broker(Grants::Only(grants.clone()), display.clone(), Task::Train).await?;
     let Arguments { guest, guest_memory, arguments, .. } = arguments;
     let experiment =
         Experiment { guest, arguments, grants, guest_memory, cache: cache_folder("guests"), broker: broker.clone() };
@@ -45,9 +45,14 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     // On a task of its own, a guest that blocks cannot keep us from hearing an interrupt.
     let mut guest = tokio::spawn(fthost_sandbox::run(experiment));
     let ended = interrupts.guard(&mut guest).await;
+    if ended.as_ref().is_err_and(|interrupt| display.offer_to_save(interrupt)) {
+        let _ = interrupts.guard(broker.stop()).await;
+    }
     guest.abort();
     broker.close().await;
-    ended?.map_err(|cause| Error::failed("internal", format!("the sandbox failed: {cause}")))?
+    ended
+        .map_err(|interrupt| display.explain(interrupt))?
+        .map_err(|cause| Error::failed("internal", format!("the sandbox failed: {cause}")))?
 }
 
 fn grants(arguments: &Arguments, display: &Display) -> Result<Vec<Grant>> {

@@ -1,44 +1,40 @@
-use fthost_broker::{Appetite, Broker};
-use fthost_protocol::{Error, ErrorCode, Grants, Outcome, Report, Result, Task};
+use fthost_protocol::{Grants, Outcome, Report, Result, Task};
 use serde_json::json;
 
 use crate::display::{Display, harmless, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
-use crate::interrupt::{Interrupt, Interrupts};
+use crate::interrupt::Interrupts;
 
 pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let (config, display) = (arguments.read()?, Display::new(false));
     let broker = flags.broker(Grants::Everything, display.clone(), Task::Train).await?;
-    let trained = train(&broker, config, Interrupts::new(flags.timeout)?, &display).await;
-    broker.close().await;
-    let report = trained?;
-    if let Outcome { stopped: true, steps, output_dir, .. } = &report.outcome {
-        let message = format!("stopped by Ctrl-C after step {steps}; the adapter so far is in {output_dir}");
-        return Err(Error::new(ErrorCode::Cancelled, "interrupted", message));
-    }
-    to_stdout(&if flags.json { json!(report).to_string() } else { summary(&report.outcome) })
-}
-
-async fn train(broker: &Broker, config: String, mut interrupts: Interrupts, display: &Display) -> Result<Report> {
-    let run = interrupts.guard(broker.start(config, Appetite::Fast)).await??;
-    match interrupts.guard(run.wait()).await {
-        Err(Interrupt::CtrlC) if display.has_progress() => {
-            display.say("saving after this step; press Ctrl-C again to cancel without saving");
-            run.stop();
-            interrupts.guard(run.wait()).await?
+    let (mut interrupts, mut run) = (Interrupts::new(flags.timeout)?, std::pin::pin!(broker.run_exp(config)));
+    let mut ended = interrupts.guard(&mut run).await;
+    if ended.as_ref().is_err_and(|interrupt| display.offer_to_save(interrupt)) {
+        // The run may yet finish, or fail to save.
+        match interrupts.guard(async { tokio::join!(broker.stop(), run).1 }).await {
+            Ok(Err(error)) if error.reason == "cancelled" => {}
+            other => ended = other,
         }
-        ended => ended?,
     }
+    broker.close().await;
+    let report = ended.map_err(|interrupt| display.explain(interrupt))??;
+    to_stdout(&if flags.json { json!(report).to_string() } else { harmless(&summary(&report)) })
 }
 
-fn summary(outcome: &Outcome) -> String {
-    let Outcome { steps, tokens, peak_bytes, planned_bytes, output_dir, .. } = outcome;
+fn summary(report: &Report) -> String {
+    let outcome @ Outcome { steps, tokens, peak_bytes, planned_bytes, output_dir, .. } = &report.outcome;
     let loss = outcome.train_loss.map(|loss| format!(", mean loss {loss:.4}")).unwrap_or_default();
     let speed = outcome.tokens_per_second.map(|speed| format!(", {speed:.0} tokens/s")).unwrap_or_default();
-    format!(
-        "Trained {steps} steps on {tokens} tokens{loss}{speed}.\n\
-         Memory peaked at {peak_bytes} of the {planned_bytes} planned.\n\
-         The adapter is in {}.",
-        harmless(output_dir)
-    )
+    let (trained, paused_at) = (*steps > 0, report.checkpoint.as_ref().filter(|_| outcome.stopped));
+    let lines = [
+        trained.then(|| format!("Trained {steps} steps on {tokens} tokens{loss}{speed}.")),
+        outcome.stopped_early.then(|| "The evaluation loss stopped improving, so the run ended early.".to_owned()),
+        outcome.best_step.map(|step| format!("The adapter of step {step} was the best, and is the result.")),
+        outcome.eval_loss.map(|loss| format!("The evaluation loss is {loss:.4}.")),
+        Some(format!("Memory peaked at {peak_bytes} of the {planned_bytes} planned.")),
+        Some(format!("The {} in {output_dir}.", if trained { "adapter is" } else { "results are" })),
+        paused_at.map(|path| format!("The run is paused, and can go on from {path}.")),
+    ];
+    lines.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }

@@ -2,19 +2,106 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::{fixtures, tokenize};
+use crate::{datasets, fixtures, shown, tokenize};
 
 #[test]
 fn every_template_gives_llamafactorys_ids_and_labels() {
-    let folder = fixtures().join("templates");
-    let cases = fs::read_to_string(folder.join("expected.jsonl")).unwrap();
-    assert_eq!(cases.lines().count(), 86);
-    for line in cases.lines() {
-        let case: Value = serde_json::from_str(line).unwrap();
+    let (folder, cases) = (fixtures().join("templates"), lines("expected.jsonl"));
+    assert_eq!(cases.len(), 86);
+    for case in cases {
         let mut config = case["settings"].clone();
         (config["dataset"], config["dataset_dir"]) = (json!("rows"), json!(folder));
         let (found, _) = tokenize(&folder.join(case["tokenizer"].as_str().unwrap()), config).unwrap();
         assert_eq!(found, case["examples"], "{} {}", case["tokenizer"], case["settings"]);
+    }
+}
+
+fn lines(name: &str) -> Vec<Value> {
+    let text = fs::read_to_string(fixtures().join("templates").join(name)).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn held_out_and_packed_rows_are_llamafactorys() {
+    let (folder, cases) = (fixtures().join("templates"), lines("datasets.jsonl"));
+    assert_eq!(cases.len(), 15);
+    for case in cases {
+        let copy = tempfile::tempdir().unwrap();
+        for entry in fs::read_dir(folder.join(case["tokenizer"].as_str().unwrap())).unwrap().flatten() {
+            fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+        }
+        let settings = copy.path().join("tokenizer_config.json");
+        let mut keys: serde_json::Map<_, _> =
+            fs::read(&settings).map_or_else(|_| Default::default(), |text| serde_json::from_slice(&text).unwrap());
+        keys.extend(case["changes"].as_object().unwrap().clone());
+        fs::write(settings, json!(keys).to_string()).unwrap();
+
+        let mut config = case["settings"].clone();
+        (config["dataset"], config["dataset_dir"]) = (json!("many"), json!(folder));
+        let (found, _) = datasets(copy.path(), "llama", config).unwrap();
+        assert_eq!(
+            json!([shown(&found.train, true), shown(&found.eval, true)]),
+            case["splits"],
+            "{}",
+            case["settings"]
+        );
+    }
+}
+
+/// The ids of `rows` with the tokenizer `name`.
+fn ids(name: &str, model_type: &str, rows: Vec<Value>, mut config: Value) -> Vec<Value> {
+    let file = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
+    fs::write(&file, json!(rows).to_string()).unwrap();
+    config["dataset"] = json!(file.path());
+    let (found, _) = datasets(&fixtures().join("templates").join(name), model_type, config).unwrap();
+    shown(&found.train, false).as_array().unwrap().iter().map(|row| row["input_ids"].clone()).collect()
+}
+
+#[test]
+fn sentencepiece_models_give_the_ids_of_the_sentencepiece_package() {
+    for (name, model_type) in [("spm-bpe", "chatglm"), ("spm-unigram", "llama")] {
+        let cases = lines(&format!("{name}/expected.jsonl"));
+        let found = ids(
+            name,
+            model_type,
+            cases.iter().map(|case| json!({ "text": case["text"] })).collect(),
+            json!({ "stage": "pt", "packing": false }),
+        );
+        assert_eq!(found.len(), 63);
+        for (found, case) in found.iter().zip(cases) {
+            assert_eq!(
+                *found,
+                json!([&case["ids"].as_array().unwrap()[..], &[json!(2)]].concat()),
+                "{name}: {}",
+                case["text"]
+            );
+        }
+    }
+}
+
+#[test]
+fn chatglm3s_markers_follow_its_vocabulary() {
+    let cases = lines("spm-bpe/expected.jsonl");
+    let [newline, question, answer] = [2, 3, 4].map(|at| cases[at]["ids"].as_array().unwrap().clone());
+    let row = json!({ "instruction": cases[3]["text"], "output": cases[4]["text"] });
+    let [gmask, sop, user, assistant, eos] = [421, 423, 426, 427, 2].map(|id| vec![json!(id)]);
+    let expected = [gmask, sop, user, newline.clone(), question, assistant, newline, answer, eos].concat();
+    assert_eq!(ids("spm-bpe", "chatglm", vec![row], json!({ "template": "chatglm3" })), [json!(expected)]);
+}
+
+#[test]
+fn documents_train_their_eos_even_if_it_pads_and_no_other_padding() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(fixtures().join("templates/bytelevel/tokenizer.json"), folder.path().join("tokenizer.json")).unwrap();
+    fs::write(folder.path().join("rows.json"), r#"{"text": "<s><s><unk>"}"#).unwrap();
+    for (pad, labels) in [("</s>", [1, 1, 0, 2]), ("<unk>", [1, 1, -100, 2])] {
+        fs::write(
+            folder.path().join("tokenizer_config.json"),
+            json!({ "eos_token": "</s>", "pad_token": pad }).to_string(),
+        )
+        .unwrap();
+        let config = json!({ "stage": "pt", "packing": false, "dataset": folder.path().join("rows.json") });
+        assert_eq!(tokenize(folder.path(), config).unwrap().0[0]["labels"], json!(labels));
     }
 }
 

@@ -1,19 +1,18 @@
-use fthost_backend::{Attention, Buf, DType, Device, Heads, Result};
+use fthost_backend::{Attention, Buf, DType, Device, Heads, Pairing, Result};
 
-use super::{Grad, Linear, Pass, RmsNorm};
-use crate::DecoderConfig;
+use super::{Grad, Linear, Pass, Projections, RmsNorm};
+use crate::families::{TransformerConfig, Trunk};
 use crate::weights::Loader;
 
 /// y = x + o(attention(rope(q_norm(q(h))), rope(k_norm(k(h))), v(h))), where h = norm(x).
 pub(crate) struct SelfAttention {
     input_layernorm: RmsNorm,
-    q_proj: Linear, // [heads · head_dim, hidden]
-    k_proj: Linear, // [key_value_heads · head_dim, hidden]
-    v_proj: Linear, // [key_value_heads · head_dim, hidden]
-    o_proj: Linear, // [hidden, heads · head_dim]
+    qkv: Projections<3>, // [heads · head_dim, hidden], then twice [key_value_heads · head_dim, hidden]
+    o_proj: Linear,      // [hidden, heads · head_dim]
     /// `q_norm` and `k_norm`, over each head.
     qk_norms: Option<[RmsNorm; 2]>,
     head_dim: usize,
+    pairing: Pairing,
     window: Option<usize>,
 }
 
@@ -29,37 +28,40 @@ impl SelfAttention {
     pub fn load(
         loader: &mut Loader,
         layer: &str,
-        config: &DecoderConfig,
+        trunk: &Trunk,
+        config: &TransformerConfig,
         window: Option<usize>,
     ) -> fthost_protocol::Result<Self> {
-        let (hidden, head_dim) = (config.hidden_size, config.head_dim);
+        let (hidden, head_dim) = (trunk.hidden_size, config.head_dim);
         let (queries, keys) = (config.heads * head_dim, config.key_value_heads * head_dim);
-        let mut norm = |name, width| RmsNorm::load(loader, &format!("{layer}.{name}"), width, config.rms_norm_eps);
+        let mut norm = |name, width| RmsNorm::load(loader, &format!("{layer}.{name}"), width, trunk.norm_eps);
         let input_layernorm = norm("input_layernorm", hidden)?;
         let qk_norms = match config.qk_norm {
             true => Some([norm("self_attn.q_norm", head_dim)?, norm("self_attn.k_norm", head_dim)?]),
             false => None,
         };
-        let mut linear = |name, shape, bias| Linear::load(loader, format!("{layer}.self_attn.{name}"), shape, bias);
         Ok(Self {
             input_layernorm,
-            q_proj: linear("q_proj", [queries, hidden], config.qkv_bias)?,
-            k_proj: linear("k_proj", [keys, hidden], config.qkv_bias)?,
-            v_proj: linear("v_proj", [keys, hidden], config.qkv_bias)?,
-            o_proj: linear("o_proj", [hidden, queries], config.output_bias)?,
+            qkv: Projections::load(loader, layer, config.names.qkv, ([queries, keys, keys], hidden), config.qkv_bias)?,
+            o_proj: Linear::load(
+                loader,
+                format!("{layer}.{}", config.names.output),
+                [hidden, queries],
+                config.output_bias,
+            )?,
+            pairing: config.pairing,
             qk_norms,
             head_dim,
             window,
         })
     }
 
-    pub fn linears(&mut self) -> [&mut Linear; 4] {
-        [&mut self.q_proj, &mut self.k_proj, &mut self.v_proj, &mut self.o_proj]
+    pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
+        self.qkv.linears.iter_mut().chain([&mut self.o_proj])
     }
 
     fn push_heads(&self, device: &mut Device, x: Buf) -> Result<Heads> {
-        let [q, k, v] = [&self.q_proj, &self.k_proj, &self.v_proj].map(|linear| linear.push_output(device, x));
-        Ok(Heads { q: q?, k: k?, v: v? })
+        self.qkv.push_outputs(device, x.rows()).map(|[q, k, v]| Heads { q, k, v })
     }
 
     /// Writes `y`, and pushes the state.
@@ -67,16 +69,14 @@ impl SelfAttention {
         let mut heads = self.push_heads(device, x)?;
         device.scope(|device| {
             let h = self.input_layernorm.forward(device, x)?;
-            self.q_proj.forward(device, h, pass.keys, heads.q, None)?;
-            self.k_proj.forward(device, h, pass.keys, heads.k, None)?;
-            self.v_proj.forward(device, h, pass.keys, heads.v, None)
+            self.qkv.forward(device, h, pass.keys, [heads.q, heads.k, heads.v])
         })?;
         let projected = [heads.q, heads.k];
         if let Some([q_norm, k_norm]) = &self.qk_norms {
             (heads.q, heads.k) = (q_norm.forward(device, heads.q)?, k_norm.forward(device, heads.k)?);
         }
-        device.rope(heads.q, pass.angles, false)?;
-        device.rope(heads.k, pass.angles, false)?;
+        device.rope(heads.q, pass.angles, self.pairing, false)?;
+        device.rope(heads.k, pass.angles, self.pairing, false)?;
 
         let op = Attention {
             heads,
@@ -88,7 +88,7 @@ impl SelfAttention {
             positions: pass.positions,
         };
         device.attention(&op)?;
-        self.o_proj.forward(device, op.out, pass.keys, y, Some(x))?;
+        self.o_proj.forward(device, op.out, pass.keys, &[y], Some(x))?;
         Ok(AttentionState { op, projected })
     }
 
@@ -107,22 +107,20 @@ impl SelfAttention {
             let grads = self.push_heads(device, x)?;
             device.scope(|device| {
                 let (d_out, scratch) = (device.push_like(op.out)?, device.push_like(op.log_sums)?);
-                self.o_proj.backward(device, op.out, pass.keys, dx, Grad::WriteTo(d_out))?;
+                self.o_proj.backward(device, op.out, pass.keys, &[dx], Grad::WriteTo(d_out))?;
                 device.attention_backward(&op, d_out, grads, scratch)
             })?;
-            device.rope(grads.q, pass.angles, true)?;
-            device.rope(grads.k, pass.angles, true)?;
+            device.rope(grads.q, pass.angles, self.pairing, true)?;
+            device.rope(grads.k, pass.angles, self.pairing, true)?;
             if let Some([q_norm, k_norm]) = &self.qk_norms {
                 q_norm.backward_in_place(device, q, grads.q)?;
                 k_norm.backward_in_place(device, k, grads.k)?;
             }
 
-            let (h, dh) = (self.input_layernorm.forward(device, x)?, device.push_like(x)?);
-            let [first, later] = if propagate { [Grad::WriteTo(dh), Grad::AddTo(dh)] } else { [Grad::Unwanted; 2] };
-            self.q_proj.backward(device, h, pass.keys, grads.q, first)?;
-            self.k_proj.backward(device, h, pass.keys, grads.k, later)?;
-            self.v_proj.backward(device, h, pass.keys, grads.v, later)?;
-            if propagate { self.input_layernorm.backward_adding(device, x, dh, dx) } else { Ok(()) }
+            let h = self.input_layernorm.forward(device, x)?;
+            let dh = propagate.then(|| device.push_like(h)).transpose()?;
+            self.qkv.backward(device, h, pass.keys, [grads.q, grads.k, grads.v], dh)?;
+            dh.map_or(Ok(()), |dh| self.input_layernorm.backward_adding(device, x, dh, dx))
         })
     }
 }

@@ -1,8 +1,12 @@
-use fthost_backend::{Buf, Device, Dropout, Result};
+use std::ops::Range;
+
+use fthost_backend::{Buf, DType, Device, Dropout, Result};
 
 use crate::weights::{Loader, Weight};
 
 /// y = x·Wᵀ + bias + scale · (dropout(x)·Aᵀ)·Bᵀ
+///
+/// A fused matrix writes y to several buffers, which share its columns out in order.
 pub(crate) struct Linear {
     pub name: String,
     pub weight: Weight, // [out, in]
@@ -28,12 +32,12 @@ pub(crate) enum Grad {
 }
 
 impl Lora {
-    fn mask(&self, keys: Buf) -> Option<Dropout> {
-        (self.dropout > 0.0).then_some(Dropout { rate: self.dropout, keys, salt: self.salt })
+    fn mask(&self, keys: Option<Buf>) -> Option<Dropout> {
+        Some(Dropout { rate: self.dropout, keys: keys.filter(|_| self.dropout > 0.0)?, salt: self.salt })
     }
 
     /// Pushes dropout(x), and low = scale · dropout(x)·Aᵀ.
-    fn down(&self, device: &mut Device, x: Buf, keys: Buf) -> Result<(Buf, Buf)> {
+    fn down(&self, device: &mut Device, x: Buf, keys: Option<Buf>) -> Result<(Buf, Buf)> {
         let mut dropped = x;
         if let Some(mask) = self.mask(keys) {
             dropped = device.push_like(x)?;
@@ -45,6 +49,23 @@ impl Lora {
     }
 }
 
+/// Each output, with its rows of the weight.
+fn shares(outputs: &[Buf]) -> impl Iterator<Item = (Buf, Range<usize>)> {
+    outputs.iter().scan(0, |end, y| {
+        *end += y.cols();
+        Some((*y, *end - y.cols()..*end))
+    })
+}
+
+/// `buf` itself if it is of this type, or else a copy that is pushed.
+fn as_type(device: &mut Device, buf: Buf, dtype: DType) -> Result<Buf> {
+    if buf.dtype() == dtype {
+        return Ok(buf);
+    }
+    let copy = device.push(buf.shape(), dtype)?;
+    device.copy(copy, buf).map(|()| copy)
+}
+
 impl Linear {
     pub fn load(loader: &mut Loader, name: String, shape: [usize; 2], bias: bool) -> fthost_protocol::Result<Self> {
         let weight = loader.matrix(&format!("{name}.weight"), shape)?;
@@ -52,37 +73,39 @@ impl Linear {
         Ok(Self { name, weight, bias, lora: None })
     }
 
-    pub fn tied(name: String, weight: Weight) -> Self {
+    pub fn of(name: String, weight: Weight) -> Self {
         Self { name, weight, bias: None, lora: None }
     }
 
-    /// Room for the result of `x`.
-    pub fn push_output(&self, device: &mut Device, x: Buf) -> Result<Buf> {
-        device.push([x.rows(), self.weight.value.rows()], x.dtype())
-    }
-
-    /// Writes y, plus `residual` if there is one.
-    pub fn forward(&self, device: &mut Device, x: Buf, keys: Buf, y: Buf, residual: Option<Buf>) -> Result {
+    /// Writes y, plus `residual` if there is one. Without `keys`, there is no dropout.
+    pub fn forward(&self, device: &mut Device, x: Buf, keys: Option<Buf>, ys: &[Buf], residual: Option<Buf>) -> Result {
         device.scope(|device| {
-            let mut terms = vec![(x.n(), self.weight.value.t())];
-            if let Some(lora) = &self.lora {
-                let (_, low) = lora.down(device, x, keys)?;
-                terms.push((low.n(), lora.b.value.t()));
-            }
-            device.matmul(y, 1.0, &terms, &self.bias.into_iter().chain(residual).collect::<Vec<_>>())
+            let low =
+                self.lora.as_ref().map(|lora| lora.down(device, x, keys).map(|(_, low)| (lora, low))).transpose()?;
+            shares(ys).try_for_each(|(y, rows)| {
+                let mut terms = vec![(x.n(), self.weight.value.slice(rows.clone()).t())];
+                terms.extend(low.map(|(lora, low)| (low.n(), lora.b.value.slice(rows.clone()).t())));
+                let bias = self.bias.map(|bias| bias.with_cols(1).slice(rows).with_cols(y.cols()));
+                device.matmul(y, 1.0, &terms, &bias.into_iter().chain(residual).collect::<Vec<_>>())
+            })
         })
     }
 
     /// With d_low = scale · dy·B: dB = dyᵀ·low, dA = d_lowᵀ·dropout(x), dx = dy·W + dropout(d_low·A).
-    pub fn backward(&self, device: &mut Device, x: Buf, keys: Buf, dy: Buf, dx: Grad) -> Result {
+    pub fn backward(&self, device: &mut Device, x: Buf, keys: Option<Buf>, dys: &[Buf], dx: Grad) -> Result {
         device.scope(|device| {
-            self.weight.add_grad(device, dy.t(), x.n())?;
-            let (mut terms, mut masked) = (vec![(dy.n(), self.weight.value.n())], None);
+            let dys = dys.iter().map(|dy| as_type(device, *dy, x.dtype())).collect::<Result<Vec<_>>>()?;
+            // Adds to the gradient of `weight`, whose input was `input`, and gives the terms of dy·weight.
+            let through = |device: &mut Device, weight: Weight, input: Buf| {
+                let each = shares(&dys).map(|(dy, rows)| (dy, weight.slice(rows)));
+                each.map(|(dy, part)| part.add_grad(device, dy.t(), input.n()).map(|()| (dy.n(), part.value.n())))
+                    .collect::<Result<Vec<_>>>()
+            };
+            let (mut terms, mut masked) = (through(device, self.weight, x)?, None);
             if let Some(lora) = &self.lora {
                 let (dropped, low) = lora.down(device, x, keys)?;
-                let d_low = device.push_like(low)?;
-                device.matmul(d_low, lora.scale, &[(dy.n(), lora.b.value.n())], &[])?;
-                lora.b.add_grad(device, dy.t(), low.n())?;
+                let (d_low, through_b) = (device.push_like(low)?, through(device, lora.b, low)?);
+                device.matmul(d_low, lora.scale, &through_b, &[])?;
                 lora.a.add_grad(device, d_low.t(), dropped.n())?;
                 let through_lora = (d_low.n(), lora.a.value.n());
                 match lora.mask(keys) {

@@ -1,73 +1,75 @@
+use std::ops::Range;
+
 use fthost_backend::{Buf, Device, Result, pieces};
 
-use super::{Grad, Linear, Pass, RmsNorm};
-use crate::DecoderConfig;
+use super::{Grad, Linear, Pass, Projections, RmsNorm};
+use crate::families::{TransformerConfig, Trunk};
 use crate::weights::Loader;
 
 /// y = x + down(silu(gate(h)) · up(h)), where h = norm(x). It works on a chunk of tokens at a time.
 pub(crate) struct Mlp {
     post_attention_layernorm: RmsNorm,
-    gate_proj: Linear, // [intermediate, hidden]
-    up_proj: Linear,   // [intermediate, hidden]
-    down_proj: Linear, // [hidden, intermediate]
+    gate_up: Projections<2>, // [intermediate, hidden] each
+    down_proj: Linear,       // [hidden, intermediate]
 }
 
-/// What the backward would otherwise have to compute again.
+/// gate(h) and up(h), which the backward would otherwise have to compute again.
 #[derive(Clone, Copy)]
-pub(crate) struct MlpState {
-    gate: Buf, // [tokens, intermediate]
-    up: Buf,   // [tokens, intermediate]
-}
+pub(crate) struct MlpState([Buf; 2]);
 
 impl MlpState {
-    fn slice(self, rows: std::ops::Range<usize>) -> Self {
-        Self { gate: self.gate.slice(rows.clone()), up: self.up.slice(rows) }
+    fn slice(self, rows: Range<usize>) -> Self {
+        Self(self.0.map(|buf| buf.slice(rows.clone())))
     }
 
     fn activate(self, device: &mut Device) -> Result<Buf> {
-        let active = device.push_like(self.gate)?;
-        device.swiglu(active, self.gate, self.up)?;
+        let Self([gate, up]) = self;
+        let active = device.push_like(gate)?;
+        device.swiglu(active, gate, up)?;
         Ok(active)
     }
 }
 
 impl Mlp {
-    pub fn load(loader: &mut Loader, layer: &str, config: &DecoderConfig) -> fthost_protocol::Result<Self> {
-        let (hidden, wide) = (config.hidden_size, config.intermediate_size);
-        let norm = RmsNorm::load(loader, &format!("{layer}.post_attention_layernorm"), hidden, config.rms_norm_eps)?;
-        let mut linear = |name, shape| Linear::load(loader, format!("{layer}.mlp.{name}"), shape, config.mlp_bias);
+    pub fn load(
+        loader: &mut Loader,
+        layer: &str,
+        trunk: &Trunk,
+        config: &TransformerConfig,
+    ) -> fthost_protocol::Result<Self> {
+        let (hidden, wide, names) = (trunk.hidden_size, config.intermediate_size, config.names);
+        let norm = format!("{layer}.post_attention_layernorm");
         Ok(Self {
-            post_attention_layernorm: norm,
-            gate_proj: linear("gate_proj", [wide, hidden])?,
-            up_proj: linear("up_proj", [wide, hidden])?,
-            down_proj: linear("down_proj", [hidden, wide])?,
+            post_attention_layernorm: RmsNorm::load(loader, &norm, hidden, trunk.norm_eps)?,
+            gate_up: Projections::load(loader, layer, names.gate_up, ([wide; 2], hidden), config.mlp_bias)?,
+            down_proj: Linear::load(loader, format!("{layer}.{}", names.down), [hidden, wide], config.mlp_bias)?,
         })
     }
 
-    pub fn linears(&mut self) -> [&mut Linear; 3] {
-        [&mut self.gate_proj, &mut self.up_proj, &mut self.down_proj]
+    pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
+        self.gate_up.linears.iter_mut().chain([&mut self.down_proj])
     }
 
     pub fn push_state(&self, device: &mut Device, x: Buf) -> Result<MlpState> {
-        Ok(MlpState { gate: self.gate_proj.push_output(device, x)?, up: self.up_proj.push_output(device, x)? })
+        self.gate_up.push_outputs(device, x.rows()).map(MlpState)
     }
 
     /// Computes the state of `h`, in `room` if there is one.
-    fn project(&self, device: &mut Device, h: Buf, keys: Buf, room: Option<MlpState>) -> Result<MlpState> {
+    fn project(&self, device: &mut Device, h: Buf, keys: Option<Buf>, room: Option<MlpState>) -> Result<MlpState> {
         let state = room.map_or_else(|| self.push_state(device, h), Ok)?;
-        self.gate_proj.forward(device, h, keys, state.gate, None)?;
-        self.up_proj.forward(device, h, keys, state.up, None)?;
+        self.gate_up.forward(device, h, keys, state.0)?;
         Ok(state)
     }
 
     /// Fills `keep`, if there is one, for the backward.
     pub fn forward(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, keep: Option<MlpState>) -> Result {
         pieces(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
-            let [x, y, keys] = [x, y, pass.keys].map(|buf| buf.slice(rows.clone()));
+            let ([x, y], keys) =
+                ([x, y].map(|buf| buf.slice(rows.clone())), pass.keys.map(|keys| keys.slice(rows.clone())));
             device.scope(|device| {
                 let h = self.post_attention_layernorm.forward(device, x)?;
                 let active = self.project(device, h, keys, keep.map(|all| all.slice(rows)))?.activate(device)?;
-                self.down_proj.forward(device, active, keys, y, Some(x))
+                self.down_proj.forward(device, active, keys, &[y], Some(x))
             })
         })
     }
@@ -75,17 +77,18 @@ impl Mlp {
     /// Uses up `kept`.
     pub fn backward(&self, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, kept: Option<MlpState>) -> Result {
         pieces(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
-            let [x, dx, keys] = [x, dx, pass.keys].map(|buf| buf.slice(rows.clone()));
+            let ([x, dx], keys) =
+                ([x, dx].map(|buf| buf.slice(rows.clone())), pass.keys.map(|keys| keys.slice(rows.clone())));
             device.scope(|device| {
                 let h = self.post_attention_layernorm.forward(device, x)?;
-                let state = kept.map_or_else(|| self.project(device, h, keys, None), |all| Ok(all.slice(rows)))?;
-                let (active, d_active) = (state.activate(device)?, device.push_like(state.gate)?);
-                self.down_proj.backward(device, active, keys, dx, Grad::WriteTo(d_active))?;
-                device.swiglu_backward(state.gate, state.up, d_active)?;
+                let state @ MlpState([gate, up]) =
+                    kept.map_or_else(|| self.project(device, h, keys, None), |all| Ok(all.slice(rows)))?;
+                let (active, d_active) = (state.activate(device)?, device.push_like(gate)?);
+                self.down_proj.backward(device, active, keys, &[dx], Grad::WriteTo(d_active))?;
+                device.swiglu_backward(gate, up, d_active)?;
 
-                let (d_gate, d_up, dh) = (state.gate, state.up, device.push_like(h)?);
-                self.gate_proj.backward(device, h, keys, d_gate, Grad::WriteTo(dh))?;
-                self.up_proj.backward(device, h, keys, d_up, Grad::AddTo(dh))?;
+                let (d_gate, d_up, dh) = (gate, up, device.push_like(h)?);
+                self.gate_up.backward(device, h, keys, [d_gate, d_up], Some(dh))?;
                 self.post_attention_layernorm.backward_adding(device, x, dh, dx)
             })
         })

@@ -1,21 +1,31 @@
-use fthost_backend::{Buf, Device, Result};
+use fthost_backend::{Buf, DType, Device, Result};
 
 use crate::weights::Loader;
 
-/// y = x / √(mean(x²) + eps) · weight, over each run of `weight`'s length: a token, or a head.
+/// y = x / √(mean(x²) + eps) · weight, over each run of `weight`'s width: a token, a head or a group.
 pub(crate) struct RmsNorm {
-    weight: Buf, // [1, width]
+    weight: Buf, // [groups, width]
     eps: f32,
+    activations: DType,
 }
 
 impl RmsNorm {
     pub fn load(loader: &mut Loader, name: &str, width: usize, eps: f32) -> fthost_protocol::Result<Self> {
-        Ok(Self { weight: loader.vector(&format!("{name}.weight"), width)?, eps })
+        Ok(Self {
+            weight: loader.vector(&format!("{name}.weight"), width)?,
+            eps,
+            activations: loader.storage.activations,
+        })
+    }
+
+    /// Normalises each of so many parts of a token by itself.
+    pub fn in_groups(self, groups: usize) -> Self {
+        Self { weight: self.weight.with_cols(self.weight.cols() / groups), ..self }
     }
 
     /// Pushes the result.
     pub fn forward(&self, device: &mut Device, x: Buf) -> Result<Buf> {
-        let y = device.push_like(x)?;
+        let y = device.push(x.shape(), self.activations)?;
         let [rows_y, rows_x] = [y, x].map(|buf| buf.with_cols(self.weight.cols()));
         device.rms_norm(rows_y, rows_x, self.weight, self.eps)?;
         Ok(y)

@@ -1,0 +1,116 @@
+//! Products through cuBLAS, which wants both factors in one type and rounds the output of each call.
+
+use super::blas::{Matrix, Product};
+use super::gpu::arguments;
+use super::{Cuda, SCRATCH};
+use crate::arena::Arena;
+use crate::{Buf, DType, Operand, Result, pieces};
+
+/// The most of a factor that is converted at once. It is still in the cache when cuBLAS reads it.
+const CONVERTED: usize = 16 << 20;
+
+/// The most of a sum that is kept in f32 at once.
+const SUMMED: usize = SCRATCH - CONVERTED;
+
+impl Cuda {
+    pub(super) fn sum_of_products(
+        &mut self,
+        out: Buf,
+        scale: f32,
+        terms: &[(Operand, Operand)],
+        addends: &[Buf],
+    ) -> Result {
+        if out.elements() == 0 {
+            return Ok(());
+        }
+        let in_one_call = matches!(terms, [term @ (_, b)] if b.transposed || rows_at_once(term) >= b.buf.rows);
+        if out.dtype == DType::F32 || (in_one_call && addends.is_empty()) {
+            self.add_products(out, scale, terms, 0, addends.contains(&out))?;
+            return addends
+                .iter()
+                .filter(|addend| **addend != out)
+                .try_for_each(|addend| self.add(out, out, Some(*addend)));
+        }
+        // Each call to cuBLAS rounds its output, and could round LoRA's small term away. So, as on
+        // the CPU, the parts of a bf16 output meet in f32 and are rounded once.
+        pieces(0..out.rows, rows_in(SUMMED, out.cols, DType::F32)).try_for_each(|rows| {
+            let sum = Arena::at(self.scratch + CONVERTED, SUMMED).push([rows.len(), out.cols], DType::F32)?;
+            let mut parts =
+                addends.iter().map(|addend| if addend.rows == out.rows { addend.slice(rows.clone()) } else { *addend });
+            let last = parts.next_back();
+            self.add_products(sum, scale, terms, rows.start, false)?;
+            parts.try_for_each(|part| self.add(sum, sum, Some(part)))?;
+            self.add(out.slice(rows.clone()), sum, last)
+        })
+    }
+
+    /// `out (+)= scale · Σ a·b`, for the rows of each `a` from `top` on.
+    fn add_products(
+        &mut self,
+        out: Buf,
+        scale: f32,
+        terms: &[(Operand, Operand)],
+        top: usize,
+        mut add: bool,
+    ) -> Result {
+        for term @ (a, b) in terms {
+            let ([_, inner], dtype) = (a.shape(), a.buf.dtype);
+            for rows in pieces(0..b.buf.rows, rows_at_once(term)) {
+                let mut part = b.buf.slice(rows.clone());
+                if part.dtype != dtype {
+                    part = self.converted(part, dtype)?;
+                }
+                // Stored rows of `b` are columns of the output if it is transposed, and otherwise a part of the sum.
+                let (cols, inner) = if b.transposed { (rows, 0..inner) } else { (0..out.cols, rows) };
+                let a = if a.transposed {
+                    Matrix::at(a.buf, [inner.start, top], 0).t()
+                } else {
+                    Matrix::at(a.buf, [top, inner.start], 0)
+                };
+                let (b, mnk) = (Operand { buf: part, ..*b }.into(), [out.rows, cols.len(), inner.len()]);
+                let product = Product {
+                    out: Matrix::at(out, [0, cols.start], 0),
+                    a,
+                    b,
+                    mnk,
+                    batch: 1,
+                    scale,
+                    add: add || inner.start > 0,
+                    tf32: false,
+                };
+                self.blas.multiply(&mut self.gpu, product)?;
+            }
+            add = true;
+        }
+        Ok(())
+    }
+
+    /// A copy of `part` in the scratch, as `dtype`.
+    fn converted(&mut self, part: Buf, dtype: DType) -> Result<Buf> {
+        let out = Arena::at(self.scratch, CONVERTED).push(part.shape(), dtype)?;
+        if let DType::Quantized(kind) = part.dtype {
+            let (to, from, group_bytes) = (self.gpu.tensor(out), self.gpu.address(part), kind.group_bytes(part.cols));
+            self.each_cell(
+                "dequantize",
+                part.shape(),
+                arguments![to, from, kind as u32, group_bytes as u64, part.skipped as u64],
+            )?;
+        } else {
+            self.add(out, part, None)?;
+        }
+        Ok(out)
+    }
+}
+
+/// The stored rows of `b` that one call takes. A `b` of another type than `a` goes through the scratch.
+fn rows_at_once((a, b): &(Operand, Operand)) -> usize {
+    if b.buf.dtype == a.buf.dtype { b.buf.rows } else { rows_in(CONVERTED, b.buf.cols, a.buf.dtype) }
+}
+
+/// How many rows to put in `bytes`. cuBLAS's fast kernels want the aligned addresses that multiples of 64 give.
+fn rows_in(bytes: usize, cols: usize, dtype: DType) -> usize {
+    match bytes / (cols * dtype.size()) {
+        few @ ..64 => few.max(1),
+        many => many / 64 * 64,
+    }
+}

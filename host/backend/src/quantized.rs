@@ -1,0 +1,184 @@
+//! Frozen weights in 8 and 4 bits, with the values that bitsandbytes gives them.
+//!
+//! A matrix is flattened and stored in groups, each of which holds its own codes and then its scales.
+//! `dequantize.cu` reads the same layout.
+
+/// The NF4 values that share a scale.
+const BLOCK: usize = 64;
+/// The blocks in a group, which share a second scale under double quantization.
+const BLOCKS: usize = 256;
+const NF4_VALUES: usize = BLOCK * BLOCKS;
+const NF4_CODES: usize = NF4_VALUES / 2;
+/// Room for one or two f32 that keeps groups aligned.
+const TRAILER: usize = 16;
+
+/// The quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).
+#[rustfmt::skip]
+const NF4: [f32; 16] = [
+    -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
+    0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
+];
+
+/// The two values of each byte, high nibble first.
+static NF4_PAIRS: [[f32; 2]; 256] = {
+    let (mut pairs, mut byte) = ([[0.0; 2]; 256], 0);
+    while byte < 256 {
+        pairs[byte] = [NF4[byte >> 4], NF4[byte & 15]];
+        byte += 1;
+    }
+    pairs
+};
+
+/// The dynamic 8-bit type, in rising order. Its n-th decade from 1e-7 up is cut in 2ⁿ equal parts.
+static DYNAMIC: [f32; 256] = {
+    let (mut values, mut rank) = ([0.0; 256], 1_usize);
+    while rank < 128 {
+        let decade = rank.ilog2();
+        let share = ((rank - (1 << decade)) as f64 + 0.5) / (1 << decade) as f64;
+        let value = ((0.1 + 0.9 * share) / 10_u32.pow(6 - decade) as f64) as f32;
+        (values[127 + rank], values[127 - rank]) = (value, -value);
+        rank += 1;
+    }
+    values[255] = 1.0;
+    values
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantization {
+    /// A group is one row: a byte for each value, and the row's largest magnitude.
+    Int8,
+    /// A nibble for each value, and each block's largest magnitude.
+    Nf4,
+    /// The same, with those magnitudes in 8 bits around their mean over the matrix.
+    Nf4Double,
+}
+
+#[inline(always)]
+fn float_at(bytes: &[u8], at: usize) -> f32 {
+    bytemuck::pod_read_unaligned(&bytes[at..at + 4])
+}
+
+fn largest(values: &[f32]) -> f32 {
+    // As integers, which vectorise, and among which a NaN wins.
+    f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
+}
+
+fn inverse(magnitude: f32) -> f32 {
+    1.0 / magnitude.max(1e-38)
+}
+
+/// The points halfway between neighbours.
+fn bounds(levels: &[f32]) -> impl Iterator<Item = f32> {
+    levels.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0)
+}
+
+impl Quantization {
+    /// The values in a group of a matrix with rows of `cols`.
+    #[inline(always)]
+    pub fn group_values(self, cols: usize) -> usize {
+        if self == Self::Int8 { cols } else { NF4_VALUES }
+    }
+
+    #[inline(always)]
+    pub fn group_bytes(self, cols: usize) -> usize {
+        match self {
+            Self::Int8 => cols.next_multiple_of(16) + TRAILER,
+            Self::Nf4 => NF4_CODES + BLOCKS * size_of::<f32>(),
+            Self::Nf4Double => NF4_CODES + BLOCKS + TRAILER,
+        }
+    }
+
+    /// The share of some whole groups' `values` in the mean that `encode` needs for a matrix of `total`.
+    pub fn share_of_mean(values: &[f32], total: usize) -> f64 {
+        values.chunks(BLOCK).map(|block| f64::from(largest(block))).sum::<f64>() / total.div_ceil(BLOCK) as f64
+    }
+
+    /// Stores one group. Only a matrix's last may be short, and only `Nf4Double` reads `mean`.
+    pub fn encode(self, values: &[f32], mean: f32, group: &mut [u8]) {
+        group.fill(0);
+        if self == Self::Int8 {
+            let ((codes, trailer), magnitude) = (group.split_at_mut(group.len() - TRAILER), largest(values));
+            let factor = 127.0 / magnitude.max(1e-36);
+            for (code, value) in codes.iter_mut().zip(values) {
+                // Adding this leaves the nearest integer in the low bits.
+                *code = (value * factor + 12_582_912.0).to_bits() as u8;
+            }
+            return trailer[..4].copy_from_slice(&magnitude.to_le_bytes());
+        }
+
+        let ((codes, scales), mut magnitudes) = (group.split_at_mut(NF4_CODES), Vec::with_capacity(BLOCKS));
+        for (block, codes) in values.chunks(BLOCK).zip(codes.chunks_exact_mut(BLOCK / 2)) {
+            let (magnitude, mut scaled, mut levels) = (largest(block), [0.0; BLOCK], [0_u32; BLOCK]);
+            scaled.iter_mut().zip(block).for_each(|(scaled, value)| *scaled = value * inverse(magnitude));
+            for bound in bounds(&NF4) {
+                levels.iter_mut().zip(&scaled).for_each(|(level, value)| *level += u32::from(*value > bound));
+            }
+            codes.iter_mut().zip(levels.as_chunks().0).for_each(|(code, [high, low])| *code = (high << 4 | low) as u8);
+            magnitudes.push(magnitude);
+        }
+        if self == Self::Nf4 {
+            return scales[..4 * magnitudes.len()].copy_from_slice(bytemuck::cast_slice(&magnitudes));
+        }
+        magnitudes.iter_mut().for_each(|magnitude| *magnitude -= mean);
+        let (spread, bounds) = (largest(&magnitudes), bounds(&DYNAMIC).collect::<Vec<_>>());
+        for (code, magnitude) in scales.iter_mut().zip(magnitudes) {
+            *code = bounds.partition_point(|bound| *bound < magnitude * inverse(spread)) as u8;
+        }
+        scales[BLOCKS..][..8].copy_from_slice(bytemuck::cast_slice(&[spread, mean]));
+    }
+
+    /// Fills `into`, which ends within one row, from the value at `first` of the matrix in `stored`.
+    #[inline(always)]
+    pub(crate) fn decode(self, stored: &[u8], cols: usize, mut first: usize, mut into: &mut [f32]) {
+        let len = self.group_bytes(cols);
+        if self == Self::Int8 {
+            let group = &stored[first / cols * len..][..len];
+            let scale = float_at(group, len - TRAILER) / 127.0;
+            for (value, code) in into.iter_mut().zip(&group[first % cols..]) {
+                *value = f32::from(code.cast_signed()) * scale;
+            }
+            return;
+        }
+        while !into.is_empty() {
+            let (group, block) = (&stored[first / NF4_VALUES * len..][..len], first % NF4_VALUES / BLOCK);
+            let (codes, scales) = (&group[block * BLOCK / 2..][..BLOCK / 2], &group[NF4_CODES..]);
+            let scale = match self {
+                Self::Nf4 => float_at(scales, 4 * block),
+                _ => DYNAMIC[usize::from(scales[block])] * float_at(scales, BLOCKS) + float_at(scales, BLOCKS + 4),
+            };
+            let pairs: [[f32; 2]; BLOCK / 2] = std::array::from_fn(|at| NF4_PAIRS[usize::from(codes[at])]);
+            let levels = &pairs.as_flattened()[first % BLOCK..];
+            let (now, later) = into.split_at_mut(levels.len().min(into.len()));
+            now.iter_mut().zip(levels).for_each(|(value, level)| *value = level * scale);
+            (first, into) = (first + now.len(), later);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The expected figures are those of bitsandbytes 0.50.2: some values, and the sum of all their magnitudes.
+    #[test]
+    fn values_come_back_as_from_bitsandbytes() {
+        let (rows, cols, places) = (160, 128, [0, 77, 5000, 16_383, 18_001, 20_479]);
+        let value = |n: usize| ((n * n % 1009) as f32 / 504.0 - 1.0) / (1 + n / 64 % 13) as f32;
+        let values: Vec<_> = (0..rows * cols).map(value).collect();
+        // Its 8 bits start from fp16, and so agree less closely.
+        for (kind, expected, sum, tolerance) in [
+            (Quantization::Nf4Double, [-1.0, 0.3583124, -1.0, 0.02470381, 0.0375068, 0.0299305], 2610.6329, 1e-5),
+            (Quantization::Int8, [-1.0, 0.3779528, -0.984252, 0.02446212, 0.04199892, 0.02555595], 2613.7736, 5e-4),
+        ] {
+            let mut stored = vec![0; crate::DType::Quantized(kind).bytes(values.len(), cols)];
+            let (mean, mut found) = (Quantization::share_of_mean(&values, values.len()) as f32, values.clone());
+            let groups = values.chunks(kind.group_values(cols)).zip(stored.chunks_mut(kind.group_bytes(cols)));
+            groups.for_each(|(values, group)| kind.encode(values, mean, group));
+            found.chunks_mut(cols).enumerate().for_each(|(row, into)| kind.decode(&stored, cols, row * cols, into));
+
+            let total: f64 = found.iter().map(|value| f64::from(value.abs())).sum();
+            let ratios = places.into_iter().zip(expected).map(|(at, expected)| f64::from(found[at]) / expected);
+            assert!(ratios.chain([total / sum]).all(|ratio| (ratio - 1.0).abs() < tolerance), "{kind:?}");
+        }
+    }
+}

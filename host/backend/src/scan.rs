@@ -1,0 +1,116 @@
+//! The operations of a Mamba-2 mixer.
+
+use std::ops::Range;
+
+use crate::{Buf, DType};
+
+/// The widest head, and the widest state, that every backend scans.
+pub const MAX_SCAN_DIM: usize = 256;
+
+/// The tuned paths scan this many tokens at a time, wherever rows begin and end.
+pub(crate) const CHUNK: usize = 128;
+
+/// `out[t] = silu(bias + Σ weight[k] · x[t - (taps - 1 - k)])`, for each channel, over the tokens of one row.
+#[derive(Clone, Copy, Debug)]
+pub struct Conv {
+    pub x: Buf,         // [tokens, channels]
+    pub weight: Buf,    // [taps, channels]
+    pub bias: Buf,      // [1, channels]
+    pub positions: Buf, // [tokens, 1], u32: each token's place in its row
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ScanShape {
+    pub heads: usize,
+    pub head_dim: usize,
+    /// Neighbouring heads share a group's B and C.
+    pub groups: usize,
+    pub state: usize,
+}
+
+/// For each head, with Δ = clamp(softplus(dt + dt_bias)) and a state h that is zero where a row begins:
+///
+/// h[t] = exp(-Δ[t] · exp(a_log)) · h[t-1] + Δ[t] · x[t] ⊗ B[t], and y[t] = h[t]·C[t] + d · x[t].
+#[derive(Clone, Copy, Debug)]
+pub struct Scan {
+    pub shape: ScanShape,
+    pub xbc: Buf,       // [tokens, channels]: x, then B, then C
+    pub dt: Buf,        // [tokens, heads]
+    pub dt_bias: Buf,   // [1, heads], f32
+    pub a_log: Buf,     // [1, heads], f32
+    pub d: Buf,         // [1, heads], f32
+    pub positions: Buf, // [tokens, 1], u32: each token's place in its row
+    pub dt_limits: [f32; 2],
+    /// Of the shape that [`ScanShape::scratch`] gives, in f32. Nothing in it outlives an operation.
+    pub scratch: Buf,
+}
+
+impl ScanShape {
+    /// The width of x, and of y.
+    pub fn inner(self) -> usize {
+        self.heads * self.head_dim
+    }
+
+    /// The width of x, B and C together.
+    pub fn channels(self) -> usize {
+        self.inner() + 2 * self.groups * self.state
+    }
+
+    /// The state that enters each chunk, then room for their gradients (CPU) or for one chunk's products (CUDA).
+    pub fn scratch(self, tokens: usize) -> [usize; 2] {
+        let state = self.inner() * self.state;
+        let states = tokens.div_ceil(CHUNK) * state;
+        let per_token =
+            2 * (self.heads + self.groups) * CHUNK + 2 * self.channels() + 5 * self.inner() + 4 * self.heads;
+        [states + states.max(state + CHUNK * per_token + 64), 1]
+    }
+
+    pub(crate) fn per_group(self) -> usize {
+        self.heads / self.groups
+    }
+
+    pub(crate) fn x_cols(self, head: usize) -> Range<usize> {
+        head * self.head_dim..(head + 1) * self.head_dim
+    }
+
+    /// Where a group's B and C are.
+    pub(crate) fn bc_cols(self, group: usize) -> [Range<usize>; 2] {
+        [group, self.groups + group].map(|index| self.inner() + index * self.state).map(|at| at..at + self.state)
+    }
+}
+
+impl Scan {
+    /// The chunks' states, as `[chunks · inner, state]`, and the rest of the scratch.
+    pub(crate) fn states(&self) -> (Buf, Buf) {
+        let len = self.xbc.rows.div_ceil(CHUNK) * self.shape.inner() * self.shape.state;
+        (self.scratch.slice(0..len).with_cols(self.shape.state), self.scratch.slice(len..self.scratch.rows))
+    }
+
+    pub(crate) fn agrees(&self, out: Buf) -> bool {
+        let (shape @ ScanShape { heads, head_dim, groups, state }, tokens) = (self.shape, self.xbc.rows);
+        [head_dim, state].iter().all(|dim| (1..=MAX_SCAN_DIM).contains(dim))
+            && groups > 0
+            && heads.is_multiple_of(groups)
+            && [self.xbc, self.dt, out].map(Buf::shape) == [shape.channels(), heads, shape.inner()].map(|n| [tokens, n])
+            && [self.dt_bias, self.a_log, self.d].iter().all(|buf| buf.is([1, heads], DType::F32))
+            && self.positions.is([tokens, 1], DType::U32)
+            && self.scratch.is(shape.scratch(tokens), DType::F32)
+    }
+
+    pub(crate) fn inputs(&self) -> [Buf; 6] {
+        [self.xbc, self.dt, self.dt_bias, self.a_log, self.d, self.positions]
+    }
+}
+
+impl Conv {
+    pub(crate) fn agrees(&self, out: Buf) -> bool {
+        out.shape() == self.x.shape()
+            && self.weight.cols == out.cols
+            && self.bias.shape() == [1, out.cols]
+            && self.positions.is([out.rows, 1], DType::U32)
+    }
+
+    pub(crate) fn inputs(&self) -> [Buf; 4] {
+        [self.x, self.weight, self.bias, self.positions]
+    }
+}

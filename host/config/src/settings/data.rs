@@ -1,0 +1,112 @@
+use std::path::PathBuf;
+
+use fthost_protocol::{Error, Result};
+
+use super::MAX_COUNT;
+use crate::fields::Fields;
+
+const MAX_CUTOFF_LEN: i64 = 1 << 20;
+const MAX_PACKED_TOGETHER: i64 = 100_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Conversations, of which the replies are trained.
+    Sft,
+    /// Documents, trained whole.
+    Pt,
+}
+
+/// `val_size`
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Holdout {
+    Share(f64),
+    Rows(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packing {
+    /// Whether the config says so, and not the stage's default. Rows are then one token shorter.
+    pub explicit: bool,
+    /// Whether the examples in a pack are kept from seeing each other.
+    pub neat: bool,
+    /// LLaMA-Factory cuts a dataset into a shard for each worker, and packs each in batches of rows.
+    pub shards: u64,
+    pub batch_rows: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DataSettings {
+    pub stage: Stage,
+    pub datasets: Vec<String>,
+    pub eval_datasets: Vec<String>,
+    pub holdout: Option<Holdout>,
+    /// Chooses the rows that are held out.
+    pub seed: u64,
+    pub dir: PathBuf,
+    pub template: Option<String>,
+    pub default_system: Option<String>,
+    pub cutoff_len: usize,
+    pub packing: Option<Packing>,
+    pub max_samples: Option<u64>,
+    pub train_on_prompt: bool,
+    pub mask_history: bool,
+}
+
+impl DataSettings {
+    pub(super) fn read(fields: &mut Fields, seed: u64) -> Result<Self> {
+        let stage = fields.choice("stage", &[("sft", Stage::Sft), ("pt", Stage::Pt)])?.unwrap_or(Stage::Sft);
+        let (asked, neat) = (fields.switch("packing")?, fields.flag("neat_packing")?);
+        let packing = Packing {
+            explicit: neat || asked == Some(true),
+            neat,
+            shards: fields.whole("preprocessing_num_workers", 0..=MAX_COUNT)?.unwrap_or(0).max(1),
+            batch_rows: fields.whole("preprocessing_batch_size", 1..=MAX_PACKED_TOGETHER)?.unwrap_or(1000),
+        };
+        let expected = "a share of the rows below 1, or a whole number of them";
+        let holdout = match fields.number("val_size", expected, |n| n >= 0.0 && (n < 1.0 || n.fract() == 0.0))? {
+            None | Some(0.0) => None,
+            Some(share @ ..1.0) => Some(Holdout::Share(share)),
+            Some(rows) => Some(Holdout::Rows(rows as u64)),
+        };
+        let settings = Self {
+            stage,
+            datasets: fields.names("dataset")?.unwrap_or_default(),
+            eval_datasets: fields.names("eval_dataset")?.unwrap_or_default(),
+            holdout,
+            seed,
+            dir: fields.name("dataset_dir")?.unwrap_or_else(|| "data".to_owned()).into(),
+            template: fields.name("template")?,
+            default_system: fields.text("default_system")?,
+            cutoff_len: fields.whole("cutoff_len", 2..=MAX_CUTOFF_LEN)?.unwrap_or(2048),
+            packing: (neat || asked.unwrap_or(stage == Stage::Pt)).then_some(packing),
+            max_samples: fields.whole("max_samples", 1..=MAX_COUNT)?,
+            train_on_prompt: fields.flag("train_on_prompt")?,
+            mask_history: fields.flag("mask_history")?,
+        };
+        let Self { train_on_prompt, mask_history, .. } = settings;
+        let contradictions = [
+            (train_on_prompt && mask_history, "train_on_prompt and mask_history contradict each other; set only one"),
+            (
+                holdout.is_some() && !settings.eval_datasets.is_empty(),
+                "val_size and eval_dataset both name the rows to evaluate; set only one",
+            ),
+            (
+                stage == Stage::Pt && (neat || train_on_prompt || mask_history),
+                "neat_packing, train_on_prompt and mask_history are for stage sft; remove them for pt",
+            ),
+        ];
+        match contradictions.into_iter().find(|(found, _)| *found) {
+            Some((_, message)) => Err(Error::invalid("bad-value", message)),
+            None => Ok(settings),
+        }
+    }
+
+    pub fn has_eval_rows(&self) -> bool {
+        self.holdout.is_some() || !self.eval_datasets.is_empty()
+    }
+
+    /// The most tokens in a row.
+    pub fn row_len(&self) -> usize {
+        self.cutoff_len - usize::from(self.packing.is_some_and(|packing| packing.explicit))
+    }
+}

@@ -1,0 +1,199 @@
+mod data;
+mod evaluation;
+mod model;
+mod output;
+mod train;
+
+use fthost_protocol::{Bytes, Error, Result};
+
+pub use self::data::{DataSettings, Holdout, Packing, Stage};
+pub use self::evaluation::EvalSettings;
+pub use self::model::{Bits, LoraSettings, LoraTargets, ModelSettings, Precision};
+pub use self::output::{Interval, OutputSettings, Resume, SaveSettings};
+pub use self::train::{Length, OptimizerSettings, Scheduler, TrainSettings, Warmup};
+use crate::fields::Fields;
+use crate::{Document, keys};
+
+const MAX_COUNT: i64 = 1 << 40;
+
+/// Everything that a config decides. Defaults are LLaMA-Factory's.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub model: ModelSettings,
+    pub lora: LoraSettings,
+    pub data: DataSettings,
+    pub train: TrainSettings,
+    pub optimizer: OptimizerSettings,
+    pub evaluation: EvalSettings,
+    pub output: OutputSettings,
+    pub save: SaveSettings,
+    pub memory_budget: Option<Bytes>,
+    /// What the user must be told about keys that were accepted but not acted on.
+    pub notices: Vec<String>,
+}
+
+impl Settings {
+    pub fn parse(text: &str) -> Result<Self> {
+        let Document(keys) = Document::parse(text)?;
+        let mut notices = keys::judge(&keys)?;
+        let fields = &mut Fields(keys);
+        fields.choice("finetuning_type", &[("lora", ())])?;
+        let (train, output) = (TrainSettings::read(fields)?, OutputSettings::read(fields, &mut notices)?);
+        let data = DataSettings::read(fields, train.seed)?;
+        let evaluation = EvalSettings::read(fields, data.has_eval_rows(), output.logging, &mut notices)?;
+        Ok(Self {
+            model: ModelSettings::read(fields, &mut notices)?,
+            lora: LoraSettings::read(fields)?,
+            optimizer: OptimizerSettings::read(fields, &mut notices)?,
+            save: SaveSettings::read(fields, evaluation.every)?,
+            memory_budget: fields.size("memory_budget")?,
+            data,
+            train,
+            evaluation,
+            output,
+            notices,
+        })
+    }
+
+    /// Whether the config asks for `do_eval` alone, and so needs no gradients.
+    pub fn only_evaluates(&self) -> bool {
+        !self.train.do_train && self.evaluation.asked
+    }
+
+    /// Checks for the keys that a run needs and planning does not.
+    pub fn check_runnable(&self) -> Result<()> {
+        let missing = |message| Err(Error::invalid("missing-key", message));
+        if !self.train.do_train && !self.evaluation.asked {
+            missing("neither do_train nor do_eval is true, so there is nothing to do; set `do_train: true`")
+        } else if self.evaluation.asked && !self.data.has_eval_rows() {
+            missing("do_eval and eval_strategy need rows to evaluate; set val_size or eval_dataset")
+        } else if self.data.datasets.is_empty() && (self.train.do_train || self.data.holdout.is_some()) {
+            missing("dataset is missing; name one from dataset_info.json, or a file")
+        } else if self.only_evaluates() && matches!(self.save.resume, Resume::Newest | Resume::From(_)) {
+            missing(
+                "resume_from_checkpoint needs `do_train: true`; to evaluate a checkpoint, name it as adapter_name_or_path",
+            )
+        } else {
+            Ok(())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(more: &str) -> Result<Settings> {
+        Settings::parse(&format!("model_name_or_path: m\n{more}"))
+    }
+
+    #[test]
+    fn a_misspelt_key_is_refused_with_the_nearest_real_one() {
+        for (typed, meant) in [
+            ("lora_rnak", "lora_rank"),
+            ("adam_beta_2", "adam_beta2"),
+            ("learning_rte", "learning_rate"),
+            ("cutoff_length", "cutoff_len"),
+            ("Output-Dir", "output_dir"),
+            ("num_epochs", "num_train_epochs"),
+            ("evaluation_strategy", "eval_strategy"),
+        ] {
+            let error = parse(&format!("{typed}: 1")).unwrap_err();
+            assert_eq!(error.message, format!("unknown key {typed:?}; did you mean {meant:?}?"));
+        }
+    }
+
+    #[test]
+    fn a_key_that_would_change_the_result_is_refused_by_name() {
+        for line in [
+            "use_dora: true",
+            "quantization_bit: 3",
+            "quantization_type: fp4\nquantization_bit: 4",
+            "quantization_method: hqq\nquantization_bit: 8",
+            "stage: dpo",
+            "optim: sgd",
+            "metric_for_best_model: accuracy",
+            "greater_is_better: true",
+        ] {
+            let (key, _) = line.split_once(':').unwrap();
+            assert!(parse(line).unwrap_err().message.contains(key), "{line}");
+        }
+    }
+
+    #[test]
+    fn keys_that_do_nothing_change_nothing() {
+        let idle = "ddp_timeout: 180000000\nuse_dora: False\nval_size: 0.0\neval_strategy: no\n\
+                    resume_from_checkpoint: null\nreport_to: [none]\nlr_scheduler_kwargs: {}";
+        assert_eq!(parse(idle).unwrap(), parse("").unwrap());
+    }
+
+    #[test]
+    fn keys_that_work_around_memory_are_accepted_with_one_notice() {
+        let notices = parse("deepspeed: z3.json\nflash_attn: fa2").unwrap().notices;
+        assert!(matches!(&notices[..], [only] if only.starts_with("deepspeed, flash_attn ignored")), "{notices:?}");
+    }
+
+    #[test]
+    fn keys_that_contradict_each_other_are_refused() {
+        for (keys, named) in [
+            ("val_size: 0.1\neval_dataset: e", "val_size"),
+            ("stage: pt\nneat_packing: true", "neat_packing"),
+            ("val_size: 2\nearly_stopping_steps: 2", "eval_strategy"),
+            ("val_size: 2\nsave_strategy: best", "eval_strategy"),
+            ("val_size: 2\neval_strategy: steps\nlogging_steps: 0", "eval_steps"),
+            ("do_train: true\ndataset: d\neval_strategy: epoch", "val_size or eval_dataset"),
+        ] {
+            let error = parse(keys).and_then(|settings| settings.check_runnable()).unwrap_err();
+            assert!(error.message.contains(named), "{error}");
+        }
+    }
+
+    #[test]
+    fn spellings_of_one_config_agree() {
+        let clean = parse("learning_rate: 0.0001\nbf16: true\nlora_target: q_proj,v_proj\nmax_steps: 1000").unwrap();
+        for text in [
+            "\u{feff}model_name_or_path: m\r\nlearning_rate: 1e-4\r\nbf16: Yes\r\nlora_target: [q_proj, v_proj]\r\nmax_steps: 1e3\r\n",
+            "{\n\t\"model_name_or_path\":\"m\",\"learning_rate\":\"1e-4\",\"bf16\":true,\n\t\"lora_target\":\"q_proj, v_proj\",\"max_steps\":1000.0}",
+        ] {
+            assert_eq!(Settings::parse(text).unwrap(), clean);
+        }
+    }
+
+    #[test]
+    fn bad_values_name_their_key() {
+        for line in [
+            "lora_rank: 0",
+            "lora_rank: 2.5",
+            "cutoff_len: -1",
+            "lora_dropout: 1",
+            "bf16: maybe",
+            "memory_budget: lots",
+        ] {
+            let (key, _) = line.split_once(':').unwrap();
+            assert!(parse(line).unwrap_err().message.starts_with(&format!("{key}: found")), "{line}");
+        }
+        assert!(parse("seed: 1\nseed: 2").unwrap_err().message.contains("seed"));
+    }
+
+    #[test]
+    fn overrides_are_typed_and_sentences_stay_whole() {
+        let mut document = Document::parse("model_name_or_path: m\nbf16: true").unwrap();
+        for assignment in ["bf16=false", "learning_rate=1e-4", "default_system=Rule #1: be 😀 brief", "output_dir=1.10"]
+        {
+            document.set(assignment).unwrap();
+        }
+        let settings = Settings::parse(&document.to_string()).unwrap();
+        assert_eq!((settings.model.precision, settings.optimizer.learning_rate), (Precision::F32, 1e-4));
+        assert_eq!(settings.output.dir.to_str(), Some("1.10"));
+        assert_eq!(settings.data.default_system.unwrap(), "Rule #1: be 😀 brief");
+    }
+
+    #[test]
+    fn configs_past_the_limits_are_refused() {
+        let bomb =
+            (1..30).fold("a0: &a0 [x, x]\n".to_owned(), |text, n| format!("{text}a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+        for text in [bomb, "[".repeat(100_000), "# pad\n".repeat(200_000)] {
+            assert!(["bad-config", "too-large"].contains(&Settings::parse(&text).unwrap_err().reason.as_str()));
+        }
+    }
+}

@@ -1,0 +1,132 @@
+use fthost_protocol::{Error, Result};
+
+use super::MAX_COUNT;
+use crate::fields::Fields;
+
+const MAX_BATCH: i64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Length {
+    Steps(u64),
+    Epochs(f64),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TrainSettings {
+    pub do_train: bool,
+    /// `per_device_train_batch_size`. It decides how many rows make a step, never memory.
+    pub batch_rows: u64,
+    pub accumulation: u64,
+    pub length: Length,
+    /// Pauses the run after this step, without changing its schedule.
+    pub stop_at_step: Option<u64>,
+    pub seed: u64,
+    /// None keeps the rows in file order.
+    pub shuffle_seed: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheduler {
+    Linear,
+    Cosine,
+    Constant,
+    ConstantWithWarmup,
+}
+
+impl Scheduler {
+    const NAMES: [(&str, Self); 4] = [
+        ("linear", Self::Linear),
+        ("cosine", Self::Cosine),
+        ("constant", Self::Constant),
+        ("constant_with_warmup", Self::ConstantWithWarmup),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|(_, scheduler)| *scheduler == self).map_or("", |(name, _)| name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Warmup {
+    Steps(u64),
+    Ratio(f64),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct OptimizerSettings {
+    pub learning_rate: f64,
+    pub scheduler: Scheduler,
+    pub warmup: Warmup,
+    pub beta1: f64,
+    pub beta2: f64,
+    pub epsilon: f64,
+    pub weight_decay: f64,
+    pub max_grad_norm: Option<f64>,
+}
+
+impl TrainSettings {
+    pub(super) fn read(fields: &mut Fields) -> Result<Self> {
+        let epochs = fields.non_negative("num_train_epochs")?.unwrap_or(3.0);
+        let length = match fields.whole::<i64>("max_steps", -1..=MAX_COUNT)? {
+            Some(steps @ 1..) => Length::Steps(steps.unsigned_abs()),
+            _ if epochs > 0.0 => Length::Epochs(epochs),
+            _ => return Err(Error::invalid("bad-value", "num_train_epochs: found 0; raise it, or set max_steps")),
+        };
+        let seeds = 0..=i64::from(u32::MAX);
+        let seed = fields.whole("seed", seeds.clone())?.unwrap_or(42);
+        let data_seed = fields.whole("data_seed", seeds)?.unwrap_or(seed);
+        let settings = Self {
+            do_train: fields.flag("do_train")?,
+            batch_rows: fields.whole("per_device_train_batch_size", 1..=MAX_BATCH)?.unwrap_or(8),
+            accumulation: fields.whole("gradient_accumulation_steps", 1..=MAX_BATCH)?.unwrap_or(1),
+            length,
+            stop_at_step: fields.whole("stop_at_step", 1..=MAX_COUNT)?,
+            seed,
+            shuffle_seed: (!fields.flag("disable_shuffling")?).then_some(data_seed),
+        };
+        if settings.rows_per_step() > MAX_BATCH.unsigned_abs() {
+            let keys = "per_device_train_batch_size × gradient_accumulation_steps";
+            return Err(Error::invalid(
+                "bad-value",
+                format!("{keys} is more than the limit of {MAX_BATCH} rows in a step"),
+            ));
+        }
+        Ok(settings)
+    }
+
+    pub fn rows_per_step(&self) -> u64 {
+        self.batch_rows * self.accumulation
+    }
+}
+
+impl OptimizerSettings {
+    pub(super) fn read(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Self> {
+        let paged = [("adamw_torch", false), ("adamw_torch_fused", false), ("paged_adamw_32bit", true)];
+        if fields.choice("optim", &paged)? == Some(true) {
+            notices.push("optim: paged_adamw_32bit runs as plain AdamW, whose state is in the plan".to_owned());
+        }
+        let ratio = fields.number("warmup_ratio", "a number from 0 to 1", |ratio| (0.0..=1.0).contains(&ratio))?;
+        let steps = fields.non_negative("warmup_steps")?;
+        if ratio.is_some() && steps.is_some_and(|steps| steps > 0.0) {
+            notices.push("warmup_steps ignored: warmup_ratio overrides it".to_owned());
+        }
+        let warmup = match (ratio, steps.unwrap_or(0.0)) {
+            (Some(ratio), _) | (None, ratio @ ..1.0) => Warmup::Ratio(ratio),
+            (None, steps) => Warmup::Steps(steps as u64),
+        };
+        let scheduler = fields.choice("lr_scheduler_type", &Scheduler::NAMES)?.unwrap_or(Scheduler::Linear);
+        if scheduler == Scheduler::Constant && warmup != Warmup::Ratio(0.0) {
+            notices.push("warm-up ignored: lr_scheduler_type is constant, not constant_with_warmup".to_owned());
+        }
+        Ok(Self {
+            learning_rate: fields.non_negative("learning_rate")?.unwrap_or(5e-5),
+            scheduler,
+            warmup,
+            beta1: fields.fraction("adam_beta1")?.unwrap_or(0.9),
+            beta2: fields.fraction("adam_beta2")?.unwrap_or(0.999),
+            epsilon: fields.positive("adam_epsilon")?.unwrap_or(1e-8),
+            weight_decay: fields.non_negative("weight_decay")?.unwrap_or(0.0),
+            max_grad_norm: Some(fields.non_negative("max_grad_norm")?.unwrap_or(1.0)).filter(|norm| *norm > 0.0),
+        })
+    }
+}

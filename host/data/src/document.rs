@@ -1,0 +1,33 @@
+//! Stage `pt`: a document is its text and an EOS, and all of it is trained.
+
+use fthost_protocol::Result;
+
+use crate::tokenizer::Sink;
+use crate::{Encoder, Example};
+
+impl Encoder<'_> {
+    fn document_end(&self) -> Result<u32> {
+        self.template.document_end.map_or_else(|| self.eos(), |name| self.token(name))
+    }
+
+    /// Hands all of a document's ids to `sink`, a piece at a time.
+    pub(crate) fn encode_document(&self, text: &str, sink: Sink) -> Result<()> {
+        match self.first_token().filter(|_| self.settings.packing.is_none()) {
+            Some(bos) => self.tokenizer.encode_after(bos, text, sink)?,
+            None => self.tokenizer.encode(text, sink)?,
+        }
+        sink(&[self.document_end()?])
+    }
+
+    /// What every row begins with, if anything.
+    pub(crate) fn first_token(&self) -> Option<u32> {
+        self.tokenizer.bos.filter(|_| self.tokenizer.adds_bos)
+    }
+
+    /// The pad token is not trained, unless it also ends documents.
+    pub(crate) fn trained_whole(&self, ids: &[u32]) -> Example {
+        let pad = self.tokenizer.pad.filter(|pad| self.document_end() != Ok(*pad));
+        let labels = ids.iter().map(|id| Some(*id).filter(|id| Some(*id) != pad)).collect();
+        Example { ids: ids.to_vec(), labels, parts: Vec::new() }
+    }
+}

@@ -1,0 +1,79 @@
+//! Puts several examples in one row, as LLaMA-Factory does.
+
+use std::ops::Range;
+
+use fthost_config::Packing;
+use fthost_protocol::Result;
+
+use crate::store::TokenWriter;
+use crate::{Encoder, Row, TokenFile};
+
+/// The runs of `rows` that are packed together.
+pub(crate) fn batches(rows: Range<u64>, packing: Option<Packing>) -> impl Iterator<Item = Range<u64>> {
+    let count = rows.end - rows.start;
+    let (shards, len) = packing.map_or((1, 1), |packing| (packing.shards.min(count).max(1), packing.batch_rows));
+    let start = move |shard: u64| rows.start + count / shards * shard + shard.min(count % shards);
+    (0..shards).flat_map(move |shard| {
+        let end = start(shard + 1);
+        (start(shard)..end).step_by(len as usize).map(move |first| first..end.min(first + len))
+    })
+}
+
+pub(crate) fn write_packs(all: &TokenFile, rows: &[Row], row_len: usize, writer: &mut TokenWriter) -> Result<()> {
+    for members in pack(rows.iter().map(|row| row.tokens), row_len) {
+        members.into_iter().try_for_each(|index| writer.extend(&all.read(rows[index])?, true))?;
+        writer.end_row()?;
+    }
+    Ok(())
+}
+
+/// Joins documents and cuts them into whole blocks. Returns the count of tokens that are left over.
+pub(crate) fn write_blocks(
+    all: &TokenFile,
+    rows: &[Row],
+    encoder: &Encoder,
+    writer: &mut TokenWriter,
+) -> Result<usize> {
+    let (len, mut block) = (encoder.settings.row_len(), Vec::new());
+    for row in rows {
+        let mut done = 0;
+        while done < row.tokens {
+            let end = row.tokens.min(done + len - block.len());
+            block.extend(all.read(row.part(done..end))?.ids);
+            done = end;
+            if block.len() == len {
+                block[0] = encoder.first_token().unwrap_or(block[0]);
+                writer.push(&encoder.trained_whole(&std::mem::take(&mut block)))?;
+            }
+        }
+    }
+    Ok(block.len())
+}
+
+/// Deals rows of these lengths into packs of at most `capacity` tokens, and returns each
+/// one's indices. Each takes the longest row that still fits, again and again.
+pub fn pack(lens: impl IntoIterator<Item = usize>, capacity: usize) -> Vec<Vec<usize>> {
+    let lens: Vec<_> = lens.into_iter().collect();
+    let mut waiting: Vec<_> = (0..lens.len()).filter(|row| lens[*row] > 0).collect();
+    waiting.sort_by_key(|row| lens[*row]);
+    let mut batches = Vec::new();
+    while let Some(longest) = waiting.pop() {
+        let (mut batch, mut room) = (vec![longest], capacity.saturating_sub(lens[longest]));
+        while let Some(at) = waiting.partition_point(|row| lens[*row] <= room).checked_sub(1) {
+            room -= lens[waiting[at]];
+            batch.push(waiting.remove(at));
+        }
+        batches.push(batch);
+    }
+    batches
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_fill_each_pack_without_passing_it() {
+        assert_eq!(pack([3, 10, 0, 6, 4, 7], 10), [vec![1], vec![5, 0], vec![3, 4]]);
+    }
+}

@@ -1,0 +1,155 @@
+mod load;
+mod sentencepiece;
+
+use std::io::{BufReader, Read};
+
+use fthost_files::Folder;
+use fthost_protocol::{Bytes, Error, Result};
+
+const DEFINITION: &str = "tokenizer.json";
+const SENTENCEPIECE: &str = "tokenizer.model";
+const CONFIG: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const ADDED_TOKENS: &str = "added_tokens.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+
+/// The files of a tokenizer. One of the first two must be present.
+pub const TOKENIZER_FILES: [&str; 6] = [DEFINITION, SENTENCEPIECE, CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE];
+
+const MAX_DEFINITION: Bytes = Bytes::mib(128);
+
+/// Tokenizing takes some hundred times the memory of its text, so a long text goes in windows of
+/// this many bytes. They overlap, and only tokens well away from a window's edges are kept.
+const WINDOW: usize = 16 << 10;
+const MARGIN: usize = 1 << 10;
+
+/// Takes the next ids of a text.
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Tokens that no text is split into, and that only a template can name.
+    markers: Vec<(String, u32)>,
+    pub(crate) bos: Option<u32>,
+    pub(crate) eos: Option<u32>,
+    pub(crate) pad: Option<u32>,
+    /// Whether documents begin with BOS.
+    pub(crate) adds_bos: bool,
+    pub(crate) has_chat_template: bool,
+}
+
+fn failed(cause: tokenizers::Error) -> Error {
+    crate::bad_dataset(format!("cannot be tokenized: {cause}"))
+}
+
+impl Tokenizer {
+    /// The most memory that loading the tokenizer takes, found without parsing it. If its file
+    /// is absent, `vocab_size` stands in.
+    pub fn allowance(folder: &Folder, vocab_size: usize) -> Result<Bytes> {
+        // Fitted to BPE and Unigram vocabularies of 32,000 to 250,000 tokens, compact and indented,
+        // with room to spare for hash tables that have just doubled.
+        const PER_BYTE: u64 = 2;
+        const PER_STRING: u64 = 260;
+        const PER_LIST: u64 = 160;
+        const PER_UNIGRAM_SCORE: u64 = 2200;
+        const PER_SENTENCEPIECE_BYTE: u64 = 150;
+        const PER_ENTRY_IF_ABSENT: u64 = 2000;
+
+        let Some(input) = folder.open_if_present(DEFINITION)? else {
+            let model = folder.open_if_present(SENTENCEPIECE)?.map(|model| model.len.min(MAX_DEFINITION.0));
+            return Ok(Bytes(
+                model.map_or(vocab_size as u64 * PER_ENTRY_IF_ABSENT, |len| len * PER_SENTENCEPIECE_BYTE),
+            ));
+        };
+        let (mut bytes, mut previous) = (0, 0_u8);
+        for byte in BufReader::new((&input.file).take(MAX_DEFINITION.0)).bytes() {
+            let byte = byte.map_err(|cause| Error::io(&input.name, &cause))?;
+            bytes += PER_BYTE
+                + match byte {
+                    b'"' => PER_STRING / 2,
+                    b'[' | b'{' => PER_LIST,
+                    b'.' if previous.is_ascii_digit() => PER_UNIGRAM_SCORE,
+                    _ => 0,
+                };
+            previous = byte;
+        }
+        Ok(Bytes(bytes))
+    }
+
+    pub(crate) fn id(&self, token: &str) -> Option<u32> {
+        let marker = self.markers.iter().find_map(|(name, id)| (*name == token).then_some(*id));
+        marker.or_else(|| self.inner.token_to_id(token))
+    }
+
+    /// Gives the tokens of `text`, and no special ones of the tokenizer's own.
+    pub(crate) fn encode(&self, text: &str, sink: Sink) -> Result<()> {
+        self.encode_in_windows(text, WINDOW, sink)
+    }
+
+    /// Gives `first` and then `text`, which is then not the beginning and may get no space in front.
+    pub(crate) fn encode_after(&self, first: u32, text: &str, sink: Sink) -> Result<()> {
+        match self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&first) {
+            Some(spelled) => self.encode(&[&spelled.content, text].concat(), sink),
+            None => sink(&[first]).and_then(|()| self.encode(text, sink)),
+        }
+    }
+
+    fn encode_in_windows(&self, text: &str, window: usize, sink: Sink) -> Result<()> {
+        if text.len() <= window {
+            return sink(self.inner.encode_fast(text, false).map_err(failed)?.get_ids());
+        }
+        let (mut start, mut done) = (0, 0);
+        loop {
+            let end = text.floor_char_boundary(start + window);
+            let encoding = self.inner.encode(&text[start..end], false).map_err(failed)?;
+            let offsets = encoding.get_offsets();
+            // The first token that starts at `at` or later, and where it starts.
+            let token_from = |at: usize| {
+                let index = offsets.partition_point(|(from, _)| start + from < at);
+                (index, offsets.get(index).map_or(at, |(from, _)| start + from))
+            };
+            let (first, _) = token_from(done);
+            if end == text.len() {
+                return sink(&encoding.get_ids()[first..]);
+            }
+            let (last, cut) = token_from(end - MARGIN);
+            sink(&encoding.get_ids()[first.min(last)..last])?;
+            (start, done) = (text.floor_char_boundary(token_from(cut - MARGIN).1), cut);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use fthost_files::Files;
+    use fthost_protocol::Grants;
+    use rand_mt::Mt;
+
+    use super::*;
+
+    #[test]
+    fn windows_give_the_tokens_of_the_whole_text() {
+        let words =
+            ["the ", "coffee", " is hot.", "\n\n", "   ", "你好", "é", "😀", "12345", "</s>", "<|im_end|>", "eeeeeee"];
+        for name in ["sentencepiece", "bytelevel", "spm-bpe", "spm-unigram"] {
+            let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/templates").join(name);
+            let tokenizer = Tokenizer::load(&Files::new(Grants::Everything).folder(&path).unwrap(), "").unwrap();
+            for seed in 0..8 {
+                let mut random = Mt::new(seed);
+                let text: String = (0..4000).map(|_| words[random.next_u32() as usize % words.len()]).collect();
+                let [whole, windowed] = [usize::MAX, 3 * MARGIN + seed as usize].map(|window| {
+                    let mut tokens = Vec::new();
+                    let sink = &mut |ids: &[u32]| {
+                        tokens.extend_from_slice(ids);
+                        Ok(())
+                    };
+                    tokenizer.encode_in_windows(&text, window, sink).unwrap();
+                    tokens
+                });
+                assert!(whole.len() > 4000 && whole == windowed, "{name}, seed {seed}");
+            }
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Reads a SentencePiece `tokenizer.model` into the parts of a `tokenizers` pipeline.
+
+use std::collections::HashMap;
+
+use prost::Message;
+use tokenizers::models::bpe::BPE;
+use tokenizers::models::unigram::Unigram;
+use tokenizers::normalizers::replace::ReplacePattern;
+use tokenizers::normalizers::{Precompiled, Prepend, Replace, Sequence};
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{
+    ModelWrapper, NormalizedString, Normalizer, NormalizerWrapper, PreTokenizerWrapper, Result, SplitDelimiterBehavior,
+};
+
+pub const SPACE: char = '▁';
+
+// The kinds of piece, and of model.
+const NORMAL: i32 = 1;
+const UNKNOWN: i32 = 2;
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+const UNIGRAM: i32 = 1;
+const BYTE_PAIRS: i32 = 2;
+
+/// The most ids that added tokens may reach past the pieces.
+const MAX_ADDED: usize = 1 << 16;
+
+/// The fields of `sentencepiece_model.proto` that decide a text's ids.
+#[derive(Message)]
+pub struct Model {
+    #[prost(message, repeated, tag = "1")]
+    pieces: Vec<Piece>,
+    #[prost(message, required, tag = "2")]
+    training: Training,
+    #[prost(message, required, tag = "3")]
+    normalization: Normalization,
+}
+
+#[derive(Message)]
+struct Piece {
+    #[prost(string, tag = "1")]
+    text: String,
+    #[prost(float, tag = "2")]
+    score: f32,
+    #[prost(int32, optional, tag = "3", default = "1")]
+    kind: Option<i32>,
+}
+
+#[derive(Message)]
+struct Training {
+    #[prost(int32, optional, tag = "3", default = "1")]
+    model_type: Option<i32>,
+    #[prost(bool, tag = "24")]
+    treat_whitespace_as_suffix: bool,
+    #[prost(bool, tag = "35")]
+    byte_fallback: bool,
+    #[prost(int32, optional, tag = "41", default = "1")]
+    bos_id: Option<i32>,
+    #[prost(int32, optional, tag = "42", default = "2")]
+    eos_id: Option<i32>,
+}
+
+#[derive(Message)]
+struct Normalization {
+    #[prost(bytes, tag = "2")]
+    precompiled_charsmap: Vec<u8>,
+    #[prost(bool, optional, tag = "3", default = "true")]
+    add_dummy_prefix: Option<bool>,
+    #[prost(bool, optional, tag = "4", default = "true")]
+    remove_extra_whitespaces: Option<bool>,
+    #[prost(bool, optional, tag = "5", default = "true")]
+    escape_whitespaces: Option<bool>,
+}
+
+impl Model {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let model = Self::decode(bytes).ok().filter(|model| model.unknown().is_some());
+        let model = model.ok_or("is not a SentencePiece model, or is cut short")?;
+        if model.training.treat_whitespace_as_suffix || !model.normalization.escape_whitespaces() {
+            return Err("marks spaces in a way that is not supported".into());
+        }
+        Ok(model)
+    }
+
+    pub fn len(&self) -> usize {
+        self.pieces.len()
+    }
+
+    fn unknown(&self) -> Option<usize> {
+        self.pieces.iter().position(|piece| piece.kind() == UNKNOWN)
+    }
+
+    /// The texts of BOS and EOS.
+    pub fn ends(&self) -> [Option<String>; 2] {
+        [self.training.bos_id(), self.training.eos_id()]
+            .map(|id| Some(self.pieces.get(usize::try_from(id).ok()?)?.text.clone()))
+    }
+
+    /// The pieces that mark something, and that no text is split into.
+    pub fn controls(&self) -> impl Iterator<Item = &str> {
+        self.of_kind(CONTROL).chain(self.of_kind(UNKNOWN))
+    }
+
+    fn of_kind(&self, kind: i32) -> impl Iterator<Item = &str> {
+        self.pieces.iter().filter(move |piece| piece.kind() == kind).map(|piece| piece.text.as_str())
+    }
+
+    /// Gives `id` to a token that was added after training.
+    pub fn add(&mut self, id: usize, text: &str) -> Result<()> {
+        if id > self.len() + MAX_ADDED {
+            return Err(format!("the added token {text:?} has the id {id}, far past the vocabulary").into());
+        }
+        let control = |text| Piece { text, score: 0.0, kind: Some(CONTROL) };
+        self.pieces.extend((self.len()..=id).map(|gap| control(format!("<unused {gap}>"))));
+        if self.pieces[id].text != text {
+            self.pieces[id] = control(text.to_owned());
+        }
+        Ok(())
+    }
+
+    /// Keeps any text from being taken for a control piece. Returns their names and ids.
+    pub fn hide_controls(&mut self, except: impl Fn(&str) -> bool) -> Vec<(String, u32)> {
+        let hidden = self
+            .pieces
+            .iter_mut()
+            .zip(0..)
+            .filter(|(piece, _)| [CONTROL, UNKNOWN].contains(&piece.kind()) && !except(&piece.text));
+        // No space is left in a text that has been normalized.
+        hidden.map(|(piece, id)| (std::mem::replace(&mut piece.text, format!(" {id}")), id)).collect()
+    }
+
+    /// Without `prefix`, the pre-tokenizer is left to put a space in front.
+    pub fn normalizer(&self, prefix: bool) -> Result<Sequence> {
+        let (rules, mut steps) = (&self.normalization, Vec::<NormalizerWrapper>::new());
+        if !rules.precompiled_charsmap.is_empty() {
+            let map = Precompiled::from(&rules.precompiled_charsmap)?;
+            // SentencePiece shields its user-defined pieces from the map, and this pipeline cannot.
+            for text in self.of_kind(USER_DEFINED) {
+                let mut mapped = NormalizedString::from(text.replace(SPACE, " "));
+                map.normalize(&mut mapped)?;
+                if mapped.get() != mapped.get_original() {
+                    return Err(format!(
+                        "has the piece {text:?}, which its own normalization changes; that is not supported"
+                    )
+                    .into());
+                }
+            }
+            steps.push(map.into());
+        }
+        if rules.remove_extra_whitespaces() {
+            steps.push(Replace::new(ReplacePattern::Regex(r"\A +| +\z|(?<= ) +".to_owned()), "")?.into());
+        }
+        if prefix && rules.add_dummy_prefix() {
+            steps.push(Prepend::new(SPACE.into()).into());
+        }
+        steps.push(Replace::new(" ", SPACE)?.into());
+        Ok(Sequence::new(steps))
+    }
+
+    /// Keeps user-defined pieces whole, the longest first, and cuts a text that spells the name of a byte.
+    pub fn splitters(&self) -> Result<Vec<PreTokenizerWrapper>> {
+        let mut texts: Vec<_> = self.of_kind(USER_DEFINED).collect();
+        texts.sort_by_key(|text| std::cmp::Reverse(text.len()));
+        let whole = texts.into_iter().map(regex::escape).collect::<Vec<_>>().join("|");
+        let spells_bytes = self.training.byte_fallback && self.training.model_type() == UNIGRAM;
+        let byte = if spells_bytes { "<(?=0x[0-9A-F]{2}>)" } else { "" }.to_owned();
+        [(whole, SplitDelimiterBehavior::Isolated), (byte, SplitDelimiterBehavior::MergedWithPrevious)]
+            .into_iter()
+            .filter(|(pattern, _)| !pattern.is_empty())
+            .map(|(pattern, behavior)| Ok(Split::new(SplitPattern::Regex(pattern), behavior, false)?.into()))
+            .collect()
+    }
+
+    pub fn into_vocabulary(self) -> Result<ModelWrapper> {
+        let (unknown, byte_fallback) = (self.unknown().unwrap_or_default(), self.training.byte_fallback);
+        match self.training.model_type() {
+            UNIGRAM => {
+                let scored = self.pieces.into_iter().map(|piece| (piece.text, f64::from(piece.score)));
+                Ok(Unigram::from(scored.collect(), Some(unknown), byte_fallback)?.into())
+            }
+            BYTE_PAIRS => {
+                let vocabulary = self.pieces.iter().zip(0..).map(|(piece, id)| (piece.text.clone(), id));
+                let built = BPE::builder()
+                    .vocab_and_merges(vocabulary.collect::<tokenizers::models::bpe::Vocab>(), self.merges())
+                    .unk_token(self.pieces[unknown].text.clone())
+                    .fuse_unk(true)
+                    .byte_fallback(byte_fallback)
+                    // So that what the splitter keeps whole is looked up whole.
+                    .ignore_merges(self.of_kind(USER_DEFINED).next().is_some());
+                Ok(built.build()?.into())
+            }
+            _ => Err("is a word or character model, which is not supported; unigram and BPE are".into()),
+        }
+    }
+
+    /// SentencePiece joins the two neighbours that make the best piece, and of equals the leftmost.
+    /// Equal scores mark runs of one character, whose leftmost pair has the longest left half.
+    fn merges(&self) -> Vec<(String, String)> {
+        let normal = self.pieces.iter().filter(|piece| piece.kind() == NORMAL);
+        let scores: HashMap<&str, f32> = normal.clone().map(|piece| (piece.text.as_str(), piece.score)).collect();
+        let mut merges = Vec::new();
+        for Piece { text, score, .. } in normal {
+            let halves = text.char_indices().skip(1).map(|(at, _)| text.split_at(at));
+            merges.extend(
+                halves.filter(|(a, b)| scores.contains_key(a) && scores.contains_key(b)).map(|pair| (score, pair)),
+            );
+        }
+        merges.sort_by(|(a, (left_a, _)), (b, (left_b, _))| b.total_cmp(a).then(left_b.len().cmp(&left_a.len())));
+        merges.into_iter().map(|(_, (left, right))| (left.to_owned(), right.to_owned())).collect()
+    }
+}

@@ -1,0 +1,141 @@
+use fthost_backend::{Buf, Conv, DType, Device, Result, Scan};
+
+use super::{Grad, Linear, Pass, Projections, RmsNorm};
+use crate::families::{MixerConfig, Trunk};
+use crate::weights::Loader;
+
+/// Mamba-2: y = x + out(gated_norm(silu(z) · scan(conv(xBC), dt))), where z, xBC, dt = in(norm(x)).
+pub(crate) struct Mixer {
+    norm: RmsNorm,
+    in_proj: Projections<3>,
+    conv_weight: Buf, // [taps, channels]
+    conv_bias: Buf,   // [1, channels]
+    dt_bias: Buf,     // [1, heads]
+    a_log: Buf,       // [1, heads]
+    d: Buf,           // [1, heads]
+    gated_norm: RmsNorm,
+    out_proj: Linear, // [hidden, inner]
+    config: MixerConfig,
+}
+
+/// What the backward needs from the forward.
+#[derive(Clone, Copy)]
+pub(crate) struct MixerState {
+    /// z, xBC and dt.
+    projected: [Buf; 3],
+    convolved: Buf, // [tokens, channels]
+    scanned: Buf,   // [tokens, inner]
+}
+
+impl Mixer {
+    pub fn load(
+        loader: &mut Loader,
+        layer: &str,
+        trunk: &Trunk,
+        config: &MixerConfig,
+    ) -> fthost_protocol::Result<Self> {
+        let (hidden, shape, name) = (trunk.hidden_size, config.shape, |part: &str| format!("{layer}.mixer.{part}"));
+        let widths = [shape.inner(), shape.channels(), shape.heads];
+        Ok(Self {
+            norm: RmsNorm::load(loader, &format!("{layer}.norm"), hidden, trunk.norm_eps)?,
+            in_proj: Projections::load(loader, layer, &["mixer.in_proj"], (widths, hidden), config.use_bias)?,
+            conv_weight: loader.taps(&name("conv1d.weight"), shape.channels(), config.conv_kernel)?,
+            conv_bias: match config.use_conv_bias {
+                true => loader.vector(&name("conv1d.bias"), shape.channels())?,
+                false => loader.constant(&vec![0.0; shape.channels()])?,
+            },
+            dt_bias: loader.vector(&name("dt_bias"), shape.heads)?,
+            a_log: loader.vector(&name("A_log"), shape.heads)?,
+            d: loader.vector(&name("D"), shape.heads)?,
+            gated_norm: RmsNorm::load(loader, &name("norm"), shape.inner(), trunk.norm_eps)?.in_groups(shape.groups),
+            out_proj: Linear::load(loader, name("out_proj"), [hidden, shape.inner()], config.use_bias)?,
+            config: config.clone(),
+        })
+    }
+
+    /// PEFT refuses LoRA on `out_proj`, and so could not load such an adapter.
+    pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
+        self.in_proj.linears.iter_mut()
+    }
+
+    fn conv(&self, pass: &Pass, x: Buf) -> Conv {
+        Conv { x, weight: self.conv_weight, bias: self.conv_bias, positions: pass.positions }
+    }
+
+    /// Pushes its scratch.
+    fn scan(&self, device: &mut Device, pass: &Pass, state: MixerState) -> Result<Scan> {
+        let (Self { dt_bias, a_log, d, .. }, MixerConfig { shape, time_step_limit, .. }) = (self, self.config.clone());
+        Ok(Scan {
+            shape,
+            xbc: state.convolved,
+            dt: state.projected[2],
+            dt_bias: *dt_bias,
+            a_log: *a_log,
+            d: *d,
+            positions: pass.positions,
+            dt_limits: time_step_limit,
+            scratch: device.push(shape.scratch(pass.positions.rows()), DType::F32)?,
+        })
+    }
+
+    /// Pushes the state.
+    pub fn mix(&self, device: &mut Device, pass: &Pass, x: Buf) -> Result<MixerState> {
+        let projected @ [z, xbc, _] = self.in_proj.push_outputs(device, x.rows())?;
+        let state = MixerState { projected, convolved: device.push_like(xbc)?, scanned: device.push_like(z)? };
+        device.scope(|device| {
+            let h = self.norm.forward(device, x)?;
+            self.in_proj.forward(device, h, pass.keys, projected)
+        })?;
+        device.conv(&self.conv(pass, xbc), state.convolved)?;
+        device.scope(|device| self.scan(device, pass, state).and_then(|op| device.scan(&op, state.scanned)))?;
+        Ok(state)
+    }
+
+    /// Pushes silu(z) · scanned, and its norm.
+    fn gate(&self, device: &mut Device, state: MixerState) -> Result<[Buf; 2]> {
+        let gated = device.push_like(state.scanned)?;
+        device.swiglu(gated, state.projected[0], state.scanned)?;
+        Ok([gated, self.gated_norm.forward(device, gated)?])
+    }
+
+    /// Writes `y`.
+    pub fn finish(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, state: MixerState) -> Result {
+        device.scope(|device| {
+            let [_, normed] = self.gate(device, state)?;
+            self.out_proj.forward(device, normed, pass.keys, &[y], Some(x))
+        })
+    }
+
+    /// Uses up `state`. It leaves `dx` as it is unless `propagate`.
+    pub fn backward(
+        &self,
+        device: &mut Device,
+        pass: &Pass,
+        x: Buf,
+        dx: Buf,
+        state: MixerState,
+        propagate: bool,
+    ) -> Result {
+        let MixerState { projected: [z, xbc, dt], convolved, scanned } = state;
+        device.scope(|device| {
+            let ([gated, normed], grad) = (self.gate(device, state)?, device.push_like(scanned)?);
+            self.out_proj.backward(device, normed, pass.keys, &[dx], Grad::WriteTo(grad))?;
+            self.gated_norm.backward_in_place(device, gated, grad)?;
+            device.swiglu_backward(z, scanned, grad)
+        })?;
+
+        let (dz, d_scanned, d_xbc) = (z, scanned, convolved);
+        device.scope(|device| {
+            let d_dt = device.push_like(dt)?;
+            device.scope(|device| {
+                let (d_convolved, op) = (device.push_like(convolved)?, self.scan(device, pass, state)?);
+                device.scan_backward(&op, d_scanned, d_convolved, d_dt)?;
+                device.conv_backward(&self.conv(pass, xbc), d_convolved, d_xbc)
+            })?;
+            let h = self.norm.forward(device, x)?;
+            let dh = propagate.then(|| device.push_like(h)).transpose()?;
+            self.in_proj.backward(device, h, pass.keys, [dz, d_xbc, d_dt], dh)?;
+            dh.map_or(Ok(()), |dh| self.norm.backward_adding(device, x, dh, dx))
+        })
+    }
+}

@@ -1,0 +1,65 @@
+//! The safetensors format: reading a header, and streaming a file out of the arena.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+
+use fthost_backend::{Buf, DType, Device};
+use fthost_files::InputFile;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::{Entry, Header, MAX_HEADERS};
+
+/// The error is the cause, in words.
+pub(super) fn read_header(input: &InputFile, room: u64) -> Result<Header, String> {
+    let cut_short = |expected| format!("is cut short: it has {} bytes of {expected}; download it again", input.len);
+    let mut prefix = [0; 8];
+    input.file.read_exact_at(&mut prefix, 0).map_err(|_| cut_short("at least 8".to_owned()))?;
+    let len = u64::from_le_bytes(prefix);
+    if len > room {
+        return Err(format!("is not a safetensors file, or its header is larger than the limit of {MAX_HEADERS}"));
+    }
+    let (start, mut text) = (8 + len, vec![0; len as usize]);
+    input.file.read_exact_at(&mut text, 8).map_err(|_| cut_short(format!("at least {start}")))?;
+    let header: Metadata = serde_json::from_slice(&text).map_err(|cause| format!("has a damaged header: {cause}"))?;
+    match start.saturating_add(header.data_len() as u64) {
+        end if end > input.len => return Err(cut_short(end.to_string())),
+        end if end < input.len => {
+            return Err(format!("is damaged: it has {} bytes, and its header says {end}", input.len));
+        }
+        _ => {}
+    }
+    let entry = |(name, info): (String, &TensorInfo)| {
+        let dtype = match info.dtype {
+            Dtype::F32 => Ok(DType::F32),
+            Dtype::BF16 => Ok(DType::Bf16),
+            Dtype::F16 => Ok(DType::F16),
+            other => Err(format!("is {other}; expected F32, BF16 or F16")),
+        };
+        (name, Entry { offset: start + info.data_offsets.0 as u64, dtype, shape: info.shape.clone() })
+    };
+    Ok(Header { len: start, entries: header.tensors().into_iter().map(entry).collect() })
+}
+
+/// Writes named f32 buffers, a piece at a time.
+pub fn write_tensors(device: &mut Device, tensors: &[(String, Buf)], out: &mut dyn Write) -> io::Result<()> {
+    let mut end = 0;
+    let describe = |(name, buf): &(String, Buf)| {
+        let start = end;
+        end += buf.elements() * size_of::<f32>();
+        (name.clone(), TensorInfo { dtype: Dtype::F32, shape: buf.shape().to_vec(), data_offsets: (start, end) })
+    };
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let header = Metadata::new(Some(format), tensors.iter().map(describe).collect()).map_err(io::Error::other)?;
+    let mut header = serde_json::to_vec(&header)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    out.write_all(&header)?;
+    tensors.iter().try_for_each(|(_, buf)| {
+        device.download(*buf, &mut |piece| out.write_all(piece)).map_err(|error| match error {
+            fthost_backend::Error::Transfer(cause) => cause,
+            other => io::Error::other(other),
+        })
+    })
+}

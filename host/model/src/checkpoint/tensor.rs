@@ -1,0 +1,159 @@
+//! One tensor's way from its file into the arena, a piece at a time. It is converted or quantized on the way.
+
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use fthost_backend::{Buf, DType, Device, Quantization, pieces};
+use fthost_files::InputFile;
+use fthost_protocol::{Error, Result};
+use rayon::prelude::*;
+
+use crate::device_error;
+
+/// Elements that are converted or compared at a time.
+const PIECE: usize = 1 << 16;
+/// Elements that are quantized at a time, by all threads together.
+const BATCH: usize = 1 << 19;
+
+/// Sees a tensor's stored bytes, once and in order.
+pub(crate) type Witness<'a> = &'a mut dyn FnMut(&[u8]);
+
+pub(crate) struct Tensor<'a> {
+    pub(super) name: &'a str,
+    pub(super) file: &'a InputFile,
+    pub(super) offset: u64,
+    pub dtype: DType,
+    pub(super) elements: usize,
+}
+
+impl Tensor<'_> {
+    /// Fills `into` with its elements from `first` on, as `dtype`.
+    fn read(&self, first: usize, dtype: DType, into: &mut [u8], witness: Witness) -> io::Result<()> {
+        let (mut offset, mut stored) = (self.offset + (first * self.dtype.size()) as u64, Vec::new());
+        for into in into.chunks_mut(PIECE * dtype.size()) {
+            let len = into.len() / dtype.size() * self.dtype.size();
+            if dtype == self.dtype {
+                self.file.file.read_exact_at(into, offset)?;
+                witness(into);
+            } else {
+                stored.resize(len, 0);
+                self.file.file.read_exact_at(&mut stored, offset)?;
+                witness(&stored);
+                self.dtype.convert(&stored, dtype, into);
+            }
+            offset += len as u64;
+        }
+        Ok(())
+    }
+
+    fn floats(&self, range: Range<usize>, values: &mut Vec<f32>, witness: Witness) -> io::Result<()> {
+        values.resize(range.len(), 0.0);
+        self.read(range.start, DType::F32, bytemuck::cast_slice_mut(values), witness)
+    }
+
+    fn unreadable(&self, cause: &io::Error) -> Error {
+        Error::io(format_args!("{}: tensor {}", self.file.name, self.name), cause)
+    }
+
+    fn transfer(&self, device: &mut Device, buf: Buf, fill: fthost_backend::Fill) -> Result<()> {
+        device.upload(buf, fill).map_err(|error| match error {
+            fthost_backend::Error::Transfer(cause) => self.unreadable(&cause),
+            other => device_error(other),
+        })
+    }
+
+    /// Nothing is read unless the device asks, so a dry run reads nothing.
+    pub fn upload(&self, device: &mut Device, buf: Buf, witness: Witness) -> Result<()> {
+        if let DType::Quantized(kind) = buf.dtype() {
+            let (cols, values, ready) = (buf.cols(), Vec::new(), io::Cursor::default());
+            let mut groups = Quantizer { tensor: self, kind, cols, witness, done: 0, mean: 0.0, values, ready };
+            return self.transfer(device, buf, &mut |piece| groups.read_exact(piece));
+        }
+        let mut done = 0;
+        self.transfer(device, buf, &mut |piece| {
+            self.read(done, buf.dtype(), piece, witness)?;
+            done += piece.len() / buf.dtype().size();
+            Ok(())
+        })
+    }
+
+    /// For a small tensor, into a buffer of f32.
+    pub fn upload_transposed(&self, device: &mut Device, buf: Buf, witness: Witness) -> Result<()> {
+        let (mut values, mut done) = (Vec::new(), 0);
+        self.transfer(device, buf, &mut |piece| {
+            if done == 0 {
+                self.floats(0..self.elements, &mut values, witness)?;
+            }
+            for bytes in piece.as_chunks_mut().0 {
+                *bytes = values[done % buf.cols() * buf.rows() + done / buf.cols()].to_le_bytes();
+                done += 1;
+            }
+            Ok(())
+        })
+    }
+
+    /// Whether `other`, of the same shape, holds the same values in the coarser of the two types.
+    pub fn equals(&self, other: &Tensor) -> Result<bool> {
+        let types = [self.dtype, other.dtype];
+        let dtype = [DType::Bf16, DType::F16].into_iter().find(|coarse| types.contains(coarse)).unwrap_or(DType::F32);
+        let mut both = [Vec::new(), Vec::new()];
+        for range in pieces(0..self.elements, PIECE) {
+            for (tensor, piece) in [self, other].into_iter().zip(&mut both) {
+                piece.resize(range.len() * dtype.size(), 0);
+                tensor.read(range.start, dtype, piece, &mut |_| {}).map_err(|cause| tensor.unreadable(&cause))?;
+            }
+            if both[0] != both[1] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Reads as a tensor's quantized groups.
+struct Quantizer<'a> {
+    tensor: &'a Tensor<'a>,
+    kind: Quantization,
+    cols: usize,
+    witness: Witness<'a>,
+    /// Elements so far.
+    done: usize,
+    mean: f32,
+    values: Vec<f32>,
+    ready: io::Cursor<Vec<u8>>,
+}
+
+impl Quantizer<'_> {
+    fn next_batch(&mut self) -> io::Result<()> {
+        let (kind, total) = (self.kind, self.tensor.elements);
+        let (group_values, group_bytes) = (kind.group_values(self.cols), kind.group_bytes(self.cols));
+        let batch = BATCH.next_multiple_of(group_values);
+        if self.done == 0 && kind == Quantization::Nf4Double {
+            let mut mean = 0.0;
+            for range in pieces(0..total, batch) {
+                self.tensor.floats(range, &mut self.values, &mut |_| {})?;
+                mean += Quantization::share_of_mean(&self.values, total);
+            }
+            self.mean = mean as f32;
+        }
+        self.tensor.floats(self.done..total.min(self.done + batch), &mut self.values, self.witness)?;
+        self.done += self.values.len();
+
+        self.ready.set_position(0);
+        let (groups, mean) = (self.ready.get_mut(), self.mean);
+        groups.resize(self.values.len().div_ceil(group_values) * group_bytes, 0);
+        let each = self.values.par_chunks(group_values).zip(groups.par_chunks_mut(group_bytes));
+        each.for_each(|(values, group)| kind.encode(values, mean, group));
+        Ok(())
+    }
+}
+
+impl Read for Quantizer<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.ready.position() == self.ready.get_ref().len() as u64 {
+            self.next_batch()?;
+        }
+        self.ready.read(into)
+    }
+}

@@ -1,0 +1,219 @@
+//! `config.json`, read into the settings of one decoder. Absent keys have transformers' defaults.
+
+mod chatglm;
+mod llama;
+mod mamba2;
+mod rope;
+
+use fthost_backend::{DType, MAX_HEAD_DIM, Pairing, ScanShape};
+use fthost_files::Folder;
+use fthost_protocol::{Error, Result};
+use serde_json::{Map, Value};
+
+use crate::bad_model;
+use crate::keys::Keys;
+
+const MAX_LAYERS: usize = 512;
+const MAX_WIDTH: usize = 1 << 22;
+
+#[derive(Clone, Debug)]
+pub struct DecoderConfig {
+    pub model_type: String,
+    /// The keys that decide what the model computes, with their values.
+    pub facts: Map<String, Value>,
+    /// What the weights are said to be stored as, for planning without them.
+    pub(crate) dtype: DType,
+    pub(crate) trunk: Trunk,
+    pub(crate) body: Body,
+}
+
+/// What every family has around its layers.
+#[derive(Clone, Debug)]
+pub(crate) struct Trunk {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub layers: usize,
+    pub norm_eps: f32,
+    pub residual_in_fp32: bool,
+    pub tie_word_embeddings: bool,
+    pub names: TrunkNames,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TrunkNames {
+    pub embeddings: &'static str,
+    pub layers: &'static str,
+    pub norm: &'static str,
+    pub head: &'static str,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Body {
+    Transformer(TransformerConfig),
+    Mamba2(MixerConfig),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct TransformerConfig {
+    pub intermediate_size: usize,
+    pub heads: usize,
+    pub key_value_heads: usize,
+    pub head_dim: usize,
+    /// One for each pair that turns.
+    pub rope_frequencies: Vec<f32>,
+    pub pairing: Pairing,
+    /// Each layer's sliding window.
+    pub windows: Vec<Option<usize>>,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub mlp_bias: bool,
+    pub qk_norm: bool,
+    pub names: LayerNames,
+}
+
+/// Where a list has one name, its matrices are fused.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LayerNames {
+    pub qkv: &'static [&'static str],
+    pub output: &'static str,
+    pub gate_up: &'static [&'static str],
+    pub down: &'static str,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct MixerConfig {
+    pub shape: ScanShape,
+    pub conv_kernel: usize,
+    pub time_step_limit: [f32; 2],
+    pub use_bias: bool,
+    pub use_conv_bias: bool,
+}
+
+impl DecoderConfig {
+    pub fn read(folder: &Folder) -> Result<Self> {
+        let file = folder.open("config.json")?;
+        Self::from_keys(Keys::read(&file)?).map_err(|error| error.at(&file.name))
+    }
+
+    pub fn layers(&self) -> usize {
+        self.trunk.layers
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.trunk.vocab_size
+    }
+
+    fn from_keys(keys: Keys) -> Result<Self> {
+        let model_type: String = keys.require("model_type")?;
+        let (trunk, body) = match model_type.as_str() {
+            "llama" => llama::read(&keys, llama::Variant::Llama),
+            "mistral" => llama::read(&keys, llama::Variant::Mistral),
+            "qwen2" => llama::read(&keys, llama::Variant::Qwen2),
+            "qwen3" => llama::read(&keys, llama::Variant::Qwen3),
+            "chatglm" => chatglm::read(&keys),
+            "mamba2" => mamba2::read(&keys),
+            other => Err(Error::unsupported(format!(
+                "model_type {other:?} is not supported; llama, mistral, qwen2, qwen3, chatglm and mamba2 are"
+            ))),
+        }?;
+        keys.expect::<Value>("quantization_config", &[])?;
+        keys.expect("hidden_act", &["silu", "swish"].map(String::from))?;
+        keys.expect("attention_dropout", &[0.0])?;
+        let facts = keys.asked.take();
+        let dtype = match keys.get::<String>("dtype")?.or(keys.get("torch_dtype")?).as_deref() {
+            Some("bfloat16") => DType::Bf16,
+            Some("float16") => DType::F16,
+            _ => DType::F32,
+        };
+        Ok(Self { model_type, facts, dtype, trunk, body })
+    }
+}
+
+/// Reads the size of a head, of which RoPE needs a multiple of `step`.
+fn head_dim(keys: &Keys, key: &str, usual: usize, [heads, key_value_heads, step]: [usize; 3]) -> Result<usize> {
+    let head_dim = keys.size(key, Some(usual), MAX_HEAD_DIM)?;
+    if heads % key_value_heads != 0 || head_dim % step != 0 {
+        return Err(bad_model(format!(
+            "found {heads} heads of size {head_dim} over {key_value_heads} key-value heads; \
+             expected whole groups, and a size that {step} divides"
+        )));
+    }
+    Ok(head_dim)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(more: &str) -> Result<DecoderConfig> {
+        let text = format!(
+            r#"{{"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2,
+                "num_hidden_layers": 2, "model_type": "llama", {more}}}"#
+        );
+        DecoderConfig::from_keys(Keys::new(serde_json::from_str(&text).unwrap()))
+    }
+
+    fn transformer(more: &str) -> TransformerConfig {
+        let Body::Transformer(found) = config(more).unwrap().body else { panic!("{more}") };
+        found
+    }
+
+    const CHATGLM: &str = r#""model_type": "chatglm", "padded_vocab_size": 9, "num_layers": 1, "ffn_hidden_size": 8,
+        "kv_channels": 8"#;
+    const MAMBA2: &str = r#""model_type": "mamba2", "num_heads": 4, "head_dim": 4, "n_groups": 2"#;
+
+    #[test]
+    fn windows_follow_each_familys_rules() {
+        for (keys, windows) in [
+            (r#""sliding_window": 5"#, [None, None]),
+            (r#""model_type": "mistral""#, [Some(4096); 2]),
+            (r#""model_type": "mistral", "sliding_window": null"#, [None, None]),
+            (r#""model_type": "qwen2", "sliding_window": 5, "max_window_layers": 0"#, [None, None]),
+            (
+                r#""model_type": "qwen2", "sliding_window": 5, "max_window_layers": 1, "use_sliding_window": true"#,
+                [None, Some(5)],
+            ),
+        ] {
+            assert_eq!(transformer(keys).windows, windows, "{keys}");
+        }
+    }
+
+    #[test]
+    fn both_spellings_of_rope_are_read() {
+        let old = transformer(r#""rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2}"#);
+        let new = transformer(r#""rope_parameters": {"rope_theta": 100, "rope_type": "linear", "factor": 2}"#);
+        assert_eq!([old.rope_frequencies, new.rope_frequencies], [[0.5, 0.05]; 2]);
+    }
+
+    #[test]
+    fn chatglms_rope_ratio_multiplies_the_base() {
+        let found = transformer(&format!(r#"{CHATGLM}, "multi_query_attention": true, "rope_ratio": 4"#));
+        assert_eq!(found.rope_frequencies, [1.0, 0.005]);
+    }
+
+    #[test]
+    fn both_spellings_of_infinity_are_read() {
+        for high in [r#""Infinity""#, r#"{"__float__": "Infinity"}"#] {
+            let body = config(&format!(r#"{MAMBA2}, "time_step_limit": [0.5, {high}]"#)).unwrap().body;
+            assert!(matches!(body, Body::Mamba2(MixerConfig { time_step_limit: [0.5, f32::INFINITY], .. })), "{high}");
+        }
+    }
+
+    #[test]
+    fn what_would_change_the_mathematics_is_refused_by_name() {
+        for (keys, named) in [
+            (r#""model_type": "gpt2""#, "gpt2"),
+            (r#""hidden_act": "gelu""#, "hidden_act"),
+            (r#""rope_scaling": {"rope_type": "longrope"}"#, "longrope"),
+            (r#""partial_rotary_factor": 0.5"#, "partial_rotary_factor"),
+            (r#""num_attention_heads": 0"#, "num_attention_heads"),
+            (r#""vocab_size": "many""#, "vocab_size"),
+            (&format!(r#"{CHATGLM}, "multi_query_attention": false"#), "multi_query_attention"),
+            (&format!(r#"{CHATGLM}, "multi_query_attention": true, "rmsnorm": false"#), "rmsnorm"),
+            (&format!(r#"{MAMBA2}, "n_groups": 3"#), "3 groups"),
+            (&format!(r#"{MAMBA2}, "time_step_limit": [1, 0]"#), "time_step_limit"),
+        ] {
+            assert!(config(keys).unwrap_err().message.contains(named), "{keys}");
+        }
+    }
+}

@@ -1,0 +1,52 @@
+use std::f32::consts::TAU;
+
+use fthost_protocol::{Error, Result};
+
+use crate::bad_model;
+use crate::keys::Keys;
+
+/// The angle per position of each pair among `dim` values, computed in f32 as transformers does.
+pub(super) fn plain(theta: f32, dim: usize) -> impl Iterator<Item = f32> {
+    (0..dim / 2).map(move |i| 1.0 / theta.powf((2 * i) as f32 / dim as f32))
+}
+
+/// The same, with the base and the scaling that a config names.
+pub(super) fn frequencies(config: &Keys, head_dim: usize) -> Result<Vec<f32>> {
+    let rope = Keys::new(config.get("rope_scaling")?.or(config.get("rope_parameters")?).unwrap_or_default());
+    let either = |key: &str| Ok::<_, Error>(rope.get::<f32>(key)?.or(config.get(key)?));
+    if either("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
+        return Err(Error::unsupported("partial_rotary_factor is not supported"));
+    }
+    let plain = plain(either("rope_theta")?.unwrap_or(10_000.0), head_dim);
+
+    let frequencies: Vec<f32> = match rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() {
+        None | Some("default") => plain.collect(),
+        Some("linear") => {
+            let factor: f32 = rope.require("factor")?;
+            plain.map(|frequency| frequency / factor).collect()
+        }
+        // Pairs that turn often in the original context stay, those that turn seldom slow down
+        // by `factor`, and those between are blended.
+        Some("llama3") => {
+            let (factor, context): (f32, f32) =
+                (rope.require("factor")?, rope.require("original_max_position_embeddings")?);
+            let (low, high): (f32, f32) = (rope.require("low_freq_factor")?, rope.require("high_freq_factor")?);
+            let blend = |frequency: f32| {
+                let kept = ((context / (TAU / frequency) - low) / (high - low)).clamp(0.0, 1.0);
+                (1.0 - kept) * frequency / factor + kept * frequency
+            };
+            plain.map(blend).collect()
+        }
+        Some(other) => {
+            return Err(Error::unsupported(format!("RoPE scaling {other:?} is not supported; linear and llama3 are")));
+        }
+    };
+    checked(frequencies)
+}
+
+pub(super) fn checked(frequencies: Vec<f32>) -> Result<Vec<f32>> {
+    if !frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0) {
+        return Err(bad_model("RoPE's base and scaling give frequencies that are not positive numbers".to_owned()));
+    }
+    Ok(frequencies)
+}

@@ -1,0 +1,65 @@
+//! A JSON object of settings, as transformers and PEFT save them.
+
+use std::cell::RefCell;
+
+use fthost_files::{InputFile, MAX_SETTINGS_FILE, read_text};
+use fthost_protocol::{Error, Result};
+use regex::Regex;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::bad_model;
+
+/// Null means absent.
+pub(crate) struct Keys {
+    pub values: Map<String, Value>,
+    /// The keys that were asked for.
+    pub asked: RefCell<Map<String, Value>>,
+}
+
+impl Keys {
+    pub fn new(values: Map<String, Value>) -> Self {
+        Self { values, asked: RefCell::default() }
+    }
+
+    /// Python writes a bare `Infinity` or `NaN`, which is not JSON. They are read as text.
+    pub fn read(input: &InputFile) -> Result<Self> {
+        let text = read_text(&input.file, &input.name, MAX_SETTINGS_FILE)?;
+        let quote_bare = |text: &str| {
+            let words = Regex::new(r#""((?:[^"\\]|\\.)*)"|(-?Infinity|NaN)"#).map_err(|cause| cause.to_string())?;
+            serde_json::from_str(&words.replace_all(text, r#""$1$2""#)).map_err(|cause| cause.to_string())
+        };
+        quote_bare(&text).map(Self::new).map_err(|cause| bad_model(format!("{}: {cause}", input.name)))
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.values.get(key).unwrap_or(&Value::Null);
+        self.asked.borrow_mut().insert(key.to_owned(), value.clone());
+        serde::Deserialize::deserialize(value).map_err(|cause| bad_model(format!("{key}: {cause}")))
+    }
+
+    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| bad_model(format!("{key} is missing")))
+    }
+
+    pub fn flag(&self, key: &str, default: bool) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(default))
+    }
+
+    pub fn size(&self, key: &str, default: Option<usize>, limit: usize) -> Result<usize> {
+        match self.get(key)?.or(default).map_or_else(|| self.require(key), Ok)? {
+            size if (1..=limit).contains(&size) => Ok(size),
+            size => Err(bad_model(format!("{key}: found {size}; expected 1 to {limit}"))),
+        }
+    }
+
+    /// Refuses `key` unless it is absent or has one of the `usual` values.
+    pub fn expect<T: DeserializeOwned + PartialEq>(&self, key: &str, usual: &[T]) -> Result<()> {
+        match self.get::<T>(key)? {
+            Some(found) if !usual.contains(&found) => {
+                Err(Error::unsupported(format!("{key}: {} is not supported", self.values[key])))
+            }
+            _ => Ok(()),
+        }
+    }
+}

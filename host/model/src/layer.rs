@@ -1,0 +1,98 @@
+//! One layer of a decoder, which keeps its state for the backward or computes it again.
+
+use fthost_backend::{Buf, Device, Result};
+
+use crate::DecoderConfig;
+use crate::blocks::{AttentionState, Linear, Mixer, MixerState, Mlp, MlpState, Pass, SelfAttention};
+use crate::families::Body;
+use crate::weights::Loader;
+
+#[expect(clippy::large_enum_variant, reason = "all of a model's layers are of one kind")]
+pub(crate) enum Layer {
+    Transformer(SelfAttention, Mlp),
+    Mamba2(Mixer),
+}
+
+#[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "as for `Layer`")]
+pub(crate) enum LayerState<'a> {
+    /// With the residual stream between the two blocks.
+    Transformer(AttentionState<'a>, Buf, Option<MlpState>),
+    Mamba2(MixerState),
+}
+
+impl Layer {
+    pub fn load(loader: &mut Loader, config: &DecoderConfig, index: usize) -> fthost_protocol::Result<Self> {
+        let (trunk, name) = (&config.trunk, &format!("{}.{index}", config.trunk.names.layers));
+        Ok(match &config.body {
+            Body::Transformer(body) => Self::Transformer(
+                SelfAttention::load(loader, name, trunk, body, body.windows[index])?,
+                Mlp::load(loader, name, trunk, body)?,
+            ),
+            Body::Mamba2(body) => Self::Mamba2(Mixer::load(loader, name, trunk, body)?),
+        })
+    }
+
+    /// Those that may have LoRA, in the order of transformers' modules.
+    pub fn linears(&mut self) -> Vec<&mut Linear> {
+        match self {
+            Self::Transformer(attention, mlp) => attention.linears().chain(mlp.linears()).collect(),
+            Self::Mamba2(mixer) => mixer.linears().collect(),
+        }
+    }
+
+    /// Goes as far as the backward needs, and pushes the state. It has room for the MLP's if that is to be kept.
+    fn begin<'a>(&self, device: &mut Device, pass: &Pass<'a>, x: Buf, keep_mlp: bool) -> Result<LayerState<'a>> {
+        match self {
+            Self::Transformer(attention, mlp) => {
+                let middle = device.push_like(x)?;
+                let attended = attention.forward(device, pass, x, middle)?;
+                Ok(LayerState::Transformer(attended, middle, keep_mlp.then(|| mlp.push_state(device, x)).transpose()?))
+            }
+            Self::Mamba2(mixer) => mixer.mix(device, pass, x).map(LayerState::Mamba2),
+        }
+    }
+
+    /// Writes `y`. If `keep`, it leaves its state on the stack.
+    pub fn forward<'a>(
+        &self,
+        device: &mut Device,
+        pass: &Pass<'a>,
+        x: Buf,
+        y: Buf,
+        keep: bool,
+    ) -> Result<Option<LayerState<'a>>> {
+        let run = |device: &mut Device| {
+            let state = self.begin(device, pass, x, keep)?;
+            match (self, state) {
+                (Self::Transformer(_, mlp), LayerState::Transformer(_, middle, room)) => {
+                    mlp.forward(device, pass, middle, y, room)
+                }
+                (Self::Mamba2(mixer), LayerState::Mamba2(state)) => mixer.finish(device, pass, x, y, state),
+                _ => unreachable!("a layer has a state of its own kind"),
+            }?;
+            Ok(keep.then_some(state))
+        };
+        if keep { run(device) } else { device.scope(run) }
+    }
+
+    /// Adds the layer's share to `dx`, unless nothing below it needs that.
+    pub fn backward(
+        &self,
+        device: &mut Device,
+        pass: &Pass,
+        x: Buf,
+        dx: Buf,
+        kept: Option<LayerState>,
+        propagate: bool,
+    ) -> Result {
+        device.scope(|device| match (self, kept.map_or_else(|| self.begin(device, pass, x, false), Ok)?) {
+            (Self::Transformer(attention, mlp), LayerState::Transformer(attended, middle, kept)) => {
+                mlp.backward(device, pass, middle, dx, kept)?;
+                attention.backward(device, pass, x, dx, attended, propagate)
+            }
+            (Self::Mamba2(mixer), LayerState::Mamba2(state)) => mixer.backward(device, pass, x, dx, state, propagate),
+            _ => unreachable!("a layer has a state of its own kind"),
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! Changes to a config that would make it fit, each planned for real.
+
+use std::ops::Range;
+
+use fthost_config::{Bits, Precision, Settings};
+use fthost_protocol::{Advice, Bytes, Result};
+
+const SHORTEST_USEFUL_ROW: usize = 16;
+
+/// A config with some changes made to it.
+#[derive(Clone)]
+struct Changed {
+    settings: Settings,
+    changes: Vec<String>,
+}
+
+impl Changed {
+    fn and(&self, change: String, apply: impl FnOnce(&mut Settings)) -> Self {
+        let mut next = self.clone();
+        apply(&mut next.settings);
+        next.changes.push(change);
+        next
+    }
+
+    fn bf16(&self) -> Option<Self> {
+        (self.settings.model.precision == Precision::F32)
+            .then(|| self.and("bf16=true".to_owned(), |settings| settings.model.precision = Precision::Bf16))
+    }
+
+    fn bits(&self, bits: Bits) -> Option<Self> {
+        (self.settings.model.bits.is_none_or(|now| now as u8 > bits as u8))
+            .then(|| self.and(format!("quantization_bit={}", bits as u8), |settings| settings.model.bits = Some(bits)))
+    }
+}
+
+/// `rank` is that of a new adapter, and `leanest` plans a config.
+pub fn advise(
+    settings: &Settings,
+    rank: Option<usize>,
+    available: Bytes,
+    leanest: impl Fn(&Settings) -> Result<Bytes>,
+) -> Result<Vec<Advice>> {
+    let fitting = |changed: &Changed| {
+        let leanest_bytes = leanest(&changed.settings)?;
+        Ok((leanest_bytes <= available).then(|| Advice { change: changed.changes.join(" "), leanest_bytes }))
+    };
+    let longest = |base: &Changed| {
+        largest(SHORTEST_USEFUL_ROW..settings.data.cutoff_len, |len| {
+            fitting(&base.and(format!("cutoff_len={len}"), |settings| settings.data.cutoff_len = len))
+        })
+    };
+    let now = Changed { settings: settings.clone(), changes: Vec::new() };
+    let mut advice = vec![longest(&now)?];
+    for changed in [now.bf16(), now.bits(Bits::Eight), now.bits(Bits::Four)].iter().flatten() {
+        advice.push(fitting(changed)?);
+    }
+    advice.push(largest(1..rank.unwrap_or(0), |rank| {
+        fitting(&now.and(format!("lora_rank={rank}"), |settings| settings.lora.rank = Some(rank)))
+    })?);
+
+    if advice.iter().all(Option::is_none) {
+        let halved = now.bf16().unwrap_or(now);
+        let smallest = halved.bits(Bits::Four).unwrap_or(halved);
+        advice.push(fitting(&smallest)?.map_or_else(|| longest(&smallest), |found| Ok(Some(found)))?);
+    }
+    Ok(advice.into_iter().flatten().collect())
+}
+
+/// What `attempt` gives for the largest value at which it gives anything.
+fn largest<T>(mut values: Range<usize>, attempt: impl Fn(usize) -> Result<Option<T>>) -> Result<Option<T>> {
+    let mut best = None;
+    while !values.is_empty() {
+        let middle = values.start.midpoint(values.end - 1);
+        match attempt(middle)? {
+            Some(found) => (best, values.start) = (Some(found), middle + 1),
+            None => values.end = middle,
+        }
+    }
+    Ok(best)
+}

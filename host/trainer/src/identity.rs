@@ -1,0 +1,110 @@
+//! What makes a run the same run, under the names that users know. Checkpoints hold it, and only
+//! names that both sides have are compared, so a later release may add more.
+
+use std::collections::BTreeMap;
+
+use fthost_config::{Bits, Precision, Settings};
+use fthost_data::{Datasets, Totals};
+use fthost_model::DecoderConfig;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::Learner;
+use crate::schedule::Schedule;
+
+type Facts = BTreeMap<String, Value>;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Identity {
+    /// A run cannot go on if one of these has changed.
+    fixed: Facts,
+    /// These may change, and the user is told.
+    adjustable: Facts,
+    /// These only explain a change in the others.
+    sources: Facts,
+}
+
+fn facts(object: Value) -> Facts {
+    serde_json::from_value(object).unwrap_or_default()
+}
+
+fn described(totals: Totals) -> String {
+    format!("{} rows of {} tokens, with hash {:016x}", totals.rows, totals.tokens, totals.hash)
+}
+
+fn differences(earlier: &Facts, now: &Facts) -> Vec<String> {
+    let same = |a: &Value, b: &Value| a == b || a.as_f64().is_some_and(|a| b.as_f64() == Some(a));
+    let differ = |(name, was): (&String, &Value)| {
+        now.get(name).filter(|is| !same(was, is)).map(|is| format!("{name} was {was} and is {is}"))
+    };
+    earlier.iter().filter_map(differ).collect()
+}
+
+impl Identity {
+    /// All that is known before the weights are read.
+    pub fn new(settings: &Settings, config: &DecoderConfig, data: &Datasets, schedule: &Schedule) -> Self {
+        let Settings { model, train, optimizer, .. } = settings;
+        let mut fixed = facts(json!({
+            "the training data": described(data.train.totals),
+            "the count of rows in a step": train.rows_per_step(),
+            "the seed of the rows' order": train.shuffle_seed,
+            "quantization_bit": model.bits.map(|bits| bits as u8),
+        }));
+        if model.bits == Some(Bits::Four) {
+            fixed.insert("double_quantization".to_owned(), model.double_quantization.into());
+        }
+        if data.eval.rows() > 0 {
+            fixed.insert("the evaluation data".to_owned(), described(data.eval.totals).into());
+        }
+        fixed.extend(config.facts.iter().map(|(key, value)| (format!("the model's {key}"), value.clone())));
+
+        let adjustable = facts(json!({
+            "the count of steps": schedule.total_steps,
+            "the count of warm-up steps": schedule.warmup_steps(),
+            "learning_rate": optimizer.learning_rate,
+            "lr_scheduler_type": optimizer.scheduler.name(),
+            "adam_beta1": optimizer.beta1,
+            "adam_beta2": optimizer.beta2,
+            "adam_epsilon": optimizer.epsilon,
+            "weight_decay": optimizer.weight_decay,
+            "max_grad_norm": optimizer.max_grad_norm,
+            "bf16": model.precision == Precision::Bf16,
+            "neat_packing": settings.data.packing.is_some_and(|packing| packing.neat),
+            "load_best_model_at_end": settings.evaluation.load_best,
+            "adapter_name_or_path": model.adapter.as_ref().map(|path| path.display().to_string()),
+            "seed": train.seed,
+        }));
+        let sources = facts(json!({
+            "model_name_or_path": model.name_or_path,
+            "dataset": settings.data.datasets.join(","),
+            "eval_dataset": settings.data.eval_datasets.join(","),
+            "template": settings.data.template,
+            "cutoff_len": settings.data.cutoff_len,
+            "max_samples": settings.data.max_samples,
+            "packing": settings.data.packing.is_some(),
+        }));
+        Self { fixed, adjustable, sources }
+    }
+
+    pub fn add_loaded(&mut self, learner: &Learner) {
+        let (spec, targets) = (&learner.adapter.spec, &learner.adapter.target_names);
+        self.fixed.extend(facts(json!({
+            "the hash of the model's weights": format!("{:016x}", learner.decoder.weights_hash),
+            "lora_rank": spec.rank,
+            "lora_alpha": spec.alpha,
+            "use_rslora": spec.rank_stabilized,
+            "lora_target": targets.iter().map(String::as_str).collect::<Vec<_>>().join(","),
+        })));
+        self.adjustable.insert("lora_dropout".to_owned(), spec.dropout.into());
+    }
+
+    /// Why this run cannot go on from `earlier`, if it cannot.
+    pub fn conflicts(&self, earlier: &Self) -> Option<String> {
+        let found = differences(&earlier.fixed, &self.fixed);
+        (!found.is_empty()).then(|| [differences(&earlier.sources, &self.sources), found].concat().join("; "))
+    }
+
+    pub fn adjustments(&self, earlier: &Self) -> Option<String> {
+        Some(differences(&earlier.adjustable, &self.adjustable).join("; ")).filter(|found| !found.is_empty())
+    }
+}

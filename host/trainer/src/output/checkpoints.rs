@@ -1,0 +1,61 @@
+//! The checkpoints in an `output_dir`.
+
+use fthost_files::OutputDir;
+use fthost_protocol::Result;
+
+use super::manifest;
+
+/// Adam's two moments, under the adapter's names.
+pub const OPTIMIZER: &str = "optimizer.safetensors";
+
+pub fn name(step: u64) -> String {
+    format!("checkpoint-{step}")
+}
+
+/// Ordered by age. A folder that was overwritten can hold an older checkpoint of a later step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shelved {
+    /// Zero if another program saved it, or if it is damaged.
+    pub sequence: u64,
+    pub step: u64,
+}
+
+#[derive(Default)]
+pub struct Shelf {
+    /// From oldest to newest.
+    pub checkpoints: Vec<Shelved>,
+    /// That of the result beside them.
+    pub result_sequence: u64,
+}
+
+impl Shelf {
+    pub fn read(output: &OutputDir) -> Result<Self> {
+        let sequence = |folder| manifest::read(&folder).ok().flatten().map_or(0, |run| run.sequence);
+        let mut checkpoints = output.list(|found| {
+            let step = found.strip_prefix("checkpoint-")?.parse().ok().filter(|step| name(*step) == found)?;
+            Some(Shelved { sequence: sequence(output.folder.join(found)), step })
+        })?;
+        checkpoints.sort();
+        Ok(Self { checkpoints, result_sequence: sequence(output.folder.clone()) })
+    }
+
+    pub fn next_sequence(&self) -> u64 {
+        self.checkpoints.last().map_or(0, |newest| newest.sequence).max(self.result_sequence).saturating_add(1)
+    }
+
+    pub fn add(&mut self, saved: Shelved) {
+        self.checkpoints.retain(|other| other.step != saved.step);
+        self.checkpoints.push(saved);
+    }
+
+    /// Removes the oldest past `limit`, but never the newest or the one of `best_step`.
+    pub fn prune(&mut self, output: &OutputDir, limit: usize, best_step: Option<u64>) -> Result<()> {
+        while self.checkpoints.len() > limit
+            && let Some(at) = self.checkpoints.iter().position(|old| Some(old.step) != best_step)
+            && at + 1 < self.checkpoints.len()
+        {
+            output.remove_folder(&name(self.checkpoints.remove(at).step))?;
+        }
+        Ok(())
+    }
+}

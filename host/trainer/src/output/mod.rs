@@ -1,0 +1,8 @@
+//! What a run leaves in its `output_dir`.
+
+pub mod checkpoints;
+pub mod journal;
+pub mod manifest;
+mod plot;
+pub mod results;
+mod tensorboard;

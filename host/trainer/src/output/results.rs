@@ -1,0 +1,91 @@
+//! The files that a result and a checkpoint have in common, and the figures of a finished run.
+
+use std::io::{self, Seek, Write};
+
+use fthost_backend::Device;
+use fthost_config::{Settings, Stage};
+use fthost_data::TOKENIZER_FILES;
+use fthost_files::{Folder, InputFile, OutputDir, Staging};
+use fthost_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter};
+use fthost_protocol::{Bytes, EvalEntry, PlanReport, Result};
+use serde_json::{Value, json};
+
+use super::journal::PLOTS;
+use super::manifest::{FORMAT_VERSION, MANIFEST, RunRecord};
+
+const TRAIN_RESULTS: &str = "train_results.json";
+const EVAL_RESULTS: &str = "eval_results.json";
+
+pub struct Results<'a> {
+    settings: &'a Settings,
+    plan: &'a PlanReport,
+    /// Opened at the start, so that nothing that happens to the model's folder can fail a save.
+    tokenizer: Vec<(&'static str, InputFile)>,
+}
+
+impl<'a> Results<'a> {
+    pub fn new(settings: &'a Settings, plan: &'a PlanReport, model: &Folder) -> Result<Self> {
+        let open = |name| model.open_if_present(name).map(|file| Some(name).zip(file)).transpose();
+        Ok(Self { settings, plan, tokenizer: TOKENIZER_FILES.into_iter().filter_map(open).collect::<Result<_>>()? })
+    }
+
+    /// The room that one save takes, to within the few small files.
+    pub fn size(&self, with_optimizer: bool) -> Bytes {
+        self.tokenizer.iter().map(|(_, input)| Bytes(input.len)).sum::<Bytes>()
+            + Bytes(if with_optimizer { 12 } else { 4 } * self.plan.trainable_parameters)
+    }
+
+    /// The adapter, the tokenizer and the manifest.
+    pub fn stage(&self, staging: &Staging, device: &mut Device, adapter: &Adapter, run: &RunRecord) -> Result<()> {
+        let model = &self.settings.model;
+        let config = adapter.peft_config(&model.name_or_path, model.revision.as_deref());
+        let version = env!("CARGO_PKG_VERSION");
+        let manifest =
+            json!({ "format_version": FORMAT_VERSION, "fthost_version": version, "plan": self.plan, "run": run });
+        staging.write(ADAPTER_WEIGHTS, |out| adapter.write_weights(device, out))?;
+        staging.write(ADAPTER_CONFIG, |out| writeln!(out, "{config:#}"))?;
+        staging.write(MANIFEST, |out| writeln!(out, "{manifest:#}"))?;
+        self.tokenizer.iter().try_for_each(|(name, InputFile { file, .. })| {
+            staging.write(name, |out| (&*file).rewind().and_then(|()| io::copy(&mut &*file, out)).map(drop))
+        })
+    }
+
+    /// Removes those of an earlier result's files that this one, with its `plots`, has not replaced.
+    pub fn remove_stale(&self, output: &OutputDir, plots: &[&str], evaluated: bool) {
+        let ours = self.tokenizer.iter().map(|(name, _)| *name).chain(plots.iter().copied());
+        let ours: Vec<_> = ours.chain(evaluated.then_some(EVAL_RESULTS)).collect();
+        let optional = TOKENIZER_FILES.into_iter().chain(PLOTS).chain([EVAL_RESULTS]);
+        optional.filter(|name| !ours.contains(name)).for_each(|name| output.discard(name));
+    }
+}
+
+/// Stages `train_results.json`, `eval_results.json`, and `all_results.json`, which holds both.
+pub fn stage_figures(
+    staging: &Staging,
+    stage: Stage,
+    trained: Option<&Value>,
+    evaluated: Option<EvalEntry>,
+) -> Result<()> {
+    let evaluated = evaluated.map(|entry| {
+        let mut figures = json!(entry);
+        figures.as_object_mut().map(|figures| figures.remove("step"));
+        if stage == Stage::Pt {
+            figures["eval_perplexity"] = entry.eval_loss.exp().into();
+        }
+        figures
+    });
+    let both = evaluated.iter().chain(trained).filter_map(Value::as_object).flat_map(Clone::clone).collect();
+    let files = [
+        (TRAIN_RESULTS, trained),
+        (EVAL_RESULTS, evaluated.as_ref()),
+        ("all_results.json", Some(&Value::Object(both))),
+    ];
+    files.into_iter().try_for_each(|(name, figures)| {
+        figures.map_or(Ok(()), |figures| staging.write(name, |out| writeln!(out, "{figures:#}")))
+    })
+}
+
+/// The figures of the training whose result is in `output`, if there is one.
+pub fn earlier_figures(output: &OutputDir) -> Option<Value> {
+    output.folder.open(TRAIN_RESULTS).and_then(|file| file.json("bad-file")).ok()
+}

@@ -1,0 +1,69 @@
+//! How far a run has come. Checkpoints hold these fields, so add to them but rename none.
+
+use fthost_data::Row;
+use fthost_protocol::EvalEntry;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Mean {
+    sum: f64,
+    count: u64,
+}
+
+impl Mean {
+    fn with(self, value: f64) -> Self {
+        Self { sum: self.sum + value, count: self.count + 1 }
+    }
+
+    pub fn get(self) -> Option<f64> {
+        (self.count > 0).then(|| self.sum / self.count as f64)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Standing {
+    pub steps: u64,
+    pub rows: u64,
+    pub tokens: u64,
+    /// Up to the last save, over all the run's processes.
+    pub seconds: f64,
+    pub loss: Mean,
+    /// The same since the last log entry.
+    pub unlogged: Mean,
+    /// The last of the evaluations that `eval_strategy` calls for, and the best of them.
+    pub evaluation: Option<EvalEntry>,
+    pub best: Option<EvalEntry>,
+    /// Where the best one's checkpoint was saved, if it was.
+    pub best_checkpoint: Option<String>,
+    pub evaluations_since_best: u64,
+}
+
+impl Standing {
+    pub fn add_step(&mut self, rows: &[Row], loss: f64) {
+        self.steps += 1;
+        self.rows += rows.len() as u64;
+        self.tokens += rows.iter().map(|row| row.tokens as u64).sum::<u64>();
+        // A step with nothing to train on has no loss, not a loss of zero.
+        if rows.iter().any(|row| row.labels > 0) {
+            (self.loss, self.unlogged) = (self.loss.with(loss), self.unlogged.with(loss));
+        }
+    }
+
+    pub fn add_evaluation(&mut self, entry: EvalEntry) {
+        self.evaluation = Some(entry);
+        if self.best.is_none_or(|best| entry.eval_loss < best.eval_loss) {
+            (self.best, self.best_checkpoint, self.evaluations_since_best) = (Some(entry), None, 0);
+        } else {
+            self.evaluations_since_best += 1;
+        }
+    }
+
+    /// The evaluation of the adapter as it is now, if there is one.
+    pub fn current_evaluation(&self) -> Option<EvalEntry> {
+        self.evaluation.filter(|entry| entry.step == self.steps)
+    }
+
+    pub fn is_at_best(&self) -> bool {
+        self.best.is_some_and(|best| best.step == self.steps)
+    }
+}

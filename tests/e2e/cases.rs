@@ -1,0 +1,109 @@
+//! The jobs in `examples/cases`, each of which once ran out of memory.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::budget::{bytes, watched};
+use crate::models::write_model;
+use crate::workdir::{Workdir, merged, repository};
+
+const GIB: u64 = 1 << 30;
+
+/// Each with its overrides, its parameters, and the GiB of a card that it must plan within.
+const CASES: [(&str, &str, u64, u64); 6] = [
+    ("repeat-llama2", "", 6_738_415_616, 15),
+    ("scan-mamba2", "", 7_285_403_648, 18),
+    ("load-chatglm3", "", 6_243_584_000, 14),
+    ("load-chatglm3", "quantization_bit=8", 6_243_584_000, 9),
+    ("save-codellama", "", 6_738_546_688, 11),
+    ("balance-qwen2", "", 14_770_033_664, 38),
+];
+
+fn case(name: &str) -> Workdir {
+    let (work, folder) = (Workdir::new(), repository().join("examples/cases").join(name));
+    ["train.yaml", "model/config.json"]
+        .into_iter()
+        .for_each(|file| work.write(file, fs::read(folder.join(file)).unwrap()));
+    fs::remove_file(work.path("model/model.safetensors")).unwrap();
+    work
+}
+
+#[test]
+fn each_case_plans_within_its_target() {
+    for (name, overrides, parameters, target) in CASES {
+        let plan = case(name).ask(&format!("plan train.yaml {overrides} --device cuda --memory {target}GiB")).ok();
+        assert_eq!((&plan["fits"], bytes(&plan, "parameters")), (&json!(true), parameters), "{name}");
+        assert!(
+            bytes(&plan, "planned_bytes") <= target * GIB && bytes(&plan, "leanest_bytes") > target * GIB / 2,
+            "{plan}"
+        );
+    }
+}
+
+#[test]
+fn a_refusal_offers_fewer_bits_or_several_changes_together() {
+    let work = case("balance-qwen2");
+    let advice = |memory: &str| {
+        let plan = work.ask(&format!("plan train.yaml --device cuda --memory {memory}")).ok();
+        let listed = plan["advice"].as_array().unwrap()[1..].iter().map(|advice| {
+            let change = advice["change"].as_str().unwrap();
+            let changed = work.ask(&format!("plan train.yaml {change} --device cuda --memory {memory}")).ok();
+            assert_eq!([&changed["fits"], &changed["leanest_bytes"]], [&json!(true), &advice["leanest_bytes"]]);
+            change.replace(|letter: char| change.contains("cutoff") && letter.is_ascii_digit(), "")
+        });
+        listed.collect::<Vec<_>>()
+    };
+    assert_eq!(advice("32GiB"), ["cutoff_len=", "quantization_bit=8", "quantization_bit=4"]);
+    assert_eq!(advice("20GiB"), ["quantization_bit=4"]);
+    assert_eq!(advice("14GiB"), ["quantization_bit= cutoff_len="]);
+    assert_eq!(advice("4GiB"), [""; 0]);
+}
+
+#[test]
+fn a_mamba_plan_grows_in_proportion_to_the_length() {
+    let work = case("scan-mamba2");
+    let [short, long, longer] = [16_384, 32_768, 65_536].map(|len| {
+        bytes(&work.ask(&format!("plan train.yaml cutoff_len={len} --device cuda --memory 1GiB")).ok(), "leanest_bytes")
+            as f64
+    });
+    assert!(((longer - long) / (long - short) - 2.0).abs() < 0.01);
+}
+
+#[test]
+#[ignore = "it writes models of up to 4 GiB; `make test-cases` runs it"]
+fn each_case_cut_to_two_layers_trains_evaluates_and_saves_in_its_leanest_plan() {
+    for (name, overrides, ..) in CASES {
+        let work = case(name);
+        let config = String::from_utf8(work.read("model/config.json")).unwrap().replace("Infinity", "1e9");
+        let config: Value = serde_json::from_str(&config).unwrap();
+        let layers = if config["model_type"] == "chatglm" { "num_layers" } else { "num_hidden_layers" };
+        write_model(&work, &merged(config, json!({ layers: 2 })), "BF16");
+        if name == "load-chatglm3" {
+            fs::remove_file(work.path("model/tokenizer.json")).unwrap();
+            work.write("model/tokenizer_config.json", "{}");
+            work.write(
+                "model/tokenizer.model",
+                fs::read(repository().join("tests/templates/spm-bpe/tokenizer.model")).unwrap(),
+            );
+        }
+        work.write(
+            "rows.json",
+            json!(vec![json!({ "instruction": "Count the otters. ".repeat(20), "output": "one 2 ".repeat(60) }); 3])
+                .to_string(),
+        );
+
+        let keys = format!(
+            "{overrides} dataset=rows.json cutoff_len=160 per_device_train_batch_size=1 gradient_accumulation_steps=1 \
+             max_steps=2 save_steps=1 val_size=1 eval_strategy=steps eval_steps=1 output_dir=out"
+        );
+        let leanest = bytes(&work.ask(&format!("plan train.yaml {keys}")).ok(), "leanest_bytes");
+        let (report, seen) = watched(&work, &format!("{keys} --memory {leanest}"));
+        println!("{name} {overrides}: {} MiB seen, of {} MiB planned", seen >> 20, leanest >> 20);
+        assert!(
+            leanest * 3 / 4 < seen && seen <= leanest && report["eval_history"][1]["eval_loss"].is_f64(),
+            "{report}"
+        );
+        assert!(work.path("out/checkpoint-2/optimizer.safetensors").exists());
+    }
+}

@@ -1,0 +1,98 @@
+//! Models that ship PyTorch `.bin` files, or only a SentencePiece tokenizer.
+
+use std::fs;
+
+use rand_mt::Mt;
+use serde_json::json;
+
+use crate::models::write_model;
+use crate::train::{ADAPTER, losses};
+use crate::workdir::{Workdir, config, merged, repository};
+
+const SHARD: &str = "model/pytorch_model-00002-of-00002.bin";
+
+fn chatglm3() -> Workdir {
+    let work = Workdir::of("chatglm3");
+    work.write("rows.json", fs::read(repository().join("tests/reference/llama/data/tiny.json")).unwrap());
+    work.write("train.yaml", config(json!({ "dataset": "rows.json", "output_dir": "output" })).to_string());
+    work
+}
+
+/// Leaves only `.bin` files.
+pub fn in_pytorch_files() -> Workdir {
+    let work = chatglm3();
+    for entry in fs::read_dir(repository().join("tests/formats")).unwrap().flatten() {
+        let name = entry.file_name().into_string().unwrap();
+        if name.contains(".bin") {
+            fs::copy(entry.path(), work.path(if name.starts_with("adapter") { "adapter" } else { "model" }).join(name))
+                .unwrap();
+        }
+    }
+    ["model/model.safetensors", "adapter/adapter_model.safetensors"]
+        .iter()
+        .for_each(|name| fs::remove_file(work.path(name)).unwrap());
+    work
+}
+
+#[test]
+fn bin_files_give_the_same_bits_and_nothing_in_the_folder_is_run() {
+    let (usual, older) = (chatglm3(), in_pytorch_files());
+    older.write("model/modeling_chatglm.py", "open('executed', 'w')");
+    for keys in ["adapter_name_or_path=adapter trust_remote_code=true", "bf16=true quantization_bit=8"] {
+        let [first, second] = [&usual, &older].map(|work| (losses(&work.train(keys).ok()), work.read(ADAPTER)));
+        assert!(first == second && !older.path("executed").exists(), "{keys}");
+    }
+}
+
+#[test]
+fn a_damaged_bin_file_is_named() {
+    let work = in_pytorch_files();
+    let whole = work.read(SHARD);
+    for (contents, cause) in [
+        (&whole[..whole.len() / 2], "cut short"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "PyTorch 1.6"),
+    ] {
+        work.write(SHARD, contents);
+        work.train("").fails(2, "invalid", &[SHARD, cause]);
+    }
+
+    // Its pickle comes first, and its directory last.
+    let (mut random, mut refused) = (Mt::new(5), 0);
+    for round in 0..40 {
+        let (mut bytes, at) = (whole.clone(), random.next_u32() as usize % 1500);
+        bytes[if round % 2 == 0 { at } else { whole.len() - 1 - at }] ^= 1 << (random.next_u32() % 8);
+        work.write(SHARD, bytes);
+        let answer = work.ask("plan train.yaml");
+        assert!([0, 2].contains(&answer.code), "{answer:?}");
+        refused += answer.code / 2;
+    }
+    assert!(refused >= 20, "{refused}");
+}
+
+#[test]
+fn chatglm3_trains_with_its_template_and_only_a_sentencepiece_model() {
+    let work = chatglm3();
+    write_model(&work, &merged(work.json("model/config.json"), json!({ "padded_vocab_size": 429 })), "BF16");
+    fs::remove_file(work.path("model/tokenizer.json")).unwrap();
+    work.write("model/tokenizer_config.json", r#"{"tokenizer_class": "ChatGLMTokenizer", "eos_token": "</s>"}"#);
+    work.write(
+        "model/tokenizer.model",
+        fs::read(repository().join("tests/templates/spm-bpe/tokenizer.model")).unwrap(),
+    );
+    work.train("template=chatglm3").ok();
+    assert_eq!(work.read("output/checkpoint-3/tokenizer.model"), work.read("model/tokenizer.model"));
+    let targets = json!(["dense", "dense_4h_to_h", "dense_h_to_4h", "query_key_value"]);
+    assert_eq!(work.json("output/adapter_config.json")["target_modules"], targets);
+
+    work.write("model/tokenizer.model", "IQ== 0\nIg== 1\n");
+    work.train("template=chatglm3").fails(2, "invalid", &["model/tokenizer.model", "not a SentencePiece model"]);
+}
+
+#[test]
+fn mamba_takes_lora_only_where_peft_does() {
+    let work = Workdir::of("mamba2");
+    work.train("adapter_name_or_path=null lora_target=out_proj").fails(2, "invalid", &["out_proj", "in_proj, lm_head"]);
+    work.train("adapter_name_or_path=null").ok();
+    assert_eq!(work.json("output/adapter_config.json")["target_modules"], json!(["in_proj"]));
+}

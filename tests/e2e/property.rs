@@ -1,0 +1,89 @@
+//! Seeded draws of shapes, lengths, settings and budgets.
+
+use rand_mt::Mt;
+use serde_json::{Value, json};
+
+use crate::budget::bytes;
+use crate::models::write_model;
+use crate::train::losses;
+use crate::workdir::{Workdir, config};
+
+const SEEDS: u32 = 24;
+
+struct Draws(Mt);
+
+impl Draws {
+    fn below(&mut self, end: usize) -> usize {
+        self.0.next_u32() as usize % end
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    fn model(&mut self, family: &str) -> Value {
+        let ((heads, groups), dim) = (self.pick(&[(2, 1), (4, 2), (6, 3)]), self.pick(&[4, 12, 32]));
+        let (vocab, wide, layers) = (320 + self.below(3000), 1 + self.below(700), 1 + self.below(4));
+        json!({
+            "model_type": family, "hidden_size": heads * dim, "vocab_size": vocab, "padded_vocab_size": vocab,
+            "num_hidden_layers": layers, "num_layers": layers, "intermediate_size": wide, "ffn_hidden_size": wide,
+            "num_attention_heads": heads, "num_key_value_heads": groups, "sliding_window": 1 + self.below(300),
+            "kv_channels": dim, "multi_query_group_num": groups, "multi_query_attention": true, "add_qkv_bias": true,
+            "fp32_residual_connection": self.pick(&[false, true]), "residual_in_fp32": self.pick(&[false, true]),
+            "head_dim": dim, "num_heads": 2 * heads, "expand": 2, "n_groups": groups,
+            "state_size": 1 + self.below(40), "conv_kernel": 1 + self.below(4),
+        })
+    }
+
+    fn settings(&mut self) -> Value {
+        let (stage, packing, neat) = self.pick(&[
+            ("sft", false, false),
+            ("sft", true, false),
+            ("sft", true, true),
+            ("pt", false, false),
+            ("pt", true, false),
+        ]);
+        config(json!({
+            "dataset": "rows.json", "eval_dataset": "rows.json", "max_steps": 2, "save_steps": 1, "learning_rate": 1e-4,
+            "stage": stage, "packing": packing, "neat_packing": neat, "cutoff_len": 30 + self.below(700),
+            "bf16": self.pick(&[false, false, true]), "quantization_bit": self.pick(&[None, None, Some(8), Some(4)]),
+            "lora_rank": 1 + self.below(20), "lora_dropout": self.pick(&[0.0, 0.2]),
+            "per_device_train_batch_size": 1 + self.below(4), "gradient_accumulation_steps": 1 + self.below(2),
+        }))
+    }
+}
+
+#[test]
+fn no_run_passes_its_plan_and_no_loss_depends_on_the_budget() {
+    let mut with_several_plans = 0;
+    for (seed, family) in
+        (0..SEEDS).zip(["llama", "mistral", "qwen2", "chatglm", "mamba2", "mamba2"].into_iter().cycle())
+    {
+        let (work, mut draws) = (Workdir::new(), Draws(Mt::new(seed)));
+        let (model, settings) = (draws.model(family), draws.settings());
+        write_model(&work, &model, draws.pick(&["F32", "BF16"]));
+        let mut text = |most| (0..1 + draws.below(most)).map(|_| format!("{} ", draws.below(1000))).collect::<String>();
+        let mut rows: Vec<_> =
+            [2, 2, 20, 20, 90, 90].map(|most| json!({ "instruction": text(most), "output": text(most) })).into();
+        rows.push(json!({ "instruction": "Fill the row. ".repeat(100), "output": "all of it ".repeat(200) }));
+        work.write("rows.json", json!(rows).to_string());
+        work.write("train.yaml", settings.to_string());
+
+        let plan = work.ask("plan train.yaml").ok();
+        let [leanest, fastest] = ["leanest_bytes", "planned_bytes"].map(|key| bytes(&plan, key));
+        let between = leanest + draws.below(1 + (fastest - leanest) as usize) as u64;
+        let [lean, others @ ..] = [leanest, between, fastest].map(|budget| {
+            let report = work.train(&format!("--memory {budget}")).ok();
+            let [peak, planned] = ["peak_bytes", "planned_bytes"].map(|key| bytes(&report, key));
+            assert!(peak <= planned && planned <= budget, "seed {seed}: {report}");
+            [losses(&report), vec![report["eval_loss"].as_f64().unwrap()]].concat()
+        });
+        let rounding = if settings["bf16"] == true { 5e-3 } else { 1e-5 };
+        for other in others {
+            let close = lean.len() == 3 && lean.iter().zip(&other).all(|(a, b)| (a - b).abs() < rounding);
+            assert!(close, "seed {seed}: {lean:?} against {other:?}, for {model} and {settings}");
+        }
+        with_several_plans += u32::from(fastest > leanest);
+    }
+    assert!(with_several_plans > SEEDS * 2 / 3, "{with_several_plans}");
+}

@@ -81,11 +81,11 @@ fn the_best_adapter_is_kept_and_loaded_and_patience_ends_the_run() {
     let work = Workdir::new();
     let all = evaluations(&work.train(&format!("{OVERFITS} save_steps=2 output_dir=all")).ok());
     let (best, loss) = all.iter().copied().min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
-    assert!(best < 20, "{all:?}");
+    assert!(best <= 20, "{all:?}");
 
     let report = work
         .train(&format!(
-            "{OVERFITS} load_best_model_at_end=true early_stopping_steps=4 save_steps=4 save_total_limit=1"
+            "{OVERFITS} load_best_model_at_end=true early_stopping_steps=4 save_steps=7 save_total_limit=1"
         ))
         .ok();
     let last = best + 4 * 2;

@@ -102,7 +102,7 @@ fn a_file_that_is_not_a_guest_is_refused() {
     for (contents, cause) in [
         (&b""[..], "not a Wasm file"),
         (b"model_name_or_path: model", "not a Wasm file"),
-        (b"\0asm\x01\0\0\0", "wasm32-wasip2"),
+        (b"\0asm\x01\0\0\0", "wasi:cli/run"),
         (b"\0asm\x0d\0\x01\0\xff\xff", "not valid Wasm"),
         (b"\0asm\x0d\0\x01\0", "wasi:cli/run"),
     ] {

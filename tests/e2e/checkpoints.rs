@@ -250,3 +250,57 @@ fn ctrl_c_saves_every_run_of_an_experiment() {
         assert!(code == Some(1) && stderr.contains(&format!("{dir}/checkpoint-{step}")), "{stderr}");
     }
 }
+
+#[test]
+fn a_paused_run_under_overwrite_output_dir_is_told_how_to_go_on() {
+    let (work, keys) = (Workdir::new(), "overwrite_output_dir=true stop_at_step=2");
+    assert!(work.train(keys).stderr.contains("resume_from_checkpoint: true"));
+    assert!(work.train(keys).stderr.contains("not from the unfinished run's checkpoint-2"));
+    assert_eq!(work.train("overwrite_output_dir=true resume_from_checkpoint=true").ok()["resumed_from_step"], 2);
+    assert!(!work.train("overwrite_output_dir=true").stderr.contains("unfinished"));
+}
+
+#[test]
+fn resuming_replaces_no_other_runs_result() {
+    let work = Workdir::new();
+    work.train("output_dir=paused stop_at_step=2").ok();
+    work.train("learning_rate=0.05 save_steps=4").ok();
+    work.train("resume_from_checkpoint=paused/checkpoint-2").fails(2, "invalid", &[ADAPTER, "earlier result"]);
+    work.train("overwrite_output_dir=true save_strategy=no").ok();
+    let adapter = work.read(ADAPTER);
+    work.train("resume_from_checkpoint=true").fails(2, "invalid", &["resume_from_checkpoint: output/checkpoint-6"]);
+    assert!(work.read(ADAPTER) == adapter);
+}
+
+#[test]
+fn the_checkpoint_that_a_run_began_from_is_not_pruned() {
+    let work = Workdir::new();
+    work.train("save_steps=2").ok();
+    let keys = "adapter_name_or_path=output/checkpoint-4 save_total_limit=1";
+    work.train(&format!("{keys} overwrite_output_dir=true stop_at_step=3")).ok();
+    assert_eq!((work.checkpoints("output"), &work.train(keys).ok()["resumed_from_step"]), (vec![3, 4], &json!(3)));
+}
+
+#[test]
+fn evaluating_another_adapter_leaves_a_results_figures() {
+    let work = Workdir::new();
+    let (trained, files) = (work.train("val_size=2").ok(), work.listing("output"));
+    let other = work.train("val_size=2 do_train=false do_eval=true");
+    assert!(other.stderr.contains("adapter_name_or_path: output"), "{other:?}");
+    assert!(other.ok()["eval_loss"] != trained["eval_loss"] && work.listing("output") == files);
+}
+
+#[test]
+fn ctrl_c_in_the_last_evaluation_pauses_the_run_before_it() {
+    let (work, keys) = (Workdir::new(), "eval_dataset=long.jsonl save_strategy=no max_steps=1");
+    let row = json!({ "instruction": "Count.", "output": "1 2 3 ".repeat(20) });
+    work.write("long.jsonl", format!("{row}\n").repeat(3000));
+    let mut command = work.fthost(&format!("train train.yaml {keys} --json"));
+    let host =
+        command.stdout(Stdio::piped()).stderr(fs::File::create(work.path("../stderr")).unwrap()).spawn().unwrap();
+    eventually("the step is shown", || work.read("../stderr").windows(6).any(|text| text == b"step 1"));
+    signal(host.id(), Signal::INT);
+    Answer::from(host.wait_with_output().unwrap()).fails(1, "cancelled", &["output/checkpoint-1"]);
+    let resumed = work.train(keys).ok();
+    assert!(resumed["eval_loss"].is_f64() && resumed["stopped"] == false, "{resumed}");
+}

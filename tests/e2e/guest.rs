@@ -34,6 +34,28 @@ impl<'a> Guest<'a> {
         Self { work, answers: BufReader::new(host.stdout.take().unwrap()), host }
     }
 
+    /// With one trainer open, for `call`.
+    #[track_caller]
+    pub fn with_trainer(work: &'a Workdir, config: Value) -> Self {
+        let mut guest = Self::start(work, "");
+        assert_eq!(guest.ask(json!(["open", config, "t"])), true);
+        guest
+    }
+
+    /// Calls a method of the trainer `t`.
+    #[track_caller]
+    pub fn attempt(&mut self, call: Value) -> Value {
+        self.ask([json!("call"), json!("t")].iter().chain(call.as_array().unwrap()).cloned().collect())
+    }
+
+    /// The same, where it must succeed.
+    #[track_caller]
+    pub fn call(&mut self, call: Value) -> Value {
+        let answer = self.attempt(call);
+        assert!(answer["error"].is_null(), "{answer}");
+        answer
+    }
+
     pub fn host(&self) -> u32 {
         self.host.id()
     }

@@ -169,10 +169,3 @@ fn however_a_guest_ends_its_runs_end_first() {
         assert!(found == Some(code) && stderr.contains(message) && !is_alive(worker), "{found:?}: {stderr}");
     }
 }
-
-#[test]
-fn a_guest_that_imports_the_training_interface_links_and_is_told() {
-    let work = Workdir::new();
-    let answer = Guest::start(&work, "").ask(json!(["open_trainer"]));
-    assert!(answer.as_str().unwrap().contains("does not serve the `training` interface"), "{answer}");
-}

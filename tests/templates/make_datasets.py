@@ -26,7 +26,10 @@ CASES = [
     ("bytelevel", {}, PT | {"preprocessing_num_workers": 2, "preprocessing_batch_size": 3}),
     ("bytelevel", {}, PT | {"template": "llama3", "packing": True}),
     ("sentencepiece", {"add_bos_token": True}, PT | {"packing": False, "val_size": 2}),
-    *[("sentencepiece", {}, PT | {"template": name, "max_samples": 4}) for name in ["qwen", "qwen3_nothink", "smollm2"]],
+    *[
+        ("sentencepiece", {}, PT | {"template": name, "max_samples": 4})
+        for name in ["qwen", "qwen3_nothink", "smollm2"]
+    ],
     ("sentencepiece", {"tokenizer_class": "CodeLlamaTokenizer"}, PT | {"packing": False}),
     ("spm-bpe", {"tokenizer_class": "LlamaTokenizer"} | ADDED, PT),
     ("spm-bpe", {"tokenizer_class": "LlamaTokenizer"} | ADDED, PT | {"packing": False, "template": "chatml"}),
@@ -44,7 +47,9 @@ def splits(name, changes, settings):
             {"dataset": "many", "dataset_dir": ".", "do_train": True, "use_cpu": True} | local | settings
         )
         tokenizer = AutoTokenizer.from_pretrained(folder)
-        found = get_dataset(get_template_and_fix_tokenizer(tokenizer, data), model, data, training, tuning.stage, tokenizer)
+        found = get_dataset(
+            get_template_and_fix_tokenizer(tokenizer, data), model, data, training, tuning.stage, tokenizer
+        )
         return [[unpadded(row) for row in found.get(key) or []] for key in ["train_dataset", "eval_dataset"]]
 
 
@@ -63,7 +68,12 @@ def main():
     Path("many.jsonl").write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
     with open("datasets.jsonl", "w") as out:
         for name, changes, settings in CASES:
-            case = {"tokenizer": name, "changes": changes, "settings": settings, "splits": splits(name, changes, settings)}
+            case = {
+                "tokenizer": name,
+                "changes": changes,
+                "settings": settings,
+                "splits": splits(name, changes, settings),
+            }
             print(json.dumps(case, separators=(",", ":")), file=out)
 
 

@@ -13,7 +13,23 @@ WORDS = (
     "the a coffee otter otters sleep sleeping water is are hot green Blue lighthouse keeper philosophy sop "
     "banana bandana aaaa 42 2048 3.14 café naïve 你好 世界 灯塔 模型 , . ? ! <b> </b> def return ( ) :"
 ).split()
-STRAYS = ["\n", "\n\n", "\t", "  ", "     ", "😀", "ﬁ", "Ａ１", "\u3000", "Ω", "</s>", "<|user|>", "<0x41>", "▁", "\r\n"]
+STRAYS = [
+    "\n",
+    "\n\n",
+    "\t",
+    "  ",
+    "     ",
+    "😀",
+    "ﬁ",
+    "Ａ１",
+    "\u3000",
+    "Ω",
+    "</s>",
+    "<|user|>",
+    "<0x41>",
+    "▁",
+    "\r\n",
+]
 SHARED = dict(byte_fallback=True, minloglevel=2, hard_vocab_limit=False, user_defined_symbols=["<b>", "</b>"])
 MODELS = {
     # As ChatGLM3's and Llama's were trained.

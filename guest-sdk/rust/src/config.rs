@@ -3,7 +3,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Result};
+use crate::{Error, Result, number};
 
 /// LLaMA-Factory's keys and their values. The host judges them when a run starts.
 /// It displays as the JSON that is sent.
@@ -52,19 +52,14 @@ impl Config {
         self.0.get(key)
     }
 
-    /// JSON would turn a NaN into null, and so into the default. As text, the host refuses it.
-    fn set_number(self, key: &str, value: f64) -> Self {
-        if value.is_finite() { self.set(key, value) } else { self.set(key, value.to_string()) }
-    }
-
     /// Sets `learning_rate`.
     pub fn learning_rate(self, value: f64) -> Self {
-        self.set_number("learning_rate", value)
+        self.set("learning_rate", number(value))
     }
 
     /// Sets `num_train_epochs`.
     pub fn num_train_epochs(self, value: f64) -> Self {
-        self.set_number("num_train_epochs", value)
+        self.set("num_train_epochs", number(value))
     }
 
     setters! {
@@ -84,6 +79,9 @@ impl Config {
         logging_steps: u32,
         seed: u32,
         bf16: bool,
+        do_train: bool,
+        stop_at_step: u32,
+        device: impl Into<Value>,
         memory_budget: impl Into<Value>,
     }
 }

@@ -49,15 +49,23 @@ impl Error {
         Self::Invalid(Problem { message, details: json!({ "reason": reason }) })
     }
 
-    /// A stable word, such as `diverged`, `disk-full` or `worker-lost`.
-    pub fn reason(&self) -> &str {
-        let details = match self {
+    pub fn details(&self) -> &Value {
+        match self {
             Self::OverBudget(shortfall) => &shortfall.details,
             Self::Invalid(problem) | Self::Denied(problem) | Self::Cancelled(problem) | Self::Failed(problem) => {
                 &problem.details
             }
-        };
-        details["reason"].as_str().unwrap_or_default()
+        }
+    }
+
+    /// A stable word, such as `diverged`, `disk-full` or `worker-lost`.
+    pub fn reason(&self) -> &str {
+        self.details()["reason"].as_str().unwrap_or_default()
+    }
+
+    /// Which item of a batch is wrong, if one is.
+    pub fn index(&self) -> Option<usize> {
+        self.details()["index"].as_u64().map(|index| index as usize)
     }
 }
 

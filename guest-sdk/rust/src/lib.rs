@@ -12,21 +12,51 @@
 //!     Ok(())
 //! }
 //! ```
+//!
+//! A [`Trainer`] gives the steps of training, for loops and [`losses`] of your own.
+//!
+//! ```no_run
+//! use fthost_guest::{Adamw, Chat, Config, Result, Trainer, losses};
+//!
+//! fn main() -> Result {
+//!     let trainer = Trainer::open(&Config::new("HuggingFaceTB/SmolLM2-135M-Instruct").template("smollm2"))?;
+//!     let batch = [trainer.encode_chat(&Chat::new().user("Status?").assistant("The lamp is lit."))?.example];
+//!     for _ in 0..10 {
+//!         trainer.log([("loss", losses::cross_entropy(&trainer, &batch)?)])?;
+//!         trainer.optim_step(Adamw::new(1e-4))?;
+//!     }
+//!     trainer.save("saves/lamp")
+//! }
+//! ```
 
 mod config;
 mod error;
+mod example;
+mod exit;
+pub mod losses;
+mod options;
 mod runs;
+mod trainer;
 
 mod bindings {
     wit_bindgen::generate!({ path: "wit", world: "experiment" });
 
-    pub use fthost::train::{budget, runs, types};
+    pub use fthost::train::{budget, runs, training, types};
 }
 
 pub use config::Config;
 pub use error::{Error, Problem, Result, Shortfall};
+pub use example::{Chat, Completion, Example, Row};
+pub use exit::exit;
+pub use options::{Adamw, Options, Policy};
 pub use runs::{LogEntry, Plan, Report, Run, Usage, budget, plan, run_exp, wait_any};
-pub use serde_json::Value;
+pub use serde_json::{Value, json};
+pub use trainer::{Info, Split, Trainer};
+
+/// JSON would turn a NaN into null, and so into the default. As text, the host refuses it.
+fn number(value: f64) -> Value {
+    if value.is_finite() { value.into() } else { value.to_string().into() }
+}
 
 /// The host's `details` are always JSON.
 fn parse_details(json: &str) -> Value {

@@ -38,7 +38,7 @@ pub struct Plan {
 #[non_exhaustive]
 pub struct Usage {
     pub limit_bytes: u64,
-    /// Held now by open runs.
+    /// Held now by open runs and trainers, on the fullest device.
     pub held_bytes: u64,
     /// The most that was held at once.
     pub peak_bytes: u64,

@@ -50,9 +50,9 @@ extern "C" __global__ void rms_norm_backward(u64 cols, Tensor dx, Tensor dy, Ten
 }
 
 extern "C" __global__ void cross_entropy(u64 cols, Tensor logits, const u32* targets, Tensor weights,
-                                         Tensor log_probs) {
+                                         Tensor log_probs, float sharpness) {
   u64 row = blockIdx.x * cols, target = targets[blockIdx.x];
-  float highest = MINUS_INFINITY, sum = 0.0f, weight = weights.get(blockIdx.x);
+  float highest = MINUS_INFINITY, sum = 0.0f, weight = sharpness * weights.get(blockIdx.x);
   EACH_RUN(col, cols) {
     Eight x = logits.load(row + col, within(col, cols));
     EACH(i, 8) if (col + i < cols) highest = fmaxf(highest, x[i]);
@@ -60,18 +60,18 @@ extern "C" __global__ void cross_entropy(u64 cols, Tensor logits, const u32* tar
   highest = block_max(highest);
   EACH_RUN(col, cols) {
     Eight x = logits.load(row + col, within(col, cols));
-    EACH(i, 8) if (col + i < cols) sum += expf(x[i] - highest);
+    EACH(i, 8) if (col + i < cols) sum += expf((x[i] - highest) * sharpness);
   }
   sum = block_sum(sum);
   EACH_RUN(col, cols) {
     Eight x = logits.load(row + col, within(col, cols));
     EACH(i, 8) {
       if (col + i == target) {
-        float log_prob = x[i] - highest - logf(sum);
+        float log_prob = (x[i] - highest) * sharpness - logf(sum);
         log_probs.set(blockIdx.x, log_prob);
         x[i] = weight * expm1f(log_prob);
       } else {
-        x[i] = weight / sum * expf(x[i] - highest);
+        x[i] = weight / sum * expf((x[i] - highest) * sharpness);
       }
     }
     logits.store(row + col, within(col, cols), x);

@@ -37,16 +37,13 @@ struct Chunk {
   __device__ float raw_step(Tensor dt, u32 head, u32 t) const { return dt.get(u64(t) * heads + head) + dt_bias[head]; }
 };
 
-__device__ inline float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
-
 // The index of an entry in [matrices, CHUNK, CHUNK].
 __device__ inline u64 pair(u32 matrix, u32 t, u32 s) { return (u64(matrix) * CHUNK + t) * CHUNK + s; }
 
 // A block for each head, and a thread for each token.
 extern "C" __global__ void scan_steps(Chunk c, Tensor dt) {
   u32 head = blockIdx.x, t = threadIdx.x;
-  float delta = t < c.len ? softplus(c.raw_step(dt, head, t)) : 0.0f;
-  delta = delta < c.dt_limits[0] ? c.dt_limits[0] : delta > c.dt_limits[1] ? c.dt_limits[1] : delta;
+  float delta = t < c.len ? clamped(softplus(c.raw_step(dt, head, t)), c.dt_limits) : 0.0f;
   float* logs = reinterpret_cast<float*>(shared_memory());
   logs[t] = -expf(c.a_log[head]) * delta;
   __syncthreads();

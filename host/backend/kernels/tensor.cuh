@@ -102,6 +102,12 @@ struct Cell {
 };
 
 __device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+__device__ inline float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
+
+// A NaN stays one.
+__device__ inline float clamped(float x, const float (&limits)[2]) {
+  return x < limits[0] ? limits[0] : x > limits[1] ? limits[1] : x;
+}
 
 // Every lane gets the result over its group of `lanes` neighbours.
 __device__ inline float warp_sum(float value, int lanes = 32) {

@@ -23,7 +23,7 @@ impl Layout {
 
 /// Hands out offsets. The memory behind them is the backend's.
 pub(crate) struct Arena {
-    capacity: Layout,
+    pub capacity: Layout,
     pub used: Layout,
     pub peak: Layout,
 }

@@ -1,6 +1,6 @@
 use crate::{
-    AdamW, Attention, Backend, Buf, Conv, DType, Device, Dropout, Error, Fill, Heads, Layout, MAX_HEAD_DIM,
-    MAX_NORM_WIDTH, Operand, Pairing, Result, Scan, Sink,
+    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Draw, Dropout, Error, Fill, Heads, Layout,
+    MAX_HEAD_DIM, MAX_NORM_WIDTH, Operand, Pairing, Result, Scan, Sink,
 };
 
 /// Stands in front of a backend whose kernels trust their arguments. It lets an operation through
@@ -163,6 +163,21 @@ impl<B: Backend> Backend for Checked<B> {
             .scan_backward(op, d_out, d_xbc, d_dt)
     }
 
+    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
+        let agree = op.shapes_agree(out)
+            && runs.is([runs.rows, 3], DType::U32)
+            && states.is([states.rows, op.shape.inner() * op.shape.state], DType::F32);
+        self.pass("recur", agree, &[states, out], &[&op.inputs()[..], &[runs]].concat())?.recur(op, runs, states, out)
+    }
+
+    fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
+        self.pass("attend_cached", op.agrees(out), &[out], &op.inputs())?.attend_cached(op, out)
+    }
+
+    fn draw(&mut self, op: &Draw, out: Buf) -> Result {
+        self.pass("draw", op.agrees(out), &[out], &[op.logits, op.uniforms])?.draw(op, out)
+    }
+
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
         self.pass("swiglu", alike(&[out, gate, up]), &[out], &[gate, up])?.swiglu(out, gate, up)
     }
@@ -176,10 +191,15 @@ impl<B: Backend> Backend for Checked<B> {
         self.pass("dropout", agree, &[out], &[x, mask.keys])?.dropout(out, x, mask, accumulate)
     }
 
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf) -> Result {
+    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
         let agree = is_column(targets, logits.rows, DType::U32) && alike(&[targets, weights, log_probs]);
-        self.pass("cross_entropy", agree, &[logits, log_probs], &[targets, weights])?
-            .cross_entropy(logits, targets, weights, log_probs)
+        self.pass("cross_entropy", agree, &[logits, log_probs], &[targets, weights])?.cross_entropy(
+            logits,
+            targets,
+            weights,
+            log_probs,
+            temperature,
+        )
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {

@@ -53,9 +53,20 @@ impl<B: Backend + ?Sized> Device<B> {
         self.arena.used
     }
 
+    /// The bytes that the stack has left.
+    pub fn room(&self) -> usize {
+        self.arena.capacity.stack - self.arena.used.stack
+    }
+
     /// The smallest arena in which everything since the last call would have fitted.
     pub fn take_peak(&mut self) -> Layout {
         std::mem::replace(&mut self.arena.peak, self.arena.used)
+    }
+
+    /// Pushes rows of `cols` ids.
+    pub fn push_ids(&mut self, ids: &[u32], cols: usize) -> Result<Buf> {
+        let buf = self.push([ids.len() / cols, cols], DType::U32)?;
+        self.write(buf, ids).map(|()| buf)
     }
 
     pub fn write<T: Pod>(&mut self, buf: Buf, values: &[T]) -> Result {

@@ -1,6 +1,6 @@
 use std::io;
 
-use crate::{Buf, Conv, DType, Error, Operand, Result, Scan};
+use crate::{Buf, CachedAttention, Conv, DType, Draw, Error, Operand, Result, Scan};
 
 /// The widest attention head that every backend takes.
 pub const MAX_HEAD_DIM: usize = 256;
@@ -69,6 +69,16 @@ pub trait Backend {
     /// Writes the gradients for `op.xbc` and `op.dt`.
     fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result;
 
+    /// The same recurrence, from and to states that last. Each row of `runs` (u32) names a first token, the token
+    /// after the last, and a row of `states` (f32, each `[heads, state, head_dim]`); no two share a token or a state.
+    /// It reads neither `op.positions` nor `op.scratch`.
+    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result;
+
+    fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result;
+
+    /// Writes each row's id, and its log-probability before temperature and cuts, as two f32.
+    fn draw(&mut self, op: &Draw, out: Buf) -> Result;
+
     /// `out = silu(gate) · up`
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result;
 
@@ -78,9 +88,9 @@ pub trait Backend {
     /// Writes `mask · x / (1 - rate)` to `out`, or adds it if `accumulate`. It is its own backward.
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result;
 
-    /// Writes `log_probs[i] = log softmax(logits[i])[targets[i]]`, and replaces `logits` with the
+    /// Writes `log_probs[i] = log softmax(logits[i] / temperature)[targets[i]]`, and replaces `logits` with the
     /// gradient of `-Σ weights · log_probs`.
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf) -> Result;
+    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result;
 
     /// `total += Σ a · b`, where `total` is one f32.
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result;

@@ -1,6 +1,7 @@
 use crate::scan::CHUNK;
 use crate::{
-    AdamW, Attention, Backend, Buf, Conv, Device, Dropout, Fill, Heads, Layout, Operand, Pairing, Result, Scan, Sink,
+    AdamW, Attention, Backend, Buf, CachedAttention, Conv, Device, Draw, Dropout, Fill, Heads, Layout, Operand,
+    Pairing, Result, Scan, Sink,
 };
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
@@ -126,6 +127,18 @@ impl Backend for Plan {
         self.chunks(op, 5.0)
     }
 
+    fn recur(&mut self, op: &Scan, _: Buf, _: Buf, _: Buf) -> Result {
+        self.chunks(op, 2.0)
+    }
+
+    fn attend_cached(&mut self, _: &CachedAttention, out: Buf) -> Result {
+        self.pass_over(out)
+    }
+
+    fn draw(&mut self, op: &Draw, _: Buf) -> Result {
+        self.pass_over(op.logits)
+    }
+
     fn swiglu(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
         self.pass_over(out)
     }
@@ -138,7 +151,7 @@ impl Backend for Plan {
         self.pass_over(out)
     }
 
-    fn cross_entropy(&mut self, logits: Buf, _: Buf, _: Buf, _: Buf) -> Result {
+    fn cross_entropy(&mut self, logits: Buf, _: Buf, _: Buf, _: Buf, _: f32) -> Result {
         self.pass_over(logits)
     }
 

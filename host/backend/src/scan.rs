@@ -87,14 +87,18 @@ impl Scan {
     }
 
     pub(crate) fn agrees(&self, out: Buf) -> bool {
+        self.shapes_agree(out)
+            && self.positions.is([out.rows, 1], DType::U32)
+            && self.scratch.is(self.shape.scratch(out.rows), DType::F32)
+    }
+
+    pub(crate) fn shapes_agree(&self, out: Buf) -> bool {
         let (shape @ ScanShape { heads, head_dim, groups, state }, tokens) = (self.shape, self.xbc.rows);
         [head_dim, state].iter().all(|dim| (1..=MAX_SCAN_DIM).contains(dim))
             && groups > 0
             && heads.is_multiple_of(groups)
             && [self.xbc, self.dt, out].map(Buf::shape) == [shape.channels(), heads, shape.inner()].map(|n| [tokens, n])
             && [self.dt_bias, self.a_log, self.d].iter().all(|buf| buf.is([1, heads], DType::F32))
-            && self.positions.is([tokens, 1], DType::U32)
-            && self.scratch.is(shape.scratch(tokens), DType::F32)
     }
 
     pub(crate) fn inputs(&self) -> [Buf; 6] {

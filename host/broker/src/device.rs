@@ -39,21 +39,24 @@ pub enum Device {
 }
 
 impl Device {
-    /// The device, and a line that says which it is and what was passed over, if there was a choice.
-    pub async fn choose(choice: DeviceChoice) -> Result<(Self, Option<String>)> {
+    /// The devices that a choice grants, the best first, and a line that says which that is and what was
+    /// passed over, if there was a choice.
+    pub async fn choose(choice: DeviceChoice) -> Result<(Vec<Self>, Option<String>)> {
         let number = match choice {
-            DeviceChoice::Cpu => return Ok((Self::Cpu, None)),
+            DeviceChoice::Cpu => return Ok((vec![Self::Cpu], None)),
             DeviceChoice::Auto => None,
             DeviceChoice::Cuda(number) => number,
         };
         let mut objections = Vec::new();
-        let card = usable_card(number, &mut objections).await?;
+        let cards = usable_cards(number, &mut objections).await?;
         let reasons = objections.join("; ");
         let line =
             |taken: String| Some(format!("device: {taken}{}{reasons}", if reasons.is_empty() { "" } else { "; " }));
-        match card {
-            Some(card) => Ok((Self::Card(card.clone()), line(card.to_string()).filter(|_| number.is_none()))),
-            None if choice == DeviceChoice::Auto => Ok((Self::Cpu, line("cpu".to_owned()))),
+        let all =
+            cards.iter().cloned().map(Self::Card).chain((choice == DeviceChoice::Auto).then_some(Self::Cpu)).collect();
+        match cards.first() {
+            Some(best) => Ok((all, line(best.to_string()).filter(|_| number.is_none()))),
+            None if choice == DeviceChoice::Auto => Ok((all, line("cpu".to_owned()))),
             None => Err(Error::invalid("no-device", format!("--device cuda: {reasons}; `fthost doctor` says more"))),
         }
     }
@@ -75,7 +78,8 @@ impl Device {
     }
 }
 
-async fn usable_card(number: Option<usize>, objections: &mut Vec<String>) -> Result<Option<Card>> {
+/// The one with the most free memory first.
+async fn usable_cards(number: Option<usize>, objections: &mut Vec<String>) -> Result<Vec<Card>> {
     let mut cards = visible_cards().unwrap_or_else(|why| {
         objections.push(why);
         Vec::new()
@@ -86,15 +90,13 @@ async fn usable_card(number: Option<usize>, objections: &mut Vec<String>) -> Res
     cards.retain(|card| number.is_none_or(|number| number == card.number));
     objections.extend(cards.iter().filter_map(Card::objection));
 
-    // Among equals, the first.
-    let free = |card: &Card| card.memory().map_or(Bytes::ZERO, |[free, _]| free);
-    let Some(best) = cards.into_iter().rev().filter(|card| card.objection().is_none()).max_by_key(free) else {
-        return Ok(None);
-    };
+    cards.retain(|card| card.objection().is_none());
+    cards.sort_by_cached_key(|card| std::cmp::Reverse(card.memory().map_or(Bytes::ZERO, |[free, _]| free)));
+    let Some(best) = cards.first() else { return Ok(cards) };
     let libraries = inspect(&Device::Cpu, Inspection::Libraries).await?;
     let missing = libraries.into_iter().find(|library| library.status != Status::Ok);
     objections.extend(missing.iter().map(|library| format!("{best} cannot be used: {}", library.detail)));
-    Ok(missing.is_none().then_some(best))
+    Ok(if missing.is_none() { cards } else { Vec::new() })
 }
 
 impl fmt::Display for Device {

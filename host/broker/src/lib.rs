@@ -1,21 +1,27 @@
-//! Chooses an experiment's device, keeps its ledger of memory, and starts, watches and reaps one worker process per run.
+//! Chooses an experiment's devices, keeps their ledgers of memory, and starts, watches and reaps one worker process per
+//! run or trainer.
 //!
 //! Whatever a run held is back in the ledger before anyone hears that it has ended, however it
 //! ended. This crate touches no tensor, opens no CUDA context, and knows nothing of Wasm.
 
+mod arguments;
 mod cards;
 mod choice;
+mod conversation;
 mod device;
 mod ledger;
 mod machine;
+mod places;
 mod process;
 mod run;
 mod supervisor;
+mod trainer;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use arguments::{CALL_LIMITS, CallLimits};
 pub use cards::{Card, visible_cards};
 pub use choice::Appetite;
 pub use device::{Device, DeviceChoice};
@@ -25,11 +31,14 @@ pub use ledger::Usage;
 pub use machine::free_memory;
 pub use process::inspect;
 pub use run::{LOG_BACKLOG, Run};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
+pub use trainer::Trainer;
 
 use crate::ledger::Ledger;
+use crate::places::Place;
 use crate::run::{Ending, Wish};
 use crate::supervisor::Supervisor;
+use crate::trainer::Request;
 
 /// Hears what runs do, to show it. Runs are numbered from one.
 pub trait Observer: Send + Sync {
@@ -38,8 +47,9 @@ pub trait Observer: Send + Sync {
 }
 
 pub struct Options {
-    pub device: Device,
-    /// The experiment's budget on the device. By default it is what is free now.
+    /// At least one. A config that names none gets the first.
+    pub devices: Vec<Device>,
+    /// The experiment's budget on each device. By default it is what is free now.
     pub memory: Option<Bytes>,
     pub grants: Grants,
     pub engine: Engine,
@@ -50,8 +60,8 @@ pub struct Options {
 
 struct Shared {
     options: Options,
-    ledger: Ledger,
-    /// The host's memory, where the device is a card.
+    places: Vec<Place>,
+    /// The host's memory, for workers on cards.
     host_ledger: Option<Ledger>,
     runs: AtomicU64,
 }
@@ -66,25 +76,23 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(options: Options) -> Result<Self> {
-        let ledger = Ledger::new(options.memory.map_or_else(|| options.device.free_memory(), Ok)?);
-        let host_ledger = (options.device.target() == Target::Cuda).then(free_memory).transpose()?.map(Ledger::new);
+        let places = places::places(options.devices.clone(), options.memory)?;
+        let has_card = places.iter().any(|place| place.device.target() == Target::Cuda);
+        let host_ledger = has_card.then(free_memory).transpose()?.map(Ledger::new);
         Ok(Self {
-            shared: Arc::new(Shared { options, ledger, host_ledger, runs: AtomicU64::new(0) }),
+            shared: Arc::new(Shared { options, places, host_ledger, runs: AtomicU64::new(0) }),
             closing: watch::Sender::new(Wish::Continue),
         })
     }
 
-    pub fn device(&self) -> &Device {
-        &self.shared.options.device
-    }
-
-    pub fn usage(&self) -> Usage {
-        self.shared.ledger.usage()
+    /// Each device's name, with what is held of its budget.
+    pub fn usage(&self) -> Vec<(&str, Usage)> {
+        self.shared.places.iter().map(|place| (place.name.as_str(), place.ledger.usage())).collect()
     }
 
     /// Says what [`run_exp`](Self::run_exp) would need.
     pub async fn plan(&self, config: String) -> Result<PlanReport> {
-        match self.launch(Task::Plan, config, Appetite::Fast)?.ending().await? {
+        match self.launch(Task::Plan, config, Appetite::Fast, None)?.ending().await? {
             Ending::Planned(plan) => Ok(plan),
             Ending::Trained(_) => Err(out_of_turn()),
         }
@@ -92,14 +100,20 @@ impl Broker {
 
     /// Trains to the end.
     pub async fn run_exp(&self, config: String) -> Result<Report> {
-        self.launch(Task::Train, config, Appetite::Fast)?.wait().await
+        self.launch(Task::Train, config, Appetite::Fast, None)?.wait().await
     }
 
     /// Returns once the run has its memory, or has been refused.
     pub async fn start(&self, config: String, appetite: Appetite) -> Result<Run> {
-        let run = self.launch(Task::Train, config, appetite)?;
+        let run = self.launch(Task::Train, config, appetite, None)?;
         run.admitted().await?;
         Ok(run)
+    }
+
+    /// Returns once the model is loaded.
+    pub async fn open(&self, config: String) -> Result<Trainer> {
+        let (requests, inbox) = mpsc::channel(1);
+        Trainer::opened(self.launch(Task::Serve, config, Appetite::Modest, Some(inbox))?, requests).await
     }
 
     /// Asks every run to save and end after its current step, refuses new ones, and returns when all have ended.
@@ -114,8 +128,15 @@ impl Broker {
         self.closing.closed().await;
     }
 
-    fn launch(&self, task: Task, config: String, appetite: Appetite) -> Result<Run> {
-        let settings = Settings::parse(&config)?;
+    fn launch(
+        &self,
+        task: Task,
+        config: String,
+        appetite: Appetite,
+        inbox: Option<mpsc::Receiver<Request>>,
+    ) -> Result<Run> {
+        let settings = if task == Task::Serve { Settings::for_trainer(&config) } else { Settings::parse(&config) }?;
+        let place = places::choose(&self.shared.places, settings.device.as_deref())?;
         if task == Task::Train {
             settings.check_runnable()?;
         }
@@ -126,8 +147,8 @@ impl Broker {
         let (run, reporter) = Run::new();
         let number = self.shared.runs.fetch_add(1, Ordering::Relaxed) + 1;
         let supervisor =
-            Supervisor { shared: Arc::clone(&self.shared), number, task, settings, appetite, reporter, closing };
-        tokio::spawn(supervisor.supervise(config));
+            Supervisor { shared: Arc::clone(&self.shared), place, number, task, settings, appetite, reporter, closing };
+        tokio::spawn(supervisor.supervise(config, inbox));
         Ok(run)
     }
 }

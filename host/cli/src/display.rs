@@ -18,6 +18,7 @@ const REMEMBERED_NOTICES: usize = 256;
 const LINE_EVERY: Duration = Duration::from_secs(1);
 
 const STEPS: &str = "{prefix}{bar:16} {pos}/{len}  {msg}  {eta} left";
+const FIGURES: &str = "{prefix}step {pos}  {wide_msg}";
 const DOWNLOAD: &str = "{prefix}{bar:16} {bytes}/{total_bytes}  {wide_msg}";
 
 /// Messages quote users' files, so control characters in them are spelled out, not obeyed.
@@ -102,6 +103,14 @@ impl Display {
         }
     }
 
+    /// In place of a bar, where there is no terminal.
+    fn say_if_due(&self, state: &mut State, run: u64, line: &str) {
+        if self.bars.is_hidden() && state.last_line.get(&run).is_none_or(|shown| shown.elapsed() >= LINE_EVERY) {
+            state.last_line.insert(run, Instant::now());
+            self.say(&format!("{}{line}", self.prefix(run)));
+        }
+    }
+
     fn prefix(&self, run: u64) -> String {
         if self.numbered { format!("run {run}: ") } else { String::new() }
     }
@@ -155,12 +164,19 @@ impl Observer for Display {
                 self.say(&format!("{}step {}  eval_loss {:.4}", self.prefix(run), entry.step, entry.eval_loss));
             }
             Event::Log(LogEntry::Train(entry)) => {
-                let due = state.last_line.get(&run).is_none_or(|shown| shown.elapsed() >= LINE_EVERY);
-                if let Some(progress) = state.latest.get(&run).filter(|_| due && self.bars.is_hidden()) {
-                    state.last_line.insert(run, Instant::now());
-                    let figures = figures(progress, Some(entry.loss));
-                    self.say(&format!("{}step {}/{}  {figures}", self.prefix(run), entry.step, progress.total_steps));
+                if let Some(progress) = state.latest.get(&run).copied() {
+                    let figures = figures(&progress, Some(entry.loss));
+                    self.say_if_due(state, run, &format!("step {}/{}  {figures}", entry.step, progress.total_steps));
                 }
+            }
+            Event::Figures { step, figures } => {
+                let shown = figures
+                    .iter()
+                    .map(|(key, value)| format!("{} {value:.4}", key.escape_debug()))
+                    .collect::<Vec<_>>()
+                    .join("  ");
+                self.say_if_due(state, run, &format!("step {step}  {shown}"));
+                self.draw(state, run, FIGURES, [*step; 2], shown);
             }
         }
     }

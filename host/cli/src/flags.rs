@@ -17,12 +17,12 @@ const MAX_THREADS: usize = 1024;
 #[derive(Args)]
 #[command(next_help_heading = "Shared options")]
 pub struct Flags {
-    /// The budget of all workers together, such as 512MiB [default: what is free]
+    /// The budget of all workers together on each device, such as 512MiB [default: what is free]
     #[arg(long, global = true, value_name = "SIZE")]
     memory: Option<Bytes>,
-    /// Where to train: auto, cpu, cuda or cuda:N
-    #[arg(long, global = true, default_value = "auto")]
-    pub device: DeviceChoice,
+    /// Where to train: auto, cpu, cuda or cuda:N, or a comma list for configs to choose from
+    #[arg(long, global = true, default_value = "auto", value_delimiter = ',')]
+    pub device: Vec<DeviceChoice>,
     /// Threads for each run [default: one for each processor]
     #[arg(long, global = true, value_name = "COUNT", value_parser = threads)]
     threads: Option<NonZeroUsize>,
@@ -58,23 +58,44 @@ fn threads(text: &str) -> Result<NonZeroUsize, String> {
 impl Flags {
     /// A broker that only plans needs no card, if it is told how much memory to plan for.
     pub async fn broker(&self, grants: Grants, observer: Arc<Display>, task: Task) -> Result<Broker> {
-        let (engine, choice) = match (self.engine, self.device) {
-            (EngineName::Native, choice) => (Engine::Native, choice),
-            (EngineName::Candle, DeviceChoice::Auto | DeviceChoice::Cpu) => (Engine::Candle, DeviceChoice::Cpu),
-            (EngineName::Candle, _) => return Err(Error::invalid("usage", "--engine candle runs on the CPU only")),
-        };
-        let device = match (Device::choose(choice).await, self.memory) {
-            (Ok((device, explanation)), _) => {
+        let (engine, mut devices) =
+            (if matches!(self.engine, EngineName::Candle) { Engine::Candle } else { Engine::Native }, Vec::new());
+        for choice in &self.device {
+            let choice = match (engine, *choice) {
+                (Engine::Candle, DeviceChoice::Cuda(_)) => {
+                    return Err(Error::invalid("usage", "--engine candle runs on the CPU only"));
+                }
+                (Engine::Candle, _) => DeviceChoice::Cpu,
+                (Engine::Native, choice) => choice,
+            };
+            for device in self.granted(choice, task, &observer).await? {
+                // The CPU can be several devices, and a card only one.
+                if matches!(device, Device::Cpu)
+                    || devices.iter().all(|other: &Device| other.to_string() != device.to_string())
+                {
+                    devices.push(device);
+                }
+            }
+        }
+        if self.device.len() > 1 {
+            observer
+                .say("notice: each run uses one of the devices: the first, unless its config's `device` names another");
+        }
+        Broker::new(Options { devices, memory: self.memory, grants, engine, threads: self.threads, observer })
+    }
+
+    async fn granted(&self, choice: DeviceChoice, task: Task, observer: &Display) -> Result<Vec<Device>> {
+        match (Device::choose(choice).await, self.memory) {
+            (Ok((devices, explanation)), _) => {
                 explanation.iter().for_each(|line| observer.say(line));
-                device
+                Ok(devices)
             }
-            (Err(_), Some(_)) if task == Task::Plan => Device::AnyCard,
+            (Err(_), Some(_)) if task == Task::Plan => Ok(vec![Device::AnyCard]),
             (Err(error), None) if task == Task::Plan => {
-                return Err(Error { message: format!("{error}. To plan without a card, give its --memory"), ..error });
+                Err(Error { message: format!("{error}. To plan without a card, give its --memory"), ..error })
             }
-            (Err(error), _) => return Err(error),
-        };
-        Broker::new(Options { device, memory: self.memory, grants, engine, threads: self.threads, observer })
+            (Err(error), _) => Err(error),
+        }
     }
 }
 

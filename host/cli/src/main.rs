@@ -11,7 +11,7 @@ use clap::{Parser, Subcommand};
 use fthost_protocol::{Error, ErrorCode, Result, WORKER_COMMAND};
 use serde_json::json;
 
-use crate::commands::{doctor, plan, run, train};
+use crate::commands::{doctor, new, plan, run, train};
 use crate::flags::Flags;
 
 /// Fine-tune language models inside a memory budget.
@@ -35,6 +35,9 @@ enum Command {
     /// Show where a config's memory would go, without reading weights
     #[command(after_help = "Example: fthost plan train.yaml cutoff_len=4096 --memory 16GiB")]
     Plan(flags::ConfigArguments),
+    /// Start an experiment in a new folder, which `make` builds
+    #[command(after_help = "Example: fthost new sweep --lang python")]
+    New(new::Arguments),
     /// Check this machine, and every operation on each of its devices
     #[command(after_help = "Example: fthost doctor --device cuda:1")]
     Doctor(doctor::Arguments),
@@ -68,6 +71,7 @@ fn execute(Cli { command, flags }: Cli) -> Result<u8> {
         match command {
             Command::Run(arguments) => run::execute(arguments, &flags).await,
             Command::Train(arguments) => train::execute(&arguments, &flags).await.map(|()| 0),
+            Command::New(arguments) => new::execute(&arguments, &flags).map(|()| 0),
             Command::Doctor(arguments) => doctor::execute(arguments, &flags).await,
             Command::Plan(arguments) => plan::execute(&arguments, &flags).await.map(|()| 0),
         }

@@ -1,7 +1,7 @@
 //! Every key that fthost or LLaMA-Factory 0.9.5 knows, and what becomes of it.
 
 use fthost_protocol::{Error, Result};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::fields::{as_flag, as_number};
 
@@ -35,7 +35,7 @@ const KEYS: &[(Treatment, &str)] = &[
          packing neat_packing preprocessing_batch_size preprocessing_num_workers
          do_eval val_size eval_dataset eval_strategy eval_steps eval_delay eval_on_start
          load_best_model_at_end early_stopping_steps metric_for_best_model greater_is_better
-         save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint stop_at_step",
+         save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint stop_at_step device",
     ),
     (Notice("adapters are always saved as safetensors"), "save_safetensors=true"),
     (Notice("a resumed run goes on with the row after the last that it trained on"), "ignore_data_skip=false"),
@@ -116,6 +116,21 @@ const KEYS: &[(Treatment, &str)] = &[
          kt_expert_checkpoint_path kt_use_lora_experts=false kt_lora_expert_num kt_lora_expert_intermediate_size",
     ),
 ];
+
+/// What only the host's own loop reads.
+const LOOP_KEYS: &str =
+    "learning_rate lr_scheduler_type warmup_ratio warmup_steps optim adam_beta1 adam_beta2 adam_epsilon
+    weight_decay max_grad_norm num_train_epochs max_steps stop_at_step packing neat_packing data_seed disable_shuffling
+    eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end early_stopping_steps
+    save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint logging_strategy logging_steps
+    logging_first_step tool_format";
+
+/// Removes them, and returns the notice for those that were set.
+pub(crate) fn take_loop_keys(config: &mut Map<String, Value>) -> Option<String> {
+    let is_set = |key: &&str| config.remove(*key).is_some_and(|value| !is_idle(&value, None));
+    let taken: Vec<_> = LOOP_KEYS.split_whitespace().filter(is_set).collect();
+    (!taken.is_empty()).then(|| format!("{} ignored: with a trainer, the experiment runs the loop", taken.join(", ")))
+}
 
 struct Key {
     name: &'static str,

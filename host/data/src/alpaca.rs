@@ -10,6 +10,7 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::bad_dataset;
+use crate::conversation::{Conversation, Turn};
 
 const MAX_COLUMNS: usize = 4096;
 const MAX_TURNS: usize = 4096;
@@ -20,6 +21,8 @@ pub struct Columns {
     pub prompt: Option<String>,
     pub query: Option<String>,
     pub response: Option<String>,
+    /// In a ranking dataset, where `response` is the chosen reply.
+    pub rejected: Option<String>,
     pub history: Option<String>,
     pub system: Option<String>,
     /// A document that has neither a prompt nor a query.
@@ -33,13 +36,6 @@ impl Columns {
             ["instruction", "input", "output", "text"].map(|name| Some(name.to_owned()));
         Self { prompt, query, response: response.filter(|_| stage == Stage::Sft), text, ..Self::default() }
     }
-}
-
-#[derive(Debug, Default, PartialEq)]
-pub struct Conversation {
-    pub system: String,
-    /// What the user says, and what the assistant replies.
-    pub turns: Vec<[String; 2]>,
 }
 
 /// A row whose values are parsed only when they are asked for.
@@ -97,6 +93,10 @@ impl<'a> Record<'a> {
         let Some(response) = self.text(&columns.response)? else { return self.lacks(columns.response.as_ref()) };
         let Some(user) = user else { return self.lacks(columns.prompt.as_ref().or(columns.query.as_ref())) };
 
+        if columns.rejected.is_some() && self.rejected(columns)?.is_none() {
+            return self.lacks(columns.rejected.as_ref());
+        }
+
         let mut turns = Vec::new();
         if let Some((name, history)) = self.get(columns.history.as_ref()).filter(|(_, value)| *value != "\"\"") {
             turns = serde_json::Deserializer::from_str(history).deserialize_seq(Turns).map_err(|_| {
@@ -104,7 +104,13 @@ impl<'a> Record<'a> {
             })?;
         }
         turns.push([user, response]);
-        Ok(Ok(Conversation { system: self.text(&columns.system)?.unwrap_or_default(), turns }))
+        let (system, turns) =
+            (self.text(&columns.system)?.unwrap_or_default(), turns.into_iter().map(Turn::from).collect());
+        Ok(Ok(Conversation { system, tools: String::new(), turns }))
+    }
+
+    pub fn rejected(&self, columns: &Columns) -> Result<Option<String>> {
+        self.text(&columns.rejected)
     }
 
     /// A column with content that is not read, though its name suggests that it is meant to be.

@@ -60,12 +60,12 @@ fn is_json(name: &str) -> bool {
 fn read_entry(entry: &RawValue, stage: Stage) -> Result<(String, Columns)> {
     let entry: Entry =
         serde_json::from_str(entry.get()).map_err(|_| bad_dataset(format!("is {entry}; expected an object")))?;
-    let mut columns = Columns::usual(stage);
+    let (mut columns, ranking) = (Columns::usual(stage), entry.get("ranking") == Some(&Value::Bool(true)));
     for (key, value) in entry.iter().filter(|(_, value)| !value.is_null()) {
         match (key.as_str(), value) {
-            ("columns", Value::Object(names)) => columns = read_columns(names, stage)?,
+            ("columns", Value::Object(names)) => columns = read_columns(names, stage, ranking)?,
             // `tags` only describes conversations, and the other two only datasets on a hub.
-            ("file_name" | "file_sha1" | "tags" | "subset" | "folder", _) | ("ranking", Value::Bool(false)) => {}
+            ("file_name" | "file_sha1" | "tags" | "subset" | "folder", _) | ("ranking", Value::Bool(_)) => {}
             ("formatting", alpaca) if alpaca == "alpaca" => {}
             ("split", train) if train == "train" => {}
             _ => {
@@ -74,6 +74,9 @@ fn read_entry(entry: &RawValue, stage: Stage) -> Result<(String, Columns)> {
                 )));
             }
         }
+    }
+    if ranking && (columns.rejected.is_none() || columns.response.is_none()) {
+        return Err(bad_dataset("columns: a ranking dataset must list prompt, chosen and rejected".to_owned()));
     }
     match entry.get("file_name").and_then(Value::as_str) {
         Some(name) if is_json(name) => Ok((name.to_owned(), columns)),
@@ -85,17 +88,20 @@ fn read_entry(entry: &RawValue, stage: Stage) -> Result<(String, Columns)> {
 }
 
 /// As in LLaMA-Factory, a role that is not listed has no column, not its default one.
-fn read_columns(names: &Entry, stage: Stage) -> Result<Columns> {
+fn read_columns(names: &Entry, stage: Stage, ranking: bool) -> Result<Columns> {
     let mut columns = Columns::default();
     for (role, name) in names.iter().filter(|(_, name)| !name.is_null()) {
         let column = match role.as_str() {
             "prompt" => &mut columns.prompt,
             "query" => &mut columns.query,
+            "response" if ranking => continue,
             "response" => &mut columns.response,
+            "chosen" if ranking => &mut columns.response,
+            "rejected" if ranking => &mut columns.rejected,
             "history" => &mut columns.history,
             "system" => &mut columns.system,
             _ => {
-                let known = "prompt, query, response, history and system";
+                let known = "prompt, query, response, history and system, and under `ranking` chosen and rejected,";
                 return Err(Error::unsupported(format!("columns: {role:?} is not supported; {known} are")));
             }
         };
@@ -103,7 +109,9 @@ fn read_columns(names: &Entry, stage: Stage) -> Result<Columns> {
             name.as_str().ok_or_else(|| bad_dataset(format!("columns: {role} is {name}; expected a column's name")))?;
         *column = Some(text.to_owned());
     }
-    if (stage == Stage::Sft && columns.response.is_none()) || (columns.prompt.is_none() && columns.query.is_none()) {
+    if (stage == Stage::Sft && !ranking && columns.response.is_none())
+        || (columns.prompt.is_none() && columns.query.is_none())
+    {
         let needed = if stage == Stage::Sft { "prompt and response" } else { "prompt" };
         return Err(bad_dataset(format!("columns: {needed} must be listed, since giving columns clears the defaults")));
     }

@@ -2,7 +2,7 @@ use std::ops::{ControlFlow, Range};
 
 use fthost_config::{DataSettings, Stage};
 use fthost_files::{Files, InputFile};
-use fthost_protocol::Result;
+use fthost_protocol::{Error, Result};
 
 use crate::alpaca::{Columns, Record};
 use crate::example::Cut;
@@ -24,7 +24,7 @@ pub struct Datasets {
 
 /// What became of one file's rows.
 #[derive(Default)]
-struct Tally {
+pub(crate) struct Tally {
     kept: u64,
     dropped: u64,
     first_dropped: Option<String>,
@@ -36,7 +36,7 @@ struct Tally {
 
 struct Reader<'a, N> {
     settings: &'a DataSettings,
-    encoder: &'a Encoder<'a>,
+    encoder: &'a Encoder,
     vocab_size: usize,
     notify: N,
 }
@@ -47,7 +47,17 @@ impl<'a> Sources<'a> {
         let open =
             |names: &[String]| names.iter().map(|name| catalog::open(files, settings, name)).collect::<Result<_>>();
         let train = open(if trains || settings.holdout.is_some() { &settings.datasets } else { &[] })?;
-        Ok(Self { settings, train, eval: open(&settings.eval_datasets)? })
+        let sources = Self { settings, train, eval: open(&settings.eval_datasets)? };
+        match sources.train.iter().chain(&sources.eval).find(|(_, columns)| columns.rejected.is_some()) {
+            Some((input, _)) => {
+                let remedy = "read it with a trainer's `examples`, as examples/dpo does";
+                Err(Error::unsupported(format!(
+                    "{}: is a ranking dataset, which a run does not train on; {remedy}",
+                    input.name
+                )))
+            }
+            None => Ok(sources),
+        }
     }
 
     /// Tokenizes every row, holds some out, and packs them. It says through `notify` what was dropped or cut.
@@ -55,7 +65,7 @@ impl<'a> Sources<'a> {
         let (settings, reader) = (self.settings, &mut Reader { settings: self.settings, encoder, vocab_size, notify });
         let (mut train, mut eval) = (reader.read(&self.train)?, reader.read(&self.eval)?);
         if let Some(holdout) = settings.holdout {
-            let [kept, held] = holdout::split(&train, holdout, settings.seed)?;
+            let [kept, held] = holdout::split(&train.index, holdout, settings.seed)?;
             (train, eval) = (reader.arrange(&train, kept)?, reader.arrange(&train, held)?);
         } else if settings.packing.is_some() {
             (train, eval) = (reader.arrange(&train, 0..train.rows())?, reader.arrange(&eval, 0..eval.rows())?);
@@ -85,24 +95,12 @@ impl<N: FnMut(String)> Reader<'_, N> {
             let mut tally = Tally::default();
             rows::for_each(input, |number, text| {
                 let record = Record::parse(text)?;
-                tally.overlooked = tally.overlooked.take().or_else(|| record.overlooked(columns).map(String::from));
                 let trained_before = writer.totals.trained;
-                match self.encode(&record, columns, &mut writer)? {
-                    Ok(cut) => {
-                        writer.end_row()?;
-                        tally.kept += 1;
-                        tally.untrained += u64::from(writer.totals.trained == trained_before);
-                        tally.cut += u64::from(cut != Cut::Nothing);
-                        tally.cut_in_prompt += u64::from(cut == Cut::Prompt);
-                    }
-                    Err(why) => {
-                        // It keeps its place until rows have been held out and packed, as in LLaMA-Factory.
-                        if settings.holdout.is_some() || settings.packing.is_some() {
-                            writer.end_row()?;
-                        }
-                        tally.dropped += 1;
-                        tally.first_dropped.get_or_insert_with(|| format!("row {number}: {why}"));
-                    }
+                let kept = tally.count(number, &record, columns, self.encode(&record, columns, &mut writer)?);
+                tally.untrained += u64::from(kept && writer.totals.trained == trained_before);
+                // A dropped row keeps its place until rows have been held out and packed, as in LLaMA-Factory.
+                if kept || settings.holdout.is_some() || settings.packing.is_some() {
+                    writer.end_row()?;
                 }
                 Ok(if settings.max_samples == Some(number) {
                     ControlFlow::Break(())
@@ -138,13 +136,7 @@ impl<N: FnMut(String)> Reader<'_, N> {
             Ok(text) => text,
             Err(why) => return Ok(Err(why)),
         };
-        let (mut room, mut cut) = (self.settings.packing.map_or(self.settings.row_len(), |_| usize::MAX), Cut::Nothing);
-        self.encoder.encode_document(&text, &mut |ids| {
-            let kept = &ids[..ids.len().min(room)];
-            (room, cut) = (room - kept.len(), if kept.len() < ids.len() { Cut::Reply } else { cut });
-            write(&self.encoder.trained_whole(kept))
-        })?;
-        Ok(Ok(cut))
+        self.encoder.encode_document(&text, &mut |ids| write(&self.encoder.trained_whole(ids))).map(Ok)
     }
 
     /// Copies `rows` without those that were dropped, and packs them if the config says so.
@@ -170,7 +162,24 @@ impl<N: FnMut(String)> Reader<'_, N> {
 }
 
 impl Tally {
-    fn report(self, file: &str, cutoff_len: usize, notify: &mut impl FnMut(String)) -> Result<()> {
+    /// Returns whether the row is kept.
+    pub fn count(&mut self, number: u64, record: &Record, columns: &Columns, outcome: Result<Cut, String>) -> bool {
+        self.overlooked = self.overlooked.take().or_else(|| record.overlooked(columns).map(String::from));
+        match &outcome {
+            Ok(cut) => {
+                self.kept += 1;
+                self.cut += u64::from(*cut != Cut::Nothing);
+                self.cut_in_prompt += u64::from(*cut == Cut::Prompt);
+            }
+            Err(why) => {
+                self.dropped += 1;
+                self.first_dropped.get_or_insert_with(|| format!("row {number}: {why}"));
+            }
+        }
+        outcome.is_ok()
+    }
+
+    pub fn report(self, file: &str, cutoff_len: usize, notify: &mut impl FnMut(String)) -> Result<()> {
         let Self { kept, dropped, cut, cut_in_prompt, .. } = self;
         match self.first_dropped {
             None if kept == 0 => return Err(bad_dataset(format!("{file}: has no rows"))),

@@ -2,21 +2,35 @@
 
 use fthost_protocol::Result;
 
-use crate::tokenizer::Sink;
+use crate::example::Cut;
+use crate::tokenizer::{Sink, collect};
 use crate::{Encoder, Example};
 
-impl Encoder<'_> {
+impl Encoder {
     fn document_end(&self) -> Result<u32> {
         self.template.document_end.map_or_else(|| self.eos(), |name| self.token(name))
     }
 
-    /// Hands all of a document's ids to `sink`, a piece at a time.
-    pub(crate) fn encode_document(&self, text: &str, sink: Sink) -> Result<()> {
+    /// Hands a document's ids to `sink`, a piece at a time. Unless it is to be packed, it is cut to one row.
+    pub(crate) fn encode_document(&self, text: &str, sink: Sink) -> Result<Cut> {
+        let (mut room, mut cut) = (self.settings.packing.map_or(self.settings.row_len(), |_| usize::MAX), Cut::Nothing);
+        let sink = &mut |ids: &[u32]| {
+            let kept = &ids[..ids.len().min(room)];
+            (room, cut) = (room - kept.len(), if kept.len() < ids.len() { Cut::Reply } else { cut });
+            sink(kept)
+        };
         match self.first_token().filter(|_| self.settings.packing.is_none()) {
             Some(bos) => self.tokenizer.encode_after(bos, text, sink)?,
             None => self.tokenizer.encode(text, sink)?,
         }
-        sink(&[self.document_end()?])
+        sink(&[self.document_end()?])?;
+        Ok(cut)
+    }
+
+    pub(crate) fn whole_document(&self, text: &str) -> Result<(Example, Cut)> {
+        let mut all = Vec::new();
+        let cut = self.encode_document(text, &mut collect(&mut all))?;
+        Ok((self.trained_whole(&all), cut))
     }
 
     /// What every row begins with, if anything.

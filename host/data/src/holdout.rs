@@ -7,11 +7,12 @@ use fthost_protocol::Result;
 use rand_pcg::Pcg64;
 use rand_pcg::rand_core::Rng;
 
-use crate::{TokenFile, bad_dataset};
+use crate::bad_dataset;
+use crate::table::Table;
 
 /// Shuffles the rows in place, and returns those to train on and those to evaluate.
-pub fn split(all: &TokenFile, holdout: Holdout, seed: u64) -> Result<[Range<u64>; 2]> {
-    let rows = all.rows();
+pub fn split<const N: usize>(all: &Table<N>, holdout: Holdout, seed: u64) -> Result<[Range<u64>; 2]> {
+    let rows = all.len();
     let held = match holdout {
         Holdout::Share(share) => (share * rows as f64).ceil() as u64,
         Holdout::Rows(count) => count,
@@ -21,6 +22,14 @@ pub fn split(all: &TokenFile, holdout: Holdout, seed: u64) -> Result<[Range<u64>
     }
     swaps(rows, seed as u32).try_for_each(|(a, b)| all.swap(a, b))?;
     Ok([held..rows, 0..held])
+}
+
+/// One for each of so many rows that is held out, and zero for the others.
+pub fn marks(rows: u64, holdout: Holdout, seed: u64) -> Result<Table<1>> {
+    let (mut order, marks) = (Table::new()?, Table::zeroed(rows)?);
+    (0..rows).try_for_each(|row| order.push([row]))?;
+    let [_, mut held] = split(&order, holdout, seed)?;
+    held.try_for_each(|place| marks.set(order.get(place)?[0], [1])).map(|()| marks)
 }
 
 /// The steps of `numpy.random.default_rng(seed).shuffle`.

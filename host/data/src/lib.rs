@@ -5,19 +5,25 @@
 
 mod alpaca;
 mod catalog;
+mod chat;
+mod conversation;
 mod dataset;
 mod document;
 mod example;
+mod examples;
 mod holdout;
 mod order;
 mod packing;
 mod rows;
 mod store;
+mod table;
 mod template;
 mod tokenizer;
+mod tools;
 
 pub use dataset::{Datasets, Sources};
 pub use example::{Encoder, Example};
+pub use examples::Examples;
 use fthost_protocol::{Bytes, Error};
 pub use order::Order;
 pub use packing::pack;

@@ -1,11 +1,7 @@
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
-
 use fthost_protocol::Result;
 use rand_mt::Mt;
 
-use crate::scratch_error;
+use crate::table::Table;
 
 /// The order of one epoch's rows: as in the files, or as `torch.randperm` gives it for a seed.
 ///
@@ -13,30 +9,22 @@ use crate::scratch_error;
 pub struct Order {
     next: u64,
     rows: u64,
-    shuffle: Option<(Mt, File)>,
+    shuffle: Option<(Mt, Table<1>)>,
 }
 
 impl Order {
     pub fn new(rows: u64, seed: Option<u64>) -> Result<Self> {
-        let start = |seed: u64| {
-            let places = tempfile::tempfile()?;
-            places.set_len(rows * 8)?;
-            Ok((Mt::new(seed as u32), places))
-        };
-        Ok(Self { next: 0, rows, shuffle: seed.map(start).transpose().map_err(scratch_error)? })
+        let start = |seed: u64| Table::zeroed(rows).map(|places| (Mt::new(seed as u32), places));
+        Ok(Self { next: 0, rows, shuffle: seed.map(start).transpose()? })
     }
 
-    fn take(&mut self, place: u64) -> io::Result<u64> {
+    fn take(&mut self, place: u64) -> Result<u64> {
         let Some((random, places)) = &mut self.shuffle else { return Ok(place) };
         // A place holds its row XOR its own index, so that an empty file is the identity.
-        let row_at = |place: u64| {
-            let mut bytes = [0; 8];
-            places.read_exact_at(&mut bytes, place * 8).map(|()| u64::from_le_bytes(bytes) ^ place)
-        };
+        let row_at = |place: u64| places.get(place).map(|[row]| row ^ place);
         let other = place + u64::from(random.next_u32()) % (self.rows - place);
         let (taken, displaced) = (row_at(other)?, row_at(place)?);
-        places.write_all_at(&(displaced ^ other).to_le_bytes(), other * 8)?;
-        Ok(taken)
+        places.set(other, [displaced ^ other]).map(|()| taken)
     }
 }
 
@@ -46,7 +34,7 @@ impl Iterator for Order {
     fn next(&mut self) -> Option<Result<u64>> {
         (self.next < self.rows).then(|| {
             self.next += 1;
-            self.take(self.next - 1).map_err(scratch_error)
+            self.take(self.next - 1)
         })
     }
 }

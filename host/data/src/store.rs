@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use fthost_protocol::Result;
 use twox_hash::XxHash3_64;
 
+use crate::table::Table;
 use crate::{Example, scratch_error};
 
 const UNTRAINED: u32 = u32::MAX;
@@ -17,8 +18,8 @@ const STARTS_PART: u32 = 1 << 31;
 
 /// An id and its label.
 type Token = [u32; 2];
-/// A row's first token, its length and its count of labels.
-type IndexEntry = [u64; 3];
+/// For each row: its first token, its length and its count of labels.
+type Index = Table<3>;
 
 /// Where an example is, and its size.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +50,7 @@ pub struct Totals {
 
 pub(crate) struct TokenWriter {
     tokens: BufWriter<File>,
-    index: BufWriter<File>,
+    index: Index,
     /// The row that is being written.
     pub row: Row,
     pub totals: Totals,
@@ -58,9 +59,9 @@ pub(crate) struct TokenWriter {
 
 impl TokenWriter {
     pub fn new() -> Result<Self> {
-        let create = || tempfile::tempfile().map(BufWriter::new).map_err(scratch_error);
+        let tokens = tempfile::tempfile().map(BufWriter::new).map_err(scratch_error)?;
         let row = Row { start: 0, tokens: 0, labels: 0 };
-        Ok(Self { tokens: create()?, index: create()?, row, totals: Totals::default(), hash: XxHash3_64::new() })
+        Ok(Self { tokens, index: Index::new()?, row, totals: Totals::default(), hash: XxHash3_64::new() })
     }
 
     /// Adds to the current row. If `is_part`, it is one example of a pack.
@@ -78,12 +79,12 @@ impl TokenWriter {
     }
 
     pub fn end_row(&mut self) -> Result<()> {
-        let entry: IndexEntry = [self.row.start, self.row.tokens as u64, self.row.labels as u64];
+        let entry = [self.row.start, self.row.tokens as u64, self.row.labels as u64];
         self.hash.write(&entry[1].to_le_bytes());
         self.totals.tokens += entry[1];
         self.totals.rows += 1;
         self.row = Row { start: self.totals.tokens, tokens: 0, labels: 0 };
-        self.index.write_all(bytemuck::bytes_of(&entry)).map_err(scratch_error)
+        self.index.push(entry)
     }
 
     pub fn push(&mut self, example: &Example) -> Result<()> {
@@ -91,20 +92,16 @@ impl TokenWriter {
     }
 
     pub fn finish(self) -> Result<TokenFile> {
-        let flush = |writer: BufWriter<File>| writer.into_inner().map_err(io::Error::from).map_err(scratch_error);
+        let tokens = self.tokens.into_inner().map_err(io::Error::from).map_err(scratch_error)?;
         let totals = Totals { hash: self.hash.finish(), ..self.totals };
-        Ok(TokenFile { tokens: flush(self.tokens)?, index: flush(self.index)?, totals })
+        Ok(TokenFile { tokens, index: self.index, totals })
     }
 }
 
 pub struct TokenFile {
     tokens: File,
-    index: File,
+    pub(crate) index: Index,
     pub totals: Totals,
-}
-
-fn place(row: u64) -> u64 {
-    row * size_of::<IndexEntry>() as u64
 }
 
 impl TokenFile {
@@ -112,20 +109,9 @@ impl TokenFile {
         self.totals.rows
     }
 
-    fn entry(&self, index: u64) -> Result<IndexEntry> {
-        let mut entry = IndexEntry::default();
-        self.index.read_exact_at(bytemuck::bytes_of_mut(&mut entry), place(index)).map_err(scratch_error)?;
-        Ok(entry)
-    }
-
     pub fn row(&self, index: u64) -> Result<Row> {
-        let [start, tokens, labels] = self.entry(index)?;
+        let [start, tokens, labels] = self.index.get(index)?;
         Ok(Row { start, tokens: tokens as usize, labels: labels as usize })
-    }
-
-    pub(crate) fn swap(&self, a: u64, b: u64) -> Result<()> {
-        let write = |(index, entry)| self.index.write_all_at(bytemuck::bytes_of(&entry), place(index));
-        [(a, self.entry(b)?), (b, self.entry(a)?)].into_iter().try_for_each(write).map_err(scratch_error)
     }
 
     pub fn read(&self, row: Row) -> Result<Example> {

@@ -5,6 +5,8 @@ use fthost_protocol::{Error, Result};
 
 use Piece::{Around, Bos, Eos, Text, Token};
 
+use crate::tools::ToolFormat;
+
 /// Each piece is tokenized by itself.
 #[derive(Clone, Copy)]
 pub enum Piece {
@@ -25,6 +27,12 @@ pub struct Template {
     pub system: &'static [Piece],
     pub user: &'static [Piece],
     pub assistant: &'static [Piece],
+    /// A tool's result and a call of one, where they differ from `user` and `assistant`.
+    pub tool_result: Option<&'static [Piece]>,
+    pub tool_call: Option<&'static [Piece]>,
+    pub tool_format: ToolFormat,
+    /// The tokens besides EOS that end a reply when sampling.
+    pub stops: &'static [&'static str],
     pub default_system: &'static str,
     /// The system text goes inside the first user message, and is tokenized with it.
     pub system_in_user: bool,
@@ -44,6 +52,10 @@ const EMPTY: Template = Template {
     system: &[CONTENT],
     user: &[CONTENT],
     assistant: &[CONTENT],
+    tool_result: None,
+    tool_call: None,
+    tool_format: ToolFormat::Plain,
+    stops: &[],
     default_system: "",
     system_in_user: false,
     single_eos: false,
@@ -56,9 +68,19 @@ const CHATML: Template = Template {
     system: &[Around("<|im_start|>system\n", "<|im_end|>\n")],
     user: &[Around("<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n")],
     assistant: &[Around("", "<|im_end|>\n")],
+    stops: &["<|im_end|>"],
     marker: Some("<|im_end|>"),
     document_end: Some("<|im_end|>"),
     ..EMPTY
+};
+
+const QWEN: Template = Template {
+    tool_result: Some(&[Around(
+        "<|im_start|>user\n<tool_response>\n",
+        "\n</tool_response><|im_end|>\n<|im_start|>assistant\n",
+    )]),
+    tool_format: ToolFormat::Qwen,
+    ..CHATML
 };
 
 const TEMPLATES: &[Template] = &[
@@ -76,10 +98,18 @@ const TEMPLATES: &[Template] = &[
         system: &[Token("<|system|>"), Text("\n"), CONTENT],
         user: &[Token("<|user|>"), Text("\n"), CONTENT, Token("<|assistant|>")],
         assistant: &[Text("\n"), CONTENT],
+        tool_result: Some(&[Token("<|observation|>"), Text("\n"), CONTENT, Token("<|assistant|>")]),
+        tool_call: Some(&[CONTENT]),
+        tool_format: ToolFormat::Glm,
+        stops: &["<|user|>", "<|observation|>"],
         single_eos: true,
         ..EMPTY
     },
-    CHATML,
+    Template {
+        tool_result: Some(&[Around("<|im_start|>tool\n", "<|im_end|>\n<|im_start|>assistant\n")]),
+        stops: &["<|im_end|>", "<|im_start|>"],
+        ..CHATML
+    },
     Template {
         name: "default",
         system: &[Around("System: ", ""), Eos, Text("\n")],
@@ -105,6 +135,12 @@ const TEMPLATES: &[Template] = &[
             "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
         )],
         assistant: &[Around("", "<|eot_id|>")],
+        tool_result: Some(&[Around(
+            "<|start_header_id|>ipython<|end_header_id|>\n\n",
+            "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+        )]),
+        tool_format: ToolFormat::Llama3,
+        stops: &["<|eot_id|>", "<|eom_id|>"],
         marker: Some("<|eot_id|>"),
         document_end: Some("<|end_of_text|>"),
         ..EMPTY
@@ -115,15 +151,18 @@ const TEMPLATES: &[Template] = &[
         system: &[Around("", "\n\n")],
         user: &[Around("[INST] ", "[/INST]")],
         assistant: &[Around(" ", ""), Eos],
+        tool_result: Some(&[Around("[TOOL_RESULTS] {\"content\": ", "}[/TOOL_RESULTS]")]),
+        tool_call: Some(&[Around("[TOOL_CALLS] ", ""), Eos]),
+        tool_format: ToolFormat::Mistral,
         system_in_user: true,
         ..EMPTY
     },
     Template {
         name: "qwen",
         default_system: "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
-        ..CHATML
+        ..QWEN
     },
-    Template { name: "qwen3_nothink", ..CHATML },
+    Template { name: "qwen3_nothink", ..QWEN },
     Template {
         name: "smollm2",
         default_system: "You are a helpful AI assistant named SmolLM, trained by Hugging Face.",

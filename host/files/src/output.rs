@@ -6,7 +6,7 @@ use std::fs::{File, TryLockError};
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
-use cap_std::fs::{Dir, OpenOptions};
+use cap_std::fs::{Dir, MetadataExt, OpenOptions};
 use fthost_protocol::{Access, Bytes, Error, Result};
 
 use crate::{Files, Folder};
@@ -126,6 +126,21 @@ impl OutputDir {
     pub fn start_file(&self, name: &str) -> Result<File> {
         self.discard(name);
         create_new(&self.dir, name).map_err(|cause| Error::io(self.place(name), &cause))
+    }
+
+    /// The same, but an earlier file is added to.
+    pub fn continue_file(&self, name: &str) -> Result<File> {
+        if !self.dir.symlink_metadata(name).is_ok_and(|found| found.is_file()) {
+            return self.start_file(name);
+        }
+        let opened = self.dir.open_with(name, OpenOptions::new().append(true));
+        Ok(opened.map_err(|cause| Error::io(self.place(name), &cause))?.into_std())
+    }
+
+    /// Whether `path` leads to this folder.
+    pub fn is_at(&self, files: &Files, path: &Path) -> bool {
+        let identity = |dir: &Dir| dir.dir_metadata().ok().map(|found| (found.dev(), found.ino()));
+        files.dir(path, Access::Write).is_ok_and(|other| identity(&other) == identity(&self.dir))
     }
 
     /// For files at the top, or in a `folder` that replaces any other of its name.

@@ -51,7 +51,7 @@ pub struct LoraSpec {
 }
 
 impl LoraSpec {
-    fn scale(&self) -> f32 {
+    pub fn scale(&self) -> f32 {
         let rank = self.rank as f64;
         (self.alpha / if self.rank_stabilized { rank.sqrt() } else { rank }) as f32
     }
@@ -77,6 +77,8 @@ pub struct Adapter {
     pub target_names: BTreeSet<String>,
     /// A then B of each module, under PEFT's names.
     matrices: Vec<Matrix>,
+    /// Which of the decoder's linear layers they belong to.
+    chosen: Vec<bool>,
 }
 
 struct Matrix {
@@ -103,37 +105,48 @@ impl Adapter {
         trained: bool,
     ) -> Result<Self> {
         let head = decoder.head_name().to_owned();
-        let (mut linears, others): (Vec<_>, Vec<_>) =
+        let chosen: Vec<_> = decoder.linears().map(|linear| spec.targets.include(&linear.name, &head)).collect();
+        let (linears, others): (Vec<_>, Vec<_>) =
             decoder.linears().partition(|linear| spec.targets.include(&linear.name, &head));
         let target_names = target_names(spec, &linears, &others)?;
         let targets_all = matches!(&others[..], [only] if only.name == head);
 
-        let shapes =
-            |linear: &Linear| [[spec.rank, linear.weight.value.cols()], [linear.weight.value.rows(), spec.rank]];
-        let room = |[rows, cols]: [usize; 2]| (rows * cols).next_multiple_of(ALIGNMENT);
-        let len = linears.iter().flat_map(|linear| shapes(linear)).map(room).sum();
+        let (mut matrices, mut len) = (Vec::new(), 0);
+        for linear in linears {
+            let [outputs, inputs] = linear.weight.value.shape();
+            for (side, shape) in [("A", [spec.rank, inputs]), ("B", [outputs, spec.rank])] {
+                matrices.push(Matrix {
+                    name: format!("base_model.model.{}.lora_{side}.weight", linear.name),
+                    offset: len,
+                    shape,
+                });
+                len += (shape[0] * shape[1]).next_multiple_of(ALIGNMENT);
+            }
+        }
         let mut zeroed = |len| device.push_zeroed([len, 1], DType::F32).map_err(device_error);
         let (values, grads) = (zeroed(len)?, zeroed(if trained { len } else { 0 })?);
 
-        let (mut matrices, mut offset) = (Vec::new(), 0);
-        for (salt, linear) in (0..).zip(&mut linears) {
-            let [a, b] = [0, 1].map(|side| {
-                let name = format!("base_model.model.{}.lora_{}.weight", linear.name, ["A", "B"][side]);
-                let matrix = Matrix { name, offset, shape: shapes(linear)[side] };
-                let weight = Weight { value: matrix.of(values), grad: trained.then(|| matrix.of(grads)) };
-                offset += room(matrix.shape);
-                matrices.push(matrix);
-                weight
-            });
-            linear.lora = Some(Lora { a, b, scale: spec.scale(), dropout: spec.dropout as f32, salt });
-        }
-
-        let adapter = Self { values, grads, targets_all, spec: spec.clone(), target_names, matrices };
+        let adapter = Self { values, grads, targets_all, spec: spec.clone(), target_names, matrices, chosen };
+        adapter.bind(decoder, Some(values));
         match start {
             Start::Seed(seed) => adapter.draw(device, seed).map_err(device_error)?,
-            Start::Saved(saved) => saved.upload(device, &adapter)?,
+            Start::Saved(saved) => saved.upload(device, &adapter, values)?,
         }
         Ok(adapter)
+    }
+
+    /// Makes the decoder compute with a column like `values`, or with no adapter at all.
+    pub fn bind(&self, decoder: &mut Decoder, column: Option<Buf>) {
+        let mut modules = (0..).zip(self.matrices.as_chunks::<2>().0);
+        let grads = Some(self.grads).filter(|grads| grads.rows() > 0);
+        for (linear, chosen) in decoder.linears().zip(&self.chosen) {
+            linear.lora = chosen.then(|| modules.next()).flatten().zip(column).map(|((salt, pair), column)| {
+                let [a, b] = pair
+                    .each_ref()
+                    .map(|matrix| Weight { value: matrix.of(column), grad: grads.map(|grads| matrix.of(grads)) });
+                Lora { a, b, scale: self.spec.scale(), dropout: self.spec.dropout as f32, salt }
+            });
+        }
     }
 
     fn draw(&self, device: &mut Device, seed: u64) -> fthost_backend::Result {

@@ -19,10 +19,29 @@ impl Batch {
     /// Adds a row. `labels[i]` is what position `i - 1` should predict, if anything, and `weight`
     /// weighs each such log-probability. Dropout is a function of `identity` and the position.
     pub fn push_row(&mut self, ids: &[u32], labels: &[Option<u32>], weight: f32, identity: [u64; 3]) {
-        for (before, label) in (self.ids.len() as u32..).zip(labels.iter().take(ids.len()).skip(1)) {
-            if let Some(label) = label {
+        self.push_scored(ids, labels.iter().map(|label| Some(((*label)?, weight))), identity);
+    }
+
+    /// The same, where each token is its own label unless its weight is zero.
+    pub fn push_weighted(&mut self, ids: &[u32], weights: &[f32], identity: [u64; 3]) {
+        self.push_scored(
+            ids,
+            ids.iter().zip(weights).map(|(id, weight)| (*weight != 0.0).then_some((*id, *weight))),
+            identity,
+        );
+    }
+
+    /// Adds a row that is not scored, and whose first token has the position `first`.
+    pub(crate) fn push_unscored(&mut self, ids: &[u32], first: u32) {
+        self.push_scored(ids, std::iter::empty(), [0; 3]);
+        self.rope_positions.iter_mut().rev().take(ids.len()).for_each(|position| *position += first);
+    }
+
+    fn push_scored(&mut self, ids: &[u32], labels: impl Iterator<Item = Option<(u32, f32)>>, identity: [u64; 3]) {
+        for (before, label) in (self.ids.len() as u32..).zip(labels.take(ids.len()).skip(1)) {
+            if let Some((target, weight)) = label {
                 self.scored.push(before);
-                self.targets.push(*label);
+                self.targets.push(target);
                 self.weights.push(weight);
             }
         }
@@ -82,6 +101,8 @@ pub struct Inputs {
     pub weights: Buf,
     /// Written by the forward pass.
     pub log_probs: Buf,
+    /// What the logits are divided by.
+    pub temperature: f32,
 }
 
 impl Inputs {
@@ -90,6 +111,7 @@ impl Inputs {
         let (each, each_scored) = ([row_lens.iter().sum(), 1], [scored, 1]);
         Ok(Self {
             row_lens,
+            temperature: 1.0,
             ids: device.push(each, DType::U32)?,
             positions: device.push(each, DType::U32)?,
             rope_positions: device.push(each, DType::U32)?,

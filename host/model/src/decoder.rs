@@ -3,7 +3,7 @@ use std::hash::Hasher;
 use fthost_backend::{Buf, DType, Device, Result};
 use fthost_protocol::Strategy;
 
-use crate::blocks::{Head, Linear, Pass, RmsNorm};
+use crate::blocks::{Head, Linear, Pass, Placement, RmsNorm};
 use crate::families::Body;
 use crate::layer::Layer;
 use crate::weights::{Loader, Weight};
@@ -13,8 +13,8 @@ use crate::{BaseModel, Inputs, Storage};
 pub struct Decoder {
     embed_tokens: Weight,  // [vocab, hidden]
     rope_frequencies: Buf, // [1, pairs], where Mamba-2 has no pairs
-    layers: Vec<Layer>,
-    head: Head,
+    pub(crate) layers: Vec<Layer>,
+    pub(crate) head: Head,
     residual: DType,
     pub parameters: u64,
     /// Of all the weights as they are stored. A dry run reads none.
@@ -57,6 +57,10 @@ impl Decoder {
         self.embed_tokens.value.elements() as u64
     }
 
+    pub fn vocab_size(&self) -> usize {
+        self.embed_tokens.value.rows()
+    }
+
     pub(crate) fn head_name(&self) -> &str {
         &self.head.lm_head.name
     }
@@ -66,6 +70,10 @@ impl Decoder {
         self.layers.iter_mut().flat_map(Layer::linears).chain([&mut self.head.lm_head])
     }
 
+    pub(crate) fn push_residual(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
+        device.push([tokens, self.embed_tokens.value.cols()], self.residual)
+    }
+
     /// Pushes what the layers share, and the first one's input.
     fn embed<'a>(&self, device: &mut Device, inputs: &'a Inputs, strategy: &Strategy) -> Result<(Pass<'a>, Buf)> {
         let tokens = inputs.ids.rows();
@@ -73,21 +81,34 @@ impl Decoder {
         if angles.cols() > 0 {
             device.rope_angles(angles, inputs.rope_positions, self.rope_frequencies)?;
         }
-        let x = device.push([tokens, self.embed_tokens.value.cols()], self.residual)?;
+        let x = self.push_residual(device, tokens)?;
         device.gather(x, self.embed_tokens.value, inputs.ids)?;
         let (row_lens, mlp_chunk) = (&inputs.row_lens, strategy.mlp_chunk_tokens);
-        Ok((Pass { row_lens, positions: inputs.positions, angles, keys: None, mlp_chunk }, x))
+        Ok((Pass { row_lens, positions: inputs.positions, angles, keys: None, mlp_chunk, cache: None }, x))
     }
 
-    /// Writes `inputs.log_probs`, without dropout. It needs less memory than `forward_backward`.
+    /// Pushes the last layer's output, without dropout. With a cache, which has a part for each layer, the tokens join it.
+    pub(crate) fn hidden(
+        &self,
+        device: &mut Device,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        cache: Option<(&[[Buf; 2]], &Placement)>,
+    ) -> Result<Buf> {
+        let (pass, mut x) = self.embed(device, inputs, strategy)?;
+        let mut y = device.push_like(x)?;
+        for (index, layer) in self.layers.iter().enumerate() {
+            let cache = cache.map(|(parts, placement)| (parts[index], placement));
+            layer.forward(device, &Pass { cache, ..pass }, x, y, false)?;
+            (x, y) = (y, x);
+        }
+        Ok(x)
+    }
+
+    /// Writes `inputs.log_probs`. It needs less memory than `forward_backward`.
     pub fn forward(&self, device: &mut Device, inputs: &Inputs, strategy: &Strategy) -> Result {
         device.scope(|device| {
-            let (pass, mut x) = self.embed(device, inputs, strategy)?;
-            let mut y = device.push_like(x)?;
-            for layer in &self.layers {
-                layer.forward(device, &pass, x, y, false)?;
-                (x, y) = (y, x);
-            }
+            let x = self.hidden(device, inputs, strategy, None)?;
             self.head.score(device, inputs, x, None, strategy.loss_chunk_tokens)
         })
     }

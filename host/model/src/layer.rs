@@ -41,6 +41,19 @@ impl Layer {
         }
     }
 
+    /// Room for what sampling keeps of so many tokens, in so many sequences.
+    pub fn push_cache(&self, device: &mut Device, tokens: usize, sequences: usize) -> Result<[Buf; 2]> {
+        match self {
+            Self::Transformer(attention, _) => attention.push_cache(device, tokens),
+            Self::Mamba2(mixer) => mixer.push_cache(device, sequences),
+        }
+    }
+
+    /// The width of its convolution, if it has one.
+    pub fn taps(&self) -> usize {
+        if let Self::Mamba2(mixer) = self { mixer.taps() } else { 0 }
+    }
+
     /// Goes as far as the backward needs, and pushes the state. It has room for the MLP's if that is to be kept.
     fn begin<'a>(&self, device: &mut Device, pass: &Pass<'a>, x: Buf, keep_mlp: bool) -> Result<LayerState<'a>> {
         match self {

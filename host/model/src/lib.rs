@@ -10,6 +10,7 @@ mod blocks;
 mod checkpoint;
 mod decoder;
 mod families;
+mod generation;
 mod keys;
 mod layer;
 mod peft;
@@ -21,6 +22,7 @@ pub use checkpoint::{Checkpoint, WEIGHT_FILES, shard_names, write_tensors};
 pub use decoder::Decoder;
 pub use families::DecoderConfig;
 use fthost_protocol::Error;
+pub use generation::{Generation, Prompt, Sharpness};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, SavedAdapter};
 pub use weights::{BaseModel, Storage};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use fthost_backend::Device;
+use fthost_backend::{Buf, Device};
 use fthost_files::Folder;
 use fthost_protocol::{Error, Result};
 use regex::Regex;
@@ -39,9 +39,9 @@ impl SavedAdapter {
         Ok(Self { spec, checkpoint: Checkpoint::of_file(weights)? })
     }
 
-    /// Replaces the values of `adapter`.
-    pub fn upload(&self, device: &mut Device, adapter: &Adapter) -> Result<()> {
-        self.checkpoint.upload(device, &adapter.tensors(adapter.values, ""))
+    /// Fills a column like the values of `adapter`.
+    pub fn upload(&self, device: &mut Device, adapter: &Adapter, column: Buf) -> Result<()> {
+        self.checkpoint.upload(device, &adapter.tensors(column, ""))
     }
 
     /// Refuses tensors that `adapter` did not take, unless they repeat the base model's:

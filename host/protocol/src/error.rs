@@ -36,13 +36,23 @@ pub struct Error {
     /// The last checkpoint of the run that failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<String>,
+    /// Which item of a batch is wrong.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub index: Option<usize>,
     #[serde(flatten)]
     pub shortfall: Option<Box<Shortfall>>,
 }
 
 impl Error {
     pub fn new(code: ErrorCode, reason: &str, message: impl Into<String>) -> Self {
-        Self { code, reason: reason.to_owned(), message: shortened(message.into()), checkpoint: None, shortfall: None }
+        Self {
+            code,
+            reason: reason.to_owned(),
+            message: shortened(message.into()),
+            checkpoint: None,
+            index: None,
+            shortfall: None,
+        }
     }
 
     pub fn invalid(reason: &str, message: impl Into<String>) -> Self {

@@ -5,14 +5,15 @@ use std::io::{self, Read};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The longest frame body. A config, escaped at its worst, fits.
-const MAX_BODY: usize = 8 << 20;
+/// The longest frame body. A sequence of the largest `cutoff_len` fits, with its weights.
+const MAX_BODY: usize = 32 << 20;
 
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
-    let body = serde_json::to_vec(message)?;
-    let header = u32::try_from(body.len()).unwrap_or(u32::MAX).to_le_bytes();
-    body_len(header)?;
-    Ok([&header[..], &body].concat())
+    let mut frame = vec![0; 4];
+    serde_json::to_writer(&mut frame, message)?;
+    let header = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX).to_le_bytes();
+    frame[..4].copy_from_slice(&header);
+    body_len(header).map(|_| frame)
 }
 
 /// The length of the body that follows `header`.

@@ -4,6 +4,7 @@
 //! This crate knows nothing of tensors, Wasm or processes, and opens no file.
 
 mod bytes;
+mod call;
 mod error;
 pub mod frame;
 mod grant;
@@ -11,6 +12,7 @@ mod message;
 mod report;
 
 pub use bytes::Bytes;
+pub use call::*;
 pub use error::{Error, ErrorCode, Result, Shortfall};
 pub use grant::{Access, Grant, Grants};
 pub use message::{

@@ -1,10 +1,13 @@
 //! A conversation goes `Job`, `Offers`, `Decision`, `Committed`, and ends with `Finished`.
 //! A job that only plans, or that is refused, answers the `Decision` with `Planned` and ends.
+//! A trainer follows `Committed` with a `Reply`, and then with one for each `Call`.
 //! An `Inspect` in place of the `Job` is answered with `Findings`.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Error, Finding, Grants, LogEntry, Outcome, PlanReport, Progress};
+use crate::{Bytes, Call, Error, Finding, Grants, LogEntry, Outcome, PlanReport, Progress, Reply, Result};
 
 /// The argument that makes the `fthost` binary a worker.
 pub const WORKER_COMMAND: &str = "worker";
@@ -26,6 +29,8 @@ pub enum Engine {
 pub enum Task {
     Plan,
     Train,
+    /// Answers a guest's calls.
+    Serve,
 }
 
 /// The kind of device that a worker uses. It sees at most one card.
@@ -82,6 +87,7 @@ pub enum ToWorker {
     },
     /// Save and end after the current step.
     Stop,
+    Call(Call),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,6 +100,7 @@ pub enum FromWorker {
     Planned(PlanReport),
     Findings(Vec<Finding>),
     Finished(Outcome),
+    Reply(Result<Reply>),
     Failed(Error),
 }
 
@@ -112,4 +119,9 @@ pub enum Event {
     Earlier(LogEntry),
     /// The checkpoint at this path is whole, and is the run's last.
     Checkpoint(String),
+    /// What a guest logged.
+    Figures {
+        step: u64,
+        figures: BTreeMap<String, f64>,
+    },
 }

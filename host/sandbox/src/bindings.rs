@@ -2,7 +2,7 @@ wasmtime::component::bindgen!({
     path: "wit",
     world: "experiment",
     imports: { default: async | trappable },
-    with: { "fthost:train/runs.run": fthost_broker::Run },
+    with: { "fthost:train/runs.run": fthost_broker::Run, "fthost:train/training.trainer": fthost_broker::Trainer },
 });
 
-pub use fthost::train::{budget, runs, types};
+pub use fthost::train::{budget, runs, training, types};

@@ -1,16 +1,28 @@
 //! The one place where the host's values become the contract's.
 
 use fthost_broker::{Broker, Usage};
-use fthost_protocol::{Error, ErrorCode, PlanReport, Report};
+use fthost_protocol::{Completion, EncodedRow, Error, ErrorCode, PlanReport, Report, Update, Weighted};
 use serde_json::json;
 
-use crate::bindings::{budget, runs, types};
+use crate::bindings::{budget, runs, training, types};
+
+/// A call's result. The outer error is a trap.
+pub type Answer<T> = wasmtime::Result<Result<T, types::Error>>;
+
+pub fn answer<T: Into<U>, U>(result: fthost_protocol::Result<T>) -> Answer<U> {
+    Ok(result.map(Into::into).map_err(Into::into))
+}
+
+pub fn all<T: Into<U>, U>(result: fthost_protocol::Result<Vec<T>>) -> Answer<Vec<U>> {
+    answer(result.map(|items| items.into_iter().map(Into::into).collect::<Vec<_>>()))
+}
 
 impl From<Error> for types::Error {
     fn from(error: Error) -> Self {
         let problem = || types::Problem {
             message: error.message.clone(),
-            details: json!({ "reason": error.reason, "checkpoint": error.checkpoint }).to_string(),
+            details: json!({ "reason": error.reason, "checkpoint": error.checkpoint, "index": error.index })
+                .to_string(),
         };
         match (error.code, &error.shortfall) {
             (ErrorCode::OverBudget, Some(shortfall)) => {
@@ -52,14 +64,46 @@ impl From<PlanReport> for runs::MemoryPlan {
     }
 }
 
+impl From<EncodedRow> for training::Row {
+    fn from(EncodedRow { example: Weighted { tokens, weights }, details }: EncodedRow) -> Self {
+        Self {
+            example: training::Example { tokens, weights },
+            details: serde_json::to_string(&details).unwrap_or_default(),
+        }
+    }
+}
+
+impl From<Vec<f32>> for training::Scores {
+    fn from(log_probs: Vec<f32>) -> Self {
+        Self { log_probs, details: "{}".to_owned() }
+    }
+}
+
+impl From<Completion> for training::Completion {
+    fn from(Completion { tokens, text, log_probs, stopped }: Completion) -> Self {
+        let (log_probs, finish_reason) =
+            (log_probs.into_iter().map(f32::from).collect(), if stopped { "stop" } else { "length" });
+        Self { tokens, text, log_probs, finish_reason: finish_reason.to_owned(), details: "{}".to_owned() }
+    }
+}
+
+impl From<training::Adamw> for Update {
+    fn from(
+        training::Adamw { learning_rate, beta1, beta2, epsilon, weight_decay, max_grad_norm }: training::Adamw,
+    ) -> Self {
+        Self { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm }
+    }
+}
+
+/// The limit is that of the fullest device, or of the first among equals.
 pub fn usage(broker: &Broker) -> budget::Usage {
-    let Usage { limit, held, peak } = broker.usage();
-    let device =
-        json!({ "name": broker.device().to_string(), "limit_bytes": limit, "held_bytes": held, "peak_bytes": peak });
+    let devices = broker.usage();
+    let describe = |(name, Usage { limit, held, peak }): &(&str, Usage)| json!({ "name": name, "limit_bytes": limit, "held_bytes": held, "peak_bytes": peak });
+    let fullest = devices.iter().rev().map(|(_, usage)| usage).max_by_key(|usage| usage.held);
     budget::Usage {
-        limit_bytes: limit.0,
-        held_bytes: held.0,
-        peak_bytes: peak.0,
-        details: json!({ "devices": [device] }).to_string(),
+        limit_bytes: fullest.map_or(0, |usage| usage.limit.0),
+        held_bytes: fullest.map_or(0, |usage| usage.held.0),
+        peak_bytes: devices.iter().map(|(_, usage)| usage.peak.0).max().unwrap_or(0),
+        details: json!({ "devices": devices.iter().map(describe).collect::<Vec<_>>() }).to_string(),
     }
 }

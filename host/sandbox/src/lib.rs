@@ -6,6 +6,7 @@
 mod bindings;
 mod convert;
 mod limits;
+mod module;
 mod runs;
 mod runtime;
 mod training;
@@ -39,6 +40,7 @@ struct Context {
     memory: GuestMemory,
     broker: Broker,
     open_runs: usize,
+    open_trainers: usize,
 }
 
 impl WasiView for Context {

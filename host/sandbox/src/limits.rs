@@ -5,8 +5,8 @@ use wasmtime::ResourceLimiter;
 pub const MAX_HANDLES: usize = 4096;
 /// The most `run` handles, ended or not, since each keeps its log and its report.
 pub const MAX_OPEN_RUNS: usize = 256;
-/// The most bytes in one call's arguments, as the contract states.
-pub const MAX_CALL_BYTES: usize = 128 << 20;
+/// The most `trainer` handles. The budget usually ends a leak of them sooner.
+pub const MAX_OPEN_TRAINERS: usize = 32;
 
 /// Holds all of a guest's memories and tables together to one limit. Passing it is a trap, since
 /// few guests survive a failed allocation well enough to say what happened.

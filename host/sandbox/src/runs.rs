@@ -10,13 +10,8 @@ use wasmtime::component::Resource;
 
 use crate::Context;
 use crate::bindings::{budget, runs, types};
+use crate::convert::{Answer, answer};
 use crate::limits::{MAX_HANDLES, MAX_OPEN_RUNS};
-
-type Answer<T> = Result<std::result::Result<T, types::Error>>;
-
-fn answer<T: Into<U>, U>(result: fthost_protocol::Result<T>) -> Answer<U> {
-    Ok(result.map(Into::into).map_err(Into::into))
-}
 
 impl types::Host for Context {}
 

@@ -8,11 +8,13 @@ use wasmtime::{Cache, CacheConfig, Config, Engine, Store, WasmBacktrace};
 use wasmtime_wasi::p2::bindings::{Command, CommandPre};
 use wasmtime_wasi::{FsPerms, I32Exit, WasiCtx};
 
-use crate::bindings::{budget, runs, types};
-use crate::limits::{GuestMemory, MAX_CALL_BYTES, MAX_HANDLES};
-use crate::{Context, Experiment, training};
+use crate::bindings::{budget, runs, training, types};
+use crate::limits::{GuestMemory, MAX_HANDLES};
+use crate::{Context, Experiment, module};
 
 const MAX_GUEST: Bytes = Bytes::mib(512);
+/// As much as a native program has. An interpreter needs that to reach its own limit of recursion.
+const GUEST_STACK: usize = 8 << 20;
 
 /// How often a busy guest yields, and so how soon it can be stopped.
 const TICK: Duration = Duration::from_millis(20);
@@ -25,13 +27,13 @@ pub async fn run(experiment: Experiment) -> Result<u8> {
     let compiled = tokio::task::spawn_blocking(move || compile(&compiler, &path)).await;
     let component = compiled.map_err(|cause| internal(cause.into()))??;
     let command = link(&engine, &component).map_err(|cause| {
-        let expected = "expected a WASI 0.2 command that imports only WASI and fthost:train@0.1.0";
+        let expected = "expected a WASI command that imports only WASI and fthost:train@0.1.0";
         bad_guest(&experiment.guest, &format!("{cause:#}; {expected}"))
     })?;
 
     let mut store = Store::new(&engine, context(&experiment)?);
     store.limiter(|context| &mut context.memory);
-    store.set_hostcall_fuel(MAX_CALL_BYTES);
+    store.set_hostcall_fuel(fthost_broker::CALL_LIMITS.call_bytes);
     store.set_epoch_deadline(1);
     store.epoch_deadline_async_yield_and_update(1);
     let ticking = engine.weak();
@@ -67,7 +69,9 @@ fn engine(cache: Option<&Path>) -> Result<Engine> {
         // A cache that cannot be written only costs the time to compile.
         Cache::new(config).ok()
     };
-    Engine::new(Config::new().epoch_interruption(true).cache(cache.and_then(open_cache))).map_err(internal)
+    let mut config = Config::new();
+    config.max_wasm_stack(GUEST_STACK).async_stack_size(GUEST_STACK + (2 << 20));
+    Engine::new(config.epoch_interruption(true).cache(cache.and_then(open_cache))).map_err(internal)
 }
 
 fn compile(engine: &Engine, path: &Path) -> Result<Component> {
@@ -76,16 +80,15 @@ fn compile(engine: &Engine, path: &Path) -> Result<Component> {
     let mut file = std::fs::File::open(path).map_err(located)?;
     file.by_ref().take(8).read_to_end(&mut wasm).map_err(located)?;
     header[..wasm.len()].copy_from_slice(&wasm);
-    match &header {
-        b"\0asm\x01\0\0\0" => {
-            return Err(bad_guest(path, "is a core Wasm module; expected a component: build it for wasm32-wasip2"));
-        }
-        [0, b'a', b's', b'm', ..] => {}
-        _ => return Err(bad_guest(path, "is not a Wasm file; to train from a config, use `fthost train`")),
+    if !header.starts_with(b"\0asm") {
+        return Err(bad_guest(path, "is not a Wasm file; to train from a config, use `fthost train`"));
     }
     file.take(MAX_GUEST.0).read_to_end(&mut wasm).map_err(located)?;
     if Bytes::from(wasm.len()) > MAX_GUEST {
         return Err(bad_guest(path, &format!("is larger than the limit of {MAX_GUEST}")));
+    }
+    if wasmparser::Parser::is_core_wasm(&wasm) {
+        wasm = module::componentize(wasm).map_err(|cause| bad_guest(path, &cause))?;
     }
     Component::from_binary(engine, &wasm).map_err(|cause| bad_guest(path, &format!("is not valid Wasm: {cause:#}")))
 }
@@ -96,7 +99,7 @@ fn link(engine: &Engine, component: &Component) -> wasmtime::Result<CommandPre<C
     types::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)?;
     budget::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)?;
     runs::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)?;
-    training::add_to_linker(&mut linker)?;
+    training::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)?;
     CommandPre::new(linker.instantiate_pre(component)?)
 }
 
@@ -117,7 +120,7 @@ fn context(experiment: &Experiment) -> Result<Context> {
     let mut table = ResourceTable::new();
     table.set_max_capacity(MAX_HANDLES);
     let (memory, broker) = (GuestMemory::new(experiment.guest_memory), experiment.broker.clone());
-    Ok(Context { wasi: wasi.build(), table, memory, broker, open_runs: 0 })
+    Ok(Context { wasi: wasi.build(), table, memory, broker, open_runs: 0, open_trainers: 0 })
 }
 
 /// A guest that calls `exit` unwinds like one that traps.

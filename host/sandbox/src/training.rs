@@ -1,25 +1,104 @@
-//! The `training` interface is linked, so that any guest built against the contract runs, but this
-//! host opens no trainer: `open` says so, and nothing else can be called without a handle.
+//! The `training` interface.
 
-use fthost_protocol::Error;
-use wasmtime::component::{Linker, Resource, ResourceType};
+use fthost_broker::{CALL_LIMITS, Trainer};
+use fthost_protocol::{Error, Weighted};
+use serde_json::json;
+use wasmtime::Result;
+use wasmtime::component::Resource;
 
 use crate::Context;
-use crate::bindings::types;
+use crate::bindings::training::{self, Adamw, Completion, Example, Row, Scores};
+use crate::convert::{Answer, all, answer};
+use crate::limits::MAX_OPEN_TRAINERS;
 
-enum Trainer {}
+type Handle = Resource<Trainer>;
 
-const METHODS: &str = "info reset encode decode encode-chat examples log-probs forward-backward optim-step \
-    discard-gradient sample log save load";
+fn weighted(batch: Vec<Example>) -> Vec<Weighted> {
+    batch.into_iter().map(|Example { tokens, weights }| Weighted { tokens, weights }).collect()
+}
 
-pub fn add_to_linker(linker: &mut Linker<Context>) -> wasmtime::Result<()> {
-    let mut training = linker.instance("fthost:train/training@0.1.0")?;
-    training.resource("trainer", ResourceType::host::<Trainer>(), |_, _| Ok(()))?;
-    training.func_wrap("[static]trainer.open", |_, (_config,): (String,)| {
-        let refusal = Error::unsupported("this version of fthost does not serve the `training` interface; use `runs`");
-        Ok((Err::<Resource<Trainer>, _>(types::Error::from(refusal)),))
-    })?;
-    METHODS.split_whitespace().try_for_each(|method| {
-        training.func_new(&format!("[method]trainer.{method}"), |_, _, _, _| wasmtime::bail!("no trainer is open"))
-    })
+impl training::Host for Context {}
+
+impl training::HostTrainer for Context {
+    async fn open(&mut self, config: String) -> Answer<Handle> {
+        if self.open_trainers == MAX_OPEN_TRAINERS {
+            let message = format!(
+                "the experiment holds {MAX_OPEN_TRAINERS} trainers, which is the limit; drop those that it is done with"
+            );
+            return Ok(Err(Error::failed("too-many-trainers", message).into()));
+        }
+        Ok(match self.broker.open(config).await {
+            Ok(trainer) => {
+                self.open_trainers += 1;
+                Ok(self.table.push(trainer)?)
+            }
+            Err(error) => Err(error.into()),
+        })
+    }
+
+    async fn info(&mut self, trainer: Handle) -> Result<String> {
+        let mut info = json!(self.table.get(&trainer)?.info());
+        info["limits"] = json!(CALL_LIMITS);
+        Ok(info.to_string())
+    }
+
+    async fn reset(&mut self, trainer: Handle, config: String) -> Answer<()> {
+        answer(self.table.get_mut(&trainer)?.reset(config).await)
+    }
+
+    async fn encode(&mut self, trainer: Handle, text: String) -> Answer<Vec<u32>> {
+        answer(self.table.get(&trainer)?.encode(text).await)
+    }
+
+    async fn decode(&mut self, trainer: Handle, tokens: Vec<u32>) -> Answer<String> {
+        answer(self.table.get(&trainer)?.decode(tokens).await)
+    }
+
+    async fn encode_chat(&mut self, trainer: Handle, chat: String) -> Answer<Row> {
+        answer(self.table.get(&trainer)?.encode_chat(chat).await)
+    }
+
+    async fn examples(&mut self, trainer: Handle, split: String, start: u64, count: u32) -> Answer<Vec<Row>> {
+        all(self.table.get(&trainer)?.examples(&split, start, count).await)
+    }
+
+    async fn log_probs(&mut self, trainer: Handle, batch: Vec<Example>, options: String) -> Answer<Vec<Scores>> {
+        all(self.table.get(&trainer)?.log_probs(weighted(batch), &options).await)
+    }
+
+    async fn forward_backward(&mut self, trainer: Handle, batch: Vec<Example>, options: String) -> Answer<Vec<Scores>> {
+        all(self.table.get(&trainer)?.forward_backward(weighted(batch), &options).await)
+    }
+
+    async fn optim_step(&mut self, trainer: Handle, settings: Adamw) -> Answer<f64> {
+        answer(self.table.get_mut(&trainer)?.optim_step(settings.into()).await)
+    }
+
+    async fn discard_gradient(&mut self, trainer: Handle) -> Result<()> {
+        self.table.get(&trainer)?.discard_gradient().await;
+        Ok(())
+    }
+
+    async fn sample(&mut self, trainer: Handle, prompts: Vec<Vec<u32>>, options: String) -> Answer<Vec<Completion>> {
+        all(self.table.get(&trainer)?.sample(prompts, &options).await)
+    }
+
+    async fn log(&mut self, trainer: Handle, entry: String) -> Answer<()> {
+        answer(self.table.get(&trainer)?.log(&entry).await)
+    }
+
+    async fn save(&mut self, trainer: Handle, dir: String) -> Answer<()> {
+        answer(self.table.get(&trainer)?.save(dir).await)
+    }
+
+    async fn load(&mut self, trainer: Handle, dir: String) -> Answer<()> {
+        answer(self.table.get_mut(&trainer)?.load(dir).await)
+    }
+
+    async fn drop(&mut self, trainer: Handle) -> Result<()> {
+        let trainer = self.table.delete(trainer)?;
+        self.open_trainers -= 1;
+        trainer.close().await;
+        Ok(())
+    }
 }

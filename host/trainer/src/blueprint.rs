@@ -2,7 +2,9 @@ use fthost_backend::{DType, Quantization};
 use fthost_config::{Bits, LoraSettings, LoraTargets, ModelSettings, Precision, Settings};
 use fthost_data::Tokenizer;
 use fthost_files::{Files, Folder};
-use fthost_model::{Adapter, BaseModel, Checkpoint, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage, Targets};
+use fthost_model::{
+    Adapter, BaseModel, Checkpoint, Decoder, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage, Targets,
+};
 use fthost_protocol::{Bytes, Error, Result};
 
 use crate::output::manifest;
@@ -41,7 +43,7 @@ impl Blueprint {
         })
     }
 
-    /// An adapter that is trained further keeps its own settings. A model that is only evaluated gets no new one.
+    /// An adapter that is trained further keeps its own settings. A model that is not trained gets no new one.
     pub(crate) fn lora(&self, settings: &Settings) -> (LoraSpec, Start<'_>) {
         if let Some(saved) = &self.adapter {
             return (saved.spec.clone(), Start::Saved(saved));
@@ -49,12 +51,23 @@ impl Blueprint {
         let LoraSettings { rank, alpha, dropout, ref targets, rank_stabilized } = settings.lora;
         let rank = rank.unwrap_or(DEFAULT_RANK);
         let targets = match targets {
-            _ if settings.only_evaluates() => Targets::Named(Vec::new()),
+            _ if !settings.trains() => Targets::Named(Vec::new()),
             None | Some(LoraTargets::All) => Targets::All,
             Some(LoraTargets::Named(names)) => Targets::Named(names.clone()),
         };
         let (alpha, dropout) = (alpha.unwrap_or(2.0 * rank as f64), dropout.unwrap_or(0.0));
         (LoraSpec { rank, alpha, dropout, rank_stabilized, targets }, Start::Seed(settings.train.seed))
+    }
+
+    /// It reads weights, so it is no part of planning.
+    pub(crate) fn check_adapter(&self, attached: &Adapter) -> Result<()> {
+        self.adapter.iter().try_for_each(|saved| saved.check_extras(attached, &self.model))
+    }
+
+    /// Says that some tensors were not loaded, if any were not.
+    pub(crate) fn unused(&self, decoder: &Decoder) -> Option<String> {
+        let (first, count) = (decoder.unused_tensors.first()?, decoder.unused_tensors.len());
+        Some(format!("{}: config.json has no place for {count} of the tensors, such as {first}", self.folder))
     }
 
     /// Says which of the config's LoRA keys the saved adapter overrules, if any.

@@ -1,9 +1,9 @@
 use std::io::{self, Write};
 
 use fthost_backend::{AdamW, Buf, DType, Device};
-use fthost_config::{OptimizerSettings, Settings};
+use fthost_config::Settings;
 use fthost_model::{Adapter, Checkpoint, Decoder, Inputs, device_error, write_tensors};
-use fthost_protocol::{Result, Strategy};
+use fthost_protocol::{Policy, Result, Strategy, Update};
 
 use crate::Blueprint;
 use crate::blueprint::storage;
@@ -30,9 +30,19 @@ pub struct StepResult {
 
 impl Learner {
     pub fn load(device: &mut Device, blueprint: &Blueprint, settings: &Settings) -> Result<Self> {
-        let mut decoder = Decoder::load(device, &blueprint.model, storage(&settings.model))?;
+        let decoder = Decoder::load(device, &blueprint.model, storage(&settings.model))?;
+        Self::new(device, decoder, blueprint, settings)
+    }
+
+    /// Pushes all but the model, which is loaded already.
+    pub(crate) fn new(
+        device: &mut Device,
+        mut decoder: Decoder,
+        blueprint: &Blueprint,
+        settings: &Settings,
+    ) -> Result<Self> {
         let (spec, start) = blueprint.lora(settings);
-        let adapter = Adapter::attach(device, &mut decoder, &spec, start, !settings.only_evaluates())?;
+        let adapter = Adapter::attach(device, &mut decoder, &spec, start, settings.trains())?;
         let mut zeroed = |shape| device.push_zeroed(shape, DType::F32).map_err(device_error);
         let moments = [zeroed(adapter.grads.shape())?, zeroed(adapter.grads.shape())?];
         Ok(Self { decoder, adapter, moments, totals: zeroed([2, 1])?, steps: 0 })
@@ -45,15 +55,11 @@ impl Learner {
     }
 
     /// Applies and clears the pending gradient. This is the one place where a step waits for the device.
-    pub fn update(
-        &mut self,
-        device: &mut Device,
-        settings: &OptimizerSettings,
-        learning_rate: f64,
-    ) -> fthost_backend::Result<StepResult> {
+    /// If the gradient is not finite, nothing else changes.
+    pub fn update(&mut self, device: &mut Device, update: Update) -> fthost_backend::Result<StepResult> {
+        let Update { learning_rate, betas, epsilon, weight_decay, max_grad_norm } = update;
         let (Adapter { values, grads, .. }, [first_moments, second_moments]) = (&self.adapter, self.moments);
         let squared_norm = self.totals.slice(1..2);
-        self.steps += 1;
         device.add_dot(squared_norm, *grads, *grads)?;
         device.adamw(&AdamW {
             values: *values,
@@ -61,21 +67,55 @@ impl Learner {
             first_moments,
             second_moments,
             squared_norm,
-            max_norm: settings.max_grad_norm.map(|norm| norm as f32),
-            step: self.steps,
+            max_norm: max_grad_norm.map(|norm| norm as f32),
+            step: self.steps + 1,
             learning_rate,
-            betas: [settings.beta1, settings.beta2],
-            epsilon: settings.epsilon,
-            weight_decay: settings.weight_decay,
+            betas,
+            epsilon,
+            weight_decay,
         })?;
-        device.zero(*grads)?;
         let totals = device.read(self.totals)?;
-        device.zero(self.totals)?;
+        self.steps += u64::from(totals[1].is_finite());
+        self.discard_gradient(device)?;
         Ok(StepResult { loss: 0.0 - f64::from(totals[0]), grad_norm: f64::from(totals[1]).sqrt() })
     }
 
+    pub(crate) fn discard_gradient(&self, device: &mut Device) -> fthost_backend::Result {
+        device.zero(self.adapter.grads).and_then(|()| device.zero(self.totals))
+    }
+
+    /// Runs `work` with the adapter that `policy` names. The initial one is read again into idle
+    /// room, or is no adapter at all if it was new.
+    pub(crate) fn under<T>(
+        &mut self,
+        device: &mut Device,
+        blueprint: &Blueprint,
+        policy: Policy,
+        work: impl FnOnce(&mut Device, &Decoder) -> Result<T>,
+    ) -> Result<T> {
+        device.scope(|device| {
+            let column = match policy {
+                Policy::Current => return work(device, &self.decoder),
+                Policy::Initial => {
+                    // Taken for a new adapter too, so that its trainer has the room to be reset to a saved one.
+                    let column = device.push_like(self.adapter.values).map_err(device_error)?;
+                    blueprint
+                        .adapter
+                        .as_ref()
+                        .map(|saved| saved.upload(device, &self.adapter, column).map(|()| column))
+                        .transpose()?
+                }
+                Policy::Base => None,
+            };
+            self.adapter.bind(&mut self.decoder, column);
+            let result = work(device, &self.decoder);
+            self.adapter.bind(&mut self.decoder, Some(self.adapter.values));
+            result
+        })
+    }
+
     /// Under the names that PyTorch gives them.
-    fn named_moments(&self) -> Vec<(String, Buf)> {
+    pub(crate) fn named_moments(&self) -> Vec<(String, Buf)> {
         let each = self.moments.into_iter().zip([".exp_avg", ".exp_avg_sq"]);
         each.flat_map(|(moments, suffix)| self.adapter.tensors(moments, suffix)).collect()
     }
@@ -84,9 +124,13 @@ impl Learner {
         write_tensors(device, &self.named_moments(), out)
     }
 
-    pub(crate) fn restore_optimizer(&mut self, device: &mut Device, moments: &Checkpoint, steps: u64) -> Result<()> {
-        self.steps = steps;
-        moments.upload(device, &self.named_moments())
+    /// Takes saved moments with their count of steps, or else starts anew.
+    pub(crate) fn restore_optimizer(&mut self, device: &mut Device, saved: Option<(&Checkpoint, u64)>) -> Result<()> {
+        self.steps = saved.map_or(0, |(_, steps)| steps);
+        match saved {
+            Some((moments, _)) => moments.upload(device, &self.named_moments()),
+            None => self.moments.into_iter().try_for_each(|moments| device.zero(moments)).map_err(device_error),
+        }
     }
 
     /// Whether the adapter is fit to save.

@@ -1,4 +1,5 @@
-//! The worker: one process that plans one run, takes the memory that it is granted, trains, and exits.
+//! The worker: one process that plans one run, takes the memory that it is granted, trains or serves a
+//! guest's calls, and exits.
 //!
 //! It talks to the broker over its standard input and output, and knows nothing of Wasm, of other
 //! runs, or of where its budget comes from.
@@ -18,7 +19,9 @@ mod planner;
 mod process;
 mod resume;
 mod run;
+mod sampler;
 mod schedule;
+mod session;
 mod standing;
 mod training;
 mod worker;

@@ -3,16 +3,23 @@
 use fthost_backend::{Costs, Cpu, Cuda, Device, Layout, Plan};
 use fthost_config::Settings;
 use fthost_data::ROW_ALLOWANCE;
-use fthost_model::{Batch, Inputs, device_error};
-use fthost_protocol::{Advice, Bytes, Offer, PROCESS_ALLOWANCE, Part, PlanReport, Result, Strategy, Target};
+use fthost_model::{Adapter, Batch, Inputs, device_error};
+use fthost_protocol::{Advice, Bytes, Offer, PROCESS_ALLOWANCE, Part, PlanReport, Policy, Result, Strategy, Target};
 
 use crate::advice::advise;
+use crate::sampler::Sampler;
 use crate::{Blueprint, Learner};
 
 /// How finely the count of layers that keep their activations is varied.
 const KEEP_LEVELS: usize = 16;
 /// Host memory for each row of a step, while it waits for its micro-batch.
 const BYTES_PER_ROW: u64 = 96;
+
+/// A trainer's longest sequence, on its way through the pipe and back.
+const BYTES_PER_CALLED_TOKEN: usize = 96;
+/// How many sequences of `cutoff_len` a trainer's larger plans sample at once, at least. Each step up counts as this much faster.
+const SAMPLED_TOGETHER: [usize; 5] = [2, 4, 8, 16, 32];
+const SAMPLING_GAIN: f64 = 0.9;
 
 /// The touched part of each thread's stack and heap.
 const BYTES_PER_THREAD: usize = 256 << 10;
@@ -44,6 +51,8 @@ pub struct Candidate {
     pub strategy: Strategy,
     pub layout: Layout,
     pub offer: Offer,
+    /// Only a trainer samples.
+    pub(crate) sampler: Option<Sampler>,
     parts: Vec<Part>,
 }
 
@@ -56,48 +65,64 @@ pub struct Planner<'a> {
     learner: Learner,
     /// The arena once the model is loaded.
     loaded: Layout,
+    sampler: Option<Sampler>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(blueprint: &'a Blueprint, settings: &'a Settings, target: Target, threads: usize) -> Result<Self> {
         let mut device = Plan::device(tuning(target).costs);
         let learner = Learner::load(&mut device, blueprint, settings)?;
-        Ok(Self { blueprint, settings, target, threads, loaded: device.used(), device, learner })
+        let mut planner =
+            Self { blueprint, settings, target, threads, loaded: device.used(), device, learner, sampler: None };
+        planner.sampler = settings.is_trainer.then(|| planner.rehearse_sampling()).transpose()?;
+        Ok(planner)
     }
 
-    /// Evaluates and takes a step on the fullest micro-batch: `rows` rows of `cutoff_len`, every token trained.
-    fn measure(&mut self, rows: usize, kept_layers: usize, (mlp, loss): (usize, usize)) -> Result<Candidate> {
-        let cutoff_len = self.settings.data.cutoff_len;
-        let tokens = rows * cutoff_len;
+    fn strategy(&self, rows: usize, kept_layers: usize, (mlp, loss): (usize, usize)) -> Strategy {
+        let tokens = rows * self.settings.data.cutoff_len;
         // Beside a very long row's other buffers, larger chunks cost next to nothing.
         let [mlp_chunk_tokens, loss_chunk_tokens] =
             [mlp.max(tokens / 64), loss.max(tokens / 256)].map(|chunk| chunk.min(tokens));
-        let strategy = Strategy { micro_batch_tokens: tokens, kept_layers, mlp_chunk_tokens, loss_chunk_tokens };
+        Strategy { micro_batch_tokens: tokens, kept_layers, mlp_chunk_tokens, loss_chunk_tokens }
+    }
 
-        let mut dry_run = || {
-            let trains = !self.settings.only_evaluates();
-            let work = self.device.scope(|device| {
-                let inputs = Inputs::push(device, vec![cutoff_len; rows], tokens)?;
-                device.take_work();
-                self.learner.decoder.forward(device, &inputs, &strategy)?;
-                if trains {
-                    device.take_work();
-                    self.learner.accumulate(device, &inputs, &strategy)?;
-                }
-                Ok::<_, fthost_backend::Error>(device.take_work())
-            })?;
-            if trains {
-                self.learner.update(&mut self.device, &self.settings.optimizer, 0.0)?;
-                self.learner.is_finite(&mut self.device)?;
-            }
-            Ok(work)
-        };
-        let cost = dry_run().map_err(device_error)? / tokens as f64;
-        let layout = self.device.take_peak();
+    fn rehearse_sampling(&mut self) -> Result<Sampler> {
+        let strategy = self.strategy(1, 0, tuning(self.target).chunks[0]);
+        let sampler = Sampler { strategy, cutoff_len: self.settings.data.cutoff_len, working_bytes: 0 };
+        let rehearse = |device: &mut Device, decoder: &_| sampler.rehearse(device, decoder).map_err(device_error);
+        let cache = self.learner.under(&mut self.device, self.blueprint, Policy::Initial, rehearse)?;
+        Ok(Sampler { working_bytes: self.device.take_peak().stack - self.loaded.stack - cache, ..sampler })
+    }
+
+    /// Scores the fullest micro-batch, which is of rows of `cutoff_len` with every token trained, and takes
+    /// a step on it. A trainer also samples so many `sequences` of that length.
+    fn measure(&mut self, strategy: Strategy, sequences: usize) -> Result<Candidate> {
+        let (cutoff_len, tokens) = (self.settings.data.cutoff_len, strategy.micro_batch_tokens);
+        let inputs = |device: &mut Device| Inputs::push(device, vec![cutoff_len; tokens / cutoff_len], tokens);
+        let policy = if self.settings.is_trainer { Policy::Initial } else { Policy::Current };
+        self.device.take_work();
+        self.learner.under(&mut self.device, self.blueprint, policy, |device, decoder| {
+            inputs(device).and_then(|inputs| decoder.forward(device, &inputs, &strategy)).map_err(device_error)
+        })?;
+        let mut work = self.device.take_work();
+        if self.settings.trains() {
+            let step = |device: &mut Device<Plan>| {
+                inputs(device).and_then(|inputs| self.learner.accumulate(device, &inputs, &strategy))
+            };
+            self.device.scope(step).map_err(device_error)?;
+            work = self.device.take_work();
+            self.learner.update(&mut self.device, self.settings.optimizer.at(0.0)).map_err(device_error)?;
+        }
+        self.learner.is_finite(&mut self.device).map_err(device_error)?;
+        let mut layout = self.device.take_peak();
+        if let Some(sampler) = self.sampler {
+            let sampling = sampler.bytes(&self.learner.decoder, sequences).map_err(device_error)?;
+            layout.stack = layout.stack.max(self.loaded.stack + sampling);
+        }
 
         let (parts, host_bytes) = self.parts(layout, tokens);
-        let bytes = parts.iter().map(|part| part.bytes).sum();
-        Ok(Candidate { strategy, layout, offer: Offer { bytes, host_bytes, cost }, parts })
+        let offer = Offer { bytes: parts.iter().map(|part| part.bytes).sum(), host_bytes, cost: work / tokens as f64 };
+        Ok(Candidate { strategy, layout, offer, sampler: self.sampler, parts })
     }
 
     /// What a plan takes of the device, in whole MiB, and what it takes of the host besides.
@@ -113,7 +138,8 @@ impl<'a> Planner<'a> {
         ];
         let rows = ROW_ALLOWANCE
             + Bytes(self.settings.train.rows_per_step() * BYTES_PER_ROW)
-            + Bytes::from(tokens * Batch::BYTES_PER_TOKEN);
+            + Bytes::from(tokens * Batch::BYTES_PER_TOKEN)
+            + Bytes::from(self.sampler.map_or(0, |sampler| sampler.cutoff_len * BYTES_PER_CALLED_TOKEN));
         let tokenizer = self.blueprint.tokenizer_bytes;
         let (last, allowance, host) = match self.target {
             Target::Cpu => {
@@ -140,30 +166,49 @@ impl<'a> Planner<'a> {
 
     /// Recomputes every layer, for one row of `cutoff_len`.
     pub(crate) fn leanest(&mut self) -> Result<Candidate> {
-        self.measure(1, 0, tuning(self.target).chunks[0])
+        self.measure(self.strategy(1, 0, tuning(self.target).chunks[0]), 1)
     }
 
-    /// From leanest to fastest, each both larger and faster than the one before.
-    /// Only the first may be above `ceiling`. A run that resumes counts any plan as slow that would round
-    /// differently from its `earlier` one.
-    pub fn candidates(&mut self, ceiling: Bytes, earlier: Option<Strategy>) -> Result<Vec<Candidate>> {
+    /// The leanest first, and then all that are worth trying up to `ceiling`.
+    pub(crate) fn survey(&mut self, ceiling: Bytes) -> Result<Vec<Candidate>> {
         let Tuning { chunks: all_chunks, enough_tokens, .. } = tuning(self.target);
-        let (layers, rows_at_hand) = match self.settings.only_evaluates() {
-            true => (0, usize::MAX),
-            false => (self.blueprint.model.config.layers(), self.settings.train.rows_per_step() as usize),
+        let (layers, rows_at_hand) = match self.settings.trains() {
+            false => (0, usize::MAX),
+            true => (self.blueprint.model.config.layers(), self.settings.train.rows_per_step() as usize),
         };
         let most_rows = (enough_tokens / self.settings.data.cutoff_len).clamp(1, rows_at_hand);
         let mut found = vec![self.leanest()?];
         for rows in (0..=most_rows.next_power_of_two().ilog2()).map(|doublings| most_rows.min(1 << doublings)) {
             for chunks in all_chunks {
                 for kept_layers in (0..layers).step_by(layers.div_ceil(KEEP_LEVELS).max(1)).chain([layers]) {
-                    match self.measure(rows, kept_layers, chunks)? {
+                    match self.measure(self.strategy(rows, kept_layers, chunks), 1)? {
                         candidate if candidate.offer.bytes <= ceiling => found.push(candidate),
                         _ => break,
                     }
                 }
             }
         }
+        let fastest = found.iter().min_by(|a, b| a.offer.cost.total_cmp(&b.offer.cost)).map(|fastest| fastest.strategy);
+        if let (Some(fastest), Some(sampler)) = (fastest, self.sampler) {
+            // Training's room is sampling's too, so only a cache that outgrows it makes a new plan.
+            let (mut gain, room) = (1.0, self.measure(fastest, 1)?.layout.stack - self.loaded.stack);
+            for sequences in SAMPLED_TOGETHER {
+                if sampler.bytes(&self.learner.decoder, sequences).map_err(device_error)? > room {
+                    let mut wider = self.measure(fastest, sequences)?;
+                    gain *= SAMPLING_GAIN;
+                    wider.offer.cost *= gain;
+                    found.extend((wider.offer.bytes <= ceiling).then_some(wider));
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// From leanest to fastest, each both larger and faster than the one before.
+    /// Only the first may be above `ceiling`. A run that resumes counts any plan as slow that would round
+    /// differently from its `earlier` one.
+    pub fn candidates(&mut self, ceiling: Bytes, earlier: Option<Strategy>) -> Result<Vec<Candidate>> {
+        let mut found = self.survey(ceiling)?;
         let rounds_differently =
             |candidate: &&mut Candidate| earlier.is_some_and(|own| !own.rounds_like(&candidate.strategy));
         found.iter_mut().filter(rounds_differently).for_each(|candidate| candidate.offer.cost *= 1e6);
@@ -189,6 +234,10 @@ impl<'a> Planner<'a> {
             strategy: shown.strategy,
             advice: if chosen.is_some() { Vec::new() } else { self.advice(available)? },
         })
+    }
+
+    pub(crate) fn adapter(&self) -> &Adapter {
+        &self.learner.adapter
     }
 
     /// What the user must be told of the adapter.

@@ -31,14 +31,13 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     pub fn execute(&self, mut start: Start) -> Result<Outcome> {
         let Self { link, files, settings, blueprint, plan, .. } = *self;
-        let (config, sources) =
-            (&blueprint.model.config, Sources::open(files, &settings.data, settings.train.do_train)?);
+        let (config, sources) = (&blueprint.model.config, Sources::open(files, &settings.data, settings.trains())?);
         let results = Results::new(settings, plan, &blueprint.folder)?;
         // Never dropped: the process's exit frees it, and until then the broker can see what it takes.
         let device = Box::leak(devices::commit(self.job, self.candidate, &link.outbox)?);
         link.outbox.send(&FromWorker::Committed);
 
-        let encoder = Encoder::new(Tokenizer::load(&blueprint.folder, &config.model_type)?, &settings.data)?;
+        let encoder = Encoder::new(Tokenizer::load(&blueprint.folder, &config.model_type)?.into(), &settings.data)?;
         let data = sources.tokenize(&encoder, config.vocab_size(), |text| link.outbox.notice(text))?;
         drop(encoder);
         let schedule = Schedule::new(settings, data.train.rows());
@@ -53,9 +52,9 @@ impl<'a> Run<'a> {
             Some(output) => output,
             None => self.create_output()?,
         };
-        let outcome = match settings.only_evaluates() {
-            true => self.evaluate_only(device, &learner, &data, &output),
-            false => Training {
+        let outcome = match settings.trains() {
+            false => self.evaluate_only(device, &learner, &data, &output),
+            true => Training {
                 run: self,
                 data: &data,
                 schedule: &schedule,
@@ -98,16 +97,10 @@ impl<'a> Run<'a> {
     }
 
     fn load(&self, device: &mut Device) -> Result<Learner> {
-        let Blueprint { model, adapter, folder, .. } = self.blueprint;
-        model.check_tie()?;
+        self.blueprint.model.check_tie()?;
         let learner = Learner::load(device, self.blueprint, self.settings)?;
-        adapter.iter().try_for_each(|saved| saved.check_extras(&learner.adapter, model))?;
-        if let unused @ [first, ..] = &learner.decoder.unused_tensors[..] {
-            let count = unused.len();
-            self.link
-                .outbox
-                .notice(format!("{folder}: config.json has no place for {count} of the tensors, such as {first}"));
-        }
+        self.blueprint.check_adapter(&learner.adapter)?;
+        self.blueprint.unused(&learner.decoder).into_iter().for_each(|notice| self.link.outbox.notice(notice));
         Ok(learner)
     }
 
@@ -124,11 +117,25 @@ impl<'a> Run<'a> {
             return Err(Error::new(ErrorCode::Cancelled, "cancelled", "the evaluation was stopped before its end"));
         };
         self.link.outbox.event(Event::Log(LogEntry::Eval(entry)));
+        let outcome = Outcome { eval_loss: Some(entry.eval_loss), ..self.outcome() };
+        let is_evaluated = self.settings.model.adapter.as_ref().is_some_and(|path| output.is_at(self.files, path));
+        let holds_other = output.contains(ADAPTER_WEIGHTS) && !is_evaluated;
+        if holds_other {
+            let (dir, kept) = (&outcome.output_dir, !self.settings.output.overwrite);
+            let figures = if kept { "stay as they are" } else { "are replaced" };
+            self.link.outbox.notice(format!(
+                "the adapter in {dir} was not the one evaluated, and the figures there {figures}; \
+                 to evaluate it, set `adapter_name_or_path: {dir}`"
+            ));
+            if kept {
+                return Ok(outcome);
+            }
+        }
         self.link.uninterrupted(|| {
-            let (staging, trained) = (output.stage(None)?, results::earlier_figures(output));
+            let (staging, trained) = (output.stage(None)?, results::earlier_figures(output).filter(|_| !holds_other));
             results::stage_figures(&staging, self.settings.data.stage, trained.as_ref(), Some(entry))?;
             staging.publish()
         })?;
-        Ok(Outcome { eval_loss: Some(entry.eval_loss), ..self.outcome() })
+        Ok(outcome)
     }
 }

@@ -10,6 +10,7 @@ use crate::inspect::inspect;
 use crate::link::Link;
 use crate::resume::Start;
 use crate::run::Run;
+use crate::session::Host;
 use crate::{Blueprint, Planner, download, process};
 
 /// The whole life of a worker process. With a model, a revision and files as its arguments, it is
@@ -54,7 +55,8 @@ fn serve(link: &Link) -> Result<FromWorker> {
         ToWorker::Inspect(inspection) => return Ok(FromWorker::Findings(inspect(inspection))),
         _ => return Err(out_of_turn()),
     };
-    let (files, settings) = (Files::new(job.grants.clone()), Settings::parse(&job.config)?);
+    let parse = if job.task == Task::Serve { Settings::for_trainer } else { Settings::parse };
+    let (files, settings) = (Files::new(job.grants.clone()), parse(&job.config)?);
     settings.notices.iter().for_each(|notice| link.outbox.notice(notice.clone()));
     fthost_data::check_template(settings.data.template.as_deref())?;
     // A run that does not fit hears of that before any fault of its `output_dir`.
@@ -70,11 +72,14 @@ fn serve(link: &Link) -> Result<FromWorker> {
     let plan = PlanReport { device, ..planner.report(&candidates, offer, available)? };
     drop(planner);
 
-    let (Task::Train, Some(granted)) = (job.task, offer) else { return Ok(FromWorker::Planned(plan)) };
+    let (Task::Train | Task::Serve, Some(granted)) = (job.task, offer) else { return Ok(FromWorker::Planned(plan)) };
     if let Some(error) = &blueprint.missing_weights {
         return Err(error.clone());
     }
     let candidate = &candidates[granted];
+    if job.task == Task::Serve {
+        return Host { link, job: &job, files: &files, granted: candidate, plan: &plan }.serve(settings, blueprint);
+    }
     let run =
         Run { link, job: &job, files: &files, settings: &settings, blueprint: &blueprint, candidate, plan: &plan };
     run.execute(start?).map(FromWorker::Finished)
@@ -99,7 +104,9 @@ fn read_blueprint(
         return Ok(blueprint);
     }
     fault.cloned().map_or(Ok(()), Err)?;
-    Sources::open(files, &settings.data, settings.train.do_train)?;
+    if job.task == Task::Train {
+        Sources::open(files, &settings.data, settings.trains())?;
+    }
     source.fetch_weights(&link.outbox)?;
     read()
 }

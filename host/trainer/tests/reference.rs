@@ -162,7 +162,7 @@ impl Case {
                 );
                 check_gradients(device, &learner, &tensors, "lora", limits, label);
             }
-            let found = learner.update(device, &self.settings.optimizer, 1e-2).unwrap();
+            let found = learner.update(device, self.settings.optimizer.at(1e-2)).unwrap();
             if step == 0 {
                 close(found, &facts["lora"], limits.loss, limits.norm);
             }
@@ -196,8 +196,10 @@ fn check_nf4(case: &Case, device: &mut Device, strategy: &Strategy, limits: &Tol
         limits,
         label,
     );
-    let (found, facts) =
-        (learner.update(device, &case.settings.optimizer, 0.0).unwrap(), read_json(case.folder.join("expected.json")));
+    let (found, facts) = (
+        learner.update(device, case.settings.optimizer.at(0.0)).unwrap(),
+        read_json(case.folder.join("expected.json")),
+    );
     let [loss, norm] = ["loss", "grad_norm"].map(|key| facts["nf4"][key].as_f64().unwrap());
     assert!(
         (found.loss - loss).abs() < limits.loss && (found.grad_norm / norm - 1.0).abs() < limits.norm,
@@ -329,7 +331,7 @@ fn with_dropout(
     let (mut device, strategy) = (Cpu::device(fastest.layout, 2, Kernels::fastest()).unwrap(), pick(fastest.strategy));
     let mut learner = Learner::load(&mut device, &case.blueprint, &case.settings).unwrap();
     case.accumulate(&mut device, &learner, &fastest.strategy);
-    learner.update(&mut device, &case.settings.optimizer, 0.1).unwrap();
+    learner.update(&mut device, case.settings.optimizer.at(0.1)).unwrap();
     then(&case, &mut device, &mut learner, &strategy);
 }
 
@@ -358,13 +360,13 @@ fn the_gradient_under_dropout_is_the_slope_of_the_loss() {
             case.accumulate(device, learner, strategy);
             let [values, gradient] =
                 [learner.adapter.values, learner.adapter.grads].map(|buf| device.read(buf).unwrap());
-            let norm = learner.update(device, &case.settings.optimizer, 0.0).unwrap().grad_norm;
+            let norm = learner.update(device, case.settings.optimizer.at(0.0)).unwrap().grad_norm;
             let [ahead, behind] = [3e-3, -3e-3].map(|distance: f32| {
                 let moved: Vec<_> =
                     values.iter().zip(&gradient).map(|(value, slope)| value + distance * slope / norm as f32).collect();
                 device.write(learner.adapter.values, &moved).unwrap();
                 case.accumulate(device, learner, strategy);
-                learner.update(device, &case.settings.optimizer, 0.0).unwrap().loss
+                learner.update(device, case.settings.optimizer.at(0.0)).unwrap().loss
             });
             assert!(((ahead - behind) / 6e-3 / norm - 1.0).abs() < 2e-3, "{ahead} - {behind} against {norm}");
         },

@@ -1,26 +1,28 @@
 //! A guest that does what it is told: each line of its input is a JSON list of a verb and its
 //! arguments, and it answers with a line of JSON.
 
+mod training;
+
 use std::collections::HashMap;
 use std::hint::black_box;
 use std::{fs, io};
 
-use fthost_guest::{Config, Error, Report, Run, budget, plan, run_exp, wait_any};
+use fthost_guest::{Config, Error, Report, Run, Trainer, budget, plan, run_exp, wait_any};
 use serde_json::{Value, json};
 
-mod contract {
-    wit_bindgen::generate!({ path: "../../wit", world: "experiment", type_section_suffix: "test" });
-}
-
 fn main() {
-    let mut runs = HashMap::new();
+    let (mut runs, mut trainers) = (HashMap::new(), HashMap::new());
     for line in io::stdin().lines() {
         let request: Value = serde_json::from_str(&line.unwrap()).unwrap();
-        println!("{}", obey(&request, &mut runs).unwrap_or_else(|error| describe(&error)));
+        println!("{}", obey(&request, &mut runs, &mut trainers).unwrap_or_else(|error| describe(&error)));
     }
 }
 
-fn obey(request: &Value, runs: &mut HashMap<String, Run>) -> Result<Value, Error> {
+fn obey(
+    request: &Value,
+    runs: &mut HashMap<String, Run>,
+    trainers: &mut HashMap<String, Trainer>,
+) -> Result<Value, Error> {
     let text = |at: usize| request[at].as_str().unwrap();
     let config = || Config::parse(&request[1].to_string());
     Ok(match text(0) {
@@ -34,9 +36,10 @@ fn obey(request: &Value, runs: &mut HashMap<String, Run>) -> Result<Value, Error
         "next_log" => json!(runs[text(1)].next_log().map(|entry| entry.details)),
         "stop" => json!(runs[text(1)].stop()),
         "wait" => whole(runs[text(1)].wait()?),
-        "drop" => json!(runs.remove(text(1)).is_some()),
+        "drop" => json!(runs.remove(text(1)).is_some() || trainers.remove(text(1)).is_some()),
         "wait_any" => json!(wait_any((1..request.as_array().unwrap().len()).map(|at| &runs[text(at)]))),
-        "open_trainer" => use_every_training_function(),
+        "open" => json!(trainers.insert(text(2).to_owned(), Trainer::open(&config()?)?).is_none()),
+        "call" => training::call(&trainers[text(1)], text(2), &request.as_array().unwrap()[3..])?,
 
         "read" => json!(fs::read_to_string(text(1))?),
         "write" => json!(fs::write(text(1), "from the guest")?),
@@ -55,7 +58,7 @@ fn obey(request: &Value, runs: &mut HashMap<String, Run>) -> Result<Value, Error
         "hoard" => loop {
             black_box(vec![1_u8; 1 << 20].leak());
         },
-        "exit" => std::process::exit(request[1].as_i64().unwrap() as i32),
+        "exit" => fthost_guest::exit(request[1].as_u64().unwrap() as u8),
         other => panic!("told to {other}"),
     })
 }
@@ -78,25 +81,5 @@ fn describe(error: &Error) -> Value {
         Error::Cancelled(_) => ("cancelled", None),
         _ => ("failed", None),
     };
-    json!({ "error": { "code": code, "reason": error.reason(), "message": error.to_string(), "needed_bytes": needed } })
-}
-
-/// So that this guest imports the whole contract.
-fn use_every_training_function() -> Value {
-    use contract::fthost::train::training::{Adamw, Trainer};
-    let trainer = match Trainer::open("") {
-        Ok(trainer) => trainer,
-        Err(error) => return json!(format!("{error:?}")),
-    };
-    let adamw =
-        Adamw { learning_rate: 0.0, beta1: 0.0, beta2: 0.0, epsilon: 0.0, weight_decay: 0.0, max_grad_norm: None };
-    let _ = (trainer.info(), trainer.reset(""), trainer.encode(""), trainer.decode(&[]), trainer.encode_chat(""));
-    let _ = (
-        trainer.examples("", 0, 0),
-        trainer.log_probs(&[], ""),
-        trainer.forward_backward(&[], ""),
-        trainer.optim_step(adamw),
-    );
-    let _ = (trainer.discard_gradient(), trainer.sample(&[], ""), trainer.log(""), trainer.save(""), trainer.load(""));
-    Value::Null
+    json!({ "error": { "code": code, "reason": error.reason(), "message": error.to_string(), "index": error.index(), "needed_bytes": needed } })
 }

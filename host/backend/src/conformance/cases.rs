@@ -2,8 +2,8 @@
 
 use super::Case;
 use crate::{
-    AdamW, Attention, Buf, Conv, DType, Dropout, Heads, MAX_NORM_WIDTH, MAX_SCAN_DIM, Pairing, Quantization, Result,
-    Scan, ScanShape,
+    AdamW, Attention, Buf, CachedAttention, Conv, DType, Draw, Dropout, Heads, MAX_NORM_WIDTH, MAX_SCAN_DIM, Pairing,
+    Quantization, Result, Scan, ScanShape,
 };
 
 pub(super) type Run = fn(&mut Case) -> Result<Vec<Buf>>;
@@ -19,8 +19,10 @@ pub(super) const CASES: &[(&str, u32, Run)] = &[
     ("attention of heads of 64 and 128", 1, usual_heads),
     ("attention of many heads", 1, many_heads),
     ("conv", 8, conv),
-    ("scan", 10, scan),
+    ("scan and recur", 10, scan),
     ("scan of the widest heads", 1, widest_scan),
+    ("attend_cached", 8, attend_cached),
+    ("draw", 12, draw),
     ("rms_norm", 8, rms_norm),
     ("rope", 6, rope),
     ("swiglu", 6, swiglu),
@@ -170,7 +172,35 @@ fn scan_of(case: &mut Case, shape: ScanShape, row_lens: &[usize]) -> Result<Vec<
     let op = Scan { shape, xbc, dt, dt_bias, a_log, d, positions, dt_limits, scratch };
     case.device.scan_backward(&op, d_out, d_xbc, d_dt)?;
     case.device.scan(&op, out)?;
-    Ok(vec![out, d_xbc, d_dt])
+
+    let ([recurred], states) =
+        (case.activations(out.shape()), case.floats([3, shape.inner() * shape.state], DType::F32, 1.0));
+    let (middle, end) = (tokens.min(1) as u32, tokens.min(9) as u32);
+    let runs = case.column(&[middle, end, 0, 0, middle, 2]).with_cols(3);
+    case.device.recur(&op, runs, states, recurred)?;
+    Ok(vec![out, d_xbc, d_dt, recurred, states])
+}
+
+/// Two sequences share a prompt, and one has a single token.
+fn attend_cached(case: &mut Case) -> Result<Vec<Buf>> {
+    let (head_dim, (heads, key_heads)) = (case.pick(&[6, 64, 256]), case.pick(&[(1, 1), (6, 2), (50, 1)]));
+    let ([q, out], [keys, values]) =
+        (case.activations([3, heads * head_dim]), case.activations([260, key_heads * head_dim]));
+    let spans = case.column(&[0, 201, 230, 231, 0, 201, 240, 259, 210, 210, 220, 221]).with_cols(4);
+    let window = case.pick(&[None, Some(5), Some(60)]);
+    case.device.attend_cached(&CachedAttention { q, keys, values, spans, head_dim, window }, out)?;
+    Ok(vec![out])
+}
+
+fn draw(case: &mut Case) -> Result<Vec<Buf>> {
+    let [vocab, allowed] = case.pick(&[[3, 3], [40, 9], [1301, 1200]]);
+    let uniforms = case.converted([5, 1], DType::F32, &[0.0, 0.21, 0.5, 0.77, 0.99]);
+    let (logits, out) = (case.floats([5, vocab], DType::F32, 6.0), case.floats([5, 2], DType::F32, 1.0));
+    let (temperature, top_k, top_p) =
+        (case.pick(&[0.0, 0.6, 1.0, 3.0]), case.pick(&[None, Some(7)]), case.pick(&[1.0, 0.8]));
+    case.device.draw(&Draw { logits, uniforms, allowed, temperature, top_k, top_p }, out)?;
+    // Each by itself, so that a large id does not widen the tolerance for the others.
+    Ok((0..10).map(|at| out.with_cols(1).slice(at..at + 1)).collect())
 }
 
 fn rms_norm(case: &mut Case) -> Result<Vec<Buf>> {
@@ -223,7 +253,8 @@ fn cross_entropy(case: &mut Case) -> Result<Vec<Buf>> {
     let (rows, vocab, spread) = (case.pick(&[1, 23]), case.pick(&[3, 323, 5001]), case.pick(&[2.0, 150.0]));
     let (logits, targets) = (case.floats([rows, vocab], case.dtype, spread), case.ids(rows, vocab));
     let [weights, log_probs] = [(); 2].map(|()| case.floats([rows, 1], DType::F32, 1.0));
-    case.device.cross_entropy(logits, targets, weights, log_probs)?;
+    let temperature = case.pick(&[1.0, 1.0, 0.7]);
+    case.device.cross_entropy(logits, targets, weights, log_probs, temperature)?;
     Ok(vec![logits, log_probs])
 }
 

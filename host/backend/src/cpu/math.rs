@@ -29,12 +29,17 @@ pub fn sigmoid(x: f32) -> f32 {
 }
 
 #[inline(always)]
-fn reduce(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+pub fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { exp(x).ln_1p() }
+}
+
+#[inline(always)]
+fn reduce(values: &[f32], start: f32, map: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     let (groups, rest) = values.as_chunks::<LANES>();
     let mut lanes = [start; LANES];
     for group in groups {
         for lane in 0..LANES {
-            lanes[lane] = combine(lanes[lane], group[lane]);
+            lanes[lane] = combine(lanes[lane], map(group[lane]));
         }
     }
     // Without this barrier the compiler narrows the loop above to suit the sum below.
@@ -44,17 +49,22 @@ fn reduce(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 
             lanes[lane] = combine(lanes[lane], lanes[lane + half]);
         }
     }
-    rest.iter().fold(lanes[0], |result, value| combine(result, *value))
+    rest.iter().fold(lanes[0], |result, value| combine(result, map(*value)))
 }
 
 #[inline(always)]
 pub fn sum(values: &[f32]) -> f32 {
-    reduce(values, 0.0, |a, b| a + b)
+    sum_of(values, |value| value)
+}
+
+#[inline(always)]
+pub fn sum_of(values: &[f32], map: impl Fn(f32) -> f32) -> f32 {
+    reduce(values, 0.0, map, |a, b| a + b)
 }
 
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
-    reduce(values, f32::NEG_INFINITY, |a, b| if a > b { a } else { b })
+    reduce(values, f32::NEG_INFINITY, |value| value, |a, b| if a > b { a } else { b })
 }
 
 #[inline(always)]

@@ -8,15 +8,17 @@ use super::view::{Factor, View};
 
 /// The most rows in a task's block.
 const HEIGHT: usize = 170 * STRIP;
+const FEW_ROWS: usize = 64;
 /// Multiply-adds below which a second thread costs more than it saves.
 const WORTH_SHARING: usize = 1 << 19;
 
 pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<(Factor<'a>, Factor<'a>)>, addends: &[View]) {
-    let (first, _) = terms[0];
+    let (a, b) = terms[0];
     let multiplier = team.kernels.multiplier();
 
-    // A transposed left factor is slow to pack, so where it is the large one we compute outᵀ = bᵀ·aᵀ.
-    let flipped = first.transposed && out.rows() > out.cols();
+    // A transposed factor is slow to pack, so where that is most of the work we compute outᵀ = bᵀ·aᵀ. The weight of
+    // a few tokens then streams through once, as it is stored, while all of them stay in the first-level cache.
+    let flipped = if out.rows() > out.cols() { a.transposed } else { b.transposed && out.rows() <= FEW_ROWS };
     if flipped {
         terms.iter_mut().for_each(|(a, b)| (*a, *b) = (b.flipped(), a.flipped()));
     }

@@ -6,6 +6,7 @@
 
 mod attention;
 mod conv;
+mod decoding;
 mod isa;
 mod math;
 mod matmul;
@@ -22,8 +23,8 @@ pub use self::isa::Kernels;
 use self::team::Team;
 use self::view::{Factor, Memory};
 use crate::{
-    AdamW, Attention, Backend, Buf, Checked, Conv, Device, Dropout, Error, Fill, Heads, Layout, Operand, Pairing,
-    Result, Scan, Sink,
+    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, Device, Draw, Dropout, Error, Fill, Heads, Layout,
+    Operand, Pairing, Result, Scan, Sink,
 };
 
 const PAGE: usize = 4096;
@@ -166,6 +167,24 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
+        let (memory, team) = self.begin();
+        decoding::recur(memory, team, op, memory.views([runs, states, out]));
+        Ok(())
+    }
+
+    fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
+        let (memory, team) = self.begin();
+        decoding::attend(memory, team, op, memory.view(out));
+        Ok(())
+    }
+
+    fn draw(&mut self, op: &Draw, out: Buf) -> Result {
+        let (memory, team) = self.begin();
+        decoding::draw(team, op, memory.views([op.logits, op.uniforms, out]));
+        Ok(())
+    }
+
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
         let (memory, team) = self.begin();
         rowwise::swiglu(team, memory.views([out, gate, up]));
@@ -184,9 +203,9 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf) -> Result {
+    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
         let (memory, team) = self.begin();
-        rowwise::cross_entropy(team, memory.views([logits, targets, weights, log_probs]));
+        rowwise::cross_entropy(team, memory.views([logits, targets, weights, log_probs]), 1.0 / temperature);
         Ok(())
     }
 

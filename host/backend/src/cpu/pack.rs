@@ -77,6 +77,17 @@ pub fn strip<I: Isa>(a: Factor, words: &mut [u32]) {
     })
 }
 
+/// The same for a quantized factor, which is never transposed.
+#[inline(always)]
+pub fn quantized_strip<I: Isa>(a: Factor, words: &mut [u32]) {
+    assert!(!a.transposed);
+    let values = &mut [0.0; 2 * DEPTH][..a.view.cols()];
+    for (row, words) in words.chunks_exact_mut(DEPTH).take(a.view.rows()).enumerate() {
+        a.view.dequantize(row, values);
+        to_words::<I, f32>(values, words);
+    }
+}
+
 /// Packs the right factor as panels of one tile's width, each `[depth][width]` and `panel_len`
 /// words apart. Columns past the last are zero up to a whole vector.
 #[inline(always)]

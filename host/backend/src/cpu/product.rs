@@ -70,7 +70,7 @@ impl Multiplier {
     pub fn run(&self, sums: Sums, a: Factor, b: Factor, mode: Mode, packing: &mut [f32]) {
         assert_eq!(a.shape()[1], b.shape()[0]);
         let run = match (a.view.dtype(), b.view.dtype()) {
-            (DType::Bf16, DType::Bf16 | DType::Quantized(_)) => self.of_bf16,
+            (DType::Bf16 | DType::Quantized(_), DType::Bf16) | (DType::Bf16, DType::Quantized(_)) => self.of_bf16,
             _ => self.of_any,
         };
         // SAFETY: `new` was promised the instruction sets.
@@ -153,7 +153,17 @@ impl Sweep<'_> {
         let ([rows, inner], tile_width) = (self.a.shape(), I::LANES * I::VECTORS);
         let (depth, rows, stride) = (inner.div_ceil(per_word::<I>()), rows.next_multiple_of(2), self.sums.stride);
         assert!(depth <= DEPTH && strip.len() >= STRIP * DEPTH);
-        pack::strip::<I>(self.a, strip);
+        if self.a.view.dtype().is_quantized() {
+            // SAFETY: our caller has the instruction set.
+            unsafe {
+                I::compiled(
+                    #[inline(always)]
+                    || pack::quantized_strip::<I>(self.a, strip),
+                );
+            }
+        } else {
+            pack::strip::<I>(self.a, strip);
+        }
 
         for panel in self.cols.start / tile_width..self.cols.end.div_ceil(tile_width) {
             let vectors = (self.cols.end - panel * tile_width).div_ceil(I::LANES).min(I::VECTORS);

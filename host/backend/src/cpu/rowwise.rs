@@ -205,7 +205,7 @@ pub fn dropout(mut team: Team, [out, x, keys]: [View; 3], mask: Dropout, accumul
     );
 }
 
-pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [View; 4]) {
+pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [View; 4], sharpness: f32) {
     team.run_rows(
         logits.rows(),
         logits.cols(),
@@ -215,10 +215,10 @@ pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [Vie
                 let mut softmax = Softmax::EMPTY;
                 for cols in pieces(0..logits.cols(), PIECE) {
                     logits.load(row, cols.start, &mut scratch[..cols.len()]);
-                    softmax.absorb(&mut scratch[..cols.len()], 1.0);
+                    softmax.absorb(&mut scratch[..cols.len()], sharpness);
                 }
-                let (target, weight) = (targets.id(row) as usize, weights.get(row, 0));
-                let log_prob = logits.get(row, target) - softmax.max - softmax.sum.ln();
+                let (target, weight) = (targets.id(row) as usize, sharpness * weights.get(row, 0));
+                let log_prob = sharpness * logits.get(row, target) - softmax.max - softmax.sum.ln();
                 log_probs.store(row, 0, &[log_prob]);
 
                 let share = weight / softmax.sum;
@@ -226,7 +226,7 @@ pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [Vie
                     let values = &mut scratch[..cols.len()];
                     logits.load(row, cols.start, values);
                     for value in values.iter_mut() {
-                        *value = share * exp(*value - softmax.max);
+                        *value = share * exp(*value * sharpness - softmax.max);
                     }
                     logits.store(row, cols.start, values);
                 }

@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use super::math::{dot, exp, sigmoid};
+use super::math::{dot, exp, sigmoid, softplus};
 use super::product::{Band, Mode, Multiplier, PACKING, Sums};
 use super::team::{SCRATCH, Team, carve};
 use super::view::{Factor, Memory, View};
@@ -138,7 +138,7 @@ impl<'a> Pass<'a> {
         let (rate, [low, high], mut total) = (-exp(self.a_log.get(0, head)), self.dt_limits, 0.0);
         for (t, token) in self.tokens(chunk).enumerate() {
             let raw = self.dt.get(token, head) + self.dt_bias.get(0, head);
-            let soft = if raw > 20.0 { raw } else { exp(raw).ln_1p() };
+            let soft = softplus(raw);
             (delta[t], slope[t]) =
                 (soft.clamp(low, high), if (low..=high).contains(&soft) { sigmoid(raw) } else { 0.0 });
             total += rate * delta[t];

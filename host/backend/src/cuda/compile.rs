@@ -16,8 +16,15 @@ macro_rules! sources {
 }
 
 const HEADERS: [(&str, &str); 2] = sources!("ptx.cuh", "tensor.cuh");
-const MODULES: [(&str, &str); 6] =
-    sources!("elementwise.cu", "reductions.cu", "dequantize.cu", "scan.cu", "tiled_attention.cu", "fused_attention.cu");
+const MODULES: [(&str, &str); 7] = sources!(
+    "elementwise.cu",
+    "reductions.cu",
+    "dequantize.cu",
+    "scan.cu",
+    "decoding.cu",
+    "tiled_attention.cu",
+    "fused_attention.cu"
+);
 
 #[derive(Clone, Debug, Default)]
 pub struct Compiler {

@@ -5,6 +5,7 @@
 
 mod blas;
 mod compile;
+mod decoding;
 mod fused;
 mod gpu;
 mod libraries;
@@ -20,8 +21,8 @@ use self::gpu::{Gpu, Launch, arguments, narrow};
 pub use self::libraries::Library;
 use crate::arena::Arena;
 use crate::{
-    AdamW, Attention, Backend, Buf, Checked, Conv, DType, Device, Dropout, Fill, Heads, Layout, Operand, Pairing,
-    Result, Scan, Sink,
+    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Draw, Dropout, Fill, Heads, Layout,
+    Operand, Pairing, Result, Scan, Sink,
 };
 
 /// What NVIDIA recommends for Hopper, which is more than older cards need.
@@ -199,6 +200,18 @@ impl Backend for Cuda {
         self.chunked_scan_backward(op, d_out, d_xbc, d_dt)
     }
 
+    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
+        self.launch_recur(op, runs, states, out)
+    }
+
+    fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
+        self.launch_attend_cached(op, out)
+    }
+
+    fn draw(&mut self, op: &Draw, out: Buf) -> Result {
+        self.launch_draw(op, out)
+    }
+
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
         let (shape, [out, gate, up]) = ([1, out.elements()], self.tensors([out, gate, up]));
         self.each_cell("swiglu", shape, arguments![out, gate, up])
@@ -218,9 +231,13 @@ impl Backend for Cuda {
         )
     }
 
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf) -> Result {
+    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
         let (shape, [logits, weights, log_probs]) = (logits.shape(), self.tensors([logits, weights, log_probs]));
-        self.each_row("cross_entropy", shape, arguments![logits, self.gpu.address(targets), weights, log_probs])
+        self.each_row(
+            "cross_entropy",
+            shape,
+            arguments![logits, self.gpu.address(targets), weights, log_probs, 1.0 / temperature],
+        )
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {

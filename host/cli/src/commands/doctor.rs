@@ -19,7 +19,7 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     let mut report = Report { findings: Vec::new(), as_json: flags.json };
     let examine = async {
         match arguments.compile {
-            none if none.is_empty() => report.examine(flags.device).await,
+            none if none.is_empty() => report.examine(&flags.device).await,
             architectures => report.extend(inspect(&Device::Cpu, Inspection::Compilation(architectures)).await?),
         }
     };
@@ -53,12 +53,12 @@ impl Report {
         Ok(())
     }
 
-    async fn examine(&mut self, choice: DeviceChoice) -> Result<()> {
+    async fn examine(&mut self, choices: &[DeviceChoice]) -> Result<()> {
         self.extend([Finding::new("cpu", Status::Ok, processor()?)])?;
-        if matches!(choice, DeviceChoice::Auto | DeviceChoice::Cpu) {
+        if choices.iter().any(|choice| matches!(choice, DeviceChoice::Auto | DeviceChoice::Cpu)) {
             self.check_operations(&Device::Cpu).await?;
         }
-        if choice == DeviceChoice::Cpu {
+        if choices.iter().all(|choice| *choice == DeviceChoice::Cpu) {
             return Ok(());
         }
 
@@ -69,12 +69,15 @@ impl Report {
             Ok(cards) => cards,
             Err(why) => return self.extend([Finding::new("cards", Status::Missing, why)]),
         };
-        if let DeviceChoice::Cuda(Some(number)) = choice {
-            cards.retain(|card| card.number == number);
-            self.extend(
-                cards.is_empty().then(|| Finding::new("cards", Status::Missing, format!("there is no cuda:{number}"))),
-            )?;
+        for choice in choices {
+            if let DeviceChoice::Cuda(Some(number)) = choice
+                && cards.iter().all(|card| card.number != *number)
+            {
+                self.extend([Finding::new("cards", Status::Missing, format!("there is no cuda:{number}"))])?;
+            }
         }
+        let asked = |number| [DeviceChoice::Auto, DeviceChoice::Cuda(None), DeviceChoice::Cuda(Some(number))];
+        cards.retain(|card| asked(card.number).iter().any(|choice| choices.contains(choice)));
         for card in cards {
             self.extend([describe(&card)])?;
             if has_libraries && card.objection().is_none() {

@@ -1,4 +1,5 @@
 pub mod doctor;
+pub mod new;
 pub mod plan;
 pub mod run;
 pub mod train;

@@ -15,7 +15,7 @@ const SAVES: &str = "saves";
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A WASI 0.2 component
+    /// A WASI 0.2 component, or a core module for WASI preview 1
     #[arg(value_name = "GUEST.wasm")]
     guest: PathBuf,
     /// Let the guest read this folder, besides the current directory

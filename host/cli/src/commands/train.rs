@@ -33,7 +33,7 @@ fn summary(report: &Report) -> String {
         outcome.best_step.map(|step| format!("The adapter of step {step} was the best, and is the result.")),
         outcome.eval_loss.map(|loss| format!("The evaluation loss is {loss:.4}.")),
         Some(format!("Memory peaked at {peak_bytes} of the {planned_bytes} planned.")),
-        Some(format!("The {} in {output_dir}.", if trained { "adapter is" } else { "results are" })),
+        trained.then(|| format!("The adapter is in {output_dir}.")),
         paused_at.map(|path| format!("The run is paused, and can go on from {path}.")),
     ];
     lines.into_iter().flatten().collect::<Vec<_>>().join("\n")

@@ -28,13 +28,30 @@ pub struct Settings {
     pub output: OutputSettings,
     pub save: SaveSettings,
     pub memory_budget: Option<Bytes>,
+    /// Which of the experiment's devices, by a name that the broker knows.
+    pub device: Option<String>,
+    /// Whether a guest runs the loop.
+    pub is_trainer: bool,
     /// What the user must be told about keys that were accepted but not acted on.
     pub notices: Vec<String>,
 }
 
 impl Settings {
     pub fn parse(text: &str) -> Result<Self> {
-        let Document(keys) = Document::parse(text)?;
+        Self::read(Document::parse(text)?)
+    }
+
+    /// The same for a trainer, whose guest decides all that the training loop otherwise would.
+    pub fn for_trainer(text: &str) -> Result<Self> {
+        let mut document = Document::parse(text)?;
+        let notice = keys::take_loop_keys(&mut document.0);
+        let mut settings = Self { is_trainer: true, ..Self::read(document)? };
+        settings.notices.extend(notice);
+        settings.data.packing = None;
+        Ok(settings)
+    }
+
+    fn read(Document(keys): Document) -> Result<Self> {
         let mut notices = keys::judge(&keys)?;
         let fields = &mut Fields(keys);
         fields.choice("finetuning_type", &[("lora", ())])?;
@@ -45,8 +62,10 @@ impl Settings {
             model: ModelSettings::read(fields, &mut notices)?,
             lora: LoraSettings::read(fields)?,
             optimizer: OptimizerSettings::read(fields, &mut notices)?,
-            save: SaveSettings::read(fields, evaluation.every)?,
+            save: SaveSettings::read(fields, evaluation.every, &mut notices)?,
             memory_budget: fields.size("memory_budget")?,
+            device: fields.name("device")?,
+            is_trainer: false,
             data,
             train,
             evaluation,
@@ -55,21 +74,24 @@ impl Settings {
         })
     }
 
-    /// Whether the config asks for `do_eval` alone, and so needs no gradients.
-    pub fn only_evaluates(&self) -> bool {
-        !self.train.do_train && self.evaluation.asked
+    /// Whether it needs gradients. A run does unless it asks for `do_eval` alone, and a trainer unless it says not.
+    pub fn trains(&self) -> bool {
+        match self.train.do_train {
+            Some(false) if self.is_trainer => false,
+            asked => self.is_trainer || asked == Some(true) || !self.evaluation.asked,
+        }
     }
 
     /// Checks for the keys that a run needs and planning does not.
     pub fn check_runnable(&self) -> Result<()> {
         let missing = |message| Err(Error::invalid("missing-key", message));
-        if !self.train.do_train && !self.evaluation.asked {
+        if self.train.do_train != Some(true) && !self.evaluation.asked {
             missing("neither do_train nor do_eval is true, so there is nothing to do; set `do_train: true`")
         } else if self.evaluation.asked && !self.data.has_eval_rows() {
             missing("do_eval and eval_strategy need rows to evaluate; set val_size or eval_dataset")
-        } else if self.data.datasets.is_empty() && (self.train.do_train || self.data.holdout.is_some()) {
+        } else if self.data.datasets.is_empty() && (self.trains() || self.data.holdout.is_some()) {
             missing("dataset is missing; name one from dataset_info.json, or a file")
-        } else if self.only_evaluates() && matches!(self.save.resume, Resume::Newest | Resume::From(_)) {
+        } else if !self.trains() && matches!(self.save.resume, Resume::Newest | Resume::From(_)) {
             missing(
                 "resume_from_checkpoint needs `do_train: true`; to evaluate a checkpoint, name it as adapter_name_or_path",
             )

@@ -24,7 +24,7 @@ pub struct OutputSettings {
     pub overwrite: bool,
     pub logging: Interval,
     pub log_first_step: bool,
-    pub plot_loss: bool,
+    pub plot_loss: Option<bool>,
     /// The folder for TensorBoard's runs, if events are written.
     pub tensorboard: Option<PathBuf>,
 }
@@ -79,15 +79,16 @@ impl OutputSettings {
             overwrite: fields.flag("overwrite_output_dir")?,
             logging: fields.choice("logging_strategy", &strategies)?.unwrap_or(every),
             log_first_step: fields.flag("logging_first_step")?,
-            plot_loss: fields.flag("plot_loss")?,
+            plot_loss: fields.switch("plot_loss")?,
             tensorboard: (!ours.is_empty()).then_some(runs),
         })
     }
 }
 
 impl SaveSettings {
-    pub(super) fn read(fields: &mut Fields, evaluation: Interval) -> Result<Self> {
-        let steps = Interval::read(fields, "save_steps")?.unwrap_or(USUAL_INTERVAL);
+    pub(super) fn read(fields: &mut Fields, evaluation: Interval, notices: &mut Vec<String>) -> Result<Self> {
+        let given = Interval::read(fields, "save_steps")?;
+        let steps = given.unwrap_or(USUAL_INTERVAL);
         let strategies =
             [("steps", Some(steps)), ("epoch", Some(Interval::Epoch)), ("no", Some(Interval::Never)), ("best", None)];
         let every = fields.choice("save_strategy", &strategies)?.unwrap_or(Some(steps));
@@ -96,6 +97,9 @@ impl SaveSettings {
                 "missing-key",
                 "`save_strategy: best` needs an eval_strategy of steps or epoch",
             ));
+        }
+        if given.is_some() && every != Some(steps) && every != Some(Interval::Never) {
+            notices.push("save_steps ignored: save_strategy is not steps".to_owned());
         }
         let resume = fields.take("resume_from_checkpoint", "a checkpoint's folder, true or false", |value| {
             Some(match as_flag(value) {

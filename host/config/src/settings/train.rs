@@ -1,4 +1,4 @@
-use fthost_protocol::{Error, Result};
+use fthost_protocol::{Error, Result, Update};
 
 use super::MAX_COUNT;
 use crate::fields::Fields;
@@ -13,7 +13,7 @@ pub enum Length {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TrainSettings {
-    pub do_train: bool,
+    pub do_train: Option<bool>,
     /// `per_device_train_batch_size`. It decides how many rows make a step, never memory.
     pub batch_rows: u64,
     pub accumulation: u64,
@@ -76,7 +76,7 @@ impl TrainSettings {
         let seed = fields.whole("seed", seeds.clone())?.unwrap_or(42);
         let data_seed = fields.whole("data_seed", seeds)?.unwrap_or(seed);
         let settings = Self {
-            do_train: fields.flag("do_train")?,
+            do_train: fields.switch("do_train")?,
             batch_rows: fields.whole("per_device_train_batch_size", 1..=MAX_BATCH)?.unwrap_or(8),
             accumulation: fields.whole("gradient_accumulation_steps", 1..=MAX_BATCH)?.unwrap_or(1),
             length,
@@ -100,6 +100,12 @@ impl TrainSettings {
 }
 
 impl OptimizerSettings {
+    /// One step, at the rate that the schedule gives it.
+    pub fn at(&self, learning_rate: f64) -> Update {
+        let Self { beta1, beta2, epsilon, weight_decay, max_grad_norm, .. } = *self;
+        Update { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm }
+    }
+
     pub(super) fn read(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Self> {
         let paged = [("adamw_torch", false), ("adamw_torch_fused", false), ("paged_adamw_32bit", true)];
         if fields.choice("optim", &paged)? == Some(true) {

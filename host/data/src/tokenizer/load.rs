@@ -183,11 +183,14 @@ fn from_sentencepiece(
         }
         spelled.extend(model.controls().filter(|_| metaspace.is_some()).map(|text| AddedToken::from(text, true)));
     }
-    let (normalizer, usual_ends) = (model.normalizer(metaspace.is_none())?, model.ends());
+    let (normalizer, decoder, usual_ends) = (model.normalizer(metaspace.is_none())?, model.decoder()?, model.ends());
     markers.extend(model.hide_controls(|text| spelled.iter().any(|token| token.content == text)));
     let splitters = metaspace.map(Into::into).into_iter().chain(model.splitters()?).collect();
     let mut inner = tokenizers::Tokenizer::new(model.into_vocabulary()?);
-    inner.with_normalizer(Some(normalizer))?.with_pre_tokenizer(Some(Sequence::new(splitters)));
+    inner
+        .with_normalizer(Some(normalizer))?
+        .with_pre_tokenizer(Some(Sequence::new(splitters)))
+        .with_decoder(Some(decoder));
     inner.add_special_tokens(spelled)?;
     Ok(Built { inner, usual_ends, markers })
 }

@@ -30,12 +30,20 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// Tokens that no text is split into, and that only a template can name.
     markers: Vec<(String, u32)>,
-    pub(crate) bos: Option<u32>,
-    pub(crate) eos: Option<u32>,
+    pub bos: Option<u32>,
+    pub eos: Option<u32>,
     pub(crate) pad: Option<u32>,
     /// Whether documents begin with BOS.
     pub(crate) adds_bos: bool,
     pub(crate) has_chat_template: bool,
+}
+
+/// A sink that keeps them all.
+pub(crate) fn collect(all: &mut Vec<u32>) -> impl FnMut(&[u32]) -> Result<()> {
+    |ids| {
+        all.extend_from_slice(ids);
+        Ok(())
+    }
 }
 
 fn failed(cause: tokenizers::Error) -> Error {
@@ -79,6 +87,32 @@ impl Tokenizer {
     pub(crate) fn id(&self, token: &str) -> Option<u32> {
         let marker = self.markers.iter().find_map(|(name, id)| (*name == token).then_some(*id));
         marker.or_else(|| self.inner.token_to_id(token))
+    }
+
+    /// One more than the highest id. A model's vocabulary may be padded past it.
+    pub fn id_count(&self) -> usize {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys();
+        added
+            .chain(self.markers.iter().map(|(_, id)| id))
+            .map(|id| *id as usize + 1)
+            .fold(self.inner.get_vocab_size(false), usize::max)
+    }
+
+    /// With no special token of the tokenizer's own.
+    pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        let mut all = Vec::new();
+        self.encode(text, &mut collect(&mut all))?;
+        Ok(all)
+    }
+
+    /// Spells out special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        let marker = |id: &u32| self.markers.iter().find(|(_, own)| own == id).map(|(name, _)| name.as_str());
+        let run = |ids: &[u32]| match ids.split_last().and_then(|(last, rest)| Some((rest, marker(last)?))) {
+            Some((rest, name)) => Ok(self.inner.decode(rest, false).map_err(failed)? + name),
+            None => self.inner.decode(ids, false).map_err(failed),
+        };
+        ids.split_inclusive(|id| marker(id).is_some()).map(run).collect()
     }
 
     /// Gives the tokens of `text`, and no special ones of the tokenizer's own.
@@ -141,11 +175,7 @@ mod tests {
                 let text: String = (0..4000).map(|_| words[random.next_u32() as usize % words.len()]).collect();
                 let [whole, windowed] = [usize::MAX, 3 * MARGIN + seed as usize].map(|window| {
                     let mut tokens = Vec::new();
-                    let sink = &mut |ids: &[u32]| {
-                        tokens.extend_from_slice(ids);
-                        Ok(())
-                    };
-                    tokenizer.encode_in_windows(&text, window, sink).unwrap();
+                    tokenizer.encode_in_windows(&text, window, &mut collect(&mut tokens)).unwrap();
                     tokens
                 });
                 assert!(whole.len() > 4000 && whole == windowed, "{name}, seed {seed}");

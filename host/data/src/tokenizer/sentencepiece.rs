@@ -10,6 +10,7 @@ use tokenizers::normalizers::{Precompiled, Prepend, Replace, Sequence};
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{
     ModelWrapper, NormalizedString, Normalizer, NormalizerWrapper, PreTokenizerWrapper, Result, SplitDelimiterBehavior,
+    decoders,
 };
 
 pub const SPACE: char = '▁';
@@ -155,6 +156,17 @@ impl Model {
         }
         steps.push(Replace::new(" ", SPACE)?.into());
         Ok(Sequence::new(steps))
+    }
+
+    pub fn decoder(&self) -> Result<decoders::sequence::Sequence> {
+        let prefix = decoders::strip::Strip::new(' ', usize::from(self.normalization.add_dummy_prefix()), 0);
+        let (bytes, join) = (decoders::byte_fallback::ByteFallback::new(), decoders::fuse::Fuse::new());
+        Ok(decoders::sequence::Sequence::new(vec![
+            Replace::new(SPACE.to_string(), " ")?.into(),
+            bytes.into(),
+            join.into(),
+            prefix.into(),
+        ]))
     }
 
     /// Keeps user-defined pieces whole, the longest first, and cuts a text that spells the name of a byte.

@@ -1,5 +1,11 @@
 use std::fs;
+use std::rc::Rc;
 
+use fthost_config::Settings;
+use fthost_data::{Encoder, Examples, Tokenizer};
+use fthost_files::Files;
+use fthost_protocol::{Grants, Split, Weighted};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{datasets, fixtures, shown, tokenize};
@@ -125,5 +131,45 @@ fn a_template_that_does_not_suit_the_model_is_refused() {
     ] {
         let error = tokenize(&folder.join("model"), json!({ "template": template })).unwrap_err();
         assert!(error.message.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
+    let (folder, files, scratch) =
+        (fixtures().join("templates"), Files::new(Grants::Everything), tempfile::tempdir().unwrap());
+    let text = fs::read_to_string(folder.join("chats.jsonl")).unwrap();
+    let (chat, cases) = (text.lines().next().unwrap(), lines("chats.jsonl"));
+    let columns = json!({ "prompt": "instruction", "chosen": "chosen", "rejected": "rejected" });
+    let catalog = json!({ "pair": { "file_name": "pair.json", "ranking": true, "columns": columns } });
+    fs::write(scratch.path().join("dataset_info.json"), catalog.to_string()).unwrap();
+    fs::write(scratch.path().join("pair.json"), cases[1].to_string()).unwrap();
+
+    let tokenizer = Rc::new(Tokenizer::load(&files.folder(&folder.join("bytelevel")).unwrap(), "llama").unwrap());
+    let shown =
+        |example: Weighted| json!({ "tokens": example.tokens, "trained": example.weights.iter().sum::<f32>() as u64 });
+    assert_eq!(cases.len(), 13);
+    for case in &cases[2..] {
+        let [long, short] = [4096, 40].map(|cutoff_len| {
+            let config = json!({
+                "model_name_or_path": "-", "template": case["template"], "cutoff_len": cutoff_len, "dataset": "pair",
+                "dataset_dir": scratch.path(),
+            });
+            Settings::for_trainer(&config.to_string()).unwrap().data
+        });
+        let encoder = |settings| Encoder::new(Rc::clone(&tokenizer), settings).unwrap();
+        let (found, expected) = (encoder(&long).encode_chat(chat).unwrap().example, &case["chat"]);
+        assert_eq!(
+            tokenizer.decode(&found.tokens),
+            tokenizer.decode(&Vec::<u32>::deserialize(&expected["tokens"]).unwrap())
+        );
+        assert_eq!(shown(found), *expected, "{}", case["template"]);
+        let row = Examples::open(&files, &short, drop).unwrap().get(Split::Train, 0, &encoder(&short)).unwrap();
+        assert_eq!(
+            json!([shown(row.example), shown(row.details.rejected.unwrap())]),
+            case["pair"],
+            "{}",
+            case["template"]
+        );
     }
 }

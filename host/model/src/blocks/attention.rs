@@ -1,4 +1,4 @@
-use fthost_backend::{Attention, Buf, DType, Device, Heads, Pairing, Result};
+use fthost_backend::{Attention, Buf, CachedAttention, DType, Device, Heads, Pairing, Result};
 
 use super::{Grad, Linear, Pass, Projections, RmsNorm};
 use crate::families::{TransformerConfig, Trunk};
@@ -60,6 +60,11 @@ impl SelfAttention {
         self.qkv.linears.iter_mut().chain([&mut self.o_proj])
     }
 
+    /// Keys and values, for so many tokens.
+    pub fn push_cache(&self, device: &mut Device, tokens: usize) -> Result<[Buf; 2]> {
+        Ok([self.qkv.push_output(device, 1, tokens)?, self.qkv.push_output(device, 2, tokens)?])
+    }
+
     fn push_heads(&self, device: &mut Device, x: Buf) -> Result<Heads> {
         self.qkv.push_outputs(device, x.rows()).map(|[q, k, v]| Heads { q, k, v })
     }
@@ -87,7 +92,18 @@ impl SelfAttention {
             row_lens: pass.row_lens,
             positions: pass.positions,
         };
-        device.attention(&op)?;
+        if let Some(([keys, values], placement)) = pass.cache {
+            device.scatter(keys, heads.k, placement.slots)?;
+            device.scatter(values, heads.v, placement.slots)?;
+        }
+        match pass.cache.and_then(|(stores, placement)| Some((stores, placement.spans?))) {
+            Some(([keys, values], spans)) => {
+                let cached =
+                    CachedAttention { q: heads.q, keys, values, spans, head_dim: self.head_dim, window: self.window };
+                device.attend_cached(&cached, op.out)?;
+            }
+            None => device.attention(&op)?,
+        }
         self.o_proj.forward(device, op.out, pass.keys, &[y], Some(x))?;
         Ok(AttentionState { op, projected })
     }

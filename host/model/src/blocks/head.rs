@@ -1,9 +1,9 @@
-use fthost_backend::{Buf, Device, Result, pieces};
+use fthost_backend::{Buf, DType, Device, Result, pieces};
 
 use super::{Grad, Linear, RmsNorm};
 use crate::Inputs;
 
-/// log_probs = log softmax(lm_head(norm(x)))[target], and loss = -Σ weights · log_probs.
+/// log_probs = log softmax(lm_head(norm(x)) / temperature)[target], and loss = -Σ weights · log_probs.
 ///
 /// Logits exist only for scored tokens, a chunk at a time, so the backward is fused with the forward.
 pub(crate) struct Head {
@@ -12,6 +12,13 @@ pub(crate) struct Head {
 }
 
 impl Head {
+    /// Pushes the logits of every row of `x`, in f32.
+    pub fn logits(&self, device: &mut Device, x: Buf) -> Result<Buf> {
+        let (h, logits) =
+            (self.norm.forward(device, x)?, device.push([x.rows(), self.lm_head.weight.value.rows()], DType::F32)?);
+        self.lm_head.forward(device, h, None, &[logits], None).map(|()| logits)
+    }
+
     /// Writes `inputs.log_probs`. In training, it also writes the loss's gradient to `dx`.
     pub fn score(&self, device: &mut Device, inputs: &Inputs, x: Buf, dx: Option<Buf>, chunk: usize) -> Result {
         dx.map_or(Ok(()), |dx| device.zero(dx))?;
@@ -25,7 +32,7 @@ impl Head {
                 let h = self.norm.forward(device, picked)?;
                 let logits = device.push([rows.len(), self.lm_head.weight.value.rows()], h.dtype())?;
                 self.lm_head.forward(device, h, keys, &[logits], None)?;
-                device.cross_entropy(logits, targets, weights, log_probs)?;
+                device.cross_entropy(logits, targets, weights, log_probs, inputs.temperature)?;
 
                 let Some(dx) = dx else { return Ok(()) };
                 let (d_logits, grad) = (logits, device.push_like(h)?);

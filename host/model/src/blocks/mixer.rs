@@ -1,6 +1,6 @@
 use fthost_backend::{Buf, Conv, DType, Device, Result, Scan};
 
-use super::{Grad, Linear, Pass, Projections, RmsNorm};
+use super::{Grad, Linear, Pass, Placement, Projections, RmsNorm};
 use crate::families::{MixerConfig, Trunk};
 use crate::weights::Loader;
 
@@ -58,24 +58,60 @@ impl Mixer {
         self.in_proj.linears.iter_mut()
     }
 
-    fn conv(&self, pass: &Pass, x: Buf) -> Conv {
-        Conv { x, weight: self.conv_weight, bias: self.conv_bias, positions: pass.positions }
+    pub fn taps(&self) -> usize {
+        self.conv_weight.rows()
     }
 
-    /// Pushes its scratch.
+    /// The convolution's last inputs and the scan's state, both zero, for so many sequences.
+    pub fn push_cache(&self, device: &mut Device, sequences: usize) -> Result<[Buf; 2]> {
+        let (inputs, shape) = (self.in_proj.push_output(device, 1, sequences * self.taps())?, self.config.shape);
+        device.zero(inputs)?;
+        Ok([inputs, device.push_zeroed([sequences, shape.inner() * shape.state], DType::F32)?])
+    }
+
+    fn conv(&self, x: Buf, positions: Buf) -> Conv {
+        Conv { x, weight: self.conv_weight, bias: self.conv_bias, positions }
+    }
+
+    /// Pushes its scratch, of which sampling needs none.
     fn scan(&self, device: &mut Device, pass: &Pass, state: MixerState) -> Result<Scan> {
-        let (Self { dt_bias, a_log, d, .. }, MixerConfig { shape, time_step_limit, .. }) = (self, self.config.clone());
+        let MixerConfig { shape, time_step_limit, .. } = self.config;
+        let scratch = pass.cache.map_or(shape.scratch(pass.positions.rows()), |_| [0, 1]);
         Ok(Scan {
             shape,
             xbc: state.convolved,
             dt: state.projected[2],
-            dt_bias: *dt_bias,
-            a_log: *a_log,
-            d: *d,
+            dt_bias: self.dt_bias,
+            a_log: self.a_log,
+            d: self.d,
             positions: pass.positions,
             dt_limits: time_step_limit,
-            scratch: device.push(shape.scratch(pass.positions.rows()), DType::F32)?,
+            scratch: device.push(scratch, DType::F32)?,
         })
+    }
+
+    /// Convolves and scans tokens that go on from a cache, and leaves them in it.
+    fn go_on(&self, device: &mut Device, pass: &Pass, state: MixerState, cache: ([Buf; 2], &Placement)) -> Result {
+        let (([inputs, states], placement), xbc) = (cache, state.projected[1]);
+        let gathered = |device: &mut Device, from: Buf, ids: Buf| {
+            let rows = device.push([ids.rows(), from.cols()], from.dtype())?;
+            device.gather(rows, from, ids).map(|()| rows)
+        };
+        let tails = gathered(device, xbc, placement.tails[0])?;
+        device.scatter(inputs, tails, placement.tails[1])?;
+        if let Some([slots, places, lasts]) = placement.windows {
+            let windows = gathered(device, inputs, slots)?;
+            let convolved = device.push_like(windows)?;
+            device.conv(&self.conv(windows, places), convolved)?;
+            device.gather(state.convolved, convolved, lasts)?;
+        } else {
+            device.conv(&self.conv(xbc, pass.positions), state.convolved)?;
+        }
+        self.scan(device, pass, state).and_then(|op| device.recur(&op, placement.runs, states, state.scanned))?;
+        placement
+            .copies
+            .iter()
+            .try_for_each(|[from, to]| device.copy(states.slice(*to..to + 1), states.slice(*from..from + 1)))
     }
 
     /// Pushes the state.
@@ -86,8 +122,13 @@ impl Mixer {
             let h = self.norm.forward(device, x)?;
             self.in_proj.forward(device, h, pass.keys, projected)
         })?;
-        device.conv(&self.conv(pass, xbc), state.convolved)?;
-        device.scope(|device| self.scan(device, pass, state).and_then(|op| device.scan(&op, state.scanned)))?;
+        device.scope(|device| match pass.cache {
+            Some(cache) => self.go_on(device, pass, state, cache),
+            None => {
+                device.conv(&self.conv(xbc, pass.positions), state.convolved)?;
+                self.scan(device, pass, state).and_then(|op| device.scan(&op, state.scanned))
+            }
+        })?;
         Ok(state)
     }
 
@@ -130,7 +171,7 @@ impl Mixer {
             device.scope(|device| {
                 let (d_convolved, op) = (device.push_like(convolved)?, self.scan(device, pass, state)?);
                 device.scan_backward(&op, d_scanned, d_convolved, d_dt)?;
-                device.conv_backward(&self.conv(pass, xbc), d_convolved, d_xbc)
+                device.conv_backward(&self.conv(xbc, pass.positions), d_convolved, d_xbc)
             })?;
             let h = self.norm.forward(device, x)?;
             let dh = propagate.then(|| device.push_like(h)).transpose()?;

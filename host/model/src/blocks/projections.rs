@@ -27,9 +27,13 @@ impl<const N: usize> Projections<N> {
         Ok(Self { linears, widths, activations: loader.storage.activations })
     }
 
+    pub fn push_output(&self, device: &mut Device, index: usize, tokens: usize) -> Result<Buf> {
+        device.push([tokens, self.widths[index]], self.activations)
+    }
+
     /// Room for the results of so many tokens, or for their gradients.
     pub fn push_outputs(&self, device: &mut Device, tokens: usize) -> Result<[Buf; N]> {
-        let bufs = self.widths.iter().map(|width| device.push([tokens, *width], self.activations));
+        let bufs = (0..N).map(|index| self.push_output(device, index, tokens));
         bufs.collect::<Result<Vec<_>>>().map(|bufs| std::array::from_fn(|index| bufs[index]))
     }
 

@@ -91,8 +91,14 @@ impl Checkpoint {
         Ok(Self { name, files, entries })
     }
 
-    /// Fills each buffer from the tensor of its name.
+    /// Refuses a tensor that is missing or misshapen.
+    pub fn check(&self, tensors: &[(String, Buf)]) -> Result<()> {
+        tensors.iter().try_for_each(|(name, buf)| self.tensor(name, &buf.shape()).map(drop))
+    }
+
+    /// Fills each buffer from the tensor of its name, or none if `check` refuses them.
     pub fn upload(&self, device: &mut Device, tensors: &[(String, Buf)]) -> Result<()> {
+        self.check(tensors)?;
         tensors.iter().try_for_each(|(name, buf)| self.tensor(name, &buf.shape())?.upload(device, *buf, &mut |_| {}))
     }
 

@@ -1,5 +1,7 @@
 //! The checkpoints in an `output_dir`.
 
+use std::path::Path;
+
 use fthost_files::OutputDir;
 use fthost_protocol::Result;
 
@@ -10,6 +12,11 @@ pub const OPTIMIZER: &str = "optimizer.safetensors";
 
 pub fn name(step: u64) -> String {
     format!("checkpoint-{step}")
+}
+
+pub fn step_of(path: &Path) -> Option<u64> {
+    let found = path.file_name()?.to_str()?;
+    found.strip_prefix("checkpoint-")?.parse().ok().filter(|step| name(*step) == found)
 }
 
 /// Ordered by age. A folder that was overwritten can hold an older checkpoint of a later step.
@@ -26,17 +33,33 @@ pub struct Shelf {
     pub checkpoints: Vec<Shelved>,
     /// That of the result beside them.
     pub result_sequence: u64,
+    result_is_paused: bool,
+    /// The step of the one that is the run's `adapter_name_or_path`, which resuming reads again.
+    pub spared: Option<u64>,
 }
 
 impl Shelf {
     pub fn read(output: &OutputDir) -> Result<Self> {
         let sequence = |folder| manifest::read(&folder).ok().flatten().map_or(0, |run| run.sequence);
         let mut checkpoints = output.list(|found| {
-            let step = found.strip_prefix("checkpoint-")?.parse().ok().filter(|step| name(*step) == found)?;
-            Some(Shelved { sequence: sequence(output.folder.join(found)), step })
+            Some(Shelved { step: step_of(found.as_ref())?, sequence: sequence(output.folder.join(found)) })
         })?;
         checkpoints.sort();
-        Ok(Self { checkpoints, result_sequence: sequence(output.folder.clone()) })
+        let result = manifest::read(&output.folder).ok().flatten();
+        let (result_sequence, ending) = result.map_or((0, None), |run| (run.sequence, run.ending));
+        Ok(Self {
+            checkpoints,
+            result_sequence,
+            result_is_paused: ending.is_some_and(|ending| ending.paused),
+            spared: None,
+        })
+    }
+
+    /// The newest checkpoint, if its run was paused or killed.
+    pub fn unfinished(&self) -> Option<&Shelved> {
+        self.checkpoints
+            .last()
+            .filter(|newest| newest.sequence.saturating_add(self.result_is_paused.into()) > self.result_sequence)
     }
 
     pub fn next_sequence(&self) -> u64 {
@@ -48,10 +71,11 @@ impl Shelf {
         self.checkpoints.push(saved);
     }
 
-    /// Removes the oldest past `limit`, but never the newest or the one of `best_step`.
+    /// Removes the oldest past `limit`, but never the newest, the spared or the one of `best_step`.
     pub fn prune(&mut self, output: &OutputDir, limit: usize, best_step: Option<u64>) -> Result<()> {
         while self.checkpoints.len() > limit
-            && let Some(at) = self.checkpoints.iter().position(|old| Some(old.step) != best_step)
+            && let Some(at) =
+                self.checkpoints.iter().position(|old| ![best_step, self.spared].contains(&Some(old.step)))
             && at + 1 < self.checkpoints.len()
         {
             output.remove_folder(&name(self.checkpoints.remove(at).step))?;

@@ -16,7 +16,7 @@ use super::tensorboard::Events;
 /// The entries as a checkpoint holds them.
 pub const HISTORY: &str = "history.jsonl";
 pub const PLOTS: [&str; 2] = ["training_loss.png", "training_eval_loss.png"];
-const LOG: &str = "trainer_log.jsonl";
+pub const LOG: &str = "trainer_log.jsonl";
 const STATE: &str = "trainer_state.json";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ fn unlinked_error(cause: io::Error) -> Error {
 }
 
 /// H:MM:SS
-fn clock(seconds: f64) -> String {
+pub fn clock(seconds: f64) -> String {
     let whole = seconds as u64;
     format!("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60)
 }
@@ -148,8 +148,8 @@ impl Journal {
     }
 
     /// Returns the names of the plots that had any points.
-    pub fn stage_plots(&self, staging: &Staging, steps: u64) -> Result<Vec<&'static str>> {
-        let mut curves = ["loss", "eval_loss"].map(|key| Curve::new(key, steps));
+    pub fn stage_plots(&self, staging: &Staging) -> Result<Vec<&'static str>> {
+        let mut curves = ["loss", "eval_loss"].map(Curve::new);
         let add = |record: Record| {
             match record.entry {
                 LogEntry::Train(entry) => curves[0].add(entry.step, entry.loss),

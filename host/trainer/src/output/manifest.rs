@@ -1,8 +1,9 @@
-//! `fthost.json`, in a result and in each checkpoint. Later releases must read every field that is here.
+//! `fthost.json`, in all that is saved. Later releases must read every field that is here.
 
 use fthost_files::Folder;
 use fthost_protocol::{Error, Result, Strategy};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::identity::Identity;
 use crate::standing::Standing;
@@ -31,21 +32,57 @@ pub struct Ending {
     pub best_step: Option<u64>,
 }
 
-/// None if fthost did not record a run here. A folder from a later release, in a layout that this one
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct TrainerRecord {
+    pub step: u64,
+    /// The calls of `sample` that had no seed.
+    pub sample_calls: u64,
+    pub optimizer_steps: Option<u64>,
+}
+
+/// A manifest has one of these keys.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Saved {
+    Run(Box<RunRecord>),
+    Trainer(TrainerRecord),
+}
+
+impl Saved {
+    /// A trainer can go on from a run too.
+    pub fn into_trainer(self) -> TrainerRecord {
+        match self {
+            Self::Run(run) => {
+                TrainerRecord { step: run.standing.steps, sample_calls: 0, optimizer_steps: run.optimizer_steps }
+            }
+            Self::Trainer(trainer) => trainer,
+        }
+    }
+}
+
+/// None if fthost recorded nothing here. A folder from a later release, in a layout that this one
 /// does not know, is refused.
-pub fn read(folder: &Folder) -> Result<Option<RunRecord>> {
+pub fn read_any(folder: &Folder) -> Result<Option<Saved>> {
     #[derive(Deserialize)]
     struct Manifest {
         format_version: u64,
-        #[serde(default)]
-        run: serde_json::Value,
+        run: Option<Value>,
+        trainer: Option<Value>,
     }
     let Some(file) = folder.open_if_present(MANIFEST)? else { return Ok(None) };
-    match file.json("bad-checkpoint")? {
-        Manifest { format_version: ..=FORMAT_VERSION, run } => serde_json::from_value(run)
-            .map_err(|cause| Error::invalid("bad-checkpoint", format!("{}: {cause}", file.name))),
-        Manifest { format_version: later, .. } => {
-            Err(Error::unsupported(format!("{}: has format version {later}; upgrade fthost to read it", file.name)))
-        }
+    let Manifest { format_version, run, trainer } = file.json("bad-checkpoint")?;
+    if format_version > FORMAT_VERSION {
+        return Err(Error::unsupported(format!(
+            "{}: has format version {format_version}; upgrade fthost to read it",
+            file.name
+        )));
     }
+    let run = run.map(|run| serde_json::from_value(run).map(Saved::Run));
+    let saved = run.or_else(|| trainer.map(|trainer| serde_json::from_value(trainer).map(Saved::Trainer)));
+    saved.transpose().map_err(|cause| Error::invalid("bad-checkpoint", format!("{}: {cause}", file.name)))
+}
+
+/// None unless a run saved the folder.
+pub fn read(folder: &Folder) -> Result<Option<RunRecord>> {
+    Ok(if let Some(Saved::Run(run)) = read_any(folder)? { Some(*run) } else { None })
 }

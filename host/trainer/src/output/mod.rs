@@ -3,6 +3,6 @@
 pub mod checkpoints;
 pub mod journal;
 pub mod manifest;
-mod plot;
+pub mod plot;
 pub mod results;
-mod tensorboard;
+pub mod tensorboard;

@@ -8,20 +8,21 @@ use plotters::prelude::*;
 
 const SIZE: (u32, u32) = (640, 480);
 /// Past this many, neighbouring entries are averaged.
-const MAX_POINTS: u64 = 4096;
+const MAX_POINTS: usize = 2048;
 const FONT: &str = "sans-serif";
 const INK: RGBColor = RGBColor(0x1f, 0x77, 0xb4);
 
 pub struct Curve {
-    key: &'static str,
-    steps: u64,
+    key: String,
+    /// The steps in a bin.
+    width: u64,
     /// The sums of steps and of losses, and their count.
     bins: BTreeMap<u64, [f64; 3]>,
 }
 
 impl Curve {
-    pub fn new(key: &'static str, steps: u64) -> Self {
-        Self { key, steps: steps.max(1), bins: BTreeMap::new() }
+    pub fn new(key: &str) -> Self {
+        Self { key: key.to_owned(), width: 1, bins: BTreeMap::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -29,8 +30,17 @@ impl Curve {
     }
 
     pub fn add(&mut self, step: u64, loss: f64) {
-        let bin = self.bins.entry(step / self.steps.div_ceil(MAX_POINTS)).or_default();
-        *bin = [bin[0] + step as f64, bin[1] + loss, bin[2] + 1.0];
+        // Beyond this, the axes' arithmetic would overflow.
+        self.merge([step as f64, loss.clamp(-1e30, 1e30), 1.0]);
+        if self.bins.len() > MAX_POINTS {
+            self.width *= 2;
+            std::mem::take(&mut self.bins).into_values().for_each(|bin| self.merge(bin));
+        }
+    }
+
+    fn merge(&mut self, sums @ [steps, _, count]: [f64; 3]) {
+        let bin = self.bins.entry((steps / count) as u64 / self.width).or_default();
+        *bin = std::array::from_fn(|at| bin[at] + sums[at]);
     }
 
     pub fn write_png(&self, out: impl Write) -> io::Result<()> {
@@ -57,6 +67,7 @@ impl Curve {
         });
         let (low, high) =
             points.iter().fold((f64::MAX, f64::MIN), |(low, high), (_, loss)| (low.min(*loss), high.max(*loss)));
+        let steps = points.last().map_or(1.0, |(step, _)| step.max(1.0));
         let margin = (0.05 * (high - low)).max(1e-3 * high.abs()).max(1e-6);
 
         let area = BitMapBackend::with_buffer(pixels, SIZE).into_drawing_area();
@@ -66,9 +77,9 @@ impl Curve {
             .margin(15)
             .x_label_area_size(45)
             .y_label_area_size(70)
-            .build_cartesian_2d(0.0..1.02 * self.steps as f64, low - margin..high + margin)?;
-        (chart.configure_mesh().max_light_lines(0).label_style((FONT, 15)).x_desc("step").y_desc(self.key))
-            .x_labels(self.steps.min(8) as usize + 1)
+            .build_cartesian_2d(0.0..1.02 * steps, low - margin..high + margin)?;
+        (chart.configure_mesh().max_light_lines(0).label_style((FONT, 15)).x_desc("step").y_desc(&self.key))
+            .x_labels(steps.min(8.0) as usize + 1)
             .x_label_formatter(&|step| format!("{step:.0}"))
             .draw()?;
         for (label, style, line) in [

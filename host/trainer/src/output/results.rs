@@ -11,7 +11,7 @@ use fthost_protocol::{Bytes, EvalEntry, PlanReport, Result};
 use serde_json::{Value, json};
 
 use super::journal::PLOTS;
-use super::manifest::{FORMAT_VERSION, MANIFEST, RunRecord};
+use super::manifest::{FORMAT_VERSION, MANIFEST, Saved};
 
 const TRAIN_RESULTS: &str = "train_results.json";
 const EVAL_RESULTS: &str = "eval_results.json";
@@ -36,12 +36,13 @@ impl<'a> Results<'a> {
     }
 
     /// The adapter, the tokenizer and the manifest.
-    pub fn stage(&self, staging: &Staging, device: &mut Device, adapter: &Adapter, run: &RunRecord) -> Result<()> {
+    pub fn stage(&self, staging: &Staging, device: &mut Device, adapter: &Adapter, saved: &Saved) -> Result<()> {
         let model = &self.settings.model;
         let config = adapter.peft_config(&model.name_or_path, model.revision.as_deref());
-        let version = env!("CARGO_PKG_VERSION");
-        let manifest =
-            json!({ "format_version": FORMAT_VERSION, "fthost_version": version, "plan": self.plan, "run": run });
+        let mut manifest = json!(saved);
+        (manifest["format_version"], manifest["fthost_version"]) =
+            (FORMAT_VERSION.into(), env!("CARGO_PKG_VERSION").into());
+        manifest["plan"] = json!(self.plan);
         staging.write(ADAPTER_WEIGHTS, |out| adapter.write_weights(device, out))?;
         staging.write(ADAPTER_CONFIG, |out| writeln!(out, "{config:#}"))?;
         staging.write(MANIFEST, |out| writeln!(out, "{manifest:#}"))?;
@@ -52,10 +53,14 @@ impl<'a> Results<'a> {
 
     /// Removes those of an earlier result's files that this one, with its `plots`, has not replaced.
     pub fn remove_stale(&self, output: &OutputDir, plots: &[&str], evaluated: bool) {
-        let ours = self.tokenizer.iter().map(|(name, _)| *name).chain(plots.iter().copied());
-        let ours: Vec<_> = ours.chain(evaluated.then_some(EVAL_RESULTS)).collect();
-        let optional = TOKENIZER_FILES.into_iter().chain(PLOTS).chain([EVAL_RESULTS]);
-        optional.filter(|name| !ours.contains(name)).for_each(|name| output.discard(name));
+        self.remove_other_tokenizers(output);
+        let stale = PLOTS.into_iter().filter(|name| !plots.contains(name)).chain((!evaluated).then_some(EVAL_RESULTS));
+        stale.for_each(|name| output.discard(name));
+    }
+
+    pub fn remove_other_tokenizers(&self, output: &OutputDir) {
+        let stale = TOKENIZER_FILES.into_iter().filter(|name| self.tokenizer.iter().all(|(ours, _)| ours != name));
+        stale.for_each(|name| output.discard(name));
     }
 }
 

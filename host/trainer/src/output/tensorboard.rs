@@ -71,8 +71,12 @@ impl Events {
                 (entry.step, vec![("eval/loss", entry.eval_loss), ("eval/runtime", entry.eval_runtime)])
             }
         };
-        let scalar = |(tag, value): (&str, f64)| Scalar { tag: tag.to_owned(), simple_value: Some(value as f32) };
-        let summary = Summary { values: scalars.into_iter().map(scalar).collect() };
+        self.write_scalars(step, scalars.into_iter().map(|(tag, value)| (tag.to_owned(), value)))
+    }
+
+    pub fn write_scalars(&self, step: u64, scalars: impl Iterator<Item = (String, f64)>) -> io::Result<()> {
+        let scalar = |(tag, value): (String, f64)| Scalar { tag, simple_value: Some(value as f32) };
+        let summary = Summary { values: scalars.map(scalar).collect() };
         self.append(Event { step, summary: Some(summary), ..Event::default() })
     }
 

@@ -117,7 +117,9 @@ impl Loop<'_> {
         let (step, adjustments) = (self.standing.steps, self.of.identity.adjustments(&record.identity));
         if self.is_complete() || self.is_at_pause() {
             if let Some(found) = adjustments {
-                return Err(resumed.refusal("has no step left to take, and was trained with other settings", &found));
+                let why =
+                    if self.ended_early() { "was ended by early_stopping_steps" } else { "has no step left to take" };
+                return Err(resumed.refusal(&format!("{why}, and was trained with other settings"), &found));
             }
             let result =
                 manifest::read(&self.of.output.folder)?.filter(|result| Some(result.sequence) == self.saved_as);
@@ -206,7 +208,7 @@ impl Loop<'_> {
         run.feed().accumulate(self.device, &self.learner, (&data.train, &rows), self.standing.steps)?;
         let (learning_rate, tokens_before) = (schedule.learning_rate(self.standing.steps), self.standing.tokens);
         let StepResult { loss, grad_norm } =
-            self.learner.update(self.device, &run.settings.optimizer, learning_rate).map_err(device_error)?;
+            self.learner.update(self.device, run.settings.optimizer.at(learning_rate)).map_err(device_error)?;
         self.standing.add_step(&rows, loss);
         self.saved_as = None;
         let add =
@@ -243,13 +245,20 @@ impl Loop<'_> {
     }
 
     /// Loads the best adapter if that is asked for, evaluates it, and saves the result.
-    fn finish(&mut self, paused: bool) -> Result<Ending> {
+    fn finish(&mut self, mut paused: bool) -> Result<Ending> {
         let best = self.best.take().zip(self.standing.best).filter(|_| !paused);
         let evaluation = match (&best, self.standing.current_evaluation()) {
-            (Some((adapter, entry)), _) => adapter.upload(self.device, &self.learner.adapter).map(|()| Some(*entry))?,
+            (Some((adapter, entry)), _) => adapter
+                .upload(self.device, &self.learner.adapter, self.learner.adapter.values)
+                .map(|()| Some(*entry))?,
             (None, None) if self.of.run.settings.evaluation.at_end => self.evaluate()?,
             (None, current) => current,
         };
+        if evaluation.is_none() && self.of.run.settings.evaluation.at_end && !paused {
+            self.notice("the last evaluation was stopped before its end, so the run is paused before it".to_owned());
+            paused = true;
+            self.save_checkpoint(paused)?;
+        }
         let (eval_loss, best_step) = (evaluation.map(|entry| entry.eval_loss), best.map(|(_, entry)| entry.step));
         let ending = Ending { paused, eval_loss, best_step };
         self.save_result(ending, evaluation).map(|()| ending)

@@ -1,6 +1,6 @@
 //! Checkpoints and results. Both stream out of the arena, so saving adds nothing to the peak.
 
-use fthost_config::Interval;
+use fthost_config::{Interval, Resume};
 use fthost_model::{SavedAdapter, device_error};
 use fthost_protocol::{Bytes, EvalEntry, Event, Result};
 use serde_json::{Value, json};
@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use super::{Loop, Training};
 use crate::feed::diverged;
 use crate::output::checkpoints::{self, OPTIMIZER, Shelved};
-use crate::output::manifest::{self, Ending, RunRecord};
+use crate::output::manifest::{self, Ending, RunRecord, Saved};
 use crate::output::results::stage_figures;
+use crate::resume::GO_ON;
 
 impl Loop<'_> {
     /// Fails now, not after hours of training, if the disk cannot take a checkpoint and the result.
@@ -73,7 +74,7 @@ impl Loop<'_> {
         let best_step = self.standing.best.filter(|_| load_best || save.on_best).map(|best| best.step);
         run.link.uninterrupted(|| {
             let staging = output.stage(Some(&name))?;
-            results.stage(&staging, self.device, &self.learner.adapter, &record)?;
+            results.stage(&staging, self.device, &self.learner.adapter, &Saved::Run(record.clone().into()))?;
             if optimizer_steps.is_some() {
                 staging.write(OPTIMIZER, |out| self.learner.write_optimizer(self.device, out))?;
             }
@@ -85,6 +86,12 @@ impl Loop<'_> {
             save.limit.map_or(Ok(()), |limit| self.shelf.prune(output, limit, best_step))
         })?;
         self.saved_as = Some(record.sequence);
+        if let Some(best) = self.standing.best.map(|best| checkpoints::name(best.step)) {
+            self.standing.best_checkpoint.take_if(|path| *path == output.place(&best) && !output.contains(&best));
+        }
+        if paused && run.settings.output.overwrite && save.resume == Resume::ByItself {
+            self.notice(GO_ON.to_owned());
+        }
         if load_best && self.standing.is_at_best() {
             self.best = Some(SavedAdapter::open(&output.folder.join(&name))?);
         }
@@ -109,11 +116,13 @@ impl Loop<'_> {
 
         let plots = run.link.uninterrupted(|| {
             let staging = output.stage(None)?;
-            results.stage(&staging, self.device, &self.learner.adapter, &record)?;
+            results.stage(&staging, self.device, &self.learner.adapter, &Saved::Run(record.clone().into()))?;
             stage_figures(&staging, run.settings.data.stage, Some(&figures), evaluation)?;
             self.journal.stage_state(&staging, &state, Some(&summary))?;
             self.journal.stage_log(&staging, steps, schedule.epochs(steps), seconds)?;
-            let plots = run.settings.output.plot_loss.then(|| self.journal.stage_plots(&staging, steps)).transpose()?;
+            let plots = (run.settings.output.plot_loss == Some(true))
+                .then(|| self.journal.stage_plots(&staging))
+                .transpose()?;
             staging.publish()?;
             results.remove_stale(output, plots.as_deref().unwrap_or_default(), evaluation.is_some());
             Ok::<_, fthost_protocol::Error>(plots)

@@ -1,11 +1,14 @@
 //! The specification: each operation in a few lines of candle-core, and each backward from its
 //! autograd. It allocates freely, so it keeps none of the promises about memory.
 
+mod decoding;
+mod mixer;
+
 use candle_core::{D, Tensor, Var};
 
 use crate::{
-    AdamW, Attention, Backend, Buf, Conv, DType, Device, Dropout, Fill, Heads, Layout, Operand, Pairing, Result, Scan,
-    ScanShape, Sink,
+    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Draw, Dropout, Fill, Heads, Layout, Operand,
+    Pairing, Result, Scan, Sink,
 };
 
 type Computed<T = Tensor> = candle_core::Result<T>;
@@ -61,51 +64,6 @@ impl Candle {
         let vars = inputs.iter().map(|buf| Var::from_tensor(&self.get(*buf)?)).collect::<Computed<Vec<_>>>()?;
         let grads = forward(&vars)?.mul(d_out)?.sum_all()?.backward()?;
         Ok(std::array::from_fn(|i| grads.get(&vars[i]).cloned().map_or_else(|| vars[i].zeros_like(), Ok)))
-    }
-
-    /// Joins what `of_row(start, len)` gives for each row of tokens.
-    fn by_row(&self, positions: Buf, of_row: impl Fn(usize, usize) -> Computed) -> Computed {
-        let (positions, mut start) = (self.get(positions)?.flatten_all()?.to_vec1::<u32>()?, 0);
-        let lens = positions.chunk_by(|_, next| *next > 0).map(<[u32]>::len);
-        let rows = lens.map(|len| {
-            start += len;
-            of_row(start - len, len)
-        });
-        Tensor::cat(&rows.collect::<Computed<Vec<_>>>()?, 0)
-    }
-
-    fn convolved(&self, op: &Conv, x: &Tensor) -> Computed {
-        let (weight, taps) = (self.get(op.weight)?, op.weight.rows);
-        self.by_row(op.positions, |start, len| {
-            let padded = x.narrow(0, start, len)?.pad_with_zeros(0, taps - 1, 0)?;
-            let add_tap =
-                |sum: Tensor, k| sum.broadcast_add(&padded.narrow(0, k, len)?.broadcast_mul(&weight.get(k)?)?);
-            (0..taps).try_fold(self.get(op.bias)?, add_tap)?.silu()
-        })
-    }
-
-    /// The recurrence written out: y[t] = Σ (C[t]·B[s]) · decay(s to t) · Δ[s] · x[s] + d · x[t], in f64.
-    fn scanned(&self, op: &Scan, xbc: &Tensor, dt: &Tensor) -> Computed {
-        let (shape @ ScanShape { heads, head_dim, groups, state }, [low, high]) = (op.shape, op.dt_limits);
-        let wide = |x: &Tensor| x.to_dtype(candle_core::DType::F64);
-        let per_head = |buf| wide(&self.get(buf)?)?.reshape((heads, 1, 1));
-        self.by_row(op.positions, |start, len| {
-            // [heads, len, dim], where neighbouring heads share each of `own`.
-            let by_head = |x: &Tensor, first, own, dim| {
-                let x = wide(&x.narrow(0, start, len)?.narrow(1, first, own * dim)?)?.reshape((len, own, 1, dim))?;
-                x.repeat((1, 1, heads / own, 1))?.reshape((len, heads, dim))?.transpose(0, 1)?.contiguous()
-            };
-            let (x, [b, c]) =
-                (by_head(xbc, 0, heads, head_dim)?, shape.bc_cols(0).map(|at| by_head(xbc, at.start, groups, state)));
-            let softplus = (by_head(dt, 0, heads, 1)?.broadcast_add(&per_head(op.dt_bias)?)?.exp()? + 1.0)?.log()?;
-            let delta = softplus.clamp(f64::from(low), f64::from(high))?;
-            let earlier = Tensor::tril2(len, candle_core::DType::F64, HOST)?;
-            let logs = earlier.broadcast_matmul(&delta.broadcast_mul(&per_head(op.a_log)?.exp()?.neg()?)?)?;
-            let decay = logs.broadcast_sub(&logs.t()?)?.broadcast_mul(&earlier)?.exp()?.broadcast_mul(&earlier)?;
-            let mixed = (c?.matmul(&b?.t()?)? * decay)?.matmul(&x.broadcast_mul(&delta)?)?;
-            let y = (mixed + x.broadcast_mul(&per_head(op.d)?)?)?;
-            y.transpose(0, 1)?.reshape((len, shape.inner()))?.to_dtype(candle_core::DType::F32)
-        })
     }
 }
 
@@ -241,6 +199,18 @@ impl Backend for Candle {
         [d_xbc, d_dt].into_iter().zip(found).try_for_each(|(buf, grad)| self.put(buf, grad))
     }
 
+    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
+        self.recur_by_token(op, runs, states, out)
+    }
+
+    fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
+        self.put(out, self.attended(op))
+    }
+
+    fn draw(&mut self, op: &Draw, out: Buf) -> Result {
+        self.put(out, self.drawn(op))
+    }
+
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
         self.put(out, swiglu(&self.get(gate)?, &self.get(up)?))
     }
@@ -258,9 +228,12 @@ impl Backend for Candle {
         self.put_or_add(out, self.get(x)? * factors, accumulate)
     }
 
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf) -> Result {
+    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
         let targets = self.get(targets)?;
-        let score = |logits: &Tensor| logits.gather(&targets, 1)? - log_sum_exp(logits)?;
+        let score = |logits: &Tensor| {
+            let tempered = (logits / f64::from(temperature))?;
+            tempered.gather(&targets, 1)? - log_sum_exp(&tempered)?
+        };
         let [grad] = self.gradients([logits], &self.get(weights)?.neg()?, |x| score(&x[0]))?;
         self.put(log_probs, score(&self.get(logits)?))?;
         self.put(logits, grad)

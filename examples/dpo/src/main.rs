@@ -1,0 +1,36 @@
+//! DPO: teaches the model to prefer the chosen reply of each pair. The first argument is the seed.
+
+use fthost_guest::{Adamw, Config, Example, Policy, Result, Row, Split, Trainer, losses};
+
+const EPOCHS: usize = 2;
+const PAIRS_PER_STEP: usize = 4;
+const LEARNING_RATE: f64 = 5e-4;
+const BETA: f64 = 0.1;
+
+fn main() -> Result {
+    let seed = std::env::args().nth(1).map_or(1, |seed| seed.parse().expect("the seed is a whole number"));
+    let trainer = Trainer::open(&Config::from_file("train.yaml")?.seed(seed))?;
+    let pairs =
+        |split| trainer.examples(split, ..).map(|rows| rows.into_iter().filter_map(Row::pair).collect::<Vec<_>>());
+    let (mut train, held_out, mut random) =
+        (pairs(Split::Train)?, pairs(Split::Eval)?, fastrand::Rng::with_seed(seed.into()));
+
+    println!("before: held-out accuracy {:.3}", accuracy(&trainer, &held_out)?);
+    for _ in 0..EPOCHS {
+        random.shuffle(&mut train);
+        for pairs in train.chunks(PAIRS_PER_STEP) {
+            let reference = losses::margins(&trainer, pairs, Policy::Initial)?;
+            let dpo = losses::dpo(&trainer, pairs, &reference, BETA)?;
+            trainer.optim_step(Adamw::new(LEARNING_RATE))?;
+            trainer.log([("loss", dpo.loss), ("accuracy", dpo.accuracy)])?;
+        }
+    }
+    println!("after: held-out accuracy {:.3}", accuracy(&trainer, &held_out)?);
+    trainer.save("saves/dpo")
+}
+
+/// The share of pairs in which the model finds the chosen reply the likelier.
+fn accuracy(trainer: &Trainer, pairs: &[[Example; 2]]) -> Result<f64> {
+    let margins = losses::margins(trainer, pairs, Policy::Current)?;
+    Ok(margins.iter().filter(|margin| **margin > 0.0).count() as f64 / margins.len() as f64)
+}

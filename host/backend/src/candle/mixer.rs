@@ -1,0 +1,53 @@
+//! The operations of a Mamba-2 mixer, over whole rows.
+
+use candle_core::Tensor;
+
+use super::{Candle, Computed, HOST};
+use crate::{Buf, Conv, Scan, ScanShape};
+
+impl Candle {
+    /// Joins what `of_row(start, len)` gives for each row of tokens.
+    fn by_row(&self, positions: Buf, of_row: impl Fn(usize, usize) -> Computed) -> Computed {
+        let (positions, mut start) = (self.get(positions)?.flatten_all()?.to_vec1::<u32>()?, 0);
+        let lens = positions.chunk_by(|_, next| *next > 0).map(<[u32]>::len);
+        let rows = lens.map(|len| {
+            start += len;
+            of_row(start - len, len)
+        });
+        Tensor::cat(&rows.collect::<Computed<Vec<_>>>()?, 0)
+    }
+
+    pub(super) fn convolved(&self, op: &Conv, x: &Tensor) -> Computed {
+        let (weight, taps) = (self.get(op.weight)?, op.weight.rows);
+        self.by_row(op.positions, |start, len| {
+            let padded = x.narrow(0, start, len)?.pad_with_zeros(0, taps - 1, 0)?;
+            let add_tap =
+                |sum: Tensor, k| sum.broadcast_add(&padded.narrow(0, k, len)?.broadcast_mul(&weight.get(k)?)?);
+            (0..taps).try_fold(self.get(op.bias)?, add_tap)?.silu()
+        })
+    }
+
+    /// The recurrence written out: y[t] = Σ (C[t]·B[s]) · decay(s to t) · Δ[s] · x[s] + d · x[t], in f64.
+    pub(super) fn scanned(&self, op: &Scan, xbc: &Tensor, dt: &Tensor) -> Computed {
+        let (shape @ ScanShape { heads, head_dim, groups, state }, [low, high]) = (op.shape, op.dt_limits);
+        let wide = |x: &Tensor| x.to_dtype(candle_core::DType::F64);
+        let per_head = |buf| wide(&self.get(buf)?)?.reshape((heads, 1, 1));
+        self.by_row(op.positions, |start, len| {
+            // [heads, len, dim], where neighbouring heads share each of `own`.
+            let by_head = |x: &Tensor, first, own, dim| {
+                let x = wide(&x.narrow(0, start, len)?.narrow(1, first, own * dim)?)?.reshape((len, own, 1, dim))?;
+                x.repeat((1, 1, heads / own, 1))?.reshape((len, heads, dim))?.transpose(0, 1)?.contiguous()
+            };
+            let (x, [b, c]) =
+                (by_head(xbc, 0, heads, head_dim)?, shape.bc_cols(0).map(|at| by_head(xbc, at.start, groups, state)));
+            let softplus = (by_head(dt, 0, heads, 1)?.broadcast_add(&per_head(op.dt_bias)?)?.exp()? + 1.0)?.log()?;
+            let delta = softplus.clamp(f64::from(low), f64::from(high))?;
+            let earlier = Tensor::tril2(len, candle_core::DType::F64, HOST)?;
+            let logs = earlier.broadcast_matmul(&delta.broadcast_mul(&per_head(op.a_log)?.exp()?.neg()?)?)?;
+            let decay = logs.broadcast_sub(&logs.t()?)?.broadcast_mul(&earlier)?.exp()?.broadcast_mul(&earlier)?;
+            let mixed = (c?.matmul(&b?.t()?)? * decay)?.matmul(&x.broadcast_mul(&delta)?)?;
+            let y = (mixed + x.broadcast_mul(&per_head(op.d)?)?)?;
+            y.transpose(0, 1)?.reshape((len, shape.inner()))?.to_dtype(candle_core::DType::F32)
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! The kernels of sampling.
+
+use super::math::{Softmax, exp, max, softplus, sum, sum_of};
+use super::product::{Mode, PACKING, Sums};
+use super::team::{SCRATCH, Team, carve};
+use super::view::{Memory, View};
+use crate::{CachedAttention, Draw, MAX_DRAWN_VOCAB, MAX_HEAD_DIM, Scan, ScanShape, pieces};
+
+/// The most queries, and the most keys, in one product.
+const HEADS: usize = 48;
+const KEYS: usize = 192;
+
+const _: () = assert!(PACKING + HEADS * (KEYS + 2 * MAX_HEAD_DIM) <= SCRATCH && MAX_DRAWN_VOCAB <= SCRATCH);
+
+/// A task takes the heads of one sequence that share a key head, as the rows of its products.
+pub fn attend(memory: Memory, mut team: Team, op: &CachedAttention, out: View) {
+    let ([q, keys, values, spans], dim) = (memory.views(op.inputs()), op.head_dim);
+    let (key_heads, group, stride) = (keys.cols() / dim, q.cols() / keys.cols(), dim.next_multiple_of(16));
+    let multiplier = team.kernels.multiplier();
+    team.run(
+        q.rows() * key_heads,
+        #[inline(always)]
+        |task, mut scratch| {
+            let (sequence, key_head) = (task / key_heads, task % key_heads);
+            let ([packing], [scores]) = (carve(&mut scratch, PACKING), carve(&mut scratch, HEADS * KEYS));
+            let [queries, sums] = carve(&mut scratch, HEADS * stride);
+            for heads in pieces(key_head * group..(key_head + 1) * group, HEADS) {
+                let (count, mut softmaxes) = (heads.len(), [Softmax::EMPTY; HEADS]);
+                q.load(sequence, heads.start * dim, &mut queries[..count * dim]);
+                sums[..count.next_multiple_of(2) * stride].fill(0.0);
+                for slots in op.seen(spans.run(sequence, 0, 4)).into_iter().flat_map(|run| pieces(run, KEYS)) {
+                    let [k, v] =
+                        [keys, values].map(|all| all.part(slots.clone(), key_head * dim..(key_head + 1) * dim));
+                    let queries = View::of(queries, [count, dim], dim);
+                    multiplier.run(Sums { values: scores, stride: KEYS }, queries.n(), k.t(), Mode::Set, packing);
+                    for (i, softmax) in softmaxes[..count].iter_mut().enumerate() {
+                        let shrink = softmax.absorb(&mut scores[i * KEYS..][..slots.len()], op.scale());
+                        sums[i * stride..][..stride].iter_mut().for_each(|sum| *sum *= shrink);
+                    }
+                    let weights = View::of(scores, [count, slots.len()], KEYS);
+                    multiplier.run(Sums { values: sums, stride }, weights.n(), v.n(), Mode::Add, packing);
+                }
+                for ((head, softmax), sums) in heads.zip(softmaxes).zip(sums.chunks_exact_mut(stride)) {
+                    sums.iter_mut().for_each(|sum| *sum /= softmax.sum);
+                    out.store(sequence, head * dim, &sums[..dim]);
+                }
+            }
+        },
+    );
+}
+
+/// A task takes one head of one run, token by token.
+pub fn recur(memory: Memory, mut team: Team, op: &Scan, [runs, states, out]: [View; 3]) {
+    let (shape @ ScanShape { heads, head_dim, state, .. }, [low, high]) = (op.shape, op.dt_limits);
+    let [xbc, dt, dt_bias, a_log, d, _] = memory.views(op.inputs());
+    team.run(
+        runs.rows() * heads,
+        #[inline(always)]
+        |task, mut scratch| {
+            let (run, head) = (runs.run::<u32>(task / heads, 0, 3), task % heads);
+            let ([h], [x, y], [b, c]) =
+                (carve(&mut scratch, state * head_dim), carve(&mut scratch, head_dim), carve(&mut scratch, state));
+            let [b_cols, c_cols] = shape.bc_cols(head / shape.per_group());
+            states.load(run[2] as usize, head * h.len(), h);
+            for token in run[0] as usize..run[1] as usize {
+                xbc.load(token, head * head_dim, x);
+                xbc.load(token, b_cols.start, b);
+                xbc.load(token, c_cols.start, c);
+                let delta = softplus(dt.get(token, head) + dt_bias.get(0, head)).clamp(low, high);
+                let (decay, skip) = (exp(-delta * exp(a_log.get(0, head))), d.get(0, head));
+                y.iter_mut().zip(&*x).for_each(|(y, x)| *y = skip * x);
+                for ((h, b), c) in h.chunks_exact_mut(head_dim).zip(&*b).zip(&*c) {
+                    for ((h, x), y) in h.iter_mut().zip(&*x).zip(y.iter_mut()) {
+                        *h = decay * *h + delta * b * x;
+                        *y += c * *h;
+                    }
+                }
+                out.store(token, head * head_dim, y);
+            }
+            states.store(run[2] as usize, head * h.len(), h);
+        },
+    );
+}
+
+/// The largest threshold at which the weights that reach it `measure` at least `wanted`. Floats that are
+/// not negative have the order of their bits, which are found from the highest down.
+#[inline(always)]
+fn threshold(weights: &[f32], wanted: f32, measure: impl Fn(f32) -> f32) -> f32 {
+    let mut found = 0.0_f32;
+    for bit in (0..30).rev() {
+        let higher = f32::from_bits(found.to_bits() | 1 << bit);
+        if sum_of(weights, |weight| if weight >= higher { measure(weight) } else { 0.0 }) >= wanted {
+            found = higher;
+        }
+    }
+    found
+}
+
+#[inline(always)]
+fn keep_from(weights: &mut [f32], threshold: f32) {
+    weights.iter_mut().for_each(|weight| *weight = if *weight >= threshold { *weight } else { 0.0 });
+}
+
+/// The index at which the running sum passes `rest`, or else the last that counts. It leaves what is left of `rest` there.
+#[inline(always)]
+fn passing(weights: impl Iterator<Item = f32>, rest: &mut f32) -> usize {
+    let (mut found, mut left) = (0, *rest);
+    for (index, weight) in weights.enumerate() {
+        if weight > 0.0 && left >= 0.0 {
+            (found, *rest, left) = (index, left, left - weight);
+        }
+    }
+    found
+}
+
+pub fn draw(mut team: Team, op: &Draw, [logits, uniforms, out]: [View; 3]) {
+    const BLOCK: usize = 256;
+    team.run(
+        logits.rows(),
+        #[inline(always)]
+        |row, scratch| {
+            let (all, mut softmax) = (logits.run::<f32>(row, 0, logits.cols()), Softmax::EMPTY);
+            scratch[..all.len()].copy_from_slice(all);
+            softmax.absorb(&mut scratch[..all.len()], 1.0);
+
+            let (allowed, weights) = (&all[..op.allowed], &mut scratch[..op.allowed]);
+            let (highest, sharpness) = (max(allowed), 1.0 / op.temperature);
+            let id = if op.temperature == 0.0 {
+                allowed.iter().position(|logit| *logit == highest).unwrap_or_default()
+            } else {
+                weights
+                    .iter_mut()
+                    .zip(allowed)
+                    .for_each(|(weight, logit)| *weight = exp((logit - highest) * sharpness));
+                if let Some(most) = op.most() {
+                    keep_from(weights, threshold(weights, most as f32, |_| 1.0));
+                }
+                if op.top_p < 1.0 {
+                    keep_from(weights, threshold(weights, op.top_p * sum(weights), |weight| weight));
+                }
+                let mut rest = uniforms.get(row, 0) * sum(weights);
+                let first = BLOCK * passing(weights.chunks(BLOCK).map(sum), &mut rest);
+                first + passing(weights[first..].iter().copied().take(BLOCK), &mut rest)
+            };
+            out.store(row, 0, &[id as f32, all[id] - softmax.max - softmax.sum.ln()]);
+        },
+    );
+}

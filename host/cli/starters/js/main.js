@@ -1,0 +1,1 @@
+../../../../examples/repeat/main.js

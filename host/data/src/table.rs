@@ -1,0 +1,52 @@
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use fthost_protocol::Result;
+
+use crate::scratch_error;
+
+/// A list of entries of `N` numbers in an unlinked file, which costs no memory and vanishes with the process.
+pub(crate) struct Table<const N: usize> {
+    file: File,
+    len: u64,
+}
+
+impl<const N: usize> Table<N> {
+    const ENTRY_BYTES: u64 = size_of::<[u64; N]>() as u64;
+
+    pub fn new() -> Result<Self> {
+        Self::zeroed(0)
+    }
+
+    /// The file is sparse.
+    pub fn zeroed(len: u64) -> Result<Self> {
+        let file = tempfile::tempfile().and_then(|file| file.set_len(len * Self::ENTRY_BYTES).map(|()| file));
+        Ok(Self { file: file.map_err(scratch_error)?, len })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn get(&self, index: u64) -> Result<[u64; N]> {
+        let mut entry = [0; N];
+        self.file
+            .read_exact_at(bytemuck::cast_slice_mut(&mut entry), index * Self::ENTRY_BYTES)
+            .map_err(scratch_error)?;
+        Ok(entry)
+    }
+
+    pub fn set(&self, index: u64, entry: [u64; N]) -> Result<()> {
+        self.file.write_all_at(bytemuck::cast_slice(&entry), index * Self::ENTRY_BYTES).map_err(scratch_error)
+    }
+
+    pub fn push(&mut self, entry: [u64; N]) -> Result<()> {
+        self.len += 1;
+        self.set(self.len - 1, entry)
+    }
+
+    pub fn swap(&self, a: u64, b: u64) -> Result<()> {
+        let (first, second) = (self.get(a)?, self.get(b)?);
+        self.set(a, second).and_then(|()| self.set(b, first))
+    }
+}

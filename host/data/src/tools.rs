@@ -1,0 +1,201 @@
+//! How each family of models is told of tools, and calls them. The texts are data that the models
+//! were trained with, as LLaMA-Factory gives them, so they must match byte for byte.
+
+use indexmap::IndexMap;
+use regex::Regex;
+use serde::Deserialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+
+/// Of all the tools together, or of one call's arguments.
+const MAX_JSON: usize = 128 << 10;
+const MAX_DEPTH: usize = 32;
+
+/// The error is the cause, in words.
+type Written = Result<String, String>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ToolFormat {
+    Plain,
+    Glm,
+    Llama3,
+    Mistral,
+    Qwen,
+}
+
+#[derive(Deserialize)]
+pub struct Call<'a> {
+    name: String,
+    /// An object, or a text that spells one.
+    #[serde(borrow)]
+    arguments: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+struct Tool {
+    name: String,
+    #[serde(default)]
+    description: String,
+    #[serde(default)]
+    parameters: Schema,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Schema {
+    r#type: Option<Box<RawValue>>,
+    description: String,
+    properties: IndexMap<String, Schema>,
+    required: Vec<String>,
+    r#enum: Vec<Box<RawValue>>,
+    items: Option<Box<Schema>>,
+}
+
+fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, String> {
+    if json.len() > MAX_JSON {
+        return Err(format!("is longer than the limit of {} KiB", MAX_JSON >> 10));
+    }
+    serde_json::from_str(json).map_err(|cause| cause.to_string())
+}
+
+/// A text without its quotes, or any other value as it is.
+fn bare(value: &RawValue) -> String {
+    serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned())
+}
+
+/// Valid JSON as Python's `json.dumps` lays it out, with its keys in their order.
+fn dumps(json: &str, indented: bool) -> Written {
+    let tokens = Regex::new(r#""(?:[^"\\]|\\.)*"|\[\s*\]|\{\s*\}|[\[\]{},:]|[^\s\[\]{},:]+"#)
+        .map_err(|cause| cause.to_string())?;
+    let (mut out, mut depth) = (String::new(), 0);
+    let gap =
+        |depth: usize, plain: &str| if indented { format!("\n{}", "    ".repeat(depth)) } else { plain.to_owned() };
+    for token in tokens.find_iter(json).map(|token| token.as_str()) {
+        depth = depth + usize::from(matches!(token, "[" | "{")) - usize::from(matches!(token, "]" | "}"));
+        out += &match token {
+            _ if depth > MAX_DEPTH => return Err(format!("is nested deeper than the limit of {MAX_DEPTH}")),
+            "[" | "{" => token.to_owned() + &gap(depth, ""),
+            "]" | "}" => gap(depth, "") + token,
+            "," => token.to_owned() + &gap(depth, " "),
+            ":" => ": ".to_owned(),
+            _ if token.starts_with('"') => json!(parse::<String>(token)?).to_string(),
+            _ => token.split_whitespace().collect(),
+        };
+    }
+    Ok(out)
+}
+
+impl Tool {
+    fn listed(&self) -> String {
+        let kind = |schema: &Schema| schema.r#type.as_deref().map(bare).unwrap_or_default();
+        let mut text = format!("> Tool Name: {}\nTool Description: {}\nTool Args:\n", self.name, self.description);
+        for (name, schema) in &self.parameters.properties {
+            let required = if self.parameters.required.contains(name) { ", required" } else { "" };
+            text += &format!("  - {name} ({}{required}): {}", kind(schema), schema.description);
+            if !schema.r#enum.is_empty() {
+                text += &format!(
+                    ", should be one of [{}]",
+                    schema.r#enum.iter().map(|value| bare(value)).collect::<Vec<_>>().join(", ")
+                );
+            }
+            text.extend(schema.items.iter().map(|items| format!(", where each item should be {}", kind(items))));
+            text += "\n";
+        }
+        text + "\n"
+    }
+}
+
+impl ToolFormat {
+    /// What follows the system text, for a JSON list of tools.
+    pub fn describe(self, json: &str) -> Written {
+        #[derive(Deserialize)]
+        struct Wrapper<'a> {
+            #[serde(borrow)]
+            function: Option<&'a RawValue>,
+        }
+        let (mut names, mut texts) = (Vec::new(), Vec::new());
+        for given in parse::<Vec<&RawValue>>(json)?.into_iter().map(RawValue::get) {
+            let (function, wrapped) = match parse::<Wrapper>(given)?.function {
+                Some(function) => (function.get(), given.to_owned()),
+                None => (given, format!(r#"{{"type": "function", "function": {given}}}"#)),
+            };
+            let name = parse::<Named>(function)?.name;
+            texts.push(match self {
+                Self::Plain => parse::<Tool>(function)?.listed(),
+                Self::Glm => format!(
+                    "\n\n## {name}\n\n{}\n在调用上述函数时，请使用 Json 格式表示调用的参数。",
+                    dumps(function, true)?
+                ),
+                Self::Llama3 => dumps(&wrapped, true)? + "\n\n",
+                Self::Mistral | Self::Qwen => dumps(&wrapped, false)?,
+            });
+            names.push(name);
+        }
+        Ok(if names.is_empty() { String::new() } else { self.introduce(&names, &texts) })
+    }
+
+    fn introduce(self, names: &[String], texts: &[String]) -> String {
+        match self {
+            Self::Plain => format!(
+                "You have access to the following tools:\n{}Use the following format if using a tool:\n```\n\
+                 Action: tool name (one of [{}])\nAction Input: the input to the tool, in a JSON format representing the \
+                 kwargs (e.g. ```{{\"input\": \"hello world\", \"num_beams\": 5}}```)\n```\n",
+                texts.concat(),
+                names.join(", ")
+            ),
+            Self::Glm => format!(
+                "你是一个名为 ChatGLM 的人工智能助手。你是基于智谱 AI 公司训练的语言模型 GLM-4 模型开发的，\
+                 你的任务是针对用户的问题和要求提供适当的答复和支持。\n\n# 可用工具{}",
+                texts.concat()
+            ),
+            // The date is the one that Llama 3.1's own template falls back on. Today's would make runs differ.
+            Self::Llama3 => format!(
+                "Cutting Knowledge Date: December 2023\nToday Date: 26 Jul 2024\n\nYou have access to the following functions. \
+                 To call a function, please respond with JSON for a function call. Respond in the format {{\"name\": function \
+                 name, \"parameters\": dictionary of argument name and its value}}. Do not use variables.\n\n{}",
+                texts.concat()
+            ),
+            Self::Mistral => format!("[AVAILABLE_TOOLS] [{}][/AVAILABLE_TOOLS]", texts.join(", ")),
+            Self::Qwen => format!(
+                "\n\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\nYou are provided with \
+                 function signatures within <tools></tools> XML tags:\n<tools>\n{}\n</tools>\n\nFor each function call, return \
+                 a json object with function name and arguments within <tool_call></tool_call> XML tags:\n<tool_call>\n\
+                 {{\"name\": <function-name>, \"arguments\": <args-json-object>}}\n</tool_call>",
+                texts.join("\n")
+            ),
+        }
+    }
+
+    /// What the assistant says to make these calls.
+    pub fn calls(self, calls: &[Call]) -> Written {
+        let write = |Call { name, arguments }: &Call| {
+            let arguments = dumps(
+                parse::<&RawValue>(&bare(arguments)).map_err(|cause| format!("arguments: {cause}"))?.get(),
+                false,
+            )?;
+            let object = |key| format!(r#"{{"name": {}, "{key}": {arguments}}}"#, json!(name));
+            Ok(match self {
+                Self::Plain => format!("Action: {name}\nAction Input: {arguments}"),
+                Self::Glm => format!("{name}\n{arguments}"),
+                Self::Llama3 => object("parameters"),
+                Self::Mistral => object("arguments"),
+                Self::Qwen => format!("<tool_call>\n{}\n</tool_call>", object("arguments")),
+            })
+        };
+        let texts = calls.iter().map(write).collect::<Result<Vec<_>, String>>()?;
+        match (self, texts.len()) {
+            (Self::Glm, 2..) => Err("this template takes one tool call at a time".to_owned()),
+            (Self::Llama3, 2..) | (Self::Mistral, _) => Ok(format!("[{}]", texts.join(", "))),
+            _ => Ok(texts.join("\n")),
+        }
+    }
+
+    pub fn between_results(self) -> &'static str {
+        if self == Self::Qwen { "\n</tool_response>\n<tool_response>\n" } else { "\n" }
+    }
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+}

@@ -1,0 +1,190 @@
+//! Sequences that grow together, a token at a time, over a cache of what came before.
+
+use std::ops::Range;
+
+use fthost_backend::{Buf, Costs, DType, Device, Draw, Plan, Result};
+use fthost_protocol::Strategy;
+
+use crate::blocks::Placement;
+use crate::{Batch, Decoder};
+
+/// One prompt, and the sequences that go on from it.
+pub struct Prompt<'a> {
+    pub ids: &'a [u32],
+    pub sequences: usize,
+    /// The most tokens that are fed to each.
+    pub growth: usize,
+}
+
+/// How logits become a choice, as in [`Draw`].
+#[derive(Clone, Copy)]
+pub struct Sharpness {
+    pub allowed: usize,
+    pub temperature: f32,
+    pub top_k: Option<usize>,
+    pub top_p: f32,
+}
+
+/// The slots that hold a sequence's tokens so far.
+struct Sequence {
+    prompt: Range<u32>,
+    own: Range<u32>,
+}
+
+impl Sequence {
+    fn len(&self) -> usize {
+        self.prompt.len() + self.own.len()
+    }
+}
+
+/// Sequences are numbered in the order of their prompts.
+pub struct Generation<'a> {
+    decoder: &'a Decoder,
+    strategy: &'a Strategy,
+    /// A part for each layer.
+    cache: Vec<[Buf; 2]>,
+    /// The last layer's output for the last token of each sequence that was prefilled or fed last.
+    hidden: Buf,
+    sequences: Vec<Sequence>,
+}
+
+impl Prompt<'_> {
+    fn slots(&self) -> usize {
+        self.ids.len() + self.sequences * self.growth
+    }
+}
+
+impl<'a> Generation<'a> {
+    /// The most sequences at once.
+    pub const MAX_SEQUENCES: usize = 64;
+
+    /// The room on the stack that these prompts keep for as long as they grow.
+    pub fn cache_bytes(decoder: &Decoder, prompts: &[Prompt]) -> Result<usize> {
+        let mut device = Plan::device(Costs::CPU);
+        Self::push_cache(decoder, &mut device, prompts).map(|_| device.used().stack)
+    }
+
+    fn push_cache(decoder: &Decoder, device: &mut Device, prompts: &[Prompt]) -> Result<Vec<[Buf; 2]>> {
+        let (slots, sequences) =
+            (prompts.iter().map(Prompt::slots).sum(), prompts.iter().map(|prompt| prompt.sequences).sum());
+        decoder.layers.iter().map(|layer| layer.push_cache(device, slots, sequences)).collect()
+    }
+
+    /// Pushes a cache, and runs each prompt once, up to `tokens_at_once` together.
+    pub fn start(
+        device: &mut Device,
+        decoder: &'a Decoder,
+        strategy: &'a Strategy,
+        prompts: &[Prompt],
+        tokens_at_once: usize,
+    ) -> Result<Self> {
+        let (mut sequences, mut end) = (Vec::new(), 0);
+        for prompt in prompts {
+            let shared = end..end + prompt.ids.len() as u32;
+            let own = (0..prompt.sequences).map(|index| shared.end + (index * prompt.growth) as u32);
+            sequences.extend(own.map(|start| Sequence { prompt: shared.clone(), own: start..start }));
+            end += prompt.slots() as u32;
+        }
+        let (cache, hidden) =
+            (Self::push_cache(decoder, device, prompts)?, decoder.push_residual(device, sequences.len())?);
+        let generation = Self { decoder, strategy, cache, hidden, sequences };
+
+        let (mut rest, mut first) = (prompts, 0);
+        while !rest.is_empty() {
+            let totals = rest.iter().scan(0, |tokens, prompt| {
+                Some(std::mem::replace(tokens, *tokens + prompt.ids.len()) + prompt.ids.len())
+            });
+            let (now, later) = rest.split_at(totals.take_while(|tokens| *tokens <= tokens_at_once).count().max(1));
+            (rest, first) = (later, device.scope(|device| generation.prefill(device, now, first))?);
+        }
+        Ok(generation)
+    }
+
+    fn taps(&self) -> usize {
+        self.decoder.layers.first().map_or(0, |layer| layer.taps())
+    }
+
+    /// Where a convolution's input is kept: each sequence has a ring of its last ones.
+    fn ring(&self, sequence: usize, position: usize) -> u32 {
+        (sequence * self.taps() + position % self.taps()) as u32
+    }
+
+    /// Returns the number of the sequence after those of `prompts`, which begin with `first`.
+    fn prefill(&self, device: &mut Device, prompts: &[Prompt], first: usize) -> Result<usize> {
+        let (mut batch, mut copies) = (Batch::default(), Vec::new());
+        let [mut slots, mut tails, mut tail_slots, mut runs, mut lasts] = [(); 5].map(|()| Vec::new());
+        for Prompt { ids, sequences, .. } in prompts {
+            let (start, leader) = (slots.len(), first + lasts.len());
+            batch.push_unscored(ids, 0);
+            slots.extend(self.sequences[leader].prompt.clone());
+            runs.extend([start, slots.len(), leader].map(|number| number as u32));
+            copies.extend((leader + 1..leader + sequences).map(|other| [leader, other]));
+            for sequence in leader..leader + sequences {
+                lasts.push(slots.len() as u32 - 1);
+                for position in ids.len().saturating_sub(self.taps())..ids.len() {
+                    tails.push((start + position) as u32);
+                    tail_slots.push(self.ring(sequence, position));
+                }
+            }
+        }
+        // Room for the most runs, so that one long prompt is the worst case.
+        let all_runs = device.push([Self::MAX_SEQUENCES, 3], DType::U32)?.slice(0..prompts.len());
+        device.write(all_runs, &runs)?;
+        let (slots, tails) =
+            (device.push_ids(&slots, 1)?, [device.push_ids(&tails, 1)?, device.push_ids(&tail_slots, 1)?]);
+        let x =
+            self.run(device, &batch, &Placement { slots, spans: None, tails, windows: None, runs: all_runs, copies })?;
+        let (end, lasts) = (first + lasts.len(), device.push_ids(&lasts, 1)?);
+        device.gather(self.hidden.slice(first..end), x, lasts).map(|()| end)
+    }
+
+    fn run(&self, device: &mut Device, batch: &Batch, placement: &Placement) -> Result<Buf> {
+        let inputs = batch.upload(device)?;
+        self.decoder.hidden(device, &inputs, self.strategy, Some((&self.cache, placement)))
+    }
+
+    /// Adds a token to each of some sequences. The next draw is for these, in this order.
+    pub fn feed(&mut self, device: &mut Device, tokens: &[(usize, u32)]) -> Result {
+        let (mut batch, taps) = (Batch::default(), self.taps());
+        let [mut slots, mut spans, mut runs, mut tail_slots, mut windows] = [(); 5].map(|()| Vec::new());
+        for (row, (sequence, id)) in (0..).zip(tokens.iter().copied()) {
+            let position = self.sequences[sequence].len();
+            self.sequences[sequence].own.end += 1;
+            let Sequence { prompt, own } = &self.sequences[sequence];
+            batch.push_unscored(&[id], position as u32);
+            slots.push(own.end - 1);
+            spans.extend([prompt.start, prompt.end, own.start, own.end]);
+            runs.extend([row, row + 1, sequence as u32]);
+            tail_slots.extend((taps > 0).then(|| self.ring(sequence, position)));
+            windows.extend((1..=taps).map(|ahead| self.ring(sequence, position + ahead)));
+        }
+        let rows: Vec<_> = (0..tail_slots.len() as u32).collect();
+        let places: Vec<_> = rows.iter().flat_map(|_| 0..taps as u32).collect();
+        let lasts: Vec<_> = rows.iter().map(|row| (row + 1) * taps as u32 - 1).collect();
+        device.scope(|device| {
+            let mut ids = |values: &[u32], cols| device.push_ids(values, cols);
+            let placement = Placement {
+                slots: ids(&slots, 1)?,
+                spans: Some(ids(&spans, 4)?),
+                tails: [ids(&rows, 1)?, ids(&tail_slots, 1)?],
+                windows: Some([ids(&windows, 1)?, ids(&places, 1)?, ids(&lasts, 1)?]),
+                runs: ids(&runs, 3)?,
+                copies: Vec::new(),
+            };
+            let x = self.run(device, &batch, &placement)?;
+            device.copy(self.hidden.slice(0..tokens.len()), x)
+        })
+    }
+
+    /// The next id of each sequence that was prefilled or fed last, with the model's own log-probability of it.
+    pub fn draw(&self, device: &mut Device, uniforms: &[f32], sharpness: Sharpness) -> Result<Vec<(u32, f32)>> {
+        let (Sharpness { allowed, temperature, top_k, top_p }, rows) = (sharpness, uniforms.len());
+        device.scope(|device| {
+            let (given, out) = (device.push([rows, 1], DType::F32)?, device.push([rows, 2], DType::F32)?);
+            device.write(given, uniforms)?;
+            let logits = self.decoder.head.logits(device, self.hidden.slice(0..rows))?;
+            device.draw(&Draw { logits, uniforms: given, allowed, temperature, top_k, top_p }, out)?;
+            Ok(device.read(out)?.as_chunks().0.iter().map(|[id, log_prob]| (*id as u32, *log_prob)).collect())
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! Samples completions in the room that training leaves idle: as many at a time as their caches fit in it.
+
+use fthost_backend::{Device, Dropout, MAX_DRAWN_VOCAB};
+use fthost_data::Tokenizer;
+use fthost_model::{Decoder, Generation, Prompt, Sharpness, device_error};
+use fthost_protocol::{Completion, Error, Result, Sampling, Strategy};
+
+/// What a plan sets aside for sampling, besides the cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Sampler {
+    pub strategy: Strategy,
+    pub cutoff_len: usize,
+    pub working_bytes: usize,
+}
+
+/// One part of a guest's call.
+pub struct Request<'a> {
+    pub prompts: &'a [Vec<u32>],
+    pub options: &'a Sampling,
+    /// With a prompt's index in the call, these name its random stream.
+    pub stream: [u64; 2],
+    pub first: usize,
+    pub tokenizer: &'a Tokenizer,
+    /// The ids that are not padding.
+    pub allowed: usize,
+}
+
+impl Sampler {
+    /// Runs the largest prefill, step and draw, and returns what their cache took.
+    pub fn rehearse(&self, device: &mut Device, decoder: &Decoder) -> fthost_backend::Result<usize> {
+        const MOST: usize = Generation::MAX_SEQUENCES;
+        let prompts = [Prompt { ids: &vec![0; self.cutoff_len], sequences: MOST, growth: 1 }];
+        let mut generation = Generation::start(device, decoder, &self.strategy, &prompts, self.cutoff_len)?;
+        generation.feed(device, &(0..MOST).map(|sequence| (sequence, 0)).collect::<Vec<_>>())?;
+        generation.draw(device, &[0.0; MOST], Sharpness { allowed: 1, temperature: 1.0, top_k: None, top_p: 1.0 })?;
+        Generation::cache_bytes(decoder, &prompts)
+    }
+
+    /// What so many sequences of `cutoff_len` need in all.
+    pub fn bytes(&self, decoder: &Decoder, sequences: usize) -> fthost_backend::Result<usize> {
+        let prompts = [Prompt { ids: &[], sequences, growth: self.cutoff_len }];
+        Ok(self.working_bytes + Generation::cache_bytes(decoder, &prompts)?)
+    }
+
+    fn most_new(&self, request: &Request, index: usize) -> usize {
+        request.options.max_new_tokens.min(self.cutoff_len - request.prompts[index].len())
+    }
+
+    /// Identical prompts must be neighbours in `indices`.
+    fn grouped<'a>(&self, request: &Request<'a>, indices: &[usize]) -> Vec<Prompt<'a>> {
+        let same = indices.chunk_by(|a, b| request.prompts[*a] == request.prompts[*b]);
+        // The last token is drawn, but never fed.
+        same.map(|same| Prompt {
+            ids: &request.prompts[same[0]],
+            sequences: same.len(),
+            growth: self.most_new(request, same[0]) - 1,
+        })
+        .collect()
+    }
+
+    /// `room` is what the stack had free before anything was pushed for this call.
+    pub fn sample(
+        &self,
+        device: &mut Device,
+        decoder: &Decoder,
+        room: usize,
+        request: &Request,
+    ) -> Result<Vec<Completion>> {
+        if decoder.vocab_size() > MAX_DRAWN_VOCAB {
+            return Err(Error::unsupported(format!("sampling takes a vocabulary of at most {MAX_DRAWN_VOCAB}")));
+        }
+        let mut completions = vec![Completion::default(); request.prompts.len()];
+        let mut order: Vec<_> = (0..completions.len()).filter(|index| self.most_new(request, *index) > 0).collect();
+        order.sort_by_key(|index| &request.prompts[*index]);
+
+        let mut waiting = &order[..];
+        while !waiting.is_empty() {
+            let fits = |count: &usize| {
+                let cache = Generation::cache_bytes(decoder, &self.grouped(request, &waiting[..*count]));
+                cache.is_ok_and(|cache| cache + self.working_bytes <= room)
+            };
+            let most = (2..=waiting.len().min(Generation::MAX_SEQUENCES)).take_while(fits).last().unwrap_or(1);
+            // Waves of about one size, since a last small one would be as slow as a full one.
+            let (wave, later) = waiting.split_at(waiting.len().div_ceil(waiting.len().div_ceil(most)));
+            device.scope(|device| self.grow(device, decoder, request, wave, &mut completions))?;
+            waiting = later;
+        }
+        for completion in &mut completions {
+            let has_stop_token = completion.tokens.last().is_some_and(|last| request.options.stop_ids.contains(last));
+            completion.text = request
+                .tokenizer
+                .decode(&completion.tokens[..completion.tokens.len() - usize::from(has_stop_token)])?;
+            completion.text.truncate(first_stop(&completion.text, request.options).unwrap_or(usize::MAX));
+        }
+        Ok(completions)
+    }
+
+    fn grow(
+        &self,
+        device: &mut Device,
+        decoder: &Decoder,
+        request: &Request,
+        wave: &[usize],
+        all: &mut [Completion],
+    ) -> Result<()> {
+        let Sampling { temperature, top_k, top_p, .. } = *request.options;
+        let sharpness = Sharpness { allowed: request.allowed, temperature, top_k, top_p };
+        let prompts = self.grouped(request, wave);
+        let mut generation =
+            Generation::start(device, decoder, &self.strategy, &prompts, self.cutoff_len).map_err(device_error)?;
+        let mut growing: Vec<_> = (0..wave.len()).map(|sequence| (sequence, 0)).collect();
+        for position in 0.. {
+            let uniform = |(sequence, _): &(usize, u32)| {
+                let [seed, call] = request.stream;
+                (Dropout::key(&[seed, call, (request.first + wave[*sequence]) as u64, position]) >> 8) as f32
+                    / 16_777_216.0
+            };
+            let drawn = generation
+                .draw(device, &growing.iter().map(uniform).collect::<Vec<_>>(), sharpness)
+                .map_err(device_error)?;
+            for ((sequence, _), (id, log_prob)) in std::mem::take(&mut growing).into_iter().zip(drawn) {
+                if log_prob.is_nan() {
+                    return Err(Error::failed(
+                        "diverged",
+                        "the model's logits are not finite; load or reset the adapter",
+                    ));
+                }
+                let completion = &mut all[wave[sequence]];
+                completion.tokens.push(id);
+                completion.log_probs.push(log_prob.into());
+                completion.stopped =
+                    request.options.stop_ids.contains(&id) || ends_in_stop_text(&completion.tokens, request)?;
+                if !completion.stopped && completion.tokens.len() < self.most_new(request, wave[sequence]) {
+                    growing.push((sequence, id));
+                }
+            }
+            if growing.is_empty() {
+                break;
+            }
+            generation.feed(device, &growing).map_err(device_error)?;
+        }
+        Ok(())
+    }
+}
+
+fn first_stop(text: &str, options: &Sampling) -> Option<usize> {
+    options.stop_texts.iter().filter_map(|stop| text.find(stop.as_str())).min()
+}
+
+/// Only the last tokens are decoded, and all of them just to confirm a find.
+fn ends_in_stop_text(tokens: &[u32], request: &Request) -> Result<bool> {
+    let Some(longest) = request.options.stop_texts.iter().map(String::len).max() else { return Ok(false) };
+    let has_stop = |tokens| request.tokenizer.decode(tokens).map(|text| first_stop(&text, request.options).is_some());
+    Ok(has_stop(&tokens[tokens.len().saturating_sub(longest + 4)..])? && has_stop(tokens)?)
+}

@@ -1,0 +1,179 @@
+//! A trainer: a worker that keeps its model, and answers a guest's calls one at a time.
+
+mod diary;
+mod opening;
+mod scoring;
+mod storing;
+
+use std::rc::Rc;
+
+use fthost_backend::Device;
+use fthost_data::Tokenizer;
+use fthost_files::Files;
+use fthost_model::{Decoder, device_error};
+use fthost_protocol::{
+    Call, Completion, Error, FromWorker, Job, PlanReport, Reply, Result, Sampling, Split, ToWorker, TrainerInfo,
+};
+
+use self::diary::Diary;
+use self::opening::Opening;
+use crate::blueprint::storage;
+use crate::link::Link;
+use crate::sampler::Request;
+use crate::{Blueprint, Candidate, Learner, devices};
+
+/// About the most bytes of rows in one reply.
+const ROWS_AT_ONCE: usize = 1 << 20;
+
+/// What lasts for as long as the worker does.
+pub struct Host<'a> {
+    pub link: &'a Link,
+    pub job: &'a Job,
+    pub files: &'a Files,
+    pub granted: &'a Candidate,
+    pub plan: &'a PlanReport,
+}
+
+/// What `reset` replaces.
+struct Session<'a> {
+    host: &'a Host<'a>,
+    tokenizer: &'a Rc<Tokenizer>,
+    opening: Opening,
+    learner: Learner,
+    /// The updates so far. Unlike the optimizer's own count, it goes on from an adapter that was saved without that.
+    step: u64,
+    /// The rows in the pending gradient.
+    pending_rows: u64,
+    /// The calls of `sample` that had no seed.
+    sample_calls: u64,
+    diary: Option<Diary>,
+}
+
+impl Host<'_> {
+    /// It returns only if the trainer cannot go on.
+    pub fn serve(&self, settings: fthost_config::Settings, blueprint: Blueprint) -> Result<FromWorker> {
+        // Never dropped, as in a run.
+        let device = Box::leak(devices::commit(self.job, self.granted, &self.link.outbox)?);
+        self.link.outbox.send(&FromWorker::Committed);
+        let tokenizer = &Rc::new(Tokenizer::load(&blueprint.folder, &blueprint.model.config.model_type)?);
+        let mut opening = Opening::new(self, tokenizer, settings, blueprint, self.granted.clone())?;
+        opening.blueprint.model.check_tie()?;
+        let mut decoder = Decoder::load(device, &opening.blueprint.model, storage(&opening.settings.model))?;
+        opening.blueprint.unused(&decoder).into_iter().for_each(|notice| self.link.outbox.notice(notice));
+        loop {
+            (decoder, opening) = device.scope(|device| {
+                let learner = Learner::new(device, decoder, &opening.blueprint, &opening.settings)?;
+                opening.blueprint.check_adapter(&learner.adapter)?;
+                let (step, pending_rows, sample_calls, diary) = (0, 0, 0, None);
+                Session { host: self, tokenizer, opening, learner, step, pending_rows, sample_calls, diary }
+                    .serve(device)
+            })?;
+        }
+    }
+}
+
+impl Session<'_> {
+    /// Answers calls until a `reset` has been accepted.
+    fn serve(mut self, device: &mut Device) -> Result<(Decoder, Opening)> {
+        let link = self.host.link;
+        let mut reply: Result<Reply> = Ok(Reply::Info(self.info()));
+        loop {
+            device.take_remarks().into_iter().for_each(|remark| link.outbox.notice(remark));
+            match reply {
+                // Only the process's end clears a device's fault.
+                Err(error) if error.reason == "device" => return Err(error),
+                reply => link.outbox.send(&FromWorker::Reply(reply)),
+            }
+            reply = match link.receive()? {
+                ToWorker::Call(Call::Reset(config)) => match self.opening.reopen(self.host, self.tokenizer, &config) {
+                    Ok(next) => match self.close_diary() {
+                        Ok(()) => return Ok((self.learner.decoder, next)),
+                        Err(error) => Err(error),
+                    },
+                    Err(error) => Err(error),
+                },
+                ToWorker::Call(call) => self.answer(device, call),
+                _ => return Err(Error::failed("internal", "the broker spoke out of turn")),
+            };
+        }
+    }
+
+    fn answer(&mut self, device: &mut Device, call: Call) -> Result<Reply> {
+        Ok(match call {
+            Call::Encode(text) => Reply::Tokens(self.tokenizer.ids(&text)?),
+            Call::Decode(tokens) => Reply::Text(self.tokenizer.decode(&tokens)?),
+            Call::EncodeChat(chat) => Reply::Rows(vec![self.opening.encoder()?.encode_chat(&chat)?]),
+            Call::Examples { split, start, count } => self.examples(split, start, count)?,
+            Call::LogProbs { batch, temperature, policy } => {
+                Reply::Scores(self.log_probs(device, &batch, temperature, policy)?)
+            }
+            Call::ForwardBackward { batch, temperature } => {
+                Reply::Scores(self.forward_backward(device, &batch, temperature)?)
+            }
+            Call::OptimStep(update) => {
+                Reply::Stepped { norm: self.optim_step(device, update)?.into(), step: self.step }
+            }
+            Call::DiscardGradient => self.discard_gradient(device).map(|()| Reply::Done)?,
+            Call::Sample { prompts, first, options } => {
+                Reply::Completions(self.sample(device, &prompts, first, &options)?)
+            }
+            Call::Log(figures) => self.log(figures).map(|()| Reply::Done)?,
+            Call::Save(dir) => self.save(device, dir.as_ref()).map(|()| Reply::Done)?,
+            Call::Load(dir) => self.load(device, dir.as_ref()).map(|()| Reply::Info(self.info()))?,
+            Call::Close | Call::Reset(_) => self.close_diary().map(|()| Reply::Done)?,
+        })
+    }
+
+    fn info(&self) -> TrainerInfo {
+        let (Opening { settings, examples, .. }, vocab_size) = (&self.opening, self.learner.decoder.vocab_size());
+        let mut stop_token_ids = self
+            .opening
+            .encoder()
+            .map_or_else(|_| self.tokenizer.eos.into_iter().collect(), |encoder| encoder.stop_ids());
+        stop_token_ids.retain(|id| (*id as usize) < vocab_size);
+        TrainerInfo {
+            step: self.step,
+            cutoff_len: settings.data.cutoff_len,
+            vocab_size,
+            bos_token_id: self.tokenizer.bos,
+            stop_token_ids,
+            rows: examples.rows(),
+            planned_bytes: self.host.plan.planned_bytes,
+            device: self.host.plan.device.clone(),
+            trainable: settings.trains(),
+        }
+    }
+
+    fn examples(&self, split: Split, start: u64, count: usize) -> Result<Reply> {
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        while rows.len() < count && bytes < ROWS_AT_ONCE {
+            let row = self.opening.examples.get(split, start + rows.len() as u64, self.opening.encoder()?)?;
+            bytes += row.bytes();
+            rows.push(row);
+        }
+        Ok(Reply::Rows(rows))
+    }
+
+    fn sample(
+        &mut self,
+        device: &mut Device,
+        prompts: &[Vec<u32>],
+        first: usize,
+        options: &Sampling,
+    ) -> Result<Vec<Completion>> {
+        self.sample_calls += u64::from(first == 0 && options.seed.is_none());
+        let Opening { settings, blueprint, candidate, .. } = &self.opening;
+        let request = Request {
+            prompts,
+            options,
+            stream: options.seed.map_or([settings.train.seed, self.sample_calls], |seed| [seed, 0]),
+            first,
+            tokenizer: self.tokenizer,
+            allowed: self.tokenizer.id_count().min(self.learner.decoder.vocab_size()),
+        };
+        let (sampler, room) =
+            (candidate.sampler.ok_or_else(|| device_error(fthost_backend::Error::ArenaFull))?, device.room());
+        self.learner
+            .under(device, blueprint, options.policy, |device, decoder| sampler.sample(device, decoder, room, &request))
+    }
+}

@@ -1,0 +1,70 @@
+//! `save` and `load`.
+
+use std::path::Path;
+
+use fthost_backend::Device;
+use fthost_files::OutputDir;
+use fthost_model::{Checkpoint, SavedAdapter, device_error};
+use fthost_protocol::{Error, Result};
+
+use super::Session;
+use crate::output::checkpoints::OPTIMIZER;
+use crate::output::manifest::{self, Saved, TrainerRecord};
+use crate::output::results::Results;
+
+impl Session<'_> {
+    pub(super) fn save(&mut self, device: &mut Device, dir: &Path) -> Result<()> {
+        let (learner, settings) = (&self.learner, &self.opening.settings);
+        if learner.adapter.parameters() == 0 {
+            return Err(Error::invalid(
+                "bad-argument",
+                "the trainer has no adapter to save: it was opened with `do_train: false`",
+            ));
+        } else if !learner.is_finite(device).map_err(device_error)? {
+            return Err(Error::failed("diverged", "the adapter's values overflowed, so nothing was saved"));
+        }
+        let results = Results::new(settings, self.host.plan, &self.opening.blueprint.folder)?;
+        let optimizer_steps = settings.trains().then_some(learner.steps);
+        let record =
+            Saved::Trainer(TrainerRecord { step: self.step, sample_calls: self.sample_calls, optimizer_steps });
+
+        // The log may hold this very folder's lock.
+        let held = self.diary.as_ref().map(|diary| &diary.output).filter(|output| output.is_at(self.host.files, dir));
+        let own = held.map_or_else(|| OutputDir::create(self.host.files, dir).map(Some), |_| Ok(None))?;
+        self.host.link.uninterrupted(|| {
+            held.into_iter().chain(&own).try_for_each(|output| {
+                let staging = output.stage(None)?;
+                results.stage(&staging, device, &learner.adapter, &record)?;
+                if optimizer_steps.is_some() {
+                    staging.write(OPTIMIZER, |out| learner.write_optimizer(device, out))?;
+                }
+                staging.publish().map(|()| results.remove_other_tokenizers(output))
+            })
+        })
+    }
+
+    /// Everything is checked before anything changes. An adapter without an optimizer's state starts that anew.
+    pub(super) fn load(&mut self, device: &mut Device, dir: &Path) -> Result<()> {
+        let (folder, adapter) = (self.host.files.folder(dir)?, &self.learner.adapter);
+        let (record, saved) =
+            (manifest::read_any(&folder)?.map(Saved::into_trainer).unwrap_or_default(), SavedAdapter::open(&folder)?);
+        if (saved.spec.rank, saved.spec.scale()) != (adapter.spec.rank, adapter.spec.scale())
+            || adapter.parameters() == 0
+        {
+            let (rank, alpha) = (saved.spec.rank, saved.spec.alpha);
+            let remedy = "open or reset a trainer with it as adapter_name_or_path";
+            let message =
+                format!("{folder}: has rank {rank} and lora_alpha {alpha}, unlike this trainer's adapter; {remedy}");
+            return Err(Error::invalid("bad-model", message));
+        }
+        saved.check_extras(adapter, &self.opening.blueprint.model)?;
+        let steps = record.optimizer_steps.filter(|_| self.opening.settings.trains());
+        let moments = steps.map(|_| Checkpoint::of_file(folder.open(OPTIMIZER)?)).transpose()?;
+        moments.iter().try_for_each(|moments| moments.check(&self.learner.named_moments()))?;
+
+        saved.upload(device, adapter, adapter.values)?;
+        self.learner.restore_optimizer(device, moments.as_ref().zip(steps))?;
+        (self.step, self.sample_calls) = (record.step, record.sample_calls);
+        self.discard_gradient(device)
+    }
+}

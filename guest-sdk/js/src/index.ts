@@ -1,0 +1,17 @@
+// Write fthost experiments in JavaScript or TypeScript. Every call is synchronous.
+
+// oxlint-disable-next-line typescript/triple-slash-reference -- ambient modules cannot be imported
+/// <reference path="../generated/types/guest.d.ts" />
+
+export { budget, type Usage } from "./budget.ts";
+export type { Message, Tool, ToolCall } from "./chat.ts";
+export { type Config, readConfig } from "./config.ts";
+export { CancelledError, DeniedError, FailedError, FthostError, InvalidError, OverBudgetError } from "./errors.ts";
+export { Example, type Row } from "./example.ts";
+export { readTextFile, writeTextFile } from "./files.ts";
+export type { Details } from "./details.ts";
+export * as losses from "./losses.ts";
+export type { AdamWOptions, Policy, SampleOptions, ScoreOptions } from "./options.ts";
+export { args, exit } from "./process.ts";
+export { type LogEntry, type Plan, plan, type Report, Run, runExp, waitAny } from "./runs.ts";
+export { type Completion, Trainer, type TrainerInfo } from "./trainer.ts";

@@ -1,6 +1,6 @@
 FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
 
-.PHONY: build demo test test-cases lint bench
+.PHONY: build demo test test-cases test-sdks lint bench bench-trainer
 
 build:
 	cargo build --release --locked
@@ -18,6 +18,10 @@ test:
 test-cases:
 	cargo test --release --locked --test e2e -- --ignored --nocapture cut_to_two_layers
 
+# Makes, builds and runs a new project in each language. It needs the network, Python 3 and Node.js 20.19.
+test-sdks:
+	cargo test --release --locked --test e2e -- --ignored projects::
+
 lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
@@ -25,3 +29,7 @@ lint:
 # Runs fthost and LLaMA-Factory in turn. CONFIG names another config, and ROUNDS how often.
 bench: build
 	python3 tests/bench/bench.py --fthost "$(FTHOST)" $(if $(CONFIG),--config "$(CONFIG)") $(if $(ROUNDS),--rounds $(ROUNDS))
+
+# Runs a guest's own loop beside run-exp, and its sampling beside transformers.
+bench-trainer: build
+	python3 tests/bench/trainer.py --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" $(if $(ROUNDS),--rounds $(ROUNDS))

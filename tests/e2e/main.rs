@@ -11,6 +11,7 @@ mod formats;
 mod guest;
 mod hub;
 mod models;
+mod modules;
 mod processes;
 mod projects;
 mod property;

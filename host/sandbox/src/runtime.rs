@@ -10,7 +10,8 @@ use wasmtime_wasi::{FsPerms, I32Exit, WasiCtx};
 
 use crate::bindings::{budget, runs, training, types};
 use crate::limits::{GuestMemory, MAX_HANDLES};
-use crate::{Context, Experiment, module};
+use crate::module::{Traits, componentize};
+use crate::{Context, Experiment};
 
 const MAX_GUEST: Bytes = Bytes::mib(512);
 /// As much as a native program has. An interpreter needs that to reach its own limit of recursion.
@@ -23,15 +24,15 @@ const TICK: Duration = Duration::from_millis(20);
 /// cancels its runs; [`Broker::close`](fthost_broker::Broker::close) waits for them to be gone.
 pub async fn run(experiment: Experiment) -> Result<u8> {
     let engine = engine(experiment.cache.as_deref())?;
-    let (compiler, path) = (engine.clone(), experiment.guest.clone());
-    let compiled = tokio::task::spawn_blocking(move || compile(&compiler, &path)).await;
-    let component = compiled.map_err(|cause| internal(cause.into()))??;
+    let (compiler, path, memory) = (engine.clone(), experiment.guest.clone(), experiment.guest_memory);
+    let compiled = tokio::task::spawn_blocking(move || compile(&compiler, &path, memory)).await;
+    let (component, traits) = compiled.map_err(|cause| internal(cause.into()))??;
     let command = link(&engine, &component).map_err(|cause| {
         let expected = "expected a WASI command that imports only WASI and fthost:train@0.1.0";
         bad_guest(&experiment.guest, &format!("{cause:#}; {expected}"))
     })?;
 
-    let mut store = Store::new(&engine, context(&experiment)?);
+    let mut store = Store::new(&engine, context(&experiment, traits)?);
     store.limiter(|context| &mut context.memory);
     store.set_hostcall_fuel(fthost_broker::CALL_LIMITS.call_bytes);
     store.set_epoch_deadline(1);
@@ -74,7 +75,7 @@ fn engine(cache: Option<&Path>) -> Result<Engine> {
     Engine::new(config.epoch_interruption(true).cache(cache.and_then(open_cache))).map_err(internal)
 }
 
-fn compile(engine: &Engine, path: &Path) -> Result<Component> {
+fn compile(engine: &Engine, path: &Path, guest_memory: Bytes) -> Result<(Component, Traits)> {
     let (mut wasm, mut header) = (Vec::new(), [0; 8]);
     let located = |cause| Error::io(path.display(), &cause);
     let mut file = std::fs::File::open(path).map_err(located)?;
@@ -87,10 +88,13 @@ fn compile(engine: &Engine, path: &Path) -> Result<Component> {
     if Bytes::from(wasm.len()) > MAX_GUEST {
         return Err(bad_guest(path, &format!("is larger than the limit of {MAX_GUEST}")));
     }
+    let mut traits = Traits::default();
     if wasmparser::Parser::is_core_wasm(&wasm) {
-        wasm = module::componentize(wasm).map_err(|cause| bad_guest(path, &cause))?;
+        let unfit = |cause| bad_guest(path, &format!("is a core module that cannot be made a component: {cause}"));
+        (wasm, traits) = componentize(&wasm, guest_memory).map_err(unfit)?;
     }
-    Component::from_binary(engine, &wasm).map_err(|cause| bad_guest(path, &format!("is not valid Wasm: {cause:#}")))
+    let component = Component::from_binary(engine, &wasm);
+    Ok((component.map_err(|cause| bad_guest(path, &format!("is not valid Wasm: {cause:#}")))?, traits))
 }
 
 fn link(engine: &Engine, component: &Component) -> wasmtime::Result<CommandPre<Context>> {
@@ -104,7 +108,7 @@ fn link(engine: &Engine, component: &Component) -> wasmtime::Result<CommandPre<C
 }
 
 /// Standard streams, arguments and the granted folders. No environment, and no network.
-fn context(experiment: &Experiment) -> Result<Context> {
+fn context(experiment: &Experiment, traits: Traits) -> Result<Context> {
     let mut wasi = WasiCtx::builder();
     wasi.inherit_stdio().allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
     wasi.arg(experiment.guest.file_name().unwrap_or_default().to_string_lossy()).args(&experiment.arguments);
@@ -112,6 +116,10 @@ fn context(experiment: &Experiment) -> Result<Context> {
         let permissions = if grant.access == Access::Write { FsPerms::ReadWrite } else { FsPerms::ReadOnly };
         // As in a config, a folder also answers to its full path.
         let full = grant.host_path.to_str().filter(|full| *full != grant.guest_path);
+        // Go resolves a relative path only against this.
+        if let Some(full) = full.filter(|_| traits.is_go && grant.guest_path == ".") {
+            wasi.env("PWD", full);
+        }
         for name in [grant.guest_path.as_str()].into_iter().chain(full) {
             let opened = wasi.preopened_dir(&grant.host_path, name, permissions);
             opened.map_err(|cause| Error::invalid("bad-file", format!("{name}: {cause:#}")))?;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fthost_backend::{Buf, Costs, DType, Device, Draw, Plan, Result};
+use fthost_backend::{Buf, Costs, DType, Device, Draw, Plan, Result, pieces};
 use fthost_protocol::Strategy;
 
 use crate::blocks::Placement;
@@ -182,8 +182,14 @@ impl<'a> Generation<'a> {
         device.scope(|device| {
             let (given, out) = (device.push([rows, 1], DType::F32)?, device.push([rows, 2], DType::F32)?);
             device.write(given, uniforms)?;
-            let logits = self.decoder.head.logits(device, self.hidden.slice(0..rows))?;
-            device.draw(&Draw { logits, uniforms: given, allowed, temperature, top_k, top_p }, out)?;
+            // The logits take a quarter of their room in training, and leave the rest to the cache.
+            for rows in pieces(0..rows, (self.strategy.loss_chunk_tokens / 8).max(16)) {
+                device.scope(|device| {
+                    let (logits, uniforms) =
+                        (self.decoder.head.logits(device, self.hidden.slice(rows.clone()))?, given.slice(rows.clone()));
+                    device.draw(&Draw { logits, uniforms, allowed, temperature, top_k, top_p }, out.slice(rows))
+                })?;
+            }
             Ok(device.read(out)?.as_chunks().0.iter().map(|[id, log_prob]| (*id as u32, *log_prob)).collect())
         })
     }

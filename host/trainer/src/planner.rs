@@ -89,8 +89,8 @@ impl<'a> Planner<'a> {
     fn rehearse_sampling(&mut self) -> Result<Sampler> {
         let strategy = self.strategy(1, 0, tuning(self.target).chunks[0]);
         let sampler = Sampler { strategy, cutoff_len: self.settings.data.cutoff_len, working_bytes: 0 };
-        let rehearse = |device: &mut Device, decoder: &_| sampler.rehearse(device, decoder).map_err(device_error);
-        let cache = self.learner.under(&mut self.device, self.blueprint, Policy::Initial, rehearse)?;
+        let cache =
+            self.device.scope(|device| sampler.rehearse(device, &self.learner.decoder)).map_err(device_error)?;
         Ok(Sampler { working_bytes: self.device.take_peak().stack - self.loaded.stack - cache, ..sampler })
     }
 
@@ -114,11 +114,12 @@ impl<'a> Planner<'a> {
             self.learner.update(&mut self.device, self.settings.optimizer.at(0.0)).map_err(device_error)?;
         }
         self.learner.is_finite(&mut self.device).map_err(device_error)?;
+        let sampling = self.learner.under(&mut self.device, self.blueprint, policy, |device, decoder| {
+            let bytes = self.sampler.map_or(Ok(0), |sampler| sampler.bytes(decoder, sequences));
+            Ok(device.used().stack + bytes.map_err(device_error)?)
+        })?;
         let mut layout = self.device.take_peak();
-        if let Some(sampler) = self.sampler {
-            let sampling = sampler.bytes(&self.learner.decoder, sequences).map_err(device_error)?;
-            layout.stack = layout.stack.max(self.loaded.stack + sampling);
-        }
+        layout.stack = layout.stack.max(sampling);
 
         let (parts, host_bytes) = self.parts(layout, tokens);
         let offer = Offer { bytes: parts.iter().map(|part| part.bytes).sum(), host_bytes, cost: work / tokens as f64 };

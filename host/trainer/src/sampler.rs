@@ -58,14 +58,7 @@ impl Sampler {
         .collect()
     }
 
-    /// `room` is what the stack had free before anything was pushed for this call.
-    pub fn sample(
-        &self,
-        device: &mut Device,
-        decoder: &Decoder,
-        room: usize,
-        request: &Request,
-    ) -> Result<Vec<Completion>> {
+    pub fn sample(&self, device: &mut Device, decoder: &Decoder, request: &Request) -> Result<Vec<Completion>> {
         if decoder.vocab_size() > MAX_DRAWN_VOCAB {
             return Err(Error::unsupported(format!("sampling takes a vocabulary of at most {MAX_DRAWN_VOCAB}")));
         }
@@ -73,7 +66,7 @@ impl Sampler {
         let mut order: Vec<_> = (0..completions.len()).filter(|index| self.most_new(request, *index) > 0).collect();
         order.sort_by_key(|index| &request.prompts[*index]);
 
-        let mut waiting = &order[..];
+        let (mut waiting, room) = (&order[..], device.room());
         while !waiting.is_empty() {
             let fits = |count: &usize| {
                 let cache = Generation::cache_bytes(decoder, &self.grouped(request, &waiting[..*count]));

@@ -59,7 +59,7 @@ fn prefetch_row(view: &View, row: usize) {
 
 /// Packs at most `STRIP` rows of the left factor as rows of `DEPTH` words.
 #[inline(always)]
-pub fn strip<I: Isa>(a: Factor, words: &mut [u32]) {
+pub fn strip<I: Isa>(a: Factor, words: &mut [u32], fetch_next: bool) {
     let (view, [rows, inner]) = (&a.view, a.shape());
     with_element!(view, E => if a.transposed {
         for depth in 0..inner.div_ceil(per_word::<I>()) {
@@ -71,7 +71,9 @@ pub fn strip<I: Isa>(a: Factor, words: &mut [u32]) {
         }
     } else {
         for (row, words) in words.chunks_exact_mut(DEPTH).take(rows).enumerate() {
-            prefetch_row(view, row + STRIP);
+            if fetch_next {
+                prefetch_row(view, row + STRIP);
+            }
             to_words::<I, E>(view.run(row, 0, inner), words);
         }
     })

@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use super::isa::Isa;
+use super::isa::{Isa, prefetch};
 use super::pack::{self, DEPTH, ROWS, STRIP, per_word};
-use super::view::Factor;
+use super::view::{Factor, View};
 use crate::{DType, pieces};
 
 /// The most columns of `b` that are packed at once. It is a multiple of every tile's width.
@@ -85,55 +85,92 @@ unsafe fn product<I: Isa>(sums: Sums, a: Factor, b: Factor, mode: Mode, packing:
     // Blocks of equal depth, so that the last is not too shallow to pay for its packing.
     let depth = inner.div_ceil(inner.div_ceil(DEPTH * per_word) * per_word).next_multiple_of(8);
     let panel_len = depth * tile_width;
+    // Against a single panel, waiting for a strip would take as long as multiplying it.
+    let streams = cols <= tile_width && !a.transposed && !a.view.dtype().is_quantized();
 
     for cols in pieces(0..cols, WIDTH) {
-        for inner in pieces(0..inner, depth * per_word) {
-            let block = b.part(inner.clone(), cols.clone());
-            let add = inner.start > 0 || matches!(mode, Mode::Add | Mode::AddFromBand(_));
-            // SAFETY: our caller has the instruction set.
-            unsafe {
-                if block.view.dtype().is_quantized() {
-                    I::compiled(
-                        #[inline(always)]
-                        || pack::quantized_panels::<I>(block, panels, panel_len, strip),
-                    );
-                } else {
-                    I::compiled(
-                        #[inline(always)]
-                        || pack::panels::<I>(block, panels, panel_len, strip),
-                    );
+        // Several narrow blocks are packed at once, so that `a` is read in whole rows, as it is stored.
+        let (block_len, block_depth) = (cols.len().div_ceil(tile_width) * panel_len, depth * per_word);
+        for together in pieces(0..inner, panels.len() / block_len * block_depth) {
+            for (inner, panels) in pieces(together.clone(), block_depth).zip(panels.chunks_exact_mut(block_len)) {
+                let block = b.part(inner, cols.clone());
+                // SAFETY: our caller has the instruction set.
+                unsafe {
+                    if block.view.dtype().is_quantized() {
+                        I::compiled(
+                            #[inline(always)]
+                            || pack::quantized_panels::<I>(block, panels, panel_len, strip),
+                        );
+                    } else {
+                        I::compiled(
+                            #[inline(always)]
+                            || pack::panels::<I>(block, panels, panel_len, strip),
+                        );
+                    }
                 }
             }
             for rows in pieces(0..rows, STRIP) {
-                let (wanted, nonzero) = match mode {
-                    Mode::Set | Mode::Add => (0..cols.len(), 0..inner.len()),
-                    Mode::SetBand(band) => (band.of(&rows, &cols), 0..inner.len()),
-                    Mode::AddFromBand(band) => (0..cols.len(), band.of(&rows, &inner)),
-                };
-                if wanted.is_empty() || nonzero.is_empty() {
-                    continue;
-                }
-                let skipped = nonzero.start / per_word;
-                let sweep = Sweep {
-                    a: a.part(rows.clone(), inner.start + skipped * per_word..inner.start + nonzero.end),
-                    panels: &panels[skipped * tile_width..],
-                    panel_len,
-                    cols: wanted,
-                    sums: Sums {
-                        values: &mut sums.values[rows.start * sums.stride + cols.start..],
-                        stride: sums.stride,
-                    },
-                    add,
-                };
-                // SAFETY: our caller has the instruction set.
-                unsafe {
-                    I::compiled(
-                        #[inline(always)]
-                        || sweep.run::<I>(strip),
-                    );
+                for (inner, panels) in pieces(together.clone(), block_depth).zip(panels.chunks_exact(block_len)) {
+                    let (wanted, nonzero) = match mode {
+                        Mode::Set | Mode::Add => (0..cols.len(), 0..inner.len()),
+                        Mode::SetBand(band) => (band.of(&rows, &cols), 0..inner.len()),
+                        Mode::AddFromBand(band) => (0..cols.len(), band.of(&rows, &inner)),
+                    };
+                    if wanted.is_empty() || nonzero.is_empty() {
+                        continue;
+                    }
+                    let (skipped, values) =
+                        (nonzero.start / per_word, &mut sums.values[rows.start * sums.stride + cols.start..]);
+                    let sweep = Sweep {
+                        a: a.part(rows.clone(), inner.start + skipped * per_word..inner.start + nonzero.end),
+                        panels: &panels[skipped * tile_width..],
+                        panel_len,
+                        cols: wanted,
+                        sums: Sums { values, stride: sums.stride },
+                        add: inner.start > 0 || matches!(mode, Mode::Add | Mode::AddFromBand(_)),
+                    };
+                    // SAFETY: our caller has the instruction set.
+                    unsafe {
+                        if streams {
+                            I::compiled(
+                                #[inline(always)]
+                                || sweep.run::<I, true>(strip),
+                            );
+                        } else {
+                            I::compiled(
+                                #[inline(always)]
+                                || sweep.run::<I, false>(strip),
+                            );
+                        }
+                    }
                 }
             }
         }
+    }
+}
+
+/// Where the next strip of `a` lies.
+#[derive(Clone, Copy)]
+struct Ahead {
+    start: *const u8,
+    row_bytes: usize,
+    /// Of each row, for every 32 words of depth.
+    step_bytes: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    fn of<I: Isa>(a: &View) -> Self {
+        let (start, row_bytes) = (a.address(STRIP, 0).cast_const(), a.address(1, 0).addr() - a.address(0, 0).addr());
+        Self { start, row_bytes, step_bytes: 32 * per_word::<I>() * a.dtype().size() }
+    }
+
+    /// For the `four`th four words of depth.
+    #[inline(always)]
+    fn fetch(self, four: usize) {
+        let place = self.start.wrapping_add(four % 8 * self.row_bytes + four / 8 * self.step_bytes);
+        prefetch(place);
+        prefetch(place.wrapping_add(self.step_bytes / 2));
     }
 }
 
@@ -148,12 +185,13 @@ struct Sweep<'a> {
 }
 
 impl Sweep<'_> {
+    /// If it `STREAMS`, the tile fetches the next strip as it goes. Otherwise packing does, all at once.
     #[inline(always)]
-    unsafe fn run<I: Isa>(self, strip: &mut [u32]) {
+    unsafe fn run<I: Isa, const STREAMS: bool>(self, strip: &mut [u32]) {
         let ([rows, inner], tile_width) = (self.a.shape(), I::LANES * I::VECTORS);
         let (depth, rows, stride) = (inner.div_ceil(per_word::<I>()), rows.next_multiple_of(2), self.sums.stride);
         assert!(depth <= DEPTH && strip.len() >= STRIP * DEPTH);
-        if self.a.view.dtype().is_quantized() {
+        if !STREAMS && self.a.view.dtype().is_quantized() {
             // SAFETY: our caller has the instruction set.
             unsafe {
                 I::compiled(
@@ -162,9 +200,10 @@ impl Sweep<'_> {
                 );
             }
         } else {
-            pack::strip::<I>(self.a, strip);
+            pack::strip::<I>(self.a, strip, !STREAMS);
         }
 
+        let ahead = if STREAMS { Some(Ahead::of::<I>(&self.a.view)) } else { None };
         for panel in self.cols.start / tile_width..self.cols.end.div_ceil(tile_width) {
             let vectors = (self.cols.end - panel * tile_width).div_ceil(I::LANES).min(I::VECTORS);
             let b = &self.panels[panel * self.panel_len..][..depth * tile_width];
@@ -174,7 +213,7 @@ impl Sweep<'_> {
                     match (rows, vectors) {
                         // SAFETY: the slices above hold all that a tile of this size touches.
                         $(($rows, $vectors) if $vectors <= I::VECTORS => unsafe {
-                            tile::<I, $rows, $vectors>(depth, strip.as_ptr(), b.as_ptr(), sums.as_mut_ptr(), stride, self.add)
+                            tile::<I, $rows, $vectors>(depth, strip.as_ptr(), b.as_ptr(), sums.as_mut_ptr(), stride, self.add, ahead)
                         },)*
                         _ => unreachable!("a strip has at most {STRIP} rows"),
                     }
@@ -195,6 +234,7 @@ unsafe fn tile<I: Isa, const R: usize, const V: usize>(
     sums: *mut f32,
     stride: usize,
     add: bool,
+    ahead: Option<Ahead>,
 ) {
     // SAFETY: our caller has the instruction set, and has checked the extent of all three pointers.
     unsafe {
@@ -218,6 +258,9 @@ unsafe fn tile<I: Isa, const R: usize, const V: usize>(
             };
         }
         for four in 0..depth / 4 {
+            if let Some(ahead) = ahead {
+                ahead.fetch(four);
+            }
             step!(4 * four);
             step!(4 * four + 1);
             step!(4 * four + 2);

@@ -171,9 +171,8 @@ impl Session<'_> {
             tokenizer: self.tokenizer,
             allowed: self.tokenizer.id_count().min(self.learner.decoder.vocab_size()),
         };
-        let (sampler, room) =
-            (candidate.sampler.ok_or_else(|| device_error(fthost_backend::Error::ArenaFull))?, device.room());
+        let sampler = candidate.sampler.ok_or_else(|| device_error(fthost_backend::Error::ArenaFull))?;
         self.learner
-            .under(device, blueprint, options.policy, |device, decoder| sampler.sample(device, decoder, room, &request))
+            .under(device, blueprint, options.policy, |device, decoder| sampler.sample(device, decoder, &request))
     }
 }

@@ -1,6 +1,6 @@
 FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
 
-.PHONY: build demo test test-cases test-sdks lint bench bench-trainer
+.PHONY: build demo test test-cases test-sdks lint bench bench-trainer bench-server
 
 build:
 	cargo build --release --locked
@@ -33,3 +33,7 @@ bench: build
 # Runs a guest's own loop beside run-exp, and its sampling beside transformers.
 bench-trainer: build
 	python3 tests/bench/trainer.py --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" $(if $(ROUNDS),--rounds $(ROUNDS))
+
+# Times ps and the page over 10,000 finished jobs.
+bench-server: build
+	python3 tests/bench/server.py --fthost "$(FTHOST)"

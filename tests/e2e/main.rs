@@ -17,6 +17,7 @@ mod projects;
 mod property;
 mod runs;
 mod sandbox;
+mod server;
 mod train;
 mod trainer_life;
 mod trainers;

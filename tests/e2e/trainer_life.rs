@@ -35,7 +35,7 @@ fn bad_arguments_are_refused_with_their_index_and_change_nothing() {
     let work = Workdir::new();
     let (batch, good) = (batch(&work), json!({ "tokens": [1, 2], "weights": [0, 1] }));
     let expected = trace(&mut Guest::with_trainer(&work, fresh(json!({}))), &batch);
-    let mut guest = Guest::with_trainer(&work, fresh(json!({})));
+    let mut guest = Guest::with_trainer(&work, fresh(json!({ "template": "chatml" })));
     for (tokens, weights, cause) in [
         (json!([1, 320]), json!([0, 1]), "tokens[1] is 320"),
         (json!([1, 2, 3]), json!([0, 1]), "3 tokens and 2 weights"),
@@ -65,6 +65,7 @@ fn bad_arguments_are_refused_with_their_index_and_change_nothing() {
         (json!(["sample", [[1]], { "stop": [""] }]), "invalid", "stop[0]"),
         (json!(["optim_step", null]), "invalid", "learning-rate"),
         (json!(["decode", [320]]), "invalid", "tokens[0]"),
+        (json!(["encode_chat", [{ "role": "user", "content": "", "weight": 0 }]]), "invalid", "weight"),
         (json!(["log", { "loss": null }]), "invalid", "loss"),
         (json!(["reset", fresh(json!({ "bf16": true }))]), "invalid", "keeps the loaded model"),
         (json!(["reset", fresh(json!({ "dataset": "absent", "template": "chatml" }))]), "invalid", "absent"),
@@ -104,7 +105,7 @@ fn a_saved_trainer_goes_on_with_the_same_bits_and_reset_is_as_good_as_new() {
     guest.call(json!(["reset", fresh(json!({}))]));
     assert_eq!((trace(&mut guest, &batch), guest.worker()), (first, worker));
 
-    let mut other = Guest::with_trainer(&work, fresh(json!({})));
+    let mut other = Guest::with_trainer(&work, fresh(json!({ "seed": 9 })));
     other.call(json!(["forward_backward", batch]));
     other.call(json!(["load", "saves/two"]));
     assert_eq!((&other.call(json!(["info"]))["step"], trace(&mut other, &batch)), (&json!(2), second));
@@ -215,4 +216,16 @@ fn the_key_device_places_runs_and_trainers_under_each_devices_budget() {
         json!([info["device"], info["planned_bytes"]]),
         json!(["cpu:1", usage["details"]["devices"][1]["held_bytes"]])
     );
+}
+
+#[test]
+fn the_initial_policy_outlasts_its_file_and_a_runs_result_outlasts_a_save() {
+    let work = Workdir::new();
+    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
+    let initial = json!(["log_probs", batch(&work), { "policy": "initial" }]);
+    let before = guest.call(initial.clone());
+    work.train("output_dir=saves/run").ok();
+    work.write("adapter/adapter_model.safetensors", work.read("saves/run/adapter_model.safetensors"));
+    assert!(guest.call(initial) == before);
+    assert_refused(&guest.attempt(json!(["save", "saves/run"])), "invalid", "overwrite_output_dir");
 }

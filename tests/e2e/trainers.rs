@@ -321,3 +321,29 @@ fn rows_and_chats_are_encoded_as_a_run_would() {
     }
     work.train("dataset=pairs").fails(2, "invalid", &["ranking"]);
 }
+
+#[test]
+fn sentencepiece_completions_keep_their_space_and_stop_among_single_bytes() {
+    let work = Workdir::new();
+    crate::models::write_model(&work, &merged(work.json("model/config.json"), json!({ "vocab_size": 448 })), "F32");
+    std::fs::remove_file(work.path("model/tokenizer.json")).unwrap();
+    work.write(
+        "model/tokenizer.model",
+        std::fs::read(crate::workdir::repository().join("tests/templates/spm-bpe/tokenizer.model")).unwrap(),
+    );
+    work.write("model/tokenizer_config.json", r#"{"tokenizer_class": "LlamaTokenizer"}"#);
+    let mut guest = Guest::with_trainer(
+        &work,
+        json!({ "model_name_or_path": "model", "cutoff_len": 64, "lora_target": "lm_head,down_proj,v_proj", "lora_rank": 32 }),
+    );
+    let tokens = guest.call(json!(["encode", "the a 鱻龘\u{1}龥 the"]));
+    let prompt = guest.call(json!(["encode", "the"]));
+    let batch = json!([continued(&prompt, &json!({ "tokens": list(&tokens)[list(&prompt).len()..] }))]);
+    for _ in 0..150 {
+        guest.call(json!(["cross_entropy", batch]));
+        guest.call(json!(["optim_step", 0.01]));
+    }
+    let found = &guest.call(json!(["sample", [prompt], { "temperature": 0, "stop": ["\u{1}"] }]))[0];
+    assert_eq!(json!([found["text"], found["finish"]]), json!([" a 鱻龘", "stop"]));
+    assert_eq!(guest.call(json!(["decode", [list(&found["tokens"]).last()]])), "\u{1}");
+}

@@ -66,7 +66,10 @@ fn each<T>(name: &str, items: &[T], check: impl Fn(&T) -> Result<()>) -> Result<
 
 pub(crate) fn ids(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
     match tokens.iter().enumerate().find(|(_, id)| **id as usize >= info.vocab_size) {
-        Some((at, id)) => Err(bad_argument(format!("tokens[{at}] is {id}; expected an id below {}", info.vocab_size))),
+        Some((at, id)) => Err(Error {
+            index: Some(at),
+            ..bad_argument(format!("tokens[{at}] is {id}; expected an id below {}", info.vocab_size))
+        }),
         None => Ok(()),
     }
 }
@@ -101,8 +104,14 @@ fn options<T: DeserializeOwned>(text: &str) -> Result<T> {
     within("options", text, MAX_SHORT_TEXT)?;
     let text = if text.trim().is_empty() { "{}" } else { text };
     require(text.trim_start().starts_with('{'), || "options: expected a JSON object".to_owned())?;
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text))
-        .map_err(|cause| bad_argument(format!("options: {cause}")))
+    whole(text).map_err(|cause| bad_argument(format!("options: {cause}")))
+}
+
+/// The error names the key that is wrong.
+fn whole<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+    let mut reader = serde_json::Deserializer::from_str(json);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|cause| cause.to_string())?;
+    reader.end().map(|()| value).map_err(|cause| cause.to_string())
 }
 
 fn temperature(given: Option<f32>, zero_is_greedy: bool) -> Result<f32> {
@@ -167,7 +176,10 @@ pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<Sampling> {
             Stop::Text(text) if (1..=stop_bytes).contains(&text.len()) => stop_texts.push(text),
             _ => {
                 let expected = format!("an id below {}, or a text of 1 to {stop_bytes} bytes", info.vocab_size);
-                return Err(bad_argument(format!("options: stop[{at}] is out of range; expected {expected}")));
+                return Err(Error {
+                    index: Some(at),
+                    ..bad_argument(format!("options: stop[{at}] is out of range; expected {expected}"))
+                });
             }
         }
     }
@@ -201,12 +213,13 @@ pub(crate) fn update(update: &Update) -> Result<()> {
 
 pub(crate) fn figures(entry: &str) -> Result<BTreeMap<String, f64>> {
     within("entry", entry, MAX_SHORT_TEXT)?;
-    let figures: BTreeMap<String, f64> =
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(entry))
-            .map_err(|cause| bad_argument(format!("entry: {cause}; expected a JSON object of finite numbers")))?;
+    let figures: BTreeMap<String, f64> = whole(entry)
+        .map_err(|cause| bad_argument(format!("entry: {cause}; expected a JSON object of finite numbers")))?;
     let most = CALL_LIMITS.log_keys;
     let fits = figures.len() <= most && figures.keys().all(|key| (1..=MAX_LOG_KEY).contains(&key.len()));
     require(fits, || format!("entry: expected at most {most} keys, each of 1 to {MAX_LOG_KEY} bytes"))?;
+    let taken = ["current_steps", "elapsed_time"].into_iter().find(|key| figures.contains_key(*key));
+    require(taken.is_none(), || format!("entry: the log has a key {} of its own", taken.unwrap_or_default()))?;
     let whole = |step: &f64| (0.0..1e15).contains(step) && step.fract() == 0.0;
     require(figures.get("step").is_none_or(whole), || "entry: step is not a whole number".to_owned()).map(|()| figures)
 }

@@ -18,7 +18,7 @@ use crate::process::Worker;
 use crate::run::{Ending, Wish};
 use crate::supervisor::{Shares, Supervisor};
 use crate::trainer::Request;
-use crate::{Device, cancelled, machine, out_of_turn};
+use crate::{Device, Sighting, cancelled, machine, out_of_turn};
 
 /// How long a worker may be silent before it has its memory.
 const PLANNING_DEADLINE: Duration = Duration::from_secs(60);
@@ -37,6 +37,8 @@ pub struct Conversation<'a> {
     deadline: Option<Instant>,
     /// What the driver charges the worker, where the device is a card.
     meter: Option<Meter<'a>>,
+    /// Once it has its memory.
+    planned: Option<Bytes>,
     stop_sent: bool,
     /// The folder in which it may have something half written.
     pub writing: Option<PathBuf>,
@@ -61,6 +63,7 @@ impl<'a> Conversation<'a> {
             allowance,
             deadline,
             meter: None,
+            planned: None,
             stop_sent: false,
             writing: None,
             can_close: false,
@@ -87,6 +90,7 @@ impl<'a> Conversation<'a> {
             task: *task,
             config,
             grants: options.grants.clone(),
+            hub_models: options.hub_models.clone(),
             engine: options.engine,
             threads,
             ceiling,
@@ -119,13 +123,14 @@ impl<'a> Conversation<'a> {
             _ => return Err(out_of_turn()),
         }
 
-        self.deadline = None;
+        (self.deadline, self.planned) = (None, offer.map(|granted| offers[granted].bytes));
         reporter.admit();
         if let Some(inbox) = inbox {
             return self.relay(inbox).await;
         }
         self.writing = Some(self.supervisor.settings.output.dir.clone());
         let FromWorker::Finished(mut outcome) = self.next().await? else { return Err(out_of_turn()) };
+        self.sight();
         if let Some(charged) = self.meter.as_mut().map(Meter::sample) {
             outcome.peak_bytes = charged;
             if charged > outcome.planned_bytes {
@@ -206,8 +211,10 @@ impl<'a> Conversation<'a> {
             (Some(Offer { host_bytes, .. }), Some(host)) => {
                 let room = host.resize(|left| (host_bytes, left)).min(machine::free_memory()?);
                 if room < host_bytes {
-                    let message =
-                        format!("a run on a card also needs {host_bytes} of the host's memory, and {room} is free");
+                    let remedy = shared.options.host_memory.map_or("", |_| "; submit the job with more --workers");
+                    let message = format!(
+                        "a run on a card also needs {host_bytes} of the host's memory, and {room} is free{remedy}"
+                    );
                     return Err(Error::failed("out-of-memory", message));
                 }
                 self.allowance = Some(host_bytes);
@@ -258,8 +265,15 @@ impl<'a> Conversation<'a> {
         }
     }
 
+    fn sight(&mut self) {
+        let peak = self.meter.as_mut().map(Meter::sample).or_else(|| self.worker.peak_resident());
+        if let (Some(pid), Some(planned), Some(peak)) = (self.worker.id(), self.planned, peak) {
+            self.supervisor.shared.options.observer.sighted(self.supervisor.number, Sighting { pid, planned, peak });
+        }
+    }
+
     fn inspect(&mut self) -> Result<()> {
-        self.meter.as_mut().map(Meter::sample);
+        self.sight();
         if let Some((taken, allowance)) = self.worker.allocated().zip(self.allowance)
             && taken > allowance
         {

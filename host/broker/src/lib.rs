@@ -29,6 +29,7 @@ use fthost_config::Settings;
 use fthost_protocol::{Bytes, Engine, Error, ErrorCode, Event, Grants, PlanReport, Report, Result, Target, Task};
 pub use ledger::Usage;
 pub use machine::free_memory;
+pub use places::device_names;
 pub use process::inspect;
 pub use run::{LOG_BACKLOG, Run};
 use tokio::sync::{mpsc, watch};
@@ -40,9 +41,19 @@ use crate::run::{Ending, Wish};
 use crate::supervisor::Supervisor;
 use crate::trainer::Request;
 
+#[derive(Clone, Copy)]
+pub struct Sighting {
+    pub pid: u32,
+    pub planned: Bytes,
+    /// The most so far, as the system measured.
+    pub peak: Bytes,
+}
+
 /// Hears what runs do, to show it. Runs are numbered from one.
 pub trait Observer: Send + Sync {
     fn event(&self, run: u64, event: &Event);
+    /// What a worker holds, several times a second once it has its memory.
+    fn sighted(&self, run: u64, sighting: Sighting);
     fn ended(&self, run: u64);
 }
 
@@ -51,7 +62,11 @@ pub struct Options {
     pub devices: Vec<Device>,
     /// The experiment's budget on each device. By default it is what is free now.
     pub memory: Option<Bytes>,
+    /// The same for the host's memory that workers on cards take.
+    pub host_memory: Option<Bytes>,
     pub grants: Grants,
+    /// Those that configs may name, if not all.
+    pub hub_models: Option<Vec<String>>,
     pub engine: Engine,
     /// For each worker. By default, one for each processor.
     pub threads: Option<NonZeroUsize>,
@@ -76,9 +91,10 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(options: Options) -> Result<Self> {
-        let places = places::places(options.devices.clone(), options.memory)?;
+        let places = places::places(&options.devices, options.memory)?;
         let has_card = places.iter().any(|place| place.device.target() == Target::Cuda);
-        let host_ledger = has_card.then(free_memory).transpose()?.map(Ledger::new);
+        let host_ledger =
+            has_card.then(|| options.host_memory.map_or_else(free_memory, Ok)).transpose()?.map(Ledger::new);
         Ok(Self {
             shared: Arc::new(Shared { options, places, host_ledger, runs: AtomicU64::new(0) }),
             closing: watch::Sender::new(Wish::Continue),

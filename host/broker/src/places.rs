@@ -13,16 +13,20 @@ pub(crate) struct Place {
 }
 
 /// Several CPU devices are numbered.
-pub(crate) fn places(devices: Vec<Device>, memory: Option<Bytes>) -> Result<Vec<Place>> {
+pub fn device_names(devices: &[Device]) -> Vec<String> {
     let (cpus, mut numbers) = (devices.iter().filter(|device| matches!(device, Device::Cpu)).count(), 0..);
-    let place = |device: Device| {
-        let name = match device {
-            Device::Cpu if cpus > 1 => format!("cpu:{}", numbers.next().unwrap_or_default()),
-            _ => device.to_string(),
-        };
+    let name = |device: &Device| match device {
+        Device::Cpu if cpus > 1 => format!("cpu:{}", numbers.next().unwrap_or_default()),
+        _ => device.to_string(),
+    };
+    devices.iter().map(name).collect()
+}
+
+pub(crate) fn places(devices: &[Device], memory: Option<Bytes>) -> Result<Vec<Place>> {
+    let place = |(device, name): (Device, String)| {
         Ok(Place { ledger: Ledger::new(memory.map_or_else(|| device.free_memory(), Ok)?), name, device })
     };
-    devices.into_iter().map(place).collect()
+    devices.iter().cloned().zip(device_names(devices)).map(place).collect()
 }
 
 /// The index of the place that a config asks for. `cpu` and `cuda` take the one of their kind with the most room.

@@ -84,6 +84,10 @@ impl Worker {
         fthost_files::kernel_figure(format!("/proc/{}/status", self.child.id()?), "RssAnon:")
     }
 
+    pub fn peak_resident(&self) -> Option<Bytes> {
+        fthost_files::kernel_figure(format!("/proc/{}/status", self.child.id()?), "VmHWM:")
+    }
+
     /// Kills whatever is left of it, and returns once its memory is free.
     pub async fn reap(&mut self) -> io::Result<ExitStatus> {
         // Until the wait, its id cannot have been given to another process.

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use fthost_broker::Observer;
+use fthost_broker::{Observer, Sighting};
 use fthost_protocol::{Bytes, Error, Event, LogEntry, Progress, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
@@ -41,6 +41,18 @@ pub fn to_stdout(text: &str) -> Result<()> {
     }
 }
 
+/// Columns of users' text, in which even a line break is spelled out.
+pub fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let spelled = rows.map(|row| row.map(|cell| harmless(&cell).replace('\n', "\\n")));
+    let rows: Vec<_> = [heads.map(String::from)].into_iter().chain(spelled).collect();
+    let widths: [_; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
 #[derive(Default)]
 struct State {
     bars: HashMap<u64, ProgressBar>,
@@ -72,10 +84,15 @@ impl Display {
     pub fn offer_to_save(&self, interrupt: &Interrupt) -> bool {
         let mut state = self.state();
         state.interrupted = true;
-        let saves =
-            matches!(interrupt, Interrupt::CtrlC) && state.latest.values().any(|progress| progress.loss.is_some());
+        let would_lose = state.latest.values().any(|progress| progress.loss.is_some());
+        let saves = would_lose && matches!(interrupt, Interrupt::CtrlC | Interrupt::Ordered { save: true, .. });
         if saves {
-            self.say("saving after this step; press Ctrl-C again to cancel without saving");
+            let escape = if matches!(interrupt, Interrupt::CtrlC) {
+                "; press Ctrl-C again to cancel without saving"
+            } else {
+                ""
+            };
+            self.say(&format!("saving after this step{escape}"));
         }
         saves
     }
@@ -180,6 +197,8 @@ impl Observer for Display {
             }
         }
     }
+
+    fn sighted(&self, _run: u64, _sighting: Sighting) {}
 
     fn ended(&self, run: u64) {
         let mut state = self.state();

@@ -19,13 +19,13 @@ const MAX_THREADS: usize = 1024;
 pub struct Flags {
     /// The budget of all workers together on each device, such as 512MiB [default: what is free]
     #[arg(long, global = true, value_name = "SIZE")]
-    memory: Option<Bytes>,
+    pub memory: Option<Bytes>,
     /// Where to train: auto, cpu, cuda or cuda:N, or a comma list for configs to choose from
     #[arg(long, global = true, default_value = "auto", value_delimiter = ',')]
     pub device: Vec<DeviceChoice>,
     /// Threads for each run [default: one for each processor]
     #[arg(long, global = true, value_name = "COUNT", value_parser = threads)]
-    threads: Option<NonZeroUsize>,
+    pub threads: Option<NonZeroUsize>,
     /// What does the arithmetic
     #[arg(long, global = true, value_enum, default_value = "native")]
     engine: EngineName,
@@ -56,10 +56,38 @@ fn threads(text: &str) -> Result<NonZeroUsize, String> {
 }
 
 impl Flags {
-    /// A broker that only plans needs no card, if it is told how much memory to plan for.
+    /// Refuses any shared flag but `--json` that a command would not honour.
+    pub fn check_only(&self, honoured: &[&str]) -> Result<()> {
+        let given = [
+            ("memory", self.memory.is_some()),
+            ("device", self.device != [DeviceChoice::Auto]),
+            ("threads", self.threads.is_some()),
+            ("engine", self.engine() != Engine::Native),
+            ("timeout", self.timeout.is_some()),
+        ];
+        let stray = given.into_iter().find(|(name, is_given)| *is_given && !honoured.contains(name));
+        stray.map_or(Ok(()), |(name, _)| {
+            Err(Error::invalid("usage", format!("--{name} means nothing to this command; leave it out")))
+        })
+    }
+
+    fn engine(&self) -> Engine {
+        if matches!(self.engine, EngineName::Candle) { Engine::Candle } else { Engine::Native }
+    }
+
     pub async fn broker(&self, grants: Grants, observer: Arc<Display>, task: Task) -> Result<Broker> {
-        let (engine, mut devices) =
-            (if matches!(self.engine, EngineName::Candle) { Engine::Candle } else { Engine::Native }, Vec::new());
+        let devices = self.devices(task, &|line| observer.say(line)).await?;
+        if self.device.len() > 1 {
+            observer
+                .say("notice: each run uses one of the devices: the first, unless its config's `device` names another");
+        }
+        let (memory, engine, threads) = (self.memory, self.engine(), self.threads);
+        Broker::new(Options { devices, memory, host_memory: None, grants, hub_models: None, engine, threads, observer })
+    }
+
+    /// To plan needs no card, if `--memory` says how much to plan for.
+    pub async fn devices(&self, task: Task, say: &dyn Fn(&str)) -> Result<Vec<Device>> {
+        let (engine, mut devices) = (self.engine(), Vec::new());
         for choice in &self.device {
             let choice = match (engine, *choice) {
                 (Engine::Candle, DeviceChoice::Cuda(_)) => {
@@ -68,7 +96,7 @@ impl Flags {
                 (Engine::Candle, _) => DeviceChoice::Cpu,
                 (Engine::Native, choice) => choice,
             };
-            for device in self.granted(choice, task, &observer).await? {
+            for device in self.granted(choice, task, say).await? {
                 // The CPU can be several devices, and a card only one.
                 if matches!(device, Device::Cpu)
                     || devices.iter().all(|other: &Device| other.to_string() != device.to_string())
@@ -77,17 +105,13 @@ impl Flags {
                 }
             }
         }
-        if self.device.len() > 1 {
-            observer
-                .say("notice: each run uses one of the devices: the first, unless its config's `device` names another");
-        }
-        Broker::new(Options { devices, memory: self.memory, grants, engine, threads: self.threads, observer })
+        Ok(devices)
     }
 
-    async fn granted(&self, choice: DeviceChoice, task: Task, observer: &Display) -> Result<Vec<Device>> {
+    async fn granted(&self, choice: DeviceChoice, task: Task, say: &dyn Fn(&str)) -> Result<Vec<Device>> {
         match (Device::choose(choice).await, self.memory) {
             (Ok((devices, explanation)), _) => {
-                explanation.iter().for_each(|line| observer.say(line));
+                explanation.iter().for_each(|line| say(line));
                 Ok(devices)
             }
             (Err(_), Some(_)) if task == Task::Plan => Ok(vec![Device::AnyCard]),
@@ -102,10 +126,10 @@ impl Flags {
 #[derive(Args)]
 pub struct ConfigArguments {
     /// A YAML or JSON file with LLaMA-Factory's keys
-    config: PathBuf,
+    pub config: PathBuf,
     /// Values that replace the file's
     #[arg(value_name = "KEY=VALUE")]
-    overrides: Vec<String>,
+    pub overrides: Vec<String>,
 }
 
 impl ConfigArguments {

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use fthost_protocol::{Error, ErrorCode, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::Instant;
 
 /// The ways in which a command is ended from outside.
@@ -10,19 +11,29 @@ pub struct Interrupts {
     terminate: Signal,
     timeout: Option<Duration>,
     started: Instant,
+    orders: UnboundedReceiver<Interrupt>,
 }
 
 pub enum Interrupt {
     CtrlC,
     Terminate,
     Timeout(Duration),
+    /// By a server, or by one of its limits.
+    Ordered {
+        save: bool,
+        error: Error,
+    },
 }
 
 impl Interrupts {
     pub fn new(timeout: Option<Duration>) -> Result<Self> {
         let listen = |kind| signal(kind).map_err(|cause| Error::io("listening for signals", &cause));
         let (ctrl_c, terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-        Ok(Self { ctrl_c, terminate, timeout, started: Instant::now() })
+        Ok(Self { ctrl_c, terminate, timeout, started: Instant::now(), orders: unbounded_channel().1 })
+    }
+
+    pub fn and(self, orders: UnboundedReceiver<Interrupt>) -> Self {
+        Self { orders, ..self }
     }
 
     /// Waits for `work`, unless an interrupt comes first.
@@ -30,6 +41,7 @@ impl Interrupts {
         let timeout = self.timeout.unwrap_or(Duration::MAX);
         tokio::select! {
             done = work => Ok(done),
+            Some(order) = self.orders.recv() => Err(order),
             _ = self.ctrl_c.recv() => Err(Interrupt::CtrlC),
             _ = self.terminate.recv() => Err(Interrupt::Terminate),
             () = tokio::time::sleep(timeout.saturating_sub(self.started.elapsed())) => Err(Interrupt::Timeout(timeout)),
@@ -40,6 +52,7 @@ impl Interrupts {
 impl From<Interrupt> for Error {
     fn from(interrupt: Interrupt) -> Self {
         let (reason, message) = match interrupt {
+            Interrupt::Ordered { error, .. } => return error,
             Interrupt::CtrlC => ("interrupted", "cancelled by Ctrl-C".to_owned()),
             Interrupt::Terminate => ("interrupted", "cancelled by SIGTERM".to_owned()),
             Interrupt::Timeout(after) => {

@@ -1,18 +1,22 @@
 //! The `fthost` command. It parses arguments and shows results; the work is the other crates'.
 
+mod client;
 mod commands;
 mod display;
 mod flags;
 mod interrupt;
+mod job;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use fthost_protocol::{Error, ErrorCode, Result, WORKER_COMMAND};
+use fthost_protocol::{Error, Result, WORKER_COMMAND};
+use fthost_server::ticket::JOB_COMMAND;
 use serde_json::json;
 
-use crate::commands::{doctor, new, plan, run, train};
+use crate::commands::{cancel, doctor, logs, ls, new, plan, ps, pull, push, rm, run, serve, submit, tenant, train};
 use crate::flags::Flags;
+use crate::interrupt::Interrupts;
 
 /// Fine-tune language models inside a memory budget.
 #[derive(Parser)]
@@ -41,6 +45,36 @@ enum Command {
     /// Check this machine, and every operation on each of its devices
     #[command(after_help = "Example: fthost doctor --device cuda:1")]
     Doctor(doctor::Arguments),
+    /// Share this machine's devices among tenants; --memory is the capacity of each
+    #[command(after_help = "Example: fthost serve --state /var/lib/fthost --allow-model 'Qwen/*' --share /srv/models")]
+    Serve(serve::Arguments),
+    /// Manage a server's tenants
+    #[command(after_help = "Example: fthost tenant add vision --state /var/lib/fthost --memory 40GiB")]
+    Tenant(tenant::Arguments),
+    /// Queue a guest or a config on a server, and print the job's id
+    #[command(after_help = "Example: fthost submit train.yaml --dir data --memory 16GiB --wait")]
+    Submit(submit::Arguments),
+    /// Show your jobs, and why any of them waits
+    #[command(after_help = "Example: fthost ps --all")]
+    Ps(ps::Arguments),
+    /// Show a job's standard output and standard error
+    #[command(after_help = "Example: fthost logs 12 --follow")]
+    Logs(logs::Arguments),
+    /// Cancel jobs
+    #[command(after_help = "Example: fthost cancel 12 13")]
+    Cancel(cancel::Arguments),
+    /// Upload to your lasting folder, which is your jobs' current folder
+    #[command(after_help = "Example: fthost push data")]
+    Push(push::Arguments),
+    /// List your files on a server
+    #[command(after_help = "Example: fthost ls jobs/12/saves")]
+    Ls(ls::Arguments),
+    /// Download from your lasting folder, or a job's results
+    #[command(after_help = "Example: fthost pull jobs/12/saves/lora adapter")]
+    Pull(pull::Arguments),
+    /// Remove your files, or jobs that have ended, from a server
+    #[command(after_help = "Example: fthost rm data/old.jsonl jobs/12")]
+    Rm(rm::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -49,6 +83,8 @@ fn main() -> ExitCode {
         && command == WORKER_COMMAND
     {
         return fthost_trainer::worker_main(rest);
+    } else if words == [JOB_COMMAND] {
+        return job::main();
     }
 
     let wants_json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
@@ -63,19 +99,48 @@ fn main() -> ExitCode {
 }
 
 fn execute(Cli { command, flags }: Cli) -> Result<u8> {
-    // One thread may be the guest's, so another is there to supervise.
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(2).max_blocking_threads(4).enable_all().build();
-    let runtime = runtime.map_err(|cause| Error::io("starting up", &cause))?;
-    let result = runtime.block_on(async {
+    flags.check_only(match command {
+        Command::Run(_) | Command::Train(_) | Command::Plan(_) => &["memory", "device", "threads", "engine", "timeout"],
+        Command::Serve(_) | Command::Submit(_) => &["memory", "device", "threads", "timeout"],
+        Command::Doctor(_) => &["device", "timeout"],
+        Command::Tenant(_) => &["memory"],
+        Command::New(_) => &[],
+        _ => &["timeout"],
+    })?;
+    // A server has a blocking thread for each transfer, and a submission for each of its folders.
+    let blocking_threads = if matches!(command, Command::Serve(_) | Command::Submit(_)) { 1024 } else { 4 };
+    on_runtime(blocking_threads, async {
+        let interrupts = || Interrupts::new(flags.timeout);
         match command {
-            Command::Run(arguments) => run::execute(arguments, &flags).await,
-            Command::Train(arguments) => train::execute(&arguments, &flags).await.map(|()| 0),
-            Command::New(arguments) => new::execute(&arguments, &flags).map(|()| 0),
-            Command::Doctor(arguments) => doctor::execute(arguments, &flags).await,
-            Command::Plan(arguments) => plan::execute(&arguments, &flags).await.map(|()| 0),
+            Command::Run(arguments) => return run::execute(arguments, &flags).await,
+            Command::Doctor(arguments) => return doctor::execute(arguments, &flags).await,
+            Command::Submit(arguments) => return submit::execute(arguments, &flags).await,
+            Command::Train(arguments) => train::execute(&arguments, &flags).await,
+            Command::Plan(arguments) => plan::execute(&arguments, &flags).await,
+            Command::New(arguments) => new::execute(&arguments, &flags),
+            Command::Serve(arguments) => serve::execute(arguments, &flags).await,
+            Command::Tenant(arguments) => tenant::execute(arguments, &flags),
+            Command::Ps(arguments) => interrupts()?.guard(ps::execute(arguments, &flags)).await?,
+            Command::Logs(arguments) => interrupts()?.guard(logs::execute(arguments)).await?,
+            Command::Cancel(arguments) => interrupts()?.guard(cancel::execute(arguments, &flags)).await?,
+            Command::Push(arguments) => interrupts()?.guard(push::execute(arguments, &flags)).await?,
+            Command::Ls(arguments) => interrupts()?.guard(ls::execute(arguments, &flags)).await?,
+            Command::Pull(arguments) => interrupts()?.guard(pull::execute(arguments, &flags)).await?,
+            Command::Rm(arguments) => interrupts()?.guard(rm::execute(arguments)).await?,
         }
-    });
+        .map(|()| 0)
+    })
+}
+
+fn on_runtime(blocking_threads: usize, work: impl Future<Output = Result<u8>>) -> Result<u8> {
+    // One thread may be the guest's, so another is there to supervise.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(blocking_threads)
+        .enable_all()
+        .build();
+    let runtime = runtime.map_err(|cause| Error::io("starting up", &cause))?;
+    let result = runtime.block_on(work);
     // A stopped guest may still be blocked on its standard streams. Its workers are already gone.
     runtime.shutdown_background();
     result
@@ -88,9 +153,5 @@ fn fail(error: &Error, as_json: bool) -> u8 {
         // Nothing more can be done about an output that takes no more.
         let _ = display::to_stdout(&json!({ "error": error }).to_string());
     }
-    match error.code {
-        ErrorCode::Failed | ErrorCode::Cancelled => 1,
-        ErrorCode::Invalid | ErrorCode::Denied => 2,
-        ErrorCode::OverBudget => 3,
-    }
+    error.code.exit_code()
 }

@@ -123,7 +123,7 @@ const LOOP_KEYS: &str =
     weight_decay max_grad_norm num_train_epochs max_steps stop_at_step packing neat_packing data_seed disable_shuffling
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end early_stopping_steps
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint logging_strategy logging_steps
-    logging_first_step tool_format";
+    logging_first_step";
 
 /// Removes them, and returns the notice for those that were set.
 pub(crate) fn take_loop_keys(config: &mut Map<String, Value>) -> Option<String> {

@@ -1,11 +1,16 @@
 //! Reads a JSON object with OpenAI's `messages` and `tools`.
 
+use std::collections::BTreeMap;
+
 use fthost_protocol::{Error, Result};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::conversation::{Conversation, Said, Turn};
 use crate::tools::{Call, ToolFormat};
+
+/// No template shows the last two.
+const KNOWN_KEYS: [&str; 5] = ["role", "content", "tool_calls", "tool_call_id", "name"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -76,6 +81,15 @@ pub fn read(json: &str, format: ToolFormat) -> Result<Conversation> {
 fn add(conversation: &mut Conversation, message: &RawValue, is_first: bool, format: ToolFormat) -> Result<(), String> {
     let Message { role, content, tool_calls } =
         serde_json::from_str(message.get()).map_err(|cause| cause.to_string())?;
+    let keys: BTreeMap<String, &RawValue> = serde_json::from_str(message.get()).map_err(|cause| cause.to_string())?;
+    let matters = |(key, value): &(&String, &&RawValue)| {
+        !(KNOWN_KEYS.contains(&key.as_str())
+            || ["null", "[]", "\"\""].contains(&value.get())
+            || (*key == "weight" && value.get() == "1"))
+    };
+    if let Some((key, _)) = keys.iter().find(matters) {
+        return Err(format!("has {key:?}, which is not honoured; expected only {}", KNOWN_KEYS.join(", ")));
+    }
     let calls: Vec<_> = tool_calls.into_iter().flatten().map(|call| call.function).collect();
     if content.is_none() && calls.is_empty() {
         return Err("content is missing".to_owned());

@@ -9,6 +9,8 @@ use serde_json::value::RawValue;
 
 /// Of all the tools together, or of one call's arguments.
 const MAX_JSON: usize = 128 << 10;
+/// The same once they are laid out.
+const MAX_TEXT: usize = 512 << 10;
 const MAX_DEPTH: usize = 32;
 
 /// The error is the cause, in words.
@@ -58,6 +60,10 @@ fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, String> {
     serde_json::from_str(json).map_err(|cause| cause.to_string())
 }
 
+fn too_long() -> String {
+    format!("is longer than the limit of {} KiB once it is laid out", MAX_TEXT >> 10)
+}
+
 /// A text without its quotes, or any other value as it is.
 fn bare(value: &RawValue) -> String {
     serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned())
@@ -73,6 +79,7 @@ fn dumps(json: &str, indented: bool) -> Written {
     for token in tokens.find_iter(json).map(|token| token.as_str()) {
         depth = depth + usize::from(matches!(token, "[" | "{")) - usize::from(matches!(token, "]" | "}"));
         out += &match token {
+            _ if out.len() > MAX_TEXT => return Err(too_long()),
             _ if depth > MAX_DEPTH => return Err(format!("is nested deeper than the limit of {MAX_DEPTH}")),
             "[" | "{" => token.to_owned() + &gap(depth, ""),
             "]" | "}" => gap(depth, "") + token,
@@ -130,6 +137,9 @@ impl ToolFormat {
                 Self::Mistral | Self::Qwen => dumps(&wrapped, false)?,
             });
             names.push(name);
+        }
+        if texts.iter().map(String::len).sum::<usize>() > MAX_TEXT {
+            return Err(too_long());
         }
         Ok(if names.is_empty() { String::new() } else { self.introduce(&names, &texts) })
     }

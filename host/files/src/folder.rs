@@ -1,5 +1,6 @@
 use std::fmt;
 use std::fs::File;
+use std::io::Seek;
 use std::path::{Path, PathBuf};
 
 use fthost_protocol::{Bytes, Error, Result};
@@ -25,6 +26,13 @@ impl InputFile {
             return Err(Error::invalid("bad-file", format!("{name}: is {found}; expected a file")));
         }
         Ok(Self { file, name, len: metadata.len() })
+    }
+
+    /// An unlinked copy, which stays as it is whatever is written to this file.
+    pub fn snapshot(self) -> Result<Self> {
+        let copy = tempfile::tempfile()
+            .and_then(|mut copy| std::io::copy(&mut &self.file, &mut copy).and_then(|_| copy.rewind()).map(|()| copy));
+        Self::new(copy.map_err(|cause| Error::io(format_args!("{}, copied to TMPDIR", self.name), &cause))?, self.name)
     }
 
     /// Parses a file of settings. One that does not parse is `invalid` for `reason`.

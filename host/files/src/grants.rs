@@ -17,19 +17,29 @@ const NO_WAIT: i32 = OFlags::NONBLOCK.bits() as i32;
 
 /// Grants the folder at `path`, under that same name.
 pub fn grant(path: &str, access: Access) -> Result<Grant> {
+    grant_as(path, path.as_ref(), access).map(|grant| Grant { full_path: grant.host_path.clone(), ..grant })
+}
+
+/// Grants a folder under another name, as if the current folder were `/job`.
+pub fn grant_as(name: &str, folder: &Path, access: Access) -> Result<Grant> {
     let describe = || -> io::Result<Grant> {
-        let host_path = fs::canonicalize(path)?;
+        let host_path = fs::canonicalize(folder)?;
         let metadata = fs::metadata(&host_path)?;
         if !metadata.is_dir() {
             return Err(io::ErrorKind::NotADirectory.into());
         }
-        let guest_path = match without_dots(Path::new(path)).to_str() {
-            None | Some("") => ".".to_owned(),
-            Some(tidy) => tidy.to_owned(),
-        };
-        Ok(Grant { guest_path, host_path, access, identity: (metadata.dev(), metadata.ino()) })
+        let (full_path, identity) = (without_dots(&Path::new("/job").join(name)), (metadata.dev(), metadata.ino()));
+        Ok(Grant { guest_path: tidy(name), full_path, host_path, access, identity })
     };
-    describe().map_err(|cause| Error::io(path, &cause))
+    describe().map_err(|cause| Error::io(name, &cause))
+}
+
+/// The one spelling of a folder's name that grants use.
+pub fn tidy(name: &str) -> String {
+    match without_dots(Path::new(name)).to_str() {
+        None | Some("") => ".".to_owned(),
+        Some(tidy) => tidy.to_owned(),
+    }
 }
 
 fn without_dots(path: &Path) -> PathBuf {
@@ -96,7 +106,7 @@ impl Files {
         let tidy = without_dots(path);
         let mut candidates = Vec::new();
         for grant in grants.iter().filter(|grant| grant.access >= access) {
-            for name in [without_dots(Path::new(&grant.guest_path)), grant.host_path.clone()] {
+            for name in [without_dots(Path::new(&grant.guest_path)), grant.full_path.clone()] {
                 candidates
                     .extend(tidy.strip_prefix(name).ok().filter(|rest| rest.is_relative()).map(|rest| (grant, rest)));
             }

@@ -11,7 +11,7 @@ mod system;
 mod text;
 
 pub use folder::{Folder, InputFile, MAX_SETTINGS_FILE};
-pub use grants::{Files, grant};
+pub use grants::{Files, grant, grant_as, tidy};
 pub use output::{OutputDir, Staging};
 pub use system::{cache_folder, kernel_figure};
 pub use text::{decoded, read_text};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use fthost_backend::{Buf, Device};
-use fthost_files::Folder;
+use fthost_files::{Folder, InputFile};
 use fthost_protocol::{Error, Result};
 use regex::Regex;
 use serde_json::{Value, json};
@@ -32,11 +32,20 @@ pub struct SavedAdapter {
 
 impl SavedAdapter {
     pub fn open(folder: &Folder) -> Result<Self> {
+        Self::read(folder, Ok)
+    }
+
+    /// For one that is read again later.
+    pub fn snapshot(folder: &Folder) -> Result<Self> {
+        Self::read(folder, InputFile::snapshot)
+    }
+
+    fn read(folder: &Folder, hold: fn(InputFile) -> Result<InputFile>) -> Result<Self> {
         let config = folder.open(ADAPTER_CONFIG)?;
         let spec = read_spec(&Keys::read(&config)?).map_err(|error| error.at(&config.name))?;
         let [usual, older] = ADAPTER_FILES;
         let weights = folder.open(usual).or_else(|error| folder.open_if_present(older)?.ok_or(error))?;
-        Ok(Self { spec, checkpoint: Checkpoint::of_file(weights)? })
+        Ok(Self { spec, checkpoint: Checkpoint::of_file(hold(weights)?)? })
     }
 
     /// Fills a column like the values of `adapter`.
@@ -59,7 +68,7 @@ impl SavedAdapter {
             if !repeats {
                 let found = "is neither LoRA for its target_modules nor a copy of this model's weights";
                 return Err(bad_model(format!(
-                    "{}: tensor {name} {found}; was it made for another model?",
+                    "{}: tensor {name} {found}; was it made for another model, or another lora_target?",
                     self.checkpoint.name
                 )));
             }

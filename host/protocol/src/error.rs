@@ -17,6 +17,16 @@ pub enum ErrorCode {
     Failed,
 }
 
+impl ErrorCode {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Failed | Self::Cancelled => 1,
+            Self::Invalid | Self::Denied => 2,
+            Self::OverBudget => 3,
+        }
+    }
+}
+
 /// Why work was refused before any weight was read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shortfall {

@@ -13,6 +13,8 @@ pub enum Access {
 pub struct Grant {
     /// The name under which the guest finds it.
     pub guest_path: String,
+    /// Its other name, which is absolute. On a user's own machine it is `host_path`.
+    pub full_path: PathBuf,
     pub host_path: PathBuf,
     pub access: Access,
     /// Its device and inode when it was granted. A guest that may write its parent

@@ -57,6 +57,8 @@ pub struct Job {
     /// The text of the config.
     pub config: String,
     pub grants: Grants,
+    /// The hub models that it may name, if not all. `owner/*` is all of an owner's.
+    pub hub_models: Option<Vec<String>>,
     pub engine: Engine,
     pub threads: usize,
     /// No plan above this will be granted, so no weights need be downloaded for one.

@@ -12,6 +12,8 @@ mod runtime;
 mod training;
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use fthost_broker::Broker;
 use fthost_protocol::{Bytes, Grant};
@@ -30,6 +32,9 @@ pub struct Experiment {
     pub guest_memory: Bytes,
     /// Where compiled guests are kept, if anywhere.
     pub cache: Option<PathBuf>,
+    /// Set once the guest has been compiled.
+    pub compiled: Arc<AtomicBool>,
+    pub has_stdin: bool,
     pub broker: Broker,
 }
 

@@ -1,5 +1,6 @@
 use std::io::Read;
 use std::path::Path;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use fthost_protocol::{Access, Bytes, Error, Result};
@@ -27,6 +28,7 @@ pub async fn run(experiment: Experiment) -> Result<u8> {
     let (compiler, path, memory) = (engine.clone(), experiment.guest.clone(), experiment.guest_memory);
     let compiled = tokio::task::spawn_blocking(move || compile(&compiler, &path, memory)).await;
     let (component, traits) = compiled.map_err(|cause| internal(cause.into()))??;
+    experiment.compiled.store(true, Ordering::Relaxed);
     let command = link(&engine, &component).map_err(|cause| {
         let expected = "expected a WASI command that imports only WASI and fthost:train@0.1.0";
         bad_guest(&experiment.guest, &format!("{cause:#}; {expected}"))
@@ -110,12 +112,15 @@ fn link(engine: &Engine, component: &Component) -> wasmtime::Result<CommandPre<C
 /// Standard streams, arguments and the granted folders. No environment, and no network.
 fn context(experiment: &Experiment, traits: Traits) -> Result<Context> {
     let mut wasi = WasiCtx::builder();
-    wasi.inherit_stdio().allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
+    if experiment.has_stdin {
+        wasi.inherit_stdin();
+    }
+    wasi.inherit_stdout().inherit_stderr().allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
     wasi.arg(experiment.guest.file_name().unwrap_or_default().to_string_lossy()).args(&experiment.arguments);
     for grant in &experiment.grants {
         let permissions = if grant.access == Access::Write { FsPerms::ReadWrite } else { FsPerms::ReadOnly };
         // As in a config, a folder also answers to its full path.
-        let full = grant.host_path.to_str().filter(|full| *full != grant.guest_path);
+        let full = grant.full_path.to_str().filter(|full| *full != grant.guest_path);
         // Go resolves a relative path only against this.
         if let Some(full) = full.filter(|_| traits.is_go && grant.guest_path == ".") {
             wasi.env("PWD", full);

@@ -31,7 +31,7 @@ impl Blueprint {
         let open_adapter = |path: &std::path::Path| {
             let folder = files.folder(path)?;
             manifest::read(&folder)?;
-            SavedAdapter::open(&folder)
+            if settings.is_trainer { SavedAdapter::snapshot(&folder) } else { SavedAdapter::open(&folder) }
         };
         let adapter = settings.model.adapter.as_deref().map(open_adapter).transpose();
         Ok(Self {

@@ -49,6 +49,7 @@ pub fn fetch<'a>(model: &str, revision: &str, files: impl IntoIterator<Item = &'
 
 /// The child's side of [`fetch`].
 pub fn serve(model: &str, revision: &str, files: &[String], outbox: &Outbox) -> Result<()> {
+    crate::process::lift_file_size_limit();
     let (owner, name) = hf_hub::split_id(model);
     let client = HFClient::builder().retry_max_attempts(3).build_sync().map_err(|cause| explain(model, &cause))?;
     let repository = client.model(owner, name);

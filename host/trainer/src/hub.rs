@@ -11,7 +11,7 @@ use fthost_config::ModelSettings;
 use fthost_data::TOKENIZER_FILES;
 use fthost_files::{Files, Folder};
 use fthost_model::{Checkpoint, WEIGHT_FILES, shard_names};
-use fthost_protocol::{Error, Grants, Result};
+use fthost_protocol::{Error, ErrorCode, Grants, Result};
 
 use crate::download;
 use crate::link::Outbox;
@@ -31,15 +31,29 @@ fn is_plain(text: &str) -> bool {
     text.len() <= 200 && text.split('/').all(plain)
 }
 
+fn check_allowed(name: &str, allowed: Option<&[String]>) -> Result<()> {
+    let covers = |entry: &String| entry == name || entry.strip_suffix('*').is_some_and(|start| name.starts_with(start));
+    match allowed.filter(|allowed| !allowed.iter().any(covers)) {
+        None => Ok(()),
+        Some(allowed) => {
+            let message = format!(
+                "{name}: is not a folder, and the server allows only the hub models {allowed:?}; its operator adds one with --allow-model"
+            );
+            Err(Error::new(ErrorCode::Denied, "not-granted", message))
+        }
+    }
+}
+
 impl ModelSource {
     /// Makes everything present that planning needs, which is all but the weights.
-    pub fn find(files: &Files, settings: &ModelSettings, outbox: &Outbox) -> Result<Self> {
+    pub fn find(files: &Files, settings: &ModelSettings, allowed: Option<&[String]>, outbox: &Outbox) -> Result<Self> {
         let name = &settings.name_or_path;
         let found = match (files.folder(Path::new(name)), name.split_once('/')) {
             (Err(absent), Some((owner, model)))
                 if absent.is_not_found() && is_plain(name) && !model.contains('/') && !name.contains("--") =>
             {
-                let on_hub = Self::on_hub(name, settings.revision.as_deref().unwrap_or("main"), outbox);
+                let revision = settings.revision.as_deref().unwrap_or("main");
+                let on_hub = check_allowed(name, allowed).and_then(|()| Self::on_hub(name, revision, outbox));
                 // If the hub fails too, a name that starts in an existing folder may well be meant as a path.
                 on_hub.map_err(|error| match files.folder(Path::new(owner)) {
                     Ok(_) => Error { message: format!("{absent}. Taken as a hub model, {error}"), ..absent },

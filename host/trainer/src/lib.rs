@@ -29,4 +29,5 @@ mod worker;
 pub use blueprint::Blueprint;
 pub use learner::{Learner, StepResult};
 pub use planner::{Candidate, Planner};
+pub use process::survive_file_size_limits;
 pub use worker::worker_main;

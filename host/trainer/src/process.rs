@@ -1,7 +1,7 @@
 //! The worker's own process: its threads, limits and signals.
 
 use fthost_protocol::{Bytes, Error, Result};
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// The default for a thread that Rust starts.
 const STACK: Bytes = Bytes::mib(2);
@@ -11,6 +11,13 @@ const STACK: Bytes = Bytes::mib(2);
 pub fn survive_file_size_limits() {
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
+/// A job's limit is its tenant's quota, of which the hub's cache is no part.
+pub fn lift_file_size_limit() {
+    let limit = getrlimit(Resource::Fsize);
+    // If it stays, the download says that there is no room.
+    let _ = setrlimit(Resource::Fsize, Rlimit { current: limit.maximum, ..limit });
 }
 
 /// Starts the threads, of which the caller's is one.

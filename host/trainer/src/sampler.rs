@@ -78,11 +78,11 @@ impl Sampler {
             device.scope(|device| self.grow(device, decoder, request, wave, &mut completions))?;
             waiting = later;
         }
-        for completion in &mut completions {
+        for (completion, prompt) in completions.iter_mut().zip(request.prompts) {
             let has_stop_token = completion.tokens.last().is_some_and(|last| request.options.stop_ids.contains(last));
             completion.text = request
                 .tokenizer
-                .decode(&completion.tokens[..completion.tokens.len() - usize::from(has_stop_token)])?;
+                .decode_after(prompt, &completion.tokens[..completion.tokens.len() - usize::from(has_stop_token)])?;
             completion.text.truncate(first_stop(&completion.text, request.options).unwrap_or(usize::MAX));
         }
         Ok(completions)
@@ -121,8 +121,8 @@ impl Sampler {
                 let completion = &mut all[wave[sequence]];
                 completion.tokens.push(id);
                 completion.log_probs.push(log_prob.into());
-                completion.stopped =
-                    request.options.stop_ids.contains(&id) || ends_in_stop_text(&completion.tokens, request)?;
+                completion.stopped = request.options.stop_ids.contains(&id)
+                    || ends_in_stop_text(&request.prompts[wave[sequence]], &completion.tokens, request)?;
                 if !completion.stopped && completion.tokens.len() < self.most_new(request, wave[sequence]) {
                     growing.push((sequence, id));
                 }
@@ -140,9 +140,11 @@ fn first_stop(text: &str, options: &Sampling) -> Option<usize> {
     options.stop_texts.iter().filter_map(|stop| text.find(stop.as_str())).min()
 }
 
-/// Only the last tokens are decoded, and all of them just to confirm a find.
-fn ends_in_stop_text(tokens: &[u32], request: &Request) -> Result<bool> {
+/// Only the last tokens are decoded, and all of them just to confirm a find, or where the last begin inside a character.
+fn ends_in_stop_text(prompt: &[u32], tokens: &[u32], request: &Request) -> Result<bool> {
     let Some(longest) = request.options.stop_texts.iter().map(String::len).max() else { return Ok(false) };
-    let has_stop = |tokens| request.tokenizer.decode(tokens).map(|text| first_stop(&text, request.options).is_some());
-    Ok(has_stop(&tokens[tokens.len().saturating_sub(longest + 4)..])? && has_stop(tokens)?)
+    let has_stop = |text: &str| first_stop(text, request.options).is_some();
+    let last = request.tokenizer.decode(&tokens[tokens.len().saturating_sub(longest + 4)..])?;
+    let is_likely = tokens.len() <= longest + 4 || has_stop(&last) || last.starts_with(char::REPLACEMENT_CHARACTER);
+    Ok(is_likely && has_stop(&request.tokenizer.decode_after(prompt, tokens)?))
 }

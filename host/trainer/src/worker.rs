@@ -94,7 +94,7 @@ fn read_blueprint(
     settings: &Settings,
     fault: Option<&Error>,
 ) -> Result<Blueprint> {
-    let source = ModelSource::find(files, &settings.model, &link.outbox)?;
+    let source = ModelSource::find(files, &settings.model, job.hub_models.as_deref(), &link.outbox)?;
     let read = || Blueprint::read(files, source.folder.clone(), settings);
     let blueprint = read()?;
     if job.task == Task::Plan

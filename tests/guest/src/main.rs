@@ -1,10 +1,12 @@
-//! A guest that does what it is told: each line of its input is a JSON list of a verb and its
+//! A guest that does what it is told: each line of its input, and each argument that begins with `[`, is a JSON list of a verb and its
 //! arguments, and it answers with a line of JSON.
 
 mod training;
 
 use std::collections::HashMap;
 use std::hint::black_box;
+use std::io::Write;
+use std::time::Duration;
 use std::{fs, io};
 
 use fthost_guest::{Config, Error, Report, Run, Trainer, budget, plan, run_exp, wait_any};
@@ -12,8 +14,10 @@ use serde_json::{Value, json};
 
 fn main() {
     let (mut runs, mut trainers) = (HashMap::new(), HashMap::new());
-    for line in io::stdin().lines() {
-        let request: Value = serde_json::from_str(&line.unwrap()).unwrap();
+    for line in
+        std::env::args().filter(|argument| argument.starts_with('[')).chain(io::stdin().lines().map(Result::unwrap))
+    {
+        let request: Value = serde_json::from_str(&line).unwrap();
         println!("{}", obey(&request, &mut runs, &mut trainers).unwrap_or_else(|error| describe(&error)));
     }
 }
@@ -52,6 +56,17 @@ fn obey(
             json!({ "args": std::env::args().collect::<Vec<_>>(), "variables": std::env::vars().count() })
         }
 
+        "print" => json!(println!("{}", text(1))),
+        "sleep" => json!(std::thread::sleep(Duration::from_secs_f64(request[1].as_f64().unwrap_or(1e6)))),
+        "flood" => loop {
+            println!("{}", "flood ".repeat(1000));
+        },
+        "fill" => fill(request[1] == true),
+        "nest" => loop {
+            // No path is long, but each round puts all the earlier folders one level deeper.
+            fs::create_dir_all("saves/top").and_then(|()| fs::create_dir("saves/new"))?;
+            fs::rename("saves/top", "saves/new/top").and_then(|()| fs::rename("saves/new", "saves/top"))?;
+        },
         "spin" => loop {
             black_box(());
         },
@@ -61,6 +76,21 @@ fn obey(
         "exit" => fthost_guest::exit(request[1].as_u64().unwrap() as u8),
         other => panic!("told to {other}"),
     })
+}
+
+/// Writes a MiB at a time, to files that no folder shows if they are `hidden`.
+fn fill(hidden: bool) -> ! {
+    for name in 0.. {
+        let path = format!("saves/{name}");
+        let mut file = fs::File::create(&path).unwrap();
+        if hidden {
+            fs::remove_file(path).unwrap();
+        }
+        file.write_all(&vec![1; 1 << 20]).unwrap();
+        std::mem::forget(file);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    unreachable!()
 }
 
 /// The report's details, which must agree with its fields.

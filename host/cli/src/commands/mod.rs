@@ -1,5 +1,15 @@
+pub mod cancel;
 pub mod doctor;
+pub mod logs;
+pub mod ls;
 pub mod new;
 pub mod plan;
+pub mod ps;
+pub mod pull;
+pub mod push;
+pub mod rm;
 pub mod run;
+pub mod serve;
+pub mod submit;
+pub mod tenant;
 pub mod train;

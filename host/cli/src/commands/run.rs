@@ -1,5 +1,7 @@
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use clap::Args;
 use fthost_files::{cache_folder, grant};
@@ -39,16 +41,29 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     let grants = grants(&arguments, &display)?;
     let broker = flags.broker(Grants::Only(grants.clone()), display.clone(), Task::Train).await?;
     let Arguments { guest, guest_memory, arguments, .. } = arguments;
-    let experiment =
-        Experiment { guest, arguments, grants, guest_memory, cache: cache_folder("guests"), broker: broker.clone() };
+    let (cache, compiled) = (cache_folder("guests"), Arc::default());
+    conduct(
+        Experiment { guest, arguments, grants, guest_memory, cache, compiled, has_stdin: true, broker },
+        &display,
+        &mut interrupts,
+    )
+    .await
+}
 
+/// When it returns, nothing of the experiment is left.
+pub async fn conduct(experiment: Experiment, display: &Display, interrupts: &mut Interrupts) -> Result<u8> {
+    let broker = experiment.broker.clone();
     // On a task of its own, a guest that blocks cannot keep us from hearing an interrupt.
     let mut guest = tokio::spawn(fthost_sandbox::run(experiment));
     let ended = interrupts.guard(&mut guest).await;
     if ended.as_ref().is_err_and(|interrupt| display.offer_to_save(interrupt)) {
         let _ = interrupts.guard(broker.stop()).await;
     }
-    guest.abort();
+    if ended.is_err() {
+        guest.abort();
+        // So that nothing of its output follows our last words, unless it is blocked on a full pipe.
+        let _ = tokio::time::timeout(Duration::from_secs(1), guest).await;
+    }
     broker.close().await;
     ended
         .map_err(|interrupt| display.explain(interrupt))?

@@ -1,3 +1,4 @@
+use fthost_broker::Broker;
 use fthost_protocol::{Grants, Outcome, Report, Result, Task};
 use serde_json::json;
 
@@ -8,7 +9,18 @@ use crate::interrupt::Interrupts;
 pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let (config, display) = (arguments.read()?, Display::new(false));
     let broker = flags.broker(Grants::Everything, display.clone(), Task::Train).await?;
-    let (mut interrupts, mut run) = (Interrupts::new(flags.timeout)?, std::pin::pin!(broker.run_exp(config)));
+    conduct(&broker, config, &display, &mut Interrupts::new(flags.timeout)?, flags.json).await
+}
+
+/// Trains, and shows the report. When it returns, nothing of the run is left.
+pub async fn conduct(
+    broker: &Broker,
+    config: String,
+    display: &Display,
+    interrupts: &mut Interrupts,
+    as_json: bool,
+) -> Result<()> {
+    let mut run = std::pin::pin!(broker.run_exp(config));
     let mut ended = interrupts.guard(&mut run).await;
     if ended.as_ref().is_err_and(|interrupt| display.offer_to_save(interrupt)) {
         // The run may yet finish, or fail to save.
@@ -17,9 +29,11 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
             other => ended = other,
         }
     }
-    broker.close().await;
+    if ended.is_err() {
+        broker.close().await;
+    }
     let report = ended.map_err(|interrupt| display.explain(interrupt))??;
-    to_stdout(&if flags.json { json!(report).to_string() } else { harmless(&summary(&report)) })
+    to_stdout(&if as_json { json!(report).to_string() } else { harmless(&summary(&report)) })
 }
 
 fn summary(report: &Report) -> String {

@@ -45,6 +45,14 @@ impl Settings {
     pub fn for_trainer(text: &str) -> Result<Self> {
         let mut document = Document::parse(text)?;
         let notice = keys::take_loop_keys(&mut document.0);
+        if document.0.get("tool_format").is_some_and(|format| !format.is_null()) {
+            return Err(Error::unsupported(
+                "tool_format is not supported; tools are written as the template writes them",
+            ));
+        } else if document.0.get("output_dir").is_none_or(|dir| dir.is_null()) {
+            // The usual one is outside what a guest may write.
+            document.set("output_dir=saves/trainer_output")?;
+        }
         let mut settings = Self { is_trainer: true, ..Self::read(document)? };
         settings.notices.extend(notice);
         settings.data.packing = None;

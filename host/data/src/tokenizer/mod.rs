@@ -115,6 +115,19 @@ impl Tokenizer {
         ids.split_inclusive(|id| marker(id).is_some()).map(run).collect()
     }
 
+    /// What `ids` add to the text of `before`. By themselves, SentencePiece would drop their leading space.
+    pub fn decode_after(&self, before: &[u32], ids: &[u32]) -> Result<String> {
+        for anchor in (1..=before.len().min(4)).map(|count| &before[before.len() - count..]) {
+            let start = self.decode(anchor)?;
+            if !start.contains(char::REPLACEMENT_CHARACTER)
+                && let Some(added) = self.decode(&[anchor, ids].concat())?.strip_prefix(&start)
+            {
+                return Ok(added.to_owned());
+            }
+        }
+        self.decode(ids)
+    }
+
     /// Gives the tokens of `text`, and no special ones of the tokenizer's own.
     pub(crate) fn encode(&self, text: &str, sink: Sink) -> Result<()> {
         self.encode_in_windows(text, WINDOW, sink)

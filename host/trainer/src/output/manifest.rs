@@ -37,6 +37,8 @@ pub struct TrainerRecord {
     pub step: u64,
     /// The calls of `sample` that had no seed.
     pub sample_calls: u64,
+    /// Of their streams, and of dropout.
+    pub seed: Option<u64>,
     pub optimizer_steps: Option<u64>,
 }
 
@@ -52,9 +54,12 @@ impl Saved {
     /// A trainer can go on from a run too.
     pub fn into_trainer(self) -> TrainerRecord {
         match self {
-            Self::Run(run) => {
-                TrainerRecord { step: run.standing.steps, sample_calls: 0, optimizer_steps: run.optimizer_steps }
-            }
+            Self::Run(run) => TrainerRecord {
+                step: run.standing.steps,
+                sample_calls: 0,
+                seed: None,
+                optimizer_steps: run.optimizer_steps,
+            },
             Self::Trainer(trainer) => trainer,
         }
     }

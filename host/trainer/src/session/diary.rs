@@ -25,7 +25,7 @@ pub struct Diary {
     /// By the name of its file. None if the config says `plot_loss: false`.
     curves: Option<BTreeMap<String, Curve>>,
     started: Instant,
-    drawn: Instant,
+    drawn: Option<Instant>,
 }
 
 impl Diary {
@@ -35,7 +35,7 @@ impl Diary {
         let log = if settings.overwrite { output.start_file(LOG) } else { output.continue_file(LOG) }?;
         let events = settings.tensorboard.as_ref().map(|runs| Events::create(files, runs)).transpose()?;
         let (curves, now) = ((settings.plot_loss != Some(false)).then(BTreeMap::new), Instant::now());
-        Ok(Self { output, log, events, curves, started: now, drawn: now })
+        Ok(Self { output, log, events, curves, started: now, drawn: None })
     }
 
     /// Returns whether every figure has a plot, if any has.
@@ -57,7 +57,7 @@ impl Diary {
         let Some(curves) = &mut self.curves else { return Ok(true) };
         let mut all_drawn = true;
         for (key, value) in figures {
-            let name = format!("training_{}.png", key.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_"));
+            let name = format!("training_{}.png", key.replace(|letter: char| !letter.is_alphanumeric(), "_"));
             match curves.len() < MAX_PLOTS || curves.contains_key(&name) {
                 true => curves.entry(name).or_insert_with(|| Curve::new(key)).add(step, *value),
                 false => all_drawn = false,
@@ -69,7 +69,7 @@ impl Diary {
     fn draw(&mut self) -> Result<()> {
         let staging = self.output.stage(None)?;
         self.curves.iter().flatten().try_for_each(|(name, curve)| staging.write(name, |out| curve.write_png(out)))?;
-        self.drawn = Instant::now();
+        self.drawn = Some(Instant::now());
         staging.publish()
     }
 }
@@ -82,11 +82,12 @@ impl Session<'_> {
             Some(diary) => diary,
             absent => absent.insert(Diary::open(self.host.files, &self.opening.settings.output)?),
         };
-        if !diary.add(step, &figures)? && diary.drawn.elapsed() >= DRAW_EVERY {
+        let is_due = diary.drawn.is_none_or(|drawn| drawn.elapsed() >= DRAW_EVERY);
+        if !diary.add(step, &figures)? && is_due {
             link.outbox.notice(format!("only the first {MAX_PLOTS} logged keys are plotted"));
         }
         link.outbox.event(Event::Figures { step, figures });
-        if diary.drawn.elapsed() >= DRAW_EVERY { link.uninterrupted(|| diary.draw()) } else { Ok(()) }
+        if is_due { link.uninterrupted(|| diary.draw()) } else { Ok(()) }
     }
 
     pub(super) fn close_diary(&mut self) -> Result<()> {

@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
-use fthost_config::{ModelSettings, Settings};
+use fthost_config::Settings;
 use fthost_data::{Encoder, Examples, Tokenizer};
-use fthost_protocol::{Bytes, Error, PlanReport, Result};
+use fthost_files::tidy;
+use fthost_protocol::{Advice, Bytes, Error, PlanReport, Result};
 
 use super::Host;
 use crate::{Blueprint, Candidate, Planner};
@@ -40,14 +41,25 @@ impl Opening {
     /// What `reset` would make of `config`, in the fastest plan that fits the memory already granted.
     pub fn reopen(&self, host: &Host, tokenizer: &Rc<Tokenizer>, config: &str) -> Result<Self> {
         let settings = Settings::for_trainer(config)?;
-        let held = |model: &ModelSettings| ModelSettings { adapter: None, ..model.clone() };
+        let (asked, held) = (&settings.model, &self.settings.model);
         let moves = |asked: &String| Some(asked) != self.settings.device.as_ref() && *asked != host.plan.device;
-        if held(&settings.model) != held(&self.settings.model) || settings.device.as_ref().is_some_and(moves) {
-            let keys = "model_name_or_path, model_revision, bf16, the quantization and device";
+        let changes = [
+            ("model_name_or_path", tidy(&asked.name_or_path) != tidy(&held.name_or_path)),
+            ("model_revision", asked.revision != held.revision),
+            ("bf16", asked.precision != held.precision),
+            ("quantization_bit", asked.bits != held.bits),
+            ("double_quantization", asked.double_quantization != held.double_quantization),
+            ("device", settings.device.as_ref().is_some_and(moves)),
+        ];
+        if let Some((key, _)) = changes.iter().find(|(_, differs)| *differs) {
             return Err(Error::invalid(
                 "bad-value",
-                format!("reset keeps the loaded model, so {keys} must stay; open another trainer"),
+                format!("reset keeps the loaded model, so {key} must stay; open another trainer"),
             ));
+        } else if settings.memory_budget != self.settings.memory_budget {
+            host.link
+                .outbox
+                .notice("memory_budget ignored: reset keeps the memory that the trainer was opened with".to_owned());
         }
         let blueprint = Blueprint::read(host.files, self.blueprint.folder.clone(), &settings)?;
         let mut planner = Planner::new(&blueprint, &settings, host.job.target, host.job.threads)?;
@@ -65,7 +77,11 @@ impl Opening {
         else {
             // Plans are shown in whole MiB, and the arena is exact.
             let available = offer.bytes.min(candidates[0].offer.bytes - Bytes::mib(1));
-            let plan = PlanReport { device: host.plan.device.clone(), ..planner.report(&candidates, None, available)? };
+            let mut plan =
+                PlanReport { device: host.plan.device.clone(), ..planner.report(&candidates, None, available)? };
+            plan.advice.retain(|advice| !["bf16", "quantization"].iter().any(|held| advice.change.contains(held)));
+            plan.advice
+                .push(Advice { change: "opening another trainer".to_owned(), leanest_bytes: plan.leanest_bytes });
             return Err(Error::over_budget(plan));
         };
         settings.notices.iter().cloned().chain(planner.notice()).for_each(|notice| host.link.outbox.notice(notice));

@@ -25,14 +25,25 @@ impl Session<'_> {
         }
         let results = Results::new(settings, self.host.plan, &self.opening.blueprint.folder)?;
         let optimizer_steps = settings.trains().then_some(learner.steps);
-        let record =
-            Saved::Trainer(TrainerRecord { step: self.step, sample_calls: self.sample_calls, optimizer_steps });
+        let record = Saved::Trainer(TrainerRecord {
+            step: self.step,
+            sample_calls: self.sample_calls,
+            seed: Some(settings.train.seed),
+            optimizer_steps,
+        });
 
         // The log may hold this very folder's lock.
         let held = self.diary.as_ref().map(|diary| &diary.output).filter(|output| output.is_at(self.host.files, dir));
         let own = held.map_or_else(|| OutputDir::create(self.host.files, dir).map(Some), |_| Ok(None))?;
         self.host.link.uninterrupted(|| {
             held.into_iter().chain(&own).try_for_each(|output| {
+                if !settings.output.overwrite && matches!(manifest::read(&output.folder), Ok(Some(_))) {
+                    let remedy = "choose another folder, or set `overwrite_output_dir: true`";
+                    return Err(Error::invalid(
+                        "output-exists",
+                        format!("{}: holds what a run saved; {remedy}", output.folder),
+                    ));
+                }
                 let staging = output.stage(None)?;
                 results.stage(&staging, device, &learner.adapter, &record)?;
                 if optimizer_steps.is_some() {
@@ -52,10 +63,21 @@ impl Session<'_> {
             || adapter.parameters() == 0
         {
             let (rank, alpha) = (saved.spec.rank, saved.spec.alpha);
+            let ours = if adapter.parameters() == 0 {
+                "this trainer has no adapter"
+            } else {
+                "this trainer's adapter differs"
+            };
             let remedy = "open or reset a trainer with it as adapter_name_or_path";
-            let message =
-                format!("{folder}: has rank {rank} and lora_alpha {alpha}, unlike this trainer's adapter; {remedy}");
-            return Err(Error::invalid("bad-model", message));
+            return Err(Error::invalid(
+                "bad-model",
+                format!("{folder}: has rank {rank} and lora_alpha {alpha}, and {ours}; {remedy}"),
+            ));
+        } else if saved.spec.dropout != adapter.spec.dropout {
+            self.host
+                .link
+                .outbox
+                .notice(format!("{folder}: has lora_dropout {}; the trainer keeps its own", saved.spec.dropout));
         }
         saved.check_extras(adapter, &self.opening.blueprint.model)?;
         let steps = record.optimizer_steps.filter(|_| self.opening.settings.trains());
@@ -65,6 +87,8 @@ impl Session<'_> {
         saved.upload(device, adapter, adapter.values)?;
         self.learner.restore_optimizer(device, moments.as_ref().zip(steps))?;
         (self.step, self.sample_calls) = (record.step, record.sample_calls);
+        let seed = &mut self.opening.settings.train.seed;
+        *seed = record.seed.unwrap_or(*seed);
         self.discard_gradient(device)
     }
 }

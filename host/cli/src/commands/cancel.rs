@@ -1,0 +1,25 @@
+use clap::Args;
+use fthost_protocol::Result;
+use reqwest::Method;
+
+use super::ps;
+use crate::client::Remote;
+use crate::flags::Flags;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<u64>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+pub async fn execute(Arguments { mut ids, remote }: Arguments, flags: &Flags) -> Result<()> {
+    let (client, mut jobs) = (remote.connect()?, Vec::new());
+    // The newest first, so that none starts in the room that another has left.
+    ids.sort_unstable();
+    for id in ids.into_iter().rev() {
+        jobs.insert(0, client.json(client.request(Method::POST, &format!("jobs/{id}/cancel"))).await?);
+    }
+    ps::show(jobs, flags)
+}

@@ -1,0 +1,34 @@
+use clap::Args;
+use fthost_protocol::{Bytes, Result};
+use fthost_server::api::{Entry, Listing};
+use reqwest::Method;
+use serde_json::json;
+
+use crate::client::Remote;
+use crate::display::{table, to_stderr, to_stdout};
+use crate::flags::Flags;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// In your lasting folder, or under jobs/ID [default: the top]
+    #[arg(value_name = "REMOTE")]
+    path: Option<String>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+pub async fn execute(Arguments { path, remote }: Arguments, flags: &Flags) -> Result<()> {
+    let client = remote.connect()?;
+    let listing: Listing = client.json(client.request(Method::GET, "listing").query(&[("path", path)])).await?;
+    if listing.truncated {
+        to_stderr(&format!("notice: the folder has more than the {} entries shown", listing.entries.len()));
+    }
+    let row = |Entry { name, bytes }: &Entry| {
+        bytes.map_or_else(|| [format!("{name}/"), String::new()], |bytes| [name.clone(), Bytes(bytes).to_string()])
+    };
+    to_stdout(&if flags.json {
+        json!(listing).to_string()
+    } else {
+        table(["NAME", "SIZE"], listing.entries.iter().map(row))
+    })
+}

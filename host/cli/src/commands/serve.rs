@@ -1,0 +1,105 @@
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use clap::Args;
+use fthost_protocol::{Access, Bytes, Result, Task};
+use fthost_server::{Options, Security, Server};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::json;
+
+use crate::display::to_stdout;
+use crate::flags::Flags;
+use crate::interrupt::Interrupts;
+
+pub const USUAL_ADDRESS: &str = "127.0.0.1:7470";
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The folder for the database and the tenants' files
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// The address and port; port 0 takes any that is free
+    #[arg(long, value_name = "ADDR", default_value = USUAL_ADDRESS, value_parser = address)]
+    listen: SocketAddr,
+    /// A certificate chain in PEM, to serve HTTPS
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Serve plain HTTP on an address that is not loopback, since a proxy encrypts for it
+    #[arg(long, conflicts_with = "tls_cert")]
+    behind_proxy: bool,
+    /// A hub model that jobs may name; owner/* is all of an owner's, and * is any
+    #[arg(long, value_name = "MODEL", value_delimiter = ',')]
+    allow_model: Vec<String>,
+    /// A folder that every job may read, by this same path or as NAME=PATH
+    #[arg(long, value_name = "PATH")]
+    share: Vec<String>,
+    /// The host's memory for guests, compiling and workers on cards [default: what the devices leave]
+    #[arg(long, value_name = "SIZE")]
+    host_memory: Option<Bytes>,
+    /// The most that a guest may have of its own
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    guest_memory: Bytes,
+    /// The processor time that compiling a guest may take
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u64).range(1..))]
+    compile_seconds: u64,
+    /// The most that a job may write to its standard output, and to its standard error
+    #[arg(long, value_name = "SIZE", default_value = "64MiB")]
+    log_limit: Bytes,
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.to_socket_addrs()
+        .ok()
+        .and_then(|mut found| found.next())
+        .ok_or("expected an address and a port, such as 127.0.0.1:7470")
+}
+
+pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<()> {
+    let mut interrupts = Interrupts::new(flags.timeout)?;
+    tracing_subscriber::fmt().json().flatten_event(true).with_target(false).with_writer(std::io::stderr).init();
+    // Each connection takes two. If it cannot be raised, fewer are accepted.
+    let descriptors = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
+
+    let Arguments { state, listen, host_memory, guest_memory, compile_seconds, log_limit, .. } = arguments;
+    let share = |given: &String| match given.split_once('=') {
+        Some((name, path)) => fthost_files::grant_as(name, path.as_ref(), Access::Read),
+        None => fthost_files::grant(given, Access::Read),
+    };
+    let security = match arguments.tls_cert.zip(arguments.tls_key) {
+        Some((certificate, key)) => Security::Tls { certificate, key },
+        None if arguments.behind_proxy => Security::BehindProxy,
+        None => Security::Loopback,
+    };
+    let options = Options {
+        devices: flags.devices(Task::Serve, &|line| tracing::info!("{line}")).await?,
+        memory: flags.memory,
+        hub_models: arguments.allow_model,
+        shared_folders: arguments
+            .share
+            .iter()
+            .map(share)
+            .collect::<Result<_>>()
+            .map_err(|error| error.at("--share"))?,
+        threads: flags.threads,
+        state,
+        listen,
+        security,
+        host_memory,
+        guest_memory,
+        compile_seconds,
+        log_limit,
+    };
+    let server = interrupts.guard(Server::open(options)).await??;
+    tracing::info!(url = server.url(), "listening");
+    to_stdout(&if flags.json {
+        json!({ "url": server.url() }).to_string()
+    } else {
+        format!("listening on {}", server.url())
+    })?;
+    server.run(async { _ = interrupts.guard(std::future::pending::<()>()).await }).await;
+    Ok(())
+}

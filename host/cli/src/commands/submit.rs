@@ -1,0 +1,98 @@
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use fthost_protocol::{Bytes, Error, Result};
+use fthost_server::api::{Job, JobRequest, Kind};
+use reqwest::Method;
+use reqwest::multipart::{Form, Part};
+use serde_json::json;
+
+use crate::client::follow::Follower;
+use crate::client::{Remote, upload};
+use crate::display::{to_stderr, to_stdout};
+use crate::flags::{ConfigArguments, Flags};
+use crate::interrupt::Interrupts;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A guest, or a YAML or JSON config
+    #[arg(value_name = "GUEST.wasm|CONFIG")]
+    program: PathBuf,
+    /// Values that replace a config's
+    #[arg(value_name = "KEY=VALUE")]
+    overrides: Vec<String>,
+    /// Upload this folder, for the job to read under the same path
+    #[arg(long, value_name = "PATH")]
+    dir: Vec<String>,
+    /// Let the job write this folder, besides saves/ and a config's output_dir
+    #[arg(long, value_name = "PATH")]
+    write: Vec<String>,
+    /// Relay the job's output, and end with its exit code
+    #[arg(long)]
+    wait: bool,
+    /// What ps and the page call it [default: the file's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// Start a guest again if the server stops under it; a config always goes on
+    #[arg(long)]
+    restart: bool,
+    /// The limit on the guest's own memory [default: the server's]
+    #[arg(long, value_name = "SIZE")]
+    guest_memory: Option<Bytes>,
+    /// How many runs and trainers a guest has on cards at once [default: 2 for each card]
+    #[arg(long, value_name = "COUNT")]
+    workers: Option<u64>,
+    /// Arguments for the guest
+    #[arg(last = true, value_name = "ARGS")]
+    arguments: Vec<String>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+/// Returns the job's exit code, if it waits for that.
+pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
+    let Arguments { program, overrides, dir: dirs, write: writes, restart, workers, arguments, .. } = given;
+    let (client, mut interrupts) = (given.remote.connect()?, Interrupts::new(None)?);
+    let name = given.name.unwrap_or_else(|| program.file_name().unwrap_or_default().to_string_lossy().into_owned());
+    let (kind, program) = match program.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("wasm")) {
+        true if !overrides.is_empty() => return Err(Error::invalid("usage", "a guest's arguments follow `--`")),
+        true => (Kind::Guest, Part::stream(upload::file(&program)?)),
+        false => (Kind::Config, Part::text(ConfigArguments { config: program, overrides }.read()?)),
+    };
+    let folders = dirs
+        .iter()
+        .map(|dir| upload::folder(Path::new(dir)).map_err(|error| error.at("--dir")))
+        .collect::<Result<Vec<_>>>()?;
+    let request = JobRequest {
+        devices: flags.device.iter().map(ToString::to_string).collect(),
+        memory_bytes: flags.memory.map(|bytes| bytes.0),
+        guest_memory_bytes: given.guest_memory.map(|bytes| bytes.0),
+        threads: flags.threads.map(usize::from),
+        timeout_seconds: flags.timeout.map(|timeout| timeout.as_secs_f64()),
+        json: flags.json,
+        name,
+        kind,
+        arguments,
+        dirs,
+        writes,
+        workers,
+        restart,
+    };
+    let form = Form::new().text("request", json!(request).to_string()).part("program", program);
+    let form = folders.into_iter().fold(form, |form, folder| form.part("dir", Part::stream(folder)));
+    let job: Job = interrupts.guard(client.json(client.request(Method::POST, "jobs").multipart(form))).await??;
+
+    if !given.wait {
+        job.waiting.iter().for_each(|why| to_stderr(&format!("job {} waits: {why}", job.id)));
+        return to_stdout(&if flags.json { json!(job).to_string() } else { job.id.to_string() }).map(|()| 0);
+    }
+    to_stderr(&format!("job {0} is accepted; its results will be under jobs/{0}", job.id));
+    let mut follower = Follower::new(&client, job.id, [!io::stderr().is_terminal(), !io::stdout().is_terminal()]);
+    let ended = interrupts.guard(follower.until_the_end()).await.map_err(Error::from).flatten();
+    let goes_on = |error: Error| Error {
+        message: format!("{error}. Job {0} goes on; `fthost cancel {0}` ends it", job.id),
+        ..error
+    };
+    Ok(ended.map_err(goes_on)?.exit_code.unwrap_or(1))
+}

@@ -1,0 +1,152 @@
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use fthost_protocol::{Bytes, Error, Result};
+use fthost_server::api::{Account, Caps};
+use fthost_server::{Layout, Store, Tenant};
+use serde_json::json;
+
+use crate::display::{table, to_stderr, to_stdout};
+use crate::flags::Flags;
+
+const USUAL: Caps = Caps {
+    memory_bytes: 0,
+    devices: 1,
+    running: 4,
+    queued: 200,
+    hours: 72.0,
+    disk_bytes: 100 << 30,
+    sees_names: false,
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+    /// The server's folder. The server may be running
+    #[arg(long, global = true, value_name = "DIR")]
+    state: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Add a tenant, with --memory as its cap on each device, and print its token
+    Add(Changes),
+    /// Show the tenants and their caps
+    List,
+    /// Change a tenant's caps; jobs that are running keep theirs
+    Set(Changes),
+    /// End a tenant's access and cancel its jobs; its files stay on the disk
+    Remove { name: String },
+    /// Print a new token, and end the old one
+    Rotate { name: String },
+}
+
+#[derive(Args)]
+struct Changes {
+    name: String,
+    /// Devices in use at once [default: 1]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..=1024))]
+    devices: Option<u64>,
+    /// Jobs running at once; 0 holds its queue [default: 4]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(..=1024))]
+    running: Option<u64>,
+    /// Jobs in the queue [default: 200]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(..=1000))]
+    queued: Option<u64>,
+    /// Hours for each job [default: 72]
+    #[arg(long, value_parser = hours)]
+    hours: Option<f64>,
+    /// For its files, and its jobs' uploads, logs and results [default: 100GiB]
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Bytes>,
+    /// Whether it sees each other tenant's memory by name [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    sees_names: Option<bool>,
+}
+
+fn hours(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|hours| *hours > 0.0 && *hours <= 1e6)
+        .ok_or("expected a number above 0, and at most a million")
+}
+
+impl Changes {
+    fn apply(&self, caps: Caps, memory: Option<Bytes>) -> Caps {
+        Caps {
+            memory_bytes: memory.map_or(caps.memory_bytes, |bytes| bytes.0),
+            devices: self.devices.unwrap_or(caps.devices),
+            running: self.running.unwrap_or(caps.running),
+            queued: self.queued.unwrap_or(caps.queued),
+            hours: self.hours.unwrap_or(caps.hours),
+            disk_bytes: self.disk.map_or(caps.disk_bytes, |bytes| bytes.0),
+            sees_names: self.sees_names.unwrap_or(caps.sees_names),
+        }
+    }
+}
+
+fn check_new(name: &str, memory: Option<Bytes>) -> Result<()> {
+    let is_plain = (1..=64).contains(&name.chars().count())
+        && name.chars().all(|letter| letter.is_alphanumeric() || "-_.@".contains(letter));
+    match memory {
+        _ if !is_plain => Err(Error::invalid(
+            "usage",
+            format!("{name:?}: cannot name a tenant; expected 1 to 64 letters, digits and -_.@"),
+        )),
+        None => Err(Error::invalid("usage", "--memory is missing: the tenant's cap on each device, such as 24GiB")),
+        Some(_) => Ok(()),
+    }
+}
+
+pub fn execute(Arguments { action, state }: Arguments, flags: &Flags) -> Result<()> {
+    let state = state.ok_or_else(|| Error::invalid("usage", "--state is missing: the server's folder"))?;
+    let layout = match &action {
+        Action::Add(changes) => check_new(&changes.name, flags.memory).and_then(|()| Layout::create(&state)),
+        _ => Layout::existing(&state),
+    }?;
+    let store = Store::open(&layout.database())?;
+    let find = |name: &str| {
+        let found = store.tenants()?.into_iter().find(|tenant| tenant.name == name);
+        found.ok_or_else(|| {
+            Error::invalid("not-found", format!("there is no tenant {name:?}; `fthost tenant list` shows them"))
+        })
+    };
+    let show = |token: String| to_stdout(&if flags.json { json!({ "token": token }).to_string() } else { token });
+    match action {
+        Action::Add(changes) => show(store.add_tenant(&changes.name, changes.apply(USUAL, flags.memory))?),
+        Action::Rotate { name } => show(store.rotate(find(&name)?.id)?),
+        Action::List => list(&store, store.tenants()?, flags),
+        Action::Set(changes) => {
+            let tenant = find(&changes.name)?;
+            store.set_caps(tenant.id, changes.apply(tenant.caps, flags.memory))?;
+            list(&store, vec![find(&changes.name)?], flags)
+        }
+        Action::Remove { name } => {
+            let id = find(&name)?.id;
+            store.remove_tenant(id)?;
+            to_stderr(&format!(
+                "{name} is removed. Any files of it stay in {} until you delete them.",
+                layout.tenant(id).display()
+            ));
+            Ok(())
+        }
+    }
+}
+
+fn list(store: &Store, tenants: Vec<Tenant>, flags: &Flags) -> Result<()> {
+    let account = |Tenant { id, name, caps }| Ok(Account { name, caps, disk_bytes: store.disk_bytes(id)?.0 });
+    let accounts = tenants.into_iter().map(account).collect::<Result<Vec<_>>>()?;
+    let row = |Account { name, caps, disk_bytes }: &Account| {
+        let (memory, disk) =
+            (Bytes(caps.memory_bytes).to_string(), format!("{} of {}", Bytes(*disk_bytes), Bytes(caps.disk_bytes)));
+        let [devices, running, queued] = [caps.devices, caps.running, caps.queued].map(|count| count.to_string());
+        [name.clone(), memory, devices, running, queued, caps.hours.to_string(), disk, caps.sees_names.to_string()]
+    };
+    let heads = ["NAME", "MEMORY", "DEVICES", "RUNNING", "QUEUED", "HOURS", "DISK", "SEES NAMES"];
+    to_stdout(&if flags.json {
+        json!({ "tenants": accounts }).to_string()
+    } else {
+        table(heads, accounts.iter().map(row))
+    })
+}

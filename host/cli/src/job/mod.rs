@@ -1,0 +1,180 @@
+//! The process of one of a server's jobs: `fthost run` or `fthost train`, under the limits of a ticket.
+
+mod tap;
+mod watch;
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use fthost_broker::{Broker, Device, Options};
+use fthost_config::{Document, MAX_CONFIG, Settings};
+use fthost_protocol::{Engine, Error, ErrorCode, Grants, Result};
+use fthost_sandbox::Experiment;
+use fthost_server::api::Kind;
+use fthost_server::ticket::{ENDING, Ending, LOCK, PROGRAM, Ticket};
+use rustix::io::FdFlags;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use self::tap::Tap;
+use crate::commands::{run, train};
+use crate::display::Display;
+use crate::interrupt::{Interrupt, Interrupts};
+
+/// The reason of an ending that the server asked for, and so words itself.
+const ORDERED: &str = "ordered";
+const DESCRIPTORS: u64 = 2048;
+/// So that the server answers however busy its jobs are.
+const NICENESS: i32 = 10;
+
+pub fn main() -> ExitCode {
+    ExitCode::from(serve().unwrap_or_else(|cause| crate::fail(&Error::io("the job's process", &cause), false)))
+}
+
+fn serve() -> io::Result<u8> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut lines = BufReader::new(socket.try_clone()?).lines();
+    let ticket: Arc<Ticket> = Arc::new(serde_json::from_str(&lines.next().unwrap_or(Ok(String::new()))?)?);
+    confine(&ticket)?;
+
+    let ((orders, ordered), compiled) = (unbounded_channel(), Arc::new(AtomicBool::new(ticket.kind == Kind::Config)));
+    let display = Display::new(ticket.kind == Kind::Guest);
+    let tap = Arc::new(Tap::new(Arc::clone(&display))?);
+    watch::start(&ticket, &tap, &compiled, socket, &orders);
+    std::thread::spawn(move || {
+        let order = |save| Interrupt::Ordered { save, error: Error::new(ErrorCode::Cancelled, ORDERED, "") };
+        let _ = lines
+            .map_while(io::Result::ok)
+            .map(|_| order(true))
+            .chain([order(false)])
+            .try_for_each(|order| orders.send(order));
+    });
+
+    let result = crate::on_runtime(4, perform(&ticket, &display, &tap, compiled, ordered));
+    watch::trim_logs(ticket.log_limit);
+    let (exit_code, error) = match result {
+        Err(error) if error.reason == ORDERED => return Ok(1),
+        Err(error) => (crate::fail(&error, ticket.json), Some(error.into())),
+        Ok(code) => (code, None),
+    };
+    io::stdout().flush().and_then(|()| {
+        [io::stdout().as_fd(), io::stderr().as_fd()].into_iter().try_for_each(|log| Ok(rustix::fs::fsync(log)?))
+    })?;
+    // The server takes a file that does not parse for none, so this needs no rename.
+    fs::write(ENDING, serde_json::to_vec(&Ending { exit_code, error, activity: tap.activity() })?)?;
+    [ENDING, "."].into_iter().try_for_each(|path| File::open(path)?.sync_all()).map(|()| exit_code)
+}
+
+/// Before any thread or worker starts, so that all inherit it.
+fn confine(ticket: &Ticket) -> io::Result<()> {
+    let lock = File::create(LOCK)?;
+    lock.lock()?;
+    rustix::io::fcntl_setfd(&lock, FdFlags::empty())?;
+    std::mem::forget(lock);
+
+    fthost_trainer::survive_file_size_limits();
+    // The room for one more line lets a job say that it has met its limit.
+    for (resource, most) in [
+        (Resource::Nofile, DESCRIPTORS),
+        (Resource::Fsize, ticket.disk_limit.0.saturating_add(1 << 20)),
+        (Resource::Core, 0),
+    ] {
+        let maximum = getrlimit(resource).maximum;
+        setrlimit(
+            resource,
+            Rlimit { current: Some(most.min(maximum.unwrap_or(u64::MAX)).min(i64::MAX as u64)), maximum },
+        )?;
+    }
+    // Neither is allowed everywhere, and no promise rests on them.
+    let _ = (rustix::process::nice(NICENESS), fs::write("/proc/self/oom_score_adj", "500"));
+    Ok(())
+}
+
+async fn devices(ticket: &Ticket) -> Result<Vec<Device>> {
+    let mut found = Vec::new();
+    for name in &ticket.devices {
+        match name.parse() {
+            _ if name.starts_with("cpu") => found.push(Device::Cpu),
+            Ok(card) if !ticket.only_plan => found.extend(Device::choose(card).await?.0),
+            _ => found.push(Device::AnyCard),
+        }
+    }
+    Ok(found)
+}
+
+async fn perform(
+    ticket: &Ticket,
+    display: &Display,
+    tap: &Arc<Tap>,
+    compiled: Arc<AtomicBool>,
+    ordered: UnboundedReceiver<Interrupt>,
+) -> Result<u8> {
+    let mut interrupts = Interrupts::new(None)?.and(ordered);
+    let broker = Broker::new(Options {
+        devices: interrupts.guard(devices(ticket)).await??,
+        memory: Some(ticket.memory),
+        host_memory: Some(ticket.workers_memory),
+        grants: Grants::Only(ticket.grants.clone()),
+        hub_models: Some(ticket.hub_models.clone()),
+        engine: Engine::Native,
+        threads: ticket.threads,
+        observer: tap.clone(),
+    })?;
+    if ticket.kind == Kind::Guest {
+        let experiment = Experiment {
+            guest: PROGRAM.into(),
+            arguments: ticket.arguments.clone(),
+            grants: ticket.grants.clone(),
+            guest_memory: ticket.guest_memory,
+            cache: Some(ticket.cache.clone()),
+            compiled,
+            has_stdin: false,
+            broker,
+        };
+        return run::conduct(experiment, display, &mut interrupts).await;
+    }
+
+    let file = File::open(PROGRAM).map_err(|cause| Error::io("the config", &cause))?;
+    let config = fthost_files::read_text(file, "the config", MAX_CONFIG)?;
+    match ticket.only_plan {
+        true => plan(&broker, config, &mut interrupts).await,
+        false => go_on(ticket, &broker, &config, display, &mut interrupts).await,
+    }
+    .map(|()| 0)
+}
+
+async fn plan(broker: &Broker, config: String, interrupts: &mut Interrupts) -> Result<()> {
+    // Which device it gets is not known yet.
+    let mut config = Document::parse(&config)?;
+    config.set("device=null")?;
+    let planned = interrupts.guard(broker.plan(config.to_string())).await;
+    broker.close().await;
+    let plan = planned??;
+    if plan.fits { Ok(()) } else { Err(Error::over_budget(plan)) }
+}
+
+/// What an earlier start left in `output_dir` is the job's own: its last checkpoint is resumed, and anything else is replaced.
+async fn go_on(
+    ticket: &Ticket,
+    broker: &Broker,
+    config: &str,
+    display: &Display,
+    interrupts: &mut Interrupts,
+) -> Result<()> {
+    let mut config = Document::parse(config)?;
+    if ticket.resumes && Settings::parse(&config.to_string())?.trains() {
+        config.set("overwrite_output_dir=true")?;
+        let mut resuming = config.clone();
+        resuming.set("resume_from_checkpoint=true")?;
+        match train::conduct(broker, resuming.to_string(), display, interrupts, ticket.json).await {
+            Err(error) if ["not-found", "output-exists"].contains(&error.reason.as_str()) => {}
+            ended => return ended,
+        }
+    }
+    train::conduct(broker, config.to_string(), display, interrupts, ticket.json).await
+}

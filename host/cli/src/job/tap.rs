@@ -1,0 +1,104 @@
+//! Keeps a job's figures and curves for the server, while its display shows them as ever.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use fthost_broker::{Observer, Sighting};
+use fthost_protocol::{Bytes, Event, LogEntry};
+use fthost_server::api::{Activity, Stream};
+use fthost_server::limits::CURVES;
+use serde_json::{Value, json};
+
+use crate::display::Display;
+
+struct State {
+    curves: File,
+    curves_bytes: Bytes,
+    workers: HashMap<u64, Sighting>,
+    activity: Activity,
+}
+
+pub struct Tap {
+    display: Arc<Display>,
+    state: Mutex<State>,
+}
+
+impl Tap {
+    pub fn new(display: Arc<Display>) -> io::Result<Self> {
+        let curves = File::options().create(true).append(true).open(Stream::Curves.name())?;
+        let state = State {
+            curves_bytes: Bytes(curves.metadata()?.len()),
+            curves,
+            workers: HashMap::new(),
+            activity: Activity::default(),
+        };
+        Ok(Self { display, state: Mutex::new(state) })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn activity(&self) -> Activity {
+        self.state().activity
+    }
+
+    pub fn workers(&self) -> Vec<u32> {
+        self.state().workers.values().map(|worker| worker.pid).collect()
+    }
+
+    fn add_point(&self, state: &mut State, run: u64, step: u64, mut figures: Value) {
+        (figures["run"], figures["step"]) = (run.into(), step.into());
+        let (line, before) = (format!("{figures}\n"), state.curves_bytes);
+        state.curves_bytes = before + Bytes::from(line.len());
+        if state.curves_bytes <= CURVES {
+            // A curve is no reason to lose a run.
+            let _ = state.curves.write_all(line.as_bytes());
+        } else if before <= CURVES {
+            self.display.say(&format!(
+                "notice: the page's curves end here, at their limit of {CURVES}; trainer_log.jsonl goes on"
+            ));
+        }
+    }
+}
+
+impl Observer for Tap {
+    fn event(&self, run: u64, event: &Event) {
+        self.display.event(run, event);
+        let state = &mut *self.state();
+        match event {
+            Event::Progress(progress) => {
+                let (step, total_steps, loss) = (Some(progress.step), Some(progress.total_steps), progress.loss);
+                state.activity = Activity { step, total_steps, loss, ..state.activity };
+            }
+            Event::Log(LogEntry::Train(entry)) => self.add_point(state, run, entry.step, json!({ "loss": entry.loss })),
+            Event::Log(LogEntry::Eval(entry)) => {
+                self.add_point(state, run, entry.step, json!({ "eval_loss": entry.eval_loss }))
+            }
+            Event::Figures { step, figures } => {
+                state.activity = Activity {
+                    step: Some(*step),
+                    total_steps: None,
+                    loss: figures.get("loss").copied(),
+                    ..state.activity
+                };
+                self.add_point(state, run, *step, json!(figures));
+            }
+            _ => {}
+        }
+    }
+
+    fn sighted(&self, run: u64, sighting: Sighting) {
+        let State { workers, activity, .. } = &mut *self.state();
+        workers.insert(run, sighting);
+        activity.planned_bytes = activity.planned_bytes.max(workers.values().map(|worker| worker.planned.0).sum());
+        activity.peak_bytes = activity.peak_bytes.max(workers.values().map(|worker| worker.peak.0).sum());
+    }
+
+    fn ended(&self, run: u64) {
+        self.display.ended(run);
+        self.state().workers.remove(&run);
+    }
+}

@@ -1,0 +1,126 @@
+//! Holds a job's process to its limits, from threads that no guest can keep busy.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{sleep, spawn};
+use std::time::{Duration, Instant};
+
+use fthost_protocol::{Bytes, Error, ErrorCode, Result};
+use fthost_server::ticket::{Pulse, Ticket};
+use fthost_server::{disk, limits};
+use rustix::time::{ClockId, clock_gettime};
+use serde_json::json;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::tap::Tap;
+use crate::interrupt::Interrupt;
+
+const PROCESS_EVERY: Duration = Duration::from_millis(20);
+const DISK_EVERY: Duration = Duration::from_millis(250);
+
+/// Makes `check` over and over, for no more than a fifth of the time, until it fails.
+fn repeat(every: Duration, orders: UnboundedSender<Interrupt>, mut check: impl FnMut() -> Result<()> + Send + 'static) {
+    spawn(move || {
+        loop {
+            let started = Instant::now();
+            match check() {
+                Ok(()) => sleep(every.max(4 * started.elapsed())),
+                Err(error) => return orders.send(Interrupt::Ordered { save: false, error }),
+            }
+        }
+    });
+}
+
+pub fn start(
+    ticket: &Arc<Ticket>,
+    tap: &Arc<Tap>,
+    compiled: &Arc<AtomicBool>,
+    mut server: UnixStream,
+    orders: &UnboundedSender<Interrupt>,
+) {
+    let (limits, compiled) = (Arc::clone(ticket), Arc::clone(compiled));
+    repeat(PROCESS_EVERY, orders.clone(), move || check_process(&limits, compiled.load(Ordering::Relaxed)));
+
+    let (ticket, tap, mut last) = (Arc::clone(ticket), Arc::clone(tap), Pulse::default());
+    repeat(DISK_EVERY, orders.clone(), move || {
+        let too_deep = || {
+            Error::invalid(
+                "too-large",
+                format!("the job was stopped: it nested folders deeper than the limit of {}", limits::DEPTH),
+            )
+        };
+        let visible = disk::usage([Path::new("."), &ticket.results]).ok_or_else(too_deep)?;
+        let pulse = Pulse {
+            activity: tap.activity(),
+            disk: visible + tap.workers().into_iter().chain([std::process::id()]).map(unlinked).sum(),
+        };
+        if std::mem::replace(&mut last, pulse) != pulse {
+            // If the server is gone, the socket's end says so.
+            let _ = server.write_all(format!("{}\n", json!(pulse)).as_bytes());
+        }
+        match pulse.disk <= ticket.disk_limit {
+            true => Ok(()),
+            false => Err(Error::invalid(
+                "quota",
+                format!("the job was stopped: it wrote more than the {} left of your disk quota", ticket.disk_limit),
+            )),
+        }
+    });
+}
+
+/// The files that a process has open, and that no folder shows.
+fn unlinked(pid: u32) -> Bytes {
+    let open = fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| fs::metadata(entry.path()).ok());
+    open.filter(|found| found.is_file() && found.nlink() == 0).map(|found| disk::charge(&found)).sum()
+}
+
+fn size(log: BorrowedFd) -> Bytes {
+    Bytes(rustix::fs::fstat(log).map_or(0, |found| found.st_size as u64))
+}
+
+fn check_process(ticket: &Ticket, compiled: bool) -> Result<()> {
+    let Ticket { process_memory, compile_seconds, log_limit, .. } = ticket;
+    let is_large =
+        fthost_files::kernel_figure("/proc/self/status", "RssAnon:").is_some_and(|taken| taken > *process_memory);
+    if !compiled && (is_large || clock_gettime(ClockId::ProcessCPUTime).tv_sec as u64 >= *compile_seconds) {
+        let limit = if is_large {
+            format!("{process_memory} of memory")
+        } else {
+            format!("{compile_seconds} s of processor time")
+        };
+        Err(Error::invalid(
+            "too-large",
+            format!("the guest was stopped: compiling it takes more than the limit of {limit}"),
+        ))
+    } else if is_large {
+        Err(Error::new(
+            ErrorCode::OverBudget,
+            "guest-memory",
+            format!("the job was stopped: its process took more than {process_memory}"),
+        ))
+    } else if size(io::stdout().as_fd()).max(size(io::stderr().as_fd())) > *log_limit {
+        Err(Error::failed(
+            "log-limit",
+            format!("the job was stopped: its output passed the limit of {log_limit}; write to a file under saves/"),
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// Takes back what a flood wrote between two looks.
+pub fn trim_logs(limit: Bytes) {
+    for log in [io::stdout().as_fd(), io::stderr().as_fd()].into_iter().filter(|log| size(*log) > limit) {
+        let _ = rustix::fs::ftruncate(log, limit.0).and_then(|()| rustix::io::write(log, b"\n"));
+    }
+}

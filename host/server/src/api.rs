@@ -1,0 +1,250 @@
+//! What travels over HTTP. Field names are keys that users' programs read, and some are stored: add to them, but
+//! rename none. Times are seconds since 1970.
+
+use fthost_protocol::{Error, ErrorCode};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// The top-level name under which a tenant finds its jobs' results, as `jobs/ID`.
+pub const RESULTS: &str = "jobs";
+/// The type of a body that is a folder.
+pub const TAR: &str = "application/x-tar";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// A Wasm experiment.
+    #[default]
+    Guest,
+    /// One run, from a YAML or JSON config.
+    Config,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobRequest {
+    pub name: String,
+    pub kind: Kind,
+    /// For a guest.
+    pub arguments: Vec<String>,
+    /// The path under which the job finds each uploaded folder, in the order of the `dir` parts.
+    pub dirs: Vec<String>,
+    /// Folders that it may write, besides `saves` and a config's `output_dir`.
+    pub writes: Vec<String>,
+    /// One entry for each device: `auto`, `cpu`, `cuda`, or a device's name. By default one `auto`.
+    pub devices: Vec<String>,
+    /// Its budget on each device. By default the tenant's cap.
+    pub memory_bytes: Option<u64>,
+    /// For a guest's own memory. By default the server's limit.
+    pub guest_memory_bytes: Option<u64>,
+    /// How many runs and trainers it has on cards at once, each of which takes host memory too.
+    pub workers: Option<u64>,
+    pub threads: Option<usize>,
+    /// By default the tenant's cap.
+    pub timeout_seconds: Option<f64>,
+    /// Whether a guest starts again after the server has stopped. A config always goes on.
+    pub restart: bool,
+    /// Whether a config's report, and any error, is printed as JSON.
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+    /// The server stopped under a guest that had not asked to be restarted.
+    Interrupted,
+}
+
+impl State {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+            Self::Interrupted => "interrupted",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Problem {
+    /// `invalid`, `over-budget`, `denied`, `cancelled` or `failed`.
+    #[schema(value_type = String)]
+    pub code: ErrorCode,
+    /// A stable word that programs may match on.
+    pub reason: String,
+    pub message: String,
+}
+
+impl From<Error> for Problem {
+    fn from(Error { code, reason, message, .. }: Error) -> Self {
+        Self { code, reason, message }
+    }
+}
+
+/// The body of every answer that is not a success.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Refusal {
+    #[schema(value_type = Problem)]
+    pub error: Error,
+}
+
+/// What a job is doing, or did last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Activity {
+    /// The most that the plans of its runs and trainers took at once, on all its devices together.
+    pub planned_bytes: u64,
+    /// The same as the system measured.
+    pub peak_bytes: u64,
+    pub step: Option<u64>,
+    pub total_steps: Option<u64>,
+    pub loss: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Job {
+    pub id: u64,
+    pub name: String,
+    pub kind: Kind,
+    pub state: State,
+    /// Why it is still queued.
+    pub waiting: Option<String>,
+    /// Its budget on each device.
+    pub memory_bytes: u64,
+    /// Where it runs or ran.
+    pub devices: Vec<String>,
+    pub submitted_at: f64,
+    /// Of its last start.
+    pub started_at: Option<f64>,
+    pub finished_at: Option<f64>,
+    /// More than one if the server was restarted under it.
+    pub starts: u64,
+    /// That of `fthost run` or `fthost train`.
+    pub exit_code: Option<u8>,
+    /// None if a guest ended by itself, whatever its exit code.
+    pub error: Option<Problem>,
+    pub activity: Activity,
+    pub disk_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Jobs {
+    /// The newest first.
+    pub jobs: Vec<Job>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Stream {
+    Stdout,
+    Stderr,
+    /// JSON Lines, each with `run`, `step` and the logged figures, such as `loss` or `eval_loss`.
+    Curves,
+}
+
+impl Stream {
+    /// In routes, and of its file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+            Self::Curves => "curves",
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Entry {
+    pub name: String,
+    /// None for a folder.
+    pub bytes: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Listing {
+    /// By name. A file lists itself.
+    pub entries: Vec<Entry>,
+    /// Whether there are more than one answer holds.
+    pub truncated: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Caps {
+    /// On each device, for all its running jobs together.
+    pub memory_bytes: u64,
+    /// In use at once.
+    pub devices: u64,
+    pub running: u64,
+    pub queued: u64,
+    /// For each start of a job.
+    pub hours: f64,
+    /// For its lasting folder, and its jobs' uploads, logs and results.
+    pub disk_bytes: u64,
+    /// Whether it is shown the others' memory by name, and not only their total.
+    pub sees_names: bool,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Account {
+    pub name: String,
+    pub caps: Caps,
+    pub disk_bytes: u64,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+pub struct Counts {
+    pub queued: u64,
+    pub running: u64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Share {
+    /// None for all the others together.
+    pub tenant: Option<String>,
+    pub bytes: u64,
+}
+
+/// What running jobs have reserved of a device, from this time until the next sample's.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Sample {
+    pub at: f64,
+    pub shares: Vec<Share>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct DeviceStatus {
+    /// `host` is no device, but the host's memory for guests, compiling and the workers on cards.
+    pub name: String,
+    pub description: String,
+    pub capacity_bytes: u64,
+    pub reserved_bytes: u64,
+    /// The most that was reserved at once since the server started.
+    pub peak_reserved_bytes: u64,
+    /// The last changes, the oldest first.
+    pub history: Vec<Sample>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Status {
+    pub now: f64,
+    pub account: Account,
+    pub own_jobs: Counts,
+    pub others_jobs: Counts,
+    pub devices: Vec<DeviceStatus>,
+    /// The hub models that jobs may name. `owner/*` is all of an owner's.
+    pub models: Vec<String>,
+    /// The folders that every job may read.
+    pub shared_folders: Vec<String>,
+}

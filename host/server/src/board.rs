@@ -1,0 +1,141 @@
+//! What the server knows only while it runs: the ledger of running jobs, and what is under way.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use fthost_protocol::{Bytes, Result};
+use tokio::sync::watch;
+
+use crate::App;
+use crate::api::{Job, State};
+use crate::limits::HISTORY;
+use crate::queue::{Holding, Machine};
+use crate::runner::Cause;
+use crate::store::{Active, JobId, TenantId, now};
+use crate::ticket::Pulse;
+
+pub struct Running {
+    pub holding: Holding,
+    /// Why it must end, once it must.
+    pub order: watch::Sender<Option<Cause>>,
+    pub pulse: watch::Receiver<Pulse>,
+    /// What the database says that it has on the disk, and what it had at the dispatcher's last look.
+    pub disk_stored: Bytes,
+    pub disk_seen: Bytes,
+}
+
+#[derive(Default)]
+pub struct Transfers {
+    pub count: usize,
+    /// Written, and not yet in the database's figures.
+    pub bytes: Bytes,
+}
+
+/// One pool's reservations over time.
+#[derive(Default)]
+pub struct Record {
+    pub samples: VecDeque<(f64, BTreeMap<TenantId, Bytes>)>,
+    pub peak: Bytes,
+}
+
+#[derive(Default)]
+pub struct Board {
+    running: HashMap<JobId, Running>,
+    /// Why each tenant's oldest queued job waits.
+    pub waiting: HashMap<TenantId, (JobId, String)>,
+    /// When each tenant's last job started, as a count of all starts.
+    pub turns: HashMap<TenantId, u64>,
+    pub starts: u64,
+    pub transfers: HashMap<TenantId, Transfers>,
+    /// For each device, and last for the host.
+    pub records: Vec<Record>,
+    /// Since the server started.
+    pub ended: HashMap<State, u64>,
+    /// Jobs that have ended, and whose uploads are still to be removed.
+    pub spent: Vec<Active>,
+    /// Rises whenever a figure for the disk in the database may have risen.
+    pub disk_changes: u64,
+    pub stopping: bool,
+}
+
+impl Record {
+    pub fn reserved(&self) -> Bytes {
+        self.samples.back().map_or(Bytes::ZERO, |(_, shares)| shares.values().copied().sum())
+    }
+}
+
+impl Board {
+    pub fn new(machine: &Machine) -> Self {
+        let mut board =
+            Self { records: (0..=machine.devices.len()).map(|_| Record::default()).collect(), ..Self::default() };
+        board.record();
+        board
+    }
+
+    pub fn running(&self) -> &HashMap<JobId, Running> {
+        &self.running
+    }
+
+    pub fn running_mut(&mut self, id: JobId) -> Option<&mut Running> {
+        self.running.get_mut(&id)
+    }
+
+    pub fn admit(&mut self, id: JobId, running: Running) {
+        self.starts += 1;
+        self.turns.insert(running.holding.tenant, self.starts);
+        self.running.insert(id, running);
+        self.record();
+    }
+
+    pub fn release(&mut self, id: JobId) {
+        self.running.remove(&id);
+        self.disk_changes += 1;
+        self.record();
+    }
+
+    fn record(&mut self) {
+        let host = self.records.len() - 1;
+        for (pool, record) in self.records.iter_mut().enumerate() {
+            let mut shares = BTreeMap::new();
+            for Running { holding, .. } in
+                self.running.values().filter(|job| pool == host || job.holding.devices.contains(&pool))
+            {
+                let share: &mut Bytes = shares.entry(holding.tenant).or_default();
+                *share = *share + if pool == host { holding.host_memory } else { holding.memory };
+            }
+            if record.samples.back().is_none_or(|(_, last)| *last != shares) {
+                record.samples.drain(..record.samples.len().saturating_sub(HISTORY - 1));
+                record.samples.push_back((now(), shares));
+                record.peak = record.peak.max(record.reserved());
+            }
+        }
+    }
+
+    /// What the tenant has on the disk besides what the database says.
+    pub fn unstored_disk(&self, tenant: TenantId) -> Bytes {
+        let jobs = self
+            .running
+            .values()
+            .filter(|job| job.holding.tenant == tenant)
+            .map(|job| job.pulse.borrow().disk - job.disk_stored);
+        jobs.chain(self.transfers.get(&tenant).map(|transfers| transfers.bytes)).sum()
+    }
+
+    pub fn disk_used(&self, app: &App, tenant: TenantId) -> Result<Bytes> {
+        Ok(app.store.disk_bytes(tenant)? + self.unstored_disk(tenant))
+    }
+
+    /// Adds what the database does not know.
+    pub fn complete(&self, tenant: TenantId, mut job: Job) -> Job {
+        let id = JobId(job.id as i64);
+        if let Some(pulse) = self.running.get(&id).map(|running| *running.pulse.borrow()) {
+            (job.activity, job.disk_bytes) = (pulse.activity, pulse.disk.0);
+        }
+        job.waiting = (job.state == State::Queued).then(|| match self.waiting.get(&tenant) {
+            _ if self.stopping => "the server is stopping".to_owned(),
+            Some((first, reason)) if *first == id => reason.clone(),
+            Some((first, _)) => format!("it is behind your job {first}"),
+            None => "it is about to be considered".to_owned(),
+        });
+        job
+    }
+}

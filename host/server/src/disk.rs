@@ -1,0 +1,52 @@
+//! Measuring, merging and removing folders.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use fthost_protocol::Bytes;
+use walkdir::WalkDir;
+
+use crate::limits::{DEPTH, ENTRY};
+
+/// What a file counts as. Holes count, since a download would fill them.
+pub fn charge(metadata: &Metadata) -> Bytes {
+    Bytes(metadata.len().max(metadata.blocks().saturating_mul(512))).max(ENTRY)
+}
+
+/// What these folders count as, with all that is in them. None if some of it lies too deep to be seen.
+pub fn usage<'a>(folders: impl IntoIterator<Item = &'a Path>) -> Option<Bytes> {
+    let each = |entry: walkdir::Result<walkdir::DirEntry>| match entry
+        .and_then(|entry| Ok((entry.depth(), entry.metadata()?)))
+    {
+        Ok((depth, metadata)) => (depth <= 2 * DEPTH).then(|| charge(&metadata)),
+        // A job may be moving its files meanwhile.
+        Err(cause) => {
+            cause.io_error().is_some_and(|cause| cause.kind() != io::ErrorKind::InvalidFilename).then_some(Bytes::ZERO)
+        }
+    };
+    folders.into_iter().flat_map(|folder| WalkDir::new(folder).follow_root_links(false)).map(each).sum()
+}
+
+/// Moves `from` to `to`. Where both are folders, what only `to` has stays. Each file is replaced whole or not at all.
+pub fn merge(from: &Path, to: &Path) -> io::Result<()> {
+    if !(from.is_dir() && to.is_dir()) {
+        return fs::rename(from, to);
+    }
+    fs::read_dir(from)?
+        .try_for_each(|entry| entry.and_then(|entry| merge(&entry.path(), &to.join(entry.file_name()))))?;
+    sync(to)
+}
+
+pub fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Removes whatever is at `path`, if anything. A guest can nest folders deeper than the standard library's recursion can follow.
+pub fn remove(path: &Path) -> io::Result<()> {
+    let removed =
+        Command::new("rm").args(["-rf", "--"]).arg(path).stdin(Stdio::null()).stderr(Stdio::null()).status()?;
+    if removed.success() { Ok(()) } else { Err(io::Error::other("some of it could not be removed")) }
+}

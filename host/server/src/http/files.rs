@@ -1,0 +1,113 @@
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Query, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Form, Json};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
+
+use super::answer::Answer;
+use super::{Shared, auth};
+use crate::api::{Listing, Refusal, TAR};
+use crate::bodies::{reader, streamed};
+use crate::shelf::{Content, Place};
+use crate::store::Tenant;
+use crate::transfer::Transfer;
+use crate::{App, archive};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct At {
+    /// In your lasting folder, or under `jobs/ID`. By default the top.
+    #[serde(default)]
+    #[param(required = false)]
+    path: String,
+}
+
+/// List a folder
+#[utoipa::path(get, path = "/v1/listing", operation_id = "list_files", params(At), responses((status = 200, body = Listing), (status = "4XX", body = Refusal)))]
+pub async fn list(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<Json<Listing>> {
+    Ok(Json(app.blocking(move |app| Place::find(app, tenant.id, &path)?.list()).await?))
+}
+
+/// Download a file, or a folder as a tar archive
+#[utoipa::path(get, path = "/v1/files", params(At), responses(
+    (status = 200, content(("application/octet-stream"), ("application/x-tar"))), (status = "4XX", body = Refusal),
+))]
+pub async fn pull(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<Response> {
+    let open = move |app: &Arc<App>| {
+        let (transfer, place) = (Transfer::begin(app, &tenant)?, Place::find(app, tenant.id, &path)?);
+        let (content, name) = (place.content()?, place.name());
+        let (kind, saved_as) = if matches!(content, Content::Folder(..)) {
+            (TAR, format!("{name}.tar"))
+        } else {
+            ("application/octet-stream", name.clone())
+        };
+        let body = streamed(move |out| {
+            let _under_way = transfer;
+            match content {
+                Content::File(file, len) => io::copy(&mut file.take(len), out).map(drop),
+                Content::Folder(parent, folder) => archive::pack(&parent, &folder, name.as_ref(), out),
+            }
+        });
+        let disposition = format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(&saved_as, NON_ALPHANUMERIC));
+        Ok((
+            [(header::CONTENT_TYPE, kind.to_owned()), (header::CONTENT_DISPOSITION, disposition)],
+            Body::from_stream(body),
+        )
+            .into_response())
+    };
+    Ok(app.blocking(open).await?)
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct Download {
+    #[serde(default)]
+    token: String,
+    #[serde(default)]
+    path: String,
+}
+
+/// The same for a browser, which can stream to the disk only what a form asks for
+#[utoipa::path(post, path = "/v1/download", security(()), request_body(content = Download, content_type = "application/x-www-form-urlencoded"), responses(
+    (status = 200, content(("application/octet-stream"), ("application/x-tar"))), (status = "4XX", body = Refusal),
+))]
+pub async fn download(State(app): Shared, Form(Download { token, path }): Form<Download>) -> Answer<Response> {
+    let tenant = auth::authenticate(&app, token).await?;
+    pull(State(app), tenant, Query(At { path })).await
+}
+
+/// Upload a file, or a folder's contents as a tar archive
+///
+/// Files of the same name are replaced, and others stay.
+#[utoipa::path(put, path = "/v1/files", params(At), request_body(content(("application/octet-stream"), ("application/x-tar"))), responses((status = 204), (status = "4XX", body = Refusal)))]
+pub async fn push(
+    State(app): Shared,
+    tenant: Tenant,
+    Query(At { path }): Query<At>,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<StatusCode> {
+    let is_folder = headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == TAR);
+    let store = move |app: &Arc<App>| {
+        let (mut transfer, place) = (Transfer::begin(app, &tenant)?, Place::find(app, tenant.id, &path)?);
+        place.store(app, tenant.id, &mut transfer, reader(body.into_data_stream()), is_folder)
+    };
+    Ok(app.blocking(store).await.map(|()| StatusCode::NO_CONTENT)?)
+}
+
+/// Remove a file or a folder, or with `jobs/ID` a job that has ended
+#[utoipa::path(delete, path = "/v1/files", params(At), responses((status = 204), (status = "4XX", body = Refusal)))]
+pub async fn remove(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<StatusCode> {
+    let remove = move |app: &Arc<App>| {
+        Place::find(app, tenant.id, &path)?.remove(app, tenant.id, &mut Transfer::begin(app, &tenant)?)
+    };
+    app.blocking(remove).await?;
+    app.changed.notify_one();
+    Ok(StatusCode::NO_CONTENT)
+}

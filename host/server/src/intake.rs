@@ -1,0 +1,248 @@
+//! Accepts a job, or refuses it at once.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use fthost_config::{MAX_CONFIG, Settings};
+use fthost_files::{read_text, tidy};
+use fthost_protocol::{Bytes, Error, Result};
+use tokio::runtime::Handle;
+
+use crate::api::{Job, JobRequest, Kind, State};
+use crate::layout::JobFolders;
+use crate::process::{self, Process};
+use crate::queue::Demand;
+use crate::store::Tenant;
+use crate::ticket::{PROGRAM, Ticket};
+use crate::transfer::Transfer;
+use crate::{App, archive, disk, dispatch, grants, limits, runner};
+
+const SAVES: &str = "saves";
+
+fn bad_request(message: impl Into<String>) -> Error {
+    Error::invalid("bad-request", message)
+}
+
+fn located(cause: std::io::Error) -> Error {
+    Error::io("the job's folder", &cause)
+}
+
+/// A job whose parts are arriving. Nothing of it stays unless it is accepted.
+pub struct Intake<'a> {
+    app: &'a Arc<App>,
+    tenant: &'a Tenant,
+    request: JobRequest,
+    demand: Demand,
+    transfer: Transfer,
+    folders: JobFolders,
+    dirs_received: usize,
+}
+
+fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> {
+    let JobRequest { name, kind, dirs, writes, guest_memory_bytes, workers, threads, timeout_seconds, .. } = request;
+    let most_threads = app.options.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+    let (guest_memory, seconds) = (app.options.guest_memory, tenant.caps.hours * 3600.0);
+    let is_name = |path: &String| !path.is_empty() && !path.contains('\0');
+    let complaints = [
+        (
+            name.chars().count() > limits::NAME,
+            format!("the name is longer than the limit of {} characters", limits::NAME),
+        ),
+        (
+            dirs.len().max(writes.len()) > limits::FOLDERS,
+            format!("a job takes at most {} of --dir and of --write", limits::FOLDERS),
+        ),
+        (!dirs.iter().chain(writes).all(is_name), "a folder's name is empty, or holds a NUL".to_owned()),
+        (*kind == Kind::Config && !request.arguments.is_empty(), "a config takes no arguments".to_owned()),
+        (
+            guest_memory_bytes.is_some_and(|asked| asked > guest_memory.0),
+            format!("--guest-memory: the server allows {guest_memory}"),
+        ),
+        (
+            workers.is_some_and(|asked| !(1..=limits::WORKERS).contains(&asked)),
+            format!("--workers: expected 1 to {}", limits::WORKERS),
+        ),
+        (
+            threads.is_some_and(|asked| !(1..=most_threads).contains(&asked)),
+            format!("--threads: the server allows 1 to {most_threads}"),
+        ),
+        (
+            timeout_seconds.is_some_and(|asked| asked <= 0.0 || asked > seconds),
+            format!("--timeout: your cap is {seconds} seconds"),
+        ),
+    ];
+    complaints.into_iter().find(|(holds, _)| *holds).map_or(Ok(()), |(_, complaint)| Err(bad_request(complaint)))
+}
+
+/// Fills in what the request leaves open.
+fn demand(app: &App, tenant: &Tenant, request: &mut JobRequest) -> Result<Demand> {
+    let best = if app.machine.devices.iter().any(|pool| pool.name.starts_with("cuda")) { "cuda" } else { "cpu" };
+    let wishes = if request.devices.is_empty() { &["auto".to_owned()][..] } else { &request.devices };
+    let devices: Vec<_> = wishes.iter().map(|wish| if wish == "auto" { best } else { wish }.to_owned()).collect();
+    let usual = app.machine.most_memory(&devices)?.min(Bytes(tenant.caps.memory_bytes));
+
+    let cards = devices.iter().filter(|wish| wish.starts_with("cuda")).count() as u64;
+    let (process, workers) = match request.kind {
+        Kind::Guest => (
+            limits::GUEST_PROCESS + Bytes(*request.guest_memory_bytes.get_or_insert(app.options.guest_memory.0)),
+            2 * cards,
+        ),
+        Kind::Config => (limits::CONFIG_PROCESS, cards),
+    };
+    let workers = request.workers.filter(|_| cards > 0).unwrap_or(workers);
+    let demand = Demand {
+        memory: request.memory_bytes.map_or(usual, Bytes),
+        devices,
+        host_memory: process + Bytes(limits::CARD_WORKER.0 * workers),
+    };
+    app.machine.check(&demand, &tenant.caps).map(|()| demand)
+}
+
+fn check_queue(app: &App, tenant: &Tenant) -> Result<()> {
+    let queued =
+        app.store.active()?.into_iter().filter(|job| job.tenant == tenant.id && job.state == State::Queued).count();
+    match (queued as u64) < tenant.caps.queued {
+        true => Ok(()),
+        false => Err(Error::invalid(
+            "queue-full",
+            format!("you have {queued} queued jobs, and your cap is {}", tenant.caps.queued),
+        )),
+    }
+}
+
+impl<'a> Intake<'a> {
+    pub fn begin(
+        app: &'a Arc<App>,
+        tenant: &'a Tenant,
+        mut transfer: Transfer,
+        mut request: JobRequest,
+    ) -> Result<Self> {
+        check_limits(app, tenant, &request).and_then(|()| check_queue(app, tenant))?;
+        request.dirs.iter_mut().chain(&mut request.writes).for_each(|name| *name = tidy(name));
+        let (demand, staging) = (demand(app, tenant, &mut request)?, transfer.staging()?);
+        let folders = JobFolders { private: staging.join("private"), results: staging.join("results") };
+        folders.both().into_iter().try_for_each(fs::create_dir).map_err(located)?;
+        Ok(Self { app, tenant, request, demand, transfer, folders, dirs_received: 0 })
+    }
+
+    pub fn add_program(&mut self, from: impl Read) -> Result<()> {
+        let (path, name) = (self.folders.private.join(PROGRAM), format!("{:?}", self.request.name));
+        let limit = if self.request.kind == Kind::Guest { limits::GUEST } else { MAX_CONFIG };
+        if archive::receive(from.take(limit.0 + 1), &path, &mut |bytes| self.transfer.admit(bytes))? > limit.0 {
+            return Err(Error::invalid("too-large", format!("{name}: is larger than the limit of {limit}")));
+        }
+        let (mut file, mut magic) = (File::open(&path).map_err(located)?, [0; 4]);
+        let mut writes = vec![SAVES.to_owned()];
+        if self.request.kind == Kind::Config {
+            let settings = Settings::parse(&read_text(file, &name, limit)?)?;
+            settings.check_runnable()?;
+            writes.extend(
+                [Some(&settings.output.dir), settings.output.tensorboard.as_ref()]
+                    .into_iter()
+                    .flatten()
+                    .map(|dir| tidy(&dir.to_string_lossy())),
+            );
+        } else if file.read_exact(&mut magic).is_err() || magic != *b"\0asm" {
+            return Err(Error::invalid("bad-guest", format!("{name}: is not a Wasm file")));
+        }
+
+        // None lies within another, so a job cannot swap one for a link before a later start grants it again.
+        writes.append(&mut self.request.writes);
+        writes.sort_by_key(|name| grants::written(&self.folders, name));
+        for name in writes {
+            let place = grants::written(&self.folders, &name);
+            let above =
+                self.request.writes.iter().find(|other| place.starts_with(grants::written(&self.folders, other)));
+            match above {
+                _ if place == self.folders.results || name.len() > 1024 => {
+                    return Err(bad_request(format!(
+                        "{name:?}: cannot be written by a job; name a folder such as saves/mine"
+                    )));
+                }
+                Some(other) if Path::new(&name).starts_with(other) => {}
+                Some(other) => {
+                    return Err(bad_request(format!(
+                        "{name:?} and {other:?}: would be one folder among the job's results"
+                    )));
+                }
+                None => self.request.writes.push(name),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn add_dir(&mut self, from: impl Read) -> Result<()> {
+        let Some(name) = self.request.dirs.get(self.dirs_received) else {
+            return Err(bad_request("there are more dir parts than dirs"));
+        };
+        let folder = grants::uploaded(&self.folders, &self.request, self.dirs_received);
+        fs::create_dir_all(&folder).map_err(located)?;
+        self.dirs_received += 1;
+        archive::unpack(from, &folder, &mut |bytes| self.transfer.admit(bytes))
+            .map_err(|error| error.at(format_args!("--dir {name}")))
+    }
+
+    /// When it returns, the job is on the disk whatever happens next.
+    pub fn accept(mut self) -> Result<Job> {
+        let Self { app, tenant, .. } = self;
+        if self.dirs_received < self.request.dirs.len() {
+            return Err(bad_request("there are fewer dir parts than dirs"));
+        }
+        let ticket = runner::ticket(app, tenant.id, &self.request, &self.demand, &self.folders)?;
+        if self.request.kind == Kind::Config {
+            let scratch = self.folders.private.with_file_name("plan");
+            fs::create_dir(&scratch)
+                .and_then(|()| fs::hard_link(self.folders.private.join(PROGRAM), scratch.join(PROGRAM)))
+                .map_err(located)?;
+            Handle::current().block_on(plan(app, &scratch, Ticket { only_plan: true, ..ticket }))?;
+        }
+        let disk = disk::usage(self.folders.both()).unwrap_or(limits::UNMEASURED);
+        self.transfer.admit(disk - self.transfer.written)?;
+
+        let place = |id| {
+            let to = app.layout.job(tenant.id, id);
+            self.folders
+                .both()
+                .into_iter()
+                .zip(to.both())
+                .try_for_each(|(from, to)| {
+                    // A server that was killed just here has left these under the same id.
+                    if to.exists() {
+                        disk::remove(to)?;
+                    }
+                    let shelf = to.parent().unwrap_or(to);
+                    fs::create_dir_all(shelf).and_then(|()| fs::rename(from, to))?;
+                    [to, shelf].into_iter().try_for_each(disk::sync)
+                })
+                .map_err(located)
+        };
+        let board = app.board();
+        check_queue(app, tenant)?;
+        let id = app.store.add_job(tenant.id, &self.request, &self.demand, disk, place)?;
+        tracing::info!(job = id.0, tenant = tenant.id.0, name = self.request.name, "accepted");
+        drop((board, self.transfer));
+        // So that the answer says whether it has started, or why not. The dispatcher reports any fault.
+        let _ = dispatch::look(app);
+        app.changed.notify_one();
+        let board = app.board();
+        Ok(board.complete(tenant.id, app.store.job(tenant.id, id)?))
+    }
+}
+
+/// A config that is wrong, or that its budget cannot hold, does not wait in the queue to hear so.
+async fn plan(app: &App, folder: &Path, ticket: Ticket) -> Result<()> {
+    let _turn = app.planning.acquire().await;
+    let mut process = Process::start(folder, &ticket).await.map_err(located)?;
+    let _ = tokio::time::timeout(limits::PLANNING, process.listen(drop)).await;
+    process.end(folder).await.map_err(located)?;
+    match process::ending(folder).map(|ending| ending.error) {
+        Some(None) => Ok(()),
+        Some(Some(problem)) => Err(Error::new(problem.code, &problem.reason, problem.message)),
+        None => Err(Error::failed(
+            "deadline",
+            format!("the config could not be planned within {} s", limits::PLANNING.as_secs()),
+        )),
+    }
+}

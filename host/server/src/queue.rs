@@ -1,0 +1,290 @@
+//! Which queued job starts next, and why the others wait. Nothing here touches the world.
+//!
+//! Tenants take turns, the one whose last start is longest ago first, and each one's jobs start in their order.
+//! A job that is held back only by its neighbours keeps the devices that are nearest to fitting it: no later job starts
+//! there, so what is free on them only grows until it fits.
+
+use std::collections::{BTreeSet, HashMap};
+
+use fthost_protocol::{Bytes, Error, ErrorCode, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::api::Caps;
+use crate::store::{JobId, TenantId};
+
+/// What a job reserves. It is stored, so add to its fields but rename none.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Demand {
+    /// On each device.
+    pub memory: Bytes,
+    /// For each device that it takes: `cpu`, `cuda` or a device's name.
+    pub devices: Vec<String>,
+    pub host_memory: Bytes,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pool {
+    pub name: String,
+    pub description: String,
+    pub capacity: Bytes,
+}
+
+/// All that the server shares out.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub devices: Vec<Pool>,
+    pub host: Pool,
+}
+
+/// What a running job has reserved.
+#[derive(Clone, Debug)]
+pub struct Holding {
+    pub tenant: TenantId,
+    /// Indices of the machine's devices.
+    pub devices: Vec<usize>,
+    pub memory: Bytes,
+    pub host_memory: Bytes,
+}
+
+/// A tenant with queued jobs, and the oldest of them.
+pub struct Contender<'a> {
+    pub tenant: TenantId,
+    pub caps: Caps,
+    pub job: JobId,
+    pub demand: &'a Demand,
+}
+
+pub enum Decision {
+    Start(JobId, Holding),
+    /// None can. It says why for each.
+    Wait(HashMap<JobId, String>),
+}
+
+impl Pool {
+    fn answers_to(&self, wish: &str) -> bool {
+        self.name == wish || self.name.split(':').next() == Some(wish)
+    }
+}
+
+impl Machine {
+    /// The devices, and then the host.
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.devices.iter().chain([&self.host])
+    }
+
+    /// A different device for each wish, the one of least `cost` among those that have one. Wishes by name go first.
+    fn assign<C: Ord>(&self, wishes: &[String], cost: impl Fn(usize, &[usize]) -> Option<C>) -> Option<Vec<usize>> {
+        let (mut order, mut taken): (Vec<_>, _) = ((0..wishes.len()).collect(), Vec::new());
+        order.sort_by_key(|at| !wishes[*at].contains(':'));
+        for at in &order {
+            let open = (0..self.devices.len())
+                .filter(|device| self.devices[*device].answers_to(&wishes[*at]) && !taken.contains(device));
+            taken.push(open.filter_map(|device| Some((cost(device, &taken)?, device))).min()?.1);
+        }
+        let mut placed: Vec<_> = order.into_iter().zip(taken).collect();
+        placed.sort_unstable();
+        Some(placed.into_iter().map(|(_, device)| device).collect())
+    }
+
+    /// The most that each of the wished devices could give.
+    pub fn most_memory(&self, wishes: &[String]) -> Result<Bytes> {
+        let largest = self.assign(wishes, |device, _| Some(std::cmp::Reverse(self.devices[device].capacity)));
+        largest.and_then(|found| found.into_iter().map(|device| self.devices[device].capacity).min()).ok_or_else(|| {
+            let names: Vec<_> = self.devices.iter().map(|pool| pool.name.as_str()).collect();
+            Error::invalid(
+                "no-device",
+                format!("the job asks for {wishes:?}, and the server's devices are {}", names.join(", ")),
+            )
+        })
+    }
+
+    /// Refuses a job that could not start even on an idle server.
+    pub fn check(&self, demand: &Demand, caps: &Caps) -> Result<()> {
+        let Demand { memory, devices, host_memory } = demand;
+        let (most, cap, host) = (self.most_memory(devices)?, Bytes(caps.memory_bytes), self.host.capacity);
+        let found = if *memory > cap {
+            format!("{memory} on each device, and your cap is {cap}; lower --memory")
+        } else if *memory > most {
+            format!("{memory} on each device, and the server has {most}; lower --memory")
+        } else if devices.len() as u64 > caps.devices {
+            format!("{} devices, and your cap is {}", devices.len(), caps.devices)
+        } else if *host_memory > host {
+            format!("{host_memory} of the host's memory, and the server has {host}; lower --guest-memory or --workers")
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorCode::OverBudget, "never-fits", format!("the job can never start: it asks for {found}")))
+    }
+
+    /// `contenders` are in the order of their turns, and have passed [`check`](Self::check).
+    pub fn decide(&self, holdings: &[Holding], contenders: &[Contender]) -> Decision {
+        let free = |device: usize| self.devices[device].capacity - held(holdings.iter(), device);
+        let host_free = self.host.capacity - holdings.iter().map(|holding| holding.host_memory).sum();
+        let (mut kept, mut host_kept, mut reasons) = (BTreeSet::new(), Bytes::ZERO, HashMap::new());
+
+        for Contender { tenant, caps, job, demand: Demand { memory, devices: wishes, host_memory } } in contenders {
+            let own = || holdings.iter().filter(|holding| holding.tenant == *tenant);
+            let allowed = |device: usize, taken: &[usize]| {
+                let in_use: BTreeSet<_> =
+                    own().flat_map(|holding| &holding.devices).chain(taken).chain([&device]).collect();
+                let cap = Bytes(caps.memory_bytes);
+                *memory <= self.devices[device].capacity
+                    && held(own(), device) + *memory <= cap
+                    && in_use.len() as u64 <= caps.devices
+            };
+            // The tightest fit leaves the most room for a large job.
+            let fit = |device: usize, taken: &[usize]| {
+                (allowed(device, taken) && !kept.contains(&device) && free(device) >= *memory).then(|| free(device))
+            };
+            let nearest = |device: usize, taken: &[usize]| {
+                allowed(device, taken).then(|| (kept.contains(&device), *memory - free(device)))
+            };
+
+            let reason = match (self.assign(wishes, fit), self.assign(wishes, nearest)) {
+                _ if own().count() as u64 >= caps.running => {
+                    format!("you are at your cap of {} running jobs", caps.running)
+                }
+                (Some(devices), _) if host_kept + *host_memory <= host_free => {
+                    return Decision::Start(
+                        *job,
+                        Holding { tenant: *tenant, devices, memory: *memory, host_memory: *host_memory },
+                    );
+                }
+                (None, None) => format!(
+                    "with your running jobs, its {memory} would pass your cap of {} on each of {} devices",
+                    Bytes(caps.memory_bytes),
+                    caps.devices
+                ),
+                (Some(devices), _) | (None, Some(devices)) => {
+                    let name = |device: &usize| &self.devices[*device].name;
+                    let reason = if let Some(device) = devices.iter().find(|device| free(**device) < *memory) {
+                        format!("it needs {memory} on {}, where {} is free", name(device), free(*device))
+                    } else if let Some(device) = devices.iter().find(|device| kept.contains(*device)) {
+                        format!("the free memory of {} is kept for a job whose turn is earlier", name(device))
+                    } else {
+                        format!(
+                            "it needs {host_memory} of the host's memory, of which {} is free",
+                            host_free - host_kept
+                        )
+                    };
+                    kept.extend(devices);
+                    host_kept = host_kept + *host_memory;
+                    reason
+                }
+            };
+            reasons.insert(*job, reason);
+        }
+        Decision::Wait(reasons)
+    }
+}
+
+pub fn held<'a>(holdings: impl Iterator<Item = &'a Holding>, device: usize) -> Bytes {
+    holdings.filter(|holding| holding.devices.contains(&device)).map(|holding| holding.memory).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use rand_mt::Mt;
+
+    use super::*;
+
+    fn machine(capacities: &[u64]) -> Machine {
+        let pool = |name, capacity| Pool { name, description: String::new(), capacity: Bytes(capacity) };
+        let devices = capacities.iter().enumerate().map(|(number, capacity)| pool(format!("cuda:{number}"), *capacity));
+        Machine { devices: devices.collect(), host: pool("host".to_owned(), 10) }
+    }
+
+    fn caps(memory_bytes: u64, devices: u64, running: u64) -> Caps {
+        Caps { memory_bytes, devices, running, queued: 9, hours: 1.0, disk_bytes: 1, sees_names: false }
+    }
+
+    fn demand(memory: u64, wishes: &[&str], host_memory: u64) -> Demand {
+        Demand {
+            memory: Bytes(memory),
+            devices: wishes.iter().map(|wish| (*wish).to_owned()).collect(),
+            host_memory: Bytes(host_memory),
+        }
+    }
+
+    #[test]
+    fn small_jobs_share_a_card_and_keep_off_the_one_that_a_large_job_waits_for() {
+        let machine = machine(&[100, 100]);
+        let holding = |device, memory| Holding {
+            tenant: TenantId(9),
+            devices: vec![device],
+            memory: Bytes(memory),
+            host_memory: Bytes(1),
+        };
+        let decide = |demands: &[Demand]| {
+            let contender =
+                |(demand, id)| Contender { tenant: TenantId(id), caps: caps(100, 2, 9), job: JobId(id), demand };
+            match machine
+                .decide(&[holding(0, 20), holding(1, 70)], &demands.iter().zip(0..).map(contender).collect::<Vec<_>>())
+            {
+                Decision::Start(job, holding) => format!("{job} starts on {:?}", holding.devices),
+                Decision::Wait(reasons) => reasons[&JobId(1)].clone(),
+            }
+        };
+        assert_eq!(decide(&[demand(90, &["cuda"], 1), demand(30, &["cuda"], 1)]), "1 starts on [1]");
+        assert!(decide(&[demand(90, &["cuda"], 1), demand(31, &["cuda"], 1)]).contains("cuda:0 is kept"));
+        assert_eq!(decide(&[demand(10, &["cuda", "cuda:1"], 1)]), "0 starts on [0, 1]");
+        assert!(decide(&[demand(10, &["cuda:0"], 9), demand(10, &["cuda:1"], 1)]).contains("host's memory"));
+    }
+
+    /// Every tenant always has another job, and jobs end at random.
+    #[test]
+    fn no_cap_is_passed_and_no_job_starves() {
+        for seed in 0..200 {
+            let mut random = Mt::new(seed);
+            let mut below = |bound: u64| u64::from(random.next_u32()) % bound;
+            let machine = machine(&[100, 40 + below(61), 100][..1 + below(3) as usize]);
+            let all_caps: Vec<_> = (0..5).map(|_| caps(20 + below(81), 1 + below(3), 1 + below(4))).collect();
+            let (mut turns, mut holdings, mut heads) =
+                ((0..5).collect::<VecDeque<usize>>(), Vec::<Holding>::new(), HashMap::new());
+            for tick in 0..600 {
+                for (tenant, caps) in all_caps.iter().enumerate() {
+                    while !heads.contains_key(&tenant) {
+                        let wishes = [["cuda", "cuda:0", "cuda:1"][below(3) as usize], "cuda"];
+                        let next =
+                            demand(1 + below([10, 100][tenant % 2]), &wishes[..1 + below(2) as usize], 1 + below(4));
+                        heads.extend(machine.check(&next, caps).is_ok().then_some((tenant, (next, tick))));
+                    }
+                    assert!(tick - heads[&tenant].1 < 150, "seed {seed}: {:?} starves", heads[&tenant]);
+                }
+                let contender = |at: &usize| Contender {
+                    tenant: TenantId(*at as i64),
+                    caps: all_caps[*at],
+                    job: JobId(*at as i64),
+                    demand: &heads[at].0,
+                };
+                match machine.decide(&holdings, &turns.iter().map(contender).collect::<Vec<_>>()) {
+                    Decision::Start(JobId(at), holding) => {
+                        turns.retain(|other| *other != at as usize);
+                        turns.push_back(at as usize);
+                        heads.remove(&(at as usize));
+                        holdings.push(holding);
+                    }
+                    Decision::Wait(reasons) => {
+                        assert!(reasons.len() == 5 && !holdings.is_empty(), "seed {seed}: {reasons:?}");
+                        holdings.remove(below(holdings.len() as u64) as usize);
+                    }
+                }
+                assert!(holdings.iter().map(|holding| holding.host_memory).sum::<Bytes>() <= machine.host.capacity);
+                for (device, pool) in machine.devices.iter().enumerate() {
+                    assert!(held(holdings.iter(), device) <= pool.capacity);
+                    for (caps, id) in all_caps.iter().zip(0..) {
+                        let own = || holdings.iter().filter(|holding| holding.tenant == TenantId(id));
+                        let in_use: BTreeSet<_> = own().flat_map(|holding| &holding.devices).collect();
+                        assert!(
+                            held(own(), device).0 <= caps.memory_bytes
+                                && in_use.len() as u64 <= caps.devices
+                                && own().count() as u64 <= caps.running
+                        );
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! One start of a job, from its process to its verdict.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fthost_protocol::{Bytes, Error, ErrorCode, Result};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::api::{JobRequest, Kind, State, Stream};
+use crate::board::Board;
+use crate::layout::{JobFolders, Layout};
+use crate::process::{self, Process};
+use crate::queue::Demand;
+use crate::store::{Active, Store, TenantId, Verdict};
+use crate::ticket::{Ending, PROGRAM, Pulse, Ticket};
+use crate::{App, disk, grants, limits};
+
+/// Why a job ends, if it does not end by itself.
+#[derive(Clone, Debug)]
+pub enum Cause {
+    Cancelled,
+    TenantRemoved,
+    ServerStopped,
+    TimedOut(f64),
+    Refused(Error),
+}
+
+impl Cause {
+    fn lets_it_save(&self) -> bool {
+        matches!(self, Self::ServerStopped | Self::TimedOut(_))
+    }
+
+    pub fn overrules(&self, earlier: Option<&Self>) -> bool {
+        earlier.is_none_or(|earlier| earlier.lets_it_save() && !self.lets_it_save())
+    }
+
+    fn verdict(self) -> (State, Error) {
+        let cancelled = |reason, message: &str| Error::new(ErrorCode::Cancelled, reason, message);
+        match self {
+            Self::Cancelled => (State::Cancelled, cancelled("cancelled", "the job was cancelled")),
+            Self::TenantRemoved => (State::Cancelled, cancelled("cancelled", "the job's tenant was removed")),
+            Self::ServerStopped => (
+                State::Interrupted,
+                cancelled(
+                    "interrupted",
+                    "the server stopped under the job; with `--restart` it would have started again",
+                ),
+            ),
+            Self::TimedOut(seconds) => {
+                (State::Failed, cancelled("timeout", &format!("the job passed its limit of {seconds} seconds")))
+            }
+            Self::Refused(error) => (State::Failed, error),
+        }
+    }
+}
+
+pub struct Start {
+    pub job: Active,
+    pub hours: f64,
+    pub disk_limit: Bytes,
+}
+
+/// What the process of a job is told, but for what differs between its starts.
+pub fn ticket(
+    app: &App,
+    tenant: TenantId,
+    request: &JobRequest,
+    demand: &Demand,
+    folders: &JobFolders,
+) -> Result<Ticket> {
+    let (options, guest_memory) = (&app.options, Bytes(request.guest_memory_bytes.unwrap_or(0)));
+    let process_memory =
+        if request.kind == Kind::Guest { limits::GUEST_PROCESS + guest_memory } else { limits::CONFIG_PROCESS };
+    Ok(Ticket {
+        kind: request.kind,
+        arguments: request.arguments.clone(),
+        only_plan: false,
+        resumes: false,
+        json: request.json,
+        grants: grants::of_job(app, tenant, request, folders)?,
+        hub_models: options.hub_models.clone(),
+        devices: demand.devices.clone(),
+        threads: request.threads.and_then(|threads| threads.try_into().ok()).or(options.threads),
+        memory: demand.memory,
+        workers_memory: demand.host_memory - process_memory,
+        process_memory,
+        guest_memory,
+        compile_seconds: options.compile_seconds,
+        log_limit: options.log_limit,
+        disk_limit: Bytes(u64::MAX),
+        results: folders.results.clone(),
+        cache: app.layout.cache(),
+    })
+}
+
+pub async fn run(app: Arc<App>, start: Start, orders: watch::Receiver<Option<Cause>>, pulses: watch::Sender<Pulse>) {
+    let cause = supervise(&app, &start, orders, &pulses).await.unwrap_or_else(Cause::Refused);
+    // Its memory stays reserved until the verdict is stored, so a full disk is waited out.
+    loop {
+        let (job, cause) = (start.job.clone(), cause.clone());
+        let Err(error) = app.blocking(move |app| settle(app, &job, cause)).await else { break };
+        tracing::error!(job = start.job.id.0, %error, "the job's end could not be stored");
+        sleep(Duration::from_secs(5)).await;
+    }
+    app.changed.notify_one();
+}
+
+/// Returns when nothing of the job is left running.
+async fn supervise(
+    app: &Arc<App>,
+    start: &Start,
+    mut orders: watch::Receiver<Option<Cause>>,
+    pulses: &watch::Sender<Pulse>,
+) -> Result<Cause> {
+    let (job, folder) = (start.job.clone(), app.layout.job(start.job.tenant, start.job.id).private);
+    let prepare = move |app: &Arc<App>| {
+        let request = app.store.request(job.id)?;
+        Ok((
+            ticket(app, job.tenant, &request, &job.demand, &app.layout.job(job.tenant, job.id))?,
+            request.timeout_seconds,
+        ))
+    };
+    let (ticket, asked_seconds) = app.blocking(prepare).await?;
+    let ticket = Ticket {
+        resumes: start.job.starts > 1,
+        devices: start.job.devices.clone(),
+        disk_limit: start.disk_limit,
+        ..ticket
+    };
+    let lost = |cause| Error::io("the job's process", &cause);
+    let mut process = Process::start(&folder, &ticket).await.map_err(lost)?;
+
+    let (hear, seconds) =
+        (|pulse| _ = pulses.send_replace(pulse), asked_seconds.unwrap_or(f64::MAX).min(start.hours * 3600.0));
+    let mut cause = tokio::select! {
+        () = process.listen(hear) => None,
+        () = sleep(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)) => Some(Cause::TimedOut(seconds)),
+        Ok(order) = orders.wait_for(Option::is_some) => order.clone(),
+    };
+    if let Some(saving) = cause.clone().filter(Cause::lets_it_save) {
+        process.ask_to_save().await;
+        tokio::select! {
+            _ = timeout(limits::SAVING, process.listen(hear)) => {}
+            Ok(order) = orders.wait_for(|order| order.as_ref().is_some_and(|order| order.overrules(Some(&saving)))) => cause = order.clone(),
+        }
+    }
+    let status = process.end(&folder).await.map_err(lost)?;
+    Ok(cause.unwrap_or_else(|| Cause::Refused(Error::failed("job-lost", format!("the job's process died ({status})")))))
+}
+
+/// The jobs that were running when the last server ended.
+pub async fn outlast_earlier_jobs(store: &Store, layout: &Layout) -> Result<Vec<Active>> {
+    let running: Vec<_> = store.active()?.into_iter().filter(|job| job.state == State::Running).collect();
+    for job in &running {
+        tracing::info!(job = job.id.0, "waiting for the last server's processes to end");
+        process::outlast(&layout.job(job.tenant, job.id).private).await;
+    }
+    Ok(running)
+}
+
+/// Stores the verdict on a job whose processes are gone, and returns its memory.
+pub fn settle(app: &App, job: &Active, cause: Cause) -> Result<()> {
+    let measured = Active { disk: measure(app, job), ..job.clone() };
+    conclude(app, &mut app.board(), &measured, cause)
+}
+
+fn measure(app: &App, job: &Active) -> Bytes {
+    disk::usage(app.layout.job(job.tenant, job.id).both()).unwrap_or(limits::UNMEASURED)
+}
+
+/// The same for a job whose `disk` is known. A job that has left its own ending keeps that, whatever the `cause`.
+pub fn conclude(app: &App, board: &mut Board, job: &Active, cause: Cause) -> Result<()> {
+    let (folders, request) = (app.layout.job(job.tenant, job.id), app.store.request(job.id)?);
+    let activity = board.running().get(&job.id).map(|running| running.pulse.borrow().activity).unwrap_or_default();
+    let say = |stream, line: String| _ = process::log(&folders.private, stream).map(|mut log| writeln!(log, "{line}"));
+    let verdict = match (process::ending(&folders.private), cause) {
+        (Some(ending), _) => {
+            Verdict::Final(if ending.exit_code == 0 { State::Succeeded } else { State::Failed }, ending)
+        }
+        (None, Cause::ServerStopped) if request.kind == Kind::Config || request.restart => {
+            say(Stream::Stderr, "notice: the server stopped; the job is queued again".to_owned());
+            Verdict::Requeue
+        }
+        (None, cause) => {
+            let (state, error) = cause.verdict();
+            say(Stream::Stderr, format!("error: {error}"));
+            if request.json {
+                say(Stream::Stdout, json!({ "error": error }).to_string());
+            }
+            Verdict::Final(state, Ending { exit_code: error.code.exit_code(), error: Some(error.into()), activity })
+        }
+    };
+    app.store.settle(job.id, &verdict, job.disk)?;
+    board.release(job.id);
+    let Verdict::Final(state, ending) = verdict else { return Ok(()) };
+    *board.ended.entry(state).or_default() += 1;
+    let reason = ending.error.map(|error| error.reason);
+    tracing::info!(
+        job = job.id.0,
+        tenant = job.tenant.0,
+        state = state.name(),
+        exit_code = ending.exit_code,
+        reason,
+        "ended"
+    );
+    board.spent.push(job.clone());
+    Ok(())
+}
+
+/// Removes a finished job's program and uploads, which count against the quota and which nothing reads any more.
+pub fn clear(app: &App, job: &Active) -> Result<()> {
+    let folders = app.layout.job(job.tenant, job.id);
+    // What stays is measured, and goes with the job.
+    let _ = (std::fs::remove_file(folders.private.join(PROGRAM)), std::fs::remove_dir_all(folders.uploads()));
+    app.store.set_job_bytes(job.id, measure(app, job))
+}

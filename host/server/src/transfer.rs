@@ -1,0 +1,73 @@
+//! A tenant's share of the server's threads and of the disk, for as long as one transfer takes.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use fthost_protocol::{Bytes, Error, Result};
+use tempfile::TempDir;
+
+use crate::store::{Tenant, TenantId};
+use crate::{App, limits};
+
+pub fn over_quota(quota: Bytes) -> Error {
+    Error::invalid("quota", format!("your disk quota of {quota} would be passed; make room with `fthost rm`"))
+}
+
+/// It must be made and dropped where blocking is allowed.
+pub struct Transfer {
+    app: Arc<App>,
+    tenant: TenantId,
+    quota: Bytes,
+    /// The database's figure, and the count of changes at which it was read.
+    stored: Option<(Bytes, u64)>,
+    pub written: Bytes,
+    staging: Option<TempDir>,
+}
+
+impl Transfer {
+    pub fn begin(app: &Arc<App>, tenant: &Tenant) -> Result<Self> {
+        let mut board = app.board();
+        let count = &mut board.transfers.entry(tenant.id).or_default().count;
+        if *count == limits::TRANSFERS {
+            return Err(Error::failed(
+                "busy",
+                format!("you have {count} transfers under way, which is the limit; try again"),
+            ));
+        }
+        *count += 1;
+        let quota = Bytes(tenant.caps.disk_bytes);
+        Ok(Self { app: Arc::clone(app), tenant: tenant.id, quota, stored: None, written: Bytes::ZERO, staging: None })
+    }
+
+    /// A new folder, which goes with whatever is still in it when the transfer ends.
+    pub fn staging(&mut self) -> Result<PathBuf> {
+        let folder =
+            tempfile::tempdir_in(self.app.layout.staging()).map_err(|cause| Error::io("the server's state", &cause))?;
+        Ok(self.staging.insert(folder).path().to_owned())
+    }
+
+    /// Counts `bytes` against the quota, or refuses them.
+    pub fn admit(&mut self, bytes: Bytes) -> Result<()> {
+        let board = &mut *self.app.board();
+        let stored = match self.stored.filter(|(_, changes)| *changes == board.disk_changes) {
+            Some((stored, _)) => stored,
+            None => self.stored.insert((self.app.store.disk_bytes(self.tenant)?, board.disk_changes)).0,
+        };
+        if stored + board.unstored_disk(self.tenant) + bytes > self.quota {
+            return Err(over_quota(self.quota));
+        }
+        let transfers = board.transfers.entry(self.tenant).or_default();
+        (self.written, transfers.bytes) = (self.written + bytes, transfers.bytes + bytes);
+        Ok(())
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        self.staging.take();
+        let board = &mut *self.app.board();
+        let transfers = board.transfers.entry(self.tenant).or_default();
+        (transfers.count, transfers.bytes) = (transfers.count - 1, transfers.bytes - self.written);
+        board.disk_changes += 1;
+    }
+}

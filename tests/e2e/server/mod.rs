@@ -1,0 +1,194 @@
+//! `fthost serve` and its client.
+
+mod access;
+mod crowd;
+mod files;
+mod jobs;
+mod limits;
+mod restarts;
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::guest::WASM;
+use crate::processes::{eventually, signal};
+use crate::workdir::{Answer, Workdir};
+
+/// For `serve`: room for four of the tiny model's runs.
+const SMALL: &str = "--device cpu --memory 320MiB";
+/// For a tenant: room for two.
+const HALF: &str = "--memory 160MiB";
+
+struct Server<'a> {
+    work: &'a Workdir,
+    process: Child,
+    url: String,
+}
+
+/// Returns its token.
+fn add_tenant(work: &Workdir, name: &str, caps: &str) -> String {
+    let added = work.fthost(&format!("tenant add {name} --state ../state {caps}")).output().unwrap();
+    assert!(added.status.success(), "{added:?}");
+    String::from_utf8(added.stdout).unwrap().strip_suffix('\n').unwrap().to_owned()
+}
+
+impl<'a> Server<'a> {
+    fn start(work: &'a Workdir, flags: &str) -> Self {
+        let log = File::options().create(true).append(true).open(work.path("../server.log")).unwrap();
+        let listen = if flags.contains("--listen") { "" } else { "--listen 127.0.0.1:0" };
+        let mut command =
+            work.fthost(&format!("serve --state ../state --threads 1 --guest-memory 64MiB {listen} {flags}"));
+        let (mut process, mut line) = (command.stdout(Stdio::piped()).stderr(log).spawn().unwrap(), String::new());
+        BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        let url = line
+            .trim()
+            .strip_prefix("listening on ")
+            .unwrap_or_else(|| panic!("{}", String::from_utf8_lossy(&work.read("../server.log"))));
+        Self { work, url: url.to_owned(), process }
+    }
+
+    /// A new tenant, with the model and its data in its lasting folder.
+    fn tenant(&self, name: &str, caps: &str) -> User<'a> {
+        let user = self.user(&add_tenant(self.work, name, caps));
+        ["model", "adapter", "data"].iter().for_each(|folder| _ = user.ask(&format!("push {folder}")).ok());
+        user
+    }
+
+    fn user(&self, token: &str) -> User<'a> {
+        User { work: self.work, url: self.url.clone(), token: token.to_owned() }
+    }
+
+    fn stop(mut self, with: Signal) -> Option<i32> {
+        signal(self.process.id(), with);
+        self.process.wait().unwrap().code()
+    }
+
+    /// The sum of a metric's series.
+    fn metric(&self, name: &str) -> u64 {
+        let text = self.user("").http("GET /metrics", "", b"").1;
+        let figures: Vec<u64> = text
+            .lines()
+            .filter(|line| line.starts_with(name))
+            .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+            .collect();
+        assert!(!figures.is_empty(), "{text}");
+        figures.into_iter().sum()
+    }
+}
+
+impl Drop for Server<'_> {
+    fn drop(&mut self) {
+        let _ = (self.process.kill(), self.process.wait());
+    }
+}
+
+#[derive(Clone)]
+struct User<'a> {
+    work: &'a Workdir,
+    url: String,
+    token: String,
+}
+
+impl User<'_> {
+    fn fthost(&self, arguments: &str) -> Command {
+        let mut command = self.work.command(env!("CARGO_BIN_EXE_fthost"));
+        command.env("FTHOST_SERVER", &self.url).env("FTHOST_TOKEN", &self.token).args(arguments.split_whitespace());
+        command
+    }
+
+    fn ask(&self, arguments: &str) -> Answer {
+        Answer::of(self.fthost(arguments).arg("--json"))
+    }
+
+    /// Submits the test guest, to obey `requests`.
+    fn guest(&self, flags: &str, requests: Value) -> Command {
+        let mut command = self.fthost(&format!("submit {} {flags} --", *WASM));
+        command.args(requests.as_array().unwrap().iter().map(Value::to_string));
+        command
+    }
+
+    #[track_caller]
+    fn submit_guest(&self, flags: &str, requests: Value) -> u64 {
+        Answer::of(&mut self.guest(flags, requests)).ok().as_u64().unwrap()
+    }
+
+    /// A guest that holds its budget and does nothing.
+    #[track_caller]
+    fn submit_idler(&self, flags: &str) -> u64 {
+        self.submit_guest(flags, json!([["sleep"]]))
+    }
+
+    #[track_caller]
+    fn submit_config(&self, arguments: &str) -> u64 {
+        self.ask(&format!("submit train.yaml {arguments}")).ok()["id"].as_u64().unwrap()
+    }
+
+    fn connect(&self, request: &str, headers: &str, length: usize) -> TcpStream {
+        let mut socket = TcpStream::connect(self.url.trim_start_matches("http://")).unwrap();
+        let token =
+            if self.token.is_empty() { String::new() } else { format!("Authorization: Bearer {}\r\n", self.token) };
+        write!(socket, "{request} HTTP/1.0\r\n{token}{headers}Content-Length: {length}\r\n\r\n").unwrap();
+        socket
+    }
+
+    /// The status, and the whole answer. `request` is a method and a path.
+    fn http(&self, request: &str, headers: &str, body: &[u8]) -> (u16, String) {
+        let mut socket = self.connect(request, headers, body.len());
+        socket.write_all(body).unwrap();
+        answer(socket)
+    }
+
+    #[track_caller]
+    fn get(&self, path: &str) -> Value {
+        let (status, text) = self.http(&format!("GET {path}"), "", b"");
+        assert_eq!(status, 200, "{text}");
+        serde_json::from_str(text.split_once("\r\n\r\n").unwrap().1).unwrap()
+    }
+
+    fn job(&self, id: u64) -> Value {
+        self.get(&format!("/v1/jobs/{id}"))
+    }
+
+    #[track_caller]
+    fn when(&self, id: u64, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually("the job gets there", || holds(&self.job(id)));
+        self.job(id)
+    }
+
+    #[track_caller]
+    fn ended(&self, id: u64) -> Value {
+        self.when(id, |job| job["finished_at"].is_f64())
+    }
+
+    #[track_caller]
+    fn pulled(&self, path: &str) -> Vec<u8> {
+        self.ask(&format!("pull {path} ../pulled-{} --force", self.token)).ok();
+        self.work.read(&format!("../pulled-{}", self.token))
+    }
+}
+
+fn answer(mut socket: TcpStream) -> (u16, String) {
+    let mut bytes = Vec::new();
+    socket.read_to_end(&mut bytes).unwrap();
+    let text = String::from_utf8_lossy(&bytes).into_owned();
+    (text.split(' ').nth(1).map_or(0, |status| status.parse().unwrap()), text)
+}
+
+/// The processes of jobs, their workers among them, each with its job's id.
+fn job_processes(work: &Workdir) -> Vec<(u32, u64)> {
+    let tenants = work.path("../state").canonicalize().unwrap().join("tenants");
+    let of_job = |entry: std::fs::DirEntry| {
+        let folder = std::fs::read_link(entry.path().join("cwd")).ok().filter(|folder| folder.starts_with(&tenants))?;
+        Some((entry.file_name().to_str()?.parse().ok()?, folder.file_name()?.to_str()?.parse().ok()?))
+    };
+    std::fs::read_dir("/proc").unwrap().flatten().filter_map(of_job).collect()
+}
+
+fn is_worker(pid: u32) -> bool {
+    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == b"fthost\0worker\0")
+}

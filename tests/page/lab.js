@@ -24,16 +24,18 @@ export async function until(what, condition) {
 }
 
 export class Lab {
+  #flags;
   #server;
   /** A copy of the reference model, with its data and `train.yaml`. */
   work;
   folder;
   url;
 
-  static async open() {
+  static async open(...flags) {
     const lab = new Lab();
     lab.folder = await mkdtemp(join(tmpdir(), "fthost-page-"));
     lab.work = join(lab.folder, "work");
+    lab.#flags = [...MACHINE, ...flags];
     await cp(new URL("../reference/llama", import.meta.url), lab.work, { recursive: true });
     await lab.start();
     return lab;
@@ -51,7 +53,7 @@ export class Lab {
   /** A later start takes the same port. */
   async start() {
     const listen = this.url ? new URL(this.url).host : "127.0.0.1:0";
-    this.#server = spawn(process.env.FTHOST, ["serve", ...this.#state, "--listen", listen, ...MACHINE]);
+    this.#server = spawn(process.env.FTHOST, ["serve", ...this.#state, "--listen", listen, ...this.#flags]);
     let log = "";
     this.#server.stderr.on("data", (text) => (log += text));
     for await (const line of createInterface(this.#server.stdout)) {

@@ -12,7 +12,7 @@ const STALE_MS = 5000;
 const ORDER = new Intl.Collator(undefined, { numeric: true });
 
 /**
- * The server refuses such an upload too, but a browser that is still sending reports only a broken connection.
+ * The server refuses such an upload too, but only once the quota is full, which may take long.
  * @param {Account} account @param {number} bytes
  */
 export function checkRoom({ caps, disk_bytes }, bytes) {

@@ -240,7 +240,7 @@ function badArgumentsAreNamed() {
   for (const id of [-1, 1.5, 2 ** 32 + 6, NaN, trainer.info().vocabSize]) {
     invalid("bad-argument", 1, () => trainer.logProbs([good, Example.fromCompletion([5], [id])]));
     invalid("bad-argument", 1, () => trainer.sample([[5], [id]]));
-    invalid("bad-argument", undefined, () => trainer.decode([id]));
+    invalid("bad-argument", 0, () => trainer.decode([id]));
   }
   invalid("bad-argument", 1, () => losses.crossEntropy(trainer, [good, { ...good, weights: [0, NaN] }]));
   invalid("bad-argument", undefined, () => losses.crossEntropy(trainer, [{ ...good, weights: [0, 0] }]));

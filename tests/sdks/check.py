@@ -269,7 +269,7 @@ def test_wrong_arguments_are_invalid_and_never_trap() -> None:
                 trainer.log_probs([BATCH[0], Example([1, wrong], [0, 1])])
             with raises("prompts[1]", 1):
                 trainer.sample([[1], [wrong]])
-            with raises("tokens[0]"):
+            with raises("tokens[0]", 0):
                 trainer.decode([wrong])
         for wrong in (math.nan, math.inf, 1e39, 10**400, "1", None):
             with raises("weights[1]", 0):

@@ -43,7 +43,7 @@ export function toList<T>(place: string, list: ArrayLike<T> | undefined, index?:
 export function toIds(place: string, given: ArrayLike<number>, index?: number): Uint32Array {
   const ids = toList(place, given, index);
   const at = ids.findIndex((id) => !Number.isInteger(id) || id < 0 || id > MAX_U32);
-  if (at >= 0) throw unexpected(`${place}[${at}]`, ids[at], "a token id", index);
+  if (at >= 0) throw unexpected(`${place}[${at}]`, ids[at], "a token id", index ?? at);
   return new Uint32Array(ids);
 }
 

@@ -83,7 +83,7 @@ def ids(place: str, values: Iterable[int], index: int | None = None) -> list[int
     except (TypeError, OverflowError):
         pass
     # The slow way finds which one is wrong.
-    return [unsigned(f"{place}[{at}]", value, 32, index) for at, value in enumerate(values)]
+    return [unsigned(f"{place}[{at}]", value, 32, at if index is None else index) for at, value in enumerate(values)]
 
 
 def numbers(place: str, values: Iterable[float], index: int | None = None) -> list[float]:

@@ -7,6 +7,8 @@ use utoipa::ToSchema;
 
 /// The top-level name under which a tenant finds its jobs' results, as `jobs/ID`.
 pub const RESULTS: &str = "jobs";
+/// The folder that is each job's own.
+pub const SAVES: &str = "saves";
 /// The type of a body that is a folder.
 pub const TAR: &str = "application/x-tar";
 

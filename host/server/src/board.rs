@@ -17,10 +17,12 @@ pub struct Running {
     pub holding: Holding,
     /// Why it must end, once it must.
     pub order: watch::Sender<Option<Cause>>,
+    pub disk_limit: watch::Sender<Bytes>,
     pub pulse: watch::Receiver<Pulse>,
-    /// What the database says that it has on the disk, and what it had at the dispatcher's last look.
+    /// What the database says that it has on the disk.
     pub disk_stored: Bytes,
-    pub disk_seen: Bytes,
+    /// What it may have there even if its tenant's other jobs have used the quota up.
+    pub disk_floor: Bytes,
 }
 
 #[derive(Default)]
@@ -42,6 +44,8 @@ pub struct Board {
     running: HashMap<JobId, Running>,
     /// Why each tenant's oldest queued job waits.
     pub waiting: HashMap<TenantId, (JobId, String)>,
+    /// Queued jobs that the caps or the devices no longer hold, and why. Others pass them.
+    pub stuck: HashMap<JobId, String>,
     /// When each tenant's last job started, as a count of all starts.
     pub turns: HashMap<TenantId, u64>,
     pub starts: u64,
@@ -110,16 +114,16 @@ impl Board {
         }
     }
 
-    /// What the tenant has on the disk besides what the database says.
+    /// What the tenant's running jobs have on the disk besides what the database says.
     pub fn unstored_disk(&self, tenant: TenantId) -> Bytes {
-        let jobs = self
-            .running
+        self.running
             .values()
             .filter(|job| job.holding.tenant == tenant)
-            .map(|job| job.pulse.borrow().disk - job.disk_stored);
-        jobs.chain(self.transfers.get(&tenant).map(|transfers| transfers.bytes)).sum()
+            .map(|job| job.pulse.borrow().disk - job.disk_stored)
+            .sum()
     }
 
+    /// Without uploads that are under way, which may yet be refused.
     pub fn disk_used(&self, app: &App, tenant: TenantId) -> Result<Bytes> {
         Ok(app.store.disk_bytes(tenant)? + self.unstored_disk(tenant))
     }
@@ -132,6 +136,7 @@ impl Board {
         }
         job.waiting = (job.state == State::Queued).then(|| match self.waiting.get(&tenant) {
             _ if self.stopping => "the server is stopping".to_owned(),
+            _ if let Some(reason) = self.stuck.get(&id) => reason.clone(),
             Some((first, reason)) if *first == id => reason.clone(),
             Some((first, _)) => format!("it is behind your job {first}"),
             None => "it is about to be considered".to_owned(),

@@ -14,7 +14,6 @@ use crate::queue::{Contender, Decision, Holding};
 use crate::runner::{self, Cause, Start};
 use crate::store::{Active, TenantId};
 use crate::ticket::Pulse;
-use crate::transfer::over_quota;
 
 /// How soon it hears of what `fthost tenant` has changed, and of a disk that fills.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -27,8 +26,13 @@ pub async fn until_stopped(app: &Arc<App>) {
             let mut board = app.board();
             let (spent, is_done) = (std::mem::take(&mut board.spent), board.stopping && board.running().is_empty());
             drop(board);
-            if let Err(error) = spent.iter().try_for_each(|job| runner::clear(app, job)).and(looked) {
-                tracing::error!(%error, "the queue could not be served");
+            let complain = |error: Error| tracing::error!(%error, "the queue could not be served");
+            looked.unwrap_or_else(complain);
+            if !spent.is_empty() {
+                let app = Arc::clone(app);
+                tokio::task::spawn_blocking(move || {
+                    spent.iter().for_each(|job| runner::clear(&app, job).unwrap_or_else(complain))
+                });
             }
             Ok(is_done)
         };
@@ -42,53 +46,67 @@ pub async fn until_stopped(app: &Arc<App>) {
 pub fn look(app: &Arc<App>) -> Result<()> {
     let board = &mut *app.board();
     let caps: HashMap<_, _> = app.store.tenants()?.into_iter().map(|tenant| (tenant.id, tenant.caps)).collect();
-    let (mut queued, mut used) = (Vec::new(), HashMap::new());
-    for job in app.store.active()? {
-        let caps = caps.get(&job.tenant);
-        let used = match used.get(&job.tenant) {
+    let (mut queued, mut rooms) = (Vec::new(), HashMap::new());
+    board.stuck.clear();
+    for mut job in app.store.active()? {
+        let Some(caps) = caps.get(&job.tenant).filter(|_| !job.cancelled) else {
+            end(app, board, &job, if job.cancelled { Cause::Cancelled } else { Cause::TenantRemoved })?;
+            continue;
+        };
+        let room = match rooms.get(&job.tenant) {
             Some(known) => *known,
-            None => *used.entry(job.tenant).or_insert(board.disk_used(app, job.tenant)?),
+            None => *rooms.entry(job.tenant).or_insert(Bytes(caps.disk_bytes) - board.disk_used(app, job.tenant)?),
         };
-        let stopping = board.stopping;
-        let cause = match (caps, board.running_mut(job.id)) {
-            _ if job.cancelled => Some(Cause::Cancelled),
-            (None, _) => Some(Cause::TenantRemoved),
-            (Some(_), Some(_)) if stopping => Some(Cause::ServerStopped),
-            (Some(caps), Some(running)) => {
-                let disk = running.pulse.borrow().disk;
-                let grew = disk > std::mem::replace(&mut running.disk_seen, disk);
-                (grew && used.0 > caps.disk_bytes).then(|| Cause::Refused(over_quota(Bytes(caps.disk_bytes))))
-            }
+        match (board.stopping, board.running_mut(job.id)) {
+            (true, Some(_)) => end(app, board, &job, Cause::ServerStopped)?,
+            (false, Some(running)) => limit_disk(running, room, Bytes(caps.disk_bytes)),
             // Caps and capacities can change while a job waits.
-            (Some(caps), None) => app.machine.check(&job.demand, caps).err().map(Cause::Refused),
-        };
-        match (cause, board.running().get(&job.id)) {
-            (Some(cause), Some(running)) => {
-                if cause.overrules(running.order.borrow().as_ref()) {
-                    running.order.send_replace(Some(cause));
+            (_, None) => {
+                if let Some(usual) =
+                    app.machine.usual_memory(&job.demand.devices, caps).ok().filter(|_| job.demand.is_elastic)
+                {
+                    job.demand.memory = job.demand.memory.min(usual);
+                }
+                match app.machine.check(&job.demand, caps) {
+                    Ok(()) => queued.push(job),
+                    Err(error) => _ = board.stuck.insert(job.id, format!("as things are now, {error}")),
                 }
             }
-            (Some(cause), None) => runner::conclude(app, board, &job, cause)?,
-            (None, None) if job.state == State::Queued => queued.push(job),
-            (None, _) => {}
         }
     }
-    if board.stopping { Ok(()) } else { admit(app, board, &caps, &used, queued) }
+    if board.stopping { Ok(()) } else { admit(app, board, &caps, &rooms, queued) }
+}
+
+fn end(app: &App, board: &mut Board, job: &Active, cause: Cause) -> Result<()> {
+    let Some(running) = board.running().get(&job.id) else { return runner::conclude(app, board, job, cause) };
+    if cause.overrules(running.order.borrow().as_ref()) {
+        running.order.send_replace(Some(cause));
+    }
+    Ok(())
+}
+
+/// A job may fill what is left of the quota. It keeps a little of any room that it once had, so that a sibling that
+/// fills the disk does not end one that only adds to its log.
+fn limit_disk(running: &mut Running, room: Bytes, quota: Bytes) {
+    let disk = running.pulse.borrow().disk;
+    let whole = if room > Bytes::ZERO { disk + room } else { Bytes::ZERO };
+    running.disk_floor = running.disk_floor.max(whole.min(disk + Bytes(quota.0 / 16)));
+    let limit = whole.max(running.disk_floor);
+    running.disk_limit.send_if_modified(|told| std::mem::replace(told, limit) != limit);
 }
 
 fn admit(
     app: &Arc<App>,
     board: &mut Board,
     caps: &HashMap<TenantId, Caps>,
-    used: &HashMap<TenantId, Bytes>,
+    rooms: &HashMap<TenantId, Bytes>,
     mut queued: Vec<Active>,
 ) -> Result<()> {
     loop {
         let mut seen = HashSet::new();
         let mut heads: Vec<_> = queued.iter().filter(|job| seen.insert(job.tenant)).collect();
         heads.sort_by_key(|job| (board.turns.get(&job.tenant).copied(), job.id));
-        let room = |job: &Active| Bytes(caps[&job.tenant].disk_bytes) - used[&job.tenant];
-        let contenders: Vec<_> = (heads.iter().copied().filter(|job| room(job) > Bytes::ZERO))
+        let contenders: Vec<_> = (heads.iter().copied().filter(|job| rooms[&job.tenant] > Bytes::ZERO))
             .map(|job| Contender { tenant: job.tenant, caps: caps[&job.tenant], job: job.id, demand: &job.demand })
             .collect();
         let holdings: Vec<_> = board.running().values().map(|running| running.holding.clone()).collect();
@@ -98,8 +116,8 @@ fn admit(
                     .iter()
                     .position(|job| job.id == id)
                     .ok_or_else(|| Error::failed("internal", "an unknown job was chosen"))?;
-                let (room, job) = (room(&queued[at]), queued.remove(at));
-                start(app, board, Start { hours: caps[&job.tenant].hours, disk_limit: job.disk + room, job }, holding)?;
+                let job = queued.remove(at);
+                start(app, board, (caps[&job.tenant], rooms[&job.tenant]), job, holding)?;
             }
             Decision::Wait(mut reasons) => {
                 let full = || "your disk quota is used up; make room with `fthost rm`".to_owned();
@@ -113,10 +131,15 @@ fn admit(
     }
 }
 
-fn start(app: &Arc<App>, board: &mut Board, mut start: Start, holding: Holding) -> Result<()> {
-    let job = &mut start.job;
+fn start(
+    app: &Arc<App>,
+    board: &mut Board,
+    (caps, room): (Caps, Bytes),
+    mut job: Active,
+    holding: Holding,
+) -> Result<()> {
     job.devices = holding.devices.iter().map(|device| app.machine.devices[*device].name.clone()).collect();
-    app.store.start_job(job.id, &job.devices)?;
+    app.store.start_job(&job)?;
     (job.state, job.starts) = (State::Running, job.starts + 1);
     tracing::info!(
         job = job.id.0,
@@ -125,9 +148,13 @@ fn start(app: &Arc<App>, board: &mut Board, mut start: Start, holding: Holding) 
         memory = holding.memory.0,
         "started"
     );
-    let ((order, orders), (pulses, pulse)) =
-        (watch::channel(None), watch::channel(Pulse { disk: job.disk, ..Pulse::default() }));
-    board.admit(job.id, Running { holding, order, pulse, disk_stored: job.disk, disk_seen: job.disk });
-    tokio::spawn(runner::run(Arc::clone(app), start, orders, pulses));
+
+    let (pulses, pulse) = watch::channel(Pulse { disk: job.disk, ..Pulse::default() });
+    let (order, disk_limit) = (watch::Sender::new(None), watch::Sender::default());
+    let mut running = Running { holding, order, disk_limit, pulse, disk_stored: job.disk, disk_floor: Bytes::ZERO };
+    limit_disk(&mut running, room, Bytes(caps.disk_bytes));
+    let (id, orders, disk_limits) = (job.id, running.order.subscribe(), running.disk_limit.subscribe());
+    board.admit(id, running);
+    tokio::spawn(runner::run(Arc::clone(app), Start { job, caps, orders, disk_limits, pulses }));
     Ok(())
 }

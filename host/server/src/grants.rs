@@ -61,7 +61,12 @@ pub fn of_job(app: &App, tenant: TenantId, request: &JobRequest, folders: &JobFo
             if path.starts_with(app.layout.root()) {
                 fs::create_dir_all(&path).map_err(|cause| Error::io(&name, &cause))?;
             }
-            grants.push(grant_as(&name, &path, access)?);
+            match grant_as(&name, &path, access) {
+                Err(error) if !path.starts_with(app.layout.root()) => {
+                    tracing::warn!(%error, "a shared folder is left out")
+                }
+                granted => grants.push(granted?),
+            }
         }
     }
     Ok(grants)

@@ -10,16 +10,14 @@ use fthost_files::{read_text, tidy};
 use fthost_protocol::{Bytes, Error, Result};
 use tokio::runtime::Handle;
 
-use crate::api::{Job, JobRequest, Kind, State};
+use crate::api::{Job, JobRequest, Kind, SAVES, State};
 use crate::layout::JobFolders;
 use crate::process::{self, Process};
 use crate::queue::Demand;
 use crate::store::Tenant;
 use crate::ticket::{PROGRAM, Ticket};
 use crate::transfer::Transfer;
-use crate::{App, archive, disk, dispatch, grants, limits, runner};
-
-const SAVES: &str = "saves";
+use crate::{App, Chore, archive, disk, dispatch, grants, limits, runner};
 
 fn bad_request(message: impl Into<String>) -> Error {
     Error::invalid("bad-request", message)
@@ -55,7 +53,11 @@ fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> 
             format!("a job takes at most {} of --dir and of --write", limits::FOLDERS),
         ),
         (!dirs.iter().chain(writes).all(is_name), "a folder's name is empty, or holds a NUL".to_owned()),
-        (*kind == Kind::Config && !request.arguments.is_empty(), "a config takes no arguments".to_owned()),
+        (
+            *kind == Kind::Config && (!request.arguments.is_empty() || guest_memory_bytes.or(*workers).is_some()),
+            "arguments, --guest-memory and --workers are for a guest, and not for a config".to_owned(),
+        ),
+        (request.memory_bytes == Some(0), "--memory: expected more than 0".to_owned()),
         (
             guest_memory_bytes.is_some_and(|asked| asked > guest_memory.0),
             format!("--guest-memory: the server allows {guest_memory}"),
@@ -81,7 +83,7 @@ fn demand(app: &App, tenant: &Tenant, request: &mut JobRequest) -> Result<Demand
     let best = if app.machine.devices.iter().any(|pool| pool.name.starts_with("cuda")) { "cuda" } else { "cpu" };
     let wishes = if request.devices.is_empty() { &["auto".to_owned()][..] } else { &request.devices };
     let devices: Vec<_> = wishes.iter().map(|wish| if wish == "auto" { best } else { wish }.to_owned()).collect();
-    let usual = app.machine.most_memory(&devices)?.min(Bytes(tenant.caps.memory_bytes));
+    let usual = app.machine.usual_memory(&devices, &tenant.caps)?;
 
     let cards = devices.iter().filter(|wish| wish.starts_with("cuda")).count() as u64;
     let (process, workers) = match request.kind {
@@ -94,6 +96,7 @@ fn demand(app: &App, tenant: &Tenant, request: &mut JobRequest) -> Result<Demand
     let workers = request.workers.filter(|_| cards > 0).unwrap_or(workers);
     let demand = Demand {
         memory: request.memory_bytes.map_or(usual, Bytes),
+        is_elastic: request.memory_bytes.is_none(),
         devices,
         host_memory: process + Bytes(limits::CARD_WORKER.0 * workers),
     };
@@ -184,8 +187,8 @@ impl<'a> Intake<'a> {
             .map_err(|error| error.at(format_args!("--dir {name}")))
     }
 
-    /// When it returns, the job is on the disk whatever happens next.
-    pub fn accept(mut self) -> Result<Job> {
+    /// When it returns, the job is on the disk whatever happens next. A client that has given up would submit it again.
+    pub fn accept(mut self, client_waits: impl Fn() -> bool) -> Result<Job> {
         let Self { app, tenant, .. } = self;
         if self.dirs_received < self.request.dirs.len() {
             return Err(bad_request("there are fewer dir parts than dirs"));
@@ -196,7 +199,13 @@ impl<'a> Intake<'a> {
             fs::create_dir(&scratch)
                 .and_then(|()| fs::hard_link(self.folders.private.join(PROGRAM), scratch.join(PROGRAM)))
                 .map_err(located)?;
-            Handle::current().block_on(plan(app, &scratch, Ticket { only_plan: true, ..ticket }))?;
+            let planned = app.in_turn(tenant.id, Chore::Planning, || {
+                client_waits().then(|| Handle::current().block_on(plan(&scratch, Ticket { only_plan: true, ..ticket })))
+            });
+            planned.transpose()?;
+        }
+        if !client_waits() {
+            return Err(bad_request("the client has gone"));
         }
         let disk = disk::usage(self.folders.both()).unwrap_or(limits::UNMEASURED);
         self.transfer.admit(disk - self.transfer.written)?;
@@ -232,13 +241,16 @@ impl<'a> Intake<'a> {
 }
 
 /// A config that is wrong, or that its budget cannot hold, does not wait in the queue to hear so.
-async fn plan(app: &App, folder: &Path, ticket: Ticket) -> Result<()> {
-    let _turn = app.planning.acquire().await;
+async fn plan(folder: &Path, ticket: Ticket) -> Result<()> {
     let mut process = Process::start(folder, &ticket).await.map_err(located)?;
     let _ = tokio::time::timeout(limits::PLANNING, process.listen(drop)).await;
     process.end(folder).await.map_err(located)?;
     match process::ending(folder).map(|ending| ending.error) {
         Some(None) => Ok(()),
+        Some(Some(problem)) if problem.reason == "not-found" => Err(Error::invalid(
+            "not-found",
+            format!("{}. A job finds only what `fthost push` or --dir has uploaded", problem.message),
+        )),
         Some(Some(problem)) => Err(Error::new(problem.code, &problem.reason, problem.message)),
         None => Err(Error::failed(
             "deadline",

@@ -24,6 +24,9 @@ impl Layout {
     pub fn create(state: &Path) -> Result<Self> {
         let created =
             DirBuilder::new().recursive(true).mode(0o700).create(state).and_then(|()| fs::canonicalize(state));
+        let created = created.and_then(|path| {
+            if path.to_str().is_some() { Ok(path) } else { Err(std::io::ErrorKind::InvalidFilename.into()) }
+        });
         created.map(Self).map_err(|cause| Error::io(format_args!("--state {}", state.display()), &cause))
     }
 

@@ -22,6 +22,7 @@ mod store;
 pub mod ticket;
 mod transfer;
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -33,7 +34,7 @@ use fthost_protocol::{Bytes, Error, Grant, Result};
 pub use http::Security;
 pub use layout::Layout;
 pub use store::{Store, Tenant, TenantId};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 
 use crate::board::Board;
 use crate::queue::Machine;
@@ -66,12 +67,28 @@ struct App {
     board: Mutex<Board>,
     /// Wakes the dispatcher.
     changed: Notify,
-    planning: Semaphore,
+    turns: Mutex<HashMap<(TenantId, Chore), Turn>>,
+}
+
+type Turn = Arc<Mutex<()>>;
+
+/// Slow work, of which each tenant has one under way at a time, and so holds up only itself.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Chore {
+    Planning,
+    Measuring,
 }
 
 impl App {
     fn board(&self) -> MutexGuard<'_, Board> {
         self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn in_turn<T>(&self, tenant: TenantId, chore: Chore, work: impl FnOnce() -> T) -> T {
+        let turn =
+            Arc::clone(self.turns.lock().unwrap_or_else(PoisonError::into_inner).entry((tenant, chore)).or_default());
+        let _held = turn.lock().unwrap_or_else(PoisonError::into_inner);
+        work()
     }
 
     /// For all that waits for the disk or a lock. It runs to its end even if the caller gives up.
@@ -111,8 +128,8 @@ impl Server {
         // An earlier server's jobs end when it does, but until they have, their memory is not free to be measured.
         let survivors = runner::outlast_earlier_jobs(&store, &layout).await?;
         let machine = machine::survey(&options)?;
-        let (board, planning) = (Mutex::new(Board::new(&machine)), Semaphore::new(limits::PLANNING_AT_ONCE));
-        let app = Arc::new(App { options, layout, store, machine, board, changed: Notify::new(), planning });
+        let (board, turns) = (Mutex::new(Board::new(&machine)), Mutex::default());
+        let app = Arc::new(App { options, layout, store, machine, board, changed: Notify::new(), turns });
         app.blocking(move |app| {
             survivors.iter().try_for_each(|job| runner::settle(app, job, runner::Cause::ServerStopped))?;
             app.store.tenants()?.iter().try_for_each(|tenant| shelf::measure(app, tenant.id))

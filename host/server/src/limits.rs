@@ -22,7 +22,6 @@ pub const LASTING_FOLDERS: usize = 256;
 pub const WORKERS: u64 = 32;
 /// To check a config when it is submitted.
 pub const PLANNING: Duration = Duration::from_secs(60);
-pub const PLANNING_AT_ONCE: usize = 4;
 
 /// Of folders within folders.
 pub const DEPTH: usize = 32;

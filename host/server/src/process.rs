@@ -7,6 +7,8 @@ use std::path::Path;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use serde::Serialize;
+use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -39,10 +41,10 @@ impl Process {
         let child = command.process_group(0).kill_on_drop(true).spawn()?;
         drop(command);
         ours.set_nonblocking(true)?;
-        let (pulses, mut orders) = UnixStream::from_std(ours)?.into_split();
-        // If it has died already, its silence tells.
-        let _ = orders.write_all(&[serde_json::to_vec(ticket)?, b"\n".to_vec()].concat()).await;
-        Ok(Self { child, pulses: BufReader::new(pulses).lines(), orders })
+        let (pulses, orders) = UnixStream::from_std(ours)?.into_split();
+        let mut process = Self { child, pulses: BufReader::new(pulses).lines(), orders };
+        process.tell(ticket).await;
+        Ok(process)
     }
 
     /// Returns when the process has ended. Dropping the future loses nothing.
@@ -52,8 +54,9 @@ impl Process {
         }
     }
 
-    pub async fn ask_to_save(&mut self) {
-        let _ = self.orders.write_all(b"\n").await;
+    /// If the process has died, its silence tells.
+    pub async fn tell(&mut self, message: &(impl Serialize + Sync)) {
+        let _ = self.orders.write_all(format!("{}\n", json!(message)).as_bytes()).await;
     }
 
     /// Cancels it if it still runs, and returns when nothing of it or of its workers is left.

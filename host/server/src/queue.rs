@@ -17,6 +17,8 @@ use crate::store::{JobId, TenantId};
 pub struct Demand {
     /// On each device.
     pub memory: Bytes,
+    /// Whether the job named no budget, and so takes less if its cap or the devices shrink.
+    pub is_elastic: bool,
     /// For each device that it takes: `cpu`, `cuda` or a device's name.
     pub devices: Vec<String>,
     pub host_memory: Bytes,
@@ -86,8 +88,13 @@ impl Machine {
         Some(placed.into_iter().map(|(_, device)| device).collect())
     }
 
+    /// The budget of a job that names none.
+    pub fn usual_memory(&self, wishes: &[String], caps: &Caps) -> Result<Bytes> {
+        Ok(self.most_memory(wishes)?.min(Bytes(caps.memory_bytes)))
+    }
+
     /// The most that each of the wished devices could give.
-    pub fn most_memory(&self, wishes: &[String]) -> Result<Bytes> {
+    fn most_memory(&self, wishes: &[String]) -> Result<Bytes> {
         let largest = self.assign(wishes, |device, _| Some(std::cmp::Reverse(self.devices[device].capacity)));
         largest.and_then(|found| found.into_iter().map(|device| self.devices[device].capacity).min()).ok_or_else(|| {
             let names: Vec<_> = self.devices.iter().map(|pool| pool.name.as_str()).collect();
@@ -100,7 +107,7 @@ impl Machine {
 
     /// Refuses a job that could not start even on an idle server.
     pub fn check(&self, demand: &Demand, caps: &Caps) -> Result<()> {
-        let Demand { memory, devices, host_memory } = demand;
+        let Demand { memory, devices, host_memory, .. } = demand;
         let (most, cap, host) = (self.most_memory(devices)?, Bytes(caps.memory_bytes), self.host.capacity);
         let found = if *memory > cap {
             format!("{memory} on each device, and your cap is {cap}; lower --memory")
@@ -122,7 +129,7 @@ impl Machine {
         let host_free = self.host.capacity - holdings.iter().map(|holding| holding.host_memory).sum();
         let (mut kept, mut host_kept, mut reasons) = (BTreeSet::new(), Bytes::ZERO, HashMap::new());
 
-        for Contender { tenant, caps, job, demand: Demand { memory, devices: wishes, host_memory } } in contenders {
+        for Contender { tenant, caps, job, demand: Demand { memory, devices: wishes, host_memory, .. } } in contenders {
             let own = || holdings.iter().filter(|holding| holding.tenant == *tenant);
             let allowed = |device: usize, taken: &[usize]| {
                 let in_use: BTreeSet<_> =
@@ -203,6 +210,7 @@ mod tests {
     fn demand(memory: u64, wishes: &[&str], host_memory: u64) -> Demand {
         Demand {
             memory: Bytes(memory),
+            is_elastic: false,
             devices: wishes.iter().map(|wish| (*wish).to_owned()).collect(),
             host_memory: Bytes(host_memory),
         }

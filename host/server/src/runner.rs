@@ -9,13 +9,13 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::api::{JobRequest, Kind, State, Stream};
+use crate::api::{Caps, JobRequest, Kind, State, Stream};
 use crate::board::Board;
 use crate::layout::{JobFolders, Layout};
 use crate::process::{self, Process};
 use crate::queue::Demand;
 use crate::store::{Active, Store, TenantId, Verdict};
-use crate::ticket::{Ending, PROGRAM, Pulse, Ticket};
+use crate::ticket::{ENDING, Ending, Order, PROGRAM, Pulse, Ticket};
 use crate::{App, disk, grants, limits};
 
 /// Why a job ends, if it does not end by itself.
@@ -25,7 +25,7 @@ pub enum Cause {
     TenantRemoved,
     ServerStopped,
     TimedOut(f64),
-    Refused(Error),
+    Fault(Error),
 }
 
 impl Cause {
@@ -52,15 +52,17 @@ impl Cause {
             Self::TimedOut(seconds) => {
                 (State::Failed, cancelled("timeout", &format!("the job passed its limit of {seconds} seconds")))
             }
-            Self::Refused(error) => (State::Failed, error),
+            Self::Fault(error) => (State::Failed, error),
         }
     }
 }
 
 pub struct Start {
     pub job: Active,
-    pub hours: f64,
-    pub disk_limit: Bytes,
+    pub caps: Caps,
+    pub orders: watch::Receiver<Option<Cause>>,
+    pub disk_limits: watch::Receiver<Bytes>,
+    pub pulses: watch::Sender<Pulse>,
 }
 
 /// What the process of a job is told, but for what differs between its starts.
@@ -91,13 +93,14 @@ pub fn ticket(
         compile_seconds: options.compile_seconds,
         log_limit: options.log_limit,
         disk_limit: Bytes(u64::MAX),
+        file_limit: Bytes(u64::MAX),
         results: folders.results.clone(),
         cache: app.layout.cache(),
     })
 }
 
-pub async fn run(app: Arc<App>, start: Start, orders: watch::Receiver<Option<Cause>>, pulses: watch::Sender<Pulse>) {
-    let cause = supervise(&app, &start, orders, &pulses).await.unwrap_or_else(Cause::Refused);
+pub async fn run(app: Arc<App>, mut start: Start) {
+    let cause = supervise(&app, &mut start).await.unwrap_or_else(Cause::Fault);
     // Its memory stays reserved until the verdict is stored, so a full disk is waited out.
     loop {
         let (job, cause) = (start.job.clone(), cause.clone());
@@ -109,46 +112,44 @@ pub async fn run(app: Arc<App>, start: Start, orders: watch::Receiver<Option<Cau
 }
 
 /// Returns when nothing of the job is left running.
-async fn supervise(
-    app: &Arc<App>,
-    start: &Start,
-    mut orders: watch::Receiver<Option<Cause>>,
-    pulses: &watch::Sender<Pulse>,
-) -> Result<Cause> {
-    let (job, folder) = (start.job.clone(), app.layout.job(start.job.tenant, start.job.id).private);
+async fn supervise(app: &Arc<App>, Start { job, caps, orders, disk_limits, pulses }: &mut Start) -> Result<Cause> {
+    let (own, folder) = (job.clone(), app.layout.job(job.tenant, job.id).private);
     let prepare = move |app: &Arc<App>| {
-        let request = app.store.request(job.id)?;
+        let request = app.store.request(own.id)?;
         Ok((
-            ticket(app, job.tenant, &request, &job.demand, &app.layout.job(job.tenant, job.id))?,
+            ticket(app, own.tenant, &request, &own.demand, &app.layout.job(own.tenant, own.id))?,
             request.timeout_seconds,
         ))
     };
     let (ticket, asked_seconds) = app.blocking(prepare).await?;
-    let ticket = Ticket {
-        resumes: start.job.starts > 1,
-        devices: start.job.devices.clone(),
-        disk_limit: start.disk_limit,
-        ..ticket
-    };
+    // One file may be larger than the quota, since that can be raised meanwhile.
+    let (disk_limit, file_limit) = (*disk_limits.borrow_and_update(), Bytes(caps.disk_bytes.saturating_mul(4)));
+    let ticket = Ticket { resumes: job.starts > 1, devices: job.devices.clone(), disk_limit, file_limit, ..ticket };
     let lost = |cause| Error::io("the job's process", &cause);
     let mut process = Process::start(&folder, &ticket).await.map_err(lost)?;
 
     let (hear, seconds) =
-        (|pulse| _ = pulses.send_replace(pulse), asked_seconds.unwrap_or(f64::MAX).min(start.hours * 3600.0));
-    let mut cause = tokio::select! {
-        () = process.listen(hear) => None,
-        () = sleep(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)) => Some(Cause::TimedOut(seconds)),
-        Ok(order) = orders.wait_for(Option::is_some) => order.clone(),
+        (|pulse| _ = pulses.send_replace(pulse), asked_seconds.unwrap_or(f64::MAX).min(caps.hours * 3600.0));
+    let mut deadline = std::pin::pin!(sleep(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)));
+    let mut cause = loop {
+        tokio::select! {
+            () = process.listen(hear) => break None,
+            () = &mut deadline => break Some(Cause::TimedOut(seconds)),
+            Ok(order) = orders.wait_for(Option::is_some) => break order.clone(),
+            Ok(()) = disk_limits.changed() => {}
+        }
+        let limit = *disk_limits.borrow();
+        process.tell(&Order::LimitDisk(limit)).await;
     };
     if let Some(saving) = cause.clone().filter(Cause::lets_it_save) {
-        process.ask_to_save().await;
+        process.tell(&Order::Save).await;
         tokio::select! {
             _ = timeout(limits::SAVING, process.listen(hear)) => {}
             Ok(order) = orders.wait_for(|order| order.as_ref().is_some_and(|order| order.overrules(Some(&saving)))) => cause = order.clone(),
         }
     }
     let status = process.end(&folder).await.map_err(lost)?;
-    Ok(cause.unwrap_or_else(|| Cause::Refused(Error::failed("job-lost", format!("the job's process died ({status})")))))
+    Ok(cause.unwrap_or_else(|| Cause::Fault(Error::failed("job-lost", format!("the job's process died ({status})")))))
 }
 
 /// The jobs that were running when the last server ended.
@@ -176,7 +177,17 @@ pub fn conclude(app: &App, board: &mut Board, job: &Active, cause: Cause) -> Res
     let (folders, request) = (app.layout.job(job.tenant, job.id), app.store.request(job.id)?);
     let activity = board.running().get(&job.id).map(|running| running.pulse.borrow().activity).unwrap_or_default();
     let say = |stream, line: String| _ = process::log(&folders.private, stream).map(|mut log| writeln!(log, "{line}"));
-    let verdict = match (process::ending(&folders.private), cause) {
+    // What stops the server may have signalled the job's processes too.
+    let is_casualty = |reason: &str| board.stopping && ["interrupted", "worker-lost", "job-lost"].contains(&reason);
+    let ended = match (process::ending(&folders.private), cause) {
+        (Some(Ending { error: Some(error), .. }), _) if is_casualty(&error.reason) => {
+            std::fs::remove_file(folders.private.join(ENDING)).map_err(|cause| Error::io(ENDING, &cause))?;
+            (None, Cause::ServerStopped)
+        }
+        (None, Cause::Fault(error)) if is_casualty(&error.reason) => (None, Cause::ServerStopped),
+        other => other,
+    };
+    let verdict = match ended {
         (Some(ending), _) => {
             Verdict::Final(if ending.exit_code == 0 { State::Succeeded } else { State::Failed }, ending)
         }

@@ -3,16 +3,15 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
-use fthost_protocol::{Error, Result};
+use fthost_protocol::{Bytes, Error, Result};
 
-use crate::api::{Entry, Listing, RESULTS};
+use crate::api::{Entry, Listing, RESULTS, SAVES};
 use crate::store::{JobId, TenantId};
 use crate::transfer::Transfer;
-use crate::{App, archive, disk, limits};
+use crate::{App, Chore, archive, disk, limits};
 
 /// A path as a tenant names it. Results may hold links that a guest made, so all is opened through `root`.
 pub struct Place {
@@ -97,16 +96,20 @@ impl Place {
         body: impl Read,
         is_folder: bool,
     ) -> Result<()> {
-        let reserved =
-            || Error::invalid("bad-path", format!("{RESULTS}/ holds your jobs' results; push to another name"));
-        if self.in_results {
+        let reserved = || {
+            Error::invalid(
+                "bad-path",
+                format!("{RESULTS}/ and {SAVES}/ are for your jobs' results; push to another name"),
+            )
+        };
+        if self.in_results || self.rest.starts_with(SAVES) {
             return Err(reserved());
         } else if self.rest.as_os_str().is_empty() && !is_folder {
             return Err(Error::invalid("bad-path", "a file needs a name"));
         }
         let staging = transfer.staging()?;
         let (staged, admit) = (staging.join(&self.rest), &mut |bytes| transfer.admit(bytes));
-        admit(fthost_protocol::Bytes(limits::ENTRY.0 * self.rest.components().count() as u64))?;
+        admit(Bytes(limits::ENTRY.0 * self.rest.components().count() as u64))?;
         fs::create_dir_all(if is_folder { &staged } else { staged.parent().unwrap_or(&staging) })
             .map_err(|cause| self.located(cause))?;
         if is_folder {
@@ -114,7 +117,7 @@ impl Place {
         } else {
             archive::receive(body, &staged, admit).map(drop)
         }?;
-        if staging.join(RESULTS).exists() {
+        if [RESULTS, SAVES].iter().any(|name| staging.join(name).exists()) {
             return Err(reserved());
         }
         // No job can write the lasting folder, so it holds no links.
@@ -161,8 +164,8 @@ impl Place {
 /// Brings the database's figure for a lasting folder up to date.
 pub fn measure(app: &App, tenant: TenantId) -> Result<()> {
     // So that an older measurement is never stored over a newer one.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-    let used = disk::usage([app.layout.files(tenant).as_path()]).unwrap_or(limits::UNMEASURED);
-    app.store.set_files_bytes(tenant, used - limits::ENTRY)
+    app.in_turn(tenant, Chore::Measuring, || {
+        let used = disk::usage([app.layout.files(tenant).as_path()]).unwrap_or(limits::UNMEASURED);
+        app.store.set_files_bytes(tenant, used - limits::ENTRY)
+    })
 }

@@ -1,8 +1,8 @@
 //! What the server and a job's process tell each other.
 //!
-//! The process's standard input is a socket. The server sends a [`Ticket`] as a line of JSON, and any further line
-//! asks the job to save and end. The socket's end cancels it. The process sends a [`Pulse`] as a line whenever that
-//! changes. It works in the job's private folder, where it finds and leaves the files named here.
+//! The process's standard input is a socket that carries lines of JSON. The server sends a [`Ticket`] and then any
+//! [`Order`]s, and the socket's end cancels the job. The process sends a [`Pulse`] whenever that changes. It works in
+//! the job's private folder, where it finds and leaves the files named here.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -49,9 +49,17 @@ pub struct Ticket {
     pub log_limit: Bytes,
     /// For the private folder and `results` together.
     pub disk_limit: Bytes,
+    pub file_limit: Bytes,
     pub results: PathBuf,
     /// For compiled guests.
     pub cache: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// Save a checkpoint, and end.
+    Save,
+    LimitDisk(Bytes),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

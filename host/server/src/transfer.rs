@@ -9,10 +9,6 @@ use tempfile::TempDir;
 use crate::store::{Tenant, TenantId};
 use crate::{App, limits};
 
-pub fn over_quota(quota: Bytes) -> Error {
-    Error::invalid("quota", format!("your disk quota of {quota} would be passed; make room with `fthost rm`"))
-}
-
 /// It must be made and dropped where blocking is allowed.
 pub struct Transfer {
     app: Arc<App>,
@@ -53,10 +49,14 @@ impl Transfer {
             Some((stored, _)) => stored,
             None => self.stored.insert((self.app.store.disk_bytes(self.tenant)?, board.disk_changes)).0,
         };
-        if stored + board.unstored_disk(self.tenant) + bytes > self.quota {
-            return Err(over_quota(self.quota));
-        }
+        let (used, quota) = (stored + board.unstored_disk(self.tenant), self.quota);
         let transfers = board.transfers.entry(self.tenant).or_default();
+        if used + transfers.bytes + bytes > quota {
+            return Err(Error::invalid(
+                "quota",
+                format!("your disk quota of {quota} would be passed; make room with `fthost rm`"),
+            ));
+        }
         (self.written, transfers.bytes) = (self.written + bytes, transfers.bytes + bytes);
         Ok(())
     }

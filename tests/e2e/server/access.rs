@@ -77,13 +77,15 @@ fn tenants_change_while_the_server_runs_and_no_token_is_stored() {
     assert!(first.job(held)["waiting"].as_str().unwrap().contains("cap of 0 running jobs"));
     work.ask("tenant set nlp --state ../state --running 2").ok();
     first.when(held, |job| job["state"] == "running");
-    let behind = first.submit_idler("");
+    let [exact, elastic] = ["--memory 160MiB", ""].map(|flag| first.submit_idler(flag));
     work.ask("tenant set nlp --state ../state --memory 100MiB").ok();
-    assert_eq!(first.ended(behind)["error"]["reason"], "never-fits");
+    first.when(exact, |job| job["waiting"].as_str().unwrap().contains("your cap is 100 MiB"));
+    first.ask(&format!("cancel {held}")).ok();
+    assert_eq!(first.when(elastic, |job| job["state"] == "running")["memory_bytes"], 100 << 20);
 
     let second = server.user(work.ask("tenant rotate nlp --state ../state").ok()["token"].as_str().unwrap());
     first.ask("ps").fails(2, "denied", &["token"]);
-    assert_eq!(second.ask("ps").ok()["jobs"][0]["state"], "running");
+    assert_eq!(second.ask("ps").ok()["jobs"][2]["state"], "running");
     let listed = work.ask("tenant list --state ../state").ok();
     assert_eq!(json!([listed["tenants"][0]["name"], listed["tenants"][0]["caps"]["running"]]), json!(["nlp", 2]));
     for stored in work.listing("../state").into_values().chain([work.read("../server.log")]) {
@@ -156,4 +158,6 @@ fn a_job_reads_only_its_own_folders_the_shared_ones_and_the_allowed_models() {
     );
     user.ask("submit train.yaml model_name_or_path=other/model").fails(2, "denied", &["allowed/*", "--allow-model"]);
     user.ask("submit train.yaml model_name_or_path=allowed/model").fails(2, "invalid", &["HF_HUB_OFFLINE"]);
+    std::fs::remove_dir_all(work.path("../public")).unwrap();
+    user.ask("submit train.yaml --wait").ok();
 }

@@ -31,6 +31,10 @@ fn folders_go_up_and_come_back_as_they_were() {
     assert!(head.contains("filename*=UTF-8''%C3%A9%20%22%3C%0A") && head.ends_with("odd"), "{head}");
 
     user.ask("push data jobs/1").fails(2, "invalid", &["results"]);
+    user.ask("push data saves/data").fails(2, "invalid", &["results"]);
+    user.ask("push more data/deep").ok();
+    user.ask("pull data copy --force").ok();
+    assert_eq!(work.read("copy/deep/tiny.json"), b"replaced");
     user.ask("rm .").fails(2, "invalid", &["name what"]);
     user.ask("rm data configs").ok();
     user.ask("ls data").fails(2, "invalid", &["no such file"]);

@@ -36,6 +36,24 @@ fn a_job_that_floods_its_log_or_fills_the_disk_is_stopped() {
 }
 
 #[test]
+fn a_run_outlasts_a_sibling_that_fills_the_disk_and_gets_room_that_is_granted_later() {
+    let work = Workdir::new();
+    let server = Server::start(&work, SMALL);
+    let user = server.tenant("nlp", "--memory 160MiB --disk 64MiB");
+    let run =
+        user.submit_config("max_steps=1000000000 learning_rate=1e-6 save_strategy=no logging_steps=50 --memory 80MiB");
+    let filler = user.submit_guest("--memory 1MiB", json!([["fill", false]]));
+    assert_eq!(user.ended(filler)["error"]["reason"], "quota");
+    let before = user.job(run)["disk_bytes"].as_u64().unwrap();
+    user.when(run, |job| job["disk_bytes"].as_u64().unwrap() > before + 8192 && job["state"] == "running");
+
+    user.ask(&format!("rm jobs/{filler}")).ok();
+    let filler = user.submit_guest("--memory 1MiB", json!([["sleep", 2], ["fill", false]]));
+    work.ask("tenant set nlp --state ../state --disk 256MiB").ok();
+    assert!(user.ended(filler)["disk_bytes"].as_u64() > Some(200 << 20));
+}
+
+#[test]
 fn a_guest_that_is_costly_to_compile_is_stopped() {
     let work = Workdir::new();
     let server = Server::start(&work, &format!("{SMALL} --compile-seconds 1"));

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{HALF, SMALL, Server, job_processes};
 use crate::processes::eventually;
 use crate::train::ADAPTER;
-use crate::workdir::{Answer, Workdir};
+use crate::workdir::{Answer, Workdir, endless};
 
 const LONG: &str =
     "adapter_name_or_path=null lora_dropout=0.2 gradient_accumulation_steps=1 learning_rate=1e-3 max_steps=120";
@@ -85,12 +85,16 @@ fn a_stop_saves_configs_and_interrupts_guests_unless_they_asked_to_restart() {
     );
     let waiter = waiter.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     eventually("the config trains", || user.ask("ps").ok()["jobs"][0]["activity"]["loss"].is_f64());
-    let [plain, restarting, queued] =
-        ["", "--restart", ""].map(|flag| other.submit_idler(&format!("--memory 80MiB {flag}")));
+    let plain = other.submit_idler("--memory 80MiB");
+    let restarting = other
+        .submit_guest("--memory 80MiB --restart", json!([["run_exp", endless("saves/out")], ["write", "saves/done"]]));
+    let queued = other.submit_idler("--memory 80MiB");
+    other.when(restarting, |job| job["activity"]["loss"].is_f64());
 
     let address = server.url.replace("http://", "--listen ");
     assert!(server.stop(Signal::TERM) == Some(0) && job_processes(&work).is_empty());
     let [saved] = work.checkpoints("../state/tenants/1/results/1/output")[..] else { panic!("one checkpoint") };
+    assert!(!work.path(&format!("../state/tenants/2/results/{restarting}/saves/done")).exists());
     let _server = Server::start(&work, &format!("{SMALL} {address}"));
     assert_eq!(other.job(plain)["state"], "interrupted");
     other.when(restarting, |job| job["starts"] == 2);
@@ -102,6 +106,21 @@ fn a_stop_saves_configs_and_interrupts_guests_unless_they_asked_to_restart() {
         waited.code == 1 && waited.stderr.contains(&format!("resuming from output/checkpoint-{saved}")),
         "{waited:?}"
     );
+}
+
+#[test]
+fn a_restart_with_less_memory_resumes_no_checkpoint_that_was_only_uploaded() {
+    let work = Workdir::new();
+    work.train("output_dir=saves/out stop_at_step=3").ok();
+    let server = Server::start(&work, SMALL);
+    let user = server.tenant("nlp", "--memory 1TiB");
+    let id = user.submit_config("output_dir=saves/out overwrite_output_dir=true max_steps=1000000000 learning_rate=1e-6 save_strategy=no --dir saves");
+    user.when(id, |job| job["activity"]["loss"].is_f64());
+    server.stop(Signal::KILL);
+    let server = Server::start(&work, "--device cpu --memory 200MiB");
+    let user = server.user(&user.token);
+    assert_eq!(user.when(id, |job| job["starts"] == 2 && job["activity"]["loss"].is_f64())["memory_bytes"], 200 << 20);
+    assert!(!user.http(&format!("GET /v1/jobs/{id}/logs/stderr"), "", b"").1.contains("resuming from"));
 }
 
 #[test]

@@ -10,6 +10,9 @@ use reqwest::Method;
 use super::{Client, UNREACHABLE};
 use crate::display::{harmless, to_stderr};
 
+/// The reason of the error when a pipe, such as one to `head`, has closed.
+pub const UNREAD: &str = "unread";
+
 /// How long a server may be away, as for a restart.
 const PATIENCE: Duration = Duration::from_secs(600);
 const QUICKEST: Duration = Duration::from_millis(50);
@@ -65,12 +68,12 @@ impl<'a> Follower<'a> {
                 let (next, size) = (figure("fthost-offset"), figure("fthost-size"));
                 let bytes = response.bytes().await.map_err(|cause| client.lost(&cause))?;
                 log.offset = next;
-                match log.show(&bytes) {
-                    Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-                        return Err(Error::io(log.stream.name(), &cause));
-                    }
-                    _ if next >= size => break,
-                    _ => {}
+                log.show(&bytes).map_err(|cause| match cause.kind() {
+                    io::ErrorKind::BrokenPipe => Error::failed(UNREAD, "nothing reads the output any more"),
+                    _ => Error::io(log.stream.name(), &cause),
+                })?;
+                if next >= size {
+                    break;
                 }
             }
         }

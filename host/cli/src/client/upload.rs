@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use fthost_protocol::{Error, Result};
+use fthost_server::api::{RESULTS, SAVES};
 use fthost_server::bodies::streamed;
 use reqwest::Body;
 use walkdir::{DirEntry, WalkDir};
@@ -12,7 +13,7 @@ use walkdir::{DirEntry, WalkDir};
 use crate::display::to_stderr;
 
 /// What a project's own folder holds that no job reads. Hidden entries are left out of it too.
-const BUILT: [&str; 4] = ["node_modules", "saves", "target", "__pycache__"];
+const BUILT: [&str; 5] = [RESULTS, SAVES, "node_modules", "target", "__pycache__"];
 
 pub fn file(path: &Path) -> Result<Body> {
     let mut file = File::open(path).map_err(|cause| Error::io(path.display(), &cause))?;

@@ -2,7 +2,7 @@ use clap::Args;
 use fthost_protocol::Result;
 
 use crate::client::Remote;
-use crate::client::follow::Follower;
+use crate::client::follow::{Follower, UNREAD};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -20,6 +20,9 @@ pub struct Arguments {
 pub async fn execute(Arguments { id, follow, raw, remote }: Arguments) -> Result<()> {
     let client = remote.connect()?;
     let mut follower = Follower::new(&client, id, [raw; 2]);
-    follower.catch_up().await?;
-    if follow { follower.until_the_end().await.map(drop) } else { Ok(()) }
+    let shown = match follower.catch_up().await {
+        Ok(_) if follow => follower.until_the_end().await,
+        other => other,
+    };
+    shown.map(drop).or_else(|error| if error.reason == UNREAD { Ok(()) } else { Err(error) })
 }

@@ -10,6 +10,7 @@ use fthost_server::{bodies, disk};
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
+use tempfile::TempDir;
 
 use crate::client::Remote;
 use crate::display::{harmless, to_stdout};
@@ -20,7 +21,7 @@ pub struct Arguments {
     /// A file or a folder in your lasting folder, or among a job's results under jobs/ID
     #[arg(value_name = "REMOTE")]
     path: String,
-    /// Where it goes, or the existing folder that it goes into [default: the same path]
+    /// Where it goes, or with a closing / the folder that it goes into [default: the same path]
     local: Option<PathBuf>,
     /// Replace local files of the same names
     #[arg(long)]
@@ -33,35 +34,35 @@ pub struct Arguments {
 pub async fn execute(Arguments { path, local, force, remote }: Arguments, flags: &Flags) -> Result<()> {
     let (client, tidy) = (remote.connect()?, plain(path.as_ref())?);
     let name = PathBuf::from(tidy.file_name().unwrap_or("files".as_ref()));
+    let response = client.send(client.request(Method::GET, "files").query(&[("path", &path)])).await?;
+    let is_folder = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == TAR);
+    let holds_it = |local: &Path| {
+        local.file_name().is_none() || local.to_string_lossy().ends_with('/') || (local.is_dir() && !is_folder)
+    };
     let local = match local {
-        Some(folder) if folder.is_dir() => folder.join(&name),
+        Some(folder) if holds_it(&folder) => folder.join(&name),
         given => given.unwrap_or_else(|| tidy.with_file_name(&name)),
     };
-    if local.exists() && !force {
-        return Err(Error::invalid(
-            "output-exists",
-            format!("{}: exists; name another place, or add --force", local.display()),
-        ));
+    let shown = local.display().to_string();
+    if local.read_dir().map_or(local.exists(), |mut entries| entries.next().is_some()) && !force {
+        return Err(Error::invalid("output-exists", format!("{shown}: exists; name another place, or add --force")));
     }
-    let response = client.send(client.request(Method::GET, "files").query(&[("path", &path)])).await?;
-    let (is_folder, shown) =
-        (response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == TAR), local.display().to_string());
-    let mut body = bodies::reader(Box::pin(response.bytes_stream()));
+
+    let parent = Path::new(".").join(local.parent().unwrap_or(&local));
+    let staging = fs::create_dir_all(&parent).and_then(|()| TempDir::with_prefix_in("fthost-partial-", &parent));
+    let staging = staging.map_err(|cause| Error::io(&shown, &cause))?;
+    let (mut body, partial) = (bodies::reader(Box::pin(response.bytes_stream())), staging.path().to_owned());
     let receive = move || {
-        let (located, parent) =
-            (|cause| Error::io(local.display(), &cause), Path::new(".").join(local.parent().unwrap_or(&local)));
-        let staging = fs::create_dir_all(&parent)
-            .and_then(|()| tempfile::TempDir::with_prefix_in("fthost-partial-", &parent))
-            .map_err(located)?;
+        let located = |cause| Error::io(local.display(), &cause);
         match is_folder {
-            true => unpack(body, staging.path(), &mut |_| Ok(()))?,
+            true => unpack(body, &partial, &mut |_| Ok(()))?,
             false => {
-                _ = File::create(staging.path().join(&name))
+                _ = File::create(partial.join(&name))
                     .and_then(|mut file| io::copy(&mut body, &mut file))
                     .map_err(located)?
             }
         }
-        disk::merge(&staging.path().join(&name), &local).map_err(located)
+        disk::merge(&partial.join(&name), &local).map_err(located)
     };
     tokio::task::spawn_blocking(receive).await.map_err(|cause| Error::failed("internal", cause.to_string()))??;
     to_stdout(&if flags.json { json!({ "path": shown }).to_string() } else { harmless(&format!("It is in {shown}")) })

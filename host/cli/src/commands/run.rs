@@ -7,6 +7,7 @@ use clap::Args;
 use fthost_files::{cache_folder, grant};
 use fthost_protocol::{Access, Bytes, Error, Grant, Grants, Result, Task};
 use fthost_sandbox::Experiment;
+use tokio::sync::oneshot;
 
 use crate::display::Display;
 use crate::flags::Flags;
@@ -54,8 +55,18 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
 pub async fn conduct(experiment: Experiment, display: &Display, interrupts: &mut Interrupts) -> Result<u8> {
     let broker = experiment.broker.clone();
     // On a task of its own, a guest that blocks cannot keep us from hearing an interrupt.
-    let mut guest = tokio::spawn(fthost_sandbox::run(experiment));
+    let (freeze, frozen) = oneshot::channel::<()>();
+    let mut guest = tokio::spawn(async move {
+        let mut running = std::pin::pin!(fthost_sandbox::run(experiment));
+        tokio::select! {
+            biased;
+            _ = frozen => std::future::pending().await,
+            ended = &mut running => ended,
+        }
+    });
     let ended = interrupts.guard(&mut guest).await;
+    // While its runs save, the guest must not hear that they were cancelled, and take that for their result.
+    drop(freeze);
     if ended.as_ref().is_err_and(|interrupt| display.offer_to_save(interrupt)) {
         let _ = interrupts.guard(broker.stop()).await;
     }

@@ -9,16 +9,17 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use fthost_broker::{Broker, Device, Options};
-use fthost_config::{Document, MAX_CONFIG, Settings};
+use fthost_config::{Document, MAX_CONFIG};
 use fthost_protocol::{Engine, Error, ErrorCode, Grants, Result};
 use fthost_sandbox::Experiment;
 use fthost_server::api::Kind;
-use fthost_server::ticket::{ENDING, Ending, LOCK, PROGRAM, Ticket};
+use fthost_server::ticket::{ENDING, Ending, LOCK, Order, PROGRAM, Ticket};
 use rustix::io::FdFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::json;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use self::tap::Tap;
@@ -45,20 +46,28 @@ fn serve() -> io::Result<u8> {
     let ((orders, ordered), compiled) = (unbounded_channel(), Arc::new(AtomicBool::new(ticket.kind == Kind::Config)));
     let display = Display::new(ticket.kind == Kind::Guest);
     let tap = Arc::new(Tap::new(Arc::clone(&display))?);
-    watch::start(&ticket, &tap, &compiled, socket, &orders);
+    let disk_limit = Arc::new(AtomicU64::new(ticket.disk_limit.0));
+    watch::process(&ticket, &compiled, &orders);
+    watch::disk(&ticket, &tap, &disk_limit, socket, &orders);
     std::thread::spawn(move || {
-        let order = |save| Interrupt::Ordered { save, error: Error::new(ErrorCode::Cancelled, ORDERED, "") };
-        let _ = lines
-            .map_while(io::Result::ok)
-            .map(|_| order(true))
-            .chain([order(false)])
-            .try_for_each(|order| orders.send(order));
+        let end =
+            |save| _ = orders.send(Interrupt::Ordered { save, error: Error::new(ErrorCode::Cancelled, ORDERED, "") });
+        for order in lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
+            match order {
+                Order::Save => end(true),
+                Order::LimitDisk(limit) => disk_limit.store(limit.0, Ordering::Relaxed),
+            }
+        }
+        end(false);
     });
 
     let result = crate::on_runtime(4, perform(&ticket, &display, &tap, compiled, ordered));
     watch::trim_logs(ticket.log_limit);
     let (exit_code, error) = match result {
-        Err(error) if error.reason == ORDERED => return Ok(1),
+        Err(error) if error.reason == ORDERED => {
+            error.checkpoint.iter().for_each(|path| display.say(&format!("the last checkpoint is {path}")));
+            return Ok(1);
+        }
         Err(error) => (crate::fail(&error, ticket.json), Some(error.into())),
         Ok(code) => (code, None),
     };
@@ -78,12 +87,9 @@ fn confine(ticket: &Ticket) -> io::Result<()> {
     std::mem::forget(lock);
 
     fthost_trainer::survive_file_size_limits();
-    // The room for one more line lets a job say that it has met its limit.
-    for (resource, most) in [
-        (Resource::Nofile, DESCRIPTORS),
-        (Resource::Fsize, ticket.disk_limit.0.saturating_add(1 << 20)),
-        (Resource::Core, 0),
-    ] {
+    for (resource, most) in
+        [(Resource::Nofile, DESCRIPTORS), (Resource::Fsize, ticket.file_limit.0), (Resource::Core, 0)]
+    {
         let maximum = getrlimit(resource).maximum;
         setrlimit(
             resource,
@@ -158,7 +164,8 @@ async fn plan(broker: &Broker, config: String, interrupts: &mut Interrupts) -> R
     if plan.fits { Ok(()) } else { Err(Error::over_budget(plan)) }
 }
 
-/// What an earlier start left in `output_dir` is the job's own: its last checkpoint is resumed, and anything else is replaced.
+/// Goes on from the last checkpoint of an earlier start, or from a later one if that has been pruned. With none,
+/// it starts as the first start did, but replaces any result that this left.
 async fn go_on(
     ticket: &Ticket,
     broker: &Broker,
@@ -166,15 +173,20 @@ async fn go_on(
     display: &Display,
     interrupts: &mut Interrupts,
 ) -> Result<()> {
-    let mut config = Document::parse(config)?;
-    if ticket.resumes && Settings::parse(&config.to_string())?.trains() {
-        config.set("overwrite_output_dir=true")?;
-        let mut resuming = config.clone();
-        resuming.set("resume_from_checkpoint=true")?;
-        match train::conduct(broker, resuming.to_string(), display, interrupts, ticket.json).await {
-            Err(error) if ["not-found", "output-exists"].contains(&error.reason.as_str()) => {}
-            ended => return ended,
+    let overwrite = "overwrite_output_dir=true".to_owned();
+    let checkpoints = tap::last_checkpoint().into_iter().flat_map(|path| [json!(path), json!(true)]);
+    let resuming =
+        checkpoints.map(|checkpoint| vec![overwrite.clone(), format!("resume_from_checkpoint={checkpoint}")]);
+    let mut ended = Ok(());
+    for changes in resuming.chain([Vec::new(), vec![overwrite.clone()]]) {
+        let mut config = Document::parse(config)?;
+        changes.iter().try_for_each(|change| config.set(change))?;
+        ended = train::conduct(broker, config.to_string(), display, interrupts, ticket.json).await;
+        if !(ticket.resumes
+            && ended.as_ref().is_err_and(|error| ["not-found", "output-exists"].contains(&error.reason.as_str())))
+        {
+            break;
         }
     }
-    train::conduct(broker, config.to_string(), display, interrupts, ticket.json).await
+    ended
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use fthost_broker::{Observer, Sighting};
@@ -12,6 +12,21 @@ use fthost_server::limits::CURVES;
 use serde_json::{Value, json};
 
 use crate::display::Display;
+
+/// A line for each checkpoint that the job has saved or resumed, since its folder may hold uploaded ones too.
+const CHECKPOINTS: &str = "checkpoints";
+
+pub fn last_checkpoint() -> Option<String> {
+    BufReader::new(File::open(CHECKPOINTS).ok()?)
+        .lines()
+        .map_while(Result::ok)
+        .filter_map(|line| serde_json::from_str(&line).ok())
+        .last()
+}
+
+fn append(name: &str) -> io::Result<File> {
+    File::options().create(true).append(true).open(name)
+}
 
 struct State {
     curves: File,
@@ -27,7 +42,7 @@ pub struct Tap {
 
 impl Tap {
     pub fn new(display: Arc<Display>) -> io::Result<Self> {
-        let curves = File::options().create(true).append(true).open(Stream::Curves.name())?;
+        let curves = append(Stream::Curves.name())?;
         let state = State {
             curves_bytes: Bytes(curves.metadata()?.len()),
             curves,
@@ -86,6 +101,8 @@ impl Observer for Tap {
                 };
                 self.add_point(state, run, *step, json!(figures));
             }
+            // Without its line, a restart goes on from the one before.
+            Event::Checkpoint(path) => _ = append(CHECKPOINTS).map(|mut file| writeln!(file, "{}", json!(path))),
             _ => {}
         }
     }

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
@@ -31,23 +31,26 @@ fn repeat(every: Duration, orders: UnboundedSender<Interrupt>, mut check: impl F
             let started = Instant::now();
             match check() {
                 Ok(()) => sleep(every.max(4 * started.elapsed())),
-                Err(error) => return orders.send(Interrupt::Ordered { save: false, error }),
+                Err(error) => return orders.send(Interrupt::Ordered { save: error.reason == "quota", error }),
             }
         }
     });
 }
 
-pub fn start(
+pub fn process(ticket: &Arc<Ticket>, compiled: &Arc<AtomicBool>, orders: &UnboundedSender<Interrupt>) {
+    let (ticket, compiled) = (Arc::clone(ticket), Arc::clone(compiled));
+    repeat(PROCESS_EVERY, orders.clone(), move || check_process(&ticket, compiled.load(Ordering::Relaxed)));
+}
+
+/// It also sends the job's pulse.
+pub fn disk(
     ticket: &Arc<Ticket>,
     tap: &Arc<Tap>,
-    compiled: &Arc<AtomicBool>,
+    limit: &Arc<AtomicU64>,
     mut server: UnixStream,
     orders: &UnboundedSender<Interrupt>,
 ) {
-    let (limits, compiled) = (Arc::clone(ticket), Arc::clone(compiled));
-    repeat(PROCESS_EVERY, orders.clone(), move || check_process(&limits, compiled.load(Ordering::Relaxed)));
-
-    let (ticket, tap, mut last) = (Arc::clone(ticket), Arc::clone(tap), Pulse::default());
+    let (ticket, tap, limit, mut last) = (Arc::clone(ticket), Arc::clone(tap), Arc::clone(limit), Pulse::default());
     repeat(DISK_EVERY, orders.clone(), move || {
         let too_deep = || {
             Error::invalid(
@@ -64,11 +67,11 @@ pub fn start(
             // If the server is gone, the socket's end says so.
             let _ = server.write_all(format!("{}\n", json!(pulse)).as_bytes());
         }
-        match pulse.disk <= ticket.disk_limit {
+        match pulse.disk.0 <= limit.load(Ordering::Relaxed) {
             true => Ok(()),
             false => Err(Error::invalid(
                 "quota",
-                format!("the job was stopped: it wrote more than the {} left of your disk quota", ticket.disk_limit),
+                "the job was stopped: your disk quota is used up; make room with `fthost rm`",
             )),
         }
     });

@@ -30,15 +30,30 @@ pub struct At {
 }
 
 /// List a folder
-#[utoipa::path(get, path = "/v1/listing", operation_id = "list_files", params(At), responses((status = 200, body = Listing), (status = "4XX", body = Refusal)))]
+#[utoipa::path(
+    get,
+    path = "/v1/listing",
+    operation_id = "list_files",
+    params(At),
+    responses(
+        (status = 200, description = "Success", body = Listing),
+        (status = "4XX", description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn list(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<Json<Listing>> {
     Ok(Json(app.blocking(move |app| Place::find(app, tenant.id, &path)?.list()).await?))
 }
 
 /// Download a file, or a folder as a tar archive
-#[utoipa::path(get, path = "/v1/files", params(At), responses(
-    (status = 200, content(("application/octet-stream"), ("application/x-tar"))), (status = "4XX", body = Refusal),
-))]
+#[utoipa::path(
+    get,
+    path = "/v1/files",
+    params(At),
+    responses(
+        (status = 200, description = "Success", content(("application/octet-stream"), ("application/x-tar"))),
+        (status = "4XX", description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn pull(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<Response> {
     let open = move |app: &Arc<App>| {
         let (transfer, place) = (Transfer::begin(app, &tenant)?, Place::find(app, tenant.id, &path)?);
@@ -74,9 +89,16 @@ pub struct Download {
 }
 
 /// The same for a browser, which can stream to the disk only what a form asks for
-#[utoipa::path(post, path = "/v1/download", security(()), request_body(content = Download, content_type = "application/x-www-form-urlencoded"), responses(
-    (status = 200, content(("application/octet-stream"), ("application/x-tar"))), (status = "4XX", body = Refusal),
-))]
+#[utoipa::path(
+    post,
+    path = "/v1/download",
+    security(()),
+    request_body(content = Download, content_type = "application/x-www-form-urlencoded"),
+    responses(
+        (status = 200, description = "Success", content(("application/octet-stream"), ("application/x-tar"))),
+        (status = "4XX", description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn download(State(app): Shared, Form(Download { token, path }): Form<Download>) -> Answer<Response> {
     let tenant = auth::authenticate(&app, token).await?;
     pull(State(app), tenant, Query(At { path })).await
@@ -85,7 +107,13 @@ pub async fn download(State(app): Shared, Form(Download { token, path }): Form<D
 /// Upload a file, or a folder's contents as a tar archive
 ///
 /// Files of the same name are replaced, and others stay.
-#[utoipa::path(put, path = "/v1/files", params(At), request_body(content(("application/octet-stream"), ("application/x-tar"))), responses((status = 204), (status = "4XX", body = Refusal)))]
+#[utoipa::path(
+    put,
+    path = "/v1/files",
+    params(At),
+    request_body(content(("application/octet-stream"), ("application/x-tar"))),
+    responses((status = 204, description = "Done"), (status = "4XX", description = "Refused", body = Refusal)),
+)]
 pub async fn push(
     State(app): Shared,
     tenant: Tenant,
@@ -102,7 +130,12 @@ pub async fn push(
 }
 
 /// Remove a file or a folder, or with `jobs/ID` a job that has ended
-#[utoipa::path(delete, path = "/v1/files", params(At), responses((status = 204), (status = "4XX", body = Refusal)))]
+#[utoipa::path(
+    delete,
+    path = "/v1/files",
+    params(At),
+    responses((status = 204, description = "Done"), (status = "4XX", description = "Refused", body = Refusal)),
+)]
 pub async fn remove(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<StatusCode> {
     let remove = move |app: &Arc<App>| {
         Place::find(app, tenant.id, &path)?.remove(app, tenant.id, &mut Transfer::begin(app, &tenant)?)

@@ -35,7 +35,16 @@ pub struct Page {
 }
 
 /// Your jobs
-#[utoipa::path(get, path = "/v1/jobs", operation_id = "list_jobs", params(Page), responses((status = 200, body = Jobs), (status = "4XX", body = Refusal)))]
+#[utoipa::path(
+    get,
+    path = "/v1/jobs",
+    operation_id = "list_jobs",
+    params(Page),
+    responses(
+        (status = 200, description = "Success", body = Jobs),
+        (status = "4XX", description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn list(State(app): Shared, tenant: Tenant, Query(page): Query<Page>) -> Answer<Json<Jobs>> {
     let (before, limit) = (JobId(page.before.unwrap_or(i64::MAX)), page.limit.unwrap_or(50));
     if limit > limits::JOBS_PAGE {
@@ -50,16 +59,20 @@ pub async fn list(State(app): Shared, tenant: Tenant, Query(page): Query<Page>) 
     Ok(Json(Jobs { jobs: app.blocking(read).await? }))
 }
 
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+#[expect(dead_code, reason = "it only describes a part")]
+struct Binary(String);
+
 /// The parts, in this order.
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it only describes the body, which is streamed")]
 struct Submission {
     request: JobRequest,
     /// The guest or the config.
-    #[schema(format = Binary)]
-    program: String,
+    program: Binary,
     /// A tar archive for each of the request's `dirs`.
-    dir: Option<Vec<String>>,
+    dir: Option<Vec<Binary>>,
 }
 
 /// The next part, which must have this name.
@@ -79,8 +92,19 @@ fn part<'a>(parts: &'a mut Multipart, name: &str) -> Result<Option<Field<'a>>> {
 /// Submit a job
 ///
 /// Once this has answered, the job outlasts any restart.
-#[utoipa::path(post, path = "/v1/jobs", request_body(content = Submission, content_type = "multipart/form-data"), responses((status = 201, body = Job), (status = "4XX", body = Refusal)))]
+#[utoipa::path(
+    post,
+    path = "/v1/jobs",
+    request_body(content = Submission, content_type = "multipart/form-data"),
+    responses(
+        (status = 201, description = "Accepted", body = Job),
+        (status = "4XX", description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn submit(State(app): Shared, tenant: Tenant, mut parts: Multipart) -> Answer<(StatusCode, Json<Job>)> {
+    // This future is dropped when its connection closes.
+    let connected = Arc::new(());
+    let client = Arc::downgrade(&connected);
     let receive = move |app: &Arc<App>| {
         let (transfer, missing) = (Transfer::begin(app, &tenant)?, |name| {
             Error::invalid("bad-request", format!("the part {name} is missing"))
@@ -94,7 +118,7 @@ pub async fn submit(State(app): Shared, tenant: Tenant, mut parts: Multipart) ->
         while let Some(archive) = part(&mut parts, "dir")? {
             intake.add_dir(reader(archive))?;
         }
-        intake.accept()
+        intake.accept(|| client.strong_count() > 0)
     };
     Ok((StatusCode::CREATED, Json(app.blocking(receive).await?)))
 }
@@ -104,7 +128,16 @@ async fn find(app: &Arc<App>, tenant: TenantId, id: i64) -> Result<Job> {
 }
 
 /// One of your jobs
-#[utoipa::path(get, path = "/v1/jobs/{id}", operation_id = "show_job", params(("id" = i64, Path)), responses((status = 200, body = Job), (status = "4XX", body = Refusal)))]
+#[utoipa::path(
+    get,
+    path = "/v1/jobs/{id}",
+    operation_id = "show_job",
+    params(("id" = i64, Path)),
+    responses(
+        (status = 200, description = "Success", body = Job),
+        (status = "4XX", description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn show(State(app): Shared, tenant: Tenant, Path(id): Path<i64>) -> Answer<Json<Job>> {
     Ok(Json(find(&app, tenant.id, id).await?))
 }
@@ -112,7 +145,15 @@ pub async fn show(State(app): Shared, tenant: Tenant, Path(id): Path<i64>) -> An
 /// Cancel a job
 ///
 /// It answers once the job's memory is back, or after ten seconds. A job that has ended stays as it is.
-#[utoipa::path(post, path = "/v1/jobs/{id}/cancel", params(("id" = i64, Path)), responses((status = 200, body = Job), (status = "4XX", body = Refusal)))]
+#[utoipa::path(
+    post,
+    path = "/v1/jobs/{id}/cancel",
+    params(("id" = i64, Path)),
+    responses(
+        (status = 200, description = "Success", body = Job),
+        (status = "4XX", description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn cancel(State(app): Shared, tenant: Tenant, Path(id): Path<i64>) -> Answer<Json<Job>> {
     let mut job = find(&app, tenant.id, id).await?;
     app.blocking(move |app| app.store.ask_to_cancel(JobId(id))).await?;
@@ -136,11 +177,17 @@ pub struct From {
 }
 
 /// Up to 1 MiB of a job's log
-#[utoipa::path(get, path = "/v1/jobs/{id}/logs/{stream}", params(("id" = i64, Path), ("stream" = Stream, Path), From), responses(
-    (status = 200, content_type = "application/octet-stream", headers(
-        ("fthost-offset" = u64, description = "Where the next read starts"), ("fthost-size" = u64, description = "The log's size now"))),
-    (status = "4XX", body = Refusal),
-))]
+#[utoipa::path(
+    get,
+    path = "/v1/jobs/{id}/logs/{stream}",
+    params(("id" = i64, Path), ("stream" = Stream, Path), From),
+    responses(
+        (status = 200, description = "Success", content_type = "application/octet-stream", headers(
+            ("fthost-offset" = u64, description = "Where the next read starts"),
+            ("fthost-size" = u64, description = "The log's size now"))),
+        (status = "4XX", description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn logs(
     State(app): Shared,
     tenant: Tenant,

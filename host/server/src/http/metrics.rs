@@ -20,7 +20,12 @@ type Labels = [(&'static str, String); 1];
 /// Totals for Prometheus
 ///
 /// They name no tenant, so they need no token.
-#[utoipa::path(get, path = "/metrics", security(()), responses((status = 200, body = String)))]
+#[utoipa::path(
+    get,
+    path = "/metrics",
+    security(()),
+    responses((status = 200, description = "Success", body = String)),
+)]
 pub async fn metrics(State(app): Shared) -> Answer<impl IntoResponse> {
     Ok((
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],

@@ -14,7 +14,14 @@ use crate::store::{Tenant, TenantId, now};
 /// Your account, and the devices' memory
 ///
 /// Of other tenants it gives only totals.
-#[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Status), (status = "4XX", body = Refusal)))]
+#[utoipa::path(
+    get,
+    path = "/v1/status",
+    responses(
+        (status = 200, description = "Success", body = Status),
+        (status = "4XX", description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn status(State(app): Shared, tenant: Tenant) -> Answer<Json<Status>> {
     Ok(Json(app.blocking(move |app| describe(app, tenant)).await?))
 }
@@ -56,7 +63,15 @@ fn describe(app: &Arc<App>, tenant: Tenant) -> Result<Status> {
 }
 
 /// Whether the server and its database answer
-#[utoipa::path(get, path = "/health", security(()), responses((status = 200, body = String), (status = 500, body = Refusal)))]
+#[utoipa::path(
+    get,
+    path = "/health",
+    security(()),
+    responses(
+        (status = 200, description = "Success", body = String),
+        (status = 500, description = "Refused", body = Refusal),
+    ),
+)]
 pub async fn health(State(app): Shared) -> Answer<&'static str> {
     Ok(app.blocking(|app| app.store.tenants()).await.map(|_| "ok\n")?)
 }

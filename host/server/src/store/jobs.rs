@@ -121,9 +121,9 @@ impl Store {
         self.with(|db| db.prepare_cached(sql)?.execute(values).map(drop))
     }
 
-    pub(crate) fn start_job(&self, id: JobId, devices: &[String]) -> Result<()> {
-        let sql = "UPDATE jobs SET state = 'running', devices = ?, started_at = ?, starts = starts + 1 WHERE id = ?";
-        self.change(sql, params![Json(devices), now(), id.0])
+    pub(crate) fn start_job(&self, job: &Active) -> Result<()> {
+        let sql = "UPDATE jobs SET state = 'running', demand = ?, devices = ?, started_at = ?, starts = starts + 1 WHERE id = ?";
+        self.change(sql, params![Json(&job.demand), Json(&job.devices), now(), job.id.0])
     }
 
     pub(crate) fn ask_to_cancel(&self, id: JobId) -> Result<()> {

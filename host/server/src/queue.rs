@@ -236,7 +236,9 @@ mod tests {
             }
         };
         assert_eq!(decide(&[demand(90, &["cuda"], 1), demand(30, &["cuda"], 1)]), "1 starts on [1]");
-        assert!(decide(&[demand(90, &["cuda"], 1), demand(31, &["cuda"], 1)]).contains("cuda:0 is kept"));
+        let too_large = decide(&[demand(90, &["cuda"], 1), demand(31, &["cuda"], 1)]);
+        assert_eq!(too_large, "it needs 31 B on cuda:1, where 30 B is free");
+        assert!(decide(&[demand(90, &["cuda"], 1), demand(5, &["cuda:0"], 1)]).contains("cuda:0 is kept"));
         assert_eq!(decide(&[demand(10, &["cuda", "cuda:1"], 1)]), "0 starts on [0, 1]");
         assert!(decide(&[demand(10, &["cuda:0"], 9), demand(10, &["cuda:1"], 1)]).contains("host's memory"));
     }

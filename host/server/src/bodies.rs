@@ -2,8 +2,9 @@
 
 use std::io::{self, BufWriter, Read, Write};
 
-use axum::body::Bytes;
-use futures_util::{Stream, TryStreamExt, stream};
+use axum::body::{Body, Bytes};
+use axum::extract::Request;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
@@ -11,6 +12,12 @@ pub fn reader<E: std::error::Error + Send + Sync + 'static>(
     body: impl Stream<Item = Result<Bytes, E>> + Unpin,
 ) -> impl Read {
     SyncIoBridge::new(StreamReader::new(body.map_err(io::Error::other)))
+}
+
+/// multer takes a form for cut short if all of it, with its end, arrives just after a first look that found nothing.
+pub async fn pause_before_end(request: Request) -> Request {
+    let pause = stream::once(tokio::task::yield_now()).flat_map(|()| stream::empty());
+    request.map(|body| Body::from_stream(body.into_data_stream().chain(pause)))
 }
 
 struct Sending<'a>(&'a mpsc::Sender<io::Result<Bytes>>);

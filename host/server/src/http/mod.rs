@@ -21,7 +21,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::{App, limits};
+use crate::{App, bodies, limits};
 
 type Shared = axum::extract::State<Arc<App>>;
 
@@ -39,6 +39,7 @@ pub fn router(app: &Arc<App>) -> Router {
         .routes(routes!(jobs::list, jobs::submit))
         // The quota is the limit.
         .layer(DefaultBodyLimit::disable())
+        .layer(middleware::map_request(bodies::pause_before_end))
         .routes(routes!(jobs::show))
         .routes(routes!(jobs::cancel))
         .routes(routes!(jobs::logs))

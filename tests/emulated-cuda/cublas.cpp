@@ -113,7 +113,7 @@ API int cublasGemmStridedBatchedEx(Handle* handle, int transa, int transb, int m
   for (const Matrix& factor : {a, b}) REQUIRE(factor.end(batches) <= c.data || c.end(batches) <= factor.data, INVALID);
   REQUIRE(batches == 1 || c.at(1, 0, 0) >= c.end(1), INVALID);
 
-  enqueue([=, alpha = *alpha_at, beta = *beta_at] {
+  enqueue(handle->stream, [=, alpha = *alpha_at, beta = *beta_at] {
     std::vector<float> sums(m);
     for (int batch = 0; batch < batches; batch++) {
       std::vector<float> left = a.dense(batch, transa), right = b.dense(batch, transb);

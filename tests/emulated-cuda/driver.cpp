@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cstring>
-#include <deque>
 #include <map>
 #include <set>
 
@@ -28,17 +27,13 @@ struct Module {
 using Regions = std::map<const char*, size_t>;
 
 static const Card* card;
-static int retained, sticky;
+int sticky;
+static int retained;
+static uint64_t besides;
 static thread_local bool is_current;
 static Regions device_memory, pinned_memory;
-static std::set<void*> streams, modules, functions;
-static std::deque<std::function<int()>> pending;
+static std::set<void*> modules, functions;
 
-#define TRY(status) \
-  if (int failed = (status)) return failed
-#define ENTER()          \
-  TRY(check_context()); \
-  TRY(injected_fault(__func__))
 #define REQUIRE(condition, code) \
   if (!(condition)) return refuse(code, "%s: expected %s", __func__, #condition)
 
@@ -51,8 +46,6 @@ static bool contains(const Regions& regions, const void* address, size_t bytes) 
 }
 
 bool is_device_memory(const void* start, size_t bytes) { return contains(device_memory, start, bytes); }
-bool is_stream(void* stream) { return streams.count(stream); }
-void enqueue(std::function<int()> work) { pending.push_back(std::move(work)); }
 
 int check_context() {
   if (!card) return NOT_INITIALIZED;
@@ -62,17 +55,17 @@ int check_context() {
 static uint64_t charged(size_t bytes) { return (bytes + GRANULE - 1) / GRANULE * GRANULE; }
 
 static void update_charge() {
-  uint64_t bytes = retained ? CONTEXT_BYTES : 0;
+  uint64_t bytes = retained ? CONTEXT_BYTES + besides : 0;
   for (auto [_, size] : device_memory) bytes += charged(size);
   set_own_charge(*card, bytes);
 }
 
-// A fault in a kernel ruins the context for good.
-static int drain() {
-  for (; !pending.empty(); pending.pop_front()) {
-    if (!sticky) sticky = pending.front()();
-  }
-  return sticky;
+int charge_besides(uint64_t bytes) {
+  TRY(check_context());
+  if (bytes > free_bytes(*card)) return OUT_OF_MEMORY;
+  besides += bytes;
+  update_charge();
+  return SUCCESS;
 }
 
 // Shared, so that it is not counted as the process's own. All ones is a NaN in every float type.
@@ -84,7 +77,7 @@ static char* poisoned(Regions& regions, size_t bytes) {
 }
 
 static int release(Regions& regions, void* start) {
-  TRY(drain());
+  TRY(drain_all());
   auto found = regions.find(static_cast<char*>(start));
   REQUIRE(found != regions.end(), INVALID_VALUE);
   munmap(start, found->second);
@@ -159,27 +152,6 @@ API int cuCtxSetCurrent(void* context) {
   return SUCCESS;
 }
 
-API int cuStreamCreate(void** stream, unsigned flags) {
-  ENTER();
-  REQUIRE(flags <= 1, INVALID_VALUE);
-  streams.insert(*stream = new char);
-  return SUCCESS;
-}
-
-API int cuStreamSynchronize(void* stream) {
-  ENTER();
-  REQUIRE(is_stream(stream), INVALID_HANDLE);
-  record("wait");
-  return drain();
-}
-
-API int cuStreamDestroy_v2(void* stream) {
-  ENTER();
-  REQUIRE(streams.erase(stream), INVALID_HANDLE);
-  delete static_cast<char*>(stream);
-  return SUCCESS;
-}
-
 API int cuMemAlloc_v2(char** address, size_t bytes) {
   ENTER();
   REQUIRE(bytes > 0, INVALID_VALUE);
@@ -208,7 +180,7 @@ API int cuMemFreeHost(char* address) {
 API int cuMemsetD8Async(char* address, unsigned char value, size_t bytes, void* stream) {
   ENTER();
   REQUIRE(is_stream(stream) && is_device_memory(address, bytes), INVALID_VALUE);
-  enqueue([=] { return memset(address, value, bytes), SUCCESS; });
+  enqueue(stream, [=] { return memset(address, value, bytes), SUCCESS; });
   return SUCCESS;
 }
 
@@ -216,7 +188,7 @@ API int cuMemsetD8Async(char* address, unsigned char value, size_t bytes, void* 
 static int copy(char* to, const char* from, size_t bytes, void* stream, bool to_device) {
   REQUIRE(is_stream(stream) && is_device_memory(to_device ? to : from, bytes), INVALID_VALUE);
   REQUIRE(contains(pinned_memory, to_device ? from : to, bytes), INVALID_VALUE);
-  enqueue([=] { return memcpy(to, from, bytes), SUCCESS; });
+  enqueue(stream, [=] { return memcpy(to, from, bytes), SUCCESS; });
   return SUCCESS;
 }
 
@@ -247,7 +219,7 @@ API int cuModuleLoadData(Module** module, const char* bytes) {
 API int cuModuleUnload(Module* module) {
   ENTER();
   REQUIRE(modules.erase(module), INVALID_HANDLE);
-  TRY(drain());
+  TRY(drain_all());
   for (auto& [_, function] : module->functions) functions.erase(&function);
   dlclose(module->library);
   close(module->file);
@@ -291,6 +263,6 @@ API int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz
   }
   // A kernel's fault is not known until it has run.
   int fault = injected_fault(__func__);
-  enqueue([=]() mutable { return fault ? fault : run(launch); });
+  enqueue(stream, [=]() mutable { return fault ? fault : run(launch); });
   return SUCCESS;
 }

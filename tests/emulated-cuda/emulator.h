@@ -1,7 +1,8 @@
-// What the stand-ins for the driver, cuBLAS, NVRTC and NVML share. They are one library under four names.
+// What the stand-ins for the driver, cuBLAS, NVRTC, NVML and NCCL share. They are one library under five names.
 #pragma once
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
@@ -43,6 +44,7 @@ struct Charge {
   uint64_t bytes;
 };
 
+std::filesystem::path state(const std::string& name);
 const std::vector<Card>& cards();
 std::vector<Charge> charges(const Card& card);
 uint64_t free_bytes(const Card& card);
@@ -59,9 +61,23 @@ int refuse(int code, const char* format, ...) __attribute__((format(printf, 2, 3
 // Zero if the calling thread has a context that is in order.
 int check_context();
 bool is_device_memory(const void* start, size_t bytes);
+// For what a library takes of the card by itself.
+int charge_besides(uint64_t bytes);
+// A fault in a kernel ruins the context for good.
+extern int sticky;
+
+#define TRY(status) \
+  if (int failed = (status)) return failed
+#define ENTER()         \
+  TRY(check_context()); \
+  TRY(injected_fault(__func__))
+
+// streams.cpp
+
 bool is_stream(void* stream);
-// Work runs only when the stream is waited for, which is as late as a real card may run it.
-void enqueue(std::function<int()> work);
+// Work runs only when it is waited for, which is as late as a real card may run it.
+void enqueue(void* stream, std::function<int()> work);
+int drain_all();
 
 // What NVRTC's stand-in passes off as a cubin. A shared library follows it.
 struct Image {

@@ -10,7 +10,7 @@
 
 namespace fs = std::filesystem;
 
-static fs::path state(const std::string& name) {
+fs::path state(const std::string& name) {
   const char* folder = getenv("EMULATED_CUDA_STATE");
   if (!folder) exit(refuse(1, "EMULATED_CUDA_STATE is not set; use scripts/with-emulated-cuda"));
   return fs::path(folder) / name;

@@ -1,20 +1,22 @@
-use crate::{Buf, DType, Error, Result};
+use crate::{Buf, DType, Error, Result, Slot};
 
 /// Every buffer starts on a boundary that suits cache lines and a GPU's widest loads.
 const ALIGNMENT: usize = 256;
 
-/// The sizes in bytes of an arena's two regions.
+/// The sizes in bytes of an arena's two regions, and of the store beside it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
     /// The base model's weights.
     pub frozen: usize,
     /// Everything that belongs to one run.
     pub stack: usize,
+    /// What is offloaded. It is a stack too, and no part of the device's memory.
+    pub spill: usize,
 }
 
 impl Layout {
     /// For a dry run, which finds the real sizes.
-    pub(crate) const UNBOUNDED: Self = Self { frozen: 1 << 61, stack: 1 << 61 };
+    pub(crate) const UNBOUNDED: Self = Self { frozen: 1 << 61, stack: 1 << 61, spill: 1 << 61 };
 
     pub fn total(self) -> usize {
         self.frozen + self.stack
@@ -35,12 +37,12 @@ impl Arena {
 
     /// A stack of `len` bytes that starts at `offset`, for a backend's own scratch.
     pub fn at(offset: usize, len: usize) -> Self {
-        Self::new(Layout { frozen: offset, stack: len })
+        Self::new(Layout { frozen: offset, stack: len, spill: 0 })
     }
 
     pub fn frozen(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
         let offset = bump(&mut self.used.frozen, self.capacity.frozen, shape, dtype)?;
-        self.peak.frozen = self.used.frozen;
+        self.peak.frozen = self.peak.frozen.max(self.used.frozen);
         Ok(Buf::at(offset, shape, dtype))
     }
 
@@ -48,6 +50,12 @@ impl Arena {
         let offset = bump(&mut self.used.stack, self.capacity.stack, shape, dtype)?;
         self.peak.stack = self.peak.stack.max(self.used.stack);
         Ok(Buf::at(self.capacity.frozen + offset, shape, dtype))
+    }
+
+    pub fn push_slot(&mut self, buf: Buf) -> Result<Slot> {
+        let offset = bump(&mut self.used.spill, self.capacity.spill, buf.shape(), buf.dtype)?;
+        self.peak.spill = self.peak.spill.max(self.used.spill);
+        Ok(Slot { offset, len: buf.bytes().len() })
     }
 }
 
@@ -63,7 +71,7 @@ mod tests {
 
     #[test]
     fn nothing_is_handed_out_past_the_layout() {
-        let mut arena = Arena::new(Layout { frozen: 256, stack: 512 });
+        let mut arena = Arena::new(Layout { frozen: 256, stack: 512, spill: 0 });
         assert_eq!(arena.push([1, 65], DType::F32).unwrap().offset, 256);
         assert!(matches!(arena.push([1, 1], DType::F32), Err(Error::ArenaFull)));
         assert!(matches!(arena.frozen([usize::MAX, 2], DType::F32), Err(Error::ArenaFull)));

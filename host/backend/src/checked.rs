@@ -1,18 +1,20 @@
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Draw, Dropout, Error, Fill, Heads, Layout,
-    MAX_HEAD_DIM, MAX_NORM_WIDTH, Operand, Pairing, Result, Scan, Sink,
+    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Draw, Dropout, Error, Fill, Heads,
+    Invitation, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, Operand, Pairing, Result, Scan, Sink, Slot, Way,
 };
 
 /// Stands in front of a backend whose kernels trust their arguments. It lets an operation through
 /// only if its shapes agree, its buffers are in the arena, and nothing that it writes overlaps another.
+/// A transfer that has not been settled counts as a part of it.
 pub struct Checked<B> {
     inner: B,
-    arena_len: usize,
+    layout: Layout,
+    in_transit: Vec<(Buf, Way)>,
 }
 
 impl<B: Backend> Checked<B> {
     pub(crate) fn device(layout: Layout, inner: B) -> Device<Self> {
-        Device::new(layout, Self { inner, arena_len: layout.total() })
+        Device::new(layout, Self { inner, layout, in_transit: Vec::new() })
     }
 
     /// For operations that take nothing quantized.
@@ -23,8 +25,11 @@ impl<B: Backend> Checked<B> {
     fn pass_any(&mut self, name: &'static str, agree: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
         let apart = |a: &Buf, b: &Buf| a.bytes().end <= b.bytes().start || b.bytes().end <= a.bytes().start;
         let alone = |(i, write): (usize, &Buf)| writes[..i].iter().chain(reads).all(|other| apart(write, other));
-        let inside = writes.iter().chain(reads).all(|buf| buf.bytes().end <= self.arena_len);
-        if agree && inside && writes.iter().enumerate().all(alone) {
+        let inside = writes.iter().chain(reads).all(|buf| buf.bytes().end <= self.layout.total());
+        let undisturbed = self.in_transit.iter().all(|(moving, way)| {
+            writes.iter().chain(if *way == Way::In { reads } else { &[] }).all(|buf| apart(buf, moving))
+        });
+        if agree && inside && undisturbed && writes.iter().enumerate().all(alone) {
             Ok(&mut self.inner)
         } else {
             Err(Error::Shape(name))
@@ -66,6 +71,29 @@ impl<B: Backend> Backend for Checked<B> {
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result {
         self.pass_any("download", true, &[], &[buf])?.download(buf, sink)
+    }
+
+    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result {
+        let agree = buf.bytes().len() == slot.len && slot.offset + slot.len <= self.layout.spill;
+        self.pass_any("transfer", agree, &[buf], &[])?.transfer(buf, slot, way)?;
+        self.in_transit.push((buf, way));
+        Ok(())
+    }
+
+    fn settle(&mut self) -> Result {
+        if !self.in_transit.is_empty() {
+            self.inner.settle()?;
+            self.in_transit.clear();
+        }
+        Ok(())
+    }
+
+    fn join(&mut self, invitation: &Invitation, rank: usize, size: usize) -> Result {
+        self.inner.join(invitation, rank, size)
+    }
+
+    fn sum_across(&mut self, buf: Buf) -> Result {
+        self.pass("sum_across", buf.dtype == DType::F32, &[buf], &[])?.sum_across(buf)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
@@ -214,5 +242,24 @@ impl<B: Backend> Backend for Checked<B> {
 
     fn take_remarks(&mut self) -> Vec<String> {
         self.inner.take_remarks()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Cpu, Kernels};
+
+    #[test]
+    fn a_buffer_in_transit_is_kept_from_whatever_would_race_with_it() {
+        let mut device = Cpu::device(Layout { frozen: 0, stack: 512, spill: 256 }, 1, Kernels::fastest()).unwrap();
+        let [first, second] = [(); 2].map(|()| device.push([1, 2], DType::F32).unwrap());
+        let slot = device.push_slot(first).unwrap();
+        device.write(first, &[1.0_f32, 2.0]).unwrap();
+        device.transfer(first, slot, Way::Out).unwrap();
+        device.transfer(second, slot, Way::In).unwrap();
+        assert!(device.read(first).is_ok() && device.zero(first).is_err() && device.read(second).is_err());
+        device.settle().unwrap();
+        assert_eq!(device.read(second).unwrap(), [1.0, 2.0]);
     }
 }

@@ -3,7 +3,7 @@ use std::ops::{Deref, DerefMut};
 use bytemuck::Pod;
 
 use crate::arena::Arena;
-use crate::{Backend, Buf, DType, Layout, Result};
+use crate::{Backend, Buf, DType, Layout, Result, Slot};
 
 /// A backend with the arena that its buffers come from. It dereferences to the backend.
 pub struct Device<B: ?Sized = dyn Backend> {
@@ -21,6 +21,16 @@ impl<B: Backend + ?Sized> Device<B> {
     /// Room for a weight of the base model.
     pub fn frozen(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
         self.arena.frozen(shape, dtype)
+    }
+
+    /// Makes the next frozen weights take the place of `room`, or with none, follow all the others again.
+    pub fn place_frozen(&mut self, room: Option<Buf>) {
+        self.arena.used.frozen = room.map_or(self.arena.peak.frozen, |room| room.offset);
+    }
+
+    /// Room in the store for a buffer like this one, until the enclosing [`scope`](Self::scope) ends.
+    pub fn push_slot(&mut self, buf: Buf) -> Result<Slot> {
+        self.arena.push_slot(buf)
     }
 
     /// Room on the stack until the enclosing [`scope`](Self::scope) ends. Its contents are unspecified.
@@ -43,9 +53,9 @@ impl<B: Backend + ?Sized> Device<B> {
         &mut self,
         work: impl FnOnce(&mut Self) -> std::result::Result<T, E>,
     ) -> std::result::Result<T, E> {
-        let mark = self.arena.used.stack;
+        let Layout { stack, spill, .. } = self.arena.used;
         let result = work(self);
-        self.arena.used.stack = mark;
+        (self.arena.used.stack, self.arena.used.spill) = (stack, spill);
         result
     }
 

@@ -16,6 +16,7 @@ mod ops;
 mod plan;
 mod quantized;
 mod scan;
+mod spill;
 
 use std::io;
 use std::ops::Range;
@@ -25,13 +26,14 @@ pub use buf::{Buf, DType, Operand};
 pub use candle::Candle;
 pub use checked::Checked;
 pub use cpu::{Cpu, Kernels};
-pub use cuda::{Compiler, Cuda, Library};
+pub use cuda::{Compiler, Cuda, Invitation, Library};
 pub use decoding::{CachedAttention, Draw, MAX_DRAWN_VOCAB};
 pub use device::Device;
 pub use ops::{AdamW, Attention, Backend, Dropout, Fill, Heads, MAX_HEAD_DIM, MAX_NORM_WIDTH, Pairing, Sink};
 pub use plan::{Costs, Plan};
 pub use quantized::Quantization;
 pub use scan::{Conv, MAX_SCAN_DIM, Scan, ScanShape};
+pub use spill::{Slot, Way};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -39,6 +41,10 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("the system refused {bytes} bytes for the arena: {cause}")]
     Commit { bytes: usize, cause: io::Error },
+    #[error("the system refused to pin {0} bytes of the host's memory for offloading")]
+    Pin(usize),
+    #[error("the file for offloading failed: {0}")]
+    Spill(io::Error),
     #[error("the arena is full: the work went past its plan")]
     ArenaFull,
     #[error("{0}: the buffers' shapes or types do not agree")]

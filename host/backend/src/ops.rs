@@ -1,6 +1,6 @@
 use std::io;
 
-use crate::{Buf, CachedAttention, Conv, DType, Draw, Error, Operand, Result, Scan};
+use crate::{Buf, CachedAttention, Conv, DType, Draw, Error, Invitation, Operand, Result, Scan, Slot, Way};
 
 /// The widest attention head that every backend takes.
 pub const MAX_HEAD_DIM: usize = 256;
@@ -21,6 +21,23 @@ pub trait Backend {
     fn upload(&mut self, buf: Buf, fill: Fill) -> Result;
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result;
+
+    /// Copies to or from the store, after all earlier operations and beside the later ones. Until `settle`, those
+    /// may only read a buffer that goes out, and may not touch one that comes in.
+    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result;
+
+    /// Puts all later operations after the transfers so far.
+    fn settle(&mut self) -> Result;
+
+    /// Joins other processes' devices through NCCL. It returns when all `size` of them have called it.
+    fn join(&mut self, _invitation: &Invitation, _rank: usize, _size: usize) -> Result {
+        Err(Error::Unavailable("only cards use NCCL".to_owned()))
+    }
+
+    /// Replaces f32 values with their sums over all the joined devices.
+    fn sum_across(&mut self, _buf: Buf) -> Result {
+        Err(Error::Unavailable("only cards use NCCL".to_owned()))
+    }
 
     fn zero(&mut self, buf: Buf) -> Result;
 

@@ -1,7 +1,7 @@
 use crate::scan::CHUNK;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, Device, Draw, Dropout, Fill, Heads, Layout, Operand,
-    Pairing, Result, Scan, Sink,
+    Pairing, Result, Scan, Sink, Slot, Way,
 };
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
@@ -13,12 +13,15 @@ pub struct Costs {
     element: f64,
     /// Fetching one weight. This is why few tokens at a time are slow.
     weight: f64,
+    /// Moving one byte to or from the store.
+    transfer: f64,
 }
 
 impl Costs {
-    pub const CPU: Self = Self { operation: 2e5, element: 16.0, weight: 24.0 };
-    /// From a card's published rates: 2e14 multiply-adds and 2e12 bytes a second, and 5 µs a launch.
-    pub const CUDA: Self = Self { operation: 1e9, element: 400.0, weight: 200.0 };
+    pub const CPU: Self = Self { operation: 2e5, element: 16.0, weight: 24.0, transfer: 50.0 };
+    /// From a card's published rates: 2e14 multiply-adds and 2e12 bytes a second, 5 µs a launch, and
+    /// 2.5e10 bytes a second over PCIe.
+    pub const CUDA: Self = Self { operation: 1e9, element: 400.0, weight: 200.0, transfer: 8000.0 };
 }
 
 /// A backend that does no arithmetic and holds no memory. Running real code on it gives that
@@ -26,15 +29,18 @@ impl Costs {
 pub struct Plan {
     costs: Costs,
     work: f64,
+    /// What `work` will be when the transfers so far have ended.
+    transferred_at: f64,
 }
 
 impl Plan {
     pub fn device(costs: Costs) -> Device<Self> {
-        Device::new(Layout::UNBOUNDED, Self { costs, work: 0.0 })
+        Device::new(Layout::UNBOUNDED, Self { costs, work: 0.0, transferred_at: 0.0 })
     }
 
     /// The work since the last call, in multiply-adds.
     pub fn take_work(&mut self) -> f64 {
+        self.transferred_at = 0.0;
         std::mem::take(&mut self.work)
     }
 
@@ -62,6 +68,16 @@ impl Backend for Plan {
     }
 
     fn download(&mut self, _: Buf, _: Sink) -> Result {
+        Ok(())
+    }
+
+    fn transfer(&mut self, _: Buf, slot: Slot, _: Way) -> Result {
+        self.transferred_at = self.transferred_at.max(self.work) + self.costs.transfer * slot.len as f64;
+        Ok(())
+    }
+
+    fn settle(&mut self) -> Result {
+        self.work = self.work.max(self.transferred_at);
         Ok(())
     }
 

@@ -105,7 +105,7 @@ impl Card {
             .map_err(|cause| Error::failed("device", format!("{self}: {cause}")))
     }
 
-    fn charged_to(&self, pid: u32) -> Option<Bytes> {
+    pub fn charged_to(&self, pid: u32) -> Option<Bytes> {
         let processes = self.nvml.device_by_index(self.index).ok()?.running_compute_processes().ok()?;
         match processes.into_iter().find(|process| process.pid == pid)?.used_gpu_memory {
             UsedGpuMemory::Used(bytes) => Some(Bytes(bytes)),

@@ -1,6 +1,6 @@
 //! Which of a worker's plans to grant, and what to say of the limits when none fits.
 
-use fthost_protocol::{Advice, Bytes, Offer};
+use fthost_protocol::{Advice, Bytes, Offer, Room};
 
 /// A plan this close to the fastest is as good, so a large machine is not hoarded.
 const FAST_ENOUGH: f64 = 1.05;
@@ -31,13 +31,11 @@ impl Limits {
     }
 
     /// `offers` go from leanest to fastest.
-    pub fn choose(&self, offers: &[Offer], appetite: Appetite) -> Option<usize> {
-        let fitting = &offers[..offers.partition_point(|offer| offer.bytes <= self.available())];
-        let fastest = fitting.last()?;
-        if appetite == Appetite::Modest && self.memory_budget.is_none() {
-            return Some(0);
-        }
-        fitting.iter().position(|offer| offer.cost <= FAST_ENOUGH * fastest.cost)
+    pub fn choose(&self, offers: &[Offer], room: Room, appetite: Appetite) -> Option<usize> {
+        let mut fitting = offers.iter().enumerate().filter(|(_, offer)| room.holds(offer));
+        let (_, fastest) = fitting.clone().next_back()?;
+        let is_modest = appetite == Appetite::Modest && self.memory_budget.is_none();
+        fitting.find(|(_, offer)| is_modest || offer.cost <= FAST_ENOUGH * fastest.cost).map(|(index, _)| index)
     }
 
     /// How to raise the limits to `needed`, unless the machine itself lacks it.
@@ -65,6 +63,7 @@ mod tests {
         let offers = [(10, 1.5), (20, 1.2), (30, 1.04), (90, 1.0)].map(|(mib, cost)| Offer {
             bytes: Bytes::mib(mib),
             host_bytes: Bytes::ZERO,
+            disk_bytes: Bytes::ZERO,
             cost,
         });
         for (limits, fast, modest) in [
@@ -73,8 +72,9 @@ mod tests {
             (limits(100, None, 10), Some(0), Some(0)),
             (limits(9, None, 100), None, None),
         ] {
+            let room = Room { device: limits.available(), host: Bytes::ZERO, disk: Bytes::ZERO };
             assert_eq!(
-                [Appetite::Fast, Appetite::Modest].map(|appetite| limits.choose(&offers, appetite)),
+                [Appetite::Fast, Appetite::Modest].map(|appetite| limits.choose(&offers, room, appetite)),
                 [fast, modest]
             );
         }

@@ -1,46 +1,38 @@
-//! What a supervisor says to its worker and hears from it, while it holds the worker to its allowance.
+//! What a supervisor says to a run's workers and hears from them.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use fthost_config::Settings;
+use fthost_files::Files;
 use fthost_protocol::{
-    Bytes, Call, Engine, Error, EvalEntry, Event, FromWorker, Job, LogEntry, Offer, PROCESS_ALLOWANCE, Reply, Report,
-    Result, Task, ToWorker, TrainEntry,
+    Call, Engine, Error, ErrorCode, EvalEntry, Event, FromWorker, Grants, Job, LogEntry, Offer, Outcome, PlanReport,
+    Reply, Report, Result, Seat, Target, Task, ToWorker, TrainEntry,
 };
 use tokio::sync::mpsc;
-use tokio::time::{Instant, MissedTickBehavior, interval};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 
 use crate::cards::Meter;
-use crate::choice::Limits;
-use crate::places::Place;
-use crate::process::Worker;
+use crate::crew::{Crew, WATCH_EVERY, each};
 use crate::run::{Ending, Wish};
-use crate::supervisor::{Shares, Supervisor};
+use crate::shares::Shares;
+use crate::supervisor::Supervisor;
 use crate::trainer::Request;
 use crate::{Device, Sighting, cancelled, machine, out_of_turn};
 
-/// How long a worker may be silent before it has its memory.
+/// How long planning may take.
 const PLANNING_DEADLINE: Duration = Duration::from_secs(60);
-/// The same while it downloads.
-const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(600);
-const WATCH_EVERY: Duration = Duration::from_millis(100);
-
-pub const WORKER_LOST: &str = "worker-lost";
+/// The same for a download that shows no progress, and for taking the memory.
+const LONG_DEADLINE: Duration = Duration::from_secs(600);
 
 pub struct Conversation<'a> {
     supervisor: &'a Supervisor,
-    worker: &'a mut Worker,
-    /// What the worker may have resident, if that is limited.
-    allowance: Option<Bytes>,
-    /// None once the worker has its memory.
+    pub crew: Crew<'a>,
+    watch: Interval,
+    /// None once the workers have their memory.
     deadline: Option<Instant>,
-    /// What the driver charges the worker, where the device is a card.
-    meter: Option<Meter<'a>>,
-    /// Once it has its memory.
-    planned: Option<Bytes>,
     stop_sent: bool,
-    /// The folder in which it may have something half written.
+    /// The folder in which the leader may have something half written.
     pub writing: Option<PathBuf>,
     /// Whether it is a trainer that has logged, and is between two calls.
     pub can_close: bool,
@@ -50,20 +42,15 @@ pub struct Conversation<'a> {
     notices: Vec<String>,
 }
 
-fn pipe_error(cause: std::io::Error) -> Error {
-    Error::failed(WORKER_LOST, format!("the pipe to the worker failed: {cause}"))
-}
-
 impl<'a> Conversation<'a> {
-    pub fn new(supervisor: &'a Supervisor, worker: &'a mut Worker) -> Self {
-        let (allowance, deadline) = (Some(PROCESS_ALLOWANCE), Some(Instant::now() + PLANNING_DEADLINE));
+    pub fn new(supervisor: &'a Supervisor) -> Self {
+        let mut watch = interval(WATCH_EVERY);
+        watch.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             supervisor,
-            worker,
-            allowance,
-            deadline,
-            meter: None,
-            planned: None,
+            crew: Crew::default(),
+            watch,
+            deadline: None,
             stop_sent: false,
             writing: None,
             can_close: false,
@@ -74,76 +61,107 @@ impl<'a> Conversation<'a> {
         }
     }
 
-    pub async fn hold(
-        &mut self,
-        config: String,
-        left: Bytes,
-        shares: &mut Shares<'_>,
-        inbox: Option<mpsc::Receiver<Request>>,
-    ) -> Result<Ending> {
-        let Supervisor { shared, task, reporter, .. } = self.supervisor;
-        let (options, Place { device, name, .. }) = (&shared.options, self.supervisor.place());
-        let threads = options.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
-        let ceiling = self.supervisor.limits(left, None).available();
-        let job = Job {
-            target: device.target(),
+    fn job(&self, rank: usize, config: &str, shares: &Shares) -> Job {
+        let (Supervisor { shared, task, settings, .. }, is_remote) = (self.supervisor, self.crew.is_remote);
+        let (options, mut grants) = (&shared.options, shared.options.grants.clone());
+        let landmark = (is_remote && rank == 0).then(|| Files::new(grants.clone()).landmark(&settings.output.dir));
+        if let (Grants::Only(grants), true) = (&mut grants, is_remote) {
+            grants.iter_mut().for_each(|grant| grant.identity.0 = None);
+        }
+        Job {
+            target: self.crew.members[rank].place.device.target(),
             task: *task,
-            config,
-            grants: options.grants.clone(),
+            config: config.to_owned(),
+            grants,
             hub_models: options.hub_models.clone(),
             engine: options.engine,
-            threads,
-            ceiling,
-        };
-        self.worker.send(&ToWorker::Job(job)).await.map_err(pipe_error)?;
-        let FromWorker::Offers(offers) = self.next().await? else { return Err(out_of_turn()) };
-
-        let machine_lock = if *task != Task::Plan { machine::lock(device.node()).await } else { None };
-        let (limits, offer) = self.decide(&offers, shares)?;
-        if let Device::Card(card) = device {
-            self.meter = self.worker.id().map(|pid| Meter::new(card, pid));
+            threads: self.supervisor.threads(),
+            ceiling: shares.ceiling(rank),
+            seat: Seat { rank, workers: self.crew.members.len() },
+            devices: self.supervisor.places.len(),
+            rehearsal: options.slurm.is_some() && !is_remote,
+            landmark: landmark.flatten(),
         }
-        let machine_lock = machine_lock.filter(|_| offer.is_some());
+    }
+
+    /// Returns the plan if that is all that was asked for, and otherwise nothing, once the workers have their memory.
+    pub async fn admit(&mut self, config: &str, shares: &mut Shares<'_>) -> Result<Option<PlanReport>> {
+        let Supervisor { shared, task, .. } = self.supervisor;
+        let (workers, is_here) = (self.crew.members.len(), shared.options.slurm.is_none());
         self.deadline = Some(Instant::now() + PLANNING_DEADLINE);
-        self.worker
-            .send(&ToWorker::Decision { offer, available: limits.available(), device: name.clone() })
-            .await
-            .map_err(pipe_error)?;
-        match self.next().await? {
-            FromWorker::Committed => {
-                self.meter.iter_mut().for_each(Meter::committed);
-                drop(machine_lock);
-            }
-            FromWorker::Planned(mut plan) => {
-                if !plan.fits {
-                    plan.advice.splice(..0, limits.advice(plan.leanest_bytes));
-                }
-                return if *task == Task::Plan { Ok(Ending::Planned(plan)) } else { Err(Error::over_budget(plan)) };
-            }
-            _ => return Err(out_of_turn()),
-        }
+        (0..workers).try_for_each(|rank| self.crew.send(rank, &ToWorker::Job(self.job(rank, config, shares))))?;
+        let offers = each!(self.round(workers).await?, FromWorker::Offers(offers, free_disk) => (offers, free_disk))?;
 
-        (self.deadline, self.planned) = (None, offer.map(|granted| offers[granted].bytes));
-        reporter.admit();
-        if let Some(inbox) = inbox {
-            return self.relay(inbox).await;
+        let to_run = *task != Task::Plan && (is_here || self.crew.is_remote);
+        let nodes = self.supervisor.places().map(|place| place.device.node()).filter(|_| to_run && is_here);
+        let machine_locks = machine::lock(nodes.collect()).await;
+        let mut verdicts = shares.decide(&self.crew.members, &offers, to_run)?;
+        let refused = verdicts.iter().position(|verdict| verdict.offer.is_none());
+        let machine_locks = refused.is_none().then_some(machine_locks);
+        for (rank, verdict) in verdicts.iter().enumerate() {
+            let (offer, room) = (verdict.offer.filter(|_| refused.is_none()), verdict.room);
+            offer.filter(|_| to_run).into_iter().for_each(|index| self.grant(rank, offers[rank].0[index]));
+            self.crew.send(rank, &ToWorker::Decision { offer, room, device: self.supervisor.device_names() })?;
         }
+        self.deadline = Some(Instant::now() + LONG_DEADLINE);
+        let round = self.round(workers).await?;
+
+        if to_run && refused.is_none() {
+            each!(round, FromWorker::Committed => ())?;
+            self.crew.members.iter_mut().flat_map(|member| &mut member.meter).for_each(Meter::committed);
+            drop(machine_locks);
+            self.deadline = None;
+            return Ok(None);
+        }
+        let shown = refused.unwrap_or(0);
+        let (mut plan, verdict) =
+            (each!(round, FromWorker::Planned(plan) => plan)?.swap_remove(shown), verdicts.swap_remove(shown));
+        if refused.is_some() && verdict.obstacle.is_none() {
+            plan.advice.splice(..0, verdict.limits.advice(plan.leanest_bytes));
+        }
+        plan.obstacle = verdict.obstacle.as_ref().map(Error::to_string);
+        match refused.filter(|_| *task != Task::Plan) {
+            Some(_) => Err(verdict.obstacle.unwrap_or_else(|| Error::over_budget(plan))),
+            None => Ok(Some(plan)),
+        }
+    }
+
+    fn grant(&mut self, rank: usize, offer: Offer) {
+        let (member, engine) = (&mut self.crew.members[rank], self.supervisor.shared.options.engine);
+        let allowance = if member.place.device.target() == Target::Cpu { offer.bytes } else { offer.host_bytes };
+        (member.planned, member.allowance) = (offer.bytes, (engine == Engine::Native).then_some(allowance));
+        if let Device::Card(card) = &member.place.device {
+            member.meter = member.worker.child.id().map(|pid| Meter::new(card, pid));
+        }
+    }
+
+    /// Follows a run that has its memory to its end.
+    pub async fn train(&mut self) -> Result<Ending> {
         self.writing = Some(self.supervisor.settings.output.dir.clone());
-        let FromWorker::Finished(mut outcome) = self.next().await? else { return Err(out_of_turn()) };
+        let round = self.round(self.crew.members.len()).await?;
+        let outcome = each!(round, FromWorker::Finished(outcome) => outcome)?.swap_remove(0);
         self.sight();
-        if let Some(charged) = self.meter.as_mut().map(Meter::sample) {
-            outcome.peak_bytes = charged;
-            if charged > outcome.planned_bytes {
-                let planned = outcome.planned_bytes;
-                self.hear(Event::Notice(format!("the driver charged {charged}, more than the {planned} planned")));
+        let devices: Vec<_> = self.crew.members.iter_mut().map(|member| member.report()).collect();
+        for (device, place) in devices.iter().zip(self.supervisor.places()) {
+            let (charged, planned) = (device.peak_bytes, device.planned_bytes);
+            if charged > planned && place.device.target() == Target::Cuda {
+                let name = &device.name;
+                self.hear(Event::Notice(format!(
+                    "the driver charged {charged} on {name}, more than the {planned} planned"
+                )));
             }
         }
         if outcome.stopped && *self.supervisor.closing.borrow() != Wish::Continue {
             return Err(cancelled());
+        } else if outcome.stopped && self.crew.is_warned() {
+            return Err(self.out_of_time());
         }
+        let planned_bytes = devices.iter().map(|device| device.planned_bytes).max().unwrap_or_default();
+        let peak_bytes = devices.iter().map(|device| device.peak_bytes).max().unwrap_or_default();
         Ok(Ending::Trained(Report {
-            outcome,
-            device: name.clone(),
+            outcome: Outcome { planned_bytes, peak_bytes, ..outcome },
+            device: self.supervisor.device_names(),
+            devices,
             checkpoint: self.checkpoint.take(),
             log_history: std::mem::take(&mut self.log_history),
             eval_history: std::mem::take(&mut self.eval_history),
@@ -151,8 +169,12 @@ impl<'a> Conversation<'a> {
         }))
     }
 
-    /// Passes a trainer's calls on, until its worker fails or its owner is gone.
-    async fn relay(&mut self, mut inbox: mpsc::Receiver<Request>) -> Result<Ending> {
+    fn out_of_time(&self) -> Error {
+        Error::new(ErrorCode::Cancelled, "time-limit", "the run saved and stopped at Slurm's warning signal")
+    }
+
+    /// Passes a trainer's calls on, until a worker fails or its owner is gone.
+    pub async fn relay(&mut self, mut inbox: mpsc::Receiver<Request>) -> Result<Ending> {
         let (mut request, mut output_dir, mut has_logged) =
             (inbox.recv().await, self.supervisor.settings.output.dir.clone(), false);
         while let Some((call, answer)) = request {
@@ -167,86 +189,68 @@ impl<'a> Conversation<'a> {
                 has_logged.then(|| output_dir.clone())
             };
             self.can_close = false;
-            let reply = match call {
-                Some(call) => self.call(call).await?,
-                None => self.reply().await?,
-            };
+            let reply = self.call(call).await?;
             output_dir = next_dir.filter(|_| reply.is_ok()).unwrap_or(output_dir);
             (self.writing, self.can_close) = (has_logged.then(|| output_dir.clone()), has_logged);
             let _ = answer.send(reply);
             request = tokio::select! {
                 request = inbox.recv() => request,
-                unasked = self.next() => return unasked.and(Err(out_of_turn())),
+                unasked = self.round(1) => return unasked.and(Err(out_of_turn())),
             };
         }
         Err(cancelled())
     }
 
-    pub async fn call(&mut self, call: Call) -> Result<Result<Reply>> {
-        self.worker.send(&ToWorker::Call(call)).await.map_err(pipe_error)?;
-        self.reply().await
-    }
-
-    async fn reply(&mut self) -> Result<Result<Reply>> {
-        if let FromWorker::Reply(reply) = self.next().await? { Ok(reply) } else { Err(out_of_turn()) }
-    }
-
-    /// Chooses an offer and, for a run, reserves it in the same step.
-    fn decide(&mut self, offers: &[Offer], shares: &mut Shares) -> Result<(Limits, Option<usize>)> {
-        let Supervisor { shared, task, appetite, .. } = self.supervisor;
-        let hypothetical = *task == Task::Plan && shared.options.memory.is_some();
-        let free = if hypothetical { None } else { Some(self.supervisor.place().device.free_memory()?) };
-        let while_planning = if shares.host.is_some() { Bytes::ZERO } else { PROCESS_ALLOWANCE };
-        let (limits, offer, granted) = shares.device.resize(|left| {
-            let limits = self.supervisor.limits(left, free);
-            let offer = limits.choose(offers, *appetite);
-            let granted = offer.filter(|_| *task != Task::Plan).map(|index| offers[index]);
-            (granted.map_or(while_planning, |offer| offer.bytes), (limits, offer, granted))
-        });
-        match (granted, &mut shares.host) {
-            (None, _) => {}
-            (Some(granted), None) => {
-                self.allowance = (shared.options.engine == Engine::Native).then_some(granted.bytes)
-            }
-            (Some(Offer { host_bytes, .. }), Some(host)) => {
-                let room = host.resize(|left| (host_bytes, left)).min(machine::free_memory()?);
-                if room < host_bytes {
-                    let remedy = shared.options.host_memory.map_or("", |_| "; submit the job with more --workers");
-                    let message = format!(
-                        "a run on a card also needs {host_bytes} of the host's memory, and {room} is free{remedy}"
-                    );
-                    return Err(Error::failed("out-of-memory", message));
-                }
-                self.allowance = Some(host_bytes);
-            }
+    /// With no call, it waits for the trainer to open.
+    pub async fn call(&mut self, call: Option<Call>) -> Result<Result<Reply>> {
+        let count = if call.as_ref().is_none_or(Call::is_shared) { self.crew.members.len() } else { 1 };
+        let must_agree = matches!(call, Some(Call::Reset(_) | Call::Load(_)));
+        if let Some(message) = call.map(ToWorker::Call) {
+            (0..count).try_for_each(|rank| self.crew.send(rank, &message))?;
         }
-        Ok((limits, offer))
+        let replies = each!(self.round(count).await?, FromWorker::Reply(reply) => reply)?;
+        if let Some((rank, Err(error))) = replies.iter().enumerate().find(|(_, reply)| reply.is_err())
+            && must_agree
+            && replies.iter().any(Result::is_ok)
+        {
+            // The workers' adapters now differ.
+            return Err(self.crew.blame(rank, Error { code: ErrorCode::Failed, ..error.clone() }));
+        }
+        replies.into_iter().reduce(|merged, next| Ok(merged?.merge(next?))).ok_or_else(out_of_turn)
     }
 
-    /// The worker's next message that is not an event. Meanwhile it is held to its allowance and its deadline.
-    async fn next(&mut self) -> Result<FromWorker> {
-        let mut watch = interval(WATCH_EVERY);
-        watch.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    /// The next message of each of the first `count` workers. Meanwhile all are held to their limits.
+    async fn round(&mut self, count: usize) -> Result<Vec<FromWorker>> {
         loop {
+            if let Some(round) = self.crew.take_round(count)? {
+                return Ok(round);
+            }
             tokio::select! {
-                message = self.worker.receive() => match message.map_err(pipe_error)? {
-                    Some(FromWorker::Event(event)) => self.hear(event),
-                    Some(FromWorker::Failed(error)) => return Err(error),
-                    Some(message) => return Ok(message),
-                    None => return Err(Error::failed(WORKER_LOST, "the worker process died")),
-                },
-                () = self.supervisor.wished(Wish::Stop), if !self.stop_sent => {
-                    self.stop_sent = true;
-                    self.worker.send(&ToWorker::Stop).await.map_err(pipe_error)?;
-                }
-                _ = watch.tick() => self.inspect()?,
+                event = self.crew.listen() => event.map_err(|error| self.explain(error))?.into_iter().for_each(|event| self.hear(event)),
+                () = self.supervisor.wished(Wish::Stop), if !self.stop_sent => self.stop()?,
+                _ = self.watch.tick() => self.inspect()?,
             }
         }
     }
 
-    fn hear(&mut self, mut event: Event) {
-        if let (Event::Progress(progress), Some(meter)) = (&mut event, &self.meter) {
-            progress.peak_bytes = meter.peak;
+    fn explain(&self, error: Error) -> Error {
+        if error.code == ErrorCode::Cancelled && self.crew.is_warned() { self.out_of_time() } else { error }
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        self.stop_sent = true;
+        self.crew.send_to_all(&ToWorker::Stop)
+    }
+
+    pub fn hear(&mut self, mut event: Event) {
+        match &mut event {
+            Event::Progress(progress) => {
+                let peaks = self.crew.members.iter_mut().map(|member| member.peak());
+                progress.peak_bytes = peaks.max().unwrap_or_default();
+            }
+            // Each worker may give it.
+            Event::Notice(text) if self.notices.contains(text) => return,
+            _ => {}
         }
         self.supervisor.shared.options.observer.event(self.supervisor.number, &event);
         if let Event::Log(entry) = event {
@@ -255,7 +259,7 @@ impl<'a> Conversation<'a> {
         match event {
             // A trainer has no report to keep them for.
             Event::Notice(text) => self.notices.extend((self.supervisor.task != Task::Serve).then_some(text)),
-            Event::Download { .. } => self.deadline = Some(Instant::now() + DOWNLOAD_DEADLINE),
+            Event::Download { .. } => self.deadline = Some(Instant::now() + LONG_DEADLINE),
             Event::Log(entry) | Event::Earlier(entry) => match entry {
                 LogEntry::Train(entry) => self.log_history.push(entry),
                 LogEntry::Eval(entry) => self.eval_history.push(entry),
@@ -266,20 +270,25 @@ impl<'a> Conversation<'a> {
     }
 
     fn sight(&mut self) {
-        let peak = self.meter.as_mut().map(Meter::sample).or_else(|| self.worker.peak_resident());
-        if let (Some(pid), Some(planned), Some(peak)) = (self.worker.id(), self.planned, peak) {
-            self.supervisor.shared.options.observer.sighted(self.supervisor.number, Sighting { pid, planned, peak });
+        let sight = |member: &mut crate::crew::Member| {
+            Some(Sighting { pid: member.worker.child.id()?, planned: member.planned, peak: member.peak() })
+        };
+        if self.deadline.is_none() {
+            let sightings = self.crew.members.iter_mut().filter_map(sight).collect();
+            self.supervisor.shared.options.observer.sighted(self.supervisor.number, sightings);
         }
     }
 
     fn inspect(&mut self) -> Result<()> {
         self.sight();
-        if let Some((taken, allowance)) = self.worker.allocated().zip(self.allowance)
-            && taken > allowance
-        {
-            let remedy = "check the model's and the dataset's files";
-            let message = format!("the worker took {taken} where {allowance} was allowed, and was killed; {remedy}");
-            return Err(Error::failed("past-plan", message));
+        self.crew.watch(self.deadline.is_none().then_some(self.supervisor.settings.train.patience))?;
+        if self.crew.is_warned() && !self.stop_sent {
+            let sequel = match self.supervisor.task {
+                Task::Serve => "a trainer saves only when its experiment says so",
+                _ => "saving after this step",
+            };
+            self.hear(Event::Notice(format!("Slurm's time is nearly up: {sequel}")));
+            self.stop()?;
         }
         if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
             return Err(Error::failed("deadline", "the worker stalled while planning or downloading, and was killed"));

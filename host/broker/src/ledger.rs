@@ -13,20 +13,35 @@ pub struct Usage {
 /// What an experiment's workers hold of its budget.
 pub(crate) struct Ledger {
     pub limit: Bytes,
-    usage: Mutex<Usage>,
+    /// Under Slurm each worker has a device of its own, and so the whole limit. What is held is then the largest share.
+    is_shared: bool,
+    books: Mutex<Books>,
+}
+
+#[derive(Default)]
+struct Books {
+    /// None is zero.
+    shares: Vec<Bytes>,
+    peak: Bytes,
 }
 
 impl Ledger {
-    pub fn new(limit: Bytes) -> Self {
-        Self { limit, usage: Mutex::new(Usage { limit, held: Bytes::ZERO, peak: Bytes::ZERO }) }
+    pub fn new(limit: Bytes, is_shared: bool) -> Self {
+        Self { limit, is_shared, books: Mutex::default() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Usage> {
-        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Books> {
+        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn held(&self, books: &Books) -> Bytes {
+        let shares = books.shares.iter().copied();
+        if self.is_shared { shares.sum() } else { shares.max().unwrap_or_default() }
     }
 
     pub fn usage(&self) -> Usage {
-        *self.lock()
+        let books = self.lock();
+        Usage { limit: self.limit, held: self.held(&books), peak: books.peak }
     }
 
     pub fn reservation(&self) -> Reservation<'_> {
@@ -41,23 +56,30 @@ pub(crate) struct Reservation<'a> {
 }
 
 impl Reservation<'_> {
-    /// In one step, shows `decide` how much this share could be, and makes it what `decide` says
-    /// (at most that much).
-    pub fn resize<T>(&mut self, decide: impl FnOnce(Bytes) -> (Bytes, T)) -> T {
-        let mut usage = self.ledger.lock();
-        let others = usage.held - self.bytes;
-        let room = usage.limit - others;
-        let (wanted, decision) = decide(room);
-        self.bytes = wanted.min(room);
-        usage.held = others + self.bytes;
-        usage.peak = usage.peak.max(usage.held);
-        decision
+    fn room_in(&self, books: &Books) -> Bytes {
+        self.ledger.limit - if self.ledger.is_shared { self.ledger.held(books) - self.bytes } else { Bytes::ZERO }
+    }
+
+    /// How much this share could be.
+    pub fn room(&self) -> Bytes {
+        self.room_in(&self.ledger.lock())
+    }
+
+    /// To `wanted`, or as near as there is room for.
+    pub fn resize(&mut self, wanted: Bytes) {
+        let mut books = self.ledger.lock();
+        let granted = wanted.min(self.room_in(&books));
+        if let Some(own) = books.shares.iter().position(|share| *share == self.bytes) {
+            books.shares.swap_remove(own);
+        }
+        books.shares.extend(Some(granted).filter(|bytes| *bytes > Bytes::ZERO));
+        (self.bytes, books.peak) = (granted, books.peak.max(self.ledger.held(&books)));
     }
 }
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.resize(|_| (Bytes::ZERO, ()));
+        self.resize(Bytes::ZERO);
     }
 }
 
@@ -67,13 +89,15 @@ mod tests {
 
     #[test]
     fn shares_never_pass_the_limit_and_all_come_back() {
-        let ledger = Ledger::new(Bytes(100));
-        let (mut first, mut second) = (ledger.reservation(), ledger.reservation());
-        assert_eq!(first.resize(|room| (Bytes(70), room)), Bytes(100));
-        assert_eq!(second.resize(|room| (Bytes(70), room)), Bytes(30));
-        assert_eq!(first.resize(|room| (Bytes(10), room)), Bytes(70));
-        assert_eq!(ledger.usage().held, Bytes(40));
-        drop((first, second));
-        assert_eq!(ledger.usage(), Usage { limit: Bytes(100), held: Bytes(0), peak: Bytes(100) });
+        for (is_shared, held, peak) in [(true, 40, 100), (false, 70, 70)] {
+            let ledger = Ledger::new(Bytes(100), is_shared);
+            let (mut first, mut second) = (ledger.reservation(), ledger.reservation());
+            first.resize(Bytes(70));
+            second.resize(Bytes(70));
+            first.resize(Bytes(10));
+            assert_eq!(ledger.usage().held, Bytes(held));
+            drop((first, second));
+            assert_eq!(ledger.usage(), Usage { limit: Bytes(100), held: Bytes(0), peak: Bytes(peak) });
+        }
     }
 }

@@ -1,5 +1,5 @@
-//! Chooses an experiment's devices, keeps their ledgers of memory, and starts, watches and reaps one worker process per
-//! run or trainer.
+//! Chooses an experiment's devices, keeps their ledgers of memory, and starts, watches and reaps a worker process for
+//! each device of a run or trainer, here or through Slurm.
 //!
 //! Whatever a run held is back in the ledger before anyone hears that it has ended, however it
 //! ended. This crate touches no tensor, opens no CUDA context, and knows nothing of Wasm.
@@ -8,18 +8,21 @@ mod arguments;
 mod cards;
 mod choice;
 mod conversation;
+mod crew;
 mod device;
 mod ledger;
 mod machine;
 mod places;
 mod process;
 mod run;
+mod shares;
+mod slurm;
 mod supervisor;
 mod trainer;
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 pub use arguments::{CALL_LIMITS, CallLimits};
 pub use cards::{Card, visible_cards};
@@ -32,6 +35,7 @@ pub use machine::free_memory;
 pub use places::device_names;
 pub use process::inspect;
 pub use run::{LOG_BACKLOG, Run};
+pub use slurm::{NODE_COMMAND, Slurm, greet};
 use tokio::sync::{mpsc, watch};
 pub use trainer::Trainer;
 
@@ -52,14 +56,18 @@ pub struct Sighting {
 /// Hears what runs do, to show it. Runs are numbered from one.
 pub trait Observer: Send + Sync {
     fn event(&self, run: u64, event: &Event);
-    /// What a worker holds, several times a second once it has its memory.
-    fn sighted(&self, run: u64, sighting: Sighting);
+    /// What each worker holds, several times a second once they have their memory.
+    fn sighted(&self, run: u64, workers: Vec<Sighting>);
     fn ended(&self, run: u64);
 }
 
 pub struct Options {
-    /// At least one. A config that names none gets the first.
+    /// At least one.
     pub devices: Vec<Device>,
+    /// A config that names none trains on so many of them together, from the first.
+    pub usual_devices: usize,
+    /// If that starts the workers, `devices` only stand for the ones that it will find.
+    pub slurm: Option<Slurm>,
     /// The experiment's budget on each device. By default it is what is free now.
     pub memory: Option<Bytes>,
     /// The same for the host's memory that workers on cards take.
@@ -68,7 +76,7 @@ pub struct Options {
     /// Those that configs may name, if not all.
     pub hub_models: Option<Vec<String>>,
     pub engine: Engine,
-    /// For each worker. By default, one for each processor.
+    /// For each worker. By default, a run's workers share the processors out.
     pub threads: Option<NonZeroUsize>,
     pub observer: Arc<dyn Observer>,
 }
@@ -78,6 +86,8 @@ struct Shared {
     places: Vec<Place>,
     /// The host's memory, for workers on cards.
     host_ledger: Option<Ledger>,
+    /// Held while any reservation grows.
+    reserving: Mutex<()>,
     runs: AtomicU64,
 }
 
@@ -91,12 +101,20 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(options: Options) -> Result<Self> {
-        let places = places::places(&options.devices, options.memory)?;
-        let has_card = places.iter().any(|place| place.device.target() == Target::Cuda);
-        let host_ledger =
-            has_card.then(|| options.host_memory.map_or_else(free_memory, Ok)).transpose()?.map(Ledger::new);
+        let places = places::places(&options)?;
+        let has_card = options.slurm.is_none() && places.iter().any(|place| place.device.target() == Target::Cuda);
+        let host_ledger = has_card
+            .then(|| options.host_memory.map_or_else(free_memory, Ok))
+            .transpose()?
+            .map(|limit| Ledger::new(limit, true));
         Ok(Self {
-            shared: Arc::new(Shared { options, places, host_ledger, runs: AtomicU64::new(0) }),
+            shared: Arc::new(Shared {
+                options,
+                places,
+                host_ledger,
+                reserving: Mutex::default(),
+                runs: AtomicU64::new(0),
+            }),
             closing: watch::Sender::new(Wish::Continue),
         })
     }
@@ -119,7 +137,7 @@ impl Broker {
         self.launch(Task::Train, config, Appetite::Fast, None)?.wait().await
     }
 
-    /// Returns once the run has its memory, or has been refused.
+    /// Returns once the run has its memory, waits in Slurm's queue, or has been refused.
     pub async fn start(&self, config: String, appetite: Appetite) -> Result<Run> {
         let run = self.launch(Task::Train, config, appetite, None)?;
         run.admitted().await?;
@@ -152,7 +170,8 @@ impl Broker {
         inbox: Option<mpsc::Receiver<Request>>,
     ) -> Result<Run> {
         let settings = if task == Task::Serve { Settings::for_trainer(&config) } else { Settings::parse(&config) }?;
-        let place = places::choose(&self.shared.places, settings.device.as_deref())?;
+        let places =
+            places::choose(&self.shared.places, self.shared.options.usual_devices, settings.devices.as_deref())?;
         if task == Task::Train {
             settings.check_runnable()?;
         }
@@ -162,8 +181,16 @@ impl Broker {
         }
         let (run, reporter) = Run::new();
         let number = self.shared.runs.fetch_add(1, Ordering::Relaxed) + 1;
-        let supervisor =
-            Supervisor { shared: Arc::clone(&self.shared), place, number, task, settings, appetite, reporter, closing };
+        let supervisor = Supervisor {
+            shared: Arc::clone(&self.shared),
+            places,
+            number,
+            task,
+            settings,
+            appetite,
+            reporter,
+            closing,
+        };
         tokio::spawn(supervisor.supervise(config, inbox));
         Ok(run)
     }

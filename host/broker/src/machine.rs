@@ -1,5 +1,6 @@
 //! The machine's own memory, which unrelated `fthost` processes share.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
 use std::time::Duration;
@@ -13,16 +14,21 @@ const MEMINFO: &str = "/proc/meminfo";
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Held from measuring free memory until a worker has taken its share, so that no two processes
-/// count the same bytes. The lock is on a file that every user can open and nobody has to create:
-/// a card's `node`, or else the host's own figures.
-pub(crate) async fn lock(node: Option<&Path>) -> Option<File> {
-    let file = node.into_iter().chain([Path::new(MEMINFO)]).find_map(|path| File::open(path).ok())?;
+/// count the same bytes. Each lock is on a file that every user can open and nobody has to create:
+/// a card's node, or else the host's own figures. All processes take them in one order.
+pub(crate) async fn lock(nodes: Vec<Option<&Path>>) -> Vec<File> {
+    let open = |path| File::open(path).ok().map(|file| (path, file));
+    let files: BTreeMap<_, _> =
+        nodes.into_iter().filter_map(|node| node.into_iter().chain([Path::new(MEMINFO)]).find_map(open)).collect();
     let acquire = async {
-        while let Err(TryLockError::WouldBlock) = file.try_lock() {
-            tokio::time::sleep(Duration::from_millis(5)).await;
+        for file in files.values() {
+            while let Err(TryLockError::WouldBlock) = file.try_lock() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
         }
     };
-    tokio::time::timeout(LOCK_PATIENCE, acquire).await.ok().map(|()| file)
+    let _ = tokio::time::timeout(LOCK_PATIENCE, acquire).await;
+    files.into_values().collect()
 }
 
 /// What could be taken now without swapping, or passing the limit of any enclosing cgroup.
@@ -85,7 +91,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_lock_keeps_out_a_second_holder() {
-        let _held = lock(None).await.unwrap();
+        let _held = lock(vec![None, None]).await;
         assert!(matches!(File::open(MEMINFO).unwrap().try_lock(), Err(TryLockError::WouldBlock)));
     }
 }

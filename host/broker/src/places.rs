@@ -1,9 +1,9 @@
 //! The devices that an experiment was granted, each with its own budget.
 
-use fthost_protocol::{Bytes, Error, ErrorCode, Result};
+use fthost_protocol::{Error, ErrorCode, Result};
 
 use crate::ledger::Ledger;
-use crate::{Device, DeviceChoice};
+use crate::{Device, DeviceChoice, Options};
 
 pub(crate) struct Place {
     pub device: Device,
@@ -12,26 +12,37 @@ pub(crate) struct Place {
     pub ledger: Ledger,
 }
 
-/// Several CPU devices are numbered.
+/// Several CPU devices are numbered, and so are several cards that are not on this machine.
 pub fn device_names(devices: &[Device]) -> Vec<String> {
-    let (cpus, mut numbers) = (devices.iter().filter(|device| matches!(device, Device::Cpu)).count(), 0..);
-    let name = |device: &Device| match device {
-        Device::Cpu if cpus > 1 => format!("cpu:{}", numbers.next().unwrap_or_default()),
-        _ => device.to_string(),
+    let names: Vec<_> = devices.iter().map(Device::to_string).collect();
+    let number = |(at, name): (usize, &String)| {
+        let count = |names: &[String]| names.iter().filter(|other| *other == name).count();
+        if count(&names) > 1 { format!("{name}:{}", count(&names[..at])) } else { name.clone() }
     };
-    devices.iter().map(name).collect()
+    names.iter().enumerate().map(number).collect()
 }
 
-pub(crate) fn places(devices: &[Device], memory: Option<Bytes>) -> Result<Vec<Place>> {
+pub(crate) fn places(options: &Options) -> Result<Vec<Place>> {
     let place = |(device, name): (Device, String)| {
-        Ok(Place { ledger: Ledger::new(memory.map_or_else(|| device.free_memory(), Ok)?), name, device })
+        let usual = || options.slurm.as_ref().map_or_else(|| device.free_memory(), |slurm| slurm.usual_memory(&device));
+        Ok(Place { ledger: Ledger::new(options.memory.map_or_else(usual, Ok)?, options.slurm.is_none()), name, device })
     };
-    devices.iter().cloned().zip(device_names(devices)).map(place).collect()
+    options.devices.iter().cloned().zip(device_names(&options.devices)).map(place).collect()
 }
 
-/// The index of the place that a config asks for. `cpu` and `cuda` take the one of their kind with the most room.
-pub(crate) fn choose(places: &[Place], asked: Option<&str>) -> Result<usize> {
-    let Some(asked) = asked.filter(|asked| *asked != "auto") else { return Ok(0) };
+/// The indices of the places that a config asks for, which are the first `usual` ones if it names none.
+pub(crate) fn choose(places: &[Place], usual: usize, asked: Option<&[String]>) -> Result<Vec<usize>> {
+    let Some(asked) = asked.filter(|asked| *asked != ["auto"]) else { return Ok((0..usual).collect()) };
+    // Those with a number go first, so that no other takes their place.
+    let (numbered, others): (Vec<_>, Vec<_>) = asked.iter().partition(|name| name.contains(':'));
+    numbered.into_iter().chain(others).try_fold(Vec::new(), |mut taken, name| {
+        taken.push(choose_one(places, &taken, name)?);
+        Ok(taken)
+    })
+}
+
+/// `cpu` and `cuda` take the one of their kind with the most room.
+fn choose_one(places: &[Place], taken: &[usize], asked: &str) -> Result<usize> {
     let is_cpu = asked.strip_prefix("cpu:").is_some_and(|number| number.parse::<usize>().is_ok());
     if !is_cpu && asked.parse::<DeviceChoice>().is_err() {
         return Err(Error::invalid(
@@ -43,12 +54,17 @@ pub(crate) fn choose(places: &[Place], asked: Option<&str>) -> Result<usize> {
         place.name == asked || place.name.split(':').next() == Some(asked) || asked == format!("{}:0", place.name)
     };
     let room = |place: &Place| place.ledger.limit - place.ledger.usage().held;
-    let found =
-        places.iter().enumerate().rev().filter(|(_, place)| answers(place)).max_by_key(|(_, place)| room(place));
+    let found = places
+        .iter()
+        .enumerate()
+        .rev()
+        .filter(|(at, place)| answers(place) && !taken.contains(at))
+        .max_by_key(|(_, place)| room(place));
     found.map(|(index, _)| index).ok_or_else(|| {
         let names: Vec<_> = places.iter().map(|place| place.name.as_str()).collect();
         let message = format!(
-            "device: {asked} is not among this experiment's, which are {}; list it in --device",
+            "device: {}{asked} is not among this experiment's, which are {}; list it in --device",
+            if places.iter().any(answers) { "another " } else { "" },
             names.join(", ")
         );
         Error::new(ErrorCode::Denied, "not-granted", message)

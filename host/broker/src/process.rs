@@ -1,3 +1,4 @@
+use std::collections::VecDeque;
 use std::io;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
@@ -9,15 +10,30 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 use crate::Device;
 
+/// They keep a card's libraries within their allowances, and make NCCL's sums the same every time.
+/// A user's own values for NCCL win.
+const FOR_CARDS: [(&str, &str); 6] = [
+    ("CUDA_MODULE_LOADING", "LAZY"),
+    ("NCCL_MAX_NCHANNELS", "4"),
+    ("NCCL_NVLS_ENABLE", "0"),
+    ("NCCL_RUNTIME_CONNECT", "0"),
+    ("NCCL_ALGO", "Ring"),
+    ("NCCL_PROTO", "Simple"),
+];
+
+pub(crate) fn card_variables() -> impl Iterator<Item = (&'static str, &'static str)> {
+    FOR_CARDS.into_iter().filter(|(name, _)| !name.starts_with("NCCL") || std::env::var_os(name).is_none())
+}
+
 /// Asks a worker of its own, so that nothing of CUDA is loaded here, and a crash is only an answer.
 pub async fn inspect(device: &Device, inspection: Inspection) -> Result<Vec<Finding>> {
     let located = |cause| Error::io("the inspecting worker", &cause);
-    let mut worker = Worker::spawn(device).map_err(located)?;
-    worker.send(&ToWorker::Inspect(inspection)).await.map_err(located)?;
+    let mut worker = Worker::spawn(&mut local_worker(device)).map_err(located)?;
+    worker.send(&ToWorker::Inspect(inspection)).map_err(located)?;
     let answer = worker.receive().await;
     // It gets a moment to exit by itself, so that a sanitizer can finish its report.
     let _ = tokio::time::timeout(Duration::from_secs(5), worker.receive()).await;
-    let status = worker.reap().await.map_err(located)?;
+    let status = worker.end(Signal::KILL).await.map_err(located)?;
     match answer.map_err(located)? {
         Some(FromWorker::Findings(findings)) => Ok(findings),
         Some(FromWorker::Failed(error)) => Err(error),
@@ -25,75 +41,98 @@ pub async fn inspect(device: &Device, inspection: Inspection) -> Result<Vec<Find
     }
 }
 
-/// A worker process and its pipes. If this process dies, the worker's input closes and it exits.
+pub(crate) fn local_worker(device: &Device) -> Command {
+    // The running binary, even if an upgrade has replaced its file.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("fthost").arg(WORKER_COMMAND);
+    if let Device::Card(card) = device {
+        command.env("CUDA_VISIBLE_DEVICES", &card.uuid).envs(card_variables());
+    }
+    command
+}
+
+/// A process and its pipes. If this process dies, the other's input closes and it exits.
 pub(crate) struct Worker {
-    child: Child,
+    pub child: Child,
     input: ChildStdin,
     output: ChildStdout,
-    /// Bytes that have arrived but are not yet a whole frame.
+    /// They leave while `receive` waits, so that a worker that has hung holds nothing up.
+    unsent: VecDeque<u8>,
+    /// Bytes that have arrived but are not yet a whole frame or line.
     received: Vec<u8>,
 }
 
 impl Worker {
-    pub fn spawn(device: &Device) -> io::Result<Self> {
-        // The running binary, even if an upgrade has replaced its file.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("fthost").arg(WORKER_COMMAND).stdin(Stdio::piped()).stdout(Stdio::piped());
-        if let Device::Card(card) = device {
-            // Loading all of cuBLAS's kernels at once would pass the context's allowance.
-            command.env("CUDA_VISIBLE_DEVICES", &card.uuid).env("CUDA_MODULE_LOADING", "LAZY");
-        }
+    pub fn spawn(command: &mut Command) -> io::Result<Self> {
         // In a group of its own, it does not hear the terminal's Ctrl-C, and its children die with it.
-        let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true).spawn()?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        Ok(Self { child, input, output, received: Vec::new() })
+        Ok(Self { child, input, output, unsent: VecDeque::new(), received: Vec::new() })
     }
 
-    pub async fn send(&mut self, message: &ToWorker) -> io::Result<()> {
-        match self.input.write_all(&frame::encode(message)?).await {
-            // It has ended. What it said last, or its silence, tells why.
-            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => written,
+    pub fn send(&mut self, message: &ToWorker) -> io::Result<()> {
+        frame::encode(message).map(|frame| self.unsent.extend(&frame))
+    }
+
+    /// Returns false once the worker has closed its output.
+    async fn exchange(&mut self) -> io::Result<bool> {
+        self.received.reserve(1 << 16);
+        tokio::select! {
+            read = self.output.read_buf(&mut self.received) => return Ok(read? > 0),
+            written = self.input.write_buf(&mut self.unsent), if !self.unsent.is_empty() => match written {
+                // It has ended. What it said last, or its silence, tells why.
+                Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => self.unsent.clear(),
+                written => _ = written?,
+            }
         }
+        Ok(true)
     }
 
     /// None once the worker has closed its output. Dropping the future loses nothing.
     pub async fn receive(&mut self) -> io::Result<Option<FromWorker>> {
         loop {
-            if let Some((header, rest)) = self.received.split_first_chunk()
-                && let Some(body) = rest.get(..frame::body_len(*header)?)
+            if let Some((&header, rest)) = self.received.split_first_chunk()
+                && let Some(body) = rest.get(..frame::body_len(header)?).map(<[u8]>::to_vec)
             {
-                let (message, len) = (frame::decode(body), header.len() + body.len());
-                self.received.drain(..len);
-                return message.map(Some);
-            }
-            self.received.reserve(4096);
-            if self.output.read_buf(&mut self.received).await? == 0 {
+                self.received.drain(..header.len() + body.len());
+                return frame::decode(header, body).map(Some);
+            } else if !self.exchange().await? {
                 return Ok(None);
             }
         }
     }
 
-    pub fn id(&self) -> Option<u32> {
-        self.child.id()
+    /// The rest of the first line that has `word`, before any frame. A cluster's own scripts may print others first.
+    pub async fn line_after(&mut self, word: &str) -> io::Result<Option<String>> {
+        loop {
+            while let Some(end) = self.received.iter().position(|byte| *byte == b'\n') {
+                let line: Vec<_> = self.received.drain(..=end).collect();
+                if let Some((_, rest)) = String::from_utf8_lossy(&line).split_once(word) {
+                    return Ok(Some(rest.trim().to_owned()));
+                }
+            }
+            if !self.exchange().await? {
+                return Ok(None);
+            }
+        }
     }
 
-    /// What it has allocated. Pages of code are left out: how many the kernel maps is not the
-    /// worker's doing, and no reason to kill it.
-    pub fn allocated(&self) -> Option<Bytes> {
-        fthost_files::kernel_figure(format!("/proc/{}/status", self.child.id()?), "RssAnon:")
+    /// A size from its `status`.
+    pub fn figure(&self, key: &str) -> Option<Bytes> {
+        fthost_files::kernel_figure(format!("/proc/{}/status", self.child.id()?), key)
     }
 
-    pub fn peak_resident(&self) -> Option<Bytes> {
-        fthost_files::kernel_figure(format!("/proc/{}/status", self.child.id()?), "VmHWM:")
-    }
-
-    /// Kills whatever is left of it, and returns once its memory is free.
-    pub async fn reap(&mut self) -> io::Result<ExitStatus> {
+    pub fn signal(&self, signal: Signal) {
         // Until the wait, its id cannot have been given to another process.
         if let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-            let _ = kill_process_group(group, Signal::KILL);
+            let _ = kill_process_group(group, signal);
         }
+    }
+
+    /// Signals whatever is left of it, and returns once it has exited and its memory is free.
+    pub async fn end(&mut self, signal: Signal) -> io::Result<ExitStatus> {
+        self.signal(signal);
         self.child.wait().await
     }
 }

@@ -85,7 +85,8 @@ impl Display {
         let mut state = self.state();
         state.interrupted = true;
         let would_lose = state.latest.values().any(|progress| progress.loss.is_some());
-        let saves = would_lose && matches!(interrupt, Interrupt::CtrlC | Interrupt::Ordered { save: true, .. });
+        let saves = would_lose
+            && matches!(interrupt, Interrupt::CtrlC | Interrupt::Warning | Interrupt::Ordered { save: true, .. });
         if saves {
             let escape = if matches!(interrupt, Interrupt::CtrlC) {
                 "; press Ctrl-C again to cancel without saving"
@@ -198,7 +199,7 @@ impl Observer for Display {
         }
     }
 
-    fn sighted(&self, _run: u64, _sighting: Sighting) {}
+    fn sighted(&self, _run: u64, _workers: Vec<Sighting>) {}
 
     fn ended(&self, run: u64) {
         let mut state = self.state();

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use fthost_broker::{Broker, Device, DeviceChoice, Options};
+use fthost_broker::{Broker, Device, DeviceChoice, Options, Slurm};
 use fthost_config::{Document, MAX_CONFIG};
 use fthost_protocol::{Bytes, Engine, Error, Grants, Result, Task};
 
 use crate::display::Display;
 
 const MAX_THREADS: usize = 1024;
+const MAX_DEVICES: usize = 256;
 
 /// The flags of every command.
 #[derive(Args)]
@@ -20,10 +21,10 @@ pub struct Flags {
     /// The budget of all workers together on each device, such as 512MiB [default: what is free]
     #[arg(long, global = true, value_name = "SIZE")]
     pub memory: Option<Bytes>,
-    /// Where to train: auto, cpu, cuda or cuda:N, or a comma list for configs to choose from
+    /// Where to train: auto, cpu, cuda or cuda:N, or a comma list to train on several together
     #[arg(long, global = true, default_value = "auto", value_delimiter = ',')]
     pub device: Vec<DeviceChoice>,
-    /// Threads for each run [default: one for each processor]
+    /// Threads for each worker [default: a run's workers share the processors out]
     #[arg(long, global = true, value_name = "COUNT", value_parser = threads)]
     pub threads: Option<NonZeroUsize>,
     /// What does the arithmetic
@@ -35,6 +36,39 @@ pub struct Flags {
     /// Print the result or the error as JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// What starts the workers
+    #[arg(long, global = true, value_enum, default_value = "local")]
+    launcher: Launcher,
+    #[command(flatten)]
+    slurm: SlurmFlags,
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "With --launcher slurm")]
+struct SlurmFlags {
+    /// The partition of the jobs that are asked for
+    #[arg(long, global = true, value_name = "NAME")]
+    partition: Option<String>,
+    /// Their account
+    #[arg(long, global = true, value_name = "NAME")]
+    account: Option<String>,
+    /// The time limit of each, as Slurm writes it
+    #[arg(long, global = true, value_name = "TIME")]
+    time: Option<String>,
+    /// Any other option for them, such as --slurm-option=--qos=long
+    #[arg(long, global = true, value_name = "OPTION", allow_hyphen_values = true)]
+    slurm_option: Vec<String>,
+    /// Where the nodes have fthost [default: where this one is]
+    #[arg(long, global = true, value_name = "PATH")]
+    node_binary: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Launcher {
+    /// This machine
+    Local,
+    /// srun, in this allocation or in jobs of their own
+    Slurm,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -64,7 +98,14 @@ impl Flags {
             ("threads", self.threads.is_some()),
             ("engine", self.engine() != Engine::Native),
             ("timeout", self.timeout.is_some()),
+            ("launcher", self.launcher != Launcher::Local),
         ];
+        if self.launcher == Launcher::Local && self.slurm != SlurmFlags::default() {
+            let flags = "--partition, --account, --time, --slurm-option and --node-binary";
+            return Err(Error::invalid("usage", format!("{flags} need --launcher slurm")));
+        } else if self.device.len() > MAX_DEVICES {
+            return Err(Error::invalid("usage", format!("--device lists more than the limit of {MAX_DEVICES}")));
+        }
         let stray = given.into_iter().find(|(name, is_given)| *is_given && !honoured.contains(name));
         stray.map_or(Ok(()), |(name, _)| {
             Err(Error::invalid("usage", format!("--{name} means nothing to this command; leave it out")))
@@ -76,33 +117,88 @@ impl Flags {
     }
 
     pub async fn broker(&self, grants: Grants, observer: Arc<Display>, task: Task) -> Result<Broker> {
-        let devices = self.devices(task, &|line| observer.say(line)).await?;
-        if self.device.len() > 1 {
-            observer
-                .say("notice: each run uses one of the devices: the first, unless its config's `device` names another");
-        }
-        let (memory, engine, threads) = (self.memory, self.engine(), self.threads);
-        Broker::new(Options { devices, memory, host_memory: None, grants, hub_models: None, engine, threads, observer })
+        let say = &|line: &str| observer.say(line);
+        let (devices, slurm) = match self.launcher {
+            Launcher::Local => (self.devices(task, say).await?, None),
+            Launcher::Slurm => (self.cluster_devices(say)?, Some(self.slurm(say)?)),
+        };
+        Broker::new(Options {
+            devices,
+            usual_devices: self.device.len(),
+            slurm,
+            memory: self.memory,
+            host_memory: None,
+            grants,
+            hub_models: None,
+            engine: self.engine(),
+            threads: self.threads,
+            observer,
+        })
     }
 
-    /// To plan needs no card, if `--memory` says how much to plan for.
+    fn slurm(&self, say: &dyn Fn(&str)) -> Result<Slurm> {
+        let SlurmFlags { partition, account, time, slurm_option, node_binary } = &self.slurm;
+        let named = [("partition", partition), ("account", account), ("time", time)].into_iter();
+        let named = named.filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)));
+        let options: Vec<_> = named.chain(slurm_option.iter().cloned()).collect();
+        if let Some(word) = options.iter().find(|option| !option.starts_with('-')) {
+            return Err(Error::invalid(
+                "usage",
+                format!("--slurm-option: found {word:?}; expected one like --qos=long"),
+            ));
+        } else if Slurm::is_in_allocation() && !options.is_empty() {
+            say(&format!("notice: {} ignored: the workers start in this allocation", options.join(", ")));
+        }
+        Slurm::new(options, node_binary.clone())
+    }
+
+    fn cluster_devices(&self, say: &dyn Fn(&str)) -> Result<Vec<Device>> {
+        let is_card = |choice: &DeviceChoice| match choice {
+            DeviceChoice::Auto => self.engine() == Engine::Native && Slurm::allocation_has_cards(),
+            choice => *choice != DeviceChoice::Cpu,
+        };
+        let cards = is_card(&self.device[0]);
+        if self.device.iter().any(|choice| is_card(choice) != cards) {
+            return Err(Error::invalid("usage", "--launcher slurm takes devices of one kind, such as cuda,cuda"));
+        } else if self.engine() == Engine::Candle {
+            return Err(Error::invalid("usage", "--engine candle has no plan to ask Slurm for"));
+        } else if self.device.contains(&DeviceChoice::Auto) {
+            say(if cards { "device: cuda" } else { "device: cpu; `--device cuda` asks Slurm for a card" });
+        } else if self.device.iter().any(|choice| matches!(choice, DeviceChoice::Cuda(Some(_)))) {
+            say("notice: Slurm chooses the cards, so only their count in --device matters");
+        }
+        Ok(vec![if cards { Device::AnyCard } else { Device::Cpu }; self.device.len()])
+    }
+
+    /// One for each of `--device`, and then any others that those grant. To plan needs no card, if `--memory`
+    /// says how much to plan for.
     pub async fn devices(&self, task: Task, say: &dyn Fn(&str)) -> Result<Vec<Device>> {
-        let (engine, mut devices) = (self.engine(), Vec::new());
-        for choice in &self.device {
-            let choice = match (engine, *choice) {
+        let (mut choices, mut devices, mut others) = (self.device.clone(), Vec::<Device>::new(), Vec::new());
+        // Those with a number go first, so that no other takes their card.
+        choices.sort_by_key(|choice| !matches!(choice, DeviceChoice::Cuda(Some(_))));
+        // The CPU can be several devices, and a card only one.
+        let is_among =
+            |device: &Device, all: &[Device]| all.iter().any(|other| other.to_string() == device.to_string());
+        for choice in choices {
+            let choice = match (self.engine(), choice) {
                 (Engine::Candle, DeviceChoice::Cuda(_)) => {
                     return Err(Error::invalid("usage", "--engine candle runs on the CPU only"));
                 }
                 (Engine::Candle, _) => DeviceChoice::Cpu,
                 (Engine::Native, choice) => choice,
             };
-            for device in self.granted(choice, task, say).await? {
-                // The CPU can be several devices, and a card only one.
-                if matches!(device, Device::Cpu)
-                    || devices.iter().all(|other: &Device| other.to_string() != device.to_string())
-                {
-                    devices.push(device);
-                }
+            let quiet = |line: &str| (self.device.len() == 1).then_some(line).into_iter().for_each(say);
+            let mut granted = self.granted(choice, task, &quiet).await?.into_iter();
+            let open = granted.find(|device| !matches!(device, Device::Card(_)) || !is_among(device, &devices));
+            let open = open.or((task == Task::Plan && self.memory.is_some()).then_some(Device::AnyCard));
+            devices.push(open.ok_or_else(|| {
+                Error::invalid("no-device", format!("--device: no card is left for another {choice}; each counts once"))
+            })?);
+            others.extend(granted);
+        }
+        for other in others {
+            if !is_among(&other, &devices) {
+                devices.push(other);
             }
         }
         Ok(devices)

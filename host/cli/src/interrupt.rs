@@ -9,6 +9,9 @@ use tokio::time::Instant;
 pub struct Interrupts {
     ctrl_c: Signal,
     terminate: Signal,
+    warning: Signal,
+    /// A warning can come by several ways, and a second must not cut the saving short.
+    is_warned: bool,
     timeout: Option<Duration>,
     started: Instant,
     orders: UnboundedReceiver<Interrupt>,
@@ -17,6 +20,8 @@ pub struct Interrupts {
 pub enum Interrupt {
     CtrlC,
     Terminate,
+    /// Slurm's, that the time is nearly up.
+    Warning,
     Timeout(Duration),
     /// By a server, or by one of its limits.
     Ordered {
@@ -29,7 +34,16 @@ impl Interrupts {
     pub fn new(timeout: Option<Duration>) -> Result<Self> {
         let listen = |kind| signal(kind).map_err(|cause| Error::io("listening for signals", &cause));
         let (ctrl_c, terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-        Ok(Self { ctrl_c, terminate, timeout, started: Instant::now(), orders: unbounded_channel().1 })
+        let warning = listen(SignalKind::user_defined1())?;
+        Ok(Self {
+            ctrl_c,
+            terminate,
+            warning,
+            is_warned: false,
+            timeout,
+            started: Instant::now(),
+            orders: unbounded_channel().1,
+        })
     }
 
     pub fn and(self, orders: UnboundedReceiver<Interrupt>) -> Self {
@@ -44,6 +58,10 @@ impl Interrupts {
             Some(order) = self.orders.recv() => Err(order),
             _ = self.ctrl_c.recv() => Err(Interrupt::CtrlC),
             _ = self.terminate.recv() => Err(Interrupt::Terminate),
+            _ = self.warning.recv(), if !self.is_warned => {
+                self.is_warned = true;
+                Err(Interrupt::Warning)
+            }
             () = tokio::time::sleep(timeout.saturating_sub(self.started.elapsed())) => Err(Interrupt::Timeout(timeout)),
         }
     }
@@ -55,6 +73,7 @@ impl From<Interrupt> for Error {
             Interrupt::Ordered { error, .. } => return error,
             Interrupt::CtrlC => ("interrupted", "cancelled by Ctrl-C".to_owned()),
             Interrupt::Terminate => ("interrupted", "cancelled by SIGTERM".to_owned()),
+            Interrupt::Warning => ("time-limit", "stopped by SIGUSR1, Slurm's warning signal".to_owned()),
             Interrupt::Timeout(after) => {
                 ("timeout", format!("cancelled: timed out after --timeout {}", after.as_secs_f64()))
             }

@@ -6,10 +6,12 @@ mod display;
 mod flags;
 mod interrupt;
 mod job;
+mod worker;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use fthost_broker::NODE_COMMAND;
 use fthost_protocol::{Error, Result, WORKER_COMMAND};
 use fthost_server::ticket::JOB_COMMAND;
 use serde_json::json;
@@ -82,7 +84,11 @@ fn main() -> ExitCode {
     if let [command, rest @ ..] = &words[..]
         && command == WORKER_COMMAND
     {
-        return fthost_trainer::worker_main(rest);
+        return worker::here(rest);
+    } else if let [command, _, kind] = &words[..]
+        && command == NODE_COMMAND
+    {
+        return worker::on_node(&std::env::args_os().nth(2).unwrap_or_default(), kind);
     } else if words == [JOB_COMMAND] {
         return job::main();
     }
@@ -100,7 +106,9 @@ fn main() -> ExitCode {
 
 fn execute(Cli { command, flags }: Cli) -> Result<u8> {
     flags.check_only(match command {
-        Command::Run(_) | Command::Train(_) | Command::Plan(_) => &["memory", "device", "threads", "engine", "timeout"],
+        Command::Run(_) | Command::Train(_) | Command::Plan(_) => {
+            &["memory", "device", "threads", "engine", "timeout", "launcher"]
+        }
         Command::Serve(_) | Command::Submit(_) => &["memory", "device", "threads", "timeout"],
         Command::Doctor(_) => &["device", "timeout"],
         Command::Tenant(_) => &["memory"],

@@ -35,7 +35,8 @@ const KEYS: &[(Treatment, &str)] = &[
          packing neat_packing preprocessing_batch_size preprocessing_num_workers
          do_eval val_size eval_dataset eval_strategy eval_steps eval_delay eval_on_start
          load_best_model_at_end early_stopping_steps metric_for_best_model greater_is_better
-         save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint stop_at_step device",
+         save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint stop_at_step device
+         offload use_unsloth_gc ddp_timeout",
     ),
     (Notice("adapters are always saved as safetensors"), "save_safetensors=true"),
     (Notice("a resumed run goes on with the row after the last that it trained on"), "ignore_data_skip=false"),
@@ -43,7 +44,7 @@ const KEYS: &[(Treatment, &str)] = &[
     (
         Notice("fthost plans memory and chooses kernels itself"),
         "deepspeed flash_attn=auto enable_liger_kernel=false use_liger_kernel=false use_unsloth=false
-         use_unsloth_gc=false use_v1_kernels=false disable_gradient_checkpointing=false
+         use_v1_kernels=false disable_gradient_checkpointing=false
          gradient_checkpointing=false torch_compile=false auto_find_batch_size=false",
     ),
     (Notice("rows are never padded, so they keep their usual order"), "group_by_length=false"),
@@ -65,7 +66,7 @@ const KEYS: &[(Treatment, &str)] = &[
          dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
          remove_unused_columns length_column_name skip_memory_metrics save_on_each_node
          restore_callback_states_from_checkpoint
-         ddp_timeout ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
+         ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
          local_rank master_addr master_port
          run_name project log_level log_level_replica log_on_each_node logging_nan_inf_filter
          disable_tqdm debug include_num_input_tokens_seen trackio_space_id trackio_bucket_id trackio_static_space_id

@@ -26,7 +26,7 @@ pub use example::{Encoder, Example};
 pub use examples::Examples;
 use fthost_protocol::{Bytes, Error};
 pub use order::Order;
-pub use packing::pack;
+pub use packing::{deal, pack};
 pub use store::{Row, TokenFile, Totals};
 pub use template::check_template;
 pub use tokenizer::{TOKENIZER_FILES, Tokenizer};

@@ -28,7 +28,8 @@ pub fn grant_as(name: &str, folder: &Path, access: Access) -> Result<Grant> {
         if !metadata.is_dir() {
             return Err(io::ErrorKind::NotADirectory.into());
         }
-        let (full_path, identity) = (without_dots(&Path::new("/job").join(name)), (metadata.dev(), metadata.ino()));
+        let (full_path, identity) =
+            (without_dots(&Path::new("/job").join(name)), (Some(metadata.dev()), metadata.ino()));
         Ok(Grant { guest_path: tidy(name), full_path, host_path, access, identity })
     };
     describe().map_err(|cause| Error::io(name, &cause))
@@ -70,6 +71,13 @@ impl Files {
     pub fn folder(&self, path: &Path) -> Result<Folder> {
         self.dir(path, Access::Read)?;
         Ok(Folder::new(self.clone(), path))
+    }
+
+    /// The nearest folder at or above `path` that exists, with its inode. Machines that share it see the same.
+    pub fn landmark(&self, path: &Path) -> Option<(PathBuf, u64)> {
+        let inode = |folder: &Path| Some(self.dir(folder, Access::Read).ok()?.dir_metadata().ok()?.ino());
+        let mut folders = path.ancestors().filter(|folder| *folder != Path::new("")).chain([Path::new(".")]);
+        folders.find_map(|folder| Some((folder.to_owned(), inode(folder)?)))
     }
 
     /// Creates the file `name`, which must be new, and its `folder` if need be.
@@ -128,7 +136,7 @@ impl Files {
 fn reopen(grant: &Grant) -> Option<Dir> {
     let dir = Dir::open_ambient_dir(&grant.host_path, ambient_authority()).ok()?;
     let metadata = dir.dir_metadata().ok()?;
-    ((metadata.dev(), metadata.ino()) == grant.identity).then_some(dir)
+    ((grant.identity.0.and(Some(metadata.dev())), metadata.ino()) == grant.identity).then_some(dir)
 }
 
 /// cap-std reports a path that leaves its folder as a permission error that no system call gave.

@@ -1,13 +1,14 @@
 use std::hash::Hasher;
 
-use fthost_backend::{Buf, DType, Device, Result};
-use fthost_protocol::Strategy;
+use fthost_backend::{Buf, Costs, DType, Device, Plan, Result};
+use fthost_protocol::{Offload, Strategy};
 
 use crate::blocks::{Head, Linear, Pass, Placement, RmsNorm};
 use crate::families::Body;
 use crate::layer::Layer;
+use crate::turns::Turns;
 use crate::weights::{Loader, Weight};
-use crate::{BaseModel, Inputs, Storage};
+use crate::{BaseModel, Inputs, Storage, device_error};
 
 /// A model of any family, on a device.
 pub struct Decoder {
@@ -16,11 +17,28 @@ pub struct Decoder {
     pub(crate) layers: Vec<Layer>,
     pub(crate) head: Head,
     residual: DType,
+    offload: Offload,
+    /// The layers' weights, if they are offloaded.
+    streamed: Option<Turns>,
     pub parameters: u64,
     /// Of all the weights as they are stored. A dry run reads none.
     pub weights_hash: u64,
     /// Tensors in the checkpoint that the config has no place for.
     pub unused_tensors: Vec<String>,
+}
+
+/// Each holds the largest layer, as a dry run finds it.
+fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_protocol::Result<Turns> {
+    let (layers, mut dry, mut largest) = (model.config.trunk.layers, Plan::device(Costs::CPU), 0);
+    let rehearsal = &mut Loader::new(&mut dry, model, loader.storage);
+    for index in 0..layers {
+        let before = rehearsal.device.used().frozen;
+        Layer::load(rehearsal, &model.config, index)?;
+        largest = largest.max(rehearsal.device.used().frozen - before);
+    }
+    let mut room = || loader.device.frozen([largest / 4, 1], DType::U32).map_err(device_error);
+    let rooms = [room()?, room()?];
+    Turns::new(loader.device, rooms, layers).map_err(device_error)
 }
 
 impl Decoder {
@@ -33,9 +51,16 @@ impl Decoder {
         })?;
         let table = [trunk.vocab_size, trunk.hidden_size];
         let embed_tokens = loader.exact_matrix(&format!("{}.weight", names.embeddings), table)?;
-        let layers = (0..trunk.layers)
-            .map(|index| Layer::load(loader, config, index))
-            .collect::<fthost_protocol::Result<_>>()?;
+        let streamed = (storage.offload == Offload::All).then(|| rooms_for_layers(loader, model)).transpose()?;
+        let mut layers = Vec::new();
+        for index in 0..trunk.layers {
+            loader.device.place_frozen(streamed.as_ref().map(|turns| turns.claim(index)));
+            layers.push(Layer::load(loader, config, index)?);
+            let stow = |turns: &Turns| loader.device.settle().and_then(|()| turns.stow(loader.device, index));
+            streamed.iter().try_for_each(stow).map_err(device_error)?;
+        }
+        loader.device.place_frozen(None);
+        loader.device.settle().map_err(device_error)?;
         let norm = RmsNorm::load(loader, names.norm, trunk.hidden_size, trunk.norm_eps)?;
         let lm_head = match trunk.tie_word_embeddings {
             true => embed_tokens,
@@ -47,6 +72,8 @@ impl Decoder {
             layers,
             head: Head { norm, lm_head: Linear::of(names.head.to_owned(), lm_head) },
             residual: if trunk.residual_in_fp32 { DType::F32 } else { storage.activations },
+            offload: storage.offload,
+            streamed,
             parameters: loader.parameters,
             weights_hash: loader.hash.finish(),
             unused_tensors: loader.unused.iter().map(|name| (*name).to_owned()).collect(),
@@ -74,6 +101,14 @@ impl Decoder {
         device.push([tokens, self.embed_tokens.value.cols()], self.residual)
     }
 
+    /// Waits for what is offloaded of layer `index`, and starts on that of `next`, which need not exist.
+    fn reach(&self, device: &mut Device, inputs: Option<&Turns>, index: usize, next: usize) -> Result {
+        let mut offloaded = self.streamed.iter().chain(inputs);
+        offloaded.clone().try_for_each(|turns| turns.fetch(device, index))?;
+        device.settle()?;
+        offloaded.try_for_each(|turns| turns.fetch(device, next))
+    }
+
     /// Pushes what the layers share, and the first one's input.
     fn embed<'a>(&self, device: &mut Device, inputs: &'a Inputs, strategy: &Strategy) -> Result<(Pass<'a>, Buf)> {
         let tokens = inputs.ids.rows();
@@ -99,6 +134,7 @@ impl Decoder {
         let mut y = device.push_like(x)?;
         for (index, layer) in self.layers.iter().enumerate() {
             let cache = cache.map(|(parts, placement)| (parts[index], placement));
+            self.reach(device, None, index, index + 1)?;
             layer.forward(device, &Pass { cache, ..pass }, x, y, false)?;
             (x, y) = (y, x);
         }
@@ -118,16 +154,26 @@ impl Decoder {
         device.scope(|device| {
             let (pass, mut x) = self.embed(device, inputs, strategy)?;
             let pass = &Pass { keys: Some(inputs.keys), ..pass };
+            let stored = match self.offload {
+                Offload::None => None,
+                _ => Some(device.push_like(x).and_then(|other| Turns::new(device, [x, other], self.layers.len()))?),
+            };
             let mut saved = Vec::with_capacity(self.layers.len());
             for (index, layer) in self.layers.iter().enumerate() {
-                let y = device.push_like(x)?;
+                self.reach(device, None, index, index + 1)?;
+                let y = match &stored {
+                    Some(turns) => turns.stow(device, index).map(|()| turns.claim(index + 1)),
+                    None => device.push_like(x),
+                }?;
                 saved.push((x, layer.forward(device, pass, x, y, index < strategy.kept_layers)?));
                 x = y;
             }
 
             let dx = device.push_like(x)?;
             self.head.score(device, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
+            device.settle()?;
             for (index, (layer, (x, kept))) in self.layers.iter().zip(saved).enumerate().rev() {
+                self.reach(device, stored.as_ref(), index, index.wrapping_sub(1))?;
                 layer.backward(device, pass, x, dx, kept, index > 0)?;
             }
             Ok(())

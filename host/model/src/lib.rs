@@ -14,6 +14,7 @@ mod generation;
 mod keys;
 mod layer;
 mod peft;
+mod turns;
 mod weights;
 
 pub use adapter::{Adapter, LoraSpec, Start, Targets};
@@ -28,7 +29,12 @@ pub use weights::{BaseModel, Storage};
 
 /// A backend's failure as the user sees it.
 pub fn device_error(cause: fthost_backend::Error) -> Error {
-    let reason = if matches!(cause, fthost_backend::Error::Commit { .. }) { "out-of-memory" } else { "device" };
+    use fthost_backend::Error::{Commit, Pin, Spill};
+    let reason = match &cause {
+        Commit { .. } | Pin(_) => "out-of-memory",
+        Spill(inner) if Error::io("", inner).reason == "disk-full" => "disk-full",
+        _ => "device",
+    };
     Error::failed(reason, cause.to_string())
 }
 

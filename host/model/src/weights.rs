@@ -3,7 +3,7 @@ use std::hash::Hasher;
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Quantization};
-use fthost_protocol::Result;
+use fthost_protocol::{Offload, Result};
 use twox_hash::XxHash3_64;
 
 use crate::{Checkpoint, DecoderConfig, bad_model, device_error};
@@ -45,6 +45,7 @@ pub struct Storage {
     pub activations: DType,
     /// Of the layers' matrices. The embeddings and the head stay exact.
     pub quantization: Option<Quantization>,
+    pub offload: Offload,
 }
 
 /// A matrix, with its gradient if it is trained.

@@ -13,6 +13,7 @@ const GIB: u64 = 1 << 30;
 pub struct Bytes(pub u64);
 
 impl Bytes {
+    pub const MAX: Self = Self(u64::MAX);
     pub const ZERO: Self = Self(0);
 
     pub const fn mib(count: u64) -> Self {

@@ -92,6 +92,14 @@ pub enum Call {
     Close,
 }
 
+impl Call {
+    /// Whether every worker of a trainer takes part. The first answers the others alone.
+    pub fn is_shared(&self) -> bool {
+        use Call::*;
+        !matches!(self, Encode(_) | Decode(_) | EncodeChat(_) | Examples { .. } | Log(_) | Save(_) | Close)
+    }
+}
+
 /// A float that JSON carries even if it is not finite.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Exact(u32);
@@ -176,4 +184,19 @@ pub enum Reply {
         step: u64,
     },
     Completions(Vec<Completion>),
+}
+
+impl Reply {
+    /// Each worker leaves empty the items that were dealt to another.
+    pub fn merge(mut self, other: Self) -> Self {
+        fn fill<T>(ours: &mut [T], theirs: Vec<T>, is_empty: impl Fn(&T) -> bool) {
+            ours.iter_mut().zip(theirs).filter(|(_, item)| !is_empty(item)).for_each(|(ours, item)| *ours = item);
+        }
+        match (&mut self, other) {
+            (Self::Scores(ours), Self::Scores(theirs)) => fill(ours, theirs, Vec::is_empty),
+            (Self::Completions(ours), Self::Completions(theirs)) => fill(ours, theirs, |item| item.tokens.is_empty()),
+            _ => {}
+        }
+        self
+    }
 }

@@ -1,4 +1,5 @@
-//! Framing on a worker's standard input and output: a little-endian `u32` length, then JSON.
+//! Framing on a worker's standard input and output: a little-endian `u32` length, then JSON. If the length's top bit is
+//! set, the body is little-endian f32 instead.
 
 use std::io::{self, Read};
 
@@ -7,50 +8,66 @@ use serde::de::DeserializeOwned;
 
 /// The longest frame body. A sequence of the largest `cutoff_len` fits, with its weights.
 const MAX_BODY: usize = 32 << 20;
+const FLOATS: u32 = 1 << 31;
 
-pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+pub trait Message: Serialize + DeserializeOwned {
+    fn floats(&self) -> Option<&[u8]>;
+    fn of_floats(bytes: Vec<u8>) -> Self;
+}
+
+pub fn encode(message: &impl Message) -> io::Result<Vec<u8>> {
     let mut frame = vec![0; 4];
-    serde_json::to_writer(&mut frame, message)?;
-    let header = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX).to_le_bytes();
+    match message.floats() {
+        Some(bytes) => frame.extend(bytes),
+        None => serde_json::to_writer(&mut frame, message)?,
+    }
+    let header = (within_limit(frame.len() - 4)? as u32 | message.floats().map_or(0, |_| FLOATS)).to_le_bytes();
     frame[..4].copy_from_slice(&header);
-    body_len(header).map(|_| frame)
+    Ok(frame)
+}
+
+fn within_limit(len: usize) -> io::Result<usize> {
+    match len {
+        ..=MAX_BODY => Ok(len),
+        _ => Err(io::Error::new(io::ErrorKind::InvalidData, format!("a frame of {len} bytes is too long"))),
+    }
 }
 
 /// The length of the body that follows `header`.
 pub fn body_len(header: [u8; 4]) -> io::Result<usize> {
-    match u32::from_le_bytes(header) as usize {
-        len @ ..=MAX_BODY => Ok(len),
-        len => Err(io::Error::new(io::ErrorKind::InvalidData, format!("a frame of {len} bytes is too long"))),
-    }
+    within_limit((u32::from_le_bytes(header) & !FLOATS) as usize)
 }
 
-pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
-    Ok(serde_json::from_slice(body)?)
+pub fn decode<T: Message>(header: [u8; 4], body: Vec<u8>) -> io::Result<T> {
+    if u32::from_le_bytes(header) & FLOATS == 0 { Ok(serde_json::from_slice(&body)?) } else { Ok(T::of_floats(body)) }
 }
 
 /// Blocks until a whole frame has arrived.
-pub fn read<T: DeserializeOwned>(input: &mut impl Read) -> io::Result<T> {
+pub fn read<T: Message>(input: &mut impl Read) -> io::Result<T> {
     let mut header = [0; 4];
     input.read_exact(&mut header)?;
     let mut body = vec![0; body_len(header)?];
     input.read_exact(&mut body)?;
-    decode(&body)
+    decode(header, body)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Error;
+    use crate::{Error, FromWorker};
 
     #[test]
-    fn a_message_survives_the_pipe() {
-        let sent = Error::failed("diverged", "step 3:\n\"nan\"");
-        assert_eq!(read::<Error>(&mut &encode(&sent).unwrap()[..]).unwrap(), sent);
+    fn messages_survive_the_pipe() {
+        let error = Error::failed("diverged", "step 3:\n\"nan\"");
+        for sent in [FromWorker::Failed(error), FromWorker::Floats(vec![0, 0, 0xc0, 0xff])] {
+            let received: FromWorker = read(&mut &encode(&sent).unwrap()[..]).unwrap();
+            assert_eq!(format!("{received:?}"), format!("{sent:?}"));
+        }
     }
 
     #[test]
     fn stray_text_is_refused_without_allocating_for_it() {
-        let error = read::<Error>(&mut &b"warning: a library printed this"[..]).unwrap_err();
+        let error = read::<FromWorker>(&mut &b"warning: a library printed this"[..]).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::InvalidData);
     }
 }

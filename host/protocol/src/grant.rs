@@ -18,8 +18,8 @@ pub struct Grant {
     pub host_path: PathBuf,
     pub access: Access,
     /// Its device and inode when it was granted. A guest that may write its parent
-    /// could otherwise swap it for a link to anywhere.
-    pub identity: (u64, u64),
+    /// could otherwise swap it for a link to anywhere. Another machine numbers its devices differently, and gets none.
+    pub identity: (Option<u64>, u64),
 }
 
 /// Where a run's paths may lead.

@@ -15,9 +15,5 @@ pub use bytes::Bytes;
 pub use call::*;
 pub use error::{Error, ErrorCode, Result, Shortfall};
 pub use grant::{Access, Grant, Grants};
-pub use message::{
-    Engine, Event, FromWorker, Inspection, Job, Offer, PROCESS_ALLOWANCE, Target, Task, ToWorker, WORKER_COMMAND,
-};
-pub use report::{
-    Advice, EvalEntry, Finding, LogEntry, Outcome, Part, PlanReport, Progress, Report, Status, Strategy, TrainEntry,
-};
+pub use message::*;
+pub use report::*;

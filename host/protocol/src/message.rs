@@ -2,11 +2,17 @@
 //! A job that only plans, or that is refused, answers the `Decision` with `Planned` and ends.
 //! A trainer follows `Committed` with a `Reply`, and then with one for each `Call`.
 //! An `Inspect` in place of the `Job` is answered with `Findings`.
+//!
+//! A run has a worker for each of its devices, and all say the same kinds of things in step. At any point each may
+//! send a `Gather` or `Floats`, and all are answered once all have.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use crate::frame::Message;
 use crate::{Bytes, Call, Error, Finding, Grants, LogEntry, Outcome, PlanReport, Progress, Reply, Result};
 
 /// The argument that makes the `fthost` binary a worker.
@@ -43,7 +49,9 @@ pub enum Target {
 /// A question about this machine that only a worker may ask, since it loads NVIDIA's libraries.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Inspection {
+    /// Those that a card needs.
     Libraries,
+    Nccl,
     /// Whether every operation agrees with the specification.
     Operations(Target),
     /// Whether the kernels compile for these architectures.
@@ -63,6 +71,45 @@ pub struct Job {
     pub threads: usize,
     /// No plan above this will be granted, so no weights need be downloaded for one.
     pub ceiling: Bytes,
+    pub seat: Seat,
+    /// How many the run has. Only a rehearsal has fewer workers.
+    pub devices: usize,
+    /// Download, check and plan for workers that will start elsewhere, and end with `Planned`.
+    pub rehearsal: bool,
+    /// For a worker on another machine: a folder at or above `output_dir`, with the inode that the broker sees there.
+    pub landmark: Option<(PathBuf, u64)>,
+}
+
+/// A worker's place among those of its run. The first leads, and alone writes files.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Seat {
+    pub rank: usize,
+    pub workers: usize,
+}
+
+/// What a worker says every second, whatever else it does.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Pulse {
+    /// Of the host's memory, without code.
+    pub allocated: Bytes,
+    /// The most that it has had of its device, if it can tell.
+    pub peak: Bytes,
+    /// Whether it has had Slurm's warning signal.
+    pub warned: bool,
+}
+
+/// What one worker may have of each kind of memory.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Room {
+    pub device: Bytes,
+    pub host: Bytes,
+    pub disk: Bytes,
+}
+
+impl Room {
+    pub fn holds(&self, offer: &Offer) -> bool {
+        offer.bytes <= self.device && offer.host_bytes <= self.host && offer.disk_bytes <= self.disk
+    }
 }
 
 /// One way to run a job.
@@ -72,6 +119,8 @@ pub struct Offer {
     pub bytes: Bytes,
     /// Of the host's memory, where the device is a card.
     pub host_bytes: Bytes,
+    /// For offloading, where the device is the CPU.
+    pub disk_bytes: Bytes,
     /// Work per token. Only its ratio to other offers' means anything.
     pub cost: f64,
 }
@@ -80,22 +129,27 @@ pub struct Offer {
 pub enum ToWorker {
     Job(Job),
     Inspect(Inspection),
-    /// The index of the granted offer, or none if nothing fits in `available`.
+    /// The index of the granted offer, or none if nothing fits in `room`.
     Decision {
         offer: Option<usize>,
-        available: Bytes,
-        /// The name of the device, for the report.
+        room: Room,
+        /// The names of the run's devices, for the report.
         device: String,
     },
     /// Save and end after the current step.
     Stop,
     Call(Call),
+    /// Every worker's value, in the order of their ranks.
+    Gathered(Vec<Value>),
+    /// The sums of every worker's, added in that order.
+    #[serde(skip)]
+    Floats(Vec<u8>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FromWorker {
-    /// From leanest to fastest.
-    Offers(Vec<Offer>),
+    /// From leanest to fastest, and what is free on the disk that it would offload to.
+    Offers(Vec<Offer>, Bytes),
     /// The arena is resident, so others who measure free memory will see it.
     Committed,
     Event(Event),
@@ -104,7 +158,26 @@ pub enum FromWorker {
     Finished(Outcome),
     Reply(Result<Reply>),
     Failed(Error),
+    Pulse(Pulse),
+    Gather(Value),
+    #[serde(skip)]
+    Floats(Vec<u8>),
 }
+
+macro_rules! carries_floats {
+    ($($kind:ty),*) => {$(
+        impl Message for $kind {
+            fn floats(&self) -> Option<&[u8]> {
+                if let Self::Floats(bytes) = self { Some(bytes) } else { None }
+            }
+
+            fn of_floats(bytes: Vec<u8>) -> Self {
+                Self::Floats(bytes)
+            }
+        }
+    )*};
+}
+carries_floats!(ToWorker, FromWorker);
 
 /// What a run shows while it works.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -22,6 +22,16 @@ impl Strategy {
     }
 }
 
+/// What is kept beside the device, and not on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Offload {
+    None,
+    /// Each layer's input, between the forward and the backward.
+    Activations,
+    /// The layers' frozen weights too.
+    All,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part {
     pub name: String,
@@ -37,7 +47,7 @@ pub struct Advice {
     pub leanest_bytes: Bytes,
 }
 
-/// Where the memory would go. If nothing fits, it describes the leanest plan.
+/// Where the memory would go, on each device. If nothing fits, it describes the leanest plan.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PlanReport {
     pub fits: bool,
@@ -48,6 +58,10 @@ pub struct PlanReport {
     pub available_bytes: Bytes,
     /// What a run on a card takes of the host's memory as well.
     pub host_bytes: Bytes,
+    /// What a run on the CPU offloads to a file.
+    pub disk_bytes: Bytes,
+    /// Why it does not fit, if the device's memory is not the cause.
+    pub obstacle: Option<String>,
     /// Of the base model.
     pub parameters: u64,
     pub trainable_parameters: u64,
@@ -133,10 +147,22 @@ pub struct Outcome {
 }
 
 #[derive(Clone, Debug, Serialize)]
+pub struct DeviceReport {
+    pub name: String,
+    /// Where Slurm placed it.
+    pub node: Option<String>,
+    pub planned_bytes: Bytes,
+    pub peak_bytes: Bytes,
+}
+
+/// The outcome's bytes are those of the fullest device.
+#[derive(Clone, Debug, Serialize)]
 pub struct Report {
     #[serde(flatten)]
     pub outcome: Outcome,
+    /// Their names, as a comma list.
     pub device: String,
+    pub devices: Vec<DeviceReport>,
     /// The last one that it saved or resumed from.
     pub checkpoint: Option<String>,
     pub log_history: Vec<TrainEntry>,

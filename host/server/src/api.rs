@@ -33,14 +33,16 @@ pub struct JobRequest {
     pub dirs: Vec<String>,
     /// Folders that it may write, besides `saves` and a config's `output_dir`.
     pub writes: Vec<String>,
-    /// One entry for each device: `auto`, `cpu`, `cuda`, or a device's name. By default one `auto`.
+    /// One entry for each device: `auto`, `cpu`, `cuda`, or a device's name. Runs train on all together. By default one `auto`.
     pub devices: Vec<String>,
     /// Its budget on each device. By default the tenant's cap.
     pub memory_bytes: Option<u64>,
     /// For a guest's own memory. By default the server's limit.
     pub guest_memory_bytes: Option<u64>,
-    /// How many runs and trainers it has on cards at once, each of which takes host memory too.
+    /// How many workers it has on cards at once, each of which takes host memory too.
     pub workers: Option<u64>,
+    /// For all of those together, in place of `workers`.
+    pub host_memory_bytes: Option<u64>,
     pub threads: Option<usize>,
     /// By default the tenant's cap.
     pub timeout_seconds: Option<f64>,

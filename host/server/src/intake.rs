@@ -42,6 +42,7 @@ fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> 
     let JobRequest { name, kind, dirs, writes, guest_memory_bytes, workers, threads, timeout_seconds, .. } = request;
     let most_threads = app.options.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let (guest_memory, seconds) = (app.options.guest_memory, tenant.caps.hours * 3600.0);
+    let most_host = Bytes(limits::WORKERS * limits::CARD_WORKER.0);
     let is_name = |path: &String| !path.is_empty() && !path.contains('\0');
     let complaints = [
         (
@@ -65,6 +66,10 @@ fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> 
         (
             workers.is_some_and(|asked| !(1..=limits::WORKERS).contains(&asked)),
             format!("--workers: expected 1 to {}", limits::WORKERS),
+        ),
+        (
+            request.host_memory_bytes.is_some_and(|asked| asked > most_host.0 || workers.is_some()),
+            format!("--host-memory: expected at most {most_host}, and no --workers"),
         ),
         (
             threads.is_some_and(|asked| !(1..=most_threads).contains(&asked)),
@@ -98,7 +103,8 @@ fn demand(app: &App, tenant: &Tenant, request: &mut JobRequest) -> Result<Demand
         memory: request.memory_bytes.map_or(usual, Bytes),
         is_elastic: request.memory_bytes.is_none(),
         devices,
-        host_memory: process + Bytes(limits::CARD_WORKER.0 * workers),
+        host_memory: process
+            + Bytes(request.host_memory_bytes.filter(|_| cards > 0).unwrap_or(limits::CARD_WORKER.0 * workers)),
     };
     app.machine.check(&demand, &tenant.caps).map(|()| demand)
 }

@@ -116,7 +116,9 @@ impl Machine {
         } else if devices.len() as u64 > caps.devices {
             format!("{} devices, and your cap is {}", devices.len(), caps.devices)
         } else if *host_memory > host {
-            format!("{host_memory} of the host's memory, and the server has {host}; lower --guest-memory or --workers")
+            format!(
+                "{host_memory} of the host's memory, and the server has {host}; lower --guest-memory, --workers or --host-memory"
+            )
         } else {
             return Ok(());
         };

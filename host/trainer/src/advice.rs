@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fthost_config::{Bits, Precision, Settings};
-use fthost_protocol::{Advice, Bytes, Result};
+use fthost_protocol::{Advice, Offer, Offload, Result, Room};
 
 const SHORTEST_USEFUL_ROW: usize = 16;
 
@@ -27,6 +27,11 @@ impl Changed {
             .then(|| self.and("bf16=true".to_owned(), |settings| settings.model.precision = Precision::Bf16))
     }
 
+    fn offload(&self, offload: Offload) -> Option<Self> {
+        let change = format!("offload={}", if offload == Offload::All { "all" } else { "activations" });
+        (self.settings.model.offload < offload).then(|| self.and(change, |settings| settings.model.offload = offload))
+    }
+
     fn bits(&self, bits: Bits) -> Option<Self> {
         (self.settings.model.bits.is_none_or(|now| now as u8 > bits as u8))
             .then(|| self.and(format!("quantization_bit={}", bits as u8), |settings| settings.model.bits = Some(bits)))
@@ -37,12 +42,12 @@ impl Changed {
 pub fn advise(
     settings: &Settings,
     rank: Option<usize>,
-    available: Bytes,
-    leanest: impl Fn(&Settings) -> Result<Bytes>,
+    room: Room,
+    leanest: impl Fn(&Settings) -> Result<Offer>,
 ) -> Result<Vec<Advice>> {
     let fitting = |changed: &Changed| {
-        let leanest_bytes = leanest(&changed.settings)?;
-        Ok((leanest_bytes <= available).then(|| Advice { change: changed.changes.join(" "), leanest_bytes }))
+        let offer = leanest(&changed.settings)?;
+        Ok(room.holds(&offer).then(|| Advice { change: changed.changes.join(" "), leanest_bytes: offer.bytes }))
     };
     let longest = |base: &Changed| {
         largest(SHORTEST_USEFUL_ROW..settings.data.cutoff_len, |len| {
@@ -51,7 +56,8 @@ pub fn advise(
     };
     let now = Changed { settings: settings.clone(), changes: Vec::new() };
     let mut advice = vec![longest(&now)?];
-    for changed in [now.bf16(), now.bits(Bits::Eight), now.bits(Bits::Four)].iter().flatten() {
+    let offloading = [Offload::Activations, Offload::All].map(|offload| now.offload(offload));
+    for changed in [now.bf16(), now.bits(Bits::Eight), now.bits(Bits::Four)].iter().chain(&offloading).flatten() {
         advice.push(fitting(changed)?);
     }
     advice.push(largest(1..rank.unwrap_or(0), |rank| {
@@ -61,7 +67,9 @@ pub fn advise(
     if advice.iter().all(Option::is_none) {
         let halved = now.bf16().unwrap_or(now);
         let smallest = halved.bits(Bits::Four).unwrap_or(halved);
-        advice.push(fitting(&smallest)?.map_or_else(|| longest(&smallest), |found| Ok(Some(found)))?);
+        for changed in smallest.offload(Offload::All).iter().chain([&smallest]) {
+            advice.push(fitting(changed)?.map_or_else(|| longest(changed), |found| Ok(Some(found)))?);
+        }
     }
     Ok(advice.into_iter().flatten().collect())
 }

@@ -103,5 +103,5 @@ pub(crate) fn storage(model: &ModelSettings) -> Storage {
         Bits::Four if model.double_quantization => Quantization::Nf4Double,
         Bits::Four => Quantization::Nf4,
     });
-    Storage { activations, quantization }
+    Storage { activations, quantization, offload: model.offload }
 }

@@ -4,9 +4,10 @@ use std::env;
 
 use fthost_backend::{Candle, Compiler, Cpu, Cuda, Device, Kernels};
 use fthost_model::device_error;
-use fthost_protocol::{Engine, Error, Job, Result, Target};
+use fthost_protocol::{Bytes, Engine, Error, FromWorker, Job, Result, Target};
 
-use crate::link::Outbox;
+use crate::link::{Link, Outbox};
+use crate::team::Team;
 use crate::{Candidate, process};
 
 /// Names a slower set of CPU kernels to use, for comparing them.
@@ -20,8 +21,25 @@ pub fn compiler() -> Compiler {
     Compiler { kernel_folder: env::var_os(CUDA_KERNELS).map(Into::into), cache: fthost_files::cache_folder("kernels") }
 }
 
-/// Takes all the memory of the plan.
-pub fn commit(job: &Job, candidate: &Candidate, outbox: &Outbox) -> Result<Box<Device>> {
+/// Takes all the memory of the plan. The process's exit frees it, and until then the broker can see what it takes.
+pub fn commit(job: &Job, candidate: &Candidate, link: &Link, team: &Team) -> Result<&'static mut Device> {
+    let device = Box::leak(open(job, candidate, &link.outbox)?);
+    team.connect(device, job.target)?;
+    link.outbox.send(&FromWorker::Committed);
+    Ok(device)
+}
+
+/// What is free where the CPU would offload to, and a warning if that is memory.
+pub fn free_disk() -> (Bytes, Option<String>) {
+    let folder = Cpu::spill_folder();
+    let Ok(disk) = rustix::fs::statfs(&folder) else { return (Bytes::ZERO, None) };
+    let warning = (disk.f_type == libc::TMPFS_MAGIC).then(|| {
+        format!("{} is in memory, so what is offloaded there is too; set TMPDIR to a disk's folder", folder.display())
+    });
+    (Bytes(disk.f_bavail.saturating_mul(disk.f_bsize.unsigned_abs())), warning)
+}
+
+fn open(job: &Job, candidate: &Candidate, outbox: &Outbox) -> Result<Box<Device>> {
     let (layout, threads) = (candidate.layout, job.threads);
     if job.target == Target::Cuda {
         // No `RLIMIT_DATA` here: the driver reserves far more address space than it uses.

@@ -1,25 +1,37 @@
-//! Feeds rows to a model, in micro-batches that stay inside the plan.
+//! Feeds a worker's share of the rows to its model, in micro-batches that stay inside the plan.
 
 use std::time::Instant;
 
 use fthost_backend::Device;
-use fthost_config::Settings;
-use fthost_data::{Row, TokenFile, pack};
+use fthost_data::{Datasets, Row, TokenFile, deal, pack};
 use fthost_model::{Batch, Inputs, device_error};
-use fthost_protocol::{Error, EvalEntry, Result, Strategy};
+use fthost_protocol::{Error, EvalEntry, Result, Update};
 
-use crate::Learner;
+use crate::orders::Order;
+use crate::run::Run;
+use crate::{Learner, StepResult};
 
 /// The rows that are dealt into micro-batches together during evaluation.
 const EVALUATED_TOGETHER: u64 = 1024;
 
+/// Every worker of a run makes the same calls, the others on the leader's orders.
 pub struct Feed<'a> {
-    pub settings: &'a Settings,
-    pub strategy: &'a Strategy,
+    run: &'a Run<'a>,
+    data: &'a Datasets,
+    /// What is left of this epoch.
+    order: Option<fthost_data::Order>,
 }
 
-impl Feed<'_> {
-    /// Runs `pass` on each micro-batch of `rows`, for as long as it returns true.
+impl<'a> Feed<'a> {
+    pub fn new(run: &'a Run<'a>, data: &'a Datasets) -> Self {
+        Self { run, data, order: None }
+    }
+
+    fn announce(&self, order: Order) -> Result<()> {
+        if self.run.team.leads() { self.run.order(order) } else { Ok(()) }
+    }
+
+    /// Runs `pass` on each micro-batch of this worker's share of `rows`, for as long as it returns true.
     fn each_batch(
         &self,
         device: &mut Device,
@@ -27,13 +39,15 @@ impl Feed<'_> {
         step: u64,
         mut pass: impl FnMut(&mut Device, &Inputs) -> fthost_backend::Result<bool>,
     ) -> Result<bool> {
+        let Run { settings, team, candidate, .. } = self.run;
         let weight = 1.0 / rows.iter().map(|row| row.labels).sum::<usize>() as f32;
-        let apart = self.settings.data.packing.is_some_and(|packing| packing.neat);
-        for members in pack(rows.iter().map(|row| row.tokens), self.strategy.micro_batch_tokens) {
+        let apart = settings.data.packing.is_some_and(|packing| packing.neat);
+        let own = deal(rows.iter().map(|row| row.tokens), team.seat).into_iter().map(Option::unwrap_or_default);
+        for members in pack(own, candidate.strategy.micro_batch_tokens) {
             let mut batch = Batch::default();
             for index in members {
                 let example = dataset.read(rows[index])?;
-                batch.push_row(&example.ids, &example.labels, weight, [self.settings.train.seed, step, index as u64]);
+                batch.push_row(&example.ids, &example.labels, weight, [settings.train.seed, step, index as u64]);
                 batch.divide_last_row(&example.parts, apart);
             }
             if !device
@@ -46,37 +60,49 @@ impl Feed<'_> {
         Ok(true)
     }
 
-    /// Adds the gradient of the mean loss over all the labels in `rows`, however they are split.
-    pub fn accumulate(
-        &self,
-        device: &mut Device,
-        learner: &Learner,
-        rows: (&TokenFile, &[Row]),
-        step: u64,
-    ) -> Result<()> {
-        let pass =
-            |device: &mut Device, inputs: &Inputs| learner.accumulate(device, inputs, self.strategy).map(|()| true);
-        self.each_batch(device, rows, step, pass).map(drop)
+    fn rows_after(&mut self, done: u64) -> Result<Vec<Row>> {
+        let (train, dataset) = (&self.run.settings.train, &self.data.train);
+        let (epoch, done) = (done / dataset.rows(), done % dataset.rows());
+        let mut order = match self.order.take().filter(|_| done > 0) {
+            Some(order) => order,
+            None => {
+                let mut order = fthost_data::Order::new(dataset.rows(), train.shuffle_seed.map(|seed| seed + epoch))?;
+                order.by_ref().take(done as usize).try_for_each(|index| index.map(drop))?;
+                order
+            }
+        };
+        let rows = order.by_ref().take(train.rows_per_step() as usize).map(|index| dataset.row(index?)).collect();
+        self.order = Some(order);
+        rows
     }
 
-    /// The entry for `step` and `epoch`, or none if `give_up` came true first.
-    pub fn evaluate(
-        &self,
+    /// Takes the step that follows so many `steps` and `rows`, down the gradient of the mean loss over all its labels.
+    pub fn step(
+        &mut self,
         device: &mut Device,
-        learner: &Learner,
-        dataset: &TokenFile,
-        (step, epoch): (u64, f64),
-        give_up: impl Fn() -> bool,
-    ) -> Result<Option<EvalEntry>> {
-        let (started, mut total, mut batches) = (Instant::now(), 0.0, 0);
+        learner: &mut Learner,
+        [steps, rows]: [u64; 2],
+        update: Update,
+    ) -> Result<(Vec<Row>, StepResult)> {
+        self.announce(Order::Step { steps, rows, update })?;
+        let (rows, strategy) = (self.rows_after(rows)?, &self.run.candidate.strategy);
+        let pass = |device: &mut Device, inputs: &Inputs| learner.accumulate(device, inputs, strategy).map(|()| true);
+        self.each_batch(device, (&self.data.train, &rows), steps, pass)?;
+        self.run.team.pool_gradients(device, learner)?;
+        Ok((rows, learner.update(device, update).map_err(device_error)?))
+    }
+
+    /// The sum of the losses of this worker's share, and its count of micro-batches.
+    fn score(&self, device: &mut Device, learner: &Learner, step: u64) -> Result<Option<(f64, u32)>> {
+        let (dataset, mut total, mut batches) = (&self.data.eval, 0.0, 0);
         for first in (0..dataset.rows()).step_by(EVALUATED_TOGETHER as usize) {
             let indices = first..dataset.rows().min(first + EVALUATED_TOGETHER);
             let rows = indices.map(|index| dataset.row(index)).collect::<Result<Vec<_>>>()?;
             let pass = |device: &mut Device, inputs: &Inputs| {
-                if give_up() {
+                if self.run.link.stop_requested() {
                     return Ok(false);
                 }
-                learner.decoder.forward(device, inputs, self.strategy)?;
+                learner.decoder.forward(device, inputs, &self.run.candidate.strategy)?;
                 total -= device.read(inputs.log_probs)?.into_iter().map(f64::from).sum::<f64>();
                 batches += 1;
                 Ok(true)
@@ -85,6 +111,17 @@ impl Feed<'_> {
                 return Ok(None);
             }
         }
+        Ok(Some((total, batches)))
+    }
+
+    /// None if the run was asked to stop meanwhile.
+    pub fn evaluate(&self, device: &mut Device, learner: &Learner, step: u64, epoch: f64) -> Result<Option<EvalEntry>> {
+        self.announce(Order::Evaluate { step, epoch })?;
+        let (dataset, started) = (&self.data.eval, Instant::now());
+        let own = self.score(device, learner, step)?.map(|(total, batches)| (total.to_bits(), batches));
+        let Some(shares) = self.run.team.gather(own)?.into_iter().collect::<Option<Vec<_>>>() else { return Ok(None) };
+        let total: f64 = shares.iter().map(|(bits, _)| f64::from_bits(*bits)).sum();
+        let batches: u32 = shares.iter().map(|(_, batches)| batches).sum();
         let (eval_loss, seconds) = (total / dataset.totals.trained as f64, started.elapsed().as_secs_f64());
         if !eval_loss.is_finite() {
             return Err(diverged(step, &format!("the evaluation loss is {eval_loss}")));

@@ -12,6 +12,9 @@ use serde_json::{Value, json};
 use crate::Learner;
 use crate::schedule::Schedule;
 
+const STEP_ROWS: &str = "the count of rows in a step";
+const DEVICES: &str = "the count of devices";
+
 type Facts = BTreeMap<String, Value>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -46,7 +49,7 @@ impl Identity {
         let Settings { model, train, optimizer, .. } = settings;
         let mut fixed = facts(json!({
             "the training data": described(data.train.totals),
-            "the count of rows in a step": train.rows_per_step(),
+            STEP_ROWS: train.rows_per_step(),
             "the seed of the rows' order": train.shuffle_seed,
             "quantization_bit": model.bits.map(|bits| bits as u8),
         }));
@@ -59,6 +62,7 @@ impl Identity {
         fixed.extend(config.facts.iter().map(|(key, value)| (format!("the model's {key}"), value.clone())));
 
         let adjustable = facts(json!({
+            STEP_ROWS: train.rows_per_step(),
             "the count of steps": schedule.total_steps,
             "the count of warm-up steps": schedule.warmup_steps(),
             "learning_rate": optimizer.learning_rate,
@@ -76,6 +80,7 @@ impl Identity {
         }));
         let sources = facts(json!({
             "model_name_or_path": model.name_or_path,
+            DEVICES: train.devices,
             "dataset": settings.data.datasets.join(","),
             "eval_dataset": settings.data.eval_datasets.join(","),
             "template": settings.data.template,
@@ -100,7 +105,11 @@ impl Identity {
 
     /// Why this run cannot go on from `earlier`, if it cannot.
     pub fn conflicts(&self, earlier: &Self) -> Option<String> {
-        let found = differences(&earlier.fixed, &self.fixed);
+        let mut fixed = self.fixed.clone();
+        if self.sources.get(DEVICES) != earlier.sources.get(DEVICES) {
+            fixed.remove(STEP_ROWS);
+        }
+        let found = differences(&earlier.fixed, &fixed);
         (!found.is_empty()).then(|| [differences(&earlier.sources, &self.sources), found].concat().join("; "))
     }
 

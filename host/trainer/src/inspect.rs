@@ -10,8 +10,10 @@ use crate::devices::compiler;
 const THREADS: usize = 3;
 
 pub fn inspect(inspection: Inspection) -> Vec<Finding> {
+    let load = |library: Library| finding(library.name(), library.load());
     match inspection {
-        Inspection::Libraries => Library::ALL.map(|library| finding(library.name(), library.load())).into(),
+        Inspection::Libraries => Library::NEEDED.map(load).into(),
+        Inspection::Nccl => vec![load(Library::Nccl)],
         Inspection::Operations(Target::Cpu) => {
             let check = |kernels: Kernels| operations(&format!("{kernels} "), Cpu::device(LAYOUT, THREADS, kernels));
             Kernels::available().into_iter().flat_map(check).collect()

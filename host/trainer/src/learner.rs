@@ -48,10 +48,20 @@ impl Learner {
         Ok(Self { decoder, adapter, moments, totals: zeroed([2, 1])?, steps: 0 })
     }
 
+    /// With the opposite sign.
+    pub(crate) fn pending_loss(&self) -> Buf {
+        self.totals.slice(0..1)
+    }
+
+    /// All that a step changes.
+    pub(crate) fn state(&self) -> [Buf; 3] {
+        [self.adapter.values, self.moments[0], self.moments[1]]
+    }
+
     /// Adds a batch's loss and gradient to the pending ones.
     pub fn accumulate(&self, device: &mut Device, inputs: &Inputs, strategy: &Strategy) -> fthost_backend::Result {
         self.decoder.forward_backward(device, inputs, strategy)?;
-        device.add_dot(self.totals.slice(0..1), inputs.weights, inputs.log_probs)
+        device.add_dot(self.pending_loss(), inputs.weights, inputs.log_probs)
     }
 
     /// Applies and clears the pending gradient. This is the one place where a step waits for the device.

@@ -6,6 +6,7 @@
 
 mod advice;
 mod blueprint;
+mod collective;
 mod devices;
 mod download;
 mod feed;
@@ -14,6 +15,7 @@ mod identity;
 mod inspect;
 mod learner;
 mod link;
+mod orders;
 mod output;
 mod planner;
 mod process;
@@ -23,11 +25,14 @@ mod sampler;
 mod schedule;
 mod session;
 mod standing;
+mod team;
 mod training;
 mod worker;
 
 pub use blueprint::Blueprint;
 pub use learner::{Learner, StepResult};
+pub use link::Gauge;
 pub use planner::{Candidate, Planner};
 pub use process::survive_file_size_limits;
+pub use process::{hear_warnings, peak_resident};
 pub use worker::worker_main;

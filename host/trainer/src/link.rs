@@ -2,8 +2,16 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
 
-use fthost_protocol::{Error, Event, FromWorker, Result, ToWorker, frame};
+use fthost_protocol::{Bytes, Error, Event, FromWorker, Pulse, Result, ToWorker, frame};
+
+use crate::process;
+
+const PULSE_EVERY: Duration = Duration::from_secs(1);
+
+/// Measures the most that this process has had of its device.
+pub type Gauge = Arc<dyn Fn() -> Bytes + Send + Sync>;
 
 /// The sending half of the pipe.
 #[derive(Clone)]
@@ -18,6 +26,28 @@ impl Outbox {
 
     pub fn event(&self, event: Event) {
         self.send(&FromWorker::Event(event));
+    }
+
+    pub fn pulse(&self, gauge: &Gauge) {
+        let pulse = Pulse { allocated: process::allocated(), peak: gauge(), warned: process::was_warned() };
+        self.send(&FromWorker::Pulse(pulse));
+    }
+
+    pub fn keep_pulsing(&self, gauge: Gauge) -> Result<()> {
+        let outbox = self.clone();
+        let beat = move || {
+            loop {
+                outbox.pulse(&gauge);
+                std::thread::sleep(PULSE_EVERY);
+            }
+        };
+        std::thread::Builder::new().spawn(beat).map(drop).map_err(|cause| Error::io("a thread", &cause))
+    }
+
+    /// Ends the process, whatever its other threads are doing.
+    pub fn abort(&self, error: Error) -> ! {
+        self.send(&FromWorker::Failed(error));
+        std::process::exit(1);
     }
 
     pub fn notice(&self, text: String) {
@@ -73,4 +103,8 @@ impl Link {
         let _saving = self.flags.saving.lock();
         save()
     }
+}
+
+pub fn out_of_turn() -> Error {
+    Error::failed("internal", "the broker spoke out of turn")
 }

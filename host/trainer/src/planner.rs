@@ -4,7 +4,9 @@ use fthost_backend::{Costs, Cpu, Cuda, Device, Layout, Plan};
 use fthost_config::Settings;
 use fthost_data::ROW_ALLOWANCE;
 use fthost_model::{Adapter, Batch, Inputs, device_error};
-use fthost_protocol::{Advice, Bytes, Offer, PROCESS_ALLOWANCE, Part, PlanReport, Policy, Result, Strategy, Target};
+use fthost_protocol::{
+    Advice, Bytes, Offer, PROCESS_ALLOWANCE, Part, PlanReport, Policy, Result, Room, Strategy, Target,
+};
 
 use crate::advice::advise;
 use crate::sampler::Sampler;
@@ -28,6 +30,10 @@ const BYTES_PER_THREAD: usize = 256 << 10;
 const CUDA_CONTEXT: Bytes = Bytes::mib(768);
 /// The same on the host, with the driver, NVRTC and their code.
 const CUDA_LIBRARIES: Bytes = Bytes::mib(2048);
+/// NCCL's kernels and buffers, on the card and on the host, with the channels that the broker allows it. Estimates too.
+const NCCL: [Bytes; 2] = [Bytes::mib(512), Bytes::mib(128)];
+/// A card's page tables take one byte for so many of pinned memory.
+const PINNED_PER_TABLE_BYTE: usize = 512;
 
 /// What is worth trying on a kind of device.
 struct Tuning {
@@ -122,7 +128,13 @@ impl<'a> Planner<'a> {
         layout.stack = layout.stack.max(sampling);
 
         let (parts, host_bytes) = self.parts(layout, tokens);
-        let offer = Offer { bytes: parts.iter().map(|part| part.bytes).sum(), host_bytes, cost: work / tokens as f64 };
+        let disk_bytes = Bytes::from(if self.target == Target::Cpu { layout.spill } else { 0 });
+        let offer = Offer {
+            bytes: parts.iter().map(|part| part.bytes).sum(),
+            host_bytes,
+            disk_bytes,
+            cost: work / tokens as f64,
+        };
         Ok(Candidate { strategy, layout, offer, sampler: self.sampler, parts })
     }
 
@@ -150,11 +162,13 @@ impl<'a> Planner<'a> {
             }
             Target::Cuda => {
                 parts.push(("workspace", Bytes::from(Cuda::WORKSPACE_BYTES)));
-                (
-                    "CUDA context",
-                    CUDA_CONTEXT,
-                    PROCESS_ALLOWANCE + CUDA_LIBRARIES + Bytes::from(Cuda::PINNED_BYTES) + tokenizer + rows,
-                )
+                let mut host = PROCESS_ALLOWANCE + CUDA_LIBRARIES + tokenizer + rows;
+                if self.settings.train.devices > 1 {
+                    parts.push(("NCCL", NCCL[0]));
+                    host = host + NCCL[1];
+                }
+                let tables = Bytes::from(layout.spill / PINNED_PER_TABLE_BYTE);
+                ("CUDA context", CUDA_CONTEXT + tables, host + Bytes::from(Cuda::PINNED_BYTES + layout.spill))
             }
         };
         let counted: Bytes = parts.iter().map(|(_, bytes)| *bytes).sum();
@@ -175,7 +189,10 @@ impl<'a> Planner<'a> {
         let Tuning { chunks: all_chunks, enough_tokens, .. } = tuning(self.target);
         let (layers, rows_at_hand) = match self.settings.trains() {
             false => (0, usize::MAX),
-            true => (self.blueprint.model.config.layers(), self.settings.train.rows_per_step() as usize),
+            true => (
+                self.blueprint.model.config.layers(),
+                (self.settings.train.batch_rows * self.settings.train.accumulation) as usize,
+            ),
         };
         let most_rows = (enough_tokens / self.settings.data.cutoff_len).clamp(1, rows_at_hand);
         let mut found = vec![self.leanest()?];
@@ -219,21 +236,23 @@ impl<'a> Planner<'a> {
     }
 
     /// Describes the candidate that was `chosen`, or the leanest with advice if none was.
-    pub fn report(&mut self, candidates: &[Candidate], chosen: Option<usize>, available: Bytes) -> Result<PlanReport> {
+    pub fn report(&mut self, candidates: &[Candidate], chosen: Option<usize>, room: Room) -> Result<PlanReport> {
         let shown = &candidates[chosen.unwrap_or(0)];
         Ok(PlanReport {
             fits: chosen.is_some(),
             device: String::new(),
             host_bytes: shown.offer.host_bytes,
+            disk_bytes: shown.offer.disk_bytes,
+            obstacle: None,
             planned_bytes: shown.offer.bytes,
             leanest_bytes: candidates[0].offer.bytes,
-            available_bytes: available,
+            available_bytes: room.device,
             parameters: self.learner.decoder.parameters,
             trainable_parameters: self.learner.adapter.parameters(),
             layers: self.blueprint.model.config.layers(),
             parts: shown.parts.clone(),
             strategy: shown.strategy,
-            advice: if chosen.is_some() { Vec::new() } else { self.advice(available)? },
+            advice: if chosen.is_some() { Vec::new() } else { self.advice(room)? },
         })
     }
 
@@ -246,10 +265,10 @@ impl<'a> Planner<'a> {
         self.blueprint.overruled(&self.settings.lora, &self.learner.adapter)
     }
 
-    fn advice(&self, available: Bytes) -> Result<Vec<Advice>> {
+    fn advice(&self, room: Room) -> Result<Vec<Advice>> {
         let rank = self.blueprint.adapter.is_none().then_some(self.learner.adapter.spec.rank);
-        advise(self.settings, rank, available, |settings| {
-            Ok(Planner::new(self.blueprint, settings, self.target, self.threads)?.leanest()?.offer.bytes)
+        advise(self.settings, rank, room, |settings| {
+            Ok(Planner::new(self.blueprint, settings, self.target, self.threads)?.leanest()?.offer)
         })
     }
 }

@@ -1,5 +1,7 @@
 //! The worker's own process: its threads, limits and signals.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use fthost_protocol::{Bytes, Error, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -11,6 +13,22 @@ const STACK: Bytes = Bytes::mib(2);
 pub fn survive_file_size_limits() {
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
+static WARNED: AtomicBool = AtomicBool::new(false);
+
+/// Makes SIGUSR1, with which Slurm warns of the end of a job's time, a thing to report and not the end.
+#[expect(unsafe_code)]
+pub fn hear_warnings() {
+    extern "C" fn note(_: libc::c_int) {
+        WARNED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only stores to an atomic.
+    unsafe { libc::signal(libc::SIGUSR1, note as *const () as libc::sighandler_t) };
+}
+
+pub fn was_warned() -> bool {
+    WARNED.load(Ordering::Relaxed)
 }
 
 /// A job's limit is its tenant's quota, of which the hub's cache is no part.
@@ -40,4 +58,8 @@ pub fn limit_data(planned: Bytes, threads: usize) -> Result<()> {
 /// The most that this process has had resident.
 pub fn peak_resident() -> Bytes {
     fthost_files::kernel_figure("/proc/self/status", "VmHWM:").unwrap_or_default()
+}
+
+pub fn allocated() -> Bytes {
+    fthost_files::kernel_figure("/proc/self/status", "RssAnon:").unwrap_or_default()
 }

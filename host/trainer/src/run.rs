@@ -5,21 +5,24 @@ use fthost_config::Settings;
 use fthost_data::{Datasets, Encoder, Sources, Tokenizer};
 use fthost_files::{Files, OutputDir};
 use fthost_model::ADAPTER_WEIGHTS;
-use fthost_protocol::{Error, ErrorCode, Event, FromWorker, Job, LogEntry, Outcome, PlanReport, Result};
+use fthost_protocol::{Error, ErrorCode, Event, Job, LogEntry, Outcome, PlanReport, Result};
 
 use crate::feed::Feed;
 use crate::identity::Identity;
 use crate::link::Link;
+use crate::orders::Order;
 use crate::output::checkpoints::Shelf;
 use crate::output::results::{self, Results};
 use crate::resume::Start;
 use crate::schedule::Schedule;
+use crate::team::Team;
 use crate::training::Training;
 use crate::{Blueprint, Candidate, Learner, devices, process};
 
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
     pub link: &'a Link,
+    pub team: &'a Team<'a>,
     pub job: &'a Job,
     pub files: &'a Files,
     pub settings: &'a Settings,
@@ -28,25 +31,32 @@ pub struct Run<'a> {
     pub plan: &'a PlanReport,
 }
 
-impl<'a> Run<'a> {
+impl Run<'_> {
     pub fn execute(&self, mut start: Start) -> Result<Outcome> {
         let Self { link, files, settings, blueprint, plan, .. } = *self;
         let (config, sources) = (&blueprint.model.config, Sources::open(files, &settings.data, settings.trains())?);
         let results = Results::new(settings, plan, &blueprint.folder)?;
-        // Never dropped: the process's exit frees it, and until then the broker can see what it takes.
-        let device = Box::leak(devices::commit(self.job, self.candidate, &link.outbox)?);
-        link.outbox.send(&FromWorker::Committed);
+        let device = devices::commit(self.job, self.candidate, link, self.team)?;
 
         let encoder = Encoder::new(Tokenizer::load(&blueprint.folder, &config.model_type)?.into(), &settings.data)?;
         let data = sources.tokenize(&encoder, config.vocab_size(), |text| link.outbox.notice(text))?;
         drop(encoder);
-        let schedule = Schedule::new(settings, data.train.rows());
+        let earlier = start.resumed.as_ref().map(|resumed| &resumed.record.standing);
+        let schedule = Schedule::new(settings, data.train.rows(), earlier);
         let mut identity = Identity::new(settings, config, &data, &schedule);
         // Once now, since loading a large model takes a while, and once when its weights are known.
         start.resumed.iter().try_for_each(|resumed| resumed.check(&identity))?;
         let learner = self.load(device)?;
         identity.add_loaded(&learner);
         start.resumed.iter().try_for_each(|resumed| resumed.check(&identity))?;
+
+        self.team.agree("rows", format!("{:016x}", data.train.totals.hash ^ data.eval.totals.hash.rotate_left(1)))?;
+        self.team.agree("weights", format!("{:016x}", learner.decoder.weights_hash))?;
+        if !self.team.leads() {
+            self.follow(device, learner, &data)?;
+            device.take_remarks().into_iter().for_each(|remark| link.outbox.notice(remark));
+            return Ok(self.outcome());
+        }
 
         let output = match start.output.take() {
             Some(output) => output,
@@ -65,11 +75,7 @@ impl<'a> Run<'a> {
             .execute(device, learner, start),
         };
         device.take_remarks().into_iter().for_each(|remark| link.outbox.notice(remark));
-        outcome
-    }
-
-    pub fn feed(&self) -> Feed<'a> {
-        Feed { settings: self.settings, strategy: &self.candidate.strategy }
+        outcome.and_then(|outcome| self.order(Order::Finish).map(|()| outcome))
     }
 
     /// That of a run that has done nothing.
@@ -112,8 +118,7 @@ impl<'a> Run<'a> {
         data: &Datasets,
         output: &OutputDir,
     ) -> Result<Outcome> {
-        let Some(entry) = self.feed().evaluate(device, learner, &data.eval, (0, 0.0), || self.link.stop_requested())?
-        else {
+        let Some(entry) = Feed::new(self, data).evaluate(device, learner, 0, 0.0)? else {
             return Err(Error::new(ErrorCode::Cancelled, "cancelled", "the evaluation was stopped before its end"));
         };
         self.link.outbox.event(Event::Log(LogEntry::Eval(entry)));

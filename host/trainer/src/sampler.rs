@@ -3,7 +3,7 @@
 use fthost_backend::{Device, Dropout, MAX_DRAWN_VOCAB};
 use fthost_data::Tokenizer;
 use fthost_model::{Decoder, Generation, Prompt, Sharpness, device_error};
-use fthost_protocol::{Completion, Error, Result, Sampling, Strategy};
+use fthost_protocol::{Completion, Error, Result, Sampling, Seat, Strategy};
 
 /// What a plan sets aside for sampling, besides the cache.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +20,8 @@ pub struct Request<'a> {
     /// With a prompt's index in the call, these name its random stream.
     pub stream: [u64; 2],
     pub first: usize,
+    /// It leaves other workers' completions empty.
+    pub seat: Seat,
     pub tokenizer: &'a Tokenizer,
     /// The ids that are not padding.
     pub allowed: usize,
@@ -66,7 +68,9 @@ impl Sampler {
         let mut order: Vec<_> = (0..completions.len()).filter(|index| self.most_new(request, *index) > 0).collect();
         order.sort_by_key(|index| &request.prompts[*index]);
 
-        let (mut waiting, room) = (&order[..], device.room());
+        // Identical prompts mostly stay with one worker.
+        let [start, end] = [0, 1].map(|next| ((request.seat.rank + next) * order.len()).div_ceil(request.seat.workers));
+        let (mut waiting, room) = (&order[start..end], device.room());
         while !waiting.is_empty() {
             let fits = |count: &usize| {
                 let cache = Generation::cache_bytes(decoder, &self.grouped(request, &waiting[..*count]));

@@ -4,22 +4,30 @@ use std::f64::consts::PI;
 
 use fthost_config::{EvalSettings, Interval, Length, Scheduler, Settings, Warmup};
 
+use crate::standing::Standing;
+
 pub struct Schedule<'a> {
     settings: &'a Settings,
     batches_per_epoch: u64,
-    pub steps_per_epoch: u64,
+    steps_per_epoch: u64,
+    /// How far the count of steps is ahead of the data. Only steps of another size, before a checkpoint, part them.
+    lead: i64,
     pub total_steps: u64,
 }
 
 impl<'a> Schedule<'a> {
-    pub fn new(settings: &'a Settings, rows: u64) -> Self {
-        let batches_per_epoch = rows.div_ceil(settings.train.batch_rows);
+    pub fn new(settings: &'a Settings, rows: u64, resumed: Option<&Standing>) -> Self {
+        let batches_per_epoch = rows.div_ceil(settings.train.batch_rows * settings.train.devices);
         let steps_per_epoch = batches_per_epoch.div_ceil(settings.train.accumulation);
+        let lead = resumed.filter(|_| rows > 0).map_or(0, |done| {
+            let left_in_epoch = (rows - done.rows % rows).div_ceil(settings.train.rows_per_step());
+            done.steps.wrapping_sub((done.rows / rows + 1) * steps_per_epoch - left_in_epoch).cast_signed()
+        });
         let total_steps = match settings.train.length {
             Length::Steps(steps) => steps,
-            Length::Epochs(epochs) => (epochs * steps_per_epoch as f64).ceil() as u64,
+            Length::Epochs(epochs) => ((epochs * steps_per_epoch as f64).ceil() as u64).saturating_add_signed(lead),
         };
-        Self { settings, batches_per_epoch, steps_per_epoch, total_steps }
+        Self { settings, batches_per_epoch, steps_per_epoch, lead, total_steps }
     }
 
     fn share(&self, ratio: f64) -> u64 {
@@ -49,6 +57,7 @@ impl<'a> Schedule<'a> {
 
     /// The epochs that `done` steps cover.
     pub fn epochs(&self, done: u64) -> f64 {
+        let done = done.saturating_sub_signed(self.lead);
         let batches = done % self.steps_per_epoch * self.settings.train.accumulation;
         (done / self.steps_per_epoch) as f64 + batches as f64 / self.batches_per_epoch as f64
     }
@@ -56,7 +65,9 @@ impl<'a> Schedule<'a> {
     fn is_due(&self, interval: Interval, done: u64) -> bool {
         match interval {
             Interval::Never => false,
-            Interval::Epoch => done.is_multiple_of(self.steps_per_epoch) || done == self.total_steps,
+            Interval::Epoch => {
+                done.saturating_sub_signed(self.lead).is_multiple_of(self.steps_per_epoch) || done == self.total_steps
+            }
             Interval::Steps(steps) => done.is_multiple_of(steps),
             Interval::Ratio(ratio) => done.is_multiple_of(self.share(ratio)),
         }
@@ -89,9 +100,17 @@ mod tests {
     fn a_short_last_group_is_a_step() {
         let settings =
             settings("per_device_train_batch_size: 2, gradient_accumulation_steps: 2, num_train_epochs: 1.5");
-        let schedule = Schedule::new(&settings, 9);
+        let schedule = Schedule::new(&settings, 9, None);
         assert_eq!((schedule.steps_per_epoch, schedule.total_steps), (3, 5));
         assert_eq!([1, 3, 5].map(|done| schedule.epochs(done)), [0.4, 1.0, 1.8]);
+    }
+
+    #[test]
+    fn epochs_go_on_from_the_same_row_in_steps_of_any_size() {
+        let done = Standing { steps: 8, rows: 15, ..Standing::default() };
+        let on = |devices| settings("per_device_train_batch_size: 2, num_train_epochs: 3").on_devices(devices);
+        assert_eq!([1, 2, 3].map(|devices| Schedule::new(&on(devices), 9, Some(&done)).total_steps), [15, 12, 11]);
+        assert_eq!(Schedule::new(&on(3), 9, Some(&done)).epochs(9), 2.0);
     }
 
     #[test]
@@ -105,7 +124,11 @@ mod tests {
             ),
         ] {
             let settings = settings(&format!("max_steps: 6, {keys}"));
-            assert_eq!([0, 1, 2, 3, 4, 5].map(|done| Schedule::new(&settings, 1).learning_rate(done)), rates, "{keys}");
+            assert_eq!(
+                [0, 1, 2, 3, 4, 5].map(|done| Schedule::new(&settings, 1, None).learning_rate(done)),
+                rates,
+                "{keys}"
+            );
         }
     }
 }

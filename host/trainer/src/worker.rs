@@ -3,86 +3,100 @@ use std::process::ExitCode;
 use fthost_config::Settings;
 use fthost_data::Sources;
 use fthost_files::Files;
-use fthost_protocol::{Error, FromWorker, Job, PlanReport, Result, Task, ToWorker};
+use fthost_protocol::{Error, FromWorker, Job, Offload, PlanReport, Result, Target, Task, ToWorker};
 
 use crate::hub::ModelSource;
 use crate::inspect::inspect;
-use crate::link::Link;
+use crate::link::{Gauge, Link, out_of_turn};
 use crate::resume::Start;
 use crate::run::Run;
 use crate::session::Host;
-use crate::{Blueprint, Planner, download, process};
+use crate::team::Team;
+use crate::{Blueprint, Planner, devices, download, process};
 
 /// The whole life of a worker process. With a model, a revision and files as its arguments, it is
 /// another worker's downloader instead.
-pub fn worker_main(arguments: &[String]) -> ExitCode {
+pub fn worker_main(arguments: &[String], gauge: Gauge) -> ExitCode {
     process::survive_file_size_limits();
+    process::hear_warnings();
     let Ok(link) = Link::open() else { return ExitCode::FAILURE };
     let outbox = link.outbox.clone();
     std::panic::set_hook(Box::new(move |panic| {
-        outbox
-            .send(&FromWorker::Failed(Error::failed("internal", format!("the worker met a fault in fthost: {panic}"))));
-        std::process::exit(1);
+        outbox.abort(Error::failed("internal", format!("the worker met a fault in fthost: {panic}")))
     }));
 
     let result = match arguments {
         [model, revision, files @ ..] => download::serve(model, revision, files, &link.outbox),
-        _ => serve(&link).map(|last| {
-            link.outbox.send(&last);
-            if matches!(last, FromWorker::Finished(_)) {
-                // The broker takes its last look at our memory, and then ends us.
-                let _ = link.receive();
-            }
-        }),
+        _ => converse(&link, &gauge),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            link.outbox.send(&FromWorker::Failed(error));
-            ExitCode::FAILURE
-        }
-    }
+    result.map_or_else(|error| link.outbox.abort(error), |()| ExitCode::SUCCESS)
 }
 
-fn out_of_turn() -> Error {
-    Error::failed("internal", "the broker spoke out of turn")
+fn converse(link: &Link, gauge: &Gauge) -> Result<()> {
+    match link.receive()? {
+        ToWorker::Inspect(inspection) => link.outbox.send(&FromWorker::Findings(inspect(inspection))),
+        ToWorker::Job(job) => {
+            link.outbox.keep_pulsing(gauge.clone())?;
+            let last = serve(link, &job)?;
+            link.outbox.pulse(gauge);
+            link.outbox.send(&last);
+            // The broker takes its last look at our memory, and then ends us.
+            link.receive()?;
+        }
+        _ => return Err(out_of_turn()),
+    }
+    Ok(())
 }
 
 /// Returns the conversation's last message.
-fn serve(link: &Link) -> Result<FromWorker> {
-    let job = match link.receive()? {
-        ToWorker::Job(job) => job,
-        ToWorker::Inspect(inspection) => return Ok(FromWorker::Findings(inspect(inspection))),
-        _ => return Err(out_of_turn()),
-    };
+fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     let parse = if job.task == Task::Serve { Settings::for_trainer } else { Settings::parse };
-    let (files, settings) = (Files::new(job.grants.clone()), parse(&job.config)?);
+    let (files, settings) = (Files::new(job.grants.clone()), parse(&job.config)?.on_devices(job.devices));
+    let team = &Team::new(link, job.seat);
     settings.notices.iter().for_each(|notice| link.outbox.notice(notice.clone()));
     fthost_data::check_template(settings.data.template.as_deref())?;
+    check_landmark(job, &files)?;
     // A run that does not fit hears of that before any fault of its `output_dir`.
-    let start = if job.task == Task::Train { Start::find(&files, &settings) } else { Ok(Start::default()) };
-    let blueprint = read_blueprint(link, &job, &files, &settings, start.as_ref().err())?;
+    let start =
+        if job.task == Task::Train && team.leads() { Start::find(&files, &settings) } else { Ok(Start::default()) };
+    let earlier = start.as_ref().ok().and_then(|start| Some(start.resumed.as_ref()?.record.strategy));
+    // The leader reads first, so that it alone downloads.
+    let read = || read_blueprint(link, job, &files, &settings, start.as_ref().err());
+    let (read_first, earlier) = (team.leads().then(read).transpose()?, team.broadcast(earlier)?);
+    let blueprint = read_first.map_or_else(read, Ok)?;
 
     let mut planner = Planner::new(&blueprint, &settings, job.target, job.threads)?;
-    planner.notice().into_iter().for_each(|notice| link.outbox.notice(notice));
-    let earlier = start.as_ref().ok().and_then(|start| Some(start.resumed.as_ref()?.record.strategy));
+    let (free_disk, warning) = devices::free_disk();
+    let warning = warning.filter(|_| job.target == Target::Cpu && settings.model.offload != Offload::None);
+    planner.notice().into_iter().chain(warning).for_each(|notice| link.outbox.notice(notice));
     let candidates = planner.candidates(job.ceiling, earlier)?;
-    link.outbox.send(&FromWorker::Offers(candidates.iter().map(|candidate| candidate.offer).collect()));
-    let ToWorker::Decision { offer, available, device } = link.receive()? else { return Err(out_of_turn()) };
-    let plan = PlanReport { device, ..planner.report(&candidates, offer, available)? };
+    link.outbox.send(&FromWorker::Offers(candidates.iter().map(|candidate| candidate.offer).collect(), free_disk));
+    let ToWorker::Decision { offer, room, device } = link.receive()? else { return Err(out_of_turn()) };
+    let plan = PlanReport { device, ..planner.report(&candidates, offer, room)? };
     drop(planner);
 
     let (Task::Train | Task::Serve, Some(granted)) = (job.task, offer) else { return Ok(FromWorker::Planned(plan)) };
-    if let Some(error) = &blueprint.missing_weights {
-        return Err(error.clone());
+    blueprint.missing_weights.clone().map_or(Ok(()), Err)?;
+    let (start, candidate, files, plan) = (start?, &candidates[granted], &files, &plan);
+    if job.rehearsal {
+        (job.task == Task::Train).then(|| Sources::open(files, &settings.data, settings.trains())).transpose()?;
+        return Ok(FromWorker::Planned(plan.clone()));
+    } else if job.task == Task::Serve {
+        return Host { link, team, job, files, granted: candidate, plan }.serve(settings, blueprint);
     }
-    let candidate = &candidates[granted];
-    if job.task == Task::Serve {
-        return Host { link, job: &job, files: &files, granted: candidate, plan: &plan }.serve(settings, blueprint);
+    let run = Run { link, team, job, files, settings: &settings, blueprint: &blueprint, candidate, plan };
+    run.execute(start).map(FromWorker::Finished)
+}
+
+/// Results on a node's own disk would be lost to the user.
+fn check_landmark(job: &Job, files: &Files) -> Result<()> {
+    match &job.landmark {
+        Some(expected @ (folder, _)) if files.landmark(folder).as_ref() != Some(expected) => {
+            let remedy = "put output_dir on a file system that all nodes share";
+            Err(Error::invalid("not-found", format!("cannot see the folder {}; {remedy}", folder.display())))
+        }
+        _ => Ok(()),
     }
-    let run =
-        Run { link, job: &job, files: &files, settings: &settings, blueprint: &blueprint, candidate, plan: &plan };
-    run.execute(start?).map(FromWorker::Finished)
 }
 
 /// Downloads weights only for a run that may fit and has no other `fault`.

@@ -8,7 +8,7 @@ use candle_core::{D, Tensor, Var};
 
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Draw, Dropout, Fill, Heads, Layout, Operand,
-    Pairing, Result, Scan, Sink,
+    Pairing, Result, Scan, Sink, Slot, Way,
 };
 
 type Computed<T = Tensor> = candle_core::Result<T>;
@@ -17,12 +17,13 @@ const HOST: &candle_core::Device = &candle_core::Device::Cpu;
 
 pub struct Candle {
     memory: Vec<u8>,
+    store: Vec<u8>,
 }
 
 impl Candle {
     pub fn device(layout: Layout) -> Device<Self> {
         // All ones is a NaN in every float type, so reading what was never written shows.
-        Device::new(layout, Self { memory: vec![0xff; layout.total()] })
+        Device::new(layout, Self { memory: vec![0xff; layout.total()], store: vec![0xff; layout.spill] })
     }
 
     /// Floats come back as f32.
@@ -112,6 +113,19 @@ impl Backend for Candle {
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result {
         Ok(sink(&self.memory[buf.bytes()])?)
+    }
+
+    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result {
+        let (ours, stored) = (&mut self.memory[buf.bytes()], &mut self.store[slot.offset..][..slot.len]);
+        match way {
+            Way::Out => stored.copy_from_slice(ours),
+            Way::In => ours.copy_from_slice(stored),
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self) -> Result {
+        Ok(())
     }
 
     fn zero(&mut self, buf: Buf) -> Result {

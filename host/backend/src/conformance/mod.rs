@@ -11,7 +11,7 @@ use crate::{Buf, Candle, DType, Device, Error, Layout, Operand, Quantization, Re
 pub type Verdict<T> = std::result::Result<T, String>;
 
 /// The arena that a device needs for the checks.
-pub const LAYOUT: Layout = Layout { frozen: 0, stack: 32 << 20 };
+pub const LAYOUT: Layout = Layout { frozen: 0, stack: 32 << 20, spill: 0 };
 
 /// The activations' types, each with its tolerance as a share of an output's largest value.
 const PRECISIONS: [(DType, f32); 2] = [(DType::F32, 1e-5), (DType::Bf16, 1e-2)];

@@ -7,6 +7,7 @@
 mod attention;
 mod conv;
 mod decoding;
+mod disk;
 mod isa;
 mod math;
 mod matmul;
@@ -17,21 +18,27 @@ mod scan;
 mod team;
 mod view;
 
-use memmap2::{Advice, MmapMut};
+use std::ops::Range;
+use std::path::PathBuf;
 
+use memmap2::{Advice, MmapMut, MmapRaw};
+
+use self::disk::Disk;
 pub use self::isa::Kernels;
 use self::team::Team;
 use self::view::{Factor, Memory};
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, Device, Draw, Dropout, Error, Fill, Heads, Layout,
-    Operand, Pairing, Result, Scan, Sink,
+    Operand, Pairing, Result, Scan, Sink, Slot, Way,
 };
 
 const PAGE: usize = 4096;
 
 pub struct Cpu {
+    // Before `mapping`, so that its transfers end first.
+    disk: Option<Disk>,
     /// The arena, then each thread's scratch.
-    mapping: MmapMut,
+    mapping: MmapRaw,
     arena_len: usize,
     kernels: Kernels,
 }
@@ -42,6 +49,11 @@ impl Cpu {
         threads.max(1) * team::SCRATCH * size_of::<f32>()
     }
 
+    /// Where the store's file goes. `/tmp` is often memory, and `/var/tmp` is not.
+    pub fn spill_folder() -> PathBuf {
+        std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty()).map_or("/var/tmp".into(), PathBuf::from)
+    }
+
     /// Takes all of the device's memory and makes it resident. Work runs on at most `threads`
     /// threads of the current rayon pool.
     pub fn device(layout: Layout, threads: usize, kernels: Kernels) -> Result<Device<Checked<Self>>> {
@@ -50,26 +62,50 @@ impl Cpu {
         // Only a matter of speed, and not every kernel offers it.
         let _ = mapping.advise(Advice::HugePage);
         mapping.chunks_mut(PAGE).for_each(|page| page[0] = std::hint::black_box(0));
-        Ok(Checked::device(layout, Self { mapping, arena_len: layout.total(), kernels }))
+        let disk = (layout.spill > 0).then(|| Disk::open(&Self::spill_folder(), layout.spill));
+        let (disk, mapping) = (disk.transpose().map_err(Error::Spill)?, mapping.into());
+        Ok(Checked::device(layout, Self { disk, mapping, arena_len: layout.total(), kernels }))
+    }
+
+    fn start_of(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.end <= self.mapping.len(), "{range:?} is not ours");
+        self.mapping.as_mut_ptr().wrapping_add(range.start)
+    }
+
+    fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: they are mapped, and `Checked` lets nothing write a buffer that is in transit.
+        unsafe { std::slice::from_raw_parts_mut(self.start_of(&range), range.len()) }
     }
 
     fn begin(&mut self) -> (Memory<'_>, Team<'_>) {
-        let (arena, scratch) = self.mapping.split_at_mut(self.arena_len);
-        (Memory::new(arena), Team::new(self.kernels, bytemuck::cast_slice_mut(scratch)))
+        // SAFETY: the arena is mapped for as long as `self` is borrowed.
+        let (memory, kernels) = (unsafe { Memory::new(self.mapping.as_mut_ptr(), self.arena_len) }, self.kernels);
+        (memory, Team::new(kernels, bytemuck::cast_slice_mut(self.bytes_mut(self.arena_len..self.mapping.len()))))
     }
 }
 
 impl Backend for Cpu {
     fn upload(&mut self, buf: Buf, fill: Fill) -> Result {
-        Ok(fill(&mut self.mapping[buf.bytes()])?)
+        Ok(fill(self.bytes_mut(buf.bytes()))?)
     }
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result {
-        Ok(sink(&self.mapping[buf.bytes()])?)
+        // SAFETY: they are mapped, and `Checked` lets nothing read a buffer that is coming in.
+        Ok(sink(unsafe { std::slice::from_raw_parts(self.start_of(&buf.bytes()), buf.bytes().len()) })?)
+    }
+
+    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result {
+        let start = self.start_of(&buf.bytes());
+        // SAFETY: `Checked` has matched the lengths, and keeps other operations off the buffer until `settle`.
+        unsafe { self.disk.as_mut().ok_or(Error::ArenaFull)?.start(start, slot, way) }.map_err(Error::Spill)
+    }
+
+    fn settle(&mut self) -> Result {
+        self.disk.iter_mut().try_for_each(Disk::settle).map_err(Error::Spill)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
-        self.mapping[buf.bytes()].fill(0);
+        self.bytes_mut(buf.bytes()).fill(0);
         Ok(())
     }
 

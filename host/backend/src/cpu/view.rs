@@ -126,8 +126,10 @@ pub struct Memory<'a> {
 }
 
 impl<'a> Memory<'a> {
-    pub fn new(arena: &'a mut [u8]) -> Self {
-        Self { start: arena.as_mut_ptr(), len: arena.len(), borrow: PhantomData }
+    /// # Safety
+    /// The bytes stay mapped for `'a`.
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
     }
 
     pub fn view(self, buf: Buf) -> View<'a> {

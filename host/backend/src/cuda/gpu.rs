@@ -1,4 +1,4 @@
-//! Every call to the driver: one context, one stream, one allocation, and a small pinned buffer.
+//! The driver: one context, one stream, one allocation, and a small pinned buffer.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CString, c_void};
@@ -17,7 +17,7 @@ pub const PINNED: usize = 8 << 20;
 /// bf16 and its tensor-core instructions begin here.
 const OLDEST_CAPABILITY: i32 = 8;
 
-fn failed(call: &str) -> impl Fn(DriverError) -> Error {
+pub fn failed(call: &str) -> impl Fn(DriverError) -> Error {
     move |cause| {
         let meaning = cause.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
         Error::Cuda(format!("{call}: {:?}: {meaning}", cause.0))

@@ -5,6 +5,7 @@ use std::{env, fs};
 
 use cudarc::{cublas, driver, nvrtc};
 
+use super::nccl;
 use crate::{Error, Result};
 
 /// Every call that we make is in this version too.
@@ -18,16 +19,19 @@ pub enum Library {
     Driver,
     Nvrtc,
     Cublas,
+    /// Only a run on several cards uses it, and can do without.
+    Nccl,
 }
 
 impl Library {
-    pub const ALL: [Self; 3] = [Self::Driver, Self::Nvrtc, Self::Cublas];
+    pub const NEEDED: [Self; 3] = [Self::Driver, Self::Nvrtc, Self::Cublas];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Driver => "the NVIDIA driver",
             Self::Nvrtc => "NVRTC",
             Self::Cublas => "cuBLAS",
+            Self::Nccl => "NCCL",
         }
     }
 
@@ -36,6 +40,11 @@ impl Library {
     pub fn load(self) -> Result<String> {
         let (name, place) = (self.name(), self.find()?);
         let unsuitable = |why: String| Err(Error::Unavailable(format!("{name} {place} {why}")));
+        if self == Self::Nccl {
+            let unanswered = |cause| Error::Unavailable(format!("{name} {place} does not answer: {cause}"));
+            let version = nccl::version().map_err(unanswered)?;
+            return Ok(format!("version {}.{}, {place}", version / 10_000, version / 100 % 100));
+        }
         let Some(major) = self.major_version() else {
             return unsuitable("does not answer; is it a toolkit's stub?".to_owned());
         };
@@ -63,6 +72,7 @@ impl Library {
                     let major = cublas::sys::libraryPropertyType::MAJOR_VERSION;
                     cublas::sys::cublasGetProperty(major, &raw mut first).result().ok().map(|()| first)
                 }
+                Self::Nccl => None,
             }
         }
     }
@@ -73,6 +83,7 @@ impl Library {
             Self::Driver => (driver::sys::is_culib_present, &[], "install version 580 or later"),
             Self::Nvrtc => (nvrtc::sys::is_culib_present, &["libnvrtc-builtins.so.13", "libnvrtc.so.13"], FROM_PIP),
             Self::Cublas => (cublas::sys::is_culib_present, &["libcublasLt.so.13", "libcublas.so.13"], FROM_PIP),
+            Self::Nccl => (nccl::is_present, &[nccl::FILE], "get it with `pip install nvidia-nccl-cu13`"),
         };
         // SAFETY: it only opens NVIDIA's library, whose initialisers ask nothing of us.
         let is_present = || unsafe { is_present() };
@@ -102,8 +113,10 @@ fn folders() -> impl Iterator<Item = PathBuf> {
         .chain(beside_programs)
         .chain(env::home_dir().map(|home| home.join(".local")));
     toolkits.chain(prefixes.flat_map(|prefix| {
-        let packages =
-            |python: PathBuf| ["site", "dist"].map(|kind| python.join(format!("{kind}-packages/nvidia/cu13/lib")));
+        let packages = |python: PathBuf| {
+            [("site", "cu13"), ("dist", "cu13"), ("site", "nccl"), ("dist", "nccl")]
+                .map(|(kind, package)| python.join(format!("{kind}-packages/nvidia/{package}/lib")))
+        };
         entries(prefix.join("lib"), "python3").flat_map(packages).chain([prefix.join("lib")])
     }))
 }

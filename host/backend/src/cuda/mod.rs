@@ -8,8 +8,10 @@ mod compile;
 mod decoding;
 mod fused;
 mod gpu;
+mod lane;
 mod libraries;
 mod matmul;
+mod nccl;
 mod scan;
 mod tiled;
 
@@ -18,11 +20,14 @@ use std::ffi::c_void;
 use self::blas::Blas;
 pub use self::compile::Compiler;
 use self::gpu::{Gpu, Launch, arguments, narrow};
+use self::lane::Lane;
 pub use self::libraries::Library;
+use self::nccl::Communicator;
+pub use self::nccl::Invitation;
 use crate::arena::Arena;
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Draw, Dropout, Fill, Heads, Layout,
-    Operand, Pairing, Result, Scan, Sink,
+    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Draw, Dropout, Error, Fill, Heads,
+    Layout, Operand, Pairing, Result, Scan, Sink, Slot, Way,
 };
 
 /// What NVIDIA recommends for Hopper, which is more than older cards need.
@@ -42,9 +47,11 @@ struct Taps {
 }
 
 pub struct Cuda {
-    // Before `gpu`, so that it is dropped first.
+    // Before `gpu`, so that they are dropped first.
     blas: Blas,
+    lane: Option<Lane>,
     gpu: Gpu,
+    peers: Option<Communicator>,
     /// Where the scratch starts.
     scratch: usize,
     /// For heads of 64 and of 128: whether the fused kernels agreed with the tiled ones on this card.
@@ -65,7 +72,11 @@ impl Cuda {
         gpu.profile = profile.then(Default::default);
         let workspace = Arena::at(layout.total(), BLAS_WORKSPACE).push([1, BLAS_WORKSPACE / 4], DType::F32)?;
         let (blas, scratch) = (Blas::open(&gpu, workspace)?, workspace.bytes().end);
-        Ok(Checked::device(layout, Self { blas, gpu, scratch, fused_is_sound: [None; 2], remarks: Vec::new() }))
+        let lane = (layout.spill > 0).then(|| Lane::open(layout.spill)).transpose()?;
+        Ok(Checked::device(
+            layout,
+            Self { blas, lane, gpu, peers: None, scratch, fused_is_sound: [None; 2], remarks: Vec::new() },
+        ))
     }
 
     /// All of the scratch. It belongs to one operation at a time.
@@ -122,6 +133,22 @@ impl Backend for Cuda {
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result {
         self.gpu.download(buf, sink)
+    }
+
+    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result {
+        self.lane.as_ref().ok_or(Error::ArenaFull)?.start(&self.gpu, buf, slot, way)
+    }
+
+    fn settle(&mut self) -> Result {
+        self.lane.iter().try_for_each(|lane| lane.settle(&self.gpu))
+    }
+
+    fn join(&mut self, invitation: &Invitation, rank: usize, size: usize) -> Result {
+        Communicator::join(invitation, rank, size).map(|peers| self.peers = Some(peers))
+    }
+
+    fn sum_across(&mut self, buf: Buf) -> Result {
+        self.peers.as_ref().ok_or(Error::Shape("sum_across"))?.sum(&self.gpu, buf)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {

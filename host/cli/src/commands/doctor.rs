@@ -78,6 +78,9 @@ impl Report {
         }
         let asked = |number| [DeviceChoice::Auto, DeviceChoice::Cuda(None), DeviceChoice::Cuda(Some(number))];
         cards.retain(|card| asked(card.number).iter().any(|choice| choices.contains(choice)));
+        if cards.len() > 1 {
+            self.extend(inspect(&Device::Cpu, Inspection::Nccl).await?)?;
+        }
         for card in cards {
             self.extend([describe(&card)])?;
             if has_libraries && card.objection().is_none() {

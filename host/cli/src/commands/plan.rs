@@ -38,19 +38,21 @@ fn table(plan: &PlanReport) -> String {
             "Micro-batches hold up to {} tokens, and {} of {layers} layers keep their activations.",
             strategy.micro_batch_tokens, strategy.kept_layers
         ),
-        match plan.fits {
-            true => format!("It fits in the {available_bytes} available. The leanest plan needs {leanest_bytes}."),
-            false => format!(
+        match (plan.fits, &plan.obstacle) {
+            (true, _) => format!("It fits in the {available_bytes} available. The leanest plan needs {leanest_bytes}."),
+            (false, Some(obstacle)) => format!("This is the leanest plan, and it does not fit: {obstacle}."),
+            (false, None) => format!(
                 "This is the leanest plan, and it does not fit in the {available_bytes} available.\n{}",
                 plan.advice_text()
             ),
         },
     ]);
-    if plan.host_bytes > Bytes::ZERO {
-        lines.push(format!(
-            "That is on {}. The run also takes up to {} of the host's memory.",
-            plan.device, plan.host_bytes
-        ));
+    let (each, it) = if plan.device.contains(',') { ("each of ", "Each") } else { ("", "The run") };
+    if plan.host_bytes > Bytes::ZERO || !each.is_empty() {
+        lines.push(format!("That is on {each}{}.", plan.device));
+    }
+    for (bytes, kind) in [(plan.host_bytes, "the host's memory"), (plan.disk_bytes, "disk, for offloading")] {
+        lines.extend((bytes > Bytes::ZERO).then(|| format!("{it} also takes up to {bytes} of {kind}.")));
     }
     lines.join("\n")
 }

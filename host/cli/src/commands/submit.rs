@@ -40,9 +40,12 @@ pub struct Arguments {
     /// The limit on the guest's own memory [default: the server's]
     #[arg(long, value_name = "SIZE")]
     guest_memory: Option<Bytes>,
-    /// How many runs and trainers a guest has on cards at once [default: 2 for each card]
+    /// How many workers a guest has on cards at once [default: 2 for each card]
     #[arg(long, value_name = "COUNT")]
     workers: Option<u64>,
+    /// The host's memory for all its workers on cards, in place of --workers; offloading needs more than usual
+    #[arg(long, value_name = "SIZE", conflicts_with = "workers")]
+    host_memory: Option<Bytes>,
     /// Arguments for the guest
     #[arg(last = true, value_name = "ARGS")]
     arguments: Vec<String>,
@@ -68,6 +71,7 @@ pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
         devices: flags.device.iter().map(ToString::to_string).collect(),
         memory_bytes: flags.memory.map(|bytes| bytes.0),
         guest_memory_bytes: given.guest_memory.map(|bytes| bytes.0),
+        host_memory_bytes: given.host_memory.map(|bytes| bytes.0),
         threads: flags.threads.map(usize::from),
         timeout_seconds: flags.timeout.map(|timeout| timeout.as_secs_f64()),
         json: flags.json,

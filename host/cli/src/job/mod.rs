@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use fthost_broker::{Broker, Device, Options};
-use fthost_config::{Document, MAX_CONFIG};
+use fthost_config::{Document, MAX_CONFIG, Settings};
 use fthost_protocol::{Engine, Error, ErrorCode, Grants, Result};
 use fthost_sandbox::Experiment;
 use fthost_server::api::Kind;
@@ -123,6 +123,8 @@ async fn perform(
     let mut interrupts = Interrupts::new(None)?.and(ordered);
     let broker = Broker::new(Options {
         devices: interrupts.guard(devices(ticket)).await??,
+        usual_devices: ticket.devices.len(),
+        slurm: None,
         memory: Some(ticket.memory),
         host_memory: Some(ticket.workers_memory),
         grants: Grants::Only(ticket.grants.clone()),
@@ -156,8 +158,9 @@ async fn perform(
 
 async fn plan(broker: &Broker, config: String, interrupts: &mut Interrupts) -> Result<()> {
     // Which device it gets is not known yet.
-    let mut config = Document::parse(&config)?;
-    config.set("device=null")?;
+    let (count, mut config) = (Settings::parse(&config)?.devices.map(|names| names.len()), Document::parse(&config)?);
+    let names: Vec<_> = broker.usage().into_iter().map(|(name, _)| name).take(count.unwrap_or(usize::MAX)).collect();
+    config.set(&format!("device={}", names.join(",")))?;
     let planned = interrupts.guard(broker.plan(config.to_string())).await;
     broker.close().await;
     let plan = planned??;

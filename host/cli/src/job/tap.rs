@@ -31,7 +31,7 @@ fn append(name: &str) -> io::Result<File> {
 struct State {
     curves: File,
     curves_bytes: Bytes,
-    workers: HashMap<u64, Sighting>,
+    workers: HashMap<u64, Vec<Sighting>>,
     activity: Activity,
 }
 
@@ -61,7 +61,7 @@ impl Tap {
     }
 
     pub fn workers(&self) -> Vec<u32> {
-        self.state().workers.values().map(|worker| worker.pid).collect()
+        self.state().workers.values().flatten().map(|worker| worker.pid).collect()
     }
 
     fn add_point(&self, state: &mut State, run: u64, step: u64, mut figures: Value) {
@@ -107,11 +107,12 @@ impl Observer for Tap {
         }
     }
 
-    fn sighted(&self, run: u64, sighting: Sighting) {
+    fn sighted(&self, run: u64, sightings: Vec<Sighting>) {
         let State { workers, activity, .. } = &mut *self.state();
-        workers.insert(run, sighting);
-        activity.planned_bytes = activity.planned_bytes.max(workers.values().map(|worker| worker.planned.0).sum());
-        activity.peak_bytes = activity.peak_bytes.max(workers.values().map(|worker| worker.peak.0).sum());
+        workers.insert(run, sightings);
+        activity.planned_bytes =
+            activity.planned_bytes.max(workers.values().flatten().map(|worker| worker.planned.0).sum());
+        activity.peak_bytes = activity.peak_bytes.max(workers.values().flatten().map(|worker| worker.peak.0).sum());
     }
 
     fn ended(&self, run: u64) {

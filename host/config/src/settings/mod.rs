@@ -28,8 +28,8 @@ pub struct Settings {
     pub output: OutputSettings,
     pub save: SaveSettings,
     pub memory_budget: Option<Bytes>,
-    /// Which of the experiment's devices, by a name that the broker knows.
-    pub device: Option<String>,
+    /// Which of the experiment's devices, by names that the broker knows.
+    pub devices: Option<Vec<String>>,
     /// Whether a guest runs the loop.
     pub is_trainer: bool,
     /// What the user must be told about keys that were accepted but not acted on.
@@ -72,7 +72,7 @@ impl Settings {
             optimizer: OptimizerSettings::read(fields, &mut notices)?,
             save: SaveSettings::read(fields, evaluation.every, &mut notices)?,
             memory_budget: fields.size("memory_budget")?,
-            device: fields.name("device")?,
+            devices: fields.names("device")?,
             is_trainer: false,
             data,
             train,
@@ -80,6 +80,11 @@ impl Settings {
             output,
             notices,
         })
+    }
+
+    pub fn on_devices(mut self, count: usize) -> Self {
+        self.train.devices = count as u64;
+        self
     }
 
     /// Whether it needs gradients. A run does unless it asks for `do_eval` alone, and a trainer unless it says not.
@@ -152,7 +157,7 @@ mod tests {
 
     #[test]
     fn keys_that_do_nothing_change_nothing() {
-        let idle = "ddp_timeout: 180000000\nuse_dora: False\nval_size: 0.0\neval_strategy: no\n\
+        let idle = "ddp_backend: nccl\nuse_dora: False\nval_size: 0.0\neval_strategy: no\n\
                     resume_from_checkpoint: null\nreport_to: [none]\nlr_scheduler_kwargs: {}";
         assert_eq!(parse(idle).unwrap(), parse("").unwrap());
     }

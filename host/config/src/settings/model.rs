@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use fthost_protocol::{Error, Result};
+use fthost_protocol::{Error, Offload, Result};
 
 use crate::fields::Fields;
 
@@ -30,6 +30,7 @@ pub struct ModelSettings {
     pub bits: Option<Bits>,
     /// It matters only in four bits.
     pub double_quantization: bool,
+    pub offload: Offload,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,7 +79,14 @@ impl ModelSettings {
             }
         }
         let (revision, double_quantization) = (fields.name("model_revision")?, fields.switch("double_quantization")?);
+        let ways = [("none", Offload::None), ("activations", Offload::Activations), ("all", Offload::All)];
+        let implied = if fields.flag("use_unsloth_gc")? { Offload::Activations } else { Offload::None };
+        let offload = fields.choice("offload", &ways)?.unwrap_or(implied);
+        if offload < implied {
+            notices.push("use_unsloth_gc ignored: offload is none".to_owned());
+        }
         Ok(Self {
+            offload,
             name_or_path,
             revision,
             adapter,

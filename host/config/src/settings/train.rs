@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use fthost_protocol::{Error, Result, Update};
 
 use super::MAX_COUNT;
@@ -17,6 +19,10 @@ pub struct TrainSettings {
     /// `per_device_train_batch_size`. It decides how many rows make a step, never memory.
     pub batch_rows: u64,
     pub accumulation: u64,
+    /// No key, but what the run was given.
+    pub devices: u64,
+    /// `ddp_timeout`: how long a device waits for the others.
+    pub patience: Duration,
     pub length: Length,
     /// Pauses the run after this step, without changing its schedule.
     pub stop_at_step: Option<u64>,
@@ -79,6 +85,8 @@ impl TrainSettings {
             do_train: fields.switch("do_train")?,
             batch_rows: fields.whole("per_device_train_batch_size", 1..=MAX_BATCH)?.unwrap_or(8),
             accumulation: fields.whole("gradient_accumulation_steps", 1..=MAX_BATCH)?.unwrap_or(1),
+            devices: 1,
+            patience: Duration::from_secs(fields.whole("ddp_timeout", 1..=MAX_COUNT)?.unwrap_or(1800)),
             length,
             stop_at_step: fields.whole("stop_at_step", 1..=MAX_COUNT)?,
             seed,
@@ -95,7 +103,7 @@ impl TrainSettings {
     }
 
     pub fn rows_per_step(&self) -> u64 {
-        self.batch_rows * self.accumulation
+        self.batch_rows * self.accumulation * self.devices
     }
 }
 

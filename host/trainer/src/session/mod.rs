@@ -12,14 +12,15 @@ use fthost_data::Tokenizer;
 use fthost_files::Files;
 use fthost_model::{Decoder, device_error};
 use fthost_protocol::{
-    Call, Completion, Error, FromWorker, Job, PlanReport, Reply, Result, Sampling, Split, ToWorker, TrainerInfo,
+    Call, Completion, FromWorker, Job, PlanReport, Reply, Result, Sampling, Split, ToWorker, TrainerInfo,
 };
 
 use self::diary::Diary;
 use self::opening::Opening;
 use crate::blueprint::storage;
-use crate::link::Link;
+use crate::link::{Link, out_of_turn};
 use crate::sampler::Request;
+use crate::team::Team;
 use crate::{Blueprint, Candidate, Learner, devices};
 
 /// About the most bytes of rows in one reply.
@@ -28,6 +29,7 @@ const ROWS_AT_ONCE: usize = 1 << 20;
 /// What lasts for as long as the worker does.
 pub struct Host<'a> {
     pub link: &'a Link,
+    pub team: &'a Team<'a>,
     pub job: &'a Job,
     pub files: &'a Files,
     pub granted: &'a Candidate,
@@ -52,14 +54,13 @@ struct Session<'a> {
 impl Host<'_> {
     /// It returns only if the trainer cannot go on.
     pub fn serve(&self, settings: fthost_config::Settings, blueprint: Blueprint) -> Result<FromWorker> {
-        // Never dropped, as in a run.
-        let device = Box::leak(devices::commit(self.job, self.granted, &self.link.outbox)?);
-        self.link.outbox.send(&FromWorker::Committed);
+        let device = devices::commit(self.job, self.granted, self.link, self.team)?;
         let tokenizer = &Rc::new(Tokenizer::load(&blueprint.folder, &blueprint.model.config.model_type)?);
         let mut opening = Opening::new(self, tokenizer, settings, blueprint, self.granted.clone())?;
         opening.blueprint.model.check_tie()?;
         let mut decoder = Decoder::load(device, &opening.blueprint.model, storage(&opening.settings.model))?;
         opening.blueprint.unused(&decoder).into_iter().for_each(|notice| self.link.outbox.notice(notice));
+        self.team.agree("weights", format!("{:016x}", decoder.weights_hash))?;
         loop {
             (decoder, opening) = device.scope(|device| {
                 let learner = Learner::new(device, decoder, &opening.blueprint, &opening.settings)?;
@@ -93,7 +94,7 @@ impl Session<'_> {
                     Err(error) => Err(error),
                 },
                 ToWorker::Call(call) => self.answer(device, call),
-                _ => return Err(Error::failed("internal", "the broker spoke out of turn")),
+                _ => return Err(out_of_turn()),
             };
         }
     }
@@ -168,6 +169,7 @@ impl Session<'_> {
             options,
             stream: options.seed.map_or([settings.train.seed, self.sample_calls], |seed| [seed, 0]),
             first,
+            seat: self.host.team.seat,
             tokenizer: self.tokenizer,
             allowed: self.tokenizer.id_count().min(self.learner.decoder.vocab_size()),
         };

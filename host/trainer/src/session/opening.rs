@@ -5,7 +5,7 @@ use std::rc::Rc;
 use fthost_config::Settings;
 use fthost_data::{Encoder, Examples, Tokenizer};
 use fthost_files::tidy;
-use fthost_protocol::{Advice, Bytes, Error, PlanReport, Result};
+use fthost_protocol::{Advice, Bytes, Error, PlanReport, Result, Room};
 
 use super::Host;
 use crate::{Blueprint, Candidate, Planner};
@@ -40,16 +40,18 @@ impl Opening {
 
     /// What `reset` would make of `config`, in the fastest plan that fits the memory already granted.
     pub fn reopen(&self, host: &Host, tokenizer: &Rc<Tokenizer>, config: &str) -> Result<Self> {
-        let settings = Settings::for_trainer(config)?;
+        let settings = Settings::for_trainer(config)?.on_devices(host.job.devices);
         let (asked, held) = (&settings.model, &self.settings.model);
-        let moves = |asked: &String| Some(asked) != self.settings.device.as_ref() && *asked != host.plan.device;
+        let moves =
+            |asked: &Vec<_>| Some(asked) != self.settings.devices.as_ref() && asked.join(",") != host.plan.device;
         let changes = [
             ("model_name_or_path", tidy(&asked.name_or_path) != tidy(&held.name_or_path)),
             ("model_revision", asked.revision != held.revision),
             ("bf16", asked.precision != held.precision),
             ("quantization_bit", asked.bits != held.bits),
             ("double_quantization", asked.double_quantization != held.double_quantization),
-            ("device", settings.device.as_ref().is_some_and(moves)),
+            ("offload", asked.offload != held.offload),
+            ("device", settings.devices.as_ref().is_some_and(moves)),
         ];
         if let Some((key, _)) = changes.iter().find(|(_, differs)| *differs) {
             return Err(Error::invalid(
@@ -69,6 +71,7 @@ impl Opening {
         let candidates = planner.survey(offer.bytes)?;
         let fits = |found: &&Candidate| {
             found.layout.stack <= layout.stack
+                && found.layout.spill <= layout.spill
                 && found.offer.bytes <= offer.bytes
                 && found.offer.host_bytes <= offer.host_bytes
         };
@@ -76,10 +79,11 @@ impl Opening {
             candidates.iter().filter(fits).min_by(|a, b| a.offer.cost.total_cmp(&b.offer.cost)).cloned()
         else {
             // Plans are shown in whole MiB, and the arena is exact.
-            let available = offer.bytes.min(candidates[0].offer.bytes - Bytes::mib(1));
-            let mut plan =
-                PlanReport { device: host.plan.device.clone(), ..planner.report(&candidates, None, available)? };
-            plan.advice.retain(|advice| !["bf16", "quantization"].iter().any(|held| advice.change.contains(held)));
+            let device = offer.bytes.min(candidates[0].offer.bytes - Bytes::mib(1));
+            let room = Room { device, host: offer.host_bytes, disk: offer.disk_bytes };
+            let mut plan = PlanReport { device: host.plan.device.clone(), ..planner.report(&candidates, None, room)? };
+            plan.advice
+                .retain(|advice| !["bf16", "quantization", "offload"].iter().any(|held| advice.change.contains(held)));
             plan.advice
                 .push(Advice { change: "opening another trainer".to_owned(), leanest_bytes: plan.leanest_bytes });
             return Err(Error::over_budget(plan));

@@ -1,26 +1,29 @@
 //! Log-probabilities, gradients and steps.
 
 use fthost_backend::Device;
-use fthost_data::pack;
+use fthost_data::{deal, pack};
 use fthost_model::{Batch, Inputs, device_error};
-use fthost_protocol::{Exact, Policy, Result, Strategy, Update, Weighted};
+use fthost_protocol::{Exact, Policy, Result, Seat, Strategy, Update, Weighted};
 
 use super::Session;
 
-/// Runs `pass` on each micro-batch, and returns a score for every token. Dropout is a function of
-/// the seed, the step and the first row's number in `identity`.
+/// Runs `pass` on each micro-batch of this worker's share, and returns a score for each of its tokens. Dropout is a
+/// function of the seed, the step and the first row's number in `identity`.
 fn score(
     device: &mut Device,
-    strategy: &Strategy,
+    (strategy, seat): (&Strategy, Seat),
     (batch, temperature): (&[Weighted], f32),
     [seed, step, first_row]: [u64; 3],
     pass: impl Fn(&mut Device, &Inputs) -> fthost_backend::Result,
 ) -> Result<Vec<Vec<Exact>>> {
-    let mut scores: Vec<_> = batch.iter().map(|example| vec![Exact::default(); example.tokens.len()]).collect();
     // Nothing after the last weighted token matters.
     let needed =
         |example: &Weighted| example.weights.iter().rposition(|weight| *weight != 0.0).map_or(0, |last| last + 1);
-    for members in pack(batch.iter().map(needed), strategy.micro_batch_tokens) {
+    let own = deal(batch.iter().map(needed), seat);
+    let blank =
+        |(example, own): (&Weighted, &Option<_>)| vec![Exact::default(); own.map_or(0, |_| example.tokens.len())];
+    let mut scores: Vec<_> = batch.iter().zip(&own).map(blank).collect();
+    for members in pack(own.into_iter().map(Option::unwrap_or_default), strategy.micro_batch_tokens) {
         let mut rows = Batch::default();
         for &index in &members {
             let example = &batch[index];
@@ -54,7 +57,7 @@ impl Session<'_> {
     ) -> Result<Vec<Vec<Exact>>> {
         let strategy = &self.opening.candidate.strategy;
         self.learner.under(device, &self.opening.blueprint, policy, |device, decoder| {
-            score(device, strategy, (batch, temperature), [0; 3], |device, inputs| {
+            score(device, (strategy, self.host.team.seat), (batch, temperature), [0; 3], |device, inputs| {
                 decoder.forward(device, inputs, strategy)
             })
         })
@@ -69,7 +72,7 @@ impl Session<'_> {
         let (strategy, identity) =
             (&self.opening.candidate.strategy, [self.opening.settings.train.seed, self.step, self.pending_rows]);
         self.pending_rows += batch.len() as u64;
-        score(device, strategy, (batch, temperature), identity, |device, inputs| {
+        score(device, (strategy, self.host.team.seat), (batch, temperature), identity, |device, inputs| {
             self.learner.accumulate(device, inputs, strategy)
         })
     }
@@ -79,6 +82,7 @@ impl Session<'_> {
         if std::mem::take(&mut self.pending_rows) == 0 {
             return Ok(0.0);
         }
+        self.host.team.pool_gradients(device, &self.learner)?;
         let norm = self.learner.update(device, update).map_err(device_error)?.grad_norm;
         self.step += u64::from(norm.is_finite());
         Ok(norm as f32)

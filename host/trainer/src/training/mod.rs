@@ -5,13 +5,14 @@ mod saving;
 use std::time::{Duration, Instant};
 
 use fthost_backend::Device;
-use fthost_data::{Datasets, Order, Row};
+use fthost_data::Datasets;
 use fthost_files::OutputDir;
-use fthost_model::{SavedAdapter, device_error};
+use fthost_model::SavedAdapter;
 use fthost_protocol::{EvalEntry, Event, LogEntry, Outcome, Progress, Result, TrainEntry};
 
-use crate::feed::diverged;
+use crate::feed::{Feed, diverged};
 use crate::identity::Identity;
+use crate::orders::Order;
 use crate::output::checkpoints::Shelf;
 use crate::output::journal::{Journal, Record};
 use crate::output::manifest::{self, Ending};
@@ -43,7 +44,7 @@ struct Loop<'a> {
     /// The sequence of the checkpoint in `output_dir` that holds the run as it is now, if one does.
     saved_as: Option<u64>,
     best: Option<SavedAdapter>,
-    order: Option<Order>,
+    feed: Feed<'a>,
     /// When `standing.seconds` was last brought up to date.
     since: Instant,
     /// The tokens and time of this process's steps, but for the first, which warms caches up.
@@ -64,7 +65,7 @@ impl Training<'_> {
             shelf,
             saved_as: None,
             best: None,
-            order: None,
+            feed: Feed::new(self.run, self.data),
             since,
             timed: None,
         };
@@ -134,6 +135,8 @@ impl Loop<'_> {
         }
 
         resumed.restore(self.device, &mut self.learner)?;
+        self.of.run.order(Order::Adopt)?;
+        self.of.run.team.copy_leader(self.device, &mut self.learner)?;
         self.notice(format!("resuming from {folder}, after step {step}"));
         adjustments.into_iter().for_each(|found| self.notice(format!("the run goes on with other settings: {found}")));
         if record.optimizer_steps.is_none() && !self.is_complete() {
@@ -186,29 +189,12 @@ impl Loop<'_> {
         }
     }
 
-    fn next_rows(&mut self) -> Result<Vec<Row>> {
-        let (train, dataset, per_epoch) =
-            (&self.of.run.settings.train, &self.of.data.train, self.of.schedule.steps_per_epoch);
-        let (epoch, done) = (self.standing.steps / per_epoch, self.standing.steps % per_epoch);
-        let mut order = match self.order.take().filter(|_| done > 0) {
-            Some(order) => order,
-            None => {
-                let mut order = Order::new(dataset.rows(), train.shuffle_seed.map(|seed| seed + epoch))?;
-                order.by_ref().take((done * train.rows_per_step()) as usize).try_for_each(|index| index.map(drop))?;
-                order
-            }
-        };
-        let rows = order.by_ref().take(train.rows_per_step() as usize).map(|index| dataset.row(index?)).collect();
-        self.order = Some(order);
-        rows
-    }
-
     fn step(&mut self) -> Result<()> {
-        let (Training { run, data, schedule, .. }, started, rows) = (self.of, Instant::now(), self.next_rows()?);
-        run.feed().accumulate(self.device, &self.learner, (&data.train, &rows), self.standing.steps)?;
-        let (learning_rate, tokens_before) = (schedule.learning_rate(self.standing.steps), self.standing.tokens);
-        let StepResult { loss, grad_norm } =
-            self.learner.update(self.device, run.settings.optimizer.at(learning_rate)).map_err(device_error)?;
+        let (Training { run, schedule, .. }, started) = (self.of, Instant::now());
+        let Standing { steps, rows, tokens: tokens_before, .. } = self.standing;
+        let learning_rate = schedule.learning_rate(steps);
+        let (rows, StepResult { loss, grad_norm }) =
+            self.feed.step(self.device, &mut self.learner, [steps, rows], run.settings.optimizer.at(learning_rate))?;
         self.standing.add_step(&rows, loss);
         self.saved_as = None;
         let add =
@@ -236,10 +222,8 @@ impl Loop<'_> {
 
     /// None if the run was asked to stop meanwhile.
     fn evaluate(&mut self) -> Result<Option<EvalEntry>> {
-        let (Training { run, data, schedule, .. }, step) = (self.of, self.standing.steps);
-        let stopped = || run.link.stop_requested();
-        let entry =
-            run.feed().evaluate(self.device, &self.learner, &data.eval, (step, schedule.epochs(step)), stopped)?;
+        let step = self.standing.steps;
+        let entry = self.feed.evaluate(self.device, &self.learner, step, self.of.schedule.epochs(step))?;
         entry.into_iter().try_for_each(|entry| self.log(LogEntry::Eval(entry)))?;
         Ok(entry)
     }

@@ -1,0 +1,67 @@
+//! The CPU's store: an unlinked file, and a thread that reads and writes it beside the arithmetic.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+
+use crate::{Slot, Way};
+
+struct Errand(*mut u8, Slot, Way);
+
+// SAFETY: whoever starts an errand keeps off its bytes until it is settled.
+unsafe impl Send for Errand {}
+
+pub struct Disk {
+    errands: Sender<Errand>,
+    results: Receiver<io::Result<()>>,
+    pending: usize,
+}
+
+impl Disk {
+    /// Takes all `len` bytes now, where the file system can do that.
+    pub fn open(folder: &Path, len: usize) -> io::Result<Self> {
+        let file = tempfile::tempfile_in(folder)?;
+        match fallocate(&file, FallocateFlags::empty(), 0, len as u64) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => {}
+            Err(cause) => return Err(cause.into()),
+        }
+        let ((errands, inbox), (outbox, results)) = (channel(), channel());
+        std::thread::Builder::new().spawn(move || {
+            for Errand(start, Slot { offset, len }, way) in inbox {
+                // SAFETY: as `start` requires.
+                let _ = outbox.send(unsafe {
+                    match way {
+                        Way::Out => file.write_all_at(std::slice::from_raw_parts(start, len), offset as u64),
+                        Way::In => file.read_exact_at(std::slice::from_raw_parts_mut(start, len), offset as u64),
+                    }
+                });
+            }
+        })?;
+        Ok(Self { errands, results, pending: 0 })
+    }
+
+    /// # Safety
+    /// Until it is settled, the slot's length of bytes at `start` stay valid, and nothing else writes them, or reads
+    /// those that come in.
+    pub unsafe fn start(&mut self, start: *mut u8, slot: Slot, way: Way) -> io::Result<()> {
+        self.errands.send(Errand(start, slot, way)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        self.pending += 1;
+        Ok(())
+    }
+
+    /// Waits for every errand, even if one fails.
+    pub fn settle(&mut self) -> io::Result<()> {
+        let results: Vec<_> = self.results.iter().take(std::mem::take(&mut self.pending)).collect();
+        results.into_iter().collect()
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        let _ = self.settle();
+    }
+}

@@ -1,0 +1,78 @@
+//! A card's store: pinned host memory, and a second stream that copies beside the arithmetic.
+
+use std::ptr::null_mut;
+
+use cudarc::driver::result;
+use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags};
+
+use super::gpu::{Gpu, failed};
+use crate::{Buf, Error, Result, Slot, Way};
+
+pub struct Lane {
+    stream: sys::CUstream,
+    event: sys::CUevent,
+    store: *mut u8,
+}
+
+impl Lane {
+    /// In the context of the card that this thread has opened.
+    pub fn open(len: usize) -> Result<Self> {
+        let mut lane = Self { stream: null_mut(), event: null_mut(), store: null_mut() };
+        lane.stream =
+            result::stream::create(result::stream::StreamKind::NonBlocking).map_err(failed("cuStreamCreate"))?;
+        lane.event = result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).map_err(failed("cuEventCreate"))?;
+        // SAFETY: only the card reads and writes this memory.
+        let pinned = unsafe { result::malloc_host(len, 0) }.map_err(|cause| match cause.0 {
+            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::Pin(len),
+            _ => failed("cuMemHostAlloc")(cause),
+        });
+        lane.store = pinned?.cast();
+        Ok(lane)
+    }
+
+    /// Puts what comes next on `later` after what is now on `earlier`. A wait is for the event as it was last
+    /// recorded before the call, so one event serves for all.
+    fn order(&self, earlier: sys::CUstream, later: sys::CUstream) -> Result {
+        // SAFETY: the event and both streams are ours.
+        unsafe {
+            result::event::record(self.event, earlier).map_err(failed("cuEventRecord"))?;
+            result::stream::wait_event(later, self.event, CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT)
+                .map_err(failed("cuStreamWaitEvent"))
+        }
+    }
+
+    pub fn start(&self, gpu: &Gpu, buf: Buf, slot: Slot, way: Way) -> Result {
+        self.order(gpu.stream, self.stream)?;
+        let (ours, stored) = (gpu.address(buf), self.store.wrapping_add(slot.offset).cast());
+        // SAFETY: `Checked` has found the buffer in the arena and the slot in the store, and that they are equally long.
+        unsafe {
+            match way {
+                Way::Out => sys::cuMemcpyDtoHAsync_v2(stored, ours, slot.len, self.stream),
+                Way::In => sys::cuMemcpyHtoDAsync_v2(ours, stored, slot.len, self.stream),
+            }
+        }
+        .result()
+        .map_err(failed("a copy for offloading"))
+    }
+
+    pub fn settle(&self, gpu: &Gpu) -> Result {
+        self.order(self.stream, gpu.stream)
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        // SAFETY: each handle is ours, and no copy is under way after the wait.
+        unsafe {
+            if !self.stream.is_null() {
+                let _ = (result::stream::synchronize(self.stream), result::stream::destroy(self.stream));
+            }
+            if !self.event.is_null() {
+                let _ = result::event::destroy(self.event);
+            }
+            if !self.store.is_null() {
+                let _ = result::free_host(self.store.cast());
+            }
+        }
+    }
+}

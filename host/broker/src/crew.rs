@@ -1,0 +1,210 @@
+//! The workers of one run. It hears them in rounds, answers their collectives, and holds each to its limits.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use fthost_protocol::{
+    Bytes, DeviceReport, Error, ErrorCode, Event, FromWorker, PROCESS_ALLOWANCE, Pulse, Result, ToWorker,
+};
+use futures_util::future::{join_all, select_all};
+use rustix::process::Signal;
+
+use crate::cards::Meter;
+use crate::out_of_turn;
+use crate::places::Place;
+use crate::process::{Worker, local_worker};
+use crate::slurm::{self, Node};
+
+/// Time is counted in these looks, so that a host that was itself suspended blames no worker for it.
+pub const WATCH_EVERY: Duration = Duration::from_millis(100);
+/// For a worker that should be heard every second.
+const SILENCE_LIMIT: Duration = Duration::from_secs(30);
+
+const WORKER_LOST: &str = "worker-lost";
+
+pub struct Member<'a> {
+    pub place: &'a Place,
+    pub worker: Worker,
+    /// Where Slurm started it.
+    pub node: Option<Node>,
+    /// What it may allocate of its host's memory, if that is limited.
+    pub allowance: Option<Bytes>,
+    /// What the driver charges it, where the device is one of this machine's cards.
+    pub meter: Option<Meter<'a>>,
+    pub planned: Bytes,
+    pulse: Pulse,
+    silent_for: Duration,
+    /// What it has said that the others have yet to match.
+    said: VecDeque<FromWorker>,
+}
+
+impl<'a> Member<'a> {
+    pub fn new(place: &'a Place, worker: Worker) -> Self {
+        let (allowance, (pulse, silent_for, said)) = (Some(PROCESS_ALLOWANCE), Default::default());
+        Self { place, worker, node: None, allowance, meter: None, planned: Bytes::ZERO, pulse, silent_for, said }
+    }
+
+    /// The most that it has had of its device, as the system measured.
+    pub fn peak(&mut self) -> Bytes {
+        let local = || self.worker.figure("VmHWM:").filter(|_| self.node.is_none());
+        let seen = self.meter.as_mut().map(Meter::sample).or_else(local).unwrap_or(self.pulse.peak);
+        if self.meter.is_some() { seen } else { seen.max(self.pulse.peak) }
+    }
+
+    pub fn report(&mut self) -> DeviceReport {
+        let (name, node) = (self.place.name.clone(), self.node.as_ref().map(|node| node.name.clone()));
+        DeviceReport { name, node, planned_bytes: self.planned, peak_bytes: self.peak() }
+    }
+
+    fn watch(&mut self) -> Result<()> {
+        // Pages of code are left out: how many the kernel maps is not the worker's doing.
+        let taken = self.worker.figure("RssAnon:").filter(|_| self.node.is_none()).unwrap_or(self.pulse.allocated);
+        if let Some(allowance) = self.allowance.filter(|allowance| taken > *allowance) {
+            let remedy = "check the model's and the dataset's files";
+            let message = format!("the worker took {taken} where {allowance} was allowed, and was killed; {remedy}");
+            return Err(Error::failed("past-plan", message));
+        }
+        self.silent_for += WATCH_EVERY;
+        if self.silent_for > SILENCE_LIMIT {
+            let message = format!("the worker gave no sign of life for {} s, and was killed", SILENCE_LIMIT.as_secs());
+            return Err(Error::failed("deadline", message));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Crew<'a> {
+    /// In the order of their ranks.
+    pub members: Vec<Member<'a>>,
+    /// Whether the members' processes are `srun`s.
+    pub is_remote: bool,
+    /// How long some have been waiting for the others.
+    waited: Duration,
+    /// The rank of the one whose failure ended the run.
+    culprit: Option<usize>,
+}
+
+impl<'a> Crew<'a> {
+    pub fn start_here(&mut self, places: impl Iterator<Item = &'a Place>) -> Result<()> {
+        for place in places {
+            let worker = Worker::spawn(&mut local_worker(&place.device));
+            let worker =
+                worker.map_err(|cause| Error::failed("spawn", format!("could not start a worker: {cause}")))?;
+            self.members.push(Member::new(place, worker));
+        }
+        Ok(())
+    }
+
+    /// Names the device, unless there is only this machine's one, or any other would have failed alike.
+    pub fn blame(&mut self, rank: usize, error: Error) -> Error {
+        self.culprit = Some(rank);
+        let Member { place, node, .. } = &self.members[rank];
+        let is_own = error.code == ErrorCode::Failed && error.reason != "diverged";
+        match node {
+            Some(node) => error.at(format_args!("{} on {}", place.name, node.name)),
+            None if self.members.len() > 1 && is_own => error.at(&place.name),
+            None => error,
+        }
+    }
+
+    pub fn lost(&mut self, rank: usize, what: &str) -> Error {
+        self.blame(rank, Error::failed(WORKER_LOST, what))
+    }
+
+    pub fn send(&mut self, rank: usize, message: &ToWorker) -> Result<()> {
+        self.members[rank].worker.send(message).map_err(|cause| Error::io("a message to the worker", &cause))
+    }
+
+    pub fn send_to_all(&mut self, message: &ToWorker) -> Result<()> {
+        (0..self.members.len()).try_for_each(|rank| self.send(rank, message))
+    }
+
+    pub fn is_warned(&self) -> bool {
+        self.members.iter().any(|member| member.pulse.warned)
+    }
+
+    /// Takes in one message, and returns it if it is an event. Dropping the future loses nothing.
+    pub async fn listen(&mut self) -> Result<Option<Event>> {
+        let (message, rank, _) = select_all(self.members.iter_mut().map(|one| Box::pin(one.worker.receive()))).await;
+        let member = &mut self.members[rank];
+        member.silent_for = Duration::ZERO;
+        match message {
+            Ok(Some(FromWorker::Event(event))) => return Ok(Some(event)),
+            Ok(Some(FromWorker::Pulse(pulse))) => {
+                member.pulse = Pulse { peak: pulse.peak.max(member.pulse.peak), ..pulse }
+            }
+            Ok(Some(FromWorker::Failed(error))) => return Err(self.blame(rank, error)),
+            Ok(Some(message)) => member.said.push_back(message),
+            Ok(None) => return Err(self.lost(rank, "the worker process died")),
+            Err(cause) => return Err(self.lost(rank, &format!("the pipe to the worker failed: {cause}"))),
+        }
+        Ok(None)
+    }
+
+    /// A message from each of the first `count`, if all have sent one. Collectives are answered here instead.
+    pub fn take_round(&mut self, count: usize) -> Result<Option<Vec<FromWorker>>> {
+        while self.members[..count].iter().all(|member| !member.said.is_empty()) {
+            self.waited = Duration::ZERO;
+            let round: Vec<_> = self.members[..count].iter_mut().filter_map(|member| member.said.pop_front()).collect();
+            let answer = match &round[0] {
+                FromWorker::Gather(_) => ToWorker::Gathered(each!(round, FromWorker::Gather(value) => value)?),
+                FromWorker::Floats(_) => ToWorker::Floats(sum(each!(round, FromWorker::Floats(bytes) => bytes)?)),
+                _ => return Ok(Some(round)),
+            };
+            self.send_to_all(&answer)?;
+        }
+        Ok(None)
+    }
+
+    /// To be called at every [`WATCH_EVERY`]. With `patience`, none may keep the others waiting for longer.
+    pub fn watch(&mut self, patience: Option<Duration>) -> Result<()> {
+        for rank in 0..self.members.len() {
+            self.members[rank].watch().map_err(|error| self.blame(rank, error))?;
+        }
+        if self.members.iter().any(|member| !member.said.is_empty()) {
+            self.waited += WATCH_EVERY;
+        }
+        let late = self.members.iter().position(|member| member.said.is_empty());
+        late.zip(patience.filter(|patience| self.waited > *patience)).map_or(Ok(()), |(rank, patience)| {
+            let message =
+                format!("the worker kept the others waiting for {} s, which is ddp_timeout", patience.as_secs());
+            Err(self.blame(rank, Error::failed("deadline", message)))
+        })
+    }
+
+    /// Ends every worker, and returns once their memory is free. It adds to an error how its culprit ended.
+    pub async fn dismiss<T>(mut self, ending: Result<T>) -> Result<T> {
+        let end = async |member: &mut Member| match self.is_remote {
+            true => slurm::end(&mut member.worker).await,
+            false => member.worker.end(Signal::KILL).await.map(|status| status.to_string()).unwrap_or_default(),
+        };
+        let last_words = join_all(self.members.iter_mut().map(end)).await;
+        ending.map_err(|error| match self.culprit.filter(|_| error.reason == WORKER_LOST) {
+            Some(rank) => Error { message: format!("{error} ({})", last_words[rank]), ..error },
+            None => error,
+        })
+    }
+}
+
+/// The contents of a round in which all have said the expected kind of thing.
+macro_rules! each {
+    ($round:expr, $kind:pat => $contents:expr) => {
+        $round
+            .into_iter()
+            .map(|said| if let $kind = said { Ok($contents) } else { Err(out_of_turn()) })
+            .collect::<Result<Vec<_>>>()
+    };
+}
+pub(crate) use each;
+
+/// Of little-endian f32, in the order of the ranks.
+fn sum(addends: Vec<Vec<u8>>) -> Vec<u8> {
+    let add = |mut total: Vec<u8>, next: Vec<u8>| {
+        for (total, next) in total.as_chunks_mut().0.iter_mut().zip(next.as_chunks().0) {
+            *total = (f32::from_le_bytes(*total) + f32::from_le_bytes(*next)).to_le_bytes();
+        }
+        total
+    };
+    addends.into_iter().reduce(add).unwrap_or_default()
+}

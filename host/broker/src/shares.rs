@@ -1,0 +1,127 @@
+//! What one run holds in the ledgers. It gets the memory of all its devices together, or of none.
+
+use std::sync::PoisonError;
+
+use fthost_protocol::{Bytes, Error, Offer, PROCESS_ALLOWANCE, Result, Room, Target, Task};
+
+use crate::choice::Limits;
+use crate::crew::Member;
+use crate::ledger::{Ledger, Reservation};
+use crate::machine;
+use crate::supervisor::Supervisor;
+
+pub struct Shares<'a> {
+    supervisor: &'a Supervisor,
+    /// Each has the host's share too, where the device is one of this machine's cards.
+    held: Vec<(Reservation<'a>, Option<Reservation<'a>>)>,
+    /// What the other runs left of each device when this one began.
+    left_at_first: Vec<Bytes>,
+}
+
+/// For one worker.
+pub struct Verdict {
+    pub limits: Limits,
+    pub room: Room,
+    pub offer: Option<usize>,
+    /// Why it has no offer, if its device's memory is not the cause.
+    pub obstacle: Option<Error>,
+}
+
+impl<'a> Shares<'a> {
+    /// With enough to plan in. A budget too small even for that still gets its answer, which is a refusal.
+    pub fn new(supervisor: &'a Supervisor) -> Self {
+        let reserve = |place: &'a crate::places::Place| {
+            let host = supervisor.shared.host_ledger.as_ref().filter(|_| place.device.target() == Target::Cuda);
+            (place.ledger.reservation(), host.map(Ledger::reservation))
+        };
+        let mut held: Vec<_> = supervisor.places().map(reserve).collect();
+        let _alone = supervisor.shared.reserving.lock().unwrap_or_else(PoisonError::into_inner);
+        let left_at_first = held.iter().map(|(device, _)| device.room()).collect();
+        held.iter_mut().for_each(|(device, host)| host.as_mut().unwrap_or(device).resize(PROCESS_ALLOWANCE));
+        Self { supervisor, held, left_at_first }
+    }
+
+    /// The ranks whose devices are of one kind with this one's. They get the same plan.
+    fn alike(&self, rank: usize) -> impl Iterator<Item = usize> + use<> {
+        let targets: Vec<_> = self.supervisor.places().map(|place| place.device.target()).collect();
+        (0..targets.len()).filter(move |other| targets[*other] == targets[rank])
+    }
+
+    /// No plan above this will be granted.
+    pub fn ceiling(&self, rank: usize) -> Bytes {
+        let left = self.alike(rank).map(|other| self.left_at_first[other]);
+        left.chain(self.supervisor.settings.memory_budget).min().unwrap_or_default()
+    }
+
+    /// What a worker's machine has for it. A plan for a given budget, or for other machines, is not asked that.
+    fn at_hand(&self, member: &Member, free_disk: Bytes) -> Result<Room> {
+        let Supervisor { shared, task, .. } = self.supervisor;
+        let (count, everything) = (self.held.len() as u64, Bytes::MAX);
+        if let Some(node) = &member.node {
+            return Ok(Room { device: node.free_on_card.unwrap_or(everything), host: node.memory, disk: free_disk });
+        } else if shared.options.slurm.is_some() || (*task == Task::Plan && shared.options.memory.is_some()) {
+            return Ok(Room { device: everything, host: everything, disk: everything });
+        }
+        let host = Bytes(machine::free_memory()?.0 / count);
+        let device =
+            if member.place.device.target() == Target::Cpu { host } else { member.place.device.free_memory()? };
+        Ok(Room { device, host, disk: Bytes(free_disk.0 / count) })
+    }
+
+    /// Chooses among each worker's offers and, if `to_run` and all have one that fits, reserves them.
+    pub fn decide(&mut self, members: &[Member], offers: &[(Vec<Offer>, Bytes)], to_run: bool) -> Result<Vec<Verdict>> {
+        let at_hand = members.iter().zip(offers).map(|(member, (_, free_disk))| self.at_hand(member, *free_disk));
+        let at_hand = at_hand.collect::<Result<Vec<_>>>()?;
+        let _alone = self.supervisor.shared.reserving.lock().unwrap_or_else(PoisonError::into_inner);
+        let verdicts: Vec<_> = (0..members.len()).map(|rank| self.judge(rank, &at_hand, &offers[rank].0)).collect();
+        let granted = verdicts.iter().zip(offers).map(|(verdict, (offers, _))| Some(offers[verdict.offer?]));
+        for ((device, host), offer) in self.held.iter_mut().zip(granted.collect::<Option<Vec<_>>>().unwrap_or_default())
+        {
+            if to_run {
+                device.resize(offer.bytes);
+                host.iter_mut().for_each(|host| host.resize(offer.host_bytes));
+            }
+        }
+        Ok(verdicts)
+    }
+
+    fn judge(&self, rank: usize, at_hand: &[Room], offers: &[Offer]) -> Verdict {
+        let Supervisor { shared, settings, appetite, task, .. } = self.supervisor;
+        let least = |kind: fn(&Room) -> Bytes| self.alike(rank).filter_map(|other| at_hand.get(other)).map(kind).min();
+        let tightest = self.alike(rank).min_by_key(|other| self.held[*other].0.room()).unwrap_or(rank);
+        let limits = Limits {
+            budget: shared.places[self.supervisor.places[tightest]].ledger.limit,
+            left: self.held[tightest].0.room(),
+            memory_budget: settings.memory_budget,
+            free: least(|room| room.device),
+        };
+        let is_bounded = *task != Task::Plan || shared.options.host_memory.is_some();
+        let cards = self.alike(rank).count() as u64;
+        let allowed = self.held[rank].1.as_ref().filter(|_| is_bounded);
+        let allowed = allowed.map(|host| Bytes((host.room().0 + (cards - 1) * PROCESS_ALLOWANCE.0) / cards));
+        let room = Room {
+            device: limits.available(),
+            host: least(|room| room.host).into_iter().chain(allowed).min().unwrap_or_default(),
+            disk: least(|room| room.disk).unwrap_or_default(),
+        };
+
+        let offer = limits.choose(offers, room, *appetite);
+        let obstacle =
+            offers.first().filter(|leanest| offer.is_none() && leanest.bytes <= room.device).map(|leanest| {
+                let Offer { host_bytes, disk_bytes, .. } = *leanest;
+                if disk_bytes > room.disk {
+                    let remedy = "free some, or set TMPDIR to a folder with more";
+                    let found =
+                        format!("offloading needs {disk_bytes} of disk for each device, and {} is free", room.disk);
+                    return Error::failed("disk-full", format!("{found}; {remedy}"));
+                }
+                let found =
+                    format!("each card also needs {host_bytes} of the host's memory, and {} is free", room.host);
+                let remedy = shared.options.host_memory.map(|_| {
+                    format!("; submit the job with --host-memory {}MiB or more", cards * host_bytes.ceil_mib())
+                });
+                Error::failed("out-of-memory", found + &remedy.unwrap_or_default())
+            });
+        Verdict { limits, room, offer, obstacle }
+    }
+}

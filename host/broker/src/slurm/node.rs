@@ -1,0 +1,56 @@
+//! What a worker that Slurm has started does first: it says where it is, in one line.
+//!
+//! Every release starts that line with [`GREETING`] and its version, so that any two can tell that they differ.
+
+use std::path::Path;
+
+use fthost_protocol::{Bytes, Error, Result};
+
+use crate::{Card, visible_cards};
+
+/// The argument that makes the `fthost` binary a worker on a node. A folder and `cpu` or `cuda` follow.
+pub const NODE_COMMAND: &str = "node";
+pub(super) const GREETING: &str = "fthost-node ";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub struct Node {
+    pub name: String,
+    pub free_on_card: Option<Bytes>,
+    /// What was asked of Slurm for the worker.
+    pub memory: Bytes,
+}
+
+/// Enters `folder`. Returns the line to print, and the worker's card if it has one.
+pub fn greet(folder: &Path, wants_card: bool) -> (String, Option<Card>) {
+    let name = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| "node".to_owned());
+    let look = || {
+        std::env::set_current_dir(folder).map_err(|cause| {
+            let remedy = "work in a folder that all nodes share";
+            Error::invalid("not-found", format!("cannot see the folder {}: {cause}; {remedy}", folder.display()))
+        })?;
+        let usable = |mut cards: Vec<Card>| cards[0].objection().map_or(Ok(cards.swap_remove(0)), Err);
+        let card = wants_card.then(|| visible_cards().and_then(usable)).transpose();
+        let card = card.map_err(|why| Error::invalid("no-device", why))?;
+        Ok((card.as_ref().map(|card| card.memory().map(|[free, _]| free)).transpose()?, card))
+    };
+    let found: Result<_> = look();
+    let free = serde_json::json!(found.as_ref().map(|(free, _)| free));
+    (format!("{GREETING}{VERSION} {name} {free}"), found.ok().and_then(|(_, card)| card))
+}
+
+impl Node {
+    /// From the rest of the line.
+    pub(super) fn read(greeting: &str, memory: Bytes) -> Result<Self> {
+        let mut words = greeting.splitn(3, ' ');
+        let [version, name, rest] = [(); 3].map(|()| words.next().unwrap_or_default());
+        if version != VERSION {
+            let remedy = "install this one there, or name it with --node-binary";
+            return Err(Error::failed(
+                "other-version",
+                format!("{name}: has fthost {version}, and this is {VERSION}; {remedy}"),
+            ));
+        }
+        let free: Result<_> = serde_json::from_str(rest).map_err(|_| crate::out_of_turn())?;
+        Ok(Self { name: name.to_owned(), free_on_card: free.map_err(|error| error.at(name))?, memory })
+    }
+}

@@ -1,0 +1,39 @@
+//! Offloading: the layers' weights, or their inputs, take turns in two buffers, and are otherwise in the store.
+
+use std::cell::Cell;
+
+use fthost_backend::{Buf, Device, Result, Slot, Way};
+
+pub(crate) struct Turns {
+    /// For even layers and for odd ones.
+    rooms: [Buf; 2],
+    slots: Vec<Slot>,
+    /// The layer that each room holds, or will once its transfer is settled.
+    tenants: [Cell<Option<usize>>; 2],
+}
+
+impl Turns {
+    /// Pushes a slot for each layer.
+    pub fn new(device: &mut Device, rooms: [Buf; 2], layers: usize) -> Result<Self> {
+        let slots = (0..layers).map(|_| device.push_slot(rooms[0])).collect::<Result<_>>()?;
+        Ok(Self { rooms, slots, tenants: Default::default() })
+    }
+
+    /// The room of a layer that is about to be written.
+    pub fn claim(&self, layer: usize) -> Buf {
+        self.tenants[layer % 2].set(Some(layer));
+        self.rooms[layer % 2]
+    }
+
+    pub fn stow(&self, device: &mut Device, layer: usize) -> Result {
+        device.transfer(self.rooms[layer % 2], self.slots[layer], Way::Out)
+    }
+
+    /// Starts to bring a layer in, if there is such a layer and it is not here.
+    pub fn fetch(&self, device: &mut Device, layer: usize) -> Result {
+        match self.slots.get(layer).filter(|_| self.tenants[layer % 2].get() != Some(layer)) {
+            Some(slot) => device.transfer(self.claim(layer), *slot, Way::In),
+            None => Ok(()),
+        }
+    }
+}

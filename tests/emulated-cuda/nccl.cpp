@@ -1,0 +1,75 @@
+// NCCL's sum of floats, through files in the state folder.
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+
+#include "emulator.h"
+
+namespace fs = std::filesystem;
+
+constexpr int UNHANDLED_CUDA_ERROR = 1, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, FLOAT32 = 7, SUM = 0;
+constexpr uint64_t COMMUNICATOR_BYTES = 200 << 20;
+
+#define REQUIRE(condition) \
+  if (!(condition)) return refuse(INVALID_ARGUMENT, "%s: expected %s", __func__, #condition)
+
+struct UniqueId {
+  char internal[128];
+};
+
+struct Communicator {
+  fs::path folder;
+  int rank, size;
+  long round = 0;
+
+  fs::path file(long of_round, int of_rank) { return folder / (std::to_string(of_round) + "-" + std::to_string(of_rank)); }
+
+  // Like the real one, it waits for ever for a peer that is gone.
+  void sum(const float* values, float* totals, size_t count) {
+    fs::path draft = folder / std::to_string(rank);
+    std::ofstream(draft).write(reinterpret_cast<const char*>(values), count * sizeof(float));
+    fs::rename(draft, file(++round, rank));
+    std::vector<float> addend(count);
+    std::fill_n(totals, count, 0.0f);
+    for (int peer = size - 1; peer >= 0; peer--) {
+      while (!fs::exists(file(round, peer))) usleep(1000);
+      std::ifstream(file(round, peer)).read(reinterpret_cast<char*>(addend.data()), count * sizeof(float));
+      for (size_t i = 0; i < count; i++) totals[i] += addend[i];
+    }
+    fs::remove(file(round - 1, rank));
+  }
+};
+
+API const char* ncclGetErrorString(int) { return "an emulated error"; }
+
+API int ncclGetVersion(int* version) {
+  *version = 22703;
+  return getenv("EMULATED_CUDA_NO_NCCL") ? SYSTEM_ERROR : SUCCESS;
+}
+
+API int ncclGetUniqueId(UniqueId* id) {
+  memset(id, 0xa5, sizeof *id);
+  snprintf(id->internal, sizeof id->internal, "nccl-%d", getpid());
+  return SUCCESS;
+}
+
+API int ncclCommInitRank(Communicator** communicator, int size, UniqueId id, int rank) {
+  REQUIRE(0 <= rank && rank < size && id.internal[127] == char(0xa5));
+  if (charge_besides(COMMUNICATOR_BYTES)) return UNHANDLED_CUDA_ERROR;
+  *communicator = new Communicator{state(id.internal), rank, size};
+  std::error_code exists;
+  fs::create_directory(state(id.internal), exists);
+  (*communicator)->sum(nullptr, nullptr, 0);
+  return SUCCESS;
+}
+
+API int ncclAllReduce(const float* values, float* totals, size_t count, int type, int op, Communicator* communicator,
+                      void* stream) {
+  if (check_context()) return UNHANDLED_CUDA_ERROR;
+  REQUIRE(type == FLOAT32 && op == SUM && is_stream(stream));
+  REQUIRE(is_device_memory(values, count * sizeof(float)) && is_device_memory(totals, count * sizeof(float)));
+  record("sum " + std::to_string(count));
+  enqueue(stream, [=] { return communicator->sum(values, totals, count), SUCCESS; });
+  return SUCCESS;
+}

@@ -1,6 +1,6 @@
 FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
 
-.PHONY: build demo test test-cases test-sdks lint bench bench-trainer bench-server
+.PHONY: build demo test test-cases test-sdks test-slurm lint bench bench-devices bench-trainer bench-server
 
 build:
 	cargo build --release --locked
@@ -22,6 +22,12 @@ test-cases:
 test-sdks:
 	cargo test --release --locked --test e2e -- --ignored projects::
 
+# Starts a private cluster of two nodes. It needs root and Slurm: see the script.
+test-slurm:
+	scripts/build-guest test-guest >/dev/null
+	cargo test --release --locked --test e2e --no-run
+	scripts/with-slurm cargo test --release --locked --offline --test e2e -- --ignored --test-threads 1 slurm::
+
 lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
@@ -29,6 +35,10 @@ lint:
 # Runs fthost and LLaMA-Factory in turn. CONFIG names another config, and ROUNDS how often.
 bench: build
 	python3 tests/bench/bench.py --fthost "$(FTHOST)" $(if $(CONFIG),--config "$(CONFIG)") $(if $(ROUNDS),--rounds $(ROUNDS))
+
+# Runs two workers beside one, and offloading beside the leanest plan without it.
+bench-devices: build
+	python3 tests/bench/devices.py --fthost "$(FTHOST)" $(if $(CONFIG),--config "$(CONFIG)") $(if $(ROUNDS),--rounds $(ROUNDS))
 
 # Runs a guest's own loop beside run-exp, and its sampling beside transformers.
 bench-trainer: build

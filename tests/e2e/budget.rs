@@ -10,7 +10,7 @@ use crate::workdir::{Answer, Workdir, merged};
 const MIB: u64 = 1 << 20;
 
 /// Replaces the model with one large enough that its arena is most of its plan.
-fn enlarged() -> Workdir {
+pub fn enlarged() -> Workdir {
     let work = Workdir::new();
     let sizes = json!({ "hidden_size": 256, "intermediate_size": 2048, "vocab_size": 32_000, "num_hidden_layers": 6 });
     write_model(&work, &merged(work.json("model/config.json"), sizes), "F32");

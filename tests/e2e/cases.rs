@@ -42,6 +42,20 @@ fn each_case_plans_within_its_target() {
 }
 
 #[test]
+fn two_cards_and_offloading_plan_within_their_targets() {
+    for (name, devices, mib, least_on_host) in [
+        ("balance-qwen2", "cuda:0,cuda:1", 38 << 10, 0),
+        ("long-llama3", "cuda", 24_064, 32),
+        ("stream-llama70b", "cuda", 16 << 10, 33),
+    ] {
+        let plan = case(name).ask(&format!("plan train.yaml --device {devices} --memory {mib}MiB")).ok();
+        assert!(plan["fits"] == true && bytes(&plan, "planned_bytes") <= mib << 20, "{plan}");
+        assert!(bytes(&plan, "host_bytes") > least_on_host * GIB, "{plan}");
+        assert_eq!(plan["parts"].to_string().contains("NCCL"), devices.contains(','));
+    }
+}
+
+#[test]
 fn a_refusal_offers_fewer_bits_or_several_changes_together() {
     let work = case("balance-qwen2");
     let advice = |memory: &str| {
@@ -54,10 +68,12 @@ fn a_refusal_offers_fewer_bits_or_several_changes_together() {
         });
         listed.collect::<Vec<_>>()
     };
-    assert_eq!(advice("32GiB"), ["cutoff_len=", "quantization_bit=8", "quantization_bit=4"]);
-    assert_eq!(advice("20GiB"), ["quantization_bit=4"]);
-    assert_eq!(advice("14GiB"), ["quantization_bit= cutoff_len="]);
-    assert_eq!(advice("4GiB"), [""; 0]);
+    let single = ["cutoff_len=", "quantization_bit=8", "quantization_bit=4", "offload=activations", "offload=all"];
+    assert_eq!(advice("32GiB"), single);
+    assert_eq!(advice("20GiB"), ["quantization_bit=4", "offload=all"]);
+    assert_eq!(advice("7GiB"), ["quantization_bit=4 offload=all"]);
+    assert_eq!(advice("6GiB"), ["quantization_bit= offload=all cutoff_len="]);
+    assert_eq!(advice("3GiB"), [""; 0]);
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn with_a_card() -> Workdir {
 }
 
 /// The pid and the rest of each event of this kind so far.
-fn events(work: &Workdir, kind: &str) -> Vec<(u32, String)> {
+pub fn events(work: &Workdir, kind: &str) -> Vec<(u32, String)> {
     let text = std::fs::read_to_string(work.path("../cuda/events")).unwrap_or_default();
     let parse = |line: &str| {
         let (pid, event) = line.split_once(' ')?;

@@ -13,15 +13,32 @@ pub fn losses(report: &Value) -> Vec<f64> {
     report["log_history"].as_array().unwrap().iter().map(|entry| entry["loss"].as_f64().unwrap()).collect()
 }
 
+#[track_caller]
+pub fn assert_alike(found: &Value, expected: &Value) {
+    let figures = |report: &Value| -> Vec<f64> {
+        let entries = ["log_history", "eval_history"].into_iter().flat_map(|key| report[key].as_array().unwrap());
+        let keys = ["step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss"];
+        entries.flat_map(|entry| keys.into_iter().filter_map(|key| entry[key].as_f64())).collect()
+    };
+    let (ours, theirs) = (figures(found), figures(expected));
+    let close = ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() <= 5e-4 * b.abs().min(1.0));
+    assert!(close && ours.len() == theirs.len() && found["tokens"] == expected["tokens"], "{found} against {expected}");
+}
+
 pub const FAMILIES: [&str; 10] =
     ["llama", "llama3", "llama_lm_head", "mistral", "qwen2", "qwen3", "head64", "head128", "mamba2", "mamba2_groups"];
 
-/// Trains the family's config, with an emulated card at hand if the arguments ask for one.
+/// Trains the family's config, with emulated cards at hand if the arguments ask for any.
 pub fn matches_llamafactory(family: &str, arguments: &str) {
-    let work =
-        if arguments.contains("cuda") { Workdir::of(family).with_cards("8.9:4096") } else { Workdir::of(family) };
-    let (step_limit, adapter_limit) = if arguments.contains("bf16") { (6e-2, 0.2) } else { (5e-4, 1e-2) };
-    let (report, expected) = (work.train(arguments).ok(), work.json("expected.json"));
+    let work = Workdir::of(family);
+    let work = if arguments.contains("cuda") { work.with_cards("8.9:4096,8.9:4096,8.9:4096") } else { work };
+    assert_as_llamafactory(&work, &work.train(arguments).ok(), &format!("{family} {arguments}"));
+}
+
+/// `label` says how it was trained.
+pub fn assert_as_llamafactory(work: &Workdir, report: &Value, label: &str) {
+    let (step_limit, adapter_limit) = if label.contains("bf16") { (6e-2, 0.2) } else { (5e-4, 1e-2) };
+    let expected = work.json("expected.json");
     let (found, expected) =
         (report["log_history"].as_array().unwrap(), expected["llamafactory"]["steps"].as_array().unwrap());
     assert_eq!(found.len(), expected.len());
@@ -31,7 +48,7 @@ pub fn matches_llamafactory(family: &str, arguments: &str) {
         let close = (loss[0] - loss[1]).abs() < step_limit
             && (norm[0] / norm[1] - 1.0).abs() < step_limit
             && (rate[0] - rate[1]).abs() < 1e-12;
-        assert!(close, "{family} {arguments}: {found} against {expected}");
+        assert!(close, "{label}: {found} against {expected}");
     }
 
     let files = [ADAPTER, "expected.safetensors"].map(|file| work.read(file));
@@ -43,7 +60,7 @@ pub fn matches_llamafactory(family: &str, arguments: &str) {
         let (found, expected) = (floats(&saved, name), floats(&expected, &format!("llamafactory.final.{name}")));
         let error = found.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum::<f64>()
             / expected.iter().map(|b| b * b).sum::<f64>();
-        assert!(error.sqrt() < adapter_limit, "{family} {arguments}: {name} is off by {}", error.sqrt());
+        assert!(error.sqrt() < adapter_limit, "{label}: {name} is off by {}", error.sqrt());
     }
 }
 

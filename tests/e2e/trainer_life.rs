@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::guest::Guest;
 use crate::processes::{children, descriptors, memory, signal};
 use crate::trainers::{adapted, batch};
-use crate::workdir::{Workdir, config, endless};
+use crate::workdir::{Workdir, config, endless, merged};
 
 fn fresh(changes: Value) -> Value {
     crate::workdir::merged(adapted(json!({ "adapter_name_or_path": null, "lora_dropout": 0.2 })), changes)
@@ -199,7 +199,7 @@ fn a_dead_workers_calls_fail_and_its_memory_returns() {
 fn the_key_device_places_runs_and_trainers_under_each_devices_budget() {
     let work = Workdir::new().with_cards("8.0:2048,8.9:2048");
     let mut guest = Guest::start(&work, "--device cuda:1,cpu");
-    for (asked, given) in [(json!(null), "cuda:1"), (json!("cpu"), "cpu"), (json!("cuda"), "cuda:1")] {
+    for (asked, given) in [(json!(null), "cuda:1,cpu"), (json!("cpu"), "cpu"), (json!("cuda"), "cuda:1")] {
         assert_eq!(guest.ask(json!(["run_exp", config(json!({ "device": asked, "max_steps": 1 }))]))["device"], given);
     }
     assert_refused(&guest.ask(json!(["open", adapted(json!({ "device": "cuda:0" })), "t"])), "denied", "--device");
@@ -208,8 +208,9 @@ fn the_key_device_places_runs_and_trainers_under_each_devices_budget() {
     let work = Workdir::new();
     let each = Guest::start(&work, "").ask(json!(["plan", endless("saves/a")]))["leanest_bytes"].as_u64().unwrap();
     let mut guest = Guest::start(&work, &format!("--device cpu,cpu --memory {}", each * 3 / 2));
-    guest.ask(json!(["start", endless("saves/a"), "a"]));
+    guest.ask(json!(["start", merged(endless("saves/a"), json!({ "device": "cpu:0" })), "a"]));
     assert_eq!(guest.ask(json!(["open", adapted(json!({})), "t"]))["error"]["code"], "over-budget");
+    assert_eq!(guest.ask(json!(["budget"]))["details"]["devices"][1]["held_bytes"], 0, "both devices, or neither");
     guest.ask(json!(["open", adapted(json!({ "device": "cpu" })), "t"]));
     let (info, usage) = (guest.call(json!(["info"])), guest.ask(json!(["budget"])));
     assert_eq!(

@@ -99,10 +99,10 @@ fn assert_sampled_as_scored(guest: &mut Guest, prompts: &Value, completions: &Va
     }
 }
 
-fn check_family(work: &Workdir, family: &str) {
+pub fn check_family(work: &Workdir, family: &str, flags: &str, keys: Value) {
     println!("{family}");
-    let (expected, batch, mut guest) =
-        (work.json("expected.json"), batch(work), Guest::with_trainer(work, adapted(json!({}))));
+    let (expected, batch, mut guest) = (work.json("expected.json"), batch(work), Guest::start(work, flags));
+    assert_eq!(guest.ask(json!(["open", adapted(keys), "t"])), true);
     let (tensors, scores) = (work.read("expected.safetensors"), guest.call(json!(["log_probs", batch])));
     for (index, (example, scores)) in list(&batch).iter().zip(list(&scores)).enumerate() {
         let wanted = floats(&SafeTensors::deserialize(&tensors).unwrap(), &format!("lora.log_probs.{index}"));
@@ -143,12 +143,14 @@ fn check_family(work: &Workdir, family: &str) {
 
 #[test]
 fn every_family_scores_trains_and_samples_as_transformers_does() {
-    FAMILIES.into_iter().for_each(|family| check_family(&Workdir::of(family), family));
+    FAMILIES.into_iter().for_each(|family| check_family(&Workdir::of(family), family, "", json!({})));
 }
 
 #[test]
 fn every_family_does_so_on_an_emulated_card_too() {
-    FAMILIES.into_iter().for_each(|family| check_family(&Workdir::of(family).with_cards("8.0:2048"), family));
+    FAMILIES
+        .into_iter()
+        .for_each(|family| check_family(&Workdir::of(family).with_cards("8.0:2048"), family, "", json!({})));
 }
 
 #[test]

@@ -86,6 +86,9 @@ impl Workdir {
         let mut command = Command::new(program);
         command.current_dir(self.path("")).env_clear().env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "");
         command.env("HOME", self.path("../home")).env("TMPDIR", self.path("../tmp"));
+        if let Some(cluster) = std::env::var_os("SLURM_CONF") {
+            command.env("SLURM_CONF", cluster).env("PATH", std::env::var_os("PATH").unwrap());
+        }
         command
     }
 

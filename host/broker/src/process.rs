@@ -54,7 +54,8 @@ pub(crate) fn local_worker(device: &Device) -> Command {
 /// A process and its pipes. If this process dies, the other's input closes and it exits.
 pub(crate) struct Worker {
     pub child: Child,
-    input: ChildStdin,
+    /// None once it is closed.
+    input: Option<ChildStdin>,
     output: ChildStdout,
     /// They leave while `receive` waits, so that a worker that has hung holds nothing up.
     unsent: VecDeque<u8>,
@@ -68,7 +69,7 @@ impl Worker {
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true).spawn()?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        Ok(Self { child, input, output, unsent: VecDeque::new(), received: Vec::new() })
+        Ok(Self { child, input: Some(input), output, unsent: VecDeque::new(), received: Vec::new() })
     }
 
     pub fn send(&mut self, message: &ToWorker) -> io::Result<()> {
@@ -77,10 +78,11 @@ impl Worker {
 
     /// Returns false once the worker has closed its output.
     async fn exchange(&mut self) -> io::Result<bool> {
+        let Some(input) = &mut self.input else { return Ok(false) };
         self.received.reserve(1 << 16);
         tokio::select! {
             read = self.output.read_buf(&mut self.received) => return Ok(read? > 0),
-            written = self.input.write_buf(&mut self.unsent), if !self.unsent.is_empty() => match written {
+            written = input.write_buf(&mut self.unsent), if !self.unsent.is_empty() => match written {
                 // It has ended. What it said last, or its silence, tells why.
                 Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => self.unsent.clear(),
                 written => _ = written?,
@@ -123,16 +125,13 @@ impl Worker {
         fthost_files::kernel_figure(format!("/proc/{}/status", self.child.id()?), key)
     }
 
-    pub fn signal(&self, signal: Signal) {
+    /// Signals whatever is left of it and closes its input. Returns once it has exited and its memory is free.
+    pub async fn end(&mut self, signal: Signal) -> io::Result<ExitStatus> {
         // Until the wait, its id cannot have been given to another process.
         if let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
             let _ = kill_process_group(group, signal);
         }
-    }
-
-    /// Signals whatever is left of it, and returns once it has exited and its memory is free.
-    pub async fn end(&mut self, signal: Signal) -> io::Result<ExitStatus> {
-        self.signal(signal);
+        self.input = None;
         self.child.wait().await
     }
 }

@@ -5,6 +5,7 @@
 
 mod node;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
@@ -102,6 +103,15 @@ pub(crate) async fn end(worker: &mut Worker) -> String {
     lines[lines.len().saturating_sub(4)..].join("; ")
 }
 
+/// Those of the user's jobs of fthost. A step has none.
+async fn reasons_for_waiting() -> String {
+    let mut squeue = Command::new("squeue");
+    squeue.args(["--me", "--name=fthost", "--states=PENDING", "--noheader", "--format=%r"]).kill_on_drop(true);
+    let listed = timeout(QUEUED_AFTER, squeue.output()).await.ok().and_then(io::Result::ok);
+    let listed = listed.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+    listed.lines().collect::<BTreeSet<_>>().into_iter().map(|reason| format!(" ({reason})")).collect()
+}
+
 impl Slurm {
     pub fn new(options: Vec<String>, binary: Option<PathBuf>) -> Result<Self> {
         let located = |cause| Error::io("--launcher slurm", &cause);
@@ -150,8 +160,8 @@ impl Slurm {
             () = sleep(QUEUED_AFTER) => {}
         }
         // Its owner may go on to queue other runs.
-        run.notice("waiting for Slurm to start the workers; `squeue --name fthost` says why".to_owned());
         run.reporter.admit();
+        run.notice(format!("waiting for Slurm to start the workers{}", reasons_for_waiting().await));
         starting.await
     }
 

@@ -1,0 +1,114 @@
+//! `offload`, to a file and to pinned memory.
+
+use serde_json::json;
+
+use crate::budget::{bytes, enlarged, watched};
+use crate::cuda::events;
+use crate::guest::Guest;
+use crate::models::write_model;
+use crate::train::{ADAPTER, losses};
+use crate::trainers::{adapted, check_family};
+use crate::workdir::{Answer, Workdir, merged};
+
+/// With enough layers that each takes another's place.
+fn deepened(family: &str, layers: usize) -> Workdir {
+    let work = Workdir::of(family);
+    let config = String::from_utf8(work.read("model/config.json")).unwrap().replace("Infinity", "1e9");
+    write_model(
+        &work,
+        &merged(
+            serde_json::from_str(&config).unwrap(),
+            json!({ "num_hidden_layers": layers, "tie_word_embeddings": false }),
+        ),
+        "F32",
+    );
+    work
+}
+
+const KEYS: &str = "adapter_name_or_path=null lora_dropout=0.1 max_steps=3 warmup_steps=0 cutoff_len=64 val_size=2 \
+                    eval_strategy=steps eval_steps=1 overwrite_output_dir=true per_device_train_batch_size=1 \
+                    gradient_accumulation_steps=1";
+
+#[test]
+fn offloading_changes_no_bit_of_the_result() {
+    for (family, layers, more) in
+        [("llama", 1, ""), ("llama", 4, "bf16=true"), ("qwen2", 5, "quantization_bit=4"), ("mamba2", 3, "")]
+    {
+        let work = deepened(family, layers);
+        let result =
+            |keys: &str| (work.train(&format!("{KEYS} {more} {keys}")).ok()["eval_loss"].clone(), work.read(ADAPTER));
+        let expected = result("");
+        for keys in ["offload=activations", "offload=all", "use_unsloth_gc=true"] {
+            assert!(result(keys) == expected, "{family} {keys}");
+        }
+        assert!(work.listing("../tmp").is_empty());
+    }
+}
+
+#[test]
+fn a_cards_copies_are_ordered_however_late_or_early_they_run_and_add_no_wait() {
+    let work = deepened("llama", 5).with_cards("8.0:2048");
+    let result = |keys: &str, variable: &str| {
+        let (before, mut command) = (events(&work, "wait").len(), work.fthost("train train.yaml --device cuda --json"));
+        Answer::of(command.args(format!("{KEYS} {keys}").split_whitespace()).env(variable, "1")).ok();
+        (work.read(ADAPTER), events(&work, "wait").len() - before)
+    };
+    let expected = result("", "LATE");
+    for variable in ["LATE", "EMULATED_CUDA_EAGER"] {
+        for keys in ["offload=activations", "offload=all"] {
+            assert!(result(keys, variable) == expected, "{keys} {variable}");
+        }
+    }
+    work.write("../cuda/fault", "cuMemHostAlloc 2 2");
+    work.train(&format!("{KEYS} offload=all --device cuda")).fails(1, "failed", &["refused to pin"]);
+}
+
+#[test]
+fn a_model_trains_in_less_than_its_weights_take_and_a_refusal_says_so() {
+    let work = enlarged();
+    let deep = json!({ "num_hidden_layers": 30, "vocab_size": 1000 });
+    write_model(&work, &merged(work.json("model/config.json"), deep), "F32");
+    let weights = work.path("model/model.safetensors").metadata().unwrap().len();
+    let budget = format!("max_steps=1 --memory {}", weights * 3 / 4);
+    work.train(&budget).fails(3, "over-budget", &["offload=all"]);
+
+    let plan = work.ask(&format!("plan train.yaml offload=all {budget}")).ok();
+    let (report, seen) = watched(&work, &format!("offload=all {budget}"));
+    assert!(seen <= bytes(&plan, "planned_bytes") && bytes(&plan, "disk_bytes") > weights * 9 / 10, "{seen}: {plan}");
+    assert!((losses(&report)[0] - losses(&work.train("max_steps=1").ok())[0]).abs() < 1e-5);
+}
+
+#[test]
+fn a_run_is_refused_before_it_starts_if_the_disk_or_the_host_lacks_the_room() {
+    let work = Workdir::new().with_cards("8.0:4000000");
+    work.edit_json("model/config.json", json!({ "num_hidden_layers": 500, "hidden_size": 16384, "head_dim": 16 }));
+    std::fs::remove_file(work.path("model/model.safetensors")).unwrap();
+    let keys = "adapter_name_or_path=null lora_rank=1 offload=activations cutoff_len=1000000 --device cuda";
+    let plan = work.ask(&format!("plan train.yaml {keys}")).ok();
+    assert!(plan["fits"] == false && plan["obstacle"].as_str().unwrap().contains("host's memory"), "{plan}");
+    assert_eq!(work.ask(&format!("plan train.yaml {keys} --memory 3000GiB")).ok()["fits"], true);
+    work.train(keys).fails(1, "failed", &["of the host's memory"]);
+    assert_eq!(events(&work, "context"), []);
+
+    let work = Workdir::new();
+    work.train_in_files_of(20_000, "offload=all").fails(1, "failed", &["offloading"]);
+    std::fs::remove_dir(work.path("../tmp")).unwrap();
+    work.train("offload=all").fails(1, "failed", &["of disk", "TMPDIR"]);
+    assert!(!work.path("output").exists());
+}
+
+#[test]
+fn a_trainer_scores_trains_and_samples_with_everything_offloaded() {
+    let work = Workdir::new();
+    check_family(&work, "llama", "", json!({ "offload": "all" }));
+    let answer =
+        Guest::with_trainer(&work, adapted(json!({ "offload": "all" }))).attempt(json!(["reset", adapted(json!({}))]));
+    assert!(answer["error"]["message"].as_str().unwrap().contains("offload must stay"), "{answer}");
+
+    let work = deepened("llama", 5);
+    let [kept, streamed] = ["none", "all"].map(|offload| {
+        let mut guest = Guest::with_trainer(&work, json!({ "model_name_or_path": "model", "offload": offload }));
+        guest.call(json!(["sample", [[5, 6, 7], [8]], { "max_new_tokens": 5 }]))
+    });
+    assert_eq!(kept, streamed);
+}

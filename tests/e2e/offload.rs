@@ -92,8 +92,11 @@ fn a_run_is_refused_before_it_starts_if_the_disk_or_the_host_lacks_the_room() {
 
     let work = Workdir::new();
     work.train_in_files_of(20_000, "offload=all").fails(1, "failed", &["offloading"]);
-    std::fs::remove_dir(work.path("../tmp")).unwrap();
-    work.train("offload=all").fails(1, "failed", &["of disk", "TMPDIR"]);
+    Answer::of(work.fthost("train train.yaml offload=all --json").env("TMPDIR", "/proc")).fails(
+        1,
+        "failed",
+        &["of disk", "TMPDIR"],
+    );
     assert!(!work.path("output").exists());
 }
 

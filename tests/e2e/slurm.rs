@@ -89,6 +89,29 @@ fn a_run_on_two_nodes_matches_the_reference() {
 
 #[test]
 #[ignore = "it needs a cluster"]
+fn the_usual_requests_of_a_job_do_not_get_in_its_workers_way() {
+    for request in ["--nodes=2 --gpus=2 --ntasks=2", "--nodes=1 --gres=gpu:1 --ntasks=2", "--nodes=1 --cpus-per-task=2"]
+    {
+        assert_eq!(nodes(&in_allocation(&Workdir::new(), request, "--device cpu,cpu --timeout 60").ok()).len(), 2);
+    }
+}
+
+#[test]
+#[ignore = "it needs a cluster"]
+fn a_workers_own_output_is_shown_and_its_job_is_recorded_as_a_success() {
+    let work = Workdir::new();
+    work.write("loud", format!("#!/bin/sh\nseq 30000 >&2; exec {} \"$@\"", env!("CARGO_BIN_EXE_fthost")));
+    std::fs::set_permissions(work.path("loud"), PermissionsExt::from_mode(0o755)).unwrap();
+    for devices in ["cpu", "cpu,cpu"] {
+        let answer = work.train(&format!("{TWO} --device {devices} --node-binary ./loud output_dir={devices}"));
+        assert!(answer.code == 0 && answer.stderr.contains("notice: 30000"));
+        assert_no_job_is_left();
+        assert_eq!(slurm("squeue --noheader --states=all --sort=i --format=%T").lines().last(), Some("COMPLETED"));
+    }
+}
+
+#[test]
+#[ignore = "it needs a cluster"]
 fn a_sweep_uses_both_nodes_and_queues_the_rest() {
     let work = Workdir::new();
     let mut guest = Guest::start(&work, "--launcher slurm --threads 2 --memory 100MiB --partition main --time 30");

@@ -175,9 +175,10 @@ impl<'a> Crew<'a> {
 
     /// Ends every worker, and returns once their memory is free. It adds to an error how its culprit ended.
     pub async fn dismiss<T>(mut self, ending: Result<T>) -> Result<T> {
-        let end = async |member: &mut Member| match self.is_remote {
-            true => slurm::end(&mut member.worker).await,
-            false => member.worker.end(Signal::KILL).await.map(|status| status.to_string()).unwrap_or_default(),
+        let has_failed = ending.as_ref().is_err_and(|error| error.code != ErrorCode::Cancelled);
+        let end = async |Member { worker, node, .. }: &mut Member| match self.is_remote {
+            true => slurm::end(worker, node.is_some() && !has_failed, node.as_ref().map(|node| &node.step[..])).await,
+            false => worker.end(Some(Signal::KILL)).await.map(|status| status.to_string()).unwrap_or_default(),
         };
         let last_words = join_all(self.members.iter_mut().map(end)).await;
         ending.map_err(|error| match self.culprit.filter(|_| error.reason == WORKER_LOST) {

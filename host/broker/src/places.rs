@@ -24,7 +24,12 @@ pub fn device_names(devices: &[Device]) -> Vec<String> {
 
 pub(crate) fn places(options: &Options) -> Result<Vec<Place>> {
     let place = |(device, name): (Device, String)| {
-        let usual = || options.slurm.as_ref().map_or_else(|| device.free_memory(), |slurm| slurm.usual_memory(&device));
+        let usual = || {
+            options
+                .slurm
+                .as_ref()
+                .map_or_else(|| device.free_memory(), |slurm| slurm.usual_memory(&device, options.usual_devices))
+        };
         Ok(Place { ledger: Ledger::new(options.memory.map_or_else(usual, Ok)?, options.slurm.is_none()), name, device })
     };
     options.devices.iter().cloned().zip(device_names(&options.devices)).map(place).collect()

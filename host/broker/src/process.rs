@@ -7,6 +7,7 @@ use fthost_protocol::{Bytes, Error, Finding, FromWorker, Inspection, Result, ToW
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use tokio::task::JoinHandle;
 
 use crate::Device;
 
@@ -33,7 +34,7 @@ pub async fn inspect(device: &Device, inspection: Inspection) -> Result<Vec<Find
     let answer = worker.receive().await;
     // It gets a moment to exit by itself, so that a sanitizer can finish its report.
     let _ = tokio::time::timeout(Duration::from_secs(5), worker.receive()).await;
-    let status = worker.end(Signal::KILL).await.map_err(located)?;
+    let status = worker.end(Some(Signal::KILL)).await.map_err(located)?;
     match answer.map_err(located)? {
         Some(FromWorker::Findings(findings)) => Ok(findings),
         Some(FromWorker::Failed(error)) => Err(error),
@@ -54,6 +55,8 @@ pub(crate) fn local_worker(device: &Device) -> Command {
 /// A process and its pipes. If this process dies, the other's input closes and it exits.
 pub(crate) struct Worker {
     pub child: Child,
+    /// The reader of its standard error, if that is not ours.
+    pub last_words: Option<JoinHandle<String>>,
     /// None once it is closed.
     input: Option<ChildStdin>,
     output: ChildStdout,
@@ -69,7 +72,7 @@ impl Worker {
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true).spawn()?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        Ok(Self { child, input: Some(input), output, unsent: VecDeque::new(), received: Vec::new() })
+        Ok(Self { child, last_words: None, input: Some(input), output, unsent: VecDeque::new(), received: Vec::new() })
     }
 
     pub fn send(&mut self, message: &ToWorker) -> io::Result<()> {
@@ -126,9 +129,9 @@ impl Worker {
     }
 
     /// Signals whatever is left of it and closes its input. Returns once it has exited and its memory is free.
-    pub async fn end(&mut self, signal: Signal) -> io::Result<ExitStatus> {
+    pub async fn end(&mut self, signal: Option<Signal>) -> io::Result<ExitStatus> {
         // Until the wait, its id cannot have been given to another process.
-        if let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+        if let Some((group, signal)) = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).zip(signal) {
             let _ = kill_process_group(group, signal);
         }
         self.input = None;

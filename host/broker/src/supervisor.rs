@@ -46,8 +46,10 @@ impl Supervisor {
     /// For each worker.
     pub fn threads(&self) -> usize {
         let (options, processors) = (&self.shared.options, std::thread::available_parallelism().map_or(1, usize::from));
-        let usual =
-            options.slurm.as_ref().map_or(processors / self.places.len(), |slurm| slurm.usual_threads(processors));
+        let usual = options
+            .slurm
+            .as_ref()
+            .map_or(processors / self.places.len(), |slurm| slurm.usual_threads(processors, self.places.len()));
         options.threads.map_or(usual.max(1), usize::from)
     }
 

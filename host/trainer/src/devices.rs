@@ -30,13 +30,15 @@ pub fn commit(job: &Job, candidate: &Candidate, link: &Link, team: &Team) -> Res
 }
 
 /// What is free where the CPU would offload to, and a warning if that is memory.
-pub fn free_disk() -> (Bytes, Option<String>) {
+pub fn free_disk() -> Result<(Bytes, Option<String>)> {
     let folder = Cpu::spill_folder();
-    let Ok(disk) = rustix::fs::statfs(&folder) else { return (Bytes::ZERO, None) };
+    let located =
+        |cause: rustix::io::Errno| Error::io(format_args!("{} (set by TMPDIR)", folder.display()), &cause.into());
+    let disk = rustix::fs::statfs(&folder).map_err(located)?;
     let warning = (disk.f_type == libc::TMPFS_MAGIC).then(|| {
         format!("{} is in memory, so what is offloaded there is too; set TMPDIR to a disk's folder", folder.display())
     });
-    (Bytes(disk.f_bavail.saturating_mul(disk.f_bsize.unsigned_abs())), warning)
+    Ok((Bytes(disk.f_bavail.saturating_mul(disk.f_bsize.unsigned_abs())), warning))
 }
 
 fn open(job: &Job, candidate: &Candidate, outbox: &Outbox) -> Result<Box<Device>> {

@@ -85,7 +85,7 @@ impl Link {
                 }
             }
             let _no_staging_is_left = shared.saving.lock();
-            std::process::exit(1);
+            std::process::exit(0);
         })?;
         Ok(Self { outbox: Outbox(Arc::new(Mutex::new(frames))), inbox, flags })
     }

@@ -3,7 +3,7 @@ use std::process::ExitCode;
 use fthost_config::Settings;
 use fthost_data::Sources;
 use fthost_files::Files;
-use fthost_protocol::{Error, FromWorker, Job, Offload, PlanReport, Result, Target, Task, ToWorker};
+use fthost_protocol::{Bytes, Error, FromWorker, Job, Offload, PlanReport, Result, Target, Task, ToWorker};
 
 use crate::hub::ModelSource;
 use crate::inspect::inspect;
@@ -66,8 +66,8 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     let blueprint = read_first.map_or_else(read, Ok)?;
 
     let mut planner = Planner::new(&blueprint, &settings, job.target, job.threads)?;
-    let (free_disk, warning) = devices::free_disk();
-    let warning = warning.filter(|_| job.target == Target::Cpu && settings.model.offload != Offload::None);
+    let uses_disk = job.target == Target::Cpu && settings.model.offload != Offload::None;
+    let (free_disk, warning) = if uses_disk { devices::free_disk()? } else { (Bytes::MAX, None) };
     planner.notice().into_iter().chain(warning).for_each(|notice| link.outbox.notice(notice));
     let candidates = planner.candidates(job.ceiling, earlier)?;
     link.outbox.send(&FromWorker::Offers(candidates.iter().map(|candidate| candidate.offer).collect(), free_disk));

@@ -3,26 +3,23 @@
 //! Each worker is an `srun` of one task, since only that carries its pipes apart from the others'. Outside an
 //! allocation, one worker is a job of its own, and several are steps of one job that `salloc` holds.
 
+mod client;
 mod node;
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::io;
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::time::Duration;
 
 use fthost_protocol::{Bytes, Error, PlanReport, Result, Target};
-use rustix::process::{Signal, set_parent_process_death_signal};
-use tokio::io::AsyncReadExt;
-use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::client::end;
+use self::client::{launch, reasons_for_waiting};
 use self::node::GREETING;
 pub use self::node::{NODE_COMMAND, Node, greet};
 use crate::crew::{Crew, Member};
-use crate::process::{Worker, card_variables};
+use crate::process::Worker;
 use crate::supervisor::Supervisor;
 use crate::{Device, machine};
 
@@ -30,8 +27,8 @@ use crate::{Device, machine};
 const WARNING: &str = "--signal=USR1@120";
 /// After this long, a run is taken to be in Slurm's queue.
 const QUEUED_AFTER: Duration = Duration::from_secs(3);
-/// For `srun` or `salloc` to give its job back.
-const ENDING_DEADLINE: Duration = Duration::from_secs(10);
+/// For a worker to start once Slurm has found room for all of its run.
+const STEP_DEADLINE: Duration = Duration::from_secs(120);
 /// Outside an allocation.
 const USUAL_THREADS: usize = 4;
 /// A card's size is not known until a worker sees it.
@@ -52,15 +49,27 @@ pub struct Slurm {
 
 /// A job that is held for as long as a process's input stays open.
 #[derive(Default)]
-pub(crate) struct Booking(Option<Worker>);
+pub(crate) struct Booking {
+    holder: Option<Worker>,
+    id: Option<String>,
+}
 
 impl Booking {
+    /// Runs a request whose command prints [`GRANTED`], and returns the rest of that line.
+    async fn request(&mut self, run: &Supervisor, program: &str, arguments: Vec<String>) -> Result<String> {
+        let holder = self.holder.insert(launch(run, program, arguments.into_iter().map(OsString::from))?);
+        match holder.line_after(GRANTED).await {
+            Ok(Some(rest)) => Ok(self.id.insert(rest).clone()),
+            _ => Err(not_started("grant the run's workers", &self.release().await)),
+        }
+    }
+
     pub async fn release(&mut self) -> String {
-        let words = match &mut self.0 {
-            Some(holder) => end(holder).await,
+        let words = match &mut self.holder {
+            Some(holder) => end(holder, self.id.is_some(), self.id.as_deref().filter(|id| !id.is_empty())).await,
             None => String::new(),
         };
-        self.0 = None;
+        *self = Self::default();
         words
     }
 }
@@ -69,47 +78,10 @@ fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok()?.parse().ok()
 }
 
-fn failure(message: String) -> Error {
-    Error::failed("slurm", message)
-}
-
-#[expect(unsafe_code)]
-fn launch(program: &str, arguments: impl IntoIterator<Item = OsString>) -> Result<Worker> {
-    let mut command = Command::new(program);
-    command.args(arguments).envs(card_variables()).stderr(Stdio::piped());
-    // A request that still waits reads no input, so only a signal tells it of our death.
-    // SAFETY: it makes one system call. The thread that it follows is the runtime's, which lasts to the end.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
-    Worker::spawn(&mut command).map_err(|cause| match cause.kind() {
-        io::ErrorKind::NotFound => Error::invalid(
-            "no-device",
-            format!("--launcher slurm: {program} is not on PATH; run this on one of the cluster's login nodes"),
-        ),
-        _ => failure(format!("{program}: {cause}")),
-    })
-}
-
-/// Makes `srun` or `salloc` give back what it holds or waits for. Returns what it said on its standard error.
-pub(crate) async fn end(worker: &mut Worker) -> String {
-    if timeout(ENDING_DEADLINE, worker.end(Signal::TERM)).await.is_err() {
-        let _ = worker.end(Signal::KILL).await;
-    }
-    let mut said = Vec::new();
-    if let Some(errors) = &mut worker.child.stderr {
-        let _ = timeout(Duration::from_secs(1), errors.read_to_end(&mut said)).await;
-    }
-    let said = String::from_utf8_lossy(&said);
-    let lines: Vec<_> = said.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-    lines[lines.len().saturating_sub(4)..].join("; ")
-}
-
-/// Those of the user's jobs of fthost. A step has none.
-async fn reasons_for_waiting() -> String {
-    let mut squeue = Command::new("squeue");
-    squeue.args(["--me", "--name=fthost", "--states=PENDING", "--noheader", "--format=%r"]).kill_on_drop(true);
-    let listed = timeout(QUEUED_AFTER, squeue.output()).await.ok().and_then(io::Result::ok);
-    let listed = listed.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
-    listed.lines().collect::<BTreeSet<_>>().into_iter().map(|reason| format!(" ({reason})")).collect()
+fn not_started(what: &str, last_words: &str) -> Error {
+    let lacks_processors = ["More processors", "temporarily disabled"].iter().any(|sign| last_words.contains(sign));
+    let remedy = ". Each worker takes whole cores for its --threads; lower that, or give the job more";
+    Error::failed("slurm", format!("Slurm did not {what}: {last_words}{}", if lacks_processors { remedy } else { "" }))
 }
 
 impl Slurm {
@@ -129,17 +101,19 @@ impl Slurm {
             .any(|name| std::env::var_os(name).is_some())
     }
 
-    pub(crate) fn usual_threads(&self, processors: usize) -> usize {
-        match Self::is_in_allocation() {
-            true => variable("SLURM_CPUS_PER_TASK").unwrap_or(1) as usize,
-            false => processors.min(USUAL_THREADS),
+    pub(crate) fn usual_threads(&self, processors: usize, workers: usize) -> usize {
+        if !Self::is_in_allocation() {
+            return processors.min(USUAL_THREADS);
         }
+        let tasks = variable("SLURM_NTASKS").or(variable("SLURM_JOB_NUM_NODES")).unwrap_or(1) as usize;
+        (variable("SLURM_CPUS_PER_TASK").unwrap_or(1) as usize / workers.div_ceil(tasks.max(1))).max(1)
     }
 
     /// A worker's budget if none is given.
-    pub(crate) fn usual_memory(&self, device: &Device) -> Result<Bytes> {
-        let for_task = variable("SLURM_MEM_PER_CPU").map(|mib| mib * self.usual_threads(1) as u64);
-        match variable("SLURM_MEM_PER_NODE").or(for_task).filter(|mib| *mib > 0) {
+    pub(crate) fn usual_memory(&self, device: &Device, workers: usize) -> Result<Bytes> {
+        let for_task = variable("SLURM_MEM_PER_CPU").map(|mib| mib * self.usual_threads(1, workers) as u64);
+        let on_each_node = (workers as u64).div_ceil(variable("SLURM_JOB_NUM_NODES").unwrap_or(1).max(1));
+        match variable("SLURM_MEM_PER_NODE").map(|mib| mib / on_each_node).or(for_task).filter(|mib| *mib > 0) {
             _ if device.target() == Target::Cuda => Ok(ANY_CARD),
             Some(mib) => Ok(Bytes::mib(mib - mib.div_ceil(MEMORY_PER_TABLE_BYTE))),
             None => machine::free_memory(),
@@ -182,21 +156,27 @@ impl Slurm {
         let all =
             [&each[..], &[format!("--ntasks={workers}"), format!("--mem-per-cpu={}M", mib.div_ceil(threads))]].concat();
 
-        let _alone = if workers > 1 && Self::is_in_allocation() { Some(self.starting.lock().await) } else { None };
+        // A step would take the job's cards even if it has no use for them.
+        let mut step = vec!["--exact".to_owned()];
+        step.extend((!has_cards).then(|| "--gres=none".to_owned()));
+
+        let _alone = if Self::is_in_allocation() { Some(self.starting.lock().await) } else { None };
         let within = match (Self::is_in_allocation(), workers) {
             (false, 1) => job,
-            (true, 1) => vec!["--exact".to_owned()],
+            (true, 1) => step,
             (true, _) => {
                 // A step of all the tasks at once is refused if they can never fit, where one by one they would wait.
-                let trial = ["--exact", "--nodes=1-1000000", "echo", GRANTED].map(String::from);
-                Self::book(booking, "srun", [&all[..], &trial].concat()).await?;
+                let trial = ["--nodes=1-1000000", "echo", GRANTED].map(String::from);
+                booking.request(run, "srun", [&all[..], &step, &trial].concat()).await?;
                 booking.release().await;
-                vec!["--exact".to_owned()]
+                step
             }
             (false, _) => {
-                let hold = ["sh".to_owned(), "-c".to_owned(), format!("echo {GRANTED}$SLURM_JOB_ID; read -r _")];
-                let id = Self::book(booking, "salloc", [&all[..], &job, &hold].concat()).await?;
-                vec!["--exact".to_owned(), format!("--jobid={id}")]
+                // Steps share no core, so the job must count cores too.
+                let cores = ["--threads-per-core=1".to_owned()];
+                let hold = ["sh".to_owned(), "-c".to_owned(), format!("echo {GRANTED}$SLURM_JOB_ID; cat")];
+                let id = booking.request(run, "salloc", [&all[..], &cores, &job, &hold].concat()).await?;
+                [&step[..], &cores, &[format!("--jobid={id}")]].concat()
             }
         };
 
@@ -206,27 +186,18 @@ impl Slurm {
         let command = [self.binary.clone().into(), NODE_COMMAND.into(), self.folder.clone().into(), kind.into()];
         crew.is_remote = true;
         for place in run.places() {
-            crew.members.push(Member::new(place, launch("srun", options.clone().chain(command.clone()))?));
+            crew.members.push(Member::new(place, launch(run, "srun", options.clone().chain(command.clone()))?));
         }
+        let patience = if workers > 1 { STEP_DEADLINE } else { Duration::MAX };
         for Member { place, worker, node, .. } in &mut crew.members {
-            let Ok(Some(greeting)) = worker.line_after(GREETING).await else {
-                return Err(failure(format!(
-                    "Slurm did not start the worker for {}: {}",
-                    place.name,
-                    end(worker).await
-                )));
+            let Ok(Ok(Some(greeting))) = timeout(patience, worker.line_after(GREETING)).await else {
+                return Err(not_started(
+                    &format!("start the worker for {}", place.name),
+                    &end(worker, false, None).await,
+                ));
             };
             *node = Some(Node::read(&greeting, memory)?);
         }
         Ok(())
-    }
-
-    /// Runs a request whose command prints [`GRANTED`], and returns the rest of that line.
-    async fn book(booking: &mut Booking, program: &str, arguments: Vec<String>) -> Result<String> {
-        let holder = booking.0.insert(launch(program, arguments.into_iter().map(OsString::from))?);
-        match holder.line_after(GRANTED).await {
-            Ok(Some(rest)) => Ok(rest),
-            _ => Err(failure(format!("Slurm did not grant the run's workers: {}", booking.release().await))),
-        }
     }
 }

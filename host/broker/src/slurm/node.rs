@@ -15,6 +15,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub struct Node {
     pub name: String,
+    /// As `scancel` knows it.
+    pub step: String,
     pub free_on_card: Option<Bytes>,
     /// What was asked of Slurm for the worker.
     pub memory: Bytes,
@@ -34,8 +36,9 @@ pub fn greet(folder: &Path, wants_card: bool) -> (String, Option<Card>) {
         Ok((card.as_ref().map(|card| card.memory().map(|[free, _]| free)).transpose()?, card))
     };
     let found: Result<_> = look();
-    let free = serde_json::json!(found.as_ref().map(|(free, _)| free));
-    (format!("{GREETING}{VERSION} {name} {free}"), found.ok().and_then(|(_, card)| card))
+    let step = ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| std::env::var(name).unwrap_or_default()).join(".");
+    let facts = serde_json::json!(found.as_ref().map(|(free, _)| (step, free)));
+    (format!("{GREETING}{VERSION} {name} {facts}"), found.ok().and_then(|(_, card)| card))
 }
 
 impl Node {
@@ -50,7 +53,8 @@ impl Node {
                 format!("{name}: has fthost {version}, and this is {VERSION}; {remedy}"),
             ));
         }
-        let free: Result<_> = serde_json::from_str(rest).map_err(|_| crate::out_of_turn())?;
-        Ok(Self { name: name.to_owned(), free_on_card: free.map_err(|error| error.at(name))?, memory })
+        let facts: Result<_> = serde_json::from_str(rest).map_err(|_| crate::out_of_turn())?;
+        let (step, free_on_card) = facts.map_err(|error| error.at(name))?;
+        Ok(Self { name: name.to_owned(), step, free_on_card, memory })
     }
 }

@@ -164,7 +164,11 @@ async fn plan(broker: &Broker, config: String, interrupts: &mut Interrupts) -> R
     let planned = interrupts.guard(broker.plan(config.to_string())).await;
     broker.close().await;
     let plan = planned??;
-    if plan.fits { Ok(()) } else { Err(Error::over_budget(plan)) }
+    match &plan.obstacle {
+        Some(obstacle) => Err(Error::new(ErrorCode::OverBudget, "never-fits", obstacle)),
+        None if plan.fits => Ok(()),
+        None => Err(Error::over_budget(plan)),
+    }
 }
 
 /// Goes on from the last checkpoint of an earlier start, or from a later one if that has been pruned. With none,

@@ -1,6 +1,6 @@
 FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
 
-.PHONY: build demo test test-cases test-sdks test-slurm lint bench bench-devices bench-trainer bench-server
+.PHONY: build demo test test-cases test-sdks test-slurm lint bench bench-data bench-devices bench-trainer bench-server
 
 build:
 	cargo build --release --locked
@@ -35,6 +35,10 @@ lint:
 # Runs fthost and LLaMA-Factory in turn. CONFIG names another config, and ROUNDS how often.
 bench: build
 	python3 tests/bench/bench.py --fthost "$(FTHOST)" $(if $(CONFIG),--config "$(CONFIG)") $(if $(ROUNDS),--rounds $(ROUNDS))
+
+# Tokenizes some rows, and ten times as many.
+bench-data: build
+	python3 tests/bench/data.py --fthost "$(FTHOST)"
 
 # Runs two workers beside one, and offloading beside the leanest plan without it.
 bench-devices: build

@@ -4,16 +4,24 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::sync::mpsc::{Receiver, channel};
 
+use serde_json::json;
+
 use crate::formats::in_pytorch_files;
 use crate::train::losses;
 use crate::workdir::{Answer, Workdir};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
-/// Serves the working folder's model as `lab/tiny`. Returns its address, and the files asked for.
+/// Serves the working folder's model, and its dataset, as `lab/tiny`. Returns its address, and the files asked for.
 fn serve(work: &Workdir) -> (String, Receiver<String>) {
-    let (listener, files, (asked, requests)) =
+    let (listener, mut files, (asked, requests)) =
         (TcpListener::bind("127.0.0.1:0").unwrap(), work.listing("model"), channel());
+    let siblings = ["README.md", "data/train.json", "data/test.json"].map(|name| json!({ "rfilename": name }));
+    let listing = json!({ "id": "lab/tiny", "sha": COMMIT, "siblings": siblings });
+    files.extend([
+        ("main".into(), listing.to_string().into()),
+        ("train.json".into(), Workdir::new().read("data/tiny.json")),
+    ]);
     let address = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
@@ -22,7 +30,7 @@ fn serve(work: &Workdir) -> (String, Receiver<String>) {
             let [method, path, ..] = head[0].split(' ').collect::<Vec<_>>()[..] else { continue };
             let name = path.rsplit('/').next().unwrap();
             let _ = asked.send(name.to_owned());
-            let found = files.get(name).filter(|_| path.starts_with("/lab/tiny/resolve/"));
+            let found = files.get(name).filter(|_| path.contains("/lab/tiny/re"));
             let (status, body) = found.map_or(("404 Not Found", &[][..]), |body| ("200 OK", body));
             let headers = format!(
                 "ETag: \"{name}\"\r\nX-Repo-Commit: {COMMIT}\r\nContent-Length: {}\r\nConnection: close",
@@ -57,7 +65,9 @@ fn a_named_model_is_downloaded_once_and_only_for_a_run_that_fits() {
         assert_eq!(downloaded, losses(&work.train("output_dir=local").ok()));
         assert!(work.path(&format!("../hub/hub/models--lab--tiny/snapshots/{COMMIT}/config.json")).exists());
         assert!(requests.try_iter().count() > 0);
-        assert_eq!(downloaded, losses(&ask(&format!("train {named}")).ok()));
+        assert_eq!(downloaded, losses(&ask(&format!("train {named} dataset=lab/tiny")).ok()));
+        assert!(requests.try_iter().all(|file| ["main", "train.json"].contains(&file.as_str())));
+        assert_eq!(downloaded, losses(&ask(&format!("train {named} dataset=lab/tiny")).ok()));
         assert_eq!(requests.try_iter().count(), 0);
 
         ask("train train.yaml model_name_or_path=lab/absent").fails(2, "invalid", &["lab/absent", "no such model"]);

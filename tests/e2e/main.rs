@@ -7,6 +7,7 @@ mod checkpoints;
 mod cuda;
 mod doctor;
 mod evaluation;
+mod export;
 mod formats;
 mod guest;
 mod hub;

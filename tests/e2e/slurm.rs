@@ -31,6 +31,10 @@ fn nodes(report: &Value) -> Vec<String> {
 fn assert_no_job_is_left() {
     assert_eq!(slurm("squeue --noheader --states=PENDING,RUNNING"), "");
     eventually("the nodes are idle", || slurm("squeue --noheader").is_empty());
+    let is_ours = |entry: std::fs::DirEntry| {
+        std::fs::read_to_string(entry.path().join("cmdline")).is_ok_and(|words| words.contains("\0--job-name=fthost\0"))
+    };
+    eventually("srun and salloc end", || !std::fs::read_dir("/proc").unwrap().flatten().any(is_ours));
 }
 
 fn start(work: &Workdir, arguments: &str) -> Child {
@@ -178,8 +182,8 @@ fn a_run_that_is_cancelled_or_killed_leaves_no_job_whether_it_runs_or_waits() {
                 eventually("the job ends", || slurm("squeue --noheader").is_empty());
             } else {
                 answer.fails(1, "cancelled", &[]);
-                assert_no_job_is_left();
             }
+            assert_no_job_is_left();
         }
     }
 }

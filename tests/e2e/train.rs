@@ -162,7 +162,7 @@ fn our_own_adapter_can_be_trained_further_in_place() {
 fn a_new_result_takes_no_tokenizer_file_from_the_one_it_replaces() {
     let work = Workdir::new();
     work.write("output/chat_template.jinja", "another model's");
-    work.train("").ok();
+    work.train("template=qwen").ok();
     assert!(!work.path("output/chat_template.jinja").exists());
 }
 

@@ -192,6 +192,7 @@ pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<Sampling> {
         policy: given.policy.unwrap_or_default(),
         stop_ids,
         stop_texts,
+        streams: false,
     })
 }
 

@@ -137,7 +137,11 @@ impl<'a> Conversation<'a> {
 
     /// Follows a run that has its memory to its end.
     pub async fn train(&mut self) -> Result<Ending> {
-        self.writing = Some(self.supervisor.settings.output.dir.clone());
+        let Supervisor { task, settings, .. } = self.supervisor;
+        self.writing = match task {
+            Task::Export => settings.export.dir.clone(),
+            _ => (*task == Task::Train).then(|| settings.output.dir.clone()),
+        };
         let round = self.round(self.crew.members.len()).await?;
         let outcome = each!(round, FromWorker::Finished(outcome) => outcome)?.swap_remove(0);
         self.sight();
@@ -265,7 +269,7 @@ impl<'a> Conversation<'a> {
                 LogEntry::Eval(entry) => self.eval_history.push(entry),
             },
             Event::Checkpoint(path) => self.checkpoint = Some(path),
-            Event::Progress(_) | Event::Figures { .. } => {}
+            _ => {}
         }
     }
 

@@ -137,6 +137,11 @@ impl Broker {
         self.launch(Task::Train, config, Appetite::Fast, None)?.wait().await
     }
 
+    /// Shows data or exports a model, which a worker does as it would a run.
+    pub async fn perform(&self, task: Task, config: String) -> Result<Report> {
+        self.launch(task, config, Appetite::Fast, None)?.wait().await
+    }
+
     /// Returns once the run has its memory, waits in Slurm's queue, or has been refused.
     pub async fn start(&self, config: String, appetite: Appetite) -> Result<Run> {
         let run = self.launch(Task::Train, config, appetite, None)?;

@@ -55,6 +55,8 @@ pub(crate) fn local_worker(device: &Device) -> Command {
 /// A process and its pipes. If this process dies, the other's input closes and it exits.
 pub(crate) struct Worker {
     pub child: Child,
+    /// What asks it to end in good order.
+    pub parting: Signal,
     /// The reader of its standard error, if that is not ours.
     pub last_words: Option<JoinHandle<String>>,
     /// None once it is closed.
@@ -72,7 +74,15 @@ impl Worker {
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true).spawn()?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        Ok(Self { child, last_words: None, input: Some(input), output, unsent: VecDeque::new(), received: Vec::new() })
+        Ok(Self {
+            child,
+            parting: Signal::TERM,
+            last_words: None,
+            input: Some(input),
+            output,
+            unsent: VecDeque::new(),
+            received: Vec::new(),
+        })
     }
 
     pub fn send(&mut self, message: &ToWorker) -> io::Result<()> {

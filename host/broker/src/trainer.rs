@@ -2,7 +2,7 @@
 
 use fthost_config::MAX_CONFIG;
 use fthost_protocol::{
-    Call, Completion, EncodedRow, Error, PART_TOKENS, Reply, Result, Split, TrainerInfo, Update, Weighted,
+    Call, Completion, EncodedRow, Error, PART_TOKENS, Reply, Result, Sampling, Split, TrainerInfo, Update, Weighted,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -161,7 +161,16 @@ impl Trainer {
     }
 
     pub async fn sample(&self, prompts: Vec<Vec<u32>>, options: &str) -> Result<Vec<Completion>> {
-        let options = arguments::sampling(options, &self.info)?;
+        self.complete(prompts, arguments::sampling(options, &self.info)?).await
+    }
+
+    /// The same for one prompt, whose text also goes to the observer as it grows.
+    pub async fn stream(&self, prompt: Vec<u32>, options: &str) -> Result<Completion> {
+        let options = Sampling { streams: true, ..arguments::sampling(options, &self.info)? };
+        self.complete(vec![prompt], options).await?.pop().ok_or_else(out_of_turn)
+    }
+
+    async fn complete(&self, prompts: Vec<Vec<u32>>, options: Sampling) -> Result<Vec<Completion>> {
         arguments::prompts(&prompts, &self.info)?;
         let growth = |prompt: &Vec<u32>| options.max_new_tokens.min(self.info.cutoff_len - prompt.len());
         if prompts.iter().map(growth).sum::<usize>() > CALL_LIMITS.sample_tokens {

@@ -9,6 +9,7 @@ use fthost_broker::{Observer, Sighting};
 use fthost_protocol::{Bytes, Error, Event, LogEntry, Progress, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
+use crate::commands::data;
 use crate::interrupt::Interrupt;
 
 /// A loop repeats its notices, so each is shown once. This many are remembered.
@@ -177,6 +178,10 @@ impl Observer for Display {
                 self.draw(state, run, STEPS, [progress.step, progress.total_steps], figures(progress, progress.loss));
             }
             Event::Earlier(_) => {}
+            // A reader that has gone wants no more.
+            Event::Row(row) => _ = to_stdout(&data::row(row)),
+            Event::Lengths(lengths) => self.say(&data::spread(lengths)),
+            Event::Text(piece) => _ = write!(io::stdout(), "{}", harmless(piece)).and_then(|()| io::stdout().flush()),
             Event::Checkpoint(path) => _ = state.checkpoints.insert(run, path.clone()),
             Event::Log(LogEntry::Eval(entry)) => {
                 self.say(&format!("{}step {}  eval_loss {:.4}", self.prefix(run), entry.step, entry.eval_loss));

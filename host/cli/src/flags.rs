@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -7,9 +8,10 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use fthost_broker::{Broker, Device, DeviceChoice, Options, Slurm};
 use fthost_config::{Document, MAX_CONFIG};
-use fthost_protocol::{Bytes, Engine, Error, Grants, Result, Task};
+use fthost_protocol::{Bytes, Engine, Error, Grants, Report, Result, Task};
 
 use crate::display::Display;
+use crate::interrupt::Interrupts;
 
 const MAX_THREADS: usize = 1024;
 const MAX_DEVICES: usize = 256;
@@ -122,6 +124,16 @@ impl Flags {
             Launcher::Local => (self.devices(task, say).await?, None),
             Launcher::Slurm => (self.cluster_devices(say)?, Some(self.slurm(say)?)),
         };
+        self.broker_on(devices, slurm, grants, observer)
+    }
+
+    fn broker_on(
+        &self,
+        devices: Vec<Device>,
+        slurm: Option<Slurm>,
+        grants: Grants,
+        observer: Arc<Display>,
+    ) -> Result<Broker> {
         Broker::new(Options {
             devices,
             usual_devices: self.device.len(),
@@ -134,6 +146,18 @@ impl Flags {
             threads: self.threads,
             observer,
         })
+    }
+
+    /// Has a worker on this machine's CPU show data, or export.
+    pub async fn perform(&self, task: Task, config: String) -> Result<Report> {
+        let (mut config, broker) = (
+            Document::parse(&config)?,
+            self.broker_on(vec![Device::Cpu], None, Grants::Everything, Display::new(false))?,
+        );
+        config.set("device=null")?;
+        let ended = Interrupts::new(self.timeout)?.guard(broker.perform(task, config.to_string())).await;
+        broker.close().await;
+        ended?
     }
 
     fn slurm(&self, say: &dyn Fn(&str)) -> Result<Slurm> {
@@ -221,9 +245,9 @@ impl Flags {
 
 #[derive(Args)]
 pub struct ConfigArguments {
-    /// A YAML or JSON file with LLaMA-Factory's keys
+    /// A YAML or JSON file with LLaMA-Factory's keys, unless they are all given here
     pub config: PathBuf,
-    /// Values that replace the file's
+    /// Values that replace the file's; `--key value` will do too
     #[arg(value_name = "KEY=VALUE")]
     pub overrides: Vec<String>,
 }
@@ -232,10 +256,38 @@ impl ConfigArguments {
     /// The text of the config, with the overrides applied.
     pub fn read(&self) -> Result<String> {
         let name = self.config.display().to_string();
-        let file = File::open(&self.config).map_err(|cause| Error::io(&name, &cause))?;
-        let text = fthost_files::read_text(file, &name, MAX_CONFIG)?;
-        let mut document = Document::parse(&text).map_err(|error| error.at(&name))?;
+        let mut document = Document::default();
+        if name.contains('=') && !self.config.exists() {
+            document.set(&name)?;
+        } else {
+            let file = File::open(&self.config).map_err(|cause| Error::io(&name, &cause))?;
+            document =
+                Document::parse(&fthost_files::read_text(file, &name, MAX_CONFIG)?).map_err(|error| error.at(&name))?;
+        }
         self.overrides.iter().try_for_each(|assignment| document.set(assignment))?;
         Ok(document.to_string())
     }
+}
+
+/// Rewrites LLaMA-Factory's `--key value`, `--key=value` and bare `--key` as `key=value`, after the other words.
+pub fn with_assignments(words: Vec<OsString>) -> Vec<OsString> {
+    let takes_config = ["train", "plan", "data", "export", "chat", "submit"];
+    if !words.iter().any(|word| takes_config.iter().any(|command| word == command))
+        || words.iter().any(|word| word == "--")
+    {
+        return words;
+    }
+    let (mut words, mut others, mut assignments) = (words.into_iter().peekable(), Vec::new(), Vec::new());
+    while let Some(word) = words.next() {
+        let flag = word.to_str().and_then(|word| word.strip_prefix("--")).unwrap_or_default();
+        let (name, value) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value.into())));
+        let key = name.replace('-', "_");
+        if key != "device" && (name.contains('_') || fthost_config::is_key(&key)) {
+            let value = value.or_else(|| words.next_if(|next| !next.as_encoded_bytes().starts_with(b"--")));
+            assignments.push([format!("{key}=").into(), value.unwrap_or("true".into())].into_iter().collect());
+        } else {
+            others.push(word);
+        }
+    }
+    [others, assignments].concat()
 }

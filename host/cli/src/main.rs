@@ -16,7 +16,9 @@ use fthost_protocol::{Error, Result, WORKER_COMMAND};
 use fthost_server::ticket::JOB_COMMAND;
 use serde_json::json;
 
-use crate::commands::{cancel, doctor, logs, ls, new, plan, ps, pull, push, rm, run, serve, submit, tenant, train};
+use crate::commands::{
+    cancel, chat, data, doctor, export, logs, ls, new, plan, ps, pull, push, rm, run, serve, submit, tenant, train,
+};
 use crate::flags::Flags;
 use crate::interrupt::Interrupts;
 
@@ -41,6 +43,15 @@ enum Command {
     /// Show where a config's memory would go, without reading weights
     #[command(after_help = "Example: fthost plan train.yaml cutoff_len=4096 --memory 16GiB")]
     Plan(flags::ConfigArguments),
+    /// Show a config's rows as they will be trained, and how long they are
+    #[command(after_help = "Example: fthost data train.yaml dataset=answers.csv --rows 10")]
+    Data(data::Arguments),
+    /// Merge adapters into their model, for transformers or llama.cpp
+    #[command(after_help = "Example: fthost export train.yaml adapter_name_or_path=saves/lora export_dir=merged")]
+    Export(flags::ConfigArguments),
+    /// Talk to a model with its adapter
+    #[command(after_help = "Example: fthost chat train.yaml adapter_name_or_path=saves/lora")]
+    Chat(flags::ConfigArguments),
     /// Start an experiment in a new folder, which `make` builds
     #[command(after_help = "Example: fthost new sweep --lang python")]
     New(new::Arguments),
@@ -94,7 +105,7 @@ fn main() -> ExitCode {
     }
 
     let wants_json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
-    let result = match Cli::try_parse() {
+    let result = match Cli::try_parse_from(flags::with_assignments(std::env::args_os().collect())) {
         Ok(cli) => execute(cli),
         Err(usage) if wants_json && usage.use_stderr() => {
             Err(Error::invalid("usage", usage.to_string().trim().trim_start_matches("error: ")))
@@ -106,10 +117,11 @@ fn main() -> ExitCode {
 
 fn execute(Cli { command, flags }: Cli) -> Result<u8> {
     flags.check_only(match command {
-        Command::Run(_) | Command::Train(_) | Command::Plan(_) => {
+        Command::Run(_) | Command::Train(_) | Command::Plan(_) | Command::Chat(_) => {
             &["memory", "device", "threads", "engine", "timeout", "launcher"]
         }
         Command::Serve(_) | Command::Submit(_) => &["memory", "device", "threads", "timeout"],
+        Command::Data(_) | Command::Export(_) => &["memory", "timeout"],
         Command::Doctor(_) => &["device", "timeout"],
         Command::Tenant(_) => &["memory"],
         Command::New(_) => &[],
@@ -125,6 +137,9 @@ fn execute(Cli { command, flags }: Cli) -> Result<u8> {
             Command::Submit(arguments) => return submit::execute(arguments, &flags).await,
             Command::Train(arguments) => train::execute(&arguments, &flags).await,
             Command::Plan(arguments) => plan::execute(&arguments, &flags).await,
+            Command::Data(arguments) => data::execute(arguments, &flags).await,
+            Command::Export(arguments) => export::execute(&arguments, &flags).await,
+            Command::Chat(arguments) => chat::execute(&arguments, &flags).await,
             Command::New(arguments) => new::execute(&arguments, &flags),
             Command::Serve(arguments) => serve::execute(arguments, &flags).await,
             Command::Tenant(arguments) => tenant::execute(arguments, &flags),

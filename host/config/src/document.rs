@@ -24,6 +24,11 @@ impl Document {
         }
     }
 
+    /// Removes what only the training loop reads.
+    pub fn drop_loop_keys(&mut self) {
+        crate::keys::take_loop_keys(&mut self.0);
+    }
+
     /// Applies a `key=value` argument. Its value is YAML where it parses, and text otherwise.
     pub fn set(&mut self, assignment: &str) -> Result<()> {
         let Some((key, text)) = assignment.split_once('=') else {

@@ -19,26 +19,15 @@ enum Treatment {
 
 use Treatment::{Harmless, Honoured, Notice, Refused};
 
-/// `key=value` gives the value at which a key does nothing, and so needs no notice or refusal.
+/// The honoured keys. A line has a topic, some keys, their defaults and a note, with tabs between.
+const HONOURED: &str = include_str!("keys.tsv");
+
+/// All the others. `key=value` gives the value at which a key does nothing, and so needs no notice or refusal.
 /// Null and empty values never do anything.
 const KEYS: &[(Treatment, &str)] = &[
-    (
-        Honoured,
-        "model_name_or_path model_revision adapter_name_or_path stage finetuning_type do_train
-         lora_rank lora_alpha lora_dropout lora_target use_rslora bf16 fp16 pure_bf16
-         dataset dataset_dir template default_system cutoff_len max_samples train_on_prompt mask_history
-         per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps
-         seed data_seed disable_shuffling learning_rate lr_scheduler_type warmup_ratio warmup_steps
-         optim adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm
-         output_dir overwrite_output_dir logging_strategy logging_steps logging_first_step memory_budget
-         plot_loss report_to logging_dir quantization_bit quantization_method quantization_type double_quantization
-         packing neat_packing preprocessing_batch_size preprocessing_num_workers
-         do_eval val_size eval_dataset eval_strategy eval_steps eval_delay eval_on_start
-         load_best_model_at_end early_stopping_steps metric_for_best_model greater_is_better
-         save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint stop_at_step device
-         offload use_unsloth_gc ddp_timeout",
-    ),
-    (Notice("adapters are always saved as safetensors"), "save_safetensors=true"),
+    (Notice("weights are always saved as safetensors"), "save_safetensors=true export_legacy_format=false"),
+    (Notice("`dataset` is tokenized at each start, and no copy is read or kept"), "tokenized_path"),
+    (Notice("fthost does the sampling itself"), "infer_backend=huggingface"),
     (Notice("a resumed run goes on with the row after the last that it trained on"), "ignore_data_skip=false"),
     (Notice("Ctrl-C saves a checkpoint, and SIGTERM does not"), "enable_jit_checkpoint=false"),
     (
@@ -58,9 +47,9 @@ const KEYS: &[(Treatment, &str)] = &[
     (
         Harmless,
         "trust_remote_code use_fast_tokenizer low_cpu_mem_usage use_reentrant_gc offload_folder use_kv_cache use_cache
-         print_param_status ms_hub_token om_hub_token infer_backend infer_dtype init_special_tokens moe_aux_loss_coef
+         print_param_status ms_hub_token om_hub_token init_special_tokens moe_aux_loss_coef
          upcast_layernorm overwrite_cache buffer_size media_dir
-         data_shared_file_system tool_format enable_thinking preserve_thinking
+         data_shared_file_system
          use_cpu tf32 full_determinism average_tokens_across_devices gradient_checkpointing_kwargs
          torch_compile_backend torch_compile_mode torch_empty_cache_steps liger_kernel_config
          dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
@@ -78,7 +67,7 @@ const KEYS: &[(Treatment, &str)] = &[
          per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches
          eval_use_gather_object eval_num_beams prediction_loss_only include_for_metrics
          batch_eval_metrics bf16_full_eval fp16_full_eval
-         do_sample temperature top_p top_k num_beams max_length max_new_tokens repetition_penalty length_penalty
+         max_length length_penalty
          skip_special_tokens generation_max_length generation_num_beams generation_config
          quantization_device_map
          image_max_pixels image_min_pixels image_do_pan_and_scan crop_to_patches video_max_pixels video_min_pixels
@@ -86,7 +75,7 @@ const KEYS: &[(Treatment, &str)] = &[
          freeze_vision_tower freeze_multi_modal_projector
          freeze_trainable_layers freeze_trainable_modules freeze_extra_modules
          module_dropout oft_rank oft_block_size oft_target loraplus_lr_embedding pissa_iter asft_alpha eaft_alpha
-         export_size export_device export_legacy_format export_quantization_nsamples export_quantization_maxlen
+         export_device export_quantization_nsamples export_quantization_maxlen
          pref_beta pref_ftx pref_bco_weight pref_loss dpo_label_smoothing kto_chosen_weight kto_rejected_weight
          simpo_gamma ppo_buffer_size ppo_epochs ppo_score_norm ppo_target ppo_whiten_rewards reward_model_type
          galore_target galore_rank galore_update_interval galore_scale galore_proj_type galore_layerwise
@@ -100,18 +89,18 @@ const KEYS: &[(Treatment, &str)] = &[
     (
         Refused,
         "eval_on_each_dataset=false do_predict=false predict_with_generate=false compute_accuracy=false
-         streaming=false mix_strategy=concat interleave_probs tokenized_path label_names
+         streaming=false mix_strategy=concat interleave_probs tool_format label_names
          ignore_pad_token_for_loss=true dataloader_drop_last=false train_sampling_strategy=random sortish_sampler=false
-         adapter_folder create_new_adapter=false additional_target loraplus_lr_ratio use_dora=false
+         adapter_folder additional_target use_dora=false
          pissa_init=false pissa_convert=false use_llama_pro=false freeze_language_model=false
          resize_vocab=false split_special_tokens=false add_tokens add_special_tokens new_special_tokens_config
          rope_scaling shift_attn=false mixture_of_depths train_from_scratch=false upcast_lmhead_output=false fp8=false
-         lr_scheduler_kwargs optim_args optim_target_modules label_smoothing_factor=0 neftune_noise_alpha=0
+         optim_args optim_target_modules label_smoothing_factor=0 neftune_noise_alpha=0
          use_galore=false use_apollo=false use_badam=false use_adam_mini=false use_muon=false
          use_dft_loss=false use_asft_loss=false use_eaft_loss=false ld_alpha
          ref_model ref_model_adapters ref_model_quantization_bit
          reward_model reward_model_adapters reward_model_quantization_bit
-         export_dir export_quantization_bit export_quantization_dataset export_hub_model_id
+         export_quantization_bit export_quantization_dataset export_hub_model_id
          fsdp=false fsdp_config accelerator_config parallelism_config ray_num_workers=1 ray_init_kwargs
          use_mca=false use_hyper_parallel=false hyper_parallel_args use_kt=false kt_weight_path
          kt_expert_checkpoint_path kt_use_lora_experts=false kt_lora_expert_num kt_lora_expert_intermediate_size",
@@ -120,7 +109,7 @@ const KEYS: &[(Treatment, &str)] = &[
 
 /// What only the host's own loop reads.
 const LOOP_KEYS: &str =
-    "learning_rate lr_scheduler_type warmup_ratio warmup_steps optim adam_beta1 adam_beta2 adam_epsilon
+    "learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_ratio warmup_steps optim adam_beta1 adam_beta2 adam_epsilon
     weight_decay max_grad_norm num_train_epochs max_steps stop_at_step packing neat_packing data_seed disable_shuffling
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end early_stopping_steps
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint logging_strategy logging_steps
@@ -140,12 +129,17 @@ struct Key {
 }
 
 fn keys() -> impl Iterator<Item = Key> {
-    KEYS.iter().flat_map(|&(treatment, entries)| {
+    let honoured = HONOURED.lines().filter_map(|line| Some((Honoured, line.split('\t').nth(1)?)));
+    honoured.chain(KEYS.iter().copied()).flat_map(|(treatment, entries)| {
         entries.split_whitespace().map(move |entry| match entry.split_once('=') {
             Some((name, idle_at)) => Key { name, idle_at: Some(idle_at), treatment },
             None => Key { name: entry, idle_at: None, treatment },
         })
     })
+}
+
+pub fn is_key(name: &str) -> bool {
+    keys().any(|key| key.name == name)
 }
 
 pub(crate) fn is_honoured(name: &str) -> bool {
@@ -208,6 +202,40 @@ pub(crate) fn judge<'a>(config: impl IntoIterator<Item = (&'a String, &'a Value)
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn reference_page() -> String {
+        let quoted =
+            |names: &str| names.split_whitespace().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+        let mut page =
+            "# Config keys\n\nThis page is made from the tables in `host/config/src`, by `UPDATE_DOCS=1 make test`.\n"
+                .to_owned();
+        let rows: Vec<Vec<_>> = HONOURED.lines().map(|line| line.split('\t').collect()).collect();
+        for topic in rows.chunk_by(|a, b| a[0] == b[0]) {
+            page += &format!("\n## {}\n\n| Key | Default | Notes |\n|---|---|---|\n", topic[0][0]);
+            page.extend(
+                topic
+                    .iter()
+                    .map(|row| format!("| {} | {} | {} |\n", quoted(row[1]), row[2], row.get(3).unwrap_or(&""))),
+            );
+        }
+        page += "\n## Other keys\n\nA key does nothing, and gets no notice or refusal, if it is empty or has the value shown.\n\n";
+        page += "| Result | Keys |\n|---|---|\n";
+        page.extend(KEYS.iter().map(|(treatment, names)| match treatment {
+            Notice(why) => format!("| a notice: {why} | {} |\n", quoted(names)),
+            Refused => format!("| refused, since they would change the result | {} |\n", quoted(names)),
+            _ => format!("| accepted, since they cannot change it | {} |\n", quoted(names)),
+        }));
+        page
+    }
+
+    #[test]
+    fn the_reference_page_is_that_of_the_tables() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/keys.md");
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            std::fs::write(path, reference_page()).unwrap();
+        }
+        assert!(std::fs::read_to_string(path).unwrap() == reference_page(), "docs/keys.md is out of date");
+    }
 
     #[test]
     fn no_key_is_listed_twice() {

@@ -9,5 +9,5 @@ mod keys;
 mod settings;
 
 pub use document::{Document, MAX_CONFIG};
-pub use keys::nearest;
+pub use keys::{is_key, nearest};
 pub use settings::*;

@@ -1,122 +1,192 @@
-//! `dataset_info.json`: which file a dataset's name means, and which columns to read.
+//! What a dataset's name means: an entry of `dataset_info.json`, a file, a folder, or a dataset on the hub.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use fthost_config::{DataSettings, Stage, nearest};
-use fthost_files::{Files, InputFile};
+use fthost_files::{Files, Folder};
 use fthost_protocol::{Error, Result};
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
 
-use crate::alpaca::Columns;
 use crate::bad_dataset;
+use crate::chat::Tags;
+use crate::formats::{ENDINGS, Format};
+use crate::selection;
+use crate::shape::Shape;
+use crate::source::Source;
 
 const CATALOG: &str = "dataset_info.json";
+const MAX_SAMPLES: u64 = u32::MAX as u64;
 
-type Entry = Map<String, Value>;
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HubDataset {
+    pub name: String,
+    pub subset: Option<String>,
+    pub split: String,
+    pub folder: Option<String>,
+}
 
-/// Opens the dataset `name`: an entry of the catalog in `dir`, or else the path of a file,
-/// from the current directory or from `dir`.
-pub fn open(files: &Files, settings: &DataSettings, name: &str) -> Result<(InputFile, Columns)> {
-    let DataSettings { dir, stage, .. } = settings;
-    let looks_like_a_file = is_json(name);
-    let catalog = match files.open(&dir.join(CATALOG)) {
-        Err(error) if looks_like_a_file && error.is_not_found() => None,
-        Err(error) if error.is_not_found() => {
-            return Err(error.at(format_args!("dataset {name:?} is looked up in dataset_dir")));
-        }
+/// Makes a dataset's files present, and returns their folder and their names in it.
+pub type Hub<'a> = &'a dyn Fn(&HubDataset) -> Result<(Folder, Vec<String>)>;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Entry {
+    file_name: Option<String>,
+    hf_hub_url: Option<String>,
+    subset: Option<String>,
+    split: Option<String>,
+    folder: Option<String>,
+    formatting: Option<String>,
+    ranking: Option<bool>,
+    num_samples: Option<u64>,
+    columns: Option<BTreeMap<String, Option<String>>>,
+    tags: Option<BTreeMap<String, Option<String>>>,
+    #[serde(flatten)]
+    others: BTreeMap<String, serde_json::Value>,
+}
+
+pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Result<Source> {
+    let (dir, place) = (&settings.dir, settings.dir.join(CATALOG));
+    let catalog = match files.open(&place) {
+        Err(error) if error.is_not_found() => None,
         opened => Some(opened?),
     };
     let entries: BTreeMap<String, Box<RawValue>> =
         catalog.as_ref().map(|file| file.json("bad-dataset")).transpose()?.unwrap_or_default();
-    let place = dir.join(CATALOG);
-    match entries.get(name) {
-        Some(entry) => {
-            let (file_name, columns) = read_entry(entry, *stage)
-                .map_err(|error| error.at(format_args!("{}, entry {name:?}", place.display())))?;
-            Ok((files.open(&dir.join(file_name))?, columns))
+    if let Some(entry) = entries.get(name) {
+        let in_entry = |error: Error| error.at(format_args!("{}, entry {name:?}", place.display()));
+        let entry: Entry =
+            serde_json::from_str(entry.get()).map_err(|cause| in_entry(bad_dataset(cause.to_string())))?;
+        let shape = entry.shape(settings.stage).map_err(in_entry)?;
+        let split = entry.split.as_deref().unwrap_or("train");
+        let (name, found) = match (entry.hf_hub_url, entry.file_name) {
+            (Some(name), _) => {
+                let wanted = HubDataset { name, subset: entry.subset, split: split.to_owned(), folder: entry.folder };
+                (wanted.name.clone(), hub(&wanted)?)
+            }
+            (None, Some(name)) => (dir.join(&name).display().to_string(), local(files, &dir.join(name), split)?),
+            (None, None) => return Err(in_entry(bad_dataset("has neither file_name nor hf_hub_url".to_owned()))),
+        };
+        return Source::new(name, found, shape, entry.columns.is_none(), entry.num_samples);
+    }
+
+    let is_absent = |found: &Result<_>| found.as_ref().is_err_and(Error::is_not_found);
+    let found = match local(files, Path::new(name), "train") {
+        here if is_absent(&here) => {
+            Some(local(files, &dir.join(name), "train")).filter(|found| !is_absent(found)).unwrap_or(here)
         }
-        None if looks_like_a_file => {
-            let in_dir = |error: Error| {
-                if error.is_not_found() { files.open(&dir.join(name)).or(Err(error)) } else { Err(error) }
-            };
-            Ok((files.open(Path::new(name)).or_else(in_dir)?, Columns::usual(*stage)))
-        }
-        None => {
+        here => here,
+    };
+    let is_word = !name.contains(['/', '.']);
+    let found = match found {
+        Err(error) if error.is_not_found() && is_word => {
             let hint =
                 nearest(name, entries.keys().map(String::as_str)).map(|near| format!("; did you mean {near:?}?"));
-            Err(bad_dataset(format!("{}: has no dataset {name:?}{}", place.display(), hint.unwrap_or_default())))
+            let absence =
+                if catalog.is_some() { "has no dataset" } else { "no such file or folder, so there is no dataset" };
+            let message = format!("{}: {absence} {name:?}{}", place.display(), hint.unwrap_or_default());
+            return Err(Error::invalid(if catalog.is_some() { "bad-dataset" } else { "not-found" }, message));
+        }
+        Err(error) if error.is_not_found() && name.matches('/').count() == 1 && Format::of(name).is_none() => {
+            let wanted = HubDataset { name: name.to_owned(), subset: None, split: "train".to_owned(), folder: None };
+            hub(&wanted)
+                .map_err(|later| Error { message: format!("{error}. Taken as a hub dataset, {later}"), ..later })?
+        }
+        found => found?,
+    };
+    Source::new(name.to_owned(), found, None, true, None)
+}
+
+fn local(files: &Files, path: &Path, split: &str) -> Result<(Folder, Vec<String>)> {
+    if let Ok(folder) = files.folder(path) {
+        return selection::in_folder(folder, split);
+    }
+    let name = files.open(path)?.name;
+    match (Format::of(&name), split) {
+        (Some(_), "train") => Ok((files.here(), vec![name])),
+        (Some(_), _) => Err(bad_dataset(format!("{name}: is one file, so it has no split {split:?}"))),
+        (None, _) => {
+            Err(Error::unsupported(format!("{name}: is not a kind of file that is read; save it as {ENDINGS}")))
         }
     }
 }
 
-fn is_json(name: &str) -> bool {
-    Path::new(name)
-        .extension()
-        .is_some_and(|ending| ["json", "jsonl"].iter().any(|json| ending.eq_ignore_ascii_case(json)))
+fn given(names: &Option<BTreeMap<String, Option<String>>>) -> Option<BTreeMap<String, String>> {
+    Some(names.as_ref()?.iter().filter_map(|(role, name)| Some((role.clone(), name.clone()?))).collect())
 }
 
-fn read_entry(entry: &RawValue, stage: Stage) -> Result<(String, Columns)> {
-    let entry: Entry =
-        serde_json::from_str(entry.get()).map_err(|_| bad_dataset(format!("is {entry}; expected an object")))?;
-    let (mut columns, ranking) = (Columns::usual(stage), entry.get("ranking") == Some(&Value::Bool(true)));
-    for (key, value) in entry.iter().filter(|(_, value)| !value.is_null()) {
-        match (key.as_str(), value) {
-            ("columns", Value::Object(names)) => columns = read_columns(names, stage, ranking)?,
-            // `tags` only describes conversations, and the other two only datasets on a hub.
-            ("file_name" | "file_sha1" | "tags" | "subset" | "folder", _) | ("ranking", Value::Bool(_)) => {}
-            ("formatting", alpaca) if alpaca == "alpaca" => {}
-            ("split", train) if train == "train" => {}
-            _ => {
-                return Err(Error::unsupported(format!(
-                    "{key}: {value} is not supported; expected a local file_name in alpaca formatting"
-                )));
+impl Entry {
+    fn shape(&self, stage: Stage) -> Result<Option<Shape>> {
+        // The mirrors' names only matter without the hub's.
+        let is_idle = |key: &str| key == "file_sha1" || (key.ends_with("_hub_url") && self.hf_hub_url.is_some());
+        if let Some((key, _)) = self.others.iter().find(|(key, value)| !value.is_null() && !is_idle(key)) {
+            let known =
+                "file_name, hf_hub_url, subset, split, folder, formatting, ranking, num_samples, columns and tags";
+            return Err(Error::unsupported(format!("{key} is not supported; {known} are")));
+        } else if self.num_samples.is_some_and(|count| !(1..=MAX_SAMPLES).contains(&count)) {
+            return Err(bad_dataset(format!("num_samples: expected 1 to {MAX_SAMPLES}")));
+        }
+        let has_messages = match self.formatting.as_deref() {
+            None | Some("alpaca") => false,
+            Some("sharegpt" | "openai") => true,
+            Some(other) => {
+                return Err(bad_dataset(format!("formatting: found {other:?}; expected alpaca, sharegpt or openai")));
             }
+        };
+        let (tags, ranking) = (given(&self.tags), self.ranking == Some(true));
+        if let Some(tag) =
+            tags.iter().flatten().map(|(tag, _)| tag).find(|tag| Tags::USUAL.iter().all(|(known, _)| known != tag))
+        {
+            let hint = nearest(tag, Tags::USUAL.map(|(known, _)| known)).unwrap_or_default();
+            return Err(bad_dataset(format!("tags: {tag:?} is unknown; did you mean {hint:?}?")));
         }
-    }
-    if ranking && (columns.rejected.is_none() || columns.response.is_none()) {
-        return Err(bad_dataset("columns: a ranking dataset must list prompt, chosen and rejected".to_owned()));
-    }
-    match entry.get("file_name").and_then(Value::as_str) {
-        Some(name) if is_json(name) => Ok((name.to_owned(), columns)),
-        Some(name) => {
-            Err(Error::unsupported(format!("file_name: {name:?} is not supported; expected a .json or .jsonl file")))
+        let shape = given(&self.columns)
+            .map_or(Ok(Shape::usual(has_messages)), |names| read_columns(names, has_messages, ranking))?;
+        let has_prompt = shape.prompt.is_some() || shape.query.is_some();
+        let (is_whole, needed) = match (has_messages, stage) {
+            _ if ranking => (shape.response.is_some() && shape.rejected.is_some(), "for ranking, chosen and rejected"),
+            (true, Stage::Pt) => {
+                return Err(bad_dataset("formatting: stage pt reads documents, not messages".to_owned()));
+            }
+            (true, Stage::Sft) => (shape.messages.is_some(), "messages"),
+            (false, Stage::Sft) => (has_prompt && shape.response.is_some(), "prompt and response"),
+            (false, Stage::Pt) => (has_prompt, "prompt"),
+        };
+        if !is_whole {
+            let hint =
+                if has_prompt && !ranking && stage == Stage::Sft { "; for documents, set `stage: pt`" } else { "" };
+            return Err(bad_dataset(format!(
+                "columns: {needed} must be listed, since giving columns clears the defaults{hint}"
+            )));
         }
-        None => Err(bad_dataset("file_name is missing, or is not text".to_owned())),
+        Ok(Some(Shape { tags: Tags(tags), ..shape }))
     }
 }
 
 /// As in LLaMA-Factory, a role that is not listed has no column, not its default one.
-fn read_columns(names: &Entry, stage: Stage, ranking: bool) -> Result<Columns> {
-    let mut columns = Columns::default();
-    for (role, name) in names.iter().filter(|(_, name)| !name.is_null()) {
-        let column = match role.as_str() {
-            "prompt" => &mut columns.prompt,
-            "query" => &mut columns.query,
-            "response" if ranking => continue,
-            "response" => &mut columns.response,
-            "chosen" if ranking => &mut columns.response,
-            "rejected" if ranking => &mut columns.rejected,
-            "history" => &mut columns.history,
-            "system" => &mut columns.system,
+fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bool) -> Result<Shape> {
+    let mut shape = Shape::default();
+    for (role, name) in names {
+        let column = match (role.as_str(), has_messages) {
+            ("response", _) if ranking => continue,
+            ("prompt", false) => &mut shape.prompt,
+            ("query", false) => &mut shape.query,
+            ("response", false) => &mut shape.response,
+            ("history", false) => &mut shape.history,
+            ("messages", true) => &mut shape.messages,
+            ("system", _) => &mut shape.system,
+            ("tools", _) => &mut shape.tools,
+            ("chosen", _) if ranking => &mut shape.response,
+            ("rejected", _) if ranking => &mut shape.rejected,
             _ => {
-                let known = "prompt, query, response, history and system, and under `ranking` chosen and rejected,";
-                return Err(Error::unsupported(format!("columns: {role:?} is not supported; {known} are")));
+                let known = "system and tools are, with prompt, query, response and history for alpaca, messages for \
+                             `formatting: sharegpt`, and chosen and rejected for `ranking`";
+                return Err(Error::unsupported(format!("columns: {role:?} is not supported here; {known}")));
             }
         };
-        let text =
-            name.as_str().ok_or_else(|| bad_dataset(format!("columns: {role} is {name}; expected a column's name")))?;
-        *column = Some(text.to_owned());
+        *column = Some(name);
     }
-    if (stage == Stage::Sft && !ranking && columns.response.is_none())
-        || (columns.prompt.is_none() && columns.query.is_none())
-    {
-        let needed = if stage == Stage::Sft { "prompt and response" } else { "prompt" };
-        return Err(bad_dataset(format!("columns: {needed} must be listed, since giving columns clears the defaults")));
-    }
-    if stage == Stage::Pt {
-        (columns.response, columns.history, columns.system) = (None, None, None);
-    }
-    Ok(columns)
+    Ok(shape)
 }

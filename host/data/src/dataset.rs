@@ -1,71 +1,99 @@
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 
 use fthost_config::{DataSettings, Stage};
-use fthost_files::{Files, InputFile};
-use fthost_protocol::{Error, Result};
+use fthost_files::Files;
+use fthost_protocol::{Bytes, Error, Result};
+use rand_mt::Mt;
 
-use crate::alpaca::{Columns, Record};
 use crate::example::Cut;
+use crate::shape::Content;
+use crate::source::Source;
 use crate::store::TokenWriter;
-use crate::{Encoder, Example, TokenFile, bad_dataset, catalog, holdout, packing, rows};
+use crate::table::Table;
+use crate::{Encoder, Example, Hub, Row, TokenFile, bad_dataset, catalog, holdout, packing};
 
-/// A config's datasets, found and open but not yet read.
+/// How much of [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE) a block of Parquet or Arrow may take.
+const USUAL_BLOCK: Bytes = Bytes::mib(16);
+
+/// A config's datasets, found but not yet read.
 pub struct Sources<'a> {
-    settings: &'a DataSettings,
-    train: Vec<(InputFile, Columns)>,
-    eval: Vec<(InputFile, Columns)>,
+    pub(crate) settings: &'a DataSettings,
+    pub(crate) train: Vec<Source>,
+    pub(crate) eval: Vec<Source>,
 }
 
 /// The rows as they are trained and evaluated. Either may have none, if the config names none.
 pub struct Datasets {
     pub train: TokenFile,
     pub eval: TokenFile,
+    /// Where `val_size` has shuffled rows that are not packed: for each as it was read, one more than its place in `train`.
+    places: Option<Table<1>>,
 }
 
-/// What became of one file's rows.
-#[derive(Default)]
-pub(crate) struct Tally {
-    kept: u64,
-    dropped: u64,
-    first_dropped: Option<String>,
-    untrained: u64,
-    cut: u64,
-    cut_in_prompt: u64,
-    overlooked: Option<String>,
+impl Datasets {
+    /// The rows of `train`.
+    pub fn in_file_order(&self) -> impl Iterator<Item = Result<Row>> {
+        let place = |index| {
+            self.places.as_ref().map_or(Ok(Some(index)), |places| places.get(index).map(|[place]| place.checked_sub(1)))
+        };
+        let indices = 0..self.places.as_ref().map_or(self.train.rows(), Table::len);
+        indices.filter_map(move |index| place(index).transpose()).map(|index| self.train.row(index?))
+    }
 }
 
 struct Reader<'a, N> {
     settings: &'a DataSettings,
     encoder: &'a Encoder,
     vocab_size: usize,
+    /// For `num_samples`.
+    random: Mt,
     notify: N,
 }
 
 impl<'a> Sources<'a> {
     /// Unless the run `trains`, `dataset` is opened only for the rows that `val_size` takes from it.
-    pub fn open(files: &Files, settings: &'a DataSettings, trains: bool) -> Result<Self> {
-        let open =
-            |names: &[String]| names.iter().map(|name| catalog::open(files, settings, name)).collect::<Result<_>>();
+    pub fn open(files: &Files, settings: &'a DataSettings, hub: Hub, trains: bool) -> Result<Self> {
+        let open = |names: &[String]| {
+            names.iter().map(|name| catalog::open(files, settings, hub, name)).collect::<Result<_>>()
+        };
         let train = open(if trains || settings.holdout.is_some() { &settings.datasets } else { &[] })?;
-        let sources = Self { settings, train, eval: open(&settings.eval_datasets)? };
-        match sources.train.iter().chain(&sources.eval).find(|(_, columns)| columns.rejected.is_some()) {
-            Some((input, _)) => {
+        Ok(Self { settings, train, eval: open(&settings.eval_datasets)? })
+    }
+
+    /// The memory that reading them takes besides the usual allowance. Only very large blocks take any.
+    pub fn extra_bytes(&self) -> Bytes {
+        self.train.iter().chain(&self.eval).map(Source::block_bytes).max().unwrap_or_default() - USUAL_BLOCK
+    }
+
+    /// Refuses those that only a trainer reads.
+    pub fn for_run(self) -> Result<Self> {
+        match self.train.iter().chain(&self.eval).find(|source| source.shape.rejected.is_some()) {
+            Some(Source { name, .. }) => {
                 let remedy = "read it with a trainer's `examples`, as examples/dpo does";
                 Err(Error::unsupported(format!(
-                    "{}: is a ranking dataset, which a run does not train on; {remedy}",
-                    input.name
+                    "{name}: is a ranking dataset, which a run does not train on; {remedy}"
                 )))
             }
-            None => Ok(sources),
+            None => Ok(self),
         }
     }
 
     /// Tokenizes every row, holds some out, and packs them. It says through `notify` what was dropped or cut.
-    pub fn tokenize(self, encoder: &Encoder, vocab_size: usize, notify: impl FnMut(String)) -> Result<Datasets> {
-        let (settings, reader) = (self.settings, &mut Reader { settings: self.settings, encoder, vocab_size, notify });
-        let (mut train, mut eval) = (reader.read(&self.train)?, reader.read(&self.eval)?);
+    pub fn tokenize(mut self, encoder: &Encoder, vocab_size: usize, notify: impl FnMut(String)) -> Result<Datasets> {
+        let (settings, random) = (self.settings, Mt::new(self.settings.seed as u32));
+        let reader = &mut Reader { settings, encoder, vocab_size, random, notify };
+        let (mut train, mut eval) = (reader.read(&mut self.train)?, reader.read(&mut self.eval)?);
+        let mut places = None;
         if let Some(holdout) = settings.holdout {
             let [kept, held] = holdout::split(&train.index, holdout, settings.seed)?;
+            if settings.packing.is_none() {
+                let (origins, _) = holdout::order(train.rows(), holdout, settings.seed)?;
+                let (table, mut count) = (places.insert(Table::zeroed(train.rows())?), 0);
+                for index in kept.clone().filter(|index| train.row(*index).is_ok_and(|row| row.tokens > 0)) {
+                    count += 1;
+                    table.set(origins.get(index)?[0], [count])?;
+                }
+            }
             (train, eval) = (reader.arrange(&train, kept)?, reader.arrange(&train, held)?);
         } else if settings.packing.is_some() {
             (train, eval) = (reader.arrange(&train, 0..train.rows())?, reader.arrange(&eval, 0..eval.rows())?);
@@ -84,37 +112,32 @@ impl<'a> Sources<'a> {
                 return Err(bad_dataset(format!("no row has a token to {purpose}; {remedy}")));
             }
         }
-        Ok(Datasets { train, eval })
+        Ok(Datasets { train, eval, places })
     }
 }
 
 impl<N: FnMut(String)> Reader<'_, N> {
-    fn read(&mut self, files: &[(InputFile, Columns)]) -> Result<TokenFile> {
+    fn read(&mut self, sources: &mut [Source]) -> Result<TokenFile> {
         let (mut writer, settings) = (TokenWriter::new()?, self.settings);
-        for (input, columns) in files {
-            let mut tally = Tally::default();
-            rows::for_each(input, |number, text| {
-                let record = Record::parse(text)?;
-                let trained_before = writer.totals.trained;
-                let kept = tally.count(number, &record, columns, self.encode(&record, columns, &mut writer)?);
-                tally.untrained += u64::from(kept && writer.totals.trained == trained_before);
+        for source in sources {
+            let (mut untrained, mut random) = (0, self.random.clone());
+            let mut tally = source.read(settings, &mut random, |_, content| {
+                let (is_kept, trained_before) = (content.is_some(), writer.totals.trained);
+                let cut = content.map_or(Ok(Cut::Nothing), |content| self.encode(content, &mut writer))?;
+                untrained += u64::from(is_kept && writer.totals.trained == trained_before);
                 // A dropped row keeps its place until rows have been held out and packed, as in LLaMA-Factory.
-                if kept || settings.holdout.is_some() || settings.packing.is_some() {
+                if is_kept || settings.holdout.is_some() || settings.packing.is_some() {
                     writer.end_row()?;
                 }
-                Ok(if settings.max_samples == Some(number) {
-                    ControlFlow::Break(())
-                } else {
-                    ControlFlow::Continue(())
-                })
+                Ok(cut)
             })?;
-            tally.report(&input.name, settings.cutoff_len, &mut self.notify)?;
+            (tally.untrained, self.random) = (untrained, random);
+            tally.report(&source.name, settings.cutoff_len, &mut self.notify)?;
         }
         writer.finish()
     }
 
-    /// Writes the record's tokens, or says why it has none.
-    fn encode(&self, record: &Record, columns: &Columns, writer: &mut TokenWriter) -> Result<Result<Cut, String>> {
+    fn encode(&self, content: Content, writer: &mut TokenWriter) -> Result<Cut> {
         let mut write = |example: &Example| {
             let past =
                 example.ids.iter().chain(example.labels.iter().flatten()).find(|id| **id as usize >= self.vocab_size);
@@ -124,19 +147,14 @@ impl<N: FnMut(String)> Reader<'_, N> {
             }
             writer.extend(example, false)
         };
-        if self.settings.stage == Stage::Sft {
-            return match record.conversation(columns)? {
-                Ok(conversation) => {
-                    self.encoder.encode(&conversation).and_then(|(example, cut)| write(&example).map(|()| Ok(cut)))
-                }
-                Err(why) => Ok(Err(why)),
-            };
+        match content {
+            Content::Chat(chat, _) => {
+                self.encoder.encode(chat).and_then(|(example, cut)| write(&example).map(|()| cut))
+            }
+            Content::Document(text) => {
+                self.encoder.encode_document(&text, &mut |ids| write(&self.encoder.trained_whole(ids)))
+            }
         }
-        let text = match record.document(columns)? {
-            Ok(text) => text,
-            Err(why) => return Ok(Err(why)),
-        };
-        self.encoder.encode_document(&text, &mut |ids| write(&self.encoder.trained_whole(ids))).map(Ok)
     }
 
     /// Copies `rows` without those that were dropped, and packs them if the config says so.
@@ -158,53 +176,5 @@ impl<N: FnMut(String)> Reader<'_, N> {
             ));
         }
         writer.finish()
-    }
-}
-
-impl Tally {
-    /// Returns whether the row is kept.
-    pub fn count(&mut self, number: u64, record: &Record, columns: &Columns, outcome: Result<Cut, String>) -> bool {
-        self.overlooked = self.overlooked.take().or_else(|| record.overlooked(columns).map(String::from));
-        match &outcome {
-            Ok(cut) => {
-                self.kept += 1;
-                self.cut += u64::from(*cut != Cut::Nothing);
-                self.cut_in_prompt += u64::from(*cut == Cut::Prompt);
-            }
-            Err(why) => {
-                self.dropped += 1;
-                self.first_dropped.get_or_insert_with(|| format!("row {number}: {why}"));
-            }
-        }
-        outcome.is_ok()
-    }
-
-    pub fn report(self, file: &str, cutoff_len: usize, notify: &mut impl FnMut(String)) -> Result<()> {
-        let Self { kept, dropped, cut, cut_in_prompt, .. } = self;
-        match self.first_dropped {
-            None if kept == 0 => return Err(bad_dataset(format!("{file}: has no rows"))),
-            Some(first) if kept == 0 => {
-                let remedy = "name the right columns in dataset_info.json";
-                return Err(bad_dataset(format!("{file}: all {dropped} rows were dropped; {first}; {remedy}")));
-            }
-            Some(first) => {
-                notify(format!("{file}: dropped {dropped} of {} rows; the first is {first}", kept + dropped))
-            }
-            None => {}
-        }
-        if cut > 0 {
-            let prompts =
-                if cut_in_prompt > 0 { format!("; {cut_in_prompt} lost the end of a prompt") } else { String::new() };
-            notify(format!("{file}: cutoff_len {cutoff_len} cut {cut} of {kept} rows{prompts}"));
-        }
-        if self.untrained > 0 {
-            notify(format!("{file}: {} of {kept} rows have no token to train on", self.untrained));
-        }
-        if let Some(column) = self.overlooked {
-            notify(format!(
-                "{file}: the column {column:?} is not read; dataset_info.json and the stage decide which columns are"
-            ));
-        }
-        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use crate::{Encoder, Example};
 
 impl Encoder {
     fn document_end(&self) -> Result<u32> {
-        self.template.document_end.map_or_else(|| self.eos(), |name| self.token(name))
+        self.named().and_then(|template| template.document_end).map_or_else(|| self.eos(), |name| self.token(name))
     }
 
     /// Hands a document's ids to `sink`, a piece at a time. Unless it is to be packed, it is cut to one row.
@@ -20,7 +20,7 @@ impl Encoder {
             sink(kept)
         };
         match self.first_token().filter(|_| self.settings.packing.is_none()) {
-            Some(bos) => self.tokenizer.encode_after(bos, text, sink)?,
+            Some(bos) => self.tokenizer.encode_after(bos, self.tokenizer.without_bos(text), sink)?,
             None => self.tokenizer.encode(text, sink)?,
         }
         sink(&[self.document_end()?])?;

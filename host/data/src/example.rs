@@ -5,9 +5,11 @@ use std::rc::Rc;
 use fthost_config::{DataSettings, Stage};
 use fthost_protocol::{EncodedRow, Error, Result, RowDetails, Weighted};
 
-use crate::conversation::{Conversation, Said, Turn};
-use crate::template::{Piece, Template};
-use crate::{Tokenizer, chat};
+use crate::Tokenizer;
+use crate::chat::{Chat, Message};
+use crate::templates::named::{EMPTY, Piece, Template};
+use crate::templates::own::OwnTemplate;
+use crate::templates::{Focus, Tokens};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Example {
@@ -33,25 +35,6 @@ impl Example {
     }
 }
 
-/// The first tokens of a text, and how many it has in all.
-struct Tokens {
-    ids: Vec<u32>,
-    count: usize,
-    keep: usize,
-}
-
-impl Tokens {
-    fn keeping(keep: usize) -> Self {
-        Self { ids: Vec::new(), count: 0, keep }
-    }
-
-    fn extend(&mut self, ids: &[u32]) -> Result<()> {
-        self.count += ids.len();
-        self.ids.extend(ids.iter().take(self.keep - self.ids.len()));
-        Ok(())
-    }
-}
-
 /// How much of a conversation `cutoff_len` took away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Cut {
@@ -72,36 +55,62 @@ impl Cut {
     }
 }
 
+enum Style {
+    Named(&'static Template),
+    Own(Box<OwnTemplate>),
+}
+
 pub struct Encoder {
     pub(crate) tokenizer: Rc<Tokenizer>,
-    pub(crate) template: Template,
+    style: Style,
     pub(crate) settings: DataSettings,
 }
+
+/// Gives a turn's prompt and reply, by its index. It need keep no more than so many tokens of each.
+type Turns<'a> = Box<dyn FnMut(usize, usize) -> Result<[Tokens; 2]> + 'a>;
 
 impl Encoder {
     pub fn new(tokenizer: Rc<Tokenizer>, settings: &DataSettings) -> Result<Self> {
         let chats = settings.stage == Stage::Sft;
-        let template = Template::find(settings.template.as_deref(), chats && tokenizer.has_chat_template)?;
-        if template.single_eos && settings.train_on_prompt {
-            return Err(Error::unsupported(format!(
-                "train_on_prompt is not supported with template {}",
-                template.name
-            )));
+        let style = match (settings.template.as_deref(), tokenizer.chat_template.as_deref().filter(|_| chats)) {
+            (Some(name), _) => Style::Named(Template::find(name)?),
+            (None, Some(source)) => Style::Own(OwnTemplate::new(source, &tokenizer, settings)?.into()),
+            (None, None) => Style::Named(&EMPTY),
+        };
+        let encoder = Self { tokenizer, style, settings: settings.clone() };
+        if let Some(Template { name, .. }) =
+            encoder.named().filter(|template| template.single_eos && settings.train_on_prompt)
+        {
+            return Err(Error::unsupported(format!("train_on_prompt is not supported with template {name}")));
         }
-        let encoder = Self { tokenizer, template, settings: settings.clone() };
         // Finds any missing token now, so that no row is blamed for it.
         if chats {
-            template.marker.map(|marker| encoder.token(marker)).transpose()?;
-            let turns = vec![Turn::from(<[String; 2]>::default())];
-            encoder.encode(&Conversation { system: "-".to_owned(), turns, ..Conversation::default() })?;
+            encoder.named().and_then(|template| template.marker).map(|marker| encoder.token(marker)).transpose()?;
+            encoder.framing()?;
         } else {
             encoder.encode_document("", &mut |_| Ok(()))?;
         }
         Ok(encoder)
     }
 
+    pub(crate) fn named(&self) -> Option<&'static Template> {
+        if let Style::Named(template) = self.style { Some(template) } else { None }
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The tokens of a chat in which nothing is said.
+    pub fn framing(&self) -> Result<Vec<u32>> {
+        let mut chat = Chat { system: self.named().map_or("", |_| "-").to_owned(), ..Chat::default() };
+        chat.add_pair(String::new(), String::new());
+        let [prompt, reply] = self.turns(chat, Focus::All, usize::MAX)?(0, usize::MAX)?;
+        Ok([prompt.ids, reply.ids].concat())
+    }
+
     fn lacks(&self, token: &str) -> Error {
-        let name = self.template.name;
+        let name = self.named().map_or("the model's own", |template| template.name);
         Error::invalid(
             "bad-value",
             format!("template: {name} needs {token}, which the model's tokenizer lacks; choose the model's template"),
@@ -116,89 +125,89 @@ impl Encoder {
         self.tokenizer.eos.ok_or_else(|| self.lacks("an eos_token"))
     }
 
-    fn render(&self, pieces: &[Piece], content: &[&str], tokens: &mut Tokens) -> Result<()> {
-        let sink = &mut |ids: &[u32]| tokens.extend(ids);
-        pieces.iter().try_for_each(|piece| match *piece {
-            Piece::Text(text) => self.tokenizer.encode(text, sink),
-            Piece::Around(before, after) => {
-                self.tokenizer.encode(&[&[before], content, &[after]].concat().concat(), sink)
+    /// What ends a row whose replies have no end of their own.
+    fn last_eos(&self) -> Result<Option<u32>> {
+        self.named().filter(|template| template.single_eos).map(|_| self.eos()).transpose()
+    }
+
+    fn turns(&self, mut chat: Chat, focus: Focus, keep: usize) -> Result<Turns<'_>> {
+        let begins_with_bos = match &self.style {
+            Style::Named(template) => {
+                template.prefix.iter().chain(template.user).any(|piece| matches!(piece, Piece::Bos))
             }
-            Piece::Token(name) => sink(&[self.token(name)?]),
-            Piece::Bos => sink(self.tokenizer.bos.as_slice()),
-            Piece::Eos => sink(&[self.eos()?]),
+            Style::Own(template) => template.begins_with_bos,
+        };
+        let first = chat.turns.iter_mut().flat_map(|turn| &mut turn.prompt).map(|message| &mut message.text).take(1);
+        for text in first.chain([&mut chat.system]).filter(|_| begins_with_bos) {
+            text.drain(..text.len() - self.tokenizer.without_bos(text).len());
+        }
+        Ok(match &self.style {
+            Style::Named(template) => Box::new(move |index, keep| self.named_turn(template, &chat, index, focus, keep)),
+            Style::Own(template) => {
+                let mut all = template.turns(&chat, &self.tokenizer, keep)?;
+                Box::new(move |index, _| Ok(std::mem::replace(&mut all[index], [0; 2].map(Tokens::keeping))))
+            }
         })
     }
 
-    fn render_prompt(&self, conversation: &Conversation, index: usize, tokens: &mut Tokens) -> Result<()> {
-        let (template, Said { text, of_tool }, mut content) =
-            (&self.template, &conversation.turns[index].prompt, Vec::new());
-        if index == 0 {
-            self.render(template.prefix, &[], tokens)?;
-            let default = self.settings.default_system.as_deref().unwrap_or(template.default_system);
-            let system = if conversation.system.is_empty() { default } else { &conversation.system };
-            match ([system, &conversation.tools], template.system) {
-                (["", ""], _) => {}
-                ([system, tools], [Piece::Around(before, after)]) if template.system_in_user => {
-                    content.extend([before, system, tools, after])
-                }
-                (texts, pieces) => self.render(pieces, &texts, tokens)?,
-            }
-        }
-        content.push(text);
-        self.render(template.tool_result.filter(|_| *of_tool).unwrap_or(template.user), &content, tokens)
-    }
-
-    fn render_reply(&self, reply: Option<&Said>, tokens: &mut Tokens) -> Result<()> {
-        let Some(Said { text, of_tool }) = reply else { return Ok(()) };
-        self.render(self.template.tool_call.filter(|_| *of_tool).unwrap_or(self.template.assistant), &[text], tokens)
-    }
-
-    /// The prompt and the reply of one turn, of which it keeps at most `keep` tokens each.
-    fn turn(&self, conversation: &Conversation, index: usize, keep: usize) -> Result<[Tokens; 2]> {
-        let [mut prompt, mut reply] = [keep; 2].map(Tokens::keeping);
-        self.render_prompt(conversation, index, &mut prompt)?;
-        self.render_reply(conversation.turns[index].reply.as_ref(), &mut reply)?;
-        Ok([prompt, reply])
-    }
-
-    /// The tokens that end a reply.
+    /// The tokens that end a reply, the template's own first.
     pub fn stop_ids(&self) -> Vec<u32> {
-        let mut ids: Vec<_> = self.template.stops.iter().filter_map(|name| self.tokenizer.id(name)).collect();
+        let mut ids: Vec<_> = match &self.style {
+            Style::Named(template) => template.stops.iter().filter_map(|name| self.tokenizer.id(name)).collect(),
+            Style::Own(template) => {
+                let closing = self.tokenizer.ids(&template.closing).unwrap_or_default();
+                closing.into_iter().filter(|id| self.tokenizer.is_marker(*id)).take(1).collect()
+            }
+        };
         ids.extend(self.tokenizer.eos.filter(|eos| !ids.contains(eos)));
         ids
     }
 
+    /// The token that ends what is trained, if that is not the tokenizer's EOS.
+    pub fn new_eos(&self) -> Option<u32> {
+        let own = self.stop_ids().first().copied().filter(|_| self.settings.stage == Stage::Sft);
+        own.filter(|id| {
+            Some(*id) != self.tokenizer.eos && self.named().is_none_or(|template| template.marker.is_some())
+        })
+    }
+
     /// A chat that ends with the user or a tool ends with the assistant's header, and is never cut.
     pub fn encode_chat(&self, json: &str) -> Result<EncodedRow> {
-        let conversation = chat::read(json, self.template.tool_format)?;
-        let (mut example, mut cut) = (Example::default(), Cut::Nothing);
-        if conversation.turns.iter().all(|turn| turn.reply.is_some()) {
-            (example, cut) = self.encode(&conversation)?;
-        } else {
-            for index in 0..conversation.turns.len() {
-                let [prompt, reply] = self.turn(&conversation, index, usize::MAX)?;
+        let (chat, mut example, mut cut) = (Chat::parse(json)?, Example::default(), Cut::Nothing);
+        let count = chat.turns.len();
+        let encode = || {
+            if chat.turns.iter().all(|turn| turn.reply.is_some()) {
+                return self.encode(chat).map(|found| (example, cut) = found);
+            }
+            let mut turns = self.turns(chat, Focus::Last, usize::MAX)?;
+            (0..count).try_for_each(|index| {
+                let [prompt, reply] = turns(index, usize::MAX)?;
                 example.extend(&prompt.ids, self.settings.train_on_prompt);
                 example.extend(&reply.ids, !self.settings.mask_history);
-            }
-        }
+                Ok(())
+            })
+        };
+        encode().map_err(|error| Error::invalid("bad-argument", format!("chat: {error}")))?;
         Ok(EncodedRow {
             example: example.into(),
             details: RowDetails { truncated: cut != Cut::Nothing, ..RowDetails::default() },
         })
     }
 
-    /// The conversation, and the same with `rejected` as its last reply. All before that is one prompt, cut alike for both.
-    pub(crate) fn encode_pair(&self, conversation: &Conversation, rejected: String) -> Result<([Example; 2], Cut)> {
-        let (room, last) = (self.settings.row_len(), conversation.turns.len() - 1);
-        let [mut prompt, mut chosen, mut other] = [room; 3].map(Tokens::keeping);
-        for (index, turn) in conversation.turns.iter().enumerate() {
-            self.render_prompt(conversation, index, &mut prompt)?;
-            self.render_reply(turn.reply.as_ref(), if index < last { &mut prompt } else { &mut chosen })?;
+    /// The chat, and the same with `rejected` as its last reply. All before that is one prompt, cut alike for both.
+    pub(crate) fn encode_pair(&self, chat: Chat, rejected: Message) -> Result<([Example; 2], Cut)> {
+        let (room, last, mut other_chat) = (self.settings.row_len(), chat.turns.len() - 1, chat.clone());
+        other_chat.turns[last].reply = Some(rejected);
+        let ([mut prompt, mut chosen], mut turns) =
+            ([room; 2].map(Tokens::keeping), self.turns(chat, Focus::Last, room)?);
+        for index in 0..=last {
+            let [said, reply] = turns(index, room)?;
+            prompt.append(&said)?;
+            if index < last { &mut prompt } else { &mut chosen }.append(&reply)?;
         }
-        self.render_reply(Some(&rejected.into()), &mut other)?;
-        if self.template.single_eos {
-            [&mut chosen, &mut other].into_iter().try_for_each(|reply| reply.extend(&[self.eos()?]))?;
-        }
+        let [_, mut other] = self.turns(other_chat, Focus::Last, room)?(last, room)?;
+        let last_eos = self.last_eos()?;
+        [&mut chosen, &mut other].into_iter().try_for_each(|reply| reply.extend(last_eos.as_slice()))?;
         let longer = chosen.count.max(other.count);
         let (prompt_len, reply_len) = share(prompt.count, longer, room);
         let pair = [chosen, other].map(|reply| {
@@ -210,27 +219,32 @@ impl Encoder {
         Ok((pair, Cut::of([prompt_len < prompt.count, reply_len < longer])))
     }
 
-    pub(crate) fn encode(&self, conversation: &Conversation) -> Result<(Example, Cut)> {
-        let DataSettings { train_on_prompt, mask_history, .. } = self.settings;
-        let last_eos = self.template.single_eos.then(|| self.eos()).transpose()?;
+    pub(crate) fn encode(&self, chat: Chat) -> Result<(Example, Cut)> {
+        let (DataSettings { train_on_prompt, mask_history, preserve_thinking, .. }, last_eos) =
+            (&self.settings, self.last_eos()?);
         let (mut room, mut cut) = (self.settings.row_len() - usize::from(last_eos.is_some()), Cut::Nothing);
+        let is_trained: Vec<_> =
+            chat.turns.iter().map(|turn| turn.reply.as_ref().is_some_and(|reply| !reply.is_untrained)).collect();
+        let mut source =
+            self.turns(chat, if *mask_history && !preserve_thinking { Focus::Last } else { Focus::All }, room)?;
+        let (train_on_prompt, mask_history) = (*train_on_prompt, *mask_history);
 
         // The budget goes to the oldest turns first, or to the newest if only that one is trained.
-        let (count, mut turns) = (conversation.turns.len(), Vec::new());
+        let (count, mut turns) = (is_trained.len(), Vec::new());
         for served in 0..count {
             if room == 0 {
                 cut = cut.max(Cut::Reply);
                 break;
             }
-            let [prompt, reply] =
-                self.turn(conversation, if mask_history { count - 1 - served } else { served }, room)?;
+            let index = if mask_history { count - 1 - served } else { served };
+            let [prompt, reply] = source(index, room)?;
             let (prompt_len, reply_len) = share(prompt.count, reply.count, room);
             room -= prompt_len + reply_len;
             cut = cut.max(Cut::of([prompt_len < prompt.count, reply_len < reply.count]));
 
             let mut turn = Example::default();
             turn.extend(&prompt.ids[..prompt_len], train_on_prompt);
-            turn.extend(&reply.ids[..reply_len], served == 0 || !mask_history);
+            turn.extend(&reply.ids[..reply_len], is_trained[index] && (served == 0 || !mask_history));
             if served > 0 && prompt_len > 0 && last_eos.is_some() {
                 turn.labels[0] = last_eos;
             }

@@ -1,58 +1,42 @@
 //! A trainer's datasets: rows in file order, kept as text in unlinked files and tokenized when they are asked for.
 
-use std::fs::File;
-use std::ops::ControlFlow;
-use std::os::unix::fs::FileExt;
-
-use fthost_config::{DataSettings, Stage};
+use fthost_config::DataSettings;
 use fthost_files::Files;
 use fthost_protocol::{EncodedRow, Result, RowCounts, RowDetails, Split};
+use rand_mt::Mt;
 use serde_json::value::RawValue;
 
-use crate::alpaca::{Columns, Record};
-use crate::dataset::Tally;
 use crate::example::Cut;
+use crate::record::Record;
+use crate::shape::{Content, Shape};
+use crate::spool::Spool;
 use crate::table::Table;
-use crate::{Encoder, bad_dataset, catalog, holdout, rows, scratch_error};
+use crate::{Encoder, Hub, Sources, bad_dataset, holdout};
 
 /// Where a row's text starts, its length (zero if it was dropped), and the index of its dataset.
 type Entry = [u64; 3];
 
 pub struct Examples {
-    texts: File,
+    texts: Spool,
     /// For `train` and for `eval`.
     splits: [Table<3>; 2],
-    columns: Vec<Columns>,
+    shapes: Vec<Shape>,
 }
 
 impl Examples {
     /// Checks every row, and says through `notify` which were dropped.
-    pub fn open(files: &Files, settings: &DataSettings, mut notify: impl FnMut(String)) -> Result<Self> {
-        let (texts, mut all, mut end) =
-            (tempfile::tempfile().map_err(scratch_error)?, [Table::new()?, Table::new()?], 0);
-        let mut all_columns = Vec::new();
-        for (names, table) in [&settings.datasets, &settings.eval_datasets].into_iter().zip(&mut all) {
-            for name in names {
-                let ((input, columns), mut tally) = (catalog::open(files, settings, name)?, Tally::default());
-                rows::for_each(&input, |number, text| {
-                    let record = Record::parse(text)?;
-                    let found = match settings.stage {
-                        Stage::Sft => record.conversation(&columns)?.map(drop),
-                        Stage::Pt => record.document(&columns)?.map(drop),
-                    };
-                    let text =
-                        if tally.count(number, &record, &columns, found.map(|()| Cut::Nothing)) { text } else { "" };
-                    texts.write_all_at(text.as_bytes(), end).map_err(scratch_error)?;
-                    table.push([end, text.len() as u64, all_columns.len() as u64])?;
-                    end += text.len() as u64;
-                    Ok(if settings.max_samples == Some(number) {
-                        ControlFlow::Break(())
-                    } else {
-                        ControlFlow::Continue(())
-                    })
+    pub fn open(files: &Files, settings: &DataSettings, hub: Hub, mut notify: impl FnMut(String)) -> Result<Self> {
+        let (mut texts, mut all, mut shapes) = (Spool::new()?, [Table::new()?, Table::new()?], Vec::new());
+        let (Sources { train, eval, .. }, mut random) =
+            (Sources::open(files, settings, hub, true)?, Mt::new(settings.seed as u32));
+        for (sources, table) in [train, eval].into_iter().zip(&mut all) {
+            for mut source in sources {
+                let tally = source.read(settings, &mut random, |text, content| {
+                    let [start, len] = texts.push(if content.is_some() { text } else { "" })?;
+                    table.push([start, len, shapes.len() as u64]).map(|()| Cut::Nothing)
                 })?;
-                tally.report(&input.name, settings.cutoff_len, &mut notify)?;
-                all_columns.push(columns);
+                tally.report(&source.name, settings.cutoff_len, &mut notify)?;
+                shapes.push(source.shape);
             }
         }
 
@@ -67,7 +51,7 @@ impl Examples {
                 }
             }
         }
-        Ok(Self { texts, splits, columns: all_columns })
+        Ok(Self { texts, splits, shapes })
     }
 
     pub fn rows(&self) -> RowCounts {
@@ -76,24 +60,14 @@ impl Examples {
 
     pub fn get(&self, split: Split, index: u64, encoder: &Encoder) -> Result<EncodedRow> {
         let [start, len, dataset] = self.splits[split as usize].get(index)?;
-        let (mut text, columns) = (vec![0; len as usize], &self.columns[dataset as usize]);
-        self.texts.read_exact_at(&mut text, start).map_err(scratch_error)?;
-        let text: Box<RawValue> = serde_json::from_slice(&text).map_err(|cause| bad_dataset(cause.to_string()))?;
-
-        let record = Record::parse(text.get())?;
-        let (example, rejected, cut) = match (encoder.settings.stage, record.rejected(columns)?) {
-            (Stage::Pt, _) => {
-                let (example, cut) = encoder.whole_document(&record.document(columns)?.map_err(bad_dataset)?)?;
-                (example, None, cut)
-            }
-            (Stage::Sft, rejected) => {
-                let conversation = record.conversation(columns)?.map_err(bad_dataset)?;
-                match rejected {
-                    Some(rejected) => encoder
-                        .encode_pair(&conversation, rejected)
-                        .map(|([chosen, other], cut)| (chosen, Some(other), cut))?,
-                    None => encoder.encode(&conversation).map(|(example, cut)| (example, None, cut))?,
-                }
+        let text =
+            RawValue::from_string(self.texts.get([start, len])?).map_err(|cause| bad_dataset(cause.to_string()))?;
+        let content = self.shapes[dataset as usize].read(&Record::parse(text.get())?, encoder.settings.stage)?;
+        let (example, rejected, cut) = match content.map_err(|dropped| bad_dataset(dropped.reason))? {
+            Content::Document(text) => encoder.whole_document(&text).map(|(example, cut)| (example, None, cut))?,
+            Content::Chat(chat, None) => encoder.encode(chat).map(|(example, cut)| (example, None, cut))?,
+            Content::Chat(chat, Some(rejected)) => {
+                encoder.encode_pair(chat, *rejected).map(|([chosen, other], cut)| (chosen, Some(other), cut))?
             }
         };
         let details =

@@ -24,11 +24,16 @@ pub fn split<const N: usize>(all: &Table<N>, holdout: Holdout, seed: u64) -> Res
     Ok([held..rows, 0..held])
 }
 
+/// Which of so many rows `split` puts in each place, and the places that are held out.
+pub fn order(rows: u64, holdout: Holdout, seed: u64) -> Result<(Table<1>, Range<u64>)> {
+    let mut order = Table::new()?;
+    (0..rows).try_for_each(|row| order.push([row]))?;
+    split(&order, holdout, seed).map(|[_, held]| (order, held))
+}
+
 /// One for each of so many rows that is held out, and zero for the others.
 pub fn marks(rows: u64, holdout: Holdout, seed: u64) -> Result<Table<1>> {
-    let (mut order, marks) = (Table::new()?, Table::zeroed(rows)?);
-    (0..rows).try_for_each(|row| order.push([row]))?;
-    let [_, mut held] = split(&order, holdout, seed)?;
+    let ((order, mut held), marks) = (order(rows, holdout, seed)?, Table::zeroed(rows)?);
     held.try_for_each(|place| marks.set(order.get(place)?[0], [1])).map(|()| marks)
 }
 

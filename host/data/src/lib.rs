@@ -3,24 +3,28 @@
 //!
 //! This crate knows nothing of tensors, devices or models beyond their tokenizers.
 
-mod alpaca;
 mod catalog;
 mod chat;
-mod conversation;
 mod dataset;
 mod document;
 mod example;
 mod examples;
+mod formats;
 mod holdout;
 mod order;
 mod packing;
-mod rows;
+mod record;
+mod selection;
+mod shape;
+mod source;
+mod spool;
 mod store;
 mod table;
-mod template;
+mod tally;
+mod templates;
 mod tokenizer;
-mod tools;
 
+pub use catalog::{Hub, HubDataset};
 pub use dataset::{Datasets, Sources};
 pub use example::{Encoder, Example};
 pub use examples::Examples;
@@ -28,8 +32,8 @@ use fthost_protocol::{Bytes, Error};
 pub use order::Order;
 pub use packing::{deal, pack};
 pub use store::{Row, TokenFile, Totals};
-pub use template::check_template;
-pub use tokenizer::{TOKENIZER_FILES, Tokenizer};
+pub use templates::named::check_template;
+pub use tokenizer::{TOKENIZER_FILES, TokenKind, Tokenizer, Vocabulary};
 
 /// The longest row of a dataset, as it stands in its file.
 const MAX_ROW: Bytes = Bytes::mib(4);

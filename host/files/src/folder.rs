@@ -3,7 +3,7 @@ use std::fs::File;
 use std::io::Seek;
 use std::path::{Path, PathBuf};
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_protocol::{Access, Bytes, Error, Result};
 use serde::de::DeserializeOwned;
 
 use crate::{Files, read_text};
@@ -61,6 +61,14 @@ impl Folder {
 
     pub fn open(&self, name: &str) -> Result<InputFile> {
         self.files.open(&self.path.join(name))
+    }
+
+    /// The names in it, in order.
+    pub fn list(&self) -> Result<Vec<String>> {
+        let entries = self.files.dir(&self.path, Access::Read)?.entries().map_err(|cause| Error::io(self, &cause))?;
+        let mut names: Vec<_> = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        names.sort();
+        Ok(names)
     }
 
     pub fn open_if_present(&self, name: &str) -> Result<Option<InputFile>> {

@@ -73,6 +73,11 @@ impl Files {
         Ok(Folder::new(self.clone(), path))
     }
 
+    /// The current folder, whether or not it is granted.
+    pub fn here(&self) -> Folder {
+        Folder::new(self.clone(), Path::new(""))
+    }
+
     /// The nearest folder at or above `path` that exists, with its inode. Machines that share it see the same.
     pub fn landmark(&self, path: &Path) -> Option<(PathBuf, u64)> {
         let inode = |folder: &Path| Some(self.dir(folder, Access::Read).ok()?.dir_metadata().ok()?.ino());

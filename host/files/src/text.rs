@@ -1,18 +1,24 @@
 use std::io::Read;
 
+use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use fthost_protocol::{Bytes, Error, Result};
 
-/// `bytes` without a byte-order mark, and as UTF-8 if the mark said UTF-16.
-/// Bytes that are not UTF-8 pass through, so that their reader can refuse them.
-pub fn decoded(bytes: impl Read) -> impl Read {
-    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+/// `bytes` without a byte-order mark, and as UTF-8 if the mark said UTF-16 or, without one, from `encoding`.
+/// Other bytes that are not UTF-8 pass through, so that their reader can refuse them.
+pub fn decoded(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
+    DecodeReaderBytesBuilder::new()
+        .encoding(encoding)
+        .bom_override(true)
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(bytes)
 }
 
 /// Reads a whole text file of at most `limit`.
 pub fn read_text(file: impl Read, name: &str, limit: Bytes) -> Result<String> {
     let mut bytes = Vec::new();
-    decoded(file).take(limit.0 + 1).read_to_end(&mut bytes).map_err(|cause| Error::io(name, &cause))?;
+    decoded(file, None).take(limit.0 + 1).read_to_end(&mut bytes).map_err(|cause| Error::io(name, &cause))?;
     if Bytes::from(bytes.len()) > limit {
         return Err(Error::invalid("too-large", format!("{name}: is larger than the limit of {limit}")));
     }

@@ -1,4 +1,5 @@
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device};
 use fthost_protocol::{Error, Result};
@@ -170,6 +171,12 @@ impl Adapter {
 
     pub fn parameters(&self) -> u64 {
         self.matrices.iter().map(|matrix| matrix.of(self.values).elements() as u64).sum()
+    }
+
+    /// The rows of `values` that each matrix has, with whether it is a B.
+    pub fn spans(&self) -> impl Iterator<Item = (Range<usize>, bool)> {
+        let span = |matrix: &Matrix| matrix.offset..matrix.offset + matrix.shape[0] * matrix.shape[1];
+        self.matrices.iter().map(span).zip([false, true].into_iter().cycle())
     }
 
     /// Each matrix's name with `suffix`, and its part of a column like `values`.

@@ -25,6 +25,8 @@ pub struct Decoder {
     pub weights_hash: u64,
     /// Tensors in the checkpoint that the config has no place for.
     pub unused_tensors: Vec<String>,
+    /// The names and the stored shapes of the others.
+    pub(crate) contents: Vec<(String, Vec<usize>)>,
 }
 
 /// Each holds the largest layer, as a dry run finds it.
@@ -62,7 +64,7 @@ impl Decoder {
         loader.device.place_frozen(None);
         loader.device.settle().map_err(device_error)?;
         let norm = RmsNorm::load(loader, names.norm, trunk.hidden_size, trunk.norm_eps)?;
-        let lm_head = match trunk.tie_word_embeddings {
+        let lm_head = match trunk.tie_word_embeddings && !model.is_untied() {
             true => embed_tokens,
             false => loader.exact_matrix(&format!("{}.weight", names.head), table)?,
         };
@@ -74,6 +76,7 @@ impl Decoder {
             residual: if trunk.residual_in_fp32 { DType::F32 } else { storage.activations },
             offload: storage.offload,
             streamed,
+            contents: std::mem::take(&mut loader.contents),
             parameters: loader.parameters,
             weights_hash: loader.hash.finish(),
             unused_tensors: loader.unused.iter().map(|name| (*name).to_owned()).collect(),

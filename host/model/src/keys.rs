@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::bad_model;
 
 /// Null means absent.
-pub(crate) struct Keys {
+pub struct Keys {
     pub values: Map<String, Value>,
     /// The keys that were asked for.
     pub asked: RefCell<Map<String, Value>>,
@@ -30,6 +30,13 @@ impl Keys {
             serde_json::from_str(&words.replace_all(text, r#""$1$2""#)).map_err(|cause| cause.to_string())
         };
         quote_bare(&text).map(Self::new).map_err(|cause| bad_model(format!("{}: {cause}", input.name)))
+    }
+
+    /// As Python would write them.
+    pub fn text(&self) -> String {
+        let text = format!("{:#}\n", Value::Object(self.values.clone()));
+        let bare = text.replace("\"Infinity\"", "Infinity").replace("\"-Infinity\"", "-Infinity");
+        if text.contains("__float__") { text } else { bare }
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {

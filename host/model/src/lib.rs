@@ -11,19 +11,23 @@ mod checkpoint;
 mod decoder;
 mod families;
 mod generation;
+mod gguf;
 mod keys;
 mod layer;
+mod merging;
 mod peft;
 mod turns;
 mod weights;
 
 pub use adapter::{Adapter, LoraSpec, Start, Targets};
 pub use batch::{Batch, Inputs};
-pub use checkpoint::{Checkpoint, WEIGHT_FILES, shard_names, write_tensors};
+pub use checkpoint::{Checkpoint, Tensor, WEIGHT_FILES, shard_names, write_header, write_tensors};
 pub use decoder::Decoder;
 pub use families::DecoderConfig;
 use fthost_protocol::Error;
 pub use generation::{Generation, Prompt, Sharpness};
+pub use gguf::{Fact, Gguf};
+pub use keys::Keys;
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, SavedAdapter};
 pub use weights::{BaseModel, Storage};
 

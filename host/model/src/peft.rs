@@ -27,7 +27,7 @@ const VARIANTS: &str = "use_dora use_qalora lora_bias fan_in_fan_out modules_to_
 /// An adapter to train further.
 pub struct SavedAdapter {
     pub spec: LoraSpec,
-    checkpoint: Checkpoint,
+    pub(crate) checkpoint: Checkpoint,
 }
 
 impl SavedAdapter {

@@ -3,16 +3,18 @@ use std::hash::Hasher;
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Quantization};
-use fthost_protocol::{Offload, Result};
+use fthost_protocol::{Error, Offload, Result};
 use twox_hash::XxHash3_64;
 
-use crate::{Checkpoint, DecoderConfig, bad_model, device_error};
+use crate::families::Trunk;
+use crate::{Checkpoint, DecoderConfig, SavedAdapter, bad_model, device_error};
 
 /// A model as it lies on disk.
 pub struct BaseModel {
     pub config: DecoderConfig,
     /// Without one, the model can be planned but not trained.
     pub checkpoint: Option<Checkpoint>,
+    pub merged: Vec<SavedAdapter>,
 }
 
 impl BaseModel {
@@ -20,6 +22,32 @@ impl BaseModel {
     pub(crate) fn tie(&self) -> Option<[String; 2]> {
         let (trunk, names) = (&self.config.trunk, self.config.trunk.names);
         trunk.tie_word_embeddings.then(|| [names.head, names.embeddings].map(|module| format!("{module}.weight")))
+    }
+
+    /// Those of `ids` whose embeddings look as if they were never trained: next to nothing, or all but the same as
+    /// another's.
+    pub fn untrained(&self, ids: &[u32]) -> Result<Vec<u32>> {
+        const COMPARED: usize = 64;
+        let Trunk { vocab_size, hidden_size, names, .. } = self.config.trunk;
+        let Some(table) = self.tensor(&format!("{}.weight", names.embeddings), &[vocab_size, hidden_size])? else {
+            return Ok(Vec::new());
+        };
+        let row = |id: usize| {
+            table.values(id * hidden_size..(id + 1) * hidden_size).map_err(|cause| Error::io("the embeddings", &cause))
+        };
+        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+        let usual = (0..COMPARED).map(|at| row(at * vocab_size / COMPARED).map(|values| dot(&values, &values)));
+        let mut usual = usual.collect::<Result<Vec<_>>>()?;
+        usual.sort_by(f32::total_cmp);
+        let ids: Vec<_> = ids.iter().copied().filter(|id| (*id as usize) < vocab_size).collect();
+        let rows = ids.iter().map(|id| row(*id as usize)).collect::<Result<Vec<_>>>()?;
+        let is_untrained = |at: &usize| {
+            let (own, mut others) = (&rows[*at], rows.iter().enumerate().filter(|(other, _)| other != at));
+            let is_twin =
+                |(_, other): (_, &Vec<f32>)| dot(own, other) > 0.99 * (dot(own, own) * dot(other, other)).sqrt();
+            dot(own, own) < 0.01 * usual[COMPARED / 2] || others.any(is_twin)
+        };
+        Ok((0..ids.len()).filter(is_untrained).map(|at| ids[at]).collect())
     }
 
     /// Refuses a checkpoint with an `lm_head` of its own under a config that ties it to the
@@ -73,6 +101,7 @@ pub(crate) struct Loader<'a> {
     pub storage: Storage,
     pub parameters: u64,
     pub unused: BTreeSet<&'a str>,
+    pub contents: Vec<(String, Vec<usize>)>,
     /// Of every tensor as it is stored, in the order of loading. Saved runs hold it, so that order must stay.
     pub hash: XxHash3_64,
 }
@@ -83,7 +112,7 @@ impl<'a> Loader<'a> {
         let tied = model.tie().map(|[head, _]| head);
         let derived = |name: &str| name.ends_with("inv_freq") || tied.as_deref() == Some(name);
         let unused = model.checkpoint.iter().flat_map(Checkpoint::names).filter(|name| !derived(name)).collect();
-        Self { device, model, storage, parameters: 0, unused, hash: XxHash3_64::new() }
+        Self { device, model, storage, parameters: 0, unused, contents: Vec::new(), hash: XxHash3_64::new() }
     }
 
     /// Kept as stored, unless products are in bf16.
@@ -123,8 +152,9 @@ impl<'a> Loader<'a> {
         dtype: Option<DType>,
         transpose: bool,
     ) -> Result<Buf> {
-        let tensor = self.model.checkpoint.as_ref().map(|checkpoint| checkpoint.tensor(name, stored)).transpose()?;
-        let stored_as = tensor.as_ref().map_or(self.model.config.dtype, |tensor| tensor.dtype);
+        let tensor = self.model.tensor(name, stored)?;
+        self.contents.push((name.to_owned(), stored.to_vec()));
+        let stored_as = tensor.as_ref().map_or(self.model.config.dtype, |tensor| self.model.kept_as(tensor));
         let buf = self.device.frozen(shape, dtype.unwrap_or(stored_as)).map_err(device_error)?;
         let witness = &mut |bytes: &[u8]| self.hash.write(bytes);
         match tensor {

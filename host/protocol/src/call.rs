@@ -54,6 +54,8 @@ pub struct Sampling {
     pub policy: Policy,
     pub stop_ids: Vec<u32>,
     pub stop_texts: Vec<String>,
+    /// Whether the first completion is also sent as it grows.
+    pub streams: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

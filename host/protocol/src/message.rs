@@ -1,4 +1,5 @@
 //! A conversation goes `Job`, `Offers`, `Decision`, `Committed`, and ends with `Finished`.
+//! Work that needs no arena has one offer.
 //! A job that only plans, or that is refused, answers the `Decision` with `Planned` and ends.
 //! A trainer follows `Committed` with a `Reply`, and then with one for each `Call`.
 //! An `Inspect` in place of the `Job` is answered with `Findings`.
@@ -13,7 +14,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::frame::Message;
-use crate::{Bytes, Call, Error, Finding, Grants, LogEntry, Outcome, PlanReport, Progress, Reply, Result};
+use crate::{
+    Bytes, Call, Error, Finding, Grants, Lengths, LogEntry, Outcome, PlanReport, Progress, Reply, Result, ShownRow,
+};
 
 /// The argument that makes the `fthost` binary a worker.
 pub const WORKER_COMMAND: &str = "worker";
@@ -37,6 +40,12 @@ pub enum Task {
     Train,
     /// Answers a guest's calls.
     Serve,
+    /// Shows the first rows as they would be trained, and how long all are.
+    Data {
+        rows: u64,
+        as_text: bool,
+    },
+    Export,
 }
 
 /// The kind of device that a worker uses. It sees at most one card.
@@ -194,6 +203,10 @@ pub enum Event {
     Earlier(LogEntry),
     /// The checkpoint at this path is whole, and is the run's last.
     Checkpoint(String),
+    Row(ShownRow),
+    Lengths(Lengths),
+    /// The next piece of the first completion, where that was asked for.
+    Text(String),
     /// What a guest logged.
     Figures {
         step: u64,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::Bytes;
 
 /// How a plan trades memory for speed. It changes results only by rounding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Strategy {
     /// The most tokens in one forward and backward pass.
     pub micro_batch_tokens: usize,
@@ -48,7 +48,7 @@ pub struct Advice {
 }
 
 /// Where the memory would go, on each device. If nothing fits, it describes the leanest plan.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PlanReport {
     pub fits: bool,
     pub device: String,
@@ -191,4 +191,22 @@ impl Finding {
     pub fn new(subject: impl Into<String>, status: Status, detail: impl Into<String>) -> Self {
         Self { subject: subject.into(), status, detail: detail.into() }
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ShownRow {
+    /// Labels are unshifted, and -100 where the token is not trained.
+    Ids { input_ids: Vec<u32>, labels: Vec<i64> },
+    /// Stretches of text, each with whether it is trained.
+    Text { tokens: usize, stretches: Vec<(String, bool)> },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Lengths {
+    pub rows: u64,
+    pub tokens: u64,
+    pub trained: u64,
+    pub held_out: u64,
+    /// The longest of each band of lengths, with its count of rows.
+    pub bands: Vec<(usize, u64)>,
 }

@@ -1,6 +1,6 @@
 use fthost_backend::{DType, Quantization};
-use fthost_config::{Bits, LoraSettings, LoraTargets, ModelSettings, Precision, Settings};
-use fthost_data::Tokenizer;
+use fthost_config::{Bits, DataSettings, LoraSettings, LoraTargets, ModelSettings, Precision, Settings, Stage};
+use fthost_data::{Encoder, Tokenizer};
 use fthost_files::{Files, Folder};
 use fthost_model::{
     Adapter, BaseModel, Checkpoint, Decoder, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage, Targets,
@@ -19,6 +19,8 @@ pub struct Blueprint {
     pub missing_weights: Option<Error>,
     pub adapter: Option<SavedAdapter>,
     pub tokenizer_bytes: Bytes,
+    /// What its datasets take to read, besides the usual allowance.
+    pub reading_bytes: Bytes,
 }
 
 impl Blueprint {
@@ -33,14 +35,14 @@ impl Blueprint {
             manifest::read(&folder)?;
             if settings.is_trainer { SavedAdapter::snapshot(&folder) } else { SavedAdapter::open(&folder) }
         };
-        let adapter = settings.model.adapter.as_deref().map(open_adapter).transpose();
-        Ok(Self {
-            tokenizer_bytes: Tokenizer::allowance(&folder, config.vocab_size())?,
-            adapter: adapter.map_err(|error| error.at("adapter_name_or_path"))?,
-            model: BaseModel { config, checkpoint },
-            missing_weights,
-            folder,
-        })
+        let of_key = |error: Error| error.at("adapter_name_or_path");
+        let adapter = settings.model.adapter.as_deref().map(open_adapter).transpose().map_err(of_key)?;
+        let merged =
+            settings.model.merged.iter().map(|path| open_adapter(path)).collect::<Result<_>>().map_err(of_key)?;
+        let (tokenizer_bytes, mut model) =
+            (Tokenizer::allowance(&folder, config.vocab_size())?, BaseModel { config, checkpoint, merged: Vec::new() });
+        model.merge(merged)?;
+        Ok(Self { tokenizer_bytes, reading_bytes: Bytes::ZERO, adapter, model, missing_weights, folder })
     }
 
     /// An adapter that is trained further keeps its own settings. A model that is not trained gets no new one.
@@ -62,6 +64,27 @@ impl Blueprint {
     /// It reads weights, so it is no part of planning.
     pub(crate) fn check_adapter(&self, attached: &Adapter) -> Result<()> {
         self.adapter.iter().try_for_each(|saved| saved.check_extras(attached, &self.model))
+    }
+
+    pub(crate) fn encoder(&self, settings: &DataSettings) -> Result<Encoder> {
+        Encoder::new(Tokenizer::load(&self.folder, &self.model.config.model_type)?.into(), settings)
+    }
+
+    /// Warns of a base model under a chat template, whose markers no LoRA on the layers can give a meaning.
+    pub(crate) fn untrained_markers(&self, encoder: &Encoder, settings: &DataSettings) -> Result<Option<String>> {
+        let mut markers = if settings.stage == Stage::Sft { encoder.framing()? } else { Vec::new() };
+        markers.retain(|id| encoder.tokenizer().is_marker(*id));
+        markers.sort_unstable();
+        markers.dedup();
+        let names: Vec<_> =
+            self.model.untrained(&markers)?.into_iter().filter_map(|id| encoder.tokenizer().spelling(id)).collect();
+        Ok((!names.is_empty()).then(|| {
+            format!(
+                "the embeddings of {} look untrained, as in a base model, so it may never learn to stop; take its \
+                 instruct model, or a template of plain text such as `template: default`",
+                names.join(", ")
+            )
+        }))
     }
 
     /// Says that some tensors were not loaded, if any were not.

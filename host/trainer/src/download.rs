@@ -6,12 +6,16 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use fthost_data::HubDataset;
 use fthost_protocol::{Bytes, Error, ErrorCode, Event, FromWorker, Result, WORKER_COMMAND, frame};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError};
+use hf_hub::{HFClient, HFError, HFRepositorySync, RepoType};
 
+use crate::datasets::write_receipt;
 use crate::link::Outbox;
 
+/// Begins the name of a dataset, whose one "file" is the JSON of what is wanted of it.
+pub const DATASETS: &str = "datasets/";
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 
 pub fn is_offline() -> bool {
@@ -50,9 +54,27 @@ pub fn fetch<'a>(model: &str, revision: &str, files: impl IntoIterator<Item = &'
 /// The child's side of [`fetch`].
 pub fn serve(model: &str, revision: &str, files: &[String], outbox: &Outbox) -> Result<()> {
     crate::process::lift_file_size_limit();
-    let (owner, name) = hf_hub::split_id(model);
     let client = HFClient::builder().retry_max_attempts(3).build_sync().map_err(|cause| explain(model, &cause))?;
-    let repository = client.model(owner, name);
+    let (owner, name) = hf_hub::split_id(model.strip_prefix(DATASETS).unwrap_or(model));
+    let wanted = files.first().filter(|_| model.starts_with(DATASETS)).and_then(|json| serde_json::from_str(json).ok());
+    let Some::<HubDataset>(wanted) = wanted else {
+        return download(&client.model(owner, name), model, revision, files, outbox);
+    };
+    let repository = client.dataset(owner, name);
+    let info = repository.info().revision(revision).send().map_err(|cause| explain(model, &cause))?;
+    let paths = info.siblings.into_iter().flatten().map(|file| file.rfilename).filter(|path| !path.starts_with('/'));
+    let (names, commit) =
+        (wanted.select(&info.card_data.unwrap_or_default(), paths.collect())?, info.sha.unwrap_or_default());
+    download(&repository, model, &commit, &names, outbox).and_then(|()| write_receipt(&wanted, &commit, &names))
+}
+
+fn download<T: RepoType>(
+    repository: &HFRepositorySync<T>,
+    model: &str,
+    revision: &str,
+    files: &[String],
+    outbox: &Outbox,
+) -> Result<()> {
     for file in files {
         loop {
             let reporter =
@@ -73,7 +95,10 @@ pub fn serve(model: &str, revision: &str, files: &[String], outbox: &Outbox) -> 
 fn explain(model: &str, cause: &HFError) -> Error {
     match cause {
         HFError::RepoNotFound { .. } | HFError::EntryNotFound { .. } | HFError::RevisionNotFound { .. } => {
-            Error::invalid("not-found", format!("{model}: is not a folder, and the hub has no such model or revision"))
+            Error::invalid(
+                "not-found",
+                format!("{model}: is not a folder, and the hub has no such model, dataset or revision"),
+            )
         }
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } => Error::new(
             ErrorCode::Invalid,

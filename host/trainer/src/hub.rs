@@ -23,7 +23,7 @@ pub struct ModelSource {
 }
 
 /// Whether `text` is plain words joined by slashes, and so cannot lead out of a folder.
-fn is_plain(text: &str) -> bool {
+pub fn is_plain(text: &str) -> bool {
     let plain = |word: &str| {
         word.starts_with(|first: char| first.is_ascii_alphanumeric())
             && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
@@ -31,7 +31,7 @@ fn is_plain(text: &str) -> bool {
     text.len() <= 200 && text.split('/').all(plain)
 }
 
-fn check_allowed(name: &str, allowed: Option<&[String]>) -> Result<()> {
+pub fn check_allowed(name: &str, allowed: Option<&[String]>) -> Result<()> {
     let covers = |entry: &String| entry == name || entry.strip_suffix('*').is_some_and(|start| name.starts_with(start));
     match allowed.filter(|allowed| !allowed.iter().any(covers)) {
         None => Ok(()),
@@ -86,7 +86,12 @@ impl ModelSource {
         {
             return Ok(source);
         }
-        download::fetch(name, revision, ["config.json"].into_iter().chain(TOKENIZER_FILES), outbox)?;
+        download::fetch(
+            name,
+            revision,
+            ["config.json", "generation_config.json"].into_iter().chain(TOKENIZER_FILES),
+            outbox,
+        )?;
         Self::cached(name, revision)
     }
 

@@ -17,6 +17,7 @@ pub struct Learner {
     moments: [Buf; 2],
     /// The pending loss, and the squared norm of its gradient.
     totals: Buf,
+    rate_of_b: Option<f64>,
     /// The updates that the moments have seen.
     pub(crate) steps: u64,
 }
@@ -45,7 +46,14 @@ impl Learner {
         let adapter = Adapter::attach(device, &mut decoder, &spec, start, settings.trains())?;
         let mut zeroed = |shape| device.push_zeroed(shape, DType::F32).map_err(device_error);
         let moments = [zeroed(adapter.grads.shape())?, zeroed(adapter.grads.shape())?];
-        Ok(Self { decoder, adapter, moments, totals: zeroed([2, 1])?, steps: 0 })
+        Ok(Self {
+            decoder,
+            adapter,
+            moments,
+            totals: zeroed([2, 1])?,
+            rate_of_b: settings.optimizer.rate_of_b,
+            steps: 0,
+        })
     }
 
     /// With the opposite sign.
@@ -68,22 +76,29 @@ impl Learner {
     /// If the gradient is not finite, nothing else changes.
     pub fn update(&mut self, device: &mut Device, update: Update) -> fthost_backend::Result<StepResult> {
         let Update { learning_rate, betas, epsilon, weight_decay, max_grad_norm } = update;
-        let (Adapter { values, grads, .. }, [first_moments, second_moments]) = (&self.adapter, self.moments);
-        let squared_norm = self.totals.slice(1..2);
+        let (Adapter { values, grads, .. }, squared_norm) = (&self.adapter, self.totals.slice(1..2));
         device.add_dot(squared_norm, *grads, *grads)?;
-        device.adamw(&AdamW {
-            values: *values,
-            grads: *grads,
-            first_moments,
-            second_moments,
-            squared_norm,
-            max_norm: max_grad_norm.map(|norm| norm as f32),
-            step: self.steps + 1,
-            learning_rate,
-            betas,
-            epsilon,
-            weight_decay,
-        })?;
+        let groups = match self.rate_of_b {
+            Some(ratio) => self.adapter.spans().map(|(rows, is_b)| (rows, if is_b { ratio } else { 1.0 })).collect(),
+            None => vec![(0..values.rows(), 1.0)],
+        };
+        for (rows, ratio) in groups {
+            let [values, grads, first_moments, second_moments] =
+                [*values, *grads, self.moments[0], self.moments[1]].map(|column| column.slice(rows.clone()));
+            device.adamw(&AdamW {
+                values,
+                grads,
+                first_moments,
+                second_moments,
+                squared_norm,
+                max_norm: max_grad_norm.map(|norm| norm as f32),
+                step: self.steps + 1,
+                learning_rate: learning_rate * ratio,
+                betas,
+                epsilon,
+                weight_decay,
+            })?;
+        }
         let totals = device.read(self.totals)?;
         self.steps += u64::from(totals[1].is_finite());
         self.discard_gradient(device)?;

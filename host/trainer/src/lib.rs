@@ -6,9 +6,12 @@
 
 mod advice;
 mod blueprint;
+mod chore;
 mod collective;
+mod datasets;
 mod devices;
 mod download;
+mod export;
 mod feed;
 mod hub;
 mod identity;

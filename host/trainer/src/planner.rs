@@ -150,6 +150,7 @@ impl<'a> Planner<'a> {
             ("activations", Bytes::from(layout.stack - self.loaded.stack)),
         ];
         let rows = ROW_ALLOWANCE
+            + self.blueprint.reading_bytes.max(self.blueprint.model.merging_bytes())
             + Bytes(self.settings.train.rows_per_step() * BYTES_PER_ROW)
             + Bytes::from(tokens * Batch::BYTES_PER_TOKEN)
             + Bytes::from(self.sampler.map_or(0, |sampler| sampler.cutoff_len * BYTES_PER_CALLED_TOKEN));

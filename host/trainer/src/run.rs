@@ -2,11 +2,12 @@
 
 use fthost_backend::Device;
 use fthost_config::Settings;
-use fthost_data::{Datasets, Encoder, Sources, Tokenizer};
+use fthost_data::Datasets;
 use fthost_files::{Files, OutputDir};
 use fthost_model::ADAPTER_WEIGHTS;
 use fthost_protocol::{Error, ErrorCode, Event, Job, LogEntry, Outcome, PlanReport, Result};
 
+use crate::datasets::Library;
 use crate::feed::Feed;
 use crate::identity::Identity;
 use crate::link::Link;
@@ -34,11 +35,15 @@ pub struct Run<'a> {
 impl Run<'_> {
     pub fn execute(&self, mut start: Start) -> Result<Outcome> {
         let Self { link, files, settings, blueprint, plan, .. } = *self;
-        let (config, sources) = (&blueprint.model.config, Sources::open(files, &settings.data, settings.trains())?);
-        let results = Results::new(settings, plan, &blueprint.folder)?;
+        let sources = Library { files, job: self.job, outbox: &link.outbox }.sources(settings)?.for_run()?;
         let device = devices::commit(self.job, self.candidate, link, self.team)?;
 
-        let encoder = Encoder::new(Tokenizer::load(&blueprint.folder, &config.model_type)?.into(), &settings.data)?;
+        let (config, encoder) = (&blueprint.model.config, blueprint.encoder(&settings.data)?);
+        let results = Results::new(settings, plan, &blueprint.folder, Some(&encoder))?;
+        blueprint
+            .untrained_markers(&encoder, &settings.data)?
+            .into_iter()
+            .for_each(|warning| link.outbox.notice(warning));
         let data = sources.tokenize(&encoder, config.vocab_size(), |text| link.outbox.notice(text))?;
         drop(encoder);
         let earlier = start.resumed.as_ref().map(|resumed| &resumed.record.standing);

@@ -3,7 +3,9 @@
 use fthost_backend::{Device, Dropout, MAX_DRAWN_VOCAB};
 use fthost_data::Tokenizer;
 use fthost_model::{Decoder, Generation, Prompt, Sharpness, device_error};
-use fthost_protocol::{Completion, Error, Result, Sampling, Seat, Strategy};
+use fthost_protocol::{Completion, Error, Event, Result, Sampling, Seat, Strategy};
+
+use crate::link::Outbox;
 
 /// What a plan sets aside for sampling, besides the cache.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +24,7 @@ pub struct Request<'a> {
     pub first: usize,
     /// It leaves other workers' completions empty.
     pub seat: Seat,
+    pub outbox: &'a Outbox,
     pub tokenizer: &'a Tokenizer,
     /// The ids that are not padding.
     pub allowed: usize,
@@ -106,6 +109,7 @@ impl Sampler {
         let mut generation =
             Generation::start(device, decoder, &self.strategy, &prompts, self.cutoff_len).map_err(device_error)?;
         let mut growing: Vec<_> = (0..wave.len()).map(|sequence| (sequence, 0)).collect();
+        let mut streamed = 0;
         for position in 0.. {
             let uniform = |(sequence, _): &(usize, u32)| {
                 let [seed, call] = request.stream;
@@ -127,6 +131,13 @@ impl Sampler {
                 completion.log_probs.push(log_prob.into());
                 completion.stopped = request.options.stop_ids.contains(&id)
                     || ends_in_stop_text(&request.prompts[wave[sequence]], &completion.tokens, request)?;
+                if request.options.streams && wave[sequence] == 0 && !completion.stopped {
+                    // A character may take several tokens.
+                    let text = request.tokenizer.decode_after(&request.prompts[0], &completion.tokens)?;
+                    let piece = text.trim_end_matches(char::REPLACEMENT_CHARACTER).get(streamed..).unwrap_or_default();
+                    streamed += piece.len();
+                    request.outbox.event(Event::Text(piece.to_owned()));
+                }
                 if !completion.stopped && completion.tokens.len() < self.most_new(request, wave[sequence]) {
                     growing.push((sequence, id));
                 }

@@ -1,8 +1,6 @@
 //! How many steps a run has, and what each one's learning rate is, as transformers works them out.
 
-use std::f64::consts::PI;
-
-use fthost_config::{EvalSettings, Interval, Length, Scheduler, Settings, Warmup};
+use fthost_config::{EvalSettings, Interval, Length, OptimizerSettings, Settings, Warmup};
 
 use crate::standing::Standing;
 
@@ -43,16 +41,8 @@ impl<'a> Schedule<'a> {
 
     /// The rate after `done` steps. Warm-up starts at zero.
     pub fn learning_rate(&self, done: u64) -> f64 {
-        let (optimizer, warmup) = (&self.settings.optimizer, self.warmup_steps());
-        let progress = done.saturating_sub(warmup) as f64 / self.total_steps.saturating_sub(warmup).max(1) as f64;
-        optimizer.learning_rate
-            * match optimizer.scheduler {
-                Scheduler::Constant => 1.0,
-                _ if done < warmup => done as f64 / warmup as f64,
-                Scheduler::ConstantWithWarmup => 1.0,
-                Scheduler::Linear => 1.0 - progress,
-                Scheduler::Cosine => (1.0 + (PI * progress).cos()) / 2.0,
-            }
+        let OptimizerSettings { learning_rate, scheduler, .. } = &self.settings.optimizer;
+        learning_rate * scheduler.factor(*learning_rate, done, self.warmup_steps(), self.total_steps)
     }
 
     /// The epochs that `done` steps cover.
@@ -111,6 +101,33 @@ mod tests {
         let on = |devices| settings("per_device_train_batch_size: 2, num_train_epochs: 3").on_devices(devices);
         assert_eq!([1, 2, 3].map(|devices| Schedule::new(&on(devices), 9, Some(&done)).total_steps), [15, 12, 11]);
         assert_eq!(Schedule::new(&on(3), 9, Some(&done)).epochs(9), 2.0);
+    }
+
+    /// As transformers 5.6 gives them.
+    #[test]
+    fn so_has_each_that_takes_arguments() {
+        for (name, arguments, rates) in [
+            ("cosine", "{num_cycles: 1}", [0.0, 0.25, 0.5, 0.4059, 0.1944, 0.0248, 0.0248, 0.1944, 0.4059]),
+            (
+                "cosine_with_restarts",
+                "{num_cycles: 2}",
+                [0.0, 0.25, 0.5, 0.4059, 0.1944, 0.0248, 0.4752, 0.3056, 0.0941],
+            ),
+            ("cosine_with_min_lr", "{min_lr: 0.1}", [0.0, 0.25, 0.5, 0.4802, 0.4247, 0.3445, 0.2555, 0.1753, 0.1198]),
+            (
+                "polynomial",
+                "{power: 2, lr_end: 0.05}",
+                [0.0, 0.25, 0.5, 0.3806, 0.2796, 0.1969, 0.1327, 0.0867, 0.0592],
+            ),
+            ("inverse_sqrt", "{}", [0.0, 0.25, 0.5, 0.4082, 0.3536, 0.3162, 0.2887, 0.2673, 0.25]),
+            ("warmup_stable_decay", "{min_lr_ratio: 0.1}", [0.05, 0.275, 0.5, 0.5, 0.5, 0.457, 0.3445, 0.2055, 0.093]),
+        ] {
+            let keys =
+                format!("max_steps: 9, warmup_steps: 2, lr_scheduler_type: {name}, lr_scheduler_kwargs: {arguments}");
+            let settings = Settings::parse(&format!("{{model_name_or_path: m, learning_rate: 0.5, {keys}}}")).unwrap();
+            let schedule = Schedule::new(&settings, 1, None);
+            assert!((0..).zip(rates).all(|(done, rate)| (schedule.learning_rate(done) - rate).abs() < 1e-4), "{name}");
+        }
     }
 
     #[test]

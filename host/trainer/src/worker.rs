@@ -1,10 +1,11 @@
 use std::process::ExitCode;
 
 use fthost_config::Settings;
-use fthost_data::Sources;
 use fthost_files::Files;
 use fthost_protocol::{Bytes, Error, FromWorker, Job, Offload, PlanReport, Result, Target, Task, ToWorker};
 
+use crate::chore::Chore;
+use crate::datasets::Library;
 use crate::hub::ModelSource;
 use crate::inspect::inspect;
 use crate::link::{Gauge, Link, out_of_turn};
@@ -56,6 +57,9 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     settings.notices.iter().for_each(|notice| link.outbox.notice(notice.clone()));
     fthost_data::check_template(settings.data.template.as_deref())?;
     check_landmark(job, &files)?;
+    if let Task::Data { .. } | Task::Export = job.task {
+        return Chore { link, job, files: &files }.perform(settings);
+    }
     // A run that does not fit hears of that before any fault of its `output_dir`.
     let start =
         if job.task == Task::Train && team.leads() { Start::find(&files, &settings) } else { Ok(Start::default()) };
@@ -79,7 +83,6 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     blueprint.missing_weights.clone().map_or(Ok(()), Err)?;
     let (start, candidate, files, plan) = (start?, &candidates[granted], &files, &plan);
     if job.rehearsal {
-        (job.task == Task::Train).then(|| Sources::open(files, &settings.data, settings.trains())).transpose()?;
         return Ok(FromWorker::Planned(plan.clone()));
     } else if job.task == Task::Serve {
         return Host { link, team, job, files, granted: candidate, plan }.serve(settings, blueprint);
@@ -99,7 +102,7 @@ fn check_landmark(job: &Job, files: &Files) -> Result<()> {
     }
 }
 
-/// Downloads weights only for a run that may fit and has no other `fault`.
+/// Downloads data and weights only for a run that may fit and has no other `fault`.
 /// Their headers then have the last word on the plan.
 fn read_blueprint(
     link: &Link,
@@ -109,17 +112,21 @@ fn read_blueprint(
     fault: Option<&Error>,
 ) -> Result<Blueprint> {
     let source = ModelSource::find(files, &settings.model, job.hub_models.as_deref(), &link.outbox)?;
-    let read = || Blueprint::read(files, source.folder.clone(), settings);
+    let library = Library { files, job, outbox: &link.outbox };
+    let read = || {
+        let blueprint = Blueprint::read(files, source.folder.clone(), settings)?;
+        Ok::<_, Error>(Blueprint { reading_bytes: library.reading_bytes(settings), ..blueprint })
+    };
     let blueprint = read()?;
     if job.task == Task::Plan
-        || blueprint.missing_weights.is_none()
         || Planner::new(&blueprint, settings, job.target, job.threads)?.leanest()?.offer.bytes > job.ceiling
     {
         return Ok(blueprint);
     }
     fault.cloned().map_or(Ok(()), Err)?;
-    if job.task == Task::Train {
-        Sources::open(files, &settings.data, settings.trains())?;
+    let reading_bytes = library.sources(settings)?.extra_bytes();
+    if blueprint.missing_weights.is_none() {
+        return Ok(Blueprint { reading_bytes, ..blueprint });
     }
     source.fetch_weights(&link.outbox)?;
     read()

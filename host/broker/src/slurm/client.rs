@@ -31,9 +31,11 @@ pub fn launch(run: &Supervisor, program: &str, arguments: impl IntoIterator<Item
     let mut command = Command::new(program);
     command.args(arguments).envs(card_variables()).stderr(Stdio::piped());
     INHERITED.split_whitespace().for_each(|name| _ = command.env_remove(format!("SLURM_{name}")));
+    // After SIGTERM, `salloc` can spin for ever on a child that its own handler has reaped.
+    let signal = if program == "salloc" { Signal::HUP } else { Signal::TERM };
     // A request that still waits reads no input, so only a signal tells it of our death.
     // SAFETY: it makes one system call. The thread that it follows is the runtime's, which lasts to the end.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+    unsafe { command.pre_exec(move || Ok(set_parent_process_death_signal(Some(signal))?)) };
     let mut worker = Worker::spawn(&mut command).map_err(|cause| match cause.kind() {
         io::ErrorKind::NotFound => Error::invalid(
             "no-device",
@@ -42,6 +44,7 @@ pub fn launch(run: &Supervisor, program: &str, arguments: impl IntoIterator<Item
         _ => Error::failed("slurm", format!("{program}: {cause}")),
     })?;
 
+    worker.parting = signal;
     let (observer, number) = (run.shared.options.observer.clone(), run.number);
     worker.last_words = worker.child.stderr.take().map(|errors| {
         tokio::spawn(async move {
@@ -66,7 +69,7 @@ pub async fn end(worker: &mut Worker, is_done: bool, id: Option<&str>) -> String
     if is_done {
         let _ = timeout(MOMENT, worker.end(None)).await;
     }
-    if timeout(ENDING_DEADLINE, worker.end(Some(Signal::TERM))).await.is_err() {
+    if timeout(ENDING_DEADLINE, worker.end(Some(worker.parting))).await.is_err() {
         let _ = worker.end(Some(Signal::KILL)).await;
         if let Some(id) = id {
             ask("scancel", &[id]).await;

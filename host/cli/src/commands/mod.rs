@@ -1,5 +1,8 @@
 pub mod cancel;
+pub mod chat;
+pub mod data;
 pub mod doctor;
+pub mod export;
 pub mod logs;
 pub mod ls;
 pub mod new;

@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 
+use encoding_rs::Encoding;
 use fthost_protocol::{Error, Result};
 
 use super::MAX_COUNT;
@@ -14,6 +15,31 @@ pub enum Stage {
     Sft,
     /// Documents, trained whole.
     Pt,
+}
+
+/// `enable_thinking`
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Thinking {
+    Unsaid,
+    Asked(bool),
+    /// An explicit null: as each row has it.
+    Mixed,
+}
+
+impl Thinking {
+    pub fn asked(self) -> Option<bool> {
+        if let Self::Asked(on) = self { Some(on) } else { None }
+    }
+
+    /// Whether a row's thoughts stay.
+    pub fn reads(self) -> bool {
+        self != Self::Asked(false)
+    }
+
+    /// Whether an empty thought is the reply's, and not the prompt's.
+    pub fn trains(self) -> bool {
+        matches!(self, Self::Unsaid | Self::Asked(true))
+    }
 }
 
 /// `val_size`
@@ -43,7 +69,10 @@ pub struct DataSettings {
     /// Chooses the rows that are held out.
     pub seed: u64,
     pub dir: PathBuf,
+    pub encoding: Option<&'static Encoding>,
     pub template: Option<String>,
+    pub thinking: Thinking,
+    pub preserve_thinking: bool,
     pub default_system: Option<String>,
     pub cutoff_len: usize,
     pub packing: Option<Packing>,
@@ -68,6 +97,7 @@ impl DataSettings {
             Some(share @ ..1.0) => Some(Holdout::Share(share)),
             Some(rows) => Some(Holdout::Rows(rows as u64)),
         };
+        let unsaid = if fields.0.contains_key("enable_thinking") { Thinking::Mixed } else { Thinking::Unsaid };
         let settings = Self {
             stage,
             datasets: fields.names("dataset")?.unwrap_or_default(),
@@ -75,6 +105,13 @@ impl DataSettings {
             holdout,
             seed,
             dir: fields.name("dataset_dir")?.unwrap_or_else(|| "data".to_owned()).into(),
+            encoding: fields
+                .take("dataset_encoding", "a name such as windows-1252, gbk or utf-16le", |label| {
+                    Encoding::for_label_no_replacement(label.as_str()?.replace("latin-", "latin").as_bytes())
+                })?
+                .filter(|encoding| *encoding != encoding_rs::UTF_8),
+            thinking: fields.switch("enable_thinking")?.map_or(unsaid, Thinking::Asked),
+            preserve_thinking: fields.flag("preserve_thinking")?,
             template: fields.name("template")?,
             default_system: fields.text("default_system")?,
             cutoff_len: fields.whole("cutoff_len", 2..=MAX_CUTOFF_LEN)?.unwrap_or(2048),

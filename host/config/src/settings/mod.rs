@@ -2,15 +2,19 @@ mod data;
 mod evaluation;
 mod model;
 mod output;
+mod scheduler;
+mod serving;
 mod train;
 
 use fthost_protocol::{Bytes, Error, Result};
 
-pub use self::data::{DataSettings, Holdout, Packing, Stage};
+pub use self::data::{DataSettings, Holdout, Packing, Stage, Thinking};
 pub use self::evaluation::EvalSettings;
 pub use self::model::{Bits, LoraSettings, LoraTargets, ModelSettings, Precision};
 pub use self::output::{Interval, OutputSettings, Resume, SaveSettings};
-pub use self::train::{Length, OptimizerSettings, Scheduler, TrainSettings, Warmup};
+pub use self::scheduler::Scheduler;
+pub use self::serving::{ChatSettings, ExportSettings, Number};
+pub use self::train::{Length, OptimizerSettings, TrainSettings, Warmup};
 use crate::fields::Fields;
 use crate::{Document, keys};
 
@@ -27,6 +31,8 @@ pub struct Settings {
     pub evaluation: EvalSettings,
     pub output: OutputSettings,
     pub save: SaveSettings,
+    pub export: ExportSettings,
+    pub chat: ChatSettings,
     pub memory_budget: Option<Bytes>,
     /// Which of the experiment's devices, by names that the broker knows.
     pub devices: Option<Vec<String>>,
@@ -45,11 +51,7 @@ impl Settings {
     pub fn for_trainer(text: &str) -> Result<Self> {
         let mut document = Document::parse(text)?;
         let notice = keys::take_loop_keys(&mut document.0);
-        if document.0.get("tool_format").is_some_and(|format| !format.is_null()) {
-            return Err(Error::unsupported(
-                "tool_format is not supported; tools are written as the template writes them",
-            ));
-        } else if document.0.get("output_dir").is_none_or(|dir| dir.is_null()) {
+        if document.0.get("output_dir").is_none_or(|dir| dir.is_null()) {
             // The usual one is outside what a guest may write.
             document.set("output_dir=saves/trainer_output")?;
         }
@@ -60,9 +62,18 @@ impl Settings {
     }
 
     fn read(Document(keys): Document) -> Result<Self> {
-        let mut notices = keys::judge(&keys)?;
+        if keys.contains_key("model")
+            && !keys.contains_key("model_name_or_path")
+            && keys.keys().any(|key| key.ends_with("_config"))
+        {
+            return Err(Error::unsupported(
+                "the schema of LLaMA-Factory's v1 trainer is not supported; use the usual keys",
+            ));
+        }
+        // Another method has keys of its own, which are not what is wrong.
         let fields = &mut Fields(keys);
         fields.choice("finetuning_type", &[("lora", ())])?;
+        let mut notices = keys::judge(&fields.0)?;
         let (train, output) = (TrainSettings::read(fields)?, OutputSettings::read(fields, &mut notices)?);
         let data = DataSettings::read(fields, train.seed)?;
         let evaluation = EvalSettings::read(fields, data.has_eval_rows(), output.logging, &mut notices)?;
@@ -71,6 +82,8 @@ impl Settings {
             lora: LoraSettings::read(fields)?,
             optimizer: OptimizerSettings::read(fields, &mut notices)?,
             save: SaveSettings::read(fields, evaluation.every, &mut notices)?,
+            export: ExportSettings::read(fields)?,
+            chat: ChatSettings::read(fields)?,
             memory_budget: fields.size("memory_budget")?,
             devices: fields.names("device")?,
             is_trainer: false,

@@ -26,6 +26,8 @@ pub struct ModelSettings {
     pub revision: Option<String>,
     /// An adapter to train further.
     pub adapter: Option<PathBuf>,
+    /// Adapters that become part of the model.
+    pub merged: Vec<PathBuf>,
     pub precision: Precision,
     pub bits: Option<Bits>,
     /// It matters only in four bits.
@@ -55,13 +57,9 @@ impl ModelSettings {
     pub(super) fn read(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Self> {
         let missing = || Error::invalid("missing-key", "model_name_or_path is missing; name a folder or a hub model");
         let name_or_path = fields.name("model_name_or_path")?.ok_or_else(missing)?;
-        let adapter = match fields.names("adapter_name_or_path")?.as_deref() {
-            None => None,
-            Some([only]) => Some(only.into()),
-            Some(_) => {
-                return Err(Error::unsupported("adapter_name_or_path: several adapters are not supported; name one"));
-            }
-        };
+        let mut merged = Vec::from_iter(fields.names("adapter_name_or_path")?.into_iter().flatten().map(PathBuf::from));
+        let is_new = fields.flag("create_new_adapter")?;
+        let adapter = merged.pop_if(|_| !is_new);
         let [bf16, fp16, pure_bf16] = [fields.flag("bf16")?, fields.flag("fp16")?, fields.flag("pure_bf16")?];
         if fp16 {
             notices.push("fp16 selects bf16, which needs no loss scaling".to_owned());
@@ -90,6 +88,7 @@ impl ModelSettings {
             name_or_path,
             revision,
             adapter,
+            merged,
             precision,
             bits,
             double_quantization: double_quantization != Some(false),

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use fthost_protocol::{Error, Result, Update};
 
-use super::MAX_COUNT;
+use super::{MAX_COUNT, Scheduler};
 use crate::fields::Fields;
 
 const MAX_BATCH: i64 = 1 << 20;
@@ -31,27 +31,6 @@ pub struct TrainSettings {
     pub shuffle_seed: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scheduler {
-    Linear,
-    Cosine,
-    Constant,
-    ConstantWithWarmup,
-}
-
-impl Scheduler {
-    const NAMES: [(&str, Self); 4] = [
-        ("linear", Self::Linear),
-        ("cosine", Self::Cosine),
-        ("constant", Self::Constant),
-        ("constant_with_warmup", Self::ConstantWithWarmup),
-    ];
-
-    pub fn name(self) -> &'static str {
-        Self::NAMES.iter().find(|(_, scheduler)| *scheduler == self).map_or("", |(name, _)| name)
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Warmup {
     Steps(u64),
@@ -61,6 +40,8 @@ pub enum Warmup {
 #[derive(Clone, Debug, PartialEq)]
 pub struct OptimizerSettings {
     pub learning_rate: f64,
+    /// `loraplus_lr_ratio`
+    pub rate_of_b: Option<f64>,
     pub scheduler: Scheduler,
     pub warmup: Warmup,
     pub beta1: f64,
@@ -128,12 +109,13 @@ impl OptimizerSettings {
             (Some(ratio), _) | (None, ratio @ ..1.0) => Warmup::Ratio(ratio),
             (None, steps) => Warmup::Steps(steps as u64),
         };
-        let scheduler = fields.choice("lr_scheduler_type", &Scheduler::NAMES)?.unwrap_or(Scheduler::Linear);
-        if scheduler == Scheduler::Constant && warmup != Warmup::Ratio(0.0) {
+        let scheduler = Scheduler::read(fields)?;
+        if scheduler.name == "constant" && warmup != Warmup::Ratio(0.0) {
             notices.push("warm-up ignored: lr_scheduler_type is constant, not constant_with_warmup".to_owned());
         }
         Ok(Self {
             learning_rate: fields.non_negative("learning_rate")?.unwrap_or(5e-5),
+            rate_of_b: fields.positive("loraplus_lr_ratio")?,
             scheduler,
             warmup,
             beta1: fields.fraction("adam_beta1")?.unwrap_or(0.9),

@@ -4,14 +4,14 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use fthost_files::{Folder, InputFile, read_text};
+use fthost_files::{Folder, InputFile, MAX_SETTINGS_FILE, read_text};
 use fthost_protocol::{Error, Result};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::sequence::Sequence;
-use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
+use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
 
 use super::sentencepiece::{self, SPACE};
 use super::{
@@ -38,6 +38,24 @@ impl NamedToken {
     }
 }
 
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum ChatTemplates {
+    One(String),
+    Several(Vec<BTreeMap<String, String>>),
+}
+
+impl ChatTemplates {
+    fn usual(self) -> Option<String> {
+        match self {
+            Self::One(source) => Some(source),
+            Self::Several(all) => {
+                all.into_iter().find(|one| one.get("name").is_some_and(|name| name == "default"))?.remove("template")
+            }
+        }
+    }
+}
+
 /// What matters to us in `tokenizer_config.json` and `special_tokens_map.json`.
 #[derive(Default, Deserialize)]
 struct Config {
@@ -48,7 +66,7 @@ struct Config {
     add_bos_token: Option<bool>,
     add_prefix_space: Option<bool>,
     legacy: Option<bool>,
-    chat_template: Option<IgnoredAny>,
+    chat_template: Option<ChatTemplates>,
     added_tokens_decoder: Option<BTreeMap<usize, NamedToken>>,
 }
 
@@ -126,8 +144,11 @@ impl Tokenizer {
         model.resize_cache(CACHED_WORDS);
         inner.with_model(model);
 
-        let has_chat_template = config.chat_template.is_some() || folder.open_if_present(CHAT_TEMPLATE)?.is_some();
-        let found = Self { inner, markers, bos: None, eos: None, pad: None, adds_bos, has_chat_template };
+        let in_file =
+            folder.open_if_present(CHAT_TEMPLATE)?.map(|input| read_text(input.file, &input.name, MAX_SETTINGS_FILE));
+        let chat_template =
+            in_file.transpose()?.or_else(|| config.chat_template?.usual()).map(|source| source.replace("\r\n", "\n"));
+        let found = Self { inner, markers, bos: None, eos: None, pad: None, adds_bos, chat_template };
         let id = |named: Option<NamedToken>, usual: Option<String>| match named {
             None => Ok(usual.and_then(|token| found.id(&token))),
             Some(token) => {
@@ -147,7 +168,8 @@ impl Tokenizer {
 /// Some classes take only the vocabulary from `tokenizer.json`, and split text in their own way.
 fn from_definition(text: &str, config: &Config, class: Class) -> tokenizers::Result<Built> {
     let mut inner: tokenizers::Tokenizer = text.parse()?;
-    inner.with_padding(None).with_truncation(None)?;
+    // A post-processor would only add tokens that we never ask for, and trim the offsets.
+    inner.with_post_processor(None::<PostProcessorWrapper>).with_padding(None).with_truncation(None)?;
     let is_sentencepiece = matches!(inner.get_model(), ModelWrapper::BPE(bpe) if bpe.byte_fallback);
     let (own_way, usual_ends): (Option<PreTokenizerWrapper>, _) = match (class, config.metaspace(class)) {
         (Class::Gpt2, _) => {

@@ -1,10 +1,14 @@
 mod load;
 mod sentencepiece;
+mod vocabulary;
 
 use std::io::{BufReader, Read};
+use std::ops::Range;
 
 use fthost_files::Folder;
 use fthost_protocol::{Bytes, Error, Result};
+
+pub use self::vocabulary::{TokenKind, Vocabulary};
 
 const DEFINITION: &str = "tokenizer.json";
 const SENTENCEPIECE: &str = "tokenizer.model";
@@ -26,6 +30,9 @@ const MARGIN: usize = 1 << 10;
 /// Takes the next ids of a text.
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
 
+/// The same with their offsets, and the place in the text from which those count.
+type WindowSink<'a> = &'a mut dyn FnMut(&[u32], &[(usize, usize)], usize) -> Result<()>;
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// Tokens that no text is split into, and that only a template can name.
@@ -35,7 +42,7 @@ pub struct Tokenizer {
     pub(crate) pad: Option<u32>,
     /// Whether documents begin with BOS.
     pub(crate) adds_bos: bool,
-    pub(crate) has_chat_template: bool,
+    pub chat_template: Option<String>,
 }
 
 /// A sink that keeps them all.
@@ -89,6 +96,21 @@ impl Tokenizer {
         marker.or_else(|| self.inner.token_to_id(token))
     }
 
+    pub fn spelling(&self, id: u32) -> Option<String> {
+        let marker = self.markers.iter().find_map(|(name, own)| (*own == id).then(|| name.clone()));
+        marker.or_else(|| self.inner.id_to_token(id))
+    }
+
+    /// Whether it was added to the vocabulary, and not learnt from text.
+    pub fn is_marker(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
+            || self.markers.iter().any(|(_, own)| *own == id)
+    }
+
+    pub(crate) fn without_bos<'a>(&self, text: &'a str) -> &'a str {
+        self.bos.and_then(|bos| text.strip_prefix(&self.spelling(bos)?)).unwrap_or(text)
+    }
+
     /// One more than the highest id. A model's vocabulary may be padded past it.
     pub fn id_count(&self) -> usize {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys();
@@ -130,7 +152,21 @@ impl Tokenizer {
 
     /// Gives the tokens of `text`, and no special ones of the tokenizer's own.
     pub(crate) fn encode(&self, text: &str, sink: Sink) -> Result<()> {
-        self.encode_in_windows(text, WINDOW, sink)
+        if text.len() <= WINDOW {
+            return sink(self.inner.encode_fast(text, false).map_err(failed)?.get_ids());
+        }
+        self.encode_in_windows(text, WINDOW, &mut |ids, _, _| sink(ids))
+    }
+
+    /// The same, one at a time, each with the bytes that it stands for.
+    pub(crate) fn encode_with_places(
+        &self,
+        text: &str,
+        sink: &mut dyn FnMut(u32, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        self.encode_in_windows(text, WINDOW, &mut |ids, offsets, start| {
+            ids.iter().zip(offsets).try_for_each(|(id, (from, to))| sink(*id, start + from..start + to))
+        })
     }
 
     /// Gives `first` and then `text`, which is then not the beginning and may get no space in front.
@@ -141,13 +177,10 @@ impl Tokenizer {
         }
     }
 
-    fn encode_in_windows(&self, text: &str, window: usize, sink: Sink) -> Result<()> {
-        if text.len() <= window {
-            return sink(self.inner.encode_fast(text, false).map_err(failed)?.get_ids());
-        }
+    fn encode_in_windows(&self, text: &str, window: usize, sink: WindowSink) -> Result<()> {
         let (mut start, mut done) = (0, 0);
         loop {
-            let end = text.floor_char_boundary(start + window);
+            let end = text.floor_char_boundary(window.saturating_add(start));
             let encoding = self.inner.encode(&text[start..end], false).map_err(failed)?;
             let offsets = encoding.get_offsets();
             // The first token that starts at `at` or later, and where it starts.
@@ -157,10 +190,10 @@ impl Tokenizer {
             };
             let (first, _) = token_from(done);
             if end == text.len() {
-                return sink(&encoding.get_ids()[first..]);
+                return sink(&encoding.get_ids()[first..], &offsets[first..], start);
             }
             let (last, cut) = token_from(end - MARGIN);
-            sink(&encoding.get_ids()[first.min(last)..last])?;
+            sink(&encoding.get_ids()[first.min(last)..last], &offsets[first.min(last)..last], start)?;
             (start, done) = (text.floor_char_boundary(token_from(cut - MARGIN).1), cut);
         }
     }
@@ -188,7 +221,7 @@ mod tests {
                 let text: String = (0..4000).map(|_| words[random.next_u32() as usize % words.len()]).collect();
                 let [whole, windowed] = [usize::MAX, 3 * MARGIN + seed as usize].map(|window| {
                     let mut tokens = Vec::new();
-                    tokenizer.encode_in_windows(&text, window, &mut collect(&mut tokens)).unwrap();
+                    tokenizer.encode_in_windows(&text, window, &mut |ids, _, _| collect(&mut tokens)(ids)).unwrap();
                     tokens
                 });
                 assert!(whole.len() > 4000 && whole == windowed, "{name}, seed {seed}");

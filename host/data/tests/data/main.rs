@@ -1,16 +1,21 @@
+mod files;
 mod parity;
 mod readers;
 
 use std::path::{Path, PathBuf};
 
 use fthost_config::Settings;
-use fthost_data::{Datasets, Encoder, Sources, TokenFile, Tokenizer};
-use fthost_files::Files;
-use fthost_protocol::{Grants, Result};
+use fthost_data::{Datasets, Encoder, HubDataset, Sources, TokenFile, Tokenizer};
+use fthost_files::{Files, Folder};
+use fthost_protocol::{Error, Grants, Result};
 use serde_json::{Value, json};
 
 fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests")
+}
+
+fn no_hub(wanted: &HubDataset) -> Result<(Folder, Vec<String>)> {
+    Err(Error::invalid("not-found", format!("{}: there is no hub", wanted.name)))
 }
 
 /// The rows, and the notices.
@@ -19,7 +24,7 @@ fn datasets(tokenizer: &Path, model_type: &str, mut config: Value) -> Result<(Da
     let (files, settings) = (Files::new(Grants::Everything), Settings::parse(&config.to_string())?.data);
     let encoder = Encoder::new(Tokenizer::load(&files.folder(tokenizer)?, model_type)?.into(), &settings)?;
     let mut notices = Vec::new();
-    let found = Sources::open(&files, &settings, true)?.tokenize(&encoder, 1000, |text| notices.push(text))?;
+    let found = Sources::open(&files, &settings, &no_hub, true)?.tokenize(&encoder, 1000, |text| notices.push(text))?;
     Ok((found, notices))
 }
 

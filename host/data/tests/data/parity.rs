@@ -27,6 +27,42 @@ fn lines(name: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
+/// The usual tokenizer, with a chat template of its own.
+pub fn with_own_template(source: &str) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    fs::copy(fixtures().join("templates/bytelevel/tokenizer.json"), copy.path().join("tokenizer.json")).unwrap();
+    let keys =
+        json!({ "tokenizer_class": "GPT2Tokenizer", "bos_token": "<s>", "eos_token": "</s>", "chat_template": source });
+    fs::write(copy.path().join("tokenizer_config.json"), keys.to_string()).unwrap();
+    copy
+}
+
+#[test]
+fn conversations_give_llamafactorys_tokens_or_those_of_the_models_own_template() {
+    let (folder, cases) = (fixtures().join("templates"), lines("conversations.jsonl"));
+    let own = with_own_template(&fs::read_to_string(folder.join("own/thinking.jinja")).unwrap());
+    assert_eq!(cases.len(), 19);
+    for case in cases {
+        let mut config = case["settings"].clone();
+        config["dataset_dir"] = json!(folder.join("conversations"));
+        let tokenizer = if config["template"].is_null() { own.path().to_owned() } else { folder.join("bytelevel") };
+        assert_eq!(tokenize(&tokenizer, config).unwrap().0, case["examples"], "{}", case["settings"]);
+    }
+}
+
+#[test]
+fn every_kind_of_file_gives_the_same_conversations_with_no_entry() {
+    let folder = fixtures().join("templates");
+    for name in ["rows.jsonl", "rows.parquet", "rows.arrow", "saved", "saved/train"] {
+        let config = json!({ "template": "qwen3", "dataset": folder.join("conversations").join(name) });
+        assert_eq!(
+            tokenize(&folder.join("bytelevel"), config).unwrap().0,
+            lines("conversations.jsonl")[0]["examples"],
+            "{name}"
+        );
+    }
+}
+
 #[test]
 fn held_out_and_packed_rows_are_llamafactorys() {
     let (folder, cases) = (fixtures().join("templates"), lines("datasets.jsonl"));
@@ -124,11 +160,7 @@ fn the_reference_datasets_give_their_examples() {
 #[test]
 fn a_template_that_does_not_suit_the_model_is_refused() {
     let folder = fixtures().join("reference/llama");
-    for (template, cause) in [
-        (json!("llama3"), "needs <|eot_id|>"),
-        (json!("chatmI"), "did you mean \"chatml\""),
-        (json!(null), "template is missing"),
-    ] {
+    for (template, cause) in [(json!("llama3"), "needs <|eot_id|>"), (json!("chatmI"), "did you mean \"chatml\"")] {
         let error = tokenize(&folder.join("model"), json!({ "template": template })).unwrap_err();
         assert!(error.message.contains(cause), "{error}");
     }
@@ -164,7 +196,10 @@ fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
             tokenizer.decode(&Vec::<u32>::deserialize(&expected["tokens"]).unwrap())
         );
         assert_eq!(shown(found), *expected, "{}", case["template"]);
-        let row = Examples::open(&files, &short, drop).unwrap().get(Split::Train, 0, &encoder(&short)).unwrap();
+        let row = Examples::open(&files, &short, &crate::no_hub, drop)
+            .unwrap()
+            .get(Split::Train, 0, &encoder(&short))
+            .unwrap();
         assert_eq!(
             json!([shown(row.example), shown(row.details.rejected.unwrap())]),
             case["pair"],

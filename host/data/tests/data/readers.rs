@@ -65,7 +65,7 @@ fn dropped_cut_and_unread_content_is_reported() {
     let (examples, notices) = read_as(json!({ "file_name": "rows.json" }), rows, json!({ "cutoff_len": 4 })).unwrap();
     assert_eq!(examples.as_array().unwrap().len(), 2);
     let expected = [
-        "dropped 1 of 3 rows; the first is row 2: \"output\" is missing",
+        "dropped 1 of 3 rows: 1 because \"output\" is missing or empty (the first is row 2",
         "cut 2 of 2 rows; 2 lost the end",
         "1 of 2 rows have no token to train on",
         "\"system\" is not read",
@@ -75,7 +75,7 @@ fn dropped_cut_and_unread_content_is_reported() {
         "{notices:?}"
     );
 
-    assert!(read(r#"{"text": "Rain fell."}"#).unwrap_err().message.contains("all 1 rows were dropped"));
+    assert!(read(r#"{"text": "Rain fell."}"#).unwrap_err().message.contains("these rows suit `stage: pt`"));
     assert!(read("[]").unwrap_err().message.contains("has no rows"));
 }
 
@@ -91,10 +91,10 @@ fn catalog_entries_are_honoured_or_refused_by_name() {
     let renamed = json!({ "file_name": "rows.json", "columns": { "prompt": "q", "response": "a" } });
     assert_eq!(read_as(renamed, r#"{"q": "Café?", "a": "Yes."}"#, json!({})).unwrap(), read(FIRST).unwrap());
     for (entry, named) in [
-        (json!({ "file_name": "rows.json", "formatting": "sharegpt" }), "formatting"),
-        (json!({ "file_name": "rows.json", "num_samples": 5 }), "num_samples"),
+        (json!({ "file_name": "rows.json", "formatting": "chatml" }), "formatting"),
+        (json!({ "file_name": "rows.json", "num_samples": 0 }), "num_samples"),
         (json!({ "file_name": "rows.json", "columns": { "system": "s" } }), "prompt and response"),
-        (json!({ "hf_hub_url": "some/where" }), "hf_hub_url"),
+        (json!({ "ms_hub_url": "some/where" }), "ms_hub_url"),
         (json!({ "file_name": "absent.json" }), "absent.json: no such file"),
     ] {
         assert!(read_as(entry, FIRST, json!({})).unwrap_err().message.contains(named), "{named}");

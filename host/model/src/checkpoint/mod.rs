@@ -1,5 +1,6 @@
 //! Files of tensors, read with `pread`: mapped pages would count as resident.
 
+mod delta;
 mod pytorch;
 mod safetensors;
 mod tensor;
@@ -12,8 +13,9 @@ use fthost_files::{Folder, InputFile};
 use fthost_protocol::{Bytes, Error, Result};
 use serde::Deserialize;
 
-pub use self::safetensors::write_tensors;
-use self::tensor::Tensor;
+pub(crate) use self::delta::Delta;
+pub use self::safetensors::{write_header, write_tensors};
+pub use self::tensor::Tensor;
 use crate::bad_model;
 
 /// The names of a model's weights in each format, the better first: in one file, and as an index of shards.
@@ -111,16 +113,18 @@ impl Checkpoint {
     }
 
     /// The tensor `name`, which must be of floats and have this shape.
-    pub(crate) fn tensor<'a>(&'a self, name: &'a str, shape: &[usize]) -> Result<Tensor<'a>> {
-        let (file, entry) =
-            self.entries.get(name).ok_or_else(|| bad_model(format!("{}: tensor {name} is missing", self.name)))?;
+    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>> {
+        let (name, (file, entry)) = self
+            .entries
+            .get_key_value(name)
+            .ok_or_else(|| bad_model(format!("{}: tensor {name} is missing", self.name)))?;
         let file = &self.files[*file];
         let wrong = |found: String| bad_model(format!("{}: tensor {name} {found}", file.name));
         let dtype = entry.dtype.clone().map_err(wrong)?;
         if entry.shape != shape {
             return Err(wrong(format!("has shape {:?}; the config makes it {shape:?}", entry.shape)));
         }
-        Ok(Tensor { name, file, offset: entry.offset, dtype, elements: shape.iter().product() })
+        Ok(Tensor { name, file, offset: entry.offset, dtype, elements: shape.iter().product(), deltas: Vec::new() })
     }
 }
 

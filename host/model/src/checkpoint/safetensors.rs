@@ -42,20 +42,33 @@ pub(super) fn read_header(input: &InputFile, room: u64) -> Result<Header, String
     Ok(Header { len: start, entries: header.tensors().into_iter().map(entry).collect() })
 }
 
-/// Writes named f32 buffers, a piece at a time.
-pub fn write_tensors(device: &mut Device, tensors: &[(String, Buf)], out: &mut dyn Write) -> io::Result<()> {
+/// For tensors with these names, shapes and types, whose bytes are to follow in this order.
+pub fn write_header<'a>(
+    tensors: impl Iterator<Item = (&'a str, Vec<usize>, DType)>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let mut end = 0;
-    let describe = |(name, buf): &(String, Buf)| {
+    let describe = |(name, shape, dtype): (&str, Vec<usize>, DType)| {
         let start = end;
-        end += buf.elements() * size_of::<f32>();
-        (name.clone(), TensorInfo { dtype: Dtype::F32, shape: buf.shape().to_vec(), data_offsets: (start, end) })
+        end += shape.iter().product::<usize>() * dtype.size();
+        let dtype = match dtype {
+            DType::Bf16 => Dtype::BF16,
+            DType::F16 => Dtype::F16,
+            _ => Dtype::F32,
+        };
+        (name.to_owned(), TensorInfo { dtype, shape, data_offsets: (start, end) })
     };
     let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    let header = Metadata::new(Some(format), tensors.iter().map(describe).collect()).map_err(io::Error::other)?;
+    let header = Metadata::new(Some(format), tensors.map(describe).collect()).map_err(io::Error::other)?;
     let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     out.write_all(&(header.len() as u64).to_le_bytes())?;
-    out.write_all(&header)?;
+    out.write_all(&header)
+}
+
+/// Writes named f32 buffers, a piece at a time.
+pub fn write_tensors(device: &mut Device, tensors: &[(String, Buf)], out: &mut dyn Write) -> io::Result<()> {
+    write_header(tensors.iter().map(|(name, buf)| (name.as_str(), buf.shape().to_vec(), DType::F32)), out)?;
     tensors.iter().try_for_each(|(_, buf)| {
         device.download(*buf, &mut |piece| out.write_all(piece)).map_err(|error| match error {
             fthost_backend::Error::Transfer(cause) => cause,

@@ -9,6 +9,7 @@ use fthost_files::InputFile;
 use fthost_protocol::{Error, Result};
 use rayon::prelude::*;
 
+use super::Delta;
 use crate::device_error;
 
 /// Elements that are converted or compared at a time.
@@ -19,12 +20,13 @@ const BATCH: usize = 1 << 19;
 /// Sees a tensor's stored bytes, once and in order.
 pub(crate) type Witness<'a> = &'a mut dyn FnMut(&[u8]);
 
-pub(crate) struct Tensor<'a> {
+pub struct Tensor<'a> {
     pub(super) name: &'a str,
     pub(super) file: &'a InputFile,
     pub(super) offset: u64,
     pub dtype: DType,
-    pub(super) elements: usize,
+    pub elements: usize,
+    pub(crate) deltas: Vec<Delta<'a>>,
 }
 
 impl Tensor<'_> {
@@ -33,7 +35,16 @@ impl Tensor<'_> {
         let (mut offset, mut stored) = (self.offset + (first * self.dtype.size()) as u64, Vec::new());
         for into in into.chunks_mut(PIECE * dtype.size()) {
             let len = into.len() / dtype.size() * self.dtype.size();
-            if dtype == self.dtype {
+            if !self.deltas.is_empty() {
+                let (mut values, at) =
+                    (vec![0.0; len / self.dtype.size()], (offset - self.offset) as usize / self.dtype.size());
+                stored.resize(len, 0);
+                self.file.file.read_exact_at(&mut stored, offset)?;
+                witness(&stored);
+                self.dtype.convert(&stored, DType::F32, bytemuck::cast_slice_mut(&mut values));
+                self.deltas.iter().try_for_each(|delta| delta.add(at, &mut values, witness))?;
+                DType::F32.convert(bytemuck::cast_slice(&values), dtype, into);
+            } else if dtype == self.dtype {
                 self.file.file.read_exact_at(into, offset)?;
                 witness(into);
             } else {
@@ -47,7 +58,18 @@ impl Tensor<'_> {
         Ok(())
     }
 
-    fn floats(&self, range: Range<usize>, values: &mut Vec<f32>, witness: Witness) -> io::Result<()> {
+    /// Some of its elements, as `dtype`.
+    pub fn bytes(&self, range: Range<usize>, dtype: DType) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; range.len() * dtype.size()];
+        self.read(range.start, dtype, &mut bytes, &mut |_| {}).map(|()| bytes)
+    }
+
+    pub fn values(&self, range: Range<usize>) -> io::Result<Vec<f32>> {
+        let mut values = Vec::new();
+        self.floats(range, &mut values, &mut |_| {}).map(|()| values)
+    }
+
+    pub(super) fn floats(&self, range: Range<usize>, values: &mut Vec<f32>, witness: Witness) -> io::Result<()> {
         values.resize(range.len(), 0.0);
         self.read(range.start, DType::F32, bytemuck::cast_slice_mut(values), witness)
     }
@@ -64,7 +86,7 @@ impl Tensor<'_> {
     }
 
     /// Nothing is read unless the device asks, so a dry run reads nothing.
-    pub fn upload(&self, device: &mut Device, buf: Buf, witness: Witness) -> Result<()> {
+    pub(crate) fn upload(&self, device: &mut Device, buf: Buf, witness: Witness) -> Result<()> {
         if let DType::Quantized(kind) = buf.dtype() {
             let (cols, values, ready) = (buf.cols(), Vec::new(), io::Cursor::default());
             let mut groups = Quantizer { tensor: self, kind, cols, witness, done: 0, mean: 0.0, values, ready };
@@ -79,7 +101,7 @@ impl Tensor<'_> {
     }
 
     /// For a small tensor, into a buffer of f32.
-    pub fn upload_transposed(&self, device: &mut Device, buf: Buf, witness: Witness) -> Result<()> {
+    pub(crate) fn upload_transposed(&self, device: &mut Device, buf: Buf, witness: Witness) -> Result<()> {
         let (mut values, mut done) = (Vec::new(), 0);
         self.transfer(device, buf, &mut |piece| {
             if done == 0 {
@@ -94,7 +116,7 @@ impl Tensor<'_> {
     }
 
     /// Whether `other`, of the same shape, holds the same values in the coarser of the two types.
-    pub fn equals(&self, other: &Tensor) -> Result<bool> {
+    pub(crate) fn equals(&self, other: &Tensor) -> Result<bool> {
         let types = [self.dtype, other.dtype];
         let dtype = [DType::Bf16, DType::F16].into_iter().find(|coarse| types.contains(coarse)).unwrap_or(DType::F32);
         let mut both = [Vec::new(), Vec::new()];

@@ -3,7 +3,7 @@
 mod chatglm;
 mod llama;
 mod mamba2;
-mod rope;
+pub(crate) mod rope;
 
 use fthost_backend::{DType, MAX_HEAD_DIM, Pairing, ScanShape};
 use fthost_files::Folder;

@@ -6,18 +6,26 @@ use crate::bad_model;
 use crate::keys::Keys;
 
 /// The angle per position of each pair among `dim` values, computed in f32 as transformers does.
-pub(super) fn plain(theta: f32, dim: usize) -> impl Iterator<Item = f32> {
+pub(crate) fn plain(theta: f32, dim: usize) -> impl Iterator<Item = f32> {
     (0..dim / 2).map(move |i| 1.0 / theta.powf((2 * i) as f32 / dim as f32))
+}
+
+fn parameters(config: &Keys) -> Result<Keys> {
+    Ok(Keys::new(config.get("rope_scaling")?.or(config.get("rope_parameters")?).unwrap_or_default()))
+}
+
+pub(crate) fn theta(config: &Keys) -> Result<f32> {
+    Ok(parameters(config)?.get("rope_theta")?.or(config.get("rope_theta")?).unwrap_or(10_000.0))
 }
 
 /// The same, with the base and the scaling that a config names.
 pub(super) fn frequencies(config: &Keys, head_dim: usize) -> Result<Vec<f32>> {
-    let rope = Keys::new(config.get("rope_scaling")?.or(config.get("rope_parameters")?).unwrap_or_default());
+    let rope = parameters(config)?;
     let either = |key: &str| Ok::<_, Error>(rope.get::<f32>(key)?.or(config.get(key)?));
     if either("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
         return Err(Error::unsupported("partial_rotary_factor is not supported"));
     }
-    let plain = plain(either("rope_theta")?.unwrap_or(10_000.0), head_dim);
+    let plain = plain(theta(config)?, head_dim);
 
     let frequencies: Vec<f32> = match rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() {
         None | Some("default") => plain.collect(),

@@ -6,3 +6,4 @@ pub mod manifest;
 pub mod plot;
 pub mod results;
 pub mod tensorboard;
+pub mod tokenizer;

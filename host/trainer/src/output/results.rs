@@ -1,17 +1,18 @@
 //! The files that a result and a checkpoint have in common, and the figures of a finished run.
 
-use std::io::{self, Seek, Write};
+use std::io::Write;
 
 use fthost_backend::Device;
 use fthost_config::{Settings, Stage};
-use fthost_data::TOKENIZER_FILES;
-use fthost_files::{Folder, InputFile, OutputDir, Staging};
+use fthost_data::Encoder;
+use fthost_files::{Folder, OutputDir, Staging};
 use fthost_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter};
 use fthost_protocol::{Bytes, EvalEntry, PlanReport, Result};
 use serde_json::{Value, json};
 
 use super::journal::PLOTS;
 use super::manifest::{FORMAT_VERSION, MANIFEST, Saved};
+use super::tokenizer::TokenizerFiles;
 
 const TRAIN_RESULTS: &str = "train_results.json";
 const EVAL_RESULTS: &str = "eval_results.json";
@@ -19,20 +20,22 @@ const EVAL_RESULTS: &str = "eval_results.json";
 pub struct Results<'a> {
     settings: &'a Settings,
     plan: &'a PlanReport,
-    /// Opened at the start, so that nothing that happens to the model's folder can fail a save.
-    tokenizer: Vec<(&'static str, InputFile)>,
+    pub tokenizer: TokenizerFiles,
 }
 
 impl<'a> Results<'a> {
-    pub fn new(settings: &'a Settings, plan: &'a PlanReport, model: &Folder) -> Result<Self> {
-        let open = |name| model.open_if_present(name).map(|file| Some(name).zip(file)).transpose();
-        Ok(Self { settings, plan, tokenizer: TOKENIZER_FILES.into_iter().filter_map(open).collect::<Result<_>>()? })
+    pub fn new(
+        settings: &'a Settings,
+        plan: &'a PlanReport,
+        model: &Folder,
+        encoder: Option<&Encoder>,
+    ) -> Result<Self> {
+        Ok(Self { settings, plan, tokenizer: TokenizerFiles::new(model, encoder)? })
     }
 
     /// The room that one save takes, to within the few small files.
     pub fn size(&self, with_optimizer: bool) -> Bytes {
-        self.tokenizer.iter().map(|(_, input)| Bytes(input.len)).sum::<Bytes>()
-            + Bytes(if with_optimizer { 12 } else { 4 } * self.plan.trainable_parameters)
+        self.tokenizer.size() + Bytes(if with_optimizer { 12 } else { 4 } * self.plan.trainable_parameters)
     }
 
     /// The adapter, the tokenizer and the manifest.
@@ -46,20 +49,13 @@ impl<'a> Results<'a> {
         staging.write(ADAPTER_WEIGHTS, |out| adapter.write_weights(device, out))?;
         staging.write(ADAPTER_CONFIG, |out| writeln!(out, "{config:#}"))?;
         staging.write(MANIFEST, |out| writeln!(out, "{manifest:#}"))?;
-        self.tokenizer.iter().try_for_each(|(name, InputFile { file, .. })| {
-            staging.write(name, |out| (&*file).rewind().and_then(|()| io::copy(&mut &*file, out)).map(drop))
-        })
+        self.tokenizer.stage(staging)
     }
 
     /// Removes those of an earlier result's files that this one, with its `plots`, has not replaced.
     pub fn remove_stale(&self, output: &OutputDir, plots: &[&str], evaluated: bool) {
-        self.remove_other_tokenizers(output);
+        self.tokenizer.remove_others(output);
         let stale = PLOTS.into_iter().filter(|name| !plots.contains(name)).chain((!evaluated).then_some(EVAL_RESULTS));
-        stale.for_each(|name| output.discard(name));
-    }
-
-    pub fn remove_other_tokenizers(&self, output: &OutputDir) {
-        let stale = TOKENIZER_FILES.into_iter().filter(|name| self.tokenizer.iter().all(|(ours, _)| ours != name));
         stale.for_each(|name| output.discard(name));
     }
 }

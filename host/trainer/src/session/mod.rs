@@ -169,6 +169,7 @@ impl Session<'_> {
             options,
             stream: options.seed.map_or([settings.train.seed, self.sample_calls], |seed| [seed, 0]),
             first,
+            outbox: &self.host.link.outbox,
             seat: self.host.team.seat,
             tokenizer: self.tokenizer,
             allowed: self.tokenizer.id_count().min(self.learner.decoder.vocab_size()),

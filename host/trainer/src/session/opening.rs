@@ -8,6 +8,7 @@ use fthost_files::tidy;
 use fthost_protocol::{Advice, Bytes, Error, PlanReport, Result, Room};
 
 use super::Host;
+use crate::datasets::Library;
 use crate::{Blueprint, Candidate, Planner};
 
 pub struct Opening {
@@ -30,7 +31,13 @@ impl Opening {
         let (data, encoder) = (&settings.data, Encoder::new(Rc::clone(tokenizer), &settings.data));
         let needed = data.template.is_some() || !data.datasets.is_empty() || !data.eval_datasets.is_empty();
         let encoder = if needed { Ok(encoder?) } else { encoder };
-        let examples = Examples::open(host.files, data, |text| host.link.outbox.notice(text))?;
+        let examples = Library { files: host.files, job: host.job, outbox: &host.link.outbox }.examples(&settings)?;
+        if let Some(encoder) = encoder.as_ref().ok().filter(|_| needed && settings.trains()) {
+            blueprint
+                .untrained_markers(encoder, data)?
+                .into_iter()
+                .for_each(|warning| host.link.outbox.notice(warning));
+        }
         Ok(Self { settings, blueprint, candidate, examples, encoder })
     }
 
@@ -50,6 +57,7 @@ impl Opening {
             ("bf16", asked.precision != held.precision),
             ("quantization_bit", asked.bits != held.bits),
             ("double_quantization", asked.double_quantization != held.double_quantization),
+            ("each adapter that is merged", asked.merged != held.merged),
             ("offload", asked.offload != held.offload),
             ("device", settings.devices.as_ref().is_some_and(moves)),
         ];
@@ -63,7 +71,10 @@ impl Opening {
                 .outbox
                 .notice("memory_budget ignored: reset keeps the memory that the trainer was opened with".to_owned());
         }
-        let blueprint = Blueprint::read(host.files, self.blueprint.folder.clone(), &settings)?;
+        let reading_bytes =
+            Library { files: host.files, job: host.job, outbox: &host.link.outbox }.reading_bytes(&settings);
+        let blueprint =
+            Blueprint { reading_bytes, ..Blueprint::read(host.files, self.blueprint.folder.clone(), &settings)? };
         let mut planner = Planner::new(&blueprint, &settings, host.job.target, host.job.threads)?;
         blueprint.check_adapter(planner.adapter())?;
 

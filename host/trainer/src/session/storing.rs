@@ -23,7 +23,8 @@ impl Session<'_> {
         } else if !learner.is_finite(device).map_err(device_error)? {
             return Err(Error::failed("diverged", "the adapter's values overflowed, so nothing was saved"));
         }
-        let results = Results::new(settings, self.host.plan, &self.opening.blueprint.folder)?;
+        let results =
+            Results::new(settings, self.host.plan, &self.opening.blueprint.folder, self.opening.encoder().ok())?;
         let optimizer_steps = settings.trains().then_some(learner.steps);
         let record = Saved::Trainer(TrainerRecord {
             step: self.step,
@@ -49,7 +50,7 @@ impl Session<'_> {
                 if optimizer_steps.is_some() {
                     staging.write(OPTIMIZER, |out| learner.write_optimizer(device, out))?;
                 }
-                staging.publish().map(|()| results.remove_other_tokenizers(output))
+                staging.publish().map(|()| results.tokenizer.remove_others(output))
             })
         })
     }

@@ -1,11 +1,15 @@
 //! How each family of models is told of tools, and calls them. The texts are data that the models
 //! were trained with, as LLaMA-Factory gives them, so they must match byte for byte.
 
+use std::sync::LazyLock;
+
 use indexmap::IndexMap;
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
+
+use crate::chat::Call;
 
 /// Of all the tools together, or of one call's arguments.
 const MAX_JSON: usize = 128 << 10;
@@ -23,14 +27,6 @@ pub enum ToolFormat {
     Llama3,
     Mistral,
     Qwen,
-}
-
-#[derive(Deserialize)]
-pub struct Call<'a> {
-    name: String,
-    /// An object, or a text that spells one.
-    #[serde(borrow)]
-    arguments: &'a RawValue,
 }
 
 #[derive(Deserialize)]
@@ -70,12 +66,12 @@ fn bare(value: &RawValue) -> String {
 }
 
 /// Valid JSON as Python's `json.dumps` lays it out, with its keys in their order.
-fn dumps(json: &str, indented: bool) -> Written {
-    let tokens = Regex::new(r#""(?:[^"\\]|\\.)*"|\[\s*\]|\{\s*\}|[\[\]{},:]|[^\s\[\]{},:]+"#)
-        .map_err(|cause| cause.to_string())?;
-    let (mut out, mut depth) = (String::new(), 0);
+pub fn dumps(json: &str, indent: Option<usize>) -> Written {
+    static TOKENS: LazyLock<Result<Regex, regex::Error>> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|\[\s*\]|\{\s*\}|[\[\]{},:]|[^\s\[\]{},:]+"#));
+    let (tokens, mut out, mut depth) = (TOKENS.as_ref().map_err(ToString::to_string)?, String::new(), 0);
     let gap =
-        |depth: usize, plain: &str| if indented { format!("\n{}", "    ".repeat(depth)) } else { plain.to_owned() };
+        |depth: usize, plain: &str| indent.map_or(plain.to_owned(), |width| format!("\n{}", " ".repeat(width * depth)));
     for token in tokens.find_iter(json).map(|token| token.as_str()) {
         depth = depth + usize::from(matches!(token, "[" | "{")) - usize::from(matches!(token, "]" | "}"));
         out += &match token {
@@ -131,10 +127,10 @@ impl ToolFormat {
                 Self::Plain => parse::<Tool>(function)?.listed(),
                 Self::Glm => format!(
                     "\n\n## {name}\n\n{}\n在调用上述函数时，请使用 Json 格式表示调用的参数。",
-                    dumps(function, true)?
+                    dumps(function, Some(4))?
                 ),
-                Self::Llama3 => dumps(&wrapped, true)? + "\n\n",
-                Self::Mistral | Self::Qwen => dumps(&wrapped, false)?,
+                Self::Llama3 => dumps(&wrapped, Some(4))? + "\n\n",
+                Self::Mistral | Self::Qwen => dumps(&wrapped, None)?,
             });
             names.push(name);
         }
@@ -178,11 +174,8 @@ impl ToolFormat {
 
     /// What the assistant says to make these calls.
     pub fn calls(self, calls: &[Call]) -> Written {
-        let write = |Call { name, arguments }: &Call| {
-            let arguments = dumps(
-                parse::<&RawValue>(&bare(arguments)).map_err(|cause| format!("arguments: {cause}"))?.get(),
-                false,
-            )?;
+        let write = |Call { name, arguments, .. }: &Call| {
+            let arguments = dumps(parse::<&RawValue>(arguments)?.get(), None)?;
             let object = |key| format!(r#"{{"name": {}, "{key}": {arguments}}}"#, json!(name));
             Ok(match self {
                 Self::Plain => format!("Action: {name}\nAction Input: {arguments}"),

@@ -5,7 +5,7 @@ use fthost_protocol::{Error, Result};
 
 use Piece::{Around, Bos, Eos, Text, Token};
 
-use crate::tools::ToolFormat;
+use super::tools::ToolFormat;
 
 /// Each piece is tokenized by itself.
 #[derive(Clone, Copy)]
@@ -42,11 +42,15 @@ pub struct Template {
     pub marker: Option<&'static str>,
     /// What ends a document in stage `pt`, if it is not the tokenizer's EOS.
     pub document_end: Option<&'static str>,
+    /// Replies begin with a thought, which may be empty.
+    pub thinks: bool,
+    /// Whether a model that is trained with it should be served with it, and not with a chat template of its own.
+    pub replaces_own: bool,
 }
 
 const CONTENT: Piece = Around("", "");
 
-const EMPTY: Template = Template {
+pub const EMPTY: Template = Template {
     name: "empty",
     prefix: &[],
     system: &[CONTENT],
@@ -61,6 +65,8 @@ const EMPTY: Template = Template {
     single_eos: false,
     marker: None,
     document_end: None,
+    thinks: false,
+    replaces_own: false,
 };
 
 const CHATML: Template = Template {
@@ -83,9 +89,42 @@ const QWEN: Template = Template {
     ..CHATML
 };
 
+const WITH_EOS: Template = Template { assistant: &[CONTENT, Eos], ..EMPTY };
+
+const DEEPSEEK: Template =
+    Template { name: "deepseek3", prefix: &[Bos], user: &[Around("<｜User｜>", "<｜Assistant｜>")], ..WITH_EOS };
+
+const LLAMA2: Template = Template {
+    name: "llama2",
+    system: &[Around("<<SYS>>\n", "\n<</SYS>>\n\n")],
+    user: &[Bos, Around("[INST] ", " [/INST]")],
+    system_in_user: true,
+    ..WITH_EOS
+};
+
+const MINISTRAL: Template = Template {
+    name: "ministral",
+    prefix: &[Bos],
+    system: &[Around("", "\n\n")],
+    user: &[Around("[INST]", "[/INST]")],
+    tool_result: Some(&[Around("[TOOL_RESULTS]{\"content\": ", "}[/TOOL_RESULTS]")]),
+    tool_call: Some(&[Around("[TOOL_CALLS]", ""), Eos]),
+    tool_format: ToolFormat::Mistral,
+    system_in_user: true,
+    ..WITH_EOS
+};
+
+const WITH_TOOL_ROLE: Template = Template {
+    tool_result: Some(&[Around("<|im_start|>tool\n", "<|im_end|>\n<|im_start|>assistant\n")]),
+    stops: &["<|im_end|>", "<|im_start|>"],
+    replaces_own: true,
+    ..CHATML
+};
+
 const TEMPLATES: &[Template] = &[
     Template {
         name: "alpaca",
+        replaces_own: true,
         user: &[Around("### Instruction:\n", "\n\n### Response:\n")],
         assistant: &[CONTENT, Eos, Text("\n\n")],
         default_system: "Below is an instruction that describes a task. \
@@ -105,26 +144,27 @@ const TEMPLATES: &[Template] = &[
         single_eos: true,
         ..EMPTY
     },
+    WITH_TOOL_ROLE,
     Template {
-        tool_result: Some(&[Around("<|im_start|>tool\n", "<|im_end|>\n<|im_start|>assistant\n")]),
-        stops: &["<|im_end|>", "<|im_start|>"],
-        ..CHATML
+        name: "chatml_de",
+        default_system: "Du bist ein freundlicher und hilfsbereiter KI-Assistent.",
+        ..WITH_TOOL_ROLE
     },
+    DEEPSEEK,
+    Template { name: "deepseekr1", thinks: true, ..DEEPSEEK },
     Template {
         name: "default",
+        replaces_own: true,
         system: &[Around("System: ", ""), Eos, Text("\n")],
         user: &[Around("Human: ", ""), Eos, Text("\nAssistant:")],
         assistant: &[CONTENT, Eos, Text("\n")],
         ..EMPTY
     },
     EMPTY,
+    Template { name: "fewshot", assistant: &[Around("", "\n\n")], single_eos: true, replaces_own: true, ..EMPTY },
+    LLAMA2,
     Template {
-        name: "llama2",
-        system: &[Around("<<SYS>>\n", "\n<</SYS>>\n\n")],
-        user: &[Bos, Around("[INST] ", " [/INST]")],
-        assistant: &[CONTENT, Eos],
-        system_in_user: true,
-        ..EMPTY
+        name: "llama2_zh", default_system: "You are a helpful assistant. 你是一个乐于助人的助手。", ..LLAMA2
     },
     Template {
         name: "llama3",
@@ -145,52 +185,71 @@ const TEMPLATES: &[Template] = &[
         document_end: Some("<|end_of_text|>"),
         ..EMPTY
     },
+    MINISTRAL,
     Template {
         name: "mistral",
-        prefix: &[Bos],
-        system: &[Around("", "\n\n")],
         user: &[Around("[INST] ", "[/INST]")],
         assistant: &[Around(" ", ""), Eos],
         tool_result: Some(&[Around("[TOOL_RESULTS] {\"content\": ", "}[/TOOL_RESULTS]")]),
         tool_call: Some(&[Around("[TOOL_CALLS] ", ""), Eos]),
-        tool_format: ToolFormat::Mistral,
-        system_in_user: true,
-        ..EMPTY
+        ..MINISTRAL
+    },
+    Template {
+        name: "mistral_small",
+        system: &[Around("[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]")],
+        system_in_user: false,
+        ..MINISTRAL
+    },
+    Template {
+        name: "openchat",
+        prefix: &[Bos],
+        user: &[Around("GPT4 Correct User: ", ""), Eos, Text("GPT4 Correct Assistant:")],
+        ..WITH_EOS
     },
     Template {
         name: "qwen",
         default_system: "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
         ..QWEN
     },
+    Template { name: "qwen3", thinks: true, ..QWEN },
     Template { name: "qwen3_nothink", ..QWEN },
+    Template { name: "smollm", document_end: None, ..CHATML },
     Template {
         name: "smollm2",
         default_system: "You are a helpful AI assistant named SmolLM, trained by Hugging Face.",
         document_end: None,
         ..CHATML
     },
+    Template {
+        name: "vicuna",
+        user: &[Around("USER: ", " ASSISTANT:")],
+        default_system: "A chat between a curious user and an artificial intelligence assistant. \
+                         The assistant gives helpful, detailed, and polite answers to the user's questions.",
+        replaces_own: true,
+        ..WITH_EOS
+    },
+    Template { name: "yi", document_end: None, ..CHATML },
+    Template {
+        name: "zephyr",
+        system: &[Around("<|system|>\n", ""), Eos],
+        user: &[Around("<|user|>\n", ""), Eos, Text("<|assistant|>\n")],
+        default_system: "You are Zephyr, a helpful assistant.",
+        ..WITH_EOS
+    },
 ];
 
 impl Template {
-    /// The template called `name`. With no name it is `empty`, unless the model has a chat template.
-    pub fn find(name: Option<&str>, model_has_chat_template: bool) -> Result<Self> {
+    pub fn find(name: &str) -> Result<&'static Self> {
         let names = || TEMPLATES.iter().map(|template| template.name);
-        let listed = names().collect::<Vec<_>>().join(", ");
-        let Some(name) = name else {
-            let message =
-                format!("template is missing, and a model's own chat template is not supported; set one of {listed}");
-            return if model_has_chat_template { Err(Error::invalid("missing-key", message)) } else { Ok(EMPTY) };
-        };
-        TEMPLATES.iter().find(|template| template.name == name).copied().ok_or_else(|| {
-            // `qwen` is spelled more like it, but adds a system text that Qwen3 does not use.
-            let hint =
-                if name.starts_with("qwen3") { "qwen3_nothink" } else { nearest(name, names()).unwrap_or_default() };
-            Error::invalid("bad-value", format!("template: {name:?} is not one of {listed}; did you mean {hint:?}?"))
+        TEMPLATES.iter().find(|template| template.name == name).ok_or_else(|| {
+            let (listed, hint) = (names().collect::<Vec<_>>().join(", "), nearest(name, names()).unwrap_or_default());
+            let remedy = format!("did you mean {hint:?}? Without the key, the model's own chat template is used");
+            Error::invalid("bad-value", format!("template: {name:?} is not supported; {listed} are; {remedy}"))
         })
     }
 }
 
 /// Refuses a template's name, if it is not known, without loading a tokenizer.
 pub fn check_template(name: Option<&str>) -> Result<()> {
-    Template::find(name, false).map(drop)
+    name.map(Template::find).transpose().map(drop)
 }

@@ -1,0 +1,89 @@
+use std::io::{self, IsTerminal};
+
+use fthost_broker::Broker;
+use fthost_config::{ChatSettings, Document, Number, Settings};
+use fthost_protocol::{Error, Grants, Result, Task};
+use serde_json::json;
+
+use crate::display::{Display, to_stdout};
+use crate::flags::{ConfigArguments, Flags};
+use crate::interrupt::Interrupts;
+
+pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
+    let (mut config, display) = (Document::parse(&arguments.read()?)?, Display::new(false));
+    let settings = Settings::parse(&config.to_string())?;
+    if let Some(key) = settings.chat.unsupported {
+        return Err(Error::unsupported(format!("{key} is not supported; remove it")));
+    }
+    // A training config will do.
+    let halved = matches!(settings.export.dtype, Some(Number::Bf16 | Number::F16)).then_some("bf16=true");
+    let changes = ["do_train=false", "stage=sft", "dataset=null", "eval_dataset=null", "val_size=null"];
+    changes.into_iter().chain(halved).try_for_each(|change| config.set(change))?;
+    config.drop_loop_keys();
+    let broker = flags.broker(Grants::Everything, display.clone(), Task::Serve).await?;
+    let talk = converse(&broker, config.to_string(), &settings.chat, &display, flags.json);
+    let ended = Interrupts::new(flags.timeout)?.guard(talk).await;
+    broker.close().await;
+    ended?
+}
+
+async fn next_line() -> Result<Option<String>> {
+    if io::stdin().is_terminal() {
+        eprint!("> ");
+    }
+    let line = tokio::task::spawn_blocking(|| io::stdin().lines().next().transpose()).await.map_err(io::Error::other);
+    line.flatten().map_err(|cause| Error::io("standard input", &cause))
+}
+
+async fn converse(
+    broker: &Broker,
+    config: String,
+    settings: &ChatSettings,
+    display: &Display,
+    as_json: bool,
+) -> Result<()> {
+    let (trainer, mut messages) = (broker.open(config).await?, Vec::new());
+    let ChatSettings { temperature, top_p, top_k, max_new_tokens, .. } = *settings;
+    let options =
+        json!({ "temperature": temperature, "top_p": top_p, "top_k": top_k, "max_new_tokens": max_new_tokens })
+            .to_string();
+    let cutoff_len = trainer.info().cutoff_len;
+    display.say("Each line is a message. `clear` forgets the conversation, and `exit` ends it.");
+    while let Some(line) = next_line().await?.filter(|line| line.trim() != "exit") {
+        match line.trim() {
+            "" => continue,
+            "clear" => {
+                messages.clear();
+                continue;
+            }
+            text => messages.push(json!({ "role": "user", "content": text })),
+        }
+        let prompt = loop {
+            let tokens = trainer.encode_chat(json!({ "messages": messages }).to_string()).await?.example.tokens;
+            if messages.len() == 1 || tokens.len() + max_new_tokens.min(cutoff_len / 2) <= cutoff_len {
+                break tokens;
+            }
+            display.say(&format!("notice: the oldest turn is forgotten, to stay within cutoff_len {cutoff_len}"));
+            messages.drain(..2);
+        };
+        if prompt.len() >= cutoff_len {
+            display.say(&format!("notice: that has {} tokens, so it is left out; raise cutoff_len", prompt.len()));
+            messages.clear();
+            continue;
+        }
+        let reply = match as_json {
+            true => trainer.sample(vec![prompt], &options).await?.pop().unwrap_or_default(),
+            false => trainer.stream(prompt, &options).await?,
+        };
+        to_stdout(&if as_json {
+            json!({ "text": reply.text, "tokens": reply.tokens, "stopped": reply.stopped }).to_string()
+        } else {
+            String::new()
+        })?;
+        if !reply.stopped {
+            display.say("notice: the reply was cut at max_new_tokens or cutoff_len");
+        }
+        messages.push(json!({ "role": "assistant", "content": reply.text }));
+    }
+    Ok(())
+}

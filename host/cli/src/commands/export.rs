@@ -1,0 +1,17 @@
+use fthost_config::Settings;
+use fthost_protocol::{Outcome, Result, Task};
+use serde_json::json;
+
+use crate::display::{harmless, to_stdout};
+use crate::flags::{ConfigArguments, Flags};
+
+pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
+    let config = arguments.read()?;
+    let dir = Settings::parse(&config)?.export.dir.unwrap_or_default().display().to_string();
+    let report = flags.perform(Task::Export, config).await?;
+    let Outcome { planned_bytes, peak_bytes, .. } = report.outcome;
+    to_stdout(&match flags.json {
+        true => json!({ "export_dir": dir, "planned_bytes": planned_bytes, "peak_bytes": peak_bytes, "notices": report.notices }).to_string(),
+        false => harmless(&format!("The model is in {dir}. Memory peaked at {peak_bytes} of the {planned_bytes} planned.")),
+    })
+}

@@ -1,0 +1,138 @@
+//! CSV and TSV, as spreadsheets and pandas save them.
+
+use std::cmp::Reverse;
+use std::io::{self, Read};
+
+use csv::{ByteRecord, ReaderBuilder};
+use fthost_protocol::{Error, Result};
+use serde_json::json;
+
+use super::{Rows, plain, too_long, unreadable};
+use crate::record::MAX_COLUMNS;
+use crate::{MAX_ROW, bad_dataset};
+
+/// The header is looked for in so many bytes and rows.
+const SAMPLE: u64 = 64 << 10;
+const TITLE_ROWS: usize = 20;
+
+fn records(text: impl Read, delimiter: u8) -> impl Iterator<Item = csv::Result<ByteRecord>> {
+    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text).into_byte_records()
+}
+
+/// The delimiter and the row that give the most known names.
+fn find_header(sample: &[u8], is_tsv: bool, is_known: &dyn Fn(&str) -> bool) -> (u8, usize) {
+    let usual = if is_tsv { b'\t' } else { b',' };
+    let candidates = [usual, b',', b';', b'\t', b'|'].into_iter().flat_map(|delimiter| {
+        records(sample, delimiter).flatten().take(TITLE_ROWS).enumerate().map(move |(row, record)| {
+            let known = record.iter().filter(|name| is_known(&String::from_utf8_lossy(name))).count();
+            (Reverse(known), row, delimiter)
+        })
+    });
+    candidates.min_by_key(|(known, row, _)| (*known, *row)).map_or((usual, 0), |(_, row, delimiter)| (delimiter, row))
+}
+
+pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, rows: &mut Rows) -> Result<()> {
+    let mut sample = Vec::new();
+    text.by_ref().take(SAMPLE).read_to_end(&mut sample).map_err(unreadable)?;
+    let (delimiter, titles) = find_header(&sample, is_tsv, is_known);
+    let text = Strict { text: sample.chain(text), delimiter, state: State::Between, len: 0, fields: 0, fault: None };
+    let mut header = Vec::new();
+    for (index, record) in records(text, delimiter).enumerate() {
+        let record = record.map_err(|cause| match cause.into_kind() {
+            csv::ErrorKind::Io(cause) => cause.downcast::<Error>().unwrap_or_else(unreadable),
+            other => unreadable(format_args!("{other:?}")),
+        })?;
+        let cells = record.iter().map(plain).collect::<Result<Vec<_>>>()?;
+        let is_filled = |cell: &String| !["", "NaN", "nan"].contains(&cell.trim());
+        if index == titles {
+            header = cells;
+            header.truncate(header.iter().rposition(is_filled).map_or(0, |last| last + 1));
+        } else if index > titles && cells.iter().any(is_filled) && !header.iter().eq(cells.iter().take(header.len())) {
+            if cells.iter().skip(header.len()).any(is_filled) {
+                let (found, expected, delimiter) = (cells.len(), header.len(), char::from(delimiter));
+                return Err(bad_dataset(format!(
+                    "has {found} fields, and the header has {expected}; put quotes around a text that holds {delimiter:?}"
+                )));
+            }
+            let named = header.iter().zip(&cells).filter(|(name, _)| is_filled(name));
+            let members =
+                named.map(|(name, cell)| format!("{}:{}", json!(name), json!(is_filled(cell).then_some(cell))));
+            match rows.push(&format!("{{{}}}", members.collect::<Vec<_>>().join(",")))? {
+                true => continue,
+                false => break,
+            }
+        }
+        rows.number += 1;
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Between,
+    Bare,
+    Quoted,
+    /// Just after a quote inside quotes.
+    Closing,
+}
+
+/// The csv crate takes any quotes without a word, and one that is never closed swallows the rows after it.
+/// This passes the bytes on as far as the first fault.
+struct Strict<R> {
+    text: R,
+    delimiter: u8,
+    state: State,
+    /// Of the current row.
+    len: u64,
+    fields: usize,
+    fault: Option<Error>,
+}
+
+impl<R> Strict<R> {
+    /// With no byte at the end.
+    fn step(&mut self, byte: Option<u8>) -> Result<()> {
+        let stray = || {
+            let remedy = "put quotes around the whole field, and double those inside it";
+            Err(bad_dataset(format!("has a field that begins with a quote, and does not end with one; {remedy}")))
+        };
+        self.len += 1;
+        self.state = match (self.state, byte) {
+            (State::Quoted, None) => return stray(),
+            (State::Quoted, Some(b'"')) => State::Closing,
+            (State::Quoted, _) | (State::Between | State::Closing, Some(b'"')) => State::Quoted,
+            (_, None | Some(b'\r' | b'\n')) => {
+                (self.len, self.fields) = (0, 0);
+                State::Between
+            }
+            _ if byte == Some(self.delimiter) => {
+                self.fields += 1;
+                State::Between
+            }
+            (State::Closing, _) => return stray(),
+            _ => State::Bare,
+        };
+        match self.fields {
+            MAX_COLUMNS.. => Err(bad_dataset(format!("has more than the limit of {MAX_COLUMNS} columns"))),
+            _ if self.len > MAX_ROW.0 => Err(too_long()),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl<R: Read> Read for Strict<R> {
+    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        self.fault.take().map_or(Ok(()), |fault| Err(io::Error::other(fault)))?;
+        let count = self.text.read(buf)?;
+        for (at, byte) in buf[..count].iter().copied().map(Some).chain((count == 0).then_some(None)).enumerate() {
+            match self.step(byte) {
+                Err(fault) if at == 0 => return Err(io::Error::other(fault)),
+                Err(fault) => {
+                    self.fault = Some(fault);
+                    return Ok(at);
+                }
+                Ok(()) => {}
+            }
+        }
+        Ok(count)
+    }
+}

@@ -1,0 +1,40 @@
+//! Turns a chat into the tokens of each turn's prompt and reply.
+
+pub mod named;
+pub mod own;
+mod rendering;
+mod serving;
+mod tools;
+
+use fthost_protocol::Result;
+
+/// The first tokens of a text, and how many it has in all.
+pub struct Tokens {
+    pub ids: Vec<u32>,
+    pub count: usize,
+    keep: usize,
+}
+
+impl Tokens {
+    pub fn keeping(keep: usize) -> Self {
+        Self { ids: Vec::new(), count: 0, keep }
+    }
+
+    pub fn extend(&mut self, ids: &[u32]) -> Result<()> {
+        self.count += ids.len();
+        self.ids.extend(ids.iter().take(self.keep - self.ids.len()));
+        Ok(())
+    }
+
+    pub fn append(&mut self, other: &Self) -> Result<()> {
+        self.count += other.count - other.ids.len();
+        self.extend(&other.ids)
+    }
+}
+
+/// Which replies are trained, or are to be made. Reasoning templates treat the others' thoughts differently.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Focus {
+    All,
+    Last,
+}

@@ -1,0 +1,108 @@
+//! Applies a named template as LLaMA-Factory does, a piece at a time.
+
+use fthost_protocol::Result;
+
+use super::named::{Piece, Template};
+use super::{Focus, Tokens};
+use crate::chat::{Chat, Message, Role, THOUGHT, enclosed};
+use crate::{Encoder, bad_dataset};
+
+fn without_thoughts(mut text: &str) -> String {
+    let mut rest = String::new();
+    while let Some((before, after)) = enclosed(text, THOUGHT).and_then(|[whole, _]| text.split_once(whole)) {
+        (rest, text) = (rest + before, after);
+    }
+    (rest + text).trim_start_matches('\n').to_owned()
+}
+
+impl Encoder {
+    fn render(&self, pieces: &[Piece], content: &[&str], tokens: &mut Tokens) -> Result<()> {
+        let sink = &mut |ids: &[u32]| tokens.extend(ids);
+        pieces.iter().try_for_each(|piece| match *piece {
+            Piece::Text(text) => self.tokenizer.encode(text, sink),
+            Piece::Around(before, after) => {
+                self.tokenizer.encode(&[&[before], content, &[after]].concat().concat(), sink)
+            }
+            Piece::Token(name) => sink(&[self.token(name)?]),
+            Piece::Bos => sink(self.tokenizer.bos.as_slice()),
+            Piece::Eos => sink(&[self.eos()?]),
+        })
+    }
+
+    fn render_prompt(&self, template: &Template, chat: &Chat, index: usize, tokens: &mut Tokens) -> Result<()> {
+        let (prompt, tools) = (&chat.turns[index].prompt, chat.tools.as_deref().filter(|_| index == 0));
+        let tools = tools.map(|json| template.tool_format.describe(json)).transpose();
+        let (tools, mut content) =
+            (tools.map_err(|cause| bad_dataset(format!("tools: {cause}")))?.unwrap_or_default(), Vec::new());
+        if index == 0 {
+            self.render(template.prefix, &[], tokens)?;
+            let default = self.settings.default_system.as_deref().unwrap_or(template.default_system);
+            match ([if chat.system.is_empty() { default } else { &chat.system }, &tools], template.system) {
+                (["", ""], _) => {}
+                ([system, tools], [Piece::Around(before, after)]) if template.system_in_user => {
+                    content.extend([before, system, tools, after])
+                }
+                (texts, pieces) => self.render(pieces, &texts, tokens)?,
+            }
+        }
+        content.extend(prompt.iter().flat_map(|said| [template.tool_format.between_results(), &said.text]).skip(1));
+        self.render(
+            template.tool_result.filter(|_| prompt[0].role == Role::Tool).unwrap_or(template.user),
+            &content,
+            tokens,
+        )
+    }
+
+    fn reply_text(&self, template: &Template, reply: &Message, keeps_thought: bool) -> Result<String> {
+        let mut text = match &reply.reasoning {
+            Some(thought) if template.thinks => {
+                [THOUGHT[0], thought.trim_matches('\n'), THOUGHT[1], &reply.text].concat()
+            }
+            Some(_) => {
+                let remedy = "take a template that thinks, such as qwen3, or the model's own";
+                return Err(bad_dataset(format!(
+                    "has reasoning_content, which {} has no place for; {remedy}",
+                    template.name
+                )));
+            }
+            None => reply.text.clone(),
+        };
+        if template.thinks && !keeps_thought {
+            text = without_thoughts(&text);
+        }
+        if !reply.calls.is_empty() {
+            text.extend([reply.before_calls, &template.tool_format.calls(&reply.calls).map_err(bad_dataset)?]);
+        }
+        Ok(text)
+    }
+
+    /// The prompt and the reply of one turn, of which it keeps at most `keep` tokens each.
+    pub(crate) fn named_turn(
+        &self,
+        template: &Template,
+        chat: &Chat,
+        index: usize,
+        focus: Focus,
+        keep: usize,
+    ) -> Result<[Tokens; 2]> {
+        let ([mut prompt, mut tokens], thinking) = ([keep; 2].map(Tokens::keeping), self.settings.thinking);
+        let is_history = focus == Focus::Last && index + 1 < chat.turns.len();
+        let (reply, keeps_thought) =
+            (&chat.turns[index].reply, thinking.reads() && (!is_history || self.settings.preserve_thinking));
+        let text = reply.as_ref().map(|reply| self.reply_text(template, reply, keeps_thought)).transpose()?;
+        self.render_prompt(template, chat, index, &mut prompt)?;
+        let has_thought = text.as_ref().is_some_and(|text| THOUGHT.iter().any(|mark| text.contains(mark.trim())));
+        if template.thinks && !has_thought && !is_history && (text.is_some() || !thinking.trains()) {
+            let owner = if thinking.trains() { &mut tokens } else { &mut prompt };
+            self.tokenizer.encode(&THOUGHT.concat(), &mut |ids| owner.extend(ids))?;
+        }
+        if let Some((reply, text)) = reply.as_ref().zip(text) {
+            self.render(
+                template.tool_call.filter(|_| !reply.calls.is_empty()).unwrap_or(template.assistant),
+                &[&text],
+                &mut tokens,
+            )?;
+        }
+        Ok([prompt, tokens])
+    }
+}

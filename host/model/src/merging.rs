@@ -1,0 +1,80 @@
+//! A model's weights with adapters merged into them, as they are read.
+
+use fthost_backend::{Costs, DType, Plan};
+use fthost_protocol::{Bytes, Offload, Result};
+
+use crate::checkpoint::{Delta, Tensor};
+use crate::{Adapter, BaseModel, Decoder, SavedAdapter, Start, Storage};
+
+fn factor_names(weight: &str) -> Option<[String; 2]> {
+    let module = weight.strip_suffix(".weight")?;
+    Some(["A", "B"].map(|side| format!("base_model.model.{module}.lora_{side}.weight")))
+}
+
+impl BaseModel {
+    /// Refuses a checkpoint, and any of `adapters`, with a tensor that is missing, misshapen or without a place.
+    pub fn check(&self, adapters: &[SavedAdapter]) -> Result<Decoder> {
+        let storage = Storage { activations: DType::F32, quantization: None, offload: Offload::None };
+        let mut device = Plan::device(Costs::CPU);
+        let mut decoder = Decoder::load(&mut device, self, storage)?;
+        for saved in adapters {
+            let attached = Adapter::attach(&mut device, &mut decoder, &saved.spec, Start::Saved(saved), false)?;
+            self.checkpoint.iter().try_for_each(|_| saved.check_extras(&attached, self))?;
+        }
+        Ok(decoder)
+    }
+
+    pub fn merge(&mut self, adapters: Vec<SavedAdapter>) -> Result<()> {
+        if !adapters.is_empty() {
+            self.check(&adapters)?;
+        }
+        self.merged = adapters;
+        Ok(())
+    }
+
+    /// The most that merging holds at once: each adapter's largest factor, and its partner.
+    pub fn merging_bytes(&self) -> Bytes {
+        let largest = |saved: &SavedAdapter| {
+            let sizes = saved
+                .checkpoint
+                .names()
+                .filter(|name| name.contains(".lora_"))
+                .filter_map(|name| saved.checkpoint.shape(name));
+            Bytes::from(2 * size_of::<f32>() * sizes.map(|shape| shape.iter().product::<usize>()).max().unwrap_or(0))
+        };
+        self.merged.iter().map(largest).sum()
+    }
+
+    /// Whether the head is no longer the embeddings, though the config ties them.
+    pub fn is_untied(&self) -> bool {
+        let factors = self.tie().and_then(|[head, _]| factor_names(&head));
+        factors.is_some_and(|[a, _]| self.merged.iter().any(|saved| saved.checkpoint.shape(&a).is_some()))
+    }
+
+    /// The type in which a tensor is kept. As in transformers, a model that says f32 is merged in f32.
+    pub fn kept_as(&self, tensor: &Tensor) -> DType {
+        if self.config.dtype == DType::F32 && !tensor.deltas.is_empty() { DType::F32 } else { tensor.dtype }
+    }
+
+    /// None if the model has no checkpoint.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Option<Tensor<'_>>> {
+        let Some(checkpoint) = &self.checkpoint else { return Ok(None) };
+        let source = self.tie().filter(|[head, _]| head == name).map(|[_, embeddings]| embeddings);
+        let mut tensor = checkpoint.tensor(source.as_deref().unwrap_or(name), shape)?;
+        for SavedAdapter { spec, checkpoint } in &self.merged {
+            if let (Some([a, b]), &[outputs, inputs]) = (factor_names(name), shape)
+                && checkpoint.shape(&a).is_some()
+            {
+                let factors =
+                    [checkpoint.tensor(&a, &[spec.rank, inputs])?, checkpoint.tensor(&b, &[outputs, spec.rank])?];
+                tensor.deltas.push(Delta::new(factors, spec.rank, spec.scale()));
+            }
+        }
+        Ok(Some(tensor))
+    }
+
+    /// The name and the shape of each tensor that the merged model has.
+    pub fn contents(&self) -> Result<Vec<(String, Vec<usize>)>> {
+        self.check(&[]).map(|decoder| decoder.contents)
+    }
+}

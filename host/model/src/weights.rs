@@ -28,6 +28,8 @@ impl BaseModel {
     /// another's.
     pub fn untrained(&self, ids: &[u32]) -> Result<Vec<u32>> {
         const COMPARED: usize = 64;
+        // The cosine of SmolLM2's two markers is 0.9998 in the base model, and about 0.99 in the instruct one.
+        const TWINS: f32 = 0.999;
         let Trunk { vocab_size, hidden_size, names, .. } = self.config.trunk;
         let Some(table) = self.tensor(&format!("{}.weight", names.embeddings), &[vocab_size, hidden_size])? else {
             return Ok(Vec::new());
@@ -44,7 +46,7 @@ impl BaseModel {
         let is_untrained = |at: &usize| {
             let (own, mut others) = (&rows[*at], rows.iter().enumerate().filter(|(other, _)| other != at));
             let is_twin =
-                |(_, other): (_, &Vec<f32>)| dot(own, other) > 0.99 * (dot(own, own) * dot(other, other)).sqrt();
+                |(_, other): (_, &Vec<f32>)| dot(own, other) > TWINS * (dot(own, own) * dot(other, other)).sqrt();
             dot(own, own) < 0.01 * usual[COMPARED / 2] || others.any(is_twin)
         };
         Ok((0..ids.len()).filter(is_untrained).map(|at| ids[at]).collect())

@@ -65,7 +65,7 @@ fn bad_arguments_are_refused_with_their_index_and_change_nothing() {
         (json!(["sample", [[1]], { "stop": [""] }]), "invalid", "stop[0]"),
         (json!(["optim_step", null]), "invalid", "learning-rate"),
         (json!(["decode", [320]]), "invalid", "tokens[0]"),
-        (json!(["encode_chat", [{ "role": "user", "content": "", "weight": 0 }]]), "invalid", "weight"),
+        (json!(["encode_chat", [{ "role": "user", "content": "", "wieght": 0 }]]), "invalid", "wieght"),
         (json!(["log", { "loss": null }]), "invalid", "loss"),
         (json!(["reset", fresh(json!({ "bf16": true }))]), "invalid", "keeps the loaded model"),
         (json!(["reset", fresh(json!({ "dataset": "absent", "template": "chatml" }))]), "invalid", "absent"),
@@ -76,6 +76,20 @@ fn bad_arguments_are_refused_with_their_index_and_change_nothing() {
         assert_refused(&guest.attempt(call), code, cause);
     }
     assert_eq!(trace(&mut guest, &batch), expected);
+}
+
+#[test]
+fn a_reply_of_weight_zero_is_not_trained_in_a_prompt_either() {
+    let work = Workdir::new();
+    let mut guest = Guest::with_trainer(&work, fresh(json!({ "template": "chatml" })));
+    let user = json!({ "role": "user", "content": "a" });
+    for weight in [0, 1] {
+        let reply = json!({ "role": "assistant", "content": "b", "weight": weight });
+        for chat in [json!([user, reply]), json!([user, reply, user])] {
+            let row = guest.call(json!(["encode_chat", chat]));
+            assert_eq!(row["weights"].as_array().unwrap().contains(&json!(1.0)), weight == 1, "{chat}");
+        }
+    }
 }
 
 #[test]

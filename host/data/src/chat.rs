@@ -188,6 +188,11 @@ impl Message {
 }
 
 impl Chat {
+    /// For each turn, whether it has a reply with any weight.
+    pub fn trained_replies(&self) -> Vec<bool> {
+        self.turns.iter().map(|turn| turn.reply.as_ref().is_some_and(|reply| !reply.is_untrained)).collect()
+    }
+
     /// The error says why it cannot follow those so far.
     pub fn add(&mut self, message: Message, is_first: bool) -> Result<(), String> {
         match (message.role, self.turns.last_mut().filter(|turn| turn.reply.is_none())) {

@@ -101,10 +101,12 @@ impl Encoder {
         &self.tokenizer
     }
 
-    /// The tokens of a chat in which nothing is said.
+    /// The tokens of a chat in which next to nothing is said.
     pub fn framing(&self) -> Result<Vec<u32>> {
         let mut chat = Chat { system: self.named().map_or("", |_| "-").to_owned(), ..Chat::default() };
-        chat.add_pair(String::new(), String::new());
+        // Some of the models' own templates refuse an empty message.
+        let text = self.named().map_or("-", |_| "");
+        chat.add_pair(text.to_owned(), text.to_owned());
         let [prompt, reply] = self.turns(chat, Focus::All, usize::MAX)?(0, usize::MAX)?;
         Ok([prompt.ids, reply.ids].concat())
     }
@@ -174,16 +176,16 @@ impl Encoder {
     /// A chat that ends with the user or a tool ends with the assistant's header, and is never cut.
     pub fn encode_chat(&self, json: &str) -> Result<EncodedRow> {
         let (chat, mut example, mut cut) = (Chat::parse(json)?, Example::default(), Cut::Nothing);
-        let count = chat.turns.len();
+        let is_trained = chat.trained_replies();
         let encode = || {
             if chat.turns.iter().all(|turn| turn.reply.is_some()) {
                 return self.encode(chat).map(|found| (example, cut) = found);
             }
             let mut turns = self.turns(chat, Focus::Last, usize::MAX)?;
-            (0..count).try_for_each(|index| {
+            is_trained.iter().enumerate().try_for_each(|(index, is_trained)| {
                 let [prompt, reply] = turns(index, usize::MAX)?;
                 example.extend(&prompt.ids, self.settings.train_on_prompt);
-                example.extend(&reply.ids, !self.settings.mask_history);
+                example.extend(&reply.ids, *is_trained && !self.settings.mask_history);
                 Ok(())
             })
         };
@@ -223,8 +225,7 @@ impl Encoder {
         let (DataSettings { train_on_prompt, mask_history, preserve_thinking, .. }, last_eos) =
             (&self.settings, self.last_eos()?);
         let (mut room, mut cut) = (self.settings.row_len() - usize::from(last_eos.is_some()), Cut::Nothing);
-        let is_trained: Vec<_> =
-            chat.turns.iter().map(|turn| turn.reply.as_ref().is_some_and(|reply| !reply.is_untrained)).collect();
+        let is_trained = chat.trained_replies();
         let mut source =
             self.turns(chat, if *mask_history && !preserve_thinking { Focus::Last } else { Focus::All }, room)?;
         let (train_on_prompt, mask_history) = (*train_on_prompt, *mask_history);

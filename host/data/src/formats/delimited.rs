@@ -35,7 +35,10 @@ pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, 
     let mut sample = Vec::new();
     text.by_ref().take(SAMPLE).read_to_end(&mut sample).map_err(unreadable)?;
     let (delimiter, titles) = find_header(&sample, is_tsv, is_known);
-    let text = Strict { text: sample.chain(text), delimiter, state: State::Between, len: 0, fields: 0, fault: None };
+    let names = records(&sample[..], delimiter).flatten().nth(titles).unwrap_or_default();
+    let is_spaced = names.iter().skip(1).all(|name| name.starts_with(b" "));
+    let (text, state) = (sample.chain(text), State::Between);
+    let text = Strict { text, delimiter, is_spaced, state, len: 0, fields: 0, fault: None };
     let mut header = Vec::new();
     for (index, record) in records(text, delimiter).enumerate() {
         let record = record.map_err(|cause| match cause.into_kind() {
@@ -81,6 +84,8 @@ enum State {
 struct Strict<R> {
     text: R,
     delimiter: u8,
+    /// The header has spaces after its delimiters, so they are layout in the rows too, and are left out.
+    is_spaced: bool,
     state: State,
     /// Of the current row.
     len: u64,
@@ -89,14 +94,16 @@ struct Strict<R> {
 }
 
 impl<R> Strict<R> {
-    /// With no byte at the end.
-    fn step(&mut self, byte: Option<u8>) -> Result<()> {
+    /// Takes no byte at the end. Says whether the byte is passed on.
+    fn step(&mut self, byte: Option<u8>) -> Result<bool> {
         let stray = || {
             let remedy = "put quotes around the whole field, and double those inside it";
             Err(bad_dataset(format!("has a field that begins with a quote, and does not end with one; {remedy}")))
         };
         self.len += 1;
+        let is_layout = self.is_spaced && self.fields > 0 && (self.state, byte) == (State::Between, Some(b' '));
         self.state = match (self.state, byte) {
+            _ if is_layout => State::Between,
             (State::Quoted, None) => return stray(),
             (State::Quoted, Some(b'"')) => State::Closing,
             (State::Quoted, _) | (State::Between | State::Closing, Some(b'"')) => State::Quoted,
@@ -114,25 +121,31 @@ impl<R> Strict<R> {
         match self.fields {
             MAX_COLUMNS.. => Err(bad_dataset(format!("has more than the limit of {MAX_COLUMNS} columns"))),
             _ if self.len > MAX_ROW.0 => Err(too_long()),
-            _ => Ok(()),
+            _ => Ok(!is_layout),
         }
     }
 }
 
 impl<R: Read> Read for Strict<R> {
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
-        self.fault.take().map_or(Ok(()), |fault| Err(io::Error::other(fault)))?;
-        let count = self.text.read(buf)?;
-        for (at, byte) in buf[..count].iter().copied().map(Some).chain((count == 0).then_some(None)).enumerate() {
-            match self.step(byte) {
-                Err(fault) if at == 0 => return Err(io::Error::other(fault)),
-                Err(fault) => {
-                    self.fault = Some(fault);
-                    return Ok(at);
+        let mut kept = 0;
+        while kept == 0 {
+            self.fault.take().map_or(Ok(()), |fault| Err(io::Error::other(fault)))?;
+            let count = self.text.read(buf)?;
+            if count == 0 {
+                return self.step(None).map(|_| 0).map_err(io::Error::other);
+            }
+            for at in 0..count {
+                match self.step(Some(buf[at])) {
+                    Ok(true) => (buf[kept], kept) = (buf[at], kept + 1),
+                    Ok(false) => {}
+                    Err(fault) => {
+                        self.fault = Some(fault);
+                        break;
+                    }
                 }
-                Ok(()) => {}
             }
         }
-        Ok(count)
+        Ok(kept)
     }
 }

@@ -111,6 +111,8 @@ impl OwnTemplate {
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        // minijinja can iterate over none, and Python cannot.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("strftime_now", strftime_now);
         environment.add_function("raise_exception", |message: &str| Err::<(), _>(refuse(message)));
 

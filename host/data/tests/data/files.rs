@@ -36,6 +36,7 @@ fn tables_and_other_shapes_give_the_tokens_of_clean_json() {
         ("a.csv", utf16),
         ("A.CSV", format!("\u{feff}{}", TABLE.replace('\n', "\r\n")).into_bytes()),
         ("a.csv", "sep=;\nMy rows, 2024\n\n;Instruction ; INPUT;Output;Notes\n0;\"Café, \"\"now\"\"?\";NaN;\"Yes.\nNo.\";x\n;;;;\n1;Add;2;42".into()),
+        ("a.csv", "instruction, input, output\n\"Café, \"\"now\"\"?\", , \"Yes.\nNo.\"\nAdd,2,  42".into()),
         ("a.tsv", "Prompt\tinput\tCompletion\nCafé, \"now\"?\t\t\"Yes.\nNo.\"\nAdd\t2\t42\t\n".into()),
         ("a.json", CLEAN.replace(r#""output": "Yes"#, r#""input": NaN, "Output": "Yes"#).into()),
         ("a.json", CLEAN.replace("Café", "<s>Café").into()),
@@ -83,6 +84,18 @@ fn a_template_whose_replies_cannot_be_found_or_that_never_ends_is_refused() {
     ] {
         let error = read_with("a.json", rows, json!({ "own": own })).unwrap_err();
         assert!(error.message.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_template_may_refuse_empty_messages_and_ask_whether_no_tools_are_iterable() {
+    let plain = "{% for m in messages %}{{ m.content }};{% endfor %}";
+    let tokens = |own: String| read_with("a.json", CLEAN, json!({ "own": own })).unwrap();
+    for check in [
+        "{% for m in messages if not m.content %}{{ raise_exception('Empty.') }}{% endfor %}",
+        "{% if tools is iterable and tools | length > 0 %}Tools.{% endif %}",
+    ] {
+        assert_eq!(tokens([check, plain].concat()), tokens(plain.to_owned()), "{check}");
     }
 }
 

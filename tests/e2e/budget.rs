@@ -110,6 +110,19 @@ fn many_distinct_long_words_stay_in_the_plan() {
 }
 
 #[test]
+fn a_dataset_larger_than_memory_trains_in_the_same_plan() {
+    let work = Workdir::new();
+    let leanest = bytes(&work.ask("plan train.yaml").ok(), "leanest_bytes");
+    let row = json!({ "instruction": "Go.", "output": "Gone.", "notes": "unread ".repeat(1000) }).to_string();
+    let count = leanest as usize / row.len() + 1;
+    work.write("rows.json", format!("[{}]", vec![&row[..]; count].join(",")));
+    let (report, seen) = watched(&work, &format!("dataset=rows.json max_steps=1 --memory {leanest}"));
+    assert!(seen.max(bytes(&report, "peak_bytes")) <= leanest, "{seen} against {report}");
+    let shown = Answer::of(&mut work.fthost("data train.yaml dataset=rows.json --rows 0")).stderr;
+    assert!(shown.contains(&format!("{count} rows have")), "{shown}");
+}
+
+#[test]
 fn planning_needs_neither_weights_nor_data() {
     let work = Workdir::new();
     let llama2 = json!({

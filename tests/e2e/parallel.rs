@@ -137,7 +137,8 @@ fn after_harm(work: &Workdir, devices: &str, keys: Value, harm: Signal) -> Strin
     let mut guest = Guest::start(work, &format!("--device {devices}"));
     let saving = merged(json!({ "save_steps": 2, "save_total_limit": 2, "learning_rate": 1e-5 }), keys);
     guest.ask(json!(["start", merged(endless("saves/a"), saving), "a"]));
-    eventually("a checkpoint", || !work.checkpoints("saves/a").is_empty());
+    // By the second, the host has heard of the first.
+    eventually("a second checkpoint", || work.checkpoints("saves/a").last() > Some(&2));
     let is_follower = |pid: &u32| {
         let mut files = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
         !files.any(|file| file.path().read_link().is_ok_and(|target| target.ends_with("saves/a")))

@@ -73,7 +73,11 @@ pub fn dumps(json: &str, indent: Option<usize>) -> Written {
     let gap =
         |depth: usize, plain: &str| indent.map_or(plain.to_owned(), |width| format!("\n{}", " ".repeat(width * depth)));
     for token in tokens.find_iter(json).map(|token| token.as_str()) {
-        depth = depth + usize::from(matches!(token, "[" | "{")) - usize::from(matches!(token, "]" | "}"));
+        depth = match token {
+            "[" | "{" => depth + 1,
+            "]" | "}" => usize::saturating_sub(depth, 1),
+            _ => depth,
+        };
         out += &match token {
             _ if out.len() > MAX_TEXT => return Err(too_long()),
             _ if depth > MAX_DEPTH => return Err(format!("is nested deeper than the limit of {MAX_DEPTH}")),

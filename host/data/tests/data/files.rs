@@ -100,6 +100,14 @@ fn a_template_may_refuse_empty_messages_and_ask_whether_no_tools_are_iterable() 
 }
 
 #[test]
+fn tools_that_close_more_than_they_open_are_refused_as_bad_json() {
+    let own = "{% for m in messages %}{{ m.content }};{% endfor %}";
+    let row = r#"{"instruction": "a", "output": "b", "tools": "]"}"#;
+    let error = read_with("a.json", row, json!({ "own": own })).unwrap_err();
+    assert!(error.message.contains("row 1: tools: expected value"), "{error}");
+}
+
+#[test]
 fn any_text_survives_a_table_with_any_delimiter() {
     let (mut random, words) = (Mt::new(3), ["a", " ", ",", ";", "\t", "\"", "\n", "é", "output", "|"]);
     for delimiter in [",", ";", "\t"].repeat(10) {

@@ -40,7 +40,8 @@ impl BaseModel {
                 .names()
                 .filter(|name| name.contains(".lora_"))
                 .filter_map(|name| saved.checkpoint.shape(name));
-            Bytes::from(2 * size_of::<f32>() * sizes.map(|shape| shape.iter().product::<usize>()).max().unwrap_or(0))
+            let both = |shape: &[usize]| shape.iter().copied().fold(2 * size_of::<f32>(), usize::saturating_mul);
+            Bytes::from(sizes.map(both).max().unwrap_or(0))
         };
         self.merged.iter().map(largest).sum()
     }

@@ -111,7 +111,8 @@ impl Slurm {
 
     /// A worker's budget if none is given.
     pub(crate) fn usual_memory(&self, device: &Device, workers: usize) -> Result<Bytes> {
-        let for_task = variable("SLURM_MEM_PER_CPU").map(|mib| mib * self.usual_threads(1, workers) as u64);
+        let for_task =
+            variable("SLURM_MEM_PER_CPU").map(|mib| mib.saturating_mul(self.usual_threads(1, workers) as u64));
         let on_each_node = (workers as u64).div_ceil(variable("SLURM_JOB_NUM_NODES").unwrap_or(1).max(1));
         match variable("SLURM_MEM_PER_NODE").map(|mib| mib / on_each_node).or(for_task).filter(|mib| *mib > 0) {
             _ if device.target() == Target::Cuda => Ok(ANY_CARD),

@@ -34,7 +34,7 @@ pub use ledger::Usage;
 pub use machine::free_memory;
 pub use places::device_names;
 pub use process::inspect;
-pub use run::{LOG_BACKLOG, Run};
+pub use run::Run;
 pub use slurm::{NODE_COMMAND, Slurm, greet};
 use tokio::sync::{mpsc, watch};
 pub use trainer::Trainer;

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use crate::out_of_turn;
 
 /// The most entries with a `loss` that wait for a reader. Past it the oldest go. Evaluations all wait.
-pub const LOG_BACKLOG: usize = 4096;
+const LOG_BACKLOG: usize = 4096;
 
 #[derive(Clone)]
 pub(crate) enum Ending {

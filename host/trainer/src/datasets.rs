@@ -24,7 +24,7 @@ fn repository(wanted: &HubDataset) -> PathBuf {
 }
 
 /// Where the commit and the files of a whole download are written down.
-pub fn receipt(wanted: &HubDataset) -> PathBuf {
+fn receipt(wanted: &HubDataset) -> PathBuf {
     repository(wanted).join(format!("fthost-{:08x}.json", crc32c::crc32c(json!(wanted).to_string().as_bytes())))
 }
 

@@ -7,7 +7,9 @@ mod document;
 mod fields;
 mod keys;
 mod settings;
+mod spelling;
 
 pub use document::{Document, MAX_CONFIG};
-pub use keys::{is_key, nearest};
+pub use keys::is_key;
 pub use settings::*;
+pub use spelling::nearest;

@@ -1,15 +1,18 @@
 //! Progress and notices, on stderr: bars on a terminal, and plain lines anywhere else.
 
+mod rows;
+mod text;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use fthost_broker::{Observer, Sighting};
-use fthost_protocol::{Bytes, Error, Event, LogEntry, Progress, Result};
+use fthost_protocol::{Bytes, Error, Event, LogEntry, Progress};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-use crate::commands::data;
+pub use self::text::{harmless, table, to_stderr, to_stdout};
 use crate::interrupt::Interrupt;
 
 /// A loop repeats its notices, so each is shown once. This many are remembered.
@@ -21,38 +24,6 @@ const LINE_EVERY: Duration = Duration::from_secs(1);
 const STEPS: &str = "{prefix}{bar:16} {pos}/{len}  {msg}  {eta} left";
 const FIGURES: &str = "{prefix}step {pos}  {wide_msg}";
 const DOWNLOAD: &str = "{prefix}{bar:16} {bytes}/{total_bytes}  {wide_msg}";
-
-/// Messages quote users' files, so control characters in them are spelled out, not obeyed.
-pub fn harmless(text: &str) -> String {
-    let spell = |letter: char| {
-        if letter.is_control() && letter != '\n' { letter.escape_default().to_string() } else { letter.into() }
-    };
-    text.chars().map(spell).collect()
-}
-
-pub fn to_stderr(line: &str) {
-    // A closed stderr is no reason to lose a run.
-    let _ = writeln!(io::stderr(), "{}", harmless(line));
-}
-
-pub fn to_stdout(text: &str) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::io("standard output", &cause)),
-        _ => Ok(()),
-    }
-}
-
-/// Columns of users' text, in which even a line break is spelled out.
-pub fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let spelled = rows.map(|row| row.map(|cell| harmless(&cell).replace('\n', "\\n")));
-    let rows: Vec<_> = [heads.map(String::from)].into_iter().chain(spelled).collect();
-    let widths: [_; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
-}
 
 #[derive(Default)]
 struct State {
@@ -179,8 +150,8 @@ impl Observer for Display {
             }
             Event::Earlier(_) => {}
             // A reader that has gone wants no more.
-            Event::Row(row) => _ = to_stdout(&data::row(row)),
-            Event::Lengths(lengths) => self.say(&data::spread(lengths)),
+            Event::Row(row) => _ = to_stdout(&rows::row(row)),
+            Event::Lengths(lengths) => self.say(&rows::spread(lengths)),
             Event::Text(piece) => _ = write!(io::stdout(), "{}", harmless(piece)).and_then(|()| io::stdout().flush()),
             Event::Checkpoint(path) => _ = state.checkpoints.insert(run, path.clone()),
             Event::Log(LogEntry::Eval(entry)) => {

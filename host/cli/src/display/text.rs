@@ -1,0 +1,37 @@
+//! Text on its way to the standard streams.
+
+use std::io::{self, Write};
+
+use fthost_protocol::{Error, Result};
+
+/// Messages quote users' files, so control characters in them are spelled out, not obeyed.
+pub fn harmless(text: &str) -> String {
+    let spell = |letter: char| {
+        if letter.is_control() && letter != '\n' { letter.escape_default().to_string() } else { letter.into() }
+    };
+    text.chars().map(spell).collect()
+}
+
+pub fn to_stderr(line: &str) {
+    // A closed stderr is no reason to lose a run.
+    let _ = writeln!(io::stderr(), "{}", harmless(line));
+}
+
+pub fn to_stdout(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::io("standard output", &cause)),
+        _ => Ok(()),
+    }
+}
+
+/// Columns of users' text, in which even a line break is spelled out.
+pub fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let spelled = rows.map(|row| row.map(|cell| harmless(&cell).replace('\n', "\\n")));
+    let rows: Vec<_> = [heads.map(String::from)].into_iter().chain(spelled).collect();
+    let widths: [_; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,58 @@
+//! A config as the command line gives it: a file, and values that replace the file's.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::PathBuf;
+
+use clap::Args;
+use fthost_config::{Document, MAX_CONFIG};
+use fthost_protocol::{Error, Result};
+
+#[derive(Args)]
+pub struct ConfigArguments {
+    /// A YAML or JSON file with LLaMA-Factory's keys, unless they are all given here
+    pub config: PathBuf,
+    /// Values that replace the file's; `--key value` will do too
+    #[arg(value_name = "KEY=VALUE")]
+    pub overrides: Vec<String>,
+}
+
+impl ConfigArguments {
+    /// The text of the config, with the overrides applied.
+    pub fn read(&self) -> Result<String> {
+        let name = self.config.display().to_string();
+        let mut document = Document::default();
+        if name.contains('=') && !self.config.exists() {
+            document.set(&name)?;
+        } else {
+            let file = File::open(&self.config).map_err(|cause| Error::io(&name, &cause))?;
+            document =
+                Document::parse(&fthost_files::read_text(file, &name, MAX_CONFIG)?).map_err(|error| error.at(&name))?;
+        }
+        self.overrides.iter().try_for_each(|assignment| document.set(assignment))?;
+        Ok(document.to_string())
+    }
+}
+
+/// Rewrites LLaMA-Factory's `--key value`, `--key=value` and bare `--key` as `key=value`, after the other words.
+pub fn with_assignments(words: Vec<OsString>) -> Vec<OsString> {
+    let takes_config = ["train", "plan", "data", "export", "chat", "submit"];
+    if !words.iter().any(|word| takes_config.iter().any(|command| word == command))
+        || words.iter().any(|word| word == "--")
+    {
+        return words;
+    }
+    let (mut words, mut others, mut assignments) = (words.into_iter().peekable(), Vec::new(), Vec::new());
+    while let Some(word) = words.next() {
+        let flag = word.to_str().and_then(|word| word.strip_prefix("--")).unwrap_or_default();
+        let (name, value) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value.into())));
+        let key = name.replace('-', "_");
+        if key != "device" && (name.contains('_') || fthost_config::is_key(&key)) {
+            let value = value.or_else(|| words.next_if(|next| !next.as_encoded_bytes().starts_with(b"--")));
+            assignments.push([format!("{key}=").into(), value.unwrap_or("true".into())].into_iter().collect());
+        } else {
+            others.push(word);
+        }
+    }
+    [others, assignments].concat()
+}

@@ -1,0 +1,120 @@
+//! The flags that commands share, and what is made of them.
+
+mod broker;
+mod config;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use fthost_broker::DeviceChoice;
+use fthost_protocol::{Bytes, Engine, Error, Result};
+
+pub use self::config::{ConfigArguments, with_assignments};
+
+const MAX_THREADS: usize = 1024;
+const MAX_DEVICES: usize = 256;
+
+/// The flags of every command.
+#[derive(Args)]
+#[command(next_help_heading = "Shared options")]
+pub struct Flags {
+    /// The budget of all workers together on each device, such as 512MiB [default: what is free]
+    #[arg(long, global = true, value_name = "SIZE")]
+    pub memory: Option<Bytes>,
+    /// Where to train: auto, cpu, cuda or cuda:N, or a comma list to train on several together
+    #[arg(long, global = true, default_value = "auto", value_delimiter = ',')]
+    pub device: Vec<DeviceChoice>,
+    /// Threads for each worker [default: a run's workers share the processors out]
+    #[arg(long, global = true, value_name = "COUNT", value_parser = threads)]
+    pub threads: Option<NonZeroUsize>,
+    /// What does the arithmetic
+    #[arg(long, global = true, value_enum, default_value = "native")]
+    engine: EngineName,
+    /// Cancel everything after this long
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = seconds)]
+    pub timeout: Option<Duration>,
+    /// Print the result or the error as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// What starts the workers
+    #[arg(long, global = true, value_enum, default_value = "local")]
+    launcher: Launcher,
+    #[command(flatten)]
+    slurm: SlurmFlags,
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "With --launcher slurm")]
+struct SlurmFlags {
+    /// The partition of the jobs that are asked for
+    #[arg(long, global = true, value_name = "NAME")]
+    partition: Option<String>,
+    /// Their account
+    #[arg(long, global = true, value_name = "NAME")]
+    account: Option<String>,
+    /// The time limit of each, as Slurm writes it
+    #[arg(long, global = true, value_name = "TIME")]
+    time: Option<String>,
+    /// Any other option for them, such as --slurm-option=--qos=long
+    #[arg(long, global = true, value_name = "OPTION", allow_hyphen_values = true)]
+    slurm_option: Vec<String>,
+    /// Where the nodes have fthost [default: where this one is]
+    #[arg(long, global = true, value_name = "PATH")]
+    node_binary: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Launcher {
+    /// This machine
+    Local,
+    /// srun, in this allocation or in jobs of their own
+    Slurm,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum EngineName {
+    /// fthost's own kernels
+    Native,
+    /// candle-core, for a second opinion: slow, and outside the plan
+    Candle,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("expected a number of seconds above 0")
+}
+
+fn threads(text: &str) -> Result<NonZeroUsize, String> {
+    let count = text.parse().ok().filter(|count: &NonZeroUsize| count.get() <= MAX_THREADS);
+    count.ok_or_else(|| format!("expected a number from 1 to {MAX_THREADS}"))
+}
+
+impl Flags {
+    /// Refuses any shared flag but `--json` that a command would not honour.
+    pub fn check_only(&self, honoured: &[&str]) -> Result<()> {
+        let given = [
+            ("memory", self.memory.is_some()),
+            ("device", self.device != [DeviceChoice::Auto]),
+            ("threads", self.threads.is_some()),
+            ("engine", self.engine() != Engine::Native),
+            ("timeout", self.timeout.is_some()),
+            ("launcher", self.launcher != Launcher::Local),
+        ];
+        if self.launcher == Launcher::Local && self.slurm != SlurmFlags::default() {
+            let flags = "--partition, --account, --time, --slurm-option and --node-binary";
+            return Err(Error::invalid("usage", format!("{flags} need --launcher slurm")));
+        } else if self.device.len() > MAX_DEVICES {
+            return Err(Error::invalid("usage", format!("--device lists more than the limit of {MAX_DEVICES}")));
+        }
+        let stray = given.into_iter().find(|(name, is_given)| *is_given && !honoured.contains(name));
+        stray.map_or(Ok(()), |(name, _)| {
+            Err(Error::invalid("usage", format!("--{name} means nothing to this command; leave it out")))
+        })
+    }
+
+    fn engine(&self) -> Engine {
+        if matches!(self.engine, EngineName::Candle) { Engine::Candle } else { Engine::Native }
+    }
+}

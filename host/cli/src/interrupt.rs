@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use fthost_broker::Broker;
 use fthost_protocol::{Error, ErrorCode, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -64,6 +65,13 @@ impl Interrupts {
             }
             () = tokio::time::sleep(timeout.saturating_sub(self.started.elapsed())) => Err(Interrupt::Timeout(timeout)),
         }
+    }
+
+    /// The same for the last work of a `broker`. However that ends, nothing of it is left when this returns.
+    pub async fn guard_and_close<T>(&mut self, broker: &Broker, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let ended = self.guard(work).await;
+        broker.close().await;
+        ended?
     }
 }
 

@@ -22,9 +22,7 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     config.drop_loop_keys();
     let broker = flags.broker(Grants::Everything, display.clone(), Task::Serve).await?;
     let talk = converse(&broker, config.to_string(), &settings.chat, &display, flags.json);
-    let ended = Interrupts::new(flags.timeout)?.guard(talk).await;
-    broker.close().await;
-    ended?
+    Interrupts::new(flags.timeout)?.guard_and_close(&broker, talk).await
 }
 
 async fn next_line() -> Result<Option<String>> {

@@ -9,9 +9,7 @@ use crate::interrupt::Interrupts;
 pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let config = arguments.read()?;
     let broker = flags.broker(Grants::Everything, Display::new(false), Task::Plan).await?;
-    let planned = Interrupts::new(flags.timeout)?.guard(broker.plan(config)).await;
-    broker.close().await;
-    let plan = planned??;
+    let plan = Interrupts::new(flags.timeout)?.guard_and_close(&broker, broker.plan(config)).await?;
     to_stdout(&if flags.json { json!(plan).to_string() } else { table(&plan) })
 }
 

@@ -48,9 +48,7 @@ impl Flags {
             self.broker_on(vec![Device::Cpu], None, Grants::Everything, Display::new(false))?,
         );
         config.set("device=null")?;
-        let ended = Interrupts::new(self.timeout)?.guard(broker.perform(task, config.to_string())).await;
-        broker.close().await;
-        ended?
+        Interrupts::new(self.timeout)?.guard_and_close(&broker, broker.perform(task, config.to_string())).await
     }
 
     fn slurm(&self, say: &dyn Fn(&str)) -> Result<Slurm> {

@@ -161,9 +161,7 @@ async fn plan(broker: &Broker, config: String, interrupts: &mut Interrupts) -> R
     let (count, mut config) = (Settings::parse(&config)?.devices.map(|names| names.len()), Document::parse(&config)?);
     let names: Vec<_> = broker.usage().into_iter().map(|(name, _)| name).take(count.unwrap_or(usize::MAX)).collect();
     config.set(&format!("device={}", names.join(",")))?;
-    let planned = interrupts.guard(broker.plan(config.to_string())).await;
-    broker.close().await;
-    let plan = planned??;
+    let plan = interrupts.guard_and_close(broker, broker.plan(config.to_string())).await?;
     match &plan.obstacle {
         Some(obstacle) => Err(Error::new(ErrorCode::OverBudget, "never-fits", obstacle)),
         None if plan.fits => Ok(()),

@@ -1,4 +1,4 @@
-//! Files that belong to the system, not to an experiment.
+//! The system's own files, and its limit on the size of ours.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -18,4 +18,11 @@ pub fn kernel_figure(file: impl AsRef<Path>, key: &str) -> Option<Bytes> {
 pub fn cache_folder(kind: &str) -> Option<PathBuf> {
     let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     Some(named.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("fthost").join(kind))
+}
+
+/// Makes a write past a file-size limit fail like one to a full disk, instead of killing us.
+#[expect(unsafe_code)]
+pub fn survive_file_size_limits() {
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }

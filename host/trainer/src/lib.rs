@@ -36,6 +36,5 @@ pub use blueprint::Blueprint;
 pub use learner::{Learner, StepResult};
 pub use link::Gauge;
 pub use planner::{Candidate, Planner};
-pub use process::survive_file_size_limits;
 pub use process::{hear_warnings, peak_resident};
 pub use worker::worker_main;

@@ -8,13 +8,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 /// The default for a thread that Rust starts.
 const STACK: Bytes = Bytes::mib(2);
 
-/// Makes a write past a file-size limit fail like one to a full disk, instead of killing us.
-#[expect(unsafe_code)]
-pub fn survive_file_size_limits() {
-    // SAFETY: ignoring a signal installs no handler.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-}
-
 static WARNED: AtomicBool = AtomicBool::new(false);
 
 /// Makes SIGUSR1, with which Slurm warns of the end of a job's time, a thing to report and not the end.

@@ -18,7 +18,7 @@ use crate::{Blueprint, Planner, devices, download, process};
 /// The whole life of a worker process. With a model, a revision and files as its arguments, it is
 /// another worker's downloader instead.
 pub fn worker_main(arguments: &[String], gauge: Gauge) -> ExitCode {
-    process::survive_file_size_limits();
+    fthost_files::survive_file_size_limits();
     process::hear_warnings();
     let Ok(link) = Link::open() else { return ExitCode::FAILURE };
     let outbox = link.outbox.clone();

@@ -86,7 +86,7 @@ fn confine(ticket: &Ticket) -> io::Result<()> {
     rustix::io::fcntl_setfd(&lock, FdFlags::empty())?;
     std::mem::forget(lock);
 
-    fthost_trainer::survive_file_size_limits();
+    fthost_files::survive_file_size_limits();
     for (resource, most) in
         [(Resource::Nofile, DESCRIPTORS), (Resource::Fsize, ticket.file_limit.0), (Resource::Core, 0)]
     {

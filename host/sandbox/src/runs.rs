@@ -1,10 +1,8 @@
 //! The `budget` and `runs` interfaces.
 
-use std::future::poll_fn;
-use std::task::Poll;
-
 use fthost_broker::{Appetite, Run};
 use fthost_protocol::Error;
+use futures_util::future::select_all;
 use wasmtime::Result;
 use wasmtime::component::Resource;
 
@@ -32,16 +30,12 @@ impl runs::Host for Context {
 
     async fn wait_any(&mut self, runs: Vec<Resource<Run>>) -> Result<Option<u32>> {
         wasmtime::ensure!(runs.len() <= MAX_HANDLES, "wait-any was given more than {MAX_HANDLES} runs");
-        let mut waits =
-            runs.iter().map(|run| Ok(Box::pin(self.table.get(run)?.ready()))).collect::<Result<Vec<_>>>()?;
+        let waits = runs.iter().map(|run| Ok(Box::pin(self.table.get(run)?.ready()))).collect::<Result<Vec<_>>>()?;
         if waits.is_empty() {
             return Ok(None);
         }
-        let first = poll_fn(|task| {
-            let ready = waits.iter_mut().position(|wait| wait.as_mut().poll(task).is_ready());
-            ready.map_or(Poll::Pending, Poll::Ready)
-        });
-        Ok(Some(first.await.try_into()?))
+        let ((), first, _) = select_all(waits).await;
+        Ok(Some(first.try_into()?))
     }
 }
 

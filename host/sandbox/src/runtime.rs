@@ -78,12 +78,11 @@ fn engine(cache: Option<&Path>) -> Result<Engine> {
 }
 
 fn compile(engine: &Engine, path: &Path, guest_memory: Bytes) -> Result<(Component, Traits)> {
-    let (mut wasm, mut header) = (Vec::new(), [0; 8]);
+    let mut wasm = Vec::new();
     let located = |cause| Error::io(path.display(), &cause);
     let mut file = std::fs::File::open(path).map_err(located)?;
     file.by_ref().take(8).read_to_end(&mut wasm).map_err(located)?;
-    header[..wasm.len()].copy_from_slice(&wasm);
-    if !header.starts_with(b"\0asm") {
+    if !wasm.starts_with(b"\0asm") {
         return Err(bad_guest(path, "is not a Wasm file; to train from a config, use `fthost train`"));
     }
     file.take(MAX_GUEST.0).read_to_end(&mut wasm).map_err(located)?;

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use fthost_protocol::Bytes;
 use walkdir::WalkDir;
 
-use crate::limits::{DEPTH, ENTRY};
+use crate::limits::{DEPTH, ENTRY, UNMEASURED};
 
 /// What a file counts as. Holes count, since a download would fill them.
 pub fn charge(metadata: &Metadata) -> Bytes {
@@ -28,6 +28,11 @@ pub fn usage<'a>(folders: impl IntoIterator<Item = &'a Path>) -> Option<Bytes> {
         }
     };
     folders.into_iter().flat_map(|folder| WalkDir::new(folder).follow_root_links(false)).map(each).sum()
+}
+
+/// The same against a quota, which folders that cannot be measured use up.
+pub(crate) fn billed<'a>(folders: impl IntoIterator<Item = &'a Path>) -> Bytes {
+    usage(folders).unwrap_or(UNMEASURED)
 }
 
 /// Moves `from` to `to`. Where both are folders, what only `to` has stays. Each file is replaced whole or not at all.

@@ -17,11 +17,7 @@ use crate::queue::Demand;
 use crate::store::Tenant;
 use crate::ticket::{PROGRAM, Ticket};
 use crate::transfer::Transfer;
-use crate::{App, Chore, archive, disk, dispatch, grants, limits, runner};
-
-fn bad_request(message: impl Into<String>) -> Error {
-    Error::invalid("bad-request", message)
-}
+use crate::{App, Chore, archive, bad_request, disk, dispatch, grants, limits, runner};
 
 fn located(cause: std::io::Error) -> Error {
     Error::io("the job's folder", &cause)
@@ -91,19 +87,16 @@ fn demand(app: &App, tenant: &Tenant, request: &mut JobRequest) -> Result<Demand
     let usual = app.machine.usual_memory(&devices, &tenant.caps)?;
 
     let cards = devices.iter().filter(|wish| wish.starts_with("cuda")).count() as u64;
-    let (process, workers) = match request.kind {
-        Kind::Guest => (
-            limits::GUEST_PROCESS + Bytes(*request.guest_memory_bytes.get_or_insert(app.options.guest_memory.0)),
-            2 * cards,
-        ),
-        Kind::Config => (limits::CONFIG_PROCESS, cards),
-    };
-    let workers = request.workers.filter(|_| cards > 0).unwrap_or(workers);
+    if request.kind == Kind::Guest {
+        request.guest_memory_bytes.get_or_insert(app.options.guest_memory.0);
+    }
+    let usual_workers = if request.kind == Kind::Guest { 2 * cards } else { cards };
+    let workers = request.workers.filter(|_| cards > 0).unwrap_or(usual_workers);
     let demand = Demand {
         memory: request.memory_bytes.map_or(usual, Bytes),
         is_elastic: request.memory_bytes.is_none(),
         devices,
-        host_memory: process
+        host_memory: limits::process_memory(request)
             + Bytes(request.host_memory_bytes.filter(|_| cards > 0).unwrap_or(limits::CARD_WORKER.0 * workers)),
     };
     app.machine.check(&demand, &tenant.caps).map(|()| demand)
@@ -213,7 +206,7 @@ impl<'a> Intake<'a> {
         if !client_waits() {
             return Err(bad_request("the client has gone"));
         }
-        let disk = disk::usage(self.folders.both()).unwrap_or(limits::UNMEASURED);
+        let disk = disk::billed(self.folders.both());
         self.transfer.admit(disk - self.transfer.written)?;
 
         let place = |id| {

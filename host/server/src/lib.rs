@@ -158,3 +158,7 @@ impl Server {
         }
     }
 }
+
+fn bad_request(message: impl Into<String>) -> Error {
+    Error::invalid("bad-request", message)
+}

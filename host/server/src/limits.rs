@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use fthost_protocol::Bytes;
 
+use crate::api::{JobRequest, Kind};
+
 pub const CONNECTIONS: usize = 2048;
 /// For a handshake, and for a request's head.
 pub const GREETING: Duration = Duration::from_secs(10);
@@ -41,7 +43,15 @@ pub const SAVING: Duration = Duration::from_secs(60);
 pub const ENDING: Duration = Duration::from_secs(5);
 
 /// Of the host's memory, for a job's process besides its guest's own memory.
-pub const CONFIG_PROCESS: Bytes = Bytes::mib(128);
-pub const GUEST_PROCESS: Bytes = Bytes::mib(768);
+const CONFIG_PROCESS: Bytes = Bytes::mib(128);
+const GUEST_PROCESS: Bytes = Bytes::mib(768);
 /// The same for each worker on a card.
 pub const CARD_WORKER: Bytes = Bytes::mib(2560);
+
+/// Of the host's memory, for a job's process with its guest.
+pub(crate) fn process_memory(request: &JobRequest) -> Bytes {
+    match request.kind {
+        Kind::Guest => GUEST_PROCESS + Bytes(request.guest_memory_bytes.unwrap_or(0)),
+        Kind::Config => CONFIG_PROCESS,
+    }
+}

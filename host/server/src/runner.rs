@@ -74,8 +74,7 @@ pub fn ticket(
     folders: &JobFolders,
 ) -> Result<Ticket> {
     let (options, guest_memory) = (&app.options, Bytes(request.guest_memory_bytes.unwrap_or(0)));
-    let process_memory =
-        if request.kind == Kind::Guest { limits::GUEST_PROCESS + guest_memory } else { limits::CONFIG_PROCESS };
+    let process_memory = limits::process_memory(request);
     Ok(Ticket {
         kind: request.kind,
         arguments: request.arguments.clone(),
@@ -169,7 +168,7 @@ pub fn settle(app: &App, job: &Active, cause: Cause) -> Result<()> {
 }
 
 fn measure(app: &App, job: &Active) -> Bytes {
-    disk::usage(app.layout.job(job.tenant, job.id).both()).unwrap_or(limits::UNMEASURED)
+    disk::billed(app.layout.job(job.tenant, job.id).both())
 }
 
 /// The same for a job whose `disk` is known. A job that has left its own ending keeps that, whatever the `cause`.

@@ -153,9 +153,7 @@ impl Place {
         discard().map_err(|cause| self.located(cause))?;
         match (job, whole_job) {
             (_, Some(id)) => app.store.forget_job(id),
-            (Some(id), None) => app
-                .store
-                .set_job_bytes(id, disk::usage(app.layout.job(tenant, id).both()).unwrap_or(limits::UNMEASURED)),
+            (Some(id), None) => app.store.set_job_bytes(id, disk::billed(app.layout.job(tenant, id).both())),
             (None, None) => measure(app, tenant),
         }
     }
@@ -165,7 +163,7 @@ impl Place {
 pub fn measure(app: &App, tenant: TenantId) -> Result<()> {
     // So that an older measurement is never stored over a newer one.
     app.in_turn(tenant, Chore::Measuring, || {
-        let used = disk::usage([app.layout.files(tenant).as_path()]).unwrap_or(limits::UNMEASURED);
+        let used = disk::billed([app.layout.files(tenant).as_path()]);
         app.store.set_files_bytes(tenant, used - limits::ENTRY)
     })
 }

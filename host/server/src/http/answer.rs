@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use fthost_protocol::{Error, ErrorCode};
 
 use crate::api::Refusal;
+use crate::bad_request;
 
 pub type Answer<T> = Result<T, Refusal>;
 
@@ -53,10 +54,7 @@ pub async fn finish(request: Request, next: Next) -> Response {
         && response.headers().get(header::CONTENT_TYPE).is_none_or(|kind| kind != "application/json")
     {
         let text = axum::body::to_bytes(response.into_body(), 1 << 16).await.unwrap_or_default();
-        let error = Error::invalid(
-            "bad-request",
-            format!("{method} {path}: {status} {}", String::from_utf8_lossy(&text)).trim_end(),
-        );
+        let error = bad_request(format!("{method} {path}: {status} {}", String::from_utf8_lossy(&text)).trim_end());
         response = (status, Json(Refusal { error })).into_response();
     }
     // Pages and followers poll, which would bury everything else.

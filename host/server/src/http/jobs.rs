@@ -20,7 +20,7 @@ use crate::bodies::reader;
 use crate::intake::Intake;
 use crate::store::{JobId, Tenant, TenantId};
 use crate::transfer::Transfer;
-use crate::{App, archive, limits};
+use crate::{App, archive, bad_request, limits};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -48,9 +48,7 @@ pub struct Page {
 pub async fn list(State(app): Shared, tenant: Tenant, Query(page): Query<Page>) -> Answer<Json<Jobs>> {
     let (before, limit) = (JobId(page.before.unwrap_or(i64::MAX)), page.limit.unwrap_or(50));
     if limit > limits::JOBS_PAGE {
-        return Err(
-            Error::invalid("bad-request", format!("limit is {limit}; expected at most {}", limits::JOBS_PAGE)).into()
-        );
+        return Err(bad_request(format!("limit is {limit}; expected at most {}", limits::JOBS_PAGE)).into());
     }
     let read = move |app: &Arc<App>| {
         let (board, jobs) = (app.board(), app.store.jobs(tenant.id, before, limit, page.active == Some(true))?);
@@ -81,10 +79,9 @@ fn part<'a>(parts: &'a mut Multipart, name: &str) -> Result<Option<Field<'a>>> {
         .block_on(parts.next_field())
         .map_err(|cause| archive::broken(name, &io::Error::other(cause.body_text())))?;
     match next {
-        Some(part) if part.name() != Some(name) => Err(Error::invalid(
-            "bad-request",
-            format!("found the part {:?}; expected {name}", part.name().unwrap_or("")),
-        )),
+        Some(part) if part.name() != Some(name) => {
+            Err(bad_request(format!("found the part {:?}; expected {name}", part.name().unwrap_or(""))))
+        }
         next => Ok(next),
     }
 }
@@ -106,13 +103,11 @@ pub async fn submit(State(app): Shared, tenant: Tenant, mut parts: Multipart) ->
     let connected = Arc::new(());
     let client = Arc::downgrade(&connected);
     let receive = move |app: &Arc<App>| {
-        let (transfer, missing) = (Transfer::begin(app, &tenant)?, |name| {
-            Error::invalid("bad-request", format!("the part {name} is missing"))
-        });
+        let (transfer, missing) =
+            (Transfer::begin(app, &tenant)?, |name| bad_request(format!("the part {name} is missing")));
         let request = reader(part(&mut parts, "request")?.ok_or_else(|| missing("request"))?);
         let request = fthost_files::read_text(request, "the request", limits::REQUEST)?;
-        let request = serde_json::from_str(&request)
-            .map_err(|cause| Error::invalid("bad-request", format!("the request: {cause}")))?;
+        let request = serde_json::from_str(&request).map_err(|cause| bad_request(format!("the request: {cause}")))?;
         let mut intake = Intake::begin(app, &tenant, transfer, request)?;
         intake.add_program(reader(part(&mut parts, "program")?.ok_or_else(|| missing("program"))?))?;
         while let Some(archive) = part(&mut parts, "dir")? {

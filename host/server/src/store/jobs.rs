@@ -117,10 +117,6 @@ impl Store {
             .map(|json| json.0)
     }
 
-    fn change(&self, sql: &str, values: impl rusqlite::Params) -> Result<()> {
-        self.with(|db| db.prepare_cached(sql)?.execute(values).map(drop))
-    }
-
     pub(crate) fn start_job(&self, job: &Active) -> Result<()> {
         let sql = "UPDATE jobs SET state = 'running', demand = ?, devices = ?, started_at = ?, starts = starts + 1 WHERE id = ?";
         self.change(sql, params![Json(&job.demand), Json(&job.devices), now(), job.id.0])

@@ -88,4 +88,8 @@ impl Store {
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
         work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner)).map_err(failure)
     }
+
+    fn change(&self, sql: &str, values: impl rusqlite::Params) -> Result<()> {
+        self.with(|db| db.prepare_cached(sql)?.execute(values).map(drop))
+    }
 }

@@ -59,7 +59,7 @@ impl Store {
     }
 
     pub fn set_caps(&self, id: TenantId, caps: Caps) -> Result<()> {
-        self.with(|db| db.execute("UPDATE tenants SET caps = ? WHERE id = ?", params![Json(caps), id.0]).map(drop))
+        self.change("UPDATE tenants SET caps = ? WHERE id = ?", params![Json(caps), id.0])
     }
 
     /// Returns the new token. The old one stops working.
@@ -70,11 +70,11 @@ impl Store {
 
     /// Its row stays, so that its folder's number is never another's.
     pub fn remove_tenant(&self, id: TenantId) -> Result<()> {
-        self.with(|db| db.execute("UPDATE tenants SET token_hash = NULL WHERE id = ?", [id.0]).map(drop))
+        self.change("UPDATE tenants SET token_hash = NULL WHERE id = ?", [id.0])
     }
 
     pub(crate) fn set_files_bytes(&self, id: TenantId, bytes: Bytes) -> Result<()> {
-        self.with(|db| db.execute("UPDATE tenants SET files_bytes = ? WHERE id = ?", params![bytes.0, id.0]).map(drop))
+        self.change("UPDATE tenants SET files_bytes = ? WHERE id = ?", params![bytes.0, id.0])
     }
 
     /// Its lasting folder, and its jobs as they were last measured.

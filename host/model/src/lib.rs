@@ -5,6 +5,7 @@
 //! of datasets, optimizers or budgets.
 
 mod adapter;
+mod base;
 mod batch;
 mod blocks;
 mod checkpoint;
@@ -20,6 +21,7 @@ mod turns;
 mod weights;
 
 pub use adapter::{Adapter, LoraSpec, Start, Targets};
+pub use base::BaseModel;
 pub use batch::{Batch, Inputs};
 pub use checkpoint::{Checkpoint, Tensor, WEIGHT_FILES, shard_names, write_header, write_tensors};
 pub use decoder::Decoder;
@@ -29,7 +31,7 @@ pub use generation::{Generation, Prompt, Sharpness};
 pub use gguf::{Fact, Gguf};
 pub use keys::Keys;
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, SavedAdapter};
-pub use weights::{BaseModel, Storage};
+pub use weights::Storage;
 
 /// A backend's failure as the user sees it.
 pub fn device_error(cause: fthost_backend::Error) -> Error {

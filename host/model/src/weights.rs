@@ -1,73 +1,14 @@
+//! Weights on a device, and how they get there.
+
 use std::collections::BTreeSet;
 use std::hash::Hasher;
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Quantization};
-use fthost_protocol::{Error, Offload, Result};
+use fthost_protocol::{Offload, Result};
 use twox_hash::XxHash3_64;
 
-use crate::families::Trunk;
-use crate::{Checkpoint, DecoderConfig, SavedAdapter, bad_model, device_error};
-
-/// A model as it lies on disk.
-pub struct BaseModel {
-    pub config: DecoderConfig,
-    /// Without one, the model can be planned but not trained.
-    pub checkpoint: Option<Checkpoint>,
-    pub merged: Vec<SavedAdapter>,
-}
-
-impl BaseModel {
-    /// The names of the head's weight and of the embeddings, if they are one matrix.
-    pub(crate) fn tie(&self) -> Option<[String; 2]> {
-        let (trunk, names) = (&self.config.trunk, self.config.trunk.names);
-        trunk.tie_word_embeddings.then(|| [names.head, names.embeddings].map(|module| format!("{module}.weight")))
-    }
-
-    /// Those of `ids` whose embeddings look as if they were never trained: next to nothing, or all but the same as
-    /// another's.
-    pub fn untrained(&self, ids: &[u32]) -> Result<Vec<u32>> {
-        const COMPARED: usize = 64;
-        // The cosine of SmolLM2's two markers is 0.9998 in the base model, and about 0.99 in the instruct one.
-        const TWINS: f32 = 0.999;
-        let Trunk { vocab_size, hidden_size, names, .. } = self.config.trunk;
-        let Some(table) = self.tensor(&format!("{}.weight", names.embeddings), &[vocab_size, hidden_size])? else {
-            return Ok(Vec::new());
-        };
-        let row = |id: usize| {
-            table.values(id * hidden_size..(id + 1) * hidden_size).map_err(|cause| Error::io("the embeddings", &cause))
-        };
-        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-        let usual = (0..COMPARED).map(|at| row(at * vocab_size / COMPARED).map(|values| dot(&values, &values)));
-        let mut usual = usual.collect::<Result<Vec<_>>>()?;
-        usual.sort_by(f32::total_cmp);
-        let ids: Vec<_> = ids.iter().copied().filter(|id| (*id as usize) < vocab_size).collect();
-        let rows = ids.iter().map(|id| row(*id as usize)).collect::<Result<Vec<_>>>()?;
-        let is_untrained = |at: &usize| {
-            let (own, mut others) = (&rows[*at], rows.iter().enumerate().filter(|(other, _)| other != at));
-            let is_twin =
-                |(_, other): (_, &Vec<f32>)| dot(own, other) > TWINS * (dot(own, own) * dot(other, other)).sqrt();
-            dot(own, own) < 0.01 * usual[COMPARED / 2] || others.any(is_twin)
-        };
-        Ok((0..ids.len()).filter(is_untrained).map(|at| ids[at]).collect())
-    }
-
-    /// Refuses a checkpoint with an `lm_head` of its own under a config that ties it to the
-    /// embeddings. It reads both, so it is no part of planning.
-    pub fn check_tie(&self) -> Result<()> {
-        let (Some([head, embeddings]), Some(checkpoint)) = (self.tie(), &self.checkpoint) else { return Ok(()) };
-        let shape = [self.config.trunk.vocab_size, self.config.trunk.hidden_size];
-        if checkpoint.shape(&head).is_some()
-            && !checkpoint.tensor(&head, &shape)?.equals(&checkpoint.tensor(&embeddings, &shape)?)?
-        {
-            let remedy = "set tie_word_embeddings to false in config.json";
-            return Err(bad_model(format!(
-                "the model's {head} differs from its embeddings, yet is tied to them; {remedy}"
-            )));
-        }
-        Ok(())
-    }
-}
+use crate::{BaseModel, Checkpoint, device_error};
 
 /// How a model is held on its device.
 #[derive(Clone, Copy, Debug)]

@@ -7,6 +7,7 @@ use rand_mt::Mt;
 use regex::Regex;
 
 use crate::blocks::{Linear, Lora};
+use crate::peft::factor_names;
 use crate::weights::Weight;
 use crate::{Decoder, SavedAdapter, device_error};
 
@@ -115,12 +116,9 @@ impl Adapter {
         let (mut matrices, mut len) = (Vec::new(), 0);
         for linear in linears {
             let [outputs, inputs] = linear.weight.value.shape();
-            for (side, shape) in [("A", [spec.rank, inputs]), ("B", [outputs, spec.rank])] {
-                matrices.push(Matrix {
-                    name: format!("base_model.model.{}.lora_{side}.weight", linear.name),
-                    offset: len,
-                    shape,
-                });
+            for (name, shape) in factor_names(&linear.name).into_iter().zip([[spec.rank, inputs], [outputs, spec.rank]])
+            {
+                matrices.push(Matrix { name, offset: len, shape });
                 len += (shape[0] * shape[1]).next_multiple_of(ALIGNMENT);
             }
         }

@@ -4,12 +4,8 @@ use fthost_backend::{Costs, DType, Plan};
 use fthost_protocol::{Bytes, Offload, Result};
 
 use crate::checkpoint::{Delta, Tensor};
+use crate::peft::factor_names;
 use crate::{Adapter, BaseModel, Decoder, SavedAdapter, Start, Storage};
-
-fn factor_names(weight: &str) -> Option<[String; 2]> {
-    let module = weight.strip_suffix(".weight")?;
-    Some(["A", "B"].map(|side| format!("base_model.model.{module}.lora_{side}.weight")))
-}
 
 impl BaseModel {
     /// Refuses a checkpoint, and any of `adapters`, with a tensor that is missing, misshapen or without a place.
@@ -48,7 +44,7 @@ impl BaseModel {
 
     /// Whether the head is no longer the embeddings, though the config ties them.
     pub fn is_untied(&self) -> bool {
-        let factors = self.tie().and_then(|[head, _]| factor_names(&head));
+        let factors = self.tie().and_then(|[head, _]| head.strip_suffix(".weight").map(factor_names));
         factors.is_some_and(|[a, _]| self.merged.iter().any(|saved| saved.checkpoint.shape(&a).is_some()))
     }
 
@@ -63,7 +59,7 @@ impl BaseModel {
         let source = self.tie().filter(|[head, _]| head == name).map(|[_, embeddings]| embeddings);
         let mut tensor = checkpoint.tensor(source.as_deref().unwrap_or(name), shape)?;
         for SavedAdapter { spec, checkpoint } in &self.merged {
-            if let (Some([a, b]), &[outputs, inputs]) = (factor_names(name), shape)
+            if let (Some([a, b]), &[outputs, inputs]) = (name.strip_suffix(".weight").map(factor_names), shape)
                 && checkpoint.shape(&a).is_some()
             {
                 let factors =

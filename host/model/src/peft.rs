@@ -24,6 +24,11 @@ const VARIANTS: &str = "use_dora use_qalora lora_bias fan_in_fan_out modules_to_
     layers_to_transform layer_replication exclude_modules target_parameters trainable_token_indices \
     alora_invocation_tokens arrow_config";
 
+/// The names of a module's A and B.
+pub(crate) fn factor_names(module: &str) -> [String; 2] {
+    ["A", "B"].map(|side| format!("base_model.model.{module}.lora_{side}.weight"))
+}
+
 /// An adapter to train further.
 pub struct SavedAdapter {
     pub spec: LoraSpec,

@@ -53,6 +53,10 @@ impl Outbox {
     pub fn notice(&self, text: String) {
         self.event(Event::Notice(text));
     }
+
+    pub fn notices(&self, texts: impl IntoIterator<Item = String>) {
+        texts.into_iter().for_each(|text| self.notice(text));
+    }
 }
 
 #[derive(Default)]

@@ -40,10 +40,7 @@ impl Run<'_> {
 
         let (config, encoder) = (&blueprint.model.config, blueprint.encoder(&settings.data)?);
         let results = Results::new(settings, plan, &blueprint.folder, Some(&encoder))?;
-        blueprint
-            .untrained_markers(&encoder, &settings.data)?
-            .into_iter()
-            .for_each(|warning| link.outbox.notice(warning));
+        link.outbox.notices(blueprint.untrained_markers(&encoder, &settings.data)?);
         let data = sources.tokenize(&encoder, config.vocab_size(), |text| link.outbox.notice(text))?;
         drop(encoder);
         let earlier = start.resumed.as_ref().map(|resumed| &resumed.record.standing);
@@ -59,7 +56,7 @@ impl Run<'_> {
         self.team.agree("weights", format!("{:016x}", learner.decoder.weights_hash))?;
         if !self.team.leads() {
             self.follow(device, learner, &data)?;
-            device.take_remarks().into_iter().for_each(|remark| link.outbox.notice(remark));
+            link.outbox.notices(device.take_remarks());
             return Ok(self.outcome());
         }
 
@@ -79,7 +76,7 @@ impl Run<'_> {
             }
             .execute(device, learner, start),
         };
-        device.take_remarks().into_iter().for_each(|remark| link.outbox.notice(remark));
+        link.outbox.notices(device.take_remarks());
         outcome.and_then(|outcome| self.order(Order::Finish).map(|()| outcome))
     }
 
@@ -111,7 +108,7 @@ impl Run<'_> {
         self.blueprint.model.check_tie()?;
         let learner = Learner::load(device, self.blueprint, self.settings)?;
         self.blueprint.check_adapter(&learner.adapter)?;
-        self.blueprint.unused(&learner.decoder).into_iter().for_each(|notice| self.link.outbox.notice(notice));
+        self.link.outbox.notices(self.blueprint.unused(&learner.decoder));
         Ok(learner)
     }
 

@@ -54,7 +54,7 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     let parse = if job.task == Task::Serve { Settings::for_trainer } else { Settings::parse };
     let (files, settings) = (Files::new(job.grants.clone()), parse(&job.config)?.on_devices(job.devices));
     let team = &Team::new(link, job.seat);
-    settings.notices.iter().for_each(|notice| link.outbox.notice(notice.clone()));
+    link.outbox.notices(settings.notices.clone());
     fthost_data::check_template(settings.data.template.as_deref())?;
     check_landmark(job, &files)?;
     if let Task::Data { .. } | Task::Export = job.task {
@@ -72,7 +72,7 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     let mut planner = Planner::new(&blueprint, &settings, job.target, job.threads)?;
     let uses_disk = job.target == Target::Cpu && settings.model.offload != Offload::None;
     let (free_disk, warning) = if uses_disk { devices::free_disk()? } else { (Bytes::MAX, None) };
-    planner.notice().into_iter().chain(warning).for_each(|notice| link.outbox.notice(notice));
+    link.outbox.notices(planner.notice().into_iter().chain(warning));
     let candidates = planner.candidates(job.ceiling, earlier)?;
     link.outbox.send(&FromWorker::Offers(candidates.iter().map(|candidate| candidate.offer).collect(), free_disk));
     let ToWorker::Decision { offer, room, device } = link.receive()? else { return Err(out_of_turn()) };

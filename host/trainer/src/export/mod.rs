@@ -52,14 +52,14 @@ impl Export<'_> {
             link.outbox.notice("quantization_bit ignored: adapters are merged into the exact weights".to_owned());
         }
         blueprint.model.check_tie()?;
-        blueprint.unused(&blueprint.model.check(&[])?).into_iter().for_each(|notice| link.outbox.notice(notice));
+        link.outbox.notices(blueprint.unused(&blueprint.model.check(&[])?));
         let (encoder, config) =
             (blueprint.encoder(&settings.data)?, Keys::read(&blueprint.folder.open("config.json")?)?);
         let create = || OutputDir::create(files, dir).map_err(|error| error.at("export_dir"));
         match settings.export.gguf {
             Some(kind) => {
                 let file = gguf::describe(blueprint, &config, &encoder, kind == Number::Q8)?;
-                file.caveat.iter().for_each(|caveat| link.outbox.notice(caveat.clone()));
+                link.outbox.notices(file.caveat.clone());
                 let output = create()?;
                 output.ensure_room(Bytes::from(file.bytes()))?;
                 let staging = output.stage(None)?;

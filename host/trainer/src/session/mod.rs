@@ -59,7 +59,7 @@ impl Host<'_> {
         let mut opening = Opening::new(self, tokenizer, settings, blueprint, self.granted.clone())?;
         opening.blueprint.model.check_tie()?;
         let mut decoder = Decoder::load(device, &opening.blueprint.model, storage(&opening.settings.model))?;
-        opening.blueprint.unused(&decoder).into_iter().for_each(|notice| self.link.outbox.notice(notice));
+        self.link.outbox.notices(opening.blueprint.unused(&decoder));
         self.team.agree("weights", format!("{:016x}", decoder.weights_hash))?;
         loop {
             (decoder, opening) = device.scope(|device| {
@@ -79,7 +79,7 @@ impl Session<'_> {
         let link = self.host.link;
         let mut reply: Result<Reply> = Ok(Reply::Info(self.info()));
         loop {
-            device.take_remarks().into_iter().for_each(|remark| link.outbox.notice(remark));
+            link.outbox.notices(device.take_remarks());
             match reply {
                 // Only the process's end clears a device's fault.
                 Err(error) if error.reason == "device" => return Err(error),

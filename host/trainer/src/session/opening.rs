@@ -33,10 +33,7 @@ impl Opening {
         let encoder = if needed { Ok(encoder?) } else { encoder };
         let examples = Library { files: host.files, job: host.job, outbox: &host.link.outbox }.examples(&settings)?;
         if let Some(encoder) = encoder.as_ref().ok().filter(|_| needed && settings.trains()) {
-            blueprint
-                .untrained_markers(encoder, data)?
-                .into_iter()
-                .for_each(|warning| host.link.outbox.notice(warning));
+            host.link.outbox.notices(blueprint.untrained_markers(encoder, data)?);
         }
         Ok(Self { settings, blueprint, candidate, examples, encoder })
     }
@@ -99,7 +96,7 @@ impl Opening {
                 .push(Advice { change: "opening another trainer".to_owned(), leanest_bytes: plan.leanest_bytes });
             return Err(Error::over_budget(plan));
         };
-        settings.notices.iter().cloned().chain(planner.notice()).for_each(|notice| host.link.outbox.notice(notice));
+        host.link.outbox.notices(settings.notices.iter().cloned().chain(planner.notice()));
         drop(planner);
         Self::new(host, tokenizer, settings, blueprint, candidate)
     }

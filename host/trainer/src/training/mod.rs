@@ -54,7 +54,7 @@ struct Loop<'a> {
 impl Training<'_> {
     pub fn execute(self, device: &mut Device, learner: Learner, start: Start) -> Result<Outcome> {
         let (Run { link, files, settings, .. }, journal) = (*self.run, Journal::new(self.schedule.total_steps)?);
-        start.passed_over(settings).into_iter().for_each(|notice| link.outbox.notice(notice));
+        link.outbox.notices(start.passed_over(settings));
         let (Start { shelf, has_result, resumed, .. }, standing, since) = (start, Standing::default(), Instant::now());
         let mut run = Loop {
             of: self,

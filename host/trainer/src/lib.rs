@@ -21,6 +21,7 @@ mod link;
 mod orders;
 mod output;
 mod planner;
+mod preview;
 mod process;
 mod resume;
 mod run;

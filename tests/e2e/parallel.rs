@@ -163,7 +163,7 @@ fn a_worker_that_dies_ends_the_run_and_is_named() {
 }
 
 #[test]
-fn so_does_one_that_hangs() {
+fn a_worker_that_hangs_ends_the_run_and_is_named() {
     let message = after_harm(&Workdir::new(), "cpu,cpu", json!({}), Signal::STOP);
     assert!(message.starts_with("cpu:1: the worker gave no sign of life for 30 s"), "{message}");
     let message = after_harm(&Workdir::new(), "cpu,cpu", json!({ "ddp_timeout": 10 }), Signal::STOP);

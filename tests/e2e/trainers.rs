@@ -147,7 +147,7 @@ fn every_family_scores_trains_and_samples_as_transformers_does() {
 }
 
 #[test]
-fn every_family_does_so_on_an_emulated_card_too() {
+fn an_emulated_card_scores_trains_and_samples_every_family_as_transformers_does() {
     FAMILIES
         .into_iter()
         .for_each(|family| check_family(&Workdir::of(family).with_cards("8.0:2048"), family, "", json!({})));

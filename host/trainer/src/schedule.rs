@@ -105,7 +105,7 @@ mod tests {
 
     /// As transformers 5.6 gives them.
     #[test]
-    fn so_has_each_that_takes_arguments() {
+    fn each_schedule_follows_its_arguments() {
         for (name, arguments, rates) in [
             ("cosine", "{num_cycles: 1}", [0.0, 0.25, 0.5, 0.4059, 0.1944, 0.0248, 0.0248, 0.1944, 0.4059]),
             (

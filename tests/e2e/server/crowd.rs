@@ -146,6 +146,6 @@ fn every_honest_job_gives_its_solo_result() {
 }
 
 #[test]
-fn so_it_does_on_two_emulated_cards() {
+fn two_emulated_cards_give_every_honest_job_its_solo_result() {
     crowd(&Workdir::new().with_cards("8.0:2048,8.0:2048"), "cuda", 900, 2);
 }

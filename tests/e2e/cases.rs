@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::budget::{bytes, watched};
-use crate::models::write_model;
+use crate::models::{model_config, take_sentencepiece, write_model};
 use crate::workdir::{Workdir, merged, repository};
 
 const GIB: u64 = 1 << 30;
@@ -91,17 +91,11 @@ fn a_mamba_plan_grows_in_proportion_to_the_length() {
 fn each_case_cut_to_two_layers_trains_evaluates_and_saves_in_its_leanest_plan() {
     for (name, overrides, ..) in CASES {
         let work = case(name);
-        let config = String::from_utf8(work.read("model/config.json")).unwrap().replace("Infinity", "1e9");
-        let config: Value = serde_json::from_str(&config).unwrap();
+        let config = model_config(&work);
         let layers = if config["model_type"] == "chatglm" { "num_layers" } else { "num_hidden_layers" };
         write_model(&work, &merged(config, json!({ layers: 2 })), "BF16");
         if name == "load-chatglm3" {
-            fs::remove_file(work.path("model/tokenizer.json")).unwrap();
-            work.write("model/tokenizer_config.json", "{}");
-            work.write(
-                "model/tokenizer.model",
-                fs::read(repository().join("tests/templates/spm-bpe/tokenizer.model")).unwrap(),
-            );
+            take_sentencepiece(&work, json!({}));
         }
         work.write(
             "rows.json",

@@ -217,15 +217,20 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     assert!(essence(&work, &work.train("").ok(), "output") == essence(&work, &whole, "whole"));
 }
 
-#[test]
-fn ctrl_c_saves_a_checkpoint_and_stops() {
-    let (work, keys) = (Workdir::new(), "max_steps=1000000000 learning_rate=1e-4 save_strategy=no");
+/// Trains, and presses Ctrl-C once a step is shown.
+fn interrupted(work: &Workdir, keys: &str) -> Answer {
     let mut command = work.fthost(&format!("train train.yaml {keys} --json"));
     let host =
         command.stdout(Stdio::piped()).stderr(fs::File::create(work.path("../stderr")).unwrap()).spawn().unwrap();
     eventually("a step is shown", || work.read("../stderr").windows(6).any(|text| text == b"step 1"));
     signal(host.id(), Signal::INT);
-    let error = Answer::from(host.wait_with_output().unwrap()).fails(1, "cancelled", &["Ctrl-C", "output/checkpoint-"]);
+    Answer::from(host.wait_with_output().unwrap())
+}
+
+#[test]
+fn ctrl_c_saves_a_checkpoint_and_stops() {
+    let (work, keys) = (Workdir::new(), "max_steps=1000000000 learning_rate=1e-4 save_strategy=no");
+    let error = interrupted(&work, keys).fails(1, "cancelled", &["Ctrl-C", "output/checkpoint-"]);
     let [step] = work.checkpoints("output")[..] else { panic!("{error}") };
     assert!(
         work.read(ADAPTER)
@@ -295,12 +300,7 @@ fn ctrl_c_in_the_last_evaluation_pauses_the_run_before_it() {
     let (work, keys) = (Workdir::new(), "eval_dataset=long.jsonl save_strategy=no max_steps=1");
     let row = json!({ "instruction": "Count.", "output": "1 2 3 ".repeat(20) });
     work.write("long.jsonl", format!("{row}\n").repeat(3000));
-    let mut command = work.fthost(&format!("train train.yaml {keys} --json"));
-    let host =
-        command.stdout(Stdio::piped()).stderr(fs::File::create(work.path("../stderr")).unwrap()).spawn().unwrap();
-    eventually("the step is shown", || work.read("../stderr").windows(6).any(|text| text == b"step 1"));
-    signal(host.id(), Signal::INT);
-    Answer::from(host.wait_with_output().unwrap()).fails(1, "cancelled", &["output/checkpoint-1"]);
+    interrupted(&work, keys).fails(1, "cancelled", &["output/checkpoint-1"]);
     let resumed = work.train(keys).ok();
     assert!(resumed["eval_loss"].is_f64() && resumed["stopped"] == false, "{resumed}");
 }

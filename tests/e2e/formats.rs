@@ -5,7 +5,7 @@ use std::fs;
 use rand_mt::Mt;
 use serde_json::json;
 
-use crate::models::write_model;
+use crate::models::{take_sentencepiece, write_model};
 use crate::train::{ADAPTER, losses};
 use crate::workdir::{Workdir, config, merged, repository};
 
@@ -74,12 +74,7 @@ fn a_damaged_bin_file_is_named() {
 fn chatglm3_trains_with_its_template_and_only_a_sentencepiece_model() {
     let work = chatglm3();
     write_model(&work, &merged(work.json("model/config.json"), json!({ "padded_vocab_size": 429 })), "BF16");
-    fs::remove_file(work.path("model/tokenizer.json")).unwrap();
-    work.write("model/tokenizer_config.json", r#"{"tokenizer_class": "ChatGLMTokenizer", "eos_token": "</s>"}"#);
-    work.write(
-        "model/tokenizer.model",
-        fs::read(repository().join("tests/templates/spm-bpe/tokenizer.model")).unwrap(),
-    );
+    take_sentencepiece(&work, json!({ "tokenizer_class": "ChatGLMTokenizer", "eos_token": "</s>" }));
     work.train("template=chatglm3").ok();
     assert_eq!(work.read("output/checkpoint-3/tokenizer.model"), work.read("model/tokenizer.model"));
     let targets = json!(["dense", "dense_4h_to_h", "dense_h_to_4h", "query_key_value"]);

@@ -1,12 +1,12 @@
 //! Models of any shape, with random weights.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 
 use rand_mt::Mt;
 use serde_json::{Map, Value, json};
 
-use crate::workdir::Workdir;
+use crate::workdir::{Workdir, repository};
 
 /// Every tensor that `config` calls for, with its shape.
 fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
@@ -95,4 +95,18 @@ pub fn write_model(work: &Workdir, config: &Value, dtype: &str) {
         (0..count).step_by(PERIOD).for_each(|at| file.write_all(&run[..width * PERIOD.min(count - at)]).unwrap());
     }
     file.flush().unwrap();
+}
+
+/// The working folder's `config.json`, with a number in place of Python's bare `Infinity`.
+pub fn model_config(work: &Workdir) -> Value {
+    serde_json::from_str(&String::from_utf8(work.read("model/config.json")).unwrap().replace("Infinity", "1e9"))
+        .unwrap()
+}
+
+/// Replaces the model's `tokenizer.json` with a SentencePiece model under this `config`.
+pub fn take_sentencepiece(work: &Workdir, config: Value) {
+    let pieces = fs::read(repository().join("tests/templates/spm-bpe/tokenizer.model")).unwrap();
+    fs::remove_file(work.path("model/tokenizer.json")).unwrap();
+    work.write("model/tokenizer.model", pieces);
+    work.write("model/tokenizer_config.json", config.to_string());
 }

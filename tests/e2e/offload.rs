@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::budget::{bytes, enlarged, watched};
 use crate::cuda::events;
 use crate::guest::Guest;
-use crate::models::write_model;
+use crate::models::{model_config, write_model};
 use crate::train::{ADAPTER, losses};
 use crate::trainers::{adapted, check_family};
 use crate::workdir::{Answer, Workdir, merged};
@@ -13,15 +13,8 @@ use crate::workdir::{Answer, Workdir, merged};
 /// With enough layers that each takes another's place.
 fn deepened(family: &str, layers: usize) -> Workdir {
     let work = Workdir::of(family);
-    let config = String::from_utf8(work.read("model/config.json")).unwrap().replace("Infinity", "1e9");
-    write_model(
-        &work,
-        &merged(
-            serde_json::from_str(&config).unwrap(),
-            json!({ "num_hidden_layers": layers, "tie_word_embeddings": false }),
-        ),
-        "F32",
-    );
+    let changes = json!({ "num_hidden_layers": layers, "tie_word_embeddings": false });
+    write_model(&work, &merged(model_config(&work), changes), "F32");
     work
 }
 

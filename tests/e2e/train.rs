@@ -5,7 +5,7 @@ use crate::workdir::Workdir;
 
 pub const ADAPTER: &str = "output/adapter_model.safetensors";
 
-fn floats(file: &SafeTensors, name: &str) -> Vec<f64> {
+pub fn floats(file: &SafeTensors, name: &str) -> Vec<f64> {
     file.tensor(name).unwrap().data().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes).into()).collect()
 }
 

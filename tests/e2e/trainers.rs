@@ -6,21 +6,14 @@ use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
 use crate::guest::Guest;
+use crate::models::{take_sentencepiece, write_model};
+use crate::train::{FAMILIES, floats};
 use crate::workdir::{Workdir, merged};
 
-const FAMILIES: [&str; 11] = [
-    "llama",
-    "llama3",
-    "llama_lm_head",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "head64",
-    "head128",
-    "mamba2",
-    "mamba2_groups",
-    "chatglm3",
-];
+/// A trainer needs no template, so it can take ChatGLM3 too.
+fn families() -> impl Iterator<Item = &'static str> {
+    FAMILIES.into_iter().chain(["chatglm3"])
+}
 
 /// The family's model with its adapter.
 pub fn adapted(changes: Value) -> Value {
@@ -55,10 +48,6 @@ fn continued(prompt: &Value, completion: &Value) -> Value {
 fn assert_near(found: &Value, expected: &Value, limit: f64, label: &str) {
     let error = found.as_f64().zip(expected.as_f64()).map(|(found, expected)| (found - expected).abs());
     assert!(error.is_some_and(|error| error <= limit), "{label}: {found} against {expected}");
-}
-
-fn floats(file: &SafeTensors, name: &str) -> Vec<f64> {
-    file.tensor(name).unwrap().data().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes).into()).collect()
 }
 
 /// Holds each tensor of a saved file, times `factor`, to the one of `section` in the reference.
@@ -143,14 +132,12 @@ pub fn check_family(work: &Workdir, family: &str, flags: &str, keys: Value) {
 
 #[test]
 fn every_family_scores_trains_and_samples_as_transformers_does() {
-    FAMILIES.into_iter().for_each(|family| check_family(&Workdir::of(family), family, "", json!({})));
+    families().for_each(|family| check_family(&Workdir::of(family), family, "", json!({})));
 }
 
 #[test]
 fn an_emulated_card_scores_trains_and_samples_every_family_as_transformers_does() {
-    FAMILIES
-        .into_iter()
-        .for_each(|family| check_family(&Workdir::of(family).with_cards("8.0:2048"), family, "", json!({})));
+    families().for_each(|family| check_family(&Workdir::of(family).with_cards("8.0:2048"), family, "", json!({})));
 }
 
 #[test]
@@ -277,7 +264,7 @@ fn bf16_and_quantized_models_sample_as_they_score() {
 #[test]
 fn an_id_that_is_only_padding_is_never_sampled() {
     let work = Workdir::new();
-    crate::models::write_model(&work, &merged(work.json("model/config.json"), json!({ "vocab_size": 2048 })), "F32");
+    write_model(&work, &merged(work.json("model/config.json"), json!({ "vocab_size": 2048 })), "F32");
     let mut guest = Guest::with_trainer(&work, json!({ "model_name_or_path": "model", "cutoff_len": 32 }));
     let found = guest.call(json!(["sample", vec![[1]; 8], { "temperature": 100, "stop": [] }]));
     let largest = list(&found).iter().flat_map(|found| numbers(&found["tokens"])).fold(0.0, f64::max);
@@ -327,13 +314,8 @@ fn rows_and_chats_are_encoded_as_a_run_would() {
 #[test]
 fn sentencepiece_completions_keep_their_space_and_stop_among_single_bytes() {
     let work = Workdir::new();
-    crate::models::write_model(&work, &merged(work.json("model/config.json"), json!({ "vocab_size": 448 })), "F32");
-    std::fs::remove_file(work.path("model/tokenizer.json")).unwrap();
-    work.write(
-        "model/tokenizer.model",
-        std::fs::read(crate::workdir::repository().join("tests/templates/spm-bpe/tokenizer.model")).unwrap(),
-    );
-    work.write("model/tokenizer_config.json", r#"{"tokenizer_class": "LlamaTokenizer"}"#);
+    write_model(&work, &merged(work.json("model/config.json"), json!({ "vocab_size": 448 })), "F32");
+    take_sentencepiece(&work, json!({ "tokenizer_class": "LlamaTokenizer" }));
     let mut guest = Guest::with_trainer(
         &work,
         json!({ "model_name_or_path": "model", "cutoff_len": 64, "lora_target": "lm_head,down_proj,v_proj", "lora_rank": 32 }),

@@ -1,6 +1,6 @@
 FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
 
-.PHONY: build demo test test-cases test-sdks test-slurm lint bench bench-data bench-devices bench-trainer bench-server
+.PHONY: build demo test test-cases test-installs test-sdks test-slurm lint bench bench-growth bench-devices bench-trainer bench-server
 
 build:
 	cargo build --release --locked
@@ -18,6 +18,10 @@ test:
 test-cases:
 	cargo test --release --locked --test e2e -- --ignored --nocapture cut_to_two_layers
 
+# Installs from git, from packages and from an archive, and trains with each binary. It builds twice more.
+test-installs:
+	scripts/check-installs
+
 # Makes, builds and runs a new project in each language. It needs the network, Python 3 and Node.js 20.19.
 test-sdks:
 	cargo test --release --locked --test e2e -- --ignored projects::
@@ -32,21 +36,26 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 
-# Runs fthost and LLaMA-Factory in turn. CONFIG names another config, and ROUNDS how often.
-bench: build
-	python3 tests/bench/bench.py --fthost "$(FTHOST)" $(if $(CONFIG),--config "$(CONFIG)") $(if $(ROUNDS),--rounds $(ROUNDS))
+# In all of these but the last, CONFIG names another config, and ROUNDS says how often each side runs.
+BENCH = --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" \
+  $(if $(CONFIG),--config "$(CONFIG)") $(if $(ROUNDS),--rounds $(ROUNDS))
 
-# Tokenizes some rows, and ten times as many.
-bench-data: build
-	python3 tests/bench/data.py --fthost "$(FTHOST)"
+# Runs fthost and its peers in turn, and prints the table of speed targets.
+bench: build
+	cargo bench --locked --bench products --no-run
+	python3 tests/bench/bench.py $(BENCH)
+
+# Runs ten times the rows, the length, the calls and the runs at once.
+bench-growth: build
+	python3 tests/bench/growth.py $(BENCH)
 
 # Runs two workers beside one, and offloading beside the leanest plan without it.
 bench-devices: build
-	python3 tests/bench/devices.py --fthost "$(FTHOST)" $(if $(CONFIG),--config "$(CONFIG)") $(if $(ROUNDS),--rounds $(ROUNDS))
+	python3 tests/bench/devices.py $(BENCH)
 
 # Runs a guest's own loop beside run-exp, and its sampling beside transformers.
 bench-trainer: build
-	python3 tests/bench/trainer.py --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" $(if $(ROUNDS),--rounds $(ROUNDS))
+	python3 tests/bench/trainer.py $(BENCH)
 
 # Times ps and the page over 10,000 finished jobs.
 bench-server: build

@@ -1,109 +1,98 @@
-"""Train one config with fthost and with LLaMA-Factory, in turn, and print a table.
+"""Time fthost and its peers in turn, and print a table of the speed targets.
 
 fthost runs the config as written. LLaMA-Factory gets its best setting for this processor: no
 gradient checkpointing and, without avx512_bf16, a copy of the model in f32.
 """
 
-import argparse
 import json
 import os
-import random
-import shutil
 import statistics
-import subprocess
 import sys
-import tempfile
+import time
+from collections import defaultdict
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-WORK = Path(os.environ.get("CARGO_TARGET_DIR", HERE.parents[1] / "target")).resolve() / "bench"
-PEER = ["llamafactory==0.9.5", "transformers==5.6.0", "peft==0.18.1"]
-WORDS = "the a harbour light keeper boat storm tide rope sails reaches watches before after slowly north and of".split()
-SAVE_IN_F32 = """
-import sys, torch, yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer
-name = yaml.safe_load(open(sys.argv[1]))["model_name_or_path"]
-AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).save_pretrained(sys.argv[2])
-AutoTokenizer.from_pretrained(name).save_pretrained(sys.argv[2])
-"""
+from harness import HERE, Bench, bench, guest_config, peer_python, run
+
+NATIVE_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+# Four for each weight of SmolLM2-135M that a token meets, and attention and LoRA besides.
+GFLOP_PER_TOKEN = 0.55
+LEAD = 3 if NATIVE_BF16 else 1.8
+# Each line is a figure, or the ratio of two, with the least and the most that it may be.
+TABLE = [
+    ("Tokens/s, against LLaMA-Factory", "usual", "peer", LEAD, None),
+    ("GFLOP/s, against the best product", "rate", "best rate", 0.6, None),
+    ("Tokens/s in the leanest plan, against LLaMA-Factory", "leanest", "peer", 1, None),
+    ("MiB of that plan, against LLaMA-Factory's peak", "leanest MiB", "peer MiB", None, 0.2),
+    ("Tokens/s in rows of 2,048, against LLaMA-Factory", "long", "long peer", LEAD, None),
+    ("Tokens/s in 8 bits, against bf16", "8 bits", "usual", 0.85, None),
+    ("Tokens/s in 4 bits, against bf16", "4 bits", "usual", 0.85, None),
+    ("Tokens/s of Mamba-2, against transformers", "mamba", "mamba peer", 3, None),
+    ("Seconds of `fthost train` besides its steps", "start", None, None, 1),
+    ("Seconds of a further `run-exp` besides its steps", "call", None, None, 0.5),
+]
 
 
-def run(command: list[object], folder: Path) -> str:
-    done = subprocess.run([str(word) for word in command], cwd=folder, capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(f"{command[0]} failed:\n{done.stderr[-4000:]}")
-    return done.stdout
+def further_call(work: Bench) -> float:
+    with work.guest() as guest:
+        guest.ask("run_exp", guest_config())
+        started = time.perf_counter()
+        guest.ask("run_exp", guest_config())
+        return time.perf_counter() - started - work.seconds_in_steps("saves/out")
 
 
-def peer_python() -> Path:
-    """FTHOST_PEER_PYTHON, or an environment of our own, which takes some GB."""
-    if named := os.environ.get("FTHOST_PEER_PYTHON"):
-        return Path(named).absolute()
-    python, ready = WORK / "venv/bin/python", WORK / "venv/ready"
-    if not ready.exists():
-        print(f"Installing LLaMA-Factory in {WORK / 'venv'}", file=sys.stderr)
-        run([sys.executable, "-m", "venv", "venv"], WORK)
-        run([python, "-m", "pip", "install", *PEER], WORK)
-        ready.touch()
-    return python
+def one_round(work: Bench, python: Path) -> dict[str, float]:
+    def ours(*keys: object) -> float:
+        return work.ask("train", *keys)["tokens_per_second"]
+
+    def theirs(model: str, *keys: object) -> dict:
+        best = ["use_cpu=true", "disable_gradient_checkpointing=true", f"output_dir={work.scratch / 'peer'}"]
+        best += [] if NATIVE_BF16 else ["bf16=false", f"model_name_or_path={work.scratch / model}-f32"]
+        return json.loads(work.run(python, HERE / "peer_run.py", work.config, *keys, *best))
+
+    found = {f"{bits} bits": ours(f"quantization_bit={bits}") for bits in [8, 4]}
+    usual = work.ask("train")
+    found |= {"usual": usual["tokens_per_second"], "start": usual["seconds"] - work.seconds_in_steps("out")}
+    peer, leanest = theirs("model"), work.ask("plan")["leanest_bytes"]
+    found |= {"peer": peer["tokens_per_second"], "peer MiB": peer["peak_rss_bytes"] / 2**20}
+    found |= {"leanest": ours("--memory", leanest), "leanest MiB": leanest / 2**20}
+    print(f"last loss: {usual['log_history'][-1]['loss']:.4f}, and the peer's {peer['losses'][-1]:.4f}", flush=True)
+
+    rates = json.loads(run(["cargo", "bench", "--locked", "--bench", "products"], HERE))
+    rates |= json.loads(work.run(python, HERE / "peer_products.py"))
+    print("GFLOP/s of the best products:", ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()), flush=True)
+    found |= {"rate": found["usual"] * GFLOP_PER_TOKEN, "best rate": max(rates.values())}
+
+    long = [*work.long_rows, "cutoff_len=2048", "max_steps=3"]
+    found |= {"long": ours(*long), "long peer": theirs("model", *long)["tokens_per_second"]}
+    mamba = [f"model_name_or_path={work.scratch / 'mamba'}", "lora_target=in_proj", "max_steps=2"]
+    found |= {"mamba": ours(*mamba), "mamba peer": theirs("mamba", *mamba)["tokens_per_second"]}
+    return found | {"call": further_call(work)}
 
 
-def generated_config(folder: Path) -> Path:
-    """Seeded rows about as long as Alpaca's. Speed does not depend on what they say."""
-    rng = random.Random(0)
-
-    def text(shortest: int, longest: int) -> str:
-        return " ".join(rng.choices(WORDS, k=rng.randint(shortest, longest))) + "."
-
-    rows = [{"instruction": text(5, 25), "input": "", "output": text(10, 320)} for _ in range(100)]
-    (folder / "data").mkdir()
-    (folder / "data/rows.json").write_text(json.dumps(rows))
-    (folder / "data/dataset_info.json").write_text(json.dumps({"generated": {"file_name": "rows.json"}}))
-    return Path(shutil.copy(HERE / "train.yaml", folder))
-
-
-def compare(fthost: Path, config: Path, rounds: int, scratch: Path) -> None:
-    python, threads = peer_python(), len(os.sched_getaffinity(0))
+def main(work: Bench) -> bool:
+    python, threads, figures = peer_python(), len(os.sched_getaffinity(0)), defaultdict(list)
     os.environ["OMP_NUM_THREADS"] = str(threads)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    native_bf16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    best = ["use_cpu=true", "disable_gradient_checkpointing=true"]
-    if not native_bf16:
-        run([python, "-c", SAVE_IN_F32, config, scratch / "f32"], config.parent)
-        best += ["bf16=false", f"model_name_or_path={scratch / 'f32'}"]
+    work.run(python, HERE / "peer_models.py", work.config, work.scratch, *([] if NATIVE_BF16 else ["f32"]))
+    print(f"{threads} threads, {'with' if NATIVE_BF16 else 'without'} avx512_bf16", flush=True)
+    for _ in range(work.rounds):
+        for name, figure in one_round(work, python).items():
+            figures[name].append(figure)
 
-    print(f"{threads} threads, {'with' if native_bf16 else 'without'} avx512_bf16\n")
-    print("| Round | Trainer | Tokens/s | Peak MiB | First loss | Last loss |\n|---|---|---|---|---|---|")
-    ratios = []
-    for number in range(1, rounds + 1):
-        out = f"output_dir={scratch}/out-{number}"
-        ours = json.loads(run([fthost, "train", config, f"{out}a", "--json", "--threads", threads], config.parent))
-        theirs = json.loads(run([python, HERE / "peer_run.py", config, f"{out}b", *best], config.parent))
-        for name, speed, peak, losses in [
-            ("fthost", ours["tokens_per_second"], ours["peak_bytes"], [step["loss"] for step in ours["log_history"]]),
-            ("LLaMA-Factory", theirs["tokens_per_second"], theirs["peak_rss_bytes"], theirs["losses"]),
-        ]:
-            print(
-                f"| {number} | {name} | {speed:.0f} | {peak >> 20} | {losses[0]:.4f} | {losses[-1]:.4f} |", flush=True
-            )
-        ratios.append(ours["tokens_per_second"] / theirs["tokens_per_second"])
+    def shown(name: str | None) -> str:
+        return ", ".join(f"{figure:,.{0 if figure > 10 else 2}f}" for figure in figures[name])
 
-    ratio, target = statistics.median(ratios), 1.5 if native_bf16 else 1.3
-    print(f"\nfthost trains {ratio:.2f} times as many tokens per second (median of {rounds}; the target is {target}).")
-    sys.exit(0 if ratio >= target else 1)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fthost", type=Path, required=True)
-    parser.add_argument("--config", type=Path, help="its paths are relative to its own folder")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    WORK.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        config = arguments.config.resolve() if arguments.config else generated_config(Path(scratch))
-        compare(arguments.fthost.resolve(), config, arguments.rounds, Path(scratch))
+    print("\n| Work | fthost | The other side | Median | Target |\n|---|---|---|---|---|")
+    verdicts = []
+    for label, own, other, least, most in TABLE:
+        median = statistics.median(a / b for a, b in zip(figures[own], figures[other] or [1] * work.rounds, strict=True))
+        verdicts.append(median >= least if least else median <= most)
+        target = (f"at least {least}" if least else f"at most {most}") + ("" if verdicts[-1] else ": missed")
+        print(f"| {label} | {shown(own)} | {shown(other)} | {median:.2f} | {target} |")
+    return all(verdicts)
 
 
 if __name__ == "__main__":
-    main()
+    with bench(__doc__) as opened:
+        sys.exit(not main(opened))

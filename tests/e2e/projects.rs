@@ -26,6 +26,19 @@ fn a_project_needs_a_plain_name_and_an_empty_folder() {
     assert!(work.listing("trials/my-sweep") == files && !work.path("other").exists());
 }
 
+#[test]
+fn bash_completes_commands_and_flags() {
+    let work = Workdir::new();
+    work.write("fthost.bash", work.fthost("completions bash").output().unwrap().stdout);
+    let script = r#"source fthost.bash; COMP_WORDS=(fthost "$@") COMP_CWORD=$#
+        _fthost fthost "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo -n "${COMPREPLY[@]}""#;
+    for (typed, offered) in [("p", "plan ps push pull"), ("run --guest", "--guest-memory"), ("tenant ro", "rotate")] {
+        let mut bash = Command::new("bash");
+        bash.current_dir(work.path(".")).args(["-c", script, "bash"]).args(typed.split(' '));
+        assert_eq!(String::from_utf8(bash.output().unwrap().stdout).unwrap(), offered);
+    }
+}
+
 /// The exit code, stdout and stderr.
 fn run(work: &Workdir, argument: &str) -> (i32, String, String) {
     let output = work.fthost(&format!("run ../trial/trial.wasm -- {argument}")).output().unwrap();

@@ -1,7 +1,7 @@
 // Write fthost experiments in JavaScript or TypeScript. Every call is synchronous.
 
 // oxlint-disable-next-line typescript/triple-slash-reference -- ambient modules cannot be imported
-/// <reference path="../generated/types/guest.d.ts" />
+/// <reference path="../generated/types/guest.d.ts" preserve="true" />
 
 export { budget, type Usage } from "./budget.ts";
 export type { Message, Tool, ToolCall } from "./chat.ts";

@@ -3,7 +3,7 @@ BIN := node_modules/.bin
 SDK := $(wildcard sdk/guest.wit sdk/wit/* sdk/builder/* sdk/src/runtime/*)
 
 {{name}}.wasm: $(MAIN) $(SDK) node_modules/.package-lock.json
-	node $(BIN)/fthost-build $(MAIN) $@
+	node $(BIN)/fthost-build $(MAIN) $@ sdk/generated/inputs.mk
 
 node_modules/.package-lock.json: package.json sdk/package.json
 	npm install --ignore-scripts --no-audit --no-fund

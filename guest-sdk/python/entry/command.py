@@ -13,6 +13,7 @@ from . import ending
 from .bundle import Bundle, Loader
 
 PROJECT = Path(__file__).parents[2]
+MAIN = (PROJECT / ".build/main").read_text("utf-8")
 STANDARD_LIBRARY = Path(traceback.__file__).parent
 
 bundle = Bundle()
@@ -36,7 +37,7 @@ class Run(exports.Run):
 def run_main() -> int:
     """Does what `python main.py` would, and returns the exit code."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = "main.py"
+    main.__file__ = MAIN
     main.__loader__ = loader = Loader(bundle, main.__file__)
     try:
         exec(loader.get_code("__main__"), vars(main))

@@ -1,4 +1,4 @@
-"""Write fthost experiments in Python. Build with `make`, and start with `fthost run`.
+"""Write fthost experiments in Python. Build with `make` or `fthost-build`, and start with `fthost run`.
 
 For example:
 
@@ -13,7 +13,9 @@ For example:
 try:
     import wit_world  # noqa: F401
 except ModuleNotFoundError:
-    raise ImportError("fthost works only inside an experiment: build it with `make`, then use `fthost run`") from None
+    raise ImportError(
+        "fthost works only inside an experiment: build it with `make` or `fthost-build`, then use `fthost run`"
+    ) from None
 
 from . import losses
 from .config import Config, load_config

@@ -2,14 +2,10 @@
 
 PYTHON ?= python3
 PIP := .venv/bin/python -m pip install --quiet --disable-pip-version-check
-COMPONENTIZE := RUST_BACKTRACE=0 .venv/bin/python .venv/bin/componentize-py \
-	-d sdk/wit -d sdk/entry/command.wit -w fthost:python/command
 FIND_PY := find -L . \( -name '.?*' -o -name site-packages -o -path ./saves \) -prune -o -name '*.py' -type f -print
 
 {{name}}.wasm: .build/sources .build/packages .venv/installed $(wildcard sdk/*/*.wit)
-	rm -rf .build/stage && mkdir .build/stage
-	$(FIND_PY) | tar -chf - -T - .build/packages | tar -xf - -C .build/stage
-	$(COMPONENTIZE) componentize -p .build/stage sdk.entry.command -o $@
+	.venv/bin/python sdk/builder.py main.py $@ --packages .build/packages
 
 # Rewritten only when a source is changed, added or removed.
 .build/sources: always
@@ -30,7 +26,8 @@ FIND_PY := find -L . \( -name '.?*' -o -name site-packages -o -path ./saves \) -
 # For editors and type checkers: put sdk and .build/bindings on their path.
 bindings: .venv/installed
 	rm -rf .build/bindings
-	$(COMPONENTIZE) bindings .build/bindings
+	.venv/bin/python .venv/bin/componentize-py -d sdk/wit -d sdk/entry/command.wit -w fthost:python/command \
+		bindings .build/bindings
 
 clean:
 	rm -rf .build {{name}}.wasm

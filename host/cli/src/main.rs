@@ -10,14 +10,15 @@ mod worker;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use fthost_broker::NODE_COMMAND;
 use fthost_protocol::{Error, Result, WORKER_COMMAND};
 use fthost_server::ticket::JOB_COMMAND;
 use serde_json::json;
 
 use crate::commands::{
-    cancel, chat, data, doctor, export, logs, ls, new, plan, ps, pull, push, rm, run, serve, submit, tenant, train,
+    cancel, chat, completions, data, doctor, export, logs, ls, new, plan, ps, pull, push, rm, run, serve, submit,
+    tenant, train,
 };
 use crate::flags::Flags;
 use crate::interrupt::Interrupts;
@@ -88,6 +89,9 @@ enum Command {
     /// Remove your files, or jobs that have ended, from a server
     #[command(after_help = "Example: fthost rm data/old.jsonl jobs/12")]
     Rm(rm::Arguments),
+    /// Print a script with which a shell completes commands and flags
+    #[command(after_help = "Example: fthost completions bash > ~/.local/share/bash-completion/completions/fthost")]
+    Completions(completions::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -124,7 +128,7 @@ fn execute(Cli { command, flags }: Cli) -> Result<u8> {
         Command::Data(_) | Command::Export(_) => &["memory", "timeout"],
         Command::Doctor(_) => &["device", "timeout"],
         Command::Tenant(_) => &["memory"],
-        Command::New(_) => &[],
+        Command::New(_) | Command::Completions(_) => &[],
         _ => &["timeout"],
     })?;
     // A server has a blocking thread for each transfer, and a submission for each of its folders.
@@ -141,6 +145,7 @@ fn execute(Cli { command, flags }: Cli) -> Result<u8> {
             Command::Export(arguments) => export::execute(&arguments, &flags).await,
             Command::Chat(arguments) => chat::execute(&arguments, &flags).await,
             Command::New(arguments) => new::execute(&arguments, &flags),
+            Command::Completions(arguments) => completions::execute(arguments, Cli::command()),
             Command::Serve(arguments) => serve::execute(arguments, &flags).await,
             Command::Tenant(arguments) => tenant::execute(arguments, &flags),
             Command::Ps(arguments) => interrupts()?.guard(ps::execute(arguments, &flags)).await?,
@@ -177,4 +182,26 @@ fn fail(error: &Error, as_json: bool) -> u8 {
         let _ = display::to_stdout(&json!({ "error": error }).to_string());
     }
     error.code.exit_code()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check_examples(parent: &clap::Command, path: &str) {
+        for command in parent.get_subcommands() {
+            let path = format!("{path} {}", command.get_name());
+            let help = command.get_after_help().expect(&path).to_string();
+            let example = help.trim_start_matches("Example: ").split(" > ").next().unwrap();
+            assert!(example.starts_with(&path), "{example}");
+            let words = flags::with_assignments(example.split(' ').map(Into::into).collect());
+            assert_eq!(Cli::try_parse_from(words).err().map(|usage| usage.to_string()), None);
+            check_examples(command, &path);
+        }
+    }
+
+    #[test]
+    fn every_command_has_an_example_that_parses() {
+        check_examples(&Cli::command(), "fthost");
+    }
 }

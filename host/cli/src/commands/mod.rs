@@ -1,5 +1,6 @@
 pub mod cancel;
 pub mod chat;
+pub mod completions;
 pub mod data;
 pub mod doctor;
 pub mod export;

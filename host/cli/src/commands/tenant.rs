@@ -31,14 +31,19 @@ pub struct Arguments {
 #[derive(Subcommand)]
 enum Action {
     /// Add a tenant, with --memory as its cap on each device, and print its token
+    #[command(after_help = "Example: fthost tenant add vision --state /var/lib/fthost --memory 40GiB --devices 2")]
     Add(Changes),
     /// Show the tenants and their caps
+    #[command(after_help = "Example: fthost tenant list --state /var/lib/fthost")]
     List,
     /// Change a tenant's caps; jobs that are running keep theirs
+    #[command(after_help = "Example: fthost tenant set vision --state /var/lib/fthost --hours 12")]
     Set(Changes),
     /// End a tenant's access and cancel its jobs; its files stay on the disk
+    #[command(after_help = "Example: fthost tenant remove vision --state /var/lib/fthost")]
     Remove { name: String },
     /// Print a new token, and end the old one
+    #[command(after_help = "Example: fthost tenant rotate vision --state /var/lib/fthost")]
     Rotate { name: String },
 }
 

@@ -18,7 +18,7 @@ pub struct Costs {
 }
 
 impl Costs {
-    pub const CPU: Self = Self { operation: 2e5, element: 16.0, weight: 24.0, transfer: 50.0 };
+    pub const CPU: Self = Self { operation: 2e5, element: 16.0, weight: 56.0, transfer: 50.0 };
     /// From a card's published rates: 2e14 multiply-adds and 2e12 bytes a second, 5 µs a launch, and
     /// 2.5e10 bytes a second over PCIe.
     pub const CUDA: Self = Self { operation: 1e9, element: 400.0, weight: 200.0, transfer: 8000.0 };

@@ -11,6 +11,7 @@ pub(super) type Run = fn(&mut Case) -> Result<Vec<Buf>>;
 /// Each with the number of seeds to run it on.
 pub(super) const CASES: &[(&str, u32, Run)] = &[
     ("matmul", 60, matmul),
+    ("matmul with few columns", 8, few_columns),
     ("matmul of a large weight", 1, large_weight),
     ("matmul with a large output", 1, large_output),
     ("matmul of a small term", 1, small_term),
@@ -44,6 +45,18 @@ fn matmul(case: &mut Case) -> Result<Vec<Buf>> {
     let [residual] = case.activations([rows, cols]);
     let (addends, scale) = (case.pick(&[&[][..], &[out], &[bias, residual]]).to_vec(), case.pick(&[1.0, 0.25]));
     case.device.matmul(out, scale, &terms, &addends)?;
+    Ok(vec![out])
+}
+
+/// As for LoRA's ranks, with inner sizes on both sides of what is packed at once.
+fn few_columns(case: &mut Case) -> Result<Vec<Buf>> {
+    let (rows, cols) = (case.pick(&[1, 3, 50]), case.pick(&[3, 8, 13, 16]));
+    let terms = [case.pick(&[5, 784]), case.pick(&[33, 1601])].map(|inner| {
+        let [a] = case.activations([rows, inner]);
+        (a.n(), case.operand([inner, cols], DType::F32))
+    });
+    let [out] = case.activations([rows, cols]);
+    case.device.matmul(out, 2.0, &terms, &[out])?;
     Ok(vec![out])
 }
 

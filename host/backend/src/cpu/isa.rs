@@ -25,6 +25,15 @@ pub trait Isa {
     /// `sums + a·b`, in f32.
     unsafe fn multiply_add(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
+    /// The sum of each vector's lanes.
+    #[inline(always)]
+    unsafe fn totals(vectors: [Self::Vector; 4]) -> [f32; 4] {
+        // SAFETY: a vector is `LANES` of f32.
+        vectors.map(|vector| {
+            unsafe { std::slice::from_raw_parts((&raw const vector).cast(), Self::LANES) }.iter().sum::<f32>()
+        })
+    }
+
     /// Transposes 8 × 8 words.
     #[inline(always)]
     unsafe fn transpose(from: *const u32, from_stride: usize, to: *mut u32, to_stride: usize) {
@@ -117,6 +126,12 @@ mod x86 {
         }
 
         #[inline(always)]
+        unsafe fn totals([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            transmute(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
+        }
+
+        #[inline(always)]
         unsafe fn transpose(from: *const u32, from_stride: usize, to: *mut u32, to_stride: usize) {
             let (from, to) = (from.cast::<f32>(), to.cast::<f32>());
             for half in [0, 4] {
@@ -159,6 +174,15 @@ mod x86 {
         }
 
         #[inline(always)]
+        unsafe fn totals(vectors: [__m512; 4]) -> [f32; 4] {
+            let mut folded = [_mm256_setzero_ps(); 4];
+            for (folded, vector) in folded.iter_mut().zip(vectors) {
+                *folded = _mm256_add_ps(_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector));
+            }
+            Avx2::totals(folded)
+        }
+
+        #[inline(always)]
         unsafe fn transpose(from: *const u32, from_stride: usize, to: *mut u32, to_stride: usize) {
             Avx2::transpose(from, from_stride, to, to_stride);
         }
@@ -186,6 +210,11 @@ mod x86 {
         #[inline(always)]
         unsafe fn multiply_add(sums: __m512, a: __m512, b: __m512) -> __m512 {
             _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+        }
+
+        #[inline(always)]
+        unsafe fn totals(vectors: [__m512; 4]) -> [f32; 4] {
+            Avx512::totals(vectors)
         }
 
         #[inline(always)]
@@ -283,13 +312,24 @@ impl fmt::Display for Kernels {
     }
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Asks for the cache line at `address`, which need not be valid, in the second-level cache.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    let _ = address;
+}
+
+/// The same, for the first-level cache.
+#[inline(always)]
+pub fn prefetch_near(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     let _ = address;
 }

@@ -11,14 +11,13 @@ pub fn exp(x: f32) -> f32 {
     const ROUND: f32 = 12_582_912.0;
     // ln 2, in two parts of which the first multiplies exactly.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const SERIES: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
     let bounded = if x > 88.0 { 88.0 } else { x };
-    let shifted = bounded * std::f32::consts::LOG2_E + ROUND;
-    let n = shifted - ROUND;
-    let r = bounded - n * LN_2[0] - n * LN_2[1];
-    let r2 = r * r;
-    let high = (1.0 / 24.0 + r * (1.0 / 120.0)) + r2 * (1.0 / 720.0 + r * (1.0 / 5040.0));
-    let series = 1.0 + (r + r2 * ((0.5 + r * (1.0 / 6.0)) + r2 * high));
+    let shifted = bounded.mul_add(std::f32::consts::LOG2_E, ROUND);
+    let n = ROUND - shifted;
+    let r = n.mul_add(LN_2[1], n.mul_add(LN_2[0], bounded));
+    let series = SERIES.into_iter().fold(1.0 / 5040.0, |sum: f32, next| sum.mul_add(r, next));
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < -80.0 { 0.0 } else { series * power }
 }

@@ -1,24 +1,30 @@
 //! Shares a product among threads. Each task sums one block of the output in f32, over every
 //! term, and rounds it once.
 
+use std::ops::Range;
+
+use super::dots::{self, COLS};
 use super::pack::STRIP;
-use super::product::{Mode, PACKING, Sums, WIDTH};
+use super::product::{Mode, PACKING, Sums, Term, WIDTH};
 use super::team::{Team, carve};
-use super::view::{Factor, View};
+use super::view::View;
+use crate::DType;
 
 /// The most rows in a task's block.
-const HEIGHT: usize = 170 * STRIP;
+const HEIGHT: usize = 168 * STRIP;
 const FEW_ROWS: usize = 64;
 /// Multiply-adds below which a second thread costs more than it saves.
 const WORTH_SHARING: usize = 1 << 19;
 
-pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<(Factor<'a>, Factor<'a>)>, addends: &[View]) {
-    let (a, b) = terms[0];
-    let multiplier = team.kernels.multiplier();
+pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<Term<'a>>, addends: &[View]) {
+    let ((a, b), kernels, multiplier) = (terms[0], team.kernels, team.kernels.multiplier());
+    let may_round = terms.iter().all(|(a, _)| a.view.dtype() == DType::Bf16);
+    let (products, as_dots) = (if may_round { multiplier.rounding } else { multiplier.exact }, dots::suit(&terms));
 
     // A transposed factor is slow to pack, so where that is most of the work we compute outᵀ = bᵀ·aᵀ. The weight of
     // a few tokens then streams through once, as it is stored, while all of them stay in the first-level cache.
-    let flipped = if out.rows() > out.cols() { a.transposed } else { b.transposed && out.rows() <= FEW_ROWS };
+    let flipped =
+        !as_dots && if out.rows() > out.cols() { a.transposed } else { b.transposed && out.rows() <= FEW_ROWS };
     if flipped {
         terms.iter_mut().for_each(|(a, b)| (*a, *b) = (b.flipped(), a.flipped()));
     }
@@ -28,7 +34,7 @@ pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<(Factor<
     }
     let inner: usize = terms.iter().map(|(a, _)| a.shape()[1]).sum();
     let threads = team.threads().min((rows * cols.max(16) * inner).div_ceil(WORTH_SHARING));
-    let [height, width] = block_shape([rows, cols], multiplier.tile_width, threads);
+    let [height, width] = block_shape([rows, cols], multiplier.tile_width.max(if as_dots { COLS } else { 1 }), threads);
     let (down, stride) = (rows.div_ceil(height), width.min(cols.next_multiple_of(16)));
 
     team.run(
@@ -38,22 +44,32 @@ pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<(Factor<
             let (top, left) = (task % down * height, task / down * width);
             let (rows, cols) = (top..rows.min(top + height), left..cols.min(left + width));
             let ([packing], [sums]) = (carve(&mut scratch, PACKING), carve(&mut scratch, height * stride));
-            for (index, (a, b)) in terms.iter().enumerate() {
-                let inner = 0..a.shape()[1];
-                let (a, b) = (a.part(rows.clone(), inner.clone()), b.part(inner, cols.clone()));
-                let mode = if index == 0 { Mode::Set } else { Mode::Add };
-                multiplier.run(Sums { values: sums, stride }, a, b, mode, packing);
-            }
-            if flipped {
+            let part =
+                |(a, b): &Term<'a>| (a.part(rows.clone(), 0..a.shape()[1]), b.part(0..a.shape()[1], cols.clone()));
+            let terms: Vec<_> = terms.iter().map(part).collect();
+            let finish_rows = |some: Range<usize>, sums: &mut [f32]| {
+                kernels.compiled(
+                    #[inline(always)]
+                    || {
+                        for (row, line) in some.zip(sums.chunks_exact_mut(stride)) {
+                            finish(out, top + row, left, &mut line[..cols.len()], scale, addends);
+                        }
+                    },
+                );
+            };
+            if as_dots {
+                sums.fill(0.0);
+                products.dots(Sums { values: sums, stride }, &terms, packing);
+                finish_rows(0..rows.len(), sums);
+            } else if flipped {
+                products.tiled(Sums { values: sums, stride }, &terms, Mode::Set, packing);
                 let line = &mut packing[..rows.len()];
                 for (at, row) in cols.enumerate() {
                     line.iter_mut().zip(sums[at..].iter().step_by(stride)).for_each(|(to, from)| *to = *from);
                     finish(out, row, top, line, scale, addends);
                 }
             } else {
-                for (row, line) in rows.zip(sums.chunks_exact_mut(stride)) {
-                    finish(out, row, left, &mut line[..cols.len()], scale, addends);
-                }
+                products.tiled(Sums { values: sums, stride }, &terms, Mode::Hand(&finish_rows), packing);
             }
         },
     );
@@ -68,6 +84,8 @@ fn finish(out: View, row: usize, col: usize, sums: &mut [f32], scale: f32, adden
         addend.add_to(if addend.rows() == 1 { 0 } else { row }, col, sums);
     }
     out.store(row, col, sums);
+    // For the next strip.
+    addends.iter().chain([&out]).for_each(|view| view.prefetch(row + STRIP, col, sums.len()));
 }
 
 /// The block that lets the busiest thread finish first. Smaller blocks share out more evenly,

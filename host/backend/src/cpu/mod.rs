@@ -8,6 +8,7 @@ mod attention;
 mod conv;
 mod decoding;
 mod disk;
+mod dots;
 mod isa;
 mod math;
 mod matmul;
@@ -16,12 +17,14 @@ mod product;
 mod rowwise;
 mod scan;
 mod team;
+mod tile;
 mod view;
 
 use std::ops::Range;
 use std::path::PathBuf;
 
 use memmap2::{Advice, MmapMut, MmapRaw};
+use rayon::prelude::*;
 
 use self::disk::Disk;
 pub use self::isa::Kernels;
@@ -61,7 +64,8 @@ impl Cpu {
         let mut mapping = MmapMut::map_anon(bytes).map_err(|cause| Error::Commit { bytes, cause })?;
         // Only a matter of speed, and not every kernel offers it.
         let _ = mapping.advise(Advice::HugePage);
-        mapping.chunks_mut(PAGE).for_each(|page| page[0] = std::hint::black_box(0));
+        let touch = |part: &mut [u8]| part.chunks_mut(PAGE).for_each(|page| page[0] = std::hint::black_box(0));
+        mapping.par_chunks_mut(bytes.div_ceil(threads.max(1)).next_multiple_of(PAGE)).for_each(touch);
         let disk = (layout.spill > 0).then(|| Disk::open(&Self::spill_folder(), layout.spill));
         let (disk, mapping) = (disk.transpose().map_err(Error::Spill)?, mapping.into());
         Ok(Checked::device(layout, Self { disk, mapping, arena_len: layout.total(), kernels }))

@@ -1,12 +1,12 @@
 //! Copies factors into the words and the order that the register tile reads. This is where any
 //! stored type becomes f32 or pairs of bf16, and where transposes are paid for.
 
-use super::isa::{Isa, prefetch};
+use super::isa::Isa;
 use super::view::{Element, Factor, View, convert, with_element};
 use crate::pieces;
 
 /// The most words of the inner dimension that are packed at once.
-pub const DEPTH: usize = 320;
+pub const DEPTH: usize = 304;
 /// Rows of the register tile.
 pub const STRIP: usize = 6;
 /// Rows of `DEPTH` words that hold a strip, or a group of columns on its way into a panel.
@@ -23,7 +23,7 @@ fn pair<E: Element>(low: E, high: E) -> u32 {
 
 /// One word for each element of `run`, or each pair.
 #[inline(always)]
-fn to_words<I: Isa, E: Element>(run: &[E], words: &mut [u32]) {
+pub fn to_words<I: Isa, E: Element>(run: &[E], words: &mut [u32]) {
     if I::PAIRS {
         let (pairs, odd) = run.as_chunks::<2>();
         convert(words, pairs, pairs, |[low, high], _| pair(low, high));
@@ -37,7 +37,7 @@ fn to_words<I: Isa, E: Element>(run: &[E], words: &mut [u32]) {
 
 /// One word for each of `len` columns of `view`, from the row or pair of rows at depth `depth`.
 #[inline(always)]
-fn across_to_words<I: Isa, E: Element>(view: &View, depth: usize, col: usize, len: usize, words: &mut [u32]) {
+pub fn across_to_words<I: Isa, E: Element>(view: &View, depth: usize, col: usize, len: usize, words: &mut [u32]) {
     let row = depth * per_word::<I>();
     let low = view.run::<E>(row, col, len);
     if !I::PAIRS {
@@ -51,16 +51,26 @@ fn across_to_words<I: Isa, E: Element>(view: &View, depth: usize, col: usize, le
 
 /// Rows are too short and too far apart for the processor to foresee.
 #[inline(always)]
-fn prefetch_row(view: &View, row: usize) {
-    for offset in (0..view.cols() * view.dtype().size()).step_by(64) {
-        prefetch(view.address(row, 0).wrapping_add(offset));
-    }
+pub fn prefetch_row(view: &View, row: usize) {
+    view.prefetch(row, 0, view.cols());
 }
 
 /// Packs at most `STRIP` rows of the left factor as rows of `DEPTH` words.
+///
+/// # Safety
+/// The processor must have the instruction set.
 #[inline(always)]
-pub fn strip<I: Isa>(a: Factor, words: &mut [u32], fetch_next: bool) {
+pub unsafe fn strip<I: Isa>(a: Factor, words: &mut [u32], fetch_next: bool) {
     let (view, [rows, inner]) = (&a.view, a.shape());
+    if view.dtype().is_quantized() {
+        // SAFETY: our caller has the instruction set.
+        return unsafe {
+            I::compiled(
+                #[inline(always)]
+                || quantized_strip::<I>(a, words),
+            );
+        };
+    }
     with_element!(view, E => if a.transposed {
         for depth in 0..inner.div_ceil(per_word::<I>()) {
             let mut column = [0; STRIP];
@@ -81,7 +91,7 @@ pub fn strip<I: Isa>(a: Factor, words: &mut [u32], fetch_next: bool) {
 
 /// The same for a quantized factor, which is never transposed.
 #[inline(always)]
-pub fn quantized_strip<I: Isa>(a: Factor, words: &mut [u32]) {
+fn quantized_strip<I: Isa>(a: Factor, words: &mut [u32]) {
     assert!(!a.transposed);
     let values = &mut [0.0; 2 * DEPTH][..a.view.cols()];
     for (row, words) in words.chunks_exact_mut(DEPTH).take(a.view.rows()).enumerate() {
@@ -92,14 +102,29 @@ pub fn quantized_strip<I: Isa>(a: Factor, words: &mut [u32]) {
 
 /// Packs the right factor as panels of one tile's width, each `[depth][width]` and `panel_len`
 /// words apart. Columns past the last are zero up to a whole vector.
-#[inline(always)]
-pub fn panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
-    with_element!(b.view, E => stored_rows::<I, E>(b, 0, words, panel_len, staging));
+///
+/// # Safety
+/// The processor must have the instruction set.
+pub unsafe fn panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
+    // SAFETY: our caller has the instruction set.
+    unsafe {
+        if b.view.dtype().is_quantized() {
+            I::compiled(
+                #[inline(always)]
+                || quantized_panels::<I>(b, words, panel_len, staging),
+            );
+        } else {
+            I::compiled(
+                #[inline(always)]
+                || with_element!(b.view, E => stored_rows::<I, E>(b, 0, words, panel_len, staging)),
+            );
+        }
+    }
 }
 
 /// The same for a quantized factor, which is widened a few stored rows at a time.
 #[inline(always)]
-pub fn quantized_panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
+fn quantized_panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
     /// A whole vector of any instruction set.
     const AT_ONCE: usize = 16;
     let (mut values, len) = ([0.0; AT_ONCE * 2 * DEPTH], b.view.cols());

@@ -1,19 +1,27 @@
-//! One thread's product, `sums (+)= a·b`, into f32 scratch.
+//! One thread's product, `sums (+)= Σ a·b`, into f32 scratch.
 //!
-//! A block of `b` is packed once and stays in the second-level cache. Each strip of `a` is packed
-//! into the first-level cache and swept across that block by a register tile.
+//! The terms lie end to end along the inner dimension, so LoRA's rides along with the weight's. A block of `b` is
+//! packed once and stays in the second-level cache. Each strip of `a` is packed into the first-level cache and swept
+//! across that block by a register tile.
 
 use std::ops::Range;
 
-use super::isa::{Isa, prefetch};
+use super::dots::dots;
+use super::isa::Isa;
 use super::pack::{self, DEPTH, ROWS, STRIP, per_word};
-use super::view::{Factor, View};
+use super::tile::{Ahead, tile};
+use super::view::Factor;
 use crate::{DType, pieces};
 
 /// The most columns of `b` that are packed at once. It is a multiple of every tile's width.
 pub const WIDTH: usize = 192;
+/// Transposing writes up to this many words past a block's depth.
+const OVERRUN: usize = 8;
+const PANELS: usize = (DEPTH + OVERRUN) * WIDTH;
 /// The f32 values of scratch that a product needs.
-pub const PACKING: usize = DEPTH * (WIDTH + ROWS);
+pub const PACKING: usize = PANELS + ROWS * DEPTH;
+
+pub type Term<'a> = (Factor<'a>, Factor<'a>);
 
 /// Row `i` involves only the indices from `i + start` up to `i + end`.
 #[derive(Clone, Copy)]
@@ -31,10 +39,15 @@ impl Band {
     }
 }
 
+/// Takes some rows whose sums are whole, while they are still in the cache.
+pub type Finish<'a> = &'a dyn Fn(Range<usize>, &mut [f32]);
+
 #[derive(Clone, Copy)]
-pub enum Mode {
+pub enum Mode<'a> {
     Set,
     Add,
+    /// The sums are handed over, and not left behind. There are at most `WIDTH` columns.
+    Hand(Finish<'a>),
     /// Only sums inside the band are wanted. The others are left unspecified.
     SetBand(Band),
     /// `a` is zero outside the band.
@@ -48,86 +61,119 @@ pub struct Sums<'a> {
     pub stride: usize,
 }
 
-type Product = unsafe fn(Sums, Factor, Factor, Mode, &mut [u32]);
+/// The products of one instruction set.
+#[derive(Clone, Copy)]
+pub struct Products {
+    tiled: unsafe fn(Sums, &[Term], Mode, &mut [u32]),
+    dots: unsafe fn(Sums, &[Term], &mut [u32]),
+}
 
-/// The product for one processor.
+impl Products {
+    pub fn tiled(&self, sums: Sums, terms: &[Term], mode: Mode, packing: &mut [f32]) {
+        assert!(terms.iter().all(|(a, b)| a.shape()[1] == b.shape()[0]));
+        // SAFETY: `Multiplier::new` was promised the instruction set.
+        unsafe { (self.tiled)(sums, terms, mode, bytemuck::cast_slice_mut(&mut packing[..PACKING])) }
+    }
+
+    /// Adds to `sums`, for terms that [suit](super::dots::suit) it.
+    pub fn dots(&self, sums: Sums, terms: &[Term], packing: &mut [f32]) {
+        // SAFETY: `Multiplier::new` was promised the instruction set.
+        unsafe { (self.dots)(sums, terms, bytemuck::cast_slice_mut(&mut packing[..PACKING])) }
+    }
+}
+
+/// The products for one processor.
 #[derive(Clone, Copy)]
 pub struct Multiplier {
     /// Columns of its register tile.
     pub tile_width: usize,
-    of_any: Product,
-    /// For bf16 by bf16 or by something coarser, where rounding to pairs loses nothing that matters.
-    of_bf16: Product,
+    pub exact: Products,
+    /// These may round both factors to bf16.
+    pub rounding: Products,
 }
 
 impl Multiplier {
     /// # Safety
     /// The processor must have both instruction sets.
     pub unsafe fn new<Any: Isa, Bf16: Isa>() -> Self {
-        Self { tile_width: Any::LANES * Any::VECTORS, of_any: product::<Any>, of_bf16: product::<Bf16> }
+        Self {
+            tile_width: Any::LANES * Any::VECTORS,
+            exact: Products { tiled: product::<Any>, dots: dots::<Any> },
+            rounding: Products { tiled: product::<Bf16>, dots: dots::<Bf16> },
+        }
     }
 
+    /// One term, of which nothing is rounded.
     pub fn run(&self, sums: Sums, a: Factor, b: Factor, mode: Mode, packing: &mut [f32]) {
-        assert_eq!(a.shape()[1], b.shape()[0]);
-        let run = match (a.view.dtype(), b.view.dtype()) {
-            (DType::Bf16 | DType::Quantized(_), DType::Bf16) | (DType::Bf16, DType::Quantized(_)) => self.of_bf16,
-            _ => self.of_any,
-        };
-        // SAFETY: `new` was promised the instruction sets.
-        unsafe { run(sums, a, b, mode, bytemuck::cast_slice_mut(&mut packing[..PACKING])) }
+        let is_bf16 = [a, b].iter().all(|factor| factor.view.dtype() == DType::Bf16);
+        if is_bf16 { self.rounding } else { self.exact }.tiled(sums, &[(a, b)], mode, packing);
     }
 }
 
-unsafe fn product<I: Isa>(sums: Sums, a: Factor, b: Factor, mode: Mode, packing: &mut [u32]) {
-    let ([rows, inner], [_, cols]) = (a.shape(), b.shape());
-    let (tile_width, per_word) = (I::LANES * I::VECTORS, per_word::<I>());
-    let (panels, strip) = packing.split_at_mut(DEPTH * WIDTH);
+/// Visits each term that has some of `words`, with its inner indices there and the place of the first among `words`.
+#[inline(always)]
+fn segments<'a, I: Isa>(
+    terms: &[Term<'a>],
+    words: &Range<usize>,
+    mut visit: impl FnMut(&Term<'a>, Range<usize>, usize),
+) {
+    let mut start = 0;
+    for term in terms {
+        let (inner, per_word) = (term.0.shape()[1], per_word::<I>());
+        let (first, end) = (words.start.max(start), words.end.min(start + inner.div_ceil(per_word)));
+        if first < end {
+            visit(term, (first - start) * per_word..inner.min((end - start) * per_word), first - words.start);
+        }
+        start += inner.div_ceil(per_word);
+    }
+}
+
+unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut [u32]) {
+    let ((a, b), tile_width, per_word) = (terms[0], I::LANES * I::VECTORS, per_word::<I>());
+    let (rows, cols, (panels, strip)) = (a.shape()[0], b.shape()[1], packing.split_at_mut(PANELS));
+    let words: usize = terms.iter().map(|(a, _)| a.shape()[1].div_ceil(per_word)).sum();
     // Blocks of equal depth, so that the last is not too shallow to pay for its packing.
-    let depth = inner.div_ceil(inner.div_ceil(DEPTH * per_word) * per_word).next_multiple_of(8);
-    let panel_len = depth * tile_width;
+    let depth = words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(16);
+    let panel_len = (depth + OVERRUN) * tile_width;
     // Against a single panel, waiting for a strip would take as long as multiplying it.
     let streams = cols <= tile_width && !a.transposed && !a.view.dtype().is_quantized();
 
     for cols in pieces(0..cols, WIDTH) {
         // Several narrow blocks are packed at once, so that `a` is read in whole rows, as it is stored.
-        let (block_len, block_depth) = (cols.len().div_ceil(tile_width) * panel_len, depth * per_word);
-        for together in pieces(0..inner, panels.len() / block_len * block_depth) {
-            for (inner, panels) in pieces(together.clone(), block_depth).zip(panels.chunks_exact_mut(block_len)) {
-                let block = b.part(inner, cols.clone());
-                // SAFETY: our caller has the instruction set.
-                unsafe {
-                    if block.view.dtype().is_quantized() {
-                        I::compiled(
-                            #[inline(always)]
-                            || pack::quantized_panels::<I>(block, panels, panel_len, strip),
-                        );
-                    } else {
-                        I::compiled(
-                            #[inline(always)]
-                            || pack::panels::<I>(block, panels, panel_len, strip),
-                        );
-                    }
-                }
+        let block_len = cols.len().div_ceil(tile_width) * panel_len;
+        for together in pieces(0..words, PANELS / block_len * depth) {
+            for (block, panels) in pieces(together.clone(), depth).zip(panels.chunks_exact_mut(block_len)) {
+                segments::<I>(terms, &block, |(_, b), inner, place| {
+                    let (b, panels) = (b.part(inner, cols.clone()), &mut panels[place * tile_width..]);
+                    // SAFETY: our caller has the instruction set.
+                    unsafe { pack::panels::<I>(b, panels, panel_len, strip) };
+                });
             }
+            // Sums that one pass makes whole can all use the same few rows.
+            let row_step = if matches!(mode, Mode::Hand(_)) && together.len() == words { 0 } else { sums.stride };
             for rows in pieces(0..rows, STRIP) {
-                for (inner, panels) in pieces(together.clone(), block_depth).zip(panels.chunks_exact(block_len)) {
+                let values = &mut sums.values[rows.start * row_step + cols.start..];
+                for (block, panels) in pieces(together.clone(), depth).zip(panels.chunks_exact(block_len)) {
                     let (wanted, nonzero) = match mode {
-                        Mode::Set | Mode::Add => (0..cols.len(), 0..inner.len()),
-                        Mode::SetBand(band) => (band.of(&rows, &cols), 0..inner.len()),
-                        Mode::AddFromBand(band) => (0..cols.len(), band.of(&rows, &inner)),
+                        Mode::Set | Mode::Add | Mode::Hand(_) => (0..cols.len(), 0..block.len()),
+                        Mode::SetBand(band) => (band.of(&rows, &cols), 0..block.len()),
+                        Mode::AddFromBand(band) => {
+                            let inner = band.of(&rows, &(block.start * per_word..block.end * per_word));
+                            (0..cols.len(), inner.start / per_word..inner.end.div_ceil(per_word))
+                        }
                     };
                     if wanted.is_empty() || nonzero.is_empty() {
                         continue;
                     }
-                    let (skipped, values) =
-                        (nonzero.start / per_word, &mut sums.values[rows.start * sums.stride + cols.start..]);
                     let sweep = Sweep {
-                        a: a.part(rows.clone(), inner.start + skipped * per_word..inner.start + nonzero.end),
-                        panels: &panels[skipped * tile_width..],
+                        terms,
+                        rows: rows.clone(),
+                        words: block.start + nonzero.start..block.start + nonzero.end,
+                        panels: &panels[nonzero.start * tile_width..],
                         panel_len,
                         cols: wanted,
                         sums: Sums { values, stride: sums.stride },
-                        add: inner.start > 0 || matches!(mode, Mode::Add | Mode::AddFromBand(_)),
+                        add: block.start > 0 || matches!(mode, Mode::Add | Mode::AddFromBand(_)),
                     };
                     // SAFETY: our caller has the instruction set.
                     unsafe {
@@ -144,39 +190,21 @@ unsafe fn product<I: Isa>(sums: Sums, a: Factor, b: Factor, mode: Mode, packing:
                         }
                     }
                 }
+                if let Mode::Hand(finish) = mode
+                    && together.end == words
+                {
+                    finish(rows, values);
+                }
             }
         }
     }
 }
 
-/// Where the next strip of `a` lies.
-#[derive(Clone, Copy)]
-struct Ahead {
-    start: *const u8,
-    row_bytes: usize,
-    /// Of each row, for every 32 words of depth.
-    step_bytes: usize,
-}
-
-impl Ahead {
-    #[inline(always)]
-    fn of<I: Isa>(a: &View) -> Self {
-        let (start, row_bytes) = (a.address(STRIP, 0).cast_const(), a.address(1, 0).addr() - a.address(0, 0).addr());
-        Self { start, row_bytes, step_bytes: 32 * per_word::<I>() * a.dtype().size() }
-    }
-
-    /// For the `four`th four words of depth.
-    #[inline(always)]
-    fn fetch(self, four: usize) {
-        let place = self.start.wrapping_add(four % 8 * self.row_bytes + four / 8 * self.step_bytes);
-        prefetch(place);
-        prefetch(place.wrapping_add(self.step_bytes / 2));
-    }
-}
-
 /// One strip of `a` against a packed block of `b`.
 struct Sweep<'a> {
-    a: Factor<'a>,
+    terms: &'a [Term<'a>],
+    rows: Range<usize>,
+    words: Range<usize>,
     panels: &'a [u32],
     panel_len: usize,
     cols: Range<usize>,
@@ -188,22 +216,24 @@ impl Sweep<'_> {
     /// If it `STREAMS`, the tile fetches the next strip as it goes. Otherwise packing does, all at once.
     #[inline(always)]
     unsafe fn run<I: Isa, const STREAMS: bool>(self, strip: &mut [u32]) {
-        let ([rows, inner], tile_width) = (self.a.shape(), I::LANES * I::VECTORS);
-        let (depth, rows, stride) = (inner.div_ceil(per_word::<I>()), rows.next_multiple_of(2), self.sums.stride);
+        let (depth, rows, stride) = (self.words.len(), self.rows.len().next_multiple_of(2), self.sums.stride);
+        let (tile_width, mut ahead) = (I::LANES * I::VECTORS, Ahead::NOWHERE);
         assert!(depth <= DEPTH && strip.len() >= STRIP * DEPTH);
-        if !STREAMS && self.a.view.dtype().is_quantized() {
-            // SAFETY: our caller has the instruction set.
-            unsafe {
-                I::compiled(
-                    #[inline(always)]
-                    || pack::quantized_strip::<I>(self.a, strip),
-                );
-            }
-        } else {
-            pack::strip::<I>(self.a, strip, !STREAMS);
-        }
+        segments::<I>(
+            self.terms,
+            &self.words,
+            #[inline(always)]
+            |(a, _), inner, place| {
+                let a = a.part(self.rows.clone(), inner);
+                if STREAMS && place == 0 {
+                    ahead = Ahead::of::<I>(&a.view);
+                }
+                // SAFETY: our caller has the instruction set.
+                unsafe { pack::strip::<I>(a, &mut strip[place..], !STREAMS) };
+            },
+        );
 
-        let ahead = if STREAMS { Some(Ahead::of::<I>(&self.a.view)) } else { None };
+        let ahead = STREAMS.then_some(ahead);
         for panel in self.cols.start / tile_width..self.cols.end.div_ceil(tile_width) {
             let vectors = (self.cols.end - panel * tile_width).div_ceil(I::LANES).min(I::VECTORS);
             let b = &self.panels[panel * self.panel_len..][..depth * tile_width];
@@ -220,59 +250,6 @@ impl Sweep<'_> {
                 };
             }
             tiles!((6, 4)(6, 3)(6, 2)(6, 1)(4, 4)(4, 3)(4, 2)(4, 1)(2, 4)(2, 3)(2, 2)(2, 1));
-        }
-    }
-}
-
-/// The inner loop: `R` rows by `V` vectors of sums stay in registers for all of `depth`.
-#[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn tile<I: Isa, const R: usize, const V: usize>(
-    depth: usize,
-    strip: *const u32,
-    panel: *const u32,
-    sums: *mut f32,
-    stride: usize,
-    add: bool,
-    ahead: Option<Ahead>,
-) {
-    // SAFETY: our caller has the instruction set, and has checked the extent of all three pointers.
-    unsafe {
-        let mut held = [[I::splat(0); V]; R];
-        if add {
-            for r in 0..R {
-                for v in 0..V {
-                    held[r][v] = sums.add(r * stride + v * I::LANES).cast::<I::Vector>().read_unaligned();
-                }
-            }
-        }
-        macro_rules! step {
-            ($at:expr) => {
-                let b = panel.add($at * I::LANES * I::VECTORS).cast::<[I::Vector; V]>().read_unaligned();
-                for r in 0..R {
-                    let a = I::splat(*strip.add(r * DEPTH + $at));
-                    for v in 0..V {
-                        held[r][v] = I::multiply_add(held[r][v], a, b[v]);
-                    }
-                }
-            };
-        }
-        for four in 0..depth / 4 {
-            if let Some(ahead) = ahead {
-                ahead.fetch(four);
-            }
-            step!(4 * four);
-            step!(4 * four + 1);
-            step!(4 * four + 2);
-            step!(4 * four + 3);
-        }
-        for at in depth / 4 * 4..depth {
-            step!(at);
-        }
-        for r in 0..R {
-            for v in 0..V {
-                sums.add(r * stride + v * I::LANES).cast::<I::Vector>().write_unaligned(held[r][v]);
-            }
         }
     }
 }

@@ -8,6 +8,8 @@ use crate::{AdamW, Dropout, Pairing, pieces};
 
 /// Long rows go in pieces of this many values, which stay in the first-level cache.
 pub const PIECE: usize = 1024;
+/// Short enough that fetching later pieces overlaps the work on this one.
+const SHORT_PIECE: usize = 256;
 
 /// Copies `count` rows, where `route(i)` is the row to write and the row to read.
 pub fn copy_rows(mut team: Team, to: View, from: View, count: usize, route: impl Fn(usize) -> (usize, usize) + Sync) {
@@ -39,9 +41,10 @@ fn elementwise<const N: usize>(
         1,
         #[inline(always)]
         |range, scratch| {
-            for piece in pieces(range, PIECE) {
+            for piece in pieces(range, SHORT_PIECE) {
                 let mut values: [_; N] = carve(&mut &mut *scratch, piece.len());
                 for (input, values) in inputs.iter().zip(&mut values) {
+                    input.flat().prefetch(0, piece.end + SHORT_PIECE, SHORT_PIECE);
                     input.flat().load(0, piece.start, values);
                 }
                 change(values.each_mut().map(|values| &mut **values));

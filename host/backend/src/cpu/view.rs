@@ -7,6 +7,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::isa::prefetch;
 use crate::{Buf, DType};
 
 /// A stored number, with conversions that vectorise.
@@ -214,6 +215,13 @@ impl<'a> View<'a> {
     #[inline(always)]
     pub fn address(&self, row: usize, col: usize) -> *mut u8 {
         self.start.wrapping_add((row * self.stride + col) * self.dtype.size())
+    }
+
+    /// Asks for `len` elements of a row, which need not exist.
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, col: usize, len: usize) {
+        let start = self.address(row, col);
+        (0..len * self.dtype.size()).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
     }
 
     #[inline(always)]

@@ -1,0 +1,107 @@
+//! Products with few columns, such as LoRA's. A register tile would leave most of its lanes idle there, so here
+//! the lanes run along the inner dimension, and each sum is a dot product.
+
+use super::isa::Isa;
+use super::pack::{across_to_words, per_word, prefetch_row, to_words};
+use super::product::{PACKING, Sums, Term};
+use super::view::{Factor, with_element};
+use crate::pieces;
+
+/// The most columns, and the stride of the sums.
+pub const COLS: usize = 16;
+/// Rows of `a` that meet each column while it is in a register.
+const ROWS: usize = 3;
+/// The most words of the inner dimension at once. It is no power of two, so that rows share few sets of the cache.
+const DEPTH: usize = 784;
+
+const _: () = assert!((COLS + ROWS) * DEPTH <= PACKING);
+
+/// It does not depend on the rows, so that cutting them up changes no bit.
+pub fn suit(terms: &[Term]) -> bool {
+    terms.iter().all(|(a, b)| b.shape()[1] <= COLS && !a.transposed && !b.view.dtype().is_quantized())
+}
+
+/// Packs each row of `factor` as `DEPTH` words, with zeros after it up to `len`.
+#[inline(always)]
+fn pack<I: Isa>(factor: Factor, words: &mut [u32], len: usize) {
+    let (view, [rows, inner]) = (&factor.view, factor.shape());
+    let filled = inner.div_ceil(per_word::<I>());
+    with_element!(view, E => if factor.transposed {
+        for depth in 0..filled {
+            let mut column = [0; COLS];
+            across_to_words::<I, E>(view, depth, 0, rows, &mut column);
+            (0..rows).for_each(|row| words[row * DEPTH + depth] = column[row]);
+        }
+    } else {
+        for (row, words) in words.chunks_exact_mut(DEPTH).take(rows).enumerate() {
+            prefetch_row(view, row + 2 * ROWS);
+            to_words::<I, E>(view.run(row, 0, inner), words);
+        }
+    });
+    if filled < len {
+        words.chunks_exact_mut(DEPTH).take(rows).for_each(|row| row[filled..len].fill(0));
+    }
+}
+
+/// # Safety
+/// The processor must have the instruction set.
+pub unsafe fn dots<I: Isa>(sums: Sums, terms: &[Term], packing: &mut [u32]) {
+    assert_eq!(sums.stride, COLS);
+    let (columns, strip) = packing[..(COLS + ROWS) * DEPTH].split_at_mut(COLS * DEPTH);
+    for (a, b) in terms {
+        let ([rows, inner], [_, cols]) = (a.shape(), b.shape());
+        for inner in pieces(0..inner, DEPTH * per_word::<I>()) {
+            let len = inner.len().div_ceil(per_word::<I>()).next_multiple_of(I::LANES);
+            // SAFETY: our caller has the instruction set, and `add_dots` gets whole rows of `DEPTH`.
+            unsafe {
+                I::compiled(
+                    #[inline(always)]
+                    || {
+                        pack::<I>(b.part(inner.clone(), 0..cols).flipped(), columns, len);
+                        for rows in pieces(0..rows, ROWS) {
+                            pack::<I>(a.part(rows.clone(), inner.clone()), strip, len);
+                            let sums = &mut sums.values[rows.start * sums.stride..rows.end * sums.stride];
+                            match I::VECTORS {
+                                4 => add_dots::<I, 2>(sums, strip, columns, cols, len),
+                                _ => add_dots::<I, 1>(sums, strip, columns, cols, len),
+                            }
+                        }
+                    },
+                );
+            }
+        }
+    }
+}
+
+/// Takes `FOURS` groups of four columns at a time. Sums past the last column are unspecified.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+unsafe fn add_dots<I: Isa, const FOURS: usize>(sums: &mut [f32], a: &[u32], b: &[u32], cols: usize, len: usize) {
+    assert!(a.len() == ROWS * DEPTH && b.len() == COLS * DEPTH && cols <= COLS && len <= DEPTH);
+    // SAFETY: our caller has the instruction set, and `len` is whole vectors of the rows that were just checked.
+    unsafe {
+        let vector = |of: &[u32], row, at| of.as_ptr().add(row * DEPTH + at).cast::<I::Vector>().read_unaligned();
+        for first in (0..cols).step_by(4 * FOURS) {
+            let mut held = [[[I::splat(0); 4]; FOURS]; ROWS];
+            for at in (0..len).step_by(I::LANES) {
+                let rows = [vector(a, 0, at), vector(a, 1, at), vector(a, 2, at)];
+                for c in 0..4 * FOURS {
+                    let column = vector(b, first + c, at);
+                    for r in 0..ROWS {
+                        held[r][c / 4][c % 4] = I::multiply_add(held[r][c / 4][c % 4], rows[r], column);
+                    }
+                }
+            }
+            for r in 0..ROWS {
+                for four in 0..FOURS {
+                    if let Some(sums) =
+                        sums.get_mut(r * COLS + first + 4 * four..).and_then(<[f32]>::first_chunk_mut::<4>)
+                    {
+                        let totals = I::totals(held[r][four]);
+                        *sums = std::array::from_fn(|c| sums[c] + totals[c]);
+                    }
+                }
+            }
+        }
+    }
+}

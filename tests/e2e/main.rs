@@ -18,6 +18,7 @@ mod parallel;
 mod processes;
 mod projects;
 mod property;
+mod released;
 mod runs;
 mod sandbox;
 mod server;

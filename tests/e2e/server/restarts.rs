@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::{HALF, SMALL, Server, job_processes};
 use crate::processes::eventually;
+use crate::released::releases;
 use crate::train::ADAPTER;
 use crate::workdir::{Answer, Workdir, endless};
 
@@ -121,6 +122,19 @@ fn a_restart_with_less_memory_resumes_no_checkpoint_that_was_only_uploaded() {
     let user = server.user(&user.token);
     assert_eq!(user.when(id, |job| job["starts"] == 2 && job["activity"]["loss"].is_f64())["memory_bytes"], 200 << 20);
     assert!(!user.http(&format!("GET /v1/jobs/{id}/logs/stderr"), "", b"").1.contains("resuming from"));
+}
+
+#[test]
+fn each_releases_tenants_results_and_queue_carry_over() {
+    for (_, work) in releases() {
+        let server = Server::start(&work, SMALL);
+        let user = server.user(String::from_utf8(work.read("../token")).unwrap().trim());
+        assert_eq!([&user.job(1)["state"], &user.job(2)["state"]], ["succeeded", "queued"]);
+        let stored = user.pulled(&format!("jobs/1/{ADAPTER}"));
+        work.ask("tenant set lab --state ../state --running 1").ok();
+        assert_eq!(user.ended(2)["state"], "succeeded");
+        assert_eq!(user.pulled(&format!("jobs/2/{ADAPTER}")).len(), stored.len());
+    }
 }
 
 #[test]

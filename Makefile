@@ -32,9 +32,10 @@ test-slurm:
 	cargo test --release --locked --test e2e --no-run
 	scripts/with-slurm cargo test --release --locked --offline --test e2e -- --ignored --test-threads 1 slurm::
 
+# In the release profile too, so that it shares the build scripts and the macros.
 lint:
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --release --workspace --all-targets --locked -- -D warnings
 
 # In all of these but the last, CONFIG names another config, and ROUNDS says how often each side runs.
 BENCH = --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" \

@@ -86,7 +86,8 @@ def main(work: Bench) -> bool:
     print("\n| Work | fthost | The other side | Median | Target |\n|---|---|---|---|---|")
     verdicts = []
     for label, own, other, least, most in TABLE:
-        median = statistics.median(a / b for a, b in zip(figures[own], figures[other] or [1] * work.rounds, strict=True))
+        pairs = zip(figures[own], figures[other] or [1] * work.rounds, strict=True)
+        median = statistics.median(a / b for a, b in pairs)
         verdicts.append(median >= least if least else median <= most)
         target = (f"at least {least}" if least else f"at most {most}") + ("" if verdicts[-1] else ": missed")
         print(f"| {label} | {shown(own)} | {shown(other)} | {median:.2f} | {target} |")

@@ -73,7 +73,7 @@ class Bench:
             rows = [{"instruction": text(5, 25), "input": "", "output": text(*lengths)} for _ in range(count)]
             (scratch / f"data/{name}.json").write_text(json.dumps(rows))
         (scratch / "data/dataset_info.json").write_text(json.dumps({n: {"file_name": f"{n}.json"} for n in sizes}))
-        self.config = arguments.config.resolve() if arguments.config else Path(shutil.copy(HERE / "train.yaml", scratch))
+        self.config = (arguments.config or Path(shutil.copy(HERE / "train.yaml", scratch))).resolve()
         self.long_rows = [f"dataset_dir={scratch / 'data'}", "dataset=long", "gradient_accumulation_steps=1"]
 
     def run(self, *command: object) -> str:

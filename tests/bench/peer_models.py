@@ -24,7 +24,8 @@ def save(model: torch.nn.Module, place: str) -> None:
 torch.manual_seed(0)
 # The sizes of state-spaces/mamba2-130m. Its chunks of 256 would slow the PyTorch path, and change no result.
 sizes = dict(hidden_size=768, num_hidden_layers=24, num_heads=24, head_dim=64, n_groups=1, state_size=128)
-mamba = AutoModelForCausalLM.from_config(Mamba2Config(**sizes, vocab_size=50288, tie_word_embeddings=True, chunk_size=32))
+mamba_config = Mamba2Config(**sizes, vocab_size=50288, tie_word_embeddings=True, chunk_size=32)
+mamba = AutoModelForCausalLM.from_config(mamba_config)
 save(mamba.to(torch.bfloat16), "mamba")
 if f32:
     save(mamba.float(), "mamba-f32")

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fthost_backend::{Cpu, DType, Kernels, Layout, Result};
+use fthost_backend::{Backend, Cpu, DType, Kernels, Layout, Result};
 
 /// Rows, inner size and columns.
 const SHAPES: [[usize; 3]; 3] = [[512, 576, 1536], [1024, 1536, 576], [2048, 2048, 2048]];

@@ -28,9 +28,9 @@ pub trait Isa {
     /// The sum of each vector's lanes.
     #[inline(always)]
     unsafe fn totals(vectors: [Self::Vector; 4]) -> [f32; 4] {
-        // SAFETY: a vector is `LANES` of f32.
         vectors.map(|vector| {
-            unsafe { std::slice::from_raw_parts((&raw const vector).cast(), Self::LANES) }.iter().sum::<f32>()
+            // SAFETY: a vector is `LANES` of f32.
+            unsafe { std::slice::from_raw_parts((&raw const vector).cast::<f32>(), Self::LANES) }.iter().sum()
         })
     }
 

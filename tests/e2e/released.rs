@@ -33,7 +33,8 @@ fn its_checkpoint_resumes_to_the_reference() {
 
 #[test]
 fn its_guest_trains_and_loads_what_a_trainer_saved() {
-    let trainer = json!({ "model_name_or_path": "model", "template": "chatml", "cutoff_len": 64, "do_train": true });
+    let trainer = json!({ "model_name_or_path": "model", "template": "chatml", "cutoff_len": 64, "do_train": true,
+        "adapter_name_or_path": "adapter" });
     let score = json!(["call", "t", "log_probs", [{ "tokens": [5, 6, 7], "weights": [0, 1, 1] }]]);
     let load = |folder| json!(["call", "t", "load", folder]);
     let [from_trainer, from_run] = ["saves/trainer", "output/checkpoint-3"].map(load);

@@ -1,255 +1,307 @@
 //! Causal attention in blocks, so that no scores outlive a thread's scratch.
 //!
 //! With S = q·kᵀ/√dim, P = softmax(S), δ = rowsum(dO·O) and dS = P·(dO·vᵀ - δ)/√dim:
-//! O = P·v, dq = dS·k, dk = dSᵀ·q and dv = Pᵀ·dO. The backward makes one pass over blocks of
-//! queries and another over blocks of keys, so that each task owns what it sums.
+//! O = P·v, dq = dS·k, dk = dSᵀ·q and dv = Pᵀ·dO. The backward makes one pass that holds queries
+//! and another that holds keys, so that each task owns what it sums.
 
 use std::ops::Range;
 
-use super::math::{Softmax, dot, exp};
-use super::product::{Band, Mode, Multiplier, PACKING, Sums};
+use super::heads::{Passing, Vectors, hold, release, weigh, width};
+use super::isa::{Isa, Line, line};
+use super::math::{dot, exp};
 use super::team::{SCRATCH, Team, carve};
 use super::view::{Memory, View};
-use crate::{Attention, MAX_HEAD_DIM, pieces};
+use crate::{Attention, DType, MAX_HEAD_DIM, pieces};
 
-/// The most queries, and keys, in a block.
-const BLOCK: usize = 192;
+/// The most vectors that a task holds, and that pass by at once.
+const HELD: usize = 192;
+const PASSING: usize = 96;
+/// The widest panel.
+const WIDEST: usize = 64;
 
-const _: () = assert!(PACKING + 2 * BLOCK * (BLOCK + MAX_HEAD_DIM + 1) + 2 * MAX_HEAD_DIM <= SCRATCH);
+const _: () = assert!((4 * HELD + 2 * PASSING) * MAX_HEAD_DIM + 2 * PASSING * WIDEST <= SCRATCH);
 
-/// Some tokens of one row.
-struct Block {
-    row: Range<usize>,
-    tokens: Range<usize>,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Forward,
+    /// Writes `dq`, and δ for the next stage.
+    Queries,
+    Keys,
 }
 
+/// Some vectors of one key head in one row, whose numbers count from the row's start.
+pub struct Task<'a> {
+    pass: &'a Pass<'a>,
+    stage: Stage,
+    row: Range<usize>,
+    key_head: usize,
+    held: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
 pub struct Pass<'a> {
-    q: View<'a>,
-    k: View<'a>,
-    v: View<'a>,
+    op: &'a Attention<'a>,
+    /// q, k and v.
+    inputs: [View<'a>; 3],
     out: View<'a>,
     log_sums: View<'a>,
-    dim: usize,
-    /// `dim`, up to whole vectors.
-    stride: usize,
+    /// Of `out`, q, k and v, and then δ.
+    grads: Option<[View<'a>; 5]>,
+    key_heads: usize,
     /// Query heads for each key head.
     group: usize,
-    window: usize,
-    scale: f32,
-    blocks: Vec<Block>,
-    multiplier: Multiplier,
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(memory: Memory<'a>, team: &Team, op: &Attention) -> Self {
+    pub fn new(memory: Memory<'a>, op: &'a Attention, grads: Option<[View<'a>; 5]>) -> Self {
         let [q, k, v, out, log_sums] = memory.views([op.heads.q, op.heads.k, op.heads.v, op.out, op.log_sums]);
+        let (key_heads, group) = (k.cols() / op.head_dim, q.cols() / k.cols());
+        Self { op, inputs: [q, k, v], out, log_sums, grads, key_heads, group }
+    }
+
+    pub fn run(&self, team: &mut Team, stage: Stage) {
         let (mut blocks, mut start) = (Vec::new(), 0);
-        for &len in op.row_lens.iter().filter(|len| **len > 0) {
-            let row = start..start + len;
-            blocks.extend(split(row.clone()).map(|tokens| Block { row: row.clone(), tokens }));
+        for &len in self.op.row_lens {
+            let vectors = if stage == Stage::Keys { len } else { len * self.group };
+            blocks.extend(pieces(0..vectors, HELD).map(|held| (start..start + len, held)));
             start += len;
         }
-        Self {
-            q,
-            k,
-            v,
-            out,
-            log_sums,
-            dim: op.head_dim,
-            stride: op.head_dim.next_multiple_of(16),
-            group: q.cols() / k.cols(),
-            window: op.reach(),
-            scale: op.scale(),
-            blocks,
-            multiplier: team.kernels.multiplier(),
+        // Late queries meet the most, as early keys do, so they go first.
+        if stage != Stage::Keys {
+            blocks.reverse();
+        }
+        let multiplier = team.kernels.multiplier();
+        let products = if self.inputs[0].dtype() == DType::Bf16 { multiplier.rounding } else { multiplier.exact };
+        team.run(blocks.len() * self.key_heads, |task, scratch| {
+            let (row, held) = blocks[task / self.key_heads].clone();
+            products.attend(&Task { pass: self, stage, row, key_head: task % self.key_heads, held }, scratch);
+        });
+    }
+}
+
+/// # Safety
+/// The processor must have the instruction set, as for the task's unsafe methods.
+pub unsafe fn attend<I: Isa>(task: &Task, scratch: &mut [f32]) {
+    // SAFETY: our caller has the instruction set.
+    unsafe {
+        I::compiled(
+            #[inline(always)]
+            || match task.stage {
+                Stage::Forward => task.forward::<I>(scratch),
+                Stage::Queries => task.backward::<I, false>(scratch),
+                Stage::Keys => task.backward::<I, true>(scratch),
+            },
+        );
+    }
+}
+
+/// A panel of held vectors, and the passing ones that any of them meets.
+struct Meeting {
+    /// The place of the panel's first among the task's.
+    first: usize,
+    held: Range<usize>,
+    passing: Range<usize>,
+}
+
+impl<'a> Task<'a> {
+    /// Our part of a matrix that has `dim` columns for each head.
+    fn vectors(&self, view: View<'a>, dim: usize) -> Vectors<'a> {
+        let cols = view.cols() / self.pass.key_heads;
+        Vectors::new(view.part(self.row.clone(), self.key_head * cols..(self.key_head + 1) * cols), dim)
+    }
+
+    /// The keys that any of `some` queries sees or, for `keys`, the queries that see any of them.
+    #[inline(always)]
+    fn partners(&self, some: &Range<usize>, keys: bool) -> Range<usize> {
+        let (group, window) = (self.pass.group, self.pass.op.reach());
+        if keys {
+            some.start * group..self.row.len().min(some.end - 1 + window) * group
+        } else {
+            (some.start / group + 1).saturating_sub(window)..some.end.div_ceil(group)
         }
     }
 
-    fn head<'v>(&self, view: View<'v>, tokens: &Range<usize>, head: usize) -> View<'v> {
-        view.part(tokens.clone(), head * self.dim..(head + 1) * self.dim)
+    fn panels<I: Isa>(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        pieces(self.held.clone(), width::<I>()).map(|held| (held.start - self.held.start, held))
     }
 
-    /// The keys that a block's queries see, a block at a time, and which of them each query sees.
-    fn keys_of(&self, block: &Block) -> impl Iterator<Item = (Range<usize>, Band)> {
-        let first = (block.tokens.start + 1).saturating_sub(self.window).max(block.row.start);
-        split(first..block.tokens.end).map(|keys| {
-            let end = block.tokens.start as isize - keys.start as isize + 1;
-            (keys, Band { start: end - self.window as isize, end })
+    fn meetings<I: Isa>(&self, block: &Range<usize>) -> impl Iterator<Item = Meeting> {
+        self.panels::<I>().filter_map(|(first, held)| {
+            let partners = self.partners(&held, self.stage == Stage::Keys);
+            // Pairs are packed from the block's start.
+            let start = block.start + partners.start.saturating_sub(block.start) / 2 * 2;
+            let passing = start..partners.end.min(block.end);
+            (partners.start < block.end && !passing.is_empty()).then_some(Meeting { first, held, passing })
         })
     }
 
-    /// The queries that see a block's keys, a block at a time, and which of them see each key.
-    fn queries_of(&self, block: &Block) -> impl Iterator<Item = (Range<usize>, Band)> {
-        split(block.tokens.start..block.row.end.min(block.tokens.end - 1 + self.window)).map(|queries| {
-            let start = block.tokens.start as isize - queries.start as isize;
-            (queries, Band { start, end: start + self.window as isize })
-        })
-    }
-
-    /// `scores = a·bᵀ`, inside the band.
-    fn score(&self, scores: &mut [f32], a: View, b: View, band: Band, packing: &mut [f32]) {
-        self.multiplier.run(Sums { values: scores, stride: BLOCK }, a.n(), b.t(), Mode::SetBand(band), packing);
-    }
-
-    /// `sums += weights·b`, for `rows` rows of weights that are zero outside the band.
-    fn mix(&self, sums: &mut [f32], weights: &mut [f32], rows: usize, b: View, band: Band, packing: &mut [f32]) {
-        let (sums, weights) = (Sums { values: sums, stride: self.stride }, View::of(weights, [rows, b.rows()], BLOCK));
-        self.multiplier.run(sums, weights.n(), b.n(), Mode::AddFromBand(band), packing);
+    /// Sinks the scores of those that do not meet, and of the row that makes their number even.
+    #[inline(always)]
+    fn mask<I: Isa>(&self, Meeting { held, passing, .. }: &Meeting, scores: &mut [f32]) {
+        let lanes = |vector: usize| {
+            let partners = self.partners(&(vector..vector + 1), self.stage != Stage::Keys);
+            [partners.start, partners.end].map(|end| end.clamp(held.start, held.end) - held.start)
+        };
+        if lanes(passing.end - 1)[0] > 0 || lanes(passing.start)[1] < held.len() {
+            for (vector, scores) in passing.clone().zip(scores.chunks_exact_mut(width::<I>())) {
+                let [start, end] = lanes(vector).map(|lane| lane as u32);
+                for (lane, score) in (0..).zip(scores) {
+                    *score = if start <= lane && lane < end { *score } else { f32::NEG_INFINITY };
+                }
+            }
+        }
+        scores[passing.len() * width::<I>()..passing.len().next_multiple_of(2) * width::<I>()].fill(f32::NEG_INFINITY);
     }
 
     #[inline(always)]
-    fn store(&self, to: View, sums: &[f32]) {
-        for (row, sums) in sums.chunks_exact(self.stride).take(to.rows()).enumerate() {
-            to.store(row, 0, &sums[..self.dim]);
+    unsafe fn forward<I: Isa>(&self, mut scratch: &mut [f32]) {
+        let (Pass { op, inputs: [q, k, v], out, log_sums, .. }, width) = (*self.pass, width::<I>());
+        let [q, k, v, out] = [q, k, v, out].map(|view| self.vectors(view, op.head_dim));
+        let (stride, scale) = (q.stride(), op.scale());
+        let ([queries, sums], [keys, values]) =
+            (carve(&mut scratch, HELD * stride), carve(&mut scratch, PASSING * stride));
+        let [scores] = carve(&mut scratch, PASSING * width);
+        // Each softmax's denominator is `total · exp(highest)`.
+        let (mut highest, mut total) = ([[f32::MIN; 16]; HELD / 16], [[0.0; 16]; HELD / 16]);
+        sums[..self.held.len().next_multiple_of(width) * stride].fill(0.0);
+
+        // SAFETY: our caller has the instruction set.
+        unsafe {
+            self.panels::<I>().for_each(|(first, held)| hold::<I>(q, held, &mut queries[first * stride..], keys));
+            for block in pieces(self.partners(&self.held, false), PASSING) {
+                let (keys, values) =
+                    (Passing::pack::<I>(k, block.clone(), keys), Passing::pack::<I>(v, block.clone(), values));
+                for meeting in self.meetings::<I>(&block) {
+                    let Meeting { first, ref held, ref passing } = meeting;
+                    let sums = &mut sums[first * stride..][..width * stride];
+                    keys.score::<I>(passing, &queries[first * stride..], held.len(), scores);
+                    self.mask::<I>(&meeting, scores);
+                    for at in 0..held.len().div_ceil(16) {
+                        let (before, mut top) = (highest[first / 16 + at], [f32::NEG_INFINITY; 16]);
+                        for scores in scores.as_chunks::<16>().0[at..].iter().step_by(width / 16).take(passing.len()) {
+                            top = line(|i| if top[i] > scores[i] { top[i] } else { scores[i] });
+                        }
+                        let now = line(|i| before[i].max(top[i] * scale));
+                        let shrink = line(|i| exp(before[i] - now[i]));
+                        let mut sum = line(|i| total[first / 16 + at][i] * shrink[i]);
+                        weigh::<I, 1>(
+                            [scores],
+                            passing.len(),
+                            at,
+                            #[inline(always)]
+                            |_, [scores]| {
+                                let weights = line(|i| exp(scores[i] * scale - now[i]));
+                                sum = line(|i| sum[i] + weights[i]);
+                                [weights]
+                            },
+                        );
+                        for sums in sums.as_chunks_mut::<16>().0[at..].iter_mut().step_by(width / 16) {
+                            *sums = line(|i| sums[i] * shrink[i]);
+                        }
+                        (highest[first / 16 + at], total[first / 16 + at]) = (now, sum);
+                    }
+                    values.mix::<I>(passing, scores, held.len(), sums);
+                }
+            }
+
+            let (highest, total) = (highest.as_flattened_mut(), total.as_flattened_mut());
+            for (highest, total) in highest.iter_mut().zip(&mut total[..self.held.len()]) {
+                (*highest, *total) = (*highest + total.ln(), total.recip());
+            }
+            self.vectors(log_sums, 1).store(self.held.clone(), highest, 1);
+            for (first, held) in self.panels::<I>() {
+                release::<I>(out, held, &sums[first * stride..], &total[first..], keys);
+            }
         }
     }
 
-    /// Late queries see the most keys, so they go first.
-    fn query_task(&self, task: usize) -> (&Block, usize) {
-        let heads = self.log_sums.cols();
-        (&self.blocks[self.blocks.len() - 1 - task / heads], task % heads)
-    }
+    /// Holds q and dO while k and v pass by or, for `KEYS`, the other way round.
+    #[inline(always)]
+    unsafe fn backward<I: Isa, const KEYS: bool>(&self, mut scratch: &mut [f32]) {
+        let (Pass { op, inputs: [q, k, v], out, log_sums, grads, .. }, width) = (*self.pass, width::<I>());
+        let Some([d_out, dq, dk, dv, deltas]) = grads else { return };
+        let [q, k, v, out, d_out, dq, dk, dv] =
+            [q, k, v, out, d_out, dq, dk, dv].map(|view| self.vectors(view, op.head_dim));
+        let [log_sums, deltas] = [log_sums, deltas].map(|view| self.vectors(view, 1));
+        let ([held_a, held_b], [passing_a, passing_b]) = if KEYS { ([k, v], [q, d_out]) } else { ([q, d_out], [k, v]) };
+        let (stride, scale) = (q.stride(), op.scale());
+        let [panels_a, panels_b, sums_a, sums_b] = carve(&mut scratch, HELD * stride);
+        let ([room_a, room_b], [scores, d_probs]) =
+            (carve(&mut scratch, PASSING * stride), carve(&mut scratch, PASSING * width));
+        let [mut log_sum, mut delta] = [[0.0; HELD]; 2];
 
-    pub fn forward(&self, mut team: Team) {
-        team.run(
-            self.blocks.len() * self.log_sums.cols(),
-            #[inline(always)]
-            |task, mut scratch| {
-                let (block @ Block { tokens, .. }, head) = self.query_task(task);
-                let ([packing], [scores]) = (carve(&mut scratch, PACKING), carve(&mut scratch, BLOCK * BLOCK));
-                let [sums] = carve(&mut scratch, BLOCK * self.stride);
-                sums.fill(0.0);
-                let mut softmaxes = [Softmax::EMPTY; BLOCK];
-
-                for (keys, band) in self.keys_of(block) {
-                    let [k, v] = [self.k, self.v].map(|view| self.head(view, &keys, head / self.group));
-                    self.score(scores, self.head(self.q, tokens, head), k, band, packing);
-                    for (i, softmax) in softmaxes[..tokens.len()].iter_mut().enumerate() {
-                        let (scores, _) = masked(scores, i, keys.len(), band, f32::NEG_INFINITY);
-                        if !scores.is_empty() {
-                            let shrink = softmax.absorb(scores, self.scale);
-                            sums[i * self.stride..][..self.stride].iter_mut().for_each(|sum| *sum *= shrink);
-                        }
+        // SAFETY: our caller has the instruction set.
+        unsafe {
+            for (first, held) in self.panels::<I>() {
+                hold::<I>(held_a, held.clone(), &mut panels_a[first * stride..], room_a);
+                hold::<I>(held_b, held.clone(), &mut panels_b[first * stride..], room_a);
+                sums_a[first * stride..][..width * stride].fill(0.0);
+                if KEYS {
+                    sums_b[first * stride..][..width * stride].fill(0.0);
+                } else {
+                    out.load(held.clone(), room_a, stride);
+                    d_out.load(held.clone(), room_b, stride);
+                    for (i, delta) in delta[first..][..held.len()].iter_mut().enumerate() {
+                        *delta = dot(&room_a[i * stride..][..q.dim], &room_b[i * stride..][..q.dim]);
                     }
-                    self.mix(sums, scores, tokens.len(), v, band, packing);
                 }
+            }
+            if !KEYS {
+                log_sums.load(self.held.clone(), &mut log_sum, 1);
+                deltas.store(self.held.clone(), &delta, 1);
+            }
 
-                for ((token, softmax), sums) in tokens.clone().zip(softmaxes).zip(sums.chunks_exact_mut(self.stride)) {
-                    let share = 1.0 / softmax.sum;
-                    sums.iter_mut().for_each(|sum| *sum *= share);
-                    self.log_sums.store(token, head, &[softmax.log_sum()]);
+            for block in pieces(self.partners(&self.held, KEYS), PASSING) {
+                let a = Passing::pack::<I>(passing_a, block.clone(), room_a);
+                let b = Passing::pack::<I>(passing_b, block.clone(), room_b);
+                if KEYS {
+                    log_sums.load(block.clone(), &mut log_sum, 1);
+                    deltas.load(block.clone(), &mut delta, 1);
                 }
-                self.store(self.head(self.out, tokens, head), sums);
-            },
-        );
-    }
-
-    pub fn backward(&self, mut team: Team, d_out: View, [dq, dk, dv, deltas]: [View; 4]) {
-        self.backward_queries(&mut team, d_out, dq, deltas);
-        self.backward_keys(&mut team, d_out, [dk, dv], deltas);
-    }
-
-    /// Writes `dq`, and δ for the second pass.
-    fn backward_queries(&self, team: &mut Team, d_out: View, dq: View, deltas: View) {
-        team.run(
-            self.blocks.len() * self.log_sums.cols(),
-            #[inline(always)]
-            |task, mut scratch| {
-                let (block @ Block { tokens, .. }, head) = self.query_task(task);
-                let ([packing], [scores, d_probs]) = (carve(&mut scratch, PACKING), carve(&mut scratch, BLOCK * BLOCK));
-                let ([sums], [a, b]) = (carve(&mut scratch, BLOCK * self.stride), carve(&mut scratch, self.dim));
-                sums.fill(0.0);
-                let [q, out, d_out] = [self.q, self.out, d_out].map(|view| self.head(view, tokens, head));
-                for (i, token) in tokens.clone().enumerate() {
-                    out.load(i, 0, a);
-                    d_out.load(i, 0, b);
-                    deltas.store(token, head, &[dot(a, b)]);
-                }
-
-                for (keys, band) in self.keys_of(block) {
-                    let [k, v] = [self.k, self.v].map(|view| self.head(view, &keys, head / self.group));
-                    self.score(scores, q, k, band, packing);
-                    self.score(d_probs, d_out, v, band, packing);
-                    for (i, token) in tokens.clone().enumerate() {
-                        let (log_sum, delta, scale) =
-                            (self.log_sums.get(token, head), deltas.get(token, head), self.scale);
-                        let (scores, _) = masked(scores, i, keys.len(), band, f32::NEG_INFINITY);
-                        let (d_probs, _) = masked(d_probs, i, keys.len(), band, 0.0);
-                        for (d_prob, score) in d_probs.iter_mut().zip(scores) {
-                            *d_prob = exp(*score * scale - log_sum) * (*d_prob - delta) * scale;
-                        }
-                    }
-                    self.mix(sums, d_probs, tokens.len(), k, band, packing);
-                }
-                self.store(self.head(dq, tokens, head), sums);
-            },
-        );
-    }
-
-    /// Here the scores are transposed: a row for each key.
-    fn backward_keys(&self, team: &mut Team, d_out: View, [dk, dv]: [View; 2], deltas: View) {
-        let key_heads = self.log_sums.cols() / self.group;
-        team.run(
-            self.blocks.len() * key_heads,
-            #[inline(always)]
-            |task, mut scratch| {
-                let (block @ Block { tokens, .. }, key_head) = (&self.blocks[task / key_heads], task % key_heads);
-                let ([packing], [scores, d_probs]) = (carve(&mut scratch, PACKING), carve(&mut scratch, BLOCK * BLOCK));
-                let [k_sums, v_sums] = carve(&mut scratch, BLOCK * self.stride);
-                let [log_sum, delta] = carve(&mut scratch, BLOCK);
-                for zeroed in [&mut *k_sums, v_sums, log_sum, delta] {
-                    zeroed.fill(0.0);
-                }
-                let [k, v] = [self.k, self.v].map(|view| self.head(view, tokens, key_head));
-
-                for (queries, band) in self.queries_of(block) {
-                    for head in key_head * self.group..(key_head + 1) * self.group {
-                        let [q, d_out] = [self.q, d_out].map(|view| self.head(view, &queries, head));
-                        for (i, token) in queries.clone().enumerate() {
-                            (log_sum[i], delta[i]) = (self.log_sums.get(token, head), deltas.get(token, head));
-                        }
-                        self.score(scores, k, q, band, packing);
-                        self.score(d_probs, v, d_out, band, packing);
-                        for i in 0..tokens.len() {
-                            let (scores, first) = masked(scores, i, queries.len(), band, f32::NEG_INFINITY);
-                            let (d_probs, _) = masked(d_probs, i, queries.len(), band, 0.0);
-                            let (columns, scale) = (log_sum[first..].iter().zip(&delta[first..]), self.scale);
-                            for ((score, d_prob), (log_sum, delta)) in scores.iter_mut().zip(d_probs).zip(columns) {
-                                *score = exp(*score * scale - log_sum);
-                                *d_prob = *score * (*d_prob - delta) * scale;
+                for meeting in self.meetings::<I>(&block) {
+                    let Meeting { first, ref held, ref passing } = meeting;
+                    a.score::<I>(passing, &panels_a[first * stride..], held.len(), scores);
+                    b.score::<I>(passing, &panels_b[first * stride..], held.len(), d_probs);
+                    self.mask::<I>(&meeting, scores);
+                    for at in 0..held.len().div_ceil(16) {
+                        let of_queries = |values: &[f32; HELD], row: usize| -> Line {
+                            if KEYS {
+                                [values[passing.start - block.start + row]; 16]
+                            } else {
+                                values.as_chunks().0[first / 16 + at]
                             }
-                        }
-                        self.mix(v_sums, scores, tokens.len(), d_out, band, packing);
-                        self.mix(k_sums, d_probs, tokens.len(), q, band, packing);
+                        };
+                        weigh::<I, 2>(
+                            [scores, d_probs],
+                            passing.len(),
+                            at,
+                            #[inline(always)]
+                            |row, [scores, d_probs]| {
+                                let (log_sum, delta) = (of_queries(&log_sum, row), of_queries(&delta, row));
+                                let probs = line(|i| exp(scores[i] * scale - log_sum[i]));
+                                [probs, line(|i| probs[i] * (d_probs[i] - delta[i]))]
+                            },
+                        );
+                    }
+                    a.mix::<I>(passing, d_probs, held.len(), &mut sums_a[first * stride..]);
+                    if KEYS {
+                        b.mix::<I>(passing, scores, held.len(), &mut sums_b[first * stride..]);
                     }
                 }
-                self.store(self.head(dk, tokens, key_head), k_sums);
-                self.store(self.head(dv, tokens, key_head), v_sums);
-            },
-        );
-    }
-}
+            }
 
-/// `tokens` in blocks of about equal size.
-fn split(tokens: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    let len = tokens.len().div_ceil(tokens.len().div_ceil(BLOCK)).next_multiple_of(48);
-    pieces(tokens, len)
-}
-
-/// The part of row `i` that is inside the band, and where that starts. It is widened with
-/// `outside` to whole vectors, so that loops over it have no slow remainder. The rest of the row
-/// becomes zero.
-#[inline(always)]
-fn masked(block: &mut [f32], i: usize, cols: usize, band: Band, outside: f32) -> (&mut [f32], usize) {
-    let (row, inside) = (&mut block[i * BLOCK..][..BLOCK], band.of(&(i..i + 1), &(0..cols)));
-    if inside.is_empty() {
-        row.fill(0.0);
-        return (&mut [], 0);
+            for (first, held) in self.panels::<I>() {
+                release::<I>(
+                    if KEYS { dk } else { dq },
+                    held.clone(),
+                    &sums_a[first * stride..],
+                    &[scale; WIDEST],
+                    room_a,
+                );
+                if KEYS {
+                    release::<I>(dv, held, &sums_b[first * stride..], &[1.0; WIDEST], room_a);
+                }
+            }
+        }
     }
-    let wide = inside.start / 16 * 16..inside.end.next_multiple_of(16);
-    row[..wide.start].fill(0.0);
-    row[wide.start..inside.start].fill(outside);
-    row[inside.end..wide.end].fill(outside);
-    row[wide.end..].fill(0.0);
-    (&mut row[wide.clone()], wide.start)
 }

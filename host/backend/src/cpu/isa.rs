@@ -3,7 +3,20 @@
 
 use std::fmt;
 
+use super::pack::pair;
 use super::product::Multiplier;
+
+/// A cache line of values, and a whole number of vectors in any instruction set.
+pub type Line = [f32; 16];
+
+#[inline(always)]
+pub fn line(value: impl Fn(usize) -> f32) -> Line {
+    let mut line = [0.0; 16];
+    for (lane, into) in line.iter_mut().enumerate() {
+        *into = value(lane);
+    }
+    line
+}
 
 /// The instructions of a product's inner loop. They work on 32-bit words, each of which holds
 /// one f32 or, if `PAIRS`, two consecutive bf16.
@@ -24,6 +37,12 @@ pub trait Isa {
 
     /// `sums + a·b`, in f32.
     unsafe fn multiply_add(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// Words that hold the nearest bf16 of both.
+    #[inline(always)]
+    unsafe fn pairs(low: Line, high: Line) -> Line {
+        line(|lane| f32::from_bits(pair(low[lane], high[lane])))
+    }
 
     /// The sum of each vector's lanes.
     #[inline(always)]
@@ -100,7 +119,7 @@ mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    use super::Isa;
+    use super::{Isa, Line};
 
     pub struct Avx2;
 
@@ -210,6 +229,16 @@ mod x86 {
         #[inline(always)]
         unsafe fn multiply_add(sums: __m512, a: __m512, b: __m512) -> __m512 {
             _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+        }
+
+        #[inline(always)]
+        unsafe fn pairs(low: Line, high: Line) -> Line {
+            let halves = _mm512_cvtne2ps_pbh(transmute::<Line, __m512>(high), transmute::<Line, __m512>(low));
+            let order: [u16; 32] = std::array::from_fn(|at| (at / 2 + at % 2 * 16) as u16);
+            transmute(_mm512_permutexvar_epi16(
+                transmute::<[u16; 32], __m512i>(order),
+                transmute::<__m512bh, __m512i>(halves),
+            ))
         }
 
         #[inline(always)]

@@ -9,6 +9,7 @@ mod conv;
 mod decoding;
 mod disk;
 mod dots;
+mod heads;
 mod isa;
 mod math;
 mod matmul;
@@ -26,6 +27,7 @@ use std::path::PathBuf;
 use memmap2::{Advice, MmapMut, MmapRaw};
 use rayon::prelude::*;
 
+use self::attention::Stage;
 use self::disk::Disk;
 pub use self::isa::Kernels;
 use self::team::Team;
@@ -168,18 +170,16 @@ impl Backend for Cpu {
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
-        let (memory, team) = self.begin();
-        attention::Pass::new(memory, &team, op).forward(team);
+        let (memory, mut team) = self.begin();
+        attention::Pass::new(memory, op, None).run(&mut team, Stage::Forward);
         Ok(())
     }
 
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Heads, scratch: Buf) -> Result {
-        let (memory, team) = self.begin();
-        attention::Pass::new(memory, &team, op).backward(
-            team,
-            memory.view(d_out),
-            memory.views([grads.q, grads.k, grads.v, scratch]),
-        );
+        let (memory, mut team) = self.begin();
+        let pass = attention::Pass::new(memory, op, Some(memory.views([d_out, grads.q, grads.k, grads.v, scratch])));
+        pass.run(&mut team, Stage::Queries);
+        pass.run(&mut team, Stage::Keys);
         Ok(())
     }
 

@@ -17,7 +17,7 @@ pub const fn per_word<I: Isa>() -> usize {
 }
 
 #[inline(always)]
-fn pair<E: Element>(low: E, high: E) -> u32 {
+pub fn pair<E: Element>(low: E, high: E) -> u32 {
     low.to_bf16_bits() | high.to_bf16_bits() << 16
 }
 

@@ -6,10 +6,11 @@
 
 use std::ops::Range;
 
+use super::attention::{Task, attend};
 use super::dots::dots;
 use super::isa::Isa;
 use super::pack::{self, DEPTH, ROWS, STRIP, per_word};
-use super::tile::{Ahead, tile};
+use super::tile::{Ahead, Factors, tiles};
 use super::view::Factor;
 use crate::{DType, pieces};
 
@@ -66,6 +67,7 @@ pub struct Sums<'a> {
 pub struct Products {
     tiled: unsafe fn(Sums, &[Term], Mode, &mut [u32]),
     dots: unsafe fn(Sums, &[Term], &mut [u32]),
+    attend: unsafe fn(&Task, &mut [f32]),
 }
 
 impl Products {
@@ -79,6 +81,11 @@ impl Products {
     pub fn dots(&self, sums: Sums, terms: &[Term], packing: &mut [f32]) {
         // SAFETY: `Multiplier::new` was promised the instruction set.
         unsafe { (self.dots)(sums, terms, bytemuck::cast_slice_mut(&mut packing[..PACKING])) }
+    }
+
+    pub fn attend(&self, task: &Task, scratch: &mut [f32]) {
+        // SAFETY: `Multiplier::new` was promised the instruction set.
+        unsafe { (self.attend)(task, scratch) }
     }
 }
 
@@ -98,8 +105,8 @@ impl Multiplier {
     pub unsafe fn new<Any: Isa, Bf16: Isa>() -> Self {
         Self {
             tile_width: Any::LANES * Any::VECTORS,
-            exact: Products { tiled: product::<Any>, dots: dots::<Any> },
-            rounding: Products { tiled: product::<Bf16>, dots: dots::<Bf16> },
+            exact: Products { tiled: product::<Any>, dots: dots::<Any>, attend: attend::<Any> },
+            rounding: Products { tiled: product::<Bf16>, dots: dots::<Bf16>, attend: attend::<Bf16> },
         }
     }
 
@@ -238,18 +245,11 @@ impl Sweep<'_> {
             let vectors = (self.cols.end - panel * tile_width).div_ceil(I::LANES).min(I::VECTORS);
             let b = &self.panels[panel * self.panel_len..][..depth * tile_width];
             let sums = &mut self.sums.values[panel * tile_width..][..(rows - 1) * stride + vectors * I::LANES];
-            macro_rules! tiles {
-                ($(($rows:literal, $vectors:literal))*) => {
-                    match (rows, vectors) {
-                        // SAFETY: the slices above hold all that a tile of this size touches.
-                        $(($rows, $vectors) if $vectors <= I::VECTORS => unsafe {
-                            tile::<I, $rows, $vectors>(depth, strip.as_ptr(), b.as_ptr(), sums.as_mut_ptr(), stride, self.add, ahead)
-                        },)*
-                        _ => unreachable!("a strip has at most {STRIP} rows"),
-                    }
-                };
-            }
-            tiles!((6, 4)(6, 3)(6, 2)(6, 1)(4, 4)(4, 3)(4, 2)(4, 1)(2, 4)(2, 3)(2, 2)(2, 1));
+            let (strip, panel) = (strip.as_ptr(), b.as_ptr());
+            let factors =
+                Factors { depth, strip, row_step: DEPTH, depth_step: 1, panel, panel_step: tile_width, far: true };
+            // SAFETY: the slices above hold all that a tile of this size touches.
+            unsafe { tiles::<I>([rows, vectors], factors, sums.as_mut_ptr(), stride, self.add, ahead) };
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The inner loop of a product.
 
 use super::isa::{Isa, prefetch, prefetch_near};
-use super::pack::{DEPTH, STRIP, per_word};
+use super::pack::{STRIP, per_word};
 use super::view::View;
 
 /// How many words of depth ahead a panel is brought into the first-level cache.
@@ -34,13 +34,51 @@ impl Ahead {
     }
 }
 
-/// `R` rows by `V` vectors of sums stay in registers for all of `depth`.
+/// What a tile multiplies: some rows of `depth` words, by `depth` rows of a panel. Steps are in words.
+#[derive(Clone, Copy)]
+pub struct Factors {
+    pub depth: usize,
+    pub strip: *const u32,
+    pub row_step: usize,
+    pub depth_step: usize,
+    pub panel: *const u32,
+    pub panel_step: usize,
+    /// Whether the panel lies beyond the first-level cache.
+    pub far: bool,
+}
+
+/// The tile of an even number of rows, and of some vectors.
+///
+/// # Safety
+/// The processor must have the instruction set, and the pointers must hold all that a tile of this size touches.
+#[inline(always)]
+pub unsafe fn tiles<I: Isa>(
+    size: [usize; 2],
+    of: Factors,
+    sums: *mut f32,
+    stride: usize,
+    add: bool,
+    ahead: Option<Ahead>,
+) {
+    macro_rules! one_of {
+        ($(($rows:literal, $vectors:literal))*) => {
+            match size {
+                // SAFETY: our caller promises it.
+                $([$rows, $vectors] if $vectors <= I::VECTORS => unsafe {
+                    tile::<I, $rows, $vectors>(of, sums, stride, add, ahead)
+                },)*
+                _ => unreachable!("a strip has at most {STRIP} rows"),
+            }
+        };
+    }
+    one_of!((6, 4)(6, 3)(6, 2)(6, 1)(4, 4)(4, 3)(4, 2)(4, 1)(2, 4)(2, 3)(2, 2)(2, 1));
+}
+
+/// `R` rows by `V` vectors of sums stay in registers for all of the depth.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-pub unsafe fn tile<I: Isa, const R: usize, const V: usize>(
-    depth: usize,
-    strip: *const u32,
-    panel: *const u32,
+unsafe fn tile<I: Isa, const R: usize, const V: usize>(
+    Factors { depth, strip, row_step, depth_step, panel, panel_step, far }: Factors,
     sums: *mut f32,
     stride: usize,
     add: bool,
@@ -58,12 +96,12 @@ pub unsafe fn tile<I: Isa, const R: usize, const V: usize>(
         }
         macro_rules! step {
             ($at:expr) => {
-                let b = panel.add($at * I::LANES * I::VECTORS).cast::<[I::Vector; V]>().read_unaligned();
-                for line in 0..V * I::LANES / 16 {
-                    prefetch_near(panel.wrapping_add(($at + LEAD) * I::LANES * I::VECTORS + line * 16).cast());
+                let b = panel.add($at * panel_step).cast::<[I::Vector; V]>().read_unaligned();
+                for line in 0..usize::from(far) * V * I::LANES / 16 {
+                    prefetch_near(panel.wrapping_add(($at + LEAD) * panel_step + line * 16).cast());
                 }
                 for r in 0..R {
-                    let a = I::splat(*strip.add(r * DEPTH + $at));
+                    let a = I::splat(*strip.add(r * row_step + $at * depth_step));
                     for v in 0..V {
                         held[r][v] = I::multiply_add(held[r][v], a, b[v]);
                     }

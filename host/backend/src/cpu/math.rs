@@ -100,10 +100,6 @@ impl Softmax {
         *self = Self { max: highest, sum: self.sum * shrink + sum(scores) };
         shrink
     }
-
-    pub fn log_sum(self) -> f32 {
-        self.max + self.sum.ln()
-    }
 }
 
 #[cfg(test)]

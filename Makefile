@@ -19,7 +19,9 @@ test-cases:
 	cargo test --release --locked --test e2e -- --ignored --nocapture cut_to_two_layers
 
 # Installs from git, from packages and from an archive, and trains with each binary. It builds twice more.
-test-installs:
+# It also builds each SDK as a package of its ecosystem.
+test-installs: build
+	scripts/check-sdk-packages "$(FTHOST)"
 	scripts/check-installs
 
 # Makes, builds and runs a new project in each language. It needs the network, Python 3 and Node.js 20.19.

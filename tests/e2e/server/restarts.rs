@@ -50,14 +50,14 @@ fn twenty_kills_lose_no_accepted_job_and_no_result() {
         user = server.user(&user.token);
     }
 
-    let mut restarted = 0;
+    let mut restarts = 0;
     for id in configs {
         let job = user.ended(id);
         assert!(
             job["state"] == "succeeded" && user.pulled(&format!("jobs/{id}/{ADAPTER}")) == work.read(ADAPTER),
             "{job}"
         );
-        restarted += u32::from(job["starts"] != 1);
+        restarts += job["starts"].as_u64().unwrap() - 1;
     }
     for (id, restart) in &guests {
         match user.ended(*id)["state"].as_str().unwrap() {
@@ -72,7 +72,7 @@ fn twenty_kills_lose_no_accepted_job_and_no_result() {
             "{before} became {now}"
         );
     }
-    assert!(restarted >= 5 && guests.len() >= 5, "{restarted} and {guests:?}");
+    assert!(restarts >= 5 && guests.len() >= 5, "too few kills met a job: {restarts} and {guests:?}");
     eventually("all is returned", || server.metric("fthost_reserved_bytes") == 0 && job_processes(&work).is_empty());
 }
 

@@ -109,7 +109,9 @@ impl<const PAIRS: bool> Isa for Emulated512<PAIRS> {
         let low = |word: f32| f32::from_bits(word.to_bits() << 16);
         // In the order of Intel's manual. Products of bf16 are exact in f32.
         let paired = |i: usize| sums[i] + high(a[i]) * high(b[i]) + low(a[i]) * low(b[i]);
-        std::array::from_fn(|i| if PAIRS { paired(i) } else { a[i].mul_add(b[i], sums[i]) })
+        // Products of f32 are exact in f64. `mul_add` would be a call for each lane here.
+        let fused = |i: usize| (f64::from(a[i]) * f64::from(b[i]) + f64::from(sums[i])) as f32;
+        std::array::from_fn(|i| if PAIRS { paired(i) } else { fused(i) })
     }
 }
 

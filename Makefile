@@ -19,8 +19,8 @@ test-cases:
 	cargo test --release --locked --test e2e -- --ignored --nocapture cut_to_two_layers
 
 # Installs from git, from packages and from an archive, and trains with each binary. It builds twice more.
-# It also builds each SDK as a package of its ecosystem.
-test-installs: build
+# It also runs the demo, and builds each SDK as a package of its ecosystem.
+test-installs: demo
 	scripts/check-sdk-packages "$(FTHOST)"
 	scripts/check-installs
 

@@ -47,9 +47,10 @@ fn run(work: &Workdir, argument: &str) -> (i32, String, String) {
     (code, shown, stderr)
 }
 
-fn make(work: &Workdir) {
+fn in_project(work: &Workdir, command: &str) {
+    let mut shell = Command::new("sh");
     let built =
-        Command::new("make").current_dir(work.path("../trial")).env_remove("CARGO_TARGET_DIR").output().unwrap();
+        shell.args(["-c", command]).current_dir(work.path("../trial")).env_remove("CARGO_TARGET_DIR").output().unwrap();
     assert!(
         built.status.success(),
         "{}{}",
@@ -62,7 +63,7 @@ fn make(work: &Workdir) {
 fn trains(language: &str) -> Workdir {
     let work = Workdir::new();
     work.ask(&format!("new ../trial --lang {language}")).ok();
-    make(&work);
+    in_project(&work, "make");
     work.write("short.yaml", config(json!({})).to_string());
     let ((code, shown, stderr), loss) =
         (run(&work, "short.yaml"), work.ask("train short.yaml").ok()["train_loss"].as_f64().unwrap());
@@ -79,7 +80,7 @@ fn trains(language: &str) -> Workdir {
 fn passes_its_check(work: &Workdir, extension: &str) {
     let check = fs::read(repository().join(format!("tests/sdks/check.{extension}"))).unwrap();
     work.write(&format!("../trial/main.{extension}"), check);
-    make(work);
+    in_project(work, "make");
     let (code, shown, stderr) = run(work, "");
     assert!(code == 0 && shown.ends_with("ok\n"), "{shown}{stderr}");
     let (code, _, stderr) = run(work, "raise");
@@ -102,7 +103,10 @@ fn a_new_python_project_builds_and_trains() {
 #[test]
 #[ignore = "it downloads tools; `make test-sdks` runs it"]
 fn a_new_javascript_project_builds_and_trains() {
-    passes_its_check(&trains("js"), "js");
+    let work = trains("js");
+    work.write("../trial/check.js", fs::read(repository().join("tests/sdks/check.js")).unwrap());
+    in_project(&work, "make check && npx tsc -p sdk/builder");
+    passes_its_check(&work, "js");
 }
 
 #[test]

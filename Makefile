@@ -19,8 +19,12 @@ test-cases:
 	cargo test --release --locked --test e2e -- --ignored --nocapture cut_to_two_layers
 
 # Installs from git, from packages and from an archive, and trains with each binary. It builds twice more.
-# It also runs the demo, and builds each SDK as a package of its ecosystem.
+# It also runs the demo, builds each SDK as a package of its ecosystem, and tries gpu-check's bundle on emulated cards.
 test-installs: demo
+	scripts/gpu-check bundle
+	tar xf target/gpu-check.tar.gz -C target
+	EMULATED_CUDA_DEVICES=8.0:4096,8.0:4096 scripts/with-emulated-cuda \
+	  target/gpu-check/gpu-check run --small --parts doctor offload nccl
 	scripts/check-sdk-packages "$(FTHOST)"
 	scripts/check-installs
 

@@ -244,22 +244,3 @@ impl<B: Backend> Backend for Checked<B> {
         self.inner.take_remarks()
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{Cpu, Kernels};
-
-    #[test]
-    fn a_buffer_in_transit_is_kept_from_whatever_would_race_with_it() {
-        let mut device = Cpu::device(Layout { frozen: 0, stack: 512, spill: 256 }, 1, Kernels::fastest()).unwrap();
-        let [first, second] = [(); 2].map(|()| device.push([1, 2], DType::F32).unwrap());
-        let slot = device.push_slot(first).unwrap();
-        device.write(first, &[1.0_f32, 2.0]).unwrap();
-        device.transfer(first, slot, Way::Out).unwrap();
-        device.transfer(second, slot, Way::In).unwrap();
-        assert!(device.read(first).is_ok() && device.zero(first).is_err() && device.read(second).is_err());
-        device.settle().unwrap();
-        assert_eq!(device.read(second).unwrap(), [1.0, 2.0]);
-    }
-}

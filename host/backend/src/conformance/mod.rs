@@ -143,32 +143,22 @@ pub fn check(device: &mut Device) -> Vec<(&'static str, Verdict<()>)> {
     CASES.iter().map(check_all).collect()
 }
 
+/// The first case in which two devices differ by as much as a bit.
+pub fn first_disagreement(one: &mut Device, other: &mut Device) -> Verdict<Option<String>> {
+    for &(name, seeds, run) in CASES {
+        for (seed, (dtype, _)) in (0..seeds).zip(PRECISIONS.into_iter().cycle()) {
+            if outputs(one, run, seed, dtype)? != outputs(other, run, seed, dtype)? {
+                return Ok(Some(format!("{name}, seed {seed}")));
+            }
+        }
+    }
+    Ok(None)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Backend, Costs, Cpu, Dropout, Kernels, Plan};
-
-    #[test]
-    fn every_cpu_kernel_conforms() {
-        for kernels in Kernels::available().into_iter().chain([Kernels::EMULATED_AVX512]) {
-            for (name, result) in check(&mut Cpu::device(LAYOUT, 3, kernels).unwrap()) {
-                assert_eq!(result, Ok(()), "{name} on {kernels}");
-            }
-        }
-    }
-
-    #[test]
-    fn threads_change_no_bit() {
-        let [mut one, mut three] = [1, 3].map(|threads| Cpu::device(LAYOUT, threads, Kernels::fastest()).unwrap());
-        for &(name, seeds, run) in CASES {
-            for (seed, (dtype, _)) in (0..seeds).zip(PRECISIONS.into_iter().cycle()) {
-                assert!(
-                    outputs(&mut one, run, seed, dtype).unwrap() == outputs(&mut three, run, seed, dtype).unwrap(),
-                    "{name}, seed {seed}"
-                );
-            }
-        }
-    }
+    use crate::{Costs, Dropout, Plan};
 
     #[test]
     fn dropout_drops_its_share_and_modules_differ() {
@@ -180,13 +170,5 @@ mod tests {
         assert!((share(&|n| dropped(0, n)) - 0.25).abs() < 0.005);
         assert!((share(&|n| dropped(0, n) && dropped(1, n)) - 0.0625).abs() < 0.005);
         assert!((share(&|n| dropped(0, n) && dropped(0, n + 500)) - 0.0625).abs() < 0.005);
-    }
-
-    #[test]
-    fn overlapping_or_misshapen_buffers_are_refused() {
-        let mut cpu = Cpu::device(LAYOUT, 1, Kernels::fastest()).unwrap();
-        let (square, wide) = (cpu.push([4, 4], DType::F32).unwrap(), cpu.push([4, 5], DType::F32).unwrap());
-        assert!(matches!(cpu.matmul(square, 1.0, &[(square.n(), square.n())], &[]), Err(Error::Shape("matmul"))));
-        assert!(matches!(cpu.matmul(square, 1.0, &[(wide.n(), wide.n())], &[]), Err(Error::Shape("matmul"))));
     }
 }

@@ -1,4 +1,7 @@
 FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
+# Release, so that the tests, the demo and the benchmark share one build. For the tests alone, PROFILE=ci is sooner.
+PROFILE := release
+TEST := cargo test --profile $(PROFILE) --locked
 
 .PHONY: build demo test test-cases test-installs test-sdks test-slurm lint bench bench-growth bench-devices bench-trainer bench-server
 
@@ -9,14 +12,13 @@ build:
 demo: build
 	guest=$$(scripts/build-guest repeat) && cd examples/repeat && "$(FTHOST)" run "$$guest" --memory 1GiB
 
-# In the release profile, so that the tests, the demo and the benchmark share one build.
 test:
 	scripts/build-guest test-guest >/dev/null
-	cargo test --release --locked --no-fail-fast
+	$(TEST) --no-fail-fast
 
 # Trains the models of examples/cases at their real widths. It needs 5 GiB of memory, and as much in TMPDIR.
 test-cases:
-	cargo test --release --locked --test e2e -- --ignored --nocapture cut_to_two_layers
+	$(TEST) --test e2e -- --ignored --nocapture cut_to_two_layers
 
 # Installs from git, from packages and from an archive, and trains with each binary. It builds twice more.
 # It also runs the demo, builds each SDK as a package of its ecosystem, and tries gpu-check's bundle on emulated cards.
@@ -30,13 +32,13 @@ test-installs: demo
 
 # Makes, builds and runs a new project in each language. It needs the network, Python 3 and Node.js 20.19.
 test-sdks:
-	cargo test --release --locked --test e2e -- --ignored projects::
+	$(TEST) --test e2e -- --ignored projects::
 
 # Starts a private cluster of two nodes. It needs root and Slurm: see the script.
 test-slurm:
 	scripts/build-guest test-guest >/dev/null
-	cargo test --release --locked --test e2e --no-run
-	scripts/with-slurm cargo test --release --locked --offline --test e2e -- --ignored --test-threads 1 slurm::
+	$(TEST) --test e2e --no-run
+	scripts/with-slurm $(TEST) --offline --test e2e -- --ignored --test-threads 1 slurm::
 
 # In the release profile too, so that it shares the build scripts and the macros.
 lint:

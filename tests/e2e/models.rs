@@ -91,7 +91,8 @@ pub fn write_model(work: &Workdir, config: &Value, dtype: &str) {
         let (count, spread) = (shape.iter().product::<usize>(), 2.0 / (*shape.last().unwrap() as f32).sqrt());
         let middle = if name.contains("norm") { 1.0 } else { 0.0 };
         let mut draw = || (middle + spread * (random.next_u32() as f32 / 2_147_483_648.0 - 1.0)).to_le_bytes();
-        let run: Vec<u8> = (0..count.min(PERIOD)).flat_map(|_| draw().into_iter().skip(4 - width)).collect();
+        let mut run = Vec::new();
+        (0..count.min(PERIOD)).for_each(|_| run.extend_from_slice(&draw()[4 - width..]));
         (0..count).step_by(PERIOD).for_each(|at| file.write_all(&run[..width * PERIOD.min(count - at)]).unwrap());
     }
     file.flush().unwrap();

@@ -49,6 +49,13 @@ struct Matrix {
   }
 };
 
+// A matrix of m by k, times a column. It stands alone so that the compiler can vectorise it.
+static void multiply(float* __restrict sums, const float* matrix, const float* column, size_t m, size_t k) {
+  std::fill_n(sums, m, 0.0f);
+  for (size_t inner = 0; inner < k; inner++)
+    for (size_t row = 0; row < m; row++) sums[row] += matrix[inner * m + row] * column[inner];
+}
+
 static int check(const Matrix& matrix, int batches) {
   REQUIRE(matrix.leading >= matrix.rows && matrix.stride >= 0, INVALID);
   REQUIRE(reinterpret_cast<uintptr_t>(matrix.data) % matrix.size() == 0, INVALID);
@@ -121,11 +128,7 @@ API int cublasGemmStridedBatchedEx(Handle* handle, int transa, int transb, int m
       for (std::vector<float>* factor : {&left, &right})
         for (float& value : *factor) value = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, value) & (tf32 ? ~0x1fffu : ~0u));
       for (int col = 0; col < n; col++) {
-        std::fill(sums.begin(), sums.end(), 0.0f);
-        for (size_t inner = 0; inner < size_t(k); inner++) {
-          float factor = right[size_t(col) * k + inner];
-          for (int row = 0; row < m; row++) sums[row] += left[inner * m + row] * factor;
-        }
+        multiply(sums.data(), left.data(), &right[size_t(col) * k], m, k);
         // With a beta of zero, C is not read, and may hold anything.
         for (int row = 0; row < m; row++) c.set(batch, row, col, alpha * sums[row] + (beta ? beta * c.get(batch, row, col) : 0));
       }

@@ -23,6 +23,7 @@ pub fn compiler() -> Compiler {
 
 /// Takes all the memory of the plan. The process's exit frees it, and until then the broker can see what it takes.
 pub fn commit(job: &Job, candidate: &Candidate, link: &Link, team: &Team) -> Result<&'static mut Device> {
+    process::release_code();
     let device = Box::leak(open(job, candidate, &link.outbox)?);
     team.connect(device, job.target)?;
     link.outbox.send(&FromWorker::Committed);

@@ -48,6 +48,22 @@ pub fn limit_data(planned: Bytes, threads: usize) -> Result<()> {
     setrlimit(Resource::Data, limit).map_err(|cause| Error::io("RLIMIT_DATA", &cause.into()))
 }
 
+/// Unmaps the pages of code that have been read so far. Those still in use come back from the file.
+///
+/// The kernel maps up to 2 MiB around each page that is touched, so code that has done its work would fill the
+/// process allowance.
+#[expect(unsafe_code)]
+pub fn release_code() {
+    // The linker defines both.
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    // SAFETY: these pages are a part of our file that is never written to.
+    unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
+}
+
 /// The most that this process has had resident.
 pub fn peak_resident() -> Bytes {
     fthost_files::kernel_figure("/proc/self/status", "VmHWM:").unwrap_or_default()

@@ -43,6 +43,7 @@ impl Run<'_> {
         link.outbox.notices(blueprint.untrained_markers(&encoder, &settings.data)?);
         let data = sources.tokenize(&encoder, config.vocab_size(), |text| link.outbox.notice(text))?;
         drop(encoder);
+        process::release_code();
         let earlier = start.resumed.as_ref().map(|resumed| &resumed.record.standing);
         let schedule = Schedule::new(settings, data.train.rows(), earlier);
         let mut identity = Identity::new(settings, config, &data, &schedule);

@@ -1,9 +1,11 @@
 //! Tests of the `fthost` binary from outside, with real guests and real workers.
 
+mod advice;
 mod bad_input;
 mod budget;
 mod cases;
 mod checkpoints;
+mod columnar;
 mod cuda;
 mod doctor;
 mod evaluation;
@@ -11,6 +13,7 @@ mod export;
 mod formats;
 mod guest;
 mod hub;
+mod machine_limits;
 mod models;
 mod modules;
 mod offload;

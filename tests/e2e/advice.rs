@@ -1,0 +1,1 @@
+//! Refusals and notices whose advice works when it is followed.

@@ -1,0 +1,1 @@
+//! Parquet and Arrow files stay inside the plan, however they were written.

@@ -5,11 +5,16 @@ use std::collections::BTreeMap;
 use fthost_protocol::{Error, Result};
 
 use crate::bad_dataset;
-use crate::record::{self, Record, about, is_blank, items, kind};
+use crate::record::{self, Dropped, Record, about, is_blank, is_same_name, items, kind};
 
 pub const THOUGHT: [&str; 2] = ["<think>\n", "\n</think>\n\n"];
 const TOOL_CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
-const KNOWN_KEYS: [&str; 7] = ["role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "weight"];
+/// The keys under which datasets and chat templates keep a reply's reasoning.
+pub const REASONING_KEYS: [&str; 4] = ["reasoning_content", "reasoning", "thinking", "thought"];
+/// The keys with which datasets say whether a reply is trained.
+const TRAINING_KEYS: [&str; 5] = ["weight", "loss", "train", "trainable", "training"];
+/// `function_call` is OpenAI's older key for a single call.
+const CALL_KEYS: [&str; 2] = ["tool_calls", "function_call"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Role {
@@ -39,8 +44,10 @@ pub struct Message {
     pub before_calls: &'static str,
     pub tool_call_id: Option<String>,
     pub name: Option<String>,
-    /// OpenAI's `weight: 0`.
+    /// Whether the message says not to train on it, as with OpenAI's `weight: 0`.
     pub is_untrained: bool,
+    /// The keys that fthost gives no meaning, each with its JSON. Only a model's own template may use them.
+    pub other_keys: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -49,11 +56,15 @@ pub struct Chat {
     /// A JSON list.
     pub tools: Option<String>,
     pub turns: Vec<Turn>,
+    /// Why only a model's own template can write the chat, if its messages do not alternate.
+    pub out_of_turn: Option<Dropped>,
+    /// Whether a system message has taken the place of another text in the row's system column.
+    pub replaced_system: bool,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Turn {
-    /// One message of the user's, or the results of tools.
+    /// The messages since the last reply. In a chat that alternates, they are one of the user's or results of tools.
     pub prompt: Vec<Message>,
     /// Only the last turn may lack one.
     pub reply: Option<Message>,
@@ -73,6 +84,10 @@ impl Tags {
         ("function_tag", &["function_call"]),
         ("system_tag", &["system", "developer"]),
     ];
+
+    pub fn has_role(&self, message: &Record) -> bool {
+        self.find("role_tag", |name| message.has(name)).is_some()
+    }
 
     fn find(&self, tag: &str, is_it: impl Fn(&str) -> bool) -> Option<&str> {
         match &self.0 {
@@ -127,6 +142,23 @@ pub fn enclosed<'a>(text: &'a str, [open, close]: [&str; 2]) -> Option<[&'a str;
     Some([&from[..open.len() + len + close.len()], &from[open.len()..][..len]])
 }
 
+/// Returns the key that says whether a message is trained, and what it says. Of several, one that says no wins.
+fn training_flag(record: &Record) -> Result<Option<(&'static str, bool)>> {
+    let mut found = None;
+    for key in TRAINING_KEYS {
+        let Some(json) = record.get(Some(key))? else { continue };
+        let is_trained = match json.trim_matches('"').to_ascii_lowercase().as_str() {
+            "1" | "1.0" | "true" => true,
+            "0" | "0.0" | "false" => false,
+            _ => return Err(bad_dataset(format!("has the {key} {json:.40}; expected 0 or 1, or false or true"))),
+        };
+        if found.is_none() || !is_trained {
+            found = Some((key, is_trained));
+        }
+    }
+    Ok(found)
+}
+
 impl Message {
     pub fn of(role: Role, text: String) -> Self {
         Self { role, text, ..Self::default() }
@@ -150,7 +182,15 @@ impl Message {
         };
         let text = record.get(key("content_tag"))?.map(content).transpose();
         let mut text = text.map_err(|error| about(key("content_tag"), error))?;
-        let mut calls = record.nested(Some("tool_calls"))?.map_or(Ok(Vec::new()), |json| Call::read_all(&json))?;
+        // Whatever is not named here in the end is one of the message's other keys.
+        let mut read_keys: Vec<&str> = [key("role_tag"), key("content_tag")].into_iter().flatten().collect();
+        let mut calls = Vec::new();
+        for key in CALL_KEYS {
+            if let Some(json) = record.nested(Some(key))?.filter(|_| calls.is_empty()) {
+                calls = Call::read_all(&json)?;
+                read_keys.push(key);
+            }
+        }
         let before_calls = if calls.is_empty() || text.as_ref().is_none_or(String::is_empty) { "" } else { "\n" };
         if let Some(said) = text.take_if(|_| is("function_tag") && calls.is_empty()) {
             // The calls are JSON, between marks or after a thought.
@@ -166,24 +206,55 @@ impl Message {
         } else if role != Role::Assistant && !calls.is_empty() {
             return Ok(Err("a message has tool_calls, but is not a reply of the assistant".to_owned()));
         }
-        let is_untrained = match record.get(Some("weight"))? {
-            None | Some("1" | "1.0") => false,
-            Some("0" | "0.0") => true,
-            Some(other) => return Err(bad_dataset(format!("has the weight {other}; expected 0 or 1"))),
-        };
-        let [reasoning, tool_call_id, name] =
-            ["reasoning_content", "tool_call_id", "name"].map(|key| record.text(Some(key)));
-        let (text, reasoning) = (text.unwrap_or_default(), reasoning?.filter(|thought| !thought.is_empty()));
+        let training_flag = training_flag(&record)?;
+        // A prompt cannot be trained by a key of its own, so such a key is reported like any other that is not read.
+        if role == Role::Assistant || training_flag.is_none_or(|(_, is_trained)| !is_trained) {
+            read_keys.extend(TRAINING_KEYS);
+        }
+        let mut reasoning = None;
+        for key in REASONING_KEYS.into_iter().filter(|_| role == Role::Assistant) {
+            let thought = record.get(Some(key))?.filter(|json| kind(json) == "text").map(record::text).transpose()?;
+            if let Some(thought) = thought.filter(|thought| !thought.is_empty())
+                && *reasoning.get_or_insert_with(|| thought.clone()) == thought
+            {
+                read_keys.push(key);
+            }
+        }
+        read_keys.extend(["tool_call_id", "name"]);
+        let is_other =
+            |(key, json): &(&str, &str)| !is_blank(json) && !read_keys.iter().any(|read| is_same_name(read, key));
         Ok(Ok(Self {
             role,
-            text,
+            text: text.unwrap_or_default(),
             reasoning,
             calls,
             before_calls,
-            tool_call_id: tool_call_id?,
-            name: name?,
-            is_untrained,
+            tool_call_id: record.text(Some("tool_call_id"))?,
+            name: record.text(Some("name"))?.filter(|name| !name.is_empty()),
+            is_untrained: training_flag.is_some_and(|(_, is_trained)| !is_trained),
+            other_keys: record
+                .members()
+                .filter(is_other)
+                .map(|(key, json)| (key.to_owned(), json.to_owned()))
+                .collect(),
         }))
+    }
+
+    /// Returns the reasoning, under a key of its own or at the start of the text, and the answer that follows it.
+    pub fn thought_and_answer(&self) -> (Option<&str>, &str) {
+        if self.role != Role::Assistant {
+            return (None, &self.text);
+        }
+        let (thought, answer) = match (&self.reasoning, self.text.split_once(THOUGHT[1].trim())) {
+            (Some(thought), _) => (thought.as_str(), self.text.as_str()),
+            // A dataset may leave the opening tag to the prompt.
+            (None, Some((before, answer))) => {
+                let thought = before.trim_start().strip_prefix(THOUGHT[0].trim()).unwrap_or(before);
+                (thought, answer.trim_start_matches('\n'))
+            }
+            (None, None) => return (None, &self.text),
+        };
+        (Some(thought.trim_matches('\n')).filter(|thought| !thought.trim().is_empty()), answer)
     }
 }
 
@@ -193,19 +264,35 @@ impl Chat {
         self.turns.iter().map(|turn| turn.reply.as_ref().is_some_and(|reply| !reply.is_untrained)).collect()
     }
 
-    /// The error says why it cannot follow those so far.
-    pub fn add(&mut self, message: Message, is_first: bool) -> Result<(), String> {
-        match (message.role, self.turns.last_mut().filter(|turn| turn.reply.is_none())) {
-            (Role::System, _) if is_first => self.system = message.text,
-            (Role::Assistant, Some(open)) => open.reply = Some(message),
-            (Role::Tool, Some(open)) if open.prompt[0].role == Role::Tool => open.prompt.push(message),
-            (Role::User | Role::Tool, None) => self.turns.push(Turn { prompt: vec![message], reply: None }),
-            _ => {
-                let rule = "after a system message, the user or tools alternate with the assistant";
-                return Err(format!("a message is out of turn; {rule}"));
-            }
+    pub fn messages(&self) -> impl Iterator<Item = &Message> {
+        self.turns.iter().flat_map(|turn| turn.prompt.iter().chain(&turn.reply))
+    }
+
+    /// Appends the message at `index` in its list, whatever came before it.
+    pub fn add(&mut self, message: Message, index: usize) {
+        if message.role == Role::System && index == 0 {
+            self.replaced_system = !self.system.is_empty() && self.system != message.text;
+            self.system = message.text;
+            return;
         }
-        Ok(())
+        if self.turns.last().is_none_or(|turn| turn.reply.is_some()) {
+            self.turns.push(Turn::default());
+        }
+        let last = self.turns.len() - 1;
+        let turn = &mut self.turns[last];
+        let is_in_turn = matches!(
+            (turn.prompt.last().map(|previous| previous.role), message.role),
+            (None, Role::User | Role::Tool) | (Some(Role::Tool), Role::Tool) | (Some(_), Role::Assistant)
+        );
+        if !is_in_turn && self.out_of_turn.is_none() {
+            let rule = "after a system message, the user or tools alternate with the assistant";
+            let reason = format!("a message is out of turn; {rule}");
+            self.out_of_turn = Some(Dropped { reason, detail: format!("it is message {}", index + 1) });
+        }
+        match message.role {
+            Role::Assistant => turn.reply = Some(message),
+            _ => turn.prompt.push(message),
+        }
     }
 
     pub fn add_pair(&mut self, user: String, assistant: String) {
@@ -213,23 +300,33 @@ impl Chat {
         self.turns.push(Turn { prompt, reply });
     }
 
-    /// A guest's object of `messages` and `tools`. Unlike a dataset's, it may hold nothing that is not honoured.
-    pub fn parse(json: &str) -> Result<Self> {
+    /// Reads a guest's object of `messages` and `tools`. Unlike a dataset's row, it may hold no key that is not read.
+    /// Its messages must alternate unless `any_order` is set.
+    pub fn parse(json: &str, any_order: bool) -> Result<Self> {
         let wrong = |cause: String| Error::invalid("bad-argument", format!("chat: {cause}"));
-        let stray = |record: &Record, known: &[&str]| {
-            let found = record.members().find(|(key, value)| !known.contains(key) && !is_blank(value));
-            let complaint =
-                |(key, _)| format!("has {key:?}, which is not honoured; expected only {}", known.join(", "));
-            found.map_or(Ok(()), |member| Err(complaint(member)))
-        };
+        let not_honoured =
+            |key: &str, known: &str| format!("has {key:?}, which is not honoured; expected only {known}");
         let whole = Record::parse(json.trim()).map_err(|error| wrong(error.message))?;
-        stray(&whole, &["messages", "tools"]).map_err(wrong)?;
+        if let Some((key, _)) =
+            whole.members().find(|(key, value)| !["messages", "tools"].contains(key) && !is_blank(value))
+        {
+            return Err(wrong(not_honoured(key, "messages, tools")));
+        }
         let mut chat = Self { tools: whole.nested(Some("tools"))?.map(String::from), ..Self::default() };
         let messages = items(whole.get(Some("messages"))?.unwrap_or("[]"));
         for (index, json) in messages.map_err(|error| wrong(format!("messages {error}")))?.into_iter().enumerate() {
             let add = |chat: &mut Self| {
-                stray(&Record::parse(json).map_err(|error| error.message)?, &KNOWN_KEYS)?;
-                chat.add(Message::read(json, &Tags::default()).map_err(|error| error.message)??, index == 0)
+                let mut message = Message::read(json, &Tags::default()).map_err(|error| error.message)??;
+                // OpenAI's format lets any message have a weight.
+                message.other_keys.retain(|(key, _)| key != "weight");
+                if let Some((key, _)) = message.other_keys.first() {
+                    return Err(not_honoured(
+                        key,
+                        "role, content, reasoning_content, tool_calls, tool_call_id, name, weight",
+                    ));
+                }
+                chat.add(message, index);
+                chat.out_of_turn.as_ref().filter(|_| !any_order).map_or(Ok(()), |dropped| Err(dropped.reason.clone()))
             };
             add(&mut chat)
                 .map_err(|cause| Error { index: Some(index), ..wrong(format!("messages[{index}]: {cause}")) })?;

@@ -5,7 +5,7 @@ use fthost_files::Files;
 use fthost_protocol::{Bytes, Error, Result};
 use rand_mt::Mt;
 
-use crate::example::Cut;
+use crate::example::Losses;
 use crate::shape::Content;
 use crate::source::Source;
 use crate::store::TokenWriter;
@@ -79,7 +79,13 @@ impl<'a> Sources<'a> {
     }
 
     /// Tokenizes every row, holds some out, and packs them. It says through `notify` what was dropped or cut.
-    pub fn tokenize(mut self, encoder: &Encoder, vocab_size: usize, notify: impl FnMut(String)) -> Result<Datasets> {
+    pub fn tokenize(
+        mut self,
+        encoder: &Encoder,
+        vocab_size: usize,
+        mut notify: impl FnMut(String),
+    ) -> Result<Datasets> {
+        encoder.take_notices().into_iter().for_each(&mut notify);
         let (settings, random) = (self.settings, Mt::new(self.settings.seed as u32));
         let reader = &mut Reader { settings, encoder, vocab_size, random, notify };
         let (mut train, mut eval) = (reader.read(&mut self.train)?, reader.read(&mut self.eval)?);
@@ -121,15 +127,16 @@ impl<N: FnMut(String)> Reader<'_, N> {
         let (mut writer, settings) = (TokenWriter::new()?, self.settings);
         for source in sources {
             let (mut untrained, mut random) = (0, self.random.clone());
-            let mut tally = source.read(settings, &mut random, |_, content| {
+            let mut tally = source.read(settings, self.encoder, &mut random, |_, content| {
                 let (is_kept, trained_before) = (content.is_some(), writer.totals.trained);
-                let cut = content.map_or(Ok(Cut::Nothing), |content| self.encode(content, &mut writer))?;
+                let losses =
+                    content.map_or_else(|| Ok(Losses::default()), |content| self.encode(content, &mut writer))?;
                 untrained += u64::from(is_kept && writer.totals.trained == trained_before);
                 // A dropped row keeps its place until rows have been held out and packed, as in LLaMA-Factory.
                 if is_kept || settings.holdout.is_some() || settings.packing.is_some() {
                     writer.end_row()?;
                 }
-                Ok(cut)
+                Ok(losses)
             })?;
             (tally.untrained, self.random) = (untrained, random);
             tally.report(&source.name, settings.cutoff_len, &mut self.notify)?;
@@ -137,7 +144,7 @@ impl<N: FnMut(String)> Reader<'_, N> {
         writer.finish()
     }
 
-    fn encode(&self, content: Content, writer: &mut TokenWriter) -> Result<Cut> {
+    fn encode(&self, content: Content, writer: &mut TokenWriter) -> Result<Losses> {
         let mut write = |example: &Example| {
             let past =
                 example.ids.iter().chain(example.labels.iter().flatten()).find(|id| **id as usize >= self.vocab_size);
@@ -149,11 +156,12 @@ impl<N: FnMut(String)> Reader<'_, N> {
         };
         match content {
             Content::Chat(chat, _) => {
-                self.encoder.encode(chat).and_then(|(example, cut)| write(&example).map(|()| cut))
+                self.encoder.encode(chat).and_then(|(example, losses)| write(&example).map(|()| losses))
             }
-            Content::Document(text) => {
-                self.encoder.encode_document(&text, &mut |ids| write(&self.encoder.trained_whole(ids)))
-            }
+            Content::Document(text) => self
+                .encoder
+                .encode_document(&text, &mut |ids| write(&self.encoder.trained_whole(ids)))
+                .map(Losses::from),
         }
     }
 

@@ -1,15 +1,13 @@
 //! Applies a template to a conversation, cuts it to length, and masks what is not trained.
 
-use std::rc::Rc;
-
-use fthost_config::{DataSettings, Stage};
+use fthost_config::DataSettings;
 use fthost_protocol::{EncodedRow, Error, Result, RowDetails, Weighted};
 
-use crate::Tokenizer;
 use crate::chat::{Chat, Message};
-use crate::templates::named::{EMPTY, Piece, Template};
-use crate::templates::own::OwnTemplate;
+use crate::encoder::Turns;
+use crate::omission::{Omission, Omissions};
 use crate::templates::{Focus, Tokens};
+use crate::{Encoder, bad_dataset};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Example {
@@ -36,8 +34,9 @@ impl Example {
 }
 
 /// How much of a conversation `cutoff_len` took away.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Cut {
+    #[default]
     Nothing,
     Reply,
     /// The end of a prompt, and so the assistant's header.
@@ -55,159 +54,75 @@ impl Cut {
     }
 }
 
-enum Style {
-    Named(&'static Template),
-    Own(Box<OwnTemplate>),
+/// How a row's tokens differ from all that the row holds.
+#[derive(Default)]
+pub(crate) struct Losses {
+    pub cut: Cut,
+    pub omissions: Omissions,
 }
 
-pub struct Encoder {
-    pub(crate) tokenizer: Rc<Tokenizer>,
-    style: Style,
-    pub(crate) settings: DataSettings,
+impl From<Cut> for Losses {
+    fn from(cut: Cut) -> Self {
+        Self { cut, ..Self::default() }
+    }
 }
 
-/// Gives a turn's prompt and reply, by its index. It need keep no more than so many tokens of each.
-type Turns<'a> = Box<dyn FnMut(usize, usize) -> Result<[Tokens; 2]> + 'a>;
+/// Refuses a chat that has lost its tools, where that cannot just be counted.
+fn check_tools_are_kept(omissions: &Omissions) -> Result<()> {
+    if omissions.contains(&Omission::Tools) || omissions.contains(&Omission::Calls) {
+        let found = "has tools or calls of them, which the model's chat template leaves out";
+        return Err(bad_dataset(format!("{found}; name a template with `template`")));
+    }
+    Ok(())
+}
 
 impl Encoder {
-    pub fn new(tokenizer: Rc<Tokenizer>, settings: &DataSettings) -> Result<Self> {
-        let chats = settings.stage == Stage::Sft;
-        let style = match (settings.template.as_deref(), tokenizer.chat_template.as_deref().filter(|_| chats)) {
-            (Some(name), _) => Style::Named(Template::find(name)?),
-            (None, Some(source)) => Style::Own(OwnTemplate::new(source, &tokenizer, settings)?.into()),
-            (None, None) => Style::Named(&EMPTY),
-        };
-        let encoder = Self { tokenizer, style, settings: settings.clone() };
-        if let Some(Template { name, .. }) =
-            encoder.named().filter(|template| template.single_eos && settings.train_on_prompt)
-        {
-            return Err(Error::unsupported(format!("train_on_prompt is not supported with template {name}")));
-        }
-        // Finds any missing token now, so that no row is blamed for it.
-        if chats {
-            encoder.named().and_then(|template| template.marker).map(|marker| encoder.token(marker)).transpose()?;
-            encoder.framing()?;
-        } else {
-            encoder.encode_document("", &mut |_| Ok(()))?;
-        }
-        Ok(encoder)
-    }
-
-    pub(crate) fn named(&self) -> Option<&'static Template> {
-        if let Style::Named(template) = self.style { Some(template) } else { None }
-    }
-
-    pub fn tokenizer(&self) -> &Tokenizer {
-        &self.tokenizer
-    }
-
-    /// The tokens of a chat in which next to nothing is said.
-    pub fn framing(&self) -> Result<Vec<u32>> {
-        let mut chat = Chat { system: self.named().map_or("", |_| "-").to_owned(), ..Chat::default() };
-        // Some of the models' own templates refuse an empty message.
-        let text = self.named().map_or("-", |_| "");
-        chat.add_pair(text.to_owned(), text.to_owned());
-        let [prompt, reply] = self.turns(chat, Focus::All, usize::MAX)?(0, usize::MAX)?;
-        Ok([prompt.ids, reply.ids].concat())
-    }
-
-    fn lacks(&self, token: &str) -> Error {
-        let name = self.named().map_or("the model's own", |template| template.name);
-        Error::invalid(
-            "bad-value",
-            format!("template: {name} needs {token}, which the model's tokenizer lacks; choose the model's template"),
-        )
-    }
-
-    pub(crate) fn token(&self, name: &str) -> Result<u32> {
-        self.tokenizer.id(name).ok_or_else(|| self.lacks(name))
-    }
-
-    pub(crate) fn eos(&self) -> Result<u32> {
-        self.tokenizer.eos.ok_or_else(|| self.lacks("an eos_token"))
-    }
-
-    /// What ends a row whose replies have no end of their own.
-    fn last_eos(&self) -> Result<Option<u32>> {
-        self.named().filter(|template| template.single_eos).map(|_| self.eos()).transpose()
-    }
-
-    fn turns(&self, mut chat: Chat, focus: Focus, keep: usize) -> Result<Turns<'_>> {
-        let begins_with_bos = match &self.style {
-            Style::Named(template) => {
-                template.prefix.iter().chain(template.user).any(|piece| matches!(piece, Piece::Bos))
-            }
-            Style::Own(template) => template.begins_with_bos,
-        };
-        let first = chat.turns.iter_mut().flat_map(|turn| &mut turn.prompt).map(|message| &mut message.text).take(1);
-        for text in first.chain([&mut chat.system]).filter(|_| begins_with_bos) {
-            text.drain(..text.len() - self.tokenizer.without_bos(text).len());
-        }
-        Ok(match &self.style {
-            Style::Named(template) => Box::new(move |index, keep| self.named_turn(template, &chat, index, focus, keep)),
-            Style::Own(template) => {
-                let mut all = template.turns(&chat, &self.tokenizer, keep)?;
-                Box::new(move |index, _| Ok(std::mem::replace(&mut all[index], [0; 2].map(Tokens::keeping))))
-            }
-        })
-    }
-
-    /// The tokens that end a reply, the template's own first.
-    pub fn stop_ids(&self) -> Vec<u32> {
-        let mut ids: Vec<_> = match &self.style {
-            Style::Named(template) => template.stops.iter().filter_map(|name| self.tokenizer.id(name)).collect(),
-            Style::Own(template) => {
-                let closing = self.tokenizer.ids(&template.closing).unwrap_or_default();
-                closing.into_iter().filter(|id| self.tokenizer.is_marker(*id)).take(1).collect()
-            }
-        };
-        ids.extend(self.tokenizer.eos.filter(|eos| !ids.contains(eos)));
-        ids
-    }
-
-    /// The token that ends what is trained, if that is not the tokenizer's EOS.
-    pub fn new_eos(&self) -> Option<u32> {
-        let own = self.stop_ids().first().copied().filter(|_| self.settings.stage == Stage::Sft);
-        own.filter(|id| {
-            Some(*id) != self.tokenizer.eos && self.named().is_none_or(|template| template.marker.is_some())
-        })
-    }
-
-    /// A chat that ends with the user or a tool ends with the assistant's header, and is never cut.
+    /// Encodes a guest's chat. One that ends with the user or a tool ends with the assistant's header, and is never cut.
     pub fn encode_chat(&self, json: &str) -> Result<EncodedRow> {
-        let (chat, mut example, mut cut) = (Chat::parse(json)?, Example::default(), Cut::Nothing);
-        let is_trained = chat.trained_replies();
-        let encode = || {
-            if chat.turns.iter().all(|turn| turn.reply.is_some()) {
-                return self.encode(chat).map(|found| (example, cut) = found);
-            }
-            let mut turns = self.turns(chat, Focus::Last, usize::MAX)?;
-            is_trained.iter().enumerate().try_for_each(|(index, is_trained)| {
-                let [prompt, reply] = turns(index, usize::MAX)?;
-                example.extend(&prompt.ids, self.settings.train_on_prompt);
-                example.extend(&reply.ids, *is_trained && !self.settings.mask_history);
-                Ok(())
-            })
-        };
-        encode().map_err(|error| Error::invalid("bad-argument", format!("chat: {error}")))?;
+        let chat = Chat::parse(json, self.named().is_none())?;
+        let is_open = chat.turns.iter().any(|turn| turn.reply.is_none());
+        let encoded = if is_open { self.encode_prompt(chat) } else { self.encode(chat) };
+        let checked = encoded.and_then(|found| check_tools_are_kept(&found.1.omissions).map(|()| found));
+        let (example, losses) = checked.map_err(|error| Error::invalid("bad-argument", format!("chat: {error}")))?;
+        self.report(losses.omissions);
         Ok(EncodedRow {
             example: example.into(),
-            details: RowDetails { truncated: cut != Cut::Nothing, ..RowDetails::default() },
+            details: RowDetails { truncated: losses.cut != Cut::Nothing, ..RowDetails::default() },
         })
     }
 
-    /// The chat, and the same with `rejected` as its last reply. All before that is one prompt, cut alike for both.
-    pub(crate) fn encode_pair(&self, chat: Chat, rejected: Message) -> Result<([Example; 2], Cut)> {
-        let (room, last, mut other_chat) = (self.settings.row_len(), chat.turns.len() - 1, chat.clone());
+    fn encode_prompt(&self, chat: Chat) -> Result<(Example, Losses)> {
+        let Turns { mut tokens, is_trained, mut omissions } = self.turns(chat, Focus::Next, usize::MAX)?;
+        let mut example = Example::default();
+        for (index, is_trained) in is_trained.into_iter().enumerate() {
+            let [prompt, reply] = tokens(index, usize::MAX)?;
+            example.extend(&prompt.ids, self.settings.train_on_prompt);
+            example.extend(&reply.ids, is_trained && !self.settings.mask_history);
+        }
+        // A prompt for sampling is meant to be what a server would give the model.
+        omissions.remove(&Omission::EarlierReasoning);
+        Ok((example, Losses { cut: Cut::Nothing, omissions }))
+    }
+
+    /// Encodes the chat, and the same with `rejected` as its last reply. All before that is one prompt, cut alike for both.
+    pub(crate) fn encode_pair(&self, chat: Chat, rejected: Message) -> Result<([Example; 2], Losses)> {
+        let room = self.settings.row_len();
+        let last = chat.turns.len() - 1;
+        let mut other_chat = chat.clone();
         other_chat.turns[last].reply = Some(rejected);
-        let ([mut prompt, mut chosen], mut turns) =
-            ([room; 2].map(Tokens::keeping), self.turns(chat, Focus::Last, room)?);
+
+        let Turns { mut tokens, mut omissions, .. } = self.turns(chat, Focus::Last, room)?;
+        let [mut prompt, mut chosen] = [room; 2].map(Tokens::keeping);
         for index in 0..=last {
-            let [said, reply] = turns(index, room)?;
+            let [said, reply] = tokens(index, room)?;
             prompt.append(&said)?;
             if index < last { &mut prompt } else { &mut chosen }.append(&reply)?;
         }
-        let [_, mut other] = self.turns(other_chat, Focus::Last, room)?(last, room)?;
+        let mut other_turns = self.turns(other_chat, Focus::Last, room)?;
+        let [_, mut other] = (other_turns.tokens)(last, room)?;
+        omissions.merge(other_turns.omissions);
+        check_tools_are_kept(&omissions)?;
+
         let last_eos = self.last_eos()?;
         [&mut chosen, &mut other].into_iter().try_for_each(|reply| reply.extend(last_eos.as_slice()))?;
         let longer = chosen.count.max(other.count);
@@ -218,27 +133,32 @@ impl Encoder {
             example.extend(&reply.ids[..reply_len.min(reply.count)], true);
             example
         });
-        Ok((pair, Cut::of([prompt_len < prompt.count, reply_len < longer])))
+        Ok((pair, Losses { cut: Cut::of([prompt_len < prompt.count, reply_len < longer]), omissions }))
     }
 
-    pub(crate) fn encode(&self, chat: Chat) -> Result<(Example, Cut)> {
-        let (DataSettings { train_on_prompt, mask_history, preserve_thinking, .. }, last_eos) =
-            (&self.settings, self.last_eos()?);
-        let (mut room, mut cut) = (self.settings.row_len() - usize::from(last_eos.is_some()), Cut::Nothing);
-        let is_trained = chat.trained_replies();
-        let mut source =
-            self.turns(chat, if *mask_history && !preserve_thinking { Focus::Last } else { Focus::All }, room)?;
-        let (train_on_prompt, mask_history) = (*train_on_prompt, *mask_history);
+    pub(crate) fn encode(&self, mut chat: Chat) -> Result<(Example, Losses)> {
+        let DataSettings { train_on_prompt, mask_history, preserve_thinking, .. } = self.settings;
+        let last_eos = self.last_eos()?;
+        let mut room = self.settings.row_len() - usize::from(last_eos.is_some());
+        // Under `mask_history` the last turn is the one that is trained, so it must be one with a reply.
+        let unanswered = chat.turns.pop_if(|turn| mask_history && turn.reply.is_none());
+        let focus = if mask_history && !preserve_thinking { Focus::Last } else { Focus::All };
+        let Turns { mut tokens, is_trained, mut omissions } = self.turns(chat, focus, room)?;
+        if unanswered.is_some() {
+            omissions.add(Omission::MessagesAfterLastReply);
+        }
 
         // The budget goes to the oldest turns first, or to the newest if only that one is trained.
-        let (count, mut turns) = (is_trained.len(), Vec::new());
+        let count = is_trained.len();
+        let mut turns = Vec::new();
+        let mut cut = Cut::Nothing;
         for served in 0..count {
             if room == 0 {
                 cut = cut.max(Cut::Reply);
                 break;
             }
             let index = if mask_history { count - 1 - served } else { served };
-            let [prompt, reply] = source(index, room)?;
+            let [prompt, reply] = tokens(index, room)?;
             let (prompt_len, reply_len) = share(prompt.count, reply.count, room);
             room -= prompt_len + reply_len;
             cut = cut.max(Cut::of([prompt_len < prompt.count, reply_len < reply.count]));
@@ -257,7 +177,7 @@ impl Encoder {
 
         let ids = turns.iter().flat_map(|turn| turn.ids.iter().copied()).chain(last_eos).collect();
         let labels = turns.iter().flat_map(|turn| turn.labels.iter().copied()).chain(last_eos.map(Some)).collect();
-        Ok((Example { ids, labels, parts: Vec::new() }, cut))
+        Ok((Example { ids, labels, parts: Vec::new() }, Losses { cut, omissions }))
     }
 }
 

@@ -6,7 +6,7 @@ use fthost_protocol::{EncodedRow, Result, RowCounts, RowDetails, Split};
 use rand_mt::Mt;
 use serde_json::value::RawValue;
 
-use crate::example::Cut;
+use crate::example::{Cut, Losses};
 use crate::record::Record;
 use crate::shape::{Content, Shape};
 use crate::spool::Spool;
@@ -24,16 +24,23 @@ pub struct Examples {
 }
 
 impl Examples {
-    /// Checks every row, and says through `notify` which were dropped.
-    pub fn open(files: &Files, settings: &DataSettings, hub: Hub, mut notify: impl FnMut(String)) -> Result<Self> {
+    /// Checks every row, and says through `notify` which were dropped. The `encoder` may have failed if the config
+    /// names no dataset.
+    pub fn open(
+        files: &Files,
+        settings: &DataSettings,
+        encoder: Result<&Encoder>,
+        hub: Hub,
+        mut notify: impl FnMut(String),
+    ) -> Result<Self> {
         let (mut texts, mut all, mut shapes) = (Spool::new()?, [Table::new()?, Table::new()?], Vec::new());
         let (Sources { train, eval, .. }, mut random) =
             (Sources::open(files, settings, hub, true)?, Mt::new(settings.seed as u32));
         for (sources, table) in [train, eval].into_iter().zip(&mut all) {
             for mut source in sources {
-                let tally = source.read(settings, &mut random, |text, content| {
+                let tally = source.read(settings, encoder.clone()?, &mut random, |text, content| {
                     let [start, len] = texts.push(if content.is_some() { text } else { "" })?;
-                    table.push([start, len, shapes.len() as u64]).map(|()| Cut::Nothing)
+                    table.push([start, len, shapes.len() as u64]).map(|()| Losses::default())
                 })?;
                 tally.report(&source.name, settings.cutoff_len, &mut notify)?;
                 shapes.push(source.shape);
@@ -63,13 +70,17 @@ impl Examples {
         let text =
             RawValue::from_string(self.texts.get([start, len])?).map_err(|cause| bad_dataset(cause.to_string()))?;
         let content = self.shapes[dataset as usize].read(&Record::parse(text.get())?, encoder.settings.stage)?;
-        let (example, rejected, cut) = match content.map_err(|dropped| bad_dataset(dropped.reason))? {
-            Content::Document(text) => encoder.whole_document(&text).map(|(example, cut)| (example, None, cut))?,
-            Content::Chat(chat, None) => encoder.encode(chat).map(|(example, cut)| (example, None, cut))?,
+        let (example, rejected, losses) = match content.map_err(|dropped| bad_dataset(dropped.reason))? {
+            Content::Document(text) => {
+                encoder.whole_document(&text).map(|(example, cut)| (example, None, cut.into()))?
+            }
+            Content::Chat(chat, None) => encoder.encode(chat).map(|(example, losses)| (example, None, losses))?,
             Content::Chat(chat, Some(rejected)) => {
-                encoder.encode_pair(chat, *rejected).map(|([chosen, other], cut)| (chosen, Some(other), cut))?
+                encoder.encode_pair(chat, *rejected).map(|([chosen, other], losses)| (chosen, Some(other), losses))?
             }
         };
+        let Losses { cut, omissions } = losses;
+        encoder.report(omissions);
         let details =
             RowDetails { truncated: cut != Cut::Nothing, rejected: rejected.map(Into::into), columns: Some(text) };
         Ok(EncodedRow { example: example.into(), details })

@@ -7,10 +7,12 @@ mod catalog;
 mod chat;
 mod dataset;
 mod document;
+mod encoder;
 mod example;
 mod examples;
 mod formats;
 mod holdout;
+mod omission;
 mod order;
 mod packing;
 mod record;
@@ -26,14 +28,19 @@ mod tokenizer;
 
 pub use catalog::{Hub, HubDataset};
 pub use dataset::{Datasets, Sources};
-pub use example::{Encoder, Example};
+pub use encoder::Encoder;
+pub use example::Example;
 pub use examples::Examples;
 use fthost_protocol::{Bytes, Error};
 pub use order::Order;
 pub use packing::{deal, pack};
 pub use store::{Row, TokenFile, Totals};
-pub use templates::named::check_template;
-pub use tokenizer::{TOKENIZER_FILES, TokenKind, Tokenizer, Vocabulary};
+pub use templates::names::check_template;
+pub use templates::serving::Runtime;
+pub use tokenizer::{
+    CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TokenKind, Tokenizer,
+    VOCABULARY_FILES, Vocabulary,
+};
 
 /// The longest row of a dataset, as it stands in its file.
 const MAX_ROW: Bytes = Bytes::mib(4);

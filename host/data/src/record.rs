@@ -79,6 +79,7 @@ impl<'a> Record<'a> {
 }
 
 /// Why a row is not trained on. Rows are counted by `reason`.
+#[derive(Clone, Debug)]
 pub struct Dropped {
     pub reason: String,
     pub detail: String,

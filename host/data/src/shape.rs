@@ -20,6 +20,24 @@ const PAIRS: [[&str; 2]; 8] = [
     ["input", "output"],
 ];
 const OPTIONAL: [&str; 5] = ["input", "context", "history", "system", "tools"];
+/// Other tools read these columns into a chat. A row that has one is likely to be trained wrongly without it.
+const READ_ELSEWHERE: [&str; 15] = [
+    "system_prompt",
+    "system_message",
+    "reasoning",
+    "reasoning_content",
+    "thinking",
+    "thought",
+    "rationale",
+    "functions",
+    "documents",
+    "chat_template_kwargs",
+    "enable_thinking",
+    "weight",
+    "loss",
+    "train",
+    "rejected",
+];
 const MEDIA: [&str; 4] = ["image", "images", "videos", "audios"];
 const TEXT: &str = "text";
 
@@ -103,15 +121,16 @@ impl Shape {
         self.columns(Stage::Sft).chain(usual).any(|known| is_same_name(known, name))
     }
 
-    /// A column with content that is not read, though its name suggests that it is meant to be.
-    pub fn overlooked<'a>(&self, record: &'a Record, stage: Stage) -> Option<&'a str> {
-        let is_telling =
-            |name| ["instruction", "output"].iter().chain(&OPTIONAL).any(|known| is_same_name(known, name));
-        let is_read = |name| self.columns(stage).any(|read| is_same_name(read, name));
-        record
-            .members()
-            .find(|(name, value)| is_telling(*name) && !is_read(*name) && !is_blank(value))
-            .map(|(name, _)| name)
+    /// Returns the columns with content that are not read, though their names suggest that they are meant to be.
+    pub fn overlooked<'a>(&'a self, record: &'a Record, stage: Stage) -> impl Iterator<Item = &'a str> {
+        let is_telling = |name: &str| {
+            let mut telling = ["instruction", "output"].iter().chain(&OPTIONAL).chain(&READ_ELSEWHERE);
+            telling.any(|known| is_same_name(known, name))
+        };
+        let is_read = move |name: &str| self.columns(stage).any(|read| is_same_name(read, name));
+        let unread =
+            record.members().filter(move |(name, value)| !is_blank(value) && !is_read(name) && is_telling(name));
+        unread.map(|(name, _)| name)
     }
 
     /// The prompt and the query together.
@@ -133,9 +152,11 @@ impl Shape {
             return Ok(text.map(Content::Document).ok_or_else(|| record.lacks(column.or(Some(TEXT)))));
         }
         let (system, tools) = (record.text(self.system.as_deref())?, record.nested(self.tools.as_deref())?);
-        let mut chat = Chat { system: system.unwrap_or_default(), tools: tools.map(String::from), turns: Vec::new() };
+        let mut chat = Chat { system: system.unwrap_or_default(), tools: tools.map(String::from), ..Chat::default() };
         let filled = if self.messages.is_some() {
             self.fill_messages(record, &mut chat)
+        } else if self.has_message_lists(record)? {
+            self.fill_prompt_and_completion(record, &mut chat)
         } else {
             self.fill_pairs(record, &mut chat)
         };
@@ -146,20 +167,76 @@ impl Shape {
         }
     }
 
-    /// A text, or beside messages also a message.
+    /// Reads a ranked reply: a text, a message, or a list of one message.
     fn reply(&self, record: &Record, column: &Option<String>) -> Result<Result<Message, Dropped>> {
-        Ok(match record.get(column.as_deref())? {
-            None => Err(record.lacks(column.as_deref())),
-            Some(json) if self.messages.is_some() && kind(json) == "an object" => Message::read(json, &self.tags)?
-                .map_err(|reason| Dropped { reason, detail: "it is a ranked reply".to_owned() }),
-            Some(_) => Ok(Message::of(Role::Assistant, record.text(column.as_deref())?.unwrap_or_default())),
-        })
+        let column = column.as_deref();
+        let Some(json) = record.get(column)? else { return Ok(Err(record.lacks(column))) };
+        let message = match (kind(json), self.messages_in(json).as_deref()) {
+            ("an object" | "a list", Some([message])) => *message,
+            _ => return Ok(Ok(Message::of(Role::Assistant, record.text(column)?.unwrap_or_default()))),
+        };
+        let read = Message::read(message, &self.tags)?;
+        Ok(read.map_err(|reason| Dropped { reason, detail: "it is a ranked reply".to_owned() }))
+    }
+
+    /// Returns the JSON of each message, if `json` is a message or a list of them.
+    fn messages_in<'a>(&self, json: &'a str) -> Option<Vec<&'a str>> {
+        let all = match kind(json) {
+            "an object" => vec![json],
+            "a list" => items(json).ok()?,
+            _ => return None,
+        };
+        let has_role = |json: &&str| Record::parse(json).is_ok_and(|message| self.tags.has_role(&message));
+        all.first().is_some_and(has_role).then_some(all)
+    }
+
+    /// Whether the prompt or the response holds messages, as in TRL's conversational format. In a table they are cells
+    /// of JSON. Then both must hold messages, because a plain prompt may well quote some.
+    fn has_message_lists(&self, record: &Record) -> Result<bool> {
+        let mut spelled = 0;
+        for column in [self.prompt.as_deref(), self.response.as_deref()] {
+            let Some(json) = record.get(column)? else { return Ok(false) };
+            if self.messages_in(json).is_some() {
+                return Ok(true);
+            }
+            if json.starts_with("\"[") && record.nested(column)?.is_some_and(|cell| self.messages_in(&cell).is_some()) {
+                spelled += 1;
+            }
+        }
+        Ok(spelled == 2)
+    }
+
+    /// Joins the messages of the prompt and of the completion. Replies inside the prompt are not trained.
+    fn fill_prompt_and_completion(&self, record: &Record, chat: &mut Chat) -> Result<Result<(), Dropped>> {
+        let mut count = 0;
+        for (column, role) in [(self.prompt.as_deref(), Role::User), (self.response.as_deref(), Role::Assistant)] {
+            let cell = record.nested(column)?.unwrap_or_default();
+            let messages = match self.messages_in(&cell) {
+                Some(all) => self.read_messages(&all, count)?,
+                None => Ok(vec![Message::of(role, record.text(column)?.unwrap_or_default())]),
+            };
+            let messages = match messages {
+                Ok(messages) => messages,
+                Err(dropped) => return Ok(Err(dropped)),
+            };
+            for mut message in messages {
+                message.is_untrained |= role == Role::User;
+                chat.add(message, count);
+                count += 1;
+            }
+        }
+        for column in [self.query.as_deref(), self.history.as_deref()] {
+            if record.get(column)?.is_some_and(|json| !is_blank(json)) {
+                return Err(about(column, bad_dataset("has no place beside a prompt of messages".to_owned())));
+            }
+        }
+        Ok(self.check_ending(chat, count))
     }
 
     fn fill_pairs(&self, record: &Record, chat: &mut Chat) -> Result<Result<(), Dropped>> {
-        let (response, user) = match (self.reply(record, &self.response)?, self.request(record)?) {
-            (Ok(response), Some(user)) => (response.text, user),
-            (Err(dropped), _) => return Ok(Err(dropped)),
+        let (response, user) = match (record.text(self.response.as_deref())?, self.request(record)?) {
+            (Some(response), Some(user)) => (response, user),
+            (None, _) => return Ok(Err(record.lacks(self.response.as_deref()))),
             (_, None) => return Ok(Err(record.lacks(self.prompt.as_deref().or(self.query.as_deref())))),
         };
         let history = record.nested(self.history.as_deref())?;
@@ -177,20 +254,48 @@ impl Shape {
         let column = self.messages.as_deref();
         let Some(list) = record.nested(column)? else { return Ok(Err(record.lacks(column))) };
         let all = items(&list).map_err(|error| about(column, error))?;
-        for (index, json) in all.iter().enumerate() {
-            let message =
-                Message::read(json, &self.tags).map_err(|error| error.at(format_args!("message {}", index + 1)))?;
-            if let Err(reason) = message.and_then(|message| chat.add(message, index == 0)) {
-                return Ok(Err(Dropped { reason, detail: format!("it is message {}", index + 1) }));
+        match self.read_messages(&all, 0)? {
+            Ok(messages) => (0..).zip(messages).for_each(|(index, message)| chat.add(message, index)),
+            Err(dropped) => return Ok(Err(dropped)),
+        }
+        if self.rejected.is_none() {
+            return Ok(self.check_ending(chat, all.len()));
+        }
+        Ok(match chat.turns.last_mut().map(|turn| &mut turn.reply) {
+            Some(open @ None) => self.reply(record, &self.response)?.map(|chosen| *open = Some(chosen)),
+            _ => Err(bad_ending("a prompt", all.len())),
+        })
+    }
+
+    /// `before` counts the row's messages that come before these.
+    fn read_messages(&self, all: &[&str], before: usize) -> Result<Result<Vec<Message>, Dropped>> {
+        let mut messages = Vec::new();
+        for (number, json) in (before + 1..).zip(all) {
+            match Message::read(json, &self.tags).map_err(|error| error.at(format_args!("message {number}")))? {
+                Ok(message) => messages.push(message),
+                Err(reason) => return Ok(Err(Dropped { reason, detail: format!("it is message {number}") })),
             }
         }
-        let malformed =
-            |reason: &str| Dropped { reason: reason.to_owned(), detail: format!("it has {} messages", all.len()) };
-        Ok(match (chat.turns.last_mut().map(|turn| &mut turn.reply), self.rejected.is_some()) {
-            (Some(Some(_)), false) => Ok(()),
-            (Some(open @ None), true) => self.reply(record, &self.response)?.map(|chosen| *open = Some(chosen)),
-            (_, false) => Err(malformed("the messages do not end with a reply of the assistant")),
-            (_, true) => Err(malformed("the messages do not end with a prompt")),
-        })
+        Ok(Ok(messages))
+    }
+
+    /// A chat that goes on after its last reply is out of turn. One without any reply has nothing to train on.
+    fn check_ending(&self, chat: &mut Chat, messages: usize) -> Result<(), Dropped> {
+        if chat.turns.last().is_some_and(|turn| turn.reply.is_some()) {
+            return Ok(());
+        }
+        let dropped = bad_ending("a reply of the assistant", messages);
+        if chat.turns.len() < 2 || self.rejected.is_some() {
+            return Err(dropped);
+        }
+        chat.out_of_turn.get_or_insert(dropped);
+        Ok(())
+    }
+}
+
+fn bad_ending(expected: &str, messages: usize) -> Dropped {
+    Dropped {
+        reason: format!("the messages do not end with {expected}"),
+        detail: format!("it has {messages} messages"),
     }
 }

@@ -7,7 +7,8 @@ use fthost_files::Folder;
 use fthost_protocol::{Bytes, Result};
 use rand_mt::Mt;
 
-use crate::example::Cut;
+use crate::Encoder;
+use crate::example::Losses;
 use crate::formats::Format;
 use crate::record::Record;
 use crate::shape::{Content, Shape};
@@ -88,12 +89,13 @@ impl Source {
         Ok(())
     }
 
-    /// Gives `keep` each row's text, and its content unless it is dropped. That says what `cutoff_len` did to it.
+    /// Gives `keep` each row's text, and its content unless it is dropped. `keep` says what the row lost.
     pub fn read(
         &mut self,
         settings: &DataSettings,
+        encoder: &Encoder,
         random: &mut Mt,
-        mut keep: impl FnMut(&str, Option<Content>) -> Result<Cut>,
+        mut keep: impl FnMut(&str, Option<Content>) -> Result<Losses>,
     ) -> Result<Tally> {
         let (mut shape, mut is_open, mut tally, stage) =
             (self.shape.clone(), self.is_open, Tally::default(), settings.stage);
@@ -107,7 +109,11 @@ impl Source {
                 (shape, is_open) = (Shape { tags: shape.tags.clone(), ..found }, false);
             }
             tally.look_at(&record, &shape, stage);
-            match shape.read(&record, stage)? {
+            let content = shape.read(&record, stage)?.and_then(|content| match &content {
+                Content::Chat(chat, _) => encoder.refusal(chat).map_or(Ok(content), Err),
+                Content::Document(_) => Ok(content),
+            });
+            match content {
                 Ok(content) => tally.keep(keep(text, Some(content))?),
                 Err(dropped) => keep(text, None).map(|_| tally.drop_row(number, dropped))?,
             }

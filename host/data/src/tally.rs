@@ -2,15 +2,18 @@
 
 use fthost_config::Stage;
 use fthost_protocol::Result;
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
 use crate::bad_dataset;
-use crate::example::Cut;
+use crate::example::{Cut, Losses};
+use crate::omission::OmissionCounts;
 use crate::record::{Dropped, Record};
 use crate::shape::Shape;
 
 /// Any more are counted together.
 const REASONS: usize = 6;
+/// Any more columns that are not read than these are not named.
+const MAX_OVERLOOKED: usize = 24;
 
 #[derive(Default)]
 pub struct Tally {
@@ -20,7 +23,9 @@ pub struct Tally {
     pub untrained: u64,
     cut: u64,
     cut_in_prompt: u64,
-    overlooked: Option<String>,
+    omissions: OmissionCounts,
+    /// The columns that look as if they should be read, and are not.
+    overlooked: IndexSet<String>,
     /// The other stage, if the rows look as if they were made for it.
     other_stage: Option<&'static str>,
 }
@@ -31,7 +36,11 @@ impl Tally {
     }
 
     pub fn look_at(&mut self, record: &Record, shape: &Shape, stage: Stage) {
-        self.overlooked = self.overlooked.take().or_else(|| shape.overlooked(record, stage).map(String::from));
+        for column in shape.overlooked(record, stage) {
+            if self.overlooked.len() < MAX_OVERLOOKED && !self.overlooked.contains(column) {
+                self.overlooked.insert(column.to_owned());
+            }
+        }
         self.other_stage = match stage {
             _ if self.kept > 0 => None,
             Stage::Sft => record.has("text").then_some("pt"),
@@ -39,8 +48,9 @@ impl Tally {
         };
     }
 
-    pub fn keep(&mut self, cut: Cut) {
+    pub fn keep(&mut self, Losses { cut, omissions }: Losses) {
         self.kept += 1;
+        self.omissions.count(omissions);
         self.cut += u64::from(cut != Cut::Nothing);
         self.cut_in_prompt += u64::from(cut == Cut::Prompt);
     }
@@ -72,10 +82,13 @@ impl Tally {
                 .then(|| format!("; {cut_in_prompt} lost the end of a prompt, and so a reply's header"));
             notify(format!("{name}: cutoff_len {cutoff_len} cut {cut} of {kept} rows{}", prompts.unwrap_or_default()));
         }
+        for (omission, count) in self.omissions.iter() {
+            notify(format!("{name}: in {count} of {kept} rows, {}", omission.description()));
+        }
         if self.untrained > 0 {
             notify(format!("{name}: {} of {kept} rows have no token to train on", self.untrained));
         }
-        if let Some(column) = &self.overlooked {
+        for column in &self.overlooked {
             notify(format!(
                 "{name}: the column {column:?} is not read; dataset_info.json and the stage decide which columns are"
             ));

@@ -1,9 +1,12 @@
 //! Turns a chat into the tokens of each turn's prompt and reply.
 
+pub mod defaults;
 pub mod named;
+mod named_jinja;
+pub mod names;
 pub mod own;
 mod rendering;
-mod serving;
+pub mod serving;
 mod tools;
 
 use fthost_protocol::Result;
@@ -37,4 +40,6 @@ impl Tokens {
 pub enum Focus {
     All,
     Last,
+    /// The last turn has no reply yet, and ends with the generation prompt.
+    Next,
 }

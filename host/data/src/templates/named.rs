@@ -1,8 +1,5 @@
 //! LLaMA-Factory's chat templates, as data.
 
-use fthost_config::nearest;
-use fthost_protocol::{Error, Result};
-
 use Piece::{Around, Bos, Eos, Text, Token};
 
 use super::tools::ToolFormat;
@@ -44,8 +41,6 @@ pub struct Template {
     pub document_end: Option<&'static str>,
     /// Replies begin with a thought, which may be empty.
     pub thinks: bool,
-    /// Whether a model that is trained with it should be served with it, and not with a chat template of its own.
-    pub replaces_own: bool,
 }
 
 const CONTENT: Piece = Around("", "");
@@ -66,7 +61,6 @@ pub const EMPTY: Template = Template {
     marker: None,
     document_end: None,
     thinks: false,
-    replaces_own: false,
 };
 
 const CHATML: Template = Template {
@@ -117,14 +111,12 @@ const MINISTRAL: Template = Template {
 const WITH_TOOL_ROLE: Template = Template {
     tool_result: Some(&[Around("<|im_start|>tool\n", "<|im_end|>\n<|im_start|>assistant\n")]),
     stops: &["<|im_end|>", "<|im_start|>"],
-    replaces_own: true,
     ..CHATML
 };
 
-const TEMPLATES: &[Template] = &[
+pub const TEMPLATES: &[Template] = &[
     Template {
         name: "alpaca",
-        replaces_own: true,
         user: &[Around("### Instruction:\n", "\n\n### Response:\n")],
         assistant: &[CONTENT, Eos, Text("\n\n")],
         default_system: "Below is an instruction that describes a task. \
@@ -154,14 +146,13 @@ const TEMPLATES: &[Template] = &[
     Template { name: "deepseekr1", thinks: true, ..DEEPSEEK },
     Template {
         name: "default",
-        replaces_own: true,
         system: &[Around("System: ", ""), Eos, Text("\n")],
         user: &[Around("Human: ", ""), Eos, Text("\nAssistant:")],
         assistant: &[CONTENT, Eos, Text("\n")],
         ..EMPTY
     },
     EMPTY,
-    Template { name: "fewshot", assistant: &[Around("", "\n\n")], single_eos: true, replaces_own: true, ..EMPTY },
+    Template { name: "fewshot", assistant: &[Around("", "\n\n")], single_eos: true, ..EMPTY },
     LLAMA2,
     Template {
         name: "llama2_zh", default_system: "You are a helpful assistant. 你是一个乐于助人的助手。", ..LLAMA2
@@ -225,7 +216,6 @@ const TEMPLATES: &[Template] = &[
         user: &[Around("USER: ", " ASSISTANT:")],
         default_system: "A chat between a curious user and an artificial intelligence assistant. \
                          The assistant gives helpful, detailed, and polite answers to the user's questions.",
-        replaces_own: true,
         ..WITH_EOS
     },
     Template { name: "yi", document_end: None, ..CHATML },
@@ -237,19 +227,3 @@ const TEMPLATES: &[Template] = &[
         ..WITH_EOS
     },
 ];
-
-impl Template {
-    pub fn find(name: &str) -> Result<&'static Self> {
-        let names = || TEMPLATES.iter().map(|template| template.name);
-        TEMPLATES.iter().find(|template| template.name == name).ok_or_else(|| {
-            let (listed, hint) = (names().collect::<Vec<_>>().join(", "), nearest(name, names()).unwrap_or_default());
-            let remedy = format!("did you mean {hint:?}? Without the key, the model's own chat template is used");
-            Error::invalid("bad-value", format!("template: {name:?} is not supported; {listed} are; {remedy}"))
-        })
-    }
-}
-
-/// Refuses a template's name, if it is not known, without loading a tokenizer.
-pub fn check_template(name: Option<&str>) -> Result<()> {
-    name.map(Template::find).transpose().map(drop)
-}

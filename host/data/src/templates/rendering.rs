@@ -5,6 +5,7 @@ use fthost_protocol::Result;
 use super::named::{Piece, Template};
 use super::{Focus, Tokens};
 use crate::chat::{Chat, Message, Role, THOUGHT, enclosed};
+use crate::omission::{Omission, Omissions};
 use crate::{Encoder, bad_dataset};
 
 fn without_thoughts(mut text: &str) -> String {
@@ -15,7 +16,46 @@ fn without_thoughts(mut text: &str) -> String {
     (rest + text).trim_start_matches('\n').to_owned()
 }
 
+/// Whether a turn only leads up to the one that matters.
+fn is_history(chat: &Chat, index: usize, focus: Focus) -> bool {
+    focus != Focus::All && index + 1 < chat.turns.len()
+}
+
 impl Encoder {
+    pub(crate) fn add_named_omissions(
+        &self,
+        template: &Template,
+        chat: &Chat,
+        focus: Focus,
+        omissions: &mut Omissions,
+    ) {
+        let is_called =
+            |name: &String| chat.messages().flat_map(|message| &message.calls).any(|call| call.name == *name);
+        for message in chat.messages() {
+            // The name in a tool's result only repeats that of the call.
+            if message.name.as_ref().is_some_and(|name| message.role != Role::Tool || !is_called(name)) {
+                omissions.add(Omission::Name);
+            }
+            message.other_keys.iter().for_each(|(key, _)| omissions.add_key(key));
+        }
+        for (index, turn) in chat.turns.iter().enumerate() {
+            let Some(reply) = turn.reply.as_ref().filter(|reply| reply.thought_and_answer().0.is_some()) else {
+                continue;
+            };
+            // A template that does not think leaves a reply's text as it is.
+            if reply.reasoning.is_none() && !(template.thinks && enclosed(&reply.text, THOUGHT).is_some()) {
+                continue;
+            }
+            if !self.settings.thinking.reads() {
+                omissions.add(Omission::ReasoningTurnedOff);
+            } else if is_history(chat, index, focus) && !self.settings.preserve_thinking {
+                omissions.add(Omission::EarlierReasoning);
+            } else if !template.thinks {
+                omissions.add(Omission::ReasoningBetweenTags);
+            }
+        }
+    }
+
     fn render(&self, pieces: &[Piece], content: &[&str], tokens: &mut Tokens) -> Result<()> {
         let sink = &mut |ids: &[u32]| tokens.extend(ids);
         pieces.iter().try_for_each(|piece| match *piece {
@@ -55,17 +95,10 @@ impl Encoder {
 
     fn reply_text(&self, template: &Template, reply: &Message, keeps_thought: bool) -> Result<String> {
         let mut text = match &reply.reasoning {
-            Some(thought) if template.thinks => {
+            Some(thought) if keeps_thought => {
                 [THOUGHT[0], thought.trim_matches('\n'), THOUGHT[1], &reply.text].concat()
             }
-            Some(_) => {
-                let remedy = "take a template that thinks, such as qwen3, or the model's own";
-                return Err(bad_dataset(format!(
-                    "has reasoning_content, which {} has no place for; {remedy}",
-                    template.name
-                )));
-            }
-            None => reply.text.clone(),
+            _ => reply.text.clone(),
         };
         if template.thinks && !keeps_thought {
             text = without_thoughts(&text);
@@ -86,7 +119,7 @@ impl Encoder {
         keep: usize,
     ) -> Result<[Tokens; 2]> {
         let ([mut prompt, mut tokens], thinking) = ([keep; 2].map(Tokens::keeping), self.settings.thinking);
-        let is_history = focus == Focus::Last && index + 1 < chat.turns.len();
+        let is_history = is_history(chat, index, focus);
         let (reply, keeps_thought) =
             (&chat.turns[index].reply, thinking.reads() && (!is_history || self.settings.preserve_thinking));
         let text = reply.as_ref().map(|reply| self.reply_text(template, reply, keeps_thought)).transpose()?;

@@ -1,56 +1,107 @@
 //! What a server must know to talk to a model as it was trained.
 
+use std::collections::BTreeMap;
+
 use fthost_config::Stage;
-use serde_json::json;
+use fthost_protocol::Result;
+use minijinja::Value;
 
-use super::named::{Piece, Template};
+use super::defaults::with_defaults;
+use super::named::Template;
+use super::named_jinja;
+use super::own::PROBE_TOOLS;
+use super::own::jinja::{Jinja, json_value};
 use crate::Encoder;
+use crate::tokenizer::{DEFAULT_TEMPLATE, TOOL_USE_TEMPLATE};
 
-/// A Jinja expression.
-fn expression(pieces: &[Piece], content: &str) -> String {
-    let term = |piece: &Piece| match piece {
-        Piece::Text(text) | Piece::Token(text) => json!(text).to_string(),
-        Piece::Around(before, after) => format!("{} + {content} + {}", json!(before), json!(after)),
-        Piece::Bos => "(bos_token or '')".to_owned(),
-        Piece::Eos => "eos_token".to_owned(),
-    };
-    pieces.iter().map(term).chain(["''".to_owned()]).collect::<Vec<_>>().join(" + ")
+/// The program whose tokenizer will read what a chat template writes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Runtime {
+    Transformers,
+    LlamaCpp,
 }
 
-/// Without tools or thoughts.
-fn jinja(template: &Template, default_system: &str) -> String {
-    let system = format!("({} if system and loop.first else '')", expression(template.system, "system"));
-    let user = match template.system_in_user {
-        true => expression(template.user, &format!("{system} + message['content']")),
-        false => format!("{system} + {}", expression(template.user, "message['content']")),
-    };
-    [
-        "{%- set has_system = messages[0]['role'] == 'system' %}".to_owned(),
-        format!("{{%- set system = messages[0]['content'] if has_system else {} %}}", json!(default_system)),
-        format!("{{{{- {} }}}}", expression(template.prefix, "''")),
-        "{%- for message in (messages[1:] if has_system else messages) %}".to_owned(),
-        "{%- if message['role'] == 'assistant' %}".to_owned(),
-        format!("{{{{- {} }}}}", expression(template.assistant, "message['content']")),
-        format!("{{%- else %}}{{{{- {user} }}}}{{%- endif %}}"),
-        "{%- endfor %}".to_owned(),
-    ]
-    .join("\n")
-}
+/// Two templates count as the same if they write these chats alike. One that ends with a reply gets no generation prompt.
+const PLAIN_CHATS: [&str; 4] = [
+    r#"[{"role": "user", "content": "a"}]"#,
+    r#"[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]"#,
+    r#"[{"role": "system", "content": "s"}, {"role": "user", "content": "a"}]"#,
+    r#"[{"role": "system", "content": "s"}, {"role": "user", "content": " a\n"},
+        {"role": "assistant", "content": "<think>\nt\n</think>\n\nb\n"}, {"role": "user", "content": "c"}]"#,
+];
+const CHAT_WITH_TOOLS: &str = r#"[{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls":
+    [{"type": "function", "function": {"name": "look_up", "arguments": {"word": "w"}}}]}, {"role": "tool", "content": "r"}]"#;
+
+type ChatTemplates = BTreeMap<String, String>;
 
 impl Encoder {
-    /// Whether a server should put `bos` in front of a text. Where it is also a marker, the chat template writes it.
-    pub fn begins_with(&self, bos: u32) -> bool {
+    /// Whether a server should put BOS in front of a prompt, as training did. A BOS that also marks each message, as
+    /// `<|im_start|>` may, is left to the chat template.
+    pub fn begins_with_bos(&self) -> bool {
+        if self.settings.stage == Stage::Pt {
+            return self.first_token().is_some();
+        }
         let framing = self.framing().unwrap_or_default();
-        self.tokenizer.adds_bos || (framing.first() == Some(&bos) && !framing[1..].contains(&bos))
+        self.tokenizer.bos.is_some_and(|bos| framing.first() == Some(&bos) && !framing[1..].contains(&bos))
     }
 
-    /// A chat template to take the place of the model's own, if it has none or was trained with another.
-    pub fn new_chat_template(&self) -> Option<String> {
-        let template =
-            self.named().filter(|_| self.settings.template.is_some() && self.settings.stage == Stage::Sft)?;
-        let own = self.tokenizer.chat_template.as_deref();
-        let is_foreign =
-            own.is_none_or(|own| template.replaces_own || template.marker.is_some_and(|marker| !own.contains(marker)));
-        is_foreign.then(|| jinja(template, self.settings.default_system.as_deref().unwrap_or(template.default_system)))
+    /// Returns the chat templates to save with the model, by name. They are the model's own where those write what
+    /// was trained, with the run's `default_system` and the like built in.
+    pub fn served_chat_templates(&self, runtime: Runtime) -> ChatTemplates {
+        if self.settings.stage == Stage::Pt {
+            return self.tokenizer.chat_templates.clone();
+        }
+        let default_system = self.settings.default_system.as_deref();
+        let Some(template) = self.named() else { return self.own_with_defaults(default_system, runtime) };
+        if self.settings.template.is_none() && default_system.is_none_or(str::is_empty) {
+            return ChatTemplates::new();
+        }
+        let trained =
+            ChatTemplates::from([(DEFAULT_TEMPLATE.to_owned(), named_jinja::translate(template, self, runtime))]);
+        let Template { default_system: usual_system, .. } = template;
+        let candidates = [
+            self.own_with_defaults(None, runtime),
+            self.own_with_defaults(default_system.or(Some(usual_system)), runtime),
+        ];
+        let expected = self.render_probes(&trained).ok();
+        candidates
+            .into_iter()
+            .find(|own| expected.is_some() && self.render_probes(own).ok() == expected)
+            .unwrap_or(trained)
+    }
+
+    fn own_with_defaults(&self, default_system: Option<&str>, runtime: Runtime) -> ChatTemplates {
+        let mut trained_tokens = Vec::new();
+        if self.new_eos().is_some() {
+            trained_tokens.push(("eos_token", self.tokenizer.roles.get("eos_token").map_or("", String::as_str)));
+        }
+        // A GGUF file always has a BOS.
+        if runtime == Runtime::LlamaCpp && self.tokenizer.bos.is_none() {
+            trained_tokens.push(("bos_token", ""));
+        }
+        let own = self.tokenizer.chat_templates.iter();
+        own.map(|(name, source)| (name.clone(), with_defaults(source, default_system, &self.settings, &trained_tokens)))
+            .collect()
+    }
+
+    /// Renders the chats that templates are compared on, as a server would: with no variables but the special tokens.
+    fn render_probes(&self, templates: &ChatTemplates) -> Result<Vec<String>> {
+        let render = |source: Option<&String>, chats: &[&str], tools: Option<Value>| -> Result<Vec<String>> {
+            let variables = self.tokenizer.roles.iter().map(|(role, text)| (role.clone(), text.as_str().into()));
+            let jinja = Jinja::new(source.map_or("", String::as_str), variables.collect())?;
+            let render_chat = |chat: &&str| {
+                let messages: Vec<Value> = json_value(chat)?.try_iter().into_iter().flatten().collect();
+                let role = messages.last().and_then(|last| last.get_attr("role").ok());
+                jinja.render(&messages, tools.as_ref(), role != Some("assistant".into()))
+            };
+            chats.iter().map(render_chat).collect()
+        };
+        let default = templates.get(DEFAULT_TEMPLATE);
+        let for_tools = templates.get(TOOL_USE_TEMPLATE).or(default);
+        Ok([
+            render(default, &PLAIN_CHATS, None)?,
+            render(for_tools, &[CHAT_WITH_TOOLS], Some(json_value(PROBE_TOOLS)?))?,
+        ]
+        .concat())
     }
 }

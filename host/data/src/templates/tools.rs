@@ -17,6 +17,8 @@ const MAX_JSON: usize = 128 << 10;
 const MAX_TEXT: usize = 512 << 10;
 const MAX_DEPTH: usize = 32;
 
+pub const GLM_AFTER_TOOL: &str = "\n在调用上述函数时，请使用 Json 格式表示调用的参数。";
+
 /// The error is the cause, in words.
 type Written = Result<String, String>;
 
@@ -129,10 +131,7 @@ impl ToolFormat {
             let name = parse::<Named>(function)?.name;
             texts.push(match self {
                 Self::Plain => parse::<Tool>(function)?.listed(),
-                Self::Glm => format!(
-                    "\n\n## {name}\n\n{}\n在调用上述函数时，请使用 Json 格式表示调用的参数。",
-                    dumps(function, Some(4))?
-                ),
+                Self::Glm => format!("\n\n## {name}\n\n{}{GLM_AFTER_TOOL}", dumps(function, Some(4))?),
                 Self::Llama3 => dumps(&wrapped, Some(4))? + "\n\n",
                 Self::Mistral | Self::Qwen => dumps(&wrapped, None)?,
             });
@@ -141,37 +140,45 @@ impl ToolFormat {
         if texts.iter().map(String::len).sum::<usize>() > MAX_TEXT {
             return Err(too_long());
         }
-        Ok(if names.is_empty() { String::new() } else { self.introduce(&names, &texts) })
+        Ok(if names.is_empty() {
+            String::new()
+        } else {
+            self.introduce(&names.join(", "), &texts.join(self.between_tools()))
+        })
     }
 
-    fn introduce(self, names: &[String], texts: &[String]) -> String {
+    pub fn between_tools(self) -> &'static str {
+        match self {
+            Self::Plain | Self::Glm | Self::Llama3 => "",
+            Self::Mistral => ", ",
+            Self::Qwen => "\n",
+        }
+    }
+
+    /// Puts the family's instructions around the tools' joined `names` and their joined descriptions.
+    pub fn introduce(self, names: &str, tools: &str) -> String {
         match self {
             Self::Plain => format!(
-                "You have access to the following tools:\n{}Use the following format if using a tool:\n```\n\
-                 Action: tool name (one of [{}])\nAction Input: the input to the tool, in a JSON format representing the \
-                 kwargs (e.g. ```{{\"input\": \"hello world\", \"num_beams\": 5}}```)\n```\n",
-                texts.concat(),
-                names.join(", ")
+                "You have access to the following tools:\n{tools}Use the following format if using a tool:\n```\n\
+                 Action: tool name (one of [{names}])\nAction Input: the input to the tool, in a JSON format representing the \
+                 kwargs (e.g. ```{{\"input\": \"hello world\", \"num_beams\": 5}}```)\n```\n"
             ),
             Self::Glm => format!(
                 "你是一个名为 ChatGLM 的人工智能助手。你是基于智谱 AI 公司训练的语言模型 GLM-4 模型开发的，\
-                 你的任务是针对用户的问题和要求提供适当的答复和支持。\n\n# 可用工具{}",
-                texts.concat()
+                 你的任务是针对用户的问题和要求提供适当的答复和支持。\n\n# 可用工具{tools}"
             ),
             // The date is the one that Llama 3.1's own template falls back on. Today's would make runs differ.
             Self::Llama3 => format!(
                 "Cutting Knowledge Date: December 2023\nToday Date: 26 Jul 2024\n\nYou have access to the following functions. \
                  To call a function, please respond with JSON for a function call. Respond in the format {{\"name\": function \
-                 name, \"parameters\": dictionary of argument name and its value}}. Do not use variables.\n\n{}",
-                texts.concat()
+                 name, \"parameters\": dictionary of argument name and its value}}. Do not use variables.\n\n{tools}"
             ),
-            Self::Mistral => format!("[AVAILABLE_TOOLS] [{}][/AVAILABLE_TOOLS]", texts.join(", ")),
+            Self::Mistral => format!("[AVAILABLE_TOOLS] [{tools}][/AVAILABLE_TOOLS]"),
             Self::Qwen => format!(
                 "\n\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\nYou are provided with \
-                 function signatures within <tools></tools> XML tags:\n<tools>\n{}\n</tools>\n\nFor each function call, return \
+                 function signatures within <tools></tools> XML tags:\n<tools>\n{tools}\n</tools>\n\nFor each function call, return \
                  a json object with function name and arguments within <tool_call></tool_call> XML tags:\n<tool_call>\n\
-                 {{\"name\": <function-name>, \"arguments\": <args-json-object>}}\n</tool_call>",
-                texts.join("\n")
+                 {{\"name\": <function-name>, \"arguments\": <args-json-object>}}\n</tool_call>"
             ),
         }
     }

@@ -1,218 +1,240 @@
-//! Builds a model's tokenizer from its files, as its class in transformers 5 would: we must train
-//! on the tokens that it will be served with.
+//! Builds a model's tokenizer from its files, as transformers 5 would: a model must be trained on the tokens that it
+//! will be served with.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
 
-use fthost_files::{Folder, InputFile, MAX_SETTINGS_FILE, read_text};
+use fthost_files::{Folder, InputFile, read_text};
 use fthost_protocol::{Error, Result};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::sequence::Sequence;
-use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
+use tokenizers::{AddedToken, PostProcessorWrapper};
 
-use super::sentencepiece::{self, SPACE};
-use super::{
-    ADDED_TOKENS, CHAT_TEMPLATE, CONFIG, DEFINITION, MAX_DEFINITION, SENTENCEPIECE, SPECIAL_TOKENS, Tokenizer,
-};
+use super::class::Class;
+use super::config::TokenizerConfig;
+use super::files::{DEFINITION, MAX_VOCABULARY_FILE, MERGES, SENTENCEPIECE, TOKENIZER_CONFIG, VOCAB};
+use super::{Tokenizer, sentencepiece};
 
+/// By default a BPE model remembers the tokens of 10,000 words, and a word can be a whole short row.
 const CACHED_WORDS: usize = 256;
 
-/// They follow ChatGLM3's SentencePiece vocabulary. No text is ever split into them.
+/// These follow ChatGLM3's SentencePiece vocabulary. No text is ever split into them.
 const CHATGLM_MARKERS: [&str; 9] =
     ["[MASK]", "[gMASK]", "[sMASK]", "sop", "eop", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"];
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum NamedToken {
-    Text(String),
-    Added { content: String },
-}
-
-impl NamedToken {
-    fn text(&self) -> &str {
-        let (Self::Text(text) | Self::Added { content: text }) = self;
-        text
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum ChatTemplates {
-    One(String),
-    Several(Vec<BTreeMap<String, String>>),
-}
-
-impl ChatTemplates {
-    fn usual(self) -> Option<String> {
-        match self {
-            Self::One(source) => Some(source),
-            Self::Several(all) => {
-                all.into_iter().find(|one| one.get("name").is_some_and(|name| name == "default"))?.remove("template")
-            }
-        }
-    }
-}
-
-/// What matters to us in `tokenizer_config.json` and `special_tokens_map.json`.
-#[derive(Default, Deserialize)]
-struct Config {
-    tokenizer_class: Option<String>,
-    bos_token: Option<NamedToken>,
-    eos_token: Option<NamedToken>,
-    pad_token: Option<NamedToken>,
-    add_bos_token: Option<bool>,
-    add_prefix_space: Option<bool>,
-    legacy: Option<bool>,
-    chat_template: Option<ChatTemplates>,
-    added_tokens_decoder: Option<BTreeMap<usize, NamedToken>>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Class {
-    Gpt2,
-    Llama,
-    CodeLlama,
-    Qwen2,
-    ChatGlm,
-    /// The files have the last word.
-    Other,
-}
-
-impl Config {
-    fn class(&self, model_type: &str) -> Class {
-        match self.tokenizer_class.as_deref().map(|class| class.trim_end_matches("Fast")) {
-            _ if model_type == "chatglm" => Class::ChatGlm,
-            Some("GPT2Tokenizer") => Class::Gpt2,
-            Some("LlamaTokenizer") => Class::Llama,
-            Some("CodeLlamaTokenizer") => Class::CodeLlama,
-            Some("Qwen2Tokenizer") => Class::Qwen2,
-            _ => Class::Other,
-        }
-    }
-
-    /// How the Llama classes put a space in front of a text.
-    fn metaspace(&self, class: Class) -> Option<Metaspace> {
-        let scheme = match (self.add_prefix_space, self.legacy) {
-            (Some(false), _) => PrependScheme::Never,
-            (_, Some(true)) if class == Class::Llama => PrependScheme::Always,
-            _ => PrependScheme::First,
-        };
-        matches!(class, Class::Llama | Class::CodeLlama).then(|| Metaspace::new(SPACE, scheme, false))
-    }
-}
-
-/// A pipeline, with what its file or its class says where the config is silent.
-struct Built {
+/// A pipeline as its vocabulary file gives it, before the config's tokens are added.
+struct Pipeline {
     inner: tokenizers::Tokenizer,
-    /// BOS and EOS.
-    usual_ends: [Option<String>; 2],
+    /// See [`Tokenizer::markers`].
     markers: Vec<(String, u32)>,
+    /// The id that transformers puts before a plain text, if it puts any.
+    id_before_text: Option<u32>,
 }
 
-fn settings<T: DeserializeOwned + Default>(folder: &Folder, name: &str) -> Result<T> {
-    folder.open_if_present(name)?.map_or_else(|| Ok(T::default()), |file| file.json("bad-model"))
+impl Pipeline {
+    fn new(inner: tokenizers::Tokenizer) -> Self {
+        Self { inner, markers: Vec::new(), id_before_text: None }
+    }
+
+    fn is_marker(&self, text: &str) -> bool {
+        self.markers.iter().any(|(name, _)| name == text)
+    }
+
+    /// A token keeps the id that it has in the vocabulary. Any other takes the next free id, whatever was declared.
+    fn add_declared_tokens(&mut self, config: &TokenizerConfig) -> tokenizers::Result<()> {
+        let mut tokens: Vec<AddedToken> = config.added_tokens.values().cloned().collect();
+        let mut known: HashSet<String> = self.inner.get_added_vocabulary().get_vocab().keys().cloned().collect();
+        known.extend(tokens.iter().map(|token| token.content.clone()));
+        tokens.extend(config.special_tokens().filter(|token| known.insert(token.content.clone())));
+
+        let with_roles: HashSet<&str> = config.roles.values().flatten().map(|token| token.content.as_str()).collect();
+        tokens.retain(|token| !self.is_marker(&token.content));
+        for token in &mut tokens {
+            token.special |= with_roles.contains(token.content.as_str());
+        }
+        self.inner.add_tokens(tokens)?;
+        self.inner.set_encode_special_tokens(config.split_special_tokens);
+        Ok(())
+    }
+}
+
+fn damaged(file: &str, cause: impl std::fmt::Display) -> Error {
+    Error::invalid("bad-model", format!("{file}: {cause}"))
+}
+
+fn text_of(input: &InputFile) -> Result<String> {
+    read_text(&input.file, &input.name, MAX_VOCABULARY_FILE)
 }
 
 impl Tokenizer {
     /// `model_type` is that of `config.json`.
     pub fn load(folder: &Folder, model_type: &str) -> Result<Self> {
-        let (config, special): (Config, Config) = (settings(folder, CONFIG)?, settings(folder, SPECIAL_TOKENS)?);
-        let (class, definition) = (config.class(model_type), folder.open_if_present(DEFINITION)?);
-        // transformers reads this key only where there is no tokenizer.json.
-        let adds_bos = config.add_bos_token.filter(|_| definition.is_none()).unwrap_or(class == Class::CodeLlama);
-        let (built, name) = match (definition, folder.open_if_present(SENTENCEPIECE)?) {
-            (Some(InputFile { file, name, .. }), _) => {
-                (from_definition(&read_text(file, &name, MAX_DEFINITION)?, &config, class), name)
-            }
-            (None, Some(InputFile { file, name, .. })) => {
-                let mut bytes = Vec::new();
-                file.take(MAX_DEFINITION.0).read_to_end(&mut bytes).map_err(|cause| Error::io(&name, &cause))?;
-                (from_sentencepiece(&bytes, &config, class, settings(folder, ADDED_TOKENS)?), name)
-            }
-            (None, None) => {
-                let message = format!("{folder}: has no tokenizer: expected {DEFINITION} or {SENTENCEPIECE}");
-                return Err(Error::invalid("not-found", message));
-            }
-        };
-        let damaged = |cause| Error::invalid("bad-model", format!("{name}: {cause}"));
-        let Built { mut inner, usual_ends: [usual_bos, usual_eos], markers } = built.map_err(damaged)?;
-        // By default it remembers the tokens of 10,000 words, and a word can be a whole short row.
-        let mut model = inner.get_model().clone();
-        model.resize_cache(CACHED_WORDS);
-        inner.with_model(model);
+        let mut config = TokenizerConfig::read(folder)?;
+        let class = Class::of(&config, model_type);
+        let mut adds_bos = config.add_bos_token.unwrap_or(class == Class::CodeLlama);
 
-        let in_file =
-            folder.open_if_present(CHAT_TEMPLATE)?.map(|input| read_text(input.file, &input.name, MAX_SETTINGS_FILE));
-        let chat_template =
-            in_file.transpose()?.or_else(|| config.chat_template?.usual()).map(|source| source.replace("\r\n", "\n"));
-        let found = Self { inner, markers, bos: None, eos: None, pad: None, adds_bos, chat_template };
-        let id = |named: Option<NamedToken>, usual: Option<String>| match named {
-            None => Ok(usual.and_then(|token| found.id(&token))),
-            Some(token) => {
-                let unknown = || damaged(format!("lacks the token {:?}, which {CONFIG} names", token.text()).into());
-                found.id(token.text()).ok_or_else(unknown).map(Some)
-            }
+        let mut pipeline = if let Some(input) = folder.open_if_present(DEFINITION)? {
+            // transformers reads `add_bos_token` only where there is no tokenizer.json.
+            adds_bos = class == Class::CodeLlama;
+            from_definition(text_of(&input)?, &mut config, class).map_err(|cause| damaged(&input.name, cause))?
+        } else if let Some(InputFile { file, name, .. }) = folder.open_if_present(SENTENCEPIECE)? {
+            let mut bytes = Vec::new();
+            file.take(MAX_VOCABULARY_FILE.0).read_to_end(&mut bytes).map_err(|cause| Error::io(&name, &cause))?;
+            from_sentencepiece(&bytes, &mut config, class).map_err(|cause| damaged(&name, cause))?
+        } else if let Some(vocab) = folder.open_if_present(VOCAB)? {
+            from_vocab_and_merges(&vocab, &folder.open(MERGES)?, &mut config, class)?
+        } else {
+            let expected = format!("{DEFINITION}, {SENTENCEPIECE}, or {VOCAB} with {MERGES}");
+            return Err(Error::invalid("not-found", format!("{folder}: has no tokenizer: expected {expected}")));
         };
-        Ok(Self {
-            bos: id(config.bos_token.or(special.bos_token), usual_bos)?,
-            eos: id(config.eos_token.or(special.eos_token), usual_eos)?,
-            pad: config.pad_token.or(special.pad_token).and_then(|token| found.id(token.text())),
-            ..found
-        })
+        pipeline.add_declared_tokens(&config).map_err(|cause| damaged(&folder.to_string(), cause))?;
+
+        let roles =
+            config.roles.iter().filter_map(|(role, token)| Some((role.clone(), token.as_ref()?.content.clone())));
+        let mut tokenizer = Self {
+            inner: pipeline.inner,
+            markers: pipeline.markers,
+            roles: roles.collect(),
+            bos: None,
+            eos: None,
+            pad: None,
+            adds_bos,
+            bos_before_text: adds_bos,
+            chat_templates: std::mem::take(&mut config.chat_templates),
+            notices: Vec::new(),
+        };
+        tokenizer.bos = tokenizer.id_of_role("bos_token");
+        tokenizer.eos = tokenizer.id_of_role("eos_token");
+        tokenizer.pad = tokenizer.id_of_role("pad_token");
+        tokenizer.bos_before_text |= tokenizer.bos.is_some() && pipeline.id_before_text == tokenizer.bos;
+        tokenizer.notices = tokenizer.disagreements(folder, &config);
+        Ok(tokenizer)
     }
-}
 
-/// Some classes take only the vocabulary from `tokenizer.json`, and split text in their own way.
-fn from_definition(text: &str, config: &Config, class: Class) -> tokenizers::Result<Built> {
-    let mut inner: tokenizers::Tokenizer = text.parse()?;
-    // A post-processor would only add tokens that we never ask for, and trim the offsets.
-    inner.with_post_processor(None::<PostProcessorWrapper>).with_padding(None).with_truncation(None)?;
-    let is_sentencepiece = matches!(inner.get_model(), ModelWrapper::BPE(bpe) if bpe.byte_fallback);
-    let (own_way, usual_ends): (Option<PreTokenizerWrapper>, _) = match (class, config.metaspace(class)) {
-        (Class::Gpt2, _) => {
-            let splitter = ByteLevel::new(config.add_prefix_space.unwrap_or(false), true, true);
-            (Some(splitter.into()), [Some("<|endoftext|>"); 2])
+    fn id_of_role(&self, role: &str) -> Option<u32> {
+        self.id(self.roles.get(role)?)
+    }
+
+    /// Describes where the files say one thing about a token, and transformers does another.
+    fn disagreements(&self, folder: &Folder, config: &TokenizerConfig) -> Vec<String> {
+        let mut notices = Vec::new();
+        let moved = config.added_tokens.iter().find_map(|(declared, token)| {
+            let id = self.id(&token.content).filter(|id| id != declared)?;
+            Some((&token.content, declared, id))
+        });
+        if let Some((text, declared, id)) = moved {
+            notices.push(format!(
+                "{folder}: the tokenizer declares {text:?} as token {declared}, but it gets the id {id}, as it does in \
+                 transformers"
+            ));
         }
-        (_, Some(metaspace)) if is_sentencepiece => (Some(metaspace.into()), [Some("<s>"), Some("</s>")]),
-        (Class::Qwen2, _) => (None, [None, Some("<|endoftext|>")]),
-        _ => (None, [None, None]),
-    };
-    if own_way.is_some() {
-        inner.with_normalizer(None::<NormalizerWrapper>)?.with_pre_tokenizer(own_way);
+        let added = self.inner.get_added_vocabulary().get_vocab();
+        if let Some(text) = config
+            .outranked_tokens
+            .iter()
+            .find(|text| !added.contains_key(*text) && !self.markers.iter().any(|(name, _)| name == *text))
+        {
+            notices.push(format!(
+                "{folder}: {text:?} is tokenized as plain text, as it is in transformers, although a file \
+                 declares it; to make it a token, list it in the added_tokens_decoder of {TOKENIZER_CONFIG}"
+            ));
+        }
+        notices
     }
-    Ok(Built { inner, usual_ends: usual_ends.map(|token| token.map(String::from)), markers: Vec::new() })
 }
 
-fn from_sentencepiece(
-    bytes: &[u8],
-    config: &Config,
-    class: Class,
-    listed: BTreeMap<String, usize>,
-) -> tokenizers::Result<Built> {
-    let (mut model, metaspace) = (sentencepiece::Model::parse(bytes)?, config.metaspace(class));
-    // The tokens that stand for themselves in a text.
-    let (mut markers, mut spelled) = (Vec::new(), Vec::new());
-    if class == Class::ChatGlm {
-        markers.extend(CHATGLM_MARKERS.map(String::from).into_iter().zip(model.len() as u32..));
+fn from_definition(text: String, config: &mut TokenizerConfig, class: Class) -> tokenizers::Result<Pipeline> {
+    let mut from_file: tokenizers::Tokenizer = text.parse()?;
+    drop(text);
+    from_file.with_padding(None).with_truncation(None)?;
+    // A post-processor may refuse an empty text, and then it puts nothing before one.
+    let id_before_text = from_file.encode_fast("", true).ok().and_then(|empty| empty.get_ids().first().copied());
+    let file_tokens: BTreeMap<u32, AddedToken> = from_file.get_added_tokens_decoder().into_iter().collect();
+    let mut model = from_file.get_model().clone();
+    model.resize_cache(CACHED_WORDS);
+
+    let inner = if class.suits(&model) {
+        config.set_default_roles(class.default_roles());
+        if config.has_decoder {
+            config.outranked_tokens.extend(file_tokens.values().map(|token| token.content.clone()));
+        }
+        let mut inner = class.pipeline(model, config)?;
+        if !class.is_byte_level() {
+            inner.with_decoder(from_file.get_decoder().cloned());
+        }
+        inner
     } else {
-        let described = config.added_tokens_decoder.iter().flatten().map(|(id, token)| (token.text(), id));
-        for (text, id) in listed.iter().map(|(text, id)| (text.as_str(), id)).chain(described) {
-            model.add(*id, text)?;
-            spelled.push(AddedToken::from(text, true));
-        }
-        spelled.extend(model.controls().filter(|_| metaspace.is_some()).map(|text| AddedToken::from(text, true)));
+        // A post-processor would only add tokens that we never ask for, and trim the offsets.
+        from_file.with_model(model).with_post_processor(None::<PostProcessorWrapper>);
+        from_file
+    };
+    if !config.has_decoder {
+        config.added_tokens.extend(file_tokens);
     }
-    let (normalizer, decoder, usual_ends) = (model.normalizer(metaspace.is_none())?, model.decoder()?, model.ends());
-    markers.extend(model.hide_controls(|text| spelled.iter().any(|token| token.content == text)));
+    Ok(Pipeline { id_before_text, ..Pipeline::new(inner) })
+}
+
+fn from_vocab_and_merges(
+    vocab: &InputFile,
+    merges: &InputFile,
+    config: &mut TokenizerConfig,
+    class: Class,
+) -> Result<Pipeline> {
+    if !class.is_byte_level() {
+        let remedy = format!("set tokenizer_class in {TOKENIZER_CONFIG} to GPT2Tokenizer or Qwen2Tokenizer");
+        return Err(damaged(
+            &vocab.name,
+            format_args!("does not say how to split a text; {remedy}, or add {DEFINITION}"),
+        ));
+    }
+    let ids: Vocab = serde_json::from_str(&text_of(vocab)?).map_err(|cause| damaged(&vocab.name, cause))?;
+    let mut pairs = Vec::new();
+    for (number, line) in (1..).zip(text_of(merges)?.lines()) {
+        if line.is_empty() || line.starts_with("#version") {
+            continue;
+        }
+        let Some((left, right)) = line.split_once(' ') else {
+            return Err(damaged(&merges.name, format_args!("line {number} is not two tokens with a space between")));
+        };
+        pairs.push((left.to_owned(), right.to_owned()));
+    }
+    config.set_default_roles(class.default_roles());
+    let model = BPE::builder().vocab_and_merges(ids, pairs).cache_capacity(CACHED_WORDS).build();
+    let inner = model.and_then(|model| class.pipeline(model.into(), config));
+    inner.map(Pipeline::new).map_err(|cause| damaged(&merges.name, cause))
+}
+
+fn from_sentencepiece(bytes: &[u8], config: &mut TokenizerConfig, class: Class) -> tokenizers::Result<Pipeline> {
+    let mut model = sentencepiece::Model::parse(bytes)?;
+    let metaspace = class.metaspace(config);
+    // A text that spells one of these control pieces gets its id. The others are hidden from every text.
+    let mut spelled = HashSet::new();
+    if class == Class::ChatGlm {
+        model.append_controls(&CHATGLM_MARKERS);
+    } else {
+        if metaspace.is_some() {
+            config.extra_tokens.extend(model.controls().map(|text| AddedToken::from(text, true)));
+        } else if config.has_decoder {
+            model.rename_pieces(config.added_tokens.iter().map(|(id, token)| (*id as usize, token.content.as_str())));
+        }
+        spelled.extend(config.added_tokens.values().cloned().chain(config.special_tokens()).map(|token| token.content));
+    }
+    for (role, text) in ["bos_token", "eos_token"].into_iter().zip(model.ends()) {
+        if let Some(text) = text {
+            config.set_default_roles(&[(role, &text)]);
+        }
+    }
+
+    let normalizer = model.normalizer(metaspace.is_none())?;
+    let decoder = model.decoder()?;
+    let markers = model.hide_controls(|text| spelled.contains(text));
     let splitters = metaspace.map(Into::into).into_iter().chain(model.splitters()?).collect();
-    let mut inner = tokenizers::Tokenizer::new(model.into_vocabulary()?);
+    let mut vocabulary = model.into_vocabulary()?;
+    vocabulary.resize_cache(CACHED_WORDS);
+    let mut inner = tokenizers::Tokenizer::new(vocabulary);
     inner
         .with_normalizer(Some(normalizer))?
         .with_pre_tokenizer(Some(Sequence::new(splitters)))
         .with_decoder(Some(decoder));
-    inner.add_special_tokens(spelled)?;
-    Ok(Built { inner, usual_ends, markers })
+    Ok(Pipeline { markers, ..Pipeline::new(inner) })
 }

@@ -1,26 +1,21 @@
+//! A model's tokenizer: it turns text into ids and back, in memory that does not grow with the text.
+
+mod class;
+mod config;
+mod files;
 mod load;
+mod pre_tokenizer_name;
 mod sentencepiece;
 mod vocabulary;
 
-use std::io::{BufReader, Read};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use fthost_files::Folder;
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_protocol::{Error, Result};
 
+pub use self::config::{DEFAULT_TEMPLATE, TOOL_USE_TEMPLATE};
+pub use self::files::{CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, VOCABULARY_FILES};
 pub use self::vocabulary::{TokenKind, Vocabulary};
-
-const DEFINITION: &str = "tokenizer.json";
-const SENTENCEPIECE: &str = "tokenizer.model";
-const CONFIG: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-const ADDED_TOKENS: &str = "added_tokens.json";
-const CHAT_TEMPLATE: &str = "chat_template.jinja";
-
-/// The files of a tokenizer. One of the first two must be present.
-pub const TOKENIZER_FILES: [&str; 6] = [DEFINITION, SENTENCEPIECE, CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE];
-
-const MAX_DEFINITION: Bytes = Bytes::mib(128);
 
 /// Tokenizing takes some hundred times the memory of its text, so a long text goes in windows of
 /// this many bytes. They overlap, and only tokens well away from a window's edges are kept.
@@ -37,12 +32,19 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// Tokens that no text is split into, and that only a template can name.
     markers: Vec<(String, u32)>,
+    /// The text of each special token that has a role, such as `eos_token`. A chat template gets these as variables.
+    pub(crate) roles: BTreeMap<String, String>,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     pub(crate) pad: Option<u32>,
     /// Whether documents begin with BOS.
     pub(crate) adds_bos: bool,
-    pub chat_template: Option<String>,
+    /// Whether transformers puts BOS before a plain text, where no template says otherwise.
+    pub bos_before_text: bool,
+    /// The Jinja source of each chat template, by its name.
+    pub chat_templates: BTreeMap<String, String>,
+    /// What the user should hear about the tokenizer's files.
+    pub notices: Vec<String>,
 }
 
 /// A sink that keeps them all.
@@ -58,39 +60,6 @@ fn failed(cause: tokenizers::Error) -> Error {
 }
 
 impl Tokenizer {
-    /// The most memory that loading the tokenizer takes, found without parsing it. If its file
-    /// is absent, `vocab_size` stands in.
-    pub fn allowance(folder: &Folder, vocab_size: usize) -> Result<Bytes> {
-        // Fitted to BPE and Unigram vocabularies of 32,000 to 250,000 tokens, compact and indented,
-        // with room to spare for hash tables that have just doubled.
-        const PER_BYTE: u64 = 2;
-        const PER_STRING: u64 = 260;
-        const PER_LIST: u64 = 160;
-        const PER_UNIGRAM_SCORE: u64 = 2200;
-        const PER_SENTENCEPIECE_BYTE: u64 = 150;
-        const PER_ENTRY_IF_ABSENT: u64 = 2000;
-
-        let Some(input) = folder.open_if_present(DEFINITION)? else {
-            let model = folder.open_if_present(SENTENCEPIECE)?.map(|model| model.len.min(MAX_DEFINITION.0));
-            return Ok(Bytes(
-                model.map_or(vocab_size as u64 * PER_ENTRY_IF_ABSENT, |len| len * PER_SENTENCEPIECE_BYTE),
-            ));
-        };
-        let (mut bytes, mut previous) = (0, 0_u8);
-        for byte in BufReader::new((&input.file).take(MAX_DEFINITION.0)).bytes() {
-            let byte = byte.map_err(|cause| Error::io(&input.name, &cause))?;
-            bytes += PER_BYTE
-                + match byte {
-                    b'"' => PER_STRING / 2,
-                    b'[' | b'{' => PER_LIST,
-                    b'.' if previous.is_ascii_digit() => PER_UNIGRAM_SCORE,
-                    _ => 0,
-                };
-            previous = byte;
-        }
-        Ok(Bytes(bytes))
-    }
-
     pub(crate) fn id(&self, token: &str) -> Option<u32> {
         let marker = self.markers.iter().find_map(|(name, id)| (*name == token).then_some(*id));
         marker.or_else(|| self.inner.token_to_id(token))

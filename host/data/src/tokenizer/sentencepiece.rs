@@ -1,6 +1,6 @@
 //! Reads a SentencePiece `tokenizer.model` into the parts of a `tokenizers` pipeline.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use prost::Message;
 use tokenizers::models::bpe::BPE;
@@ -23,9 +23,6 @@ const USER_DEFINED: i32 = 4;
 const UNIGRAM: i32 = 1;
 const BYTE_PAIRS: i32 = 2;
 
-/// The most ids that added tokens may reach past the pieces.
-const MAX_ADDED: usize = 1 << 16;
-
 /// The fields of `sentencepiece_model.proto` that decide a text's ids.
 #[derive(Message)]
 pub struct Model {
@@ -45,6 +42,12 @@ struct Piece {
     score: f32,
     #[prost(int32, optional, tag = "3", default = "1")]
     kind: Option<i32>,
+}
+
+impl Piece {
+    fn control(text: &str) -> Self {
+        Self { text: text.to_owned(), score: 0.0, kind: Some(CONTROL) }
+    }
 }
 
 #[derive(Message)]
@@ -83,10 +86,6 @@ impl Model {
         Ok(model)
     }
 
-    pub fn len(&self) -> usize {
-        self.pieces.len()
-    }
-
     fn unknown(&self) -> Option<usize> {
         self.pieces.iter().position(|piece| piece.kind() == UNKNOWN)
     }
@@ -106,17 +105,18 @@ impl Model {
         self.pieces.iter().filter(move |piece| piece.kind() == kind).map(|piece| piece.text.as_str())
     }
 
-    /// Gives `id` to a token that was added after training.
-    pub fn add(&mut self, id: usize, text: &str) -> Result<()> {
-        if id > self.len() + MAX_ADDED {
-            return Err(format!("the added token {text:?} has the id {id}, far past the vocabulary").into());
+    pub fn append_controls(&mut self, texts: &[&str]) {
+        self.pieces.extend(texts.iter().map(|text| Piece::control(text)));
+    }
+
+    /// Gives a piece's id to a new token, as a model does that has put a reserved piece to use.
+    pub fn rename_pieces<'a>(&mut self, tokens: impl Iterator<Item = (usize, &'a str)>) {
+        let known: HashSet<String> = self.pieces.iter().map(|piece| piece.text.clone()).collect();
+        for (id, text) in tokens.filter(|(_, text)| !known.contains(*text)) {
+            if let Some(piece) = self.pieces.get_mut(id) {
+                *piece = Piece::control(text);
+            }
         }
-        let control = |text| Piece { text, score: 0.0, kind: Some(CONTROL) };
-        self.pieces.extend((self.len()..=id).map(|gap| control(format!("<unused {gap}>"))));
-        if self.pieces[id].text != text {
-            self.pieces[id] = control(text.to_owned());
-        }
-        Ok(())
     }
 
     /// Keeps any text from being taken for a control piece. Returns their names and ids.

@@ -4,7 +4,7 @@ use fthost_protocol::{Error, Result};
 use serde::Deserialize;
 use tokenizers::ModelWrapper;
 
-use super::Tokenizer;
+use super::{Tokenizer, pre_tokenizer_name};
 
 /// With GGUF's numbers.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,10 +25,6 @@ pub struct Vocabulary {
     pub adds_space: bool,
 }
 
-/// Each with a part of the pre-tokenizer's JSON that gives it away. The first that matches counts.
-const SPLITTINGS: [(&str, &str); 4] =
-    [("tekken", r"\\p{Lu}"), ("llama-bpe", r"\\p{N}{1,3}"), ("qwen2", r"?\\p{L}+|\\p{N}|"), ("smollm", "Digits")];
-
 impl Tokenizer {
     /// With so many tokens, as the model has rows for them.
     pub fn vocabulary(&self, size: usize) -> Result<Vocabulary> {
@@ -37,21 +33,18 @@ impl Tokenizer {
             merges: Vec<[String; 2]>,
         }
         let unknown = |what: &str| {
-            Error::unsupported(format!("export_gguf: the tokenizer {what}, which llama.cpp has no name for"))
+            let remedy = "llama.cpp would give other tokens than those trained, so export without export_gguf";
+            Error::unsupported(format!("export_gguf: the tokenizer {what}; {remedy}"))
         };
         let ModelWrapper::BPE(bpe) = self.inner.get_model() else { return Err(unknown("is not BPE")) };
-        let splitter = serde_json::json!(self.inner.get_pre_tokenizer()).to_string();
-        let splitting = match SPLITTINGS.iter().find(|(_, sign)| splitter.contains(sign)) {
-            _ if !splitter.contains("ByteLevel") => None,
-            Some((name, _)) => Some(*name),
-            None if splitter.contains("Split") => return Err(unknown("splits text in a way")),
-            None => Some("gpt-2"),
-        };
+        let splitting = pre_tokenizer_name::find(&self.inner, bpe).map_err(unknown)?;
         let merges = serde_json::to_vec(bpe).and_then(|json| serde_json::from_slice::<Merges>(&json));
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         let describe = |id| match (self.spelling(id), added.get(&id)) {
             (None, _) => (format!("[PAD{id}]"), TokenKind::Unused),
-            (Some(text), _) if Some(&text) == bpe.unk_token.as_ref() => (text, TokenKind::Unknown),
+            (Some(text), _) if splitting.is_none() && Some(&text) == bpe.unk_token.as_ref() => {
+                (text, TokenKind::Unknown)
+            }
             (Some(text), Some(token)) if !token.special => (text, TokenKind::UserDefined),
             (Some(text), _) if self.is_marker(id) => (text, TokenKind::Control),
             (Some(text), _) if splitting.is_none() && text.len() == 6 && text.starts_with("<0x") => {

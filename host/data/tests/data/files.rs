@@ -77,7 +77,7 @@ fn what_is_ambiguous_or_not_text_is_refused_with_its_row() {
 fn a_template_whose_replies_cannot_be_found_or_that_never_ends_is_refused() {
     let rows = r#"{"instruction": "c", "output": "d", "history": [["a", "b"]]}"#;
     for (own, cause) in [
-        ("{{ messages | length }}{% for m in messages %}{{ m.content }};{% endfor %}", "cannot be told apart"),
+        ("{% for m in messages | reverse %}{{ m.content }};{% endfor %}", "cannot be told apart"),
         ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "fuel"),
         ("{% for a in range(9999) %}{{ 'x' * 9999 }}{% endfor %}", "limit of 4 MiB"),
         ("{{ raise_exception('No.') }}", "No."),

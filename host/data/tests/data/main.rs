@@ -1,6 +1,9 @@
 mod files;
+mod own_templates;
 mod parity;
 mod readers;
+mod serving;
+mod tokenizers;
 
 use std::path::{Path, PathBuf};
 

@@ -22,7 +22,7 @@ fn every_template_gives_llamafactorys_ids_and_labels() {
     }
 }
 
-fn lines(name: &str) -> Vec<Value> {
+pub fn lines(name: &str) -> Vec<Value> {
     let text = fs::read_to_string(fixtures().join("templates").join(name)).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -196,7 +196,7 @@ fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
             tokenizer.decode(&Vec::<u32>::deserialize(&expected["tokens"]).unwrap())
         );
         assert_eq!(shown(found), *expected, "{}", case["template"]);
-        let row = Examples::open(&files, &short, &crate::no_hub, drop)
+        let row = Examples::open(&files, &short, Ok(&encoder(&short)), &crate::no_hub, drop)
             .unwrap()
             .get(Split::Train, 0, &encoder(&short))
             .unwrap();

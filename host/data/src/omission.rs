@@ -1,0 +1,114 @@
+//! What a row holds that is not trained as it stands. Each kind is counted, and the user hears of it in a notice.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Any more keys of messages than these are not named.
+const MAX_KEYS: usize = 8;
+const MAX_KEY_LEN: usize = 40;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Omission {
+    System,
+    SystemColumn,
+    Tools,
+    Calls,
+    Text,
+    TextOutsideReply,
+    Name,
+    EarlierReasoning,
+    ReasoningTurnedOff,
+    ReasoningBetweenTags,
+    MessagesAfterLastReply,
+    /// Holds the end of the generation prompt.
+    PromptEnd(String),
+    /// Holds a key of a message.
+    Key(String),
+}
+
+impl Omission {
+    /// Completes a sentence that begins "In 3 of 10 rows, ".
+    pub fn description(&self) -> String {
+        let another_template = "name a template with `template`, such as qwen, that has a place for them";
+        match self {
+            Self::System => "the chat template leaves out system text; put it in the user's message".to_owned(),
+            Self::SystemColumn => "the system column is left out, because the messages have system text too".to_owned(),
+            Self::Tools => format!("the chat template leaves out the tools; {another_template}"),
+            Self::Calls => format!(
+                "the chat template leaves out tool calls, so the replies that make them are not trained; \
+                 {another_template}"
+            ),
+            Self::Text => "the chat template leaves out the text of a message, or part of it".to_owned(),
+            Self::TextOutsideReply => {
+                "the chat template moves a reply's text out of that reply, so it is not trained".to_owned()
+            }
+            Self::Name => "the template leaves out the \"name\" of a message".to_owned(),
+            Self::EarlierReasoning => "the template leaves out the reasoning of earlier replies, as it does when the \
+                                       model is served; set `preserve_thinking: true` to keep it"
+                .to_owned(),
+            Self::ReasoningTurnedOff => "reasoning is left out, because enable_thinking is false".to_owned(),
+            Self::ReasoningBetweenTags => "the template has no place for a reply's reasoning, so it is trained \
+                                           between <think> and </think> before the answer"
+                .to_owned(),
+            Self::MessagesAfterLastReply => "the messages after the last reply are left out".to_owned(),
+            Self::PromptEnd(end) => format!(
+                "the last reply is trained without the {end:?} that ends the chat template's generation prompt, as \
+                 the template writes it; the model will be served with a prompt that these rows do not have"
+            ),
+            Self::Key(key) => format!("the key {key:?} of a message is not read"),
+        }
+    }
+}
+
+/// The kinds of omission in one row.
+#[derive(Clone, Debug, Default)]
+pub struct Omissions(BTreeSet<Omission>);
+
+impl Omissions {
+    pub fn add(&mut self, omission: Omission) {
+        self.0.insert(omission);
+    }
+
+    pub fn add_key(&mut self, key: &str) {
+        self.add(Omission::Key(key.chars().take(MAX_KEY_LEN).collect()));
+    }
+
+    pub fn contains(&self, omission: &Omission) -> bool {
+        self.0.contains(omission)
+    }
+
+    pub fn remove(&mut self, omission: &Omission) {
+        self.0.remove(omission);
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+}
+
+/// How many rows have had each kind of omission.
+#[derive(Default)]
+pub struct OmissionCounts(BTreeMap<Omission, u64>);
+
+impl OmissionCounts {
+    /// Counts a row, and returns the omissions that no row had before it.
+    pub fn count(&mut self, row: Omissions) -> Vec<Omission> {
+        let mut new = Vec::new();
+        for omission in row.0 {
+            if let Some(count) = self.0.get_mut(&omission) {
+                *count += 1;
+            } else if !matches!(omission, Omission::Key(_)) || self.keys() < MAX_KEYS {
+                self.0.insert(omission.clone(), 1);
+                new.push(omission);
+            }
+        }
+        new
+    }
+
+    fn keys(&self) -> usize {
+        self.0.keys().filter(|omission| matches!(omission, Omission::Key(_))).count()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Omission, u64)> {
+        self.0.iter().map(|(omission, count)| (omission, *count))
+    }
+}

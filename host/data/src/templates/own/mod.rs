@@ -1,0 +1,168 @@
+//! A model's own chat template, rendered as transformers renders it.
+//!
+//! A chat is rendered and tokenized whole, so that its ids are those of `apply_chat_template`. A template does not say
+//! where its replies are, nor what it leaves out. [`locate`] and [`coverage`] find both by rendering variants of the
+//! chat, and [`layout`] puts back what must be trained.
+
+mod coverage;
+pub mod jinja;
+mod layout;
+mod locate;
+mod python;
+
+use fthost_config::DataSettings;
+use fthost_protocol::{Error, Result};
+use minijinja::Value;
+
+use self::jinja::{Jinja, NAME, json_value, message_value};
+pub use self::layout::Layout;
+use super::Tokens;
+use crate::chat::{Message, REASONING_KEYS, Role};
+use crate::{Tokenizer, bad_dataset};
+
+/// These stand for the messages of the chats that a template is probed with.
+const PROBE_REPLY: &str = "Zq7";
+const PROBE_FOLLOW_UP: &str = "Zq8";
+const PROBE_THOUGHT: &str = "Zq9";
+/// A template for tool use may fail without tools, so it is probed with these.
+pub const PROBE_TOOLS: &str = r#"[{"type": "function", "function": {"name": "look_up", "description": "Looks up.",
+    "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}},
+    "required": ["word"]}}}]"#;
+
+pub struct OwnTemplate {
+    jinja: Jinja,
+    default_system: String,
+    /// Whether reasoning is trained at all, and whether that of earlier replies is too.
+    trains_reasoning: bool,
+    preserve_thinking: bool,
+    /// The key of a message from which the template writes reasoning, if there is one.
+    reasoning_key: Option<&'static str>,
+    /// What ends the last reply of a chat.
+    pub closing: String,
+    /// What ends a reply that another message follows.
+    earlier_closing: String,
+    /// What the template appends to every chat, whoever spoke last. Some always write the assistant's header.
+    after_every_chat: String,
+    /// The end of the generation prompt that earlier replies do not have before them, such as `<think>\n`.
+    only_before_last: String,
+    pub begins_with_bos: bool,
+}
+
+/// Returns the start that two texts share, without the first half of a marker such as `<|end|>` or `[INST]`.
+fn shared_start<'a>(text: &'a str, other: &str) -> &'a str {
+    let len = text.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+    let shared = &text[..text.floor_char_boundary(len)];
+    match shared.rfind(['<', '[', '>', ']']) {
+        Some(open) if len < text.len() && shared[open..].starts_with(['<', '[']) => &shared[..open],
+        _ => shared,
+    }
+}
+
+/// Splits a text after its first marker and the white space that follows it.
+fn split_after_marker(text: &str) -> (&str, &str) {
+    let rest = text.split_once(['>', ']']).map_or("", |(_, rest)| rest.trim_start());
+    text.split_at(text.len() - rest.len())
+}
+
+/// Returns the variables that transformers gives a template, when it is called with these settings.
+pub fn variables(tokenizer: &Tokenizer, settings: &DataSettings) -> Vec<(String, Value)> {
+    let mut all: Vec<_> = tokenizer.roles.iter().map(|(role, text)| (role.clone(), text.as_str().into())).collect();
+    all.extend(settings.thinking.asked().map(|is_on| ("enable_thinking".to_owned(), is_on.into())));
+    all.extend(settings.preserve_thinking.then(|| ("preserve_thinking".to_owned(), true.into())));
+    all
+}
+
+impl OwnTemplate {
+    /// Set `for_tools` for a template that only chats with tools are given to.
+    pub fn new(source: &str, for_tools: bool, tokenizer: &Tokenizer, settings: &DataSettings) -> Result<Self> {
+        let build = || {
+            let mut template = Self {
+                jinja: Jinja::new(source, variables(tokenizer, settings))?,
+                default_system: settings.default_system.clone().unwrap_or_default(),
+                trains_reasoning: settings.thinking.reads(),
+                preserve_thinking: settings.preserve_thinking,
+                reasoning_key: None,
+                closing: String::new(),
+                earlier_closing: String::new(),
+                after_every_chat: String::new(),
+                only_before_last: String::new(),
+                begins_with_bos: false,
+            };
+            template.probe(for_tools.then(|| json_value(PROBE_TOOLS)).transpose()?.as_ref(), tokenizer)?;
+            Ok(template)
+        };
+        build().map_err(|error: Error| Error::invalid("bad-model", format!("{error}; name a template with `template`")))
+    }
+
+    /// Learns how the template frames a reply, from chats in which next to nothing is said.
+    fn probe(&mut self, tools: Option<&Value>, tokenizer: &Tokenizer) -> Result<()> {
+        let plain = |role, text: &str| message_value(&Message::of(role, text.to_owned()), "");
+        let messages =
+            [plain(Role::User, "a")?, plain(Role::Assistant, PROBE_REPLY)?, plain(Role::User, PROBE_FOLLOW_UP)?];
+        let prompt = self.jinja.render(&messages[..1], tools, true)?;
+        let answered = self.jinja.render(&messages[..2], tools, false)?;
+        let continued = self.jinja.render(&messages, tools, true)?;
+        let (Some((_, closing)), Some((before, after))) =
+            (answered.rsplit_once(PROBE_REPLY), continued.split_once(PROBE_REPLY))
+        else {
+            return Err(bad_dataset(format!("{NAME} leaves the assistant's replies out")));
+        };
+        let (first_marker, rest) = split_after_marker(closing);
+        let is_eos = tokenizer.roles.get("eos_token").is_some_and(|eos| eos == rest.trim());
+        let follows_user = self.jinja.render(&messages[..1], tools, false).is_ok_and(|text| text.ends_with(rest));
+        let closing = if follows_user && !is_eos && !after.starts_with(closing) {
+            self.after_every_chat = rest.to_owned();
+            first_marker
+        } else {
+            closing
+        };
+        self.closing = closing.to_owned();
+        self.earlier_closing = match shared_start(closing, after) {
+            // The two differ from their first marker on, as `<|return|>` and `<|end|>` do.
+            "" if !closing.is_empty() => split_after_marker(after).0.to_owned(),
+            shared => shared.to_owned(),
+        };
+        self.only_before_last = prompt.strip_prefix(before).unwrap_or_default().to_owned();
+        self.begins_with_bos = tokenizer.without_bos(&answered) != answered;
+
+        let reasoning = Some(PROBE_THOUGHT.to_owned());
+        let thoughtful = Message { reasoning, ..Message::of(Role::Assistant, PROBE_REPLY.to_owned()) };
+        self.reasoning_key = REASONING_KEYS.into_iter().find(|key| {
+            let text = message_value(&thoughtful, key)
+                .and_then(|reply| self.jinja.render(&[messages[0].clone(), reply], tools, false));
+            text.is_ok_and(|text| text.contains(PROBE_THOUGHT))
+        });
+        Ok(())
+    }
+
+    fn value(&self, message: &Message) -> Result<Value> {
+        message_value(message, self.reasoning_key.unwrap_or(REASONING_KEYS[0]))
+    }
+}
+
+impl Layout {
+    /// Tokenizes the whole text, and returns the prompt and the reply of each turn. At most `keep` tokens of each are kept.
+    pub fn tokenize(&self, tokenizer: &Tokenizer, keep: usize) -> Result<Vec<[Tokens; 2]>> {
+        let mut text = String::new();
+        let mut ends = Vec::new();
+        for turn in &self.turns {
+            for part in [&turn.prompt, &turn.reply] {
+                text += part;
+                ends.push(text.len());
+            }
+        }
+        let mut turns: Vec<_> = self.turns.iter().map(|_| [keep; 2].map(Tokens::keeping)).collect();
+        // Even parts are prompts, and odd parts are replies.
+        let mut part = 0;
+        tokenizer.encode_with_places(&text, &mut |id, place| {
+            // A token that is partly a reply's belongs to the reply.
+            let has_passed =
+                |part: usize| if part.is_multiple_of(2) { place.end > ends[part] } else { place.start >= ends[part] };
+            while part + 1 < ends.len() && has_passed(part) {
+                part += 1;
+            }
+            turns[part / 2][part % 2].extend(&[id])
+        })?;
+        Ok(turns)
+    }
+}

@@ -1,0 +1,109 @@
+//! Tokens that are declared outside the vocabulary, and the names that GGUF gives to pre-tokenizers.
+
+use std::fs;
+use std::path::Path;
+
+use fthost_data::Tokenizer;
+use fthost_files::Files;
+use fthost_protocol::{Grants, Result};
+use serde_json::{Value, json};
+
+use crate::fixtures;
+use crate::parity::lines;
+
+pub fn load(folder: &Path, model_type: &str) -> Result<Tokenizer> {
+    Tokenizer::load(&Files::new(Grants::Everything).folder(folder)?, model_type)
+}
+
+fn definition(name: &str) -> Value {
+    serde_json::from_slice(&fs::read(fixtures().join("templates").join(name).join("tokenizer.json")).unwrap()).unwrap()
+}
+
+fn write_vocabulary(name: &str, folder: &Path) {
+    if name == "vocab" {
+        let model = &definition("bytelevel")["model"];
+        let line = |pair: &Value| format!("{} {}\r\n", pair[0].as_str().unwrap(), pair[1].as_str().unwrap());
+        let merges: String = model["merges"].as_array().unwrap().iter().map(line).collect();
+        fs::write(folder.join("vocab.json"), model["vocab"].to_string()).unwrap();
+        fs::write(folder.join("merges.txt"), format!("#version: 0.2\r\n{merges}")).unwrap();
+    } else {
+        let file = if name == "spm-bpe" { "tokenizer.model" } else { "tokenizer.json" };
+        fs::copy(fixtures().join("templates").join(name).join(file), folder.join(file)).unwrap();
+    }
+}
+
+#[test]
+fn tokens_get_the_ids_of_transformers_wherever_they_are_declared() {
+    let cases = lines("tokenizers.jsonl");
+    let text = cases[0]["text"].as_str().unwrap();
+    assert_eq!(cases.len(), 49);
+    let mut wrong = Vec::new();
+    for case in &cases[1..] {
+        let folder = tempfile::tempdir().unwrap();
+        write_vocabulary(case["vocabulary"].as_str().unwrap(), folder.path());
+        for (name, contents) in case["files"].as_object().unwrap() {
+            fs::write(folder.path().join(name), contents.as_str().unwrap()).unwrap();
+        }
+        let tokenizer = load(folder.path(), case["model_type"].as_str().unwrap()).unwrap();
+        let found = json!({ "ids": tokenizer.ids(text).unwrap(), "bos": tokenizer.bos, "eos": tokenizer.eos });
+        if found != case["expected"] {
+            wrong.push(format!("{}:\n{found}\n{}", case["name"], case["expected"]));
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn a_token_that_does_not_get_its_declared_id_is_reported() {
+    let folder = tempfile::tempdir().unwrap();
+    write_vocabulary("bytelevel", folder.path());
+    let config =
+        json!({ "tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": { "500": { "content": "<plan>" } } });
+    fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
+    let notices = load(folder.path(), "qwen2").unwrap().notices.concat();
+    assert!(notices.contains("\"<plan>\" as token 500, but it gets the id 414"), "{notices}");
+    assert!(notices.contains("\"<unk>\" is tokenized as plain text"), "{notices}");
+}
+
+#[test]
+fn gguf_names_a_pre_tokenizer_only_if_every_step_matches() {
+    let split = |pattern: &str| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
+    let bytes = |use_regex, add_prefix_space| json!({ "type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": use_regex });
+    let digits = |individual| json!({ "type": "Digits", "individual_digits": individual });
+    let words = |number: &str| {
+        split(&format!(
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        ))
+    };
+    let scripts = "[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+";
+    let coder = ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", scripts].map(split);
+    let plain = bytes(false, false);
+    let no_change = json!({});
+    for (steps, changes, expected) in [
+        (vec![bytes(true, false)], &no_change, Some("gpt-2")),
+        (vec![digits(true), bytes(true, false)], &no_change, Some("smollm")),
+        (vec![words(r"\p{N}"), plain.clone()], &json!({ "normalizer": { "type": "NFC" } }), Some("qwen2")),
+        (vec![words(r"\p{N}{1,3}"), plain.clone()], &json!({ "ignore_merges": true }), Some("llama-bpe")),
+        (vec![words(r"\p{N}{1,3}"), plain.clone()], &no_change, Some("smaug-bpe")),
+        ([&coder[..], &[digits(true), plain.clone()]].concat(), &no_change, Some("deepseek-coder")),
+        ([&coder[1..], &[digits(true), plain.clone()]].concat(), &no_change, None),
+        (vec![digits(false), bytes(true, false)], &no_change, None),
+        (vec![bytes(true, true)], &no_change, None),
+        (vec![plain.clone()], &no_change, None),
+        (vec![words(r"\p{N}{1,2}"), plain.clone()], &no_change, None),
+        (vec![digits(true), words(r"\p{N}"), plain.clone()], &no_change, None),
+        (vec![bytes(true, false)], &json!({ "normalizer": { "type": "Lowercase" } }), None),
+        (vec![json!({ "type": "Whitespace" })], &no_change, None),
+    ] {
+        let mut file = definition("bytelevel");
+        file["pre_tokenizer"] = json!({ "type": "Sequence", "pretokenizers": steps });
+        file["normalizer"] = changes["normalizer"].clone();
+        file["model"]["ignore_merges"] = (changes["ignore_merges"] == true).into();
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
+        let found = load(folder.path(), "llama").unwrap().vocabulary(414);
+        assert_eq!(found.ok().map(|found| found.splitting), expected.map(Some), "{steps:?} {changes}");
+    }
+    let sentencepiece = load(&fixtures().join("templates/sentencepiece"), "llama").unwrap();
+    assert_eq!(sentencepiece.vocabulary(423).unwrap().splitting, None);
+}

@@ -8,12 +8,12 @@ use crate::budget::{bytes, enlarged};
 use crate::train::losses;
 use crate::workdir::{Answer, Workdir};
 
-fn eval_loss(work: &Workdir, keys: &str) -> f64 {
+pub fn eval_loss(work: &Workdir, keys: &str) -> f64 {
     let only = "do_train=false do_eval=true eval_dataset=tiny output_dir=scores overwrite_output_dir=true";
     work.train(&format!("{only} {keys}")).ok()["eval_loss"].as_f64().unwrap()
 }
 
-fn lines(work: &Workdir, arguments: &str, input: &str) -> Vec<String> {
+pub fn lines(work: &Workdir, arguments: &str, input: &str) -> Vec<String> {
     work.write("../input", input);
     let output = work.fthost(arguments).stdin(File::open(work.path("../input")).unwrap()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -24,6 +24,7 @@ mod property;
 mod released;
 mod runs;
 mod sandbox;
+mod served;
 mod server;
 mod slurm;
 mod train;

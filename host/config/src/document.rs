@@ -24,6 +24,15 @@ impl Document {
         }
     }
 
+    /// Returns the value of a key, unless it is absent or null.
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn insert(&mut self, key: &str, value: Value) {
+        self.0.insert(key.to_owned(), value);
+    }
+
     /// Removes what only the training loop reads.
     pub fn drop_loop_keys(&mut self) {
         crate::keys::take_loop_keys(&mut self.0);

@@ -7,6 +7,8 @@ use fthost_model::{
 };
 use fthost_protocol::{Bytes, Error, Result};
 
+use crate::adapter_origin::AdapterOrigin;
+use crate::link::Outbox;
 use crate::output::manifest;
 
 const DEFAULT_RANK: usize = 8;
@@ -18,6 +20,7 @@ pub struct Blueprint {
     /// Why the model has no checkpoint. It can be planned all the same.
     pub missing_weights: Option<Error>,
     pub adapter: Option<SavedAdapter>,
+    pub(crate) origin: AdapterOrigin,
     pub tokenizer_bytes: Bytes,
     /// What its datasets take to read, besides the usual allowance.
     pub reading_bytes: Bytes,
@@ -39,10 +42,11 @@ impl Blueprint {
         let adapter = settings.model.adapter.as_deref().map(open_adapter).transpose().map_err(of_key)?;
         let merged =
             settings.model.merged.iter().map(|path| open_adapter(path)).collect::<Result<_>>().map_err(of_key)?;
-        let (tokenizer_bytes, mut model) =
-            (Tokenizer::allowance(&folder, config.vocab_size())?, BaseModel { config, checkpoint, merged: Vec::new() });
+        let origin = AdapterOrigin::of_job(files, &folder, settings)?;
+        let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, config.vocab_size())?;
+        let mut model = BaseModel { config, checkpoint, merged: Vec::new() };
         model.merge(merged)?;
-        Ok(Self { tokenizer_bytes, reading_bytes: Bytes::ZERO, adapter, model, missing_weights, folder })
+        Ok(Self { tokenizer_bytes, reading_bytes: Bytes::ZERO, adapter, model, missing_weights, folder, origin })
     }
 
     /// An adapter that is trained further keeps its own settings. A model that is not trained gets no new one.
@@ -66,8 +70,12 @@ impl Blueprint {
         self.adapter.iter().try_for_each(|saved| saved.check_extras(attached, &self.model))
     }
 
-    pub(crate) fn encoder(&self, settings: &DataSettings) -> Result<Encoder> {
-        Encoder::new(Tokenizer::load(&self.folder, &self.model.config.model_type)?.into(), settings)
+    pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::load(&self.origin.tokenizer_folder, &self.model.config.model_type)
+    }
+
+    pub(crate) fn encoder(&self, settings: &DataSettings, outbox: &Outbox) -> Result<Encoder> {
+        Encoder::new(self.tokenizer()?.into(), &self.origin.complete(settings, outbox))
     }
 
     /// Warns of a base model under a chat template, whose markers no LoRA on the layers can give a meaning.

@@ -8,6 +8,7 @@ use fthost_protocol::{
     Bytes, Error, Event, FromWorker, Job, Offer, Outcome, PROCESS_ALLOWANCE, PlanReport, Result, Task, ToWorker,
 };
 
+use crate::adapter_origin::AdapterOrigin;
 use crate::datasets::Library;
 use crate::export::Export;
 use crate::hub::ModelSource;
@@ -40,12 +41,21 @@ impl Chore<'_> {
         (settings.train.do_train, settings.data.eval_datasets) = (Some(true), Vec::new());
         let config = DecoderConfig::read(&source.folder)?;
         let sources = Library { files, job, outbox }.sources(&settings)?.for_run()?;
-        self.within(Tokenizer::allowance(&source.folder, config.vocab_size())? + sources.extra_bytes(), || {
-            let encoder = Encoder::new(Tokenizer::load(&source.folder, &config.model_type)?.into(), &settings.data)?;
-            let data = sources.tokenize(&encoder, config.vocab_size(), |text| outbox.notice(text))?;
-            preview::rows(outbox, &data, &encoder, rows, as_text)?;
-            preview::lengths(&data, settings.data.cutoff_len).map(|lengths| outbox.event(Event::Lengths(lengths)))
-        })
+        // The rows can be shown before an adapter that the config names has been trained.
+        let origin = match AdapterOrigin::of_job(files, &source.folder, &settings) {
+            Err(error) if error.is_not_found() => AdapterOrigin::without_adapter(&source.folder),
+            origin => origin?,
+        };
+        self.within(
+            Tokenizer::allowance(&origin.tokenizer_folder, config.vocab_size())? + sources.extra_bytes(),
+            || {
+                let tokenizer = Tokenizer::load(&origin.tokenizer_folder, &config.model_type)?;
+                let encoder = Encoder::new(tokenizer.into(), &origin.complete(&settings.data, outbox))?;
+                let data = sources.tokenize(&encoder, config.vocab_size(), |text| outbox.notice(text))?;
+                preview::rows(outbox, &data, &encoder, rows, as_text)?;
+                preview::lengths(&data, settings.data.cutoff_len).map(|lengths| outbox.event(Event::Lengths(lengths)))
+            },
+        )
     }
 
     fn export(&self, source: ModelSource, mut settings: Settings) -> Result<FromWorker> {
@@ -53,6 +63,9 @@ impl Chore<'_> {
         let missing = || Error::invalid("missing-key", "export_dir is missing; name a folder for the model");
         let dir = settings.export.dir.clone().ok_or_else(missing)?;
         settings.model.merged.extend(settings.model.adapter.take());
+        // An export trains nothing, even if it is given the config that trained.
+        settings.train.do_train = Some(false);
+        settings.evaluation.asked = true;
         let mut blueprint = Blueprint::read(files, source.folder.clone(), &settings)?;
         if blueprint.missing_weights.is_some() {
             source.fetch_weights(&link.outbox)?;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use fthost_config::Settings;
-use fthost_data::{Examples, HubDataset, Sources};
+use fthost_data::{Encoder, Examples, HubDataset, Sources};
 use fthost_files::{Files, Folder};
 use fthost_protocol::{Bytes, Error, Grants, Job, Result};
 use serde_json::json;
@@ -61,8 +61,10 @@ impl Library<'_> {
         Sources::open(self.files, &settings.data, &|wanted| self.on_hub(wanted, true), settings.trains())
     }
 
-    pub fn examples(&self, settings: &Settings) -> Result<Examples> {
-        Examples::open(self.files, &settings.data, &|wanted| self.on_hub(wanted, true), |text| self.outbox.notice(text))
+    pub fn examples(&self, settings: &Settings, encoder: Result<&Encoder>) -> Result<Examples> {
+        Examples::open(self.files, &settings.data, encoder, &|wanted| self.on_hub(wanted, true), |text| {
+            self.outbox.notice(text)
+        })
     }
 
     /// For a plan, which needs no data.

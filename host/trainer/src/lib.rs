@@ -4,6 +4,7 @@
 //! It talks to the broker over its standard input and output, and knows nothing of Wasm, of other
 //! runs, or of where its budget comes from.
 
+mod adapter_origin;
 mod advice;
 mod blueprint;
 mod chore;

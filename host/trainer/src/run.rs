@@ -38,8 +38,8 @@ impl Run<'_> {
         let sources = Library { files, job: self.job, outbox: &link.outbox }.sources(settings)?.for_run()?;
         let device = devices::commit(self.job, self.candidate, link, self.team)?;
 
-        let (config, encoder) = (&blueprint.model.config, blueprint.encoder(&settings.data)?);
-        let results = Results::new(settings, plan, &blueprint.folder, Some(&encoder))?;
+        let (config, encoder) = (&blueprint.model.config, blueprint.encoder(&settings.data, &link.outbox)?);
+        let results = Results::new(settings, plan, &blueprint.origin.tokenizer_folder, Some(&encoder))?;
         link.outbox.notices(blueprint.untrained_markers(&encoder, &settings.data)?);
         let data = sources.tokenize(&encoder, config.vocab_size(), |text| link.outbox.notice(text))?;
         drop(encoder);

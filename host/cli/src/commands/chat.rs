@@ -10,7 +10,7 @@ use crate::flags::{ConfigArguments, Flags};
 use crate::interrupt::Interrupts;
 
 pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
-    let (mut config, display) = (Document::parse(&arguments.read()?)?, Display::new(false));
+    let (mut config, display) = (Document::parse(&arguments.read_or_open_folder()?)?, Display::new(false));
     let settings = Settings::parse(&config.to_string())?;
     if let Some(key) = settings.chat.unsupported {
         return Err(Error::unsupported(format!("{key} is not supported; remove it")));

@@ -6,7 +6,7 @@ use crate::display::{harmless, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
 
 pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
-    let config = arguments.read()?;
+    let config = arguments.read_or_open_folder()?;
     let dir = Settings::parse(&config)?.export.dir.unwrap_or_default().display().to_string();
     let report = flags.perform(Task::Export, config).await?;
     let Outcome { planned_bytes, peak_bytes, .. } = report.outcome;

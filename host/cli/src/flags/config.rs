@@ -8,9 +8,11 @@ use clap::Args;
 use fthost_config::{Document, MAX_CONFIG};
 use fthost_protocol::{Error, Result};
 
+use super::saved_folder;
+
 #[derive(Args)]
 pub struct ConfigArguments {
-    /// A YAML or JSON file with LLaMA-Factory's keys, unless they are all given here
+    /// A YAML or JSON file with LLaMA-Factory's keys, unless they are all given here; `export` and `chat` also take an adapter's folder
     pub config: PathBuf,
     /// Values that replace the file's; `--key value` will do too
     #[arg(value_name = "KEY=VALUE")]
@@ -20,6 +22,23 @@ pub struct ConfigArguments {
 impl ConfigArguments {
     /// The text of the config, with the overrides applied.
     pub fn read(&self) -> Result<String> {
+        self.with_overrides(self.document()?).map(|document| document.to_string())
+    }
+
+    /// The same for `export` and `chat`, which also take the folder of an adapter or a model in place of a file.
+    pub fn read_or_open_folder(&self) -> Result<String> {
+        let document = if self.config.is_dir() { saved_folder::config_for(&self.config)? } else { self.document()? };
+        let mut document = self.with_overrides(document)?;
+        saved_folder::add_base_model(&mut document)?;
+        Ok(document.to_string())
+    }
+
+    fn with_overrides(&self, mut document: Document) -> Result<Document> {
+        self.overrides.iter().try_for_each(|assignment| document.set(assignment))?;
+        Ok(document)
+    }
+
+    fn document(&self) -> Result<Document> {
         let name = self.config.display().to_string();
         let mut document = Document::default();
         if name.contains('=') && !self.config.exists() {
@@ -29,8 +48,7 @@ impl ConfigArguments {
             document =
                 Document::parse(&fthost_files::read_text(file, &name, MAX_CONFIG)?).map_err(|error| error.at(&name))?;
         }
-        self.overrides.iter().try_for_each(|assignment| document.set(assignment))?;
-        Ok(document.to_string())
+        Ok(document)
     }
 }
 

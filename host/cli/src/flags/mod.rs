@@ -2,6 +2,7 @@
 
 mod broker;
 mod config;
+mod saved_folder;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;

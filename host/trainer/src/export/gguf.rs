@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use fthost_data::{Encoder, Vocabulary};
+use fthost_data::{DEFAULT_TEMPLATE, Encoder, Runtime, Vocabulary};
 use fthost_model::{Fact, Gguf, Keys};
-use fthost_protocol::Result;
+use fthost_protocol::{Error, Result};
 
 use crate::Blueprint;
 
@@ -31,16 +31,28 @@ pub fn describe<'a>(blueprint: &'a Blueprint, config: &Keys, encoder: &Encoder, 
         }
     };
     let (texts, kinds) = tokens.into_iter().map(|(text, kind)| (text, kind as i32)).unzip();
-    let adds_bos = tokenizer.bos.is_some_and(|bos| encoder.begins_with(bos));
-    facts.extend([
-        ("ggml.tokens", Fact::Texts(texts)),
-        ("ggml.token_type", Fact::Kinds(kinds)),
-        ("ggml.add_bos_token", Fact::Flag(adds_bos)),
-    ]);
-    let ends = [("ggml.bos_token_id", tokenizer.bos), ("ggml.eos_token_id", encoder.new_eos().or(tokenizer.eos))];
-    facts.extend(ends.into_iter().filter_map(|(key, id)| Some((key, Fact::Count(id?)))));
-    let template = encoder.new_chat_template().or_else(|| tokenizer.chat_template.clone());
-    facts.extend(template.map(|source| ("chat_template", Fact::Text(source))));
+    facts.extend([("ggml.tokens", Fact::Texts(texts)), ("ggml.token_type", Fact::Kinds(kinds))]);
+
+    let mut templates = encoder.served_chat_templates(Runtime::LlamaCpp);
+    // Where nothing was trained and no template decides, a text begins as it does in transformers.
+    let is_plain_model = blueprint.model.merged.is_empty() && templates.is_empty();
+    let adds_bos = if is_plain_model { tokenizer.bos_before_text } else { encoder.begins_with_bos() };
+    // Training never ends a prompt with EOS.
+    facts.extend([("ggml.add_bos_token", Fact::Flag(adds_bos)), ("ggml.add_eos_token", Fact::Flag(false))]);
+    // llama.cpp takes an arbitrary token for an id that is absent or out of range, so EOS stands in for a missing BOS.
+    let eos = encoder.new_eos().or(tokenizer.eos).ok_or_else(|| {
+        Error::invalid("bad-model", "export_gguf: the tokenizer names no eos_token, so no reply would end")
+    })?;
+    let bos = tokenizer.bos.filter(|bos| (*bos as usize) < blueprint.model.config.vocab_size()).unwrap_or(eos);
+    facts.extend([("ggml.bos_token_id", Fact::Count(bos)), ("ggml.eos_token_id", Fact::Count(eos))]);
+
+    facts.extend(templates.remove(DEFAULT_TEMPLATE).map(|source| ("chat_template", Fact::Text(source))));
+    if !templates.is_empty() {
+        facts.push(("chat_templates", Fact::Texts(templates.keys().cloned().collect())));
+    }
     file.facts.extend(facts.into_iter().map(|(key, fact)| (format!("tokenizer.{key}"), fact)));
+    let named =
+        templates.into_iter().map(|(name, source)| (format!("tokenizer.chat_template.{name}"), Fact::Text(source)));
+    file.facts.extend(named);
     Ok(file)
 }

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use fthost_backend::{DType, pieces};
-use fthost_config::{Number, Settings};
+use fthost_config::{Number, Settings, Stage};
 use fthost_data::Encoder;
 use fthost_files::{Files, OutputDir, Staging};
 use fthost_model::{Keys, WEIGHT_FILES, write_header};
@@ -53,8 +53,8 @@ impl Export<'_> {
         }
         blueprint.model.check_tie()?;
         link.outbox.notices(blueprint.unused(&blueprint.model.check(&[])?));
-        let (encoder, config) =
-            (blueprint.encoder(&settings.data)?, Keys::read(&blueprint.folder.open("config.json")?)?);
+        let encoder = self.encoder()?;
+        let config = Keys::read(&blueprint.folder.open("config.json")?)?;
         let create = || OutputDir::create(files, dir).map_err(|error| error.at("export_dir"));
         match settings.export.gguf {
             Some(kind) => {
@@ -70,6 +70,41 @@ impl Export<'_> {
             }
             None => self.write_folder(&create()?, config, &encoder),
         }
+    }
+
+    /// Returns the tokenizer and the template that the adapters were trained with, unless the config names others.
+    fn encoder(&self) -> Result<Encoder> {
+        let Self { link: Link { outbox, .. }, settings, blueprint, .. } = *self;
+        let mut data = settings.data.clone();
+        if blueprint.origin.is_pretrained() && data.template.is_none() {
+            data.stage = Stage::Pt;
+        }
+        if settings.model.merged.is_empty() {
+            let remedy = "set adapter_name_or_path to merge one";
+            outbox.notice(format!("no adapter is named, so the model is exported as it is; {remedy}"));
+        } else if data.template.is_some() && data.default_system.is_none() && !blueprint.origin.records_system() {
+            outbox.notice(
+                "the adapter does not record its default_system; if it was trained with one, set it".to_owned(),
+            );
+        }
+        let encoder = blueprint.encoder(&data, outbox)?;
+        outbox.notices(encoder.tokenizer().notices.clone());
+
+        let (tokenizer, vocab_size) = (encoder.tokenizer(), blueprint.model.config.vocab_size());
+        let mut needed = if data.stage == Stage::Sft { encoder.framing()? } else { Vec::new() };
+        needed.extend(encoder.new_eos().or(tokenizer.eos));
+        if let Some(id) = needed.into_iter().find(|id| *id as usize >= vocab_size) {
+            let token = tokenizer.spelling(id).unwrap_or_default();
+            let found = format!("the template needs {token:?}, which is the token {id}, past the model's {vocab_size}");
+            return Err(Error::invalid("bad-model", format!("{found}: its tokenizer does not match its weights")));
+        }
+        if tokenizer.id_count() > vocab_size {
+            let first = tokenizer.spelling(vocab_size as u32).unwrap_or_default();
+            outbox.notice(format!(
+                "the model has no weights for the tokenizer's tokens from {vocab_size} on, such as {first:?}"
+            ));
+        }
+        Ok(encoder)
     }
 
     fn check_replaceable(&self, output: &OutputDir, earlier: &[String]) -> Result<()> {
@@ -110,7 +145,7 @@ impl Export<'_> {
     fn write_folder(&self, output: &OutputDir, config: Keys, encoder: &Encoder) -> Result<()> {
         let (earlier, entries) = (output.list(|name| is_weights(name).then(|| name.to_owned()))?, self.entries()?);
         self.check_replaceable(output, &earlier)?;
-        let tokenizer = TokenizerFiles::new(&self.blueprint.folder, Some(encoder))?;
+        let tokenizer = TokenizerFiles::new(&self.blueprint.origin.tokenizer_folder, Some(encoder))?;
         output.ensure_room(entries.iter().map(Entry::bytes).sum::<Bytes>() + tokenizer.size())?;
 
         let staging = output.stage(None)?;
@@ -196,7 +231,12 @@ impl Export<'_> {
         let generation =
             self.blueprint.folder.open_if_present(GENERATION)?.map(|file| Keys::read(&file)).transpose()?;
         let mut generation = generation.unwrap_or_else(|| Keys::new(Default::default()));
-        let mut stops: Vec<Value> = encoder.stop_ids().into_iter().map(Value::from).collect();
+        let mut stops: Vec<Value> = encoder
+            .stop_ids()
+            .into_iter()
+            .filter(|id| (*id as usize) < self.blueprint.model.config.vocab_size())
+            .map(Value::from)
+            .collect();
         for own in [&generation, &config].into_iter().filter_map(|keys| keys.values.get("eos_token_id")) {
             let own = own.as_array().map_or(std::slice::from_ref(own), Vec::as_slice);
             stops.extend(Vec::from_iter(own.iter().filter(|id| !id.is_null() && !stops.contains(id)).cloned()));

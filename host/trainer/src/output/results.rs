@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::journal::PLOTS;
 use super::manifest::{FORMAT_VERSION, MANIFEST, Saved};
 use super::tokenizer::TokenizerFiles;
+use crate::adapter_origin::{TRAINED_WITH, TrainedWith};
 
 const TRAIN_RESULTS: &str = "train_results.json";
 const EVAL_RESULTS: &str = "eval_results.json";
@@ -20,6 +21,7 @@ const EVAL_RESULTS: &str = "eval_results.json";
 pub struct Results<'a> {
     settings: &'a Settings,
     plan: &'a PlanReport,
+    trained_with: TrainedWith,
     pub tokenizer: TokenizerFiles,
 }
 
@@ -27,10 +29,11 @@ impl<'a> Results<'a> {
     pub fn new(
         settings: &'a Settings,
         plan: &'a PlanReport,
-        model: &Folder,
+        tokenizer_folder: &Folder,
         encoder: Option<&Encoder>,
     ) -> Result<Self> {
-        Ok(Self { settings, plan, tokenizer: TokenizerFiles::new(model, encoder)? })
+        let trained_with = TrainedWith::new(&settings.model, encoder.map_or(&settings.data, Encoder::settings));
+        Ok(Self { settings, plan, trained_with, tokenizer: TokenizerFiles::new(tokenizer_folder, encoder)? })
     }
 
     /// The room that one save takes, to within the few small files.
@@ -46,6 +49,7 @@ impl<'a> Results<'a> {
         (manifest["format_version"], manifest["fthost_version"]) =
             (FORMAT_VERSION.into(), env!("CARGO_PKG_VERSION").into());
         manifest["plan"] = json!(self.plan);
+        manifest[TRAINED_WITH] = json!(self.trained_with);
         staging.write(ADAPTER_WEIGHTS, |out| adapter.write_weights(device, out))?;
         staging.write(ADAPTER_CONFIG, |out| writeln!(out, "{config:#}"))?;
         staging.write(MANIFEST, |out| writeln!(out, "{manifest:#}"))?;

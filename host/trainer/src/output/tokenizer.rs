@@ -1,48 +1,82 @@
-//! The tokenizer's files as they are saved: the model's, but with the EOS and the chat template that were trained.
+//! The tokenizer's files as they are saved: those it was loaded from, with the EOS and chat templates that were trained.
 
+use std::collections::BTreeMap;
 use std::io::{self, Seek, Write};
 
-use fthost_data::{Encoder, TOKENIZER_FILES};
+use fthost_data::{
+    CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, Encoder, Runtime, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES,
+};
 use fthost_files::{Folder, InputFile, OutputDir, Staging};
 use fthost_protocol::{Bytes, Result};
-use serde_json::{Map, Value};
+use indexmap::IndexMap;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
 
 enum Contents {
-    /// Opened at the start, so that nothing that happens to the model's folder can fail a save.
+    /// The file is opened at the start, so that nothing that happens to the model's folder can fail a save.
     Copy(InputFile),
     Text(String),
 }
 
-pub struct TokenizerFiles(Vec<(&'static str, Contents)>);
+pub struct TokenizerFiles(BTreeMap<&'static str, Contents>);
 
 impl TokenizerFiles {
-    pub fn new(model: &Folder, encoder: Option<&Encoder>) -> Result<Self> {
-        let eos = encoder.and_then(|encoder| encoder.tokenizer().spelling(encoder.new_eos()?));
-        let (template, mut all) = (encoder.and_then(Encoder::new_chat_template), Vec::new());
-        let [_, _, config, special, _, jinja] = TOKENIZER_FILES;
+    /// `folder` is the one that the encoder's tokenizer was loaded from.
+    pub fn new(folder: &Folder, encoder: Option<&Encoder>) -> Result<Self> {
+        let mut files = Self(BTreeMap::new());
         for name in TOKENIZER_FILES {
-            let file = model.open_if_present(name)?;
-            let changes = (name == config && (eos.is_some() || template.is_some()))
-                || (name == special && eos.is_some() && file.is_some());
-            let contents = if changes {
-                let mut keys: Map<String, Value> =
-                    file.map(|file| file.json("bad-model")).transpose()?.unwrap_or_default();
-                keys.extend(eos.iter().map(|eos| ("eos_token".to_owned(), eos.as_str().into())));
-                keys.retain(|key, _| key != "chat_template" || template.is_none());
-                Some(Contents::Text(format!("{:#}\n", Value::Object(keys))))
-            } else {
-                template.clone().filter(|_| name == jinja).map(Contents::Text).or(file.map(Contents::Copy))
-            };
-            all.extend(Some(name).zip(contents));
+            files.0.extend(folder.open_if_present(name)?.map(|file| (name, Contents::Copy(file))));
         }
-        Ok(Self(all))
+        let Some(encoder) = encoder else { return Ok(files) };
+
+        let mut config_changes = Vec::new();
+        if let Some(eos) = encoder.new_eos().and_then(|id| encoder.tokenizer().spelling(id)) {
+            let change = ("eos_token", Some(Value::from(eos)));
+            if files.0.contains_key(SPECIAL_TOKENS_MAP) {
+                files.edit(SPECIAL_TOKENS_MAP, vec![change.clone()])?;
+            }
+            config_changes.push(change);
+        }
+        let templates = encoder.served_chat_templates(Runtime::Transformers);
+        if templates.keys().any(|name| name != DEFAULT_TEMPLATE) {
+            // Several templates go into the config, so that the result needs no folder inside it.
+            let named = templates.iter().map(|(name, source)| json!({ "name": name, "template": source }));
+            config_changes.push(("chat_template", Some(named.collect())));
+            files.0.remove(CHAT_TEMPLATE_FILE);
+        } else if templates != encoder.tokenizer().chat_templates {
+            config_changes.push(("chat_template", None));
+            files.0.extend(templates.into_values().map(|source| (CHAT_TEMPLATE_FILE, Contents::Text(source))));
+        }
+        if !config_changes.is_empty() {
+            files.edit(TOKENIZER_CONFIG, config_changes)?;
+        }
+        Ok(files)
+    }
+
+    /// Sets or removes keys of a JSON file. The others keep their order, which decides the ids of some added tokens.
+    fn edit(&mut self, name: &'static str, changes: Vec<(&str, Option<Value>)>) -> Result<()> {
+        let mut keys: IndexMap<String, Box<RawValue>> = match self.0.get(name) {
+            Some(Contents::Copy(file)) => file.json("bad-model")?,
+            _ => IndexMap::new(),
+        };
+        for (key, value) in changes {
+            match value.and_then(|value| to_raw_value(&value).ok()) {
+                Some(value) => keys.insert(key.to_owned(), value),
+                None => keys.shift_remove(key),
+            };
+        }
+        let text =
+            serde_json::to_string_pretty(&keys).map_err(|cause| fthost_protocol::Error::io(name, &cause.into()))?;
+        self.0.insert(name, Contents::Text(text + "\n"));
+        Ok(())
     }
 
     pub fn size(&self) -> Bytes {
-        self.0
-            .iter()
-            .map(|(_, contents)| if let Contents::Copy(input) = contents { Bytes(input.len) } else { Bytes::ZERO })
-            .sum()
+        let size = |contents: &Contents| match contents {
+            Contents::Copy(input) => Bytes(input.len),
+            Contents::Text(text) => Bytes::from(text.len()),
+        };
+        self.0.values().map(size).sum()
     }
 
     pub fn stage(&self, staging: &Staging) -> Result<()> {
@@ -58,7 +92,6 @@ impl TokenizerFiles {
 
     /// Removes those of an earlier result that these have not replaced.
     pub fn remove_others(&self, output: &OutputDir) {
-        let stale = TOKENIZER_FILES.into_iter().filter(|name| self.0.iter().all(|(ours, _)| ours != name));
-        stale.for_each(|name| output.discard(name));
+        TOKENIZER_FILES.into_iter().filter(|name| !self.0.contains_key(name)).for_each(|name| output.discard(name));
     }
 }

@@ -55,7 +55,7 @@ impl Host<'_> {
     /// It returns only if the trainer cannot go on.
     pub fn serve(&self, settings: fthost_config::Settings, blueprint: Blueprint) -> Result<FromWorker> {
         let device = devices::commit(self.job, self.granted, self.link, self.team)?;
-        let tokenizer = &Rc::new(Tokenizer::load(&blueprint.folder, &blueprint.model.config.model_type)?);
+        let tokenizer = &Rc::new(blueprint.tokenizer()?);
         let mut opening = Opening::new(self, tokenizer, settings, blueprint, self.granted.clone())?;
         opening.blueprint.model.check_tie()?;
         let mut decoder = Decoder::load(device, &opening.blueprint.model, storage(&opening.settings.model))?;
@@ -103,7 +103,12 @@ impl Session<'_> {
         Ok(match call {
             Call::Encode(text) => Reply::Tokens(self.tokenizer.ids(&text)?),
             Call::Decode(tokens) => Reply::Text(self.tokenizer.decode(&tokens)?),
-            Call::EncodeChat(chat) => Reply::Rows(vec![self.opening.encoder()?.encode_chat(&chat)?]),
+            Call::EncodeChat(chat) => {
+                let encoder = self.opening.encoder()?;
+                let row = encoder.encode_chat(&chat)?;
+                self.host.link.outbox.notices(encoder.take_notices());
+                Reply::Rows(vec![row])
+            }
             Call::Examples { split, start, count } => self.examples(split, start, count)?,
             Call::LogProbs { batch, temperature, policy } => {
                 Reply::Scores(self.log_probs(device, &batch, temperature, policy)?)
@@ -148,7 +153,9 @@ impl Session<'_> {
     fn examples(&self, split: Split, start: u64, count: usize) -> Result<Reply> {
         let (mut rows, mut bytes) = (Vec::new(), 0);
         while rows.len() < count && bytes < ROWS_AT_ONCE {
-            let row = self.opening.examples.get(split, start + rows.len() as u64, self.opening.encoder()?)?;
+            let encoder = self.opening.encoder()?;
+            let row = self.opening.examples.get(split, start + rows.len() as u64, encoder)?;
+            self.host.link.outbox.notices(encoder.take_notices());
             bytes += row.bytes();
             rows.push(row);
         }

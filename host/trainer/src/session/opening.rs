@@ -28,10 +28,12 @@ impl Opening {
         blueprint: Blueprint,
         candidate: Candidate,
     ) -> Result<Self> {
-        let (data, encoder) = (&settings.data, Encoder::new(Rc::clone(tokenizer), &settings.data));
+        let data = &blueprint.origin.complete(&settings.data, &host.link.outbox);
+        let encoder = Encoder::new(Rc::clone(tokenizer), data);
         let needed = data.template.is_some() || !data.datasets.is_empty() || !data.eval_datasets.is_empty();
         let encoder = if needed { Ok(encoder?) } else { encoder };
-        let examples = Library { files: host.files, job: host.job, outbox: &host.link.outbox }.examples(&settings)?;
+        let library = Library { files: host.files, job: host.job, outbox: &host.link.outbox };
+        let examples = library.examples(&settings, encoder.as_ref().map_err(Error::clone))?;
         if let Some(encoder) = encoder.as_ref().ok().filter(|_| needed && settings.trains()) {
             host.link.outbox.notices(blueprint.untrained_markers(encoder, data)?);
         }
@@ -70,8 +72,10 @@ impl Opening {
         }
         let reading_bytes =
             Library { files: host.files, job: host.job, outbox: &host.link.outbox }.reading_bytes(&settings);
-        let blueprint =
+        let mut blueprint =
             Blueprint { reading_bytes, ..Blueprint::read(host.files, self.blueprint.folder.clone(), &settings)? };
+        blueprint.origin.keep_tokenizer_of(&self.blueprint.origin)?;
+        blueprint.tokenizer_bytes = self.blueprint.tokenizer_bytes;
         let mut planner = Planner::new(&blueprint, &settings, host.job.target, host.job.threads)?;
         blueprint.check_adapter(planner.adapter())?;
 

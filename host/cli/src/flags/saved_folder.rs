@@ -1,0 +1,66 @@
+//! Lets `export` and `chat` start from a saved folder, with no config: an adapter says which model it belongs to.
+
+use std::path::Path;
+
+use fthost_config::Document;
+use fthost_files::Files;
+use fthost_protocol::{Error, Grants, Result};
+use serde_json::Value;
+
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const ADAPTER_KEY: &str = "adapter_name_or_path";
+const MODEL_KEY: &str = "model_name_or_path";
+
+fn read_json(dir: &Path, name: &str) -> Result<Option<Value>> {
+    let file = Files::new(Grants::Everything).folder(dir)?.open_if_present(name)?;
+    file.map(|file| file.json("bad-checkpoint")).transpose()
+}
+
+/// Returns the config that names the adapter or the model in `dir`.
+pub fn config_for(dir: &Path) -> Result<Document> {
+    let mut document = Document::default();
+    let name = Value::from(dir.display().to_string());
+    if dir.join(ADAPTER_CONFIG).exists() {
+        // An adapter that was trained on top of others is wrong without them.
+        let manifest = read_json(dir, "fthost.json")?.unwrap_or_default();
+        let mut adapters = manifest["trained_with"]["merged_adapters"].as_array().cloned().unwrap_or_default();
+        adapters.push(name);
+        document.insert(ADAPTER_KEY, adapters.into());
+    } else if dir.join("config.json").exists() {
+        document.insert(MODEL_KEY, name);
+    } else {
+        let found = format!("{}: has neither {ADAPTER_CONFIG} nor config.json", dir.display());
+        return Err(Error::invalid(
+            "not-found",
+            format!("{found}; name an adapter's folder, a model's, or a config file"),
+        ));
+    }
+    Ok(document)
+}
+
+/// Names the base model of the config's last adapter, unless the config names a model itself.
+pub fn add_base_model(document: &mut Document) -> Result<()> {
+    let last_adapter = match document.get(ADAPTER_KEY) {
+        Some(Value::Array(names)) => names.last().and_then(Value::as_str),
+        other => other.and_then(Value::as_str).and_then(|names| names.rsplit(',').next()).map(str::trim),
+    };
+    let Some(dir) = last_adapter.map(Path::new).filter(|dir| dir.is_dir() && document.get(MODEL_KEY).is_none()) else {
+        return Ok(());
+    };
+    let adapter = read_json(dir, ADAPTER_CONFIG)?.unwrap_or_default();
+    let Some(base) = adapter["base_model_name_or_path"].as_str().filter(|base| !base.is_empty()) else {
+        let message = format!("{}: does not name its base model; add {MODEL_KEY}=NAME", dir.display());
+        return Err(Error::invalid("missing-key", message));
+    };
+    // A name on the hub has the form owner/name. Any other is a path, from the folder in which training ran.
+    let is_path = base.starts_with(['/', '.']) || base.matches('/').count() > 1;
+    if is_path && !Path::new(base).exists() {
+        let found = format!("{}: was trained on the model {base:?}, which is not there", dir.display());
+        return Err(Error::invalid("not-found", format!("{found}; add {MODEL_KEY}=PATH")));
+    }
+    document.insert(MODEL_KEY, base.into());
+    if adapter["revision"].is_string() && document.get("model_revision").is_none() {
+        document.insert("model_revision", adapter["revision"].clone());
+    }
+    Ok(())
+}

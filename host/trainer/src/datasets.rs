@@ -1,16 +1,11 @@
-//! Finds a config's datasets, and downloads those on the hub. One that was downloaded is never asked for again.
-
-use std::fs;
-use std::path::PathBuf;
+//! Opens a config's datasets, whether they are local or on the hub.
 
 use fthost_config::Settings;
 use fthost_data::{Examples, HubDataset, Sources};
 use fthost_files::{Files, Folder};
-use fthost_protocol::{Bytes, Error, Grants, Job, Result};
-use serde_json::json;
+use fthost_protocol::{Bytes, Job, Result};
 
-use crate::download;
-use crate::hub::{check_allowed, is_plain};
+use crate::hub;
 use crate::link::Outbox;
 
 pub struct Library<'a> {
@@ -19,55 +14,23 @@ pub struct Library<'a> {
     pub outbox: &'a Outbox,
 }
 
-fn repository(wanted: &HubDataset) -> PathBuf {
-    hf_hub::resolve_cache_dir().join(format!("datasets--{}", wanted.name.replace('/', "--")))
-}
-
-/// Where the commit and the files of a whole download are written down.
-fn receipt(wanted: &HubDataset) -> PathBuf {
-    repository(wanted).join(format!("fthost-{:08x}.json", crc32c::crc32c(json!(wanted).to_string().as_bytes())))
-}
-
-fn cached(wanted: &HubDataset) -> Result<(Folder, Vec<String>)> {
-    let everything = Files::new(Grants::Everything);
-    let (commit, names): (String, Vec<String>) = everything.open(&receipt(wanted))?.json("bad-dataset")?;
-    let folder = everything.folder(&repository(wanted).join("snapshots").join(commit))?;
-    names.iter().try_for_each(|name| folder.open(name).map(drop)).map(|()| (folder, names))
-}
-
-pub fn write_receipt(wanted: &HubDataset, commit: &str, names: &[String]) -> Result<()> {
-    fs::write(receipt(wanted), json!([commit, names]).to_string())
-        .map_err(|cause| Error::io(receipt(wanted).display(), &cause))
-}
-
 impl Library<'_> {
-    fn on_hub(&self, wanted: &HubDataset, may_download: bool) -> Result<(Folder, Vec<String>)> {
-        if !is_plain(&wanted.name) || wanted.name.contains("--") || wanted.name.matches('/').count() > 1 {
-            return Err(Error::invalid(
-                "bad-dataset",
-                format!("{:?} is not the name of a dataset on the hub", wanted.name),
-            ));
-        }
-        let name = format!("{}{}", download::DATASETS, wanted.name);
-        check_allowed(&name, self.job.hub_models.as_deref())?;
-        cached(wanted).or_else(|absent| match may_download {
-            true => download::fetch(&name, "main", [json!(wanted).to_string().as_str()], self.outbox)
-                .and_then(|()| cached(wanted)),
-            false => Err(absent),
-        })
+    fn on_hub(&self, dataset: &HubDataset) -> Result<(Folder, Vec<String>)> {
+        hub::find_dataset(dataset, self.job.hub_models.as_deref(), self.outbox)
     }
 
     pub fn sources<'s>(&self, settings: &'s Settings) -> Result<Sources<'s>> {
-        Sources::open(self.files, &settings.data, &|wanted| self.on_hub(wanted, true), settings.trains())
+        Sources::open(self.files, &settings.data, &|dataset| self.on_hub(dataset), settings.trains())
     }
 
     pub fn examples(&self, settings: &Settings) -> Result<Examples> {
-        Examples::open(self.files, &settings.data, &|wanted| self.on_hub(wanted, true), |text| self.outbox.notice(text))
+        Examples::open(self.files, &settings.data, &|dataset| self.on_hub(dataset), |text| self.outbox.notice(text))
     }
 
-    /// For a plan, which needs no data.
+    /// What reading the datasets takes, for a plan. A plan needs no data, so nothing is downloaded.
     pub fn reading_bytes(&self, settings: &Settings) -> Bytes {
-        let found = Sources::open(self.files, &settings.data, &|wanted| self.on_hub(wanted, false), settings.trains());
+        let cached = |dataset: &HubDataset| hub::cached_dataset(dataset, self.job.hub_models.as_deref());
+        let found = Sources::open(self.files, &settings.data, &cached, settings.trains());
         found.map(|sources| sources.extra_bytes()).unwrap_or_default()
     }
 }

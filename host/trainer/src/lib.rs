@@ -10,7 +10,6 @@ mod chore;
 mod collective;
 mod datasets;
 mod devices;
-mod download;
 mod export;
 mod feed;
 mod hub;

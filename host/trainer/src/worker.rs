@@ -13,10 +13,10 @@ use crate::resume::Start;
 use crate::run::Run;
 use crate::session::Host;
 use crate::team::Team;
-use crate::{Blueprint, Planner, devices, download, process};
+use crate::{Blueprint, Planner, devices, hub, process};
 
-/// The whole life of a worker process. With a model, a revision and files as its arguments, it is
-/// another worker's downloader instead.
+/// The whole life of a worker process. With a request for the hub as its argument, it is another worker's download
+/// process instead.
 pub fn worker_main(arguments: &[String], gauge: Gauge) -> ExitCode {
     fthost_files::survive_file_size_limits();
     process::hear_warnings();
@@ -27,7 +27,7 @@ pub fn worker_main(arguments: &[String], gauge: Gauge) -> ExitCode {
     }));
 
     let result = match arguments {
-        [model, revision, files @ ..] => download::serve(model, revision, files, &link.outbox),
+        [request] => hub::serve_download(request, &link.outbox),
         _ => converse(&link, &gauge),
     };
     result.map_or_else(|error| link.outbox.abort(error), |()| ExitCode::SUCCESS)
@@ -125,7 +125,7 @@ fn read_blueprint(
     }
     fault.cloned().map_or(Ok(()), Err)?;
     let reading_bytes = library.sources(settings)?.extra_bytes();
-    if blueprint.missing_weights.is_none() {
+    if !source.is_on_hub() {
         return Ok(Blueprint { reading_bytes, ..blueprint });
     }
     source.fetch_weights(&link.outbox)?;

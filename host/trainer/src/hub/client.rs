@@ -182,7 +182,7 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// Makes one attempt to get a file from byte `start` on. The response has a status of success.
+    /// Makes one attempt to get a file from byte `start` on. The response is a success, or refuses the range.
     pub fn get_file(&self, commit: &str, file: &str, start: Bytes) -> Result<Response, Failure> {
         let range = (start > Bytes::ZERO).then(|| format!("bytes={}-", start.0));
         let response = self.send(Method::GET, &self.file_url(commit, file), range.as_deref(), |_| false)?;
@@ -248,7 +248,9 @@ impl<'a> Client<'a> {
             let response = self.runtime.block_on(async { request.send().await }).map_err(|cause| self.lost(cause))?;
             self.has_connected.set(true);
             let status = response.status();
-            if !status.is_success() && !status.is_redirection() {
+            if range.is_some() && status == StatusCode::RANGE_NOT_SATISFIABLE {
+                return Ok(Some(response));
+            } else if !status.is_success() && !status.is_redirection() {
                 return self.refusal(&response).map_or(Ok(None), Err);
             } else if is_enough(response.headers()) || status.is_success() {
                 return Ok(Some(response));

@@ -143,10 +143,10 @@ impl Transfer<'_> {
     fn append(&self, partial: &mut PartialFile, later: Bytes) -> Result<(), Failure> {
         let size = self.metadata.size;
         let mut response = self.client.get_file(&self.cache.commit, self.file, partial.len)?;
-        if response.status() == StatusCode::PARTIAL_CONTENT {
+        if [StatusCode::PARTIAL_CONTENT, StatusCode::RANGE_NOT_SATISFIABLE].contains(&response.status()) {
             if range_start(&response) != Some(partial.len) {
                 partial.clear()?;
-                return Err(Failure::transient("the hub sent another part of the file than was asked for"));
+                return Err(Failure::transient("the hub did not send the part of the file that was asked for"));
             }
         } else if let Some(length) = response.content_length().map(Bytes).filter(|length| *length != size) {
             return Err(Failure::transient(format!("the hub sent {} bytes for a file of {}", length.0, size.0)));

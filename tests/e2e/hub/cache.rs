@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::stand_in::{COMMIT, Fault, etag};
 use super::{Lab, MODEL_CACHE, TEMPLATE, WEIGHTS, assert_right};
+use crate::workdir::Answer;
 
 const ERROR_BODY: &str = r#"{"error": "Too Many Requests"}"#;
 
@@ -57,11 +58,11 @@ fn another_clients_whole_cache_is_used_offline_and_never_downloaded_again() {
 fn a_whole_cache_is_used_when_the_hub_cannot_be_reached() {
     let lab = Lab::new();
     cache_as_another_client(&lab, "");
-    // The stand-in speaks no TLS, so no HTTPS connection to it is ever made.
+    // This listener hangs up before the TLS handshake, so no connection is ever made.
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("https://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || listener.incoming().for_each(drop));
-    let train = || crate::workdir::Answer::of(lab.training().env("HF_ENDPOINT", &endpoint));
+    let train = || Answer::of(lab.training().env("HF_ENDPOINT", &endpoint));
     assert!(assert_right(train()).contains("the hub cannot be reached"));
 
     fs::remove_dir_all(lab.work.path(MODEL_CACHE)).unwrap();

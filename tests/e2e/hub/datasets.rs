@@ -66,7 +66,7 @@ fn a_split_that_an_earlier_release_chose_is_chosen_again() {
     let lab = with_dataset(TRAIN, 0);
     lab.work.write(&format!("{DATASET_CACHE}/snapshots/{COMMIT}/{TRAIN}"), lab.work.read("data/tiny.json"));
     lab.work.write(&format!("{DATASET_CACHE}/snapshots/{COMMIT}/{PREFS}"), OTHER_ROWS);
-    lab.work.write(&format!("{DATASET_CACHE}/fthost-KEYHASH.json"), json!([COMMIT, [TRAIN, PREFS]]).to_string());
+    lab.work.write(&format!("{DATASET_CACHE}/fthost-38493615.json"), json!([COMMIT, [TRAIN, PREFS]]).to_string());
     let offline = train(&lab, true);
     assert!(offline.code == 0 && offline.stderr.contains(PREFS), "{offline:?}");
     assert_right(train(&lab, false));

@@ -9,7 +9,7 @@ use super::stand_in::{Fault, etag};
 use super::{Lab, MODEL_CACHE, RIGHT_LOSSES, SHORT, TEMPLATE, WEIGHTS, assert_right};
 use crate::processes::{eventually, signal};
 use crate::train::losses;
-use crate::workdir::Answer;
+use crate::workdir::{Answer, Workdir};
 
 /// For each request of a first download, the hub fails that request and all later ones with `fault`.
 fn fail_every_request_in_turn(fault: impl Fn(usize) -> Fault + Sync) {
@@ -142,7 +142,7 @@ fn a_mirror_with_no_listing_and_no_hashes_still_serves_a_model() {
 
 #[test]
 fn shards_that_together_pass_the_free_disk_are_refused_before_any_is_downloaded() {
-    let lab = Lab::of(crate::workdir::Workdir::of("llama3"));
+    let lab = Lab::of(Workdir::of("llama3"));
     let disk = rustix::fs::statvfs(lab.work.path("")).unwrap();
     let most_of_it = disk.f_bavail * disk.f_frsize / 4 * 3;
     lab.hub.fail(move |_| Some(Fault::ClaimSize(most_of_it)));

@@ -147,6 +147,20 @@ fn a_hub_models_index_cannot_name_files_outside_it() {
 }
 
 #[test]
+fn weights_that_the_config_names_or_that_are_the_only_variant_are_downloaded() {
+    for (file, keys) in [("own/w.safetensors", json!({ "transformers_weights": "own/w.safetensors" })), ("model.fp16.safetensors", json!({}))] {
+        let lab = Lab::new();
+        lab.work.edit_json("model/config.json", keys);
+        let mut files = lab.work.listing("model");
+        let weights = files.remove(WEIGHTS).unwrap();
+        files.insert(file.to_owned(), weights.clone());
+        lab.hub.publish("lab/tiny", files);
+        let answer = lab.train();
+        assert!(fs::read(lab.cached(file)).is_ok_and(|cached| cached == weights), "{answer:?}");
+    }
+}
+
+#[test]
 fn an_uncached_model_is_refused_offline() {
     Workdir::new().train("model_name_or_path=lab/tiny").fails(2, "invalid", &["lab/tiny", "HF_HUB_OFFLINE"]);
 }

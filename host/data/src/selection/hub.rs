@@ -43,6 +43,9 @@ impl HubDataset {
 
     fn select_in(&self, card: &Value, paths: &[String], notice: impl Fn(String)) -> Result<Vec<String>> {
         let config = self.config(card)?;
+        if paths.iter().any(|path| path == ".huggingface.yaml") {
+            notice("its .huggingface.yaml is ignored; check the rows with `fthost data`".to_owned());
+        }
         for key in config.as_object().into_iter().flat_map(|keys| keys.keys()) {
             if !KNOWN_CONFIG_KEYS.contains(&key.as_str()) {
                 notice(format!("its card sets `{key}`, which is ignored; check the rows with `fthost data`"));

@@ -1,12 +1,15 @@
 //! Finds a model or an adapter: in a folder, or by its name on the hub.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use fthost_config::ModelSettings;
 use fthost_files::{Files, Folder};
 use fthost_model::{ADAPTER_CONFIG, ADAPTER_FILES, Checkpoint, WEIGHT_FILES, shard_names};
 use fthost_protocol::{Error, Result};
+use serde_json::Value;
 
+use super::cache::read_json;
 use super::repo::{Repo, RepoKind, is_plain};
 use super::snapshot::{Snapshot, not_cached};
 use crate::link::Outbox;
@@ -52,15 +55,14 @@ impl ModelSource {
     /// Downloads or verifies the weights of a hub model. A folder is left as it is.
     pub fn fetch_weights(&self, outbox: &Outbox) -> Result<()> {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
-        let is_index = |file: &str| WEIGHT_FILES.iter().any(|[_, index]| *index == file);
-        let shards = |file: &str| if is_index(file) { self.shards(file) } else { Ok(Vec::new()) };
+        let shards = |file: &str| if file.ends_with(".json") { self.shards(file) } else { Ok(Vec::new()) };
         let is_cached = |file: &str| snapshot.cache.path(file).exists();
         let is_whole = |file: &str| is_cached(file) && shards(file).is_ok_and(|all| all.iter().all(|one| is_cached(one)));
 
         // The loader takes the first layout that is whole, so that one is verified before a better one is downloaded.
-        let mut layouts = WEIGHT_FILES.as_flattened().to_vec();
+        let mut layouts = self.weight_layouts(snapshot)?;
         layouts.sort_by_key(|file| !is_whole(file));
-        for file in layouts {
+        for file in &layouts {
             if snapshot.fetch_if_exists(file, outbox)? {
                 snapshot.require(&shards(file)?, outbox)?;
                 snapshot.cache.repo_cache.remove_abandoned_partials();
@@ -71,6 +73,33 @@ impl ModelSource {
         snapshot.obstacle().map_or(Ok(()), |obstacle| Err(not_cached(&snapshot.cache.repo_cache.repo, &obstacle)))
     }
 
+    /// The files that may hold the weights or their index, the better first.
+    fn weight_layouts(&self, snapshot: &Snapshot) -> Result<Vec<String>> {
+        let config: Value = read_json(&snapshot.cache.path("config.json")).unwrap_or_default();
+        if let Some(named) = config["transformers_weights"].as_str() {
+            if !is_plain(named) {
+                return Err(Error::invalid("bad-model", format!("{}: its config names the weights {named:?}", self.folder)));
+            }
+            return Ok(vec![named.to_owned()]);
+        }
+        let usual = WEIGHT_FILES.as_flattened();
+        let mut layouts: Vec<_> = usual.iter().map(|file| (*file).to_owned()).collect();
+
+        // A variant, such as `model.fp16.safetensors`, is loaded if the model has no usual file and no other variant.
+        let mut variants = BTreeMap::new();
+        for usual_file in usual {
+            for file in snapshot.cache.listing.iter().flatten() {
+                if let Some(variant) = variant_of(file, usual_file) {
+                    variants.entry(variant).or_insert(file);
+                }
+            }
+        }
+        if variants.len() == 1 && !usual.iter().any(|file| snapshot.cache.is_listed(file)) {
+            layouts.extend(variants.into_values().cloned());
+        }
+        Ok(layouts)
+    }
+
     /// The files that `index` names. The cache is under no grant, so an index in it must not name a file anywhere else.
     fn shards(&self, index: &str) -> Result<Vec<String>> {
         let names = Vec::from_iter(shard_names(&self.folder, index)?.unwrap_or_default());
@@ -79,6 +108,13 @@ impl ModelSource {
             None => Ok(names),
         }
     }
+}
+
+/// The variant that `file` has, if it is `usual` with one before its extension. A shard of a variant has none.
+fn variant_of<'a>(file: &'a str, usual: &str) -> Option<&'a str> {
+    let (stem, extension) = usual.rsplit_once('.')?;
+    let variant = file.strip_prefix(stem)?.strip_prefix('.')?.strip_suffix(extension)?.strip_suffix('.')?;
+    (!variant.contains("-of-") && !variant.contains('/')).then_some(variant)
 }
 
 /// Returns the folder of the adapter at `path`. One that is named on the hub is downloaded from its main branch, with

@@ -24,7 +24,8 @@ fn with_dataset(rows_file: &str, fillers: usize) -> Lab {
 }
 
 fn train(lab: &Lab, is_offline: bool) -> Answer {
-    let mut command = lab.fthost(&format!("train train.yaml dataset=lab/rows overwrite_output_dir=true {SHORT} --json"));
+    let mut command =
+        lab.fthost(&format!("train train.yaml dataset=lab/rows overwrite_output_dir=true {SHORT} --json"));
     Answer::of(command.env("HF_HUB_OFFLINE", is_offline.to_string()))
 }
 

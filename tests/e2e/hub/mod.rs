@@ -148,7 +148,10 @@ fn a_hub_models_index_cannot_name_files_outside_it() {
 
 #[test]
 fn weights_that_the_config_names_or_that_are_the_only_variant_are_downloaded() {
-    for (file, keys) in [("own/w.safetensors", json!({ "transformers_weights": "own/w.safetensors" })), ("model.fp16.safetensors", json!({}))] {
+    for (file, keys) in [
+        ("own/w.safetensors", json!({ "transformers_weights": "own/w.safetensors" })),
+        ("model.fp16.safetensors", json!({})),
+    ] {
         let lab = Lab::new();
         lab.work.edit_json("model/config.json", keys);
         let mut files = lab.work.listing("model");
@@ -169,7 +172,11 @@ fn an_uncached_model_is_refused_offline() {
 fn a_models_code_is_exported_and_its_further_templates_are_downloaded() {
     let lab = Lab::of(in_pytorch_files());
     let template = "additional_chat_templates/rag.jinja";
-    lab.add_to_model(&[("modeling_chatglm.py", "import torch"), (template, "{{ messages }}"), ("tools/convert.py", "")]);
+    lab.add_to_model(&[
+        ("modeling_chatglm.py", "import torch"),
+        (template, "{{ messages }}"),
+        ("tools/convert.py", ""),
+    ]);
     lab.ask("export train.yaml model_name_or_path=lab/tiny adapter_name_or_path=adapter export_dir=merged").ok();
     assert_eq!(lab.work.read("merged/modeling_chatglm.py"), b"import torch");
     assert_eq!(fs::read(lab.cached(template)).unwrap(), b"{{ messages }}");

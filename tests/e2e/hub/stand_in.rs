@@ -227,7 +227,8 @@ fn list(state: &State, path: &str) -> Response {
         return Response::json(200, Vec::new(), json!({ "sha": COMMIT, "siblings": siblings, "cardData": state.card }));
     }
     let start: usize = revision.split_once("&cursor=").map_or(0, |(_, cursor)| cursor.parse().unwrap());
-    let page: Vec<_> = files.keys().skip(start).take(PAGE).map(|file| json!({ "type": "file", "path": file })).collect();
+    let page: Vec<_> =
+        files.keys().skip(start).take(PAGE).map(|file| json!({ "type": "file", "path": file })).collect();
     let next = format!("Link: <{COMMIT}?recursive=true&cursor={}>; rel=\"next\"", start + PAGE);
     Response::json(200, Vec::from_iter((start + PAGE < files.len()).then_some(next)), page.into())
 }

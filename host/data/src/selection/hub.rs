@@ -231,7 +231,8 @@ mod tests {
 
     /// Returns the chosen files followed by any notices, or else the error's message.
     fn select(files: &str, card: &Value, subset: Option<&str>, split: &str) -> String {
-        let dataset = HubDataset { name: "a/b".into(), subset: subset.map(Into::into), split: split.into(), folder: None };
+        let dataset =
+            HubDataset { name: "a/b".into(), subset: subset.map(Into::into), split: split.into(), folder: None };
         let notices = RefCell::new(Vec::new());
         let paths = files.split_whitespace().map(Into::into).collect();
         match dataset.select(card, paths, |text| notices.borrow_mut().push(text)) {

@@ -35,7 +35,10 @@ const MAX_TREE_PAGES: usize = 1000;
 /// Why one attempt failed.
 pub enum Failure {
     /// Another attempt may succeed. The hub may have said how long to wait for it.
-    Transient { cause: String, retry_after: Option<Duration> },
+    Transient {
+        cause: String,
+        retry_after: Option<Duration>,
+    },
     Fatal(Error),
 }
 
@@ -77,7 +80,8 @@ pub struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(repo: &'a Repo, outbox: &'a Outbox) -> Result<Self> {
-        let endpoint = Url::parse(&environment::endpoint()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let endpoint =
+            Url::parse(&environment::endpoint()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let endpoint = endpoint
             .ok_or_else(|| Error::invalid("bad-value", "HF_ENDPOINT: expected an address that starts with https://"))?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -145,12 +149,15 @@ impl<'a> Client<'a> {
         self.retrying("the list of files", || {
             let Some(mut response) = self.send(Method::GET, url, None, |_| false)? else { return Ok(None) };
             let mut body = Vec::new();
-            while self.read_chunk(&mut response, |chunk| Ok(body.extend_from_slice(chunk)))? {
+            let mut collect = |chunk: &[u8]| {
+                body.extend_from_slice(chunk);
                 if Bytes::from(body.len()) > MAX_LISTING {
                     let message = format!("{}: its list of files is larger than {MAX_LISTING}", self.repo);
                     return Err(Error::unsupported(message).into());
                 }
-            }
+                Ok(())
+            };
+            while self.read_chunk(&mut response, &mut collect)? {}
             let parsed = serde_json::from_slice(&body)
                 .map_err(|cause| Failure::transient(format!("the answer is not the hub's JSON: {cause}")))?;
             Ok(Some((parsed, response.headers().clone())))
@@ -172,7 +179,8 @@ impl<'a> Client<'a> {
             let Some(response) = self.send(Method::HEAD, &url, None, is_described)? else { return Ok(None) };
             let headers = response.headers();
             let etag = linked_etag.as_deref().or(text(headers, ETAG.as_str()));
-            let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"')).filter(|etag| is_safe_name(etag));
+            let etag =
+                etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"')).filter(|etag| is_safe_name(etag));
             let size = text(headers, "x-linked-size").or(text(headers, CONTENT_LENGTH.as_str()));
             let (Some(etag), Some(size)) = (etag, size.and_then(|size| size.parse().ok())) else {
                 return Err(self.malformed(&format!("gives no usable ETag and size for {file}")).into());
@@ -279,8 +287,8 @@ impl<'a> Client<'a> {
     fn refusal(&self, response: &Response) -> Option<Failure> {
         let status = response.status();
         let cause = format!("the hub answered {status}");
-        let is_transient = status.is_server_error()
-            || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status);
+        let is_transient =
+            status.is_server_error() || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status);
         if is_transient {
             return Some(Failure::Transient { cause, retry_after: retry_after(status, response.headers()) });
         }

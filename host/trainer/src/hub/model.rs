@@ -57,7 +57,8 @@ impl ModelSource {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
         let shards = |file: &str| if file.ends_with(".json") { self.shards(file) } else { Ok(Vec::new()) };
         let is_cached = |file: &str| snapshot.cache.path(file).exists();
-        let is_whole = |file: &str| is_cached(file) && shards(file).is_ok_and(|all| all.iter().all(|one| is_cached(one)));
+        let is_whole =
+            |file: &str| is_cached(file) && shards(file).is_ok_and(|all| all.iter().all(|one| is_cached(one)));
 
         // The loader takes the first layout that is whole, so that one is verified before a better one is downloaded.
         let mut layouts = self.weight_layouts(snapshot)?;
@@ -78,7 +79,10 @@ impl ModelSource {
         let config: Value = read_json(&snapshot.cache.path("config.json")).unwrap_or_default();
         if let Some(named) = config["transformers_weights"].as_str() {
             if !is_plain(named) {
-                return Err(Error::invalid("bad-model", format!("{}: its config names the weights {named:?}", self.folder)));
+                return Err(Error::invalid(
+                    "bad-model",
+                    format!("{}: its config names the weights {named:?}", self.folder),
+                ));
             }
             return Ok(vec![named.to_owned()]);
         }
@@ -104,7 +108,9 @@ impl ModelSource {
     fn shards(&self, index: &str) -> Result<Vec<String>> {
         let names = Vec::from_iter(shard_names(&self.folder, index)?.unwrap_or_default());
         match names.iter().find(|name| !is_plain(name)) {
-            Some(odd) => Err(Error::invalid("bad-model", format!("{}: its index names the shard {odd:?}", self.folder))),
+            Some(odd) => {
+                Err(Error::invalid("bad-model", format!("{}: its index names the shard {odd:?}", self.folder)))
+            }
             None => Ok(names),
         }
     }

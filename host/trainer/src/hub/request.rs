@@ -32,7 +32,9 @@ pub enum Wanted {
 /// Whether `file` is a further chat template, or code that an export carries. Only a listing can name these.
 pub fn is_listed_extra(file: &str) -> bool {
     match file.split_once('/') {
-        Some((folder, name)) => folder == "additional_chat_templates" && name.ends_with(".jinja") && !name.contains('/'),
+        Some((folder, name)) => {
+            folder == "additional_chat_templates" && name.ends_with(".jinja") && !name.contains('/')
+        }
         None => file.ends_with(".py"),
     }
 }

@@ -68,7 +68,9 @@ impl Transfer<'_> {
         }
         let Some(checksum) = Checksum::of_etag(&self.metadata.etag) else { return Ok(true) };
         let mut progress = Progress::new(self.outbox, format!("checking {}", self.label()), Bytes::ZERO);
-        checksum.matches(path, || progress.report_if_due(Bytes::ZERO)).map_err(|cause| Error::io(path.display(), &cause))
+        checksum
+            .matches(path, || progress.report_if_due(Bytes::ZERO))
+            .map_err(|cause| Error::io(path.display(), &cause))
     }
 
     /// Downloads the file and links it into its snapshot. Later transfers of the same download need `later` bytes.

@@ -263,7 +263,8 @@ impl<'a> Conversation<'a> {
         match event {
             // A trainer has no report to keep them for.
             Event::Notice(text) => self.notices.extend((self.supervisor.task != Task::Serve).then_some(text)),
-            Event::Download { .. } => self.deadline = Some(Instant::now() + LONG_DEADLINE),
+            // A trainer may download after it has its memory, and then no deadline applies.
+            Event::Download { .. } => self.deadline = self.deadline.map(|_| Instant::now() + LONG_DEADLINE),
             Event::Log(entry) | Event::Earlier(entry) => match entry {
                 LogEntry::Train(entry) => self.log_history.push(entry),
                 LogEntry::Eval(entry) => self.eval_history.push(entry),

@@ -1,7 +1,9 @@
+use std::path::Path;
+
 use fthost_backend::{DType, Quantization};
 use fthost_config::{Bits, DataSettings, LoraSettings, LoraTargets, ModelSettings, Precision, Settings, Stage};
 use fthost_data::{Encoder, Tokenizer};
-use fthost_files::{Files, Folder};
+use fthost_files::Folder;
 use fthost_model::{
     Adapter, BaseModel, Checkpoint, Decoder, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage, Targets,
 };
@@ -24,14 +26,15 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
-    pub fn read(files: &Files, folder: Folder, settings: &Settings) -> Result<Self> {
+    /// `find_adapter` gives the folder of each entry of `adapter_name_or_path`.
+    pub fn read(find_adapter: impl Fn(&Path) -> Result<Folder>, folder: Folder, settings: &Settings) -> Result<Self> {
         let config = DecoderConfig::read(&folder)?;
         let (checkpoint, missing_weights) = match Checkpoint::of_model(&folder) {
             Err(error) if error.is_not_found() => (None, Some(error)),
             opened => (Some(opened?), None),
         };
-        let open_adapter = |path: &std::path::Path| {
-            let folder = files.folder(path)?;
+        let open_adapter = |path: &Path| {
+            let folder = find_adapter(path)?;
             manifest::read(&folder)?;
             if settings.is_trainer { SavedAdapter::snapshot(&folder) } else { SavedAdapter::open(&folder) }
         };

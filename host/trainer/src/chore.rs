@@ -49,14 +49,16 @@ impl Chore<'_> {
     }
 
     fn export(&self, source: ModelSource, mut settings: Settings) -> Result<FromWorker> {
-        let Self { link, files, .. } = *self;
+        let Self { link, job, files } = *self;
         let missing = || Error::invalid("missing-key", "export_dir is missing; name a folder for the model");
         let dir = settings.export.dir.clone().ok_or_else(missing)?;
         settings.model.merged.extend(settings.model.adapter.take());
-        let mut blueprint = Blueprint::read(files, source.folder.clone(), &settings)?;
-        if blueprint.missing_weights.is_some() {
+        let library = Library { files, job, outbox: &link.outbox };
+        let read = || Blueprint::read(|path| library.adapter(path), source.folder.clone(), &settings);
+        let mut blueprint = read()?;
+        if source.is_on_hub() {
             source.fetch_weights(&link.outbox)?;
-            blueprint = Blueprint::read(files, source.folder, &settings)?;
+            blueprint = read()?;
         }
         blueprint.missing_weights.clone().map_or(Ok(()), Err)?;
         // GGUF has the vocabulary again.

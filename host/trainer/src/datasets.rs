@@ -1,4 +1,6 @@
-//! Opens a config's datasets, whether they are local or on the hub.
+//! Opens a config's datasets and adapters, whether they are local or on the hub.
+
+use std::path::Path;
 
 use fthost_config::Settings;
 use fthost_data::{Examples, HubDataset, Sources};
@@ -17,6 +19,11 @@ pub struct Library<'a> {
 impl Library<'_> {
     fn on_hub(&self, dataset: &HubDataset) -> Result<(Folder, Vec<String>)> {
         hub::find_dataset(dataset, self.job.hub_models.as_deref(), self.outbox)
+    }
+
+    /// The folder of an adapter, which is downloaded first if `path` is its name on the hub.
+    pub fn adapter(&self, path: &Path) -> Result<Folder> {
+        hub::find_adapter(self.files, path, self.job.hub_models.as_deref(), self.outbox)
     }
 
     pub fn sources<'s>(&self, settings: &'s Settings) -> Result<Sources<'s>> {

@@ -114,7 +114,7 @@ fn read_blueprint(
     let source = ModelSource::find(files, &settings.model, job.hub_models.as_deref(), &link.outbox)?;
     let library = Library { files, job, outbox: &link.outbox };
     let read = || {
-        let blueprint = Blueprint::read(files, source.folder.clone(), settings)?;
+        let blueprint = Blueprint::read(|path| library.adapter(path), source.folder.clone(), settings)?;
         Ok::<_, Error>(Blueprint { reading_bytes: library.reading_bytes(settings), ..blueprint })
     };
     let blueprint = read()?;

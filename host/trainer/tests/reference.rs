@@ -104,7 +104,9 @@ impl Case {
         });
         config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
         let (files, settings) = (Files::new(Grants::Everything), Settings::parse(&config.to_string()).unwrap());
-        let blueprint = Blueprint::read(&files, files.folder(&folder.join("model")).unwrap(), &settings).unwrap();
+        let blueprint =
+            Blueprint::read(|path| files.folder(path), files.folder(&folder.join("model")).unwrap(), &settings)
+                .unwrap();
         let ids = |list: &Value| {
             list.as_array().unwrap().iter().map(|id| id.as_u64().map(|id| id as u32)).collect::<Vec<_>>()
         };

@@ -68,10 +68,9 @@ impl Opening {
                 .outbox
                 .notice("memory_budget ignored: reset keeps the memory that the trainer was opened with".to_owned());
         }
-        let reading_bytes =
-            Library { files: host.files, job: host.job, outbox: &host.link.outbox }.reading_bytes(&settings);
-        let blueprint =
-            Blueprint { reading_bytes, ..Blueprint::read(host.files, self.blueprint.folder.clone(), &settings)? };
+        let library = Library { files: host.files, job: host.job, outbox: &host.link.outbox };
+        let blueprint = Blueprint::read(|path| library.adapter(path), self.blueprint.folder.clone(), &settings)?;
+        let blueprint = Blueprint { reading_bytes: library.reading_bytes(&settings), ..blueprint };
         let mut planner = Planner::new(&blueprint, &settings, host.job.target, host.job.threads)?;
         blueprint.check_adapter(planner.adapter())?;
 

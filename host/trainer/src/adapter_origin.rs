@@ -4,11 +4,11 @@
 //! the adapter's folder, and a config only overrides them.
 
 use std::io::{BufReader, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use fthost_config::{DataSettings, ModelSettings, Settings, Stage, Thinking};
 use fthost_data::{CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG, VOCABULARY_FILES};
-use fthost_files::{Files, Folder, InputFile, MAX_SETTINGS_FILE, read_text};
+use fthost_files::{Folder, InputFile, MAX_SETTINGS_FILE, read_text};
 use fthost_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -98,10 +98,11 @@ impl AdapterOrigin {
         Self { tokenizer_folder: model.clone(), is_tokenizer_replaced: false, trained_with: None, notices: Vec::new() }
     }
 
-    pub fn of_job(files: &Files, model: &Folder, settings: &Settings) -> Result<Self> {
+    /// `find_adapter` gives the folder of each entry of `adapter_name_or_path`.
+    pub fn of_job(find_adapter: impl Fn(&Path) -> Result<Folder>, model: &Folder, settings: &Settings) -> Result<Self> {
         let paths = settings.model.merged.iter().chain(&settings.model.adapter);
         let read =
-            || Self::read(model, &paths.map(|path| files.folder(path)).collect::<Result<Vec<_>>>()?, settings.trains());
+            || Self::read(model, &paths.map(|path| find_adapter(path)).collect::<Result<Vec<_>>>()?, settings.trains());
         read().map_err(|error| error.at("adapter_name_or_path"))
     }
 

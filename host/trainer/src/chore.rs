@@ -40,9 +40,10 @@ impl Chore<'_> {
         }
         (settings.train.do_train, settings.data.eval_datasets) = (Some(true), Vec::new());
         let config = DecoderConfig::read(&source.folder)?;
-        let sources = Library { files, job, outbox }.sources(&settings)?.for_run()?;
+        let library = Library { files, job, outbox };
+        let sources = library.sources(&settings)?.for_run()?;
         // The rows can be shown before an adapter that the config names has been trained.
-        let origin = match AdapterOrigin::of_job(files, &source.folder, &settings) {
+        let origin = match AdapterOrigin::of_job(|path| library.adapter(path), &source.folder, &settings) {
             Err(error) if error.is_not_found() => AdapterOrigin::without_adapter(&source.folder),
             origin => origin?,
         };
@@ -59,17 +60,19 @@ impl Chore<'_> {
     }
 
     fn export(&self, source: ModelSource, mut settings: Settings) -> Result<FromWorker> {
-        let Self { link, files, .. } = *self;
+        let Self { link, job, files } = *self;
         let missing = || Error::invalid("missing-key", "export_dir is missing; name a folder for the model");
         let dir = settings.export.dir.clone().ok_or_else(missing)?;
         settings.model.merged.extend(settings.model.adapter.take());
         // An export trains nothing, even if it is given the config that trained.
         settings.train.do_train = Some(false);
         settings.evaluation.asked = true;
-        let mut blueprint = Blueprint::read(files, source.folder.clone(), &settings)?;
-        if blueprint.missing_weights.is_some() {
+        let library = Library { files, job, outbox: &link.outbox };
+        let read = || Blueprint::read(|path| library.adapter(path), source.folder.clone(), &settings);
+        let mut blueprint = read()?;
+        if source.is_on_hub() {
             source.fetch_weights(&link.outbox)?;
-            blueprint = Blueprint::read(files, source.folder, &settings)?;
+            blueprint = read()?;
         }
         blueprint.missing_weights.clone().map_or(Ok(()), Err)?;
         // GGUF has the vocabulary again.

@@ -70,10 +70,9 @@ impl Opening {
                 .outbox
                 .notice("memory_budget ignored: reset keeps the memory that the trainer was opened with".to_owned());
         }
-        let reading_bytes =
-            Library { files: host.files, job: host.job, outbox: &host.link.outbox }.reading_bytes(&settings);
-        let mut blueprint =
-            Blueprint { reading_bytes, ..Blueprint::read(host.files, self.blueprint.folder.clone(), &settings)? };
+        let library = Library { files: host.files, job: host.job, outbox: &host.link.outbox };
+        let mut blueprint = Blueprint::read(|path| library.adapter(path), self.blueprint.folder.clone(), &settings)?;
+        blueprint.reading_bytes = library.reading_bytes(&settings);
         blueprint.origin.keep_tokenizer_of(&self.blueprint.origin)?;
         blueprint.tokenizer_bytes = self.blueprint.tokenizer_bytes;
         let mut planner = Planner::new(&blueprint, &settings, host.job.target, host.job.threads)?;

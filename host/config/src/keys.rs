@@ -1,16 +1,17 @@
 //! Every key that fthost or LLaMA-Factory 0.9.5 knows, and what becomes of it.
 
-use fthost_protocol::{Error, Result};
+use fthost_protocol::Error;
 use serde_json::{Map, Value};
 
 use crate::fields::{as_flag, as_number};
+use crate::foreign::{self, Hint};
 use crate::nearest;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Treatment {
     /// Read by `Settings`.
     Honoured,
-    /// Cannot change the result, or matters only beside a key that is refused.
+    /// Cannot change the result, and nobody expects it to.
     Harmless,
     /// Does not change what is trained, but the user expects an effect that will not come.
     Notice(&'static str),
@@ -44,14 +45,53 @@ const KEYS: &[(Treatment, &str)] = &[
     ),
     (Notice("hub models are kept where HF_HUB_CACHE or HF_HOME says"), "cache_dir"),
     (Notice("the hub's token comes from HF_TOKEN or from a saved login"), "hf_hub_token"),
-    (Notice("nothing is uploaded"), "push_to_hub=false"),
+    (Notice("nothing is uploaded"), "push_to_hub=false hub_model_id"),
+    (
+        Notice("cutoff_len limits the length of a row, and max_new_tokens that of a sampled reply"),
+        "max_length generation_max_length vllm_maxlen sglang_maxlen",
+    ),
+    (
+        Notice("sampling follows only do_sample, temperature, top_p, top_k and max_new_tokens"),
+        "length_penalty=1 eval_num_beams=1 generation_num_beams=1 generation_config skip_special_tokens=true",
+    ),
+    (Notice("--device chooses the device; for the CPU, pass `--device cpu`"), "use_cpu=false"),
+    (
+        Notice("evaluation has the precision of training, which bf16 selects"),
+        "bf16_full_eval=false fp16_full_eval=false",
+    ),
+    (Notice("the loss is always the mean over the tokens of all devices"), "average_tokens_across_devices=true"),
+    (
+        Notice("LoRA freezes the whole model, and lora_target chooses the layers that get an adapter"),
+        "freeze_trainable_layers=2 freeze_trainable_modules=all freeze_extra_modules",
+    ),
+    (Notice("the embeddings are not trained"), "loraplus_lr_embedding=1e-6 init_special_tokens=noise_init"),
+    (
+        Notice("only preference tuning and PPO read this, and the stage is sft or pt"),
+        "pref_beta=0.1 pref_ftx=0 pref_bco_weight=0 pref_loss=sigmoid dpo_label_smoothing=0 kto_chosen_weight=1
+         kto_rejected_weight=1 simpo_gamma=0.5 ppo_buffer_size=1 ppo_epochs=4 ppo_score_norm=false ppo_target=6
+         ppo_whiten_rewards=false reward_model_type=lora",
+    ),
+    (
+        Notice("this belongs to a method that is not in use; fthost trains plain LoRA with AdamW and cross-entropy"),
+        "module_dropout=0 oft_rank=0 oft_block_size=32 oft_target=all pissa_iter=16 asft_alpha=0.1 eaft_alpha=1
+         moe_aux_loss_coef=0
+         galore_target=all galore_rank=16 galore_update_interval=200 galore_scale=2 galore_proj_type=std
+         galore_layerwise=false
+         apollo_target=all apollo_rank=16 apollo_update_interval=200 apollo_scale=32 apollo_proj=random
+         apollo_proj_type=std apollo_scale_type=channel apollo_layerwise=false apollo_scale_front=false
+         badam_mode=layer badam_start_block badam_switch_mode=ascending badam_switch_interval=50
+         badam_update_ratio=0.05 badam_mask_mode=adjacent",
+    ),
+    (
+        Notice("export_gguf is the only way to quantize an export"),
+        "export_quantization_nsamples=128 export_quantization_maxlen=1024",
+    ),
     (
         Harmless,
         "trust_remote_code use_fast_tokenizer low_cpu_mem_usage use_reentrant_gc offload_folder use_kv_cache use_cache
-         print_param_status ms_hub_token om_hub_token init_special_tokens moe_aux_loss_coef
-         upcast_layernorm overwrite_cache buffer_size media_dir
+         print_param_status ms_hub_token om_hub_token upcast_layernorm overwrite_cache buffer_size media_dir
          data_shared_file_system
-         use_cpu tf32 full_determinism average_tokens_across_devices gradient_checkpointing_kwargs
+         tf32 full_determinism gradient_checkpointing_kwargs
          torch_compile_backend torch_compile_mode torch_empty_cache_steps liger_kernel_config
          dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
          remove_unused_columns length_column_name skip_memory_metrics save_on_each_node
@@ -64,28 +104,16 @@ const KEYS: &[(Treatment, &str)] = &[
          swanlab_lark_webhook_url swanlab_lark_secret
          profiler_output_dir profiler_wait_steps profiler_warmup_steps profiler_active_steps profiler_repeat
          profiler_record_shapes profiler_profile_memory profiler_with_stack profile_modules
-         hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision
+         hub_token hub_private_repo hub_strategy hub_always_push hub_revision
          per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches
-         eval_use_gather_object eval_num_beams prediction_loss_only include_for_metrics
-         batch_eval_metrics bf16_full_eval fp16_full_eval
-         max_length length_penalty
-         skip_special_tokens generation_max_length generation_num_beams generation_config
-         quantization_device_map
+         eval_use_gather_object prediction_loss_only include_for_metrics batch_eval_metrics
+         quantization_device_map export_device
          image_max_pixels image_min_pixels image_do_pan_and_scan crop_to_patches video_max_pixels video_min_pixels
          video_fps video_maxlen use_audio_in_video audio_sampling_rate
          freeze_vision_tower freeze_multi_modal_projector
-         freeze_trainable_layers freeze_trainable_modules freeze_extra_modules
-         module_dropout oft_rank oft_block_size oft_target loraplus_lr_embedding pissa_iter asft_alpha eaft_alpha
-         export_device export_quantization_nsamples export_quantization_maxlen
-         pref_beta pref_ftx pref_bco_weight pref_loss dpo_label_smoothing kto_chosen_weight kto_rejected_weight
-         simpo_gamma ppo_buffer_size ppo_epochs ppo_score_norm ppo_target ppo_whiten_rewards reward_model_type
-         galore_target galore_rank galore_update_interval galore_scale galore_proj_type galore_layerwise
-         apollo_target apollo_rank apollo_update_interval apollo_scale apollo_proj apollo_proj_type
-         apollo_scale_type apollo_layerwise apollo_scale_front
-         badam_mode badam_start_block badam_switch_mode badam_switch_interval badam_update_ratio badam_mask_mode
          badam_verbose fp8_backend fp8_enable_fsdp_float8_all_gather
-         vllm_maxlen vllm_gpu_util vllm_enforce_eager vllm_max_lora_rank vllm_config
-         sglang_maxlen sglang_mem_fraction sglang_tp_size sglang_config sglang_lora_backend",
+         vllm_gpu_util vllm_enforce_eager vllm_max_lora_rank vllm_config
+         sglang_mem_fraction sglang_tp_size sglang_config sglang_lora_backend",
     ),
     (
         Refused,
@@ -108,13 +136,16 @@ const KEYS: &[(Treatment, &str)] = &[
     ),
 ];
 
+/// The most unknown keys in one config that get a hint.
+const MAX_HINTS: usize = 200;
+
 /// What only the host's own loop reads.
 const LOOP_KEYS: &str =
     "learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_ratio warmup_steps optim adam_beta1 adam_beta2 adam_epsilon
     weight_decay max_grad_norm num_train_epochs max_steps stop_at_step packing neat_packing data_seed disable_shuffling
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end early_stopping_steps
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint logging_strategy logging_steps
-    logging_first_step";
+    logging_first_step resume_with_changed_data";
 
 /// Removes them, and returns the notice for those that were set.
 pub(crate) fn take_loop_keys(config: &mut Map<String, Value>) -> Option<String> {
@@ -160,29 +191,69 @@ fn is_idle(value: &Value, idle_at: Option<&str>) -> bool {
     }
 }
 
-/// Refuses keys that are unknown or unsupported, and returns the notices for the rest.
-pub(crate) fn judge<'a>(config: impl IntoIterator<Item = (&'a String, &'a Value)>) -> Result<Vec<String>> {
-    let (mut refused, mut ignored) = (Vec::new(), Vec::<(&str, Vec<&str>)>::new());
+/// What to do about the unknown key `name`: what replaces it if it is another tool's, or what it is a slip for.
+fn hint(name: &str) -> Option<Hint> {
+    if let Some(hint) = foreign::hint(name) {
+        return Some(hint);
+    }
+    let meant = nearest(name, keys().map(|key| key.name).chain(foreign::names()))?;
+    // TRL's `max_length` is the length of a row. LLaMA-Factory's, which the slip would lead to, does nothing.
+    let meant = if meant == "max_length" { "cutoff_len" } else { meant };
+    if is_key(meant) { Some(Hint::Key(meant)) } else { foreign::hint(meant) }
+}
+
+/// Adds `name` to the group with this `label`. Groups stay in the order of their first members.
+fn add_to_group<L: PartialEq, N>(groups: &mut Vec<(L, Vec<N>)>, label: L, name: N) {
+    match groups.iter_mut().find(|(known, _)| *known == label) {
+        Some((_, names)) => names.push(name),
+        None => groups.push((label, vec![name])),
+    }
+}
+
+fn unknown_keys(hint: Option<Hint>, quoted_names: &[String]) -> Error {
+    let advice = match hint {
+        Some(Hint::Key(key)) => format!("did you mean {key:?}?"),
+        Some(Hint::Advice(text)) => text.to_owned(),
+        None => "docs/keys.md lists the keys that fthost knows".to_owned(),
+    };
+    let noun = if quoted_names.len() == 1 { "key" } else { "keys" };
+    Error::invalid("unknown-key", format!("unknown {noun} {}; {advice}", quoted_names.join(", ")))
+}
+
+/// What becomes of the keys that are not honoured.
+pub(crate) struct Verdict {
+    /// For all keys that are unknown or unsupported.
+    pub refusals: Vec<Error>,
+    pub notices: Vec<String>,
+}
+
+pub(crate) fn judge(config: &Map<String, Value>) -> Verdict {
+    let mut unknown = Vec::new();
+    let mut refused = Vec::new();
+    let mut ignored = Vec::new();
     for (name, value) in config {
         let Some(key) = keys().find(|key| key.name == name) else {
-            let hint = nearest(name, keys().map(|key| key.name)).unwrap_or_default();
-            return Err(Error::invalid("unknown-key", format!("unknown key {name:?}; did you mean {hint:?}?")));
+            // Looking for a slip takes a while, and no message has room for more hints than this.
+            let named: usize = unknown.iter().map(|(_, names): &(_, Vec<_>)| names.len()).sum();
+            add_to_group(&mut unknown, if named < MAX_HINTS { hint(name) } else { None }, format!("{name:?}"));
+            continue;
         };
         match key.treatment {
-            Refused if !is_idle(value, key.idle_at) => refused.push(format!("{name}: {value}")),
-            Notice(why) if !is_idle(value, key.idle_at) => match ignored.iter_mut().find(|(known, _)| *known == why) {
-                Some((_, names)) => names.push(key.name),
-                None => ignored.push((why, vec![key.name])),
-            },
-            _ => {}
+            _ if is_idle(value, key.idle_at) => {}
+            Refused => refused.push(format!("{name}: {value}")),
+            Notice(why) => add_to_group(&mut ignored, why, key.name),
+            Honoured | Harmless => {}
         }
     }
+    let mut refusals: Vec<_> = unknown.iter().map(|(hint, names)| unknown_keys(*hint, names)).collect();
     if !refused.is_empty() {
-        let message =
-            format!("not supported, and ignoring it would change the result: {}. Remove it", refused.join(", "));
-        return Err(Error::unsupported(message));
+        let keys = refused.join(", ");
+        refusals.push(Error::unsupported(format!(
+            "not supported, and ignoring it would change the result: {keys}. Remove it"
+        )));
     }
-    Ok(ignored.into_iter().map(|(why, names)| format!("{} ignored: {why}", names.join(", "))).collect())
+    let notices = ignored.into_iter().map(|(why, names)| format!("{} ignored: {why}", names.join(", "))).collect();
+    Verdict { refusals, notices }
 }
 
 #[cfg(test)]
@@ -210,6 +281,12 @@ mod tests {
             Notice(why) => format!("| a notice: {why} | {} |\n", quoted(names)),
             Refused => format!("| refused, since they would change the result | {} |\n", quoted(names)),
             _ => format!("| accepted, since they cannot change it | {} |\n", quoted(names)),
+        }));
+        page += "\n## Keys of other tools\n\nThese keys of TRL, Unsloth, axolotl and PEFT are refused, with this advice.\n\n";
+        page += "| Keys | What to do |\n|---|---|\n";
+        page.extend(foreign::HINTS.iter().map(|(hint, names)| match hint {
+            Hint::Key(key) => format!("| {} | rename it to `{key}` |\n", quoted(names)),
+            Hint::Advice(text) => format!("| {} | {text} |\n", quoted(names)),
         }));
         page
     }

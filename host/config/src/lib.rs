@@ -5,6 +5,7 @@
 
 mod document;
 mod fields;
+mod foreign;
 mod keys;
 mod settings;
 mod spelling;

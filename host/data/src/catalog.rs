@@ -1,5 +1,6 @@
 //! What a dataset's name means: an entry of `dataset_info.json`, a file, a folder, or a dataset on the hub.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -18,6 +19,8 @@ use crate::source::Source;
 
 const CATALOG: &str = "dataset_info.json";
 const MAX_SAMPLES: u64 = u32::MAX as u64;
+/// The most names of datasets that a message lists.
+const MAX_LISTED: usize = 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HubDataset {
@@ -82,11 +85,15 @@ pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Res
     let is_word = !name.contains(['/', '.']);
     let found = match found {
         Err(error) if error.is_not_found() && is_word => {
-            let hint =
-                nearest(name, entries.keys().map(String::as_str)).map(|near| format!("; did you mean {near:?}?"));
+            let names: Vec<_> = entries.keys().map(String::as_str).collect();
+            let hint = match nearest(name, names.iter().copied()) {
+                Some(meant) => format!("; did you mean {meant:?}?"),
+                None if (1..=MAX_LISTED).contains(&names.len()) => format!("; it has {}", names.join(", ")),
+                None => String::new(),
+            };
             let absence =
                 if catalog.is_some() { "has no dataset" } else { "no such file or folder, so there is no dataset" };
-            let message = format!("{}: {absence} {name:?}{}", place.display(), hint.unwrap_or_default());
+            let message = format!("{}: {absence} {name:?}{hint}", place.display());
             return Err(Error::invalid(if catalog.is_some() { "bad-dataset" } else { "not-found" }, message));
         }
         Err(error) if error.is_not_found() && name.matches('/').count() == 1 && Format::of(name).is_none() => {
@@ -117,14 +124,34 @@ fn given(names: &Option<BTreeMap<String, Option<String>>>) -> Option<BTreeMap<St
     Some(names.as_ref()?.iter().filter_map(|(role, name)| Some((role.clone(), name.clone()?))).collect())
 }
 
+/// The start of a sentence about one or more names: `a is` or `a, b are`.
+fn subject(names: &[impl Borrow<str>]) -> String {
+    format!("{} {}", names.join(", "), if names.len() == 1 { "is" } else { "are" })
+}
+
+fn check_tags(tags: &BTreeMap<String, String>) -> Result<()> {
+    let known = Tags::USUAL.map(|(known, _)| known);
+    let describe = |tag: &String| match nearest(tag, known) {
+        Some(meant) => format!("{tag:?} (did you mean {meant:?}?)"),
+        None => format!("{tag:?}"),
+    };
+    let unknown: Vec<_> = tags.keys().filter(|tag| !known.contains(&tag.as_str())).map(describe).collect();
+    if unknown.is_empty() {
+        return Ok(());
+    }
+    Err(bad_dataset(format!("tags: {} unknown; the tags are {}", subject(&unknown), known.join(", "))))
+}
+
 impl Entry {
     fn shape(&self, stage: Stage) -> Result<Option<Shape>> {
         // The mirrors' names only matter without the hub's.
         let is_idle = |key: &str| key == "file_sha1" || (key.ends_with("_hub_url") && self.hf_hub_url.is_some());
-        if let Some((key, _)) = self.others.iter().find(|(key, value)| !value.is_null() && !is_idle(key)) {
+        let unsupported = self.others.iter().filter(|(key, value)| !value.is_null() && !is_idle(key));
+        let unsupported: Vec<_> = unsupported.map(|(key, _)| key.as_str()).collect();
+        if !unsupported.is_empty() {
             let known =
                 "file_name, hf_hub_url, subset, split, folder, formatting, ranking, num_samples, columns and tags";
-            return Err(Error::unsupported(format!("{key} is not supported; {known} are")));
+            return Err(Error::unsupported(format!("{} not supported; {known} are", subject(&unsupported))));
         } else if self.num_samples.is_some_and(|count| !(1..=MAX_SAMPLES).contains(&count)) {
             return Err(bad_dataset(format!("num_samples: expected 1 to {MAX_SAMPLES}")));
         }
@@ -136,12 +163,7 @@ impl Entry {
             }
         };
         let (tags, ranking) = (given(&self.tags), self.ranking == Some(true));
-        if let Some(tag) =
-            tags.iter().flatten().map(|(tag, _)| tag).find(|tag| Tags::USUAL.iter().all(|(known, _)| known != tag))
-        {
-            let hint = nearest(tag, Tags::USUAL.map(|(known, _)| known)).unwrap_or_default();
-            return Err(bad_dataset(format!("tags: {tag:?} is unknown; did you mean {hint:?}?")));
-        }
+        tags.iter().try_for_each(check_tags)?;
         let shape = given(&self.columns)
             .map_or(Ok(Shape::usual(has_messages)), |names| read_columns(names, has_messages, ranking))?;
         let has_prompt = shape.prompt.is_some() || shape.query.is_some();
@@ -168,6 +190,7 @@ impl Entry {
 /// As in LLaMA-Factory, a role that is not listed has no column, not its default one.
 fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bool) -> Result<Shape> {
     let mut shape = Shape::default();
+    let mut unsupported = Vec::new();
     for (role, name) in names {
         let column = match (role.as_str(), has_messages) {
             ("response", _) if ranking => continue,
@@ -181,12 +204,16 @@ fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bo
             ("chosen", _) if ranking => &mut shape.response,
             ("rejected", _) if ranking => &mut shape.rejected,
             _ => {
-                let known = "system and tools are, with prompt, query, response and history for alpaca, messages for \
-                             `formatting: sharegpt`, and chosen and rejected for `ranking`";
-                return Err(Error::unsupported(format!("columns: {role:?} is not supported here; {known}")));
+                unsupported.push(format!("{role:?}"));
+                continue;
             }
         };
         *column = Some(name);
+    }
+    if !unsupported.is_empty() {
+        let known = "system and tools are, with prompt, query, response and history for alpaca, messages for \
+                     `formatting: sharegpt`, and chosen and rejected for `ranking`";
+        return Err(Error::unsupported(format!("columns: {} not supported here; {known}", subject(&unsupported))));
     }
     Ok(shape)
 }

@@ -18,12 +18,7 @@ pub struct EvalSettings {
 }
 
 impl EvalSettings {
-    pub(super) fn read(
-        fields: &mut Fields,
-        has_rows: bool,
-        logging: Interval,
-        notices: &mut Vec<String>,
-    ) -> Result<Self> {
+    pub(super) fn read(fields: &mut Fields, has_rows: bool, logging: Interval) -> Result<Self> {
         let steps = Interval::read(fields, "eval_steps")?.filter(|steps| *steps != Interval::Never);
         let usual =
             steps.or(Some(logging).filter(|logging| matches!(logging, Interval::Steps(_) | Interval::Ratio(_))));
@@ -31,9 +26,6 @@ impl EvalSettings {
         let Some(every) = fields.choice("eval_strategy", &strategies)?.unwrap_or(Some(Interval::Never)) else {
             return Err(Error::invalid("missing-key", "eval_steps is missing, and `eval_strategy: steps` needs it"));
         };
-        if has_rows && steps.is_some_and(|steps| steps != every) {
-            notices.push("eval_steps ignored: eval_strategy is not steps".to_owned());
-        }
         fields.choice("metric_for_best_model", &[("loss", ()), ("eval_loss", ())])?;
         if fields.flag("greater_is_better")? {
             return Err(Error::unsupported("greater_is_better: true is not supported; the best loss is the lowest"));

@@ -2,6 +2,7 @@ mod data;
 mod evaluation;
 mod model;
 mod output;
+mod overridden;
 mod scheduler;
 mod serving;
 mod train;
@@ -61,7 +62,7 @@ impl Settings {
         Ok(settings)
     }
 
-    fn read(Document(keys): Document) -> Result<Self> {
+    fn read(Document(mut keys): Document) -> Result<Self> {
         if keys.contains_key("model")
             && !keys.contains_key("model_name_or_path")
             && keys.keys().any(|key| key.ends_with("_config"))
@@ -70,15 +71,38 @@ impl Settings {
                 "the schema of LLaMA-Factory's v1 trainer is not supported; use the usual keys",
             ));
         }
-        // Another method has keys of its own, which are not what is wrong.
-        let fields = &mut Fields(keys);
+        let keys::Verdict { mut refusals, notices } = keys::judge(&keys);
+        // Each key with a wrong value is noted and taken out, so that the next attempt finds the next one.
+        loop {
+            let error = match Self::read_honoured(&mut Fields(keys.clone()), notices.clone()) {
+                Ok(settings) if refusals.is_empty() => return Ok(settings),
+                Ok(_) => break,
+                Err(error) => error,
+            };
+            let key = error.message.split_once(':').map_or("", |(key, _)| key);
+            if keys.remove(key).is_none() {
+                // A key is missing or two contradict each other, which may well follow from an earlier refusal.
+                if refusals.is_empty() {
+                    refusals.push(error);
+                }
+                break;
+            }
+            if key == "lr_scheduler_type" {
+                keys.remove("lr_scheduler_kwargs");
+            }
+            // Another method has keys of its own, so the method is named before them.
+            refusals.insert(if key == "finetuning_type" { 0 } else { refusals.len() }, error);
+        }
+        Err(all_at_once(&refusals))
+    }
+
+    fn read_honoured(fields: &mut Fields, mut notices: Vec<String>) -> Result<Self> {
         fields.choice("finetuning_type", &[("lora", ())])?;
-        let mut notices = keys::judge(&fields.0)?;
+        notices.extend(overridden::notices(&fields.0));
         let (train, output) = (TrainSettings::read(fields)?, OutputSettings::read(fields, &mut notices)?);
         let data = DataSettings::read(fields, train.seed)?;
-        let evaluation = EvalSettings::read(fields, data.has_eval_rows(), output.logging, &mut notices)?;
+        let evaluation = EvalSettings::read(fields, data.has_eval_rows(), output.logging)?;
         Ok(Self {
-            model: ModelSettings::read(fields, &mut notices)?,
             lora: LoraSettings::read(fields)?,
             optimizer: OptimizerSettings::read(fields, &mut notices)?,
             save: SaveSettings::read(fields, evaluation.every, &mut notices)?,
@@ -86,6 +110,8 @@ impl Settings {
             chat: ChatSettings::read(fields)?,
             memory_budget: fields.size("memory_budget")?,
             devices: fields.names("device")?,
+            // The model comes last, so that a missing one hides no wrong value.
+            model: ModelSettings::read(fields, &mut notices)?,
             is_trainer: false,
             data,
             train,
@@ -119,12 +145,23 @@ impl Settings {
             missing("dataset is missing; name one from dataset_info.json, or a file")
         } else if !self.trains() && matches!(self.save.resume, Resume::Newest | Resume::From(_)) {
             missing(
-                "resume_from_checkpoint needs `do_train: true`; to evaluate a checkpoint, name it as adapter_name_or_path",
+                "resume_from_checkpoint needs `do_train: true`; to evaluate a checkpoint, remove resume_from_checkpoint \
+                 and name the checkpoint as adapter_name_or_path",
             )
         } else {
             Ok(())
         }
     }
+}
+
+/// Joins the refusals of one config into one error, which has the reason of the first.
+fn all_at_once(refusals: &[Error]) -> Error {
+    if let [only] = refusals {
+        return only.clone();
+    }
+    let listed: Vec<_> = (1..).zip(refusals).map(|(number, error)| format!("({number}) {}", error.message)).collect();
+    let reason = refusals.first().map_or("bad-config", |first| &first.reason);
+    Error::invalid(reason, format!("the config has {} problems: {}", refusals.len(), listed.join(" ")))
 }
 
 #[cfg(test)]
@@ -145,6 +182,12 @@ mod tests {
             ("Output-Dir", "output_dir"),
             ("num_epochs", "num_train_epochs"),
             ("evaluation_strategy", "eval_strategy"),
+            ("max_seq_length", "cutoff_len"),
+            ("max_seq_lenght", "cutoff_len"),
+            ("max_lenght", "cutoff_len"),
+            ("sequence_len", "cutoff_len"),
+            ("lora_r", "lora_rank"),
+            ("micro_batch_size", "per_device_train_batch_size"),
         ] {
             let error = parse(&format!("{typed}: 1")).unwrap_err();
             assert_eq!(error.message, format!("unknown key {typed:?}; did you mean {meant:?}?"));
@@ -166,6 +209,67 @@ mod tests {
             let (key, _) = line.split_once(':').unwrap();
             assert!(parse(line).unwrap_err().message.contains(key), "{line}");
         }
+    }
+
+    #[test]
+    fn a_key_that_is_merely_similar_to_another_gets_no_suggestion() {
+        for key in ["min_p", "min_new_tokens", "adam_beta3", "use_lora", "load_in_4bit", "banana"] {
+            let error = parse(&format!("{key}: 1")).unwrap_err();
+            assert!(error.reason == "unknown-key" && !error.message.contains("did you mean"), "{error}");
+        }
+    }
+
+    #[test]
+    fn everything_that_is_unsupported_is_named_at_once() {
+        let wrong = [
+            "finetuning_type: full",
+            "stage: dpo",
+            "use_dora: true",
+            "streaming: true",
+            "optim: adamw_8bit",
+            "lr_scheduler_type: greedy",
+            "quantization_bit: 3",
+            "greater_is_better: true",
+            "lora_r: 4",
+            "banana: 1",
+        ];
+        let error = parse(&format!("{}\nlr_scheduler_kwargs: {{patience: 2}}", wrong.join("\n"))).unwrap_err();
+        for line in wrong {
+            assert!(error.message.contains(line.split_once(':').unwrap().0), "{line} is not in {error}");
+        }
+        assert!(!error.message.contains("patience"), "{error}");
+    }
+
+    #[test]
+    fn a_key_that_looks_as_if_it_matters_gets_a_notice_when_it_does_not() {
+        for lines in [
+            "max_length: 128",
+            "use_cpu: true",
+            "freeze_trainable_layers: 4",
+            "galore_rank: 64",
+            "pref_beta: 0.5",
+            "num_train_epochs: 2\nmax_steps: 5",
+            "eval_steps: 5",
+            "quantization_type: fp4",
+            "double_quantization: false\nquantization_bit: 8",
+            "logging_steps: 5\nlogging_strategy: epoch",
+            "data_seed: 1\ndisable_shuffling: true",
+            "default_system: Be brief\nstage: pt",
+        ] {
+            let (key, _) = lines.split_once(':').unwrap();
+            let notices = parse(lines).unwrap().notices;
+            assert!(matches!(&notices[..], [only] if only.starts_with(&format!("{key} ignored: "))), "{notices:?}");
+        }
+        let in_effect = "num_train_epochs: 2\nmax_steps: -1\nquantization_bit: 4\ndouble_quantization: false\n\
+                         logging_steps: 5\ndata_seed: 1\ndefault_system: Be brief\npref_beta: 0.1\nuse_cpu: false";
+        assert_eq!(parse(in_effect).unwrap().notices, [""; 0]);
+    }
+
+    #[test]
+    fn wrong_arguments_of_a_schedule_are_all_named() {
+        let keys = "lr_scheduler_type: warmup_stable_decay\nlr_scheduler_kwargs: {decay_type: steep, power: 2}";
+        let message = parse(keys).unwrap_err().message;
+        assert!(message.contains("linear, cosine, 1-sqrt") && message.contains("power is no argument"), "{message}");
     }
 
     #[test]

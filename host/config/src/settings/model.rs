@@ -26,6 +26,8 @@ pub struct ModelSettings {
     pub revision: Option<String>,
     /// An adapter to train further.
     pub adapter: Option<PathBuf>,
+    /// `create_new_adapter`
+    pub creates_adapter: bool,
     /// Adapters that become part of the model.
     pub merged: Vec<PathBuf>,
     pub precision: Precision,
@@ -88,6 +90,7 @@ impl ModelSettings {
             name_or_path,
             revision,
             adapter,
+            creates_adapter: is_new,
             merged,
             precision,
             bits,

@@ -47,6 +47,8 @@ pub struct SaveSettings {
     pub limit: Option<usize>,
     pub only_model: bool,
     pub resume: Resume,
+    /// Whether a checkpoint is resumed although its data gave other tokens.
+    pub resume_with_changed_data: bool,
 }
 
 impl Interval {
@@ -73,7 +75,11 @@ impl OutputSettings {
         if !others.is_empty() {
             notices.push(format!("report_to: {} ignored: only tensorboard is written", others.join(", ")));
         }
-        let runs = fields.name("logging_dir")?.map_or_else(|| dir.join("runs"), PathBuf::from);
+        let logging_dir = fields.name("logging_dir")?;
+        if logging_dir.is_some() && ours.is_empty() {
+            notices.push("logging_dir ignored: it needs `report_to: tensorboard`".to_owned());
+        }
+        let runs = logging_dir.map_or_else(|| dir.join("runs"), PathBuf::from);
         Ok(Self {
             dir,
             overwrite: fields.flag("overwrite_output_dir")?,
@@ -116,6 +122,7 @@ impl SaveSettings {
             limit: limit.filter(|limit| *limit > 0).map(|limit| limit as usize),
             only_model: fields.flag("save_only_model")?,
             resume: resume.unwrap_or(Resume::ByItself),
+            resume_with_changed_data: fields.flag("resume_with_changed_data")?,
         })
     }
 }

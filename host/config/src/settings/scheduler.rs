@@ -1,84 +1,172 @@
+//! transformers' learning-rate schedules.
+
 use std::collections::BTreeMap;
+use std::f64::consts::TAU;
 
 use fthost_protocol::{Error, Result};
+use serde_json::Value;
 
 use crate::fields::{Fields, as_number};
 
 /// Each type, with the arguments that it takes.
-const TYPES: [(&str, &[&str]); 9] = [
+const TYPES: [(&str, &[&str]); 10] = [
     ("linear", &[]),
     ("cosine", &["num_cycles"]),
     ("constant", &[]),
     ("constant_with_warmup", &[]),
     ("cosine_with_restarts", &["num_cycles"]),
     ("cosine_with_min_lr", &["num_cycles", "min_lr", "min_lr_rate"]),
+    ("cosine_warmup_with_min_lr", &["num_cycles", "min_lr", "min_lr_rate", "warmup_lr_rate"]),
     ("polynomial", &["lr_end", "power"]),
     ("inverse_sqrt", &["timescale"]),
-    ("warmup_stable_decay", &["num_stable_steps", "num_decay_steps", "min_lr_ratio", "num_cycles"]),
+    (
+        "warmup_stable_decay",
+        &["num_stable_steps", "num_decay_steps", "min_lr_ratio", "num_cycles", "warmup_type", "decay_type"],
+    ),
 ];
+
+/// The values of `warmup_type` and `decay_type`.
+const CURVES: [&str; 3] = ["linear", "cosine", "1-sqrt"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scheduler {
     pub name: &'static str,
-    pub arguments: BTreeMap<String, f64>,
+    /// `lr_scheduler_kwargs`. Each is a float or one of `CURVES`. Checkpoints store and compare them in this form.
+    pub arguments: BTreeMap<String, Value>,
+}
+
+/// Checks one argument of the schedule `name`, which takes those in `known`. The error is the complaint.
+fn read_argument(name: &str, known: &[&str], key: &str, value: &Value) -> Result<Value, String> {
+    if !known.contains(&key) {
+        let takes = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+        Err(format!("{key} is no argument of lr_scheduler_type {name}, which takes {takes}"))
+    } else if key.ends_with("_type") {
+        let curve = CURVES.into_iter().find(|curve| value == curve);
+        curve.map(Value::from).ok_or_else(|| format!("{key} is {value}, and must be one of {}", CURVES.join(", ")))
+    } else {
+        let number = as_number(value).filter(|number| *number >= 0.0);
+        number.map(Value::from).ok_or_else(|| format!("{key} is {value}, and must be a number of at least 0"))
+    }
+}
+
+/// Falls from 1 to 0 in half a turn, and rises again in the next half.
+fn cosine(turns: f64) -> f64 {
+    (1.0 + (TAU * turns).cos()) / 2.0
+}
+
+/// Maps `factor` from 0..1 to `floor`..1.
+fn above(floor: f64, factor: f64) -> f64 {
+    factor * (1.0 - floor) + floor
 }
 
 impl Scheduler {
-    pub(super) fn read(fields: &mut Fields) -> Result<Self> {
+    pub(super) fn read(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Self> {
         let (name, known) = fields.choice("lr_scheduler_type", &TYPES.map(|kind| (kind.0, kind)))?.unwrap_or(TYPES[0]);
-        let arguments =
-            fields.take("lr_scheduler_kwargs", &format!("numbers of at least 0 for any of {known:?}"), |value| {
-                let spelled: Option<serde_json::Value> =
-                    value.as_str().and_then(|text| serde_json::from_str(text).ok());
-                let given = spelled.as_ref().unwrap_or(value).as_object()?.iter();
-                given
-                    .map(|(key, value)| {
-                        Some((key.clone(), as_number(value).filter(|n| *n >= 0.0 && known.contains(&&key[..]))?))
-                    })
-                    .collect()
-            });
-        let arguments: BTreeMap<_, _> = arguments?.unwrap_or_default();
-        if name == "cosine_with_min_lr" && arguments.contains_key("min_lr") == arguments.contains_key("min_lr_rate") {
-            return Err(Error::invalid(
-                "bad-value",
-                "lr_scheduler_kwargs: cosine_with_min_lr needs one of min_lr and min_lr_rate",
-            ));
+        let given =
+            fields.take("lr_scheduler_kwargs", "a mapping such as {\"num_cycles\": 1}", |value| match value {
+                Value::String(json) => serde_json::from_str(json).ok(),
+                _ => value.as_object().cloned(),
+            })?;
+
+        let mut arguments = BTreeMap::new();
+        let mut complaints = Vec::new();
+        for (key, value) in given.unwrap_or_default() {
+            let is_default = value.is_null() || (key == "last_epoch" && value == -1);
+            if !is_default {
+                match read_argument(name, known, &key, &value) {
+                    Ok(argument) => _ = arguments.insert(key, argument),
+                    Err(complaint) => complaints.push(complaint),
+                }
+            }
+        }
+        let has = |key: &str| arguments.contains_key(key);
+        if complaints.is_empty() && known.contains(&"min_lr") && has("min_lr") == has("min_lr_rate") {
+            complaints.push(format!("{name} needs one of min_lr and min_lr_rate"));
+        }
+        if !complaints.is_empty() {
+            return Err(Error::invalid("bad-value", format!("lr_scheduler_kwargs: {}", complaints.join("; "))));
+        }
+        if has("num_decay_steps") && !has("num_stable_steps") {
+            notices.push(
+                "the learning rate decays in the last num_decay_steps steps, as in transformers. LLaMA-Factory would \
+                 start the decay after a third of the steps that follow warm-up; num_stable_steps decides it for both"
+                    .to_owned(),
+            );
         }
         Ok(Self { name, arguments })
     }
 
-    /// The share of `rate` that step `done` of `total` gets, as transformers works it out.
+    fn number(&self, key: &str) -> Option<f64> {
+        self.arguments.get(key).and_then(Value::as_f64)
+    }
+
+    fn curve(&self, key: &str) -> Option<&str> {
+        self.arguments.get(key).and_then(Value::as_str)
+    }
+
+    /// The share of `rate` that the step after `done` steps gets, of `total` steps in all.
     pub fn factor(&self, rate: f64, done: u64, warmup: u64, total: u64) -> f64 {
-        let given = |key: &str, usual: f64| self.arguments.get(key).copied().unwrap_or(usual);
-        let (since, rest) = (done.saturating_sub(warmup) as f64, total.saturating_sub(warmup));
-        let (progress, share) =
-            (since / rest.max(1) as f64, |key, usual| given(key, usual) / rate.max(f64::MIN_POSITIVE));
-        let wave = |turns: f64| (1.0 + (std::f64::consts::TAU * turns).cos()) / 2.0;
-        let above = |floor: f64, factor: f64| factor * (1.0 - floor) + floor;
-        let floor = given("min_lr_ratio", 0.0);
+        let since_warmup = done.saturating_sub(warmup) as f64;
+        let decay_steps = total.saturating_sub(warmup).max(1) as f64;
+        let progress = since_warmup / decay_steps;
+        let share_of_rate = |key: &str, usual: f64| self.number(key).unwrap_or(usual) / rate.max(f64::MIN_POSITIVE);
+        let floor = self.number("min_lr_rate").unwrap_or(share_of_rate("min_lr", 0.0));
+        let cycles = self.number("num_cycles");
         match self.name {
             "constant" => 1.0,
-            _ if done < warmup => above(floor, done as f64 / warmup as f64),
+            "warmup_stable_decay" => self.warmup_stable_decay(done, warmup, total),
+            // This schedule counts steps from 1, so that its first step has a rate above 0.
+            "cosine_warmup_with_min_lr" if done < warmup => match self.number("warmup_lr_rate") {
+                Some(first) => above(first, done as f64 / (warmup - 1).max(1) as f64),
+                None => (done + 1) as f64 / warmup as f64,
+            },
+            "cosine_warmup_with_min_lr" => {
+                above(floor, cosine(cycles.unwrap_or(0.5) * (since_warmup + 1.0) / decay_steps))
+            }
+            _ if done < warmup => done as f64 / warmup as f64,
             "linear" => 1.0 - progress,
-            "cosine" | "cosine_with_min_lr" => {
-                above(given("min_lr_rate", share("min_lr", 0.0)), wave(given("num_cycles", 0.5) * progress))
+            "cosine" | "cosine_with_min_lr" => above(floor, cosine(cycles.unwrap_or(0.5) * progress)),
+            "cosine_with_restarts" => cosine((cycles.unwrap_or(1.0) * progress).fract() / 2.0),
+            "polynomial" => {
+                above(share_of_rate("lr_end", 1e-7), (1.0 - progress).powf(self.number("power").unwrap_or(1.0)))
             }
-            "cosine_with_restarts" => wave((given("num_cycles", 1.0) * progress).fract() / 2.0),
-            "polynomial" => above(share("lr_end", 1e-7), (1.0 - progress).powf(given("power", 1.0))),
             "inverse_sqrt" => {
-                let timescale = given("timescale", if warmup == 0 { 10_000.0 } else { warmup as f64 }).max(1.0);
-                (timescale / (since + timescale)).sqrt()
-            }
-            "warmup_stable_decay" => {
-                let (stable, decay) =
-                    (given("num_stable_steps", (rest / 3) as f64), given("num_decay_steps", (rest - rest / 3) as f64));
-                match since - stable {
-                    ..0.0 => 1.0,
-                    into if into < decay => above(floor, wave(given("num_cycles", 0.5) * into / decay.max(1.0))),
-                    _ => floor,
-                }
+                let usual = if warmup == 0 { 10_000.0 } else { warmup as f64 };
+                let timescale = self.number("timescale").unwrap_or(usual).max(1.0);
+                (timescale / (since_warmup + timescale)).sqrt()
             }
             _ => 1.0,
         }
+    }
+
+    fn warmup_stable_decay(&self, done: u64, warmup: u64, total: u64) -> f64 {
+        let floor = self.number("min_lr_ratio").unwrap_or(0.0);
+        if done < warmup {
+            let progress = done as f64 / warmup as f64;
+            let risen = match self.curve("warmup_type") {
+                Some("cosine") => 1.0 - cosine(progress / 2.0),
+                Some("1-sqrt") => 1.0 - (1.0 - progress).sqrt(),
+                _ => progress,
+            };
+            return above(floor, risen);
+        }
+
+        // transformers requires `num_decay_steps`. Without it, LLaMA-Factory decays for two thirds of the rest.
+        let rest = total.saturating_sub(warmup);
+        let decay_steps = self.number("num_decay_steps").unwrap_or((rest - rest / 3) as f64);
+        let stable_steps = self.number("num_stable_steps").unwrap_or(rest as f64 - decay_steps);
+        let decayed = (done - warmup) as f64 - stable_steps;
+        if decayed < 0.0 {
+            return 1.0;
+        } else if decayed >= decay_steps {
+            return floor;
+        }
+        let progress = decayed / decay_steps.max(1.0);
+        let left = match self.curve("decay_type") {
+            Some("linear") => 1.0 - progress,
+            Some("1-sqrt") => 1.0 - progress.sqrt(),
+            _ => cosine(self.number("num_cycles").unwrap_or(0.5) * progress),
+        };
+        above(floor, left)
     }
 }

@@ -30,7 +30,7 @@ pub struct ChatSettings {
     pub top_p: f64,
     pub top_k: i64,
     pub max_new_tokens: usize,
-    /// A key that only a chat would have to honour, and cannot.
+    /// Names the keys that only a chat would have to honour, and cannot.
     pub unsupported: Option<&'static str>,
 }
 
@@ -53,10 +53,15 @@ impl ExportSettings {
 
 impl ChatSettings {
     pub(super) fn read(fields: &mut Fields) -> Result<Self> {
-        let (temperature, mut unsupported) = (fields.non_negative("temperature")?.unwrap_or(0.95), None);
-        for key in ["repetition_penalty", "num_beams"] {
-            unsupported = fields.positive(key)?.filter(|value| *value != 1.0).map(|_| key).or(unsupported);
-        }
+        let temperature = fields.non_negative("temperature")?.unwrap_or(0.95);
+        let penalizes = fields.positive("repetition_penalty")?.is_some_and(|penalty| penalty != 1.0);
+        let searches = fields.positive("num_beams")?.is_some_and(|beams| beams != 1.0);
+        let unsupported = match (penalizes, searches) {
+            (true, true) => Some("each of repetition_penalty and num_beams"),
+            (true, false) => Some("repetition_penalty"),
+            (false, true) => Some("num_beams"),
+            (false, false) => None,
+        };
         Ok(Self {
             temperature: if fields.switch("do_sample")? == Some(false) { 0.0 } else { temperature },
             top_p: fields.number("top_p", "a number above 0, and at most 1", |p| p > 0.0 && p <= 1.0)?.unwrap_or(0.7),

@@ -109,7 +109,7 @@ impl OptimizerSettings {
             (Some(ratio), _) | (None, ratio @ ..1.0) => Warmup::Ratio(ratio),
             (None, steps) => Warmup::Steps(steps as u64),
         };
-        let scheduler = Scheduler::read(fields)?;
+        let scheduler = Scheduler::read(fields, notices)?;
         if scheduler.name == "constant" && warmup != Warmup::Ratio(0.0) {
             notices.push("warm-up ignored: lr_scheduler_type is constant, not constant_with_warmup".to_owned());
         }

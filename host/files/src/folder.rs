@@ -1,12 +1,13 @@
 use std::fmt;
 use std::fs::File;
 use std::io::Seek;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use fthost_protocol::{Access, Bytes, Error, Result};
 use serde::de::DeserializeOwned;
 
-use crate::{Files, read_text};
+use crate::{Files, lfs, read_text};
 
 /// The largest JSON file of settings, such as `config.json`, that is read whole.
 pub const MAX_SETTINGS_FILE: Bytes = Bytes::mib(2);
@@ -26,6 +27,13 @@ impl InputFile {
             return Err(Error::invalid("bad-file", format!("{name}: is {found}; expected a file")));
         }
         Ok(Self { file, name, len: metadata.len() })
+    }
+
+    /// The whole file if it is small enough to be a Git LFS pointer, and otherwise nothing. Its position stays.
+    pub(crate) fn contents_if_tiny(&self) -> Result<Vec<u8>> {
+        let mut contents = vec![0; if self.len <= lfs::MAX_POINTER_BYTES as u64 { self.len as usize } else { 0 }];
+        self.file.read_exact_at(&mut contents, 0).map_err(|cause| Error::io(&self.name, &cause))?;
+        Ok(contents)
     }
 
     /// An unlinked copy, which stays as it is whatever is written to this file.
@@ -76,6 +84,15 @@ impl Folder {
             Err(error) if error.is_not_found() => Ok(None),
             opened => opened.map(Some),
         }
+    }
+
+    /// Opens a file that the caller can do without. `None` means that it is absent, or is only a Git LFS pointer.
+    pub fn open_unless_lfs_pointer(&self, name: &str) -> Result<Option<InputFile>> {
+        let input = match self.files.open_unchecked(&self.path.join(name)) {
+            Err(error) if error.is_not_found() => return Ok(None),
+            opened => opened?,
+        };
+        Ok((!lfs::is_pointer(&input.contents_if_tiny()?)).then_some(input))
     }
 }
 

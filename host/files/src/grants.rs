@@ -10,7 +10,7 @@ use fthost_protocol::{Access, Error, ErrorCode, Grant, Grants, Result};
 use rustix::fs::OFlags;
 
 use crate::output::create_new;
-use crate::{Folder, InputFile};
+use crate::{Folder, InputFile, refuse_lfs_pointer};
 
 /// Opening a named pipe would otherwise wait for a writer.
 const NO_WAIT: i32 = OFlags::NONBLOCK.bits() as i32;
@@ -56,8 +56,15 @@ impl Files {
         Self(Arc::new(grants))
     }
 
-    /// Opens a regular file for reading.
+    /// Opens a regular file for reading. A Git LFS pointer is refused, so that no reader takes it for its data.
     pub fn open(&self, path: &Path) -> Result<InputFile> {
+        let input = self.open_unchecked(path)?;
+        refuse_lfs_pointer(&input.contents_if_tiny()?, &input.name)?;
+        Ok(input)
+    }
+
+    /// Opens a regular file for reading, even if it is a Git LFS pointer.
+    pub(crate) fn open_unchecked(&self, path: &Path) -> Result<InputFile> {
         let file = self.resolve(
             path,
             Access::Read,

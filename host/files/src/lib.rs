@@ -6,12 +6,14 @@
 
 mod folder;
 mod grants;
+mod lfs;
 mod output;
 mod system;
 mod text;
 
 pub use folder::{Folder, InputFile, MAX_SETTINGS_FILE};
 pub use grants::{Files, grant, grant_as, tidy};
+pub use lfs::refuse_lfs_pointer;
 pub use output::{OutputDir, Staging};
 pub use system::{cache_folder, kernel_figure, survive_file_size_limits};
 pub use text::{decoded, read_text};

@@ -4,6 +4,8 @@ use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use fthost_protocol::{Bytes, Error, Result};
 
+use crate::refuse_lfs_pointer;
+
 /// `bytes` without a byte-order mark, and as UTF-8 if the mark said UTF-16 or, without one, from `encoding`.
 /// Other bytes that are not UTF-8 pass through, so that their reader can refuse them.
 pub fn decoded(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
@@ -22,6 +24,7 @@ pub fn read_text(file: impl Read, name: &str, limit: Bytes) -> Result<String> {
     if Bytes::from(bytes.len()) > limit {
         return Err(Error::invalid("too-large", format!("{name}: is larger than the limit of {limit}")));
     }
+    refuse_lfs_pointer(&bytes, name)?;
     String::from_utf8(bytes)
         .map_err(|cause| Error::invalid("bad-file", format!("{name}: is not UTF-8 ({cause}); save it as UTF-8")))
 }

@@ -1,61 +1,42 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device};
 use fthost_protocol::{Error, Result};
 use rand_mt::Mt;
-use regex::Regex;
 
-use crate::blocks::{Linear, Lora};
+use crate::blocks::Lora;
 use crate::peft::factor_names;
+use crate::targets::is_named;
 use crate::weights::Weight;
-use crate::{Decoder, SavedAdapter, device_error};
+use crate::{Decoder, SavedAdapter, Targets, bad_model, device_error};
 
 /// Each matrix starts at a multiple of this many values.
 const ALIGNMENT: usize = 64;
-
-/// Which linear layers get LoRA, by PEFT's rules.
-#[derive(Clone, Debug)]
-pub enum Targets {
-    /// All but the head.
-    All,
-    /// Modules whose names end with one of these.
-    Named(Vec<String>),
-    /// Modules whose whole names match.
-    Pattern(Regex),
-}
-
-fn is_named(module: &str, name: &str) -> bool {
-    module.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
-}
-
-fn leaf(module: &str) -> &str {
-    module.rsplit('.').next().unwrap_or(module)
-}
-
-impl Targets {
-    fn include(&self, module: &str, head: &str) -> bool {
-        match self {
-            Self::All => module != head,
-            Self::Named(names) => names.iter().any(|name| is_named(module, name)),
-            Self::Pattern(pattern) => pattern.is_match(module),
-        }
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct LoraSpec {
     pub rank: usize,
     pub alpha: f64,
+    /// The modules that have another rank than `rank`, by their full names.
+    pub rank_pattern: BTreeMap<String, usize>,
+    /// The modules that have another alpha than `alpha`, by their full names.
+    pub alpha_pattern: BTreeMap<String, f64>,
     pub dropout: f64,
     pub rank_stabilized: bool,
     pub targets: Targets,
 }
 
 impl LoraSpec {
-    pub fn scale(&self) -> f32 {
-        let rank = self.rank as f64;
-        (self.alpha / if self.rank_stabilized { rank.sqrt() } else { rank }) as f32
+    pub(crate) fn rank_of(&self, module: &str) -> usize {
+        self.rank_pattern.get(module).copied().unwrap_or(self.rank)
+    }
+
+    /// alpha / rank, or alpha / √rank for rsLoRA.
+    pub(crate) fn scale_of(&self, module: &str) -> f32 {
+        let alpha = self.alpha_pattern.get(module).copied().unwrap_or(self.alpha);
+        let rank = self.rank_of(module) as f64;
+        (alpha / if self.rank_stabilized { rank.sqrt() } else { rank }) as f32
     }
 }
 
@@ -72,15 +53,19 @@ pub struct Adapter {
     pub values: Buf,
     /// Empty if the adapter is not trained.
     pub grads: Buf,
-    /// Whether its modules are those of [`Targets::All`].
-    pub targets_all: bool,
     pub spec: LoraSpec,
     /// `target_modules` for PEFT.
     pub target_names: BTreeSet<String>,
     /// A then B of each module, under PEFT's names.
     matrices: Vec<Matrix>,
-    /// Which of the decoder's linear layers they belong to.
-    chosen: Vec<bool>,
+    /// All of the decoder's linear layers, in order.
+    modules: Vec<Module>,
+    head_name: String,
+}
+
+struct Module {
+    name: String,
+    has_lora: bool,
 }
 
 struct Matrix {
@@ -106,26 +91,27 @@ impl Adapter {
         start: Start,
         trained: bool,
     ) -> Result<Self> {
-        let head = decoder.head_name().to_owned();
-        let chosen: Vec<_> = decoder.linears().map(|linear| spec.targets.include(&linear.name, &head)).collect();
-        let (linears, others): (Vec<_>, Vec<_>) =
-            decoder.linears().partition(|linear| spec.targets.include(&linear.name, &head));
-        let target_names = target_names(spec, &linears, &others)?;
-        let targets_all = matches!(&others[..], [only] if only.name == head);
-
+        let head_name = decoder.head_name().to_owned();
+        let mut modules = Vec::new();
         let (mut matrices, mut len) = (Vec::new(), 0);
-        for linear in linears {
+        for linear in decoder.linears() {
+            let has_lora = spec.targets.include(&linear.name, &head_name)?;
+            modules.push(Module { name: linear.name.clone(), has_lora });
+            if !has_lora {
+                continue;
+            }
             let [outputs, inputs] = linear.weight.value.shape();
-            for (name, shape) in factor_names(&linear.name).into_iter().zip([[spec.rank, inputs], [outputs, spec.rank]])
-            {
+            let rank = spec.rank_of(&linear.name);
+            for (name, shape) in factor_names(&linear.name).into_iter().zip([[rank, inputs], [outputs, rank]]) {
                 matrices.push(Matrix { name, offset: len, shape });
                 len += (shape[0] * shape[1]).next_multiple_of(ALIGNMENT);
             }
         }
+        let target_names = target_names(&spec.targets, &modules)?;
         let mut zeroed = |len| device.push_zeroed([len, 1], DType::F32).map_err(device_error);
         let (values, grads) = (zeroed(len)?, zeroed(if trained { len } else { 0 })?);
 
-        let adapter = Self { values, grads, targets_all, spec: spec.clone(), target_names, matrices, chosen };
+        let adapter = Self { values, grads, spec: spec.clone(), target_names, matrices, modules, head_name };
         adapter.bind(decoder, Some(values));
         match start {
             Start::Seed(seed) => adapter.draw(device, seed).map_err(device_error)?,
@@ -136,14 +122,14 @@ impl Adapter {
 
     /// Makes the decoder compute with a column like `values`, or with no adapter at all.
     pub fn bind(&self, decoder: &mut Decoder, column: Option<Buf>) {
-        let mut modules = (0..).zip(self.matrices.as_chunks::<2>().0);
+        let mut pairs = (0..).zip(self.matrices.as_chunks::<2>().0);
         let grads = Some(self.grads).filter(|grads| grads.rows() > 0);
-        for (linear, chosen) in decoder.linears().zip(&self.chosen) {
-            linear.lora = chosen.then(|| modules.next()).flatten().zip(column).map(|((salt, pair), column)| {
+        for (linear, module) in decoder.linears().zip(&self.modules) {
+            linear.lora = module.has_lora.then(|| pairs.next()).flatten().zip(column).map(|((salt, pair), column)| {
                 let [a, b] = pair
                     .each_ref()
                     .map(|matrix| Weight { value: matrix.of(column), grad: grads.map(|grads| matrix.of(grads)) });
-                Lora { a, b, scale: self.spec.scale(), dropout: self.spec.dropout as f32, salt }
+                Lora { a, b, scale: self.spec.scale_of(&module.name), dropout: self.spec.dropout as f32, salt }
             });
         }
     }
@@ -167,6 +153,19 @@ impl Adapter {
         Ok(())
     }
 
+    /// Whether `targets` selects exactly the modules that have LoRA.
+    pub fn has_targets(&self, targets: &Targets) -> bool {
+        let agrees = |module: &Module| targets.include(&module.name, &self.head_name) == Ok(module.has_lora);
+        self.modules.iter().all(agrees)
+    }
+
+    /// Whether `other` gives each module that has LoRA the rank and the scale that it has here.
+    pub fn has_ranks_and_scales(&self, other: &LoraSpec) -> bool {
+        self.modules.iter().filter(|module| module.has_lora).all(|Module { name, .. }| {
+            self.spec.rank_of(name) == other.rank_of(name) && self.spec.scale_of(name) == other.scale_of(name)
+        })
+    }
+
     pub fn parameters(&self) -> u64 {
         self.matrices.iter().map(|matrix| matrix.of(self.values).elements() as u64).sum()
     }
@@ -183,28 +182,38 @@ impl Adapter {
     }
 }
 
-/// The shortest names that select `chosen` and none of `others`.
-fn target_names(spec: &LoraSpec, chosen: &[&mut Linear], others: &[&mut Linear]) -> Result<BTreeSet<String>> {
-    let leaves =
-        |linears: &[&mut Linear]| linears.iter().map(|linear| leaf(&linear.name).to_owned()).collect::<BTreeSet<_>>();
-    let (chosen_leaves, other_leaves) = (leaves(chosen), leaves(others));
-    let unmatched = match &spec.targets {
-        Targets::Named(names) => {
-            names.iter().find(|name| !chosen.iter().any(|linear| is_named(&linear.name, name))).cloned()
-        }
-        Targets::Pattern(pattern) if chosen.is_empty() => Some(pattern.to_string()),
-        _ => None,
+/// The shortest names that select the modules with LoRA and no others. It refuses `targets` that select nothing.
+fn target_names(targets: &Targets, modules: &[Module]) -> Result<BTreeSet<String>> {
+    let (chosen, others): (Vec<_>, Vec<_>) = modules.iter().partition(|module| module.has_lora);
+    let leaves = |modules: &[&Module]| -> BTreeSet<String> {
+        modules.iter().filter_map(|module| module.name.rsplit('.').next()).map(String::from).collect()
     };
-    if let Some(name) = unmatched {
-        let known: Vec<_> = chosen_leaves.union(&other_leaves).map(String::as_str).collect();
-        let message = format!(
-            "lora_target: {name:?} is not a layer of this model that takes LoRA; those are {}",
-            known.join(", ")
-        );
-        return Err(Error::invalid("bad-value", message));
+    let chosen_leaves = leaves(&chosen);
+    let other_leaves = leaves(&others);
+    let known = || chosen_leaves.union(&other_leaves).map(String::as_str).collect::<Vec<_>>().join(", ");
+    match targets {
+        Targets::Named(names) => {
+            let is_unmatched = |name: &&String| !chosen.iter().any(|module| is_named(&module.name, name));
+            let unmatched: Vec<_> = names.iter().filter(is_unmatched).map(|name| format!("{name:?}")).collect();
+            if !unmatched.is_empty() {
+                let message = format!(
+                    "lora_target: this model has no layer {} that takes LoRA; set `all`, or some of {}",
+                    unmatched.join(" or "),
+                    known()
+                );
+                return Err(Error::invalid("bad-value", message));
+            }
+        }
+        Targets::Saved(_) if chosen.is_empty() => {
+            return Err(bad_model(format!(
+                "the adapter's target_modules select no layer of this model that takes LoRA; those are {}",
+                known()
+            )));
+        }
+        _ => {}
     }
     if chosen_leaves.is_disjoint(&other_leaves) {
         return Ok(chosen_leaves);
     }
-    Ok(chosen.iter().map(|linear| linear.name.clone()).collect())
+    Ok(chosen.iter().map(|module| module.name.clone()).collect())
 }

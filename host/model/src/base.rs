@@ -2,7 +2,7 @@
 
 use fthost_protocol::{Error, Result};
 
-use crate::families::Trunk;
+use crate::families::{Trunk, TrunkNames};
 use crate::{Checkpoint, DecoderConfig, SavedAdapter, bad_model};
 
 /// A model as it lies on disk.
@@ -11,9 +11,59 @@ pub struct BaseModel {
     /// Without one, the model can be planned but not trained.
     pub checkpoint: Option<Checkpoint>,
     pub merged: Vec<SavedAdapter>,
+    /// Whether `config.json` ties the head to the embeddings, but the checkpoint has a different head, which is used.
+    pub has_own_head: bool,
+}
+
+/// The name under which transformers loads the tensor `stored`. It adds or removes the base model's prefix, such as
+/// `model.`, where that gives the name of a module.
+fn canonical_name(stored: &str, names: TrunkNames) -> Option<String> {
+    let is_in_model = |name: &&str| {
+        let modules = [names.embeddings, names.layers, names.norm, names.head];
+        modules.iter().any(|module| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.')))
+    };
+    let (prefix, _) = names.embeddings.split_once('.')?;
+    let prefix = format!("{prefix}.");
+    // Mamba's first checkpoints call the embeddings `embedding`.
+    let stored = stored.replace("embedding.weight", "embeddings.weight");
+    let longer = format!("{prefix}{stored}");
+    let spellings = [Some(stored.as_str()), stored.strip_prefix(&prefix), Some(longer.as_str())];
+    spellings.into_iter().flatten().find(is_in_model).map(String::from)
 }
 
 impl BaseModel {
+    /// Matches the checkpoint's tensors to the model's, as transformers does.
+    pub fn new(mut config: DecoderConfig, checkpoint: Option<Checkpoint>) -> Result<Self> {
+        let Some(mut checkpoint) = checkpoint else {
+            return Ok(Self { config, checkpoint: None, merged: Vec::new(), has_own_head: false });
+        };
+        let Trunk { vocab_size, hidden_size, tie_word_embeddings, names, .. } = config.trunk;
+        for stored in checkpoint.names().map(String::from).collect::<Vec<_>>() {
+            if let Some(name) = canonical_name(&stored, names) {
+                checkpoint.rename(&stored, &name);
+            }
+        }
+
+        let [head, embeddings] = [names.head, names.embeddings].map(|module| format!("{module}.weight"));
+        if tie_word_embeddings {
+            // A tied matrix may be stored under either of its names.
+            checkpoint.rename(&head, &embeddings);
+        } else if checkpoint.shape(&head).is_none() && checkpoint.shape(&embeddings).is_some() {
+            return Err(bad_model(format!(
+                "{}: tensor {head} is missing; if this model's head is its embeddings, set tie_word_embeddings to \
+                 true in config.json",
+                checkpoint.name
+            )));
+        }
+        // The plan depends on whether the head is a matrix of its own, so a sample decides. `check_tie` reads the rest.
+        let shape = [vocab_size, hidden_size];
+        let has_own_head = tie_word_embeddings
+            && checkpoint.shape(&head).is_some()
+            && !checkpoint.tensor(&head, &shape)?.seems_to_equal(&checkpoint.tensor(&embeddings, &shape)?)?;
+        config.trunk.tie_word_embeddings &= !has_own_head;
+        Ok(Self { config, checkpoint: Some(checkpoint), merged: Vec::new(), has_own_head })
+    }
+
     /// The names of the head's weight and of the embeddings, if they are one matrix.
     pub(crate) fn tie(&self) -> Option<[String; 2]> {
         let (trunk, names) = (&self.config.trunk, self.config.trunk.names);
@@ -48,8 +98,8 @@ impl BaseModel {
         Ok((0..ids.len()).filter(is_untrained).map(|at| ids[at]).collect())
     }
 
-    /// Refuses a checkpoint with an `lm_head` of its own under a config that ties it to the
-    /// embeddings. It reads both, so it is no part of planning.
+    /// Refuses a tied head that differs from the embeddings in so few places that [`Self::new`] missed them.
+    /// It reads both in full, so it is no part of planning.
     pub fn check_tie(&self) -> Result<()> {
         let (Some([head, embeddings]), Some(checkpoint)) = (self.tie(), &self.checkpoint) else { return Ok(()) };
         let shape = [self.config.trunk.vocab_size, self.config.trunk.hidden_size];

@@ -15,11 +15,13 @@ pub struct Keys {
     pub values: Map<String, Value>,
     /// The keys that were asked for.
     pub asked: RefCell<Map<String, Value>>,
+    /// A sentence for each unsupported setting that was found so far, so that all can be named at once.
+    unsupported: RefCell<Vec<String>>,
 }
 
 impl Keys {
     pub fn new(values: Map<String, Value>) -> Self {
-        Self { values, asked: RefCell::default() }
+        Self { values, asked: RefCell::default(), unsupported: RefCell::default() }
     }
 
     /// Python writes a bare `Infinity` or `NaN`, which is not JSON. They are read as text.
@@ -60,13 +62,21 @@ impl Keys {
         }
     }
 
-    /// Refuses `key` unless it is absent or has one of the `usual` values.
-    pub fn expect<T: DeserializeOwned + PartialEq>(&self, key: &str, usual: &[T]) -> Result<()> {
-        match self.get::<T>(key)? {
-            Some(found) if !usual.contains(&found) => {
-                Err(Error::unsupported(format!("{key}: {} is not supported", self.values[key])))
-            }
-            _ => Ok(()),
+    /// Notes `key` as unsupported, unless it is absent or has one of the `usual` values.
+    pub(crate) fn expect<T: DeserializeOwned + PartialEq>(&self, key: &str, usual: &[T]) -> Result<()> {
+        if self.get::<T>(key)?.is_some_and(|found| !usual.contains(&found)) {
+            self.note_unsupported(format!("{key}: {} is not supported", self.values[key]));
         }
+        Ok(())
+    }
+
+    pub(crate) fn note_unsupported(&self, sentence: String) {
+        self.unsupported.borrow_mut().push(sentence);
+    }
+
+    /// Refuses all the settings that were noted as unsupported.
+    pub(crate) fn check_supported(&self) -> Result<()> {
+        let found = self.unsupported.borrow();
+        if found.is_empty() { Ok(()) } else { Err(Error::unsupported(found.join(". "))) }
     }
 }

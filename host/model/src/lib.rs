@@ -17,13 +17,15 @@ mod keys;
 mod layer;
 mod merging;
 mod peft;
+mod peft_config;
+mod targets;
 mod turns;
 mod weights;
 
-pub use adapter::{Adapter, LoraSpec, Start, Targets};
+pub use adapter::{Adapter, LoraSpec, Start};
 pub use base::BaseModel;
 pub use batch::{Batch, Inputs};
-pub use checkpoint::{Checkpoint, Tensor, WEIGHT_FILES, shard_names, write_header, write_tensors};
+pub use checkpoint::{Checkpoint, Tensor, WEIGHT_FILES, WEIGHTS_KEY, shard_names, write_header, write_tensors};
 pub use decoder::Decoder;
 pub use families::DecoderConfig;
 use fthost_protocol::Error;
@@ -31,6 +33,7 @@ pub use generation::{Generation, Prompt, Sharpness};
 pub use gguf::{Fact, Gguf};
 pub use keys::Keys;
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, SavedAdapter};
+pub use targets::Targets;
 pub use weights::Storage;
 
 /// A backend's failure as the user sees it.

@@ -45,7 +45,8 @@ impl BaseModel {
     /// Whether the head is no longer the embeddings, though the config ties them.
     pub fn is_untied(&self) -> bool {
         let factors = self.tie().and_then(|[head, _]| head.strip_suffix(".weight").map(factor_names));
-        factors.is_some_and(|[a, _]| self.merged.iter().any(|saved| saved.checkpoint.shape(&a).is_some()))
+        self.has_own_head
+            || factors.is_some_and(|[a, _]| self.merged.iter().any(|saved| saved.checkpoint.shape(&a).is_some()))
     }
 
     /// The type in which a tensor is kept. As in transformers, a model that says f32 is merged in f32.
@@ -58,13 +59,14 @@ impl BaseModel {
         let Some(checkpoint) = &self.checkpoint else { return Ok(None) };
         let source = self.tie().filter(|[head, _]| head == name).map(|[_, embeddings]| embeddings);
         let mut tensor = checkpoint.tensor(source.as_deref().unwrap_or(name), shape)?;
-        for SavedAdapter { spec, checkpoint } in &self.merged {
-            if let (Some([a, b]), &[outputs, inputs]) = (name.strip_suffix(".weight").map(factor_names), shape)
+        for SavedAdapter { spec, checkpoint, .. } in &self.merged {
+            if let (Some(module), &[outputs, inputs]) = (name.strip_suffix(".weight"), shape)
+                && let [a, b] = factor_names(module)
                 && checkpoint.shape(&a).is_some()
             {
-                let factors =
-                    [checkpoint.tensor(&a, &[spec.rank, inputs])?, checkpoint.tensor(&b, &[outputs, spec.rank])?];
-                tensor.deltas.push(Delta::new(factors, spec.rank, spec.scale()));
+                let rank = spec.rank_of(module);
+                let factors = [checkpoint.tensor(&a, &[rank, inputs])?, checkpoint.tensor(&b, &[outputs, rank])?];
+                tensor.deltas.push(Delta::new(factors, rank, spec.scale_of(module)));
             }
         }
         Ok(Some(tensor))

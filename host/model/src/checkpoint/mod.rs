@@ -1,45 +1,33 @@
 //! Files of tensors, read with `pread`: mapped pages would count as resident.
 
 mod delta;
+mod layout;
+mod locate;
+mod pickle;
 mod pytorch;
 mod safetensors;
 mod tensor;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::FileExt;
+use std::collections::BTreeMap;
 
-use fthost_backend::{Buf, DType, Device};
+use fthost_backend::{Buf, Device};
 use fthost_files::{Folder, InputFile};
-use fthost_protocol::{Bytes, Error, Result};
-use serde::Deserialize;
+use fthost_protocol::{Bytes, Result};
 
 pub(crate) use self::delta::Delta;
+use self::layout::Layout;
+pub use self::locate::{WEIGHT_FILES, WEIGHTS_KEY, shard_names};
 pub use self::safetensors::{write_header, write_tensors};
 pub use self::tensor::Tensor;
 use crate::bad_model;
-
-/// The names of a model's weights in each format, the better first: in one file, and as an index of shards.
-pub const WEIGHT_FILES: [[&str; 2]; 2] =
-    [["model.safetensors", "model.safetensors.index.json"], ["pytorch_model.bin", "pytorch_model.bin.index.json"]];
 
 /// The most header text in all of a checkpoint's files together. A model of 400B parameters
 /// has a tenth of this.
 const MAX_HEADERS: Bytes = Bytes::mib(2);
 
-/// The files that the index called `index` names, or none if there is no such index.
-pub fn shard_names(folder: &Folder, index: &str) -> Result<Option<BTreeSet<String>>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    let Some(file) = folder.open_if_present(index)? else { return Ok(None) };
-    Ok(Some(file.json::<Index>("bad-model")?.weight_map.into_values().collect()))
-}
-
 struct Entry {
-    offset: u64,
-    /// Or why it cannot be read.
-    dtype: Result<DType, String>,
+    /// The error says why the tensor cannot be read.
+    layout: Result<Layout, String>,
     shape: Vec<usize>,
 }
 
@@ -60,23 +48,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// The error is "not found" if no format has all of its files.
     pub fn of_model(folder: &Folder) -> Result<Self> {
-        let mut incomplete = None;
-        for [single, index] in WEIGHT_FILES {
-            let files = match folder.open_if_present(single)? {
-                Some(file) => Ok(vec![file]),
-                None => match shard_names(folder, index)? {
-                    Some(names) => names.iter().map(|name| folder.open(name)).collect(),
-                    None => continue,
-                },
-            };
-            match files {
-                Err(error) if error.is_not_found() => incomplete = incomplete.or(Some(error)),
-                files => return Self::of_files(folder.to_string(), files?),
-            }
-        }
-        let expected = WEIGHT_FILES.as_flattened().join(", ");
-        let none = || Error::invalid("not-found", format!("{folder}: has no weights: expected one of {expected}"));
-        Err(incomplete.unwrap_or_else(none))
+        Self::of_files(folder.to_string(), locate::open_weights(folder)?)
     }
 
     pub fn of_file(file: InputFile) -> Result<Self> {
@@ -108,6 +80,15 @@ impl Checkpoint {
         self.entries.keys().map(String::as_str)
     }
 
+    /// Gives the tensor `from` the name `to`, unless another has that name already.
+    pub(crate) fn rename(&mut self, from: &str, to: &str) {
+        if !self.entries.contains_key(to)
+            && let Some(entry) = self.entries.remove(from)
+        {
+            self.entries.insert(to.to_owned(), entry);
+        }
+    }
+
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
         Some(&self.entries.get(name)?.1.shape)
     }
@@ -120,20 +101,25 @@ impl Checkpoint {
             .ok_or_else(|| bad_model(format!("{}: tensor {name} is missing", self.name)))?;
         let file = &self.files[*file];
         let wrong = |found: String| bad_model(format!("{}: tensor {name} {found}", file.name));
-        let dtype = entry.dtype.clone().map_err(wrong)?;
+        let layout = entry.layout.as_ref().map_err(|found| wrong(found.clone()))?;
         if entry.shape != shape {
             return Err(wrong(format!("has shape {:?}; the config makes it {shape:?}", entry.shape)));
         }
-        Ok(Tensor { name, file, offset: entry.offset, dtype, elements: shape.iter().product(), deltas: Vec::new() })
+        // Without its scale, a quantized matrix would be loaded with the wrong values.
+        let mut scales = ["_scale", "_scale_inv"].into_iter().map(|suffix| format!("{name}{suffix}"));
+        if let Some(scale) = scales.find(|scale| self.entries.contains_key(scale)) {
+            return Err(wrong(format!(
+                "is quantized, with its scale in {scale}; take the model's unquantized weights"
+            )));
+        }
+        let dtype = layout.element.dtype();
+        Ok(Tensor { name, file, layout, dtype, elements: shape.iter().product(), deltas: Vec::new() })
     }
 }
 
 /// The error is the cause, in words.
 fn read_header(input: &InputFile, room: u64) -> Result<Header, String> {
-    let mut prefix = [0; 8];
-    if input.file.read_exact_at(&mut prefix, 0).is_ok() && &prefix == b"version " {
-        Err("is a Git LFS pointer, not the weights; run `git lfs pull`".to_owned())
-    } else if input.name.ends_with(".bin") {
+    if [".bin", ".pt", ".pth"].iter().any(|extension| input.name.ends_with(extension)) {
         pytorch::read_header(input, room)
     } else {
         safetensors::read_header(input, room)

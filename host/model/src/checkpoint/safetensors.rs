@@ -9,6 +9,7 @@ use fthost_files::InputFile;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::layout::{Element, Layout};
 use super::{Entry, Header, MAX_HEADERS};
 
 /// The error is the cause, in words.
@@ -31,13 +32,18 @@ pub(super) fn read_header(input: &InputFile, room: u64) -> Result<Header, String
         _ => {}
     }
     let entry = |(name, info): (String, &TensorInfo)| {
-        let dtype = match info.dtype {
-            Dtype::F32 => Ok(DType::F32),
-            Dtype::BF16 => Ok(DType::Bf16),
-            Dtype::F16 => Ok(DType::F16),
-            other => Err(format!("is {other}; expected F32, BF16 or F16")),
+        let element = match info.dtype {
+            Dtype::F32 => Ok(Element::Native(DType::F32)),
+            Dtype::BF16 => Ok(Element::Native(DType::Bf16)),
+            Dtype::F16 => Ok(Element::Native(DType::F16)),
+            Dtype::F64 => Ok(Element::F64),
+            Dtype::F8_E4M3 => Ok(Element::F8E4M3),
+            Dtype::F8_E5M2 => Ok(Element::F8E5M2),
+            other => Err(format!("is {other}; expected {}", Element::EXPECTED)),
         };
-        (name, Entry { offset: start + info.data_offsets.0 as u64, dtype, shape: info.shape.clone() })
+        let offset = start + info.data_offsets.0 as u64;
+        let layout = element.map(|element| Layout { offset, element, axes: None });
+        (name, Entry { layout, shape: info.shape.clone() })
     };
     Ok(Header { len: start, entries: header.tensors().into_iter().map(entry).collect() })
 }

@@ -2,7 +2,6 @@
 
 use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use fthost_backend::{Buf, DType, Device, Quantization, pieces};
 use fthost_files::InputFile;
@@ -10,10 +9,13 @@ use fthost_protocol::{Error, Result};
 use rayon::prelude::*;
 
 use super::Delta;
+use super::layout::Layout;
 use crate::device_error;
 
 /// Elements that are converted or compared at a time.
 const PIECE: usize = 1 << 16;
+/// Pieces that are compared where a whole comparison would take too long.
+const SAMPLED_PIECES: usize = 32;
 /// Elements that are quantized at a time, by all threads together.
 const BATCH: usize = 1 << 19;
 
@@ -23,7 +25,7 @@ pub(crate) type Witness<'a> = &'a mut dyn FnMut(&[u8]);
 pub struct Tensor<'a> {
     pub(super) name: &'a str,
     pub(super) file: &'a InputFile,
-    pub(super) offset: u64,
+    pub(super) layout: &'a Layout,
     pub dtype: DType,
     pub elements: usize,
     pub(crate) deltas: Vec<Delta<'a>>,
@@ -32,28 +34,25 @@ pub struct Tensor<'a> {
 impl Tensor<'_> {
     /// Fills `into` with its elements from `first` on, as `dtype`.
     fn read(&self, first: usize, dtype: DType, into: &mut [u8], witness: Witness) -> io::Result<()> {
-        let (mut offset, mut stored) = (self.offset + (first * self.dtype.size()) as u64, Vec::new());
-        for into in into.chunks_mut(PIECE * dtype.size()) {
-            let len = into.len() / dtype.size() * self.dtype.size();
-            if !self.deltas.is_empty() {
-                let (mut values, at) =
-                    (vec![0.0; len / self.dtype.size()], (offset - self.offset) as usize / self.dtype.size());
-                stored.resize(len, 0);
-                self.file.file.read_exact_at(&mut stored, offset)?;
-                witness(&stored);
+        let mut stored = Vec::new();
+        for (at, into) in (first..).step_by(PIECE).zip(into.chunks_mut(PIECE * dtype.size())) {
+            if dtype == self.dtype && self.deltas.is_empty() {
+                self.layout.read(&self.file.file, at, into)?;
+                witness(into);
+                continue;
+            }
+            let count = into.len() / dtype.size();
+            stored.resize(count * self.dtype.size(), 0);
+            self.layout.read(&self.file.file, at, &mut stored)?;
+            witness(&stored);
+            if self.deltas.is_empty() {
+                self.dtype.convert(&stored, dtype, into);
+            } else {
+                let mut values = vec![0.0; count];
                 self.dtype.convert(&stored, DType::F32, bytemuck::cast_slice_mut(&mut values));
                 self.deltas.iter().try_for_each(|delta| delta.add(at, &mut values, witness))?;
                 DType::F32.convert(bytemuck::cast_slice(&values), dtype, into);
-            } else if dtype == self.dtype {
-                self.file.file.read_exact_at(into, offset)?;
-                witness(into);
-            } else {
-                stored.resize(len, 0);
-                self.file.file.read_exact_at(&mut stored, offset)?;
-                witness(&stored);
-                self.dtype.convert(&stored, dtype, into);
             }
-            offset += len as u64;
         }
         Ok(())
     }
@@ -117,10 +116,22 @@ impl Tensor<'_> {
 
     /// Whether `other`, of the same shape, holds the same values in the coarser of the two types.
     pub(crate) fn equals(&self, other: &Tensor) -> Result<bool> {
+        self.equals_in(other, pieces(0..self.elements, PIECE))
+    }
+
+    /// Like [`Self::equals`], but it compares only a few MiB, spread evenly from the first element to the last.
+    pub(crate) fn seems_to_equal(&self, other: &Tensor) -> Result<bool> {
+        let count = self.elements.div_ceil(PIECE);
+        let step = count.div_ceil(SAMPLED_PIECES).max(1);
+        let sample = pieces(0..self.elements, PIECE).enumerate().filter(|(at, _)| at % step == 0 || at + 1 == count);
+        self.equals_in(other, sample.map(|(_, range)| range))
+    }
+
+    fn equals_in(&self, other: &Tensor, ranges: impl Iterator<Item = Range<usize>>) -> Result<bool> {
         let types = [self.dtype, other.dtype];
         let dtype = [DType::Bf16, DType::F16].into_iter().find(|coarse| types.contains(coarse)).unwrap_or(DType::F32);
         let mut both = [Vec::new(), Vec::new()];
-        for range in pieces(0..self.elements, PIECE) {
+        for range in ranges {
             for (tensor, piece) in [self, other].into_iter().zip(&mut both) {
                 piece.resize(range.len() * dtype.size(), 0);
                 tensor.read(range.start, dtype, piece, &mut |_| {}).map_err(|cause| tensor.unreadable(&cause))?;

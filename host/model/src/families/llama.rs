@@ -37,7 +37,14 @@ pub fn read(keys: &Keys, variant: Variant) -> Result<(Trunk, Body)> {
         names: TRUNK,
     };
     let heads = keys.size("num_attention_heads", None, MAX_NORM_WIDTH)?;
-    let key_value_heads = keys.size("num_key_value_heads", Some(heads), heads)?;
+    // Where the key is absent, and not null, transformers takes the value of the family's first model.
+    let usual_key_value_heads = match variant {
+        _ if keys.values.contains_key("num_key_value_heads") => heads,
+        Variant::Llama => heads,
+        Variant::Mistral => heads.min(8),
+        Variant::Qwen2 | Variant::Qwen3 => heads.min(32),
+    };
+    let key_value_heads = keys.size("num_key_value_heads", Some(usual_key_value_heads), heads)?;
     let usual_dim = if variant == Variant::Qwen3 { 128 } else { trunk.hidden_size / heads };
     let head_dim = head_dim(keys, "head_dim", usual_dim, [heads, key_value_heads, 2])?;
     let output_bias = matches!(variant, Variant::Llama | Variant::Qwen3) && keys.flag("attention_bias", false)?;
@@ -64,18 +71,24 @@ fn windows(keys: &Keys, variant: Variant, layers: usize) -> Result<Vec<Option<us
         Some(Value::Null) => keys.get("sliding_window"),
         _ => keys.size("sliding_window", Some(4096), usize::MAX).map(Some),
     };
-    if variant == Variant::Mistral {
-        return Ok(vec![window()?; layers]);
-    }
-    if variant == Variant::Llama || !keys.flag("use_sliding_window", false)? {
-        return Ok(vec![None; layers]);
-    }
-    let (window, full_layers) = (window()?, keys.get("max_window_layers")?.unwrap_or(28));
-    match keys.get::<Vec<String>>("layer_types")? {
-        None => Ok((0..layers).map(|layer| window.filter(|_| layer >= full_layers)).collect()),
-        Some(kinds) if kinds.len() == layers => {
-            Ok(kinds.iter().map(|kind| window.filter(|_| kind == "sliding_attention")).collect())
+    let full_layers = match variant {
+        Variant::Mistral => 0,
+        Variant::Qwen2 | Variant::Qwen3 if keys.flag("use_sliding_window", false)? => {
+            keys.get("max_window_layers")?.unwrap_or(28)
         }
-        Some(kinds) => Err(bad_model(format!("layer_types: found {} entries for {layers} layers", kinds.len()))),
+        _ => return Ok(vec![None; layers]),
+    };
+    let window = window()?;
+    let Some(kinds) = keys.get::<Vec<String>>("layer_types")? else {
+        return Ok((0..layers).map(|layer| window.filter(|_| layer >= full_layers)).collect());
+    };
+    if kinds.len() != layers {
+        return Err(bad_model(format!("layer_types: found {} entries for {layers} layers", kinds.len())));
     }
+    if let Some(other) = kinds.iter().find(|kind| !["full_attention", "sliding_attention"].contains(&kind.as_str())) {
+        keys.note_unsupported(format!(
+            "layer_types: {other:?} is not supported; full_attention and sliding_attention are"
+        ));
+    }
+    Ok(kinds.iter().map(|kind| window.filter(|_| kind == "sliding_attention")).collect())
 }

@@ -10,8 +10,8 @@ use fthost_files::Folder;
 use fthost_protocol::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::bad_model;
 use crate::keys::Keys;
+use crate::{ADAPTER_CONFIG, bad_model};
 
 const MAX_LAYERS: usize = 512;
 const MAX_WIDTH: usize = 1 << 22;
@@ -21,6 +21,8 @@ pub struct DecoderConfig {
     pub model_type: String,
     /// The keys that decide what the model computes, with their values.
     pub facts: Map<String, Value>,
+    /// The most tokens in a sequence that the model was made for, if the config says.
+    context: Option<usize>,
     /// What the weights are said to be stored as, for planning without them.
     pub(crate) dtype: DType,
     pub(crate) trunk: Trunk,
@@ -91,7 +93,13 @@ pub(crate) struct MixerConfig {
 
 impl DecoderConfig {
     pub fn read(folder: &Folder) -> Result<Self> {
-        let file = folder.open("config.json")?;
+        let file = match folder.open("config.json") {
+            Err(absent) if absent.is_not_found() && folder.open(ADAPTER_CONFIG).is_ok() => {
+                let remedy = "name it as adapter_name_or_path, and its base model as model_name_or_path";
+                return Err(Error { message: format!("{absent}. {folder} holds an adapter; {remedy}"), ..absent });
+            }
+            opened => opened?,
+        };
         Self::from_keys(Keys::read(&file)?).map_err(|error| error.at(&file.name))
     }
 
@@ -103,29 +111,53 @@ impl DecoderConfig {
         self.trunk.vocab_size
     }
 
+    /// Warns of a `cutoff_len` that allows rows longer than the model's context.
+    pub fn context_warning(&self, cutoff_len: usize) -> Option<String> {
+        let context = self.context.filter(|context| cutoff_len > *context)?;
+        Some(format!(
+            "cutoff_len {cutoff_len} is past the model's context of {context} tokens, so longer rows would reach \
+             positions that it was not trained on; set `cutoff_len: {context}` unless you mean to extend the context"
+        ))
+    }
+
     fn from_keys(keys: Keys) -> Result<Self> {
-        let model_type: String = keys.require("model_type")?;
-        let (trunk, body) = match model_type.as_str() {
+        let model_type = match keys.require::<String>("model_type")? {
+            // transformers saves a Mistral that has `layer_types` under this name.
+            name if name == "ministral" => "mistral".to_owned(),
+            name => name,
+        };
+        let family = match model_type.as_str() {
             "llama" => llama::read(&keys, llama::Variant::Llama),
             "mistral" => llama::read(&keys, llama::Variant::Mistral),
             "qwen2" => llama::read(&keys, llama::Variant::Qwen2),
             "qwen3" => llama::read(&keys, llama::Variant::Qwen3),
             "chatglm" => chatglm::read(&keys),
             "mamba2" => mamba2::read(&keys),
-            other => Err(Error::unsupported(format!(
-                "model_type {other:?} is not supported; llama, mistral, qwen2, qwen3, chatglm and mamba2 are"
-            ))),
-        }?;
+            other => {
+                return Err(Error::unsupported(format!(
+                    "model_type {other:?} is not supported; llama, mistral, qwen2, qwen3, chatglm and mamba2 are"
+                )));
+            }
+        };
         keys.expect::<Value>("quantization_config", &[])?;
         keys.expect("hidden_act", &["silu", "swish"].map(String::from))?;
         keys.expect("attention_dropout", &[0.0])?;
+        keys.check_supported()?;
+        let (trunk, body) = family?;
         let facts = keys.asked.take();
+        let context = match model_type.as_str() {
+            "mamba2" => None,
+            "chatglm" => keys.get::<f64>("seq_length")?,
+            _ => keys.get::<f64>("max_position_embeddings")?,
+        };
+        let factor = rope::context_factor(&keys)?;
+        let context = context.map(|positions| (positions * factor) as usize);
         let dtype = match keys.get::<String>("dtype")?.or(keys.get("torch_dtype")?).as_deref() {
             Some("bfloat16") => DType::Bf16,
             Some("float16") => DType::F16,
             _ => DType::F32,
         };
-        Ok(Self { model_type, facts, dtype, trunk, body })
+        Ok(Self { model_type, facts, context, dtype, trunk, body })
     }
 }
 
@@ -160,6 +192,7 @@ mod tests {
 
     const CHATGLM: &str = r#""model_type": "chatglm", "padded_vocab_size": 9, "num_layers": 1, "ffn_hidden_size": 8,
         "kv_channels": 8"#;
+    const FIRST_SLIDES: &str = r#""layer_types": ["sliding_attention", "full_attention"]"#;
     const MAMBA2: &str = r#""model_type": "mamba2", "num_heads": 4, "head_dim": 4, "n_groups": 2"#;
 
     #[test]
@@ -173,9 +206,35 @@ mod tests {
                 r#""model_type": "qwen2", "sliding_window": 5, "max_window_layers": 1, "use_sliding_window": true"#,
                 [None, Some(5)],
             ),
+            (&format!(r#""model_type": "mistral", "sliding_window": 5, {FIRST_SLIDES}"#), [Some(5), None]),
+            (&format!(r#""model_type": "ministral", "sliding_window": 5, {FIRST_SLIDES}"#), [Some(5), None]),
+            (
+                &format!(r#""model_type": "qwen3", "sliding_window": 5, "use_sliding_window": true, {FIRST_SLIDES}"#),
+                [Some(5), None],
+            ),
+            (&format!(r#""sliding_window": 5, {FIRST_SLIDES}"#), [None, None]),
         ] {
             assert_eq!(transformer(keys).windows, windows, "{keys}");
         }
+    }
+
+    #[test]
+    fn the_context_is_that_of_each_family() {
+        for (keys, context) in [
+            (r#""max_position_embeddings": 100"#, Some(100)),
+            (r#""max_position_embeddings": 100, "rope_scaling": {"type": "linear", "factor": 4}"#, Some(400)),
+            (&format!(r#"{CHATGLM}, "multi_query_attention": true, "seq_length": 50"#), Some(50)),
+            (MAMBA2, None),
+        ] {
+            assert_eq!(config(keys).unwrap().context, context, "{keys}");
+        }
+    }
+
+    #[test]
+    fn all_unsupported_settings_are_named_at_once() {
+        let keys = r#""hidden_act": "gelu", "rope_scaling": {"rope_type": "yarn"}, "attention_dropout": 0.1"#;
+        let message = config(keys).unwrap_err().message;
+        assert!(["gelu", "yarn", "attention_dropout"].iter().all(|part| message.contains(part)), "{message}");
     }
 
     #[test]
@@ -206,6 +265,8 @@ mod tests {
             (r#""hidden_act": "gelu""#, "hidden_act"),
             (r#""rope_scaling": {"rope_type": "longrope"}"#, "longrope"),
             (r#""partial_rotary_factor": 0.5"#, "partial_rotary_factor"),
+            (r#""model_type": "mistral", "layer_types": ["full_attention", "chunked_attention"]"#, "chunked_attention"),
+            (r#""model_type": "mistral", "layer_types": ["full_attention"]"#, "1 entries for 2 layers"),
             (r#""num_attention_heads": 0"#, "num_attention_heads"),
             (r#""vocab_size": "many""#, "vocab_size"),
             (&format!(r#"{CHATGLM}, "multi_query_attention": false"#), "multi_query_attention"),

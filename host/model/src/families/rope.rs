@@ -18,12 +18,19 @@ pub(crate) fn theta(config: &Keys) -> Result<f32> {
     Ok(parameters(config)?.get("rope_theta")?.or(config.get("rope_theta")?).unwrap_or(10_000.0))
 }
 
-/// The same, with the base and the scaling that a config names.
+/// How many times `max_position_embeddings` the context is. Linear scaling leaves that key at the unscaled length.
+pub(super) fn context_factor(config: &Keys) -> Result<f64> {
+    let rope = parameters(config)?;
+    let is_linear = rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() == Some("linear");
+    if is_linear { rope.require("factor") } else { Ok(1.0) }
+}
+
+/// The angles of [`plain`], with the base and the scaling that a config names.
 pub(super) fn frequencies(config: &Keys, head_dim: usize) -> Result<Vec<f32>> {
     let rope = parameters(config)?;
     let either = |key: &str| Ok::<_, Error>(rope.get::<f32>(key)?.or(config.get(key)?));
     if either("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
-        return Err(Error::unsupported("partial_rotary_factor is not supported"));
+        config.note_unsupported("partial_rotary_factor is not supported".to_owned());
     }
     let plain = plain(theta(config)?, head_dim);
 
@@ -46,7 +53,8 @@ pub(super) fn frequencies(config: &Keys, head_dim: usize) -> Result<Vec<f32>> {
             plain.map(blend).collect()
         }
         Some(other) => {
-            return Err(Error::unsupported(format!("RoPE scaling {other:?} is not supported; linear and llama3 are")));
+            config.note_unsupported(format!("RoPE scaling {other:?} is not supported; linear and llama3 are"));
+            plain.collect()
         }
     };
     checked(frequencies)

@@ -1,0 +1,151 @@
+//! How a tensor's elements lie in its file, and how a run of them is read in row-major order.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use fthost_backend::DType;
+
+/// Elements of a strided tensor are fetched by one read if they lie within this many bytes.
+const GATHER_SPAN_BYTES: u64 = 4096;
+
+/// The type of a stored element.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Element {
+    /// A type that the backends have.
+    Native(DType),
+    F64,
+    F8E4M3,
+    F8E5M2,
+}
+
+impl Element {
+    /// Says which types are read, after "expected".
+    pub const EXPECTED: &str = "floats of 8, 16, 32 or 64 bits";
+
+    pub fn size(self) -> usize {
+        match self {
+            Self::Native(dtype) => dtype.size(),
+            Self::F64 => 8,
+            Self::F8E4M3 | Self::F8E5M2 => 1,
+        }
+    }
+
+    /// The type that it is read as. bf16 holds every 8-bit float exactly.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Native(dtype) => dtype,
+            Self::F64 => DType::F32,
+            Self::F8E4M3 | Self::F8E5M2 => DType::Bf16,
+        }
+    }
+
+    /// Rewrites `stored` elements as [`Self::dtype`].
+    fn convert(self, stored: &[u8], into: &mut [u8]) {
+        match self {
+            Self::Native(_) => into.copy_from_slice(stored),
+            Self::F64 => {
+                for (wide, narrow) in stored.as_chunks().0.iter().zip(into.as_chunks_mut().0) {
+                    *narrow = (f64::from_le_bytes(*wide) as f32).to_le_bytes();
+                }
+            }
+            Self::F8E4M3 => {
+                let values: Vec<f32> = stored.iter().map(|bits| e4m3_value(*bits)).collect();
+                DType::F32.convert(bytemuck::cast_slice(&values), DType::Bf16, into);
+            }
+            Self::F8E5M2 => {
+                // E5M2 is the upper byte of an f16.
+                let halves: Vec<u8> = stored.iter().flat_map(|bits| [0, *bits]).collect();
+                DType::F16.convert(&halves, DType::Bf16, into);
+            }
+        }
+    }
+}
+
+/// One sign bit, four bits of exponent with a bias of 7, and three of mantissa. There is no infinity.
+fn e4m3_value(bits: u8) -> f32 {
+    let mantissa = f32::from(bits & 0b111) / 8.0;
+    let magnitude = match (bits >> 3) & 0b1111 {
+        _ if bits & 0x7f == 0x7f => f32::NAN,
+        0 => mantissa / 64.0,
+        exponent => (1.0 + mantissa) * f32::from(1_u16 << exponent) / 128.0,
+    };
+    if bits & 0x80 == 0 { magnitude } else { -magnitude }
+}
+
+/// One dimension of a tensor that is not contiguous. The stride is in elements.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Axis {
+    pub len: usize,
+    pub stride: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Layout {
+    /// The position of the first element in the file, in bytes.
+    pub offset: u64,
+    pub element: Element,
+    /// `None` if the tensor is contiguous. PyTorch saves a transposed or sliced view as it lies in memory.
+    pub axes: Option<Vec<Axis>>,
+}
+
+impl Layout {
+    /// Fills `into` with the elements from `first` on, as `self.element.dtype()`.
+    pub fn read(&self, file: &File, first: usize, into: &mut [u8]) -> io::Result<()> {
+        if let Element::Native(_) = self.element {
+            return self.read_stored(file, first, into);
+        }
+        let mut stored = vec![0; into.len() / self.element.dtype().size() * self.element.size()];
+        self.read_stored(file, first, &mut stored)?;
+        self.element.convert(&stored, into);
+        Ok(())
+    }
+
+    fn read_stored(&self, file: &File, first: usize, into: &mut [u8]) -> io::Result<()> {
+        match &self.axes {
+            None => file.read_exact_at(into, self.offset + (first * self.element.size()) as u64),
+            Some(axes) => self.gather(file, axes, first, into),
+        }
+    }
+
+    /// Reads the elements of a strided tensor in the order of the file, so that neighbours there share a read.
+    fn gather(&self, file: &File, axes: &[Axis], first: usize, into: &mut [u8]) -> io::Result<()> {
+        let size = self.element.size();
+        let position = |mut index: usize| {
+            let mut elements = 0;
+            for axis in axes.iter().rev() {
+                elements += index % axis.len * axis.stride;
+                index /= axis.len;
+            }
+            self.offset + (elements * size) as u64
+        };
+        let mut wanted: Vec<(u64, usize)> = (0..into.len() / size).map(|at| (position(first + at), at)).collect();
+        wanted.sort_unstable();
+
+        let mut span = Vec::new();
+        let mut rest = &wanted[..];
+        while let [(start, _), ..] = *rest {
+            let (near, far) = rest.split_at(rest.partition_point(|(position, _)| position - start < GATHER_SPAN_BYTES));
+            let last = near.last().map_or(start, |(position, _)| *position);
+            span.resize((last - start) as usize + size, 0);
+            file.read_exact_at(&mut span, start)?;
+            for (position, at) in near {
+                into[at * size..][..size].copy_from_slice(&span[(position - start) as usize..][..size]);
+            }
+            rest = far;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The values are those of PyTorch's `float8_e4m3fn`.
+    #[test]
+    fn e4m3_has_subnormals_and_no_infinity() {
+        assert_eq!([0x01, 0x08, 0x38, 0xbc, 0x7e].map(e4m3_value), [0.001_953_125, 0.015_625, 1.0, -1.5, 448.0]);
+        assert!(e4m3_value(0xff).is_nan());
+    }
+}

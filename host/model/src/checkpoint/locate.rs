@@ -1,0 +1,102 @@
+//! Finds the files that hold a model's weights, as transformers does.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path};
+
+use fthost_files::{Folder, InputFile};
+use fthost_protocol::{Error, Result};
+use serde::Deserialize;
+
+use crate::{Keys, bad_model};
+
+/// The names of a model's weights in each format, the better first: in one file, and as an index of shards.
+pub const WEIGHT_FILES: [[&str; 2]; 2] =
+    [["model.safetensors", "model.safetensors.index.json"], ["pytorch_model.bin", "pytorch_model.bin.index.json"]];
+
+/// The key of `config.json` that names the weights' file or index, in place of [`WEIGHT_FILES`].
+pub const WEIGHTS_KEY: &str = "transformers_weights";
+
+/// The files that the index called `index` names, or none if there is no such index.
+pub fn shard_names(folder: &Folder, index: &str) -> Result<Option<BTreeSet<String>>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let Some(file) = folder.open_if_present(index)? else { return Ok(None) };
+    Ok(Some(file.json::<Index>("bad-model")?.weight_map.into_values().collect()))
+}
+
+/// Opens the model's weights. The error is "not found" if no format has all of its files.
+pub(super) fn open_weights(folder: &Folder) -> Result<Vec<InputFile>> {
+    if let Some(config) = folder.open_if_present("config.json")?
+        && let Some(name) = Keys::read(&config)?.get::<String>(WEIGHTS_KEY).map_err(|error| error.at(&config.name))?
+    {
+        return open_named(folder, &name).map_err(|error| error.at(format_args!("{}: {WEIGHTS_KEY}", config.name)));
+    }
+
+    let mut incomplete = None;
+    for [single, index] in WEIGHT_FILES {
+        let files = match folder.open_if_present(single)? {
+            Some(file) => Ok(vec![file]),
+            None => match shard_names(folder, index)? {
+                Some(names) => names.iter().map(|name| folder.open(name)).collect(),
+                None => continue,
+            },
+        };
+        match files {
+            Err(error) if error.is_not_found() => incomplete = incomplete.or(Some(error)),
+            files => return files,
+        }
+    }
+    match incomplete {
+        Some(error) => Err(error),
+        None => open_only_variant(folder),
+    }
+}
+
+/// Opens one file, or the shards of an index. A hub model is under no grant, so no name may leave the folder.
+fn open_named(folder: &Folder, name: &str) -> Result<Vec<InputFile>> {
+    let open = |name: &str| match Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+        true => folder.open(name),
+        false => Err(bad_model(format!("{name:?} is not inside {folder}; keep the weights in the model's folder"))),
+    };
+    let file = open(name)?;
+    if !name.ends_with(".json") {
+        return Ok(vec![file]);
+    }
+    shard_names(folder, name)?.iter().flatten().map(|shard| open(shard)).collect()
+}
+
+/// The variant that `name` has, if it is `usual` with one before its extension, as in `model.fp16.safetensors`.
+fn variant_of<'a>(name: &'a str, usual: &str) -> Option<&'a str> {
+    let (stem, extension) = usual.rsplit_once('.')?;
+    let variant = name.strip_prefix(stem)?.strip_prefix('.')?.strip_suffix(extension)?.strip_suffix('.')?;
+    let is_shard = variant.contains("-of-");
+    (!is_shard).then_some(variant)
+}
+
+/// transformers is told which variant to load. No key says that here, so a variant is taken if it is the only one.
+fn open_only_variant(folder: &Folder) -> Result<Vec<InputFile>> {
+    let names = folder.list()?;
+    // Each variant, with its file in the best format.
+    let mut variants = BTreeMap::new();
+    for usual in WEIGHT_FILES.as_flattened() {
+        for name in &names {
+            if let Some(variant) = variant_of(name, usual) {
+                variants.entry(variant).or_insert((name, usual));
+            }
+        }
+    }
+    match variants.into_values().collect::<Vec<_>>()[..] {
+        [] => {
+            let expected = WEIGHT_FILES.as_flattened().join(", ");
+            Err(Error::invalid("not-found", format!("{folder}: has no weights: expected one of {expected}")))
+        }
+        [(name, _)] => open_named(folder, name),
+        ref several => {
+            let renames: Vec<_> = several.iter().map(|(name, usual)| format!("{name} to {usual}")).collect();
+            let message = format!("{folder}: has several variants of its weights; rename {}", renames.join(", or "));
+            Err(Error::invalid("not-found", message))
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Reads PEFT's `adapter_config.json`. Whatever adds scale · B·A to some linear layers is plain LoRA, and is accepted.
+
+use std::collections::BTreeMap;
+use std::io::Seek;
+
+use fthost_files::InputFile;
+use fthost_protocol::{Error, Result};
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::keys::Keys;
+use crate::targets::{Modules, Pattern, SavedTargets};
+use crate::{LoraSpec, Targets, bad_model};
+
+const MAX_RANK: usize = 4096;
+/// The most entries in `rank_pattern` or `alpha_pattern`. EVA writes one for each module.
+const MAX_PATTERNS: usize = 4096;
+const MAX_LAYERS_PATTERNS: usize = 16;
+
+/// The values of `init_lora_weights`, besides true and false, that leave the base model's weights as they are.
+/// Any other, such as `pissa` or `lora_ga`, makes an adapter for weights that the base model does not have.
+const HARMLESS_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+
+/// Settings that change what an adapter computes, unless they are null, false or empty. So does every key that starts
+/// with `use_` or ends with `_config`, which is how PEFT names new variants, unless it is in `HARMLESS_SWITCHES`.
+const VARIANTS: [&str; 6] = [
+    "lora_bias",
+    "modules_to_save",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+];
+
+/// These are honoured, or only configure an `init_lora_weights` or the way in which PEFT runs.
+const HARMLESS_SWITCHES: [&str; 8] = [
+    "use_rslora",
+    "eva_config",
+    "loftq_config",
+    "corda_config",
+    "astra_config",
+    "lora_ga_config",
+    "megatron_config",
+    "runtime_config",
+];
+
+/// A key that PEFT takes as one value or as a list.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected one value or a list of them")]
+enum OneOrMany<T> {
+    Many(Vec<T>),
+    One(T),
+}
+
+fn list<T: DeserializeOwned>(keys: &Keys, key: &str) -> Result<Vec<T>> {
+    Ok(match keys.get(key)? {
+        Some(OneOrMany::Many(values)) => values,
+        Some(OneOrMany::One(value)) => vec![value],
+        None => Vec::new(),
+    })
+}
+
+fn is_set(value: &Value) -> bool {
+    ![json!(null), json!(false), json!(""), json!([]), json!({})].contains(value)
+}
+
+/// What `adapter_config.json` says.
+pub(crate) struct PeftConfig {
+    pub spec: LoraSpec,
+    /// Whether PEFT would train only the A matrices.
+    pub freezes_b: bool,
+}
+
+impl PeftConfig {
+    /// `modules` are the names of the modules for which the adapter has matrices.
+    pub fn read(file: &InputFile, modules: &[&str]) -> Result<Self> {
+        let keys = Keys::read(file)?;
+        let located = |error: Error| error.at(&file.name);
+        refuse_variants(&keys).map_err(located)?;
+        let patterns = read_patterns(file, &keys)?;
+        let spec = read_spec(&keys, &patterns, modules).map_err(located)?;
+        let init = keys.values.get("init_lora_weights").and_then(Value::as_str);
+        Ok(Self { spec, freezes_b: init.is_some_and(|init| init.eq_ignore_ascii_case("mica")) })
+    }
+}
+
+/// Names every setting that makes the adapter something other than plain LoRA.
+fn refuse_variants(keys: &Keys) -> Result<()> {
+    keys.require::<String>("peft_type")?;
+    let is_variant = |(key, value): &(&String, &Value)| match key.as_str() {
+        "peft_type" => *value != "LORA",
+        "bias" => is_set(value) && *value != "none",
+        "init_lora_weights" => match value {
+            Value::String(init) => !HARMLESS_INITS.contains(&init.to_lowercase().as_str()),
+            _ => !value.is_boolean() && !value.is_null(),
+        },
+        key if HARMLESS_SWITCHES.contains(&key) => false,
+        key => is_set(value) && (VARIANTS.contains(&key) || key.starts_with("use_") || key.ends_with("_config")),
+    };
+    let variants: Vec<_> = keys.values.iter().filter(is_variant).collect();
+    if variants.is_empty() {
+        return Ok(());
+    }
+    let named: Vec<_> = variants.iter().map(|(key, value)| format!("{key}: {value}")).collect();
+    let verb = if named.len() == 1 { "is" } else { "are" };
+    let mut message = format!("{} {verb} not supported; only plain LoRA is", named.join(", "));
+    if variants.iter().any(|(key, _)| *key == "init_lora_weights") {
+        message += &format!(
+            ". Only true, false, {} are known to leave the base model's weights as they are",
+            HARMLESS_INITS.join(", ")
+        );
+    }
+    Err(Error::unsupported(message + ". Merge this adapter with PEFT, and name the result as model_name_or_path"))
+}
+
+/// The first pattern that matches a module counts, so these keep the order of the file, which `Keys` does not.
+#[derive(Default, Deserialize)]
+struct Patterns {
+    rank_pattern: Option<IndexMap<String, usize>>,
+    alpha_pattern: Option<IndexMap<String, f64>>,
+}
+
+fn read_patterns(file: &InputFile, keys: &Keys) -> Result<Patterns> {
+    if !["rank_pattern", "alpha_pattern"].iter().any(|key| keys.values.get(*key).is_some_and(is_set)) {
+        return Ok(Patterns::default());
+    }
+    (&file.file).rewind().map_err(|cause| Error::io(&file.name, &cause))?;
+    file.json("bad-model")
+}
+
+/// Gives each of `modules` the value of the first pattern that matches the end of its name, as PEFT's
+/// `get_pattern_key` does. Modules whose value is the `usual` one are left out.
+fn resolve<T: Copy + PartialEq>(
+    key: &str,
+    patterns: Option<&IndexMap<String, T>>,
+    modules: &[&str],
+    usual: T,
+) -> Result<BTreeMap<String, T>> {
+    if patterns.is_some_and(|patterns| patterns.len() > MAX_PATTERNS) {
+        return Err(bad_model(format!("{key}: has more entries than the limit of {MAX_PATTERNS}")));
+    }
+    let mut values = BTreeMap::new();
+    for (text, value) in patterns.into_iter().flatten() {
+        let pattern = Pattern::new(key, text, &format!(r"^(?:.*\.)?(?:{text})$"))?;
+        for module in modules {
+            if !values.contains_key(*module) && pattern.matches(module)? {
+                values.insert((*module).to_owned(), *value);
+            }
+        }
+    }
+    values.retain(|_, value| *value != usual);
+    Ok(values)
+}
+
+fn read_modules(keys: &Keys, key: &str) -> Result<Option<Modules>> {
+    Ok(match keys.get::<OneOrMany<String>>(key)? {
+        None => None,
+        Some(OneOrMany::Many(names)) => Some(Modules::Named(names)),
+        Some(OneOrMany::One(all)) if all.eq_ignore_ascii_case("all-linear") => Some(Modules::All),
+        Some(OneOrMany::One(text)) => Some(Modules::Matching(Pattern::new(key, &text, &format!("^(?:{text})$"))?)),
+    })
+}
+
+fn read_targets(keys: &Keys) -> Result<SavedTargets> {
+    let mut containers: Vec<String> = list(keys, "layers_pattern")?;
+    containers.retain(|container| !container.is_empty());
+    if containers.len() > MAX_LAYERS_PATTERNS {
+        return Err(bad_model(format!("layers_pattern: has more entries than the limit of {MAX_LAYERS_PATTERNS}")));
+    } else if containers.is_empty() {
+        containers.push("[^.]*".to_owned());
+    }
+    let index_after = |text: &String| Pattern::new("layers_pattern", text, &format!(r"^.*\.{text}\.(?P<index>\d+)\."));
+    Ok(SavedTargets {
+        target_modules: read_modules(keys, "target_modules")?
+            .ok_or_else(|| bad_model("target_modules is missing".to_owned()))?,
+        exclude_modules: read_modules(keys, "exclude_modules")?,
+        layers_to_transform: list(keys, "layers_to_transform")?,
+        layers_pattern: containers.iter().map(index_after).collect::<Result<_>>()?,
+    })
+}
+
+fn read_spec(keys: &Keys, patterns: &Patterns, modules: &[&str]) -> Result<LoraSpec> {
+    let rank = keys.require("r")?;
+    let alpha = keys.require("lora_alpha")?;
+    let spec = LoraSpec {
+        rank,
+        alpha,
+        rank_pattern: resolve("rank_pattern", patterns.rank_pattern.as_ref(), modules, rank)?,
+        alpha_pattern: resolve("alpha_pattern", patterns.alpha_pattern.as_ref(), modules, alpha)?,
+        dropout: keys.get("lora_dropout")?.unwrap_or(0.0),
+        rank_stabilized: keys.get("use_rslora")?.unwrap_or(false),
+        targets: Targets::Saved(Box::new(read_targets(keys)?)),
+    };
+    let mut ranks = spec.rank_pattern.values().chain([&spec.rank]);
+    if !ranks.all(|rank| (1..=MAX_RANK).contains(rank)) || !(0.0..1.0).contains(&spec.dropout) {
+        return Err(bad_model(format!(
+            "expected r and each rank_pattern from 1 to {MAX_RANK}, and lora_dropout from 0 to below 1"
+        )));
+    }
+    Ok(spec)
+}

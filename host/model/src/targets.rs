@@ -1,0 +1,122 @@
+//! Which linear layers get LoRA, by PEFT's rules.
+
+use fancy_regex::{Regex, RegexBuilder};
+use fthost_protocol::Result;
+
+use crate::bad_model;
+
+/// The most backtracking steps in matching one module's name. Real patterns take a few thousand.
+const MAX_BACKTRACKING: usize = 200_000;
+
+/// A regular expression from `adapter_config.json`. As in Python, it may look ahead and behind.
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    regex: Regex,
+    /// The key and the text that it came from, for messages.
+    origin: String,
+}
+
+impl Pattern {
+    /// `text` is the value under `key`, and `regex` is what PEFT makes of it.
+    pub(crate) fn new(key: &str, text: &str, regex: &str) -> Result<Self> {
+        let origin = format!("{key}: {text:?}");
+        match RegexBuilder::new(regex).backtrack_limit(MAX_BACKTRACKING).build() {
+            Ok(regex) => Ok(Self { regex, origin }),
+            Err(cause) => Err(bad_model(format!("{origin} is not a regular expression ({cause}); correct it"))),
+        }
+    }
+
+    fn too_slow(&self) -> fthost_protocol::Error {
+        bad_model(format!("{} takes too many steps to match; write a simpler pattern", self.origin))
+    }
+
+    pub(crate) fn matches(&self, module: &str) -> Result<bool> {
+        self.regex.is_match(module).map_err(|_| self.too_slow())
+    }
+
+    /// The number in the group called `index`, if the pattern matches.
+    fn layer_index(&self, module: &str) -> Result<Option<usize>> {
+        let groups = self.regex.captures(module).map_err(|_| self.too_slow())?;
+        Ok(groups.and_then(|groups| groups.name("index")?.as_str().parse().ok()))
+    }
+}
+
+/// A set of modules.
+#[derive(Clone, Debug)]
+pub enum Modules {
+    /// All but the head.
+    All,
+    /// Modules whose names end with one of these.
+    Named(Vec<String>),
+    /// Modules whose whole names match.
+    Matching(Pattern),
+}
+
+pub(crate) fn is_named(module: &str, name: &str) -> bool {
+    module.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+impl Modules {
+    fn contain(&self, module: &str, head: &str) -> Result<bool> {
+        match self {
+            Self::All => Ok(module != head),
+            Self::Named(names) => Ok(names.iter().any(|name| is_named(module, name))),
+            Self::Matching(pattern) => pattern.matches(module),
+        }
+    }
+}
+
+/// The targeting keys of a saved adapter.
+#[derive(Clone, Debug)]
+pub struct SavedTargets {
+    pub(crate) target_modules: Modules,
+    pub(crate) exclude_modules: Option<Modules>,
+    /// Empty for all layers.
+    pub(crate) layers_to_transform: Vec<usize>,
+    /// Each finds the index of a module's layer. The first that matches counts.
+    pub(crate) layers_pattern: Vec<Pattern>,
+}
+
+impl SavedTargets {
+    /// Follows PEFT's `check_target_module_exists`.
+    fn include(&self, module: &str, head: &str) -> Result<bool> {
+        if let Some(excluded) = &self.exclude_modules
+            && excluded.contain(module, head)?
+        {
+            return Ok(false);
+        }
+        let is_targeted = self.target_modules.contain(module, head)?;
+        let is_named_in_full =
+            matches!(&self.target_modules, Modules::Named(names) if names.iter().any(|name| name == module));
+        if !is_targeted || is_named_in_full || self.layers_to_transform.is_empty() {
+            return Ok(is_targeted);
+        }
+        for pattern in &self.layers_pattern {
+            if let Some(index) = pattern.layer_index(module)? {
+                return Ok(self.layers_to_transform.contains(&index));
+            }
+        }
+        Ok(false)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Targets {
+    /// All but the head.
+    All,
+    /// `lora_target`: modules whose names end with one of these. Each name must select some module.
+    Named(Vec<String>),
+    /// As in PEFT, a saved adapter may also name modules that this model lacks.
+    Saved(Box<SavedTargets>),
+}
+
+impl Targets {
+    /// Whether `module` gets LoRA, in a model whose head is the module `head`.
+    pub(crate) fn include(&self, module: &str, head: &str) -> Result<bool> {
+        match self {
+            Self::All => Ok(module != head),
+            Self::Named(names) => Ok(names.iter().any(|name| is_named(module, name))),
+            Self::Saved(saved) => saved.include(module, head),
+        }
+    }
+}

@@ -1,9 +1,12 @@
+use std::collections::BTreeMap;
+
 use fthost_backend::{DType, Quantization};
 use fthost_config::{Bits, DataSettings, LoraSettings, LoraTargets, ModelSettings, Precision, Settings, Stage};
 use fthost_data::{Encoder, Tokenizer};
 use fthost_files::{Files, Folder};
 use fthost_model::{
-    Adapter, BaseModel, Checkpoint, Decoder, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage, Targets,
+    ADAPTER_CONFIG, Adapter, BaseModel, Checkpoint, Decoder, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage,
+    Targets,
 };
 use fthost_protocol::{Bytes, Error, Result};
 
@@ -39,8 +42,8 @@ impl Blueprint {
         let adapter = settings.model.adapter.as_deref().map(open_adapter).transpose().map_err(of_key)?;
         let merged =
             settings.model.merged.iter().map(|path| open_adapter(path)).collect::<Result<_>>().map_err(of_key)?;
-        let (tokenizer_bytes, mut model) =
-            (Tokenizer::allowance(&folder, config.vocab_size())?, BaseModel { config, checkpoint, merged: Vec::new() });
+        let tokenizer_bytes = Tokenizer::allowance(&folder, config.vocab_size())?;
+        let mut model = BaseModel::new(config, checkpoint)?;
         model.merge(merged)?;
         Ok(Self { tokenizer_bytes, reading_bytes: Bytes::ZERO, adapter, model, missing_weights, folder })
     }
@@ -54,11 +57,19 @@ impl Blueprint {
         let rank = rank.unwrap_or(DEFAULT_RANK);
         let targets = match targets {
             _ if !settings.trains() => Targets::Named(Vec::new()),
-            None | Some(LoraTargets::All) => Targets::All,
-            Some(LoraTargets::Named(names)) => Targets::Named(names.clone()),
+            None => Targets::All,
+            Some(asked) => as_targets(asked),
         };
-        let (alpha, dropout) = (alpha.unwrap_or(2.0 * rank as f64), dropout.unwrap_or(0.0));
-        (LoraSpec { rank, alpha, dropout, rank_stabilized, targets }, Start::Seed(settings.train.seed))
+        let spec = LoraSpec {
+            rank,
+            alpha: alpha.unwrap_or(2.0 * rank as f64),
+            rank_pattern: BTreeMap::new(),
+            alpha_pattern: BTreeMap::new(),
+            dropout: dropout.unwrap_or(0.0),
+            rank_stabilized,
+            targets,
+        };
+        (spec, Start::Seed(settings.train.seed))
     }
 
     /// It reads weights, so it is no part of planning.
@@ -87,32 +98,58 @@ impl Blueprint {
         }))
     }
 
-    /// Says that some tensors were not loaded, if any were not.
-    pub(crate) fn unused(&self, decoder: &Decoder) -> Option<String> {
-        let (first, count) = (decoder.unused_tensors.first()?, decoder.unused_tensors.len());
-        Some(format!("{}: config.json has no place for {count} of the tensors, such as {first}", self.folder))
+    /// Says what of the model's folder was not loaded, or was loaded otherwise than `config.json` says.
+    pub(crate) fn unused(&self, decoder: &Decoder) -> Vec<String> {
+        let folder = &self.folder;
+        let mut notices = Vec::new();
+        if let Some(first) = decoder.unused_tensors.first() {
+            let count = decoder.unused_tensors.len();
+            notices.push(format!("{folder}: config.json has no place for {count} of the tensors, such as {first}"));
+        }
+        if self.model.has_own_head {
+            notices.push(format!(
+                "{folder}: tie_word_embeddings ignored: the weights have a head that differs from the embeddings, \
+                 so both are loaded, as in transformers"
+            ));
+        }
+        if folder.open(ADAPTER_CONFIG).is_ok() {
+            notices.push(format!(
+                "{folder}: holds an adapter beside the model, which is applied only if adapter_name_or_path names it"
+            ));
+        }
+        notices
+    }
+
+    /// What the user must be told of the config, now that the model and the adapter are known.
+    pub(crate) fn notices(&self, settings: &Settings, attached: &Adapter) -> Vec<String> {
+        let mut notices = Vec::from_iter(self.overruled(&settings.lora, attached));
+        notices.extend(self.model.config.context_warning(settings.data.cutoff_len));
+        if settings.trains() && self.adapter.as_ref().is_some_and(|saved| saved.freezes_b) {
+            notices.push("the adapter is trained further as plain LoRA, though MiCA freezes its B matrices".to_owned());
+        }
+        notices
     }
 
     /// Says which of the config's LoRA keys the saved adapter overrules, if any.
     pub(crate) fn overruled(&self, lora: &LoraSettings, attached: &Adapter) -> Option<String> {
         let saved = &self.adapter.as_ref()?.spec;
-        let same_targets = |asked: &LoraTargets| match (asked, &saved.targets) {
-            (LoraTargets::Named(asked), Targets::Named(own)) => {
-                asked.iter().all(|name| own.contains(name)) && own.iter().all(|name| asked.contains(name))
-            }
-            (LoraTargets::All, _) => attached.targets_all,
-            _ => false,
-        };
         let differs = [
-            ("lora_rank", lora.rank.is_some_and(|rank| rank != saved.rank)),
-            ("lora_alpha", lora.alpha.is_some_and(|alpha| alpha != saved.alpha)),
+            ("lora_rank", lora.rank.is_some_and(|rank| rank != saved.rank || !saved.rank_pattern.is_empty())),
+            ("lora_alpha", lora.alpha.is_some_and(|alpha| alpha != saved.alpha || !saved.alpha_pattern.is_empty())),
             ("lora_dropout", lora.dropout.is_some_and(|dropout| dropout != saved.dropout)),
-            ("lora_target", lora.targets.as_ref().is_some_and(|asked| !same_targets(asked))),
+            ("lora_target", lora.targets.as_ref().is_some_and(|asked| !attached.has_targets(&as_targets(asked)))),
             ("use_rslora", lora.rank_stabilized && !saved.rank_stabilized),
         ];
         let keys: Vec<_> = differs.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect();
         (!keys.is_empty())
             .then(|| format!("{} ignored: an adapter that is trained further keeps its own", keys.join(", ")))
+    }
+}
+
+fn as_targets(asked: &LoraTargets) -> Targets {
+    match asked {
+        LoraTargets::All => Targets::All,
+        LoraTargets::Named(names) => Targets::Named(names.clone()),
     }
 }
 

@@ -2,6 +2,7 @@
 //! names that both sides have are compared, so a later release may add more.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use fthost_config::{Bits, Precision, Settings};
 use fthost_data::{Datasets, Totals};
@@ -13,6 +14,10 @@ use crate::Learner;
 use crate::schedule::Schedule;
 
 const STEP_ROWS: &str = "the count of rows in a step";
+const TRAINING_DATA: &str = "the training data";
+const EVALUATION_DATA: &str = "the evaluation data";
+/// Starts the name of each key of `config.json`.
+const MODEL: &str = "the model's";
 const DEVICES: &str = "the count of devices";
 
 type Facts = BTreeMap<String, Value>;
@@ -27,10 +32,34 @@ pub struct Identity {
     sources: Facts,
 }
 
+/// The differences between two runs in what must stay the same. Each is a sentence, "X was A and is B".
+pub struct Conflicts {
+    /// In the tokens of the training or evaluation data.
+    pub data: Vec<String>,
+    pub others: Vec<String>,
+    /// In the settings that may explain them.
+    sources: Vec<String>,
+    pub in_evaluation_data: bool,
+    pub in_model_config: bool,
+}
+
+impl Conflicts {
+    pub fn is_empty(&self) -> bool {
+        self.data.is_empty() && self.others.is_empty()
+    }
+}
+
+impl fmt::Display for Conflicts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&[&self.sources[..], &self.data, &self.others].concat().join("; "))
+    }
+}
+
 fn facts(object: Value) -> Facts {
     serde_json::from_value(object).unwrap_or_default()
 }
 
+/// Checkpoints hold this text, and [`Identity::training_rows`] reads its first word.
 fn described(totals: Totals) -> String {
     format!("{} rows of {} tokens, with hash {:016x}", totals.rows, totals.tokens, totals.hash)
 }
@@ -48,7 +77,7 @@ impl Identity {
     pub fn new(settings: &Settings, config: &DecoderConfig, data: &Datasets, schedule: &Schedule) -> Self {
         let Settings { model, train, optimizer, .. } = settings;
         let mut fixed = facts(json!({
-            "the training data": described(data.train.totals),
+            TRAINING_DATA: described(data.train.totals),
             STEP_ROWS: train.rows_per_step(),
             "the seed of the rows' order": train.shuffle_seed,
             "quantization_bit": model.bits.map(|bits| bits as u8),
@@ -57,9 +86,9 @@ impl Identity {
             fixed.insert("double_quantization".to_owned(), model.double_quantization.into());
         }
         if data.eval.rows() > 0 {
-            fixed.insert("the evaluation data".to_owned(), described(data.eval.totals).into());
+            fixed.insert(EVALUATION_DATA.to_owned(), described(data.eval.totals).into());
         }
-        fixed.extend(config.facts.iter().map(|(key, value)| (format!("the model's {key}"), value.clone())));
+        fixed.extend(config.facts.iter().map(|(key, value)| (format!("{MODEL} {key}"), value.clone())));
 
         let adjustable = facts(json!({
             STEP_ROWS: train.rows_per_step(),
@@ -99,20 +128,36 @@ impl Identity {
             "the hash of the model's weights": format!("{:016x}", learner.decoder.weights_hash),
             "lora_rank": spec.rank,
             "lora_alpha": spec.alpha,
+            "the adapter's rank_pattern": spec.rank_pattern,
+            "the adapter's alpha_pattern": spec.alpha_pattern,
             "use_rslora": spec.rank_stabilized,
             "lora_target": targets.iter().map(String::as_str).collect::<Vec<_>>().join(","),
         })));
         self.adjustable.insert("lora_dropout".to_owned(), spec.dropout.into());
     }
 
-    /// Why this run cannot go on from `earlier`, if it cannot.
-    pub fn conflicts(&self, earlier: &Self) -> Option<String> {
+    /// The number of rows in the training data.
+    pub fn training_rows(&self) -> Option<u64> {
+        self.fixed.get(TRAINING_DATA)?.as_str()?.split(' ').next()?.parse().ok()
+    }
+
+    /// How this run differs from `earlier` in what must stay the same.
+    pub fn conflicts(&self, earlier: &Self) -> Conflicts {
         let mut fixed = self.fixed.clone();
         if self.sources.get(DEVICES) != earlier.sources.get(DEVICES) {
             fixed.remove(STEP_ROWS);
         }
-        let found = differences(&earlier.fixed, &fixed);
-        (!found.is_empty()).then(|| [differences(&earlier.sources, &self.sources), found].concat().join("; "))
+        let (data, others): (Facts, Facts) =
+            fixed.into_iter().partition(|(name, _)| name == TRAINING_DATA || name == EVALUATION_DATA);
+        let data = differences(&earlier.fixed, &data);
+        let others = differences(&earlier.fixed, &others);
+        Conflicts {
+            in_evaluation_data: data.iter().any(|found| found.starts_with(EVALUATION_DATA)),
+            in_model_config: others.iter().any(|found| found.starts_with(MODEL)),
+            sources: differences(&earlier.sources, &self.sources),
+            data,
+            others,
+        }
     }
 
     pub fn adjustments(&self, earlier: &Self) -> Option<String> {

@@ -41,17 +41,20 @@ impl Run<'_> {
         let (config, encoder) = (&blueprint.model.config, blueprint.encoder(&settings.data)?);
         let results = Results::new(settings, plan, &blueprint.folder, Some(&encoder))?;
         link.outbox.notices(blueprint.untrained_markers(&encoder, &settings.data)?);
+        if settings.export.dir.is_some() || settings.export.gguf.is_some() {
+            link.outbox.notice("export_dir and export_gguf ignored: only `fthost export` exports".to_owned());
+        }
         let data = sources.tokenize(&encoder, config.vocab_size(), |text| link.outbox.notice(text))?;
         drop(encoder);
         process::release_code();
-        let earlier = start.resumed.as_ref().map(|resumed| &resumed.record.standing);
-        let schedule = Schedule::new(settings, data.train.rows(), earlier);
+        let earlier = start.resumed.as_ref().map(|resumed| resumed.standing(data.train.rows()));
+        let schedule = Schedule::new(settings, data.train.rows(), earlier.as_ref());
         let mut identity = Identity::new(settings, config, &data, &schedule);
         // Once now, since loading a large model takes a while, and once when its weights are known.
-        start.resumed.iter().try_for_each(|resumed| resumed.check(&identity))?;
+        start.resumed.iter().try_for_each(|resumed| resumed.check(&identity, settings, schedule.total_steps))?;
         let learner = self.load(device)?;
         identity.add_loaded(&learner);
-        start.resumed.iter().try_for_each(|resumed| resumed.check(&identity))?;
+        start.resumed.iter().try_for_each(|resumed| resumed.check(&identity, settings, schedule.total_steps))?;
 
         self.team.agree("rows", format!("{:016x}", data.train.totals.hash ^ data.eval.totals.hash.rotate_left(1)))?;
         self.team.agree("weights", format!("{:016x}", learner.decoder.weights_hash))?;

@@ -8,7 +8,8 @@ pub struct Schedule<'a> {
     settings: &'a Settings,
     batches_per_epoch: u64,
     steps_per_epoch: u64,
-    /// How far the count of steps is ahead of the data. Only steps of another size, before a checkpoint, part them.
+    /// How far the count of steps is ahead of the data. They part only where a run resumes with steps of another
+    /// size, or on another number of rows.
     lead: i64,
     pub total_steps: u64,
 }
@@ -18,8 +19,8 @@ impl<'a> Schedule<'a> {
         let batches_per_epoch = rows.div_ceil(settings.train.batch_rows * settings.train.devices);
         let steps_per_epoch = batches_per_epoch.div_ceil(settings.train.accumulation);
         let lead = resumed.filter(|_| rows > 0).map_or(0, |done| {
-            let left_in_epoch = (rows - done.rows % rows).div_ceil(settings.train.rows_per_step());
-            done.steps.wrapping_sub((done.rows / rows + 1) * steps_per_epoch - left_in_epoch).cast_signed()
+            let left_in_epoch = (rows - done.position() % rows).div_ceil(settings.train.rows_per_step());
+            done.steps.wrapping_sub((done.position() / rows + 1) * steps_per_epoch - left_in_epoch).cast_signed()
         });
         let total_steps = match settings.train.length {
             Length::Steps(steps) => steps,
@@ -101,6 +102,35 @@ mod tests {
         let on = |devices| settings("per_device_train_batch_size: 2, num_train_epochs: 3").on_devices(devices);
         assert_eq!([1, 2, 3].map(|devices| Schedule::new(&on(devices), 9, Some(&done)).total_steps), [15, 12, 11]);
         assert_eq!(Schedule::new(&on(3), 9, Some(&done)).epochs(9), 2.0);
+    }
+
+    #[test]
+    fn epochs_go_on_from_the_same_share_of_data_that_has_grown_or_shrunk() {
+        let settings = settings("per_device_train_batch_size: 2, num_train_epochs: 3");
+        // A run on 8 rows is half-way through its second epoch.
+        for (rows, position, total_steps) in [(8, 12, 12), (16, 24, 18), (4, 6, 9), (1, 1, 8)] {
+            let mut done = Standing { steps: 6, rows: 12, ..Standing::default() };
+            done.rescale_position(8, rows);
+            let schedule = Schedule::new(&settings, rows, Some(&done));
+            assert_eq!((done.position(), schedule.total_steps), (position, total_steps));
+            assert_eq!(schedule.epochs(total_steps), 3.0);
+        }
+    }
+
+    /// `tests/reference/make_schedules.py` writes the expected rates.
+    #[test]
+    fn every_schedule_gives_transformers_rates() {
+        let cases = include_str!("../../../tests/reference/schedules.jsonl").lines();
+        for case in cases.map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()) {
+            let settings = Settings::parse(&case["config"].to_string()).unwrap();
+            let schedule = Schedule::new(&settings, 1, None);
+            let rates = case["rates"].as_array().unwrap();
+            assert_eq!(rates.len() as u64, schedule.total_steps);
+            for (done, rate) in (0..).zip(rates) {
+                let found = schedule.learning_rate(done);
+                assert!((found - rate.as_f64().unwrap()).abs() < 1e-12, "{found} after {done} steps of {case}");
+            }
+        }
     }
 
     /// As transformers 5.6 gives them.

@@ -24,6 +24,9 @@ impl Mean {
 pub struct Standing {
     pub steps: u64,
     pub rows: u64,
+    /// How far the position in the data is ahead of `rows`. It is 0 unless the run was resumed on more or fewer rows.
+    #[serde(default)]
+    pub row_shift: i64,
     pub tokens: u64,
     /// Up to the last save, over all the run's processes.
     pub seconds: f64,
@@ -39,6 +42,27 @@ pub struct Standing {
 }
 
 impl Standing {
+    /// The position in the data: the finished epochs times the rows of one, plus the rows done of the present epoch.
+    pub fn position(&self) -> u64 {
+        self.rows.saturating_add_signed(self.row_shift)
+    }
+
+    /// Carries the position over to data with another number of rows. The epoch stays, and so does the share of it.
+    pub fn rescale_position(&mut self, rows_before: u64, rows_now: u64) {
+        let scaled = (u128::from(self.position()) * u128::from(rows_now)).checked_div(rows_before.into());
+        if let Some(position) = scaled {
+            self.row_shift = (position as u64).wrapping_sub(self.rows).cast_signed();
+        }
+    }
+
+    /// Forgets the evaluations so far, with which later ones cannot be compared.
+    pub fn forget_evaluations(&mut self) {
+        self.evaluation = None;
+        self.best = None;
+        self.best_checkpoint = None;
+        self.evaluations_since_best = 0;
+    }
+
     pub fn add_step(&mut self, rows: &[Row], loss: f64) {
         self.steps += 1;
         self.rows += rows.len() as u64;

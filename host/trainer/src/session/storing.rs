@@ -60,10 +60,10 @@ impl Session<'_> {
         let (folder, adapter) = (self.host.files.folder(dir)?, &self.learner.adapter);
         let (record, saved) =
             (manifest::read_any(&folder)?.map(Saved::into_trainer).unwrap_or_default(), SavedAdapter::open(&folder)?);
-        if (saved.spec.rank, saved.spec.scale()) != (adapter.spec.rank, adapter.spec.scale())
-            || adapter.parameters() == 0
-        {
+        if !adapter.has_ranks_and_scales(&saved.spec) || adapter.parameters() == 0 {
             let (rank, alpha) = (saved.spec.rank, saved.spec.alpha);
+            let is_uniform = saved.spec.rank_pattern.is_empty() && saved.spec.alpha_pattern.is_empty();
+            let exceptions = if is_uniform { "" } else { " with others for some modules" };
             let ours = if adapter.parameters() == 0 {
                 "this trainer has no adapter"
             } else {
@@ -72,7 +72,7 @@ impl Session<'_> {
             let remedy = "open or reset a trainer with it as adapter_name_or_path";
             return Err(Error::invalid(
                 "bad-model",
-                format!("{folder}: has rank {rank} and lora_alpha {alpha}, and {ours}; {remedy}"),
+                format!("{folder}: has rank {rank} and lora_alpha {alpha}{exceptions}, and {ours}; {remedy}"),
             ));
         } else if saved.spec.dropout != adapter.spec.dropout {
             self.host

@@ -110,17 +110,18 @@ impl Loop<'_> {
     /// Takes up the checkpoint's state. If nothing is left to do, it returns how the saved result ended.
     fn resume(&mut self, resumed: &Resumed) -> Result<Option<Ending>> {
         let (Run { link, files, settings, candidate, .. }, Resumed { folder, record, .. }) = (*self.of.run, resumed);
-        self.standing = record.standing.clone();
+        self.standing = resumed.standing(self.of.data.train.rows());
         self.journal.replay(&resumed.history, |entry| link.outbox.event(Event::Earlier(entry)))?;
         link.outbox.event(Event::Checkpoint(folder.to_string()));
         self.saved_as = self.is_newest(record).then_some(record.sequence);
+        self.accept_changed_data(resumed);
 
         let (step, adjustments) = (self.standing.steps, self.of.identity.adjustments(&record.identity));
         if self.is_complete() || self.is_at_pause() {
             if let Some(found) = adjustments {
                 let why =
                     if self.ended_early() { "was ended by early_stopping_steps" } else { "has no step left to take" };
-                return Err(resumed.refusal(&format!("{why}, and was trained with other settings"), &found));
+                return Err(resumed.refuse_finished(why, &found));
             }
             let result =
                 manifest::read(&self.of.output.folder)?.filter(|result| Some(result.sequence) == self.saved_as);
@@ -153,6 +154,29 @@ impl Loop<'_> {
             }
         }
         Ok(None)
+    }
+
+    /// Tells the user if the tokens differ from the checkpoint's, which `resume_with_changed_data` has allowed.
+    fn accept_changed_data(&mut self, resumed: &Resumed) {
+        let conflicts = self.of.identity.conflicts(&resumed.record.identity);
+        if conflicts.data.is_empty() {
+            return;
+        }
+        if conflicts.in_evaluation_data && self.standing.best.is_some() {
+            self.standing.forget_evaluations();
+            self.notice("the evaluation data differs, so the best evaluation and early stopping start anew".to_owned());
+        }
+        let outlook = match self.is_complete() {
+            true => "No step is left, so nothing is trained on them; raise num_train_epochs or max_steps".to_owned(),
+            false => {
+                let epoch = self.standing.position() as f64 / self.of.data.train.rows() as f64;
+                format!("The run goes on from epoch {epoch:.2} of the new tokens")
+            }
+        };
+        self.notice(format!(
+            "the tokens differ from those of {}, which resume_with_changed_data allows: {conflicts}. {outlook}",
+            resumed.folder
+        ));
     }
 
     /// Returns whether the run paused before its end.
@@ -191,10 +215,15 @@ impl Loop<'_> {
 
     fn step(&mut self) -> Result<()> {
         let (Training { run, schedule, .. }, started) = (self.of, Instant::now());
-        let Standing { steps, rows, tokens: tokens_before, .. } = self.standing;
+        let Standing { steps, tokens: tokens_before, .. } = self.standing;
+        let position = self.standing.position();
         let learning_rate = schedule.learning_rate(steps);
-        let (rows, StepResult { loss, grad_norm }) =
-            self.feed.step(self.device, &mut self.learner, [steps, rows], run.settings.optimizer.at(learning_rate))?;
+        let (rows, StepResult { loss, grad_norm }) = self.feed.step(
+            self.device,
+            &mut self.learner,
+            [steps, position],
+            run.settings.optimizer.at(learning_rate),
+        )?;
         self.standing.add_step(&rows, loss);
         self.saved_as = None;
         let add =

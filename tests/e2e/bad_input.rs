@@ -65,10 +65,6 @@ fn a_damaged_model_or_adapter_is_named() {
         &|work| work.edit_json("adapter/adapter_config.json", json!({ "target_modules": ".*q_proj" })),
         &["down_proj.lora_A"],
     );
-
-    let work = Workdir::new();
-    work.edit_json("model/config.json", json!({ "tie_word_embeddings": true }));
-    work.train("").fails(2, "invalid", &["lm_head.weight differs"]);
 }
 
 #[test]

@@ -44,6 +44,41 @@ fn bin_files_give_the_same_bits_and_nothing_in_the_folder_is_run() {
     }
 }
 
+/// Replaces the weights with a `pytorch_model.bin` from `tests/formats/layouts`.
+fn in_layout(name: &str) -> Workdir {
+    let work = chatglm3();
+    fs::remove_file(work.path("model/model.safetensors")).unwrap();
+    fs::copy(repository().join("tests/formats/layouts").join(name), work.path("model/pytorch_model.bin")).unwrap();
+    work
+}
+
+#[test]
+fn the_legacy_format_and_transposed_views_give_the_same_losses() {
+    let expected = losses(&chatglm3().train("").ok());
+    for name in ["legacy.bin", "attributes.bin"] {
+        assert_eq!(losses(&in_layout(name).train("").ok()), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_damaged_file_in_the_legacy_format_is_named() {
+    const FILE: &str = "model/pytorch_model.bin";
+    let work = in_layout("legacy.bin");
+    let whole = work.read(FILE);
+    for len in [100, 1000, whole.len() / 2, whole.len() - 1] {
+        work.write(FILE, &whole[..len]);
+        work.ask("plan train.yaml").fails(2, "invalid", &[FILE]);
+    }
+    let mut random = Mt::new(7);
+    for _ in 0..20 {
+        let mut bytes = whole.clone();
+        bytes[random.next_u32() as usize % 2500] ^= 1 << (random.next_u32() % 8);
+        work.write(FILE, bytes);
+        let answer = work.ask("plan train.yaml");
+        assert!([0, 2].contains(&answer.code), "{answer:?}");
+    }
+}
+
 #[test]
 fn a_damaged_bin_file_is_named() {
     let work = in_pytorch_files();
@@ -51,7 +86,7 @@ fn a_damaged_bin_file_is_named() {
     for (contents, cause) in [
         (&whole[..whole.len() / 2], "cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "PyTorch 1.6"),
+        (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "cut short"),
     ] {
         work.write(SHARD, contents);
         work.train("").fails(2, "invalid", &[SHARD, cause]);

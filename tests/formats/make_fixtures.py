@@ -34,6 +34,23 @@ def main():
         where |= dict.fromkeys(shard, file)
     Path("pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": where}) + "\n")
     torch.save(load_file("../reference/chatglm3/adapter/adapter_model.safetensors"), "adapter_model.bin")
+    save_rare_layouts(dict(tensors))
+
+
+def save_rare_layouts(tensors):
+    """Each of these files holds the whole model, with matrices that lie transposed in their storages."""
+
+    def strided(tensor):
+        return tensor.t().contiguous().t() if tensor.dim() == 2 else tensor
+
+    Path("layouts").mkdir(exist_ok=True)
+    legacy = {"transformer.rotary_pos_emb.inv_freq": torch.ones(3, dtype=torch.bool)}
+    legacy |= {name: strided(tensor) for name, tensor in tensors.items()}
+    torch.save(legacy, "layouts/legacy.bin", _use_new_zipfile_serialization=False)
+    doubles = {name: strided(tensor.double() if "layernorm" in name else tensor) for name, tensor in tensors.items()}
+    for tensor in doubles.values():
+        tensor.note = "PyTorch pickles a tensor with attributes differently"
+    torch.save(doubles, "layouts/attributes.bin")
 
 
 if __name__ == "__main__":

@@ -193,8 +193,8 @@ fn read_spec(keys: &Keys, patterns: &Patterns, modules: &[&str]) -> Result<LoraS
         rank_stabilized: keys.get("use_rslora")?.unwrap_or(false),
         targets: Targets::Saved(Box::new(read_targets(keys)?)),
     };
-    let mut ranks = spec.rank_pattern.values().chain([&spec.rank]);
-    if !ranks.all(|rank| (1..=MAX_RANK).contains(rank)) || !(0.0..1.0).contains(&spec.dropout) {
+    let ranks_are_valid = spec.rank_pattern.values().chain([&spec.rank]).all(|rank| (1..=MAX_RANK).contains(rank));
+    if !ranks_are_valid || !(0.0..1.0).contains(&spec.dropout) {
         return Err(bad_model(format!(
             "expected r and each rank_pattern from 1 to {MAX_RANK}, and lora_dropout from 0 to below 1"
         )));

@@ -39,7 +39,8 @@ fn assert_variant_acts_as_plain(work: &Workdir) {
 
 #[test]
 fn modules_are_selected_by_pefts_rules() {
-    let cases: [(Value, fn(&str) -> bool); 6] = [
+    type IsSelected = fn(&str) -> bool;
+    let cases: [(Value, IsSelected); 6] = [
         (json!({ "layers_to_transform": [1] }), |name| name.contains(".1.")),
         (json!({ "layers_to_transform": 0, "layers_pattern": ["h", "layers"] }), |name| name.contains(".0.")),
         (json!({ "target_modules": "^(?!.*mlp).*(?<!k_)proj" }), |name| !name.contains("mlp") && !name.contains("k_")),
@@ -119,7 +120,8 @@ fn only_initialisations_that_leave_the_base_model_alone_are_accepted() {
 #[test]
 fn all_that_is_not_plain_lora_is_named_at_once() {
     let work = Workdir::new();
-    let changes = json!({ "use_dora": true, "bias": "all", "modules_to_save": ["lm_head"], "kasa_config": { "beta": 1 } });
+    let changes =
+        json!({ "use_dora": true, "bias": "all", "modules_to_save": ["lm_head"], "kasa_config": { "beta": 1 } });
     work.edit_json("adapter/adapter_config.json", changes);
     work.train("").fails(2, "invalid", &["use_dora", "bias", "modules_to_save", "kasa_config"]);
 }

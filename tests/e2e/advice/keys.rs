@@ -23,6 +23,21 @@ fn the_hint_for_another_tools_key_changes_what_is_trained() {
 }
 
 #[test]
+fn all_wrong_names_in_a_datasets_entry_are_named_at_once() {
+    let work = Workdir::new();
+    work.train("dataset=wiki").fails(2, "invalid", &["has no dataset \"wiki\"; it has tiny"]);
+    for (mut entry, named) in [
+        (json!({ "cloud_file_name": "a", "script_url": "b" }), "cloud_file_name, script_url are not supported"),
+        (json!({ "columns": { "images": "a", "videos": "b" } }), r#""images", "videos" are not supported"#),
+        (json!({ "tags": { "rol_tag": "a", "speaker": "b" } }), r#"(did you mean "role_tag"?), "speaker" are unknown"#),
+    ] {
+        entry["file_name"] = json!("tiny.json");
+        work.write("data/dataset_info.json", json!({ "tiny": entry }).to_string());
+        work.train("").fails(2, "invalid", &[named]);
+    }
+}
+
+#[test]
 fn a_cutoff_len_past_the_context_gets_a_warning() {
     let work = Workdir::new();
     for command in ["plan", "data", "train"] {

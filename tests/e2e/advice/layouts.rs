@@ -127,7 +127,9 @@ fn weights_may_have_64_or_8_bits() {
         vec![u8::from(value < 0.0) << 7 | exponent << MANTISSA_BITS]
     }
     let double: fn(f32) -> Vec<u8> = |value| f64::from(value).to_le_bytes().to_vec();
-    for (dtype, encode) in [(Dtype::F64, double), (Dtype::F8_E4M3, eight_bits::<7, 3>), (Dtype::F8_E5M2, eight_bits::<15, 2>)] {
+    for (dtype, encode) in
+        [(Dtype::F64, double), (Dtype::F8_E4M3, eight_bits::<7, 3>), (Dtype::F8_E5M2, eight_bits::<15, 2>)]
+    {
         tensors::write_as(&work, WEIGHTS, &weights, dtype, encode);
         assert_eq!(losses(&train(&work)), expected, "{dtype}");
     }

@@ -121,7 +121,8 @@ fn each_piece_of_advice_for_a_finished_run_on_new_data_works() {
 fn advice_names_only_the_changes_that_a_new_run_needs() {
     let work = Workdir::new();
     work.train("create_new_adapter=true stop_at_step=2").ok();
-    let advice = "set `adapter_name_or_path: adapter,output/checkpoint-2`, remove create_new_adapter, and choose another";
+    let advice =
+        "set `adapter_name_or_path: adapter,output/checkpoint-2`, remove create_new_adapter, and choose another";
     work.train("create_new_adapter=true lora_rank=2").fails(2, "invalid", &[advice]);
     work.train("adapter_name_or_path=adapter,output/checkpoint-2 output_dir=other max_steps=1").ok();
 

@@ -83,6 +83,8 @@ fn compile(engine: &Engine, path: &Path, guest_memory: Bytes) -> Result<(Compone
     let mut file = std::fs::File::open(path).map_err(located)?;
     file.by_ref().take(8).read_to_end(&mut wasm).map_err(located)?;
     if !wasm.starts_with(b"\0asm") {
+        file.take(4096).read_to_end(&mut wasm).map_err(located)?;
+        fthost_files::refuse_lfs_pointer(&wasm, &path.display().to_string())?;
         return Err(bad_guest(path, "is not a Wasm file; to train from a config, use `fthost train`"));
     }
     file.take(MAX_GUEST.0).read_to_end(&mut wasm).map_err(located)?;

@@ -39,6 +39,7 @@ impl Chore<'_> {
         }
         (settings.train.do_train, settings.data.eval_datasets) = (Some(true), Vec::new());
         let config = DecoderConfig::read(&source.folder)?;
+        outbox.notices(config.context_warning(settings.data.cutoff_len));
         let sources = Library { files, job, outbox }.sources(&settings)?.for_run()?;
         self.within(Tokenizer::allowance(&source.folder, config.vocab_size())? + sources.extra_bytes(), || {
             let encoder = Encoder::new(Tokenizer::load(&source.folder, &config.model_type)?.into(), &settings.data)?;

@@ -261,9 +261,9 @@ impl<'a> Planner<'a> {
         &self.learner.adapter
     }
 
-    /// What the user must be told of the adapter.
-    pub(crate) fn notice(&self) -> Option<String> {
-        self.blueprint.overruled(&self.settings.lora, &self.learner.adapter)
+    /// What the user must be told of the model and the adapter.
+    pub(crate) fn notice(&self) -> Vec<String> {
+        self.blueprint.notices(self.settings, &self.learner.adapter)
     }
 
     fn advice(&self, room: Room) -> Result<Vec<Advice>> {

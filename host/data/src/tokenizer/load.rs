@@ -123,7 +123,8 @@ impl Tokenizer {
         let (class, definition) = (config.class(model_type), folder.open_if_present(DEFINITION)?);
         // transformers reads this key only where there is no tokenizer.json.
         let adds_bos = config.add_bos_token.filter(|_| definition.is_none()).unwrap_or(class == Class::CodeLlama);
-        let (built, name) = match (definition, folder.open_if_present(SENTENCEPIECE)?) {
+        let pieces = if definition.is_some() { None } else { folder.open_if_present(SENTENCEPIECE)? };
+        let (built, name) = match (definition, pieces) {
             (Some(InputFile { file, name, .. }), _) => {
                 (from_definition(&read_text(file, &name, MAX_DEFINITION)?, &config, class), name)
             }

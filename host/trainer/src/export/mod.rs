@@ -202,6 +202,7 @@ impl Export<'_> {
             stops.extend(Vec::from_iter(own.iter().filter(|id| !id.is_null() && !stops.contains(id)).cloned()));
         }
         generation.values.remove("_from_model_config");
+        config.values.remove(fthost_model::WEIGHTS_KEY);
         generation.values.insert("eos_token_id".to_owned(), stops.into());
         config.values.extend(encoder.new_eos().map(|id| ("eos_token_id".to_owned(), id.into())));
         config

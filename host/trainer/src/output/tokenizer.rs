@@ -21,7 +21,8 @@ impl TokenizerFiles {
         let (template, mut all) = (encoder.and_then(Encoder::new_chat_template), Vec::new());
         let [_, _, config, special, _, jinja] = TOKENIZER_FILES;
         for name in TOKENIZER_FILES {
-            let file = model.open_if_present(name)?;
+            // Loading the tokenizer refuses a Git LFS pointer that it needs, so any other is a spare file.
+            let file = model.open_unless_lfs_pointer(name)?;
             let changes = (name == config && (eos.is_some() || template.is_some()))
                 || (name == special && eos.is_some() && file.is_some());
             let contents = if changes {

@@ -45,6 +45,7 @@ impl Source {
         is_open: bool,
         num_samples: Option<u64>,
     ) -> Result<Self> {
+        let folder = folder.with_pointer_reason("bad-dataset");
         files.iter().try_for_each(|file| folder.open(file).map(drop))?;
         let (is_given, shape) = (shape.is_some(), shape.unwrap_or_else(|| Shape::usual(false)));
         Ok(Self { name, folder, files, shape, is_given, is_open, num_samples })

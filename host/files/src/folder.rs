@@ -1,12 +1,13 @@
 use std::fmt;
 use std::fs::File;
 use std::io::Seek;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use fthost_protocol::{Access, Bytes, Error, Result};
 use serde::de::DeserializeOwned;
 
-use crate::{Files, read_text};
+use crate::{Files, lfs, read_text};
 
 /// The largest JSON file of settings, such as `config.json`, that is read whole.
 pub const MAX_SETTINGS_FILE: Bytes = Bytes::mib(2);
@@ -28,6 +29,13 @@ impl InputFile {
         Ok(Self { file, name, len: metadata.len() })
     }
 
+    /// The whole file if it is small enough to be a Git LFS pointer, and otherwise nothing. Its position stays.
+    pub(crate) fn contents_if_tiny(&self) -> Result<Vec<u8>> {
+        let mut contents = vec![0; if self.len <= lfs::MAX_POINTER_BYTES as u64 { self.len as usize } else { 0 }];
+        self.file.read_exact_at(&mut contents, 0).map_err(|cause| Error::io(&self.name, &cause))?;
+        Ok(contents)
+    }
+
     /// An unlinked copy, which stays as it is whatever is written to this file.
     pub fn snapshot(self) -> Result<Self> {
         let copy = tempfile::tempfile()
@@ -47,20 +55,30 @@ impl InputFile {
 pub struct Folder {
     files: Files,
     path: PathBuf,
+    /// The `reason` of the error for a file that is a Git LFS pointer.
+    pointer_reason: &'static str,
 }
 
 impl Folder {
     pub(crate) fn new(files: Files, path: &Path) -> Self {
-        Self { files, path: path.to_owned() }
+        Self { files, path: path.to_owned(), pointer_reason: "bad-file" }
+    }
+
+    /// Makes a Git LFS pointer in this folder an error for `reason`, such as `bad-model`.
+    pub fn with_pointer_reason(self, reason: &'static str) -> Self {
+        Self { pointer_reason: reason, ..self }
     }
 
     /// The folder at `path` from here, which may not exist.
     pub fn join(&self, path: impl AsRef<Path>) -> Self {
-        Self::new(self.files.clone(), &self.path.join(path))
+        Self { path: self.path.join(path), ..self.clone() }
     }
 
     pub fn open(&self, name: &str) -> Result<InputFile> {
-        self.files.open(&self.path.join(name))
+        let input = self.files.open_unchecked(&self.path.join(name))?;
+        lfs::refuse_lfs_pointer(&input.contents_if_tiny()?, &input.name)
+            .map_err(|error| Error::invalid(self.pointer_reason, error.message))?;
+        Ok(input)
     }
 
     /// The names in it, in order.
@@ -76,6 +94,15 @@ impl Folder {
             Err(error) if error.is_not_found() => Ok(None),
             opened => opened.map(Some),
         }
+    }
+
+    /// Opens a file that the caller can do without. `None` means that it is absent, or is only a Git LFS pointer.
+    pub fn open_unless_lfs_pointer(&self, name: &str) -> Result<Option<InputFile>> {
+        let input = match self.files.open_unchecked(&self.path.join(name)) {
+            Err(error) if error.is_not_found() => return Ok(None),
+            opened => opened?,
+        };
+        Ok((!lfs::is_pointer(&input.contents_if_tiny()?)).then_some(input))
     }
 }
 

@@ -40,6 +40,7 @@ impl Chore<'_> {
         }
         (settings.train.do_train, settings.data.eval_datasets) = (Some(true), Vec::new());
         let config = DecoderConfig::read(&source.folder)?;
+        outbox.notices(config.context_warning(settings.data.cutoff_len));
         let library = Library { files, job, outbox };
         let sources = library.sources(&settings)?.for_run()?;
         // The rows can be shown before an adapter that the config names has been trained.

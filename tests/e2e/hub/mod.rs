@@ -160,6 +160,7 @@ fn weights_that_the_config_names_or_that_are_the_only_variant_are_downloaded() {
         lab.hub.publish("lab/tiny", files);
         let answer = lab.train();
         assert!(fs::read(lab.cached(file)).is_ok_and(|cached| cached == weights), "{answer:?}");
+        assert_right(answer);
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use fthost_config::ModelSettings;
 use fthost_files::{Files, Folder};
-use fthost_model::{ADAPTER_CONFIG, ADAPTER_FILES, Checkpoint, WEIGHT_FILES, shard_names};
+use fthost_model::{WEIGHTS_KEY, variant_of, ADAPTER_CONFIG, ADAPTER_FILES, Checkpoint, WEIGHT_FILES, shard_names};
 use fthost_protocol::{Error, Result};
 use serde_json::Value;
 
@@ -35,7 +35,7 @@ impl ModelSource {
         };
         let (folder, snapshot) = folder_or_hub(files, Path::new(&settings.name_or_path), "model", allowed, on_hub)
             .map_err(|error| error.at("model_name_or_path"))?;
-        let source = Self { folder, snapshot };
+        let source = Self { folder: folder.with_pointer_reason("bad-model"), snapshot };
         if source.is_on_hub() {
             // A plan reads the headers of cached weights, so weights that have none are repaired now.
             if Checkpoint::of_model(&source.folder).is_err_and(|error| !error.is_not_found()) {
@@ -77,7 +77,7 @@ impl ModelSource {
     /// The files that may hold the weights or their index, the better first.
     fn weight_layouts(&self, snapshot: &Snapshot) -> Result<Vec<String>> {
         let config: Value = read_json(&snapshot.cache.path("config.json")).unwrap_or_default();
-        if let Some(named) = config["transformers_weights"].as_str() {
+        if let Some(named) = config[WEIGHTS_KEY].as_str() {
             if !is_plain(named) {
                 return Err(Error::invalid(
                     "bad-model",
@@ -114,13 +114,6 @@ impl ModelSource {
             None => Ok(names),
         }
     }
-}
-
-/// The variant that `file` has, if it is `usual` with one before its extension. A shard of a variant has none.
-fn variant_of<'a>(file: &'a str, usual: &str) -> Option<&'a str> {
-    let (stem, extension) = usual.rsplit_once('.')?;
-    let variant = file.strip_prefix(stem)?.strip_prefix('.')?.strip_suffix(extension)?.strip_suffix('.')?;
-    (!variant.contains("-of-") && !variant.contains('/')).then_some(variant)
 }
 
 /// Returns the folder of the adapter at `path`. One that is named on the hub is downloaded from its main branch, with

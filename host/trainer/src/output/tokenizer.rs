@@ -25,7 +25,8 @@ impl TokenizerFiles {
     pub fn new(folder: &Folder, encoder: Option<&Encoder>) -> Result<Self> {
         let mut files = Self(BTreeMap::new());
         for name in TOKENIZER_FILES {
-            files.0.extend(folder.open_if_present(name)?.map(|file| (name, Contents::Copy(file))));
+            // Loading the tokenizer refuses a Git LFS pointer that it needs, so any other is a spare file.
+            files.0.extend(folder.open_unless_lfs_pointer(name)?.map(|file| (name, Contents::Copy(file))));
         }
         let Some(encoder) = encoder else { return Ok(files) };
 

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::io::{self, Read};
 
-use csv::{ByteRecord, ReaderBuilder};
+use csv::{ByteRecord, Reader, ReaderBuilder};
 use fthost_protocol::{Error, Result};
-use serde_json::json;
 
-use super::{Rows, plain, too_long, unreadable};
+use super::row_text::RowText;
+use super::{MAX_ESCAPED_ROW, Rows, as_text, too_long, unreadable};
 use crate::record::MAX_COLUMNS;
 use crate::{MAX_ROW, bad_dataset};
 
@@ -15,8 +15,12 @@ use crate::{MAX_ROW, bad_dataset};
 const SAMPLE: u64 = 64 << 10;
 const TITLE_ROWS: usize = 20;
 
+fn reader<R: Read>(text: R, delimiter: u8) -> Reader<R> {
+    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text)
+}
+
 fn records(text: impl Read, delimiter: u8) -> impl Iterator<Item = csv::Result<ByteRecord>> {
-    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text).into_byte_records()
+    reader(text, delimiter).into_byte_records()
 }
 
 /// The delimiter and the row that give the most known names.
@@ -39,35 +43,64 @@ pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, 
     let is_spaced = names.iter().skip(1).all(|name| name.starts_with(b" "));
     let (text, state) = (sample.chain(text), State::Between);
     let text = Strict { text, delimiter, is_spaced, state, len: 0, fields: 0, fault: None };
+    let mut table = reader(text, delimiter);
     let mut header = Vec::new();
-    for (index, record) in records(text, delimiter).enumerate() {
-        let record = record.map_err(|cause| match cause.into_kind() {
-            csv::ErrorKind::Io(cause) => cause.downcast::<Error>().unwrap_or_else(unreadable),
-            other => unreadable(format_args!("{other:?}")),
-        })?;
-        let cells = record.iter().map(plain).collect::<Result<Vec<_>>>()?;
-        let is_filled = |cell: &String| !["", "NaN", "nan"].contains(&cell.trim());
-        if index == titles {
-            header = cells;
-            header.truncate(header.iter().rposition(is_filled).map_or(0, |last| last + 1));
-        } else if index > titles && cells.iter().any(is_filled) && !header.iter().eq(cells.iter().take(header.len())) {
-            if cells.iter().skip(header.len()).any(is_filled) {
-                let (found, expected, delimiter) = (cells.len(), header.len(), char::from(delimiter));
-                return Err(bad_dataset(format!(
-                    "has {found} fields, and the header has {expected}; put quotes around a text that holds {delimiter:?}"
-                )));
-            }
-            let named = header.iter().zip(&cells).filter(|(name, _)| is_filled(name));
-            let members =
-                named.map(|(name, cell)| format!("{}:{}", json!(name), json!(is_filled(cell).then_some(cell))));
-            match rows.push(&format!("{{{}}}", members.collect::<Vec<_>>().join(",")))? {
-                true => continue,
-                false => break,
-            }
+    for index in 0.. {
+        // Each row has a record of its own, so that a long one is freed before it is tokenized.
+        let mut record = ByteRecord::new();
+        if !table.read_byte_record(&mut record).map_err(read_error)? {
+            break;
         }
-        rows.number += 1;
+        let cells = record.iter().map(as_text).collect::<Result<Vec<_>>>()?;
+        if index == titles {
+            let named = cells.iter().rposition(|name| is_filled(name)).map_or(0, |last| last + 1);
+            header = cells[..named].iter().map(|name| name.to_string()).collect();
+        }
+        let repeats_header = header.iter().eq(cells.iter().take(header.len()));
+        if index <= titles || repeats_header || !cells.iter().any(|cell| is_filled(cell)) {
+            rows.number += 1;
+            continue;
+        }
+        if cells.iter().skip(header.len()).any(|cell| is_filled(cell)) {
+            let (found, expected, delimiter) = (cells.len(), header.len(), char::from(delimiter));
+            return Err(bad_dataset(format!(
+                "has {found} fields, and the header has {expected}; put quotes around a text that holds {delimiter:?}"
+            )));
+        }
+        let json = row_json(&header, &cells)?;
+        drop(record);
+        if !rows.push(&json)? {
+            break;
+        }
     }
     Ok(())
+}
+
+fn read_error(cause: csv::Error) -> Error {
+    match cause.into_kind() {
+        csv::ErrorKind::Io(cause) => cause.downcast::<Error>().unwrap_or_else(unreadable),
+        other => unreadable(format_args!("{other:?}")),
+    }
+}
+
+fn is_filled(cell: &str) -> bool {
+    !["", "NaN", "nan"].contains(&cell.trim())
+}
+
+/// The cells that have a name, as a JSON object. Lines end as on Unix, whatever saved them.
+fn row_json(header: &[String], cells: &[&str]) -> Result<String> {
+    let mut json = RowText::new(MAX_ESCAPED_ROW);
+    json.push_json(b"{")?;
+    for (name, cell) in header.iter().zip(cells).filter(|(name, _)| is_filled(name)) {
+        json.push_key(&name.replace("\r\n", "\n"))?;
+        if is_filled(cell) {
+            json.push_string(&cell.replace("\r\n", "\n"))?;
+        } else {
+            json.push_json(b"null")?;
+        }
+    }
+    json.push_json(b"}")?;
+    json.finish()
 }
 
 #[derive(Clone, Copy, PartialEq)]

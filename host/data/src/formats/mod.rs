@@ -1,10 +1,14 @@
 //! Files of rows. Each format streams them as JSON objects, one in memory at a time.
 
-mod columnar;
 mod delimited;
+mod ipc;
 mod json;
+mod lines;
+mod parquet;
+mod record_batch;
+mod row_text;
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::ops::ControlFlow;
 use std::os::unix::fs::FileExt;
 
@@ -12,11 +16,26 @@ use flate2::read::MultiGzDecoder;
 use fthost_config::DataSettings;
 use fthost_files::{InputFile, decoded};
 use fthost_protocol::{Bytes, Error, Result};
-use serde_json::json;
 
 use crate::{MAX_ROW, bad_dataset};
 
 pub const ENDINGS: &str = ".json, .jsonl, .csv, .tsv, .txt (each may be .gz), .parquet or .arrow";
+
+/// How much of [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE) the pages or the record batch in hand may take.
+const USUAL_BLOCK: Bytes = Bytes::mib(8);
+/// The longest schema, header of a record batch, or footer of an Arrow file. These are read while a run is planned.
+const MAX_METADATA: Bytes = Bytes::mib(8);
+/// The longest JSON that a line of text or a row of a table may become. Escaping a quote or a newline doubles it.
+const MAX_ESCAPED_ROW: Bytes = Bytes(2 * MAX_ROW.0);
+
+/// The memory that reading a file takes besides [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE).
+/// Of several costs, the greatest has the most bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ReadingCost {
+    pub bytes: Bytes,
+    /// A sentence for a refusal, which names the file and says how to avoid the cost. It is absent if there is no cost.
+    pub note: Option<String>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
@@ -57,18 +76,26 @@ impl Format {
         }
     }
 
-    /// About the most that must be in memory at once, from the file's own index.
-    pub fn block_bytes(self, input: InputFile) -> Bytes {
-        match self {
-            Self::Parquet => columnar::parquet_block(input.file),
-            Self::Arrow => columnar::arrow_block(&input.file),
-            _ => None,
-        }
-        .unwrap_or_default()
+    /// Finds what reading the file takes from its own structure, without decoding any row.
+    pub fn reading_cost(self, input: &InputFile) -> ReadingCost {
+        let mut peak = Bytes::ZERO;
+        // A damaged file is reported when its rows are read, with the row at which the damage begins.
+        let (_, blocks) = match self {
+            Self::Parquet => (parquet::peak_bytes(input, &mut peak), "pages"),
+            Self::Arrow => (ipc::peak_bytes(input, &mut peak), "record batches"),
+            Self::Json | Self::Delimited | Self::Text => return ReadingCost::default(),
+        };
+        let bytes = Bytes::mib((peak - USUAL_BLOCK).ceil_mib());
+        let note = format!(
+            "Reading {} takes {bytes} of the plan, because its {blocks} and dictionaries are each decoded whole. \
+             The same rows in a .jsonl file take none.",
+            input.name
+        );
+        ReadingCost { bytes, note: (bytes > Bytes::ZERO).then_some(note) }
     }
 
     /// Calls `visit` with each row's number and text. An error is given the file and the row as its place.
-    /// A table's header is the first row in which `is_known` knows a name.
+    /// `is_known` says whether a column of that name may be trained on. A table's header is the first row with one.
     pub fn for_each(
         self,
         input: InputFile,
@@ -76,22 +103,23 @@ impl Format {
         is_known: &dyn Fn(&str) -> bool,
         visit: &mut dyn FnMut(u64, &str) -> Result<ControlFlow<()>>,
     ) -> Result<ControlFlow<()>> {
-        let (InputFile { file, name, .. }, mut start) = (input, [0; 23]);
+        let InputFile { file, name, .. } = &input;
+        let mut start = [0; 23];
         if file.read_exact_at(&mut start, 0).is_ok() && &start == b"version https://git-lfs" {
             return Err(bad_dataset(format!("{name}: is a Git LFS pointer, not the data; run `git lfs pull`")));
         }
-        let text = |file| {
+        let text = || {
             let is_packed = name.to_lowercase().ends_with(".gz");
             let bytes: Box<dyn Read> = if is_packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
             BufReader::new(decoded(bytes, settings.encoding))
         };
         let rows = &mut Rows { visit, number: 1, is_ended: false };
         let read = match self {
-            Self::Parquet => columnar::parquet(file, rows),
-            Self::Arrow => columnar::arrow(file, rows),
-            Self::Json => json::read(text(file), rows),
-            Self::Delimited => delimited::read(text(file), name.to_lowercase().contains(".tsv"), is_known, rows),
-            Self::Text => lines(text(file), rows),
+            Self::Parquet => parquet::read(&input, is_known, rows),
+            Self::Arrow => ipc::read(&input, is_known, rows),
+            Self::Json => json::read(text(), rows),
+            Self::Delimited => delimited::read(text(), name.to_lowercase().contains(".tsv"), is_known, rows),
+            Self::Text => lines::read(text(), rows),
         };
         read.map_err(|error| error.at(format_args!("{name}, row {}", rows.number)))?;
         Ok(if rows.is_ended { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
@@ -112,26 +140,25 @@ fn unreadable(cause: impl std::fmt::Display) -> Error {
     bad_dataset(format!("cannot be read: {cause}"))
 }
 
-/// Lines end as on Unix, whatever saved them. A NUL is the sign of UTF-16 without its mark.
-fn plain(bytes: &[u8]) -> Result<String> {
-    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(not_utf8)?;
-    Ok(text.replace("\r\n", "\n"))
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    bad_dataset(format!("is damaged, cut short or in another format: {cause}"))
 }
 
-/// Each line that is not blank is the `text` of a row.
-fn lines(mut text: impl BufRead, rows: &mut Rows) -> Result<()> {
-    let mut line = Vec::new();
-    while io::Read::take(&mut text, MAX_ROW.0 + 1).read_until(b'\n', &mut line).map_err(unreadable)? > 0 {
-        if Bytes::from(line.len()) > MAX_ROW {
-            return Err(too_long());
-        }
-        for text in plain(&std::mem::take(&mut line))?.trim_end_matches('\n').split('\r') {
-            if text.trim().is_empty() {
-                rows.number += 1;
-            } else if !rows.push(&json!({ "text": text }).to_string())? {
-                return Ok(());
-            }
-        }
+/// Checks that the bytes of a text file are UTF-8. A NUL is the sign of UTF-16 without its byte-order mark.
+fn as_text(bytes: &[u8]) -> Result<&str> {
+    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(not_utf8)
+}
+
+/// Reads a schema, a header or a footer, whose length the file itself gave.
+fn read_metadata(input: &InputFile, start: u64, len: u64) -> Result<Vec<u8>> {
+    if start.saturating_add(len) > input.len {
+        return Err(damaged("its metadata ends past the end of the file"));
     }
-    Ok(())
+    if Bytes(len) > MAX_METADATA {
+        let found = format!("has {} of metadata in one piece, past the limit of {MAX_METADATA}", Bytes(len));
+        return Err(Error::invalid("too-large", format!("{found}; save its rows as a .jsonl file")));
+    }
+    let mut metadata = vec![0; len as usize];
+    input.file.read_exact_at(&mut metadata, start).map_err(unreadable)?;
+    Ok(metadata)
 }

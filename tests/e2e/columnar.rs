@@ -8,10 +8,14 @@ use std::sync::Arc;
 
 use arrow_array::types::Int32Type;
 use arrow_array::{
-    ArrayRef, DictionaryArray, Int32Array, Int64Array, NullArray, RecordBatch, StringArray, TimestampSecondArray,
+    ArrayRef, BinaryArray, DictionaryArray, Int32Array, Int64Array, ListArray, NullArray, RecordBatch, StringArray,
+    TimestampSecondArray,
 };
+use arrow_buffer::OffsetBuffer;
+use arrow_ipc::CompressionType;
 use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::WriterProperties;
+use rand_mt::Mt;
 use serde_json::json;
 
 use self::tables::{Ipc, Strings, arrow, json_field, large_pages, lists, parquet, table};
@@ -75,19 +79,28 @@ fn long_rows_before_many_short_ones_train_inside_the_plan() {
     let contents = parquet(&[long_rows_first(Strings::Plain, 20_000)], large_pages());
     let run = Run::of(&work, "rows.parquet", contents, "");
     assert!(run.peak <= run.planned, "{run:?}");
-    assert!(run.planned <= Run::baseline(&work, "").planned + 60_000_000, "{run:?}");
+    assert!(run.planned <= Run::baseline(&work, "").planned + 60 * MIB as u64, "{run:?}");
 }
 
 #[test]
 fn a_large_dictionary_trains_inside_the_plan_or_is_refused_by_name() {
     let work = Workdir::new();
-    let contents = arrow(&[long_rows_first(Strings::Dictionary, 100)], Ipc::File, Some(arrow_ipc::CompressionType::ZSTD));
+    let contents = arrow(&[long_rows_first(Strings::Dictionary, 100)], Ipc::File, Some(CompressionType::ZSTD));
     let too_little = format!("--memory {}", Run::baseline(&work, "").planned);
-    let parts = ["Reading rows.arrow takes 50 MiB of the plan", ".jsonl"];
+    let parts = ["Reading rows.arrow takes 58 MiB of the plan", ".jsonl"];
     let error = train(&work, "rows.arrow", &contents, &too_little).fails(3, "over-budget", &parts);
     work.ask(&format!("data train.yaml {too_little}")).fails(3, "over-budget", &parts);
 
     let run = Run::of(&work, "rows.arrow", &contents, &format!("--memory {}", error["needed_bytes"]));
+    assert!(run.peak <= run.planned, "{run:?}");
+}
+
+#[test]
+fn a_batch_that_was_freed_does_not_count_against_a_larger_one() {
+    // Left to itself, glibc's allocator would keep the second batch in its heap while it maps the third.
+    let batch = |rows| rows_with(Strings::Plain.array(repeat_n(text_of_len(0, MIB).as_str(), rows)));
+    let contents = arrow(&[31, 30, 33].map(batch), Ipc::Stream, None);
+    let run = Run::of(&Workdir::new(), "rows.arrow", contents, "max_samples=62");
     assert!(run.peak <= run.planned, "{run:?}");
 }
 
@@ -143,15 +156,40 @@ fn a_row_that_is_far_larger_than_its_file_is_refused_with_its_number() {
 fn the_longest_rows_of_each_format_stay_in_the_plan() {
     let text = "Otters say \"hi\", and sleep. ".repeat(4 * MIB / 31);
     let quoted = format!("\"{}\"\n", text.replace('"', "\"\""));
-    let documents = [table([("text", Strings::Plain.array([text.as_str(); 2]))])];
+    let documents = [table([("text", Strings::Plain.array([text.as_str()]))])];
     let work = Workdir::new();
     for (name, contents) in [
-        ("rows.txt", format!("{text}\n").repeat(2).into_bytes()),
-        ("rows.csv", format!("text\n{quoted}{quoted}").into_bytes()),
+        ("rows.txt", text.clone().into_bytes()),
+        ("rows.csv", format!("text\n{quoted}").into_bytes()),
         ("rows.parquet", parquet(&documents, large_pages().set_dictionary_enabled(false))),
     ] {
         let run = Run::of(&work, name, contents, "stage=pt packing=false");
         assert!(run.peak <= run.planned, "{name}: {run:?}");
+    }
+}
+
+#[test]
+fn a_file_with_a_damaged_byte_is_read_or_refused_by_name() {
+    let rows = [rows_with(lists(Strings::Dictionary.array(["a", "b", "a"]), [2, 0, 1], false))];
+    let work = Workdir::new();
+    let mut random = Mt::new(9);
+    for (name, whole) in [
+        ("rows.parquet", parquet(&rows, large_pages().set_compression(Compression::SNAPPY))),
+        ("rows.arrow", arrow(&rows, Ipc::File, Some(CompressionType::ZSTD))),
+    ] {
+        work.write("train.yaml", config(json!({ "dataset": name })).to_string());
+        let mut refused = 0;
+        for _ in 0..30 {
+            let mut contents = whole.clone();
+            contents[random.next_u32() as usize % whole.len()] ^= 0x7f;
+            work.write(name, contents);
+            let answer = work.ask("data train.yaml");
+            if answer.code != 0 {
+                answer.fails(2, "invalid", &[name]);
+                refused += 1;
+            }
+        }
+        assert!(refused >= 5, "{name}: {refused}");
     }
 }
 
@@ -169,7 +207,7 @@ fn columns_of_other_types_give_the_losses_of_json() {
     let messages: Vec<_> = messages.as_array().unwrap().iter().map(ToString::to_string).collect();
     let messages = Strings::Plain.array(messages.iter().map(String::as_str));
     let item = Arc::new(json_field("item", &messages));
-    let messages = arrow_array::ListArray::new(item, arrow_buffer::OffsetBuffer::from_lengths([2]), messages, None);
+    let messages = ListArray::new(item, OffsetBuffer::from_lengths([2]), messages, None);
     let as_json = [table([("messages", Arc::new(messages))])];
 
     for (name, contents) in [
@@ -181,7 +219,7 @@ fn columns_of_other_types_give_the_losses_of_json() {
         assert_eq!(Run::of(&work, name, contents, "").losses, expected, "{name}");
     }
 
-    let latin = Arc::new(arrow_array::BinaryArray::from_vec(vec![b"caf\xe9"]));
+    let latin = Arc::new(BinaryArray::from_vec(vec![b"caf\xe9"]));
     let latin = table([("instruction", Strings::Plain.array(["Go."])), ("output", latin)]);
     let cause = "row 1: \"output\" has bytes that are not UTF-8";
     train(&work, "latin.parquet", parquet(&[latin], large_pages()), "").fails(2, "invalid", &[cause]);

@@ -64,7 +64,8 @@ fn to_table(rows: &[Row], strings: Strings, is_nested: bool) -> RecordBatch {
 }
 
 /// Trains on every row of the file. It must give the losses of the same rows as JSON, and stay in its plan.
-fn check(rows: &[Row], name: &str, contents: Vec<u8>, case: &str) {
+/// Returns whether it took more memory than the plan for JSON has.
+fn check(rows: &[Row], name: &str, contents: Vec<u8>, case: &str) -> bool {
     let work = Workdir::new();
     let clean: Vec<_> = rows.iter().map(|row| json!({ "instruction": row.prompt, "output": row.reply })).collect();
     let all_rows = format!("per_device_train_batch_size={} max_steps=2", ROWS / 2);
@@ -74,6 +75,7 @@ fn check(rows: &[Row], name: &str, contents: Vec<u8>, case: &str) {
     assert!(run.peak <= run.planned, "{case}: {run:?}");
     // The costliest encodings hold a page, its compressed form, and two copies of a value that may fill it.
     assert!(run.planned <= expected.planned + 5 * LONG_BYTES as u64, "{case}: {run:?}");
+    run.peak > expected.planned
 }
 
 #[test]
@@ -90,6 +92,7 @@ fn no_parquet_file_passes_its_plan() {
     // `None` stands for a dictionary.
     let encodings =
         [None, Some(Encoding::PLAIN), Some(Encoding::DELTA_LENGTH_BYTE_ARRAY), Some(Encoding::DELTA_BYTE_ARRAY)];
+    let mut past_usual_plan = 0;
     // Each encoding is written both flat and nested. Each compression and each type of string comes at least once.
     for seed in 0..2 * encodings.len() {
         let mut random = Mt::new(seed as u32);
@@ -111,8 +114,9 @@ fn no_parquet_file_passes_its_plan() {
         let rows = skewed_rows(&mut random);
         let contents = parquet(&[to_table(&rows, strings, is_nested)], properties);
         let case = format!("seed {seed}: {encoding:?}, {compression}, {version:?}, {strings:?}, nested: {is_nested}");
-        check(&rows, "rows.parquet", contents, &case);
+        past_usual_plan += u32::from(check(&rows, "rows.parquet", contents, &case));
     }
+    assert!(past_usual_plan >= 3, "only {past_usual_plan} files were large enough to need their bound");
 }
 
 #[test]
@@ -128,6 +132,7 @@ fn no_arrow_file_passes_its_plan() {
         (Strings::Dictionary, Ipc::Stream),
         (Strings::Dictionary, Ipc::DeltaStream),
     ];
+    let mut past_usual_plan = 0;
     for (seed, (strings, format)) in cases.into_iter().enumerate() {
         let mut random = Mt::new(100 + seed as u32);
         let compression = compressions[seed % compressions.len()];
@@ -139,6 +144,7 @@ fn no_arrow_file_passes_its_plan() {
         let second = to_table(&rows, strings, is_nested).slice(split, ROWS - split);
         let contents = arrow(&[first, second], format, compression);
         let case = format!("seed {seed}: {format:?}, {compression:?}, {strings:?}, nested: {is_nested}");
-        check(&rows, "rows.arrow", contents, &case);
+        past_usual_plan += u32::from(check(&rows, "rows.arrow", contents, &case));
     }
+    assert!(past_usual_plan >= 3, "only {past_usual_plan} files were large enough to need their bound");
 }

@@ -22,6 +22,8 @@ const FILE_MAGIC: &[u8; 6] = b"ARROW1";
 const CONTINUATION: [u8; 4] = [0xff; 4];
 /// arrow-ipc decompresses a larger buffer as a stream, into a vector that doubles.
 const LARGEST_EXACT_BUFFER: u64 = 64 << 20;
+/// No codec makes a buffer smaller by more than this factor. Zstandard, the best, spells 128 KiB in four bytes.
+const MAX_COMPRESSION_RATIO: u64 = 1 << 15;
 /// What each array of a batch takes besides its buffers: its field in the schema, its structs and its JSON writer.
 const BYTES_PER_ARRAY: u64 = 2 << 10;
 
@@ -133,12 +135,21 @@ fn convert_schema(schema: Option<arrow_ipc::Schema>) -> Result<SchemaRef> {
     convert::try_fb_to_schema(schema).map(Arc::new).map_err(damaged)
 }
 
+/// The arrays that a message holds, which are either rows or the entries of a dictionary.
+fn arrays_of(message: Message<'_>) -> Option<arrow_ipc::RecordBatch<'_>> {
+    message.header_as_dictionary_batch().map_or(message.header_as_record_batch(), |dictionary| dictionary.data())
+}
+
 pub fn read(input: &InputFile, is_known: &dyn Fn(&str) -> bool, rows: &mut Rows) -> Result<()> {
     let mut frames = Frames::open(input)?;
     let mut dictionaries = HashMap::new();
     while let Some(frame) = frames.next_frame()? {
         let message = frame.message()?;
         let version = message.version();
+        if let Some(batch) = arrays_of(message) {
+            // The plan counts nothing from the first batch that fails this check.
+            decompressed_bytes(input, &frame, batch)?;
+        }
         let body = frame.read_body(input)?;
         if let Some(dictionary) = message.header_as_dictionary_batch() {
             read_dictionary(&body, dictionary, &frames.schema, &mut dictionaries, &version).map_err(damaged)?;
@@ -169,8 +180,8 @@ pub fn peak_bytes(input: &InputFile, peak: &mut Bytes) -> Result<()> {
         let dictionary = message.header_as_dictionary_batch();
         let mut decoded = Bytes(frame.body_len) + frame.header.len().into();
         let mut scratch = Bytes::ZERO;
-        if let Some(batch) = dictionary.map_or(message.header_as_record_batch(), |dictionary| dictionary.data()) {
-            let decompressed = decompressed_bytes(input, &frame, batch);
+        if let Some(batch) = arrays_of(message) {
+            let decompressed = decompressed_bytes(input, &frame, batch)?;
             decoded = decoded + decompressed.buffers + array_bytes(&frame, batch, has_wide_values);
             scratch = decompressed.window;
         }
@@ -220,15 +231,18 @@ struct Decompressed {
     window: Bytes,
 }
 
-fn decompressed_bytes(input: &InputFile, frame: &Frame, batch: arrow_ipc::RecordBatch) -> Decompressed {
+fn decompressed_bytes(input: &InputFile, frame: &Frame, batch: arrow_ipc::RecordBatch) -> Result<Decompressed> {
     let mut total = Decompressed::default();
-    let Some(compression) = batch.compression() else { return total };
+    let Some(compression) = batch.compression() else { return Ok(total) };
     for buffer in batch.buffers().into_iter().flatten().filter(|buffer| buffer.length() > 0) {
         // A buffer begins with its full length, which is negative if it is not compressed. Then comes the header of
         // an LZ4 or Zstandard frame: four bytes of magic, a byte of flags, and a byte that sizes the window.
         let start = frame.body_start.saturating_add(buffer.offset().unsigned_abs());
         let Ok([length @ .., _, _, _, _, flags, window_code]) = read_array::<14>(input, start) else { continue };
         let Ok(len) = u64::try_from(i64::from_le_bytes(length)) else { continue };
+        if len / MAX_COMPRESSION_RATIO > buffer.length().unsigned_abs().min(frame.body_len) {
+            return Err(damaged("a buffer is far too short for the length that it gives"));
+        }
         let is_streamed = len > LARGEST_EXACT_BUFFER;
         let capacity = if is_streamed { (len + 1).checked_next_power_of_two().unwrap_or(u64::MAX) } else { len };
         let window = match compression.codec() {
@@ -242,5 +256,5 @@ fn decompressed_bytes(input: &InputFile, frame: &Frame, batch: arrow_ipc::Record
         total.buffers = total.buffers + Bytes(capacity);
         total.window = total.window.max(Bytes(window));
     }
-    total
+    Ok(total)
 }

@@ -21,7 +21,7 @@ use crate::{MAX_ROW, bad_dataset};
 
 pub const ENDINGS: &str = ".json, .jsonl, .csv, .tsv, .txt (each may be .gz), .parquet or .arrow";
 
-/// How much of [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE) the pages or the record batch in hand may take.
+/// Pages or a record batch of up to this size fit in [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE), and add nothing to a plan.
 const USUAL_BLOCK: Bytes = Bytes::mib(8);
 /// The longest schema, header of a record batch, or footer of an Arrow file. These are read while a run is planned.
 const MAX_METADATA: Bytes = Bytes::mib(8);
@@ -85,13 +85,17 @@ impl Format {
             Self::Arrow => (ipc::peak_bytes(input, &mut peak), "record batches"),
             Self::Json | Self::Delimited | Self::Text => return ReadingCost::default(),
         };
-        let bytes = Bytes::mib((peak - USUAL_BLOCK).ceil_mib());
+        if peak <= USUAL_BLOCK {
+            return ReadingCost::default();
+        }
+        // Large blocks are where the longest rows are found, so those keep the whole row allowance.
+        let bytes = Bytes::mib(peak.ceil_mib());
         let note = format!(
             "Reading {} takes {bytes} of the plan, because its {blocks} and dictionaries are each decoded whole. \
              The same rows in a .jsonl file take none.",
             input.name
         );
-        ReadingCost { bytes, note: (bytes > Bytes::ZERO).then_some(note) }
+        ReadingCost { bytes, note: Some(note) }
     }
 
     /// Calls `visit` with each row's number and text. An error is given the file and the row as its place.

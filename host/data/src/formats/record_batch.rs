@@ -64,7 +64,9 @@ fn value_writer<'a>(field: &'a Field, array: &'a dyn Array, column: Column<'a>) 
         DataType::Binary => binary_writer(array.as_binary::<i32>(), column),
         DataType::LargeBinary => binary_writer(array.as_binary::<i64>(), column),
         DataType::BinaryView => binary_writer(array.as_binary_view(), column),
-        DataType::FixedSizeBinary(_) => binary_writer(array.as_fixed_size_binary(), Column { is_text: false, ..column }),
+        DataType::FixedSizeBinary(_) => {
+            binary_writer(array.as_fixed_size_binary(), Column { is_text: false, ..column })
+        }
         DataType::List(item) => list_writer(item, array.as_list::<i32>(), column)?,
         DataType::LargeList(item) => list_writer(item, array.as_list::<i64>(), column)?,
         DataType::ListView(item) => list_writer(item, array.as_list_view::<i32>(), column)?,

@@ -53,6 +53,9 @@ fn tables_and_other_shapes_give_the_tokens_of_clean_json() {
         documents("a.txt", "Rain fell.\r\n\r\nNaN"),
         documents("a.jsonl", r#"{"text": "Rain fell."} {"text": "NaN"}"#)
     );
+    // The limit on a row holds for each line, also where lines end in a carriage return alone.
+    let blank_lines = format!("{}\r", " ".repeat(1 << 20)).repeat(5);
+    assert_eq!(documents("a.txt", &format!("Rain\r{blank_lines}fell.")), documents("a.txt", "Rain\nfell.\n"));
 }
 
 #[test]

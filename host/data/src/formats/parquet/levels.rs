@@ -70,7 +70,12 @@ impl Levels {
         }
         // The only other encoding is the deprecated one, which is a single packed run with no header.
         let bits = take(page, (count as usize * bit_width).div_ceil(8))?;
-        Some(Self { rest: Bytes::new(), bit_width, run: Run::Packed { bits, next_bit: 0 }, left_in_run: count as usize })
+        Some(Self {
+            rest: Bytes::new(),
+            bit_width,
+            run: Run::Packed { bits, next_bit: 0 },
+            left_in_run: count as usize,
+        })
     }
 
     fn start_run(&mut self) -> Option<()> {

@@ -56,7 +56,8 @@ impl ReadPlan {
     pub fn ceiling(schema: &SchemaDescriptor, group: &RowGroup) -> Bytes {
         let column_bytes = |(column, chunk): (&_, &ColumnChunk)| {
             // A dictionary of empty strings takes five times its size, and decompressing it takes three more.
-            let pages = Bytes(chunk.uncompressed_bytes.0.saturating_mul(8)) + Bytes(chunk.range.end - chunk.range.start);
+            let pages =
+                Bytes(chunk.uncompressed_bytes.0.saturating_mul(8)) + Bytes(chunk.range.end - chunk.range.start);
             fixed_bytes(column, chunk) + pages + Bytes(chunk.values.saturating_mul(VIEW_BYTES))
         };
         schema.columns().iter().map(AsRef::as_ref).zip(&group.chunks).map(column_bytes).sum()

@@ -114,10 +114,15 @@ impl<'a> Conversation<'a> {
             return Ok(None);
         }
         let shown = refused.unwrap_or(0);
-        let (mut plan, verdict) =
+        let (mut plan, mut verdict) =
             (each!(round, FromWorker::Planned(plan) => plan)?.swap_remove(shown), verdicts.swap_remove(shown));
         if refused.is_some() && verdict.obstacle.is_none() {
             plan.advice.splice(..0, verdict.limits.advice(plan.leanest_bytes));
+        }
+        if let (Some(obstacle), Some(note)) = (&mut verdict.obstacle, &plan.dataset_note)
+            && obstacle.reason == "out-of-memory"
+        {
+            obstacle.message = format!("{obstacle}. {}", note.trim_end_matches('.'));
         }
         plan.obstacle = verdict.obstacle.as_ref().map(Error::to_string);
         match refused.filter(|_| *task != Task::Plan) {

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use fthost_config::{DataSettings, Stage};
 use fthost_files::Files;
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_protocol::{Error, Result};
 use rand_mt::Mt;
 
 use crate::example::Cut;
@@ -10,10 +10,7 @@ use crate::shape::Content;
 use crate::source::Source;
 use crate::store::TokenWriter;
 use crate::table::Table;
-use crate::{Encoder, Example, Hub, Row, TokenFile, bad_dataset, catalog, holdout, packing};
-
-/// How much of [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE) a block of Parquet or Arrow may take.
-const USUAL_BLOCK: Bytes = Bytes::mib(16);
+use crate::{Encoder, Example, Hub, ReadingCost, Row, TokenFile, bad_dataset, catalog, holdout, packing};
 
 /// A config's datasets, found but not yet read.
 pub struct Sources<'a> {
@@ -60,9 +57,9 @@ impl<'a> Sources<'a> {
         Ok(Self { settings, train, eval: open(&settings.eval_datasets)? })
     }
 
-    /// The memory that reading them takes besides the usual allowance. Only very large blocks take any.
-    pub fn extra_bytes(&self) -> Bytes {
-        self.train.iter().chain(&self.eval).map(Source::block_bytes).max().unwrap_or_default() - USUAL_BLOCK
+    /// The memory that reading them takes besides the usual allowance. Only large pages and record batches take any.
+    pub fn reading_cost(&self) -> ReadingCost {
+        self.train.iter().chain(&self.eval).map(Source::reading_cost).max().unwrap_or_default()
     }
 
     /// Refuses those that only a trainer reads.

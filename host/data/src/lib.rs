@@ -28,6 +28,7 @@ pub use catalog::{Hub, HubDataset};
 pub use dataset::{Datasets, Sources};
 pub use example::{Encoder, Example};
 pub use examples::Examples;
+pub use formats::ReadingCost;
 use fthost_protocol::{Bytes, Error};
 pub use order::Order;
 pub use packing::{deal, pack};

@@ -4,11 +4,11 @@ use std::ops::ControlFlow;
 
 use fthost_config::DataSettings;
 use fthost_files::Folder;
-use fthost_protocol::{Bytes, Result};
+use fthost_protocol::Result;
 use rand_mt::Mt;
 
 use crate::example::Cut;
-use crate::formats::Format;
+use crate::formats::{Format, ReadingCost};
 use crate::record::Record;
 use crate::shape::{Content, Shape};
 use crate::spool::Spool;
@@ -53,9 +53,10 @@ impl Source {
         Format::of(file).unwrap_or(Format::Arrow)
     }
 
-    pub fn block_bytes(&self) -> Bytes {
-        let block = |file: &String| Some(Self::format(file).block_bytes(self.folder.open(file).ok()?));
-        self.files.iter().filter_map(block).max().unwrap_or_default()
+    /// The cost of the file that takes the most memory to read.
+    pub fn reading_cost(&self) -> ReadingCost {
+        let cost = |file: &String| Some(Self::format(file).reading_cost(&self.folder.open(file).ok()?));
+        self.files.iter().filter_map(cost).max().unwrap_or_default()
     }
 
     fn each_in_files(&self, settings: &DataSettings, visit: Visit) -> Result<()> {

@@ -62,6 +62,9 @@ pub struct PlanReport {
     pub disk_bytes: Bytes,
     /// Why it does not fit, if the device's memory is not the cause.
     pub obstacle: Option<String>,
+    /// Which file of the dataset adds to the plan, if any does, and how to avoid that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dataset_note: Option<String>,
     /// Of the base model.
     pub parameters: u64,
     pub trainable_parameters: u64,
@@ -74,6 +77,13 @@ pub struct PlanReport {
 
 impl PlanReport {
     pub fn advice_text(&self) -> String {
+        match &self.dataset_note {
+            Some(note) => format!("{}\n{note}", self.changes_text()),
+            None => self.changes_text(),
+        }
+    }
+
+    fn changes_text(&self) -> String {
         if self.advice.is_empty() {
             return "No change to the config makes it fit: free some of the device's memory, or take a smaller model."
                 .to_owned();

@@ -1,6 +1,6 @@
 use fthost_backend::{DType, Quantization};
 use fthost_config::{Bits, DataSettings, LoraSettings, LoraTargets, ModelSettings, Precision, Settings, Stage};
-use fthost_data::{Encoder, Tokenizer};
+use fthost_data::{Encoder, ReadingCost, Tokenizer};
 use fthost_files::{Files, Folder};
 use fthost_model::{
     Adapter, BaseModel, Checkpoint, Decoder, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage, Targets,
@@ -20,7 +20,7 @@ pub struct Blueprint {
     pub adapter: Option<SavedAdapter>,
     pub tokenizer_bytes: Bytes,
     /// What its datasets take to read, besides the usual allowance.
-    pub reading_bytes: Bytes,
+    pub reading: ReadingCost,
 }
 
 impl Blueprint {
@@ -42,7 +42,7 @@ impl Blueprint {
         let (tokenizer_bytes, mut model) =
             (Tokenizer::allowance(&folder, config.vocab_size())?, BaseModel { config, checkpoint, merged: Vec::new() });
         model.merge(merged)?;
-        Ok(Self { tokenizer_bytes, reading_bytes: Bytes::ZERO, adapter, model, missing_weights, folder })
+        Ok(Self { tokenizer_bytes, reading: ReadingCost::default(), adapter, model, missing_weights, folder })
     }
 
     /// An adapter that is trained further keeps its own settings. A model that is not trained gets no new one.

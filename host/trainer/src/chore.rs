@@ -40,7 +40,8 @@ impl Chore<'_> {
         (settings.train.do_train, settings.data.eval_datasets) = (Some(true), Vec::new());
         let config = DecoderConfig::read(&source.folder)?;
         let sources = Library { files, job, outbox }.sources(&settings)?.for_run()?;
-        self.within(Tokenizer::allowance(&source.folder, config.vocab_size())? + sources.extra_bytes(), || {
+        let reading = sources.reading_cost();
+        self.within(Tokenizer::allowance(&source.folder, config.vocab_size())? + reading.bytes, reading.note, || {
             let encoder = Encoder::new(Tokenizer::load(&source.folder, &config.model_type)?.into(), &settings.data)?;
             let data = sources.tokenize(&encoder, config.vocab_size(), |text| outbox.notice(text))?;
             preview::rows(outbox, &data, &encoder, rows, as_text)?;
@@ -61,13 +62,18 @@ impl Chore<'_> {
         blueprint.missing_weights.clone().map_or(Ok(()), Err)?;
         // GGUF has the vocabulary again.
         let tokenizers = Bytes(blueprint.tokenizer_bytes.0 * if settings.export.gguf.is_some() { 2 } else { 1 });
-        self.within(tokenizers + blueprint.model.merging_bytes(), || {
+        self.within(tokenizers + blueprint.model.merging_bytes(), None, || {
             Export { link, files, settings: &settings, blueprint: &blueprint }.write(&dir)
         })
     }
 
     /// Asks for so much besides the usual allowances, and then does the `work`.
-    fn within(&self, more: Bytes, work: impl FnOnce() -> Result<()>) -> Result<FromWorker> {
+    fn within(
+        &self,
+        more: Bytes,
+        dataset_note: Option<String>,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<FromWorker> {
         let bytes = Bytes::mib((PROCESS_ALLOWANCE + ROW_ALLOWANCE + more).ceil_mib());
         let offer = Offer { bytes, host_bytes: Bytes::ZERO, disk_bytes: Bytes::ZERO, cost: 1.0 };
         self.link.outbox.send(&FromWorker::Offers(vec![offer], Bytes::MAX));
@@ -78,6 +84,7 @@ impl Chore<'_> {
                 planned_bytes: bytes,
                 leanest_bytes: bytes,
                 available_bytes: room.device,
+                dataset_note,
                 ..PlanReport::default()
             };
             return Ok(FromWorker::Planned(plan));

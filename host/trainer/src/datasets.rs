@@ -4,9 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use fthost_config::Settings;
-use fthost_data::{Examples, HubDataset, Sources};
+use fthost_data::{Examples, HubDataset, ReadingCost, Sources};
 use fthost_files::{Files, Folder};
-use fthost_protocol::{Bytes, Error, Grants, Job, Result};
+use fthost_protocol::{Error, Grants, Job, Result};
 use serde_json::json;
 
 use crate::download;
@@ -66,8 +66,8 @@ impl Library<'_> {
     }
 
     /// For a plan, which needs no data.
-    pub fn reading_bytes(&self, settings: &Settings) -> Bytes {
+    pub fn reading_cost(&self, settings: &Settings) -> ReadingCost {
         let found = Sources::open(self.files, &settings.data, &|wanted| self.on_hub(wanted, false), settings.trains());
-        found.map(|sources| sources.extra_bytes()).unwrap_or_default()
+        found.map(|sources| sources.reading_cost()).unwrap_or_default()
     }
 }

@@ -150,7 +150,7 @@ impl<'a> Planner<'a> {
             ("activations", Bytes::from(layout.stack - self.loaded.stack)),
         ];
         let rows = ROW_ALLOWANCE
-            + self.blueprint.reading_bytes.max(self.blueprint.model.merging_bytes())
+            + self.blueprint.reading.bytes.max(self.blueprint.model.merging_bytes())
             + Bytes(self.settings.train.rows_per_step() * BYTES_PER_ROW)
             + Bytes::from(tokens * Batch::BYTES_PER_TOKEN)
             + Bytes::from(self.sampler.map_or(0, |sampler| sampler.cutoff_len * BYTES_PER_CALLED_TOKEN));
@@ -245,6 +245,7 @@ impl<'a> Planner<'a> {
             host_bytes: shown.offer.host_bytes,
             disk_bytes: shown.offer.disk_bytes,
             obstacle: None,
+            dataset_note: self.blueprint.reading.note.clone(),
             planned_bytes: shown.offer.bytes,
             leanest_bytes: candidates[0].offer.bytes,
             available_bytes: room.device,

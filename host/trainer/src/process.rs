@@ -31,6 +31,19 @@ pub fn lift_file_size_limit() {
     let _ = setrlimit(Resource::Fsize, Rlimit { current: limit.maximum, ..limit });
 }
 
+/// Makes the allocator return every large block to the system when it is freed.
+///
+/// By default glibc keeps freed blocks of up to 32 MiB in its heap. A dataset's page or batch that was freed would
+/// then stay resident beside the next one, which no plan counts.
+#[expect(unsafe_code)]
+pub fn return_large_blocks() {
+    // SAFETY: `mallopt` only sets parameters of the allocator, under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+    }
+}
+
 /// Starts the threads, of which the caller's is one.
 pub fn start_threads(threads: usize) -> Result<()> {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread().build_global();

@@ -20,6 +20,7 @@ use crate::{Blueprint, Planner, devices, download, process};
 pub fn worker_main(arguments: &[String], gauge: Gauge) -> ExitCode {
     fthost_files::survive_file_size_limits();
     process::hear_warnings();
+    process::return_large_blocks();
     let Ok(link) = Link::open() else { return ExitCode::FAILURE };
     let outbox = link.outbox.clone();
     std::panic::set_hook(Box::new(move |panic| {
@@ -115,7 +116,7 @@ fn read_blueprint(
     let library = Library { files, job, outbox: &link.outbox };
     let read = || {
         let blueprint = Blueprint::read(files, source.folder.clone(), settings)?;
-        Ok::<_, Error>(Blueprint { reading_bytes: library.reading_bytes(settings), ..blueprint })
+        Ok::<_, Error>(Blueprint { reading: library.reading_cost(settings), ..blueprint })
     };
     let blueprint = read()?;
     if job.task == Task::Plan
@@ -124,9 +125,9 @@ fn read_blueprint(
         return Ok(blueprint);
     }
     fault.cloned().map_or(Ok(()), Err)?;
-    let reading_bytes = library.sources(settings)?.extra_bytes();
+    let reading = library.sources(settings)?.reading_cost();
     if blueprint.missing_weights.is_none() {
-        return Ok(Blueprint { reading_bytes, ..blueprint });
+        return Ok(Blueprint { reading, ..blueprint });
     }
     source.fetch_weights(&link.outbox)?;
     read()

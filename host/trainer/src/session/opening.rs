@@ -68,10 +68,8 @@ impl Opening {
                 .outbox
                 .notice("memory_budget ignored: reset keeps the memory that the trainer was opened with".to_owned());
         }
-        let reading_bytes =
-            Library { files: host.files, job: host.job, outbox: &host.link.outbox }.reading_bytes(&settings);
-        let blueprint =
-            Blueprint { reading_bytes, ..Blueprint::read(host.files, self.blueprint.folder.clone(), &settings)? };
+        let reading = Library { files: host.files, job: host.job, outbox: &host.link.outbox }.reading_cost(&settings);
+        let blueprint = Blueprint { reading, ..Blueprint::read(host.files, self.blueprint.folder.clone(), &settings)? };
         let mut planner = Planner::new(&blueprint, &settings, host.job.target, host.job.threads)?;
         blueprint.check_adapter(planner.adapter())?;
 

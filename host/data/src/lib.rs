@@ -31,6 +31,7 @@ pub use dataset::{Datasets, Sources};
 pub use encoder::Encoder;
 pub use example::Example;
 pub use examples::Examples;
+pub use formats::ReadingCost;
 use fthost_protocol::{Bytes, Error};
 pub use order::Order;
 pub use packing::{deal, pack};

@@ -25,7 +25,9 @@ mod weights;
 pub use adapter::{Adapter, LoraSpec, Start};
 pub use base::BaseModel;
 pub use batch::{Batch, Inputs};
-pub use checkpoint::{Checkpoint, Tensor, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of, write_header, write_tensors};
+pub use checkpoint::{
+    Checkpoint, Tensor, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of, write_header, write_tensors,
+};
 pub use decoder::Decoder;
 pub use families::DecoderConfig;
 use fthost_protocol::Error;

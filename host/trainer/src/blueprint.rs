@@ -3,7 +3,7 @@ use std::path::Path;
 
 use fthost_backend::{DType, Quantization};
 use fthost_config::{Bits, DataSettings, LoraSettings, LoraTargets, ModelSettings, Precision, Settings, Stage};
-use fthost_data::{Encoder, Tokenizer};
+use fthost_data::{Encoder, ReadingCost, Tokenizer};
 use fthost_files::Folder;
 use fthost_model::{
     ADAPTER_CONFIG, Adapter, BaseModel, Checkpoint, Decoder, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage,
@@ -27,7 +27,7 @@ pub struct Blueprint {
     pub(crate) origin: AdapterOrigin,
     pub tokenizer_bytes: Bytes,
     /// What its datasets take to read, besides the usual allowance.
-    pub reading_bytes: Bytes,
+    pub reading: ReadingCost,
 }
 
 impl Blueprint {
@@ -51,7 +51,7 @@ impl Blueprint {
         let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, config.vocab_size())?;
         let mut model = BaseModel::new(config, checkpoint)?;
         model.merge(merged)?;
-        Ok(Self { tokenizer_bytes, reading_bytes: Bytes::ZERO, adapter, model, missing_weights, folder, origin })
+        Ok(Self { tokenizer_bytes, reading: ReadingCost::default(), adapter, model, missing_weights, folder, origin })
     }
 
     /// An adapter that is trained further keeps its own settings. A model that is not trained gets no new one.

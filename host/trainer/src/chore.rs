@@ -48,16 +48,15 @@ impl Chore<'_> {
             Err(error) if error.is_not_found() => AdapterOrigin::without_adapter(&source.folder),
             origin => origin?,
         };
-        self.within(
-            Tokenizer::allowance(&origin.tokenizer_folder, config.vocab_size())? + sources.extra_bytes(),
-            || {
-                let tokenizer = Tokenizer::load(&origin.tokenizer_folder, &config.model_type)?;
-                let encoder = Encoder::new(tokenizer.into(), &origin.complete(&settings.data, outbox))?;
-                let data = sources.tokenize(&encoder, config.vocab_size(), |text| outbox.notice(text))?;
-                preview::rows(outbox, &data, &encoder, rows, as_text)?;
-                preview::lengths(&data, settings.data.cutoff_len).map(|lengths| outbox.event(Event::Lengths(lengths)))
-            },
-        )
+        let reading = sources.reading_cost();
+        let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, config.vocab_size())?;
+        self.within(tokenizer_bytes + reading.bytes, reading.note, || {
+            let tokenizer = Tokenizer::load(&origin.tokenizer_folder, &config.model_type)?;
+            let encoder = Encoder::new(tokenizer.into(), &origin.complete(&settings.data, outbox))?;
+            let data = sources.tokenize(&encoder, config.vocab_size(), |text| outbox.notice(text))?;
+            preview::rows(outbox, &data, &encoder, rows, as_text)?;
+            preview::lengths(&data, settings.data.cutoff_len).map(|lengths| outbox.event(Event::Lengths(lengths)))
+        })
     }
 
     fn export(&self, source: ModelSource, mut settings: Settings) -> Result<FromWorker> {
@@ -78,13 +77,18 @@ impl Chore<'_> {
         blueprint.missing_weights.clone().map_or(Ok(()), Err)?;
         // GGUF has the vocabulary again.
         let tokenizers = Bytes(blueprint.tokenizer_bytes.0 * if settings.export.gguf.is_some() { 2 } else { 1 });
-        self.within(tokenizers + blueprint.model.merging_bytes(), || {
+        self.within(tokenizers + blueprint.model.merging_bytes(), None, || {
             Export { link, files, settings: &settings, blueprint: &blueprint }.write(&dir)
         })
     }
 
     /// Asks for so much besides the usual allowances, and then does the `work`.
-    fn within(&self, more: Bytes, work: impl FnOnce() -> Result<()>) -> Result<FromWorker> {
+    fn within(
+        &self,
+        more: Bytes,
+        dataset_note: Option<String>,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<FromWorker> {
         let bytes = Bytes::mib((PROCESS_ALLOWANCE + ROW_ALLOWANCE + more).ceil_mib());
         let offer = Offer { bytes, host_bytes: Bytes::ZERO, disk_bytes: Bytes::ZERO, cost: 1.0 };
         self.link.outbox.send(&FromWorker::Offers(vec![offer], Bytes::MAX));
@@ -95,6 +99,7 @@ impl Chore<'_> {
                 planned_bytes: bytes,
                 leanest_bytes: bytes,
                 available_bytes: room.device,
+                dataset_note,
                 ..PlanReport::default()
             };
             return Ok(FromWorker::Planned(plan));

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use fthost_config::Settings;
-use fthost_data::{Encoder, Examples, HubDataset, Sources};
+use fthost_data::{Encoder, Examples, HubDataset, ReadingCost, Sources};
 use fthost_files::{Files, Folder};
-use fthost_protocol::{Bytes, Job, Result};
+use fthost_protocol::{Job, Result};
 
 use crate::hub;
 use crate::link::Outbox;
@@ -37,9 +37,9 @@ impl Library<'_> {
     }
 
     /// What reading the datasets takes, for a plan. A plan needs no data, so nothing is downloaded.
-    pub fn reading_bytes(&self, settings: &Settings) -> Bytes {
+    pub fn reading_cost(&self, settings: &Settings) -> ReadingCost {
         let cached = |dataset: &HubDataset| hub::cached_dataset(dataset, self.job.hub_models.as_deref());
         let found = Sources::open(self.files, &settings.data, &cached, settings.trains());
-        found.map(|sources| sources.extra_bytes()).unwrap_or_default()
+        found.map(|sources| sources.reading_cost()).unwrap_or_default()
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use fthost_config::ModelSettings;
 use fthost_files::{Files, Folder};
-use fthost_model::{WEIGHTS_KEY, variant_of, ADAPTER_CONFIG, ADAPTER_FILES, Checkpoint, WEIGHT_FILES, shard_names};
+use fthost_model::{ADAPTER_CONFIG, ADAPTER_FILES, Checkpoint, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of};
 use fthost_protocol::{Error, Result};
 use serde_json::Value;
 

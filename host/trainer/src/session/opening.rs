@@ -72,7 +72,7 @@ impl Opening {
         }
         let library = Library { files: host.files, job: host.job, outbox: &host.link.outbox };
         let mut blueprint = Blueprint::read(|path| library.adapter(path), self.blueprint.folder.clone(), &settings)?;
-        blueprint.reading_bytes = library.reading_bytes(&settings);
+        blueprint.reading = library.reading_cost(&settings);
         blueprint.origin.keep_tokenizer_of(&self.blueprint.origin)?;
         blueprint.tokenizer_bytes = self.blueprint.tokenizer_bytes;
         let mut planner = Planner::new(&blueprint, &settings, host.job.target, host.job.threads)?;

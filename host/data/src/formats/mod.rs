@@ -10,6 +10,7 @@ mod row_text;
 
 use std::io::{BufReader, Read};
 use std::ops::ControlFlow;
+use std::os::unix::fs::FileExt;
 
 use flate2::read::MultiGzDecoder;
 use fthost_config::DataSettings;

@@ -2,6 +2,8 @@
 
 use fthost_protocol::{Advice, Bytes, Offer, Room};
 
+use crate::ProcessLimits;
+
 /// A plan this close to the fastest is as good, so a large machine is not hoarded.
 const FAST_ENOUGH: f64 = 1.05;
 
@@ -23,11 +25,13 @@ pub(crate) struct Limits {
     pub memory_budget: Option<Bytes>,
     /// What the machine has free, unless the question is only what a budget would allow.
     pub free: Option<Bytes>,
+    /// The worker's `ulimit`s, if they bear on the device's memory.
+    pub process: ProcessLimits,
 }
 
 impl Limits {
     pub fn available(&self) -> Bytes {
-        [self.memory_budget, self.free].into_iter().flatten().fold(self.left, Bytes::min)
+        [self.memory_budget, self.free].into_iter().flatten().fold(self.left.min(self.process.room()), Bytes::min)
     }
 
     /// `offers` go from leanest to fastest.
@@ -38,14 +42,20 @@ impl Limits {
         fitting.find(|(_, offer)| is_modest || offer.cost <= FAST_ENOUGH * fastest.cost).map(|(index, _)| index)
     }
 
-    /// How to raise the limits to `needed`, unless the machine itself lacks it.
-    pub fn advice(&self, needed: Bytes) -> Option<Advice> {
+    /// How to raise the limits to the `leanest` offer, unless the machine itself lacks the memory.
+    pub fn advice(&self, leanest: &Offer) -> Option<Advice> {
+        let needed = leanest.bytes;
         let changes = [
             (self.left < needed).then(|| format!("--memory {}MiB", (self.budget - self.left + needed).ceil_mib())),
             self.memory_budget.filter(|own| *own < needed).map(|_| format!("memory_budget={}MiB", needed.ceil_mib())),
         ];
-        let change = changes.into_iter().flatten().collect::<Vec<_>>().join(" ");
-        self.free.is_none_or(|free| free >= needed).then_some(Advice { change, leanest_bytes: needed })
+        let arguments = changes.into_iter().flatten().collect::<Vec<_>>().join(" ");
+        let change = match self.process.command_for(needed) {
+            None => arguments,
+            Some(command) if arguments.is_empty() => format!("a shell with `{command}`"),
+            Some(command) => format!("{arguments}, in a shell with `{command}`"),
+        };
+        self.free.is_none_or(|free| free >= needed).then(|| Advice::new(change, leanest))
     }
 }
 
@@ -55,7 +65,7 @@ mod tests {
 
     fn limits(left: u64, memory_budget: Option<u64>, free: u64) -> Limits {
         let [budget, left, free] = [100, left, free].map(Bytes::mib);
-        Limits { budget, left, memory_budget: memory_budget.map(Bytes::mib), free: Some(free) }
+        Limits { budget, left, memory_budget: memory_budget.map(Bytes::mib), free: Some(free), process: ProcessLimits::default() }
     }
 
     #[test]
@@ -82,7 +92,8 @@ mod tests {
 
     #[test]
     fn advice_names_every_limit_in_the_way() {
-        let change = |limits: Limits| limits.advice(Bytes::mib(50)).map(|advice| advice.change);
+        let leanest = Offer { bytes: Bytes::mib(50), host_bytes: Bytes::ZERO, disk_bytes: Bytes::ZERO, cost: 1.0 };
+        let change = |limits: Limits| limits.advice(&leanest).map(|advice| advice.change);
         assert_eq!(change(limits(40, None, 99)).unwrap(), "--memory 110MiB");
         assert_eq!(change(limits(40, Some(10), 99)).unwrap(), "--memory 110MiB memory_budget=50MiB");
         assert_eq!(change(limits(100, None, 49)), None);

@@ -6,8 +6,8 @@ use std::time::Duration;
 use fthost_config::Settings;
 use fthost_files::Files;
 use fthost_protocol::{
-    Call, Engine, Error, ErrorCode, EvalEntry, Event, FromWorker, Grants, Job, LogEntry, Offer, Outcome, PlanReport,
-    Reply, Report, Result, Seat, Target, Task, ToWorker, TrainEntry,
+    Call, Engine, Error, ErrorCode, Event, FromWorker, Grants, Job, LogEntry, Offer, Outcome, PlanReport,
+    Reply, Result, Seat, Target, Task, ToWorker,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
@@ -18,7 +18,7 @@ use crate::run::{Ending, Wish};
 use crate::shares::Shares;
 use crate::supervisor::Supervisor;
 use crate::trainer::Request;
-use crate::{Device, Sighting, cancelled, machine, out_of_turn};
+use crate::{Device, History, Report, Sighting, cancelled, memory_lock, out_of_turn};
 
 /// How long planning may take.
 const PLANNING_DEADLINE: Duration = Duration::from_secs(60);
@@ -37,8 +37,8 @@ pub struct Conversation<'a> {
     /// Whether it is a trainer that has logged, and is between two calls.
     pub can_close: bool,
     pub checkpoint: Option<String>,
-    log_history: Vec<TrainEntry>,
-    eval_history: Vec<EvalEntry>,
+    log_history: History,
+    eval_history: History,
     notices: Vec<String>,
 }
 
@@ -55,8 +55,8 @@ impl<'a> Conversation<'a> {
             writing: None,
             can_close: false,
             checkpoint: None,
-            log_history: Vec::new(),
-            eval_history: Vec::new(),
+            log_history: History::default(),
+            eval_history: History::default(),
             notices: Vec::new(),
         }
     }
@@ -76,7 +76,7 @@ impl<'a> Conversation<'a> {
             hub_models: options.hub_models.clone(),
             engine: options.engine,
             threads: self.supervisor.threads(),
-            ceiling: shares.ceiling(rank),
+            ceiling: shares.ceiling(rank, &self.crew.members[rank]),
             seat: Seat { rank, workers: self.crew.members.len() },
             devices: self.supervisor.places.len(),
             rehearsal: options.slurm.is_some() && !is_remote,
@@ -94,7 +94,7 @@ impl<'a> Conversation<'a> {
 
         let to_run = *task != Task::Plan && (is_here || self.crew.is_remote);
         let nodes = self.supervisor.places().map(|place| place.device.node()).filter(|_| to_run && is_here);
-        let machine_locks = machine::lock(nodes.collect()).await;
+        let machine_locks = memory_lock::lock(nodes.collect(), |text| self.supervisor.notice(text)).await;
         let mut verdicts = shares.decide(&self.crew.members, &offers, to_run)?;
         let refused = verdicts.iter().position(|verdict| verdict.offer.is_none());
         let machine_locks = refused.is_none().then_some(machine_locks);
@@ -117,7 +117,7 @@ impl<'a> Conversation<'a> {
         let (mut plan, verdict) =
             (each!(round, FromWorker::Planned(plan) => plan)?.swap_remove(shown), verdicts.swap_remove(shown));
         if refused.is_some() && verdict.obstacle.is_none() {
-            plan.advice.splice(..0, verdict.limits.advice(plan.leanest_bytes));
+            plan.advice.splice(..0, verdict.limits.advice(&offers[shown].0[0]));
         }
         plan.obstacle = verdict.obstacle.as_ref().map(Error::to_string);
         match refused.filter(|_| *task != Task::Plan) {
@@ -152,7 +152,7 @@ impl<'a> Conversation<'a> {
                 let name = &device.name;
                 self.hear(Event::Notice(format!(
                     "the driver charged {charged} on {name}, more than the {planned} planned"
-                )));
+                )))?;
             }
         }
         if outcome.stopped && *self.supervisor.closing.borrow() != Wish::Continue {
@@ -230,7 +230,11 @@ impl<'a> Conversation<'a> {
                 return Ok(round);
             }
             tokio::select! {
-                event = self.crew.listen() => event.map_err(|error| self.explain(error))?.into_iter().for_each(|event| self.hear(event)),
+                event = self.crew.listen() => {
+                    if let Some(event) = event.map_err(|error| self.explain(error))? {
+                        self.hear(event)?;
+                    }
+                }
                 () = self.supervisor.wished(Wish::Stop), if !self.stop_sent => self.stop()?,
                 _ = self.watch.tick() => self.inspect()?,
             }
@@ -246,14 +250,14 @@ impl<'a> Conversation<'a> {
         self.crew.send_to_all(&ToWorker::Stop)
     }
 
-    pub fn hear(&mut self, mut event: Event) {
+    fn hear(&mut self, mut event: Event) -> Result<()> {
         match &mut event {
             Event::Progress(progress) => {
                 let peaks = self.crew.members.iter_mut().map(|member| member.peak());
                 progress.peak_bytes = peaks.max().unwrap_or_default();
             }
             // Each worker may give it.
-            Event::Notice(text) if self.notices.contains(text) => return,
+            Event::Notice(text) if self.notices.contains(text) => return Ok(()),
             _ => {}
         }
         self.supervisor.shared.options.observer.event(self.supervisor.number, &event);
@@ -265,12 +269,13 @@ impl<'a> Conversation<'a> {
             Event::Notice(text) => self.notices.extend((self.supervisor.task != Task::Serve).then_some(text)),
             Event::Download { .. } => self.deadline = Some(Instant::now() + LONG_DEADLINE),
             Event::Log(entry) | Event::Earlier(entry) => match entry {
-                LogEntry::Train(entry) => self.log_history.push(entry),
-                LogEntry::Eval(entry) => self.eval_history.push(entry),
+                LogEntry::Train(entry) => self.log_history.push(entry)?,
+                LogEntry::Eval(entry) => self.eval_history.push(entry)?,
             },
             Event::Checkpoint(path) => self.checkpoint = Some(path),
             _ => {}
         }
+        Ok(())
     }
 
     fn sight(&mut self) {
@@ -291,7 +296,7 @@ impl<'a> Conversation<'a> {
                 Task::Serve => "a trainer saves only when its experiment says so",
                 _ => "saving after this step",
             };
-            self.hear(Event::Notice(format!("Slurm's time is nearly up: {sequel}")));
+            self.hear(Event::Notice(format!("Slurm's time is nearly up: {sequel}")))?;
             self.stop()?;
         }
         if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {

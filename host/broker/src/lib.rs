@@ -12,8 +12,11 @@ mod crew;
 mod device;
 mod ledger;
 mod machine;
+mod memory_lock;
 mod places;
 mod process;
+mod report;
+mod rlimits;
 mod run;
 mod shares;
 mod slurm;
@@ -29,11 +32,13 @@ pub use cards::{Card, visible_cards};
 pub use choice::Appetite;
 pub use device::{Device, DeviceChoice};
 use fthost_config::Settings;
-use fthost_protocol::{Bytes, Engine, Error, ErrorCode, Event, Grants, PlanReport, Report, Result, Target, Task};
+use fthost_protocol::{Bytes, Engine, Error, ErrorCode, Event, Grants, PlanReport, Result, Target, Task};
 pub use ledger::Usage;
 pub use machine::free_memory;
 pub use places::device_names;
 pub use process::inspect;
+pub use report::{History, Report};
+pub use rlimits::{ProcessLimit, ProcessLimits};
 pub use run::Run;
 pub use slurm::{NODE_COMMAND, Slurm, greet};
 use tokio::sync::{mpsc, watch};
@@ -86,6 +91,8 @@ struct Shared {
     places: Vec<Place>,
     /// The host's memory, for workers on cards.
     host_ledger: Option<Ledger>,
+    /// The `ulimit`s that workers on this machine inherit.
+    process_limits: ProcessLimits,
     /// Held while any reservation grows.
     reserving: Mutex<()>,
     runs: AtomicU64,
@@ -112,6 +119,7 @@ impl Broker {
                 options,
                 places,
                 host_ledger,
+                process_limits: ProcessLimits::current(),
                 reserving: Mutex::default(),
                 runs: AtomicU64::new(0),
             }),
@@ -134,7 +142,7 @@ impl Broker {
 
     /// Trains to the end.
     pub async fn run_exp(&self, config: String) -> Result<Report> {
-        self.launch(Task::Train, config, Appetite::Fast, None)?.wait().await
+        self.launch(Task::Train, config, Appetite::Fast, None)?.wait_without_log().await
     }
 
     /// Shows data or exports a model, which a worker does as it would a run.

@@ -1,35 +1,12 @@
 //! The machine's own memory, which unrelated `fthost` processes share.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::path::Path;
-use std::time::Duration;
 
 use fthost_files::kernel_figure;
 use fthost_protocol::{Bytes, Error, Result};
 
-const MEMINFO: &str = "/proc/meminfo";
-
-/// A holder commits an arena and lets go. One that takes longer than this is taken to be stuck.
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
-
-/// Held from measuring free memory until a worker has taken its share, so that no two processes
-/// count the same bytes. Each lock is on a file that every user can open and nobody has to create:
-/// a card's node, or else the host's own figures. All processes take them in one order.
-pub(crate) async fn lock(nodes: Vec<Option<&Path>>) -> Vec<File> {
-    let open = |path| File::open(path).ok().map(|file| (path, file));
-    let files: BTreeMap<_, _> =
-        nodes.into_iter().filter_map(|node| node.into_iter().chain([Path::new(MEMINFO)]).find_map(open)).collect();
-    let acquire = async {
-        for file in files.values() {
-            while let Err(TryLockError::WouldBlock) = file.try_lock() {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
-        }
-    };
-    let _ = tokio::time::timeout(LOCK_PATIENCE, acquire).await;
-    files.into_values().collect()
-}
+pub(crate) const MEMINFO: &str = "/proc/meminfo";
 
 /// What could be taken now without swapping, or passing the limit of any enclosing cgroup.
 pub fn free_memory() -> Result<Bytes> {
@@ -39,39 +16,63 @@ pub fn free_memory() -> Result<Bytes> {
     Ok(cgroup_room(Path::new("/sys/fs/cgroup"), &memberships).map_or(system, |room| room.min(system)))
 }
 
+/// The least room in any memory cgroup that this process is in, as `/proc/self/cgroup` lists them.
 fn cgroup_room(mount: &Path, memberships: &str) -> Option<Bytes> {
     let room_under = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-        let (root, limit, used, caches) = match controllers {
-            "" => (mount.to_owned(), "memory.max", "memory.current", ["active_file", "inactive_file"]),
-            _ if controllers.split(',').any(|name| name == "memory") => (
-                mount.join("memory"),
-                "memory.limit_in_bytes",
-                "memory.usage_in_bytes",
-                ["total_active_file", "total_inactive_file"],
-            ),
-            _ => return None,
-        };
-        let room_in = |group: &Path| {
-            let folder = root.join(group.strip_prefix("/").ok()?);
-            let read = |name| fs::read_to_string(folder.join(name)).ok()?.trim().parse().ok().map(Bytes);
-            // The kernel drops cached file pages before it refuses memory.
-            let cached = caches.iter().filter_map(|key| kernel_figure(folder.join("memory.stat"), key)).sum();
-            Some(read(limit)? - (read(used)? - cached))
-        };
-        Path::new(group).ancestors().filter_map(room_in).min()
+        let ancestors = Path::new(group.strip_prefix('/')?).ancestors();
+        if controllers.is_empty() {
+            ancestors.filter_map(|group| v2_room(&mount.join(group))).min()
+        } else if controllers.split(',').any(|name| name == "memory") {
+            ancestors.filter_map(|group| v1_room(&mount.join("memory").join(group))).min()
+        } else {
+            None
+        }
     };
     memberships.lines().filter_map(room_under).min()
+}
+
+/// Past `memory.high` nothing is killed, but the kernel throttles the group until it all but stops.
+fn v2_room(group: &Path) -> Option<Bytes> {
+    let limit = ["memory.max", "memory.high"].into_iter().filter_map(|name| amount(group, name)).min()?;
+    Some(limit - (amount(group, "memory.current")? - page_cache(group, ["active_file", "inactive_file"])))
+}
+
+/// A container cannot see the groups above its own. `hierarchical_memory_limit` is the least of their limits.
+fn v1_room(group: &Path) -> Option<Bytes> {
+    let inherited = kernel_figure(group.join("memory.stat"), "hierarchical_memory_limit");
+    let limit = [amount(group, "memory.limit_in_bytes"), inherited].into_iter().flatten().min()?;
+    let cached = page_cache(group, ["total_active_file", "total_inactive_file"]);
+    Some(limit - (amount(group, "memory.usage_in_bytes")? - cached))
+}
+
+/// The number that a cgroup's file holds. A limit of `max` gives none.
+fn amount(group: &Path, name: &str) -> Option<Bytes> {
+    fs::read_to_string(group.join(name)).ok()?.trim().parse().ok().map(Bytes)
+}
+
+/// Cached file pages count as free, since the kernel drops them before it refuses memory.
+fn page_cache(group: &Path, keys: [&str; 2]) -> Bytes {
+    keys.into_iter().filter_map(|key| kernel_figure(group.join("memory.stat"), key)).sum()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn room(files: &[(&str, &str)], memberships: &str) -> Option<Bytes> {
+        let mount = tempfile::tempdir().unwrap();
+        for (path, text) in files {
+            let path = mount.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        cgroup_room(mount.path(), memberships)
+    }
+
     #[test]
     fn the_tightest_enclosing_cgroup_decides_and_caches_count_as_free() {
-        let mount = tempfile::tempdir().unwrap();
-        for (path, text) in [
+        let files = [
             ("job/memory.max", "1000\n"),
             ("job/memory.current", "900\n"),
             ("job/memory.stat", "anon 600\ninactive_file 200\nactive_file 100\n"),
@@ -79,19 +80,27 @@ mod tests {
             ("job/step/memory.current", "10\n"),
             ("memory/old/memory.limit_in_bytes", "500\n"),
             ("memory/old/memory.usage_in_bytes", "450\n"),
-        ] {
-            let path = mount.path().join(path);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
-        assert_eq!(cgroup_room(mount.path(), "0::/job/step\n"), Some(Bytes(400)));
-        assert_eq!(cgroup_room(mount.path(), "5:cpu:/job\n4:memory:/old\n0::/\n"), Some(Bytes(50)));
-        assert_eq!(cgroup_room(mount.path(), "0::/\n"), None);
+        ];
+        assert_eq!(room(&files, "0::/job/step\n"), Some(Bytes(400)));
+        assert_eq!(room(&files, "5:cpu:/job\n4:memory:/old\n0::/\n"), Some(Bytes(50)));
+        assert_eq!(room(&files, "0::/\n"), None);
     }
 
-    #[tokio::test]
-    async fn the_lock_keeps_out_a_second_holder() {
-        let _held = lock(vec![None, None]).await;
-        assert!(matches!(File::open(MEMINFO).unwrap().try_lock(), Err(TryLockError::WouldBlock)));
+    #[test]
+    fn the_lower_of_memory_high_and_memory_max_decides() {
+        for (max, high, expected) in [("max", "700", 600), ("1000", "700", 600), ("500", "700", 400), ("500", "max", 400)] {
+            let files = [("slice/memory.max", max), ("slice/memory.high", high), ("slice/memory.current", "100")];
+            assert_eq!(room(&files, "0::/slice/session\n"), Some(Bytes(expected)), "{max} {high}");
+        }
+    }
+
+    #[test]
+    fn a_v1_container_minds_the_limit_of_a_parent_that_it_cannot_see() {
+        let files = [
+            ("memory/memory.limit_in_bytes", "9223372036854771712\n"),
+            ("memory/memory.usage_in_bytes", "300\n"),
+            ("memory/memory.stat", "hierarchical_memory_limit 1000\ntotal_inactive_file 100\n"),
+        ];
+        assert_eq!(room(&files, "4:memory:/kubepods/pod1/container\n"), Some(Bytes(800)));
     }
 }

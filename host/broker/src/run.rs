@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use fthost_protocol::{Error, EvalEntry, LogEntry, PlanReport, Report, Result, TrainEntry};
+use fthost_protocol::{Error, EvalEntry, LogEntry, PlanReport, Result, TrainEntry};
 use tokio::sync::watch;
 
-use crate::out_of_turn;
+use crate::{Report, out_of_turn};
 
 /// The most entries with a `loss` that wait for a reader. Past it the oldest go. Evaluations all wait.
 const LOG_BACKLOG: usize = 4096;
@@ -19,6 +19,8 @@ pub(crate) enum Ending {
 #[derive(Default)]
 struct State {
     admitted: bool,
+    /// Whether the owner will read no log entry, so that none need wait.
+    discards_log: bool,
     backlog: VecDeque<TrainEntry>,
     evaluations: VecDeque<EvalEntry>,
     ending: Option<Result<Ending>>,
@@ -91,6 +93,12 @@ impl Run {
         self.until(|state| state.ending.is_some()).await;
     }
 
+    /// Like [`wait`](Self::wait), for an owner that wants only the report.
+    pub(crate) async fn wait_without_log(self) -> Result<Report> {
+        self.state.send_modify(|state| state.discards_log = true);
+        self.wait().await
+    }
+
     /// Returns when the run has ended and nothing of it is left.
     pub async fn wait(&self) -> Result<Report> {
         match self.ending().await? {
@@ -118,6 +126,7 @@ impl Reporter {
 
     pub fn log(&self, entry: LogEntry) {
         self.state.send_modify(|state| match entry {
+            _ if state.discards_log => {}
             LogEntry::Eval(entry) => state.evaluations.push_back(entry),
             LogEntry::Train(entry) => {
                 if state.backlog.len() == LOG_BACKLOG {

@@ -7,8 +7,8 @@ use fthost_protocol::{Bytes, Error, Offer, PROCESS_ALLOWANCE, Result, Room, Targ
 use crate::choice::Limits;
 use crate::crew::Member;
 use crate::ledger::{Ledger, Reservation};
-use crate::machine;
 use crate::supervisor::Supervisor;
+use crate::{ProcessLimits, machine};
 
 pub struct Shares<'a> {
     supervisor: &'a Supervisor,
@@ -48,18 +48,34 @@ impl<'a> Shares<'a> {
     }
 
     /// No plan above this will be granted.
-    pub fn ceiling(&self, rank: usize) -> Bytes {
+    pub fn ceiling(&self, rank: usize, member: &Member) -> Bytes {
         let left = self.alike(rank).map(|other| self.left_at_first[other]);
-        left.chain(self.supervisor.settings.memory_budget).min().unwrap_or_default()
+        let under_ulimit = (member.place.device.target() == Target::Cpu).then(|| self.process_limits(member).room());
+        left.chain(self.supervisor.settings.memory_budget).chain(under_ulimit).min().unwrap_or_default()
+    }
+
+    /// Whether a local worker plans for a given budget or for Slurm's nodes, so that this machine's limits do not apply.
+    fn plans_for_elsewhere(&self) -> bool {
+        let Supervisor { shared, task, .. } = self.supervisor;
+        shared.options.slurm.is_some() || (*task == Task::Plan && shared.options.memory.is_some())
+    }
+
+    /// The `ulimit`s that bear on a worker's plan.
+    fn process_limits(&self, member: &Member) -> ProcessLimits {
+        let limits = match &member.node {
+            Some(node) => node.process_limits,
+            None if self.plans_for_elsewhere() => ProcessLimits::default(),
+            None => self.supervisor.shared.process_limits,
+        };
+        limits.for_worker(self.supervisor.threads())
     }
 
     /// What a worker's machine has for it. A plan for a given budget, or for other machines, is not asked that.
     fn at_hand(&self, member: &Member, free_disk: Bytes) -> Result<Room> {
-        let Supervisor { shared, task, .. } = self.supervisor;
         let (count, everything) = (self.held.len() as u64, Bytes::MAX);
         if let Some(node) = &member.node {
             return Ok(Room { device: node.free_on_card.unwrap_or(everything), host: node.memory, disk: free_disk });
-        } else if shared.options.slurm.is_some() || (*task == Task::Plan && shared.options.memory.is_some()) {
+        } else if self.plans_for_elsewhere() {
             return Ok(Room { device: everything, host: everything, disk: everything });
         }
         let host = Bytes(machine::free_memory()?.0 / count);
@@ -73,7 +89,7 @@ impl<'a> Shares<'a> {
         let at_hand = members.iter().zip(offers).map(|(member, (_, free_disk))| self.at_hand(member, *free_disk));
         let at_hand = at_hand.collect::<Result<Vec<_>>>()?;
         let _alone = self.supervisor.shared.reserving.lock().unwrap_or_else(PoisonError::into_inner);
-        let verdicts: Vec<_> = (0..members.len()).map(|rank| self.judge(rank, &at_hand, &offers[rank].0)).collect();
+        let verdicts: Vec<_> = (0..members.len()).map(|rank| self.judge(rank, members, &at_hand, &offers[rank].0)).collect();
         let granted = verdicts.iter().zip(offers).map(|(verdict, (offers, _))| Some(offers[verdict.offer?]));
         for ((device, host), offer) in self.held.iter_mut().zip(granted.collect::<Option<Vec<_>>>().unwrap_or_default())
         {
@@ -85,15 +101,19 @@ impl<'a> Shares<'a> {
         Ok(verdicts)
     }
 
-    fn judge(&self, rank: usize, at_hand: &[Room], offers: &[Offer]) -> Verdict {
+    fn judge(&self, rank: usize, members: &[Member], at_hand: &[Room], offers: &[Offer]) -> Verdict {
         let Supervisor { shared, settings, appetite, task, .. } = self.supervisor;
         let least = |kind: fn(&Room) -> Bytes| self.alike(rank).filter_map(|other| at_hand.get(other)).map(kind).min();
         let tightest = self.alike(rank).min_by_key(|other| self.held[*other].0.room()).unwrap_or(rank);
+        let each_process = self.alike(rank).filter_map(|other| members.get(other)).map(|one| self.process_limits(one));
+        let process = each_process.min_by_key(|limits| limits.room()).unwrap_or_default();
+        let is_cpu = members[rank].place.device.target() == Target::Cpu;
         let limits = Limits {
             budget: shared.places[self.supervisor.places[tightest]].ledger.limit,
             left: self.held[tightest].0.room(),
             memory_budget: settings.memory_budget,
             free: least(|room| room.device),
+            process: if is_cpu { process } else { ProcessLimits::default() },
         };
         let is_bounded = *task != Task::Plan || shared.options.host_memory.is_some();
         let cards = self.alike(rank).count() as u64;
@@ -101,7 +121,7 @@ impl<'a> Shares<'a> {
         let allowed = allowed.map(|host| Bytes((host.room().0 + (cards - 1) * PROCESS_ALLOWANCE.0) / cards));
         let room = Room {
             device: limits.available(),
-            host: least(|room| room.host).into_iter().chain(allowed).min().unwrap_or_default(),
+            host: least(|room| room.host).into_iter().chain(allowed).fold(process.room(), Bytes::min),
             disk: least(|room| room.disk).unwrap_or_default(),
         };
 
@@ -117,6 +137,9 @@ impl<'a> Shares<'a> {
                 }
                 let found =
                     format!("each card also needs {host_bytes} of the host's memory, and {} is free", room.host);
+                if let Some(command) = process.command_for(host_bytes) {
+                    return Error::failed("out-of-memory", format!("{found}; use a shell with `{command}` or more"));
+                }
                 let remedy = shared.options.host_memory.map(|_| {
                     format!("; submit the job with --host-memory {}MiB or more", cards * host_bytes.ceil_mib())
                 });

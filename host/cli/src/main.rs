@@ -95,6 +95,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    fthost_files::conserve_address_space();
+    fthost_files::survive_file_size_limits();
     let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     if let [command, rest @ ..] = &words[..]
         && command == WORKER_COMMAND

@@ -25,6 +25,13 @@ pub const WORKER_COMMAND: &str = "worker";
 /// and it is a part of every plan.
 pub const PROCESS_ALLOWANCE: Bytes = Bytes::mib(36);
 
+/// The address space that a worker reserves but never touches, such as its threads' stacks and the spare half of a
+/// vector. It is no part of a plan, but `ulimit -d` and `ulimit -v` count it.
+pub fn untouched_allowance(threads: usize) -> Bytes {
+    // Rust gives each thread a stack of 2 MiB, and as much again is allowed for its heap.
+    Bytes::mib(64 + 4 * (threads as u64 + 1))
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Engine {
     /// The tuned kernels, inside the plan.

@@ -1,8 +1,10 @@
 //! Field names here are JSON keys that users' programs read: add to them, but rename none.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
-use crate::Bytes;
+use crate::{Bytes, Offer};
 
 /// How a plan trades memory for speed. It changes results only by rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +47,32 @@ pub struct Advice {
     pub change: String,
     /// The leanest plan after the change.
     pub leanest_bytes: Bytes,
+    /// What that plan takes of the host's memory for each card.
+    #[serde(default)]
+    pub host_bytes: Bytes,
+    /// What that plan offloads to a file for each CPU device.
+    #[serde(default)]
+    pub disk_bytes: Bytes,
+}
+
+impl Advice {
+    /// `leanest` is the leanest plan after the `change`.
+    pub fn new(change: String, leanest: &Offer) -> Self {
+        Self { change, leanest_bytes: leanest.bytes, host_bytes: leanest.host_bytes, disk_bytes: leanest.disk_bytes }
+    }
+}
+
+impl fmt::Display for Advice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (needs {}", self.change, self.leanest_bytes)?;
+        if self.host_bytes > Bytes::ZERO {
+            write!(f, ", and {} of the host's memory for each card", self.host_bytes)?;
+        }
+        if self.disk_bytes > Bytes::ZERO {
+            write!(f, ", and {} of disk", self.disk_bytes)?;
+        }
+        f.write_str(")")
+    }
 }
 
 /// Where the memory would go, on each device. If nothing fits, it describes the leanest plan.
@@ -78,7 +106,7 @@ impl PlanReport {
             return "No change to the config makes it fit: free some of the device's memory, or take a smaller model."
                 .to_owned();
         }
-        let lines = self.advice.iter().map(|advice| format!("\n  {} (needs {})", advice.change, advice.leanest_bytes));
+        let lines = self.advice.iter().map(|advice| format!("\n  {advice}"));
         format!("Any one of these makes it fit:{}", lines.collect::<String>())
     }
 }
@@ -153,21 +181,6 @@ pub struct DeviceReport {
     pub node: Option<String>,
     pub planned_bytes: Bytes,
     pub peak_bytes: Bytes,
-}
-
-/// The outcome's bytes are those of the fullest device.
-#[derive(Clone, Debug, Serialize)]
-pub struct Report {
-    #[serde(flatten)]
-    pub outcome: Outcome,
-    /// Their names, as a comma list.
-    pub device: String,
-    pub devices: Vec<DeviceReport>,
-    /// The last one that it saved or resumed from.
-    pub checkpoint: Option<String>,
-    pub log_history: Vec<TrainEntry>,
-    pub eval_history: Vec<EvalEntry>,
-    pub notices: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

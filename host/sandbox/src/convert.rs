@@ -1,7 +1,7 @@
 //! The one place where the host's values become the contract's.
 
-use fthost_broker::{Broker, Usage};
-use fthost_protocol::{Completion, EncodedRow, Error, ErrorCode, PlanReport, Report, Update, Weighted};
+use fthost_broker::{Broker, Report, Usage};
+use fthost_protocol::{Completion, EncodedRow, Error, ErrorCode, PlanReport, Update, Weighted};
 use serde_json::json;
 
 use crate::bindings::{budget, runs, training, types};
@@ -43,19 +43,19 @@ impl From<Error> for types::Error {
     }
 }
 
-impl From<Report> for runs::Report {
-    fn from(report: Report) -> Self {
-        let (details, outcome) = (json!(report).to_string(), report.outcome);
-        Self {
-            steps: outcome.steps,
-            train_loss: outcome.train_loss,
-            eval_loss: outcome.eval_loss,
-            planned_bytes: outcome.planned_bytes.0,
-            peak_bytes: outcome.peak_bytes.0,
-            output_dir: outcome.output_dir,
-            details,
-        }
-    }
+/// It fails only if the report's histories cannot be read back.
+pub fn report(report: Report) -> fthost_protocol::Result<runs::Report> {
+    let details = serde_json::to_string(&report).map_err(|cause| Error::io("the run's report", &cause.into()))?;
+    let outcome = report.outcome;
+    Ok(runs::Report {
+        steps: outcome.steps,
+        train_loss: outcome.train_loss,
+        eval_loss: outcome.eval_loss,
+        planned_bytes: outcome.planned_bytes.0,
+        peak_bytes: outcome.peak_bytes.0,
+        output_dir: outcome.output_dir,
+        details,
+    })
 }
 
 impl From<PlanReport> for runs::MemoryPlan {

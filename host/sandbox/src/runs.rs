@@ -8,7 +8,7 @@ use wasmtime::component::Resource;
 
 use crate::Context;
 use crate::bindings::{budget, runs, types};
-use crate::convert::{Answer, answer};
+use crate::convert::{Answer, answer, report};
 use crate::limits::{MAX_HANDLES, MAX_OPEN_RUNS};
 
 impl types::Host for Context {}
@@ -21,7 +21,7 @@ impl budget::Host for Context {
 
 impl runs::Host for Context {
     async fn run_exp(&mut self, config: String) -> Answer<runs::Report> {
-        answer(self.broker.run_exp(config).await)
+        answer(self.broker.run_exp(config).await.and_then(report))
     }
 
     async fn plan(&mut self, config: String) -> Answer<runs::MemoryPlan> {
@@ -67,7 +67,7 @@ impl runs::HostRun for Context {
 
     async fn wait(&mut self, run: Resource<Run>) -> Answer<runs::Report> {
         let run = self.table.get(&run)?;
-        answer(run.wait().await)
+        answer(run.wait().await.and_then(report))
     }
 
     async fn drop(&mut self, run: Resource<Run>) -> Result<()> {

@@ -3,6 +3,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use fthost_broker::{ProcessLimit, ProcessLimits};
 use fthost_protocol::{Access, Bytes, Error, Result};
 use wasmtime::component::{Component, HasSelf, Linker, ResourceTable};
 use wasmtime::{Cache, CacheConfig, Config, Engine, Store, WasmBacktrace};
@@ -18,15 +19,25 @@ const MAX_GUEST: Bytes = Bytes::mib(512);
 /// As much as a native program has. An interpreter needs that to reach its own limit of recursion.
 const GUEST_STACK: usize = 8 << 20;
 
+/// wasmtime reserves over 4 GiB of address space for each linear memory, which spares the guest all bounds checks.
+/// Under a `ulimit -v` below this, guests are compiled with the checks instead.
+const AMPLE_ADDRESS_SPACE: Bytes = Bytes::mib(16 << 10);
+/// With bounds checks, a memory that outgrows its reservation moves to one that is this much larger than it needs.
+const RESERVED_FOR_GROWTH: Bytes = Bytes::mib(64);
+/// With bounds checks, the unmapped region on each side of a memory. It is one Wasm page.
+const GUARD: Bytes = Bytes(64 << 10);
+
 /// How often a busy guest yields, and so how soon it can be stopped.
 const TICK: Duration = Duration::from_millis(20);
 
 /// Runs the guest to its end, and returns its exit code. Dropping the future stops the guest and
 /// cancels its runs; [`Broker::close`](fthost_broker::Broker::close) waits for them to be gone.
 pub async fn run(experiment: Experiment) -> Result<u8> {
-    let engine = engine(experiment.cache.as_deref())?;
-    let (compiler, path, memory) = (engine.clone(), experiment.guest.clone(), experiment.guest_memory);
-    let compiled = tokio::task::spawn_blocking(move || compile(&compiler, &path, memory)).await;
+    let ulimits = ProcessLimits::current();
+    let memory = GuestMemory::new(experiment.guest_memory, ulimits.tightest());
+    let engine = engine(experiment.cache.as_deref(), memory.limit(), ulimits.address_space)?;
+    let (compiler, path, limit) = (engine.clone(), experiment.guest.clone(), memory.limit());
+    let compiled = tokio::task::spawn_blocking(move || compile(&compiler, &path, limit)).await;
     let (component, traits) = compiled.map_err(|cause| internal(cause.into()))??;
     experiment.compiled.store(true, Ordering::Relaxed);
     let command = link(&engine, &component).map_err(|cause| {
@@ -34,7 +45,7 @@ pub async fn run(experiment: Experiment) -> Result<u8> {
         bad_guest(&experiment.guest, &format!("{cause:#}; {expected}"))
     })?;
 
-    let mut store = Store::new(&engine, context(&experiment, traits)?);
+    let mut store = Store::new(&engine, context(&experiment, traits, memory)?);
     store.limiter(|context| &mut context.memory);
     store.set_hostcall_fuel(fthost_broker::CALL_LIMITS.call_bytes);
     store.set_epoch_deadline(1);
@@ -64,7 +75,7 @@ fn bad_guest(path: &Path, found: &str) -> Error {
     Error::invalid("bad-guest", format!("{}: {found}", path.display()))
 }
 
-fn engine(cache: Option<&Path>) -> Result<Engine> {
+fn engine(cache: Option<&Path>, guest_memory: Bytes, address_space: Option<ProcessLimit>) -> Result<Engine> {
     let open_cache = |folder: &Path| {
         let mut config = CacheConfig::new();
         // Recompressing a popular entry would take far more memory than the host otherwise does.
@@ -74,6 +85,12 @@ fn engine(cache: Option<&Path>) -> Result<Engine> {
     };
     let mut config = Config::new();
     config.max_wasm_stack(GUEST_STACK).async_stack_size(GUEST_STACK + (2 << 20));
+    if let Some(room) = address_space.map(|limit| limit.room()).filter(|room| *room < AMPLE_ADDRESS_SPACE) {
+        // A third leaves room for a memory to move, or for a second memory.
+        let reservation = guest_memory.min(Bytes::mib(room.ceil_mib() / 3));
+        config.memory_reservation(reservation.0).memory_reservation_for_growth(RESERVED_FOR_GROWTH.0);
+        config.memory_guard_size(GUARD.0);
+    }
     Engine::new(config.epoch_interruption(true).cache(cache.and_then(open_cache))).map_err(internal)
 }
 
@@ -109,7 +126,7 @@ fn link(engine: &Engine, component: &Component) -> wasmtime::Result<CommandPre<C
 }
 
 /// Standard streams, arguments and the granted folders. No environment, and no network.
-fn context(experiment: &Experiment, traits: Traits) -> Result<Context> {
+fn context(experiment: &Experiment, traits: Traits, memory: GuestMemory) -> Result<Context> {
     let mut wasi = WasiCtx::builder();
     if experiment.has_stdin {
         wasi.inherit_stdin();
@@ -131,7 +148,7 @@ fn context(experiment: &Experiment, traits: Traits) -> Result<Context> {
     }
     let mut table = ResourceTable::new();
     table.set_max_capacity(MAX_HANDLES);
-    let (memory, broker) = (GuestMemory::new(experiment.guest_memory), experiment.broker.clone());
+    let broker = experiment.broker.clone();
     Ok(Context { wasi: wasi.build(), table, memory, broker, open_runs: 0, open_trainers: 0 })
 }
 

@@ -47,7 +47,7 @@ pub fn advise(
 ) -> Result<Vec<Advice>> {
     let fitting = |changed: &Changed| {
         let offer = leanest(&changed.settings)?;
-        Ok(room.holds(&offer).then(|| Advice { change: changed.changes.join(" "), leanest_bytes: offer.bytes }))
+        Ok(room.holds(&offer).then(|| Advice::new(changed.changes.join(" "), &offer)))
     };
     let longest = |base: &Changed| {
         largest(SHORTEST_USEFUL_ROW..settings.data.cutoff_len, |len| {

@@ -36,8 +36,9 @@ pub fn free_disk() -> Result<(Bytes, Option<String>)> {
     let located =
         |cause: rustix::io::Errno| Error::io(format_args!("{} (set by TMPDIR)", folder.display()), &cause.into());
     let disk = rustix::fs::statfs(&folder).map_err(located)?;
-    let warning = (disk.f_type == libc::TMPFS_MAGIC).then(|| {
-        format!("{} is in memory, so what is offloaded there is too; set TMPDIR to a disk's folder", folder.display())
+    let warning = fthost_files::is_in_memory(&folder).then(|| {
+        let remedy = "set TMPDIR to a folder on a disk";
+        format!("{} is in memory, so what is offloaded there counts against the budget; {remedy}", folder.display())
     });
     Ok((Bytes(disk.f_bavail.saturating_mul(disk.f_bsize.unsigned_abs())), warning))
 }

@@ -67,6 +67,8 @@ pub struct Planner<'a> {
     settings: &'a Settings,
     target: Target,
     threads: usize,
+    /// Whether the CPU would offload to a tmpfs, whose files are memory like any other.
+    offloads_to_memory: bool,
     device: Device<Plan>,
     learner: Learner,
     /// The arena once the model is loaded.
@@ -78,8 +80,10 @@ impl<'a> Planner<'a> {
     pub fn new(blueprint: &'a Blueprint, settings: &'a Settings, target: Target, threads: usize) -> Result<Self> {
         let mut device = Plan::device(tuning(target).costs);
         let learner = Learner::load(&mut device, blueprint, settings)?;
+        let offloads_to_memory = fthost_files::is_in_memory(Cpu::spill_folder());
+        let loaded = device.used();
         let mut planner =
-            Self { blueprint, settings, target, threads, loaded: device.used(), device, learner, sampler: None };
+            Self { blueprint, settings, target, threads, offloads_to_memory, loaded, device, learner, sampler: None };
         planner.sampler = settings.is_trainer.then(|| planner.rehearse_sampling()).transpose()?;
         Ok(planner)
     }
@@ -159,6 +163,9 @@ impl<'a> Planner<'a> {
             Target::Cpu => {
                 let threads = Bytes::from(Cpu::workspace_bytes(self.threads) + self.threads * BYTES_PER_THREAD);
                 parts.extend([("threads", threads), ("tokenizer", tokenizer), ("dataset rows", rows)]);
+                if self.offloads_to_memory && layout.spill > 0 {
+                    parts.push(("offload in tmpfs", Bytes::from(layout.spill)));
+                }
                 ("process", PROCESS_ALLOWANCE, Bytes::ZERO)
             }
             Target::Cuda => {

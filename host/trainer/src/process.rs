@@ -2,11 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_protocol::{Bytes, Error, Result, untouched_allowance};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-/// The default for a thread that Rust starts.
-const STACK: Bytes = Bytes::mib(2);
 
 static WARNED: AtomicBool = AtomicBool::new(false);
 
@@ -38,13 +35,9 @@ pub fn start_threads(threads: usize) -> Result<()> {
 }
 
 /// The last line of defence, behind the arena and the supervisor: allocations far past the plan fail.
-///
-/// The kernel counts address space that is reserved but never touched, such as stacks and the
-/// spare half of a vector, so the limit has room for that.
 pub fn limit_data(planned: Bytes, threads: usize) -> Result<()> {
-    let untouched = Bytes(STACK.0 * 2 * (threads as u64 + 1)) + Bytes::mib(64);
     let mut limit = getrlimit(Resource::Data);
-    limit.current = Some((planned + untouched).0.min(limit.current.unwrap_or(u64::MAX)));
+    limit.current = Some((planned + untouched_allowance(threads)).0.min(limit.current.unwrap_or(u64::MAX)));
     setrlimit(Resource::Data, limit).map_err(|cause| Error::io("RLIMIT_DATA", &cause.into()))
 }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use fthost_protocol::{Bytes, Error, Result};
 
-use crate::{Card, visible_cards};
+use crate::{Card, ProcessLimits, visible_cards};
 
 /// The argument that makes the `fthost` binary a worker on a node. A folder and `cpu` or `cuda` follow.
 pub const NODE_COMMAND: &str = "node";
@@ -20,6 +20,8 @@ pub struct Node {
     pub free_on_card: Option<Bytes>,
     /// What was asked of Slurm for the worker.
     pub memory: Bytes,
+    /// The worker's `ulimit`s, which Slurm may have passed on or set itself.
+    pub process_limits: ProcessLimits,
 }
 
 /// Enters `folder`. Returns the line to print, and the worker's card if it has one.
@@ -37,7 +39,7 @@ pub fn greet(folder: &Path, wants_card: bool) -> (String, Option<Card>) {
     };
     let found: Result<_> = look();
     let step = ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| std::env::var(name).unwrap_or_default()).join(".");
-    let facts = serde_json::json!(found.as_ref().map(|(free, _)| (step, free)));
+    let facts = serde_json::json!(found.as_ref().map(|(free, _)| (step, free, ProcessLimits::current())));
     (format!("{GREETING}{VERSION} {name} {facts}"), found.ok().and_then(|(_, card)| card))
 }
 
@@ -54,7 +56,7 @@ impl Node {
             ));
         }
         let facts: Result<_> = serde_json::from_str(rest).map_err(|_| crate::out_of_turn())?;
-        let (step, free_on_card) = facts.map_err(|error| error.at(name))?;
-        Ok(Self { name: name.to_owned(), step, free_on_card, memory })
+        let (step, free_on_card, process_limits) = facts.map_err(|error| error.at(name))?;
+        Ok(Self { name: name.to_owned(), step, free_on_card, memory, process_limits })
     }
 }

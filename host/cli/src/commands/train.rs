@@ -1,8 +1,7 @@
-use fthost_broker::Broker;
-use fthost_protocol::{Grants, Outcome, Report, Result, Task};
-use serde_json::json;
+use fthost_broker::{Broker, Report};
+use fthost_protocol::{Grants, Outcome, Result, Task};
 
-use crate::display::{Display, harmless, to_stdout};
+use crate::display::{Display, harmless, json_to_stdout, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
 use crate::interrupt::Interrupts;
 
@@ -33,7 +32,7 @@ pub async fn conduct(
         broker.close().await;
     }
     let report = ended.map_err(|interrupt| display.explain(interrupt))??;
-    to_stdout(&if as_json { json!(report).to_string() } else { harmless(&summary(&report)) })
+    if as_json { json_to_stdout(&report) } else { to_stdout(&harmless(&summary(&report))) }
 }
 
 fn summary(report: &Report) -> String {

@@ -12,7 +12,7 @@ use fthost_broker::{Observer, Sighting};
 use fthost_protocol::{Bytes, Error, Event, LogEntry, Progress};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-pub use self::text::{harmless, table, to_stderr, to_stdout};
+pub use self::text::{harmless, json_to_stdout, table, to_stderr, to_stdout};
 use crate::interrupt::Interrupt;
 
 /// A loop repeats its notices, so each is shown once. This many are remembered.

@@ -1,8 +1,9 @@
 //! Text on its way to the standard streams.
 
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 
 use fthost_protocol::{Error, Result};
+use serde::Serialize;
 
 /// Messages quote users' files, so control characters in them are spelled out, not obeyed.
 pub fn harmless(text: &str) -> String {
@@ -18,7 +19,19 @@ pub fn to_stderr(line: &str) {
 }
 
 pub fn to_stdout(text: &str) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    check_stdout(writeln!(io::stdout(), "{text}"))
+}
+
+/// Writes a line of JSON piece by piece, so that a long one is never held in memory.
+pub fn json_to_stdout(value: &impl Serialize) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let written = serde_json::to_writer(&mut out, value).map_err(io::Error::from);
+    check_stdout(written.and_then(|()| writeln!(out)).and_then(|()| out.flush()))
+}
+
+/// A reader that has gone, such as `head`, is no failure.
+fn check_stdout(written: io::Result<()>) -> Result<()> {
+    match written {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::io("standard output", &cause)),
         _ => Ok(()),
     }

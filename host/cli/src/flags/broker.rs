@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use fthost_broker::{Broker, Device, DeviceChoice, Options, Slurm};
+use fthost_broker::{Broker, Device, DeviceChoice, Options, Report, Slurm};
 use fthost_config::Document;
-use fthost_protocol::{Engine, Error, Grants, Report, Result, Task};
+use fthost_protocol::{Engine, Error, Grants, Result, Task};
 
 use super::{Flags, Launcher, SlurmFlags};
 use crate::display::Display;

@@ -86,7 +86,6 @@ fn confine(ticket: &Ticket) -> io::Result<()> {
     rustix::io::fcntl_setfd(&lock, FdFlags::empty())?;
     std::mem::forget(lock);
 
-    fthost_files::survive_file_size_limits();
     for (resource, most) in
         [(Resource::Nofile, DESCRIPTORS), (Resource::Fsize, ticket.file_limit.0), (Resource::Core, 0)]
     {

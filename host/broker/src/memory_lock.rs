@@ -1,0 +1,107 @@
+//! The locks that keep unrelated `fthost` processes from counting the same free memory.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::fs::{major, minor};
+use tokio::time::{Instant, sleep};
+
+use crate::machine::MEMINFO;
+
+/// A holder commits an arena and lets go. One that takes longer than this is taken to be stuck.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// A shorter wait is usual when runs start together, and gets no notice.
+const NOTICE_AFTER: Duration = Duration::from_secs(2);
+const RETRY_EVERY: Duration = Duration::from_millis(5);
+
+/// Takes the lock of each device. It is held from measuring free memory until a worker has taken its share.
+///
+/// Each lock is on a file that every user can open and nobody has to create: a card's node, or else
+/// `/proc/meminfo`. All processes take them in one order. `notice` hears of a long wait, and of giving up.
+pub(crate) async fn lock(nodes: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
+    lock_within(PATIENCE, nodes, notice).await
+}
+
+async fn lock_within(patience: Duration, nodes: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
+    let open = |path| File::open(path).ok().map(|file| (path, file));
+    let files: BTreeMap<_, _> =
+        nodes.into_iter().filter_map(|node| node.into_iter().chain([Path::new(MEMINFO)]).find_map(open)).collect();
+    let started = Instant::now();
+    for (path, file) in &files {
+        let name = path.display();
+        if acquire(file, Instant::now() + NOTICE_AFTER).await {
+            continue;
+        }
+        let (holder, seconds) = (describe_holder(file), patience.as_secs());
+        notice(format!("waiting up to {seconds} s for the machine's memory lock ({name}), which is held by {holder}"));
+        if !acquire(file, started + patience).await {
+            notice(format!(
+                "going on without the machine's memory lock ({name}); its holder may count the same free memory"
+            ));
+        }
+    }
+    files.into_values().collect()
+}
+
+/// Returns false if another process still holds the lock at `deadline`.
+async fn acquire(file: &File, deadline: Instant) -> bool {
+    while let Err(TryLockError::WouldBlock) = file.try_lock() {
+        if Instant::now() >= deadline {
+            return false;
+        }
+        sleep(RETRY_EVERY).await;
+    }
+    true
+}
+
+fn describe_holder(file: &File) -> String {
+    let Some(pid) = holder(file) else { return "another process".to_owned() };
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    if status.contains("\nState:\tT") {
+        format!("process {pid}; that process is stopped, and `kill -CONT {pid}` lets it go on")
+    } else {
+        format!("process {pid}")
+    }
+}
+
+/// The process that holds the lock, unless it is in another PID namespace.
+fn holder(file: &File) -> Option<u32> {
+    let metadata = file.metadata().ok()?;
+    let identity = format!("{:02x}:{:02x}:{}", major(metadata.dev()), minor(metadata.dev()), metadata.ino());
+    // A line reads `1: FLOCK  ADVISORY  WRITE 4321 00:16:4026532027 0 EOF`.
+    let locks = fs::read_to_string("/proc/locks").ok()?;
+    locks.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, "FLOCK", _, _, pid, locked, ..] if locked == identity => pid.parse().ok().filter(|pid| *pid > 0),
+        _ => None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_lock_keeps_out_a_second_holder() {
+        let _held = lock(vec![None, None], drop).await;
+        assert!(matches!(File::open(MEMINFO).unwrap().try_lock(), Err(TryLockError::WouldBlock)));
+    }
+
+    #[tokio::test]
+    async fn a_run_says_what_it_waits_for_and_that_it_gives_up() {
+        let node = tempfile::NamedTempFile::new().unwrap();
+        let notices = RefCell::new(Vec::new());
+        let take = || lock_within(Duration::ZERO, vec![Some(node.path())], |text| notices.borrow_mut().push(text));
+        let _held = take().await;
+        assert!(notices.borrow().is_empty());
+
+        take().await;
+        let [waiting, giving_up]: [String; 2] = notices.take().try_into().unwrap();
+        assert!(waiting.contains(&format!("memory lock ({}), which is held by", node.path().display())), "{waiting}");
+        assert!(giving_up.contains("going on without"), "{giving_up}");
+    }
+}

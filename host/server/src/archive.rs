@@ -1,4 +1,4 @@
-//! Folders as tar streams. Only files and folders go in or come out.
+//! Folders as tar streams. Only files and folders go in or come out, and a hard link becomes a copy of its file.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -78,11 +78,11 @@ pub fn unpack(from: impl Read, folder: &Path, admit: &mut impl FnMut(Bytes) -> R
         let (name, kind, size) = (plain(&entry.path().map_err(damaged)?)?, entry.header().entry_type(), entry.size());
         let holder = match kind {
             EntryType::Directory => &name,
-            EntryType::Regular | EntryType::XGlobalHeader => name.parent().unwrap_or(&name),
+            EntryType::Regular | EntryType::Link | EntryType::XGlobalHeader => name.parent().unwrap_or(&name),
             _ => {
                 return Err(Error::invalid(
                     "bad-upload",
-                    format!("{name:?}: is a link or a special file; only files and folders can be uploaded"),
+                    format!("{name:?}: is a link or a special file; only files, folders and hard links can be uploaded"),
                 ));
             }
         };
@@ -94,6 +94,9 @@ pub fn unpack(from: impl Read, folder: &Path, admit: &mut impl FnMut(Bytes) -> R
             if receive(&mut entry, &folder.join(&name), admit)? != size {
                 return Err(broken(name, &io::ErrorKind::UnexpectedEof.into()));
             }
+        } else if kind == EntryType::Link {
+            let target = entry.link_name().map_err(damaged)?.unwrap_or_default();
+            copy_link_target(folder, &name, &target, admit)?;
         }
         left.set(HEADERS);
     }
@@ -101,6 +104,26 @@ pub fn unpack(from: impl Read, folder: &Path, admit: &mut impl FnMut(Bytes) -> R
     io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(damaged)?;
     let folders = walkdir::WalkDir::new(folder).into_iter().flatten().filter(|entry| entry.file_type().is_dir());
     folders.into_iter().try_for_each(|entry| disk::sync(entry.path())).map_err(damaged)
+}
+
+/// Unpacks a hard link, as which `tar` stores each further name of a file. It becomes a copy, so that the quota counts
+/// what a download would give, and a write to one name leaves the others alone.
+fn copy_link_target(
+    folder: &Path,
+    name: &Path,
+    target: &Path,
+    admit: &mut impl FnMut(Bytes) -> Result<()>,
+) -> Result<()> {
+    let Some(source) = plain(target).ok().filter(|source| folder.join(source).is_file()) else {
+        let message = format!("{name:?}: is a link to {target:?}; expected a file that comes earlier in the archive");
+        return Err(Error::invalid("bad-upload", message));
+    };
+    // `tar` stores a file that was named twice as a link to itself.
+    if source == name {
+        return Ok(());
+    }
+    let file = File::open(folder.join(&source)).map_err(|cause| broken(&source, &cause))?;
+    receive(file, &folder.join(name), admit).map(drop)
 }
 
 /// Writes the entry `name` of `parent`, and all that is in it. Links are left out.

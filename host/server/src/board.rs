@@ -44,7 +44,7 @@ pub struct Board {
     running: HashMap<JobId, Running>,
     /// Why each tenant's oldest queued job waits.
     pub waiting: HashMap<TenantId, (JobId, String)>,
-    /// Queued jobs that the caps or the devices no longer hold, and why. Others pass them.
+    /// Queued jobs that the caps, the devices or the server's disk no longer hold, and why. Others pass them.
     pub stuck: HashMap<JobId, String>,
     /// When each tenant's last job started, as a count of all starts.
     pub turns: HashMap<TenantId, u64>,

@@ -2,10 +2,12 @@
 
 use std::fs::{self, File, Metadata};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use cap_std::fs::Dir;
 use fthost_protocol::Bytes;
 use walkdir::WalkDir;
 
@@ -51,7 +53,24 @@ pub fn sync(path: &Path) -> io::Result<()> {
 
 /// Removes whatever is at `path`, if anything. A guest can nest folders deeper than the standard library's recursion can follow.
 pub fn remove(path: &Path) -> io::Result<()> {
-    let removed =
-        Command::new("rm").args(["-rf", "--"]).arg(path).stdin(Stdio::null()).stderr(Stdio::null()).status()?;
+    run_rm(&mut Command::new("rm"), path)
+}
+
+/// The same for the entry `name` of an open folder.
+pub(crate) fn remove_entry(parent: &Dir, name: &Path) -> io::Result<()> {
+    // The child still has the descriptor when it changes its directory.
+    run_rm(Command::new("rm").current_dir(format!("/proc/self/fd/{}", parent.as_raw_fd())), name)
+}
+
+fn run_rm(rm: &mut Command, path: &Path) -> io::Result<()> {
+    let removed = rm.args(["-rf", "--"]).arg(path).stdin(Stdio::null()).stderr(Stdio::null()).status()?;
     if removed.success() { Ok(()) } else { Err(io::Error::other("some of it could not be removed")) }
+}
+
+/// Removes all that is in `folder`, if that exists. The folder stays, since a full disk could not make it again.
+pub(crate) fn empty(folder: &Path) -> io::Result<()> {
+    match fs::read_dir(folder) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+        entries => entries?.try_for_each(|entry| remove(&entry?.path())),
+    }
 }

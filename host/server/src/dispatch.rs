@@ -7,13 +7,13 @@ use std::time::Duration;
 use fthost_protocol::{Bytes, Error, Result};
 use tokio::sync::watch;
 
-use crate::App;
 use crate::api::{Caps, State};
 use crate::board::{Board, Running};
 use crate::queue::{Contender, Decision, Holding};
 use crate::runner::{self, Cause, Start};
 use crate::store::{Active, TenantId};
 use crate::ticket::Pulse;
+use crate::{App, health};
 
 /// How soon it hears of what `fthost tenant` has changed, and of a disk that fills.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -74,11 +74,22 @@ pub fn look(app: &Arc<App>) -> Result<()> {
             }
         }
     }
-    if board.stopping { Ok(()) } else { admit(app, board, &caps, &rooms, queued) }
+    // While the disk refuses deferred changes, `/health` says so, and the next look tries again.
+    let _ = app.store.commit_deferred();
+    if board.stopping {
+        return Ok(());
+    }
+    // A job that started on a full disk would only fail.
+    if !queued.is_empty()
+        && let Err(error) = health::check(app)
+    {
+        board.stuck.extend(queued.drain(..).map(|job| (job.id, error.to_string())));
+    }
+    admit(app, board, &caps, &rooms, queued)
 }
 
 fn end(app: &App, board: &mut Board, job: &Active, cause: Cause) -> Result<()> {
-    let Some(running) = board.running().get(&job.id) else { return runner::conclude(app, board, job, cause) };
+    let Some(running) = board.running().get(&job.id) else { return runner::conclude(app, board, job, cause, None) };
     if cause.overrules(running.order.borrow().as_ref()) {
         running.order.send_replace(Some(cause));
     }

@@ -12,7 +12,7 @@ use tokio::runtime::Handle;
 
 use crate::api::{Job, JobRequest, Kind, SAVES, State};
 use crate::layout::JobFolders;
-use crate::process::{self, Process};
+use crate::process::Process;
 use crate::queue::Demand;
 use crate::store::Tenant;
 use crate::ticket::{PROGRAM, Ticket};
@@ -243,8 +243,9 @@ impl<'a> Intake<'a> {
 async fn plan(folder: &Path, ticket: Ticket) -> Result<()> {
     let mut process = Process::start(folder, &ticket).await.map_err(located)?;
     let _ = tokio::time::timeout(limits::PLANNING, process.listen(drop)).await;
+    let ending = process.ending.take();
     process.end(folder).await.map_err(located)?;
-    match process::ending(folder).map(|ending| ending.error) {
+    match ending.map(|ending| ending.error) {
         Some(None) => Ok(()),
         Some(Some(problem)) if problem.reason == "not-found" => Err(Error::invalid(
             "not-found",

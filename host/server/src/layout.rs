@@ -1,10 +1,12 @@
 //! Where things lie under `--state`. Folders are named by ids, never by anything that a user chose.
 
 use std::fs::{self, DirBuilder};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use fthost_protocol::{Error, Result};
+use tempfile::TempDir;
 
 use crate::store::{JobId, TenantId};
 
@@ -25,7 +27,7 @@ impl Layout {
         let created =
             DirBuilder::new().recursive(true).mode(0o700).create(state).and_then(|()| fs::canonicalize(state));
         let created = created.and_then(|path| {
-            if path.to_str().is_some() { Ok(path) } else { Err(std::io::ErrorKind::InvalidFilename.into()) }
+            if path.to_str().is_some() { Ok(path) } else { Err(io::ErrorKind::InvalidFilename.into()) }
         });
         created.map(Self).map_err(|cause| Error::io(format_args!("--state {}", state.display()), &cause))
     }
@@ -58,6 +60,12 @@ impl Layout {
     /// For what is on its way in or out. A start empties it.
     pub fn staging(&self) -> PathBuf {
         self.0.join("staging")
+    }
+
+    /// A new folder in [`staging`](Self::staging), which goes when it is dropped.
+    pub(crate) fn staging_folder(&self) -> io::Result<TempDir> {
+        fs::create_dir_all(self.staging())?;
+        tempfile::tempdir_in(self.staging())
     }
 
     pub fn tenant(&self, tenant: TenantId) -> PathBuf {

@@ -9,6 +9,7 @@ pub mod bodies;
 pub mod disk;
 mod dispatch;
 mod grants;
+mod health;
 mod http;
 mod intake;
 mod layout;
@@ -23,7 +24,7 @@ pub mod ticket;
 mod transfer;
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -121,7 +122,7 @@ impl Server {
                 format!("{}: another server is using it", options.state.display()),
             ));
         }
-        disk::remove(&layout.staging()).and_then(|()| fs::create_dir(layout.staging())).map_err(located)?;
+        disk::empty(&layout.staging()).map_err(located)?;
         grants::check_shared(&options.shared_folders, &layout)?;
 
         let store = Store::open(&layout.database())?;
@@ -131,7 +132,7 @@ impl Server {
         let (board, turns) = (Mutex::new(Board::new(&machine)), Mutex::default());
         let app = Arc::new(App { options, layout, store, machine, board, changed: Notify::new(), turns });
         app.blocking(move |app| {
-            survivors.iter().try_for_each(|job| runner::settle(app, job, runner::Cause::ServerStopped))?;
+            survivors.iter().try_for_each(|job| runner::settle(app, job, runner::Cause::ServerStopped, None))?;
             app.store.tenants()?.iter().try_for_each(|tenant| shelf::measure(app, tenant.id))
         })
         .await?;

@@ -17,12 +17,14 @@ use tokio::time::timeout;
 
 use crate::api::Stream;
 use crate::limits;
-use crate::ticket::{ENDING, Ending, JOB_COMMAND, LOCK, Pulse, Ticket};
+use crate::ticket::{ENDING, Ending, JOB_COMMAND, JobMessage, LOCK, Pulse, Ticket};
 
 pub struct Process {
     child: Child,
-    pulses: Lines<BufReader<OwnedReadHalf>>,
+    messages: Lines<BufReader<OwnedReadHalf>>,
     orders: OwnedWriteHalf,
+    /// How the job says that it has ended, once [`listen`](Self::listen) has heard that.
+    pub ending: Option<Ending>,
 }
 
 /// A job writes its logs itself, so that a flood costs the server nothing, and a server's death loses no line.
@@ -41,16 +43,21 @@ impl Process {
         let child = command.process_group(0).kill_on_drop(true).spawn()?;
         drop(command);
         ours.set_nonblocking(true)?;
-        let (pulses, orders) = UnixStream::from_std(ours)?.into_split();
-        let mut process = Self { child, pulses: BufReader::new(pulses).lines(), orders };
+        let (messages, orders) = UnixStream::from_std(ours)?.into_split();
+        let mut process = Self { child, messages: BufReader::new(messages).lines(), orders, ending: None };
         process.tell(ticket).await;
         Ok(process)
     }
 
     /// Returns when the process has ended. Dropping the future loses nothing.
     pub async fn listen(&mut self, mut hear: impl FnMut(Pulse)) {
-        while let Ok(Some(line)) = self.pulses.next_line().await {
-            serde_json::from_str(&line).into_iter().for_each(&mut hear);
+        while let Ok(Some(line)) = self.messages.next_line().await {
+            match serde_json::from_str(&line) {
+                Ok(JobMessage::Pulse(pulse)) => hear(pulse),
+                Ok(JobMessage::Ended(ending)) => self.ending = Some(ending),
+                // A process that was killed can leave half a line.
+                Err(_) => {}
+            }
         }
     }
 

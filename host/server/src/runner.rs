@@ -99,19 +99,19 @@ pub fn ticket(
 }
 
 pub async fn run(app: Arc<App>, mut start: Start) {
-    let cause = supervise(&app, &mut start).await.unwrap_or_else(Cause::Fault);
-    // Its memory stays reserved until the verdict is stored, so a full disk is waited out.
+    let (cause, ending) = supervise(&app, &mut start).await.unwrap_or_else(|error| (Cause::Fault(error), None));
+    // Its memory stays reserved until the database has the verdict.
     loop {
-        let (job, cause) = (start.job.clone(), cause.clone());
-        let Err(error) = app.blocking(move |app| settle(app, &job, cause)).await else { break };
+        let (job, cause, ending) = (start.job.clone(), cause.clone(), ending.clone());
+        let Err(error) = app.blocking(move |app| settle(app, &job, cause, ending)).await else { break };
         tracing::error!(job = start.job.id.0, %error, "the job's end could not be stored");
         sleep(Duration::from_secs(5)).await;
     }
     app.changed.notify_one();
 }
 
-/// Returns when nothing of the job is left running.
-async fn supervise(app: &Arc<App>, Start { job, caps, orders, disk_limits, pulses }: &mut Start) -> Result<Cause> {
+/// Returns when nothing of the job is left running, with the ending that its process sent, if it sent one.
+async fn supervise(app: &Arc<App>, Start { job, caps, orders, disk_limits, pulses }: &mut Start) -> Result<(Cause, Option<Ending>)> {
     let (own, folder) = (job.clone(), app.layout.job(job.tenant, job.id).private);
     let prepare = move |app: &Arc<App>| {
         let request = app.store.request(own.id)?;
@@ -147,8 +147,10 @@ async fn supervise(app: &Arc<App>, Start { job, caps, orders, disk_limits, pulse
             Ok(order) = orders.wait_for(|order| order.as_ref().is_some_and(|order| order.overrules(Some(&saving)))) => cause = order.clone(),
         }
     }
+    let ending = process.ending.take();
     let status = process.end(&folder).await.map_err(lost)?;
-    Ok(cause.unwrap_or_else(|| Cause::Fault(Error::failed("job-lost", format!("the job's process died ({status})")))))
+    let died = || Cause::Fault(Error::failed("job-lost", format!("the job's process died ({status})")));
+    Ok((cause.unwrap_or_else(died), ending))
 }
 
 /// The jobs that were running when the last server ended.
@@ -162,25 +164,26 @@ pub async fn outlast_earlier_jobs(store: &Store, layout: &Layout) -> Result<Vec<
 }
 
 /// Stores the verdict on a job whose processes are gone, and returns its memory.
-pub fn settle(app: &App, job: &Active, cause: Cause) -> Result<()> {
+pub fn settle(app: &App, job: &Active, cause: Cause, ending: Option<Ending>) -> Result<()> {
     let measured = Active { disk: measure(app, job), ..job.clone() };
-    conclude(app, &mut app.board(), &measured, cause)
+    conclude(app, &mut app.board(), &measured, cause, ending)
 }
 
 fn measure(app: &App, job: &Active) -> Bytes {
     disk::billed(app.layout.job(job.tenant, job.id).both())
 }
 
-/// The same for a job whose `disk` is known. A job that has left its own ending keeps that, whatever the `cause`.
-pub fn conclude(app: &App, board: &mut Board, job: &Active, cause: Cause) -> Result<()> {
+/// The same for a job whose `disk` is known. A job that has sent its own `ending`, or left it in its folder, keeps that
+/// whatever the `cause`.
+pub fn conclude(app: &App, board: &mut Board, job: &Active, cause: Cause, ending: Option<Ending>) -> Result<()> {
     let (folders, request) = (app.layout.job(job.tenant, job.id), app.store.request(job.id)?);
     let activity = board.running().get(&job.id).map(|running| running.pulse.borrow().activity).unwrap_or_default();
     let say = |stream, line: String| _ = process::log(&folders.private, stream).map(|mut log| writeln!(log, "{line}"));
     // What stops the server may have signalled the job's processes too.
     let is_casualty = |reason: &str| board.stopping && ["interrupted", "worker-lost", "job-lost"].contains(&reason);
-    let ended = match (process::ending(&folders.private), cause) {
+    let ended = match (ending.or_else(|| process::ending(&folders.private)), cause) {
         (Some(Ending { error: Some(error), .. }), _) if is_casualty(&error.reason) => {
-            std::fs::remove_file(folders.private.join(ENDING)).map_err(|cause| Error::io(ENDING, &cause))?;
+            disk::remove(&folders.private.join(ENDING)).map_err(|cause| Error::io(ENDING, &cause))?;
             (None, Cause::ServerStopped)
         }
         (None, Cause::Fault(error)) if is_casualty(&error.reason) => (None, Cause::ServerStopped),

@@ -126,7 +126,7 @@ impl Place {
     }
 
     /// `jobs/ID` is the whole job, with its logs and its entry.
-    pub fn remove(&self, app: &App, tenant: TenantId, transfer: &mut Transfer) -> Result<()> {
+    pub fn remove(&self, app: &App, tenant: TenantId) -> Result<()> {
         let Some(first) = self.rest.iter().next() else {
             return Err(Error::invalid("bad-path", "name what is to be removed"));
         };
@@ -141,20 +141,34 @@ impl Place {
             return Err(Error::invalid("job-active", format!("job {id} has not ended; cancel it first")));
         }
 
-        let (bin, whole_job) = (transfer.staging()?, job.filter(|_| self.rest == first));
-        let discard = || {
-            let (parent, name) = self.parent_and_name()?;
-            match (parent.rename(name, &Dir::open_ambient_dir(&bin, ambient_authority())?, "removed"), whole_job) {
-                (_, Some(id)) => app.layout.job(tenant, id).both().into_iter().try_for_each(disk::remove)?,
-                (moved, None) => moved?,
-            }
-            disk::remove(&bin)
+        let whole_job = job.filter(|_| self.rest == first);
+        let removed = match whole_job {
+            Some(id) => app.layout.job(tenant, id).both().into_iter().try_for_each(disk::remove),
+            None => self.discard(app),
         };
-        discard().map_err(|cause| self.located(cause))?;
+        removed.map_err(|cause| self.located(cause))?;
         match (job, whole_job) {
             (_, Some(id)) => app.store.forget_job(id),
             (Some(id), None) => app.store.set_job_bytes(id, disk::billed(app.layout.job(tenant, id).both())),
             (None, None) => measure(app, tenant),
+        }
+    }
+
+    /// Moves the entry aside first, so that nobody sees a part of it. A full disk has no room for that.
+    fn discard(&self, app: &App) -> io::Result<()> {
+        let (parent, name) = self.parent_and_name()?;
+        parent.symlink_metadata(&name)?;
+        let move_aside = || {
+            let bin = app.layout.staging_folder()?;
+            parent.rename(&name, &Dir::open_ambient_dir(&bin, ambient_authority())?, "removed")?;
+            Ok::<_, io::Error>(bin)
+        };
+        match move_aside() {
+            Ok(bin) => disk::remove(bin.path()),
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
+                disk::remove_entry(&parent, &name)
+            }
+            Err(cause) => Err(cause),
         }
     }
 }

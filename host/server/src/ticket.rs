@@ -1,7 +1,7 @@
 //! What the server and a job's process tell each other.
 //!
 //! The process's standard input is a socket that carries lines of JSON. The server sends a [`Ticket`] and then any
-//! [`Order`]s, and the socket's end cancels the job. The process sends a [`Pulse`] whenever that changes. It works in
+//! [`Order`]s, and the socket's end cancels the job. The process sends [`JobMessage`]s. It works in
 //! the job's private folder, where it finds and leaves the files named here.
 
 use std::num::NonZeroUsize;
@@ -62,13 +62,21 @@ pub enum Order {
     LimitDisk(Bytes),
 }
 
+#[derive(Serialize, Deserialize)]
+pub enum JobMessage {
+    /// Sent whenever it changes.
+    Pulse(Pulse),
+    /// The same as in [`ENDING`], which a full disk may not take.
+    Ended(Ending),
+}
+
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pulse {
     pub activity: Activity,
     pub disk: Bytes,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ending {
     pub exit_code: u8,
     pub error: Option<Problem>,

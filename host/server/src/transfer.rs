@@ -37,8 +37,7 @@ impl Transfer {
 
     /// A new folder, which goes with whatever is still in it when the transfer ends.
     pub fn staging(&mut self) -> Result<PathBuf> {
-        let folder =
-            tempfile::tempdir_in(self.app.layout.staging()).map_err(|cause| Error::io("the server's state", &cause))?;
+        let folder = self.app.layout.staging_folder().map_err(|cause| Error::io("the server's state", &cause))?;
         Ok(self.staging.insert(folder).path().to_owned())
     }
 

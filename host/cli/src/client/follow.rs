@@ -55,6 +55,10 @@ impl<'a> Follower<'a> {
         Self { client, id, logs: [log(Stream::Stderr, raw[0]), log(Stream::Stdout, raw[1])] }
     }
 
+    pub fn has_shown_stdout(&self) -> bool {
+        self.logs.iter().any(|log| log.stream == Stream::Stdout && log.offset > 0)
+    }
+
     /// Shows what is new. The job is as it was before that, so if it had ended, all has been shown.
     pub async fn catch_up(&mut self) -> Result<Job> {
         let (client, job) = (self.client, self.client.job(self.id).await?);

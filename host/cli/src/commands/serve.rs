@@ -59,7 +59,9 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 
 pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<()> {
     let mut interrupts = Interrupts::new(flags.timeout)?;
-    tracing_subscriber::fmt().json().flatten_event(true).with_target(false).with_writer(std::io::stderr).init();
+    let log = tracing_subscriber::fmt().json().flatten_event(true).with_target(false).with_writer(std::io::stderr);
+    // To report that stderr is on a full disk, the subscriber would print to stderr, and panic.
+    log.log_internal_errors(false).init();
     // Each connection takes two. If it cannot be raised, fewer are accepted.
     let descriptors = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
@@ -95,11 +97,10 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<()> {
     };
     let server = interrupts.guard(Server::open(options)).await??;
     tracing::info!(url = server.url(), "listening");
-    to_stdout(&if flags.json {
-        json!({ "url": server.url() }).to_string()
-    } else {
-        format!("listening on {}", server.url())
-    })?;
+    let url = server.url();
+    let greeting = if flags.json { json!({ "url": url }).to_string() } else { format!("listening on {url}") };
+    // The server's output may be on the very disk that its tenants need it to clear.
+    to_stdout(&greeting).unwrap_or_else(|error| tracing::error!(%error, "the address could not be printed"));
     server.run(async { _ = interrupts.guard(std::future::pending::<()>()).await }).await;
     Ok(())
 }

@@ -98,5 +98,13 @@ pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
         message: format!("{error}. Job {0} goes on; `fthost cancel {0}` ends it", job.id),
         ..error
     };
-    Ok(ended.map_err(goes_on)?.exit_code.unwrap_or(1))
+    let ended = ended.map_err(goes_on)?;
+    // A full disk may have had no room for the error in the job's own logs.
+    if let Some(error) = ended.error.filter(|error| error.reason == "disk-full") {
+        to_stderr(&format!("job {} failed, and its logs may be cut short: {}", job.id, error.message));
+        if flags.json && !follower.has_shown_stdout() {
+            to_stdout(&json!({ "error": error }).to_string())?;
+        }
+    }
+    Ok(ended.exit_code.unwrap_or(1))
 }

@@ -1,5 +1,6 @@
 //! The process of one of a server's jobs: `fthost run` or `fthost train`, under the limits of a ticket.
 
+mod scratch;
 mod tap;
 mod watch;
 
@@ -16,7 +17,7 @@ use fthost_config::{Document, MAX_CONFIG, Settings};
 use fthost_protocol::{Engine, Error, ErrorCode, Grants, Result};
 use fthost_sandbox::Experiment;
 use fthost_server::api::Kind;
-use fthost_server::ticket::{ENDING, Ending, LOCK, Order, PROGRAM, Ticket};
+use fthost_server::ticket::{ENDING, Ending, JobMessage, LOCK, Order, PROGRAM, Ticket};
 use rustix::io::FdFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
@@ -48,7 +49,7 @@ fn serve() -> io::Result<u8> {
     let tap = Arc::new(Tap::new(Arc::clone(&display))?);
     let disk_limit = Arc::new(AtomicU64::new(ticket.disk_limit.0));
     watch::process(&ticket, &compiled, &orders);
-    watch::disk(&ticket, &tap, &disk_limit, socket, &orders);
+    watch::disk(&ticket, &tap, &disk_limit, socket.try_clone()?, &orders);
     std::thread::spawn(move || {
         let end =
             |save| _ = orders.send(Interrupt::Ordered { save, error: Error::new(ErrorCode::Cancelled, ORDERED, "") });
@@ -71,12 +72,27 @@ fn serve() -> io::Result<u8> {
         Err(error) => (crate::fail(&error, ticket.json), Some(error.into())),
         Ok(code) => (code, None),
     };
-    io::stdout().flush().and_then(|()| {
-        [io::stdout().as_fd(), io::stderr().as_fd()].into_iter().try_for_each(|log| Ok(rustix::fs::fsync(log)?))
-    })?;
+    let ending = Ending { exit_code, error, activity: tap.activity() };
+    let stored = store(&ending);
+    // Either is enough: the file outlasts the server, and the socket needs no room on the disk.
+    let sent = send(&socket, &JobMessage::Ended(ending));
+    stored.or(sent).map(|()| exit_code)
+}
+
+/// Syncs the logs, and then leaves the ending in the job's folder.
+fn store(ending: &Ending) -> io::Result<()> {
+    io::stdout().flush()?;
+    for log in [io::stdout().as_fd(), io::stderr().as_fd()] {
+        rustix::fs::fsync(log)?;
+    }
     // The server takes a file that does not parse for none, so this needs no rename.
-    fs::write(ENDING, serde_json::to_vec(&Ending { exit_code, error, activity: tap.activity() })?)?;
-    [ENDING, "."].into_iter().try_for_each(|path| File::open(path)?.sync_all()).map(|()| exit_code)
+    fs::write(ENDING, serde_json::to_vec(ending)?)?;
+    [ENDING, "."].into_iter().try_for_each(|path| File::open(path)?.sync_all())
+}
+
+/// The message goes in one write, so that another thread's cannot split it.
+fn send(mut server: &UnixStream, message: &JobMessage) -> io::Result<()> {
+    server.write_all(format!("{}\n", json!(message)).as_bytes())
 }
 
 /// Before any thread or worker starts, so that all inherit it.

@@ -1,9 +1,7 @@
 //! Holds a job's process to its limits, from threads that no guest can keep busy.
 
-use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,12 +10,12 @@ use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
 use fthost_protocol::{Bytes, Error, ErrorCode, Result};
-use fthost_server::ticket::{Pulse, Ticket};
+use fthost_server::ticket::{JobMessage, Pulse, Ticket};
 use fthost_server::{disk, limits};
 use rustix::time::{ClockId, clock_gettime};
-use serde_json::json;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::scratch::{self, Scratch};
 use super::tap::Tap;
 use crate::interrupt::Interrupt;
 
@@ -47,7 +45,7 @@ pub fn disk(
     ticket: &Arc<Ticket>,
     tap: &Arc<Tap>,
     limit: &Arc<AtomicU64>,
-    mut server: UnixStream,
+    server: UnixStream,
     orders: &UnboundedSender<Interrupt>,
 ) {
     let (ticket, tap, limit, mut last) = (Arc::clone(ticket), Arc::clone(tap), Arc::clone(limit), Pulse::default());
@@ -59,14 +57,14 @@ pub fn disk(
             )
         };
         let visible = disk::usage([Path::new("."), &ticket.results]).ok_or_else(too_deep)?;
-        let pulse = Pulse {
-            activity: tap.activity(),
-            disk: visible + tap.workers().into_iter().chain([std::process::id()]).map(unlinked).sum(),
-        };
+        let processes: Vec<_> = tap.workers().into_iter().chain([std::process::id()]).collect();
+        let unlinked = Scratch::of(&processes);
+        let pulse = Pulse { activity: tap.activity(), disk: visible + unlinked.total };
         if std::mem::replace(&mut last, pulse) != pulse {
             // If the server is gone, the socket's end says so.
-            let _ = server.write_all(format!("{}\n", json!(pulse)).as_bytes());
+            let _ = super::send(&server, &JobMessage::Pulse(pulse));
         }
+        scratch::check_memory(&ticket, &processes, unlinked.in_memory)?;
         match pulse.disk.0 <= limit.load(Ordering::Relaxed) {
             true => Ok(()),
             false => Err(Error::invalid(
@@ -75,16 +73,6 @@ pub fn disk(
             )),
         }
     });
-}
-
-/// The files that a process has open, and that no folder shows.
-fn unlinked(pid: u32) -> Bytes {
-    let open = fs::read_dir(format!("/proc/{pid}/fd"))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| fs::metadata(entry.path()).ok());
-    open.filter(|found| found.is_file() && found.nlink() == 0).map(|found| disk::charge(&found)).sum()
 }
 
 fn size(log: BorrowedFd) -> Bytes {

@@ -138,7 +138,8 @@ pub async fn push(
 )]
 pub async fn remove(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<StatusCode> {
     let remove = move |app: &Arc<App>| {
-        Place::find(app, tenant.id, &path)?.remove(app, tenant.id, &mut Transfer::begin(app, &tenant)?)
+        let _under_way = Transfer::begin(app, &tenant)?;
+        Place::find(app, tenant.id, &path)?.remove(app, tenant.id)
     };
     app.blocking(remove).await?;
     app.changed.notify_one();

@@ -3,6 +3,8 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use fthost_protocol::{Bytes, Result};
 
 use super::Shared;
@@ -62,16 +64,23 @@ fn describe(app: &Arc<App>, tenant: Tenant) -> Result<Status> {
     })
 }
 
-/// Whether the server and its database answer
+/// Whether the server could run a job
+///
+/// It could not if its database fails, or if the disk of its state or of its temporary files takes no writes.
 #[utoipa::path(
     get,
     path = "/health",
     security(()),
     responses(
         (status = 200, description = "Success", body = String),
-        (status = 500, description = "Refused", body = Refusal),
+        (status = 500, description = "The database does not answer", body = Refusal),
+        (status = 503, description = "A disk is full, or takes no writes", body = Refusal),
     ),
 )]
-pub async fn health(State(app): Shared) -> Answer<&'static str> {
-    Ok(app.blocking(|app| app.store.tenants()).await.map(|_| "ok\n")?)
+pub async fn health(State(app): Shared) -> Answer<Response> {
+    app.blocking(|app| app.store.tenants()).await?;
+    Ok(match app.blocking(|app| crate::health::check(app)).await {
+        Ok(()) => "ok\n".into_response(),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, Json(Refusal { error })).into_response(),
+    })
 }

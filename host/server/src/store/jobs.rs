@@ -22,6 +22,7 @@ pub struct Active {
 }
 
 /// How a job's start has ended.
+#[derive(Clone)]
 pub enum Verdict {
     Requeue,
     Final(State, Ending),
@@ -67,7 +68,7 @@ impl Store {
     ) -> Result<JobId> {
         let sql = "INSERT INTO jobs (tenant, name, kind, demand, submitted_at, disk_bytes, request) VALUES (?, ?, ?, ?, ?, ?, ?)";
         let kind = if request.kind == Kind::Guest { "guest" } else { "config" };
-        self.with(|db| {
+        self.write(|db| {
             let change = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
             change.execute(sql, params![tenant.0, request.name, kind, Json(demand), now(), disk.0, Json(request)])?;
             let id = JobId(change.last_insert_rowid());
@@ -81,7 +82,7 @@ impl Store {
     /// Another tenant's job is as absent as one that never was.
     pub(crate) fn job(&self, tenant: TenantId, id: JobId) -> Result<Job> {
         let sql = format!("{SHOWN} WHERE tenant = ? AND id = ?");
-        let found = self.with(|db| db.prepare_cached(&sql)?.query_row([tenant.0, id.0], job).optional())?;
+        let found = self.read(|db| db.prepare_cached(&sql)?.query_row([tenant.0, id.0], job).optional())?;
         found.ok_or_else(|| Error::invalid("not-found", format!("you have no job {id}")))
     }
 
@@ -89,7 +90,7 @@ impl Store {
     pub(crate) fn jobs(&self, tenant: TenantId, before: JobId, limit: u64, only_active: bool) -> Result<Vec<Job>> {
         let filter = if only_active { "INDEXED BY active_jobs WHERE finished_at IS NULL AND" } else { "WHERE" };
         let sql = format!("{SHOWN} {filter} tenant = ? AND id < ? ORDER BY id DESC LIMIT ?");
-        self.with(|db| db.prepare_cached(&sql)?.query_map(params![tenant.0, before.0, limit], job)?.collect())
+        self.read(|db| db.prepare_cached(&sql)?.query_map(params![tenant.0, before.0, limit], job)?.collect())
     }
 
     /// The oldest first.
@@ -109,11 +110,11 @@ impl Store {
                 disk: Bytes(row.get("disk_bytes")?),
             })
         };
-        self.with(|db| db.prepare_cached(sql)?.query_map([], active)?.collect())
+        self.read(|db| db.prepare_cached(sql)?.query_map([], active)?.collect())
     }
 
     pub(crate) fn request(&self, id: JobId) -> Result<JobRequest> {
-        self.with(|db| db.query_row("SELECT request FROM jobs WHERE id = ?", [id.0], |row| row.get::<_, Json<_>>(0)))
+        self.read(|db| db.query_row("SELECT request FROM jobs WHERE id = ?", [id.0], |row| row.get::<_, Json<_>>(0)))
             .map(|json| json.0)
     }
 
@@ -122,25 +123,39 @@ impl Store {
         self.change(sql, params![Json(&job.demand), Json(&job.devices), now(), job.id.0])
     }
 
+    /// Deferred on a full disk.
     pub(crate) fn ask_to_cancel(&self, id: JobId) -> Result<()> {
-        self.change("UPDATE jobs SET cancelled = 1 WHERE id = ? AND finished_at IS NULL", [id.0])
+        let sql = "UPDATE jobs SET cancelled = 1 WHERE id = ? AND finished_at IS NULL AND NOT cancelled";
+        self.change_or_defer(move |db| db.execute(sql, [id.0]))
     }
 
+    /// Deferred on a full disk.
     pub(crate) fn settle(&self, id: JobId, verdict: &Verdict, disk: Bytes) -> Result<()> {
-        match verdict {
-            Verdict::Requeue => self.change("UPDATE jobs SET state = 'queued', devices = '[]', disk_bytes = ? WHERE id = ?", params![disk.0, id.0]),
-            Verdict::Final(state, Ending { exit_code, error, activity }) => self.change(
-                "UPDATE jobs SET state = ?, finished_at = ?, exit_code = ?, error = ?, activity = ?, disk_bytes = ? WHERE id = ?",
-                params![state.name(), now(), exit_code, Json(error), Json(activity), disk.0, id.0],
-            ),
+        match verdict.clone() {
+            Verdict::Requeue => {
+                let sql = "UPDATE jobs SET state = 'queued', devices = '[]', disk_bytes = ? WHERE id = ?";
+                self.change_or_defer(move |db| db.execute(sql, params![disk.0, id.0]))
+            }
+            Verdict::Final(state, Ending { exit_code, error, activity }) => {
+                let sql = "UPDATE jobs SET state = ?, finished_at = ?, exit_code = ?, error = ?, activity = ?, disk_bytes = ?
+                           WHERE id = ?";
+                let finished_at = now();
+                self.change_or_defer(move |db| {
+                    let (error, activity) = (Json(&error), Json(activity));
+                    db.execute(sql, params![state.name(), finished_at, exit_code, error, activity, disk.0, id.0])
+                })
+            }
         }
     }
 
+    /// Deferred on a full disk.
     pub(crate) fn set_job_bytes(&self, id: JobId, disk: Bytes) -> Result<()> {
-        self.change("UPDATE jobs SET disk_bytes = ? WHERE id = ?", params![disk.0, id.0])
+        let sql = "UPDATE jobs SET disk_bytes = ?1 WHERE id = ?2 AND disk_bytes != ?1";
+        self.change_or_defer(move |db| db.execute(sql, params![disk.0, id.0]))
     }
 
+    /// Deferred on a full disk.
     pub(crate) fn forget_job(&self, id: JobId) -> Result<()> {
-        self.change("DELETE FROM jobs WHERE id = ?", [id.0])
+        self.change_or_defer(move |db| db.execute("DELETE FROM jobs WHERE id = ?", [id.0]))
     }
 }

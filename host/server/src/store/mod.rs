@@ -1,20 +1,25 @@
 //! The database: all that must outlive the server's process, but for files.
 
+mod deferred;
 mod jobs;
+mod reserve;
 mod tenants;
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use fthost_protocol::{Error, Result};
 pub use jobs::{Active, Verdict};
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
-use rusqlite::{Connection, ToSql, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, ToSql, TransactionBehavior};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use tenants::Tenant;
+
+use self::deferred::Database;
+use self::reserve::{CHECKPOINT_PAGES, Reserve};
 
 /// The format's version is the count of these that have been applied. Add to them, and never edit one.
 const MIGRATIONS: [&str; 1] = [include_str!("1.sql")];
@@ -55,41 +60,77 @@ pub fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
-/// Several processes may have it open. A change is on the disk when its method returns.
-pub struct Store(Mutex<Connection>);
+/// Several processes may have it open. A change is on the disk when its method returns, unless the method says that
+/// it is deferred on a full disk.
+pub struct Store {
+    database: Mutex<Database>,
+    /// It follows `database`, so that it is dropped after the connection.
+    _reserve: Reserve,
+}
 
 fn failure(cause: rusqlite::Error) -> Error {
-    Error::failed("database", format!("the server's database: {cause}"))
+    let remedy = if cause.sqlite_error_code() == Some(ErrorCode::DiskFull) { "; free some space" } else { "" };
+    Error::failed("database", format!("the server's database: {cause}{remedy}"))
+}
+
+/// Configures a new connection, and migrates the database. Returns the format version that it found.
+fn prepare(db: &mut Connection) -> rusqlite::Result<usize> {
+    db.busy_timeout(Duration::from_secs(30))?;
+    db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")?;
+    db.pragma_update(None, "wal_autocheckpoint", CHECKPOINT_PAGES)?;
+    let read_version = |db: &Connection| db.pragma_query_value(None, "user_version", |row| row.get::<_, usize>(0));
+    let version = read_version(db)?;
+    if version < MIGRATIONS.len() {
+        let change = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        // Another process may have migrated it meanwhile.
+        for (done, migration) in MIGRATIONS.iter().enumerate().skip(read_version(&change)?) {
+            change.execute_batch(migration)?;
+            change.pragma_update(None, "user_version", done + 1)?;
+        }
+        change.commit()?;
+    }
+    Ok(version)
 }
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
-        let store = Self(Mutex::new(Connection::open(path).map_err(failure)?));
-        let version = store.with(|db| {
-            db.busy_timeout(Duration::from_secs(30))?;
-            db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")?;
-            let change = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            let version: usize = change.pragma_query_value(None, "user_version", |row| row.get(0))?;
-            for (done, migration) in MIGRATIONS.iter().enumerate().skip(version) {
-                change.execute_batch(migration)?;
-                change.pragma_update(None, "user_version", done + 1)?;
-            }
-            change.commit().map(|()| version)
-        })?;
+        let mut connection = Connection::open(path).map_err(failure)?;
+        let version = prepare(&mut connection).map_err(failure)?;
         if version > MIGRATIONS.len() {
             return Err(Error::unsupported(format!(
                 "{}: has format version {version}; upgrade fthost to open it",
                 path.display()
             )));
         }
-        Ok(store)
+        Ok(Self { database: Mutex::new(Database::new(connection)), _reserve: Reserve::new(path) })
     }
 
-    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
-        work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner)).map_err(failure)
+    fn database(&self) -> MutexGuard<'_, Database> {
+        self.database.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Reads see deferred changes too.
+    fn read<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
+        work(&self.database().connection).map_err(failure)
+    }
+
+    /// For changes that must be on the disk, or else not happen.
+    fn write<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
+        let mut database = self.database();
+        database.commit_deferred().and_then(|()| work(&mut database.connection)).map_err(failure)
     }
 
     fn change(&self, sql: &str, values: impl rusqlite::Params) -> Result<()> {
-        self.with(|db| db.prepare_cached(sql)?.execute(values).map(drop))
+        self.write(|db| db.prepare_cached(sql)?.execute(values).map(drop))
+    }
+
+    /// For changes that take effect at once, and reach the disk when it has room.
+    fn change_or_defer(&self, change: impl Fn(&Connection) -> rusqlite::Result<usize> + Send + 'static) -> Result<()> {
+        self.database().apply(Box::new(change)).map_err(failure)
+    }
+
+    /// Fails if the disk still refuses the changes that were deferred.
+    pub(crate) fn commit_deferred(&self) -> Result<()> {
+        self.database().commit_deferred().map_err(failure)
     }
 }

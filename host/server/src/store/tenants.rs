@@ -32,7 +32,7 @@ impl Store {
     /// Returns its token, which is not kept.
     pub fn add_tenant(&self, name: &str, caps: Caps) -> Result<String> {
         let (token, sql) = (new_token()?, "INSERT OR IGNORE INTO tenants (name, token_hash, caps) VALUES (?, ?, ?)");
-        match self.with(|db| db.execute(sql, params![name, hashed(&token), Json(caps)]))? {
+        match self.write(|db| db.execute(sql, params![name, hashed(&token), Json(caps)]))? {
             0 => Err(Error::invalid(
                 "exists",
                 format!("there is a tenant {name:?} already; `fthost tenant set` changes it"),
@@ -43,7 +43,7 @@ impl Store {
 
     /// Those that have not been removed, by name.
     pub fn tenants(&self) -> Result<Vec<Tenant>> {
-        self.with(|db| {
+        self.read(|db| {
             db.prepare_cached("SELECT * FROM tenants WHERE token_hash IS NOT NULL ORDER BY name")?
                 .query_map([], tenant)?
                 .collect()
@@ -51,7 +51,7 @@ impl Store {
     }
 
     pub fn authenticate(&self, token: &str) -> Result<Option<Tenant>> {
-        self.with(|db| {
+        self.read(|db| {
             db.prepare_cached("SELECT * FROM tenants WHERE token_hash = ?")?
                 .query_row([hashed(token)], tenant)
                 .optional()
@@ -65,7 +65,7 @@ impl Store {
     /// Returns the new token. The old one stops working.
     pub fn rotate(&self, id: TenantId) -> Result<String> {
         let (token, sql) = (new_token()?, "UPDATE tenants SET token_hash = ? WHERE id = ? AND token_hash IS NOT NULL");
-        self.with(|db| db.execute(sql, params![hashed(&token), id.0])).map(|_| token)
+        self.write(|db| db.execute(sql, params![hashed(&token), id.0])).map(|_| token)
     }
 
     /// Its row stays, so that its folder's number is never another's.
@@ -73,15 +73,17 @@ impl Store {
         self.change("UPDATE tenants SET token_hash = NULL WHERE id = ?", [id.0])
     }
 
+    /// Deferred on a full disk.
     pub(crate) fn set_files_bytes(&self, id: TenantId, bytes: Bytes) -> Result<()> {
-        self.change("UPDATE tenants SET files_bytes = ? WHERE id = ?", params![bytes.0, id.0])
+        let sql = "UPDATE tenants SET files_bytes = ?1 WHERE id = ?2 AND files_bytes != ?1";
+        self.change_or_defer(move |db| db.execute(sql, params![bytes.0, id.0]))
     }
 
     /// Its lasting folder, and its jobs as they were last measured.
     pub fn disk_bytes(&self, id: TenantId) -> Result<Bytes> {
         let sql =
             "SELECT files_bytes + (SELECT total(disk_bytes) FROM jobs WHERE tenant = ?1) FROM tenants WHERE id = ?1";
-        self.with(|db| db.prepare_cached(sql)?.query_row([id.0], |row| row.get::<_, f64>(0)))
+        self.read(|db| db.prepare_cached(sql)?.query_row([id.0], |row| row.get::<_, f64>(0)))
             .map(|bytes| Bytes(bytes as u64))
     }
 }

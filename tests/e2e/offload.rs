@@ -56,19 +56,60 @@ fn a_cards_copies_are_ordered_however_late_or_early_they_run_and_add_no_wait() {
     work.train(&format!("{KEYS} offload=all --device cuda")).fails(1, "failed", &["refused to pin"]);
 }
 
-#[test]
-fn a_model_trains_in_less_than_its_weights_take_and_a_refusal_says_so() {
+/// A model whose layers' weights are most of its plan.
+pub fn deep_and_wide() -> Workdir {
     let work = enlarged();
     let deep = json!({ "num_hidden_layers": 30, "vocab_size": 1000 });
     write_model(&work, &merged(work.json("model/config.json"), deep), "F32");
+    work
+}
+
+#[test]
+fn a_model_trains_in_less_than_its_weights_take_and_a_refusal_says_so() {
+    let work = deep_and_wide().with_tmpdir_on_disk();
     let weights = work.path("model/model.safetensors").metadata().unwrap().len();
     let budget = format!("max_steps=1 --memory {}", weights * 3 / 4);
-    work.train(&budget).fails(3, "over-budget", &["offload=all"]);
+    work.train(&budget).fails(3, "over-budget", &["offload=all", "of disk)"]);
 
     let plan = work.ask(&format!("plan train.yaml offload=all {budget}")).ok();
     let (report, seen) = watched(&work, &format!("offload=all {budget}"));
     assert!(seen <= bytes(&plan, "planned_bytes") && bytes(&plan, "disk_bytes") > weights * 9 / 10, "{seen}: {plan}");
     assert!((losses(&report)[0] - losses(&work.train("max_steps=1").ok())[0]).abs() < 1e-5);
+}
+
+#[test]
+fn offloading_to_a_tmpfs_is_in_the_plan_and_is_not_advised() {
+    let Some(work) = deep_and_wide().with_tmpdir_in_memory() else { return };
+    let weights = work.path("model/model.safetensors").metadata().unwrap().len();
+    let plan = work.ask("plan train.yaml offload=all").ok();
+    let part = plan["parts"].as_array().unwrap().iter().find(|part| part["name"] == "offload in tmpfs").unwrap();
+    assert!(part["bytes"] == plan["disk_bytes"] && bytes(&plan, "leanest_bytes") > weights, "{plan}");
+    let refusal = work.train(&format!("--memory {}", weights * 3 / 4)).fails(3, "over-budget", &["quantization_bit"]);
+    assert!(!refusal["message"].as_str().unwrap().contains("offload"), "{refusal}");
+}
+
+#[test]
+fn advice_to_offload_shows_the_host_memory_that_it_needs() {
+    let work = Workdir::new();
+    let llama_70b = json!({
+        "model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64,
+        "num_key_value_heads": 8, "num_hidden_layers": 80, "vocab_size": 128256, "torch_dtype": "bfloat16",
+    });
+    work.write("70b/config.json", llama_70b.to_string());
+    work.write("train.yaml", "{model_name_or_path: 70b, do_train: true, dataset: absent, bf16: true}");
+    let command = "plan train.yaml --device cuda --memory 24GiB";
+    let refused = work.ask(command).ok();
+    let advice = refused["advice"].as_array().unwrap().iter().find(|advice| advice["change"] == "offload=all").unwrap();
+    // The layers' weights alone are 127.5 GiB.
+    let host_bytes = bytes(advice, "host_bytes");
+    assert!(host_bytes > 127 << 30, "{advice}");
+    let followed = work.ask(&format!("plan train.yaml offload=all --device cuda --memory {}", advice["leanest_bytes"]));
+    assert_eq!(bytes(&followed.ok(), "host_bytes"), host_bytes);
+
+    let table = String::from_utf8(work.fthost(command).output().unwrap().stdout).unwrap();
+    let line = table.lines().find(|line| line.starts_with("  offload=all")).unwrap();
+    let shown = format!("{:.2} GiB of the host's memory for each card", host_bytes as f64 / f64::from(1 << 30));
+    assert!(line.contains(&shown), "{table}");
 }
 
 #[test]

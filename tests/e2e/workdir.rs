@@ -1,7 +1,8 @@
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -10,11 +11,32 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
+/// Says that this machine cannot run the present test, or a part of it. `eprintln!` would be hidden by the harness.
+pub fn leave_out(why: &str) {
+    writeln!(io::stderr(), "left out: {}: {why}", std::thread::current().name().unwrap_or("a test")).unwrap();
+}
+
+/// A process that keeps a mount namespace alive until it is dropped.
+struct Namespace(Child);
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        // `wait` closes its input first, which ends it.
+        let _ = self.0.wait();
+    }
+}
+
 /// A copy of a reference family to work in, with a home, a hub cache and a temporary folder of its own beside it.
 pub struct Workdir {
     root: TempDir,
     /// The emulated cards, if there are any.
     cards: Option<&'static str>,
+    /// The mount namespace that commands run in, if they have their own.
+    namespace: Option<Namespace>,
+    /// Shell commands, such as `ulimit`, that precede each command.
+    preamble: Option<String>,
+    /// What `../tmp` links to, if it is on another file system.
+    _tmpdir: Option<TempDir>,
 }
 
 impl Workdir {
@@ -32,12 +54,53 @@ impl Workdir {
                 .success()
         );
         fs::create_dir(root.path().join("tmp")).unwrap();
-        Self { root, cards: None }
+        Self { root, cards: None, namespace: None, preamble: None, _tmpdir: None }
     }
 
     /// Makes `fthost` run under the emulated driver, with its state in `../cuda`.
     pub fn with_cards(self, cards: &'static str) -> Self {
         Self { cards: Some(cards), ..self }
+    }
+
+    /// Makes commands run in a mount namespace of their own, which `script` sets up. The test itself does not see the
+    /// mounts. Where the machine allows no such namespace, it says that the test is left out.
+    pub fn with_mounts(self, script: &str) -> Option<Self> {
+        let mut unshare = self.command("unshare");
+        unshare.args(["--map-root-user", "--mount", "/bin/sh", "-c", &format!("{script} && echo && exec cat")]);
+        let holder = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().ok().map(Namespace);
+        let namespace =
+            holder.and_then(|mut holder| holder.0.stdout.take()?.read_exact(&mut [0]).ok().map(|()| holder));
+        if namespace.is_none() {
+            leave_out(&format!("this machine does not allow `{script}` under `unshare --map-root-user --mount`"));
+        }
+        namespace.is_some().then_some(Self { namespace, ..self })
+    }
+
+    /// Moves `TMPDIR` to a tmpfs, or says that the test is left out.
+    pub fn with_tmpdir_in_memory(self) -> Option<Self> {
+        let has_room = |disk: rustix::fs::StatVfs| disk.f_bavail * disk.f_frsize > 1 << 29;
+        if !fthost_files::is_in_memory("/dev/shm") || !rustix::fs::statvfs("/dev/shm").is_ok_and(has_room) {
+            leave_out("/dev/shm is not a tmpfs with 512 MiB free");
+            return None;
+        }
+        Some(self.with_tmpdir_in("/dev/shm"))
+    }
+
+    /// Moves `TMPDIR` to the build's disk, since the system's temporary folder may be a tmpfs.
+    pub fn with_tmpdir_on_disk(self) -> Self {
+        self.with_tmpdir_in(env!("CARGO_TARGET_TMPDIR"))
+    }
+
+    fn with_tmpdir_in(self, folder: &str) -> Self {
+        let tmpdir = tempfile::tempdir_in(folder).unwrap();
+        fs::remove_dir(self.path("../tmp")).unwrap();
+        std::os::unix::fs::symlink(&tmpdir, self.path("../tmp")).unwrap();
+        Self { _tmpdir: Some(tmpdir), ..self }
+    }
+
+    /// From now on, a shell runs `preamble` before each command.
+    pub fn run_after(&mut self, preamble: &str) {
+        self.preamble = Some(preamble.to_owned());
     }
 
     pub fn new() -> Self {
@@ -83,7 +146,18 @@ impl Workdir {
     }
 
     pub fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
+        // Each wrapper replaces itself with the next, so the child's id is the program's.
+        let mut words = Vec::new();
+        if let Some(Namespace(holder)) = &self.namespace {
+            words.extend(["nsenter", "--user", "--mount", "--preserve-credentials", "--wd"].map(String::from));
+            words.push(format!("--target={}", holder.id()));
+        }
+        if let Some(preamble) = &self.preamble {
+            words.extend(["/bin/sh", "-ec", &format!("{preamble}; exec \"$@\""), "sh"].map(String::from));
+        }
+        words.push(program.to_owned());
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         command.current_dir(self.path("")).env_clear().env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "");
         command.env("HOME", self.path("../home")).env("TMPDIR", self.path("../tmp"));
         if let Some(cluster) = std::env::var_os("SLURM_CONF") {

@@ -65,7 +65,13 @@ mod tests {
 
     fn limits(left: u64, memory_budget: Option<u64>, free: u64) -> Limits {
         let [budget, left, free] = [100, left, free].map(Bytes::mib);
-        Limits { budget, left, memory_budget: memory_budget.map(Bytes::mib), free: Some(free), process: ProcessLimits::default() }
+        Limits {
+            budget,
+            left,
+            memory_budget: memory_budget.map(Bytes::mib),
+            free: Some(free),
+            process: ProcessLimits::default(),
+        }
     }
 
     #[test]

@@ -6,8 +6,8 @@ use std::time::Duration;
 use fthost_config::Settings;
 use fthost_files::Files;
 use fthost_protocol::{
-    Call, Engine, Error, ErrorCode, Event, FromWorker, Grants, Job, LogEntry, Offer, Outcome, PlanReport,
-    Reply, Result, Seat, Target, Task, ToWorker,
+    Call, Engine, Error, ErrorCode, Event, FromWorker, Grants, Job, LogEntry, Offer, Outcome, PlanReport, Reply,
+    Result, Seat, Target, Task, ToWorker,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};

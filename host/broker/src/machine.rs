@@ -88,7 +88,9 @@ mod tests {
 
     #[test]
     fn the_lower_of_memory_high_and_memory_max_decides() {
-        for (max, high, expected) in [("max", "700", 600), ("1000", "700", 600), ("500", "700", 400), ("500", "max", 400)] {
+        for (max, high, expected) in
+            [("max", "700", 600), ("1000", "700", 600), ("500", "700", 400), ("500", "max", 400)]
+        {
             let files = [("slice/memory.max", max), ("slice/memory.high", high), ("slice/memory.current", "100")];
             assert_eq!(room(&files, "0::/slice/session\n"), Some(Bytes(expected)), "{max} {high}");
         }

@@ -74,7 +74,8 @@ mod tests {
     fn a_history_gives_every_entry_each_time_from_memory_and_from_its_file() {
         for count in [0, 3, 10_000] {
             let history = History::default();
-            let entries: Vec<_> = (0..count).map(|step| json!({ "step": step, "loss": 1.0 / (step + 3) as f64 })).collect();
+            let entries: Vec<_> =
+                (0..count).map(|step| json!({ "step": step, "loss": 1.0 / (step + 3) as f64 })).collect();
             entries.iter().for_each(|entry| history.push(entry).unwrap());
             assert_eq!(history.file().is_rolled(), count == 10_000);
             for _ in 0..2 {

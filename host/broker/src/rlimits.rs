@@ -50,7 +50,8 @@ impl ProcessLimits {
 
     /// The same limits, as they bear on the plan of a worker with so many threads.
     pub(crate) fn for_worker(self, threads: usize) -> Self {
-        let add = |limit: ProcessLimit| ProcessLimit { overhead: limit.overhead + untouched_allowance(threads), ..limit };
+        let add =
+            |limit: ProcessLimit| ProcessLimit { overhead: limit.overhead + untouched_allowance(threads), ..limit };
         Self { data: self.data.map(add), address_space: self.address_space.map(add) }
     }
 
@@ -68,14 +69,14 @@ impl ProcessLimits {
         self.tightest().map_or(Bytes::MAX, |limit| limit.room())
     }
 
-    /// The `ulimit` command that would leave room for `needed`, unless there is room already.
+    /// The `ulimit` commands that would leave room for `needed`, unless there is room already.
     pub(crate) fn command_for(self, needed: Bytes) -> Option<String> {
-        let mut options = String::new();
+        let mut commands = Vec::new();
         for ProcessLimit { option, overhead, .. } in self.all().filter(|limit| limit.room() < needed) {
             let kib = (needed + overhead).ceil_mib().saturating_mul(1024);
-            options += &format!(" -{option} {kib}");
+            commands.push(format!("ulimit -{option} {kib}"));
         }
-        (!options.is_empty()).then(|| format!("ulimit{options}"))
+        (!commands.is_empty()).then(|| commands.join("; "))
     }
 }
 
@@ -92,6 +93,6 @@ mod tests {
         assert_eq!(limits.room(), Bytes::mib(90));
         assert_eq!(limits.command_for(Bytes::mib(90)), None);
         assert_eq!(limits.command_for(Bytes::mib(91)).unwrap(), "ulimit -d 103424");
-        assert_eq!(limits.command_for(Bytes::mib(190)).unwrap(), "ulimit -d 204800 -v 245760");
+        assert_eq!(limits.command_for(Bytes::mib(190)).unwrap(), "ulimit -d 204800; ulimit -v 245760");
     }
 }

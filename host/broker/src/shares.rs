@@ -89,7 +89,8 @@ impl<'a> Shares<'a> {
         let at_hand = members.iter().zip(offers).map(|(member, (_, free_disk))| self.at_hand(member, *free_disk));
         let at_hand = at_hand.collect::<Result<Vec<_>>>()?;
         let _alone = self.supervisor.shared.reserving.lock().unwrap_or_else(PoisonError::into_inner);
-        let verdicts: Vec<_> = (0..members.len()).map(|rank| self.judge(rank, members, &at_hand, &offers[rank].0)).collect();
+        let verdicts: Vec<_> =
+            (0..members.len()).map(|rank| self.judge(rank, members, &at_hand, &offers[rank].0)).collect();
         let granted = verdicts.iter().zip(offers).map(|(verdict, (offers, _))| Some(offers[verdict.offer?]));
         for ((device, host), offer) in self.held.iter_mut().zip(granted.collect::<Option<Vec<_>>>().unwrap_or_default())
         {

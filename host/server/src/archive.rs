@@ -82,7 +82,9 @@ pub fn unpack(from: impl Read, folder: &Path, admit: &mut impl FnMut(Bytes) -> R
             _ => {
                 return Err(Error::invalid(
                     "bad-upload",
-                    format!("{name:?}: is a link or a special file; only files, folders and hard links can be uploaded"),
+                    format!(
+                        "{name:?}: is a link or a special file; only files, folders and hard links can be uploaded"
+                    ),
                 ));
             }
         };

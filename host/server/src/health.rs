@@ -22,7 +22,10 @@ fn check_folder(name: &str, folder: &Path) -> Result<()> {
     let free = Bytes(disk.f_bavail.saturating_mul(disk.f_frsize));
     // Some network and FUSE file systems report no size at all.
     if disk.f_blocks > 0 && free < LEAST_FREE {
-        return Err(Error::failed("disk-full", format!("{name}: no room on the disk: {free} is free; free some space")));
+        return Err(Error::failed(
+            "disk-full",
+            format!("{name}: no room on the disk: {free} is free; free some space"),
+        ));
     }
     // Only a write shows a used-up quota, a lack of inodes, or a disk that has become read-only.
     let written = tempfile::tempfile_in(folder).and_then(|mut file| file.write_all(&[0; 4096]));

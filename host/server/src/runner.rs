@@ -111,7 +111,10 @@ pub async fn run(app: Arc<App>, mut start: Start) {
 }
 
 /// Returns when nothing of the job is left running, with the ending that its process sent, if it sent one.
-async fn supervise(app: &Arc<App>, Start { job, caps, orders, disk_limits, pulses }: &mut Start) -> Result<(Cause, Option<Ending>)> {
+async fn supervise(
+    app: &Arc<App>,
+    Start { job, caps, orders, disk_limits, pulses }: &mut Start,
+) -> Result<(Cause, Option<Ending>)> {
     let (own, folder) = (job.clone(), app.layout.job(job.tenant, job.id).private);
     let prepare = move |app: &Arc<App>| {
         let request = app.store.request(own.id)?;

@@ -86,6 +86,34 @@ fn a_hostile_or_broken_archive_is_refused_whole() {
 }
 
 #[test]
+fn hard_links_in_a_tar_unpack_as_files_and_count_against_the_quota() {
+    let work = Workdir::new();
+    let server = Server::start(&work, SMALL);
+    let user = server.user(&add_tenant(&work, "nlp", "--memory 160MiB --disk 1MiB"));
+    let push = |names: &[&str]| {
+        let archive = work.command("tar").args(["-c", "-C", "linked"]).args(names).output().unwrap().stdout;
+        let mut listed = tar::Archive::new(&archive[..]);
+        assert!(listed.entries().unwrap().any(|entry| entry.unwrap().header().entry_type() == EntryType::Link));
+        user.http("PUT /v1/files?path=up", "Content-Type: application/x-tar\r\n", &archive)
+    };
+    let (long, contents) = (format!("deep/{}", "n".repeat(150)), "row\n".repeat(40_000));
+    work.write(&format!("linked/{long}"), &contents);
+    let link =
+        |name: &str| std::fs::hard_link(work.path("linked").join(&long), work.path("linked").join(name)).unwrap();
+    link("second");
+    link("deep/third");
+    // The long name comes first, so that the links have a long target. It also comes twice.
+    assert_eq!(push(&[&long, "."]).0, 204);
+    for name in [&long, "second", "deep/third"] {
+        assert!(user.pulled(&format!("up/{name}")) == contents.as_bytes(), "{name}");
+    }
+
+    user.ask("rm up").ok();
+    (0..5).for_each(|number| link(&format!("more-{number}")));
+    assert_eq!(push(&["."]).0, 413);
+}
+
+#[test]
 fn links_that_a_guest_leaves_lead_nowhere() {
     let work = Workdir::new();
     let server = Server::start(&work, SMALL);

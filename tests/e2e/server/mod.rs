@@ -3,9 +3,11 @@
 mod access;
 mod crowd;
 mod files;
+mod full_disk;
 mod jobs;
 mod limits;
 mod restarts;
+mod tmpfs;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};

@@ -51,8 +51,8 @@ pub fn check_memory(ticket: &Ticket, processes: &[u32], in_memory: Bytes) -> Res
     }
     let flag = if cpus > 0 { "--memory" } else { "--host-memory" };
     let message = format!(
-        "the job was stopped: the server's TMPDIR is in memory, and {in_memory} of temporary files there took the job \
-         past the {reserved} that it reserved; submit it with a higher {flag}, or with less data"
+        "the job was stopped: the server keeps temporary files in memory, and {in_memory} of them took the job past \
+         the {reserved} that it reserved; submit it with a higher {flag}, or with less data"
     );
-    Err(Error::new(ErrorCode::OverBudget, "tmpdir-memory", message))
+    Err(Error::new(ErrorCode::OverBudget, "tmpfs-memory", message))
 }

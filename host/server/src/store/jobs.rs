@@ -137,7 +137,8 @@ impl Store {
                 self.change_or_defer(move |db| db.execute(sql, params![disk.0, id.0]))
             }
             Verdict::Final(state, Ending { exit_code, error, activity }) => {
-                let sql = "UPDATE jobs SET state = ?, finished_at = ?, exit_code = ?, error = ?, activity = ?, disk_bytes = ?
+                let sql =
+                    "UPDATE jobs SET state = ?, finished_at = ?, exit_code = ?, error = ?, activity = ?, disk_bytes = ?
                            WHERE id = ?";
                 let finished_at = now();
                 self.change_or_defer(move |db| {

@@ -111,7 +111,7 @@ fn a_plan_minds_memory_high_and_an_inherited_v1_limit() {
         files.iter().for_each(|(name, text)| work.write(&format!("../cgroup/{name}"), text));
         let Some(work) = work.with_mounts("mount --bind ../cgroup /sys/fs/cgroup") else { return };
         assert_eq!(bytes(&work.ask("plan train.yaml").ok(), "available_bytes"), 150 * MIB, "{membership}");
-        work.train("lora_rank=10000 adapter_name_or_path=null").fails(3, "over-budget", &["150 MiB is available"]);
+        work.train("lora_rank=4096 adapter_name_or_path=null").fails(3, "over-budget", &["150 MiB is available"]);
     }
 }
 

@@ -10,7 +10,8 @@ use crate::App;
 /// A disk with less free than this counts as full.
 const LEAST_FREE: Bytes = Bytes::mib(1);
 
-/// Fails if the database, the state folder or `TMPDIR` takes no writes. Anyone may read the error, so it has no path.
+/// Fails if the database, the state folder or `TMPDIR` takes no writes. Anyone may read the error, so it names no
+/// tenant.
 pub fn check(app: &App) -> Result<()> {
     check_folder("the server's state folder", app.layout.root())?;
     check_folder("the server's TMPDIR", &std::env::temp_dir())?;

@@ -108,3 +108,26 @@ fn changes_that_the_database_cannot_write_show_at_once_and_are_stored_later() {
     let server = Server::start(&work, SMALL);
     assert_eq!(states(&server.user(&user.token)), json!(["failed", "cancelled", "cancelled"]));
 }
+
+#[test]
+fn a_server_starts_cancels_and_removes_with_no_space_set_aside_for_its_database() {
+    let mut work = Workdir::new();
+    let server = Server::start(&work, SMALL);
+    let user = server.tenant("nlp", &format!("{HALF} --running 0"));
+    let (id, token) = (user.submit_config(""), user.token);
+    assert_eq!(server.stop(Signal::TERM), Some(0));
+    // Opening and closing the database moves all that its log holds into it.
+    work.ask("tenant list --state ../state").ok();
+    for name in ["fthost.sqlite-wal", "fthost.sqlite-shm"] {
+        std::fs::remove_file(work.path("../state").join(name)).unwrap();
+    }
+
+    work.run_after("ulimit -S -f 0");
+    let server = Server::start(&work, SMALL);
+    let user = server.user(&token);
+    assert_eq!(health(&server).0, 503);
+    assert_eq!(user.ask(&format!("cancel {id}")).ok()["jobs"][0]["state"], "cancelled");
+    user.ask(&format!("rm data jobs/{id}")).ok();
+    limit_file_size(&server, getrlimit(Resource::Fsize).current);
+    assert!(health(&server).0 == 200 && states(&user) == json!([]));
+}

@@ -15,7 +15,7 @@ pub struct Database {
 }
 
 /// Whether the disk refused a write. SQLite reports a used-up quota or a limit on file sizes as an I/O error.
-fn is_refused_write(cause: &rusqlite::Error) -> bool {
+pub fn is_refused_write(cause: &rusqlite::Error) -> bool {
     matches!(cause.sqlite_error_code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
 }
 

@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use tenants::Tenant;
 
-use self::deferred::Database;
+use self::deferred::{Database, is_refused_write};
 use self::reserve::{CHECKPOINT_PAGES, Reserve};
 
 /// The format's version is the count of these that have been applied. Add to them, and never edit one.
@@ -73,13 +73,15 @@ fn failure(cause: rusqlite::Error) -> Error {
     Error::failed("database", format!("the server's database: {cause}{remedy}"))
 }
 
-/// Configures a new connection, and migrates the database. Returns the format version that it found.
-fn prepare(db: &mut Connection) -> rusqlite::Result<usize> {
+/// Opens the database in SQLite's `locking_mode`, and migrates it. Also returns the format version that it found.
+fn connect(path: &Path, locking_mode: &str) -> rusqlite::Result<(Connection, usize)> {
+    let mut db = Connection::open(path)?;
     db.busy_timeout(Duration::from_secs(30))?;
+    db.pragma_update(None, "locking_mode", locking_mode)?;
     db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")?;
     db.pragma_update(None, "wal_autocheckpoint", CHECKPOINT_PAGES)?;
     let read_version = |db: &Connection| db.pragma_query_value(None, "user_version", |row| row.get::<_, usize>(0));
-    let version = read_version(db)?;
+    let version = read_version(&db)?;
     if version < MIGRATIONS.len() {
         let change = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
         // Another process may have migrated it meanwhile.
@@ -89,13 +91,23 @@ fn prepare(db: &mut Connection) -> rusqlite::Result<usize> {
         }
         change.commit()?;
     }
-    Ok(version)
+    Ok((db, version))
 }
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut connection = Connection::open(path).map_err(failure)?;
-        let version = prepare(&mut connection).map_err(failure)?;
+        let connected = match connect(path, "NORMAL") {
+            // Sharing the database takes an index file, and the disk has no room for one.
+            Err(cause) if is_refused_write(&cause) => {
+                tracing::warn!(
+                    "the disk is full, so the database is opened for this server alone; \
+                     `fthost tenant` works again once the server is restarted with free space"
+                );
+                connect(path, "EXCLUSIVE")
+            }
+            connected => connected,
+        };
+        let (connection, version) = connected.map_err(failure)?;
         if version > MIGRATIONS.len() {
             return Err(Error::unsupported(format!(
                 "{}: has format version {version}; upgrade fthost to open it",

@@ -11,7 +11,8 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-/// Says that this machine cannot run the present test, or a part of it. `eprintln!` would be hidden by the harness.
+/// Says that this machine cannot run the present test, or a part of it.
+#[expect(clippy::explicit_write, reason = "the harness hides what a passing test prints with `eprintln!`")]
 pub fn leave_out(why: &str) {
     writeln!(io::stderr(), "left out: {}: {why}", std::thread::current().name().unwrap_or("a test")).unwrap();
 }

@@ -146,7 +146,7 @@ fn a_run_names_the_stopped_process_that_holds_the_memory_lock() {
 }
 
 /// Resumes a checkpoint whose history has been lengthened to `entries` of each kind, which is far quicker than
-/// logging them. Returns the host's peak memory.
+/// logging them. Returns the host's peak memory, less its code, of which the kernel maps a varying amount.
 fn host_peak_with_history(entries: usize) -> u64 {
     let work = Workdir::new();
     let keys = "max_steps=2 save_steps=1 val_size=2 eval_strategy=steps eval_steps=1";
@@ -161,7 +161,9 @@ fn host_peak_with_history(entries: usize) -> u64 {
     let (mut text, mut peak) = (Vec::new(), 0);
     // The host cannot exit while more of its report is left than the pipe holds.
     while stdout.by_ref().take(1 << 14).read_to_end(&mut text).unwrap() > 0 {
-        peak = peak.max(memory(host.id(), "VmHWM:").unwrap_or(0));
+        if let (Some(resident), Some(code)) = (memory(host.id(), "VmHWM:"), memory(host.id(), "RssFile:")) {
+            peak = peak.max(resident.saturating_sub(code));
+        }
     }
     let output = std::process::Output { status: host.wait().unwrap(), stdout: text, stderr: work.read("../stderr") };
     let report = Answer::from(output).ok();

@@ -13,5 +13,5 @@ mod text;
 pub use folder::{Folder, InputFile, MAX_SETTINGS_FILE};
 pub use grants::{Files, grant, grant_as, tidy};
 pub use output::{OutputDir, Staging};
-pub use system::{cache_folder, kernel_figure, survive_file_size_limits};
+pub use system::{cache_folder, conserve_address_space, is_in_memory, kernel_figure, survive_file_size_limits};
 pub use text::{decoded, read_text};

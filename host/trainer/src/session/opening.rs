@@ -92,8 +92,7 @@ impl Opening {
             let mut plan = PlanReport { device: host.plan.device.clone(), ..planner.report(&candidates, None, room)? };
             plan.advice
                 .retain(|advice| !["bf16", "quantization", "offload"].iter().any(|held| advice.change.contains(held)));
-            plan.advice
-                .push(Advice { change: "opening another trainer".to_owned(), leanest_bytes: plan.leanest_bytes });
+            plan.advice.push(Advice::new("opening another trainer".to_owned(), &candidates[0].offer));
             return Err(Error::over_budget(plan));
         };
         host.link.outbox.notices(settings.notices.iter().cloned().chain(planner.notice()));

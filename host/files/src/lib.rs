@@ -15,5 +15,5 @@ pub use folder::{Folder, InputFile, MAX_SETTINGS_FILE};
 pub use grants::{Files, grant, grant_as, tidy};
 pub use lfs::refuse_lfs_pointer;
 pub use output::{OutputDir, Staging};
-pub use system::{cache_folder, kernel_figure, survive_file_size_limits};
+pub use system::{cache_folder, conserve_address_space, is_in_memory, kernel_figure, survive_file_size_limits};
 pub use text::{decoded, read_text};

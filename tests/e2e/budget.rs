@@ -99,6 +99,28 @@ fn the_longest_rows_stay_in_the_plan() {
 }
 
 #[test]
+fn the_longest_rows_stay_in_the_plan_under_a_template_that_rewrites_them() {
+    let work = Workdir::new();
+    let template = "{% for m in messages if m.role != 'system' %}\
+                    {% set system = messages[0].content if loop.last and m.role == 'user' else '' %}\
+                    {{ '<' + m.role + '>' + system + m.content.split('</think>')[-1].strip() + eos_token }}{% endfor %}\
+                    {{ '<assistant><think>' if add_generation_prompt }}";
+    work.write("model/chat_template.jinja", template);
+    let long = "Where do otters sleep? ".repeat(170_000);
+    let chat = |long_one: usize| {
+        let roles = ["system", "user", "assistant", "user", "assistant"].into_iter().enumerate();
+        let message = |(index, role)| {
+            let text = if index == long_one { &long } else { "Hi." };
+            json!({ "role": role, "content": if role == "assistant" { format!("<think>{text}</think>No.") } else { text.to_owned() } })
+        };
+        json!({ "messages": Vec::from_iter(roles.map(message)) })
+    };
+    work.write("rows.json", json!([0, 1, 3, 4].map(chat)).to_string());
+    let (report, seen) = watched(&work, "dataset=rows.json max_steps=1 template=null");
+    assert!(seen.max(bytes(&report, "peak_bytes")) <= bytes(&report, "planned_bytes"), "{report}");
+}
+
+#[test]
 fn many_distinct_long_words_stay_in_the_plan() {
     let work = Workdir::new();
     let word =

@@ -9,8 +9,10 @@ mod foreign;
 mod keys;
 mod settings;
 mod spelling;
+mod template_names;
 
 pub use document::{Document, MAX_CONFIG};
 pub use keys::is_key;
 pub use settings::*;
 pub use spelling::nearest;
+pub use template_names::TEMPLATE_NAMES;

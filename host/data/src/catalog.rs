@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::bad_dataset;
-use crate::chat::Tags;
 use crate::formats::{ENDINGS, Format};
+use crate::message::Tags;
 use crate::selection;
 use crate::shape::Shape;
 use crate::source::Source;

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use fthost_config::{DataSettings, Stage};
 use fthost_files::Files;
-use fthost_protocol::{Error, Result};
+use fthost_protocol::{Bytes, Error, Result};
 use rand_mt::Mt;
 
 use crate::example::Losses;
@@ -10,7 +10,9 @@ use crate::shape::Content;
 use crate::source::Source;
 use crate::store::TokenWriter;
 use crate::table::Table;
-use crate::{Encoder, Example, Hub, ReadingCost, Row, TokenFile, bad_dataset, catalog, holdout, packing};
+use crate::{
+    Encoder, Example, Hub, OWN_TEMPLATE_ALLOWANCE, ReadingCost, Row, TokenFile, bad_dataset, catalog, holdout, packing,
+};
 
 /// A config's datasets, found but not yet read.
 pub struct Sources<'a> {
@@ -57,9 +59,19 @@ impl<'a> Sources<'a> {
         Ok(Self { settings, train, eval: open(&settings.eval_datasets)? })
     }
 
-    /// The memory that reading them takes besides the usual allowance. Only large pages and record batches take any.
+    /// The memory that reading them takes besides the usual allowance: for large pages and record batches, and for the
+    /// model's own template.
     pub fn reading_cost(&self) -> ReadingCost {
-        self.train.iter().chain(&self.eval).map(Source::reading_cost).max().unwrap_or_default()
+        let mut cost = self.train.iter().chain(&self.eval).map(Source::reading_cost).max().unwrap_or_default();
+        cost.bytes = cost.bytes + Self::cost_without_files(self.settings).bytes;
+        cost
+    }
+
+    /// The part of [`reading_cost`](Self::reading_cost) that is known when the files are not there yet.
+    pub fn cost_without_files(settings: &DataSettings) -> ReadingCost {
+        let has_rows = !settings.datasets.is_empty() || !settings.eval_datasets.is_empty();
+        let may_use_own_template = has_rows && settings.stage == Stage::Sft && settings.template.is_none();
+        ReadingCost { bytes: if may_use_own_template { OWN_TEMPLATE_ALLOWANCE } else { Bytes::ZERO }, note: None }
     }
 
     /// Refuses those that only a trainer reads.

@@ -3,8 +3,9 @@
 use fthost_config::DataSettings;
 use fthost_protocol::{EncodedRow, Error, Result, RowDetails, Weighted};
 
-use crate::chat::{Chat, Message};
+use crate::chat::Chat;
 use crate::encoder::Turns;
+use crate::message::Message;
 use crate::omission::{Omission, Omissions};
 use crate::templates::{Focus, Tokens};
 use crate::{Encoder, bad_dataset};

@@ -12,6 +12,7 @@ mod example;
 mod examples;
 mod formats;
 mod holdout;
+mod message;
 mod omission;
 mod order;
 mod packing;
@@ -36,7 +37,6 @@ use fthost_protocol::{Bytes, Error};
 pub use order::Order;
 pub use packing::{deal, pack};
 pub use store::{Row, TokenFile, Totals};
-pub use templates::names::check_template;
 pub use templates::serving::Runtime;
 pub use tokenizer::{
     CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TokenKind, Tokenizer,
@@ -48,6 +48,9 @@ const MAX_ROW: Bytes = Bytes::mib(4);
 
 /// What reading and tokenizing the longest row takes, besides the tokenizer itself.
 pub const ROW_ALLOWANCE: Bytes = Bytes::mib(24);
+
+/// What a model's own chat template adds to that. It is rendered on the whole row, and again on variants of the row.
+const OWN_TEMPLATE_ALLOWANCE: Bytes = Bytes::mib(24);
 
 fn bad_dataset(message: String) -> Error {
     Error::invalid("bad-dataset", message)

@@ -4,7 +4,8 @@ use fthost_config::Stage;
 use fthost_protocol::Result;
 
 use crate::bad_dataset;
-use crate::chat::{Chat, Message, Role, Tags};
+use crate::chat::Chat;
+use crate::message::{Message, Role, Tags};
 use crate::record::{self, Dropped, Record, about, is_blank, is_same_name, items, kind};
 
 /// Columns of messages, and of a prompt and its response, in the order in which they are tried.

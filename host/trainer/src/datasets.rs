@@ -40,6 +40,6 @@ impl Library<'_> {
     pub fn reading_cost(&self, settings: &Settings) -> ReadingCost {
         let cached = |dataset: &HubDataset| hub::cached_dataset(dataset, self.job.hub_models.as_deref());
         let found = Sources::open(self.files, &settings.data, &cached, settings.trains());
-        found.map(|sources| sources.reading_cost()).unwrap_or_default()
+        found.map_or_else(|_| Sources::cost_without_files(&settings.data), |sources| sources.reading_cost())
     }
 }

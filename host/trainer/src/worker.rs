@@ -56,7 +56,6 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     let (files, settings) = (Files::new(job.grants.clone()), parse(&job.config)?.on_devices(job.devices));
     let team = &Team::new(link, job.seat);
     link.outbox.notices(settings.notices.clone());
-    fthost_data::check_template(settings.data.template.as_deref())?;
     check_landmark(job, &files)?;
     if let Task::Data { .. } | Task::Export = job.task {
         return Chore { link, job, files: &files }.perform(settings);

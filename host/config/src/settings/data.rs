@@ -112,7 +112,7 @@ impl DataSettings {
                 .filter(|encoding| *encoding != encoding_rs::UTF_8),
             thinking: fields.switch("enable_thinking")?.map_or(unsaid, Thinking::Asked),
             preserve_thinking: fields.flag("preserve_thinking")?,
-            template: fields.name("template")?,
+            template: fields.name("template")?.map(crate::template_names::check).transpose()?,
             default_system: fields.text("default_system")?,
             cutoff_len: fields.whole("cutoff_len", 2..=MAX_CUTOFF_LEN)?.unwrap_or(2048),
             packing: (neat || asked.unwrap_or(stage == Stage::Pt)).then_some(packing),

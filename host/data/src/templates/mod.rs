@@ -3,7 +3,6 @@
 pub mod defaults;
 pub mod named;
 mod named_jinja;
-pub mod names;
 pub mod own;
 mod rendering;
 pub mod serving;

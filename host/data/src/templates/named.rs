@@ -1,5 +1,7 @@
 //! LLaMA-Factory's chat templates, as data.
 
+use fthost_protocol::{Error, Result};
+
 use Piece::{Around, Bos, Eos, Text, Token};
 
 use super::tools::ToolFormat;
@@ -114,7 +116,7 @@ const WITH_TOOL_ROLE: Template = Template {
     ..CHATML
 };
 
-pub const TEMPLATES: &[Template] = &[
+const TEMPLATES: &[Template] = &[
     Template {
         name: "alpaca",
         user: &[Around("### Instruction:\n", "\n\n### Response:\n")],
@@ -227,3 +229,19 @@ pub const TEMPLATES: &[Template] = &[
         ..WITH_EOS
     },
 ];
+
+impl Template {
+    pub fn find(name: &str) -> Result<&'static Self> {
+        let unknown = || Error::invalid("bad-value", format!("template: {name:?} is not supported"));
+        TEMPLATES.iter().find(|template| template.name == name).ok_or_else(unknown)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_config_accepts_exactly_the_templates_that_are_defined() {
+        let defined: Vec<_> = super::TEMPLATES.iter().map(|template| template.name).collect();
+        assert_eq!(defined, fthost_config::TEMPLATE_NAMES);
+    }
+}

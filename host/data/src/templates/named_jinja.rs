@@ -9,7 +9,7 @@ use super::named::{Piece, Template};
 use super::serving::Runtime;
 use super::tools::{GLM_AFTER_TOOL, ToolFormat};
 use crate::Encoder;
-use crate::chat::THOUGHT;
+use crate::message::THOUGHT;
 
 /// Returns a Jinja string literal. JSON's escapes mean the same there, so no text can end the literal early.
 fn literal(text: &str) -> String {

@@ -4,7 +4,8 @@ use fthost_protocol::Result;
 
 use super::named::{Piece, Template};
 use super::{Focus, Tokens};
-use crate::chat::{Chat, Message, Role, THOUGHT, enclosed};
+use crate::chat::Chat;
+use crate::message::{Message, Role, THOUGHT, enclosed};
 use crate::omission::{Omission, Omissions};
 use crate::{Encoder, bad_dataset};
 

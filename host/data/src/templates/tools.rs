@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use crate::chat::Call;
+use crate::message::Call;
 
 /// Of all the tools together, or of one call's arguments.
 const MAX_JSON: usize = 128 << 10;

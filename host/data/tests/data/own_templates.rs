@@ -237,15 +237,3 @@ fn falling_back_to_the_empty_template_is_reported() {
     assert!(text == "Q⟦A⟧" && notices.len() == 1 && notices[0].contains("`template: empty`"), "{text} {notices:?}");
     assert_eq!(trained_in(model.path(), &rows, json!({ "template": "empty" })).unwrap().1, [""; 0]);
 }
-
-#[test]
-fn a_template_that_fthost_lacks_gets_the_right_hint_or_none() {
-    let hint = |name| fthost_data::check_template(Some(name)).unwrap_err().message;
-    for (name, ours) in [("llama-3.1", "llama3"), ("qwen_25", "qwen"), ("Qwen3", "qwen3"), ("zepyhr", "zephyr")] {
-        assert!(hint(name).ends_with(&format!("did you mean {ours:?}?")), "{}", hint(name));
-    }
-    assert!(hint("tokenizer_default").contains("remove it"));
-    for name in ["gemma3", "llama4", "qwen3_5", "qwen2_vl", "deepseek", "ministral3", "phi4", "glm4", "olmo", "yi_vl"] {
-        assert!(!hint(name).contains("did you mean") && hint(name).contains("own chat template"), "{}", hint(name));
-    }
-}

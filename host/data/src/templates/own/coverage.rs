@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 
 use super::locate::{MARK, Transcript};
-use crate::chat::{Message, Role};
+use crate::message::{Message, Role};
 use crate::omission::{Omission, Omissions};
 use crate::record::{self, kind};
 

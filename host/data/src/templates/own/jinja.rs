@@ -8,7 +8,7 @@ use minijinja::{Environment, ErrorKind, Value};
 use regex::Regex;
 
 use super::python::{indent, tojson, with_python_floats};
-use crate::chat::{Call, Message};
+use crate::message::{Call, Message};
 use crate::templates::tools::dumps;
 use crate::{MAX_ROW, bad_dataset};
 

@@ -9,7 +9,8 @@ use super::OwnTemplate;
 use super::coverage::{Coverage, holds};
 use super::jinja::{NAME, json_value};
 use super::locate::{Rendering, Transcript};
-use crate::chat::{Chat, Message, Role, THOUGHT};
+use crate::chat::Chat;
+use crate::message::{Message, Role, THOUGHT};
 use crate::omission::{Omission, Omissions};
 
 const MAX_TURNS: usize = 512;
@@ -59,6 +60,10 @@ fn cut_into_turns(transcript: &Transcript, rendering: &Rendering) -> Result<Vec<
     Ok(turns)
 }
 
+fn joined(turns: &[TurnText]) -> String {
+    Vec::from_iter(turns.iter().flat_map(|turn| [turn.prompt.as_str(), &turn.reply])).concat()
+}
+
 fn writes_tools(transcript: &Transcript, rendering: &Rendering) -> bool {
     transcript.tools.is_none() || transcript.render_without_tools(rendering).ok().as_ref() != Some(&rendering.text)
 }
@@ -83,17 +88,18 @@ impl OwnTemplate {
 
         let whole = transcript.render(count, add_generation_prompt)?;
         let mut turns = cut_into_turns(&transcript, &whole)?;
-        let mut coverage = Coverage::of(&transcript, count, add_generation_prompt);
         let mut has_tools = writes_tools(&transcript, &whole);
+        drop(whole);
+        let mut coverage = Coverage::of(&transcript, count, add_generation_prompt);
         let last_trained = replies.iter().rposition(|index| !transcript.messages[*index].is_untrained);
         let last_trained = last_trained.filter(|_| !add_generation_prompt);
 
         if let Some(last) = last_trained {
-            let so_far: String = turns[..=last].iter().flat_map(|turn| [turn.prompt.as_str(), &turn.reply]).collect();
-            let has_system = system.as_ref().is_none_or(|system| coverage.writes_text(0, system, &so_far));
+            let has_system =
+                system.as_ref().is_none_or(|system| coverage.writes_text(0, system, &joined(&turns[..=last])));
             if !has_system || !has_tools {
-                let prompt = transcript.render(replies[last], true)?;
                 let in_prompt = Coverage::of(&transcript, replies[last], true);
+                let prompt = transcript.render(replies[last], true)?;
                 let gains_system =
                     !has_system && system.iter().any(|system| in_prompt.writes_text(0, system, &prompt.text));
                 let gains_tools = !has_tools && writes_tools(&transcript, &prompt);
@@ -119,7 +125,7 @@ impl OwnTemplate {
         if !has_tools {
             omissions.add(Omission::Tools);
         }
-        let text: String = turns.iter().flat_map(|turn| [turn.prompt.as_str(), &turn.reply]).collect();
+        let text = joined(&turns);
         for (index, message) in transcript.messages.iter().enumerate() {
             coverage.report(index, message, &text, &mut omissions);
         }
@@ -147,7 +153,10 @@ impl OwnTemplate {
         let message = transcript.messages[index];
         let (Some(thought), answer) = message.thought_and_answer() else { return Ok(()) };
         // The answer may repeat the reasoning, so the reply must hold it besides the answer.
-        let shows_thought = |reply: &str| holds(&reply.replacen(answer.trim(), "", 1), thought);
+        let shows_thought = |reply: &str| {
+            let (before, after) = reply.rsplit_once(answer.trim()).unwrap_or((reply, ""));
+            holds(before, thought) || holds(after, thought)
+        };
         if shows_thought(&turn.reply) {
             return Ok(());
         } else if !self.trains_reasoning {

@@ -12,7 +12,7 @@ use minijinja::Value;
 use super::jinja::NAME;
 use super::{OwnTemplate, shared_start};
 use crate::bad_dataset;
-use crate::chat::{Message, Role};
+use crate::message::{Message, Role};
 
 /// No row is expected to hold this, and no template to treat it specially.
 pub const MARK: &str = "Zq7xJ";
@@ -127,8 +127,8 @@ impl<'a> Transcript<'a> {
     /// Whether a later system message has been written into what was taken for the reply at `index`. A template that
     /// gathers all system text at the top does that to a chat that begins with a reply.
     fn holds_later_system_text(&self, rendering: &Rendering, index: usize, reply: &Range<usize>) -> bool {
-        let mut later = (index..rendering.count).filter(|later| self.messages[*later].role == Role::System);
-        later.any(|later| self.start_of_text(rendering, later).is_some_and(|at| reply.contains(&at)))
+        let next_system = (index..rendering.count).find(|later| self.messages[*later].role == Role::System);
+        next_system.and_then(|later| self.start_of_text(rendering, later)).is_some_and(|at| reply.contains(&at))
     }
 
     fn reply_end(&self, rendering: &Rendering, index: usize, start: usize) -> Result<usize> {

@@ -17,7 +17,7 @@ use minijinja::Value;
 use self::jinja::{Jinja, NAME, json_value, message_value};
 pub use self::layout::Layout;
 use super::Tokens;
-use crate::chat::{Message, REASONING_KEYS, Role};
+use crate::message::{Message, REASONING_KEYS, Role};
 use crate::{Tokenizer, bad_dataset};
 
 /// These stand for the messages of the chats that a template is probed with.

@@ -1,0 +1,113 @@
+//! The names that `template` may have, and what to use for a name that fthost lacks.
+
+use fthost_protocol::{Error, Result};
+
+use crate::nearest;
+
+/// `fthost-data` defines a template for each of these.
+pub const TEMPLATE_NAMES: [&str; 24] = [
+    "alpaca",
+    "chatglm3",
+    "chatml",
+    "chatml_de",
+    "deepseek3",
+    "deepseekr1",
+    "default",
+    "empty",
+    "fewshot",
+    "llama2",
+    "llama2_zh",
+    "llama3",
+    "ministral",
+    "mistral",
+    "mistral_small",
+    "openchat",
+    "qwen",
+    "qwen3",
+    "qwen3_nothink",
+    "smollm",
+    "smollm2",
+    "vicuna",
+    "yi",
+    "zephyr",
+];
+
+/// Unsloth's, axolotl's and ms-swift's names for templates that are here, without their punctuation.
+const OTHER_NAMES: [(&str, &str); 17] = [
+    ("llama31", "llama3"),
+    ("llama32", "llama3"),
+    ("llama33", "llama3"),
+    ("qwen2", "qwen"),
+    ("qwen25", "qwen"),
+    ("qwen3thinking", "qwen3"),
+    ("qwen3instruct", "qwen3_nothink"),
+    ("qwen3nothinking", "qwen3_nothink"),
+    ("deepseekv3", "deepseek3"),
+    ("mistralv1", "mistral"),
+    ("mistralv2v3", "mistral"),
+    ("mistralv3tekken", "ministral"),
+    ("mistralnemo", "ministral"),
+    ("mistralv7tekken", "mistral_small"),
+    ("vicunaold", "vicuna"),
+    ("yichat", "yi"),
+    ("llama", "llama2"),
+];
+
+/// Other tools' ways to ask for the model's own chat template.
+const OWN_TEMPLATE_NAMES: [&str; 6] = ["tokenizerdefault", "tokenizer", "jinja", "auto", "own", "none"];
+
+/// The templates of other models begin so, where they could be taken for a slip in one of ours.
+const OTHER_FAMILIES: [&str; 10] =
+    ["chatglm2", "chatglm4", "deepseek", "llama4", "ministral3", "mllama", "qwen2", "qwen3", "smollm3", "yivl"];
+
+fn without_punctuation(name: &str) -> String {
+    name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+fn hint(name: &str) -> String {
+    let own = "the model's own chat template is used without the key";
+    let plain = without_punctuation(name);
+    if OWN_TEMPLATE_NAMES.iter().any(|known| plain == *known) || plain.starts_with("tokenizerdefault") {
+        return format!("remove it: {own}");
+    }
+    let same = TEMPLATE_NAMES.into_iter().find(|known| without_punctuation(known) == plain);
+    let renamed = || OTHER_NAMES.iter().find(|(other, _)| *other == plain).map(|(_, ours)| *ours);
+    let is_other_family = OTHER_FAMILIES.iter().any(|family| plain.starts_with(family));
+    let mistyped = || nearest(name, TEMPLATE_NAMES).filter(|_| !is_other_family);
+    match same.or_else(renamed).or_else(mistyped) {
+        Some(known) => format!("did you mean {known:?}?"),
+        None => format!("{own}. The templates are {}", TEMPLATE_NAMES.join(", ")),
+    }
+}
+
+pub(crate) fn check(name: String) -> Result<String> {
+    if TEMPLATE_NAMES.contains(&name.as_str()) {
+        return Ok(name);
+    }
+    Err(Error::invalid("bad-value", format!("template: {name:?} is not supported; {}", hint(&name))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::hint;
+    use crate::Settings;
+
+    #[test]
+    fn a_template_that_fthost_lacks_gets_the_right_hint_or_none() {
+        for (name, ours) in [("llama-3.1", "llama3"), ("qwen_25", "qwen"), ("Qwen3", "qwen3"), ("zepyhr", "zephyr")] {
+            assert_eq!(hint(name), format!("did you mean {ours:?}?"));
+        }
+        assert!(hint("tokenizer_default").starts_with("remove it"));
+        for name in
+            ["gemma3", "llama4", "qwen3_5", "qwen2_vl", "deepseek", "ministral3", "phi4", "glm4", "olmo", "yi_vl"]
+        {
+            assert!(hint(name).starts_with("the model's own chat template"), "{name}: {}", hint(name));
+        }
+    }
+
+    #[test]
+    fn an_unknown_template_is_named_with_the_other_unsupported_settings() {
+        let error = Settings::parse("{model_name_or_path: m, template: gemma3, stage: ppo}").unwrap_err();
+        assert!(error.message.contains("\"gemma3\" is not supported") && error.message.contains("ppo"), "{error}");
+    }
+}

@@ -44,14 +44,27 @@ fn an_adapters_folder_is_enough_to_export_and_chat_as_it_was_trained() {
 }
 
 #[test]
+fn training_on_without_the_system_text_names_it() {
+    let work = Workdir::new();
+    work.train("default_system=Pirate. stop_at_step=2").ok();
+    work.train("").fails(2, "invalid", &["default_system was \"Pirate.\""]);
+    let further = work.train("adapter_name_or_path=output output_dir=further max_steps=1").ok();
+    assert!(notices(&further).contains("default_system \\\"Pirate."), "{further}");
+}
+
+#[test]
 fn an_adapter_that_was_trained_on_top_of_another_is_exported_with_both() {
     let work = Workdir::new();
     work.train("create_new_adapter=true").ok();
     work.ask("export output export_dir=merged infer_dtype=float32").ok();
     let merged = eval_loss(&work, "model_name_or_path=merged adapter_name_or_path=null");
     assert!((merged - eval_loss(&work, "adapter_name_or_path=adapter,output")).abs() < 1e-4);
-    let alone = work.ask("export train.yaml adapter_name_or_path=output export_dir=merged").ok();
-    assert!(notices(&alone).contains("trained on top of the adapters"), "{alone}");
+    for wrong in ["train.yaml adapter_name_or_path=output", "output adapter_name_or_path=null"] {
+        let alone = work.ask(&format!("export {wrong} export_dir=alone")).ok();
+        assert!(notices(&alone).contains("trained on top of the adapters"), "{alone}");
+    }
+    let twice = work.ask("export output model_name_or_path=merged export_dir=twice").ok();
+    assert!(notices(&twice).contains("trained on other weights"), "{twice}");
 }
 
 #[test]
@@ -79,6 +92,10 @@ fn an_adapters_own_tokens_and_templates_are_trained_and_exported() {
     let shown = lines(&work, "data model_name_or_path=merged dataset=plan.json", "").concat();
     assert!(shown.contains("1<|im_start|>user"), "{shown}");
     assert!(notices(&work.train("max_steps=1").ok()).contains("the tokenizer is that of the adapter"));
+
+    // The token now differs from the model's only by its declaration, and fthost has saved the adapter.
+    work.write("model/tokenizer.json", definition.to_string());
+    assert!(rows(&work, "model", "dataset=plan.json adapter_name_or_path=output")[0].contains(",312,"));
 }
 
 #[test]

@@ -35,6 +35,7 @@ def cases():
         "extra tokens": {"extra_special_tokens": ["<tool>", "<plan>"]},
         "extra tokens by role": {"extra_special_tokens": {"image_token": "<img>"}},
         "both kinds of list": {"extra_special_tokens": {}, "additional_special_tokens": ["<act>"]},
+        "tokens of the model": {"model_specific_special_tokens": {"image_token": "<img>"}},
         "roles": {"pad_token": "<plan>", "image_token": "<img>", "eos_token": "<act>", "bos_token": "<tool>"},
         "split special tokens": {"split_special_tokens": True, "added_tokens_decoder": decoder},
     }

@@ -29,7 +29,8 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     (Key("eval_dataset"), "validation_file eval_file"),
     (Key("val_size"), "val_set_size test_size test_split_size"),
     (Key("default_system"), "default_system_message system_message system_prompt"),
-    (Key("cutoff_len"), "max_seq_length max_seq_len sequence_len seq_length model_max_length block_size cutoff_length"),
+    (Key("cutoff_len"), "max_seq_length max_seq_len sequence_len seq_length model_max_length block_size cutoff_length
+         max_len"),
     (Key("max_samples"), "max_train_samples"),
     (Key("neat_packing"), "sample_packing"),
     (Key("train_on_prompt"), "train_on_inputs"),
@@ -43,6 +44,7 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     (Key("optim"), "optimizer"),
     (Key("eval_strategy"), "evaluation_strategy"),
     (Key("early_stopping_steps"), "early_stopping_patience"),
+    (Advice("set `cutoff_len` instead, which limits a prompt and its reply together"), "max_prompt_length max_completion_length"),
     (Advice("for 4-bit weights, set `quantization_bit: 4` instead"), "load_in_4bit"),
     (Advice("for 8-bit weights, set `quantization_bit: 8` instead"), "load_in_8bit"),
     (
@@ -66,7 +68,7 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     ),
     (
         Advice("remove it; only replies are trained, unless `train_on_prompt` is true"),
-        "completion_only_loss assistant_only_loss train_on_responses_only",
+        "completion_only_loss assistant_only_loss train_on_responses_only roles_to_train train_on_eos",
     ),
     (
         Advice("set `per_device_train_batch_size` and `gradient_accumulation_steps` instead"),

@@ -8,6 +8,8 @@ use crate::record::{Dropped, Record, is_blank, items};
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
     pub system: String,
+    /// The message that `system` came from, if any, with its other keys but without its text.
+    pub system_message: Option<Message>,
     /// A JSON list.
     pub tools: Option<String>,
     pub turns: Vec<Turn>,
@@ -31,15 +33,17 @@ impl Chat {
         self.turns.iter().map(|turn| turn.reply.as_ref().is_some_and(|reply| !reply.is_untrained)).collect()
     }
 
+    /// Returns the messages after the first system message.
     pub fn messages(&self) -> impl Iterator<Item = &Message> {
         self.turns.iter().flat_map(|turn| turn.prompt.iter().chain(&turn.reply))
     }
 
     /// Appends the message at `index` in its list, whatever came before it.
-    pub fn add(&mut self, message: Message, index: usize) {
+    pub fn add(&mut self, mut message: Message, index: usize) {
         if message.role == Role::System && index == 0 {
             self.replaced_system = !self.system.is_empty() && self.system != message.text;
-            self.system = message.text;
+            self.system = std::mem::take(&mut message.text);
+            self.system_message = Some(message);
             return;
         }
         if self.turns.last().is_none_or(|turn| turn.reply.is_some()) {

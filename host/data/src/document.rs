@@ -35,7 +35,7 @@ impl Encoder {
 
     /// What every row begins with, if anything.
     pub(crate) fn first_token(&self) -> Option<u32> {
-        self.tokenizer.bos.filter(|_| self.tokenizer.adds_bos)
+        self.tokenizer.bos.filter(|_| self.tokenizer.documents_begin_with_bos)
     }
 
     /// The pad token is not trained, unless it also ends documents.

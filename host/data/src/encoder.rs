@@ -206,6 +206,9 @@ impl Encoder {
         if chat.replaced_system {
             omissions.add(Omission::SystemColumn);
         }
+        for message in chat.system_message.iter().chain(chat.messages()) {
+            message.unread_inner_keys.iter().for_each(|key| omissions.add_key(key));
+        }
         let tokens: TurnTokens = match &self.style {
             Style::Named(template) => {
                 self.add_named_omissions(template, &chat, focus, &mut omissions);

@@ -13,6 +13,10 @@ const TOOL_CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
 pub const REASONING_KEYS: [&str; 4] = ["reasoning_content", "reasoning", "thinking", "thought"];
 /// The keys with which datasets say whether a reply is trained.
 const TRAINING_KEYS: [&str; 5] = ["weight", "loss", "train", "trainable", "training"];
+/// The keys under which OpenAI, LangChain, Llama 3 and Anthropic keep a call's arguments.
+const ARGUMENT_KEYS: [&str; 4] = ["arguments", "args", "parameters", "input"];
+/// Any more keys inside one message that are not read than these are not named.
+const MAX_INNER_KEYS: usize = 16;
 /// `function_call` is OpenAI's older key for a single call.
 const CALL_KEYS: [&str; 2] = ["tool_calls", "function_call"];
 
@@ -48,6 +52,8 @@ pub struct Message {
     pub is_untrained: bool,
     /// The keys that fthost gives no meaning, each with its JSON. Only a model's own template may use them.
     pub other_keys: Vec<(String, String)>,
+    /// The keys inside its calls and its parts that are not read. No template is given these.
+    pub unread_inner_keys: Vec<String>,
 }
 
 /// The `tags` of a dataset's entry. Without any, both ShareGPT's and OpenAI's are known.
@@ -77,8 +83,20 @@ impl Tags {
     }
 }
 
-/// A text, or a list of parts that are texts.
-fn content(json: &str) -> Result<String> {
+/// Adds the keys of `record` that hold something and are not among `read`.
+fn add_unread_keys(record: &Record, read: &[&str], unread: &mut Vec<String>) {
+    let is_unread = |(key, json): &(&str, &str)| !is_blank(json) && !read.iter().any(|read| is_same_name(read, key));
+    unread.extend(
+        record
+            .members()
+            .filter(is_unread)
+            .map(|(key, _)| key.to_owned())
+            .take(MAX_INNER_KEYS.saturating_sub(unread.len())),
+    );
+}
+
+/// Reads a text, or a list of parts that are texts.
+fn content(json: &str, unread_keys: &mut Vec<String>) -> Result<String> {
     if kind(json) != "a list" {
         return record::text(json);
     }
@@ -87,6 +105,7 @@ fn content(json: &str) -> Result<String> {
             return record::text(json);
         }
         let part = Record::parse(json)?;
+        add_unread_keys(&part, &["type", "text"], unread_keys);
         match (part.text(Some("type"))?.as_deref(), part.text(Some("text"))?) {
             (None | Some("text" | "input_text" | "output_text"), Some(text)) => Ok(text),
             (other, _) => {
@@ -98,20 +117,29 @@ fn content(json: &str) -> Result<String> {
 }
 
 impl Call {
-    fn read(json: &str) -> Result<Self> {
+    fn read(json: &str, unread_keys: &mut Vec<String>) -> Result<Self> {
         let outer = Record::parse(json)?;
         let id = outer.text(Some("id"))?;
-        let call = outer.get(Some("function"))?.map_or(Ok(outer), Record::parse)?;
+        let wrapped = outer.get(Some("function"))?.map(Record::parse).transpose()?;
+        let call = wrapped.as_ref().unwrap_or(&outer);
+        let has_value = |key: &&str| call.get(Some(key)).is_ok_and(|json| json.is_some());
+        let arguments_key = ARGUMENT_KEYS.into_iter().find(has_value).unwrap_or(ARGUMENT_KEYS[0]);
+        for record in wrapped.iter().chain([&outer]) {
+            add_unread_keys(record, &["id", "type", "index", "function", "name", arguments_key], unread_keys);
+        }
         let name = call.text(Some("name"))?.ok_or_else(|| bad_dataset("has no name".to_owned()))?;
-        let arguments = call.nested(Some("arguments"))?.map_or("{}".to_owned(), String::from);
+        let arguments = call.nested(Some(arguments_key))?.map_or("{}".to_owned(), String::from);
         serde_json::from_str::<serde::de::IgnoredAny>(&arguments)
             .map_err(|cause| bad_dataset(format!("has arguments that are not JSON: {cause}")))?;
         Ok(Self { id, name, arguments })
     }
 
-    fn read_all(json: &str) -> Result<Vec<Self>> {
+    fn read_all(json: &str, unread_keys: &mut Vec<String>) -> Result<Vec<Self>> {
         let each = if json.starts_with('{') { vec![json] } else { items(json)? };
-        each.into_iter().map(Self::read).collect::<Result<_>>().map_err(|error| error.at("a tool call"))
+        each.into_iter()
+            .map(|json| Self::read(json, unread_keys))
+            .collect::<Result<_>>()
+            .map_err(|error| error.at("a tool call"))
     }
 }
 
@@ -160,14 +188,15 @@ impl Message {
         let Some((_, role)) = roles.into_iter().find(|(tag, _)| is(tag)) else {
             return Ok(Err(format!("a message has the role {:.40?}, which is not among its tags", said_by)));
         };
-        let text = record.get(key("content_tag"))?.map(content).transpose();
+        let mut unread_inner_keys = Vec::new();
+        let text = record.get(key("content_tag"))?.map(|json| content(json, &mut unread_inner_keys)).transpose();
         let mut text = text.map_err(|error| about(key("content_tag"), error))?;
         // Whatever is not named here in the end is one of the message's other keys.
         let mut read_keys: Vec<&str> = [key("role_tag"), key("content_tag")].into_iter().flatten().collect();
         let mut calls = Vec::new();
         for key in CALL_KEYS {
             if let Some(json) = record.nested(Some(key))?.filter(|_| calls.is_empty()) {
-                calls = Call::read_all(&json)?;
+                calls = Call::read_all(&json, &mut unread_inner_keys)?;
                 read_keys.push(key);
             }
         }
@@ -179,7 +208,7 @@ impl Message {
                 (None, Some([thought, _])) => (said.replace(thought, ""), thought.to_owned()),
                 (None, None) => (said.clone(), String::new()),
             };
-            (calls, text) = (Call::read_all(json.trim())?, Some(rest));
+            (calls, text) = (Call::read_all(json.trim(), &mut unread_inner_keys)?, Some(rest));
         }
         if text.is_none() && calls.is_empty() {
             return Ok(Err("a message's content is missing".to_owned()));
@@ -212,6 +241,7 @@ impl Message {
             tool_call_id: record.text(Some("tool_call_id"))?,
             name: record.text(Some("name"))?.filter(|name| !name.is_empty()),
             is_untrained: training_flag.is_some_and(|(_, is_trained)| !is_trained),
+            unread_inner_keys,
             other_keys: record
                 .members()
                 .filter(is_other)

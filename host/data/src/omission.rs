@@ -50,11 +50,15 @@ impl Omission {
                                            between <think> and </think> before the answer"
                 .to_owned(),
             Self::MessagesAfterLastReply => "the messages after the last reply are left out".to_owned(),
+            Self::PromptEnd(end) if end.contains("</think>") => format!(
+                "the last reply is trained without the {end:?} that ends the chat template's generation prompt and \
+                 keeps the served model from reasoning; set `enable_thinking: true` if the template has that switch"
+            ),
             Self::PromptEnd(end) => format!(
                 "the last reply is trained without the {end:?} that ends the chat template's generation prompt, as \
                  the template writes it; the model will be served with a prompt that these rows do not have"
             ),
-            Self::Key(key) => format!("the key {key:?} of a message is not read"),
+            Self::Key(key) => format!("the key {key:?} in a message is not read"),
         }
     }
 }

@@ -22,23 +22,23 @@ const PAIRS: [[&str; 2]; 8] = [
 ];
 const OPTIONAL: [&str; 5] = ["input", "context", "history", "system", "tools"];
 /// Other tools read these columns into a chat. A row that has one is likely to be trained wrongly without it.
-const READ_ELSEWHERE: [&str; 15] = [
+const READ_ELSEWHERE: [&str; 13] = [
     "system_prompt",
     "system_message",
-    "reasoning",
-    "reasoning_content",
-    "thinking",
-    "thought",
-    "rationale",
+    "response",
+    "completion",
+    "trainable",
+    "training",
     "functions",
     "documents",
     "chat_template_kwargs",
-    "enable_thinking",
     "weight",
     "loss",
     "train",
     "rejected",
 ];
+/// A column whose name has one of these words is likely to hold a reply's reasoning.
+const REASONING_WORDS: [&str; 6] = ["reasoning", "thinking", "thought", "thoughts", "rationale", "cot"];
 const MEDIA: [&str; 4] = ["image", "images", "videos", "audios"];
 const TEXT: &str = "text";
 
@@ -49,7 +49,7 @@ pub struct Shape {
     pub query: Option<String>,
     pub response: Option<String>,
     pub history: Option<String>,
-    /// In place of those four.
+    /// A column of messages takes the place of the four above.
     pub messages: Option<String>,
     pub tags: Tags,
     pub system: Option<String>,
@@ -71,7 +71,7 @@ fn named(name: &str) -> Option<String> {
 }
 
 impl Shape {
-    /// That of an entry that names no columns.
+    /// Returns the shape of an entry that names no columns.
     pub fn usual(has_messages: bool) -> Self {
         match has_messages {
             true => Self { messages: named("conversations"), ..Self::default() },
@@ -125,8 +125,9 @@ impl Shape {
     /// Returns the columns with content that are not read, though their names suggest that they are meant to be.
     pub fn overlooked<'a>(&'a self, record: &'a Record, stage: Stage) -> impl Iterator<Item = &'a str> {
         let is_telling = |name: &str| {
-            let mut telling = ["instruction", "output"].iter().chain(&OPTIONAL).chain(&READ_ELSEWHERE);
-            telling.any(|known| is_same_name(known, name))
+            let mut telling = ["instruction", "output"].iter().chain(&OPTIONAL).chain(&MESSAGES).chain(&READ_ELSEWHERE);
+            let is_about_reasoning = |word: &str| REASONING_WORDS.iter().any(|known| known.eq_ignore_ascii_case(word));
+            telling.any(|known| is_same_name(known, name)) || name.split(['_', ' ', '-']).any(is_about_reasoning)
         };
         let is_read = move |name: &str| self.columns(stage).any(|read| is_same_name(read, name));
         let unread =

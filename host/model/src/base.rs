@@ -98,6 +98,23 @@ impl BaseModel {
         Ok((0..ids.len()).filter(is_untrained).map(|at| ids[at]).collect())
     }
 
+    /// Hashes the first values of every matrix in the layers, without any merged adapter. That tells one model's weights
+    /// from another's at next to no cost. Saved adapters record it, so it must stay the same in later releases.
+    /// Returns none if the weights cannot be read.
+    pub fn fingerprint(&self) -> Option<String> {
+        const VALUES_PER_MATRIX: usize = 64;
+        let checkpoint = self.checkpoint.as_ref()?;
+        let mut bytes = Vec::new();
+        let in_layers = |name: &&str| name.starts_with(self.config.trunk.names.layers) && name.ends_with(".weight");
+        for name in checkpoint.names().filter(in_layers) {
+            let Some(shape @ [_, _]) = checkpoint.shape(name) else { continue };
+            let matrix = checkpoint.tensor(name, shape).ok()?;
+            let values = matrix.values(0..matrix.elements.min(VALUES_PER_MATRIX)).ok()?;
+            bytes.extend(values.into_iter().flat_map(f32::to_le_bytes));
+        }
+        Some(format!("{:016x}", twox_hash::XxHash3_64::oneshot(&bytes)))
+    }
+
     /// Refuses a tied head that differs from the embeddings in so few places that [`Self::new`] missed them.
     /// It reads both in full, so it is no part of planning.
     pub fn check_tie(&self) -> Result<()> {

@@ -88,7 +88,7 @@ impl Blueprint {
     }
 
     pub(crate) fn encoder(&self, settings: &DataSettings, outbox: &Outbox) -> Result<Encoder> {
-        Encoder::new(self.tokenizer()?.into(), &self.origin.complete(settings, outbox))
+        Encoder::new(self.tokenizer()?.into(), &self.origin.data_settings(settings, Some(&self.model), outbox))
     }
 
     /// Warns of a base model under a chat template, whose markers no LoRA on the layers can give a meaning.

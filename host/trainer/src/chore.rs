@@ -52,7 +52,7 @@ impl Chore<'_> {
         let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, config.vocab_size())?;
         self.within(tokenizer_bytes + reading.bytes, reading.note, || {
             let tokenizer = Tokenizer::load(&origin.tokenizer_folder, &config.model_type)?;
-            let encoder = Encoder::new(tokenizer.into(), &origin.complete(&settings.data, outbox))?;
+            let encoder = Encoder::new(tokenizer.into(), &origin.data_settings(&settings.data, None, outbox))?;
             let data = sources.tokenize(&encoder, config.vocab_size(), |text| outbox.notice(text))?;
             preview::rows(outbox, &data, &encoder, rows, as_text)?;
             preview::lengths(&data, settings.data.cutoff_len).map(|lengths| outbox.event(Event::Lengths(lengths)))

@@ -29,6 +29,7 @@ impl ConfigArguments {
     pub fn read_or_open_folder(&self) -> Result<String> {
         let document = if self.config.is_dir() { saved_folder::config_for(&self.config)? } else { self.document()? };
         let mut document = self.with_overrides(document)?;
+        saved_folder::keep_last_adapter(&self.config, &mut document);
         saved_folder::add_base_model(&mut document)?;
         Ok(document.to_string())
     }

@@ -38,13 +38,29 @@ pub fn config_for(dir: &Path) -> Result<Document> {
     Ok(document)
 }
 
+/// Keeps the adapter in `dir` as the last of the config's, when an override has named others to apply before it.
+pub fn keep_last_adapter(dir: &Path, document: &mut Document) {
+    let mut names = adapter_names(document);
+    if dir.join(ADAPTER_CONFIG).exists() && names.last().is_none_or(|last| Path::new(last) != dir) {
+        names.push(dir.display().to_string());
+        document.insert(ADAPTER_KEY, names.into());
+    }
+}
+
+fn adapter_names(document: &Document) -> Vec<String> {
+    match document.get(ADAPTER_KEY) {
+        Some(Value::Array(names)) => names.iter().filter_map(Value::as_str).map(String::from).collect(),
+        Some(Value::String(names)) => names.split(',').map(|name| name.trim().to_owned()).collect(),
+        _ => Vec::new(),
+    }
+}
+
 /// Names the base model of the config's last adapter, unless the config names a model itself.
 pub fn add_base_model(document: &mut Document) -> Result<()> {
-    let last_adapter = match document.get(ADAPTER_KEY) {
-        Some(Value::Array(names)) => names.last().and_then(Value::as_str),
-        other => other.and_then(Value::as_str).and_then(|names| names.rsplit(',').next()).map(str::trim),
-    };
-    let Some(dir) = last_adapter.map(Path::new).filter(|dir| dir.is_dir() && document.get(MODEL_KEY).is_none()) else {
+    let last_adapter = adapter_names(document).pop();
+    let Some(dir) =
+        last_adapter.as_ref().map(Path::new).filter(|dir| dir.is_dir() && document.get(MODEL_KEY).is_none())
+    else {
         return Ok(());
     };
     let adapter = read_json(dir, ADAPTER_CONFIG)?.unwrap_or_default();
@@ -53,7 +69,7 @@ pub fn add_base_model(document: &mut Document) -> Result<()> {
         return Err(Error::invalid("missing-key", message));
     };
     // A name on the hub has the form owner/name. Any other is a path, from the folder in which training ran.
-    let is_path = base.starts_with(['/', '.']) || base.matches('/').count() > 1;
+    let is_path = base.starts_with(['/', '.']) || base.matches('/').count() != 1;
     if is_path && !Path::new(base).exists() {
         let found = format!("{}: was trained on the model {base:?}, which is not there", dir.display());
         return Err(Error::invalid("not-found", format!("{found}; add {MODEL_KEY}=PATH")));

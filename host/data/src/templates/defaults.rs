@@ -31,7 +31,11 @@ pub fn with_defaults(
     let mut statements = Vec::new();
     if let Some(text) = default_system.filter(|text| !text.is_empty()) {
         let prepend = format!("{{%- set messages = [{{'role': 'system', 'content': {}}}] + messages %}}", json!(text));
-        let statement = format!("{{%- if messages and messages[0]['role'] != 'system' %}}{prepend}{{%- endif %}}");
+        // An empty system message counts as none, as it does in training.
+        let drop_empty = "{%- if messages and messages[0]['role'] == 'system' and not messages[0]['content'] %}\
+                          {%- set messages = messages[1:] %}{%- endif %}";
+        let statement =
+            format!("{drop_empty}{{%- if messages and messages[0]['role'] != 'system' %}}{prepend}{{%- endif %}}");
         statements.push((DEFAULT_SYSTEM, statement));
     }
     let switches = [

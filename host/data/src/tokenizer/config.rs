@@ -123,6 +123,8 @@ pub(super) struct TokenizerConfig {
     pub extra_tokens: Vec<AddedToken>,
     /// The tokens of declarations that transformers does not read, because another outranks them.
     pub outranked_tokens: Vec<String>,
+    /// Whether the config names other files to use in place of `tokenizer.json`, for some versions of transformers.
+    pub names_other_definitions: bool,
     pub chat_templates: BTreeMap<String, String>,
 }
 
@@ -143,15 +145,24 @@ impl TokenizerConfig {
             ..Self::default()
         };
         config.read_roles(&file)?;
+        // transformers overwrites this key with the model's other special tokens, if it has any.
+        if config.roles.keys().all(|role| STANDARD_ROLES.contains(&role.as_str())) {
+            let tokens =
+                file.get::<IndexMap<String, DeclaredToken>>("model_specific_special_tokens", "a map of tokens")?;
+            config.roles.extend(tokens.into_iter().flatten().map(|(role, token)| (role, Some(token.into_added(true)))));
+        }
+        config.names_other_definitions = file.keys.contains_key("fast_tokenizer_files");
         let has_extra_tokens = config.read_extra_tokens(&file, !file.keys.contains_key(EXTRA_TOKENS))?;
 
         match file.get::<BTreeMap<u32, DeclaredToken>>("added_tokens_decoder", "a map from ids to tokens")? {
             Some(decoder) => {
                 config.has_decoder = true;
+                let mut older = Self::default();
                 // A fault in a file that is not used stops nothing.
-                config
-                    .outranked_tokens
-                    .extend(JsonFile::read(folder, ADDED_TOKENS).unwrap_or_default().keys.into_keys());
+                if older.read_older_files(folder, false).is_ok() {
+                    let tokens = older.special_tokens().chain(older.added_tokens.values().cloned());
+                    config.outranked_tokens.extend(tokens.map(|token| token.content));
+                }
                 config.added_tokens = decoder.into_iter().map(|(id, token)| (id, token.into_added(false))).collect();
             }
             None => config.read_older_files(folder, has_extra_tokens)?,

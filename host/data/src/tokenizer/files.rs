@@ -4,6 +4,7 @@ use std::io::{BufReader, Read};
 
 use fthost_files::{Folder, InputFile, MAX_SETTINGS_FILE};
 use fthost_protocol::{Bytes, Error, Result};
+use serde_json::{Map, Value};
 
 use super::Tokenizer;
 
@@ -79,7 +80,35 @@ fn vocabulary_allowance(folder: &Folder, vocab_size: usize) -> Result<u64> {
     }
 }
 
+fn have_same_bytes(a: &InputFile, b: &InputFile) -> bool {
+    let bytes = |file| BufReader::new(file).bytes().map(Result::ok);
+    a.len == b.len && bytes(&a.file).eq(bytes(&b.file))
+}
+
+/// Returns the keys of a JSON file, without the two that a run rewrites when it saves the file.
+fn token_declarations(folder: &Folder, name: &str) -> Result<Map<String, Value>> {
+    let mut keys: Map<String, Value> =
+        folder.open_if_present(name)?.map(|file| file.json("bad-model")).transpose()?.unwrap_or_default();
+    keys.retain(|key, _| key != "eos_token" && key != "chat_template");
+    Ok(keys)
+}
+
 impl Tokenizer {
+    /// Whether two folders hold the same tokenizer files, apart from their EOS and their chat templates.
+    pub fn have_same_tokens(a: &Folder, b: &Folder) -> bool {
+        let same_file = |name| match (a.open_unless_lfs_pointer(name), b.open_unless_lfs_pointer(name)) {
+            (Ok(Some(a)), Ok(Some(b))) => have_same_bytes(&a, &b),
+            (a, b) => matches!((a, b), (Ok(None), Ok(None))),
+        };
+        // The other vocabularies are not read beside a definition, and a folder may have lost them.
+        let has_definition = matches!(a.open_if_present(DEFINITION), Ok(Some(_)));
+        let vocabularies: &[&str] =
+            if has_definition { &[DEFINITION] } else { &[DEFINITION, SENTENCEPIECE, VOCAB, MERGES] };
+        let same_keys = |name| token_declarations(a, name) == token_declarations(b, name);
+        vocabularies.iter().copied().all(same_file)
+            && [TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS].into_iter().all(same_keys)
+    }
+
     /// Returns the most memory that loading the tokenizer takes, without parsing it. If the folder has no
     /// vocabulary, the model's `vocab_size` stands in for it.
     pub fn allowance(folder: &Folder, vocab_size: usize) -> Result<Bytes> {

@@ -25,19 +25,19 @@ const CHATGLM_MARKERS: [&str; 9] =
 /// A pipeline as its vocabulary file gives it, before the config's tokens are added.
 struct Pipeline {
     inner: tokenizers::Tokenizer,
-    /// See [`Tokenizer::markers`].
-    markers: Vec<(String, u32)>,
+    /// See [`Tokenizer::hidden_tokens`].
+    hidden_tokens: Vec<(String, u32)>,
     /// The id that transformers puts before a plain text, if it puts any.
     id_before_text: Option<u32>,
 }
 
 impl Pipeline {
     fn new(inner: tokenizers::Tokenizer) -> Self {
-        Self { inner, markers: Vec::new(), id_before_text: None }
+        Self { inner, hidden_tokens: Vec::new(), id_before_text: None }
     }
 
-    fn is_marker(&self, text: &str) -> bool {
-        self.markers.iter().any(|(name, _)| name == text)
+    fn is_hidden(&self, text: &str) -> bool {
+        self.hidden_tokens.iter().any(|(name, _)| name == text)
     }
 
     /// A token keeps the id that it has in the vocabulary. Any other takes the next free id, whatever was declared.
@@ -48,7 +48,7 @@ impl Pipeline {
         tokens.extend(config.special_tokens().filter(|token| known.insert(token.content.clone())));
 
         let with_roles: HashSet<&str> = config.roles.values().flatten().map(|token| token.content.as_str()).collect();
-        tokens.retain(|token| !self.is_marker(&token.content));
+        tokens.retain(|token| !self.is_hidden(&token.content));
         for token in &mut tokens {
             token.special |= with_roles.contains(token.content.as_str());
         }
@@ -71,11 +71,11 @@ impl Tokenizer {
     pub fn load(folder: &Folder, model_type: &str) -> Result<Self> {
         let mut config = TokenizerConfig::read(folder)?;
         let class = Class::of(&config, model_type);
-        let mut adds_bos = config.add_bos_token.unwrap_or(class == Class::CodeLlama);
+        let mut documents_begin_with_bos = config.add_bos_token.unwrap_or(class == Class::CodeLlama);
 
         let mut pipeline = if let Some(input) = folder.open_if_present(DEFINITION)? {
             // transformers reads `add_bos_token` only where there is no tokenizer.json.
-            adds_bos = class == Class::CodeLlama;
+            documents_begin_with_bos = class == Class::CodeLlama;
             from_definition(text_of(&input)?, &mut config, class).map_err(|cause| damaged(&input.name, cause))?
         } else if let Some(InputFile { file, name, .. }) = folder.open_if_present(SENTENCEPIECE)? {
             let mut bytes = Vec::new();
@@ -93,13 +93,13 @@ impl Tokenizer {
             config.roles.iter().filter_map(|(role, token)| Some((role.clone(), token.as_ref()?.content.clone())));
         let mut tokenizer = Self {
             inner: pipeline.inner,
-            markers: pipeline.markers,
+            hidden_tokens: pipeline.hidden_tokens,
             roles: roles.collect(),
             bos: None,
             eos: None,
             pad: None,
-            adds_bos,
-            bos_before_text: adds_bos,
+            documents_begin_with_bos,
+            bos_before_text: documents_begin_with_bos,
             chat_templates: std::mem::take(&mut config.chat_templates),
             notices: Vec::new(),
         };
@@ -118,6 +118,11 @@ impl Tokenizer {
     /// Describes where the files say one thing about a token, and transformers does another.
     fn disagreements(&self, folder: &Folder, config: &TokenizerConfig) -> Vec<String> {
         let mut notices = Vec::new();
+        if config.names_other_definitions {
+            notices.push(format!(
+                "{folder}: fast_tokenizer_files in {TOKENIZER_CONFIG} is ignored; only {DEFINITION} is read"
+            ));
+        }
         let moved = config.added_tokens.iter().find_map(|(declared, token)| {
             let id = self.id(&token.content).filter(|id| id != declared)?;
             Some((&token.content, declared, id))
@@ -132,7 +137,7 @@ impl Tokenizer {
         if let Some(text) = config
             .outranked_tokens
             .iter()
-            .find(|text| !added.contains_key(*text) && !self.markers.iter().any(|(name, _)| name == *text))
+            .find(|text| !added.contains_key(*text) && !self.hidden_tokens.iter().any(|(name, _)| name == *text))
         {
             notices.push(format!(
                 "{folder}: {text:?} is tokenized as plain text, as it is in transformers, although a file \
@@ -227,7 +232,7 @@ fn from_sentencepiece(bytes: &[u8], config: &mut TokenizerConfig, class: Class) 
 
     let normalizer = model.normalizer(metaspace.is_none())?;
     let decoder = model.decoder()?;
-    let markers = model.hide_controls(|text| spelled.contains(text));
+    let hidden_tokens = model.hide_controls(|text| spelled.contains(text));
     let splitters = metaspace.map(Into::into).into_iter().chain(model.splitters()?).collect();
     let mut vocabulary = model.into_vocabulary()?;
     vocabulary.resize_cache(CACHED_WORDS);
@@ -236,5 +241,5 @@ fn from_sentencepiece(bytes: &[u8], config: &mut TokenizerConfig, class: Class) 
         .with_normalizer(Some(normalizer))?
         .with_pre_tokenizer(Some(Sequence::new(splitters)))
         .with_decoder(Some(decoder));
-    Ok(Pipeline { markers, ..Pipeline::new(inner) })
+    Ok(Pipeline { hidden_tokens, ..Pipeline::new(inner) })
 }

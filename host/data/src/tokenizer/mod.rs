@@ -31,14 +31,14 @@ type WindowSink<'a> = &'a mut dyn FnMut(&[u32], &[(usize, usize)], usize) -> Res
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// Tokens that no text is split into, and that only a template can name.
-    markers: Vec<(String, u32)>,
+    hidden_tokens: Vec<(String, u32)>,
     /// The text of each special token that has a role, such as `eos_token`. A chat template gets these as variables.
     pub(crate) roles: BTreeMap<String, String>,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     pub(crate) pad: Option<u32>,
     /// Whether documents begin with BOS.
-    pub(crate) adds_bos: bool,
+    pub(crate) documents_begin_with_bos: bool,
     /// Whether transformers puts BOS before a plain text, where no template says otherwise.
     pub bos_before_text: bool,
     /// The Jinja source of each chat template, by its name.
@@ -61,19 +61,19 @@ fn failed(cause: tokenizers::Error) -> Error {
 
 impl Tokenizer {
     pub(crate) fn id(&self, token: &str) -> Option<u32> {
-        let marker = self.markers.iter().find_map(|(name, id)| (*name == token).then_some(*id));
-        marker.or_else(|| self.inner.token_to_id(token))
+        let hidden = self.hidden_tokens.iter().find_map(|(name, id)| (*name == token).then_some(*id));
+        hidden.or_else(|| self.inner.token_to_id(token))
     }
 
     pub fn spelling(&self, id: u32) -> Option<String> {
-        let marker = self.markers.iter().find_map(|(name, own)| (*own == id).then(|| name.clone()));
-        marker.or_else(|| self.inner.id_to_token(id))
+        let hidden = self.hidden_tokens.iter().find_map(|(name, own)| (*own == id).then(|| name.clone()));
+        hidden.or_else(|| self.inner.id_to_token(id))
     }
 
-    /// Whether it was added to the vocabulary, and not learnt from text.
+    /// Whether a token is a marker: one that was added to the vocabulary, and not learnt from text.
     pub fn is_marker(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
-            || self.markers.iter().any(|(_, own)| *own == id)
+            || self.hidden_tokens.iter().any(|(_, own)| *own == id)
     }
 
     pub(crate) fn without_bos<'a>(&self, text: &'a str) -> &'a str {
@@ -84,12 +84,12 @@ impl Tokenizer {
     pub fn id_count(&self) -> usize {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys();
         added
-            .chain(self.markers.iter().map(|(_, id)| id))
+            .chain(self.hidden_tokens.iter().map(|(_, id)| id))
             .map(|id| *id as usize + 1)
             .fold(self.inner.get_vocab_size(false), usize::max)
     }
 
-    /// With no special token of the tokenizer's own.
+    /// Tokenizes a text without adding BOS or EOS to it.
     pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
         let mut all = Vec::new();
         self.encode(text, &mut collect(&mut all))?;
@@ -98,12 +98,12 @@ impl Tokenizer {
 
     /// Spells out special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        let marker = |id: &u32| self.markers.iter().find(|(_, own)| own == id).map(|(name, _)| name.as_str());
-        let run = |ids: &[u32]| match ids.split_last().and_then(|(last, rest)| Some((rest, marker(last)?))) {
+        let hidden = |id: &u32| self.hidden_tokens.iter().find(|(_, own)| own == id).map(|(name, _)| name.as_str());
+        let run = |ids: &[u32]| match ids.split_last().and_then(|(last, rest)| Some((rest, hidden(last)?))) {
             Some((rest, name)) => Ok(self.inner.decode(rest, false).map_err(failed)? + name),
             None => self.inner.decode(ids, false).map_err(failed),
         };
-        ids.split_inclusive(|id| marker(id).is_some()).map(run).collect()
+        ids.split_inclusive(|id| hidden(id).is_some()).map(run).collect()
     }
 
     /// What `ids` add to the text of `before`. By themselves, SentencePiece would drop their leading space.

@@ -174,6 +174,32 @@ fn a_models_own_template_takes_messages_in_any_order_that_it_allows() {
 }
 
 #[test]
+fn nothing_inside_a_call_a_part_or_the_system_message_is_lost_in_silence() {
+    let with_calls = PLAIN
+        .replace("{{ m.content }}", "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}");
+    let expected = r#"<user>Q</s><assistant>⟦{"name": "f", "arguments": {"x": 1}}</s>⟧"#;
+    for key in ["arguments", "args", "parameters", "input"] {
+        let call = format!(r#"{{"role":"assistant","tool_calls":[{{"name":"f","{key}":{{"x":1}},"why":"Hm"}}]}}"#);
+        check(&with_calls, &["user: Q", &call], json!({}), expected, &["\"why\""]);
+    }
+    let system = r#"{"role":"system","content":"","tools":[{"name":"f"}]}"#;
+    let parts = r#"{"role":"assistant","content":[{"type":"text","text":"A","weight":0}]}"#;
+    let causes = ["\"tools\"", "\"weight\""];
+    check(PLAIN, &[system, "user: Q", parts], json!({}), "<system></s><user>Q</s><assistant>⟦A</s>⟧", &causes);
+    check(PLAIN, &[system, "user: Q", parts], json!({ "template": "ministral" }), "<s>[INST]Q[/INST]⟦A</s>⟧", &causes);
+}
+
+#[test]
+fn a_generation_prompt_that_closes_the_trained_thought_is_reported_with_a_remedy() {
+    let closes = STRIPS_THOUGHTS.to_owned() + "{{ '</think>' if add_generation_prompt and not enable_thinking }}";
+    let chat = ["user: Q", "assistant: <think>\nHm\n</think>\n\nNo"];
+    let trained = "<user>Q</s><assistant>⟦<think>\nHm\n</think>\n\nNo</s>⟧";
+    check(&closes, &chat, json!({}), trained, &["between <think>", "set `enable_thinking: true`"]);
+    let opened = "<user>Q</s><assistant><think>\n⟦Hm\n</think>\n\nNo</s>⟧";
+    check(&closes, &chat, json!({ "enable_thinking": true }), opened, &[]);
+}
+
+#[test]
 fn a_header_that_ends_every_chat_is_not_trained() {
     let always_prompts = PLAIN.replace("if add_generation_prompt", "if true");
     let expected = "<user>Q</s><assistant>⟦A</s>⟧<user>R</s><assistant>⟦B</s>⟧<assistant>";

@@ -36,7 +36,7 @@ fn write_vocabulary(name: &str, folder: &Path) {
 fn tokens_get_the_ids_of_transformers_wherever_they_are_declared() {
     let cases = lines("tokenizers.jsonl");
     let text = cases[0]["text"].as_str().unwrap();
-    assert_eq!(cases.len(), 49);
+    assert_eq!(cases.len(), 52);
     let mut wrong = Vec::new();
     for case in &cases[1..] {
         let folder = tempfile::tempdir().unwrap();

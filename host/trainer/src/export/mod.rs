@@ -18,6 +18,7 @@ use crate::Blueprint;
 use crate::link::Link;
 use crate::output::manifest::{FORMAT_VERSION, MANIFEST};
 use crate::output::tokenizer::TokenizerFiles;
+use crate::output::trained_with::TrainedWith;
 
 const PIECE: usize = 1 << 18;
 const GENERATION: &str = "generation_config.json";
@@ -62,10 +63,12 @@ impl Export<'_> {
                 link.outbox.notices(file.caveat.clone());
                 let output = create()?;
                 output.ensure_room(Bytes::from(file.bytes()))?;
+                let name = if kind == Number::Q8 { "model-q8_0.gguf" } else { "model-f16.gguf" };
+                if let Ok(earlier) = output.folder.open(name) {
+                    link.outbox.notice(format!("{} is replaced", earlier.name));
+                }
                 let staging = output.stage(None)?;
-                staging.write(if kind == Number::Q8 { "model-q8_0.gguf" } else { "model-f16.gguf" }, |out| {
-                    file.write(out)
-                })?;
+                staging.write(name, |out| file.write(out))?;
                 staging.publish()
             }
             None => self.write_folder(&create()?, config, &encoder),
@@ -76,13 +79,18 @@ impl Export<'_> {
     fn encoder(&self) -> Result<Encoder> {
         let Self { link: Link { outbox, .. }, settings, blueprint, .. } = *self;
         let mut data = settings.data.clone();
-        if blueprint.origin.is_pretrained() && data.template.is_none() {
+        let trained_with = blueprint.origin.trained_with.as_ref();
+        let names_prompts = data.template.is_some() || data.default_system.is_some();
+        if trained_with.is_some_and(|trained| trained.on_documents) && !names_prompts {
             data.stage = Stage::Pt;
         }
         if settings.model.merged.is_empty() {
             let remedy = "set adapter_name_or_path to merge one";
             outbox.notice(format!("no adapter is named, so the model is exported as it is; {remedy}"));
-        } else if data.template.is_some() && data.default_system.is_none() && !blueprint.origin.records_system() {
+        } else if data.stage == Stage::Sft
+            && data.default_system.is_none()
+            && !trained_with.is_some_and(TrainedWith::knows_system)
+        {
             outbox.notice(
                 "the adapter does not record its default_system; if it was trained with one, set it".to_owned(),
             );

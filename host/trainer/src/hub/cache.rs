@@ -8,6 +8,7 @@
 //! trees/<commit>.json             Python's listing of all files, which fthost only reads
 //! fthost/listings/<commit>.json   fthost's listing of a model's files
 //! fthost/verified/<commit>/<file> the size and time that the file had when it was verified
+//! fthost/splits/                  which files make up each split of a dataset
 //! fthost/damaged/                 small files that failed verification
 //! ```
 
@@ -45,9 +46,9 @@ pub enum FileState {
     /// The file is there, and does not match its hash.
     Damaged,
     /// The hub has the file, and the cache does not.
-    Missing,
+    NotDownloaded,
     /// The hub has no such file.
-    Absent,
+    NotOnHub,
     /// The cache does not record whether the hub has the file.
     Unknown,
 }
@@ -55,7 +56,7 @@ pub enum FileState {
 impl FileState {
     /// Whether the hub need never be asked about the file again.
     pub fn is_settled(self) -> bool {
-        matches!(self, Self::Verified | Self::Absent)
+        matches!(self, Self::Verified | Self::NotOnHub)
     }
 }
 
@@ -242,9 +243,9 @@ impl CommitCache {
     fn state_of_uncached(&self, file: &str) -> FileState {
         // A link with no blob is what remains of a damaged file.
         if self.is_listed(file) || self.path(file).is_symlink() {
-            FileState::Missing
+            FileState::NotDownloaded
         } else if self.is_listing_final || self.path_under(".no_exist", file).exists() {
-            FileState::Absent
+            FileState::NotOnHub
         } else {
             FileState::Unknown
         }

@@ -99,17 +99,18 @@ impl Snapshot {
         let extras = cache.listing.iter().flatten().filter(|file| is_listed_extra(file));
         for file in [config].into_iter().chain(optional.iter().chain(extras).map(String::as_str)) {
             let state = match cache.inspect(file, outbox)? {
-                FileState::Absent | FileState::Unknown if file == config => FileState::Missing,
+                FileState::NotOnHub | FileState::Unknown if file == config => FileState::NotDownloaded,
                 state => state,
             };
             gaps.is_settled &= state.is_settled();
             match state {
-                FileState::Verified | FileState::Unverified | FileState::Absent => {}
-                FileState::Missing | FileState::Unknown if has_definition && OTHER_VOCABULARIES.contains(&file) => {}
+                FileState::Verified | FileState::Unverified | FileState::NotOnHub => {}
+                FileState::NotDownloaded | FileState::Unknown
+                    if has_definition && OTHER_VOCABULARIES.contains(&file) => {}
                 FileState::Unknown if cache.listing.is_some() => {}
                 FileState::Unknown => gaps.doubts.push(file.to_owned()),
-                FileState::Missing if file.ends_with(".py") => gaps.doubts.push(file.to_owned()),
-                FileState::Missing | FileState::Damaged => _ = gaps.fatal.get_or_insert((file.to_owned(), state)),
+                FileState::NotDownloaded if file.ends_with(".py") => gaps.doubts.push(file.to_owned()),
+                FileState::NotDownloaded | FileState::Damaged => _ = gaps.fatal.get_or_insert((file.to_owned(), state)),
             }
         }
         if cache.listing.is_none() && self.lacks_code(config) {
@@ -155,23 +156,23 @@ impl Snapshot {
 
     /// Makes `file` present and verified if the hub has it. Returns whether it is present.
     pub fn fetch_if_exists(&self, file: &str, outbox: &Outbox) -> Result<bool> {
-        self.settle(&[file.to_owned()], outbox)?;
+        self.download_unsettled(&[file.to_owned()], outbox)?;
         Ok(self.cache.path(file).exists())
     }
 
     /// Makes all of `files` present and verified.
     pub fn require(&self, files: &[String], outbox: &Outbox) -> Result<()> {
-        self.settle(files, outbox)?;
+        self.download_unsettled(files, outbox)?;
         let Some(file) = files.iter().find(|file| !self.cache.path(file).exists()) else { return Ok(()) };
         Err(match self.obstacle() {
-            Some(obstacle) => self.unusable(file, FileState::Missing, &obstacle),
+            Some(obstacle) => self.unusable(file, FileState::NotDownloaded, &obstacle),
             None => Error::invalid("not-found", format!("{}: the hub has no file {file}", self.cache.repo_cache.repo)),
         })
     }
 
     /// Downloads those of `files` that are not settled. If the hub cannot be asked, a file that is known to be missing
     /// or damaged is an error.
-    fn settle(&self, files: &[String], outbox: &Outbox) -> Result<()> {
+    fn download_unsettled(&self, files: &[String], outbox: &Outbox) -> Result<()> {
         let mut unsettled = Vec::new();
         let mut fatal = None;
         for file in files {
@@ -179,7 +180,7 @@ impl Snapshot {
             if !state.is_settled() {
                 unsettled.push(file.clone());
             }
-            if matches!(state, FileState::Missing | FileState::Damaged) {
+            if matches!(state, FileState::NotDownloaded | FileState::Damaged) {
                 fatal.get_or_insert((file, state));
             }
         }

@@ -7,3 +7,4 @@ pub mod plot;
 pub mod results;
 pub mod tensorboard;
 pub mod tokenizer;
+pub mod trained_with;

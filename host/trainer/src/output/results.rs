@@ -5,7 +5,7 @@ use std::io::Write;
 use fthost_backend::Device;
 use fthost_config::{Settings, Stage};
 use fthost_data::Encoder;
-use fthost_files::{Folder, OutputDir, Staging};
+use fthost_files::{OutputDir, Staging};
 use fthost_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter};
 use fthost_protocol::{Bytes, EvalEntry, PlanReport, Result};
 use serde_json::{Value, json};
@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use super::journal::PLOTS;
 use super::manifest::{FORMAT_VERSION, MANIFEST, Saved};
 use super::tokenizer::TokenizerFiles;
-use crate::adapter_origin::{TRAINED_WITH, TrainedWith};
+use super::trained_with::{TRAINED_WITH, TrainedWith};
+use crate::Blueprint;
 
 const TRAIN_RESULTS: &str = "train_results.json";
 const EVAL_RESULTS: &str = "eval_results.json";
@@ -29,11 +30,17 @@ impl<'a> Results<'a> {
     pub fn new(
         settings: &'a Settings,
         plan: &'a PlanReport,
-        tokenizer_folder: &Folder,
+        blueprint: &Blueprint,
         encoder: Option<&Encoder>,
     ) -> Result<Self> {
-        let trained_with = TrainedWith::new(&settings.model, encoder.map_or(&settings.data, Encoder::settings));
-        Ok(Self { settings, plan, trained_with, tokenizer: TokenizerFiles::new(tokenizer_folder, encoder)? })
+        let trained_with =
+            TrainedWith::new(&blueprint.model, &settings.model, encoder.map_or(&settings.data, Encoder::settings));
+        Ok(Self {
+            settings,
+            plan,
+            trained_with,
+            tokenizer: TokenizerFiles::new(&blueprint.origin.tokenizer_folder, encoder)?,
+        })
     }
 
     /// The room that one save takes, to within the few small files.

@@ -28,7 +28,7 @@ impl Opening {
         blueprint: Blueprint,
         candidate: Candidate,
     ) -> Result<Self> {
-        let data = &blueprint.origin.complete(&settings.data, &host.link.outbox);
+        let data = &blueprint.origin.data_settings(&settings.data, Some(&blueprint.model), &host.link.outbox);
         let encoder = Encoder::new(Rc::clone(tokenizer), data);
         let needed = data.template.is_some() || !data.datasets.is_empty() || !data.eval_datasets.is_empty();
         let encoder = if needed { Ok(encoder?) } else { encoder };
@@ -73,7 +73,7 @@ impl Opening {
         let library = Library { files: host.files, job: host.job, outbox: &host.link.outbox };
         let mut blueprint = Blueprint::read(|path| library.adapter(path), self.blueprint.folder.clone(), &settings)?;
         blueprint.reading = library.reading_cost(&settings);
-        blueprint.origin.keep_tokenizer_of(&self.blueprint.origin)?;
+        blueprint.origin.keep_tokenizer_of(&self.blueprint.origin);
         blueprint.tokenizer_bytes = self.blueprint.tokenizer_bytes;
         let mut planner = Planner::new(&blueprint, &settings, host.job.target, host.job.threads)?;
         blueprint.check_adapter(planner.adapter())?;

@@ -23,12 +23,7 @@ impl Session<'_> {
         } else if !learner.is_finite(device).map_err(device_error)? {
             return Err(Error::failed("diverged", "the adapter's values overflowed, so nothing was saved"));
         }
-        let results = Results::new(
-            settings,
-            self.host.plan,
-            &self.opening.blueprint.origin.tokenizer_folder,
-            self.opening.encoder().ok(),
-        )?;
+        let results = Results::new(settings, self.host.plan, &self.opening.blueprint, self.opening.encoder().ok())?;
         let optimizer_steps = settings.trains().then_some(learner.steps);
         let record = Saved::Trainer(TrainerRecord {
             step: self.step,

@@ -38,11 +38,11 @@ pub struct Coverage {
 
 /// Hands out the marks, and remembers which field has which.
 #[derive(Default)]
-struct Marker {
+struct MarkedFields {
     fields: Vec<(usize, Field)>,
 }
 
-impl Marker {
+impl MarkedFields {
     fn mark(&mut self, text: &mut String, index: usize, field: Field) {
         *text += &format!("{MARK}{}J", self.fields.len());
         self.fields.push((index, field));
@@ -75,11 +75,11 @@ impl Coverage {
     /// Finds what is written for the first `count` messages. If the template refuses the marks, only the fields' own
     /// texts are looked for.
     pub fn of(transcript: &Transcript, count: usize, add_generation_prompt: bool) -> Self {
-        let mut marker = Marker::default();
+        let mut marked_fields = MarkedFields::default();
         let marked = transcript.messages[..count]
             .iter()
             .enumerate()
-            .map(|(index, message)| transcript.template.value(&marker.marked_copy(index, message)));
+            .map(|(index, message)| transcript.template.value(&marked_fields.marked_copy(index, message)));
         let marked = marked.collect::<Result<Vec<_>, _>>();
         let jinja = &transcript.template.jinja;
         let Ok(text) =
@@ -89,7 +89,7 @@ impl Coverage {
         };
         let numbers = text.split(MARK).skip(1).filter_map(|rest| rest.split_once('J')?.0.parse().ok());
         let written: HashSet<usize> = numbers.collect();
-        let unwritten = marker.fields.into_iter().enumerate().filter(|(number, _)| !written.contains(number));
+        let unwritten = marked_fields.fields.into_iter().enumerate().filter(|(number, _)| !written.contains(number));
         Self { unwritten: unwritten.map(|(_, field)| field).collect() }
     }
 

@@ -14,6 +14,8 @@ use crate::message::{Message, Role, THOUGHT};
 use crate::omission::{Omission, Omissions};
 
 const MAX_TURNS: usize = 512;
+const THINK_TAG: &str = "<think>";
+const END_THINK_TAG: &str = "</think>";
 
 #[derive(Default)]
 pub struct TurnText {
@@ -33,14 +35,14 @@ pub struct Layout {
 
 /// Returns a prompt without the empty thought at its end. Some templates write only the closing tag of one.
 fn without_closed_thought(prompt: &str) -> &str {
-    let Some(before) = prompt.trim_end().strip_suffix(THOUGHT[1].trim()) else { return prompt };
-    before.trim_end().strip_suffix(THOUGHT[0].trim()).unwrap_or(before)
+    let Some(before) = prompt.trim_end().strip_suffix(END_THINK_TAG) else { return prompt };
+    before.trim_end().strip_suffix(THINK_TAG).unwrap_or(before)
 }
 
 /// Returns a reply without the empty thought at its start, or without the half of one that the prompt left to it.
 fn without_empty_thought(reply: &str) -> &str {
-    let inside = reply.trim_start().strip_prefix(THOUGHT[0].trim()).unwrap_or(reply);
-    inside.trim_start().strip_prefix(THOUGHT[1].trim()).map_or(reply, |answer| answer.trim_start_matches('\n'))
+    let inside = reply.trim_start().strip_prefix(THINK_TAG).unwrap_or(reply);
+    inside.trim_start().strip_prefix(END_THINK_TAG).map_or(reply, |answer| answer.trim_start_matches('\n'))
 }
 
 /// Cuts a rendering into a turn for each reply. The last turn has no reply, and holds whatever text is left.
@@ -78,7 +80,11 @@ impl OwnTemplate {
             ));
         }
         let system = [&chat.system, &self.default_system].into_iter().find(|text| !text.is_empty());
-        let system = system.map(|text| Message::of(Role::System, text.clone()));
+        // An empty system message stays, since it keeps some templates from writing a system text of their own.
+        let system = match chat.system_message.clone() {
+            Some(message) => Some(Message { text: system.cloned().unwrap_or_default(), ..message }),
+            None => system.map(|text| Message::of(Role::System, text.clone())),
+        };
         let tools = chat.tools.as_deref().map(json_value).transpose().map_err(|error| error.at("tools"))?;
         let transcript = Transcript::new(self, system.iter().chain(chat.messages()).collect(), tools)?;
         let count = transcript.messages.len();
@@ -114,7 +120,7 @@ impl OwnTemplate {
         let mut omissions = Omissions::default();
         for (number, (turn, index)) in turns.iter_mut().zip(&replies).enumerate() {
             let must_reason = self.preserve_thinking || Some(number) == last_trained;
-            self.settle_reasoning(&transcript, *index, turn, must_reason, &mut omissions)?;
+            self.restore_reasoning(&transcript, *index, turn, must_reason, &mut omissions)?;
             turn.lacks_calls = !coverage.writes_calls(*index, transcript.messages[*index], &turn.reply);
         }
         if let Some(last) =
@@ -142,7 +148,7 @@ impl OwnTemplate {
     }
 
     /// Puts a reply's reasoning back if the template has left it out, or else records that it has.
-    fn settle_reasoning(
+    fn restore_reasoning(
         &self,
         transcript: &Transcript,
         index: usize,
@@ -176,29 +182,60 @@ impl OwnTemplate {
         let header = &rendering.text[..start.at];
         let reply = shortened.through_last_reply(&rendering).get(start.at..).unwrap_or_default();
 
-        let mut prompt = without_closed_thought(&turn.prompt).to_owned();
-        let opens_thought = |text: &str| text.trim_end().ends_with(THOUGHT[0].trim());
         if shows_thought(reply) {
-            if header.ends_with(&self.only_before_last) && !prompt.ends_with(&self.only_before_last) {
-                prompt += &self.only_before_last;
-            } else if opens_thought(header) {
-                prompt = prompt.trim_end_matches(THOUGHT[0].trim()).trim_end_matches(THOUGHT[0]).to_owned();
-                prompt += header.rfind(THOUGHT[0].trim()).map_or("", |tag| &header[tag..]);
-            }
-            turn.reply = reply.to_owned();
-        } else {
-            if opens_thought(&format!("{prompt}{}", turn.missing_from_prompt)) {
-                prompt += &turn.missing_from_prompt;
-            }
-            let opening = if opens_thought(&prompt) { "" } else { THOUGHT[0] };
-            if !opens_thought(&prompt) {
-                omissions.add(Omission::ReasoningBetweenTags);
-            }
-            turn.reply = [opening, thought, THOUGHT[1], without_empty_thought(reply)].concat();
+            turn.take_reply_as_last(header, reply, &self.only_before_last);
+            turn.missing_from_prompt = start.missing_from_prompt;
+        } else if !turn.insert_thought(thought, reply) {
+            omissions.add(Omission::ReasoningBetweenTags);
         }
-        turn.prompt = prompt;
-        turn.missing_from_prompt.clear();
         Ok(())
+    }
+}
+
+fn opens_thought(prompt: &str) -> bool {
+    prompt.trim_end().ends_with(THINK_TAG)
+}
+
+impl TurnText {
+    /// Takes the `reply` that the template writes after `header` when that reply is the last. An earlier reply may have
+    /// an empty thought in its prompt, where the last has an open one:
+    ///
+    /// ```text
+    /// before  <assistant><think></think>⟦No.⟧
+    /// after   <assistant><think>\n⟦7 times 13.</think>No.⟧
+    /// ```
+    fn take_reply_as_last(&mut self, header: &str, reply: &str, only_before_last: &str) {
+        let prompt = without_closed_thought(&self.prompt);
+        self.prompt = if header.ends_with(only_before_last) && !prompt.ends_with(only_before_last) {
+            [prompt, only_before_last].concat()
+        } else if let Some(tag) = header.rfind(THINK_TAG).filter(|_| opens_thought(header)) {
+            [prompt.trim_end().strip_suffix(THINK_TAG).unwrap_or(prompt), &header[tag..]].concat()
+        } else {
+            prompt.to_owned()
+        };
+        self.reply = reply.to_owned();
+    }
+
+    /// Writes `thought` before a `reply` that the template has written without it. Returns whether the generation prompt
+    /// opens the thought, as in the first of these. Otherwise the reply opens it.
+    ///
+    /// ```text
+    /// <assistant><think>\n⟦7 times 13.\n</think>\n\nNo.⟧
+    /// <assistant>⟦<think>\n7 times 13.\n</think>\n\nNo.⟧
+    /// ```
+    fn insert_thought(&mut self, thought: &str, reply: &str) -> bool {
+        let generation_prompt = [self.prompt.as_str(), &self.missing_from_prompt].concat();
+        let is_opened = opens_thought(&generation_prompt);
+        if is_opened {
+            self.prompt = generation_prompt;
+            self.missing_from_prompt.clear();
+        } else {
+            self.prompt.truncate(without_closed_thought(&self.prompt).len());
+            self.missing_from_prompt = generation_prompt[self.prompt.len()..].to_owned();
+        }
+        let [opening, closing] = THOUGHT;
+        self.reply = [if is_opened { "" } else { opening }, thought, closing, without_empty_thought(reply)].concat();
+        is_opened
     }
 }
 

@@ -44,6 +44,22 @@ fn an_adapters_folder_is_enough_to_export_and_chat_as_it_was_trained() {
 }
 
 #[test]
+fn a_models_own_template_gives_way_to_the_trained_one_once_tools_are_trained() {
+    let work = Workdir::new();
+    work.write("data/tools.json", r#"{"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}"#);
+    for (dataset, is_replaced) in [("tiny", false), ("tools.json", true)] {
+        work.train(&format!(
+            "dataset={dataset} template=qwen3_nothink cutoff_len=1024 max_steps=1 overwrite_output_dir=true"
+        ))
+        .ok();
+        work.ask("export output export_dir=merged").ok();
+        assert_eq!(work.path("merged/chat_template.jinja").exists(), is_replaced);
+        let keys = format!("dataset={dataset}");
+        assert_eq!(rows(&work, "merged", &keys), rows(&work, "model", &format!("{keys} template=qwen3_nothink")));
+    }
+}
+
+#[test]
 fn training_on_without_the_system_text_names_it() {
     let work = Workdir::new();
     work.train("default_system=Pirate. stop_at_step=2").ok();

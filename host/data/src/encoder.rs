@@ -1,6 +1,6 @@
 //! A tokenizer together with the template that a config chooses: it gives the tokens of each turn of a chat.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use fthost_config::{DataSettings, Stage};
@@ -8,6 +8,7 @@ use fthost_protocol::{Error, Result};
 
 use crate::Tokenizer;
 use crate::chat::Chat;
+use crate::message::Role;
 use crate::omission::{Omission, OmissionCounts, Omissions};
 use crate::record::Dropped;
 use crate::templates::defaults::without_default_system;
@@ -60,6 +61,8 @@ pub struct Encoder {
     notices: RefCell<Vec<String>>,
     /// The omissions of the chats that were encoded one at a time. Each kind gets one notice.
     reported: RefCell<OmissionCounts>,
+    /// Whether any chat so far has had tools, calls or results.
+    pub(crate) has_seen_tools: Cell<bool>,
 }
 
 /// Gives a turn's prompt and reply, by its index. It need keep no more than so many tokens of each.
@@ -96,6 +99,7 @@ impl Encoder {
             settings: settings.clone(),
             notices: notices.into(),
             reported: RefCell::default(),
+            has_seen_tools: Cell::new(false),
         };
         if let Some(Template { name, .. }) =
             encoder.named().filter(|template| template.single_eos && settings.train_on_prompt)
@@ -201,6 +205,11 @@ impl Encoder {
 
     pub(crate) fn turns(&self, mut chat: Chat, focus: Focus, keep: usize) -> Result<Turns<'_>> {
         self.remove_second_bos(&mut chat);
+        if chat.tools.is_some()
+            || chat.messages().any(|message| message.role == Role::Tool || !message.calls.is_empty())
+        {
+            self.has_seen_tools.set(true);
+        }
         let mut is_trained = chat.trained_replies();
         let mut omissions = Omissions::default();
         if chat.replaced_system {

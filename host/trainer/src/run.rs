@@ -39,12 +39,12 @@ impl Run<'_> {
         let device = devices::commit(self.job, self.candidate, link, self.team)?;
 
         let (config, encoder) = (&blueprint.model.config, blueprint.encoder(&settings.data, &link.outbox)?);
-        let results = Results::new(settings, plan, blueprint, Some(&encoder))?;
         link.outbox.notices(blueprint.untrained_markers(&encoder, &settings.data)?);
         if settings.export.dir.is_some() || settings.export.gguf.is_some() {
             link.outbox.notice("export_dir and export_gguf ignored: only `fthost export` exports".to_owned());
         }
         let data = sources.tokenize(&encoder, config.vocab_size(), |text| link.outbox.notice(text))?;
+        let results = Results::new(settings, plan, blueprint, Some(&encoder))?;
         drop(encoder);
         process::release_code();
         let earlier = start.resumed.as_ref().map(|resumed| resumed.standing(data.train.rows()));

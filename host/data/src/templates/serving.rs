@@ -46,7 +46,7 @@ impl Encoder {
     }
 
     /// Returns the chat templates to save with the model, by name. They are the model's own where those write what
-    /// was trained, with the run's `default_system` and the like built in.
+    /// was trained, with the run's `default_system` and the like built in. Call it once the rows have been encoded.
     pub fn served_chat_templates(&self, runtime: Runtime) -> ChatTemplates {
         if self.settings.stage == Stage::Pt {
             return self.tokenizer.chat_templates.clone();
@@ -97,11 +97,12 @@ impl Encoder {
             chats.iter().map(render_chat).collect()
         };
         let default = templates.get(DEFAULT_TEMPLATE);
-        let for_tools = templates.get(TOOL_USE_TEMPLATE).or(default);
-        Ok([
-            render(default, &PLAIN_CHATS, None)?,
-            render(for_tools, &[CHAT_WITH_TOOLS], Some(json_value(PROBE_TOOLS)?))?,
-        ]
-        .concat())
+        let mut texts = render(default, &PLAIN_CHATS, None)?;
+        // A model that was not trained on tools keeps its own way with them.
+        if self.has_seen_tools.get() {
+            let for_tools = templates.get(TOOL_USE_TEMPLATE).or(default);
+            texts.extend(render(for_tools, &[CHAT_WITH_TOOLS], Some(json_value(PROBE_TOOLS)?))?);
+        }
+        Ok(texts)
     }
 }

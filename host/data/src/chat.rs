@@ -9,7 +9,7 @@ use crate::record::{Dropped, Record, is_blank, items};
 pub struct Chat {
     pub system: String,
     /// The message that `system` came from, if any, with its other keys but without its text.
-    pub system_message: Option<Message>,
+    pub system_message: Option<Box<Message>>,
     /// A JSON list.
     pub tools: Option<String>,
     pub turns: Vec<Turn>,
@@ -43,7 +43,7 @@ impl Chat {
         if message.role == Role::System && index == 0 {
             self.replaced_system = !self.system.is_empty() && self.system != message.text;
             self.system = std::mem::take(&mut message.text);
-            self.system_message = Some(message);
+            self.system_message = Some(message.into());
             return;
         }
         if self.turns.last().is_none_or(|turn| turn.reply.is_some()) {

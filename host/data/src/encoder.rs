@@ -215,7 +215,7 @@ impl Encoder {
         if chat.replaced_system {
             omissions.add(Omission::SystemColumn);
         }
-        for message in chat.system_message.iter().chain(chat.messages()) {
+        for message in chat.system_message.as_deref().into_iter().chain(chat.messages()) {
             message.unread_inner_keys.iter().for_each(|key| omissions.add_key(key));
         }
         let tokens: TurnTokens = match &self.style {

@@ -32,7 +32,7 @@ impl Encoder {
     ) {
         let is_called =
             |name: &String| chat.messages().flat_map(|message| &message.calls).any(|call| call.name == *name);
-        for message in chat.system_message.iter().chain(chat.messages()) {
+        for message in chat.system_message.as_deref().into_iter().chain(chat.messages()) {
             // The name in a tool's result only repeats that of the call.
             if message.name.as_ref().is_some_and(|name| message.role != Role::Tool || !is_called(name)) {
                 omissions.add(Omission::Name);

@@ -82,7 +82,7 @@ impl OwnTemplate {
         let system = [&chat.system, &self.default_system].into_iter().find(|text| !text.is_empty());
         // An empty system message stays, since it keeps some templates from writing a system text of their own.
         let system = match chat.system_message.clone() {
-            Some(message) => Some(Message { text: system.cloned().unwrap_or_default(), ..message }),
+            Some(message) => Some(Message { text: system.cloned().unwrap_or_default(), ..*message }),
             None => system.map(|text| Message::of(Role::System, text.clone())),
         };
         let tools = chat.tools.as_deref().map(json_value).transpose().map_err(|error| error.at("tools"))?;

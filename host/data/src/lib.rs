@@ -50,7 +50,7 @@ const MAX_ROW: Bytes = Bytes::mib(4);
 pub const ROW_ALLOWANCE: Bytes = Bytes::mib(24);
 
 /// What a model's own chat template adds to that. It is rendered on the whole row, and again on variants of the row.
-const OWN_TEMPLATE_ALLOWANCE: Bytes = Bytes::mib(24);
+const OWN_TEMPLATE_ALLOWANCE: Bytes = Bytes::mib(12);
 
 fn bad_dataset(message: String) -> Error {
     Error::invalid("bad-dataset", message)

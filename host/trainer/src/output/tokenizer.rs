@@ -39,14 +39,21 @@ impl TokenizerFiles {
             config_changes.push(change);
         }
         let templates = encoder.served_chat_templates(Runtime::Transformers);
+        let own = &encoder.tokenizer().chat_templates;
         if templates.keys().any(|name| name != DEFAULT_TEMPLATE) {
             // Several templates go into the config, so that the result needs no folder inside it.
             let named = templates.iter().map(|(name, source)| json!({ "name": name, "template": source }));
             config_changes.push(("chat_template", Some(named.collect())));
             files.0.remove(CHAT_TEMPLATE_FILE);
-        } else if templates != encoder.tokenizer().chat_templates {
-            config_changes.push(("chat_template", None));
-            files.0.extend(templates.into_values().map(|source| (CHAT_TEMPLATE_FILE, Contents::Text(source))));
+        } else if let Some(source) = templates.get(DEFAULT_TEMPLATE).filter(|_| templates != *own) {
+            // The model's own template stays in the config if it was there, and has only gained defaults.
+            let is_own = own.get(DEFAULT_TEMPLATE).is_some_and(|own| source.ends_with(own));
+            if is_own && !files.0.contains_key(CHAT_TEMPLATE_FILE) {
+                config_changes.push(("chat_template", Some(source.as_str().into())));
+            } else {
+                config_changes.push(("chat_template", None));
+                files.0.insert(CHAT_TEMPLATE_FILE, Contents::Text(source.clone()));
+            }
         }
         if !config_changes.is_empty() {
             files.edit(TOKENIZER_CONFIG, config_changes)?;

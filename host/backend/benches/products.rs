@@ -10,7 +10,7 @@ const SPELL: Duration = Duration::from_millis(200);
 
 /// The best of three spells.
 fn rate([rows, inner, cols]: [usize; 3], dtype: DType) -> Result<f64> {
-    let layout = Layout { frozen: 0, stack: 80 << 20, spill: 0 };
+    let layout = Layout { frozen: 0, stack: 80 << 20, offload: 0 };
     let mut device = Cpu::device(layout, rayon::current_num_threads(), Kernels::fastest())?;
     let mut filled = |shape: [usize; 2]| {
         let buf = device.push(shape, dtype)?;

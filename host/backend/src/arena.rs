@@ -1,4 +1,4 @@
-use crate::{Buf, DType, Error, Result, Slot};
+use crate::{Buf, DType, Error, OffloadSlot, Result};
 
 /// Every buffer starts on a boundary that suits cache lines and a GPU's widest loads.
 const ALIGNMENT: usize = 256;
@@ -11,12 +11,12 @@ pub struct Layout {
     /// Everything that belongs to one run.
     pub stack: usize,
     /// What is offloaded. It is a stack too, and no part of the device's memory.
-    pub spill: usize,
+    pub offload: usize,
 }
 
 impl Layout {
     /// For a dry run, which finds the real sizes.
-    pub(crate) const UNBOUNDED: Self = Self { frozen: 1 << 61, stack: 1 << 61, spill: 1 << 61 };
+    pub(crate) const UNBOUNDED: Self = Self { frozen: 1 << 61, stack: 1 << 61, offload: 1 << 61 };
 
     pub fn total(self) -> usize {
         self.frozen + self.stack
@@ -37,7 +37,7 @@ impl Arena {
 
     /// A stack of `len` bytes that starts at `offset`, for a backend's own scratch.
     pub fn at(offset: usize, len: usize) -> Self {
-        Self::new(Layout { frozen: offset, stack: len, spill: 0 })
+        Self::new(Layout { frozen: offset, stack: len, offload: 0 })
     }
 
     pub fn frozen(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
@@ -52,10 +52,10 @@ impl Arena {
         Ok(Buf::at(self.capacity.frozen + offset, shape, dtype))
     }
 
-    pub fn push_slot(&mut self, buf: Buf) -> Result<Slot> {
-        let offset = bump(&mut self.used.spill, self.capacity.spill, buf.shape(), buf.dtype)?;
-        self.peak.spill = self.peak.spill.max(self.used.spill);
-        Ok(Slot { offset, len: buf.bytes().len() })
+    pub fn push_offload_slot(&mut self, buf: Buf) -> Result<OffloadSlot> {
+        let offset = bump(&mut self.used.offload, self.capacity.offload, buf.shape(), buf.dtype)?;
+        self.peak.offload = self.peak.offload.max(self.used.offload);
+        Ok(OffloadSlot { offset, len: buf.bytes().len() })
     }
 }
 
@@ -71,7 +71,7 @@ mod tests {
 
     #[test]
     fn nothing_is_handed_out_past_the_layout() {
-        let mut arena = Arena::new(Layout { frozen: 256, stack: 512, spill: 0 });
+        let mut arena = Arena::new(Layout { frozen: 256, stack: 512, offload: 0 });
         assert_eq!(arena.push([1, 65], DType::F32).unwrap().offset, 256);
         assert!(matches!(arena.push([1, 1], DType::F32), Err(Error::ArenaFull)));
         assert!(matches!(arena.frozen([usize::MAX, 2], DType::F32), Err(Error::ArenaFull)));

@@ -1,6 +1,6 @@
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Draw, Dropout, Error, Fill, Heads,
-    Invitation, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, Operand, Pairing, Result, Scan, Sink, Slot, Way,
+    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Direction, Dropout, Error, Fill, Layout,
+    MAX_HEAD_DIM, MAX_NORM_WIDTH, NcclUniqueId, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
 };
 
 /// Stands in front of a backend whose kernels trust their arguments. It lets an operation through
@@ -9,7 +9,7 @@ use crate::{
 pub struct Checked<B> {
     inner: B,
     layout: Layout,
-    in_transit: Vec<(Buf, Way)>,
+    in_transit: Vec<(Buf, Direction)>,
 }
 
 impl<B: Backend> Checked<B> {
@@ -26,8 +26,11 @@ impl<B: Backend> Checked<B> {
         let apart = |a: &Buf, b: &Buf| a.bytes().end <= b.bytes().start || b.bytes().end <= a.bytes().start;
         let alone = |(i, write): (usize, &Buf)| writes[..i].iter().chain(reads).all(|other| apart(write, other));
         let inside = writes.iter().chain(reads).all(|buf| buf.bytes().end <= self.layout.total());
-        let undisturbed = self.in_transit.iter().all(|(moving, way)| {
-            writes.iter().chain(if *way == Way::In { reads } else { &[] }).all(|buf| apart(buf, moving))
+        let undisturbed = self.in_transit.iter().all(|(moving, direction)| {
+            writes
+                .iter()
+                .chain(if *direction == Direction::Prefetch { reads } else { &[] })
+                .all(|buf| apart(buf, moving))
         });
         if agree && inside && undisturbed && writes.iter().enumerate().all(alone) {
             Ok(&mut self.inner)
@@ -50,16 +53,16 @@ fn norm_agrees(x: Buf, weight: Buf) -> bool {
 }
 
 fn attention_agrees(op: &Attention) -> bool {
-    let Heads { q, k, v } = op.heads;
+    let Qkv { q, k, v } = op.heads;
     (1..=MAX_HEAD_DIM).contains(&op.head_dim)
         && alike(&[q, op.out])
         && alike(&[k, v])
         && k.cols.is_multiple_of(op.head_dim)
         && q.cols.is_multiple_of(k.cols)
-        && op.log_sums.shape() == [q.rows, q.cols / op.head_dim]
+        && op.lse.shape() == [q.rows, q.cols / op.head_dim]
         && [q.rows, k.rows] == [op.row_lens.iter().sum::<usize>(); 2]
         && is_column(op.positions, q.rows, DType::U32)
-        && op.log_sums.dtype == DType::F32
+        && op.lse.dtype == DType::F32
         && [k.dtype, v.dtype, op.out.dtype] == [q.dtype; 3]
         && op.window != Some(0)
 }
@@ -73,27 +76,27 @@ impl<B: Backend> Backend for Checked<B> {
         self.pass_any("download", true, &[], &[buf])?.download(buf, sink)
     }
 
-    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result {
-        let agree = buf.bytes().len() == slot.len && slot.offset + slot.len <= self.layout.spill;
-        self.pass_any("transfer", agree, &[buf], &[])?.transfer(buf, slot, way)?;
-        self.in_transit.push((buf, way));
+    fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
+        let agree = buf.bytes().len() == slot.len && slot.offset + slot.len <= self.layout.offload;
+        self.pass_any("transfer", agree, &[buf], &[])?.transfer(buf, slot, direction)?;
+        self.in_transit.push((buf, direction));
         Ok(())
     }
 
-    fn settle(&mut self) -> Result {
+    fn wait_transfers(&mut self) -> Result {
         if !self.in_transit.is_empty() {
-            self.inner.settle()?;
+            self.inner.wait_transfers()?;
             self.in_transit.clear();
         }
         Ok(())
     }
 
-    fn join(&mut self, invitation: &Invitation, rank: usize, size: usize) -> Result {
-        self.inner.join(invitation, rank, size)
+    fn init_nccl(&mut self, unique_id: &NcclUniqueId, rank: usize, size: usize) -> Result {
+        self.inner.init_nccl(unique_id, rank, size)
     }
 
-    fn sum_across(&mut self, buf: Buf) -> Result {
-        self.pass("sum_across", buf.dtype == DType::F32, &[buf], &[])?.sum_across(buf)
+    fn all_reduce(&mut self, buf: Buf) -> Result {
+        self.pass("sum_across", buf.dtype == DType::F32, &[buf], &[])?.all_reduce(buf)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
@@ -148,27 +151,27 @@ impl<B: Backend> Backend for Checked<B> {
         self.pass("rope_angles", agree, &[out], &[positions, frequencies])?.rope_angles(out, positions, frequencies)
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result {
-        let agree =
-            x.rows == angles.rows && x.cols.is_multiple_of(pairing.head_dim(angles)) && angles.cols.is_multiple_of(2);
-        self.pass("rope", agree, &[x], &[angles])?.rope(x, angles, pairing, inverse)
+    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
+        let agree = x.rows == angles.rows
+            && x.cols.is_multiple_of(rope_style.head_dim(angles))
+            && angles.cols.is_multiple_of(2);
+        self.pass("rope", agree, &[x], &[angles])?.rope(x, angles, rope_style, inverse)
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
-        let Heads { q, k, v } = op.heads;
-        self.pass("attention", attention_agrees(op), &[op.out, op.log_sums], &[q, k, v, op.positions])?.attention(op)
+        let Qkv { q, k, v } = op.heads;
+        self.pass("attention", attention_agrees(op), &[op.out, op.lse], &[q, k, v, op.positions])?.attention(op)
     }
 
-    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Heads, scratch: Buf) -> Result {
-        let Heads { q, k, v } = op.heads;
-        let of_gradients = Attention { heads: grads, out: d_out, log_sums: scratch, ..*op };
+    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {
+        let Qkv { q, k, v } = op.heads;
+        let of_gradients = Attention { heads: grads, out: d_out, lse: scratch, ..*op };
         let agree = attention_agrees(op)
             && attention_agrees(&of_gradients)
             && alike(&[q, grads.q])
             && alike(&[k, grads.k])
             && d_out.dtype == q.dtype;
-        let (writes, reads) =
-            ([grads.q, grads.k, grads.v, scratch], [q, k, v, op.out, op.log_sums, op.positions, d_out]);
+        let (writes, reads) = ([grads.q, grads.k, grads.v, scratch], [q, k, v, op.out, op.lse, op.positions, d_out]);
         self.pass("attention_backward", agree, &writes, &reads)?.attention_backward(op, d_out, grads, scratch)
     }
 
@@ -191,19 +194,20 @@ impl<B: Backend> Backend for Checked<B> {
             .scan_backward(op, d_out, d_xbc, d_dt)
     }
 
-    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
+    fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
         let agree = op.shapes_agree(out)
             && runs.is([runs.rows, 3], DType::U32)
             && states.is([states.rows, op.shape.inner() * op.shape.state], DType::F32);
-        self.pass("recur", agree, &[states, out], &[&op.inputs()[..], &[runs]].concat())?.recur(op, runs, states, out)
+        self.pass("recur", agree, &[states, out], &[&op.inputs()[..], &[runs]].concat())?
+            .scan_cached(op, runs, states, out)
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
         self.pass("attend_cached", op.agrees(out), &[out], &op.inputs())?.attend_cached(op, out)
     }
 
-    fn draw(&mut self, op: &Draw, out: Buf) -> Result {
-        self.pass("draw", op.agrees(out), &[out], &[op.logits, op.uniforms])?.draw(op, out)
+    fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
+        self.pass("draw", op.agrees(out), &[out], &[op.logits, op.uniforms])?.sample_tokens(op, out)
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
@@ -215,8 +219,8 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
-        let agree = alike(&[out, x]) && is_column(mask.keys, x.rows, DType::U32);
-        self.pass("dropout", agree, &[out], &[x, mask.keys])?.dropout(out, x, mask, accumulate)
+        let agree = alike(&[out, x]) && is_column(mask.seeds, x.rows, DType::U32);
+        self.pass("dropout", agree, &[out], &[x, mask.seeds])?.dropout(out, x, mask, accumulate)
     }
 
     fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
@@ -240,7 +244,7 @@ impl<B: Backend> Backend for Checked<B> {
         self.pass("adamw", agree, &[values, first, second], &[grads, op.squared_norm])?.adamw(op)
     }
 
-    fn take_remarks(&mut self) -> Vec<String> {
-        self.inner.take_remarks()
+    fn take_notices(&mut self) -> Vec<String> {
+        self.inner.take_notices()
     }
 }

@@ -3,7 +3,7 @@
 use crate::{Buf, DType, MAX_HEAD_DIM};
 
 /// The largest vocabulary that every backend draws from.
-pub const MAX_DRAWN_VOCAB: usize = 1 << 18;
+pub const MAX_SAMPLING_VOCAB: usize = 1 << 18;
 
 /// Attention of one query for each sequence, over keys and values in a cache.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +25,7 @@ pub struct CachedAttention {
 /// the fewest that hold `top_p` of what is left; equal weights stay together. The id is the first at which their
 /// running sum passes `uniform` times their total.
 #[derive(Clone, Copy, Debug)]
-pub struct Draw {
+pub struct SampleTokens {
     pub logits: Buf,   // [sequences, vocab], f32
     pub uniforms: Buf, // [sequences, 1], f32, from 0 to below 1
     /// The ids from here on are only padding.
@@ -63,13 +63,13 @@ impl CachedAttention {
     }
 }
 
-impl Draw {
+impl SampleTokens {
     pub(crate) fn agrees(&self, out: Buf) -> bool {
         self.logits.dtype == DType::F32
             && self.uniforms.is([self.logits.rows, 1], DType::F32)
             && out.is([self.logits.rows, 2], DType::F32)
             && (1..=self.logits.cols).contains(&self.allowed)
-            && self.logits.cols <= MAX_DRAWN_VOCAB
+            && self.logits.cols <= MAX_SAMPLING_VOCAB
     }
 
     /// How many ids may stay, if that leaves any out.

@@ -3,7 +3,7 @@ use std::ops::{Deref, DerefMut};
 use bytemuck::Pod;
 
 use crate::arena::Arena;
-use crate::{Backend, Buf, DType, Layout, Result, Slot};
+use crate::{Backend, Buf, DType, Layout, OffloadSlot, Result};
 
 /// A backend with the arena that its buffers come from. It dereferences to the backend.
 pub struct Device<B: ?Sized = dyn Backend> {
@@ -29,8 +29,8 @@ impl<B: Backend + ?Sized> Device<B> {
     }
 
     /// Room in the store for a buffer like this one, until the enclosing [`scope`](Self::scope) ends.
-    pub fn push_slot(&mut self, buf: Buf) -> Result<Slot> {
-        self.arena.push_slot(buf)
+    pub fn push_offload_slot(&mut self, buf: Buf) -> Result<OffloadSlot> {
+        self.arena.push_offload_slot(buf)
     }
 
     /// Room on the stack until the enclosing [`scope`](Self::scope) ends. Its contents are unspecified.
@@ -53,9 +53,9 @@ impl<B: Backend + ?Sized> Device<B> {
         &mut self,
         work: impl FnOnce(&mut Self) -> std::result::Result<T, E>,
     ) -> std::result::Result<T, E> {
-        let Layout { stack, spill, .. } = self.arena.used;
+        let Layout { stack, offload, .. } = self.arena.used;
         let result = work(self);
-        (self.arena.used.stack, self.arena.used.spill) = (stack, spill);
+        (self.arena.used.stack, self.arena.used.offload) = (stack, offload);
         result
     }
 
@@ -64,7 +64,7 @@ impl<B: Backend + ?Sized> Device<B> {
     }
 
     /// The bytes that the stack has left.
-    pub fn room(&self) -> usize {
+    pub fn free_stack_bytes(&self) -> usize {
         self.arena.capacity.stack - self.arena.used.stack
     }
 

@@ -1,6 +1,6 @@
 //! One arena of memory, and the coarse operations that models are written in.
 //!
-//! [`Plan`] only counts, [`Cpu`] and [`Cuda`] are the tuned paths, and [`Candle`] is the specification
+//! [`DryRun`] only counts, [`Cpu`] and [`Cuda`] are the tuned paths, and [`Candle`] is the specification
 //! that they are held to. This crate knows nothing of models, configs or budgets.
 
 mod arena;
@@ -12,11 +12,11 @@ mod cpu;
 mod cuda;
 mod decoding;
 mod device;
+mod dry_run;
+mod offload;
 mod ops;
-mod plan;
 mod quantized;
 mod scan;
-mod spill;
 
 use std::io;
 use std::ops::Range;
@@ -26,14 +26,14 @@ pub use buf::{Buf, DType, Operand};
 pub use candle::Candle;
 pub use checked::Checked;
 pub use cpu::{Cpu, Kernels};
-pub use cuda::{Compiler, Cuda, Invitation, Library};
-pub use decoding::{CachedAttention, Draw, MAX_DRAWN_VOCAB};
+pub use cuda::{Compiler, Cuda, Library, NcclUniqueId};
+pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, SampleTokens};
 pub use device::Device;
-pub use ops::{AdamW, Attention, Backend, Dropout, Fill, Heads, MAX_HEAD_DIM, MAX_NORM_WIDTH, Pairing, Sink};
-pub use plan::{Costs, Plan};
+pub use dry_run::{Costs, DryRun};
+pub use offload::{Direction, OffloadSlot};
+pub use ops::{AdamW, Attention, Backend, Dropout, Fill, MAX_HEAD_DIM, MAX_NORM_WIDTH, Qkv, RopeStyle, Sink};
 pub use quantized::Quantization;
 pub use scan::{Conv, MAX_SCAN_DIM, Scan, ScanShape};
-pub use spill::{Slot, Way};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -63,7 +63,7 @@ pub enum Error {
 
 /// `range` in pieces of at most `len`.
 #[inline(always)]
-pub fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn chunk_ranges(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     let end = range.end;
     range.step_by(len).map(move |start| start..end.min(start + len))
 }

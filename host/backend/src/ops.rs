@@ -1,6 +1,8 @@
 use std::io;
 
-use crate::{Buf, CachedAttention, Conv, DType, Draw, Error, Invitation, Operand, Result, Scan, Slot, Way};
+use crate::{
+    Buf, CachedAttention, Conv, DType, Direction, Error, NcclUniqueId, OffloadSlot, Operand, Result, SampleTokens, Scan,
+};
 
 /// The widest attention head that every backend takes.
 pub const MAX_HEAD_DIM: usize = 256;
@@ -22,20 +24,20 @@ pub trait Backend {
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result;
 
-    /// Copies to or from the store, after all earlier operations and beside the later ones. Until `settle`, those
+    /// Copies to or from the store, after all earlier operations and beside the later ones. Until `wait_transfers`, those
     /// may only read a buffer that goes out, and may not touch one that comes in.
-    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result;
+    fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result;
 
     /// Puts all later operations after the transfers so far.
-    fn settle(&mut self) -> Result;
+    fn wait_transfers(&mut self) -> Result;
 
     /// Joins other processes' devices through NCCL. It returns when all `size` of them have called it.
-    fn join(&mut self, _invitation: &Invitation, _rank: usize, _size: usize) -> Result {
+    fn init_nccl(&mut self, _invitation: &NcclUniqueId, _rank: usize, _size: usize) -> Result {
         Err(Error::Unavailable("only cards use NCCL".to_owned()))
     }
 
     /// Replaces f32 values with their sums over all the joined devices.
-    fn sum_across(&mut self, _buf: Buf) -> Result {
+    fn all_reduce(&mut self, _buf: Buf) -> Result {
         Err(Error::Unavailable("only cards use NCCL".to_owned()))
     }
 
@@ -67,13 +69,13 @@ pub trait Backend {
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result;
 
     /// Rotates pairs of every head, in place. The inverse rotation is also the backward.
-    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result;
+    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result;
 
-    /// Writes `op.out = softmax(q·kᵀ/√dim)·v` under a causal mask, and `op.log_sums`.
+    /// Writes `op.out = softmax(q·kᵀ/√dim)·v` under a causal mask, and `op.lse`.
     fn attention(&mut self, op: &Attention) -> Result;
 
-    /// Writes `grads` from `d_out` and the forward's buffers. `scratch` is like `op.log_sums`.
-    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Heads, scratch: Buf) -> Result;
+    /// Writes `grads` from `d_out` and the forward's buffers. `scratch` is like `op.lse`.
+    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result;
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result;
 
@@ -89,12 +91,12 @@ pub trait Backend {
     /// The same recurrence, from and to states that last. Each row of `runs` (u32) names a first token, the token
     /// after the last, and a row of `states` (f32, each `[heads, state, head_dim]`); no two share a token or a state.
     /// It reads neither `op.positions` nor `op.scratch`.
-    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result;
+    fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result;
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result;
 
     /// Writes each row's id, and its log-probability before temperature and cuts, as two f32.
-    fn draw(&mut self, op: &Draw, out: Buf) -> Result;
+    fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result;
 
     /// `out = silu(gate) · up`
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result;
@@ -116,7 +118,7 @@ pub trait Backend {
     fn adamw(&mut self, op: &AdamW) -> Result;
 
     /// What the user should hear of the work so far.
-    fn take_remarks(&mut self) -> Vec<String> {
+    fn take_notices(&mut self) -> Vec<String> {
         Vec::new()
     }
 
@@ -139,22 +141,22 @@ pub trait Backend {
 
 /// Which two elements of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
+pub enum RopeStyle {
     /// `i` and `i + dim/2`.
-    Halves,
+    RotateHalf,
     /// `2i` and `2i + 1`, in the first half of the head only.
-    Neighbours,
+    Interleaved,
 }
 
-impl Pairing {
+impl RopeStyle {
     pub(crate) fn head_dim(self, angles: Buf) -> usize {
-        if self == Self::Halves { angles.cols } else { 2 * angles.cols }
+        if self == Self::RotateHalf { angles.cols } else { 2 * angles.cols }
     }
 }
 
 /// Queries, keys and values, or their gradients.
 #[derive(Clone, Copy, Debug)]
-pub struct Heads {
+pub struct Qkv {
     pub q: Buf, // [tokens, heads · dim]
     pub k: Buf, // [tokens, kv_heads · dim]
     pub v: Buf, // [tokens, kv_heads · dim]
@@ -162,9 +164,9 @@ pub struct Heads {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
-    pub heads: Heads,
-    pub out: Buf,      // [tokens, heads · dim]
-    pub log_sums: Buf, // [tokens, heads], f32: the log of each softmax's denominator
+    pub heads: Qkv,
+    pub out: Buf, // [tokens, heads · dim]
+    pub lse: Buf, // [tokens, heads], f32: the log of each softmax's denominator
     pub head_dim: usize,
     /// A token sees at most this many, counting itself.
     pub window: Option<usize>,
@@ -189,21 +191,21 @@ impl Attention<'_> {
 #[derive(Clone, Copy, Debug)]
 pub struct Dropout {
     pub rate: f32,
-    pub keys: Buf, // [tokens, 1], u32
-    /// Tells apart the modules that share `keys`.
+    pub seeds: Buf, // [tokens, 1], u32
+    /// Tells apart the modules that share `seeds`.
     pub salt: u32,
 }
 
 impl Dropout {
     /// A key that depends on all of `parts` and their order.
-    pub fn key(parts: &[u64]) -> u32 {
-        parts.iter().fold(1, |key, &part| mix(mix(key ^ part as u32).wrapping_add((part >> 32) as u32) ^ GOLDEN))
+    pub fn seed(parts: &[u64]) -> u32 {
+        parts.iter().fold(1, |seed, &part| mix(mix(seed ^ part as u32).wrapping_add((part >> 32) as u32) ^ GOLDEN))
     }
 
-    /// What `feature` of the token with `key` is multiplied by.
+    /// What `feature` of the token with `seed` is multiplied by.
     #[inline(always)]
-    pub(crate) fn factor(&self, key: u32, feature: u32) -> f32 {
-        let draw = mix(mix(key ^ mix(self.salt)).wrapping_add(feature.wrapping_mul(GOLDEN)));
+    pub(crate) fn factor(&self, seed: u32, feature: u32) -> f32 {
+        let draw = mix(mix(seed ^ mix(self.salt)).wrapping_add(feature.wrapping_mul(GOLDEN)));
         if draw >= self.threshold() { self.kept_scale() } else { 0.0 }
     }
 

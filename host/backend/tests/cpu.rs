@@ -1,7 +1,7 @@
 //! The CPU backend. As unit tests, these would compile every kernel a second time.
 
 use fthost_backend::conformance::{LAYOUT, check, first_disagreement};
-use fthost_backend::{Backend, Cpu, DType, Error, Kernels, Layout, Way};
+use fthost_backend::{Backend, Cpu, DType, Direction, Error, Kernels, Layout};
 
 #[test]
 fn every_cpu_kernel_conforms() {
@@ -28,13 +28,13 @@ fn overlapping_or_misshapen_buffers_are_refused() {
 
 #[test]
 fn a_buffer_in_transit_is_kept_from_whatever_would_race_with_it() {
-    let mut device = Cpu::device(Layout { frozen: 0, stack: 512, spill: 256 }, 1, Kernels::fastest()).unwrap();
+    let mut device = Cpu::device(Layout { frozen: 0, stack: 512, offload: 256 }, 1, Kernels::fastest()).unwrap();
     let [first, second] = [(); 2].map(|()| device.push([1, 2], DType::F32).unwrap());
-    let slot = device.push_slot(first).unwrap();
+    let slot = device.push_offload_slot(first).unwrap();
     device.write(first, &[1.0_f32, 2.0]).unwrap();
-    device.transfer(first, slot, Way::Out).unwrap();
-    device.transfer(second, slot, Way::In).unwrap();
+    device.transfer(first, slot, Direction::Offload).unwrap();
+    device.transfer(second, slot, Direction::Prefetch).unwrap();
     assert!(device.read(first).is_ok() && device.zero(first).is_err() && device.read(second).is_err());
-    device.settle().unwrap();
+    device.wait_transfers().unwrap();
     assert_eq!(device.read(second).unwrap(), [1.0, 2.0]);
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fthost_protocol::{Bytes, Error, Policy, Result, Sampling, TrainerInfo, Update, Weighted};
+use fthost_protocol::{AdamWConfig, Bytes, Error, Policy, Result, SamplingOptions, TrainerInfo, WeightedExample};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -80,8 +80,8 @@ fn sequence(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
     ids(tokens, info)
 }
 
-pub(crate) fn batch(batch: &[Weighted], info: &TrainerInfo) -> Result<()> {
-    each("batch", batch, |Weighted { tokens, weights }| {
+pub(crate) fn batch(batch: &[WeightedExample], info: &TrainerInfo) -> Result<()> {
+    each("batch", batch, |WeightedExample { tokens, weights }| {
         require(tokens.len() == weights.len(), || {
             format!("has {} tokens and {} weights; expected as many of each", tokens.len(), weights.len())
         })?;
@@ -143,7 +143,7 @@ pub(crate) fn training(text: &str) -> Result<f32> {
     temperature(options::<Options>(text)?.temperature, false)
 }
 
-pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<Sampling> {
+pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<SamplingOptions> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected a text or a token id")]
     enum Stop {
@@ -183,7 +183,7 @@ pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<Sampling> {
             }
         }
     }
-    Ok(Sampling {
+    Ok(SamplingOptions {
         max_new_tokens: given.max_new_tokens.unwrap_or(usize::MAX).min(info.cutoff_len),
         temperature: temperature(given.temperature, true)?,
         top_k: usize::try_from(top_k).ok().filter(|count| *count > 0),
@@ -196,8 +196,8 @@ pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<Sampling> {
     })
 }
 
-pub(crate) fn update(update: &Update) -> Result<()> {
-    let Update { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm } = *update;
+pub(crate) fn update(update: &AdamWConfig) -> Result<()> {
+    let AdamWConfig { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm } = *update;
     let (largest, least) = (f64::from(f32::MAX), f64::from(f32::MIN_POSITIVE));
     let fields = [
         ("learning-rate", learning_rate, 0.0..largest, "at least 0"),

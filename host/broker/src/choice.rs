@@ -1,6 +1,6 @@
 //! Which of a worker's plans to grant, and what to say of the limits when none fits.
 
-use fthost_protocol::{Advice, Bytes, Offer, Room};
+use fthost_protocol::{Advice, AvailableMemory, Bytes, Offer};
 
 use crate::ProcessLimits;
 
@@ -35,7 +35,7 @@ impl Limits {
     }
 
     /// `offers` go from leanest to fastest.
-    pub fn choose(&self, offers: &[Offer], room: Room, appetite: Appetite) -> Option<usize> {
+    pub fn choose(&self, offers: &[Offer], room: AvailableMemory, appetite: Appetite) -> Option<usize> {
         let mut fitting = offers.iter().enumerate().filter(|(_, offer)| room.holds(offer));
         let (_, fastest) = fitting.clone().next_back()?;
         let is_modest = appetite == Appetite::Modest && self.memory_budget.is_none();
@@ -88,7 +88,7 @@ mod tests {
             (limits(100, None, 10), Some(0), Some(0)),
             (limits(9, None, 100), None, None),
         ] {
-            let room = Room { device: limits.available(), host: Bytes::ZERO, disk: Bytes::ZERO };
+            let room = AvailableMemory { device: limits.available(), host: Bytes::ZERO, disk: Bytes::ZERO };
             assert_eq!(
                 [Appetite::Fast, Appetite::Modest].map(|appetite| limits.choose(&offers, room, appetite)),
                 [fast, modest]

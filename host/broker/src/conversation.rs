@@ -6,8 +6,8 @@ use std::time::Duration;
 use fthost_config::Settings;
 use fthost_files::Files;
 use fthost_protocol::{
-    Call, Engine, Error, ErrorCode, Event, FromWorker, Grants, Job, LogEntry, Offer, Outcome, PlanReport, Reply,
-    Result, Seat, Target, Task, ToWorker,
+    BackendKind, Call, DeviceKind, Error, ErrorCode, Event, FromWorker, Grants, Job, LogEntry, Offer, Outcome,
+    PlanReport, RankInfo, Reply, Result, Task, ToWorker,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
@@ -64,23 +64,24 @@ impl<'a> Conversation<'a> {
     fn job(&self, rank: usize, config: &str, shares: &Shares) -> Job {
         let (Supervisor { shared, task, settings, .. }, is_remote) = (self.supervisor, self.crew.is_remote);
         let (options, mut grants) = (&shared.options, shared.options.grants.clone());
-        let landmark = (is_remote && rank == 0).then(|| Files::new(grants.clone()).landmark(&settings.output.dir));
+        let shared_folder =
+            (is_remote && rank == 0).then(|| Files::new(grants.clone()).nearest_folder_inode(&settings.output.dir));
         if let (Grants::Only(grants), true) = (&mut grants, is_remote) {
             grants.iter_mut().for_each(|grant| grant.identity.0 = None);
         }
         Job {
-            target: self.crew.members[rank].place.device.target(),
+            device_kind: self.crew.members[rank].place.device.kind(),
             task: *task,
             config: config.to_owned(),
             grants,
             hub_models: options.hub_models.clone(),
-            engine: options.engine,
+            backend: options.backend,
             threads: self.supervisor.threads(),
             ceiling: shares.ceiling(rank, &self.crew.members[rank]),
-            seat: Seat { rank, workers: self.crew.members.len() },
+            rank_info: RankInfo { rank, world_size: self.crew.members.len() },
             devices: self.supervisor.places.len(),
-            rehearsal: options.slurm.is_some() && !is_remote,
-            landmark: landmark.flatten(),
+            dry_run: options.slurm.is_some() && !is_remote,
+            shared_folder: shared_folder.flatten(),
         }
     }
 
@@ -132,9 +133,9 @@ impl<'a> Conversation<'a> {
     }
 
     fn grant(&mut self, rank: usize, offer: Offer) {
-        let (member, engine) = (&mut self.crew.members[rank], self.supervisor.shared.options.engine);
-        let allowance = if member.place.device.target() == Target::Cpu { offer.bytes } else { offer.host_bytes };
-        (member.planned, member.allowance) = (offer.bytes, (engine == Engine::Native).then_some(allowance));
+        let (member, backend) = (&mut self.crew.members[rank], self.supervisor.shared.options.backend);
+        let allowance = if member.place.device.kind() == DeviceKind::Cpu { offer.bytes } else { offer.host_bytes };
+        (member.planned, member.allowance) = (offer.bytes, (backend == BackendKind::Native).then_some(allowance));
         if let Device::Card(card) = &member.place.device {
             member.meter = member.worker.child.id().map(|pid| Meter::new(card, pid));
         }
@@ -153,7 +154,7 @@ impl<'a> Conversation<'a> {
         let devices: Vec<_> = self.crew.members.iter_mut().map(|member| member.report()).collect();
         for (device, place) in devices.iter().zip(self.supervisor.places()) {
             let (charged, planned) = (device.peak_bytes, device.planned_bytes);
-            if charged > planned && place.device.target() == Target::Cuda {
+            if charged > planned && place.device.kind() == DeviceKind::Cuda {
                 let name = &device.name;
                 self.hear(Event::Notice(format!(
                     "the driver charged {charged} on {name}, more than the {planned} planned"
@@ -271,7 +272,7 @@ impl<'a> Conversation<'a> {
         }
         match event {
             // A trainer has no report to keep them for.
-            Event::Notice(text) => self.notices.extend((self.supervisor.task != Task::Serve).then_some(text)),
+            Event::Notice(text) => self.notices.extend((self.supervisor.task != Task::Trainer).then_some(text)),
             // A trainer may download after it has its memory, and then no deadline applies.
             Event::Download { .. } => self.deadline = self.deadline.map(|_| Instant::now() + LONG_DEADLINE),
             Event::Log(entry) | Event::Earlier(entry) => match entry {
@@ -296,10 +297,10 @@ impl<'a> Conversation<'a> {
 
     fn inspect(&mut self) -> Result<()> {
         self.sight();
-        self.crew.watch(self.deadline.is_none().then_some(self.supervisor.settings.train.patience))?;
+        self.crew.watch(self.deadline.is_none().then_some(self.supervisor.settings.train.ddp_timeout))?;
         if self.crew.is_warned() && !self.stop_sent {
             let sequel = match self.supervisor.task {
-                Task::Serve => "a trainer saves only when its experiment says so",
+                Task::Trainer => "a trainer saves only when its experiment says so",
                 _ => "saving after this step",
             };
             self.hear(Event::Notice(format!("Slurm's time is nearly up: {sequel}")))?;

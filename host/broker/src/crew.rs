@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use fthost_protocol::{
-    Bytes, DeviceReport, Error, ErrorCode, Event, FromWorker, PROCESS_ALLOWANCE, Pulse, Result, ToWorker,
+    Bytes, DeviceReport, Error, ErrorCode, Event, FromWorker, Heartbeat, PROCESS_ALLOWANCE, Result, ToWorker,
 };
 use futures_util::future::{join_all, select_all};
 use rustix::process::Signal;
@@ -32,7 +32,7 @@ pub struct Member<'a> {
     /// What the driver charges it, where the device is one of this machine's cards.
     pub meter: Option<Meter<'a>>,
     pub planned: Bytes,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     silent_for: Duration,
     /// What it has said that the others have yet to match.
     said: VecDeque<FromWorker>,
@@ -40,15 +40,15 @@ pub struct Member<'a> {
 
 impl<'a> Member<'a> {
     pub fn new(place: &'a Place, worker: Worker) -> Self {
-        let (allowance, (pulse, silent_for, said)) = (Some(PROCESS_ALLOWANCE), Default::default());
-        Self { place, worker, node: None, allowance, meter: None, planned: Bytes::ZERO, pulse, silent_for, said }
+        let (allowance, (heartbeat, silent_for, said)) = (Some(PROCESS_ALLOWANCE), Default::default());
+        Self { place, worker, node: None, allowance, meter: None, planned: Bytes::ZERO, heartbeat, silent_for, said }
     }
 
     /// The most that it has had of its device, as the system measured.
     pub fn peak(&mut self) -> Bytes {
         let local = || self.worker.figure("VmHWM:").filter(|_| self.node.is_none());
-        let seen = self.meter.as_mut().map(Meter::sample).or_else(local).unwrap_or(self.pulse.peak);
-        if self.meter.is_some() { seen } else { seen.max(self.pulse.peak) }
+        let seen = self.meter.as_mut().map(Meter::sample).or_else(local).unwrap_or(self.heartbeat.peak);
+        if self.meter.is_some() { seen } else { seen.max(self.heartbeat.peak) }
     }
 
     pub fn report(&mut self) -> DeviceReport {
@@ -58,7 +58,7 @@ impl<'a> Member<'a> {
 
     fn watch(&mut self) -> Result<()> {
         // Pages of code are left out: how many the kernel maps is not the worker's doing.
-        let taken = self.worker.figure("RssAnon:").filter(|_| self.node.is_none()).unwrap_or(self.pulse.allocated);
+        let taken = self.worker.figure("RssAnon:").filter(|_| self.node.is_none()).unwrap_or(self.heartbeat.allocated);
         if let Some(allowance) = self.allowance.filter(|allowance| taken > *allowance) {
             let remedy = "check the model's and the dataset's files";
             let message = format!("the worker took {taken} where {allowance} was allowed, and was killed; {remedy}");
@@ -121,7 +121,7 @@ impl<'a> Crew<'a> {
     }
 
     pub fn is_warned(&self) -> bool {
-        self.members.iter().any(|member| member.pulse.warned)
+        self.members.iter().any(|member| member.heartbeat.warned)
     }
 
     /// Takes in one message, and returns it if it is an event. Dropping the future loses nothing.
@@ -131,8 +131,8 @@ impl<'a> Crew<'a> {
         member.silent_for = Duration::ZERO;
         match message {
             Ok(Some(FromWorker::Event(event))) => return Ok(Some(event)),
-            Ok(Some(FromWorker::Pulse(pulse))) => {
-                member.pulse = Pulse { peak: pulse.peak.max(member.pulse.peak), ..pulse }
+            Ok(Some(FromWorker::Heartbeat(heartbeat))) => {
+                member.heartbeat = Heartbeat { peak: heartbeat.peak.max(member.heartbeat.peak), ..heartbeat }
             }
             Ok(Some(FromWorker::Failed(error))) => return Err(self.blame(rank, error)),
             Ok(Some(message)) => member.said.push_back(message),
@@ -148,8 +148,10 @@ impl<'a> Crew<'a> {
             self.waited = Duration::ZERO;
             let round: Vec<_> = self.members[..count].iter_mut().filter_map(|member| member.said.pop_front()).collect();
             let answer = match &round[0] {
-                FromWorker::Gather(_) => ToWorker::Gathered(each!(round, FromWorker::Gather(value) => value)?),
-                FromWorker::Floats(_) => ToWorker::Floats(sum(each!(round, FromWorker::Floats(bytes) => bytes)?)),
+                FromWorker::AllGather(_) => ToWorker::AllGathered(each!(round, FromWorker::AllGather(value) => value)?),
+                FromWorker::AllReduce(_) => {
+                    ToWorker::AllReduce(sum(each!(round, FromWorker::AllReduce(bytes) => bytes)?))
+                }
                 _ => return Ok(Some(round)),
             };
             self.send_to_all(&answer)?;
@@ -157,8 +159,8 @@ impl<'a> Crew<'a> {
         Ok(None)
     }
 
-    /// To be called at every [`WATCH_EVERY`]. With `patience`, none may keep the others waiting for longer.
-    pub fn watch(&mut self, patience: Option<Duration>) -> Result<()> {
+    /// To be called at every [`WATCH_EVERY`]. With `ddp_timeout`, none may keep the others waiting for longer.
+    pub fn watch(&mut self, ddp_timeout: Option<Duration>) -> Result<()> {
         for rank in 0..self.members.len() {
             self.members[rank].watch().map_err(|error| self.blame(rank, error))?;
         }
@@ -166,9 +168,9 @@ impl<'a> Crew<'a> {
             self.waited += WATCH_EVERY;
         }
         let late = self.members.iter().position(|member| member.said.is_empty());
-        late.zip(patience.filter(|patience| self.waited > *patience)).map_or(Ok(()), |(rank, patience)| {
+        late.zip(ddp_timeout.filter(|ddp_timeout| self.waited > *ddp_timeout)).map_or(Ok(()), |(rank, ddp_timeout)| {
             let message =
-                format!("the worker kept the others waiting for {} s, which is ddp_timeout", patience.as_secs());
+                format!("the worker kept the others waiting for {} s, which is ddp_timeout", ddp_timeout.as_secs());
             Err(self.blame(rank, Error::failed("deadline", message)))
         })
     }

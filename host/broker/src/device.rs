@@ -2,7 +2,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use fthost_protocol::{Bytes, Error, Inspection, Result, Status, Target};
+use fthost_protocol::{Bytes, DeviceKind, Error, Inspection, Result, Status};
 
 use crate::{Card, inspect, machine, visible_cards};
 
@@ -72,8 +72,8 @@ impl Device {
         }
     }
 
-    pub fn target(&self) -> Target {
-        if matches!(self, Self::Cpu) { Target::Cpu } else { Target::Cuda }
+    pub fn kind(&self) -> DeviceKind {
+        if matches!(self, Self::Cpu) { DeviceKind::Cpu } else { DeviceKind::Cuda }
     }
 
     pub(crate) fn free_memory(&self) -> Result<Bytes> {

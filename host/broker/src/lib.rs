@@ -32,7 +32,7 @@ pub use cards::{Card, visible_cards};
 pub use choice::Appetite;
 pub use device::{Device, DeviceChoice};
 use fthost_config::Settings;
-use fthost_protocol::{Bytes, Engine, Error, ErrorCode, Event, Grants, PlanReport, Result, Target, Task};
+use fthost_protocol::{BackendKind, Bytes, DeviceKind, Error, ErrorCode, Event, Grants, PlanReport, Result, Task};
 pub use ledger::Usage;
 pub use machine::free_memory;
 pub use places::device_names;
@@ -80,7 +80,7 @@ pub struct Options {
     pub grants: Grants,
     /// Those that configs may name, if not all.
     pub hub_models: Option<Vec<String>>,
-    pub engine: Engine,
+    pub backend: BackendKind,
     /// For each worker. By default, a run's workers share the processors out.
     pub threads: Option<NonZeroUsize>,
     pub observer: Arc<dyn Observer>,
@@ -109,7 +109,7 @@ pub struct Broker {
 impl Broker {
     pub fn new(options: Options) -> Result<Self> {
         let places = places::places(&options)?;
-        let has_card = options.slurm.is_none() && places.iter().any(|place| place.device.target() == Target::Cuda);
+        let has_card = options.slurm.is_none() && places.iter().any(|place| place.device.kind() == DeviceKind::Cuda);
         let host_ledger = has_card
             .then(|| options.host_memory.map_or_else(free_memory, Ok))
             .transpose()?
@@ -160,7 +160,7 @@ impl Broker {
     /// Returns once the model is loaded.
     pub async fn open(&self, config: String) -> Result<Trainer> {
         let (requests, inbox) = mpsc::channel(1);
-        Trainer::opened(self.launch(Task::Serve, config, Appetite::Modest, Some(inbox))?, requests).await
+        Trainer::opened(self.launch(Task::Trainer, config, Appetite::Modest, Some(inbox))?, requests).await
     }
 
     /// Asks every run to save and end after its current step, refuses new ones, and returns when all have ended.
@@ -182,7 +182,7 @@ impl Broker {
         appetite: Appetite,
         inbox: Option<mpsc::Receiver<Request>>,
     ) -> Result<Run> {
-        let settings = if task == Task::Serve { Settings::for_trainer(&config) } else { Settings::parse(&config) }?;
+        let settings = if task == Task::Trainer { Settings::for_trainer(&config) } else { Settings::parse(&config) }?;
         let places =
             places::choose(&self.shared.places, self.shared.options.usual_devices, settings.devices.as_deref())?;
         if task == Task::Train {

@@ -2,7 +2,7 @@
 
 use std::sync::PoisonError;
 
-use fthost_protocol::{Bytes, Error, Offer, PROCESS_ALLOWANCE, Result, Room, Target, Task};
+use fthost_protocol::{AvailableMemory, Bytes, DeviceKind, Error, Offer, PROCESS_ALLOWANCE, Result, Task};
 
 use crate::choice::Limits;
 use crate::crew::Member;
@@ -21,7 +21,7 @@ pub struct Shares<'a> {
 /// For one worker.
 pub struct Verdict {
     pub limits: Limits,
-    pub room: Room,
+    pub room: AvailableMemory,
     pub offer: Option<usize>,
     /// Why it has no offer, if its device's memory is not the cause.
     pub obstacle: Option<Error>,
@@ -31,7 +31,7 @@ impl<'a> Shares<'a> {
     /// With enough to plan in. A budget too small even for that still gets its answer, which is a refusal.
     pub fn new(supervisor: &'a Supervisor) -> Self {
         let reserve = |place: &'a crate::places::Place| {
-            let host = supervisor.shared.host_ledger.as_ref().filter(|_| place.device.target() == Target::Cuda);
+            let host = supervisor.shared.host_ledger.as_ref().filter(|_| place.device.kind() == DeviceKind::Cuda);
             (place.ledger.reservation(), host.map(Ledger::reservation))
         };
         let mut held: Vec<_> = supervisor.places().map(reserve).collect();
@@ -43,14 +43,14 @@ impl<'a> Shares<'a> {
 
     /// The ranks whose devices are of one kind with this one's. They get the same plan.
     fn alike(&self, rank: usize) -> impl Iterator<Item = usize> + use<> {
-        let targets: Vec<_> = self.supervisor.places().map(|place| place.device.target()).collect();
+        let targets: Vec<_> = self.supervisor.places().map(|place| place.device.kind()).collect();
         (0..targets.len()).filter(move |other| targets[*other] == targets[rank])
     }
 
     /// No plan above this will be granted.
     pub fn ceiling(&self, rank: usize, member: &Member) -> Bytes {
         let left = self.alike(rank).map(|other| self.left_at_first[other]);
-        let under_ulimit = (member.place.device.target() == Target::Cpu).then(|| self.process_limits(member).room());
+        let under_ulimit = (member.place.device.kind() == DeviceKind::Cpu).then(|| self.process_limits(member).room());
         left.chain(self.supervisor.settings.memory_budget).chain(under_ulimit).min().unwrap_or_default()
     }
 
@@ -71,17 +71,21 @@ impl<'a> Shares<'a> {
     }
 
     /// What a worker's machine has for it. A plan for a given budget, or for other machines, is not asked that.
-    fn at_hand(&self, member: &Member, free_disk: Bytes) -> Result<Room> {
+    fn at_hand(&self, member: &Member, free_disk: Bytes) -> Result<AvailableMemory> {
         let (count, everything) = (self.held.len() as u64, Bytes::MAX);
         if let Some(node) = &member.node {
-            return Ok(Room { device: node.free_on_card.unwrap_or(everything), host: node.memory, disk: free_disk });
+            return Ok(AvailableMemory {
+                device: node.free_on_card.unwrap_or(everything),
+                host: node.memory,
+                disk: free_disk,
+            });
         } else if self.plans_for_elsewhere() {
-            return Ok(Room { device: everything, host: everything, disk: everything });
+            return Ok(AvailableMemory { device: everything, host: everything, disk: everything });
         }
         let host = Bytes(machine::free_memory()?.0 / count);
         let device =
-            if member.place.device.target() == Target::Cpu { host } else { member.place.device.free_memory()? };
-        Ok(Room { device, host, disk: Bytes(free_disk.0 / count) })
+            if member.place.device.kind() == DeviceKind::Cpu { host } else { member.place.device.free_memory()? };
+        Ok(AvailableMemory { device, host, disk: Bytes(free_disk.0 / count) })
     }
 
     /// Chooses among each worker's offers and, if `to_run` and all have one that fits, reserves them.
@@ -102,13 +106,15 @@ impl<'a> Shares<'a> {
         Ok(verdicts)
     }
 
-    fn judge(&self, rank: usize, members: &[Member], at_hand: &[Room], offers: &[Offer]) -> Verdict {
+    fn judge(&self, rank: usize, members: &[Member], at_hand: &[AvailableMemory], offers: &[Offer]) -> Verdict {
         let Supervisor { shared, settings, appetite, task, .. } = self.supervisor;
-        let least = |kind: fn(&Room) -> Bytes| self.alike(rank).filter_map(|other| at_hand.get(other)).map(kind).min();
+        let least = |kind: fn(&AvailableMemory) -> Bytes| {
+            self.alike(rank).filter_map(|other| at_hand.get(other)).map(kind).min()
+        };
         let tightest = self.alike(rank).min_by_key(|other| self.held[*other].0.room()).unwrap_or(rank);
         let each_process = self.alike(rank).filter_map(|other| members.get(other)).map(|one| self.process_limits(one));
         let process = each_process.min_by_key(|limits| limits.room()).unwrap_or_default();
-        let is_cpu = members[rank].place.device.target() == Target::Cpu;
+        let is_cpu = members[rank].place.device.kind() == DeviceKind::Cpu;
         let limits = Limits {
             budget: shared.places[self.supervisor.places[tightest]].ledger.limit,
             left: self.held[tightest].0.room(),
@@ -120,7 +126,7 @@ impl<'a> Shares<'a> {
         let cards = self.alike(rank).count() as u64;
         let allowed = self.held[rank].1.as_ref().filter(|_| is_bounded);
         let allowed = allowed.map(|host| Bytes((host.room().0 + (cards - 1) * PROCESS_ALLOWANCE.0) / cards));
-        let room = Room {
+        let room = AvailableMemory {
             device: limits.available(),
             host: least(|room| room.host).into_iter().chain(allowed).fold(process.room(), Bytes::min),
             disk: least(|room| room.disk).unwrap_or_default(),

@@ -61,7 +61,7 @@ impl Supervisor {
     pub async fn supervise(self, config: String, inbox: Option<mpsc::Receiver<Request>>) {
         let (mut shares, mut talk, mut booking) = (Shares::new(&self), Conversation::new(&self), Booking::default());
         // A trainer has nothing of its own to save when it is asked to stop.
-        let fatal = if self.task == Task::Serve { Wish::Stop } else { Wish::Cancel };
+        let fatal = if self.task == Task::Trainer { Wish::Stop } else { Wish::Cancel };
         let ending = tokio::select! {
             ending = self.conduct(&mut talk, &mut shares, &mut booking, &config, inbox) => ending,
             () = self.wished(fatal) => Err(cancelled()),

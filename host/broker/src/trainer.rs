@@ -2,7 +2,8 @@
 
 use fthost_config::MAX_CONFIG;
 use fthost_protocol::{
-    Call, Completion, EncodedRow, Error, PART_TOKENS, Reply, Result, Sampling, Split, TrainerInfo, Update, Weighted,
+    AdamWConfig, Call, Completion, EncodedRow, Error, PART_TOKENS, Reply, Result, SamplingOptions, Split, TrainerInfo,
+    WeightedExample,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -120,7 +121,11 @@ impl Trainer {
         Ok(found)
     }
 
-    async fn score(&self, batch: Vec<Weighted>, call: impl Fn(Vec<Weighted>) -> Call) -> Result<Vec<Vec<f32>>> {
+    async fn score(
+        &self,
+        batch: Vec<WeightedExample>,
+        call: impl Fn(Vec<WeightedExample>) -> Call,
+    ) -> Result<Vec<Vec<f32>>> {
         arguments::batch(&batch, &self.info)?;
         let mut all = Vec::new();
         for part in parts(batch, |example| example.tokens.len()) {
@@ -130,7 +135,7 @@ impl Trainer {
         Ok(all)
     }
 
-    pub async fn log_probs(&self, batch: Vec<Weighted>, options: &str) -> Result<Vec<Vec<f32>>> {
+    pub async fn log_probs(&self, batch: Vec<WeightedExample>, options: &str) -> Result<Vec<Vec<f32>>> {
         let (temperature, policy) = arguments::scoring(options)?;
         self.score(batch, |batch| Call::LogProbs { batch, temperature, policy }).await
     }
@@ -140,13 +145,13 @@ impl Trainer {
         self.info.trainable.then_some(()).ok_or_else(refusal)
     }
 
-    pub async fn forward_backward(&self, batch: Vec<Weighted>, options: &str) -> Result<Vec<Vec<f32>>> {
+    pub async fn forward_backward(&self, batch: Vec<WeightedExample>, options: &str) -> Result<Vec<Vec<f32>>> {
         self.check_trainable()?;
         let temperature = arguments::training(options)?;
         self.score(batch, |batch| Call::ForwardBackward { batch, temperature }).await
     }
 
-    pub async fn optim_step(&mut self, update: Update) -> Result<f64> {
+    pub async fn optim_step(&mut self, update: AdamWConfig) -> Result<f64> {
         self.check_trainable()?;
         arguments::update(&update)?;
         let (norm, step) =
@@ -166,11 +171,11 @@ impl Trainer {
 
     /// The same for one prompt, whose text also goes to the observer as it grows.
     pub async fn stream(&self, prompt: Vec<u32>, options: &str) -> Result<Completion> {
-        let options = Sampling { streams: true, ..arguments::sampling(options, &self.info)? };
+        let options = SamplingOptions { streams: true, ..arguments::sampling(options, &self.info)? };
         self.complete(vec![prompt], options).await?.pop().ok_or_else(out_of_turn)
     }
 
-    async fn complete(&self, prompts: Vec<Vec<u32>>, options: Sampling) -> Result<Vec<Completion>> {
+    async fn complete(&self, prompts: Vec<Vec<u32>>, options: SamplingOptions) -> Result<Vec<Completion>> {
         arguments::prompts(&prompts, &self.info)?;
         let growth = |prompt: &Vec<u32>| options.max_new_tokens.min(self.info.cutoff_len - prompt.len());
         if prompts.iter().map(growth).sum::<usize>() > CALL_LIMITS.sample_tokens {

@@ -1,7 +1,7 @@
 //! Applies a template to a conversation, cuts it to length, and masks what is not trained.
 
 use fthost_config::DataSettings;
-use fthost_protocol::{EncodedRow, Error, Result, RowDetails, Weighted};
+use fthost_protocol::{EncodedRow, Error, Result, RowDetails, WeightedExample};
 
 use crate::chat::Chat;
 use crate::encoder::Turns;
@@ -19,7 +19,7 @@ pub struct Example {
     pub parts: Vec<usize>,
 }
 
-impl From<Example> for Weighted {
+impl From<Example> for WeightedExample {
     fn from(Example { ids, labels, .. }: Example) -> Self {
         let weight = |(at, label): (usize, &Option<u32>)| f32::from(u8::from(at > 0 && label.is_some()));
         Self { weights: labels.iter().enumerate().map(weight).collect(), tokens: ids }

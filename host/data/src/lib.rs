@@ -34,7 +34,7 @@ pub use example::Example;
 pub use examples::Examples;
 pub use formats::ReadingCost;
 use fthost_protocol::{Bytes, Error};
-pub use order::Order;
+pub use order::EpochOrder;
 pub use packing::{deal, pack};
 pub use store::{Row, TokenFile, Totals};
 pub use templates::serving::Runtime;

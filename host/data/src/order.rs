@@ -6,13 +6,13 @@ use crate::table::Table;
 /// The order of one epoch's rows: as in the files, or as `torch.randperm` gives it for a seed.
 ///
 /// That is a Fisher-Yates shuffle, taken here one step at a time in a sparse unlinked file.
-pub struct Order {
+pub struct EpochOrder {
     next: u64,
     rows: u64,
     shuffle: Option<(Mt, Table<1>)>,
 }
 
-impl Order {
+impl EpochOrder {
     pub fn new(rows: u64, seed: Option<u64>) -> Result<Self> {
         let start = |seed: u64| Table::zeroed(rows).map(|places| (Mt::new(seed as u32), places));
         Ok(Self { next: 0, rows, shuffle: seed.map(start).transpose()? })
@@ -28,7 +28,7 @@ impl Order {
     }
 }
 
-impl Iterator for Order {
+impl Iterator for EpochOrder {
     type Item = Result<u64>;
 
     fn next(&mut self) -> Option<Result<u64>> {
@@ -45,7 +45,7 @@ mod tests {
 
     #[test]
     fn the_order_is_torchs() {
-        let order = |seed| Order::new(10, seed).unwrap().map(Result::unwrap).collect::<Vec<_>>();
+        let order = |seed| EpochOrder::new(10, seed).unwrap().map(Result::unwrap).collect::<Vec<_>>();
         // torch.randperm(10, generator=torch.Generator().manual_seed(42))
         assert_eq!(order(Some(42)), [2, 6, 1, 8, 4, 5, 0, 9, 3, 7]);
         assert_eq!(order(None), [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]);

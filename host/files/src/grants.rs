@@ -86,7 +86,7 @@ impl Files {
     }
 
     /// The nearest folder at or above `path` that exists, with its inode. Machines that share it see the same.
-    pub fn landmark(&self, path: &Path) -> Option<(PathBuf, u64)> {
+    pub fn nearest_folder_inode(&self, path: &Path) -> Option<(PathBuf, u64)> {
         let inode = |folder: &Path| Some(self.dir(folder, Access::Read).ok()?.dir_metadata().ok()?.ino());
         let mut folders = path.ancestors().filter(|folder| *folder != Path::new("")).chain([Path::new(".")]);
         folders.find_map(|folder| Some((folder.to_owned(), inode(folder)?)))

@@ -9,7 +9,7 @@ use crate::blocks::Lora;
 use crate::peft::factor_names;
 use crate::targets::is_named;
 use crate::weights::Weight;
-use crate::{Decoder, SavedAdapter, Targets, bad_model, device_error};
+use crate::{Model, SavedAdapter, Targets, bad_model, device_error};
 
 /// Each matrix starts at a multiple of this many values.
 const ALIGNMENT: usize = 64;
@@ -86,7 +86,7 @@ impl Adapter {
     /// Pushes an adapter and gives its matrices to the decoder's layers. If it is `trained`, it has gradients of zero.
     pub fn attach(
         device: &mut Device,
-        decoder: &mut Decoder,
+        decoder: &mut Model,
         spec: &LoraSpec,
         start: Start,
         trained: bool,
@@ -121,7 +121,7 @@ impl Adapter {
     }
 
     /// Makes the decoder compute with a column like `values`, or with no adapter at all.
-    pub fn bind(&self, decoder: &mut Decoder, column: Option<Buf>) {
+    pub fn bind(&self, decoder: &mut Model, column: Option<Buf>) {
         let mut pairs = (0..).zip(self.matrices.as_chunks::<2>().0);
         let grads = Some(self.grads).filter(|grads| grads.rows() > 0);
         for (linear, module) in decoder.linears().zip(&self.modules) {

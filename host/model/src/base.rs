@@ -3,13 +3,13 @@
 use fthost_protocol::{Error, Result};
 
 use crate::families::{Trunk, TrunkNames};
-use crate::{Checkpoint, DecoderConfig, SavedAdapter, bad_model};
+use crate::{ModelSpec, SavedAdapter, TensorFiles, bad_model};
 
 /// A model as it lies on disk.
 pub struct BaseModel {
-    pub config: DecoderConfig,
+    pub config: ModelSpec,
     /// Without one, the model can be planned but not trained.
-    pub checkpoint: Option<Checkpoint>,
+    pub checkpoint: Option<TensorFiles>,
     pub merged: Vec<SavedAdapter>,
     /// Whether `config.json` ties the head to the embeddings, but the checkpoint has a different head, which is used.
     pub has_own_head: bool,
@@ -33,7 +33,7 @@ fn canonical_name(stored: &str, names: TrunkNames) -> Option<String> {
 
 impl BaseModel {
     /// Matches the checkpoint's tensors to the model's, as transformers does.
-    pub fn new(mut config: DecoderConfig, checkpoint: Option<Checkpoint>) -> Result<Self> {
+    pub fn new(mut config: ModelSpec, checkpoint: Option<TensorFiles>) -> Result<Self> {
         let Some(mut checkpoint) = checkpoint else {
             return Ok(Self { config, checkpoint: None, merged: Vec::new(), has_own_head: false });
         };

@@ -6,7 +6,7 @@ pub struct Batch {
     row_lens: Vec<usize>,
     ids: Vec<u32>,
     rope_positions: Vec<u32>,
-    keys: Vec<u32>,
+    dropout_seeds: Vec<u32>,
     scored: Vec<u32>,
     targets: Vec<u32>,
     weights: Vec<f32>,
@@ -49,7 +49,7 @@ impl Batch {
         self.row_lens.push(ids.len());
         self.ids.extend(ids);
         self.rope_positions.extend(0..ids.len() as u32);
-        self.keys.extend((0..ids.len() as u64).map(|position| Dropout::key(&[seed, step, row, position])));
+        self.dropout_seeds.extend((0..ids.len() as u64).map(|position| Dropout::seed(&[seed, step, row, position])));
     }
 
     /// Says that the last row is a pack of examples with these lengths. Each has positions of its own,
@@ -65,14 +65,15 @@ impl Batch {
 
     pub fn upload(&self, device: &mut Device) -> Result<Inputs> {
         let inputs = Inputs::push(device, self.row_lens.clone(), self.scored.len())?;
-        let scored_keys: Vec<_> = self.scored.iter().map(|token| self.keys[*token as usize]).collect();
+        let scored_dropout_seeds: Vec<_> =
+            self.scored.iter().map(|token| self.dropout_seeds[*token as usize]).collect();
         for (buf, values) in [
             (inputs.ids, &self.ids),
             (inputs.positions, &places(&self.row_lens).collect()),
             (inputs.rope_positions, &self.rope_positions),
-            (inputs.keys, &self.keys),
+            (inputs.dropout_seeds, &self.dropout_seeds),
             (inputs.scored, &self.scored),
-            (inputs.scored_keys, &scored_keys),
+            (inputs.scored_dropout_seeds, &scored_dropout_seeds),
             (inputs.targets, &self.targets),
         ] {
             device.write(buf, values)?;
@@ -93,10 +94,10 @@ pub struct Inputs {
     pub(crate) ids: Buf,
     pub(crate) positions: Buf,
     pub(crate) rope_positions: Buf,
-    pub(crate) keys: Buf,
+    pub(crate) dropout_seeds: Buf,
     // One entry for each token whose prediction is scored:
     pub(crate) scored: Buf,
-    pub(crate) scored_keys: Buf,
+    pub(crate) scored_dropout_seeds: Buf,
     pub(crate) targets: Buf,
     pub weights: Buf,
     /// Written by the forward pass.
@@ -115,9 +116,9 @@ impl Inputs {
             ids: device.push(each, DType::U32)?,
             positions: device.push(each, DType::U32)?,
             rope_positions: device.push(each, DType::U32)?,
-            keys: device.push(each, DType::U32)?,
+            dropout_seeds: device.push(each, DType::U32)?,
             scored: device.push(each_scored, DType::U32)?,
-            scored_keys: device.push(each_scored, DType::U32)?,
+            scored_dropout_seeds: device.push(each_scored, DType::U32)?,
             targets: device.push(each_scored, DType::U32)?,
             weights: device.push(each_scored, DType::F32)?,
             log_probs: device.push(each_scored, DType::F32)?,

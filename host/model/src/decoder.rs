@@ -1,17 +1,17 @@
 use std::hash::Hasher;
 
-use fthost_backend::{Buf, Costs, DType, Device, Plan, Result};
+use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result};
 use fthost_protocol::{Offload, Strategy};
 
-use crate::blocks::{Head, Linear, Pass, Placement, RmsNorm};
+use crate::blocks::{Head, Linear, Pass, RmsNorm, SlotMapping};
 use crate::families::Body;
 use crate::layer::Layer;
-use crate::turns::Turns;
+use crate::turns::DoubleBuffer;
 use crate::weights::{Loader, Weight};
 use crate::{BaseModel, Inputs, Storage, device_error};
 
 /// A model of any family, on a device.
-pub struct Decoder {
+pub struct Model {
     embed_tokens: Weight,  // [vocab, hidden]
     rope_frequencies: Buf, // [1, pairs], where Mamba-2 has no pairs
     pub(crate) layers: Vec<Layer>,
@@ -19,7 +19,7 @@ pub struct Decoder {
     residual: DType,
     offload: Offload,
     /// The layers' weights, if they are offloaded.
-    streamed: Option<Turns>,
+    streamed: Option<DoubleBuffer>,
     pub parameters: u64,
     /// Of all the weights as they are stored. A dry run reads none.
     pub weights_hash: u64,
@@ -30,8 +30,8 @@ pub struct Decoder {
 }
 
 /// Each holds the largest layer, as a dry run finds it.
-fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_protocol::Result<Turns> {
-    let (layers, mut dry, mut largest) = (model.config.trunk.layers, Plan::device(Costs::CPU), 0);
+fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_protocol::Result<DoubleBuffer> {
+    let (layers, mut dry, mut largest) = (model.config.trunk.layers, DryRun::device(Costs::CPU), 0);
     let rehearsal = &mut Loader::new(&mut dry, model, loader.storage);
     for index in 0..layers {
         let before = rehearsal.device.used().frozen;
@@ -40,10 +40,10 @@ fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_protocol::
     }
     let mut room = || loader.device.frozen([largest / 4, 1], DType::U32).map_err(device_error);
     let rooms = [room()?, room()?];
-    Turns::new(loader.device, rooms, layers).map_err(device_error)
+    DoubleBuffer::new(loader.device, rooms, layers).map_err(device_error)
 }
 
-impl Decoder {
+impl Model {
     pub fn load(device: &mut Device, model: &BaseModel, storage: Storage) -> fthost_protocol::Result<Self> {
         let (config, loader) = (&model.config, &mut Loader::new(device, model, storage));
         let (trunk, names) = (&config.trunk, config.trunk.names);
@@ -58,11 +58,12 @@ impl Decoder {
         for index in 0..trunk.layers {
             loader.device.place_frozen(streamed.as_ref().map(|turns| turns.claim(index)));
             layers.push(Layer::load(loader, config, index)?);
-            let stow = |turns: &Turns| loader.device.settle().and_then(|()| turns.stow(loader.device, index));
+            let stow =
+                |turns: &DoubleBuffer| loader.device.wait_transfers().and_then(|()| turns.stow(loader.device, index));
             streamed.iter().try_for_each(stow).map_err(device_error)?;
         }
         loader.device.place_frozen(None);
-        loader.device.settle().map_err(device_error)?;
+        loader.device.wait_transfers().map_err(device_error)?;
         let norm = RmsNorm::load(loader, names.norm, trunk.hidden_size, trunk.norm_eps)?;
         let lm_head = match trunk.tie_word_embeddings && !model.is_untied() {
             true => embed_tokens,
@@ -105,10 +106,10 @@ impl Decoder {
     }
 
     /// Waits for what is offloaded of layer `index`, and starts on that of `next`, which need not exist.
-    fn reach(&self, device: &mut Device, inputs: Option<&Turns>, index: usize, next: usize) -> Result {
+    fn reach(&self, device: &mut Device, inputs: Option<&DoubleBuffer>, index: usize, next: usize) -> Result {
         let mut offloaded = self.streamed.iter().chain(inputs);
         offloaded.clone().try_for_each(|turns| turns.fetch(device, index))?;
-        device.settle()?;
+        device.wait_transfers()?;
         offloaded.try_for_each(|turns| turns.fetch(device, next))
     }
 
@@ -122,7 +123,7 @@ impl Decoder {
         let x = self.push_residual(device, tokens)?;
         device.gather(x, self.embed_tokens.value, inputs.ids)?;
         let (row_lens, mlp_chunk) = (&inputs.row_lens, strategy.mlp_chunk_tokens);
-        Ok((Pass { row_lens, positions: inputs.positions, angles, keys: None, mlp_chunk, cache: None }, x))
+        Ok((Pass { row_lens, positions: inputs.positions, angles, dropout_seeds: None, mlp_chunk, cache: None }, x))
     }
 
     /// Pushes the last layer's output, without dropout. With a cache, which has a part for each layer, the tokens join it.
@@ -131,12 +132,12 @@ impl Decoder {
         device: &mut Device,
         inputs: &Inputs,
         strategy: &Strategy,
-        cache: Option<(&[[Buf; 2]], &Placement)>,
+        cache: Option<(&[[Buf; 2]], &SlotMapping)>,
     ) -> Result<Buf> {
         let (pass, mut x) = self.embed(device, inputs, strategy)?;
         let mut y = device.push_like(x)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            let cache = cache.map(|(parts, placement)| (parts[index], placement));
+            let cache = cache.map(|(parts, slot_mapping)| (parts[index], slot_mapping));
             self.reach(device, None, index, index + 1)?;
             layer.forward(device, &Pass { cache, ..pass }, x, y, false)?;
             (x, y) = (y, x);
@@ -156,10 +157,12 @@ impl Decoder {
     pub fn forward_backward(&self, device: &mut Device, inputs: &Inputs, strategy: &Strategy) -> Result {
         device.scope(|device| {
             let (pass, mut x) = self.embed(device, inputs, strategy)?;
-            let pass = &Pass { keys: Some(inputs.keys), ..pass };
+            let pass = &Pass { dropout_seeds: Some(inputs.dropout_seeds), ..pass };
             let stored = match self.offload {
                 Offload::None => None,
-                _ => Some(device.push_like(x).and_then(|other| Turns::new(device, [x, other], self.layers.len()))?),
+                _ => Some(
+                    device.push_like(x).and_then(|other| DoubleBuffer::new(device, [x, other], self.layers.len()))?,
+                ),
             };
             let mut saved = Vec::with_capacity(self.layers.len());
             for (index, layer) in self.layers.iter().enumerate() {
@@ -174,7 +177,7 @@ impl Decoder {
 
             let dx = device.push_like(x)?;
             self.head.score(device, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
-            device.settle()?;
+            device.wait_transfers()?;
             for (index, (layer, (x, kept))) in self.layers.iter().zip(saved).enumerate().rev() {
                 self.reach(device, stored.as_ref(), index, index.wrapping_sub(1))?;
                 layer.backward(device, pass, x, dx, kept, index > 0)?;

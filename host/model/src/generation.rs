@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use fthost_backend::{Buf, Costs, DType, Device, Draw, Plan, Result, pieces};
+use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result, SampleTokens, chunk_ranges};
 use fthost_protocol::Strategy;
 
-use crate::blocks::Placement;
-use crate::{Batch, Decoder};
+use crate::blocks::SlotMapping;
+use crate::{Batch, Model};
 
 /// One prompt, and the sequences that go on from it.
 pub struct Prompt<'a> {
@@ -16,9 +16,9 @@ pub struct Prompt<'a> {
     pub growth: usize,
 }
 
-/// How logits become a choice, as in [`Draw`].
+/// How logits become a choice, as in [`SampleTokens`].
 #[derive(Clone, Copy)]
-pub struct Sharpness {
+pub struct SamplingParams {
     pub allowed: usize,
     pub temperature: f32,
     pub top_k: Option<usize>,
@@ -39,7 +39,7 @@ impl Sequence {
 
 /// Sequences are numbered in the order of their prompts.
 pub struct Generation<'a> {
-    decoder: &'a Decoder,
+    decoder: &'a Model,
     strategy: &'a Strategy,
     /// A part for each layer.
     cache: Vec<[Buf; 2]>,
@@ -59,12 +59,12 @@ impl<'a> Generation<'a> {
     pub const MAX_SEQUENCES: usize = 64;
 
     /// The room on the stack that these prompts keep for as long as they grow.
-    pub fn cache_bytes(decoder: &Decoder, prompts: &[Prompt]) -> Result<usize> {
-        let mut device = Plan::device(Costs::CPU);
+    pub fn cache_bytes(decoder: &Model, prompts: &[Prompt]) -> Result<usize> {
+        let mut device = DryRun::device(Costs::CPU);
         Self::push_cache(decoder, &mut device, prompts).map(|_| device.used().stack)
     }
 
-    fn push_cache(decoder: &Decoder, device: &mut Device, prompts: &[Prompt]) -> Result<Vec<[Buf; 2]>> {
+    fn push_cache(decoder: &Model, device: &mut Device, prompts: &[Prompt]) -> Result<Vec<[Buf; 2]>> {
         let (slots, sequences) =
             (prompts.iter().map(Prompt::slots).sum(), prompts.iter().map(|prompt| prompt.sequences).sum());
         decoder.layers.iter().map(|layer| layer.push_cache(device, slots, sequences)).collect()
@@ -73,7 +73,7 @@ impl<'a> Generation<'a> {
     /// Pushes a cache, and runs each prompt once, up to `tokens_at_once` together.
     pub fn start(
         device: &mut Device,
-        decoder: &'a Decoder,
+        decoder: &'a Model,
         strategy: &'a Strategy,
         prompts: &[Prompt],
         tokens_at_once: usize,
@@ -132,15 +132,18 @@ impl<'a> Generation<'a> {
         device.write(all_runs, &runs)?;
         let (slots, tails) =
             (device.push_ids(&slots, 1)?, [device.push_ids(&tails, 1)?, device.push_ids(&tail_slots, 1)?]);
-        let x =
-            self.run(device, &batch, &Placement { slots, spans: None, tails, windows: None, runs: all_runs, copies })?;
+        let x = self.run(
+            device,
+            &batch,
+            &SlotMapping { slots, spans: None, tails, windows: None, runs: all_runs, copies },
+        )?;
         let (end, lasts) = (first + lasts.len(), device.push_ids(&lasts, 1)?);
         device.gather(self.hidden.slice(first..end), x, lasts).map(|()| end)
     }
 
-    fn run(&self, device: &mut Device, batch: &Batch, placement: &Placement) -> Result<Buf> {
+    fn run(&self, device: &mut Device, batch: &Batch, slot_mapping: &SlotMapping) -> Result<Buf> {
         let inputs = batch.upload(device)?;
-        self.decoder.hidden(device, &inputs, self.strategy, Some((&self.cache, placement)))
+        self.decoder.hidden(device, &inputs, self.strategy, Some((&self.cache, slot_mapping)))
     }
 
     /// Adds a token to each of some sequences. The next draw is for these, in this order.
@@ -163,7 +166,7 @@ impl<'a> Generation<'a> {
         let lasts: Vec<_> = rows.iter().map(|row| (row + 1) * taps as u32 - 1).collect();
         device.scope(|device| {
             let mut ids = |values: &[u32], cols| device.push_ids(values, cols);
-            let placement = Placement {
+            let slot_mapping = SlotMapping {
                 slots: ids(&slots, 1)?,
                 spans: Some(ids(&spans, 4)?),
                 tails: [ids(&rows, 1)?, ids(&tail_slots, 1)?],
@@ -171,23 +174,26 @@ impl<'a> Generation<'a> {
                 runs: ids(&runs, 3)?,
                 copies: Vec::new(),
             };
-            let x = self.run(device, &batch, &placement)?;
+            let x = self.run(device, &batch, &slot_mapping)?;
             device.copy(self.hidden.slice(0..tokens.len()), x)
         })
     }
 
     /// The next id of each sequence that was prefilled or fed last, with the model's own log-probability of it.
-    pub fn draw(&self, device: &mut Device, uniforms: &[f32], sharpness: Sharpness) -> Result<Vec<(u32, f32)>> {
-        let (Sharpness { allowed, temperature, top_k, top_p }, rows) = (sharpness, uniforms.len());
+    pub fn draw(&self, device: &mut Device, uniforms: &[f32], sampling: SamplingParams) -> Result<Vec<(u32, f32)>> {
+        let (SamplingParams { allowed, temperature, top_k, top_p }, rows) = (sampling, uniforms.len());
         device.scope(|device| {
             let (given, out) = (device.push([rows, 1], DType::F32)?, device.push([rows, 2], DType::F32)?);
             device.write(given, uniforms)?;
             // The logits take a quarter of their room in training, and leave the rest to the cache.
-            for rows in pieces(0..rows, (self.strategy.loss_chunk_tokens / 8).max(16)) {
+            for rows in chunk_ranges(0..rows, (self.strategy.loss_chunk_tokens / 8).max(16)) {
                 device.scope(|device| {
                     let (logits, uniforms) =
                         (self.decoder.head.logits(device, self.hidden.slice(rows.clone()))?, given.slice(rows.clone()));
-                    device.draw(&Draw { logits, uniforms, allowed, temperature, top_k, top_p }, out.slice(rows))
+                    device.sample_tokens(
+                        &SampleTokens { logits, uniforms, allowed, temperature, top_k, top_p },
+                        out.slice(rows),
+                    )
                 })?;
             }
             Ok(device.read(out)?.as_chunks().0.iter().map(|[id, log_prob]| (*id as u32, *log_prob)).collect())

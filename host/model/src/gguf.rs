@@ -3,12 +3,12 @@
 use std::io::{self, Write};
 
 use candle_core::quantized::{GgmlDType, QTensor};
-use fthost_backend::pieces;
+use fthost_backend::chunk_ranges;
 use fthost_protocol::{Error, Result};
 
 use crate::checkpoint::Tensor;
 use crate::families::{Body, TransformerConfig, rope};
-use crate::{BaseModel, Keys};
+use crate::{BaseModel, JsonSettings};
 
 const ALIGNMENT: usize = 32;
 const PIECE: usize = 1 << 16;
@@ -32,7 +32,7 @@ const NAMES: [(&str, &str); 15] = [
     ("mlp.down_proj", "ffn_down"),
 ];
 
-pub enum Fact {
+pub enum GgufValue {
     Count(u32),
     Float(f32),
     Flag(bool),
@@ -46,7 +46,7 @@ fn text(out: &mut Vec<u8>, text: &str) {
     out.extend((text.len() as u64).to_le_bytes().iter().chain(text.as_bytes()));
 }
 
-impl Fact {
+impl GgufValue {
     fn encode(&self, out: &mut Vec<u8>) {
         let (kind, count): (u32, _) = match self {
             Self::Count(_) => (4, None),
@@ -91,7 +91,7 @@ pub struct Gguf<'a> {
     body: &'a TransformerConfig,
     architecture: &'a str,
     /// The caller adds the tokenizer's.
-    pub facts: Vec<(String, Fact)>,
+    pub facts: Vec<(String, GgufValue)>,
     entries: Vec<Entry>,
     /// What each of RoPE's frequencies is divided by.
     factors: Vec<f32>,
@@ -100,7 +100,7 @@ pub struct Gguf<'a> {
 }
 
 impl<'a> Gguf<'a> {
-    pub fn new(model: &'a BaseModel, config: &Keys, quantized: bool) -> Result<Self> {
+    pub fn new(model: &'a BaseModel, config: &JsonSettings, quantized: bool) -> Result<Self> {
         let (trunk, family) = (&model.config.trunk, model.config.model_type.as_str());
         let (Body::Transformer(body), "llama" | "mistral" | "qwen2" | "qwen3") = (&model.config.body, family) else {
             return Err(Error::unsupported(format!(
@@ -121,10 +121,10 @@ impl<'a> Gguf<'a> {
             ("attention.value_length", body.head_dim),
             ("rope.dimension_count", body.head_dim),
         ];
-        let mut own = Vec::from(counts.map(|(key, count)| (key, Fact::Count(count as u32))));
+        let mut own = Vec::from(counts.map(|(key, count)| (key, GgufValue::Count(count as u32))));
         own.extend([
-            ("attention.layer_norm_rms_epsilon", Fact::Float(trunk.norm_eps)),
-            ("rope.freq_base", Fact::Float(theta)),
+            ("attention.layer_norm_rms_epsilon", GgufValue::Float(trunk.norm_eps)),
+            ("rope.freq_base", GgufValue::Float(theta)),
         ]);
 
         let entry = |(source, shape): (String, Vec<usize>)| Entry {
@@ -143,8 +143,8 @@ impl<'a> Gguf<'a> {
         match (factors.iter().all(|factor| (factor / factors[0] - 1.0).abs() < 1e-5), architecture) {
             (true, _) if factors[0] == 1.0 => {}
             (true, _) => own.extend([
-                ("rope.scaling.type", Fact::Text("linear".into())),
-                ("rope.scaling.factor", Fact::Float(factors[0])),
+                ("rope.scaling.type", GgufValue::Text("linear".into())),
+                ("rope.scaling.factor", GgufValue::Float(factors[0])),
             ]),
             (false, "llama") => {
                 entries.push(Entry { source: None, ..entry(("rope_freqs.weight".into(), vec![factors.len()])) })
@@ -157,9 +157,9 @@ impl<'a> Gguf<'a> {
         }
 
         let mut facts = vec![
-            ("general.architecture".to_owned(), Fact::Text(architecture.to_owned())),
-            ("general.file_type".to_owned(), Fact::Count(if quantized { 7 } else { 1 })),
-            ("general.quantization_version".to_owned(), Fact::Count(2)),
+            ("general.architecture".to_owned(), GgufValue::Text(architecture.to_owned())),
+            ("general.file_type".to_owned(), GgufValue::Count(if quantized { 7 } else { 1 })),
+            ("general.quantization_version".to_owned(), GgufValue::Count(2)),
         ];
         facts.extend(own.into_iter().map(|(key, fact)| (format!("{architecture}.{key}"), fact)));
         let window = body.windows.iter().flatten().min().filter(|window| **window < context as usize);
@@ -206,7 +206,7 @@ impl<'a> Gguf<'a> {
         let is_turned =
             self.architecture == "llama" && [".attn_q.", ".attn_k."].iter().any(|part| entry.name.contains(part));
         let cols = entry.shape.get(1).copied().unwrap_or(1);
-        for range in pieces(0..tensor.elements, if is_turned { self.body.head_dim * cols } else { PIECE }) {
+        for range in chunk_ranges(0..tensor.elements, if is_turned { self.body.head_dim * cols } else { PIECE }) {
             let mut values = tensor.values(range)?;
             if is_turned {
                 let (first, second) = values.split_at(values.len() / 2);

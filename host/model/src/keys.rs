@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::bad_model;
 
 /// Null means absent.
-pub struct Keys {
+pub struct JsonSettings {
     pub values: Map<String, Value>,
     /// The keys that were asked for.
     pub asked: RefCell<Map<String, Value>>,
@@ -19,7 +19,7 @@ pub struct Keys {
     unsupported: RefCell<Vec<String>>,
 }
 
-impl Keys {
+impl JsonSettings {
     pub fn new(values: Map<String, Value>) -> Self {
         Self { values, asked: RefCell::default(), unsupported: RefCell::default() }
     }

@@ -2,7 +2,7 @@
 
 use fthost_backend::{Buf, Device, Result};
 
-use crate::DecoderConfig;
+use crate::ModelSpec;
 use crate::blocks::{AttentionState, Linear, Mixer, MixerState, Mlp, MlpState, Pass, SelfAttention};
 use crate::families::Body;
 use crate::weights::Loader;
@@ -22,7 +22,7 @@ pub(crate) enum LayerState<'a> {
 }
 
 impl Layer {
-    pub fn load(loader: &mut Loader, config: &DecoderConfig, index: usize) -> fthost_protocol::Result<Self> {
+    pub fn load(loader: &mut Loader, config: &ModelSpec, index: usize) -> fthost_protocol::Result<Self> {
         let (trunk, name) = (&config.trunk, &format!("{}.{index}", config.trunk.names.layers));
         Ok(match &config.body {
             Body::Transformer(body) => Self::Transformer(

@@ -26,14 +26,14 @@ pub use adapter::{Adapter, LoraSpec, Start};
 pub use base::BaseModel;
 pub use batch::{Batch, Inputs};
 pub use checkpoint::{
-    Checkpoint, Tensor, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of, write_header, write_tensors,
+    Tensor, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of, write_header, write_tensors,
 };
-pub use decoder::Decoder;
-pub use families::DecoderConfig;
+pub use decoder::Model;
+pub use families::ModelSpec;
 use fthost_protocol::Error;
-pub use generation::{Generation, Prompt, Sharpness};
-pub use gguf::{Fact, Gguf};
-pub use keys::Keys;
+pub use generation::{Generation, Prompt, SamplingParams};
+pub use gguf::{Gguf, GgufValue};
+pub use keys::JsonSettings;
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, SavedAdapter};
 pub use targets::Targets;
 pub use weights::Storage;

@@ -1,18 +1,18 @@
 //! A model's weights with adapters merged into them, as they are read.
 
-use fthost_backend::{Costs, DType, Plan};
+use fthost_backend::{Costs, DType, DryRun};
 use fthost_protocol::{Bytes, Offload, Result};
 
 use crate::checkpoint::{Delta, Tensor};
 use crate::peft::factor_names;
-use crate::{Adapter, BaseModel, Decoder, SavedAdapter, Start, Storage};
+use crate::{Adapter, BaseModel, Model, SavedAdapter, Start, Storage};
 
 impl BaseModel {
     /// Refuses a checkpoint, and any of `adapters`, with a tensor that is missing, misshapen or without a place.
-    pub fn check(&self, adapters: &[SavedAdapter]) -> Result<Decoder> {
+    pub fn check(&self, adapters: &[SavedAdapter]) -> Result<Model> {
         let storage = Storage { activations: DType::F32, quantization: None, offload: Offload::None };
-        let mut device = Plan::device(Costs::CPU);
-        let mut decoder = Decoder::load(&mut device, self, storage)?;
+        let mut device = DryRun::device(Costs::CPU);
+        let mut decoder = Model::load(&mut device, self, storage)?;
         for saved in adapters {
             let attached = Adapter::attach(&mut device, &mut decoder, &saved.spec, Start::Saved(saved), false)?;
             self.checkpoint.iter().try_for_each(|_| saved.check_extras(&attached, self))?;

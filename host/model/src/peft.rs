@@ -9,7 +9,7 @@ use fthost_protocol::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::peft_config::PeftConfig;
-use crate::{Adapter, BaseModel, Checkpoint, LoraSpec, bad_model, write_tensors};
+use crate::{Adapter, BaseModel, LoraSpec, TensorFiles, bad_model, write_tensors};
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
@@ -31,7 +31,7 @@ pub struct SavedAdapter {
     pub spec: LoraSpec,
     /// Whether PEFT would train only its A matrices, as for MiCA.
     pub freezes_b: bool,
-    pub(crate) checkpoint: Checkpoint,
+    pub(crate) checkpoint: TensorFiles,
 }
 
 impl SavedAdapter {
@@ -51,7 +51,7 @@ impl SavedAdapter {
             Err(absent) if absent.is_not_found() => folder.open_if_present(older)?.ok_or(absent)?,
             opened => opened?,
         };
-        let checkpoint = Checkpoint::of_file(hold(weights)?)?;
+        let checkpoint = TensorFiles::of_file(hold(weights)?)?;
         let modules: Vec<_> = checkpoint.names().filter_map(module_of).collect();
         let PeftConfig { spec, freezes_b } = PeftConfig::read(&config, &modules)?;
         Ok(Self { spec, freezes_b, checkpoint })

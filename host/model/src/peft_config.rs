@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::keys::Keys;
+use crate::keys::JsonSettings;
 use crate::targets::{Modules, Pattern, SavedTargets};
 use crate::{LoraSpec, Targets, bad_model};
 
@@ -54,7 +54,7 @@ enum OneOrMany<T> {
     One(T),
 }
 
-fn list<T: DeserializeOwned>(keys: &Keys, key: &str) -> Result<Vec<T>> {
+fn list<T: DeserializeOwned>(keys: &JsonSettings, key: &str) -> Result<Vec<T>> {
     Ok(match keys.get(key)? {
         Some(OneOrMany::Many(values)) => values,
         Some(OneOrMany::One(value)) => vec![value],
@@ -76,7 +76,7 @@ pub(crate) struct PeftConfig {
 impl PeftConfig {
     /// `modules` are the names of the modules for which the adapter has matrices.
     pub fn read(file: &InputFile, modules: &[&str]) -> Result<Self> {
-        let keys = Keys::read(file)?;
+        let keys = JsonSettings::read(file)?;
         let located = |error: Error| error.at(&file.name);
         refuse_variants(&keys).map_err(located)?;
         let patterns = read_patterns(file, &keys)?;
@@ -87,7 +87,7 @@ impl PeftConfig {
 }
 
 /// Names every setting that makes the adapter something other than plain LoRA.
-fn refuse_variants(keys: &Keys) -> Result<()> {
+fn refuse_variants(keys: &JsonSettings) -> Result<()> {
     keys.require::<String>("peft_type")?;
     let is_variant = |(key, value): &(&String, &Value)| match key.as_str() {
         "peft_type" => *value != "LORA",
@@ -115,14 +115,14 @@ fn refuse_variants(keys: &Keys) -> Result<()> {
     Err(Error::unsupported(message + ". Merge this adapter with PEFT, and name the result as model_name_or_path"))
 }
 
-/// The first pattern that matches a module counts, so these keep the order of the file, which `Keys` does not.
+/// The first pattern that matches a module counts, so these keep the order of the file, which `JsonSettings` does not.
 #[derive(Default, Deserialize)]
 struct Patterns {
     rank_pattern: Option<IndexMap<String, usize>>,
     alpha_pattern: Option<IndexMap<String, f64>>,
 }
 
-fn read_patterns(file: &InputFile, keys: &Keys) -> Result<Patterns> {
+fn read_patterns(file: &InputFile, keys: &JsonSettings) -> Result<Patterns> {
     if !["rank_pattern", "alpha_pattern"].iter().any(|key| keys.values.get(*key).is_some_and(is_set)) {
         return Ok(Patterns::default());
     }
@@ -154,7 +154,7 @@ fn resolve<T: Copy + PartialEq>(
     Ok(values)
 }
 
-fn read_modules(keys: &Keys, key: &str) -> Result<Option<Modules>> {
+fn read_modules(keys: &JsonSettings, key: &str) -> Result<Option<Modules>> {
     Ok(match keys.get::<OneOrMany<String>>(key)? {
         None => None,
         Some(OneOrMany::Many(names)) => Some(Modules::Named(names)),
@@ -163,7 +163,7 @@ fn read_modules(keys: &Keys, key: &str) -> Result<Option<Modules>> {
     })
 }
 
-fn read_targets(keys: &Keys) -> Result<SavedTargets> {
+fn read_targets(keys: &JsonSettings) -> Result<SavedTargets> {
     let mut containers: Vec<String> = list(keys, "layers_pattern")?;
     containers.retain(|container| !container.is_empty());
     if containers.len() > MAX_LAYERS_PATTERNS {
@@ -181,7 +181,7 @@ fn read_targets(keys: &Keys) -> Result<SavedTargets> {
     })
 }
 
-fn read_spec(keys: &Keys, patterns: &Patterns, modules: &[&str]) -> Result<LoraSpec> {
+fn read_spec(keys: &JsonSettings, patterns: &Patterns, modules: &[&str]) -> Result<LoraSpec> {
     let rank = keys.require("r")?;
     let alpha = keys.require("lora_alpha")?;
     let spec = LoraSpec {

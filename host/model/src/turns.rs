@@ -2,20 +2,20 @@
 
 use std::cell::Cell;
 
-use fthost_backend::{Buf, Device, Result, Slot, Way};
+use fthost_backend::{Buf, Device, Direction, OffloadSlot, Result};
 
-pub(crate) struct Turns {
+pub(crate) struct DoubleBuffer {
     /// For even layers and for odd ones.
     rooms: [Buf; 2],
-    slots: Vec<Slot>,
+    slots: Vec<OffloadSlot>,
     /// The layer that each room holds, or will once its transfer is settled.
     tenants: [Cell<Option<usize>>; 2],
 }
 
-impl Turns {
+impl DoubleBuffer {
     /// Pushes a slot for each layer.
     pub fn new(device: &mut Device, rooms: [Buf; 2], layers: usize) -> Result<Self> {
-        let slots = (0..layers).map(|_| device.push_slot(rooms[0])).collect::<Result<_>>()?;
+        let slots = (0..layers).map(|_| device.push_offload_slot(rooms[0])).collect::<Result<_>>()?;
         Ok(Self { rooms, slots, tenants: Default::default() })
     }
 
@@ -26,13 +26,13 @@ impl Turns {
     }
 
     pub fn stow(&self, device: &mut Device, layer: usize) -> Result {
-        device.transfer(self.rooms[layer % 2], self.slots[layer], Way::Out)
+        device.transfer(self.rooms[layer % 2], self.slots[layer], Direction::Offload)
     }
 
     /// Starts to bring a layer in, if there is such a layer and it is not here.
     pub fn fetch(&self, device: &mut Device, layer: usize) -> Result {
         match self.slots.get(layer).filter(|_| self.tenants[layer % 2].get() != Some(layer)) {
-            Some(slot) => device.transfer(self.claim(layer), *slot, Way::In),
+            Some(slot) => device.transfer(self.claim(layer), *slot, Direction::Prefetch),
             None => Ok(()),
         }
     }

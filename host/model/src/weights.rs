@@ -8,7 +8,7 @@ use fthost_backend::{Buf, DType, Device, Operand, Quantization};
 use fthost_protocol::{Offload, Result};
 use twox_hash::XxHash3_64;
 
-use crate::{BaseModel, Checkpoint, device_error};
+use crate::{BaseModel, TensorFiles, device_error};
 
 /// How a model is held on its device.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +54,7 @@ impl<'a> Loader<'a> {
         // Old checkpoints store RoPE's frequencies, and some store a tied head.
         let tied = model.tie().map(|[head, _]| head);
         let derived = |name: &str| name.ends_with("inv_freq") || tied.as_deref() == Some(name);
-        let unused = model.checkpoint.iter().flat_map(Checkpoint::names).filter(|name| !derived(name)).collect();
+        let unused = model.checkpoint.iter().flat_map(TensorFiles::names).filter(|name| !derived(name)).collect();
         Self { device, model, storage, parameters: 0, unused, contents: Vec::new(), hash: XxHash3_64::new() }
     }
 
@@ -99,10 +99,10 @@ impl<'a> Loader<'a> {
         self.contents.push((name.to_owned(), stored.to_vec()));
         let stored_as = tensor.as_ref().map_or(self.model.config.dtype, |tensor| self.model.kept_as(tensor));
         let buf = self.device.frozen(shape, dtype.unwrap_or(stored_as)).map_err(device_error)?;
-        let witness = &mut |bytes: &[u8]| self.hash.write(bytes);
+        let hash_sink = &mut |bytes: &[u8]| self.hash.write(bytes);
         match tensor {
-            Some(tensor) if transpose => tensor.upload_transposed(self.device, buf, witness)?,
-            Some(tensor) => tensor.upload(self.device, buf, witness)?,
+            Some(tensor) if transpose => tensor.upload_transposed(self.device, buf, hash_sink)?,
+            Some(tensor) => tensor.upload(self.device, buf, hash_sink)?,
             None => {}
         }
         self.parameters += buf.elements() as u64;

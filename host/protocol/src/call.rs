@@ -12,7 +12,7 @@ use crate::Bytes;
 pub const PART_TOKENS: usize = 1 << 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Weighted {
+pub struct WeightedExample {
     pub tokens: Vec<u32>,
     pub weights: Vec<f32>,
 }
@@ -36,7 +36,7 @@ pub enum Split {
 
 /// The settings of one step of AdamW.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Update {
+pub struct AdamWConfig {
     pub learning_rate: f64,
     pub betas: [f64; 2],
     pub epsilon: f64,
@@ -45,7 +45,7 @@ pub struct Update {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sampling {
+pub struct SamplingOptions {
     pub max_new_tokens: usize,
     pub temperature: f32,
     pub top_k: Option<usize>,
@@ -71,21 +71,21 @@ pub enum Call {
         count: usize,
     },
     LogProbs {
-        batch: Vec<Weighted>,
+        batch: Vec<WeightedExample>,
         temperature: f32,
         policy: Policy,
     },
     ForwardBackward {
-        batch: Vec<Weighted>,
+        batch: Vec<WeightedExample>,
         temperature: f32,
     },
-    OptimStep(Update),
+    OptimStep(AdamWConfig),
     DiscardGradient,
     /// `first` is the index of the first prompt in the guest's call.
     Sample {
         prompts: Vec<Vec<u32>>,
         first: usize,
-        options: Sampling,
+        options: SamplingOptions,
     },
     Log(BTreeMap<String, f64>),
     Save(String),
@@ -104,16 +104,16 @@ impl Call {
 
 /// A float that JSON carries even if it is not finite.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Exact(u32);
+pub struct F32Bits(u32);
 
-impl From<f32> for Exact {
+impl From<f32> for F32Bits {
     fn from(value: f32) -> Self {
         Self(value.to_bits())
     }
 }
 
-impl From<Exact> for f32 {
-    fn from(Exact(bits): Exact) -> Self {
+impl From<F32Bits> for f32 {
+    fn from(F32Bits(bits): F32Bits) -> Self {
         Self::from_bits(bits)
     }
 }
@@ -140,7 +140,7 @@ pub struct RowCounts {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EncodedRow {
-    pub example: Weighted,
+    pub example: WeightedExample,
     pub details: RowDetails,
 }
 
@@ -160,14 +160,14 @@ pub struct RowDetails {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub columns: Option<Box<RawValue>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rejected: Option<Weighted>,
+    pub rejected: Option<WeightedExample>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Completion {
     pub tokens: Vec<u32>,
     pub text: String,
-    pub log_probs: Vec<Exact>,
+    pub log_probs: Vec<F32Bits>,
     /// Whether a stop token or text ended it, and not its length.
     pub stopped: bool,
 }
@@ -180,9 +180,9 @@ pub enum Reply {
     Tokens(Vec<u32>),
     Text(String),
     Rows(Vec<EncodedRow>),
-    Scores(Vec<Vec<Exact>>),
+    Scores(Vec<Vec<F32Bits>>),
     Stepped {
-        norm: Exact,
+        norm: F32Bits,
         step: u64,
     },
     Completions(Vec<Completion>),

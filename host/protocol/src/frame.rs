@@ -59,7 +59,7 @@ mod tests {
     #[test]
     fn messages_survive_the_pipe() {
         let error = Error::failed("diverged", "step 3:\n\"nan\"");
-        for sent in [FromWorker::Failed(error), FromWorker::Floats(vec![0, 0, 0xc0, 0xff])] {
+        for sent in [FromWorker::Failed(error), FromWorker::AllReduce(vec![0, 0, 0xc0, 0xff])] {
             let received: FromWorker = read(&mut &encode(&sent).unwrap()[..]).unwrap();
             assert_eq!(format!("{received:?}"), format!("{sent:?}"));
         }

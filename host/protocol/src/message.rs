@@ -5,7 +5,7 @@
 //! An `Inspect` in place of the `Job` is answered with `Findings`.
 //!
 //! A run has a worker for each of its devices, and all say the same kinds of things in step. At any point each may
-//! send a `Gather` or `Floats`, and all are answered once all have.
+//! send a `AllGather` or `AllReduce`, and all are answered once all have.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -33,7 +33,7 @@ pub fn untouched_allowance(threads: usize) -> Bytes {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Engine {
+pub enum BackendKind {
     /// The tuned kernels, inside the plan.
     #[default]
     Native,
@@ -46,7 +46,7 @@ pub enum Task {
     Plan,
     Train,
     /// Answers a guest's calls.
-    Serve,
+    Trainer,
     /// Shows the first rows as they would be trained, and how long all are.
     Data {
         rows: u64,
@@ -57,7 +57,7 @@ pub enum Task {
 
 /// The kind of device that a worker uses. It sees at most one card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Target {
+pub enum DeviceKind {
     Cpu,
     Cuda,
 }
@@ -69,43 +69,43 @@ pub enum Inspection {
     Libraries,
     Nccl,
     /// Whether every operation agrees with the specification.
-    Operations(Target),
+    Operations(DeviceKind),
     /// Whether the kernels compile for these architectures.
     Compilation(Vec<String>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
-    pub target: Target,
+    pub device_kind: DeviceKind,
     pub task: Task,
     /// The text of the config.
     pub config: String,
     pub grants: Grants,
     /// The hub models that it may name, if not all. `owner/*` is all of an owner's.
     pub hub_models: Option<Vec<String>>,
-    pub engine: Engine,
+    pub backend: BackendKind,
     pub threads: usize,
     /// No plan above this will be granted, so no weights need be downloaded for one.
     pub ceiling: Bytes,
-    pub seat: Seat,
+    pub rank_info: RankInfo,
     /// How many the run has. Only a rehearsal has fewer workers.
     pub devices: usize,
     /// Download, check and plan for workers that will start elsewhere, and end with `Planned`.
-    pub rehearsal: bool,
+    pub dry_run: bool,
     /// For a worker on another machine: a folder at or above `output_dir`, with the inode that the broker sees there.
-    pub landmark: Option<(PathBuf, u64)>,
+    pub shared_folder: Option<(PathBuf, u64)>,
 }
 
 /// A worker's place among those of its run. The first leads, and alone writes files.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Seat {
+pub struct RankInfo {
     pub rank: usize,
-    pub workers: usize,
+    pub world_size: usize,
 }
 
 /// What a worker says every second, whatever else it does.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Pulse {
+pub struct Heartbeat {
     /// Of the host's memory, without code.
     pub allocated: Bytes,
     /// The most that it has had of its device, if it can tell.
@@ -116,13 +116,13 @@ pub struct Pulse {
 
 /// What one worker may have of each kind of memory.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Room {
+pub struct AvailableMemory {
     pub device: Bytes,
     pub host: Bytes,
     pub disk: Bytes,
 }
 
-impl Room {
+impl AvailableMemory {
     pub fn holds(&self, offer: &Offer) -> bool {
         offer.bytes <= self.device && offer.host_bytes <= self.host && offer.disk_bytes <= self.disk
     }
@@ -148,7 +148,7 @@ pub enum ToWorker {
     /// The index of the granted offer, or none if nothing fits in `room`.
     Decision {
         offer: Option<usize>,
-        room: Room,
+        room: AvailableMemory,
         /// The names of the run's devices, for the report.
         device: String,
     },
@@ -156,10 +156,10 @@ pub enum ToWorker {
     Stop,
     Call(Call),
     /// Every worker's value, in the order of their ranks.
-    Gathered(Vec<Value>),
+    AllGathered(Vec<Value>),
     /// The sums of every worker's, added in that order.
     #[serde(skip)]
-    Floats(Vec<u8>),
+    AllReduce(Vec<u8>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -174,21 +174,21 @@ pub enum FromWorker {
     Finished(Outcome),
     Reply(Result<Reply>),
     Failed(Error),
-    Pulse(Pulse),
-    Gather(Value),
+    Heartbeat(Heartbeat),
+    AllGather(Value),
     #[serde(skip)]
-    Floats(Vec<u8>),
+    AllReduce(Vec<u8>),
 }
 
 macro_rules! carries_floats {
     ($($kind:ty),*) => {$(
         impl Message for $kind {
             fn floats(&self) -> Option<&[u8]> {
-                if let Self::Floats(bytes) = self { Some(bytes) } else { None }
+                if let Self::AllReduce(bytes) = self { Some(bytes) } else { None }
             }
 
             fn of_floats(bytes: Vec<u8>) -> Self {
-                Self::Floats(bytes)
+                Self::AllReduce(bytes)
             }
         }
     )*};
@@ -215,8 +215,8 @@ pub enum Event {
     /// The next piece of the first completion, where that was asked for.
     Text(String),
     /// What a guest logged.
-    Figures {
+    Metrics {
         step: u64,
-        figures: BTreeMap<String, f64>,
+        metrics: BTreeMap<String, f64>,
     },
 }

@@ -1,7 +1,7 @@
 //! The one place where the host's values become the contract's.
 
 use fthost_broker::{Broker, Report, Usage};
-use fthost_protocol::{Completion, EncodedRow, Error, ErrorCode, PlanReport, Update, Weighted};
+use fthost_protocol::{AdamWConfig, Completion, EncodedRow, Error, ErrorCode, PlanReport, WeightedExample};
 use serde_json::json;
 
 use crate::bindings::{budget, runs, training, types};
@@ -65,7 +65,7 @@ impl From<PlanReport> for runs::MemoryPlan {
 }
 
 impl From<EncodedRow> for training::Row {
-    fn from(EncodedRow { example: Weighted { tokens, weights }, details }: EncodedRow) -> Self {
+    fn from(EncodedRow { example: WeightedExample { tokens, weights }, details }: EncodedRow) -> Self {
         Self {
             example: training::Example { tokens, weights },
             details: serde_json::to_string(&details).unwrap_or_default(),
@@ -87,7 +87,7 @@ impl From<Completion> for training::Completion {
     }
 }
 
-impl From<training::Adamw> for Update {
+impl From<training::Adamw> for AdamWConfig {
     fn from(
         training::Adamw { learning_rate, beta1, beta2, epsilon, weight_decay, max_grad_norm }: training::Adamw,
     ) -> Self {

@@ -1,7 +1,7 @@
 //! The `training` interface.
 
 use fthost_broker::{CALL_LIMITS, Trainer};
-use fthost_protocol::{Error, Weighted};
+use fthost_protocol::{Error, WeightedExample};
 use serde_json::json;
 use wasmtime::Result;
 use wasmtime::component::Resource;
@@ -13,8 +13,8 @@ use crate::limits::MAX_OPEN_TRAINERS;
 
 type Handle = Resource<Trainer>;
 
-fn weighted(batch: Vec<Example>) -> Vec<Weighted> {
-    batch.into_iter().map(|Example { tokens, weights }| Weighted { tokens, weights }).collect()
+fn weighted(batch: Vec<Example>) -> Vec<WeightedExample> {
+    batch.into_iter().map(|Example { tokens, weights }| WeightedExample { tokens, weights }).collect()
 }
 
 impl training::Host for Context {}

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fthost_config::{Bits, Precision, Settings};
-use fthost_protocol::{Advice, Offer, Offload, Result, Room};
+use fthost_protocol::{Advice, AvailableMemory, Offer, Offload, Result};
 
 const SHORTEST_USEFUL_ROW: usize = 16;
 
@@ -42,7 +42,7 @@ impl Changed {
 pub fn advise(
     settings: &Settings,
     rank: Option<usize>,
-    room: Room,
+    room: AvailableMemory,
     leanest: impl Fn(&Settings) -> Result<Offer>,
 ) -> Result<Vec<Advice>> {
     let fitting = |changed: &Changed| {

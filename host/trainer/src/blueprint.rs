@@ -6,8 +6,7 @@ use fthost_config::{Bits, DataSettings, LoraSettings, LoraTargets, ModelSettings
 use fthost_data::{Encoder, ReadingCost, Tokenizer};
 use fthost_files::Folder;
 use fthost_model::{
-    ADAPTER_CONFIG, Adapter, BaseModel, Checkpoint, Decoder, DecoderConfig, LoraSpec, SavedAdapter, Start, Storage,
-    Targets,
+    ADAPTER_CONFIG, Adapter, BaseModel, LoraSpec, Model, ModelSpec, SavedAdapter, Start, Storage, Targets, TensorFiles,
 };
 use fthost_protocol::{Bytes, Error, Result};
 
@@ -18,7 +17,7 @@ use crate::output::manifest;
 const DEFAULT_RANK: usize = 8;
 
 /// All that is known of a run's model before any weight is read.
-pub struct Blueprint {
+pub struct ModelFiles {
     pub folder: Folder,
     pub model: BaseModel,
     /// Why the model has no checkpoint. It can be planned all the same.
@@ -30,11 +29,11 @@ pub struct Blueprint {
     pub reading: ReadingCost,
 }
 
-impl Blueprint {
+impl ModelFiles {
     /// `find_adapter` gives the folder of each entry of `adapter_name_or_path`.
     pub fn read(find_adapter: impl Fn(&Path) -> Result<Folder>, folder: Folder, settings: &Settings) -> Result<Self> {
-        let config = DecoderConfig::read(&folder)?;
-        let (checkpoint, missing_weights) = match Checkpoint::of_model(&folder) {
+        let config = ModelSpec::read(&folder)?;
+        let (checkpoint, missing_weights) = match TensorFiles::of_model(&folder) {
             Err(error) if error.is_not_found() => (None, Some(error)),
             opened => (Some(opened?), None),
         };
@@ -109,7 +108,7 @@ impl Blueprint {
     }
 
     /// Says what of the model's folder was not loaded, or was loaded otherwise than `config.json` says.
-    pub(crate) fn unused(&self, decoder: &Decoder) -> Vec<String> {
+    pub(crate) fn unused(&self, decoder: &Model) -> Vec<String> {
         let folder = &self.folder;
         let mut notices = Vec::new();
         if let Some(first) = decoder.unused_tensors.first() {

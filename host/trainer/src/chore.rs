@@ -3,25 +3,25 @@
 use fthost_config::Settings;
 use fthost_data::{Encoder, ROW_ALLOWANCE, Tokenizer};
 use fthost_files::Files;
-use fthost_model::DecoderConfig;
+use fthost_model::ModelSpec;
 use fthost_protocol::{
     Bytes, Error, Event, FromWorker, Job, Offer, Outcome, PROCESS_ALLOWANCE, PlanReport, Result, Task, ToWorker,
 };
 
 use crate::adapter_origin::AdapterOrigin;
-use crate::datasets::Library;
+use crate::datasets::DatasetResolver;
 use crate::export::Export;
 use crate::hub::ModelSource;
 use crate::link::{Link, out_of_turn};
-use crate::{Blueprint, preview, process};
+use crate::{ModelFiles, preview, process};
 
-pub struct Chore<'a> {
+pub struct OneShotTask<'a> {
     pub link: &'a Link,
     pub job: &'a Job,
     pub files: &'a Files,
 }
 
-impl Chore<'_> {
+impl OneShotTask<'_> {
     pub fn perform(&self, settings: Settings) -> Result<FromWorker> {
         let source = ModelSource::find(self.files, &settings.model, self.job.hub_models.as_deref(), &self.link.outbox)?;
         match self.job.task {
@@ -39,9 +39,9 @@ impl Chore<'_> {
             ));
         }
         (settings.train.do_train, settings.data.eval_datasets) = (Some(true), Vec::new());
-        let config = DecoderConfig::read(&source.folder)?;
+        let config = ModelSpec::read(&source.folder)?;
         outbox.notices(config.context_warning(settings.data.cutoff_len));
-        let library = Library { files, job, outbox };
+        let library = DatasetResolver { files, job, outbox };
         let sources = library.sources(&settings)?.for_run()?;
         // The rows can be shown before an adapter that the config names has been trained.
         let origin = match AdapterOrigin::of_job(|path| library.adapter(path), &source.folder, &settings) {
@@ -67,8 +67,8 @@ impl Chore<'_> {
         // An export trains nothing, even if it is given the config that trained.
         settings.train.do_train = Some(false);
         settings.evaluation.asked = true;
-        let library = Library { files, job, outbox: &link.outbox };
-        let read = || Blueprint::read(|path| library.adapter(path), source.folder.clone(), &settings);
+        let library = DatasetResolver { files, job, outbox: &link.outbox };
+        let read = || ModelFiles::read(|path| library.adapter(path), source.folder.clone(), &settings);
         let mut blueprint = read()?;
         if source.is_on_hub() {
             source.fetch_weights(&link.outbox)?;

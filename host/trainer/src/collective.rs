@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use fthost_backend::{Buf, Device, pieces};
+use fthost_backend::{Buf, Device, chunk_ranges};
 use fthost_model::device_error;
 use fthost_protocol::{Error, FromWorker, Result, ToWorker};
 
@@ -27,15 +27,15 @@ pub struct Relayed;
 
 impl Collective for Relayed {
     fn sum(&self, link: &Link, device: &mut Device, column: Buf) -> Result<()> {
-        let all: Vec<_> = pieces(0..column.rows(), PIECE).map(|rows| column.slice(rows)).collect();
+        let all: Vec<_> = chunk_ranges(0..column.rows(), PIECE).map(|rows| column.slice(rows)).collect();
         for window in all.chunks(AHEAD) {
             for piece in window {
                 let mut bytes = Vec::new();
                 device.download(*piece, &mut |part| bytes.write_all(part)).map_err(device_error)?;
-                link.outbox.send(&FromWorker::Floats(bytes));
+                link.outbox.send(&FromWorker::AllReduce(bytes));
             }
             for piece in window {
-                let ToWorker::Floats(sums) = link.receive()? else { return Err(out_of_turn()) };
+                let ToWorker::AllReduce(sums) = link.receive()? else { return Err(out_of_turn()) };
                 device.write(*piece, &sums).map_err(device_error)?;
             }
         }
@@ -66,6 +66,6 @@ impl Nccl {
 impl Collective for Nccl {
     fn sum(&self, link: &Link, device: &mut Device, column: Buf) -> Result<()> {
         let wait = |device: &mut Device| device.read(column.slice(0..column.rows().min(1))).map(drop);
-        Self::watched(link, || device.sum_across(column).and_then(|()| wait(device))).map_err(device_error)
+        Self::watched(link, || device.all_reduce(column).and_then(|()| wait(device))).map_err(device_error)
     }
 }

@@ -10,13 +10,13 @@ use fthost_protocol::{Job, Result};
 use crate::hub;
 use crate::link::Outbox;
 
-pub struct Library<'a> {
+pub struct DatasetResolver<'a> {
     pub files: &'a Files,
     pub job: &'a Job,
     pub outbox: &'a Outbox,
 }
 
-impl Library<'_> {
+impl DatasetResolver<'_> {
     fn on_hub(&self, dataset: &HubDataset) -> Result<(Folder, Vec<String>)> {
         hub::find_dataset(dataset, self.job.hub_models.as_deref(), self.outbox)
     }

@@ -4,10 +4,10 @@ use std::env;
 
 use fthost_backend::{Candle, Compiler, Cpu, Cuda, Device, Kernels};
 use fthost_model::device_error;
-use fthost_protocol::{Bytes, Engine, Error, FromWorker, Job, Result, Target};
+use fthost_protocol::{BackendKind, Bytes, DeviceKind, Error, FromWorker, Job, Result};
 
 use crate::link::{Link, Outbox};
-use crate::team::Team;
+use crate::team::ProcessGroup;
 use crate::{Candidate, process};
 
 /// Names a slower set of CPU kernels to use, for comparing them.
@@ -22,17 +22,17 @@ pub fn compiler() -> Compiler {
 }
 
 /// Takes all the memory of the plan. The process's exit frees it, and until then the broker can see what it takes.
-pub fn commit(job: &Job, candidate: &Candidate, link: &Link, team: &Team) -> Result<&'static mut Device> {
+pub fn commit(job: &Job, candidate: &Candidate, link: &Link, team: &ProcessGroup) -> Result<&'static mut Device> {
     process::release_code();
     let device = Box::leak(open(job, candidate, &link.outbox)?);
-    team.connect(device, job.target)?;
+    team.connect(device, job.device_kind)?;
     link.outbox.send(&FromWorker::Committed);
     Ok(device)
 }
 
 /// What is free where the CPU would offload to, and a warning if that is memory.
 pub fn free_disk() -> Result<(Bytes, Option<String>)> {
-    let folder = Cpu::spill_folder();
+    let folder = Cpu::offload_folder();
     let located =
         |cause: rustix::io::Errno| Error::io(format_args!("{} (set by TMPDIR)", folder.display()), &cause.into());
     let disk = rustix::fs::statfs(&folder).map_err(located)?;
@@ -45,14 +45,14 @@ pub fn free_disk() -> Result<(Bytes, Option<String>)> {
 
 fn open(job: &Job, candidate: &Candidate, outbox: &Outbox) -> Result<Box<Device>> {
     let (layout, threads) = (candidate.layout, job.threads);
-    if job.target == Target::Cuda {
+    if job.device_kind == DeviceKind::Cuda {
         // No `RLIMIT_DATA` here: the driver reserves far more address space than it uses.
         return Ok(Box::new(
             Cuda::device(layout, &compiler(), env::var_os(CUDA_PROFILE).is_some()).map_err(device_error)?,
         ));
     }
     process::start_threads(threads)?;
-    if job.engine == Engine::Candle {
+    if job.backend == BackendKind::Candle {
         outbox.notice("the candle engine's memory is outside the plan".to_owned());
         return Ok(Box::new(Candle::device(layout)));
     }

@@ -5,24 +5,24 @@ use std::time::Instant;
 use fthost_backend::Device;
 use fthost_data::{Datasets, Row, TokenFile, deal, pack};
 use fthost_model::{Batch, Inputs, device_error};
-use fthost_protocol::{Error, EvalEntry, Result, Update};
+use fthost_protocol::{AdamWConfig, Error, EvalEntry, Result};
 
 use crate::orders::Order;
 use crate::run::Run;
-use crate::{Learner, StepResult};
+use crate::{StepResult, TrainState};
 
 /// The rows that are dealt into micro-batches together during evaluation.
 const EVALUATED_TOGETHER: u64 = 1024;
 
 /// Every worker of a run makes the same calls, the others on the leader's orders.
-pub struct Feed<'a> {
+pub struct DataLoader<'a> {
     run: &'a Run<'a>,
     data: &'a Datasets,
     /// What is left of this epoch.
-    order: Option<fthost_data::Order>,
+    order: Option<fthost_data::EpochOrder>,
 }
 
-impl<'a> Feed<'a> {
+impl<'a> DataLoader<'a> {
     pub fn new(run: &'a Run<'a>, data: &'a Datasets) -> Self {
         Self { run, data, order: None }
     }
@@ -42,7 +42,7 @@ impl<'a> Feed<'a> {
         let Run { settings, team, candidate, .. } = self.run;
         let weight = 1.0 / rows.iter().map(|row| row.labels).sum::<usize>() as f32;
         let apart = settings.data.packing.is_some_and(|packing| packing.neat);
-        let own = deal(rows.iter().map(|row| row.tokens), team.seat).into_iter().map(Option::unwrap_or_default);
+        let own = deal(rows.iter().map(|row| row.tokens), team.rank_info).into_iter().map(Option::unwrap_or_default);
         for members in pack(own, candidate.strategy.micro_batch_tokens) {
             let mut batch = Batch::default();
             for index in members {
@@ -66,7 +66,8 @@ impl<'a> Feed<'a> {
         let mut order = match self.order.take().filter(|_| done > 0) {
             Some(order) => order,
             None => {
-                let mut order = fthost_data::Order::new(dataset.rows(), train.shuffle_seed.map(|seed| seed + epoch))?;
+                let mut order =
+                    fthost_data::EpochOrder::new(dataset.rows(), train.shuffle_seed.map(|seed| seed + epoch))?;
                 order.by_ref().take(done as usize).try_for_each(|index| index.map(drop))?;
                 order
             }
@@ -80,20 +81,20 @@ impl<'a> Feed<'a> {
     pub fn step(
         &mut self,
         device: &mut Device,
-        learner: &mut Learner,
+        learner: &mut TrainState,
         [steps, rows]: [u64; 2],
-        update: Update,
+        update: AdamWConfig,
     ) -> Result<(Vec<Row>, StepResult)> {
         self.announce(Order::Step { steps, rows, update })?;
         let (rows, strategy) = (self.rows_after(rows)?, &self.run.candidate.strategy);
         let pass = |device: &mut Device, inputs: &Inputs| learner.accumulate(device, inputs, strategy).map(|()| true);
         self.each_batch(device, (&self.data.train, &rows), steps, pass)?;
-        self.run.team.pool_gradients(device, learner)?;
+        self.run.team.all_reduce_grads(device, learner)?;
         Ok((rows, learner.update(device, update).map_err(device_error)?))
     }
 
     /// The sum of the losses of this worker's share, and its count of micro-batches.
-    fn score(&self, device: &mut Device, learner: &Learner, step: u64) -> Result<Option<(f64, u32)>> {
+    fn score(&self, device: &mut Device, learner: &TrainState, step: u64) -> Result<Option<(f64, u32)>> {
         let (dataset, mut total, mut batches) = (&self.data.eval, 0.0, 0);
         for first in (0..dataset.rows()).step_by(EVALUATED_TOGETHER as usize) {
             let indices = first..dataset.rows().min(first + EVALUATED_TOGETHER);
@@ -115,7 +116,13 @@ impl<'a> Feed<'a> {
     }
 
     /// None if the run was asked to stop meanwhile.
-    pub fn evaluate(&self, device: &mut Device, learner: &Learner, step: u64, epoch: f64) -> Result<Option<EvalEntry>> {
+    pub fn evaluate(
+        &self,
+        device: &mut Device,
+        learner: &TrainState,
+        step: u64,
+        epoch: f64,
+    ) -> Result<Option<EvalEntry>> {
         self.announce(Order::Evaluate { step, epoch })?;
         let (dataset, started) = (&self.data.eval, Instant::now());
         let own = self.score(device, learner, step)?.map(|(total, batches)| (total.to_bits(), batches));

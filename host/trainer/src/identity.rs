@@ -6,11 +6,11 @@ use std::fmt;
 
 use fthost_config::{Bits, Precision, Settings};
 use fthost_data::{Datasets, Totals};
-use fthost_model::DecoderConfig;
+use fthost_model::ModelSpec;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Learner;
+use crate::TrainState;
 use crate::schedule::Schedule;
 
 const STEP_ROWS: &str = "the count of rows in a step";
@@ -23,7 +23,7 @@ const DEVICES: &str = "the count of devices";
 type Facts = BTreeMap<String, Value>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Identity {
+pub struct RunFingerprint {
     /// A run cannot go on if one of these has changed.
     fixed: Facts,
     /// These may change, and the user is told.
@@ -59,7 +59,7 @@ fn facts(object: Value) -> Facts {
     serde_json::from_value(object).unwrap_or_default()
 }
 
-/// Checkpoints hold this text, and [`Identity::training_rows`] reads its first word.
+/// Checkpoints hold this text, and [`RunFingerprint::training_rows`] reads its first word.
 fn described(totals: Totals) -> String {
     format!("{} rows of {} tokens, with hash {:016x}", totals.rows, totals.tokens, totals.hash)
 }
@@ -72,9 +72,9 @@ fn differences(earlier: &Facts, now: &Facts) -> Vec<String> {
     earlier.iter().filter_map(differ).collect()
 }
 
-impl Identity {
+impl RunFingerprint {
     /// All that is known before the weights are read.
-    pub fn new(settings: &Settings, config: &DecoderConfig, data: &Datasets, schedule: &Schedule) -> Self {
+    pub fn new(settings: &Settings, config: &ModelSpec, data: &Datasets, schedule: &Schedule) -> Self {
         let Settings { model, train, optimizer, .. } = settings;
         let mut fixed = facts(json!({
             TRAINING_DATA: described(data.train.totals),
@@ -97,7 +97,7 @@ impl Identity {
             "learning_rate": optimizer.learning_rate,
             "lr_scheduler_type": optimizer.scheduler.name,
             "lr_scheduler_kwargs": optimizer.scheduler.arguments,
-            "loraplus_lr_ratio": optimizer.rate_of_b,
+            "loraplus_lr_ratio": optimizer.loraplus_lr_ratio,
             "adam_beta1": optimizer.beta1,
             "adam_beta2": optimizer.beta2,
             "adam_epsilon": optimizer.epsilon,
@@ -127,7 +127,7 @@ impl Identity {
         Self { fixed, adjustable, sources }
     }
 
-    pub fn add_loaded(&mut self, learner: &Learner) {
+    pub fn add_loaded(&mut self, learner: &TrainState) {
         let (spec, targets) = (&learner.adapter.spec, &learner.adapter.target_names);
         self.fixed.extend(facts(json!({
             "the hash of the model's weights": format!("{:016x}", learner.decoder.weights_hash),

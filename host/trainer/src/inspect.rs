@@ -2,7 +2,7 @@
 
 use fthost_backend::conformance::{self, LAYOUT};
 use fthost_backend::{Cpu, Cuda, Device, Error, Kernels, Library};
-use fthost_protocol::{Bytes, Finding, Inspection, Status, Target};
+use fthost_protocol::{Bytes, DeviceKind, Finding, Inspection, Status};
 
 use crate::devices::compiler;
 
@@ -14,11 +14,11 @@ pub fn inspect(inspection: Inspection) -> Vec<Finding> {
     match inspection {
         Inspection::Libraries => Library::NEEDED.map(load).into(),
         Inspection::Nccl => vec![load(Library::Nccl)],
-        Inspection::Operations(Target::Cpu) => {
+        Inspection::Operations(DeviceKind::Cpu) => {
             let check = |kernels: Kernels| operations(&format!("{kernels} "), Cpu::device(LAYOUT, THREADS, kernels));
             Kernels::available().into_iter().flat_map(check).collect()
         }
-        Inspection::Operations(Target::Cuda) => operations("", Cuda::device(LAYOUT, &compiler(), false)),
+        Inspection::Operations(DeviceKind::Cuda) => operations("", Cuda::device(LAYOUT, &compiler(), false)),
         Inspection::Compilation(architectures) => architectures.iter().map(|name| compilation(name)).collect(),
     }
 }

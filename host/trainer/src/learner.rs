@@ -2,22 +2,22 @@ use std::io::{self, Write};
 
 use fthost_backend::{AdamW, Buf, DType, Device};
 use fthost_config::Settings;
-use fthost_model::{Adapter, Checkpoint, Decoder, Inputs, device_error, write_tensors};
-use fthost_protocol::{Policy, Result, Strategy, Update};
+use fthost_model::{Adapter, Inputs, Model, TensorFiles, device_error, write_tensors};
+use fthost_protocol::{AdamWConfig, Policy, Result, Strategy};
 
-use crate::Blueprint;
+use crate::ModelFiles;
 use crate::blueprint::storage;
 
 /// A model, its adapter and its optimizer state, on a device.
 ///
-/// This is the only code that asks a device for memory. The planner runs it too, on `Plan`.
-pub struct Learner {
-    pub decoder: Decoder,
+/// This is the only code that asks a device for memory. The planner runs it too, on `DryRun`.
+pub struct TrainState {
+    pub decoder: Model,
     pub adapter: Adapter,
     moments: [Buf; 2],
     /// The pending loss, and the squared norm of its gradient.
     totals: Buf,
-    rate_of_b: Option<f64>,
+    loraplus_lr_ratio: Option<f64>,
     /// The updates that the moments have seen.
     pub(crate) steps: u64,
 }
@@ -29,17 +29,17 @@ pub struct StepResult {
     pub grad_norm: f64,
 }
 
-impl Learner {
-    pub fn load(device: &mut Device, blueprint: &Blueprint, settings: &Settings) -> Result<Self> {
-        let decoder = Decoder::load(device, &blueprint.model, storage(&settings.model))?;
+impl TrainState {
+    pub fn load(device: &mut Device, blueprint: &ModelFiles, settings: &Settings) -> Result<Self> {
+        let decoder = Model::load(device, &blueprint.model, storage(&settings.model))?;
         Self::new(device, decoder, blueprint, settings)
     }
 
     /// Pushes all but the model, which is loaded already.
     pub(crate) fn new(
         device: &mut Device,
-        mut decoder: Decoder,
-        blueprint: &Blueprint,
+        mut decoder: Model,
+        blueprint: &ModelFiles,
         settings: &Settings,
     ) -> Result<Self> {
         let (spec, start) = blueprint.lora(settings);
@@ -51,7 +51,7 @@ impl Learner {
             adapter,
             moments,
             totals: zeroed([2, 1])?,
-            rate_of_b: settings.optimizer.rate_of_b,
+            loraplus_lr_ratio: settings.optimizer.loraplus_lr_ratio,
             steps: 0,
         })
     }
@@ -74,11 +74,11 @@ impl Learner {
 
     /// Applies and clears the pending gradient. This is the one place where a step waits for the device.
     /// If the gradient is not finite, nothing else changes.
-    pub fn update(&mut self, device: &mut Device, update: Update) -> fthost_backend::Result<StepResult> {
-        let Update { learning_rate, betas, epsilon, weight_decay, max_grad_norm } = update;
+    pub fn update(&mut self, device: &mut Device, update: AdamWConfig) -> fthost_backend::Result<StepResult> {
+        let AdamWConfig { learning_rate, betas, epsilon, weight_decay, max_grad_norm } = update;
         let (Adapter { values, grads, .. }, squared_norm) = (&self.adapter, self.totals.slice(1..2));
         device.add_dot(squared_norm, *grads, *grads)?;
-        let groups = match self.rate_of_b {
+        let groups = match self.loraplus_lr_ratio {
             Some(ratio) => self.adapter.spans().map(|(rows, is_b)| (rows, if is_b { ratio } else { 1.0 })).collect(),
             None => vec![(0..values.rows(), 1.0)],
         };
@@ -114,9 +114,9 @@ impl Learner {
     pub(crate) fn under<T>(
         &mut self,
         device: &mut Device,
-        blueprint: &Blueprint,
+        blueprint: &ModelFiles,
         policy: Policy,
-        work: impl FnOnce(&mut Device, &Decoder) -> Result<T>,
+        work: impl FnOnce(&mut Device, &Model) -> Result<T>,
     ) -> Result<T> {
         device.scope(|device| {
             let column = match policy {
@@ -150,7 +150,7 @@ impl Learner {
     }
 
     /// Takes saved moments with their count of steps, or else starts anew.
-    pub(crate) fn restore_optimizer(&mut self, device: &mut Device, saved: Option<(&Checkpoint, u64)>) -> Result<()> {
+    pub(crate) fn restore_optimizer(&mut self, device: &mut Device, saved: Option<(&TensorFiles, u64)>) -> Result<()> {
         self.steps = saved.map_or(0, |(_, steps)| steps);
         match saved {
             Some((moments, _)) => moments.upload(device, &self.named_moments()),

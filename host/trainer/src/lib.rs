@@ -33,8 +33,8 @@ mod team;
 mod training;
 mod worker;
 
-pub use blueprint::Blueprint;
-pub use learner::{Learner, StepResult};
+pub use blueprint::ModelFiles;
+pub use learner::{StepResult, TrainState};
 pub use link::Gauge;
 pub use planner::{Candidate, Planner};
 pub use process::{hear_warnings, peak_resident};

@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use fthost_protocol::{Bytes, Error, Event, FromWorker, Pulse, Result, ToWorker, frame};
+use fthost_protocol::{Bytes, Error, Event, FromWorker, Heartbeat, Result, ToWorker, frame};
 
 use crate::process;
 
-const PULSE_EVERY: Duration = Duration::from_secs(1);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Measures the most that this process has had of its device.
 pub type Gauge = Arc<dyn Fn() -> Bytes + Send + Sync>;
@@ -28,17 +28,17 @@ impl Outbox {
         self.send(&FromWorker::Event(event));
     }
 
-    pub fn pulse(&self, gauge: &Gauge) {
-        let pulse = Pulse { allocated: process::allocated(), peak: gauge(), warned: process::was_warned() };
-        self.send(&FromWorker::Pulse(pulse));
+    pub fn heartbeat(&self, gauge: &Gauge) {
+        let heartbeat = Heartbeat { allocated: process::allocated(), peak: gauge(), warned: process::was_warned() };
+        self.send(&FromWorker::Heartbeat(heartbeat));
     }
 
-    pub fn keep_pulsing(&self, gauge: Gauge) -> Result<()> {
+    pub fn start_heartbeat(&self, gauge: Gauge) -> Result<()> {
         let outbox = self.clone();
         let beat = move || {
             loop {
-                outbox.pulse(&gauge);
-                std::thread::sleep(PULSE_EVERY);
+                outbox.heartbeat(&gauge);
+                std::thread::sleep(HEARTBEAT_INTERVAL);
             }
         };
         std::thread::Builder::new().spawn(beat).map(drop).map_err(|cause| Error::io("a thread", &cause))

@@ -2,11 +2,11 @@
 
 use fthost_backend::Device;
 use fthost_data::Datasets;
-use fthost_protocol::{Result, Update};
+use fthost_protocol::{AdamWConfig, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::Learner;
-use crate::feed::Feed;
+use crate::TrainState;
+use crate::feed::DataLoader;
 use crate::run::Run;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -17,7 +17,7 @@ pub enum Order {
     Step {
         steps: u64,
         rows: u64,
-        update: Update,
+        update: AdamWConfig,
     },
     Evaluate {
         step: u64,
@@ -31,8 +31,8 @@ impl Run<'_> {
         self.team.broadcast(Some(order)).map(drop)
     }
 
-    pub fn follow(&self, device: &mut Device, mut learner: Learner, data: &Datasets) -> Result<()> {
-        let mut feed = Feed::new(self, data);
+    pub fn follow(&self, device: &mut Device, mut learner: TrainState, data: &Datasets) -> Result<()> {
+        let mut feed = DataLoader::new(self, data);
         loop {
             match self.team.broadcast(None)? {
                 Some(Order::Adopt) => self.team.copy_leader(device, &mut learner)?,

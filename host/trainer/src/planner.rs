@@ -1,16 +1,16 @@
-//! Finds a run's plans by running its real code on the `Plan` backend.
+//! Finds a run's plans by running its real code on the `DryRun` backend.
 
-use fthost_backend::{Costs, Cpu, Cuda, Device, Layout, Plan};
+use fthost_backend::{Costs, Cpu, Cuda, Device, DryRun, Layout};
 use fthost_config::Settings;
 use fthost_data::ROW_ALLOWANCE;
 use fthost_model::{Adapter, Batch, Inputs, device_error};
 use fthost_protocol::{
-    Advice, Bytes, Offer, PROCESS_ALLOWANCE, Part, PlanReport, Policy, Result, Room, Strategy, Target,
+    Advice, AvailableMemory, Bytes, DeviceKind, Offer, PROCESS_ALLOWANCE, Part, PlanReport, Policy, Result, Strategy,
 };
 
 use crate::advice::advise;
 use crate::sampler::Sampler;
-use crate::{Blueprint, Learner};
+use crate::{ModelFiles, TrainState};
 
 /// How finely the count of layers that keep their activations is varied.
 const KEEP_LEVELS: usize = 16;
@@ -44,10 +44,10 @@ struct Tuning {
     enough_tokens: usize,
 }
 
-fn tuning(target: Target) -> Tuning {
+fn tuning(target: DeviceKind) -> Tuning {
     match target {
-        Target::Cpu => Tuning { costs: Costs::CPU, chunks: [(512, 128), (2048, 512)], enough_tokens: 4096 },
-        Target::Cuda => Tuning { costs: Costs::CUDA, chunks: [(1024, 512), (8192, 2048)], enough_tokens: 16_384 },
+        DeviceKind::Cpu => Tuning { costs: Costs::CPU, chunks: [(512, 128), (2048, 512)], enough_tokens: 4096 },
+        DeviceKind::Cuda => Tuning { costs: Costs::CUDA, chunks: [(1024, 512), (8192, 2048)], enough_tokens: 16_384 },
     }
 }
 
@@ -63,24 +63,24 @@ pub struct Candidate {
 }
 
 pub struct Planner<'a> {
-    blueprint: &'a Blueprint,
+    blueprint: &'a ModelFiles,
     settings: &'a Settings,
-    target: Target,
+    target: DeviceKind,
     threads: usize,
     /// Whether the CPU would offload to a tmpfs, whose files are memory like any other.
     offloads_to_memory: bool,
-    device: Device<Plan>,
-    learner: Learner,
+    device: Device<DryRun>,
+    learner: TrainState,
     /// The arena once the model is loaded.
     loaded: Layout,
     sampler: Option<Sampler>,
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(blueprint: &'a Blueprint, settings: &'a Settings, target: Target, threads: usize) -> Result<Self> {
-        let mut device = Plan::device(tuning(target).costs);
-        let learner = Learner::load(&mut device, blueprint, settings)?;
-        let offloads_to_memory = fthost_files::is_in_memory(Cpu::spill_folder());
+    pub fn new(blueprint: &'a ModelFiles, settings: &'a Settings, target: DeviceKind, threads: usize) -> Result<Self> {
+        let mut device = DryRun::device(tuning(target).costs);
+        let learner = TrainState::load(&mut device, blueprint, settings)?;
+        let offloads_to_memory = fthost_files::is_in_memory(Cpu::offload_folder());
         let loaded = device.used();
         let mut planner =
             Self { blueprint, settings, target, threads, offloads_to_memory, loaded, device, learner, sampler: None };
@@ -116,7 +116,7 @@ impl<'a> Planner<'a> {
         })?;
         let mut work = self.device.take_work();
         if self.settings.trains() {
-            let step = |device: &mut Device<Plan>| {
+            let step = |device: &mut Device<DryRun>| {
                 inputs(device).and_then(|inputs| self.learner.accumulate(device, &inputs, &strategy))
             };
             self.device.scope(step).map_err(device_error)?;
@@ -132,7 +132,7 @@ impl<'a> Planner<'a> {
         layout.stack = layout.stack.max(sampling);
 
         let (parts, host_bytes) = self.parts(layout, tokens);
-        let disk_bytes = Bytes::from(if self.target == Target::Cpu { layout.spill } else { 0 });
+        let disk_bytes = Bytes::from(if self.target == DeviceKind::Cpu { layout.offload } else { 0 });
         let offer = Offer {
             bytes: parts.iter().map(|part| part.bytes).sum(),
             host_bytes,
@@ -160,23 +160,23 @@ impl<'a> Planner<'a> {
             + Bytes::from(self.sampler.map_or(0, |sampler| sampler.cutoff_len * BYTES_PER_CALLED_TOKEN));
         let tokenizer = self.blueprint.tokenizer_bytes;
         let (last, allowance, host) = match self.target {
-            Target::Cpu => {
+            DeviceKind::Cpu => {
                 let threads = Bytes::from(Cpu::workspace_bytes(self.threads) + self.threads * BYTES_PER_THREAD);
                 parts.extend([("threads", threads), ("tokenizer", tokenizer), ("dataset rows", rows)]);
-                if self.offloads_to_memory && layout.spill > 0 {
-                    parts.push(("offload in tmpfs", Bytes::from(layout.spill)));
+                if self.offloads_to_memory && layout.offload > 0 {
+                    parts.push(("offload in tmpfs", Bytes::from(layout.offload)));
                 }
                 ("process", PROCESS_ALLOWANCE, Bytes::ZERO)
             }
-            Target::Cuda => {
+            DeviceKind::Cuda => {
                 parts.push(("workspace", Bytes::from(Cuda::WORKSPACE_BYTES)));
                 let mut host = PROCESS_ALLOWANCE + CUDA_LIBRARIES + tokenizer + rows;
                 if self.settings.train.devices > 1 {
                     parts.push(("NCCL", NCCL[0]));
                     host = host + NCCL[1];
                 }
-                let tables = Bytes::from(layout.spill / PINNED_PER_TABLE_BYTE);
-                ("CUDA context", CUDA_CONTEXT + tables, host + Bytes::from(Cuda::PINNED_BYTES + layout.spill))
+                let tables = Bytes::from(layout.offload / PINNED_PER_TABLE_BYTE);
+                ("CUDA context", CUDA_CONTEXT + tables, host + Bytes::from(Cuda::PINNED_BYTES + layout.offload))
             }
         };
         let counted: Bytes = parts.iter().map(|(_, bytes)| *bytes).sum();
@@ -199,7 +199,7 @@ impl<'a> Planner<'a> {
             false => (0, usize::MAX),
             true => (
                 self.blueprint.model.config.layers(),
-                (self.settings.train.batch_rows * self.settings.train.accumulation) as usize,
+                (self.settings.train.per_device_batch_size * self.settings.train.gradient_accumulation_steps) as usize,
             ),
         };
         let most_rows = (enough_tokens / self.settings.data.cutoff_len).clamp(1, rows_at_hand);
@@ -244,7 +244,12 @@ impl<'a> Planner<'a> {
     }
 
     /// Describes the candidate that was `chosen`, or the leanest with advice if none was.
-    pub fn report(&mut self, candidates: &[Candidate], chosen: Option<usize>, room: Room) -> Result<PlanReport> {
+    pub fn report(
+        &mut self,
+        candidates: &[Candidate],
+        chosen: Option<usize>,
+        room: AvailableMemory,
+    ) -> Result<PlanReport> {
         let shown = &candidates[chosen.unwrap_or(0)];
         Ok(PlanReport {
             fits: chosen.is_some(),
@@ -274,7 +279,7 @@ impl<'a> Planner<'a> {
         self.blueprint.notices(self.settings, &self.learner.adapter)
     }
 
-    fn advice(&self, room: Room) -> Result<Vec<Advice>> {
+    fn advice(&self, room: AvailableMemory) -> Result<Vec<Advice>> {
         let rank = self.blueprint.adapter.is_none().then_some(self.learner.adapter.spec.rank);
         advise(self.settings, rank, room, |settings| {
             Ok(Planner::new(self.blueprint, settings, self.target, self.threads)?.leanest()?.offer)

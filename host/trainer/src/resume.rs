@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use fthost_backend::Device;
 use fthost_config::{Resume, Settings};
 use fthost_files::{Files, Folder, InputFile, OutputDir};
-use fthost_model::{ADAPTER_CONFIG, ADAPTER_FILES, Checkpoint, SavedAdapter, WEIGHT_FILES};
+use fthost_model::{ADAPTER_CONFIG, ADAPTER_FILES, SavedAdapter, TensorFiles, WEIGHT_FILES};
 use fthost_protocol::{Error, Result};
 
-use crate::Learner;
-use crate::identity::Identity;
-use crate::output::checkpoints::{self, OPTIMIZER, Shelf};
+use crate::TrainState;
+use crate::identity::RunFingerprint;
+use crate::output::checkpoints::{self, CheckpointManager, OPTIMIZER};
 use crate::output::journal::HISTORY;
 use crate::output::manifest::{self, MANIFEST, RunRecord};
-use crate::standing::Standing;
+use crate::standing::RunProgress;
 
 const FREE_OUTPUT_DIR: &str = "choose another output_dir, or set `overwrite_output_dir: true`";
 pub const GO_ON: &str = "with overwrite_output_dir, a run goes on only under `resume_from_checkpoint: true`";
@@ -61,7 +61,7 @@ impl NewRun {
 pub struct Start {
     /// Locked, if it exists.
     pub output: Option<OutputDir>,
-    pub shelf: Shelf,
+    pub shelf: CheckpointManager,
     pub has_result: bool,
     pub resumed: Option<Resumed>,
 }
@@ -72,7 +72,7 @@ pub struct Resumed {
     pub record: RunRecord,
     pub history: InputFile,
     adapter: SavedAdapter,
-    optimizer: Option<(Checkpoint, u64)>,
+    optimizer: Option<(TensorFiles, u64)>,
     new_run: NewRun,
 }
 
@@ -83,7 +83,7 @@ impl Start {
         if !settings.trains() {
             return Ok(Self { output, ..Self::default() });
         }
-        let mut shelf = output.as_ref().map_or_else(|| Ok(Shelf::default()), Shelf::read)?;
+        let mut shelf = output.as_ref().map_or_else(|| Ok(CheckpointManager::default()), CheckpointManager::read)?;
         let weights = ADAPTER_FILES.iter().chain(WEIGHT_FILES.as_flattened());
         let result = weights.copied().find(|name| output.as_ref().is_some_and(|output| output.contains(name)));
         let newest = shelf.checkpoints.last().zip(output.as_ref());
@@ -168,7 +168,7 @@ impl Resumed {
             return Err(Error::invalid("bad-checkpoint", message));
         };
         let optimizer =
-            record.optimizer_steps.map(|steps| Ok::<_, Error>((Checkpoint::of_file(folder.open(OPTIMIZER)?)?, steps)));
+            record.optimizer_steps.map(|steps| Ok::<_, Error>((TensorFiles::of_file(folder.open(OPTIMIZER)?)?, steps)));
         let (history, adapter) = (folder.open(HISTORY)?, SavedAdapter::open(&folder)?);
         Ok(Self { optimizer: optimizer.transpose()?, history, adapter, folder, record, new_run })
     }
@@ -180,14 +180,14 @@ impl Resumed {
     }
 
     /// The checkpoint's progress, carried over to training data of so many `rows`.
-    pub fn standing(&self, rows: u64) -> Standing {
+    pub fn standing(&self, rows: u64) -> RunProgress {
         let mut standing = self.record.standing.clone();
         standing.rescale_position(self.record.identity.training_rows().unwrap_or(rows), rows);
         standing
     }
 
     /// Refuses a run that is not the checkpoint's. `total_steps` is the length that the run has now.
-    pub fn check(&self, identity: &Identity, settings: &Settings, total_steps: u64) -> Result<()> {
+    pub fn check(&self, identity: &RunFingerprint, settings: &Settings, total_steps: u64) -> Result<()> {
         let conflicts = identity.conflicts(&self.record.identity);
         let tokens_conflict = !conflicts.data.is_empty() && !settings.save.resume_with_changed_data;
         if !tokens_conflict && conflicts.others.is_empty() {
@@ -235,7 +235,7 @@ impl Resumed {
         Error::invalid("other-run", format!("{}: {text}", self.folder))
     }
 
-    pub fn restore(&self, device: &mut Device, learner: &mut Learner) -> Result<()> {
+    pub fn restore(&self, device: &mut Device, learner: &mut TrainState) -> Result<()> {
         self.adapter.upload(device, &learner.adapter, learner.adapter.values)?;
         learner.restore_optimizer(device, self.optimizer.as_ref().map(|(moments, steps)| (moments, *steps)))
     }

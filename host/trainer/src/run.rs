@@ -7,27 +7,27 @@ use fthost_files::{Files, OutputDir};
 use fthost_model::ADAPTER_WEIGHTS;
 use fthost_protocol::{Error, ErrorCode, Event, Job, LogEntry, Outcome, PlanReport, Result};
 
-use crate::datasets::Library;
-use crate::feed::Feed;
-use crate::identity::Identity;
+use crate::datasets::DatasetResolver;
+use crate::feed::DataLoader;
+use crate::identity::RunFingerprint;
 use crate::link::Link;
 use crate::orders::Order;
-use crate::output::checkpoints::Shelf;
+use crate::output::checkpoints::CheckpointManager;
 use crate::output::results::{self, Results};
 use crate::resume::Start;
 use crate::schedule::Schedule;
-use crate::team::Team;
+use crate::team::ProcessGroup;
 use crate::training::Training;
-use crate::{Blueprint, Candidate, Learner, devices, process};
+use crate::{Candidate, ModelFiles, TrainState, devices, process};
 
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
     pub link: &'a Link,
-    pub team: &'a Team<'a>,
+    pub team: &'a ProcessGroup<'a>,
     pub job: &'a Job,
     pub files: &'a Files,
     pub settings: &'a Settings,
-    pub blueprint: &'a Blueprint,
+    pub blueprint: &'a ModelFiles,
     pub candidate: &'a Candidate,
     pub plan: &'a PlanReport,
 }
@@ -35,7 +35,7 @@ pub struct Run<'a> {
 impl Run<'_> {
     pub fn execute(&self, mut start: Start) -> Result<Outcome> {
         let Self { link, files, settings, blueprint, plan, .. } = *self;
-        let sources = Library { files, job: self.job, outbox: &link.outbox }.sources(settings)?.for_run()?;
+        let sources = DatasetResolver { files, job: self.job, outbox: &link.outbox }.sources(settings)?.for_run()?;
         let device = devices::commit(self.job, self.candidate, link, self.team)?;
 
         let (config, encoder) = (&blueprint.model.config, blueprint.encoder(&settings.data, &link.outbox)?);
@@ -49,7 +49,7 @@ impl Run<'_> {
         process::release_code();
         let earlier = start.resumed.as_ref().map(|resumed| resumed.standing(data.train.rows()));
         let schedule = Schedule::new(settings, data.train.rows(), earlier.as_ref());
-        let mut identity = Identity::new(settings, config, &data, &schedule);
+        let mut identity = RunFingerprint::new(settings, config, &data, &schedule);
         // Once now, since loading a large model takes a while, and once when its weights are known.
         start.resumed.iter().try_for_each(|resumed| resumed.check(&identity, settings, schedule.total_steps))?;
         let learner = self.load(device)?;
@@ -60,7 +60,7 @@ impl Run<'_> {
         self.team.agree("weights", format!("{:016x}", learner.decoder.weights_hash))?;
         if !self.team.leads() {
             self.follow(device, learner, &data)?;
-            link.outbox.notices(device.take_remarks());
+            link.outbox.notices(device.take_notices());
             return Ok(self.outcome());
         }
 
@@ -80,7 +80,7 @@ impl Run<'_> {
             }
             .execute(device, learner, start),
         };
-        link.outbox.notices(device.take_remarks());
+        link.outbox.notices(device.take_notices());
         outcome.and_then(|outcome| self.order(Order::Finish).map(|()| outcome))
     }
 
@@ -99,7 +99,7 @@ impl Run<'_> {
         let output =
             OutputDir::create(self.files, &self.settings.output.dir).map_err(|error| error.at("output_dir"))?;
         if !self.settings.output.overwrite
-            && (output.contains(ADAPTER_WEIGHTS) || !Shelf::read(&output)?.checkpoints.is_empty())
+            && (output.contains(ADAPTER_WEIGHTS) || !CheckpointManager::read(&output)?.checkpoints.is_empty())
         {
             let message =
                 format!("{}: was written to while this run started; give each run its own output_dir", output.folder);
@@ -108,9 +108,9 @@ impl Run<'_> {
         Ok(output)
     }
 
-    fn load(&self, device: &mut Device) -> Result<Learner> {
+    fn load(&self, device: &mut Device) -> Result<TrainState> {
         self.blueprint.model.check_tie()?;
-        let learner = Learner::load(device, self.blueprint, self.settings)?;
+        let learner = TrainState::load(device, self.blueprint, self.settings)?;
         self.blueprint.check_adapter(&learner.adapter)?;
         self.link.outbox.notices(self.blueprint.unused(&learner.decoder));
         Ok(learner)
@@ -120,11 +120,11 @@ impl Run<'_> {
     fn evaluate_only(
         &self,
         device: &mut Device,
-        learner: &Learner,
+        learner: &TrainState,
         data: &Datasets,
         output: &OutputDir,
     ) -> Result<Outcome> {
-        let Some(entry) = Feed::new(self, data).evaluate(device, learner, 0, 0.0)? else {
+        let Some(entry) = DataLoader::new(self, data).evaluate(device, learner, 0, 0.0)? else {
             return Err(Error::new(ErrorCode::Cancelled, "cancelled", "the evaluation was stopped before its end"));
         };
         self.link.outbox.event(Event::Log(LogEntry::Eval(entry)));

@@ -1,9 +1,9 @@
 //! Samples completions in the room that training leaves idle: as many at a time as their caches fit in it.
 
-use fthost_backend::{Device, Dropout, MAX_DRAWN_VOCAB};
+use fthost_backend::{Device, Dropout, MAX_SAMPLING_VOCAB};
 use fthost_data::Tokenizer;
-use fthost_model::{Decoder, Generation, Prompt, Sharpness, device_error};
-use fthost_protocol::{Completion, Error, Event, Result, Sampling, Seat, Strategy};
+use fthost_model::{Generation, Model, Prompt, SamplingParams, device_error};
+use fthost_protocol::{Completion, Error, Event, RankInfo, Result, SamplingOptions, Strategy};
 
 use crate::link::Outbox;
 
@@ -18,12 +18,12 @@ pub struct Sampler {
 /// One part of a guest's call.
 pub struct Request<'a> {
     pub prompts: &'a [Vec<u32>],
-    pub options: &'a Sampling,
+    pub options: &'a SamplingOptions,
     /// With a prompt's index in the call, these name its random stream.
     pub stream: [u64; 2],
     pub first: usize,
     /// It leaves other workers' completions empty.
-    pub seat: Seat,
+    pub rank_info: RankInfo,
     pub outbox: &'a Outbox,
     pub tokenizer: &'a Tokenizer,
     /// The ids that are not padding.
@@ -32,17 +32,21 @@ pub struct Request<'a> {
 
 impl Sampler {
     /// Runs the largest prefill, step and draw, and returns what their cache took.
-    pub fn rehearse(&self, device: &mut Device, decoder: &Decoder) -> fthost_backend::Result<usize> {
+    pub fn rehearse(&self, device: &mut Device, decoder: &Model) -> fthost_backend::Result<usize> {
         const MOST: usize = Generation::MAX_SEQUENCES;
         let prompts = [Prompt { ids: &vec![0; self.cutoff_len], sequences: MOST, growth: 1 }];
         let mut generation = Generation::start(device, decoder, &self.strategy, &prompts, self.cutoff_len)?;
         generation.feed(device, &(0..MOST).map(|sequence| (sequence, 0)).collect::<Vec<_>>())?;
-        generation.draw(device, &[0.0; MOST], Sharpness { allowed: 1, temperature: 1.0, top_k: None, top_p: 1.0 })?;
+        generation.draw(
+            device,
+            &[0.0; MOST],
+            SamplingParams { allowed: 1, temperature: 1.0, top_k: None, top_p: 1.0 },
+        )?;
         Generation::cache_bytes(decoder, &prompts)
     }
 
     /// What so many sequences of `cutoff_len` need in all.
-    pub fn bytes(&self, decoder: &Decoder, sequences: usize) -> fthost_backend::Result<usize> {
+    pub fn bytes(&self, decoder: &Model, sequences: usize) -> fthost_backend::Result<usize> {
         let prompts = [Prompt { ids: &[], sequences, growth: self.cutoff_len }];
         Ok(self.working_bytes + Generation::cache_bytes(decoder, &prompts)?)
     }
@@ -63,17 +67,18 @@ impl Sampler {
         .collect()
     }
 
-    pub fn sample(&self, device: &mut Device, decoder: &Decoder, request: &Request) -> Result<Vec<Completion>> {
-        if decoder.vocab_size() > MAX_DRAWN_VOCAB {
-            return Err(Error::unsupported(format!("sampling takes a vocabulary of at most {MAX_DRAWN_VOCAB}")));
+    pub fn sample(&self, device: &mut Device, decoder: &Model, request: &Request) -> Result<Vec<Completion>> {
+        if decoder.vocab_size() > MAX_SAMPLING_VOCAB {
+            return Err(Error::unsupported(format!("sampling takes a vocabulary of at most {MAX_SAMPLING_VOCAB}")));
         }
         let mut completions = vec![Completion::default(); request.prompts.len()];
         let mut order: Vec<_> = (0..completions.len()).filter(|index| self.most_new(request, *index) > 0).collect();
         order.sort_by_key(|index| &request.prompts[*index]);
 
         // Identical prompts mostly stay with one worker.
-        let [start, end] = [0, 1].map(|next| ((request.seat.rank + next) * order.len()).div_ceil(request.seat.workers));
-        let (mut waiting, room) = (&order[start..end], device.room());
+        let [start, end] =
+            [0, 1].map(|next| ((request.rank_info.rank + next) * order.len()).div_ceil(request.rank_info.world_size));
+        let (mut waiting, room) = (&order[start..end], device.free_stack_bytes());
         while !waiting.is_empty() {
             let fits = |count: &usize| {
                 let cache = Generation::cache_bytes(decoder, &self.grouped(request, &waiting[..*count]));
@@ -98,13 +103,13 @@ impl Sampler {
     fn grow(
         &self,
         device: &mut Device,
-        decoder: &Decoder,
+        decoder: &Model,
         request: &Request,
         wave: &[usize],
         all: &mut [Completion],
     ) -> Result<()> {
-        let Sampling { temperature, top_k, top_p, .. } = *request.options;
-        let sharpness = Sharpness { allowed: request.allowed, temperature, top_k, top_p };
+        let SamplingOptions { temperature, top_k, top_p, .. } = *request.options;
+        let sampling = SamplingParams { allowed: request.allowed, temperature, top_k, top_p };
         let prompts = self.grouped(request, wave);
         let mut generation =
             Generation::start(device, decoder, &self.strategy, &prompts, self.cutoff_len).map_err(device_error)?;
@@ -113,11 +118,11 @@ impl Sampler {
         for position in 0.. {
             let uniform = |(sequence, _): &(usize, u32)| {
                 let [seed, call] = request.stream;
-                (Dropout::key(&[seed, call, (request.first + wave[*sequence]) as u64, position]) >> 8) as f32
+                (Dropout::seed(&[seed, call, (request.first + wave[*sequence]) as u64, position]) >> 8) as f32
                     / 16_777_216.0
             };
             let drawn = generation
-                .draw(device, &growing.iter().map(uniform).collect::<Vec<_>>(), sharpness)
+                .draw(device, &growing.iter().map(uniform).collect::<Vec<_>>(), sampling)
                 .map_err(device_error)?;
             for ((sequence, _), (id, log_prob)) in std::mem::take(&mut growing).into_iter().zip(drawn) {
                 if log_prob.is_nan() {
@@ -151,7 +156,7 @@ impl Sampler {
     }
 }
 
-fn first_stop(text: &str, options: &Sampling) -> Option<usize> {
+fn first_stop(text: &str, options: &SamplingOptions) -> Option<usize> {
     options.stop_texts.iter().filter_map(|stop| text.find(stop.as_str())).min()
 }
 

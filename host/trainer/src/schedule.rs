@@ -2,7 +2,7 @@
 
 use fthost_config::{EvalSettings, Interval, Length, OptimizerSettings, Settings, Warmup};
 
-use crate::standing::Standing;
+use crate::standing::RunProgress;
 
 pub struct Schedule<'a> {
     settings: &'a Settings,
@@ -15,9 +15,9 @@ pub struct Schedule<'a> {
 }
 
 impl<'a> Schedule<'a> {
-    pub fn new(settings: &'a Settings, rows: u64, resumed: Option<&Standing>) -> Self {
-        let batches_per_epoch = rows.div_ceil(settings.train.batch_rows * settings.train.devices);
-        let steps_per_epoch = batches_per_epoch.div_ceil(settings.train.accumulation);
+    pub fn new(settings: &'a Settings, rows: u64, resumed: Option<&RunProgress>) -> Self {
+        let batches_per_epoch = rows.div_ceil(settings.train.per_device_batch_size * settings.train.devices);
+        let steps_per_epoch = batches_per_epoch.div_ceil(settings.train.gradient_accumulation_steps);
         let lead = resumed.filter(|_| rows > 0).map_or(0, |done| {
             let left_in_epoch = (rows - done.position() % rows).div_ceil(settings.train.rows_per_step());
             done.steps.wrapping_sub((done.position() / rows + 1) * steps_per_epoch - left_in_epoch).cast_signed()
@@ -49,7 +49,7 @@ impl<'a> Schedule<'a> {
     /// The epochs that `done` steps cover.
     pub fn epochs(&self, done: u64) -> f64 {
         let done = done.saturating_sub_signed(self.lead);
-        let batches = done % self.steps_per_epoch * self.settings.train.accumulation;
+        let batches = done % self.steps_per_epoch * self.settings.train.gradient_accumulation_steps;
         (done / self.steps_per_epoch) as f64 + batches as f64 / self.batches_per_epoch as f64
     }
 
@@ -98,7 +98,7 @@ mod tests {
 
     #[test]
     fn epochs_go_on_from_the_same_row_in_steps_of_any_size() {
-        let done = Standing { steps: 8, rows: 15, ..Standing::default() };
+        let done = RunProgress { steps: 8, rows: 15, ..RunProgress::default() };
         let on = |devices| settings("per_device_train_batch_size: 2, num_train_epochs: 3").on_devices(devices);
         assert_eq!([1, 2, 3].map(|devices| Schedule::new(&on(devices), 9, Some(&done)).total_steps), [15, 12, 11]);
         assert_eq!(Schedule::new(&on(3), 9, Some(&done)).epochs(9), 2.0);
@@ -109,7 +109,7 @@ mod tests {
         let settings = settings("per_device_train_batch_size: 2, num_train_epochs: 3");
         // A run on 8 rows is half-way through its second epoch.
         for (rows, position, total_steps) in [(8, 12, 12), (16, 24, 18), (4, 6, 9), (1, 1, 8)] {
-            let mut done = Standing { steps: 6, rows: 12, ..Standing::default() };
+            let mut done = RunProgress { steps: 6, rows: 12, ..RunProgress::default() };
             done.rescale_position(8, rows);
             let schedule = Schedule::new(&settings, rows, Some(&done));
             assert_eq!((done.position(), schedule.total_steps), (position, total_steps));

@@ -21,7 +21,7 @@ impl Mean {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Standing {
+pub struct RunProgress {
     pub steps: u64,
     pub rows: u64,
     /// How far the position in the data is ahead of `rows`. It is 0 unless the run was resumed on more or fewer rows.
@@ -41,7 +41,7 @@ pub struct Standing {
     pub evaluations_since_best: u64,
 }
 
-impl Standing {
+impl RunProgress {
     /// The position in the data: the finished epochs times the rows of one, plus the rows done of the present epoch.
     pub fn position(&self) -> u64 {
         self.rows.saturating_add_signed(self.row_shift)

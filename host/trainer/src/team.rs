@@ -2,42 +2,42 @@
 
 use std::cell::Cell;
 
-use fthost_backend::{Buf, DType, Device, Invitation};
+use fthost_backend::{Buf, DType, Device, NcclUniqueId};
 use fthost_model::device_error;
-use fthost_protocol::{Error, Exact, FromWorker, Result, Seat, Target, ToWorker};
+use fthost_protocol::{DeviceKind, Error, F32Bits, FromWorker, RankInfo, Result, ToWorker};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::Learner;
+use crate::TrainState;
 use crate::collective::{Collective, Nccl, Relayed};
 use crate::link::{Link, out_of_turn};
 
 /// `0` keeps NCCL from being used.
 const USE_NCCL: &str = "FTHOST_NCCL";
 
-pub struct Team<'a> {
+pub struct ProcessGroup<'a> {
     link: &'a Link,
-    pub seat: Seat,
+    pub rank_info: RankInfo,
     collective: Cell<&'static dyn Collective>,
 }
 
-impl<'a> Team<'a> {
-    pub fn new(link: &'a Link, seat: Seat) -> Self {
-        Self { link, seat, collective: Cell::new(&Relayed) }
+impl<'a> ProcessGroup<'a> {
+    pub fn new(link: &'a Link, rank_info: RankInfo) -> Self {
+        Self { link, rank_info, collective: Cell::new(&Relayed) }
     }
 
     pub fn leads(&self) -> bool {
-        self.seat.rank == 0
+        self.rank_info.rank == 0
     }
 
     /// Every worker's `value`, in the order of their ranks, once all have given theirs.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        if self.seat.workers == 1 {
+        if self.rank_info.world_size == 1 {
             return Ok(vec![value]);
         }
-        self.link.outbox.send(&FromWorker::Gather(json!(value)));
-        let ToWorker::Gathered(values) = self.link.receive()? else { return Err(out_of_turn()) };
+        self.link.outbox.send(&FromWorker::AllGather(json!(value)));
+        let ToWorker::AllGathered(values) = self.link.receive()? else { return Err(out_of_turn()) };
         serde_json::from_value(values.into()).map_err(|_| out_of_turn())
     }
 
@@ -60,9 +60,9 @@ impl<'a> Team<'a> {
     }
 
     /// Takes up NCCL if all are cards, and it works for all.
-    pub fn connect(&self, device: &mut Device, target: Target) -> Result<()> {
-        let is_wanted = target == Target::Cuda && std::env::var_os(USE_NCCL).is_none_or(|asked| asked != "0");
-        if self.seat.workers == 1 || self.gather(is_wanted)?.contains(&false) {
+    pub fn connect(&self, device: &mut Device, target: DeviceKind) -> Result<()> {
+        let is_wanted = target == DeviceKind::Cuda && std::env::var_os(USE_NCCL).is_none_or(|asked| asked != "0");
+        if self.rank_info.world_size == 1 || self.gather(is_wanted)?.contains(&false) {
             return Ok(());
         }
         match self.try_nccl(device)? {
@@ -74,23 +74,23 @@ impl<'a> Team<'a> {
 
     /// The inner error is the same for all.
     fn try_nccl(&self, device: &mut Device) -> Result<Result<(), String>> {
-        let Seat { rank, workers } = self.seat;
+        let RankInfo { rank, world_size } = self.rank_info;
         let loaded =
-            fthost_backend::Library::Nccl.load().and_then(|_| self.leads().then(Invitation::create).transpose());
-        let loaded = loaded.map(|invitation| invitation.map(|own| own.0)).map_err(|cause| cause.to_string());
-        let invitation = match self.gather(loaded)?.into_iter().collect::<Result<Vec<_>, _>>() {
-            Ok(mut all) => Invitation(all.swap_remove(0).unwrap_or_default()),
+            fthost_backend::Library::Nccl.load().and_then(|_| self.leads().then(NcclUniqueId::create).transpose());
+        let loaded = loaded.map(|unique_id| unique_id.map(|own| own.0)).map_err(|cause| cause.to_string());
+        let unique_id = match self.gather(loaded)?.into_iter().collect::<Result<Vec<_>, _>>() {
+            Ok(mut all) => NcclUniqueId(all.swap_remove(0).unwrap_or_default()),
             Err(why) => return Ok(Err(why)),
         };
         let trial = |device: &mut Device| {
             let count = device.push([1, 1], DType::F32)?;
             device.write(count, &[1.0_f32])?;
-            device.join(&invitation, rank, workers)?;
-            device.sum_across(count).and_then(|()| device.read(count))
+            device.init_nccl(&unique_id, rank, world_size)?;
+            device.all_reduce(count).and_then(|()| device.read(count))
         };
         let verdict = match Nccl::watched(self.link, || device.scope(trial)) {
-            Ok(count) if count == [workers as f32] => Ok(()),
-            Ok(count) => Err(format!("NCCL counted {count:?} of {workers} cards")),
+            Ok(count) if count == [world_size as f32] => Ok(()),
+            Ok(count) => Err(format!("NCCL counted {count:?} of {world_size} cards")),
             Err(cause) => Err(cause.to_string()),
         };
         Ok(self.gather(verdict)?.into_iter().collect())
@@ -101,21 +101,21 @@ impl<'a> Team<'a> {
     }
 
     /// Makes each one's pending loss and gradient the sum of all of theirs.
-    pub fn pool_gradients(&self, device: &mut Device, learner: &Learner) -> Result<()> {
-        if self.seat.workers == 1 {
+    pub fn all_reduce_grads(&self, device: &mut Device, learner: &TrainState) -> Result<()> {
+        if self.rank_info.world_size == 1 {
             return Ok(());
         }
         // They meet here and not inside NCCL, so that the broker sees who is late.
         let own = device.read(learner.pending_loss()).map_err(device_error)?[0];
-        let loss: f32 = self.gather(Exact::from(own))?.into_iter().map(f32::from).sum();
+        let loss: f32 = self.gather(F32Bits::from(own))?.into_iter().map(f32::from).sum();
         device.write(learner.pending_loss(), &[loss]).map_err(device_error)?;
         self.sum(device, learner.adapter.grads)
     }
 
     /// Gives all the leader's adapter and optimizer.
-    pub fn copy_leader(&self, device: &mut Device, learner: &mut Learner) -> Result<()> {
+    pub fn copy_leader(&self, device: &mut Device, learner: &mut TrainState) -> Result<()> {
         learner.steps = self.broadcast(learner.steps)?;
-        for column in learner.state().into_iter().filter(|_| self.seat.workers > 1) {
+        for column in learner.state().into_iter().filter(|_| self.rank_info.world_size > 1) {
             if !self.leads() {
                 device.zero(column).map_err(device_error)?;
             }

@@ -2,18 +2,18 @@ use std::process::ExitCode;
 
 use fthost_config::Settings;
 use fthost_files::Files;
-use fthost_protocol::{Bytes, Error, FromWorker, Job, Offload, PlanReport, Result, Target, Task, ToWorker};
+use fthost_protocol::{Bytes, DeviceKind, Error, FromWorker, Job, Offload, PlanReport, Result, Task, ToWorker};
 
-use crate::chore::Chore;
-use crate::datasets::Library;
+use crate::chore::OneShotTask;
+use crate::datasets::DatasetResolver;
 use crate::hub::ModelSource;
 use crate::inspect::inspect;
 use crate::link::{Gauge, Link, out_of_turn};
 use crate::resume::Start;
 use crate::run::Run;
 use crate::session::Host;
-use crate::team::Team;
-use crate::{Blueprint, Planner, devices, hub, process};
+use crate::team::ProcessGroup;
+use crate::{ModelFiles, Planner, devices, hub, process};
 
 /// The whole life of a worker process. With a request for the hub as its argument, it is another worker's download
 /// process instead.
@@ -38,9 +38,9 @@ fn converse(link: &Link, gauge: &Gauge) -> Result<()> {
     match link.receive()? {
         ToWorker::Inspect(inspection) => link.outbox.send(&FromWorker::Findings(inspect(inspection))),
         ToWorker::Job(job) => {
-            link.outbox.keep_pulsing(gauge.clone())?;
+            link.outbox.start_heartbeat(gauge.clone())?;
             let last = serve(link, &job)?;
-            link.outbox.pulse(gauge);
+            link.outbox.heartbeat(gauge);
             link.outbox.send(&last);
             // The broker takes its last look at our memory, and then ends us.
             link.receive()?;
@@ -52,13 +52,13 @@ fn converse(link: &Link, gauge: &Gauge) -> Result<()> {
 
 /// Returns the conversation's last message.
 fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
-    let parse = if job.task == Task::Serve { Settings::for_trainer } else { Settings::parse };
+    let parse = if job.task == Task::Trainer { Settings::for_trainer } else { Settings::parse };
     let (files, settings) = (Files::new(job.grants.clone()), parse(&job.config)?.on_devices(job.devices));
-    let team = &Team::new(link, job.seat);
+    let team = &ProcessGroup::new(link, job.rank_info);
     link.outbox.notices(settings.notices.clone());
     check_landmark(job, &files)?;
     if let Task::Data { .. } | Task::Export = job.task {
-        return Chore { link, job, files: &files }.perform(settings);
+        return OneShotTask { link, job, files: &files }.perform(settings);
     }
     // A run that does not fit hears of that before any fault of its `output_dir`.
     let start =
@@ -69,8 +69,8 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     let (read_first, earlier) = (team.leads().then(read).transpose()?, team.broadcast(earlier)?);
     let blueprint = read_first.map_or_else(read, Ok)?;
 
-    let mut planner = Planner::new(&blueprint, &settings, job.target, job.threads)?;
-    let uses_disk = job.target == Target::Cpu && settings.model.offload != Offload::None;
+    let mut planner = Planner::new(&blueprint, &settings, job.device_kind, job.threads)?;
+    let uses_disk = job.device_kind == DeviceKind::Cpu && settings.model.offload != Offload::None;
     let (free_disk, warning) = if uses_disk { devices::free_disk()? } else { (Bytes::MAX, None) };
     link.outbox.notices(planner.notice().into_iter().chain(warning));
     let candidates = planner.candidates(job.ceiling, earlier)?;
@@ -79,12 +79,12 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     let plan = PlanReport { device, ..planner.report(&candidates, offer, room)? };
     drop(planner);
 
-    let (Task::Train | Task::Serve, Some(granted)) = (job.task, offer) else { return Ok(FromWorker::Planned(plan)) };
+    let (Task::Train | Task::Trainer, Some(granted)) = (job.task, offer) else { return Ok(FromWorker::Planned(plan)) };
     blueprint.missing_weights.clone().map_or(Ok(()), Err)?;
     let (start, candidate, files, plan) = (start?, &candidates[granted], &files, &plan);
-    if job.rehearsal {
+    if job.dry_run {
         return Ok(FromWorker::Planned(plan.clone()));
-    } else if job.task == Task::Serve {
+    } else if job.task == Task::Trainer {
         return Host { link, team, job, files, granted: candidate, plan }.serve(settings, blueprint);
     }
     let run = Run { link, team, job, files, settings: &settings, blueprint: &blueprint, candidate, plan };
@@ -93,8 +93,8 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
 
 /// Results on a node's own disk would be lost to the user.
 fn check_landmark(job: &Job, files: &Files) -> Result<()> {
-    match &job.landmark {
-        Some(expected @ (folder, _)) if files.landmark(folder).as_ref() != Some(expected) => {
+    match &job.shared_folder {
+        Some(expected @ (folder, _)) if files.nearest_folder_inode(folder).as_ref() != Some(expected) => {
             let remedy = "put output_dir on a file system that all nodes share";
             Err(Error::invalid("not-found", format!("cannot see the folder {}; {remedy}", folder.display())))
         }
@@ -110,23 +110,23 @@ fn read_blueprint(
     files: &Files,
     settings: &Settings,
     fault: Option<&Error>,
-) -> Result<Blueprint> {
+) -> Result<ModelFiles> {
     let source = ModelSource::find(files, &settings.model, job.hub_models.as_deref(), &link.outbox)?;
-    let library = Library { files, job, outbox: &link.outbox };
+    let library = DatasetResolver { files, job, outbox: &link.outbox };
     let read = || {
-        let blueprint = Blueprint::read(|path| library.adapter(path), source.folder.clone(), settings)?;
-        Ok::<_, Error>(Blueprint { reading: library.reading_cost(settings), ..blueprint })
+        let blueprint = ModelFiles::read(|path| library.adapter(path), source.folder.clone(), settings)?;
+        Ok::<_, Error>(ModelFiles { reading: library.reading_cost(settings), ..blueprint })
     };
     let blueprint = read()?;
     if job.task == Task::Plan
-        || Planner::new(&blueprint, settings, job.target, job.threads)?.leanest()?.offer.bytes > job.ceiling
+        || Planner::new(&blueprint, settings, job.device_kind, job.threads)?.leanest()?.offer.bytes > job.ceiling
     {
         return Ok(blueprint);
     }
     fault.cloned().map_or(Ok(()), Err)?;
     let reading = library.sources(settings)?.reading_cost();
     if !source.is_on_hub() {
-        return Ok(Blueprint { reading, ..blueprint });
+        return Ok(ModelFiles { reading, ..blueprint });
     }
     source.fetch_weights(&link.outbox)?;
     read()

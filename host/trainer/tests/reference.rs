@@ -8,8 +8,8 @@ use fthost_backend::{Backend, Candle, Compiler, Cpu, Cuda, Device, Kernels, Quan
 use fthost_config::Settings;
 use fthost_files::Files;
 use fthost_model::Batch;
-use fthost_protocol::{Bytes, Grants, Strategy, Target};
-use fthost_trainer::{Blueprint, Candidate, Learner, Planner, StepResult};
+use fthost_protocol::{Bytes, DeviceKind, Grants, Strategy};
+use fthost_trainer::{Candidate, ModelFiles, Planner, StepResult, TrainState};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
@@ -60,8 +60,8 @@ const BF16: Tolerances = Tolerances {
 struct Case {
     folder: PathBuf,
     settings: Settings,
-    blueprint: Blueprint,
-    target: Target,
+    blueprint: ModelFiles,
+    target: DeviceKind,
     rows: Vec<(Vec<u32>, Vec<Option<u32>>)>,
 }
 
@@ -82,7 +82,7 @@ fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
 
 fn check_gradients(
     device: &mut Device,
-    learner: &Learner,
+    learner: &TrainState,
     expected: &[u8],
     section: &str,
     limits: &Tolerances,
@@ -105,14 +105,14 @@ impl Case {
         config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
         let (files, settings) = (Files::new(Grants::Everything), Settings::parse(&config.to_string()).unwrap());
         let blueprint =
-            Blueprint::read(|path| files.folder(path), files.folder(&folder.join("model")).unwrap(), &settings)
+            ModelFiles::read(|path| files.folder(path), files.folder(&folder.join("model")).unwrap(), &settings)
                 .unwrap();
         let ids = |list: &Value| {
             list.as_array().unwrap().iter().map(|id| id.as_u64().map(|id| id as u32)).collect::<Vec<_>>()
         };
         let row = |row: &Value| (ids(&row["input_ids"]).into_iter().flatten().collect(), ids(&row["labels"]));
         let rows = read_json(folder.join("batch.json")).as_array().unwrap().iter().map(row).collect();
-        Self { folder, settings, blueprint, target: Target::Cpu, rows }
+        Self { folder, settings, blueprint, target: DeviceKind::Cpu, rows }
     }
 
     fn candidates(&self) -> Vec<Candidate> {
@@ -123,7 +123,7 @@ impl Case {
     }
 
     /// Accumulates all the rows, as many at a time as the strategy allows, and returns their log-probabilities.
-    fn accumulate(&self, device: &mut Device, learner: &Learner, strategy: &Strategy) -> Vec<f32> {
+    fn accumulate(&self, device: &mut Device, learner: &TrainState, strategy: &Strategy) -> Vec<f32> {
         let weight = 1.0 / self.rows.iter().map(|(_, labels)| labels.iter().flatten().count()).sum::<usize>() as f32;
         let together = self.rows.iter().map(|(ids, _)| ids.len()).sum::<usize>() <= strategy.micro_batch_tokens;
         let numbered: Vec<_> = (0..).zip(&self.rows).collect();
@@ -144,7 +144,7 @@ impl Case {
     fn check(&self, device: &mut Device, strategy: &Strategy, limits: &Tolerances, label: &str) {
         let (facts, tensors) =
             (read_json(self.folder.join("expected.json")), fs::read(self.folder.join("expected.safetensors")).unwrap());
-        let mut learner = Learner::load(device, &self.blueprint, &self.settings).unwrap();
+        let mut learner = TrainState::load(device, &self.blueprint, &self.settings).unwrap();
         let close = |found: StepResult, expected: &Value, loss: f64, norm: f64| {
             let [expected_loss, expected_norm] = ["loss", "grad_norm"].map(|key| expected[key].as_f64().unwrap());
             let within =
@@ -188,7 +188,7 @@ fn nf4_case(bf16: bool) -> Case {
 }
 
 fn check_nf4(case: &Case, device: &mut Device, strategy: &Strategy, limits: &Tolerances, label: &str) {
-    let mut learner = Learner::load(device, &case.blueprint, &case.settings).unwrap();
+    let mut learner = TrainState::load(device, &case.blueprint, &case.settings).unwrap();
     case.accumulate(device, &learner, strategy);
     check_gradients(
         device,
@@ -284,15 +284,15 @@ fn every_family_matches_on_emulated_cuda(bf16: bool, limits: &Tolerances) {
         return assert!(output.status.success() && shown.contains("1 passed"), "{shown}");
     }
     for (index, family) in FAMILIES.into_iter().enumerate() {
-        let case = Case { target: Target::Cuda, ..Case::new(family, json!({ "bf16": bf16 })) };
+        let case = Case { target: DeviceKind::Cuda, ..Case::new(family, json!({ "bf16": bf16 })) };
         // Emulation is slow, so the families take turns with the leanest plan and the fastest.
         let candidates = case.candidates();
         let Candidate { strategy, layout, .. } = candidates[index % 2 * (candidates.len() - 1)];
         let mut device = Cuda::device(layout, &Compiler::default(), false).unwrap();
         case.check(&mut device, &strategy, limits, &format!("{family} on CUDA with {strategy:?}"));
-        assert_eq!(device.take_remarks(), [""; 0]);
+        assert_eq!(device.take_notices(), [""; 0]);
     }
-    let case = Case { target: Target::Cuda, ..nf4_case(bf16) };
+    let case = Case { target: DeviceKind::Cuda, ..nf4_case(bf16) };
     let Candidate { strategy, layout, .. } = case.candidates()[0];
     check_nf4(&case, &mut Cuda::device(layout, &Compiler::default(), false).unwrap(), &strategy, limits, "nf4 on CUDA");
 }
@@ -315,7 +315,7 @@ fn every_plan_is_exact_for_its_fullest_batch() {
     for Candidate { strategy, layout, .. } in candidates {
         case.rows = vec![(vec![5; 600], vec![Some(5); 600]); strategy.micro_batch_tokens / 600];
         let mut device = Cpu::device(layout, 2, Kernels::fastest()).unwrap();
-        let learner = Learner::load(&mut device, &case.blueprint, &case.settings).unwrap();
+        let learner = TrainState::load(&mut device, &case.blueprint, &case.settings).unwrap();
         case.accumulate(&mut device, &learner, &strategy);
         assert_eq!(device.take_peak(), layout);
     }
@@ -325,13 +325,13 @@ fn every_plan_is_exact_for_its_fullest_batch() {
 fn with_dropout(
     rate: f64,
     pick: impl Fn(Strategy) -> Strategy,
-    then: impl FnOnce(&Case, &mut Device, &mut Learner, &Strategy),
+    then: impl FnOnce(&Case, &mut Device, &mut TrainState, &Strategy),
 ) {
     let keys = json!({ "adapter_name_or_path": null, "lora_dropout": rate, "lora_target": "q_proj,down_proj,lm_head" });
     let case = Case::new("llama", keys);
     let fastest = case.candidates().pop().unwrap();
     let (mut device, strategy) = (Cpu::device(fastest.layout, 2, Kernels::fastest()).unwrap(), pick(fastest.strategy));
-    let mut learner = Learner::load(&mut device, &case.blueprint, &case.settings).unwrap();
+    let mut learner = TrainState::load(&mut device, &case.blueprint, &case.settings).unwrap();
     case.accumulate(&mut device, &learner, &fastest.strategy);
     learner.update(&mut device, case.settings.optimizer.at(0.1)).unwrap();
     then(&case, &mut device, &mut learner, &strategy);

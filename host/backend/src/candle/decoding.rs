@@ -3,7 +3,7 @@
 use candle_core::Tensor;
 
 use super::{Candle, Computed, HOST, log_sum_exp};
-use crate::{Buf, CachedAttention, Draw, Result, Scan, ScanShape};
+use crate::{Buf, CachedAttention, Result, SampleTokens, Scan, ScanShape};
 
 impl Candle {
     pub(super) fn attended(&self, op: &CachedAttention) -> Computed {
@@ -51,7 +51,7 @@ impl Candle {
         Ok(())
     }
 
-    pub(super) fn drawn(&self, op: &Draw) -> Computed {
+    pub(super) fn drawn(&self, op: &SampleTokens) -> Computed {
         let logits = self.get(op.logits)?;
         let log_probs = logits.broadcast_sub(&log_sum_exp(&logits)?)?.to_vec2::<f32>()?;
         let rows = logits.to_vec2::<f32>()?.into_iter().zip(self.get(op.uniforms)?.flatten_all()?.to_vec1::<f32>()?);
@@ -60,7 +60,7 @@ impl Candle {
     }
 }
 
-fn choose(op: &Draw, logits: &[f32], uniform: f32) -> usize {
+fn choose(op: &SampleTokens, logits: &[f32], uniform: f32) -> usize {
     let mut falling = logits.to_vec();
     falling.sort_by(|a, b| b.total_cmp(a));
     if op.temperature == 0.0 {

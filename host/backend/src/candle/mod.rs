@@ -7,8 +7,8 @@ mod mixer;
 use candle_core::{D, Tensor, Var};
 
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Draw, Dropout, Fill, Heads, Layout, Operand,
-    Pairing, Result, Scan, Sink, Slot, Way,
+    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Direction, Dropout, Fill, Layout,
+    OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
 };
 
 type Computed<T = Tensor> = candle_core::Result<T>;
@@ -23,7 +23,7 @@ pub struct Candle {
 impl Candle {
     pub fn device(layout: Layout) -> Device<Self> {
         // All ones is a NaN in every float type, so reading what was never written shows.
-        Device::new(layout, Self { memory: vec![0xff; layout.total()], store: vec![0xff; layout.spill] })
+        Device::new(layout, Self { memory: vec![0xff; layout.total()], store: vec![0xff; layout.offload] })
     }
 
     /// Floats come back as f32.
@@ -84,8 +84,8 @@ fn log_sum_exp(x: &Tensor) -> Computed {
 
 /// The output and the log-sums.
 fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Tensor, Tensor)> {
-    let (heads, dim) = (op.log_sums.cols, op.head_dim);
-    let (mut outs, mut log_sums, mut start) = (Vec::new(), Vec::new(), 0);
+    let (heads, dim) = (op.lse.cols, op.head_dim);
+    let (mut outs, mut lse, mut start) = (Vec::new(), Vec::new(), 0);
     for &len in op.row_lens {
         // [heads, len, dim], where neighbouring heads share a key and a value.
         let by_head = |x: &Tensor| {
@@ -100,10 +100,10 @@ fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Te
         let log_sum = log_sum_exp(&scores)?;
         let out = scores.broadcast_sub(&log_sum)?.exp()?.matmul(&by_head(v)?)?;
         outs.push(out.transpose(0, 1)?.reshape((len, heads * dim))?);
-        log_sums.push(log_sum.squeeze(2)?.t()?);
+        lse.push(log_sum.squeeze(2)?.t()?);
         start += len;
     }
-    Ok((Tensor::cat(&outs, 0)?, Tensor::cat(&log_sums, 0)?))
+    Ok((Tensor::cat(&outs, 0)?, Tensor::cat(&lse, 0)?))
 }
 
 impl Backend for Candle {
@@ -115,16 +115,16 @@ impl Backend for Candle {
         Ok(sink(&self.memory[buf.bytes()])?)
     }
 
-    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result {
+    fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
         let (ours, stored) = (&mut self.memory[buf.bytes()], &mut self.store[slot.offset..][..slot.len]);
-        match way {
-            Way::Out => stored.copy_from_slice(ours),
-            Way::In => ours.copy_from_slice(stored),
+        match direction {
+            Direction::Offload => stored.copy_from_slice(ours),
+            Direction::Prefetch => ours.copy_from_slice(stored),
         }
         Ok(())
     }
 
-    fn settle(&mut self) -> Result {
+    fn wait_transfers(&mut self) -> Result {
         Ok(())
     }
 
@@ -169,9 +169,9 @@ impl Backend for Candle {
         self.put(out, Tensor::cat(&[angles.cos()?, angles.sin()?], 1))
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result {
-        let (heads, pairs) = (self.get(x)?.reshape((x.rows, (), pairing.head_dim(angles)))?, angles.cols / 2);
-        let (shape, axis) = if pairing == Pairing::Halves { ((2, pairs), 2) } else { ((pairs, 2), 3) };
+    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
+        let (heads, pairs) = (self.get(x)?.reshape((x.rows, (), rope_style.head_dim(angles)))?, angles.cols / 2);
+        let (shape, axis) = if rope_style == RopeStyle::RotateHalf { ((2, pairs), 2) } else { ((pairs, 2), 3) };
         let turning = heads.narrow(2, 0, angles.cols)?.reshape((x.rows, (), shape.0, shape.1))?;
         let (a, b) = (turning.get_on_dim(axis, 0)?, turning.get_on_dim(axis, 1)?);
         let turn = self.get(angles)?.unsqueeze(1)?.chunk(2, 2)?;
@@ -183,14 +183,14 @@ impl Backend for Candle {
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
-        let Heads { q, k, v } = op.heads;
-        let (out, log_sums) = attention(op, &self.get(q)?, &self.get(k)?, &self.get(v)?)?;
+        let Qkv { q, k, v } = op.heads;
+        let (out, lse) = attention(op, &self.get(q)?, &self.get(k)?, &self.get(v)?)?;
         self.put(op.out, Ok(out))?;
-        self.put(op.log_sums, Ok(log_sums))
+        self.put(op.lse, Ok(lse))
     }
 
-    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Heads, _: Buf) -> Result {
-        let Heads { q, k, v } = op.heads;
+    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, _: Buf) -> Result {
+        let Qkv { q, k, v } = op.heads;
         let found = self.gradients([q, k, v], &self.get(d_out)?, |x| Ok(attention(op, &x[0], &x[1], &x[2])?.0))?;
         [grads.q, grads.k, grads.v].into_iter().zip(found).try_for_each(|(buf, grad)| self.put(buf, grad))
     }
@@ -213,7 +213,7 @@ impl Backend for Candle {
         [d_xbc, d_dt].into_iter().zip(found).try_for_each(|(buf, grad)| self.put(buf, grad))
     }
 
-    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
+    fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
         self.recur_by_token(op, runs, states, out)
     }
 
@@ -221,7 +221,7 @@ impl Backend for Candle {
         self.put(out, self.attended(op))
     }
 
-    fn draw(&mut self, op: &Draw, out: Buf) -> Result {
+    fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
         self.put(out, self.drawn(op))
     }
 
@@ -236,7 +236,7 @@ impl Backend for Candle {
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
-        let keys: Vec<u32> = self.get(mask.keys)?.flatten_all()?.to_vec1()?;
+        let keys: Vec<u32> = self.get(mask.seeds)?.flatten_all()?.to_vec1()?;
         let factors = keys.iter().flat_map(|key| (0..x.cols as u32).map(|feature| mask.factor(*key, feature)));
         let factors = Tensor::from_iter(factors, HOST)?.reshape(&x.shape())?;
         self.put_or_add(out, self.get(x)? * factors, accumulate)

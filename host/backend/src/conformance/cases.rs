@@ -2,8 +2,8 @@
 
 use super::Case;
 use crate::{
-    AdamW, Attention, Buf, CachedAttention, Conv, DType, Draw, Dropout, Heads, MAX_NORM_WIDTH, MAX_SCAN_DIM, Pairing,
-    Quantization, Result, Scan, ScanShape,
+    AdamW, Attention, Buf, CachedAttention, Conv, DType, Dropout, MAX_NORM_WIDTH, MAX_SCAN_DIM, Qkv, Quantization,
+    Result, RopeStyle, SampleTokens, Scan, ScanShape,
 };
 
 pub(super) type Run = fn(&mut Case) -> Result<Vec<Buf>>;
@@ -136,13 +136,13 @@ fn attend(
     let tokens = row_lens.iter().sum();
     let [q, out, d_out, dq] = case.activations([tokens, heads * head_dim]);
     let [k, v, dk, dv] = case.activations([tokens, key_heads * head_dim]);
-    let [log_sums, scratch] = [(); 2].map(|()| case.floats([tokens, heads], DType::F32, 1.0));
+    let [lse, scratch] = [(); 2].map(|()| case.floats([tokens, heads], DType::F32, 1.0));
     let positions = case.positions(row_lens);
-    let op = Attention { heads: Heads { q, k, v }, out, log_sums, positions, head_dim, window, row_lens };
+    let op = Attention { heads: Qkv { q, k, v }, out, lse, positions, head_dim, window, row_lens };
     case.device.attention(&op)?;
-    case.device.attention_backward(&op, d_out, Heads { q: dq, k: dk, v: dv }, scratch)?;
+    case.device.attention_backward(&op, d_out, Qkv { q: dq, k: dk, v: dv }, scratch)?;
     // Where a token sees only itself, dq and dk are zero but for rounding.
-    Ok(if window == Some(1) || tokens == 1 { vec![out, log_sums, dv] } else { vec![out, log_sums, dq, dk, dv] })
+    Ok(if window == Some(1) || tokens == 1 { vec![out, lse, dv] } else { vec![out, lse, dq, dk, dv] })
 }
 
 /// The shapes of the fused kernels, which the draws above seldom meet.
@@ -190,7 +190,7 @@ fn scan_of(case: &mut Case, shape: ScanShape, row_lens: &[usize]) -> Result<Vec<
         (case.activations(out.shape()), case.floats([3, shape.inner() * shape.state], DType::F32, 1.0));
     let (middle, end) = (tokens.min(1) as u32, tokens.min(9) as u32);
     let runs = case.column(&[middle, end, 0, 0, middle, 2]).with_cols(3);
-    case.device.recur(&op, runs, states, recurred)?;
+    case.device.scan_cached(&op, runs, states, recurred)?;
     Ok(vec![out, d_xbc, d_dt, recurred, states])
 }
 
@@ -211,7 +211,7 @@ fn draw(case: &mut Case) -> Result<Vec<Buf>> {
     let (logits, out) = (case.floats([5, vocab], DType::F32, 6.0), case.floats([5, 2], DType::F32, 1.0));
     let (temperature, top_k, top_p) =
         (case.pick(&[0.0, 0.6, 1.0, 3.0]), case.pick(&[None, Some(7)]), case.pick(&[1.0, 0.8]));
-    case.device.draw(&Draw { logits, uniforms, allowed, temperature, top_k, top_p }, out)?;
+    case.device.sample_tokens(&SampleTokens { logits, uniforms, allowed, temperature, top_k, top_p }, out)?;
     // Each by itself, so that a large id does not widen the tolerance for the others.
     Ok((0..10).map(|at| out.with_cols(1).slice(at..at + 1)).collect())
 }
@@ -232,9 +232,9 @@ fn rope(case: &mut Case) -> Result<Vec<Buf>> {
     let (positions, frequencies) = (case.ids(tokens, 100_000), case.floats([1, dim / 2], DType::F32, 1.0));
     let ([x, y, z, w], angles) = (case.activations([tokens, 4 * dim]), case.floats([tokens, dim], DType::F32, 1.0));
     case.device.rope_angles(angles, positions, frequencies)?;
-    for (pairing, forward, back) in [(Pairing::Halves, x, y), (Pairing::Neighbours, z, w)] {
-        case.device.rope(forward, angles, pairing, false)?;
-        case.device.rope(back, angles, pairing, true)?;
+    for (rope_style, forward, back) in [(RopeStyle::RotateHalf, x, y), (RopeStyle::Interleaved, z, w)] {
+        case.device.rope(forward, angles, rope_style, false)?;
+        case.device.rope(back, angles, rope_style, true)?;
     }
     Ok(vec![angles, x, y, z, w])
 }
@@ -252,7 +252,7 @@ fn gather_scatter_and_dropout(case: &mut Case) -> Result<Vec<Buf>> {
     let (table, ids) = (case.floats([50, cols], stored, 1.0), case.ids(20, 50));
     let ([rows, dropped, added], [spread]) = (case.activations([20, cols]), case.activations([60, cols]));
     let places = case.column(&(0..20).map(|i| 59 - 3 * i).collect::<Vec<_>>());
-    let mask = Dropout { rate: 0.3, keys: case.ids(20, u32::MAX as usize), salt: 5 };
+    let mask = Dropout { rate: 0.3, seeds: case.ids(20, u32::MAX as usize), salt: 5 };
     let [copied] = case.activations([50, cols]);
     case.device.copy(copied, table)?;
     case.device.gather(rows, table, ids)?;

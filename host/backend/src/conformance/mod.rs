@@ -11,7 +11,7 @@ use crate::{Buf, Candle, DType, Device, Error, Layout, Operand, Quantization, Re
 pub type Verdict<T> = std::result::Result<T, String>;
 
 /// The arena that a device needs for the checks.
-pub const LAYOUT: Layout = Layout { frozen: 0, stack: 32 << 20, spill: 0 };
+pub const LAYOUT: Layout = Layout { frozen: 0, stack: 32 << 20, offload: 0 };
 
 /// The activations' types, each with its tolerance as a share of an output's largest value.
 const PRECISIONS: [(DType, f32); 2] = [(DType::F32, 1e-5), (DType::Bf16, 1e-2)];
@@ -131,7 +131,7 @@ pub fn check(device: &mut Device) -> Vec<(&'static str, Verdict<()>)> {
                 return Err(format!("output {index} has {} at {at}; expected {}", found[at], expected[at]));
             }
         }
-        device.take_remarks().pop().map_or(Ok(()), Err)
+        device.take_notices().pop().map_or(Ok(()), Err)
     };
     let check_all = |&(name, seeds, run): &(&'static str, u32, Run)| {
         let mut trials = PRECISIONS.into_iter().flat_map(|precision| (0..seeds).map(move |seed| (precision, seed)));
@@ -158,13 +158,13 @@ pub fn first_disagreement(one: &mut Device, other: &mut Device) -> Verdict<Optio
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Costs, Dropout, Plan};
+    use crate::{Costs, Dropout, DryRun};
 
     #[test]
     fn dropout_drops_its_share_and_modules_differ() {
-        let keys = Plan::device(Costs::CPU).push([1, 1], DType::U32).unwrap();
+        let keys = DryRun::device(Costs::CPU).push([1, 1], DType::U32).unwrap();
         let dropped = |salt, n: u32| {
-            Dropout { rate: 0.25, keys, salt }.factor(Dropout::key(&[7, u64::from(n / 500)]), n % 500) == 0.0
+            Dropout { rate: 0.25, seeds: keys, salt }.factor(Dropout::seed(&[7, u64::from(n / 500)]), n % 500) == 0.0
         };
         let share = |test: &dyn Fn(u32) -> bool| (0..100_000).filter(|n| test(*n)).count() as f64 / 1e5;
         assert!((share(&|n| dropped(0, n)) - 0.25).abs() < 0.005);

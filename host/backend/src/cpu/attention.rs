@@ -11,7 +11,7 @@ use super::isa::{Isa, Line, line};
 use super::math::{dot, exp};
 use super::team::{SCRATCH, Team, carve};
 use super::view::{Memory, View};
-use crate::{Attention, DType, MAX_HEAD_DIM, pieces};
+use crate::{Attention, DType, MAX_HEAD_DIM, chunk_ranges};
 
 /// The most vectors that a task holds, and that pass by at once.
 const HELD: usize = 192;
@@ -44,7 +44,7 @@ pub struct Pass<'a> {
     /// q, k and v.
     inputs: [View<'a>; 3],
     out: View<'a>,
-    log_sums: View<'a>,
+    lse: View<'a>,
     /// Of `out`, q, k and v, and then δ.
     grads: Option<[View<'a>; 5]>,
     key_heads: usize,
@@ -54,16 +54,16 @@ pub struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     pub fn new(memory: Memory<'a>, op: &'a Attention, grads: Option<[View<'a>; 5]>) -> Self {
-        let [q, k, v, out, log_sums] = memory.views([op.heads.q, op.heads.k, op.heads.v, op.out, op.log_sums]);
+        let [q, k, v, out, lse] = memory.views([op.heads.q, op.heads.k, op.heads.v, op.out, op.lse]);
         let (key_heads, group) = (k.cols() / op.head_dim, q.cols() / k.cols());
-        Self { op, inputs: [q, k, v], out, log_sums, grads, key_heads, group }
+        Self { op, inputs: [q, k, v], out, lse, grads, key_heads, group }
     }
 
     pub fn run(&self, team: &mut Team, stage: Stage) {
         let (mut blocks, mut start) = (Vec::new(), 0);
         for &len in self.op.row_lens {
             let vectors = if stage == Stage::Keys { len } else { len * self.group };
-            blocks.extend(pieces(0..vectors, HELD).map(|held| (start..start + len, held)));
+            blocks.extend(chunk_ranges(0..vectors, HELD).map(|held| (start..start + len, held)));
             start += len;
         }
         // Late queries meet the most, as early keys do, so they go first.
@@ -122,7 +122,7 @@ impl<'a> Task<'a> {
     }
 
     fn panels<I: Isa>(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
-        pieces(self.held.clone(), width::<I>()).map(|held| (held.start - self.held.start, held))
+        chunk_ranges(self.held.clone(), width::<I>()).map(|held| (held.start - self.held.start, held))
     }
 
     fn meetings<I: Isa>(&self, block: &Range<usize>) -> impl Iterator<Item = Meeting> {
@@ -155,7 +155,7 @@ impl<'a> Task<'a> {
 
     #[inline(always)]
     unsafe fn forward<I: Isa>(&self, mut scratch: &mut [f32]) {
-        let (Pass { op, inputs: [q, k, v], out, log_sums, .. }, width) = (*self.pass, width::<I>());
+        let (Pass { op, inputs: [q, k, v], out, lse, .. }, width) = (*self.pass, width::<I>());
         let [q, k, v, out] = [q, k, v, out].map(|view| self.vectors(view, op.head_dim));
         let (stride, scale) = (q.stride(), op.scale());
         let ([queries, sums], [keys, values]) =
@@ -168,7 +168,7 @@ impl<'a> Task<'a> {
         // SAFETY: our caller has the instruction set.
         unsafe {
             self.panels::<I>().for_each(|(first, held)| hold::<I>(q, held, &mut queries[first * stride..], keys));
-            for block in pieces(self.partners(&self.held, false), PASSING) {
+            for block in chunk_ranges(self.partners(&self.held, false), PASSING) {
                 let (keys, values) =
                     (Passing::pack::<I>(k, block.clone(), keys), Passing::pack::<I>(v, block.clone(), values));
                 for meeting in self.meetings::<I>(&block) {
@@ -208,7 +208,7 @@ impl<'a> Task<'a> {
             for (highest, total) in highest.iter_mut().zip(&mut total[..self.held.len()]) {
                 (*highest, *total) = (*highest + total.ln(), total.recip());
             }
-            self.vectors(log_sums, 1).store(self.held.clone(), highest, 1);
+            self.vectors(lse, 1).store(self.held.clone(), highest, 1);
             for (first, held) in self.panels::<I>() {
                 release::<I>(out, held, &sums[first * stride..], &total[first..], keys);
             }
@@ -218,11 +218,11 @@ impl<'a> Task<'a> {
     /// Holds q and dO while k and v pass by or, for `KEYS`, the other way round.
     #[inline(always)]
     unsafe fn backward<I: Isa, const KEYS: bool>(&self, mut scratch: &mut [f32]) {
-        let (Pass { op, inputs: [q, k, v], out, log_sums, grads, .. }, width) = (*self.pass, width::<I>());
+        let (Pass { op, inputs: [q, k, v], out, lse, grads, .. }, width) = (*self.pass, width::<I>());
         let Some([d_out, dq, dk, dv, deltas]) = grads else { return };
         let [q, k, v, out, d_out, dq, dk, dv] =
             [q, k, v, out, d_out, dq, dk, dv].map(|view| self.vectors(view, op.head_dim));
-        let [log_sums, deltas] = [log_sums, deltas].map(|view| self.vectors(view, 1));
+        let [lse, deltas] = [lse, deltas].map(|view| self.vectors(view, 1));
         let ([held_a, held_b], [passing_a, passing_b]) = if KEYS { ([k, v], [q, d_out]) } else { ([q, d_out], [k, v]) };
         let (stride, scale) = (q.stride(), op.scale());
         let [panels_a, panels_b, sums_a, sums_b] = carve(&mut scratch, HELD * stride);
@@ -247,15 +247,15 @@ impl<'a> Task<'a> {
                 }
             }
             if !KEYS {
-                log_sums.load(self.held.clone(), &mut log_sum, 1);
+                lse.load(self.held.clone(), &mut log_sum, 1);
                 deltas.store(self.held.clone(), &delta, 1);
             }
 
-            for block in pieces(self.partners(&self.held, KEYS), PASSING) {
+            for block in chunk_ranges(self.partners(&self.held, KEYS), PASSING) {
                 let a = Passing::pack::<I>(passing_a, block.clone(), room_a);
                 let b = Passing::pack::<I>(passing_b, block.clone(), room_b);
                 if KEYS {
-                    log_sums.load(block.clone(), &mut log_sum, 1);
+                    lse.load(block.clone(), &mut log_sum, 1);
                     deltas.load(block.clone(), &mut delta, 1);
                 }
                 for meeting in self.meetings::<I>(&block) {

@@ -4,7 +4,7 @@ use super::math::sigmoid;
 use super::rowwise::PIECE;
 use super::team::{Team, carve};
 use super::view::View;
-use crate::pieces;
+use crate::chunk_ranges;
 
 /// `sums += weight[tap] · from[row]`, from the column `col` on.
 #[inline(always)]
@@ -29,7 +29,7 @@ fn convolve(
         |rows, scratch| {
             let (sums, scratch) = scratch.split_at_mut(PIECE);
             for row in rows {
-                for cols in pieces(0..x.cols(), PIECE) {
+                for cols in chunk_ranges(0..x.cols(), PIECE) {
                     let sums = &mut sums[..cols.len()];
                     bias.load(0, cols.start, sums);
                     for back in 0..weight.rows().min(positions.id(row) as usize + 1) {
@@ -74,7 +74,7 @@ pub fn backward(mut team: Team, [dx, d_out]: [View; 2], inputs @ [_, weight, _, 
         |rows, scratch| {
             let (sums, scratch) = scratch.split_at_mut(PIECE);
             for row in rows {
-                for cols in pieces(0..dx.cols(), PIECE) {
+                for cols in chunk_ranges(0..dx.cols(), PIECE) {
                     let sums = &mut sums[..cols.len()];
                     sums.fill(0.0);
                     for ahead in 0..weight.rows().min(dx.rows() - row) {

@@ -4,13 +4,13 @@ use super::math::{Softmax, exp, max, softplus, sum, sum_of};
 use super::product::{Mode, PACKING, Sums};
 use super::team::{SCRATCH, Team, carve};
 use super::view::{Memory, View};
-use crate::{CachedAttention, Draw, MAX_DRAWN_VOCAB, MAX_HEAD_DIM, Scan, ScanShape, pieces};
+use crate::{CachedAttention, MAX_HEAD_DIM, MAX_SAMPLING_VOCAB, SampleTokens, Scan, ScanShape, chunk_ranges};
 
 /// The most queries, and the most keys, in one product.
 const HEADS: usize = 48;
 const KEYS: usize = 192;
 
-const _: () = assert!(PACKING + HEADS * (KEYS + 2 * MAX_HEAD_DIM) <= SCRATCH && MAX_DRAWN_VOCAB <= SCRATCH);
+const _: () = assert!(PACKING + HEADS * (KEYS + 2 * MAX_HEAD_DIM) <= SCRATCH && MAX_SAMPLING_VOCAB <= SCRATCH);
 
 /// A task takes the heads of one sequence that share a key head, as the rows of its products.
 pub fn attend(memory: Memory, mut team: Team, op: &CachedAttention, out: View) {
@@ -24,11 +24,11 @@ pub fn attend(memory: Memory, mut team: Team, op: &CachedAttention, out: View) {
             let (sequence, key_head) = (task / key_heads, task % key_heads);
             let ([packing], [scores]) = (carve(&mut scratch, PACKING), carve(&mut scratch, HEADS * KEYS));
             let [queries, sums] = carve(&mut scratch, HEADS * stride);
-            for heads in pieces(key_head * group..(key_head + 1) * group, HEADS) {
+            for heads in chunk_ranges(key_head * group..(key_head + 1) * group, HEADS) {
                 let (count, mut softmaxes) = (heads.len(), [Softmax::EMPTY; HEADS]);
                 q.load(sequence, heads.start * dim, &mut queries[..count * dim]);
                 sums[..count.next_multiple_of(2) * stride].fill(0.0);
-                for slots in op.seen(spans.run(sequence, 0, 4)).into_iter().flat_map(|run| pieces(run, KEYS)) {
+                for slots in op.seen(spans.run(sequence, 0, 4)).into_iter().flat_map(|run| chunk_ranges(run, KEYS)) {
                     let [k, v] =
                         [keys, values].map(|all| all.part(slots.clone(), key_head * dim..(key_head + 1) * dim));
                     let queries = View::of(queries, [count, dim], dim);
@@ -113,7 +113,7 @@ fn passing(weights: impl Iterator<Item = f32>, rest: &mut f32) -> usize {
     found
 }
 
-pub fn draw(mut team: Team, op: &Draw, [logits, uniforms, out]: [View; 3]) {
+pub fn draw(mut team: Team, op: &SampleTokens, [logits, uniforms, out]: [View; 3]) {
     const BLOCK: usize = 256;
     team.run(
         logits.rows(),

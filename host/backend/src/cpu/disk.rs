@@ -8,9 +8,9 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
-use crate::{Slot, Way};
+use crate::{Direction, OffloadSlot};
 
-struct Errand(*mut u8, Slot, Way);
+struct Errand(*mut u8, OffloadSlot, Direction);
 
 // SAFETY: whoever starts an errand keeps off its bytes until it is settled.
 unsafe impl Send for Errand {}
@@ -31,12 +31,14 @@ impl Disk {
         }
         let ((errands, inbox), (outbox, results)) = (channel(), channel());
         std::thread::Builder::new().spawn(move || {
-            for Errand(start, Slot { offset, len }, way) in inbox {
+            for Errand(start, OffloadSlot { offset, len }, direction) in inbox {
                 // SAFETY: as `start` requires.
                 let _ = outbox.send(unsafe {
-                    match way {
-                        Way::Out => file.write_all_at(std::slice::from_raw_parts(start, len), offset as u64),
-                        Way::In => file.read_exact_at(std::slice::from_raw_parts_mut(start, len), offset as u64),
+                    match direction {
+                        Direction::Offload => file.write_all_at(std::slice::from_raw_parts(start, len), offset as u64),
+                        Direction::Prefetch => {
+                            file.read_exact_at(std::slice::from_raw_parts_mut(start, len), offset as u64)
+                        }
                     }
                 });
             }
@@ -47,14 +49,14 @@ impl Disk {
     /// # Safety
     /// Until it is settled, the slot's length of bytes at `start` stay valid, and nothing else writes them, or reads
     /// those that come in.
-    pub unsafe fn start(&mut self, start: *mut u8, slot: Slot, way: Way) -> io::Result<()> {
-        self.errands.send(Errand(start, slot, way)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+    pub unsafe fn start(&mut self, start: *mut u8, slot: OffloadSlot, direction: Direction) -> io::Result<()> {
+        self.errands.send(Errand(start, slot, direction)).map_err(|_| io::ErrorKind::BrokenPipe)?;
         self.pending += 1;
         Ok(())
     }
 
     /// Waits for every errand, even if one fails.
-    pub fn settle(&mut self) -> io::Result<()> {
+    pub fn wait_transfers(&mut self) -> io::Result<()> {
         let results: Vec<_> = self.results.iter().take(std::mem::take(&mut self.pending)).collect();
         results.into_iter().collect()
     }
@@ -62,6 +64,6 @@ impl Disk {
 
 impl Drop for Disk {
     fn drop(&mut self) {
-        let _ = self.settle();
+        let _ = self.wait_transfers();
     }
 }

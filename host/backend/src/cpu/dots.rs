@@ -5,7 +5,7 @@ use super::isa::Isa;
 use super::pack::{across_to_words, per_word, prefetch_row, to_words};
 use super::product::{PACKING, Sums, Term};
 use super::view::{Factor, with_element};
-use crate::pieces;
+use crate::chunk_ranges;
 
 /// The most columns, and the stride of the sums.
 pub const COLS: usize = 16;
@@ -50,7 +50,7 @@ pub unsafe fn dots<I: Isa>(sums: Sums, terms: &[Term], packing: &mut [u32]) {
     let (columns, strip) = packing[..(COLS + ROWS) * DEPTH].split_at_mut(COLS * DEPTH);
     for (a, b) in terms {
         let ([rows, inner], [_, cols]) = (a.shape(), b.shape());
-        for inner in pieces(0..inner, DEPTH * per_word::<I>()) {
+        for inner in chunk_ranges(0..inner, DEPTH * per_word::<I>()) {
             let len = inner.len().div_ceil(per_word::<I>()).next_multiple_of(I::LANES);
             // SAFETY: our caller has the instruction set, and `add_dots` gets whole rows of `DEPTH`.
             unsafe {
@@ -58,7 +58,7 @@ pub unsafe fn dots<I: Isa>(sums: Sums, terms: &[Term], packing: &mut [u32]) {
                     #[inline(always)]
                     || {
                         pack::<I>(b.part(inner.clone(), 0..cols).flipped(), columns, len);
-                        for rows in pieces(0..rows, ROWS) {
+                        for rows in chunk_ranges(0..rows, ROWS) {
                             pack::<I>(a.part(rows.clone(), inner.clone()), strip, len);
                             let sums = &mut sums.values[rows.start * sums.stride..rows.end * sums.stride];
                             match I::VECTORS {

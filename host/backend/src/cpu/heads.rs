@@ -12,7 +12,7 @@ use super::isa::{Isa, Line};
 use super::pack::{STRIP, pair, per_word, to_words};
 use super::tile::{Factors, tiles};
 use super::view::{Element, View, convert, with_element};
-use crate::pieces;
+use crate::chunk_ranges;
 
 /// The held vectors in a panel.
 pub const fn width<I: Isa>() -> usize {
@@ -208,8 +208,8 @@ unsafe fn multiply<I: Isa>(
         I::compiled(
             #[inline(always)]
             || {
-                for lanes in pieces(0..lanes, I::LANES * I::VECTORS) {
-                    for rows in pieces(0..rows, STRIP) {
+                for lanes in chunk_ranges(0..lanes, I::LANES * I::VECTORS) {
+                    for rows in chunk_ranges(0..rows, STRIP) {
                         let (strip, panel) = (a.as_ptr().add(rows.start * row_step), panel.as_ptr().add(lanes.start));
                         let factors = Factors {
                             depth,

@@ -33,8 +33,8 @@ pub use self::isa::Kernels;
 use self::team::Team;
 use self::view::{Factor, Memory};
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, Device, Draw, Dropout, Error, Fill, Heads, Layout,
-    Operand, Pairing, Result, Scan, Sink, Slot, Way,
+    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, Device, Direction, Dropout, Error, Fill, Layout,
+    OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
 };
 
 const PAGE: usize = 4096;
@@ -55,7 +55,7 @@ impl Cpu {
     }
 
     /// Where the store's file goes. `/tmp` is often memory, and `/var/tmp` is not.
-    pub fn spill_folder() -> PathBuf {
+    pub fn offload_folder() -> PathBuf {
         std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty()).map_or("/var/tmp".into(), PathBuf::from)
     }
 
@@ -68,7 +68,7 @@ impl Cpu {
         let _ = mapping.advise(Advice::HugePage);
         let touch = |part: &mut [u8]| part.chunks_mut(PAGE).for_each(|page| page[0] = std::hint::black_box(0));
         mapping.par_chunks_mut(bytes.div_ceil(threads.max(1)).next_multiple_of(PAGE)).for_each(touch);
-        let disk = (layout.spill > 0).then(|| Disk::open(&Self::spill_folder(), layout.spill));
+        let disk = (layout.offload > 0).then(|| Disk::open(&Self::offload_folder(), layout.offload));
         let (disk, mapping) = (disk.transpose().map_err(Error::Spill)?, mapping.into());
         Ok(Checked::device(layout, Self { disk, mapping, arena_len: layout.total(), kernels }))
     }
@@ -100,14 +100,14 @@ impl Backend for Cpu {
         Ok(sink(unsafe { std::slice::from_raw_parts(self.start_of(&buf.bytes()), buf.bytes().len()) })?)
     }
 
-    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result {
+    fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
         let start = self.start_of(&buf.bytes());
-        // SAFETY: `Checked` has matched the lengths, and keeps other operations off the buffer until `settle`.
-        unsafe { self.disk.as_mut().ok_or(Error::ArenaFull)?.start(start, slot, way) }.map_err(Error::Spill)
+        // SAFETY: `Checked` has matched the lengths, and keeps other operations off the buffer until `wait_transfers`.
+        unsafe { self.disk.as_mut().ok_or(Error::ArenaFull)?.start(start, slot, direction) }.map_err(Error::Spill)
     }
 
-    fn settle(&mut self) -> Result {
-        self.disk.iter_mut().try_for_each(Disk::settle).map_err(Error::Spill)
+    fn wait_transfers(&mut self) -> Result {
+        self.disk.iter_mut().try_for_each(Disk::wait_transfers).map_err(Error::Spill)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
@@ -163,9 +163,9 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result {
+    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
         let (memory, team) = self.begin();
-        rowwise::rope(team, memory.views([x, angles]), pairing, pairing.head_dim(angles), inverse);
+        rowwise::rope(team, memory.views([x, angles]), rope_style, rope_style.head_dim(angles), inverse);
         Ok(())
     }
 
@@ -175,7 +175,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Heads, scratch: Buf) -> Result {
+    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {
         let (memory, mut team) = self.begin();
         let pass = attention::Pass::new(memory, op, Some(memory.views([d_out, grads.q, grads.k, grads.v, scratch])));
         pass.run(&mut team, Stage::Queries);
@@ -207,7 +207,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
+    fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
         let (memory, team) = self.begin();
         decoding::recur(memory, team, op, memory.views([runs, states, out]));
         Ok(())
@@ -219,7 +219,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn draw(&mut self, op: &Draw, out: Buf) -> Result {
+    fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
         let (memory, team) = self.begin();
         decoding::draw(team, op, memory.views([op.logits, op.uniforms, out]));
         Ok(())
@@ -239,7 +239,7 @@ impl Backend for Cpu {
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
         let (memory, team) = self.begin();
-        rowwise::dropout(team, memory.views([out, x, mask.keys]), mask, accumulate);
+        rowwise::dropout(team, memory.views([out, x, mask.seeds]), mask, accumulate);
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 
 use super::isa::Isa;
 use super::view::{Element, Factor, View, convert, with_element};
-use crate::pieces;
+use crate::chunk_ranges;
 
 /// The most words of the inner dimension that are packed at once.
 pub const DEPTH: usize = 304;
@@ -128,7 +128,7 @@ fn quantized_panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, stag
     /// A whole vector of any instruction set.
     const AT_ONCE: usize = 16;
     let (mut values, len) = ([0.0; AT_ONCE * 2 * DEPTH], b.view.cols());
-    for rows in pieces(0..b.view.rows(), AT_ONCE) {
+    for rows in chunk_ranges(0..b.view.rows(), AT_ONCE) {
         for (row, values) in rows.clone().zip(values.chunks_exact_mut(len)) {
             b.view.dequantize(row, values);
         }

@@ -12,7 +12,7 @@ use super::isa::Isa;
 use super::pack::{self, DEPTH, ROWS, STRIP, per_word};
 use super::tile::{Ahead, Factors, tiles};
 use super::view::Factor;
-use crate::{DType, pieces};
+use crate::{DType, chunk_ranges};
 
 /// The most columns of `b` that are packed at once. It is a multiple of every tile's width.
 pub const WIDTH: usize = 192;
@@ -145,11 +145,11 @@ unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut 
     // Against a single panel, waiting for a strip would take as long as multiplying it.
     let streams = cols <= tile_width && !a.transposed && !a.view.dtype().is_quantized();
 
-    for cols in pieces(0..cols, WIDTH) {
+    for cols in chunk_ranges(0..cols, WIDTH) {
         // Several narrow blocks are packed at once, so that `a` is read in whole rows, as it is stored.
         let block_len = cols.len().div_ceil(tile_width) * panel_len;
-        for together in pieces(0..words, PANELS / block_len * depth) {
-            for (block, panels) in pieces(together.clone(), depth).zip(panels.chunks_exact_mut(block_len)) {
+        for together in chunk_ranges(0..words, PANELS / block_len * depth) {
+            for (block, panels) in chunk_ranges(together.clone(), depth).zip(panels.chunks_exact_mut(block_len)) {
                 segments::<I>(terms, &block, |(_, b), inner, place| {
                     let (b, panels) = (b.part(inner, cols.clone()), &mut panels[place * tile_width..]);
                     // SAFETY: our caller has the instruction set.
@@ -158,9 +158,9 @@ unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut 
             }
             // Sums that one pass makes whole can all use the same few rows.
             let row_step = if matches!(mode, Mode::Hand(_)) && together.len() == words { 0 } else { sums.stride };
-            for rows in pieces(0..rows, STRIP) {
+            for rows in chunk_ranges(0..rows, STRIP) {
                 let values = &mut sums.values[rows.start * row_step + cols.start..];
-                for (block, panels) in pieces(together.clone(), depth).zip(panels.chunks_exact(block_len)) {
+                for (block, panels) in chunk_ranges(together.clone(), depth).zip(panels.chunks_exact(block_len)) {
                     let (wanted, nonzero) = match mode {
                         Mode::Set | Mode::Add | Mode::Hand(_) => (0..cols.len(), 0..block.len()),
                         Mode::SetBand(band) => (band.of(&rows, &cols), 0..block.len()),

@@ -4,7 +4,7 @@ use super::math::{Softmax, dot, exp, sigmoid};
 use super::team::{Team, carve};
 use super::view::View;
 use crate::ops::Coefficients;
-use crate::{AdamW, Dropout, Pairing, pieces};
+use crate::{AdamW, Dropout, RopeStyle, chunk_ranges};
 
 /// Long rows go in pieces of this many values, which stay in the first-level cache.
 pub const PIECE: usize = 1024;
@@ -19,7 +19,7 @@ pub fn copy_rows(mut team: Team, to: View, from: View, count: usize, route: impl
         #[inline(always)]
         |rows, scratch| {
             for (to_row, from_row) in rows.map(&route) {
-                for cols in pieces(0..to.cols(), PIECE) {
+                for cols in chunk_ranges(0..to.cols(), PIECE) {
                     from.load(from_row, cols.start, &mut scratch[..cols.len()]);
                     to.store(to_row, cols.start, &scratch[..cols.len()]);
                 }
@@ -41,7 +41,7 @@ fn elementwise<const N: usize>(
         1,
         #[inline(always)]
         |range, scratch| {
-            for piece in pieces(range, SHORT_PIECE) {
+            for piece in chunk_ranges(range, SHORT_PIECE) {
                 let mut values: [_; N] = carve(&mut &mut *scratch, piece.len());
                 for (input, values) in inputs.iter().zip(&mut values) {
                     input.flat().prefetch(0, piece.end + SHORT_PIECE, SHORT_PIECE);
@@ -126,7 +126,7 @@ pub fn rope_angles(mut team: Team, [out, positions, frequencies]: [View; 3]) {
     });
 }
 
-pub fn rope(mut team: Team, [x, angles]: [View; 2], pairing: Pairing, head_dim: usize, inverse: bool) {
+pub fn rope(mut team: Team, [x, angles]: [View; 2], rope_style: RopeStyle, head_dim: usize, inverse: bool) {
     let (turning, sign) = (angles.cols(), if inverse { -1.0 } else { 1.0 });
     team.run_rows(
         x.rows(),
@@ -142,7 +142,7 @@ pub fn rope(mut team: Team, [x, angles]: [View; 2], pairing: Pairing, head_dim: 
                     let rotate = |((a, b), (cos, sin)): ((&mut f32, &mut f32), (&f32, &f32))| {
                         (*a, *b) = (*a * cos - *b * (sign * sin), *b * cos + *a * (sign * sin));
                     };
-                    if pairing == Pairing::Halves {
+                    if rope_style == RopeStyle::RotateHalf {
                         let (first, second) = head.split_at_mut(turning / 2);
                         first.iter_mut().zip(second).zip(cos.iter().zip(sin)).for_each(rotate);
                     } else {
@@ -192,7 +192,7 @@ pub fn dropout(mut team: Team, [out, x, keys]: [View; 3], mask: Dropout, accumul
         #[inline(always)]
         |rows, scratch| {
             for row in rows {
-                for cols in pieces(0..x.cols(), PIECE) {
+                for cols in chunk_ranges(0..x.cols(), PIECE) {
                     let (values, key, mask) = (&mut scratch[..cols.len()], keys.id(row), mask);
                     x.load(row, cols.start, values);
                     for (i, value) in values.iter_mut().enumerate() {
@@ -216,7 +216,7 @@ pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [Vie
         |rows, scratch| {
             for row in rows {
                 let mut softmax = Softmax::EMPTY;
-                for cols in pieces(0..logits.cols(), PIECE) {
+                for cols in chunk_ranges(0..logits.cols(), PIECE) {
                     logits.load(row, cols.start, &mut scratch[..cols.len()]);
                     softmax.absorb(&mut scratch[..cols.len()], sharpness);
                 }
@@ -225,7 +225,7 @@ pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [Vie
                 log_probs.store(row, 0, &[log_prob]);
 
                 let share = weight / softmax.sum;
-                for cols in pieces(0..logits.cols(), PIECE) {
+                for cols in chunk_ranges(0..logits.cols(), PIECE) {
                     let values = &mut scratch[..cols.len()];
                     logits.load(row, cols.start, values);
                     for value in values.iter_mut() {
@@ -245,7 +245,7 @@ pub fn add_dot(mut team: Team, [total, left, right]: [View; 3]) {
         #[inline(always)]
         |_, scratch| {
             let mut sum = f64::from(total.get(0, 0));
-            for piece in pieces(0..left.flat().cols(), PIECE) {
+            for piece in chunk_ranges(0..left.flat().cols(), PIECE) {
                 let [a, b] = carve(&mut &mut *scratch, piece.len());
                 left.flat().load(0, piece.start, a);
                 right.flat().load(0, piece.start, b);

@@ -2,7 +2,7 @@
 
 use super::Cuda;
 use super::gpu::{Launch, Tensor, arguments, narrow};
-use crate::{Buf, CachedAttention, Draw, MAX_HEAD_DIM, Result, Scan, ScanShape};
+use crate::{Buf, CachedAttention, MAX_HEAD_DIM, Result, SampleTokens, Scan, ScanShape};
 
 /// As in `decoding.cu`.
 const THREADS: usize = 256;
@@ -56,7 +56,7 @@ impl Cuda {
         self.gpu.launch("recur", launch, arguments![recurrence])
     }
 
-    pub(super) fn launch_draw(&mut self, op: &Draw, out: Buf) -> Result {
+    pub(super) fn launch_draw(&mut self, op: &SampleTokens, out: Buf) -> Result {
         let [logits, uniforms, to] = [op.logits, op.uniforms, out].map(|buf| self.gpu.address(buf));
         let [vocab, allowed, top_k]: [u32; 3] =
             [narrow(op.logits.cols)?, narrow(op.allowed)?, narrow(op.most().unwrap_or(0))?];

@@ -3,7 +3,7 @@
 use super::gpu::{Launch, arguments, narrow};
 use super::{Cuda, SCRATCH};
 use crate::arena::Arena;
-use crate::{Attention, Backend, Buf, DType, Dropout, Heads, Result};
+use crate::{Attention, Backend, Buf, DType, Dropout, Qkv, Result};
 
 /// As in `fused_attention.cu`.
 const BLOCK: usize = 64;
@@ -45,10 +45,10 @@ impl Cuda {
     }
 
     /// `stage` counts the forward, the queries' backward and the keys'.
-    fn launch_fused(&mut self, stage: usize, op: &Attention, d_out: Buf, grads: Heads, deltas: Buf) -> Result {
-        let (Heads { q, k, v }, dim) = (op.heads, op.head_dim);
+    fn launch_fused(&mut self, stage: usize, op: &Attention, d_out: Buf, grads: Qkv, deltas: Buf) -> Result {
+        let (Qkv { q, k, v }, dim) = (op.heads, op.head_dim);
         let (tokens, heads, key_heads) = (q.rows, q.cols / dim, k.cols / dim);
-        let bufs = [q, k, v, op.out, d_out, grads.q, grads.k, grads.v, op.log_sums, deltas, op.positions];
+        let bufs = [q, k, v, op.out, d_out, grads.q, grads.k, grads.v, op.lse, deltas, op.positions];
         let sizes = [narrow(tokens)?, narrow(heads)?, narrow(key_heads)?, narrow(op.reach())?];
         let operands = Operands { addresses: bufs.map(|buf| self.gpu.address(buf)), sizes, scale: op.scale() };
 
@@ -60,11 +60,11 @@ impl Cuda {
 
     pub(super) fn fused_attention(&mut self, op: &Attention) -> Result {
         // The forward reads none of the last three.
-        self.launch_fused(0, op, op.out, op.heads, op.log_sums)
+        self.launch_fused(0, op, op.out, op.heads, op.lse)
     }
 
     /// `deltas` holds δ.
-    pub(super) fn fused_attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Heads, deltas: Buf) -> Result {
+    pub(super) fn fused_attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, deltas: Buf) -> Result {
         [1, 2].into_iter().try_for_each(|stage| self.launch_fused(stage, op, d_out, grads, deltas))
     }
 
@@ -78,23 +78,24 @@ impl Cuda {
 
         let mut noise = |heads: usize| {
             let buf = room.push([tokens, heads * head_dim], DType::Bf16)?;
-            let draw = |at| half::bf16::from_f32(Dropout::key(&[buf.offset as u64, at]) as f32 / 1_073_741_824.0 - 2.0);
+            let draw =
+                |at| half::bf16::from_f32(Dropout::seed(&[buf.offset as u64, at]) as f32 / 1_073_741_824.0 - 2.0);
             self.write(buf, bytemuck::cast_slice(&(0..buf.elements() as u64).map(draw).collect::<Vec<_>>()))
                 .map(|()| buf)
         };
-        let mut new_heads = || Ok::<_, crate::Error>((Heads { q: noise(2)?, k: noise(1)?, v: noise(1)? }, noise(2)?));
+        let mut new_heads = || Ok::<_, crate::Error>((Qkv { q: noise(2)?, k: noise(1)?, v: noise(1)? }, noise(2)?));
         let ((heads, d_out), outputs) = (new_heads()?, [new_heads()?, new_heads()?]);
 
         let mut results = Vec::new();
         for (fused, (grads, out)) in [false, true].into_iter().zip(outputs) {
-            let (log_sums, deltas) = (room.push([tokens, 2], DType::F32)?, room.push([tokens, 2], DType::F32)?);
-            let op = &Attention { heads, out, log_sums, positions, head_dim, window: Some(90), row_lens: &row_lens };
+            let (lse, deltas) = (room.push([tokens, 2], DType::F32)?, room.push([tokens, 2], DType::F32)?);
+            let op = &Attention { heads, out, lse, positions, head_dim, window: Some(90), row_lens: &row_lens };
             if fused { self.fused_attention(op) } else { self.tiled_attention(op) }?;
             self.row_dots(deltas, out, d_out, head_dim)?;
             let backward = if fused { Self::fused_attention_backward } else { Self::tiled_attention_backward };
             backward(self, op, d_out, grads, deltas)?;
             results.push(
-                [out, log_sums, grads.q, grads.k, grads.v]
+                [out, lse, grads.q, grads.k, grads.v]
                     .into_iter()
                     .map(|buf| self.read(buf))
                     .collect::<Result<Vec<_>>>()?,

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
 use cudarc::driver::{DriverError, result};
 
 use super::{Compiler, Library};
-use crate::{Buf, DType, Error, Fill, Result, Sink, pieces};
+use crate::{Buf, DType, Error, Fill, Result, Sink, chunk_ranges};
 
 /// The size of the pinned buffer that all transfers go through.
 pub const PINNED: usize = 8 << 20;
@@ -147,7 +147,7 @@ impl Gpu {
 
     /// Waits only when the pinned buffer is full, so the small uploads of a step never do.
     pub fn upload(&mut self, buf: Buf, fill: Fill) -> Result {
-        for piece in pieces(buf.bytes(), PINNED) {
+        for piece in chunk_ranges(buf.bytes(), PINNED) {
             if self.in_flight + piece.len() > PINNED {
                 self.wait()?;
             }
@@ -165,7 +165,7 @@ impl Gpu {
     }
 
     pub fn download(&mut self, buf: Buf, sink: Sink) -> Result {
-        for piece in pieces(buf.bytes(), PINNED) {
+        for piece in chunk_ranges(buf.bytes(), PINNED) {
             let from = self.base + piece.start as u64;
             // SAFETY: the stream finishes earlier uploads before this copy overwrites their bytes,
             // and the wait comes before they are read.

@@ -6,7 +6,7 @@ use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags};
 
 use super::gpu::{Gpu, failed};
-use crate::{Buf, Error, Result, Slot, Way};
+use crate::{Buf, Direction, Error, OffloadSlot, Result};
 
 pub struct Lane {
     stream: sys::CUstream,
@@ -41,21 +41,21 @@ impl Lane {
         }
     }
 
-    pub fn start(&self, gpu: &Gpu, buf: Buf, slot: Slot, way: Way) -> Result {
+    pub fn start(&self, gpu: &Gpu, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
         self.order(gpu.stream, self.stream)?;
         let (ours, stored) = (gpu.address(buf), self.store.wrapping_add(slot.offset).cast());
         // SAFETY: `Checked` has found the buffer in the arena and the slot in the store, and that they are equally long.
         unsafe {
-            match way {
-                Way::Out => sys::cuMemcpyDtoHAsync_v2(stored, ours, slot.len, self.stream),
-                Way::In => sys::cuMemcpyHtoDAsync_v2(ours, stored, slot.len, self.stream),
+            match direction {
+                Direction::Offload => sys::cuMemcpyDtoHAsync_v2(stored, ours, slot.len, self.stream),
+                Direction::Prefetch => sys::cuMemcpyHtoDAsync_v2(ours, stored, slot.len, self.stream),
             }
         }
         .result()
         .map_err(failed("a copy for offloading"))
     }
 
-    pub fn settle(&self, gpu: &Gpu) -> Result {
+    pub fn wait_transfers(&self, gpu: &Gpu) -> Result {
         self.order(self.stream, gpu.stream)
     }
 }

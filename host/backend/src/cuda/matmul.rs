@@ -4,7 +4,7 @@ use super::blas::{Matrix, Product};
 use super::gpu::arguments;
 use super::{Cuda, SCRATCH};
 use crate::arena::Arena;
-use crate::{Buf, DType, Operand, Result, pieces};
+use crate::{Buf, DType, Operand, Result, chunk_ranges};
 
 /// The most of a factor that is converted at once. It is still in the cache when cuBLAS reads it.
 const CONVERTED: usize = 16 << 20;
@@ -33,7 +33,7 @@ impl Cuda {
         }
         // Each call to cuBLAS rounds its output, and could round LoRA's small term away. So, as on
         // the CPU, the parts of a bf16 output meet in f32 and are rounded once.
-        pieces(0..out.rows, rows_in(SUMMED, out.cols, DType::F32)).try_for_each(|rows| {
+        chunk_ranges(0..out.rows, rows_in(SUMMED, out.cols, DType::F32)).try_for_each(|rows| {
             let sum = Arena::at(self.scratch + CONVERTED, SUMMED).push([rows.len(), out.cols], DType::F32)?;
             let mut parts =
                 addends.iter().map(|addend| if addend.rows == out.rows { addend.slice(rows.clone()) } else { *addend });
@@ -55,7 +55,7 @@ impl Cuda {
     ) -> Result {
         for term @ (a, b) in terms {
             let ([_, inner], dtype) = (a.shape(), a.buf.dtype);
-            for rows in pieces(0..b.buf.rows, rows_at_once(term)) {
+            for rows in chunk_ranges(0..b.buf.rows, rows_at_once(term)) {
                 let mut part = b.buf.slice(rows.clone());
                 if part.dtype != dtype {
                     part = self.converted(part, dtype)?;

@@ -23,11 +23,11 @@ use self::gpu::{Gpu, Launch, arguments, narrow};
 use self::lane::Lane;
 pub use self::libraries::Library;
 use self::nccl::Communicator;
-pub use self::nccl::Invitation;
+pub use self::nccl::NcclUniqueId;
 use crate::arena::Arena;
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Draw, Dropout, Error, Fill, Heads,
-    Layout, Operand, Pairing, Result, Scan, Sink, Slot, Way,
+    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Direction, Dropout, Error, Fill,
+    Layout, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
 };
 
 /// What NVIDIA recommends for Hopper, which is more than older cards need.
@@ -72,7 +72,7 @@ impl Cuda {
         gpu.profile = profile.then(Default::default);
         let workspace = Arena::at(layout.total(), BLAS_WORKSPACE).push([1, BLAS_WORKSPACE / 4], DType::F32)?;
         let (blas, scratch) = (Blas::open(&gpu, workspace)?, workspace.bytes().end);
-        let lane = (layout.spill > 0).then(|| Lane::open(layout.spill)).transpose()?;
+        let lane = (layout.offload > 0).then(|| Lane::open(layout.offload)).transpose()?;
         Ok(Checked::device(
             layout,
             Self { blas, lane, gpu, peers: None, scratch, fused_is_sound: [None; 2], remarks: Vec::new() },
@@ -135,19 +135,19 @@ impl Backend for Cuda {
         self.gpu.download(buf, sink)
     }
 
-    fn transfer(&mut self, buf: Buf, slot: Slot, way: Way) -> Result {
-        self.lane.as_ref().ok_or(Error::ArenaFull)?.start(&self.gpu, buf, slot, way)
+    fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
+        self.lane.as_ref().ok_or(Error::ArenaFull)?.start(&self.gpu, buf, slot, direction)
     }
 
-    fn settle(&mut self) -> Result {
-        self.lane.iter().try_for_each(|lane| lane.settle(&self.gpu))
+    fn wait_transfers(&mut self) -> Result {
+        self.lane.iter().try_for_each(|lane| lane.wait_transfers(&self.gpu))
     }
 
-    fn join(&mut self, invitation: &Invitation, rank: usize, size: usize) -> Result {
-        Communicator::join(invitation, rank, size).map(|peers| self.peers = Some(peers))
+    fn init_nccl(&mut self, unique_id: &NcclUniqueId, rank: usize, size: usize) -> Result {
+        Communicator::join(unique_id, rank, size).map(|peers| self.peers = Some(peers))
     }
 
-    fn sum_across(&mut self, buf: Buf) -> Result {
+    fn all_reduce(&mut self, buf: Buf) -> Result {
         self.peers.as_ref().ok_or(Error::Shape("sum_across"))?.sum(&self.gpu, buf)
     }
 
@@ -189,9 +189,10 @@ impl Backend for Cuda {
         self.each_cell("rope_angles", shape, arguments![out, self.gpu.address(positions), frequencies])
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, pairing: Pairing, inverse: bool) -> Result {
-        let (dim, sign) = (pairing.head_dim(angles), if inverse { -1.0_f32 } else { 1.0 });
-        let (heads, name) = (x.cols / dim, if pairing == Pairing::Halves { "rope" } else { "rope_neighbours" });
+    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
+        let (dim, sign) = (rope_style.head_dim(angles), if inverse { -1.0_f32 } else { 1.0 });
+        let (heads, name) =
+            (x.cols / dim, if rope_style == RopeStyle::RotateHalf { "rope" } else { "rope_neighbours" });
         let (shape, [x, angles]) = ([x.rows * heads, dim / 2], self.tensors([x, angles]));
         self.each_cell(name, shape, arguments![x, angles, narrow::<u32>(heads)?, sign])
     }
@@ -200,7 +201,7 @@ impl Backend for Cuda {
         if self.can_fuse(op, &[])? { self.fused_attention(op) } else { self.tiled_attention(op) }
     }
 
-    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Heads, scratch: Buf) -> Result {
+    fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {
         self.row_dots(scratch, op.out, d_out, op.head_dim)?;
         if self.can_fuse(op, &[d_out, grads.q, grads.k, grads.v])? {
             self.fused_attention_backward(op, d_out, grads, scratch)
@@ -227,7 +228,7 @@ impl Backend for Cuda {
         self.chunked_scan_backward(op, d_out, d_xbc, d_dt)
     }
 
-    fn recur(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
+    fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
         self.launch_recur(op, runs, states, out)
     }
 
@@ -235,7 +236,7 @@ impl Backend for Cuda {
         self.launch_attend_cached(op, out)
     }
 
-    fn draw(&mut self, op: &Draw, out: Buf) -> Result {
+    fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
         self.launch_draw(op, out)
     }
 
@@ -250,7 +251,7 @@ impl Backend for Cuda {
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
-        let (shape, [out, x], keys) = (x.shape(), self.tensors([out, x]), self.gpu.address(mask.keys));
+        let (shape, [out, x], keys) = (x.shape(), self.tensors([out, x]), self.gpu.address(mask.seeds));
         self.each_cell(
             "dropout",
             shape,
@@ -288,7 +289,7 @@ impl Backend for Cuda {
         )
     }
 
-    fn take_remarks(&mut self) -> Vec<String> {
+    fn take_notices(&mut self) -> Vec<String> {
         let mut kernels: Vec<_> = self.gpu.profile.iter_mut().flat_map(std::mem::take).collect();
         kernels.sort_by_key(|(_, (_, time))| std::cmp::Reverse(*time));
         let timings = kernels

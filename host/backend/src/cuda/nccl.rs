@@ -56,9 +56,9 @@ pub fn version() -> Result<c_int> {
 }
 
 /// How the processes of one run find each other. One makes it, and gives its bytes to the others.
-pub struct Invitation(pub Vec<u8>);
+pub struct NcclUniqueId(pub Vec<u8>);
 
-impl Invitation {
+impl NcclUniqueId {
     pub fn create() -> Result<Self> {
         Library::Nccl.load()?;
         let mut id = ncclUniqueId { internal: [0; _] };
@@ -73,9 +73,9 @@ pub struct Communicator(ncclComm_t);
 
 impl Communicator {
     /// On the card that this thread has opened.
-    pub fn join(invitation: &Invitation, rank: usize, size: usize) -> Result<Self> {
+    pub fn join(unique_id: &NcclUniqueId, rank: usize, size: usize) -> Result<Self> {
         Library::Nccl.load()?;
-        let internal = bytemuck::cast_slice(&invitation.0).try_into().map_err(|_| Error::Shape("join"))?;
+        let internal = bytemuck::cast_slice(&unique_id.0).try_into().map_err(|_| Error::Shape("join"))?;
         let (mut communicator, id, rank, size) = (null_mut(), ncclUniqueId { internal }, narrow(rank)?, narrow(size)?);
         // SAFETY: it only writes the handle.
         unsafe {

@@ -8,7 +8,7 @@ use super::Cuda;
 use super::blas::{Matrix, Product};
 use super::gpu::{Launch, arguments, narrow};
 use crate::scan::CHUNK;
-use crate::{Buf, DType, Result, Scan, ScanShape, pieces};
+use crate::{Buf, DType, Result, Scan, ScanShape, chunk_ranges};
 
 /// As in `scan.cu`.
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ fn stacked(buf: Buf) -> Matrix {
 impl Cuda {
     pub(super) fn chunked_scan(&mut self, op: &Scan, out: Buf) -> Result {
         let mut pass = Pass::new(self, op)?;
-        pieces(0..out.rows, CHUNK).try_for_each(|tokens| {
+        chunk_ranges(0..out.rows, CHUNK).try_for_each(|tokens| {
             pass.enter(tokens)?;
             pass.forward(out)?;
             pass.pass_state_on()
@@ -71,7 +71,7 @@ impl Cuda {
     }
 
     pub(super) fn chunked_scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
-        let (mut pass, chunks) = (Pass::new(self, op)?, pieces(0..d_out.rows, CHUNK).collect::<Vec<_>>());
+        let (mut pass, chunks) = (Pass::new(self, op)?, chunk_ranges(0..d_out.rows, CHUNK).collect::<Vec<_>>());
         for tokens in chunks.iter().filter(|tokens| tokens.end < d_out.rows) {
             pass.enter(tokens.clone())?;
             pass.pass_state_on()?;
@@ -268,7 +268,7 @@ impl<'a> Pass<'a> {
         self.launch("scan_mix_backward", [len, groups], arguments![dg_at, dm_at])?;
         let ([c, b], [weighed_dy, weighed_x]) = (self.shared(), self.weighed);
         let sums = [([stacked(dg).t(), c], weighed_x, dh), ([stacked(dg), b], weighed_dy, h)];
-        for (rows, (factors, weighed, of_state)) in pieces(0..self.d_shared.rows, groups * CHUNK).zip(sums) {
+        for (rows, (factors, weighed, of_state)) in chunk_ranges(0..self.d_shared.rows, groups * CHUNK).zip(sums) {
             let out = stacked(self.d_shared.slice(rows));
             self.multiply(out, factors, [len, state, len], groups, false)?;
             let factors = [self.by_group(weighed), self.state_by_group(of_state)];

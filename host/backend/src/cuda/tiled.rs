@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::Cuda;
 use super::blas::{Matrix, Product};
 use super::gpu::{Launch, arguments, narrow};
-use crate::{Attention, Buf, DType, Heads, Operand, Result, pieces};
+use crate::{Attention, Buf, DType, Operand, Qkv, Result, chunk_ranges};
 
 /// As in `tiled_attention.cu`.
 const TILE: usize = 256;
@@ -44,9 +44,9 @@ struct Pass<'a> {
 
 impl Cuda {
     fn for_each_batch(&mut self, op: &Attention, mut work: impl FnMut(&mut Pass) -> Result) -> Result {
-        let Heads { q, k, .. } = op.heads;
+        let Qkv { q, k, .. } = op.heads;
         let planes = DType::F32.size() / q.dtype.size();
-        pieces(0..k.cols / op.head_dim, BATCH).try_for_each(|key_heads| {
+        chunk_ranges(0..k.cols / op.head_dim, BATCH).try_for_each(|key_heads| {
             let mut scratch = self.scratch();
             let mut push = |cols, dtype| scratch.push([key_heads.len() * TILE, cols], dtype);
             work(&mut Pass {
@@ -70,11 +70,11 @@ impl Cuda {
     }
 
     /// `deltas` holds δ.
-    pub(super) fn tiled_attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Heads, deltas: Buf) -> Result {
+    pub(super) fn tiled_attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, deltas: Buf) -> Result {
         self.for_each_batch(op, |pass| {
             pass.query_tiles()
                 .try_for_each(|(queries, member)| pass.backward_queries(&queries, member, [d_out, deltas], grads.q))?;
-            pieces(0..op.out.rows, TILE).try_for_each(|keys| pass.backward_keys(&keys, [d_out, deltas], grads))
+            chunk_ranges(0..op.out.rows, TILE).try_for_each(|keys| pass.backward_keys(&keys, [d_out, deltas], grads))
         })
     }
 }
@@ -83,7 +83,7 @@ impl Pass<'_> {
     /// Each tile of queries, with each member of a group.
     fn query_tiles(&self) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
         let group = self.group;
-        pieces(0..self.op.out.rows, TILE)
+        chunk_ranges(0..self.op.out.rows, TILE)
             .flat_map(move |queries| (0..group).map(move |member| (queries.clone(), member)))
     }
 
@@ -109,7 +109,7 @@ impl Pass<'_> {
 
     /// `sums += weights·b`, plane by plane.
     fn mix(&mut self, sums: Buf, weights: Operand, b: Matrix, mnk: [usize; 3]) -> Result {
-        pieces(0..weights.buf.rows, self.key_heads.len() * TILE).try_for_each(|plane| {
+        chunk_ranges(0..weights.buf.rows, self.key_heads.len() * TILE).try_for_each(|plane| {
             let a = Matrix { transposed: weights.transposed, ..in_scratch(weights.buf.slice(plane)) };
             self.multiply(sums, a, b, mnk, true)
         })
@@ -118,8 +118,7 @@ impl Pass<'_> {
     /// With `member`, the tile's rows are queries. Without, they are keys.
     fn tile(&self, rows: &Range<usize>, keys: &Range<usize>, member: Option<usize>) -> Result<(Launch, Tile)> {
         let (op, step) = (self.op, member.map_or(1, |_| self.group));
-        let (heads, first_head) =
-            (op.log_sums.cols / self.group * step, self.key_heads.start * step + member.unwrap_or(0));
+        let (heads, first_head) = (op.lse.cols / self.group * step, self.key_heads.start * step + member.unwrap_or(0));
         let mut sizes = [0; 8];
         for (size, value) in
             sizes.iter_mut().zip([rows.start, keys.start, keys.len(), op.reach(), heads, first_head, step, op.head_dim])
@@ -140,15 +139,15 @@ impl Pass<'_> {
         softmax: Option<[Buf; 2]>,
     ) -> Result {
         let ((launch, tile), gpu) = (self.tile(rows, rows, member)?, &mut self.cuda.gpu);
-        let [softmaxes, log_sums] = softmax.map_or([0; 2], |bufs| bufs.map(|buf| gpu.address(buf)));
-        gpu.launch("store_sums", launch, arguments![tile, gpu.tensor(out), gpu.address(sums), softmaxes, log_sums])
+        let [softmaxes, lse] = softmax.map_or([0; 2], |bufs| bufs.map(|buf| gpu.address(buf)));
+        gpu.launch("store_sums", launch, arguments![tile, gpu.tensor(out), gpu.address(sums), softmaxes, lse])
     }
 
     fn forward(&mut self, queries: &Range<usize>, member: usize) -> Result {
-        let (Attention { heads, out, log_sums, head_dim: dim, .. }, softmaxes) = (*self.op, self.softmaxes);
+        let (Attention { heads, out, lse, head_dim: dim, .. }, softmaxes) = (*self.op, self.softmaxes);
         let ([scores, _], [probs, _], [sums, _]) = (self.scores, self.weights, self.sums);
         self.cuda.gpu.zero(sums)?;
-        for (index, keys) in pieces(self.first_key(queries.start)..queries.end, TILE).enumerate() {
+        for (index, keys) in chunk_ranges(self.first_key(queries.start)..queries.end, TILE).enumerate() {
             let (q, k, v) =
                 (self.of_queries(heads.q, queries, member), self.of_keys(heads.k, &keys), self.of_keys(heads.v, &keys));
             self.multiply(scores, q, k.t(), [queries.len(), keys.len(), dim], false)?;
@@ -158,7 +157,7 @@ impl Pass<'_> {
             gpu.launch("absorb_scores", launch, arguments![tile, from, to, sums_at, softmaxes, u32::from(index == 0)])?;
             self.mix(sums, probs.n(), v, [queries.len(), dim, keys.len()])?;
         }
-        self.store(out, sums, queries, Some(member), Some([softmaxes, log_sums]))
+        self.store(out, sums, queries, Some(member), Some([softmaxes, lse]))
     }
 
     /// Leaves P and dS in `weights`.
@@ -176,14 +175,14 @@ impl Pass<'_> {
         let ((launch, tile), gpu) = (self.tile(queries, keys, Some(member))?, &mut self.cuda.gpu);
         let [[scores, d_probs], [probs, d_scores]] =
             [self.scores, self.weights].map(|pair| pair.map(|buf| gpu.tensor(buf)));
-        let [log_sums, deltas] = [self.op.log_sums, deltas].map(|buf| gpu.address(buf));
-        gpu.launch("score_gradients", launch, arguments![tile, scores, d_probs, log_sums, deltas, probs, d_scores])
+        let [lse, deltas] = [self.op.lse, deltas].map(|buf| gpu.address(buf));
+        gpu.launch("score_gradients", launch, arguments![tile, scores, d_probs, lse, deltas, probs, d_scores])
     }
 
     fn backward_queries(&mut self, queries: &Range<usize>, member: usize, upstream: [Buf; 2], dq: Buf) -> Result {
         let ([_, d_scores], [sums, _]) = (self.weights, self.sums);
         self.cuda.gpu.zero(sums)?;
-        for keys in pieces(self.first_key(queries.start)..queries.end, TILE) {
+        for keys in chunk_ranges(self.first_key(queries.start)..queries.end, TILE) {
             self.score_gradients(queries, &keys, member, upstream)?;
             let mnk = [queries.len(), self.op.head_dim, keys.len()];
             self.mix(sums, d_scores.n(), self.of_keys(self.op.heads.k, &keys), mnk)?;
@@ -191,10 +190,10 @@ impl Pass<'_> {
         self.store(dq, sums, queries, Some(member), None)
     }
 
-    fn backward_keys(&mut self, keys: &Range<usize>, upstream @ [d_out, _]: [Buf; 2], grads: Heads) -> Result {
+    fn backward_keys(&mut self, keys: &Range<usize>, upstream @ [d_out, _]: [Buf; 2], grads: Qkv) -> Result {
         let ([probs, d_scores], [k_sums, v_sums]) = (self.weights, self.sums);
         self.sums.into_iter().try_for_each(|sums| self.cuda.gpu.zero(sums))?;
-        for queries in pieces(keys.start..self.op.out.rows, TILE) {
+        for queries in chunk_ranges(keys.start..self.op.out.rows, TILE) {
             if self.first_key(queries.start) >= keys.end {
                 break;
             }

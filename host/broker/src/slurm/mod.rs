@@ -10,7 +10,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use fthost_protocol::{Bytes, Error, PlanReport, Result, Target};
+use fthost_protocol::{Bytes, DeviceKind, Error, PlanReport, Result};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
@@ -115,7 +115,7 @@ impl Slurm {
             variable("SLURM_MEM_PER_CPU").map(|mib| mib.saturating_mul(self.usual_threads(1, workers) as u64));
         let on_each_node = (workers as u64).div_ceil(variable("SLURM_JOB_NUM_NODES").unwrap_or(1).max(1));
         match variable("SLURM_MEM_PER_NODE").map(|mib| mib / on_each_node).or(for_task).filter(|mib| *mib > 0) {
-            _ if device.target() == Target::Cuda => Ok(ANY_CARD),
+            _ if device.kind() == DeviceKind::Cuda => Ok(ANY_CARD),
             Some(mib) => Ok(Bytes::mib(mib - mib.div_ceil(MEMORY_PER_TABLE_BYTE))),
             None => machine::free_memory(),
         }
@@ -148,7 +148,7 @@ impl Slurm {
         booking: &mut Booking,
     ) -> Result<()> {
         let (workers, threads) = (run.places.len(), run.threads() as u64);
-        let has_cards = run.places().any(|place| place.device.target() == Target::Cuda);
+        let has_cards = run.places().any(|place| place.device.kind() == DeviceKind::Cuda);
         let memory = if has_cards { plan.host_bytes } else { plan.planned_bytes };
         let mib = memory.ceil_mib() + memory.ceil_mib() / MEMORY_PER_TABLE_BYTE;
         let mut each = vec!["--job-name=fthost".to_owned(), format!("--cpus-per-task={threads}")];

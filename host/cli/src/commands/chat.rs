@@ -20,7 +20,7 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let changes = ["do_train=false", "stage=sft", "dataset=null", "eval_dataset=null", "val_size=null"];
     changes.into_iter().chain(halved).try_for_each(|change| config.set(change))?;
     config.drop_loop_keys();
-    let broker = flags.broker(Grants::Everything, display.clone(), Task::Serve).await?;
+    let broker = flags.broker(Grants::Everything, display.clone(), Task::Trainer).await?;
     let talk = converse(&broker, config.to_string(), &settings.chat, &display, flags.json);
     Interrupts::new(flags.timeout)?.guard_and_close(&broker, talk).await
 }

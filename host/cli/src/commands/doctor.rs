@@ -91,7 +91,7 @@ impl Report {
     }
 
     async fn check_operations(&mut self, device: &Device) -> Result<()> {
-        let found = inspect(device, Inspection::Operations(device.target())).await;
+        let found = inspect(device, Inspection::Operations(device.kind())).await;
         let found = found.unwrap_or_else(|error| vec![Finding::new("operations", Status::Failed, error.message)]);
         self.extend(
             found.into_iter().map(|finding| Finding { subject: format!("{device} {}", finding.subject), ..finding }),

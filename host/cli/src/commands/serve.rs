@@ -77,7 +77,7 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<()> {
         None => Security::Loopback,
     };
     let options = Options {
-        devices: flags.devices(Task::Serve, &|line| tracing::info!("{line}")).await?,
+        devices: flags.devices(Task::Trainer, &|line| tracing::info!("{line}")).await?,
         memory: flags.memory,
         hub_models: arguments.allow_model,
         shared_folders: arguments

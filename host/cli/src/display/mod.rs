@@ -127,7 +127,7 @@ impl Display {
     }
 }
 
-fn figures(progress: &Progress, loss: Option<f64>) -> String {
+fn metrics(progress: &Progress, loss: Option<f64>) -> String {
     let loss = loss.map(|loss| format!("loss {loss:.4}  ")).unwrap_or_default();
     let speed = progress.tokens_per_second.map(|speed| format!("{speed:.0} tokens/s  ")).unwrap_or_default();
     format!("{loss}{speed}{}/{}", progress.peak_bytes.ceil_mib(), progress.planned_bytes.ceil_mib()) + " MiB"
@@ -146,7 +146,7 @@ impl Observer for Display {
             }
             Event::Progress(progress) => {
                 state.latest.insert(run, *progress);
-                self.draw(state, run, STEPS, [progress.step, progress.total_steps], figures(progress, progress.loss));
+                self.draw(state, run, STEPS, [progress.step, progress.total_steps], metrics(progress, progress.loss));
             }
             Event::Earlier(_) => {}
             // A reader that has gone wants no more.
@@ -159,12 +159,12 @@ impl Observer for Display {
             }
             Event::Log(LogEntry::Train(entry)) => {
                 if let Some(progress) = state.latest.get(&run).copied() {
-                    let figures = figures(&progress, Some(entry.loss));
-                    self.say_if_due(state, run, &format!("step {}/{}  {figures}", entry.step, progress.total_steps));
+                    let metrics = metrics(&progress, Some(entry.loss));
+                    self.say_if_due(state, run, &format!("step {}/{}  {metrics}", entry.step, progress.total_steps));
                 }
             }
-            Event::Figures { step, figures } => {
-                let shown = figures
+            Event::Metrics { step, metrics } => {
+                let shown = metrics
                     .iter()
                     .map(|(key, value)| format!("{} {value:.4}", key.escape_debug()))
                     .collect::<Vec<_>>()

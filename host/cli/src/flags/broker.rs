@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fthost_broker::{Broker, Device, DeviceChoice, Options, Report, Slurm};
 use fthost_config::Document;
-use fthost_protocol::{Engine, Error, Grants, Result, Task};
+use fthost_protocol::{BackendKind, Error, Grants, Result, Task};
 
 use super::{Flags, Launcher, SlurmFlags};
 use crate::display::Display;
@@ -35,7 +35,7 @@ impl Flags {
             host_memory: None,
             grants,
             hub_models: None,
-            engine: self.engine(),
+            backend: self.engine(),
             threads: self.threads,
             observer,
         })
@@ -69,13 +69,13 @@ impl Flags {
 
     fn cluster_devices(&self, say: &dyn Fn(&str)) -> Result<Vec<Device>> {
         let is_card = |choice: &DeviceChoice| match choice {
-            DeviceChoice::Auto => self.engine() == Engine::Native && Slurm::allocation_has_cards(),
+            DeviceChoice::Auto => self.engine() == BackendKind::Native && Slurm::allocation_has_cards(),
             choice => *choice != DeviceChoice::Cpu,
         };
         let cards = is_card(&self.device[0]);
         if self.device.iter().any(|choice| is_card(choice) != cards) {
             return Err(Error::invalid("usage", "--launcher slurm takes devices of one kind, such as cuda,cuda"));
-        } else if self.engine() == Engine::Candle {
+        } else if self.engine() == BackendKind::Candle {
             return Err(Error::invalid("usage", "--engine candle has no plan to ask Slurm for"));
         } else if self.device.contains(&DeviceChoice::Auto) {
             say(if cards { "device: cuda" } else { "device: cpu; `--device cuda` asks Slurm for a card" });
@@ -96,11 +96,11 @@ impl Flags {
             |device: &Device, all: &[Device]| all.iter().any(|other| other.to_string() == device.to_string());
         for choice in choices {
             let choice = match (self.engine(), choice) {
-                (Engine::Candle, DeviceChoice::Cuda(_)) => {
+                (BackendKind::Candle, DeviceChoice::Cuda(_)) => {
                     return Err(Error::invalid("usage", "--engine candle runs on the CPU only"));
                 }
-                (Engine::Candle, _) => DeviceChoice::Cpu,
-                (Engine::Native, choice) => choice,
+                (BackendKind::Candle, _) => DeviceChoice::Cpu,
+                (BackendKind::Native, choice) => choice,
             };
             let quiet = |line: &str| (self.device.len() == 1).then_some(line).into_iter().for_each(say);
             let mut granted = self.granted(choice, task, &quiet).await?.into_iter();

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use fthost_broker::DeviceChoice;
-use fthost_protocol::{Bytes, Engine, Error, Result};
+use fthost_protocol::{BackendKind, Bytes, Error, Result};
 
 pub use self::config::{ConfigArguments, with_assignments};
 
@@ -99,7 +99,7 @@ impl Flags {
             ("memory", self.memory.is_some()),
             ("device", self.device != [DeviceChoice::Auto]),
             ("threads", self.threads.is_some()),
-            ("engine", self.engine() != Engine::Native),
+            ("engine", self.engine() != BackendKind::Native),
             ("timeout", self.timeout.is_some()),
             ("launcher", self.launcher != Launcher::Local),
         ];
@@ -115,7 +115,7 @@ impl Flags {
         })
     }
 
-    fn engine(&self) -> Engine {
-        if matches!(self.engine, EngineName::Candle) { Engine::Candle } else { Engine::Native }
+    fn engine(&self) -> BackendKind {
+        if matches!(self.engine, EngineName::Candle) { BackendKind::Candle } else { BackendKind::Native }
     }
 }

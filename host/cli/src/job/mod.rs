@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use fthost_broker::{Broker, Device, Options};
 use fthost_config::{Document, MAX_CONFIG, Settings};
-use fthost_protocol::{Engine, Error, ErrorCode, Grants, Result};
+use fthost_protocol::{BackendKind, Error, ErrorCode, Grants, Result};
 use fthost_sandbox::Experiment;
 use fthost_server::api::Kind;
 use fthost_server::ticket::{ENDING, Ending, JobMessage, LOCK, Order, PROGRAM, Ticket};
@@ -144,7 +144,7 @@ async fn perform(
         host_memory: Some(ticket.workers_memory),
         grants: Grants::Only(ticket.grants.clone()),
         hub_models: Some(ticket.hub_models.clone()),
-        engine: Engine::Native,
+        backend: BackendKind::Native,
         threads: ticket.threads,
         observer: tap.clone(),
     })?;

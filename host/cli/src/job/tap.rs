@@ -64,9 +64,9 @@ impl Tap {
         self.state().workers.values().flatten().map(|worker| worker.pid).collect()
     }
 
-    fn add_point(&self, state: &mut State, run: u64, step: u64, mut figures: Value) {
-        (figures["run"], figures["step"]) = (run.into(), step.into());
-        let (line, before) = (format!("{figures}\n"), state.curves_bytes);
+    fn add_point(&self, state: &mut State, run: u64, step: u64, mut metrics: Value) {
+        (metrics["run"], metrics["step"]) = (run.into(), step.into());
+        let (line, before) = (format!("{metrics}\n"), state.curves_bytes);
         state.curves_bytes = before + Bytes::from(line.len());
         if state.curves_bytes <= CURVES {
             // A curve is no reason to lose a run.
@@ -92,14 +92,14 @@ impl Observer for Tap {
             Event::Log(LogEntry::Eval(entry)) => {
                 self.add_point(state, run, entry.step, json!({ "eval_loss": entry.eval_loss }))
             }
-            Event::Figures { step, figures } => {
+            Event::Metrics { step, metrics } => {
                 state.activity = Activity {
                     step: Some(*step),
                     total_steps: None,
-                    loss: figures.get("loss").copied(),
+                    loss: metrics.get("loss").copied(),
                     ..state.activity
                 };
-                self.add_point(state, run, *step, json!(figures));
+                self.add_point(state, run, *step, json!(metrics));
             }
             // Without its line, a restart goes on from the one before.
             Event::Checkpoint(path) => _ = append(CHECKPOINTS).map(|mut file| writeln!(file, "{}", json!(path))),

@@ -14,7 +14,7 @@ pub struct EvalSettings {
     pub delay: f64,
     pub load_best: bool,
     /// `early_stopping_steps`: so many evaluations in a row without a new best end the run.
-    pub patience: Option<u64>,
+    pub early_stopping_patience: Option<u64>,
 }
 
 impl EvalSettings {
@@ -40,9 +40,9 @@ impl EvalSettings {
             every,
             delay: fields.non_negative("eval_delay")?.unwrap_or(0.0),
             load_best: fields.flag("load_best_model_at_end")?,
-            patience: fields.whole("early_stopping_steps", 1..=MAX_COUNT)?,
+            early_stopping_patience: fields.whole("early_stopping_steps", 1..=MAX_COUNT)?,
         };
-        if every == Interval::Never && (settings.load_best || settings.patience.is_some()) {
+        if every == Interval::Never && (settings.load_best || settings.early_stopping_patience.is_some()) {
             let message = "load_best_model_at_end and early_stopping_steps need an eval_strategy of steps or epoch";
             return Err(Error::invalid("missing-key", message));
         }

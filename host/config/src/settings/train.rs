@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use fthost_protocol::{Error, Result, Update};
+use fthost_protocol::{AdamWConfig, Error, Result};
 
 use super::{MAX_COUNT, Scheduler};
 use crate::fields::Fields;
@@ -17,12 +17,12 @@ pub enum Length {
 pub struct TrainSettings {
     pub do_train: Option<bool>,
     /// `per_device_train_batch_size`. It decides how many rows make a step, never memory.
-    pub batch_rows: u64,
-    pub accumulation: u64,
+    pub per_device_batch_size: u64,
+    pub gradient_accumulation_steps: u64,
     /// No key, but what the run was given.
     pub devices: u64,
     /// `ddp_timeout`: how long a device waits for the others.
-    pub patience: Duration,
+    pub ddp_timeout: Duration,
     pub length: Length,
     /// Pauses the run after this step, without changing its schedule.
     pub stop_at_step: Option<u64>,
@@ -41,7 +41,7 @@ pub enum Warmup {
 pub struct OptimizerSettings {
     pub learning_rate: f64,
     /// `loraplus_lr_ratio`
-    pub rate_of_b: Option<f64>,
+    pub loraplus_lr_ratio: Option<f64>,
     pub scheduler: Scheduler,
     pub warmup: Warmup,
     pub beta1: f64,
@@ -64,10 +64,10 @@ impl TrainSettings {
         let data_seed = fields.whole("data_seed", seeds)?.unwrap_or(seed);
         let settings = Self {
             do_train: fields.switch("do_train")?,
-            batch_rows: fields.whole("per_device_train_batch_size", 1..=MAX_BATCH)?.unwrap_or(8),
-            accumulation: fields.whole("gradient_accumulation_steps", 1..=MAX_BATCH)?.unwrap_or(1),
+            per_device_batch_size: fields.whole("per_device_train_batch_size", 1..=MAX_BATCH)?.unwrap_or(8),
+            gradient_accumulation_steps: fields.whole("gradient_accumulation_steps", 1..=MAX_BATCH)?.unwrap_or(1),
             devices: 1,
-            patience: Duration::from_secs(fields.whole("ddp_timeout", 1..=MAX_COUNT)?.unwrap_or(1800)),
+            ddp_timeout: Duration::from_secs(fields.whole("ddp_timeout", 1..=MAX_COUNT)?.unwrap_or(1800)),
             length,
             stop_at_step: fields.whole("stop_at_step", 1..=MAX_COUNT)?,
             seed,
@@ -84,15 +84,15 @@ impl TrainSettings {
     }
 
     pub fn rows_per_step(&self) -> u64 {
-        self.batch_rows * self.accumulation * self.devices
+        self.per_device_batch_size * self.gradient_accumulation_steps * self.devices
     }
 }
 
 impl OptimizerSettings {
     /// One step, at the rate that the schedule gives it.
-    pub fn at(&self, learning_rate: f64) -> Update {
+    pub fn at(&self, learning_rate: f64) -> AdamWConfig {
         let Self { beta1, beta2, epsilon, weight_decay, max_grad_norm, .. } = *self;
-        Update { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm }
+        AdamWConfig { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm }
     }
 
     pub(super) fn read(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Self> {
@@ -115,7 +115,7 @@ impl OptimizerSettings {
         }
         Ok(Self {
             learning_rate: fields.non_negative("learning_rate")?.unwrap_or(5e-5),
-            rate_of_b: fields.positive("loraplus_lr_ratio")?,
+            loraplus_lr_ratio: fields.positive("loraplus_lr_ratio")?,
             scheduler,
             warmup,
             beta1: fields.fraction("adam_beta1")?.unwrap_or(0.9),

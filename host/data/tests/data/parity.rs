@@ -4,7 +4,7 @@ use std::rc::Rc;
 use fthost_config::Settings;
 use fthost_data::{Encoder, Examples, Tokenizer};
 use fthost_files::Files;
-use fthost_protocol::{Grants, Split, Weighted};
+use fthost_protocol::{Grants, Split, WeightedExample};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -178,8 +178,7 @@ fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
     fs::write(scratch.path().join("pair.json"), cases[1].to_string()).unwrap();
 
     let tokenizer = Rc::new(Tokenizer::load(&files.folder(&folder.join("bytelevel")).unwrap(), "llama").unwrap());
-    let shown =
-        |example: Weighted| json!({ "tokens": example.tokens, "trained": example.weights.iter().sum::<f32>() as u64 });
+    let shown = |example: WeightedExample| json!({ "tokens": example.tokens, "trained": example.weights.iter().sum::<f32>() as u64 });
     assert_eq!(cases.len(), 13);
     for case in &cases[2..] {
         let [long, short] = [4096, 40].map(|cutoff_len| {

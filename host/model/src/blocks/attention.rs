@@ -1,4 +1,4 @@
-use fthost_backend::{Attention, Buf, CachedAttention, DType, Device, Heads, Pairing, Result};
+use fthost_backend::{Attention, Buf, CachedAttention, DType, Device, Qkv, Result, RopeStyle};
 
 use super::{Grad, Linear, Pass, Projections, RmsNorm};
 use crate::families::{TransformerConfig, Trunk};
@@ -12,7 +12,7 @@ pub(crate) struct SelfAttention {
     /// `q_norm` and `k_norm`, over each head.
     qk_norms: Option<[RmsNorm; 2]>,
     head_dim: usize,
-    pairing: Pairing,
+    rope_style: RopeStyle,
     window: Option<usize>,
 }
 
@@ -49,7 +49,7 @@ impl SelfAttention {
                 [hidden, queries],
                 config.output_bias,
             )?,
-            pairing: config.pairing,
+            rope_style: config.rope_style,
             qk_norms,
             head_dim,
             window,
@@ -65,8 +65,8 @@ impl SelfAttention {
         Ok([self.qkv.push_output(device, 1, tokens)?, self.qkv.push_output(device, 2, tokens)?])
     }
 
-    fn push_heads(&self, device: &mut Device, x: Buf) -> Result<Heads> {
-        self.qkv.push_outputs(device, x.rows()).map(|[q, k, v]| Heads { q, k, v })
+    fn push_heads(&self, device: &mut Device, x: Buf) -> Result<Qkv> {
+        self.qkv.push_outputs(device, x.rows()).map(|[q, k, v]| Qkv { q, k, v })
     }
 
     /// Writes `y`, and pushes the state.
@@ -74,29 +74,29 @@ impl SelfAttention {
         let mut heads = self.push_heads(device, x)?;
         device.scope(|device| {
             let h = self.input_layernorm.forward(device, x)?;
-            self.qkv.forward(device, h, pass.keys, [heads.q, heads.k, heads.v])
+            self.qkv.forward(device, h, pass.dropout_seeds, [heads.q, heads.k, heads.v])
         })?;
         let projected = [heads.q, heads.k];
         if let Some([q_norm, k_norm]) = &self.qk_norms {
             (heads.q, heads.k) = (q_norm.forward(device, heads.q)?, k_norm.forward(device, heads.k)?);
         }
-        device.rope(heads.q, pass.angles, self.pairing, false)?;
-        device.rope(heads.k, pass.angles, self.pairing, false)?;
+        device.rope(heads.q, pass.angles, self.rope_style, false)?;
+        device.rope(heads.k, pass.angles, self.rope_style, false)?;
 
         let op = Attention {
             heads,
             out: device.push_like(heads.q)?,
-            log_sums: device.push([x.rows(), heads.q.cols() / self.head_dim], DType::F32)?,
+            lse: device.push([x.rows(), heads.q.cols() / self.head_dim], DType::F32)?,
             head_dim: self.head_dim,
             window: self.window,
             row_lens: pass.row_lens,
             positions: pass.positions,
         };
-        if let Some(([keys, values], placement)) = pass.cache {
-            device.scatter(keys, heads.k, placement.slots)?;
-            device.scatter(values, heads.v, placement.slots)?;
+        if let Some(([keys, values], slot_mapping)) = pass.cache {
+            device.scatter(keys, heads.k, slot_mapping.slots)?;
+            device.scatter(values, heads.v, slot_mapping.slots)?;
         }
-        match pass.cache.and_then(|(stores, placement)| Some((stores, placement.spans?))) {
+        match pass.cache.and_then(|(stores, slot_mapping)| Some((stores, slot_mapping.spans?))) {
             Some(([keys, values], spans)) => {
                 let cached =
                     CachedAttention { q: heads.q, keys, values, spans, head_dim: self.head_dim, window: self.window };
@@ -104,7 +104,7 @@ impl SelfAttention {
             }
             None => device.attention(&op)?,
         }
-        self.o_proj.forward(device, op.out, pass.keys, &[y], Some(x))?;
+        self.o_proj.forward(device, op.out, pass.dropout_seeds, &[y], Some(x))?;
         Ok(AttentionState { op, projected })
     }
 
@@ -122,12 +122,12 @@ impl SelfAttention {
         device.scope(|device| {
             let grads = self.push_heads(device, x)?;
             device.scope(|device| {
-                let (d_out, scratch) = (device.push_like(op.out)?, device.push_like(op.log_sums)?);
-                self.o_proj.backward(device, op.out, pass.keys, &[dx], Grad::WriteTo(d_out))?;
+                let (d_out, scratch) = (device.push_like(op.out)?, device.push_like(op.lse)?);
+                self.o_proj.backward(device, op.out, pass.dropout_seeds, &[dx], Grad::WriteTo(d_out))?;
                 device.attention_backward(&op, d_out, grads, scratch)
             })?;
-            device.rope(grads.q, pass.angles, self.pairing, true)?;
-            device.rope(grads.k, pass.angles, self.pairing, true)?;
+            device.rope(grads.q, pass.angles, self.rope_style, true)?;
+            device.rope(grads.k, pass.angles, self.rope_style, true)?;
             if let Some([q_norm, k_norm]) = &self.qk_norms {
                 q_norm.backward_in_place(device, q, grads.q)?;
                 k_norm.backward_in_place(device, k, grads.k)?;
@@ -135,7 +135,7 @@ impl SelfAttention {
 
             let h = self.input_layernorm.forward(device, x)?;
             let dh = propagate.then(|| device.push_like(h)).transpose()?;
-            self.qkv.backward(device, h, pass.keys, [grads.q, grads.k, grads.v], dh)?;
+            self.qkv.backward(device, h, pass.dropout_seeds, [grads.q, grads.k, grads.v], dh)?;
             dh.map_or(Ok(()), |dh| self.input_layernorm.backward_adding(device, x, dh, dx))
         })
     }

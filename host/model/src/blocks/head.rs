@@ -1,4 +1,4 @@
-use fthost_backend::{Buf, DType, Device, Result, pieces};
+use fthost_backend::{Buf, DType, Device, Result, chunk_ranges};
 
 use super::{Grad, Linear, RmsNorm};
 use crate::Inputs;
@@ -22,21 +22,22 @@ impl Head {
     /// Writes `inputs.log_probs`. In training, it also writes the loss's gradient to `dx`.
     pub fn score(&self, device: &mut Device, inputs: &Inputs, x: Buf, dx: Option<Buf>, chunk: usize) -> Result {
         dx.map_or(Ok(()), |dx| device.zero(dx))?;
-        pieces(0..inputs.scored.rows(), chunk).try_for_each(|rows| {
-            let columns = [inputs.scored, inputs.scored_keys, inputs.targets, inputs.weights, inputs.log_probs];
-            let [tokens, keys, targets, weights, log_probs] = columns.map(|buf| buf.slice(rows.clone()));
-            let keys = dx.and(Some(keys));
+        chunk_ranges(0..inputs.scored.rows(), chunk).try_for_each(|rows| {
+            let columns =
+                [inputs.scored, inputs.scored_dropout_seeds, inputs.targets, inputs.weights, inputs.log_probs];
+            let [tokens, dropout_seeds, targets, weights, log_probs] = columns.map(|buf| buf.slice(rows.clone()));
+            let dropout_seeds = dx.and(Some(dropout_seeds));
             device.scope(|device| {
                 let picked = device.push([rows.len(), x.cols()], x.dtype())?;
                 device.gather(picked, x, tokens)?;
                 let h = self.norm.forward(device, picked)?;
                 let logits = device.push([rows.len(), self.lm_head.weight.value.rows()], h.dtype())?;
-                self.lm_head.forward(device, h, keys, &[logits], None)?;
+                self.lm_head.forward(device, h, dropout_seeds, &[logits], None)?;
                 device.cross_entropy(logits, targets, weights, log_probs, inputs.temperature)?;
 
                 let Some(dx) = dx else { return Ok(()) };
                 let (d_logits, grad) = (logits, device.push_like(h)?);
-                self.lm_head.backward(device, h, keys, &[d_logits], Grad::WriteTo(grad))?;
+                self.lm_head.backward(device, h, dropout_seeds, &[d_logits], Grad::WriteTo(grad))?;
                 self.norm.backward_in_place(device, picked, grad)?;
                 device.scatter(dx, grad, tokens)
             })

@@ -32,14 +32,14 @@ pub(crate) enum Grad {
 }
 
 impl Lora {
-    fn mask(&self, keys: Option<Buf>) -> Option<Dropout> {
-        Some(Dropout { rate: self.dropout, keys: keys.filter(|_| self.dropout > 0.0)?, salt: self.salt })
+    fn mask(&self, dropout_seeds: Option<Buf>) -> Option<Dropout> {
+        Some(Dropout { rate: self.dropout, seeds: dropout_seeds.filter(|_| self.dropout > 0.0)?, salt: self.salt })
     }
 
     /// Pushes dropout(x), and low = scale · dropout(x)·Aᵀ.
-    fn down(&self, device: &mut Device, x: Buf, keys: Option<Buf>) -> Result<(Buf, Buf)> {
+    fn down(&self, device: &mut Device, x: Buf, dropout_seeds: Option<Buf>) -> Result<(Buf, Buf)> {
         let mut dropped = x;
-        if let Some(mask) = self.mask(keys) {
+        if let Some(mask) = self.mask(dropout_seeds) {
             dropped = device.push_like(x)?;
             device.dropout(dropped, x, mask, false)?;
         }
@@ -77,11 +77,21 @@ impl Linear {
         Self { name, weight, bias: None, lora: None }
     }
 
-    /// Writes y, plus `residual` if there is one. Without `keys`, there is no dropout.
-    pub fn forward(&self, device: &mut Device, x: Buf, keys: Option<Buf>, ys: &[Buf], residual: Option<Buf>) -> Result {
+    /// Writes y, plus `residual` if there is one. Without `dropout_seeds`, there is no dropout.
+    pub fn forward(
+        &self,
+        device: &mut Device,
+        x: Buf,
+        dropout_seeds: Option<Buf>,
+        ys: &[Buf],
+        residual: Option<Buf>,
+    ) -> Result {
         device.scope(|device| {
-            let low =
-                self.lora.as_ref().map(|lora| lora.down(device, x, keys).map(|(_, low)| (lora, low))).transpose()?;
+            let low = self
+                .lora
+                .as_ref()
+                .map(|lora| lora.down(device, x, dropout_seeds).map(|(_, low)| (lora, low)))
+                .transpose()?;
             shares(ys).try_for_each(|(y, rows)| {
                 let mut terms = vec![(x.n(), self.weight.value.slice(rows.clone()).t())];
                 terms.extend(low.map(|(lora, low)| (low.n(), lora.b.value.slice(rows.clone()).t())));
@@ -92,7 +102,7 @@ impl Linear {
     }
 
     /// With d_low = scale · dy·B: dB = dyᵀ·low, dA = d_lowᵀ·dropout(x), dx = dy·W + dropout(d_low·A).
-    pub fn backward(&self, device: &mut Device, x: Buf, keys: Option<Buf>, dys: &[Buf], dx: Grad) -> Result {
+    pub fn backward(&self, device: &mut Device, x: Buf, dropout_seeds: Option<Buf>, dys: &[Buf], dx: Grad) -> Result {
         device.scope(|device| {
             let dys = dys.iter().map(|dy| as_type(device, *dy, x.dtype())).collect::<Result<Vec<_>>>()?;
             // Adds to the gradient of `weight`, whose input was `input`, and gives the terms of dy·weight.
@@ -103,12 +113,12 @@ impl Linear {
             };
             let (mut terms, mut masked) = (through(device, self.weight, x)?, None);
             if let Some(lora) = &self.lora {
-                let (dropped, low) = lora.down(device, x, keys)?;
+                let (dropped, low) = lora.down(device, x, dropout_seeds)?;
                 let (d_low, through_b) = (device.push_like(low)?, through(device, lora.b, low)?);
                 device.matmul(d_low, lora.scale, &through_b, &[])?;
                 lora.a.add_grad(device, d_low.t(), dropped.n())?;
                 let through_lora = (d_low.n(), lora.a.value.n());
-                match lora.mask(keys) {
+                match lora.mask(dropout_seeds) {
                     None => terms.push(through_lora),
                     Some(mask) => masked = Some((through_lora, mask, dropped)),
                 }

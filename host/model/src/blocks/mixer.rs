@@ -1,6 +1,6 @@
 use fthost_backend::{Buf, Conv, DType, Device, Result, Scan};
 
-use super::{Grad, Linear, Pass, Placement, Projections, RmsNorm};
+use super::{Grad, Linear, Pass, Projections, RmsNorm, SlotMapping};
 use crate::families::{MixerConfig, Trunk};
 use crate::weights::Loader;
 
@@ -91,15 +91,15 @@ impl Mixer {
     }
 
     /// Convolves and scans tokens that go on from a cache, and leaves them in it.
-    fn go_on(&self, device: &mut Device, pass: &Pass, state: MixerState, cache: ([Buf; 2], &Placement)) -> Result {
-        let (([inputs, states], placement), xbc) = (cache, state.projected[1]);
+    fn go_on(&self, device: &mut Device, pass: &Pass, state: MixerState, cache: ([Buf; 2], &SlotMapping)) -> Result {
+        let (([inputs, states], slot_mapping), xbc) = (cache, state.projected[1]);
         let gathered = |device: &mut Device, from: Buf, ids: Buf| {
             let rows = device.push([ids.rows(), from.cols()], from.dtype())?;
             device.gather(rows, from, ids).map(|()| rows)
         };
-        let tails = gathered(device, xbc, placement.tails[0])?;
-        device.scatter(inputs, tails, placement.tails[1])?;
-        if let Some([slots, places, lasts]) = placement.windows {
+        let tails = gathered(device, xbc, slot_mapping.tails[0])?;
+        device.scatter(inputs, tails, slot_mapping.tails[1])?;
+        if let Some([slots, places, lasts]) = slot_mapping.windows {
             let windows = gathered(device, inputs, slots)?;
             let convolved = device.push_like(windows)?;
             device.conv(&self.conv(windows, places), convolved)?;
@@ -107,8 +107,9 @@ impl Mixer {
         } else {
             device.conv(&self.conv(xbc, pass.positions), state.convolved)?;
         }
-        self.scan(device, pass, state).and_then(|op| device.recur(&op, placement.runs, states, state.scanned))?;
-        placement
+        self.scan(device, pass, state)
+            .and_then(|op| device.scan_cached(&op, slot_mapping.runs, states, state.scanned))?;
+        slot_mapping
             .copies
             .iter()
             .try_for_each(|[from, to]| device.copy(states.slice(*to..to + 1), states.slice(*from..from + 1)))
@@ -120,7 +121,7 @@ impl Mixer {
         let state = MixerState { projected, convolved: device.push_like(xbc)?, scanned: device.push_like(z)? };
         device.scope(|device| {
             let h = self.norm.forward(device, x)?;
-            self.in_proj.forward(device, h, pass.keys, projected)
+            self.in_proj.forward(device, h, pass.dropout_seeds, projected)
         })?;
         device.scope(|device| match pass.cache {
             Some(cache) => self.go_on(device, pass, state, cache),
@@ -143,7 +144,7 @@ impl Mixer {
     pub fn finish(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, state: MixerState) -> Result {
         device.scope(|device| {
             let [_, normed] = self.gate(device, state)?;
-            self.out_proj.forward(device, normed, pass.keys, &[y], Some(x))
+            self.out_proj.forward(device, normed, pass.dropout_seeds, &[y], Some(x))
         })
     }
 
@@ -160,7 +161,7 @@ impl Mixer {
         let MixerState { projected: [z, xbc, dt], convolved, scanned } = state;
         device.scope(|device| {
             let ([gated, normed], grad) = (self.gate(device, state)?, device.push_like(scanned)?);
-            self.out_proj.backward(device, normed, pass.keys, &[dx], Grad::WriteTo(grad))?;
+            self.out_proj.backward(device, normed, pass.dropout_seeds, &[dx], Grad::WriteTo(grad))?;
             self.gated_norm.backward_in_place(device, gated, grad)?;
             device.swiglu_backward(z, scanned, grad)
         })?;
@@ -175,7 +176,7 @@ impl Mixer {
             })?;
             let h = self.norm.forward(device, x)?;
             let dh = propagate.then(|| device.push_like(h)).transpose()?;
-            self.in_proj.backward(device, h, pass.keys, [dz, d_xbc, d_dt], dh)?;
+            self.in_proj.backward(device, h, pass.dropout_seeds, [dz, d_xbc, d_dt], dh)?;
             dh.map_or(Ok(()), |dh| self.norm.backward_adding(device, x, dh, dx))
         })
     }

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use fthost_backend::{Buf, Device, Result, pieces};
+use fthost_backend::{Buf, Device, Result, chunk_ranges};
 
 use super::{Grad, Linear, Pass, Projections, RmsNorm};
 use crate::families::{TransformerConfig, Trunk};
@@ -55,40 +55,51 @@ impl Mlp {
     }
 
     /// Computes the state of `h`, in `room` if there is one.
-    fn project(&self, device: &mut Device, h: Buf, keys: Option<Buf>, room: Option<MlpState>) -> Result<MlpState> {
+    fn project(
+        &self,
+        device: &mut Device,
+        h: Buf,
+        dropout_seeds: Option<Buf>,
+        room: Option<MlpState>,
+    ) -> Result<MlpState> {
         let state = room.map_or_else(|| self.push_state(device, h), Ok)?;
-        self.gate_up.forward(device, h, keys, state.0)?;
+        self.gate_up.forward(device, h, dropout_seeds, state.0)?;
         Ok(state)
     }
 
     /// Fills `keep`, if there is one, for the backward.
     pub fn forward(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, keep: Option<MlpState>) -> Result {
-        pieces(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
-            let ([x, y], keys) =
-                ([x, y].map(|buf| buf.slice(rows.clone())), pass.keys.map(|keys| keys.slice(rows.clone())));
+        chunk_ranges(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
+            let ([x, y], dropout_seeds) = (
+                [x, y].map(|buf| buf.slice(rows.clone())),
+                pass.dropout_seeds.map(|dropout_seeds| dropout_seeds.slice(rows.clone())),
+            );
             device.scope(|device| {
                 let h = self.post_attention_layernorm.forward(device, x)?;
-                let active = self.project(device, h, keys, keep.map(|all| all.slice(rows)))?.activate(device)?;
-                self.down_proj.forward(device, active, keys, &[y], Some(x))
+                let active =
+                    self.project(device, h, dropout_seeds, keep.map(|all| all.slice(rows)))?.activate(device)?;
+                self.down_proj.forward(device, active, dropout_seeds, &[y], Some(x))
             })
         })
     }
 
     /// Uses up `kept`.
     pub fn backward(&self, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, kept: Option<MlpState>) -> Result {
-        pieces(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
-            let ([x, dx], keys) =
-                ([x, dx].map(|buf| buf.slice(rows.clone())), pass.keys.map(|keys| keys.slice(rows.clone())));
+        chunk_ranges(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
+            let ([x, dx], dropout_seeds) = (
+                [x, dx].map(|buf| buf.slice(rows.clone())),
+                pass.dropout_seeds.map(|dropout_seeds| dropout_seeds.slice(rows.clone())),
+            );
             device.scope(|device| {
                 let h = self.post_attention_layernorm.forward(device, x)?;
                 let state @ MlpState([gate, up]) =
-                    kept.map_or_else(|| self.project(device, h, keys, None), |all| Ok(all.slice(rows)))?;
+                    kept.map_or_else(|| self.project(device, h, dropout_seeds, None), |all| Ok(all.slice(rows)))?;
                 let (active, d_active) = (state.activate(device)?, device.push_like(gate)?);
-                self.down_proj.backward(device, active, keys, &[dx], Grad::WriteTo(d_active))?;
+                self.down_proj.backward(device, active, dropout_seeds, &[dx], Grad::WriteTo(d_active))?;
                 device.swiglu_backward(gate, up, d_active)?;
 
                 let (d_gate, d_up, dh) = (gate, up, device.push_like(h)?);
-                self.gate_up.backward(device, h, keys, [d_gate, d_up], Some(dh))?;
+                self.gate_up.backward(device, h, dropout_seeds, [d_gate, d_up], Some(dh))?;
                 self.post_attention_layernorm.backward_adding(device, x, dh, dx)
             })
         })

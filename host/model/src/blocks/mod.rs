@@ -22,16 +22,16 @@ use projections::Projections;
 #[derive(Clone, Copy)]
 pub(crate) struct Pass<'a> {
     pub row_lens: &'a [usize],
-    pub positions: Buf,    // [tokens, 1]: each token's place in its row
-    pub angles: Buf,       // [tokens, 2 · pairs]
-    pub keys: Option<Buf>, // [tokens, 1], for dropout, which only training has
+    pub positions: Buf,             // [tokens, 1]: each token's place in its row
+    pub angles: Buf,                // [tokens, 2 · pairs]
+    pub dropout_seeds: Option<Buf>, // [tokens, 1], for dropout, which only training has
     pub mlp_chunk: usize,
     /// While sampling: this layer's part of the cache, and where the tokens belong in it.
-    pub cache: Option<([Buf; 2], &'a Placement)>,
+    pub cache: Option<([Buf; 2], &'a SlotMapping)>,
 }
 
 /// Where a batch's tokens go in a cache, and what they need from it. Each buffer is of u32.
-pub(crate) struct Placement {
+pub(crate) struct SlotMapping {
     /// For attention: each token's slot and, unless the batch is of whole prompts, `CachedAttention::spans`.
     pub slots: Buf,
     pub spans: Option<Buf>,

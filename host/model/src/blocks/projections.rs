@@ -41,15 +41,22 @@ impl<const N: usize> Projections<N> {
         self.linears.iter().zip(outputs.chunks(N / self.linears.len()))
     }
 
-    pub fn forward(&self, device: &mut Device, x: Buf, keys: Option<Buf>, ys: [Buf; N]) -> Result {
-        self.each(&ys).try_for_each(|(linear, ys)| linear.forward(device, x, keys, ys, None))
+    pub fn forward(&self, device: &mut Device, x: Buf, dropout_seeds: Option<Buf>, ys: [Buf; N]) -> Result {
+        self.each(&ys).try_for_each(|(linear, ys)| linear.forward(device, x, dropout_seeds, ys, None))
     }
 
     /// Writes the gradient for `x` to `dx`, if there is one.
-    pub fn backward(&self, device: &mut Device, x: Buf, keys: Option<Buf>, dys: [Buf; N], dx: Option<Buf>) -> Result {
+    pub fn backward(
+        &self,
+        device: &mut Device,
+        x: Buf,
+        dropout_seeds: Option<Buf>,
+        dys: [Buf; N],
+        dx: Option<Buf>,
+    ) -> Result {
         self.each(&dys).enumerate().try_for_each(|(index, (linear, dys))| {
             let dx = dx.map_or(Grad::Unwanted, if index == 0 { Grad::WriteTo } else { Grad::AddTo });
-            linear.backward(device, x, keys, dys, dx)
+            linear.backward(device, x, dropout_seeds, dys, dx)
         })
     }
 }

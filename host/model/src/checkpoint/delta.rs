@@ -5,7 +5,7 @@ use std::io;
 
 use candle_core::{Device, Tensor as Matrix};
 
-use super::tensor::{Tensor, Witness};
+use super::tensor::{HashSink, Tensor};
 
 pub(crate) struct Delta<'a> {
     factors: [Tensor<'a>; 2], // A [rank, in], B [out, rank]
@@ -21,11 +21,11 @@ impl<'a> Delta<'a> {
     }
 
     /// Adds to the matrix's elements from `first` on.
-    pub fn add(&self, first: usize, values: &mut [f32], witness: Witness) -> io::Result<()> {
+    pub fn add(&self, first: usize, values: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
         let ([a, b], cols) = (&self.factors, self.factors[0].elements / self.rank);
         let mut load = |factor: &Tensor, cols: usize| {
             let mut values = Vec::new();
-            factor.floats(0..factor.elements, &mut values, witness)?;
+            factor.floats(0..factor.elements, &mut values, hash_sink)?;
             Matrix::from_vec(values, (factor.elements / cols, cols), &Device::Cpu).map_err(io::Error::other)
         };
         let [a, b] = match self.loaded.get() {

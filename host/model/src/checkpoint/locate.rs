@@ -7,7 +7,7 @@ use fthost_files::{Folder, InputFile};
 use fthost_protocol::{Error, Result};
 use serde::Deserialize;
 
-use crate::{Keys, bad_model};
+use crate::{JsonSettings, bad_model};
 
 /// The names of a model's weights in each format, the better first: in one file, and as an index of shards.
 pub const WEIGHT_FILES: [[&str; 2]; 2] =
@@ -29,7 +29,8 @@ pub fn shard_names(folder: &Folder, index: &str) -> Result<Option<BTreeSet<Strin
 /// Opens the model's weights. The error is "not found" if no format has all of its files.
 pub(super) fn open_weights(folder: &Folder) -> Result<Vec<InputFile>> {
     if let Some(config) = folder.open_if_present("config.json")?
-        && let Some(name) = Keys::read(&config)?.get::<String>(WEIGHTS_KEY).map_err(|error| error.at(&config.name))?
+        && let Some(name) =
+            JsonSettings::read(&config)?.get::<String>(WEIGHTS_KEY).map_err(|error| error.at(&config.name))?
     {
         return open_named(folder, &name).map_err(|error| error.at(format_args!("{}: {WEIGHTS_KEY}", config.name)));
     }

@@ -37,7 +37,7 @@ struct Header {
 }
 
 /// The headers of one or more files, and the open files behind them.
-pub struct Checkpoint {
+pub struct TensorFiles {
     /// How messages name the whole.
     pub(crate) name: String,
     files: Vec<InputFile>,
@@ -45,7 +45,7 @@ pub struct Checkpoint {
     entries: BTreeMap<String, (usize, Entry)>,
 }
 
-impl Checkpoint {
+impl TensorFiles {
     /// The error is "not found" if no format has all of its files.
     pub fn of_model(folder: &Folder) -> Result<Self> {
         Self::of_files(folder.to_string(), locate::open_weights(folder)?)

@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 use std::ops::Range;
 
-use fthost_backend::{Buf, DType, Device, Quantization, pieces};
+use fthost_backend::{Buf, DType, Device, Quantization, chunk_ranges};
 use fthost_files::InputFile;
 use fthost_protocol::{Error, Result};
 use rayon::prelude::*;
@@ -20,7 +20,7 @@ const SAMPLED_PIECES: usize = 32;
 const BATCH: usize = 1 << 19;
 
 /// Sees a tensor's stored bytes, once and in order.
-pub(crate) type Witness<'a> = &'a mut dyn FnMut(&[u8]);
+pub(crate) type HashSink<'a> = &'a mut dyn FnMut(&[u8]);
 
 pub struct Tensor<'a> {
     pub(super) name: &'a str,
@@ -33,24 +33,24 @@ pub struct Tensor<'a> {
 
 impl Tensor<'_> {
     /// Fills `into` with its elements from `first` on, as `dtype`.
-    fn read(&self, first: usize, dtype: DType, into: &mut [u8], witness: Witness) -> io::Result<()> {
+    fn read(&self, first: usize, dtype: DType, into: &mut [u8], hash_sink: HashSink) -> io::Result<()> {
         let mut stored = Vec::new();
         for (at, into) in (first..).step_by(PIECE).zip(into.chunks_mut(PIECE * dtype.size())) {
             if dtype == self.dtype && self.deltas.is_empty() {
                 self.layout.read(&self.file.file, at, into)?;
-                witness(into);
+                hash_sink(into);
                 continue;
             }
             let count = into.len() / dtype.size();
             stored.resize(count * self.dtype.size(), 0);
             self.layout.read(&self.file.file, at, &mut stored)?;
-            witness(&stored);
+            hash_sink(&stored);
             if self.deltas.is_empty() {
                 self.dtype.convert(&stored, dtype, into);
             } else {
                 let mut values = vec![0.0; count];
                 self.dtype.convert(&stored, DType::F32, bytemuck::cast_slice_mut(&mut values));
-                self.deltas.iter().try_for_each(|delta| delta.add(at, &mut values, witness))?;
+                self.deltas.iter().try_for_each(|delta| delta.add(at, &mut values, hash_sink))?;
                 DType::F32.convert(bytemuck::cast_slice(&values), dtype, into);
             }
         }
@@ -68,9 +68,9 @@ impl Tensor<'_> {
         self.floats(range, &mut values, &mut |_| {}).map(|()| values)
     }
 
-    pub(super) fn floats(&self, range: Range<usize>, values: &mut Vec<f32>, witness: Witness) -> io::Result<()> {
+    pub(super) fn floats(&self, range: Range<usize>, values: &mut Vec<f32>, hash_sink: HashSink) -> io::Result<()> {
         values.resize(range.len(), 0.0);
-        self.read(range.start, DType::F32, bytemuck::cast_slice_mut(values), witness)
+        self.read(range.start, DType::F32, bytemuck::cast_slice_mut(values), hash_sink)
     }
 
     fn unreadable(&self, cause: &io::Error) -> Error {
@@ -85,26 +85,26 @@ impl Tensor<'_> {
     }
 
     /// Nothing is read unless the device asks, so a dry run reads nothing.
-    pub(crate) fn upload(&self, device: &mut Device, buf: Buf, witness: Witness) -> Result<()> {
+    pub(crate) fn upload(&self, device: &mut Device, buf: Buf, hash_sink: HashSink) -> Result<()> {
         if let DType::Quantized(kind) = buf.dtype() {
             let (cols, values, ready) = (buf.cols(), Vec::new(), io::Cursor::default());
-            let mut groups = Quantizer { tensor: self, kind, cols, witness, done: 0, mean: 0.0, values, ready };
+            let mut groups = Quantizer { tensor: self, kind, cols, hash_sink, done: 0, mean: 0.0, values, ready };
             return self.transfer(device, buf, &mut |piece| groups.read_exact(piece));
         }
         let mut done = 0;
         self.transfer(device, buf, &mut |piece| {
-            self.read(done, buf.dtype(), piece, witness)?;
+            self.read(done, buf.dtype(), piece, hash_sink)?;
             done += piece.len() / buf.dtype().size();
             Ok(())
         })
     }
 
     /// For a small tensor, into a buffer of f32.
-    pub(crate) fn upload_transposed(&self, device: &mut Device, buf: Buf, witness: Witness) -> Result<()> {
+    pub(crate) fn upload_transposed(&self, device: &mut Device, buf: Buf, hash_sink: HashSink) -> Result<()> {
         let (mut values, mut done) = (Vec::new(), 0);
         self.transfer(device, buf, &mut |piece| {
             if done == 0 {
-                self.floats(0..self.elements, &mut values, witness)?;
+                self.floats(0..self.elements, &mut values, hash_sink)?;
             }
             for bytes in piece.as_chunks_mut().0 {
                 *bytes = values[done % buf.cols() * buf.rows() + done / buf.cols()].to_le_bytes();
@@ -116,14 +116,15 @@ impl Tensor<'_> {
 
     /// Whether `other`, of the same shape, holds the same values in the coarser of the two types.
     pub(crate) fn equals(&self, other: &Tensor) -> Result<bool> {
-        self.equals_in(other, pieces(0..self.elements, PIECE))
+        self.equals_in(other, chunk_ranges(0..self.elements, PIECE))
     }
 
     /// Like [`Self::equals`], but it compares only a few MiB, spread evenly from the first element to the last.
     pub(crate) fn seems_to_equal(&self, other: &Tensor) -> Result<bool> {
         let count = self.elements.div_ceil(PIECE);
         let step = count.div_ceil(SAMPLED_PIECES).max(1);
-        let sample = pieces(0..self.elements, PIECE).enumerate().filter(|(at, _)| at % step == 0 || at + 1 == count);
+        let sample =
+            chunk_ranges(0..self.elements, PIECE).enumerate().filter(|(at, _)| at % step == 0 || at + 1 == count);
         self.equals_in(other, sample.map(|(_, range)| range))
     }
 
@@ -149,7 +150,7 @@ struct Quantizer<'a> {
     tensor: &'a Tensor<'a>,
     kind: Quantization,
     cols: usize,
-    witness: Witness<'a>,
+    hash_sink: HashSink<'a>,
     /// Elements so far.
     done: usize,
     mean: f32,
@@ -164,13 +165,13 @@ impl Quantizer<'_> {
         let batch = BATCH.next_multiple_of(group_values);
         if self.done == 0 && kind == Quantization::Nf4Double {
             let mut mean = 0.0;
-            for range in pieces(0..total, batch) {
+            for range in chunk_ranges(0..total, batch) {
                 self.tensor.floats(range, &mut self.values, &mut |_| {})?;
                 mean += Quantization::share_of_mean(&self.values, total);
             }
             self.mean = mean as f32;
         }
-        self.tensor.floats(self.done..total.min(self.done + batch), &mut self.values, self.witness)?;
+        self.tensor.floats(self.done..total.min(self.done + batch), &mut self.values, self.hash_sink)?;
         self.done += self.values.len();
 
         self.ready.set_position(0);

@@ -1,10 +1,10 @@
 //! ChatGLM3: fused projections, and RoPE over the first half of each head.
 
-use fthost_backend::{MAX_NORM_WIDTH, Pairing};
+use fthost_backend::{MAX_NORM_WIDTH, RopeStyle};
 use fthost_protocol::Result;
 
 use super::{Body, LayerNames, MAX_LAYERS, MAX_WIDTH, TransformerConfig, Trunk, TrunkNames, head_dim, rope};
-use crate::keys::Keys;
+use crate::keys::JsonSettings;
 
 const TRUNK: TrunkNames = TrunkNames {
     embeddings: "transformer.embedding.word_embeddings",
@@ -20,7 +20,7 @@ const LAYER: LayerNames = LayerNames {
     down: "mlp.dense_4h_to_h",
 };
 
-pub fn read(keys: &Keys) -> Result<(Trunk, Body)> {
+pub fn read(keys: &JsonSettings) -> Result<(Trunk, Body)> {
     keys.expect("rmsnorm", &[true])?;
     keys.expect("post_layer_norm", &[true])?;
     keys.expect("apply_residual_connection_post_layernorm", &[false])?;
@@ -51,7 +51,7 @@ pub fn read(keys: &Keys) -> Result<(Trunk, Body)> {
         key_value_heads,
         head_dim,
         rope_frequencies: rope::checked(rope::plain(theta, head_dim / 2).collect())?,
-        pairing: Pairing::Neighbours,
+        rope_style: RopeStyle::Interleaved,
         windows: vec![None; trunk.layers],
         qkv_bias: keys.flag("add_qkv_bias", false)? || bias,
         output_bias: bias,

@@ -1,12 +1,12 @@
 //! Llama, and Mistral and Qwen, which differ from it in a few settings.
 
-use fthost_backend::{MAX_NORM_WIDTH, Pairing};
+use fthost_backend::{MAX_NORM_WIDTH, RopeStyle};
 use fthost_protocol::Result;
 use serde_json::Value;
 
 use super::{Body, LayerNames, MAX_LAYERS, MAX_WIDTH, TransformerConfig, Trunk, TrunkNames, head_dim, rope};
 use crate::bad_model;
-use crate::keys::Keys;
+use crate::keys::JsonSettings;
 
 const TRUNK: TrunkNames =
     TrunkNames { embeddings: "model.embed_tokens", layers: "model.layers", norm: "model.norm", head: "lm_head" };
@@ -26,7 +26,7 @@ pub enum Variant {
     Qwen3,
 }
 
-pub fn read(keys: &Keys, variant: Variant) -> Result<(Trunk, Body)> {
+pub fn read(keys: &JsonSettings, variant: Variant) -> Result<(Trunk, Body)> {
     let trunk = Trunk {
         vocab_size: keys.size("vocab_size", None, MAX_WIDTH)?,
         hidden_size: keys.size("hidden_size", None, MAX_NORM_WIDTH)?,
@@ -54,7 +54,7 @@ pub fn read(keys: &Keys, variant: Variant) -> Result<(Trunk, Body)> {
         key_value_heads,
         head_dim,
         rope_frequencies: rope::frequencies(keys, head_dim)?,
-        pairing: Pairing::Halves,
+        rope_style: RopeStyle::RotateHalf,
         windows: windows(keys, variant, trunk.layers)?,
         qkv_bias: output_bias || variant == Variant::Qwen2,
         output_bias,
@@ -65,7 +65,7 @@ pub fn read(keys: &Keys, variant: Variant) -> Result<(Trunk, Body)> {
     Ok((trunk, Body::Transformer(body)))
 }
 
-fn windows(keys: &Keys, variant: Variant, layers: usize) -> Result<Vec<Option<usize>>> {
+fn windows(keys: &JsonSettings, variant: Variant, layers: usize) -> Result<Vec<Option<usize>>> {
     // Here alone, null differs from absent: it switches the window off.
     let window = || match keys.values.get("sliding_window") {
         Some(Value::Null) => keys.get("sliding_window"),

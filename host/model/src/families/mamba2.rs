@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Body, MAX_LAYERS, MAX_WIDTH, MixerConfig, Trunk, TrunkNames};
 use crate::bad_model;
-use crate::keys::Keys;
+use crate::keys::JsonSettings;
 
 const MAX_CONV_KERNEL: usize = 16;
 
@@ -17,7 +17,7 @@ const TRUNK: TrunkNames = TrunkNames {
     head: "lm_head",
 };
 
-pub fn read(keys: &Keys) -> Result<(Trunk, Body)> {
+pub fn read(keys: &JsonSettings) -> Result<(Trunk, Body)> {
     keys.expect("rms_norm", &[true])?;
     let trunk = Trunk {
         vocab_size: keys.size("vocab_size", Some(32_768), MAX_WIDTH)?,
@@ -51,7 +51,7 @@ pub fn read(keys: &Keys) -> Result<(Trunk, Body)> {
     Ok((trunk, Body::Mamba2(body)))
 }
 
-fn time_step_limit(keys: &Keys) -> Result<[f32; 2]> {
+fn time_step_limit(keys: &JsonSettings) -> Result<[f32; 2]> {
     let Some(limits) = keys.get::<[Value; 2]>("time_step_limit")? else { return Ok([0.0, f32::INFINITY]) };
     // transformers 5 saves infinity as {"__float__": "Infinity"}.
     let number =

@@ -5,19 +5,19 @@ mod llama;
 mod mamba2;
 pub(crate) mod rope;
 
-use fthost_backend::{DType, MAX_HEAD_DIM, Pairing, ScanShape};
+use fthost_backend::{DType, MAX_HEAD_DIM, RopeStyle, ScanShape};
 use fthost_files::Folder;
 use fthost_protocol::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::keys::Keys;
+use crate::keys::JsonSettings;
 use crate::{ADAPTER_CONFIG, bad_model};
 
 const MAX_LAYERS: usize = 512;
 const MAX_WIDTH: usize = 1 << 22;
 
 #[derive(Clone, Debug)]
-pub struct DecoderConfig {
+pub struct ModelSpec {
     pub model_type: String,
     /// The keys that decide what the model computes, with their values.
     pub facts: Map<String, Value>,
@@ -63,7 +63,7 @@ pub(crate) struct TransformerConfig {
     pub head_dim: usize,
     /// One for each pair that turns.
     pub rope_frequencies: Vec<f32>,
-    pub pairing: Pairing,
+    pub rope_style: RopeStyle,
     /// Each layer's sliding window.
     pub windows: Vec<Option<usize>>,
     pub qkv_bias: bool,
@@ -91,7 +91,7 @@ pub(crate) struct MixerConfig {
     pub use_conv_bias: bool,
 }
 
-impl DecoderConfig {
+impl ModelSpec {
     pub fn read(folder: &Folder) -> Result<Self> {
         let file = match folder.open("config.json") {
             Err(absent) if absent.is_not_found() && folder.open(ADAPTER_CONFIG).is_ok() => {
@@ -100,7 +100,7 @@ impl DecoderConfig {
             }
             opened => opened?,
         };
-        Self::from_keys(Keys::read(&file)?).map_err(|error| error.at(&file.name))
+        Self::from_keys(JsonSettings::read(&file)?).map_err(|error| error.at(&file.name))
     }
 
     pub fn layers(&self) -> usize {
@@ -120,7 +120,7 @@ impl DecoderConfig {
         ))
     }
 
-    fn from_keys(keys: Keys) -> Result<Self> {
+    fn from_keys(keys: JsonSettings) -> Result<Self> {
         let model_type = match keys.require::<String>("model_type")? {
             // transformers saves a Mistral that has `layer_types` under this name.
             name if name == "ministral" => "mistral".to_owned(),
@@ -162,7 +162,7 @@ impl DecoderConfig {
 }
 
 /// Reads the size of a head, of which RoPE needs a multiple of `step`.
-fn head_dim(keys: &Keys, key: &str, usual: usize, [heads, key_value_heads, step]: [usize; 3]) -> Result<usize> {
+fn head_dim(keys: &JsonSettings, key: &str, usual: usize, [heads, key_value_heads, step]: [usize; 3]) -> Result<usize> {
     let head_dim = keys.size(key, Some(usual), MAX_HEAD_DIM)?;
     if heads % key_value_heads != 0 || head_dim % step != 0 {
         return Err(bad_model(format!(
@@ -177,12 +177,12 @@ fn head_dim(keys: &Keys, key: &str, usual: usize, [heads, key_value_heads, step]
 mod tests {
     use super::*;
 
-    fn config(more: &str) -> Result<DecoderConfig> {
+    fn config(more: &str) -> Result<ModelSpec> {
         let text = format!(
             r#"{{"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2,
                 "num_hidden_layers": 2, "model_type": "llama", {more}}}"#
         );
-        DecoderConfig::from_keys(Keys::new(serde_json::from_str(&text).unwrap()))
+        ModelSpec::from_keys(JsonSettings::new(serde_json::from_str(&text).unwrap()))
     }
 
     fn transformer(more: &str) -> TransformerConfig {

@@ -3,30 +3,30 @@ use std::f32::consts::TAU;
 use fthost_protocol::{Error, Result};
 
 use crate::bad_model;
-use crate::keys::Keys;
+use crate::keys::JsonSettings;
 
 /// The angle per position of each pair among `dim` values, computed in f32 as transformers does.
 pub(crate) fn plain(theta: f32, dim: usize) -> impl Iterator<Item = f32> {
     (0..dim / 2).map(move |i| 1.0 / theta.powf((2 * i) as f32 / dim as f32))
 }
 
-fn parameters(config: &Keys) -> Result<Keys> {
-    Ok(Keys::new(config.get("rope_scaling")?.or(config.get("rope_parameters")?).unwrap_or_default()))
+fn parameters(config: &JsonSettings) -> Result<JsonSettings> {
+    Ok(JsonSettings::new(config.get("rope_scaling")?.or(config.get("rope_parameters")?).unwrap_or_default()))
 }
 
-pub(crate) fn theta(config: &Keys) -> Result<f32> {
+pub(crate) fn theta(config: &JsonSettings) -> Result<f32> {
     Ok(parameters(config)?.get("rope_theta")?.or(config.get("rope_theta")?).unwrap_or(10_000.0))
 }
 
 /// How many times `max_position_embeddings` the context is. Linear scaling leaves that key at the unscaled length.
-pub(super) fn context_factor(config: &Keys) -> Result<f64> {
+pub(super) fn context_factor(config: &JsonSettings) -> Result<f64> {
     let rope = parameters(config)?;
     let is_linear = rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() == Some("linear");
     if is_linear { rope.require("factor") } else { Ok(1.0) }
 }
 
 /// The angles of [`plain`], with the base and the scaling that a config names.
-pub(super) fn frequencies(config: &Keys, head_dim: usize) -> Result<Vec<f32>> {
+pub(super) fn frequencies(config: &JsonSettings, head_dim: usize) -> Result<Vec<f32>> {
     let rope = parameters(config)?;
     let either = |key: &str| Ok::<_, Error>(rope.get::<f32>(key)?.or(config.get(key)?));
     if either("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {

@@ -3,20 +3,25 @@
 use std::collections::HashMap;
 
 use fthost_data::{DEFAULT_TEMPLATE, Encoder, Runtime, Vocabulary};
-use fthost_model::{Fact, Gguf, Keys};
+use fthost_model::{Gguf, GgufValue, JsonSettings};
 use fthost_protocol::{Error, Result};
 
-use crate::Blueprint;
+use crate::ModelFiles;
 
-pub fn describe<'a>(blueprint: &'a Blueprint, config: &Keys, encoder: &Encoder, quantized: bool) -> Result<Gguf<'a>> {
+pub fn describe<'a>(
+    blueprint: &'a ModelFiles,
+    config: &JsonSettings,
+    encoder: &Encoder,
+    quantized: bool,
+) -> Result<Gguf<'a>> {
     let (mut file, tokenizer) = (Gguf::new(&blueprint.model, config, quantized)?, encoder.tokenizer());
     let Vocabulary { splitting, tokens, merges, adds_space } =
         tokenizer.vocabulary(blueprint.model.config.vocab_size())?;
     let mut facts = match splitting {
         Some(name) => vec![
-            ("ggml.model", Fact::Text("gpt2".to_owned())),
-            ("ggml.pre", Fact::Text(name.to_owned())),
-            ("ggml.merges", Fact::Texts(merges.into_iter().map(|pair| pair.join(" ")).collect())),
+            ("ggml.model", GgufValue::Text("gpt2".to_owned())),
+            ("ggml.pre", GgufValue::Text(name.to_owned())),
+            ("ggml.merges", GgufValue::Texts(merges.into_iter().map(|pair| pair.join(" ")).collect())),
         ],
         None => {
             // SentencePiece joins the pair that makes the token of the highest score.
@@ -24,35 +29,36 @@ pub fn describe<'a>(blueprint: &'a Blueprint, config: &Keys, encoder: &Encoder, 
                 merges.iter().enumerate().rev().map(|(rank, pair)| (pair.concat(), rank)).collect();
             let scores = tokens.iter().map(|(text, _)| -(*ranks.get(text).unwrap_or(&merges.len()) as f32));
             vec![
-                ("ggml.model", Fact::Text("llama".to_owned())),
-                ("ggml.scores", Fact::Floats(scores.collect())),
-                ("ggml.add_space_prefix", Fact::Flag(adds_space)),
+                ("ggml.model", GgufValue::Text("llama".to_owned())),
+                ("ggml.scores", GgufValue::Floats(scores.collect())),
+                ("ggml.add_space_prefix", GgufValue::Flag(adds_space)),
             ]
         }
     };
     let (texts, kinds) = tokens.into_iter().map(|(text, kind)| (text, kind as i32)).unzip();
-    facts.extend([("ggml.tokens", Fact::Texts(texts)), ("ggml.token_type", Fact::Kinds(kinds))]);
+    facts.extend([("ggml.tokens", GgufValue::Texts(texts)), ("ggml.token_type", GgufValue::Kinds(kinds))]);
 
     let mut templates = encoder.served_chat_templates(Runtime::LlamaCpp);
     // Where nothing was trained and no template decides, a text begins as it does in transformers.
     let is_plain_model = blueprint.model.merged.is_empty() && templates.is_empty();
     let adds_bos = if is_plain_model { tokenizer.bos_before_text } else { encoder.begins_with_bos() };
     // Training never ends a prompt with EOS.
-    facts.extend([("ggml.add_bos_token", Fact::Flag(adds_bos)), ("ggml.add_eos_token", Fact::Flag(false))]);
+    facts.extend([("ggml.add_bos_token", GgufValue::Flag(adds_bos)), ("ggml.add_eos_token", GgufValue::Flag(false))]);
     // llama.cpp takes an arbitrary token for an id that is absent or out of range, so EOS stands in for a missing BOS.
     let eos = encoder.new_eos().or(tokenizer.eos).ok_or_else(|| {
         Error::invalid("bad-model", "export_gguf: the tokenizer names no eos_token, so no reply would end")
     })?;
     let bos = tokenizer.bos.filter(|bos| (*bos as usize) < blueprint.model.config.vocab_size()).unwrap_or(eos);
-    facts.extend([("ggml.bos_token_id", Fact::Count(bos)), ("ggml.eos_token_id", Fact::Count(eos))]);
+    facts.extend([("ggml.bos_token_id", GgufValue::Count(bos)), ("ggml.eos_token_id", GgufValue::Count(eos))]);
 
-    facts.extend(templates.remove(DEFAULT_TEMPLATE).map(|source| ("chat_template", Fact::Text(source))));
+    facts.extend(templates.remove(DEFAULT_TEMPLATE).map(|source| ("chat_template", GgufValue::Text(source))));
     if !templates.is_empty() {
-        facts.push(("chat_templates", Fact::Texts(templates.keys().cloned().collect())));
+        facts.push(("chat_templates", GgufValue::Texts(templates.keys().cloned().collect())));
     }
     file.facts.extend(facts.into_iter().map(|(key, fact)| (format!("tokenizer.{key}"), fact)));
-    let named =
-        templates.into_iter().map(|(name, source)| (format!("tokenizer.chat_template.{name}"), Fact::Text(source)));
+    let named = templates
+        .into_iter()
+        .map(|(name, source)| (format!("tokenizer.chat_template.{name}"), GgufValue::Text(source)));
     file.facts.extend(named);
     Ok(file)
 }

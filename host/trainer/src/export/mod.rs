@@ -6,15 +6,15 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
 
-use fthost_backend::{DType, pieces};
+use fthost_backend::{DType, chunk_ranges};
 use fthost_config::{Number, Settings, Stage};
 use fthost_data::Encoder;
 use fthost_files::{Files, OutputDir, Staging};
-use fthost_model::{Keys, WEIGHT_FILES, write_header};
+use fthost_model::{JsonSettings, WEIGHT_FILES, write_header};
 use fthost_protocol::{Bytes, Error, Result};
 use serde_json::{Value, json};
 
-use crate::Blueprint;
+use crate::ModelFiles;
 use crate::link::Link;
 use crate::output::manifest::{FORMAT_VERSION, MANIFEST};
 use crate::output::tokenizer::TokenizerFiles;
@@ -27,7 +27,7 @@ pub struct Export<'a> {
     pub link: &'a Link,
     pub files: &'a Files,
     pub settings: &'a Settings,
-    pub blueprint: &'a Blueprint,
+    pub blueprint: &'a ModelFiles,
 }
 
 struct Entry {
@@ -55,7 +55,7 @@ impl Export<'_> {
         blueprint.model.check_tie()?;
         link.outbox.notices(blueprint.unused(&blueprint.model.check(&[])?));
         let encoder = self.encoder()?;
-        let config = Keys::read(&blueprint.folder.open("config.json")?)?;
+        let config = JsonSettings::read(&blueprint.folder.open("config.json")?)?;
         let create = || OutputDir::create(files, dir).map_err(|error| error.at("export_dir"));
         match settings.export.gguf {
             Some(kind) => {
@@ -150,7 +150,7 @@ impl Export<'_> {
         self.blueprint.model.contents()?.into_iter().map(entry).collect()
     }
 
-    fn write_folder(&self, output: &OutputDir, config: Keys, encoder: &Encoder) -> Result<()> {
+    fn write_folder(&self, output: &OutputDir, config: JsonSettings, encoder: &Encoder) -> Result<()> {
         let (earlier, entries) = (output.list(|name| is_weights(name).then(|| name.to_owned()))?, self.entries()?);
         self.check_replaceable(output, &earlier)?;
         let tokenizer = TokenizerFiles::new(&self.blueprint.origin.tokenizer_folder, Some(encoder))?;
@@ -212,7 +212,7 @@ impl Export<'_> {
                         .tensor(name, shape)
                         .map_err(io::Error::other)?
                         .ok_or(io::ErrorKind::NotFound)?;
-                    pieces(0..tensor.elements, PIECE)
+                    chunk_ranges(0..tensor.elements, PIECE)
                         .try_for_each(|range| out.write_all(&tensor.bytes(range, *dtype)?))?;
                 }
                 Ok(())
@@ -232,13 +232,13 @@ impl Export<'_> {
     fn stage_configs(
         &self,
         staging: &Staging,
-        mut config: Keys,
+        mut config: JsonSettings,
         encoder: &Encoder,
         dtype: Option<DType>,
     ) -> Result<()> {
         let generation =
-            self.blueprint.folder.open_if_present(GENERATION)?.map(|file| Keys::read(&file)).transpose()?;
-        let mut generation = generation.unwrap_or_else(|| Keys::new(Default::default()));
+            self.blueprint.folder.open_if_present(GENERATION)?.map(|file| JsonSettings::read(&file)).transpose()?;
+        let mut generation = generation.unwrap_or_else(|| JsonSettings::new(Default::default()));
         let mut stops: Vec<Value> = encoder
             .stop_ids()
             .into_iter()

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use fthost_config::ModelSettings;
 use fthost_files::{Files, Folder};
-use fthost_model::{ADAPTER_CONFIG, ADAPTER_FILES, Checkpoint, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of};
+use fthost_model::{ADAPTER_CONFIG, ADAPTER_FILES, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of};
 use fthost_protocol::{Error, Result};
 use serde_json::Value;
 
@@ -38,7 +38,7 @@ impl ModelSource {
         let source = Self { folder: folder.with_pointer_reason("bad-model"), snapshot };
         if source.is_on_hub() {
             // A plan reads the headers of cached weights, so weights that have none are repaired now.
-            if Checkpoint::of_model(&source.folder).is_err_and(|error| !error.is_not_found()) {
+            if TensorFiles::of_model(&source.folder).is_err_and(|error| !error.is_not_found()) {
                 source.fetch_weights(outbox)?;
             }
             for [_, index] in WEIGHT_FILES {

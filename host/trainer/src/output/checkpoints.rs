@@ -28,7 +28,7 @@ pub struct Shelved {
 }
 
 #[derive(Default)]
-pub struct Shelf {
+pub struct CheckpointManager {
     /// From oldest to newest.
     pub checkpoints: Vec<Shelved>,
     /// That of the result beside them.
@@ -38,7 +38,7 @@ pub struct Shelf {
     pub spared: Option<u64>,
 }
 
-impl Shelf {
+impl CheckpointManager {
     pub fn read(output: &OutputDir) -> Result<Self> {
         let sequence = |folder| manifest::read(&folder).ok().flatten().map_or(0, |run| run.sequence);
         let mut checkpoints = output.list(|found| {

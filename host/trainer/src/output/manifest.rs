@@ -5,8 +5,8 @@ use fthost_protocol::{Error, Result, Strategy};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::identity::Identity;
-use crate::standing::Standing;
+use crate::identity::RunFingerprint;
+use crate::standing::RunProgress;
 
 pub const MANIFEST: &str = "fthost.json";
 pub const FORMAT_VERSION: u64 = 1;
@@ -15,8 +15,8 @@ pub const FORMAT_VERSION: u64 = 1;
 pub struct RunRecord {
     /// Rises with everything that is saved in one `output_dir`. A result shares that of its last checkpoint.
     pub sequence: u64,
-    pub identity: Identity,
-    pub standing: Standing,
+    pub identity: RunFingerprint,
+    pub standing: RunProgress,
     pub strategy: Strategy,
     /// The steps in the optimizer's state, if a checkpoint holds that.
     pub optimizer_steps: Option<u64>,

@@ -14,7 +14,7 @@ use super::journal::PLOTS;
 use super::manifest::{FORMAT_VERSION, MANIFEST, Saved};
 use super::tokenizer::TokenizerFiles;
 use super::trained_with::{TRAINED_WITH, TrainedWith};
-use crate::Blueprint;
+use crate::ModelFiles;
 
 const TRAIN_RESULTS: &str = "train_results.json";
 const EVAL_RESULTS: &str = "eval_results.json";
@@ -30,7 +30,7 @@ impl<'a> Results<'a> {
     pub fn new(
         settings: &'a Settings,
         plan: &'a PlanReport,
-        blueprint: &Blueprint,
+        blueprint: &ModelFiles,
         encoder: Option<&Encoder>,
     ) -> Result<Self> {
         let trained_with =

@@ -39,8 +39,8 @@ impl Diary {
     }
 
     /// Returns whether every figure has a plot, if any has.
-    fn add(&mut self, step: u64, figures: &BTreeMap<String, f64>) -> Result<bool> {
-        let mut line = json!(figures);
+    fn add(&mut self, step: u64, metrics: &BTreeMap<String, f64>) -> Result<bool> {
+        let mut line = json!(metrics);
         (line["current_steps"], line["elapsed_time"]) =
             (step.into(), clock(self.started.elapsed().as_secs_f64()).into());
         self.log
@@ -50,13 +50,13 @@ impl Diary {
             let tag = |key: &str| {
                 key.strip_prefix("eval_").map_or_else(|| format!("train/{key}"), |rest| format!("eval/{rest}"))
             };
-            let scalars = figures.iter().map(|(key, value)| (tag(key), *value));
+            let scalars = metrics.iter().map(|(key, value)| (tag(key), *value));
             events.write_scalars(step, scalars).map_err(|cause| Error::io(&events.place, &cause))?;
         }
 
         let Some(curves) = &mut self.curves else { return Ok(true) };
         let mut all_drawn = true;
-        for (key, value) in figures {
+        for (key, value) in metrics {
             let name = format!("training_{}.png", key.replace(|letter: char| !letter.is_alphanumeric(), "_"));
             match curves.len() < MAX_PLOTS || curves.contains_key(&name) {
                 true => curves.entry(name).or_insert_with(|| Curve::new(key)).add(step, *value),
@@ -76,17 +76,17 @@ impl Diary {
 
 impl Session<'_> {
     /// The entry belongs to the trainer's step, unless it has a `step` of its own.
-    pub(super) fn log(&mut self, mut figures: BTreeMap<String, f64>) -> Result<()> {
-        let (link, step) = (self.host.link, figures.remove("step").map_or(self.step, |step| step as u64));
+    pub(super) fn log(&mut self, mut metrics: BTreeMap<String, f64>) -> Result<()> {
+        let (link, step) = (self.host.link, metrics.remove("step").map_or(self.step, |step| step as u64));
         let diary = match &mut self.diary {
             Some(diary) => diary,
             absent => absent.insert(Diary::open(self.host.files, &self.opening.settings.output)?),
         };
         let is_due = diary.drawn.is_none_or(|drawn| drawn.elapsed() >= DRAW_EVERY);
-        if !diary.add(step, &figures)? && is_due {
+        if !diary.add(step, &metrics)? && is_due {
             link.outbox.notice(format!("only the first {MAX_PLOTS} logged keys are plotted"));
         }
-        link.outbox.event(Event::Figures { step, figures });
+        link.outbox.event(Event::Metrics { step, metrics });
         if is_due { link.uninterrupted(|| diary.draw()) } else { Ok(()) }
     }
 

@@ -10,9 +10,9 @@ use std::rc::Rc;
 use fthost_backend::Device;
 use fthost_data::Tokenizer;
 use fthost_files::Files;
-use fthost_model::{Decoder, device_error};
+use fthost_model::{Model, device_error};
 use fthost_protocol::{
-    Call, Completion, FromWorker, Job, PlanReport, Reply, Result, Sampling, Split, ToWorker, TrainerInfo,
+    Call, Completion, FromWorker, Job, PlanReport, Reply, Result, SamplingOptions, Split, ToWorker, TrainerInfo,
 };
 
 use self::diary::Diary;
@@ -20,8 +20,8 @@ use self::opening::Opening;
 use crate::blueprint::storage;
 use crate::link::{Link, out_of_turn};
 use crate::sampler::Request;
-use crate::team::Team;
-use crate::{Blueprint, Candidate, Learner, devices};
+use crate::team::ProcessGroup;
+use crate::{Candidate, ModelFiles, TrainState, devices};
 
 /// About the most bytes of rows in one reply.
 const ROWS_AT_ONCE: usize = 1 << 20;
@@ -29,7 +29,7 @@ const ROWS_AT_ONCE: usize = 1 << 20;
 /// What lasts for as long as the worker does.
 pub struct Host<'a> {
     pub link: &'a Link,
-    pub team: &'a Team<'a>,
+    pub team: &'a ProcessGroup<'a>,
     pub job: &'a Job,
     pub files: &'a Files,
     pub granted: &'a Candidate,
@@ -41,7 +41,7 @@ struct Session<'a> {
     host: &'a Host<'a>,
     tokenizer: &'a Rc<Tokenizer>,
     opening: Opening,
-    learner: Learner,
+    learner: TrainState,
     /// The updates so far. Unlike the optimizer's own count, it goes on from an adapter that was saved without that.
     step: u64,
     /// The rows in the pending gradient.
@@ -53,17 +53,17 @@ struct Session<'a> {
 
 impl Host<'_> {
     /// It returns only if the trainer cannot go on.
-    pub fn serve(&self, settings: fthost_config::Settings, blueprint: Blueprint) -> Result<FromWorker> {
+    pub fn serve(&self, settings: fthost_config::Settings, blueprint: ModelFiles) -> Result<FromWorker> {
         let device = devices::commit(self.job, self.granted, self.link, self.team)?;
         let tokenizer = &Rc::new(blueprint.tokenizer()?);
         let mut opening = Opening::new(self, tokenizer, settings, blueprint, self.granted.clone())?;
         opening.blueprint.model.check_tie()?;
-        let mut decoder = Decoder::load(device, &opening.blueprint.model, storage(&opening.settings.model))?;
+        let mut decoder = Model::load(device, &opening.blueprint.model, storage(&opening.settings.model))?;
         self.link.outbox.notices(opening.blueprint.unused(&decoder));
         self.team.agree("weights", format!("{:016x}", decoder.weights_hash))?;
         loop {
             (decoder, opening) = device.scope(|device| {
-                let learner = Learner::new(device, decoder, &opening.blueprint, &opening.settings)?;
+                let learner = TrainState::new(device, decoder, &opening.blueprint, &opening.settings)?;
                 opening.blueprint.check_adapter(&learner.adapter)?;
                 let (step, pending_rows, sample_calls, diary) = (0, 0, 0, None);
                 Session { host: self, tokenizer, opening, learner, step, pending_rows, sample_calls, diary }
@@ -75,11 +75,11 @@ impl Host<'_> {
 
 impl Session<'_> {
     /// Answers calls until a `reset` has been accepted.
-    fn serve(mut self, device: &mut Device) -> Result<(Decoder, Opening)> {
+    fn serve(mut self, device: &mut Device) -> Result<(Model, Opening)> {
         let link = self.host.link;
         let mut reply: Result<Reply> = Ok(Reply::Info(self.info()));
         loop {
-            link.outbox.notices(device.take_remarks());
+            link.outbox.notices(device.take_notices());
             match reply {
                 // Only the process's end clears a device's fault.
                 Err(error) if error.reason == "device" => return Err(error),
@@ -123,7 +123,7 @@ impl Session<'_> {
             Call::Sample { prompts, first, options } => {
                 Reply::Completions(self.sample(device, &prompts, first, &options)?)
             }
-            Call::Log(figures) => self.log(figures).map(|()| Reply::Done)?,
+            Call::Log(metrics) => self.log(metrics).map(|()| Reply::Done)?,
             Call::Save(dir) => self.save(device, dir.as_ref()).map(|()| Reply::Done)?,
             Call::Load(dir) => self.load(device, dir.as_ref()).map(|()| Reply::Info(self.info()))?,
             Call::Close | Call::Reset(_) => self.close_diary().map(|()| Reply::Done)?,
@@ -167,7 +167,7 @@ impl Session<'_> {
         device: &mut Device,
         prompts: &[Vec<u32>],
         first: usize,
-        options: &Sampling,
+        options: &SamplingOptions,
     ) -> Result<Vec<Completion>> {
         self.sample_calls += u64::from(first == 0 && options.seed.is_none());
         let Opening { settings, blueprint, candidate, .. } = &self.opening;
@@ -177,7 +177,7 @@ impl Session<'_> {
             stream: options.seed.map_or([settings.train.seed, self.sample_calls], |seed| [seed, 0]),
             first,
             outbox: &self.host.link.outbox,
-            seat: self.host.team.seat,
+            rank_info: self.host.team.rank_info,
             tokenizer: self.tokenizer,
             allowed: self.tokenizer.id_count().min(self.learner.decoder.vocab_size()),
         };

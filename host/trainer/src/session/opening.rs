@@ -5,15 +5,15 @@ use std::rc::Rc;
 use fthost_config::Settings;
 use fthost_data::{Encoder, Examples, Tokenizer};
 use fthost_files::tidy;
-use fthost_protocol::{Advice, Bytes, Error, PlanReport, Result, Room};
+use fthost_protocol::{Advice, AvailableMemory, Bytes, Error, PlanReport, Result};
 
 use super::Host;
-use crate::datasets::Library;
-use crate::{Blueprint, Candidate, Planner};
+use crate::datasets::DatasetResolver;
+use crate::{Candidate, ModelFiles, Planner};
 
 pub struct Opening {
     pub settings: Settings,
-    pub blueprint: Blueprint,
+    pub blueprint: ModelFiles,
     pub candidate: Candidate,
     pub examples: Examples,
     /// A trainer that only sees ids needs no template.
@@ -25,14 +25,14 @@ impl Opening {
         host: &Host,
         tokenizer: &Rc<Tokenizer>,
         settings: Settings,
-        blueprint: Blueprint,
+        blueprint: ModelFiles,
         candidate: Candidate,
     ) -> Result<Self> {
         let data = &blueprint.origin.data_settings(&settings.data, Some(&blueprint.model), &host.link.outbox);
         let encoder = Encoder::new(Rc::clone(tokenizer), data);
         let needed = data.template.is_some() || !data.datasets.is_empty() || !data.eval_datasets.is_empty();
         let encoder = if needed { Ok(encoder?) } else { encoder };
-        let library = Library { files: host.files, job: host.job, outbox: &host.link.outbox };
+        let library = DatasetResolver { files: host.files, job: host.job, outbox: &host.link.outbox };
         let examples = library.examples(&settings, encoder.as_ref().map_err(Error::clone))?;
         if let Some(encoder) = encoder.as_ref().ok().filter(|_| needed && settings.trains()) {
             host.link.outbox.notices(blueprint.untrained_markers(encoder, data)?);
@@ -70,19 +70,19 @@ impl Opening {
                 .outbox
                 .notice("memory_budget ignored: reset keeps the memory that the trainer was opened with".to_owned());
         }
-        let library = Library { files: host.files, job: host.job, outbox: &host.link.outbox };
-        let mut blueprint = Blueprint::read(|path| library.adapter(path), self.blueprint.folder.clone(), &settings)?;
+        let library = DatasetResolver { files: host.files, job: host.job, outbox: &host.link.outbox };
+        let mut blueprint = ModelFiles::read(|path| library.adapter(path), self.blueprint.folder.clone(), &settings)?;
         blueprint.reading = library.reading_cost(&settings);
         blueprint.origin.keep_tokenizer_of(&self.blueprint.origin);
         blueprint.tokenizer_bytes = self.blueprint.tokenizer_bytes;
-        let mut planner = Planner::new(&blueprint, &settings, host.job.target, host.job.threads)?;
+        let mut planner = Planner::new(&blueprint, &settings, host.job.device_kind, host.job.threads)?;
         blueprint.check_adapter(planner.adapter())?;
 
         let Candidate { layout, offer, .. } = host.granted;
         let candidates = planner.survey(offer.bytes)?;
         let fits = |found: &&Candidate| {
             found.layout.stack <= layout.stack
-                && found.layout.spill <= layout.spill
+                && found.layout.offload <= layout.offload
                 && found.offer.bytes <= offer.bytes
                 && found.offer.host_bytes <= offer.host_bytes
         };
@@ -91,7 +91,7 @@ impl Opening {
         else {
             // Plans are shown in whole MiB, and the arena is exact.
             let device = offer.bytes.min(candidates[0].offer.bytes - Bytes::mib(1));
-            let room = Room { device, host: offer.host_bytes, disk: offer.disk_bytes };
+            let room = AvailableMemory { device, host: offer.host_bytes, disk: offer.disk_bytes };
             let mut plan = PlanReport { device: host.plan.device.clone(), ..planner.report(&candidates, None, room)? };
             plan.advice
                 .retain(|advice| !["bf16", "quantization", "offload"].iter().any(|held| advice.change.contains(held)));

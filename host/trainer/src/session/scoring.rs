@@ -3,7 +3,7 @@
 use fthost_backend::Device;
 use fthost_data::{deal, pack};
 use fthost_model::{Batch, Inputs, device_error};
-use fthost_protocol::{Exact, Policy, Result, Seat, Strategy, Update, Weighted};
+use fthost_protocol::{AdamWConfig, F32Bits, Policy, RankInfo, Result, Strategy, WeightedExample};
 
 use super::Session;
 
@@ -11,17 +11,19 @@ use super::Session;
 /// function of the seed, the step and the first row's number in `identity`.
 fn score(
     device: &mut Device,
-    (strategy, seat): (&Strategy, Seat),
-    (batch, temperature): (&[Weighted], f32),
+    (strategy, rank_info): (&Strategy, RankInfo),
+    (batch, temperature): (&[WeightedExample], f32),
     [seed, step, first_row]: [u64; 3],
     pass: impl Fn(&mut Device, &Inputs) -> fthost_backend::Result,
-) -> Result<Vec<Vec<Exact>>> {
+) -> Result<Vec<Vec<F32Bits>>> {
     // Nothing after the last weighted token matters.
-    let needed =
-        |example: &Weighted| example.weights.iter().rposition(|weight| *weight != 0.0).map_or(0, |last| last + 1);
-    let own = deal(batch.iter().map(needed), seat);
-    let blank =
-        |(example, own): (&Weighted, &Option<_>)| vec![Exact::default(); own.map_or(0, |_| example.tokens.len())];
+    let needed = |example: &WeightedExample| {
+        example.weights.iter().rposition(|weight| *weight != 0.0).map_or(0, |last| last + 1)
+    };
+    let own = deal(batch.iter().map(needed), rank_info);
+    let blank = |(example, own): (&WeightedExample, &Option<_>)| {
+        vec![F32Bits::default(); own.map_or(0, |_| example.tokens.len())]
+    };
     let mut scores: Vec<_> = batch.iter().zip(&own).map(blank).collect();
     for members in pack(own.into_iter().map(Option::unwrap_or_default), strategy.micro_batch_tokens) {
         let mut rows = Batch::default();
@@ -51,13 +53,13 @@ impl Session<'_> {
     pub(super) fn log_probs(
         &mut self,
         device: &mut Device,
-        batch: &[Weighted],
+        batch: &[WeightedExample],
         temperature: f32,
         policy: Policy,
-    ) -> Result<Vec<Vec<Exact>>> {
+    ) -> Result<Vec<Vec<F32Bits>>> {
         let strategy = &self.opening.candidate.strategy;
         self.learner.under(device, &self.opening.blueprint, policy, |device, decoder| {
-            score(device, (strategy, self.host.team.seat), (batch, temperature), [0; 3], |device, inputs| {
+            score(device, (strategy, self.host.team.rank_info), (batch, temperature), [0; 3], |device, inputs| {
                 decoder.forward(device, inputs, strategy)
             })
         })
@@ -66,23 +68,23 @@ impl Session<'_> {
     pub(super) fn forward_backward(
         &mut self,
         device: &mut Device,
-        batch: &[Weighted],
+        batch: &[WeightedExample],
         temperature: f32,
-    ) -> Result<Vec<Vec<Exact>>> {
+    ) -> Result<Vec<Vec<F32Bits>>> {
         let (strategy, identity) =
             (&self.opening.candidate.strategy, [self.opening.settings.train.seed, self.step, self.pending_rows]);
         self.pending_rows += batch.len() as u64;
-        score(device, (strategy, self.host.team.seat), (batch, temperature), identity, |device, inputs| {
+        score(device, (strategy, self.host.team.rank_info), (batch, temperature), identity, |device, inputs| {
             self.learner.accumulate(device, inputs, strategy)
         })
     }
 
     /// Returns the gradient's norm before clipping.
-    pub(super) fn optim_step(&mut self, device: &mut Device, update: Update) -> Result<f32> {
+    pub(super) fn optim_step(&mut self, device: &mut Device, update: AdamWConfig) -> Result<f32> {
         if std::mem::take(&mut self.pending_rows) == 0 {
             return Ok(0.0);
         }
-        self.host.team.pool_gradients(device, &self.learner)?;
+        self.host.team.all_reduce_grads(device, &self.learner)?;
         let norm = self.learner.update(device, update).map_err(device_error)?.grad_norm;
         self.step += u64::from(norm.is_finite());
         Ok(norm as f32)

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use fthost_backend::Device;
 use fthost_files::OutputDir;
-use fthost_model::{Checkpoint, SavedAdapter, device_error};
+use fthost_model::{SavedAdapter, TensorFiles, device_error};
 use fthost_protocol::{Error, Result};
 
 use super::Session;
@@ -81,7 +81,7 @@ impl Session<'_> {
         }
         saved.check_extras(adapter, &self.opening.blueprint.model)?;
         let steps = record.optimizer_steps.filter(|_| self.opening.settings.trains());
-        let moments = steps.map(|_| Checkpoint::of_file(folder.open(OPTIMIZER)?)).transpose()?;
+        let moments = steps.map(|_| TensorFiles::of_file(folder.open(OPTIMIZER)?)).transpose()?;
         moments.iter().try_for_each(|moments| moments.check(&self.learner.named_moments()))?;
 
         saved.upload(device, adapter, adapter.values)?;

@@ -10,18 +10,18 @@ use fthost_files::OutputDir;
 use fthost_model::SavedAdapter;
 use fthost_protocol::{EvalEntry, Event, LogEntry, Outcome, Progress, Result, TrainEntry};
 
-use crate::feed::{Feed, diverged};
-use crate::identity::Identity;
+use crate::feed::{DataLoader, diverged};
+use crate::identity::RunFingerprint;
 use crate::orders::Order;
-use crate::output::checkpoints::Shelf;
+use crate::output::checkpoints::CheckpointManager;
 use crate::output::journal::{Journal, Record};
 use crate::output::manifest::{self, Ending};
 use crate::output::results::Results;
 use crate::resume::{Resumed, Start};
 use crate::run::Run;
 use crate::schedule::Schedule;
-use crate::standing::Standing;
-use crate::{Learner, StepResult, process};
+use crate::standing::RunProgress;
+use crate::{StepResult, TrainState, process};
 
 /// What stays the same while a run trains.
 #[derive(Clone, Copy)]
@@ -29,7 +29,7 @@ pub struct Training<'a> {
     pub run: &'a Run<'a>,
     pub data: &'a Datasets,
     pub schedule: &'a Schedule<'a>,
-    pub identity: &'a Identity,
+    pub identity: &'a RunFingerprint,
     pub output: &'a OutputDir,
     pub results: &'a Results<'a>,
 }
@@ -37,14 +37,14 @@ pub struct Training<'a> {
 struct Loop<'a> {
     of: Training<'a>,
     device: &'a mut Device,
-    learner: Learner,
-    standing: Standing,
+    learner: TrainState,
+    standing: RunProgress,
     journal: Journal,
-    shelf: Shelf,
+    shelf: CheckpointManager,
     /// The sequence of the checkpoint in `output_dir` that holds the run as it is now, if one does.
     saved_as: Option<u64>,
     best: Option<SavedAdapter>,
-    feed: Feed<'a>,
+    feed: DataLoader<'a>,
     /// When `standing.seconds` was last brought up to date.
     since: Instant,
     /// The tokens and time of this process's steps, but for the first, which warms caches up.
@@ -52,10 +52,11 @@ struct Loop<'a> {
 }
 
 impl Training<'_> {
-    pub fn execute(self, device: &mut Device, learner: Learner, start: Start) -> Result<Outcome> {
+    pub fn execute(self, device: &mut Device, learner: TrainState, start: Start) -> Result<Outcome> {
         let (Run { link, files, settings, .. }, journal) = (*self.run, Journal::new(self.schedule.total_steps)?);
         link.outbox.notices(start.passed_over(settings));
-        let (Start { shelf, has_result, resumed, .. }, standing, since) = (start, Standing::default(), Instant::now());
+        let (Start { shelf, has_result, resumed, .. }, standing, since) =
+            (start, RunProgress::default(), Instant::now());
         let mut run = Loop {
             of: self,
             device,
@@ -65,7 +66,7 @@ impl Training<'_> {
             shelf,
             saved_as: None,
             best: None,
-            feed: Feed::new(self.run, self.data),
+            feed: DataLoader::new(self.run, self.data),
             since,
             timed: None,
         };
@@ -94,9 +95,15 @@ impl Loop<'_> {
     }
 
     fn ended_early(&self) -> bool {
-        let patience =
-            self.of.run.settings.evaluation.patience.filter(|_| self.standing.steps < self.of.schedule.total_steps);
-        patience.is_some_and(|patience| self.standing.evaluations_since_best >= patience)
+        let early_stopping_patience = self
+            .of
+            .run
+            .settings
+            .evaluation
+            .early_stopping_patience
+            .filter(|_| self.standing.steps < self.of.schedule.total_steps);
+        early_stopping_patience
+            .is_some_and(|early_stopping_patience| self.standing.evaluations_since_best >= early_stopping_patience)
     }
 
     fn is_complete(&self) -> bool {
@@ -215,7 +222,7 @@ impl Loop<'_> {
 
     fn step(&mut self) -> Result<()> {
         let (Training { run, schedule, .. }, started) = (self.of, Instant::now());
-        let Standing { steps, tokens: tokens_before, .. } = self.standing;
+        let RunProgress { steps, tokens: tokens_before, .. } = self.standing;
         let position = self.standing.position();
         let learning_rate = schedule.learning_rate(steps);
         let (rows, StepResult { loss, grad_norm }) = self.feed.step(

@@ -2,14 +2,14 @@
 
 /// A stretch of the store.
 #[derive(Clone, Copy, Debug)]
-pub struct Slot {
+pub struct OffloadSlot {
     pub(crate) offset: usize,
     pub(crate) len: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum Direction {
     /// From the arena to the store.
-    Out,
-    In,
+    Offload,
+    Prefetch,
 }

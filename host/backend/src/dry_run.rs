@@ -1,7 +1,7 @@
 use crate::scan::CHUNK;
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Conv, Device, Draw, Dropout, Fill, Heads, Layout, Operand,
-    Pairing, Result, Scan, Sink, Slot, Way,
+    AdamW, Attention, Backend, Buf, CachedAttention, Conv, Device, Direction, Dropout, Fill, Layout, OffloadSlot,
+    Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
 };
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
@@ -26,14 +26,14 @@ impl Costs {
 
 /// A backend that does no arithmetic and holds no memory. Running real code on it gives that
 /// code's exact arena size, from [`Device::take_peak`], and an estimate of its work.
-pub struct Plan {
+pub struct DryRun {
     costs: Costs,
     work: f64,
     /// What `work` will be when the transfers so far have ended.
     transferred_at: f64,
 }
 
-impl Plan {
+impl DryRun {
     pub fn device(costs: Costs) -> Device<Self> {
         Device::new(Layout::UNBOUNDED, Self { costs, work: 0.0, transferred_at: 0.0 })
     }
@@ -62,7 +62,7 @@ impl Plan {
     }
 }
 
-impl Backend for Plan {
+impl Backend for DryRun {
     fn upload(&mut self, _: Buf, _: Fill) -> Result {
         Ok(())
     }
@@ -71,12 +71,12 @@ impl Backend for Plan {
         Ok(())
     }
 
-    fn transfer(&mut self, _: Buf, slot: Slot, _: Way) -> Result {
+    fn transfer(&mut self, _: Buf, slot: OffloadSlot, _: Direction) -> Result {
         self.transferred_at = self.transferred_at.max(self.work) + self.costs.transfer * slot.len as f64;
         Ok(())
     }
 
-    fn settle(&mut self) -> Result {
+    fn wait_transfers(&mut self) -> Result {
         self.work = self.work.max(self.transferred_at);
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Backend for Plan {
         self.pass_over(out)
     }
 
-    fn rope(&mut self, x: Buf, _: Buf, _: Pairing, _: bool) -> Result {
+    fn rope(&mut self, x: Buf, _: Buf, _: RopeStyle, _: bool) -> Result {
         self.pass_over(x)
     }
 
@@ -123,7 +123,7 @@ impl Backend for Plan {
         self.attend(op, 2.0)
     }
 
-    fn attention_backward(&mut self, op: &Attention, _: Buf, _: Heads, _: Buf) -> Result {
+    fn attention_backward(&mut self, op: &Attention, _: Buf, _: Qkv, _: Buf) -> Result {
         self.attend(op, 7.0)
     }
 
@@ -143,7 +143,7 @@ impl Backend for Plan {
         self.chunks(op, 5.0)
     }
 
-    fn recur(&mut self, op: &Scan, _: Buf, _: Buf, _: Buf) -> Result {
+    fn scan_cached(&mut self, op: &Scan, _: Buf, _: Buf, _: Buf) -> Result {
         self.chunks(op, 2.0)
     }
 
@@ -151,7 +151,7 @@ impl Backend for Plan {
         self.pass_over(out)
     }
 
-    fn draw(&mut self, op: &Draw, _: Buf) -> Result {
+    fn sample_tokens(&mut self, op: &SampleTokens, _: Buf) -> Result {
         self.pass_over(op.logits)
     }
 

@@ -27,7 +27,8 @@ pub fn enlarged() -> Workdir {
 /// Trains, and returns the report with the highest VmHWM that the worker was seen to have.
 pub fn watched(work: &Workdir, arguments: &str) -> (Value, u64) {
     let mut command = work.fthost(&format!("train train.yaml --json {arguments}"));
-    let (mut host, mut seen) = (command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap(), 0);
+    let mut host = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut seen = 0;
     while host.try_wait().unwrap().is_none() {
         seen = children(host.id()).into_iter().filter_map(|worker| memory(worker, "VmHWM:")).fold(seen, u64::max);
         std::thread::sleep(std::time::Duration::from_millis(5));

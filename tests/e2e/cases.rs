@@ -21,7 +21,8 @@ const CASES: [(&str, &str, u64, u64); 6] = [
 ];
 
 fn case(name: &str) -> Workdir {
-    let (work, folder) = (Workdir::new(), repository().join("examples/cases").join(name));
+    let work = Workdir::new();
+    let folder = repository().join("examples/cases").join(name);
     ["train.yaml", "model/config.json"]
         .into_iter()
         .for_each(|file| work.write(file, fs::read(folder.join(file)).unwrap()));

@@ -33,7 +33,8 @@ fn a_run_killed_at_random_moments_resumes_to_the_same_bits() {
     );
     let whole = work.train(&format!("{keys} save_strategy=no output_dir=whole")).ok();
 
-    let (mut random, mut while_saving) = (Mt::new(3), 0);
+    let mut random = Mt::new(3);
+    let mut while_saving = 0;
     let is_saving =
         || [".fthost-staging", ".fthost-committed"].iter().any(|name| work.path("output").join(name).exists());
     for kill in 0..24 {
@@ -105,7 +106,8 @@ fn a_named_checkpoint_is_resumed_in_any_folder_and_a_finished_run_is_left_alone(
     let work = Workdir::new();
     let keys = format!("{NOISY} max_steps=7 save_strategy=epoch quantization_bit=4");
     let whole = work.train(&keys).ok();
-    let (expected, files) = (essence(&work, &whole, "output"), work.listing("output"));
+    let expected = essence(&work, &whole, "output");
+    let files = work.listing("output");
     assert_eq!(work.checkpoints("output"), [3, 6, 7]);
 
     let again = work.train(&keys);
@@ -229,7 +231,8 @@ fn interrupted(work: &Workdir, keys: &str) -> Answer {
 
 #[test]
 fn ctrl_c_saves_a_checkpoint_and_stops() {
-    let (work, keys) = (Workdir::new(), "max_steps=1000000000 learning_rate=1e-4 save_strategy=no");
+    let work = Workdir::new();
+    let keys = "max_steps=1000000000 learning_rate=1e-4 save_strategy=no";
     let error = interrupted(&work, keys).fails(1, "cancelled", &["Ctrl-C", "output/checkpoint-"]);
     let [step] = work.checkpoints("output")[..] else { panic!("{error}") };
     assert!(
@@ -258,7 +261,8 @@ fn ctrl_c_saves_every_run_of_an_experiment() {
 
 #[test]
 fn a_paused_run_under_overwrite_output_dir_is_told_how_to_go_on() {
-    let (work, keys) = (Workdir::new(), "overwrite_output_dir=true stop_at_step=2");
+    let work = Workdir::new();
+    let keys = "overwrite_output_dir=true stop_at_step=2";
     assert!(work.train(keys).stderr.contains("resume_from_checkpoint: true"));
     assert!(work.train(keys).stderr.contains("not from the unfinished run's checkpoint-2"));
     assert_eq!(work.train("overwrite_output_dir=true resume_from_checkpoint=true").ok()["resumed_from_step"], 2);
@@ -289,7 +293,8 @@ fn the_checkpoint_that_a_run_began_from_is_not_pruned() {
 #[test]
 fn evaluating_another_adapter_leaves_a_results_figures() {
     let work = Workdir::new();
-    let (trained, files) = (work.train("val_size=2").ok(), work.listing("output"));
+    let trained = work.train("val_size=2").ok();
+    let files = work.listing("output");
     let other = work.train("val_size=2 do_train=false do_eval=true");
     assert!(other.stderr.contains("adapter_name_or_path: output"), "{other:?}");
     assert!(other.ok()["eval_loss"] != trained["eval_loss"] && work.listing("output") == files);
@@ -297,7 +302,8 @@ fn evaluating_another_adapter_leaves_a_results_figures() {
 
 #[test]
 fn ctrl_c_in_the_last_evaluation_pauses_the_run_before_it() {
-    let (work, keys) = (Workdir::new(), "eval_dataset=long.jsonl save_strategy=no max_steps=1");
+    let work = Workdir::new();
+    let keys = "eval_dataset=long.jsonl save_strategy=no max_steps=1";
     let row = json!({ "instruction": "Count.", "output": "1 2 3 ".repeat(20) });
     work.write("long.jsonl", format!("{row}\n").repeat(3000));
     interrupted(&work, keys).fails(1, "cancelled", &["output/checkpoint-1"]);

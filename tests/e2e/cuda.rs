@@ -59,10 +59,12 @@ fn a_run_makes_one_allocation_and_waits_once_a_step() {
         let report = work.train(&format!("{common} --memory {leanest} max_steps={steps}")).ok();
         (events(&work, "wait").len(), report)
     };
-    let ((one_step, _), (both_runs, report)) = (waits_after(1), waits_after(4));
+    let (one_step, _) = waits_after(1);
+    let (both_runs, report) = waits_after(4);
     assert_eq!(both_runs - one_step, one_step + 3);
 
-    let (allocations, contexts) = (events(&work, "allocate"), events(&work, "context"));
+    let allocations = events(&work, "allocate");
+    let contexts = events(&work, "context");
     assert_eq!(allocations.len(), 2);
     assert!(
         contexts.iter().map(|(pid, _)| pid).eq(allocations.iter().map(|(pid, _)| pid)),

@@ -54,8 +54,8 @@ fn evaluation_changes_neither_the_plan_nor_the_training_whatever_its_batch_size(
 fn do_eval_alone_needs_less_memory_and_leaves_the_result_beside_it() {
     let work = Workdir::new();
     let trained = work.train("eval_dataset=tiny stage=pt packing=false").ok();
-    let (before, keys) =
-        (work.read(ADAPTER), "do_train=false do_eval=true dataset=absent eval_dataset=tiny stage=pt packing=false");
+    let before = work.read(ADAPTER);
+    let keys = "do_train=false do_eval=true dataset=absent eval_dataset=tiny stage=pt packing=false";
     let again = work.train(&format!("{keys} adapter_name_or_path=output")).ok();
     let [first, second] = [&trained, &again].map(|report| report["eval_loss"].as_f64().unwrap());
     assert!((first - second).abs() < 1e-6 && again["steps"] == 0 && work.read(ADAPTER) == before);

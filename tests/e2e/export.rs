@@ -100,7 +100,8 @@ fn data_shows_the_rows_that_are_trained_in_file_order() {
             .map(|line| serde_json::from_str(line).unwrap())
             .collect()
     };
-    let (all, kept) = (rows(""), rows("val_size=2"));
+    let all = rows("");
+    let kept = rows("val_size=2");
     assert_eq!(json!(all), work.json("expected.json")["llamafactory"]["examples"]);
     assert!(kept.len() == 4 && all.iter().filter(|row| kept.contains(row)).eq(&kept));
     assert!(lines(&work, "data train.yaml --rows 1", "").concat().contains("assistant⟦"));
@@ -110,8 +111,9 @@ fn data_shows_the_rows_that_are_trained_in_file_order() {
 
 #[test]
 fn chat_streams_what_it_would_give_whole_and_remembers_until_it_is_cleared() {
-    let (work, input, keys) =
-        (Workdir::new(), "Hello\nHello\nclear\nHello\nexit\nunheard", "do_sample=false max_new_tokens=6");
+    let work = Workdir::new();
+    let input = "Hello\nHello\nclear\nHello\nexit\nunheard";
+    let keys = "do_sample=false max_new_tokens=6";
     let replies = lines(&work, &format!("chat train.yaml {keys} --json"), input);
     assert!(replies.len() == 3 && replies[0] == replies[2] && replies[0] != replies[1], "{replies:?}");
     let whole: Value = serde_json::from_str(&replies[0]).unwrap();
@@ -130,8 +132,8 @@ fn chat_streams_what_it_would_give_whole_and_remembers_until_it_is_cleared() {
 #[test]
 fn markers_whose_embeddings_were_never_trained_are_named() {
     let work = Workdir::new();
-    let (mut weights, width) =
-        (work.read("model/model.safetensors"), 4 * bytes(&work.json("model/config.json"), "hidden_size") as usize);
+    let mut weights = work.read("model/model.safetensors");
+    let width = 4 * bytes(&work.json("model/config.json"), "hidden_size") as usize;
     let (header, tensors) = safetensors::SafeTensors::read_metadata(&weights).unwrap();
     let start = 8 + header + tensors.info("model.embed_tokens.weight").unwrap().data_offsets.0;
     weights[start..start + 3 * width].fill(0);

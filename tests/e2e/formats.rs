@@ -36,7 +36,8 @@ pub fn in_pytorch_files() -> Workdir {
 
 #[test]
 fn bin_files_give_the_same_bits_and_nothing_in_the_folder_is_run() {
-    let (usual, older) = (chatglm3(), in_pytorch_files());
+    let usual = chatglm3();
+    let older = in_pytorch_files();
     older.write("model/modeling_chatglm.py", "open('executed', 'w')");
     for keys in ["adapter_name_or_path=adapter trust_remote_code=true", "bf16=true quantization_bit=8"] {
         let [first, second] = [&usual, &older].map(|work| (losses(&work.train(keys).ok()), work.read(ADAPTER)));
@@ -93,9 +94,11 @@ fn a_damaged_bin_file_is_named() {
     }
 
     // Its pickle comes first, and its directory last.
-    let (mut random, mut refused) = (Mt::new(5), 0);
+    let mut random = Mt::new(5);
+    let mut refused = 0;
     for round in 0..40 {
-        let (mut bytes, at) = (whole.clone(), random.next_u32() as usize % 1500);
+        let mut bytes = whole.clone();
+        let at = random.next_u32() as usize % 1500;
         bytes[if round % 2 == 0 { at } else { whole.len() - 1 - at }] ^= 1 << (random.next_u32() % 8);
         work.write(SHARD, bytes);
         let answer = work.ask("plan train.yaml");

@@ -158,7 +158,8 @@ fn host_peak_with_history(entries: usize) -> u64 {
     let mut host =
         command.stdout(Stdio::piped()).stderr(File::create(work.path("../stderr")).unwrap()).spawn().unwrap();
     let mut stdout = host.stdout.take().unwrap();
-    let (mut text, mut peak) = (Vec::new(), 0);
+    let mut text = Vec::new();
+    let mut peak = 0;
     // The host cannot exit while more of its report is left than the pipe holds.
     while stdout.by_ref().take(1 << 14).read_to_end(&mut text).unwrap() > 0 {
         if let (Some(resident), Some(code)) = (memory(host.id(), "VmHWM:"), memory(host.id(), "RssFile:")) {

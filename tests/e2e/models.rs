@@ -11,10 +11,12 @@ use crate::workdir::{Workdir, repository};
 /// Every tensor that `config` calls for, with its shape.
 fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
     let size = |key: &str| config[key].as_u64().unwrap_or_else(|| panic!("{key}")) as usize;
-    let (family, hidden) = (config["model_type"].as_str().unwrap(), size("hidden_size"));
+    let family = config["model_type"].as_str().unwrap();
+    let hidden = size("hidden_size");
     let (ends, layer, layers, vocab, each): (_, _, _, _, Vec<(&str, Vec<usize>)>) = match family {
         "mamba2" => {
-            let (heads, inner) = (size("num_heads"), size("expand") * hidden);
+            let heads = size("num_heads");
+            let inner = size("expand") * hidden;
             let channels = inner + 2 * size("n_groups") * size("state_size");
             let each = vec![
                 ("norm.weight", vec![hidden]),
@@ -28,7 +30,8 @@ fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
             ("backbone.embeddings lm_head backbone.norm_f", "backbone", "num_hidden_layers", "vocab_size", each)
         }
         "chatglm" => {
-            let (queries, wide) = (size("num_attention_heads") * size("kv_channels"), size("ffn_hidden_size"));
+            let queries = size("num_attention_heads") * size("kv_channels");
+            let wide = size("ffn_hidden_size");
             let fused = queries + 2 * size("multi_query_group_num") * size("kv_channels");
             let each = vec![
                 ("input_layernorm.weight post_attention_layernorm.weight", vec![hidden]),
@@ -43,8 +46,8 @@ fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
             (ends, "transformer.encoder", "num_layers", "padded_vocab_size", each)
         }
         _ => {
-            let (keys, wide) =
-                (hidden / size("num_attention_heads") * size("num_key_value_heads"), size("intermediate_size"));
+            let keys = hidden / size("num_attention_heads") * size("num_key_value_heads");
+            let wide = size("intermediate_size");
             let mut each = vec![
                 ("input_layernorm.weight post_attention_layernorm.weight", vec![hidden]),
                 ("self_attn.q_proj.weight self_attn.o_proj.weight", vec![hidden, hidden]),
@@ -74,21 +77,24 @@ fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
 /// Replaces the working folder's model, and keeps its tokenizer. The weights are f32 or bf16.
 pub fn write_model(work: &Workdir, config: &Value, dtype: &str) {
     const PERIOD: usize = 100_003;
-    let (shapes, width) = (shapes(config), if dtype == "F32" { 4 } else { 2 });
-    let (mut header, mut end) = (Map::new(), 0);
+    let shapes = shapes(config);
+    let width = if dtype == "F32" { 4 } else { 2 };
+    let mut header = Map::new();
+    let mut end = 0;
     for (name, shape) in &shapes {
         let start = end;
         end += width * shape.iter().product::<usize>();
         header.insert(name.clone(), json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] }));
     }
     work.write("model/config.json", config.to_string());
-    let (mut file, header) =
-        (BufWriter::new(File::create(work.path("model/model.safetensors")).unwrap()), json!(header).to_string());
+    let mut file = BufWriter::new(File::create(work.path("model/model.safetensors")).unwrap());
+    let header = json!(header).to_string();
     file.write_all(&[&header.len().to_le_bytes(), header.as_bytes()].concat()).unwrap();
 
     let mut random = Mt::new(1);
     for (name, shape) in shapes {
-        let (count, spread) = (shape.iter().product::<usize>(), 2.0 / (*shape.last().unwrap() as f32).sqrt());
+        let count = shape.iter().product::<usize>();
+        let spread = 2.0 / (*shape.last().unwrap() as f32).sqrt();
         let middle = if name.contains("norm") { 1.0 } else { 0.0 };
         let mut draw = || (middle + spread * (random.next_u32() as f32 / 2_147_483_648.0 - 1.0)).to_le_bytes();
         let mut run = Vec::new();

@@ -29,7 +29,8 @@ fn write_module(work: &Workdir, sections: &str, text: &str, start: &str) {
 
 #[test]
 fn a_core_module_trains_and_gives_its_own_exit_code() {
-    let (work, text) = (Workdir::new(), config(json!({ "max_steps": 5 })).to_string());
+    let work = Workdir::new();
+    let text = config(json!({ "max_steps": 5 })).to_string();
     let exit_with_steps = "(call $exit (i32.load (i32.const 72)))";
     write_module(
         &work,

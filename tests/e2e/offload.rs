@@ -42,7 +42,8 @@ fn offloading_changes_no_bit_of_the_result() {
 fn a_cards_copies_are_ordered_however_late_or_early_they_run_and_add_no_wait() {
     let work = deepened("llama", 5).with_cards("8.0:2048");
     let result = |keys: &str, variable: &str| {
-        let (before, mut command) = (events(&work, "wait").len(), work.fthost("train train.yaml --device cuda --json"));
+        let before = events(&work, "wait").len();
+        let mut command = work.fthost("train train.yaml --device cuda --json");
         Answer::of(command.args(format!("{KEYS} {keys}").split_whitespace()).env(variable, "1")).ok();
         (work.read(ADAPTER), events(&work, "wait").len() - before)
     };

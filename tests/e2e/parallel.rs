@@ -51,7 +51,8 @@ fn cards_sum_through_nccl_within_their_plan_and_through_the_host_without_it() {
         let mut command = work.fthost("train train.yaml --device cuda:0,cuda:1 overwrite_output_dir=true --json");
         (Answer::of(command.env(variable, "1")).ok(), events(&work, "sum").len())
     };
-    let ((direct, sums), (relayed, later_sums)) = (train("UNUSED"), train("EMULATED_CUDA_NO_NCCL"));
+    let (direct, sums) = train("UNUSED");
+    let (relayed, later_sums) = train("EMULATED_CUDA_NO_NCCL");
     assert_eq!([sums, later_sums], [2 * (1 + 6); 2]);
     assert_alike(&relayed, &direct);
     assert!(direct["notices"] == json!([]) && relayed["notices"][0].as_str().unwrap().contains("through the host"));
@@ -115,7 +116,8 @@ fn a_trainer_on_several_devices_scores_trains_and_samples_as_one_does() {
 
     let work = Workdir::new();
     let [one, three] = ["cpu", "cpu,cpu,cpu"].map(|devices| {
-        let (mut guest, row) = (Guest::start(&work, &format!("--device {devices}")), json!([batch(&work)[0]]));
+        let mut guest = Guest::start(&work, &format!("--device {devices}"));
+        let row = json!([batch(&work)[0]]);
         guest.ask(json!(["open", adapted(json!({})), "t"]));
         let step = |guest: &mut Guest| {
             [json!(["forward_backward", row]), json!(["optim_step", 0.01])].map(|call| guest.call(call))

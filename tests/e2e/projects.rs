@@ -65,8 +65,8 @@ fn trains(language: &str) -> Workdir {
     work.ask(&format!("new ../trial --lang {language}")).ok();
     in_project(&work, "make");
     work.write("short.yaml", config(json!({})).to_string());
-    let ((code, shown, stderr), loss) =
-        (run(&work, "short.yaml"), work.ask("train short.yaml").ok()["train_loss"].as_f64().unwrap());
+    let (code, shown, stderr) = run(&work, "short.yaml");
+    let loss = work.ask("train short.yaml").ok()["train_loss"].as_f64().unwrap();
     assert!(code == 0 && shown.matches(&format!("loss {loss:.4}, ")).count() == 5, "{shown}{stderr}");
     assert_eq!(shown.matches(" 0 bytes held").count(), 5);
 

@@ -22,8 +22,11 @@ impl Draws {
     }
 
     fn model(&mut self, family: &str) -> Value {
-        let ((heads, groups), dim) = (self.pick(&[(2, 1), (4, 2), (6, 3)]), self.pick(&[4, 12, 32]));
-        let (vocab, wide, layers) = (320 + self.below(3000), 1 + self.below(700), 1 + self.below(4));
+        let (heads, groups) = self.pick(&[(2, 1), (4, 2), (6, 3)]);
+        let dim = self.pick(&[4, 12, 32]);
+        let vocab = 320 + self.below(3000);
+        let wide = 1 + self.below(700);
+        let layers = 1 + self.below(4);
         json!({
             "model_type": family, "hidden_size": heads * dim, "vocab_size": vocab, "padded_vocab_size": vocab,
             "num_hidden_layers": layers, "num_layers": layers, "intermediate_size": wide, "ffn_hidden_size": wide,
@@ -59,8 +62,10 @@ fn no_run_passes_its_plan_and_no_loss_depends_on_the_budget() {
     for (seed, family) in
         (0..SEEDS).zip(["llama", "mistral", "qwen2", "chatglm", "mamba2", "mamba2"].into_iter().cycle())
     {
-        let (work, mut draws) = (Workdir::new(), Draws(Mt::new(seed)));
-        let (model, settings) = (draws.model(family), draws.settings());
+        let work = Workdir::new();
+        let mut draws = Draws(Mt::new(seed));
+        let model = draws.model(family);
+        let settings = draws.settings();
         write_model(&work, &model, draws.pick(&["F32", "BF16"]));
         let mut text = |most| (0..1 + draws.below(most)).map(|_| format!("{} ", draws.below(1000))).collect::<String>();
         let mut rows: Vec<_> =

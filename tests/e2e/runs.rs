@@ -27,7 +27,9 @@ fn two_hundred_calls_half_of_them_wrong_leave_nothing_behind() {
     ];
 
     let mut guest = Guest::start(&work, "--memory 256MiB");
-    let (host, mut first, mut warm) = (guest.host(), None, None);
+    let host = guest.host();
+    let mut first = None;
+    let mut warm = None;
     for (pair, (changes, reason)) in wrong.iter().cycle().take(100).enumerate() {
         let loss = guest.ask(json!(["run_exp", config(json!({}))]))["train_loss"].as_f64().unwrap();
         let result = (loss.to_bits(), work.read("saves/out/adapter_model.safetensors"));

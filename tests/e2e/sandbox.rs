@@ -27,7 +27,8 @@ fn a_spinning_guest_is_stopped_by_the_timeout_and_by_ctrl_c() {
 
 #[test]
 fn a_guest_has_its_arguments_but_no_environment_and_no_network() {
-    let (work, listener) = (Workdir::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let work = Workdir::new();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut guest = Guest::start(&work, "-- --json two");
     assert_eq!(
         guest.ask(json!(["surroundings"])),
@@ -49,7 +50,8 @@ fn with_an_outside() -> Workdir {
 #[test]
 fn wasi_calls_cannot_leave_the_grants() {
     let work = with_an_outside();
-    let (inside, outside) = (work.listing(""), work.listing("../outside"));
+    let inside = work.listing("");
+    let outside = work.listing("../outside");
     let mut guest = Guest::start(&work, "");
     assert!(guest.ask(json!(["read", "train.yaml"])).is_string());
     assert!(guest.ask(json!(["read", work.path("train.yaml").canonicalize().unwrap()])).is_string());

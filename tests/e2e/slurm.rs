@@ -192,7 +192,8 @@ fn a_run_that_is_cancelled_or_killed_leaves_no_job_whether_it_runs_or_waits() {
 #[test]
 #[ignore = "it needs a cluster"]
 fn each_thing_that_keeps_a_worker_from_starting_is_named() {
-    let (work, unshared) = (Workdir::new(), std::env::var("UNSHARED_FOLDER").unwrap());
+    let work = Workdir::new();
+    let unshared = std::env::var("UNSHARED_FOLDER").unwrap();
     for devices in ["cpu", "cpu,cpu"] {
         work.train(&format!("{TWO} --device {devices} --partition absent")).fails(1, "failed", &["nvalid partition"]);
     }

@@ -20,7 +20,8 @@ pub fn assert_alike(found: &Value, expected: &Value) {
         let keys = ["step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss"];
         entries.flat_map(|entry| keys.into_iter().filter_map(|key| entry[key].as_f64())).collect()
     };
-    let (ours, theirs) = (figures(found), figures(expected));
+    let ours = figures(found);
+    let theirs = figures(expected);
     let close = ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() <= 5e-4 * b.abs().min(1.0));
     assert!(close && ours.len() == theirs.len() && found["tokens"] == expected["tokens"], "{found} against {expected}");
 }
@@ -39,8 +40,8 @@ pub fn matches_llamafactory(family: &str, arguments: &str) {
 pub fn assert_as_llamafactory(work: &Workdir, report: &Value, label: &str) {
     let (step_limit, adapter_limit) = if label.contains("bf16") { (6e-2, 0.2) } else { (5e-4, 1e-2) };
     let expected = work.json("expected.json");
-    let (found, expected) =
-        (report["log_history"].as_array().unwrap(), expected["llamafactory"]["steps"].as_array().unwrap());
+    let found = report["log_history"].as_array().unwrap();
+    let expected = expected["llamafactory"]["steps"].as_array().unwrap();
     assert_eq!(found.len(), expected.len());
     for (found, expected) in found.iter().zip(expected) {
         let [loss, norm, rate] =
@@ -57,7 +58,8 @@ pub fn assert_as_llamafactory(work: &Workdir, report: &Value, label: &str) {
         expected.names().into_iter().filter_map(|name| name.strip_prefix("llamafactory.final.")).collect();
     assert_eq!(names.len(), saved.len());
     for name in names {
-        let (found, expected) = (floats(&saved, name), floats(&expected, &format!("llamafactory.final.{name}")));
+        let found = floats(&saved, name);
+        let expected = floats(&expected, &format!("llamafactory.final.{name}"));
         let error = found.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum::<f64>()
             / expected.iter().map(|b| b * b).sum::<f64>();
         assert!(error.sqrt() < adapter_limit, "{label}: {name} is off by {}", error.sqrt());
@@ -131,7 +133,8 @@ fn the_results_are_in_llamafactorys_files() {
     assert_eq!(json!(shown), json!([[1, 16.67, true, true], [4, 66.67, true, true], [6, 100.0, false, false]]));
     assert_eq!(log[2]["remaining_time"], "0:00:00");
 
-    let (state, results) = (work.json("output/trainer_state.json"), work.json("output/train_results.json"));
+    let state = work.json("output/trainer_state.json");
+    let results = work.json("output/train_results.json");
     assert_eq!(
         (&state["global_step"], &state["epoch"], &state["log_history"][1]),
         (&json!(6), &json!(6.0), &report["log_history"][1])

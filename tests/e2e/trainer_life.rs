@@ -33,7 +33,8 @@ fn assert_refused(answer: &Value, code: &str, cause: &str) {
 #[test]
 fn bad_arguments_are_refused_with_their_index_and_change_nothing() {
     let work = Workdir::new();
-    let (batch, good) = (batch(&work), json!({ "tokens": [1, 2], "weights": [0, 1] }));
+    let batch = batch(&work);
+    let good = json!({ "tokens": [1, 2], "weights": [0, 1] });
     let expected = trace(&mut Guest::with_trainer(&work, fresh(json!({}))), &batch);
     let mut guest = Guest::with_trainer(&work, fresh(json!({ "template": "chatml" })));
     for (tokens, weights, cause) in [
@@ -95,7 +96,8 @@ fn a_reply_of_weight_zero_is_not_trained_in_a_prompt_either() {
 #[test]
 fn a_gradient_that_is_not_finite_changes_no_parameter() {
     let work = Workdir::new();
-    let (batch, mut guest) = (batch(&work), Guest::with_trainer(&work, adapted(json!({}))));
+    let batch = batch(&work);
+    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
     let before = guest.call(json!(["log_probs", batch]));
     guest.call(json!(["forward_backward", [{ "tokens": [1, 2, 3], "weights": [0, 3e38, 3e38] }]]));
     assert_eq!(guest.call(json!(["optim_step", 0.1])), Value::Null);
@@ -108,8 +110,10 @@ fn a_gradient_that_is_not_finite_changes_no_parameter() {
 #[test]
 fn a_saved_trainer_goes_on_with_the_same_bits_and_reset_is_as_good_as_new() {
     let work = Workdir::new();
-    let (batch, mut guest) = (batch(&work), Guest::with_trainer(&work, fresh(json!({}))));
-    let (first, worker) = (trace(&mut guest, &batch), guest.worker());
+    let batch = batch(&work);
+    let mut guest = Guest::with_trainer(&work, fresh(json!({})));
+    let first = trace(&mut guest, &batch);
+    let worker = guest.worker();
     guest.call(json!(["save", "saves/two"]));
     let second = trace(&mut guest, &batch);
 
@@ -150,7 +154,8 @@ fn logged_figures_reach_the_log_and_the_plots() {
 fn a_trainer_that_does_not_train_reserves_no_gradients() {
     let work = Workdir::new();
     let large = |trains: bool| fresh(json!({ "do_train": trains, "cutoff_len": 4096, "lora_rank": 256 }));
-    let (mut judge, mut student) = (Guest::with_trainer(&work, large(false)), Guest::with_trainer(&work, large(true)));
+    let mut judge = Guest::with_trainer(&work, large(false));
+    let mut student = Guest::with_trainer(&work, large(true));
     assert!(judge.held() + (8 << 20) < student.held(), "{} and {}", judge.held(), student.held());
     for call in
         [json!(["log_probs", batch(&work)]), json!(["sample", [[1, 2]], { "max_new_tokens": 5, "temperature": 0 }])]
@@ -163,7 +168,10 @@ fn a_trainer_that_does_not_train_reserves_no_gradients() {
 #[test]
 fn a_trainer_opened_used_and_dropped_100_times_leaves_nothing_behind() {
     let work = Workdir::new();
-    let (batch, mut guest, mut first, mut warm) = (batch(&work), Guest::start(&work, ""), None, None);
+    let batch = batch(&work);
+    let mut guest = Guest::start(&work, "");
+    let mut first = None;
+    let mut warm = None;
     for round in 0..100 {
         guest.ask(json!(["open", fresh(json!({ "dataset": "tiny", "template": "chatml", "plot_loss": false })), "t"]));
         let found = trace(&mut guest, &batch);
@@ -226,7 +234,8 @@ fn the_key_device_places_runs_and_trainers_under_each_devices_budget() {
     assert_eq!(guest.ask(json!(["open", adapted(json!({})), "t"]))["error"]["code"], "over-budget");
     assert_eq!(guest.ask(json!(["budget"]))["details"]["devices"][1]["held_bytes"], 0, "both devices, or neither");
     guest.ask(json!(["open", adapted(json!({ "device": "cpu" })), "t"]));
-    let (info, usage) = (guest.call(json!(["info"])), guest.ask(json!(["budget"])));
+    let info = guest.call(json!(["info"]));
+    let usage = guest.ask(json!(["budget"]));
     assert_eq!(
         json!([info["device"], info["planned_bytes"]]),
         json!(["cpu:1", usage["details"]["devices"][1]["held_bytes"]])

@@ -40,7 +40,8 @@ pub fn batch(work: &Workdir) -> Value {
 }
 
 fn continued(prompt: &Value, completion: &Value) -> Value {
-    let (prompt, tokens) = (list(prompt), list(&completion["tokens"]));
+    let prompt = list(prompt);
+    let tokens = list(&completion["tokens"]);
     json!({ "tokens": ([prompt, tokens].concat()), "weights": ([vec![0; prompt.len()], vec![1; tokens.len()]].concat()) })
 }
 
@@ -52,13 +53,15 @@ fn assert_near(found: &Value, expected: &Value, limit: f64, label: &str) {
 
 /// Holds each tensor of a saved file, times `factor`, to the one of `section` in the reference.
 fn assert_tensors(work: &Workdir, (path, suffix, factor): (&str, &str, f64), section: &str, limit: f64) {
-    let (saved, expected) = (work.read(path), work.read("expected.safetensors"));
-    let (saved, expected) = (SafeTensors::deserialize(&saved).unwrap(), SafeTensors::deserialize(&expected).unwrap());
+    let saved = work.read(path);
+    let expected = work.read("expected.safetensors");
+    let saved = SafeTensors::deserialize(&saved).unwrap();
+    let expected = SafeTensors::deserialize(&expected).unwrap();
     let names: Vec<_> = expected.names().into_iter().filter_map(|name| name.strip_prefix(section)).collect();
     assert!(!names.is_empty());
     for name in names {
-        let (found, wanted) =
-            (floats(&saved, &format!("{name}{suffix}")), floats(&expected, &format!("{section}{name}")));
+        let found = floats(&saved, &format!("{name}{suffix}"));
+        let wanted = floats(&expected, &format!("{section}{name}"));
         let error: f64 = found.iter().zip(&wanted).map(|(found, wanted)| (factor * found - wanted).powi(2)).sum();
         let error = (error / wanted.iter().map(|value| value * value).sum::<f64>()).sqrt();
         assert!(error < limit, "{section}{name} is off by {error}");
@@ -67,7 +70,8 @@ fn assert_tensors(work: &Workdir, (path, suffix, factor): (&str, &str, f64), sec
 
 /// After one step, Adam's first moment is a tenth of the clipped gradient.
 fn assert_gradient(work: &Workdir, guest: &mut Guest, section: &str) {
-    let (norm, expected) = (guest.call(json!(["optim_step", 0.01])), &work.json("expected.json")[section]["grad_norm"]);
+    let norm = guest.call(json!(["optim_step", 0.01]));
+    let expected = &work.json("expected.json")[section]["grad_norm"];
     assert_near(&norm, expected, 1e-5 * expected.as_f64().unwrap(), section);
     guest.call(json!(["save", "saves/first"]));
     let factor = 10.0 * norm.as_f64().unwrap().max(1.0);
@@ -79,7 +83,8 @@ fn assert_sampled_as_scored(guest: &mut Guest, prompts: &Value, completions: &Va
         list(prompts).iter().zip(list(completions)).map(|(prompt, found)| continued(prompt, found)).collect();
     let scores = guest.call(json!(["log_probs", examples, options]));
     for ((prompt, completion), scores) in list(prompts).iter().zip(list(completions)).zip(list(&scores)) {
-        let (sampled, scored) = (list(&completion["log_probs"]), &list(scores)[list(prompt).len()..]);
+        let sampled = list(&completion["log_probs"]);
+        let scored = &list(scores)[list(prompt).len()..];
         assert_eq!(sampled.len(), scored.len());
         sampled
             .iter()
@@ -90,9 +95,12 @@ fn assert_sampled_as_scored(guest: &mut Guest, prompts: &Value, completions: &Va
 
 pub fn check_family(work: &Workdir, family: &str, flags: &str, keys: Value) {
     println!("{family}");
-    let (expected, batch, mut guest) = (work.json("expected.json"), batch(work), Guest::start(work, flags));
+    let expected = work.json("expected.json");
+    let batch = batch(work);
+    let mut guest = Guest::start(work, flags);
     assert_eq!(guest.ask(json!(["open", adapted(keys), "t"])), true);
-    let (tensors, scores) = (work.read("expected.safetensors"), guest.call(json!(["log_probs", batch])));
+    let tensors = work.read("expected.safetensors");
+    let scores = guest.call(json!(["log_probs", batch]));
     for (index, (example, scores)) in list(&batch).iter().zip(list(&scores)).enumerate() {
         let wanted = floats(&SafeTensors::deserialize(&tensors).unwrap(), &format!("lora.log_probs.{index}"));
         let (trained, others): (Vec<_>, Vec<_>) =
@@ -101,7 +109,8 @@ pub fn check_family(work: &Workdir, family: &str, flags: &str, keys: Value) {
         trained.iter().zip(wanted).for_each(|((score, _), wanted)| assert_near(score, &json!(wanted), 1e-4, family));
     }
 
-    let (greedy, other) = (&expected["greedy"], &batch[0]["tokens"]);
+    let greedy = &expected["greedy"];
+    let other = &batch[0]["tokens"];
     let prompts = json!([greedy["prompt_ids"], other, greedy["prompt_ids"], [7]]);
     let found = guest.call(json!(["sample", prompts, { "temperature": 0, "max_new_tokens": 12, "stop": [] }]));
     assert_eq!([&found[0]["tokens"], &found[2]["tokens"]], [&greedy["new_ids"]; 2]);
@@ -143,7 +152,8 @@ fn an_emulated_card_scores_trains_and_samples_every_family_as_transformers_does(
 #[test]
 fn the_sdks_dpo_gives_the_reference_loss_and_gradient() {
     let work = Workdir::new();
-    let (expected, mut guest) = (&work.json("expected.json")["dpo"], Guest::with_trainer(&work, adapted(json!({}))));
+    let expected = &work.json("expected.json")["dpo"];
+    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
     let pairs: Value = list(&expected["pairs"])
         .iter()
         .map(|pair| json!([weighted(&pair["chosen"]), weighted(&pair["rejected"])]))
@@ -155,7 +165,8 @@ fn the_sdks_dpo_gives_the_reference_loss_and_gradient() {
 #[test]
 fn the_policy_gradient_is_cross_entropys_until_it_is_clipped() {
     let work = Workdir::new();
-    let (batch, mut guest) = (batch(&work), Guest::with_trainer(&work, adapted(json!({}))));
+    let batch = batch(&work);
+    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
     let scores = guest.call(json!(["log_probs", batch]));
     let old = |shift: f64| -> Value {
         let trained = |scores| {
@@ -163,7 +174,8 @@ fn the_policy_gradient_is_cross_entropys_until_it_is_clipped() {
         };
         list(&scores).iter().map(trained).collect()
     };
-    let (norm, twice) = (work.json("expected.json")["lora"]["grad_norm"].as_f64().unwrap(), 2_f64.ln());
+    let norm = work.json("expected.json")["lora"]["grad_norm"].as_f64().unwrap();
+    let twice = 2_f64.ln();
     for (shift, advantage, loss, factor) in
         [(twice, 1, -1.2, 0.0), (twice, -1, 2.0, 2.0), (-twice, -1, 0.8, 0.0), (-twice, 1, -0.5, 0.5)]
     {
@@ -179,7 +191,8 @@ fn the_policy_gradient_is_cross_entropys_until_it_is_clipped() {
 #[test]
 fn a_batch_of_any_size_is_split_inside_the_plan() {
     let work = Workdir::new();
-    let (small, mut guest) = (batch(&work), Guest::with_trainer(&work, adapted(json!({ "cutoff_len": 128 }))));
+    let small = batch(&work);
+    let mut guest = Guest::with_trainer(&work, adapted(json!({ "cutoff_len": 128 })));
     let (large, expected): (Value, _) =
         (list(&small).iter().cycle().take(1950).cloned().collect(), &work.json("expected.json")["lora"]);
     assert_near(&guest.call(json!(["cross_entropy", large])), &expected["loss"], 1e-5, "the loss");
@@ -228,7 +241,8 @@ fn samples_follow_the_distribution_that_the_options_describe() {
 #[test]
 fn seeds_stops_and_policies_do_what_the_contract_says() {
     let work = Workdir::new();
-    let (greedy, mut guest) = (&work.json("expected.json")["greedy"], Guest::with_trainer(&work, adapted(json!({}))));
+    let greedy = &work.json("expected.json")["greedy"];
+    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
     let prompts = json!([greedy["prompt_ids"], [3, 4]]);
     let mut sample = |options| guest.call(json!(["sample", prompts, merged(json!({ "max_new_tokens": 12 }), options)]));
     assert!(sample(json!({ "seed": 3 })) == sample(json!({ "seed": 3 })) && sample(json!({})) != sample(json!({})));

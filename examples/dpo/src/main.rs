@@ -12,8 +12,9 @@ fn main() -> Result {
     let trainer = Trainer::open(&Config::from_file("train.yaml")?.seed(seed))?;
     let pairs =
         |split| trainer.examples(split, ..).map(|rows| rows.into_iter().filter_map(Row::pair).collect::<Vec<_>>());
-    let (mut train, held_out, mut random) =
-        (pairs(Split::Train)?, pairs(Split::Eval)?, fastrand::Rng::with_seed(seed.into()));
+    let mut train = pairs(Split::Train)?;
+    let held_out = pairs(Split::Eval)?;
+    let mut random = fastrand::Rng::with_seed(seed.into());
 
     println!("before: held-out accuracy {:.3}", accuracy(&trainer, &held_out)?);
     for _ in 0..EPOCHS {

@@ -46,7 +46,8 @@ struct Round {
 
 /// Samples a group of answers to each question.
 fn play(trainer: &Trainer, questions: &[Question]) -> Result<Round> {
-    let (mut prompts, mut round) = (Vec::new(), Round::default());
+    let mut prompts = Vec::new();
+    let mut round = Round::default();
     for (a, b) in questions {
         let prompt = trainer.encode_chat(&Chat::new().user(&format!("What is {a} + {b}?")))?.example.tokens;
         prompts.extend(vec![prompt; GROUP]);

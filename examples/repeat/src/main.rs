@@ -8,7 +8,9 @@ fn main() -> Result {
     for call in 1..=5 {
         let report = run_exp(&config)?;
         let loss = report.train_loss.unwrap_or(f64::NAN);
-        let (peak, planned, held) = (report.peak_bytes >> 20, report.planned_bytes >> 20, budget().held_bytes);
+        let peak = report.peak_bytes >> 20;
+        let planned = report.planned_bytes >> 20;
+        let held = budget().held_bytes;
         println!("call {call}: loss {loss:.4}, peak {peak} of {planned} MiB planned, {held} bytes held afterwards");
     }
     Ok(())

@@ -6,7 +6,8 @@ const LEARNING_RATES: [f64; 4] = [1e-5, 1e-4, 1e-3, 1e-2];
 
 fn main() -> Result {
     let config = Config::from_file("train.yaml")?;
-    let (mut rates, mut step) = (LEARNING_RATES.to_vec(), 2);
+    let mut rates = LEARNING_RATES.to_vec();
+    let mut step = 2;
     while !rates.is_empty() {
         // Each trial resumes from its own checkpoint, and pauses with an evaluation.
         let trial =
@@ -25,7 +26,8 @@ fn main() -> Result {
 
 /// Runs as many trials at once as the budget has room for.
 fn eval_losses(trials: impl Iterator<Item = Config>) -> Result<Vec<f64>> {
-    let (mut runs, mut losses) = (Vec::new(), Vec::new());
+    let mut runs = Vec::new();
+    let mut losses = Vec::new();
     for config in trials {
         let run = loop {
             match Run::start(&config) {

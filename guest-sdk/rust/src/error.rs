@@ -95,7 +95,8 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::OverBudget(Shortfall { needed_bytes, available_bytes, advice, .. }) => {
-                let (needed, available) = (needed_bytes.div_ceil(1 << 20), available_bytes >> 20);
+                let needed = needed_bytes.div_ceil(1 << 20);
+                let available = available_bytes >> 20;
                 write!(f, "the leanest plan needs {needed} MiB, and {available} MiB is available. {advice}")
             }
             Self::Invalid(problem) | Self::Denied(problem) | Self::Cancelled(problem) | Self::Failed(problem) => {

@@ -56,8 +56,8 @@ impl From<training::Row> for Row {
     fn from(training::Row { example, details }: training::Row) -> Self {
         let mut details = parse_details(&details);
         let mut rejected = |key: &str| details["rejected"][key].take();
-        let (tokens, weights) =
-            (serde_json::from_value(rejected("tokens")), serde_json::from_value(rejected("weights")));
+        let tokens = serde_json::from_value(rejected("tokens"));
+        let weights = serde_json::from_value(rejected("weights"));
         let rejected = tokens.ok().zip(weights.ok()).map(|(tokens, weights)| Example { tokens, weights });
         Self { example, rejected, truncated: details["truncated"] == true, columns: details["columns"].take() }
     }

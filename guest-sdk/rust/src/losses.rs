@@ -43,7 +43,9 @@ pub struct Dpo {
 /// The mean of -log σ(beta · (margin - reference)), where `reference` holds the pairs' [`margins`] under the reference policy.
 pub fn dpo(trainer: &Trainer, pairs: &[[Example; 2]], reference: &[f64], beta: f64) -> Result<Dpo> {
     require(reference.len() == pairs.len(), "dpo needs one reference margin for each pair")?;
-    let (mut batch, mut found, count) = (Vec::new(), Dpo { loss: 0.0, accuracy: 0.0 }, pairs.len() as f64);
+    let mut batch = Vec::new();
+    let mut found = Dpo { loss: 0.0, accuracy: 0.0 };
+    let count = pairs.len() as f64;
     for ((pair, margin), reference) in pairs.iter().zip(margins(trainer, pairs, Policy::Current)?).zip(reference) {
         let reward = beta * (margin - reference);
         found.loss += ((-reward).max(0.0) + (-reward.abs()).exp().ln_1p()) / count;
@@ -71,12 +73,15 @@ pub fn clipped_policy_gradient(
     require(matches, "clipped_policy_gradient needs one old log-probability for each token whose weight is not 0")?;
     require(clip >= 0.0, "clip must be at least 0")?;
 
-    let (log_probs, total, mut weighted, mut loss) =
-        (trainer.log_probs(batch)?, total_weight(batch)?, batch.to_vec(), 0.0);
+    let log_probs = trainer.log_probs(batch)?;
+    let total = total_weight(batch)?;
+    let mut weighted = batch.to_vec();
+    let mut loss = 0.0;
     for (index, example) in weighted.iter_mut().enumerate() {
         let tokens = example.weights.iter_mut().zip(&log_probs[index]).filter(|(weight, _)| **weight != 0.0);
         for ((weight, new), old) in tokens.zip(&old_log_probs[index]) {
-            let (ratio, share) = (f64::from(new - old).exp(), f64::from(*weight) / total);
+            let ratio = f64::from(new - old).exp();
+            let share = f64::from(*weight) / total;
             let [free, clipped] = [ratio, ratio.clamp(1.0 - clip, 1.0 + clip)].map(|ratio| ratio * advantages[index]);
             loss -= share * free.min(clipped);
             *weight = if clipped < free { 0.0 } else { (share * free) as f32 };

@@ -87,7 +87,8 @@ impl Run {
     /// Waits for the next log entry. None once the run has ended.
     pub fn next_log(&self) -> Option<LogEntry> {
         let details = parse_details(&self.0.next_log()?);
-        let (loss, eval_loss) = (details["loss"].as_f64(), details["eval_loss"].as_f64());
+        let loss = details["loss"].as_f64();
+        let eval_loss = details["eval_loss"].as_f64();
         Some(LogEntry { step: details["step"].as_u64().unwrap_or_default(), loss, eval_loss, details })
     }
 

@@ -48,8 +48,8 @@ impl Trainer {
 
     pub fn info(&self) -> Info {
         let details = parse_details(&self.0.info());
-        let (count, id) =
-            (|value: &Value| value.as_u64().unwrap_or_default(), |id: &Value| id.as_u64().map(|id| id as u32));
+        let count = |value: &Value| value.as_u64().unwrap_or_default();
+        let id = |id: &Value| id.as_u64().map(|id| id as u32);
         Info {
             step: count(&details["step"]),
             cutoff_len: count(&details["cutoff_len"]) as usize,
@@ -95,7 +95,8 @@ impl Trainer {
             Bound::Excluded(end) => *end,
             Bound::Unbounded => u64::MAX,
         };
-        let (split, count) = (if split == Split::Train { "train" } else { "eval" }, end.saturating_sub(start));
+        let split = if split == Split::Train { "train" } else { "eval" };
+        let count = end.saturating_sub(start);
         Ok(self.0.examples(split, start, count.try_into().unwrap_or(u32::MAX))?.into_iter().map(Row::from).collect())
     }
 

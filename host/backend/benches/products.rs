@@ -21,9 +21,12 @@ fn rate([rows, inner, cols]: [usize; 3], dtype: DType) -> Result<f64> {
             device.copy(buf, exact).map(|()| buf)
         })
     };
-    let (x, weight, out) = (filled([rows, inner])?, filled([cols, inner])?, filled([rows, cols])?);
+    let x = filled([rows, inner])?;
+    let weight = filled([cols, inner])?;
+    let out = filled([rows, cols])?;
     (0..3).try_fold(0.0, |best: f64, _| {
-        let (started, mut count) = (Instant::now(), 0);
+        let started = Instant::now();
+        let mut count = 0;
         while started.elapsed() < SPELL {
             device.matmul(out, 1.0, &[(x.n(), weight.t())], &[])?;
             count += 1;

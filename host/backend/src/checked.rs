@@ -119,7 +119,8 @@ impl<B: Backend> Backend for Checked<B> {
 
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result {
         let chains = |(a, b): &(Operand, Operand)| {
-            let ([m, k], [inner, n]) = (a.shape(), b.shape());
+            let [m, k] = a.shape();
+            let [inner, n] = b.shape();
             let types =
                 matches!((a.buf.dtype, out.dtype), (DType::F32 | DType::Bf16, DType::F32) | (DType::Bf16, DType::Bf16));
             types && k > 0 && k == inner && [m, n] == out.shape()
@@ -171,7 +172,8 @@ impl<B: Backend> Backend for Checked<B> {
             && alike(&[q, grads.q])
             && alike(&[k, grads.k])
             && d_out.dtype == q.dtype;
-        let (writes, reads) = ([grads.q, grads.k, grads.v, scratch], [q, k, v, op.out, op.lse, op.positions, d_out]);
+        let writes = [grads.q, grads.k, grads.v, scratch];
+        let reads = [q, k, v, op.out, op.lse, op.positions, d_out];
         self.pass("attention_backward", agree, &writes, &reads)?.attention_backward(op, d_out, grads, scratch)
     }
 

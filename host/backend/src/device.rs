@@ -55,7 +55,8 @@ impl<B: Backend + ?Sized> Device<B> {
     ) -> std::result::Result<T, E> {
         let Layout { stack, offload, .. } = self.arena.used;
         let result = work(self);
-        (self.arena.used.stack, self.arena.used.offload) = (stack, offload);
+        self.arena.used.stack = stack;
+        self.arena.used.offload = offload;
         result
     }
 

@@ -21,7 +21,8 @@ const NF4: [f32; 16] = [
 
 /// The two values of each byte, high nibble first.
 static NF4_PAIRS: [[f32; 2]; 256] = {
-    let (mut pairs, mut byte) = ([[0.0; 2]; 256], 0);
+    let mut pairs = [[0.0; 2]; 256];
+    let mut byte = 0;
     while byte < 256 {
         pairs[byte] = [NF4[byte >> 4], NF4[byte & 15]];
         byte += 1;
@@ -31,12 +32,14 @@ static NF4_PAIRS: [[f32; 2]; 256] = {
 
 /// The dynamic 8-bit type, in rising order. Its n-th decade from 1e-7 up is cut in 2ⁿ equal parts.
 static DYNAMIC: [f32; 256] = {
-    let (mut values, mut rank) = ([0.0; 256], 1_usize);
+    let mut values = [0.0; 256];
+    let mut rank = 1_usize;
     while rank < 128 {
         let decade = rank.ilog2();
         let share = ((rank - (1 << decade)) as f64 + 0.5) / (1 << decade) as f64;
         let value = ((0.1 + 0.9 * share) / 10_u32.pow(6 - decade) as f64) as f32;
-        (values[127 + rank], values[127 - rank]) = (value, -value);
+        values[127 + rank] = value;
+        values[127 - rank] = -value;
         rank += 1;
     }
     values[255] = 1.0;
@@ -97,7 +100,8 @@ impl Quantization {
     pub fn encode(self, values: &[f32], mean: f32, group: &mut [u8]) {
         group.fill(0);
         if self == Self::Int8 {
-            let ((codes, trailer), magnitude) = (group.split_at_mut(group.len() - TRAILER), largest(values));
+            let (codes, trailer) = group.split_at_mut(group.len() - TRAILER);
+            let magnitude = largest(values);
             let factor = 127.0 / magnitude.max(1e-36);
             for (code, value) in codes.iter_mut().zip(values) {
                 // Adding this leaves the nearest integer in the low bits.
@@ -106,9 +110,12 @@ impl Quantization {
             return trailer[..4].copy_from_slice(&magnitude.to_le_bytes());
         }
 
-        let ((codes, scales), mut magnitudes) = (group.split_at_mut(NF4_CODES), Vec::with_capacity(BLOCKS));
+        let (codes, scales) = group.split_at_mut(NF4_CODES);
+        let mut magnitudes = Vec::with_capacity(BLOCKS);
         for (block, codes) in values.chunks(BLOCK).zip(codes.chunks_exact_mut(BLOCK / 2)) {
-            let (magnitude, mut scaled, mut levels) = (largest(block), [0.0; BLOCK], [0_u32; BLOCK]);
+            let magnitude = largest(block);
+            let mut scaled = [0.0; BLOCK];
+            let mut levels = [0_u32; BLOCK];
             scaled.iter_mut().zip(block).for_each(|(scaled, value)| *scaled = value * inverse(magnitude));
             for bound in bounds(&NF4) {
                 levels.iter_mut().zip(&scaled).for_each(|(level, value)| *level += u32::from(*value > bound));
@@ -120,7 +127,8 @@ impl Quantization {
             return scales[..4 * magnitudes.len()].copy_from_slice(bytemuck::cast_slice(&magnitudes));
         }
         magnitudes.iter_mut().for_each(|magnitude| *magnitude -= mean);
-        let (spread, bounds) = (largest(&magnitudes), bounds(&DYNAMIC).collect::<Vec<_>>());
+        let spread = largest(&magnitudes);
+        let bounds = bounds(&DYNAMIC).collect::<Vec<_>>();
         for (code, magnitude) in scales.iter_mut().zip(magnitudes) {
             *code = bounds.partition_point(|bound| *bound < magnitude * inverse(spread)) as u8;
         }
@@ -140,8 +148,10 @@ impl Quantization {
             return;
         }
         while !into.is_empty() {
-            let (group, block) = (&stored[first / NF4_VALUES * len..][..len], first % NF4_VALUES / BLOCK);
-            let (codes, scales) = (&group[block * BLOCK / 2..][..BLOCK / 2], &group[NF4_CODES..]);
+            let group = &stored[first / NF4_VALUES * len..][..len];
+            let block = first % NF4_VALUES / BLOCK;
+            let codes = &group[block * BLOCK / 2..][..BLOCK / 2];
+            let scales = &group[NF4_CODES..];
             let scale = match self {
                 Self::Nf4 => float_at(scales, 4 * block),
                 _ => DYNAMIC[usize::from(scales[block])] * float_at(scales, BLOCKS) + float_at(scales, BLOCKS + 4),
@@ -150,7 +160,8 @@ impl Quantization {
             let levels = &pairs.as_flattened()[first % BLOCK..];
             let (now, later) = into.split_at_mut(levels.len().min(into.len()));
             now.iter_mut().zip(levels).for_each(|(value, level)| *value = level * scale);
-            (first, into) = (first + now.len(), later);
+            first += now.len();
+            into = later;
         }
     }
 }
@@ -162,7 +173,9 @@ mod tests {
     /// The expected figures are those of bitsandbytes 0.50.2: some values, and the sum of all their magnitudes.
     #[test]
     fn values_come_back_as_from_bitsandbytes() {
-        let (rows, cols, places) = (160, 128, [0, 77, 5000, 16_383, 18_001, 20_479]);
+        let rows = 160;
+        let cols = 128;
+        let places = [0, 77, 5000, 16_383, 18_001, 20_479];
         let value = |n: usize| ((n * n % 1009) as f32 / 504.0 - 1.0) / (1 + n / 64 % 13) as f32;
         let values: Vec<_> = (0..rows * cols).map(value).collect();
         // Its 8 bits start from fp16, and so agree less closely.
@@ -171,7 +184,8 @@ mod tests {
             (Quantization::Int8, [-1.0, 0.3779528, -0.984252, 0.02446212, 0.04199892, 0.02555595], 2613.7736, 5e-4),
         ] {
             let mut stored = vec![0; crate::DType::Quantized(kind).bytes(values.len(), cols)];
-            let (mean, mut found) = (Quantization::share_of_mean(&values, values.len()) as f32, values.clone());
+            let mean = Quantization::share_of_mean(&values, values.len()) as f32;
+            let mut found = values.clone();
             let groups = values.chunks(kind.group_values(cols)).zip(stored.chunks_mut(kind.group_bytes(cols)));
             groups.for_each(|(values, group)| kind.encode(values, mean, group));
             found.chunks_mut(cols).enumerate().for_each(|(row, into)| kind.decode(&stored, cols, row * cols, into));

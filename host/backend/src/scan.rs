@@ -93,7 +93,8 @@ impl Scan {
     }
 
     pub(crate) fn shapes_agree(&self, out: Buf) -> bool {
-        let (shape @ ScanShape { heads, head_dim, groups, state }, tokens) = (self.shape, self.xbc.rows);
+        let shape @ ScanShape { heads, head_dim, groups, state } = self.shape;
+        let tokens = self.xbc.rows;
         [head_dim, state].iter().all(|dim| (1..=MAX_SCAN_DIM).contains(dim))
             && groups > 0
             && heads.is_multiple_of(groups)

@@ -21,7 +21,8 @@ fn threads_change_no_bit() {
 #[test]
 fn overlapping_or_misshapen_buffers_are_refused() {
     let mut cpu = Cpu::device(LAYOUT, 1, Kernels::fastest()).unwrap();
-    let (square, wide) = (cpu.push([4, 4], DType::F32).unwrap(), cpu.push([4, 5], DType::F32).unwrap());
+    let square = cpu.push([4, 4], DType::F32).unwrap();
+    let wide = cpu.push([4, 5], DType::F32).unwrap();
     assert!(matches!(cpu.matmul(square, 1.0, &[(square.n(), square.n())], &[]), Err(Error::Shape("matmul"))));
     assert!(matches!(cpu.matmul(square, 1.0, &[(wide.n(), wide.n())], &[]), Err(Error::Shape("matmul"))));
 }

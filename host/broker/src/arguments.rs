@@ -75,7 +75,8 @@ pub(crate) fn ids(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
 }
 
 fn sequence(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
-    let (len, most) = (tokens.len(), info.cutoff_len);
+    let len = tokens.len();
+    let most = info.cutoff_len;
     require((1..=most).contains(&len), || format!("has {len} tokens; expected 1 to cutoff_len, which is {most}"))?;
     ids(tokens, info)
 }
@@ -162,12 +163,15 @@ pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<SamplingOptions
         stop: Option<Vec<Stop>>,
     }
     let given: Options = options(text)?;
-    let (top_k, top_p) = (given.top_k.unwrap_or(0), given.top_p.unwrap_or(1.0));
+    let top_k = given.top_k.unwrap_or(0);
+    let top_p = given.top_p.unwrap_or(1.0);
     require(given.max_new_tokens != Some(0), || "options: max_new_tokens is 0; expected at least 1".to_owned())?;
     require(top_k >= -1, || format!("options: top_k is {top_k}; expected a count, or 0 or -1 for no limit"))?;
     require(top_p > 0.0 && top_p <= 1.0, || format!("options: top_p is {top_p}; expected above 0, and at most 1"))?;
 
-    let (mut stop_ids, mut stop_texts, CallLimits { stops, stop_bytes, .. }) = (Vec::new(), Vec::new(), CALL_LIMITS);
+    let mut stop_ids = Vec::new();
+    let mut stop_texts = Vec::new();
+    let CallLimits { stops, stop_bytes, .. } = CALL_LIMITS;
     let listed = given.stop.unwrap_or_else(|| info.stop_token_ids.iter().copied().map(Stop::Id).collect());
     require(listed.len() <= stops, || format!("options: stop has more than the limit of {stops} entries"))?;
     for (at, stop) in listed.into_iter().enumerate() {
@@ -198,7 +202,8 @@ pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<SamplingOptions
 
 pub(crate) fn update(update: &AdamWConfig) -> Result<()> {
     let AdamWConfig { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm } = *update;
-    let (largest, least) = (f64::from(f32::MAX), f64::from(f32::MIN_POSITIVE));
+    let largest = f64::from(f32::MAX);
+    let least = f64::from(f32::MIN_POSITIVE);
     let fields = [
         ("learning-rate", learning_rate, 0.0..largest, "at least 0"),
         ("beta1", beta1, 0.0..1.0, "at least 0 and below 1"),

@@ -53,7 +53,8 @@ pub fn visible_cards() -> Result<Vec<Card>, String> {
     };
     let unlisted = |cause| format!("NVML cannot list the cards: {cause}");
     // A card that is lost, or that this user may not open, is not there for CUDA either.
-    let (mut all, mut faults) = (Vec::new(), Vec::<NvmlError>::new());
+    let mut all = Vec::new();
+    let mut faults = Vec::<NvmlError>::new();
     for described in (0..nvml.device_count().map_err(unlisted)?).map(describe) {
         match described {
             Ok(card) => all.push(card),

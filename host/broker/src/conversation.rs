@@ -62,8 +62,10 @@ impl<'a> Conversation<'a> {
     }
 
     fn job(&self, rank: usize, config: &str, shares: &Shares) -> Job {
-        let (Supervisor { shared, task, settings, .. }, is_remote) = (self.supervisor, self.crew.is_remote);
-        let (options, mut grants) = (&shared.options, shared.options.grants.clone());
+        let Supervisor { shared, task, settings, .. } = self.supervisor;
+        let is_remote = self.crew.is_remote;
+        let options = &shared.options;
+        let mut grants = shared.options.grants.clone();
         let shared_folder =
             (is_remote && rank == 0).then(|| Files::new(grants.clone()).nearest_folder_inode(&settings.output.dir));
         if let (Grants::Only(grants), true) = (&mut grants, is_remote) {
@@ -88,7 +90,8 @@ impl<'a> Conversation<'a> {
     /// Returns the plan if that is all that was asked for, and otherwise nothing, once the workers have their memory.
     pub async fn admit(&mut self, config: &str, shares: &mut Shares<'_>) -> Result<Option<PlanReport>> {
         let Supervisor { shared, task, .. } = self.supervisor;
-        let (workers, is_here) = (self.crew.members.len(), shared.options.slurm.is_none());
+        let workers = self.crew.members.len();
+        let is_here = shared.options.slurm.is_none();
         self.deadline = Some(Instant::now() + PLANNING_DEADLINE);
         (0..workers).try_for_each(|rank| self.crew.send(rank, &ToWorker::Job(self.job(rank, config, shares))))?;
         let offers = each!(self.round(workers).await?, FromWorker::Offers(offers, free_disk) => (offers, free_disk))?;
@@ -100,7 +103,8 @@ impl<'a> Conversation<'a> {
         let refused = verdicts.iter().position(|verdict| verdict.offer.is_none());
         let machine_locks = refused.is_none().then_some(machine_locks);
         for (rank, verdict) in verdicts.iter().enumerate() {
-            let (offer, room) = (verdict.offer.filter(|_| refused.is_none()), verdict.room);
+            let offer = verdict.offer.filter(|_| refused.is_none());
+            let room = verdict.room;
             offer.filter(|_| to_run).into_iter().for_each(|index| self.grant(rank, offers[rank].0[index]));
             self.crew.send(rank, &ToWorker::Decision { offer, room, device: self.supervisor.device_names() })?;
         }
@@ -115,8 +119,8 @@ impl<'a> Conversation<'a> {
             return Ok(None);
         }
         let shown = refused.unwrap_or(0);
-        let (mut plan, mut verdict) =
-            (each!(round, FromWorker::Planned(plan) => plan)?.swap_remove(shown), verdicts.swap_remove(shown));
+        let mut plan = each!(round, FromWorker::Planned(plan) => plan)?.swap_remove(shown);
+        let mut verdict = verdicts.swap_remove(shown);
         if refused.is_some() && verdict.obstacle.is_none() {
             plan.advice.splice(..0, verdict.limits.advice(&offers[shown].0[0]));
         }
@@ -133,9 +137,11 @@ impl<'a> Conversation<'a> {
     }
 
     fn grant(&mut self, rank: usize, offer: Offer) {
-        let (member, backend) = (&mut self.crew.members[rank], self.supervisor.shared.options.backend);
+        let member = &mut self.crew.members[rank];
+        let backend = self.supervisor.shared.options.backend;
         let allowance = if member.place.device.kind() == DeviceKind::Cpu { offer.bytes } else { offer.host_bytes };
-        (member.planned, member.allowance) = (offer.bytes, (backend == BackendKind::Native).then_some(allowance));
+        member.planned = offer.bytes;
+        member.allowance = (backend == BackendKind::Native).then_some(allowance);
         if let Device::Card(card) = &member.place.device {
             member.meter = member.worker.child.id().map(|pid| Meter::new(card, pid));
         }
@@ -153,7 +159,8 @@ impl<'a> Conversation<'a> {
         self.sight();
         let devices: Vec<_> = self.crew.members.iter_mut().map(|member| member.report()).collect();
         for (device, place) in devices.iter().zip(self.supervisor.places()) {
-            let (charged, planned) = (device.peak_bytes, device.planned_bytes);
+            let charged = device.peak_bytes;
+            let planned = device.planned_bytes;
             if charged > planned && place.device.kind() == DeviceKind::Cuda {
                 let name = &device.name;
                 self.hear(Event::Notice(format!(
@@ -185,8 +192,9 @@ impl<'a> Conversation<'a> {
 
     /// Passes a trainer's calls on, until a worker fails or its owner is gone.
     pub async fn relay(&mut self, mut inbox: mpsc::Receiver<Request>) -> Result<Ending> {
-        let (mut request, mut output_dir, mut has_logged) =
-            (inbox.recv().await, self.supervisor.settings.output.dir.clone(), false);
+        let mut request = inbox.recv().await;
+        let mut output_dir = self.supervisor.settings.output.dir.clone();
+        let mut has_logged = false;
         while let Some((call, answer)) = request {
             let next_dir = match &call {
                 Some(Call::Reset(config)) => Settings::for_trainer(config).ok().map(|settings| settings.output.dir),
@@ -201,7 +209,8 @@ impl<'a> Conversation<'a> {
             self.can_close = false;
             let reply = self.call(call).await?;
             output_dir = next_dir.filter(|_| reply.is_ok()).unwrap_or(output_dir);
-            (self.writing, self.can_close) = (has_logged.then(|| output_dir.clone()), has_logged);
+            self.writing = has_logged.then(|| output_dir.clone());
+            self.can_close = has_logged;
             let _ = answer.send(reply);
             request = tokio::select! {
                 request = inbox.recv() => request,

@@ -40,7 +40,8 @@ pub struct Member<'a> {
 
 impl<'a> Member<'a> {
     pub fn new(place: &'a Place, worker: Worker) -> Self {
-        let (allowance, (heartbeat, silent_for, said)) = (Some(PROCESS_ALLOWANCE), Default::default());
+        let allowance = Some(PROCESS_ALLOWANCE);
+        let (heartbeat, silent_for, said) = Default::default();
         Self { place, worker, node: None, allowance, meter: None, planned: Bytes::ZERO, heartbeat, silent_for, said }
     }
 
@@ -52,7 +53,8 @@ impl<'a> Member<'a> {
     }
 
     pub fn report(&mut self) -> DeviceReport {
-        let (name, node) = (self.place.name.clone(), self.node.as_ref().map(|node| node.name.clone()));
+        let name = self.place.name.clone();
+        let node = self.node.as_ref().map(|node| node.name.clone());
         DeviceReport { name, node, planned_bytes: self.planned, peak_bytes: self.peak() }
     }
 

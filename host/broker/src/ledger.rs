@@ -73,7 +73,8 @@ impl Reservation<'_> {
             books.shares.swap_remove(own);
         }
         books.shares.extend(Some(granted).filter(|bytes| *bytes > Bytes::ZERO));
-        (self.bytes, books.peak) = (granted, books.peak.max(self.ledger.held(&books)));
+        self.bytes = granted;
+        books.peak = books.peak.max(self.ledger.held(&books));
     }
 }
 
@@ -91,7 +92,8 @@ mod tests {
     fn shares_never_pass_the_limit_and_all_come_back() {
         for (is_shared, held, peak) in [(true, 40, 100), (false, 70, 70)] {
             let ledger = Ledger::new(Bytes(100), is_shared);
-            let (mut first, mut second) = (ledger.reservation(), ledger.reservation());
+            let mut first = ledger.reservation();
+            let mut second = ledger.reservation();
             first.resize(Bytes(70));
             second.resize(Bytes(70));
             first.resize(Bytes(10));

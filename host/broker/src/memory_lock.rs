@@ -35,7 +35,8 @@ async fn lock_within(patience: Duration, nodes: Vec<Option<&Path>>, notice: impl
         if acquire(file, Instant::now() + NOTICE_AFTER).await {
             continue;
         }
-        let (holder, seconds) = (describe_holder(file), patience.as_secs());
+        let holder = describe_holder(file);
+        let seconds = patience.as_secs();
         notice(format!("waiting up to {seconds} s for the machine's memory lock ({name}), which is held by {holder}"));
         if !acquire(file, started + patience).await {
             notice(format!(

@@ -49,7 +49,8 @@ pub struct Run {
 
 impl Run {
     pub(crate) fn new() -> (Self, Reporter) {
-        let (state, (wish, heard)) = (watch::Sender::default(), watch::channel(Wish::Continue));
+        let state = watch::Sender::default();
+        let (wish, heard) = watch::channel(Wish::Continue);
         (Self { state: state.clone(), wish }, Reporter { state, wish: heard })
     }
 

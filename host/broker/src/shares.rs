@@ -72,7 +72,8 @@ impl<'a> Shares<'a> {
 
     /// What a worker's machine has for it. A plan for a given budget, or for other machines, is not asked that.
     fn at_hand(&self, member: &Member, free_disk: Bytes) -> Result<AvailableMemory> {
-        let (count, everything) = (self.held.len() as u64, Bytes::MAX);
+        let count = self.held.len() as u64;
+        let everything = Bytes::MAX;
         if let Some(node) = &member.node {
             return Ok(AvailableMemory {
                 device: node.free_on_card.unwrap_or(everything),

@@ -45,7 +45,8 @@ impl Supervisor {
 
     /// For each worker.
     pub fn threads(&self) -> usize {
-        let (options, processors) = (&self.shared.options, std::thread::available_parallelism().map_or(1, usize::from));
+        let options = &self.shared.options;
+        let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let usual = options
             .slurm
             .as_ref()
@@ -59,7 +60,9 @@ impl Supervisor {
 
     /// A trainer has an `inbox` of calls.
     pub async fn supervise(self, config: String, inbox: Option<mpsc::Receiver<Request>>) {
-        let (mut shares, mut talk, mut booking) = (Shares::new(&self), Conversation::new(&self), Booking::default());
+        let mut shares = Shares::new(&self);
+        let mut talk = Conversation::new(&self);
+        let mut booking = Booking::default();
         // A trainer has nothing of its own to save when it is asked to stop.
         let fatal = if self.task == Task::Trainer { Wish::Stop } else { Wish::Cancel };
         let ending = tokio::select! {

@@ -103,7 +103,9 @@ impl Trainer {
             "eval" => (Split::Eval, self.info.rows.eval),
             other => return Err(bad_argument(format!("split is {other:?}; expected train or eval"))),
         };
-        let (wanted, mut found, mut bytes) = (rows.saturating_sub(start).min(count.into()) as usize, Vec::new(), 0);
+        let wanted = rows.saturating_sub(start).min(count.into()) as usize;
+        let mut found = Vec::new();
+        let mut bytes = 0;
         while found.len() < wanted {
             let call = Call::Examples { split, start: start + found.len() as u64, count: wanted - found.len() };
             for row in expect!(self.call(call).await?, Reply::Rows(rows) => rows)? {
@@ -179,7 +181,8 @@ impl Trainer {
         arguments::prompts(&prompts, &self.info)?;
         let growth = |prompt: &Vec<u32>| options.max_new_tokens.min(self.info.cutoff_len - prompt.len());
         if prompts.iter().map(growth).sum::<usize>() > CALL_LIMITS.sample_tokens {
-            let (most, remedy) = (CALL_LIMITS.sample_tokens, "lower max_new_tokens, or pass fewer prompts");
+            let most = CALL_LIMITS.sample_tokens;
+            let remedy = "lower max_new_tokens, or pass fewer prompts";
             return Err(Error::invalid(
                 "too-large",
                 format!("the call could give more than the limit of {most} tokens; {remedy}"),

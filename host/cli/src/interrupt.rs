@@ -34,7 +34,8 @@ pub enum Interrupt {
 impl Interrupts {
     pub fn new(timeout: Option<Duration>) -> Result<Self> {
         let listen = |kind| signal(kind).map_err(|cause| Error::io("listening for signals", &cause));
-        let (ctrl_c, terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+        let ctrl_c = listen(SignalKind::interrupt())?;
+        let terminate = listen(SignalKind::terminate())?;
         let warning = listen(SignalKind::user_defined1())?;
         Ok(Self {
             ctrl_c,

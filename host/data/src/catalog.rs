@@ -51,7 +51,8 @@ struct Entry {
 }
 
 pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Result<Source> {
-    let (dir, place) = (&settings.dir, settings.dir.join(CATALOG));
+    let dir = &settings.dir;
+    let place = settings.dir.join(CATALOG);
     let catalog = match files.open(&place) {
         Err(error) if error.is_not_found() => None,
         opened => Some(opened?),
@@ -162,7 +163,8 @@ impl Entry {
                 return Err(bad_dataset(format!("formatting: found {other:?}; expected alpaca, sharegpt or openai")));
             }
         };
-        let (tags, ranking) = (given(&self.tags), self.ranking == Some(true));
+        let tags = given(&self.tags);
+        let ranking = self.ranking == Some(true);
         tags.iter().try_for_each(check_tags)?;
         let shape = given(&self.columns)
             .map_or(Ok(Shape::usual(has_messages)), |names| read_columns(names, has_messages, ranking))?;

@@ -67,7 +67,8 @@ impl Chat {
     }
 
     pub fn add_pair(&mut self, user: String, assistant: String) {
-        let (prompt, reply) = (vec![Message::of(Role::User, user)], Some(Message::of(Role::Assistant, assistant)));
+        let prompt = vec![Message::of(Role::User, user)];
+        let reply = Some(Message::of(Role::Assistant, assistant));
         self.turns.push(Turn { prompt, reply });
     }
 

@@ -95,15 +95,18 @@ impl<'a> Sources<'a> {
         mut notify: impl FnMut(String),
     ) -> Result<Datasets> {
         encoder.take_notices().into_iter().for_each(&mut notify);
-        let (settings, random) = (self.settings, Mt::new(self.settings.seed as u32));
+        let settings = self.settings;
+        let random = Mt::new(self.settings.seed as u32);
         let reader = &mut Reader { settings, encoder, vocab_size, random, notify };
-        let (mut train, mut eval) = (reader.read(&mut self.train)?, reader.read(&mut self.eval)?);
+        let mut train = reader.read(&mut self.train)?;
+        let mut eval = reader.read(&mut self.eval)?;
         let mut places = None;
         if let Some(holdout) = settings.holdout {
             let [kept, held] = holdout::split(&train.index, holdout, settings.seed)?;
             if settings.packing.is_none() {
                 let (origins, _) = holdout::order(train.rows(), holdout, settings.seed)?;
-                let (table, mut count) = (places.insert(Table::zeroed(train.rows())?), 0);
+                let table = places.insert(Table::zeroed(train.rows())?);
+                let mut count = 0;
                 for index in kept.clone().filter(|index| train.row(*index).is_ok_and(|row| row.tokens > 0)) {
                     count += 1;
                     table.set(origins.get(index)?[0], [count])?;
@@ -111,7 +114,8 @@ impl<'a> Sources<'a> {
             }
             (train, eval) = (reader.arrange(&train, kept)?, reader.arrange(&train, held)?);
         } else if settings.packing.is_some() {
-            (train, eval) = (reader.arrange(&train, 0..train.rows())?, reader.arrange(&eval, 0..eval.rows())?);
+            train = reader.arrange(&train, 0..train.rows())?;
+            eval = reader.arrange(&eval, 0..eval.rows())?;
         }
         for (found, wanted, purpose) in
             [(&train, !self.train.is_empty(), "train on"), (&eval, settings.has_eval_rows(), "evaluate")]
@@ -133,11 +137,14 @@ impl<'a> Sources<'a> {
 
 impl<N: FnMut(String)> Reader<'_, N> {
     fn read(&mut self, sources: &mut [Source]) -> Result<TokenFile> {
-        let (mut writer, settings) = (TokenWriter::new()?, self.settings);
+        let mut writer = TokenWriter::new()?;
+        let settings = self.settings;
         for source in sources {
-            let (mut untrained, mut random) = (0, self.random.clone());
+            let mut untrained = 0;
+            let mut random = self.random.clone();
             let mut tally = source.read(settings, self.encoder, &mut random, |_, content| {
-                let (is_kept, trained_before) = (content.is_some(), writer.totals.trained);
+                let is_kept = content.is_some();
+                let trained_before = writer.totals.trained;
                 let losses =
                     content.map_or_else(|| Ok(Losses::default()), |content| self.encode(content, &mut writer))?;
                 untrained += u64::from(is_kept && writer.totals.trained == trained_before);
@@ -147,7 +154,8 @@ impl<N: FnMut(String)> Reader<'_, N> {
                 }
                 Ok(losses)
             })?;
-            (tally.untrained, self.random) = (untrained, random);
+            tally.untrained = untrained;
+            self.random = random;
             tally.report(&source.name, settings.cutoff_len, &mut self.notify)?;
         }
         writer.finish()
@@ -158,7 +166,8 @@ impl<N: FnMut(String)> Reader<'_, N> {
             let past =
                 example.ids.iter().chain(example.labels.iter().flatten()).find(|id| **id as usize >= self.vocab_size);
             if let Some(id) = past {
-                let (size, cause) = (self.vocab_size, "its tokenizer does not match its weights");
+                let size = self.vocab_size;
+                let cause = "its tokenizer does not match its weights";
                 return Err(bad_dataset(format!("has the token {id}, past the model's {size}: {cause}")));
             }
             writer.extend(example, false)
@@ -176,7 +185,8 @@ impl<N: FnMut(String)> Reader<'_, N> {
 
     /// Copies `rows` without those that were dropped, and packs them if the config says so.
     fn arrange(&mut self, all: &TokenFile, rows: Range<u64>) -> Result<TokenFile> {
-        let (mut writer, mut left_over) = (TokenWriter::new()?, 0);
+        let mut writer = TokenWriter::new()?;
+        let mut left_over = 0;
         for batch in packing::batches(rows, self.settings.packing) {
             let mut batch = batch.map(|index| all.row(index)).collect::<Result<Vec<_>>>()?;
             batch.retain(|row| row.tokens > 0);
@@ -187,7 +197,8 @@ impl<N: FnMut(String)> Reader<'_, N> {
             }
         }
         if left_over > 0 && writer.totals.rows > 0 {
-            let (rows, len) = (writer.totals.rows, self.settings.row_len());
+            let rows = writer.totals.rows;
+            let len = self.settings.row_len();
             (self.notify)(format!(
                 "packing made {rows} blocks of {len} tokens, and left out {left_over} that filled none"
             ));

@@ -13,10 +13,12 @@ impl Encoder {
 
     /// Hands a document's ids to `sink`, a piece at a time. Unless it is to be packed, it is cut to one row.
     pub(crate) fn encode_document(&self, text: &str, sink: Sink) -> Result<Cut> {
-        let (mut room, mut cut) = (self.settings.packing.map_or(self.settings.row_len(), |_| usize::MAX), Cut::Nothing);
+        let mut room = self.settings.packing.map_or(self.settings.row_len(), |_| usize::MAX);
+        let mut cut = Cut::Nothing;
         let sink = &mut |ids: &[u32]| {
             let kept = &ids[..ids.len().min(room)];
-            (room, cut) = (room - kept.len(), if kept.len() < ids.len() { Cut::Reply } else { cut });
+            room -= kept.len();
+            cut = if kept.len() < ids.len() { Cut::Reply } else { cut };
             sink(kept)
         };
         match self.first_token().filter(|_| self.settings.packing.is_none()) {

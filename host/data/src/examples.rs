@@ -33,9 +33,11 @@ impl Examples {
         hub: Hub,
         mut notify: impl FnMut(String),
     ) -> Result<Self> {
-        let (mut texts, mut all, mut shapes) = (Spool::new()?, [Table::new()?, Table::new()?], Vec::new());
-        let (Sources { train, eval, .. }, mut random) =
-            (Sources::open(files, settings, hub, true)?, Mt::new(settings.seed as u32));
+        let mut texts = Spool::new()?;
+        let mut all = [Table::new()?, Table::new()?];
+        let mut shapes = Vec::new();
+        let Sources { train, eval, .. } = Sources::open(files, settings, hub, true)?;
+        let mut random = Mt::new(settings.seed as u32);
         for (sources, table) in [train, eval].into_iter().zip(&mut all) {
             for mut source in sources {
                 let tally = source.read(settings, encoder.clone()?, &mut random, |text, content| {

@@ -33,7 +33,8 @@ pub fn order(rows: u64, holdout: Holdout, seed: u64) -> Result<(Table<1>, Range<
 
 /// One for each of so many rows that is held out, and zero for the others.
 pub fn marks(rows: u64, holdout: Holdout, seed: u64) -> Result<Table<1>> {
-    let ((order, mut held), marks) = (order(rows, holdout, seed)?, Table::zeroed(rows)?);
+    let (order, mut held) = order(rows, holdout, seed)?;
+    let marks = Table::zeroed(rows)?;
     held.try_for_each(|place| marks.set(order.get(place)?[0], [1])).map(|()| marks)
 }
 
@@ -58,7 +59,8 @@ fn generator(seed: u32) -> Pcg64 {
             fold(mixed.wrapping_mul(constant))
         }
     };
-    let (mut take_in, mut give_out) = (hasher(0x43b0_d7e5, 0x931e_8875), hasher(0x8b51_f9dd, 0x58f3_8ded));
+    let mut take_in = hasher(0x43b0_d7e5, 0x931e_8875);
+    let mut give_out = hasher(0x8b51_f9dd, 0x58f3_8ded);
     let mut pool = [seed, 0, 0, 0].map(&mut take_in);
     for (from, to) in (0..16).map(|pair| (pair / 4, pair % 4)).filter(|(from, to)| from != to) {
         pool[to] = fold(pool[to].wrapping_mul(0xca01_f9dd).wrapping_sub(take_in(pool[from]).wrapping_mul(0x4973_f715)));

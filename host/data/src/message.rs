@@ -208,7 +208,8 @@ impl Message {
                 (None, Some([thought, _])) => (said.replace(thought, ""), thought.to_owned()),
                 (None, None) => (said.clone(), String::new()),
             };
-            (calls, text) = (Call::read_all(json.trim(), &mut unread_inner_keys)?, Some(rest));
+            calls = Call::read_all(json.trim(), &mut unread_inner_keys)?;
+            text = Some(rest);
         }
         if text.is_none() && calls.is_empty() {
             return Ok(Err("a message's content is missing".to_owned()));

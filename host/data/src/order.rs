@@ -23,7 +23,8 @@ impl EpochOrder {
         // A place holds its row XOR its own index, so that an empty file is the identity.
         let row_at = |place: u64| places.get(place).map(|[row]| row ^ place);
         let other = place + u64::from(random.next_u32()) % (self.rows - place);
-        let (taken, displaced) = (row_at(other)?, row_at(place)?);
+        let taken = row_at(other)?;
+        let displaced = row_at(place)?;
         places.set(other, [displaced ^ other]).map(|()| taken)
     }
 }

@@ -36,7 +36,8 @@ pub(crate) fn write_blocks(
     encoder: &Encoder,
     writer: &mut TokenWriter,
 ) -> Result<usize> {
-    let (len, mut block) = (encoder.settings.row_len(), Vec::new());
+    let len = encoder.settings.row_len();
+    let mut block = Vec::new();
     for row in rows {
         let mut done = 0;
         while done < row.tokens {
@@ -60,7 +61,8 @@ pub fn pack(lens: impl IntoIterator<Item = usize>, capacity: usize) -> Vec<Vec<u
     waiting.sort_by_key(|row| lens[*row]);
     let mut batches = Vec::new();
     while let Some(longest) = waiting.pop() {
-        let (mut batch, mut room) = (vec![longest], capacity.saturating_sub(lens[longest]));
+        let mut batch = vec![longest];
+        let mut room = capacity.saturating_sub(lens[longest]);
         while let Some(at) = waiting.partition_point(|row| lens[*row] <= room).checked_sub(1) {
             room -= lens[waiting[at]];
             batch.push(waiting.remove(at));

@@ -153,7 +153,8 @@ impl Shape {
             let column = [&self.text, &self.prompt, &self.query].into_iter().find_map(Option::as_deref);
             return Ok(text.map(Content::Document).ok_or_else(|| record.lacks(column.or(Some(TEXT)))));
         }
-        let (system, tools) = (record.text(self.system.as_deref())?, record.nested(self.tools.as_deref())?);
+        let system = record.text(self.system.as_deref())?;
+        let tools = record.nested(self.tools.as_deref())?;
         let mut chat = Chat { system: system.unwrap_or_default(), tools: tools.map(String::from), ..Chat::default() };
         let filled = if self.messages.is_some() {
             self.fill_messages(record, &mut chat)

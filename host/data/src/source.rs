@@ -47,7 +47,8 @@ impl Source {
     ) -> Result<Self> {
         let folder = folder.with_pointer_reason("bad-dataset");
         files.iter().try_for_each(|file| folder.open(file).map(drop))?;
-        let (is_given, shape) = (shape.is_some(), shape.unwrap_or_else(|| Shape::usual(false)));
+        let is_given = shape.is_some();
+        let shape = shape.unwrap_or_else(|| Shape::usual(false));
         Ok(Self { name, folder, files, shape, is_given, is_open, num_samples })
     }
 
@@ -63,7 +64,8 @@ impl Source {
 
     fn each_in_files(&self, settings: &DataSettings, visit: Visit) -> Result<()> {
         for file in &self.files {
-            let (input, is_known) = (self.folder.open(file)?, &|name: &str| self.shape.knows(name));
+            let input = self.folder.open(file)?;
+            let is_known = &|name: &str| self.shape.knows(name);
             if Self::format(file).for_each(input, settings, is_known, visit)?.is_break() {
                 break;
             }
@@ -73,11 +75,13 @@ impl Source {
 
     /// The rows that LLaMA-Factory draws: all in a random order, and then repeats.
     fn each_sampled(&self, settings: &DataSettings, count: u64, random: &mut Mt, visit: Visit) -> Result<()> {
-        let (mut spool, mut rows) = (Spool::new()?, Table::new()?);
+        let mut spool = Spool::new()?;
+        let mut rows = Table::new()?;
         self.each_in_files(settings, &mut |number, text| {
             spool.push(text).and_then(|[start, len]| rows.push([start, len, number])).map(ControlFlow::Continue)
         })?;
-        let (len, mut order) = (rows.len(), Table::new()?);
+        let len = rows.len();
+        let mut order = Table::new()?;
         (0..len).try_for_each(|row| order.push([row]))?;
         (1..len).rev().try_for_each(|last| order.swap(last, draw(random, last)))?;
         (len..count).take_while(|_| len > 0).try_for_each(|_| order.push([draw(random, len - 1)]))?;
@@ -99,8 +103,10 @@ impl Source {
         random: &mut Mt,
         mut keep: impl FnMut(&str, Option<Content>) -> Result<Losses>,
     ) -> Result<Tally> {
-        let (mut shape, mut is_open, mut tally, stage) =
-            (self.shape.clone(), self.is_open, Tally::default(), settings.stage);
+        let mut shape = self.shape.clone();
+        let mut is_open = self.is_open;
+        let mut tally = Tally::default();
+        let stage = settings.stage;
         let visit = &mut |number, text: &str| {
             let record = Record::parse(text)?;
             if record.members().all(|(_, value)| value == "null") {
@@ -108,7 +114,8 @@ impl Source {
             } else if is_open && self.is_given && shape.suits(&record, stage) {
                 is_open = false;
             } else if is_open && let Some(found) = Shape::recognise(&record, stage) {
-                (shape, is_open) = (Shape { tags: shape.tags.clone(), ..found }, false);
+                shape = Shape { tags: shape.tags.clone(), ..found };
+                is_open = false;
             }
             tally.look_at(&record, &shape, stage);
             let content = shape.read(&record, stage)?.and_then(|content| match &content {

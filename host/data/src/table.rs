@@ -46,7 +46,8 @@ impl<const N: usize> Table<N> {
     }
 
     pub fn swap(&self, a: u64, b: u64) -> Result<()> {
-        let (first, second) = (self.get(a)?, self.get(b)?);
+        let first = self.get(a)?;
+        let second = self.get(b)?;
         self.set(a, second).and_then(|()| self.set(b, first))
     }
 }

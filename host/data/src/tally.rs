@@ -63,7 +63,8 @@ impl Tally {
     }
 
     pub fn report(self, name: &str, cutoff_len: usize, notify: &mut impl FnMut(String)) -> Result<()> {
-        let (Self { kept, cut, cut_in_prompt, .. }, rows) = (&self, self.rows());
+        let Self { kept, cut, cut_in_prompt, .. } = &self;
+        let rows = self.rows();
         let reasons = self.dropped.iter().map(|(reason, (count, first))| format!("{count} because {reason} ({first})"));
         let reasons = reasons.collect::<Vec<_>>().join("; ");
         if rows == 0 {

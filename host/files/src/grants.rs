@@ -28,8 +28,8 @@ pub fn grant_as(name: &str, folder: &Path, access: Access) -> Result<Grant> {
         if !metadata.is_dir() {
             return Err(io::ErrorKind::NotADirectory.into());
         }
-        let (full_path, identity) =
-            (without_dots(&Path::new("/job").join(name)), (Some(metadata.dev()), metadata.ino()));
+        let full_path = without_dots(&Path::new("/job").join(name));
+        let identity = (Some(metadata.dev()), metadata.ino());
         Ok(Grant { guest_path: tidy(name), full_path, host_path, access, identity })
     };
     describe().map_err(|cause| Error::io(name, &cause))

@@ -260,7 +260,8 @@ mod tests {
 
     #[test]
     fn two_runs_cannot_hold_one_folder() {
-        let (root, files) = (tempfile::tempdir().unwrap(), Files::new(Grants::Everything));
+        let root = tempfile::tempdir().unwrap();
+        let files = Files::new(Grants::Everything);
         let _first = OutputDir::create(&files, root.path()).unwrap();
         assert_eq!(OutputDir::create(&files, root.path()).err().unwrap().reason, "output-in-use");
     }

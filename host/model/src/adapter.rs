@@ -93,7 +93,8 @@ impl Adapter {
     ) -> Result<Self> {
         let head_name = decoder.head_name().to_owned();
         let mut modules = Vec::new();
-        let (mut matrices, mut len) = (Vec::new(), 0);
+        let mut matrices = Vec::new();
+        let mut len = 0;
         for linear in decoder.linears() {
             let has_lora = spec.targets.include(&linear.name, &head_name)?;
             modules.push(Module { name: linear.name.clone(), has_lora });
@@ -109,7 +110,8 @@ impl Adapter {
         }
         let target_names = target_names(&spec.targets, &modules)?;
         let mut zeroed = |len| device.push_zeroed([len, 1], DType::F32).map_err(device_error);
-        let (values, grads) = (zeroed(len)?, zeroed(if trained { len } else { 0 })?);
+        let values = zeroed(len)?;
+        let grads = zeroed(if trained { len } else { 0 })?;
 
         let adapter = Self { values, grads, spec: spec.clone(), target_names, matrices, modules, head_name };
         adapter.bind(decoder, Some(values));

@@ -66,7 +66,8 @@ impl BaseModel {
 
     /// The names of the head's weight and of the embeddings, if they are one matrix.
     pub(crate) fn tie(&self) -> Option<[String; 2]> {
-        let (trunk, names) = (&self.config.trunk, self.config.trunk.names);
+        let trunk = &self.config.trunk;
+        let names = self.config.trunk.names;
         trunk.tie_word_embeddings.then(|| [names.head, names.embeddings].map(|module| format!("{module}.weight")))
     }
 
@@ -90,7 +91,8 @@ impl BaseModel {
         let ids: Vec<_> = ids.iter().copied().filter(|id| (*id as usize) < vocab_size).collect();
         let rows = ids.iter().map(|id| row(*id as usize)).collect::<Result<Vec<_>>>()?;
         let is_untrained = |at: &usize| {
-            let (own, mut others) = (&rows[*at], rows.iter().enumerate().filter(|(other, _)| other != at));
+            let own = &rows[*at];
+            let mut others = rows.iter().enumerate().filter(|(other, _)| other != at);
             let is_twin =
                 |(_, other): (_, &Vec<f32>)| dot(own, other) > TWINS * (dot(own, own) * dot(other, other)).sqrt();
             dot(own, own) < 0.01 * usual[COMPARED / 2] || others.any(is_twin)

@@ -109,7 +109,8 @@ pub struct Inputs {
 impl Inputs {
     /// Room for a batch of this shape, which is all that a dry run needs.
     pub fn push(device: &mut Device, row_lens: Vec<usize>, scored: usize) -> Result<Self> {
-        let (each, each_scored) = ([row_lens.iter().sum(), 1], [scored, 1]);
+        let each = [row_lens.iter().sum(), 1];
+        let each_scored = [scored, 1];
         Ok(Self {
             row_lens,
             temperature: 1.0,

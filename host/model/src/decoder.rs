@@ -31,7 +31,9 @@ pub struct Model {
 
 /// Each holds the largest layer, as a dry run finds it.
 fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_protocol::Result<DoubleBuffer> {
-    let (layers, mut dry, mut largest) = (model.config.trunk.layers, DryRun::device(Costs::CPU), 0);
+    let layers = model.config.trunk.layers;
+    let mut dry = DryRun::device(Costs::CPU);
+    let mut largest = 0;
     let rehearsal = &mut Loader::new(&mut dry, model, loader.storage);
     for index in 0..layers {
         let before = rehearsal.device.used().frozen;
@@ -45,8 +47,10 @@ fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_protocol::
 
 impl Model {
     pub fn load(device: &mut Device, model: &BaseModel, storage: Storage) -> fthost_protocol::Result<Self> {
-        let (config, loader) = (&model.config, &mut Loader::new(device, model, storage));
-        let (trunk, names) = (&config.trunk, config.trunk.names);
+        let config = &model.config;
+        let loader = &mut Loader::new(device, model, storage);
+        let trunk = &config.trunk;
+        let names = config.trunk.names;
         let rope_frequencies = loader.constant(match &config.body {
             Body::Transformer(body) => &body.rope_frequencies,
             Body::Mamba2(_) => &[],
@@ -122,7 +126,8 @@ impl Model {
         }
         let x = self.push_residual(device, tokens)?;
         device.gather(x, self.embed_tokens.value, inputs.ids)?;
-        let (row_lens, mlp_chunk) = (&inputs.row_lens, strategy.mlp_chunk_tokens);
+        let row_lens = &inputs.row_lens;
+        let mlp_chunk = strategy.mlp_chunk_tokens;
         Ok((Pass { row_lens, positions: inputs.positions, angles, dropout_seeds: None, mlp_chunk, cache: None }, x))
     }
 

@@ -65,8 +65,8 @@ impl<'a> Generation<'a> {
     }
 
     fn push_cache(decoder: &Model, device: &mut Device, prompts: &[Prompt]) -> Result<Vec<[Buf; 2]>> {
-        let (slots, sequences) =
-            (prompts.iter().map(Prompt::slots).sum(), prompts.iter().map(|prompt| prompt.sequences).sum());
+        let slots = prompts.iter().map(Prompt::slots).sum();
+        let sequences = prompts.iter().map(|prompt| prompt.sequences).sum();
         decoder.layers.iter().map(|layer| layer.push_cache(device, slots, sequences)).collect()
     }
 
@@ -78,24 +78,27 @@ impl<'a> Generation<'a> {
         prompts: &[Prompt],
         tokens_at_once: usize,
     ) -> Result<Self> {
-        let (mut sequences, mut end) = (Vec::new(), 0);
+        let mut sequences = Vec::new();
+        let mut end = 0;
         for prompt in prompts {
             let shared = end..end + prompt.ids.len() as u32;
             let own = (0..prompt.sequences).map(|index| shared.end + (index * prompt.growth) as u32);
             sequences.extend(own.map(|start| Sequence { prompt: shared.clone(), own: start..start }));
             end += prompt.slots() as u32;
         }
-        let (cache, hidden) =
-            (Self::push_cache(decoder, device, prompts)?, decoder.push_residual(device, sequences.len())?);
+        let cache = Self::push_cache(decoder, device, prompts)?;
+        let hidden = decoder.push_residual(device, sequences.len())?;
         let generation = Self { decoder, strategy, cache, hidden, sequences };
 
-        let (mut rest, mut first) = (prompts, 0);
+        let mut rest = prompts;
+        let mut first = 0;
         while !rest.is_empty() {
             let totals = rest.iter().scan(0, |tokens, prompt| {
                 Some(std::mem::replace(tokens, *tokens + prompt.ids.len()) + prompt.ids.len())
             });
             let (now, later) = rest.split_at(totals.take_while(|tokens| *tokens <= tokens_at_once).count().max(1));
-            (rest, first) = (later, device.scope(|device| generation.prefill(device, now, first))?);
+            rest = later;
+            first = device.scope(|device| generation.prefill(device, now, first))?;
         }
         Ok(generation)
     }
@@ -111,10 +114,12 @@ impl<'a> Generation<'a> {
 
     /// Returns the number of the sequence after those of `prompts`, which begin with `first`.
     fn prefill(&self, device: &mut Device, prompts: &[Prompt], first: usize) -> Result<usize> {
-        let (mut batch, mut copies) = (Batch::default(), Vec::new());
+        let mut batch = Batch::default();
+        let mut copies = Vec::new();
         let [mut slots, mut tails, mut tail_slots, mut runs, mut lasts] = [(); 5].map(|()| Vec::new());
         for Prompt { ids, sequences, .. } in prompts {
-            let (start, leader) = (slots.len(), first + lasts.len());
+            let start = slots.len();
+            let leader = first + lasts.len();
             batch.push_unscored(ids, 0);
             slots.extend(self.sequences[leader].prompt.clone());
             runs.extend([start, slots.len(), leader].map(|number| number as u32));
@@ -130,14 +135,15 @@ impl<'a> Generation<'a> {
         // Room for the most runs, so that one long prompt is the worst case.
         let all_runs = device.push([Self::MAX_SEQUENCES, 3], DType::U32)?.slice(0..prompts.len());
         device.write(all_runs, &runs)?;
-        let (slots, tails) =
-            (device.push_ids(&slots, 1)?, [device.push_ids(&tails, 1)?, device.push_ids(&tail_slots, 1)?]);
+        let slots = device.push_ids(&slots, 1)?;
+        let tails = [device.push_ids(&tails, 1)?, device.push_ids(&tail_slots, 1)?];
         let x = self.run(
             device,
             &batch,
             &SlotMapping { slots, spans: None, tails, windows: None, runs: all_runs, copies },
         )?;
-        let (end, lasts) = (first + lasts.len(), device.push_ids(&lasts, 1)?);
+        let end = first + lasts.len();
+        let lasts = device.push_ids(&lasts, 1)?;
         device.gather(self.hidden.slice(first..end), x, lasts).map(|()| end)
     }
 
@@ -148,7 +154,8 @@ impl<'a> Generation<'a> {
 
     /// Adds a token to each of some sequences. The next draw is for these, in this order.
     pub fn feed(&mut self, device: &mut Device, tokens: &[(usize, u32)]) -> Result {
-        let (mut batch, taps) = (Batch::default(), self.taps());
+        let mut batch = Batch::default();
+        let taps = self.taps();
         let [mut slots, mut spans, mut runs, mut tail_slots, mut windows] = [(); 5].map(|()| Vec::new());
         for (row, (sequence, id)) in (0..).zip(tokens.iter().copied()) {
             let position = self.sequences[sequence].len();
@@ -181,15 +188,17 @@ impl<'a> Generation<'a> {
 
     /// The next id of each sequence that was prefilled or fed last, with the model's own log-probability of it.
     pub fn draw(&self, device: &mut Device, uniforms: &[f32], sampling: SamplingParams) -> Result<Vec<(u32, f32)>> {
-        let (SamplingParams { allowed, temperature, top_k, top_p }, rows) = (sampling, uniforms.len());
+        let SamplingParams { allowed, temperature, top_k, top_p } = sampling;
+        let rows = uniforms.len();
         device.scope(|device| {
-            let (given, out) = (device.push([rows, 1], DType::F32)?, device.push([rows, 2], DType::F32)?);
+            let given = device.push([rows, 1], DType::F32)?;
+            let out = device.push([rows, 2], DType::F32)?;
             device.write(given, uniforms)?;
             // The logits take a quarter of their room in training, and leave the rest to the cache.
             for rows in chunk_ranges(0..rows, (self.strategy.loss_chunk_tokens / 8).max(16)) {
                 device.scope(|device| {
-                    let (logits, uniforms) =
-                        (self.decoder.head.logits(device, self.hidden.slice(rows.clone()))?, given.slice(rows.clone()));
+                    let logits = self.decoder.head.logits(device, self.hidden.slice(rows.clone()))?;
+                    let uniforms = given.slice(rows.clone());
                     device.sample_tokens(
                         &SampleTokens { logits, uniforms, allowed, temperature, top_k, top_p },
                         out.slice(rows),

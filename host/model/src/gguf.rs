@@ -101,13 +101,15 @@ pub struct Gguf<'a> {
 
 impl<'a> Gguf<'a> {
     pub fn new(model: &'a BaseModel, config: &JsonSettings, quantized: bool) -> Result<Self> {
-        let (trunk, family) = (&model.config.trunk, model.config.model_type.as_str());
+        let trunk = &model.config.trunk;
+        let family = model.config.model_type.as_str();
         let (Body::Transformer(body), "llama" | "mistral" | "qwen2" | "qwen3") = (&model.config.body, family) else {
             return Err(Error::unsupported(format!(
                 "export_gguf: {family} is not supported; Llama, Mistral and Qwen are"
             )));
         };
-        let (architecture, theta) = (if family == "mistral" { "llama" } else { family }, rope::theta(config)?);
+        let architecture = if family == "mistral" { "llama" } else { family };
+        let theta = rope::theta(config)?;
         let context = config.get::<u32>("max_position_embeddings")?.unwrap_or(2048);
         let counts = [
             ("context_length", context as usize),
@@ -175,7 +177,8 @@ impl<'a> Gguf<'a> {
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let (mut header, mut offset) = (b"GGUF\x03\0\0\0".to_vec(), 0);
+        let mut header = b"GGUF\x03\0\0\0".to_vec();
+        let mut offset = 0;
         header.extend([self.entries.len(), self.facts.len()].iter().flat_map(|count| (*count as u64).to_le_bytes()));
         for (key, fact) in &self.facts {
             text(&mut header, key);

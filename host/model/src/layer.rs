@@ -23,7 +23,8 @@ pub(crate) enum LayerState<'a> {
 
 impl Layer {
     pub fn load(loader: &mut Loader, config: &ModelSpec, index: usize) -> fthost_protocol::Result<Self> {
-        let (trunk, name) = (&config.trunk, &format!("{}.{index}", config.trunk.names.layers));
+        let trunk = &config.trunk;
+        let name = &format!("{}.{index}", config.trunk.names.layers);
         Ok(match &config.body {
             Body::Transformer(body) => Self::Transformer(
                 SelfAttention::load(loader, name, trunk, body, body.windows[index])?,

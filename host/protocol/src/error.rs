@@ -80,7 +80,8 @@ impl Error {
 
     /// A refusal of `plan`, whose advice says what would fit.
     pub fn over_budget(plan: PlanReport) -> Self {
-        let (needed_bytes, available_bytes) = (plan.leanest_bytes, plan.available_bytes);
+        let needed_bytes = plan.leanest_bytes;
+        let available_bytes = plan.available_bytes;
         let advice = plan.advice_text();
         let message = format!("the leanest plan needs {needed_bytes}, and {available_bytes} is available. {advice}");
         Self {

@@ -81,8 +81,8 @@ impl From<Vec<f32>> for training::Scores {
 
 impl From<Completion> for training::Completion {
     fn from(Completion { tokens, text, log_probs, stopped }: Completion) -> Self {
-        let (log_probs, finish_reason) =
-            (log_probs.into_iter().map(f32::from).collect(), if stopped { "stop" } else { "length" });
+        let log_probs = log_probs.into_iter().map(f32::from).collect();
+        let finish_reason = if stopped { "stop" } else { "length" };
         Self { tokens, text, log_probs, finish_reason: finish_reason.to_owned(), details: "{}".to_owned() }
     }
 }

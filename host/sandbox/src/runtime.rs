@@ -36,7 +36,9 @@ pub async fn run(experiment: Experiment) -> Result<u8> {
     let ulimits = ProcessLimits::current();
     let memory = GuestMemory::new(experiment.guest_memory, ulimits.tightest());
     let engine = engine(experiment.cache.as_deref(), memory.limit(), ulimits.address_space)?;
-    let (compiler, path, limit) = (engine.clone(), experiment.guest.clone(), memory.limit());
+    let compiler = engine.clone();
+    let path = experiment.guest.clone();
+    let limit = memory.limit();
     let compiled = tokio::task::spawn_blocking(move || compile(&compiler, &path, limit)).await;
     let (component, traits) = compiled.map_err(|cause| internal(cause.into()))??;
     experiment.compiled.store(true, Ordering::Relaxed);

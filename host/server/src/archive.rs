@@ -59,7 +59,9 @@ pub fn broken(place: impl std::fmt::Debug, cause: &io::Error) -> Error {
 pub fn receive(mut from: impl Read, to: &Path, admit: &mut impl FnMut(Bytes) -> Result<()>) -> Result<u64> {
     let located = |cause| broken(to.file_name().unwrap_or_default(), &cause);
     admit(ENTRY)?;
-    let (mut file, mut piece, mut written) = (File::create(to).map_err(located)?, Vec::new(), 0);
+    let mut file = File::create(to).map_err(located)?;
+    let mut piece = Vec::new();
+    let mut written = 0;
     while from.by_ref().take(1 << 18).read_to_end(&mut piece).map_err(located)? > 0 {
         admit(Bytes(written + piece.len() as u64).max(ENTRY) - Bytes(written).max(ENTRY))?;
         written += piece.len() as u64;
@@ -71,11 +73,14 @@ pub fn receive(mut from: impl Read, to: &Path, admit: &mut impl FnMut(Bytes) -> 
 
 /// Fills `folder`, which must hold no links.
 pub fn unpack(from: impl Read, folder: &Path, admit: &mut impl FnMut(Bytes) -> Result<()>) -> Result<()> {
-    let (left, damaged) = (Cell::new(HEADERS), |cause| broken("the archive", &cause));
+    let left = Cell::new(HEADERS);
+    let damaged = |cause| broken("the archive", &cause);
     let mut archive = Archive::new(Rationed { inner: from, left: &left });
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
-        let (name, kind, size) = (plain(&entry.path().map_err(damaged)?)?, entry.header().entry_type(), entry.size());
+        let name = plain(&entry.path().map_err(damaged)?)?;
+        let kind = entry.header().entry_type();
+        let size = entry.size();
         let holder = match kind {
             EntryType::Directory => &name,
             EntryType::Regular | EntryType::Link | EntryType::XGlobalHeader => name.parent().unwrap_or(&name),
@@ -140,7 +145,8 @@ pub fn open_file(parent: &Dir, name: &Path) -> io::Result<File> {
 }
 
 fn add(archive: &mut Builder<impl Write>, parent: &Dir, name: &Path, known_as: &Path) -> io::Result<()> {
-    let (found, mut header) = (parent.symlink_metadata(name)?, Header::new_gnu());
+    let found = parent.symlink_metadata(name)?;
+    let mut header = Header::new_gnu();
     if found.is_file() {
         let file = open_file(parent, name)?;
         header.set_metadata(&file.metadata()?);

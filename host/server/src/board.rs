@@ -132,7 +132,8 @@ impl Board {
     pub fn complete(&self, tenant: TenantId, mut job: Job) -> Job {
         let id = JobId(job.id as i64);
         if let Some(pulse) = self.running.get(&id).map(|running| *running.pulse.borrow()) {
-            (job.activity, job.disk_bytes) = (pulse.activity, pulse.disk.0);
+            job.activity = pulse.activity;
+            job.disk_bytes = pulse.disk.0;
         }
         job.waiting = (job.state == State::Queued).then(|| match self.waiting.get(&tenant) {
             _ if self.stopping => "the server is stopping".to_owned(),

@@ -24,7 +24,8 @@ pub async fn until_stopped(app: &Arc<App>) {
         let round = |app: &Arc<App>| {
             let looked = look(app);
             let mut board = app.board();
-            let (spent, is_done) = (std::mem::take(&mut board.spent), board.stopping && board.running().is_empty());
+            let spent = std::mem::take(&mut board.spent);
+            let is_done = board.stopping && board.running().is_empty();
             drop(board);
             let complain = |error: Error| tracing::error!(%error, "the queue could not be served");
             looked.unwrap_or_else(complain);
@@ -46,7 +47,8 @@ pub async fn until_stopped(app: &Arc<App>) {
 pub fn look(app: &Arc<App>) -> Result<()> {
     let board = &mut *app.board();
     let caps: HashMap<_, _> = app.store.tenants()?.into_iter().map(|tenant| (tenant.id, tenant.caps)).collect();
-    let (mut queued, mut rooms) = (Vec::new(), HashMap::new());
+    let mut queued = Vec::new();
+    let mut rooms = HashMap::new();
     board.stuck.clear();
     for mut job in app.store.active()? {
         let Some(caps) = caps.get(&job.tenant).filter(|_| !job.cancelled) else {
@@ -151,7 +153,8 @@ fn start(
 ) -> Result<()> {
     job.devices = holding.devices.iter().map(|device| app.machine.devices[*device].name.clone()).collect();
     app.store.start_job(&job)?;
-    (job.state, job.starts) = (State::Running, job.starts + 1);
+    job.state = State::Running;
+    job.starts += 1;
     tracing::info!(
         job = job.id.0,
         tenant = job.tenant.0,
@@ -161,10 +164,13 @@ fn start(
     );
 
     let (pulses, pulse) = watch::channel(Pulse { disk: job.disk, ..Pulse::default() });
-    let (order, disk_limit) = (watch::Sender::new(None), watch::Sender::default());
+    let order = watch::Sender::new(None);
+    let disk_limit = watch::Sender::default();
     let mut running = Running { holding, order, disk_limit, pulse, disk_stored: job.disk, disk_floor: Bytes::ZERO };
     limit_disk(&mut running, room, Bytes(caps.disk_bytes));
-    let (id, orders, disk_limits) = (job.id, running.order.subscribe(), running.disk_limit.subscribe());
+    let id = job.id;
+    let orders = running.order.subscribe();
+    let disk_limits = running.disk_limit.subscribe();
     board.admit(id, running);
     tokio::spawn(runner::run(Arc::clone(app), Start { job, caps, orders, disk_limits, pulses }));
     Ok(())

@@ -33,7 +33,8 @@ pub fn uploaded(folders: &JobFolders, request: &JobRequest, index: usize) -> Pat
 
 /// Where two folders have one name, the earlier one here has it.
 pub fn of_job(app: &App, tenant: TenantId, request: &JobRequest, folders: &JobFolders) -> Result<Vec<Grant>> {
-    let (files, mut all) = (app.layout.files(tenant), Vec::new());
+    let files = app.layout.files(tenant);
+    let mut all = Vec::new();
     all.extend(request.writes.iter().map(|name| (name.clone(), written(folders, name), Access::Write)));
     let uploads =
         request.dirs.iter().enumerate().map(|(index, name)| (name.clone(), uploaded(folders, request, index)));

@@ -37,7 +37,8 @@ pub struct Intake<'a> {
 fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> {
     let JobRequest { name, kind, dirs, writes, guest_memory_bytes, workers, threads, timeout_seconds, .. } = request;
     let most_threads = app.options.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
-    let (guest_memory, seconds) = (app.options.guest_memory, tenant.caps.hours * 3600.0);
+    let guest_memory = app.options.guest_memory;
+    let seconds = tenant.caps.hours * 3600.0;
     let most_host = Bytes(limits::WORKERS * limits::CARD_WORKER.0);
     let is_name = |path: &String| !path.is_empty() && !path.contains('\0');
     let complaints = [
@@ -123,19 +124,22 @@ impl<'a> Intake<'a> {
     ) -> Result<Self> {
         check_limits(app, tenant, &request).and_then(|()| check_queue(app, tenant))?;
         request.dirs.iter_mut().chain(&mut request.writes).for_each(|name| *name = tidy(name));
-        let (demand, staging) = (demand(app, tenant, &mut request)?, transfer.staging()?);
+        let demand = demand(app, tenant, &mut request)?;
+        let staging = transfer.staging()?;
         let folders = JobFolders { private: staging.join("private"), results: staging.join("results") };
         folders.both().into_iter().try_for_each(fs::create_dir).map_err(located)?;
         Ok(Self { app, tenant, request, demand, transfer, folders, dirs_received: 0 })
     }
 
     pub fn add_program(&mut self, from: impl Read) -> Result<()> {
-        let (path, name) = (self.folders.private.join(PROGRAM), format!("{:?}", self.request.name));
+        let path = self.folders.private.join(PROGRAM);
+        let name = format!("{:?}", self.request.name);
         let limit = if self.request.kind == Kind::Guest { limits::GUEST } else { MAX_CONFIG };
         if archive::receive(from.take(limit.0 + 1), &path, &mut |bytes| self.transfer.admit(bytes))? > limit.0 {
             return Err(Error::invalid("too-large", format!("{name}: is larger than the limit of {limit}")));
         }
-        let (mut file, mut magic) = (File::open(&path).map_err(located)?, [0; 4]);
+        let mut file = File::open(&path).map_err(located)?;
+        let mut magic = [0; 4];
         let mut writes = vec![SAVES.to_owned()];
         if self.request.kind == Kind::Config {
             let settings = Settings::parse(&read_text(file, &name, limit)?)?;

@@ -112,8 +112,8 @@ pub struct Server {
 
 impl Server {
     pub async fn open(options: Options) -> Result<Self> {
-        let (listener, layout) =
-            (http::Listener::bind(options.listen, &options.security).await?, Layout::create(&options.state)?);
+        let listener = http::Listener::bind(options.listen, &options.security).await?;
+        let layout = Layout::create(&options.state)?;
         let located = |cause| Error::io(options.state.display(), &cause);
         let lock = File::create(layout.lock()).map_err(located)?;
         if lock.try_lock().is_err() {
@@ -129,7 +129,8 @@ impl Server {
         // An earlier server's jobs end when it does, but until they have, their memory is not free to be measured.
         let survivors = runner::outlast_earlier_jobs(&store, &layout).await?;
         let machine = machine::survey(&options)?;
-        let (board, turns) = (Mutex::new(Board::new(&machine)), Mutex::default());
+        let board = Mutex::new(Board::new(&machine));
+        let turns = Mutex::default();
         let app = Arc::new(App { options, layout, store, machine, board, changed: Notify::new(), turns });
         app.blocking(move |app| {
             survivors.iter().try_for_each(|job| runner::settle(app, job, runner::Cause::ServerStopped, None))?;

@@ -18,8 +18,8 @@ pub fn survey(Options { devices, memory, host_memory, .. }: &Options) -> Result<
     let too_much = |flag: &str, wanted: Bytes, place: &str, free: Bytes| {
         Error::invalid("bad-value", format!("{flag}: {wanted} cannot be promised, since {place} has {free} free"))
     };
-    let (free, cpus) =
-        (free_memory()? - OWN, devices.iter().filter(|device| matches!(device, Device::Cpu)).count() as u64);
+    let free = free_memory()? - OWN;
+    let cpus = devices.iter().filter(|device| matches!(device, Device::Cpu)).count() as u64;
     let usual_host = if cpus == devices.len() as u64 { free.0 / 4 } else { free.0 / 2 };
     let even_share = whole_mib(Bytes((free - host_memory.unwrap_or(Bytes(usual_host))).0 / cpus.max(1)));
     // Beside cards, `--memory` is meant for them.

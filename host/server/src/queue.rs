@@ -108,7 +108,9 @@ impl Machine {
     /// Refuses a job that could not start even on an idle server.
     pub fn check(&self, demand: &Demand, caps: &Caps) -> Result<()> {
         let Demand { memory, devices, host_memory, .. } = demand;
-        let (most, cap, host) = (self.most_memory(devices)?, Bytes(caps.memory_bytes), self.host.capacity);
+        let most = self.most_memory(devices)?;
+        let cap = Bytes(caps.memory_bytes);
+        let host = self.host.capacity;
         let found = if *memory > cap {
             format!("{memory} on each device, and your cap is {cap}; lower --memory")
         } else if *memory > most {
@@ -129,7 +131,9 @@ impl Machine {
     pub fn decide(&self, holdings: &[Holding], contenders: &[Contender]) -> Decision {
         let free = |device: usize| self.devices[device].capacity - held(holdings.iter(), device);
         let host_free = self.host.capacity - holdings.iter().map(|holding| holding.host_memory).sum();
-        let (mut kept, mut host_kept, mut reasons) = (BTreeSet::new(), Bytes::ZERO, HashMap::new());
+        let mut kept = BTreeSet::new();
+        let mut host_kept = Bytes::ZERO;
+        let mut reasons = HashMap::new();
 
         for Contender { tenant, caps, job, demand: Demand { memory, devices: wishes, host_memory, .. } } in contenders {
             let own = || holdings.iter().filter(|holding| holding.tenant == *tenant);
@@ -253,8 +257,9 @@ mod tests {
             let mut below = |bound: u64| u64::from(random.next_u32()) % bound;
             let machine = machine(&[100, 40 + below(61), 100][..1 + below(3) as usize]);
             let all_caps: Vec<_> = (0..5).map(|_| caps(20 + below(81), 1 + below(3), 1 + below(4))).collect();
-            let (mut turns, mut holdings, mut heads) =
-                ((0..5).collect::<VecDeque<usize>>(), Vec::<Holding>::new(), HashMap::new());
+            let mut turns = (0..5).collect::<VecDeque<usize>>();
+            let mut holdings = Vec::<Holding>::new();
+            let mut heads = HashMap::new();
             for tick in 0..600 {
                 for (tenant, caps) in all_caps.iter().enumerate() {
                     while !heads.contains_key(&tenant) {

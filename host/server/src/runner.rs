@@ -73,7 +73,8 @@ pub fn ticket(
     demand: &Demand,
     folders: &JobFolders,
 ) -> Result<Ticket> {
-    let (options, guest_memory) = (&app.options, Bytes(request.guest_memory_bytes.unwrap_or(0)));
+    let options = &app.options;
+    let guest_memory = Bytes(request.guest_memory_bytes.unwrap_or(0));
     let process_memory = limits::process_memory(request);
     Ok(Ticket {
         kind: request.kind,
@@ -102,7 +103,9 @@ pub async fn run(app: Arc<App>, mut start: Start) {
     let (cause, ending) = supervise(&app, &mut start).await.unwrap_or_else(|error| (Cause::Fault(error), None));
     // Its memory stays reserved until the database has the verdict.
     loop {
-        let (job, cause, ending) = (start.job.clone(), cause.clone(), ending.clone());
+        let job = start.job.clone();
+        let cause = cause.clone();
+        let ending = ending.clone();
         let Err(error) = app.blocking(move |app| settle(app, &job, cause, ending)).await else { break };
         tracing::error!(job = start.job.id.0, %error, "the job's end could not be stored");
         sleep(Duration::from_secs(5)).await;
@@ -115,7 +118,8 @@ async fn supervise(
     app: &Arc<App>,
     Start { job, caps, orders, disk_limits, pulses }: &mut Start,
 ) -> Result<(Cause, Option<Ending>)> {
-    let (own, folder) = (job.clone(), app.layout.job(job.tenant, job.id).private);
+    let own = job.clone();
+    let folder = app.layout.job(job.tenant, job.id).private;
     let prepare = move |app: &Arc<App>| {
         let request = app.store.request(own.id)?;
         Ok((
@@ -125,13 +129,14 @@ async fn supervise(
     };
     let (ticket, asked_seconds) = app.blocking(prepare).await?;
     // One file may be larger than the quota, since that can be raised meanwhile.
-    let (disk_limit, file_limit) = (*disk_limits.borrow_and_update(), Bytes(caps.disk_bytes.saturating_mul(4)));
+    let disk_limit = *disk_limits.borrow_and_update();
+    let file_limit = Bytes(caps.disk_bytes.saturating_mul(4));
     let ticket = Ticket { resumes: job.starts > 1, devices: job.devices.clone(), disk_limit, file_limit, ..ticket };
     let lost = |cause| Error::io("the job's process", &cause);
     let mut process = Process::start(&folder, &ticket).await.map_err(lost)?;
 
-    let (hear, seconds) =
-        (|pulse| _ = pulses.send_replace(pulse), asked_seconds.unwrap_or(f64::MAX).min(caps.hours * 3600.0));
+    let hear = |pulse| _ = pulses.send_replace(pulse);
+    let seconds = asked_seconds.unwrap_or(f64::MAX).min(caps.hours * 3600.0);
     let mut deadline = std::pin::pin!(sleep(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)));
     let mut cause = loop {
         tokio::select! {
@@ -179,7 +184,8 @@ fn measure(app: &App, job: &Active) -> Bytes {
 /// The same for a job whose `disk` is known. A job that has sent its own `ending`, or left it in its folder, keeps that
 /// whatever the `cause`.
 pub fn conclude(app: &App, board: &mut Board, job: &Active, cause: Cause, ending: Option<Ending>) -> Result<()> {
-    let (folders, request) = (app.layout.job(job.tenant, job.id), app.store.request(job.id)?);
+    let folders = app.layout.job(job.tenant, job.id);
+    let request = app.store.request(job.id)?;
     let activity = board.running().get(&job.id).map(|running| running.pulse.borrow().activity).unwrap_or_default();
     let say = |stream, line: String| _ = process::log(&folders.private, stream).map(|mut log| writeln!(log, "{line}"));
     // What stops the server may have signalled the job's processes too.

@@ -108,7 +108,8 @@ impl Place {
             return Err(Error::invalid("bad-path", "a file needs a name"));
         }
         let staging = transfer.staging()?;
-        let (staged, admit) = (staging.join(&self.rest), &mut |bytes| transfer.admit(bytes));
+        let staged = staging.join(&self.rest);
+        let admit = &mut |bytes| transfer.admit(bytes);
         admit(Bytes(limits::ENTRY.0 * self.rest.components().count() as u64))?;
         fs::create_dir_all(if is_folder { &staged } else { staged.parent().unwrap_or(&staging) })
             .map_err(|cause| self.located(cause))?;

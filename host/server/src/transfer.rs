@@ -48,7 +48,8 @@ impl Transfer {
             Some((stored, _)) => stored,
             None => self.stored.insert((self.app.store.disk_bytes(self.tenant)?, board.disk_changes)).0,
         };
-        let (used, quota) = (stored + board.unstored_disk(self.tenant), self.quota);
+        let used = stored + board.unstored_disk(self.tenant);
+        let quota = self.quota;
         let transfers = board.transfers.entry(self.tenant).or_default();
         if used + transfers.bytes + bytes > quota {
             return Err(Error::invalid(
@@ -56,7 +57,8 @@ impl Transfer {
                 format!("your disk quota of {quota} would be passed; make room with `fthost rm`"),
             ));
         }
-        (self.written, transfers.bytes) = (self.written + bytes, transfers.bytes + bytes);
+        self.written = self.written + bytes;
+        transfers.bytes = transfers.bytes + bytes;
         Ok(())
     }
 }
@@ -66,7 +68,8 @@ impl Drop for Transfer {
         self.staging.take();
         let board = &mut *self.app.board();
         let transfers = board.transfers.entry(self.tenant).or_default();
-        (transfers.count, transfers.bytes) = (transfers.count - 1, transfers.bytes - self.written);
+        transfers.count -= 1;
+        transfers.bytes = transfers.bytes - self.written;
         board.disk_changes += 1;
     }
 }

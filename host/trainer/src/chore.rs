@@ -38,7 +38,8 @@ impl OneShotTask<'_> {
                 "dataset is missing; name one from dataset_info.json, or a file",
             ));
         }
-        (settings.train.do_train, settings.data.eval_datasets) = (Some(true), Vec::new());
+        settings.train.do_train = Some(true);
+        settings.data.eval_datasets = Vec::new();
         let config = ModelSpec::read(&source.folder)?;
         outbox.notices(config.context_warning(settings.data.cutoff_len));
         let library = DatasetResolver { files, job, outbox };

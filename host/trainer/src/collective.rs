@@ -48,7 +48,8 @@ pub struct Nccl;
 impl Nccl {
     /// Runs `work`, and ends the process if it takes too long, since NCCL itself waits for ever.
     pub fn watched<T>(link: &Link, work: impl FnOnce() -> T) -> T {
-        let ((working, done), outbox) = (channel::<()>(), &link.outbox);
+        let (working, done) = channel::<()>();
+        let outbox = &link.outbox;
         std::thread::scope(|scope| {
             scope.spawn(move || {
                 if done.recv_timeout(NCCL_DEADLINE) == Err(RecvTimeoutError::Timeout) {

@@ -44,7 +44,8 @@ pub fn free_disk() -> Result<(Bytes, Option<String>)> {
 }
 
 fn open(job: &Job, candidate: &Candidate, outbox: &Outbox) -> Result<Box<Device>> {
-    let (layout, threads) = (candidate.layout, job.threads);
+    let layout = candidate.layout;
+    let threads = job.threads;
     if job.device_kind == DeviceKind::Cuda {
         // No `RLIMIT_DATA` here: the driver reserves far more address space than it uses.
         return Ok(Box::new(

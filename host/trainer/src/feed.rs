@@ -61,8 +61,10 @@ impl<'a> DataLoader<'a> {
     }
 
     fn rows_after(&mut self, done: u64) -> Result<Vec<Row>> {
-        let (train, dataset) = (&self.run.settings.train, &self.data.train);
-        let (epoch, done) = (done / dataset.rows(), done % dataset.rows());
+        let train = &self.run.settings.train;
+        let dataset = &self.data.train;
+        let epoch = done / dataset.rows();
+        let done = done % dataset.rows();
         let mut order = match self.order.take().filter(|_| done > 0) {
             Some(order) => order,
             None => {
@@ -86,7 +88,8 @@ impl<'a> DataLoader<'a> {
         update: AdamWConfig,
     ) -> Result<(Vec<Row>, StepResult)> {
         self.announce(Order::Step { steps, rows, update })?;
-        let (rows, strategy) = (self.rows_after(rows)?, &self.run.candidate.strategy);
+        let rows = self.rows_after(rows)?;
+        let strategy = &self.run.candidate.strategy;
         let pass = |device: &mut Device, inputs: &Inputs| learner.accumulate(device, inputs, strategy).map(|()| true);
         self.each_batch(device, (&self.data.train, &rows), steps, pass)?;
         self.run.team.all_reduce_grads(device, learner)?;
@@ -95,7 +98,9 @@ impl<'a> DataLoader<'a> {
 
     /// The sum of the losses of this worker's share, and its count of micro-batches.
     fn score(&self, device: &mut Device, learner: &TrainState, step: u64) -> Result<Option<(f64, u32)>> {
-        let (dataset, mut total, mut batches) = (&self.data.eval, 0.0, 0);
+        let dataset = &self.data.eval;
+        let mut total = 0.0;
+        let mut batches = 0;
         for first in (0..dataset.rows()).step_by(EVALUATED_TOGETHER as usize) {
             let indices = first..dataset.rows().min(first + EVALUATED_TOGETHER);
             let rows = indices.map(|index| dataset.row(index)).collect::<Result<Vec<_>>>()?;
@@ -124,12 +129,14 @@ impl<'a> DataLoader<'a> {
         epoch: f64,
     ) -> Result<Option<EvalEntry>> {
         self.announce(Order::Evaluate { step, epoch })?;
-        let (dataset, started) = (&self.data.eval, Instant::now());
+        let dataset = &self.data.eval;
+        let started = Instant::now();
         let own = self.score(device, learner, step)?.map(|(total, batches)| (total.to_bits(), batches));
         let Some(shares) = self.run.team.gather(own)?.into_iter().collect::<Option<Vec<_>>>() else { return Ok(None) };
         let total: f64 = shares.iter().map(|(bits, _)| f64::from_bits(*bits)).sum();
         let batches: u32 = shares.iter().map(|(_, batches)| batches).sum();
-        let (eval_loss, seconds) = (total / dataset.totals.trained as f64, started.elapsed().as_secs_f64());
+        let eval_loss = total / dataset.totals.trained as f64;
+        let seconds = started.elapsed().as_secs_f64();
         if !eval_loss.is_finite() {
             return Err(diverged(step, &format!("the evaluation loss is {eval_loss}")));
         }

@@ -128,7 +128,8 @@ impl RunFingerprint {
     }
 
     pub fn add_loaded(&mut self, learner: &TrainState) {
-        let (spec, targets) = (&learner.adapter.spec, &learner.adapter.target_names);
+        let spec = &learner.adapter.spec;
+        let targets = &learner.adapter.target_names;
         self.fixed.extend(facts(json!({
             "the hash of the model's weights": format!("{:016x}", learner.decoder.weights_hash),
             "lora_rank": spec.rank,

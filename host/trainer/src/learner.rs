@@ -76,7 +76,8 @@ impl TrainState {
     /// If the gradient is not finite, nothing else changes.
     pub fn update(&mut self, device: &mut Device, update: AdamWConfig) -> fthost_backend::Result<StepResult> {
         let AdamWConfig { learning_rate, betas, epsilon, weight_decay, max_grad_norm } = update;
-        let (Adapter { values, grads, .. }, squared_norm) = (&self.adapter, self.totals.slice(1..2));
+        let Adapter { values, grads, .. } = &self.adapter;
+        let squared_norm = self.totals.slice(1..2);
         device.add_dot(squared_norm, *grads, *grads)?;
         let groups = match self.loraplus_lr_ratio {
             Some(ratio) => self.adapter.spans().map(|(rows, is_b)| (rows, if is_b { ratio } else { 1.0 })).collect(),

@@ -79,7 +79,8 @@ impl Link {
         let frames = File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 3)?);
         rustix::stdio::dup2_stdout(io::stderr())?;
 
-        let ((sender, inbox), flags) = (mpsc::channel(), Arc::new(Flags::default()));
+        let (sender, inbox) = mpsc::channel();
+        let flags = Arc::new(Flags::default());
         let shared = Arc::clone(&flags);
         std::thread::Builder::new().spawn(move || {
             while let Ok(message) = frame::read(&mut io::stdin().lock()) {

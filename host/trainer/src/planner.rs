@@ -107,7 +107,8 @@ impl<'a> Planner<'a> {
     /// Scores the fullest micro-batch, which is of rows of `cutoff_len` with every token trained, and takes
     /// a step on it. A trainer also samples so many `sequences` of that length.
     fn measure(&mut self, strategy: Strategy, sequences: usize) -> Result<Candidate> {
-        let (cutoff_len, tokens) = (self.settings.data.cutoff_len, strategy.micro_batch_tokens);
+        let cutoff_len = self.settings.data.cutoff_len;
+        let tokens = strategy.micro_batch_tokens;
         let inputs = |device: &mut Device| Inputs::push(device, vec![cutoff_len; tokens / cutoff_len], tokens);
         let policy = if self.settings.is_trainer { Policy::Initial } else { Policy::Current };
         self.device.take_work();
@@ -217,7 +218,8 @@ impl<'a> Planner<'a> {
         let fastest = found.iter().min_by(|a, b| a.offer.cost.total_cmp(&b.offer.cost)).map(|fastest| fastest.strategy);
         if let (Some(fastest), Some(sampler)) = (fastest, self.sampler) {
             // Training's room is sampling's too, so only a cache that outgrows it makes a new plan.
-            let (mut gain, room) = (1.0, self.measure(fastest, 1)?.layout.stack - self.loaded.stack);
+            let mut gain = 1.0;
+            let room = self.measure(fastest, 1)?.layout.stack - self.loaded.stack;
             for sequences in SAMPLED_TOGETHER {
                 if sampler.bytes(&self.learner.decoder, sequences).map_err(device_error)? > room {
                     let mut wider = self.measure(fastest, sequences)?;

@@ -12,7 +12,8 @@ pub fn rows(outbox: &Outbox, data: &Datasets, encoder: &Encoder, count: u64, as_
     for row in data.in_file_order().take(count.try_into().unwrap_or(usize::MAX)) {
         let example = data.train.read(row?)?;
         let shown = if as_text {
-            let (mut stretches, mut done) = (Vec::new(), 0);
+            let mut stretches = Vec::new();
+            let mut done = 0;
             for run in example.labels.chunk_by(|a, b| a.is_some() == b.is_some()) {
                 let text = encoder.tokenizer().decode_after(&example.ids[..done], &example.ids[done..][..run.len()])?;
                 stretches.push((text, run[0].is_some()));

@@ -65,7 +65,8 @@ pub fn release_code() {
         static __executable_start: u8;
         static etext: u8;
     }
-    let (start, end) = (&raw const __executable_start, &raw const etext);
+    let start = &raw const __executable_start;
+    let end = &raw const etext;
     // SAFETY: these pages are a part of our file that is never written to.
     unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
 }

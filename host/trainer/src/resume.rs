@@ -169,7 +169,8 @@ impl Resumed {
         };
         let optimizer =
             record.optimizer_steps.map(|steps| Ok::<_, Error>((TensorFiles::of_file(folder.open(OPTIMIZER)?)?, steps)));
-        let (history, adapter) = (folder.open(HISTORY)?, SavedAdapter::open(&folder)?);
+        let history = folder.open(HISTORY)?;
+        let adapter = SavedAdapter::open(&folder)?;
         Ok(Self { optimizer: optimizer.transpose()?, history, adapter, folder, record, new_run })
     }
 
@@ -242,7 +243,8 @@ impl Resumed {
 
     /// The adapter of the best evaluation so far: beside this checkpoint, or where it was saved.
     pub fn best(&self, files: &Files) -> Option<SavedAdapter> {
-        let (standing, best) = (&self.record.standing, self.record.standing.best?);
+        let standing = &self.record.standing;
+        let best = self.record.standing.best?;
         let beside = self.folder.join("..").join(checkpoints::name(best.step));
         let recorded = standing.best_checkpoint.as_ref().and_then(|path| files.folder(path.as_ref()).ok());
         let holds_best = |folder: &Folder| matches!(manifest::read(folder), Ok(Some(run)) if run.standing.steps == best.step && run.standing.best == Some(best));

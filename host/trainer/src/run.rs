@@ -38,7 +38,8 @@ impl Run<'_> {
         let sources = DatasetResolver { files, job: self.job, outbox: &link.outbox }.sources(settings)?.for_run()?;
         let device = devices::commit(self.job, self.candidate, link, self.team)?;
 
-        let (config, encoder) = (&blueprint.model.config, blueprint.encoder(&settings.data, &link.outbox)?);
+        let config = &blueprint.model.config;
+        let encoder = blueprint.encoder(&settings.data, &link.outbox)?;
         link.outbox.notices(blueprint.untrained_markers(&encoder, &settings.data)?);
         if settings.export.dir.is_some() || settings.export.gguf.is_some() {
             link.outbox.notice("export_dir and export_gguf ignored: only `fthost export` exports".to_owned());
@@ -132,7 +133,8 @@ impl Run<'_> {
         let is_evaluated = self.settings.model.adapter.as_ref().is_some_and(|path| output.is_at(self.files, path));
         let holds_other = output.contains(ADAPTER_WEIGHTS) && !is_evaluated;
         if holds_other {
-            let (dir, kept) = (&outcome.output_dir, !self.settings.output.overwrite);
+            let dir = &outcome.output_dir;
+            let kept = !self.settings.output.overwrite;
             let figures = if kept { "stay as they are" } else { "are replaced" };
             self.link.outbox.notice(format!(
                 "the adapter in {dir} was not the one evaluated, and the figures there {figures}; \
@@ -143,7 +145,8 @@ impl Run<'_> {
             }
         }
         self.link.uninterrupted(|| {
-            let (staging, trained) = (output.stage(None)?, results::earlier_figures(output).filter(|_| !holds_other));
+            let staging = output.stage(None)?;
+            let trained = results::earlier_figures(output).filter(|_| !holds_other);
             results::stage_figures(&staging, self.settings.data.stage, trained.as_ref(), Some(entry))?;
             staging.publish()
         })?;

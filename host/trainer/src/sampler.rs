@@ -78,7 +78,8 @@ impl Sampler {
         // Identical prompts mostly stay with one worker.
         let [start, end] =
             [0, 1].map(|next| ((request.rank_info.rank + next) * order.len()).div_ceil(request.rank_info.world_size));
-        let (mut waiting, room) = (&order[start..end], device.free_stack_bytes());
+        let mut waiting = &order[start..end];
+        let room = device.free_stack_bytes();
         while !waiting.is_empty() {
             let fits = |count: &usize| {
                 let cache = Generation::cache_bytes(decoder, &self.grouped(request, &waiting[..*count]));

@@ -76,7 +76,9 @@ impl RunProgress {
     pub fn add_evaluation(&mut self, entry: EvalEntry) {
         self.evaluation = Some(entry);
         if self.best.is_none_or(|best| entry.eval_loss < best.eval_loss) {
-            (self.best, self.best_checkpoint, self.evaluations_since_best) = (Some(entry), None, 0);
+            self.best = Some(entry);
+            self.best_checkpoint = None;
+            self.evaluations_since_best = 0;
         } else {
             self.evaluations_since_best += 1;
         }

@@ -53,7 +53,8 @@ fn converse(link: &Link, gauge: &Gauge) -> Result<()> {
 /// Returns the conversation's last message.
 fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     let parse = if job.task == Task::Trainer { Settings::for_trainer } else { Settings::parse };
-    let (files, settings) = (Files::new(job.grants.clone()), parse(&job.config)?.on_devices(job.devices));
+    let files = Files::new(job.grants.clone());
+    let settings = parse(&job.config)?.on_devices(job.devices);
     let team = &ProcessGroup::new(link, job.rank_info);
     link.outbox.notices(settings.notices.clone());
     check_landmark(job, &files)?;
@@ -66,7 +67,8 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
     let earlier = start.as_ref().ok().and_then(|start| Some(start.resumed.as_ref()?.record.strategy));
     // The leader reads first, so that it alone downloads.
     let read = || read_blueprint(link, job, &files, &settings, start.as_ref().err());
-    let (read_first, earlier) = (team.leads().then(read).transpose()?, team.broadcast(earlier)?);
+    let read_first = team.leads().then(read).transpose()?;
+    let earlier = team.broadcast(earlier)?;
     let blueprint = read_first.map_or_else(read, Ok)?;
 
     let mut planner = Planner::new(&blueprint, &settings, job.device_kind, job.threads)?;
@@ -81,7 +83,10 @@ fn serve(link: &Link, job: &Job) -> Result<FromWorker> {
 
     let (Task::Train | Task::Trainer, Some(granted)) = (job.task, offer) else { return Ok(FromWorker::Planned(plan)) };
     blueprint.missing_weights.clone().map_or(Ok(()), Err)?;
-    let (start, candidate, files, plan) = (start?, &candidates[granted], &files, &plan);
+    let start = start?;
+    let candidate = &candidates[granted];
+    let files = &files;
+    let plan = &plan;
     if job.dry_run {
         return Ok(FromWorker::Planned(plan.clone()));
     } else if job.task == Task::Trainer {

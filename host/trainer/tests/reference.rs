@@ -103,7 +103,8 @@ impl Case {
             "cutoff_len": 256, "per_device_train_batch_size": 2, "weight_decay": 0.01,
         });
         config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
-        let (files, settings) = (Files::new(Grants::Everything), Settings::parse(&config.to_string()).unwrap());
+        let files = Files::new(Grants::Everything);
+        let settings = Settings::parse(&config.to_string()).unwrap();
         let blueprint =
             ModelFiles::read(|path| files.folder(path), files.folder(&folder.join("model")).unwrap(), &settings)
                 .unwrap();
@@ -142,8 +143,8 @@ impl Case {
     }
 
     fn check(&self, device: &mut Device, strategy: &Strategy, limits: &Tolerances, label: &str) {
-        let (facts, tensors) =
-            (read_json(self.folder.join("expected.json")), fs::read(self.folder.join("expected.safetensors")).unwrap());
+        let facts = read_json(self.folder.join("expected.json"));
+        let tensors = fs::read(self.folder.join("expected.safetensors")).unwrap();
         let mut learner = TrainState::load(device, &self.blueprint, &self.settings).unwrap();
         let close = |found: StepResult, expected: &Value, loss: f64, norm: f64| {
             let [expected_loss, expected_norm] = ["loss", "grad_norm"].map(|key| expected[key].as_f64().unwrap());
@@ -198,10 +199,8 @@ fn check_nf4(case: &Case, device: &mut Device, strategy: &Strategy, limits: &Tol
         limits,
         label,
     );
-    let (found, facts) = (
-        learner.update(device, case.settings.optimizer.at(0.0)).unwrap(),
-        read_json(case.folder.join("expected.json")),
-    );
+    let found = learner.update(device, case.settings.optimizer.at(0.0)).unwrap();
+    let facts = read_json(case.folder.join("expected.json"));
     let [loss, norm] = ["loss", "grad_norm"].map(|key| facts["nf4"][key].as_f64().unwrap());
     assert!(
         (found.loss - loss).abs() < limits.loss && (found.grad_norm / norm - 1.0).abs() < limits.norm,
@@ -234,7 +233,8 @@ fn every_family_matches(bf16: bool, limits: &Tolerances) {
     for family in FAMILIES {
         let case = Case::new(family, json!({ "bf16": bf16 }));
         let candidates = case.candidates();
-        let (leanest, fastest) = (&candidates[0], candidates.last().unwrap());
+        let leanest = &candidates[0];
+        let fastest = candidates.last().unwrap();
         let awkward = Strategy { kept_layers: 1, mlp_chunk_tokens: 29, loss_chunk_tokens: 13, ..fastest.strategy };
         for kernels in Kernels::available().into_iter().chain([Kernels::EMULATED_AVX512]) {
             for (strategy, layout) in
@@ -330,7 +330,8 @@ fn with_dropout(
     let keys = json!({ "adapter_name_or_path": null, "lora_dropout": rate, "lora_target": "q_proj,down_proj,lm_head" });
     let case = Case::new("llama", keys);
     let fastest = case.candidates().pop().unwrap();
-    let (mut device, strategy) = (Cpu::device(fastest.layout, 2, Kernels::fastest()).unwrap(), pick(fastest.strategy));
+    let mut device = Cpu::device(fastest.layout, 2, Kernels::fastest()).unwrap();
+    let strategy = pick(fastest.strategy);
     let mut learner = TrainState::load(&mut device, &case.blueprint, &case.settings).unwrap();
     case.accumulate(&mut device, &learner, &fastest.strategy);
     learner.update(&mut device, case.settings.optimizer.at(0.1)).unwrap();

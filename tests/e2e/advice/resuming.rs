@@ -39,7 +39,8 @@ fn a_released_checkpoint_resumes_on_other_tokens_with_its_optimizer() {
         let resumed = work.train(ANYWAY).ok();
         assert!(resumed["resumed_from_step"] == 3 && notices(&resumed).contains("the tokens differ"), "{resumed}");
         // With a new optimizer, the later losses would be far from these.
-        let (found, expected) = (losses(&resumed), losses(&expected));
+        let found = losses(&resumed);
+        let expected = losses(&expected);
         assert!(found.len() == 6 && found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4), "{found:?}");
     }
 }

@@ -21,7 +21,8 @@ fn fail_every_request_in_turn(fault: impl Fn(usize) -> Fault + Sync) {
     // Most of each case is the client's backoff, so the cases run side by side.
     std::thread::scope(|scope| {
         for first in &requests {
-            let (number, fault) = (first.number, fault(first.number));
+            let number = first.number;
+            let fault = fault(first.number);
             scope.spawn(move || {
                 let lab = Lab::new();
                 lab.hub.fail(move |request| (request.number >= number).then_some(fault));

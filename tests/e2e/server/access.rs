@@ -9,14 +9,16 @@ use crate::workdir::{Answer, Workdir};
 fn every_route_refuses_no_token_and_shows_nothing_to_another_tenant() {
     let work = Workdir::new();
     let server = Server::start(&work, SMALL);
-    let (owner, other) = (server.tenant("owner-secret", HALF), server.user(&add_tenant(&work, "other", HALF)));
+    let owner = server.tenant("owner-secret", HALF);
+    let other = server.user(&add_tenant(&work, "other", HALF));
     let ended =
         owner.submit_guest("--name secret --memory 80MiB", json!([["print", "secret"], ["write", "saves/secret"]]));
     owner.ended(ended);
     let running = owner.submit_idler("--name secret");
     owner.ask("push train.yaml secret").ok();
 
-    let (document, mut tried) = (owner.get("/openapi.json"), 0);
+    let document = owner.get("/openapi.json");
+    let mut tried = 0;
     for (route, methods) in document["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys() {
             tried += 1;
@@ -136,7 +138,8 @@ fn a_job_reads_only_its_own_folders_the_shared_ones_and_the_allowed_models() {
     let work = Workdir::new();
     work.write("../public/note", "shared");
     let server = Server::start(&work, &format!("{SMALL} --share models=../public --allow-model allowed/*"));
-    let (user, neighbour) = (server.tenant("nlp", HALF), server.tenant("vision", HALF));
+    let user = server.tenant("nlp", HALF);
+    let neighbour = server.tenant("vision", HALF);
     neighbour.ask("push train.yaml theirs").ok();
     let theirs = work.path("../state/tenants/2/files/theirs").canonicalize().unwrap();
     let requests = json!([

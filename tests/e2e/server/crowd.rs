@@ -48,7 +48,8 @@ fn submit(user: &User, role: Role, memory: u64) -> u64 {
 fn crowd(work: &Workdir, device: &str, unit: u64, units: u64) {
     work.write("train.yaml", honest().to_string());
     work.train(&format!("--device {device} --threads 1")).ok();
-    let (solo, capacity) = (work.read("saves/out/adapter_model.safetensors"), (unit * units) << 20);
+    let solo = work.read("saves/out/adapter_model.safetensors");
+    let capacity = (unit * units) << 20;
     let server = Server::start(work, &format!("--device {device} --memory {capacity} --log-limit 1MiB"));
     let users: Vec<_> = (0..8)
         .map(|number| server.tenant(&format!("lab-{number}"), &format!("--memory {}MiB --devices 2", 2 * unit)))
@@ -56,18 +57,20 @@ fn crowd(work: &Workdir, device: &str, unit: u64, units: u64) {
     // A spinner's second would not cover compiling.
     users[0].ended(users[0].submit_guest("", json!([])));
 
-    let (jobs, done) = (Mutex::new(HashMap::new()), AtomicBool::new(false));
+    let jobs = Mutex::new(HashMap::new());
+    let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let submitters: Vec<_> = (users.iter().zip(0..))
             .map(|(user, seed)| {
                 let jobs = &jobs;
                 scope.spawn(move || {
-                    let (mut random, mut own) = (Mt::new(seed), Vec::new());
+                    let mut random = Mt::new(seed);
+                    let mut own = Vec::new();
                     for _ in 0..25 {
                         use Role::*;
                         let role = [Config, Config, Config, Guest, Guest, Spinner, Hoarder, Flooder, Grabber, Victim]
                             [random.next_u32() as usize % 10];
-                        own.push(submit(user, role, if random.next_u32() % 6 == 0 { 2 * unit } else { unit }));
+                        own.push(submit(user, role, if random.next_u32().is_multiple_of(6) { 2 * unit } else { unit }));
                         jobs.lock().unwrap().insert(own[own.len() - 1], (user, role));
                     }
                     own.into_iter().for_each(|id| _ = user.ended(id));
@@ -75,7 +78,8 @@ fn crowd(work: &Workdir, device: &str, unit: u64, units: u64) {
             })
             .collect();
         let watcher = scope.spawn(|| {
-            let (mut random, mut most) = (Mt::new(1), 0);
+            let mut random = Mt::new(1);
+            let mut most = 0;
             while !done.load(Ordering::Relaxed) {
                 let processes = job_processes(work);
                 most = most.max(
@@ -87,7 +91,7 @@ fn crowd(work: &Workdir, device: &str, unit: u64, units: u64) {
                 );
                 for (pid, id) in processes {
                     let is_victim = jobs.lock().unwrap().get(&id).is_some_and(|(_, role)| *role == Role::Victim);
-                    if is_victim && random.next_u32() % if is_worker(pid) { 6 } else { 30 } == 0 {
+                    if is_victim && random.next_u32().is_multiple_of(if is_worker(pid) { 6 } else { 30 }) {
                         let _ = kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL);
                     }
                 }
@@ -101,7 +105,8 @@ fn crowd(work: &Workdir, device: &str, unit: u64, units: u64) {
         assert!(outcomes == [true; 8] && resident > 0 && (device != "cpu" || resident <= capacity), "{resident}");
     });
 
-    let (jobs, mut changes) = (jobs.into_inner().unwrap(), HashMap::<String, Vec<(f64, i64)>>::new());
+    let jobs = jobs.into_inner().unwrap();
+    let mut changes = HashMap::<String, Vec<(f64, i64)>>::new();
     assert_eq!(jobs.len(), 200);
     for (id, (user, role)) in jobs {
         let job = user.job(id);

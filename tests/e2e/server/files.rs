@@ -10,7 +10,8 @@ use crate::workdir::Workdir;
 fn folders_go_up_and_come_back_as_they_were() {
     let work = Workdir::new();
     let server = Server::start(&work, SMALL);
-    let (user, long) = (server.user(&add_tenant(&work, "nlp", HALF)), "é \"<\n".repeat(30));
+    let user = server.user(&add_tenant(&work, "nlp", HALF));
+    let long = "é \"<\n".repeat(30);
     work.write(&format!("data/deep/{long}"), "odd");
     work.write("data/empty", "");
     std::os::unix::fs::symlink("../train.yaml", work.path("data/linked")).unwrap();
@@ -96,7 +97,8 @@ fn hard_links_in_a_tar_unpack_as_files_and_count_against_the_quota() {
         assert!(listed.entries().unwrap().any(|entry| entry.unwrap().header().entry_type() == EntryType::Link));
         user.http("PUT /v1/files?path=up", "Content-Type: application/x-tar\r\n", &archive)
     };
-    let (long, contents) = (format!("deep/{}", "n".repeat(150)), "row\n".repeat(40_000));
+    let long = format!("deep/{}", "n".repeat(150));
+    let contents = "row\n".repeat(40_000);
     work.write(&format!("linked/{long}"), &contents);
     let link =
         |name: &str| std::fs::hard_link(work.path("linked").join(&long), work.path("linked").join(name)).unwrap();

@@ -114,7 +114,8 @@ fn a_server_starts_cancels_and_removes_with_no_space_set_aside_for_its_database(
     let mut work = Workdir::new();
     let server = Server::start(&work, SMALL);
     let user = server.tenant("nlp", &format!("{HALF} --running 0"));
-    let (id, token) = (user.submit_config(""), user.token);
+    let id = user.submit_config("");
+    let token = user.token;
     assert_eq!(server.stop(Signal::TERM), Some(0));
     // Opening and closing the database moves all that its log holds into it.
     work.ask("tenant list --state ../state").ok();

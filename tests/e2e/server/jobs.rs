@@ -9,7 +9,8 @@ use crate::workdir::{Answer, Workdir, config};
 #[test]
 fn a_config_gives_its_local_result_from_uploaded_folders() {
     let work = Workdir::new();
-    let (solo, server) = (work.train("lora_dropout=0.1 --threads 1").ok(), Server::start(&work, SMALL));
+    let solo = work.train("lora_dropout=0.1 --threads 1").ok();
+    let server = Server::start(&work, SMALL);
     let user = server.user(&add_tenant(&work, "nlp", HALF));
     std::fs::rename(work.path("model"), work.path("../model")).unwrap();
     let keys = "lora_dropout=0.1 model_name_or_path=../model --dir ../model --dir ./data/ --dir adapter";
@@ -38,7 +39,8 @@ fn a_config_gives_its_local_result_from_uploaded_folders() {
 fn wait_relays_a_guests_streams_and_exit_code_and_logs_stay_text() {
     let work = Workdir::new();
     let server = Server::start(&work, SMALL);
-    let (user, text) = (server.tenant("nlp", HALF), "é\t\u{1b}[2J<b>");
+    let user = server.tenant("nlp", HALF);
+    let text = "é\t\u{1b}[2J<b>";
     let requests = json!([["print", text], ["run_exp", config(json!({}))], ["exit", 9]]);
     let output = user.guest("--wait --name a\u{1b}[2Jb", requests).output().unwrap();
     assert!(output.stdout.starts_with(text.as_bytes()) && output.status.code() == Some(9), "{output:?}");
@@ -55,8 +57,8 @@ fn wait_relays_a_guests_streams_and_exit_code_and_logs_stay_text() {
 fn a_job_that_can_never_run_is_refused_at_once_and_leaves_nothing() {
     let work = Workdir::new();
     let server = Server::start(&work, SMALL);
-    let (user, large) =
-        (server.tenant("nlp", "--memory 160MiB --queued 1 --hours 1"), server.tenant("vision", "--memory 1TiB"));
+    let user = server.tenant("nlp", "--memory 160MiB --queued 1 --hours 1");
+    let large = server.tenant("vision", "--memory 1TiB");
     work.write("text.wasm", "not a guest");
     for (who, arguments, code, case, cause) in [
         (&user, "train.yaml --memory 161MiB", 3, "over-budget", "your cap is 160 MiB"),
@@ -86,7 +88,8 @@ fn tenants_take_turns_and_a_large_job_keeps_its_place() {
     let [eager, large, late] =
         ["eager", "large", "late"].map(|name| server.user(&add_tenant(&work, name, "--memory 320MiB")));
     let small = [(); 5].map(|()| eager.submit_idler("--memory 100MiB"));
-    let (whole, last) = (large.submit_idler(""), late.submit_idler("--memory 10MiB"));
+    let whole = large.submit_idler("");
+    let last = late.submit_idler("--memory 10MiB");
     let why = |user: &super::User, id| user.job(id)["waiting"].as_str().unwrap_or("running").to_owned();
     assert!(
         why(&eager, small[2]) == "running"

@@ -74,7 +74,8 @@ fn a_guest_that_is_costly_to_compile_is_stopped() {
 fn clients_that_stall_are_dropped_and_hold_up_no_one_else() {
     let work = Workdir::new();
     let server = Server::start(&work, SMALL);
-    let (slow, other) = (server.user(&add_tenant(&work, "slow", HALF)), server.tenant("other", HALF));
+    let slow = server.user(&add_tenant(&work, "slow", HALF));
+    let other = server.tenant("other", HALF);
     work.write("large", vec![0; 32 << 20]);
     slow.ask("push large").ok();
 

@@ -45,7 +45,8 @@ impl<'a> Server<'a> {
         let listen = if flags.contains("--listen") { "" } else { "--listen 127.0.0.1:0" };
         let mut command =
             work.fthost(&format!("serve --state ../state --threads 1 --guest-memory 64MiB {listen} {flags}"));
-        let (mut process, mut line) = (command.stdout(Stdio::piped()).stderr(log).spawn().unwrap(), String::new());
+        let mut process = command.stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+        let mut line = String::new();
         BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
         let url = line
             .trim()

@@ -18,15 +18,17 @@ const LONG: &str =
 
 #[test]
 fn twenty_kills_lose_no_accepted_job_and_no_result() {
-    let (work, mut random) = (Workdir::new(), Mt::new(6));
+    let work = Workdir::new();
+    let mut random = Mt::new(6);
     work.train(&format!("{LONG} --memory 80MiB --threads 1")).ok();
     let mut server = Server::start(&work, SMALL);
     let mut user = server.tenant("nlp", "--memory 320MiB");
     let mut finished = vec![user.ended(user.submit_guest("", json!([])))];
-    let (mut configs, mut guests) = (Vec::new(), Vec::new());
+    let mut configs = Vec::new();
+    let mut guests = Vec::new();
     for round in 0..20 {
-        let (saving, restart) =
-            (["save_steps=5 save_total_limit=2", "save_strategy=no"][round % 2], ["--restart", ""][round / 2 % 2]);
+        let saving = ["save_steps=5 save_total_limit=2", "save_strategy=no"][round % 2];
+        let restart = ["--restart", ""][round / 2 % 2];
         configs.push(user.submit_config(&format!("{LONG} {saving} --memory 80MiB")));
         // This one may or may not be accepted before the kill.
         let mut racing =
@@ -80,7 +82,8 @@ fn twenty_kills_lose_no_accepted_job_and_no_result() {
 fn a_stop_saves_configs_and_interrupts_guests_unless_they_asked_to_restart() {
     let work = Workdir::new();
     let server = Server::start(&work, SMALL);
-    let (user, other) = (server.tenant("nlp", HALF), server.tenant("vision", HALF));
+    let user = server.tenant("nlp", HALF);
+    let other = server.tenant("vision", HALF);
     let mut waiter = user.fthost(
         "submit train.yaml max_steps=1000000000 learning_rate=1e-5 save_strategy=no overwrite_output_dir=true --wait",
     );

@@ -10,7 +10,8 @@ use crate::workdir::Workdir;
 fn what_a_tenant_offloads_to_a_tmpfs_counts_against_its_budget() {
     let Some(work) = crate::offload::deep_and_wide().with_tmpdir_in_memory() else { return };
     let plan = work.ask("plan train.yaml offload=all --threads 1 --memory 1MiB").ok();
-    let (whole, offloaded) = (bytes(&plan, "leanest_bytes"), bytes(&plan, "disk_bytes"));
+    let whole = bytes(&plan, "leanest_bytes");
+    let offloaded = bytes(&plan, "disk_bytes");
     let server = Server::start(&work, "--device cpu --memory 512MiB");
     let user = server.tenant("nlp", "--memory 512MiB");
     user.ask("push rows.json").ok();

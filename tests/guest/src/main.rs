@@ -13,7 +13,8 @@ use fthost_guest::{Config, Error, Report, Run, Trainer, budget, plan, run_exp, w
 use serde_json::{Value, json};
 
 fn main() {
-    let (mut runs, mut trainers) = (HashMap::new(), HashMap::new());
+    let mut runs = HashMap::new();
+    let mut trainers = HashMap::new();
     for line in
         std::env::args().filter(|argument| argument.starts_with('[')).chain(io::stdin().lines().map(Result::unwrap))
     {

@@ -42,7 +42,8 @@ fn shown(row: Row) -> Value {
 
 pub fn call(trainer: &Trainer, method: &str, arguments: &[Value]) -> Result<Value> {
     let at = |index: usize| arguments.get(index).unwrap_or(&Value::Null);
-    let (text, batch) = (|| at(0).as_str().unwrap(), || list(at(0), example));
+    let text = || at(0).as_str().unwrap();
+    let batch = || list(at(0), example);
     Ok(match method {
         "info" => trainer.info().details,
         "reset" => json!(trainer.reset(&Config::parse(&at(0).to_string())?)?),
@@ -79,7 +80,8 @@ pub fn call(trainer: &Trainer, method: &str, arguments: &[Value]) -> Result<Valu
 
 /// Trains on the dataset in file order. As in a run's figure, the first step is left out.
 fn own_loop(trainer: &Trainer, steps: u64, rows: u64) -> Result<f64> {
-    let (mut started, mut tokens) = (Instant::now(), 0);
+    let mut started = Instant::now();
+    let mut tokens = 0;
     for step in 0..steps {
         let batch: Vec<_> = trainer
             .examples(Split::Train, step * rows..(step + 1) * rows)?

@@ -7,7 +7,8 @@ use crate::{Buf, CachedAttention, Result, SampleTokens, Scan, ScanShape};
 
 impl Candle {
     pub(super) fn attended(&self, op: &CachedAttention) -> Computed {
-        let (dim, key_heads) = (op.head_dim, op.keys.cols / op.head_dim);
+        let dim = op.head_dim;
+        let key_heads = op.keys.cols / op.head_dim;
         let of_sequence = |(sequence, spans): (usize, Vec<u32>)| {
             let slots = Tensor::from_iter(op.seen(&spans).into_iter().flatten().map(|slot| slot as u32), HOST)?;
             // [key heads, slots, dim]
@@ -25,10 +26,12 @@ impl Candle {
     }
 
     pub(super) fn recur_by_token(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
-        let (shape @ ScanShape { heads, head_dim, groups, state }, [low, high]) = (op.shape, op.dt_limits);
+        let shape @ ScanShape { heads, head_dim, groups, state } = op.shape;
+        let [low, high] = op.dt_limits;
         let per_head = |x: Tensor| x.reshape((heads, 1, 1));
-        let (bias, rate, d) =
-            (per_head(self.get(op.dt_bias)?)?, per_head(self.get(op.a_log)?)?.exp()?, per_head(self.get(op.d)?)?);
+        let bias = per_head(self.get(op.dt_bias)?)?;
+        let rate = per_head(self.get(op.a_log)?)?.exp()?;
+        let d = per_head(self.get(op.d)?)?;
         for run in self.get(runs)?.to_vec2::<u32>()? {
             let slot = states.slice(run[2] as usize..run[2] as usize + 1);
             let mut h = self.get(slot)?.reshape((heads, state, head_dim))?;

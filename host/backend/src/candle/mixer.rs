@@ -8,7 +8,8 @@ use crate::{Buf, Conv, Scan, ScanShape};
 impl Candle {
     /// Joins what `of_row(start, len)` gives for each row of tokens.
     fn by_row(&self, positions: Buf, of_row: impl Fn(usize, usize) -> Computed) -> Computed {
-        let (positions, mut start) = (self.get(positions)?.flatten_all()?.to_vec1::<u32>()?, 0);
+        let positions = self.get(positions)?.flatten_all()?.to_vec1::<u32>()?;
+        let mut start = 0;
         let lens = positions.chunk_by(|_, next| *next > 0).map(<[u32]>::len);
         let rows = lens.map(|len| {
             start += len;
@@ -18,7 +19,8 @@ impl Candle {
     }
 
     pub(super) fn convolved(&self, op: &Conv, x: &Tensor) -> Computed {
-        let (weight, taps) = (self.get(op.weight)?, op.weight.rows);
+        let weight = self.get(op.weight)?;
+        let taps = op.weight.rows;
         self.by_row(op.positions, |start, len| {
             let padded = x.narrow(0, start, len)?.pad_with_zeros(0, taps - 1, 0)?;
             let add_tap =
@@ -29,7 +31,8 @@ impl Candle {
 
     /// The recurrence written out: y[t] = Σ (C[t]·B[s]) · decay(s to t) · Δ[s] · x[s] + d · x[t], in f64.
     pub(super) fn scanned(&self, op: &Scan, xbc: &Tensor, dt: &Tensor) -> Computed {
-        let (shape @ ScanShape { heads, head_dim, groups, state }, [low, high]) = (op.shape, op.dt_limits);
+        let shape @ ScanShape { heads, head_dim, groups, state } = op.shape;
+        let [low, high] = op.dt_limits;
         let wide = |x: &Tensor| x.to_dtype(candle_core::DType::F64);
         let per_head = |buf| wide(&self.get(buf)?)?.reshape((heads, 1, 1));
         self.by_row(op.positions, |start, len| {
@@ -38,8 +41,8 @@ impl Candle {
                 let x = wide(&x.narrow(0, start, len)?.narrow(1, first, own * dim)?)?.reshape((len, own, 1, dim))?;
                 x.repeat((1, 1, heads / own, 1))?.reshape((len, heads, dim))?.transpose(0, 1)?.contiguous()
             };
-            let (x, [b, c]) =
-                (by_head(xbc, 0, heads, head_dim)?, shape.bc_cols(0).map(|at| by_head(xbc, at.start, groups, state)));
+            let x = by_head(xbc, 0, heads, head_dim)?;
+            let [b, c] = shape.bc_cols(0).map(|at| by_head(xbc, at.start, groups, state));
             let softplus = (by_head(dt, 0, heads, 1)?.broadcast_add(&per_head(op.dt_bias)?)?.exp()? + 1.0)?.log()?;
             let delta = softplus.clamp(f64::from(low), f64::from(high))?;
             let earlier = Tensor::tril2(len, candle_core::DType::F64, HOST)?;

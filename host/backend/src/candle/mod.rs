@@ -84,8 +84,11 @@ fn log_sum_exp(x: &Tensor) -> Computed {
 
 /// The output and the log-sums.
 fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Tensor, Tensor)> {
-    let (heads, dim) = (op.lse.cols, op.head_dim);
-    let (mut outs, mut lse, mut start) = (Vec::new(), Vec::new(), 0);
+    let heads = op.lse.cols;
+    let dim = op.head_dim;
+    let mut outs = Vec::new();
+    let mut lse = Vec::new();
+    let mut start = 0;
     for &len in op.row_lens {
         // [heads, len, dim], where neighbouring heads share a key and a value.
         let by_head = |x: &Tensor| {
@@ -116,7 +119,8 @@ impl Backend for Candle {
     }
 
     fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
-        let (ours, stored) = (&mut self.memory[buf.bytes()], &mut self.store[slot.offset..][..slot.len]);
+        let ours = &mut self.memory[buf.bytes()];
+        let stored = &mut self.store[slot.offset..][..slot.len];
         match direction {
             Direction::Offload => stored.copy_from_slice(ours),
             Direction::Prefetch => ours.copy_from_slice(stored),
@@ -170,12 +174,15 @@ impl Backend for Candle {
     }
 
     fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
-        let (heads, pairs) = (self.get(x)?.reshape((x.rows, (), rope_style.head_dim(angles)))?, angles.cols / 2);
+        let heads = self.get(x)?.reshape((x.rows, (), rope_style.head_dim(angles)))?;
+        let pairs = angles.cols / 2;
         let (shape, axis) = if rope_style == RopeStyle::RotateHalf { ((2, pairs), 2) } else { ((pairs, 2), 3) };
         let turning = heads.narrow(2, 0, angles.cols)?.reshape((x.rows, (), shape.0, shape.1))?;
-        let (a, b) = (turning.get_on_dim(axis, 0)?, turning.get_on_dim(axis, 1)?);
+        let a = turning.get_on_dim(axis, 0)?;
+        let b = turning.get_on_dim(axis, 1)?;
         let turn = self.get(angles)?.unsqueeze(1)?.chunk(2, 2)?;
-        let (cos, sin) = (&turn[0], (&turn[1] * if inverse { -1.0 } else { 1.0 })?);
+        let cos = &turn[0];
+        let sin = (&turn[1] * if inverse { -1.0 } else { 1.0 })?;
         let first = (a.broadcast_mul(cos)? - b.broadcast_mul(&sin)?)?;
         let second = (b.broadcast_mul(cos)? + a.broadcast_mul(&sin)?)?;
         let turned = Tensor::stack(&[first, second], axis)?.flatten_from(2)?;
@@ -260,7 +267,8 @@ impl Backend for Candle {
 
     fn adamw(&mut self, op: &AdamW) -> Result {
         let Some(clip) = op.clip_factor(self.get(op.squared_norm)?.sum_all()?.to_scalar()?) else { return Ok(()) };
-        let ([beta1, beta2], [correction1, correction2]) = (op.betas, op.bias_corrections());
+        let [beta1, beta2] = op.betas;
+        let [correction1, correction2] = op.bias_corrections();
         let grads = (self.get(op.grads)? * f64::from(clip))?;
         let first = ((self.get(op.first_moments)? * beta1)? + (&grads * (1.0 - beta1))?)?;
         let second = ((self.get(op.second_moments)? * beta2)? + (grads.sqr()? * (1.0 - beta2))?)?;

@@ -38,7 +38,8 @@ impl Case<'_> {
     /// Pushes `bytes`, with a guard that starts right after them.
     fn place(&mut self, shape: [usize; 2], dtype: DType, bytes: &[u8]) -> Buf {
         let mut place = || {
-            let (buf, gap) = (self.device.push(shape, dtype)?, self.device.push([1, 64], DType::Bf16)?);
+            let buf = self.device.push(shape, dtype)?;
+            let gap = self.device.push([1, 64], DType::Bf16)?;
             let guard = Buf { offset: buf.bytes().end, cols: (gap.bytes().end - buf.bytes().end) / 2, ..gap };
             self.device.write(buf, bytes)?;
             self.device.write(guard, &vec![half::bf16::from_f32(GUARD); guard.cols])?;
@@ -125,7 +126,8 @@ pub(crate) fn first_difference(found: &[f32], expected: &[f32], tolerance: f32) 
 pub fn check(device: &mut Device) -> Vec<(&'static str, Verdict<()>)> {
     let mut candle = Candle::device(LAYOUT);
     let mut check_one = |run, seed, (dtype, tolerance)| {
-        let (expected, found) = (outputs(&mut candle, run, seed, dtype)?, outputs(device, run, seed, dtype)?);
+        let expected = outputs(&mut candle, run, seed, dtype)?;
+        let found = outputs(device, run, seed, dtype)?;
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
             if let Some(at) = first_difference(found, expected, tolerance) {
                 return Err(format!("output {index} has {} at {at}; expected {}", found[at], expected[at]));

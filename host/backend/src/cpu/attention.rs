@@ -55,12 +55,14 @@ pub struct Pass<'a> {
 impl<'a> Pass<'a> {
     pub fn new(memory: Memory<'a>, op: &'a Attention, grads: Option<[View<'a>; 5]>) -> Self {
         let [q, k, v, out, lse] = memory.views([op.heads.q, op.heads.k, op.heads.v, op.out, op.lse]);
-        let (key_heads, group) = (k.cols() / op.head_dim, q.cols() / k.cols());
+        let key_heads = k.cols() / op.head_dim;
+        let group = q.cols() / k.cols();
         Self { op, inputs: [q, k, v], out, lse, grads, key_heads, group }
     }
 
     pub fn run(&self, team: &mut Team, stage: Stage) {
-        let (mut blocks, mut start) = (Vec::new(), 0);
+        let mut blocks = Vec::new();
+        let mut start = 0;
         for &len in self.op.row_lens {
             let vectors = if stage == Stage::Keys { len } else { len * self.group };
             blocks.extend(chunk_ranges(0..vectors, HELD).map(|held| (start..start + len, held)));
@@ -113,7 +115,8 @@ impl<'a> Task<'a> {
     /// The keys that any of `some` queries sees or, for `keys`, the queries that see any of them.
     #[inline(always)]
     fn partners(&self, some: &Range<usize>, keys: bool) -> Range<usize> {
-        let (group, window) = (self.pass.group, self.pass.op.reach());
+        let group = self.pass.group;
+        let window = self.pass.op.reach();
         if keys {
             some.start * group..self.row.len().min(some.end - 1 + window) * group
         } else {
@@ -155,29 +158,33 @@ impl<'a> Task<'a> {
 
     #[inline(always)]
     unsafe fn forward<I: Isa>(&self, mut scratch: &mut [f32]) {
-        let (Pass { op, inputs: [q, k, v], out, lse, .. }, width) = (*self.pass, width::<I>());
+        let Pass { op, inputs: [q, k, v], out, lse, .. } = *self.pass;
+        let width = width::<I>();
         let [q, k, v, out] = [q, k, v, out].map(|view| self.vectors(view, op.head_dim));
-        let (stride, scale) = (q.stride(), op.scale());
-        let ([queries, sums], [keys, values]) =
-            (carve(&mut scratch, HELD * stride), carve(&mut scratch, PASSING * stride));
+        let stride = q.stride();
+        let scale = op.scale();
+        let [queries, sums] = carve(&mut scratch, HELD * stride);
+        let [keys, values] = carve(&mut scratch, PASSING * stride);
         let [scores] = carve(&mut scratch, PASSING * width);
         // Each softmax's denominator is `total · exp(highest)`.
-        let (mut highest, mut total) = ([[f32::MIN; 16]; HELD / 16], [[0.0; 16]; HELD / 16]);
+        let mut highest = [[f32::MIN; 16]; HELD / 16];
+        let mut total = [[0.0; 16]; HELD / 16];
         sums[..self.held.len().next_multiple_of(width) * stride].fill(0.0);
 
         // SAFETY: our caller has the instruction set.
         unsafe {
             self.panels::<I>().for_each(|(first, held)| hold::<I>(q, held, &mut queries[first * stride..], keys));
             for block in chunk_ranges(self.partners(&self.held, false), PASSING) {
-                let (keys, values) =
-                    (Passing::pack::<I>(k, block.clone(), keys), Passing::pack::<I>(v, block.clone(), values));
+                let keys = Passing::pack::<I>(k, block.clone(), keys);
+                let values = Passing::pack::<I>(v, block.clone(), values);
                 for meeting in self.meetings::<I>(&block) {
                     let Meeting { first, ref held, ref passing } = meeting;
                     let sums = &mut sums[first * stride..][..width * stride];
                     keys.score::<I>(passing, &queries[first * stride..], held.len(), scores);
                     self.mask::<I>(&meeting, scores);
                     for at in 0..held.len().div_ceil(16) {
-                        let (before, mut top) = (highest[first / 16 + at], [f32::NEG_INFINITY; 16]);
+                        let before = highest[first / 16 + at];
+                        let mut top = [f32::NEG_INFINITY; 16];
                         for scores in scores.as_chunks::<16>().0[at..].iter().step_by(width / 16).take(passing.len()) {
                             top = line(|i| if top[i] > scores[i] { top[i] } else { scores[i] });
                         }
@@ -198,15 +205,18 @@ impl<'a> Task<'a> {
                         for sums in sums.as_chunks_mut::<16>().0[at..].iter_mut().step_by(width / 16) {
                             *sums = line(|i| sums[i] * shrink[i]);
                         }
-                        (highest[first / 16 + at], total[first / 16 + at]) = (now, sum);
+                        highest[first / 16 + at] = now;
+                        total[first / 16 + at] = sum;
                     }
                     values.mix::<I>(passing, scores, held.len(), sums);
                 }
             }
 
-            let (highest, total) = (highest.as_flattened_mut(), total.as_flattened_mut());
+            let highest = highest.as_flattened_mut();
+            let total = total.as_flattened_mut();
             for (highest, total) in highest.iter_mut().zip(&mut total[..self.held.len()]) {
-                (*highest, *total) = (*highest + total.ln(), total.recip());
+                *highest += total.ln();
+                *total = total.recip();
             }
             self.vectors(lse, 1).store(self.held.clone(), highest, 1);
             for (first, held) in self.panels::<I>() {
@@ -218,16 +228,18 @@ impl<'a> Task<'a> {
     /// Holds q and dO while k and v pass by or, for `KEYS`, the other way round.
     #[inline(always)]
     unsafe fn backward<I: Isa, const KEYS: bool>(&self, mut scratch: &mut [f32]) {
-        let (Pass { op, inputs: [q, k, v], out, lse, grads, .. }, width) = (*self.pass, width::<I>());
+        let Pass { op, inputs: [q, k, v], out, lse, grads, .. } = *self.pass;
+        let width = width::<I>();
         let Some([d_out, dq, dk, dv, deltas]) = grads else { return };
         let [q, k, v, out, d_out, dq, dk, dv] =
             [q, k, v, out, d_out, dq, dk, dv].map(|view| self.vectors(view, op.head_dim));
         let [lse, deltas] = [lse, deltas].map(|view| self.vectors(view, 1));
         let ([held_a, held_b], [passing_a, passing_b]) = if KEYS { ([k, v], [q, d_out]) } else { ([q, d_out], [k, v]) };
-        let (stride, scale) = (q.stride(), op.scale());
+        let stride = q.stride();
+        let scale = op.scale();
         let [panels_a, panels_b, sums_a, sums_b] = carve(&mut scratch, HELD * stride);
-        let ([room_a, room_b], [scores, d_probs]) =
-            (carve(&mut scratch, PASSING * stride), carve(&mut scratch, PASSING * width));
+        let [room_a, room_b] = carve(&mut scratch, PASSING * stride);
+        let [scores, d_probs] = carve(&mut scratch, PASSING * width);
         let [mut log_sum, mut delta] = [[0.0; HELD]; 2];
 
         // SAFETY: our caller has the instruction set.
@@ -277,7 +289,8 @@ impl<'a> Task<'a> {
                             at,
                             #[inline(always)]
                             |row, [scores, d_probs]| {
-                                let (log_sum, delta) = (of_queries(&log_sum, row), of_queries(&delta, row));
+                                let log_sum = of_queries(&log_sum, row);
+                                let delta = of_queries(&delta, row);
                                 let probs = line(|i| exp(scores[i] * scale - log_sum[i]));
                                 [probs, line(|i| probs[i] * (d_probs[i] - delta[i]))]
                             },

@@ -14,18 +14,24 @@ const _: () = assert!(PACKING + HEADS * (KEYS + 2 * MAX_HEAD_DIM) <= SCRATCH && 
 
 /// A task takes the heads of one sequence that share a key head, as the rows of its products.
 pub fn attend(memory: Memory, mut team: Team, op: &CachedAttention, out: View) {
-    let ([q, keys, values, spans], dim) = (memory.views(op.inputs()), op.head_dim);
-    let (key_heads, group, stride) = (keys.cols() / dim, q.cols() / keys.cols(), dim.next_multiple_of(16));
+    let [q, keys, values, spans] = memory.views(op.inputs());
+    let dim = op.head_dim;
+    let key_heads = keys.cols() / dim;
+    let group = q.cols() / keys.cols();
+    let stride = dim.next_multiple_of(16);
     let multiplier = team.kernels.multiplier();
     team.run(
         q.rows() * key_heads,
         #[inline(always)]
         |task, mut scratch| {
-            let (sequence, key_head) = (task / key_heads, task % key_heads);
-            let ([packing], [scores]) = (carve(&mut scratch, PACKING), carve(&mut scratch, HEADS * KEYS));
+            let sequence = task / key_heads;
+            let key_head = task % key_heads;
+            let [packing] = carve(&mut scratch, PACKING);
+            let [scores] = carve(&mut scratch, HEADS * KEYS);
             let [queries, sums] = carve(&mut scratch, HEADS * stride);
             for heads in chunk_ranges(key_head * group..(key_head + 1) * group, HEADS) {
-                let (count, mut softmaxes) = (heads.len(), [Softmax::EMPTY; HEADS]);
+                let count = heads.len();
+                let mut softmaxes = [Softmax::EMPTY; HEADS];
                 q.load(sequence, heads.start * dim, &mut queries[..count * dim]);
                 sums[..count.next_multiple_of(2) * stride].fill(0.0);
                 for slots in op.seen(spans.run(sequence, 0, 4)).into_iter().flat_map(|run| chunk_ranges(run, KEYS)) {
@@ -51,15 +57,18 @@ pub fn attend(memory: Memory, mut team: Team, op: &CachedAttention, out: View) {
 
 /// A task takes one head of one run, token by token.
 pub fn recur(memory: Memory, mut team: Team, op: &Scan, [runs, states, out]: [View; 3]) {
-    let (shape @ ScanShape { heads, head_dim, state, .. }, [low, high]) = (op.shape, op.dt_limits);
+    let shape @ ScanShape { heads, head_dim, state, .. } = op.shape;
+    let [low, high] = op.dt_limits;
     let [xbc, dt, dt_bias, a_log, d, _] = memory.views(op.inputs());
     team.run(
         runs.rows() * heads,
         #[inline(always)]
         |task, mut scratch| {
-            let (run, head) = (runs.run::<u32>(task / heads, 0, 3), task % heads);
-            let ([h], [x, y], [b, c]) =
-                (carve(&mut scratch, state * head_dim), carve(&mut scratch, head_dim), carve(&mut scratch, state));
+            let run = runs.run::<u32>(task / heads, 0, 3);
+            let head = task % heads;
+            let [h] = carve(&mut scratch, state * head_dim);
+            let [x, y] = carve(&mut scratch, head_dim);
+            let [b, c] = carve(&mut scratch, state);
             let [b_cols, c_cols] = shape.bc_cols(head / shape.per_group());
             states.load(run[2] as usize, head * h.len(), h);
             for token in run[0] as usize..run[1] as usize {
@@ -67,7 +76,8 @@ pub fn recur(memory: Memory, mut team: Team, op: &Scan, [runs, states, out]: [Vi
                 xbc.load(token, b_cols.start, b);
                 xbc.load(token, c_cols.start, c);
                 let delta = softplus(dt.get(token, head) + dt_bias.get(0, head)).clamp(low, high);
-                let (decay, skip) = (exp(-delta * exp(a_log.get(0, head))), d.get(0, head));
+                let decay = exp(-delta * exp(a_log.get(0, head)));
+                let skip = d.get(0, head);
                 y.iter_mut().zip(&*x).for_each(|(y, x)| *y = skip * x);
                 for ((h, b), c) in h.chunks_exact_mut(head_dim).zip(&*b).zip(&*c) {
                     for ((h, x), y) in h.iter_mut().zip(&*x).zip(y.iter_mut()) {
@@ -104,10 +114,13 @@ fn keep_from(weights: &mut [f32], threshold: f32) {
 /// The index at which the running sum passes `rest`, or else the last that counts. It leaves what is left of `rest` there.
 #[inline(always)]
 fn passing(weights: impl Iterator<Item = f32>, rest: &mut f32) -> usize {
-    let (mut found, mut left) = (0, *rest);
+    let mut found = 0;
+    let mut left = *rest;
     for (index, weight) in weights.enumerate() {
         if weight > 0.0 && left >= 0.0 {
-            (found, *rest, left) = (index, left, left - weight);
+            found = index;
+            *rest = left;
+            left -= weight;
         }
     }
     found
@@ -119,12 +132,15 @@ pub fn draw(mut team: Team, op: &SampleTokens, [logits, uniforms, out]: [View; 3
         logits.rows(),
         #[inline(always)]
         |row, scratch| {
-            let (all, mut softmax) = (logits.run::<f32>(row, 0, logits.cols()), Softmax::EMPTY);
+            let all = logits.run::<f32>(row, 0, logits.cols());
+            let mut softmax = Softmax::EMPTY;
             scratch[..all.len()].copy_from_slice(all);
             softmax.absorb(&mut scratch[..all.len()], 1.0);
 
-            let (allowed, weights) = (&all[..op.allowed], &mut scratch[..op.allowed]);
-            let (highest, sharpness) = (max(allowed), 1.0 / op.temperature);
+            let allowed = &all[..op.allowed];
+            let weights = &mut scratch[..op.allowed];
+            let highest = max(allowed);
+            let sharpness = 1.0 / op.temperature;
             let id = if op.temperature == 0.0 {
                 allowed.iter().position(|logit| *logit == highest).unwrap_or_default()
             } else {

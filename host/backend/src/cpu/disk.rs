@@ -29,7 +29,8 @@ impl Disk {
             Ok(()) | Err(Errno::OPNOTSUPP) => {}
             Err(cause) => return Err(cause.into()),
         }
-        let ((errands, inbox), (outbox, results)) = (channel(), channel());
+        let (errands, inbox) = channel();
+        let (outbox, results) = channel();
         std::thread::Builder::new().spawn(move || {
             for Errand(start, OffloadSlot { offset, len }, direction) in inbox {
                 // SAFETY: as `start` requires.

@@ -24,7 +24,8 @@ pub fn suit(terms: &[Term]) -> bool {
 /// Packs each row of `factor` as `DEPTH` words, with zeros after it up to `len`.
 #[inline(always)]
 fn pack<I: Isa>(factor: Factor, words: &mut [u32], len: usize) {
-    let (view, [rows, inner]) = (&factor.view, factor.shape());
+    let view = &factor.view;
+    let [rows, inner] = factor.shape();
     let filled = inner.div_ceil(per_word::<I>());
     with_element!(view, E => if factor.transposed {
         for depth in 0..filled {
@@ -49,7 +50,8 @@ pub unsafe fn dots<I: Isa>(sums: Sums, terms: &[Term], packing: &mut [u32]) {
     assert_eq!(sums.stride, COLS);
     let (columns, strip) = packing[..(COLS + ROWS) * DEPTH].split_at_mut(COLS * DEPTH);
     for (a, b) in terms {
-        let ([rows, inner], [_, cols]) = (a.shape(), b.shape());
+        let [rows, inner] = a.shape();
+        let [_, cols] = b.shape();
         for inner in chunk_ranges(0..inner, DEPTH * per_word::<I>()) {
             let len = inner.len().div_ceil(per_word::<I>()).next_multiple_of(I::LANES);
             // SAFETY: our caller has the instruction set, and `add_dots` gets whole rows of `DEPTH`.

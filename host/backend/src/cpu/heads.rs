@@ -41,8 +41,8 @@ impl<'a> Vectors<'a> {
     /// The row and the first column of each of `some`.
     #[inline(always)]
     fn places(&self, some: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
-        let (mut next, Self { view, dim, group }) =
-            ((some.start / self.group, some.start % self.group * self.dim), *self);
+        let mut next = (some.start / self.group, some.start % self.group * self.dim);
+        let Self { view, dim, group } = *self;
         some.map(move |_| {
             let place = next;
             next = if place.1 + dim < group * dim { (place.0, place.1 + dim) } else { (place.0 + 1, 0) };
@@ -79,7 +79,8 @@ impl<'a> Vectors<'a> {
     /// Packs a row of words for each two of `some`.
     #[inline(always)]
     fn pack_pairs(&self, some: Range<usize>, words: &mut [u32]) {
-        let (mut places, mut rows) = (self.places(some), words.chunks_exact_mut(self.stride()));
+        let mut places = self.places(some);
+        let mut rows = words.chunks_exact_mut(self.stride());
         with_element!(self.view, E => while let (Some((row, col)), Some(words)) = (places.next(), rows.next()) {
             let low = self.view.run::<E>(row, col, self.dim);
             match places.next() {
@@ -92,7 +93,8 @@ impl<'a> Vectors<'a> {
 
 /// Packs `some` as a panel `[dim][width]`.
 pub unsafe fn hold<I: Isa>(vectors: Vectors, some: Range<usize>, panel: &mut [f32], staging: &mut [f32]) {
-    let (len, staging) = (vectors.stride() / per_word::<I>(), bytemuck::cast_slice_mut(staging));
+    let len = vectors.stride() / per_word::<I>();
+    let staging = bytemuck::cast_slice_mut(staging);
     // SAFETY: our caller has the instruction set.
     unsafe {
         I::compiled(
@@ -116,7 +118,8 @@ pub unsafe fn release<I: Isa>(vectors: Vectors, some: Range<usize>, sums: &[f32]
         I::compiled(
             #[inline(always)]
             || {
-                let (from, shape) = (bytemuck::cast_slice(sums), [stride, some.len().next_multiple_of(8)]);
+                let from = bytemuck::cast_slice(sums);
+                let shape = [stride, some.len().next_multiple_of(8)];
                 transpose::<I>(from, width::<I>(), shape, bytemuck::cast_slice_mut(staging), stride);
                 for (vector, scale) in staging.chunks_exact_mut(stride).zip(&scales[..some.len()]) {
                     vector.iter_mut().for_each(|value| *value *= scale);
@@ -154,7 +157,9 @@ pub struct Passing<'a> {
 impl<'a> Passing<'a> {
     /// `room` takes `stride` values for each vector, up to a multiple of eight of them.
     pub unsafe fn pack<I: Isa>(vectors: Vectors, some: Range<usize>, room: &'a mut [f32]) -> Self {
-        let (words, stride, start) = (bytemuck::cast_slice_mut(room), vectors.stride(), some.start);
+        let words = bytemuck::cast_slice_mut(room);
+        let stride = vectors.stride();
+        let start = some.start;
         let (rows, pairs) = words.split_at_mut(some.len().next_multiple_of(8) * stride / per_word::<I>());
         // SAFETY: our caller has the instruction set.
         unsafe {
@@ -174,7 +179,8 @@ impl<'a> Passing<'a> {
     /// `scores = passing·heldᵀ`, for `some` and an even number of rows.
     #[inline(always)]
     pub unsafe fn score<I: Isa>(&self, some: &Range<usize>, held: &[f32], lanes: usize, scores: &mut [f32]) {
-        let (len, depth) = (self.stride / per_word::<I>(), self.dim.div_ceil(per_word::<I>()));
+        let len = self.stride / per_word::<I>();
+        let depth = self.dim.div_ceil(per_word::<I>());
         let rows = &self.rows[(some.start - self.start) * len..];
         // SAFETY: our caller has the instruction set.
         unsafe { multiply::<I>(scores, [some.len(), depth, lanes], rows, [len, 1], held, false) }
@@ -199,8 +205,11 @@ unsafe fn multiply<I: Isa>(
     panel: &[f32],
     add: bool,
 ) {
-    let ([rows, depth, lanes], [row_step, depth_step], width) = (shape, steps, width::<I>());
-    let (rows, lanes) = (rows.next_multiple_of(2), lanes.next_multiple_of(16));
+    let [rows, depth, lanes] = shape;
+    let [row_step, depth_step] = steps;
+    let width = width::<I>();
+    let rows = rows.next_multiple_of(2);
+    let lanes = lanes.next_multiple_of(16);
     assert!(lanes <= width && rows * width <= sums.len() && depth * width <= panel.len());
     assert!((rows - 1) * row_step + (depth - 1) * depth_step < a.len());
     // SAFETY: our caller has the instruction set, and all that the tiles touch was just checked.
@@ -210,7 +219,8 @@ unsafe fn multiply<I: Isa>(
             || {
                 for lanes in chunk_ranges(0..lanes, I::LANES * I::VECTORS) {
                     for rows in chunk_ranges(0..rows, STRIP) {
-                        let (strip, panel) = (a.as_ptr().add(rows.start * row_step), panel.as_ptr().add(lanes.start));
+                        let strip = a.as_ptr().add(rows.start * row_step);
+                        let panel = panel.as_ptr().add(lanes.start);
                         let factors = Factors {
                             depth,
                             strip,

@@ -154,15 +154,18 @@ mod x86 {
 
         #[inline(always)]
         unsafe fn transpose(from: *const u32, from_stride: usize, to: *mut u32, to_stride: usize) {
-            let (from, to) = (from.cast::<f32>(), to.cast::<f32>());
+            let from = from.cast::<f32>();
+            let to = to.cast::<f32>();
             for half in [0, 4] {
                 // Rows i and i + 4 share a register, which leaves a 4 × 4 transpose in each lane.
                 let mut rows = [_mm256_setzero_ps(); 4];
                 for (i, row) in rows.iter_mut().enumerate() {
                     *row = _mm256_loadu2_m128(from.add((i + 4) * from_stride + half), from.add(i * from_stride + half));
                 }
-                let (low01, high01) = (_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[0], rows[1]));
-                let (low23, high23) = (_mm256_unpacklo_ps(rows[2], rows[3]), _mm256_unpackhi_ps(rows[2], rows[3]));
+                let low01 = _mm256_unpacklo_ps(rows[0], rows[1]);
+                let high01 = _mm256_unpackhi_ps(rows[0], rows[1]);
+                let low23 = _mm256_unpacklo_ps(rows[2], rows[3]);
+                let high23 = _mm256_unpackhi_ps(rows[2], rows[3]);
                 _mm256_storeu_ps(to.add(half * to_stride), _mm256_shuffle_ps::<0x44>(low01, low23));
                 _mm256_storeu_ps(to.add((half + 1) * to_stride), _mm256_shuffle_ps::<0xee>(low01, low23));
                 _mm256_storeu_ps(to.add((half + 2) * to_stride), _mm256_shuffle_ps::<0x44>(high01, high23));

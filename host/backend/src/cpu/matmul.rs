@@ -17,9 +17,12 @@ const FEW_ROWS: usize = 64;
 const WORTH_SHARING: usize = 1 << 19;
 
 pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<Term<'a>>, addends: &[View]) {
-    let ((a, b), kernels, multiplier) = (terms[0], team.kernels, team.kernels.multiplier());
+    let (a, b) = terms[0];
+    let kernels = team.kernels;
+    let multiplier = team.kernels.multiplier();
     let may_round = terms.iter().all(|(a, _)| a.view.dtype() == DType::Bf16);
-    let (products, as_dots) = (if may_round { multiplier.rounding } else { multiplier.exact }, dots::suit(&terms));
+    let products = if may_round { multiplier.rounding } else { multiplier.exact };
+    let as_dots = dots::suit(&terms);
 
     // A transposed factor is slow to pack, so where that is most of the work we compute outᵀ = bᵀ·aᵀ. The weight of
     // a few tokens then streams through once, as it is stored, while all of them stay in the first-level cache.
@@ -35,15 +38,19 @@ pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<Term<'a>
     let inner: usize = terms.iter().map(|(a, _)| a.shape()[1]).sum();
     let threads = team.threads().min((rows * cols.max(16) * inner).div_ceil(WORTH_SHARING));
     let [height, width] = block_shape([rows, cols], multiplier.tile_width.max(if as_dots { COLS } else { 1 }), threads);
-    let (down, stride) = (rows.div_ceil(height), width.min(cols.next_multiple_of(16)));
+    let down = rows.div_ceil(height);
+    let stride = width.min(cols.next_multiple_of(16));
 
     team.run(
         down * cols.div_ceil(width),
         #[inline(always)]
         |task, mut scratch| {
-            let (top, left) = (task % down * height, task / down * width);
-            let (rows, cols) = (top..rows.min(top + height), left..cols.min(left + width));
-            let ([packing], [sums]) = (carve(&mut scratch, PACKING), carve(&mut scratch, height * stride));
+            let top = task % down * height;
+            let left = task / down * width;
+            let rows = top..rows.min(top + height);
+            let cols = left..cols.min(left + width);
+            let [packing] = carve(&mut scratch, PACKING);
+            let [sums] = carve(&mut scratch, height * stride);
             let part =
                 |(a, b): &Term<'a>| (a.part(rows.clone(), 0..a.shape()[1]), b.part(0..a.shape()[1], cols.clone()));
             let terms: Vec<_> = terms.iter().map(part).collect();

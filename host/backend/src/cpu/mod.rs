@@ -69,7 +69,8 @@ impl Cpu {
         let touch = |part: &mut [u8]| part.chunks_mut(PAGE).for_each(|page| page[0] = std::hint::black_box(0));
         mapping.par_chunks_mut(bytes.div_ceil(threads.max(1)).next_multiple_of(PAGE)).for_each(touch);
         let disk = (layout.offload > 0).then(|| Disk::open(&Self::offload_folder(), layout.offload));
-        let (disk, mapping) = (disk.transpose().map_err(Error::Spill)?, mapping.into());
+        let disk = disk.transpose().map_err(Error::Spill)?;
+        let mapping = mapping.into();
         Ok(Checked::device(layout, Self { disk, mapping, arena_len: layout.total(), kernels }))
     }
 
@@ -85,7 +86,8 @@ impl Cpu {
 
     fn begin(&mut self) -> (Memory<'_>, Team<'_>) {
         // SAFETY: the arena is mapped for as long as `self` is borrowed.
-        let (memory, kernels) = (unsafe { Memory::new(self.mapping.as_mut_ptr(), self.arena_len) }, self.kernels);
+        let memory = unsafe { Memory::new(self.mapping.as_mut_ptr(), self.arena_len) };
+        let kernels = self.kernels;
         (memory, Team::new(kernels, bytemuck::cast_slice_mut(self.bytes_mut(self.arena_len..self.mapping.len()))))
     }
 }

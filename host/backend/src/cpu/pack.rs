@@ -61,7 +61,8 @@ pub fn prefetch_row(view: &View, row: usize) {
 /// The processor must have the instruction set.
 #[inline(always)]
 pub unsafe fn strip<I: Isa>(a: Factor, words: &mut [u32], fetch_next: bool) {
-    let (view, [rows, inner]) = (&a.view, a.shape());
+    let view = &a.view;
+    let [rows, inner] = a.shape();
     if view.dtype().is_quantized() {
         // SAFETY: our caller has the instruction set.
         return unsafe {
@@ -127,7 +128,8 @@ pub unsafe fn panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, sta
 fn quantized_panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
     /// A whole vector of any instruction set.
     const AT_ONCE: usize = 16;
-    let (mut values, len) = ([0.0; AT_ONCE * 2 * DEPTH], b.view.cols());
+    let mut values = [0.0; AT_ONCE * 2 * DEPTH];
+    let len = b.view.cols();
     for rows in chunk_ranges(0..b.view.rows(), AT_ONCE) {
         for (row, values) in rows.clone().zip(values.chunks_exact_mut(len)) {
             b.view.dequantize(row, values);
@@ -140,7 +142,9 @@ fn quantized_panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, stag
 /// Packs `b` as the part of a factor whose stored rows begin at `start`.
 #[inline(always)]
 fn stored_rows<I: Isa, E: Element>(b: Factor, start: usize, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
-    let (view, [inner, cols], width) = (&b.view, b.shape(), I::LANES * I::VECTORS);
+    let view = &b.view;
+    let [inner, cols] = b.shape();
+    let width = I::LANES * I::VECTORS;
     let depth = inner.div_ceil(per_word::<I>());
     if b.transposed {
         for first in (0..cols.next_multiple_of(I::LANES)).step_by(8) {
@@ -152,16 +156,20 @@ fn stored_rows<I: Isa, E: Element>(b: Factor, start: usize, words: &mut [u32], p
                     words[..depth].fill(0);
                 }
             }
-            let (panel, place) = ((start + first) / width, (start + first) % width);
+            let panel = (start + first) / width;
+            let place = (start + first) % width;
             let panel = &mut words[panel * panel_len..][..depth.next_multiple_of(8) * width];
             for at in (0..depth).step_by(8) {
-                let (from, to) = (&staging[at..][..7 * DEPTH + 8], &mut panel[at * width + place..][..7 * width + 8]);
+                let from = &staging[at..][..7 * DEPTH + 8];
+                let to = &mut panel[at * width + place..][..7 * width + 8];
                 // SAFETY: both slices hold eight rows of eight words, and our caller has the instruction set.
                 unsafe { I::transpose(from.as_ptr(), DEPTH, to.as_mut_ptr(), width) };
             }
         }
     } else {
-        let (whole, rest, words) = (cols / width, cols % width, &mut words[start / per_word::<I>() * width..]);
+        let whole = cols / width;
+        let rest = cols % width;
+        let words = &mut words[start / per_word::<I>() * width..];
         for at in 0..depth {
             for ahead in 0..per_word::<I>() {
                 prefetch_row(view, at * per_word::<I>() + ahead + 16);

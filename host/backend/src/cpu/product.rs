@@ -126,8 +126,10 @@ fn segments<'a, I: Isa>(
 ) {
     let mut start = 0;
     for term in terms {
-        let (inner, per_word) = (term.0.shape()[1], per_word::<I>());
-        let (first, end) = (words.start.max(start), words.end.min(start + inner.div_ceil(per_word)));
+        let inner = term.0.shape()[1];
+        let per_word = per_word::<I>();
+        let first = words.start.max(start);
+        let end = words.end.min(start + inner.div_ceil(per_word));
         if first < end {
             visit(term, (first - start) * per_word..inner.min((end - start) * per_word), first - words.start);
         }
@@ -136,8 +138,12 @@ fn segments<'a, I: Isa>(
 }
 
 unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut [u32]) {
-    let ((a, b), tile_width, per_word) = (terms[0], I::LANES * I::VECTORS, per_word::<I>());
-    let (rows, cols, (panels, strip)) = (a.shape()[0], b.shape()[1], packing.split_at_mut(PANELS));
+    let (a, b) = terms[0];
+    let tile_width = I::LANES * I::VECTORS;
+    let per_word = per_word::<I>();
+    let rows = a.shape()[0];
+    let cols = b.shape()[1];
+    let (panels, strip) = packing.split_at_mut(PANELS);
     let words: usize = terms.iter().map(|(a, _)| a.shape()[1].div_ceil(per_word)).sum();
     // Blocks of equal depth, so that the last is not too shallow to pay for its packing.
     let depth = words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(16);
@@ -151,7 +157,8 @@ unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut 
         for together in chunk_ranges(0..words, PANELS / block_len * depth) {
             for (block, panels) in chunk_ranges(together.clone(), depth).zip(panels.chunks_exact_mut(block_len)) {
                 segments::<I>(terms, &block, |(_, b), inner, place| {
-                    let (b, panels) = (b.part(inner, cols.clone()), &mut panels[place * tile_width..]);
+                    let b = b.part(inner, cols.clone());
+                    let panels = &mut panels[place * tile_width..];
                     // SAFETY: our caller has the instruction set.
                     unsafe { pack::panels::<I>(b, panels, panel_len, strip) };
                 });
@@ -223,8 +230,11 @@ impl Sweep<'_> {
     /// If it `STREAMS`, the tile fetches the next strip as it goes. Otherwise packing does, all at once.
     #[inline(always)]
     unsafe fn run<I: Isa, const STREAMS: bool>(self, strip: &mut [u32]) {
-        let (depth, rows, stride) = (self.words.len(), self.rows.len().next_multiple_of(2), self.sums.stride);
-        let (tile_width, mut ahead) = (I::LANES * I::VECTORS, Ahead::NOWHERE);
+        let depth = self.words.len();
+        let rows = self.rows.len().next_multiple_of(2);
+        let stride = self.sums.stride;
+        let tile_width = I::LANES * I::VECTORS;
+        let mut ahead = Ahead::NOWHERE;
         assert!(depth <= DEPTH && strip.len() >= STRIP * DEPTH);
         segments::<I>(
             self.terms,
@@ -245,7 +255,8 @@ impl Sweep<'_> {
             let vectors = (self.cols.end - panel * tile_width).div_ceil(I::LANES).min(I::VECTORS);
             let b = &self.panels[panel * self.panel_len..][..depth * tile_width];
             let sums = &mut self.sums.values[panel * tile_width..][..(rows - 1) * stride + vectors * I::LANES];
-            let (strip, panel) = (strip.as_ptr(), b.as_ptr());
+            let strip = strip.as_ptr();
+            let panel = b.as_ptr();
             let factors =
                 Factors { depth, strip, row_step: DEPTH, depth_step: 1, panel, panel_step: tile_width, far: true };
             // SAFETY: the slices above hold all that a tile of this size touches.

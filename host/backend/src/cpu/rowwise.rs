@@ -127,7 +127,8 @@ pub fn rope_angles(mut team: Team, [out, positions, frequencies]: [View; 3]) {
 }
 
 pub fn rope(mut team: Team, [x, angles]: [View; 2], rope_style: RopeStyle, head_dim: usize, inverse: bool) {
-    let (turning, sign) = (angles.cols(), if inverse { -1.0 } else { 1.0 });
+    let turning = angles.cols();
+    let sign = if inverse { -1.0 } else { 1.0 };
     team.run_rows(
         x.rows(),
         x.cols(),
@@ -193,10 +194,13 @@ pub fn dropout(mut team: Team, [out, x, keys]: [View; 3], mask: Dropout, accumul
         |rows, scratch| {
             for row in rows {
                 for cols in chunk_ranges(0..x.cols(), PIECE) {
-                    let (values, key, mask) = (&mut scratch[..cols.len()], keys.id(row), mask);
+                    let values = &mut scratch[..cols.len()];
+                    let key = keys.id(row);
+                    // A local copy lets the compiler see that the loop below cannot change the mask.
+                    let local_mask = mask;
                     x.load(row, cols.start, values);
                     for (i, value) in values.iter_mut().enumerate() {
-                        *value *= mask.factor(key, (cols.start + i) as u32);
+                        *value *= local_mask.factor(key, (cols.start + i) as u32);
                     }
                     if accumulate {
                         out.add_to(row, cols.start, values);
@@ -220,7 +224,8 @@ pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [Vie
                     logits.load(row, cols.start, &mut scratch[..cols.len()]);
                     softmax.absorb(&mut scratch[..cols.len()], sharpness);
                 }
-                let (target, weight) = (targets.id(row) as usize, sharpness * weights.get(row, 0));
+                let target = targets.id(row) as usize;
+                let weight = sharpness * weights.get(row, 0);
                 let log_prob = sharpness * logits.get(row, target) - softmax.max - softmax.sum.ln();
                 log_probs.store(row, 0, &[log_prob]);
 

@@ -95,7 +95,8 @@ pub struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     pub fn new(memory: Memory<'a>, team: &Team, op: &Scan) -> Self {
-        let ([xbc, dt, dt_bias, a_log, d, positions], (states, rest)) = (memory.views(op.inputs()), op.states());
+        let [xbc, dt, dt_bias, a_log, d, positions] = memory.views(op.inputs());
+        let (states, rest) = op.states();
         let states = memory.views([states, rest.slice(0..states.elements()).with_cols(states.cols())]);
         let multiplier = team.kernels.multiplier();
         Self { shape: op.shape, xbc, dt, dt_bias, a_log, d, positions, dt_limits: op.dt_limits, states, multiplier }
@@ -135,12 +136,14 @@ impl<'a> Pass<'a> {
     #[inline(always)]
     fn steps(&self, chunk: usize, head: usize) -> Steps {
         let [mut delta, mut slope, mut log_decay, mut entering, mut leaving] = [[0.0; CHUNK]; 5];
-        let (rate, [low, high], mut total) = (-exp(self.a_log.get(0, head)), self.dt_limits, 0.0);
+        let rate = -exp(self.a_log.get(0, head));
+        let [low, high] = self.dt_limits;
+        let mut total = 0.0;
         for (t, token) in self.tokens(chunk).enumerate() {
             let raw = self.dt.get(token, head) + self.dt_bias.get(0, head);
             let soft = softplus(raw);
-            (delta[t], slope[t]) =
-                (soft.clamp(low, high), if (low..=high).contains(&soft) { sigmoid(raw) } else { 0.0 });
+            delta[t] = soft.clamp(low, high);
+            slope[t] = if (low..=high).contains(&soft) { sigmoid(raw) } else { 0.0 };
             total += rate * delta[t];
             (log_decay[t], entering[t]) = (total, if self.reach(chunk, t) > t { exp(total) } else { 0.0 });
         }
@@ -153,20 +156,22 @@ impl<'a> Pass<'a> {
 
     /// Writes every chunk's entering state or, given `d_out`, the gradient of its leaving one.
     fn carry(&self, team: &mut Team, d_out: Option<View>) {
-        let (ScanShape { heads, head_dim, state, .. }, side) = (self.shape, usize::from(d_out.is_some()));
+        let ScanShape { heads, head_dim, state, .. } = self.shape;
+        let side = usize::from(d_out.is_some());
         team.run(
             heads,
             #[inline(always)]
             |head, mut scratch| {
-                let ([packing], mut carried) =
-                    (carve(&mut scratch, PACKING), Tile::new(&mut scratch, [head_dim, state]));
+                let [packing] = carve(&mut scratch, PACKING);
+                let mut carried = Tile::new(&mut scratch, [head_dim, state]);
                 for done in 0..self.chunks() {
                     let chunk = if d_out.is_some() { self.chunks() - 1 - done } else { done };
                     carried.store(self.states_of(chunk, head)[side]);
                     if done + 1 == self.chunks() {
                         break;
                     }
-                    let (steps, from) = (self.steps(chunk, head), self.head(d_out.unwrap_or(self.xbc), chunk, head));
+                    let steps = self.steps(chunk, head);
+                    let from = self.head(d_out.unwrap_or(self.xbc), chunk, head);
                     let mut weighed = Tile::new(&mut &mut *scratch, [from.rows(), head_dim]);
                     for t in 0..from.rows() {
                         let weight = [steps.leaving[t] * steps.delta[t], steps.entering[t]][side];
@@ -183,26 +188,33 @@ impl<'a> Pass<'a> {
 
     pub fn forward(&self, mut team: Team, out: View) {
         self.carry(&mut team, None);
-        let (ScanShape { head_dim, groups, .. }, per_group) = (self.shape, self.shape.per_group());
+        let ScanShape { head_dim, groups, .. } = self.shape;
+        let per_group = self.shape.per_group();
         team.run(
             self.chunks() * groups,
             #[inline(always)]
             |task, mut scratch| {
-                let (chunk, group) = (task / groups, task % groups);
-                let ([b, c], len) = (self.group(self.xbc, chunk, group), self.tokens(chunk).len());
-                let ([packing], [line]) = (carve(&mut scratch, PACKING), carve(&mut scratch, head_dim));
+                let chunk = task / groups;
+                let group = task % groups;
+                let [b, c] = self.group(self.xbc, chunk, group);
+                let len = self.tokens(chunk).len();
+                let [packing] = carve(&mut scratch, PACKING);
+                let [line] = carve(&mut scratch, head_dim);
                 let [mut g, mut m, mut y] = [len, len, head_dim].map(|cols| Tile::new(&mut scratch, [len, cols]));
                 self.multiply(&mut g, c.n(), b.t(), Mode::SetBand(EARLIER), packing);
 
                 for head in group * per_group..(group + 1) * per_group {
-                    let (steps, x) = (self.steps(chunk, head), self.head(self.xbc, chunk, head));
+                    let steps = self.steps(chunk, head);
+                    let x = self.head(self.xbc, chunk, head);
                     self.multiply(&mut y, c.n(), self.states_of(chunk, head)[0].t(), Mode::Set, packing);
                     for t in 0..len {
                         x.load(t, 0, line);
                         blend(y.row(t), steps.entering[t], self.d.get(0, head), line);
                         let seen = t.saturating_sub(self.reach(chunk, t))..t + 1;
-                        let (m, g) = (&mut m.row(t)[seen.clone()], &g.row(t)[seen.clone()]);
-                        let (log_decay, delta) = (&steps.log_decay[seen.clone()], &steps.delta[seen]);
+                        let m = &mut m.row(t)[seen.clone()];
+                        let g = &g.row(t)[seen.clone()];
+                        let log_decay = &steps.log_decay[seen.clone()];
+                        let delta = &steps.delta[seen];
                         for ((m, g), (log_decay, delta)) in m.iter_mut().zip(g).zip(log_decay.iter().zip(delta)) {
                             *m = g * exp(steps.log_decay[t] - log_decay) * delta;
                         }
@@ -218,15 +230,19 @@ impl<'a> Pass<'a> {
     pub fn backward(&self, mut team: Team, [d_out, d_xbc, d_dt]: [View; 3]) {
         self.carry(&mut team, None);
         self.carry(&mut team, Some(d_out));
-        let (ScanShape { head_dim, groups, state, .. }, per_group) = (self.shape, self.shape.per_group());
+        let ScanShape { head_dim, groups, state, .. } = self.shape;
+        let per_group = self.shape.per_group();
         team.run(
             self.chunks() * groups,
             #[inline(always)]
             |task, mut scratch| {
-                let (chunk, group) = (task / groups, task % groups);
-                let ([b, c], len) = (self.group(self.xbc, chunk, group), self.tokens(chunk).len());
-                let ([packing], [line], [wide]) =
-                    (carve(&mut scratch, PACKING), carve(&mut scratch, head_dim), carve(&mut scratch, state));
+                let chunk = task / groups;
+                let group = task % groups;
+                let [b, c] = self.group(self.xbc, chunk, group);
+                let len = self.tokens(chunk).len();
+                let [packing] = carve(&mut scratch, PACKING);
+                let [line] = carve(&mut scratch, head_dim);
+                let [wide] = carve(&mut scratch, state);
                 let [mut g, mut dg, mut m, mut dm, mut db, mut dc, mut product, mut dx] =
                     [len, len, len, len, state, state, state, head_dim]
                         .map(|cols| Tile::new(&mut scratch, [len, cols]));
@@ -237,7 +253,8 @@ impl<'a> Pass<'a> {
                 }
 
                 for head in group * per_group..(group + 1) * per_group {
-                    let (steps, [h, dh]) = (self.steps(chunk, head), self.states_of(chunk, head));
+                    let steps = self.steps(chunk, head);
+                    let [h, dh] = self.states_of(chunk, head);
                     let [x, dy] = [self.xbc, d_out].map(|view| self.head(view, chunk, head));
                     let mut gains = Gains::ZERO;
 
@@ -255,7 +272,9 @@ impl<'a> Pass<'a> {
                     self.multiply(&mut dx, b.n(), dh.t(), Mode::Set, packing);
                     self.multiply(&mut dm, x.n(), dy.t(), Mode::SetBand(LATER), packing);
                     for (s, row_end) in (0..len).zip(row_ends) {
-                        let (delta, leaving, later) = (steps.delta[s], steps.leaving[s], s..row_end);
+                        let delta = steps.delta[s];
+                        let leaving = steps.leaving[s];
+                        let later = s..row_end;
                         blend(db.row(s), 1.0, leaving * delta, product.row(s));
                         x.load(s, 0, line);
                         gains.sent_on[s] = leaving * dot(dx.row(s), line);
@@ -273,7 +292,8 @@ impl<'a> Pass<'a> {
                         for ((m, received), (g, dm)) in
                             m.iter_mut().zip(&mut gains.received[later]).zip(g.iter().zip(dm))
                         {
-                            (*m, *received) = (*m * g * delta, *received + *dm * g * delta);
+                            *m = *m * g * delta;
+                            *received += *dm * g * delta;
                         }
                     }
                     self.multiply(&mut dx, m.view().n(), dy.n(), Mode::AddFromBand(LATER), packing);
@@ -307,7 +327,8 @@ impl Gains {
 
     /// Δ scales what its token sends, and decays every path that starts before it and ends at or after it.
     fn store_for_dt(&self, steps: &Steps, d_dt: View) {
-        let (mut crossing, mut sum) = ([0.0; CHUNK], 0.0);
+        let mut crossing = [0.0; CHUNK];
+        let mut sum = 0.0;
         for t in (0..d_dt.rows()).rev() {
             sum += self.received[t] - steps.delta[t] * self.sent_within[t];
             crossing[t] = sum;

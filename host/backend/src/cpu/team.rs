@@ -35,7 +35,8 @@ impl<'a> Team<'a> {
     /// A task marked `#[inline(always)]` is compiled once for each instruction set, with
     /// everything that it inlines. That is how plain loops become vector kernels.
     pub fn run(&mut self, count: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
-        let (next, kernels) = (AtomicUsize::new(0), self.kernels);
+        let next = AtomicUsize::new(0);
+        let kernels = self.kernels;
         let work = |scratch: &mut [f32]| {
             while let index = next.fetch_add(1, Ordering::Relaxed)
                 && index < count

@@ -21,7 +21,8 @@ impl Ahead {
 
     #[inline(always)]
     pub fn of<I: Isa>(a: &View) -> Self {
-        let (start, row_bytes) = (a.address(STRIP, 0).cast_const(), a.address(1, 0).addr() - a.address(0, 0).addr());
+        let start = a.address(STRIP, 0).cast_const();
+        let row_bytes = a.address(1, 0).addr() - a.address(0, 0).addr();
         Self { start, row_bytes, step_bytes: 32 * per_word::<I>() * a.dtype().size() }
     }
 

@@ -19,7 +19,8 @@ pub trait Element: Copy {
     /// Its nearest bf16, in the low half.
     #[inline(always)]
     fn to_bf16_bits(self) -> u32 {
-        let (value, bits) = (self.to_f32(), self.to_f32().to_bits());
+        let value = self.to_f32();
+        let bits = self.to_f32().to_bits();
         if value.is_nan() { 0x7fc0 } else { bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16 }
     }
 }
@@ -69,7 +70,8 @@ impl Element for F16 {
 
     #[inline(always)]
     fn to_f32(self) -> f32 {
-        let (sign, magnitude) = (u32::from(self.0 & 0x8000) << 16, u32::from(self.0 & 0x7fff));
+        let sign = u32::from(self.0 & 0x8000) << 16;
+        let magnitude = u32::from(self.0 & 0x7fff);
         let subnormal = (magnitude as i32 as f32 / 16_777_216.0).to_bits();
         let rebias = if magnitude >= 0x7c00 { 255 - 31 } else { 127 - 15 };
         f32::from_bits(sign | if magnitude < 0x400 { subnormal } else { (magnitude << 13) + (rebias << 23) })
@@ -82,7 +84,8 @@ impl Element for F16 {
 pub fn convert<A: Copy, T: Copy + Default>(into: &mut [T], a: &[A], b: &[A], combine: impl Fn(A, A) -> T) {
     const GROUP: usize = 16;
     let (groups, rest) = into[..a.len()].as_chunks_mut::<GROUP>();
-    let ((a_groups, a_rest), (b_groups, b_rest)) = (a.as_chunks::<GROUP>(), b[..a.len()].as_chunks::<GROUP>());
+    let (a_groups, a_rest) = a.as_chunks::<GROUP>();
+    let (b_groups, b_rest) = b[..a.len()].as_chunks::<GROUP>();
     for ((into, a), b) in groups.iter_mut().zip(a_groups).zip(b_groups) {
         let mut group = [T::default(); GROUP];
         for i in 0..GROUP {

@@ -94,9 +94,14 @@ impl Blas {
             ))
         };
         // cuBLAS is column-major, so it sees every matrix transposed, and computes outᵀ = bᵀ·aᵀ.
-        let (left, right, out) = (describe(b)?, describe(a)?, describe(out)?);
-        let ([m, n, k], beta) = ([narrow(mnk[0])?, narrow(mnk[1])?, narrow(mnk[2])?], f32::from(u8::from(add)));
-        let (alpha, beta, batch) = (from_ref(&scale).cast(), from_ref(&beta).cast(), narrow(batch)?);
+        let left = describe(b)?;
+        let right = describe(a)?;
+        let out = describe(out)?;
+        let [m, n, k] = [narrow(mnk[0])?, narrow(mnk[1])?, narrow(mnk[2])?];
+        let beta = f32::from(u8::from(add));
+        let alpha = from_ref(&scale).cast();
+        let beta = from_ref(&beta).cast();
+        let batch = narrow(batch)?;
         let sums = match tf32 {
             true => sys::cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
             false => sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,

@@ -51,7 +51,8 @@ impl Compiler {
         let options = [format!("--gpu-architecture={architecture}"), "--std=c++17".to_owned()];
 
         let cubin = |file: (&'static str, &str)| {
-            let (source, mut key) = (self.source(file)?, DefaultHasher::new());
+            let source = self.source(file)?;
+            let mut key = DefaultHasher::new();
             (version, &options, &headers, &source).hash(&mut key);
             let kept = self.cache.as_ref().map(|folder| folder.join(format!("{}-{:016x}.cubin", file.0, key.finish())));
             if let Some(Ok(cubin)) = kept.as_ref().map(fs::read) {
@@ -104,7 +105,8 @@ impl Drop for Program {
 
 fn compile([name, text]: &[CString; 2], headers: &[[CString; 2]], options: &[String]) -> Result<Vec<u8>> {
     let [names, texts] = [0, 1].map(|part| headers.iter().map(|header| header[part].as_ptr()).collect::<Vec<_>>());
-    let (mut created, mut size) = (ptr::null_mut(), 0);
+    let mut created = ptr::null_mut();
+    let mut size = 0;
     // SAFETY: every string outlives the program, both lists have the stated length, and the
     // cubin's buffer has the size that NVRTC asked for.
     unsafe {

@@ -32,7 +32,8 @@ struct Recurrence {
 
 impl Cuda {
     pub(super) fn launch_attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
-        let (dim, window) = (op.head_dim, op.window.map_or(op.keys.rows, |window| window.min(op.keys.rows)));
+        let dim = op.head_dim;
+        let window = op.window.map_or(op.keys.rows, |window| window.min(op.keys.rows));
         let cached = Cached {
             tensors: self.tensors([op.q, op.keys, op.values, out]),
             spans: self.gpu.address(op.spans),

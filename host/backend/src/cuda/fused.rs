@@ -46,13 +46,17 @@ impl Cuda {
 
     /// `stage` counts the forward, the queries' backward and the keys'.
     fn launch_fused(&mut self, stage: usize, op: &Attention, d_out: Buf, grads: Qkv, deltas: Buf) -> Result {
-        let (Qkv { q, k, v }, dim) = (op.heads, op.head_dim);
-        let (tokens, heads, key_heads) = (q.rows, q.cols / dim, k.cols / dim);
+        let Qkv { q, k, v } = op.heads;
+        let dim = op.head_dim;
+        let tokens = q.rows;
+        let heads = q.cols / dim;
+        let key_heads = k.cols / dim;
         let bufs = [q, k, v, op.out, d_out, grads.q, grads.k, grads.v, op.lse, deltas, op.positions];
         let sizes = [narrow(tokens)?, narrow(heads)?, narrow(key_heads)?, narrow(op.reach())?];
         let operands = Operands { addresses: bufs.map(|buf| self.gpu.address(buf)), sizes, scale: op.scale() };
 
-        let (tile, queries) = (BLOCK * (dim + 8) * 2, BLOCK * 12);
+        let tile = BLOCK * (dim + 8) * 2;
+        let queries = BLOCK * 12;
         let (down, shared_bytes) = [(heads, 3 * tile), (heads, 4 * tile), (key_heads, 4 * tile + queries)][stage];
         let launch = Launch { blocks: [tokens.div_ceil(BLOCK), down], threads: THREADS, shared_bytes };
         self.gpu.launch(KERNELS[usize::from(dim == HEAD_DIMS[1])][stage], launch, arguments![operands])
@@ -71,9 +75,11 @@ impl Cuda {
     /// Whether both paths agree, forward and backward, on grouped heads and packed rows under a window.
     fn trial(&mut self, head_dim: usize) -> Result<bool> {
         // The tiled path leaves the upper half of the scratch alone for so few heads.
-        let (mut room, row_lens) = (Arena::at(self.scratch + SCRATCH / 2, SCRATCH / 2), [37, 113]);
+        let mut room = Arena::at(self.scratch + SCRATCH / 2, SCRATCH / 2);
+        let row_lens = [37, 113];
         let places: Vec<u32> = row_lens.iter().flat_map(|len| 0..*len as u32).collect();
-        let (tokens, positions) = (places.len(), room.push([places.len(), 1], DType::U32)?);
+        let tokens = places.len();
+        let positions = room.push([places.len(), 1], DType::U32)?;
         self.write(positions, bytemuck::cast_slice(&places))?;
 
         let mut noise = |heads: usize| {
@@ -84,11 +90,13 @@ impl Cuda {
                 .map(|()| buf)
         };
         let mut new_heads = || Ok::<_, crate::Error>((Qkv { q: noise(2)?, k: noise(1)?, v: noise(1)? }, noise(2)?));
-        let ((heads, d_out), outputs) = (new_heads()?, [new_heads()?, new_heads()?]);
+        let (heads, d_out) = new_heads()?;
+        let outputs = [new_heads()?, new_heads()?];
 
         let mut results = Vec::new();
         for (fused, (grads, out)) in [false, true].into_iter().zip(outputs) {
-            let (lse, deltas) = (room.push([tokens, 2], DType::F32)?, room.push([tokens, 2], DType::F32)?);
+            let lse = room.push([tokens, 2], DType::F32)?;
+            let deltas = room.push([tokens, 2], DType::F32)?;
             let op = &Attention { heads, out, lse, positions, head_dim, window: Some(90), row_lens: &row_lens };
             if fused { self.fused_attention(op) } else { self.tiled_attention(op) }?;
             self.row_dots(deltas, out, d_out, head_dim)?;

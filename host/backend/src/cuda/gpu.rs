@@ -140,7 +140,8 @@ impl Gpu {
         enqueue()?;
         self.wait()?;
         if let Some((calls, time)) = self.profile.as_mut().map(|profile| profile.entry(name).or_default()) {
-            (*calls, *time) = (*calls + 1, *time + started.elapsed());
+            *calls += 1;
+            *time += started.elapsed();
         }
         Ok(())
     }
@@ -181,7 +182,9 @@ impl Gpu {
     }
 
     pub fn zero(&mut self, buf: Buf) -> Result {
-        let (address, len, stream) = (self.address(buf), buf.bytes().len(), self.stream);
+        let address = self.address(buf);
+        let len = buf.bytes().len();
+        let stream = self.stream;
         self.timed("zero", || {
             // SAFETY: it writes only device memory, inside our allocation.
             unsafe { result::memset_d8_async(address, 0, len, stream) }.map_err(failed("cuMemsetD8Async"))
@@ -214,9 +217,11 @@ impl Gpu {
         if across == 0 || down == 0 {
             return Ok(());
         }
-        let (function, stream) = (self.function(name, narrow(shared_bytes)?)?, self.stream);
-        let (grid, block, shared) =
-            ((narrow(across)?, narrow(down)?, 1), (narrow(threads)?, 1, 1), narrow(shared_bytes)?);
+        let function = self.function(name, narrow(shared_bytes)?)?;
+        let stream = self.stream;
+        let grid = (narrow(across)?, narrow(down)?, 1);
+        let block = (narrow(threads)?, 1, 1);
+        let shared = narrow(shared_bytes)?;
         self.timed(name, || {
             // SAFETY: the driver copies the arguments before it returns, and kernels touch only device memory.
             unsafe { result::launch_kernel(function, grid, block, shared, stream, &mut arguments.to_vec()) }

@@ -43,7 +43,8 @@ impl Lane {
 
     pub fn start(&self, gpu: &Gpu, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
         self.order(gpu.stream, self.stream)?;
-        let (ours, stored) = (gpu.address(buf), self.store.wrapping_add(slot.offset).cast());
+        let ours = gpu.address(buf);
+        let stored = self.store.wrapping_add(slot.offset).cast();
         // SAFETY: `Checked` has found the buffer in the arena and the slot in the store, and that they are equally long.
         unsafe {
             match direction {

@@ -38,7 +38,8 @@ impl Library {
     /// Makes it available, and says where it was found. cudarc panics on a library that is
     /// missing, so this comes before any other use.
     pub fn load(self) -> Result<String> {
-        let (name, place) = (self.name(), self.find()?);
+        let name = self.name();
+        let place = self.find()?;
         let unsuitable = |why: String| Err(Error::Unavailable(format!("{name} {place} {why}")));
         if self == Self::Nccl {
             let unanswered = |cause| Error::Unavailable(format!("{name} {place} does not answer: {cause}"));

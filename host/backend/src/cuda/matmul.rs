@@ -54,7 +54,8 @@ impl Cuda {
         mut add: bool,
     ) -> Result {
         for term @ (a, b) in terms {
-            let ([_, inner], dtype) = (a.shape(), a.buf.dtype);
+            let [_, inner] = a.shape();
+            let dtype = a.buf.dtype;
             for rows in chunk_ranges(0..b.buf.rows, rows_at_once(term)) {
                 let mut part = b.buf.slice(rows.clone());
                 if part.dtype != dtype {
@@ -67,7 +68,8 @@ impl Cuda {
                 } else {
                     Matrix::at(a.buf, [top, inner.start], 0)
                 };
-                let (b, mnk) = (Operand { buf: part, ..*b }.into(), [out.rows, cols.len(), inner.len()]);
+                let b = Operand { buf: part, ..*b }.into();
+                let mnk = [out.rows, cols.len(), inner.len()];
                 let product = Product {
                     out: Matrix::at(out, [0, cols.start], 0),
                     a,
@@ -89,7 +91,9 @@ impl Cuda {
     fn converted(&mut self, part: Buf, dtype: DType) -> Result<Buf> {
         let out = Arena::at(self.scratch, CONVERTED).push(part.shape(), dtype)?;
         if let DType::Quantized(kind) = part.dtype {
-            let (to, from, group_bytes) = (self.gpu.tensor(out), self.gpu.address(part), kind.group_bytes(part.cols));
+            let to = self.gpu.tensor(out);
+            let from = self.gpu.address(part);
+            let group_bytes = kind.group_bytes(part.cols);
             self.each_cell(
                 "dequantize",
                 part.shape(),

@@ -71,7 +71,8 @@ impl Cuda {
         let mut gpu = Gpu::open(layout.total() + Self::WORKSPACE_BYTES, compiler)?;
         gpu.profile = profile.then(Default::default);
         let workspace = Arena::at(layout.total(), BLAS_WORKSPACE).push([1, BLAS_WORKSPACE / 4], DType::F32)?;
-        let (blas, scratch) = (Blas::open(&gpu, workspace)?, workspace.bytes().end);
+        let blas = Blas::open(&gpu, workspace)?;
+        let scratch = workspace.bytes().end;
         let lane = (layout.offload > 0).then(|| Lane::open(layout.offload)).transpose()?;
         Ok(Checked::device(
             layout,
@@ -117,7 +118,8 @@ impl Cuda {
 
     /// `out[i] = Σ a·b` over the i-th run of `len` values.
     fn row_dots(&mut self, out: Buf, a: Buf, b: Buf, len: usize) -> Result {
-        let (total, [left, right]) = (a.elements(), self.tensors([a, b]));
+        let total = a.elements();
+        let [left, right] = self.tensors([a, b]);
         self.each_row(
             "row_dots",
             [total.div_ceil(len), len],
@@ -174,26 +176,32 @@ impl Backend for Cuda {
     }
 
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result {
-        let (shape, turns, [out, x, weight]) = (x.shape(), narrow::<u32>(weight.rows)?, self.tensors([out, x, weight]));
+        let shape = x.shape();
+        let turns = narrow::<u32>(weight.rows)?;
+        let [out, x, weight] = self.tensors([out, x, weight]);
         self.each_row("rms_norm", shape, arguments![out, x, weight, turns, eps])
     }
 
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
-        let (shape, turns, [dx, dy, x, weight]) =
-            (x.shape(), narrow::<u32>(weight.rows)?, self.tensors([dx, dy, x, weight]));
+        let shape = x.shape();
+        let turns = narrow::<u32>(weight.rows)?;
+        let [dx, dy, x, weight] = self.tensors([dx, dy, x, weight]);
         self.each_row("rms_norm_backward", shape, arguments![dx, dy, x, weight, turns, eps, u32::from(accumulate)])
     }
 
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
-        let (shape, [out, frequencies]) = ([out.rows, frequencies.cols], self.tensors([out, frequencies]));
+        let shape = [out.rows, frequencies.cols];
+        let [out, frequencies] = self.tensors([out, frequencies]);
         self.each_cell("rope_angles", shape, arguments![out, self.gpu.address(positions), frequencies])
     }
 
     fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
-        let (dim, sign) = (rope_style.head_dim(angles), if inverse { -1.0_f32 } else { 1.0 });
-        let (heads, name) =
-            (x.cols / dim, if rope_style == RopeStyle::RotateHalf { "rope" } else { "rope_neighbours" });
-        let (shape, [x, angles]) = ([x.rows * heads, dim / 2], self.tensors([x, angles]));
+        let dim = rope_style.head_dim(angles);
+        let sign = if inverse { -1.0_f32 } else { 1.0 };
+        let heads = x.cols / dim;
+        let name = if rope_style == RopeStyle::RotateHalf { "rope" } else { "rope_neighbours" };
+        let shape = [x.rows * heads, dim / 2];
+        let [x, angles] = self.tensors([x, angles]);
         self.each_cell(name, shape, arguments![x, angles, narrow::<u32>(heads)?, sign])
     }
 
@@ -215,7 +223,9 @@ impl Backend for Cuda {
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
-        let (shape, taps, [grad, dx]) = (dx.shape(), self.taps(op), self.tensors([d_out, dx]));
+        let shape = dx.shape();
+        let taps = self.taps(op);
+        let [grad, dx] = self.tensors([d_out, dx]);
         self.each_cell("conv_sums_backward", shape, arguments![taps, grad])?;
         self.each_cell("conv_backward", shape, arguments![taps, grad, dx])
     }
@@ -241,17 +251,21 @@ impl Backend for Cuda {
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
-        let (shape, [out, gate, up]) = ([1, out.elements()], self.tensors([out, gate, up]));
+        let shape = [1, out.elements()];
+        let [out, gate, up] = self.tensors([out, gate, up]);
         self.each_cell("swiglu", shape, arguments![out, gate, up])
     }
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        let (shape, [gate, up, d_out]) = ([1, gate.elements()], self.tensors([gate, up, d_out]));
+        let shape = [1, gate.elements()];
+        let [gate, up, d_out] = self.tensors([gate, up, d_out]);
         self.each_cell("swiglu_backward", shape, arguments![gate, up, d_out])
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
-        let (shape, [out, x], keys) = (x.shape(), self.tensors([out, x]), self.gpu.address(mask.seeds));
+        let shape = x.shape();
+        let [out, x] = self.tensors([out, x]);
+        let keys = self.gpu.address(mask.seeds);
         self.each_cell(
             "dropout",
             shape,
@@ -260,7 +274,8 @@ impl Backend for Cuda {
     }
 
     fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
-        let (shape, [logits, weights, log_probs]) = (logits.shape(), self.tensors([logits, weights, log_probs]));
+        let shape = logits.shape();
+        let [logits, weights, log_probs] = self.tensors([logits, weights, log_probs]);
         self.each_row(
             "cross_entropy",
             shape,
@@ -281,7 +296,8 @@ impl Backend for Cuda {
 
     fn adamw(&mut self, op: &AdamW) -> Result {
         let [values, grads, first, second] = self.tensors([op.values, op.grads, op.first_moments, op.second_moments]);
-        let (squared_norm, max_norm) = (self.gpu.address(op.squared_norm), op.max_norm.unwrap_or(f32::INFINITY));
+        let squared_norm = self.gpu.address(op.squared_norm);
+        let max_norm = op.max_norm.unwrap_or(f32::INFINITY);
         self.each_cell(
             "adamw",
             [1, op.values.elements()],

@@ -76,7 +76,10 @@ impl Communicator {
     pub fn join(unique_id: &NcclUniqueId, rank: usize, size: usize) -> Result<Self> {
         Library::Nccl.load()?;
         let internal = bytemuck::cast_slice(&unique_id.0).try_into().map_err(|_| Error::Shape("join"))?;
-        let (mut communicator, id, rank, size) = (null_mut(), ncclUniqueId { internal }, narrow(rank)?, narrow(size)?);
+        let mut communicator = null_mut();
+        let id = ncclUniqueId { internal };
+        let rank = narrow(rank)?;
+        let size = narrow(size)?;
         // SAFETY: it only writes the handle.
         unsafe {
             call!(ncclCommInitRank(&raw mut communicator => *mut ncclComm_t, size => c_int, id => ncclUniqueId, rank => c_int))

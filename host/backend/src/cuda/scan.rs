@@ -71,7 +71,8 @@ impl Cuda {
     }
 
     pub(super) fn chunked_scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
-        let (mut pass, chunks) = (Pass::new(self, op)?, chunk_ranges(0..d_out.rows, CHUNK).collect::<Vec<_>>());
+        let mut pass = Pass::new(self, op)?;
+        let chunks = chunk_ranges(0..d_out.rows, CHUNK).collect::<Vec<_>>();
         for tokens in chunks.iter().filter(|tokens| tokens.end < d_out.rows) {
             pass.enter(tokens.clone())?;
             pass.pass_state_on()?;
@@ -87,7 +88,8 @@ impl Cuda {
 
 impl<'a> Pass<'a> {
     fn new(cuda: &'a mut Cuda, op: &'a Scan) -> Result<Self> {
-        let (shape @ ScanShape { heads, head_dim, groups, state }, (states, mut rest)) = (op.shape, op.states());
+        let shape @ ScanShape { heads, head_dim, groups, state } = op.shape;
+        let (states, mut rest) = op.states();
         cuda.gpu.zero(states.slice(0..shape.inner().min(states.rows)))?;
         let mut take = |rows: usize, cols: usize| {
             let taken = rest.slice(0..rows * cols).with_cols(cols);
@@ -167,7 +169,8 @@ impl<'a> Pass<'a> {
 
     /// The state that enters this chunk, or one `later`.
     fn state(&self, later: usize) -> Buf {
-        let (chunk, inner) = (self.tokens.start / CHUNK + later, self.op.shape.inner());
+        let chunk = self.tokens.start / CHUNK + later;
+        let inner = self.op.shape.inner();
         self.states.slice(chunk * inner..(chunk + 1) * inner)
     }
 
@@ -185,7 +188,8 @@ impl<'a> Pass<'a> {
     }
 
     fn weigh(&mut self, side: Side) -> Result {
-        let (source, blocks) = (self.source(side), self.over(self.op.shape.inner()));
+        let source = self.source(side);
+        let blocks = self.over(self.op.shape.inner());
         let [out, from] = self.addresses([self.weighed[side as usize], source]);
         self.launch("scan_weigh", blocks, arguments![out, from, narrow::<u32>(source.cols)?, side])
     }
@@ -193,7 +197,8 @@ impl<'a> Pass<'a> {
     /// Carries a state forward, or its gradient back, with what was weighed on `side`.
     fn carry(&mut self, to: Buf, from: Buf, side: Side) -> Result {
         let ScanShape { heads, head_dim, groups, state } = self.op.shape;
-        let ([to_at, from_at], size) = (self.addresses([to, from]), head_dim * state);
+        let [to_at, from_at] = self.addresses([to, from]);
+        let size = head_dim * state;
         self.launch("scan_decay", [size.div_ceil(CHUNK), heads], arguments![to_at, from_at, narrow::<u32>(size)?])?;
         let factors = [self.by_group(self.weighed[side as usize]).t(), self.shared()[side as usize]];
         self.multiply(self.state_by_group(to), factors, [self.width(), state, self.tokens.len()], groups, true)
@@ -209,23 +214,24 @@ impl<'a> Pass<'a> {
 
     /// Writes G and M.
     fn mix(&mut self) -> Result {
-        let (ScanShape { heads, groups, state, .. }, len, [c, b]) = (self.op.shape, self.tokens.len(), self.shared());
+        let ScanShape { heads, groups, state, .. } = self.op.shape;
+        let len = self.tokens.len();
+        let [c, b] = self.shared();
         self.multiply(stacked(self.g[0]), [c, b.t()], [len, len, state], groups, false)?;
         let [m, g] = self.addresses([self.m[0], self.g[0]]);
         self.launch("scan_mix", [len, heads], arguments![m, g])
     }
 
     fn read_state(&mut self, state: Buf, side: Side) -> Result {
-        let (factors, mnk) = (
-            [self.shared()[side as usize], self.state_by_group(state).t()],
-            [self.tokens.len(), self.width(), state.cols],
-        );
+        let factors = [self.shared()[side as usize], self.state_by_group(state).t()];
+        let mnk = [self.tokens.len(), self.width(), state.cols];
         self.multiply(stacked(self.across[side as usize]), factors, mnk, self.op.shape.groups, false)
     }
 
     /// `out = mixer·source + weight · across + d · source`, with the weight and `across` of `side`.
     fn combine(&mut self, out: Buf, mixer: Matrix, source: Buf, side: Side) -> Result {
-        let (shape, len) = (self.op.shape, self.tokens.len());
+        let shape = self.op.shape;
+        let len = self.tokens.len();
         self.multiply(
             stacked(self.within),
             [mixer, self.by_head(source)],
@@ -234,7 +240,8 @@ impl<'a> Pass<'a> {
             false,
         )?;
         let [within, across, skipped] = self.addresses([self.within, self.across[side as usize], source]);
-        let (to, strides) = (self.cuda.gpu.tensor(out), [narrow::<u32>(out.cols)?, narrow(source.cols)?]);
+        let to = self.cuda.gpu.tensor(out);
+        let strides = [narrow::<u32>(out.cols)?, narrow(source.cols)?];
         let blocks = self.over(shape.inner());
         self.launch("scan_combine", blocks, arguments![to, strides[0], within, across, skipped, strides[1], side])
     }
@@ -247,8 +254,11 @@ impl<'a> Pass<'a> {
 
     /// The buffers are the chunk's own rows.
     fn backward(&mut self, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
-        let (shape @ ScanShape { heads, head_dim, groups, state }, len) = (self.op.shape, self.tokens.len());
-        let ([g, dg], [m, dm], [h, dh]) = (self.g, self.m, [self.state(0), self.d_state]);
+        let shape @ ScanShape { heads, head_dim, groups, state } = self.op.shape;
+        let len = self.tokens.len();
+        let [g, dg] = self.g;
+        let [m, dm] = self.m;
+        let [h, dh] = [self.state(0), self.d_state];
         self.cuda.add(self.dy.slice(0..len), d_out, None)?;
         self.mix()?;
         for (side, state) in [(Side::Entering, h), (Side::Leaving, dh)] {
@@ -266,7 +276,8 @@ impl<'a> Pass<'a> {
 
         let [dg_at, dm_at, d_shared] = self.addresses([dg, dm, self.d_shared]);
         self.launch("scan_mix_backward", [len, groups], arguments![dg_at, dm_at])?;
-        let ([c, b], [weighed_dy, weighed_x]) = (self.shared(), self.weighed);
+        let [c, b] = self.shared();
+        let [weighed_dy, weighed_x] = self.weighed;
         let sums = [([stacked(dg).t(), c], weighed_x, dh), ([stacked(dg), b], weighed_dy, h)];
         for (rows, (factors, weighed, of_state)) in chunk_ranges(0..self.d_shared.rows, groups * CHUNK).zip(sums) {
             let out = stacked(self.d_shared.slice(rows));

@@ -117,8 +117,10 @@ impl Pass<'_> {
 
     /// With `member`, the tile's rows are queries. Without, they are keys.
     fn tile(&self, rows: &Range<usize>, keys: &Range<usize>, member: Option<usize>) -> Result<(Launch, Tile)> {
-        let (op, step) = (self.op, member.map_or(1, |_| self.group));
-        let (heads, first_head) = (op.lse.cols / self.group * step, self.key_heads.start * step + member.unwrap_or(0));
+        let op = self.op;
+        let step = member.map_or(1, |_| self.group);
+        let heads = op.lse.cols / self.group * step;
+        let first_head = self.key_heads.start * step + member.unwrap_or(0);
         let mut sizes = [0; 8];
         for (size, value) in
             sizes.iter_mut().zip([rows.start, keys.start, keys.len(), op.reach(), heads, first_head, step, op.head_dim])
@@ -138,22 +140,28 @@ impl Pass<'_> {
         member: Option<usize>,
         softmax: Option<[Buf; 2]>,
     ) -> Result {
-        let ((launch, tile), gpu) = (self.tile(rows, rows, member)?, &mut self.cuda.gpu);
+        let (launch, tile) = self.tile(rows, rows, member)?;
+        let gpu = &mut self.cuda.gpu;
         let [softmaxes, lse] = softmax.map_or([0; 2], |bufs| bufs.map(|buf| gpu.address(buf)));
         gpu.launch("store_sums", launch, arguments![tile, gpu.tensor(out), gpu.address(sums), softmaxes, lse])
     }
 
     fn forward(&mut self, queries: &Range<usize>, member: usize) -> Result {
-        let (Attention { heads, out, lse, head_dim: dim, .. }, softmaxes) = (*self.op, self.softmaxes);
-        let ([scores, _], [probs, _], [sums, _]) = (self.scores, self.weights, self.sums);
+        let Attention { heads, out, lse, head_dim: dim, .. } = *self.op;
+        let softmaxes = self.softmaxes;
+        let [scores, _] = self.scores;
+        let [probs, _] = self.weights;
+        let [sums, _] = self.sums;
         self.cuda.gpu.zero(sums)?;
         for (index, keys) in chunk_ranges(self.first_key(queries.start)..queries.end, TILE).enumerate() {
-            let (q, k, v) =
-                (self.of_queries(heads.q, queries, member), self.of_keys(heads.k, &keys), self.of_keys(heads.v, &keys));
+            let q = self.of_queries(heads.q, queries, member);
+            let k = self.of_keys(heads.k, &keys);
+            let v = self.of_keys(heads.v, &keys);
             self.multiply(scores, q, k.t(), [queries.len(), keys.len(), dim], false)?;
-            let ((launch, tile), gpu) = (self.tile(queries, &keys, Some(member))?, &mut self.cuda.gpu);
-            let ([from, to], [sums_at, softmaxes]) =
-                ([scores, probs].map(|buf| gpu.tensor(buf)), [sums, softmaxes].map(|buf| gpu.address(buf)));
+            let (launch, tile) = self.tile(queries, &keys, Some(member))?;
+            let gpu = &mut self.cuda.gpu;
+            let [from, to] = [scores, probs].map(|buf| gpu.tensor(buf));
+            let [sums_at, softmaxes] = [sums, softmaxes].map(|buf| gpu.address(buf));
             gpu.launch("absorb_scores", launch, arguments![tile, from, to, sums_at, softmaxes, u32::from(index == 0)])?;
             self.mix(sums, probs.n(), v, [queries.len(), dim, keys.len()])?;
         }
@@ -168,11 +176,13 @@ impl Pass<'_> {
         member: usize,
         [d_out, deltas]: [Buf; 2],
     ) -> Result {
-        let (heads, mnk) = (self.op.heads, [queries.len(), keys.len(), self.op.head_dim]);
+        let heads = self.op.heads;
+        let mnk = [queries.len(), keys.len(), self.op.head_dim];
         for (out, (a, b)) in self.scores.into_iter().zip([(heads.q, heads.k), (d_out, heads.v)]) {
             self.multiply(out, self.of_queries(a, queries, member), self.of_keys(b, keys).t(), mnk, false)?;
         }
-        let ((launch, tile), gpu) = (self.tile(queries, keys, Some(member))?, &mut self.cuda.gpu);
+        let (launch, tile) = self.tile(queries, keys, Some(member))?;
+        let gpu = &mut self.cuda.gpu;
         let [[scores, d_probs], [probs, d_scores]] =
             [self.scores, self.weights].map(|pair| pair.map(|buf| gpu.tensor(buf)));
         let [lse, deltas] = [self.op.lse, deltas].map(|buf| gpu.address(buf));
@@ -180,7 +190,8 @@ impl Pass<'_> {
     }
 
     fn backward_queries(&mut self, queries: &Range<usize>, member: usize, upstream: [Buf; 2], dq: Buf) -> Result {
-        let ([_, d_scores], [sums, _]) = (self.weights, self.sums);
+        let [_, d_scores] = self.weights;
+        let [sums, _] = self.sums;
         self.cuda.gpu.zero(sums)?;
         for keys in chunk_ranges(self.first_key(queries.start)..queries.end, TILE) {
             self.score_gradients(queries, &keys, member, upstream)?;
@@ -191,7 +202,8 @@ impl Pass<'_> {
     }
 
     fn backward_keys(&mut self, keys: &Range<usize>, upstream @ [d_out, _]: [Buf; 2], grads: Qkv) -> Result {
-        let ([probs, d_scores], [k_sums, v_sums]) = (self.weights, self.sums);
+        let [probs, d_scores] = self.weights;
+        let [k_sums, v_sums] = self.sums;
         self.sums.into_iter().try_for_each(|sums| self.cuda.gpu.zero(sums))?;
         for queries in chunk_ranges(keys.start..self.op.out.rows, TILE) {
             if self.first_key(queries.start) >= keys.end {

@@ -45,10 +45,12 @@ pub fn launch(run: &Supervisor, program: &str, arguments: impl IntoIterator<Item
     })?;
 
     worker.parting = signal;
-    let (observer, number) = (run.shared.options.observer.clone(), run.number);
+    let observer = run.shared.options.observer.clone();
+    let number = run.number;
     worker.last_words = worker.child.stderr.take().map(|errors| {
         tokio::spawn(async move {
-            let (mut lines, mut last) = (BufReader::new(errors).split(b'\n'), VecDeque::new());
+            let mut lines = BufReader::new(errors).split(b'\n');
+            let mut last = VecDeque::new();
             while let Ok(Some(line)) = lines.next_segment().await {
                 let line = String::from_utf8_lossy(&line).trim().to_owned();
                 if !["srun", "salloc", "slurm"].iter().any(|own| line.starts_with(own)) {

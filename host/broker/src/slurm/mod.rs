@@ -147,7 +147,8 @@ impl Slurm {
         crew: &mut Crew<'a>,
         booking: &mut Booking,
     ) -> Result<()> {
-        let (workers, threads) = (run.places.len(), run.threads() as u64);
+        let workers = run.places.len();
+        let threads = run.threads() as u64;
         let has_cards = run.places().any(|place| place.device.kind() == DeviceKind::Cuda);
         let memory = if has_cards { plan.host_bytes } else { plan.planned_bytes };
         let mib = memory.ceil_mib() + memory.ceil_mib() / MEMORY_PER_TABLE_BYTE;

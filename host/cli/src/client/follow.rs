@@ -61,7 +61,8 @@ impl<'a> Follower<'a> {
 
     /// Shows what is new. The job is as it was before that, so if it had ended, all has been shown.
     pub async fn catch_up(&mut self) -> Result<Job> {
-        let (client, job) = (self.client, self.client.job(self.id).await?);
+        let client = self.client;
+        let job = self.client.job(self.id).await?;
         for log in &mut self.logs {
             loop {
                 let request = client.request(Method::GET, &format!("jobs/{}/logs/{}", self.id, log.stream.name()));
@@ -69,7 +70,8 @@ impl<'a> Follower<'a> {
                 let figure = |name| {
                     response.headers().get(name).and_then(|value| value.to_str().ok()?.parse::<u64>().ok()).unwrap_or(0)
                 };
-                let (next, size) = (figure("fthost-offset"), figure("fthost-size"));
+                let next = figure("fthost-offset");
+                let size = figure("fthost-size");
                 let bytes = response.bytes().await.map_err(|cause| client.lost(&cause))?;
                 log.offset = next;
                 log.show(&bytes).map_err(|cause| match cause.kind() {
@@ -85,7 +87,9 @@ impl<'a> Follower<'a> {
     }
 
     pub async fn until_the_end(&mut self) -> Result<Job> {
-        let (mut pause, mut told, mut away_since) = (QUICKEST, None, None);
+        let mut pause = QUICKEST;
+        let mut told = None;
+        let mut away_since = None;
         loop {
             let news = match self.catch_up().await {
                 Ok(job) if job.state.is_final() => return Ok(job),

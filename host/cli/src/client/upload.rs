@@ -25,8 +25,9 @@ pub fn folder(path: &Path) -> Result<Body> {
     if !path.metadata().map_err(|cause| Error::io(path.display(), &cause))?.is_dir() {
         return Err(Error::invalid("bad-file", format!("{}: is not a folder", path.display())));
     }
-    let (is_project, mut left_out, mut entries) =
-        (path == Path::new("."), Vec::new(), Vec::<(PathBuf, PathBuf)>::new());
+    let is_project = path == Path::new(".");
+    let mut left_out = Vec::new();
+    let mut entries = Vec::<(PathBuf, PathBuf)>::new();
     let is_wanted = |entry: &DirEntry| {
         let name = entry.file_name().to_string_lossy();
         let is_built = is_project && entry.depth() == 1 && (name.starts_with('.') || BUILT.contains(&&*name));

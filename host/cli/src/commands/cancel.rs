@@ -15,7 +15,8 @@ pub struct Arguments {
 }
 
 pub async fn execute(Arguments { mut ids, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let (client, mut jobs) = (remote.connect()?, Vec::new());
+    let client = remote.connect()?;
+    let mut jobs = Vec::new();
     // The newest first, so that none starts in the room that another has left.
     ids.sort_unstable();
     for id in ids.into_iter().rev() {

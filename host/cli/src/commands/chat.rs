@@ -10,7 +10,8 @@ use crate::flags::{ConfigArguments, Flags};
 use crate::interrupt::Interrupts;
 
 pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
-    let (mut config, display) = (Document::parse(&arguments.read_or_open_folder()?)?, Display::new(false));
+    let mut config = Document::parse(&arguments.read_or_open_folder()?)?;
+    let display = Display::new(false);
     let settings = Settings::parse(&config.to_string())?;
     if let Some(key) = settings.chat.unsupported {
         return Err(Error::unsupported(format!("{key} is not supported; remove it")));
@@ -40,7 +41,8 @@ async fn converse(
     display: &Display,
     as_json: bool,
 ) -> Result<()> {
-    let (trainer, mut messages) = (broker.open(config).await?, Vec::new());
+    let trainer = broker.open(config).await?;
+    let mut messages = Vec::new();
     let ChatSettings { temperature, top_p, top_k, max_new_tokens, .. } = *settings;
     let options =
         json!({ "temperature": temperature, "top_p": top_p, "top_k": top_k, "max_new_tokens": max_new_tokens })

@@ -107,7 +107,8 @@ fn processor() -> Result<String> {
 }
 
 fn describe(card: &Card) -> Finding {
-    let ([major, minor], driver) = (card.capability, card.driver_version());
+    let [major, minor] = card.capability;
+    let driver = card.driver_version();
     let (status, detail) = match (card.objection(), card.memory()) {
         (Some(objection), _) => (Status::Missing, objection),
         (None, Err(error)) => (Status::Missing, error.message),

@@ -85,7 +85,8 @@ pub fn execute(Arguments { folder, lang }: &Arguments, flags: &Flags) -> Result<
             path.trim_start_matches("sdk/template/").replace("gitignore", ".gitignore").replace(".toml.in", ".toml");
         write(&folder.join(path), &text).map_err(located)?;
     }
-    let (shown, guest) = (folder.display(), format!("{name}.wasm"));
+    let shown = folder.display();
+    let guest = format!("{name}.wasm");
     to_stdout(&match flags.json {
         true => json!({ "folder": shown.to_string(), "main": main, "build": "make", "guest": guest }).to_string(),
         false => harmless(&format!("The experiment is {shown}/{main}. In its folder:\n  make\n  fthost run {guest}")),

@@ -30,7 +30,8 @@ async fn page(client: &Client, limit: u64, before: Option<&Job>, active: bool) -
 }
 
 pub async fn execute(Arguments { ids, all, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let (client, mut jobs) = (remote.connect()?, Vec::new());
+    let client = remote.connect()?;
+    let mut jobs = Vec::new();
     for id in &ids {
         jobs.push(client.job(*id).await?);
     }

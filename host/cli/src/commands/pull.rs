@@ -32,7 +32,8 @@ pub struct Arguments {
 
 /// Nothing appears here until all has arrived.
 pub async fn execute(Arguments { path, local, force, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let (client, tidy) = (remote.connect()?, plain(path.as_ref())?);
+    let client = remote.connect()?;
+    let tidy = plain(path.as_ref())?;
     let name = PathBuf::from(tidy.file_name().unwrap_or("files".as_ref()));
     let response = client.send(client.request(Method::GET, "files").query(&[("path", &path)])).await?;
     let is_folder = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == TAR);
@@ -51,7 +52,8 @@ pub async fn execute(Arguments { path, local, force, remote }: Arguments, flags:
     let parent = Path::new(".").join(local.parent().unwrap_or(&local));
     let staging = fs::create_dir_all(&parent).and_then(|()| TempDir::with_prefix_in("fthost-partial-", &parent));
     let staging = staging.map_err(|cause| Error::io(&shown, &cause))?;
-    let (mut body, partial) = (bodies::reader(Box::pin(response.bytes_stream())), staging.path().to_owned());
+    let mut body = bodies::reader(Box::pin(response.bytes_stream()));
+    let partial = staging.path().to_owned();
     let receive = move || {
         let located = |cause| Error::io(local.display(), &cause);
         match is_folder {

@@ -24,7 +24,8 @@ pub struct Arguments {
 }
 
 pub async fn execute(Arguments { local, target, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let (client, name) = (remote.connect()?, local.file_name().map(PathBuf::from));
+    let client = remote.connect()?;
+    let name = local.file_name().map(PathBuf::from);
     let target = match target {
         Some(folder) if folder.to_string_lossy().ends_with('/') && !local.is_dir() => {
             Some(folder.join(name.unwrap_or_default()))

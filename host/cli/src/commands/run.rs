@@ -42,7 +42,8 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     let grants = grants(&arguments, &display)?;
     let broker = flags.broker(Grants::Only(grants.clone()), display.clone(), Task::Train).await?;
     let Arguments { guest, guest_memory, arguments, .. } = arguments;
-    let (cache, compiled) = (cache_folder("guests"), Arc::default());
+    let cache = cache_folder("guests");
+    let compiled = Arc::default();
     conduct(
         Experiment { guest, arguments, grants, guest_memory, cache, compiled, has_stdin: true, broker },
         &display,

@@ -56,7 +56,8 @@ pub struct Arguments {
 /// Returns the job's exit code, if it waits for that.
 pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
     let Arguments { program, overrides, dir: dirs, write: writes, restart, workers, arguments, .. } = given;
-    let (client, mut interrupts) = (given.remote.connect()?, Interrupts::new(None)?);
+    let client = given.remote.connect()?;
+    let mut interrupts = Interrupts::new(None)?;
     let name = given.name.unwrap_or_else(|| program.file_name().unwrap_or_default().to_string_lossy().into_owned());
     let (kind, program) = match program.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("wasm")) {
         true if !overrides.is_empty() => return Err(Error::invalid("usage", "a guest's arguments follow `--`")),

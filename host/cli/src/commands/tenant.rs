@@ -143,8 +143,8 @@ fn list(store: &Store, tenants: Vec<Tenant>, flags: &Flags) -> Result<()> {
     let account = |Tenant { id, name, caps }| Ok(Account { name, caps, disk_bytes: store.disk_bytes(id)?.0 });
     let accounts = tenants.into_iter().map(account).collect::<Result<Vec<_>>>()?;
     let row = |Account { name, caps, disk_bytes }: &Account| {
-        let (memory, disk) =
-            (Bytes(caps.memory_bytes).to_string(), format!("{} of {}", Bytes(*disk_bytes), Bytes(caps.disk_bytes)));
+        let memory = Bytes(caps.memory_bytes).to_string();
+        let disk = format!("{} of {}", Bytes(*disk_bytes), Bytes(caps.disk_bytes));
         let [devices, running, queued] = [caps.devices, caps.running, caps.queued].map(|count| count.to_string());
         [name.clone(), memory, devices, running, queued, caps.hours.to_string(), disk, caps.sees_names.to_string()]
     };

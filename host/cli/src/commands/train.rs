@@ -6,7 +6,8 @@ use crate::flags::{ConfigArguments, Flags};
 use crate::interrupt::Interrupts;
 
 pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
-    let (config, display) = (arguments.read()?, Display::new(false));
+    let config = arguments.read()?;
+    let display = Display::new(false);
     let broker = flags.broker(Grants::Everything, display.clone(), Task::Train).await?;
     conduct(&broker, config, &display, &mut Interrupts::new(flags.timeout)?, flags.json).await
 }
@@ -39,7 +40,8 @@ fn summary(report: &Report) -> String {
     let outcome @ Outcome { steps, tokens, peak_bytes, planned_bytes, output_dir, .. } = &report.outcome;
     let loss = outcome.train_loss.map(|loss| format!(", mean loss {loss:.4}")).unwrap_or_default();
     let speed = outcome.tokens_per_second.map(|speed| format!(", {speed:.0} tokens/s")).unwrap_or_default();
-    let (trained, paused_at) = (*steps > 0, report.checkpoint.as_ref().filter(|_| outcome.stopped));
+    let trained = *steps > 0;
+    let paused_at = report.checkpoint.as_ref().filter(|_| outcome.stopped);
     let lines = [
         trained.then(|| format!("Trained {steps} steps on {tokens} tokens{loss}{speed}.")),
         outcome.stopped_early.then(|| "The evaluation loss stopped improving, so the run ended early.".to_owned()),

@@ -43,10 +43,8 @@ impl Flags {
 
     /// Has a worker on this machine's CPU show data, or export.
     pub async fn perform(&self, task: Task, config: String) -> Result<Report> {
-        let (mut config, broker) = (
-            Document::parse(&config)?,
-            self.broker_on(vec![Device::Cpu], None, Grants::Everything, Display::new(false))?,
-        );
+        let mut config = Document::parse(&config)?;
+        let broker = self.broker_on(vec![Device::Cpu], None, Grants::Everything, Display::new(false))?;
         config.set("device=null")?;
         Interrupts::new(self.timeout)?.guard_and_close(&broker, broker.perform(task, config.to_string())).await
     }
@@ -88,7 +86,9 @@ impl Flags {
     /// One for each of `--device`, and then any others that those grant. To plan needs no card, if `--memory`
     /// says how much to plan for.
     pub async fn devices(&self, task: Task, say: &dyn Fn(&str)) -> Result<Vec<Device>> {
-        let (mut choices, mut devices, mut others) = (self.device.clone(), Vec::<Device>::new(), Vec::new());
+        let mut choices = self.device.clone();
+        let mut devices = Vec::<Device>::new();
+        let mut others = Vec::new();
         // Those with a number go first, so that no other takes their card.
         choices.sort_by_key(|choice| !matches!(choice, DeviceChoice::Cuda(Some(_))));
         // The CPU can be several devices, and a card only one.

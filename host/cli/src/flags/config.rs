@@ -61,7 +61,9 @@ pub fn with_assignments(words: Vec<OsString>) -> Vec<OsString> {
     {
         return words;
     }
-    let (mut words, mut others, mut assignments) = (words.into_iter().peekable(), Vec::new(), Vec::new());
+    let mut words = words.into_iter().peekable();
+    let mut others = Vec::new();
+    let mut assignments = Vec::new();
     while let Some(word) = words.next() {
         let flag = word.to_str().and_then(|word| word.strip_prefix("--")).unwrap_or_default();
         let (name, value) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value.into())));

@@ -44,7 +44,8 @@ fn serve() -> io::Result<u8> {
     let ticket: Arc<Ticket> = Arc::new(serde_json::from_str(&lines.next().unwrap_or(Ok(String::new()))?)?);
     confine(&ticket)?;
 
-    let ((orders, ordered), compiled) = (unbounded_channel(), Arc::new(AtomicBool::new(ticket.kind == Kind::Config)));
+    let (orders, ordered) = unbounded_channel();
+    let compiled = Arc::new(AtomicBool::new(ticket.kind == Kind::Config));
     let display = Display::new(ticket.kind == Kind::Guest);
     let tap = Arc::new(Tap::new(Arc::clone(&display))?);
     let disk_limit = Arc::new(AtomicU64::new(ticket.disk_limit.0));
@@ -173,7 +174,8 @@ async fn perform(
 
 async fn plan(broker: &Broker, config: String, interrupts: &mut Interrupts) -> Result<()> {
     // Which device it gets is not known yet.
-    let (count, mut config) = (Settings::parse(&config)?.devices.map(|names| names.len()), Document::parse(&config)?);
+    let count = Settings::parse(&config)?.devices.map(|names| names.len());
+    let mut config = Document::parse(&config)?;
     let names: Vec<_> = broker.usage().into_iter().map(|(name, _)| name).take(count.unwrap_or(usize::MAX)).collect();
     config.set(&format!("device={}", names.join(",")))?;
     let plan = interrupts.guard_and_close(broker, broker.plan(config.to_string())).await?;

@@ -65,8 +65,10 @@ impl Tap {
     }
 
     fn add_point(&self, state: &mut State, run: u64, step: u64, mut metrics: Value) {
-        (metrics["run"], metrics["step"]) = (run.into(), step.into());
-        let (line, before) = (format!("{metrics}\n"), state.curves_bytes);
+        metrics["run"] = run.into();
+        metrics["step"] = step.into();
+        let line = format!("{metrics}\n");
+        let before = state.curves_bytes;
         state.curves_bytes = before + Bytes::from(line.len());
         if state.curves_bytes <= CURVES {
             // A curve is no reason to lose a run.
@@ -85,7 +87,9 @@ impl Observer for Tap {
         let state = &mut *self.state();
         match event {
             Event::Progress(progress) => {
-                let (step, total_steps, loss) = (Some(progress.step), Some(progress.total_steps), progress.loss);
+                let step = Some(progress.step);
+                let total_steps = Some(progress.total_steps);
+                let loss = progress.loss;
                 state.activity = Activity { step, total_steps, loss, ..state.activity };
             }
             Event::Log(LogEntry::Train(entry)) => self.add_point(state, run, entry.step, json!({ "loss": entry.loss })),

@@ -36,7 +36,8 @@ fn repeat(every: Duration, orders: UnboundedSender<Interrupt>, mut check: impl F
 }
 
 pub fn process(ticket: &Arc<Ticket>, compiled: &Arc<AtomicBool>, orders: &UnboundedSender<Interrupt>) {
-    let (ticket, compiled) = (Arc::clone(ticket), Arc::clone(compiled));
+    let ticket = Arc::clone(ticket);
+    let compiled = Arc::clone(compiled);
     repeat(PROCESS_EVERY, orders.clone(), move || check_process(&ticket, compiled.load(Ordering::Relaxed)));
 }
 
@@ -48,7 +49,10 @@ pub fn disk(
     server: UnixStream,
     orders: &UnboundedSender<Interrupt>,
 ) {
-    let (ticket, tap, limit, mut last) = (Arc::clone(ticket), Arc::clone(tap), Arc::clone(limit), Pulse::default());
+    let ticket = Arc::clone(ticket);
+    let tap = Arc::clone(tap);
+    let limit = Arc::clone(limit);
+    let mut last = Pulse::default();
     repeat(DISK_EVERY, orders.clone(), move || {
         let too_deep = || {
             Error::invalid(

@@ -84,7 +84,8 @@ pub struct DataSettings {
 impl DataSettings {
     pub(super) fn read(fields: &mut Fields, seed: u64) -> Result<Self> {
         let stage = fields.choice("stage", &[("sft", Stage::Sft), ("pt", Stage::Pt)])?.unwrap_or(Stage::Sft);
-        let (asked, neat) = (fields.switch("packing")?, fields.flag("neat_packing")?);
+        let asked = fields.switch("packing")?;
+        let neat = fields.flag("neat_packing")?;
         let packing = Packing {
             explicit: neat || asked == Some(true),
             neat,

@@ -31,7 +31,8 @@ impl EvalSettings {
             return Err(Error::unsupported("greater_is_better: true is not supported; the best loss is the lowest"));
         }
 
-        let (do_eval, on_start) = (fields.switch("do_eval")?, fields.flag("eval_on_start")?);
+        let do_eval = fields.switch("do_eval")?;
+        let on_start = fields.flag("eval_on_start")?;
         let asked = do_eval == Some(true) || every != Interval::Never || on_start;
         let settings = Self {
             asked,

@@ -99,7 +99,8 @@ impl Settings {
     fn read_honoured(fields: &mut Fields, mut notices: Vec<String>) -> Result<Self> {
         fields.choice("finetuning_type", &[("lora", ())])?;
         notices.extend(overridden::notices(&fields.0));
-        let (train, output) = (TrainSettings::read(fields)?, OutputSettings::read(fields, &mut notices)?);
+        let train = TrainSettings::read(fields)?;
+        let output = OutputSettings::read(fields, &mut notices)?;
         let data = DataSettings::read(fields, train.seed)?;
         let evaluation = EvalSettings::read(fields, data.has_eval_rows(), output.logging)?;
         Ok(Self {

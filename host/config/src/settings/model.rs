@@ -78,7 +78,8 @@ impl ModelSettings {
                 return Err(Error::unsupported(format!("{key}: {other:?} is not supported; {} is", supported[0])));
             }
         }
-        let (revision, double_quantization) = (fields.name("model_revision")?, fields.switch("double_quantization")?);
+        let revision = fields.name("model_revision")?;
+        let double_quantization = fields.switch("double_quantization")?;
         let ways = [("none", Offload::None), ("activations", Offload::Activations), ("all", Offload::All)];
         let implied = if fields.flag("use_unsloth_gc")? { Offload::Activations } else { Offload::None };
         let offload = fields.choice("offload", &ways)?.unwrap_or(implied);

@@ -41,7 +41,8 @@ pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, 
     let (delimiter, titles) = find_header(&sample, is_tsv, is_known);
     let names = records(&sample[..], delimiter).flatten().nth(titles).unwrap_or_default();
     let is_spaced = names.iter().skip(1).all(|name| name.starts_with(b" "));
-    let (text, state) = (sample.chain(text), State::Between);
+    let text = sample.chain(text);
+    let state = State::Between;
     let text = Strict { text, delimiter, is_spaced, state, len: 0, fields: 0, fault: None };
     let mut table = reader(text, delimiter);
     let mut header = Vec::new();
@@ -62,7 +63,9 @@ pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, 
             continue;
         }
         if cells.iter().skip(header.len()).any(|cell| is_filled(cell)) {
-            let (found, expected, delimiter) = (cells.len(), header.len(), char::from(delimiter));
+            let found = cells.len();
+            let expected = header.len();
+            let delimiter = char::from(delimiter);
             return Err(bad_dataset(format!(
                 "has {found} fields, and the header has {expected}; put quotes around a text that holds {delimiter:?}"
             )));
@@ -141,7 +144,8 @@ impl<R> Strict<R> {
             (State::Quoted, Some(b'"')) => State::Closing,
             (State::Quoted, _) | (State::Between | State::Closing, Some(b'"')) => State::Quoted,
             (_, None | Some(b'\r' | b'\n')) => {
-                (self.len, self.fields) = (0, 0);
+                self.len = 0;
+                self.fields = 0;
                 State::Between
             }
             _ if byte == Some(self.delimiter) => {

@@ -20,9 +20,11 @@ pub fn read(mut text: impl BufRead, rows: &mut Rows) -> Result<()> {
         return Err(not_utf8());
     }
     // The blanks go back in, so that the parser counts lines from the start.
-    let (bytes, room) = (blank.chain(text).bytes(), Cell::new(MAX_ROW.0));
+    let bytes = blank.chain(text).bytes();
+    let room = Cell::new(MAX_ROW.0);
     let source = Source { bytes, room: &room, ahead: VecDeque::new(), in_text: false, is_escaped: false };
-    let (mut json, mut ended) = (serde_json::Deserializer::from_reader(source), None);
+    let mut json = serde_json::Deserializer::from_reader(source);
+    let mut ended = None;
     let mut on_row = |row: Box<RawValue>| {
         room.set(MAX_ROW.0);
         ended = Some(rows.push(row.get())).filter(|pushed| *pushed != Ok(true));

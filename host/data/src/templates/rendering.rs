@@ -12,7 +12,8 @@ use crate::{Encoder, bad_dataset};
 fn without_thoughts(mut text: &str) -> String {
     let mut rest = String::new();
     while let Some((before, after)) = enclosed(text, THOUGHT).and_then(|[whole, _]| text.split_once(whole)) {
-        (rest, text) = (rest + before, after);
+        rest += before;
+        text = after;
     }
     (rest + text).trim_start_matches('\n').to_owned()
 }
@@ -71,10 +72,11 @@ impl Encoder {
     }
 
     fn render_prompt(&self, template: &Template, chat: &Chat, index: usize, tokens: &mut Tokens) -> Result<()> {
-        let (prompt, tools) = (&chat.turns[index].prompt, chat.tools.as_deref().filter(|_| index == 0));
+        let prompt = &chat.turns[index].prompt;
+        let tools = chat.tools.as_deref().filter(|_| index == 0);
         let tools = tools.map(|json| template.tool_format.describe(json)).transpose();
-        let (tools, mut content) =
-            (tools.map_err(|cause| bad_dataset(format!("tools: {cause}")))?.unwrap_or_default(), Vec::new());
+        let tools = tools.map_err(|cause| bad_dataset(format!("tools: {cause}")))?.unwrap_or_default();
+        let mut content = Vec::new();
         if index == 0 {
             self.render(template.prefix, &[], tokens)?;
             let default = self.settings.default_system.as_deref().unwrap_or(template.default_system);
@@ -119,10 +121,11 @@ impl Encoder {
         focus: Focus,
         keep: usize,
     ) -> Result<[Tokens; 2]> {
-        let ([mut prompt, mut tokens], thinking) = ([keep; 2].map(Tokens::keeping), self.settings.thinking);
+        let [mut prompt, mut tokens] = [keep; 2].map(Tokens::keeping);
+        let thinking = self.settings.thinking;
         let is_history = is_history(chat, index, focus);
-        let (reply, keeps_thought) =
-            (&chat.turns[index].reply, thinking.reads() && (!is_history || self.settings.preserve_thinking));
+        let reply = &chat.turns[index].reply;
+        let keeps_thought = thinking.reads() && (!is_history || self.settings.preserve_thinking);
         let text = reply.as_ref().map(|reply| self.reply_text(template, reply, keeps_thought)).transpose()?;
         self.render_prompt(template, chat, index, &mut prompt)?;
         let has_thought = text.as_ref().is_some_and(|text| THOUGHT.iter().any(|mark| text.contains(mark.trim())));

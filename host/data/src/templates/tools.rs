@@ -71,7 +71,9 @@ fn bare(value: &RawValue) -> String {
 pub fn dumps(json: &str, indent: Option<usize>) -> Written {
     static TOKENS: LazyLock<Result<Regex, regex::Error>> =
         LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|\[\s*\]|\{\s*\}|[\[\]{},:]|[^\s\[\]{},:]+"#));
-    let (tokens, mut out, mut depth) = (TOKENS.as_ref().map_err(ToString::to_string)?, String::new(), 0);
+    let tokens = TOKENS.as_ref().map_err(ToString::to_string)?;
+    let mut out = String::new();
+    let mut depth = 0;
     let gap =
         |depth: usize, plain: &str| indent.map_or(plain.to_owned(), |width| format!("\n{}", " ".repeat(width * depth)));
     for token in tokens.find_iter(json).map(|token| token.as_str()) {
@@ -122,7 +124,8 @@ impl ToolFormat {
             #[serde(borrow)]
             function: Option<&'a RawValue>,
         }
-        let (mut names, mut texts) = (Vec::new(), Vec::new());
+        let mut names = Vec::new();
+        let mut texts = Vec::new();
         for given in parse::<Vec<&RawValue>>(json)?.into_iter().map(RawValue::get) {
             let (function, wrapped) = match parse::<Wrapper>(given)?.function {
                 Some(function) => (function.get(), given.to_owned()),

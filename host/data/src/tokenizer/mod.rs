@@ -147,7 +147,8 @@ impl Tokenizer {
     }
 
     fn encode_in_windows(&self, text: &str, window: usize, sink: WindowSink) -> Result<()> {
-        let (mut start, mut done) = (0, 0);
+        let mut start = 0;
+        let mut done = 0;
         loop {
             let end = text.floor_char_boundary(window.saturating_add(start));
             let encoding = self.inner.encode(&text[start..end], false).map_err(failed)?;
@@ -163,7 +164,8 @@ impl Tokenizer {
             }
             let (last, cut) = token_from(end - MARGIN);
             sink(&encoding.get_ids()[first.min(last)..last], &offsets[first.min(last)..last], start)?;
-            (start, done) = (text.floor_char_boundary(token_from(cut - MARGIN).1), cut);
+            start = text.floor_char_boundary(token_from(cut - MARGIN).1);
+            done = cut;
         }
     }
 }

@@ -132,7 +132,8 @@ impl Model {
 
     /// Without `prefix`, the pre-tokenizer is left to put a space in front.
     pub fn normalizer(&self, prefix: bool) -> Result<Sequence> {
-        let (rules, mut steps) = (&self.normalization, Vec::<NormalizerWrapper>::new());
+        let rules = &self.normalization;
+        let mut steps = Vec::<NormalizerWrapper>::new();
         if !rules.precompiled_charsmap.is_empty() {
             let map = Precompiled::from(&rules.precompiled_charsmap)?;
             // SentencePiece shields its user-defined pieces from the map, and this pipeline cannot.
@@ -160,7 +161,8 @@ impl Model {
 
     pub fn decoder(&self) -> Result<decoders::sequence::Sequence> {
         let prefix = decoders::strip::Strip::new(' ', usize::from(self.normalization.add_dummy_prefix()), 0);
-        let (bytes, join) = (decoders::byte_fallback::ByteFallback::new(), decoders::fuse::Fuse::new());
+        let bytes = decoders::byte_fallback::ByteFallback::new();
+        let join = decoders::fuse::Fuse::new();
         Ok(decoders::sequence::Sequence::new(vec![
             Replace::new(SPACE.to_string(), " ")?.into(),
             bytes.into(),
@@ -184,7 +186,8 @@ impl Model {
     }
 
     pub fn into_vocabulary(self) -> Result<ModelWrapper> {
-        let (unknown, byte_fallback) = (self.unknown().unwrap_or_default(), self.training.byte_fallback);
+        let unknown = self.unknown().unwrap_or_default();
+        let byte_fallback = self.training.byte_fallback;
         match self.training.model_type() {
             UNIGRAM => {
                 let scored = self.pieces.into_iter().map(|piece| (piece.text, f64::from(piece.score)));

@@ -112,7 +112,8 @@ fn tools_that_close_more_than_they_open_are_refused_as_bad_json() {
 
 #[test]
 fn any_text_survives_a_table_with_any_delimiter() {
-    let (mut random, words) = (Mt::new(3), ["a", " ", ",", ";", "\t", "\"", "\n", "é", "output", "|"]);
+    let mut random = Mt::new(3);
+    let words = ["a", " ", ",", ";", "\t", "\"", "\n", "é", "output", "|"];
     for delimiter in [",", ";", "\t"].repeat(10) {
         let mut cell = || (0..6).map(|_| words[random.next_u32() as usize % words.len()]).collect::<String>() + "x";
         let rows: Vec<_> = (0..3).map(|_| [cell(), cell()]).collect();

@@ -24,7 +24,8 @@ fn no_hub(wanted: &HubDataset) -> Result<(Folder, Vec<String>)> {
 /// The rows, and the notices.
 fn datasets(tokenizer: &Path, model_type: &str, mut config: Value) -> Result<(Datasets, Vec<String>)> {
     config["model_name_or_path"] = json!(tokenizer);
-    let (files, settings) = (Files::new(Grants::Everything), Settings::parse(&config.to_string())?.data);
+    let files = Files::new(Grants::Everything);
+    let settings = Settings::parse(&config.to_string())?.data;
     let encoder = Encoder::new(Tokenizer::load(&files.folder(tokenizer)?, model_type)?.into(), &settings)?;
     let mut notices = Vec::new();
     let found = Sources::open(&files, &settings, &no_hub, true)?.tokenize(&encoder, 1000, |text| notices.push(text))?;

@@ -12,11 +12,13 @@ use crate::{datasets, fixtures, shown, tokenize};
 
 #[test]
 fn every_template_gives_llamafactorys_ids_and_labels() {
-    let (folder, cases) = (fixtures().join("templates"), lines("expected.jsonl"));
+    let folder = fixtures().join("templates");
+    let cases = lines("expected.jsonl");
     assert_eq!(cases.len(), 86);
     for case in cases {
         let mut config = case["settings"].clone();
-        (config["dataset"], config["dataset_dir"]) = (json!("rows"), json!(folder));
+        config["dataset"] = json!("rows");
+        config["dataset_dir"] = json!(folder);
         let (found, _) = tokenize(&folder.join(case["tokenizer"].as_str().unwrap()), config).unwrap();
         assert_eq!(found, case["examples"], "{} {}", case["tokenizer"], case["settings"]);
     }
@@ -39,7 +41,8 @@ pub fn with_own_template(source: &str) -> tempfile::TempDir {
 
 #[test]
 fn conversations_give_llamafactorys_tokens_or_those_of_the_models_own_template() {
-    let (folder, cases) = (fixtures().join("templates"), lines("conversations.jsonl"));
+    let folder = fixtures().join("templates");
+    let cases = lines("conversations.jsonl");
     let own = with_own_template(&fs::read_to_string(folder.join("own/thinking.jinja")).unwrap());
     assert_eq!(cases.len(), 19);
     for case in cases {
@@ -65,7 +68,8 @@ fn every_kind_of_file_gives_the_same_conversations_with_no_entry() {
 
 #[test]
 fn held_out_and_packed_rows_are_llamafactorys() {
-    let (folder, cases) = (fixtures().join("templates"), lines("datasets.jsonl"));
+    let folder = fixtures().join("templates");
+    let cases = lines("datasets.jsonl");
     assert_eq!(cases.len(), 15);
     for case in cases {
         let copy = tempfile::tempdir().unwrap();
@@ -79,7 +83,8 @@ fn held_out_and_packed_rows_are_llamafactorys() {
         fs::write(settings, json!(keys).to_string()).unwrap();
 
         let mut config = case["settings"].clone();
-        (config["dataset"], config["dataset_dir"]) = (json!("many"), json!(folder));
+        config["dataset"] = json!("many");
+        config["dataset_dir"] = json!(folder);
         let (found, _) = datasets(copy.path(), "llama", config).unwrap();
         assert_eq!(
             json!([shown(&found.train, true), shown(&found.eval, true)]),
@@ -168,10 +173,12 @@ fn a_template_that_does_not_suit_the_model_is_refused() {
 
 #[test]
 fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
-    let (folder, files, scratch) =
-        (fixtures().join("templates"), Files::new(Grants::Everything), tempfile::tempdir().unwrap());
+    let folder = fixtures().join("templates");
+    let files = Files::new(Grants::Everything);
+    let scratch = tempfile::tempdir().unwrap();
     let text = fs::read_to_string(folder.join("chats.jsonl")).unwrap();
-    let (chat, cases) = (text.lines().next().unwrap(), lines("chats.jsonl"));
+    let chat = text.lines().next().unwrap();
+    let cases = lines("chats.jsonl");
     let columns = json!({ "prompt": "instruction", "chosen": "chosen", "rejected": "rejected" });
     let catalog = json!({ "pair": { "file_name": "pair.json", "ranking": true, "columns": columns } });
     fs::write(scratch.path().join("dataset_info.json"), catalog.to_string()).unwrap();
@@ -189,7 +196,8 @@ fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
             Settings::for_trainer(&config.to_string()).unwrap().data
         });
         let encoder = |settings| Encoder::new(Rc::clone(&tokenizer), settings).unwrap();
-        let (found, expected) = (encoder(&long).encode_chat(chat).unwrap().example, &case["chat"]);
+        let found = encoder(&long).encode_chat(chat).unwrap().example;
+        let expected = &case["chat"];
         assert_eq!(
             tokenizer.decode(&found.tokens),
             tokenizer.decode(&Vec::<u32>::deserialize(&expected["tokens"]).unwrap())

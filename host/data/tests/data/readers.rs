@@ -13,7 +13,8 @@ fn read_as(entry: Value, contents: impl AsRef<[u8]>, mut config: Value) -> Resul
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("rows.json"), contents).unwrap();
     fs::write(folder.path().join("dataset_info.json"), json!({ "rows": entry }).to_string()).unwrap();
-    (config["dataset_dir"], config["template"]) = (json!(folder.path()), json!("chatml"));
+    config["dataset_dir"] = json!(folder.path());
+    config["template"] = json!("chatml");
     config.as_object_mut().unwrap().entry("dataset").or_insert(json!("rows"));
     tokenize(&fixtures().join("templates/bytelevel"), config)
 }
@@ -105,7 +106,8 @@ fn catalog_entries_are_honoured_or_refused_by_name() {
 
 #[test]
 fn damaged_files_are_read_or_refused_and_never_crash() {
-    let (mut random, mut refused) = (Mt::new(7), 0);
+    let mut random = Mt::new(7);
+    let mut refused = 0;
     for _ in 0..300 {
         let mut bytes = format!("[{FIRST},\n{SECOND}]").into_bytes();
         let at = random.next_u32() as usize % bytes.len();

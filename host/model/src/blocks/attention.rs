@@ -32,8 +32,10 @@ impl SelfAttention {
         config: &TransformerConfig,
         window: Option<usize>,
     ) -> fthost_protocol::Result<Self> {
-        let (hidden, head_dim) = (trunk.hidden_size, config.head_dim);
-        let (queries, keys) = (config.heads * head_dim, config.key_value_heads * head_dim);
+        let hidden = trunk.hidden_size;
+        let head_dim = config.head_dim;
+        let queries = config.heads * head_dim;
+        let keys = config.key_value_heads * head_dim;
         let mut norm = |name, width| RmsNorm::load(loader, &format!("{layer}.{name}"), width, trunk.norm_eps);
         let input_layernorm = norm("input_layernorm", hidden)?;
         let qk_norms = match config.qk_norm {
@@ -78,7 +80,8 @@ impl SelfAttention {
         })?;
         let projected = [heads.q, heads.k];
         if let Some([q_norm, k_norm]) = &self.qk_norms {
-            (heads.q, heads.k) = (q_norm.forward(device, heads.q)?, k_norm.forward(device, heads.k)?);
+            heads.q = q_norm.forward(device, heads.q)?;
+            heads.k = k_norm.forward(device, heads.k)?;
         }
         device.rope(heads.q, pass.angles, self.rope_style, false)?;
         device.rope(heads.k, pass.angles, self.rope_style, false)?;
@@ -122,7 +125,8 @@ impl SelfAttention {
         device.scope(|device| {
             let grads = self.push_heads(device, x)?;
             device.scope(|device| {
-                let (d_out, scratch) = (device.push_like(op.out)?, device.push_like(op.lse)?);
+                let d_out = device.push_like(op.out)?;
+                let scratch = device.push_like(op.lse)?;
                 self.o_proj.backward(device, op.out, pass.dropout_seeds, &[dx], Grad::WriteTo(d_out))?;
                 device.attention_backward(&op, d_out, grads, scratch)
             })?;

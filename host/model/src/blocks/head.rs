@@ -14,8 +14,8 @@ pub(crate) struct Head {
 impl Head {
     /// Pushes the logits of every row of `x`, in f32.
     pub fn logits(&self, device: &mut Device, x: Buf) -> Result<Buf> {
-        let (h, logits) =
-            (self.norm.forward(device, x)?, device.push([x.rows(), self.lm_head.weight.value.rows()], DType::F32)?);
+        let h = self.norm.forward(device, x)?;
+        let logits = device.push([x.rows(), self.lm_head.weight.value.rows()], DType::F32)?;
         self.lm_head.forward(device, h, None, &[logits], None).map(|()| logits)
     }
 
@@ -36,7 +36,8 @@ impl Head {
                 device.cross_entropy(logits, targets, weights, log_probs, inputs.temperature)?;
 
                 let Some(dx) = dx else { return Ok(()) };
-                let (d_logits, grad) = (logits, device.push_like(h)?);
+                let d_logits = logits;
+                let grad = device.push_like(h)?;
                 self.lm_head.backward(device, h, dropout_seeds, &[d_logits], Grad::WriteTo(grad))?;
                 self.norm.backward_in_place(device, picked, grad)?;
                 device.scatter(dx, grad, tokens)

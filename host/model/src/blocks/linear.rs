@@ -111,10 +111,12 @@ impl Linear {
                 each.map(|(dy, part)| part.add_grad(device, dy.t(), input.n()).map(|()| (dy.n(), part.value.n())))
                     .collect::<Result<Vec<_>>>()
             };
-            let (mut terms, mut masked) = (through(device, self.weight, x)?, None);
+            let mut terms = through(device, self.weight, x)?;
+            let mut masked = None;
             if let Some(lora) = &self.lora {
                 let (dropped, low) = lora.down(device, x, dropout_seeds)?;
-                let (d_low, through_b) = (device.push_like(low)?, through(device, lora.b, low)?);
+                let d_low = device.push_like(low)?;
+                let through_b = through(device, lora.b, low)?;
                 device.matmul(d_low, lora.scale, &through_b, &[])?;
                 lora.a.add_grad(device, d_low.t(), dropped.n())?;
                 let through_lora = (d_low.n(), lora.a.value.n());

@@ -34,7 +34,9 @@ impl Mixer {
         trunk: &Trunk,
         config: &MixerConfig,
     ) -> fthost_protocol::Result<Self> {
-        let (hidden, shape, name) = (trunk.hidden_size, config.shape, |part: &str| format!("{layer}.mixer.{part}"));
+        let hidden = trunk.hidden_size;
+        let shape = config.shape;
+        let name = |part: &str| format!("{layer}.mixer.{part}");
         let widths = [shape.inner(), shape.channels(), shape.heads];
         Ok(Self {
             norm: RmsNorm::load(loader, &format!("{layer}.norm"), hidden, trunk.norm_eps)?,
@@ -64,7 +66,8 @@ impl Mixer {
 
     /// The convolution's last inputs and the scan's state, both zero, for so many sequences.
     pub fn push_cache(&self, device: &mut Device, sequences: usize) -> Result<[Buf; 2]> {
-        let (inputs, shape) = (self.in_proj.push_output(device, 1, sequences * self.taps())?, self.config.shape);
+        let inputs = self.in_proj.push_output(device, 1, sequences * self.taps())?;
+        let shape = self.config.shape;
         device.zero(inputs)?;
         Ok([inputs, device.push_zeroed([sequences, shape.inner() * shape.state], DType::F32)?])
     }
@@ -92,7 +95,8 @@ impl Mixer {
 
     /// Convolves and scans tokens that go on from a cache, and leaves them in it.
     fn go_on(&self, device: &mut Device, pass: &Pass, state: MixerState, cache: ([Buf; 2], &SlotMapping)) -> Result {
-        let (([inputs, states], slot_mapping), xbc) = (cache, state.projected[1]);
+        let ([inputs, states], slot_mapping) = cache;
+        let xbc = state.projected[1];
         let gathered = |device: &mut Device, from: Buf, ids: Buf| {
             let rows = device.push([ids.rows(), from.cols()], from.dtype())?;
             device.gather(rows, from, ids).map(|()| rows)
@@ -160,17 +164,21 @@ impl Mixer {
     ) -> Result {
         let MixerState { projected: [z, xbc, dt], convolved, scanned } = state;
         device.scope(|device| {
-            let ([gated, normed], grad) = (self.gate(device, state)?, device.push_like(scanned)?);
+            let [gated, normed] = self.gate(device, state)?;
+            let grad = device.push_like(scanned)?;
             self.out_proj.backward(device, normed, pass.dropout_seeds, &[dx], Grad::WriteTo(grad))?;
             self.gated_norm.backward_in_place(device, gated, grad)?;
             device.swiglu_backward(z, scanned, grad)
         })?;
 
-        let (dz, d_scanned, d_xbc) = (z, scanned, convolved);
+        let dz = z;
+        let d_scanned = scanned;
+        let d_xbc = convolved;
         device.scope(|device| {
             let d_dt = device.push_like(dt)?;
             device.scope(|device| {
-                let (d_convolved, op) = (device.push_like(convolved)?, self.scan(device, pass, state)?);
+                let d_convolved = device.push_like(convolved)?;
+                let op = self.scan(device, pass, state)?;
                 device.scan_backward(&op, d_scanned, d_convolved, d_dt)?;
                 device.conv_backward(&self.conv(xbc, pass.positions), d_convolved, d_xbc)
             })?;

@@ -37,7 +37,9 @@ impl Mlp {
         trunk: &Trunk,
         config: &TransformerConfig,
     ) -> fthost_protocol::Result<Self> {
-        let (hidden, wide, names) = (trunk.hidden_size, config.intermediate_size, config.names);
+        let hidden = trunk.hidden_size;
+        let wide = config.intermediate_size;
+        let names = config.names;
         let norm = format!("{layer}.post_attention_layernorm");
         Ok(Self {
             post_attention_layernorm: RmsNorm::load(loader, &norm, hidden, trunk.norm_eps)?,
@@ -70,10 +72,8 @@ impl Mlp {
     /// Fills `keep`, if there is one, for the backward.
     pub fn forward(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, keep: Option<MlpState>) -> Result {
         chunk_ranges(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
-            let ([x, y], dropout_seeds) = (
-                [x, y].map(|buf| buf.slice(rows.clone())),
-                pass.dropout_seeds.map(|dropout_seeds| dropout_seeds.slice(rows.clone())),
-            );
+            let [x, y] = [x, y].map(|buf| buf.slice(rows.clone()));
+            let dropout_seeds = pass.dropout_seeds.map(|dropout_seeds| dropout_seeds.slice(rows.clone()));
             device.scope(|device| {
                 let h = self.post_attention_layernorm.forward(device, x)?;
                 let active =
@@ -86,19 +86,20 @@ impl Mlp {
     /// Uses up `kept`.
     pub fn backward(&self, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, kept: Option<MlpState>) -> Result {
         chunk_ranges(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
-            let ([x, dx], dropout_seeds) = (
-                [x, dx].map(|buf| buf.slice(rows.clone())),
-                pass.dropout_seeds.map(|dropout_seeds| dropout_seeds.slice(rows.clone())),
-            );
+            let [x, dx] = [x, dx].map(|buf| buf.slice(rows.clone()));
+            let dropout_seeds = pass.dropout_seeds.map(|dropout_seeds| dropout_seeds.slice(rows.clone()));
             device.scope(|device| {
                 let h = self.post_attention_layernorm.forward(device, x)?;
                 let state @ MlpState([gate, up]) =
                     kept.map_or_else(|| self.project(device, h, dropout_seeds, None), |all| Ok(all.slice(rows)))?;
-                let (active, d_active) = (state.activate(device)?, device.push_like(gate)?);
+                let active = state.activate(device)?;
+                let d_active = device.push_like(gate)?;
                 self.down_proj.backward(device, active, dropout_seeds, &[dx], Grad::WriteTo(d_active))?;
                 device.swiglu_backward(gate, up, d_active)?;
 
-                let (d_gate, d_up, dh) = (gate, up, device.push_like(h)?);
+                let d_gate = gate;
+                let d_up = up;
+                let dh = device.push_like(h)?;
                 self.gate_up.backward(device, h, dropout_seeds, [d_gate, d_up], Some(dh))?;
                 self.post_attention_layernorm.backward_adding(device, x, dh, dx)
             })

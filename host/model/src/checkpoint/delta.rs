@@ -22,7 +22,8 @@ impl<'a> Delta<'a> {
 
     /// Adds to the matrix's elements from `first` on.
     pub fn add(&self, first: usize, values: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
-        let ([a, b], cols) = (&self.factors, self.factors[0].elements / self.rank);
+        let [a, b] = &self.factors;
+        let cols = self.factors[0].elements / self.rank;
         let mut load = |factor: &Tensor, cols: usize| {
             let mut values = Vec::new();
             factor.floats(0..factor.elements, &mut values, hash_sink)?;

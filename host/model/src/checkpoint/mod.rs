@@ -56,7 +56,8 @@ impl TensorFiles {
     }
 
     fn of_files(name: String, files: Vec<InputFile>) -> Result<Self> {
-        let (mut entries, mut room) = (BTreeMap::new(), MAX_HEADERS.0);
+        let mut entries = BTreeMap::new();
+        let mut room = MAX_HEADERS.0;
         for (index, file) in files.iter().enumerate() {
             let header = read_header(file, room).map_err(|cause| bad_model(format!("{}: {cause}", file.name)))?;
             room = room.saturating_sub(header.len);

@@ -16,7 +16,8 @@ pub(super) fn unpickle(text: &mut &[u8]) -> Result<Object, String> {
     const COPIES: &[u8] = b"hjqr";
     let unreadable =
         |cause: String| format!("has a pickle that cannot be read: {cause}; save the model again as safetensors");
-    let (mut stack, mut room) = (Stack::empty(), MAX_OBJECTS);
+    let mut stack = Stack::empty();
+    let mut room = MAX_OBJECTS;
     loop {
         // candle overflows on a LONG1 of more than 8 bytes.
         if let [0x8a, 9..=u8::MAX, ..] = **text {

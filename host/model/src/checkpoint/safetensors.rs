@@ -21,7 +21,8 @@ pub(super) fn read_header(input: &InputFile, room: u64) -> Result<Header, String
     if len > room {
         return Err(format!("is not a safetensors file, or its header is larger than the limit of {MAX_HEADERS}"));
     }
-    let (start, mut text) = (8 + len, vec![0; len as usize]);
+    let start = 8 + len;
+    let mut text = vec![0; len as usize];
     input.file.read_exact_at(&mut text, 8).map_err(|_| cut_short(format!("at least {start}")))?;
     let header: Metadata = serde_json::from_slice(&text).map_err(|cause| format!("has a damaged header: {cause}"))?;
     match start.saturating_add(header.data_len() as u64) {

@@ -87,7 +87,9 @@ impl Tensor<'_> {
     /// Nothing is read unless the device asks, so a dry run reads nothing.
     pub(crate) fn upload(&self, device: &mut Device, buf: Buf, hash_sink: HashSink) -> Result<()> {
         if let DType::Quantized(kind) = buf.dtype() {
-            let (cols, values, ready) = (buf.cols(), Vec::new(), io::Cursor::default());
+            let cols = buf.cols();
+            let values = Vec::new();
+            let ready = io::Cursor::default();
             let mut groups = Quantizer { tensor: self, kind, cols, hash_sink, done: 0, mean: 0.0, values, ready };
             return self.transfer(device, buf, &mut |piece| groups.read_exact(piece));
         }
@@ -101,7 +103,8 @@ impl Tensor<'_> {
 
     /// For a small tensor, into a buffer of f32.
     pub(crate) fn upload_transposed(&self, device: &mut Device, buf: Buf, hash_sink: HashSink) -> Result<()> {
-        let (mut values, mut done) = (Vec::new(), 0);
+        let mut values = Vec::new();
+        let mut done = 0;
         self.transfer(device, buf, &mut |piece| {
             if done == 0 {
                 self.floats(0..self.elements, &mut values, hash_sink)?;
@@ -160,8 +163,10 @@ struct Quantizer<'a> {
 
 impl Quantizer<'_> {
     fn next_batch(&mut self) -> io::Result<()> {
-        let (kind, total) = (self.kind, self.tensor.elements);
-        let (group_values, group_bytes) = (kind.group_values(self.cols), kind.group_bytes(self.cols));
+        let kind = self.kind;
+        let total = self.tensor.elements;
+        let group_values = kind.group_values(self.cols);
+        let group_bytes = kind.group_bytes(self.cols);
         let batch = BATCH.next_multiple_of(group_values);
         if self.done == 0 && kind == Quantization::Nf4Double {
             let mut mean = 0.0;
@@ -175,7 +180,8 @@ impl Quantizer<'_> {
         self.done += self.values.len();
 
         self.ready.set_position(0);
-        let (groups, mean) = (self.ready.get_mut(), self.mean);
+        let groups = self.ready.get_mut();
+        let mean = self.mean;
         groups.resize(self.values.len().div_ceil(group_values) * group_bytes, 0);
         let each = self.values.par_chunks(group_values).zip(groups.par_chunks_mut(group_bytes));
         each.for_each(|(values, group)| kind.encode(values, mean, group));

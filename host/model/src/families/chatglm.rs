@@ -44,7 +44,8 @@ pub fn read(keys: &JsonSettings) -> Result<(Trunk, Body)> {
     let heads = keys.size("num_attention_heads", None, MAX_NORM_WIDTH)?;
     let key_value_heads = keys.size("multi_query_group_num", Some(1), heads)?;
     let head_dim = head_dim(keys, "kv_channels", 128, [heads, key_value_heads, 4])?;
-    let (bias, theta) = (keys.flag("add_bias_linear", false)?, 1e4 * keys.get("rope_ratio")?.unwrap_or(1.0));
+    let bias = keys.flag("add_bias_linear", false)?;
+    let theta = 1e4 * keys.get("rope_ratio")?.unwrap_or(1.0);
     let body = TransformerConfig {
         intermediate_size: keys.size("ffn_hidden_size", None, MAX_WIDTH)?,
         heads,

@@ -46,7 +46,9 @@ impl IntoResponse for Refusal {
 }
 
 pub async fn finish(request: Request, next: Next) -> Response {
-    let (method, path, started) = (request.method().clone(), request.uri().path().to_owned(), Instant::now());
+    let method = request.method().clone();
+    let path = request.uri().path().to_owned();
+    let started = Instant::now();
     let mut response = next.run(request).await;
     let status = response.status();
     // axum's own refusals are plain text.

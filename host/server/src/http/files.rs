@@ -56,8 +56,10 @@ pub async fn list(State(app): Shared, tenant: Tenant, Query(At { path }): Query<
 )]
 pub async fn pull(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<Response> {
     let open = move |app: &Arc<App>| {
-        let (transfer, place) = (Transfer::begin(app, &tenant)?, Place::find(app, tenant.id, &path)?);
-        let (content, name) = (place.content()?, place.name());
+        let transfer = Transfer::begin(app, &tenant)?;
+        let place = Place::find(app, tenant.id, &path)?;
+        let content = place.content()?;
+        let name = place.name();
         let (kind, saved_as) = if matches!(content, Content::Folder(..)) {
             (TAR, format!("{name}.tar"))
         } else {
@@ -123,7 +125,8 @@ pub async fn push(
 ) -> Answer<StatusCode> {
     let is_folder = headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == TAR);
     let store = move |app: &Arc<App>| {
-        let (mut transfer, place) = (Transfer::begin(app, &tenant)?, Place::find(app, tenant.id, &path)?);
+        let mut transfer = Transfer::begin(app, &tenant)?;
+        let place = Place::find(app, tenant.id, &path)?;
         place.store(app, tenant.id, &mut transfer, reader(body.into_data_stream()), is_folder)
     };
     Ok(app.blocking(store).await.map(|()| StatusCode::NO_CONTENT)?)

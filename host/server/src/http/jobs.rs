@@ -46,12 +46,14 @@ pub struct Page {
     ),
 )]
 pub async fn list(State(app): Shared, tenant: Tenant, Query(page): Query<Page>) -> Answer<Json<Jobs>> {
-    let (before, limit) = (JobId(page.before.unwrap_or(i64::MAX)), page.limit.unwrap_or(50));
+    let before = JobId(page.before.unwrap_or(i64::MAX));
+    let limit = page.limit.unwrap_or(50);
     if limit > limits::JOBS_PAGE {
         return Err(bad_request(format!("limit is {limit}; expected at most {}", limits::JOBS_PAGE)).into());
     }
     let read = move |app: &Arc<App>| {
-        let (board, jobs) = (app.board(), app.store.jobs(tenant.id, before, limit, page.active == Some(true))?);
+        let board = app.board();
+        let jobs = app.store.jobs(tenant.id, before, limit, page.active == Some(true))?;
         Ok(jobs.into_iter().map(|job| board.complete(tenant.id, job)).collect())
     };
     Ok(Json(Jobs { jobs: app.blocking(read).await? }))
@@ -103,8 +105,8 @@ pub async fn submit(State(app): Shared, tenant: Tenant, mut parts: Multipart) ->
     let connected = Arc::new(());
     let client = Arc::downgrade(&connected);
     let receive = move |app: &Arc<App>| {
-        let (transfer, missing) =
-            (Transfer::begin(app, &tenant)?, |name| bad_request(format!("the part {name} is missing")));
+        let transfer = Transfer::begin(app, &tenant)?;
+        let missing = |name| bad_request(format!("the part {name} is missing"));
         let request = reader(part(&mut parts, "request")?.ok_or_else(|| missing("request"))?);
         let request = fthost_files::read_text(request, "the request", limits::REQUEST)?;
         let request = serde_json::from_str(&request).map_err(|cause| bad_request(format!("the request: {cause}")))?;
@@ -193,7 +195,8 @@ pub async fn logs(
         // What a flood has written past the limit is about to be taken back.
         let is_settled = app.store.job(tenant.id, JobId(id))?.state.is_final() || stream == Stream::Curves;
         let most = if is_settled { u64::MAX } else { app.options.log_limit.0 };
-        let (mut bytes, offset) = (Vec::new(), from.offset.unwrap_or(0));
+        let mut bytes = Vec::new();
+        let offset = from.offset.unwrap_or(0);
         let Ok(mut file) = File::open(app.layout.job(tenant.id, JobId(id)).private.join(stream.name())) else {
             return Ok((0, 0, bytes));
         };

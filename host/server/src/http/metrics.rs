@@ -34,7 +34,9 @@ pub async fn metrics(State(app): Shared) -> Answer<impl IntoResponse> {
 }
 
 fn encode(app: &Arc<App>) -> Result<String> {
-    let (board, active, mut registry) = (app.board(), app.store.active()?, Registry::with_prefix("fthost"));
+    let board = app.board();
+    let active = app.store.active()?;
+    let mut registry = Registry::with_prefix("fthost");
     let [capacity, reserved, peak, jobs] = [(); 4].map(|()| Family::<Labels, Gauge<u64, AtomicU64>>::default());
     for (pool, record) in app.machine.pools().zip(&board.records) {
         for (gauge, Bytes(bytes)) in [(&capacity, pool.capacity), (&reserved, record.reserved()), (&peak, record.peak)]

@@ -40,7 +40,8 @@ fn describe(app: &Arc<App>, tenant: Tenant) -> Result<Status> {
         }
     };
 
-    let (board, mut counts) = (app.board(), [Counts::default(); 2]);
+    let board = app.board();
+    let mut counts = [Counts::default(); 2];
     for job in app.store.active()? {
         let Counts { queued, running } = &mut counts[usize::from(job.tenant != tenant.id)];
         *if job.state == api::State::Queued { queued } else { running } += 1;

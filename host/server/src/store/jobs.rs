@@ -142,7 +142,8 @@ impl Store {
                            WHERE id = ?";
                 let finished_at = now();
                 self.change_or_defer(move |db| {
-                    let (error, activity) = (Json(&error), Json(activity));
+                    let error = Json(&error);
+                    let activity = Json(activity);
                     db.execute(sql, params![state.name(), finished_at, exit_code, error, activity, disk.0, id.0])
                 })
             }

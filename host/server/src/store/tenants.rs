@@ -31,7 +31,8 @@ fn new_token() -> Result<String> {
 impl Store {
     /// Returns its token, which is not kept.
     pub fn add_tenant(&self, name: &str, caps: Caps) -> Result<String> {
-        let (token, sql) = (new_token()?, "INSERT OR IGNORE INTO tenants (name, token_hash, caps) VALUES (?, ?, ?)");
+        let token = new_token()?;
+        let sql = "INSERT OR IGNORE INTO tenants (name, token_hash, caps) VALUES (?, ?, ?)";
         match self.write(|db| db.execute(sql, params![name, hashed(&token), Json(caps)]))? {
             0 => Err(Error::invalid(
                 "exists",
@@ -64,7 +65,8 @@ impl Store {
 
     /// Returns the new token. The old one stops working.
     pub fn rotate(&self, id: TenantId) -> Result<String> {
-        let (token, sql) = (new_token()?, "UPDATE tenants SET token_hash = ? WHERE id = ? AND token_hash IS NOT NULL");
+        let token = new_token()?;
+        let sql = "UPDATE tenants SET token_hash = ? WHERE id = ? AND token_hash IS NOT NULL";
         self.write(|db| db.execute(sql, params![hashed(&token), id.0])).map(|_| token)
     }
 

@@ -14,7 +14,8 @@ pub fn describe<'a>(
     encoder: &Encoder,
     quantized: bool,
 ) -> Result<Gguf<'a>> {
-    let (mut file, tokenizer) = (Gguf::new(&blueprint.model, config, quantized)?, encoder.tokenizer());
+    let mut file = Gguf::new(&blueprint.model, config, quantized)?;
+    let tokenizer = encoder.tokenizer();
     let Vocabulary { splitting, tokens, merges, adds_space } =
         tokenizer.vocabulary(blueprint.model.config.vocab_size())?;
     let mut facts = match splitting {

@@ -98,7 +98,8 @@ impl Export<'_> {
         let encoder = blueprint.encoder(&data, outbox)?;
         outbox.notices(encoder.tokenizer().notices.clone());
 
-        let (tokenizer, vocab_size) = (encoder.tokenizer(), blueprint.model.config.vocab_size());
+        let tokenizer = encoder.tokenizer();
+        let vocab_size = blueprint.model.config.vocab_size();
         let mut needed = if data.stage == Stage::Sft { encoder.framing()? } else { Vec::new() };
         needed.extend(encoder.new_eos().or(tokenizer.eos));
         if let Some(id) = needed.into_iter().find(|id| *id as usize >= vocab_size) {
@@ -151,7 +152,8 @@ impl Export<'_> {
     }
 
     fn write_folder(&self, output: &OutputDir, config: JsonSettings, encoder: &Encoder) -> Result<()> {
-        let (earlier, entries) = (output.list(|name| is_weights(name).then(|| name.to_owned()))?, self.entries()?);
+        let earlier = output.list(|name| is_weights(name).then(|| name.to_owned()))?;
+        let entries = self.entries()?;
         self.check_replaceable(output, &earlier)?;
         let tokenizer = TokenizerFiles::new(&self.blueprint.origin.tokenizer_folder, Some(encoder))?;
         output.ensure_room(entries.iter().map(Entry::bytes).sum::<Bytes>() + tokenizer.size())?;
@@ -199,7 +201,9 @@ impl Export<'_> {
                 None => shards.push(vec![entry]),
             }
         }
-        let ([single, index], count, mut places) = (WEIGHT_FILES[0], shards.len(), BTreeMap::new());
+        let [single, index] = WEIGHT_FILES[0];
+        let count = shards.len();
+        let mut places = BTreeMap::new();
         for (number, shard) in (1..).zip(shards) {
             let file =
                 if count == 1 { single.to_owned() } else { format!("model-{number:05}-of-{count:05}.safetensors") };

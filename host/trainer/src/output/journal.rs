@@ -96,7 +96,8 @@ impl Journal {
     /// From now on the log grows in `output`, in place of any that is there.
     pub fn show(&mut self, output: &OutputDir) -> Result<()> {
         if self.live.is_none() {
-            let (file, place) = (output.start_file(LOG)?, output.place(LOG));
+            let file = output.start_file(LOG)?;
+            let place = output.place(LOG);
             self.each(|record| self.write_line(record, &file)).map_err(|cause| Error::io(&place, &cause))?;
             self.live = Some((file, place));
         }

@@ -53,8 +53,8 @@ impl<'a> Results<'a> {
         let model = &self.settings.model;
         let config = adapter.peft_config(&model.name_or_path, model.revision.as_deref());
         let mut manifest = json!(saved);
-        (manifest["format_version"], manifest["fthost_version"]) =
-            (FORMAT_VERSION.into(), env!("CARGO_PKG_VERSION").into());
+        manifest["format_version"] = FORMAT_VERSION.into();
+        manifest["fthost_version"] = env!("CARGO_PKG_VERSION").into();
         manifest["plan"] = json!(self.plan);
         manifest[TRAINED_WITH] = json!(self.trained_with);
         staging.write(ADAPTER_WEIGHTS, |out| adapter.write_weights(device, out))?;

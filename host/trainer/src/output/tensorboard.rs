@@ -49,7 +49,8 @@ impl Events {
     /// Starts a run of its own under `runs`.
     pub fn create(files: &Files, runs: &Path) -> Result<Self> {
         let stamp = format!("{}.{}", now() as u64, std::process::id());
-        let (folder, name) = (runs.join(&stamp), format!("events.out.tfevents.{stamp}"));
+        let folder = runs.join(&stamp);
+        let name = format!("events.out.tfevents.{stamp}");
         let events = Self { file: files.create(&folder, &name)?, place: folder.join(name).display().to_string() };
         let version = Event { file_version: Some("brain.Event:2".to_owned()), ..Event::default() };
         events.append(version).map_err(|cause| Error::io(&events.place, &cause))?;

@@ -34,15 +34,16 @@ impl Diary {
         let output = OutputDir::create(files, &settings.dir).map_err(|error| error.at("output_dir"))?;
         let log = if settings.overwrite { output.start_file(LOG) } else { output.continue_file(LOG) }?;
         let events = settings.tensorboard.as_ref().map(|runs| Events::create(files, runs)).transpose()?;
-        let (curves, now) = ((settings.plot_loss != Some(false)).then(BTreeMap::new), Instant::now());
+        let curves = (settings.plot_loss != Some(false)).then(BTreeMap::new);
+        let now = Instant::now();
         Ok(Self { output, log, events, curves, started: now, drawn: None })
     }
 
     /// Returns whether every figure has a plot, if any has.
     fn add(&mut self, step: u64, metrics: &BTreeMap<String, f64>) -> Result<bool> {
         let mut line = json!(metrics);
-        (line["current_steps"], line["elapsed_time"]) =
-            (step.into(), clock(self.started.elapsed().as_secs_f64()).into());
+        line["current_steps"] = step.into();
+        line["elapsed_time"] = clock(self.started.elapsed().as_secs_f64()).into();
         self.log
             .write_all(format!("{line}\n").as_bytes())
             .map_err(|cause| Error::io(self.output.place(LOG), &cause))?;
@@ -77,7 +78,8 @@ impl Diary {
 impl Session<'_> {
     /// The entry belongs to the trainer's step, unless it has a `step` of its own.
     pub(super) fn log(&mut self, mut metrics: BTreeMap<String, f64>) -> Result<()> {
-        let (link, step) = (self.host.link, metrics.remove("step").map_or(self.step, |step| step as u64));
+        let link = self.host.link;
+        let step = metrics.remove("step").map_or(self.step, |step| step as u64);
         let diary = match &mut self.diary {
             Some(diary) => diary,
             absent => absent.insert(Diary::open(self.host.files, &self.opening.settings.output)?),

@@ -65,7 +65,10 @@ impl Host<'_> {
             (decoder, opening) = device.scope(|device| {
                 let learner = TrainState::new(device, decoder, &opening.blueprint, &opening.settings)?;
                 opening.blueprint.check_adapter(&learner.adapter)?;
-                let (step, pending_rows, sample_calls, diary) = (0, 0, 0, None);
+                let step = 0;
+                let pending_rows = 0;
+                let sample_calls = 0;
+                let diary = None;
                 Session { host: self, tokenizer, opening, learner, step, pending_rows, sample_calls, diary }
                     .serve(device)
             })?;
@@ -131,7 +134,8 @@ impl Session<'_> {
     }
 
     fn info(&self) -> TrainerInfo {
-        let (Opening { settings, examples, .. }, vocab_size) = (&self.opening, self.learner.decoder.vocab_size());
+        let Opening { settings, examples, .. } = &self.opening;
+        let vocab_size = self.learner.decoder.vocab_size();
         let mut stop_token_ids = self
             .opening
             .encoder()
@@ -151,7 +155,8 @@ impl Session<'_> {
     }
 
     fn examples(&self, split: Split, start: u64, count: usize) -> Result<Reply> {
-        let (mut rows, mut bytes) = (Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut bytes = 0;
         while rows.len() < count && bytes < ROWS_AT_ONCE {
             let encoder = self.opening.encoder()?;
             let row = self.opening.examples.get(split, start + rows.len() as u64, encoder)?;

@@ -47,7 +47,8 @@ impl Opening {
     /// What `reset` would make of `config`, in the fastest plan that fits the memory already granted.
     pub fn reopen(&self, host: &Host, tokenizer: &Rc<Tokenizer>, config: &str) -> Result<Self> {
         let settings = Settings::for_trainer(config)?.on_devices(host.job.devices);
-        let (asked, held) = (&settings.model, &self.settings.model);
+        let asked = &settings.model;
+        let held = &self.settings.model;
         let moves =
             |asked: &Vec<_>| Some(asked) != self.settings.devices.as_ref() && asked.join(",") != host.plan.device;
         let changes = [

@@ -71,8 +71,8 @@ impl Session<'_> {
         batch: &[WeightedExample],
         temperature: f32,
     ) -> Result<Vec<Vec<F32Bits>>> {
-        let (strategy, identity) =
-            (&self.opening.candidate.strategy, [self.opening.settings.train.seed, self.step, self.pending_rows]);
+        let strategy = &self.opening.candidate.strategy;
+        let identity = [self.opening.settings.train.seed, self.step, self.pending_rows];
         self.pending_rows += batch.len() as u64;
         score(device, (strategy, self.host.team.rank_info), (batch, temperature), identity, |device, inputs| {
             self.learner.accumulate(device, inputs, strategy)

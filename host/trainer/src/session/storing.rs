@@ -14,7 +14,8 @@ use crate::output::results::Results;
 
 impl Session<'_> {
     pub(super) fn save(&mut self, device: &mut Device, dir: &Path) -> Result<()> {
-        let (learner, settings) = (&self.learner, &self.opening.settings);
+        let learner = &self.learner;
+        let settings = &self.opening.settings;
         if learner.adapter.parameters() == 0 {
             return Err(Error::invalid(
                 "bad-argument",
@@ -56,11 +57,13 @@ impl Session<'_> {
 
     /// Everything is checked before anything changes. An adapter without an optimizer's state starts that anew.
     pub(super) fn load(&mut self, device: &mut Device, dir: &Path) -> Result<()> {
-        let (folder, adapter) = (self.host.files.folder(dir)?, &self.learner.adapter);
-        let (record, saved) =
-            (manifest::read_any(&folder)?.map(Saved::into_trainer).unwrap_or_default(), SavedAdapter::open(&folder)?);
+        let folder = self.host.files.folder(dir)?;
+        let adapter = &self.learner.adapter;
+        let record = manifest::read_any(&folder)?.map(Saved::into_trainer).unwrap_or_default();
+        let saved = SavedAdapter::open(&folder)?;
         if !adapter.has_ranks_and_scales(&saved.spec) || adapter.parameters() == 0 {
-            let (rank, alpha) = (saved.spec.rank, saved.spec.alpha);
+            let rank = saved.spec.rank;
+            let alpha = saved.spec.alpha;
             let is_uniform = saved.spec.rank_pattern.is_empty() && saved.spec.alpha_pattern.is_empty();
             let exceptions = if is_uniform { "" } else { " with others for some modules" };
             let ours = if adapter.parameters() == 0 {
@@ -86,7 +89,8 @@ impl Session<'_> {
 
         saved.upload(device, adapter, adapter.values)?;
         self.learner.restore_optimizer(device, moments.as_ref().zip(steps))?;
-        (self.step, self.sample_calls) = (record.step, record.sample_calls);
+        self.step = record.step;
+        self.sample_calls = record.sample_calls;
         let seed = &mut self.opening.settings.train.seed;
         *seed = record.seed.unwrap_or(*seed);
         self.discard_gradient(device)

@@ -53,10 +53,12 @@ struct Loop<'a> {
 
 impl Training<'_> {
     pub fn execute(self, device: &mut Device, learner: TrainState, start: Start) -> Result<Outcome> {
-        let (Run { link, files, settings, .. }, journal) = (*self.run, Journal::new(self.schedule.total_steps)?);
+        let Run { link, files, settings, .. } = *self.run;
+        let journal = Journal::new(self.schedule.total_steps)?;
         link.outbox.notices(start.passed_over(settings));
-        let (Start { shelf, has_result, resumed, .. }, standing, since) =
-            (start, RunProgress::default(), Instant::now());
+        let Start { shelf, has_result, resumed, .. } = start;
+        let standing = RunProgress::default();
+        let since = Instant::now();
         let mut run = Loop {
             of: self,
             device,
@@ -116,14 +118,16 @@ impl Loop<'_> {
 
     /// Takes up the checkpoint's state. If nothing is left to do, it returns how the saved result ended.
     fn resume(&mut self, resumed: &Resumed) -> Result<Option<Ending>> {
-        let (Run { link, files, settings, candidate, .. }, Resumed { folder, record, .. }) = (*self.of.run, resumed);
+        let Run { link, files, settings, candidate, .. } = *self.of.run;
+        let Resumed { folder, record, .. } = resumed;
         self.standing = resumed.standing(self.of.data.train.rows());
         self.journal.replay(&resumed.history, |entry| link.outbox.event(Event::Earlier(entry)))?;
         link.outbox.event(Event::Checkpoint(folder.to_string()));
         self.saved_as = self.is_newest(record).then_some(record.sequence);
         self.accept_changed_data(resumed);
 
-        let (step, adjustments) = (self.standing.steps, self.of.identity.adjustments(&record.identity));
+        let step = self.standing.steps;
+        let adjustments = self.of.identity.adjustments(&record.identity);
         if self.is_complete() || self.is_at_pause() {
             if let Some(found) = adjustments {
                 let why =
@@ -157,7 +161,8 @@ impl Loop<'_> {
             self.best = resumed.best(files);
             if self.best.is_none() {
                 self.notice("the best checkpoint so far is gone, so the best from here on will be loaded".to_owned());
-                (self.standing.best, self.standing.evaluation) = (None, None);
+                self.standing.best = None;
+                self.standing.evaluation = None;
             }
         }
         Ok(None)
@@ -188,7 +193,8 @@ impl Loop<'_> {
 
     /// Returns whether the run paused before its end.
     fn train(&mut self) -> Result<bool> {
-        let (Run { link, settings, .. }, schedule) = (*self.of.run, self.of.schedule);
+        let Run { link, settings, .. } = *self.of.run;
+        let schedule = self.of.schedule;
         self.show(None);
         if self.standing.steps == 0 {
             if settings.evaluation.on_start {
@@ -197,7 +203,8 @@ impl Loop<'_> {
             self.step()?;
         }
         loop {
-            let (step, mut given_up) = (self.standing.steps, false);
+            let step = self.standing.steps;
+            let mut given_up = false;
             if schedule.evaluates_after(step) && self.standing.current_evaluation().is_none() {
                 match self.evaluate()? {
                     Some(entry) => {
@@ -221,7 +228,8 @@ impl Loop<'_> {
     }
 
     fn step(&mut self) -> Result<()> {
-        let (Training { run, schedule, .. }, started) = (self.of, Instant::now());
+        let Training { run, schedule, .. } = self.of;
+        let started = Instant::now();
         let RunProgress { steps, tokens: tokens_before, .. } = self.standing;
         let position = self.standing.position();
         let learning_rate = schedule.learning_rate(steps);
@@ -279,7 +287,8 @@ impl Loop<'_> {
             paused = true;
             self.save_checkpoint(paused)?;
         }
-        let (eval_loss, best_step) = (evaluation.map(|entry| entry.eval_loss), best.map(|(_, entry)| entry.step));
+        let eval_loss = evaluation.map(|entry| entry.eval_loss);
+        let best_step = best.map(|(_, entry)| entry.step);
         let ending = Ending { paused, eval_loss, best_step };
         self.save_result(ending, evaluation).map(|()| ending)
     }

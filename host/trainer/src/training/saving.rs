@@ -15,7 +15,8 @@ use crate::resume::GO_ON;
 impl Loop<'_> {
     /// Fails now, not after hours of training, if the disk cannot take a checkpoint and the result.
     pub(super) fn ensure_room(&self) -> Result<()> {
-        let (Training { run, output, results, .. }, save) = (self.of, &self.of.run.settings.save);
+        let Training { run, output, results, .. } = self.of;
+        let save = &self.of.run.settings.save;
         let saves =
             !self.is_complete() && (save.every != Interval::Never || save.on_best || run.settings.evaluation.load_best);
         output.ensure_room(results.size(false) + if saves { results.size(!save.only_model) } else { Bytes::ZERO })
@@ -34,7 +35,8 @@ impl Loop<'_> {
             return Err(diverged(self.standing.steps, "the adapter's values overflowed"));
         }
         self.seconds();
-        let (identity, standing) = (self.of.identity.clone(), self.standing.clone());
+        let identity = self.of.identity.clone();
+        let standing = self.standing.clone();
         Ok(RunRecord {
             sequence,
             identity,
@@ -47,7 +49,8 @@ impl Loop<'_> {
 
     /// `trainer_state.json`, without its entries.
     fn state(&self) -> Value {
-        let (standing, decoder) = (&self.standing, &self.learner.decoder);
+        let standing = &self.standing;
+        let decoder = &self.learner.decoder;
         let worked = decoder.parameters - decoder.embedding_parameters() + self.of.run.plan.trainable_parameters;
         json!({
             "global_step": standing.steps,
@@ -61,8 +64,11 @@ impl Loop<'_> {
     }
 
     pub(super) fn save_checkpoint(&mut self, paused: bool) -> Result<()> {
-        let (Training { run, output, results, .. }, step) = (self.of, self.standing.steps);
-        let (save, load_best, name) = (&run.settings.save, run.settings.evaluation.load_best, checkpoints::name(step));
+        let Training { run, output, results, .. } = self.of;
+        let step = self.standing.steps;
+        let save = &run.settings.save;
+        let load_best = run.settings.evaluation.load_best;
+        let name = checkpoints::name(step);
         if save.only_model && paused {
             self.notice(format!("{name} holds the optimizer in spite of save_only_model, so that the run can go on"));
         }
@@ -99,10 +105,12 @@ impl Loop<'_> {
     }
 
     pub(super) fn save_result(&mut self, ending: Ending, evaluation: Option<EvalEntry>) -> Result<()> {
-        let (Training { run, output, results, schedule, .. }, steps) = (self.of, self.standing.steps);
+        let Training { run, output, results, schedule, .. } = self.of;
+        let steps = self.standing.steps;
         let record =
             RunRecord { ending: Some(ending), ..self.record(self.saved_as.unwrap_or(self.shelf.next_sequence()))? };
-        let (state, seconds) = (self.state(), self.standing.seconds);
+        let state = self.state();
+        let seconds = self.standing.seconds;
         let figures = json!({
             "epoch": state["epoch"],
             "total_flos": state["total_flos"],

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use fthost_protocol::{AdamWConfig, Bytes, Error, Policy, Result, SamplingOptions, TrainerInfo, WeightedExample};
+use fthost_protocol::TrainerInfo;
+use fthost_types::{AdamWConfig, Bytes, Error, Policy, Reason, Result, SamplingOptions, WeightedExample};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -36,7 +37,7 @@ const MAX_SHORT_TEXT: usize = 64 << 10;
 const MAX_LOG_KEY: usize = 64;
 
 pub(crate) fn bad_argument(message: impl Into<String>) -> Error {
-    Error::invalid("bad-argument", message)
+    Error::invalid(Reason::BadArgument, message)
 }
 
 fn require(holds: bool, complaint: impl FnOnce() -> String) -> Result<()> {
@@ -46,7 +47,9 @@ fn require(holds: bool, complaint: impl FnOnce() -> String) -> Result<()> {
 pub(crate) fn within(what: &str, text: &str, limit: usize) -> Result<()> {
     match text.len() <= limit {
         true => Ok(()),
-        false => Err(Error::invalid("too-large", format!("{what} is longer than the limit of {}", Bytes::from(limit)))),
+        false => {
+            Err(Error::invalid(Reason::TooLarge, format!("{what} is longer than the limit of {}", Bytes::from(limit))))
+        }
     }
 }
 

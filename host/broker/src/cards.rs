@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
@@ -103,7 +103,7 @@ impl Card {
         let memory = self.nvml.device_by_index(self.index).and_then(|device| device.memory_info());
         memory
             .map(|memory| [memory.free, memory.total].map(Bytes))
-            .map_err(|cause| Error::failed("device", format!("{self}: {cause}")))
+            .map_err(|cause| Error::failed(Reason::Device, format!("{self}: {cause}")))
     }
 
     pub fn charged_to(&self, pid: u32) -> Option<Bytes> {

@@ -1,6 +1,6 @@
 //! Which of a worker's plans to grant, and what to say of the limits when none fits.
 
-use fthost_protocol::{Advice, AvailableMemory, Bytes, Offer};
+use fthost_types::{Advice, AvailableMemory, Bytes, Offer};
 
 use crate::ProcessLimits;
 

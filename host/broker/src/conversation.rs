@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use fthost_config::Settings;
 use fthost_files::Files;
-use fthost_protocol::{
-    BackendKind, Call, DeviceKind, Error, ErrorCode, Event, FromWorker, Grants, Job, LogEntry, Offer, Outcome,
-    PlanReport, RankInfo, Reply, Result, Task, ToWorker,
-};
+use fthost_protocol::{BackendKind, Call, Event, FromWorker, Job, LogEntry, Outcome, Reply, Task, ToWorker};
+use fthost_types::{DeviceKind, Error, ErrorCode, Grants, Offer, PlanReport, RankInfo, Reason, Result};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 
@@ -125,7 +123,7 @@ impl<'a> Conversation<'a> {
             plan.advice.splice(..0, verdict.limits.advice(&offers[shown].0[0]));
         }
         if let (Some(obstacle), Some(note)) = (&mut verdict.obstacle, &plan.dataset_note)
-            && obstacle.reason == "out-of-memory"
+            && obstacle.reason == Reason::OutOfMemory
         {
             obstacle.message = format!("{obstacle}. {}", note.trim_end_matches('.'));
         }
@@ -187,7 +185,7 @@ impl<'a> Conversation<'a> {
     }
 
     fn out_of_time(&self) -> Error {
-        Error::new(ErrorCode::Cancelled, "time-limit", "the run saved and stopped at Slurm's warning signal")
+        Error::new(ErrorCode::Cancelled, Reason::TimeLimit, "the run saved and stopped at Slurm's warning signal")
     }
 
     /// Passes a trainer's calls on, until a worker fails or its owner is gone.
@@ -316,7 +314,10 @@ impl<'a> Conversation<'a> {
             self.stop()?;
         }
         if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
-            return Err(Error::failed("deadline", "the worker stalled while planning or downloading, and was killed"));
+            return Err(Error::failed(
+                Reason::Deadline,
+                "the worker stalled while planning or downloading, and was killed",
+            ));
         }
         Ok(())
     }

@@ -3,9 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use fthost_protocol::{
-    Bytes, DeviceReport, Error, ErrorCode, Event, FromWorker, Heartbeat, PROCESS_ALLOWANCE, Result, ToWorker,
-};
+use fthost_protocol::{DeviceReport, Event, FromWorker, Heartbeat, ToWorker};
+use fthost_types::{Bytes, Error, ErrorCode, PROCESS_ALLOWANCE, Reason, Result};
 use futures_util::future::{join_all, select_all};
 use rustix::process::Signal;
 
@@ -19,8 +18,6 @@ use crate::slurm::{self, Node};
 pub const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// For a worker that should be heard every second.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
-
-const WORKER_LOST: &str = "worker-lost";
 
 pub struct Member<'a> {
     pub place: &'a Place,
@@ -64,12 +61,12 @@ impl<'a> Member<'a> {
         if let Some(allowance) = self.allowance.filter(|allowance| taken > *allowance) {
             let remedy = "check the model's and the dataset's files";
             let message = format!("the worker took {taken} where {allowance} was allowed, and was killed; {remedy}");
-            return Err(Error::failed("past-plan", message));
+            return Err(Error::failed(Reason::PastPlan, message));
         }
         self.silent_for += WATCH_EVERY;
         if self.silent_for > SILENCE_LIMIT {
             let message = format!("the worker gave no sign of life for {} s, and was killed", SILENCE_LIMIT.as_secs());
-            return Err(Error::failed("deadline", message));
+            return Err(Error::failed(Reason::Deadline, message));
         }
         Ok(())
     }
@@ -92,7 +89,7 @@ impl<'a> Crew<'a> {
         for place in places {
             let worker = Worker::spawn(&mut local_worker(&place.device));
             let worker =
-                worker.map_err(|cause| Error::failed("spawn", format!("could not start a worker: {cause}")))?;
+                worker.map_err(|cause| Error::failed(Reason::Spawn, format!("could not start a worker: {cause}")))?;
             self.members.push(Member::new(place, worker));
         }
         Ok(())
@@ -102,7 +99,7 @@ impl<'a> Crew<'a> {
     pub fn blame(&mut self, rank: usize, error: Error) -> Error {
         self.culprit = Some(rank);
         let Member { place, node, .. } = &self.members[rank];
-        let is_own = error.code == ErrorCode::Failed && error.reason != "diverged";
+        let is_own = error.code == ErrorCode::Failed && error.reason != Reason::Diverged;
         match node {
             Some(node) => error.at(format_args!("{} on {}", place.name, node.name)),
             None if self.members.len() > 1 && is_own => error.at(&place.name),
@@ -111,7 +108,7 @@ impl<'a> Crew<'a> {
     }
 
     pub fn lost(&mut self, rank: usize, what: &str) -> Error {
-        self.blame(rank, Error::failed(WORKER_LOST, what))
+        self.blame(rank, Error::failed(Reason::WorkerLost, what))
     }
 
     pub fn send(&mut self, rank: usize, message: &ToWorker) -> Result<()> {
@@ -173,7 +170,7 @@ impl<'a> Crew<'a> {
         late.zip(ddp_timeout.filter(|ddp_timeout| self.waited > *ddp_timeout)).map_or(Ok(()), |(rank, ddp_timeout)| {
             let message =
                 format!("the worker kept the others waiting for {} s, which is ddp_timeout", ddp_timeout.as_secs());
-            Err(self.blame(rank, Error::failed("deadline", message)))
+            Err(self.blame(rank, Error::failed(Reason::Deadline, message)))
         })
     }
 
@@ -185,7 +182,7 @@ impl<'a> Crew<'a> {
             false => worker.end(Some(Signal::KILL)).await.map(|status| status.to_string()).unwrap_or_default(),
         };
         let last_words = join_all(self.members.iter_mut().map(end)).await;
-        ending.map_err(|error| match self.culprit.filter(|_| error.reason == WORKER_LOST) {
+        ending.map_err(|error| match self.culprit.filter(|_| error.reason == Reason::WorkerLost) {
             Some(rank) => Error { message: format!("{error} ({})", last_words[rank]), ..error },
             None => error,
         })

@@ -2,7 +2,8 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use fthost_protocol::{Bytes, DeviceKind, Error, Inspection, Result, Status};
+use fthost_protocol::{Inspection, Status};
+use fthost_types::{Bytes, DeviceKind, Error, Reason, Result};
 
 use crate::{Card, inspect, machine, visible_cards};
 
@@ -68,7 +69,9 @@ impl Device {
         match cards.first() {
             Some(best) => Ok((all, line(best.to_string()).filter(|_| number.is_none()))),
             None if choice == DeviceChoice::Auto => Ok((all, line("cpu".to_owned()))),
-            None => Err(Error::invalid("no-device", format!("--device cuda: {reasons}; `fthost doctor` says more"))),
+            None => {
+                Err(Error::invalid(Reason::NoDevice, format!("--device cuda: {reasons}; `fthost doctor` says more")))
+            }
         }
     }
 

@@ -32,7 +32,8 @@ pub use cards::{Card, visible_cards};
 pub use choice::Appetite;
 pub use device::{Device, DeviceChoice};
 use fthost_config::Settings;
-use fthost_protocol::{BackendKind, Bytes, DeviceKind, Error, ErrorCode, Event, Grants, PlanReport, Result, Task};
+use fthost_protocol::{BackendKind, Event, Task};
+use fthost_types::{Bytes, DeviceKind, Error, ErrorCode, Grants, PlanReport, Reason, Result};
 pub use ledger::Usage;
 pub use machine::free_memory;
 pub use places::device_names;
@@ -210,9 +211,9 @@ impl Broker {
 }
 
 fn cancelled() -> Error {
-    Error::new(ErrorCode::Cancelled, "cancelled", "the run was cancelled")
+    Error::new(ErrorCode::Cancelled, Reason::Cancelled, "the run was cancelled")
 }
 
 fn out_of_turn() -> Error {
-    Error::failed("internal", "the worker spoke out of turn")
+    Error::failed(Reason::Internal, "the worker spoke out of turn")
 }

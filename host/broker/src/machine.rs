@@ -4,13 +4,13 @@ use std::fs;
 use std::path::Path;
 
 use fthost_files::kernel_figure;
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 
 pub(crate) const MEMINFO: &str = "/proc/meminfo";
 
 /// What could be taken now without swapping, or passing the limit of any enclosing cgroup.
 pub fn free_memory() -> Result<Bytes> {
-    let unknown = || Error::failed("io", format!("{MEMINFO}: does not say how much memory is available"));
+    let unknown = || Error::failed(Reason::Io, format!("{MEMINFO}: does not say how much memory is available"));
     let system = kernel_figure(MEMINFO, "MemAvailable:").ok_or_else(unknown)?;
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     Ok(cgroup_room(Path::new("/sys/fs/cgroup"), &memberships).map_or(system, |room| room.min(system)))

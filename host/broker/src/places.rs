@@ -1,6 +1,6 @@
 //! The devices that an experiment was granted, each with its own budget.
 
-use fthost_protocol::{Error, ErrorCode, Result};
+use fthost_types::{Error, ErrorCode, Reason, Result};
 
 use crate::ledger::Ledger;
 use crate::{Device, DeviceChoice, Options};
@@ -51,7 +51,7 @@ fn choose_one(places: &[Place], taken: &[usize], asked: &str) -> Result<usize> {
     let is_cpu = asked.strip_prefix("cpu:").is_some_and(|number| number.parse::<usize>().is_ok());
     if !is_cpu && asked.parse::<DeviceChoice>().is_err() {
         return Err(Error::invalid(
-            "bad-value",
+            Reason::BadValue,
             format!("device: found {asked:?}; expected auto, cpu, cpu:N, cuda or cuda:N"),
         ));
     }
@@ -72,6 +72,6 @@ fn choose_one(places: &[Place], taken: &[usize], asked: &str) -> Result<usize> {
             if places.iter().any(answers) { "another " } else { "" },
             names.join(", ")
         );
-        Error::new(ErrorCode::Denied, "not-granted", message)
+        Error::new(ErrorCode::Denied, Reason::NotGranted, message)
     })
 }

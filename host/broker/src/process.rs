@@ -3,7 +3,8 @@ use std::io;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use fthost_protocol::{Bytes, Error, Finding, FromWorker, Inspection, Result, ToWorker, WORKER_COMMAND, frame};
+use fthost_protocol::{Finding, FromWorker, Inspection, ToWorker, WORKER_COMMAND, frame};
+use fthost_types::{Bytes, Error, Reason, Result};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -38,7 +39,7 @@ pub async fn inspect(device: &Device, inspection: Inspection) -> Result<Vec<Find
     match answer.map_err(located)? {
         Some(FromWorker::Findings(findings)) => Ok(findings),
         Some(FromWorker::Failed(error)) => Err(error),
-        _ => Err(Error::failed("worker-lost", format!("the inspecting worker died ({status})"))),
+        _ => Err(Error::failed(Reason::WorkerLost, format!("the inspecting worker died ({status})"))),
     }
 }
 

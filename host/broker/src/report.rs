@@ -3,7 +3,8 @@
 use std::io::{BufReader, Seek, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use fthost_protocol::{DeviceReport, Error, Outcome, Result};
+use fthost_protocol::{DeviceReport, Outcome};
+use fthost_types::{Error, Result};
 use serde::ser::{Error as _, SerializeSeq};
 use serde::{Serialize, Serializer};
 use serde_json::json;

@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 
 use fthost_files::kernel_figure;
-use fthost_protocol::{Bytes, untouched_allowance};
+use fthost_types::{Bytes, untouched_allowance};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 

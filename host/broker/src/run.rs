@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use fthost_protocol::{Error, EvalEntry, LogEntry, PlanReport, Result, TrainEntry};
+use fthost_protocol::{EvalEntry, LogEntry, TrainEntry};
+use fthost_types::{Error, PlanReport, Reason, Result};
 use tokio::sync::watch;
 
 use crate::{Report, out_of_turn};
@@ -146,7 +147,7 @@ impl Reporter {
 impl Drop for Reporter {
     /// Nobody waits for ever, even for a supervisor that panicked.
     fn drop(&mut self) {
-        self.end(Err(Error::failed("internal", "the run's supervisor ended early")));
+        self.end(Err(Error::failed(Reason::Internal, "the run's supervisor ended early")));
     }
 }
 

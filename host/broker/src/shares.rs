@@ -2,7 +2,8 @@
 
 use std::sync::PoisonError;
 
-use fthost_protocol::{AvailableMemory, Bytes, DeviceKind, Error, Offer, PROCESS_ALLOWANCE, Result, Task};
+use fthost_protocol::Task;
+use fthost_types::{AvailableMemory, Bytes, DeviceKind, Error, Offer, PROCESS_ALLOWANCE, Reason, Result};
 
 use crate::choice::Limits;
 use crate::crew::Member;
@@ -141,17 +142,20 @@ impl<'a> Shares<'a> {
                     let remedy = "free some, or set TMPDIR to a folder with more";
                     let found =
                         format!("offloading needs {disk_bytes} of disk for each device, and {} is free", room.disk);
-                    return Error::failed("disk-full", format!("{found}; {remedy}"));
+                    return Error::failed(Reason::DiskFull, format!("{found}; {remedy}"));
                 }
                 let found =
                     format!("each card also needs {host_bytes} of the host's memory, and {} is free", room.host);
                 if let Some(command) = process.command_for(host_bytes) {
-                    return Error::failed("out-of-memory", format!("{found}; use a shell with `{command}` or more"));
+                    return Error::failed(
+                        Reason::OutOfMemory,
+                        format!("{found}; use a shell with `{command}` or more"),
+                    );
                 }
                 let remedy = shared.options.host_memory.map(|_| {
                     format!("; submit the job with --host-memory {}MiB or more", cards * host_bytes.ceil_mib())
                 });
-                Error::failed("out-of-memory", found + &remedy.unwrap_or_default())
+                Error::failed(Reason::OutOfMemory, found + &remedy.unwrap_or_default())
             });
         Verdict { limits, room, offer, obstacle }
     }

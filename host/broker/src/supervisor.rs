@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use fthost_config::Settings;
 use fthost_files::{Files, OutputDir};
-use fthost_protocol::{Call, Event, Result, Task};
+use fthost_protocol::{Call, Event, Task};
+use fthost_types::Result;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 

@@ -1,9 +1,9 @@
 //! A trainer as its owner sees it: each method checks its arguments, and calls the worker once for each part of them.
 
 use fthost_config::MAX_CONFIG;
-use fthost_protocol::{
-    AdamWConfig, Call, Completion, EncodedRow, Error, PART_TOKENS, Reply, Result, SamplingOptions, Split, TrainerInfo,
-    WeightedExample,
+use fthost_protocol::{Call, PART_TOKENS, Reply, TrainerInfo};
+use fthost_types::{
+    AdamWConfig, Completion, EncodedRow, Error, Reason, Result, SamplingOptions, Split, WeightedExample,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -84,7 +84,7 @@ impl Trainer {
     pub async fn decode(&self, tokens: Vec<u32>) -> Result<String> {
         if tokens.len() > CALL_LIMITS.decode_tokens {
             return Err(Error::invalid(
-                "too-large",
+                Reason::TooLarge,
                 format!("decode takes at most {} tokens", CALL_LIMITS.decode_tokens),
             ));
         }
@@ -117,7 +117,7 @@ impl Trainer {
                     "examples: {count} rows are past the limit of one call; ask for fewer than {}",
                     found.len()
                 );
-                return Err(Error::invalid("too-large", message));
+                return Err(Error::invalid(Reason::TooLarge, message));
             }
         }
         Ok(found)
@@ -184,7 +184,7 @@ impl Trainer {
             let most = CALL_LIMITS.sample_tokens;
             let remedy = "lower max_new_tokens, or pass fewer prompts";
             return Err(Error::invalid(
-                "too-large",
+                Reason::TooLarge,
                 format!("the call could give more than the limit of {most} tokens; {remedy}"),
             ));
         }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use fthost_broker::Broker;
-use fthost_protocol::{Error, ErrorCode, Result};
+use fthost_types::{Error, ErrorCode, Reason, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::Instant;
@@ -80,11 +80,11 @@ impl From<Interrupt> for Error {
     fn from(interrupt: Interrupt) -> Self {
         let (reason, message) = match interrupt {
             Interrupt::Ordered { error, .. } => return error,
-            Interrupt::CtrlC => ("interrupted", "cancelled by Ctrl-C".to_owned()),
-            Interrupt::Terminate => ("interrupted", "cancelled by SIGTERM".to_owned()),
-            Interrupt::Warning => ("time-limit", "stopped by SIGUSR1, Slurm's warning signal".to_owned()),
+            Interrupt::CtrlC => (Reason::Interrupted, "cancelled by Ctrl-C".to_owned()),
+            Interrupt::Terminate => (Reason::Interrupted, "cancelled by SIGTERM".to_owned()),
+            Interrupt::Warning => (Reason::TimeLimit, "stopped by SIGUSR1, Slurm's warning signal".to_owned()),
             Interrupt::Timeout(after) => {
-                ("timeout", format!("cancelled: timed out after --timeout {}", after.as_secs_f64()))
+                (Reason::Timeout, format!("cancelled: timed out after --timeout {}", after.as_secs_f64()))
             }
         };
         Self::new(ErrorCode::Cancelled, reason, message)

@@ -12,8 +12,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use fthost_broker::NODE_COMMAND;
-use fthost_protocol::{Error, Result, WORKER_COMMAND};
+use fthost_protocol::WORKER_COMMAND;
 use fthost_server::ticket::JOB_COMMAND;
+use fthost_types::{Error, Reason, Result};
 use serde_json::json;
 
 use crate::commands::{
@@ -114,7 +115,7 @@ fn main() -> ExitCode {
     let result = match Cli::try_parse_from(flags::with_assignments(std::env::args_os().collect())) {
         Ok(cli) => execute(cli),
         Err(usage) if wants_json && usage.use_stderr() => {
-            Err(Error::invalid("usage", usage.to_string().trim().trim_start_matches("error: ")))
+            Err(Error::invalid(Reason::Usage, usage.to_string().trim().trim_start_matches("error: ")))
         }
         Err(usage) => usage.exit(),
     };

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use fthost_trainer::{hear_warnings, peak_resident, worker_main};
+use fthost_worker::{hear_warnings, peak_resident, worker_main};
 
 pub fn here(arguments: &[String]) -> ExitCode {
     worker_main(arguments, Arc::new(peak_resident))

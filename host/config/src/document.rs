@@ -1,6 +1,6 @@
 use std::fmt;
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use serde_json::{Map, Value};
 
 /// The longest config text.
@@ -14,13 +14,20 @@ impl Document {
     /// Reads YAML, and so JSON too.
     pub fn parse(text: &str) -> Result<Self> {
         if Bytes::from(text.len()) > MAX_CONFIG {
-            return Err(Error::invalid("too-large", format!("the config is larger than the limit of {MAX_CONFIG}")));
+            return Err(Error::invalid(
+                Reason::TooLarge,
+                format!("the config is larger than the limit of {MAX_CONFIG}"),
+            ));
         }
         match yaml(text) {
             Ok(Value::Object(keys)) => Ok(Self(keys)),
             Ok(Value::Null) => Ok(Self::default()),
-            Ok(_) => Err(Error::invalid("bad-config", "the config is not a mapping; expected lines of `key: value`")),
-            Err(cause) => Err(Error::invalid("bad-config", format!("the config is not valid YAML or JSON: {cause}"))),
+            Ok(_) => {
+                Err(Error::invalid(Reason::BadConfig, "the config is not a mapping; expected lines of `key: value`"))
+            }
+            Err(cause) => {
+                Err(Error::invalid(Reason::BadConfig, format!("the config is not valid YAML or JSON: {cause}")))
+            }
         }
     }
 
@@ -41,7 +48,7 @@ impl Document {
     /// Applies a `key=value` argument. Its value is YAML where it parses, and text otherwise.
     pub fn set(&mut self, assignment: &str) -> Result<()> {
         let Some((key, text)) = assignment.split_once('=') else {
-            return Err(Error::invalid("bad-config", format!("{assignment:?}: expected key=value")));
+            return Err(Error::invalid(Reason::BadConfig, format!("{assignment:?}: expected key=value")));
         };
         let value = match yaml(text) {
             // A sentence with a colon or a `#` in it is still a sentence.

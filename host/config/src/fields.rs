@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use serde_json::{Map, Value};
 
 pub(crate) fn as_flag(value: &Value) -> Option<bool> {
@@ -40,7 +40,7 @@ impl Fields {
     pub fn take<T>(&mut self, key: &str, expected: &str, read: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>> {
         debug_assert!(crate::keys::is_honoured(key), "{key} is missing from the table of keys");
         let Some(value) = self.0.remove(key).filter(|value| !value.is_null()) else { return Ok(None) };
-        let wrong = || Error::invalid("bad-value", format!("{key}: found {value}; expected {expected}"));
+        let wrong = || Error::invalid(Reason::BadValue, format!("{key}: found {value}; expected {expected}"));
         read(&value).map(Some).ok_or_else(wrong)
     }
 

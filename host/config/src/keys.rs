@@ -1,6 +1,6 @@
 //! Every key that fthost or LLaMA-Factory 0.9.5 knows, and what becomes of it.
 
-use fthost_protocol::Error;
+use fthost_types::{Error, Reason};
 use serde_json::{Map, Value};
 
 use crate::fields::{as_flag, as_number};
@@ -217,7 +217,7 @@ fn unknown_keys(hint: Option<Hint>, quoted_names: &[String]) -> Error {
         None => "docs/keys.md lists the keys that fthost knows".to_owned(),
     };
     let noun = if quoted_names.len() == 1 { "key" } else { "keys" };
-    Error::invalid("unknown-key", format!("unknown {noun} {}; {advice}", quoted_names.join(", ")))
+    Error::invalid(Reason::UnknownKey, format!("unknown {noun} {}; {advice}", quoted_names.join(", ")))
 }
 
 /// What becomes of the keys that are not honoured.

@@ -1,6 +1,6 @@
 //! The names that `template` may have, and what to use for a name that fthost lacks.
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 
 use crate::nearest;
 
@@ -84,7 +84,7 @@ pub(crate) fn check(name: String) -> Result<String> {
     if TEMPLATE_NAMES.contains(&name.as_str()) {
         return Ok(name);
     }
-    Err(Error::invalid("bad-value", format!("template: {name:?} is not supported; {}", hint(&name))))
+    Err(Error::invalid(Reason::BadValue, format!("template: {name:?} is not supported; {}", hint(&name))))
 }
 
 #[cfg(test)]

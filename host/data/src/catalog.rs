@@ -6,7 +6,7 @@ use std::path::Path;
 
 use fthost_config::{DataSettings, Stage, nearest};
 use fthost_files::{Files, Folder};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -58,7 +58,7 @@ pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Res
         opened => Some(opened?),
     };
     let entries: BTreeMap<String, Box<RawValue>> =
-        catalog.as_ref().map(|file| file.json("bad-dataset")).transpose()?.unwrap_or_default();
+        catalog.as_ref().map(|file| file.json(Reason::BadDataset)).transpose()?.unwrap_or_default();
     if let Some(entry) = entries.get(name) {
         let in_entry = |error: Error| error.at(format_args!("{}, entry {name:?}", place.display()));
         let entry: Entry =
@@ -95,7 +95,7 @@ pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Res
             let absence =
                 if catalog.is_some() { "has no dataset" } else { "no such file or folder, so there is no dataset" };
             let message = format!("{}: {absence} {name:?}{hint}", place.display());
-            return Err(Error::invalid(if catalog.is_some() { "bad-dataset" } else { "not-found" }, message));
+            return Err(Error::invalid(if catalog.is_some() { Reason::BadDataset } else { Reason::NotFound }, message));
         }
         Err(error) if error.is_not_found() && name.matches('/').count() == 1 && Format::of(name).is_none() => {
             let wanted = HubDataset { name: name.to_owned(), subset: None, split: "train".to_owned(), folder: None };

@@ -1,6 +1,6 @@
 //! A conversation, whatever it was read from: its system text, its tools, and its messages grouped into turns.
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 
 use crate::message::{Message, Role, Tags};
 use crate::record::{Dropped, Record, is_blank, items};
@@ -75,7 +75,7 @@ impl Chat {
     /// Reads a guest's object of `messages` and `tools`. Unlike a dataset's row, it may hold no key that is not read.
     /// Its messages must alternate unless `any_order` is set.
     pub fn parse(json: &str, any_order: bool) -> Result<Self> {
-        let wrong = |cause: String| Error::invalid("bad-argument", format!("chat: {cause}"));
+        let wrong = |cause: String| Error::invalid(Reason::BadArgument, format!("chat: {cause}"));
         let not_honoured =
             |key: &str, known: &str| format!("has {key:?}, which is not honoured; expected only {known}");
         let whole = Record::parse(json.trim()).map_err(|error| wrong(error.message))?;

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use fthost_config::{DataSettings, Stage};
 use fthost_files::Files;
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Result};
 use rand_mt::Mt;
 
 use crate::example::Losses;
@@ -63,7 +63,7 @@ impl<'a> Sources<'a> {
     /// model's own template.
     pub fn reading_cost(&self) -> ReadingCost {
         let mut cost = self.train.iter().chain(&self.eval).map(Source::reading_cost).max().unwrap_or_default();
-        cost.bytes = cost.bytes + Self::cost_without_files(self.settings).bytes;
+        cost.bytes += Self::cost_without_files(self.settings).bytes;
         cost
     }
 

@@ -1,6 +1,6 @@
 //! Stage `pt`: a document is its text and an EOS, and all of it is trained.
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 
 use crate::example::Cut;
 use crate::tokenizer::{Sink, collect};

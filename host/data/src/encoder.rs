@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use fthost_config::{DataSettings, Stage};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 
 use crate::Tokenizer;
 use crate::chat::Chat;
@@ -35,7 +35,7 @@ impl OwnTemplates {
         let no_default = || {
             let names: Vec<_> = tokenizer.chat_templates.keys().collect();
             let found = format!("the model has the chat templates {names:?}, and none named {DEFAULT_TEMPLATE:?}");
-            Error::invalid("bad-model", format!("{found}; name a template with `template`"))
+            Error::invalid(Reason::BadModel, format!("{found}; name a template with `template`"))
         };
         Ok(Self { default: compile(DEFAULT_TEMPLATE).ok_or_else(no_default)??, tool_use: compile(TOOL_USE_TEMPLATE) })
     }
@@ -171,7 +171,7 @@ impl Encoder {
     fn lacks(&self, token: &str) -> Error {
         let name = self.named().map_or("the model's own", |template| template.name);
         Error::invalid(
-            "bad-value",
+            Reason::BadValue,
             format!("template: {name} needs {token}, which the model's tokenizer lacks; choose the model's template"),
         )
     }

@@ -1,7 +1,7 @@
 //! Applies a template to a conversation, cuts it to length, and masks what is not trained.
 
 use fthost_config::DataSettings;
-use fthost_protocol::{EncodedRow, Error, Result, RowDetails, WeightedExample};
+use fthost_types::{EncodedRow, Error, Reason, Result, RowDetails, WeightedExample};
 
 use crate::chat::Chat;
 use crate::encoder::Turns;
@@ -84,7 +84,8 @@ impl Encoder {
         let is_open = chat.turns.iter().any(|turn| turn.reply.is_none());
         let encoded = if is_open { self.encode_prompt(chat) } else { self.encode(chat) };
         let checked = encoded.and_then(|found| check_tools_are_kept(&found.1.omissions).map(|()| found));
-        let (example, losses) = checked.map_err(|error| Error::invalid("bad-argument", format!("chat: {error}")))?;
+        let (example, losses) =
+            checked.map_err(|error| Error::invalid(Reason::BadArgument, format!("chat: {error}")))?;
         self.report(losses.omissions);
         Ok(EncodedRow {
             example: example.into(),

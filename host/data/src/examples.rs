@@ -2,7 +2,7 @@
 
 use fthost_config::DataSettings;
 use fthost_files::Files;
-use fthost_protocol::{EncodedRow, Result, RowCounts, RowDetails, Split};
+use fthost_types::{EncodedRow, Result, RowCounts, RowDetails, Split};
 use rand_mt::Mt;
 use serde_json::value::RawValue;
 

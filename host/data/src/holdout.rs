@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fthost_config::Holdout;
-use fthost_protocol::Result;
+use fthost_types::Result;
 use rand_pcg::Pcg64;
 use rand_pcg::rand_core::Rng;
 

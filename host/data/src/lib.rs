@@ -33,9 +33,9 @@ pub use encoder::Encoder;
 pub use example::Example;
 pub use examples::Examples;
 pub use formats::ReadingCost;
-use fthost_protocol::{Bytes, Error};
+use fthost_types::{Bytes, Error, Reason};
 pub use order::EpochOrder;
-pub use packing::{deal, pack};
+pub use packing::deal;
 pub use store::{Row, TokenFile, Totals};
 pub use templates::serving::Runtime;
 pub use tokenizer::{
@@ -53,7 +53,7 @@ pub const ROW_ALLOWANCE: Bytes = Bytes::mib(24);
 const OWN_TEMPLATE_ALLOWANCE: Bytes = Bytes::mib(12);
 
 fn bad_dataset(message: String) -> Error {
-    Error::invalid("bad-dataset", message)
+    Error::invalid(Reason::BadDataset, message)
 }
 
 /// A failure of one of the unlinked files that stand in for memory.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 
 use crate::bad_dataset;
 use crate::record::{self, Record, about, is_blank, is_same_name, items, kind};

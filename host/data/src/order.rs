@@ -1,4 +1,4 @@
-use fthost_protocol::Result;
+use fthost_types::Result;
 use rand_mt::Mt;
 
 use crate::table::Table;

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use fthost_config::Packing;
-use fthost_protocol::{RankInfo, Result};
+use fthost_types::{RankInfo, Result, pack};
 
 use crate::store::TokenWriter;
 use crate::{Encoder, Row, TokenFile};
@@ -53,25 +53,6 @@ pub(crate) fn write_blocks(
     Ok(block.len())
 }
 
-/// Deals rows of these lengths into packs of at most `capacity` tokens, and returns each
-/// one's indices. Each takes the longest row that still fits, again and again.
-pub fn pack(lens: impl IntoIterator<Item = usize>, capacity: usize) -> Vec<Vec<usize>> {
-    let lens: Vec<_> = lens.into_iter().collect();
-    let mut waiting: Vec<_> = (0..lens.len()).filter(|row| lens[*row] > 0).collect();
-    waiting.sort_by_key(|row| lens[*row]);
-    let mut batches = Vec::new();
-    while let Some(longest) = waiting.pop() {
-        let mut batch = vec![longest];
-        let mut room = capacity.saturating_sub(lens[longest]);
-        while let Some(at) = waiting.partition_point(|row| lens[*row] <= room).checked_sub(1) {
-            room -= lens[waiting[at]];
-            batch.push(waiting.remove(at));
-        }
-        batches.push(batch);
-    }
-    batches
-}
-
 /// The lengths of a worker's own rows, with none for the others'. The longest row goes to the worker with the fewest
 /// tokens, again and again.
 pub fn deal(lens: impl IntoIterator<Item = usize>, rank_info: RankInfo) -> Vec<Option<usize>> {
@@ -97,10 +78,5 @@ mod tests {
         let hand = |rank| deal([10, 500, 0, 200, 290], RankInfo { rank, world_size: 2 });
         assert_eq!(hand(0), [None, Some(500), Some(0), None, None]);
         assert_eq!(hand(1), [Some(10), None, None, Some(200), Some(290)]);
-    }
-
-    #[test]
-    fn rows_fill_each_pack_without_passing_it() {
-        assert_eq!(pack([3, 10, 0, 6, 4, 7], 10), [vec![1], vec![5, 0], vec![3, 4]]);
     }
 }

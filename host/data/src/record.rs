@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 use serde::Deserializer as _;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
@@ -86,7 +86,7 @@ pub struct Dropped {
 }
 
 /// Makes `column` the subject of an error that begins with a verb.
-pub fn about(column: Option<&str>, mut error: fthost_protocol::Error) -> fthost_protocol::Error {
+pub fn about(column: Option<&str>, mut error: fthost_types::Error) -> fthost_types::Error {
     error.message = format!("{:?} {}", column.unwrap_or_default(), error.message);
     error
 }

@@ -3,7 +3,7 @@
 mod hub;
 
 use fthost_files::Folder;
-use fthost_protocol::Result;
+use fthost_types::{Reason, Result};
 use serde::Deserialize;
 
 use crate::bad_dataset;
@@ -32,7 +32,7 @@ pub fn in_folder(mut folder: Folder, split: &str) -> Result<(Folder, Vec<String>
         filename: String,
     }
     let listed =
-        folder.open_if_present("dataset_dict.json")?.map(|file| file.json::<Splits>("bad-dataset")).transpose()?;
+        folder.open_if_present("dataset_dict.json")?.map(|file| file.json::<Splits>(Reason::BadDataset)).transpose()?;
     match listed.map(|listed| listed.splits) {
         Some(splits) if splits.iter().any(|name| name == split) => folder = folder.join(split),
         None if split == "train" => {}
@@ -42,7 +42,9 @@ pub fn in_folder(mut folder: Folder, split: &str) -> Result<(Folder, Vec<String>
         }
     }
     let names = match folder.open_if_present("state.json")? {
-        Some(state) => state.json::<State>("bad-dataset")?._data_files.into_iter().map(|file| file.filename).collect(),
+        Some(state) => {
+            state.json::<State>(Reason::BadDataset)?._data_files.into_iter().map(|file| file.filename).collect()
+        }
         None => Vec::from_iter(folder.list()?.into_iter().filter(|name| is_data(name))),
     };
     match names.iter().find(|name| Format::of(name) != Format::of(&names[0])) {

@@ -1,7 +1,7 @@
 //! Which columns of a row mean what: as an entry of `dataset_info.json` says, or as their names suggest.
 
 use fthost_config::Stage;
-use fthost_protocol::Result;
+use fthost_types::Result;
 
 use crate::bad_dataset;
 use crate::chat::Chat;

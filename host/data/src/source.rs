@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use fthost_config::DataSettings;
 use fthost_files::Folder;
-use fthost_protocol::Result;
+use fthost_types::{Reason, Result};
 use rand_mt::Mt;
 
 use crate::Encoder;
@@ -45,7 +45,7 @@ impl Source {
         is_open: bool,
         num_samples: Option<u64>,
     ) -> Result<Self> {
-        let folder = folder.with_pointer_reason("bad-dataset");
+        let folder = folder.with_pointer_reason(Reason::BadDataset);
         files.iter().try_for_each(|file| folder.open(file).map(drop))?;
         let is_given = shape.is_some();
         let shape = shape.unwrap_or_else(|| Shape::usual(false));

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 
 use crate::scratch_error;
 

@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 use twox_hash::XxHash3_64;
 
 use crate::table::Table;

@@ -1,7 +1,7 @@
 //! What became of one dataset's rows.
 
 use fthost_config::Stage;
-use fthost_protocol::Result;
+use fthost_types::Result;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::bad_dataset;

@@ -4,7 +4,7 @@ use std::io::Seek;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use fthost_protocol::{Access, Bytes, Error, Result};
+use fthost_types::{Access, Bytes, Error, Reason, Result};
 use serde::de::DeserializeOwned;
 
 use crate::{Files, lfs, read_text};
@@ -24,7 +24,7 @@ impl InputFile {
         let metadata = file.metadata().map_err(|cause| Error::io(&name, &cause))?;
         if !metadata.is_file() {
             let found = if metadata.is_dir() { "a folder" } else { "a pipe or a device" };
-            return Err(Error::invalid("bad-file", format!("{name}: is {found}; expected a file")));
+            return Err(Error::invalid(Reason::BadFile, format!("{name}: is {found}; expected a file")));
         }
         Ok(Self { file, name, len: metadata.len() })
     }
@@ -44,7 +44,7 @@ impl InputFile {
     }
 
     /// Parses a file of settings. One that does not parse is `invalid` for `reason`.
-    pub fn json<T: DeserializeOwned>(&self, reason: &str) -> Result<T> {
+    pub fn json<T: DeserializeOwned>(&self, reason: Reason) -> Result<T> {
         let text = read_text(&self.file, &self.name, MAX_SETTINGS_FILE)?;
         serde_json::from_str(&text).map_err(|cause| Error::invalid(reason, format!("{}: {cause}", self.name)))
     }
@@ -56,16 +56,16 @@ pub struct Folder {
     files: Files,
     path: PathBuf,
     /// The `reason` of the error for a file that is a Git LFS pointer.
-    pointer_reason: &'static str,
+    pointer_reason: Reason,
 }
 
 impl Folder {
     pub(crate) fn new(files: Files, path: &Path) -> Self {
-        Self { files, path: path.to_owned(), pointer_reason: "bad-file" }
+        Self { files, path: path.to_owned(), pointer_reason: Reason::BadFile }
     }
 
     /// Makes a Git LFS pointer in this folder an error for `reason`, such as `bad-model`.
-    pub fn with_pointer_reason(self, reason: &'static str) -> Self {
+    pub fn with_pointer_reason(self, reason: Reason) -> Self {
         Self { pointer_reason: reason, ..self }
     }
 
@@ -77,7 +77,7 @@ impl Folder {
     pub fn open(&self, name: &str) -> Result<InputFile> {
         let input = self.files.open_unchecked(&self.path.join(name))?;
         lfs::refuse_lfs_pointer(&input.contents_if_tiny()?, &input.name)
-            .map_err(|error| Error::invalid(self.pointer_reason, error.message))?;
+            .map_err(|error| Error::invalid(self.pointer_reason.clone(), error.message))?;
         Ok(input)
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cap_std::ambient_authority;
 use cap_std::fs::{Dir, MetadataExt as _, OpenOptions, OpenOptionsExt};
-use fthost_protocol::{Access, Error, ErrorCode, Grant, Grants, Result};
+use fthost_types::{Access, Error, ErrorCode, Grant, Grants, Reason, Result};
 use rustix::fs::OFlags;
 
 use crate::output::create_new;
@@ -172,7 +172,7 @@ fn denied(path: &Path, access: Access, grants: &[Grant]) -> Error {
         path.display(),
         folder.display()
     );
-    Error::new(ErrorCode::Denied, "not-granted", message)
+    Error::new(ErrorCode::Denied, Reason::NotGranted, message)
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Git LFS pointers, which a clone has in place of its large files until they are pulled.
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 
 /// How a pointer starts, in the present and in the first version of the format.
 const SIGNATURES: [&[u8]; 2] =
@@ -13,7 +13,10 @@ pub(crate) const MAX_POINTER_BYTES: usize = 1024;
 pub fn refuse_lfs_pointer(contents: &[u8], name: &str) -> Result<()> {
     if is_pointer(contents) {
         let remedy = "run `git lfs pull` in its repository, or download the file itself";
-        return Err(Error::invalid("bad-file", format!("{name}: is a Git LFS pointer, not the real file; {remedy}")));
+        return Err(Error::invalid(
+            Reason::BadFile,
+            format!("{name}: is a Git LFS pointer, not the real file; {remedy}"),
+        ));
     }
     Ok(())
 }
@@ -24,7 +27,7 @@ pub(crate) fn is_pointer(contents: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use fthost_protocol::{Bytes, Grants};
+    use fthost_types::{Bytes, Grants};
 
     use crate::{Files, read_text};
 

@@ -7,7 +7,7 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use cap_std::fs::{Dir, MetadataExt, OpenOptions};
-use fthost_protocol::{Access, Bytes, Error, Result};
+use fthost_types::{Access, Bytes, Error, Reason, Result};
 
 use crate::{Files, Folder};
 
@@ -47,7 +47,7 @@ impl OutputDir {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
                 let message = format!("{}: another run is writing here; give each its own output_dir", path.display());
-                return Err(Error::invalid("output-in-use", message));
+                return Err(Error::invalid(Reason::OutputInUse, message));
             }
             Err(TryLockError::Error(cause)) => return Err(located(cause)),
         }
@@ -112,7 +112,7 @@ impl OutputDir {
         if disk.f_blocks > 0 && free < needed {
             let message =
                 format!("{place}: no room on the disk: the results need {needed} and {free} is free; free some space");
-            return Err(Error::failed("disk-full", message));
+            return Err(Error::failed(Reason::DiskFull, message));
         }
         Ok(())
     }
@@ -207,7 +207,7 @@ mod tests {
     use std::fs;
     use std::io::Write;
 
-    use fthost_protocol::Grants;
+    use fthost_types::Grants;
 
     use super::*;
 
@@ -228,7 +228,7 @@ mod tests {
         staging.write("a", |file| file.write_all(b"new")).unwrap();
         let error = staging.write("b", |_| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
         drop(staging);
-        assert_eq!(error.reason, "disk-full");
+        assert_eq!(error.reason, Reason::DiskFull);
         assert_eq!(listing(root.path()), [("a".into(), "old".into())]);
     }
 
@@ -263,6 +263,6 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let files = Files::new(Grants::Everything);
         let _first = OutputDir::create(&files, root.path()).unwrap();
-        assert_eq!(OutputDir::create(&files, root.path()).err().unwrap().reason, "output-in-use");
+        assert_eq!(OutputDir::create(&files, root.path()).err().unwrap().reason, Reason::OutputInUse);
     }
 }

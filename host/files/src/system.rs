@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use fthost_protocol::Bytes;
+use fthost_types::Bytes;
 use rustix::process::{Resource, getrlimit};
 
 /// The amount on the line that starts with `key`, in a file like `/proc/meminfo` or `memory.stat`.

@@ -2,7 +2,7 @@ use std::io::Read;
 
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::refuse_lfs_pointer;
 
@@ -22,9 +22,9 @@ pub fn read_text(file: impl Read, name: &str, limit: Bytes) -> Result<String> {
     let mut bytes = Vec::new();
     decoded(file, None).take(limit.0 + 1).read_to_end(&mut bytes).map_err(|cause| Error::io(name, &cause))?;
     if Bytes::from(bytes.len()) > limit {
-        return Err(Error::invalid("too-large", format!("{name}: is larger than the limit of {limit}")));
+        return Err(Error::invalid(Reason::TooLarge, format!("{name}: is larger than the limit of {limit}")));
     }
     refuse_lfs_pointer(&bytes, name)?;
     String::from_utf8(bytes)
-        .map_err(|cause| Error::invalid("bad-file", format!("{name}: is not UTF-8 ({cause}); save it as UTF-8")))
+        .map_err(|cause| Error::invalid(Reason::BadFile, format!("{name}: is not UTF-8 ({cause}); save it as UTF-8")))
 }

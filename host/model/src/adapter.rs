@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use rand_mt::Mt;
 
 use crate::blocks::Lora;
@@ -203,7 +203,7 @@ fn target_names(targets: &Targets, modules: &[Module]) -> Result<BTreeSet<String
                     unmatched.join(" or "),
                     known()
                 );
-                return Err(Error::invalid("bad-value", message));
+                return Err(Error::invalid(Reason::BadValue, message));
             }
         }
         Targets::Saved(_) if chosen.is_empty() => {

@@ -1,6 +1,6 @@
 //! A base model before it is loaded, and the checks that read its weights where they lie.
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 
 use crate::families::{Trunk, TrunkNames};
 use crate::{ModelSpec, SavedAdapter, TensorFiles, bad_model};

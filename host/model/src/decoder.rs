@@ -1,7 +1,7 @@
 use std::hash::Hasher;
 
 use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result};
-use fthost_protocol::{Offload, Strategy};
+use fthost_types::{Offload, Strategy};
 
 use crate::blocks::{Head, Linear, Pass, RmsNorm, SlotMapping};
 use crate::families::Body;
@@ -30,7 +30,7 @@ pub struct Model {
 }
 
 /// Each holds the largest layer, as a dry run finds it.
-fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_protocol::Result<DoubleBuffer> {
+fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_types::Result<DoubleBuffer> {
     let layers = model.config.trunk.layers;
     let mut dry = DryRun::device(Costs::CPU);
     let mut largest = 0;
@@ -46,7 +46,7 @@ fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_protocol::
 }
 
 impl Model {
-    pub fn load(device: &mut Device, model: &BaseModel, storage: Storage) -> fthost_protocol::Result<Self> {
+    pub fn load(device: &mut Device, model: &BaseModel, storage: Storage) -> fthost_types::Result<Self> {
         let config = &model.config;
         let loader = &mut Loader::new(device, model, storage);
         let trunk = &config.trunk;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result, SampleTokens, chunk_ranges};
-use fthost_protocol::Strategy;
+use fthost_types::Strategy;
 
 use crate::blocks::SlotMapping;
 use crate::{Batch, Model};

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use candle_core::quantized::{GgmlDType, QTensor};
 use fthost_backend::chunk_ranges;
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 
 use crate::checkpoint::Tensor;
 use crate::families::{Body, TransformerConfig, rope};

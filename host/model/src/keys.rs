@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use fthost_files::{InputFile, MAX_SETTINGS_FILE, read_text};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 use regex::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};

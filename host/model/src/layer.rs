@@ -22,7 +22,7 @@ pub(crate) enum LayerState<'a> {
 }
 
 impl Layer {
-    pub fn load(loader: &mut Loader, config: &ModelSpec, index: usize) -> fthost_protocol::Result<Self> {
+    pub fn load(loader: &mut Loader, config: &ModelSpec, index: usize) -> fthost_types::Result<Self> {
         let trunk = &config.trunk;
         let name = &format!("{}.{index}", config.trunk.names.layers);
         Ok(match &config.body {

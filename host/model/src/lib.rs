@@ -30,11 +30,11 @@ pub use checkpoint::{
 };
 pub use decoder::Model;
 pub use families::ModelSpec;
-use fthost_protocol::Error;
+use fthost_types::{Error, Reason};
 pub use generation::{Generation, Prompt, SamplingParams};
 pub use gguf::{Gguf, GgufValue};
 pub use keys::JsonSettings;
-pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, SavedAdapter};
+pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, MANIFEST, SavedAdapter};
 pub use targets::Targets;
 pub use weights::Storage;
 
@@ -42,13 +42,13 @@ pub use weights::Storage;
 pub fn device_error(cause: fthost_backend::Error) -> Error {
     use fthost_backend::Error::{Commit, Pin, Spill};
     let reason = match &cause {
-        Commit { .. } | Pin(_) => "out-of-memory",
-        Spill(inner) if Error::io("", inner).reason == "disk-full" => "disk-full",
-        _ => "device",
+        Commit { .. } | Pin(_) => Reason::OutOfMemory,
+        Spill(inner) if Error::io("", inner).reason == Reason::DiskFull => Reason::DiskFull,
+        _ => Reason::Device,
     };
     Error::failed(reason, cause.to_string())
 }
 
 fn bad_model(message: String) -> Error {
-    Error::invalid("bad-model", message)
+    Error::invalid(Reason::BadModel, message)
 }

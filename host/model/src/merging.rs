@@ -1,7 +1,7 @@
 //! A model's weights with adapters merged into them, as they are read.
 
 use fthost_backend::{Costs, DType, DryRun};
-use fthost_protocol::{Bytes, Offload, Result};
+use fthost_types::{Bytes, Offload, Result};
 
 use crate::checkpoint::{Delta, Tensor};
 use crate::peft::factor_names;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use fthost_backend::{Buf, Device};
 use fthost_files::{Folder, InputFile};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::peft_config::PeftConfig;
@@ -13,6 +13,8 @@ use crate::{Adapter, BaseModel, LoraSpec, TensorFiles, bad_model, write_tensors}
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+/// The file in which fthost records how an adapter was trained. PEFT ignores it.
+pub const MANIFEST: &str = "fthost.json";
 /// An adapter's weights, in the formats that are read.
 pub const ADAPTER_FILES: [&str; 2] = [ADAPTER_WEIGHTS, "adapter_model.bin"];
 

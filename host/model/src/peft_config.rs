@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Seek;
 
 use fthost_files::InputFile;
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -127,7 +127,7 @@ fn read_patterns(file: &InputFile, keys: &JsonSettings) -> Result<Patterns> {
         return Ok(Patterns::default());
     }
     (&file.file).rewind().map_err(|cause| Error::io(&file.name, &cause))?;
-    file.json("bad-model")
+    file.json(Reason::BadModel)
 }
 
 /// Gives each of `modules` the value of the first pattern that matches the end of its name, as PEFT's

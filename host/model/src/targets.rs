@@ -1,7 +1,7 @@
 //! Which linear layers get LoRA, by PEFT's rules.
 
 use fancy_regex::{Regex, RegexBuilder};
-use fthost_protocol::Result;
+use fthost_types::Result;
 
 use crate::bad_model;
 
@@ -26,7 +26,7 @@ impl Pattern {
         }
     }
 
-    fn too_slow(&self) -> fthost_protocol::Error {
+    fn too_slow(&self) -> fthost_types::Error {
         bad_model(format!("{} takes too many steps to match; write a simpler pattern", self.origin))
     }
 

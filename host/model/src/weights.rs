@@ -5,7 +5,7 @@ use std::hash::Hasher;
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Quantization};
-use fthost_protocol::{Offload, Result};
+use fthost_types::{Offload, Result};
 use twox_hash::XxHash3_64;
 
 use crate::{BaseModel, TensorFiles, device_error};

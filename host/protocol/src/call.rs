@@ -3,60 +3,13 @@
 
 use std::collections::BTreeMap;
 
+use fthost_types::{
+    AdamWConfig, Bytes, Completion, EncodedRow, F32Bits, Policy, RowCounts, SamplingOptions, Split, WeightedExample,
+};
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
-
-use crate::Bytes;
 
 /// The most tokens in a part of a batch, prompts' completions included, unless one sequence has more.
 pub const PART_TOKENS: usize = 1 << 16;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct WeightedExample {
-    pub tokens: Vec<u32>,
-    pub weights: Vec<f32>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Policy {
-    #[default]
-    Current,
-    /// The adapter as it was opened.
-    Initial,
-    /// No adapter.
-    Base,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Split {
-    Train,
-    Eval,
-}
-
-/// The settings of one step of AdamW.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct AdamWConfig {
-    pub learning_rate: f64,
-    pub betas: [f64; 2],
-    pub epsilon: f64,
-    pub weight_decay: f64,
-    pub max_grad_norm: Option<f64>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SamplingOptions {
-    pub max_new_tokens: usize,
-    pub temperature: f32,
-    pub top_k: Option<usize>,
-    pub top_p: f32,
-    pub seed: Option<u64>,
-    pub policy: Policy,
-    pub stop_ids: Vec<u32>,
-    pub stop_texts: Vec<String>,
-    /// Whether the first completion is also sent as it grows.
-    pub streams: bool,
-}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Call {
@@ -102,22 +55,6 @@ impl Call {
     }
 }
 
-/// A float that JSON carries even if it is not finite.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct F32Bits(u32);
-
-impl From<f32> for F32Bits {
-    fn from(value: f32) -> Self {
-        Self(value.to_bits())
-    }
-}
-
-impl From<F32Bits> for f32 {
-    fn from(F32Bits(bits): F32Bits) -> Self {
-        Self::from_bits(bits)
-    }
-}
-
 /// Field names are keys of `trainer.info`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TrainerInfo {
@@ -130,46 +67,6 @@ pub struct TrainerInfo {
     pub planned_bytes: Bytes,
     pub device: String,
     pub trainable: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct RowCounts {
-    pub train: u64,
-    pub eval: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct EncodedRow {
-    pub example: WeightedExample,
-    pub details: RowDetails,
-}
-
-impl EncodedRow {
-    /// About the memory that it takes.
-    pub fn bytes(&self) -> usize {
-        let tokens: usize =
-            self.details.rejected.iter().chain([&self.example]).map(|example| example.tokens.len()).sum();
-        size_of::<Self>() + 8 * tokens + self.details.columns.as_ref().map_or(0, |columns| columns.get().len())
-    }
-}
-
-/// Field names are keys of a row's `details`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct RowDetails {
-    pub truncated: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub columns: Option<Box<RawValue>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rejected: Option<WeightedExample>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Completion {
-    pub tokens: Vec<u32>,
-    pub text: String,
-    pub log_probs: Vec<F32Bits>,
-    /// Whether a stop token or text ended it, and not its length.
-    pub stopped: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

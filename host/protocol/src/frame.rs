@@ -54,11 +54,12 @@ pub fn read<T: Message>(input: &mut impl Read) -> io::Result<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Error, FromWorker};
+    use crate::FromWorker;
+    use fthost_types::{Error, Reason};
 
     #[test]
     fn messages_survive_the_pipe() {
-        let error = Error::failed("diverged", "step 3:\n\"nan\"");
+        let error = Error::failed(Reason::Diverged, "step 3:\n\"nan\"");
         for sent in [FromWorker::Failed(error), FromWorker::AllReduce(vec![0, 0, 0xc0, 0xff])] {
             let received: FromWorker = read(&mut &encode(&sent).unwrap()[..]).unwrap();
             assert_eq!(format!("{received:?}"), format!("{sent:?}"));

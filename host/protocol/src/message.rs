@@ -14,23 +14,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::frame::Message;
-use crate::{
-    Bytes, Call, Error, Finding, Grants, Lengths, LogEntry, Outcome, PlanReport, Progress, Reply, Result, ShownRow,
-};
+use crate::{Call, Finding, Lengths, LogEntry, Outcome, Progress, Reply, ShownRow};
+use fthost_types::{AvailableMemory, Bytes, DeviceKind, Error, Grants, Offer, PlanReport, RankInfo, Result};
 
 /// The argument that makes the `fthost` binary a worker.
 pub const WORKER_COMMAND: &str = "worker";
-
-/// A worker's code, stacks and bookkeeping. It is all that a worker may use while it plans,
-/// and it is a part of every plan.
-pub const PROCESS_ALLOWANCE: Bytes = Bytes::mib(36);
-
-/// The address space that a worker reserves but never touches, such as its threads' stacks and the spare half of a
-/// vector. It is no part of a plan, but `ulimit -d` and `ulimit -v` count it.
-pub fn untouched_allowance(threads: usize) -> Bytes {
-    // Rust gives each thread a stack of 2 MiB, and as much again is allowed for its heap.
-    Bytes::mib(64 + 4 * (threads as u64 + 1))
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BackendKind {
@@ -53,13 +41,6 @@ pub enum Task {
         as_text: bool,
     },
     Export,
-}
-
-/// The kind of device that a worker uses. It sees at most one card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum DeviceKind {
-    Cpu,
-    Cuda,
 }
 
 /// A question about this machine that only a worker may ask, since it loads NVIDIA's libraries.
@@ -96,13 +77,6 @@ pub struct Job {
     pub shared_folder: Option<(PathBuf, u64)>,
 }
 
-/// A worker's place among those of its run. The first leads, and alone writes files.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct RankInfo {
-    pub rank: usize,
-    pub world_size: usize,
-}
-
 /// What a worker says every second, whatever else it does.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Heartbeat {
@@ -112,33 +86,6 @@ pub struct Heartbeat {
     pub peak: Bytes,
     /// Whether it has had Slurm's warning signal.
     pub warned: bool,
-}
-
-/// What one worker may have of each kind of memory.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct AvailableMemory {
-    pub device: Bytes,
-    pub host: Bytes,
-    pub disk: Bytes,
-}
-
-impl AvailableMemory {
-    pub fn holds(&self, offer: &Offer) -> bool {
-        offer.bytes <= self.device && offer.host_bytes <= self.host && offer.disk_bytes <= self.disk
-    }
-}
-
-/// One way to run a job.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Offer {
-    /// On the device.
-    pub bytes: Bytes,
-    /// Of the host's memory, where the device is a card.
-    pub host_bytes: Bytes,
-    /// For offloading, where the device is the CPU.
-    pub disk_bytes: Bytes,
-    /// Work per token. Only its ratio to other offers' means anything.
-    pub cost: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! The one place where the host's values become the contract's.
 
 use fthost_broker::{Broker, Report, Usage};
-use fthost_protocol::{AdamWConfig, Completion, EncodedRow, Error, ErrorCode, PlanReport, WeightedExample};
+use fthost_types::{AdamWConfig, Completion, EncodedRow, Error, ErrorCode, PlanReport, WeightedExample};
 use serde_json::json;
 
 use crate::bindings::{budget, runs, training, types};
@@ -9,11 +9,11 @@ use crate::bindings::{budget, runs, training, types};
 /// A call's result. The outer error is a trap.
 pub type Answer<T> = wasmtime::Result<Result<T, types::Error>>;
 
-pub fn answer<T: Into<U>, U>(result: fthost_protocol::Result<T>) -> Answer<U> {
+pub fn answer<T: Into<U>, U>(result: fthost_types::Result<T>) -> Answer<U> {
     Ok(result.map(Into::into).map_err(Into::into))
 }
 
-pub fn all<T: Into<U>, U>(result: fthost_protocol::Result<Vec<T>>) -> Answer<Vec<U>> {
+pub fn all<T: Into<U>, U>(result: fthost_types::Result<Vec<T>>) -> Answer<Vec<U>> {
     answer(result.map(|items| items.into_iter().map(Into::into).collect::<Vec<_>>()))
 }
 
@@ -44,7 +44,7 @@ impl From<Error> for types::Error {
 }
 
 /// It fails only if the report's histories cannot be read back.
-pub fn report(report: Report) -> fthost_protocol::Result<runs::Report> {
+pub fn report(report: Report) -> fthost_types::Result<runs::Report> {
     let details = serde_json::to_string(&report).map_err(|cause| Error::io("the run's report", &cause.into()))?;
     let outcome = report.outcome;
     Ok(runs::Report {

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use fthost_broker::Broker;
-use fthost_protocol::{Bytes, Grant};
+use fthost_types::{Bytes, Grant};
 pub use runtime::run;
 use wasmtime::component::ResourceTable;
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};

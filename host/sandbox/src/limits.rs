@@ -1,5 +1,5 @@
 use fthost_broker::ProcessLimit;
-use fthost_protocol::{Bytes, Error, ErrorCode};
+use fthost_types::{Bytes, Error, ErrorCode, Reason};
 use wasmtime::ResourceLimiter;
 
 /// The most handles of any kind, files and streams included, that a guest may hold.
@@ -35,7 +35,7 @@ impl GuestMemory {
 
     fn stopped_by(&self, obstacle: &str) -> wasmtime::Error {
         let message = format!("the guest was stopped: it asked for {} of memory, past {obstacle}", self.used);
-        Error::new(ErrorCode::OverBudget, "guest-memory", message).into()
+        Error::new(ErrorCode::OverBudget, Reason::GuestMemory, message).into()
     }
 
     fn stopped_by_ulimit(&self, ProcessLimit { option, limit, .. }: ProcessLimit) -> wasmtime::Error {
@@ -46,7 +46,7 @@ impl GuestMemory {
         if maximum.is_some_and(|maximum| desired > maximum) {
             return Ok(false);
         }
-        self.used = self.used + Bytes::from(desired.saturating_sub(current).saturating_mul(unit));
+        self.used += Bytes::from(desired.saturating_sub(current).saturating_mul(unit));
         match self.ulimit {
             _ if self.used > self.asked => Err(self.stopped_by(&format!("--guest-memory {}", self.asked))),
             Some(ulimit) if self.used > self.limit() => Err(self.stopped_by_ulimit(ulimit)),

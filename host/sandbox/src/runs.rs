@@ -1,7 +1,7 @@
 //! The `budget` and `runs` interfaces.
 
 use fthost_broker::{Appetite, Run};
-use fthost_protocol::Error;
+use fthost_types::{Error, Reason};
 use futures_util::future::select_all;
 use wasmtime::Result;
 use wasmtime::component::Resource;
@@ -44,7 +44,7 @@ impl runs::HostRun for Context {
         if self.open_runs == MAX_OPEN_RUNS {
             let message =
                 format!("the experiment holds {MAX_OPEN_RUNS} runs, which is the limit; drop those that have ended");
-            return Ok(Err(Error::failed("too-many-runs", message).into()));
+            return Ok(Err(Error::failed(Reason::TooManyRuns, message).into()));
         }
         Ok(match self.broker.start(config, Appetite::Modest).await {
             Ok(run) => {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use fthost_broker::{ProcessLimit, ProcessLimits};
-use fthost_protocol::{Access, Bytes, Error, Result};
+use fthost_types::{Access, Bytes, Error, Reason, Result};
 use wasmtime::component::{Component, HasSelf, Linker, ResourceTable};
 use wasmtime::{Cache, CacheConfig, Config, Engine, Store, WasmBacktrace};
 use wasmtime_wasi::p2::bindings::{Command, CommandPre};
@@ -70,11 +70,11 @@ pub async fn run(experiment: Experiment) -> Result<u8> {
 }
 
 fn internal(cause: wasmtime::Error) -> Error {
-    Error::failed("internal", format!("wasmtime: {cause:#}"))
+    Error::failed(Reason::Internal, format!("wasmtime: {cause:#}"))
 }
 
 fn bad_guest(path: &Path, found: &str) -> Error {
-    Error::invalid("bad-guest", format!("{}: {found}", path.display()))
+    Error::invalid(Reason::BadGuest, format!("{}: {found}", path.display()))
 }
 
 fn engine(cache: Option<&Path>, guest_memory: Bytes, address_space: Option<ProcessLimit>) -> Result<Engine> {
@@ -147,7 +147,7 @@ fn context(experiment: &Experiment, traits: Traits, memory: GuestMemory) -> Resu
         }
         for name in [grant.guest_path.as_str()].into_iter().chain(full) {
             let opened = wasi.preopened_dir(&grant.host_path, name, permissions);
-            opened.map_err(|cause| Error::invalid("bad-file", format!("{name}: {cause:#}")))?;
+            opened.map_err(|cause| Error::invalid(Reason::BadFile, format!("{name}: {cause:#}")))?;
         }
     }
     let mut table = ResourceTable::new();
@@ -165,5 +165,5 @@ fn explain(trap: &wasmtime::Error) -> Result<u8> {
         return Err(limit.clone());
     }
     let backtrace = trap.downcast_ref::<WasmBacktrace>().map(|frames| format!("\n{frames}")).unwrap_or_default();
-    Err(Error::failed("trap", format!("the guest trapped: {}{backtrace}", trap.root_cause())))
+    Err(Error::failed(Reason::Trap, format!("the guest trapped: {}{backtrace}", trap.root_cause())))
 }

@@ -1,7 +1,7 @@
 //! The `training` interface.
 
 use fthost_broker::{CALL_LIMITS, Trainer};
-use fthost_protocol::{Error, WeightedExample};
+use fthost_types::{Error, Reason, WeightedExample};
 use serde_json::json;
 use wasmtime::Result;
 use wasmtime::component::Resource;
@@ -25,7 +25,7 @@ impl training::HostTrainer for Context {
             let message = format!(
                 "the experiment holds {MAX_OPEN_TRAINERS} trainers, which is the limit; drop those that it is done with"
             );
-            return Ok(Err(Error::failed("too-many-trainers", message).into()));
+            return Ok(Err(Error::failed(Reason::TooManyTrainers, message).into()));
         }
         Ok(match self.broker.open(config).await {
             Ok(trainer) => {

@@ -1,7 +1,7 @@
 //! What travels over HTTP. Field names are keys that users' programs read, and some are stored: add to them, but
 //! rename none. Times are seconds since 1970.
 
-use fthost_protocol::{Error, ErrorCode};
+use fthost_types::{Error, ErrorCode, Reason};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -87,7 +87,8 @@ pub struct Problem {
     #[schema(value_type = String)]
     pub code: ErrorCode,
     /// A stable word that programs may match on.
-    pub reason: String,
+    #[schema(value_type = String)]
+    pub reason: Reason,
     pub message: String,
 }
 

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use std::path::{Component, Path, PathBuf};
 
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use rustix::fs::OFlags;
 use tar::{Archive, Builder, EntryType, Header};
 
@@ -26,7 +26,7 @@ pub fn plain(path: &Path) -> Result<PathBuf> {
     } else {
         return Ok(parts().collect());
     };
-    Err(Error::invalid("bad-path", format!("{path:?}: {found}")))
+    Err(Error::invalid(Reason::BadPath, format!("{path:?}: {found}")))
 }
 
 struct Rationed<'a, R> {
@@ -51,7 +51,7 @@ impl<R: Read> Read for Rationed<'_, R> {
 pub fn broken(place: impl std::fmt::Debug, cause: &io::Error) -> Error {
     match cause.raw_os_error() {
         Some(_) => Error::io(format_args!("{place:?}"), cause),
-        None => Error::invalid("bad-upload", format!("{place:?}: is damaged, cut short or stalled: {cause}")),
+        None => Error::invalid(Reason::BadUpload, format!("{place:?}: is damaged, cut short or stalled: {cause}")),
     }
 }
 
@@ -86,7 +86,7 @@ pub fn unpack(from: impl Read, folder: &Path, admit: &mut impl FnMut(Bytes) -> R
             EntryType::Regular | EntryType::Link | EntryType::XGlobalHeader => name.parent().unwrap_or(&name),
             _ => {
                 return Err(Error::invalid(
-                    "bad-upload",
+                    Reason::BadUpload,
                     format!(
                         "{name:?}: is a link or a special file; only files, folders and hard links can be uploaded"
                     ),
@@ -123,7 +123,7 @@ fn copy_link_target(
 ) -> Result<()> {
     let Some(source) = plain(target).ok().filter(|source| folder.join(source).is_file()) else {
         let message = format!("{name:?}: is a link to {target:?}; expected a file that comes earlier in the archive");
-        return Err(Error::invalid("bad-upload", message));
+        return Err(Error::invalid(Reason::BadUpload, message));
     };
     // `tar` stores a file that was named twice as a link to itself.
     if source == name {

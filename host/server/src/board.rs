@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 use tokio::sync::watch;
 
 use crate::App;
@@ -104,7 +104,7 @@ impl Board {
                 self.running.values().filter(|job| pool == host || job.holding.devices.contains(&pool))
             {
                 let share: &mut Bytes = shares.entry(holding.tenant).or_default();
-                *share = *share + if pool == host { holding.host_memory } else { holding.memory };
+                *share += if pool == host { holding.host_memory } else { holding.memory };
             }
             if record.samples.back().is_none_or(|(_, last)| *last != shares) {
                 record.samples.drain(..record.samples.len().saturating_sub(HISTORY - 1));

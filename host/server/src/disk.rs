@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use cap_std::fs::Dir;
-use fthost_protocol::Bytes;
+use fthost_types::Bytes;
 use walkdir::WalkDir;
 
 use crate::limits::{DEPTH, ENTRY, UNMEASURED};

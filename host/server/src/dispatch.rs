@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use tokio::sync::watch;
 
 use crate::api::{Caps, State};
@@ -128,7 +128,7 @@ fn admit(
                 let at = queued
                     .iter()
                     .position(|job| job.id == id)
-                    .ok_or_else(|| Error::failed("internal", "an unknown job was chosen"))?;
+                    .ok_or_else(|| Error::failed(Reason::Internal, "an unknown job was chosen"))?;
                 let job = queued.remove(at);
                 start(app, board, (caps[&job.tenant], rooms[&job.tenant]), job, holding)?;
             }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use fthost_files::grant_as;
-use fthost_protocol::{Access, Error, Grant, Result};
+use fthost_types::{Access, Error, Grant, Reason, Result};
 
 use crate::api::{JobRequest, RESULTS};
 use crate::layout::{JobFolders, Layout};
@@ -78,7 +78,7 @@ pub fn check_shared(shared: &[Grant], layout: &Layout) -> Result<()> {
         |folder: &&Grant| folder.host_path.starts_with(layout.root()) || layout.root().starts_with(&folder.host_path);
     shared.iter().find(overlaps).map_or(Ok(()), |folder| {
         Err(Error::invalid(
-            "bad-value",
+            Reason::BadValue,
             format!("--share {}: overlaps --state, so tenants could read each other's files", folder.guest_path),
         ))
     })

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::App;
 
@@ -24,7 +24,7 @@ fn check_folder(name: &str, folder: &Path) -> Result<()> {
     // Some network and FUSE file systems report no size at all.
     if disk.f_blocks > 0 && free < LEAST_FREE {
         return Err(Error::failed(
-            "disk-full",
+            Reason::DiskFull,
             format!("{name}: no room on the disk: {free} is free; free some space"),
         ));
     }

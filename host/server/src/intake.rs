@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use fthost_config::{MAX_CONFIG, Settings};
 use fthost_files::{read_text, tidy};
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use tokio::runtime::Handle;
 
 use crate::api::{Job, JobRequest, Kind, SAVES, State};
@@ -109,7 +109,7 @@ fn check_queue(app: &App, tenant: &Tenant) -> Result<()> {
     match (queued as u64) < tenant.caps.queued {
         true => Ok(()),
         false => Err(Error::invalid(
-            "queue-full",
+            Reason::QueueFull,
             format!("you have {queued} queued jobs, and your cap is {}", tenant.caps.queued),
         )),
     }
@@ -136,7 +136,7 @@ impl<'a> Intake<'a> {
         let name = format!("{:?}", self.request.name);
         let limit = if self.request.kind == Kind::Guest { limits::GUEST } else { MAX_CONFIG };
         if archive::receive(from.take(limit.0 + 1), &path, &mut |bytes| self.transfer.admit(bytes))? > limit.0 {
-            return Err(Error::invalid("too-large", format!("{name}: is larger than the limit of {limit}")));
+            return Err(Error::invalid(Reason::TooLarge, format!("{name}: is larger than the limit of {limit}")));
         }
         let mut file = File::open(&path).map_err(located)?;
         let mut magic = [0; 4];
@@ -151,7 +151,7 @@ impl<'a> Intake<'a> {
                     .map(|dir| tidy(&dir.to_string_lossy())),
             );
         } else if file.read_exact(&mut magic).is_err() || magic != *b"\0asm" {
-            return Err(Error::invalid("bad-guest", format!("{name}: is not a Wasm file")));
+            return Err(Error::invalid(Reason::BadGuest, format!("{name}: is not a Wasm file")));
         }
 
         // None lies within another, so a job cannot swap one for a link before a later start grants it again.
@@ -251,13 +251,13 @@ async fn plan(folder: &Path, ticket: Ticket) -> Result<()> {
     process.end(folder).await.map_err(located)?;
     match ending.map(|ending| ending.error) {
         Some(None) => Ok(()),
-        Some(Some(problem)) if problem.reason == "not-found" => Err(Error::invalid(
-            "not-found",
+        Some(Some(problem)) if problem.reason == Reason::NotFound => Err(Error::invalid(
+            Reason::NotFound,
             format!("{}. A job finds only what `fthost push` or --dir has uploaded", problem.message),
         )),
-        Some(Some(problem)) => Err(Error::new(problem.code, &problem.reason, problem.message)),
+        Some(Some(problem)) => Err(Error::new(problem.code, problem.reason, problem.message)),
         None => Err(Error::failed(
-            "deadline",
+            Reason::Deadline,
             format!("the config could not be planned within {} s", limits::PLANNING.as_secs()),
         )),
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use tempfile::TempDir;
 
 use crate::store::{JobId, TenantId};
@@ -35,9 +35,10 @@ impl Layout {
     pub fn existing(state: &Path) -> Result<Self> {
         match Self(state.to_owned()).database().exists() {
             true => Self::create(state),
-            false => {
-                Err(Error::invalid("not-found", format!("--state {}: holds no server's database", state.display())))
-            }
+            false => Err(Error::invalid(
+                Reason::NotFound,
+                format!("--state {}: holds no server's database", state.display()),
+            )),
         }
     }
 

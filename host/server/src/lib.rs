@@ -31,7 +31,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use fthost_broker::Device;
-use fthost_protocol::{Bytes, Error, Grant, Result};
+use fthost_types::{Bytes, Error, Grant, Reason, Result};
 pub use http::Security;
 pub use layout::Layout;
 pub use store::{Store, Tenant, TenantId};
@@ -99,7 +99,7 @@ impl App {
     ) -> Result<T> {
         let app = Arc::clone(self);
         let done = tokio::task::spawn_blocking(move || work(&app)).await;
-        done.map_err(|cause| Error::failed("internal", format!("the server met a fault: {cause}")))?
+        done.map_err(|cause| Error::failed(Reason::Internal, format!("the server met a fault: {cause}")))?
     }
 }
 
@@ -118,7 +118,7 @@ impl Server {
         let lock = File::create(layout.lock()).map_err(located)?;
         if lock.try_lock().is_err() {
             return Err(Error::invalid(
-                "state-in-use",
+                Reason::StateInUse,
                 format!("{}: another server is using it", options.state.display()),
             ));
         }
@@ -162,5 +162,5 @@ impl Server {
 }
 
 fn bad_request(message: impl Into<String>) -> Error {
-    Error::invalid("bad-request", message)
+    Error::invalid(Reason::BadRequest, message)
 }

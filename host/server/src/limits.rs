@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fthost_protocol::Bytes;
+use fthost_types::Bytes;
 
 use crate::api::{JobRequest, Kind};
 

@@ -1,7 +1,7 @@
 //! How much of each device, and of the host's memory, the server shares out.
 
 use fthost_broker::{Device, device_names, free_memory};
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::Options;
 use crate::queue::{Machine, Pool};
@@ -16,7 +16,7 @@ fn whole_mib(bytes: Bytes) -> Bytes {
 /// Nothing is promised that is not free now. The CPU as a device and the host's share come out of the same memory.
 pub fn survey(Options { devices, memory, host_memory, .. }: &Options) -> Result<Machine> {
     let too_much = |flag: &str, wanted: Bytes, place: &str, free: Bytes| {
-        Error::invalid("bad-value", format!("{flag}: {wanted} cannot be promised, since {place} has {free} free"))
+        Error::invalid(Reason::BadValue, format!("{flag}: {wanted} cannot be promised, since {place} has {free} free"))
     };
     let free = free_memory()? - OWN;
     let cpus = devices.iter().filter(|device| matches!(device, Device::Cpu)).count() as u64;

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use fthost_protocol::{Bytes, Error, ErrorCode, Result};
+use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::api::Caps;
@@ -99,7 +99,7 @@ impl Machine {
         largest.and_then(|found| found.into_iter().map(|device| self.devices[device].capacity).min()).ok_or_else(|| {
             let names: Vec<_> = self.devices.iter().map(|pool| pool.name.as_str()).collect();
             Error::invalid(
-                "no-device",
+                Reason::NoDevice,
                 format!("the job asks for {wishes:?}, and the server's devices are {}", names.join(", ")),
             )
         })
@@ -124,7 +124,11 @@ impl Machine {
         } else {
             return Ok(());
         };
-        Err(Error::new(ErrorCode::OverBudget, "never-fits", format!("the job can never start: it asks for {found}")))
+        Err(Error::new(
+            ErrorCode::OverBudget,
+            Reason::NeverFits,
+            format!("the job can never start: it asks for {found}"),
+        ))
     }
 
     /// `contenders` are in the order of their turns, and have passed [`check`](Self::check).
@@ -181,7 +185,7 @@ impl Machine {
                         )
                     };
                     kept.extend(devices);
-                    host_kept = host_kept + *host_memory;
+                    host_kept += *host_memory;
                     reason
                 }
             };

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fthost_protocol::{Bytes, Error, ErrorCode, Result};
+use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -40,17 +40,17 @@ impl Cause {
     fn verdict(self) -> (State, Error) {
         let cancelled = |reason, message: &str| Error::new(ErrorCode::Cancelled, reason, message);
         match self {
-            Self::Cancelled => (State::Cancelled, cancelled("cancelled", "the job was cancelled")),
-            Self::TenantRemoved => (State::Cancelled, cancelled("cancelled", "the job's tenant was removed")),
+            Self::Cancelled => (State::Cancelled, cancelled(Reason::Cancelled, "the job was cancelled")),
+            Self::TenantRemoved => (State::Cancelled, cancelled(Reason::Cancelled, "the job's tenant was removed")),
             Self::ServerStopped => (
                 State::Interrupted,
                 cancelled(
-                    "interrupted",
+                    Reason::Interrupted,
                     "the server stopped under the job; with `--restart` it would have started again",
                 ),
             ),
             Self::TimedOut(seconds) => {
-                (State::Failed, cancelled("timeout", &format!("the job passed its limit of {seconds} seconds")))
+                (State::Failed, cancelled(Reason::Timeout, &format!("the job passed its limit of {seconds} seconds")))
             }
             Self::Fault(error) => (State::Failed, error),
         }
@@ -157,7 +157,7 @@ async fn supervise(
     }
     let ending = process.ending.take();
     let status = process.end(&folder).await.map_err(lost)?;
-    let died = || Cause::Fault(Error::failed("job-lost", format!("the job's process died ({status})")));
+    let died = || Cause::Fault(Error::failed(Reason::JobLost, format!("the job's process died ({status})")));
     Ok((cause.unwrap_or_else(died), ending))
 }
 
@@ -189,7 +189,9 @@ pub fn conclude(app: &App, board: &mut Board, job: &Active, cause: Cause, ending
     let activity = board.running().get(&job.id).map(|running| running.pulse.borrow().activity).unwrap_or_default();
     let say = |stream, line: String| _ = process::log(&folders.private, stream).map(|mut log| writeln!(log, "{line}"));
     // What stops the server may have signalled the job's processes too.
-    let is_casualty = |reason: &str| board.stopping && ["interrupted", "worker-lost", "job-lost"].contains(&reason);
+    let is_casualty = |reason: &Reason| {
+        board.stopping && matches!(reason, Reason::Interrupted | Reason::WorkerLost | Reason::JobLost)
+    };
     let ended = match (ending.or_else(|| process::ending(&folders.private)), cause) {
         (Some(Ending { error: Some(error), .. }), _) if is_casualty(&error.reason) => {
             disk::remove(&folders.private.join(ENDING)).map_err(|cause| Error::io(ENDING, &cause))?;
@@ -219,7 +221,7 @@ pub fn conclude(app: &App, board: &mut Board, job: &Active, cause: Cause, ending
     board.release(job.id);
     let Verdict::Final(state, ending) = verdict else { return Ok(()) };
     *board.ended.entry(state).or_default() += 1;
-    let reason = ending.error.map(|error| error.reason);
+    let reason = ending.error.map(|error| error.reason.to_string());
     tracing::info!(
         job = job.id.0,
         tenant = job.tenant.0,

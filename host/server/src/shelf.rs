@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::api::{Entry, Listing, RESULTS, SAVES};
 use crate::store::{JobId, TenantId};
@@ -98,14 +98,14 @@ impl Place {
     ) -> Result<()> {
         let reserved = || {
             Error::invalid(
-                "bad-path",
+                Reason::BadPath,
                 format!("{RESULTS}/ and {SAVES}/ are for your jobs' results; push to another name"),
             )
         };
         if self.in_results || self.rest.starts_with(SAVES) {
             return Err(reserved());
         } else if self.rest.as_os_str().is_empty() && !is_folder {
-            return Err(Error::invalid("bad-path", "a file needs a name"));
+            return Err(Error::invalid(Reason::BadPath, "a file needs a name"));
         }
         let staging = transfer.staging()?;
         let staged = staging.join(&self.rest);
@@ -129,7 +129,7 @@ impl Place {
     /// `jobs/ID` is the whole job, with its logs and its entry.
     pub fn remove(&self, app: &App, tenant: TenantId) -> Result<()> {
         let Some(first) = self.rest.iter().next() else {
-            return Err(Error::invalid("bad-path", "name what is to be removed"));
+            return Err(Error::invalid(Reason::BadPath, "name what is to be removed"));
         };
         let number = first.to_str().and_then(|name| name.parse().ok().filter(|id: &i64| id.to_string() == name));
         let job = self
@@ -139,7 +139,7 @@ impl Place {
         if let Some(id) = job
             && !app.store.job(tenant, id)?.state.is_final()
         {
-            return Err(Error::invalid("job-active", format!("job {id} has not ended; cancel it first")));
+            return Err(Error::invalid(Reason::JobActive, format!("job {id} has not ended; cancel it first")));
         }
 
         let whole_job = job.filter(|_| self.rest == first);

@@ -7,7 +7,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use fthost_protocol::{Bytes, Grant};
+use fthost_types::{Bytes, Grant};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Activity, Kind, Problem};

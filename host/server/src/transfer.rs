@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use tempfile::TempDir;
 
 use crate::store::{Tenant, TenantId};
@@ -26,7 +26,7 @@ impl Transfer {
         let count = &mut board.transfers.entry(tenant.id).or_default().count;
         if *count == limits::TRANSFERS {
             return Err(Error::failed(
-                "busy",
+                Reason::Busy,
                 format!("you have {count} transfers under way, which is the limit; try again"),
             ));
         }
@@ -53,12 +53,12 @@ impl Transfer {
         let transfers = board.transfers.entry(self.tenant).or_default();
         if used + transfers.bytes + bytes > quota {
             return Err(Error::invalid(
-                "quota",
+                Reason::Quota,
                 format!("your disk quota of {quota} would be passed; make room with `fthost rm`"),
             ));
         }
-        self.written = self.written + bytes;
-        transfers.bytes = transfers.bytes + bytes;
+        self.written += bytes;
+        transfers.bytes += bytes;
         Ok(())
     }
 }
@@ -69,7 +69,7 @@ impl Drop for Transfer {
         let board = &mut *self.app.board();
         let transfers = board.transfers.entry(self.tenant).or_default();
         transfers.count -= 1;
-        transfers.bytes = transfers.bytes - self.written;
+        transfers.bytes -= self.written;
         board.disk_changes += 1;
     }
 }

@@ -6,7 +6,8 @@ use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
-use fthost_protocol::{Error, Event, Result};
+use fthost_protocol::Event;
+use fthost_types::{Error, Reason, Result};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
@@ -38,10 +39,10 @@ pub fn launch(run: &Supervisor, program: &str, arguments: impl IntoIterator<Item
     unsafe { command.pre_exec(move || Ok(set_parent_process_death_signal(Some(signal))?)) };
     let mut worker = Worker::spawn(&mut command).map_err(|cause| match cause.kind() {
         io::ErrorKind::NotFound => Error::invalid(
-            "no-device",
+            Reason::NoDevice,
             format!("--launcher slurm: {program} is not on PATH; run this on one of the cluster's login nodes"),
         ),
-        _ => Error::failed("slurm", format!("{program}: {cause}")),
+        _ => Error::failed(Reason::Slurm, format!("{program}: {cause}")),
     })?;
 
     worker.parting = signal;

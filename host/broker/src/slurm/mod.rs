@@ -10,7 +10,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use fthost_protocol::{Bytes, DeviceKind, Error, PlanReport, Result};
+use fthost_types::{Bytes, DeviceKind, Error, PlanReport, Reason, Result};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
@@ -81,7 +81,10 @@ fn variable(name: &str) -> Option<u64> {
 fn not_started(what: &str, last_words: &str) -> Error {
     let lacks_processors = ["More processors", "temporarily disabled"].iter().any(|sign| last_words.contains(sign));
     let remedy = ". Each worker takes whole cores for its --threads; lower that, or give the job more";
-    Error::failed("slurm", format!("Slurm did not {what}: {last_words}{}", if lacks_processors { remedy } else { "" }))
+    Error::failed(
+        Reason::Slurm,
+        format!("Slurm did not {what}: {last_words}{}", if lacks_processors { remedy } else { "" }),
+    )
 }
 
 impl Slurm {

@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::{Card, ProcessLimits, visible_cards};
 
@@ -30,11 +30,11 @@ pub fn greet(folder: &Path, wants_card: bool) -> (String, Option<Card>) {
     let look = || {
         std::env::set_current_dir(folder).map_err(|cause| {
             let remedy = "work in a folder that all nodes share";
-            Error::invalid("not-found", format!("cannot see the folder {}: {cause}; {remedy}", folder.display()))
+            Error::invalid(Reason::NotFound, format!("cannot see the folder {}: {cause}; {remedy}", folder.display()))
         })?;
         let usable = |mut cards: Vec<Card>| cards[0].objection().map_or(Ok(cards.swap_remove(0)), Err);
         let card = wants_card.then(|| visible_cards().and_then(usable)).transpose();
-        let card = card.map_err(|why| Error::invalid("no-device", why))?;
+        let card = card.map_err(|why| Error::invalid(Reason::NoDevice, why))?;
         Ok((card.as_ref().map(|card| card.memory().map(|[free, _]| free)).transpose()?, card))
     };
     let found: Result<_> = look();
@@ -51,7 +51,7 @@ impl Node {
         if version != VERSION {
             let remedy = "install this one there, or name it with --node-binary";
             return Err(Error::failed(
-                "other-version",
+                Reason::OtherVersion,
                 format!("{name}: has fthost {version}, and this is {VERSION}; {remedy}"),
             ));
         }

@@ -3,15 +3,12 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use fthost_protocol::{Error, Result};
 use fthost_server::api::{Job, Stream};
+use fthost_types::{Error, Reason, Result};
 use reqwest::Method;
 
-use super::{Client, UNREACHABLE};
+use super::Client;
 use crate::display::{harmless, to_stderr};
-
-/// The reason of the error when a pipe, such as one to `head`, has closed.
-pub const UNREAD: &str = "unread";
 
 /// How long a server may be away, as for a restart.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -75,7 +72,7 @@ impl<'a> Follower<'a> {
                 let bytes = response.bytes().await.map_err(|cause| client.lost(&cause))?;
                 log.offset = next;
                 log.show(&bytes).map_err(|cause| match cause.kind() {
-                    io::ErrorKind::BrokenPipe => Error::failed(UNREAD, "nothing reads the output any more"),
+                    io::ErrorKind::BrokenPipe => Error::failed(Reason::Unread, "nothing reads the output any more"),
                     _ => Error::io(log.stream.name(), &cause),
                 })?;
                 if next >= size {
@@ -98,7 +95,7 @@ impl<'a> Follower<'a> {
                     job.waiting.map(|why| format!("job {} waits: {why}", job.id))
                 }
                 Err(error)
-                    if error.reason == UNREACHABLE
+                    if error.reason == Reason::Unreachable
                         && away_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
                 {
                     Some("the server does not answer; trying again".to_owned())

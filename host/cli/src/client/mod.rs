@@ -8,13 +8,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use fthost_protocol::{Error, Result};
 use fthost_server::api::{Job, Refusal};
+use fthost_types::{Error, Reason, Result};
 use reqwest::{Certificate, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 
-/// The reason of an error that may pass by itself.
-pub const UNREACHABLE: &str = "unreachable";
 const TOKEN: &str = "FTHOST_TOKEN";
 
 /// The token is only ever read from the environment, since other users can see a command line.
@@ -40,12 +38,13 @@ impl Remote {
         let token = std::env::var(TOKEN).ok().map(|token| token.trim().to_owned());
         let token = token.filter(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()));
         let token = token.ok_or_else(|| {
-            Error::invalid("usage", format!("{TOKEN} is not set to a token; the server's operator gives one out"))
+            Error::invalid(Reason::Usage, format!("{TOKEN} is not set to a token; the server's operator gives one out"))
         })?;
         let given = self.server.trim().trim_end_matches('/');
         let base = if given.contains("://") { given.to_owned() } else { format!("http://{given}") };
-        let url = Url::parse(&base)
-            .map_err(|cause| Error::invalid("usage", format!("the server {given:?} is not an address: {cause}")))?;
+        let url = Url::parse(&base).map_err(|cause| {
+            Error::invalid(Reason::Usage, format!("the server {given:?} is not an address: {cause}"))
+        })?;
 
         let mut builder = reqwest::Client::builder()
             .connect_timeout(Duration::from_secs(10))
@@ -58,7 +57,7 @@ impl Remote {
             let pem = std::fs::read(path).map_err(|cause| Error::io(path.display(), &cause))?;
             let certificates = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
             builder = builder.tls_certs_merge(certificates.ok_or_else(|| {
-                Error::invalid("bad-file", format!("{}: holds no certificate in PEM", path.display()))
+                Error::invalid(Reason::BadFile, format!("{}: holds no certificate in PEM", path.display()))
             })?);
         }
         Ok(Client { http: builder.build().map_err(|cause| lost(&base, &cause))?, base, token })
@@ -69,7 +68,7 @@ fn lost(base: &str, cause: &reqwest::Error) -> Error {
     let root = std::iter::successors(cause.source(), |cause| (*cause).source())
         .last()
         .map_or_else(|| cause.to_string(), ToString::to_string);
-    Error::failed(UNREACHABLE, format!("{base}: {root}; check FTHOST_SERVER"))
+    Error::failed(Reason::Unreachable, format!("{base}: {root}; check FTHOST_SERVER"))
 }
 
 impl Client {
@@ -90,7 +89,7 @@ impl Client {
         }
         let foreign = |_| {
             Error::failed(
-                UNREACHABLE,
+                Reason::Unreachable,
                 format!("{}: answered {status}, and not as fthost does; check FTHOST_SERVER", self.base),
             )
         };

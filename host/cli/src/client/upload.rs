@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use fthost_protocol::{Error, Result};
 use fthost_server::api::{RESULTS, SAVES};
 use fthost_server::bodies::streamed;
+use fthost_types::{Error, Reason, Result};
 use reqwest::Body;
 use walkdir::{DirEntry, WalkDir};
 
@@ -23,7 +23,7 @@ pub fn file(path: &Path) -> Result<Body> {
 /// Links are followed, as a local run would follow them. The folder is walked first, so that its faults have their own message.
 pub fn folder(path: &Path) -> Result<Body> {
     if !path.metadata().map_err(|cause| Error::io(path.display(), &cause))?.is_dir() {
-        return Err(Error::invalid("bad-file", format!("{}: is not a folder", path.display())));
+        return Err(Error::invalid(Reason::BadFile, format!("{}: is not a folder", path.display())));
     }
     let is_project = path == Path::new(".");
     let mut left_out = Vec::new();
@@ -37,12 +37,12 @@ pub fn folder(path: &Path) -> Result<Body> {
     for entry in
         WalkDir::new(path).min_depth(1).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_wanted)
     {
-        let entry = entry.map_err(|cause| Error::invalid("bad-file", cause.to_string()))?;
+        let entry = entry.map_err(|cause| Error::invalid(Reason::BadFile, cause.to_string()))?;
         if entry.file_type().is_file() {
             File::open(entry.path()).map_err(|cause| Error::io(entry.path().display(), &cause))?;
         } else if !entry.file_type().is_dir() {
             return Err(Error::invalid(
-                "bad-file",
+                Reason::BadFile,
                 format!("{}: is a pipe, a socket or a device, which cannot be uploaded", entry.path().display()),
             ));
         }

@@ -2,7 +2,8 @@ use std::io::{self, IsTerminal};
 
 use fthost_broker::Broker;
 use fthost_config::{ChatSettings, Document, Number, Settings};
-use fthost_protocol::{Error, Grants, Result, Task};
+use fthost_protocol::Task;
+use fthost_types::{Error, Grants, Result};
 use serde_json::json;
 
 use crate::display::{Display, to_stdout};

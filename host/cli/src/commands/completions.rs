@@ -1,6 +1,6 @@
 use clap::{Args, Command};
 use clap_complete::Shell;
-use fthost_protocol::Result;
+use fthost_types::Result;
 
 use crate::display::to_stdout;
 

@@ -1,5 +1,6 @@
 use clap::Args;
-use fthost_protocol::{Result, Task};
+use fthost_protocol::Task;
+use fthost_types::Result;
 
 use crate::flags::{ConfigArguments, Flags};
 

@@ -1,6 +1,7 @@
 use clap::Args;
 use fthost_broker::{Card, Device, DeviceChoice, free_memory, inspect, visible_cards};
-use fthost_protocol::{Finding, Inspection, Result, Status};
+use fthost_protocol::{Finding, Inspection, Status};
+use fthost_types::Result;
 use serde_json::json;
 
 use crate::display::{harmless, to_stdout};

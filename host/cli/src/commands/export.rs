@@ -1,5 +1,6 @@
 use fthost_config::Settings;
-use fthost_protocol::{Outcome, Result, Task};
+use fthost_protocol::{Outcome, Task};
+use fthost_types::Result;
 use serde_json::json;
 
 use crate::display::{harmless, to_stdout};

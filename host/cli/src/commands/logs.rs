@@ -1,8 +1,8 @@
 use clap::Args;
-use fthost_protocol::Result;
+use fthost_types::{Reason, Result};
 
 use crate::client::Remote;
-use crate::client::follow::{Follower, UNREAD};
+use crate::client::follow::Follower;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -24,5 +24,5 @@ pub async fn execute(Arguments { id, follow, raw, remote }: Arguments) -> Result
         Ok(_) if follow => follower.until_the_end().await,
         other => other,
     };
-    shown.map(drop).or_else(|error| if error.reason == UNREAD { Ok(()) } else { Err(error) })
+    shown.map(drop).or_else(|error| if error.reason == Reason::Unread { Ok(()) } else { Err(error) })
 }

@@ -1,6 +1,6 @@
 use clap::Args;
-use fthost_protocol::{Bytes, Result};
 use fthost_server::api::{Entry, Listing};
+use fthost_types::{Bytes, Result};
 use reqwest::Method;
 use serde_json::json;
 

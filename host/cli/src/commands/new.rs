@@ -4,7 +4,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use rust_embed::Embed;
 use serde_json::json;
 
@@ -61,11 +61,11 @@ pub fn execute(Arguments { folder, lang }: &Arguments, flags: &Flags) -> Result<
     };
     let Some(name) = whole.file_name().and_then(|name| name.to_str()).filter(is_plain) else {
         let expected = "expected a letter or a digit, followed by letters, digits, - and _";
-        return Err(Error::invalid("usage", format!("{}: cannot name a project; {expected}", folder.display())));
+        return Err(Error::invalid(Reason::Usage, format!("{}: cannot name a project; {expected}", folder.display())));
     };
     if fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::invalid(
-            "output-exists",
+            Reason::OutputExists,
             format!("{}: is not empty; choose another name", folder.display()),
         ));
     }

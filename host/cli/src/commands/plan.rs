@@ -1,4 +1,5 @@
-use fthost_protocol::{Bytes, Grants, PlanReport, Result, Task};
+use fthost_protocol::Task;
+use fthost_types::{Bytes, Grants, PlanReport, Result};
 use indicatif::HumanCount;
 use serde_json::json;
 

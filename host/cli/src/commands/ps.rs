@@ -1,7 +1,7 @@
 use clap::Args;
-use fthost_protocol::{Bytes, Result};
 use fthost_server::api::{Job, Jobs, State};
 use fthost_server::limits::JOBS_PAGE;
+use fthost_types::{Bytes, Result};
 use reqwest::Method;
 use serde_json::json;
 

@@ -3,10 +3,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use fthost_protocol::{Error, Result};
 use fthost_server::api::TAR;
 use fthost_server::archive::{plain, unpack};
 use fthost_server::{bodies, disk};
+use fthost_types::{Error, Reason, Result};
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
@@ -46,7 +46,10 @@ pub async fn execute(Arguments { path, local, force, remote }: Arguments, flags:
     };
     let shown = local.display().to_string();
     if local.read_dir().map_or(local.exists(), |mut entries| entries.next().is_some()) && !force {
-        return Err(Error::invalid("output-exists", format!("{shown}: exists; name another place, or add --force")));
+        return Err(Error::invalid(
+            Reason::OutputExists,
+            format!("{shown}: exists; name another place, or add --force"),
+        ));
     }
 
     let parent = Path::new(".").join(local.parent().unwrap_or(&local));
@@ -66,6 +69,8 @@ pub async fn execute(Arguments { path, local, force, remote }: Arguments, flags:
         }
         disk::merge(&partial.join(&name), &local).map_err(located)
     };
-    tokio::task::spawn_blocking(receive).await.map_err(|cause| Error::failed("internal", cause.to_string()))??;
+    tokio::task::spawn_blocking(receive)
+        .await
+        .map_err(|cause| Error::failed(Reason::Internal, cause.to_string()))??;
     to_stdout(&if flags.json { json!({ "path": shown }).to_string() } else { harmless(&format!("It is in {shown}")) })
 }

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use fthost_protocol::{Error, Result};
 use fthost_server::api::TAR;
 use fthost_server::archive::plain;
+use fthost_types::{Error, Reason, Result};
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
@@ -33,7 +33,7 @@ pub async fn execute(Arguments { local, target, remote }: Arguments, flags: &Fla
         given => given.or(plain(&local).ok()).or(name),
     };
     let target = target.ok_or_else(|| {
-        Error::invalid("usage", format!("{}: has no name; give it one on the server", local.display()))
+        Error::invalid(Reason::Usage, format!("{}: has no name; give it one on the server", local.display()))
     })?;
     let path = target.to_string_lossy();
     let (kind, body) = if local.is_dir() {

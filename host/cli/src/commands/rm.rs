@@ -1,5 +1,5 @@
 use clap::Args;
-use fthost_protocol::Result;
+use fthost_types::Result;
 use reqwest::Method;
 
 use crate::client::Remote;

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use clap::Args;
 use fthost_files::{cache_folder, grant};
-use fthost_protocol::{Access, Bytes, Error, Grant, Grants, Result, Task};
+use fthost_protocol::Task;
 use fthost_sandbox::Experiment;
+use fthost_types::{Access, Bytes, Error, Grant, Grants, Reason, Result};
 use tokio::sync::oneshot;
 
 use crate::display::Display;
@@ -79,7 +80,7 @@ pub async fn conduct(experiment: Experiment, display: &Display, interrupts: &mut
     broker.close().await;
     ended
         .map_err(|interrupt| display.explain(interrupt))?
-        .map_err(|cause| Error::failed("internal", format!("the sandbox failed: {cause}")))?
+        .map_err(|cause| Error::failed(Reason::Internal, format!("the sandbox failed: {cause}")))?
 }
 
 fn grants(arguments: &Arguments, display: &Display) -> Result<Vec<Grant>> {

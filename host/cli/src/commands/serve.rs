@@ -2,8 +2,9 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
 use clap::Args;
-use fthost_protocol::{Access, Bytes, Result, Task};
+use fthost_protocol::Task;
 use fthost_server::{Options, Security, Server};
+use fthost_types::{Access, Bytes, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 

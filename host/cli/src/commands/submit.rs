@@ -2,8 +2,8 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use fthost_protocol::{Bytes, Error, Result};
 use fthost_server::api::{Job, JobRequest, Kind};
+use fthost_types::{Bytes, Error, Reason, Result};
 use reqwest::Method;
 use reqwest::multipart::{Form, Part};
 use serde_json::json;
@@ -60,7 +60,7 @@ pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
     let mut interrupts = Interrupts::new(None)?;
     let name = given.name.unwrap_or_else(|| program.file_name().unwrap_or_default().to_string_lossy().into_owned());
     let (kind, program) = match program.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("wasm")) {
-        true if !overrides.is_empty() => return Err(Error::invalid("usage", "a guest's arguments follow `--`")),
+        true if !overrides.is_empty() => return Err(Error::invalid(Reason::Usage, "a guest's arguments follow `--`")),
         true => (Kind::Guest, Part::stream(upload::file(&program)?)),
         false => (Kind::Config, Part::text(ConfigArguments { config: program, overrides }.read()?)),
     };
@@ -101,7 +101,7 @@ pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
     };
     let ended = ended.map_err(goes_on)?;
     // A full disk may have had no room for the error in the job's own logs.
-    if let Some(error) = ended.error.filter(|error| error.reason == "disk-full") {
+    if let Some(error) = ended.error.filter(|error| error.reason == Reason::DiskFull) {
         to_stderr(&format!("job {} failed, and its logs may be cut short: {}", job.id, error.message));
         if flags.json && !follower.has_shown_stdout() {
             to_stdout(&json!({ "error": error }).to_string())?;

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use fthost_protocol::{Bytes, Error, Result};
 use fthost_server::api::{Account, Caps};
 use fthost_server::{Layout, Store, Tenant};
+use fthost_types::{Bytes, Error, Reason, Result};
 use serde_json::json;
 
 use crate::display::{table, to_stderr, to_stdout};
@@ -96,16 +96,18 @@ fn check_new(name: &str, memory: Option<Bytes>) -> Result<()> {
         && name.chars().all(|letter| letter.is_alphanumeric() || "-_.@".contains(letter));
     match memory {
         _ if !is_plain => Err(Error::invalid(
-            "usage",
+            Reason::Usage,
             format!("{name:?}: cannot name a tenant; expected 1 to 64 letters, digits and -_.@"),
         )),
-        None => Err(Error::invalid("usage", "--memory is missing: the tenant's cap on each device, such as 24GiB")),
+        None => {
+            Err(Error::invalid(Reason::Usage, "--memory is missing: the tenant's cap on each device, such as 24GiB"))
+        }
         Some(_) => Ok(()),
     }
 }
 
 pub fn execute(Arguments { action, state }: Arguments, flags: &Flags) -> Result<()> {
-    let state = state.ok_or_else(|| Error::invalid("usage", "--state is missing: the server's folder"))?;
+    let state = state.ok_or_else(|| Error::invalid(Reason::Usage, "--state is missing: the server's folder"))?;
     let layout = match &action {
         Action::Add(changes) => check_new(&changes.name, flags.memory).and_then(|()| Layout::create(&state)),
         _ => Layout::existing(&state),
@@ -114,7 +116,7 @@ pub fn execute(Arguments { action, state }: Arguments, flags: &Flags) -> Result<
     let find = |name: &str| {
         let found = store.tenants()?.into_iter().find(|tenant| tenant.name == name);
         found.ok_or_else(|| {
-            Error::invalid("not-found", format!("there is no tenant {name:?}; `fthost tenant list` shows them"))
+            Error::invalid(Reason::NotFound, format!("there is no tenant {name:?}; `fthost tenant list` shows them"))
         })
     };
     let show = |token: String| to_stdout(&if flags.json { json!({ "token": token }).to_string() } else { token });

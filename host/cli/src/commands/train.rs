@@ -1,5 +1,6 @@
 use fthost_broker::{Broker, Report};
-use fthost_protocol::{Grants, Outcome, Result, Task};
+use fthost_protocol::{Outcome, Task};
+use fthost_types::{Grants, Reason, Result};
 
 use crate::display::{Display, harmless, json_to_stdout, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
@@ -25,7 +26,7 @@ pub async fn conduct(
     if ended.as_ref().is_err_and(|interrupt| display.offer_to_save(interrupt)) {
         // The run may yet finish, or fail to save.
         match interrupts.guard(async { tokio::join!(broker.stop(), run).1 }).await {
-            Ok(Err(error)) if error.reason == "cancelled" => {}
+            Ok(Err(error)) if error.reason == Reason::Cancelled => {}
             other => ended = other,
         }
     }

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use fthost_broker::{Observer, Sighting};
-use fthost_protocol::{Bytes, Error, Event, LogEntry, Progress};
+use fthost_protocol::{Event, LogEntry, Progress};
+use fthost_types::{Bytes, Error};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 pub use self::text::{harmless, json_to_stdout, table, to_stderr, to_stdout};

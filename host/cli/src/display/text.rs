@@ -2,7 +2,7 @@
 
 use std::io::{self, BufWriter, Write};
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 use serde::Serialize;
 
 /// Messages quote users' files, so control characters in them are spelled out, not obeyed.

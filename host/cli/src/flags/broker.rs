@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use fthost_broker::{Broker, Device, DeviceChoice, Options, Report, Slurm};
 use fthost_config::Document;
-use fthost_protocol::{BackendKind, Error, Grants, Result, Task};
+use fthost_protocol::{BackendKind, Task};
+use fthost_types::{Error, Grants, Reason, Result};
 
 use super::{Flags, Launcher, SlurmFlags};
 use crate::display::Display;
@@ -56,7 +57,7 @@ impl Flags {
         let options: Vec<_> = named.chain(slurm_option.iter().cloned()).collect();
         if let Some(word) = options.iter().find(|option| !option.starts_with('-')) {
             return Err(Error::invalid(
-                "usage",
+                Reason::Usage,
                 format!("--slurm-option: found {word:?}; expected one like --qos=long"),
             ));
         } else if Slurm::is_in_allocation() && !options.is_empty() {
@@ -72,9 +73,9 @@ impl Flags {
         };
         let cards = is_card(&self.device[0]);
         if self.device.iter().any(|choice| is_card(choice) != cards) {
-            return Err(Error::invalid("usage", "--launcher slurm takes devices of one kind, such as cuda,cuda"));
+            return Err(Error::invalid(Reason::Usage, "--launcher slurm takes devices of one kind, such as cuda,cuda"));
         } else if self.engine() == BackendKind::Candle {
-            return Err(Error::invalid("usage", "--engine candle has no plan to ask Slurm for"));
+            return Err(Error::invalid(Reason::Usage, "--engine candle has no plan to ask Slurm for"));
         } else if self.device.contains(&DeviceChoice::Auto) {
             say(if cards { "device: cuda" } else { "device: cpu; `--device cuda` asks Slurm for a card" });
         } else if self.device.iter().any(|choice| matches!(choice, DeviceChoice::Cuda(Some(_)))) {
@@ -97,7 +98,7 @@ impl Flags {
         for choice in choices {
             let choice = match (self.engine(), choice) {
                 (BackendKind::Candle, DeviceChoice::Cuda(_)) => {
-                    return Err(Error::invalid("usage", "--engine candle runs on the CPU only"));
+                    return Err(Error::invalid(Reason::Usage, "--engine candle runs on the CPU only"));
                 }
                 (BackendKind::Candle, _) => DeviceChoice::Cpu,
                 (BackendKind::Native, choice) => choice,
@@ -107,7 +108,10 @@ impl Flags {
             let open = granted.find(|device| !matches!(device, Device::Card(_)) || !is_among(device, &devices));
             let open = open.or((task == Task::Plan && self.memory.is_some()).then_some(Device::AnyCard));
             devices.push(open.ok_or_else(|| {
-                Error::invalid("no-device", format!("--device: no card is left for another {choice}; each counts once"))
+                Error::invalid(
+                    Reason::NoDevice,
+                    format!("--device: no card is left for another {choice}; each counts once"),
+                )
             })?);
             others.extend(granted);
         }

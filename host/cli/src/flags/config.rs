@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use fthost_config::{Document, MAX_CONFIG};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 
 use super::saved_folder;
 

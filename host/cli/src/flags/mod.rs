@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use fthost_broker::DeviceChoice;
-use fthost_protocol::{BackendKind, Bytes, Error, Result};
+use fthost_protocol::BackendKind;
+use fthost_types::{Bytes, Error, Reason, Result};
 
 pub use self::config::{ConfigArguments, with_assignments};
 
@@ -105,13 +106,13 @@ impl Flags {
         ];
         if self.launcher == Launcher::Local && self.slurm != SlurmFlags::default() {
             let flags = "--partition, --account, --time, --slurm-option and --node-binary";
-            return Err(Error::invalid("usage", format!("{flags} need --launcher slurm")));
+            return Err(Error::invalid(Reason::Usage, format!("{flags} need --launcher slurm")));
         } else if self.device.len() > MAX_DEVICES {
-            return Err(Error::invalid("usage", format!("--device lists more than the limit of {MAX_DEVICES}")));
+            return Err(Error::invalid(Reason::Usage, format!("--device lists more than the limit of {MAX_DEVICES}")));
         }
         let stray = given.into_iter().find(|(name, is_given)| *is_given && !honoured.contains(name));
         stray.map_or(Ok(()), |(name, _)| {
-            Err(Error::invalid("usage", format!("--{name} means nothing to this command; leave it out")))
+            Err(Error::invalid(Reason::Usage, format!("--{name} means nothing to this command; leave it out")))
         })
     }
 

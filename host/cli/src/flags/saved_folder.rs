@@ -4,7 +4,7 @@ use std::path::Path;
 
 use fthost_config::Document;
 use fthost_files::Files;
-use fthost_protocol::{Error, Grants, Result};
+use fthost_types::{Error, Grants, Reason, Result};
 use serde_json::Value;
 
 const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -13,7 +13,7 @@ const MODEL_KEY: &str = "model_name_or_path";
 
 fn read_json(dir: &Path, name: &str) -> Result<Option<Value>> {
     let file = Files::new(Grants::Everything).folder(dir)?.open_if_present(name)?;
-    file.map(|file| file.json("bad-checkpoint")).transpose()
+    file.map(|file| file.json(Reason::BadCheckpoint)).transpose()
 }
 
 /// Returns the config that names the adapter or the model in `dir`.
@@ -31,7 +31,7 @@ pub fn config_for(dir: &Path) -> Result<Document> {
     } else {
         let found = format!("{}: has neither {ADAPTER_CONFIG} nor config.json", dir.display());
         return Err(Error::invalid(
-            "not-found",
+            Reason::NotFound,
             format!("{found}; name an adapter's folder, a model's, or a config file"),
         ));
     }
@@ -66,13 +66,13 @@ pub fn add_base_model(document: &mut Document) -> Result<()> {
     let adapter = read_json(dir, ADAPTER_CONFIG)?.unwrap_or_default();
     let Some(base) = adapter["base_model_name_or_path"].as_str().filter(|base| !base.is_empty()) else {
         let message = format!("{}: does not name its base model; add {MODEL_KEY}=NAME", dir.display());
-        return Err(Error::invalid("missing-key", message));
+        return Err(Error::invalid(Reason::MissingKey, message));
     };
     // A name on the hub has the form owner/name. Any other is a path, from the folder in which training ran.
     let is_path = base.starts_with(['/', '.']) || base.matches('/').count() != 1;
     if is_path && !Path::new(base).exists() {
         let found = format!("{}: was trained on the model {base:?}, which is not there", dir.display());
-        return Err(Error::invalid("not-found", format!("{found}; add {MODEL_KEY}=PATH")));
+        return Err(Error::invalid(Reason::NotFound, format!("{found}; add {MODEL_KEY}=PATH")));
     }
     document.insert(MODEL_KEY, base.into());
     if adapter["revision"].is_string() && document.get("model_revision").is_none() {

@@ -14,10 +14,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use fthost_broker::{Broker, Device, Options};
 use fthost_config::{Document, MAX_CONFIG, Settings};
-use fthost_protocol::{BackendKind, Error, ErrorCode, Grants, Result};
+use fthost_protocol::BackendKind;
 use fthost_sandbox::Experiment;
 use fthost_server::api::Kind;
 use fthost_server::ticket::{ENDING, Ending, JobMessage, LOCK, Order, PROGRAM, Ticket};
+use fthost_types::{Error, ErrorCode, Grants, Reason, Result};
 use rustix::io::FdFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
@@ -28,8 +29,6 @@ use crate::commands::{run, train};
 use crate::display::Display;
 use crate::interrupt::{Interrupt, Interrupts};
 
-/// The reason of an ending that the server asked for, and so words itself.
-const ORDERED: &str = "ordered";
 const DESCRIPTORS: u64 = 2048;
 /// So that the server answers however busy its jobs are.
 const NICENESS: i32 = 10;
@@ -52,8 +51,9 @@ fn serve() -> io::Result<u8> {
     watch::process(&ticket, &compiled, &orders);
     watch::disk(&ticket, &tap, &disk_limit, socket.try_clone()?, &orders);
     std::thread::spawn(move || {
-        let end =
-            |save| _ = orders.send(Interrupt::Ordered { save, error: Error::new(ErrorCode::Cancelled, ORDERED, "") });
+        let end = |save| {
+            _ = orders.send(Interrupt::Ordered { save, error: Error::new(ErrorCode::Cancelled, Reason::Ordered, "") })
+        };
         for order in lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
             match order {
                 Order::Save => end(true),
@@ -66,7 +66,7 @@ fn serve() -> io::Result<u8> {
     let result = crate::on_runtime(4, perform(&ticket, &display, &tap, compiled, ordered));
     watch::trim_logs(ticket.log_limit);
     let (exit_code, error) = match result {
-        Err(error) if error.reason == ORDERED => {
+        Err(error) if error.reason == Reason::Ordered => {
             error.checkpoint.iter().for_each(|path| display.say(&format!("the last checkpoint is {path}")));
             return Ok(1);
         }
@@ -180,7 +180,7 @@ async fn plan(broker: &Broker, config: String, interrupts: &mut Interrupts) -> R
     config.set(&format!("device={}", names.join(",")))?;
     let plan = interrupts.guard_and_close(broker, broker.plan(config.to_string())).await?;
     match &plan.obstacle {
-        Some(obstacle) => Err(Error::new(ErrorCode::OverBudget, "never-fits", obstacle)),
+        Some(obstacle) => Err(Error::new(ErrorCode::OverBudget, Reason::NeverFits, obstacle)),
         None if plan.fits => Ok(()),
         None => Err(Error::over_budget(plan)),
     }
@@ -205,7 +205,7 @@ async fn go_on(
         changes.iter().try_for_each(|change| config.set(change))?;
         ended = train::conduct(broker, config.to_string(), display, interrupts, ticket.json).await;
         if !(ticket.resumes
-            && ended.as_ref().is_err_and(|error| ["not-found", "output-exists"].contains(&error.reason.as_str())))
+            && ended.as_ref().is_err_and(|error| matches!(error.reason, Reason::NotFound | Reason::OutputExists)))
         {
             break;
         }

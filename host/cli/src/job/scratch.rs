@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use fthost_files::{is_in_memory, kernel_figure};
-use fthost_protocol::{Bytes, Error, ErrorCode, Result};
 use fthost_server::disk;
 use fthost_server::ticket::Ticket;
+use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
 
 /// The size of the unlinked files that some processes have open.
 #[derive(Default)]
@@ -26,9 +26,9 @@ impl Scratch {
             let Some(file) = fs::metadata(&path).ok().filter(|file| file.is_file() && file.nlink() == 0) else {
                 continue;
             };
-            scratch.total = scratch.total + disk::charge(&file);
+            scratch.total += disk::charge(&file);
             if is_in_memory(&path) {
-                scratch.in_memory = scratch.in_memory + Bytes(file.blocks().saturating_mul(512));
+                scratch.in_memory += Bytes(file.blocks().saturating_mul(512));
             }
         }
         scratch
@@ -54,5 +54,5 @@ pub fn check_memory(ticket: &Ticket, processes: &[u32], in_memory: Bytes) -> Res
         "the job was stopped: the server keeps temporary files in memory, and {in_memory} of them took the job past \
          the {reserved} that it reserved; submit it with a higher {flag}, or with less data"
     );
-    Err(Error::new(ErrorCode::OverBudget, "tmpfs-memory", message))
+    Err(Error::new(ErrorCode::OverBudget, Reason::TmpfsMemory, message))
 }

@@ -6,9 +6,10 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use fthost_broker::{Observer, Sighting};
-use fthost_protocol::{Bytes, Event, LogEntry};
+use fthost_protocol::{Event, LogEntry};
 use fthost_server::api::{Activity, Stream};
 use fthost_server::limits::CURVES;
+use fthost_types::Bytes;
 use serde_json::{Value, json};
 
 use crate::display::Display;

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
-use fthost_protocol::{Bytes, Error, ErrorCode, Result};
 use fthost_server::ticket::{JobMessage, Pulse, Ticket};
 use fthost_server::{disk, limits};
+use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -29,7 +29,7 @@ fn repeat(every: Duration, orders: UnboundedSender<Interrupt>, mut check: impl F
             let started = Instant::now();
             match check() {
                 Ok(()) => sleep(every.max(4 * started.elapsed())),
-                Err(error) => return orders.send(Interrupt::Ordered { save: error.reason == "quota", error }),
+                Err(error) => return orders.send(Interrupt::Ordered { save: error.reason == Reason::Quota, error }),
             }
         }
     });
@@ -56,7 +56,7 @@ pub fn disk(
     repeat(DISK_EVERY, orders.clone(), move || {
         let too_deep = || {
             Error::invalid(
-                "too-large",
+                Reason::TooLarge,
                 format!("the job was stopped: it nested folders deeper than the limit of {}", limits::DEPTH),
             )
         };
@@ -72,7 +72,7 @@ pub fn disk(
         match pulse.disk.0 <= limit.load(Ordering::Relaxed) {
             true => Ok(()),
             false => Err(Error::invalid(
-                "quota",
+                Reason::Quota,
                 "the job was stopped: your disk quota is used up; make room with `fthost rm`",
             )),
         }
@@ -94,18 +94,18 @@ fn check_process(ticket: &Ticket, compiled: bool) -> Result<()> {
             format!("{compile_seconds} s of processor time")
         };
         Err(Error::invalid(
-            "too-large",
+            Reason::TooLarge,
             format!("the guest was stopped: compiling it takes more than the limit of {limit}"),
         ))
     } else if is_large {
         Err(Error::new(
             ErrorCode::OverBudget,
-            "guest-memory",
+            Reason::GuestMemory,
             format!("the job was stopped: its process took more than {process_memory}"),
         ))
     } else if size(io::stdout().as_fd()).max(size(io::stderr().as_fd())) > *log_limit {
         Err(Error::failed(
-            "log-limit",
+            Reason::LogLimit,
             format!("the job was stopped: its output passed the limit of {log_limit}; write to a file under saves/"),
         ))
     } else {

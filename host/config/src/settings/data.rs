@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use encoding_rs::Encoding;
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 
 use super::MAX_COUNT;
 use crate::fields::Fields;
@@ -134,7 +134,7 @@ impl DataSettings {
             ),
         ];
         match contradictions.into_iter().find(|(found, _)| *found) {
-            Some((_, message)) => Err(Error::invalid("bad-value", message)),
+            Some((_, message)) => Err(Error::invalid(Reason::BadValue, message)),
             None => Ok(settings),
         }
     }

@@ -1,4 +1,4 @@
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 
 use super::{Interval, MAX_COUNT};
 use crate::fields::Fields;
@@ -24,7 +24,10 @@ impl EvalSettings {
             steps.or(Some(logging).filter(|logging| matches!(logging, Interval::Steps(_) | Interval::Ratio(_))));
         let strategies = [("no", Some(Interval::Never)), ("steps", usual), ("epoch", Some(Interval::Epoch))];
         let Some(every) = fields.choice("eval_strategy", &strategies)?.unwrap_or(Some(Interval::Never)) else {
-            return Err(Error::invalid("missing-key", "eval_steps is missing, and `eval_strategy: steps` needs it"));
+            return Err(Error::invalid(
+                Reason::MissingKey,
+                "eval_steps is missing, and `eval_strategy: steps` needs it",
+            ));
         };
         fields.choice("metric_for_best_model", &[("loss", ()), ("eval_loss", ())])?;
         if fields.flag("greater_is_better")? {
@@ -45,7 +48,7 @@ impl EvalSettings {
         };
         if every == Interval::Never && (settings.load_best || settings.early_stopping_patience.is_some()) {
             let message = "load_best_model_at_end and early_stopping_steps need an eval_strategy of steps or epoch";
-            return Err(Error::invalid("missing-key", message));
+            return Err(Error::invalid(Reason::MissingKey, message));
         }
         Ok(settings)
     }

@@ -7,7 +7,7 @@ mod scheduler;
 mod serving;
 mod train;
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 
 pub use self::data::{DataSettings, Holdout, Packing, Stage, Thinking};
 pub use self::evaluation::EvalSettings;
@@ -137,7 +137,7 @@ impl Settings {
 
     /// Checks for the keys that a run needs and planning does not.
     pub fn check_runnable(&self) -> Result<()> {
-        let missing = |message| Err(Error::invalid("missing-key", message));
+        let missing = |message| Err(Error::invalid(Reason::MissingKey, message));
         if self.train.do_train != Some(true) && !self.evaluation.asked {
             missing("neither do_train nor do_eval is true, so there is nothing to do; set `do_train: true`")
         } else if self.evaluation.asked && !self.data.has_eval_rows() {
@@ -161,7 +161,7 @@ fn all_at_once(refusals: &[Error]) -> Error {
         return only.clone();
     }
     let listed: Vec<_> = (1..).zip(refusals).map(|(number, error)| format!("({number}) {}", error.message)).collect();
-    let reason = refusals.first().map_or("bad-config", |first| &first.reason);
+    let reason = refusals.first().map_or(Reason::BadConfig, |first| first.reason.clone());
     Error::invalid(reason, format!("the config has {} problems: {}", refusals.len(), listed.join(" ")))
 }
 
@@ -216,7 +216,7 @@ mod tests {
     fn a_key_that_is_merely_similar_to_another_gets_no_suggestion() {
         for key in ["min_p", "min_new_tokens", "adam_beta3", "use_lora", "load_in_4bit", "banana"] {
             let error = parse(&format!("{key}: 1")).unwrap_err();
-            assert!(error.reason == "unknown-key" && !error.message.contains("did you mean"), "{error}");
+            assert!(error.reason == Reason::UnknownKey && !error.message.contains("did you mean"), "{error}");
         }
     }
 
@@ -346,7 +346,7 @@ mod tests {
         let bomb =
             (1..30).fold("a0: &a0 [x, x]\n".to_owned(), |text, n| format!("{text}a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
         for text in [bomb, "[".repeat(100_000), "# pad\n".repeat(200_000)] {
-            assert!(["bad-config", "too-large"].contains(&Settings::parse(&text).unwrap_err().reason.as_str()));
+            assert!(matches!(Settings::parse(&text).unwrap_err().reason, Reason::BadConfig | Reason::TooLarge));
         }
     }
 }

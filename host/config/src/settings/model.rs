@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use fthost_protocol::{Error, Offload, Result};
+use fthost_types::{Error, Offload, Reason, Result};
 
 use crate::fields::Fields;
 
@@ -57,7 +57,8 @@ pub struct LoraSettings {
 
 impl ModelSettings {
     pub(super) fn read(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Self> {
-        let missing = || Error::invalid("missing-key", "model_name_or_path is missing; name a folder or a hub model");
+        let missing =
+            || Error::invalid(Reason::MissingKey, "model_name_or_path is missing; name a folder or a hub model");
         let name_or_path = fields.name("model_name_or_path")?.ok_or_else(missing)?;
         let mut merged = Vec::from_iter(fields.names("adapter_name_or_path")?.into_iter().flatten().map(PathBuf::from));
         let is_new = fields.flag("create_new_adapter")?;

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use serde_json::Value;
 
 use super::MAX_COUNT;
@@ -100,7 +100,7 @@ impl SaveSettings {
         let every = fields.choice("save_strategy", &strategies)?.unwrap_or(Some(steps));
         if every.is_none() && evaluation == Interval::Never {
             return Err(Error::invalid(
-                "missing-key",
+                Reason::MissingKey,
                 "`save_strategy: best` needs an eval_strategy of steps or epoch",
             ));
         }

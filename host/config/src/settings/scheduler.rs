@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::f64::consts::TAU;
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use serde_json::Value;
 
 use crate::fields::{Fields, as_number};
@@ -84,7 +84,7 @@ impl Scheduler {
             complaints.push(format!("{name} needs one of min_lr and min_lr_rate"));
         }
         if !complaints.is_empty() {
-            return Err(Error::invalid("bad-value", format!("lr_scheduler_kwargs: {}", complaints.join("; "))));
+            return Err(Error::invalid(Reason::BadValue, format!("lr_scheduler_kwargs: {}", complaints.join("; "))));
         }
         if has("num_decay_steps") && !has("num_stable_steps") {
             notices.push(

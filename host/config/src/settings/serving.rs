@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 
 use super::MAX_COUNT;
 use crate::fields::Fields;

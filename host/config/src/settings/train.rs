@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use fthost_protocol::{AdamWConfig, Error, Result};
+use fthost_types::{AdamWConfig, Error, Reason, Result};
 
 use super::{MAX_COUNT, Scheduler};
 use crate::fields::Fields;
@@ -57,7 +57,7 @@ impl TrainSettings {
         let length = match fields.whole::<i64>("max_steps", -1..=MAX_COUNT)? {
             Some(steps @ 1..) => Length::Steps(steps.unsigned_abs()),
             _ if epochs > 0.0 => Length::Epochs(epochs),
-            _ => return Err(Error::invalid("bad-value", "num_train_epochs: found 0; raise it, or set max_steps")),
+            _ => return Err(Error::invalid(Reason::BadValue, "num_train_epochs: found 0; raise it, or set max_steps")),
         };
         let seeds = 0..=i64::from(u32::MAX);
         let seed = fields.whole("seed", seeds.clone())?.unwrap_or(42);
@@ -76,7 +76,7 @@ impl TrainSettings {
         if settings.rows_per_step() > MAX_BATCH.unsigned_abs() {
             let keys = "per_device_train_batch_size × gradient_accumulation_steps";
             return Err(Error::invalid(
-                "bad-value",
+                Reason::BadValue,
                 format!("{keys} is more than the limit of {MAX_BATCH} rows in a step"),
             ));
         }

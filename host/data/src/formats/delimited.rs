@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::io::{self, Read};
 
 use csv::{ByteRecord, Reader, ReaderBuilder};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 
 use super::row_text::RowText;
 use super::{MAX_ESCAPED_ROW, Rows, as_text, too_long, unreadable};

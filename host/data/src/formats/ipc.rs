@@ -12,7 +12,7 @@ use arrow_ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
 use arrow_ipc::{CompressionType, Message, convert, root_as_footer, root_as_message};
 use arrow_schema::{DataType, Schema, SchemaRef};
 use fthost_files::InputFile;
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 
 use super::record_batch::push_rows;
 use super::{Rows, damaged, read_metadata};
@@ -188,15 +188,15 @@ pub fn peak_bytes(input: &InputFile, peak: &mut Bytes) -> Result<()> {
         let mut held = metadata + all_dictionaries + decoded + scratch;
         if let Some(dictionary) = dictionary {
             let size = dictionaries.entry(dictionary.id()).or_default();
-            all_dictionaries = all_dictionaries - *size;
+            all_dictionaries -= *size;
             if dictionary.isDelta() {
                 // The old entries and the new ones are copied into one array.
-                *size = *size + decoded;
-                held = held + *size;
+                *size += decoded;
+                held += *size;
             } else {
                 *size = decoded;
             }
-            all_dictionaries = all_dictionaries + *size;
+            all_dictionaries += *size;
         }
         *peak = held.max(*peak);
     }
@@ -253,7 +253,7 @@ fn decompressed_bytes(input: &InputFile, frame: &Frame, batch: arrow_ipc::Record
             _ if flags & 0x20 != 0 => len,
             _ => 2 << (10 + (window_code >> 3)),
         };
-        total.buffers = total.buffers + Bytes(capacity);
+        total.buffers += Bytes(capacity);
         total.window = total.window.max(Bytes(window));
     }
     Ok(total)

@@ -2,7 +2,7 @@
 
 use std::io::BufRead;
 
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 
 use super::row_text::RowText;
 use super::{MAX_ESCAPED_ROW, Rows, as_text, too_long, unreadable};

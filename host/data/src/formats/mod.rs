@@ -15,7 +15,7 @@ use std::os::unix::fs::FileExt;
 use flate2::read::MultiGzDecoder;
 use fthost_config::DataSettings;
 use fthost_files::{InputFile, decoded};
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::{MAX_ROW, bad_dataset};
 
@@ -127,7 +127,7 @@ impl Format {
 }
 
 fn too_long() -> Error {
-    Error::invalid("too-large", format!("is longer than the limit of {MAX_ROW} for one row"))
+    Error::invalid(Reason::TooLarge, format!("is longer than the limit of {MAX_ROW} for one row"))
 }
 
 fn not_utf8() -> Error {
@@ -156,7 +156,7 @@ fn read_metadata(input: &InputFile, start: u64, len: u64) -> Result<Vec<u8>> {
     }
     if Bytes(len) > MAX_METADATA {
         let found = format!("has {} of metadata in one piece, past the limit of {MAX_METADATA}", Bytes(len));
-        return Err(Error::invalid("too-large", format!("{found}; save its rows as a .jsonl file")));
+        return Err(Error::invalid(Reason::TooLarge, format!("{found}; save its rows as a .jsonl file")));
     }
     let mut metadata = vec![0; len as usize];
     input.file.read_exact_at(&mut metadata, start).map_err(unreadable)?;

@@ -14,7 +14,7 @@ use arrow_array::{
 };
 use arrow_json::writer::{EncoderOptions, make_encoder};
 use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 use serde_json::value::RawValue;
 
 use super::row_text::RowText;

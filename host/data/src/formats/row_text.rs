@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 
 use super::{too_long, unreadable};
 

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 use globset::GlobBuilder;
 use serde_json::Value;
 

@@ -8,7 +8,7 @@ mod rendering;
 pub mod serving;
 mod tools;
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 
 /// The first tokens of a text, and how many it has in all.
 pub struct Tokens {

@@ -1,6 +1,6 @@
 //! LLaMA-Factory's chat templates, as data.
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 
 use Piece::{Around, Bos, Eos, Text, Token};
 
@@ -232,7 +232,7 @@ const TEMPLATES: &[Template] = &[
 
 impl Template {
     pub fn find(name: &str) -> Result<&'static Self> {
-        let unknown = || Error::invalid("bad-value", format!("template: {name:?} is not supported"));
+        let unknown = || Error::invalid(Reason::BadValue, format!("template: {name:?} is not supported"));
         TEMPLATES.iter().find(|template| template.name == name).ok_or_else(unknown)
     }
 }

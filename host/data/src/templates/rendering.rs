@@ -1,6 +1,6 @@
 //! Applies a named template as LLaMA-Factory does, a piece at a time.
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 
 use super::named::{Piece, Template};
 use super::{Focus, Tokens};

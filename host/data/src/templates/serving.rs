@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fthost_config::Stage;
-use fthost_protocol::Result;
+use fthost_types::Result;
 use minijinja::Value;
 
 use super::defaults::with_defaults;

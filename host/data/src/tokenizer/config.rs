@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use fthost_files::{Folder, MAX_SETTINGS_FILE, read_text};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -88,7 +88,7 @@ struct JsonFile {
 impl JsonFile {
     fn read(folder: &Folder, name: &str) -> Result<Self> {
         match folder.open_if_present(name)? {
-            Some(file) => Ok(Self { keys: file.json("bad-model")?, name: file.name }),
+            Some(file) => Ok(Self { keys: file.json(Reason::BadModel)?, name: file.name }),
             None => Ok(Self::default()),
         }
     }
@@ -97,7 +97,7 @@ impl JsonFile {
     fn get<T: DeserializeOwned>(&self, key: &str, expected: &str) -> Result<Option<T>> {
         let Some(value) = self.keys.get(key) else { return Ok(None) };
         serde_json::from_str(value.get())
-            .map_err(|_| Error::invalid("bad-model", format!("{}: {key} is not {expected}", self.name)))
+            .map_err(|_| Error::invalid(Reason::BadModel, format!("{}: {key} is not {expected}", self.name)))
     }
 
     fn flag(&self, key: &str) -> Result<Option<bool>> {
@@ -213,7 +213,7 @@ impl TokenizerConfig {
         self.read_extra_tokens(&map, !has_extra_tokens)?;
         if let Some(file) = folder.open_if_present(ADDED_TOKENS)? {
             let special: HashSet<_> = self.special_tokens().map(|token| token.content).collect();
-            for (text, id) in file.json::<BTreeMap<String, u32>>("bad-model")? {
+            for (text, id) in file.json::<BTreeMap<String, u32>>(Reason::BadModel)? {
                 let is_special = special.contains(&text);
                 self.added_tokens.insert(id, AddedToken::from(text, is_special));
             }
@@ -251,7 +251,7 @@ fn read_chat_templates(folder: &Folder, config: &JsonFile) -> Result<BTreeMap<St
         let Some(name) = file_name.strip_suffix(".jinja") else { continue };
         if files.len() == MAX_CHAT_TEMPLATES {
             let message = format!("{more}: has more than the limit of {MAX_CHAT_TEMPLATES} chat templates");
-            return Err(Error::invalid("too-large", message));
+            return Err(Error::invalid(Reason::TooLarge, message));
         }
         files.push((name.to_owned(), more.open(&file_name)?));
     }

@@ -3,7 +3,7 @@
 use std::io::{BufReader, Read};
 
 use fthost_files::{Folder, InputFile, MAX_SETTINGS_FILE};
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use serde_json::{Map, Value};
 
 use super::Tokenizer;
@@ -88,7 +88,7 @@ fn have_same_bytes(a: &InputFile, b: &InputFile) -> bool {
 /// Returns the keys of a JSON file, without the two that a run rewrites when it saves the file.
 fn token_declarations(folder: &Folder, name: &str) -> Result<Map<String, Value>> {
     let mut keys: Map<String, Value> =
-        folder.open_if_present(name)?.map(|file| file.json("bad-model")).transpose()?.unwrap_or_default();
+        folder.open_if_present(name)?.map(|file| file.json(Reason::BadModel)).transpose()?.unwrap_or_default();
     keys.retain(|key, _| key != "eos_token" && key != "chat_template");
     Ok(keys)
 }

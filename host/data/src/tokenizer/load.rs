@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
 
 use fthost_files::{Folder, InputFile, read_text};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::{AddedToken, PostProcessorWrapper};
@@ -59,7 +59,7 @@ impl Pipeline {
 }
 
 fn damaged(file: &str, cause: impl std::fmt::Display) -> Error {
-    Error::invalid("bad-model", format!("{file}: {cause}"))
+    Error::invalid(Reason::BadModel, format!("{file}: {cause}"))
 }
 
 fn text_of(input: &InputFile) -> Result<String> {
@@ -85,7 +85,7 @@ impl Tokenizer {
             from_vocab_and_merges(&vocab, &folder.open(MERGES)?, &mut config, class)?
         } else {
             let expected = format!("{DEFINITION}, {SENTENCEPIECE}, or {VOCAB} with {MERGES}");
-            return Err(Error::invalid("not-found", format!("{folder}: has no tokenizer: expected {expected}")));
+            return Err(Error::invalid(Reason::NotFound, format!("{folder}: has no tokenizer: expected {expected}")));
         };
         pipeline.add_declared_tokens(&config).map_err(|cause| damaged(&folder.to_string(), cause))?;
 

@@ -11,7 +11,7 @@ mod vocabulary;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 
 pub use self::config::{DEFAULT_TEMPLATE, TOOL_USE_TEMPLATE};
 pub use self::files::{CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, VOCABULARY_FILES};
@@ -175,7 +175,7 @@ mod tests {
     use std::path::Path;
 
     use fthost_files::Files;
-    use fthost_protocol::Grants;
+    use fthost_types::Grants;
     use rand_mt::Mt;
 
     use super::*;

@@ -1,6 +1,6 @@
 //! A tokenizer in the terms of llama.cpp.
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 use serde::Deserialize;
 use tokenizers::ModelWrapper;
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fthost_protocol::{ErrorCode, Result};
+use fthost_types::{ErrorCode, Result};
 use rand_mt::Mt;
 use serde_json::{Value, json};
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use fthost_config::Settings;
 use fthost_data::{Datasets, Encoder, HubDataset, Sources, TokenFile, Tokenizer};
 use fthost_files::{Files, Folder};
-use fthost_protocol::{Error, Grants, Result};
+use fthost_types::{Error, Grants, Reason, Result};
 use serde_json::{Value, json};
 
 fn fixtures() -> PathBuf {
@@ -18,7 +18,7 @@ fn fixtures() -> PathBuf {
 }
 
 fn no_hub(wanted: &HubDataset) -> Result<(Folder, Vec<String>)> {
-    Err(Error::invalid("not-found", format!("{}: there is no hub", wanted.name)))
+    Err(Error::invalid(Reason::NotFound, format!("{}: there is no hub", wanted.name)))
 }
 
 /// The rows, and the notices.

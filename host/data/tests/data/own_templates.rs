@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 use serde_json::{Value, json};
 
 use crate::parity::with_own_template;

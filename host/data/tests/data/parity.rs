@@ -4,7 +4,7 @@ use std::rc::Rc;
 use fthost_config::Settings;
 use fthost_data::{Encoder, Examples, Tokenizer};
 use fthost_files::Files;
-use fthost_protocol::{Grants, Split, WeightedExample};
+use fthost_types::{Grants, Split, WeightedExample};
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use fthost_data::Tokenizer;
 use fthost_files::Files;
-use fthost_protocol::{Grants, Result};
+use fthost_types::{Grants, Result};
 use serde_json::{Value, json};
 
 use crate::fixtures;

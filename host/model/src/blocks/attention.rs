@@ -31,7 +31,7 @@ impl SelfAttention {
         trunk: &Trunk,
         config: &TransformerConfig,
         window: Option<usize>,
-    ) -> fthost_protocol::Result<Self> {
+    ) -> fthost_types::Result<Self> {
         let hidden = trunk.hidden_size;
         let head_dim = config.head_dim;
         let queries = config.heads * head_dim;

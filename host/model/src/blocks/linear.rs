@@ -67,7 +67,7 @@ fn as_type(device: &mut Device, buf: Buf, dtype: DType) -> Result<Buf> {
 }
 
 impl Linear {
-    pub fn load(loader: &mut Loader, name: String, shape: [usize; 2], bias: bool) -> fthost_protocol::Result<Self> {
+    pub fn load(loader: &mut Loader, name: String, shape: [usize; 2], bias: bool) -> fthost_types::Result<Self> {
         let weight = loader.matrix(&format!("{name}.weight"), shape)?;
         let bias = bias.then(|| loader.vector(&format!("{name}.bias"), shape[0])).transpose()?;
         Ok(Self { name, weight, bias, lora: None })

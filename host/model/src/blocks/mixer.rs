@@ -28,12 +28,7 @@ pub(crate) struct MixerState {
 }
 
 impl Mixer {
-    pub fn load(
-        loader: &mut Loader,
-        layer: &str,
-        trunk: &Trunk,
-        config: &MixerConfig,
-    ) -> fthost_protocol::Result<Self> {
+    pub fn load(loader: &mut Loader, layer: &str, trunk: &Trunk, config: &MixerConfig) -> fthost_types::Result<Self> {
         let hidden = trunk.hidden_size;
         let shape = config.shape;
         let name = |part: &str| format!("{layer}.mixer.{part}");

@@ -36,7 +36,7 @@ impl Mlp {
         layer: &str,
         trunk: &Trunk,
         config: &TransformerConfig,
-    ) -> fthost_protocol::Result<Self> {
+    ) -> fthost_types::Result<Self> {
         let hidden = trunk.hidden_size;
         let wide = config.intermediate_size;
         let names = config.names;

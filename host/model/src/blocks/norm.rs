@@ -10,7 +10,7 @@ pub(crate) struct RmsNorm {
 }
 
 impl RmsNorm {
-    pub fn load(loader: &mut Loader, name: &str, width: usize, eps: f32) -> fthost_protocol::Result<Self> {
+    pub fn load(loader: &mut Loader, name: &str, width: usize, eps: f32) -> fthost_types::Result<Self> {
         Ok(Self {
             weight: loader.vector(&format!("{name}.weight"), width)?,
             eps,

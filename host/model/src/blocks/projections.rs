@@ -18,12 +18,12 @@ impl<const N: usize> Projections<N> {
         names: &[&str],
         (widths, inputs): ([usize; N], usize),
         bias: bool,
-    ) -> fthost_protocol::Result<Self> {
+    ) -> fthost_types::Result<Self> {
         let load = |(name, widths): (&&str, &[usize])| {
             Linear::load(loader, format!("{layer}.{name}"), [widths.iter().sum(), inputs], bias)
         };
         let linears =
-            names.iter().zip(widths.chunks(N / names.len())).map(load).collect::<fthost_protocol::Result<_>>()?;
+            names.iter().zip(widths.chunks(N / names.len())).map(load).collect::<fthost_types::Result<_>>()?;
         Ok(Self { linears, widths, activations: loader.storage.activations })
     }
 

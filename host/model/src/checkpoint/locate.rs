@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
 use fthost_files::{Folder, InputFile};
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use serde::Deserialize;
 
 use crate::{JsonSettings, bad_model};
@@ -23,7 +23,7 @@ pub fn shard_names(folder: &Folder, index: &str) -> Result<Option<BTreeSet<Strin
         weight_map: BTreeMap<String, String>,
     }
     let Some(file) = folder.open_if_present(index)? else { return Ok(None) };
-    Ok(Some(file.json::<Index>("bad-model")?.weight_map.into_values().collect()))
+    Ok(Some(file.json::<Index>(Reason::BadModel)?.weight_map.into_values().collect()))
 }
 
 /// Opens the model's weights. The error is "not found" if no format has all of its files.
@@ -91,13 +91,13 @@ fn open_only_variant(folder: &Folder) -> Result<Vec<InputFile>> {
     match variants.into_values().collect::<Vec<_>>()[..] {
         [] => {
             let expected = WEIGHT_FILES.as_flattened().join(", ");
-            Err(Error::invalid("not-found", format!("{folder}: has no weights: expected one of {expected}")))
+            Err(Error::invalid(Reason::NotFound, format!("{folder}: has no weights: expected one of {expected}")))
         }
         [(name, _)] => open_named(folder, name),
         ref several => {
             let renames: Vec<_> = several.iter().map(|(name, usual)| format!("{name} to {usual}")).collect();
             let message = format!("{folder}: has several variants of its weights; rename {}", renames.join(", or "));
-            Err(Error::invalid("not-found", message))
+            Err(Error::invalid(Reason::NotFound, message))
         }
     }
 }

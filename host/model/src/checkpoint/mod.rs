@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use fthost_backend::{Buf, Device};
 use fthost_files::{Folder, InputFile};
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 
 pub(crate) use self::delta::Delta;
 use self::layout::Layout;

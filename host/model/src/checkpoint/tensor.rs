@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Quantization, chunk_ranges};
 use fthost_files::InputFile;
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 use rayon::prelude::*;
 
 use super::Delta;

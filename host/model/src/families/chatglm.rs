@@ -1,7 +1,7 @@
 //! ChatGLM3: fused projections, and RoPE over the first half of each head.
 
 use fthost_backend::{MAX_NORM_WIDTH, RopeStyle};
-use fthost_protocol::Result;
+use fthost_types::Result;
 
 use super::{Body, LayerNames, MAX_LAYERS, MAX_WIDTH, TransformerConfig, Trunk, TrunkNames, head_dim, rope};
 use crate::keys::JsonSettings;

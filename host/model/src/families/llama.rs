@@ -1,7 +1,7 @@
 //! Llama, and Mistral and Qwen, which differ from it in a few settings.
 
 use fthost_backend::{MAX_NORM_WIDTH, RopeStyle};
-use fthost_protocol::Result;
+use fthost_types::Result;
 use serde_json::Value;
 
 use super::{Body, LayerNames, MAX_LAYERS, MAX_WIDTH, TransformerConfig, Trunk, TrunkNames, head_dim, rope};

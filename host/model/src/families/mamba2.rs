@@ -1,7 +1,7 @@
 //! Mamba-2, as transformers stores it.
 
 use fthost_backend::{MAX_NORM_WIDTH, MAX_SCAN_DIM, ScanShape};
-use fthost_protocol::Result;
+use fthost_types::Result;
 use serde_json::Value;
 
 use super::{Body, MAX_LAYERS, MAX_WIDTH, MixerConfig, Trunk, TrunkNames};

@@ -7,7 +7,7 @@ pub(crate) mod rope;
 
 use fthost_backend::{DType, MAX_HEAD_DIM, RopeStyle, ScanShape};
 use fthost_files::Folder;
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 use serde_json::{Map, Value};
 
 use crate::keys::JsonSettings;

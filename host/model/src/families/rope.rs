@@ -1,6 +1,6 @@
 use std::f32::consts::TAU;
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Result};
 
 use crate::bad_model;
 use crate::keys::JsonSettings;

@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use fthost_protocol::{Error, ErrorCode};
+use fthost_types::{Error, ErrorCode, Reason};
 
 use crate::api::Refusal;
 use crate::bad_request;
@@ -25,14 +25,14 @@ impl From<Error> for Refusal {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let status = match (self.error.code, self.error.reason.as_str()) {
-            (_, "bad-token") => {
+        let status = match (self.error.code, &self.error.reason) {
+            (_, Reason::BadToken) => {
                 return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], Json(self)).into_response();
             }
-            (_, "not-found") => StatusCode::NOT_FOUND,
-            (_, "job-active") => StatusCode::CONFLICT,
-            (_, "quota" | "too-large") => StatusCode::PAYLOAD_TOO_LARGE,
-            (_, "busy" | "queue-full") => StatusCode::TOO_MANY_REQUESTS,
+            (_, Reason::NotFound) => StatusCode::NOT_FOUND,
+            (_, Reason::JobActive) => StatusCode::CONFLICT,
+            (_, Reason::Quota | Reason::TooLarge) => StatusCode::PAYLOAD_TOO_LARGE,
+            (_, Reason::Busy | Reason::QueueFull) => StatusCode::TOO_MANY_REQUESTS,
             (ErrorCode::Invalid, _) => StatusCode::BAD_REQUEST,
             (ErrorCode::Denied, _) => StatusCode::FORBIDDEN,
             (ErrorCode::OverBudget, _) => StatusCode::UNPROCESSABLE_ENTITY,

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::header;
 use axum::http::request::Parts;
-use fthost_protocol::{Error, ErrorCode};
+use fthost_types::{Error, ErrorCode, Reason};
 
 use super::answer::Answer;
 use crate::App;
@@ -15,7 +15,7 @@ pub async fn authenticate(app: &Arc<App>, token: String) -> Answer<Tenant> {
     let message =
         "the token is missing or wrong; the server's operator gives one out, and the client reads FTHOST_TOKEN";
     let found = app.blocking(move |app| app.store.authenticate(token.trim())).await?;
-    Ok(found.ok_or_else(|| Error::new(ErrorCode::Denied, "bad-token", message))?)
+    Ok(found.ok_or_else(|| Error::new(ErrorCode::Denied, Reason::BadToken, message))?)
 }
 
 impl FromRequestParts<Arc<App>> for Tenant {

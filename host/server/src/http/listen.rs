@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -47,7 +47,7 @@ pub struct Listener {
 
 fn acceptor(certificate: &PathBuf, key: &PathBuf) -> Result<TlsAcceptor> {
     let bad = |path: &PathBuf, cause: &dyn std::error::Error| {
-        Error::invalid("bad-file", format!("{}: {cause}", path.display()))
+        Error::invalid(Reason::BadFile, format!("{}: {cause}", path.display()))
     };
     let chain = CertificateDer::pem_file_iter(certificate)
         .and_then(Iterator::collect)
@@ -66,7 +66,7 @@ impl Listener {
             Security::Loopback if !address.ip().is_loopback() => {
                 let remedy = "give --tls-cert and --tls-key, or --behind-proxy if a proxy encrypts for it";
                 return Err(Error::invalid(
-                    "usage",
+                    Reason::Usage,
                     format!("--listen {address}: is not loopback, so tokens would travel in the clear; {remedy}"),
                 ));
             }

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -65,6 +65,6 @@ fn encode(app: &Arc<App>) -> Result<String> {
     registry.register("server_resident_bytes", "The server's own memory", resident);
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry)
-        .map_err(|cause| Error::failed("internal", cause.to_string()))?;
+        .map_err(|cause| Error::failed(Reason::Internal, cause.to_string()))?;
     Ok(text)
 }

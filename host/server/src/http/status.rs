@@ -5,7 +5,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 
 use super::Shared;
 use super::answer::Answer;

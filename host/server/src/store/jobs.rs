@@ -1,4 +1,4 @@
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use rusqlite::{OptionalExtension, Row, TransactionBehavior, params};
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
@@ -83,7 +83,7 @@ impl Store {
     pub(crate) fn job(&self, tenant: TenantId, id: JobId) -> Result<Job> {
         let sql = format!("{SHOWN} WHERE tenant = ? AND id = ?");
         let found = self.read(|db| db.prepare_cached(&sql)?.query_row([tenant.0, id.0], job).optional())?;
-        found.ok_or_else(|| Error::invalid("not-found", format!("you have no job {id}")))
+        found.ok_or_else(|| Error::invalid(Reason::NotFound, format!("you have no job {id}")))
     }
 
     /// The newest first.

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 pub use jobs::{Active, Verdict};
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, ErrorCode, ToSql, TransactionBehavior};
@@ -70,7 +70,7 @@ pub struct Store {
 
 fn failure(cause: rusqlite::Error) -> Error {
     let remedy = if cause.sqlite_error_code() == Some(ErrorCode::DiskFull) { "; free some space" } else { "" };
-    Error::failed("database", format!("the server's database: {cause}{remedy}"))
+    Error::failed(Reason::Database, format!("the server's database: {cause}{remedy}"))
 }
 
 /// Opens the database in SQLite's `locking_mode`, and migrates it. Also returns the format version that it found.

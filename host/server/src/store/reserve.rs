@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use fthost_protocol::Bytes;
+use fthost_types::Bytes;
 use rustix::fs::{FallocateFlags, fallocate};
 
 /// Room for about 500 pages.

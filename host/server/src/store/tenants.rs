@@ -1,4 +1,4 @@
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use rusqlite::{OptionalExtension, Row, params};
 use sha2::{Digest, Sha256};
 
@@ -24,7 +24,7 @@ fn hashed(token: &str) -> Vec<u8> {
 fn new_token() -> Result<String> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret)
-        .map_err(|cause| Error::failed("io", format!("no random bytes for a token: {cause}")))?;
+        .map_err(|cause| Error::failed(Reason::Io, format!("no random bytes for a token: {cause}")))?;
     Ok(format!("fthost_{}", hex::encode(secret)))
 }
 
@@ -35,7 +35,7 @@ impl Store {
         let sql = "INSERT OR IGNORE INTO tenants (name, token_hash, caps) VALUES (?, ?, ?)";
         match self.write(|db| db.execute(sql, params![name, hashed(&token), Json(caps)]))? {
             0 => Err(Error::invalid(
-                "exists",
+                Reason::Exists,
                 format!("there is a tenant {name:?} already; `fthost tenant set` changes it"),
             )),
             _ => Ok(token),

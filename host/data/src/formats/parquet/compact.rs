@@ -5,7 +5,7 @@ use std::io::{self, BufReader, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 use thrift::TConfiguration;
 use thrift::protocol::{TCompactInputProtocol, TInputProtocol, TType};
 
@@ -48,7 +48,7 @@ pub fn decode_range<T>(
     Ok((value, reader.get_ref().unread.start - reader.buffer().len() as u64))
 }
 
-fn malformed(cause: thrift::Error) -> fthost_protocol::Error {
+fn malformed(cause: thrift::Error) -> fthost_types::Error {
     damaged(format_args!("its metadata cannot be decoded ({cause})"))
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use fthost_files::InputFile;
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use parquet::arrow::ARROW_SCHEMA_META_KEY;
 use parquet::basic::Compression;
 use parquet::file::metadata::{FooterTail, KeyValue, ParquetMetaDataReader};
@@ -119,7 +119,7 @@ fn skip_schema(decoder: &mut Decoder) -> Result<()> {
     let elements = decoder.begin_list()?;
     if elements > MAX_SCHEMA_ELEMENTS {
         let found = format!("its schema has {elements} fields, past the limit of {MAX_SCHEMA_ELEMENTS}");
-        return Err(Error::invalid("too-large", format!("{found}; save only the columns that are trained on")));
+        return Err(Error::invalid(Reason::TooLarge, format!("{found}; save only the columns that are trained on")));
     }
     (0..elements).try_for_each(|_| decoder.skip(TType::Struct))
 }

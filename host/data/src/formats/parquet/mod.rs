@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use arrow_schema::{DataType, FieldRef, Fields};
 use fthost_files::InputFile;
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowGroups};
 use parquet::arrow::{FieldLevels, ProjectionMask, parquet_to_arrow_field_levels, parquet_to_arrow_schema};
 use parquet::column::page::{PageIterator, PageReader};

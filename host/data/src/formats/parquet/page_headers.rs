@@ -4,7 +4,7 @@
 //! Strings are read as views into those pages, so they are not copied.
 
 use fthost_files::InputFile;
-use fthost_protocol::{Bytes, Result};
+use fthost_types::{Bytes, Result};
 use parquet::basic::{Compression, Type};
 use parquet::schema::types::{ColumnDescriptor, SchemaDescriptor};
 

@@ -7,7 +7,7 @@
 use std::iter::{Peekable, Take};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use fthost_protocol::{Bytes, Error, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use parquet::basic::{Encoding, Type as PhysicalType};
 use parquet::column::page::{Page, PageMetadata, PageReader};
 use parquet::column::reader::ColumnReaderImpl;
@@ -74,14 +74,14 @@ struct RowSize {
 
 impl RowSize {
     fn add(&mut self, arrays: Bytes, text: Bytes) -> Result<()> {
-        self.arrays = self.arrays + arrays;
-        self.text = self.text + text;
+        self.arrays += arrays;
+        self.text += text;
         if self.text > MAX_ROW {
             return Err(too_long());
         }
         if self.arrays > MAX_DECODED_LISTS {
             let found = format!("has lists that take more than the limit of {MAX_DECODED_LISTS} for one row");
-            return Err(Error::invalid("too-large", format!("{found}; shorten them, or leave out their columns")));
+            return Err(Error::invalid(Reason::TooLarge, format!("{found}; shorten them, or leave out their columns")));
         }
         Ok(())
     }

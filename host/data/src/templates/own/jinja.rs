@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value};
 use regex::Regex;

@@ -3,7 +3,7 @@
 //! Templates are written for serving, and some drop what they need not show again. Two such losses are undone: the
 //! reasoning of the last trained reply, and system text or tools that only the generation prompt has.
 
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 
 use super::OwnTemplate;
 use super::coverage::{Coverage, holds};
@@ -75,7 +75,7 @@ impl OwnTemplate {
     pub fn lay_out(&self, chat: &Chat, add_generation_prompt: bool) -> Result<Layout> {
         if chat.turns.len() > MAX_TURNS {
             return Err(Error::invalid(
-                "too-large",
+                Reason::TooLarge,
                 format!("has more than the limit of {MAX_TURNS} turns for {NAME}"),
             ));
         }

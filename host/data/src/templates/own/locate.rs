@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use fthost_protocol::Result;
+use fthost_types::Result;
 use minijinja::Value;
 
 use super::jinja::NAME;
@@ -43,7 +43,7 @@ pub struct ReplyStart {
     pub missing_from_prompt: String,
 }
 
-fn cannot_be_told_apart() -> fthost_protocol::Error {
+fn cannot_be_told_apart() -> fthost_types::Error {
     let found = "writes the start of a chat differently as it grows, so its replies cannot be told apart";
     bad_dataset(format!("{NAME} {found}; name a template with `template`"))
 }

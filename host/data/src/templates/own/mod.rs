@@ -11,7 +11,7 @@ mod locate;
 mod python;
 
 use fthost_config::DataSettings;
-use fthost_protocol::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 use minijinja::Value;
 
 use self::jinja::{Jinja, NAME, json_value, message_value};
@@ -91,7 +91,9 @@ impl OwnTemplate {
             template.probe(for_tools.then(|| json_value(PROBE_TOOLS)).transpose()?.as_ref(), tokenizer)?;
             Ok(template)
         };
-        build().map_err(|error: Error| Error::invalid("bad-model", format!("{error}; name a template with `template`")))
+        build().map_err(|error: Error| {
+            Error::invalid(Reason::BadModel, format!("{error}; name a template with `template`"))
+        })
     }
 
     /// Learns how the template frames a reply, from chats in which next to nothing is said.

@@ -1,0 +1,84 @@
+//! Finds the files of a hub dataset's split. A split that was downloaded is never asked for again.
+
+use fthost_data::HubDataset;
+use fthost_files::Folder;
+use fthost_types::{Error, Reason, Result};
+
+use crate::Reporter;
+use crate::cache::RepoCache;
+use crate::receipt::Receipt;
+use crate::repo::{Repo, RepoKind};
+use crate::request::{Request, Wanted};
+use crate::snapshot::{Snapshot, not_cached};
+
+fn open_cache(dataset: &HubDataset, allowed: Option<&[String]>) -> Result<RepoCache> {
+    let repo = Repo::new(RepoKind::Dataset, &dataset.name).ok_or_else(|| {
+        Error::invalid(Reason::BadDataset, format!("{:?} is not the name of a dataset on the hub", dataset.name))
+    })?;
+    repo.check_allowed(allowed)?;
+    Ok(RepoCache::of(&repo))
+}
+
+fn read_receipt(cache: &RepoCache, dataset: &HubDataset) -> Result<Receipt> {
+    Receipt::read(cache, dataset)
+        .ok_or_else(|| Error::invalid(Reason::NotFound, format!("{}: is not in the hub's cache", cache.repo)))
+}
+
+/// Returns the split's folder and its files as the cache has them. This is for a plan, which reads no rows.
+pub fn cached_dataset(dataset: &HubDataset, allowed: Option<&[String]>) -> Result<(Folder, Vec<String>)> {
+    let cache = open_cache(dataset, allowed)?;
+    let receipt = read_receipt(&cache, dataset)?;
+    Ok((cache.at_commit(&receipt.commit).folder()?, receipt.files))
+}
+
+/// Returns the split's folder and its files, downloaded and verified.
+pub fn find_dataset(
+    dataset: &HubDataset,
+    allowed: Option<&[String]>,
+    reporter: &dyn Reporter,
+) -> Result<(Folder, Vec<String>)> {
+    let cache = open_cache(dataset, allowed)?;
+    let earlier = Receipt::read(&cache, dataset);
+    let is_whole = |receipt: &Receipt| {
+        let commit_cache = cache.at_commit(&receipt.commit);
+        receipt.files.iter().all(|file| commit_cache.path(file).exists())
+    };
+    if !earlier.as_ref().is_some_and(|receipt| receipt.is_current() && is_whole(receipt)) {
+        let commit = earlier.as_ref().map(|receipt| receipt.commit.clone());
+        let request = Request { repo: cache.repo.clone(), wanted: Wanted::Split { commit, dataset: dataset.clone() } };
+        // A whole split under an old receipt may be used if the hub cannot be asked.
+        let usable = earlier.filter(is_whole);
+        let obstacle = match cache.download_ban() {
+            Some(ban) if usable.is_none() => return Err(not_cached(&cache.repo, &ban)),
+            Some(ban) => Some(ban),
+            None => match request.run(reporter) {
+                Ok(()) => None,
+                Err(failure) if failure.is_unreachable && usable.is_some() => {
+                    Some("the hub cannot be reached".to_owned())
+                }
+                Err(failure) => return Err(failure.error),
+            },
+        };
+        if let (Some(obstacle), Some(Receipt { files, .. })) = (obstacle, usable) {
+            reporter.notice(format!(
+                "{}: an earlier fthost chose the files of the split {:?}, and may have taken in those of another \
+                 split. They cannot be chosen again while {obstacle}, so these are used: {}",
+                cache.repo,
+                dataset.split,
+                abridged(&files)
+            ));
+        }
+    }
+    let receipt = read_receipt(&cache, dataset)?;
+    let snapshot = Snapshot::at(cache.at_commit(&receipt.commit));
+    snapshot.require(&receipt.files, reporter)?;
+    Ok((snapshot.cache.folder()?, receipt.files))
+}
+
+/// The ends of a sorted list show whether it spans two splits.
+fn abridged(files: &[String]) -> String {
+    match files {
+        [first, _, _, _, .., last] => format!("{} files from {first} to {last}", files.len()),
+        _ => files.join(", "),
+    }
+}

@@ -1,0 +1,167 @@
+//! Finds a model or an adapter: in a folder, or by its name on the hub.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use fthost_config::ModelSettings;
+use fthost_files::{Files, Folder};
+use fthost_model::{
+    ADAPTER_CONFIG, ADAPTER_FILES, MANIFEST, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of,
+};
+use fthost_types::{Error, Reason, Result};
+use serde_json::Value;
+
+use crate::Reporter;
+use crate::cache::read_json;
+use crate::repo::{Repo, RepoKind, is_plain};
+use crate::snapshot::{Snapshot, not_cached};
+
+pub struct ModelSource {
+    pub folder: Folder,
+    /// The model's place in the hub's cache, if it was named on the hub.
+    snapshot: Option<Snapshot>,
+}
+
+impl ModelSource {
+    /// Makes everything present that planning needs, which is all but the weights.
+    /// `allowed` is a server's allow-list of hub names.
+    pub fn find(
+        files: &Files,
+        settings: &ModelSettings,
+        allowed: Option<&[String]>,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
+        let revision = settings.revision.as_deref().unwrap_or("main");
+        let on_hub = |repo: &Repo| {
+            if !is_plain(revision) {
+                let message = format!("model_revision {revision:?} is not a branch, tag or commit");
+                return Err(Error::invalid(Reason::BadValue, message));
+            }
+            Snapshot::with_settings(repo, revision, "config.json", &["generation_config.json"], reporter)
+        };
+        let (folder, snapshot) = folder_or_hub(files, Path::new(&settings.name_or_path), "model", allowed, on_hub)
+            .map_err(|error| error.at("model_name_or_path"))?;
+        let source = Self { folder: folder.with_pointer_reason(Reason::BadModel), snapshot };
+        if source.is_on_hub() {
+            // A plan reads the headers of cached weights, so weights that have none are repaired now.
+            if TensorFiles::of_model(&source.folder).is_err_and(|error| !error.is_not_found()) {
+                source.fetch_weights(reporter)?;
+            }
+            for [_, index] in WEIGHT_FILES {
+                source.shards(index)?;
+            }
+        }
+        Ok(source)
+    }
+
+    pub fn is_on_hub(&self) -> bool {
+        self.snapshot.is_some()
+    }
+
+    /// Downloads or verifies the weights of a hub model. A folder is left as it is.
+    pub fn fetch_weights(&self, reporter: &dyn Reporter) -> Result<()> {
+        let Some(snapshot) = &self.snapshot else { return Ok(()) };
+        let shards = |file: &str| if file.ends_with(".json") { self.shards(file) } else { Ok(Vec::new()) };
+        let is_cached = |file: &str| snapshot.cache.path(file).exists();
+        let is_whole =
+            |file: &str| is_cached(file) && shards(file).is_ok_and(|all| all.iter().all(|one| is_cached(one)));
+
+        // The loader takes the first layout that is whole, so that one is verified before a better one is downloaded.
+        let mut layouts = self.weight_layouts(snapshot)?;
+        layouts.sort_by_key(|file| !is_whole(file));
+        for file in &layouts {
+            if snapshot.fetch_if_exists(file, reporter)? {
+                snapshot.require(&shards(file)?, reporter)?;
+                snapshot.cache.repo_cache.remove_abandoned_partials();
+                return Ok(());
+            }
+        }
+        // If the hub was asked, the model has no weights, and the loader names the files that it expects.
+        snapshot.obstacle().map_or(Ok(()), |obstacle| Err(not_cached(&snapshot.cache.repo_cache.repo, &obstacle)))
+    }
+
+    /// The files that may hold the weights or their index, the better first.
+    fn weight_layouts(&self, snapshot: &Snapshot) -> Result<Vec<String>> {
+        let config: Value = read_json(&snapshot.cache.path("config.json")).unwrap_or_default();
+        if let Some(named) = config[WEIGHTS_KEY].as_str() {
+            if !is_plain(named) {
+                return Err(Error::invalid(
+                    Reason::BadModel,
+                    format!("{}: its config names the weights {named:?}", self.folder),
+                ));
+            }
+            return Ok(vec![named.to_owned()]);
+        }
+        let usual = WEIGHT_FILES.as_flattened();
+        let mut layouts: Vec<_> = usual.iter().map(|file| (*file).to_owned()).collect();
+
+        // A variant, such as `model.fp16.safetensors`, is loaded if the model has no usual file and no other variant.
+        let mut variants = BTreeMap::new();
+        for usual_file in usual {
+            for file in snapshot.cache.listing.iter().flatten() {
+                if let Some(variant) = variant_of(file, usual_file) {
+                    variants.entry(variant).or_insert(file);
+                }
+            }
+        }
+        if variants.len() == 1 && !usual.iter().any(|file| snapshot.cache.is_listed(file)) {
+            layouts.extend(variants.into_values().cloned());
+        }
+        Ok(layouts)
+    }
+
+    /// The files that `index` names. The cache is under no grant, so an index in it must not name a file anywhere else.
+    fn shards(&self, index: &str) -> Result<Vec<String>> {
+        let names = Vec::from_iter(shard_names(&self.folder, index)?.unwrap_or_default());
+        match names.iter().find(|name| !is_plain(name)) {
+            Some(odd) => {
+                Err(Error::invalid(Reason::BadModel, format!("{}: its index names the shard {odd:?}", self.folder)))
+            }
+            None => Ok(names),
+        }
+    }
+}
+
+/// Returns the folder of the adapter at `path`. One that is named on the hub is downloaded from its main branch, with
+/// the tokenizer and the `fthost.json` that it was saved with. `allowed` is a server's allow-list of hub names.
+pub fn find_adapter(files: &Files, path: &Path, allowed: Option<&[String]>, reporter: &dyn Reporter) -> Result<Folder> {
+    let on_hub = |repo: &Repo| {
+        let snapshot = Snapshot::with_settings(repo, "main", ADAPTER_CONFIG, &[MANIFEST], reporter)?;
+        let mut formats = ADAPTER_FILES;
+        formats.sort_by_key(|file| !snapshot.cache.path(file).exists());
+        for file in formats {
+            if snapshot.fetch_if_exists(file, reporter)? {
+                snapshot.cache.repo_cache.remove_abandoned_partials();
+                break;
+            }
+        }
+        Ok(snapshot)
+    };
+    folder_or_hub(files, path, "adapter", allowed, on_hub).map(|(folder, _)| folder)
+}
+
+/// Opens the folder at `path`. If there is none, a path of the form `owner/name` is taken as a name on the hub.
+fn folder_or_hub(
+    files: &Files,
+    path: &Path,
+    noun: &str,
+    allowed: Option<&[String]>,
+    on_hub: impl FnOnce(&Repo) -> Result<Snapshot>,
+) -> Result<(Folder, Option<Snapshot>)> {
+    let absent = match files.folder(path) {
+        Err(error) if error.is_not_found() => error,
+        found => return found.map(|folder| (folder, None)),
+    };
+    let name = path.to_str().unwrap_or_default();
+    let (Some((owner, _)), Some(repo)) = (name.split_once('/'), Repo::new(RepoKind::Model, name)) else {
+        return Err(absent);
+    };
+    match repo.check_allowed(allowed).and_then(|()| on_hub(&repo)) {
+        Ok(snapshot) => Ok((snapshot.cache.folder()?, Some(snapshot))),
+        // A name that starts in an existing folder may well be meant as a path.
+        Err(error) if files.folder(Path::new(owner)).is_ok() => {
+            Err(Error { message: format!("{absent}. Taken as a hub {noun}, {error}"), ..absent })
+        }
+        Err(error) => Err(error),
+    }
+}

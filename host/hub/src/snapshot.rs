@@ -1,0 +1,215 @@
+//! The worker's view of one cached commit. It decides when the hub must be asked, and what may be used if it cannot be.
+
+use std::cell::Cell;
+use std::fs;
+
+use fthost_data::TOKENIZER_FILES;
+use fthost_types::{Error, Reason, Result};
+use serde_json::Value;
+
+use crate::Reporter;
+use crate::cache::{CommitCache, FileState, RepoCache, read_json};
+use crate::repo::Repo;
+use crate::request::{Request, Wanted, is_listed_extra};
+
+/// These files are not read if there is a `tokenizer.json`, so other clients often leave them out.
+const OTHER_VOCABULARIES: [&str; 3] = ["tokenizer.model", "vocab.json", "merges.txt"];
+/// The most text of file names in one request, which has to fit a command-line argument.
+const MAX_REQUEST_BYTES: usize = 100_000;
+
+pub fn not_cached(repo: &Repo, obstacle: &str) -> Error {
+    Error::invalid(
+        Reason::NotFound,
+        format!("{repo}: is not a folder, and not wholly in the hub's cache while {obstacle}"),
+    )
+}
+
+pub struct Snapshot {
+    pub cache: CommitCache,
+    /// Whether this run has already found that the hub accepts no connection.
+    is_unreachable: Cell<bool>,
+}
+
+/// What a snapshot's small files lack.
+#[derive(Default)]
+struct Gaps {
+    /// Whether the hub has nothing to add.
+    is_settled: bool,
+    /// A file that a run needs, and that is missing or damaged.
+    fatal: Option<(String, FileState)>,
+    /// Files that would matter if the hub has them, and code that only an export needs.
+    doubts: Vec<String>,
+}
+
+impl Snapshot {
+    pub fn at(cache: CommitCache) -> Self {
+        Self { cache, is_unreachable: Cell::new(false) }
+    }
+
+    /// Makes the small files of a model or an adapter present: `config`, those of `others` that exist, and the
+    /// tokenizer's.
+    pub fn with_settings(
+        repo: &Repo,
+        revision: &str,
+        config: &str,
+        others: &[&str],
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
+        let repo_cache = RepoCache::of(repo);
+        let optional: Vec<_> = others.iter().copied().chain(TOKENIZER_FILES).map(str::to_owned).collect();
+        let survey = || -> Result<Option<(Self, Gaps)>> {
+            let Some(commit) = repo_cache.commit_of(revision) else { return Ok(None) };
+            let snapshot = Self::at(repo_cache.at_commit(&commit));
+            let gaps = snapshot.gaps(config, &optional, reporter)?;
+            Ok(Some((snapshot, gaps)))
+        };
+
+        match (survey()?, repo_cache.download_ban()) {
+            (Some((snapshot, gaps)), _) if gaps.is_settled => return Ok(snapshot),
+            (Some((snapshot, gaps)), Some(ban)) => return snapshot.use_as_it_is(gaps, &ban, reporter),
+            (None, Some(ban)) => return Err(not_cached(repo, &ban)),
+            (_, None) => {}
+        }
+
+        let wanted =
+            Wanted::Settings { revision: revision.to_owned(), config: config.to_owned(), optional: optional.clone() };
+        let downloaded = Request { repo: repo.clone(), wanted }.run(reporter);
+        match (downloaded, survey()?) {
+            (Ok(()), Some((snapshot, _))) => Ok(snapshot),
+            (Ok(()), None) => Err(Error::failed(Reason::Hub, format!("{repo}: was removed from the cache meanwhile"))),
+            (Err(failure), Some((snapshot, gaps))) if failure.is_unreachable && gaps.fatal.is_none() => {
+                snapshot.is_unreachable.set(true);
+                snapshot.use_as_it_is(gaps, "the hub cannot be reached", reporter)
+            }
+            // A cache that another client filled goes on working if, say, its token is no longer set.
+            (Err(failure), Some((snapshot, gaps)))
+                if gaps.fatal.is_none() && gaps.doubts.is_empty() && snapshot.cache.listing.is_none() =>
+            {
+                reporter.notice(format!("{}. The cached files are used as they are", failure.error));
+                Ok(snapshot)
+            }
+            (Err(failure), Some((snapshot, _))) if failure.error.is_not_found() => {
+                let message = format!(
+                    "{}. The cache has the commit {} in part; to take the newest instead, remove {}",
+                    failure.error,
+                    snapshot.cache.commit,
+                    repo_cache.folder.display()
+                );
+                Err(Error { message, ..failure.error })
+            }
+            (Err(failure), _) => Err(failure.error),
+        }
+    }
+
+    fn gaps(&self, config: &str, optional: &[String], reporter: &dyn Reporter) -> Result<Gaps> {
+        let cache = &self.cache;
+        let mut gaps = Gaps { is_settled: cache.listing.is_some(), ..Gaps::default() };
+        let has_definition = cache.path("tokenizer.json").exists();
+        let extras = cache.listing.iter().flatten().filter(|file| is_listed_extra(file));
+        for file in [config].into_iter().chain(optional.iter().chain(extras).map(String::as_str)) {
+            let state = match cache.inspect(file, reporter)? {
+                FileState::NotOnHub | FileState::Unknown if file == config => FileState::NotDownloaded,
+                state => state,
+            };
+            gaps.is_settled &= state.is_settled();
+            match state {
+                FileState::Verified | FileState::Unverified | FileState::NotOnHub => {}
+                FileState::NotDownloaded | FileState::Unknown
+                    if has_definition && OTHER_VOCABULARIES.contains(&file) => {}
+                FileState::Unknown if cache.listing.is_some() => {}
+                FileState::Unknown => gaps.doubts.push(file.to_owned()),
+                FileState::NotDownloaded if file.ends_with(".py") => gaps.doubts.push(file.to_owned()),
+                FileState::NotDownloaded | FileState::Damaged => _ = gaps.fatal.get_or_insert((file.to_owned(), state)),
+            }
+        }
+        if cache.listing.is_none() && self.lacks_code(config) {
+            gaps.doubts.push("the .py files that an export carries".to_owned());
+        }
+        Ok(gaps)
+    }
+
+    /// Whether `config` names code of the model's own, and the snapshot has none.
+    fn lacks_code(&self, config: &str) -> bool {
+        let names_code = read_json::<Value>(&self.cache.path(config)).is_some_and(|keys| keys["auto_map"].is_object());
+        let mut entries = fs::read_dir(self.cache.path("")).into_iter().flatten().flatten();
+        names_code && !entries.any(|entry| entry.file_name().to_string_lossy().ends_with(".py"))
+    }
+
+    fn use_as_it_is(self, gaps: Gaps, obstacle: &str, reporter: &dyn Reporter) -> Result<Self> {
+        if let Some((file, state)) = gaps.fatal {
+            return Err(self.unusable(&file, state, obstacle));
+        }
+        if !gaps.doubts.is_empty() {
+            reporter.notice(format!(
+                "{}: the hub may have files that the cache lacks, and they are left out while {obstacle}: {}. One run \
+                 with the hub settles this",
+                self.cache.repo_cache.repo,
+                gaps.doubts.join(", ")
+            ));
+        }
+        Ok(self)
+    }
+
+    fn unusable(&self, file: &str, state: FileState, obstacle: &str) -> Error {
+        let error = not_cached(&self.cache.repo_cache.repo, obstacle);
+        let fault = if state == FileState::Damaged { "does not match its hash" } else { "is missing" };
+        let message = format!("{error}: {} {fault}. One run with the hub repairs it", self.cache.path(file).display());
+        Error { message, ..error }
+    }
+
+    /// Why the hub cannot be asked, if it cannot.
+    pub fn obstacle(&self) -> Option<String> {
+        let unreachable = || self.is_unreachable.get().then(|| "the hub cannot be reached".to_owned());
+        self.cache.repo_cache.download_ban().or_else(unreachable)
+    }
+
+    /// Makes `file` present and verified if the hub has it. Returns whether it is present.
+    pub fn fetch_if_exists(&self, file: &str, reporter: &dyn Reporter) -> Result<bool> {
+        self.download_unsettled(&[file.to_owned()], reporter)?;
+        Ok(self.cache.path(file).exists())
+    }
+
+    /// Makes all of `files` present and verified.
+    pub fn require(&self, files: &[String], reporter: &dyn Reporter) -> Result<()> {
+        self.download_unsettled(files, reporter)?;
+        let Some(file) = files.iter().find(|file| !self.cache.path(file).exists()) else { return Ok(()) };
+        Err(match self.obstacle() {
+            Some(obstacle) => self.unusable(file, FileState::NotDownloaded, &obstacle),
+            None => {
+                Error::invalid(Reason::NotFound, format!("{}: the hub has no file {file}", self.cache.repo_cache.repo))
+            }
+        })
+    }
+
+    /// Downloads those of `files` that are not settled. If the hub cannot be asked, a file that is known to be missing
+    /// or damaged is an error.
+    fn download_unsettled(&self, files: &[String], reporter: &dyn Reporter) -> Result<()> {
+        let mut unsettled = Vec::new();
+        let mut fatal = None;
+        for file in files {
+            let state = self.cache.inspect(file, reporter)?;
+            if !state.is_settled() {
+                unsettled.push(file.clone());
+            }
+            if matches!(state, FileState::NotDownloaded | FileState::Damaged) {
+                fatal.get_or_insert((file, state));
+            }
+        }
+        if let Some(obstacle) = self.obstacle() {
+            return fatal.map_or(Ok(()), |(file, state)| Err(self.unusable(file, state, &obstacle)));
+        }
+        let longest = unsettled.iter().map(String::len).max().unwrap_or_default();
+        for batch in unsettled.chunks((MAX_REQUEST_BYTES / (longest + 3)).max(1)) {
+            let wanted = Wanted::Files { commit: self.cache.commit.clone(), files: batch.to_vec() };
+            match (Request { repo: self.cache.repo_cache.repo.clone(), wanted }).run(reporter) {
+                Ok(()) => {}
+                Err(failure) if failure.is_unreachable && fatal.is_none() => {
+                    self.is_unreachable.set(true);
+                    break;
+                }
+                Err(failure) => return Err(failure.error),
+            }
+        }
+        Ok(())
+    }
+}

@@ -7,7 +7,7 @@ use crate::{ModelSpec, SavedAdapter, TensorFiles, bad_model};
 
 /// A model as it lies on disk.
 pub struct BaseModel {
-    pub config: ModelSpec,
+    pub spec: ModelSpec,
     /// Without one, the model can be planned but not trained.
     pub checkpoint: Option<TensorFiles>,
     pub merged: Vec<SavedAdapter>,
@@ -35,7 +35,7 @@ impl BaseModel {
     /// Matches the checkpoint's tensors to the model's, as transformers does.
     pub fn new(mut config: ModelSpec, checkpoint: Option<TensorFiles>) -> Result<Self> {
         let Some(mut checkpoint) = checkpoint else {
-            return Ok(Self { config, checkpoint: None, merged: Vec::new(), has_own_head: false });
+            return Ok(Self { spec: config, checkpoint: None, merged: Vec::new(), has_own_head: false });
         };
         let Trunk { vocab_size, hidden_size, tie_word_embeddings, names, .. } = config.trunk;
         for stored in checkpoint.names().map(String::from).collect::<Vec<_>>() {
@@ -61,13 +61,13 @@ impl BaseModel {
             && checkpoint.shape(&head).is_some()
             && !checkpoint.tensor(&head, &shape)?.seems_to_equal(&checkpoint.tensor(&embeddings, &shape)?)?;
         config.trunk.tie_word_embeddings &= !has_own_head;
-        Ok(Self { config, checkpoint: Some(checkpoint), merged: Vec::new(), has_own_head })
+        Ok(Self { spec: config, checkpoint: Some(checkpoint), merged: Vec::new(), has_own_head })
     }
 
     /// The names of the head's weight and of the embeddings, if they are one matrix.
     pub(crate) fn tie(&self) -> Option<[String; 2]> {
-        let trunk = &self.config.trunk;
-        let names = self.config.trunk.names;
+        let trunk = &self.spec.trunk;
+        let names = self.spec.trunk.names;
         trunk.tie_word_embeddings.then(|| [names.head, names.embeddings].map(|module| format!("{module}.weight")))
     }
 
@@ -77,7 +77,7 @@ impl BaseModel {
         const COMPARED: usize = 64;
         // The cosine of SmolLM2's two markers is 0.9998 in the base model, and about 0.99 in the instruct one.
         const TWINS: f32 = 0.999;
-        let Trunk { vocab_size, hidden_size, names, .. } = self.config.trunk;
+        let Trunk { vocab_size, hidden_size, names, .. } = self.spec.trunk;
         let Some(table) = self.tensor(&format!("{}.weight", names.embeddings), &[vocab_size, hidden_size])? else {
             return Ok(Vec::new());
         };
@@ -107,7 +107,7 @@ impl BaseModel {
         const VALUES_PER_MATRIX: usize = 64;
         let checkpoint = self.checkpoint.as_ref()?;
         let mut bytes = Vec::new();
-        let in_layers = |name: &&str| name.starts_with(self.config.trunk.names.layers) && name.ends_with(".weight");
+        let in_layers = |name: &&str| name.starts_with(self.spec.trunk.names.layers) && name.ends_with(".weight");
         for name in checkpoint.names().filter(in_layers) {
             let Some(shape @ [_, _]) = checkpoint.shape(name) else { continue };
             let matrix = checkpoint.tensor(name, shape).ok()?;
@@ -121,7 +121,7 @@ impl BaseModel {
     /// It reads both in full, so it is no part of planning.
     pub fn check_tie(&self) -> Result<()> {
         let (Some([head, embeddings]), Some(checkpoint)) = (self.tie(), &self.checkpoint) else { return Ok(()) };
-        let shape = [self.config.trunk.vocab_size, self.config.trunk.hidden_size];
+        let shape = [self.spec.trunk.vocab_size, self.spec.trunk.hidden_size];
         if checkpoint.shape(&head).is_some()
             && !checkpoint.tensor(&head, &shape)?.equals(&checkpoint.tensor(&embeddings, &shape)?)?
         {

@@ -1,5 +1,20 @@
 use fthost_backend::{Buf, DType, Device, Dropout, Result};
 
+/// The token that a position should predict, and the weight of its log-probability in the loss.
+#[derive(Clone, Copy)]
+pub struct Label {
+    pub id: u32,
+    pub weight: f32,
+}
+
+/// What identifies a row in a run. Its dropout masks are a function of this and of the position.
+#[derive(Clone, Copy, Default)]
+pub struct RowSeed {
+    pub seed: u64,
+    pub step: u64,
+    pub row: u64,
+}
+
 /// Rows laid end to end, with no padding: the input of one forward and backward pass.
 #[derive(Default)]
 pub struct Batch {
@@ -16,36 +31,22 @@ impl Batch {
     /// The most host memory that a batch takes for each of its tokens, growth included.
     pub const BYTES_PER_TOKEN: usize = 80;
 
-    /// Adds a row. `labels[i]` is what position `i - 1` should predict, if anything, and `weight`
-    /// weighs each such log-probability. Dropout is a function of `identity` and the position.
-    pub fn push_row(&mut self, ids: &[u32], labels: &[Option<u32>], weight: f32, identity: [u64; 3]) {
-        self.push_scored(ids, labels.iter().map(|label| Some(((*label)?, weight))), identity);
-    }
-
-    /// The same, where each token is its own label unless its weight is zero.
-    pub fn push_weighted(&mut self, ids: &[u32], weights: &[f32], identity: [u64; 3]) {
-        self.push_scored(
-            ids,
-            ids.iter().zip(weights).map(|(id, weight)| (*weight != 0.0).then_some((*id, *weight))),
-            identity,
-        );
-    }
-
     /// Adds a row that is not scored, and whose first token has the position `first`.
     pub(crate) fn push_unscored(&mut self, ids: &[u32], first: u32) {
-        self.push_scored(ids, std::iter::empty(), [0; 3]);
+        self.push_row(ids, std::iter::empty(), RowSeed::default());
         self.rope_positions.iter_mut().rev().take(ids.len()).for_each(|position| *position += first);
     }
 
-    fn push_scored(&mut self, ids: &[u32], labels: impl Iterator<Item = Option<(u32, f32)>>, identity: [u64; 3]) {
+    /// Adds a row. Label `i` is what position `i - 1` should predict, if anything.
+    pub fn push_row(&mut self, ids: &[u32], labels: impl Iterator<Item = Option<Label>>, row_seed: RowSeed) {
         for (before, label) in (self.ids.len() as u32..).zip(labels.take(ids.len()).skip(1)) {
-            if let Some((target, weight)) = label {
+            if let Some(Label { id, weight }) = label {
                 self.scored.push(before);
-                self.targets.push(target);
+                self.targets.push(id);
                 self.weights.push(weight);
             }
         }
-        let [seed, step, row] = identity;
+        let RowSeed { seed, step, row } = row_seed;
         self.row_lens.push(ids.len());
         self.ids.extend(ids);
         self.rope_positions.extend(0..ids.len() as u32);
@@ -53,13 +54,13 @@ impl Batch {
     }
 
     /// Says that the last row is a pack of examples with these lengths. Each has positions of its own,
-    /// and if `apart`, none sees another.
-    pub fn divide_last_row(&mut self, parts: &[usize], apart: bool) {
-        self.rope_positions.truncate(self.ids.len() - parts.iter().sum::<usize>());
-        self.rope_positions.extend(places(parts));
-        if apart {
+    /// and if `isolate`, none sees another.
+    pub fn split_last_row(&mut self, lens: &[usize], isolate: bool) {
+        self.rope_positions.truncate(self.ids.len() - lens.iter().sum::<usize>());
+        self.rope_positions.extend(places(lens));
+        if isolate {
             self.row_lens.pop();
-            self.row_lens.extend(parts);
+            self.row_lens.extend(lens);
         }
     }
 

@@ -3,12 +3,12 @@ use std::hash::Hasher;
 use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result};
 use fthost_types::{Offload, Strategy};
 
-use crate::blocks::{Head, Linear, Pass, RmsNorm, SlotMapping};
+use crate::blocks::{Head, Linear, LinearContext, Pass, RmsNorm, SlotMapping};
 use crate::families::Body;
 use crate::layer::Layer;
 use crate::turns::DoubleBuffer;
-use crate::weights::{Loader, Weight};
-use crate::{BaseModel, Inputs, Storage, device_error};
+use crate::weights::{LinearInfo, Loader};
+use crate::{BaseModel, Inputs, ParamBindings, Storage, Weight, device_error};
 
 /// A model of any family, on a device.
 pub struct Model {
@@ -16,6 +16,8 @@ pub struct Model {
     rope_frequencies: Buf, // [1, pairs], where Mamba-2 has no pairs
     pub(crate) layers: Vec<Layer>,
     pub(crate) head: Head,
+    /// The linear layers that may take LoRA, in the order of transformers' modules.
+    pub(crate) linears: Vec<LinearInfo>,
     residual: DType,
     offload: Offload,
     /// The layers' weights, if they are offloaded.
@@ -31,13 +33,13 @@ pub struct Model {
 
 /// Each holds the largest layer, as a dry run finds it.
 fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_types::Result<DoubleBuffer> {
-    let layers = model.config.trunk.layers;
+    let layers = model.spec.trunk.layers;
     let mut dry = DryRun::device(Costs::CPU);
     let mut largest = 0;
     let rehearsal = &mut Loader::new(&mut dry, model, loader.storage);
     for index in 0..layers {
         let before = rehearsal.device.used().frozen;
-        Layer::load(rehearsal, &model.config, index)?;
+        Layer::load(rehearsal, &model.spec, index)?;
         largest = largest.max(rehearsal.device.used().frozen - before);
     }
     let mut room = || loader.device.frozen([largest / 4, 1], DType::U32).map_err(device_error);
@@ -47,7 +49,7 @@ fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_types::Res
 
 impl Model {
     pub fn load(device: &mut Device, model: &BaseModel, storage: Storage) -> fthost_types::Result<Self> {
-        let config = &model.config;
+        let config = &model.spec;
         let loader = &mut Loader::new(device, model, storage);
         let trunk = &config.trunk;
         let names = config.trunk.names;
@@ -77,7 +79,8 @@ impl Model {
             embed_tokens,
             rope_frequencies,
             layers,
-            head: Head { norm, lm_head: Linear::of(names.head.to_owned(), lm_head) },
+            head: Head { norm, lm_head: Linear::from_weight(loader, names.head.to_owned(), lm_head) },
+            linears: std::mem::take(&mut loader.linears),
             residual: if trunk.residual_in_fp32 { DType::F32 } else { storage.activations },
             offload: storage.offload,
             streamed,
@@ -100,11 +103,6 @@ impl Model {
         &self.head.lm_head.name
     }
 
-    /// Those that may have LoRA, in the order of transformers' modules.
-    pub(crate) fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
-        self.layers.iter_mut().flat_map(Layer::linears).chain([&mut self.head.lm_head])
-    }
-
     pub(crate) fn push_residual(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
         device.push([tokens, self.embed_tokens.value.cols()], self.residual)
     }
@@ -118,7 +116,13 @@ impl Model {
     }
 
     /// Pushes what the layers share, and the first one's input.
-    fn embed<'a>(&self, device: &mut Device, inputs: &'a Inputs, strategy: &Strategy) -> Result<(Pass<'a>, Buf)> {
+    fn embed<'a>(
+        &self,
+        device: &mut Device,
+        params: &'a ParamBindings,
+        inputs: &'a Inputs,
+        strategy: &Strategy,
+    ) -> Result<(Pass<'a>, Buf)> {
         let tokens = inputs.ids.rows();
         let angles = device.push([tokens, 2 * self.rope_frequencies.cols()], DType::F32)?;
         if angles.cols() > 0 {
@@ -128,18 +132,29 @@ impl Model {
         device.gather(x, self.embed_tokens.value, inputs.ids)?;
         let row_lens = &inputs.row_lens;
         let mlp_chunk = strategy.mlp_chunk_tokens;
-        Ok((Pass { row_lens, positions: inputs.positions, angles, dropout_seeds: None, mlp_chunk, cache: None }, x))
+        Ok((
+            Pass {
+                row_lens,
+                positions: inputs.positions,
+                angles,
+                linear: LinearContext { params, dropout_seeds: None },
+                mlp_chunk,
+                cache: None,
+            },
+            x,
+        ))
     }
 
     /// Pushes the last layer's output, without dropout. With a cache, which has a part for each layer, the tokens join it.
     pub(crate) fn hidden(
         &self,
         device: &mut Device,
+        params: &ParamBindings,
         inputs: &Inputs,
         strategy: &Strategy,
         cache: Option<(&[[Buf; 2]], &SlotMapping)>,
     ) -> Result<Buf> {
-        let (pass, mut x) = self.embed(device, inputs, strategy)?;
+        let (pass, mut x) = self.embed(device, params, inputs, strategy)?;
         let mut y = device.push_like(x)?;
         for (index, layer) in self.layers.iter().enumerate() {
             let cache = cache.map(|(parts, slot_mapping)| (parts[index], slot_mapping));
@@ -151,18 +166,24 @@ impl Model {
     }
 
     /// Writes `inputs.log_probs`. It needs less memory than `forward_backward`.
-    pub fn forward(&self, device: &mut Device, inputs: &Inputs, strategy: &Strategy) -> Result {
+    pub fn forward(&self, device: &mut Device, params: &ParamBindings, inputs: &Inputs, strategy: &Strategy) -> Result {
         device.scope(|device| {
-            let x = self.hidden(device, inputs, strategy, None)?;
-            self.head.score(device, inputs, x, None, strategy.loss_chunk_tokens)
+            let x = self.hidden(device, params, inputs, strategy, None)?;
+            self.head.score(device, params, inputs, x, None, strategy.loss_chunk_tokens)
         })
     }
 
     /// Writes `inputs.log_probs`, and adds the gradient of `-Σ weights · log_probs` to every trained weight's.
-    pub fn forward_backward(&self, device: &mut Device, inputs: &Inputs, strategy: &Strategy) -> Result {
+    pub fn forward_backward(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+    ) -> Result {
         device.scope(|device| {
-            let (pass, mut x) = self.embed(device, inputs, strategy)?;
-            let pass = &Pass { dropout_seeds: Some(inputs.dropout_seeds), ..pass };
+            let (pass, mut x) = self.embed(device, params, inputs, strategy)?;
+            let pass = &Pass { linear: LinearContext { params, dropout_seeds: Some(inputs.dropout_seeds) }, ..pass };
             let stored = match self.offload {
                 Offload::None => None,
                 _ => Some(
@@ -181,7 +202,7 @@ impl Model {
             }
 
             let dx = device.push_like(x)?;
-            self.head.score(device, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
+            self.head.score(device, params, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
             device.wait_transfers()?;
             for (index, (layer, (x, kept))) in self.layers.iter().zip(saved).enumerate().rev() {
                 self.reach(device, stored.as_ref(), index, index.wrapping_sub(1))?;

@@ -6,20 +6,20 @@ use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result, SampleTokens, ch
 use fthost_types::Strategy;
 
 use crate::blocks::SlotMapping;
-use crate::{Batch, Model};
+use crate::{Batch, Model, ParamBindings};
 
 /// One prompt, and the sequences that go on from it.
 pub struct Prompt<'a> {
     pub ids: &'a [u32],
     pub sequences: usize,
     /// The most tokens that are fed to each.
-    pub growth: usize,
+    pub max_fed_tokens: usize,
 }
 
 /// How logits become a choice, as in [`SampleTokens`].
 #[derive(Clone, Copy)]
 pub struct SamplingParams {
-    pub allowed: usize,
+    pub vocab_size: usize,
     pub temperature: f32,
     pub top_k: Option<usize>,
     pub top_p: f32,
@@ -40,6 +40,7 @@ impl Sequence {
 /// Sequences are numbered in the order of their prompts.
 pub struct Generation<'a> {
     decoder: &'a Model,
+    params: &'a ParamBindings,
     strategy: &'a Strategy,
     /// A part for each layer.
     cache: Vec<[Buf; 2]>,
@@ -50,7 +51,7 @@ pub struct Generation<'a> {
 
 impl Prompt<'_> {
     fn slots(&self) -> usize {
-        self.ids.len() + self.sequences * self.growth
+        self.ids.len() + self.sequences * self.max_fed_tokens
     }
 }
 
@@ -70,25 +71,26 @@ impl<'a> Generation<'a> {
         decoder.layers.iter().map(|layer| layer.push_cache(device, slots, sequences)).collect()
     }
 
-    /// Pushes a cache, and runs each prompt once, up to `tokens_at_once` together.
-    pub fn start(
+    /// Pushes a cache, and runs each prompt once, up to `max_batch_tokens` together.
+    pub fn prefill(
         device: &mut Device,
         decoder: &'a Model,
+        params: &'a ParamBindings,
         strategy: &'a Strategy,
         prompts: &[Prompt],
-        tokens_at_once: usize,
+        max_batch_tokens: usize,
     ) -> Result<Self> {
         let mut sequences = Vec::new();
         let mut end = 0;
         for prompt in prompts {
             let shared = end..end + prompt.ids.len() as u32;
-            let own = (0..prompt.sequences).map(|index| shared.end + (index * prompt.growth) as u32);
+            let own = (0..prompt.sequences).map(|index| shared.end + (index * prompt.max_fed_tokens) as u32);
             sequences.extend(own.map(|start| Sequence { prompt: shared.clone(), own: start..start }));
             end += prompt.slots() as u32;
         }
         let cache = Self::push_cache(decoder, device, prompts)?;
         let hidden = decoder.push_residual(device, sequences.len())?;
-        let generation = Self { decoder, strategy, cache, hidden, sequences };
+        let generation = Self { decoder, params, strategy, cache, hidden, sequences };
 
         let mut rest = prompts;
         let mut first = 0;
@@ -96,9 +98,9 @@ impl<'a> Generation<'a> {
             let totals = rest.iter().scan(0, |tokens, prompt| {
                 Some(std::mem::replace(tokens, *tokens + prompt.ids.len()) + prompt.ids.len())
             });
-            let (now, later) = rest.split_at(totals.take_while(|tokens| *tokens <= tokens_at_once).count().max(1));
+            let (now, later) = rest.split_at(totals.take_while(|tokens| *tokens <= max_batch_tokens).count().max(1));
             rest = later;
-            first = device.scope(|device| generation.prefill(device, now, first))?;
+            first = device.scope(|device| generation.prefill_batch(device, now, first))?;
         }
         Ok(generation)
     }
@@ -113,7 +115,7 @@ impl<'a> Generation<'a> {
     }
 
     /// Returns the number of the sequence after those of `prompts`, which begin with `first`.
-    fn prefill(&self, device: &mut Device, prompts: &[Prompt], first: usize) -> Result<usize> {
+    fn prefill_batch(&self, device: &mut Device, prompts: &[Prompt], first: usize) -> Result<usize> {
         let mut batch = Batch::default();
         let mut copies = Vec::new();
         let [mut slots, mut tails, mut tail_slots, mut runs, mut lasts] = [(); 5].map(|()| Vec::new());
@@ -149,11 +151,11 @@ impl<'a> Generation<'a> {
 
     fn run(&self, device: &mut Device, batch: &Batch, slot_mapping: &SlotMapping) -> Result<Buf> {
         let inputs = batch.upload(device)?;
-        self.decoder.hidden(device, &inputs, self.strategy, Some((&self.cache, slot_mapping)))
+        self.decoder.hidden(device, self.params, &inputs, self.strategy, Some((&self.cache, slot_mapping)))
     }
 
     /// Adds a token to each of some sequences. The next draw is for these, in this order.
-    pub fn feed(&mut self, device: &mut Device, tokens: &[(usize, u32)]) -> Result {
+    pub fn decode(&mut self, device: &mut Device, tokens: &[(usize, u32)]) -> Result {
         let mut batch = Batch::default();
         let taps = self.taps();
         let [mut slots, mut spans, mut runs, mut tail_slots, mut windows] = [(); 5].map(|()| Vec::new());
@@ -187,8 +189,8 @@ impl<'a> Generation<'a> {
     }
 
     /// The next id of each sequence that was prefilled or fed last, with the model's own log-probability of it.
-    pub fn draw(&self, device: &mut Device, uniforms: &[f32], sampling: SamplingParams) -> Result<Vec<(u32, f32)>> {
-        let SamplingParams { allowed, temperature, top_k, top_p } = sampling;
+    pub fn sample(&self, device: &mut Device, uniforms: &[f32], sampling: SamplingParams) -> Result<Vec<(u32, f32)>> {
+        let SamplingParams { vocab_size, temperature, top_k, top_p } = sampling;
         let rows = uniforms.len();
         device.scope(|device| {
             let given = device.push([rows, 1], DType::F32)?;
@@ -197,10 +199,10 @@ impl<'a> Generation<'a> {
             // The logits take a quarter of their room in training, and leave the rest to the cache.
             for rows in chunk_ranges(0..rows, (self.strategy.loss_chunk_tokens / 8).max(16)) {
                 device.scope(|device| {
-                    let logits = self.decoder.head.logits(device, self.hidden.slice(rows.clone()))?;
+                    let logits = self.decoder.head.logits(device, self.params, self.hidden.slice(rows.clone()))?;
                     let uniforms = given.slice(rows.clone());
                     device.sample_tokens(
-                        &SampleTokens { logits, uniforms, allowed, temperature, top_k, top_p },
+                        &SampleTokens { logits, uniforms, allowed: vocab_size, temperature, top_k, top_p },
                         out.slice(rows),
                     )
                 })?;

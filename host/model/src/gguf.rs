@@ -101,9 +101,9 @@ pub struct Gguf<'a> {
 
 impl<'a> Gguf<'a> {
     pub fn new(model: &'a BaseModel, config: &JsonSettings, quantized: bool) -> Result<Self> {
-        let trunk = &model.config.trunk;
-        let family = model.config.model_type.as_str();
-        let (Body::Transformer(body), "llama" | "mistral" | "qwen2" | "qwen3") = (&model.config.body, family) else {
+        let trunk = &model.spec.trunk;
+        let family = model.spec.model_type.as_str();
+        let (Body::Transformer(body), "llama" | "mistral" | "qwen2" | "qwen3") = (&model.spec.body, family) else {
             return Err(Error::unsupported(format!(
                 "export_gguf: {family} is not supported; Llama, Mistral and Qwen are"
             )));

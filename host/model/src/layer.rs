@@ -3,18 +3,17 @@
 use fthost_backend::{Buf, Device, Result};
 
 use crate::ModelSpec;
-use crate::blocks::{AttentionState, Linear, Mixer, MixerState, Mlp, MlpState, Pass, SelfAttention};
+use crate::blocks::{AttentionState, Mixer, MixerState, Mlp, MlpState, Pass, SelfAttention};
 use crate::families::Body;
 use crate::weights::Loader;
 
-#[expect(clippy::large_enum_variant, reason = "all of a model's layers are of one kind")]
 pub(crate) enum Layer {
     Transformer(SelfAttention, Mlp),
     Mamba2(Mixer),
 }
 
 #[derive(Clone, Copy)]
-#[expect(clippy::large_enum_variant, reason = "as for `Layer`")]
+#[expect(clippy::large_enum_variant, reason = "a pass holds one for each layer")]
 pub(crate) enum LayerState<'a> {
     /// With the residual stream between the two blocks.
     Transformer(AttentionState<'a>, Buf, Option<MlpState>),
@@ -32,14 +31,6 @@ impl Layer {
             ),
             Body::Mamba2(body) => Self::Mamba2(Mixer::load(loader, name, trunk, body)?),
         })
-    }
-
-    /// Those that may have LoRA, in the order of transformers' modules.
-    pub fn linears(&mut self) -> Vec<&mut Linear> {
-        match self {
-            Self::Transformer(attention, mlp) => attention.linears().chain(mlp.linears()).collect(),
-            Self::Mamba2(mixer) => mixer.linears().collect(),
-        }
     }
 
     /// Room for what sampling keeps of so many tokens, in so many sequences.

@@ -4,7 +4,6 @@
 //! The same code runs on every backend, so a dry run of it is the plan. This crate knows nothing
 //! of datasets, optimizers or budgets.
 
-mod adapter;
 mod base;
 mod batch;
 mod blocks;
@@ -15,16 +14,17 @@ mod generation;
 mod gguf;
 mod keys;
 mod layer;
+mod lora;
 mod merging;
+mod params;
 mod peft;
 mod peft_config;
 mod targets;
 mod turns;
 mod weights;
 
-pub use adapter::{Adapter, LoraSpec, Start};
 pub use base::BaseModel;
-pub use batch::{Batch, Inputs};
+pub use batch::{Batch, Inputs, Label, RowSeed};
 pub use checkpoint::{
     Tensor, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of, write_header, write_tensors,
 };
@@ -34,6 +34,8 @@ use fthost_types::{Error, Reason};
 pub use generation::{Generation, Prompt, SamplingParams};
 pub use gguf::{Gguf, GgufValue};
 pub use keys::JsonSettings;
+pub use lora::{LoraLayout, LoraModule, LoraSpec, TensorSpec};
+pub use params::{LinearId, LoraWeights, ParamBindings, Weight};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, MANIFEST, SavedAdapter};
 pub use targets::Targets;
 pub use weights::Storage;

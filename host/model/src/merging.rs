@@ -5,17 +5,22 @@ use fthost_types::{Bytes, Offload, Result};
 
 use crate::checkpoint::{Delta, Tensor};
 use crate::peft::factor_names;
-use crate::{Adapter, BaseModel, Model, SavedAdapter, Start, Storage};
+use crate::{BaseModel, LoraLayout, Model, SavedAdapter, Storage};
 
 impl BaseModel {
     /// Refuses a checkpoint, and any of `adapters`, with a tensor that is missing, misshapen or without a place.
     pub fn check(&self, adapters: &[SavedAdapter]) -> Result<Model> {
         let storage = Storage { activations: DType::F32, quantization: None, offload: Offload::None };
         let mut device = DryRun::device(Costs::CPU);
-        let mut decoder = Model::load(&mut device, self, storage)?;
+        let decoder = Model::load(&mut device, self, storage)?;
         for saved in adapters {
-            let attached = Adapter::attach(&mut device, &mut decoder, &saved.spec, Start::Saved(saved), false)?;
-            self.checkpoint.iter().try_for_each(|_| saved.check_extras(&attached, self))?;
+            let layout = LoraLayout::of_model(&decoder, &saved.spec)?;
+            for tensor in layout.tensors() {
+                saved.tensors.tensor(&tensor.name, &tensor.shape)?;
+            }
+            if self.checkpoint.is_some() {
+                saved.check_extras(&layout, self)?;
+            }
         }
         Ok(decoder)
     }
@@ -32,10 +37,10 @@ impl BaseModel {
     pub fn merging_bytes(&self) -> Bytes {
         let largest = |saved: &SavedAdapter| {
             let sizes = saved
-                .checkpoint
+                .tensors
                 .names()
                 .filter(|name| name.contains(".lora_"))
-                .filter_map(|name| saved.checkpoint.shape(name));
+                .filter_map(|name| saved.tensors.shape(name));
             let both = |shape: &[usize]| shape.iter().copied().fold(2 * size_of::<f32>(), usize::saturating_mul);
             Bytes::from(sizes.map(both).max().unwrap_or(0))
         };
@@ -46,12 +51,12 @@ impl BaseModel {
     pub fn is_untied(&self) -> bool {
         let factors = self.tie().and_then(|[head, _]| head.strip_suffix(".weight").map(factor_names));
         self.has_own_head
-            || factors.is_some_and(|[a, _]| self.merged.iter().any(|saved| saved.checkpoint.shape(&a).is_some()))
+            || factors.is_some_and(|[a, _]| self.merged.iter().any(|saved| saved.tensors.shape(&a).is_some()))
     }
 
     /// The type in which a tensor is kept. As in transformers, a model that says f32 is merged in f32.
     pub fn kept_as(&self, tensor: &Tensor) -> DType {
-        if self.config.dtype == DType::F32 && !tensor.deltas.is_empty() { DType::F32 } else { tensor.dtype }
+        if self.spec.dtype == DType::F32 && !tensor.deltas.is_empty() { DType::F32 } else { tensor.dtype }
     }
 
     /// None if the model has no checkpoint.
@@ -59,7 +64,7 @@ impl BaseModel {
         let Some(checkpoint) = &self.checkpoint else { return Ok(None) };
         let source = self.tie().filter(|[head, _]| head == name).map(|[_, embeddings]| embeddings);
         let mut tensor = checkpoint.tensor(source.as_deref().unwrap_or(name), shape)?;
-        for SavedAdapter { spec, checkpoint, .. } in &self.merged {
+        for SavedAdapter { spec, tensors: checkpoint, .. } in &self.merged {
             if let (Some(module), &[outputs, inputs]) = (name.strip_suffix(".weight"), shape)
                 && let [a, b] = factor_names(module)
                 && checkpoint.shape(&a).is_some()

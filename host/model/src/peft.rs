@@ -1,15 +1,13 @@
 //! Adapters on disk, in PEFT's format.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
 
-use fthost_backend::{Buf, Device};
 use fthost_files::{Folder, InputFile};
 use fthost_types::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::peft_config::PeftConfig;
-use crate::{Adapter, BaseModel, LoraSpec, TensorFiles, bad_model, write_tensors};
+use crate::{BaseModel, LoraLayout, LoraSpec, TensorFiles, bad_model};
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
@@ -33,7 +31,7 @@ pub struct SavedAdapter {
     pub spec: LoraSpec,
     /// Whether PEFT would train only its A matrices, as for MiCA.
     pub freezes_b: bool,
-    pub(crate) checkpoint: TensorFiles,
+    pub tensors: TensorFiles,
 }
 
 impl SavedAdapter {
@@ -53,41 +51,36 @@ impl SavedAdapter {
             Err(absent) if absent.is_not_found() => folder.open_if_present(older)?.ok_or(absent)?,
             opened => opened?,
         };
-        let checkpoint = TensorFiles::of_file(hold(weights)?)?;
-        let modules: Vec<_> = checkpoint.names().filter_map(module_of).collect();
+        let tensors = TensorFiles::of_file(hold(weights)?)?;
+        let modules: Vec<_> = tensors.names().filter_map(module_of).collect();
         let PeftConfig { spec, freezes_b } = PeftConfig::read(&config, &modules)?;
-        Ok(Self { spec, freezes_b, checkpoint })
+        Ok(Self { spec, freezes_b, tensors })
     }
 
-    /// Fills a column like the values of `adapter`.
-    pub fn upload(&self, device: &mut Device, adapter: &Adapter, column: Buf) -> Result<()> {
-        self.checkpoint.upload(device, &adapter.tensors(column, ""))
-    }
-
-    /// Refuses tensors that `adapter` did not take, unless they repeat the base model's:
+    /// Refuses tensors that `layout` has no place for, unless they repeat the base model's:
     /// PEFT stores the whole `lm_head` beside its LoRA. It reads weights, so it is no part of planning.
-    pub fn check_extras(&self, adapter: &Adapter, model: &BaseModel) -> Result<()> {
-        let taken: BTreeSet<_> = adapter.tensors(adapter.values, "").into_iter().map(|(name, _)| name).collect();
-        for name in self.checkpoint.names().filter(|name| !taken.contains(*name)) {
+    pub fn check_extras(&self, layout: &LoraLayout, model: &BaseModel) -> Result<()> {
+        let taken: BTreeSet<_> = layout.tensors().map(|tensor| tensor.name.as_str()).collect();
+        for name in self.tensors.names().filter(|name| !taken.contains(*name)) {
             if name.contains(".lora_embedding_") {
                 return Err(Error::unsupported(format!(
                     "{}: tensor {name} is LoRA on the embeddings, which is not supported; merge this adapter with \
                      PEFT, and name the result as model_name_or_path",
-                    self.checkpoint.name
+                    self.tensors.name
                 )));
             }
             let in_base = name.trim_start_matches("base_model.model.").replace(".base_layer", "");
             let in_base =
                 model.tie().filter(|[head, _]| *head == in_base).map_or(in_base, |[_, embeddings]| embeddings);
             let repeats = match model.checkpoint.as_ref().and_then(|base| Some((base, base.shape(&in_base)?))) {
-                Some((base, shape)) => self.checkpoint.tensor(name, shape)?.equals(&base.tensor(&in_base, shape)?)?,
+                Some((base, shape)) => self.tensors.tensor(name, shape)?.equals(&base.tensor(&in_base, shape)?)?,
                 None => false,
             };
             if !repeats {
                 let found = "is neither LoRA for its target_modules nor a copy of this model's weights";
                 return Err(bad_model(format!(
                     "{}: tensor {name} {found}; was it made for another model, or another lora_target?",
-                    self.checkpoint.name
+                    self.tensors.name
                 )));
             }
         }
@@ -95,7 +88,7 @@ impl SavedAdapter {
     }
 }
 
-impl Adapter {
+impl LoraLayout {
     /// The contents of [`ADAPTER_CONFIG`].
     pub fn peft_config(&self, base_model: &str, revision: Option<&str>) -> Value {
         let LoraSpec { rank, alpha, dropout, rank_stabilized, .. } = self.spec;
@@ -122,10 +115,5 @@ impl Adapter {
             config["alpha_pattern"] = json!(self.spec.alpha_pattern);
         }
         config
-    }
-
-    /// Streams the contents of [`ADAPTER_WEIGHTS`] out of the arena.
-    pub fn write_weights(&self, device: &mut Device, out: &mut dyn Write) -> io::Result<()> {
-        write_tensors(device, &self.tensors(self.values, ""), out)
     }
 }

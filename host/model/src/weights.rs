@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::hash::Hasher;
-use std::ops::Range;
 
-use fthost_backend::{Buf, DType, Device, Operand, Quantization};
+use fthost_backend::{Buf, DType, Device, Quantization};
 use fthost_types::{Offload, Result};
 use twox_hash::XxHash3_64;
 
-use crate::{BaseModel, TensorFiles, device_error};
+use crate::{BaseModel, LinearId, TensorFiles, Weight, device_error};
 
 /// How a model is held on its device.
 #[derive(Clone, Copy, Debug)]
@@ -19,22 +18,11 @@ pub struct Storage {
     pub offload: Offload,
 }
 
-/// A matrix, with its gradient if it is trained.
-#[derive(Clone, Copy)]
-pub(crate) struct Weight {
-    pub value: Buf,
-    pub grad: Option<Buf>,
-}
-
-impl Weight {
-    pub fn slice(self, rows: Range<usize>) -> Self {
-        Self { value: self.value.slice(rows.clone()), grad: self.grad.map(|grad| grad.slice(rows)) }
-    }
-
-    /// `grad += a·b`
-    pub fn add_grad(&self, device: &mut Device, a: Operand, b: Operand) -> fthost_backend::Result {
-        self.grad.map_or(Ok(()), |grad| device.matmul(grad, 1.0, &[(a, b)], &[grad]))
-    }
+/// A linear layer that may take LoRA.
+pub(crate) struct LinearInfo {
+    pub id: LinearId,
+    pub name: String,
+    pub shape: [usize; 2], // [out, in]
 }
 
 /// Moves frozen weights from a checkpoint into the arena.
@@ -44,6 +32,7 @@ pub(crate) struct Loader<'a> {
     pub storage: Storage,
     pub parameters: u64,
     pub unused: BTreeSet<&'a str>,
+    pub linears: Vec<LinearInfo>,
     pub contents: Vec<(String, Vec<usize>)>,
     /// Of every tensor as it is stored, in the order of loading. Saved runs hold it, so that order must stay.
     pub hash: XxHash3_64,
@@ -55,7 +44,23 @@ impl<'a> Loader<'a> {
         let tied = model.tie().map(|[head, _]| head);
         let derived = |name: &str| name.ends_with("inv_freq") || tied.as_deref() == Some(name);
         let unused = model.checkpoint.iter().flat_map(TensorFiles::names).filter(|name| !derived(name)).collect();
-        Self { device, model, storage, parameters: 0, unused, contents: Vec::new(), hash: XxHash3_64::new() }
+        Self {
+            device,
+            model,
+            storage,
+            parameters: 0,
+            unused,
+            linears: Vec::new(),
+            contents: Vec::new(),
+            hash: XxHash3_64::new(),
+        }
+    }
+
+    /// Numbers a linear layer that may take LoRA. Dropout salts and saved runs depend on the order of these calls.
+    pub fn register_linear(&mut self, name: &str, shape: [usize; 2]) -> LinearId {
+        let id = LinearId(self.linears.len());
+        self.linears.push(LinearInfo { id, name: name.to_owned(), shape });
+        id
     }
 
     /// Kept as stored, unless products are in bf16.
@@ -97,7 +102,7 @@ impl<'a> Loader<'a> {
     ) -> Result<Buf> {
         let tensor = self.model.tensor(name, stored)?;
         self.contents.push((name.to_owned(), stored.to_vec()));
-        let stored_as = tensor.as_ref().map_or(self.model.config.dtype, |tensor| self.model.kept_as(tensor));
+        let stored_as = tensor.as_ref().map_or(self.model.spec.dtype, |tensor| self.model.kept_as(tensor));
         let buf = self.device.frozen(shape, dtype.unwrap_or(stored_as)).map_err(device_error)?;
         let hash_sink = &mut |bytes: &[u8]| self.hash.write(bytes);
         match tensor {

@@ -58,10 +58,6 @@ impl SelfAttention {
         })
     }
 
-    pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
-        self.qkv.linears.iter_mut().chain([&mut self.o_proj])
-    }
-
     /// Keys and values, for so many tokens.
     pub fn push_cache(&self, device: &mut Device, tokens: usize) -> Result<[Buf; 2]> {
         Ok([self.qkv.push_output(device, 1, tokens)?, self.qkv.push_output(device, 2, tokens)?])
@@ -76,7 +72,7 @@ impl SelfAttention {
         let mut heads = self.push_heads(device, x)?;
         device.scope(|device| {
             let h = self.input_layernorm.forward(device, x)?;
-            self.qkv.forward(device, h, pass.dropout_seeds, [heads.q, heads.k, heads.v])
+            self.qkv.forward(device, h, pass.linear, [heads.q, heads.k, heads.v])
         })?;
         let projected = [heads.q, heads.k];
         if let Some([q_norm, k_norm]) = &self.qk_norms {
@@ -107,7 +103,7 @@ impl SelfAttention {
             }
             None => device.attention(&op)?,
         }
-        self.o_proj.forward(device, op.out, pass.dropout_seeds, &[y], Some(x))?;
+        self.o_proj.forward(device, op.out, pass.linear, &[y], Some(x))?;
         Ok(AttentionState { op, projected })
     }
 
@@ -127,7 +123,7 @@ impl SelfAttention {
             device.scope(|device| {
                 let d_out = device.push_like(op.out)?;
                 let scratch = device.push_like(op.lse)?;
-                self.o_proj.backward(device, op.out, pass.dropout_seeds, &[dx], Grad::WriteTo(d_out))?;
+                self.o_proj.backward(device, op.out, pass.linear, &[dx], Grad::WriteTo(d_out))?;
                 device.attention_backward(&op, d_out, grads, scratch)
             })?;
             device.rope(grads.q, pass.angles, self.rope_style, true)?;
@@ -139,7 +135,7 @@ impl SelfAttention {
 
             let h = self.input_layernorm.forward(device, x)?;
             let dh = propagate.then(|| device.push_like(h)).transpose()?;
-            self.qkv.backward(device, h, pass.dropout_seeds, [grads.q, grads.k, grads.v], dh)?;
+            self.qkv.backward(device, h, pass.linear, [grads.q, grads.k, grads.v], dh)?;
             dh.map_or(Ok(()), |dh| self.input_layernorm.backward_adding(device, x, dh, dx))
         })
     }

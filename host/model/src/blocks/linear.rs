@@ -2,7 +2,8 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Dropout, Result};
 
-use crate::weights::{Loader, Weight};
+use crate::params::{LinearId, LoraWeights, ParamBindings, Weight};
+use crate::weights::Loader;
 
 /// y = x·Wᵀ + bias + scale · (dropout(x)·Aᵀ)·Bᵀ
 ///
@@ -11,16 +12,22 @@ pub(crate) struct Linear {
     pub name: String,
     pub weight: Weight, // [out, in]
     bias: Option<Buf>,  // [1, out]
-    pub lora: Option<Lora>,
+    id: Option<LinearId>,
 }
 
-pub(crate) struct Lora {
-    pub a: Weight, // [rank, in]
-    pub b: Weight, // [out, rank]
-    pub scale: f32,
-    pub dropout: f32,
-    /// Gives this module a dropout mask of its own.
-    pub salt: u32,
+/// What a pass brings to every linear layer.
+#[derive(Clone, Copy)]
+pub(crate) struct LinearContext<'a> {
+    pub params: &'a ParamBindings,
+    /// A seed for each row of x. Only training has seeds, and without them there is no dropout.
+    pub dropout_seeds: Option<Buf>, // [tokens, 1]
+}
+
+impl LinearContext<'_> {
+    /// Narrows the context to a chunk of the tokens.
+    pub fn slice(self, rows: Range<usize>) -> Self {
+        Self { dropout_seeds: self.dropout_seeds.map(|seeds| seeds.slice(rows)), ..self }
+    }
 }
 
 /// What becomes of the gradient for an input.
@@ -31,7 +38,7 @@ pub(crate) enum Grad {
     AddTo(Buf),
 }
 
-impl Lora {
+impl LoraWeights {
     fn mask(&self, dropout_seeds: Option<Buf>) -> Option<Dropout> {
         Some(Dropout { rate: self.dropout, seeds: dropout_seeds.filter(|_| self.dropout > 0.0)?, salt: self.salt })
     }
@@ -67,14 +74,31 @@ fn as_type(device: &mut Device, buf: Buf, dtype: DType) -> Result<Buf> {
 }
 
 impl Linear {
+    /// Loads a layer that may take LoRA.
     pub fn load(loader: &mut Loader, name: String, shape: [usize; 2], bias: bool) -> fthost_types::Result<Self> {
-        let weight = loader.matrix(&format!("{name}.weight"), shape)?;
-        let bias = bias.then(|| loader.vector(&format!("{name}.bias"), shape[0])).transpose()?;
-        Ok(Self { name, weight, bias, lora: None })
+        let id = loader.register_linear(&name, shape);
+        Ok(Self { id: Some(id), ..Self::load_without_lora(loader, name, shape, bias)? })
     }
 
-    pub fn of(name: String, weight: Weight) -> Self {
-        Self { name, weight, bias: None, lora: None }
+    pub fn load_without_lora(
+        loader: &mut Loader,
+        name: String,
+        shape: [usize; 2],
+        bias: bool,
+    ) -> fthost_types::Result<Self> {
+        let weight = loader.matrix(&format!("{name}.weight"), shape)?;
+        let bias = bias.then(|| loader.vector(&format!("{name}.bias"), shape[0])).transpose()?;
+        Ok(Self { name, weight, bias, id: None })
+    }
+
+    /// Makes a layer without a bias from a matrix that is loaded already. It may take LoRA.
+    pub fn from_weight(loader: &mut Loader, name: String, weight: Weight) -> Self {
+        let id = loader.register_linear(&name, weight.value.shape());
+        Self { name, weight, bias: None, id: Some(id) }
+    }
+
+    fn lora<'a>(&self, context: LinearContext<'a>) -> Option<&'a LoraWeights> {
+        context.params.lora(self.id?)
     }
 
     /// Writes y, plus `residual` if there is one. Without `dropout_seeds`, there is no dropout.
@@ -82,15 +106,14 @@ impl Linear {
         &self,
         device: &mut Device,
         x: Buf,
-        dropout_seeds: Option<Buf>,
+        context: LinearContext,
         ys: &[Buf],
         residual: Option<Buf>,
     ) -> Result {
         device.scope(|device| {
             let low = self
-                .lora
-                .as_ref()
-                .map(|lora| lora.down(device, x, dropout_seeds).map(|(_, low)| (lora, low)))
+                .lora(context)
+                .map(|lora| lora.down(device, x, context.dropout_seeds).map(|(_, low)| (lora, low)))
                 .transpose()?;
             shares(ys).try_for_each(|(y, rows)| {
                 let mut terms = vec![(x.n(), self.weight.value.slice(rows.clone()).t())];
@@ -102,7 +125,7 @@ impl Linear {
     }
 
     /// With d_low = scale · dy·B: dB = dyᵀ·low, dA = d_lowᵀ·dropout(x), dx = dy·W + dropout(d_low·A).
-    pub fn backward(&self, device: &mut Device, x: Buf, dropout_seeds: Option<Buf>, dys: &[Buf], dx: Grad) -> Result {
+    pub fn backward(&self, device: &mut Device, x: Buf, context: LinearContext, dys: &[Buf], dx: Grad) -> Result {
         device.scope(|device| {
             let dys = dys.iter().map(|dy| as_type(device, *dy, x.dtype())).collect::<Result<Vec<_>>>()?;
             // Adds to the gradient of `weight`, whose input was `input`, and gives the terms of dy·weight.
@@ -113,14 +136,14 @@ impl Linear {
             };
             let mut terms = through(device, self.weight, x)?;
             let mut masked = None;
-            if let Some(lora) = &self.lora {
-                let (dropped, low) = lora.down(device, x, dropout_seeds)?;
+            if let Some(lora) = self.lora(context) {
+                let (dropped, low) = lora.down(device, x, context.dropout_seeds)?;
                 let d_low = device.push_like(low)?;
                 let through_b = through(device, lora.b, low)?;
                 device.matmul(d_low, lora.scale, &through_b, &[])?;
                 lora.a.add_grad(device, d_low.t(), dropped.n())?;
                 let through_lora = (d_low.n(), lora.a.value.n());
-                match lora.mask(dropout_seeds) {
+                match lora.mask(context.dropout_seeds) {
                     None => terms.push(through_lora),
                     Some(mask) => masked = Some((through_lora, mask, dropped)),
                 }

@@ -45,14 +45,10 @@ impl Mixer {
             a_log: loader.vector(&name("A_log"), shape.heads)?,
             d: loader.vector(&name("D"), shape.heads)?,
             gated_norm: RmsNorm::load(loader, &name("norm"), shape.inner(), trunk.norm_eps)?.in_groups(shape.groups),
-            out_proj: Linear::load(loader, name("out_proj"), [hidden, shape.inner()], config.use_bias)?,
+            // PEFT refuses LoRA on `out_proj`, and so could not load such an adapter.
+            out_proj: Linear::load_without_lora(loader, name("out_proj"), [hidden, shape.inner()], config.use_bias)?,
             config: config.clone(),
         })
-    }
-
-    /// PEFT refuses LoRA on `out_proj`, and so could not load such an adapter.
-    pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
-        self.in_proj.linears.iter_mut()
     }
 
     pub fn taps(&self) -> usize {
@@ -120,7 +116,7 @@ impl Mixer {
         let state = MixerState { projected, convolved: device.push_like(xbc)?, scanned: device.push_like(z)? };
         device.scope(|device| {
             let h = self.norm.forward(device, x)?;
-            self.in_proj.forward(device, h, pass.dropout_seeds, projected)
+            self.in_proj.forward(device, h, pass.linear, projected)
         })?;
         device.scope(|device| match pass.cache {
             Some(cache) => self.go_on(device, pass, state, cache),
@@ -143,7 +139,7 @@ impl Mixer {
     pub fn finish(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, state: MixerState) -> Result {
         device.scope(|device| {
             let [_, normed] = self.gate(device, state)?;
-            self.out_proj.forward(device, normed, pass.dropout_seeds, &[y], Some(x))
+            self.out_proj.forward(device, normed, pass.linear, &[y], Some(x))
         })
     }
 
@@ -161,7 +157,7 @@ impl Mixer {
         device.scope(|device| {
             let [gated, normed] = self.gate(device, state)?;
             let grad = device.push_like(scanned)?;
-            self.out_proj.backward(device, normed, pass.dropout_seeds, &[dx], Grad::WriteTo(grad))?;
+            self.out_proj.backward(device, normed, pass.linear, &[dx], Grad::WriteTo(grad))?;
             self.gated_norm.backward_in_place(device, gated, grad)?;
             device.swiglu_backward(z, scanned, grad)
         })?;
@@ -179,7 +175,7 @@ impl Mixer {
             })?;
             let h = self.norm.forward(device, x)?;
             let dh = propagate.then(|| device.push_like(h)).transpose()?;
-            self.in_proj.backward(device, h, pass.dropout_seeds, [dz, d_xbc, d_dt], dh)?;
+            self.in_proj.backward(device, h, pass.linear, [dz, d_xbc, d_dt], dh)?;
             dh.map_or(Ok(()), |dh| self.norm.backward_adding(device, x, dh, dx))
         })
     }

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, Device, Result, chunk_ranges};
 
-use super::{Grad, Linear, Pass, Projections, RmsNorm};
+use super::{Grad, Linear, LinearContext, Pass, Projections, RmsNorm};
 use crate::families::{TransformerConfig, Trunk};
 use crate::weights::Loader;
 
@@ -48,24 +48,14 @@ impl Mlp {
         })
     }
 
-    pub fn linears(&mut self) -> impl Iterator<Item = &mut Linear> {
-        self.gate_up.linears.iter_mut().chain([&mut self.down_proj])
-    }
-
     pub fn push_state(&self, device: &mut Device, x: Buf) -> Result<MlpState> {
         self.gate_up.push_outputs(device, x.rows()).map(MlpState)
     }
 
     /// Computes the state of `h`, in `room` if there is one.
-    fn project(
-        &self,
-        device: &mut Device,
-        h: Buf,
-        dropout_seeds: Option<Buf>,
-        room: Option<MlpState>,
-    ) -> Result<MlpState> {
+    fn project(&self, device: &mut Device, h: Buf, context: LinearContext, room: Option<MlpState>) -> Result<MlpState> {
         let state = room.map_or_else(|| self.push_state(device, h), Ok)?;
-        self.gate_up.forward(device, h, dropout_seeds, state.0)?;
+        self.gate_up.forward(device, h, context, state.0)?;
         Ok(state)
     }
 
@@ -73,12 +63,11 @@ impl Mlp {
     pub fn forward(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, keep: Option<MlpState>) -> Result {
         chunk_ranges(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
             let [x, y] = [x, y].map(|buf| buf.slice(rows.clone()));
-            let dropout_seeds = pass.dropout_seeds.map(|dropout_seeds| dropout_seeds.slice(rows.clone()));
+            let context = pass.linear.slice(rows.clone());
             device.scope(|device| {
                 let h = self.post_attention_layernorm.forward(device, x)?;
-                let active =
-                    self.project(device, h, dropout_seeds, keep.map(|all| all.slice(rows)))?.activate(device)?;
-                self.down_proj.forward(device, active, dropout_seeds, &[y], Some(x))
+                let active = self.project(device, h, context, keep.map(|all| all.slice(rows)))?.activate(device)?;
+                self.down_proj.forward(device, active, context, &[y], Some(x))
             })
         })
     }
@@ -87,20 +76,20 @@ impl Mlp {
     pub fn backward(&self, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, kept: Option<MlpState>) -> Result {
         chunk_ranges(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
             let [x, dx] = [x, dx].map(|buf| buf.slice(rows.clone()));
-            let dropout_seeds = pass.dropout_seeds.map(|dropout_seeds| dropout_seeds.slice(rows.clone()));
+            let context = pass.linear.slice(rows.clone());
             device.scope(|device| {
                 let h = self.post_attention_layernorm.forward(device, x)?;
                 let state @ MlpState([gate, up]) =
-                    kept.map_or_else(|| self.project(device, h, dropout_seeds, None), |all| Ok(all.slice(rows)))?;
+                    kept.map_or_else(|| self.project(device, h, context, None), |all| Ok(all.slice(rows)))?;
                 let active = state.activate(device)?;
                 let d_active = device.push_like(gate)?;
-                self.down_proj.backward(device, active, dropout_seeds, &[dx], Grad::WriteTo(d_active))?;
+                self.down_proj.backward(device, active, context, &[dx], Grad::WriteTo(d_active))?;
                 device.swiglu_backward(gate, up, d_active)?;
 
                 let d_gate = gate;
                 let d_up = up;
                 let dh = device.push_like(h)?;
-                self.gate_up.backward(device, h, dropout_seeds, [d_gate, d_up], Some(dh))?;
+                self.gate_up.backward(device, h, context, [d_gate, d_up], Some(dh))?;
                 self.post_attention_layernorm.backward_adding(device, x, dh, dx)
             })
         })

@@ -12,7 +12,7 @@ mod projections;
 pub(crate) use attention::{AttentionState, SelfAttention};
 use fthost_backend::Buf;
 pub(crate) use head::Head;
-pub(crate) use linear::{Grad, Linear, Lora};
+pub(crate) use linear::{Grad, Linear, LinearContext};
 pub(crate) use mixer::{Mixer, MixerState};
 pub(crate) use mlp::{Mlp, MlpState};
 pub(crate) use norm::RmsNorm;
@@ -22,9 +22,9 @@ use projections::Projections;
 #[derive(Clone, Copy)]
 pub(crate) struct Pass<'a> {
     pub row_lens: &'a [usize],
-    pub positions: Buf,             // [tokens, 1]: each token's place in its row
-    pub angles: Buf,                // [tokens, 2 · pairs]
-    pub dropout_seeds: Option<Buf>, // [tokens, 1], for dropout, which only training has
+    pub positions: Buf, // [tokens, 1]: each token's place in its row
+    pub angles: Buf,    // [tokens, 2 · pairs]
+    pub linear: LinearContext<'a>,
     pub mlp_chunk: usize,
     /// While sampling: this layer's part of the cache, and where the tokens belong in it.
     pub cache: Option<([Buf; 2], &'a SlotMapping)>,

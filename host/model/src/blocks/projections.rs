@@ -1,11 +1,11 @@
 use fthost_backend::{Buf, DType, Device, Result};
 
-use super::{Grad, Linear};
+use super::{Grad, Linear, LinearContext};
 use crate::weights::Loader;
 
 /// `N` linear maps of one input: a matrix for each, or one fused matrix for all.
 pub(crate) struct Projections<const N: usize> {
-    pub linears: Vec<Linear>,
+    linears: Vec<Linear>,
     widths: [usize; N],
     activations: DType,
 }
@@ -41,8 +41,8 @@ impl<const N: usize> Projections<N> {
         self.linears.iter().zip(outputs.chunks(N / self.linears.len()))
     }
 
-    pub fn forward(&self, device: &mut Device, x: Buf, dropout_seeds: Option<Buf>, ys: [Buf; N]) -> Result {
-        self.each(&ys).try_for_each(|(linear, ys)| linear.forward(device, x, dropout_seeds, ys, None))
+    pub fn forward(&self, device: &mut Device, x: Buf, context: LinearContext, ys: [Buf; N]) -> Result {
+        self.each(&ys).try_for_each(|(linear, ys)| linear.forward(device, x, context, ys, None))
     }
 
     /// Writes the gradient for `x` to `dx`, if there is one.
@@ -50,13 +50,13 @@ impl<const N: usize> Projections<N> {
         &self,
         device: &mut Device,
         x: Buf,
-        dropout_seeds: Option<Buf>,
+        context: LinearContext,
         dys: [Buf; N],
         dx: Option<Buf>,
     ) -> Result {
         self.each(&dys).enumerate().try_for_each(|(index, (linear, dys))| {
             let dx = dx.map_or(Grad::Unwanted, if index == 0 { Grad::WriteTo } else { Grad::AddTo });
-            linear.backward(device, x, dropout_seeds, dys, dx)
+            linear.backward(device, x, context, dys, dx)
         })
     }
 }

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use fthost_config::{DataSettings, Stage, nearest};
+use fthost_config::{DataSettings, RowKind, nearest};
 use fthost_files::{Files, Folder};
 use fthost_types::{Error, Reason, Result};
 use serde::{Deserialize, Serialize};
@@ -63,7 +63,7 @@ pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Res
         let in_entry = |error: Error| error.at(format_args!("{}, entry {name:?}", place.display()));
         let entry: Entry =
             serde_json::from_str(entry.get()).map_err(|cause| in_entry(bad_dataset(cause.to_string())))?;
-        let shape = entry.shape(settings.stage).map_err(in_entry)?;
+        let shape = entry.shape(settings.row_kind()).map_err(in_entry)?;
         let split = entry.split.as_deref().unwrap_or("train");
         let (name, found) = match (entry.hf_hub_url, entry.file_name) {
             (Some(name), _) => {
@@ -144,7 +144,7 @@ fn check_tags(tags: &BTreeMap<String, String>) -> Result<()> {
 }
 
 impl Entry {
-    fn shape(&self, stage: Stage) -> Result<Option<Shape>> {
+    fn shape(&self, row_kind: RowKind) -> Result<Option<Shape>> {
         // The mirrors' names only matter without the hub's.
         let is_idle = |key: &str| key == "file_sha1" || (key.ends_with("_hub_url") && self.hf_hub_url.is_some());
         let unsupported = self.others.iter().filter(|(key, value)| !value.is_null() && !is_idle(key));
@@ -169,18 +169,21 @@ impl Entry {
         let shape = given(&self.columns)
             .map_or(Ok(Shape::usual(has_messages)), |names| read_columns(names, has_messages, ranking))?;
         let has_prompt = shape.prompt.is_some() || shape.query.is_some();
-        let (is_whole, needed) = match (has_messages, stage) {
+        let (is_whole, needed) = match (has_messages, row_kind) {
             _ if ranking => (shape.response.is_some() && shape.rejected.is_some(), "for ranking, chosen and rejected"),
-            (true, Stage::Pt) => {
+            (true, RowKind::Document) => {
                 return Err(bad_dataset("formatting: stage pt reads documents, not messages".to_owned()));
             }
-            (true, Stage::Sft) => (shape.messages.is_some(), "messages"),
-            (false, Stage::Sft) => (has_prompt && shape.response.is_some(), "prompt and response"),
-            (false, Stage::Pt) => (has_prompt, "prompt"),
+            (true, RowKind::Chat) => (shape.messages.is_some(), "messages"),
+            (false, RowKind::Chat) => (has_prompt && shape.response.is_some(), "prompt and response"),
+            (false, RowKind::Document) => (has_prompt, "prompt"),
         };
         if !is_whole {
-            let hint =
-                if has_prompt && !ranking && stage == Stage::Sft { "; for documents, set `stage: pt`" } else { "" };
+            let hint = if has_prompt && !ranking && row_kind == RowKind::Chat {
+                "; for documents, set `stage: pt`"
+            } else {
+                ""
+            };
             return Err(bad_dataset(format!(
                 "columns: {needed} must be listed, since giving columns clears the defaults{hint}"
             )));

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use fthost_config::{DataSettings, Stage};
+use fthost_config::{DataSettings, RowKind};
 use fthost_files::Files;
 use fthost_types::{Bytes, Error, Result};
 use rand_mt::Mt;
@@ -70,7 +70,7 @@ impl<'a> Sources<'a> {
     /// The part of [`reading_cost`](Self::reading_cost) that is known when the files are not there yet.
     pub fn cost_without_files(settings: &DataSettings) -> ReadingCost {
         let has_rows = !settings.datasets.is_empty() || !settings.eval_datasets.is_empty();
-        let may_use_own_template = has_rows && settings.stage == Stage::Sft && settings.template.is_none();
+        let may_use_own_template = has_rows && settings.row_kind() == RowKind::Chat && settings.template.is_none();
         ReadingCost { bytes: if may_use_own_template { OWN_TEMPLATE_ALLOWANCE } else { Bytes::ZERO }, note: None }
     }
 
@@ -121,12 +121,12 @@ impl<'a> Sources<'a> {
             [(&train, !self.train.is_empty(), "train on"), (&eval, settings.has_eval_rows(), "evaluate")]
         {
             if wanted && found.totals.trained == 0 {
-                let remedy = match settings.stage {
-                    Stage::Pt if found.rows() == 0 => {
+                let remedy = match settings.row_kind() {
+                    RowKind::Document if found.rows() == 0 => {
                         "the documents do not fill one block; lower cutoff_len, or set `packing: false`"
                     }
-                    Stage::Pt => "check the documents",
-                    Stage::Sft => "check the replies, and raise cutoff_len",
+                    RowKind::Document => "check the documents",
+                    RowKind::Chat => "check the replies, and raise cutoff_len",
                 };
                 return Err(bad_dataset(format!("no row has a token to {purpose}; {remedy}")));
             }
@@ -190,10 +190,12 @@ impl<N: FnMut(String)> Reader<'_, N> {
         for batch in packing::batches(rows, self.settings.packing) {
             let mut batch = batch.map(|index| all.row(index)).collect::<Result<Vec<_>>>()?;
             batch.retain(|row| row.tokens > 0);
-            match (self.settings.packing, self.settings.stage) {
+            match (self.settings.packing, self.settings.row_kind()) {
                 (None, _) => batch.into_iter().try_for_each(|row| writer.push(&all.read(row)?))?,
-                (Some(_), Stage::Sft) => packing::write_packs(all, &batch, self.settings.row_len(), &mut writer)?,
-                (Some(_), Stage::Pt) => left_over += packing::write_blocks(all, &batch, self.encoder, &mut writer)?,
+                (Some(_), RowKind::Chat) => packing::write_packs(all, &batch, self.settings.row_len(), &mut writer)?,
+                (Some(_), RowKind::Document) => {
+                    left_over += packing::write_blocks(all, &batch, self.encoder, &mut writer)?
+                }
             }
         }
         if left_over > 0 && writer.totals.rows > 0 {

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use fthost_config::{DataSettings, Stage};
+use fthost_config::{DataSettings, RowKind};
 use fthost_types::{Error, Reason, Result};
 
 use crate::Tokenizer;
@@ -78,7 +78,7 @@ pub(crate) struct Turns<'a> {
 
 impl Encoder {
     pub fn new(tokenizer: Rc<Tokenizer>, settings: &DataSettings) -> Result<Self> {
-        let chats = settings.stage == Stage::Sft;
+        let chats = settings.row_kind() == RowKind::Chat;
         let mut notices = tokenizer.notices.clone();
         let style = match settings.template.as_deref() {
             Some(name) => Style::Named(Template::find(name)?),
@@ -254,7 +254,7 @@ impl Encoder {
 
     /// Returns the token that ends what is trained, if that is not the tokenizer's EOS.
     pub fn new_eos(&self) -> Option<u32> {
-        let own = self.stop_ids().first().copied().filter(|_| self.settings.stage == Stage::Sft);
+        let own = self.stop_ids().first().copied().filter(|_| self.settings.row_kind() == RowKind::Chat);
         own.filter(|id| {
             Some(*id) != self.tokenizer.eos && self.named().is_none_or(|template| template.marker.is_some())
         })

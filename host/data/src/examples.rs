@@ -71,7 +71,7 @@ impl Examples {
         let [start, len, dataset] = self.splits[split as usize].get(index)?;
         let text =
             RawValue::from_string(self.texts.get([start, len])?).map_err(|cause| bad_dataset(cause.to_string()))?;
-        let content = self.shapes[dataset as usize].read(&Record::parse(text.get())?, encoder.settings.stage)?;
+        let content = self.shapes[dataset as usize].read(&Record::parse(text.get())?, encoder.settings.row_kind())?;
         let (example, rejected, losses) = match content.map_err(|dropped| bad_dataset(dropped.reason))? {
             Content::Document(text) => {
                 encoder.whole_document(&text).map(|(example, cut)| (example, None, cut.into()))?

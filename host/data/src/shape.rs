@@ -1,6 +1,6 @@
 //! Which columns of a row mean what: as an entry of `dataset_info.json` says, or as their names suggest.
 
-use fthost_config::Stage;
+use fthost_config::RowKind;
 use fthost_types::Result;
 
 use crate::bad_dataset;
@@ -86,11 +86,13 @@ impl Shape {
     }
 
     /// What a row's columns suggest, if anything.
-    pub fn recognise(record: &Record, stage: Stage) -> Option<Self> {
+    pub fn recognise(record: &Record, row_kind: RowKind) -> Option<Self> {
         let shape = Self { system: named("system"), tools: named("tools"), ..Self::default() };
         let pair = PAIRS.iter().find(|pair| pair.iter().all(|name| record.has(name)));
         match (MESSAGES.iter().find(|name| record.has(name)), pair) {
-            _ if stage == Stage::Pt && record.has(TEXT) => Some(Self { text: named(TEXT), ..Self::default() }),
+            _ if row_kind == RowKind::Document && record.has(TEXT) => {
+                Some(Self { text: named(TEXT), ..Self::default() })
+            }
             (Some(messages), _) => Some(Self { messages: named(messages), ..shape }),
             (None, Some([prompt, response])) => Some(Self {
                 // Where `input` stands alone, a later row may still have an instruction.
@@ -104,32 +106,33 @@ impl Shape {
         }
     }
 
-    fn columns(&self, stage: Stage) -> impl Iterator<Item = &str> {
+    fn columns(&self, row_kind: RowKind) -> impl Iterator<Item = &str> {
         let of_chats = [&self.response, &self.history, &self.messages, &self.system, &self.tools, &self.rejected];
         let all = [&self.prompt, &self.query, &self.text].into_iter();
-        all.chain(of_chats.into_iter().filter(move |_| stage == Stage::Sft)).flatten().map(String::as_str)
+        all.chain(of_chats.into_iter().filter(move |_| row_kind == RowKind::Chat)).flatten().map(String::as_str)
     }
 
     /// Whether the row has any column that holds its content.
-    pub fn suits(&self, record: &Record, stage: Stage) -> bool {
-        let main = if stage == Stage::Pt { [&self.prompt, &self.text] } else { [&self.response, &self.messages] };
+    pub fn suits(&self, record: &Record, row_kind: RowKind) -> bool {
+        let main =
+            if row_kind == RowKind::Document { [&self.prompt, &self.text] } else { [&self.response, &self.messages] };
         main.into_iter().flatten().any(|name| record.has(name))
     }
 
     /// Whether a table's header might hold `name`.
     pub fn knows(&self, name: &str) -> bool {
         let usual = PAIRS.as_flattened().iter().chain(&MESSAGES).chain(&OPTIONAL).chain([&TEXT]).copied();
-        self.columns(Stage::Sft).chain(usual).any(|known| is_same_name(known, name))
+        self.columns(RowKind::Chat).chain(usual).any(|known| is_same_name(known, name))
     }
 
     /// Returns the columns with content that are not read, though their names suggest that they are meant to be.
-    pub fn overlooked<'a>(&'a self, record: &'a Record, stage: Stage) -> impl Iterator<Item = &'a str> {
+    pub fn overlooked<'a>(&'a self, record: &'a Record, row_kind: RowKind) -> impl Iterator<Item = &'a str> {
         let is_telling = |name: &str| {
             let mut telling = ["instruction", "output"].iter().chain(&OPTIONAL).chain(&MESSAGES).chain(&READ_ELSEWHERE);
             let is_about_reasoning = |word: &str| REASONING_WORDS.iter().any(|known| known.eq_ignore_ascii_case(word));
             telling.any(|known| is_same_name(known, name)) || name.split(['_', ' ', '-']).any(is_about_reasoning)
         };
-        let is_read = move |name: &str| self.columns(stage).any(|read| is_same_name(read, name));
+        let is_read = move |name: &str| self.columns(row_kind).any(|read| is_same_name(read, name));
         let unread =
             record.members().filter(move |(name, value)| !is_blank(value) && !is_read(name) && is_telling(name));
         unread.map(|(name, _)| name)
@@ -144,10 +147,10 @@ impl Shape {
         })
     }
 
-    pub fn read(&self, record: &Record, stage: Stage) -> Result<Result<Content, Dropped>> {
+    pub fn read(&self, record: &Record, row_kind: RowKind) -> Result<Result<Content, Dropped>> {
         if let Some((name, _)) = record.members().find(|(name, value)| MEDIA.contains(name) && !is_blank(value)) {
             return Err(bad_dataset(format!("has {name:?}; only text is supported")));
-        } else if stage == Stage::Pt {
+        } else if row_kind == RowKind::Document {
             let text =
                 self.request(record)?.map_or_else(|| record.text(self.text.as_deref()), |text| Ok(Some(text)))?;
             let column = [&self.text, &self.prompt, &self.query].into_iter().find_map(Option::as_deref);

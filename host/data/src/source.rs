@@ -106,19 +106,19 @@ impl Source {
         let mut shape = self.shape.clone();
         let mut is_open = self.is_open;
         let mut tally = Tally::default();
-        let stage = settings.stage;
+        let row_kind = settings.row_kind();
         let visit = &mut |number, text: &str| {
             let record = Record::parse(text)?;
             if record.members().all(|(_, value)| value == "null") {
                 return Ok(ControlFlow::Continue(()));
-            } else if is_open && self.is_given && shape.suits(&record, stage) {
+            } else if is_open && self.is_given && shape.suits(&record, row_kind) {
                 is_open = false;
-            } else if is_open && let Some(found) = Shape::recognise(&record, stage) {
+            } else if is_open && let Some(found) = Shape::recognise(&record, row_kind) {
                 shape = Shape { tags: shape.tags.clone(), ..found };
                 is_open = false;
             }
-            tally.look_at(&record, &shape, stage);
-            let content = shape.read(&record, stage)?.and_then(|content| match &content {
+            tally.look_at(&record, &shape, row_kind);
+            let content = shape.read(&record, row_kind)?.and_then(|content| match &content {
                 Content::Chat(chat, _) => encoder.refusal(chat).map_or(Ok(content), Err),
                 Content::Document(_) => Ok(content),
             });

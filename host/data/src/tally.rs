@@ -1,6 +1,6 @@
 //! What became of one dataset's rows.
 
-use fthost_config::Stage;
+use fthost_config::RowKind;
 use fthost_types::Result;
 use indexmap::{IndexMap, IndexSet};
 
@@ -35,16 +35,16 @@ impl Tally {
         self.kept + self.dropped.values().map(|(count, _)| count).sum::<u64>()
     }
 
-    pub fn look_at(&mut self, record: &Record, shape: &Shape, stage: Stage) {
-        for column in shape.overlooked(record, stage) {
+    pub fn look_at(&mut self, record: &Record, shape: &Shape, row_kind: RowKind) {
+        for column in shape.overlooked(record, row_kind) {
             if self.overlooked.len() < MAX_OVERLOOKED && !self.overlooked.contains(column) {
                 self.overlooked.insert(column.to_owned());
             }
         }
-        self.other_stage = match stage {
+        self.other_stage = match row_kind {
             _ if self.kept > 0 => None,
-            Stage::Sft => record.has("text").then_some("pt"),
-            Stage::Pt => Shape::recognise(record, Stage::Sft).map(|_| "sft"),
+            RowKind::Chat => record.has("text").then_some("pt"),
+            RowKind::Document => Shape::recognise(record, RowKind::Chat).map(|_| "sft"),
         };
     }
 

@@ -17,6 +17,25 @@ pub enum Stage {
     Pt,
 }
 
+impl Stage {
+    pub fn row_kind(self) -> RowKind {
+        match self {
+            Self::Sft => RowKind::Chat,
+            Self::Pt => RowKind::Document,
+        }
+    }
+}
+
+/// What a dataset's rows are read as. Several stages may read the same kind, so code that reads or tokenizes rows asks
+/// for this and not for the [`Stage`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowKind {
+    /// A row is a list of messages, which goes through a chat template.
+    Chat,
+    /// A row is plain text.
+    Document,
+}
+
 /// `enable_thinking`
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Thinking {
@@ -137,6 +156,10 @@ impl DataSettings {
             Some((_, message)) => Err(Error::invalid(Reason::BadValue, message)),
             None => Ok(settings),
         }
+    }
+
+    pub fn row_kind(&self) -> RowKind {
+        self.stage.row_kind()
     }
 
     pub fn has_eval_rows(&self) -> bool {

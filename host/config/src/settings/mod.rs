@@ -9,7 +9,7 @@ mod train;
 
 use fthost_types::{Bytes, Error, Reason, Result};
 
-pub use self::data::{DataSettings, Holdout, Packing, Stage, Thinking};
+pub use self::data::{DataSettings, Holdout, Packing, RowKind, Stage, Thinking};
 pub use self::evaluation::EvalSettings;
 pub use self::model::{Bits, LoraSettings, LoraTargets, ModelSettings, Precision};
 pub use self::output::{Interval, OutputSettings, Resume, SaveSettings};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fthost_config::Stage;
+use fthost_config::RowKind;
 use fthost_types::Result;
 use minijinja::Value;
 
@@ -38,7 +38,7 @@ impl Encoder {
     /// Whether a server should put BOS in front of a prompt, as training did. A BOS that also marks each message, as
     /// `<|im_start|>` may, is left to the chat template.
     pub fn begins_with_bos(&self) -> bool {
-        if self.settings.stage == Stage::Pt {
+        if self.settings.row_kind() == RowKind::Document {
             return self.first_token().is_some();
         }
         let framing = self.framing().unwrap_or_default();
@@ -48,7 +48,7 @@ impl Encoder {
     /// Returns the chat templates to save with the model, by name. They are the model's own where those write what
     /// was trained, with the run's `default_system` and the like built in. Call it once the rows have been encoded.
     pub fn served_chat_templates(&self, runtime: Runtime) -> ChatTemplates {
-        if self.settings.stage == Stage::Pt {
+        if self.settings.row_kind() == RowKind::Document {
             return self.tokenizer.chat_templates.clone();
         }
         let default_system = self.settings.default_system.as_deref();

@@ -1,87 +1,105 @@
-//! Changes to a config that would make it fit, each planned for real.
+//! Finds changes to a config that would make it fit. Each change is planned for real.
 
 use std::ops::Range;
 
 use fthost_config::{Bits, Precision, Settings};
 use fthost_types::{Advice, AvailableMemory, Offer, Offload, Result};
 
+/// A shorter `cutoff_len` than this is never advised.
 const SHORTEST_USEFUL_ROW: usize = 16;
 
-/// A config with some changes made to it.
+/// A config with some changes made to it. Each method below returns `None` if its change would save nothing.
 #[derive(Clone)]
-struct Changed {
+struct Variant {
     settings: Settings,
+    /// The changes as they are typed on the command line.
     changes: Vec<String>,
 }
 
-impl Changed {
-    fn and(&self, change: String, apply: impl FnOnce(&mut Settings)) -> Self {
-        let mut next = self.clone();
-        apply(&mut next.settings);
-        next.changes.push(change);
-        next
+impl Variant {
+    fn with(&self, change: String, apply: impl FnOnce(&mut Settings)) -> Self {
+        let mut variant = self.clone();
+        apply(&mut variant.settings);
+        variant.changes.push(change);
+        variant
     }
 
-    fn bf16(&self) -> Option<Self> {
-        (self.settings.model.precision == Precision::F32)
-            .then(|| self.and("bf16=true".to_owned(), |settings| settings.model.precision = Precision::Bf16))
+    fn with_bf16(&self) -> Option<Self> {
+        let saves = self.settings.model.precision == Precision::F32;
+        saves.then(|| self.with("bf16=true".to_owned(), |settings| settings.model.precision = Precision::Bf16))
     }
 
-    fn offload(&self, offload: Offload) -> Option<Self> {
+    fn with_offload(&self, offload: Offload) -> Option<Self> {
+        let saves = self.settings.model.offload < offload;
         let change = format!("offload={}", if offload == Offload::All { "all" } else { "activations" });
-        (self.settings.model.offload < offload).then(|| self.and(change, |settings| settings.model.offload = offload))
+        saves.then(|| self.with(change, |settings| settings.model.offload = offload))
     }
 
-    fn bits(&self, bits: Bits) -> Option<Self> {
-        (self.settings.model.bits.is_none_or(|now| now as u8 > bits as u8))
-            .then(|| self.and(format!("quantization_bit={}", bits as u8), |settings| settings.model.bits = Some(bits)))
+    fn with_quantization(&self, bits: Bits) -> Option<Self> {
+        let saves = self.settings.model.bits.is_none_or(|now| now as u8 > bits as u8);
+        let change = format!("quantization_bit={}", bits as u8);
+        saves.then(|| self.with(change, |settings| settings.model.bits = Some(bits)))
     }
 }
 
-/// `rank` is that of a new adapter, and `leanest` plans a config.
+/// `lora_rank` is the rank of a new adapter, if the config makes one. `leanest_of` returns a config's leanest plan.
 pub fn advise(
     settings: &Settings,
-    rank: Option<usize>,
-    room: AvailableMemory,
-    leanest: impl Fn(&Settings) -> Result<Offer>,
+    lora_rank: Option<usize>,
+    available: AvailableMemory,
+    leanest_of: impl Fn(&Settings) -> Result<Offer>,
 ) -> Result<Vec<Advice>> {
-    let fitting = |changed: &Changed| {
-        let offer = leanest(&changed.settings)?;
-        Ok(room.holds(&offer).then(|| Advice::new(changed.changes.join(" "), &offer)))
+    let if_it_fits = |variant: &Variant| {
+        let offer = leanest_of(&variant.settings)?;
+        Ok(available.holds(&offer).then(|| Advice::new(variant.changes.join(" "), &offer)))
     };
-    let longest = |base: &Changed| {
-        largest(SHORTEST_USEFUL_ROW..settings.data.cutoff_len, |len| {
-            fitting(&base.and(format!("cutoff_len={len}"), |settings| settings.data.cutoff_len = len))
+    let with_longest_fitting_rows = |variant: &Variant| {
+        bisect(SHORTEST_USEFUL_ROW..settings.data.cutoff_len, |len| {
+            if_it_fits(&variant.with(format!("cutoff_len={len}"), |settings| settings.data.cutoff_len = len))
         })
     };
-    let now = Changed { settings: settings.clone(), changes: Vec::new() };
-    let mut advice = vec![longest(&now)?];
-    let offloading = [Offload::Activations, Offload::All].map(|offload| now.offload(offload));
-    for changed in [now.bf16(), now.bits(Bits::Eight), now.bits(Bits::Four)].iter().chain(&offloading).flatten() {
-        advice.push(fitting(changed)?);
-    }
-    advice.push(largest(1..rank.unwrap_or(0), |rank| {
-        fitting(&now.and(format!("lora_rank={rank}"), |settings| settings.lora.rank = Some(rank)))
-    })?);
 
-    if advice.iter().all(Option::is_none) {
-        let halved = now.bf16().unwrap_or(now);
-        let smallest = halved.bits(Bits::Four).unwrap_or(halved);
-        for changed in smallest.offload(Offload::All).iter().chain([&smallest]) {
-            advice.push(fitting(changed)?.map_or_else(|| longest(changed), |found| Ok(Some(found)))?);
+    let unchanged = Variant { settings: settings.clone(), changes: Vec::new() };
+    let mut advice = Vec::from_iter(with_longest_fitting_rows(&unchanged)?);
+    let single_changes = [
+        unchanged.with_bf16(),
+        unchanged.with_quantization(Bits::Eight),
+        unchanged.with_quantization(Bits::Four),
+        unchanged.with_offload(Offload::Activations),
+        unchanged.with_offload(Offload::All),
+    ];
+    for variant in single_changes.iter().flatten() {
+        advice.extend(if_it_fits(variant)?);
+    }
+    advice.extend(bisect(1..lora_rank.unwrap_or(0), |rank| {
+        if_it_fits(&unchanged.with(format!("lora_rank={rank}"), |settings| settings.lora.rank = Some(rank)))
+    })?);
+    if !advice.is_empty() {
+        return Ok(advice);
+    }
+
+    // No single change is enough, so changes are combined, with and without offloading.
+    let in_bf16 = unchanged.with_bf16().unwrap_or(unchanged);
+    let in_4_bits = in_bf16.with_quantization(Bits::Four).unwrap_or(in_bf16);
+    for variant in [in_4_bits.with_offload(Offload::All), Some(in_4_bits)].iter().flatten() {
+        match if_it_fits(variant)? {
+            Some(found) => advice.push(found),
+            None => advice.extend(with_longest_fitting_rows(variant)?),
         }
     }
-    Ok(advice.into_iter().flatten().collect())
+    Ok(advice)
 }
 
-/// What `attempt` gives for the largest value at which it gives anything.
-fn largest<T>(mut values: Range<usize>, attempt: impl Fn(usize) -> Result<Option<T>>) -> Result<Option<T>> {
+/// Finds the largest of `values` for which `attempt` succeeds, and returns that attempt's result.
+fn bisect<T>(mut values: Range<usize>, attempt: impl Fn(usize) -> Result<Option<T>>) -> Result<Option<T>> {
     let mut best = None;
     while !values.is_empty() {
         let middle = values.start.midpoint(values.end - 1);
-        match attempt(middle)? {
-            Some(found) => (best, values.start) = (Some(found), middle + 1),
-            None => values.end = middle,
+        if let Some(found) = attempt(middle)? {
+            best = Some(found);
+            values.start = middle + 1;
+        } else {
+            values.end = middle;
         }
     }
     Ok(best)

@@ -1,13 +1,13 @@
-//! The worker's side of `fthost doctor`, and of choosing a device.
+//! The worker's side of `fthost doctor`, and of choosing a device. Only a worker may load NVIDIA's libraries.
 
 use fthost_backend::conformance::{self, LAYOUT};
-use fthost_backend::{Cpu, Cuda, Device, Error, Kernels, Library};
+use fthost_backend::{Backend, Compiler, Cpu, Cuda, Device, Error, Kernels, Library};
 use fthost_protocol::{Finding, Inspection, Status};
 use fthost_types::{Bytes, DeviceKind};
 
-use crate::devices::compiler;
+use crate::devices::cuda_compiler;
 
-/// Enough to share work out, on any machine.
+/// The CPU's kernels are checked with this many threads on any machine, so that their work is split.
 const THREADS: usize = 3;
 
 pub fn inspect(inspection: Inspection) -> Vec<Finding> {
@@ -16,11 +16,11 @@ pub fn inspect(inspection: Inspection) -> Vec<Finding> {
         Inspection::Libraries => Library::NEEDED.map(load).into(),
         Inspection::Nccl => vec![load(Library::Nccl)],
         Inspection::Operations(DeviceKind::Cpu) => {
-            let check = |kernels: Kernels| operations(&format!("{kernels} "), Cpu::device(LAYOUT, THREADS, kernels));
+            let check = |kernels| check_operations(&format!("{kernels} "), Cpu::device(LAYOUT, THREADS, kernels));
             Kernels::available().into_iter().flat_map(check).collect()
         }
-        Inspection::Operations(DeviceKind::Cuda) => operations("", Cuda::device(LAYOUT, &compiler(), false)),
-        Inspection::Compilation(architectures) => architectures.iter().map(|name| compilation(name)).collect(),
+        Inspection::Operations(DeviceKind::Cuda) => check_operations("", Cuda::device(LAYOUT, &cuda_compiler(), false)),
+        Inspection::Compilation(architectures) => architectures.iter().map(|name| check_compilation(name)).collect(),
     }
 }
 
@@ -34,26 +34,30 @@ fn finding(subject: &str, result: Result<String, Error>) -> Finding {
     }
 }
 
-/// One finding if all is well, and otherwise one for each fault.
-fn operations(prefix: &str, device: Result<Device<impl fthost_backend::Backend + 'static>, Error>) -> Vec<Finding> {
-    let all = format!("{prefix}operations");
-    let verdicts = match device {
-        Ok(mut device) => conformance::check(&mut device),
-        Err(error) => return vec![finding(&all, Err(error))],
+/// Compares every operation with its specification. Returns one finding if all agree, and otherwise one for each fault.
+fn check_operations(prefix: &str, device: Result<Device<impl Backend + 'static>, Error>) -> Vec<Finding> {
+    let subject = format!("{prefix}operations");
+    let mut device = match device {
+        Ok(device) => device,
+        Err(error) => return vec![finding(&subject, Err(error))],
     };
-    let faults = verdicts
-        .into_iter()
-        .filter_map(|(name, verdict)| Some(Finding::new(format!("{prefix}{name}"), Status::Failed, verdict.err()?)));
-    match faults.collect::<Vec<_>>() {
-        none if none.is_empty() => vec![Finding::new(all, Status::Ok, "all agree with candle, in f32 and bf16")],
-        faults => faults,
+    let mut findings = Vec::new();
+    for (operation, verdict) in conformance::check(&mut device) {
+        if let Err(fault) = verdict {
+            findings.push(Finding::new(format!("{prefix}{operation}"), Status::Failed, fault));
+        }
     }
+    if findings.is_empty() {
+        findings.push(Finding::new(subject, Status::Ok, "all agree with candle, in f32 and bf16"));
+    }
+    findings
 }
 
-/// Whoever asks for this wants to know that it works, so a missing NVRTC is a failure too.
-fn compilation(architecture: &str) -> Finding {
+/// A user who asks for this wants to know that the kernels compile, so a missing NVRTC is a failure too.
+fn check_compilation(architecture: &str) -> Finding {
     let subject = format!("kernels for {architecture}");
-    match (fthost_backend::Compiler { cache: None, ..compiler() }).cubins(architecture) {
+    let uncached = Compiler { cache: None, ..cuda_compiler() };
+    match uncached.cubins(architecture) {
         Ok(cubins) => {
             let sizes: Vec<_> =
                 cubins.iter().map(|(name, cubin)| format!("{name} {}", Bytes::from(cubin.len()))).collect();

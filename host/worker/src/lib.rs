@@ -1,40 +1,32 @@
-//! The worker: one process that plans one run, takes the memory that it is granted, trains or serves a
-//! guest's calls, and exits.
+//! The worker: one process that plans one job on one device, takes the memory that it is granted, does the job, and exits.
 //!
-//! It talks to the broker over its standard input and output, and knows nothing of Wasm, of other
-//! runs, or of where its budget comes from.
+//! `admission` plans the job, and hands it to one of three drivers. `run` is the training loop behind `run-exp` and
+//! `fthost train`, and `trainer` answers a guest's calls. Both are clients of `fthost_engine`, and both save through
+//! `checkpoint` and log through `metrics`. `one_shot` previews data and exports models, which needs no engine.
+//!
+//! The worker talks to the broker over its standard input and output. It knows nothing of Wasm, of other runs, or of
+//! where its budget comes from.
 
-mod adapter_origin;
+mod admission;
 mod advice;
-mod blueprint;
-mod chore;
-mod collective;
-mod datasets;
+mod checkpoint;
+mod context;
 mod devices;
-mod export;
-mod feed;
-mod identity;
+mod entry;
 mod inspect;
-mod learner;
 mod link;
-mod orders;
-mod output;
-mod planner;
-mod preview;
+mod manifest;
+mod metrics;
+mod model_files;
+mod one_shot;
+mod planning;
 mod process;
-mod resume;
+mod resolver;
 mod run;
-mod sampler;
-mod schedule;
-mod session;
-mod standing;
-mod team;
-mod training;
-mod worker;
+#[cfg(test)]
+mod tests;
+mod trainer;
 
-pub use blueprint::ModelFiles;
-pub use learner::{StepResult, TrainState};
+pub use entry::worker_main;
 pub use link::Gauge;
-pub use planner::{Candidate, Planner};
 pub use process::{hear_warnings, peak_resident};
-pub use worker::worker_main;

@@ -1,54 +1,35 @@
+//! The worker's pipe to the broker.
+
 use std::fs::File;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
+use fthost_engine::Relay;
+use fthost_hub::Reporter;
 use fthost_protocol::{Event, FromWorker, Heartbeat, ToWorker, frame};
 use fthost_types::{Bytes, Error, Reason, Result};
+use serde_json::Value;
 
 use crate::process;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Measures the most that this process has had of its device.
+/// Measures the peak memory that this process has had on its device.
 pub type Gauge = Arc<dyn Fn() -> Bytes + Send + Sync>;
 
-/// The sending half of the pipe.
+/// The sending half of the pipe, which any thread may use.
 #[derive(Clone)]
-pub struct Outbox(Arc<Mutex<File>>);
+pub struct Outbox(Arc<dyn Fn(&FromWorker) + Send + Sync>);
 
 impl Outbox {
     pub fn send(&self, message: &FromWorker) {
-        let mut pipe = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        // If the other end is gone, so is our input, and that ends the process.
-        let _ = frame::encode(message).and_then(|frame| pipe.write_all(&frame));
+        self.0(message);
     }
 
     pub fn event(&self, event: Event) {
         self.send(&FromWorker::Event(event));
-    }
-
-    pub fn heartbeat(&self, gauge: &Gauge) {
-        let heartbeat = Heartbeat { allocated: process::allocated(), peak: gauge(), warned: process::was_warned() };
-        self.send(&FromWorker::Heartbeat(heartbeat));
-    }
-
-    pub fn start_heartbeat(&self, gauge: Gauge) -> Result<()> {
-        let outbox = self.clone();
-        let beat = move || {
-            loop {
-                outbox.heartbeat(&gauge);
-                std::thread::sleep(HEARTBEAT_INTERVAL);
-            }
-        };
-        std::thread::Builder::new().spawn(beat).map(drop).map_err(|cause| Error::io("a thread", &cause))
-    }
-
-    /// Ends the process, whatever its other threads are doing.
-    pub fn abort(&self, error: Error) -> ! {
-        self.send(&FromWorker::Failed(error));
-        std::process::exit(1);
     }
 
     pub fn notice(&self, text: String) {
@@ -56,67 +37,131 @@ impl Outbox {
     }
 
     pub fn notices(&self, texts: impl IntoIterator<Item = String>) {
-        texts.into_iter().for_each(|text| self.notice(text));
+        for text in texts {
+            self.notice(text);
+        }
+    }
+
+    pub fn send_heartbeat(&self, gauge: &Gauge) {
+        let heartbeat = Heartbeat { allocated: process::allocated(), peak: gauge(), warned: process::was_warned() };
+        self.send(&FromWorker::Heartbeat(heartbeat));
+    }
+
+    /// Starts a thread that sends a heartbeat every second, until the process ends.
+    pub fn start_heartbeat(&self, gauge: Gauge) -> Result<()> {
+        let outbox = self.clone();
+        let beat = move || {
+            loop {
+                outbox.send_heartbeat(&gauge);
+                std::thread::sleep(HEARTBEAT_INTERVAL);
+            }
+        };
+        std::thread::Builder::new().spawn(beat).map(drop).map_err(|cause| Error::io("a thread", &cause))
+    }
+
+    /// Reports `error` and ends the process, whatever its other threads are doing.
+    pub fn abort(&self, error: Error) -> ! {
+        self.send(&FromWorker::Failed(error));
+        std::process::exit(1);
     }
 }
 
+impl Reporter for Outbox {
+    fn event(&self, event: Event) {
+        Outbox::event(self, event);
+    }
+}
+
+/// What the thread that reads the pipe shares with the main thread.
 #[derive(Default)]
-struct Flags {
-    stop: AtomicBool,
-    /// Held while results are written.
+struct Shared {
+    stop_requested: AtomicBool,
+    /// The main thread holds this while it writes results.
     saving: Mutex<()>,
 }
 
-/// This process's pipe to its parent. The process exits when its input closes.
+/// Both halves of the pipe. The process exits when its input closes.
 pub struct Link {
     pub outbox: Outbox,
     inbox: mpsc::Receiver<ToWorker>,
-    flags: Arc<Flags>,
+    shared: Arc<Shared>,
 }
 
 impl Link {
+    /// Takes over the process's standard input and output.
     pub fn open() -> io::Result<Self> {
-        // Frames move off descriptor 1, where libraries print.
-        let frames = File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 3)?);
+        // Libraries print to descriptor 1, so frames move to another descriptor, and 1 becomes standard error.
+        let pipe = Mutex::new(File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 3)?));
         rustix::stdio::dup2_stdout(io::stderr())?;
+        let outbox = Outbox(Arc::new(move |message| {
+            let mut pipe = pipe.lock().unwrap_or_else(PoisonError::into_inner);
+            // A failure means that the broker is gone. Then the input closes too, and that ends the process.
+            let _ = frame::encode(message).and_then(|frame| pipe.write_all(&frame));
+        }));
 
         let (sender, inbox) = mpsc::channel();
-        let flags = Arc::new(Flags::default());
-        let shared = Arc::clone(&flags);
+        let shared = Arc::new(Shared::default());
+        let link = Self { outbox, inbox, shared: Arc::clone(&shared) };
         std::thread::Builder::new().spawn(move || {
             while let Ok(message) = frame::read(&mut io::stdin().lock()) {
                 match message {
-                    ToWorker::Stop => shared.stop.store(true, Ordering::Relaxed),
+                    ToWorker::Stop => shared.stop_requested.store(true, Ordering::Relaxed),
                     other => _ = sender.send(other),
                 }
             }
-            let _no_staging_is_left = shared.saving.lock();
+            // Waiting for a save to finish means that no staging folder is left behind.
+            let _saving = shared.saving.lock();
             std::process::exit(0);
         })?;
-        Ok(Self { outbox: Outbox(Arc::new(Mutex::new(frames))), inbox, flags })
+        Ok(link)
+    }
+
+    /// A link whose broker is a test in this process.
+    #[cfg(test)]
+    pub fn in_process(inbox: mpsc::Receiver<ToWorker>, sent: mpsc::Sender<FromWorker>) -> Self {
+        let outbox = Outbox(Arc::new(move |message| _ = sent.send(message.clone())));
+        Self { outbox, inbox, shared: Arc::default() }
     }
 
     pub fn receive(&self) -> Result<ToWorker> {
         self.inbox.recv().map_err(|_| Error::failed(Reason::Internal, "the broker closed the pipe"))
     }
 
+    /// Whether the broker has asked the run to save and end after the current step.
     pub fn stop_requested(&self) -> bool {
-        self.flags.stop.load(Ordering::Relaxed)
+        self.shared.stop_requested.load(Ordering::Relaxed)
     }
 
-    /// Runs `save` to its end even if the parent dies meanwhile.
+    /// Runs `save` to its end, even if the broker dies meanwhile.
     pub fn uninterrupted<T>(&self, save: impl FnOnce() -> T) -> T {
-        let _saving = self.flags.saving.lock();
+        let _saving = self.shared.saving.lock();
         save()
     }
 }
 
-pub fn out_of_turn() -> Error {
-    Error::failed(Reason::Internal, "the broker spoke out of turn")
+/// The broker relays the collectives between the workers of a data parallel run.
+impl Relay for Link {
+    fn all_gather(&self, value: Value) -> Result<Vec<Value>> {
+        self.outbox.send(&FromWorker::AllGather(value));
+        let ToWorker::AllGathered(values) = self.receive()? else { return Err(unexpected_message()) };
+        Ok(values)
+    }
+
+    fn start_all_reduce(&self, values: Vec<u8>) {
+        self.outbox.send(&FromWorker::AllReduce(values));
+    }
+
+    fn finish_all_reduce(&self) -> Result<Vec<u8>> {
+        let ToWorker::AllReduce(sums) = self.receive()? else { return Err(unexpected_message()) };
+        Ok(sums)
+    }
+
+    fn abort_handle(&self) -> Box<dyn FnOnce(Error) + Send> {
+        let outbox = self.outbox.clone();
+        Box::new(move |error| outbox.abort(error))
+    }
 }
 
-impl fthost_hub::Reporter for Outbox {
-    fn event(&self, event: Event) {
-        Outbox::event(self, event);
-    }
+pub fn unexpected_message() -> Error {
+    Error::failed(Reason::Internal, "the broker spoke out of turn")
 }

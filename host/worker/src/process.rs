@@ -7,7 +7,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 static WARNED: AtomicBool = AtomicBool::new(false);
 
-/// Makes SIGUSR1, with which Slurm warns of the end of a job's time, a thing to report and not the end.
+/// Slurm sends SIGUSR1 to warn of the end of a job's time. This makes the signal set a flag, which the next heartbeat
+/// reports, and no longer end the process.
 #[expect(unsafe_code)]
 pub fn hear_warnings() {
     extern "C" fn note(_: libc::c_int) {
@@ -21,10 +22,11 @@ pub fn was_warned() -> bool {
     WARNED.load(Ordering::Relaxed)
 }
 
-/// A job's limit is its tenant's quota, of which the hub's cache is no part.
+/// Lifts the limit on a file's size for a download process. A server sets that limit to the tenant's quota, and the
+/// hub's cache is no part of the quota.
 pub fn lift_file_size_limit() {
     let limit = getrlimit(Resource::Fsize);
-    // If it stays, the download says that there is no room.
+    // If the limit stays, the download reports that the disk has no room.
     let _ = setrlimit(Resource::Fsize, Rlimit { current: limit.maximum, ..limit });
 }
 
@@ -41,13 +43,14 @@ pub fn return_large_blocks() {
     }
 }
 
-/// Starts the threads, of which the caller's is one.
+/// Starts the global thread pool. The calling thread counts as one of the `threads`.
 pub fn start_threads(threads: usize) -> Result<()> {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread().build_global();
     pool.map_err(|cause| Error::failed(Reason::Internal, format!("could not start {threads} threads: {cause}")))
 }
 
-/// The last line of defence, behind the arena and the supervisor: allocations far past the plan fail.
+/// Sets `RLIMIT_DATA`, so that allocations far past the plan fail. This is the last line of defence, behind the arena and
+/// the broker's watch on the worker's memory.
 pub fn limit_data(planned: Bytes, threads: usize) -> Result<()> {
     let mut limit = getrlimit(Resource::Data);
     limit.current = Some((planned + untouched_allowance(threads)).0.min(limit.current.unwrap_or(u64::MAX)));
@@ -71,11 +74,12 @@ pub fn release_code() {
     unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
 }
 
-/// The most that this process has had resident.
+/// The peak resident memory of this process.
 pub fn peak_resident() -> Bytes {
     fthost_files::kernel_figure("/proc/self/status", "VmHWM:").unwrap_or_default()
 }
 
+/// The resident memory of this process that no file backs, which leaves out its code.
 pub fn allocated() -> Bytes {
     fthost_files::kernel_figure("/proc/self/status", "RssAnon:").unwrap_or_default()
 }

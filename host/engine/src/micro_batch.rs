@@ -1,0 +1,129 @@
+//! Splits a batch over the ranks, and each rank's share into micro-batches that stay inside the plan.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use fthost_model::{Batch, Label, RowSeed};
+use fthost_types::{RankInfo, Result, pack};
+
+use crate::objectives::{LabelPosition, Objective};
+
+/// One sequence of a batch.
+#[derive(Clone, Debug, Default)]
+pub struct Row {
+    pub ids: Vec<u32>,
+    /// `labels[i]` is what position `i - 1` should predict, if anything. Nothing predicts `labels[0]`.
+    pub labels: Vec<Option<u32>>,
+    /// The lengths of the examples that are packed into the row. Each one's positions start from zero.
+    /// This is empty if the row is not packed.
+    pub packed_lens: Vec<usize>,
+    /// Whether attention stops at the boundaries of the packed examples, as with `neat_packing`.
+    pub isolate_packed: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct RowSize {
+    pub tokens: usize,
+    pub labels: usize,
+}
+
+/// The rows of one batch. Every rank is given the whole batch, and reads only its own share, a micro-batch at a time.
+pub trait Rows {
+    fn count(&self) -> usize;
+
+    /// Returns the size of a row without reading it. No row may be longer than the plan's `cutoff_len`.
+    fn size(&self, index: usize) -> RowSize;
+
+    fn read(&self, index: usize) -> Result<Row>;
+}
+
+/// The log-probability of each predicted label of one row, or `None` if another rank has the row.
+pub type RowLogProbs = Option<Vec<f32>>;
+
+/// How one rank works through a batch.
+pub(crate) struct Shard<'a> {
+    rows: &'a dyn Rows,
+    is_own: Vec<bool>,
+    /// The indices of the rows in each micro-batch.
+    pub micro_batches: Vec<Vec<usize>>,
+    batch_labels: usize,
+}
+
+/// One micro-batch on the host.
+pub(crate) struct MicroBatch {
+    pub batch: Batch,
+    /// For each row in order: its index in the whole batch, and its number of predicted labels.
+    rows: Vec<(usize, usize)>,
+}
+
+impl<'a> Shard<'a> {
+    pub fn new(rows: &'a dyn Rows, rank_info: RankInfo, micro_batch_tokens: usize) -> Self {
+        let lens: Vec<_> = (0..rows.count()).map(|index| rows.size(index).tokens).collect();
+        let is_own = rows_of_rank(&lens, rank_info);
+        // `pack` leaves out rows of length zero.
+        let own_lens = lens.into_iter().zip(&is_own).map(|(len, is_own)| if *is_own { len } else { 0 });
+        let micro_batches = pack(own_lens, micro_batch_tokens);
+        let batch_labels = (0..rows.count()).map(|index| rows.size(index).labels).sum();
+        Self { rows, is_own, micro_batches, batch_labels }
+    }
+
+    /// Reads the rows with these `indices`. `first_row` seeds the dropout of the batch's row 0, and later rows count on
+    /// from it, so a row's mask does not depend on its rank or its micro-batch.
+    pub fn read(&self, indices: &[usize], objective: &dyn Objective, first_row: RowSeed) -> Result<MicroBatch> {
+        let mut micro_batch = MicroBatch { batch: Batch::default(), rows: Vec::new() };
+        for &index in indices {
+            let row = self.rows.read(index)?;
+            let labels = row.labels.iter().enumerate().map(|(token, label)| {
+                let position = LabelPosition { row: index, token };
+                label.map(|id| Label { id, weight: objective.weight(position, self.batch_labels) })
+            });
+            let seed = RowSeed { row: first_row.row + index as u64, ..first_row };
+            micro_batch.batch.push_row(&row.ids, labels, seed);
+            micro_batch.batch.split_last_row(&row.packed_lens, row.isolate_packed);
+            micro_batch.rows.push((index, row.labels.iter().skip(1).flatten().count()));
+        }
+        Ok(micro_batch)
+    }
+
+    /// Returns an empty list for each of this rank's rows, for [`MicroBatch::store_log_probs`] to fill.
+    pub fn blank_log_probs(&self) -> Vec<RowLogProbs> {
+        self.is_own.iter().map(|is_own| is_own.then(Vec::new)).collect()
+    }
+}
+
+impl MicroBatch {
+    /// Splits the micro-batch's `log_probs` by row, and puts each row's at its index in the whole batch.
+    pub fn store_log_probs(&self, log_probs: Vec<f32>, by_row: &mut [RowLogProbs]) {
+        let mut log_probs = log_probs.into_iter();
+        for &(index, labels) in &self.rows {
+            by_row[index] = Some(log_probs.by_ref().take(labels).collect());
+        }
+    }
+}
+
+/// Says for each row whether this rank takes it. Rows go, longest first, to the rank with the fewest tokens so far.
+fn rows_of_rank(lens: &[usize], rank_info: RankInfo) -> Vec<bool> {
+    let mut longest_first: Vec<_> = (0..lens.len()).collect();
+    longest_first.sort_by_key(|row| Reverse(lens[*row]));
+    let mut least_loaded: BinaryHeap<_> = (0..rank_info.world_size).map(|rank| Reverse((0, rank))).collect();
+    let mut is_own = vec![false; lens.len()];
+    for row in longest_first {
+        if let Some(Reverse((tokens, rank))) = least_loaded.peek_mut().as_deref_mut() {
+            *tokens += lens[row];
+            is_own[row] = *rank == rank_info.rank;
+        }
+    }
+    is_own
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_get_about_the_same_tokens_and_each_row_goes_to_one_rank() {
+        let share = |rank| rows_of_rank(&[10, 500, 0, 200, 290], RankInfo { rank, world_size: 2 });
+        assert_eq!(share(0), [false, true, true, false, false]);
+        assert_eq!(share(1), [true, false, false, true, true]);
+    }
+}

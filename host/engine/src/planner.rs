@@ -1,0 +1,265 @@
+//! Finds the ways to run a workload, and the exact memory of each, by running the real code on the `DryRun` backend.
+
+use fthost_backend::{Costs, Device, DryRun, Layout};
+use fthost_model::{BaseModel, Inputs, Model, Storage, device_error};
+use fthost_types::{AdamWConfig, Bytes, DeviceKind, Offer, Part, PlanReport, Policy, Result, Strategy};
+
+use crate::memory_breakdown::{Environment, MemoryBreakdown};
+use crate::sampler::Sampler;
+use crate::train_state::TrainState;
+use crate::tuning::TuningMethod;
+
+/// Gradient checkpointing is tried with up to this many different counts of layers that keep their activations.
+const CHECKPOINTING_LEVELS: usize = 16;
+/// The larger plans of a workload that samples have room for at least this many sequences of `cutoff_len` at once.
+const SAMPLING_WIDTHS: [usize; 5] = [2, 4, 8, 16, 32];
+/// Each wider sampling plan counts as having this share of the cost of the one before it.
+const WIDER_SAMPLING_COST: f64 = 0.9;
+/// A resumed run multiplies the cost of a plan by this if the plan would change the run's rounding.
+const OTHER_ROUNDING_COST: f64 = 1e6;
+
+/// A dry run does no arithmetic, so these values have no effect.
+const DRY_RUN_STEP: AdamWConfig =
+    AdamWConfig { learning_rate: 0.0, betas: [0.0; 2], epsilon: 0.0, weight_decay: 0.0, max_grad_norm: None };
+
+/// What a client will ask of its engine.
+#[derive(Clone, Copy)]
+pub struct Workload<'a> {
+    pub base: &'a BaseModel,
+    pub storage: Storage,
+    pub tuning: &'a dyn TuningMethod,
+    /// The most tokens in a row.
+    pub cutoff_len: usize,
+    /// The rows that one rank has in an optimizer step. A micro-batch with room for more would be no faster.
+    pub rows_per_rank: usize,
+    /// Whether the client takes optimizer steps.
+    pub trains: bool,
+    /// Whether the client may sample, and score under any [`Policy`].
+    pub samples: bool,
+}
+
+/// One way to run a workload, with its exact arena.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub strategy: Strategy,
+    pub layout: Layout,
+    pub offer: Offer,
+    pub(crate) trains: bool,
+    pub(crate) sampler: Option<Sampler>,
+    parts: Vec<Part>,
+}
+
+/// How many tokens the MLP and the loss work on at a time.
+#[derive(Clone, Copy)]
+struct ChunkTokens {
+    mlp: usize,
+    loss: usize,
+}
+
+/// What is worth trying on a kind of device.
+struct SearchSpace {
+    costs: Costs,
+    small_chunks: ChunkTokens,
+    large_chunks: ChunkTokens,
+    /// A micro-batch of more tokens than this is no faster.
+    saturating_tokens: usize,
+}
+
+impl SearchSpace {
+    fn of(device_kind: DeviceKind) -> Self {
+        match device_kind {
+            DeviceKind::Cpu => Self {
+                costs: Costs::CPU,
+                small_chunks: ChunkTokens { mlp: 512, loss: 128 },
+                large_chunks: ChunkTokens { mlp: 2048, loss: 512 },
+                saturating_tokens: 4096,
+            },
+            DeviceKind::Cuda => Self {
+                costs: Costs::CUDA,
+                small_chunks: ChunkTokens { mlp: 1024, loss: 512 },
+                large_chunks: ChunkTokens { mlp: 8192, loss: 2048 },
+                saturating_tokens: 16_384,
+            },
+        }
+    }
+}
+
+pub struct Planner<'a> {
+    workload: Workload<'a>,
+    environment: Environment,
+    space: SearchSpace,
+    device: Device<DryRun>,
+    model: Model,
+    state: TrainState<'a>,
+    /// The part of the arena that stays in use between calls: the model and the train state.
+    resident: Layout,
+    sampler: Option<Sampler>,
+}
+
+impl<'a> Planner<'a> {
+    /// This reads the headers of the model's tensors, and none of their values.
+    pub fn new(workload: Workload<'a>, environment: Environment) -> Result<Self> {
+        let space = SearchSpace::of(environment.device_kind);
+        let mut device = DryRun::device(space.costs);
+        let model = Model::load(&mut device, workload.base, workload.storage)?;
+        let state = TrainState::push(&mut device, workload.tuning, workload.trains)?;
+        let resident = device.used();
+        let mut planner = Self { workload, environment, space, device, model, state, resident, sampler: None };
+        if workload.samples {
+            let strategy = planner.leanest_strategy();
+            let bindings = &planner.state.bindings;
+            let sampler =
+                Sampler::measure(&mut planner.device, &planner.model, bindings, strategy, workload.cutoff_len);
+            planner.sampler = Some(sampler.map_err(device_error)?);
+        }
+        Ok(planner)
+    }
+
+    /// The leanest plan takes one row at a time, and recomputes every layer in the backward pass.
+    pub fn leanest(&mut self) -> Result<Plan> {
+        self.measure(self.leanest_strategy(), 1)
+    }
+
+    /// Returns the plans from leanest to fastest, each both larger and faster than the one before. Only the first may
+    /// be above `ceiling`. A run that resumes gives the strategy that it had `earlier`, and so prefers to keep its bits.
+    pub fn frontier(&mut self, ceiling: Bytes, earlier: Option<Strategy>) -> Result<Vec<Plan>> {
+        let mut plans = self.all_plans(ceiling)?;
+        for plan in &mut plans {
+            if earlier.is_some_and(|earlier| !earlier.rounds_like(&plan.strategy)) {
+                plan.offer.cost *= OTHER_ROUNDING_COST;
+            }
+        }
+        plans.sort_by(|a, b| a.offer.bytes.cmp(&b.offer.bytes).then(a.offer.cost.total_cmp(&b.offer.cost)));
+        plans.dedup_by(|larger, kept| larger.offer.cost >= kept.offer.cost);
+        Ok(plans)
+    }
+
+    /// Returns the leanest plan, followed by every plan up to `ceiling` that is worth trying.
+    pub fn all_plans(&mut self, ceiling: Bytes) -> Result<Vec<Plan>> {
+        let mut plans = vec![self.leanest()?];
+        for rows in self.micro_batch_sizes() {
+            for chunks in [self.space.small_chunks, self.space.large_chunks] {
+                for kept_layers in self.kept_layer_counts() {
+                    let plan = self.measure(self.strategy(rows, kept_layers, chunks), 1)?;
+                    if plan.offer.bytes > ceiling {
+                        break;
+                    }
+                    plans.push(plan);
+                }
+            }
+        }
+        if let Some(fastest) = plans.iter().min_by(|a, b| a.offer.cost.total_cmp(&b.offer.cost)) {
+            let wider = self.wider_sampling_plans(fastest.strategy)?;
+            plans.extend(wider.into_iter().filter(|plan| plan.offer.bytes <= ceiling));
+        }
+        Ok(plans)
+    }
+
+    /// Describes `plan`. The caller fills in what only it knows: the device, what is available, and any advice.
+    pub fn report(&self, plan: &Plan, leanest: &Plan) -> PlanReport {
+        PlanReport {
+            planned_bytes: plan.offer.bytes,
+            leanest_bytes: leanest.offer.bytes,
+            host_bytes: plan.offer.host_bytes,
+            disk_bytes: plan.offer.disk_bytes,
+            parameters: self.model.parameters,
+            trainable_parameters: self.state.params.count(),
+            layers: self.workload.base.spec.layers(),
+            parts: plan.parts.clone(),
+            strategy: plan.strategy,
+            ..PlanReport::default()
+        }
+    }
+
+    /// The numbers of full rows to try in a micro-batch: powers of two, and then the most that are of any use.
+    fn micro_batch_sizes(&self) -> Vec<usize> {
+        let rows_at_hand = if self.workload.trains { self.workload.rows_per_rank } else { usize::MAX };
+        let most = (self.space.saturating_tokens / self.workload.cutoff_len).clamp(1, rows_at_hand);
+        (0..=most.next_power_of_two().ilog2()).map(|doublings| most.min(1 << doublings)).collect()
+    }
+
+    /// The numbers of layers to try that keep their activations, from none to all. Only training has a backward pass.
+    fn kept_layer_counts(&self) -> Vec<usize> {
+        let layers = if self.workload.trains { self.workload.base.spec.layers() } else { 0 };
+        let step = layers.div_ceil(CHECKPOINTING_LEVELS).max(1);
+        (0..layers).step_by(step).chain([layers]).collect()
+    }
+
+    /// Sampling reuses the memory of training's activations. So only a cache that outgrows them makes a new plan.
+    fn wider_sampling_plans(&mut self, strategy: Strategy) -> Result<Vec<Plan>> {
+        let Some(sampler) = self.sampler else { return Ok(Vec::new()) };
+        let activation_bytes = self.measure(strategy, 1)?.layout.stack - self.resident.stack;
+        let mut plans = Vec::new();
+        let mut cost_factor = 1.0;
+        for sequences in SAMPLING_WIDTHS {
+            if sampler.bytes(&self.model, sequences).map_err(device_error)? > activation_bytes {
+                let mut plan = self.measure(strategy, sequences)?;
+                cost_factor *= WIDER_SAMPLING_COST;
+                plan.offer.cost *= cost_factor;
+                plans.push(plan);
+            }
+        }
+        Ok(plans)
+    }
+
+    fn leanest_strategy(&self) -> Strategy {
+        self.strategy(1, 0, self.space.small_chunks)
+    }
+
+    fn strategy(&self, rows: usize, kept_layers: usize, chunks: ChunkTokens) -> Strategy {
+        let tokens = rows * self.workload.cutoff_len;
+        // Chunks grow with a very long row, since they cost next to nothing beside its other buffers.
+        Strategy {
+            micro_batch_tokens: tokens,
+            kept_layers,
+            mlp_chunk_tokens: chunks.mlp.max(tokens / 64).min(tokens),
+            loss_chunk_tokens: chunks.loss.max(tokens / 256).min(tokens),
+        }
+    }
+
+    /// Dry-runs every call that the workload can make, on the fullest micro-batch: rows of `cutoff_len` in which every
+    /// token is a label. A workload that samples also gets room for `sampled_sequences` of that length.
+    fn measure(&mut self, strategy: Strategy, sampled_sequences: usize) -> Result<Plan> {
+        let Self { device, model, state, workload, .. } = self;
+        let tokens = strategy.micro_batch_tokens;
+        let row_lens = vec![workload.cutoff_len; tokens / workload.cutoff_len];
+        // `Policy::Initial` takes the most memory, since it holds a second copy of the trained tensors.
+        let policy = if workload.samples { Policy::Initial } else { Policy::Current };
+
+        device.take_work();
+        let stack_under_policy = state.with_policy(device, policy, |device, bindings| {
+            let stack = device.used().stack;
+            let inputs = Inputs::push(device, row_lens.clone(), tokens).map_err(device_error)?;
+            model.forward(device, bindings, &inputs, &strategy).map_err(device_error)?;
+            Ok(stack)
+        })?;
+        // A plan's cost is the work of its forward pass, or of its forward and backward pass if it trains.
+        let mut work = device.take_work();
+        if workload.trains {
+            let accumulated = device.scope(|device| {
+                let inputs = Inputs::push(device, row_lens, tokens)?;
+                state.forward_backward(device, model, &inputs, &strategy)
+            });
+            accumulated.map_err(device_error)?;
+            work = device.take_work();
+            state.optim_step(device, DRY_RUN_STEP).map_err(device_error)?;
+        }
+        state.is_finite(device).map_err(device_error)?;
+
+        let mut layout = device.take_peak();
+        if let Some(sampler) = self.sampler {
+            let sampling_bytes = sampler.bytes(model, sampled_sequences).map_err(device_error)?;
+            layout.stack = layout.stack.max(stack_under_policy + sampling_bytes);
+        }
+        let memory = MemoryBreakdown::new(&self.environment, layout, self.resident, &state.params, tokens);
+        // The CPU offloads to a file, and a GPU to the host's memory.
+        let disk_bytes = if self.environment.device_kind == DeviceKind::Cpu { layout.offload } else { 0 };
+        let offer = Offer {
+            bytes: memory.device_bytes(),
+            host_bytes: memory.host_bytes,
+            disk_bytes: Bytes::from(disk_bytes),
+            cost: work / tokens as f64,
+        };
+        Ok(Plan { strategy, layout, offer, trains: workload.trains, sampler: self.sampler, parts: memory.parts })
+    }
+}

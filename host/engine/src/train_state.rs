@@ -1,0 +1,105 @@
+//! All that training changes on a device, and the work on one micro-batch.
+//!
+//! The engine runs this code on a real device, and the planner runs it on the `DryRun` backend. That is why a plan
+//! is exact: whatever pushes a buffer for training must be reached from both.
+
+use fthost_backend::{Buf, DType, Device};
+use fthost_model::{Inputs, Model, ParamBindings, device_error};
+use fthost_types::{AdamWConfig, Policy, Result, Strategy};
+
+use crate::optimizer::{Optimizer, StepResult};
+use crate::params::Params;
+use crate::tuning::TuningMethod;
+
+pub(crate) struct TrainState<'a> {
+    tuning: &'a dyn TuningMethod,
+    pub params: Params,
+    /// Where the model finds the current values of `params`.
+    pub bindings: ParamBindings,
+    pub optimizer: Optimizer,
+    /// Two f32 that one read fetches together: [`Self::negated_loss`], and the gradient's squared norm.
+    totals: Buf,
+}
+
+impl<'a> TrainState<'a> {
+    /// Pushes the trained tensors with their first values. If they are `trainable`, it also pushes their gradients and
+    /// the optimizer's state.
+    pub fn push(device: &mut Device, tuning: &'a dyn TuningMethod, trainable: bool) -> Result<Self> {
+        let params = Params::push(device, tuning.param_specs(), trainable).map_err(device_error)?;
+        match tuning.saved_values() {
+            Some(saved) => saved.upload(device, &params.named_tensors(params.values, ""))?,
+            None => tuning.initialize(device, &params).map_err(device_error)?,
+        }
+        let bindings = tuning.bind(&params, params.values);
+        let optimizer = Optimizer::push(device, &params).map_err(device_error)?;
+        let totals = device.push_zeroed([2, 1], DType::F32).map_err(device_error)?;
+        Ok(Self { tuning, params, bindings, optimizer, totals })
+    }
+
+    /// The negated loss accumulated since the last optimizer step.
+    pub fn negated_loss(&self) -> Buf {
+        self.totals.slice(0..1)
+    }
+
+    /// Adds one micro-batch's loss and gradient to those accumulated since the last optimizer step.
+    pub fn forward_backward(
+        &self,
+        device: &mut Device,
+        model: &Model,
+        inputs: &Inputs,
+        strategy: &Strategy,
+    ) -> fthost_backend::Result {
+        model.forward_backward(device, &self.bindings, inputs, strategy)?;
+        device.add_dot(self.negated_loss(), inputs.weights, inputs.log_probs)
+    }
+
+    /// Applies the accumulated gradient and clears it. On one rank, only this makes a training step wait for the device.
+    pub fn optim_step(&mut self, device: &mut Device, config: AdamWConfig) -> fthost_backend::Result<StepResult> {
+        self.optimizer.step(device, &self.params, self.totals.slice(1..2), config)?;
+        let totals = device.read(self.totals)?;
+        let negated_loss = f64::from(totals[0]);
+        let squared_norm = f64::from(totals[1]);
+        if squared_norm.is_finite() {
+            self.optimizer.steps += 1;
+        }
+        self.zero_grad(device)?;
+        // Subtracting from zero turns a loss of zero into 0.0, where negating would give -0.0.
+        Ok(StepResult { loss: 0.0 - negated_loss, grad_norm: squared_norm.sqrt() })
+    }
+
+    pub fn zero_grad(&self, device: &mut Device) -> fthost_backend::Result {
+        device.zero(self.params.grads)?;
+        device.zero(self.totals)
+    }
+
+    /// Runs `work` with the trained tensors that `policy` names, and then frees all that was pushed.
+    pub fn with_policy<T>(
+        &self,
+        device: &mut Device,
+        policy: Policy,
+        work: impl FnOnce(&mut Device, &ParamBindings) -> Result<T>,
+    ) -> Result<T> {
+        let base_model = ParamBindings::default();
+        device.scope(|device| match policy {
+            Policy::Current => work(device, &self.bindings),
+            Policy::Base => work(device, &base_model),
+            Policy::Initial => {
+                // New tensors need no buffer here. It is pushed anyway, so that the plan of a trainer with a new adapter
+                // also holds a `reset` to a saved one.
+                let values = device.push_like(self.params.values).map_err(device_error)?;
+                let Some(saved) = self.tuning.saved_values() else { return work(device, &base_model) };
+                saved.upload(device, &self.params.named_tensors(values, ""))?;
+                work(device, &self.tuning.bind(&self.params, values))
+            }
+        })
+    }
+
+    /// Whether the trained tensors are free of infinities and NaNs, and so are fit to save.
+    pub fn is_finite(&self, device: &mut Device) -> fthost_backend::Result<bool> {
+        device.scope(|device| {
+            let squared_norm = device.push_zeroed([1, 1], DType::F32)?;
+            device.add_dot(squared_norm, self.params.values, self.params.values)?;
+            Ok(device.read(squared_norm)?[0].is_finite())
+        })
+    }
+}

@@ -1,0 +1,24 @@
+//! Tuning methods. Each decides which tensors are trained, and how the model computes with them.
+
+mod lora;
+
+use fthost_backend::{Buf, Device};
+use fthost_model::{ParamBindings, TensorFiles};
+
+pub use self::lora::{Lora, LoraInit};
+use crate::params::{ParamSpec, Params};
+
+pub trait TuningMethod {
+    /// Declares the trained tensors. [`Params`] numbers them in this order.
+    fn param_specs(&self) -> Vec<ParamSpec>;
+
+    /// Returns the saved tensors that training starts from, if there are any.
+    fn saved_values(&self) -> Option<&TensorFiles>;
+
+    /// Writes the first values into `params`, which are all zero. The engine calls this only if there are no saved
+    /// values. The first values must leave the base model's outputs as they are.
+    fn initialize(&self, device: &mut Device, params: &Params) -> fthost_backend::Result;
+
+    /// Tells the model's blocks where their trained tensors are. `values` is a flat buffer like `params.values`.
+    fn bind(&self, params: &Params, values: Buf) -> ParamBindings;
+}

@@ -1,0 +1,114 @@
+//! Data parallel training, with a thread for each rank.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::sync::{Barrier, Mutex};
+
+use fthost_backend::DType;
+use fthost_engine::{Engine, ProcessGroup, Relay};
+use fthost_model::Targets;
+use fthost_types::{Error, RankInfo, Result};
+use serde_json::{Value, json};
+
+use crate::case::{Case, adamw, cpu, read_values, relative_error};
+
+/// Where the ranks' threads exchange their values.
+struct Exchange {
+    values: Mutex<Vec<Value>>,
+    barrier: Barrier,
+}
+
+struct ThreadRelay<'a> {
+    exchange: &'a Exchange,
+    rank: usize,
+    started: RefCell<VecDeque<Vec<u8>>>,
+}
+
+impl Relay for ThreadRelay<'_> {
+    fn all_gather(&self, value: Value) -> Result<Vec<Value>> {
+        self.exchange.values.lock().unwrap()[self.rank] = value;
+        self.exchange.barrier.wait();
+        let values = self.exchange.values.lock().unwrap().clone();
+        self.exchange.barrier.wait();
+        Ok(values)
+    }
+
+    fn start_all_reduce(&self, values: Vec<u8>) {
+        self.started.borrow_mut().push_back(values);
+    }
+
+    fn finish_all_reduce(&self) -> Result<Vec<u8>> {
+        let own = self.started.borrow_mut().pop_front().unwrap();
+        let mut sums = vec![0.0_f32; own.len() / 4];
+        for of_rank in self.all_gather(json!(own))? {
+            let bytes: Vec<u8> = serde_json::from_value(of_rank).unwrap();
+            for (sum, value) in sums.iter_mut().zip(bytes.as_chunks().0) {
+                *sum += f32::from_le_bytes(*value);
+            }
+        }
+        Ok(sums.into_iter().flat_map(f32::to_le_bytes).collect())
+    }
+
+    fn abort_handle(&self) -> Box<dyn FnOnce(Error) + Send> {
+        Box::new(|error| panic!("{error}"))
+    }
+}
+
+/// Runs `work` on each rank, with the rank's number, and returns the results in rank order.
+fn on_ranks<T: Send>(world_size: usize, work: impl Fn(usize, &Case, &mut Engine) -> T + Sync) -> Vec<T> {
+    let exchange = &Exchange { values: Mutex::new(vec![Value::Null; world_size]), barrier: Barrier::new(world_size) };
+    let on_rank = &|rank| {
+        let relay = ThreadRelay { exchange, rank, started: RefCell::default() };
+        let group = ProcessGroup::new(RankInfo { rank, world_size }, &relay);
+        let case = Case::new("llama", DType::F32).with_new_adapter(Targets::All, 0.2);
+        let plan = &case.plans()[0];
+        case.with_engine_in_group(&mut cpu(plan), &group, plan, |engine| work(rank, &case, engine))
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..world_size).map(|rank| scope.spawn(move || on_rank(rank))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn the_world_size_changes_only_rounding_and_all_ranks_hold_the_same_bits() {
+    let train = |_, case: &Case, engine: &mut Engine| {
+        let mut last_loss = 0.0;
+        for _ in 0..3 {
+            case.forward_backward(engine);
+            last_loss = engine.optim_step(adamw(1e-2)).unwrap().loss;
+        }
+        (last_loss, read_values(engine))
+    };
+    let (loss_alone, values_alone) = on_ranks(1, train).remove(0);
+    let of_ranks = on_ranks(3, train);
+    assert!(of_ranks.iter().all(|of_rank| *of_rank == of_ranks[0]));
+    let (loss, values) = &of_ranks[0];
+    assert!((loss - loss_alone).abs() < 1e-5, "{loss} against {loss_alone}");
+    assert!(relative_error(values, &values_alone) < 1e-3);
+}
+
+#[test]
+fn a_broadcast_gives_every_rank_the_values_of_rank_zero() {
+    let of_ranks = on_ranks(2, |rank, _, engine| {
+        let flat = engine.params().values;
+        engine.device().write(flat, &vec![rank as f32 + 1.5; flat.elements()]).unwrap();
+        engine.broadcast_state().unwrap();
+        read_values(engine)
+    });
+    assert!(of_ranks.iter().flatten().all(|value| *value == 1.5));
+}
+
+#[test]
+fn an_evaluation_that_one_rank_stops_is_stopped_for_all() {
+    let evaluate = |stopping_rank| {
+        on_ranks(2, |rank, case, engine| {
+            let batch = crate::case::RowList(case.rows.0.clone());
+            let totals = engine.evaluate([Ok(batch)].into_iter(), || Some(rank) == stopping_rank).unwrap();
+            totals.map(|totals| totals.loss_sum)
+        })
+    };
+    assert_eq!(evaluate(Some(1)), [None, None]);
+    let finished = evaluate(None);
+    assert!(finished[0].is_some_and(|loss_sum| loss_sum > 0.0) && finished[0] == finished[1]);
+}

@@ -1,0 +1,7 @@
+//! The engine's tests, which all run in process on the tiny models of `tests/reference`.
+
+mod case;
+mod data_parallel;
+mod dropout;
+mod parity;
+mod plans;

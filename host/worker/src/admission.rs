@@ -1,0 +1,113 @@
+//! Admission: the worker offers its plans, the broker grants one or refuses, and a driver takes over.
+
+use fthost_config::Settings;
+use fthost_engine::{Plan, ProcessGroup};
+use fthost_files::Files;
+use fthost_hub::ModelSource;
+use fthost_protocol::{FromWorker, Job, Task, ToWorker};
+use fthost_types::{Bytes, DeviceKind, Error, Offload, PlanReport, Reason, Result, Strategy};
+
+use crate::context::{JobContext, OpenDevice};
+use crate::link::{Link, unexpected_message};
+use crate::model_files::ModelFiles;
+use crate::planning::PlanInputs;
+use crate::run::{self, RunContext, RunStart};
+use crate::{devices, one_shot, trainer};
+
+/// Does the whole job, and returns the last message for the broker.
+pub fn perform_job(link: &Link, job: &Job, open_device: OpenDevice) -> Result<FromWorker> {
+    let parse = if job.task == Task::Trainer { Settings::for_trainer } else { Settings::parse };
+    let settings = parse(&job.config)?.on_devices(job.devices);
+    let files = Files::new(job.grants.clone());
+    let context = &JobContext { link, job, files, group: ProcessGroup::new(job.rank_info, link), open_device };
+    context.outbox().notices(settings.notices.clone());
+    check_shared_folder(context)?;
+    if let Task::Data { .. } | Task::Export = job.task {
+        return one_shot::perform(context, settings);
+    }
+
+    // A fault of `output_dir` is held back, because a run that does not fit should hear of that first.
+    let is_leader = context.group.is_leader();
+    let has_output = job.task == Task::Train && is_leader;
+    let start = if has_output { RunStart::find(&context.files, &settings) } else { Ok(RunStart::default()) };
+    let read = || fetch_model_files(context, &settings, start.as_ref().err());
+    // Rank 0 reads before the broadcast and the other ranks after it, so that rank 0 alone downloads.
+    let read_by_leader = is_leader.then(read).transpose()?;
+    let earlier_strategy = context.group.broadcast(start.as_ref().ok().and_then(RunStart::earlier_strategy))?;
+    let model_files = read_by_leader.map_or_else(read, Ok)?;
+
+    let (granted, report) = negotiate_plan(context, &settings, &model_files, earlier_strategy)?;
+    let (Task::Train | Task::Trainer, Some(plan)) = (job.task, granted) else {
+        return Ok(FromWorker::Planned(report));
+    };
+    model_files.require_weights()?;
+    let start = start?;
+    if job.dry_run {
+        Ok(FromWorker::Planned(report))
+    } else if job.task == Task::Trainer {
+        let Err(error) = trainer::serve(context, settings, model_files, &plan, &report);
+        Err(error)
+    } else {
+        let run = RunContext { worker: context, settings: &settings, plan: &plan, report: &report };
+        run::execute(run, &model_files, start).map(FromWorker::Finished)
+    }
+}
+
+/// Offers the plans to the broker. Returns the granted plan, if any, and a report on it or else on the leanest plan.
+fn negotiate_plan(
+    context: &JobContext,
+    settings: &Settings,
+    model_files: &ModelFiles,
+    earlier_strategy: Option<Strategy>,
+) -> Result<(Option<Plan>, PlanReport)> {
+    let inputs = PlanInputs::new(context.job, settings, model_files)?;
+    let mut planner = inputs.planner()?;
+    let offloads_to_disk = context.job.device_kind == DeviceKind::Cpu && settings.model.offload != Offload::None;
+    let (free_disk, tmpfs_warning) = if offloads_to_disk { devices::free_disk()? } else { (Bytes::MAX, None) };
+    context.outbox().notices(model_files.config_notices(settings, &inputs.lora.layout));
+    context.outbox().notices(tmpfs_warning);
+
+    let plans = planner.frontier(context.job.ceiling, earlier_strategy)?;
+    context.outbox().send(&FromWorker::Offers(plans.iter().map(|plan| plan.offer).collect(), free_disk));
+    let ToWorker::Decision { offer, room, device } = context.link.receive()? else {
+        return Err(unexpected_message());
+    };
+    let granted = offer.map(|index| &plans[index]);
+    let report = PlanReport { device, ..inputs.report(&planner, granted, &plans[0], room)? };
+    Ok((granted.cloned(), report))
+}
+
+/// Refuses a node that does not see the broker's `output_dir`. Results on the node's own disk would be lost to the user.
+fn check_shared_folder(context: &JobContext) -> Result<()> {
+    let Some(expected @ (folder, _)) = &context.job.shared_folder else { return Ok(()) };
+    if context.files.nearest_folder_inode(folder).as_ref() == Some(expected) {
+        return Ok(());
+    }
+    let remedy = "put output_dir on a file system that all nodes share";
+    Err(Error::invalid(Reason::NotFound, format!("cannot see the folder {}; {remedy}", folder.display())))
+}
+
+/// Finds the model's files. Datasets and weights are downloaded only for a job that may fit and has no `other_fault`.
+/// The files are then read again, since their headers have the last word on the plan.
+fn fetch_model_files(context: &JobContext, settings: &Settings, other_fault: Option<&Error>) -> Result<ModelFiles> {
+    let JobContext { job, files, .. } = context;
+    let source = ModelSource::find(files, &settings.model, job.hub_models.as_deref(), context.outbox())?;
+    let resolver = context.resolver();
+    let read = || {
+        let model_files = ModelFiles::read(&resolver, source.folder.clone(), settings)?;
+        Ok(ModelFiles { reading_cost: resolver.reading_cost(settings), ..model_files })
+    };
+    let model_files = read()?;
+    if job.task == Task::Plan || PlanInputs::new(job, settings, &model_files)?.leanest()?.bytes > job.ceiling {
+        return Ok(model_files);
+    }
+    if let Some(fault) = other_fault {
+        return Err(fault.clone());
+    }
+    let reading_cost = resolver.sources(settings)?.reading_cost();
+    if !source.is_on_hub() {
+        return Ok(ModelFiles { reading_cost, ..model_files });
+    }
+    source.fetch_weights(context.outbox())?;
+    read()
+}

@@ -1,0 +1,110 @@
+//! The tokenizer's files as they are saved: those it was loaded from, with the EOS and chat templates that were trained.
+
+use std::collections::BTreeMap;
+use std::io::{self, Seek, Write};
+
+use fthost_data::{
+    CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, Encoder, Runtime, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES,
+};
+use fthost_files::{Folder, InputFile, OutputDir, Staging};
+use fthost_types::{Bytes, Reason, Result};
+use indexmap::IndexMap;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
+
+enum Contents {
+    /// The file is opened at the start, so that nothing that happens to the model's folder can fail a save.
+    Copy(InputFile),
+    Text(String),
+}
+
+pub struct TokenizerFiles(BTreeMap<&'static str, Contents>);
+
+impl TokenizerFiles {
+    /// `folder` is the one that the encoder's tokenizer was loaded from.
+    pub fn new(folder: &Folder, encoder: Option<&Encoder>) -> Result<Self> {
+        let mut files = Self(BTreeMap::new());
+        for name in TOKENIZER_FILES {
+            // Loading the tokenizer refuses a Git LFS pointer that it needs, so any other is a spare file.
+            if let Some(file) = folder.open_unless_lfs_pointer(name)? {
+                files.0.insert(name, Contents::Copy(file));
+            }
+        }
+        let Some(encoder) = encoder else { return Ok(files) };
+
+        let mut config_changes = Vec::new();
+        if let Some(eos) = encoder.new_eos().and_then(|id| encoder.tokenizer().spelling(id)) {
+            let change = ("eos_token", Some(Value::from(eos)));
+            if files.0.contains_key(SPECIAL_TOKENS_MAP) {
+                files.edit(SPECIAL_TOKENS_MAP, vec![change.clone()])?;
+            }
+            config_changes.push(change);
+        }
+        let templates = encoder.served_chat_templates(Runtime::Transformers);
+        let own = &encoder.tokenizer().chat_templates;
+        if templates.keys().any(|name| name != DEFAULT_TEMPLATE) {
+            // Several templates go into the config, so that the result needs no folder inside it.
+            let named = templates.iter().map(|(name, source)| json!({ "name": name, "template": source }));
+            config_changes.push(("chat_template", Some(named.collect())));
+            files.0.remove(CHAT_TEMPLATE_FILE);
+        } else if let Some(source) = templates.get(DEFAULT_TEMPLATE).filter(|_| templates != *own) {
+            // The model's own template stays in the config if it was there, and has only gained defaults.
+            let is_own = own.get(DEFAULT_TEMPLATE).is_some_and(|own| source.ends_with(own));
+            if is_own && !files.0.contains_key(CHAT_TEMPLATE_FILE) {
+                config_changes.push(("chat_template", Some(source.as_str().into())));
+            } else {
+                config_changes.push(("chat_template", None));
+                files.0.insert(CHAT_TEMPLATE_FILE, Contents::Text(source.clone()));
+            }
+        }
+        if !config_changes.is_empty() {
+            files.edit(TOKENIZER_CONFIG, config_changes)?;
+        }
+        Ok(files)
+    }
+
+    /// Sets or removes keys of a JSON file. The others keep their order, which decides the ids of some added tokens.
+    fn edit(&mut self, name: &'static str, changes: Vec<(&str, Option<Value>)>) -> Result<()> {
+        let mut keys: IndexMap<String, Box<RawValue>> = match self.0.get(name) {
+            Some(Contents::Copy(file)) => file.json(Reason::BadModel)?,
+            _ => IndexMap::new(),
+        };
+        for (key, value) in changes {
+            match value.and_then(|value| to_raw_value(&value).ok()) {
+                Some(value) => keys.insert(key.to_owned(), value),
+                None => keys.shift_remove(key),
+            };
+        }
+        let text = serde_json::to_string_pretty(&keys).map_err(|cause| fthost_types::Error::io(name, &cause.into()))?;
+        self.0.insert(name, Contents::Text(text + "\n"));
+        Ok(())
+    }
+
+    pub fn size(&self) -> Bytes {
+        let size = |contents: &Contents| match contents {
+            Contents::Copy(input) => Bytes(input.len),
+            Contents::Text(text) => Bytes::from(text.len()),
+        };
+        self.0.values().map(size).sum()
+    }
+
+    pub fn stage(&self, staging: &Staging) -> Result<()> {
+        self.0.iter().try_for_each(|(name, contents)| {
+            staging.write(name, |out| match contents {
+                Contents::Copy(InputFile { file, .. }) => {
+                    (&*file).rewind().and_then(|()| io::copy(&mut &*file, out)).map(drop)
+                }
+                Contents::Text(text) => out.write_all(text.as_bytes()),
+            })
+        })
+    }
+
+    /// Removes an earlier result's tokenizer files from `output`, unless these have replaced them.
+    pub fn remove_others(&self, output: &OutputDir) {
+        for name in TOKENIZER_FILES {
+            if !self.0.contains_key(name) {
+                output.discard(name);
+            }
+        }
+    }
+}

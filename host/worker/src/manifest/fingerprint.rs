@@ -1,0 +1,184 @@
+//! What makes two runs the same run. A checkpoint stores its run's fingerprint, and resuming compares it with the new one.
+//!
+//! **Every name in a fingerprint is a stored key**, including those that read as English. Only the names that both
+//! sides have are compared, so that a later release can add more. Rewording a name would therefore switch its check
+//! off for older checkpoints, in silence. The test `a_released_checkpoint_has_no_fingerprint_key_that_goes_unchecked`
+//! guards against that.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use fthost_config::{Bits, Precision, Settings};
+use fthost_data::{Datasets, Totals};
+use fthost_model::{LoraLayout, Model, ModelSpec};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+const ROWS_PER_STEP: &str = "the count of rows in a step";
+const TRAINING_DATA: &str = "the training data";
+const EVALUATION_DATA: &str = "the evaluation data";
+/// Each key of `config.json` is stored with this before it.
+const MODEL_CONFIG_PREFIX: &str = "the model's";
+const WORLD_SIZE: &str = "the count of devices";
+
+/// Values under the names that messages show to users.
+type NamedValues = BTreeMap<String, Value>;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunFingerprint {
+    /// A run cannot resume if one of these has changed.
+    fixed: NamedValues,
+    /// A run can resume if one of these has changed, and the user is told.
+    adjustable: NamedValues,
+    /// These settings are shown only to explain a change in the fixed values.
+    sources: NamedValues,
+}
+
+/// The differences between two runs in what must stay the same. Each is a sentence, "X was A and is B".
+pub struct Conflicts {
+    /// The differences in the tokens of the training or evaluation data.
+    pub data: Vec<String>,
+    pub others: Vec<String>,
+    /// The differences in the settings that may explain the rest.
+    sources: Vec<String>,
+    pub in_evaluation_data: bool,
+    pub in_model_config: bool,
+}
+
+impl Conflicts {
+    pub fn is_empty(&self) -> bool {
+        self.data.is_empty() && self.others.is_empty()
+    }
+}
+
+impl fmt::Display for Conflicts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&[&self.sources[..], &self.data, &self.others].concat().join("; "))
+    }
+}
+
+fn named_values(object: Value) -> NamedValues {
+    serde_json::from_value(object).unwrap_or_default()
+}
+
+/// Checkpoints store this text, and [`RunFingerprint::training_rows`] reads its first word.
+fn describe_data(totals: Totals) -> String {
+    format!("{} rows of {} tokens, with hash {:016x}", totals.rows, totals.tokens, totals.hash)
+}
+
+fn differences(earlier: &NamedValues, now: &NamedValues) -> Vec<String> {
+    let mut sentences = Vec::new();
+    for (name, was) in earlier {
+        let Some(is) = now.get(name) else { continue };
+        // JSON tells 1 from 1.0, but they are the same setting.
+        let is_same = was == is || was.as_f64().is_some_and(|was| is.as_f64() == Some(was));
+        if !is_same {
+            sentences.push(format!("{name} was {was} and is {is}"));
+        }
+    }
+    sentences
+}
+
+impl RunFingerprint {
+    /// Records all that is known before the weights are read.
+    pub fn new(settings: &Settings, spec: &ModelSpec, data: &Datasets, total_steps: u64, warmup_steps: u64) -> Self {
+        let Settings { model, train, optimizer, .. } = settings;
+        let mut fixed = named_values(json!({
+            TRAINING_DATA: describe_data(data.train.totals),
+            ROWS_PER_STEP: train.rows_per_step(),
+            "the seed of the rows' order": train.shuffle_seed,
+            "quantization_bit": model.bits.map(|bits| bits as u8),
+        }));
+        if model.bits == Some(Bits::Four) {
+            fixed.insert("double_quantization".to_owned(), model.double_quantization.into());
+        }
+        if data.eval.rows() > 0 {
+            fixed.insert(EVALUATION_DATA.to_owned(), describe_data(data.eval.totals).into());
+        }
+        for (key, value) in &spec.facts {
+            fixed.insert(format!("{MODEL_CONFIG_PREFIX} {key}"), value.clone());
+        }
+
+        let adjustable = named_values(json!({
+            ROWS_PER_STEP: train.rows_per_step(),
+            "the count of steps": total_steps,
+            "the count of warm-up steps": warmup_steps,
+            "learning_rate": optimizer.learning_rate,
+            "lr_scheduler_type": optimizer.scheduler.name,
+            "lr_scheduler_kwargs": optimizer.scheduler.arguments,
+            "loraplus_lr_ratio": optimizer.loraplus_lr_ratio,
+            "adam_beta1": optimizer.beta1,
+            "adam_beta2": optimizer.beta2,
+            "adam_epsilon": optimizer.epsilon,
+            "weight_decay": optimizer.weight_decay,
+            "max_grad_norm": optimizer.max_grad_norm,
+            "bf16": model.precision == Precision::Bf16,
+            "neat_packing": settings.data.packing.is_some_and(|packing| packing.neat),
+            "load_best_model_at_end": settings.evaluation.load_best,
+            "adapter_name_or_path": model.adapter.as_ref().map(|path| path.display().to_string()),
+            "seed": train.seed,
+        }));
+        let sources = named_values(json!({
+            "model_name_or_path": model.name_or_path,
+            WORLD_SIZE: train.devices,
+            "dataset": settings.data.datasets.join(","),
+            "eval_dataset": settings.data.eval_datasets.join(","),
+            "template": settings.data.template,
+            "default_system": settings.data.default_system,
+            "enable_thinking": settings.data.thinking.asked(),
+            "preserve_thinking": settings.data.preserve_thinking,
+            "train_on_prompt": settings.data.train_on_prompt,
+            "mask_history": settings.data.mask_history,
+            "cutoff_len": settings.data.cutoff_len,
+            "max_samples": settings.data.max_samples,
+            "packing": settings.data.packing.is_some(),
+        }));
+        Self { fixed, adjustable, sources }
+    }
+
+    /// Adds the hash of the loaded weights, and the shape of the adapter.
+    pub fn add_model(&mut self, model: &Model, lora: &LoraLayout) {
+        let spec = &lora.spec;
+        self.fixed.extend(named_values(json!({
+            "the hash of the model's weights": format!("{:016x}", model.weights_hash),
+            "lora_rank": spec.rank,
+            "lora_alpha": spec.alpha,
+            "the adapter's rank_pattern": spec.rank_pattern,
+            "the adapter's alpha_pattern": spec.alpha_pattern,
+            "use_rslora": spec.rank_stabilized,
+            "lora_target": lora.target_names.iter().map(String::as_str).collect::<Vec<_>>().join(","),
+        })));
+        self.adjustable.insert("lora_dropout".to_owned(), spec.dropout.into());
+    }
+
+    /// The number of rows in the training data.
+    pub fn training_rows(&self) -> Option<u64> {
+        self.fixed.get(TRAINING_DATA)?.as_str()?.split(' ').next()?.parse().ok()
+    }
+
+    /// Says how this run differs from `earlier` in what must stay the same.
+    pub fn conflicts(&self, earlier: &Self) -> Conflicts {
+        let mut fixed = self.fixed.clone();
+        // A run may resume on another number of devices, which changes the rows in a step.
+        if self.sources.get(WORLD_SIZE) != earlier.sources.get(WORLD_SIZE) {
+            fixed.remove(ROWS_PER_STEP);
+        }
+        let (data, others): (NamedValues, NamedValues) =
+            fixed.into_iter().partition(|(name, _)| name == TRAINING_DATA || name == EVALUATION_DATA);
+        let data = differences(&earlier.fixed, &data);
+        let others = differences(&earlier.fixed, &others);
+        Conflicts {
+            in_evaluation_data: data.iter().any(|sentence| sentence.starts_with(EVALUATION_DATA)),
+            in_model_config: others.iter().any(|sentence| sentence.starts_with(MODEL_CONFIG_PREFIX)),
+            sources: differences(&earlier.sources, &self.sources),
+            data,
+            others,
+        }
+    }
+
+    /// Says how this run differs from `earlier` in what may change, if it differs.
+    pub fn adjustments(&self, earlier: &Self) -> Option<String> {
+        let sentences = differences(&earlier.adjustable, &self.adjustable);
+        (!sentences.is_empty()).then(|| sentences.join("; "))
+    }
+}

@@ -1,0 +1,104 @@
+//! How far a run has come. A checkpoint stores this.
+
+use fthost_data::Row;
+use fthost_protocol::EvalEntry;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct RunningMean {
+    sum: f64,
+    count: u64,
+}
+
+impl RunningMean {
+    fn add(&mut self, value: f64) {
+        self.sum += value;
+        self.count += 1;
+    }
+
+    pub fn get(self) -> Option<f64> {
+        (self.count > 0).then(|| self.sum / self.count as f64)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunProgress {
+    /// The optimizer steps taken so far.
+    pub steps: u64,
+    /// The rows trained on so far, over all epochs.
+    pub rows: u64,
+    /// How far the position in the data is ahead of `rows`. It is 0 unless the run was resumed on more or fewer rows.
+    #[serde(default)]
+    pub row_shift: i64,
+    pub tokens: u64,
+    /// The run's duration, over all the processes that have resumed it.
+    pub seconds: f64,
+    /// The mean loss of all steps.
+    pub loss: RunningMean,
+    /// The mean loss of the steps since the last log entry.
+    #[serde(rename = "unlogged")]
+    pub unlogged_loss: RunningMean,
+    /// The latest of the evaluations that `eval_strategy` calls for.
+    #[serde(rename = "evaluation")]
+    pub last_evaluation: Option<EvalEntry>,
+    /// The one of those evaluations with the lowest loss.
+    pub best: Option<EvalEntry>,
+    /// Where the checkpoint of the best evaluation was saved, if it was.
+    pub best_checkpoint: Option<String>,
+    /// Early stopping compares this with `early_stopping_steps`.
+    pub evaluations_since_best: u64,
+}
+
+impl RunProgress {
+    /// The position in the data: the finished epochs times the rows of one, plus the rows done in the present epoch.
+    pub fn position(&self) -> u64 {
+        self.rows.saturating_add_signed(self.row_shift)
+    }
+
+    /// Carries the position over to data with another number of rows. The epoch stays, and so does the share of it.
+    pub fn rescale_position(&mut self, rows_before: u64, rows_now: u64) {
+        let scaled = (u128::from(self.position()) * u128::from(rows_now)).checked_div(rows_before.into());
+        if let Some(position) = scaled {
+            self.row_shift = (position as u64).wrapping_sub(self.rows).cast_signed();
+        }
+    }
+
+    /// Forgets the evaluations so far, because later ones cannot be compared with them.
+    pub fn forget_evaluations(&mut self) {
+        self.last_evaluation = None;
+        self.best = None;
+        self.best_checkpoint = None;
+        self.evaluations_since_best = 0;
+    }
+
+    pub fn add_step(&mut self, rows: &[Row], loss: f64) {
+        self.steps += 1;
+        self.rows += rows.len() as u64;
+        self.tokens += rows.iter().map(|row| row.tokens as u64).sum::<u64>();
+        // A step with nothing to train on has no loss, not a loss of zero.
+        if rows.iter().any(|row| row.labels > 0) {
+            self.loss.add(loss);
+            self.unlogged_loss.add(loss);
+        }
+    }
+
+    pub fn add_evaluation(&mut self, entry: EvalEntry) {
+        self.last_evaluation = Some(entry);
+        if self.best.is_none_or(|best| entry.eval_loss < best.eval_loss) {
+            self.best = Some(entry);
+            self.best_checkpoint = None;
+            self.evaluations_since_best = 0;
+        } else {
+            self.evaluations_since_best += 1;
+        }
+    }
+
+    /// Returns the evaluation of the adapter as it is now, if there is one.
+    pub fn current_evaluation(&self) -> Option<EvalEntry> {
+        self.last_evaluation.filter(|entry| entry.step == self.steps)
+    }
+
+    pub fn is_at_best(&self) -> bool {
+        self.best.is_some_and(|best| best.step == self.steps)
+    }
+}

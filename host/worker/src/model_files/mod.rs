@@ -1,0 +1,207 @@
+//! All that is known of a job's model and adapters before any weight is read.
+
+mod adapter_origin;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::rc::Rc;
+
+use fthost_config::{DataSettings, LoraSettings, LoraTargets, RowKind, Settings};
+use fthost_data::{Encoder, ReadingCost, Tokenizer};
+use fthost_engine::{Lora, LoraInit};
+use fthost_files::Folder;
+use fthost_model::{
+    ADAPTER_CONFIG, BaseModel, LoraLayout, LoraSpec, Model, ModelSpec, SavedAdapter, Targets, TensorFiles,
+};
+use fthost_types::{Bytes, Error, Result};
+
+pub use self::adapter_origin::AdapterOrigin;
+use crate::link::Outbox;
+use crate::manifest;
+use crate::resolver::DatasetResolver;
+
+const DEFAULT_LORA_RANK: usize = 8;
+
+pub struct ModelFiles {
+    pub folder: Folder,
+    pub base: BaseModel,
+    /// Why the model's weights were not found, if they were not. Such a model can still be planned.
+    pub missing_weights: Option<Error>,
+    /// The saved adapter that is trained further or evaluated. Adapters that are merged belong to `base`.
+    pub adapter: Option<Rc<SavedAdapter>>,
+    pub origin: AdapterOrigin,
+    /// The memory that the plan sets aside for the tokenizer.
+    pub tokenizer_bytes: Bytes,
+    /// The memory that reading the job's datasets takes, besides the usual allowance.
+    pub reading_cost: ReadingCost,
+}
+
+impl ModelFiles {
+    /// Reads the configs and the tensor headers of the model in `folder`, and of the config's adapters.
+    pub fn read(resolver: &DatasetResolver, folder: Folder, settings: &Settings) -> Result<Self> {
+        let spec = ModelSpec::read(&folder)?;
+        let (weights, missing_weights) = match TensorFiles::of_model(&folder) {
+            Err(error) if error.is_not_found() => (None, Some(error)),
+            opened => (Some(opened?), None),
+        };
+        let open_adapter = |path: &Path| open_adapter(&resolver.adapter(path)?, settings);
+        let at_key = |error: Error| error.at("adapter_name_or_path");
+        let adapter = settings.model.adapter.as_deref().map(open_adapter).transpose().map_err(at_key)?;
+        let merged: Result<_> = settings.model.merged.iter().map(|path| open_adapter(path)).collect();
+        let merged = merged.map_err(at_key)?;
+        let origin = AdapterOrigin::of_job(resolver, &folder, settings)?;
+        let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, spec.vocab_size())?;
+        let mut base = BaseModel::new(spec, weights)?;
+        base.merge(merged)?;
+        Ok(Self {
+            folder,
+            base,
+            missing_weights,
+            adapter: adapter.map(Rc::new),
+            origin,
+            tokenizer_bytes,
+            reading_cost: ReadingCost::default(),
+        })
+    }
+
+    pub fn require_weights(&self) -> Result<()> {
+        match &self.missing_weights {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the job's tuning method. A saved adapter keeps its own LoRA settings, whatever the config says.
+    pub fn lora(&self, settings: &Settings) -> Result<Lora> {
+        let (spec, init) = match &self.adapter {
+            Some(saved) => (saved.spec.clone(), LoraInit::Saved(Rc::clone(saved))),
+            None => (new_lora_spec(settings), LoraInit::Seed(settings.train.seed)),
+        };
+        let loraplus_lr_ratio = settings.optimizer.loraplus_lr_ratio.unwrap_or(1.0);
+        Ok(Lora { layout: LoraLayout::new(&self.base, &spec)?, init, loraplus_lr_ratio })
+    }
+
+    /// Refuses a saved adapter with tensors that `layout` has no place for. This reads weights, so planning leaves it out.
+    pub fn check_adapter(&self, layout: &LoraLayout) -> Result<()> {
+        match &self.adapter {
+            Some(saved) => saved.check_extras(layout, &self.base),
+            None => Ok(()),
+        }
+    }
+
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::load(&self.origin.tokenizer_folder, &self.base.spec.model_type)
+    }
+
+    pub fn encoder(&self, settings: &DataSettings, outbox: &Outbox) -> Result<Encoder> {
+        let tokenizer = self.tokenizer()?;
+        let settings = self.origin.data_settings(settings, Some(&self.base), outbox);
+        Encoder::new(tokenizer.into(), &settings)
+    }
+
+    /// Warns of a base model under a chat template. LoRA on the layers cannot give the template's special tokens a meaning
+    /// if their embeddings were never trained.
+    pub fn untrained_tokens_warning(&self, encoder: &Encoder, settings: &DataSettings) -> Result<Option<String>> {
+        if settings.row_kind() != RowKind::Chat {
+            return Ok(None);
+        }
+        let tokenizer = encoder.tokenizer();
+        let mut special_ids = encoder.framing()?;
+        special_ids.retain(|id| tokenizer.is_marker(*id));
+        special_ids.sort_unstable();
+        special_ids.dedup();
+        let untrained = self.base.untrained(&special_ids)?;
+        let names: Vec<_> = untrained.into_iter().filter_map(|id| tokenizer.spelling(id)).collect();
+        if names.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(format!(
+            "the embeddings of {} look untrained, as in a base model, so it may never learn to stop; take its \
+             instruct model, or a template of plain text such as `template: default`",
+            names.join(", ")
+        )))
+    }
+
+    /// Says what in the model's folder was not loaded, or was loaded differently from what `config.json` says.
+    pub fn loading_notices(&self, model: &Model) -> Vec<String> {
+        let folder = &self.folder;
+        let mut notices = Vec::new();
+        if let Some(first) = model.unused_tensors.first() {
+            let count = model.unused_tensors.len();
+            notices.push(format!("{folder}: config.json has no place for {count} of the tensors, such as {first}"));
+        }
+        if self.base.has_own_head {
+            notices.push(format!(
+                "{folder}: tie_word_embeddings ignored: the weights have a head that differs from the embeddings, \
+                 so both are loaded, as in transformers"
+            ));
+        }
+        if folder.open(ADAPTER_CONFIG).is_ok() {
+            notices.push(format!(
+                "{folder}: holds an adapter beside the model, which is applied only if adapter_name_or_path names it"
+            ));
+        }
+        notices
+    }
+
+    /// Says what the user must be told about the config, now that the model and the adapter are known.
+    pub fn config_notices(&self, settings: &Settings, layout: &LoraLayout) -> Vec<String> {
+        let mut notices = Vec::from_iter(self.overruled_lora_keys(&settings.lora, layout));
+        notices.extend(self.base.spec.context_warning(settings.data.cutoff_len));
+        if settings.trains() && self.adapter.as_ref().is_some_and(|saved| saved.freezes_b) {
+            notices.push("the adapter is trained further as plain LoRA, though MiCA freezes its B matrices".to_owned());
+        }
+        notices
+    }
+
+    /// Names the config's LoRA keys that the saved adapter overrules, if there are any.
+    fn overruled_lora_keys(&self, lora: &LoraSettings, layout: &LoraLayout) -> Option<String> {
+        let saved = &self.adapter.as_ref()?.spec;
+        let differs = [
+            ("lora_rank", lora.rank.is_some_and(|rank| rank != saved.rank || !saved.rank_pattern.is_empty())),
+            ("lora_alpha", lora.alpha.is_some_and(|alpha| alpha != saved.alpha || !saved.alpha_pattern.is_empty())),
+            ("lora_dropout", lora.dropout.is_some_and(|dropout| dropout != saved.dropout)),
+            ("lora_target", lora.targets.as_ref().is_some_and(|asked| !layout.has_targets(&as_targets(asked)))),
+            ("use_rslora", lora.rank_stabilized && !saved.rank_stabilized),
+        ];
+        let keys: Vec<_> = differs.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect();
+        if keys.is_empty() {
+            return None;
+        }
+        Some(format!("{} ignored: an adapter that is trained further keeps its own", keys.join(", ")))
+    }
+}
+
+fn open_adapter(folder: &Folder, settings: &Settings) -> Result<SavedAdapter> {
+    // This refuses an adapter that a later release saved in an unknown format.
+    manifest::read(folder)?;
+    // A trainer reads its initial adapter again later, when the guest may have saved over it. So it keeps a copy.
+    if settings.is_trainer { SavedAdapter::snapshot(folder) } else { SavedAdapter::open(folder) }
+}
+
+/// A model that is only evaluated gets an adapter without any target, which is the same as no adapter.
+fn new_lora_spec(settings: &Settings) -> LoraSpec {
+    let lora = &settings.lora;
+    let rank = lora.rank.unwrap_or(DEFAULT_LORA_RANK);
+    let targets = match &lora.targets {
+        _ if !settings.trains() => Targets::Named(Vec::new()),
+        None => Targets::All,
+        Some(asked) => as_targets(asked),
+    };
+    LoraSpec {
+        rank,
+        alpha: lora.alpha.unwrap_or(2.0 * rank as f64),
+        rank_pattern: BTreeMap::new(),
+        alpha_pattern: BTreeMap::new(),
+        dropout: lora.dropout.unwrap_or(0.0),
+        rank_stabilized: lora.rank_stabilized,
+        targets,
+    }
+}
+
+fn as_targets(asked: &LoraTargets) -> Targets {
+    match asked {
+        LoraTargets::All => Targets::All,
+        LoraTargets::Named(names) => Targets::Named(names.clone()),
+    }
+}

@@ -1,0 +1,219 @@
+//! Exports a folder that transformers loads: safetensors shards, configs and the tokenizer.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::Path;
+
+use fthost_backend::{DType, chunk_ranges};
+use fthost_config::Number;
+use fthost_data::Encoder;
+use fthost_files::{OutputDir, Staging};
+use fthost_model::{JsonSettings, MANIFEST, WEIGHT_FILES, WEIGHTS_KEY, write_header};
+use fthost_types::{Bytes, Error, Reason, Result};
+use serde_json::{Value, json};
+
+use super::Export;
+use crate::checkpoint::TokenizerFiles;
+use crate::manifest::FORMAT_VERSION;
+
+/// The number of a tensor's values that are in memory at a time.
+const CHUNK_VALUES: usize = 1 << 18;
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+struct ExportedTensor {
+    name: String,
+    shape: Vec<usize>,
+    dtype: DType,
+}
+
+impl ExportedTensor {
+    fn bytes(&self) -> Bytes {
+        Bytes::from(self.shape.iter().product::<usize>() * self.dtype.size())
+    }
+}
+
+fn total_bytes(tensors: &[ExportedTensor]) -> Bytes {
+    tensors.iter().map(ExportedTensor::bytes).sum()
+}
+
+fn is_weights_file(name: &str) -> bool {
+    [".safetensors", ".bin", ".index.json"].iter().any(|ending| name.ends_with(ending))
+}
+
+/// Cuts `tensors` into shards of at most `max_bytes`. A tensor that is larger than that gets a shard of its own.
+fn split_into_shards(tensors: &[ExportedTensor], max_bytes: Bytes) -> Vec<&[ExportedTensor]> {
+    let mut shards = Vec::new();
+    let mut rest = tensors;
+    while !rest.is_empty() {
+        let mut len = 1;
+        let mut bytes = rest[0].bytes();
+        while len < rest.len() && bytes + rest[len].bytes() <= max_bytes {
+            bytes += rest[len].bytes();
+            len += 1;
+        }
+        let (shard, later) = rest.split_at(len);
+        shards.push(shard);
+        rest = later;
+    }
+    shards
+}
+
+impl Export<'_> {
+    pub(super) fn write_transformers_folder(
+        &self,
+        output: &OutputDir,
+        config: JsonSettings,
+        encoder: &Encoder,
+    ) -> Result<()> {
+        let earlier_weights = output.list(|name| is_weights_file(name).then(|| name.to_owned()))?;
+        let tensors = self.tensors()?;
+        self.check_replaceable(output, &earlier_weights)?;
+        let tokenizer = TokenizerFiles::new(&self.model_files.origin.tokenizer_folder, Some(encoder))?;
+        output.ensure_room(total_bytes(&tensors) + tokenizer.size())?;
+
+        let staging = output.stage(None)?;
+        let new_weights = self.write_weights(&staging, &tensors)?;
+        self.write_generation_config(&staging, &config, encoder)?;
+        self.write_model_config(&staging, config, encoder, &tensors)?;
+        tokenizer.stage(&staging)?;
+        self.copy_model_code(&staging)?;
+        let model = &self.settings.model;
+        let sources = json!({ "model": model.name_or_path, "adapters": model.merged });
+        let manifest = json!({ "format_version": FORMAT_VERSION, "export": sources });
+        staging.write(MANIFEST, |out| writeln!(out, "{manifest:#}"))?;
+        staging.publish()?;
+
+        // An earlier export may have had other shards, which transformers would find first.
+        for name in earlier_weights {
+            if name.starts_with("model") && !new_weights.contains(&name) {
+                output.discard(&name);
+            }
+        }
+        tokenizer.remove_others(output);
+        Ok(())
+    }
+
+    /// Refuses to write over the export's own inputs, or over weights that fthost did not export.
+    fn check_replaceable(&self, output: &OutputDir, earlier_weights: &[String]) -> Result<()> {
+        let model = &self.settings.model;
+        let mut inputs = model.merged.iter().map(AsRef::as_ref).chain([Path::new(&model.name_or_path)]);
+        let manifest = output.folder.open(MANIFEST).and_then(|file| file.json::<Value>(Reason::BadFile));
+        let is_earlier_export = manifest.is_ok_and(|manifest| manifest["export"].is_object());
+        let complaint = if inputs.any(|path| output.is_at(self.files, path)) {
+            "is where the model or an adapter is read from; choose another export_dir"
+        } else if !earlier_weights.is_empty() && !is_earlier_export && !self.settings.output.overwrite {
+            "holds weights that fthost did not export; choose another export_dir, or set `overwrite_output_dir: true`"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(Reason::OutputExists, format!("{}: {complaint}", output.folder)))
+    }
+
+    fn tensors(&self) -> Result<Vec<ExportedTensor>> {
+        let base = &self.model_files.base;
+        let mut tensors = Vec::new();
+        for (name, shape) in base.contents()? {
+            let dtype = match self.settings.export.dtype {
+                Some(Number::Bf16) => DType::Bf16,
+                Some(Number::F16) => DType::F16,
+                Some(_) => DType::F32,
+                None => base.tensor(&name, &shape)?.map_or(DType::F32, |tensor| base.kept_as(&tensor)),
+            };
+            tensors.push(ExportedTensor { name, shape, dtype });
+        }
+        Ok(tensors)
+    }
+
+    /// Writes the shards, and their index if there are several. Returns the names of the files.
+    fn write_weights(&self, staging: &Staging, tensors: &[ExportedTensor]) -> Result<Vec<String>> {
+        let [single_file, index_file] = WEIGHT_FILES[0];
+        let shards = split_into_shards(tensors, self.settings.export.shard);
+        if let [shard] = shards[..] {
+            staging.write(single_file, |out| self.write_shard(shard, out))?;
+            return Ok(vec![single_file.to_owned()]);
+        }
+
+        let mut files = vec![index_file.to_owned()];
+        let mut weight_map = BTreeMap::new();
+        for (number, shard) in (1..).zip(&shards) {
+            let file = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
+            staging.write(&file, |out| self.write_shard(shard, out))?;
+            weight_map.extend(shard.iter().map(|tensor| (&tensor.name, file.clone())));
+            files.push(file);
+        }
+        let index = json!({ "metadata": { "total_size": total_bytes(tensors) }, "weight_map": weight_map });
+        staging.write(index_file, |out| writeln!(out, "{index:#}"))?;
+        Ok(files)
+    }
+
+    fn write_shard(&self, shard: &[ExportedTensor], out: &mut dyn Write) -> io::Result<()> {
+        write_header(shard.iter().map(|tensor| (tensor.name.as_str(), tensor.shape.clone(), tensor.dtype)), out)?;
+        for ExportedTensor { name, shape, dtype } in shard {
+            let merged = self.model_files.base.tensor(name, shape).map_err(io::Error::other)?;
+            let merged = merged.ok_or(io::ErrorKind::NotFound)?;
+            for range in chunk_ranges(0..merged.elements, CHUNK_VALUES) {
+                out.write_all(&merged.bytes(range, *dtype)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The template's stop tokens go before the model's own, so that generation stops where training taught it to.
+    fn write_generation_config(&self, staging: &Staging, config: &JsonSettings, encoder: &Encoder) -> Result<()> {
+        let mut generation = match self.model_files.folder.open_if_present(GENERATION_CONFIG)? {
+            Some(file) => JsonSettings::read(&file)?,
+            None => JsonSettings::new(Default::default()),
+        };
+        let vocab_size = self.model_files.base.spec.vocab_size();
+        let template_stops = encoder.stop_ids().into_iter().filter(|id| (*id as usize) < vocab_size);
+        let mut stops: Vec<Value> = template_stops.map(Value::from).collect();
+        for own in [&generation, config].into_iter().filter_map(|file| file.values.get("eos_token_id")) {
+            // The key holds one id or a list of them.
+            for id in own.as_array().map_or(std::slice::from_ref(own), Vec::as_slice) {
+                if !id.is_null() && !stops.contains(id) {
+                    stops.push(id.clone());
+                }
+            }
+        }
+        generation.values.remove("_from_model_config");
+        generation.values.insert("eos_token_id".to_owned(), stops.into());
+        staging.write(GENERATION_CONFIG, |out| out.write_all(generation.text().as_bytes()))
+    }
+
+    fn write_model_config(
+        &self,
+        staging: &Staging,
+        mut config: JsonSettings,
+        encoder: &Encoder,
+        tensors: &[ExportedTensor],
+    ) -> Result<()> {
+        config.values.remove(WEIGHTS_KEY);
+        if let Some(eos) = encoder.new_eos() {
+            config.values.insert("eos_token_id".to_owned(), eos.into());
+        }
+        if self.model_files.base.is_untied() {
+            config.values.insert("tie_word_embeddings".to_owned(), false.into());
+        }
+        // The config names the widest type of any matrix, so that loading loses no precision.
+        let matrices = tensors.iter().filter(|tensor| tensor.shape.len() == 2);
+        let dtype = match matrices.map(|tensor| tensor.dtype).max_by_key(|dtype| dtype.size()) {
+            Some(DType::Bf16) => "bfloat16",
+            Some(DType::F16) => "float16",
+            _ => "float32",
+        };
+        for key in ["dtype", "torch_dtype"] {
+            config.values.insert(key.to_owned(), dtype.into());
+        }
+        staging.write("config.json", |out| out.write_all(config.text().as_bytes()))
+    }
+
+    /// A model such as ChatGLM3 is loaded by Python files of its own.
+    fn copy_model_code(&self, staging: &Staging) -> Result<()> {
+        let folder = &self.model_files.folder;
+        for name in folder.list()?.into_iter().filter(|name| name.ends_with(".py")) {
+            let input = folder.open(&name)?;
+            staging.write(&name, |out| io::copy(&mut &input.file, out).map(drop))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,49 @@
+//! What stays the same for the whole of a run.
+
+use fthost_config::{Settings, Stage};
+use fthost_engine::{Objective, Plan, Pretraining, Sft};
+use fthost_protocol::Outcome;
+use fthost_types::{Error, PlanReport, Reason};
+
+use crate::context::JobContext;
+use crate::process;
+
+#[derive(Clone, Copy)]
+pub struct RunContext<'a> {
+    pub worker: &'a JobContext<'a>,
+    pub settings: &'a Settings,
+    /// The plan that the broker granted.
+    pub plan: &'a Plan,
+    pub report: &'a PlanReport,
+}
+
+impl RunContext<'_> {
+    /// The loss that the config's `stage` minimizes.
+    pub fn objective(&self) -> &'static dyn Objective {
+        match self.settings.data.stage {
+            Stage::Sft => &Sft,
+            Stage::Pt => &Pretraining,
+        }
+    }
+
+    pub fn notice(&self, text: String) {
+        self.worker.outbox().notice(text);
+    }
+
+    /// The outcome of a run that has taken no step. Callers fill in what they have done.
+    pub fn blank_outcome(&self) -> Outcome {
+        Outcome {
+            planned_bytes: self.report.planned_bytes,
+            peak_bytes: process::peak_resident(),
+            output_dir: self.settings.output.dir.display().to_string(),
+            ..Outcome::default()
+        }
+    }
+}
+
+/// The error for a run whose numbers are no longer finite. `found` says which number it was.
+pub fn diverged(step: u64, found: &str) -> Error {
+    let remedy = if step <= 1 { "check the weights and learning_rate" } else { "lower learning_rate" };
+    let message = format!("step {step}: the run is no longer finite: {found}. This state was not saved; {remedy}");
+    Error::failed(Reason::Diverged, message)
+}

@@ -1,0 +1,113 @@
+//! A run, as `run-exp` and `fthost train` start it: from a granted plan to saved results.
+
+mod context;
+mod data_loader;
+mod eval_only;
+mod ranks;
+mod resumable;
+mod schedule;
+mod start;
+mod train_loop;
+
+use fthost_data::Datasets;
+use fthost_engine::{Engine, Lora};
+use fthost_files::OutputDir;
+use fthost_model::ADAPTER_WEIGHTS;
+use fthost_protocol::Outcome;
+use fthost_types::{Error, Reason, Result};
+
+pub use self::context::RunContext;
+use self::ranks::Ranks;
+use self::schedule::Schedule;
+pub use self::start::RunStart;
+use self::train_loop::Training;
+use crate::checkpoint::{CheckpointManager, CheckpointWriter};
+use crate::manifest::RunFingerprint;
+use crate::model_files::ModelFiles;
+use crate::planning::storage;
+use crate::process;
+
+/// Every rank runs this. Rank 0 then trains or evaluates, and the other ranks follow its commands.
+pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -> Result<Outcome> {
+    let RunContext { worker, settings, plan, .. } = run;
+    let sources = worker.resolver().sources(settings)?.for_run()?;
+    let device = worker.commit(plan)?;
+    let lora = model_files.lora(settings)?;
+    let (data, writer) = tokenize(run, model_files, &lora, sources)?;
+    process::release_code();
+
+    let earlier_progress = start.resumable.as_ref().map(|resumable| resumable.progress(data.train.rows()));
+    let schedule = Schedule::new(settings, data.train.rows(), earlier_progress.as_ref());
+    let spec = &model_files.base.spec;
+    let mut fingerprint = RunFingerprint::new(settings, spec, &data, schedule.total_steps, schedule.warmup_steps());
+    // Loading a large model takes a while, so the checkpoint is checked before it, and again with the weights' hash.
+    start.check_resumable(&fingerprint, settings, schedule.total_steps)?;
+    let model = worker.load_model(device, model_files, storage(&settings.model))?;
+    let engine = Engine::new(device, &worker.group, &model, &lora, plan)?;
+    model_files.check_adapter(&lora.layout)?;
+    fingerprint.add_model(&model, &lora.layout);
+    start.check_resumable(&fingerprint, settings, schedule.total_steps)?;
+
+    worker.group.check_same_input("rows", data.train.totals.hash ^ data.eval.totals.hash.rotate_left(1))?;
+    worker.group.check_same_input("weights", model.weights_hash)?;
+    let mut ranks = Ranks::new(run, engine, &data);
+    if !worker.group.is_leader() {
+        ranks.follow_leader()?;
+        worker.outbox().notices(ranks.engine.device().take_notices());
+        return Ok(run.blank_outcome());
+    }
+
+    let output = match start.output.take() {
+        Some(output) => output,
+        None => create_output(run)?,
+    };
+    let outcome = if settings.trains() {
+        let training = Training {
+            run,
+            train_rows: data.train.rows(),
+            schedule: &schedule,
+            fingerprint: &fingerprint,
+            output: &output,
+            writer: &writer,
+        };
+        training.execute(&mut ranks, start)
+    } else {
+        eval_only::execute(run, &mut ranks, &output)
+    };
+    worker.outbox().notices(ranks.engine.device().take_notices());
+    let outcome = outcome?;
+    ranks.finish()?;
+    Ok(outcome)
+}
+
+/// Does all that needs the tokenizer, so that the tokenizer's memory is free again before the model loads.
+fn tokenize<'a>(
+    run: RunContext<'a>,
+    model_files: &ModelFiles,
+    lora: &Lora,
+    sources: fthost_data::Sources,
+) -> Result<(Datasets, CheckpointWriter<'a>)> {
+    let RunContext { worker, settings, report, .. } = run;
+    let encoder = model_files.encoder(&settings.data, worker.outbox())?;
+    worker.outbox().notices(model_files.untrained_tokens_warning(&encoder, &settings.data)?);
+    if settings.export.dir.is_some() || settings.export.gguf.is_some() {
+        run.notice("export_dir and export_gguf ignored: only `fthost export` exports".to_owned());
+    }
+    let data = sources.tokenize(&encoder, model_files.base.spec.vocab_size(), |text| run.notice(text))?;
+    let writer = CheckpointWriter::new(settings, report, model_files, &lora.layout, Some(&encoder))?;
+    Ok((data, writer))
+}
+
+/// Creates and locks `output_dir`. The folder was absent when the run began, so any result in it now is another run's.
+fn create_output(RunContext { worker, settings, .. }: RunContext) -> Result<OutputDir> {
+    let output = OutputDir::create(&worker.files, &settings.output.dir).map_err(|error| error.at("output_dir"))?;
+    if settings.output.overwrite {
+        return Ok(output);
+    }
+    if output.contains(ADAPTER_WEIGHTS) || CheckpointManager::read(&output)?.newest().is_some() {
+        let remedy = "give each run its own output_dir";
+        let message = format!("{}: was written to while this run started; {remedy}", output.folder);
+        return Err(Error::invalid(Reason::OutputInUse, message));
+    }
+    Ok(output)
+}

@@ -1,0 +1,76 @@
+//! A trainer's `log`, which gives the guest's own metrics to the logger.
+
+use std::time::{Duration, Instant};
+
+use fthost_config::OutputSettings;
+use fthost_engine::Metrics;
+use fthost_files::{Files, OutputDir};
+use fthost_protocol::Event;
+use fthost_types::Result;
+
+use super::Trainer;
+use crate::metrics::{LogFormat, MAX_PLOTS, MetricsLogger, MetricsRecord};
+
+/// A trainer has no known end, so its plots are drawn again this often.
+const PLOT_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct TrainerLog {
+    /// `output_dir`, which stays locked while the log is open.
+    pub output: OutputDir,
+    logger: MetricsLogger,
+    opened: Instant,
+    last_plotted: Option<Instant>,
+}
+
+impl TrainerLog {
+    /// An earlier log file is added to, unless the config says to overwrite it.
+    fn open(files: &Files, settings: &OutputSettings) -> Result<Self> {
+        let output = OutputDir::create(files, &settings.dir).map_err(|error| error.at("output_dir"))?;
+        let mut logger = MetricsLogger::new(settings, LogFormat::Trainer);
+        if settings.overwrite {
+            logger.start_log_file(&output, std::iter::empty())?;
+        } else {
+            logger.continue_log_file(&output)?;
+        }
+        logger.start_tensorboard(files, settings)?;
+        Ok(Self { output, logger, opened: Instant::now(), last_plotted: None })
+    }
+
+    fn publish_plots(&mut self) -> Result<()> {
+        let staging = self.output.stage(None)?;
+        self.logger.write_plots(&staging)?;
+        self.last_plotted = Some(Instant::now());
+        staging.publish()
+    }
+}
+
+impl Trainer<'_> {
+    /// The metrics belong to the trainer's current step, unless they include a `step` of their own.
+    pub(super) fn log(&mut self, mut metrics: Metrics) -> Result<()> {
+        let worker = self.context.worker;
+        let step = metrics.remove("step").map_or(self.step, |step| step as u64);
+        let log = match &mut self.log {
+            Some(log) => log,
+            unopened => unopened.insert(TrainerLog::open(&worker.files, &self.config.settings.output)?),
+        };
+        let record = MetricsRecord { step, epoch: None, seconds: log.opened.elapsed().as_secs_f64(), metrics };
+        log.logger.log(&record)?;
+        let plots_are_due = log.last_plotted.is_none_or(|plotted| plotted.elapsed() >= PLOT_INTERVAL);
+        if plots_are_due && log.logger.has_unplotted_metrics() {
+            worker.outbox().notice(format!("only the first {MAX_PLOTS} logged keys are plotted"));
+        }
+        worker.outbox().event(Event::Metrics { step, metrics: record.metrics });
+        if plots_are_due {
+            worker.link.uninterrupted(|| log.publish_plots())?;
+        }
+        Ok(())
+    }
+
+    /// Brings the plots up to date, and unlocks `output_dir`.
+    pub(super) fn close_log(&mut self) -> Result<()> {
+        match self.log.take() {
+            Some(mut log) => self.context.worker.link.uninterrupted(|| log.publish_plots()),
+            None => Ok(()),
+        }
+    }
+}

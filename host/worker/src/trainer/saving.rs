@@ -1,0 +1,92 @@
+//! A trainer's `save` and `load`.
+
+use std::path::Path;
+
+use fthost_files::{Folder, OutputDir};
+use fthost_model::LoraSpec;
+use fthost_types::{Error, Reason, Result};
+
+use super::Trainer;
+use super::config::TrainerConfig;
+use crate::checkpoint::{CheckpointWriter, OpenCheckpoint};
+use crate::manifest::{self, Record, TrainerRecord};
+
+impl Trainer<'_> {
+    pub(super) fn save(&mut self, dir: &Path) -> Result<()> {
+        let worker = self.context.worker;
+        let TrainerConfig { settings, model_files, lora, .. } = self.config;
+        if !self.has_adapter() {
+            let message = "the trainer has no adapter to save: it was opened with `do_train: false`";
+            return Err(Error::invalid(Reason::BadArgument, message));
+        }
+        if !self.engine.is_finite()? {
+            return Err(Error::failed(Reason::Diverged, "the adapter's values overflowed, so nothing was saved"));
+        }
+        let encoder = self.config.encoder().ok();
+        let writer = CheckpointWriter::new(settings, self.context.report, model_files, &lora.layout, encoder)?;
+        let record = Record::Trainer(TrainerRecord {
+            step: self.step,
+            sample_calls: self.sample_calls,
+            seed: Some(self.seed),
+            optimizer_steps: settings.trains().then_some(self.engine.optimizer_steps()),
+        });
+
+        // The log may hold the lock on this very folder.
+        let output = match &self.log {
+            Some(log) if log.output.is_at(&worker.files, dir) => &log.output,
+            _ => &OutputDir::create(&worker.files, dir)?,
+        };
+        if !settings.output.overwrite && matches!(manifest::read_run(&output.folder), Ok(Some(_))) {
+            let remedy = "choose another folder, or set `overwrite_output_dir: true`";
+            let message = format!("{}: holds what a run saved; {remedy}", output.folder);
+            return Err(Error::invalid(Reason::OutputExists, message));
+        }
+        worker.link.uninterrupted(|| {
+            let staging = output.stage(None)?;
+            writer.write(&staging, &mut self.engine, &record)?;
+            staging.publish()?;
+            writer.tokenizer.remove_others(output);
+            Ok(())
+        })
+    }
+
+    /// Everything is checked before anything changes. If the folder has no optimizer state, the optimizer starts anew.
+    pub(super) fn load(&mut self, dir: &Path) -> Result<()> {
+        let TrainerConfig { settings, model_files, lora, .. } = self.config;
+        let folder = self.context.worker.files.folder(dir)?;
+        let record = manifest::read(&folder)?.map(Record::into_trainer).unwrap_or_default();
+        let optimizer_steps = record.optimizer_steps.filter(|_| settings.trains());
+        let checkpoint = OpenCheckpoint::open(&folder, optimizer_steps)?;
+        self.check_same_lora(&folder, &checkpoint.adapter.spec)?;
+        checkpoint.adapter.check_extras(&lora.layout, &model_files.base)?;
+
+        checkpoint.load_into(&mut self.engine)?;
+        self.step = record.step;
+        self.sample_calls = record.sample_calls;
+        self.seed = record.seed.unwrap_or(self.seed);
+        Ok(())
+    }
+
+    fn has_adapter(&self) -> bool {
+        self.engine.params().count() > 0
+    }
+
+    /// Refuses a `saved` adapter with other ranks or scales than the trainer's. Another dropout only gets a notice.
+    fn check_same_lora(&self, folder: &Folder, saved: &LoraSpec) -> Result<()> {
+        let layout = &self.config.lora.layout;
+        if !self.has_adapter() || !layout.has_ranks_and_scales(saved) {
+            let is_uniform = saved.rank_pattern.is_empty() && saved.alpha_pattern.is_empty();
+            let exceptions = if is_uniform { "" } else { " with others for some modules" };
+            let theirs = format!("has rank {} and lora_alpha {}{exceptions}", saved.rank, saved.alpha);
+            let ours =
+                if self.has_adapter() { "this trainer's adapter differs" } else { "this trainer has no adapter" };
+            let remedy = "open or reset a trainer with it as adapter_name_or_path";
+            return Err(Error::invalid(Reason::BadModel, format!("{folder}: {theirs}, and {ours}; {remedy}")));
+        }
+        if saved.dropout != layout.spec.dropout {
+            let notice = format!("{folder}: has lora_dropout {}; the trainer keeps its own", saved.dropout);
+            self.context.worker.outbox().notice(notice);
+        }
+        Ok(())
+    }
+}

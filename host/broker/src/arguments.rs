@@ -220,15 +220,15 @@ pub(crate) fn update(update: &AdamWConfig) -> Result<()> {
     })
 }
 
-pub(crate) fn figures(entry: &str) -> Result<BTreeMap<String, f64>> {
+pub(crate) fn metrics(entry: &str) -> Result<BTreeMap<String, f64>> {
     within("entry", entry, MAX_SHORT_TEXT)?;
-    let figures: BTreeMap<String, f64> = whole(entry)
+    let metrics: BTreeMap<String, f64> = whole(entry)
         .map_err(|cause| bad_argument(format!("entry: {cause}; expected a JSON object of finite numbers")))?;
     let most = CALL_LIMITS.log_keys;
-    let fits = figures.len() <= most && figures.keys().all(|key| (1..=MAX_LOG_KEY).contains(&key.len()));
+    let fits = metrics.len() <= most && metrics.keys().all(|key| (1..=MAX_LOG_KEY).contains(&key.len()));
     require(fits, || format!("entry: expected at most {most} keys, each of 1 to {MAX_LOG_KEY} bytes"))?;
-    let taken = ["current_steps", "elapsed_time"].into_iter().find(|key| figures.contains_key(*key));
+    let taken = ["current_steps", "elapsed_time"].into_iter().find(|key| metrics.contains_key(*key));
     require(taken.is_none(), || format!("entry: the log has a key {} of its own", taken.unwrap_or_default()))?;
     let whole = |step: &f64| (0.0..1e15).contains(step) && step.fract() == 0.0;
-    require(figures.get("step").is_none_or(whole), || "entry: step is not a whole number".to_owned()).map(|()| figures)
+    require(metrics.get("step").is_none_or(whole), || "entry: step is not a whole number".to_owned()).map(|()| metrics)
 }

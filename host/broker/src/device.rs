@@ -5,7 +5,7 @@ use std::str::FromStr;
 use fthost_protocol::{Inspection, Status};
 use fthost_types::{Bytes, DeviceKind, Error, Reason, Result};
 
-use crate::{Card, inspect, machine, visible_cards};
+use crate::{Card, host_memory, inspect, visible_cards};
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Device {
             DeviceChoice::Cuda(number) => number,
         };
         let mut objections = Vec::new();
-        let cards = usable_cards(number, &mut objections).await?;
+        let cards = usable_gpus(number, &mut objections).await?;
         let reasons = objections.join("; ");
         let line =
             |taken: String| Some(format!("device: {taken}{}{reasons}", if reasons.is_empty() { "" } else { "; " }));
@@ -81,7 +81,7 @@ impl Device {
 
     pub(crate) fn free_memory(&self) -> Result<Bytes> {
         match self {
-            Self::Cpu => machine::free_memory(),
+            Self::Cpu => host_memory::free_memory(),
             Self::Card(card) => Ok(card.memory()?[0]),
             Self::AnyCard => Ok(Bytes::ZERO),
         }
@@ -93,7 +93,7 @@ impl Device {
 }
 
 /// The one with the most free memory first.
-async fn usable_cards(number: Option<usize>, objections: &mut Vec<String>) -> Result<Vec<Card>> {
+async fn usable_gpus(number: Option<usize>, objections: &mut Vec<String>) -> Result<Vec<Card>> {
     let mut cards = visible_cards().unwrap_or_else(|why| {
         objections.push(why);
         Vec::new()

@@ -15,33 +15,33 @@ pub(crate) struct Ledger {
     pub limit: Bytes,
     /// Under Slurm each worker has a device of its own, and so the whole limit. What is held is then the largest share.
     is_shared: bool,
-    books: Mutex<Books>,
+    state: Mutex<LedgerState>,
 }
 
 #[derive(Default)]
-struct Books {
+struct LedgerState {
     /// None is zero.
-    shares: Vec<Bytes>,
+    reservations: Vec<Bytes>,
     peak: Bytes,
 }
 
 impl Ledger {
     pub fn new(limit: Bytes, is_shared: bool) -> Self {
-        Self { limit, is_shared, books: Mutex::default() }
+        Self { limit, is_shared, state: Mutex::default() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, LedgerState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn held(&self, books: &Books) -> Bytes {
-        let shares = books.shares.iter().copied();
-        if self.is_shared { shares.sum() } else { shares.max().unwrap_or_default() }
+    fn held(&self, state: &LedgerState) -> Bytes {
+        let reservations = state.reservations.iter().copied();
+        if self.is_shared { reservations.sum() } else { reservations.max().unwrap_or_default() }
     }
 
     pub fn usage(&self) -> Usage {
-        let books = self.lock();
-        Usage { limit: self.limit, held: self.held(&books), peak: books.peak }
+        let state = self.lock();
+        Usage { limit: self.limit, held: self.held(&state), peak: state.peak }
     }
 
     pub fn reservation(&self) -> Reservation<'_> {
@@ -56,25 +56,25 @@ pub(crate) struct Reservation<'a> {
 }
 
 impl Reservation<'_> {
-    fn room_in(&self, books: &Books) -> Bytes {
-        self.ledger.limit - if self.ledger.is_shared { self.ledger.held(books) - self.bytes } else { Bytes::ZERO }
+    fn available_in(&self, state: &LedgerState) -> Bytes {
+        self.ledger.limit - if self.ledger.is_shared { self.ledger.held(state) - self.bytes } else { Bytes::ZERO }
     }
 
     /// How much this share could be.
-    pub fn room(&self) -> Bytes {
-        self.room_in(&self.ledger.lock())
+    pub fn available(&self) -> Bytes {
+        self.available_in(&self.ledger.lock())
     }
 
     /// To `wanted`, or as near as there is room for.
     pub fn resize(&mut self, wanted: Bytes) {
-        let mut books = self.ledger.lock();
-        let granted = wanted.min(self.room_in(&books));
-        if let Some(own) = books.shares.iter().position(|share| *share == self.bytes) {
-            books.shares.swap_remove(own);
+        let mut state = self.ledger.lock();
+        let granted = wanted.min(self.available_in(&state));
+        if let Some(own) = state.reservations.iter().position(|share| *share == self.bytes) {
+            state.reservations.swap_remove(own);
         }
-        books.shares.extend(Some(granted).filter(|bytes| *bytes > Bytes::ZERO));
+        state.reservations.extend(Some(granted).filter(|bytes| *bytes > Bytes::ZERO));
         self.bytes = granted;
-        books.peak = books.peak.max(self.ledger.held(&books));
+        state.peak = state.peak.max(self.ledger.held(&state));
     }
 }
 

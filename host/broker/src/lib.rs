@@ -4,39 +4,39 @@
 //! Whatever a run held is back in the ledger before anyone hears that it has ended, however it
 //! ended. This crate touches no tensor, opens no CUDA context, and knows nothing of Wasm.
 
+mod admission;
 mod arguments;
-mod cards;
-mod choice;
-mod conversation;
-mod crew;
 mod device;
+mod gpu;
+mod granted_device;
+mod host_memory;
 mod ledger;
-mod machine;
 mod memory_lock;
-mod places;
+mod plan_policy;
 mod process;
 mod report;
 mod rlimits;
 mod run;
-mod shares;
+mod run_driver;
 mod slurm;
 mod supervisor;
 mod trainer;
+mod worker_group;
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub use arguments::{CALL_LIMITS, CallLimits};
-pub use cards::{Card, visible_cards};
-pub use choice::Appetite;
 pub use device::{Device, DeviceChoice};
 use fthost_config::Settings;
 use fthost_protocol::{BackendKind, Event, Task};
 use fthost_types::{Bytes, DeviceKind, Error, ErrorCode, Grants, PlanReport, Reason, Result};
+pub use gpu::{Card, visible_cards};
+pub use granted_device::device_names;
+pub use host_memory::free_memory;
 pub use ledger::Usage;
-pub use machine::free_memory;
-pub use places::device_names;
+pub use plan_policy::PlanPolicy;
 pub use process::inspect;
 pub use report::{History, Report};
 pub use rlimits::{ProcessLimit, ProcessLimits};
@@ -45,11 +45,11 @@ pub use slurm::{NODE_COMMAND, Slurm, greet};
 use tokio::sync::{mpsc, watch};
 pub use trainer::Trainer;
 
+use crate::granted_device::GrantedDevice;
 use crate::ledger::Ledger;
-use crate::places::Place;
-use crate::run::{Ending, Wish};
+use crate::run::{RunOutput, StopSignal};
 use crate::supervisor::Supervisor;
-use crate::trainer::Request;
+use crate::trainer::TrainerRequest;
 
 #[derive(Clone, Copy)]
 pub struct Sighting {
@@ -87,9 +87,9 @@ pub struct Options {
     pub observer: Arc<dyn Observer>,
 }
 
-struct Shared {
+struct BrokerState {
     options: Options,
-    places: Vec<Place>,
+    places: Vec<GrantedDevice>,
     /// The host's memory, for workers on cards.
     host_ledger: Option<Ledger>,
     /// The `ulimit`s that workers on this machine inherit.
@@ -102,21 +102,21 @@ struct Shared {
 /// One experiment's broker. Its methods need a tokio runtime.
 #[derive(Clone)]
 pub struct Broker {
-    shared: Arc<Shared>,
+    shared: Arc<BrokerState>,
     /// What is wished of every run. Each supervisor holds a receiver until it has cleaned up.
-    closing: watch::Sender<Wish>,
+    closing: watch::Sender<StopSignal>,
 }
 
 impl Broker {
     pub fn new(options: Options) -> Result<Self> {
-        let places = places::places(&options)?;
+        let places = granted_device::places(&options)?;
         let has_card = options.slurm.is_none() && places.iter().any(|place| place.device.kind() == DeviceKind::Cuda);
         let host_ledger = has_card
             .then(|| options.host_memory.map_or_else(free_memory, Ok))
             .transpose()?
             .map(|limit| Ledger::new(limit, true));
         Ok(Self {
-            shared: Arc::new(Shared {
+            shared: Arc::new(BrokerState {
                 options,
                 places,
                 host_ledger,
@@ -124,7 +124,7 @@ impl Broker {
                 reserving: Mutex::default(),
                 runs: AtomicU64::new(0),
             }),
-            closing: watch::Sender::new(Wish::Continue),
+            closing: watch::Sender::new(StopSignal::Continue),
         })
     }
 
@@ -135,25 +135,25 @@ impl Broker {
 
     /// Says what [`run_exp`](Self::run_exp) would need.
     pub async fn plan(&self, config: String) -> Result<PlanReport> {
-        match self.launch(Task::Plan, config, Appetite::Fast, None)?.ending().await? {
-            Ending::Planned(plan) => Ok(plan),
-            Ending::Trained(_) => Err(out_of_turn()),
+        match self.launch(Task::Plan, config, PlanPolicy::NearFastest, None)?.ending().await? {
+            RunOutput::Planned(plan) => Ok(plan),
+            RunOutput::Trained(_) => Err(unexpected_message()),
         }
     }
 
     /// Trains to the end.
     pub async fn run_exp(&self, config: String) -> Result<Report> {
-        self.launch(Task::Train, config, Appetite::Fast, None)?.wait_without_log().await
+        self.launch(Task::Train, config, PlanPolicy::NearFastest, None)?.wait_without_log().await
     }
 
     /// Shows data or exports a model, which a worker does as it would a run.
     pub async fn perform(&self, task: Task, config: String) -> Result<Report> {
-        self.launch(task, config, Appetite::Fast, None)?.wait().await
+        self.launch(task, config, PlanPolicy::NearFastest, None)?.wait().await
     }
 
     /// Returns once the run has its memory, waits in Slurm's queue, or has been refused.
-    pub async fn start(&self, config: String, appetite: Appetite) -> Result<Run> {
-        let run = self.launch(Task::Train, config, appetite, None)?;
+    pub async fn start(&self, config: String, plan_policy: PlanPolicy) -> Result<Run> {
+        let run = self.launch(Task::Train, config, plan_policy, None)?;
         run.admitted().await?;
         Ok(run)
     }
@@ -161,18 +161,18 @@ impl Broker {
     /// Returns once the model is loaded.
     pub async fn open(&self, config: String) -> Result<Trainer> {
         let (requests, inbox) = mpsc::channel(1);
-        Trainer::opened(self.launch(Task::Trainer, config, Appetite::Modest, Some(inbox))?, requests).await
+        Trainer::opened(self.launch(Task::Trainer, config, PlanPolicy::Leanest, Some(inbox))?, requests).await
     }
 
     /// Asks every run to save and end after its current step, refuses new ones, and returns when all have ended.
     pub async fn stop(&self) {
-        self.closing.send_modify(|wish| *wish = Wish::Stop.max(*wish));
+        self.closing.send_modify(|signal| *signal = StopSignal::Stop.max(*signal));
         self.closing.closed().await;
     }
 
     /// Cancels every run, refuses new ones, and returns when nothing of any is left.
     pub async fn close(&self) {
-        self.closing.send_replace(Wish::Cancel);
+        self.closing.send_replace(StopSignal::Cancel);
         self.closing.closed().await;
     }
 
@@ -180,17 +180,20 @@ impl Broker {
         &self,
         task: Task,
         config: String,
-        appetite: Appetite,
-        inbox: Option<mpsc::Receiver<Request>>,
+        plan_policy: PlanPolicy,
+        inbox: Option<mpsc::Receiver<TrainerRequest>>,
     ) -> Result<Run> {
         let settings = if task == Task::Trainer { Settings::for_trainer(&config) } else { Settings::parse(&config) }?;
-        let places =
-            places::choose(&self.shared.places, self.shared.options.usual_devices, settings.devices.as_deref())?;
+        let places = granted_device::choose(
+            &self.shared.places,
+            self.shared.options.usual_devices,
+            settings.devices.as_deref(),
+        )?;
         if task == Task::Train {
             settings.check_runnable()?;
         }
         let closing = self.closing.subscribe();
-        if *closing.borrow() != Wish::Continue {
+        if *closing.borrow() != StopSignal::Continue {
             return Err(cancelled());
         }
         let (run, reporter) = Run::new();
@@ -201,7 +204,7 @@ impl Broker {
             number,
             task,
             settings,
-            appetite,
+            plan_policy,
             reporter,
             closing,
         };
@@ -214,6 +217,6 @@ fn cancelled() -> Error {
     Error::new(ErrorCode::Cancelled, Reason::Cancelled, "the run was cancelled")
 }
 
-fn out_of_turn() -> Error {
+fn unexpected_message() -> Error {
     Error::failed(Reason::Internal, "the worker spoke out of turn")
 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 use rustix::fs::{major, minor};
 use tokio::time::{Instant, sleep};
 
-use crate::machine::MEMINFO;
+use crate::host_memory::MEMINFO;
 
 /// A holder commits an arena and lets go. One that takes longer than this is taken to be stuck.
-const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_WAIT: Duration = Duration::from_secs(60);
 /// A shorter wait is usual when runs start together, and gets no notice.
 const NOTICE_AFTER: Duration = Duration::from_secs(2);
 const RETRY_EVERY: Duration = Duration::from_millis(5);
@@ -22,10 +22,10 @@ const RETRY_EVERY: Duration = Duration::from_millis(5);
 /// Each lock is on a file that every user can open and nobody has to create: a card's node, or else
 /// `/proc/meminfo`. All processes take them in one order. `notice` hears of a long wait, and of giving up.
 pub(crate) async fn lock(nodes: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
-    lock_within(PATIENCE, nodes, notice).await
+    lock_within(MAX_WAIT, nodes, notice).await
 }
 
-async fn lock_within(patience: Duration, nodes: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
+async fn lock_within(max_wait: Duration, nodes: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
     let open = |path| File::open(path).ok().map(|file| (path, file));
     let files: BTreeMap<_, _> =
         nodes.into_iter().filter_map(|node| node.into_iter().chain([Path::new(MEMINFO)]).find_map(open)).collect();
@@ -36,9 +36,9 @@ async fn lock_within(patience: Duration, nodes: Vec<Option<&Path>>, notice: impl
             continue;
         }
         let holder = describe_holder(file);
-        let seconds = patience.as_secs();
+        let seconds = max_wait.as_secs();
         notice(format!("waiting up to {seconds} s for the machine's memory lock ({name}), which is held by {holder}"));
-        if !acquire(file, started + patience).await {
+        if !acquire(file, started + max_wait).await {
             notice(format!(
                 "going on without the machine's memory lock ({name}); its holder may count the same free memory"
             ));

@@ -14,7 +14,7 @@ use crate::Device;
 
 /// They keep a card's libraries within their allowances, and make NCCL's sums the same every time.
 /// A user's own values for NCCL win.
-const FOR_CARDS: [(&str, &str); 6] = [
+const GPU_ENVIRONMENT: [(&str, &str); 6] = [
     ("CUDA_MODULE_LOADING", "LAZY"),
     ("NCCL_MAX_NCHANNELS", "4"),
     ("NCCL_NVLS_ENABLE", "0"),
@@ -23,14 +23,14 @@ const FOR_CARDS: [(&str, &str); 6] = [
     ("NCCL_PROTO", "Simple"),
 ];
 
-pub(crate) fn card_variables() -> impl Iterator<Item = (&'static str, &'static str)> {
-    FOR_CARDS.into_iter().filter(|(name, _)| !name.starts_with("NCCL") || std::env::var_os(name).is_none())
+pub(crate) fn gpu_environment() -> impl Iterator<Item = (&'static str, &'static str)> {
+    GPU_ENVIRONMENT.into_iter().filter(|(name, _)| !name.starts_with("NCCL") || std::env::var_os(name).is_none())
 }
 
 /// Asks a worker of its own, so that nothing of CUDA is loaded here, and a crash is only an answer.
 pub async fn inspect(device: &Device, inspection: Inspection) -> Result<Vec<Finding>> {
     let located = |cause| Error::io("the inspecting worker", &cause);
-    let mut worker = Worker::spawn(&mut local_worker(device)).map_err(located)?;
+    let mut worker = WorkerProcess::spawn(&mut local_worker(device)).map_err(located)?;
     worker.send(&ToWorker::Inspect(inspection)).map_err(located)?;
     let answer = worker.receive().await;
     // It gets a moment to exit by itself, so that a sanitizer can finish its report.
@@ -48,18 +48,18 @@ pub(crate) fn local_worker(device: &Device) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("fthost").arg(WORKER_COMMAND);
     if let Device::Card(card) = device {
-        command.env("CUDA_VISIBLE_DEVICES", &card.uuid).envs(card_variables());
+        command.env("CUDA_VISIBLE_DEVICES", &card.uuid).envs(gpu_environment());
     }
     command
 }
 
 /// A process and its pipes. If this process dies, the other's input closes and it exits.
-pub(crate) struct Worker {
+pub(crate) struct WorkerProcess {
     pub child: Child,
     /// What asks it to end in good order.
-    pub parting: Signal,
+    pub stop_signal: Signal,
     /// The reader of its standard error, if that is not ours.
-    pub last_words: Option<JoinHandle<String>>,
+    pub stderr_tail: Option<JoinHandle<String>>,
     /// None once it is closed.
     input: Option<ChildStdin>,
     output: ChildStdout,
@@ -69,7 +69,7 @@ pub(crate) struct Worker {
     received: Vec<u8>,
 }
 
-impl Worker {
+impl WorkerProcess {
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         // In a group of its own, it does not hear the terminal's Ctrl-C, and its children die with it.
         let mut child =
@@ -77,8 +77,8 @@ impl Worker {
         let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
         Ok(Self {
             child,
-            parting: Signal::TERM,
-            last_words: None,
+            stop_signal: Signal::TERM,
+            stderr_tail: None,
             input: Some(input),
             output,
             unsent: VecDeque::new(),

@@ -20,7 +20,7 @@ pub struct ProcessLimit {
 
 impl ProcessLimit {
     /// What the limit leaves for a plan, in whole MiB.
-    pub fn room(&self) -> Bytes {
+    pub fn available(&self) -> Bytes {
         Bytes::mib((self.limit - self.overhead).0 >> 20)
     }
 }
@@ -61,18 +61,18 @@ impl ProcessLimits {
 
     /// The limit that leaves the least room, if any is set.
     pub fn tightest(self) -> Option<ProcessLimit> {
-        self.all().min_by_key(ProcessLimit::room)
+        self.all().min_by_key(ProcessLimit::available)
     }
 
     /// The largest plan that the limits allow.
-    pub(crate) fn room(self) -> Bytes {
-        self.tightest().map_or(Bytes::MAX, |limit| limit.room())
+    pub(crate) fn available(self) -> Bytes {
+        self.tightest().map_or(Bytes::MAX, |limit| limit.available())
     }
 
     /// The `ulimit` commands that would leave room for `needed`, unless there is room already.
     pub(crate) fn command_for(self, needed: Bytes) -> Option<String> {
         let mut commands = Vec::new();
-        for ProcessLimit { option, overhead, .. } in self.all().filter(|limit| limit.room() < needed) {
+        for ProcessLimit { option, overhead, .. } in self.all().filter(|limit| limit.available() < needed) {
             let kib = (needed + overhead).ceil_mib().saturating_mul(1024);
             commands.push(format!("ulimit -{option} {kib}"));
         }
@@ -90,7 +90,7 @@ mod tests {
             Some(ProcessLimit { option, limit: Bytes::mib(limit), overhead: Bytes::mib(overhead) })
         };
         let limits = ProcessLimits { data: limit('d', 100, 10), address_space: limit('v', 200, 50) };
-        assert_eq!(limits.room(), Bytes::mib(90));
+        assert_eq!(limits.available(), Bytes::mib(90));
         assert_eq!(limits.command_for(Bytes::mib(90)), None);
         assert_eq!(limits.command_for(Bytes::mib(91)).unwrap(), "ulimit -d 103424");
         assert_eq!(limits.command_for(Bytes::mib(190)).unwrap(), "ulimit -d 204800; ulimit -v 245760");

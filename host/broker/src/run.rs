@@ -6,13 +6,13 @@ use fthost_protocol::{EvalEntry, LogEntry, TrainEntry};
 use fthost_types::{Error, PlanReport, Reason, Result};
 use tokio::sync::watch;
 
-use crate::{Report, out_of_turn};
+use crate::{Report, unexpected_message};
 
 /// The most entries with a `loss` that wait for a reader. Past it the oldest go. Evaluations all wait.
 const LOG_BACKLOG: usize = 4096;
 
 #[derive(Clone)]
-pub(crate) enum Ending {
+pub(crate) enum RunOutput {
     Planned(PlanReport),
     Trained(Report),
 }
@@ -24,7 +24,7 @@ struct State {
     discards_log: bool,
     backlog: VecDeque<TrainEntry>,
     evaluations: VecDeque<EvalEntry>,
-    ending: Option<Result<Ending>>,
+    ending: Option<Result<RunOutput>>,
 }
 
 impl State {
@@ -36,7 +36,7 @@ impl State {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Wish {
+pub(crate) enum StopSignal {
     Continue,
     Stop,
     Cancel,
@@ -45,14 +45,14 @@ pub(crate) enum Wish {
 /// Dropping it cancels the run. Its supervisor still cleans up.
 pub struct Run {
     state: watch::Sender<State>,
-    wish: watch::Sender<Wish>,
+    signal: watch::Sender<StopSignal>,
 }
 
 impl Run {
-    pub(crate) fn new() -> (Self, Reporter) {
+    pub(crate) fn new() -> (Self, RunReporter) {
         let state = watch::Sender::default();
-        let (wish, heard) = watch::channel(Wish::Continue);
-        (Self { state: state.clone(), wish }, Reporter { state, wish: heard })
+        let (signal, heard) = watch::channel(StopSignal::Continue);
+        (Self { state: state.clone(), signal }, RunReporter { state, signal: heard })
     }
 
     async fn until(&self, reached: impl FnMut(&State) -> bool) {
@@ -66,9 +66,9 @@ impl Run {
         if admitted { Ok(()) } else { self.ending().await.map(drop) }
     }
 
-    pub(crate) async fn ending(&self) -> Result<Ending> {
+    pub(crate) async fn ending(&self) -> Result<RunOutput> {
         self.until(|state| state.ending.is_some()).await;
-        self.state.borrow().ending.clone().unwrap_or_else(|| Err(out_of_turn()))
+        self.state.borrow().ending.clone().unwrap_or_else(|| Err(unexpected_message()))
     }
 
     /// Returns once there is a log entry to read, or the run has ended.
@@ -86,12 +86,12 @@ impl Run {
 
     /// Asks the run to save and end after its current step.
     pub fn stop(&self) {
-        self.wish.send_modify(|wish| *wish = Wish::Stop.max(*wish));
+        self.signal.send_modify(|signal| *signal = StopSignal::Stop.max(*signal));
     }
 
     /// Ends the run now, and returns when nothing of it is left.
     pub async fn cancel(&self) {
-        self.wish.send_replace(Wish::Cancel);
+        self.signal.send_replace(StopSignal::Cancel);
         self.until(|state| state.ending.is_some()).await;
     }
 
@@ -104,22 +104,22 @@ impl Run {
     /// Returns when the run has ended and nothing of it is left.
     pub async fn wait(&self) -> Result<Report> {
         match self.ending().await? {
-            Ending::Trained(report) => Ok(report),
-            Ending::Planned(_) => Err(out_of_turn()),
+            RunOutput::Trained(report) => Ok(report),
+            RunOutput::Planned(_) => Err(unexpected_message()),
         }
     }
 }
 
 /// The supervisor's end.
-pub(crate) struct Reporter {
+pub(crate) struct RunReporter {
     state: watch::Sender<State>,
-    wish: watch::Receiver<Wish>,
+    signal: watch::Receiver<StopSignal>,
 }
 
-impl Reporter {
-    /// Returns once the owner wishes for `wish` or more. An owner that is gone wishes to cancel.
-    pub async fn wished(&self, wish: Wish) {
-        let _ = self.wish.clone().wait_for(|heard| *heard >= wish).await;
+impl RunReporter {
+    /// Returns once the owner wishes for `signal` or more. An owner that is gone wishes to cancel.
+    pub async fn signalled(&self, signal: StopSignal) {
+        let _ = self.signal.clone().wait_for(|heard| *heard >= signal).await;
     }
 
     pub fn admit(&self) {
@@ -139,12 +139,12 @@ impl Reporter {
         });
     }
 
-    pub fn end(&self, ending: Result<Ending>) {
+    pub fn end(&self, ending: Result<RunOutput>) {
         self.state.send_modify(|state| _ = state.ending.get_or_insert(ending));
     }
 }
 
-impl Drop for Reporter {
+impl Drop for RunReporter {
     /// Nobody waits for ever, even for a supervisor that panicked.
     fn drop(&mut self) {
         self.end(Err(Error::failed(Reason::Internal, "the run's supervisor ended early")));

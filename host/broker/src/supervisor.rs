@@ -11,32 +11,32 @@ use fthost_types::Result;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
-use crate::conversation::Conversation;
-use crate::places::Place;
-use crate::run::{Ending, Reporter, Wish};
-use crate::shares::Shares;
-use crate::slurm::Booking;
-use crate::trainer::Request;
-use crate::{Appetite, Shared, cancelled, out_of_turn};
+use crate::admission::RunReservations;
+use crate::granted_device::GrantedDevice;
+use crate::run::{RunOutput, RunReporter, StopSignal};
+use crate::run_driver::RunDriver;
+use crate::slurm::Allocation;
+use crate::trainer::TrainerRequest;
+use crate::{BrokerState, PlanPolicy, cancelled, unexpected_message};
 
 /// How long a trainer that has logged gets to bring its plots up to date.
 const CLOSING_DEADLINE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Supervisor {
-    pub shared: Arc<Shared>,
+    pub shared: Arc<BrokerState>,
     /// The indices of its devices, in the order of their ranks.
     pub places: Vec<usize>,
     pub number: u64,
     pub task: Task,
     pub settings: Settings,
-    pub appetite: Appetite,
-    pub reporter: Reporter,
+    pub plan_policy: PlanPolicy,
+    pub reporter: RunReporter,
     /// What is wished of all the experiment's runs.
-    pub closing: watch::Receiver<Wish>,
+    pub closing: watch::Receiver<StopSignal>,
 }
 
 impl Supervisor {
-    pub fn places(&self) -> impl Iterator<Item = &Place> {
+    pub fn places(&self) -> impl Iterator<Item = &GrantedDevice> {
         self.places.iter().map(|index| &self.shared.places[*index])
     }
 
@@ -51,7 +51,7 @@ impl Supervisor {
         let usual = options
             .slurm
             .as_ref()
-            .map_or(processors / self.places.len(), |slurm| slurm.usual_threads(processors, self.places.len()));
+            .map_or(processors / self.places.len(), |slurm| slurm.default_threads(processors, self.places.len()));
         options.threads.map_or(usual.max(1), usize::from)
     }
 
@@ -60,74 +60,74 @@ impl Supervisor {
     }
 
     /// A trainer has an `inbox` of calls.
-    pub async fn supervise(self, config: String, inbox: Option<mpsc::Receiver<Request>>) {
-        let mut shares = Shares::new(&self);
-        let mut talk = Conversation::new(&self);
-        let mut booking = Booking::default();
+    pub async fn supervise(self, config: String, inbox: Option<mpsc::Receiver<TrainerRequest>>) {
+        let mut reservations = RunReservations::new(&self);
+        let mut driver = RunDriver::new(&self);
+        let mut allocation = Allocation::default();
         // A trainer has nothing of its own to save when it is asked to stop.
-        let fatal = if self.task == Task::Trainer { Wish::Stop } else { Wish::Cancel };
+        let fatal = if self.task == Task::Trainer { StopSignal::Stop } else { StopSignal::Cancel };
         let ending = tokio::select! {
-            ending = self.conduct(&mut talk, &mut shares, &mut booking, &config, inbox) => ending,
-            () = self.wished(fatal) => Err(cancelled()),
+            ending = self.execute(&mut driver, &mut reservations, &mut allocation, &config, inbox) => ending,
+            () = self.signalled(fatal) => Err(cancelled()),
         };
-        if talk.can_close {
-            let _ = timeout(CLOSING_DEADLINE, talk.call(Some(Call::Close))).await;
+        if driver.can_close {
+            let _ = timeout(CLOSING_DEADLINE, driver.call(Some(Call::Close))).await;
         }
-        let ending = talk.crew.dismiss(ending).await;
-        booking.release().await;
-        if let Some(dir) = talk.writing.filter(|_| ending.is_err()) {
-            self.sweep(dir).await;
+        let ending = driver.group.shut_down(ending).await;
+        allocation.release().await;
+        if let Some(dir) = driver.writing.filter(|_| ending.is_err()) {
+            self.remove_partial_files(dir).await;
         }
-        drop(shares);
+        drop(reservations);
         self.shared.options.observer.ended(self.number);
-        self.reporter.end(ending.map_err(|error| error.after(talk.checkpoint)));
+        self.reporter.end(ending.map_err(|error| error.after(driver.checkpoint)));
     }
 
-    /// Whatever it starts belongs to `talk` or `booking`, so it may be dropped at any point.
-    async fn conduct<'a>(
+    /// Whatever it starts belongs to `driver` or `allocation`, so it may be dropped at any point.
+    async fn execute<'a>(
         &'a self,
-        talk: &mut Conversation<'a>,
-        shares: &mut Shares<'_>,
-        booking: &mut Booking,
+        driver: &mut RunDriver<'a>,
+        reservations: &mut RunReservations<'_>,
+        allocation: &mut Allocation,
         config: &str,
-        inbox: Option<mpsc::Receiver<Request>>,
-    ) -> Result<Ending> {
+        inbox: Option<mpsc::Receiver<TrainerRequest>>,
+    ) -> Result<RunOutput> {
         // Under Slurm, one worker plans here for all, since the plan says what to ask for.
         let slurm = self.shared.options.slurm.as_ref();
-        talk.crew.start_here(self.places().take(slurm.map_or(usize::MAX, |_| 1)))?;
-        match (talk.admit(config, shares).await?, slurm.filter(|_| self.task != Task::Plan)) {
+        driver.group.start_here(self.places().take(slurm.map_or(usize::MAX, |_| 1)))?;
+        match (driver.admit(config, reservations).await?, slurm.filter(|_| self.task != Task::Plan)) {
             (Some(plan), Some(slurm)) => {
-                std::mem::take(&mut talk.crew).dismiss(Ok(())).await?;
+                std::mem::take(&mut driver.group).shut_down(Ok(())).await?;
                 let mut closing = self.closing.clone();
                 tokio::select! {
-                    started = slurm.start(self, &plan, &mut talk.crew, booking) => started?,
-                    _ = closing.wait_for(|heard| *heard != Wish::Continue) => return Err(cancelled()),
+                    started = slurm.start(self, &plan, &mut driver.group, allocation) => started?,
+                    _ = closing.wait_for(|heard| *heard != StopSignal::Continue) => return Err(cancelled()),
                 }
-                talk.admit(config, shares).await?.map_or(Ok(()), |_| Err(out_of_turn()))?;
+                driver.admit(config, reservations).await?.map_or(Ok(()), |_| Err(unexpected_message()))?;
             }
-            (Some(plan), None) => return Ok(Ending::Planned(plan)),
+            (Some(plan), None) => return Ok(RunOutput::Planned(plan)),
             (None, _) => {}
         }
         self.reporter.admit();
         match inbox {
-            Some(inbox) => talk.relay(inbox).await,
-            None => talk.train().await,
+            Some(inbox) => driver.relay(inbox).await,
+            None => driver.train().await,
         }
     }
 
-    /// Returns once the run's owner or its experiment wishes for `wish` or more. While the experiment
+    /// Returns once the run's owner or its experiment wishes for `signal` or more. While the experiment
     /// stops, an owner that gives up does not cost the run its checkpoint.
-    pub async fn wished(&self, wish: Wish) {
+    pub async fn signalled(&self, signal: StopSignal) {
         let mut closing = self.closing.clone();
         tokio::select! {
-            () = self.reporter.wished(wish) => if *self.closing.borrow() != Wish::Stop { return },
-            _ = closing.wait_for(|heard| *heard >= wish) => return,
+            () = self.reporter.signalled(signal) => if *self.closing.borrow() != StopSignal::Stop { return },
+            _ = closing.wait_for(|heard| *heard >= signal) => return,
         }
-        let _ = closing.wait_for(|heard| *heard >= wish).await;
+        let _ = closing.wait_for(|heard| *heard >= signal).await;
     }
 
     /// Taking the folder's lock clears what a killed worker left half written.
-    async fn sweep(&self, dir: PathBuf) {
+    async fn remove_partial_files(&self, dir: PathBuf) {
         let files = Files::new(self.shared.options.grants.clone());
         // If it cannot be locked, another run has it, and that one has swept it.
         let _ = tokio::task::spawn_blocking(move || drop(OutputDir::existing(&files, &dir))).await;

@@ -8,15 +8,15 @@ use fthost_types::{
 use tokio::sync::{mpsc, oneshot};
 
 use crate::arguments::{self, CALL_LIMITS, bad_argument};
-use crate::{Run, out_of_turn};
+use crate::{Run, unexpected_message};
 
 /// A call, and where its reply goes. The first has no call: it waits for the trainer to open.
-pub(crate) type Request = (Option<Call>, oneshot::Sender<Result<Reply>>);
+pub(crate) type TrainerRequest = (Option<Call>, oneshot::Sender<Result<Reply>>);
 
 /// Dropping it ends its worker. Its supervisor still cleans up.
 pub struct Trainer {
     run: Run,
-    requests: mpsc::Sender<Request>,
+    requests: mpsc::Sender<TrainerRequest>,
     info: TrainerInfo,
 }
 
@@ -37,12 +37,12 @@ fn parts<T>(items: Vec<T>, tokens: impl Fn(&T) -> usize) -> impl Iterator<Item =
 /// The contents of a reply of the expected kind.
 macro_rules! expect {
     ($reply:expr, $kind:pat => $contents:expr) => {
-        if let $kind = $reply { Ok($contents) } else { Err(out_of_turn()) }
+        if let $kind = $reply { Ok($contents) } else { Err(unexpected_message()) }
     };
 }
 
 impl Trainer {
-    pub(crate) async fn opened(run: Run, requests: mpsc::Sender<Request>) -> Result<Self> {
+    pub(crate) async fn opened(run: Run, requests: mpsc::Sender<TrainerRequest>) -> Result<Self> {
         let mut trainer = Self { run, requests, info: TrainerInfo::default() };
         trainer.renew(None).await.map(|()| trainer)
     }
@@ -53,7 +53,7 @@ impl Trainer {
         let _ = self.requests.send((call.into(), reply)).await;
         match replied.await {
             Ok(reply) => reply,
-            Err(_) => Err(self.run.ending().await.err().unwrap_or_else(out_of_turn)),
+            Err(_) => Err(self.run.ending().await.err().unwrap_or_else(unexpected_message)),
         }
     }
 
@@ -94,7 +94,9 @@ impl Trainer {
 
     pub async fn encode_chat(&self, chat: String) -> Result<EncodedRow> {
         arguments::within("the chat", &chat, CALL_LIMITS.text_bytes)?;
-        expect!(self.call(Call::EncodeChat(chat)).await?, Reply::Rows(rows) => rows)?.pop().ok_or_else(out_of_turn)
+        expect!(self.call(Call::EncodeChat(chat)).await?, Reply::Rows(rows) => rows)?
+            .pop()
+            .ok_or_else(unexpected_message)
     }
 
     pub async fn examples(&self, split: &str, start: u64, count: u32) -> Result<Vec<EncodedRow>> {
@@ -174,7 +176,7 @@ impl Trainer {
     /// The same for one prompt, whose text also goes to the observer as it grows.
     pub async fn stream(&self, prompt: Vec<u32>, options: &str) -> Result<Completion> {
         let options = SamplingOptions { streams: true, ..arguments::sampling(options, &self.info)? };
-        self.complete(vec![prompt], options).await?.pop().ok_or_else(out_of_turn)
+        self.complete(vec![prompt], options).await?.pop().ok_or_else(unexpected_message)
     }
 
     async fn complete(&self, prompts: Vec<Vec<u32>>, options: SamplingOptions) -> Result<Vec<Completion>> {
@@ -197,7 +199,7 @@ impl Trainer {
     }
 
     pub async fn log(&self, entry: &str) -> Result<()> {
-        self.call(Call::Log(arguments::figures(entry)?)).await.map(drop)
+        self.call(Call::Log(arguments::metrics(entry)?)).await.map(drop)
     }
 
     pub async fn save(&self, dir: String) -> Result<()> {

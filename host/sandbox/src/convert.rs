@@ -7,13 +7,13 @@ use serde_json::json;
 use crate::bindings::{budget, runs, training, types};
 
 /// A call's result. The outer error is a trap.
-pub type Answer<T> = wasmtime::Result<Result<T, types::Error>>;
+pub type CallResult<T> = wasmtime::Result<Result<T, types::Error>>;
 
-pub fn answer<T: Into<U>, U>(result: fthost_types::Result<T>) -> Answer<U> {
+pub fn answer<T: Into<U>, U>(result: fthost_types::Result<T>) -> CallResult<U> {
     Ok(result.map(Into::into).map_err(Into::into))
 }
 
-pub fn all<T: Into<U>, U>(result: fthost_types::Result<Vec<T>>) -> Answer<Vec<U>> {
+pub fn all<T: Into<U>, U>(result: fthost_types::Result<Vec<T>>) -> CallResult<Vec<U>> {
     answer(result.map(|items| items.into_iter().map(Into::into).collect::<Vec<_>>()))
 }
 

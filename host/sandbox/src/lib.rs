@@ -4,9 +4,9 @@
 //! This crate touches no tensor and starts no process itself.
 
 mod bindings;
+mod componentize;
 mod convert;
 mod limits;
-mod module;
 mod runs;
 mod runtime;
 mod training;
@@ -39,7 +39,7 @@ pub struct Experiment {
 }
 
 /// The state of one experiment, as host calls see it.
-struct Context {
+struct HostState {
     wasi: WasiCtx,
     table: ResourceTable,
     memory: GuestMemory,
@@ -48,7 +48,7 @@ struct Context {
     open_trainers: usize,
 }
 
-impl WasiView for Context {
+impl WasiView for HostState {
     fn ctx(&mut self) -> WasiCtxView<'_> {
         WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
     }

@@ -29,7 +29,7 @@ impl GuestMemory {
 
     /// The most that the guest may have. Under a tight `ulimit`, the guest and its host get half each.
     pub fn limit(&self) -> Bytes {
-        let Some(room) = self.ulimit.map(|ulimit| ulimit.room()) else { return self.asked };
+        let Some(room) = self.ulimit.map(|ulimit| ulimit.available()) else { return self.asked };
         self.asked.min(room - HOST_SHARE.min(Bytes(room.0 / 2)))
     }
 

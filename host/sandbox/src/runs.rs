@@ -1,30 +1,30 @@
 //! The `budget` and `runs` interfaces.
 
-use fthost_broker::{Appetite, Run};
+use fthost_broker::{PlanPolicy, Run};
 use fthost_types::{Error, Reason};
 use futures_util::future::select_all;
 use wasmtime::Result;
 use wasmtime::component::Resource;
 
-use crate::Context;
+use crate::HostState;
 use crate::bindings::{budget, runs, types};
-use crate::convert::{Answer, answer, report};
+use crate::convert::{CallResult, answer, report};
 use crate::limits::{MAX_HANDLES, MAX_OPEN_RUNS};
 
-impl types::Host for Context {}
+impl types::Host for HostState {}
 
-impl budget::Host for Context {
+impl budget::Host for HostState {
     async fn current(&mut self) -> Result<budget::Usage> {
         Ok(crate::convert::usage(&self.broker))
     }
 }
 
-impl runs::Host for Context {
-    async fn run_exp(&mut self, config: String) -> Answer<runs::Report> {
+impl runs::Host for HostState {
+    async fn run_exp(&mut self, config: String) -> CallResult<runs::Report> {
         answer(self.broker.run_exp(config).await.and_then(report))
     }
 
-    async fn plan(&mut self, config: String) -> Answer<runs::MemoryPlan> {
+    async fn plan(&mut self, config: String) -> CallResult<runs::MemoryPlan> {
         answer(self.broker.plan(config).await)
     }
 
@@ -39,14 +39,14 @@ impl runs::Host for Context {
     }
 }
 
-impl runs::HostRun for Context {
-    async fn start(&mut self, config: String) -> Answer<Resource<Run>> {
+impl runs::HostRun for HostState {
+    async fn start(&mut self, config: String) -> CallResult<Resource<Run>> {
         if self.open_runs == MAX_OPEN_RUNS {
             let message =
                 format!("the experiment holds {MAX_OPEN_RUNS} runs, which is the limit; drop those that have ended");
             return Ok(Err(Error::failed(Reason::TooManyRuns, message).into()));
         }
-        Ok(match self.broker.start(config, Appetite::Modest).await {
+        Ok(match self.broker.start(config, PlanPolicy::Leanest).await {
             Ok(run) => {
                 self.open_runs += 1;
                 Ok(self.table.push(run)?)
@@ -65,7 +65,7 @@ impl runs::HostRun for Context {
         Ok(())
     }
 
-    async fn wait(&mut self, run: Resource<Run>) -> Answer<runs::Report> {
+    async fn wait(&mut self, run: Resource<Run>) -> CallResult<runs::Report> {
         let run = self.table.get(&run)?;
         answer(run.wait().await.and_then(report))
     }

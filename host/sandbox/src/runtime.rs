@@ -11,9 +11,9 @@ use wasmtime_wasi::p2::bindings::{Command, CommandPre};
 use wasmtime_wasi::{FsPerms, I32Exit, WasiCtx};
 
 use crate::bindings::{budget, runs, training, types};
+use crate::componentize::{ModuleInfo, componentize};
 use crate::limits::{GuestMemory, MAX_HANDLES};
-use crate::module::{Traits, componentize};
-use crate::{Context, Experiment};
+use crate::{Experiment, HostState};
 
 const MAX_GUEST: Bytes = Bytes::mib(512);
 /// As much as a native program has. An interpreter needs that to reach its own limit of recursion.
@@ -40,14 +40,14 @@ pub async fn run(experiment: Experiment) -> Result<u8> {
     let path = experiment.guest.clone();
     let limit = memory.limit();
     let compiled = tokio::task::spawn_blocking(move || compile(&compiler, &path, limit)).await;
-    let (component, traits) = compiled.map_err(|cause| internal(cause.into()))??;
+    let (component, module_info) = compiled.map_err(|cause| internal(cause.into()))??;
     experiment.compiled.store(true, Ordering::Relaxed);
     let command = link(&engine, &component).map_err(|cause| {
         let expected = "expected a WASI command that imports only WASI and fthost:train@0.1.0";
         bad_guest(&experiment.guest, &format!("{cause:#}; {expected}"))
     })?;
 
-    let mut store = Store::new(&engine, context(&experiment, traits, memory)?);
+    let mut store = Store::new(&engine, context(&experiment, module_info, memory)?);
     store.limiter(|context| &mut context.memory);
     store.set_hostcall_fuel(fthost_broker::CALL_LIMITS.call_bytes);
     store.set_epoch_deadline(1);
@@ -87,7 +87,7 @@ fn engine(cache: Option<&Path>, guest_memory: Bytes, address_space: Option<Proce
     };
     let mut config = Config::new();
     config.max_wasm_stack(GUEST_STACK).async_stack_size(GUEST_STACK + (2 << 20));
-    if let Some(room) = address_space.map(|limit| limit.room()).filter(|room| *room < AMPLE_ADDRESS_SPACE) {
+    if let Some(room) = address_space.map(|limit| limit.available()).filter(|room| *room < AMPLE_ADDRESS_SPACE) {
         // A third leaves room for a memory to move, or for a second memory.
         let reservation = guest_memory.min(Bytes::mib(room.ceil_mib() / 3));
         config.memory_reservation(reservation.0).memory_reservation_for_growth(RESERVED_FOR_GROWTH.0);
@@ -96,7 +96,7 @@ fn engine(cache: Option<&Path>, guest_memory: Bytes, address_space: Option<Proce
     Engine::new(config.epoch_interruption(true).cache(cache.and_then(open_cache))).map_err(internal)
 }
 
-fn compile(engine: &Engine, path: &Path, guest_memory: Bytes) -> Result<(Component, Traits)> {
+fn compile(engine: &Engine, path: &Path, guest_memory: Bytes) -> Result<(Component, ModuleInfo)> {
     let mut wasm = Vec::new();
     let located = |cause| Error::io(path.display(), &cause);
     let mut file = std::fs::File::open(path).map_err(located)?;
@@ -110,16 +110,16 @@ fn compile(engine: &Engine, path: &Path, guest_memory: Bytes) -> Result<(Compone
     if Bytes::from(wasm.len()) > MAX_GUEST {
         return Err(bad_guest(path, &format!("is larger than the limit of {MAX_GUEST}")));
     }
-    let mut traits = Traits::default();
+    let mut module_info = ModuleInfo::default();
     if wasmparser::Parser::is_core_wasm(&wasm) {
         let unfit = |cause| bad_guest(path, &format!("is a core module that cannot be made a component: {cause}"));
-        (wasm, traits) = componentize(&wasm, guest_memory).map_err(unfit)?;
+        (wasm, module_info) = componentize(&wasm, guest_memory).map_err(unfit)?;
     }
     let component = Component::from_binary(engine, &wasm);
-    Ok((component.map_err(|cause| bad_guest(path, &format!("is not valid Wasm: {cause:#}")))?, traits))
+    Ok((component.map_err(|cause| bad_guest(path, &format!("is not valid Wasm: {cause:#}")))?, module_info))
 }
 
-fn link(engine: &Engine, component: &Component) -> wasmtime::Result<CommandPre<Context>> {
+fn link(engine: &Engine, component: &Component) -> wasmtime::Result<CommandPre<HostState>> {
     let mut linker = Linker::new(engine);
     wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
     types::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)?;
@@ -130,7 +130,7 @@ fn link(engine: &Engine, component: &Component) -> wasmtime::Result<CommandPre<C
 }
 
 /// Standard streams, arguments and the granted folders. No environment, and no network.
-fn context(experiment: &Experiment, traits: Traits, memory: GuestMemory) -> Result<Context> {
+fn context(experiment: &Experiment, module_info: ModuleInfo, memory: GuestMemory) -> Result<HostState> {
     let mut wasi = WasiCtx::builder();
     if experiment.has_stdin {
         wasi.inherit_stdin();
@@ -142,7 +142,7 @@ fn context(experiment: &Experiment, traits: Traits, memory: GuestMemory) -> Resu
         // As in a config, a folder also answers to its full path.
         let full = grant.full_path.to_str().filter(|full| *full != grant.guest_path);
         // Go resolves a relative path only against this.
-        if let Some(full) = full.filter(|_| traits.is_go && grant.guest_path == ".") {
+        if let Some(full) = full.filter(|_| module_info.is_go && grant.guest_path == ".") {
             wasi.env("PWD", full);
         }
         for name in [grant.guest_path.as_str()].into_iter().chain(full) {
@@ -153,7 +153,7 @@ fn context(experiment: &Experiment, traits: Traits, memory: GuestMemory) -> Resu
     let mut table = ResourceTable::new();
     table.set_max_capacity(MAX_HANDLES);
     let broker = experiment.broker.clone();
-    Ok(Context { wasi: wasi.build(), table, memory, broker, open_runs: 0, open_trainers: 0 })
+    Ok(HostState { wasi: wasi.build(), table, memory, broker, open_runs: 0, open_trainers: 0 })
 }
 
 /// A guest that calls `exit` unwinds like one that traps.

@@ -13,7 +13,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use crate::process::{Worker, card_variables};
+use crate::process::{WorkerProcess, gpu_environment};
 use crate::supervisor::Supervisor;
 
 /// For `srun` or `salloc` to give its job back.
@@ -28,16 +28,16 @@ const INHERITED: &str = "GPUS GPUS_PER_NODE GPUS_PER_SOCKET GPUS_PER_TASK GRES T
 
 /// What a worker writes on its standard error becomes notices. The last of Slurm's own lines are kept for a failure.
 #[expect(unsafe_code)]
-pub fn launch(run: &Supervisor, program: &str, arguments: impl IntoIterator<Item = OsString>) -> Result<Worker> {
+pub fn launch(run: &Supervisor, program: &str, arguments: impl IntoIterator<Item = OsString>) -> Result<WorkerProcess> {
     let mut command = Command::new(program);
-    command.args(arguments).envs(card_variables()).stderr(Stdio::piped());
+    command.args(arguments).envs(gpu_environment()).stderr(Stdio::piped());
     INHERITED.split_whitespace().for_each(|name| _ = command.env_remove(format!("SLURM_{name}")));
     // After SIGTERM, `salloc` can spin for ever on a child that its own handler has reaped.
     let signal = if program == "salloc" { Signal::HUP } else { Signal::TERM };
     // A request that still waits reads no input, so only a signal tells it of our death.
     // SAFETY: it makes one system call. The thread that it follows is the runtime's, which lasts to the end.
     unsafe { command.pre_exec(move || Ok(set_parent_process_death_signal(Some(signal))?)) };
-    let mut worker = Worker::spawn(&mut command).map_err(|cause| match cause.kind() {
+    let mut worker = WorkerProcess::spawn(&mut command).map_err(|cause| match cause.kind() {
         io::ErrorKind::NotFound => Error::invalid(
             Reason::NoDevice,
             format!("--launcher slurm: {program} is not on PATH; run this on one of the cluster's login nodes"),
@@ -45,10 +45,10 @@ pub fn launch(run: &Supervisor, program: &str, arguments: impl IntoIterator<Item
         _ => Error::failed(Reason::Slurm, format!("{program}: {cause}")),
     })?;
 
-    worker.parting = signal;
+    worker.stop_signal = signal;
     let observer = run.shared.options.observer.clone();
     let number = run.number;
-    worker.last_words = worker.child.stderr.take().map(|errors| {
+    worker.stderr_tail = worker.child.stderr.take().map(|errors| {
         tokio::spawn(async move {
             let mut lines = BufReader::new(errors).split(b'\n');
             let mut last = VecDeque::new();
@@ -68,17 +68,17 @@ pub fn launch(run: &Supervisor, program: &str, arguments: impl IntoIterator<Item
 
 /// Makes `srun` or `salloc` give back what it holds or waits for, and returns its last words. One that `is_done` gets
 /// a moment to exit by itself, so that Slurm records a success. `id` is what `scancel` knows it by.
-pub async fn end(worker: &mut Worker, is_done: bool, id: Option<&str>) -> String {
+pub async fn end(worker: &mut WorkerProcess, is_done: bool, id: Option<&str>) -> String {
     if is_done {
         let _ = timeout(MOMENT, worker.end(None)).await;
     }
-    if timeout(ENDING_DEADLINE, worker.end(Some(worker.parting))).await.is_err() {
+    if timeout(ENDING_DEADLINE, worker.end(Some(worker.stop_signal))).await.is_err() {
         let _ = worker.end(Some(Signal::KILL)).await;
         if let Some(id) = id {
             ask("scancel", &[id]).await;
         }
     }
-    match worker.last_words.take() {
+    match worker.stderr_tail.take() {
         Some(reader) => timeout(MOMENT, reader).await.ok().and_then(|words| words.ok()).unwrap_or_default(),
         None => String::new(),
     }

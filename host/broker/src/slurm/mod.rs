@@ -16,12 +16,12 @@ use tokio::time::{sleep, timeout};
 
 pub(crate) use self::client::end;
 use self::client::{launch, reasons_for_waiting};
-use self::node::GREETING;
+use self::node::HANDSHAKE_PREFIX;
 pub use self::node::{NODE_COMMAND, Node, greet};
-use crate::crew::{Crew, Member};
-use crate::process::Worker;
+use crate::process::WorkerProcess;
 use crate::supervisor::Supervisor;
-use crate::{Device, machine};
+use crate::worker_group::{Worker, WorkerGroup};
+use crate::{Device, host_memory};
 
 /// Slurm may send it up to a minute earlier.
 const WARNING: &str = "--signal=USR1@120";
@@ -30,9 +30,9 @@ const QUEUED_AFTER: Duration = Duration::from_secs(3);
 /// For a worker to start once Slurm has found room for all of its run.
 const STEP_DEADLINE: Duration = Duration::from_secs(120);
 /// Outside an allocation.
-const USUAL_THREADS: usize = 4;
+const DEFAULT_THREADS: usize = 4;
 /// A card's size is not known until a worker sees it.
-const ANY_CARD: Bytes = Bytes(1 << 40);
+const UNKNOWN_GPU_MEMORY: Bytes = Bytes(1 << 40);
 /// A job is also charged for its page tables: one byte for so many of its memory.
 const MEMORY_PER_TABLE_BYTE: u64 = 256;
 const GRANTED: &str = "fthost-job ";
@@ -49,12 +49,12 @@ pub struct Slurm {
 
 /// A job that is held for as long as a process's input stays open.
 #[derive(Default)]
-pub(crate) struct Booking {
-    holder: Option<Worker>,
+pub(crate) struct Allocation {
+    holder: Option<WorkerProcess>,
     id: Option<String>,
 }
 
-impl Booking {
+impl Allocation {
     /// Runs a request whose command prints [`GRANTED`], and returns the rest of that line.
     async fn request(&mut self, run: &Supervisor, program: &str, arguments: Vec<String>) -> Result<String> {
         let holder = self.holder.insert(launch(run, program, arguments.into_iter().map(OsString::from))?);
@@ -78,12 +78,12 @@ fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok()?.parse().ok()
 }
 
-fn not_started(what: &str, last_words: &str) -> Error {
-    let lacks_processors = ["More processors", "temporarily disabled"].iter().any(|sign| last_words.contains(sign));
+fn not_started(what: &str, stderr_tail: &str) -> Error {
+    let lacks_processors = ["More processors", "temporarily disabled"].iter().any(|sign| stderr_tail.contains(sign));
     let remedy = ". Each worker takes whole cores for its --threads; lower that, or give the job more";
     Error::failed(
         Reason::Slurm,
-        format!("Slurm did not {what}: {last_words}{}", if lacks_processors { remedy } else { "" }),
+        format!("Slurm did not {what}: {stderr_tail}{}", if lacks_processors { remedy } else { "" }),
     )
 }
 
@@ -104,35 +104,35 @@ impl Slurm {
             .any(|name| std::env::var_os(name).is_some())
     }
 
-    pub(crate) fn usual_threads(&self, processors: usize, workers: usize) -> usize {
+    pub(crate) fn default_threads(&self, processors: usize, workers: usize) -> usize {
         if !Self::is_in_allocation() {
-            return processors.min(USUAL_THREADS);
+            return processors.min(DEFAULT_THREADS);
         }
         let tasks = variable("SLURM_NTASKS").or(variable("SLURM_JOB_NUM_NODES")).unwrap_or(1) as usize;
         (variable("SLURM_CPUS_PER_TASK").unwrap_or(1) as usize / workers.div_ceil(tasks.max(1))).max(1)
     }
 
     /// A worker's budget if none is given.
-    pub(crate) fn usual_memory(&self, device: &Device, workers: usize) -> Result<Bytes> {
+    pub(crate) fn default_memory(&self, device: &Device, workers: usize) -> Result<Bytes> {
         let for_task =
-            variable("SLURM_MEM_PER_CPU").map(|mib| mib.saturating_mul(self.usual_threads(1, workers) as u64));
+            variable("SLURM_MEM_PER_CPU").map(|mib| mib.saturating_mul(self.default_threads(1, workers) as u64));
         let on_each_node = (workers as u64).div_ceil(variable("SLURM_JOB_NUM_NODES").unwrap_or(1).max(1));
         match variable("SLURM_MEM_PER_NODE").map(|mib| mib / on_each_node).or(for_task).filter(|mib| *mib > 0) {
-            _ if device.kind() == DeviceKind::Cuda => Ok(ANY_CARD),
+            _ if device.kind() == DeviceKind::Cuda => Ok(UNKNOWN_GPU_MEMORY),
             Some(mib) => Ok(Bytes::mib(mib - mib.div_ceil(MEMORY_PER_TABLE_BYTE))),
-            None => machine::free_memory(),
+            None => host_memory::free_memory(),
         }
     }
 
-    /// Fills `crew`, and returns once all of it is running.
+    /// Fills `group`, and returns once all of it is running.
     pub(crate) async fn start<'a>(
         &self,
         run: &'a Supervisor,
         plan: &PlanReport,
-        crew: &mut Crew<'a>,
-        booking: &mut Booking,
+        group: &mut WorkerGroup<'a>,
+        allocation: &mut Allocation,
     ) -> Result<()> {
-        let mut starting = std::pin::pin!(self.start_workers(run, plan, crew, booking));
+        let mut starting = std::pin::pin!(self.start_workers(run, plan, group, allocation));
         tokio::select! {
             started = &mut starting => return started,
             () = sleep(QUEUED_AFTER) => {}
@@ -147,23 +147,23 @@ impl Slurm {
         &self,
         run: &'a Supervisor,
         plan: &PlanReport,
-        crew: &mut Crew<'a>,
-        booking: &mut Booking,
+        group: &mut WorkerGroup<'a>,
+        allocation: &mut Allocation,
     ) -> Result<()> {
         let workers = run.places.len();
         let threads = run.threads() as u64;
-        let has_cards = run.places().any(|place| place.device.kind() == DeviceKind::Cuda);
-        let memory = if has_cards { plan.host_bytes } else { plan.planned_bytes };
+        let has_gpus = run.places().any(|place| place.device.kind() == DeviceKind::Cuda);
+        let memory = if has_gpus { plan.host_bytes } else { plan.planned_bytes };
         let mib = memory.ceil_mib() + memory.ceil_mib() / MEMORY_PER_TABLE_BYTE;
         let mut each = vec!["--job-name=fthost".to_owned(), format!("--cpus-per-task={threads}")];
-        each.extend(has_cards.then(|| "--gpus-per-task=1".to_owned()));
+        each.extend(has_gpus.then(|| "--gpus-per-task=1".to_owned()));
         let job: Vec<_> = [WARNING.to_owned()].into_iter().chain(self.options.iter().cloned()).collect();
         let all =
             [&each[..], &[format!("--ntasks={workers}"), format!("--mem-per-cpu={}M", mib.div_ceil(threads))]].concat();
 
         // A step would take the job's cards even if it has no use for them.
         let mut step = vec!["--exact".to_owned()];
-        step.extend((!has_cards).then(|| "--gres=none".to_owned()));
+        step.extend((!has_gpus).then(|| "--gres=none".to_owned()));
 
         let _alone = if Self::is_in_allocation() { Some(self.starting.lock().await) } else { None };
         let within = match (Self::is_in_allocation(), workers) {
@@ -172,30 +172,30 @@ impl Slurm {
             (true, _) => {
                 // A step of all the tasks at once is refused if they can never fit, where one by one they would wait.
                 let trial = ["--nodes=1-1000000", "echo", GRANTED].map(String::from);
-                booking.request(run, "srun", [&all[..], &step, &trial].concat()).await?;
-                booking.release().await;
+                allocation.request(run, "srun", [&all[..], &step, &trial].concat()).await?;
+                allocation.release().await;
                 step
             }
             (false, _) => {
                 // Steps share no core, so the job must count cores too.
                 let cores = ["--threads-per-core=1".to_owned()];
                 let hold = ["sh".to_owned(), "-c".to_owned(), format!("echo {GRANTED}$SLURM_JOB_ID; cat")];
-                let id = booking.request(run, "salloc", [&all[..], &cores, &job, &hold].concat()).await?;
+                let id = allocation.request(run, "salloc", [&all[..], &cores, &job, &hold].concat()).await?;
                 [&step[..], &cores, &[format!("--jobid={id}")]].concat()
             }
         };
 
         let one = ["--unbuffered", "--export=ALL", "--nodes=1", "--ntasks=1"].map(String::from);
         let options = [&each[..], &one, &[format!("--mem={mib}M")], &within].concat().into_iter().map(OsString::from);
-        let kind = if has_cards { "cuda" } else { "cpu" };
+        let kind = if has_gpus { "cuda" } else { "cpu" };
         let command = [self.binary.clone().into(), NODE_COMMAND.into(), self.folder.clone().into(), kind.into()];
-        crew.is_remote = true;
+        group.is_remote = true;
         for place in run.places() {
-            crew.members.push(Member::new(place, launch(run, "srun", options.clone().chain(command.clone()))?));
+            group.members.push(Worker::new(place, launch(run, "srun", options.clone().chain(command.clone()))?));
         }
-        let patience = if workers > 1 { STEP_DEADLINE } else { Duration::MAX };
-        for Member { place, worker, node, .. } in &mut crew.members {
-            let Ok(Ok(Some(greeting))) = timeout(patience, worker.line_after(GREETING)).await else {
+        let max_wait = if workers > 1 { STEP_DEADLINE } else { Duration::MAX };
+        for Worker { place, worker, node, .. } in &mut group.members {
+            let Ok(Ok(Some(greeting))) = timeout(max_wait, worker.line_after(HANDSHAKE_PREFIX)).await else {
                 return Err(not_started(
                     &format!("start the worker for {}", place.name),
                     &end(worker, false, None).await,

@@ -1,6 +1,6 @@
 //! What a worker that Slurm has started does first: it says where it is, in one line.
 //!
-//! Every release starts that line with [`GREETING`] and its version, so that any two can tell that they differ.
+//! Every release starts that line with [`HANDSHAKE_PREFIX`] and its version, so that any two can tell that they differ.
 
 use std::path::Path;
 
@@ -10,14 +10,14 @@ use crate::{Card, ProcessLimits, visible_cards};
 
 /// The argument that makes the `fthost` binary a worker on a node. A folder and `cpu` or `cuda` follow.
 pub const NODE_COMMAND: &str = "node";
-pub(super) const GREETING: &str = "fthost-node ";
+pub(super) const HANDSHAKE_PREFIX: &str = "fthost-node ";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub struct Node {
     pub name: String,
     /// As `scancel` knows it.
     pub step: String,
-    pub free_on_card: Option<Bytes>,
+    pub free_gpu_memory: Option<Bytes>,
     /// What was asked of Slurm for the worker.
     pub memory: Bytes,
     /// The worker's `ulimit`s, which Slurm may have passed on or set itself.
@@ -40,7 +40,7 @@ pub fn greet(folder: &Path, wants_card: bool) -> (String, Option<Card>) {
     let found: Result<_> = look();
     let step = ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| std::env::var(name).unwrap_or_default()).join(".");
     let facts = serde_json::json!(found.as_ref().map(|(free, _)| (step, free, ProcessLimits::current())));
-    (format!("{GREETING}{VERSION} {name} {facts}"), found.ok().and_then(|(_, card)| card))
+    (format!("{HANDSHAKE_PREFIX}{VERSION} {name} {facts}"), found.ok().and_then(|(_, card)| card))
 }
 
 impl Node {
@@ -55,8 +55,8 @@ impl Node {
                 format!("{name}: has fthost {version}, and this is {VERSION}; {remedy}"),
             ));
         }
-        let facts: Result<_> = serde_json::from_str(rest).map_err(|_| crate::out_of_turn())?;
-        let (step, free_on_card, process_limits) = facts.map_err(|error| error.at(name))?;
-        Ok(Self { name: name.to_owned(), step, free_on_card, memory, process_limits })
+        let facts: Result<_> = serde_json::from_str(rest).map_err(|_| crate::unexpected_message())?;
+        let (step, free_gpu_memory, process_limits) = facts.map_err(|error| error.at(name))?;
+        Ok(Self { name: name.to_owned(), step, free_gpu_memory, memory, process_limits })
     }
 }

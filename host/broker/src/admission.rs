@@ -5,13 +5,13 @@ use std::sync::PoisonError;
 use fthost_protocol::Task;
 use fthost_types::{AvailableMemory, Bytes, DeviceKind, Error, Offer, PROCESS_ALLOWANCE, Reason, Result};
 
-use crate::choice::Limits;
-use crate::crew::Member;
 use crate::ledger::{Ledger, Reservation};
+use crate::plan_policy::MemoryLimits;
 use crate::supervisor::Supervisor;
-use crate::{ProcessLimits, machine};
+use crate::worker_group::Worker;
+use crate::{ProcessLimits, host_memory};
 
-pub struct Shares<'a> {
+pub struct RunReservations<'a> {
     supervisor: &'a Supervisor,
     /// Each has the host's share too, where the device is one of this machine's cards.
     held: Vec<(Reservation<'a>, Option<Reservation<'a>>)>,
@@ -20,24 +20,24 @@ pub struct Shares<'a> {
 }
 
 /// For one worker.
-pub struct Verdict {
-    pub limits: Limits,
+pub struct PlanDecision {
+    pub limits: MemoryLimits,
     pub room: AvailableMemory,
     pub offer: Option<usize>,
     /// Why it has no offer, if its device's memory is not the cause.
     pub obstacle: Option<Error>,
 }
 
-impl<'a> Shares<'a> {
+impl<'a> RunReservations<'a> {
     /// With enough to plan in. A budget too small even for that still gets its answer, which is a refusal.
     pub fn new(supervisor: &'a Supervisor) -> Self {
-        let reserve = |place: &'a crate::places::Place| {
+        let reserve = |place: &'a crate::granted_device::GrantedDevice| {
             let host = supervisor.shared.host_ledger.as_ref().filter(|_| place.device.kind() == DeviceKind::Cuda);
             (place.ledger.reservation(), host.map(Ledger::reservation))
         };
         let mut held: Vec<_> = supervisor.places().map(reserve).collect();
         let _alone = supervisor.shared.reserving.lock().unwrap_or_else(PoisonError::into_inner);
-        let left_at_first = held.iter().map(|(device, _)| device.room()).collect();
+        let left_at_first = held.iter().map(|(device, _)| device.available()).collect();
         held.iter_mut().for_each(|(device, host)| host.as_mut().unwrap_or(device).resize(PROCESS_ALLOWANCE));
         Self { supervisor, held, left_at_first }
     }
@@ -49,9 +49,10 @@ impl<'a> Shares<'a> {
     }
 
     /// No plan above this will be granted.
-    pub fn ceiling(&self, rank: usize, member: &Member) -> Bytes {
+    pub fn ceiling(&self, rank: usize, member: &Worker) -> Bytes {
         let left = self.alike(rank).map(|other| self.left_at_first[other]);
-        let under_ulimit = (member.place.device.kind() == DeviceKind::Cpu).then(|| self.process_limits(member).room());
+        let under_ulimit =
+            (member.place.device.kind() == DeviceKind::Cpu).then(|| self.process_limits(member).available());
         left.chain(self.supervisor.settings.memory_budget).chain(under_ulimit).min().unwrap_or_default()
     }
 
@@ -62,7 +63,7 @@ impl<'a> Shares<'a> {
     }
 
     /// The `ulimit`s that bear on a worker's plan.
-    fn process_limits(&self, member: &Member) -> ProcessLimits {
+    fn process_limits(&self, member: &Worker) -> ProcessLimits {
         let limits = match &member.node {
             Some(node) => node.process_limits,
             None if self.plans_for_elsewhere() => ProcessLimits::default(),
@@ -72,32 +73,39 @@ impl<'a> Shares<'a> {
     }
 
     /// What a worker's machine has for it. A plan for a given budget, or for other machines, is not asked that.
-    fn at_hand(&self, member: &Member, free_disk: Bytes) -> Result<AvailableMemory> {
+    fn available_memory(&self, member: &Worker, free_disk: Bytes) -> Result<AvailableMemory> {
         let count = self.held.len() as u64;
         let everything = Bytes::MAX;
         if let Some(node) = &member.node {
             return Ok(AvailableMemory {
-                device: node.free_on_card.unwrap_or(everything),
+                device: node.free_gpu_memory.unwrap_or(everything),
                 host: node.memory,
                 disk: free_disk,
             });
         } else if self.plans_for_elsewhere() {
             return Ok(AvailableMemory { device: everything, host: everything, disk: everything });
         }
-        let host = Bytes(machine::free_memory()?.0 / count);
+        let host = Bytes(host_memory::free_memory()?.0 / count);
         let device =
             if member.place.device.kind() == DeviceKind::Cpu { host } else { member.place.device.free_memory()? };
         Ok(AvailableMemory { device, host, disk: Bytes(free_disk.0 / count) })
     }
 
     /// Chooses among each worker's offers and, if `to_run` and all have one that fits, reserves them.
-    pub fn decide(&mut self, members: &[Member], offers: &[(Vec<Offer>, Bytes)], to_run: bool) -> Result<Vec<Verdict>> {
-        let at_hand = members.iter().zip(offers).map(|(member, (_, free_disk))| self.at_hand(member, *free_disk));
-        let at_hand = at_hand.collect::<Result<Vec<_>>>()?;
+    pub fn decide(
+        &mut self,
+        members: &[Worker],
+        offers: &[(Vec<Offer>, Bytes)],
+        to_run: bool,
+    ) -> Result<Vec<PlanDecision>> {
+        let available_memory =
+            members.iter().zip(offers).map(|(member, (_, free_disk))| self.available_memory(member, *free_disk));
+        let available_memory = available_memory.collect::<Result<Vec<_>>>()?;
         let _alone = self.supervisor.shared.reserving.lock().unwrap_or_else(PoisonError::into_inner);
-        let verdicts: Vec<_> =
-            (0..members.len()).map(|rank| self.judge(rank, members, &at_hand, &offers[rank].0)).collect();
-        let granted = verdicts.iter().zip(offers).map(|(verdict, (offers, _))| Some(offers[verdict.offer?]));
+        let decisions: Vec<_> = (0..members.len())
+            .map(|rank| self.decide_for_rank(rank, members, &available_memory, &offers[rank].0))
+            .collect();
+        let granted = decisions.iter().zip(offers).map(|(decision, (offers, _))| Some(offers[decision.offer?]));
         for ((device, host), offer) in self.held.iter_mut().zip(granted.collect::<Option<Vec<_>>>().unwrap_or_default())
         {
             if to_run {
@@ -105,21 +113,27 @@ impl<'a> Shares<'a> {
                 host.iter_mut().for_each(|host| host.resize(offer.host_bytes));
             }
         }
-        Ok(verdicts)
+        Ok(decisions)
     }
 
-    fn judge(&self, rank: usize, members: &[Member], at_hand: &[AvailableMemory], offers: &[Offer]) -> Verdict {
-        let Supervisor { shared, settings, appetite, task, .. } = self.supervisor;
+    fn decide_for_rank(
+        &self,
+        rank: usize,
+        members: &[Worker],
+        available_memory: &[AvailableMemory],
+        offers: &[Offer],
+    ) -> PlanDecision {
+        let Supervisor { shared, settings, plan_policy, task, .. } = self.supervisor;
         let least = |kind: fn(&AvailableMemory) -> Bytes| {
-            self.alike(rank).filter_map(|other| at_hand.get(other)).map(kind).min()
+            self.alike(rank).filter_map(|other| available_memory.get(other)).map(kind).min()
         };
-        let tightest = self.alike(rank).min_by_key(|other| self.held[*other].0.room()).unwrap_or(rank);
+        let tightest = self.alike(rank).min_by_key(|other| self.held[*other].0.available()).unwrap_or(rank);
         let each_process = self.alike(rank).filter_map(|other| members.get(other)).map(|one| self.process_limits(one));
-        let process = each_process.min_by_key(|limits| limits.room()).unwrap_or_default();
+        let process = each_process.min_by_key(|limits| limits.available()).unwrap_or_default();
         let is_cpu = members[rank].place.device.kind() == DeviceKind::Cpu;
-        let limits = Limits {
+        let limits = MemoryLimits {
             budget: shared.places[self.supervisor.places[tightest]].ledger.limit,
-            left: self.held[tightest].0.room(),
+            left: self.held[tightest].0.available(),
             memory_budget: settings.memory_budget,
             free: least(|room| room.device),
             process: if is_cpu { process } else { ProcessLimits::default() },
@@ -127,14 +141,14 @@ impl<'a> Shares<'a> {
         let is_bounded = *task != Task::Plan || shared.options.host_memory.is_some();
         let cards = self.alike(rank).count() as u64;
         let allowed = self.held[rank].1.as_ref().filter(|_| is_bounded);
-        let allowed = allowed.map(|host| Bytes((host.room().0 + (cards - 1) * PROCESS_ALLOWANCE.0) / cards));
+        let allowed = allowed.map(|host| Bytes((host.available().0 + (cards - 1) * PROCESS_ALLOWANCE.0) / cards));
         let room = AvailableMemory {
             device: limits.available(),
-            host: least(|room| room.host).into_iter().chain(allowed).fold(process.room(), Bytes::min),
+            host: least(|room| room.host).into_iter().chain(allowed).fold(process.available(), Bytes::min),
             disk: least(|room| room.disk).unwrap_or_default(),
         };
 
-        let offer = limits.choose(offers, room, *appetite);
+        let offer = limits.choose(offers, room, *plan_policy);
         let obstacle =
             offers.first().filter(|leanest| offer.is_none() && leanest.bytes <= room.device).map(|leanest| {
                 let Offer { host_bytes, disk_bytes, .. } = *leanest;
@@ -157,6 +171,6 @@ impl<'a> Shares<'a> {
                 });
                 Error::failed(Reason::OutOfMemory, found + &remedy.unwrap_or_default())
             });
-        Verdict { limits, room, offer, obstacle }
+        PlanDecision { limits, room, offer, obstacle }
     }
 }

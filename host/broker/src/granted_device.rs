@@ -5,7 +5,7 @@ use fthost_types::{Error, ErrorCode, Reason, Result};
 use crate::ledger::Ledger;
 use crate::{Device, DeviceChoice, Options};
 
-pub(crate) struct Place {
+pub(crate) struct GrantedDevice {
     pub device: Device,
     /// As the config key `device` names it.
     pub name: String,
@@ -22,21 +22,25 @@ pub fn device_names(devices: &[Device]) -> Vec<String> {
     names.iter().enumerate().map(number).collect()
 }
 
-pub(crate) fn places(options: &Options) -> Result<Vec<Place>> {
+pub(crate) fn places(options: &Options) -> Result<Vec<GrantedDevice>> {
     let place = |(device, name): (Device, String)| {
         let usual = || {
             options
                 .slurm
                 .as_ref()
-                .map_or_else(|| device.free_memory(), |slurm| slurm.usual_memory(&device, options.usual_devices))
+                .map_or_else(|| device.free_memory(), |slurm| slurm.default_memory(&device, options.usual_devices))
         };
-        Ok(Place { ledger: Ledger::new(options.memory.map_or_else(usual, Ok)?, options.slurm.is_none()), name, device })
+        Ok(GrantedDevice {
+            ledger: Ledger::new(options.memory.map_or_else(usual, Ok)?, options.slurm.is_none()),
+            name,
+            device,
+        })
     };
     options.devices.iter().cloned().zip(device_names(&options.devices)).map(place).collect()
 }
 
 /// The indices of the places that a config asks for, which are the first `usual` ones if it names none.
-pub(crate) fn choose(places: &[Place], usual: usize, asked: Option<&[String]>) -> Result<Vec<usize>> {
+pub(crate) fn choose(places: &[GrantedDevice], usual: usize, asked: Option<&[String]>) -> Result<Vec<usize>> {
     let Some(asked) = asked.filter(|asked| *asked != ["auto"]) else { return Ok((0..usual).collect()) };
     // Those with a number go first, so that no other takes their place.
     let (numbered, others): (Vec<_>, Vec<_>) = asked.iter().partition(|name| name.contains(':'));
@@ -47,7 +51,7 @@ pub(crate) fn choose(places: &[Place], usual: usize, asked: Option<&[String]>) -
 }
 
 /// `cpu` and `cuda` take the one of their kind with the most room.
-fn choose_one(places: &[Place], taken: &[usize], asked: &str) -> Result<usize> {
+fn choose_one(places: &[GrantedDevice], taken: &[usize], asked: &str) -> Result<usize> {
     let is_cpu = asked.strip_prefix("cpu:").is_some_and(|number| number.parse::<usize>().is_ok());
     if !is_cpu && asked.parse::<DeviceChoice>().is_err() {
         return Err(Error::invalid(
@@ -55,10 +59,10 @@ fn choose_one(places: &[Place], taken: &[usize], asked: &str) -> Result<usize> {
             format!("device: found {asked:?}; expected auto, cpu, cpu:N, cuda or cuda:N"),
         ));
     }
-    let answers = |place: &Place| {
+    let answers = |place: &GrantedDevice| {
         place.name == asked || place.name.split(':').next() == Some(asked) || asked == format!("{}:0", place.name)
     };
-    let room = |place: &Place| place.ledger.limit - place.ledger.usage().held;
+    let room = |place: &GrantedDevice| place.ledger.limit - place.ledger.usage().held;
     let found = places
         .iter()
         .enumerate()

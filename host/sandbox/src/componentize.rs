@@ -24,13 +24,13 @@ type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 /// What a module's sections say of it.
 #[derive(Clone, Copy, Default)]
-pub struct Traits {
+pub struct ModuleInfo {
     has_start: bool,
     has_types: bool,
     pub is_go: bool,
 }
 
-impl Traits {
+impl ModuleInfo {
     fn of(module: &[u8]) -> Result<Self> {
         let mut found = Self::default();
         for payload in Parser::new(0).parse_all(module) {
@@ -49,23 +49,26 @@ impl Traits {
     }
 }
 
-pub fn componentize(module: &[u8], guest_memory: Bytes) -> Result<(Vec<u8>, Traits)> {
-    let traits = Traits::of(module)?;
-    let mut module = rewritten(module, traits.is_go.then_some(guest_memory))?;
+pub fn componentize(module: &[u8], guest_memory: Bytes) -> Result<(Vec<u8>, ModuleInfo)> {
+    let module_info = ModuleInfo::of(module)?;
+    let mut module = rewritten(module, module_info.is_go.then_some(guest_memory))?;
     for (wit, world) in
-        [(EXIT, "exits"), (CONTRACT, "experiment")].into_iter().take(if traits.has_types { 1 } else { 2 })
+        [(EXIT, "exits"), (CONTRACT, "experiment")].into_iter().take(if module_info.has_types { 1 } else { 2 })
     {
         let mut resolve = wit_parser::Resolve::default();
         let package = resolve.push_str(world, wit)?;
         let world = resolve.select_world(&[package], Some(world))?;
         embed_component_metadata(&mut module, &resolve, world, StringEncoding::UTF8)?;
     }
-    let adapter =
-        if traits.has_start { WASI_SNAPSHOT_PREVIEW1_COMMAND_ADAPTER } else { WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER };
+    let adapter = if module_info.has_start {
+        WASI_SNAPSHOT_PREVIEW1_COMMAND_ADAPTER
+    } else {
+        WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER
+    };
     // Go cannot allocate for the adapter before its runtime has started.
     let encoder = ComponentEncoder::default().realloc_via_memory_grow(true).module(&module);
     let component = encoder.and_then(|encoder| encoder.adapter(WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, adapter)?.encode());
-    Ok((component.map_err(|cause| format!("{cause:#}"))?, traits))
+    Ok((component.map_err(|cause| format!("{cause:#}"))?, module_info))
 }
 
 /// Mends two faults of the adapter. It turns every exit code but 0 into 1. And Go's heap would grow

@@ -13,18 +13,18 @@ pub fn free_memory() -> Result<Bytes> {
     let unknown = || Error::failed(Reason::Io, format!("{MEMINFO}: does not say how much memory is available"));
     let system = kernel_figure(MEMINFO, "MemAvailable:").ok_or_else(unknown)?;
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    Ok(cgroup_room(Path::new("/sys/fs/cgroup"), &memberships).map_or(system, |room| room.min(system)))
+    Ok(cgroup_available(Path::new("/sys/fs/cgroup"), &memberships).map_or(system, |available| available.min(system)))
 }
 
 /// The least room in any memory cgroup that this process is in, as `/proc/self/cgroup` lists them.
-fn cgroup_room(mount: &Path, memberships: &str) -> Option<Bytes> {
+fn cgroup_available(mount: &Path, memberships: &str) -> Option<Bytes> {
     let room_under = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
         let ancestors = Path::new(group.strip_prefix('/')?).ancestors();
         if controllers.is_empty() {
-            ancestors.filter_map(|group| v2_room(&mount.join(group))).min()
+            ancestors.filter_map(|group| v2_available(&mount.join(group))).min()
         } else if controllers.split(',').any(|name| name == "memory") {
-            ancestors.filter_map(|group| v1_room(&mount.join("memory").join(group))).min()
+            ancestors.filter_map(|group| v1_available(&mount.join("memory").join(group))).min()
         } else {
             None
         }
@@ -33,13 +33,13 @@ fn cgroup_room(mount: &Path, memberships: &str) -> Option<Bytes> {
 }
 
 /// Past `memory.high` nothing is killed, but the kernel throttles the group until it all but stops.
-fn v2_room(group: &Path) -> Option<Bytes> {
+fn v2_available(group: &Path) -> Option<Bytes> {
     let limit = ["memory.max", "memory.high"].into_iter().filter_map(|name| amount(group, name)).min()?;
     Some(limit - (amount(group, "memory.current")? - page_cache(group, ["active_file", "inactive_file"])))
 }
 
 /// A container cannot see the groups above its own. `hierarchical_memory_limit` is the least of their limits.
-fn v1_room(group: &Path) -> Option<Bytes> {
+fn v1_available(group: &Path) -> Option<Bytes> {
     let inherited = kernel_figure(group.join("memory.stat"), "hierarchical_memory_limit");
     let limit = [amount(group, "memory.limit_in_bytes"), inherited].into_iter().flatten().min()?;
     let cached = page_cache(group, ["total_active_file", "total_inactive_file"]);
@@ -60,14 +60,14 @@ fn page_cache(group: &Path, keys: [&str; 2]) -> Bytes {
 mod tests {
     use super::*;
 
-    fn room(files: &[(&str, &str)], memberships: &str) -> Option<Bytes> {
+    fn available(files: &[(&str, &str)], memberships: &str) -> Option<Bytes> {
         let mount = tempfile::tempdir().unwrap();
         for (path, text) in files {
             let path = mount.path().join(path);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        cgroup_room(mount.path(), memberships)
+        cgroup_available(mount.path(), memberships)
     }
 
     #[test]
@@ -81,9 +81,9 @@ mod tests {
             ("memory/old/memory.limit_in_bytes", "500\n"),
             ("memory/old/memory.usage_in_bytes", "450\n"),
         ];
-        assert_eq!(room(&files, "0::/job/step\n"), Some(Bytes(400)));
-        assert_eq!(room(&files, "5:cpu:/job\n4:memory:/old\n0::/\n"), Some(Bytes(50)));
-        assert_eq!(room(&files, "0::/\n"), None);
+        assert_eq!(available(&files, "0::/job/step\n"), Some(Bytes(400)));
+        assert_eq!(available(&files, "5:cpu:/job\n4:memory:/old\n0::/\n"), Some(Bytes(50)));
+        assert_eq!(available(&files, "0::/\n"), None);
     }
 
     #[test]
@@ -92,7 +92,7 @@ mod tests {
             [("max", "700", 600), ("1000", "700", 600), ("500", "700", 400), ("500", "max", 400)]
         {
             let files = [("slice/memory.max", max), ("slice/memory.high", high), ("slice/memory.current", "100")];
-            assert_eq!(room(&files, "0::/slice/session\n"), Some(Bytes(expected)), "{max} {high}");
+            assert_eq!(available(&files, "0::/slice/session\n"), Some(Bytes(expected)), "{max} {high}");
         }
     }
 
@@ -103,6 +103,6 @@ mod tests {
             ("memory/memory.usage_in_bytes", "300\n"),
             ("memory/memory.stat", "hierarchical_memory_limit 1000\ntotal_inactive_file 100\n"),
         ];
-        assert_eq!(room(&files, "4:memory:/kubepods/pod1/container\n"), Some(Bytes(800)));
+        assert_eq!(available(&files, "4:memory:/kubepods/pod1/container\n"), Some(Bytes(800)));
     }
 }

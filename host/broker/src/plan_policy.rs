@@ -8,16 +8,16 @@ use crate::ProcessLimits;
 const FAST_ENOUGH: f64 = 1.05;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Appetite {
+pub enum PlanPolicy {
     /// The leanest plan within 5% of the fastest that fits.
-    Fast,
+    NearFastest,
     /// The leanest plan, to leave room for other runs, unless the config has a `memory_budget`.
-    Modest,
+    Leanest,
 }
 
 /// Everything that bounds one run.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
+pub(crate) struct MemoryLimits {
     /// `--memory`.
     pub budget: Bytes,
     /// What the experiment's other runs leave of it.
@@ -29,16 +29,16 @@ pub(crate) struct Limits {
     pub process: ProcessLimits,
 }
 
-impl Limits {
+impl MemoryLimits {
     pub fn available(&self) -> Bytes {
-        [self.memory_budget, self.free].into_iter().flatten().fold(self.left.min(self.process.room()), Bytes::min)
+        [self.memory_budget, self.free].into_iter().flatten().fold(self.left.min(self.process.available()), Bytes::min)
     }
 
     /// `offers` go from leanest to fastest.
-    pub fn choose(&self, offers: &[Offer], room: AvailableMemory, appetite: Appetite) -> Option<usize> {
+    pub fn choose(&self, offers: &[Offer], room: AvailableMemory, plan_policy: PlanPolicy) -> Option<usize> {
         let mut fitting = offers.iter().enumerate().filter(|(_, offer)| room.holds(offer));
         let (_, fastest) = fitting.clone().next_back()?;
-        let is_modest = appetite == Appetite::Modest && self.memory_budget.is_none();
+        let is_modest = plan_policy == PlanPolicy::Leanest && self.memory_budget.is_none();
         fitting.find(|(_, offer)| is_modest || offer.cost <= FAST_ENOUGH * fastest.cost).map(|(index, _)| index)
     }
 
@@ -63,9 +63,9 @@ impl Limits {
 mod tests {
     use super::*;
 
-    fn limits(left: u64, memory_budget: Option<u64>, free: u64) -> Limits {
+    fn limits(left: u64, memory_budget: Option<u64>, free: u64) -> MemoryLimits {
         let [budget, left, free] = [100, left, free].map(Bytes::mib);
-        Limits {
+        MemoryLimits {
             budget,
             left,
             memory_budget: memory_budget.map(Bytes::mib),
@@ -90,7 +90,11 @@ mod tests {
         ] {
             let room = AvailableMemory { device: limits.available(), host: Bytes::ZERO, disk: Bytes::ZERO };
             assert_eq!(
-                [Appetite::Fast, Appetite::Modest].map(|appetite| limits.choose(&offers, room, appetite)),
+                [PlanPolicy::NearFastest, PlanPolicy::Leanest].map(|plan_policy| limits.choose(
+                    &offers,
+                    room,
+                    plan_policy
+                )),
                 [fast, modest]
             );
         }
@@ -99,7 +103,7 @@ mod tests {
     #[test]
     fn advice_names_every_limit_in_the_way() {
         let leanest = Offer { bytes: Bytes::mib(50), host_bytes: Bytes::ZERO, disk_bytes: Bytes::ZERO, cost: 1.0 };
-        let change = |limits: Limits| limits.advice(&leanest).map(|advice| advice.change);
+        let change = |limits: MemoryLimits| limits.advice(&leanest).map(|advice| advice.change);
         assert_eq!(change(limits(40, None, 99)).unwrap(), "--memory 110MiB");
         assert_eq!(change(limits(40, Some(10), 99)).unwrap(), "--memory 110MiB memory_budget=50MiB");
         assert_eq!(change(limits(100, None, 49)), None);

@@ -8,44 +8,44 @@ use fthost_types::{Bytes, Error, ErrorCode, PROCESS_ALLOWANCE, Reason, Result};
 use futures_util::future::{join_all, select_all};
 use rustix::process::Signal;
 
-use crate::cards::Meter;
-use crate::out_of_turn;
-use crate::places::Place;
-use crate::process::{Worker, local_worker};
+use crate::gpu::GpuMemoryMeter;
+use crate::granted_device::GrantedDevice;
+use crate::process::{WorkerProcess, local_worker};
 use crate::slurm::{self, Node};
+use crate::unexpected_message;
 
 /// Time is counted in these looks, so that a host that was itself suspended blames no worker for it.
 pub const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// For a worker that should be heard every second.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
-pub struct Member<'a> {
-    pub place: &'a Place,
-    pub worker: Worker,
+pub struct Worker<'a> {
+    pub place: &'a GrantedDevice,
+    pub worker: WorkerProcess,
     /// Where Slurm started it.
     pub node: Option<Node>,
     /// What it may allocate of its host's memory, if that is limited.
     pub allowance: Option<Bytes>,
     /// What the driver charges it, where the device is one of this machine's cards.
-    pub meter: Option<Meter<'a>>,
+    pub meter: Option<GpuMemoryMeter<'a>>,
     pub planned: Bytes,
     heartbeat: Heartbeat,
     silent_for: Duration,
     /// What it has said that the others have yet to match.
-    said: VecDeque<FromWorker>,
+    pending: VecDeque<FromWorker>,
 }
 
-impl<'a> Member<'a> {
-    pub fn new(place: &'a Place, worker: Worker) -> Self {
+impl<'a> Worker<'a> {
+    pub fn new(place: &'a GrantedDevice, worker: WorkerProcess) -> Self {
         let allowance = Some(PROCESS_ALLOWANCE);
-        let (heartbeat, silent_for, said) = Default::default();
-        Self { place, worker, node: None, allowance, meter: None, planned: Bytes::ZERO, heartbeat, silent_for, said }
+        let (heartbeat, silent_for, pending) = Default::default();
+        Self { place, worker, node: None, allowance, meter: None, planned: Bytes::ZERO, heartbeat, silent_for, pending }
     }
 
     /// The most that it has had of its device, as the system measured.
     pub fn peak(&mut self) -> Bytes {
         let local = || self.worker.figure("VmHWM:").filter(|_| self.node.is_none());
-        let seen = self.meter.as_mut().map(Meter::sample).or_else(local).unwrap_or(self.heartbeat.peak);
+        let seen = self.meter.as_mut().map(GpuMemoryMeter::sample).or_else(local).unwrap_or(self.heartbeat.peak);
         if self.meter.is_some() { seen } else { seen.max(self.heartbeat.peak) }
     }
 
@@ -73,32 +73,32 @@ impl<'a> Member<'a> {
 }
 
 #[derive(Default)]
-pub struct Crew<'a> {
+pub struct WorkerGroup<'a> {
     /// In the order of their ranks.
-    pub members: Vec<Member<'a>>,
+    pub members: Vec<Worker<'a>>,
     /// Whether the members' processes are `srun`s.
     pub is_remote: bool,
     /// How long some have been waiting for the others.
     waited: Duration,
     /// The rank of the one whose failure ended the run.
-    culprit: Option<usize>,
+    failed_rank: Option<usize>,
 }
 
-impl<'a> Crew<'a> {
-    pub fn start_here(&mut self, places: impl Iterator<Item = &'a Place>) -> Result<()> {
+impl<'a> WorkerGroup<'a> {
+    pub fn start_here(&mut self, places: impl Iterator<Item = &'a GrantedDevice>) -> Result<()> {
         for place in places {
-            let worker = Worker::spawn(&mut local_worker(&place.device));
+            let worker = WorkerProcess::spawn(&mut local_worker(&place.device));
             let worker =
                 worker.map_err(|cause| Error::failed(Reason::Spawn, format!("could not start a worker: {cause}")))?;
-            self.members.push(Member::new(place, worker));
+            self.members.push(Worker::new(place, worker));
         }
         Ok(())
     }
 
     /// Names the device, unless there is only this machine's one, or any other would have failed alike.
     pub fn blame(&mut self, rank: usize, error: Error) -> Error {
-        self.culprit = Some(rank);
-        let Member { place, node, .. } = &self.members[rank];
+        self.failed_rank = Some(rank);
+        let Worker { place, node, .. } = &self.members[rank];
         let is_own = error.code == ErrorCode::Failed && error.reason != Reason::Diverged;
         match node {
             Some(node) => error.at(format_args!("{} on {}", place.name, node.name)),
@@ -134,7 +134,7 @@ impl<'a> Crew<'a> {
                 member.heartbeat = Heartbeat { peak: heartbeat.peak.max(member.heartbeat.peak), ..heartbeat }
             }
             Ok(Some(FromWorker::Failed(error))) => return Err(self.blame(rank, error)),
-            Ok(Some(message)) => member.said.push_back(message),
+            Ok(Some(message)) => member.pending.push_back(message),
             Ok(None) => return Err(self.lost(rank, "the worker process died")),
             Err(cause) => return Err(self.lost(rank, &format!("the pipe to the worker failed: {cause}"))),
         }
@@ -143,9 +143,10 @@ impl<'a> Crew<'a> {
 
     /// A message from each of the first `count`, if all have sent one. Collectives are answered here instead.
     pub fn take_round(&mut self, count: usize) -> Result<Option<Vec<FromWorker>>> {
-        while self.members[..count].iter().all(|member| !member.said.is_empty()) {
+        while self.members[..count].iter().all(|member| !member.pending.is_empty()) {
             self.waited = Duration::ZERO;
-            let round: Vec<_> = self.members[..count].iter_mut().filter_map(|member| member.said.pop_front()).collect();
+            let round: Vec<_> =
+                self.members[..count].iter_mut().filter_map(|member| member.pending.pop_front()).collect();
             let answer = match &round[0] {
                 FromWorker::AllGather(_) => ToWorker::AllGathered(each!(round, FromWorker::AllGather(value) => value)?),
                 FromWorker::AllReduce(_) => {
@@ -163,10 +164,10 @@ impl<'a> Crew<'a> {
         for rank in 0..self.members.len() {
             self.members[rank].watch().map_err(|error| self.blame(rank, error))?;
         }
-        if self.members.iter().any(|member| !member.said.is_empty()) {
+        if self.members.iter().any(|member| !member.pending.is_empty()) {
             self.waited += WATCH_EVERY;
         }
-        let late = self.members.iter().position(|member| member.said.is_empty());
+        let late = self.members.iter().position(|member| member.pending.is_empty());
         late.zip(ddp_timeout.filter(|ddp_timeout| self.waited > *ddp_timeout)).map_or(Ok(()), |(rank, ddp_timeout)| {
             let message =
                 format!("the worker kept the others waiting for {} s, which is ddp_timeout", ddp_timeout.as_secs());
@@ -175,15 +176,15 @@ impl<'a> Crew<'a> {
     }
 
     /// Ends every worker, and returns once their memory is free. It adds to an error how its culprit ended.
-    pub async fn dismiss<T>(mut self, ending: Result<T>) -> Result<T> {
+    pub async fn shut_down<T>(mut self, ending: Result<T>) -> Result<T> {
         let has_failed = ending.as_ref().is_err_and(|error| error.code != ErrorCode::Cancelled);
-        let end = async |Member { worker, node, .. }: &mut Member| match self.is_remote {
+        let end = async |Worker { worker, node, .. }: &mut Worker| match self.is_remote {
             true => slurm::end(worker, node.is_some() && !has_failed, node.as_ref().map(|node| &node.step[..])).await,
             false => worker.end(Some(Signal::KILL)).await.map(|status| status.to_string()).unwrap_or_default(),
         };
-        let last_words = join_all(self.members.iter_mut().map(end)).await;
-        ending.map_err(|error| match self.culprit.filter(|_| error.reason == Reason::WorkerLost) {
-            Some(rank) => Error { message: format!("{error} ({})", last_words[rank]), ..error },
+        let stderr_tail = join_all(self.members.iter_mut().map(end)).await;
+        ending.map_err(|error| match self.failed_rank.filter(|_| error.reason == Reason::WorkerLost) {
+            Some(rank) => Error { message: format!("{error} ({})", stderr_tail[rank]), ..error },
             None => error,
         })
     }
@@ -194,7 +195,7 @@ macro_rules! each {
     ($round:expr, $kind:pat => $contents:expr) => {
         $round
             .into_iter()
-            .map(|said| if let $kind = said { Ok($contents) } else { Err(out_of_turn()) })
+            .map(|pending| if let $kind = pending { Ok($contents) } else { Err(unexpected_message()) })
             .collect::<Result<Vec<_>>>()
     };
 }

@@ -122,14 +122,14 @@ impl fmt::Display for Card {
 }
 
 /// The most that the driver has charged one worker.
-pub(crate) struct Meter<'a> {
+pub(crate) struct GpuMemoryMeter<'a> {
     card: &'a Card,
     pid: u32,
     free_before: Option<Bytes>,
     pub peak: Bytes,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> GpuMemoryMeter<'a> {
     /// Before the worker has opened the card.
     pub fn new(card: &'a Card, pid: u32) -> Self {
         Self { card, pid, free_before: card.memory().ok().map(|[free, _]| free), peak: Bytes::ZERO }

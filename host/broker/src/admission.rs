@@ -1,176 +1,232 @@
-//! What one run holds in the ledgers. It gets the memory of all its devices together, or of none.
-
-use std::sync::PoisonError;
+//! Admission control: decides which plan each rank of a run gets, and holds that memory in the ledgers.
+//!
+//! A run gets the memory of all its devices together, or of none.
 
 use fthost_protocol::Task;
 use fthost_types::{AvailableMemory, Bytes, DeviceKind, Error, Offer, PROCESS_ALLOWANCE, Reason, Result};
 
+use crate::context::RunContext;
+use crate::host_memory;
 use crate::ledger::{Ledger, Reservation};
 use crate::plan_policy::MemoryLimits;
-use crate::supervisor::Supervisor;
+use crate::rlimits::ProcessLimits;
 use crate::worker_group::Worker;
-use crate::{ProcessLimits, host_memory};
 
-pub struct RunReservations<'a> {
-    supervisor: &'a Supervisor,
-    /// Each has the host's share too, where the device is one of this machine's cards.
-    held: Vec<(Reservation<'a>, Option<Reservation<'a>>)>,
-    /// What the other runs left of each device when this one began.
-    left_at_first: Vec<Bytes>,
+/// What one worker answers to its job.
+pub(crate) struct WorkerOffers {
+    /// The ways in which the worker could run, from leanest to fastest.
+    pub plans: Vec<Offer>,
+    /// The free space on the disk that the worker would offload to.
+    pub free_disk: Bytes,
 }
 
-/// For one worker.
-pub struct PlanDecision {
+/// What the broker decided for one rank.
+pub(crate) struct PlanDecision {
+    /// The limits on the device's memory.
     pub limits: MemoryLimits,
-    pub room: AvailableMemory,
-    pub offer: Option<usize>,
-    /// Why it has no offer, if its device's memory is not the cause.
+    /// What the rank may have of each kind of memory, under all limits.
+    pub available: AvailableMemory,
+    /// The index of the chosen plan, if any fits.
+    pub offer_index: Option<usize>,
+    /// Why no plan fits, if the cause is the disk or the host's memory, and not the device's.
     pub obstacle: Option<Error>,
 }
 
+/// What one rank holds in the ledgers.
+struct RankReservation<'a> {
+    device: Reservation<'a>,
+    /// The rank's host memory, if its device is one of this machine's GPUs.
+    host: Option<Reservation<'a>>,
+}
+
+/// What one run holds in the ledgers. Dropping it returns the memory, so the workers must be reaped first.
+pub(crate) struct RunReservations<'a> {
+    run: &'a RunContext,
+    ranks: Vec<RankReservation<'a>>,
+    /// What the other runs left of each rank's device when this run began.
+    available_at_start: Vec<Bytes>,
+}
+
 impl<'a> RunReservations<'a> {
-    /// With enough to plan in. A budget too small even for that still gets its answer, which is a refusal.
-    pub fn new(supervisor: &'a Supervisor) -> Self {
-        let reserve = |place: &'a crate::granted_device::GrantedDevice| {
-            let host = supervisor.shared.host_ledger.as_ref().filter(|_| place.device.kind() == DeviceKind::Cuda);
-            (place.ledger.reservation(), host.map(Ledger::reservation))
-        };
-        let mut held: Vec<_> = supervisor.places().map(reserve).collect();
-        let _alone = supervisor.shared.reserving.lock().unwrap_or_else(PoisonError::into_inner);
-        let left_at_first = held.iter().map(|(device, _)| device.available()).collect();
-        held.iter_mut().for_each(|(device, host)| host.as_mut().unwrap_or(device).resize(PROCESS_ALLOWANCE));
-        Self { supervisor, held, left_at_first }
+    /// Reserves enough for each worker to plan in. With a budget that is too small even for that, the workers still
+    /// plan, so that the refusal can say how much the run needs.
+    pub fn new(run: &'a RunContext) -> Self {
+        let mut ranks = Vec::new();
+        for device in run.devices() {
+            let host_ledger = run.experiment.host_ledger.as_ref().filter(|_| device.kind() == DeviceKind::Cuda);
+            let host = host_ledger.map(Ledger::reservation);
+            ranks.push(RankReservation { device: device.ledger.reservation(), host });
+        }
+        let _lock = run.experiment.lock_reservations();
+        let available_at_start = ranks.iter().map(|rank| rank.device.available()).collect();
+        for rank in &mut ranks {
+            // A worker plans in host memory. For a worker on the CPU, that is its device's memory.
+            rank.host.as_mut().unwrap_or(&mut rank.device).resize(PROCESS_ALLOWANCE);
+        }
+        Self { run, ranks, available_at_start }
     }
 
-    /// The ranks whose devices are of one kind with this one's. They get the same plan.
-    fn alike(&self, rank: usize) -> impl Iterator<Item = usize> + use<> {
-        let targets: Vec<_> = self.supervisor.places().map(|place| place.device.kind()).collect();
-        (0..targets.len()).filter(move |other| targets[*other] == targets[rank])
+    /// The ranks whose devices are of the same kind as that of `rank`, which is among them. They get the same plan.
+    fn peers(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let kind = self.run.device(rank).kind();
+        (0..self.run.world_size()).filter(move |peer| self.run.device(*peer).kind() == kind)
     }
 
-    /// No plan above this will be granted.
-    pub fn ceiling(&self, rank: usize, member: &Worker) -> Bytes {
-        let left = self.alike(rank).map(|other| self.left_at_first[other]);
-        let under_ulimit =
-            (member.place.device.kind() == DeviceKind::Cpu).then(|| self.process_limits(member).available());
-        left.chain(self.supervisor.settings.memory_budget).chain(under_ulimit).min().unwrap_or_default()
+    /// Returns a size above which no plan will be granted to `rank`.
+    pub fn ceiling(&self, rank: usize, worker: &Worker) -> Bytes {
+        let mut ceiling = self.peers(rank).map(|peer| self.available_at_start[peer]).min().unwrap_or_default();
+        if let Some(memory_budget) = self.run.settings.memory_budget {
+            ceiling = ceiling.min(memory_budget);
+        }
+        if worker.device.kind() == DeviceKind::Cpu {
+            ceiling = ceiling.min(self.process_limits(worker).available());
+        }
+        ceiling
     }
 
-    /// Whether a local worker plans for a given budget or for Slurm's nodes, so that this machine's limits do not apply.
+    /// Whether a local worker plans for a given budget or for Slurm's nodes, where this machine's limits do not apply.
     fn plans_for_elsewhere(&self) -> bool {
-        let Supervisor { shared, task, .. } = self.supervisor;
-        shared.options.slurm.is_some() || (*task == Task::Plan && shared.options.memory.is_some())
+        let options = self.run.options();
+        options.slurm.is_some() || (self.run.task == Task::Plan && options.memory.is_some())
     }
 
     /// The `ulimit`s that bear on a worker's plan.
-    fn process_limits(&self, member: &Worker) -> ProcessLimits {
-        let limits = match &member.node {
+    fn process_limits(&self, worker: &Worker) -> ProcessLimits {
+        let limits = match &worker.node {
             Some(node) => node.process_limits,
             None if self.plans_for_elsewhere() => ProcessLimits::default(),
-            None => self.supervisor.shared.process_limits,
+            None => self.run.experiment.process_limits,
         };
-        limits.for_worker(self.supervisor.threads())
+        limits.for_worker(self.run.threads_per_worker())
     }
 
-    /// What a worker's machine has for it. A plan for a given budget, or for other machines, is not asked that.
-    fn available_memory(&self, member: &Worker, free_disk: Bytes) -> Result<AvailableMemory> {
-        let count = self.held.len() as u64;
-        let everything = Bytes::MAX;
-        if let Some(node) = &member.node {
-            return Ok(AvailableMemory {
-                device: node.free_gpu_memory.unwrap_or(everything),
-                host: node.memory,
-                disk: free_disk,
-            });
-        } else if self.plans_for_elsewhere() {
-            return Ok(AvailableMemory { device: everything, host: everything, disk: everything });
+    /// Measures what a worker's machine has free for it, whatever the budgets say.
+    fn measure_free_memory(&self, worker: &Worker, free_disk: Bytes) -> Result<AvailableMemory> {
+        if let Some(node) = &worker.node {
+            let device = node.free_gpu_memory.unwrap_or(Bytes::MAX);
+            return Ok(AvailableMemory { device, host: node.memory, disk: free_disk });
         }
-        let host = Bytes(host_memory::free_memory()?.0 / count);
-        let device =
-            if member.place.device.kind() == DeviceKind::Cpu { host } else { member.place.device.free_memory()? };
-        Ok(AvailableMemory { device, host, disk: Bytes(free_disk.0 / count) })
+        if self.plans_for_elsewhere() {
+            return Ok(AvailableMemory { device: Bytes::MAX, host: Bytes::MAX, disk: Bytes::MAX });
+        }
+        // Local ranks share one host and one disk.
+        let world_size = self.run.world_size() as u64;
+        let host = Bytes(host_memory::free_memory()?.0 / world_size);
+        let disk = Bytes(free_disk.0 / world_size);
+        let device = match worker.device.kind() {
+            DeviceKind::Cpu => host,
+            DeviceKind::Cuda => worker.device.hardware.free_memory()?,
+        };
+        Ok(AvailableMemory { device, host, disk })
     }
 
-    /// Chooses among each worker's offers and, if `to_run` and all have one that fits, reserves them.
-    pub fn decide(
-        &mut self,
-        members: &[Worker],
-        offers: &[(Vec<Offer>, Bytes)],
-        to_run: bool,
-    ) -> Result<Vec<PlanDecision>> {
-        let available_memory =
-            members.iter().zip(offers).map(|(member, (_, free_disk))| self.available_memory(member, *free_disk));
-        let available_memory = available_memory.collect::<Result<Vec<_>>>()?;
-        let _alone = self.supervisor.shared.reserving.lock().unwrap_or_else(PoisonError::into_inner);
-        let decisions: Vec<_> = (0..members.len())
-            .map(|rank| self.decide_for_rank(rank, members, &available_memory, &offers[rank].0))
-            .collect();
-        let granted = decisions.iter().zip(offers).map(|(decision, (offers, _))| Some(offers[decision.offer?]));
-        for ((device, host), offer) in self.held.iter_mut().zip(granted.collect::<Option<Vec<_>>>().unwrap_or_default())
-        {
-            if to_run {
-                device.resize(offer.bytes);
-                host.iter_mut().for_each(|host| host.resize(offer.host_bytes));
+    /// Chooses a plan for each worker. If the run `will_run` and every worker has a plan that fits, it reserves them.
+    pub fn decide(&mut self, workers: &[Worker], offers: &[WorkerOffers], will_run: bool) -> Result<Vec<PlanDecision>> {
+        let mut free = Vec::new();
+        for (worker, offers) in workers.iter().zip(offers) {
+            free.push(self.measure_free_memory(worker, offers.free_disk)?);
+        }
+
+        let _lock = self.run.experiment.lock_reservations();
+        let decisions: Vec<_> =
+            (0..workers.len()).map(|rank| self.decide_for_rank(rank, workers, &free, &offers[rank].plans)).collect();
+        let chosen_plans: Option<Vec<Offer>> =
+            decisions.iter().zip(offers).map(|(decision, offers)| Some(offers.plans[decision.offer_index?])).collect();
+        if will_run && let Some(plans) = chosen_plans {
+            for (reservation, plan) in self.ranks.iter_mut().zip(plans) {
+                reservation.device.resize(plan.bytes);
+                if let Some(host) = &mut reservation.host {
+                    host.resize(plan.host_bytes);
+                }
             }
         }
         Ok(decisions)
     }
 
+    /// Chooses among `plans` under the tightest limits of any of the rank's peers, so that all of them choose alike.
+    ///
+    /// `workers` and `free` are indexed by rank. They hold only rank 0 while one local worker plans for Slurm's ranks.
     fn decide_for_rank(
         &self,
         rank: usize,
-        members: &[Worker],
-        available_memory: &[AvailableMemory],
-        offers: &[Offer],
+        workers: &[Worker],
+        free: &[AvailableMemory],
+        plans: &[Offer],
     ) -> PlanDecision {
-        let Supervisor { shared, settings, plan_policy, task, .. } = self.supervisor;
-        let least = |kind: fn(&AvailableMemory) -> Bytes| {
-            self.alike(rank).filter_map(|other| available_memory.get(other)).map(kind).min()
-        };
-        let tightest = self.alike(rank).min_by_key(|other| self.held[*other].0.available()).unwrap_or(rank);
-        let each_process = self.alike(rank).filter_map(|other| members.get(other)).map(|one| self.process_limits(one));
-        let process = each_process.min_by_key(|limits| limits.available()).unwrap_or_default();
-        let is_cpu = members[rank].place.device.kind() == DeviceKind::Cpu;
+        let free_of_peers = || self.peers(rank).filter_map(|peer| free.get(peer));
+        let tightest_peer = self.peers(rank).min_by_key(|peer| self.ranks[*peer].device.available()).unwrap_or(rank);
+        let process_limits = self
+            .peers(rank)
+            .filter_map(|peer| workers.get(peer))
+            .map(|worker| self.process_limits(worker))
+            .min_by_key(|limits| limits.available())
+            .unwrap_or_default();
+        let is_cpu = workers[rank].device.kind() == DeviceKind::Cpu;
         let limits = MemoryLimits {
-            budget: shared.places[self.supervisor.places[tightest]].ledger.limit,
-            left: self.held[tightest].0.available(),
-            memory_budget: settings.memory_budget,
-            free: least(|room| room.device),
-            process: if is_cpu { process } else { ProcessLimits::default() },
-        };
-        let is_bounded = *task != Task::Plan || shared.options.host_memory.is_some();
-        let cards = self.alike(rank).count() as u64;
-        let allowed = self.held[rank].1.as_ref().filter(|_| is_bounded);
-        let allowed = allowed.map(|host| Bytes((host.available().0 + (cards - 1) * PROCESS_ALLOWANCE.0) / cards));
-        let room = AvailableMemory {
-            device: limits.available(),
-            host: least(|room| room.host).into_iter().chain(allowed).fold(process.available(), Bytes::min),
-            disk: least(|room| room.disk).unwrap_or_default(),
+            experiment_budget: self.run.device(tightest_peer).ledger.limit,
+            unreserved: self.ranks[tightest_peer].device.available(),
+            memory_budget: self.run.settings.memory_budget,
+            free: free_of_peers().map(|free| free.device).min(),
+            process: if is_cpu { process_limits } else { ProcessLimits::default() },
         };
 
-        let offer = limits.choose(offers, room, *plan_policy);
-        let obstacle =
-            offers.first().filter(|leanest| offer.is_none() && leanest.bytes <= room.device).map(|leanest| {
-                let Offer { host_bytes, disk_bytes, .. } = *leanest;
-                if disk_bytes > room.disk {
-                    let remedy = "free some, or set TMPDIR to a folder with more";
-                    let found =
-                        format!("offloading needs {disk_bytes} of disk for each device, and {} is free", room.disk);
-                    return Error::failed(Reason::DiskFull, format!("{found}; {remedy}"));
-                }
-                let found =
-                    format!("each card also needs {host_bytes} of the host's memory, and {} is free", room.host);
-                if let Some(command) = process.command_for(host_bytes) {
-                    return Error::failed(
-                        Reason::OutOfMemory,
-                        format!("{found}; use a shell with `{command}` or more"),
-                    );
-                }
-                let remedy = shared.options.host_memory.map(|_| {
-                    format!("; submit the job with --host-memory {}MiB or more", cards * host_bytes.ceil_mib())
-                });
-                Error::failed(Reason::OutOfMemory, found + &remedy.unwrap_or_default())
-            });
-        PlanDecision { limits, room, offer, obstacle }
+        let mut host = process_limits.available();
+        for free in free_of_peers() {
+            host = host.min(free.host);
+        }
+        if let Some(host_budget) = self.host_budget(rank) {
+            host = host.min(host_budget);
+        }
+        let disk = free_of_peers().map(|free| free.disk).min().unwrap_or_default();
+        let available = AvailableMemory { device: limits.available(), host, disk };
+
+        let offer_index = limits.choose(plans, available, self.run.plan_policy);
+        let obstacle = match plans.first() {
+            Some(leanest) if offer_index.is_none() && leanest.bytes <= available.device => {
+                Some(self.disk_or_host_error(rank, leanest, available, process_limits))
+            }
+            _ => None,
+        };
+        PlanDecision { limits, available, offer_index, obstacle }
+    }
+
+    /// Returns the rank's even share of what the host's ledger has left, if that ledger limits it.
+    fn host_budget(&self, rank: usize) -> Option<Bytes> {
+        // By default the ledger's limit is what happened to be free, which does not bind a run that only plans.
+        if self.run.task == Task::Plan && self.run.options().host_memory.is_none() {
+            return None;
+        }
+        let reservation = self.ranks[rank].host.as_ref()?;
+        let gpus = self.peers(rank).count() as u64;
+        // What the other ranks hold for planning becomes part of their plans.
+        let held_by_peers = (gpus - 1) * PROCESS_ALLOWANCE.0;
+        Some(Bytes((reservation.available().0 + held_by_peers) / gpus))
+    }
+
+    /// Explains why the `leanest` plan was refused although it fits the device.
+    fn disk_or_host_error(
+        &self,
+        rank: usize,
+        leanest: &Offer,
+        available: AvailableMemory,
+        process_limits: ProcessLimits,
+    ) -> Error {
+        let Offer { host_bytes, disk_bytes, .. } = *leanest;
+        if disk_bytes > available.disk {
+            let remedy = "free some, or set TMPDIR to a folder with more";
+            let found =
+                format!("offloading needs {disk_bytes} of disk for each device, and {} is free", available.disk);
+            return Error::failed(Reason::DiskFull, format!("{found}; {remedy}"));
+        }
+        let found = format!("each card also needs {host_bytes} of the host's memory, and {} is free", available.host);
+        let message = if let Some(command) = process_limits.command_for(host_bytes) {
+            format!("{found}; use a shell with `{command}` or more")
+        } else if self.run.options().host_memory.is_some() {
+            let gpus = self.peers(rank).count() as u64;
+            format!("{found}; submit the job with --host-memory {}MiB or more", gpus * host_bytes.ceil_mib())
+        } else {
+            found
+        };
+        Error::failed(Reason::OutOfMemory, message)
     }
 }

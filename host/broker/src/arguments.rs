@@ -1,6 +1,7 @@
 //! Checks a trainer's arguments whole, before any part of them reaches its worker.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use fthost_protocol::TrainerInfo;
 use fthost_types::{AdamWConfig, Bytes, Error, Policy, Reason, Result, SamplingOptions, WeightedExample};
@@ -10,15 +11,19 @@ use serde::{Deserialize, Serialize};
 /// What one call may hold. Field names are keys of `limits` in `trainer.info`.
 #[derive(Clone, Copy, Serialize)]
 pub struct CallLimits {
-    /// Of all its arguments, and of the rows that `examples` returns.
+    /// The most bytes in all of a call's arguments, and in the rows that `examples` returns.
     pub call_bytes: usize,
-    /// Of a text or a chat to encode.
+    /// The most bytes in a text or a chat to encode.
     pub text_bytes: usize,
+    /// The most tokens to decode.
     pub decode_tokens: usize,
-    /// The most that one call of `sample` could give.
+    /// The most tokens that one call of `sample` could generate.
     pub sample_tokens: usize,
+    /// The most entries in the sampling option `stop`.
     pub stops: usize,
+    /// The most bytes in each text of `stop`.
     pub stop_bytes: usize,
+    /// The most metrics in one log entry.
     pub log_keys: usize,
 }
 
@@ -32,122 +37,144 @@ pub const CALL_LIMITS: CallLimits = CallLimits {
     log_keys: 64,
 };
 
-/// Of options, a log entry or a path.
+/// The most bytes in a call's options, a log entry or a path.
 const MAX_SHORT_TEXT: usize = 64 << 10;
+/// The most bytes in the name of a metric.
 const MAX_LOG_KEY: usize = 64;
 
 pub(crate) fn bad_argument(message: impl Into<String>) -> Error {
     Error::invalid(Reason::BadArgument, message)
 }
 
-fn require(holds: bool, complaint: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(bad_argument(complaint())) }
+fn require(condition: bool, message: impl FnOnce() -> String) -> Result<()> {
+    if condition { Ok(()) } else { Err(bad_argument(message())) }
 }
 
-pub(crate) fn within(what: &str, text: &str, limit: usize) -> Result<()> {
-    match text.len() <= limit {
-        true => Ok(()),
-        false => {
-            Err(Error::invalid(Reason::TooLarge, format!("{what} is longer than the limit of {}", Bytes::from(limit))))
-        }
+/// Fails if `text` has more than `limit` bytes. The error calls it `name`.
+pub(crate) fn check_length(name: &str, text: &str, limit: usize) -> Result<()> {
+    if text.len() > limit {
+        let message = format!("{name} is longer than the limit of {}", Bytes::from(limit));
+        return Err(Error::invalid(Reason::TooLarge, message));
     }
+    Ok(())
 }
 
-pub(crate) fn path(dir: String) -> Result<String> {
-    within("dir", &dir, MAX_SHORT_TEXT)?;
-    require(!dir.is_empty(), || "dir is empty; name a folder".to_owned()).map(|()| dir)
+/// Returns `dir` if it is neither empty nor too long. The worker checks it against the grants.
+pub(crate) fn checked_dir(dir: String) -> Result<String> {
+    check_length("dir", &dir, MAX_SHORT_TEXT)?;
+    require(!dir.is_empty(), || "dir is empty; name a folder".to_owned())?;
+    Ok(dir)
 }
 
 /// Checks each item of a list that may not be empty, and names the first that is wrong.
-fn each<T>(name: &str, items: &[T], check: impl Fn(&T) -> Result<()>) -> Result<()> {
+fn check_each<T>(name: &str, items: &[T], check: impl Fn(&T) -> Result<()>) -> Result<()> {
     require(!items.is_empty(), || format!("{name} is empty"))?;
-    let placed = |(index, item)| {
-        check(item).map_err(|error| Error { index: Some(index), ..error.at(format_args!("{name}[{index}]")) })
-    };
-    items.iter().enumerate().try_for_each(placed)
-}
-
-pub(crate) fn ids(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
-    match tokens.iter().enumerate().find(|(_, id)| **id as usize >= info.vocab_size) {
-        Some((at, id)) => Err(Error {
-            index: Some(at),
-            ..bad_argument(format!("tokens[{at}] is {id}; expected an id below {}", info.vocab_size))
-        }),
-        None => Ok(()),
+    for (index, item) in items.iter().enumerate() {
+        check(item).map_err(|error| Error { index: Some(index), ..error.at(format_args!("{name}[{index}]")) })?;
     }
+    Ok(())
 }
 
-fn sequence(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
+/// Checks that every token is in the model's vocabulary.
+pub(crate) fn check_token_ids(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
+    if let Some(index) = tokens.iter().position(|id| *id as usize >= info.vocab_size) {
+        let message = format!("tokens[{index}] is {}; expected an id below {}", tokens[index], info.vocab_size);
+        return Err(Error { index: Some(index), ..bad_argument(message) });
+    }
+    Ok(())
+}
+
+/// Checks the length and the tokens of a sequence that the model is to read.
+fn check_sequence(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
     let len = tokens.len();
-    let most = info.cutoff_len;
-    require((1..=most).contains(&len), || format!("has {len} tokens; expected 1 to cutoff_len, which is {most}"))?;
-    ids(tokens, info)
+    let cutoff_len = info.cutoff_len;
+    require((1..=cutoff_len).contains(&len), || {
+        format!("has {len} tokens; expected 1 to cutoff_len, which is {cutoff_len}")
+    })?;
+    check_token_ids(tokens, info)
 }
 
-pub(crate) fn batch(batch: &[WeightedExample], info: &TrainerInfo) -> Result<()> {
-    each("batch", batch, |WeightedExample { tokens, weights }| {
+fn check_weights(weights: &[f32]) -> Result<()> {
+    if let Some(first) = weights.first() {
+        require(*first == 0.0, || {
+            format!("weights[0] is {first}; expected 0, since nothing predicts the first token")
+        })?;
+    }
+    if let Some(index) = weights.iter().position(|weight| !weight.is_finite()) {
+        return Err(bad_argument(format!("weights[{index}] is {}; expected a finite number", weights[index])));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_batch(batch: &[WeightedExample], info: &TrainerInfo) -> Result<()> {
+    check_each("batch", batch, |WeightedExample { tokens, weights }| {
         require(tokens.len() == weights.len(), || {
             format!("has {} tokens and {} weights; expected as many of each", tokens.len(), weights.len())
         })?;
-        sequence(tokens, info)?;
-        match weights.iter().enumerate().find(|(at, weight)| !weight.is_finite() || (*at == 0 && **weight != 0.0)) {
-            Some((0, weight)) => {
-                Err(bad_argument(format!("weights[0] is {weight}; expected 0, since nothing predicts the first token")))
-            }
-            Some((at, weight)) => Err(bad_argument(format!("weights[{at}] is {weight}; expected a finite number"))),
-            None => Ok(()),
-        }
+        check_sequence(tokens, info)?;
+        check_weights(weights)
     })
 }
 
-pub(crate) fn prompts(prompts: &[Vec<u32>], info: &TrainerInfo) -> Result<()> {
-    each("prompts", prompts, |tokens| sequence(tokens, info))
+pub(crate) fn check_prompts(prompts: &[Vec<u32>], info: &TrainerInfo) -> Result<()> {
+    check_each("prompts", prompts, |tokens| check_sequence(tokens, info))
 }
 
-fn options<T: DeserializeOwned>(text: &str) -> Result<T> {
-    within("options", text, MAX_SHORT_TEXT)?;
+/// Parses a call's options, which are a JSON object. A blank text stands for the empty object.
+fn parse_options<T: DeserializeOwned>(text: &str) -> Result<T> {
+    check_length("options", text, MAX_SHORT_TEXT)?;
     let text = if text.trim().is_empty() { "{}" } else { text };
     require(text.trim_start().starts_with('{'), || "options: expected a JSON object".to_owned())?;
-    whole(text).map_err(|cause| bad_argument(format!("options: {cause}")))
+    parse_json(text).map_err(|cause| bad_argument(format!("options: {cause}")))
 }
 
-/// The error names the key that is wrong.
-fn whole<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+/// Parses all of `json`. The error names the key that is wrong.
+fn parse_json<T: DeserializeOwned>(json: &str) -> Result<T, String> {
     let mut reader = serde_json::Deserializer::from_str(json);
     let value = serde_path_to_error::deserialize(&mut reader).map_err(|cause| cause.to_string())?;
-    reader.end().map(|()| value).map_err(|cause| cause.to_string())
+    reader.end().map_err(|cause| cause.to_string())?;
+    Ok(value)
 }
 
-fn temperature(given: Option<f32>, zero_is_greedy: bool) -> Result<f32> {
-    let found = given.unwrap_or(1.0);
-    let valid = (1e-6..=1e6).contains(&found) || (zero_is_greedy && found == 0.0);
-    require(valid, || {
-        format!("options: temperature is {found}; expected 1e-6 to 1e6{}", if zero_is_greedy { ", or 0" } else { "" })
-    })?;
-    Ok(found)
+/// Returns the temperature, which is 1 by default. Only sampling allows zero, for greedy decoding.
+fn checked_temperature(given: Option<f32>, allows_greedy: bool) -> Result<f32> {
+    let temperature = given.unwrap_or(1.0);
+    let is_valid = (1e-6..=1e6).contains(&temperature) || (allows_greedy && temperature == 0.0);
+    let or_zero = if allows_greedy { ", or 0" } else { "" };
+    require(is_valid, || format!("options: temperature is {temperature}; expected 1e-6 to 1e6{or_zero}"))?;
+    Ok(temperature)
 }
 
-pub(crate) fn scoring(text: &str) -> Result<(f32, Policy)> {
+/// The options of `log_probs`, with their defaults filled in.
+pub(crate) struct LogProbsOptions {
+    pub temperature: f32,
+    pub policy: Policy,
+}
+
+pub(crate) fn parse_log_probs_options(text: &str) -> Result<LogProbsOptions> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Options {
         temperature: Option<f32>,
         policy: Option<Policy>,
     }
-    let given: Options = options(text)?;
-    Ok((temperature(given.temperature, false)?, given.policy.unwrap_or_default()))
+    let given: Options = parse_options(text)?;
+    let temperature = checked_temperature(given.temperature, false)?;
+    Ok(LogProbsOptions { temperature, policy: given.policy.unwrap_or_default() })
 }
 
-pub(crate) fn training(text: &str) -> Result<f32> {
+/// Parses the options of `forward_backward`, of which the temperature is the only one.
+pub(crate) fn parse_training_temperature(text: &str) -> Result<f32> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Options {
         temperature: Option<f32>,
     }
-    temperature(options::<Options>(text)?.temperature, false)
+    let given: Options = parse_options(text)?;
+    checked_temperature(given.temperature, false)
 }
 
-pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<SamplingOptions> {
+pub(crate) fn parse_sampling_options(text: &str, info: &TrainerInfo) -> Result<SamplingOptions> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected a text or a token id")]
     enum Stop {
@@ -165,7 +192,7 @@ pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<SamplingOptions
         policy: Option<Policy>,
         stop: Option<Vec<Stop>>,
     }
-    let given: Options = options(text)?;
+    let given: Options = parse_options(text)?;
     let top_k = given.top_k.unwrap_or(0);
     let top_p = given.top_p.unwrap_or(1.0);
     require(given.max_new_tokens != Some(0), || "options: max_new_tokens is 0; expected at least 1".to_owned())?;
@@ -177,22 +204,22 @@ pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<SamplingOptions
     let CallLimits { stops, stop_bytes, .. } = CALL_LIMITS;
     let listed = given.stop.unwrap_or_else(|| info.stop_token_ids.iter().copied().map(Stop::Id).collect());
     require(listed.len() <= stops, || format!("options: stop has more than the limit of {stops} entries"))?;
-    for (at, stop) in listed.into_iter().enumerate() {
+    for (index, stop) in listed.into_iter().enumerate() {
         match stop {
             Stop::Id(id) if (id as usize) < info.vocab_size => stop_ids.push(id),
             Stop::Text(text) if (1..=stop_bytes).contains(&text.len()) => stop_texts.push(text),
             _ => {
                 let expected = format!("an id below {}, or a text of 1 to {stop_bytes} bytes", info.vocab_size);
                 return Err(Error {
-                    index: Some(at),
-                    ..bad_argument(format!("options: stop[{at}] is out of range; expected {expected}"))
+                    index: Some(index),
+                    ..bad_argument(format!("options: stop[{index}] is out of range; expected {expected}"))
                 });
             }
         }
     }
     Ok(SamplingOptions {
         max_new_tokens: given.max_new_tokens.unwrap_or(usize::MAX).min(info.cutoff_len),
-        temperature: temperature(given.temperature, true)?,
+        temperature: checked_temperature(given.temperature, true)?,
         top_k: usize::try_from(top_k).ok().filter(|count| *count > 0),
         top_p,
         seed: given.seed,
@@ -203,32 +230,39 @@ pub(crate) fn sampling(text: &str, info: &TrainerInfo) -> Result<SamplingOptions
     })
 }
 
-pub(crate) fn update(update: &AdamWConfig) -> Result<()> {
-    let AdamWConfig { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm } = *update;
-    let largest = f64::from(f32::MAX);
-    let least = f64::from(f32::MIN_POSITIVE);
-    let fields = [
-        ("learning-rate", learning_rate, 0.0..largest, "at least 0"),
-        ("beta1", beta1, 0.0..1.0, "at least 0 and below 1"),
-        ("beta2", beta2, 0.0..1.0, "at least 0 and below 1"),
-        ("epsilon", epsilon, least..largest, "above 0"),
-        ("weight-decay", weight_decay, 0.0..largest, "at least 0"),
-        ("max-grad-norm", max_grad_norm.unwrap_or(1.0), least..largest, "above 0, or none"),
-    ];
-    fields.into_iter().try_for_each(|(name, found, range, expected)| {
+pub(crate) fn check_adamw(adamw: &AdamWConfig) -> Result<()> {
+    let AdamWConfig { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm } = *adamw;
+    let check = |name: &str, found: f64, range: Range<f64>, expected: &str| {
         require(range.contains(&found), || format!("{name} is {found}; expected a finite number that is {expected}"))
-    })
+    };
+    // The optimizer computes in f32, so each value must be finite, and a positive one not zero, in that type too.
+    let max = f64::from(f32::MAX);
+    let min_positive = f64::from(f32::MIN_POSITIVE);
+    check("learning-rate", learning_rate, 0.0..max, "at least 0")?;
+    check("beta1", beta1, 0.0..1.0, "at least 0 and below 1")?;
+    check("beta2", beta2, 0.0..1.0, "at least 0 and below 1")?;
+    check("epsilon", epsilon, min_positive..max, "above 0")?;
+    check("weight-decay", weight_decay, 0.0..max, "at least 0")?;
+    if let Some(max_grad_norm) = max_grad_norm {
+        check("max-grad-norm", max_grad_norm, min_positive..max, "above 0, or none")?;
+    }
+    Ok(())
 }
 
-pub(crate) fn metrics(entry: &str) -> Result<BTreeMap<String, f64>> {
-    within("entry", entry, MAX_SHORT_TEXT)?;
-    let metrics: BTreeMap<String, f64> = whole(entry)
+/// Parses a log entry, which is a JSON object from the names of metrics to their values.
+pub(crate) fn parse_metrics(entry: &str) -> Result<BTreeMap<String, f64>> {
+    check_length("entry", entry, MAX_SHORT_TEXT)?;
+    let metrics: BTreeMap<String, f64> = parse_json(entry)
         .map_err(|cause| bad_argument(format!("entry: {cause}; expected a JSON object of finite numbers")))?;
-    let most = CALL_LIMITS.log_keys;
-    let fits = metrics.len() <= most && metrics.keys().all(|key| (1..=MAX_LOG_KEY).contains(&key.len()));
-    require(fits, || format!("entry: expected at most {most} keys, each of 1 to {MAX_LOG_KEY} bytes"))?;
-    let taken = ["current_steps", "elapsed_time"].into_iter().find(|key| metrics.contains_key(*key));
-    require(taken.is_none(), || format!("entry: the log has a key {} of its own", taken.unwrap_or_default()))?;
-    let whole = |step: &f64| (0.0..1e15).contains(step) && step.fract() == 0.0;
-    require(metrics.get("step").is_none_or(whole), || "entry: step is not a whole number".to_owned()).map(|()| metrics)
+    let max_keys = CALL_LIMITS.log_keys;
+    let fits = metrics.len() <= max_keys && metrics.keys().all(|key| (1..=MAX_LOG_KEY).contains(&key.len()));
+    require(fits, || format!("entry: expected at most {max_keys} keys, each of 1 to {MAX_LOG_KEY} bytes"))?;
+    for reserved in ["current_steps", "elapsed_time"] {
+        require(!metrics.contains_key(reserved), || format!("entry: the log has a key {reserved} of its own"))?;
+    }
+    if let Some(step) = metrics.get("step") {
+        let is_whole = (0.0..1e15).contains(step) && step.fract() == 0.0;
+        require(is_whole, || "entry: step is not a whole number".to_owned())?;
+    }
+    Ok(metrics)
 }

@@ -1,4 +1,6 @@
-//! NVIDIA cards as NVML shows them. NVML opens no CUDA context, so it takes none of their memory.
+//! Lists this machine's NVIDIA GPUs and measures their memory, through NVML.
+//!
+//! NVML opens no CUDA context, so it takes none of a GPU's memory.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,105 +11,132 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 
-const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
-const OLDEST_CAPABILITY: i32 = 8;
+const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+/// The oldest major version of the compute capability that fthost's kernels run on.
+const MIN_COMPUTE_CAPABILITY: i32 = 8;
 
+/// One of this machine's GPUs.
 #[derive(Clone)]
 pub struct Card {
     /// The N of `cuda:N`.
     pub number: usize,
+    /// The name of the product.
     pub name: String,
+    /// The compute capability, as its major and minor version.
     pub capability: [i32; 2],
     pub(crate) uuid: String,
-    /// Its device file, if it has one.
-    pub(crate) node: Option<PathBuf>,
-    is_partitioned: bool,
+    /// The GPU's file under `/dev`, if it has one.
+    pub(crate) device_file: Option<PathBuf>,
+    is_mig_enabled: bool,
     nvml: Arc<Nvml>,
-    index: u32,
+    /// The GPU's index in NVML, which ignores `CUDA_VISIBLE_DEVICES`.
+    nvml_index: u32,
 }
 
-/// The cards that `CUDA_VISIBLE_DEVICES` leaves, in its order, or else all in the order of
-/// `nvidia-smi`. The error says why there are none.
+/// Returns the GPUs that `CUDA_VISIBLE_DEVICES` lists, in its order, or else all in the order of `nvidia-smi`.
+/// The list is never empty: the error says why there are none.
 pub fn visible_cards() -> Result<Vec<Card>, String> {
-    let listed = std::env::var(VISIBLE).ok();
-    if listed.as_deref().is_some_and(|list| ["", "-1"].contains(&list.trim())) {
-        return Err(format!("{VISIBLE} hides every card"));
+    let visible_list = std::env::var(VISIBLE_DEVICES).ok();
+    if visible_list.as_deref().is_some_and(|list| ["", "-1"].contains(&list.trim())) {
+        return Err(format!("{VISIBLE_DEVICES} hides every card"));
     }
+    let all = all_gpus()?;
+    let order = match &visible_list {
+        Some(list) => {
+            let uuids: Vec<_> = all.iter().map(|gpu| gpu.uuid.as_str()).collect();
+            parse_visible_devices(list, &uuids)
+        }
+        None => (0..all.len()).collect(),
+    };
+    if order.is_empty() {
+        return Err(match visible_list {
+            Some(list) => format!("{VISIBLE_DEVICES}={list} names no whole card"),
+            None => "the NVIDIA driver finds no card".to_owned(),
+        });
+    }
+    Ok(order.into_iter().enumerate().map(|(number, index)| Card { number, ..all[index].clone() }).collect())
+}
+
+/// Returns every GPU that NVML can describe, in NVML's order and not yet numbered.
+fn all_gpus() -> Result<Vec<Card>, String> {
     let nvml = Arc::new(Nvml::init().map_err(|cause| match cause {
         NvmlError::LibloadingError(_) => "no NVIDIA driver is installed".to_owned(),
         other => format!("the NVIDIA driver does not answer: {other}"),
     })?);
-    let describe = |index| {
-        let device = nvml.device_by_index(index)?;
-        let capability = device.cuda_compute_capability()?;
-        Ok(Card {
-            number: 0,
-            name: device.name()?,
-            capability: [capability.major, capability.minor],
-            uuid: device.uuid()?,
-            node: device.minor_number().ok().map(|minor| format!("/dev/nvidia{minor}").into()),
-            is_partitioned: device.mig_mode().is_ok_and(|mode| mode.current != 0),
-            nvml: Arc::clone(&nvml),
-            index,
-        })
-    };
-    let unlisted = |cause| format!("NVML cannot list the cards: {cause}");
-    // A card that is lost, or that this user may not open, is not there for CUDA either.
-    let mut all = Vec::new();
-    let mut faults = Vec::<NvmlError>::new();
-    for described in (0..nvml.device_count().map_err(unlisted)?).map(describe) {
-        match described {
-            Ok(card) => all.push(card),
-            Err(cause) => faults.push(cause),
+    let listing_error = |cause| format!("NVML cannot list the cards: {cause}");
+    let mut gpus = Vec::new();
+    let mut last_error = None;
+    for nvml_index in 0..nvml.device_count().map_err(listing_error)? {
+        match Card::query(&nvml, nvml_index) {
+            Ok(gpu) => gpus.push(gpu),
+            // A GPU that is lost, or that this user may not open, is not there for CUDA either.
+            Err(cause) => last_error = Some(cause),
         }
     }
-    if let Some(cause) = faults.pop().filter(|_| all.is_empty()) {
-        return Err(unlisted(cause));
-    }
-
-    let uuids: Vec<_> = all.iter().map(|card| card.uuid.as_str()).collect();
-    let order = listed.as_deref().map_or_else(|| (0..all.len()).collect(), |list| select(list, &uuids));
-    match (order.is_empty(), listed) {
-        (true, Some(list)) => Err(format!("{VISIBLE}={list} names no whole card")),
-        (true, None) => Err("the NVIDIA driver finds no card".to_owned()),
-        _ => Ok(order.into_iter().enumerate().map(|(number, at)| Card { number, ..all[at].clone() }).collect()),
+    match last_error {
+        Some(cause) if gpus.is_empty() => Err(listing_error(cause)),
+        _ => Ok(gpus),
     }
 }
 
-/// Entries are numbers or the beginnings of UUIDs. As in CUDA, the list ends at one that names no card.
-fn select(list: &str, uuids: &[&str]) -> Vec<usize> {
+/// Returns the indices in `uuids` of the GPUs that `list` names. Its entries are numbers or the beginnings of UUIDs.
+/// As in CUDA, the list ends at the first entry that does not name exactly one GPU.
+fn parse_visible_devices(list: &str, uuids: &[&str]) -> Vec<usize> {
     let find = |entry: &str| {
-        let mut matching = (0..uuids.len())
-            .filter(|at| entry == at.to_string() || (entry.starts_with("GPU-") && uuids[*at].starts_with(entry)));
-        matching.next().filter(|_| matching.next().is_none())
+        let mut matching = (0..uuids.len()).filter(|index| {
+            entry == index.to_string() || (entry.starts_with("GPU-") && uuids[*index].starts_with(entry))
+        });
+        let first = matching.next()?;
+        matching.next().is_none().then_some(first)
     };
     list.split(',').map(str::trim).map_while(find).collect()
 }
 
 impl Card {
-    /// Why fthost cannot train on it, if it cannot.
-    pub fn objection(&self) -> Option<String> {
-        let [major, minor] = self.capability;
-        if major < OLDEST_CAPABILITY {
-            return Some(format!("{self} has compute capability {major}.{minor}, and 8.0 or later is needed"));
-        }
-        self.is_partitioned.then(|| format!("{self} is partitioned with MIG, which is not supported"))
+    fn query(nvml: &Arc<Nvml>, nvml_index: u32) -> Result<Self, NvmlError> {
+        let device = nvml.device_by_index(nvml_index)?;
+        let capability = device.cuda_compute_capability()?;
+        Ok(Self {
+            number: 0,
+            name: device.name()?,
+            capability: [capability.major, capability.minor],
+            uuid: device.uuid()?,
+            device_file: device.minor_number().ok().map(|minor| format!("/dev/nvidia{minor}").into()),
+            is_mig_enabled: device.mig_mode().is_ok_and(|mode| mode.current != 0),
+            nvml: Arc::clone(nvml),
+            nvml_index,
+        })
     }
 
+    /// Says why fthost cannot train on this GPU, if it cannot.
+    pub fn objection(&self) -> Option<String> {
+        let [major, minor] = self.capability;
+        if major < MIN_COMPUTE_CAPABILITY {
+            return Some(format!("{self} has compute capability {major}.{minor}, and 8.0 or later is needed"));
+        }
+        self.is_mig_enabled.then(|| format!("{self} is partitioned with MIG, which is not supported"))
+    }
+
+    /// Returns the version of the NVIDIA driver, or else NVML's error as text.
     pub fn driver_version(&self) -> String {
         self.nvml.sys_driver_version().unwrap_or_else(|cause| cause.to_string())
     }
 
-    /// What is free, and all that it has.
+    /// Returns the GPU's free memory and its total memory, in that order.
     pub fn memory(&self) -> Result<[Bytes; 2]> {
-        let memory = self.nvml.device_by_index(self.index).and_then(|device| device.memory_info());
-        memory
-            .map(|memory| [memory.free, memory.total].map(Bytes))
-            .map_err(|cause| Error::failed(Reason::Device, format!("{self}: {cause}")))
+        let memory = self.nvml.device_by_index(self.nvml_index).and_then(|device| device.memory_info());
+        let memory = memory.map_err(|cause| Error::failed(Reason::Device, format!("{self}: {cause}")))?;
+        Ok([Bytes(memory.free), Bytes(memory.total)])
     }
 
+    pub(crate) fn free_memory(&self) -> Result<Bytes> {
+        let [free, _total] = self.memory()?;
+        Ok(free)
+    }
+
+    /// Returns how much of the GPU's memory the driver charges to a process, if NVML knows.
     pub fn charged_to(&self, pid: u32) -> Option<Bytes> {
-        let processes = self.nvml.device_by_index(self.index).ok()?.running_compute_processes().ok()?;
+        let processes = self.nvml.device_by_index(self.nvml_index).ok()?.running_compute_processes().ok()?;
         match processes.into_iter().find(|process| process.pid == pid)?.used_gpu_memory {
             UsedGpuMemory::Used(bytes) => Some(Bytes(bytes)),
             UsedGpuMemory::Unavailable => None,
@@ -121,32 +150,37 @@ impl fmt::Display for Card {
     }
 }
 
-/// The most that the driver has charged one worker.
+/// Tracks the most GPU memory that the driver has charged one worker.
 pub(crate) struct GpuMemoryMeter<'a> {
-    card: &'a Card,
+    gpu: &'a Card,
     pid: u32,
+    /// The GPU's free memory before the worker opened it.
     free_before: Option<Bytes>,
-    pub peak: Bytes,
+    peak: Bytes,
 }
 
 impl<'a> GpuMemoryMeter<'a> {
-    /// Before the worker has opened the card.
-    pub fn new(card: &'a Card, pid: u32) -> Self {
-        Self { card, pid, free_before: card.memory().ok().map(|[free, _]| free), peak: Bytes::ZERO }
+    /// Starts to measure. It must be called before the worker opens the GPU.
+    pub fn new(gpu: &'a Card, pid: u32) -> Self {
+        Self { gpu, pid, free_before: gpu.free_memory().ok(), peak: Bytes::ZERO }
     }
 
-    /// In a container, NVML knows the worker by another pid. What left the card's free memory
-    /// while the card was locked for it then stands in.
-    pub fn committed(&mut self) {
+    /// Takes a sample once the worker has committed its memory, while the GPU's memory lock is still held.
+    ///
+    /// In a container, NVML knows the worker by another pid and shows no charge. The drop in the GPU's free memory
+    /// under the lock then stands in for it.
+    pub fn record_commit(&mut self) {
         if self.sample() == Bytes::ZERO
-            && let (Some(before), Ok([free, _])) = (self.free_before, self.card.memory())
+            && let Some(free_before) = self.free_before
+            && let Ok(free_now) = self.gpu.free_memory()
         {
-            self.peak = before - free;
+            self.peak = free_before - free_now;
         }
     }
 
+    /// Reads the current charge, and returns the peak so far.
     pub fn sample(&mut self) -> Bytes {
-        self.peak = self.peak.max(self.card.charged_to(self.pid).unwrap_or_default());
+        self.peak = self.peak.max(self.gpu.charged_to(self.pid).unwrap_or_default());
         self.peak
     }
 }
@@ -161,7 +195,7 @@ mod tests {
         for (list, order) in
             [("2, 0", &[2, 0][..]), ("GPU-b,1", &[2, 1]), ("0,-1,1", &[0]), ("GPU-aa", &[]), ("3,0", &[])]
         {
-            assert_eq!(select(list, &uuids), order, "{list}");
+            assert_eq!(parse_visible_devices(list, &uuids), order, "{list}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The machine's own memory, which unrelated `fthost` processes share.
+//! Measures the free memory of the host, which unrelated `fthost` processes share, under any cgroup limits.
 
 use std::fs;
 use std::path::Path;
@@ -8,18 +8,22 @@ use fthost_types::{Bytes, Error, Reason, Result};
 
 pub(crate) const MEMINFO: &str = "/proc/meminfo";
 
-/// What could be taken now without swapping, or passing the limit of any enclosing cgroup.
+/// Returns how much host memory could be taken now without swapping, or passing the limit of any enclosing cgroup.
 pub fn free_memory() -> Result<Bytes> {
     let unknown = || Error::failed(Reason::Io, format!("{MEMINFO}: does not say how much memory is available"));
     let system = kernel_figure(MEMINFO, "MemAvailable:").ok_or_else(unknown)?;
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    Ok(cgroup_available(Path::new("/sys/fs/cgroup"), &memberships).map_or(system, |available| available.min(system)))
+    let in_cgroups = cgroup_available(Path::new("/sys/fs/cgroup"), &memberships);
+    Ok(system.min(in_cgroups.unwrap_or(Bytes::MAX)))
 }
 
-/// The least room in any memory cgroup that this process is in, as `/proc/self/cgroup` lists them.
+/// Returns the least memory that is available in any cgroup of this process, if any has a limit.
+/// `memberships` is the text of `/proc/self/cgroup`.
 fn cgroup_available(mount: &Path, memberships: &str) -> Option<Bytes> {
-    let room_under = |line: &str| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+    // A line reads `ID:CONTROLLERS:/GROUP`, and cgroup v2 lists no controllers.
+    let available_under = |line: &str| {
+        let (_id, rest) = line.split_once(':')?;
+        let (controllers, group) = rest.split_once(':')?;
         let ancestors = Path::new(group.strip_prefix('/')?).ancestors();
         if controllers.is_empty() {
             ancestors.filter_map(|group| v2_available(&mount.join(group))).min()
@@ -29,29 +33,33 @@ fn cgroup_available(mount: &Path, memberships: &str) -> Option<Bytes> {
             None
         }
     };
-    memberships.lines().filter_map(room_under).min()
+    memberships.lines().filter_map(available_under).min()
 }
 
-/// Past `memory.high` nothing is killed, but the kernel throttles the group until it all but stops.
+/// Returns what a cgroup v2 has left below its limit, if it has one.
 fn v2_available(group: &Path) -> Option<Bytes> {
-    let limit = ["memory.max", "memory.high"].into_iter().filter_map(|name| amount(group, name)).min()?;
-    Some(limit - (amount(group, "memory.current")? - page_cache(group, ["active_file", "inactive_file"])))
+    // Past `memory.high` nothing is killed, but the kernel throttles the group until it all but stops.
+    let limit = ["memory.max", "memory.high"].into_iter().filter_map(|name| read_bytes(group, name)).min()?;
+    let used = read_bytes(group, "memory.current")? - page_cache(group, ["active_file", "inactive_file"]);
+    Some(limit - used)
 }
 
-/// A container cannot see the groups above its own. `hierarchical_memory_limit` is the least of their limits.
+/// Returns what a cgroup v1 has left below its limit, if it has one.
 fn v1_available(group: &Path) -> Option<Bytes> {
+    // A container cannot see the groups above its own, but `hierarchical_memory_limit` is the least of their limits.
     let inherited = kernel_figure(group.join("memory.stat"), "hierarchical_memory_limit");
-    let limit = [amount(group, "memory.limit_in_bytes"), inherited].into_iter().flatten().min()?;
+    let limit = [read_bytes(group, "memory.limit_in_bytes"), inherited].into_iter().flatten().min()?;
     let cached = page_cache(group, ["total_active_file", "total_inactive_file"]);
-    Some(limit - (amount(group, "memory.usage_in_bytes")? - cached))
+    let used = read_bytes(group, "memory.usage_in_bytes")? - cached;
+    Some(limit - used)
 }
 
-/// The number that a cgroup's file holds. A limit of `max` gives none.
-fn amount(group: &Path, name: &str) -> Option<Bytes> {
+/// Reads the number that a cgroup's file holds. A limit of `max` gives `None`.
+fn read_bytes(group: &Path, name: &str) -> Option<Bytes> {
     fs::read_to_string(group.join(name)).ok()?.trim().parse().ok().map(Bytes)
 }
 
-/// Cached file pages count as free, since the kernel drops them before it refuses memory.
+/// Returns the size of a cgroup's page cache. It counts as free, since the kernel drops it before it refuses memory.
 fn page_cache(group: &Path, keys: [&str; 2]) -> Bytes {
     keys.into_iter().filter_map(|key| kernel_figure(group.join("memory.stat"), key)).sum()
 }
@@ -97,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn a_v1_container_minds_the_limit_of_a_parent_that_it_cannot_see() {
+    fn a_v1_container_obeys_the_limit_of_a_parent_that_it_cannot_see() {
         let files = [
             ("memory/memory.limit_in_bytes", "9223372036854771712\n"),
             ("memory/memory.usage_in_bytes", "300\n"),

@@ -1,26 +1,31 @@
+//! The account of how much of an experiment's memory budget its workers hold.
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fthost_types::Bytes;
 
+/// A snapshot of one budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
     pub limit: Bytes,
+    /// What is reserved now.
     pub held: Bytes,
     /// The most that was held at once.
     pub peak: Bytes,
 }
 
-/// What an experiment's workers hold of its budget.
+/// Records what an experiment's workers hold of one budget.
 pub(crate) struct Ledger {
     pub limit: Bytes,
-    /// Under Slurm each worker has a device of its own, and so the whole limit. What is held is then the largest share.
+    /// Whether the workers divide the limit among them. Under Slurm they do not: each has a device of its own, and so
+    /// the whole limit. What is held is then the largest reservation.
     is_shared: bool,
     state: Mutex<LedgerState>,
 }
 
 #[derive(Default)]
 struct LedgerState {
-    /// None is zero.
+    /// The size of each reservation that is not empty.
     reservations: Vec<Bytes>,
     peak: Bytes,
 }
@@ -44,12 +49,13 @@ impl Ledger {
         Usage { limit: self.limit, held: self.held(&state), peak: state.peak }
     }
 
+    /// Opens a reservation of zero bytes.
     pub fn reservation(&self) -> Reservation<'_> {
         Reservation { ledger: self, bytes: Bytes::ZERO }
     }
 }
 
-/// One worker's share. Dropping it returns it.
+/// What one worker holds in a ledger. Dropping it returns the bytes.
 pub(crate) struct Reservation<'a> {
     ledger: &'a Ledger,
     bytes: Bytes,
@@ -57,22 +63,30 @@ pub(crate) struct Reservation<'a> {
 
 impl Reservation<'_> {
     fn available_in(&self, state: &LedgerState) -> Bytes {
-        self.ledger.limit - if self.ledger.is_shared { self.ledger.held(state) - self.bytes } else { Bytes::ZERO }
+        if self.ledger.is_shared {
+            let held_by_others = self.ledger.held(state) - self.bytes;
+            self.ledger.limit - held_by_others
+        } else {
+            self.ledger.limit
+        }
     }
 
-    /// How much this share could be.
+    /// Returns the size to which this reservation could grow.
     pub fn available(&self) -> Bytes {
         self.available_in(&self.ledger.lock())
     }
 
-    /// To `wanted`, or as near as there is room for.
+    /// Resizes the reservation to `wanted`, or to as much of that as is available.
     pub fn resize(&mut self, wanted: Bytes) {
         let mut state = self.ledger.lock();
         let granted = wanted.min(self.available_in(&state));
-        if let Some(own) = state.reservations.iter().position(|share| *share == self.bytes) {
+        // Reservations of one size are interchangeable, so any entry of this size will do.
+        if let Some(own) = state.reservations.iter().position(|bytes| *bytes == self.bytes) {
             state.reservations.swap_remove(own);
         }
-        state.reservations.extend(Some(granted).filter(|bytes| *bytes > Bytes::ZERO));
+        if granted > Bytes::ZERO {
+            state.reservations.push(granted);
+        }
         self.bytes = granted;
         state.peak = state.peak.max(self.ledger.held(&state));
     }
@@ -89,7 +103,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn shares_never_pass_the_limit_and_all_come_back() {
+    fn reservations_never_pass_the_limit_and_all_come_back() {
         for (is_shared, held, peak) in [(true, 40, 100), (false, 70, 70)] {
             let ledger = Ledger::new(Bytes(100), is_shared);
             let mut first = ledger.reservation();

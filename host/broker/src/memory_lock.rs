@@ -11,24 +11,30 @@ use tokio::time::{Instant, sleep};
 
 use crate::host_memory::MEMINFO;
 
-/// A holder commits an arena and lets go. One that takes longer than this is taken to be stuck.
+/// A holder only commits an arena before it unlocks, so one that takes longer than this is taken to be stuck.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 /// A shorter wait is usual when runs start together, and gets no notice.
 const NOTICE_AFTER: Duration = Duration::from_secs(2);
 const RETRY_EVERY: Duration = Duration::from_millis(5);
 
-/// Takes the lock of each device. It is held from measuring free memory until a worker has taken its share.
+/// Takes the lock of each device, which is held from measuring free memory until a worker has committed its share.
+/// Dropping the returned files releases the locks.
 ///
-/// Each lock is on a file that every user can open and nobody has to create: a card's node, or else
-/// `/proc/meminfo`. All processes take them in one order. `notice` hears of a long wait, and of giving up.
-pub(crate) async fn lock(nodes: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
-    lock_within(MAX_WAIT, nodes, notice).await
+/// Each lock is on a file that every user can open and nobody has to create: a GPU's device file, or else
+/// `/proc/meminfo`. `notice` is told of a long wait, and of giving up.
+pub(crate) async fn lock(device_files: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
+    lock_within(MAX_WAIT, device_files, notice).await
 }
 
-async fn lock_within(max_wait: Duration, nodes: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
+async fn lock_within(max_wait: Duration, device_files: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
     let open = |path| File::open(path).ok().map(|file| (path, file));
-    let files: BTreeMap<_, _> =
-        nodes.into_iter().filter_map(|node| node.into_iter().chain([Path::new(MEMINFO)]).find_map(open)).collect();
+    // The map sorts the files by path, so all processes take the locks in one order and cannot deadlock.
+    let mut files = BTreeMap::new();
+    for device_file in device_files {
+        if let Some((path, file)) = device_file.and_then(open).or_else(|| open(Path::new(MEMINFO))) {
+            files.insert(path, file);
+        }
+    }
     let started = Instant::now();
     for (path, file) in &files {
         let name = path.display();
@@ -47,7 +53,7 @@ async fn lock_within(max_wait: Duration, nodes: Vec<Option<&Path>>, notice: impl
     files.into_values().collect()
 }
 
-/// Returns false if another process still holds the lock at `deadline`.
+/// Tries to lock `file` until `deadline`. Returns false if another process still holds the lock then.
 async fn acquire(file: &File, deadline: Instant) -> bool {
     while let Err(TryLockError::WouldBlock) = file.try_lock() {
         if Instant::now() >= deadline {
@@ -58,8 +64,9 @@ async fn acquire(file: &File, deadline: Instant) -> bool {
     true
 }
 
+/// Names the lock's holder for a notice, and says how to wake it if it is stopped.
 fn describe_holder(file: &File) -> String {
-    let Some(pid) = holder(file) else { return "another process".to_owned() };
+    let Some(pid) = holder_pid(file) else { return "another process".to_owned() };
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     if status.contains("\nState:\tT") {
         format!("process {pid}; that process is stopped, and `kill -CONT {pid}` lets it go on")
@@ -68,8 +75,8 @@ fn describe_holder(file: &File) -> String {
     }
 }
 
-/// The process that holds the lock, unless it is in another PID namespace.
-fn holder(file: &File) -> Option<u32> {
+/// Finds the process that holds the lock, unless it is in another PID namespace.
+fn holder_pid(file: &File) -> Option<u32> {
     let metadata = file.metadata().ok()?;
     let identity = format!("{:02x}:{:02x}:{}", major(metadata.dev()), minor(metadata.dev()), metadata.ino());
     // A line reads `1: FLOCK  ADVISORY  WRITE 4321 00:16:4026532027 0 EOF`.
@@ -94,15 +101,19 @@ mod tests {
 
     #[tokio::test]
     async fn a_run_says_what_it_waits_for_and_that_it_gives_up() {
-        let node = tempfile::NamedTempFile::new().unwrap();
+        let device_file = tempfile::NamedTempFile::new().unwrap();
         let notices = RefCell::new(Vec::new());
-        let take = || lock_within(Duration::ZERO, vec![Some(node.path())], |text| notices.borrow_mut().push(text));
+        let take =
+            || lock_within(Duration::ZERO, vec![Some(device_file.path())], |text| notices.borrow_mut().push(text));
         let _held = take().await;
         assert!(notices.borrow().is_empty());
 
         take().await;
         let [waiting, giving_up]: [String; 2] = notices.take().try_into().unwrap();
-        assert!(waiting.contains(&format!("memory lock ({}), which is held by", node.path().display())), "{waiting}");
+        assert!(
+            waiting.contains(&format!("memory lock ({}), which is held by", device_file.path().display())),
+            "{waiting}"
+        );
         assert!(giving_up.contains("going on without"), "{giving_up}");
     }
 }

@@ -1,27 +1,30 @@
-//! Which of a worker's plans to grant, and what to say of the limits when none fits.
+//! Chooses which of a worker's plans to grant, and advises on the limits when none fits.
 
 use fthost_types::{Advice, AvailableMemory, Bytes, Offer};
 
-use crate::ProcessLimits;
+use crate::rlimits::ProcessLimits;
 
-/// A plan this close to the fastest is as good, so a large machine is not hoarded.
-const FAST_ENOUGH: f64 = 1.05;
+/// A plan whose cost is within this factor of the fastest counts as equally good, so a large machine is not hoarded.
+const NEAR_FASTEST: f64 = 1.05;
 
+/// How a run trades memory for speed among the plans that fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PlanPolicy {
-    /// The leanest plan within 5% of the fastest that fits.
+    /// Takes the leanest plan within 5% of the fastest that fits.
     NearFastest,
-    /// The leanest plan, to leave room for other runs, unless the config has a `memory_budget`.
+    /// Takes the leanest plan, to leave memory for other runs. If the config has a `memory_budget`, the run may use
+    /// that, and chooses as `NearFastest` does.
     Leanest,
 }
 
-/// Everything that bounds one run.
+/// Everything that bounds a run's memory on one device.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MemoryLimits {
-    /// `--memory`.
-    pub budget: Bytes,
-    /// What the experiment's other runs leave of it.
-    pub left: Bytes,
+    /// The value of `--memory`.
+    pub experiment_budget: Bytes,
+    /// What the experiment's other runs leave of its budget.
+    pub unreserved: Bytes,
+    /// The config's own `memory_budget`.
     pub memory_budget: Option<Bytes>,
     /// What the machine has free, unless the question is only what a budget would allow.
     pub free: Option<Bytes>,
@@ -30,32 +33,44 @@ pub(crate) struct MemoryLimits {
 }
 
 impl MemoryLimits {
+    /// Returns the tightest of the limits.
     pub fn available(&self) -> Bytes {
-        [self.memory_budget, self.free].into_iter().flatten().fold(self.left.min(self.process.available()), Bytes::min)
+        self.unreserved
+            .min(self.process.available())
+            .min(self.memory_budget.unwrap_or(Bytes::MAX))
+            .min(self.free.unwrap_or(Bytes::MAX))
     }
 
-    /// `offers` go from leanest to fastest.
-    pub fn choose(&self, offers: &[Offer], room: AvailableMemory, plan_policy: PlanPolicy) -> Option<usize> {
-        let mut fitting = offers.iter().enumerate().filter(|(_, offer)| room.holds(offer));
-        let (_, fastest) = fitting.clone().next_back()?;
-        let is_modest = plan_policy == PlanPolicy::Leanest && self.memory_budget.is_none();
-        fitting.find(|(_, offer)| is_modest || offer.cost <= FAST_ENOUGH * fastest.cost).map(|(index, _)| index)
+    /// Returns the index of the offer to grant, if any fits. `offers` go from leanest to fastest.
+    pub fn choose(&self, offers: &[Offer], available: AvailableMemory, policy: PlanPolicy) -> Option<usize> {
+        if policy == PlanPolicy::Leanest && self.memory_budget.is_none() {
+            return offers.iter().position(|offer| available.holds(offer));
+        }
+        let fastest = offers.iter().rfind(|offer| available.holds(offer))?;
+        offers.iter().position(|offer| available.holds(offer) && offer.cost <= NEAR_FASTEST * fastest.cost)
     }
 
-    /// How to raise the limits to the `leanest` offer, unless the machine itself lacks the memory.
+    /// Says how to raise the limits to the `leanest` offer, unless the machine itself lacks the memory.
     pub fn advice(&self, leanest: &Offer) -> Option<Advice> {
         let needed = leanest.bytes;
-        let changes = [
-            (self.left < needed).then(|| format!("--memory {}MiB", (self.budget - self.left + needed).ceil_mib())),
-            self.memory_budget.filter(|own| *own < needed).map(|_| format!("memory_budget={}MiB", needed.ceil_mib())),
-        ];
-        let arguments = changes.into_iter().flatten().collect::<Vec<_>>().join(" ");
+        if self.free.is_some_and(|free| free < needed) {
+            return None;
+        }
+        let mut arguments = Vec::new();
+        if self.unreserved < needed {
+            let held_by_other_runs = self.experiment_budget - self.unreserved;
+            arguments.push(format!("--memory {}MiB", (held_by_other_runs + needed).ceil_mib()));
+        }
+        if self.memory_budget.is_some_and(|budget| budget < needed) {
+            arguments.push(format!("memory_budget={}MiB", needed.ceil_mib()));
+        }
+        let arguments = arguments.join(" ");
         let change = match self.process.command_for(needed) {
             None => arguments,
             Some(command) if arguments.is_empty() => format!("a shell with `{command}`"),
             Some(command) => format!("{arguments}, in a shell with `{command}`"),
         };
-        self.free.is_none_or(|free| free >= needed).then(|| Advice::new(change, leanest))
+        Some(Advice::new(change, leanest))
     }
 }
 
@@ -63,13 +78,12 @@ impl MemoryLimits {
 mod tests {
     use super::*;
 
-    fn limits(left: u64, memory_budget: Option<u64>, free: u64) -> MemoryLimits {
-        let [budget, left, free] = [100, left, free].map(Bytes::mib);
+    fn limits(unreserved: u64, memory_budget: Option<u64>, free: u64) -> MemoryLimits {
         MemoryLimits {
-            budget,
-            left,
+            experiment_budget: Bytes::mib(100),
+            unreserved: Bytes::mib(unreserved),
             memory_budget: memory_budget.map(Bytes::mib),
-            free: Some(free),
+            free: Some(Bytes::mib(free)),
             process: ProcessLimits::default(),
         }
     }
@@ -82,21 +96,15 @@ mod tests {
             disk_bytes: Bytes::ZERO,
             cost,
         });
-        for (limits, fast, modest) in [
+        for (limits, near_fastest, leanest) in [
             (limits(100, None, 100), Some(2), Some(0)),
             (limits(100, Some(29), 100), Some(1), Some(1)),
             (limits(100, None, 10), Some(0), Some(0)),
             (limits(9, None, 100), None, None),
         ] {
-            let room = AvailableMemory { device: limits.available(), host: Bytes::ZERO, disk: Bytes::ZERO };
-            assert_eq!(
-                [PlanPolicy::NearFastest, PlanPolicy::Leanest].map(|plan_policy| limits.choose(
-                    &offers,
-                    room,
-                    plan_policy
-                )),
-                [fast, modest]
-            );
+            let available = AvailableMemory { device: limits.available(), host: Bytes::ZERO, disk: Bytes::ZERO };
+            assert_eq!(limits.choose(&offers, available, PlanPolicy::NearFastest), near_fastest);
+            assert_eq!(limits.choose(&offers, available, PlanPolicy::Leanest), leanest);
         }
     }
 

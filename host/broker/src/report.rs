@@ -1,4 +1,6 @@
-//! The report of a finished run. Field names here are JSON keys that users' programs read: add to them, but rename none.
+//! The report of a finished run.
+//!
+//! Field names here are JSON keys that users' programs read: add to them, but rename none.
 
 use std::io::{BufReader, Seek, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,10 +13,10 @@ use serde_json::json;
 use serde_json::value::RawValue;
 use tempfile::SpooledTempFile;
 
-/// A history of up to so many bytes stays in memory, and needs no descriptor.
+/// A history of up to this many bytes stays in memory, and needs no file descriptor.
 const HISTORY_IN_MEMORY: usize = 64 << 10;
 
-/// The outcome's bytes are those of the fullest device.
+/// The report of a finished run. The planned and peak bytes in `outcome` are the largest of any of its devices.
 ///
 /// Serialize it straight to text. A `serde_json::Value` of a long run's histories takes about 1 KiB for each entry.
 #[derive(Clone, Serialize)]
@@ -43,7 +45,7 @@ impl Default for History {
 }
 
 impl History {
-    /// The file has a line of JSON for each entry, and its position rests at its end.
+    /// Locks the file. It has a line of JSON for each entry, and between uses its position is at its end.
     fn file(&self) -> MutexGuard<'_, SpooledTempFile> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -77,7 +79,9 @@ mod tests {
             let history = History::default();
             let entries: Vec<_> =
                 (0..count).map(|step| json!({ "step": step, "loss": 1.0 / (step + 3) as f64 })).collect();
-            entries.iter().for_each(|entry| history.push(entry).unwrap());
+            for entry in &entries {
+                history.push(entry).unwrap();
+            }
             assert_eq!(history.file().is_rolled(), count == 10_000);
             for _ in 0..2 {
                 assert_eq!(serde_json::to_string(&history).unwrap(), json!(entries).to_string());

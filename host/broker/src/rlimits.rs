@@ -1,5 +1,7 @@
-//! `ulimit -d` and `ulimit -v`. Unlike a cgroup's limit, they bound each process separately, and they count address
-//! space that is reserved but never touched.
+//! Reads `ulimit -d` and `ulimit -v`, and works out how large a plan they allow.
+//!
+//! Unlike a cgroup's limit, they bound each process separately, and they count address space that is reserved but
+//! never touched.
 
 use std::sync::LazyLock;
 
@@ -11,7 +13,7 @@ use serde::{Deserialize, Serialize};
 /// One limit on a process's memory.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ProcessLimit {
-    /// The letter by which `ulimit` knows it.
+    /// The letter of the `ulimit` option that sets this limit.
     pub option: char,
     pub limit: Bytes,
     /// What the kernel counts against the limit, although no plan includes it.
@@ -19,7 +21,7 @@ pub struct ProcessLimit {
 }
 
 impl ProcessLimit {
-    /// What the limit leaves for a plan, in whole MiB.
+    /// Returns what the limit leaves for a plan, in whole MiB.
     pub fn available(&self) -> Bytes {
         Bytes::mib((self.limit - self.overhead).0 >> 20)
     }
@@ -35,12 +37,12 @@ pub struct ProcessLimits {
 }
 
 impl ProcessLimits {
-    /// The limits of this process. The first call measures the mapped code, so it must precede any guest.
+    /// Reads the limits of this process. The first call measures the mapped code, so it must precede any guest.
     pub fn current() -> Self {
         static MAPPED_CODE: LazyLock<Bytes> = LazyLock::new(|| {
-            let figure = |key| kernel_figure("/proc/self/status", key).unwrap_or_default();
-            // The figure varies by a few pages between processes. Rounding keeps that out of plans.
-            Bytes::mib((figure("VmSize:") - figure("VmData:")).ceil_mib().next_multiple_of(16))
+            let status_bytes = |key| kernel_figure("/proc/self/status", key).unwrap_or_default();
+            // The size varies by a few pages between processes. Rounding keeps that out of plans.
+            Bytes::mib((status_bytes("VmSize:") - status_bytes("VmData:")).ceil_mib().next_multiple_of(16))
         });
         let read = |option, resource, overhead| {
             getrlimit(resource).current.map(|limit| ProcessLimit { option, limit: Bytes(limit), overhead })
@@ -48,7 +50,7 @@ impl ProcessLimits {
         Self { data: read('d', Resource::Data, Bytes::ZERO), address_space: read('v', Resource::As, *MAPPED_CODE) }
     }
 
-    /// The same limits, as they bear on the plan of a worker with so many threads.
+    /// Adds to each limit's overhead the address space that a worker with `threads` threads reserves but never touches.
     pub(crate) fn for_worker(self, threads: usize) -> Self {
         let add =
             |limit: ProcessLimit| ProcessLimit { overhead: limit.overhead + untouched_allowance(threads), ..limit };
@@ -59,17 +61,17 @@ impl ProcessLimits {
         [self.data, self.address_space].into_iter().flatten()
     }
 
-    /// The limit that leaves the least room, if any is set.
+    /// Returns the limit that leaves the least for a plan, if any is set.
     pub fn tightest(self) -> Option<ProcessLimit> {
         self.all().min_by_key(ProcessLimit::available)
     }
 
-    /// The largest plan that the limits allow.
+    /// Returns the size of the largest plan that the limits allow.
     pub(crate) fn available(self) -> Bytes {
         self.tightest().map_or(Bytes::MAX, |limit| limit.available())
     }
 
-    /// The `ulimit` commands that would leave room for `needed`, unless there is room already.
+    /// Returns the `ulimit` commands that would allow a plan of `needed` bytes, unless the limits already do.
     pub(crate) fn command_for(self, needed: Bytes) -> Option<String> {
         let mut commands = Vec::new();
         for ProcessLimit { option, overhead, .. } in self.all().filter(|limit| limit.available() < needed) {

@@ -6,81 +6,106 @@ use fthost_protocol::{EvalEntry, LogEntry, TrainEntry};
 use fthost_types::{Error, PlanReport, Reason, Result};
 use tokio::sync::watch;
 
-use crate::{Report, unexpected_message};
+use crate::errors::unexpected_message;
+use crate::report::Report;
 
-/// The most entries with a `loss` that wait for a reader. Past it the oldest go. Evaluations all wait.
+/// The most training entries that wait for a reader. Past it the oldest are dropped. Evaluation entries never are.
 const LOG_BACKLOG: usize = 4096;
 
+/// What a run gives if it succeeds.
 #[derive(Clone)]
 pub(crate) enum RunOutput {
     Planned(PlanReport),
-    Trained(Report),
+    Finished(Report),
 }
 
+/// What the supervisor has reported to the run's owner so far.
 #[derive(Default)]
-struct State {
-    admitted: bool,
-    /// Whether the owner will read no log entry, so that none need wait.
+struct RunState {
+    /// Whether the run has its memory, or waits in Slurm's queue.
+    is_admitted: bool,
+    /// Whether the owner will read no log entry, so that none need be kept.
     discards_log: bool,
-    backlog: VecDeque<TrainEntry>,
-    evaluations: VecDeque<EvalEntry>,
-    ending: Option<Result<RunOutput>>,
+    train_entries: VecDeque<TrainEntry>,
+    eval_entries: VecDeque<EvalEntry>,
+    /// How the run ended. It is set only once nothing of the run is left.
+    result: Option<Result<RunOutput>>,
 }
 
-impl State {
-    fn oldest_entry(&mut self) -> Option<LogEntry> {
-        let next_step = self.backlog.front().map_or(u64::MAX, |entry| entry.step);
-        let evaluation = self.evaluations.pop_front_if(|entry| entry.step < next_step);
-        evaluation.map(LogEntry::Eval).or_else(|| self.backlog.pop_front().map(LogEntry::Train))
+impl RunState {
+    fn has_ended(&self) -> bool {
+        self.result.is_some()
+    }
+
+    fn has_log_entry(&self) -> bool {
+        !self.train_entries.is_empty() || !self.eval_entries.is_empty()
+    }
+
+    /// Takes the entry with the lowest step. A step's training entry comes before its evaluation.
+    fn pop_oldest_entry(&mut self) -> Option<LogEntry> {
+        let next_train_step = self.train_entries.front().map_or(u64::MAX, |entry| entry.step);
+        if let Some(entry) = self.eval_entries.pop_front_if(|entry| entry.step < next_train_step) {
+            return Some(LogEntry::Eval(entry));
+        }
+        self.train_entries.pop_front().map(LogEntry::Train)
     }
 }
 
+/// What a run is asked to do, from the mildest request to the strongest. A signal is never taken back.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum StopSignal {
     Continue,
+    /// Save and end after the current step.
     Stop,
+    /// End now.
     Cancel,
 }
 
-/// Dropping it cancels the run. Its supervisor still cleans up.
+/// The owner's handle to a run. Dropping it cancels the run, and the run's supervisor still cleans up.
 pub struct Run {
-    state: watch::Sender<State>,
+    state: watch::Sender<RunState>,
     signal: watch::Sender<StopSignal>,
 }
 
 impl Run {
     pub(crate) fn new() -> (Self, RunReporter) {
         let state = watch::Sender::default();
-        let (signal, heard) = watch::channel(StopSignal::Continue);
-        (Self { state: state.clone(), signal }, RunReporter { state, signal: heard })
+        let (sender, receiver) = watch::channel(StopSignal::Continue);
+        let run = Self { state: state.clone(), signal: sender };
+        (run, RunReporter { state, signal: receiver })
     }
 
-    async fn until(&self, reached: impl FnMut(&State) -> bool) {
-        // It cannot fail while `self` holds a sender.
-        let _ = self.state.subscribe().wait_for(reached).await;
+    async fn wait_until(&self, condition: impl FnMut(&RunState) -> bool) {
+        // The wait cannot fail while `self` holds a sender.
+        let _ = self.state.subscribe().wait_for(condition).await;
     }
 
+    /// Returns once the run is admitted, or with the error that ended it before that.
     pub(crate) async fn admitted(&self) -> Result<()> {
-        self.until(|state| state.admitted || state.ending.is_some()).await;
-        let admitted = self.state.borrow().admitted;
-        if admitted { Ok(()) } else { self.ending().await.map(drop) }
+        self.wait_until(|state| state.is_admitted || state.has_ended()).await;
+        let is_admitted = self.state.borrow().is_admitted;
+        if !is_admitted {
+            self.output().await?;
+        }
+        Ok(())
     }
 
-    pub(crate) async fn ending(&self) -> Result<RunOutput> {
-        self.until(|state| state.ending.is_some()).await;
-        self.state.borrow().ending.clone().unwrap_or_else(|| Err(unexpected_message()))
+    /// Waits for the run to end, and returns how it did.
+    pub(crate) async fn output(&self) -> Result<RunOutput> {
+        self.wait_until(RunState::has_ended).await;
+        self.state.borrow().result.clone().unwrap_or_else(|| Err(unexpected_message()))
     }
 
     /// Returns once there is a log entry to read, or the run has ended.
     pub async fn ready(&self) {
-        self.until(|state| !state.backlog.is_empty() || !state.evaluations.is_empty() || state.ending.is_some()).await;
+        self.wait_until(|state| state.has_log_entry() || state.has_ended()).await;
     }
 
-    /// None once the run has ended and every entry has been read.
+    /// Waits for the next log entry. Returns `None` once the run has ended and every entry has been read.
     pub async fn next_log(&self) -> Option<LogEntry> {
         self.ready().await;
         let mut entry = None;
-        self.state.send_modify(|state| entry = state.oldest_entry());
+        self.state.send_modify(|state| entry = state.pop_oldest_entry());
         entry
     }
 
@@ -92,60 +117,68 @@ impl Run {
     /// Ends the run now, and returns when nothing of it is left.
     pub async fn cancel(&self) {
         self.signal.send_replace(StopSignal::Cancel);
-        self.until(|state| state.ending.is_some()).await;
+        self.wait_until(RunState::has_ended).await;
     }
 
-    /// Like [`wait`](Self::wait), for an owner that wants only the report.
+    /// Waits as [`wait`](Self::wait) does, but keeps no log entries, for an owner that wants only the report.
     pub(crate) async fn wait_without_log(self) -> Result<Report> {
         self.state.send_modify(|state| state.discards_log = true);
         self.wait().await
     }
 
-    /// Returns when the run has ended and nothing of it is left.
+    /// Returns the report when the run has ended and nothing of it is left.
     pub async fn wait(&self) -> Result<Report> {
-        match self.ending().await? {
-            RunOutput::Trained(report) => Ok(report),
+        match self.output().await? {
+            RunOutput::Finished(report) => Ok(report),
             RunOutput::Planned(_) => Err(unexpected_message()),
         }
     }
 }
 
-/// The supervisor's end.
+/// The supervisor's end of the channels to a [`Run`].
 pub(crate) struct RunReporter {
-    state: watch::Sender<State>,
+    state: watch::Sender<RunState>,
     signal: watch::Receiver<StopSignal>,
 }
 
 impl RunReporter {
-    /// Returns once the owner wishes for `signal` or more. An owner that is gone wishes to cancel.
+    /// Returns once the owner has sent `signal` or a stronger one. An owner that is gone counts as having cancelled.
     pub async fn signalled(&self, signal: StopSignal) {
-        let _ = self.signal.clone().wait_for(|heard| *heard >= signal).await;
+        let _ = self.signal.clone().wait_for(|sent| *sent >= signal).await;
     }
 
-    pub fn admit(&self) {
-        self.state.send_modify(|state| state.admitted = true);
+    pub fn mark_admitted(&self) {
+        self.state.send_modify(|state| state.is_admitted = true);
     }
 
+    /// Keeps a log entry for the owner to read.
     pub fn log(&self, entry: LogEntry) {
-        self.state.send_modify(|state| match entry {
-            _ if state.discards_log => {}
-            LogEntry::Eval(entry) => state.evaluations.push_back(entry),
-            LogEntry::Train(entry) => {
-                if state.backlog.len() == LOG_BACKLOG {
-                    state.backlog.pop_front();
+        self.state.send_modify(|state| {
+            if state.discards_log {
+                return;
+            }
+            match entry {
+                LogEntry::Eval(entry) => state.eval_entries.push_back(entry),
+                LogEntry::Train(entry) => {
+                    if state.train_entries.len() == LOG_BACKLOG {
+                        state.train_entries.pop_front();
+                    }
+                    state.train_entries.push_back(entry);
                 }
-                state.backlog.push_back(entry);
             }
         });
     }
 
-    pub fn end(&self, ending: Result<RunOutput>) {
-        self.state.send_modify(|state| _ = state.ending.get_or_insert(ending));
+    /// Tells the owner how the run ended. Only the first call counts.
+    pub fn end(&self, result: Result<RunOutput>) {
+        self.state.send_modify(|state| {
+            state.result.get_or_insert(result);
+        });
     }
 }
 
 impl Drop for RunReporter {
-    /// Nobody waits for ever, even for a supervisor that panicked.
+    /// Ends the run if the supervisor has not, so that its owner does not wait for ever after a panic.
     fn drop(&mut self) {
         self.end(Err(Error::failed(Reason::Internal, "the run's supervisor ended early")));
     }
@@ -161,21 +194,19 @@ mod tests {
         let train =
             |step| LogEntry::Train(TrainEntry { step, epoch: 0.0, loss: 0.0, grad_norm: 0.0, learning_rate: 0.0 });
         let eval = |step| {
-            let [epoch, eval_loss, eval_runtime, eval_samples_per_second, eval_steps_per_second] = [0.0; 5];
             LogEntry::Eval(EvalEntry {
                 step,
-                epoch,
-                eval_loss,
-                eval_runtime,
-                eval_samples_per_second,
-                eval_steps_per_second,
+                epoch: 0.0,
+                eval_loss: 0.0,
+                eval_runtime: 0.0,
+                eval_samples_per_second: 0.0,
+                eval_steps_per_second: 0.0,
             })
         };
         let rest = || (4..=LOG_BACKLOG as u64 + 2).map(train);
-        [train(1), eval(1), train(2), train(3), eval(3)]
-            .into_iter()
-            .chain(rest())
-            .for_each(|entry| reporter.log(entry));
+        for entry in [train(1), eval(1), train(2), train(3), eval(3)].into_iter().chain(rest()) {
+            reporter.log(entry);
+        }
         drop(reporter);
         for entry in [eval(1), train(3), eval(3)].into_iter().chain(rest()) {
             assert_eq!(run.next_log().await, Some(entry));

@@ -1,39 +1,55 @@
-//! What a supervisor says to a run's workers and hears from them.
+//! The broker's side of the protocol with a run's workers: admission, and then either a run to its end or a
+//! trainer's calls.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use fthost_config::Settings;
 use fthost_files::Files;
-use fthost_protocol::{BackendKind, Call, Event, FromWorker, Job, LogEntry, Outcome, Reply, Task, ToWorker};
+use fthost_protocol::{
+    BackendKind, Call, DeviceReport, Event, FromWorker, Job, LogEntry, Outcome, Reply, Task, ToWorker,
+};
 use fthost_types::{DeviceKind, Error, ErrorCode, Grants, Offer, PlanReport, RankInfo, Reason, Result};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 
-use crate::admission::RunReservations;
+use crate::admission::{PlanDecision, RunReservations, WorkerOffers};
+use crate::context::RunContext;
+use crate::device::Device;
+use crate::errors::{cancelled, expect_messages, unexpected_message};
 use crate::gpu::GpuMemoryMeter;
+use crate::memory_lock;
+use crate::report::{History, Report};
 use crate::run::{RunOutput, StopSignal};
-use crate::supervisor::Supervisor;
 use crate::trainer::TrainerRequest;
-use crate::worker_group::{WATCH_EVERY, WorkerGroup, each};
-use crate::{Device, History, Report, Sighting, cancelled, memory_lock, unexpected_message};
+use crate::worker_group::{WATCHDOG_INTERVAL, Worker, WorkerGroup};
 
 /// How long planning may take.
-const PLANNING_DEADLINE: Duration = Duration::from_secs(60);
-/// The same for a download that shows no progress, and for taking the memory.
-const LONG_DEADLINE: Duration = Duration::from_secs(600);
+const PLANNING_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a download may show no progress, and how long the workers may take to commit their memory.
+const STALL_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub struct RunDriver<'a> {
-    supervisor: &'a Supervisor,
+/// How [`RunDriver::admit`] ended, if it did not refuse the run.
+pub(crate) enum Admission {
+    /// The workers have committed their memory, and go on to run.
+    Committed,
+    /// The workers were only to plan, either for the run's owner or for the size of a request to Slurm.
+    PlanOnly(Box<PlanReport>),
+}
+
+/// Drives one run's workers through the protocol, and collects what goes into the run's report.
+pub(crate) struct RunDriver<'a> {
+    run: &'a RunContext,
     pub group: WorkerGroup<'a>,
-    watch: Interval,
-    /// None once the workers have their memory.
-    deadline: Option<Instant>,
+    watchdog: Interval,
+    /// When the current phase of admission times out. It is `None` once the workers have their memory.
+    admission_deadline: Option<Instant>,
     stop_sent: bool,
-    /// The folder in which the leader may have something half written.
-    pub writing: Option<PathBuf>,
-    /// Whether it is a trainer that has logged, and is between two calls.
-    pub can_close: bool,
+    /// The folder in which rank 0 may have something half written.
+    pub dir_being_written: Option<PathBuf>,
+    /// Whether this is a trainer that has logged and is between two calls, so that it can still update its plots.
+    pub needs_close_call: bool,
+    /// The last checkpoint that the run saved or resumed from.
     pub checkpoint: Option<String>,
     log_history: History,
     eval_history: History,
@@ -41,17 +57,17 @@ pub struct RunDriver<'a> {
 }
 
 impl<'a> RunDriver<'a> {
-    pub fn new(supervisor: &'a Supervisor) -> Self {
-        let mut watch = interval(WATCH_EVERY);
-        watch.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    pub fn new(run: &'a RunContext) -> Self {
+        let mut watchdog = interval(WATCHDOG_INTERVAL);
+        watchdog.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
-            supervisor,
+            run,
             group: WorkerGroup::default(),
-            watch,
-            deadline: None,
+            watchdog,
+            admission_deadline: None,
             stop_sent: false,
-            writing: None,
-            can_close: false,
+            dir_being_written: None,
+            needs_close_call: false,
             checkpoint: None,
             log_history: History::default(),
             eval_history: History::default(),
@@ -59,124 +75,144 @@ impl<'a> RunDriver<'a> {
         }
     }
 
+    /// Sends each worker its job, collects the plans that it offers, and grants one to every rank or to none.
+    pub async fn admit(&mut self, config: &str, reservations: &mut RunReservations<'_>) -> Result<Admission> {
+        let run = self.run;
+        let world_size = self.group.world_size();
+        self.admission_deadline = Some(Instant::now() + PLANNING_TIMEOUT);
+        for rank in 0..world_size {
+            let job = self.job(rank, config, reservations);
+            self.group.send(rank, &ToWorker::Job(job))?;
+        }
+        let round = self.next_round(world_size).await?;
+        let offers =
+            expect_messages!(round, FromWorker::Offers(plans, free_disk) => WorkerOffers { plans, free_disk })?;
+
+        // Other `fthost` processes are locked out from when free memory is measured until the workers have taken it.
+        let is_local = run.options().slurm.is_none();
+        let will_run = run.task != Task::Plan && (is_local || self.group.is_remote);
+        let mut device_files = Vec::new();
+        if will_run && is_local {
+            device_files.extend(run.devices().map(|device| device.hardware.device_file()));
+        }
+        let mut memory_locks = memory_lock::lock(device_files, |text| run.observer.notice(text)).await;
+        let mut decisions = reservations.decide(&self.group.workers, &offers, will_run)?;
+        let refused_rank = decisions.iter().position(|decision| decision.offer_index.is_none());
+        let all_fit = refused_rank.is_none();
+        if !all_fit {
+            memory_locks.clear();
+        }
+        for (rank, decision) in decisions.iter().enumerate() {
+            let offer = if all_fit { decision.offer_index } else { None };
+            if will_run && let Some(index) = offer {
+                self.apply_plan(rank, offers[rank].plans[index]);
+            }
+            let message = ToWorker::Decision { offer, room: decision.available, device: run.device_names() };
+            self.group.send(rank, &message)?;
+        }
+        self.admission_deadline = Some(Instant::now() + STALL_TIMEOUT);
+        let round = self.next_round(world_size).await?;
+
+        if will_run && all_fit {
+            expect_messages!(round, FromWorker::Committed => ())?;
+            for worker in &mut self.group.workers {
+                if let Some(meter) = &mut worker.gpu_meter {
+                    meter.record_commit();
+                }
+            }
+            drop(memory_locks);
+            self.admission_deadline = None;
+            return Ok(Admission::Committed);
+        }
+
+        let reported_rank = refused_rank.unwrap_or(0);
+        let mut plan = expect_messages!(round, FromWorker::Planned(plan) => plan)?.swap_remove(reported_rank);
+        let mut decision = decisions.swap_remove(reported_rank);
+        if !all_fit && decision.obstacle.is_none() {
+            let leanest = &offers[reported_rank].plans[0];
+            if let Some(advice) = decision.limits.advice(leanest) {
+                plan.advice.insert(0, advice);
+            }
+        }
+        describe_obstacle(&mut plan, &mut decision);
+        if all_fit || run.task == Task::Plan {
+            return Ok(Admission::PlanOnly(Box::new(plan)));
+        }
+        Err(decision.obstacle.unwrap_or_else(|| Error::over_budget(plan)))
+    }
+
+    /// Builds the first message to the worker of `rank`.
     fn job(&self, rank: usize, config: &str, reservations: &RunReservations) -> Job {
-        let Supervisor { shared, task, settings, .. } = self.supervisor;
+        let options = self.run.options();
+        let worker = &self.group.workers[rank];
         let is_remote = self.group.is_remote;
-        let options = &shared.options;
-        let mut grants = shared.options.grants.clone();
-        let shared_folder =
-            (is_remote && rank == 0).then(|| Files::new(grants.clone()).nearest_folder_inode(&settings.output.dir));
-        if let (Grants::Only(grants), true) = (&mut grants, is_remote) {
-            grants.iter_mut().for_each(|grant| grant.identity.0 = None);
+        let mut grants = options.grants.clone();
+        // Rank 0 writes the results, so on another node it must check that it sees the folder that we see.
+        let mut shared_folder = None;
+        if is_remote && rank == 0 {
+            shared_folder = Files::new(grants.clone()).nearest_folder_inode(&self.run.settings.output.dir);
+        }
+        // Another machine numbers its file systems differently, so there only the inode identifies a granted folder.
+        if is_remote && let Grants::Only(grants) = &mut grants {
+            for grant in grants {
+                grant.identity.0 = None;
+            }
         }
         Job {
-            device_kind: self.group.members[rank].place.device.kind(),
-            task: *task,
+            device_kind: worker.device.kind(),
+            task: self.run.task,
             config: config.to_owned(),
             grants,
             hub_models: options.hub_models.clone(),
             backend: options.backend,
-            threads: self.supervisor.threads(),
-            ceiling: reservations.ceiling(rank, &self.group.members[rank]),
-            rank_info: RankInfo { rank, world_size: self.group.members.len() },
-            devices: self.supervisor.places.len(),
+            threads: self.run.threads_per_worker(),
+            ceiling: reservations.ceiling(rank, worker),
+            rank_info: RankInfo { rank, world_size: self.group.world_size() },
+            devices: self.run.world_size(),
             dry_run: options.slurm.is_some() && !is_remote,
-            shared_folder: shared_folder.flatten(),
+            shared_folder,
         }
     }
 
-    /// Returns the plan if that is all that was asked for, and otherwise nothing, once the workers have their memory.
-    pub async fn admit(&mut self, config: &str, reservations: &mut RunReservations<'_>) -> Result<Option<PlanReport>> {
-        let Supervisor { shared, task, .. } = self.supervisor;
-        let workers = self.group.members.len();
-        let is_here = shared.options.slurm.is_none();
-        self.deadline = Some(Instant::now() + PLANNING_DEADLINE);
-        (0..workers)
-            .try_for_each(|rank| self.group.send(rank, &ToWorker::Job(self.job(rank, config, reservations))))?;
-        let offers = each!(self.round(workers).await?, FromWorker::Offers(offers, free_disk) => (offers, free_disk))?;
-
-        let to_run = *task != Task::Plan && (is_here || self.group.is_remote);
-        let nodes = self.supervisor.places().map(|place| place.device.node()).filter(|_| to_run && is_here);
-        let machine_locks = memory_lock::lock(nodes.collect(), |text| self.supervisor.notice(text)).await;
-        let mut decisions = reservations.decide(&self.group.members, &offers, to_run)?;
-        let refused = decisions.iter().position(|decision| decision.offer.is_none());
-        let machine_locks = refused.is_none().then_some(machine_locks);
-        for (rank, decision) in decisions.iter().enumerate() {
-            let offer = decision.offer.filter(|_| refused.is_none());
-            let room = decision.room;
-            offer.filter(|_| to_run).into_iter().for_each(|index| self.grant(rank, offers[rank].0[index]));
-            self.group.send(rank, &ToWorker::Decision { offer, room, device: self.supervisor.device_names() })?;
-        }
-        self.deadline = Some(Instant::now() + LONG_DEADLINE);
-        let round = self.round(workers).await?;
-
-        if to_run && refused.is_none() {
-            each!(round, FromWorker::Committed => ())?;
-            self.group.members.iter_mut().flat_map(|member| &mut member.meter).for_each(GpuMemoryMeter::committed);
-            drop(machine_locks);
-            self.deadline = None;
-            return Ok(None);
-        }
-        let shown = refused.unwrap_or(0);
-        let mut plan = each!(round, FromWorker::Planned(plan) => plan)?.swap_remove(shown);
-        let mut decision = decisions.swap_remove(shown);
-        if refused.is_some() && decision.obstacle.is_none() {
-            plan.advice.splice(..0, decision.limits.advice(&offers[shown].0[0]));
-        }
-        if let (Some(obstacle), Some(note)) = (&mut decision.obstacle, &plan.dataset_note)
-            && obstacle.reason == Reason::OutOfMemory
-        {
-            obstacle.message = format!("{obstacle}. {}", note.trim_end_matches('.'));
-        }
-        plan.obstacle = decision.obstacle.as_ref().map(Error::to_string);
-        match refused.filter(|_| *task != Task::Plan) {
-            Some(_) => Err(decision.obstacle.unwrap_or_else(|| Error::over_budget(plan))),
-            None => Ok(Some(plan)),
+    /// Holds the worker of `rank` to the plan that it was granted, and starts to measure its GPU.
+    fn apply_plan(&mut self, rank: usize, plan: Offer) {
+        let worker = &mut self.group.workers[rank];
+        let backend = self.run.options().backend;
+        let host_bytes = if worker.device.kind() == DeviceKind::Cpu { plan.bytes } else { plan.host_bytes };
+        worker.planned = plan.bytes;
+        // Only the native backend allocates as it planned.
+        worker.host_memory_limit = (backend == BackendKind::Native).then_some(host_bytes);
+        if let Device::Card(gpu) = &worker.device.hardware {
+            worker.gpu_meter = worker.process.child.id().map(|pid| GpuMemoryMeter::new(gpu, pid));
         }
     }
 
-    fn grant(&mut self, rank: usize, offer: Offer) {
-        let member = &mut self.group.members[rank];
-        let backend = self.supervisor.shared.options.backend;
-        let allowance = if member.place.device.kind() == DeviceKind::Cpu { offer.bytes } else { offer.host_bytes };
-        member.planned = offer.bytes;
-        member.allowance = (backend == BackendKind::Native).then_some(allowance);
-        if let Device::Card(card) = &member.place.device {
-            member.meter = member.worker.child.id().map(|pid| GpuMemoryMeter::new(card, pid));
-        }
-    }
-
-    /// Follows a run that has its memory to its end.
-    pub async fn train(&mut self) -> Result<RunOutput> {
-        let Supervisor { task, settings, .. } = self.supervisor;
-        self.writing = match task {
+    /// Follows a run that has its memory to its end, and builds its report.
+    pub async fn run_to_end(&mut self) -> Result<RunOutput> {
+        let settings = &self.run.settings;
+        self.dir_being_written = match self.run.task {
             Task::Export => settings.export.dir.clone(),
-            _ => (*task == Task::Train).then(|| settings.output.dir.clone()),
+            Task::Train => Some(settings.output.dir.clone()),
+            _ => None,
         };
-        let round = self.round(self.group.members.len()).await?;
-        let outcome = each!(round, FromWorker::Finished(outcome) => outcome)?.swap_remove(0);
+        let round = self.next_round(self.group.world_size()).await?;
+        let outcome = expect_messages!(round, FromWorker::Finished(outcome) => outcome)?.swap_remove(0);
         self.sample_memory();
-        let devices: Vec<_> = self.group.members.iter_mut().map(|member| member.report()).collect();
-        for (device, place) in devices.iter().zip(self.supervisor.places()) {
-            let charged = device.peak_bytes;
-            let planned = device.planned_bytes;
-            if charged > planned && place.device.kind() == DeviceKind::Cuda {
-                let name = &device.name;
-                self.handle_event(Event::Notice(format!(
-                    "the driver charged {charged} on {name}, more than the {planned} planned"
-                )))?;
+        let devices: Vec<_> = self.group.workers.iter_mut().map(Worker::report).collect();
+        self.warn_of_gpus_past_plan(&devices)?;
+        if outcome.stopped {
+            if *self.run.experiment_signal.borrow() != StopSignal::Continue {
+                return Err(cancelled());
             }
-        }
-        if outcome.stopped && *self.supervisor.closing.borrow() != StopSignal::Continue {
-            return Err(cancelled());
-        } else if outcome.stopped && self.group.is_warned() {
-            return Err(self.out_of_time());
+            if self.group.has_time_limit_warning() {
+                return Err(stopped_at_time_limit());
+            }
         }
         let planned_bytes = devices.iter().map(|device| device.planned_bytes).max().unwrap_or_default();
         let peak_bytes = devices.iter().map(|device| device.peak_bytes).max().unwrap_or_default();
-        Ok(RunOutput::Trained(Report {
+        Ok(RunOutput::Finished(Report {
             outcome: Outcome { planned_bytes, peak_bytes, ..outcome },
-            device: self.supervisor.device_names(),
+            device: self.run.device_names(),
             devices,
             checkpoint: self.checkpoint.take(),
             log_history: std::mem::take(&mut self.log_history),
@@ -185,104 +221,136 @@ impl<'a> RunDriver<'a> {
         }))
     }
 
-    fn out_of_time(&self) -> Error {
-        Error::new(ErrorCode::Cancelled, Reason::TimeLimit, "the run saved and stopped at Slurm's warning signal")
+    /// Gives a notice for each GPU on which the driver charged more than was planned. `reports` are in rank order.
+    fn warn_of_gpus_past_plan(&mut self, reports: &[DeviceReport]) -> Result<()> {
+        for (report, device) in reports.iter().zip(self.run.devices()) {
+            let DeviceReport { name, planned_bytes, peak_bytes, .. } = report;
+            if peak_bytes > planned_bytes && device.kind() == DeviceKind::Cuda {
+                let text = format!("the driver charged {peak_bytes} on {name}, more than the {planned_bytes} planned");
+                self.handle_event(Event::Notice(text))?;
+            }
+        }
+        Ok(())
     }
 
-    /// Passes a trainer's calls on, until a worker fails or its owner is gone.
-    pub async fn relay(&mut self, mut inbox: mpsc::Receiver<TrainerRequest>) -> Result<RunOutput> {
-        let mut request = inbox.recv().await;
-        let mut output_dir = self.supervisor.settings.output.dir.clone();
+    /// Passes a trainer's calls on to its workers, until a worker fails or the trainer's owner is gone.
+    pub async fn serve_trainer(&mut self, mut requests: mpsc::Receiver<TrainerRequest>) -> Result<RunOutput> {
+        let mut next_request = requests.recv().await;
+        let mut output_dir = self.run.settings.output.dir.clone();
+        // A trainer writes to `output_dir` only once it has logged.
         let mut has_logged = false;
-        while let Some((call, answer)) = request {
-            let next_dir = match &call {
+        while let Some(TrainerRequest { call, reply_to }) = next_request {
+            let dir_after_reset = match &call {
                 Some(Call::Reset(config)) => Settings::for_trainer(config).ok().map(|settings| settings.output.dir),
                 _ => None,
             };
             has_logged |= matches!(call, Some(Call::Log(_)));
-            self.writing = if let Some(Call::Save(dir)) = &call {
-                Some(dir.into())
-            } else {
-                has_logged.then(|| output_dir.clone())
+            self.dir_being_written = match &call {
+                Some(Call::Save(dir)) => Some(dir.into()),
+                _ => has_logged.then(|| output_dir.clone()),
             };
-            self.can_close = false;
+            self.needs_close_call = false;
+
             let reply = self.call(call).await?;
-            output_dir = next_dir.filter(|_| reply.is_ok()).unwrap_or(output_dir);
-            self.writing = has_logged.then(|| output_dir.clone());
-            self.can_close = has_logged;
-            let _ = answer.send(reply);
-            request = tokio::select! {
-                request = inbox.recv() => request,
-                unasked = self.round(1) => return unasked.and(Err(unexpected_message())),
+
+            if reply.is_ok()
+                && let Some(dir) = dir_after_reset
+            {
+                output_dir = dir;
+            }
+            self.dir_being_written = has_logged.then(|| output_dir.clone());
+            self.needs_close_call = has_logged;
+            let _ = reply_to.send(reply);
+            // The workers are watched between calls too, when they have nothing to say but events and heartbeats.
+            next_request = tokio::select! {
+                request = requests.recv() => request,
+                round = self.next_round(1) => {
+                    round?;
+                    return Err(unexpected_message());
+                }
             };
         }
         Err(cancelled())
     }
 
-    /// With no call, it waits for the trainer to open.
+    /// Sends a trainer's call to the ranks that take part in it, and merges their replies. With no call, it waits for
+    /// the trainer to open. The outer error ends the trainer, and the inner one fails only this call.
     pub async fn call(&mut self, call: Option<Call>) -> Result<Result<Reply>> {
-        let count = if call.as_ref().is_none_or(Call::is_shared) { self.group.members.len() } else { 1 };
-        let must_agree = matches!(call, Some(Call::Reset(_) | Call::Load(_)));
-        if let Some(message) = call.map(ToWorker::Call) {
-            (0..count).try_for_each(|rank| self.group.send(rank, &message))?;
+        let ranks = if call.as_ref().is_none_or(Call::is_shared) { self.group.world_size() } else { 1 };
+        let replaces_adapter = matches!(call, Some(Call::Reset(_) | Call::Load(_)));
+        if let Some(call) = call {
+            let message = ToWorker::Call(call);
+            for rank in 0..ranks {
+                self.group.send(rank, &message)?;
+            }
         }
-        let replies = each!(self.round(count).await?, FromWorker::Reply(reply) => reply)?;
-        if let Some((rank, Err(error))) = replies.iter().enumerate().find(|(_, reply)| reply.is_err())
-            && must_agree
+        let replies = expect_messages!(self.next_round(ranks).await?, FromWorker::Reply(reply) => reply)?;
+        if replaces_adapter
             && replies.iter().any(Result::is_ok)
+            && let Some((rank, Err(error))) = replies.iter().enumerate().find(|(_, reply)| reply.is_err())
         {
-            // The workers' adapters now differ.
-            return Err(self.group.blame(rank, Error { code: ErrorCode::Failed, ..error.clone() }));
+            // Some ranks replaced their adapter and some did not, so the trainer cannot go on.
+            return Err(self.group.attribute_failure(rank, Error { code: ErrorCode::Failed, ..error.clone() }));
         }
         replies.into_iter().reduce(|merged, next| Ok(merged?.merge(next?))).ok_or_else(unexpected_message)
     }
 
-    /// The next message of each of the first `count` workers. Meanwhile all are held to their limits.
-    async fn round(&mut self, count: usize) -> Result<Vec<FromWorker>> {
+    /// Waits for the next message of each of the first `ranks` workers. Meanwhile it handles events, passes on a
+    /// request to stop, and holds all the workers to their limits.
+    async fn next_round(&mut self, ranks: usize) -> Result<Vec<FromWorker>> {
         loop {
-            if let Some(round) = self.group.take_round(count)? {
+            if let Some(round) = self.group.take_round(ranks)? {
                 return Ok(round);
             }
             tokio::select! {
-                event = self.group.listen() => {
-                    if let Some(event) = event.map_err(|error| self.explain(error))? {
+                received = self.group.receive() => {
+                    if let Some(event) = received.map_err(|error| self.explain_cancellation(error))? {
                         self.handle_event(event)?;
                     }
                 }
-                () = self.supervisor.signalled(StopSignal::Stop), if !self.stop_sent => self.stop()?,
-                _ = self.watch.tick() => self.inspect()?,
+                () = self.run.signalled(StopSignal::Stop), if !self.stop_sent => self.send_stop()?,
+                _ = self.watchdog.tick() => self.watchdog_tick()?,
             }
         }
     }
 
-    fn explain(&self, error: Error) -> Error {
-        if error.code == ErrorCode::Cancelled && self.group.is_warned() { self.out_of_time() } else { error }
+    /// Puts a worker's cancellation down to Slurm's time limit, if Slurm has warned of that.
+    fn explain_cancellation(&self, error: Error) -> Error {
+        if error.code == ErrorCode::Cancelled && self.group.has_time_limit_warning() {
+            stopped_at_time_limit()
+        } else {
+            error
+        }
     }
 
-    fn stop(&mut self) -> Result<()> {
+    /// Asks the workers to save and end after their current step.
+    fn send_stop(&mut self) -> Result<()> {
         self.stop_sent = true;
-        self.group.send_to_all(&ToWorker::Stop)
+        self.group.broadcast(&ToWorker::Stop)
     }
 
+    /// Passes an event to the observer and to the run's owner, and keeps what the report needs of it.
     fn handle_event(&mut self, mut event: Event) -> Result<()> {
         match &mut event {
             Event::Progress(progress) => {
-                let peaks = self.group.members.iter_mut().map(|member| member.peak());
+                let peaks = self.group.workers.iter_mut().map(Worker::peak_memory);
                 progress.peak_bytes = peaks.max().unwrap_or_default();
             }
-            // Each worker may give it.
+            // Every rank may give the same notice, and it is shown once.
             Event::Notice(text) if self.notices.contains(text) => return Ok(()),
             _ => {}
         }
-        self.supervisor.shared.options.observer.event(self.supervisor.number, &event);
+        self.run.observer.event(&event);
         if let Event::Log(entry) = event {
-            self.supervisor.reporter.log(entry);
+            self.run.reporter.log(entry);
         }
         match event {
-            // A trainer has no report to keep them for.
-            Event::Notice(text) => self.notices.extend((self.supervisor.task != Task::Trainer).then_some(text)),
+            // A trainer has no report to keep notices for.
+            Event::Notice(text) if self.run.task != Task::Trainer => self.notices.push(text),
             // A trainer may download after it has its memory, and then no deadline applies.
-            Event::Download { .. } => self.deadline = self.deadline.map(|_| Instant::now() + LONG_DEADLINE),
+            Event::Download { .. } if self.admission_deadline.is_some() => {
+                self.admission_deadline = Some(Instant::now() + STALL_TIMEOUT);
+            }
             Event::Log(entry) | Event::Earlier(entry) => match entry {
                 LogEntry::Train(entry) => self.log_history.push(entry)?,
                 LogEntry::Eval(entry) => self.eval_history.push(entry)?,
@@ -293,33 +361,51 @@ impl<'a> RunDriver<'a> {
         Ok(())
     }
 
+    fn workers_have_memory(&self) -> bool {
+        self.admission_deadline.is_none()
+    }
+
+    /// Tells the observer how much memory each worker uses, once the workers have their memory.
     fn sample_memory(&mut self) {
-        let sample_memory = |member: &mut crate::worker_group::Worker| {
-            Some(Sighting { pid: member.worker.child.id()?, planned: member.planned, peak: member.peak() })
-        };
-        if self.deadline.is_none() {
-            let sightings = self.group.members.iter_mut().filter_map(sample_memory).collect();
-            self.supervisor.shared.options.observer.sighted(self.supervisor.number, sightings);
+        if self.workers_have_memory() {
+            let samples = self.group.workers.iter_mut().filter_map(Worker::sample_memory).collect();
+            self.run.observer.memory_sampled(samples);
         }
     }
 
-    fn inspect(&mut self) -> Result<()> {
+    /// Checks the workers' memory and heartbeats, Slurm's time limit, and the deadline of admission.
+    fn watchdog_tick(&mut self) -> Result<()> {
         self.sample_memory();
-        self.group.watch(self.deadline.is_none().then_some(self.supervisor.settings.train.ddp_timeout))?;
-        if self.group.is_warned() && !self.stop_sent {
-            let sequel = match self.supervisor.task {
+        let ddp_timeout = self.workers_have_memory().then_some(self.run.settings.train.ddp_timeout);
+        self.group.watchdog_tick(ddp_timeout)?;
+        if self.group.has_time_limit_warning() && !self.stop_sent {
+            let consequence = match self.run.task {
                 Task::Trainer => "a trainer saves only when its experiment says so",
                 _ => "saving after this step",
             };
-            self.handle_event(Event::Notice(format!("Slurm's time is nearly up: {sequel}")))?;
-            self.stop()?;
+            self.handle_event(Event::Notice(format!("Slurm's time is nearly up: {consequence}")))?;
+            self.send_stop()?;
         }
-        if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
-            return Err(Error::failed(
-                Reason::Deadline,
-                "the worker stalled while planning or downloading, and was killed",
-            ));
+        if self.admission_deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            let message = "the worker stalled while planning or downloading, and was killed";
+            return Err(Error::failed(Reason::Deadline, message));
         }
         Ok(())
     }
+}
+
+/// Writes the decision's obstacle into the plan's report. A lack of host memory first gains the plan's note on the
+/// dataset, since the dataset may be the cause.
+fn describe_obstacle(plan: &mut PlanReport, decision: &mut PlanDecision) {
+    if let Some(obstacle) = &mut decision.obstacle
+        && obstacle.reason == Reason::OutOfMemory
+        && let Some(note) = &plan.dataset_note
+    {
+        obstacle.message = format!("{obstacle}. {}", note.trim_end_matches('.'));
+    }
+    plan.obstacle = decision.obstacle.as_ref().map(Error::to_string);
+}
+
+fn stopped_at_time_limit() -> Error {
+    Error::new(ErrorCode::Cancelled, Reason::TimeLimit, "the run saved and stopped at Slurm's warning signal")
 }

@@ -1,135 +1,96 @@
-//! One task owns each run's workers and their reservations, from the spawn to the last byte's return.
+//! The task that owns one run's workers and reservations, from the spawn to the return of the last byte.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use fthost_config::Settings;
 use fthost_files::{Files, OutputDir};
-use fthost_protocol::{Call, Event, Task};
-use fthost_types::Result;
-use tokio::sync::{mpsc, watch};
+use fthost_protocol::{Call, Task};
+use fthost_types::{Grants, Result};
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use crate::admission::RunReservations;
-use crate::granted_device::GrantedDevice;
-use crate::run::{RunOutput, RunReporter, StopSignal};
-use crate::run_driver::RunDriver;
+use crate::context::RunContext;
+use crate::errors::{cancelled, unexpected_message};
+use crate::launcher;
+use crate::run::{RunOutput, StopSignal};
+use crate::run_driver::{Admission, RunDriver};
 use crate::slurm::Allocation;
 use crate::trainer::TrainerRequest;
-use crate::{BrokerState, PlanPolicy, cancelled, unexpected_message};
 
 /// How long a trainer that has logged gets to bring its plots up to date.
-const CLOSING_DEADLINE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Supervisor {
-    pub shared: Arc<BrokerState>,
-    /// The indices of its devices, in the order of their ranks.
-    pub places: Vec<usize>,
-    pub number: u64,
-    pub task: Task,
-    pub settings: Settings,
-    pub plan_policy: PlanPolicy,
-    pub reporter: RunReporter,
-    /// What is wished of all the experiment's runs.
-    pub closing: watch::Receiver<StopSignal>,
+/// Runs one run to its end, and cleans up however it ended. Only a trainer has `requests`.
+pub(crate) async fn supervise(run: RunContext, config: String, requests: Option<mpsc::Receiver<TrainerRequest>>) {
+    let mut reservations = RunReservations::new(&run);
+    let mut driver = RunDriver::new(&run);
+    let mut allocation = Allocation::default();
+    // A trainer has nothing of its own to save when it is asked to stop, so that signal ends it at once.
+    let fatal_signal = if run.task == Task::Trainer { StopSignal::Stop } else { StopSignal::Cancel };
+    let result = tokio::select! {
+        result = execute(&run, &mut driver, &mut reservations, &mut allocation, &config, requests) => result,
+        () = run.signalled(fatal_signal) => Err(cancelled()),
+    };
+    if driver.needs_close_call {
+        let _ = timeout(CLOSE_TIMEOUT, driver.call(Some(Call::Close))).await;
+    }
+
+    // The order from here on is a promise: memory returns to the ledgers only after the workers are reaped,
+    // and the owner hears of the end only after that.
+    let result = driver.group.shut_down(result).await;
+    allocation.release().await;
+    if result.is_err()
+        && let Some(dir) = driver.dir_being_written
+    {
+        remove_partial_files(run.options().grants.clone(), dir).await;
+    }
+    drop(reservations);
+    run.observer.ended();
+    run.reporter.end(result.map_err(|error| error.after(driver.checkpoint)));
 }
 
-impl Supervisor {
-    pub fn places(&self) -> impl Iterator<Item = &GrantedDevice> {
-        self.places.iter().map(|index| &self.shared.places[*index])
-    }
+/// Starts the workers, gets them their memory, and follows them to the end.
+///
+/// Every process that it starts belongs to `driver` or to `allocation`, so the future may be dropped at any point.
+async fn execute<'a>(
+    run: &'a RunContext,
+    driver: &mut RunDriver<'a>,
+    reservations: &mut RunReservations<'_>,
+    allocation: &mut Allocation,
+    config: &str,
+    requests: Option<mpsc::Receiver<TrainerRequest>>,
+) -> Result<RunOutput> {
+    let slurm = run.options().slurm.as_ref();
+    // Under Slurm, one local worker first plans for all ranks, since the plan says how much memory to ask Slurm for.
+    let local_workers = if slurm.is_some() { 1 } else { run.world_size() };
+    launcher::start_locally(run.devices().take(local_workers), &mut driver.group)?;
 
-    pub fn device_names(&self) -> String {
-        self.places().map(|place| place.name.as_str()).collect::<Vec<_>>().join(",")
-    }
-
-    /// For each worker.
-    pub fn threads(&self) -> usize {
-        let options = &self.shared.options;
-        let processors = std::thread::available_parallelism().map_or(1, usize::from);
-        let usual = options
-            .slurm
-            .as_ref()
-            .map_or(processors / self.places.len(), |slurm| slurm.default_threads(processors, self.places.len()));
-        options.threads.map_or(usual.max(1), usize::from)
-    }
-
-    pub fn notice(&self, text: String) {
-        self.shared.options.observer.event(self.number, &Event::Notice(text));
-    }
-
-    /// A trainer has an `inbox` of calls.
-    pub async fn supervise(self, config: String, inbox: Option<mpsc::Receiver<TrainerRequest>>) {
-        let mut reservations = RunReservations::new(&self);
-        let mut driver = RunDriver::new(&self);
-        let mut allocation = Allocation::default();
-        // A trainer has nothing of its own to save when it is asked to stop.
-        let fatal = if self.task == Task::Trainer { StopSignal::Stop } else { StopSignal::Cancel };
-        let ending = tokio::select! {
-            ending = self.execute(&mut driver, &mut reservations, &mut allocation, &config, inbox) => ending,
-            () = self.signalled(fatal) => Err(cancelled()),
+    if let Admission::PlanOnly(plan) = driver.admit(config, reservations).await? {
+        let Some(slurm) = slurm.filter(|_| run.task != Task::Plan) else {
+            return Ok(RunOutput::Planned(*plan));
         };
-        if driver.can_close {
-            let _ = timeout(CLOSING_DEADLINE, driver.call(Some(Call::Close))).await;
-        }
-        let ending = driver.group.shut_down(ending).await;
-        allocation.release().await;
-        if let Some(dir) = driver.writing.filter(|_| ending.is_err()) {
-            self.remove_partial_files(dir).await;
-        }
-        drop(reservations);
-        self.shared.options.observer.ended(self.number);
-        self.reporter.end(ending.map_err(|error| error.after(driver.checkpoint)));
-    }
-
-    /// Whatever it starts belongs to `driver` or `allocation`, so it may be dropped at any point.
-    async fn execute<'a>(
-        &'a self,
-        driver: &mut RunDriver<'a>,
-        reservations: &mut RunReservations<'_>,
-        allocation: &mut Allocation,
-        config: &str,
-        inbox: Option<mpsc::Receiver<TrainerRequest>>,
-    ) -> Result<RunOutput> {
-        // Under Slurm, one worker plans here for all, since the plan says what to ask for.
-        let slurm = self.shared.options.slurm.as_ref();
-        driver.group.start_here(self.places().take(slurm.map_or(usize::MAX, |_| 1)))?;
-        match (driver.admit(config, reservations).await?, slurm.filter(|_| self.task != Task::Plan)) {
-            (Some(plan), Some(slurm)) => {
-                std::mem::take(&mut driver.group).shut_down(Ok(())).await?;
-                let mut closing = self.closing.clone();
-                tokio::select! {
-                    started = slurm.start(self, &plan, &mut driver.group, allocation) => started?,
-                    _ = closing.wait_for(|heard| *heard != StopSignal::Continue) => return Err(cancelled()),
-                }
-                driver.admit(config, reservations).await?.map_or(Ok(()), |_| Err(unexpected_message()))?;
-            }
-            (Some(plan), None) => return Ok(RunOutput::Planned(plan)),
-            (None, _) => {}
-        }
-        self.reporter.admit();
-        match inbox {
-            Some(inbox) => driver.relay(inbox).await,
-            None => driver.train().await,
-        }
-    }
-
-    /// Returns once the run's owner or its experiment wishes for `signal` or more. While the experiment
-    /// stops, an owner that gives up does not cost the run its checkpoint.
-    pub async fn signalled(&self, signal: StopSignal) {
-        let mut closing = self.closing.clone();
+        std::mem::take(&mut driver.group).shut_down(Ok(())).await?;
+        let mut experiment_signal = run.experiment_signal.clone();
         tokio::select! {
-            () = self.reporter.signalled(signal) => if *self.closing.borrow() != StopSignal::Stop { return },
-            _ = closing.wait_for(|heard| *heard >= signal) => return,
+            started = launcher::start_on_slurm(slurm, run, &plan, &mut driver.group, allocation) => started?,
+            _ = experiment_signal.wait_for(|sent| *sent != StopSignal::Continue) => return Err(cancelled()),
         }
-        let _ = closing.wait_for(|heard| *heard >= signal).await;
+        if let Admission::PlanOnly(_) = driver.admit(config, reservations).await? {
+            return Err(unexpected_message());
+        }
     }
 
-    /// Taking the folder's lock clears what a killed worker left half written.
-    async fn remove_partial_files(&self, dir: PathBuf) {
-        let files = Files::new(self.shared.options.grants.clone());
-        // If it cannot be locked, another run has it, and that one has swept it.
-        let _ = tokio::task::spawn_blocking(move || drop(OutputDir::existing(&files, &dir))).await;
+    run.reporter.mark_admitted();
+    match requests {
+        Some(requests) => driver.serve_trainer(requests).await,
+        None => driver.run_to_end().await,
     }
+}
+
+/// Clears what a killed worker left half written in `dir`. Taking the folder's lock does that.
+async fn remove_partial_files(grants: Grants, dir: PathBuf) {
+    let files = Files::new(grants);
+    // If the folder cannot be locked, another run holds it, and that run has cleared it.
+    let _ = tokio::task::spawn_blocking(move || drop(OutputDir::existing(&files, &dir))).await;
 }

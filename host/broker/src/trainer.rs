@@ -7,21 +7,28 @@ use fthost_types::{
 };
 use tokio::sync::{mpsc, oneshot};
 
-use crate::arguments::{self, CALL_LIMITS, bad_argument};
-use crate::{Run, unexpected_message};
+use crate::arguments::{self, CALL_LIMITS, LogProbsOptions, bad_argument};
+use crate::errors::{expect_message, unexpected_message};
+use crate::run::Run;
 
-/// A call, and where its reply goes. The first has no call: it waits for the trainer to open.
-pub(crate) type TrainerRequest = (Option<Call>, oneshot::Sender<Result<Reply>>);
+/// A call on its way to the trainer's supervisor.
+pub(crate) struct TrainerRequest {
+    /// The first request has no call, and only waits for the trainer to open.
+    pub call: Option<Call>,
+    pub reply_to: oneshot::Sender<Result<Reply>>,
+}
 
-/// Dropping it ends its worker. Its supervisor still cleans up.
+/// The owner's handle to a loaded model that answers calls. Dropping it ends the workers, and their supervisor still
+/// cleans up.
 pub struct Trainer {
     run: Run,
     requests: mpsc::Sender<TrainerRequest>,
     info: TrainerInfo,
 }
 
-/// Cuts `items` into runs of at most `PART_TOKENS`, or of one item.
-fn parts<T>(items: Vec<T>, tokens: impl Fn(&T) -> usize) -> impl Iterator<Item = Vec<T>> {
+/// Splits `items` into parts of at most `PART_TOKENS` tokens, so that a worker's memory does not depend on the size of
+/// a call. An item that is longer than that is a part by itself.
+fn split_into_parts<T>(items: Vec<T>, tokens: impl Fn(&T) -> usize) -> impl Iterator<Item = Vec<T>> {
     let mut items = items.into_iter().peekable();
     std::iter::from_fn(move || {
         let mut part = vec![items.next()?];
@@ -34,35 +41,30 @@ fn parts<T>(items: Vec<T>, tokens: impl Fn(&T) -> usize) -> impl Iterator<Item =
     })
 }
 
-/// The contents of a reply of the expected kind.
-macro_rules! expect {
-    ($reply:expr, $kind:pat => $contents:expr) => {
-        if let $kind = $reply { Ok($contents) } else { Err(unexpected_message()) }
-    };
-}
-
 impl Trainer {
-    pub(crate) async fn opened(run: Run, requests: mpsc::Sender<TrainerRequest>) -> Result<Self> {
+    /// Waits until the workers of `run` have loaded the model.
+    pub(crate) async fn open(run: Run, requests: mpsc::Sender<TrainerRequest>) -> Result<Self> {
         let mut trainer = Self { run, requests, info: TrainerInfo::default() };
-        trainer.renew(None).await.map(|()| trainer)
+        trainer.call_and_update_info(None).await?;
+        Ok(trainer)
     }
 
-    /// If the worker has ended, this returns why, once its memory is back.
+    /// Sends a call and waits for its reply. If the workers have ended, it returns why, once their memory is back.
     async fn call(&self, call: impl Into<Option<Call>>) -> Result<Reply> {
-        let (reply, replied) = oneshot::channel();
-        let _ = self.requests.send((call.into(), reply)).await;
-        match replied.await {
+        let (reply_to, reply) = oneshot::channel();
+        let _ = self.requests.send(TrainerRequest { call: call.into(), reply_to }).await;
+        match reply.await {
             Ok(reply) => reply,
-            Err(_) => Err(self.run.ending().await.err().unwrap_or_else(unexpected_message)),
+            Err(_) => Err(self.run.output().await.err().unwrap_or_else(unexpected_message)),
         }
     }
 
-    async fn renew(&mut self, call: Option<Call>) -> Result<()> {
-        self.info = expect!(self.call(call).await?, Reply::Info(info) => info)?;
+    async fn call_and_update_info(&mut self, call: Option<Call>) -> Result<()> {
+        self.info = expect_message!(self.call(call).await?, Reply::Info(info) => info)?;
         Ok(())
     }
 
-    /// Ends the worker now, and returns when nothing of it is left.
+    /// Ends the workers now, and returns when nothing of them is left.
     pub async fn close(self) {
         self.run.cancel().await;
     }
@@ -71,14 +73,15 @@ impl Trainer {
         &self.info
     }
 
+    /// Starts again with a new adapter from `config`, without loading the model again.
     pub async fn reset(&mut self, config: String) -> Result<()> {
-        arguments::within("the config", &config, MAX_CONFIG.0 as usize)?;
-        self.renew(Some(Call::Reset(config))).await
+        arguments::check_length("the config", &config, MAX_CONFIG.0 as usize)?;
+        self.call_and_update_info(Some(Call::Reset(config))).await
     }
 
     pub async fn encode(&self, text: String) -> Result<Vec<u32>> {
-        arguments::within("the text", &text, CALL_LIMITS.text_bytes)?;
-        expect!(self.call(Call::Encode(text)).await?, Reply::Tokens(tokens) => tokens)
+        arguments::check_length("the text", &text, CALL_LIMITS.text_bytes)?;
+        expect_message!(self.call(Call::Encode(text)).await?, Reply::Tokens(tokens) => tokens)
     }
 
     pub async fn decode(&self, tokens: Vec<u32>) -> Result<String> {
@@ -88,17 +91,17 @@ impl Trainer {
                 format!("decode takes at most {} tokens", CALL_LIMITS.decode_tokens),
             ));
         }
-        arguments::ids(&tokens, &self.info)?;
-        expect!(self.call(Call::Decode(tokens)).await?, Reply::Text(text) => text)
+        arguments::check_token_ids(&tokens, &self.info)?;
+        expect_message!(self.call(Call::Decode(tokens)).await?, Reply::Text(text) => text)
     }
 
     pub async fn encode_chat(&self, chat: String) -> Result<EncodedRow> {
-        arguments::within("the chat", &chat, CALL_LIMITS.text_bytes)?;
-        expect!(self.call(Call::EncodeChat(chat)).await?, Reply::Rows(rows) => rows)?
-            .pop()
-            .ok_or_else(unexpected_message)
+        arguments::check_length("the chat", &chat, CALL_LIMITS.text_bytes)?;
+        let mut rows = expect_message!(self.call(Call::EncodeChat(chat)).await?, Reply::Rows(rows) => rows)?;
+        rows.pop().ok_or_else(unexpected_message)
     }
 
+    /// Returns up to `count` tokenized rows of a split of the config's dataset, from row `start` on.
     pub async fn examples(&self, split: &str, start: u64, count: u32) -> Result<Vec<EncodedRow>> {
         let (split, rows) = match split {
             "train" => (Split::Train, self.info.rows.train),
@@ -106,107 +109,115 @@ impl Trainer {
             other => return Err(bad_argument(format!("split is {other:?}; expected train or eval"))),
         };
         let wanted = rows.saturating_sub(start).min(count.into()) as usize;
-        let mut found = Vec::new();
+        let mut examples = Vec::new();
         let mut bytes = 0;
-        while found.len() < wanted {
-            let call = Call::Examples { split, start: start + found.len() as u64, count: wanted - found.len() };
-            for row in expect!(self.call(call).await?, Reply::Rows(rows) => rows)? {
+        while examples.len() < wanted {
+            // A reply may hold fewer rows than were asked for.
+            let call = Call::Examples { split, start: start + examples.len() as u64, count: wanted - examples.len() };
+            for row in expect_message!(self.call(call).await?, Reply::Rows(rows) => rows)? {
                 bytes += row.bytes();
-                found.push(row);
+                examples.push(row);
             }
             if bytes > CALL_LIMITS.call_bytes {
                 let message = format!(
                     "examples: {count} rows are past the limit of one call; ask for fewer than {}",
-                    found.len()
+                    examples.len()
                 );
                 return Err(Error::invalid(Reason::TooLarge, message));
             }
         }
-        Ok(found)
+        Ok(examples)
     }
 
+    /// Makes one `call` for each part of `batch`, and returns the log-probabilities of each example's tokens.
     async fn score(
         &self,
         batch: Vec<WeightedExample>,
         call: impl Fn(Vec<WeightedExample>) -> Call,
     ) -> Result<Vec<Vec<f32>>> {
-        arguments::batch(&batch, &self.info)?;
-        let mut all = Vec::new();
-        for part in parts(batch, |example| example.tokens.len()) {
-            let scores = expect!(self.call(call(part)).await?, Reply::Scores(scores) => scores)?;
-            all.extend(scores.into_iter().map(|row| row.into_iter().map(f32::from).collect()));
+        arguments::check_batch(&batch, &self.info)?;
+        let mut results = Vec::new();
+        for part in split_into_parts(batch, |example| example.tokens.len()) {
+            let scores = expect_message!(self.call(call(part)).await?, Reply::Scores(scores) => scores)?;
+            results.extend(scores.into_iter().map(|row| row.into_iter().map(f32::from).collect()));
         }
-        Ok(all)
+        Ok(results)
     }
 
     pub async fn log_probs(&self, batch: Vec<WeightedExample>, options: &str) -> Result<Vec<Vec<f32>>> {
-        let (temperature, policy) = arguments::scoring(options)?;
+        let LogProbsOptions { temperature, policy } = arguments::parse_log_probs_options(options)?;
         self.score(batch, |batch| Call::LogProbs { batch, temperature, policy }).await
     }
 
     fn check_trainable(&self) -> Result<()> {
-        let refusal = || bad_argument("the trainer was opened with `do_train: false`, so it has no room for gradients");
-        self.info.trainable.then_some(()).ok_or_else(refusal)
+        if !self.info.trainable {
+            return Err(bad_argument("the trainer was opened with `do_train: false`, so it has no room for gradients"));
+        }
+        Ok(())
     }
 
+    /// Adds the batch's gradient to the accumulated one, and returns the log-probabilities of its tokens.
     pub async fn forward_backward(&self, batch: Vec<WeightedExample>, options: &str) -> Result<Vec<Vec<f32>>> {
         self.check_trainable()?;
-        let temperature = arguments::training(options)?;
+        let temperature = arguments::parse_training_temperature(options)?;
         self.score(batch, |batch| Call::ForwardBackward { batch, temperature }).await
     }
 
-    pub async fn optim_step(&mut self, update: AdamWConfig) -> Result<f64> {
+    /// Takes one optimizer step on the accumulated gradient, and returns that gradient's norm.
+    pub async fn optim_step(&mut self, adamw: AdamWConfig) -> Result<f64> {
         self.check_trainable()?;
-        arguments::update(&update)?;
+        arguments::check_adamw(&adamw)?;
         let (norm, step) =
-            expect!(self.call(Call::OptimStep(update)).await?, Reply::Stepped { norm, step } => (norm, step))?;
+            expect_message!(self.call(Call::OptimStep(adamw)).await?, Reply::Stepped { norm, step } => (norm, step))?;
         self.info.step = step;
         Ok(f32::from(norm).into())
     }
 
-    /// If the worker has ended, the next call says so.
+    /// Zeroes the accumulated gradient. It reports no error: if the workers have ended, the next call says so.
     pub async fn discard_gradient(&self) {
         let _ = self.call(Call::DiscardGradient).await;
     }
 
+    /// Generates a completion for each prompt.
     pub async fn sample(&self, prompts: Vec<Vec<u32>>, options: &str) -> Result<Vec<Completion>> {
-        self.complete(prompts, arguments::sampling(options, &self.info)?).await
+        self.complete(prompts, arguments::parse_sampling_options(options, &self.info)?).await
     }
 
-    /// The same for one prompt, whose text also goes to the observer as it grows.
+    /// Generates a completion for one prompt, and also sends its text to the observer as it grows.
     pub async fn stream(&self, prompt: Vec<u32>, options: &str) -> Result<Completion> {
-        let options = SamplingOptions { streams: true, ..arguments::sampling(options, &self.info)? };
+        let options = SamplingOptions { streams: true, ..arguments::parse_sampling_options(options, &self.info)? };
         self.complete(vec![prompt], options).await?.pop().ok_or_else(unexpected_message)
     }
 
     async fn complete(&self, prompts: Vec<Vec<u32>>, options: SamplingOptions) -> Result<Vec<Completion>> {
-        arguments::prompts(&prompts, &self.info)?;
-        let growth = |prompt: &Vec<u32>| options.max_new_tokens.min(self.info.cutoff_len - prompt.len());
-        if prompts.iter().map(growth).sum::<usize>() > CALL_LIMITS.sample_tokens {
-            let most = CALL_LIMITS.sample_tokens;
+        arguments::check_prompts(&prompts, &self.info)?;
+        let max_new_tokens_of = |prompt: &Vec<u32>| options.max_new_tokens.min(self.info.cutoff_len - prompt.len());
+        if prompts.iter().map(max_new_tokens_of).sum::<usize>() > CALL_LIMITS.sample_tokens {
+            let limit = CALL_LIMITS.sample_tokens;
             let remedy = "lower max_new_tokens, or pass fewer prompts";
             return Err(Error::invalid(
                 Reason::TooLarge,
-                format!("the call could give more than the limit of {most} tokens; {remedy}"),
+                format!("the call could give more than the limit of {limit} tokens; {remedy}"),
             ));
         }
-        let mut all = Vec::new();
-        for prompts in parts(prompts, |prompt| prompt.len() + growth(prompt)) {
-            let call = Call::Sample { prompts, first: all.len(), options: options.clone() };
-            all.extend(expect!(self.call(call).await?, Reply::Completions(completions) => completions)?);
+        let mut results = Vec::new();
+        for prompts in split_into_parts(prompts, |prompt| prompt.len() + max_new_tokens_of(prompt)) {
+            let call = Call::Sample { prompts, first: results.len(), options: options.clone() };
+            results.extend(expect_message!(self.call(call).await?, Reply::Completions(completions) => completions)?);
         }
-        Ok(all)
+        Ok(results)
     }
 
+    /// Writes `entry`, a JSON object of metrics, to the trainer's log.
     pub async fn log(&self, entry: &str) -> Result<()> {
-        self.call(Call::Log(arguments::metrics(entry)?)).await.map(drop)
+        self.call(Call::Log(arguments::parse_metrics(entry)?)).await.map(drop)
     }
 
     pub async fn save(&self, dir: String) -> Result<()> {
-        self.call(Call::Save(arguments::path(dir)?)).await.map(drop)
+        self.call(Call::Save(arguments::checked_dir(dir)?)).await.map(drop)
     }
 
     pub async fn load(&mut self, dir: String) -> Result<()> {
-        self.renew(Some(Call::Load(arguments::path(dir)?))).await
+        self.call_and_update_info(Some(Call::Load(arguments::checked_dir(dir)?))).await
     }
 }

@@ -1,4 +1,7 @@
-//! The workers of one run. It hears them in rounds, answers their collectives, and holds each to its limits.
+//! The workers of one run, one for each data parallel rank.
+//!
+//! The group receives their messages in rounds of one from each rank, relays their all-reduce and all-gather, and
+//! holds each worker to its memory limit and its heartbeat.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -8,64 +11,99 @@ use fthost_types::{Bytes, Error, ErrorCode, PROCESS_ALLOWANCE, Reason, Result};
 use futures_util::future::{join_all, select_all};
 use rustix::process::Signal;
 
+use crate::collectives;
 use crate::gpu::GpuMemoryMeter;
 use crate::granted_device::GrantedDevice;
-use crate::process::{WorkerProcess, local_worker};
+use crate::observer::Sighting;
+use crate::process::WorkerProcess;
 use crate::slurm::{self, Node};
-use crate::unexpected_message;
 
-/// Time is counted in these looks, so that a host that was itself suspended blames no worker for it.
-pub const WATCH_EVERY: Duration = Duration::from_millis(100);
-/// For a worker that should be heard every second.
-const SILENCE_LIMIT: Duration = Duration::from_secs(30);
+/// How often the workers are checked. Their timeouts count these ticks and not the clock, so that a host that was
+/// itself suspended blames no worker for the delay.
+pub(crate) const WATCHDOG_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a worker may send nothing. A healthy one sends a heartbeat every second.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Worker<'a> {
-    pub place: &'a GrantedDevice,
-    pub worker: WorkerProcess,
-    /// Where Slurm started it.
+/// One rank of a run: its process, its device, and what the broker knows of its memory.
+pub(crate) struct Worker<'a> {
+    pub device: &'a GrantedDevice,
+    pub process: WorkerProcess,
+    /// The node on which Slurm started the worker. A local worker has none.
     pub node: Option<Node>,
-    /// What it may allocate of its host's memory, if that is limited.
-    pub allowance: Option<Bytes>,
-    /// What the driver charges it, where the device is one of this machine's cards.
-    pub meter: Option<GpuMemoryMeter<'a>>,
+    /// How much host memory the worker may allocate, if that is limited.
+    pub host_memory_limit: Option<Bytes>,
+    /// Measures what the driver charges the worker, if its device is one of this machine's GPUs.
+    pub gpu_meter: Option<GpuMemoryMeter<'a>>,
+    /// The size on the device of the plan that the worker was granted.
     pub planned: Bytes,
+    /// The latest heartbeat, with the highest peak of all heartbeats so far.
     heartbeat: Heartbeat,
     silent_for: Duration,
-    /// What it has said that the others have yet to match.
+    /// The worker's messages that wait for the other ranks to complete their round.
     pending: VecDeque<FromWorker>,
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(place: &'a GrantedDevice, worker: WorkerProcess) -> Self {
-        let allowance = Some(PROCESS_ALLOWANCE);
-        let (heartbeat, silent_for, pending) = Default::default();
-        Self { place, worker, node: None, allowance, meter: None, planned: Bytes::ZERO, heartbeat, silent_for, pending }
+    pub fn new(device: &'a GrantedDevice, process: WorkerProcess) -> Self {
+        Self {
+            device,
+            process,
+            node: None,
+            host_memory_limit: Some(PROCESS_ALLOWANCE),
+            gpu_meter: None,
+            planned: Bytes::ZERO,
+            heartbeat: Heartbeat::default(),
+            silent_for: Duration::ZERO,
+            pending: VecDeque::new(),
+        }
     }
 
-    /// The most that it has had of its device, as the system measured.
-    pub fn peak(&mut self) -> Bytes {
-        let local = || self.worker.figure("VmHWM:").filter(|_| self.node.is_none());
-        let seen = self.meter.as_mut().map(GpuMemoryMeter::sample).or_else(local).unwrap_or(self.heartbeat.peak);
-        if self.meter.is_some() { seen } else { seen.max(self.heartbeat.peak) }
+    /// Reads a size from the worker's `/proc/PID/status`. Under Slurm there is none, since our child is only `srun`.
+    fn local_status_bytes(&self, key: &str) -> Option<Bytes> {
+        if self.node.is_some() { None } else { self.process.status_bytes(key) }
+    }
+
+    /// Returns the most memory that the worker has used on its device, as the system measured.
+    pub fn peak_memory(&mut self) -> Bytes {
+        if let Some(meter) = &mut self.gpu_meter {
+            return meter.sample();
+        }
+        self.local_status_bytes("VmHWM:").unwrap_or_default().max(self.heartbeat.peak)
+    }
+
+    /// Samples the worker's memory for an observer, unless its process has been reaped.
+    pub fn sample_memory(&mut self) -> Option<Sighting> {
+        let pid = self.process.child.id()?;
+        Some(Sighting { pid, planned: self.planned, peak: self.peak_memory() })
     }
 
     pub fn report(&mut self) -> DeviceReport {
-        let name = self.place.name.clone();
+        let name = self.device.name.clone();
         let node = self.node.as_ref().map(|node| node.name.clone());
-        DeviceReport { name, node, planned_bytes: self.planned, peak_bytes: self.peak() }
+        DeviceReport { name, node, planned_bytes: self.planned, peak_bytes: self.peak_memory() }
     }
 
-    fn watch(&mut self) -> Result<()> {
-        // Pages of code are left out: how many the kernel maps is not the worker's doing.
-        let taken = self.worker.figure("RssAnon:").filter(|_| self.node.is_none()).unwrap_or(self.heartbeat.allocated);
-        if let Some(allowance) = self.allowance.filter(|allowance| taken > *allowance) {
+    /// Fails if the worker is past its limit of host memory. The error ends the run, which kills the worker.
+    fn check_host_memory(&self) -> Result<()> {
+        // `RssAnon` leaves out pages of code, because how many of those the kernel maps is not the worker's doing.
+        let taken = self.local_status_bytes("RssAnon:").unwrap_or(self.heartbeat.allocated);
+        if let Some(limit) = self.host_memory_limit
+            && taken > limit
+        {
             let remedy = "check the model's and the dataset's files";
-            let message = format!("the worker took {taken} where {allowance} was allowed, and was killed; {remedy}");
+            let message = format!("the worker took {taken} where {limit} was allowed, and was killed; {remedy}");
             return Err(Error::failed(Reason::PastPlan, message));
         }
-        self.silent_for += WATCH_EVERY;
-        if self.silent_for > SILENCE_LIMIT {
-            let message = format!("the worker gave no sign of life for {} s, and was killed", SILENCE_LIMIT.as_secs());
+        Ok(())
+    }
+
+    /// Counts one tick of the watchdog, and fails if the worker has taken too much memory or been silent too long.
+    fn watchdog_tick(&mut self) -> Result<()> {
+        self.check_host_memory()?;
+        self.silent_for += WATCHDOG_INTERVAL;
+        if self.silent_for > HEARTBEAT_TIMEOUT {
+            let seconds = HEARTBEAT_TIMEOUT.as_secs();
+            let message = format!("the worker gave no sign of life for {seconds} s, and was killed");
             return Err(Error::failed(Reason::Deadline, message));
         }
         Ok(())
@@ -73,141 +111,134 @@ impl<'a> Worker<'a> {
 }
 
 #[derive(Default)]
-pub struct WorkerGroup<'a> {
-    /// In the order of their ranks.
-    pub members: Vec<Worker<'a>>,
-    /// Whether the members' processes are `srun`s.
+pub(crate) struct WorkerGroup<'a> {
+    /// The workers, indexed by rank.
+    pub workers: Vec<Worker<'a>>,
+    /// Whether Slurm started the workers, so that our child processes are `srun`s.
     pub is_remote: bool,
-    /// How long some have been waiting for the others.
-    waited: Duration,
-    /// The rank of the one whose failure ended the run.
+    /// How long some ranks have been waiting for the others to complete the current round.
+    round_wait: Duration,
+    /// The rank whose failure ended the run.
     failed_rank: Option<usize>,
 }
 
-impl<'a> WorkerGroup<'a> {
-    pub fn start_here(&mut self, places: impl Iterator<Item = &'a GrantedDevice>) -> Result<()> {
-        for place in places {
-            let worker = WorkerProcess::spawn(&mut local_worker(&place.device));
-            let worker =
-                worker.map_err(|cause| Error::failed(Reason::Spawn, format!("could not start a worker: {cause}")))?;
-            self.members.push(Worker::new(place, worker));
+impl WorkerGroup<'_> {
+    /// The number of workers. It is the run's world_size, except while one local worker plans for Slurm's ranks.
+    pub fn world_size(&self) -> usize {
+        self.workers.len()
+    }
+
+    /// Records that `rank` ended the run, and puts its device in front of the error's message. The name is left out
+    /// for a local worker if it is the only one, or if any other rank would have failed in the same way.
+    pub fn attribute_failure(&mut self, rank: usize, error: Error) -> Error {
+        self.failed_rank = Some(rank);
+        let Worker { device, node, .. } = &self.workers[rank];
+        let is_specific_to_rank = error.code == ErrorCode::Failed && error.reason != Reason::Diverged;
+        match node {
+            Some(node) => error.at(format_args!("{} on {}", device.name, node.name)),
+            None if self.world_size() > 1 && is_specific_to_rank => error.at(&device.name),
+            None => error,
+        }
+    }
+
+    fn worker_lost(&mut self, rank: usize, message: &str) -> Error {
+        self.attribute_failure(rank, Error::failed(Reason::WorkerLost, message))
+    }
+
+    /// Queues a message for one rank. It is written to the pipe during [`receive`](Self::receive).
+    pub fn send(&mut self, rank: usize, message: &ToWorker) -> Result<()> {
+        self.workers[rank].process.send(message).map_err(|cause| Error::io("a message to the worker", &cause))
+    }
+
+    pub fn broadcast(&mut self, message: &ToWorker) -> Result<()> {
+        for rank in 0..self.world_size() {
+            self.send(rank, message)?;
         }
         Ok(())
     }
 
-    /// Names the device, unless there is only this machine's one, or any other would have failed alike.
-    pub fn blame(&mut self, rank: usize, error: Error) -> Error {
-        self.failed_rank = Some(rank);
-        let Worker { place, node, .. } = &self.members[rank];
-        let is_own = error.code == ErrorCode::Failed && error.reason != Reason::Diverged;
-        match node {
-            Some(node) => error.at(format_args!("{} on {}", place.name, node.name)),
-            None if self.members.len() > 1 && is_own => error.at(&place.name),
-            None => error,
-        }
+    /// Whether any worker has had Slurm's warning that the job's time is nearly up.
+    pub fn has_time_limit_warning(&self) -> bool {
+        self.workers.iter().any(|worker| worker.heartbeat.warned)
     }
 
-    pub fn lost(&mut self, rank: usize, what: &str) -> Error {
-        self.blame(rank, Error::failed(Reason::WorkerLost, what))
-    }
-
-    pub fn send(&mut self, rank: usize, message: &ToWorker) -> Result<()> {
-        self.members[rank].worker.send(message).map_err(|cause| Error::io("a message to the worker", &cause))
-    }
-
-    pub fn send_to_all(&mut self, message: &ToWorker) -> Result<()> {
-        (0..self.members.len()).try_for_each(|rank| self.send(rank, message))
-    }
-
-    pub fn is_warned(&self) -> bool {
-        self.members.iter().any(|member| member.heartbeat.warned)
-    }
-
-    /// Takes in one message, and returns it if it is an event. Dropping the future loses nothing.
-    pub async fn listen(&mut self) -> Result<Option<Event>> {
-        let (message, rank, _) = select_all(self.members.iter_mut().map(|one| Box::pin(one.worker.receive()))).await;
-        let member = &mut self.members[rank];
-        member.silent_for = Duration::ZERO;
+    /// Receives one message from any rank. An event is returned, a heartbeat is recorded, and any other message waits
+    /// for [`take_round`](Self::take_round). Dropping the future loses nothing.
+    pub async fn receive(&mut self) -> Result<Option<Event>> {
+        let receives = self.workers.iter_mut().map(|worker| Box::pin(worker.process.receive()));
+        let (message, rank, _) = select_all(receives).await;
+        let worker = &mut self.workers[rank];
+        worker.silent_for = Duration::ZERO;
         match message {
             Ok(Some(FromWorker::Event(event))) => return Ok(Some(event)),
             Ok(Some(FromWorker::Heartbeat(heartbeat))) => {
-                member.heartbeat = Heartbeat { peak: heartbeat.peak.max(member.heartbeat.peak), ..heartbeat }
+                let peak = heartbeat.peak.max(worker.heartbeat.peak);
+                worker.heartbeat = Heartbeat { peak, ..heartbeat };
             }
-            Ok(Some(FromWorker::Failed(error))) => return Err(self.blame(rank, error)),
-            Ok(Some(message)) => member.pending.push_back(message),
-            Ok(None) => return Err(self.lost(rank, "the worker process died")),
-            Err(cause) => return Err(self.lost(rank, &format!("the pipe to the worker failed: {cause}"))),
+            Ok(Some(FromWorker::Failed(error))) => return Err(self.attribute_failure(rank, error)),
+            Ok(Some(message)) => worker.pending.push_back(message),
+            Ok(None) => return Err(self.worker_lost(rank, "the worker process died")),
+            Err(cause) => return Err(self.worker_lost(rank, &format!("the pipe to the worker failed: {cause}"))),
         }
         Ok(None)
     }
 
-    /// A message from each of the first `count`, if all have sent one. Collectives are answered here instead.
-    pub fn take_round(&mut self, count: usize) -> Result<Option<Vec<FromWorker>>> {
-        while self.members[..count].iter().all(|member| !member.pending.is_empty()) {
-            self.waited = Duration::ZERO;
+    /// Returns one message from each of the first `ranks` workers, once all of them have sent one.
+    /// A round that is an all-reduce or an all-gather is answered here, and is not returned.
+    pub fn take_round(&mut self, ranks: usize) -> Result<Option<Vec<FromWorker>>> {
+        while self.workers[..ranks].iter().all(|worker| !worker.pending.is_empty()) {
+            self.round_wait = Duration::ZERO;
             let round: Vec<_> =
-                self.members[..count].iter_mut().filter_map(|member| member.pending.pop_front()).collect();
-            let answer = match &round[0] {
-                FromWorker::AllGather(_) => ToWorker::AllGathered(each!(round, FromWorker::AllGather(value) => value)?),
-                FromWorker::AllReduce(_) => {
-                    ToWorker::AllReduce(sum(each!(round, FromWorker::AllReduce(bytes) => bytes)?))
-                }
-                _ => return Ok(Some(round)),
-            };
-            self.send_to_all(&answer)?;
+                self.workers[..ranks].iter_mut().filter_map(|worker| worker.pending.pop_front()).collect();
+            if !collectives::is_contribution(&round[0]) {
+                return Ok(Some(round));
+            }
+            self.broadcast(&collectives::combine(round)?)?;
         }
         Ok(None)
     }
 
-    /// To be called at every [`WATCH_EVERY`]. With `ddp_timeout`, none may keep the others waiting for longer.
-    pub fn watch(&mut self, ddp_timeout: Option<Duration>) -> Result<()> {
-        for rank in 0..self.members.len() {
-            self.members[rank].watch().map_err(|error| self.blame(rank, error))?;
+    /// Checks every worker, and must be called every [`WATCHDOG_INTERVAL`]. If `ddp_timeout` is given, no rank may
+    /// keep the others waiting for longer.
+    pub fn watchdog_tick(&mut self, ddp_timeout: Option<Duration>) -> Result<()> {
+        for rank in 0..self.world_size() {
+            self.workers[rank].watchdog_tick().map_err(|error| self.attribute_failure(rank, error))?;
         }
-        if self.members.iter().any(|member| !member.pending.is_empty()) {
-            self.waited += WATCH_EVERY;
+        if self.workers.iter().any(|worker| !worker.pending.is_empty()) {
+            self.round_wait += WATCHDOG_INTERVAL;
         }
-        let late = self.members.iter().position(|member| member.pending.is_empty());
-        late.zip(ddp_timeout.filter(|ddp_timeout| self.waited > *ddp_timeout)).map_or(Ok(()), |(rank, ddp_timeout)| {
-            let message =
-                format!("the worker kept the others waiting for {} s, which is ddp_timeout", ddp_timeout.as_secs());
-            Err(self.blame(rank, Error::failed(Reason::Deadline, message)))
-        })
+        if let Some(ddp_timeout) = ddp_timeout
+            && self.round_wait > ddp_timeout
+            && let Some(straggler) = self.workers.iter().position(|worker| worker.pending.is_empty())
+        {
+            let seconds = ddp_timeout.as_secs();
+            let message = format!("the worker kept the others waiting for {seconds} s, which is ddp_timeout");
+            return Err(self.attribute_failure(straggler, Error::failed(Reason::Deadline, message)));
+        }
+        Ok(())
     }
 
-    /// Ends every worker, and returns once their memory is free. It adds to an error how its culprit ended.
-    pub async fn shut_down<T>(mut self, ending: Result<T>) -> Result<T> {
-        let has_failed = ending.as_ref().is_err_and(|error| error.code != ErrorCode::Cancelled);
-        let end = async |Worker { worker, node, .. }: &mut Worker| match self.is_remote {
-            true => slurm::end(worker, node.is_some() && !has_failed, node.as_ref().map(|node| &node.step[..])).await,
-            false => worker.end(Some(Signal::KILL)).await.map(|status| status.to_string()).unwrap_or_default(),
+    /// Ends and reaps every worker, and returns the run's `result` once their memory is free. If a worker was lost,
+    /// the error gains that worker's exit status, or under Slurm the last lines of its `srun`.
+    pub async fn shut_down<T>(mut self, result: Result<T>) -> Result<T> {
+        let has_failed = result.as_ref().is_err_and(|error| error.code != ErrorCode::Cancelled);
+        let is_remote = self.is_remote;
+        let terminate = async |Worker { process, node, .. }: &mut Worker| {
+            if is_remote {
+                let has_succeeded = node.is_some() && !has_failed;
+                let step_id = node.as_ref().map(|node| node.step_id.as_str());
+                slurm::terminate(process, has_succeeded, step_id).await
+            } else {
+                let status = process.signal_and_reap(Some(Signal::KILL)).await;
+                status.map(|status| status.to_string()).unwrap_or_default()
+            }
         };
-        let stderr_tail = join_all(self.members.iter_mut().map(end)).await;
-        ending.map_err(|error| match self.failed_rank.filter(|_| error.reason == Reason::WorkerLost) {
-            Some(rank) => Error { message: format!("{error} ({})", stderr_tail[rank]), ..error },
-            None => error,
+        let exit_details = join_all(self.workers.iter_mut().map(terminate)).await;
+        result.map_err(|error| match self.failed_rank {
+            Some(rank) if error.reason == Reason::WorkerLost => {
+                Error { message: format!("{error} ({})", exit_details[rank]), ..error }
+            }
+            _ => error,
         })
     }
-}
-
-/// The contents of a round in which all have said the expected kind of thing.
-macro_rules! each {
-    ($round:expr, $kind:pat => $contents:expr) => {
-        $round
-            .into_iter()
-            .map(|pending| if let $kind = pending { Ok($contents) } else { Err(unexpected_message()) })
-            .collect::<Result<Vec<_>>>()
-    };
-}
-pub(crate) use each;
-
-/// Of little-endian f32, in the order of the ranks.
-fn sum(addends: Vec<Vec<u8>>) -> Vec<u8> {
-    let add = |mut total: Vec<u8>, next: Vec<u8>| {
-        for (total, next) in total.as_chunks_mut().0.iter_mut().zip(next.as_chunks().0) {
-            *total = (f32::from_le_bytes(*total) + f32::from_le_bytes(*next)).to_le_bytes();
-        }
-        total
-    };
-    addends.into_iter().reduce(add).unwrap_or_default()
 }

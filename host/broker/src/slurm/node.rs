@@ -1,4 +1,4 @@
-//! What a worker that Slurm has started does first: it says where it is, in one line.
+//! The handshake: the one line in which a worker that Slurm has started describes its node, before any frame.
 //!
 //! Every release starts that line with [`HANDSHAKE_PREFIX`] and its version, so that any two can tell that they differ.
 
@@ -6,57 +6,76 @@ use std::path::Path;
 
 use fthost_types::{Bytes, Error, Reason, Result};
 
-use crate::{Card, ProcessLimits, visible_cards};
+use crate::errors::unexpected_message;
+use crate::gpu::{Card, visible_cards};
+use crate::rlimits::ProcessLimits;
 
 /// The argument that makes the `fthost` binary a worker on a node. A folder and `cpu` or `cuda` follow.
 pub const NODE_COMMAND: &str = "node";
 pub(super) const HANDSHAKE_PREFIX: &str = "fthost-node ";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub struct Node {
+/// What the handshake ends with, as a JSON array: the step's id, the GPU's free memory, and the `ulimit`s.
+type NodeFacts = (String, Option<Bytes>, ProcessLimits);
+
+/// The node on which Slurm started a worker.
+pub(crate) struct Node {
     pub name: String,
-    /// As `scancel` knows it.
-    pub step: String,
+    /// The worker's step, as `scancel` knows it.
+    pub step_id: String,
     pub free_gpu_memory: Option<Bytes>,
-    /// What was asked of Slurm for the worker.
+    /// The host memory that was asked of Slurm for the worker.
     pub memory: Bytes,
     /// The worker's `ulimit`s, which Slurm may have passed on or set itself.
     pub process_limits: ProcessLimits,
 }
 
-/// Enters `folder`. Returns the line to print, and the worker's card if it has one.
-pub fn greet(folder: &Path, wants_card: bool) -> (String, Option<Card>) {
+/// Runs on the node: enters `folder`, and returns the handshake line to print, with the worker's GPU if it has one.
+/// A failure travels in that line too, so that the broker can report it.
+pub fn greet(folder: &Path, wants_gpu: bool) -> (String, Option<Card>) {
     let name = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| "node".to_owned());
-    let look = || {
-        std::env::set_current_dir(folder).map_err(|cause| {
-            let remedy = "work in a folder that all nodes share";
-            Error::invalid(Reason::NotFound, format!("cannot see the folder {}: {cause}; {remedy}", folder.display()))
-        })?;
-        let usable = |mut cards: Vec<Card>| cards[0].objection().map_or(Ok(cards.swap_remove(0)), Err);
-        let card = wants_card.then(|| visible_cards().and_then(usable)).transpose();
-        let card = card.map_err(|why| Error::invalid(Reason::NoDevice, why))?;
-        Ok((card.as_ref().map(|card| card.memory().map(|[free, _]| free)).transpose()?, card))
+    let (facts, gpu) = match prepare_node(folder, wants_gpu) {
+        Ok((facts, gpu)) => (Ok(facts), gpu),
+        Err(error) => (Err(error), None),
     };
-    let found: Result<_> = look();
-    let step = ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| std::env::var(name).unwrap_or_default()).join(".");
-    let facts = serde_json::json!(found.as_ref().map(|(free, _)| (step, free, ProcessLimits::current())));
-    (format!("{HANDSHAKE_PREFIX}{VERSION} {name} {facts}"), found.ok().and_then(|(_, card)| card))
+    (format!("{HANDSHAKE_PREFIX}{VERSION} {name} {}", serde_json::json!(facts)), gpu)
+}
+
+fn prepare_node(folder: &Path, wants_gpu: bool) -> Result<(NodeFacts, Option<Card>)> {
+    std::env::set_current_dir(folder).map_err(|cause| {
+        let remedy = "work in a folder that all nodes share";
+        Error::invalid(Reason::NotFound, format!("cannot see the folder {}: {cause}; {remedy}", folder.display()))
+    })?;
+    let gpu = if wants_gpu { Some(assigned_gpu()?) } else { None };
+    let free_gpu_memory = gpu.as_ref().map(Card::free_memory).transpose()?;
+    let job = std::env::var("SLURM_JOB_ID").unwrap_or_default();
+    let step = std::env::var("SLURM_STEP_ID").unwrap_or_default();
+    Ok(((format!("{job}.{step}"), free_gpu_memory, ProcessLimits::current()), gpu))
+}
+
+/// Returns the GPU that Slurm gave to this task, which is the first that it can see.
+fn assigned_gpu() -> Result<Card> {
+    let gpu = visible_cards().map_err(|problem| Error::invalid(Reason::NoDevice, problem))?.swap_remove(0);
+    match gpu.objection() {
+        Some(problem) => Err(Error::invalid(Reason::NoDevice, problem)),
+        None => Ok(gpu),
+    }
 }
 
 impl Node {
-    /// From the rest of the line.
-    pub(super) fn read(greeting: &str, memory: Bytes) -> Result<Self> {
-        let mut words = greeting.splitn(3, ' ');
-        let [version, name, rest] = [(); 3].map(|()| words.next().unwrap_or_default());
+    /// Parses what follows [`HANDSHAKE_PREFIX`] in a handshake. `memory` is what was asked of Slurm for the worker.
+    pub(super) fn parse(handshake: &str, memory: Bytes) -> Result<Self> {
+        let mut words = handshake.splitn(3, ' ');
+        let version = words.next().unwrap_or_default();
+        let name = words.next().unwrap_or_default();
+        let json = words.next().unwrap_or_default();
         if version != VERSION {
             let remedy = "install this one there, or name it with --node-binary";
-            return Err(Error::failed(
-                Reason::OtherVersion,
-                format!("{name}: has fthost {version}, and this is {VERSION}; {remedy}"),
-            ));
+            let message = format!("{name}: has fthost {version}, and this is {VERSION}; {remedy}");
+            return Err(Error::failed(Reason::OtherVersion, message));
         }
-        let facts: Result<_> = serde_json::from_str(rest).map_err(|_| crate::unexpected_message())?;
-        let (step, free_gpu_memory, process_limits) = facts.map_err(|error| error.at(name))?;
-        Ok(Self { name: name.to_owned(), step, free_gpu_memory, memory, process_limits })
+        let facts: Result<NodeFacts> = serde_json::from_str(json).map_err(|_| unexpected_message())?;
+        let (step_id, free_gpu_memory, process_limits) = facts.map_err(|error| error.at(name))?;
+        Ok(Self { name: name.to_owned(), step_id, free_gpu_memory, memory, process_limits })
     }
 }

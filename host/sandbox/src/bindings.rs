@@ -1,3 +1,5 @@
+//! The Rust bindings that wasmtime generates from the WIT. A guest's handles stand for the broker's own types.
+
 wasmtime::component::bindgen!({
     path: "wit",
     world: "experiment",

@@ -1,4 +1,4 @@
-//! The one place where the host's values become the contract's.
+//! Converts between the host's types and the WIT's.
 
 use fthost_broker::{Broker, Report, Usage};
 use fthost_types::{AdamWConfig, Completion, EncodedRow, Error, ErrorCode, PlanReport, WeightedExample};
@@ -6,15 +6,21 @@ use serde_json::json;
 
 use crate::bindings::{budget, runs, training, types};
 
-/// A call's result. The outer error is a trap.
+/// The result of a host call. The guest gets the inner error, and the outer one is a trap.
 pub type CallResult<T> = wasmtime::Result<Result<T, types::Error>>;
 
-pub fn answer<T: Into<U>, U>(result: fthost_types::Result<T>) -> CallResult<U> {
+/// Converts a result of the broker's, value or error, for the guest. It never traps.
+pub fn to_guest<T: Into<U>, U>(result: fthost_types::Result<T>) -> CallResult<U> {
     Ok(result.map(Into::into).map_err(Into::into))
 }
 
-pub fn all<T: Into<U>, U>(result: fthost_types::Result<Vec<T>>) -> CallResult<Vec<U>> {
-    answer(result.map(|items| items.into_iter().map(Into::into).collect::<Vec<_>>()))
+/// Converts a result that holds a list, item by item, as [`to_guest`] does.
+pub fn list_to_guest<T: Into<U>, U>(result: fthost_types::Result<Vec<T>>) -> CallResult<Vec<U>> {
+    to_guest(result.map(|items| items.into_iter().map(Into::into).collect::<Vec<_>>()))
+}
+
+pub fn batch_from_guest(batch: Vec<training::Example>) -> Vec<WeightedExample> {
+    batch.into_iter().map(|training::Example { tokens, weights }| WeightedExample { tokens, weights }).collect()
 }
 
 impl From<Error> for types::Error {
@@ -43,8 +49,8 @@ impl From<Error> for types::Error {
     }
 }
 
-/// It fails only if the report's histories cannot be read back.
-pub fn report(report: Report) -> fthost_types::Result<runs::Report> {
+/// Converts a run's report. It fails only if the report's histories cannot be read back.
+pub fn report_to_guest(report: Report) -> fthost_types::Result<runs::Report> {
     let details = serde_json::to_string(&report).map_err(|cause| Error::io("the run's report", &cause.into()))?;
     let outcome = report.outcome;
     Ok(runs::Report {
@@ -88,22 +94,26 @@ impl From<Completion> for training::Completion {
 }
 
 impl From<training::Adamw> for AdamWConfig {
-    fn from(
-        training::Adamw { learning_rate, beta1, beta2, epsilon, weight_decay, max_grad_norm }: training::Adamw,
-    ) -> Self {
+    fn from(adamw: training::Adamw) -> Self {
+        let training::Adamw { learning_rate, beta1, beta2, epsilon, weight_decay, max_grad_norm } = adamw;
         Self { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm }
     }
 }
 
-/// The limit is that of the fullest device, or of the first among equals.
-pub fn usage(broker: &Broker) -> budget::Usage {
+/// Describes the experiment's budget. The limit and the held bytes are those of the device on which most is held,
+/// the peak is the highest of any device, and `details` lists every device.
+pub fn usage_to_guest(broker: &Broker) -> budget::Usage {
     let devices = broker.usage();
-    let describe = |(name, Usage { limit, held, peak }): &(&str, Usage)| json!({ "name": name, "limit_bytes": limit, "held_bytes": held, "peak_bytes": peak });
+    let mut details = Vec::new();
+    for (name, Usage { limit, held, peak }) in &devices {
+        details.push(json!({ "name": name, "limit_bytes": limit, "held_bytes": held, "peak_bytes": peak }));
+    }
+    // `max_by_key` returns the last among equals, so the search runs backwards to prefer the first device.
     let fullest = devices.iter().rev().map(|(_, usage)| usage).max_by_key(|usage| usage.held);
     budget::Usage {
         limit_bytes: fullest.map_or(0, |usage| usage.limit.0),
         held_bytes: fullest.map_or(0, |usage| usage.held.0),
         peak_bytes: devices.iter().map(|(_, usage)| usage.peak.0).max().unwrap_or(0),
-        details: json!({ "devices": devices.iter().map(describe).collect::<Vec<_>>() }).to_string(),
+        details: json!({ "devices": details }).to_string(),
     }
 }

@@ -1,72 +1,92 @@
+//! The limits on what a guest may hold: its memory and its handles.
+
 use fthost_broker::ProcessLimit;
 use fthost_types::{Bytes, Error, ErrorCode, Reason};
 use wasmtime::ResourceLimiter;
 
 /// The most handles of any kind, files and streams included, that a guest may hold.
 pub const MAX_HANDLES: usize = 4096;
-/// The most `run` handles, ended or not, since each keeps its log and its report.
+/// The most `run` handles that a guest may hold. Runs that have ended count too, since each keeps its log and report.
 pub const MAX_OPEN_RUNS: usize = 256;
-/// The most `trainer` handles. The budget usually ends a leak of them sooner.
+/// The most `trainer` handles that a guest may hold. One that leaks them usually runs out of budget sooner.
 pub const MAX_OPEN_TRAINERS: usize = 32;
 
-/// What a guest leaves to its host of `ulimit -d` and `ulimit -v`, which bound the two together.
+/// The part of `ulimit -d` and `ulimit -v` that is kept for the host, since the guest lives in the host's process.
 const HOST_SHARE: Bytes = Bytes::mib(256);
 
 /// Holds all of a guest's memories and tables together to one limit. Passing it is a trap, since
 /// few guests survive a failed allocation well enough to say what happened.
 pub struct GuestMemory {
-    /// `--guest-memory`.
-    asked: Bytes,
+    /// The value of `--guest-memory`.
+    configured_limit: Bytes,
     /// The tightest `ulimit` on the host's process.
     ulimit: Option<ProcessLimit>,
     used: Bytes,
 }
 
 impl GuestMemory {
-    pub fn new(asked: Bytes, ulimit: Option<ProcessLimit>) -> Self {
-        Self { asked, ulimit, used: Bytes::ZERO }
+    pub fn new(configured_limit: Bytes, ulimit: Option<ProcessLimit>) -> Self {
+        Self { configured_limit, ulimit, used: Bytes::ZERO }
     }
 
-    /// The most that the guest may have. Under a tight `ulimit`, the guest and its host get half each.
+    /// Returns the most memory that the guest may have. Under a tight `ulimit`, the guest and its host get half each.
     pub fn limit(&self) -> Bytes {
-        let Some(room) = self.ulimit.map(|ulimit| ulimit.available()) else { return self.asked };
-        self.asked.min(room - HOST_SHARE.min(Bytes(room.0 / 2)))
+        let Some(ulimit) = self.ulimit else { return self.configured_limit };
+        let available = ulimit.available();
+        let for_host = HOST_SHARE.min(Bytes(available.0 / 2));
+        self.configured_limit.min(available - for_host)
     }
 
-    fn stopped_by(&self, obstacle: &str) -> wasmtime::Error {
-        let message = format!("the guest was stopped: it asked for {} of memory, past {obstacle}", self.used);
+    fn over_limit(&self, limit: &str) -> wasmtime::Error {
+        let message = format!("the guest was stopped: it asked for {} of memory, past {limit}", self.used);
         Error::new(ErrorCode::OverBudget, Reason::GuestMemory, message).into()
     }
 
-    fn stopped_by_ulimit(&self, ProcessLimit { option, limit, .. }: ProcessLimit) -> wasmtime::Error {
-        self.stopped_by(&format!("what `ulimit -{option} {}` leaves it; raise that limit", limit.0 / 1024))
+    fn over_ulimit(&self, ProcessLimit { option, limit, .. }: ProcessLimit) -> wasmtime::Error {
+        self.over_limit(&format!("what `ulimit -{option} {}` leaves it; raise that limit", limit.0 / 1024))
     }
 
-    fn grow(&mut self, [current, desired]: [usize; 2], maximum: Option<usize>, unit: usize) -> wasmtime::Result<bool> {
+    /// Counts the growth of a memory or a table from `current` to `desired` elements. Growth past the `maximum` that
+    /// the guest itself declared only fails, and growth past our limit traps.
+    fn grow(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+        element_bytes: usize,
+    ) -> wasmtime::Result<bool> {
         if maximum.is_some_and(|maximum| desired > maximum) {
             return Ok(false);
         }
-        self.used += Bytes::from(desired.saturating_sub(current).saturating_mul(unit));
-        match self.ulimit {
-            _ if self.used > self.asked => Err(self.stopped_by(&format!("--guest-memory {}", self.asked))),
-            Some(ulimit) if self.used > self.limit() => Err(self.stopped_by_ulimit(ulimit)),
-            _ => Ok(true),
+        self.used += Bytes::from(desired.saturating_sub(current).saturating_mul(element_bytes));
+        if self.used > self.configured_limit {
+            return Err(self.over_limit(&format!("--guest-memory {}", self.configured_limit)));
         }
+        if let Some(ulimit) = self.ulimit
+            && self.used > self.limit()
+        {
+            return Err(self.over_ulimit(ulimit));
+        }
+        Ok(true)
     }
 }
 
 impl ResourceLimiter for GuestMemory {
     fn memory_growing(&mut self, current: usize, desired: usize, maximum: Option<usize>) -> wasmtime::Result<bool> {
-        self.grow([current, desired], maximum, 1)
+        self.grow(current, desired, maximum, 1)
     }
 
-    /// The kernel refused the memory. Under a `ulimit` that can happen early, if the host has taken more than its share.
+    /// Is called when the kernel refuses the memory. Under a `ulimit` that can happen below our own limit, if the host
+    /// has taken more than its share.
     fn memory_grow_failed(&mut self, _cause: wasmtime::Error) -> wasmtime::Result<()> {
-        self.ulimit.map_or(Ok(()), |ulimit| Err(self.stopped_by_ulimit(ulimit)))
+        if let Some(ulimit) = self.ulimit {
+            return Err(self.over_ulimit(ulimit));
+        }
+        Ok(())
     }
 
     fn table_growing(&mut self, current: usize, desired: usize, maximum: Option<usize>) -> wasmtime::Result<bool> {
-        self.grow([current, desired], maximum, size_of::<usize>())
+        self.grow(current, desired, maximum, size_of::<usize>())
     }
 }
 

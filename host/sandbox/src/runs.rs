@@ -1,4 +1,4 @@
-//! The `budget` and `runs` interfaces.
+//! The host's side of the WIT's `budget` and `runs` interfaces, which it serves from the broker.
 
 use fthost_broker::{PlanPolicy, Run};
 use fthost_types::{Error, Reason};
@@ -6,35 +6,38 @@ use futures_util::future::select_all;
 use wasmtime::Result;
 use wasmtime::component::Resource;
 
-use crate::HostState;
 use crate::bindings::{budget, runs, types};
-use crate::convert::{CallResult, answer, report};
+use crate::convert::{CallResult, report_to_guest, to_guest, usage_to_guest};
+use crate::host_state::HostState;
 use crate::limits::{MAX_HANDLES, MAX_OPEN_RUNS};
 
 impl types::Host for HostState {}
 
 impl budget::Host for HostState {
     async fn current(&mut self) -> Result<budget::Usage> {
-        Ok(crate::convert::usage(&self.broker))
+        Ok(usage_to_guest(&self.broker))
     }
 }
 
 impl runs::Host for HostState {
     async fn run_exp(&mut self, config: String) -> CallResult<runs::Report> {
-        answer(self.broker.run_exp(config).await.and_then(report))
+        to_guest(self.broker.run_exp(config).await.and_then(report_to_guest))
     }
 
     async fn plan(&mut self, config: String) -> CallResult<runs::MemoryPlan> {
-        answer(self.broker.plan(config).await)
+        to_guest(self.broker.plan(config).await)
     }
 
     async fn wait_any(&mut self, runs: Vec<Resource<Run>>) -> Result<Option<u32>> {
         wasmtime::ensure!(runs.len() <= MAX_HANDLES, "wait-any was given more than {MAX_HANDLES} runs");
-        let waits = runs.iter().map(|run| Ok(Box::pin(self.table.get(run)?.ready()))).collect::<Result<Vec<_>>>()?;
-        if waits.is_empty() {
+        let mut ready_futures = Vec::new();
+        for run in &runs {
+            ready_futures.push(Box::pin(self.table.get(run)?.ready()));
+        }
+        if ready_futures.is_empty() {
             return Ok(None);
         }
-        let ((), first, _) = select_all(waits).await;
+        let ((), first, _) = select_all(ready_futures).await;
         Ok(Some(first.try_into()?))
     }
 }
@@ -46,6 +49,7 @@ impl runs::HostRun for HostState {
                 format!("the experiment holds {MAX_OPEN_RUNS} runs, which is the limit; drop those that have ended");
             return Ok(Err(Error::failed(Reason::TooManyRuns, message).into()));
         }
+        // The guest may start more runs beside this one, so the run takes as little memory as it can.
         Ok(match self.broker.start(config, PlanPolicy::Leanest).await {
             Ok(run) => {
                 self.open_runs += 1;
@@ -67,7 +71,7 @@ impl runs::HostRun for HostState {
 
     async fn wait(&mut self, run: Resource<Run>) -> CallResult<runs::Report> {
         let run = self.table.get(&run)?;
-        answer(run.wait().await.and_then(report))
+        to_guest(run.wait().await.and_then(report_to_guest))
     }
 
     async fn drop(&mut self, run: Resource<Run>) -> Result<()> {

@@ -11,7 +11,7 @@ use rustix::fs::OFlags;
 use tar::{Archive, Builder, EntryType, Header};
 
 use crate::disk;
-use crate::limits::{DEPTH, ENTRY};
+use crate::limits::{DEPTH, MIN_ENTRY_SIZE};
 
 /// The tar crate reads a long name whole, so all that precedes an entry's contents has a limit.
 const HEADERS: u64 = 64 << 10;
@@ -29,12 +29,12 @@ pub fn plain(path: &Path) -> Result<PathBuf> {
     Err(Error::invalid(Reason::BadPath, format!("{path:?}: {found}")))
 }
 
-struct Rationed<'a, R> {
+struct LimitedReader<'a, R> {
     inner: R,
     left: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
         let left = self
@@ -57,25 +57,25 @@ pub fn broken(place: impl std::fmt::Debug, cause: &io::Error) -> Error {
 
 /// Writes and syncs a new file. `admit` is asked before each piece goes to the disk.
 pub fn receive(mut from: impl Read, to: &Path, admit: &mut impl FnMut(Bytes) -> Result<()>) -> Result<u64> {
-    let located = |cause| broken(to.file_name().unwrap_or_default(), &cause);
-    admit(ENTRY)?;
-    let mut file = File::create(to).map_err(located)?;
+    let io_error = |cause| broken(to.file_name().unwrap_or_default(), &cause);
+    admit(MIN_ENTRY_SIZE)?;
+    let mut file = File::create(to).map_err(io_error)?;
     let mut piece = Vec::new();
     let mut written = 0;
-    while from.by_ref().take(1 << 18).read_to_end(&mut piece).map_err(located)? > 0 {
-        admit(Bytes(written + piece.len() as u64).max(ENTRY) - Bytes(written).max(ENTRY))?;
+    while from.by_ref().take(1 << 18).read_to_end(&mut piece).map_err(io_error)? > 0 {
+        admit(Bytes(written + piece.len() as u64).max(MIN_ENTRY_SIZE) - Bytes(written).max(MIN_ENTRY_SIZE))?;
         written += piece.len() as u64;
-        file.write_all(&piece).map_err(located)?;
+        file.write_all(&piece).map_err(io_error)?;
         piece.clear();
     }
-    file.sync_all().map_err(located).map(|()| written)
+    file.sync_all().map_err(io_error).map(|()| written)
 }
 
 /// Fills `folder`, which must hold no links.
 pub fn unpack(from: impl Read, folder: &Path, admit: &mut impl FnMut(Bytes) -> Result<()>) -> Result<()> {
     let left = Cell::new(HEADERS);
     let damaged = |cause| broken("the archive", &cause);
-    let mut archive = Archive::new(Rationed { inner: from, left: &left });
+    let mut archive = Archive::new(LimitedReader { inner: from, left: &left });
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
         let name = plain(&entry.path().map_err(damaged)?)?;
@@ -94,7 +94,7 @@ pub fn unpack(from: impl Read, folder: &Path, admit: &mut impl FnMut(Bytes) -> R
             }
         };
         let missing = holder.ancestors().take_while(|above| !folder.join(above).exists()).count();
-        admit(Bytes(ENTRY.0 * missing as u64))?;
+        admit(Bytes(MIN_ENTRY_SIZE.0 * missing as u64))?;
         fs::create_dir_all(folder.join(holder)).map_err(|cause| broken(holder, &cause))?;
         if kind == EntryType::Regular {
             left.set(size);

@@ -20,9 +20,9 @@ pub async fn pause_before_end(request: Request) -> Request {
     request.map(|body| Body::from_stream(body.into_data_stream().chain(pause)))
 }
 
-struct Sending<'a>(&'a mpsc::Sender<io::Result<Bytes>>);
+struct ChannelWriter<'a>(&'a mpsc::Sender<io::Result<Bytes>>);
 
-impl Write for Sending<'_> {
+impl Write for ChannelWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0
             .blocking_send(Ok(Bytes::copy_from_slice(bytes)))
@@ -41,7 +41,7 @@ pub fn streamed(
 ) -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
     let (pieces, mut received) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
-        let mut out = BufWriter::with_capacity(1 << 16, Sending(&pieces));
+        let mut out = BufWriter::with_capacity(1 << 16, ChannelWriter(&pieces));
         if let Err(cause) = write(&mut out).and_then(|()| out.flush()) {
             let _ = pieces.blocking_send(Err(cause));
         }

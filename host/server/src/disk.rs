@@ -11,11 +11,11 @@ use cap_std::fs::Dir;
 use fthost_types::Bytes;
 use walkdir::WalkDir;
 
-use crate::limits::{DEPTH, ENTRY, UNMEASURED};
+use crate::limits::{DEPTH, MIN_ENTRY_SIZE, UNMEASURABLE_SIZE};
 
 /// What a file counts as. Holes count, since a download would fill them.
 pub fn charge(metadata: &Metadata) -> Bytes {
-    Bytes(metadata.len().max(metadata.blocks().saturating_mul(512))).max(ENTRY)
+    Bytes(metadata.len().max(metadata.blocks().saturating_mul(512))).max(MIN_ENTRY_SIZE)
 }
 
 /// What these folders count as, with all that is in them. None if some of it lies too deep to be seen.
@@ -33,8 +33,8 @@ pub fn usage<'a>(folders: impl IntoIterator<Item = &'a Path>) -> Option<Bytes> {
 }
 
 /// The same against a quota, which folders that cannot be measured use up.
-pub(crate) fn billed<'a>(folders: impl IntoIterator<Item = &'a Path>) -> Bytes {
-    usage(folders).unwrap_or(UNMEASURED)
+pub(crate) fn billed_usage<'a>(folders: impl IntoIterator<Item = &'a Path>) -> Bytes {
+    usage(folders).unwrap_or(UNMEASURABLE_SIZE)
 }
 
 /// Moves `from` to `to`. Where both are folders, what only `to` has stays. Each file is replaced whole or not at all.

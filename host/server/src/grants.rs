@@ -49,7 +49,7 @@ pub fn of_job(app: &App, tenant: TenantId, request: &JobRequest, folders: &JobFo
         lasting.extend(
             entries
                 .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
-                .take(limits::LASTING_FOLDERS),
+                .take(limits::MAX_LASTING_FOLDERS),
         );
         lasting.retain(|(name, _)| !current.join(name).exists());
     }

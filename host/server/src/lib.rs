@@ -4,22 +4,22 @@
 
 pub mod api;
 pub mod archive;
-mod board;
 pub mod bodies;
+mod capacity;
 pub mod disk;
-mod dispatch;
+mod dispatcher;
 mod grants;
 mod health;
 mod http;
-mod intake;
 mod layout;
 pub mod limits;
-mod machine;
 mod process;
-mod queue;
 mod runner;
-mod shelf;
+mod scheduler_policy;
+mod scheduler_state;
 mod store;
+mod submission;
+mod tenant_files;
 pub mod ticket;
 mod transfer;
 
@@ -37,8 +37,8 @@ pub use layout::Layout;
 pub use store::{Store, Tenant, TenantId};
 use tokio::sync::Notify;
 
-use crate::board::Board;
-use crate::queue::Machine;
+use crate::scheduler_policy::Machine;
+use crate::scheduler_state::SchedulerState;
 
 pub struct Options {
     pub state: PathBuf,
@@ -65,30 +65,31 @@ struct App {
     store: Store,
     machine: Machine,
     /// Taken before the store's lock, never after it.
-    board: Mutex<Board>,
+    scheduler: Mutex<SchedulerState>,
     /// Wakes the dispatcher.
     changed: Notify,
-    turns: Mutex<HashMap<(TenantId, Chore), Turn>>,
+    task_locks: Mutex<HashMap<(TenantId, SlowTask), TaskLock>>,
 }
 
-type Turn = Arc<Mutex<()>>;
+type TaskLock = Arc<Mutex<()>>;
 
 /// Slow work, of which each tenant has one under way at a time, and so holds up only itself.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Chore {
+enum SlowTask {
     Planning,
     Measuring,
 }
 
 impl App {
-    fn board(&self) -> MutexGuard<'_, Board> {
-        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    fn scheduler(&self) -> MutexGuard<'_, SchedulerState> {
+        self.scheduler.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn in_turn<T>(&self, tenant: TenantId, chore: Chore, work: impl FnOnce() -> T) -> T {
-        let turn =
-            Arc::clone(self.turns.lock().unwrap_or_else(PoisonError::into_inner).entry((tenant, chore)).or_default());
-        let _held = turn.lock().unwrap_or_else(PoisonError::into_inner);
+    fn one_at_a_time<T>(&self, tenant: TenantId, task: SlowTask, work: impl FnOnce() -> T) -> T {
+        let lock = Arc::clone(
+            self.task_locks.lock().unwrap_or_else(PoisonError::into_inner).entry((tenant, task)).or_default(),
+        );
+        let _held = lock.lock().unwrap_or_else(PoisonError::into_inner);
         work()
     }
 
@@ -114,27 +115,29 @@ impl Server {
     pub async fn open(options: Options) -> Result<Self> {
         let listener = http::Listener::bind(options.listen, &options.security).await?;
         let layout = Layout::create(&options.state)?;
-        let located = |cause| Error::io(options.state.display(), &cause);
-        let lock = File::create(layout.lock()).map_err(located)?;
+        let io_error = |cause| Error::io(options.state.display(), &cause);
+        let lock = File::create(layout.lock()).map_err(io_error)?;
         if lock.try_lock().is_err() {
             return Err(Error::invalid(
                 Reason::StateInUse,
                 format!("{}: another server is using it", options.state.display()),
             ));
         }
-        disk::empty(&layout.staging()).map_err(located)?;
+        disk::empty(&layout.staging()).map_err(io_error)?;
         grants::check_shared(&options.shared_folders, &layout)?;
 
         let store = Store::open(&layout.database())?;
         // An earlier server's jobs end when it does, but until they have, their memory is not free to be measured.
-        let survivors = runner::outlast_earlier_jobs(&store, &layout).await?;
-        let machine = machine::survey(&options)?;
-        let board = Mutex::new(Board::new(&machine));
-        let turns = Mutex::default();
-        let app = Arc::new(App { options, layout, store, machine, board, changed: Notify::new(), turns });
+        let orphans = runner::wait_for_orphaned_jobs(&store, &layout).await?;
+        let machine = capacity::probe(&options)?;
+        let scheduler = Mutex::new(SchedulerState::new(&machine));
+        let task_locks = Mutex::default();
+        let app = Arc::new(App { options, layout, store, machine, scheduler, changed: Notify::new(), task_locks });
         app.blocking(move |app| {
-            survivors.iter().try_for_each(|job| runner::settle(app, job, runner::Cause::ServerStopped, None))?;
-            app.store.tenants()?.iter().try_for_each(|tenant| shelf::measure(app, tenant.id))
+            orphans
+                .iter()
+                .try_for_each(|job| runner::measure_and_finish(app, job, runner::StopCause::ServerStopped, None))?;
+            app.store.tenants()?.iter().try_for_each(|tenant| tenant_files::measure(app, tenant.id))
         })
         .await?;
         Ok(Self { app, listener, _lock: lock })
@@ -149,13 +152,13 @@ impl Server {
         let stopped = async {
             stop.await;
             tracing::info!("stopping");
-            self.app.board().stopping = true;
+            self.app.scheduler().stopping = true;
             self.app.changed.notify_one();
             std::future::pending().await
         };
         tokio::select! {
             () = self.listener.serve(http::router(&self.app)) => {}
-            () = dispatch::until_stopped(&self.app) => {}
+            () = dispatcher::until_stopped(&self.app) => {}
             () = stopped => {}
         }
     }

@@ -53,7 +53,7 @@ impl Process {
     pub async fn listen(&mut self, mut hear: impl FnMut(Pulse)) {
         while let Ok(Some(line)) = self.messages.next_line().await {
             match serde_json::from_str(&line) {
-                Ok(JobMessage::Pulse(pulse)) => hear(pulse),
+                Ok(JobMessage::Pulse(heartbeat)) => hear(heartbeat),
                 Ok(JobMessage::Ended(ending)) => self.ending = Some(ending),
                 // A process that was killed can leave half a line.
                 Err(_) => {}
@@ -69,17 +69,17 @@ impl Process {
     /// Cancels it if it still runs, and returns when nothing of it or of its workers is left.
     pub async fn end(mut self, folder: &Path) -> io::Result<ExitStatus> {
         drop(self.orders);
-        if timeout(limits::ENDING, self.child.wait()).await.is_err() {
+        if timeout(limits::EXIT_TIMEOUT, self.child.wait()).await.is_err() {
             self.child.start_kill()?;
         }
         let status = self.child.wait().await;
-        outlast(folder).await;
+        wait_until_gone(folder).await;
         status
     }
 }
 
 /// Returns when no process of the job in `folder` is left.
-pub async fn outlast(folder: &Path) {
+pub async fn wait_until_gone(folder: &Path) {
     let Ok(lock) = File::open(folder.join(LOCK)) else { return };
     while let Err(TryLockError::WouldBlock) = lock.try_lock() {
         tokio::time::sleep(Duration::from_millis(10)).await;

@@ -10,17 +10,17 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::api::{Caps, JobRequest, Kind, State, Stream};
-use crate::board::Board;
 use crate::layout::{JobFolders, Layout};
 use crate::process::{self, Process};
-use crate::queue::Demand;
-use crate::store::{Active, Store, TenantId, Verdict};
+use crate::scheduler_policy::ResourceRequest;
+use crate::scheduler_state::SchedulerState;
+use crate::store::{ActiveJob, AttemptOutcome, Store, TenantId};
 use crate::ticket::{ENDING, Ending, Order, PROGRAM, Pulse, Ticket};
 use crate::{App, disk, grants, limits};
 
 /// Why a job ends, if it does not end by itself.
 #[derive(Clone, Debug)]
-pub enum Cause {
+pub enum StopCause {
     Cancelled,
     TenantRemoved,
     ServerStopped,
@@ -28,16 +28,16 @@ pub enum Cause {
     Fault(Error),
 }
 
-impl Cause {
-    fn lets_it_save(&self) -> bool {
+impl StopCause {
+    fn allows_checkpoint(&self) -> bool {
         matches!(self, Self::ServerStopped | Self::TimedOut(_))
     }
 
-    pub fn overrules(&self, earlier: Option<&Self>) -> bool {
-        earlier.is_none_or(|earlier| earlier.lets_it_save() && !self.lets_it_save())
+    pub fn overrides(&self, earlier: Option<&Self>) -> bool {
+        earlier.is_none_or(|earlier| earlier.allows_checkpoint() && !self.allows_checkpoint())
     }
 
-    fn verdict(self) -> (State, Error) {
+    fn outcome(self) -> (State, Error) {
         let cancelled = |reason, message: &str| Error::new(ErrorCode::Cancelled, reason, message);
         match self {
             Self::Cancelled => (State::Cancelled, cancelled(Reason::Cancelled, "the job was cancelled")),
@@ -57,12 +57,12 @@ impl Cause {
     }
 }
 
-pub struct Start {
-    pub job: Active,
+pub struct Attempt {
+    pub job: ActiveJob,
     pub caps: Caps,
-    pub orders: watch::Receiver<Option<Cause>>,
+    pub orders: watch::Receiver<Option<StopCause>>,
     pub disk_limits: watch::Receiver<Bytes>,
-    pub pulses: watch::Sender<Pulse>,
+    pub heartbeats: watch::Sender<Pulse>,
 }
 
 /// What the process of a job is told, but for what differs between its starts.
@@ -70,7 +70,7 @@ pub fn ticket(
     app: &App,
     tenant: TenantId,
     request: &JobRequest,
-    demand: &Demand,
+    resources: &ResourceRequest,
     folders: &JobFolders,
 ) -> Result<Ticket> {
     let options = &app.options;
@@ -84,10 +84,10 @@ pub fn ticket(
         json: request.json,
         grants: grants::of_job(app, tenant, request, folders)?,
         hub_models: options.hub_models.clone(),
-        devices: demand.devices.clone(),
+        devices: resources.devices.clone(),
         threads: request.threads.and_then(|threads| threads.try_into().ok()).or(options.threads),
-        memory: demand.memory,
-        workers_memory: demand.host_memory - process_memory,
+        memory: resources.memory,
+        workers_memory: resources.host_memory - process_memory,
         process_memory,
         guest_memory,
         compile_seconds: options.compile_seconds,
@@ -99,15 +99,15 @@ pub fn ticket(
     })
 }
 
-pub async fn run(app: Arc<App>, mut start: Start) {
-    let (cause, ending) = supervise(&app, &mut start).await.unwrap_or_else(|error| (Cause::Fault(error), None));
+pub async fn run(app: Arc<App>, mut attempt: Attempt) {
+    let (cause, ending) = supervise(&app, &mut attempt).await.unwrap_or_else(|error| (StopCause::Fault(error), None));
     // Its memory stays reserved until the database has the verdict.
     loop {
-        let job = start.job.clone();
+        let job = attempt.job.clone();
         let cause = cause.clone();
         let ending = ending.clone();
-        let Err(error) = app.blocking(move |app| settle(app, &job, cause, ending)).await else { break };
-        tracing::error!(job = start.job.id.0, %error, "the job's end could not be stored");
+        let Err(error) = app.blocking(move |app| measure_and_finish(app, &job, cause, ending)).await else { break };
+        tracing::error!(job = attempt.job.id.0, %error, "the job's end could not be stored");
         sleep(Duration::from_secs(5)).await;
     }
     app.changed.notify_one();
@@ -116,14 +116,14 @@ pub async fn run(app: Arc<App>, mut start: Start) {
 /// Returns when nothing of the job is left running, with the ending that its process sent, if it sent one.
 async fn supervise(
     app: &Arc<App>,
-    Start { job, caps, orders, disk_limits, pulses }: &mut Start,
-) -> Result<(Cause, Option<Ending>)> {
+    Attempt { job, caps, orders, disk_limits, heartbeats }: &mut Attempt,
+) -> Result<(StopCause, Option<Ending>)> {
     let own = job.clone();
     let folder = app.layout.job(job.tenant, job.id).private;
     let prepare = move |app: &Arc<App>| {
         let request = app.store.request(own.id)?;
         Ok((
-            ticket(app, own.tenant, &request, &own.demand, &app.layout.job(own.tenant, own.id))?,
+            ticket(app, own.tenant, &request, &own.resources, &app.layout.job(own.tenant, own.id))?,
             request.timeout_seconds,
         ))
     };
@@ -135,92 +135,102 @@ async fn supervise(
     let lost = |cause| Error::io("the job's process", &cause);
     let mut process = Process::start(&folder, &ticket).await.map_err(lost)?;
 
-    let hear = |pulse| _ = pulses.send_replace(pulse);
+    let hear = |heartbeat| _ = heartbeats.send_replace(heartbeat);
     let seconds = asked_seconds.unwrap_or(f64::MAX).min(caps.hours * 3600.0);
     let mut deadline = std::pin::pin!(sleep(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)));
     let mut cause = loop {
         tokio::select! {
             () = process.listen(hear) => break None,
-            () = &mut deadline => break Some(Cause::TimedOut(seconds)),
+            () = &mut deadline => break Some(StopCause::TimedOut(seconds)),
             Ok(order) = orders.wait_for(Option::is_some) => break order.clone(),
             Ok(()) = disk_limits.changed() => {}
         }
         let limit = *disk_limits.borrow();
         process.tell(&Order::LimitDisk(limit)).await;
     };
-    if let Some(saving) = cause.clone().filter(Cause::lets_it_save) {
+    if let Some(saving) = cause.clone().filter(StopCause::allows_checkpoint) {
         process.tell(&Order::Save).await;
         tokio::select! {
-            _ = timeout(limits::SAVING, process.listen(hear)) => {}
-            Ok(order) = orders.wait_for(|order| order.as_ref().is_some_and(|order| order.overrules(Some(&saving)))) => cause = order.clone(),
+            _ = timeout(limits::CHECKPOINT_TIMEOUT, process.listen(hear)) => {}
+            Ok(order) = orders.wait_for(|order| order.as_ref().is_some_and(|order| order.overrides(Some(&saving)))) => cause = order.clone(),
         }
     }
     let ending = process.ending.take();
     let status = process.end(&folder).await.map_err(lost)?;
-    let died = || Cause::Fault(Error::failed(Reason::JobLost, format!("the job's process died ({status})")));
+    let died = || StopCause::Fault(Error::failed(Reason::JobLost, format!("the job's process died ({status})")));
     Ok((cause.unwrap_or_else(died), ending))
 }
 
 /// The jobs that were running when the last server ended.
-pub async fn outlast_earlier_jobs(store: &Store, layout: &Layout) -> Result<Vec<Active>> {
+pub async fn wait_for_orphaned_jobs(store: &Store, layout: &Layout) -> Result<Vec<ActiveJob>> {
     let running: Vec<_> = store.active()?.into_iter().filter(|job| job.state == State::Running).collect();
     for job in &running {
         tracing::info!(job = job.id.0, "waiting for the last server's processes to end");
-        process::outlast(&layout.job(job.tenant, job.id).private).await;
+        process::wait_until_gone(&layout.job(job.tenant, job.id).private).await;
     }
     Ok(running)
 }
 
 /// Stores the verdict on a job whose processes are gone, and returns its memory.
-pub fn settle(app: &App, job: &Active, cause: Cause, ending: Option<Ending>) -> Result<()> {
-    let measured = Active { disk: measure(app, job), ..job.clone() };
-    conclude(app, &mut app.board(), &measured, cause, ending)
+pub fn measure_and_finish(app: &App, job: &ActiveJob, cause: StopCause, ending: Option<Ending>) -> Result<()> {
+    let measured = ActiveJob { disk: measure(app, job), ..job.clone() };
+    finish(app, &mut app.scheduler(), &measured, cause, ending)
 }
 
-fn measure(app: &App, job: &Active) -> Bytes {
-    disk::billed(app.layout.job(job.tenant, job.id).both())
+fn measure(app: &App, job: &ActiveJob) -> Bytes {
+    disk::billed_usage(app.layout.job(job.tenant, job.id).both())
 }
 
 /// The same for a job whose `disk` is known. A job that has sent its own `ending`, or left it in its folder, keeps that
 /// whatever the `cause`.
-pub fn conclude(app: &App, board: &mut Board, job: &Active, cause: Cause, ending: Option<Ending>) -> Result<()> {
+pub fn finish(
+    app: &App,
+    scheduler: &mut SchedulerState,
+    job: &ActiveJob,
+    cause: StopCause,
+    ending: Option<Ending>,
+) -> Result<()> {
     let folders = app.layout.job(job.tenant, job.id);
     let request = app.store.request(job.id)?;
-    let activity = board.running().get(&job.id).map(|running| running.pulse.borrow().activity).unwrap_or_default();
+    let activity =
+        scheduler.running().get(&job.id).map(|running| running.heartbeat.borrow().activity).unwrap_or_default();
     let say = |stream, line: String| _ = process::log(&folders.private, stream).map(|mut log| writeln!(log, "{line}"));
     // What stops the server may have signalled the job's processes too.
-    let is_casualty = |reason: &Reason| {
-        board.stopping && matches!(reason, Reason::Interrupted | Reason::WorkerLost | Reason::JobLost)
+    let is_due_to_shutdown = |reason: &Reason| {
+        scheduler.stopping && matches!(reason, Reason::Interrupted | Reason::WorkerLost | Reason::JobLost)
     };
     let ended = match (ending.or_else(|| process::ending(&folders.private)), cause) {
-        (Some(Ending { error: Some(error), .. }), _) if is_casualty(&error.reason) => {
+        (Some(Ending { error: Some(error), .. }), _) if is_due_to_shutdown(&error.reason) => {
             disk::remove(&folders.private.join(ENDING)).map_err(|cause| Error::io(ENDING, &cause))?;
-            (None, Cause::ServerStopped)
+            (None, StopCause::ServerStopped)
         }
-        (None, Cause::Fault(error)) if is_casualty(&error.reason) => (None, Cause::ServerStopped),
+        (None, StopCause::Fault(error)) if is_due_to_shutdown(&error.reason) => (None, StopCause::ServerStopped),
         other => other,
     };
-    let verdict = match ended {
+    let outcome = match ended {
         (Some(ending), _) => {
-            Verdict::Final(if ending.exit_code == 0 { State::Succeeded } else { State::Failed }, ending)
+            AttemptOutcome::Final(if ending.exit_code == 0 { State::Succeeded } else { State::Failed }, ending)
         }
-        (None, Cause::ServerStopped) if request.kind == Kind::Config || request.restart => {
+        (None, StopCause::ServerStopped) if request.kind == Kind::Config || request.restart => {
             say(Stream::Stderr, "notice: the server stopped; the job is queued again".to_owned());
-            Verdict::Requeue
+            AttemptOutcome::Requeue
         }
         (None, cause) => {
-            let (state, error) = cause.verdict();
+            let (state, error) = cause.outcome();
             say(Stream::Stderr, format!("error: {error}"));
             if request.json {
                 say(Stream::Stdout, json!({ "error": error }).to_string());
             }
-            Verdict::Final(state, Ending { exit_code: error.code.exit_code(), error: Some(error.into()), activity })
+            AttemptOutcome::Final(
+                state,
+                Ending { exit_code: error.code.exit_code(), error: Some(error.into()), activity },
+            )
         }
     };
-    app.store.settle(job.id, &verdict, job.disk)?;
-    board.release(job.id);
-    let Verdict::Final(state, ending) = verdict else { return Ok(()) };
-    *board.ended.entry(state).or_default() += 1;
+    app.store.record_outcome(job.id, &outcome, job.disk)?;
+    scheduler.release(job.id);
+    let AttemptOutcome::Final(state, ending) = outcome else { return Ok(()) };
+    *scheduler.ended.entry(state).or_default() += 1;
     let reason = ending.error.map(|error| error.reason.to_string());
     tracing::info!(
         job = job.id.0,
@@ -230,12 +240,12 @@ pub fn conclude(app: &App, board: &mut Board, job: &Active, cause: Cause, ending
         reason,
         "ended"
     );
-    board.spent.push(job.clone());
+    scheduler.awaiting_cleanup.push(job.clone());
     Ok(())
 }
 
 /// Removes a finished job's program and uploads, which count against the quota and which nothing reads any more.
-pub fn clear(app: &App, job: &Active) -> Result<()> {
+pub fn remove_inputs(app: &App, job: &ActiveJob) -> Result<()> {
     let folders = app.layout.job(job.tenant, job.id);
     // What stays is measured, and goes with the job.
     let _ = (std::fs::remove_file(folders.private.join(PROGRAM)), std::fs::remove_dir_all(folders.uploads()));

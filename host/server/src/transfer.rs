@@ -22,9 +22,9 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn begin(app: &Arc<App>, tenant: &Tenant) -> Result<Self> {
-        let mut board = app.board();
-        let count = &mut board.transfers.entry(tenant.id).or_default().count;
-        if *count == limits::TRANSFERS {
+        let mut scheduler = app.scheduler();
+        let count = &mut scheduler.transfers.entry(tenant.id).or_default().count;
+        if *count == limits::MAX_TRANSFERS {
             return Err(Error::failed(
                 Reason::Busy,
                 format!("you have {count} transfers under way, which is the limit; try again"),
@@ -43,14 +43,14 @@ impl Transfer {
 
     /// Counts `bytes` against the quota, or refuses them.
     pub fn admit(&mut self, bytes: Bytes) -> Result<()> {
-        let board = &mut *self.app.board();
-        let stored = match self.stored.filter(|(_, changes)| *changes == board.disk_changes) {
+        let scheduler = &mut *self.app.scheduler();
+        let stored = match self.stored.filter(|(_, changes)| *changes == scheduler.disk_changes) {
             Some((stored, _)) => stored,
-            None => self.stored.insert((self.app.store.disk_bytes(self.tenant)?, board.disk_changes)).0,
+            None => self.stored.insert((self.app.store.disk_bytes(self.tenant)?, scheduler.disk_changes)).0,
         };
-        let used = stored + board.unstored_disk(self.tenant);
+        let used = stored + scheduler.unstored_disk(self.tenant);
         let quota = self.quota;
-        let transfers = board.transfers.entry(self.tenant).or_default();
+        let transfers = scheduler.transfers.entry(self.tenant).or_default();
         if used + transfers.bytes + bytes > quota {
             return Err(Error::invalid(
                 Reason::Quota,
@@ -66,10 +66,10 @@ impl Transfer {
 impl Drop for Transfer {
     fn drop(&mut self) {
         self.staging.take();
-        let board = &mut *self.app.board();
-        let transfers = board.transfers.entry(self.tenant).or_default();
+        let scheduler = &mut *self.app.scheduler();
+        let transfers = scheduler.transfers.entry(self.tenant).or_default();
         transfers.count -= 1;
         transfers.bytes -= self.written;
-        board.disk_changes += 1;
+        scheduler.disk_changes += 1;
     }
 }

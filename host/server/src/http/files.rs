@@ -10,19 +10,19 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use super::answer::Answer;
-use super::{Shared, auth};
+use super::response::ApiResult;
+use super::{AppState, auth};
 use crate::api::{Listing, Refusal, TAR};
 use crate::bodies::{reader, streamed};
-use crate::shelf::{Content, Place};
 use crate::store::Tenant;
+use crate::tenant_files::{Content, TenantPath};
 use crate::transfer::Transfer;
 use crate::{App, archive};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub struct At {
+pub struct PathParams {
     /// In your lasting folder, or under `jobs/ID`. By default the top.
     #[serde(default)]
     #[param(required = false)]
@@ -34,30 +34,38 @@ pub struct At {
     get,
     path = "/v1/listing",
     operation_id = "list_files",
-    params(At),
+    params(PathParams),
     responses(
         (status = 200, description = "Success", body = Listing),
         (status = "4XX", description = "Refused", body = Refusal),
     ),
 )]
-pub async fn list(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<Json<Listing>> {
-    Ok(Json(app.blocking(move |app| Place::find(app, tenant.id, &path)?.list()).await?))
+pub async fn list(
+    State(app): AppState,
+    tenant: Tenant,
+    Query(PathParams { path }): Query<PathParams>,
+) -> ApiResult<Json<Listing>> {
+    Ok(Json(app.blocking(move |app| TenantPath::find(app, tenant.id, &path)?.list()).await?))
 }
 
 /// Download a file, or a folder as a tar archive
 #[utoipa::path(
     get,
     path = "/v1/files",
-    params(At),
+    params(PathParams),
     responses(
         (status = 200, description = "Success", content(("application/octet-stream"), ("application/x-tar"))),
         (status = "4XX", description = "Refused", body = Refusal),
     ),
 )]
-pub async fn pull(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<Response> {
+pub async fn pull(
+    State(app): AppState,
+    tenant: Tenant,
+    Query(PathParams { path }): Query<PathParams>,
+) -> ApiResult<Response> {
     let open = move |app: &Arc<App>| {
         let transfer = Transfer::begin(app, &tenant)?;
-        let place = Place::find(app, tenant.id, &path)?;
+        let place = TenantPath::find(app, tenant.id, &path)?;
         let content = place.content()?;
         let name = place.name();
         let (kind, saved_as) = if matches!(content, Content::Folder(..)) {
@@ -101,9 +109,9 @@ pub struct Download {
         (status = "4XX", description = "Refused", body = Refusal),
     ),
 )]
-pub async fn download(State(app): Shared, Form(Download { token, path }): Form<Download>) -> Answer<Response> {
+pub async fn download(State(app): AppState, Form(Download { token, path }): Form<Download>) -> ApiResult<Response> {
     let tenant = auth::authenticate(&app, token).await?;
-    pull(State(app), tenant, Query(At { path })).await
+    pull(State(app), tenant, Query(PathParams { path })).await
 }
 
 /// Upload a file, or a folder's contents as a tar archive
@@ -112,21 +120,21 @@ pub async fn download(State(app): Shared, Form(Download { token, path }): Form<D
 #[utoipa::path(
     put,
     path = "/v1/files",
-    params(At),
+    params(PathParams),
     request_body(content(("application/octet-stream"), ("application/x-tar"))),
     responses((status = 204, description = "Done"), (status = "4XX", description = "Refused", body = Refusal)),
 )]
 pub async fn push(
-    State(app): Shared,
+    State(app): AppState,
     tenant: Tenant,
-    Query(At { path }): Query<At>,
+    Query(PathParams { path }): Query<PathParams>,
     headers: HeaderMap,
     body: Body,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     let is_folder = headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == TAR);
     let store = move |app: &Arc<App>| {
         let mut transfer = Transfer::begin(app, &tenant)?;
-        let place = Place::find(app, tenant.id, &path)?;
+        let place = TenantPath::find(app, tenant.id, &path)?;
         place.store(app, tenant.id, &mut transfer, reader(body.into_data_stream()), is_folder)
     };
     Ok(app.blocking(store).await.map(|()| StatusCode::NO_CONTENT)?)
@@ -136,13 +144,17 @@ pub async fn push(
 #[utoipa::path(
     delete,
     path = "/v1/files",
-    params(At),
+    params(PathParams),
     responses((status = 204, description = "Done"), (status = "4XX", description = "Refused", body = Refusal)),
 )]
-pub async fn remove(State(app): Shared, tenant: Tenant, Query(At { path }): Query<At>) -> Answer<StatusCode> {
+pub async fn remove(
+    State(app): AppState,
+    tenant: Tenant,
+    Query(PathParams { path }): Query<PathParams>,
+) -> ApiResult<StatusCode> {
     let remove = move |app: &Arc<App>| {
         let _under_way = Transfer::begin(app, &tenant)?;
-        Place::find(app, tenant.id, &path)?.remove(app, tenant.id)
+        TenantPath::find(app, tenant.id, &path)?.remove(app, tenant.id)
     };
     app.blocking(remove).await?;
     app.changed.notify_one();

@@ -13,19 +13,19 @@ use serde::Deserialize;
 use tokio::runtime::Handle;
 use utoipa::{IntoParams, ToSchema};
 
-use super::Shared;
-use super::answer::Answer;
+use super::AppState;
+use super::response::ApiResult;
 use crate::api::{Job, JobRequest, Jobs, Refusal, Stream};
 use crate::bodies::reader;
-use crate::intake::Intake;
 use crate::store::{JobId, Tenant, TenantId};
+use crate::submission::PendingJob;
 use crate::transfer::Transfer;
 use crate::{App, archive, bad_request, limits};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub struct Page {
+pub struct ListParams {
     /// 50 by default, and at most 1,000.
     limit: Option<u64>,
     /// Only jobs with a lower id.
@@ -39,22 +39,22 @@ pub struct Page {
     get,
     path = "/v1/jobs",
     operation_id = "list_jobs",
-    params(Page),
+    params(ListParams),
     responses(
         (status = 200, description = "Success", body = Jobs),
         (status = "4XX", description = "Refused", body = Refusal),
     ),
 )]
-pub async fn list(State(app): Shared, tenant: Tenant, Query(page): Query<Page>) -> Answer<Json<Jobs>> {
+pub async fn list(State(app): AppState, tenant: Tenant, Query(page): Query<ListParams>) -> ApiResult<Json<Jobs>> {
     let before = JobId(page.before.unwrap_or(i64::MAX));
     let limit = page.limit.unwrap_or(50);
     if limit > limits::JOBS_PAGE {
         return Err(bad_request(format!("limit is {limit}; expected at most {}", limits::JOBS_PAGE)).into());
     }
     let read = move |app: &Arc<App>| {
-        let board = app.board();
+        let scheduler = app.scheduler();
         let jobs = app.store.jobs(tenant.id, before, limit, page.active == Some(true))?;
-        Ok(jobs.into_iter().map(|job| board.complete(tenant.id, job)).collect())
+        Ok(jobs.into_iter().map(|job| scheduler.complete(tenant.id, job)).collect())
     };
     Ok(Json(Jobs { jobs: app.blocking(read).await? }))
 }
@@ -100,7 +100,7 @@ fn part<'a>(parts: &'a mut Multipart, name: &str) -> Result<Option<Field<'a>>> {
         (status = "4XX", description = "Refused", body = Refusal),
     ),
 )]
-pub async fn submit(State(app): Shared, tenant: Tenant, mut parts: Multipart) -> Answer<(StatusCode, Json<Job>)> {
+pub async fn submit(State(app): AppState, tenant: Tenant, mut parts: Multipart) -> ApiResult<(StatusCode, Json<Job>)> {
     // This future is dropped when its connection closes.
     let connected = Arc::new(());
     let client = Arc::downgrade(&connected);
@@ -108,20 +108,20 @@ pub async fn submit(State(app): Shared, tenant: Tenant, mut parts: Multipart) ->
         let transfer = Transfer::begin(app, &tenant)?;
         let missing = |name| bad_request(format!("the part {name} is missing"));
         let request = reader(part(&mut parts, "request")?.ok_or_else(|| missing("request"))?);
-        let request = fthost_files::read_text(request, "the request", limits::REQUEST)?;
+        let request = fthost_files::read_text(request, "the request", limits::MAX_REQUEST_SIZE)?;
         let request = serde_json::from_str(&request).map_err(|cause| bad_request(format!("the request: {cause}")))?;
-        let mut intake = Intake::begin(app, &tenant, transfer, request)?;
-        intake.add_program(reader(part(&mut parts, "program")?.ok_or_else(|| missing("program"))?))?;
+        let mut pending = PendingJob::begin(app, &tenant, transfer, request)?;
+        pending.add_program(reader(part(&mut parts, "program")?.ok_or_else(|| missing("program"))?))?;
         while let Some(archive) = part(&mut parts, "dir")? {
-            intake.add_dir(reader(archive))?;
+            pending.add_dir(reader(archive))?;
         }
-        intake.accept(|| client.strong_count() > 0)
+        pending.accept(|| client.strong_count() > 0)
     };
     Ok((StatusCode::CREATED, Json(app.blocking(receive).await?)))
 }
 
 async fn find(app: &Arc<App>, tenant: TenantId, id: i64) -> Result<Job> {
-    app.blocking(move |app| Ok(app.board().complete(tenant, app.store.job(tenant, JobId(id))?))).await
+    app.blocking(move |app| Ok(app.scheduler().complete(tenant, app.store.job(tenant, JobId(id))?))).await
 }
 
 /// One of your jobs
@@ -135,7 +135,7 @@ async fn find(app: &Arc<App>, tenant: TenantId, id: i64) -> Result<Job> {
         (status = "4XX", description = "Refused", body = Refusal),
     ),
 )]
-pub async fn show(State(app): Shared, tenant: Tenant, Path(id): Path<i64>) -> Answer<Json<Job>> {
+pub async fn show(State(app): AppState, tenant: Tenant, Path(id): Path<i64>) -> ApiResult<Json<Job>> {
     Ok(Json(find(&app, tenant.id, id).await?))
 }
 
@@ -151,7 +151,7 @@ pub async fn show(State(app): Shared, tenant: Tenant, Path(id): Path<i64>) -> An
         (status = "4XX", description = "Refused", body = Refusal),
     ),
 )]
-pub async fn cancel(State(app): Shared, tenant: Tenant, Path(id): Path<i64>) -> Answer<Json<Job>> {
+pub async fn cancel(State(app): AppState, tenant: Tenant, Path(id): Path<i64>) -> ApiResult<Json<Job>> {
     let mut job = find(&app, tenant.id, id).await?;
     app.blocking(move |app| app.store.ask_to_cancel(JobId(id))).await?;
     app.changed.notify_one();
@@ -168,7 +168,7 @@ pub async fn cancel(State(app): Shared, tenant: Tenant, Path(id): Path<i64>) -> 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub struct From {
+pub struct LogParams {
     /// In bytes. A negative one counts from the end.
     offset: Option<i64>,
 }
@@ -177,7 +177,7 @@ pub struct From {
 #[utoipa::path(
     get,
     path = "/v1/jobs/{id}/logs/{stream}",
-    params(("id" = i64, Path), ("stream" = Stream, Path), From),
+    params(("id" = i64, Path), ("stream" = Stream, Path), LogParams),
     responses(
         (status = 200, description = "Success", content_type = "application/octet-stream", headers(
             ("fthost-offset" = u64, description = "Where the next read starts"),
@@ -186,11 +186,11 @@ pub struct From {
     ),
 )]
 pub async fn logs(
-    State(app): Shared,
+    State(app): AppState,
     tenant: Tenant,
     Path((id, stream)): Path<(i64, Stream)>,
-    Query(from): Query<From>,
-) -> Answer<impl IntoResponse> {
+    Query(from): Query<LogParams>,
+) -> ApiResult<impl IntoResponse> {
     let read = move |app: &Arc<App>| {
         // What a flood has written past the limit is about to be taken back.
         let is_settled = app.store.job(tenant.id, JobId(id))?.state.is_final() || stream == Stream::Curves;
@@ -205,7 +205,7 @@ pub async fn logs(
             let start = u64::try_from(offset)
                 .map_or_else(|_| size.saturating_sub(offset.unsigned_abs()), |start| start.min(size));
             file.seek(SeekFrom::Start(start))?;
-            let count = file.take(limits::LOG_PAGE.0.min(size - start)).read_to_end(&mut bytes)?;
+            let count = file.take(limits::MAX_LOG_PAGE.0.min(size - start)).read_to_end(&mut bytes)?;
             Ok((start + count as u64, size, bytes))
         };
         read().map_err(|cause| Error::io("the log", &cause))

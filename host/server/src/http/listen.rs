@@ -72,15 +72,15 @@ impl Listener {
             }
             _ => None,
         };
-        let located = |cause| Error::io(format_args!("--listen {address}"), &cause);
-        let socket = TcpListener::bind(address).await.map_err(located)?;
+        let io_error = |cause| Error::io(format_args!("--listen {address}"), &cause);
+        let socket = TcpListener::bind(address).await.map_err(io_error)?;
         let url =
-            format!("{}://{}", if tls.is_some() { "https" } else { "http" }, socket.local_addr().map_err(located)?);
+            format!("{}://{}", if tls.is_some() { "https" } else { "http" }, socket.local_addr().map_err(io_error)?);
         Ok(Self { socket, tls, url })
     }
 
     pub async fn serve(&self, router: Router) {
-        let slots = Arc::new(Semaphore::new(limits::CONNECTIONS));
+        let slots = Arc::new(Semaphore::new(limits::MAX_CONNECTIONS));
         while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
             match self.socket.accept().await {
                 Ok((stream, _)) => {
@@ -99,10 +99,10 @@ impl Listener {
 async fn connection(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) -> io::Result<()> {
     stream.set_nodelay(true)?;
     // The kernel then drops a client that takes nothing of a download.
-    rustix::net::sockopt::set_tcp_user_timeout(&stream, limits::STALL.as_millis() as u32)?;
+    rustix::net::sockopt::set_tcp_user_timeout(&stream, limits::STALL_TIMEOUT.as_millis() as u32)?;
     let kept = stream.as_fd().try_clone_to_owned()?;
     match tls {
-        Some(tls) => requests(timeout(limits::GREETING, tls.accept(stream)).await??, router).await,
+        Some(tls) => requests(timeout(limits::HANDSHAKE_TIMEOUT, tls.accept(stream)).await??, router).await,
         None => requests(stream, router).await,
     }
     let mut rest = TcpStream::from_std(kept.into())?;
@@ -112,7 +112,7 @@ async fn connection(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router)
 
 async fn requests(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(limits::GREETING).max_buf_size(64 << 10);
+    http.timer(TokioTimer::new()).header_read_timeout(limits::HANDSHAKE_TIMEOUT).max_buf_size(64 << 10);
     // A client's fault is no news to the operator.
     let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
 }

@@ -10,8 +10,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::Shared;
-use super::answer::Answer;
+use super::AppState;
+use super::response::ApiResult;
 use crate::App;
 use crate::api::State::{Cancelled, Failed, Interrupted, Queued, Running, Succeeded};
 
@@ -26,7 +26,7 @@ type Labels = [(&'static str, String); 1];
     security(()),
     responses((status = 200, description = "Success", body = String)),
 )]
-pub async fn metrics(State(app): Shared) -> Answer<impl IntoResponse> {
+pub async fn metrics(State(app): AppState) -> ApiResult<impl IntoResponse> {
     Ok((
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
         app.blocking(encode).await?,
@@ -34,11 +34,11 @@ pub async fn metrics(State(app): Shared) -> Answer<impl IntoResponse> {
 }
 
 fn encode(app: &Arc<App>) -> Result<String> {
-    let board = app.board();
+    let scheduler = app.scheduler();
     let active = app.store.active()?;
     let mut registry = Registry::with_prefix("fthost");
     let [capacity, reserved, peak, jobs] = [(); 4].map(|()| Family::<Labels, Gauge<u64, AtomicU64>>::default());
-    for (pool, record) in app.machine.pools().zip(&board.records) {
+    for (pool, record) in app.machine.pools().zip(&scheduler.histories) {
         for (gauge, Bytes(bytes)) in [(&capacity, pool.capacity), (&reserved, record.reserved()), (&peak, record.peak)]
         {
             gauge.get_or_create(&[("device", pool.name.clone())]).set(bytes);
@@ -52,7 +52,7 @@ fn encode(app: &Arc<App>) -> Result<String> {
     for state in [Succeeded, Failed, Cancelled, Interrupted] {
         ended
             .get_or_create(&[("state", state.name().to_owned())])
-            .inc_by(board.ended.get(&state).copied().unwrap_or(0));
+            .inc_by(scheduler.ended.get(&state).copied().unwrap_or(0));
     }
     let resident = Gauge::<u64, AtomicU64>::default();
     resident.set(fthost_files::kernel_figure("/proc/self/status", "VmRSS:").unwrap_or_default().0);

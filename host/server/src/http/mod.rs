@@ -1,12 +1,12 @@
 //! The routes. Each is declared once, for the router and for the OpenAPI document.
 
-mod answer;
 mod auth;
 mod files;
 mod jobs;
 mod listen;
 mod metrics;
 mod page;
+mod response;
 mod status;
 
 use std::sync::Arc;
@@ -23,7 +23,7 @@ use utoipa_axum::routes;
 
 use crate::{App, bodies, limits};
 
-type Shared = axum::extract::State<Arc<App>>;
+type AppState = axum::extract::State<Arc<App>>;
 
 #[derive(OpenApi)]
 #[openapi(info(title = "fthost"), security(("token" = [])), components(schemas(crate::api::Stream)))]
@@ -54,7 +54,7 @@ pub fn router(app: &Arc<App>) -> Router {
         .route("/openapi.json", get(Json(document)))
         .route("/", get(page::index))
         .route("/page/{name}", get(page::file))
-        .layer(RequestBodyTimeoutLayer::new(limits::STALL))
-        .layer(middleware::from_fn(answer::finish))
+        .layer(RequestBodyTimeoutLayer::new(limits::STALL_TIMEOUT))
+        .layer(middleware::from_fn(response::finish))
         .with_state(Arc::clone(app))
 }

@@ -7,8 +7,8 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use fthost_types::{Bytes, Result};
 
-use super::Shared;
-use super::answer::Answer;
+use super::AppState;
+use super::response::ApiResult;
 use crate::App;
 use crate::api::{self, Account, Counts, DeviceStatus, Refusal, Sample, Share, Status};
 use crate::store::{Tenant, TenantId, now};
@@ -24,29 +24,29 @@ use crate::store::{Tenant, TenantId, now};
         (status = "4XX", description = "Refused", body = Refusal),
     ),
 )]
-pub async fn status(State(app): Shared, tenant: Tenant) -> Answer<Json<Status>> {
+pub async fn status(State(app): AppState, tenant: Tenant) -> ApiResult<Json<Status>> {
     Ok(Json(app.blocking(move |app| describe(app, tenant)).await?))
 }
 
 fn describe(app: &Arc<App>, tenant: Tenant) -> Result<Status> {
     let named = if tenant.caps.sees_names { app.store.tenants()? } else { vec![tenant.clone()] };
     let names: HashMap<_, _> = named.iter().map(|tenant| (tenant.id, &tenant.name)).collect();
-    let sample = |(at, held): &(f64, BTreeMap<TenantId, Bytes>)| {
+    let sample = |(at, by_tenant): &(f64, BTreeMap<TenantId, Bytes>)| {
         let mut shares = BTreeMap::<_, u64>::new();
-        held.iter().for_each(|(id, bytes)| *shares.entry(names.get(id).copied()).or_default() += bytes.0);
+        by_tenant.iter().for_each(|(id, bytes)| *shares.entry(names.get(id).copied()).or_default() += bytes.0);
         Sample {
             at: *at,
             shares: shares.into_iter().map(|(name, bytes)| Share { tenant: name.cloned(), bytes }).collect(),
         }
     };
 
-    let board = app.board();
+    let scheduler = app.scheduler();
     let mut counts = [Counts::default(); 2];
     for job in app.store.active()? {
         let Counts { queued, running } = &mut counts[usize::from(job.tenant != tenant.id)];
         *if job.state == api::State::Queued { queued } else { running } += 1;
     }
-    let devices = app.machine.pools().zip(&board.records).map(|(pool, record)| DeviceStatus {
+    let devices = app.machine.pools().zip(&scheduler.histories).map(|(pool, record)| DeviceStatus {
         name: pool.name.clone(),
         description: pool.description.clone(),
         capacity_bytes: pool.capacity.0,
@@ -57,7 +57,7 @@ fn describe(app: &Arc<App>, tenant: Tenant) -> Result<Status> {
     Ok(Status {
         now: now(),
         devices: devices.collect(),
-        account: Account { disk_bytes: board.disk_used(app, tenant.id)?.0, name: tenant.name, caps: tenant.caps },
+        account: Account { disk_bytes: scheduler.disk_used(app, tenant.id)?.0, name: tenant.name, caps: tenant.caps },
         own_jobs: counts[0],
         others_jobs: counts[1],
         models: app.options.hub_models.clone(),
@@ -78,7 +78,7 @@ fn describe(app: &Arc<App>, tenant: Tenant) -> Result<Status> {
         (status = 503, description = "A disk is full, or takes no writes", body = Refusal),
     ),
 )]
-pub async fn health(State(app): Shared) -> Answer<Response> {
+pub async fn health(State(app): AppState) -> ApiResult<Response> {
     app.blocking(|app| app.store.tenants()).await?;
     Ok(match app.blocking(|app| crate::health::check(app)).await {
         Ok(()) => "ok\n".into_response(),

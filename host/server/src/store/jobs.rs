@@ -4,18 +4,18 @@ use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
 use super::{JobId, Json, Store, TenantId, now};
 use crate::api::{Job, JobRequest, Kind, State};
-use crate::queue::Demand;
+use crate::scheduler_policy::ResourceRequest;
 use crate::ticket::Ending;
 
 /// A job that is queued or running.
 #[derive(Clone)]
-pub struct Active {
+pub struct ActiveJob {
     pub id: JobId,
     pub tenant: TenantId,
     pub state: State,
     /// Whether that has been asked for.
     pub cancelled: bool,
-    pub demand: Demand,
+    pub resources: ResourceRequest,
     pub devices: Vec<String>,
     pub starts: u64,
     pub disk: Bytes,
@@ -23,7 +23,7 @@ pub struct Active {
 
 /// How a job's start has ended.
 #[derive(Clone)]
-pub enum Verdict {
+pub enum AttemptOutcome {
     Requeue,
     Final(State, Ending),
 }
@@ -41,7 +41,7 @@ fn job(row: &Row) -> rusqlite::Result<Job> {
         kind: named(row, "kind")?,
         state: named(row, "state")?,
         waiting: None,
-        memory_bytes: row.get::<_, Json<Demand>>("demand")?.0.memory.0,
+        memory_bytes: row.get::<_, Json<ResourceRequest>>("demand")?.0.memory.0,
         devices: row.get::<_, Json<_>>("devices")?.0,
         submitted_at: row.get("submitted_at")?,
         started_at: row.get("started_at")?,
@@ -62,7 +62,7 @@ impl Store {
         &self,
         tenant: TenantId,
         request: &JobRequest,
-        demand: &Demand,
+        resources: &ResourceRequest,
         disk: Bytes,
         place: impl FnOnce(JobId) -> Result<()>,
     ) -> Result<JobId> {
@@ -70,7 +70,8 @@ impl Store {
         let kind = if request.kind == Kind::Guest { "guest" } else { "config" };
         self.write(|db| {
             let change = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            change.execute(sql, params![tenant.0, request.name, kind, Json(demand), now(), disk.0, Json(request)])?;
+            change
+                .execute(sql, params![tenant.0, request.name, kind, Json(resources), now(), disk.0, Json(request)])?;
             let id = JobId(change.last_insert_rowid());
             match place(id) {
                 Ok(()) => change.commit().map(|()| Ok(id)),
@@ -94,17 +95,17 @@ impl Store {
     }
 
     /// The oldest first.
-    pub(crate) fn active(&self) -> Result<Vec<Active>> {
+    pub(crate) fn active(&self) -> Result<Vec<ActiveJob>> {
         let sql =
             "SELECT id, tenant, state, cancelled, demand, devices, starts, disk_bytes FROM jobs INDEXED BY active_jobs
                    WHERE finished_at IS NULL ORDER BY id";
         let active = |row: &Row| {
-            Ok(Active {
+            Ok(ActiveJob {
                 id: JobId(row.get("id")?),
                 tenant: TenantId(row.get("tenant")?),
                 state: named(row, "state")?,
                 cancelled: row.get("cancelled")?,
-                demand: row.get::<_, Json<_>>("demand")?.0,
+                resources: row.get::<_, Json<_>>("demand")?.0,
                 devices: row.get::<_, Json<_>>("devices")?.0,
                 starts: row.get("starts")?,
                 disk: Bytes(row.get("disk_bytes")?),
@@ -118,9 +119,9 @@ impl Store {
             .map(|json| json.0)
     }
 
-    pub(crate) fn start_job(&self, job: &Active) -> Result<()> {
+    pub(crate) fn start_job(&self, job: &ActiveJob) -> Result<()> {
         let sql = "UPDATE jobs SET state = 'running', demand = ?, devices = ?, started_at = ?, starts = starts + 1 WHERE id = ?";
-        self.change(sql, params![Json(&job.demand), Json(&job.devices), now(), job.id.0])
+        self.change(sql, params![Json(&job.resources), Json(&job.devices), now(), job.id.0])
     }
 
     /// Deferred on a full disk.
@@ -130,13 +131,13 @@ impl Store {
     }
 
     /// Deferred on a full disk.
-    pub(crate) fn settle(&self, id: JobId, verdict: &Verdict, disk: Bytes) -> Result<()> {
-        match verdict.clone() {
-            Verdict::Requeue => {
+    pub(crate) fn record_outcome(&self, id: JobId, outcome: &AttemptOutcome, disk: Bytes) -> Result<()> {
+        match outcome.clone() {
+            AttemptOutcome::Requeue => {
                 let sql = "UPDATE jobs SET state = 'queued', devices = '[]', disk_bytes = ? WHERE id = ?";
                 self.change_or_defer(move |db| db.execute(sql, params![disk.0, id.0]))
             }
-            Verdict::Final(state, Ending { exit_code, error, activity }) => {
+            AttemptOutcome::Final(state, Ending { exit_code, error, activity }) => {
                 let sql =
                     "UPDATE jobs SET state = ?, finished_at = ?, exit_code = ?, error = ?, activity = ?, disk_bytes = ?
                            WHERE id = ?";

@@ -11,7 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use fthost_types::{Error, Reason, Result};
-pub use jobs::{Active, Verdict};
+pub use jobs::{ActiveJob, AttemptOutcome};
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, ErrorCode, ToSql, TransactionBehavior};
 use serde::Serialize;
@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 pub use tenants::Tenant;
 
 use self::deferred::{Database, is_refused_write};
-use self::reserve::{CHECKPOINT_PAGES, Reserve};
+use self::reserve::{CHECKPOINT_PAGES, WalReserve};
 
 /// The format's version is the count of these that have been applied. Add to them, and never edit one.
 const MIGRATIONS: [&str; 1] = [include_str!("1.sql")];
@@ -65,7 +65,7 @@ pub fn now() -> f64 {
 pub struct Store {
     database: Mutex<Database>,
     /// It follows `database`, so that it is dropped after the connection.
-    _reserve: Reserve,
+    _reserve: WalReserve,
 }
 
 fn failure(cause: rusqlite::Error) -> Error {
@@ -114,7 +114,7 @@ impl Store {
                 path.display()
             )));
         }
-        Ok(Self { database: Mutex::new(Database::new(connection)), _reserve: Reserve::new(path) })
+        Ok(Self { database: Mutex::new(Database::new(connection)), _reserve: WalReserve::new(path) })
     }
 
     fn database(&self) -> MutexGuard<'_, Database> {

@@ -19,11 +19,11 @@ pub const CHECKPOINT_PAGES: u32 = 64;
 /// SQLite deletes the log and its index when the last connection closes. Dropping this puts empty ones in their place.
 ///
 /// It must be dropped after the connection, since closing the index releases all of this process's locks on it.
-pub struct Reserve {
+pub struct WalReserve {
     database: PathBuf,
 }
 
-impl Reserve {
+impl WalReserve {
     /// `database` must be open, so that SQLite keeps its log.
     pub fn new(database: &Path) -> Self {
         let reserve = Self { database: database.to_owned() };
@@ -42,7 +42,7 @@ impl Reserve {
     }
 }
 
-impl Drop for Reserve {
+impl Drop for WalReserve {
     fn drop(&mut self) {
         self.allocate("-shm", INDEX);
         self.allocate("-wal", LOG);

@@ -11,10 +11,10 @@ use fthost_types::{Bytes, Error, Reason, Result};
 use crate::api::{Entry, Listing, RESULTS, SAVES};
 use crate::store::{JobId, TenantId};
 use crate::transfer::Transfer;
-use crate::{App, Chore, archive, disk, limits};
+use crate::{App, SlowTask, archive, disk, limits};
 
 /// A path as a tenant names it. Results may hold links that a guest made, so all is opened through `root`.
-pub struct Place {
+pub struct TenantPath {
     pub shown: PathBuf,
     root: Dir,
     rest: PathBuf,
@@ -27,7 +27,7 @@ pub enum Content {
     Folder(Dir, PathBuf),
 }
 
-impl Place {
+impl TenantPath {
     pub fn find(app: &App, tenant: TenantId, path: &str) -> Result<Self> {
         let shown = archive::plain(path.as_ref())?;
         let (root, rest, in_results) = match shown.strip_prefix(RESULTS) {
@@ -38,7 +38,7 @@ impl Place {
         Ok(Self { root: root.map_err(|cause| Error::io("your folder", &cause))?, rest, shown, in_results })
     }
 
-    fn located(&self, cause: io::Error) -> Error {
+    fn io_error(&self, cause: io::Error) -> Error {
         Error::io(format_args!("{:?}", self.shown), &cause)
     }
 
@@ -58,7 +58,7 @@ impl Place {
                 _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "is a link, which is not followed")),
             }
         };
-        open().map_err(|cause| self.located(cause))
+        open().map_err(|cause| self.io_error(cause))
     }
 
     pub fn list(&self) -> Result<Listing> {
@@ -75,10 +75,10 @@ impl Place {
                 bytes: found.is_file().then(|| found.len()),
             })
         };
-        let found = parent.read_dir(name).map_err(|cause| self.located(cause))?.flatten().filter_map(describe);
+        let found = parent.read_dir(name).map_err(|cause| self.io_error(cause))?.flatten().filter_map(describe);
         let results = self.shown.as_os_str().is_empty().then(|| Entry { name: RESULTS.to_owned(), bytes: None });
-        let mut entries: Vec<_> = results.into_iter().chain(found).take(limits::LISTED + 1).collect();
-        let truncated = entries.drain(limits::LISTED.min(entries.len())..).count() > 0;
+        let mut entries: Vec<_> = results.into_iter().chain(found).take(limits::MAX_LISTING_ENTRIES + 1).collect();
+        let truncated = entries.drain(limits::MAX_LISTING_ENTRIES.min(entries.len())..).count() > 0;
         entries.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Listing { entries, truncated })
     }
@@ -110,9 +110,9 @@ impl Place {
         let staging = transfer.staging()?;
         let staged = staging.join(&self.rest);
         let admit = &mut |bytes| transfer.admit(bytes);
-        admit(Bytes(limits::ENTRY.0 * self.rest.components().count() as u64))?;
+        admit(Bytes(limits::MIN_ENTRY_SIZE.0 * self.rest.components().count() as u64))?;
         fs::create_dir_all(if is_folder { &staged } else { staged.parent().unwrap_or(&staging) })
-            .map_err(|cause| self.located(cause))?;
+            .map_err(|cause| self.io_error(cause))?;
         if is_folder {
             archive::unpack(body, &staged, admit)
         } else {
@@ -122,7 +122,7 @@ impl Place {
             return Err(reserved());
         }
         // No job can write the lasting folder, so it holds no links.
-        let merged = disk::merge(&staging, &app.layout.files(tenant)).map_err(|cause| self.located(cause));
+        let merged = disk::merge(&staging, &app.layout.files(tenant)).map_err(|cause| self.io_error(cause));
         measure(app, tenant).and(merged)
     }
 
@@ -134,7 +134,7 @@ impl Place {
         let number = first.to_str().and_then(|name| name.parse().ok().filter(|id: &i64| id.to_string() == name));
         let job = self
             .in_results
-            .then(|| number.map(JobId).ok_or_else(|| self.located(io::ErrorKind::NotFound.into())))
+            .then(|| number.map(JobId).ok_or_else(|| self.io_error(io::ErrorKind::NotFound.into())))
             .transpose()?;
         if let Some(id) = job
             && !app.store.job(tenant, id)?.state.is_final()
@@ -147,10 +147,10 @@ impl Place {
             Some(id) => app.layout.job(tenant, id).both().into_iter().try_for_each(disk::remove),
             None => self.discard(app),
         };
-        removed.map_err(|cause| self.located(cause))?;
+        removed.map_err(|cause| self.io_error(cause))?;
         match (job, whole_job) {
             (_, Some(id)) => app.store.forget_job(id),
-            (Some(id), None) => app.store.set_job_bytes(id, disk::billed(app.layout.job(tenant, id).both())),
+            (Some(id), None) => app.store.set_job_bytes(id, disk::billed_usage(app.layout.job(tenant, id).both())),
             (None, None) => measure(app, tenant),
         }
     }
@@ -177,8 +177,8 @@ impl Place {
 /// Brings the database's figure for a lasting folder up to date.
 pub fn measure(app: &App, tenant: TenantId) -> Result<()> {
     // So that an older measurement is never stored over a newer one.
-    app.in_turn(tenant, Chore::Measuring, || {
-        let used = disk::billed([app.layout.files(tenant).as_path()]);
-        app.store.set_files_bytes(tenant, used - limits::ENTRY)
+    app.one_at_a_time(tenant, SlowTask::Measuring, || {
+        let used = disk::billed_usage([app.layout.files(tenant).as_path()]);
+        app.store.set_files_bytes(tenant, used - limits::MIN_ENTRY_SIZE)
     })
 }

@@ -14,7 +14,7 @@ use crate::store::{JobId, TenantId};
 
 /// What a job reserves. It is stored, so add to its fields but rename none.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Demand {
+pub struct ResourceRequest {
     /// On each device.
     pub memory: Bytes,
     /// Whether the job named no budget, and so takes less if its cap or the devices shrink.
@@ -25,7 +25,7 @@ pub struct Demand {
 }
 
 #[derive(Clone, Debug)]
-pub struct Pool {
+pub struct MemoryPool {
     pub name: String,
     pub description: String,
     pub capacity: Bytes,
@@ -34,13 +34,13 @@ pub struct Pool {
 /// All that the server shares out.
 #[derive(Clone, Debug)]
 pub struct Machine {
-    pub devices: Vec<Pool>,
-    pub host: Pool,
+    pub devices: Vec<MemoryPool>,
+    pub host: MemoryPool,
 }
 
 /// What a running job has reserved.
 #[derive(Clone, Debug)]
-pub struct Holding {
+pub struct Reservation {
     pub tenant: TenantId,
     /// Indices of the machine's devices.
     pub devices: Vec<usize>,
@@ -49,38 +49,38 @@ pub struct Holding {
 }
 
 /// A tenant with queued jobs, and the oldest of them.
-pub struct Contender<'a> {
+pub struct Candidate<'a> {
     pub tenant: TenantId,
     pub caps: Caps,
     pub job: JobId,
-    pub demand: &'a Demand,
+    pub resources: &'a ResourceRequest,
 }
 
 pub enum Decision {
-    Start(JobId, Holding),
+    Start(JobId, Reservation),
     /// None can. It says why for each.
     Wait(HashMap<JobId, String>),
 }
 
-impl Pool {
-    fn answers_to(&self, wish: &str) -> bool {
-        self.name == wish || self.name.split(':').next() == Some(wish)
+impl MemoryPool {
+    fn matches(&self, selector: &str) -> bool {
+        self.name == selector || self.name.split(':').next() == Some(selector)
     }
 }
 
 impl Machine {
     /// The devices, and then the host.
-    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+    pub fn pools(&self) -> impl Iterator<Item = &MemoryPool> {
         self.devices.iter().chain([&self.host])
     }
 
     /// A different device for each wish, the one of least `cost` among those that have one. Wishes by name go first.
-    fn assign<C: Ord>(&self, wishes: &[String], cost: impl Fn(usize, &[usize]) -> Option<C>) -> Option<Vec<usize>> {
-        let (mut order, mut taken): (Vec<_>, _) = ((0..wishes.len()).collect(), Vec::new());
-        order.sort_by_key(|at| !wishes[*at].contains(':'));
+    fn assign<C: Ord>(&self, selectors: &[String], cost: impl Fn(usize, &[usize]) -> Option<C>) -> Option<Vec<usize>> {
+        let (mut order, mut taken): (Vec<_>, _) = ((0..selectors.len()).collect(), Vec::new());
+        order.sort_by_key(|at| !selectors[*at].contains(':'));
         for at in &order {
             let open = (0..self.devices.len())
-                .filter(|device| self.devices[*device].answers_to(&wishes[*at]) && !taken.contains(device));
+                .filter(|device| self.devices[*device].matches(&selectors[*at]) && !taken.contains(device));
             taken.push(open.filter_map(|device| Some((cost(device, &taken)?, device))).min()?.1);
         }
         let mut placed: Vec<_> = order.into_iter().zip(taken).collect();
@@ -89,26 +89,26 @@ impl Machine {
     }
 
     /// The budget of a job that names none.
-    pub fn usual_memory(&self, wishes: &[String], caps: &Caps) -> Result<Bytes> {
-        Ok(self.most_memory(wishes)?.min(Bytes(caps.memory_bytes)))
+    pub fn default_memory(&self, selectors: &[String], caps: &Caps) -> Result<Bytes> {
+        Ok(self.max_memory(selectors)?.min(Bytes(caps.memory_bytes)))
     }
 
     /// The most that each of the wished devices could give.
-    fn most_memory(&self, wishes: &[String]) -> Result<Bytes> {
-        let largest = self.assign(wishes, |device, _| Some(std::cmp::Reverse(self.devices[device].capacity)));
+    fn max_memory(&self, selectors: &[String]) -> Result<Bytes> {
+        let largest = self.assign(selectors, |device, _| Some(std::cmp::Reverse(self.devices[device].capacity)));
         largest.and_then(|found| found.into_iter().map(|device| self.devices[device].capacity).min()).ok_or_else(|| {
             let names: Vec<_> = self.devices.iter().map(|pool| pool.name.as_str()).collect();
             Error::invalid(
                 Reason::NoDevice,
-                format!("the job asks for {wishes:?}, and the server's devices are {}", names.join(", ")),
+                format!("the job asks for {selectors:?}, and the server's devices are {}", names.join(", ")),
             )
         })
     }
 
     /// Refuses a job that could not start even on an idle server.
-    pub fn check(&self, demand: &Demand, caps: &Caps) -> Result<()> {
-        let Demand { memory, devices, host_memory, .. } = demand;
-        let most = self.most_memory(devices)?;
+    pub fn check(&self, resources: &ResourceRequest, caps: &Caps) -> Result<()> {
+        let ResourceRequest { memory, devices, host_memory, .. } = resources;
+        let most = self.max_memory(devices)?;
         let cap = Bytes(caps.memory_bytes);
         let host = self.host.capacity;
         let found = if *memory > cap {
@@ -131,22 +131,28 @@ impl Machine {
         ))
     }
 
-    /// `contenders` are in the order of their turns, and have passed [`check`](Self::check).
-    pub fn decide(&self, holdings: &[Holding], contenders: &[Contender]) -> Decision {
-        let free = |device: usize| self.devices[device].capacity - held(holdings.iter(), device);
-        let host_free = self.host.capacity - holdings.iter().map(|holding| holding.host_memory).sum();
+    /// `candidates` are in the order of their turns, and have passed [`check`](Self::check).
+    pub fn decide(&self, reservations: &[Reservation], candidates: &[Candidate]) -> Decision {
+        let free = |device: usize| self.devices[device].capacity - reserved_on(reservations.iter(), device);
+        let host_free = self.host.capacity - reservations.iter().map(|reservation| reservation.host_memory).sum();
         let mut kept = BTreeSet::new();
         let mut host_kept = Bytes::ZERO;
         let mut reasons = HashMap::new();
 
-        for Contender { tenant, caps, job, demand: Demand { memory, devices: wishes, host_memory, .. } } in contenders {
-            let own = || holdings.iter().filter(|holding| holding.tenant == *tenant);
+        for Candidate {
+            tenant,
+            caps,
+            job,
+            resources: ResourceRequest { memory, devices: selectors, host_memory, .. },
+        } in candidates
+        {
+            let own = || reservations.iter().filter(|reservation| reservation.tenant == *tenant);
             let allowed = |device: usize, taken: &[usize]| {
                 let in_use: BTreeSet<_> =
-                    own().flat_map(|holding| &holding.devices).chain(taken).chain([&device]).collect();
+                    own().flat_map(|reservation| &reservation.devices).chain(taken).chain([&device]).collect();
                 let cap = Bytes(caps.memory_bytes);
                 *memory <= self.devices[device].capacity
-                    && held(own(), device) + *memory <= cap
+                    && reserved_on(own(), device) + *memory <= cap
                     && in_use.len() as u64 <= caps.devices
             };
             // The tightest fit leaves the most room for a large job.
@@ -157,14 +163,14 @@ impl Machine {
                 allowed(device, taken).then(|| (kept.contains(&device), *memory - free(device)))
             };
 
-            let reason = match (self.assign(wishes, fit), self.assign(wishes, nearest)) {
+            let reason = match (self.assign(selectors, fit), self.assign(selectors, nearest)) {
                 _ if own().count() as u64 >= caps.running => {
                     format!("you are at your cap of {} running jobs", caps.running)
                 }
                 (Some(devices), _) if host_kept + *host_memory <= host_free => {
                     return Decision::Start(
                         *job,
-                        Holding { tenant: *tenant, devices, memory: *memory, host_memory: *host_memory },
+                        Reservation { tenant: *tenant, devices, memory: *memory, host_memory: *host_memory },
                     );
                 }
                 (None, None) => format!(
@@ -195,8 +201,8 @@ impl Machine {
     }
 }
 
-pub fn held<'a>(holdings: impl Iterator<Item = &'a Holding>, device: usize) -> Bytes {
-    holdings.filter(|holding| holding.devices.contains(&device)).map(|holding| holding.memory).sum()
+pub fn reserved_on<'a>(reservations: impl Iterator<Item = &'a Reservation>, device: usize) -> Bytes {
+    reservations.filter(|reservation| reservation.devices.contains(&device)).map(|reservation| reservation.memory).sum()
 }
 
 #[cfg(test)]
@@ -208,7 +214,7 @@ mod tests {
     use super::*;
 
     fn machine(capacities: &[u64]) -> Machine {
-        let pool = |name, capacity| Pool { name, description: String::new(), capacity: Bytes(capacity) };
+        let pool = |name, capacity| MemoryPool { name, description: String::new(), capacity: Bytes(capacity) };
         let devices = capacities.iter().enumerate().map(|(number, capacity)| pool(format!("cuda:{number}"), *capacity));
         Machine { devices: devices.collect(), host: pool("host".to_owned(), 10) }
     }
@@ -217,11 +223,11 @@ mod tests {
         Caps { memory_bytes, devices, running, queued: 9, hours: 1.0, disk_bytes: 1, sees_names: false }
     }
 
-    fn demand(memory: u64, wishes: &[&str], host_memory: u64) -> Demand {
-        Demand {
+    fn resources(memory: u64, selectors: &[&str], host_memory: u64) -> ResourceRequest {
+        ResourceRequest {
             memory: Bytes(memory),
             is_elastic: false,
-            devices: wishes.iter().map(|wish| (*wish).to_owned()).collect(),
+            devices: selectors.iter().map(|selector| (*selector).to_owned()).collect(),
             host_memory: Bytes(host_memory),
         }
     }
@@ -229,28 +235,29 @@ mod tests {
     #[test]
     fn small_jobs_share_a_card_and_keep_off_the_one_that_a_large_job_waits_for() {
         let machine = machine(&[100, 100]);
-        let holding = |device, memory| Holding {
+        let reservation = |device, memory| Reservation {
             tenant: TenantId(9),
             devices: vec![device],
             memory: Bytes(memory),
             host_memory: Bytes(1),
         };
-        let decide = |demands: &[Demand]| {
-            let contender =
-                |(demand, id)| Contender { tenant: TenantId(id), caps: caps(100, 2, 9), job: JobId(id), demand };
-            match machine
-                .decide(&[holding(0, 20), holding(1, 70)], &demands.iter().zip(0..).map(contender).collect::<Vec<_>>())
-            {
-                Decision::Start(job, holding) => format!("{job} starts on {:?}", holding.devices),
+        let decide = |requests: &[ResourceRequest]| {
+            let candidate =
+                |(resources, id)| Candidate { tenant: TenantId(id), caps: caps(100, 2, 9), job: JobId(id), resources };
+            match machine.decide(
+                &[reservation(0, 20), reservation(1, 70)],
+                &requests.iter().zip(0..).map(candidate).collect::<Vec<_>>(),
+            ) {
+                Decision::Start(job, reservation) => format!("{job} starts on {:?}", reservation.devices),
                 Decision::Wait(reasons) => reasons[&JobId(1)].clone(),
             }
         };
-        assert_eq!(decide(&[demand(90, &["cuda"], 1), demand(30, &["cuda"], 1)]), "1 starts on [1]");
-        let too_large = decide(&[demand(90, &["cuda"], 1), demand(31, &["cuda"], 1)]);
+        assert_eq!(decide(&[resources(90, &["cuda"], 1), resources(30, &["cuda"], 1)]), "1 starts on [1]");
+        let too_large = decide(&[resources(90, &["cuda"], 1), resources(31, &["cuda"], 1)]);
         assert_eq!(too_large, "it needs 31 B on cuda:1, where 30 B is free");
-        assert!(decide(&[demand(90, &["cuda"], 1), demand(5, &["cuda:0"], 1)]).contains("cuda:0 is kept"));
-        assert_eq!(decide(&[demand(10, &["cuda", "cuda:1"], 1)]), "0 starts on [0, 1]");
-        assert!(decide(&[demand(10, &["cuda:0"], 9), demand(10, &["cuda:1"], 1)]).contains("host's memory"));
+        assert!(decide(&[resources(90, &["cuda"], 1), resources(5, &["cuda:0"], 1)]).contains("cuda:0 is kept"));
+        assert_eq!(decide(&[resources(10, &["cuda", "cuda:1"], 1)]), "0 starts on [0, 1]");
+        assert!(decide(&[resources(10, &["cuda:0"], 9), resources(10, &["cuda:1"], 1)]).contains("host's memory"));
     }
 
     /// Every tenant always has another job, and jobs end at random.
@@ -262,44 +269,50 @@ mod tests {
             let machine = machine(&[100, 40 + below(61), 100][..1 + below(3) as usize]);
             let all_caps: Vec<_> = (0..5).map(|_| caps(20 + below(81), 1 + below(3), 1 + below(4))).collect();
             let mut turns = (0..5).collect::<VecDeque<usize>>();
-            let mut holdings = Vec::<Holding>::new();
+            let mut reservations = Vec::<Reservation>::new();
             let mut heads = HashMap::new();
             for tick in 0..600 {
                 for (tenant, caps) in all_caps.iter().enumerate() {
                     while !heads.contains_key(&tenant) {
-                        let wishes = [["cuda", "cuda:0", "cuda:1"][below(3) as usize], "cuda"];
-                        let next =
-                            demand(1 + below([10, 100][tenant % 2]), &wishes[..1 + below(2) as usize], 1 + below(4));
+                        let selectors = [["cuda", "cuda:0", "cuda:1"][below(3) as usize], "cuda"];
+                        let next = resources(
+                            1 + below([10, 100][tenant % 2]),
+                            &selectors[..1 + below(2) as usize],
+                            1 + below(4),
+                        );
                         heads.extend(machine.check(&next, caps).is_ok().then_some((tenant, (next, tick))));
                     }
                     assert!(tick - heads[&tenant].1 < 150, "seed {seed}: {:?} starves", heads[&tenant]);
                 }
-                let contender = |at: &usize| Contender {
+                let candidate = |at: &usize| Candidate {
                     tenant: TenantId(*at as i64),
                     caps: all_caps[*at],
                     job: JobId(*at as i64),
-                    demand: &heads[at].0,
+                    resources: &heads[at].0,
                 };
-                match machine.decide(&holdings, &turns.iter().map(contender).collect::<Vec<_>>()) {
-                    Decision::Start(JobId(at), holding) => {
+                match machine.decide(&reservations, &turns.iter().map(candidate).collect::<Vec<_>>()) {
+                    Decision::Start(JobId(at), reservation) => {
                         turns.retain(|other| *other != at as usize);
                         turns.push_back(at as usize);
                         heads.remove(&(at as usize));
-                        holdings.push(holding);
+                        reservations.push(reservation);
                     }
                     Decision::Wait(reasons) => {
-                        assert!(reasons.len() == 5 && !holdings.is_empty(), "seed {seed}: {reasons:?}");
-                        holdings.remove(below(holdings.len() as u64) as usize);
+                        assert!(reasons.len() == 5 && !reservations.is_empty(), "seed {seed}: {reasons:?}");
+                        reservations.remove(below(reservations.len() as u64) as usize);
                     }
                 }
-                assert!(holdings.iter().map(|holding| holding.host_memory).sum::<Bytes>() <= machine.host.capacity);
+                assert!(
+                    reservations.iter().map(|reservation| reservation.host_memory).sum::<Bytes>()
+                        <= machine.host.capacity
+                );
                 for (device, pool) in machine.devices.iter().enumerate() {
-                    assert!(held(holdings.iter(), device) <= pool.capacity);
+                    assert!(reserved_on(reservations.iter(), device) <= pool.capacity);
                     for (caps, id) in all_caps.iter().zip(0..) {
-                        let own = || holdings.iter().filter(|holding| holding.tenant == TenantId(id));
-                        let in_use: BTreeSet<_> = own().flat_map(|holding| &holding.devices).collect();
+                        let own = || reservations.iter().filter(|reservation| reservation.tenant == TenantId(id));
+                        let in_use: BTreeSet<_> = own().flat_map(|reservation| &reservation.devices).collect();
                         assert!(
-                            held(own(), device).0 <= caps.memory_bytes
+                            reserved_on(own(), device).0 <= caps.memory_bytes
                                 && in_use.len() as u64 <= caps.devices
                                 && own().count() as u64 <= caps.running
                         );

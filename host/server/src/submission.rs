@@ -13,22 +13,22 @@ use tokio::runtime::Handle;
 use crate::api::{Job, JobRequest, Kind, SAVES, State};
 use crate::layout::JobFolders;
 use crate::process::Process;
-use crate::queue::Demand;
+use crate::scheduler_policy::ResourceRequest;
 use crate::store::Tenant;
 use crate::ticket::{PROGRAM, Ticket};
 use crate::transfer::Transfer;
-use crate::{App, Chore, archive, bad_request, disk, dispatch, grants, limits, runner};
+use crate::{App, SlowTask, archive, bad_request, disk, dispatcher, grants, limits, runner};
 
-fn located(cause: std::io::Error) -> Error {
+fn io_error(cause: std::io::Error) -> Error {
     Error::io("the job's folder", &cause)
 }
 
 /// A job whose parts are arriving. Nothing of it stays unless it is accepted.
-pub struct Intake<'a> {
+pub struct PendingJob<'a> {
     app: &'a Arc<App>,
     tenant: &'a Tenant,
     request: JobRequest,
-    demand: Demand,
+    resources: ResourceRequest,
     transfer: Transfer,
     folders: JobFolders,
     dirs_received: usize,
@@ -39,16 +39,16 @@ fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> 
     let most_threads = app.options.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let guest_memory = app.options.guest_memory;
     let seconds = tenant.caps.hours * 3600.0;
-    let most_host = Bytes(limits::WORKERS * limits::CARD_WORKER.0);
+    let most_host = Bytes(limits::MAX_WORKERS * limits::GPU_WORKER_MEMORY.0);
     let is_name = |path: &String| !path.is_empty() && !path.contains('\0');
     let complaints = [
         (
-            name.chars().count() > limits::NAME,
-            format!("the name is longer than the limit of {} characters", limits::NAME),
+            name.chars().count() > limits::MAX_NAME_CHARS,
+            format!("the name is longer than the limit of {} characters", limits::MAX_NAME_CHARS),
         ),
         (
-            dirs.len().max(writes.len()) > limits::FOLDERS,
-            format!("a job takes at most {} of --dir and of --write", limits::FOLDERS),
+            dirs.len().max(writes.len()) > limits::MAX_JOB_FOLDERS,
+            format!("a job takes at most {} of --dir and of --write", limits::MAX_JOB_FOLDERS),
         ),
         (!dirs.iter().chain(writes).all(is_name), "a folder's name is empty, or holds a NUL".to_owned()),
         (
@@ -61,8 +61,8 @@ fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> 
             format!("--guest-memory: the server allows {guest_memory}"),
         ),
         (
-            workers.is_some_and(|asked| !(1..=limits::WORKERS).contains(&asked)),
-            format!("--workers: expected 1 to {}", limits::WORKERS),
+            workers.is_some_and(|asked| !(1..=limits::MAX_WORKERS).contains(&asked)),
+            format!("--workers: expected 1 to {}", limits::MAX_WORKERS),
         ),
         (
             request.host_memory_bytes.is_some_and(|asked| asked > most_host.0 || workers.is_some()),
@@ -81,26 +81,27 @@ fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> 
 }
 
 /// Fills in what the request leaves open.
-fn demand(app: &App, tenant: &Tenant, request: &mut JobRequest) -> Result<Demand> {
+fn resources(app: &App, tenant: &Tenant, request: &mut JobRequest) -> Result<ResourceRequest> {
     let best = if app.machine.devices.iter().any(|pool| pool.name.starts_with("cuda")) { "cuda" } else { "cpu" };
-    let wishes = if request.devices.is_empty() { &["auto".to_owned()][..] } else { &request.devices };
-    let devices: Vec<_> = wishes.iter().map(|wish| if wish == "auto" { best } else { wish }.to_owned()).collect();
-    let usual = app.machine.usual_memory(&devices, &tenant.caps)?;
+    let selectors = if request.devices.is_empty() { &["auto".to_owned()][..] } else { &request.devices };
+    let devices: Vec<_> =
+        selectors.iter().map(|selector| if selector == "auto" { best } else { selector }.to_owned()).collect();
+    let usual = app.machine.default_memory(&devices, &tenant.caps)?;
 
-    let cards = devices.iter().filter(|wish| wish.starts_with("cuda")).count() as u64;
+    let gpus = devices.iter().filter(|selector| selector.starts_with("cuda")).count() as u64;
     if request.kind == Kind::Guest {
         request.guest_memory_bytes.get_or_insert(app.options.guest_memory.0);
     }
-    let usual_workers = if request.kind == Kind::Guest { 2 * cards } else { cards };
-    let workers = request.workers.filter(|_| cards > 0).unwrap_or(usual_workers);
-    let demand = Demand {
+    let usual_workers = if request.kind == Kind::Guest { 2 * gpus } else { gpus };
+    let workers = request.workers.filter(|_| gpus > 0).unwrap_or(usual_workers);
+    let resources = ResourceRequest {
         memory: request.memory_bytes.map_or(usual, Bytes),
         is_elastic: request.memory_bytes.is_none(),
         devices,
         host_memory: limits::process_memory(request)
-            + Bytes(request.host_memory_bytes.filter(|_| cards > 0).unwrap_or(limits::CARD_WORKER.0 * workers)),
+            + Bytes(request.host_memory_bytes.filter(|_| gpus > 0).unwrap_or(limits::GPU_WORKER_MEMORY.0 * workers)),
     };
-    app.machine.check(&demand, &tenant.caps).map(|()| demand)
+    app.machine.check(&resources, &tenant.caps).map(|()| resources)
 }
 
 fn check_queue(app: &App, tenant: &Tenant) -> Result<()> {
@@ -115,7 +116,7 @@ fn check_queue(app: &App, tenant: &Tenant) -> Result<()> {
     }
 }
 
-impl<'a> Intake<'a> {
+impl<'a> PendingJob<'a> {
     pub fn begin(
         app: &'a Arc<App>,
         tenant: &'a Tenant,
@@ -124,21 +125,21 @@ impl<'a> Intake<'a> {
     ) -> Result<Self> {
         check_limits(app, tenant, &request).and_then(|()| check_queue(app, tenant))?;
         request.dirs.iter_mut().chain(&mut request.writes).for_each(|name| *name = tidy(name));
-        let demand = demand(app, tenant, &mut request)?;
+        let resources = resources(app, tenant, &mut request)?;
         let staging = transfer.staging()?;
         let folders = JobFolders { private: staging.join("private"), results: staging.join("results") };
-        folders.both().into_iter().try_for_each(fs::create_dir).map_err(located)?;
-        Ok(Self { app, tenant, request, demand, transfer, folders, dirs_received: 0 })
+        folders.both().into_iter().try_for_each(fs::create_dir).map_err(io_error)?;
+        Ok(Self { app, tenant, request, resources, transfer, folders, dirs_received: 0 })
     }
 
     pub fn add_program(&mut self, from: impl Read) -> Result<()> {
         let path = self.folders.private.join(PROGRAM);
         let name = format!("{:?}", self.request.name);
-        let limit = if self.request.kind == Kind::Guest { limits::GUEST } else { MAX_CONFIG };
+        let limit = if self.request.kind == Kind::Guest { limits::MAX_GUEST_SIZE } else { MAX_CONFIG };
         if archive::receive(from.take(limit.0 + 1), &path, &mut |bytes| self.transfer.admit(bytes))? > limit.0 {
             return Err(Error::invalid(Reason::TooLarge, format!("{name}: is larger than the limit of {limit}")));
         }
-        let mut file = File::open(&path).map_err(located)?;
+        let mut file = File::open(&path).map_err(io_error)?;
         let mut magic = [0; 4];
         let mut writes = vec![SAVES.to_owned()];
         if self.request.kind == Kind::Config {
@@ -184,7 +185,7 @@ impl<'a> Intake<'a> {
             return Err(bad_request("there are more dir parts than dirs"));
         };
         let folder = grants::uploaded(&self.folders, &self.request, self.dirs_received);
-        fs::create_dir_all(&folder).map_err(located)?;
+        fs::create_dir_all(&folder).map_err(io_error)?;
         self.dirs_received += 1;
         archive::unpack(from, &folder, &mut |bytes| self.transfer.admit(bytes))
             .map_err(|error| error.at(format_args!("--dir {name}")))
@@ -196,13 +197,13 @@ impl<'a> Intake<'a> {
         if self.dirs_received < self.request.dirs.len() {
             return Err(bad_request("there are fewer dir parts than dirs"));
         }
-        let ticket = runner::ticket(app, tenant.id, &self.request, &self.demand, &self.folders)?;
+        let ticket = runner::ticket(app, tenant.id, &self.request, &self.resources, &self.folders)?;
         if self.request.kind == Kind::Config {
             let scratch = self.folders.private.with_file_name("plan");
             fs::create_dir(&scratch)
                 .and_then(|()| fs::hard_link(self.folders.private.join(PROGRAM), scratch.join(PROGRAM)))
-                .map_err(located)?;
-            let planned = app.in_turn(tenant.id, Chore::Planning, || {
+                .map_err(io_error)?;
+            let planned = app.one_at_a_time(tenant.id, SlowTask::Planning, || {
                 client_waits().then(|| Handle::current().block_on(plan(&scratch, Ticket { only_plan: true, ..ticket })))
             });
             planned.transpose()?;
@@ -210,7 +211,7 @@ impl<'a> Intake<'a> {
         if !client_waits() {
             return Err(bad_request("the client has gone"));
         }
-        let disk = disk::billed(self.folders.both());
+        let disk = disk::billed_usage(self.folders.both());
         self.transfer.admit(disk - self.transfer.written)?;
 
         let place = |id| {
@@ -224,31 +225,31 @@ impl<'a> Intake<'a> {
                     if to.exists() {
                         disk::remove(to)?;
                     }
-                    let shelf = to.parent().unwrap_or(to);
-                    fs::create_dir_all(shelf).and_then(|()| fs::rename(from, to))?;
-                    [to, shelf].into_iter().try_for_each(disk::sync)
+                    let parent = to.parent().unwrap_or(to);
+                    fs::create_dir_all(parent).and_then(|()| fs::rename(from, to))?;
+                    [to, parent].into_iter().try_for_each(disk::sync)
                 })
-                .map_err(located)
+                .map_err(io_error)
         };
-        let board = app.board();
+        let scheduler = app.scheduler();
         check_queue(app, tenant)?;
-        let id = app.store.add_job(tenant.id, &self.request, &self.demand, disk, place)?;
+        let id = app.store.add_job(tenant.id, &self.request, &self.resources, disk, place)?;
         tracing::info!(job = id.0, tenant = tenant.id.0, name = self.request.name, "accepted");
-        drop((board, self.transfer));
+        drop((scheduler, self.transfer));
         // So that the answer says whether it has started, or why not. The dispatcher reports any fault.
-        let _ = dispatch::look(app);
+        let _ = dispatcher::schedule(app);
         app.changed.notify_one();
-        let board = app.board();
-        Ok(board.complete(tenant.id, app.store.job(tenant.id, id)?))
+        let scheduler = app.scheduler();
+        Ok(scheduler.complete(tenant.id, app.store.job(tenant.id, id)?))
     }
 }
 
 /// A config that is wrong, or that its budget cannot hold, does not wait in the queue to hear so.
 async fn plan(folder: &Path, ticket: Ticket) -> Result<()> {
-    let mut process = Process::start(folder, &ticket).await.map_err(located)?;
-    let _ = tokio::time::timeout(limits::PLANNING, process.listen(drop)).await;
+    let mut process = Process::start(folder, &ticket).await.map_err(io_error)?;
+    let _ = tokio::time::timeout(limits::PLAN_TIMEOUT, process.listen(drop)).await;
     let ending = process.ending.take();
-    process.end(folder).await.map_err(located)?;
+    process.end(folder).await.map_err(io_error)?;
     match ending.map(|ending| ending.error) {
         Some(None) => Ok(()),
         Some(Some(problem)) if problem.reason == Reason::NotFound => Err(Error::invalid(
@@ -258,7 +259,7 @@ async fn plan(folder: &Path, ticket: Ticket) -> Result<()> {
         Some(Some(problem)) => Err(Error::new(problem.code, problem.reason, problem.message)),
         None => Err(Error::failed(
             Reason::Deadline,
-            format!("the config could not be planned within {} s", limits::PLANNING.as_secs()),
+            format!("the config could not be planned within {} s", limits::PLAN_TIMEOUT.as_secs()),
         )),
     }
 }

@@ -7,18 +7,18 @@ use tokio::sync::watch;
 
 use crate::App;
 use crate::api::{Job, State};
-use crate::limits::HISTORY;
-use crate::queue::{Holding, Machine};
-use crate::runner::Cause;
-use crate::store::{Active, JobId, TenantId, now};
+use crate::limits::MAX_HISTORY_SAMPLES;
+use crate::runner::StopCause;
+use crate::scheduler_policy::{Machine, Reservation};
+use crate::store::{ActiveJob, JobId, TenantId, now};
 use crate::ticket::Pulse;
 
-pub struct Running {
-    pub holding: Holding,
+pub struct RunningJob {
+    pub reservation: Reservation,
     /// Why it must end, once it must.
-    pub order: watch::Sender<Option<Cause>>,
+    pub order: watch::Sender<Option<StopCause>>,
     pub disk_limit: watch::Sender<Bytes>,
-    pub pulse: watch::Receiver<Pulse>,
+    pub heartbeat: watch::Receiver<Pulse>,
     /// What the database says that it has on the disk.
     pub disk_stored: Bytes,
     /// What it may have there even if its tenant's other jobs have used the quota up.
@@ -34,58 +34,60 @@ pub struct Transfers {
 
 /// One pool's reservations over time.
 #[derive(Default)]
-pub struct Record {
+pub struct PoolHistory {
     pub samples: VecDeque<(f64, BTreeMap<TenantId, Bytes>)>,
     pub peak: Bytes,
 }
 
 #[derive(Default)]
-pub struct Board {
-    running: HashMap<JobId, Running>,
+pub struct SchedulerState {
+    running: HashMap<JobId, RunningJob>,
     /// Why each tenant's oldest queued job waits.
     pub waiting: HashMap<TenantId, (JobId, String)>,
     /// Queued jobs that the caps, the devices or the server's disk no longer hold, and why. Others pass them.
-    pub stuck: HashMap<JobId, String>,
+    pub blocked: HashMap<JobId, String>,
     /// When each tenant's last job started, as a count of all starts.
-    pub turns: HashMap<TenantId, u64>,
+    pub last_start: HashMap<TenantId, u64>,
     pub starts: u64,
     pub transfers: HashMap<TenantId, Transfers>,
     /// For each device, and last for the host.
-    pub records: Vec<Record>,
+    pub histories: Vec<PoolHistory>,
     /// Since the server started.
     pub ended: HashMap<State, u64>,
     /// Jobs that have ended, and whose uploads are still to be removed.
-    pub spent: Vec<Active>,
+    pub awaiting_cleanup: Vec<ActiveJob>,
     /// Rises whenever a figure for the disk in the database may have risen.
     pub disk_changes: u64,
     pub stopping: bool,
 }
 
-impl Record {
+impl PoolHistory {
     pub fn reserved(&self) -> Bytes {
         self.samples.back().map_or(Bytes::ZERO, |(_, shares)| shares.values().copied().sum())
     }
 }
 
-impl Board {
+impl SchedulerState {
     pub fn new(machine: &Machine) -> Self {
-        let mut board =
-            Self { records: (0..=machine.devices.len()).map(|_| Record::default()).collect(), ..Self::default() };
-        board.record();
-        board
+        let mut scheduler = Self {
+            histories: (0..=machine.devices.len()).map(|_| PoolHistory::default()).collect(),
+            ..Self::default()
+        };
+        scheduler.record();
+        scheduler
     }
 
-    pub fn running(&self) -> &HashMap<JobId, Running> {
+    pub fn running(&self) -> &HashMap<JobId, RunningJob> {
         &self.running
     }
 
-    pub fn running_mut(&mut self, id: JobId) -> Option<&mut Running> {
+    pub fn running_mut(&mut self, id: JobId) -> Option<&mut RunningJob> {
         self.running.get_mut(&id)
     }
 
-    pub fn admit(&mut self, id: JobId, running: Running) {
+    pub fn admit(&mut self, id: JobId, running: RunningJob) {
         self.starts += 1;
-        self.turns.insert(running.holding.tenant, self.starts);
+        self.last_start.insert(running.reservation.tenant, self.starts);
         self.running.insert(id, running);
         self.record();
     }
@@ -97,17 +99,17 @@ impl Board {
     }
 
     fn record(&mut self) {
-        let host = self.records.len() - 1;
-        for (pool, record) in self.records.iter_mut().enumerate() {
+        let host = self.histories.len() - 1;
+        for (pool, record) in self.histories.iter_mut().enumerate() {
             let mut shares = BTreeMap::new();
-            for Running { holding, .. } in
-                self.running.values().filter(|job| pool == host || job.holding.devices.contains(&pool))
+            for RunningJob { reservation, .. } in
+                self.running.values().filter(|job| pool == host || job.reservation.devices.contains(&pool))
             {
-                let share: &mut Bytes = shares.entry(holding.tenant).or_default();
-                *share += if pool == host { holding.host_memory } else { holding.memory };
+                let share: &mut Bytes = shares.entry(reservation.tenant).or_default();
+                *share += if pool == host { reservation.host_memory } else { reservation.memory };
             }
             if record.samples.back().is_none_or(|(_, last)| *last != shares) {
-                record.samples.drain(..record.samples.len().saturating_sub(HISTORY - 1));
+                record.samples.drain(..record.samples.len().saturating_sub(MAX_HISTORY_SAMPLES - 1));
                 record.samples.push_back((now(), shares));
                 record.peak = record.peak.max(record.reserved());
             }
@@ -118,8 +120,8 @@ impl Board {
     pub fn unstored_disk(&self, tenant: TenantId) -> Bytes {
         self.running
             .values()
-            .filter(|job| job.holding.tenant == tenant)
-            .map(|job| job.pulse.borrow().disk - job.disk_stored)
+            .filter(|job| job.reservation.tenant == tenant)
+            .map(|job| job.heartbeat.borrow().disk - job.disk_stored)
             .sum()
     }
 
@@ -131,13 +133,13 @@ impl Board {
     /// Adds what the database does not know.
     pub fn complete(&self, tenant: TenantId, mut job: Job) -> Job {
         let id = JobId(job.id as i64);
-        if let Some(pulse) = self.running.get(&id).map(|running| *running.pulse.borrow()) {
-            job.activity = pulse.activity;
-            job.disk_bytes = pulse.disk.0;
+        if let Some(heartbeat) = self.running.get(&id).map(|running| *running.heartbeat.borrow()) {
+            job.activity = heartbeat.activity;
+            job.disk_bytes = heartbeat.disk.0;
         }
         job.waiting = (job.state == State::Queued).then(|| match self.waiting.get(&tenant) {
             _ if self.stopping => "the server is stopping".to_owned(),
-            _ if let Some(reason) = self.stuck.get(&id) => reason.clone(),
+            _ if let Some(reason) = self.blocked.get(&id) => reason.clone(),
             Some((first, reason)) if *first == id => reason.clone(),
             Some((first, _)) => format!("it is behind your job {first}"),
             None => "it is about to be considered".to_owned(),

@@ -4,7 +4,7 @@ use fthost_broker::{Device, device_names, free_memory};
 use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::Options;
-use crate::queue::{Machine, Pool};
+use crate::scheduler_policy::{Machine, MemoryPool};
 
 /// For the server itself, and for checking submitted configs.
 const OWN: Bytes = Bytes::mib(512);
@@ -14,7 +14,7 @@ fn whole_mib(bytes: Bytes) -> Bytes {
 }
 
 /// Nothing is promised that is not free now. The CPU as a device and the host's share come out of the same memory.
-pub fn survey(Options { devices, memory, host_memory, .. }: &Options) -> Result<Machine> {
+pub fn probe(Options { devices, memory, host_memory, .. }: &Options) -> Result<Machine> {
     let too_much = |flag: &str, wanted: Bytes, place: &str, free: Bytes| {
         Error::invalid(Reason::BadValue, format!("{flag}: {wanted} cannot be promised, since {place} has {free} free"))
     };
@@ -33,16 +33,16 @@ pub fn survey(Options { devices, memory, host_memory, .. }: &Options) -> Result<
 
     let pool = |(device, name): (&Device, String)| {
         let Device::Card(card) = device else {
-            return Ok(Pool { name, description: "processor".to_owned(), capacity: each_cpu });
+            return Ok(MemoryPool { name, description: "processor".to_owned(), capacity: each_cpu });
         };
         let [free, _] = card.memory()?;
         match memory.unwrap_or(whole_mib(free)) {
             capacity if capacity > free => Err(too_much("--memory", capacity, &name, free)),
-            capacity => Ok(Pool { name, description: card.name.clone(), capacity }),
+            capacity => Ok(MemoryPool { name, description: card.name.clone(), capacity }),
         }
     };
     let mut pools = devices.iter().zip(device_names(devices)).map(pool).collect::<Result<Vec<_>>>()?;
     pools.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
     let description = "guests, compiling, and workers on cards".to_owned();
-    Ok(Machine { devices: pools, host: Pool { name: "host".to_owned(), description, capacity: host } })
+    Ok(Machine { devices: pools, host: MemoryPool { name: "host".to_owned(), description, capacity: host } })
 }

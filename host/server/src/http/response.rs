@@ -12,7 +12,7 @@ use fthost_types::{Error, ErrorCode, Reason};
 use crate::api::Refusal;
 use crate::bad_request;
 
-pub type Answer<T> = Result<T, Refusal>;
+pub type ApiResult<T> = Result<T, Refusal>;
 
 const POLICY: &str =
     "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'self'";

@@ -1,4 +1,6 @@
+//! Rebuilds the crate when the web page's folder changes.
+
 fn main() {
-    // So that a file that is added to the page is embedded too.
+    // Cargo tracks the files that are embedded already, but would miss a file that is added to the page.
     println!("cargo::rerun-if-changed=page");
 }

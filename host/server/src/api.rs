@@ -1,5 +1,8 @@
-//! What travels over HTTP. Field names are keys that users' programs read, and some are stored: add to them, but
-//! rename none. Times are seconds since 1970.
+//! The types that travel over HTTP. Times are seconds since 1970.
+//!
+//! Field names are keys that users' programs read, and the database stores some of them, so fields may be added but not
+//! renamed. On a `ToSchema` type, the type's name and each `///` comment are part of the published OpenAPI document.
+//! Notes that are only for readers of this file use `//`.
 
 use fthost_types::{Error, ErrorCode, Reason};
 use serde::{Deserialize, Serialize};
@@ -7,11 +10,17 @@ use utoipa::ToSchema;
 
 /// The top-level name under which a tenant finds its jobs' results, as `jobs/ID`.
 pub const RESULTS: &str = "jobs";
-/// The folder that is each job's own.
+/// The folder that every job may write, and that is private to each job.
 pub const SAVES: &str = "saves";
-/// The type of a body that is a folder.
+/// The content type of a body that holds a folder.
 pub const TAR: &str = "application/x-tar";
 
+/// Returns the error for a request that is malformed or asks for too much.
+pub(crate) fn bad_request(message: impl Into<String>) -> Error {
+    Error::invalid(Reason::BadRequest, message)
+}
+
+// What a job runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -22,6 +31,7 @@ pub enum Kind {
     Config,
 }
 
+// What a tenant asks for when it submits a job. The database stores it, with defaults filled in.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobRequest {
@@ -52,6 +62,7 @@ pub struct JobRequest {
     pub json: bool,
 }
 
+// Where a job is in its life cycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
@@ -65,10 +76,12 @@ pub enum State {
 }
 
 impl State {
+    /// Whether the job has ended for good.
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Queued | Self::Running)
     }
 
+    /// Returns the state's name in JSON, in the database and in metrics.
     pub fn name(self) -> &'static str {
         match self {
             Self::Queued => "queued",
@@ -81,6 +94,7 @@ impl State {
     }
 }
 
+// An error as the API shows it, and as the database stores it for a job.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
     /// `invalid`, `over-budget`, `denied`, `cancelled` or `failed`.
@@ -118,6 +132,7 @@ pub struct Activity {
     pub loss: Option<f64>,
 }
 
+// A job as the API shows it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Job {
     pub id: u64,
@@ -144,12 +159,14 @@ pub struct Job {
     pub disk_bytes: u64,
 }
 
+// One page of a tenant's jobs.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Jobs {
     /// The newest first.
     pub jobs: Vec<Job>,
 }
 
+// One of a job's logs.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Stream {
@@ -160,7 +177,7 @@ pub enum Stream {
 }
 
 impl Stream {
-    /// In routes, and of its file.
+    /// Returns the log's name in routes, which is also the name of its file.
     pub fn name(self) -> &'static str {
         match self {
             Self::Stdout => "stdout",
@@ -170,6 +187,7 @@ impl Stream {
     }
 }
 
+// A file or a folder in a listing.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Entry {
     pub name: String,
@@ -177,6 +195,7 @@ pub struct Entry {
     pub bytes: Option<u64>,
 }
 
+// The contents of a folder.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Listing {
     /// By name. A file lists itself.
@@ -185,6 +204,7 @@ pub struct Listing {
     pub truncated: bool,
 }
 
+// A tenant's quotas, which the operator sets with `fthost tenant`. The database stores them.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Caps {
     /// On each device, for all its running jobs together.
@@ -201,6 +221,7 @@ pub struct Caps {
     pub sees_names: bool,
 }
 
+// A tenant with its quotas and its disk usage.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Account {
     pub name: String,
@@ -208,12 +229,14 @@ pub struct Account {
     pub disk_bytes: u64,
 }
 
+// How many jobs have not ended yet.
 #[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 pub struct Counts {
     pub queued: u64,
     pub running: u64,
 }
 
+// What one tenant has reserved of a memory pool.
 #[derive(Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Share {
     /// None for all the others together.
@@ -228,6 +251,7 @@ pub struct Sample {
     pub shares: Vec<Share>,
 }
 
+// The capacity and the reservations of one memory pool: a device, or the host's memory.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct DeviceStatus {
     /// `host` is no device, but the host's memory for guests, compiling and the workers on cards.
@@ -241,6 +265,7 @@ pub struct DeviceStatus {
     pub history: Vec<Sample>,
 }
 
+// The response of `/v1/status`.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Status {
     pub now: f64,

@@ -1,5 +1,6 @@
-//! Starts the jobs whose turn has come, and ends those that must end.
+//! The scheduler's loop. It starts the jobs that the scheduling policy picks, and stops the jobs that must end.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,75 +9,102 @@ use fthost_types::{Bytes, Error, Reason, Result};
 use tokio::sync::watch;
 
 use crate::api::{Caps, State};
-use crate::runner::{self, Attempt, StopCause};
+use crate::app::App;
+use crate::ids::TenantId;
+use crate::runner::{self, Attempt};
 use crate::scheduler_policy::{Candidate, Decision, Reservation};
-use crate::scheduler_state::{RunningJob, SchedulerState};
-use crate::store::{ActiveJob, TenantId};
+use crate::scheduler_state::{RunningJob, SchedulerState, WaitingJob};
+use crate::stop_cause::StopCause;
+use crate::store::ActiveJob;
 use crate::ticket::Pulse;
-use crate::{App, health};
+use crate::{health, outcome};
 
-/// How soon it hears of what `fthost tenant` has changed, and of a disk that fills.
+/// How often the dispatcher runs without being woken. Nothing wakes it when `fthost tenant` changes the database, or
+/// when a disk fills up.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Returns when the server is stopping, and no job runs any more.
-pub async fn until_stopped(app: &Arc<App>) {
+/// A tenant's limits during one scheduling pass.
+#[derive(Clone, Copy)]
+struct TenantLimits {
+    caps: Caps,
+    /// The unused part of the tenant's disk quota.
+    disk_left: Bytes,
+}
+
+/// Schedules jobs until the server is stopping and no job is running.
+pub async fn run_until_stopped(app: &Arc<App>) {
     loop {
-        let round = |app: &Arc<App>| {
-            let looked = schedule(app);
-            let mut scheduler = app.scheduler();
-            let awaiting_cleanup = std::mem::take(&mut scheduler.awaiting_cleanup);
-            let is_done = scheduler.stopping && scheduler.running().is_empty();
-            drop(scheduler);
-            let complain = |error: Error| tracing::error!(%error, "the queue could not be served");
-            looked.unwrap_or_else(complain);
-            if !awaiting_cleanup.is_empty() {
-                let app = Arc::clone(app);
-                tokio::task::spawn_blocking(move || {
-                    awaiting_cleanup.iter().for_each(|job| runner::remove_inputs(&app, job).unwrap_or_else(complain))
-                });
-            }
-            Ok(is_done)
-        };
-        if app.blocking(round).await == Ok(true) {
+        let is_done = app.blocking(|app| Ok(schedule_and_clean_up(app))).await;
+        if is_done == Ok(true) {
             return;
         }
-        let _ = tokio::time::timeout(POLL_INTERVAL, app.changed.notified()).await;
+        let _ = tokio::time::timeout(POLL_INTERVAL, app.wake_dispatcher.notified()).await;
     }
 }
 
+/// Runs one scheduling pass, and starts to clean up after finished jobs. Returns whether the shutdown is complete.
+fn schedule_and_clean_up(app: &Arc<App>) -> bool {
+    let scheduled = schedule(app);
+    let mut scheduler = app.scheduler();
+    let finished_jobs = std::mem::take(&mut scheduler.awaiting_cleanup);
+    let is_done = scheduler.stopping && scheduler.running().is_empty();
+    drop(scheduler);
+
+    log_failure(scheduled);
+    if !finished_jobs.is_empty() {
+        let app = Arc::clone(app);
+        tokio::task::spawn_blocking(move || {
+            for job in &finished_jobs {
+                log_failure(outcome::remove_inputs(&app, job));
+            }
+        });
+    }
+    is_done
+}
+
+fn log_failure(result: Result<()>) {
+    if let Err(error) = result {
+        tracing::error!(%error, "the queue could not be served");
+    }
+}
+
+/// Runs one scheduling pass under the scheduler's lock: stops the jobs that must end, updates the running jobs' disk
+/// limits, and starts every queued job that can start.
 pub fn schedule(app: &Arc<App>) -> Result<()> {
     let scheduler = &mut *app.scheduler();
-    let caps: HashMap<_, _> = app.store.tenants()?.into_iter().map(|tenant| (tenant.id, tenant.caps)).collect();
+    let tenant_caps: HashMap<_, _> = app.store.tenants()?.into_iter().map(|tenant| (tenant.id, tenant.caps)).collect();
+    let mut tenant_limits = HashMap::new();
     let mut queued = Vec::new();
-    let mut rooms = HashMap::new();
     scheduler.blocked.clear();
-    for mut job in app.store.active()? {
-        let Some(caps) = caps.get(&job.tenant).filter(|_| !job.cancelled) else {
-            end(app, scheduler, &job, if job.cancelled { StopCause::Cancelled } else { StopCause::TenantRemoved })?;
+    for mut job in app.store.active_jobs()? {
+        if job.cancel_requested {
+            stop_job(app, scheduler, &job, StopCause::Cancelled)?;
+            continue;
+        }
+        let Some(&caps) = tenant_caps.get(&job.tenant) else {
+            stop_job(app, scheduler, &job, StopCause::TenantRemoved)?;
             continue;
         };
-        let room = match rooms.get(&job.tenant) {
-            Some(known) => *known,
-            None => *rooms.entry(job.tenant).or_insert(Bytes(caps.disk_bytes) - scheduler.disk_used(app, job.tenant)?),
-        };
-        match (scheduler.stopping, scheduler.running_mut(job.id)) {
-            (true, Some(_)) => end(app, scheduler, &job, StopCause::ServerStopped)?,
-            (false, Some(running)) => limit_disk(running, room, Bytes(caps.disk_bytes)),
-            // Caps and capacities can change while a job waits.
-            (_, None) => {
-                if let Some(usual) =
-                    app.machine.default_memory(&job.resources.devices, caps).ok().filter(|_| job.resources.is_elastic)
-                {
-                    job.resources.memory = job.resources.memory.min(usual);
-                }
-                match app.machine.check(&job.resources, caps) {
-                    Ok(()) => queued.push(job),
-                    Err(error) => _ = scheduler.blocked.insert(job.id, format!("as things are now, {error}")),
-                }
+        let limits = match tenant_limits.entry(job.tenant) {
+            Entry::Occupied(entry) => *entry.get(),
+            Entry::Vacant(entry) => {
+                let disk_left = Bytes(caps.disk_bytes) - scheduler.disk_used(&app.store, job.tenant)?;
+                *entry.insert(TenantLimits { caps, disk_left })
             }
+        };
+        let is_stopping = scheduler.stopping;
+        match scheduler.running_mut(job.id) {
+            Some(_) if is_stopping => stop_job(app, scheduler, &job, StopCause::ServerStopped)?,
+            Some(running) => update_disk_limit(running, limits),
+            None => match refit_queued_job(app, &mut job, &caps) {
+                Ok(()) => queued.push(job),
+                Err(error) => {
+                    scheduler.blocked.insert(job.id, format!("as things are now, {error}"));
+                }
+            },
         }
     }
-    // While the disk refuses deferred changes, `/health` says so, and the next look tries again.
+    // While the disk refuses the deferred changes, `/health` reports it, and the next pass tries again.
     let _ = app.store.commit_deferred();
     if scheduler.stopping {
         return Ok(());
@@ -85,81 +113,115 @@ pub fn schedule(app: &Arc<App>) -> Result<()> {
     if !queued.is_empty()
         && let Err(error) = health::check(app)
     {
-        scheduler.blocked.extend(queued.drain(..).map(|job| (job.id, error.to_string())));
+        for job in queued.drain(..) {
+            scheduler.blocked.insert(job.id, error.to_string());
+        }
     }
-    admit(app, scheduler, &caps, &rooms, queued)
+    start_queued_jobs(app, scheduler, &tenant_limits, queued)
 }
 
-fn end(app: &App, scheduler: &mut SchedulerState, job: &ActiveJob, cause: StopCause) -> Result<()> {
+/// Checks a queued job against the caps and capacities, which may have changed since it was submitted. An elastic job's
+/// budget first shrinks to fit them.
+fn refit_queued_job(app: &App, job: &mut ActiveJob, caps: &Caps) -> Result<()> {
+    let resources = &mut job.resources;
+    if resources.is_elastic
+        && let Ok(default_memory) = app.machine.default_memory(&resources.devices, caps)
+    {
+        resources.memory = resources.memory.min(default_memory);
+    }
+    app.machine.check_feasible(resources, caps)
+}
+
+/// Tells a running job's runner to stop it. A job that is not running is finished at once.
+fn stop_job(app: &App, scheduler: &mut SchedulerState, job: &ActiveJob, cause: StopCause) -> Result<()> {
     let Some(running) = scheduler.running().get(&job.id) else {
-        return runner::finish(app, scheduler, job, cause, None);
+        return outcome::finish(app, scheduler, job, cause, None);
     };
-    if cause.overrides(running.order.borrow().as_ref()) {
-        running.order.send_replace(Some(cause));
+    let is_new_or_stronger = running.stop.borrow().as_ref().is_none_or(|earlier| cause.overrides(earlier));
+    if is_new_or_stronger {
+        running.stop.send_replace(Some(cause));
     }
     Ok(())
 }
 
-/// A job may fill what is left of the quota. It keeps a little of any room that it once had, so that a sibling that
-/// fills the disk does not end one that only adds to its log.
-fn limit_disk(running: &mut RunningJob, room: Bytes, quota: Bytes) {
-    let disk = running.heartbeat.borrow().disk;
-    let whole = if room > Bytes::ZERO { disk + room } else { Bytes::ZERO };
-    running.disk_floor = running.disk_floor.max(whole.min(disk + Bytes(quota.0 / 16)));
-    let limit = whole.max(running.disk_floor);
-    running.disk_limit.send_if_modified(|told| std::mem::replace(told, limit) != limit);
+/// Lets a running job grow into whatever is left of its tenant's disk quota.
+///
+/// The job keeps some of the headroom that it once had, up to a sixteenth of the quota. Otherwise another job that
+/// fills the quota would also stop a job that only appends to its log.
+fn update_disk_limit(running: &mut RunningJob, limits: TenantLimits) {
+    let used = running.heartbeat.borrow().disk;
+    let limit_by_quota = if limits.disk_left > Bytes::ZERO { used + limits.disk_left } else { Bytes::ZERO };
+    let max_headroom = Bytes(limits.caps.disk_bytes / 16);
+    running.guaranteed_disk = running.guaranteed_disk.max(limit_by_quota.min(used + max_headroom));
+
+    let limit = limit_by_quota.max(running.guaranteed_disk);
+    running.disk_limit.send_if_modified(|current| {
+        let is_changed = *current != limit;
+        *current = limit;
+        is_changed
+    });
 }
 
-fn admit(
+/// Starts jobs from `queued`, which is ordered oldest first, until none can start. Then records why the rest wait.
+fn start_queued_jobs(
     app: &Arc<App>,
     scheduler: &mut SchedulerState,
-    caps: &HashMap<TenantId, Caps>,
-    rooms: &HashMap<TenantId, Bytes>,
+    tenant_limits: &HashMap<TenantId, TenantLimits>,
     mut queued: Vec<ActiveJob>,
 ) -> Result<()> {
     loop {
-        let mut seen = HashSet::new();
-        let mut heads: Vec<_> = queued.iter().filter(|job| seen.insert(job.tenant)).collect();
-        heads.sort_by_key(|job| (scheduler.last_start.get(&job.tenant).copied(), job.id));
-        let candidates: Vec<_> = (heads.iter().copied().filter(|job| rooms[&job.tenant] > Bytes::ZERO))
-            .map(|job| Candidate {
-                tenant: job.tenant,
-                caps: caps[&job.tenant],
-                job: job.id,
-                resources: &job.resources,
-            })
-            .collect();
-        let reservations: Vec<_> = scheduler.running().values().map(|running| running.reservation.clone()).collect();
+        let heads = queue_heads(scheduler, &queued);
+        let mut candidates = Vec::new();
+        for job in &heads {
+            let TenantLimits { caps, disk_left } = tenant_limits[&job.tenant];
+            if disk_left > Bytes::ZERO {
+                candidates.push(Candidate { tenant: job.tenant, caps, job: job.id, resources: &job.resources });
+            }
+        }
+        let reservations: Vec<_> = scheduler.running().values().map(|job| job.reservation.clone()).collect();
+
         match app.machine.decide(&reservations, &candidates) {
             Decision::Start(id, reservation) => {
-                let at = queued
-                    .iter()
-                    .position(|job| job.id == id)
-                    .ok_or_else(|| Error::failed(Reason::Internal, "an unknown job was chosen"))?;
-                let job = queued.remove(at);
-                start(app, scheduler, (caps[&job.tenant], rooms[&job.tenant]), job, reservation)?;
+                let Some(position) = queued.iter().position(|job| job.id == id) else {
+                    return Err(Error::failed(Reason::Internal, "an unknown job was chosen"));
+                };
+                let job = queued.remove(position);
+                let limits = tenant_limits[&job.tenant];
+                start_job(app, scheduler, job, reservation, limits)?;
             }
             Decision::Wait(mut reasons) => {
-                let full = || "your disk quota is used up; make room with `fthost rm`".to_owned();
-                scheduler.waiting = heads
-                    .iter()
-                    .map(|job| (job.tenant, (job.id, reasons.remove(&job.id).unwrap_or_else(full))))
-                    .collect();
+                scheduler.waiting.clear();
+                for job in heads {
+                    // The policy gives no reason for a job that was not a candidate.
+                    let reason = reasons
+                        .remove(&job.id)
+                        .unwrap_or_else(|| "your disk quota is used up; make room with `fthost rm`".to_owned());
+                    scheduler.waiting.insert(job.tenant, WaitingJob { id: job.id, reason });
+                }
                 return Ok(());
             }
         }
     }
 }
 
-fn start(
+/// Returns each tenant's oldest queued job, in round-robin order. Tenants that have not started a job yet come first.
+fn queue_heads<'a>(scheduler: &SchedulerState, queued: &'a [ActiveJob]) -> Vec<&'a ActiveJob> {
+    let mut seen_tenants = HashSet::new();
+    let mut heads: Vec<_> = queued.iter().filter(|job| seen_tenants.insert(job.tenant)).collect();
+    heads.sort_by_key(|job| (scheduler.last_start.get(&job.tenant).copied(), job.id));
+    heads
+}
+
+/// Marks the job as running in the database, reserves its memory, and spawns its runner.
+fn start_job(
     app: &Arc<App>,
     scheduler: &mut SchedulerState,
-    (caps, room): (Caps, Bytes),
     mut job: ActiveJob,
     reservation: Reservation,
+    limits: TenantLimits,
 ) -> Result<()> {
     job.devices = reservation.devices.iter().map(|device| app.machine.devices[*device].name.clone()).collect();
-    app.store.start_job(&job)?;
+    app.store.record_start(&job)?;
     job.state = State::Running;
     job.starts += 1;
     tracing::info!(
@@ -170,16 +232,24 @@ fn start(
         "started"
     );
 
-    let (heartbeats, heartbeat) = watch::channel(Pulse { disk: job.disk, ..Pulse::default() });
-    let order = watch::Sender::new(None);
-    let disk_limit = watch::Sender::default();
-    let mut running =
-        RunningJob { reservation, order, disk_limit, heartbeat, disk_stored: job.disk, disk_floor: Bytes::ZERO };
-    limit_disk(&mut running, room, Bytes(caps.disk_bytes));
-    let id = job.id;
-    let orders = running.order.subscribe();
-    let disk_limits = running.disk_limit.subscribe();
-    scheduler.admit(id, running);
-    tokio::spawn(runner::run(Arc::clone(app), Attempt { job, caps, orders, disk_limits, heartbeats }));
+    let (heartbeat_sender, heartbeat_receiver) = watch::channel(Pulse { disk: job.disk, ..Pulse::default() });
+    let mut running = RunningJob {
+        reservation,
+        stop: watch::Sender::new(None),
+        disk_limit: watch::Sender::default(),
+        heartbeat: heartbeat_receiver,
+        recorded_disk: job.disk,
+        guaranteed_disk: Bytes::ZERO,
+    };
+    update_disk_limit(&mut running, limits);
+    let attempt = Attempt {
+        job,
+        caps: limits.caps,
+        stop: running.stop.subscribe(),
+        disk_limit: running.disk_limit.subscribe(),
+        heartbeat: heartbeat_sender,
+    };
+    scheduler.reserve(attempt.job.id, running);
+    tokio::spawn(runner::run(Arc::clone(app), attempt));
     Ok(())
 }

@@ -1,4 +1,14 @@
-//! Where things lie under `--state`. Folders are named by ids, never by anything that a user chose.
+//! The paths under `--state`. Folders are named by ids, and never by anything that a user chose.
+//!
+//! ```text
+//! fthost.sqlite            the database
+//! server.lock              locked by the running server
+//! cache/                   compiled guests
+//! staging/                 uploads and removals in progress
+//! tenants/N/files/         a tenant's lasting folder, which `fthost push` fills and which outlives its jobs
+//! tenants/N/private/ID/    a job's program, uploads and logs
+//! tenants/N/results/ID/    a job's results
+//! ```
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -8,38 +18,42 @@ use std::path::{Path, PathBuf};
 use fthost_types::{Error, Reason, Result};
 use tempfile::TempDir;
 
-use crate::store::{JobId, TenantId};
+use crate::ids::{JobId, TenantId};
 
+/// The canonical path of the state folder, from which all other paths follow.
 #[derive(Clone)]
 pub struct Layout(PathBuf);
 
 /// The two folders of a job.
 pub struct JobFolders {
-    /// Its program, uploads and logs.
+    /// The folder for the job's program, uploads and logs.
     pub private: PathBuf,
-    /// All that it may write.
+    /// The folder that holds everything that the job may write.
     pub results: PathBuf,
 }
 
 impl Layout {
-    /// A new folder is for this user alone.
+    /// Opens the state folder. If it does not exist, it is created with access for the current user only.
     pub fn create(state: &Path) -> Result<Self> {
-        let created =
-            DirBuilder::new().recursive(true).mode(0o700).create(state).and_then(|()| fs::canonicalize(state));
-        let created = created.and_then(|path| {
-            if path.to_str().is_some() { Ok(path) } else { Err(io::ErrorKind::InvalidFilename.into()) }
-        });
-        created.map(Self).map_err(|cause| Error::io(format_args!("--state {}", state.display()), &cause))
+        let io_error = |cause: io::Error| Error::io(format_args!("--state {}", state.display()), &cause);
+        DirBuilder::new().recursive(true).mode(0o700).create(state).map_err(io_error)?;
+        let root = fs::canonicalize(state).map_err(io_error)?;
+        // Paths reach a job's process as JSON, so they must be UTF-8.
+        if root.to_str().is_none() {
+            return Err(io_error(io::ErrorKind::InvalidFilename.into()));
+        }
+        Ok(Self(root))
     }
 
+    /// Opens a state folder that already holds a database.
     pub fn existing(state: &Path) -> Result<Self> {
-        match Self(state.to_owned()).database().exists() {
-            true => Self::create(state),
-            false => Err(Error::invalid(
+        if !Self(state.to_owned()).database().exists() {
+            return Err(Error::invalid(
                 Reason::NotFound,
                 format!("--state {}: holds no server's database", state.display()),
-            )),
+            ));
         }
+        Self::create(state)
     }
 
     pub fn root(&self) -> &Path {
@@ -58,30 +72,33 @@ impl Layout {
         self.0.join("cache")
     }
 
-    /// For what is on its way in or out. A start empties it.
+    /// Returns the folder for files that are being uploaded or removed. The server empties it when it starts.
     pub fn staging(&self) -> PathBuf {
         self.0.join("staging")
     }
 
-    /// A new folder in [`staging`](Self::staging), which goes when it is dropped.
-    pub(crate) fn staging_folder(&self) -> io::Result<TempDir> {
+    /// Creates a folder in [`staging`](Self::staging), which is removed when the returned value is dropped.
+    pub(crate) fn create_staging_folder(&self) -> io::Result<TempDir> {
         fs::create_dir_all(self.staging())?;
         tempfile::tempdir_in(self.staging())
     }
 
+    /// Returns the folder that holds everything of a tenant.
     pub fn tenant(&self, tenant: TenantId) -> PathBuf {
         self.0.join("tenants").join(tenant.to_string())
     }
 
-    /// The lasting folder.
+    /// Returns a tenant's lasting folder.
     pub fn files(&self, tenant: TenantId) -> PathBuf {
         self.tenant(tenant).join("files")
     }
 
+    /// Returns the parent of the results folders of a tenant's jobs.
     pub fn results(&self, tenant: TenantId) -> PathBuf {
         self.tenant(tenant).join("results")
     }
 
+    /// Returns the parent of the private folders of a tenant's jobs.
     pub fn private(&self, tenant: TenantId) -> PathBuf {
         self.tenant(tenant).join("private")
     }
@@ -95,10 +112,12 @@ impl Layout {
 }
 
 impl JobFolders {
+    /// Returns the private folder and the results folder, for work that treats them alike.
     pub fn both(&self) -> [&Path; 2] {
         [&self.private, &self.results]
     }
 
+    /// Returns the folder that holds the job's read-only uploads.
     pub fn uploads(&self) -> PathBuf {
         self.private.join("uploads")
     }

@@ -1,4 +1,4 @@
-//! A job's process, from the server's side.
+//! The server's handle on a job's process: spawning it, exchanging messages with it, and waiting until it is gone.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -19,56 +19,57 @@ use crate::api::Stream;
 use crate::limits;
 use crate::ticket::{ENDING, Ending, JOB_COMMAND, JobMessage, LOCK, Pulse, Ticket};
 
-pub struct Process {
+pub struct JobProcess {
     child: Child,
-    messages: Lines<BufReader<OwnedReadHalf>>,
-    orders: OwnedWriteHalf,
-    /// How the job says that it has ended, once [`listen`](Self::listen) has heard that.
-    pub ending: Option<Ending>,
+    from_job: Lines<BufReader<OwnedReadHalf>>,
+    to_job: OwnedWriteHalf,
+    /// The exit that the job has reported, once [`receive_until_exit`](Self::receive_until_exit) has read it.
+    pub reported_exit: Option<Ending>,
 }
 
-/// A job writes its logs itself, so that a flood costs the server nothing, and a server's death loses no line.
-pub fn log(folder: &Path, stream: Stream) -> io::Result<File> {
-    File::options().create(true).append(true).open(folder.join(stream.name()))
-}
-
-impl Process {
-    pub async fn start(folder: &Path, ticket: &Ticket) -> io::Result<Self> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        // The running binary, even if an upgrade has replaced its file.
+impl JobProcess {
+    /// Spawns a job's process with `folder` as its working directory, and sends it `spec`.
+    pub async fn spawn(folder: &Path, spec: &Ticket) -> io::Result<Self> {
+        let (server_end, job_end) = std::os::unix::net::UnixStream::pair()?;
+        // This path is the running binary, even if an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("fthost").arg(JOB_COMMAND).current_dir(folder).stdin(OwnedFd::from(theirs));
-        command.stdout(log(folder, Stream::Stdout)?).stderr(log(folder, Stream::Stderr)?);
-        // In a group of its own, it does not hear the terminal's Ctrl-C.
+        command.arg0("fthost").arg(JOB_COMMAND).current_dir(folder).stdin(OwnedFd::from(job_end));
+        // The job writes its logs itself, so a flood costs the server nothing, and a crash of the server loses no line.
+        command.stdout(open_log(folder, Stream::Stdout)?).stderr(open_log(folder, Stream::Stderr)?);
+        // In a process group of its own, the job does not receive the terminal's Ctrl-C.
         let child = command.process_group(0).kill_on_drop(true).spawn()?;
+        // This closes the server's copy of `job_end`, so that the socket reaches its end when the job exits.
         drop(command);
-        ours.set_nonblocking(true)?;
-        let (messages, orders) = UnixStream::from_std(ours)?.into_split();
-        let mut process = Self { child, messages: BufReader::new(messages).lines(), orders, ending: None };
-        process.tell(ticket).await;
+
+        server_end.set_nonblocking(true)?;
+        let (from_job, to_job) = UnixStream::from_std(server_end)?.into_split();
+        let mut process = Self { child, from_job: BufReader::new(from_job).lines(), to_job, reported_exit: None };
+        process.send(spec).await;
         Ok(process)
     }
 
-    /// Returns when the process has ended. Dropping the future loses nothing.
-    pub async fn listen(&mut self, mut hear: impl FnMut(Pulse)) {
-        while let Ok(Some(line)) = self.messages.next_line().await {
+    /// Reads the job's messages until its process has exited. It is cancel safe: dropping the future loses no message.
+    pub async fn receive_until_exit(&mut self, mut on_heartbeat: impl FnMut(Pulse)) {
+        while let Ok(Some(line)) = self.from_job.next_line().await {
             match serde_json::from_str(&line) {
-                Ok(JobMessage::Pulse(heartbeat)) => hear(heartbeat),
-                Ok(JobMessage::Ended(ending)) => self.ending = Some(ending),
+                Ok(JobMessage::Pulse(heartbeat)) => on_heartbeat(heartbeat),
+                Ok(JobMessage::Ended(exit)) => self.reported_exit = Some(exit),
                 // A process that was killed can leave half a line.
                 Err(_) => {}
             }
         }
     }
 
-    /// If the process has died, its silence tells.
-    pub async fn tell(&mut self, message: &(impl Serialize + Sync)) {
-        let _ = self.orders.write_all(format!("{}\n", json!(message)).as_bytes()).await;
+    /// Sends one message. A failure is ignored, because a dead process shows as the end of its own messages.
+    pub async fn send(&mut self, message: &(impl Serialize + Sync)) {
+        let line = format!("{}\n", json!(message));
+        let _ = self.to_job.write_all(line.as_bytes()).await;
     }
 
-    /// Cancels it if it still runs, and returns when nothing of it or of its workers is left.
-    pub async fn end(mut self, folder: &Path) -> io::Result<ExitStatus> {
-        drop(self.orders);
+    /// Cancels the job if it still runs, and returns once its process and all its workers are gone.
+    pub async fn terminate(mut self, folder: &Path) -> io::Result<ExitStatus> {
+        // Closing the socket is the signal to cancel.
+        drop(self.to_job);
         if timeout(limits::EXIT_TIMEOUT, self.child.wait()).await.is_err() {
             self.child.start_kill()?;
         }
@@ -78,7 +79,12 @@ impl Process {
     }
 }
 
-/// Returns when no process of the job in `folder` is left.
+/// Opens one of the logs in a job's private `folder` for appending.
+pub fn open_log(folder: &Path, stream: Stream) -> io::Result<File> {
+    File::options().create(true).append(true).open(folder.join(stream.name()))
+}
+
+/// Waits until no process of the job in `folder` is left, which is when the job's lock file can be locked.
 pub async fn wait_until_gone(folder: &Path) {
     let Ok(lock) = File::open(folder.join(LOCK)) else { return };
     while let Err(TryLockError::WouldBlock) = lock.try_lock() {
@@ -86,6 +92,8 @@ pub async fn wait_until_gone(folder: &Path) {
     }
 }
 
-pub fn ending(folder: &Path) -> Option<Ending> {
-    serde_json::from_slice(&fs::read(folder.join(ENDING)).ok()?).ok()
+/// Reads the exit that the job left in `folder`. A file that is missing or does not parse gives `None`.
+pub fn read_exit_file(folder: &Path) -> Option<Ending> {
+    let json = fs::read(folder.join(ENDING)).ok()?;
+    serde_json::from_slice(&json).ok()
 }

@@ -1,80 +1,115 @@
-//! What the server knows only while it runs: the ledger of running jobs, and what is under way.
+//! The scheduler's in-memory state: the running jobs and their reservations, why queued jobs wait, and the transfers in
+//! progress. None of it survives a restart; `store` holds what must.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use fthost_types::{Bytes, Result};
 use tokio::sync::watch;
 
-use crate::App;
 use crate::api::{Job, State};
+use crate::ids::{JobId, TenantId};
 use crate::limits::MAX_HISTORY_SAMPLES;
-use crate::runner::StopCause;
 use crate::scheduler_policy::{Machine, Reservation};
-use crate::store::{ActiveJob, JobId, TenantId, now};
+use crate::stop_cause::StopCause;
+use crate::store::{ActiveJob, Store, now};
 use crate::ticket::Pulse;
 
+/// A running job's reservation, and the dispatcher's ends of the channels to the job's runner.
 pub struct RunningJob {
     pub reservation: Reservation,
-    /// Why it must end, once it must.
-    pub order: watch::Sender<Option<StopCause>>,
+    /// The dispatcher sends a cause here to make the runner stop the job.
+    pub stop: watch::Sender<Option<StopCause>>,
+    /// The most disk space that the job may use. The runner forwards each change to the job's process.
     pub disk_limit: watch::Sender<Bytes>,
+    /// The job's latest heartbeat.
     pub heartbeat: watch::Receiver<Pulse>,
-    /// What the database says that it has on the disk.
-    pub disk_stored: Bytes,
-    /// What it may have there even if its tenant's other jobs have used the quota up.
-    pub disk_floor: Bytes,
+    /// The job's disk usage as the database has it.
+    pub recorded_disk: Bytes,
+    /// The disk space that the job may use even if its tenant's other jobs have used up the quota.
+    pub guaranteed_disk: Bytes,
 }
 
+/// A tenant's oldest queued job, and why it has not started.
+pub struct WaitingJob {
+    pub id: JobId,
+    pub reason: String,
+}
+
+/// A tenant's transfers in progress.
 #[derive(Default)]
 pub struct Transfers {
     pub count: usize,
-    /// Written, and not yet in the database's figures.
+    /// The bytes that these transfers have written, and that the database does not count yet.
     pub bytes: Bytes,
 }
 
-/// One pool's reservations over time.
+/// What each tenant had reserved of one memory pool, from the time `at` until the next sample.
+pub struct PoolSample {
+    pub at: f64,
+    pub by_tenant: BTreeMap<TenantId, Bytes>,
+}
+
+/// One memory pool's reservations over time.
 #[derive(Default)]
 pub struct PoolHistory {
-    pub samples: VecDeque<(f64, BTreeMap<TenantId, Bytes>)>,
+    /// The latest changes, oldest first.
+    pub samples: VecDeque<PoolSample>,
+    /// The most that was reserved at once since the server started.
     pub peak: Bytes,
+}
+
+impl PoolHistory {
+    /// Returns the memory that is reserved now.
+    pub fn reserved(&self) -> Bytes {
+        match self.samples.back() {
+            Some(latest) => latest.by_tenant.values().copied().sum(),
+            None => Bytes::ZERO,
+        }
+    }
+
+    /// Adds a sample, unless the reservations equal those of the latest one.
+    fn record(&mut self, by_tenant: BTreeMap<TenantId, Bytes>) {
+        if self.samples.back().is_some_and(|latest| latest.by_tenant == by_tenant) {
+            return;
+        }
+        while self.samples.len() >= MAX_HISTORY_SAMPLES {
+            self.samples.pop_front();
+        }
+        self.samples.push_back(PoolSample { at: now(), by_tenant });
+        self.peak = self.peak.max(self.reserved());
+    }
 }
 
 #[derive(Default)]
 pub struct SchedulerState {
     running: HashMap<JobId, RunningJob>,
-    /// Why each tenant's oldest queued job waits.
-    pub waiting: HashMap<TenantId, (JobId, String)>,
-    /// Queued jobs that the caps, the devices or the server's disk no longer hold, and why. Others pass them.
+    /// The job at the head of each tenant's queue.
+    pub waiting: HashMap<TenantId, WaitingJob>,
+    /// The queued jobs that the caps, the devices or the server's disk no longer allow, each with the reason.
+    /// Later jobs may start ahead of them.
     pub blocked: HashMap<JobId, String>,
-    /// When each tenant's last job started, as a count of all starts.
+    /// The value of `total_starts` when each tenant last started a job. The lowest goes next.
     pub last_start: HashMap<TenantId, u64>,
-    pub starts: u64,
+    total_starts: u64,
     pub transfers: HashMap<TenantId, Transfers>,
-    /// For each device, and last for the host.
+    /// One history for each of [`Machine::pools`]: the devices, and then the host.
     pub histories: Vec<PoolHistory>,
-    /// Since the server started.
-    pub ended: HashMap<State, u64>,
-    /// Jobs that have ended, and whose uploads are still to be removed.
+    /// How many jobs have ended in each state since the server started.
+    pub ended_counts: HashMap<State, u64>,
+    /// The jobs that have ended, and whose programs and uploads are still to be removed.
     pub awaiting_cleanup: Vec<ActiveJob>,
-    /// Rises whenever a figure for the disk in the database may have risen.
-    pub disk_changes: u64,
+    /// A counter that rises whenever a disk usage in the database may have risen, so that cached values are read again.
+    pub disk_usage_version: u64,
+    /// Whether the server is shutting down.
     pub stopping: bool,
-}
-
-impl PoolHistory {
-    pub fn reserved(&self) -> Bytes {
-        self.samples.back().map_or(Bytes::ZERO, |(_, shares)| shares.values().copied().sum())
-    }
 }
 
 impl SchedulerState {
     pub fn new(machine: &Machine) -> Self {
-        let mut scheduler = Self {
-            histories: (0..=machine.devices.len()).map(|_| PoolHistory::default()).collect(),
-            ..Self::default()
-        };
-        scheduler.record();
-        scheduler
+        let histories = machine.pools().map(|_| PoolHistory::default()).collect();
+        let mut state = Self { histories, ..Self::default() };
+        state.record_reservations();
+        state
     }
 
     pub fn running(&self) -> &HashMap<JobId, RunningJob> {
@@ -85,65 +120,73 @@ impl SchedulerState {
         self.running.get_mut(&id)
     }
 
-    pub fn admit(&mut self, id: JobId, running: RunningJob) {
-        self.starts += 1;
-        self.last_start.insert(running.reservation.tenant, self.starts);
-        self.running.insert(id, running);
-        self.record();
+    /// Reserves a starting job's memory, and moves its tenant to the back of the round-robin order.
+    pub fn reserve(&mut self, id: JobId, job: RunningJob) {
+        self.total_starts += 1;
+        self.last_start.insert(job.reservation.tenant, self.total_starts);
+        self.running.insert(id, job);
+        self.record_reservations();
     }
 
+    /// Releases a job's memory, if it has reserved any.
     pub fn release(&mut self, id: JobId) {
         self.running.remove(&id);
-        self.disk_changes += 1;
-        self.record();
+        self.disk_usage_version += 1;
+        self.record_reservations();
     }
 
-    fn record(&mut self) {
-        let host = self.histories.len() - 1;
-        for (pool, record) in self.histories.iter_mut().enumerate() {
-            let mut shares = BTreeMap::new();
-            for RunningJob { reservation, .. } in
-                self.running.values().filter(|job| pool == host || job.reservation.devices.contains(&pool))
-            {
-                let share: &mut Bytes = shares.entry(reservation.tenant).or_default();
-                *share += if pool == host { reservation.host_memory } else { reservation.memory };
+    fn record_reservations(&mut self) {
+        let host_pool = self.histories.len() - 1;
+        for (pool, history) in self.histories.iter_mut().enumerate() {
+            let mut by_tenant = BTreeMap::<TenantId, Bytes>::new();
+            for RunningJob { reservation, .. } in self.running.values() {
+                if pool == host_pool {
+                    *by_tenant.entry(reservation.tenant).or_default() += reservation.host_memory;
+                } else if reservation.devices.contains(&pool) {
+                    *by_tenant.entry(reservation.tenant).or_default() += reservation.memory;
+                }
             }
-            if record.samples.back().is_none_or(|(_, last)| *last != shares) {
-                record.samples.drain(..record.samples.len().saturating_sub(MAX_HISTORY_SAMPLES - 1));
-                record.samples.push_back((now(), shares));
-                record.peak = record.peak.max(record.reserved());
-            }
+            history.record(by_tenant);
         }
     }
 
-    /// What the tenant's running jobs have on the disk besides what the database says.
-    pub fn unstored_disk(&self, tenant: TenantId) -> Bytes {
+    /// Returns how much more disk space the tenant's running jobs use than the database says.
+    pub fn unrecorded_disk(&self, tenant: TenantId) -> Bytes {
         self.running
             .values()
             .filter(|job| job.reservation.tenant == tenant)
-            .map(|job| job.heartbeat.borrow().disk - job.disk_stored)
+            .map(|job| job.heartbeat.borrow().disk - job.recorded_disk)
             .sum()
     }
 
-    /// Without uploads that are under way, which may yet be refused.
-    pub fn disk_used(&self, app: &App, tenant: TenantId) -> Result<Bytes> {
-        Ok(app.store.disk_bytes(tenant)? + self.unstored_disk(tenant))
+    /// Returns the tenant's disk usage. Uploads in progress do not count, since they may still be refused.
+    pub fn disk_used(&self, store: &Store, tenant: TenantId) -> Result<Bytes> {
+        Ok(store.disk_bytes(tenant)? + self.unrecorded_disk(tenant))
     }
 
-    /// Adds what the database does not know.
-    pub fn complete(&self, tenant: TenantId, mut job: Job) -> Job {
+    /// Adds what the database does not know to `job`: its latest heartbeat if it runs, or why it waits if it is queued.
+    pub fn with_live_status(&self, tenant: TenantId, mut job: Job) -> Job {
         let id = JobId(job.id as i64);
-        if let Some(heartbeat) = self.running.get(&id).map(|running| *running.heartbeat.borrow()) {
+        if let Some(running) = self.running.get(&id) {
+            let heartbeat = *running.heartbeat.borrow();
             job.activity = heartbeat.activity;
             job.disk_bytes = heartbeat.disk.0;
         }
-        job.waiting = (job.state == State::Queued).then(|| match self.waiting.get(&tenant) {
-            _ if self.stopping => "the server is stopping".to_owned(),
-            _ if let Some(reason) = self.blocked.get(&id) => reason.clone(),
-            Some((first, reason)) if *first == id => reason.clone(),
-            Some((first, _)) => format!("it is behind your job {first}"),
-            None => "it is about to be considered".to_owned(),
-        });
+        job.waiting = (job.state == State::Queued).then(|| self.why_waiting(tenant, id));
         job
+    }
+
+    fn why_waiting(&self, tenant: TenantId, id: JobId) -> String {
+        if self.stopping {
+            return "the server is stopping".to_owned();
+        }
+        if let Some(reason) = self.blocked.get(&id) {
+            return reason.clone();
+        }
+        match self.waiting.get(&tenant) {
+            Some(head) if head.id == id => head.reason.clone(),
+            Some(head) => format!("it is behind your job {}", head.id),
+            None => "it is about to be considered".to_owned(),
+        }
     }
 }

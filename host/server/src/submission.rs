@@ -1,7 +1,7 @@
-//! Accepts a job, or refuses it at once.
+//! Receives a submitted job, and either puts it in the queue or refuses it at once.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,256 +10,314 @@ use fthost_files::{read_text, tidy};
 use fthost_types::{Bytes, Error, Reason, Result};
 use tokio::runtime::Handle;
 
-use crate::api::{Job, JobRequest, Kind, SAVES, State};
+use crate::api::{Job, JobRequest, Kind, SAVES, State, bad_request};
+use crate::app::{App, SlowTask};
 use crate::layout::JobFolders;
-use crate::process::Process;
+use crate::process::JobProcess;
 use crate::scheduler_policy::ResourceRequest;
 use crate::store::Tenant;
 use crate::ticket::{PROGRAM, Ticket};
 use crate::transfer::Transfer;
-use crate::{App, SlowTask, archive, bad_request, disk, dispatcher, grants, limits, runner};
+use crate::{archive, disk, dispatcher, grants, job_spec, limits};
 
-fn io_error(cause: std::io::Error) -> Error {
-    Error::io("the job's folder", &cause)
-}
+/// The first bytes of every Wasm file.
+const WASM_MAGIC: [u8; 4] = *b"\0asm";
 
-/// A job whose parts are arriving. Nothing of it stays unless it is accepted.
+/// A job whose parts are still arriving. They go to a staging folder, so nothing remains unless the job is accepted.
 pub struct PendingJob<'a> {
     app: &'a Arc<App>,
     tenant: &'a Tenant,
     request: JobRequest,
     resources: ResourceRequest,
     transfer: Transfer,
+    /// The job's folders inside the staging folder.
     folders: JobFolders,
     dirs_received: usize,
 }
 
-fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> {
-    let JobRequest { name, kind, dirs, writes, guest_memory_bytes, workers, threads, timeout_seconds, .. } = request;
-    let most_threads = app.options.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
-    let guest_memory = app.options.guest_memory;
-    let seconds = tenant.caps.hours * 3600.0;
-    let most_host = Bytes(limits::MAX_WORKERS * limits::GPU_WORKER_MEMORY.0);
-    let is_name = |path: &String| !path.is_empty() && !path.contains('\0');
-    let complaints = [
-        (
-            name.chars().count() > limits::MAX_NAME_CHARS,
-            format!("the name is longer than the limit of {} characters", limits::MAX_NAME_CHARS),
-        ),
-        (
-            dirs.len().max(writes.len()) > limits::MAX_JOB_FOLDERS,
-            format!("a job takes at most {} of --dir and of --write", limits::MAX_JOB_FOLDERS),
-        ),
-        (!dirs.iter().chain(writes).all(is_name), "a folder's name is empty, or holds a NUL".to_owned()),
-        (
-            *kind == Kind::Config && (!request.arguments.is_empty() || guest_memory_bytes.or(*workers).is_some()),
-            "arguments, --guest-memory and --workers are for a guest, and not for a config".to_owned(),
-        ),
-        (request.memory_bytes == Some(0), "--memory: expected more than 0".to_owned()),
-        (
-            guest_memory_bytes.is_some_and(|asked| asked > guest_memory.0),
-            format!("--guest-memory: the server allows {guest_memory}"),
-        ),
-        (
-            workers.is_some_and(|asked| !(1..=limits::MAX_WORKERS).contains(&asked)),
-            format!("--workers: expected 1 to {}", limits::MAX_WORKERS),
-        ),
-        (
-            request.host_memory_bytes.is_some_and(|asked| asked > most_host.0 || workers.is_some()),
-            format!("--host-memory: expected at most {most_host}, and no --workers"),
-        ),
-        (
-            threads.is_some_and(|asked| !(1..=most_threads).contains(&asked)),
-            format!("--threads: the server allows 1 to {most_threads}"),
-        ),
-        (
-            timeout_seconds.is_some_and(|asked| asked <= 0.0 || asked > seconds),
-            format!("--timeout: your cap is {seconds} seconds"),
-        ),
-    ];
-    complaints.into_iter().find(|(holds, _)| *holds).map_or(Ok(()), |(_, complaint)| Err(bad_request(complaint)))
-}
-
-/// Fills in what the request leaves open.
-fn resources(app: &App, tenant: &Tenant, request: &mut JobRequest) -> Result<ResourceRequest> {
-    let best = if app.machine.devices.iter().any(|pool| pool.name.starts_with("cuda")) { "cuda" } else { "cpu" };
-    let selectors = if request.devices.is_empty() { &["auto".to_owned()][..] } else { &request.devices };
-    let devices: Vec<_> =
-        selectors.iter().map(|selector| if selector == "auto" { best } else { selector }.to_owned()).collect();
-    let usual = app.machine.default_memory(&devices, &tenant.caps)?;
-
-    let gpus = devices.iter().filter(|selector| selector.starts_with("cuda")).count() as u64;
-    if request.kind == Kind::Guest {
-        request.guest_memory_bytes.get_or_insert(app.options.guest_memory.0);
-    }
-    let usual_workers = if request.kind == Kind::Guest { 2 * gpus } else { gpus };
-    let workers = request.workers.filter(|_| gpus > 0).unwrap_or(usual_workers);
-    let resources = ResourceRequest {
-        memory: request.memory_bytes.map_or(usual, Bytes),
-        is_elastic: request.memory_bytes.is_none(),
-        devices,
-        host_memory: limits::process_memory(request)
-            + Bytes(request.host_memory_bytes.filter(|_| gpus > 0).unwrap_or(limits::GPU_WORKER_MEMORY.0 * workers)),
-    };
-    app.machine.check(&resources, &tenant.caps).map(|()| resources)
-}
-
-fn check_queue(app: &App, tenant: &Tenant) -> Result<()> {
-    let queued =
-        app.store.active()?.into_iter().filter(|job| job.tenant == tenant.id && job.state == State::Queued).count();
-    match (queued as u64) < tenant.caps.queued {
-        true => Ok(()),
-        false => Err(Error::invalid(
-            Reason::QueueFull,
-            format!("you have {queued} queued jobs, and your cap is {}", tenant.caps.queued),
-        )),
-    }
-}
-
 impl<'a> PendingJob<'a> {
+    /// Validates `request`, and creates the job's folders in a staging folder.
     pub fn begin(
         app: &'a Arc<App>,
         tenant: &'a Tenant,
         mut transfer: Transfer,
         mut request: JobRequest,
     ) -> Result<Self> {
-        check_limits(app, tenant, &request).and_then(|()| check_queue(app, tenant))?;
-        request.dirs.iter_mut().chain(&mut request.writes).for_each(|name| *name = tidy(name));
-        let resources = resources(app, tenant, &mut request)?;
-        let staging = transfer.staging()?;
+        check_limits(app, tenant, &request)?;
+        check_queue_cap(app, tenant)?;
+        for name in request.dirs.iter_mut().chain(&mut request.writes) {
+            *name = tidy(name);
+        }
+        if request.kind == Kind::Guest {
+            request.guest_memory_bytes.get_or_insert(app.options.guest_memory.0);
+        }
+        let resources = resolve_resources(app, tenant, &request)?;
+
+        let staging = transfer.create_staging_folder()?;
         let folders = JobFolders { private: staging.join("private"), results: staging.join("results") };
-        folders.both().into_iter().try_for_each(fs::create_dir).map_err(io_error)?;
+        for folder in folders.both() {
+            fs::create_dir(folder).map_err(io_error)?;
+        }
         Ok(Self { app, tenant, request, resources, transfer, folders, dirs_received: 0 })
     }
 
-    pub fn add_program(&mut self, from: impl Read) -> Result<()> {
+    /// Receives and validates the guest or the config, and works out which folders the job may write.
+    pub fn add_program(&mut self, body: impl Read) -> Result<()> {
         let path = self.folders.private.join(PROGRAM);
         let name = format!("{:?}", self.request.name);
         let limit = if self.request.kind == Kind::Guest { limits::MAX_GUEST_SIZE } else { MAX_CONFIG };
-        if archive::receive(from.take(limit.0 + 1), &path, &mut |bytes| self.transfer.admit(bytes))? > limit.0 {
+        let charge_quota = &mut |bytes| self.transfer.charge_quota(bytes);
+        let size = archive::receive_file(body.take(limit.0 + 1), &path, charge_quota)?;
+        if size > limit.0 {
             return Err(Error::invalid(Reason::TooLarge, format!("{name}: is larger than the limit of {limit}")));
         }
-        let mut file = File::open(&path).map_err(io_error)?;
-        let mut magic = [0; 4];
-        let mut writes = vec![SAVES.to_owned()];
-        if self.request.kind == Kind::Config {
-            let settings = Settings::parse(&read_text(file, &name, limit)?)?;
-            settings.check_runnable()?;
-            writes.extend(
-                [Some(&settings.output.dir), settings.output.tensorboard.as_ref()]
-                    .into_iter()
-                    .flatten()
-                    .map(|dir| tidy(&dir.to_string_lossy())),
-            );
-        } else if file.read_exact(&mut magic).is_err() || magic != *b"\0asm" {
-            return Err(Error::invalid(Reason::BadGuest, format!("{name}: is not a Wasm file")));
-        }
 
-        // None lies within another, so a job cannot swap one for a link before a later start grants it again.
-        writes.append(&mut self.request.writes);
-        writes.sort_by_key(|name| grants::written(&self.folders, name));
-        for name in writes {
-            let place = grants::written(&self.folders, &name);
-            let above =
-                self.request.writes.iter().find(|other| place.starts_with(grants::written(&self.folders, other)));
-            match above {
-                _ if place == self.folders.results || name.len() > 1024 => {
-                    return Err(bad_request(format!(
-                        "{name:?}: cannot be written by a job; name a folder such as saves/mine"
-                    )));
+        let mut file = File::open(&path).map_err(io_error)?;
+        let mut writable = vec![SAVES.to_owned()];
+        match self.request.kind {
+            Kind::Config => {
+                let settings = Settings::parse(&read_text(file, &name, limit)?)?;
+                settings.check_runnable()?;
+                writable.push(tidy(&settings.output.dir.to_string_lossy()));
+                if let Some(tensorboard) = &settings.output.tensorboard {
+                    writable.push(tidy(&tensorboard.to_string_lossy()));
                 }
-                Some(other) if Path::new(&name).starts_with(other) => {}
-                Some(other) => {
-                    return Err(bad_request(format!(
-                        "{name:?} and {other:?}: would be one folder among the job's results"
-                    )));
+            }
+            Kind::Guest => {
+                let mut magic = [0; 4];
+                if file.read_exact(&mut magic).is_err() || magic != WASM_MAGIC {
+                    return Err(Error::invalid(Reason::BadGuest, format!("{name}: is not a Wasm file")));
                 }
-                None => self.request.writes.push(name),
             }
         }
+        writable.append(&mut self.request.writes);
+        self.request.writes = outermost_writable_folders(&self.folders, writable)?;
         Ok(())
     }
 
-    pub fn add_dir(&mut self, from: impl Read) -> Result<()> {
+    /// Unpacks the tar archive for the next entry of the request's `dirs`.
+    pub fn add_dir(&mut self, body: impl Read) -> Result<()> {
         let Some(name) = self.request.dirs.get(self.dirs_received) else {
             return Err(bad_request("there are more dir parts than dirs"));
         };
-        let folder = grants::uploaded(&self.folders, &self.request, self.dirs_received);
+        let folder = grants::upload_path(&self.folders, &self.request, self.dirs_received);
         fs::create_dir_all(&folder).map_err(io_error)?;
         self.dirs_received += 1;
-        archive::unpack(from, &folder, &mut |bytes| self.transfer.admit(bytes))
+        archive::unpack(body, &folder, &mut |bytes| self.transfer.charge_quota(bytes))
             .map_err(|error| error.at(format_args!("--dir {name}")))
     }
 
-    /// When it returns, the job is on the disk whatever happens next. A client that has given up would submit it again.
-    pub fn accept(mut self, client_waits: impl Fn() -> bool) -> Result<Job> {
+    /// Puts the job in the queue. Once this returns, the job is on the disk and survives a crash.
+    ///
+    /// The job is dropped if its client has disconnected, because that client would submit it a second time.
+    pub fn accept(mut self, is_client_connected: impl Fn() -> bool) -> Result<Job> {
         let Self { app, tenant, .. } = self;
         if self.dirs_received < self.request.dirs.len() {
             return Err(bad_request("there are fewer dir parts than dirs"));
         }
-        let ticket = runner::ticket(app, tenant.id, &self.request, &self.resources, &self.folders)?;
+        let spec = job_spec::build(app, tenant.id, &self.request, &self.resources, &self.folders)?;
         if self.request.kind == Kind::Config {
-            let scratch = self.folders.private.with_file_name("plan");
-            fs::create_dir(&scratch)
-                .and_then(|()| fs::hard_link(self.folders.private.join(PROGRAM), scratch.join(PROGRAM)))
-                .map_err(io_error)?;
-            let planned = app.one_at_a_time(tenant.id, SlowTask::Planning, || {
-                client_waits().then(|| Handle::current().block_on(plan(&scratch, Ticket { only_plan: true, ..ticket })))
-            });
-            planned.transpose()?;
+            self.check_config_fits(spec, &is_client_connected)?;
         }
-        if !client_waits() {
+        if !is_client_connected() {
             return Err(bad_request("the client has gone"));
         }
-        let disk = disk::billed_usage(self.folders.both());
-        self.transfer.admit(disk - self.transfer.written)?;
+        let disk_usage = disk::billed_usage(self.folders.both());
+        self.transfer.charge_quota(disk_usage - self.transfer.charged)?;
 
-        let place = |id| {
-            let to = app.layout.job(tenant.id, id);
-            self.folders
-                .both()
-                .into_iter()
-                .zip(to.both())
-                .try_for_each(|(from, to)| {
-                    // A server that was killed just here has left these under the same id.
-                    if to.exists() {
-                        disk::remove(to)?;
-                    }
-                    let parent = to.parent().unwrap_or(to);
-                    fs::create_dir_all(parent).and_then(|()| fs::rename(from, to))?;
-                    [to, parent].into_iter().try_for_each(disk::sync)
-                })
-                .map_err(io_error)
-        };
+        // Under the scheduler's lock, no other submission can fill the queue between the check and the insert.
         let scheduler = app.scheduler();
-        check_queue(app, tenant)?;
-        let id = app.store.add_job(tenant.id, &self.request, &self.resources, disk, place)?;
+        check_queue_cap(app, tenant)?;
+        let move_files = |id| move_into_place(&self.folders, &app.layout.job(tenant.id, id)).map_err(io_error);
+        let id = app.store.add_job(tenant.id, &self.request, &self.resources, disk_usage, move_files)?;
         tracing::info!(job = id.0, tenant = tenant.id.0, name = self.request.name, "accepted");
-        drop((scheduler, self.transfer));
-        // So that the answer says whether it has started, or why not. The dispatcher reports any fault.
+        // Dropping a transfer takes the scheduler's lock, so that lock must be released first.
+        drop(scheduler);
+        drop(self.transfer);
+
+        // Scheduling now lets the response say whether the job has started, or why not. The dispatcher logs any
+        // failure.
         let _ = dispatcher::schedule(app);
-        app.changed.notify_one();
+        app.wake_dispatcher.notify_one();
         let scheduler = app.scheduler();
-        Ok(scheduler.complete(tenant.id, app.store.job(tenant.id, id)?))
+        Ok(scheduler.with_live_status(tenant.id, app.store.job(tenant.id, id)?))
+    }
+
+    /// Plans the config now, so that one that is invalid or exceeds its budget does not wait in the queue only to fail.
+    fn check_config_fits(&self, spec: Ticket, is_client_connected: impl Fn() -> bool) -> Result<()> {
+        // The planning process gets a folder of its own, so that its logs and its exit file do not become the job's.
+        let scratch = self.folders.private.with_file_name("plan");
+        fs::create_dir(&scratch).map_err(io_error)?;
+        fs::hard_link(self.folders.private.join(PROGRAM), scratch.join(PROGRAM)).map_err(io_error)?;
+        self.app.one_at_a_time(self.tenant.id, SlowTask::PlanConfig, || {
+            // The client may have given up while the tenant's earlier configs were planned.
+            if !is_client_connected() {
+                return Ok(());
+            }
+            Handle::current().block_on(run_planner(&scratch, Ticket { only_plan: true, ..spec }))
+        })
     }
 }
 
-/// A config that is wrong, or that its budget cannot hold, does not wait in the queue to hear so.
-async fn plan(folder: &Path, ticket: Ticket) -> Result<()> {
-    let mut process = Process::start(folder, &ticket).await.map_err(io_error)?;
-    let _ = tokio::time::timeout(limits::PLAN_TIMEOUT, process.listen(drop)).await;
-    let ending = process.ending.take();
-    process.end(folder).await.map_err(io_error)?;
-    match ending.map(|ending| ending.error) {
-        Some(None) => Ok(()),
-        Some(Some(problem)) if problem.reason == Reason::NotFound => Err(Error::invalid(
+fn io_error(cause: io::Error) -> Error {
+    Error::io("the job's folder", &cause)
+}
+
+/// Refuses a request that contradicts itself, or that exceeds a limit of the server or the tenant's time cap.
+fn check_limits(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<()> {
+    let JobRequest { name, kind, dirs, writes, guest_memory_bytes, workers, threads, timeout_seconds, .. } = request;
+    let refuse = |message: &str| Err(bad_request(message));
+
+    if name.chars().count() > limits::MAX_NAME_CHARS {
+        return refuse(&format!("the name is longer than the limit of {} characters", limits::MAX_NAME_CHARS));
+    }
+    if dirs.len().max(writes.len()) > limits::MAX_JOB_FOLDERS {
+        return refuse(&format!("a job takes at most {} of --dir and of --write", limits::MAX_JOB_FOLDERS));
+    }
+    if dirs.iter().chain(writes).any(|folder| folder.is_empty() || folder.contains('\0')) {
+        return refuse("a folder's name is empty, or holds a NUL");
+    }
+    let has_guest_options = !request.arguments.is_empty() || guest_memory_bytes.is_some() || workers.is_some();
+    if *kind == Kind::Config && has_guest_options {
+        return refuse("arguments, --guest-memory and --workers are for a guest, and not for a config");
+    }
+    if request.memory_bytes == Some(0) {
+        return refuse("--memory: expected more than 0");
+    }
+    let max_guest_memory = app.options.guest_memory;
+    if guest_memory_bytes.is_some_and(|asked| asked > max_guest_memory.0) {
+        return refuse(&format!("--guest-memory: the server allows {max_guest_memory}"));
+    }
+    if workers.is_some_and(|asked| !(1..=limits::MAX_WORKERS).contains(&asked)) {
+        return refuse(&format!("--workers: expected 1 to {}", limits::MAX_WORKERS));
+    }
+    let max_host_memory = Bytes(limits::MAX_WORKERS * limits::GPU_WORKER_MEMORY.0);
+    if request.host_memory_bytes.is_some_and(|asked| asked > max_host_memory.0 || workers.is_some()) {
+        return refuse(&format!("--host-memory: expected at most {max_host_memory}, and no --workers"));
+    }
+    let max_threads = app.options.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+    if threads.is_some_and(|asked| !(1..=max_threads).contains(&asked)) {
+        return refuse(&format!("--threads: the server allows 1 to {max_threads}"));
+    }
+    let max_seconds = tenant.caps.hours * 3600.0;
+    if timeout_seconds.is_some_and(|asked| asked <= 0.0 || asked > max_seconds) {
+        return refuse(&format!("--timeout: your cap is {max_seconds} seconds"));
+    }
+    Ok(())
+}
+
+/// Refuses another job if the tenant's queue is full.
+fn check_queue_cap(app: &App, tenant: &Tenant) -> Result<()> {
+    let active_jobs = app.store.active_jobs()?;
+    let queued = active_jobs.iter().filter(|job| job.tenant == tenant.id && job.state == State::Queued).count();
+    if queued as u64 >= tenant.caps.queued {
+        return Err(Error::invalid(
+            Reason::QueueFull,
+            format!("you have {queued} queued jobs, and your cap is {}", tenant.caps.queued),
+        ));
+    }
+    Ok(())
+}
+
+/// Works out the job's devices and memory, with defaults for what the request leaves open. Refuses a job that could
+/// never start.
+fn resolve_resources(app: &App, tenant: &Tenant, request: &JobRequest) -> Result<ResourceRequest> {
+    let server_has_gpu = app.machine.devices.iter().any(|pool| pool.name.starts_with("cuda"));
+    let auto_device = if server_has_gpu { "cuda" } else { "cpu" };
+    let mut devices = Vec::new();
+    for selector in &request.devices {
+        devices.push(if selector == "auto" { auto_device.to_owned() } else { selector.clone() });
+    }
+    if devices.is_empty() {
+        devices.push(auto_device.to_owned());
+    }
+
+    let default_memory = app.machine.default_memory(&devices, &tenant.caps)?;
+    let gpu_count = devices.iter().filter(|selector| selector.starts_with("cuda")).count() as u64;
+    let resources = ResourceRequest {
+        memory: request.memory_bytes.map_or(default_memory, Bytes),
+        is_elastic: request.memory_bytes.is_none(),
+        devices,
+        host_memory: limits::process_memory(request) + gpu_workers_memory(request, gpu_count),
+    };
+    app.machine.check_feasible(&resources, &tenant.caps)?;
+    Ok(resources)
+}
+
+/// Returns the host memory for all of the job's GPU workers together.
+fn gpu_workers_memory(request: &JobRequest, gpu_count: u64) -> Bytes {
+    if gpu_count == 0 {
+        return Bytes::ZERO;
+    }
+    if let Some(bytes) = request.host_memory_bytes {
+        return Bytes(bytes);
+    }
+    let default_workers = if request.kind == Kind::Guest { 2 * gpu_count } else { gpu_count };
+    Bytes(limits::GPU_WORKER_MEMORY.0 * request.workers.unwrap_or(default_workers))
+}
+
+/// Validates the names of the folders that a job may write, and drops each one that lies within another.
+///
+/// If one granted folder lay within another, the job could swap it for a link before a later attempt is granted it.
+fn outermost_writable_folders(folders: &JobFolders, mut names: Vec<String>) -> Result<Vec<String>> {
+    // Sorting puts each folder before the folders within it.
+    names.sort_by_key(|name| grants::writable_path(folders, name));
+    let mut outermost = Vec::<String>::new();
+    for name in names {
+        let path = grants::writable_path(folders, &name);
+        if path == folders.results || name.len() > limits::MAX_PATH_BYTES {
+            return Err(bad_request(format!("{name:?}: cannot be written by a job; name a folder such as saves/mine")));
+        }
+        let enclosing = outermost.iter().find(|other| path.starts_with(grants::writable_path(folders, other)));
+        match enclosing {
+            None => outermost.push(name),
+            Some(other) if Path::new(&name).starts_with(other) => {}
+            // Names such as `out` and `/out` differ for the job, but map to one path on the host.
+            Some(other) => {
+                return Err(bad_request(format!(
+                    "{name:?} and {other:?}: would be one folder among the job's results"
+                )));
+            }
+        }
+    }
+    Ok(outermost)
+}
+
+/// Moves a job's `staged` folders to their `destination`, and syncs them.
+fn move_into_place(staged: &JobFolders, destination: &JobFolders) -> io::Result<()> {
+    for (from, to) in staged.both().into_iter().zip(destination.both()) {
+        // A server that was killed before it committed the job has left its folders under the same id.
+        if to.exists() {
+            disk::remove(to)?;
+        }
+        let parent = to.parent().unwrap_or(to);
+        fs::create_dir_all(parent)?;
+        fs::rename(from, to)?;
+        disk::sync(to)?;
+        disk::sync(parent)?;
+    }
+    Ok(())
+}
+
+/// Runs a job's process that only plans the config in `folder`, and returns its error, if any.
+async fn run_planner(folder: &Path, spec: Ticket) -> Result<()> {
+    let mut process = JobProcess::spawn(folder, &spec).await.map_err(io_error)?;
+    let _ = tokio::time::timeout(limits::PLAN_TIMEOUT, process.receive_until_exit(drop)).await;
+    let reported_exit = process.reported_exit.take();
+    process.terminate(folder).await.map_err(io_error)?;
+
+    let Some(exit) = reported_exit else {
+        return Err(Error::failed(
+            Reason::Deadline,
+            format!("the config could not be planned within {} s", limits::PLAN_TIMEOUT.as_secs()),
+        ));
+    };
+    match exit.error {
+        None => Ok(()),
+        Some(problem) if problem.reason == Reason::NotFound => Err(Error::invalid(
             Reason::NotFound,
             format!("{}. A job finds only what `fthost push` or --dir has uploaded", problem.message),
         )),
-        Some(Some(problem)) => Err(Error::new(problem.code, problem.reason, problem.message)),
-        None => Err(Error::failed(
-            Reason::Deadline,
-            format!("the config could not be planned within {} s", limits::PLAN_TIMEOUT.as_secs()),
-        )),
+        Some(problem) => Err(Error::new(problem.code, problem.reason, problem.message)),
     }
 }

@@ -1,8 +1,8 @@
-//! What the server and a job's process tell each other.
+//! The protocol between the server and a job's process.
 //!
-//! The process's standard input is a socket that carries lines of JSON. The server sends a [`Ticket`] and then any
-//! [`Order`]s, and the socket's end cancels the job. The process sends [`JobMessage`]s. It works in
-//! the job's private folder, where it finds and leaves the files named here.
+//! The process's standard input is a socket that carries lines of JSON. The server sends one [`Ticket`], and then any
+//! number of [`Order`]s. Closing the socket cancels the job. The process sends [`JobMessage`]s back. Its working
+//! directory is the job's private folder, where it finds and leaves the files that are named here.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -12,70 +12,83 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{Activity, Kind, Problem};
 
-/// The argument that makes the `fthost` binary a job's process.
+/// The argument that makes the `fthost` binary run as a job's process.
 pub const JOB_COMMAND: &str = "job";
 
-/// The guest or the config.
+/// The file that holds the job's guest or config.
 pub const PROGRAM: &str = "program";
-/// The process and all its workers hold a lock on it, so whoever gets that lock knows that they are gone.
+/// The file that the job's process and all its workers hold a lock on. Whoever gets that lock knows that they are gone.
 pub const LOCK: &str = "lock";
-/// An [`Ending`], if the job came to its end and was not told to stop.
+/// The file in which the process leaves an [`Ending`], if the job ended by itself and was not told to stop.
 pub const ENDING: &str = "ending.json";
 
+/// The job spec: what the job's process runs, and the limits that it must enforce on itself.
 #[derive(Serialize, Deserialize)]
 pub struct Ticket {
     pub kind: Kind,
+    /// The command-line arguments of a guest.
     pub arguments: Vec<String>,
-    /// Only find out whether a config is valid and fits.
+    /// Whether to check only that a config is valid and fits its memory budget, without training.
     pub only_plan: bool,
-    /// Whether a config goes on from its last checkpoint, if it has one.
+    /// Whether a config resumes from its last checkpoint, if it has one.
     pub resumes: bool,
+    /// Whether a config's report, and any error, is printed as JSON.
     pub json: bool,
+    /// The folders that the job may read or write.
     pub grants: Vec<Grant>,
+    /// The allow-list of hub models.
     pub hub_models: Vec<String>,
-    /// As the server names them. To plan, a kind of device will do.
+    /// The job's devices, as the server names them. For planning, a kind of device such as `cuda` is enough.
     pub devices: Vec<String>,
     pub threads: Option<NonZeroUsize>,
-    /// On each device.
+    /// The memory budget on each device.
     pub memory: Bytes,
-    /// Of the host, for the workers on cards.
+    /// The host memory for all of the job's GPU workers together.
     pub workers_memory: Bytes,
-    /// For the process itself, with its guest.
+    /// The host memory for the job's own process, including its guest.
     pub process_memory: Bytes,
+    /// The part of `process_memory` that the guest may use.
     pub guest_memory: Bytes,
-    /// Processor time, until the guest starts.
+    /// The CPU time that the process may use before the guest starts.
     pub compile_seconds: u64,
-    /// For each stream.
+    /// The size limit of each log: standard output, and standard error.
     pub log_limit: Bytes,
-    /// For the private folder and `results` together.
+    /// The size limit of the private folder and `results` together.
     pub disk_limit: Bytes,
+    /// The size limit of any one file.
     pub file_limit: Bytes,
+    /// The folder that holds everything that the job may write.
     pub results: PathBuf,
-    /// For compiled guests.
+    /// The folder that caches compiled guests.
     pub cache: PathBuf,
 }
 
+/// A control message from the server to a running job.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// Save a checkpoint, and end.
+    /// Tells the job to save a checkpoint and exit.
     Save,
+    /// Replaces the job's `disk_limit`.
     LimitDisk(Bytes),
 }
 
+/// A message from a job's process to the server.
 #[derive(Serialize, Deserialize)]
 pub enum JobMessage {
-    /// Sent whenever it changes.
+    /// The process sends a heartbeat whenever its contents change.
     Pulse(Pulse),
-    /// The same as in [`ENDING`], which a full disk may not take.
+    /// The process sends a copy of what it writes to [`ENDING`], because a full disk may refuse that file.
     Ended(Ending),
 }
 
+/// A running job's heartbeat: its progress and its disk usage.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pulse {
     pub activity: Activity,
     pub disk: Bytes,
 }
 
+/// How a job exited. It is stored in [`ENDING`] and read by the next server, so no field may be renamed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ending {
     pub exit_code: u8,

@@ -1,3 +1,5 @@
+//! The routes that list, download, upload and remove a tenant's files.
+
 use std::io::{self, Read};
 use std::sync::Arc;
 
@@ -13,11 +15,12 @@ use utoipa::{IntoParams, ToSchema};
 use super::response::ApiResult;
 use super::{AppState, auth};
 use crate::api::{Listing, Refusal, TAR};
+use crate::app::App;
+use crate::archive;
 use crate::bodies::{reader, streamed};
 use crate::store::Tenant;
 use crate::tenant_files::{Content, TenantPath};
 use crate::transfer::Transfer;
-use crate::{App, archive};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -45,7 +48,7 @@ pub async fn list(
     tenant: Tenant,
     Query(PathParams { path }): Query<PathParams>,
 ) -> ApiResult<Json<Listing>> {
-    Ok(Json(app.blocking(move |app| TenantPath::find(app, tenant.id, &path)?.list()).await?))
+    Ok(Json(app.blocking(move |app| TenantPath::resolve(app, tenant.id, &path)?.list()).await?))
 }
 
 /// Download a file, or a folder as a tar archive
@@ -63,33 +66,33 @@ pub async fn pull(
     tenant: Tenant,
     Query(PathParams { path }): Query<PathParams>,
 ) -> ApiResult<Response> {
-    let open = move |app: &Arc<App>| {
-        let transfer = Transfer::begin(app, &tenant)?;
-        let place = TenantPath::find(app, tenant.id, &path)?;
-        let content = place.content()?;
-        let name = place.name();
-        let (kind, saved_as) = if matches!(content, Content::Folder(..)) {
-            (TAR, format!("{name}.tar"))
-        } else {
-            ("application/octet-stream", name.clone())
-        };
-        let body = streamed(move |out| {
-            let _under_way = transfer;
-            match content {
-                Content::File(file, len) => io::copy(&mut file.take(len), out).map(drop),
-                Content::Folder(parent, folder) => archive::pack(&parent, &folder, name.as_ref(), out),
-            }
-        });
-        let disposition = format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(&saved_as, NON_ALPHANUMERIC));
-        Ok((
-            [(header::CONTENT_TYPE, kind.to_owned()), (header::CONTENT_DISPOSITION, disposition)],
-            Body::from_stream(body),
-        )
-            .into_response())
-    };
-    Ok(app.blocking(open).await?)
+    Ok(app.blocking(move |app| start_download(app, &tenant, &path)).await?)
 }
 
+/// Opens `path`, and returns a response that streams it as an attachment.
+fn start_download(app: &Arc<App>, tenant: &Tenant, path: &str) -> fthost_types::Result<Response> {
+    let transfer = Transfer::begin(app, tenant)?;
+    let path = TenantPath::resolve(app, tenant.id, path)?;
+    let content = path.open()?;
+    let name = path.name();
+    let (content_type, file_name) = match content {
+        Content::Folder { .. } => (TAR, format!("{name}.tar")),
+        Content::File { .. } => ("application/octet-stream", name.clone()),
+    };
+    let body = streamed(move |out| {
+        // The transfer counts against the tenant's limit until the last byte is written.
+        let _transfer = transfer;
+        match content {
+            Content::File { file, len } => io::copy(&mut file.take(len), out).map(drop),
+            Content::Folder { parent, name: name_on_disk } => archive::pack(&parent, &name_on_disk, name.as_ref(), out),
+        }
+    });
+    let disposition = format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(&file_name, NON_ALPHANUMERIC));
+    let headers = [(header::CONTENT_TYPE, content_type.to_owned()), (header::CONTENT_DISPOSITION, disposition)];
+    Ok((headers, Body::from_stream(body)).into_response())
+}
+
+// The form that the web page posts to download a file. A form cannot send a header, so the token is a field.
 #[derive(Deserialize, ToSchema)]
 pub struct Download {
     #[serde(default)]
@@ -131,13 +134,14 @@ pub async fn push(
     headers: HeaderMap,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    let is_folder = headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == TAR);
+    let is_archive = headers.get(header::CONTENT_TYPE).is_some_and(|content_type| content_type == TAR);
     let store = move |app: &Arc<App>| {
         let mut transfer = Transfer::begin(app, &tenant)?;
-        let place = TenantPath::find(app, tenant.id, &path)?;
-        place.store(app, tenant.id, &mut transfer, reader(body.into_data_stream()), is_folder)
+        let destination = TenantPath::resolve(app, tenant.id, &path)?;
+        destination.store(app, tenant.id, &mut transfer, reader(body.into_data_stream()), is_archive)
     };
-    Ok(app.blocking(store).await.map(|()| StatusCode::NO_CONTENT)?)
+    app.blocking(store).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Remove a file or a folder, or with `jobs/ID` a job that has ended
@@ -153,10 +157,11 @@ pub async fn remove(
     Query(PathParams { path }): Query<PathParams>,
 ) -> ApiResult<StatusCode> {
     let remove = move |app: &Arc<App>| {
-        let _under_way = Transfer::begin(app, &tenant)?;
-        TenantPath::find(app, tenant.id, &path)?.remove(app, tenant.id)
+        let _transfer = Transfer::begin(app, &tenant)?;
+        TenantPath::resolve(app, tenant.id, &path)?.remove(app, tenant.id)
     };
     app.blocking(remove).await?;
-    app.changed.notify_one();
+    // The freed disk quota may let a queued job start.
+    app.wake_dispatcher.notify_one();
     Ok(StatusCode::NO_CONTENT)
 }

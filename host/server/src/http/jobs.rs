@@ -1,3 +1,5 @@
+//! The routes that submit, list, show and cancel jobs, and that read their logs.
+
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::sync::Arc;
@@ -15,12 +17,19 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::AppState;
 use super::response::ApiResult;
-use crate::api::{Job, JobRequest, Jobs, Refusal, Stream};
+use crate::api::{Job, JobRequest, Jobs, Refusal, Stream, bad_request};
+use crate::app::App;
 use crate::bodies::reader;
-use crate::store::{JobId, Tenant, TenantId};
+use crate::ids::{JobId, TenantId};
+use crate::store::Tenant;
 use crate::submission::PendingJob;
 use crate::transfer::Transfer;
-use crate::{App, archive, bad_request, limits};
+use crate::{archive, limits};
+
+/// After a cancel request, the job's state is polled this many times, at this interval, before the server responds
+/// anyway.
+const CANCEL_POLLS: usize = 500;
+const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -45,16 +54,16 @@ pub struct ListParams {
         (status = "4XX", description = "Refused", body = Refusal),
     ),
 )]
-pub async fn list(State(app): AppState, tenant: Tenant, Query(page): Query<ListParams>) -> ApiResult<Json<Jobs>> {
-    let before = JobId(page.before.unwrap_or(i64::MAX));
-    let limit = page.limit.unwrap_or(50);
+pub async fn list(State(app): AppState, tenant: Tenant, Query(params): Query<ListParams>) -> ApiResult<Json<Jobs>> {
+    let before = JobId(params.before.unwrap_or(i64::MAX));
+    let limit = params.limit.unwrap_or(50);
     if limit > limits::JOBS_PAGE {
         return Err(bad_request(format!("limit is {limit}; expected at most {}", limits::JOBS_PAGE)).into());
     }
     let read = move |app: &Arc<App>| {
         let scheduler = app.scheduler();
-        let jobs = app.store.jobs(tenant.id, before, limit, page.active == Some(true))?;
-        Ok(jobs.into_iter().map(|job| scheduler.complete(tenant.id, job)).collect())
+        let jobs = app.store.jobs(tenant.id, before, limit, params.active == Some(true))?;
+        Ok(jobs.into_iter().map(|job| scheduler.with_live_status(tenant.id, job)).collect())
     };
     Ok(Json(Jobs { jobs: app.blocking(read).await? }))
 }
@@ -75,17 +84,29 @@ struct Submission {
     dir: Option<Vec<Binary>>,
 }
 
-/// The next part, which must have this name.
-fn part<'a>(parts: &'a mut Multipart, name: &str) -> Result<Option<Field<'a>>> {
+/// Returns the next part of the form, if there is one. It is an error if that part is not called `name`.
+fn next_part<'a>(parts: &'a mut Multipart, name: &str) -> Result<Option<Field<'a>>> {
     let next = Handle::current()
         .block_on(parts.next_field())
-        .map_err(|cause| archive::broken(name, &io::Error::other(cause.body_text())))?;
-    match next {
-        Some(part) if part.name() != Some(name) => {
-            Err(bad_request(format!("found the part {:?}; expected {name}", part.name().unwrap_or(""))))
-        }
-        next => Ok(next),
+        .map_err(|cause| archive::upload_error(name, &io::Error::other(cause.body_text())))?;
+    if let Some(part) = &next
+        && part.name() != Some(name)
+    {
+        return Err(bad_request(format!("found the part {:?}; expected {name}", part.name().unwrap_or(""))));
     }
+    Ok(next)
+}
+
+/// Returns the next part of the form, which must exist and be called `name`.
+fn required_part<'a>(parts: &'a mut Multipart, name: &str) -> Result<Field<'a>> {
+    next_part(parts, name)?.ok_or_else(|| bad_request(format!("the part {name} is missing")))
+}
+
+/// Reads the part that holds the job's request as JSON.
+fn read_request(parts: &mut Multipart) -> Result<JobRequest> {
+    let body = reader(required_part(parts, "request")?);
+    let json = fthost_files::read_text(body, "the request", limits::MAX_REQUEST_SIZE)?;
+    serde_json::from_str(&json).map_err(|cause| bad_request(format!("the request: {cause}")))
 }
 
 /// Submit a job
@@ -101,18 +122,16 @@ fn part<'a>(parts: &'a mut Multipart, name: &str) -> Result<Option<Field<'a>>> {
     ),
 )]
 pub async fn submit(State(app): AppState, tenant: Tenant, mut parts: Multipart) -> ApiResult<(StatusCode, Json<Job>)> {
-    // This future is dropped when its connection closes.
+    // This future is dropped when its connection closes, and `connected` with it. The blocking thread sees that through
+    // the weak reference.
     let connected = Arc::new(());
     let client = Arc::downgrade(&connected);
     let receive = move |app: &Arc<App>| {
         let transfer = Transfer::begin(app, &tenant)?;
-        let missing = |name| bad_request(format!("the part {name} is missing"));
-        let request = reader(part(&mut parts, "request")?.ok_or_else(|| missing("request"))?);
-        let request = fthost_files::read_text(request, "the request", limits::MAX_REQUEST_SIZE)?;
-        let request = serde_json::from_str(&request).map_err(|cause| bad_request(format!("the request: {cause}")))?;
+        let request = read_request(&mut parts)?;
         let mut pending = PendingJob::begin(app, &tenant, transfer, request)?;
-        pending.add_program(reader(part(&mut parts, "program")?.ok_or_else(|| missing("program"))?))?;
-        while let Some(archive) = part(&mut parts, "dir")? {
+        pending.add_program(reader(required_part(&mut parts, "program")?))?;
+        while let Some(archive) = next_part(&mut parts, "dir")? {
             pending.add_dir(reader(archive))?;
         }
         pending.accept(|| client.strong_count() > 0)
@@ -120,8 +139,14 @@ pub async fn submit(State(app): AppState, tenant: Tenant, mut parts: Multipart) 
     Ok((StatusCode::CREATED, Json(app.blocking(receive).await?)))
 }
 
-async fn find(app: &Arc<App>, tenant: TenantId, id: i64) -> Result<Job> {
-    app.blocking(move |app| Ok(app.scheduler().complete(tenant, app.store.job(tenant, JobId(id))?))).await
+/// Returns one of the tenant's jobs, with its live status.
+async fn load_job(app: &Arc<App>, tenant: TenantId, id: i64) -> Result<Job> {
+    let load = move |app: &Arc<App>| {
+        let scheduler = app.scheduler();
+        let job = app.store.job(tenant, JobId(id))?;
+        Ok(scheduler.with_live_status(tenant, job))
+    };
+    app.blocking(load).await
 }
 
 /// One of your jobs
@@ -136,7 +161,7 @@ async fn find(app: &Arc<App>, tenant: TenantId, id: i64) -> Result<Job> {
     ),
 )]
 pub async fn show(State(app): AppState, tenant: Tenant, Path(id): Path<i64>) -> ApiResult<Json<Job>> {
-    Ok(Json(find(&app, tenant.id, id).await?))
+    Ok(Json(load_job(&app, tenant.id, id).await?))
 }
 
 /// Cancel a job
@@ -152,15 +177,16 @@ pub async fn show(State(app): AppState, tenant: Tenant, Path(id): Path<i64>) -> 
     ),
 )]
 pub async fn cancel(State(app): AppState, tenant: Tenant, Path(id): Path<i64>) -> ApiResult<Json<Job>> {
-    let mut job = find(&app, tenant.id, id).await?;
-    app.blocking(move |app| app.store.ask_to_cancel(JobId(id))).await?;
-    app.changed.notify_one();
-    for _ in 0..500 {
+    // This also checks that the job belongs to the tenant.
+    let mut job = load_job(&app, tenant.id, id).await?;
+    app.blocking(move |app| app.store.request_cancel(JobId(id))).await?;
+    app.wake_dispatcher.notify_one();
+    for _ in 0..CANCEL_POLLS {
         if job.state.is_final() {
             break;
         }
-        tokio::time::sleep(Duration::from_millis(20)).await;
-        job = find(&app, tenant.id, id).await?;
+        tokio::time::sleep(CANCEL_POLL_INTERVAL).await;
+        job = load_job(&app, tenant.id, id).await?;
     }
     Ok(Json(job))
 }
@@ -189,27 +215,38 @@ pub async fn logs(
     State(app): AppState,
     tenant: Tenant,
     Path((id, stream)): Path<(i64, Stream)>,
-    Query(from): Query<LogParams>,
+    Query(params): Query<LogParams>,
 ) -> ApiResult<impl IntoResponse> {
     let read = move |app: &Arc<App>| {
-        // What a flood has written past the limit is about to be taken back.
-        let is_settled = app.store.job(tenant.id, JobId(id))?.state.is_final() || stream == Stream::Curves;
-        let most = if is_settled { u64::MAX } else { app.options.log_limit.0 };
-        let mut bytes = Vec::new();
-        let offset = from.offset.unwrap_or(0);
-        let Ok(mut file) = File::open(app.layout.job(tenant.id, JobId(id)).private.join(stream.name())) else {
-            return Ok((0, 0, bytes));
+        let has_ended = app.store.job(tenant.id, JobId(id))?.state.is_final();
+        // A running job can briefly write past the log limit. That excess is hidden, because it is about to be cut off.
+        let visible_size = if has_ended || stream == Stream::Curves { u64::MAX } else { app.options.log_limit.0 };
+        let Ok(file) = File::open(app.layout.job(tenant.id, JobId(id)).private.join(stream.name())) else {
+            return Ok(LogPage::default());
         };
-        let read = || {
-            let size = file.metadata()?.len().min(most);
-            let start = u64::try_from(offset)
-                .map_or_else(|_| size.saturating_sub(offset.unsigned_abs()), |start| start.min(size));
-            file.seek(SeekFrom::Start(start))?;
-            let count = file.take(limits::MAX_LOG_PAGE.0.min(size - start)).read_to_end(&mut bytes)?;
-            Ok((start + count as u64, size, bytes))
-        };
-        read().map_err(|cause| Error::io("the log", &cause))
+        read_log_page(file, params.offset.unwrap_or(0), visible_size).map_err(|cause| Error::io("the log", &cause))
     };
-    let (next, size, bytes) = app.blocking(read).await?;
-    Ok(([("fthost-offset", next), ("fthost-size", size)], [(header::CONTENT_TYPE, "application/octet-stream")], bytes))
+    let page = app.blocking(read).await?;
+    let position = [("fthost-offset", page.next_offset), ("fthost-size", page.log_size)];
+    Ok((position, [(header::CONTENT_TYPE, "application/octet-stream")], page.bytes))
+}
+
+/// A piece of a job's log.
+#[derive(Default)]
+struct LogPage {
+    bytes: Vec<u8>,
+    /// Where the next read starts.
+    next_offset: u64,
+    log_size: u64,
+}
+
+/// Reads one page from `offset`, as if the log ended at `visible_size`. A negative offset counts from the end.
+fn read_log_page(mut file: File, offset: i64, visible_size: u64) -> io::Result<LogPage> {
+    let log_size = file.metadata()?.len().min(visible_size);
+    let distance = offset.unsigned_abs();
+    let start = if offset < 0 { log_size.saturating_sub(distance) } else { distance.min(log_size) };
+    file.seek(SeekFrom::Start(start))?;
+    let mut bytes = Vec::new();
+    let count = file.take(limits::MAX_LOG_PAGE.0.min(log_size - start)).read_to_end(&mut bytes)?;
+    Ok(LogPage { bytes, next_offset: start + count as u64, log_size })
 }

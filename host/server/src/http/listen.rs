@@ -1,9 +1,9 @@
-//! Connections: how many, how slow, and whether they are encrypted.
+//! Accepts TCP connections, limits their number and how long they may stall, and terminates TLS.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,21 +23,11 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::limits;
+use crate::options::Security;
 
-/// How long a refused upload is read on. Closing at once would reset the connection, and lose the refusal.
+/// How long the server keeps reading, and discarding, an upload that it has refused. Closing at once would reset the
+/// connection, and the client would lose the error response.
 const LINGER: Duration = Duration::from_secs(2);
-
-/// What keeps tokens from crossing a network in the clear.
-pub enum Security {
-    Loopback,
-    /// Files in PEM.
-    Tls {
-        certificate: PathBuf,
-        key: PathBuf,
-    },
-    /// The operator's word that something else does.
-    BehindProxy,
-}
 
 pub struct Listener {
     socket: TcpListener,
@@ -45,24 +35,26 @@ pub struct Listener {
     pub url: String,
 }
 
-fn acceptor(certificate: &PathBuf, key: &PathBuf) -> Result<TlsAcceptor> {
-    let bad = |path: &PathBuf, cause: &dyn std::error::Error| {
+fn tls_acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
+    let bad_file = |path: &Path, cause: &dyn std::error::Error| {
         Error::invalid(Reason::BadFile, format!("{}: {cause}", path.display()))
     };
     let chain = CertificateDer::pem_file_iter(certificate)
         .and_then(Iterator::collect)
-        .map_err(|cause| bad(certificate, &cause))?;
-    let secret = PrivateKeyDer::from_pem_file(key).map_err(|cause| bad(key, &cause))?;
-    let builder =
-        ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into()).with_safe_default_protocol_versions();
-    let config = builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret));
-    Ok(Arc::new(config.map_err(|cause| bad(certificate, &cause))?).into())
+        .map_err(|cause| bad_file(certificate, &cause))?;
+    let private_key = PrivateKeyDer::from_pem_file(key).map_err(|cause| bad_file(key, &cause))?;
+    let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, private_key))
+        .map_err(|cause| bad_file(certificate, &cause))?;
+    Ok(Arc::new(config).into())
 }
 
 impl Listener {
+    /// Binds `address`. Plain HTTP on an address that is not loopback is refused, unless a proxy encrypts it.
     pub async fn bind(address: SocketAddr, security: &Security) -> Result<Self> {
         let tls = match security {
-            Security::Tls { certificate, key } => Some(acceptor(certificate, key)?),
+            Security::Tls { certificate, key } => Some(tls_acceptor(certificate, key)?),
             Security::Loopback if !address.ip().is_loopback() => {
                 let remedy = "give --tls-cert and --tls-key, or --behind-proxy if a proxy encrypts for it";
                 return Err(Error::invalid(
@@ -70,22 +62,26 @@ impl Listener {
                     format!("--listen {address}: is not loopback, so tokens would travel in the clear; {remedy}"),
                 ));
             }
-            _ => None,
+            Security::Loopback | Security::BehindProxy => None,
         };
         let io_error = |cause| Error::io(format_args!("--listen {address}"), &cause);
         let socket = TcpListener::bind(address).await.map_err(io_error)?;
-        let url =
-            format!("{}://{}", if tls.is_some() { "https" } else { "http" }, socket.local_addr().map_err(io_error)?);
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let url = format!("{scheme}://{}", socket.local_addr().map_err(io_error)?);
         Ok(Self { socket, tls, url })
     }
 
+    /// Accepts connections for as long as it is polled, and serves each one in a task of its own.
     pub async fn serve(&self, router: Router) {
-        let slots = Arc::new(Semaphore::new(limits::MAX_CONNECTIONS));
-        while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(limits::MAX_CONNECTIONS));
+        while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
             match self.socket.accept().await {
                 Ok((stream, _)) => {
-                    let talk = connection(stream, self.tls.clone(), router.clone());
-                    tokio::spawn(async move { (talk.await, drop(slot)) });
+                    let connection = serve_connection(stream, self.tls.clone(), router.clone());
+                    tokio::spawn(async move {
+                        let _ = connection.await;
+                        drop(permit);
+                    });
                 }
                 Err(cause) => {
                     tracing::warn!(%cause, "a connection could not be accepted");
@@ -96,23 +92,25 @@ impl Listener {
     }
 }
 
-async fn connection(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) -> io::Result<()> {
+async fn serve_connection(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    // The kernel then drops a client that takes nothing of a download.
+    // With this timeout, the kernel drops a client that stops reading a download.
     rustix::net::sockopt::set_tcp_user_timeout(&stream, limits::STALL_TIMEOUT.as_millis() as u32)?;
-    let kept = stream.as_fd().try_clone_to_owned()?;
+    // hyper closes `stream` when it is done, and this duplicate keeps the connection open to linger.
+    let duplicate = stream.as_fd().try_clone_to_owned()?;
     match tls {
-        Some(tls) => requests(timeout(limits::HANDSHAKE_TIMEOUT, tls.accept(stream)).await??, router).await,
-        None => requests(stream, router).await,
+        Some(tls) => serve_requests(timeout(limits::HANDSHAKE_TIMEOUT, tls.accept(stream)).await??, router).await,
+        None => serve_requests(stream, router).await,
     }
-    let mut rest = TcpStream::from_std(kept.into())?;
-    rest.shutdown().await?;
-    timeout(LINGER, tokio::io::copy(&mut rest, &mut tokio::io::sink())).await?.map(drop)
+    let mut lingering = TcpStream::from_std(duplicate.into())?;
+    lingering.shutdown().await?;
+    timeout(LINGER, tokio::io::copy(&mut lingering, &mut tokio::io::sink())).await??;
+    Ok(())
 }
 
-async fn requests(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+async fn serve_requests(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(limits::HANDSHAKE_TIMEOUT).max_buf_size(64 << 10);
-    // A client's fault is no news to the operator.
+    // An error here is the client's fault, so it is not logged for the operator.
     let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
 }

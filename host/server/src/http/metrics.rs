@@ -1,10 +1,12 @@
+//! The Prometheus endpoint.
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
-use fthost_types::{Bytes, Error, Reason, Result};
+use fthost_types::{Error, Reason, Result};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -12,10 +14,12 @@ use prometheus_client::registry::Registry;
 
 use super::AppState;
 use super::response::ApiResult;
-use crate::App;
 use crate::api::State::{Cancelled, Failed, Interrupted, Queued, Running, Succeeded};
+use crate::app::App;
 
+/// The label set of a metric that has one label, as its name and its value.
 type Labels = [(&'static str, String); 1];
+type GaugeFamily = Family<Labels, Gauge<u64, AtomicU64>>;
 
 /// Totals for Prometheus
 ///
@@ -27,36 +31,40 @@ type Labels = [(&'static str, String); 1];
     responses((status = 200, description = "Success", body = String)),
 )]
 pub async fn metrics(State(app): AppState) -> ApiResult<impl IntoResponse> {
-    Ok((
-        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        app.blocking(encode).await?,
-    ))
+    let text = app.blocking(encode).await?;
+    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }
 
+/// Takes a snapshot of the server's metrics, in the OpenMetrics text format.
 fn encode(app: &Arc<App>) -> Result<String> {
     let scheduler = app.scheduler();
-    let active = app.store.active()?;
-    let mut registry = Registry::with_prefix("fthost");
-    let [capacity, reserved, peak, jobs] = [(); 4].map(|()| Family::<Labels, Gauge<u64, AtomicU64>>::default());
-    for (pool, record) in app.machine.pools().zip(&scheduler.histories) {
-        for (gauge, Bytes(bytes)) in [(&capacity, pool.capacity), (&reserved, record.reserved()), (&peak, record.peak)]
-        {
-            gauge.get_or_create(&[("device", pool.name.clone())]).set(bytes);
-        }
+    let active_jobs = app.store.active_jobs()?;
+
+    let capacity = GaugeFamily::default();
+    let reserved = GaugeFamily::default();
+    let peak = GaugeFamily::default();
+    for (pool, history) in app.machine.pools().zip(&scheduler.histories) {
+        let labels = [("device", pool.name.clone())];
+        capacity.get_or_create(&labels).set(pool.capacity.0);
+        reserved.get_or_create(&labels).set(history.reserved().0);
+        peak.get_or_create(&labels).set(history.peak.0);
     }
+
+    let jobs = GaugeFamily::default();
     for state in [Queued, Running] {
-        jobs.get_or_create(&[("state", state.name().to_owned())])
-            .set(active.iter().filter(|job| job.state == state).count() as u64);
+        let count = active_jobs.iter().filter(|job| job.state == state).count();
+        jobs.get_or_create(&[("state", state.name().to_owned())]).set(count as u64);
     }
     let ended = Family::<Labels, Counter>::default();
     for state in [Succeeded, Failed, Cancelled, Interrupted] {
-        ended
-            .get_or_create(&[("state", state.name().to_owned())])
-            .inc_by(scheduler.ended.get(&state).copied().unwrap_or(0));
+        let count = scheduler.ended_counts.get(&state).copied().unwrap_or(0);
+        ended.get_or_create(&[("state", state.name().to_owned())]).inc_by(count);
     }
+
     let resident = Gauge::<u64, AtomicU64>::default();
     resident.set(fthost_files::kernel_figure("/proc/self/status", "VmRSS:").unwrap_or_default().0);
 
+    let mut registry = Registry::with_prefix("fthost");
     registry.register("capacity_bytes", "What the server shares out", capacity);
     registry.register("reserved_bytes", "What running jobs have reserved", reserved);
     registry.register("peak_reserved_bytes", "The most that was reserved at once", peak);

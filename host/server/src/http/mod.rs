@@ -1,4 +1,8 @@
-//! The routes. Each is declared once, for the router and for the OpenAPI document.
+//! The HTTP routes. Each is declared once, for both the router and the OpenAPI document.
+//!
+//! A handler's name is its default operation id in that document. The `///` comments of handlers, of the fields of
+//! their parameters and of their bodies' types are published there too. Notes that are only for readers of the code use
+//! `//`.
 
 mod auth;
 mod files;
@@ -14,32 +18,35 @@ use std::sync::Arc;
 use axum::extract::DefaultBodyLimit;
 use axum::routing::get;
 use axum::{Json, Router, middleware};
-pub use listen::{Listener, Security};
+pub use listen::Listener;
 use tower_http::timeout::RequestBodyTimeoutLayer;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::{App, bodies, limits};
+use crate::app::App;
+use crate::{bodies, limits};
 
+/// The extractor through which a handler gets the [`App`].
 type AppState = axum::extract::State<Arc<App>>;
 
 #[derive(OpenApi)]
 #[openapi(info(title = "fthost"), security(("token" = [])), components(schemas(crate::api::Stream)))]
-struct Document;
+struct ApiDoc;
 
+/// Builds the router for the API, its OpenAPI document and the web page.
 pub fn router(app: &Arc<App>) -> Router {
-    let mut document = Document::openapi();
+    let mut document = ApiDoc::openapi();
     document
         .components
         .get_or_insert_default()
         .add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     let (router, document) = OpenApiRouter::with_openapi(document)
         .routes(routes!(jobs::list, jobs::submit))
-        // The quota is the limit.
+        // These two layers apply only to the routes above them. The tenant's disk quota limits a submission's size.
         .layer(DefaultBodyLimit::disable())
-        .layer(middleware::map_request(bodies::pause_before_end))
+        .layer(middleware::map_request(bodies::yield_before_end))
         .routes(routes!(jobs::show))
         .routes(routes!(jobs::cancel))
         .routes(routes!(jobs::logs))
@@ -55,6 +62,6 @@ pub fn router(app: &Arc<App>) -> Router {
         .route("/", get(page::index))
         .route("/page/{name}", get(page::file))
         .layer(RequestBodyTimeoutLayer::new(limits::STALL_TIMEOUT))
-        .layer(middleware::from_fn(response::finish))
+        .layer(middleware::from_fn(response::finalize))
         .with_state(Arc::clone(app))
 }

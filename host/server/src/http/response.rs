@@ -1,4 +1,4 @@
-//! The one place where an error becomes a status, and what every answer has in common.
+//! Converts errors to HTTP statuses, and adds what all responses have in common.
 
 use std::time::Instant;
 
@@ -9,12 +9,12 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use fthost_types::{Error, ErrorCode, Reason};
 
-use crate::api::Refusal;
-use crate::bad_request;
+use crate::api::{Refusal, bad_request};
 
+/// What a handler returns. `?` turns an [`Error`] into the error response.
 pub type ApiResult<T> = Result<T, Refusal>;
 
-const POLICY: &str =
+const CONTENT_SECURITY_POLICY: &str =
     "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'self'";
 
 impl From<Error> for Refusal {
@@ -45,29 +45,27 @@ impl IntoResponse for Refusal {
     }
 }
 
-pub async fn finish(request: Request, next: Next) -> Response {
+/// The middleware around every route. It makes each client error JSON, logs the request, and sets the security headers.
+pub async fn finalize(request: Request, next: Next) -> Response {
     let method = request.method().clone();
     let path = request.uri().path().to_owned();
     let started = Instant::now();
     let mut response = next.run(request).await;
     let status = response.status();
-    // axum's own refusals are plain text.
-    if status.is_client_error()
-        && response.headers().get(header::CONTENT_TYPE).is_none_or(|kind| kind != "application/json")
-    {
+    // axum's own rejections are plain text.
+    let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|value| value == "application/json");
+    if status.is_client_error() && !is_json {
         let text = axum::body::to_bytes(response.into_body(), 1 << 16).await.unwrap_or_default();
         let error = bad_request(format!("{method} {path}: {status} {}", String::from_utf8_lossy(&text)).trim_end());
         response = (status, Json(Refusal { error })).into_response();
     }
-    // Pages and followers poll, which would bury everything else.
+    // Successful reads are not logged. The web page and clients that follow a job poll, and would bury everything else.
     if !(method.is_safe() && status.is_success()) {
         tracing::info!(%method, path, status = status.as_u16(), ms = started.elapsed().as_millis() as u64, "request");
     }
-    let headers = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::CACHE_CONTROL, "no-store"),
-    ];
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(CONTENT_SECURITY_POLICY));
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
 }

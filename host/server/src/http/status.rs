@@ -1,17 +1,20 @@
+//! The routes that report a tenant's account, the reserved memory, and the server's health.
+
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use fthost_types::{Bytes, Result};
+use fthost_types::Result;
 
 use super::AppState;
 use super::response::ApiResult;
-use crate::App;
 use crate::api::{self, Account, Counts, DeviceStatus, Refusal, Sample, Share, Status};
-use crate::store::{Tenant, TenantId, now};
+use crate::app::App;
+use crate::ids::TenantId;
+use crate::scheduler_state::PoolSample;
+use crate::store::{Tenant, now};
 
 /// Your account, and the devices' memory
 ///
@@ -25,44 +28,55 @@ use crate::store::{Tenant, TenantId, now};
     ),
 )]
 pub async fn status(State(app): AppState, tenant: Tenant) -> ApiResult<Json<Status>> {
-    Ok(Json(app.blocking(move |app| describe(app, tenant)).await?))
+    Ok(Json(app.blocking(move |app| build_status(app, tenant)).await?))
 }
 
-fn describe(app: &Arc<App>, tenant: Tenant) -> Result<Status> {
-    let named = if tenant.caps.sees_names { app.store.tenants()? } else { vec![tenant.clone()] };
-    let names: HashMap<_, _> = named.iter().map(|tenant| (tenant.id, &tenant.name)).collect();
-    let sample = |(at, by_tenant): &(f64, BTreeMap<TenantId, Bytes>)| {
-        let mut shares = BTreeMap::<_, u64>::new();
-        by_tenant.iter().for_each(|(id, bytes)| *shares.entry(names.get(id).copied()).or_default() += bytes.0);
-        Sample {
-            at: *at,
-            shares: shares.into_iter().map(|(name, bytes)| Share { tenant: name.cloned(), bytes }).collect(),
-        }
-    };
+fn build_status(app: &App, tenant: Tenant) -> Result<Status> {
+    let visible_tenants = if tenant.caps.sees_names { app.store.tenants()? } else { vec![tenant.clone()] };
+    let visible_names: HashMap<_, _> = visible_tenants.into_iter().map(|tenant| (tenant.id, tenant.name)).collect();
 
     let scheduler = app.scheduler();
-    let mut counts = [Counts::default(); 2];
-    for job in app.store.active()? {
-        let Counts { queued, running } = &mut counts[usize::from(job.tenant != tenant.id)];
-        *if job.state == api::State::Queued { queued } else { running } += 1;
+    let mut own_jobs = Counts::default();
+    let mut others_jobs = Counts::default();
+    for job in app.store.active_jobs()? {
+        let counts = if job.tenant == tenant.id { &mut own_jobs } else { &mut others_jobs };
+        if job.state == api::State::Queued {
+            counts.queued += 1;
+        } else {
+            counts.running += 1;
+        }
     }
-    let devices = app.machine.pools().zip(&scheduler.histories).map(|(pool, record)| DeviceStatus {
+    let devices = app.machine.pools().zip(&scheduler.histories).map(|(pool, history)| DeviceStatus {
         name: pool.name.clone(),
         description: pool.description.clone(),
         capacity_bytes: pool.capacity.0,
-        reserved_bytes: record.reserved().0,
-        peak_reserved_bytes: record.peak.0,
-        history: record.samples.iter().map(sample).collect(),
+        reserved_bytes: history.reserved().0,
+        peak_reserved_bytes: history.peak.0,
+        history: history.samples.iter().map(|sample| anonymize(sample, &visible_names)).collect(),
     });
     Ok(Status {
         now: now(),
         devices: devices.collect(),
-        account: Account { disk_bytes: scheduler.disk_used(app, tenant.id)?.0, name: tenant.name, caps: tenant.caps },
-        own_jobs: counts[0],
-        others_jobs: counts[1],
+        account: Account {
+            disk_bytes: scheduler.disk_used(&app.store, tenant.id)?.0,
+            name: tenant.name,
+            caps: tenant.caps,
+        },
+        own_jobs,
+        others_jobs,
         models: app.options.hub_models.clone(),
         shared_folders: app.options.shared_folders.iter().map(|folder| folder.guest_path.clone()).collect(),
     })
+}
+
+/// Converts a sample for the API. The tenants that are not in `visible_names` are summed into one share with no name.
+fn anonymize(sample: &PoolSample, visible_names: &HashMap<TenantId, String>) -> Sample {
+    let mut bytes_by_name = BTreeMap::<Option<&String>, u64>::new();
+    for (tenant, bytes) in &sample.by_tenant {
+        *bytes_by_name.entry(visible_names.get(tenant)).or_default() += bytes.0;
+    }
+    let shares = bytes_by_name.into_iter().map(|(name, bytes)| Share { tenant: name.cloned(), bytes }).collect();
+    Sample { at: sample.at, shares }
 }
 
 /// Whether the server could run a job
@@ -79,6 +93,7 @@ fn describe(app: &Arc<App>, tenant: Tenant) -> Result<Status> {
     ),
 )]
 pub async fn health(State(app): AppState) -> ApiResult<Response> {
+    // This query only shows whether the database answers.
     app.blocking(|app| app.store.tenants()).await?;
     Ok(match app.blocking(|app| crate::health::check(app)).await {
         Ok(()) => "ok\n".into_response(),

@@ -5,12 +5,13 @@
 
 use rusqlite::{Connection, ErrorCode};
 
-/// Runs a statement, and returns how many rows it changed. It may be run again after a rollback.
+/// A function that runs a statement and returns how many rows it changed. It may be run again after a rollback.
 pub type Change = Box<dyn Fn(&Connection) -> rusqlite::Result<usize> + Send>;
 
+/// A connection, with the changes that the disk has refused so far.
 pub struct Database {
     pub connection: Connection,
-    /// The changes that are not yet on the disk, in their order.
+    /// The changes that are not yet on the disk, oldest first.
     deferred: Vec<Change>,
 }
 
@@ -33,35 +34,40 @@ impl Database {
             }
         }
         self.open_transaction()?;
-        if change(&self.connection)? > 0 {
+        let changed_rows = change(&self.connection)?;
+        if changed_rows > 0 {
             self.deferred.push(change);
         }
         Ok(())
     }
 
-    /// If it succeeds, every change so far is on the disk, and no transaction is open.
+    /// Commits the deferred changes. On success, every change so far is on the disk, and no transaction is open.
     pub fn commit_deferred(&mut self) -> rusqlite::Result<()> {
-        if self.deferred.is_empty() && self.connection.is_autocommit() {
+        if self.deferred.is_empty() && !self.in_transaction() {
             return Ok(());
         }
         self.open_transaction()?;
         let committed = self.connection.execute_batch("COMMIT");
         match committed {
             Ok(()) => self.deferred.clear(),
-            // SQLite has rolled the changes back.
+            // SQLite has rolled the changes back, so they are replayed for reads to see.
             Err(_) => self.open_transaction()?,
         }
         committed
     }
 
-    /// Opens the transaction that holds the deferred changes, unless it is open.
+    fn in_transaction(&self) -> bool {
+        !self.connection.is_autocommit()
+    }
+
+    /// Opens a transaction and replays the deferred changes in it, unless that transaction is open already.
     fn open_transaction(&mut self) -> rusqlite::Result<()> {
-        if !self.connection.is_autocommit() {
+        if self.in_transaction() {
             return Ok(());
         }
         self.connection.execute_batch("BEGIN IMMEDIATE")?;
         let replayed = self.deferred.iter().try_for_each(|change| change(&self.connection).map(drop));
-        if replayed.is_err() && !self.connection.is_autocommit() {
+        if replayed.is_err() && self.in_transaction() {
             self.connection.execute_batch("ROLLBACK")?;
         }
         replayed

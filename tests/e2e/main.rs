@@ -12,6 +12,7 @@ mod evaluation;
 mod export;
 mod formats;
 mod guest;
+mod help;
 mod hub;
 mod machine_limits;
 mod models;

@@ -8,9 +8,10 @@ mod interrupt;
 mod job;
 mod worker;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use fthost_broker::NODE_COMMAND;
 use fthost_protocol::WORKER_COMMAND;
 use fthost_server::ticket::JOB_COMMAND;
@@ -21,17 +22,15 @@ use crate::commands::{
     cancel, chat, completions, data, doctor, export, logs, ls, new, plan, ps, pull, push, rm, run, serve, submit,
     tenant, train,
 };
-use crate::flags::Flags;
+use crate::flags::{Flags, Purpose};
 use crate::interrupt::Interrupts;
 
 /// Fine-tune language models inside a memory budget.
 #[derive(Parser)]
-#[command(name = "fthost", version)]
+#[command(name = "fthost", version, after_help = "`fthost COMMAND --help` lists the flags of a command.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    #[command(flatten)]
-    flags: Flags,
 }
 
 #[derive(Subcommand)]
@@ -112,8 +111,8 @@ fn main() -> ExitCode {
     }
 
     let wants_json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
-    let result = match Cli::try_parse_from(flags::with_assignments(std::env::args_os().collect())) {
-        Ok(cli) => execute(cli),
+    let result = match parse(std::env::args_os().collect()) {
+        Ok(matches) => execute(&matches),
         Err(usage) if wants_json && usage.use_stderr() => {
             Err(Error::invalid(Reason::Usage, usage.to_string().trim().trim_start_matches("error: ")))
         }
@@ -122,18 +121,21 @@ fn main() -> ExitCode {
     ExitCode::from(result.unwrap_or_else(|error| fail(&error, wants_json)))
 }
 
-fn execute(Cli { command, flags }: Cli) -> Result<u8> {
-    flags.check_only(match command {
-        Command::Run(_) | Command::Train(_) | Command::Plan(_) | Command::Chat(_) => {
-            &["memory", "device", "threads", "engine", "timeout", "launcher"]
-        }
-        Command::Serve(_) | Command::Submit(_) => &["memory", "device", "threads", "timeout"],
-        Command::Data(_) | Command::Export(_) => &["memory", "timeout"],
-        Command::Doctor(_) => &["device", "timeout"],
-        Command::Tenant(_) => &["memory"],
-        Command::New(_) | Command::Completions(_) => &[],
-        _ => &["timeout"],
-    })?;
+fn command_tree(purpose: Purpose) -> clap::Command {
+    flags::add_shared_flags(Cli::command(), purpose)
+}
+
+fn parse(words: Vec<OsString>) -> Result<ArgMatches, clap::Error> {
+    command_tree(Purpose::Parsing).try_get_matches_from(flags::with_assignments(words))
+}
+
+fn execute(matches: &ArgMatches) -> Result<u8> {
+    let usage_error = |cause: clap::Error| Error::invalid(Reason::Usage, cause.to_string());
+    let command = Cli::from_arg_matches(matches).map_err(usage_error)?.command;
+    let flags = Flags::from_arg_matches(matches).map_err(usage_error)?;
+    for notice in flags::check_shared_flags(&flags, matches)? {
+        display::to_stderr(&format!("notice: {notice}"));
+    }
     // A server has a blocking thread for each transfer, and a submission for each of its folders.
     let blocking_threads = if matches!(command, Command::Serve(_) | Command::Submit(_)) { 1024 } else { 4 };
     on_runtime(blocking_threads, async {
@@ -148,7 +150,7 @@ fn execute(Cli { command, flags }: Cli) -> Result<u8> {
             Command::Export(arguments) => export::execute(&arguments, &flags).await,
             Command::Chat(arguments) => chat::execute(&arguments, &flags).await,
             Command::New(arguments) => new::execute(&arguments, &flags),
-            Command::Completions(arguments) => completions::execute(arguments, Cli::command()),
+            Command::Completions(arguments) => completions::execute(arguments, command_tree(Purpose::Completions)),
             Command::Serve(arguments) => serve::execute(arguments, &flags).await,
             Command::Tenant(arguments) => tenant::execute(arguments, &flags),
             Command::Ps(arguments) => interrupts()?.guard(ps::execute(arguments, &flags)).await?,
@@ -197,8 +199,8 @@ mod tests {
             let help = command.get_after_help().expect(&path).to_string();
             let example = help.trim_start_matches("Example: ").split(" > ").next().unwrap();
             assert!(example.starts_with(&path), "{example}");
-            let words = flags::with_assignments(example.split(' ').map(Into::into).collect());
-            assert_eq!(Cli::try_parse_from(words).err().map(|usage| usage.to_string()), None);
+            let words = example.split(' ').map(Into::into).collect();
+            assert_eq!(parse(words).err().map(|usage| usage.to_string()), None);
             check_examples(command, &path);
         }
     }

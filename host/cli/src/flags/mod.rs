@@ -3,6 +3,7 @@
 mod broker;
 mod config;
 mod saved_folder;
+mod table;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -11,37 +12,37 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use fthost_broker::DeviceChoice;
 use fthost_protocol::BackendKind;
-use fthost_types::{Bytes, Error, Reason, Result};
+use fthost_types::{Bytes, Result};
 
 pub use self::config::{ConfigArguments, with_assignments};
+pub use self::table::{Purpose, add_shared_flags, check_shared_flags};
 
 const MAX_THREADS: usize = 1024;
-const MAX_DEVICES: usize = 256;
 
-/// The flags of every command.
+/// The flags that several commands share. `table.rs` says which command takes which.
 #[derive(Args)]
 #[command(next_help_heading = "Shared options")]
 pub struct Flags {
     /// The budget of all workers together on each device, such as 512MiB [default: what is free]
-    #[arg(long, global = true, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE")]
     pub memory: Option<Bytes>,
     /// Where to train: auto, cpu, cuda or cuda:N, or a comma list to train on several together
-    #[arg(long, global = true, default_value = "auto", value_delimiter = ',')]
+    #[arg(long, default_value = "auto", value_delimiter = ',')]
     pub device: Vec<DeviceChoice>,
     /// Threads for each worker [default: a run's workers share the processors out]
-    #[arg(long, global = true, value_name = "COUNT", value_parser = threads)]
+    #[arg(long, value_name = "COUNT", value_parser = threads)]
     pub threads: Option<NonZeroUsize>,
     /// What does the arithmetic
-    #[arg(long, global = true, value_enum, default_value = "native")]
+    #[arg(long, value_enum, default_value = "native")]
     engine: EngineName,
     /// Cancel everything after this long
-    #[arg(long, global = true, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub timeout: Option<Duration>,
     /// Print the result or the error as JSON
-    #[arg(long, global = true)]
+    #[arg(long)]
     pub json: bool,
     /// What starts the workers
-    #[arg(long, global = true, value_enum, default_value = "local")]
+    #[arg(long, value_enum, default_value = "local")]
     launcher: Launcher,
     #[command(flatten)]
     slurm: SlurmFlags,
@@ -51,19 +52,19 @@ pub struct Flags {
 #[command(next_help_heading = "With --launcher slurm")]
 struct SlurmFlags {
     /// The partition of the jobs that are asked for
-    #[arg(long, global = true, value_name = "NAME")]
+    #[arg(long, value_name = "NAME")]
     partition: Option<String>,
     /// Their account
-    #[arg(long, global = true, value_name = "NAME")]
+    #[arg(long, value_name = "NAME")]
     account: Option<String>,
     /// The time limit of each, as Slurm writes it
-    #[arg(long, global = true, value_name = "TIME")]
+    #[arg(long, value_name = "TIME")]
     time: Option<String>,
     /// Any other option for them, such as --slurm-option=--qos=long
-    #[arg(long, global = true, value_name = "OPTION", allow_hyphen_values = true)]
+    #[arg(long, value_name = "OPTION", allow_hyphen_values = true)]
     slurm_option: Vec<String>,
     /// Where the nodes have fthost [default: where this one is]
-    #[arg(long, global = true, value_name = "PATH")]
+    #[arg(long, value_name = "PATH")]
     node_binary: Option<PathBuf>,
 }
 
@@ -94,28 +95,6 @@ fn threads(text: &str) -> Result<NonZeroUsize, String> {
 }
 
 impl Flags {
-    /// Refuses any shared flag but `--json` that a command would not honour.
-    pub fn check_only(&self, honoured: &[&str]) -> Result<()> {
-        let given = [
-            ("memory", self.memory.is_some()),
-            ("device", self.device != [DeviceChoice::Auto]),
-            ("threads", self.threads.is_some()),
-            ("engine", self.engine() != BackendKind::Native),
-            ("timeout", self.timeout.is_some()),
-            ("launcher", self.launcher != Launcher::Local),
-        ];
-        if self.launcher == Launcher::Local && self.slurm != SlurmFlags::default() {
-            let flags = "--partition, --account, --time, --slurm-option and --node-binary";
-            return Err(Error::invalid(Reason::Usage, format!("{flags} need --launcher slurm")));
-        } else if self.device.len() > MAX_DEVICES {
-            return Err(Error::invalid(Reason::Usage, format!("--device lists more than the limit of {MAX_DEVICES}")));
-        }
-        let stray = given.into_iter().find(|(name, is_given)| *is_given && !honoured.contains(name));
-        stray.map_or(Ok(()), |(name, _)| {
-            Err(Error::invalid(Reason::Usage, format!("--{name} means nothing to this command; leave it out")))
-        })
-    }
-
     fn engine(&self) -> BackendKind {
         if matches!(self.engine, EngineName::Candle) { BackendKind::Candle } else { BackendKind::Native }
     }

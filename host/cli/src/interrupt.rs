@@ -10,22 +10,22 @@ use tokio::time::Instant;
 pub struct Interrupts {
     ctrl_c: Signal,
     terminate: Signal,
-    warning: Signal,
+    slurm_warning: Signal,
     /// A warning can come by several ways, and a second must not cut the saving short.
     is_warned: bool,
     timeout: Option<Duration>,
     started: Instant,
-    orders: UnboundedReceiver<Interrupt>,
+    stop_requests: UnboundedReceiver<Interrupt>,
 }
 
 pub enum Interrupt {
     CtrlC,
     Terminate,
     /// Slurm's, that the time is nearly up.
-    Warning,
+    SlurmWarning,
     Timeout(Duration),
     /// By a server, or by one of its limits.
-    Ordered {
+    StopRequest {
         save: bool,
         error: Error,
     },
@@ -36,20 +36,20 @@ impl Interrupts {
         let listen = |kind| signal(kind).map_err(|cause| Error::io("listening for signals", &cause));
         let ctrl_c = listen(SignalKind::interrupt())?;
         let terminate = listen(SignalKind::terminate())?;
-        let warning = listen(SignalKind::user_defined1())?;
+        let slurm_warning = listen(SignalKind::user_defined1())?;
         Ok(Self {
             ctrl_c,
             terminate,
-            warning,
+            slurm_warning,
             is_warned: false,
             timeout,
             started: Instant::now(),
-            orders: unbounded_channel().1,
+            stop_requests: unbounded_channel().1,
         })
     }
 
-    pub fn and(self, orders: UnboundedReceiver<Interrupt>) -> Self {
-        Self { orders, ..self }
+    pub fn with_stop_requests(self, stop_requests: UnboundedReceiver<Interrupt>) -> Self {
+        Self { stop_requests, ..self }
     }
 
     /// Waits for `work`, unless an interrupt comes first.
@@ -57,12 +57,12 @@ impl Interrupts {
         let timeout = self.timeout.unwrap_or(Duration::MAX);
         tokio::select! {
             done = work => Ok(done),
-            Some(order) = self.orders.recv() => Err(order),
+            Some(request) = self.stop_requests.recv() => Err(request),
             _ = self.ctrl_c.recv() => Err(Interrupt::CtrlC),
             _ = self.terminate.recv() => Err(Interrupt::Terminate),
-            _ = self.warning.recv(), if !self.is_warned => {
+            _ = self.slurm_warning.recv(), if !self.is_warned => {
                 self.is_warned = true;
-                Err(Interrupt::Warning)
+                Err(Interrupt::SlurmWarning)
             }
             () = tokio::time::sleep(timeout.saturating_sub(self.started.elapsed())) => Err(Interrupt::Timeout(timeout)),
         }
@@ -79,10 +79,10 @@ impl Interrupts {
 impl From<Interrupt> for Error {
     fn from(interrupt: Interrupt) -> Self {
         let (reason, message) = match interrupt {
-            Interrupt::Ordered { error, .. } => return error,
+            Interrupt::StopRequest { error, .. } => return error,
             Interrupt::CtrlC => (Reason::Interrupted, "cancelled by Ctrl-C".to_owned()),
             Interrupt::Terminate => (Reason::Interrupted, "cancelled by SIGTERM".to_owned()),
-            Interrupt::Warning => (Reason::TimeLimit, "stopped by SIGUSR1, Slurm's warning signal".to_owned()),
+            Interrupt::SlurmWarning => (Reason::TimeLimit, "stopped by SIGUSR1, Slurm's warning signal".to_owned()),
             Interrupt::Timeout(after) => {
                 (Reason::Timeout, format!("cancelled: timed out after --timeout {}", after.as_secs_f64()))
             }

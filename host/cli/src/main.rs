@@ -101,11 +101,11 @@ fn main() -> ExitCode {
     if let [command, rest @ ..] = &words[..]
         && command == WORKER_COMMAND
     {
-        return worker::here(rest);
+        return worker::run_local(rest);
     } else if let [command, _, kind] = &words[..]
         && command == NODE_COMMAND
     {
-        return worker::on_node(&std::env::args_os().nth(2).unwrap_or_default(), kind);
+        return worker::run_on_slurm_node(&std::env::args_os().nth(2).unwrap_or_default(), kind);
     } else if words == [JOB_COMMAND] {
         return job::main();
     }
@@ -126,7 +126,7 @@ fn command_tree(purpose: Purpose) -> clap::Command {
 }
 
 fn parse(words: Vec<OsString>) -> Result<ArgMatches, clap::Error> {
-    command_tree(Purpose::Parsing).try_get_matches_from(flags::with_assignments(words))
+    command_tree(Purpose::Parsing).try_get_matches_from(flags::rewrite_key_flags(words))
 }
 
 fn execute(matches: &ArgMatches) -> Result<u8> {

@@ -7,19 +7,19 @@ use std::sync::Arc;
 
 use fthost_worker::{hear_warnings, peak_resident, worker_main};
 
-pub fn here(arguments: &[String]) -> ExitCode {
+pub fn run_local(arguments: &[String]) -> ExitCode {
     worker_main(arguments, Arc::new(peak_resident))
 }
 
 /// No broker on its machine measures its card, so it does that itself.
-pub fn on_node(folder: &OsStr, kind: &str) -> ExitCode {
+pub fn run_on_slurm_node(folder: &OsStr, kind: &str) -> ExitCode {
     hear_warnings();
-    let (greeting, card) = fthost_broker::greet(folder.as_ref(), kind == "cuda");
+    let (greeting, gpu) = fthost_broker::greet(folder.as_ref(), kind == "cuda");
     if writeln!(std::io::stdout(), "{greeting}").is_err() {
         return ExitCode::FAILURE;
     }
-    match card {
-        Some(card) => worker_main(&[], Arc::new(move || card.charged_to(std::process::id()).unwrap_or_default())),
-        None => here(&[]),
+    match gpu {
+        Some(gpu) => worker_main(&[], Arc::new(move || gpu.charged_to(std::process::id()).unwrap_or_default())),
+        None => run_local(&[]),
     }
 }

@@ -18,9 +18,9 @@ const TOKEN: &str = "FTHOST_TOKEN";
 /// The token is only ever read from the environment, since other users can see a command line.
 #[derive(Args)]
 #[command(next_help_heading = "Server (the token is FTHOST_TOKEN)")]
-pub struct Remote {
+pub struct ServerArguments {
     /// The server's address
-    #[arg(long, env = "FTHOST_SERVER", value_name = "URL", default_value = crate::commands::serve::USUAL_ADDRESS)]
+    #[arg(long, env = "FTHOST_SERVER", value_name = "URL", default_value = crate::commands::serve::DEFAULT_ADDRESS)]
     server: String,
     /// A certificate in PEM to trust, besides the system's
     #[arg(long, env = "FTHOST_CA_CERT", value_name = "FILE")]
@@ -33,7 +33,7 @@ pub struct Client {
     token: String,
 }
 
-impl Remote {
+impl ServerArguments {
     pub fn connect(&self) -> Result<Client> {
         let token = std::env::var(TOKEN).ok().map(|token| token.trim().to_owned());
         let token = token.filter(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()));
@@ -60,11 +60,11 @@ impl Remote {
                 Error::invalid(Reason::BadFile, format!("{}: holds no certificate in PEM", path.display()))
             })?);
         }
-        Ok(Client { http: builder.build().map_err(|cause| lost(&base, &cause))?, base, token })
+        Ok(Client { http: builder.build().map_err(|cause| connection_error(&base, &cause))?, base, token })
     }
 }
 
-fn lost(base: &str, cause: &reqwest::Error) -> Error {
+fn connection_error(base: &str, cause: &reqwest::Error) -> Error {
     let root = std::iter::successors(cause.source(), |cause| (*cause).source())
         .last()
         .map_or_else(|| cause.to_string(), ToString::to_string);
@@ -76,13 +76,13 @@ impl Client {
         self.http.request(method, format!("{}/v1/{route}", self.base)).bearer_auth(&self.token)
     }
 
-    pub fn lost(&self, cause: &reqwest::Error) -> Error {
-        lost(&self.base, cause)
+    pub fn connection_error(&self, cause: &reqwest::Error) -> Error {
+        connection_error(&self.base, cause)
     }
 
     /// A refusal is the server's own error.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let response = request.send().await.map_err(|cause| self.lost(&cause))?;
+        let response = request.send().await.map_err(|cause| self.connection_error(&cause))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
@@ -97,7 +97,7 @@ impl Client {
     }
 
     pub async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        self.send(request).await?.json().await.map_err(|cause| self.lost(&cause))
+        self.send(request).await?.json().await.map_err(|cause| self.connection_error(&cause))
     }
 
     pub async fn job(&self, id: u64) -> Result<Job> {

@@ -13,7 +13,7 @@ use walkdir::{DirEntry, WalkDir};
 use crate::display::to_stderr;
 
 /// What a project's own folder holds that no job reads. Hidden entries are left out of it too.
-const BUILT: [&str; 5] = [RESULTS, SAVES, "node_modules", "target", "__pycache__"];
+const GENERATED_FOLDERS: [&str; 5] = [RESULTS, SAVES, "node_modules", "target", "__pycache__"];
 
 pub fn file(path: &Path) -> Result<Body> {
     let mut file = File::open(path).map_err(|cause| Error::io(path.display(), &cause))?;
@@ -30,7 +30,8 @@ pub fn folder(path: &Path) -> Result<Body> {
     let mut entries = Vec::<(PathBuf, PathBuf)>::new();
     let is_wanted = |entry: &DirEntry| {
         let name = entry.file_name().to_string_lossy();
-        let is_built = is_project && entry.depth() == 1 && (name.starts_with('.') || BUILT.contains(&&*name));
+        let is_built =
+            is_project && entry.depth() == 1 && (name.starts_with('.') || GENERATED_FOLDERS.contains(&&*name));
         left_out.extend(is_built.then(|| name.into_owned()));
         !is_built
     };

@@ -3,7 +3,7 @@ use fthost_types::Result;
 use reqwest::Method;
 
 use super::ps;
-use crate::client::Remote;
+use crate::client::ServerArguments;
 use crate::flags::Flags;
 
 #[derive(Args)]
@@ -11,11 +11,11 @@ pub struct Arguments {
     #[arg(value_name = "ID", required = true)]
     ids: Vec<u64>,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
-pub async fn execute(Arguments { mut ids, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let client = remote.connect()?;
+pub async fn execute(Arguments { mut ids, server }: Arguments, flags: &Flags) -> Result<()> {
+    let client = server.connect()?;
     let mut jobs = Vec::new();
     // The newest first, so that none starts in the room that another has left.
     ids.sort_unstable();

@@ -23,7 +23,7 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     changes.into_iter().chain(halved).try_for_each(|change| config.set(change))?;
     config.drop_loop_keys();
     let broker = flags.broker(Grants::Everything, display.clone(), Task::Trainer).await?;
-    let talk = converse(&broker, config.to_string(), &settings.chat, &display, flags.json);
+    let talk = chat_loop(&broker, config.to_string(), &settings.chat, &display, flags.json);
     Interrupts::new(flags.timeout)?.guard_and_close(&broker, talk).await
 }
 
@@ -35,7 +35,7 @@ async fn next_line() -> Result<Option<String>> {
     line.flatten().map_err(|cause| Error::io("standard input", &cause))
 }
 
-async fn converse(
+async fn chat_loop(
     broker: &Broker,
     config: String,
     settings: &ChatSettings,
@@ -49,7 +49,7 @@ async fn converse(
         json!({ "temperature": temperature, "top_p": top_p, "top_k": top_k, "max_new_tokens": max_new_tokens })
             .to_string();
     let cutoff_len = trainer.info().cutoff_len;
-    display.say("Each line is a message. `clear` forgets the conversation, and `exit` ends it.");
+    display.print_line("Each line is a message. `clear` forgets the conversation, and `exit` ends it.");
     while let Some(line) = next_line().await?.filter(|line| line.trim() != "exit") {
         match line.trim() {
             "" => continue,
@@ -64,11 +64,13 @@ async fn converse(
             if messages.len() == 1 || tokens.len() + max_new_tokens.min(cutoff_len / 2) <= cutoff_len {
                 break tokens;
             }
-            display.say(&format!("notice: the oldest turn is forgotten, to stay within cutoff_len {cutoff_len}"));
+            display
+                .print_line(&format!("notice: the oldest turn is forgotten, to stay within cutoff_len {cutoff_len}"));
             messages.drain(..2);
         };
         if prompt.len() >= cutoff_len {
-            display.say(&format!("notice: that has {} tokens, so it is left out; raise cutoff_len", prompt.len()));
+            display
+                .print_line(&format!("notice: that has {} tokens, so it is left out; raise cutoff_len", prompt.len()));
             messages.clear();
             continue;
         }
@@ -82,7 +84,7 @@ async fn converse(
             String::new()
         })?;
         if !reply.stopped {
-            display.say("notice: the reply was cut at max_new_tokens or cutoff_len");
+            display.print_line("notice: the reply was cut at max_new_tokens or cutoff_len");
         }
         messages.push(json!({ "role": "assistant", "content": reply.text }));
     }

@@ -4,7 +4,7 @@ use fthost_types::Result;
 
 use crate::flags::{ConfigArguments, Flags};
 
-const USUAL_ROWS: u64 = 3;
+const DEFAULT_ROWS: u64 = 3;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -16,6 +16,6 @@ pub struct Arguments {
 }
 
 pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<()> {
-    let rows = arguments.rows.unwrap_or(if flags.json { u64::MAX } else { USUAL_ROWS });
-    flags.perform(Task::Data { rows, as_text: !flags.json }, arguments.config.read()?).await.map(drop)
+    let rows = arguments.rows.unwrap_or(if flags.json { u64::MAX } else { DEFAULT_ROWS });
+    flags.run_one_shot_task(Task::Data { rows, as_text: !flags.json }, arguments.config.read()?).await.map(drop)
 }

@@ -4,7 +4,7 @@ use fthost_protocol::{Finding, Inspection, Status};
 use fthost_types::Result;
 use serde_json::json;
 
-use crate::display::{harmless, to_stdout};
+use crate::display::{escape_control, to_stdout};
 use crate::flags::Flags;
 use crate::interrupt::Interrupts;
 
@@ -18,13 +18,13 @@ pub struct Arguments {
 /// Returns 1 if a check failed. What is only missing is no failure.
 pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     let mut report = Report { findings: Vec::new(), as_json: flags.json };
-    let examine = async {
+    let check_devices = async {
         match arguments.compile {
-            none if none.is_empty() => report.examine(&flags.device).await,
+            none if none.is_empty() => report.check_devices(&flags.device).await,
             architectures => report.extend(inspect(&Device::Cpu, Inspection::Compilation(architectures)).await?),
         }
     };
-    Interrupts::new(flags.timeout)?.guard(examine).await??;
+    Interrupts::new(flags.timeout)?.guard(check_devices).await??;
     let ok = report.findings.iter().all(|finding| finding.status != Status::Failed);
     if flags.json {
         to_stdout(&json!({ "ok": ok, "findings": report.findings }).to_string())?;
@@ -47,15 +47,15 @@ impl Report {
                 Status::Failed => "FAILED",
             };
             if !self.as_json {
-                to_stdout(&harmless(&format!("{status:<8}{}: {}", finding.subject, finding.detail)))?;
+                to_stdout(&escape_control(&format!("{status:<8}{}: {}", finding.subject, finding.detail)))?;
             }
             self.findings.push(finding);
         }
         Ok(())
     }
 
-    async fn examine(&mut self, choices: &[DeviceChoice]) -> Result<()> {
-        self.extend([Finding::new("cpu", Status::Ok, processor()?)])?;
+    async fn check_devices(&mut self, choices: &[DeviceChoice]) -> Result<()> {
+        self.extend([Finding::new("cpu", Status::Ok, describe_cpu()?)])?;
         if choices.iter().any(|choice| matches!(choice, DeviceChoice::Auto | DeviceChoice::Cpu)) {
             self.check_operations(&Device::Cpu).await?;
         }
@@ -66,26 +66,26 @@ impl Report {
         let libraries = inspect(&Device::Cpu, Inspection::Libraries).await?;
         let has_libraries = libraries.iter().all(|library| library.status == Status::Ok);
         self.extend(libraries)?;
-        let mut cards = match visible_cards() {
-            Ok(cards) => cards,
+        let mut gpus = match visible_cards() {
+            Ok(gpus) => gpus,
             Err(why) => return self.extend([Finding::new("cards", Status::Missing, why)]),
         };
         for choice in choices {
             if let DeviceChoice::Cuda(Some(number)) = choice
-                && cards.iter().all(|card| card.number != *number)
+                && gpus.iter().all(|gpu| gpu.number != *number)
             {
                 self.extend([Finding::new("cards", Status::Missing, format!("there is no cuda:{number}"))])?;
             }
         }
         let asked = |number| [DeviceChoice::Auto, DeviceChoice::Cuda(None), DeviceChoice::Cuda(Some(number))];
-        cards.retain(|card| asked(card.number).iter().any(|choice| choices.contains(choice)));
-        if cards.len() > 1 {
+        gpus.retain(|gpu| asked(gpu.number).iter().any(|choice| choices.contains(choice)));
+        if gpus.len() > 1 {
             self.extend(inspect(&Device::Cpu, Inspection::Nccl).await?)?;
         }
-        for card in cards {
-            self.extend([describe(&card)])?;
-            if has_libraries && card.objection().is_none() {
-                self.check_operations(&Device::Card(card)).await?;
+        for gpu in gpus {
+            self.extend([describe_gpu(&gpu)])?;
+            if has_libraries && gpu.objection().is_none() {
+                self.check_operations(&Device::Card(gpu)).await?;
             }
         }
         Ok(())
@@ -100,23 +100,23 @@ impl Report {
     }
 }
 
-fn processor() -> Result<String> {
+fn describe_cpu() -> Result<String> {
     let listing = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let name = listing.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     Ok(format!("{}, {threads} threads, {} free", name.map_or(std::env::consts::ARCH, |(_, name)| name), free_memory()?))
 }
 
-fn describe(card: &Card) -> Finding {
-    let [major, minor] = card.capability;
-    let driver = card.driver_version();
-    let (status, detail) = match (card.objection(), card.memory()) {
+fn describe_gpu(gpu: &Card) -> Finding {
+    let [major, minor] = gpu.capability;
+    let driver = gpu.driver_version();
+    let (status, detail) = match (gpu.objection(), gpu.memory()) {
         (Some(objection), _) => (Status::Missing, objection),
         (None, Err(error)) => (Status::Missing, error.message),
         (None, Ok([free, total])) => (
             Status::Ok,
-            format!("{}, compute capability {major}.{minor}, driver {driver}, {free} of {total} free", card.name),
+            format!("{}, compute capability {major}.{minor}, driver {driver}, {free} of {total} free", gpu.name),
         ),
     };
-    Finding::new(format!("cuda:{}", card.number), status, detail)
+    Finding::new(format!("cuda:{}", gpu.number), status, detail)
 }

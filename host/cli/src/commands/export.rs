@@ -3,16 +3,16 @@ use fthost_protocol::{Outcome, Task};
 use fthost_types::Result;
 use serde_json::json;
 
-use crate::display::{harmless, to_stdout};
+use crate::display::{escape_control, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
 
 pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let config = arguments.read_or_open_folder()?;
     let dir = Settings::parse(&config)?.export.dir.unwrap_or_default().display().to_string();
-    let report = flags.perform(Task::Export, config).await?;
+    let report = flags.run_one_shot_task(Task::Export, config).await?;
     let Outcome { planned_bytes, peak_bytes, .. } = report.outcome;
     to_stdout(&match flags.json {
         true => json!({ "export_dir": dir, "planned_bytes": planned_bytes, "peak_bytes": peak_bytes, "notices": report.notices }).to_string(),
-        false => harmless(&format!("The model is in {dir}. Memory peaked at {peak_bytes} of the {planned_bytes} planned.")),
+        false => escape_control(&format!("The model is in {dir}. Memory peaked at {peak_bytes} of the {planned_bytes} planned.")),
     })
 }

@@ -1,8 +1,8 @@
 use clap::Args;
 use fthost_types::{Reason, Result};
 
-use crate::client::Remote;
-use crate::client::follow::Follower;
+use crate::client::ServerArguments;
+use crate::client::follow::LogFollower;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -14,14 +14,14 @@ pub struct Arguments {
     #[arg(long)]
     raw: bool,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
-pub async fn execute(Arguments { id, follow, raw, remote }: Arguments) -> Result<()> {
-    let client = remote.connect()?;
-    let mut follower = Follower::new(&client, id, [raw; 2]);
+pub async fn execute(Arguments { id, follow, raw, server }: Arguments) -> Result<()> {
+    let client = server.connect()?;
+    let mut follower = LogFollower::new(&client, id, [raw; 2]);
     let shown = match follower.catch_up().await {
-        Ok(_) if follow => follower.until_the_end().await,
+        Ok(_) if follow => follower.follow_until_ended().await,
         other => other,
     };
     shown.map(drop).or_else(|error| if error.reason == Reason::Unread { Ok(()) } else { Err(error) })

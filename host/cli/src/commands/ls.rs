@@ -4,7 +4,7 @@ use fthost_types::{Bytes, Result};
 use reqwest::Method;
 use serde_json::json;
 
-use crate::client::Remote;
+use crate::client::ServerArguments;
 use crate::display::{table, to_stderr, to_stdout};
 use crate::flags::Flags;
 
@@ -14,11 +14,11 @@ pub struct Arguments {
     #[arg(value_name = "REMOTE")]
     path: Option<String>,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
-pub async fn execute(Arguments { path, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let client = remote.connect()?;
+pub async fn execute(Arguments { path, server }: Arguments, flags: &Flags) -> Result<()> {
+    let client = server.connect()?;
     let listing: Listing = client.json(client.request(Method::GET, "listing").query(&[("path", path)])).await?;
     if listing.truncated {
         to_stderr(&format!("notice: the folder has more than the {} entries shown", listing.entries.len()));

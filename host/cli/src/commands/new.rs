@@ -8,7 +8,7 @@ use fthost_types::{Error, Reason, Result};
 use rust_embed::Embed;
 use serde_json::json;
 
-use crate::display::{harmless, to_stdout};
+use crate::display::{escape_control, to_stdout};
 use crate::flags::Flags;
 
 /// A project is the files of `all/` and of its language. They are links to the SDKs and to the repeat example.
@@ -89,7 +89,9 @@ pub fn execute(Arguments { folder, lang }: &Arguments, flags: &Flags) -> Result<
     let guest = format!("{name}.wasm");
     to_stdout(&match flags.json {
         true => json!({ "folder": shown.to_string(), "main": main, "build": "make", "guest": guest }).to_string(),
-        false => harmless(&format!("The experiment is {shown}/{main}. In its folder:\n  make\n  fthost run {guest}")),
+        false => {
+            escape_control(&format!("The experiment is {shown}/{main}. In its folder:\n  make\n  fthost run {guest}"))
+        }
     })
 }
 

@@ -5,7 +5,7 @@ use fthost_types::{Bytes, Result};
 use reqwest::Method;
 use serde_json::json;
 
-use crate::client::{Client, Remote};
+use crate::client::{Client, ServerArguments};
 use crate::display::{table, to_stdout};
 use crate::flags::Flags;
 
@@ -21,7 +21,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "ids")]
     all: bool,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
 async fn page(client: &Client, limit: u64, before: Option<&Job>, active: bool) -> Result<Vec<Job>> {
@@ -29,8 +29,8 @@ async fn page(client: &Client, limit: u64, before: Option<&Job>, active: bool) -
     Ok(client.json::<Jobs>(client.request(Method::GET, "jobs").query(&query)).await?.jobs)
 }
 
-pub async fn execute(Arguments { ids, all, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let client = remote.connect()?;
+pub async fn execute(Arguments { ids, all, server }: Arguments, flags: &Flags) -> Result<()> {
+    let client = server.connect()?;
     let mut jobs = Vec::new();
     for id in &ids {
         jobs.push(client.job(*id).await?);
@@ -50,8 +50,8 @@ pub async fn execute(Arguments { ids, all, remote }: Arguments, flags: &Flags) -
 }
 
 pub fn show(jobs: Vec<Job>, flags: &Flags) -> Result<()> {
-    let heads = ["ID", "NAME", "STATE", "DEVICES", "BUDGET", "PEAK", "NOTE"];
-    to_stdout(&if flags.json { json!(Jobs { jobs }).to_string() } else { table(heads, jobs.into_iter().map(row)) })
+    let headers = ["ID", "NAME", "STATE", "DEVICES", "BUDGET", "PEAK", "NOTE"];
+    to_stdout(&if flags.json { json!(Jobs { jobs }).to_string() } else { table(headers, jobs.into_iter().map(row)) })
 }
 
 fn row(Job { id, name, state, devices, memory_bytes, activity, waiting, error, exit_code, .. }: Job) -> [String; 7] {

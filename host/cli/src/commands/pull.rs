@@ -12,8 +12,8 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::client::Remote;
-use crate::display::{harmless, to_stdout};
+use crate::client::ServerArguments;
+use crate::display::{escape_control, to_stdout};
 use crate::flags::Flags;
 
 #[derive(Args)]
@@ -27,12 +27,12 @@ pub struct Arguments {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
 /// Nothing appears here until all has arrived.
-pub async fn execute(Arguments { path, local, force, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let client = remote.connect()?;
+pub async fn execute(Arguments { path, local, force, server }: Arguments, flags: &Flags) -> Result<()> {
+    let client = server.connect()?;
     let tidy = plain(path.as_ref())?;
     let name = PathBuf::from(tidy.file_name().unwrap_or("files".as_ref()));
     let response = client.send(client.request(Method::GET, "files").query(&[("path", &path)])).await?;
@@ -72,5 +72,9 @@ pub async fn execute(Arguments { path, local, force, remote }: Arguments, flags:
     tokio::task::spawn_blocking(receive)
         .await
         .map_err(|cause| Error::failed(Reason::Internal, cause.to_string()))??;
-    to_stdout(&if flags.json { json!({ "path": shown }).to_string() } else { harmless(&format!("It is in {shown}")) })
+    to_stdout(&if flags.json {
+        json!({ "path": shown }).to_string()
+    } else {
+        escape_control(&format!("It is in {shown}"))
+    })
 }

@@ -8,8 +8,8 @@ use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
 
-use crate::client::{Remote, upload};
-use crate::display::{harmless, to_stdout};
+use crate::client::{ServerArguments, upload};
+use crate::display::{escape_control, to_stdout};
 use crate::flags::Flags;
 
 #[derive(Args)]
@@ -20,11 +20,11 @@ pub struct Arguments {
     #[arg(value_name = "REMOTE")]
     target: Option<PathBuf>,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
-pub async fn execute(Arguments { local, target, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let client = remote.connect()?;
+pub async fn execute(Arguments { local, target, server }: Arguments, flags: &Flags) -> Result<()> {
+    let client = server.connect()?;
     let name = local.file_name().map(PathBuf::from);
     let target = match target {
         Some(folder) if folder.to_string_lossy().ends_with('/') && !local.is_dir() => {
@@ -48,6 +48,6 @@ pub async fn execute(Arguments { local, target, remote }: Arguments, flags: &Fla
     to_stdout(&if flags.json {
         json!({ "path": shown }).to_string()
     } else {
-        harmless(&format!("Your jobs find it as {shown}"))
+        escape_control(&format!("Your jobs find it as {shown}"))
     })
 }

@@ -2,7 +2,7 @@ use clap::Args;
 use fthost_types::Result;
 use reqwest::Method;
 
-use crate::client::Remote;
+use crate::client::ServerArguments;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -10,11 +10,11 @@ pub struct Arguments {
     #[arg(value_name = "REMOTE", required = true)]
     paths: Vec<String>,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
-pub async fn execute(Arguments { paths, remote }: Arguments) -> Result<()> {
-    let client = remote.connect()?;
+pub async fn execute(Arguments { paths, server }: Arguments) -> Result<()> {
+    let client = server.connect()?;
     for path in paths {
         client.send(client.request(Method::DELETE, "files").query(&[("path", path)])).await?;
     }

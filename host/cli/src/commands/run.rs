@@ -45,7 +45,7 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     let Arguments { guest, guest_memory, arguments, .. } = arguments;
     let cache = cache_folder("guests");
     let compiled = Arc::default();
-    conduct(
+    supervise(
         Experiment { guest, arguments, grants, guest_memory, cache, compiled, has_stdin: true, broker },
         &display,
         &mut interrupts,
@@ -54,7 +54,7 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
 }
 
 /// When it returns, nothing of the experiment is left.
-pub async fn conduct(experiment: Experiment, display: &Display, interrupts: &mut Interrupts) -> Result<u8> {
+pub async fn supervise(experiment: Experiment, display: &Display, interrupts: &mut Interrupts) -> Result<u8> {
     let broker = experiment.broker.clone();
     // On a task of its own, a guest that blocks cannot keep us from hearing an interrupt.
     let (freeze, frozen) = oneshot::channel::<()>();
@@ -69,7 +69,7 @@ pub async fn conduct(experiment: Experiment, display: &Display, interrupts: &mut
     let ended = interrupts.guard(&mut guest).await;
     // While its runs save, the guest must not hear that they were cancelled, and take that for their result.
     drop(freeze);
-    if ended.as_ref().is_err_and(|interrupt| display.offer_to_save(interrupt)) {
+    if ended.as_ref().is_err_and(|interrupt| display.on_interrupt(interrupt)) {
         let _ = interrupts.guard(broker.stop()).await;
     }
     if ended.is_err() {
@@ -79,7 +79,7 @@ pub async fn conduct(experiment: Experiment, display: &Display, interrupts: &mut
     }
     broker.close().await;
     ended
-        .map_err(|interrupt| display.explain(interrupt))?
+        .map_err(|interrupt| display.interrupt_error(interrupt))?
         .map_err(|cause| Error::failed(Reason::Internal, format!("the sandbox failed: {cause}")))?
 }
 
@@ -97,7 +97,7 @@ fn grants(arguments: &Arguments, display: &Display) -> Result<Vec<Grant>> {
     }
     match writable(SAVES) {
         Ok(saves) => asked.push(saves),
-        Err(error) => display.say(&format!("notice: the guest cannot write under {error}")),
+        Err(error) => display.print_line(&format!("notice: the guest cannot write under {error}")),
     }
     asked.push(grant(".", Access::Read)?);
 

@@ -12,7 +12,7 @@ use crate::display::to_stdout;
 use crate::flags::Flags;
 use crate::interrupt::Interrupts;
 
-pub const USUAL_ADDRESS: &str = "127.0.0.1:7470";
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7470";
 
 #[derive(Args)]
 pub struct Arguments {
@@ -20,7 +20,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR")]
     state: PathBuf,
     /// The address and port; port 0 takes any that is free
-    #[arg(long, value_name = "ADDR", default_value = USUAL_ADDRESS, value_parser = address)]
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADDRESS, value_parser = address)]
     listen: SocketAddr,
     /// A certificate chain in PEM, to serve HTTPS
     #[arg(long, value_name = "FILE", requires = "tls_key")]

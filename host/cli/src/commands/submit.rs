@@ -8,8 +8,8 @@ use reqwest::Method;
 use reqwest::multipart::{Form, Part};
 use serde_json::json;
 
-use crate::client::follow::Follower;
-use crate::client::{Remote, upload};
+use crate::client::follow::LogFollower;
+use crate::client::{ServerArguments, upload};
 use crate::display::{to_stderr, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
 use crate::interrupt::Interrupts;
@@ -50,13 +50,13 @@ pub struct Arguments {
     #[arg(last = true, value_name = "ARGS")]
     arguments: Vec<String>,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
 /// Returns the job's exit code, if it waits for that.
 pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
     let Arguments { program, overrides, dir: dirs, write: writes, restart, workers, arguments, .. } = given;
-    let client = given.remote.connect()?;
+    let client = given.server.connect()?;
     let mut interrupts = Interrupts::new(None)?;
     let name = given.name.unwrap_or_else(|| program.file_name().unwrap_or_default().to_string_lossy().into_owned());
     let (kind, program) = match program.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("wasm")) {
@@ -93,8 +93,8 @@ pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
         return to_stdout(&if flags.json { json!(job).to_string() } else { job.id.to_string() }).map(|()| 0);
     }
     to_stderr(&format!("job {0} is accepted; its results will be under jobs/{0}", job.id));
-    let mut follower = Follower::new(&client, job.id, [!io::stderr().is_terminal(), !io::stdout().is_terminal()]);
-    let ended = interrupts.guard(follower.until_the_end()).await.map_err(Error::from).flatten();
+    let mut follower = LogFollower::new(&client, job.id, [!io::stderr().is_terminal(), !io::stdout().is_terminal()]);
+    let ended = interrupts.guard(follower.follow_until_ended()).await.map_err(Error::from).flatten();
     let goes_on = |error: Error| Error {
         message: format!("{error}. Job {0} goes on; `fthost cancel {0}` ends it", job.id),
         ..error

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::display::{table, to_stderr, to_stdout};
 use crate::flags::Flags;
 
-const USUAL: Caps = Caps {
+const DEFAULT_CAPS: Caps = Caps {
     memory_bytes: 0,
     devices: 1,
     running: 4,
@@ -121,7 +121,7 @@ pub fn execute(Arguments { action, state }: Arguments, flags: &Flags) -> Result<
     };
     let show = |token: String| to_stdout(&if flags.json { json!({ "token": token }).to_string() } else { token });
     match action {
-        Action::Add(changes) => show(store.add_tenant(&changes.name, changes.apply(USUAL, flags.memory))?),
+        Action::Add(changes) => show(store.add_tenant(&changes.name, changes.apply(DEFAULT_CAPS, flags.memory))?),
         Action::Rotate { name } => show(store.rotate(find(&name)?.id)?),
         Action::List => list(&store, store.tenants()?, flags),
         Action::Set(changes) => {
@@ -150,10 +150,10 @@ fn list(store: &Store, tenants: Vec<Tenant>, flags: &Flags) -> Result<()> {
         let [devices, running, queued] = [caps.devices, caps.running, caps.queued].map(|count| count.to_string());
         [name.clone(), memory, devices, running, queued, caps.hours.to_string(), disk, caps.sees_names.to_string()]
     };
-    let heads = ["NAME", "MEMORY", "DEVICES", "RUNNING", "QUEUED", "HOURS", "DISK", "SEES NAMES"];
+    let headers = ["NAME", "MEMORY", "DEVICES", "RUNNING", "QUEUED", "HOURS", "DISK", "SEES NAMES"];
     to_stdout(&if flags.json {
         json!({ "tenants": accounts }).to_string()
     } else {
-        table(heads, accounts.iter().map(row))
+        table(headers, accounts.iter().map(row))
     })
 }

@@ -2,7 +2,7 @@ use fthost_broker::{Broker, Report};
 use fthost_protocol::{Outcome, Task};
 use fthost_types::{Grants, Reason, Result};
 
-use crate::display::{Display, harmless, json_to_stdout, to_stdout};
+use crate::display::{Display, escape_control, json_to_stdout, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
 use crate::interrupt::Interrupts;
 
@@ -10,11 +10,11 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let config = arguments.read()?;
     let display = Display::new(false);
     let broker = flags.broker(Grants::Everything, display.clone(), Task::Train).await?;
-    conduct(&broker, config, &display, &mut Interrupts::new(flags.timeout)?, flags.json).await
+    supervise(&broker, config, &display, &mut Interrupts::new(flags.timeout)?, flags.json).await
 }
 
 /// Trains, and shows the report. When it returns, nothing of the run is left.
-pub async fn conduct(
+pub async fn supervise(
     broker: &Broker,
     config: String,
     display: &Display,
@@ -23,7 +23,7 @@ pub async fn conduct(
 ) -> Result<()> {
     let mut run = std::pin::pin!(broker.run_exp(config));
     let mut ended = interrupts.guard(&mut run).await;
-    if ended.as_ref().is_err_and(|interrupt| display.offer_to_save(interrupt)) {
+    if ended.as_ref().is_err_and(|interrupt| display.on_interrupt(interrupt)) {
         // The run may yet finish, or fail to save.
         match interrupts.guard(async { tokio::join!(broker.stop(), run).1 }).await {
             Ok(Err(error)) if error.reason == Reason::Cancelled => {}
@@ -33,8 +33,8 @@ pub async fn conduct(
     if ended.is_err() {
         broker.close().await;
     }
-    let report = ended.map_err(|interrupt| display.explain(interrupt))??;
-    if as_json { json_to_stdout(&report) } else { to_stdout(&harmless(&summary(&report))) }
+    let report = ended.map_err(|interrupt| display.interrupt_error(interrupt))??;
+    if as_json { json_to_stdout(&report) } else { to_stdout(&escape_control(&summary(&report))) }
 }
 
 fn summary(report: &Report) -> String {

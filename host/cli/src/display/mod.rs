@@ -13,18 +13,18 @@ use fthost_protocol::{Event, LogEntry, Progress};
 use fthost_types::{Bytes, Error};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-pub use self::text::{harmless, json_to_stdout, table, to_stderr, to_stdout};
+pub use self::text::{escape_control, json_to_stdout, table, to_stderr, to_stdout};
 use crate::interrupt::Interrupt;
 
 /// A loop repeats its notices, so each is shown once. This many are remembered.
 const REMEMBERED_NOTICES: usize = 256;
 
 /// The least time between one run's plain lines. Its log file has every entry.
-const LINE_EVERY: Duration = Duration::from_secs(1);
+const LINE_INTERVAL: Duration = Duration::from_secs(1);
 
-const STEPS: &str = "{prefix}{bar:16} {pos}/{len}  {msg}  {eta} left";
-const FIGURES: &str = "{prefix}step {pos}  {wide_msg}";
-const DOWNLOAD: &str = "{prefix}{bar:16} {bytes}/{total_bytes}  {wide_msg}";
+const STEPS_TEMPLATE: &str = "{prefix}{bar:16} {pos}/{len}  {msg}  {eta} left";
+const METRICS_TEMPLATE: &str = "{prefix}step {pos}  {wide_msg}";
+const DOWNLOAD_TEMPLATE: &str = "{prefix}{bar:16} {bytes}/{total_bytes}  {wide_msg}";
 
 #[derive(Default)]
 struct State {
@@ -54,40 +54,43 @@ impl Display {
     }
 
     /// Hears of an interrupt. Returns whether runs should save first: they do after Ctrl-C, if a step would be lost.
-    pub fn offer_to_save(&self, interrupt: &Interrupt) -> bool {
+    pub fn on_interrupt(&self, interrupt: &Interrupt) -> bool {
         let mut state = self.state();
         state.interrupted = true;
         let would_lose = state.latest.values().any(|progress| progress.loss.is_some());
         let saves = would_lose
-            && matches!(interrupt, Interrupt::CtrlC | Interrupt::Warning | Interrupt::Ordered { save: true, .. });
+            && matches!(
+                interrupt,
+                Interrupt::CtrlC | Interrupt::SlurmWarning | Interrupt::StopRequest { save: true, .. }
+            );
         if saves {
             let escape = if matches!(interrupt, Interrupt::CtrlC) {
                 "; press Ctrl-C again to cancel without saving"
             } else {
                 ""
             };
-            self.say(&format!("saving after this step{escape}"));
+            self.print_line(&format!("saving after this step{escape}"));
         }
         saves
     }
 
     /// Adds the last checkpoints of the runs that `interrupt` ended.
-    pub fn explain(&self, interrupt: Interrupt) -> Error {
+    pub fn interrupt_error(&self, interrupt: Interrupt) -> Error {
         let mut checkpoints = std::mem::take(&mut self.state().checkpoints);
         let last = checkpoints.pop_last().map(|(_, path)| path);
         checkpoints
             .iter()
-            .for_each(|(run, path)| self.say(&format!("{}the last checkpoint is {path}", self.prefix(*run))));
+            .for_each(|(run, path)| self.print_line(&format!("{}the last checkpoint is {path}", self.prefix(*run))));
         Error::from(interrupt).after(last)
     }
 
-    pub fn say(&self, line: &str) {
+    pub fn print_line(&self, line: &str) {
         self.bars.suspend(|| to_stderr(line));
     }
 
-    fn say_once(&self, state: &mut State, line: String) {
+    fn print_once(&self, state: &mut State, line: String) {
         if !state.shown.contains(&line) {
-            self.say(&line);
+            self.print_line(&line);
             if state.shown.len() < REMEMBERED_NOTICES {
                 state.shown.insert(line);
             }
@@ -95,10 +98,10 @@ impl Display {
     }
 
     /// In place of a bar, where there is no terminal.
-    fn say_if_due(&self, state: &mut State, run: u64, line: &str) {
-        if self.bars.is_hidden() && state.last_line.get(&run).is_none_or(|shown| shown.elapsed() >= LINE_EVERY) {
+    fn print_throttled(&self, state: &mut State, run: u64, line: &str) {
+        if self.bars.is_hidden() && state.last_line.get(&run).is_none_or(|shown| shown.elapsed() >= LINE_INTERVAL) {
             state.last_line.insert(run, Instant::now());
-            self.say(&format!("{}{line}", self.prefix(run)));
+            self.print_line(&format!("{}{line}", self.prefix(run)));
         }
     }
 
@@ -106,7 +109,7 @@ impl Display {
         if self.numbered { format!("run {run}: ") } else { String::new() }
     }
 
-    fn draw(&self, state: &mut State, run: u64, template: &str, [done, total]: [u64; 2], message: String) {
+    fn update_bar(&self, state: &mut State, run: u64, template: &str, [done, total]: [u64; 2], message: String) {
         if self.bars.is_hidden() {
             return;
         }
@@ -128,7 +131,7 @@ impl Display {
     }
 }
 
-fn metrics(progress: &Progress, loss: Option<f64>) -> String {
+fn progress_summary(progress: &Progress, loss: Option<f64>) -> String {
     let loss = loss.map(|loss| format!("loss {loss:.4}  ")).unwrap_or_default();
     let speed = progress.tokens_per_second.map(|speed| format!("{speed:.0} tokens/s  ")).unwrap_or_default();
     format!("{loss}{speed}{}/{}", progress.peak_bytes.ceil_mib(), progress.planned_bytes.ceil_mib()) + " MiB"
@@ -138,30 +141,42 @@ impl Observer for Display {
     fn event(&self, run: u64, event: &Event) {
         let state = &mut *self.state();
         match event {
-            Event::Notice(text) => self.say_once(state, format!("notice: {text}")),
+            Event::Notice(text) => self.print_once(state, format!("notice: {text}")),
             Event::Download { file, done, total } => {
                 if self.bars.is_hidden() && *total > Bytes::mib(1) {
-                    self.say_once(state, format!("downloading {file} ({total})"));
+                    self.print_once(state, format!("downloading {file} ({total})"));
                 }
-                self.draw(state, run, DOWNLOAD, [done.0, total.0], harmless(file));
+                self.update_bar(state, run, DOWNLOAD_TEMPLATE, [done.0, total.0], escape_control(file));
             }
             Event::Progress(progress) => {
                 state.latest.insert(run, *progress);
-                self.draw(state, run, STEPS, [progress.step, progress.total_steps], metrics(progress, progress.loss));
+                self.update_bar(
+                    state,
+                    run,
+                    STEPS_TEMPLATE,
+                    [progress.step, progress.total_steps],
+                    progress_summary(progress, progress.loss),
+                );
             }
             Event::Earlier(_) => {}
             // A reader that has gone wants no more.
             Event::Row(row) => _ = to_stdout(&rows::row(row)),
-            Event::Lengths(lengths) => self.say(&rows::spread(lengths)),
-            Event::Text(piece) => _ = write!(io::stdout(), "{}", harmless(piece)).and_then(|()| io::stdout().flush()),
+            Event::Lengths(lengths) => self.print_line(&rows::length_histogram(lengths)),
+            Event::Text(piece) => {
+                _ = write!(io::stdout(), "{}", escape_control(piece)).and_then(|()| io::stdout().flush())
+            }
             Event::Checkpoint(path) => _ = state.checkpoints.insert(run, path.clone()),
             Event::Log(LogEntry::Eval(entry)) => {
-                self.say(&format!("{}step {}  eval_loss {:.4}", self.prefix(run), entry.step, entry.eval_loss));
+                self.print_line(&format!("{}step {}  eval_loss {:.4}", self.prefix(run), entry.step, entry.eval_loss));
             }
             Event::Log(LogEntry::Train(entry)) => {
                 if let Some(progress) = state.latest.get(&run).copied() {
-                    let metrics = metrics(&progress, Some(entry.loss));
-                    self.say_if_due(state, run, &format!("step {}/{}  {metrics}", entry.step, progress.total_steps));
+                    let metrics = progress_summary(&progress, Some(entry.loss));
+                    self.print_throttled(
+                        state,
+                        run,
+                        &format!("step {}/{}  {metrics}", entry.step, progress.total_steps),
+                    );
                 }
             }
             Event::Metrics { step, metrics } => {
@@ -170,8 +185,8 @@ impl Observer for Display {
                     .map(|(key, value)| format!("{} {value:.4}", key.escape_debug()))
                     .collect::<Vec<_>>()
                     .join("  ");
-                self.say_if_due(state, run, &format!("step {step}  {shown}"));
-                self.draw(state, run, FIGURES, [*step; 2], shown);
+                self.print_throttled(state, run, &format!("step {step}  {shown}"));
+                self.update_bar(state, run, METRICS_TEMPLATE, [*step; 2], shown);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use fthost_protocol::{Lengths, ShownRow};
 use serde_json::json;
 
-use super::harmless;
+use super::escape_control;
 
 pub fn row(shown: &ShownRow) -> String {
     match shown {
@@ -15,8 +15,8 @@ pub fn row(shown: &ShownRow) -> String {
             let ([open, close], legend) =
                 if has_colour { (["\x1b[1;32m", "\x1b[0m"], "green") } else { (["⟦", "⟧"], "in ⟦ ⟧") };
             let marked = |(text, trained): &(String, bool)| match trained {
-                true => format!("{open}{}{close}", harmless(text)),
-                false => harmless(text),
+                true => format!("{open}{}{close}", escape_control(text)),
+                false => escape_control(text),
             };
             format!(
                 "── {tokens} tokens; the trained ones are {legend}\n{}\n",
@@ -26,7 +26,7 @@ pub fn row(shown: &ShownRow) -> String {
     }
 }
 
-pub fn spread(Lengths { rows, tokens, trained, held_out, bands }: &Lengths) -> String {
+pub fn length_histogram(Lengths { rows, tokens, trained, held_out, bands }: &Lengths) -> String {
     let most = bands.iter().map(|(_, count)| *count).max().unwrap_or(1);
     let bars = bands.iter().map(|(longest, count)| {
         format!("\n  up to {longest:>7} tokens {count:>9}  {}", "█".repeat((30 * count).div_ceil(most) as usize))

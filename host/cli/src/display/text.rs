@@ -6,7 +6,7 @@ use fthost_types::{Error, Result};
 use serde::Serialize;
 
 /// Messages quote users' files, so control characters in them are spelled out, not obeyed.
-pub fn harmless(text: &str) -> String {
+pub fn escape_control(text: &str) -> String {
     let spell = |letter: char| {
         if letter.is_control() && letter != '\n' { letter.escape_default().to_string() } else { letter.into() }
     };
@@ -15,7 +15,7 @@ pub fn harmless(text: &str) -> String {
 
 pub fn to_stderr(line: &str) {
     // A closed stderr is no reason to lose a run.
-    let _ = writeln!(io::stderr(), "{}", harmless(line));
+    let _ = writeln!(io::stderr(), "{}", escape_control(line));
 }
 
 pub fn to_stdout(text: &str) -> Result<()> {
@@ -38,9 +38,9 @@ fn check_stdout(written: io::Result<()>) -> Result<()> {
 }
 
 /// Columns of users' text, in which even a line break is spelled out.
-pub fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let spelled = rows.map(|row| row.map(|cell| harmless(&cell).replace('\n', "\\n")));
-    let rows: Vec<_> = [heads.map(String::from)].into_iter().chain(spelled).collect();
+pub fn table<const N: usize>(headers: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let spelled = rows.map(|row| row.map(|cell| escape_control(&cell).replace('\n', "\\n")));
+    let rows: Vec<_> = [headers.map(String::from)].into_iter().chain(spelled).collect();
     let widths: [_; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {

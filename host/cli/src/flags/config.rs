@@ -54,7 +54,7 @@ impl ConfigArguments {
 }
 
 /// Rewrites LLaMA-Factory's `--key value`, `--key=value` and bare `--key` as `key=value`, after the other words.
-pub fn with_assignments(words: Vec<OsString>) -> Vec<OsString> {
+pub fn rewrite_key_flags(words: Vec<OsString>) -> Vec<OsString> {
     let takes_config = ["train", "plan", "data", "export", "chat", "submit"];
     if !words.iter().any(|word| takes_config.iter().any(|command| word == command))
         || words.iter().any(|word| word == "--")

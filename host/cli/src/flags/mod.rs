@@ -14,7 +14,7 @@ use fthost_broker::DeviceChoice;
 use fthost_protocol::BackendKind;
 use fthost_types::{Bytes, Result};
 
-pub use self::config::{ConfigArguments, with_assignments};
+pub use self::config::{ConfigArguments, rewrite_key_flags};
 pub use self::table::{Purpose, add_shared_flags, check_shared_flags};
 
 const MAX_THREADS: usize = 1024;
@@ -34,7 +34,7 @@ pub struct Flags {
     pub threads: Option<NonZeroUsize>,
     /// What does the arithmetic
     #[arg(long, value_enum, default_value = "native")]
-    engine: EngineName,
+    engine: Engine,
     /// Cancel everything after this long
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub timeout: Option<Duration>,
@@ -77,7 +77,7 @@ enum Launcher {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum EngineName {
+enum Engine {
     /// fthost's own kernels
     Native,
     /// candle-core, for a second opinion: slow, and outside the plan
@@ -96,6 +96,6 @@ fn threads(text: &str) -> Result<NonZeroUsize, String> {
 
 impl Flags {
     fn engine(&self) -> BackendKind {
-        if matches!(self.engine, EngineName::Candle) { BackendKind::Candle } else { BackendKind::Native }
+        if matches!(self.engine, Engine::Candle) { BackendKind::Candle } else { BackendKind::Native }
     }
 }

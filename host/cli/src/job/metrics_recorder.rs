@@ -36,12 +36,12 @@ struct State {
     activity: Activity,
 }
 
-pub struct Tap {
+pub struct MetricsRecorder {
     display: Arc<Display>,
     state: Mutex<State>,
 }
 
-impl Tap {
+impl MetricsRecorder {
     pub fn new(display: Arc<Display>) -> io::Result<Self> {
         let curves = append(Stream::Curves.name())?;
         let state = State {
@@ -65,7 +65,7 @@ impl Tap {
         self.state().workers.values().flatten().map(|worker| worker.pid).collect()
     }
 
-    fn add_point(&self, state: &mut State, run: u64, step: u64, mut metrics: Value) {
+    fn append_curve_point(&self, state: &mut State, run: u64, step: u64, mut metrics: Value) {
         metrics["run"] = run.into();
         metrics["step"] = step.into();
         let line = format!("{metrics}\n");
@@ -75,14 +75,14 @@ impl Tap {
             // A curve is no reason to lose a run.
             let _ = state.curves.write_all(line.as_bytes());
         } else if before <= CURVES {
-            self.display.say(&format!(
+            self.display.print_line(&format!(
                 "notice: the page's curves end here, at their limit of {CURVES}; trainer_log.jsonl goes on"
             ));
         }
     }
 }
 
-impl Observer for Tap {
+impl Observer for MetricsRecorder {
     fn event(&self, run: u64, event: &Event) {
         self.display.event(run, event);
         let state = &mut *self.state();
@@ -93,9 +93,11 @@ impl Observer for Tap {
                 let loss = progress.loss;
                 state.activity = Activity { step, total_steps, loss, ..state.activity };
             }
-            Event::Log(LogEntry::Train(entry)) => self.add_point(state, run, entry.step, json!({ "loss": entry.loss })),
+            Event::Log(LogEntry::Train(entry)) => {
+                self.append_curve_point(state, run, entry.step, json!({ "loss": entry.loss }))
+            }
             Event::Log(LogEntry::Eval(entry)) => {
-                self.add_point(state, run, entry.step, json!({ "eval_loss": entry.eval_loss }))
+                self.append_curve_point(state, run, entry.step, json!({ "eval_loss": entry.eval_loss }))
             }
             Event::Metrics { step, metrics } => {
                 state.activity = Activity {
@@ -104,7 +106,7 @@ impl Observer for Tap {
                     loss: metrics.get("loss").copied(),
                     ..state.activity
                 };
-                self.add_point(state, run, *step, json!(metrics));
+                self.append_curve_point(state, run, *step, json!(metrics));
             }
             // Without its line, a restart goes on from the one before.
             Event::Checkpoint(path) => _ = append(CHECKPOINTS).map(|mut file| writeln!(file, "{}", json!(path))),
@@ -112,9 +114,9 @@ impl Observer for Tap {
         }
     }
 
-    fn sighted(&self, run: u64, sightings: Vec<Sighting>) {
+    fn sighted(&self, run: u64, samples: Vec<Sighting>) {
         let State { workers, activity, .. } = &mut *self.state();
-        workers.insert(run, sightings);
+        workers.insert(run, samples);
         activity.planned_bytes =
             activity.planned_bytes.max(workers.values().flatten().map(|worker| worker.planned.0).sum());
         activity.peak_bytes = activity.peak_bytes.max(workers.values().flatten().map(|worker| worker.peak.0).sum());

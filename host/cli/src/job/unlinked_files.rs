@@ -10,40 +10,40 @@ use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
 
 /// The size of the unlinked files that some processes have open.
 #[derive(Default)]
-pub struct Scratch {
+pub struct UnlinkedFiles {
     /// What they count as against the disk quota.
     pub total: Bytes,
     /// What those on a tmpfs take of the machine's memory.
     pub in_memory: Bytes,
 }
 
-impl Scratch {
+impl UnlinkedFiles {
     pub fn of(processes: &[u32]) -> Self {
-        let mut scratch = Self::default();
+        let mut usage = Self::default();
         // A process may exit, or close a file, at any point.
         let descriptors = processes.iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok());
         for path in descriptors.flatten().flatten().map(|entry| entry.path()) {
             let Some(file) = fs::metadata(&path).ok().filter(|file| file.is_file() && file.nlink() == 0) else {
                 continue;
             };
-            scratch.total += disk::charge(&file);
+            usage.total += disk::charge(&file);
             if is_in_memory(&path) {
-                scratch.in_memory += Bytes(file.blocks().saturating_mul(512));
+                usage.in_memory += Bytes(file.blocks().saturating_mul(512));
             }
         }
-        scratch
+        usage
     }
 }
 
 /// Fails if files on a tmpfs take the job past all that it has reserved of the host's memory.
 ///
 /// A plan counts what is offloaded. It cannot count tokenized rows, whose size depends on the dataset.
-pub fn check_memory(ticket: &Ticket, processes: &[u32], in_memory: Bytes) -> Result<()> {
+pub fn check_memory(spec: &Ticket, processes: &[u32], in_memory: Bytes) -> Result<()> {
     if in_memory == Bytes::ZERO {
         return Ok(());
     }
-    let cpus = ticket.devices.iter().filter(|name| name.starts_with("cpu")).count() as u64;
-    let reserved = ticket.process_memory + ticket.workers_memory + Bytes(ticket.memory.0.saturating_mul(cpus));
+    let cpus = spec.devices.iter().filter(|name| name.starts_with("cpu")).count() as u64;
+    let reserved = spec.process_memory + spec.workers_memory + Bytes(spec.memory.0.saturating_mul(cpus));
     let allocated: Bytes =
         processes.iter().filter_map(|pid| kernel_figure(format!("/proc/{pid}/status"), "RssAnon:")).sum();
     if allocated + in_memory <= reserved {

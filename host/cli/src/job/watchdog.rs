@@ -15,61 +15,73 @@ use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::scratch::{self, Scratch};
-use super::tap::Tap;
+use super::metrics_recorder::MetricsRecorder;
+use super::unlinked_files::{self, UnlinkedFiles};
 use crate::interrupt::Interrupt;
 
-const PROCESS_EVERY: Duration = Duration::from_millis(20);
-const DISK_EVERY: Duration = Duration::from_millis(250);
+const PROCESS_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Makes `check` over and over, for no more than a fifth of the time, until it fails.
-fn repeat(every: Duration, orders: UnboundedSender<Interrupt>, mut check: impl FnMut() -> Result<()> + Send + 'static) {
+fn spawn_periodic_check(
+    interval: Duration,
+    stop_sender: UnboundedSender<Interrupt>,
+    mut check: impl FnMut() -> Result<()> + Send + 'static,
+) {
     spawn(move || {
         loop {
             let started = Instant::now();
             match check() {
-                Ok(()) => sleep(every.max(4 * started.elapsed())),
-                Err(error) => return orders.send(Interrupt::Ordered { save: error.reason == Reason::Quota, error }),
+                Ok(()) => sleep(interval.max(4 * started.elapsed())),
+                Err(error) => {
+                    return stop_sender.send(Interrupt::StopRequest { save: error.reason == Reason::Quota, error });
+                }
             }
         }
     });
 }
 
-pub fn process(ticket: &Arc<Ticket>, compiled: &Arc<AtomicBool>, orders: &UnboundedSender<Interrupt>) {
-    let ticket = Arc::clone(ticket);
+pub fn spawn_process_watchdog(
+    spec: &Arc<Ticket>,
+    compiled: &Arc<AtomicBool>,
+    stop_sender: &UnboundedSender<Interrupt>,
+) {
+    let spec = Arc::clone(spec);
     let compiled = Arc::clone(compiled);
-    repeat(PROCESS_EVERY, orders.clone(), move || check_process(&ticket, compiled.load(Ordering::Relaxed)));
+    spawn_periodic_check(PROCESS_CHECK_INTERVAL, stop_sender.clone(), move || {
+        check_process(&spec, compiled.load(Ordering::Relaxed))
+    });
 }
 
 /// It also sends the job's pulse.
-pub fn disk(
-    ticket: &Arc<Ticket>,
-    tap: &Arc<Tap>,
+pub fn spawn_disk_watchdog(
+    spec: &Arc<Ticket>,
+    recorder: &Arc<MetricsRecorder>,
     limit: &Arc<AtomicU64>,
     server: UnixStream,
-    orders: &UnboundedSender<Interrupt>,
+    stop_sender: &UnboundedSender<Interrupt>,
 ) {
-    let ticket = Arc::clone(ticket);
-    let tap = Arc::clone(tap);
+    let spec = Arc::clone(spec);
+    let recorder = Arc::clone(recorder);
     let limit = Arc::clone(limit);
     let mut last = Pulse::default();
-    repeat(DISK_EVERY, orders.clone(), move || {
+    spawn_periodic_check(DISK_CHECK_INTERVAL, stop_sender.clone(), move || {
         let too_deep = || {
             Error::invalid(
                 Reason::TooLarge,
                 format!("the job was stopped: it nested folders deeper than the limit of {}", limits::DEPTH),
             )
         };
-        let visible = disk::usage([Path::new("."), &ticket.results]).ok_or_else(too_deep)?;
-        let processes: Vec<_> = tap.workers().into_iter().chain([std::process::id()]).collect();
-        let unlinked = Scratch::of(&processes);
-        let pulse = Pulse { activity: tap.activity(), disk: visible + unlinked.total };
-        if std::mem::replace(&mut last, pulse) != pulse {
+        let visible = disk::usage([Path::new("."), &spec.results]).ok_or_else(too_deep)?;
+        let processes: Vec<_> = recorder.workers().into_iter().chain([std::process::id()]).collect();
+        let unlinked = UnlinkedFiles::of(&processes);
+        let heartbeat = Pulse { activity: recorder.activity(), disk: visible + unlinked.total };
+        if std::mem::replace(&mut last, heartbeat) != heartbeat {
             // If the server is gone, the socket's end says so.
-            let _ = super::send(&server, &JobMessage::Pulse(pulse));
+            let _ = super::send(&server, &JobMessage::Pulse(heartbeat));
         }
-        scratch::check_memory(&ticket, &processes, unlinked.in_memory)?;
-        match pulse.disk.0 <= limit.load(Ordering::Relaxed) {
+        unlinked_files::check_memory(&spec, &processes, unlinked.in_memory)?;
+        match heartbeat.disk.0 <= limit.load(Ordering::Relaxed) {
             true => Ok(()),
             false => Err(Error::invalid(
                 Reason::Quota,
@@ -83,8 +95,8 @@ fn size(log: BorrowedFd) -> Bytes {
     Bytes(rustix::fs::fstat(log).map_or(0, |found| found.st_size as u64))
 }
 
-fn check_process(ticket: &Ticket, compiled: bool) -> Result<()> {
-    let Ticket { process_memory, compile_seconds, log_limit, .. } = ticket;
+fn check_process(spec: &Ticket, compiled: bool) -> Result<()> {
+    let Ticket { process_memory, compile_seconds, log_limit, .. } = spec;
     let is_large =
         fthost_files::kernel_figure("/proc/self/status", "RssAnon:").is_some_and(|taken| taken > *process_memory);
     if !compiled && (is_large || clock_gettime(ClockId::ProcessCPUTime).tv_sec as u64 >= *compile_seconds) {
@@ -114,7 +126,7 @@ fn check_process(ticket: &Ticket, compiled: bool) -> Result<()> {
 }
 
 /// Takes back what a flood wrote between two looks.
-pub fn trim_logs(limit: Bytes) {
+pub fn truncate_logs(limit: Bytes) {
     for log in [io::stdout().as_fd(), io::stderr().as_fd()].into_iter().filter(|log| size(*log) > limit) {
         let _ = rustix::fs::ftruncate(log, limit.0).and_then(|()| rustix::io::write(log, b"\n"));
     }

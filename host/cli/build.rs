@@ -1,4 +1,6 @@
+//! Tells cargo when to embed the starters of `fthost new` again.
+
 fn main() {
-    // So that a file that is added to an SDK is embedded too.
+    // Without this, cargo would not notice a file that is added to an SDK.
     println!("cargo::rerun-if-changed=starters");
 }

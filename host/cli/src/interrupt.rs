@@ -1,3 +1,5 @@
+//! Signals, `--timeout` and a server's stop requests: everything that ends a command from outside.
+
 use std::time::Duration;
 
 use fthost_broker::Broker;
@@ -6,46 +8,43 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::Instant;
 
-/// The ways in which a command is ended from outside.
+/// Listens for every kind of [`Interrupt`].
 pub struct Interrupts {
     ctrl_c: Signal,
     terminate: Signal,
     slurm_warning: Signal,
-    /// A warning can come by several ways, and a second must not cut the saving short.
+    /// Whether Slurm's warning has come. It can arrive by several routes, and a second must not cut the saving short.
     is_warned: bool,
     timeout: Option<Duration>,
     started: Instant,
     stop_requests: UnboundedReceiver<Interrupt>,
 }
 
+/// Why a command must end early.
 pub enum Interrupt {
     CtrlC,
     Terminate,
-    /// Slurm's, that the time is nearly up.
+    /// SIGUSR1, with which Slurm warns that the allocation's time is nearly up.
     SlurmWarning,
     Timeout(Duration),
-    /// By a server, or by one of its limits.
+    /// The server stops its job, or the job has passed one of the server's limits.
     StopRequest {
+        /// Whether runs should save a checkpoint first.
         save: bool,
         error: Error,
     },
 }
 
 impl Interrupts {
+    /// Installs the signal handlers, and starts the clock for `timeout`.
     pub fn new(timeout: Option<Duration>) -> Result<Self> {
         let listen = |kind| signal(kind).map_err(|cause| Error::io("listening for signals", &cause));
         let ctrl_c = listen(SignalKind::interrupt())?;
         let terminate = listen(SignalKind::terminate())?;
         let slurm_warning = listen(SignalKind::user_defined1())?;
-        Ok(Self {
-            ctrl_c,
-            terminate,
-            slurm_warning,
-            is_warned: false,
-            timeout,
-            started: Instant::now(),
-            stop_requests: unbounded_channel().1,
-        })
+        // Outside a job, nothing sends stop requests.
+        let (_, stop_requests) = unbounded_channel();
+        Ok(Self { ctrl_c, terminate, slurm_warning, is_warned: false, timeout, started: Instant::now(), stop_requests })
     }
 
     pub fn with_stop_requests(self, stop_requests: UnboundedReceiver<Interrupt>) -> Self {
@@ -68,7 +67,7 @@ impl Interrupts {
         }
     }
 
-    /// The same for the last work of a `broker`. However that ends, nothing of it is left when this returns.
+    /// Waits for `work` as [`Self::guard`] does, and then closes `broker`, so that no worker is left however it ended.
     pub async fn guard_and_close<T>(&mut self, broker: &Broker, work: impl Future<Output = Result<T>>) -> Result<T> {
         let ended = self.guard(work).await;
         broker.close().await;

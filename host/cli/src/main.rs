@@ -1,212 +1,50 @@
-//! The `fthost` command. It parses arguments and shows results; the work is the other crates'.
+//! The `fthost` command. It parses arguments and shows results, and leaves the work to the other crates.
+//!
+//! The same binary is also a worker and a server's job, which hidden commands select. Only as a worker may it touch a
+//! tensor or open a CUDA context.
 
 mod client;
+mod command_line;
 mod commands;
 mod display;
 mod flags;
 mod interrupt;
 mod job;
+mod runtime;
 mod worker;
 
-use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use fthost_broker::NODE_COMMAND;
 use fthost_protocol::WORKER_COMMAND;
 use fthost_server::ticket::JOB_COMMAND;
-use fthost_types::{Error, Reason, Result};
-use serde_json::json;
-
-use crate::commands::{
-    cancel, chat, completions, data, doctor, export, logs, ls, new, plan, ps, pull, push, rm, run, serve, submit,
-    tenant, train,
-};
-use crate::flags::{Flags, Purpose};
-use crate::interrupt::Interrupts;
-
-/// Fine-tune language models inside a memory budget.
-#[derive(Parser)]
-#[command(name = "fthost", version, after_help = "`fthost COMMAND --help` lists the flags of a command.")]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run an experiment: a Wasm guest that trains as often as it likes
-    #[command(after_help = "Example: fthost run sweep.wasm --memory 8GiB --dir ../models -- --trials 5")]
-    Run(run::Arguments),
-    /// Train once from a config
-    #[command(after_help = "Example: fthost train train.yaml learning_rate=1e-4")]
-    Train(flags::ConfigArguments),
-    /// Show where a config's memory would go, without reading weights
-    #[command(after_help = "Example: fthost plan train.yaml cutoff_len=4096 --memory 16GiB")]
-    Plan(flags::ConfigArguments),
-    /// Show a config's rows as they will be trained, and how long they are
-    #[command(after_help = "Example: fthost data train.yaml dataset=answers.csv --rows 10")]
-    Data(data::Arguments),
-    /// Merge adapters into their model, for transformers or llama.cpp
-    #[command(after_help = "Example: fthost export train.yaml adapter_name_or_path=saves/lora export_dir=merged")]
-    Export(flags::ConfigArguments),
-    /// Talk to a model with its adapter
-    #[command(after_help = "Example: fthost chat train.yaml adapter_name_or_path=saves/lora")]
-    Chat(flags::ConfigArguments),
-    /// Start an experiment in a new folder, which `make` builds
-    #[command(after_help = "Example: fthost new sweep --lang python")]
-    New(new::Arguments),
-    /// Check this machine, and every operation on each of its devices
-    #[command(after_help = "Example: fthost doctor --device cuda:1")]
-    Doctor(doctor::Arguments),
-    /// Share this machine's devices among tenants; --memory is the capacity of each
-    #[command(after_help = "Example: fthost serve --state /var/lib/fthost --allow-model 'Qwen/*' --share /srv/models")]
-    Serve(serve::Arguments),
-    /// Manage a server's tenants
-    #[command(after_help = "Example: fthost tenant add vision --state /var/lib/fthost --memory 40GiB")]
-    Tenant(tenant::Arguments),
-    /// Queue a guest or a config on a server, and print the job's id
-    #[command(after_help = "Example: fthost submit train.yaml --dir data --memory 16GiB --wait")]
-    Submit(submit::Arguments),
-    /// Show your jobs, and why any of them waits
-    #[command(after_help = "Example: fthost ps --all")]
-    Ps(ps::Arguments),
-    /// Show a job's standard output and standard error
-    #[command(after_help = "Example: fthost logs 12 --follow")]
-    Logs(logs::Arguments),
-    /// Cancel jobs
-    #[command(after_help = "Example: fthost cancel 12 13")]
-    Cancel(cancel::Arguments),
-    /// Upload to your lasting folder, which is your jobs' current folder
-    #[command(after_help = "Example: fthost push data")]
-    Push(push::Arguments),
-    /// List your files on a server
-    #[command(after_help = "Example: fthost ls jobs/12/saves")]
-    Ls(ls::Arguments),
-    /// Download from your lasting folder, or a job's results
-    #[command(after_help = "Example: fthost pull jobs/12/saves/lora adapter")]
-    Pull(pull::Arguments),
-    /// Remove your files, or jobs that have ended, from a server
-    #[command(after_help = "Example: fthost rm data/old.jsonl jobs/12")]
-    Rm(rm::Arguments),
-    /// Print a script with which a shell completes commands and flags
-    #[command(after_help = "Example: fthost completions bash > ~/.local/share/bash-completion/completions/fthost")]
-    Completions(completions::Arguments),
-}
+use fthost_types::{Error, Reason};
 
 fn main() -> ExitCode {
     fthost_files::conserve_address_space();
     fthost_files::survive_file_size_limits();
     let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    if let [command, rest @ ..] = &words[..]
-        && command == WORKER_COMMAND
-    {
-        return worker::run_local(rest);
-    } else if let [command, _, kind] = &words[..]
-        && command == NODE_COMMAND
-    {
-        return worker::run_on_slurm_node(&std::env::args_os().nth(2).unwrap_or_default(), kind);
-    } else if words == [JOB_COMMAND] {
-        return job::main();
+    match &words[..] {
+        [command, arguments @ ..] if command == WORKER_COMMAND => worker::run_local(arguments),
+        [command, _folder, device_kind] if command == NODE_COMMAND => {
+            // The folder is read again, since its name need not be UTF-8.
+            let folder = std::env::args_os().nth(2).unwrap_or_default();
+            worker::run_on_slurm_node(&folder, device_kind)
+        }
+        [command] if command == JOB_COMMAND => job::main(),
+        _ => run_user_command(&words),
     }
+}
 
+fn run_user_command(words: &[String]) -> ExitCode {
+    // `--json` is looked for by hand, so that it also applies to a command line that does not parse.
     let wants_json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
-    let result = match parse(std::env::args_os().collect()) {
-        Ok(matches) => execute(&matches),
+    let result = match command_line::parse(std::env::args_os().collect()) {
+        Ok(matches) => command_line::execute(&matches),
         Err(usage) if wants_json && usage.use_stderr() => {
             Err(Error::invalid(Reason::Usage, usage.to_string().trim().trim_start_matches("error: ")))
         }
         Err(usage) => usage.exit(),
     };
-    ExitCode::from(result.unwrap_or_else(|error| fail(&error, wants_json)))
-}
-
-fn command_tree(purpose: Purpose) -> clap::Command {
-    flags::add_shared_flags(Cli::command(), purpose)
-}
-
-fn parse(words: Vec<OsString>) -> Result<ArgMatches, clap::Error> {
-    command_tree(Purpose::Parsing).try_get_matches_from(flags::rewrite_key_flags(words))
-}
-
-fn execute(matches: &ArgMatches) -> Result<u8> {
-    let usage_error = |cause: clap::Error| Error::invalid(Reason::Usage, cause.to_string());
-    let command = Cli::from_arg_matches(matches).map_err(usage_error)?.command;
-    let flags = Flags::from_arg_matches(matches).map_err(usage_error)?;
-    for notice in flags::check_shared_flags(&flags, matches)? {
-        display::to_stderr(&format!("notice: {notice}"));
-    }
-    // A server has a blocking thread for each transfer, and a submission for each of its folders.
-    let blocking_threads = if matches!(command, Command::Serve(_) | Command::Submit(_)) { 1024 } else { 4 };
-    on_runtime(blocking_threads, async {
-        let interrupts = || Interrupts::new(flags.timeout);
-        match command {
-            Command::Run(arguments) => return run::execute(arguments, &flags).await,
-            Command::Doctor(arguments) => return doctor::execute(arguments, &flags).await,
-            Command::Submit(arguments) => return submit::execute(arguments, &flags).await,
-            Command::Train(arguments) => train::execute(&arguments, &flags).await,
-            Command::Plan(arguments) => plan::execute(&arguments, &flags).await,
-            Command::Data(arguments) => data::execute(arguments, &flags).await,
-            Command::Export(arguments) => export::execute(&arguments, &flags).await,
-            Command::Chat(arguments) => chat::execute(&arguments, &flags).await,
-            Command::New(arguments) => new::execute(&arguments, &flags),
-            Command::Completions(arguments) => completions::execute(arguments, command_tree(Purpose::Completions)),
-            Command::Serve(arguments) => serve::execute(arguments, &flags).await,
-            Command::Tenant(arguments) => tenant::execute(arguments, &flags),
-            Command::Ps(arguments) => interrupts()?.guard(ps::execute(arguments, &flags)).await?,
-            Command::Logs(arguments) => interrupts()?.guard(logs::execute(arguments)).await?,
-            Command::Cancel(arguments) => interrupts()?.guard(cancel::execute(arguments, &flags)).await?,
-            Command::Push(arguments) => interrupts()?.guard(push::execute(arguments, &flags)).await?,
-            Command::Ls(arguments) => interrupts()?.guard(ls::execute(arguments, &flags)).await?,
-            Command::Pull(arguments) => interrupts()?.guard(pull::execute(arguments, &flags)).await?,
-            Command::Rm(arguments) => interrupts()?.guard(rm::execute(arguments)).await?,
-        }
-        .map(|()| 0)
-    })
-}
-
-fn on_runtime(blocking_threads: usize, work: impl Future<Output = Result<u8>>) -> Result<u8> {
-    // One thread may be the guest's, so another is there to supervise.
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
-        .max_blocking_threads(blocking_threads)
-        .enable_all()
-        .build();
-    let runtime = runtime.map_err(|cause| Error::io("starting up", &cause))?;
-    let result = runtime.block_on(work);
-    // A stopped guest may still be blocked on its standard streams. Its workers are already gone.
-    runtime.shutdown_background();
-    result
-}
-
-/// Shows the error, and returns the exit code.
-fn fail(error: &Error, as_json: bool) -> u8 {
-    display::to_stderr(&format!("error: {error}"));
-    if as_json {
-        // Nothing more can be done about an output that takes no more.
-        let _ = display::to_stdout(&json!({ "error": error }).to_string());
-    }
-    error.code.exit_code()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn check_examples(parent: &clap::Command, path: &str) {
-        for command in parent.get_subcommands() {
-            let path = format!("{path} {}", command.get_name());
-            let help = command.get_after_help().expect(&path).to_string();
-            let example = help.trim_start_matches("Example: ").split(" > ").next().unwrap();
-            assert!(example.starts_with(&path), "{example}");
-            let words = example.split(' ').map(Into::into).collect();
-            assert_eq!(parse(words).err().map(|usage| usage.to_string()), None);
-            check_examples(command, &path);
-        }
-    }
-
-    #[test]
-    fn every_command_has_an_example_that_parses() {
-        check_examples(&Cli::command(), "fthost");
-    }
+    ExitCode::from(result.unwrap_or_else(|error| display::report_error(&error, wants_json)))
 }

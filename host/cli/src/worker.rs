@@ -1,4 +1,4 @@
-//! The ways in which this binary becomes a worker.
+//! The entry points at which this binary becomes a worker, on this machine or on a Slurm node.
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -7,14 +7,15 @@ use std::sync::Arc;
 
 use fthost_worker::{hear_warnings, peak_resident, worker_main};
 
+/// Runs a worker whose peak memory is that of its own process.
 pub fn run_local(arguments: &[String]) -> ExitCode {
     worker_main(arguments, Arc::new(peak_resident))
 }
 
-/// No broker on its machine measures its card, so it does that itself.
-pub fn run_on_slurm_node(folder: &OsStr, kind: &str) -> ExitCode {
+/// Runs a worker that `srun` started. No broker on its node measures its GPU memory, so it does that itself.
+pub fn run_on_slurm_node(folder: &OsStr, device_kind: &str) -> ExitCode {
     hear_warnings();
-    let (greeting, gpu) = fthost_broker::greet(folder.as_ref(), kind == "cuda");
+    let (greeting, gpu) = fthost_broker::greet(folder.as_ref(), device_kind == "cuda");
     if writeln!(std::io::stdout(), "{greeting}").is_err() {
         return ExitCode::FAILURE;
     }

@@ -1,3 +1,5 @@
+//! `fthost cancel`: cancels jobs on a server, and shows their states afterwards.
+
 use clap::Args;
 use fthost_types::Result;
 use reqwest::Method;
@@ -8,6 +10,7 @@ use crate::flags::Flags;
 
 #[derive(Args)]
 pub struct Arguments {
+    /// The jobs to cancel
     #[arg(value_name = "ID", required = true)]
     ids: Vec<u64>,
     #[command(flatten)]
@@ -17,7 +20,7 @@ pub struct Arguments {
 pub async fn execute(Arguments { mut ids, server }: Arguments, flags: &Flags) -> Result<()> {
     let client = server.connect()?;
     let mut jobs = Vec::new();
-    // The newest first, so that none starts in the room that another has left.
+    // The newest job is cancelled first, so that no queued one starts in the memory that an older one frees.
     ids.sort_unstable();
     for id in ids.into_iter().rev() {
         jobs.insert(0, client.json(client.request(Method::POST, &format!("jobs/{id}/cancel"))).await?);

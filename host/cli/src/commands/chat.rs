@@ -1,3 +1,5 @@
+//! `fthost chat`: talks to a model with its adapter, one line of standard input at a time.
+
 use std::io::{self, IsTerminal};
 
 use fthost_broker::Broker;
@@ -17,16 +19,20 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     if let Some(key) = settings.chat.unsupported {
         return Err(Error::unsupported(format!("{key} is not supported; remove it")));
     }
-    // A training config will do.
-    let halved = matches!(settings.export.dtype, Some(Number::Bf16 | Number::F16)).then_some("bf16=true");
-    let changes = ["do_train=false", "stage=sft", "dataset=null", "eval_dataset=null", "val_size=null"];
-    changes.into_iter().chain(halved).try_for_each(|change| config.set(change))?;
+    // A training config will do for a chat, once all that concerns training is taken out.
+    for assignment in ["do_train=false", "stage=sft", "dataset=null", "eval_dataset=null", "val_size=null"] {
+        config.set(assignment)?;
+    }
+    if matches!(settings.export.dtype, Some(Number::Bf16 | Number::F16)) {
+        config.set("bf16=true")?;
+    }
     config.drop_loop_keys();
     let broker = flags.broker(Grants::Everything, display.clone(), Task::Trainer).await?;
-    let talk = chat_loop(&broker, config.to_string(), &settings.chat, &display, flags.json);
-    Interrupts::new(flags.timeout)?.guard_and_close(&broker, talk).await
+    let chat = chat_loop(&broker, config.to_string(), &settings.chat, &display, flags.json);
+    Interrupts::new(flags.timeout)?.guard_and_close(&broker, chat).await
 }
 
+/// Reads the user's next line, after a prompt on a terminal. It returns `None` at the end of the input.
 async fn next_line() -> Result<Option<String>> {
     if io::stdin().is_terminal() {
         eprint!("> ");
@@ -59,6 +65,7 @@ async fn chat_loop(
             }
             text => messages.push(json!({ "role": "user", "content": text })),
         }
+        // The oldest turns are dropped until the prompt leaves room for a reply.
         let prompt = loop {
             let tokens = trainer.encode_chat(json!({ "messages": messages }).to_string()).await?.example.tokens;
             if messages.len() == 1 || tokens.len() + max_new_tokens.min(cutoff_len / 2) <= cutoff_len {
@@ -74,15 +81,15 @@ async fn chat_loop(
             messages.clear();
             continue;
         }
-        let reply = match as_json {
-            true => trainer.sample(vec![prompt], &options).await?.pop().unwrap_or_default(),
-            false => trainer.stream(prompt, &options).await?,
-        };
-        to_stdout(&if as_json {
-            json!({ "text": reply.text, "tokens": reply.tokens, "stopped": reply.stopped }).to_string()
+        let reply;
+        if as_json {
+            reply = trainer.sample(vec![prompt], &options).await?.pop().unwrap_or_default();
+            to_stdout(&json!({ "text": reply.text, "tokens": reply.tokens, "stopped": reply.stopped }).to_string())?;
         } else {
-            String::new()
-        })?;
+            // The display prints the reply as it is sampled, so only the line break is left to print.
+            reply = trainer.stream(prompt, &options).await?;
+            to_stdout("")?;
+        }
         if !reply.stopped {
             display.print_line("notice: the reply was cut at max_new_tokens or cutoff_len");
         }

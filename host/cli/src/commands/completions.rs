@@ -1,3 +1,5 @@
+//! `fthost completions`: prints a shell's completion script.
+
 use clap::{Args, Command};
 use clap_complete::Shell;
 use fthost_types::Result;
@@ -6,6 +8,7 @@ use crate::display::to_stdout;
 
 #[derive(Args)]
 pub struct Arguments {
+    /// The shell that will read the script
     shell: Shell,
 }
 

@@ -1,3 +1,5 @@
+//! `fthost data`: shows a config's rows as they will be trained. A worker sends them, and the display prints them.
+
 use clap::Args;
 use fthost_protocol::Task;
 use fthost_types::Result;
@@ -17,5 +19,7 @@ pub struct Arguments {
 
 pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<()> {
     let rows = arguments.rows.unwrap_or(if flags.json { u64::MAX } else { DEFAULT_ROWS });
-    flags.run_one_shot_task(Task::Data { rows, as_text: !flags.json }, arguments.config.read()?).await.map(drop)
+    let task = Task::Data { rows, as_text: !flags.json };
+    flags.run_one_shot_task(task, arguments.config.read()?).await?;
+    Ok(())
 }

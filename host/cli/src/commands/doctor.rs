@@ -1,3 +1,5 @@
+//! `fthost doctor`: reports the CPU, the CUDA libraries and the GPUs, and checks every operation on each device.
+
 use clap::Args;
 use fthost_broker::{Card, Device, DeviceChoice, free_memory, inspect, visible_cards};
 use fthost_protocol::{Finding, Inspection, Status};
@@ -10,21 +12,22 @@ use crate::interrupt::Interrupts;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Only compile the CUDA kernels, for these architectures; no card is needed
+    /// Only compile the CUDA kernels, for these architectures; no GPU is needed
     #[arg(long, value_name = "sm_80,...", value_delimiter = ',')]
     compile: Vec<String>,
 }
 
-/// Returns 1 if a check failed. What is only missing is no failure.
+/// Returns the exit code, which is 1 if a check failed. A missing GPU or library is no failure.
 pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     let mut report = Report { findings: Vec::new(), as_json: flags.json };
-    let check_devices = async {
-        match arguments.compile {
-            none if none.is_empty() => report.check_devices(&flags.device).await,
-            architectures => report.extend(inspect(&Device::Cpu, Inspection::Compilation(architectures)).await?),
+    let checks = async {
+        if arguments.compile.is_empty() {
+            report.check_devices(&flags.device).await
+        } else {
+            report.extend(inspect(&Device::Cpu, Inspection::Compilation(arguments.compile)).await?)
         }
     };
-    Interrupts::new(flags.timeout)?.guard(check_devices).await??;
+    Interrupts::new(flags.timeout)?.guard(checks).await??;
     let ok = report.findings.iter().all(|finding| finding.status != Status::Failed);
     if flags.json {
         to_stdout(&json!({ "ok": ok, "findings": report.findings }).to_string())?;
@@ -32,13 +35,14 @@ pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     Ok(u8::from(!ok))
 }
 
+/// The findings so far.
 struct Report {
     findings: Vec<Finding>,
     as_json: bool,
 }
 
 impl Report {
-    /// Shows each finding as it comes, since the checks take some seconds.
+    /// Adds findings. As text they are printed at once, since the checks take some seconds.
     fn extend(&mut self, findings: impl IntoIterator<Item = Finding>) -> Result<()> {
         for finding in findings {
             let status = match finding.status {
@@ -77,8 +81,10 @@ impl Report {
                 self.extend([Finding::new("cards", Status::Missing, format!("there is no cuda:{number}"))])?;
             }
         }
-        let asked = |number| [DeviceChoice::Auto, DeviceChoice::Cuda(None), DeviceChoice::Cuda(Some(number))];
-        gpus.retain(|gpu| asked(gpu.number).iter().any(|choice| choices.contains(choice)));
+        gpus.retain(|gpu| {
+            let selectors = [DeviceChoice::Auto, DeviceChoice::Cuda(None), DeviceChoice::Cuda(Some(gpu.number))];
+            selectors.iter().any(|selector| choices.contains(selector))
+        });
         if gpus.len() > 1 {
             self.extend(inspect(&Device::Cpu, Inspection::Nccl).await?)?;
         }
@@ -91,6 +97,7 @@ impl Report {
         Ok(())
     }
 
+    /// Has a worker compare every operation on `device` with its definition.
     async fn check_operations(&mut self, device: &Device) -> Result<()> {
         let found = inspect(device, Inspection::Operations(device.kind())).await;
         let found = found.unwrap_or_else(|error| vec![Finding::new("operations", Status::Failed, error.message)]);
@@ -101,10 +108,11 @@ impl Report {
 }
 
 fn describe_cpu() -> Result<String> {
-    let listing = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let name = listing.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model_line = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let name = model_line.map_or(std::env::consts::ARCH, |(_, name)| name);
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    Ok(format!("{}, {threads} threads, {} free", name.map_or(std::env::consts::ARCH, |(_, name)| name), free_memory()?))
+    Ok(format!("{name}, {threads} threads, {} free", free_memory()?))
 }
 
 fn describe_gpu(gpu: &Card) -> Finding {

@@ -1,3 +1,5 @@
+//! `fthost export`: merges adapters into their base model, in a worker on the CPU.
+
 use fthost_config::Settings;
 use fthost_protocol::{Outcome, Task};
 use fthost_types::Result;
@@ -11,8 +13,16 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let dir = Settings::parse(&config)?.export.dir.unwrap_or_default().display().to_string();
     let report = flags.run_one_shot_task(Task::Export, config).await?;
     let Outcome { planned_bytes, peak_bytes, .. } = report.outcome;
-    to_stdout(&match flags.json {
-        true => json!({ "export_dir": dir, "planned_bytes": planned_bytes, "peak_bytes": peak_bytes, "notices": report.notices }).to_string(),
-        false => escape_control(&format!("The model is in {dir}. Memory peaked at {peak_bytes} of the {planned_bytes} planned.")),
-    })
+    if flags.json {
+        let result = json!({
+            "export_dir": dir,
+            "planned_bytes": planned_bytes,
+            "peak_bytes": peak_bytes,
+            "notices": report.notices,
+        });
+        to_stdout(&result.to_string())
+    } else {
+        let summary = format!("The model is in {dir}. Memory peaked at {peak_bytes} of the {planned_bytes} planned.");
+        to_stdout(&escape_control(&summary))
+    }
 }

@@ -1,3 +1,5 @@
+//! `fthost ls`: lists a tenant's files on a server.
+
 use clap::Args;
 use fthost_server::api::{Entry, Listing};
 use fthost_types::{Bytes, Result};
@@ -10,7 +12,7 @@ use crate::flags::Flags;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// In your lasting folder, or under jobs/ID [default: the top]
+    /// A path in your lasting folder, or under jobs/ID [default: the top]
     #[arg(value_name = "REMOTE")]
     path: Option<String>,
     #[command(flatten)]
@@ -23,12 +25,17 @@ pub async fn execute(Arguments { path, server }: Arguments, flags: &Flags) -> Re
     if listing.truncated {
         to_stderr(&format!("notice: the folder has more than the {} entries shown", listing.entries.len()));
     }
-    let row = |Entry { name, bytes }: &Entry| {
-        bytes.map_or_else(|| [format!("{name}/"), String::new()], |bytes| [name.clone(), Bytes(bytes).to_string()])
-    };
-    to_stdout(&if flags.json {
-        json!(listing).to_string()
+    if flags.json {
+        to_stdout(&json!(listing).to_string())
     } else {
-        table(["NAME", "SIZE"], listing.entries.iter().map(row))
-    })
+        to_stdout(&table(["NAME", "SIZE"], listing.entries.iter().map(table_row)))
+    }
+}
+
+fn table_row(Entry { name, bytes }: &Entry) -> [String; 2] {
+    match bytes {
+        Some(bytes) => [name.clone(), Bytes(*bytes).to_string()],
+        // An entry without a size is a folder.
+        None => [format!("{name}/"), String::new()],
+    }
 }

@@ -1,3 +1,5 @@
+//! One module for each command. Each has an `execute` function, and the command's own `Arguments` if it has any.
+
 pub mod cancel;
 pub mod chat;
 pub mod completions;

@@ -1,3 +1,5 @@
+//! `fthost plan`: shows where a config's memory would go, and whether it fits.
+
 use fthost_protocol::Task;
 use fthost_types::{Bytes, Grants, PlanReport, Result};
 use indicatif::HumanCount;
@@ -11,11 +13,11 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let config = arguments.read()?;
     let broker = flags.broker(Grants::Everything, Display::new(false), Task::Plan).await?;
     let plan = Interrupts::new(flags.timeout)?.guard_and_close(&broker, broker.plan(config)).await?;
-    to_stdout(&if flags.json { json!(plan).to_string() } else { table(&plan) })
+    to_stdout(&if flags.json { json!(plan).to_string() } else { format_plan(&plan) })
 }
 
-fn table(plan: &PlanReport) -> String {
-    let PlanReport { planned_bytes, leanest_bytes, available_bytes, layers, strategy, .. } = plan;
+fn format_plan(plan: &PlanReport) -> String {
+    let PlanReport { planned_bytes, layers, strategy, .. } = plan;
     let mut lines = vec![
         format!(
             "{} parameters, and {} in the adapter",
@@ -31,27 +33,38 @@ fn table(plan: &PlanReport) -> String {
             format!("  {:<16}{:>12} {:>4.0}%  {bar}", part.name, part.bytes, 100.0 * share).trim_end().to_owned(),
         );
     }
-    lines.extend([
-        format!("  {:<16}{planned_bytes:>12}\n", "total"),
-        format!(
-            "Micro-batches hold up to {} tokens, and {} of {layers} layers keep their activations.",
-            strategy.micro_batch_tokens, strategy.kept_layers
-        ),
-        match (plan.fits, &plan.obstacle) {
-            (true, _) => format!("It fits in the {available_bytes} available. The leanest plan needs {leanest_bytes}."),
-            (false, Some(obstacle)) => format!("This is the leanest plan, and it does not fit: {obstacle}."),
-            (false, None) => format!(
-                "This is the leanest plan, and it does not fit in the {available_bytes} available.\n{}",
-                plan.advice_text()
-            ),
-        },
-    ]);
-    let (each, it) = if plan.device.contains(',') { ("each of ", "Each") } else { ("", "The run") };
-    if plan.host_bytes > Bytes::ZERO || !each.is_empty() {
-        lines.push(format!("That is on {each}{}.", plan.device));
+    lines.push(format!("  {:<16}{planned_bytes:>12}\n", "total"));
+    lines.push(format!(
+        "Micro-batches hold up to {} tokens, and {} of {layers} layers keep their activations.",
+        strategy.micro_batch_tokens, strategy.kept_layers
+    ));
+    lines.push(verdict(plan));
+
+    let has_several_devices = plan.device.contains(',');
+    if has_several_devices {
+        lines.push(format!("That is on each of {}.", plan.device));
+    } else if plan.host_bytes > Bytes::ZERO {
+        lines.push(format!("That is on {}.", plan.device));
     }
-    for (bytes, kind) in [(plan.host_bytes, "the host's memory"), (plan.disk_bytes, "disk, for offloading")] {
-        lines.extend((bytes > Bytes::ZERO).then(|| format!("{it} also takes up to {bytes} of {kind}.")));
+    let subject = if has_several_devices { "Each" } else { "The run" };
+    if plan.host_bytes > Bytes::ZERO {
+        lines.push(format!("{subject} also takes up to {} of the host's memory.", plan.host_bytes));
+    }
+    if plan.disk_bytes > Bytes::ZERO {
+        lines.push(format!("{subject} also takes up to {} of disk, for offloading.", plan.disk_bytes));
     }
     lines.join("\n")
+}
+
+/// Says whether the plan fits, and otherwise what is in the way or what to change.
+fn verdict(plan: &PlanReport) -> String {
+    let PlanReport { leanest_bytes, available_bytes, .. } = plan;
+    if plan.fits {
+        format!("It fits in the {available_bytes} available. The leanest plan needs {leanest_bytes}.")
+    } else if let Some(obstacle) = &plan.obstacle {
+        format!("This is the leanest plan, and it does not fit: {obstacle}.")
+    } else {
+        let advice = plan.advice_text();
+        format!("This is the leanest plan, and it does not fit in the {available_bytes} available.\n{advice}")
+    }
 }

@@ -1,3 +1,5 @@
+//! `fthost ps`: shows a tenant's jobs on a server.
+
 use clap::Args;
 use fthost_server::api::{Job, Jobs, State};
 use fthost_server::limits::JOBS_PAGE;
@@ -9,8 +11,8 @@ use crate::client::{Client, ServerArguments};
 use crate::display::{table, to_stdout};
 use crate::flags::Flags;
 
-/// How many of the newest are shown, besides all that have not ended.
-const RECENT: u64 = 20;
+/// How many of the newest jobs are shown, besides all those that have not ended.
+const RECENT_JOBS: u64 = 20;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -24,50 +26,74 @@ pub struct Arguments {
     server: ServerArguments,
 }
 
-async fn page(client: &Client, limit: u64, before: Option<&Job>, active: bool) -> Result<Vec<Job>> {
-    let query = json!({ "limit": limit, "before": before.map_or(i64::MAX as u64, |job| job.id), "active": active });
-    Ok(client.json::<Jobs>(client.request(Method::GET, "jobs").query(&query)).await?.jobs)
-}
-
 pub async fn execute(Arguments { ids, all, server }: Arguments, flags: &Flags) -> Result<()> {
     let client = server.connect()?;
     let mut jobs = Vec::new();
-    for id in &ids {
-        jobs.push(client.job(*id).await?);
+    if ids.is_empty() {
+        jobs = list_jobs(&client, all).await?;
     }
-    let mut limit = RECENT;
-    while ids.is_empty() {
-        let more = page(&client, limit, jobs.last(), !all && !jobs.is_empty()).await?;
-        let is_last = (more.len() as u64) < limit;
-        jobs.extend(more);
-        if is_last {
-            break;
-        }
-        limit = JOBS_PAGE;
+    for id in ids {
+        jobs.push(client.job(id).await?);
     }
     jobs.sort_by_key(|job| job.id);
     show(jobs, flags)
 }
 
-pub fn show(jobs: Vec<Job>, flags: &Flags) -> Result<()> {
-    let headers = ["ID", "NAME", "STATE", "DEVICES", "BUDGET", "PEAK", "NOTE"];
-    to_stdout(&if flags.json { json!(Jobs { jobs }).to_string() } else { table(headers, jobs.into_iter().map(row)) })
+/// Fetches the newest jobs, and then page by page the older ones: all of them, or only those that have not ended.
+async fn list_jobs(client: &Client, all: bool) -> Result<Vec<Job>> {
+    let mut jobs = Vec::<Job>::new();
+    let mut limit = RECENT_JOBS;
+    loop {
+        let before = jobs.last().map_or(i64::MAX as u64, |job| job.id);
+        let only_active = !all && !jobs.is_empty();
+        let query = json!({ "limit": limit, "before": before, "active": only_active });
+        let page: Jobs = client.json(client.request(Method::GET, "jobs").query(&query)).await?;
+        let is_last_page = (page.jobs.len() as u64) < limit;
+        jobs.extend(page.jobs);
+        if is_last_page {
+            return Ok(jobs);
+        }
+        limit = JOBS_PAGE;
+    }
 }
 
-fn row(Job { id, name, state, devices, memory_bytes, activity, waiting, error, exit_code, .. }: Job) -> [String; 7] {
-    let total = activity.total_steps.map(|total| format!("/{total}")).unwrap_or_default();
-    let loss = activity.loss.map(|loss| format!(", loss {loss:.4}")).unwrap_or_default();
-    let exit = exit_code.filter(|_| state == State::Failed).map(|code| format!("exit code {code}"));
-    let error = error.map(|error| error.message.lines().next().unwrap_or_default().to_owned());
-    let note = waiting.or(error).or(exit).or(activity.step.map(|step| format!("step {step}{total}{loss}")));
-    let peak = if activity.peak_bytes > 0 { Bytes(activity.peak_bytes).to_string() } else { String::new() };
+/// Prints `jobs` as a table, or as JSON.
+pub fn show(jobs: Vec<Job>, flags: &Flags) -> Result<()> {
+    if flags.json {
+        return to_stdout(&json!(Jobs { jobs }).to_string());
+    }
+    let headers = ["ID", "NAME", "STATE", "DEVICES", "BUDGET", "PEAK", "NOTE"];
+    to_stdout(&table(headers, jobs.iter().map(table_row)))
+}
+
+fn table_row(job: &Job) -> [String; 7] {
+    let peak_bytes = job.activity.peak_bytes;
     [
-        id.to_string(),
-        name,
-        state.name().to_owned(),
-        devices.join(","),
-        Bytes(memory_bytes).to_string(),
-        peak,
-        note.unwrap_or_default(),
+        job.id.to_string(),
+        job.name.clone(),
+        job.state.name().to_owned(),
+        job.devices.join(","),
+        Bytes(job.memory_bytes).to_string(),
+        if peak_bytes > 0 { Bytes(peak_bytes).to_string() } else { String::new() },
+        note(job),
     ]
+}
+
+/// Returns the most useful thing to say about a job: why it waits, why it failed, or how far it has come.
+fn note(job: &Job) -> String {
+    if let Some(reason) = &job.waiting {
+        reason.clone()
+    } else if let Some(error) = &job.error {
+        error.message.lines().next().unwrap_or_default().to_owned()
+    } else if let Some(code) = job.exit_code
+        && job.state == State::Failed
+    {
+        format!("exit code {code}")
+    } else if let Some(step) = job.activity.step {
+        let total = job.activity.total_steps.map(|total| format!("/{total}")).unwrap_or_default();
+        let loss = job.activity.loss.map(|loss| format!(", loss {loss:.4}")).unwrap_or_default();
+        format!("step {step}{total}{loss}")
+    } else {
+        String::new()
+    }
 }

@@ -1,3 +1,5 @@
+//! `fthost pull`: downloads a file or a folder from a server.
+
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -30,51 +32,60 @@ pub struct Arguments {
     server: ServerArguments,
 }
 
-/// Nothing appears here until all has arrived.
+/// Downloads into a staging folder first, so that nothing appears at the destination until all of it has arrived.
 pub async fn execute(Arguments { path, local, force, server }: Arguments, flags: &Flags) -> Result<()> {
     let client = server.connect()?;
-    let tidy = plain(path.as_ref())?;
-    let name = PathBuf::from(tidy.file_name().unwrap_or("files".as_ref()));
+    let remote_path = plain(path.as_ref())?;
+    let name = PathBuf::from(remote_path.file_name().unwrap_or("files".as_ref()));
     let response = client.send(client.request(Method::GET, "files").query(&[("path", &path)])).await?;
-    let is_folder = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == TAR);
-    let holds_it = |local: &Path| {
-        local.file_name().is_none() || local.to_string_lossy().ends_with('/') || (local.is_dir() && !is_folder)
+    let is_folder = response.headers().get(CONTENT_TYPE).is_some_and(|content_type| content_type == TAR);
+    let destination = match local {
+        Some(local) if names_parent_folder(&local, is_folder) => local.join(&name),
+        Some(local) => local,
+        None => remote_path.with_file_name(&name),
     };
-    let local = match local {
-        Some(folder) if holds_it(&folder) => folder.join(&name),
-        given => given.unwrap_or_else(|| tidy.with_file_name(&name)),
-    };
-    let shown = local.display().to_string();
-    if local.read_dir().map_or(local.exists(), |mut entries| entries.next().is_some()) && !force {
-        return Err(Error::invalid(
-            Reason::OutputExists,
-            format!("{shown}: exists; name another place, or add --force"),
-        ));
+    let shown = destination.display().to_string();
+    if is_occupied(&destination) && !force {
+        let message = format!("{shown}: exists; name another place, or add --force");
+        return Err(Error::invalid(Reason::OutputExists, message));
     }
 
-    let parent = Path::new(".").join(local.parent().unwrap_or(&local));
+    let parent = Path::new(".").join(destination.parent().unwrap_or(&destination));
     let staging = fs::create_dir_all(&parent).and_then(|()| TempDir::with_prefix_in("fthost-partial-", &parent));
     let staging = staging.map_err(|cause| Error::io(&shown, &cause))?;
+    let staging_path = staging.path().to_owned();
     let mut body = bodies::reader(Box::pin(response.bytes_stream()));
-    let partial = staging.path().to_owned();
     let receive = move || {
-        let located = |cause| Error::io(local.display(), &cause);
-        match is_folder {
-            true => unpack(body, &partial, &mut |_| Ok(()))?,
-            false => {
-                _ = File::create(partial.join(&name))
-                    .and_then(|mut file| io::copy(&mut body, &mut file))
-                    .map_err(located)?
-            }
+        let io_error = |cause| Error::io(destination.display(), &cause);
+        let staged = staging_path.join(&name);
+        if is_folder {
+            unpack(body, &staging_path, &mut |_| Ok(()))?;
+        } else {
+            let mut file = File::create(&staged).map_err(io_error)?;
+            io::copy(&mut body, &mut file).map_err(io_error)?;
         }
-        disk::merge(&partial.join(&name), &local).map_err(located)
+        disk::merge(&staged, &destination).map_err(io_error)
     };
     tokio::task::spawn_blocking(receive)
         .await
         .map_err(|cause| Error::failed(Reason::Internal, cause.to_string()))??;
-    to_stdout(&if flags.json {
-        json!({ "path": shown }).to_string()
+
+    if flags.json {
+        to_stdout(&json!({ "path": shown }).to_string())
     } else {
-        escape_control(&format!("It is in {shown}"))
-    })
+        to_stdout(&escape_control(&format!("It is in {shown}")))
+    }
+}
+
+/// Returns whether `local` names the folder that the download goes into, and not the download itself.
+fn names_parent_folder(local: &Path, download_is_folder: bool) -> bool {
+    local.file_name().is_none() || local.to_string_lossy().ends_with('/') || (local.is_dir() && !download_is_folder)
+}
+
+/// Returns whether `path` is a file, or a folder that is not empty.
+fn is_occupied(path: &Path) -> bool {
+    match path.read_dir() {
+        Ok(mut entries) => entries.next().is_some(),
+        Err(_) => path.exists(),
+    }
 }

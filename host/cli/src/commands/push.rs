@@ -1,3 +1,5 @@
+//! `fthost push`: uploads a file or a folder to a tenant's lasting folder on a server.
+
 use std::path::PathBuf;
 
 use clap::Args;
@@ -30,24 +32,26 @@ pub async fn execute(Arguments { local, target, server }: Arguments, flags: &Fla
         Some(folder) if folder.to_string_lossy().ends_with('/') && !local.is_dir() => {
             Some(folder.join(name.unwrap_or_default()))
         }
-        given => given.or(plain(&local).ok()).or(name),
+        Some(target) => Some(target),
+        // A local path that is absolute or leads upwards cannot be used on the server, so only its name is kept.
+        None => plain(&local).ok().or(name),
     };
     let target = target.ok_or_else(|| {
         Error::invalid(Reason::Usage, format!("{}: has no name; give it one on the server", local.display()))
     })?;
     let path = target.to_string_lossy();
-    let (kind, body) = if local.is_dir() {
+    let (content_type, body) = if local.is_dir() {
         (TAR, upload::folder(&local)?)
     } else {
         ("application/octet-stream", upload::file(&local)?)
     };
-    client
-        .send(client.request(Method::PUT, "files").query(&[("path", &path)]).header(CONTENT_TYPE, kind).body(body))
-        .await?;
+    let request = client.request(Method::PUT, "files").query(&[("path", &path)]);
+    client.send(request.header(CONTENT_TYPE, content_type).body(body)).await?;
+
     let shown = if path.is_empty() { "." } else { &path };
-    to_stdout(&if flags.json {
-        json!({ "path": shown }).to_string()
+    if flags.json {
+        to_stdout(&json!({ "path": shown }).to_string())
     } else {
-        escape_control(&format!("Your jobs find it as {shown}"))
-    })
+        to_stdout(&escape_control(&format!("Your jobs find it as {shown}")))
+    }
 }

@@ -1,3 +1,5 @@
+//! `fthost rm`: removes a tenant's files, or jobs that have ended, from a server.
+
 use clap::Args;
 use fthost_types::Result;
 use reqwest::Method;

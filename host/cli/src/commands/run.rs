@@ -1,3 +1,5 @@
+//! `fthost run`: runs an experiment, which is a Wasm guest that starts training runs, in the sandbox.
+
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -36,28 +38,32 @@ pub struct Arguments {
     arguments: Vec<String>,
 }
 
-/// Returns the guest's exit code.
+/// Runs the guest, and returns its exit code.
 pub async fn execute(arguments: Arguments, flags: &Flags) -> Result<u8> {
     let mut interrupts = Interrupts::new(flags.timeout)?;
     let display = Display::new(true);
     let grants = grants(&arguments, &display)?;
     let broker = flags.broker(Grants::Only(grants.clone()), display.clone(), Task::Train).await?;
     let Arguments { guest, guest_memory, arguments, .. } = arguments;
-    let cache = cache_folder("guests");
-    let compiled = Arc::default();
-    supervise(
-        Experiment { guest, arguments, grants, guest_memory, cache, compiled, has_stdin: true, broker },
-        &display,
-        &mut interrupts,
-    )
-    .await
+    let experiment = Experiment {
+        guest,
+        arguments,
+        grants,
+        guest_memory,
+        cache: cache_folder("guests"),
+        compiled: Arc::default(),
+        has_stdin: true,
+        broker,
+    };
+    supervise(experiment, &display, &mut interrupts).await
 }
 
-/// When it returns, nothing of the experiment is left.
+/// Runs `experiment` until it ends or is interrupted, and returns the guest's exit code. No worker is left afterwards.
 pub async fn supervise(experiment: Experiment, display: &Display, interrupts: &mut Interrupts) -> Result<u8> {
     let broker = experiment.broker.clone();
-    // On a task of its own, a guest that blocks cannot keep us from hearing an interrupt.
+    // Dropping `freeze` suspends the guest for good.
     let (freeze, frozen) = oneshot::channel::<()>();
+    // The guest gets a task of its own, so that it cannot delay an interrupt by blocking.
     let mut guest = tokio::spawn(async move {
         let mut running = std::pin::pin!(fthost_sandbox::run(experiment));
         tokio::select! {
@@ -74,35 +80,39 @@ pub async fn supervise(experiment: Experiment, display: &Display, interrupts: &m
     }
     if ended.is_err() {
         guest.abort();
-        // So that nothing of its output follows our last words, unless it is blocked on a full pipe.
+        // Waiting keeps the guest's output from following our last message. It may be blocked on a full pipe, though,
+        // so the wait is short.
         let _ = tokio::time::timeout(Duration::from_secs(1), guest).await;
     }
     broker.close().await;
-    ended
-        .map_err(|interrupt| display.interrupt_error(interrupt))?
-        .map_err(|cause| Error::failed(Reason::Internal, format!("the sandbox failed: {cause}")))?
+    match ended {
+        Ok(Ok(result)) => result,
+        Ok(Err(cause)) => Err(Error::failed(Reason::Internal, format!("the sandbox failed: {cause}"))),
+        Err(interrupt) => Err(display.interrupt_error(interrupt)),
+    }
 }
 
+/// Returns the folders that the guest may use: those of `--write` and `--dir`, `saves/`, and the current directory.
 fn grants(arguments: &Arguments, display: &Display) -> Result<Vec<Grant>> {
     let writable = |path: &str| {
         fs::create_dir_all(path).map_err(|cause| Error::io(path, &cause))?;
         grant(path, Access::Write)
     };
-    let mut asked = Vec::new();
+    let mut grants = Vec::new();
     for path in &arguments.write {
-        asked.push(writable(path).map_err(|error| error.at("--write"))?);
+        grants.push(writable(path).map_err(|error| error.at("--write"))?);
     }
     for path in &arguments.dir {
-        asked.push(grant(path, Access::Read).map_err(|error| error.at("--dir"))?);
+        grants.push(grant(path, Access::Read).map_err(|error| error.at("--dir"))?);
     }
     match writable(SAVES) {
-        Ok(saves) => asked.push(saves),
+        Ok(saves) => grants.push(saves),
         Err(error) => display.print_line(&format!("notice: the guest cannot write under {error}")),
     }
-    asked.push(grant(".", Access::Read)?);
+    grants.push(grant(".", Access::Read)?);
 
     // A folder that is named twice gets the wider access.
-    asked.sort_by(|a, b| a.guest_path.cmp(&b.guest_path).then(b.access.cmp(&a.access)));
-    asked.dedup_by(|later, first| later.guest_path == first.guest_path);
-    Ok(asked)
+    grants.sort_by(|a, b| a.guest_path.cmp(&b.guest_path).then(b.access.cmp(&a.access)));
+    grants.dedup_by(|later, first| later.guest_path == first.guest_path);
+    Ok(grants)
 }

@@ -1,3 +1,5 @@
+//! `fthost submit`: uploads a guest or a config to a server as a job, and waits for it if asked.
+
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
@@ -8,8 +10,8 @@ use reqwest::Method;
 use reqwest::multipart::{Form, Part};
 use serde_json::json;
 
-use crate::client::follow::LogFollower;
-use crate::client::{ServerArguments, upload};
+use crate::client::follow::{LogFollower, RawStreams};
+use crate::client::{Client, ServerArguments, upload};
 use crate::display::{to_stderr, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
 use crate::interrupt::Interrupts;
@@ -40,10 +42,10 @@ pub struct Arguments {
     /// The limit on the guest's own memory [default: the server's]
     #[arg(long, value_name = "SIZE")]
     guest_memory: Option<Bytes>,
-    /// How many workers a guest has on cards at once [default: 2 for each card]
+    /// How many workers a guest has on GPUs at once [default: 2 for each GPU]
     #[arg(long, value_name = "COUNT")]
     workers: Option<u64>,
-    /// The host's memory for all its workers on cards, in place of --workers; offloading needs more than usual
+    /// The host's memory for all its workers on GPUs, in place of --workers; offloading needs more than usual
     #[arg(long, value_name = "SIZE", conflicts_with = "workers")]
     host_memory: Option<Bytes>,
     /// Arguments for the guest
@@ -53,21 +55,17 @@ pub struct Arguments {
     server: ServerArguments,
 }
 
-/// Returns the job's exit code, if it waits for that.
+/// Submits the job. With `--wait` it returns the job's exit code, and otherwise 0.
 pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
     let Arguments { program, overrides, dir: dirs, write: writes, restart, workers, arguments, .. } = given;
     let client = given.server.connect()?;
     let mut interrupts = Interrupts::new(None)?;
     let name = given.name.unwrap_or_else(|| program.file_name().unwrap_or_default().to_string_lossy().into_owned());
-    let (kind, program) = match program.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("wasm")) {
-        true if !overrides.is_empty() => return Err(Error::invalid(Reason::Usage, "a guest's arguments follow `--`")),
-        true => (Kind::Guest, Part::stream(upload::file(&program)?)),
-        false => (Kind::Config, Part::text(ConfigArguments { config: program, overrides }.read()?)),
-    };
-    let folders = dirs
-        .iter()
-        .map(|dir| upload::folder(Path::new(dir)).map_err(|error| error.at("--dir")))
-        .collect::<Result<Vec<_>>>()?;
+    let (kind, program) = program_part(program, overrides)?;
+    let mut folders = Vec::new();
+    for dir in &dirs {
+        folders.push(upload::folder(Path::new(dir)).map_err(|error| error.at("--dir"))?);
+    }
     let request = JobRequest {
         devices: flags.device.iter().map(ToString::to_string).collect(),
         memory_bytes: flags.memory.map(|bytes| bytes.0),
@@ -84,22 +82,45 @@ pub async fn execute(given: Arguments, flags: &Flags) -> Result<u8> {
         workers,
         restart,
     };
-    let form = Form::new().text("request", json!(request).to_string()).part("program", program);
-    let form = folders.into_iter().fold(form, |form, folder| form.part("dir", Part::stream(folder)));
+    let mut form = Form::new().text("request", json!(request).to_string()).part("program", program);
+    for folder in folders {
+        form = form.part("dir", Part::stream(folder));
+    }
     let job: Job = interrupts.guard(client.json(client.request(Method::POST, "jobs").multipart(form))).await??;
 
-    if !given.wait {
-        job.waiting.iter().for_each(|why| to_stderr(&format!("job {} waits: {why}", job.id)));
-        return to_stdout(&if flags.json { json!(job).to_string() } else { job.id.to_string() }).map(|()| 0);
+    if given.wait {
+        return wait_for(&job, &client, &mut interrupts, flags).await;
     }
+    if let Some(why) = &job.waiting {
+        to_stderr(&format!("job {} waits: {why}", job.id));
+    }
+    to_stdout(&if flags.json { json!(job).to_string() } else { job.id.to_string() })?;
+    Ok(0)
+}
+
+/// Returns what kind of program the file at `path` is, and the part of the form that carries it.
+fn program_part(path: PathBuf, overrides: Vec<String>) -> Result<(Kind, Part)> {
+    let is_guest = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("wasm"));
+    if !is_guest {
+        let config = ConfigArguments { config: path, overrides }.read()?;
+        return Ok((Kind::Config, Part::text(config)));
+    }
+    if !overrides.is_empty() {
+        return Err(Error::invalid(Reason::Usage, "a guest's arguments follow `--`"));
+    }
+    Ok((Kind::Guest, Part::stream(upload::file(&path)?)))
+}
+
+/// Relays the job's output until it ends, and returns its exit code. An interrupt leaves the job running.
+async fn wait_for(job: &Job, client: &Client, interrupts: &mut Interrupts, flags: &Flags) -> Result<u8> {
     to_stderr(&format!("job {0} is accepted; its results will be under jobs/{0}", job.id));
-    let mut follower = LogFollower::new(&client, job.id, [!io::stderr().is_terminal(), !io::stdout().is_terminal()]);
-    let ended = interrupts.guard(follower.follow_until_ended()).await.map_err(Error::from).flatten();
-    let goes_on = |error: Error| Error {
+    let raw = RawStreams { stdout: !io::stdout().is_terminal(), stderr: !io::stderr().is_terminal() };
+    let mut follower = LogFollower::new(client, job.id, raw);
+    let followed = interrupts.guard(follower.follow_until_ended()).await.map_err(Error::from).flatten();
+    let ended = followed.map_err(|error| Error {
         message: format!("{error}. Job {0} goes on; `fthost cancel {0}` ends it", job.id),
         ..error
-    };
-    let ended = ended.map_err(goes_on)?;
+    })?;
     // A full disk may have had no room for the error in the job's own logs.
     if let Some(error) = ended.error.filter(|error| error.reason == Reason::DiskFull) {
         to_stderr(&format!("job {} failed, and its logs may be cut short: {}", job.id, error.message));

@@ -1,3 +1,5 @@
+//! `fthost tenant`: adds, arguments and removes a server's tenants, directly in its database.
+
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
@@ -9,6 +11,7 @@ use serde_json::json;
 use crate::display::{table, to_stderr, to_stdout};
 use crate::flags::Flags;
 
+/// The caps of a new tenant. Memory has no default, since `add` requires `--memory`.
 const DEFAULT_CAPS: Caps = Caps {
     memory_bytes: 0,
     devices: 1,
@@ -32,23 +35,30 @@ pub struct Arguments {
 enum Action {
     /// Add a tenant, with --memory as its cap on each device, and print its token
     #[command(after_help = "Example: fthost tenant add vision --state /var/lib/fthost --memory 40GiB --devices 2")]
-    Add(Changes),
+    Add(CapArguments),
     /// Show the tenants and their caps
     #[command(after_help = "Example: fthost tenant list --state /var/lib/fthost")]
     List,
     /// Change a tenant's caps; jobs that are running keep theirs
     #[command(after_help = "Example: fthost tenant set vision --state /var/lib/fthost --hours 12")]
-    Set(Changes),
+    Set(CapArguments),
     /// End a tenant's access and cancel its jobs; its files stay on the disk
     #[command(after_help = "Example: fthost tenant remove vision --state /var/lib/fthost")]
-    Remove { name: String },
+    Remove {
+        /// The tenant's name
+        name: String,
+    },
     /// Print a new token, and end the old one
     #[command(after_help = "Example: fthost tenant rotate vision --state /var/lib/fthost")]
-    Rotate { name: String },
+    Rotate {
+        /// The tenant's name
+        name: String,
+    },
 }
 
 #[derive(Args)]
-struct Changes {
+struct CapArguments {
+    /// The tenant's name
     name: String,
     /// Devices in use at once [default: 1]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..=1024))]
@@ -60,9 +70,9 @@ struct Changes {
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(..=1000))]
     queued: Option<u64>,
     /// Hours for each job [default: 72]
-    #[arg(long, value_parser = hours)]
+    #[arg(long, value_parser = parse_hours)]
     hours: Option<f64>,
-    /// For its files, and its jobs' uploads, logs and results [default: 100GiB]
+    /// The disk quota for its files, and its jobs' uploads, logs and results [default: 100GiB]
     #[arg(long, value_name = "SIZE")]
     disk: Option<Bytes>,
     /// Whether it sees each other tenant's memory by name [default: false]
@@ -70,14 +80,15 @@ struct Changes {
     sees_names: Option<bool>,
 }
 
-fn hours(text: &str) -> Result<f64, &'static str> {
+fn parse_hours(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|hours| *hours > 0.0 && *hours <= 1e6)
         .ok_or("expected a number above 0, and at most a million")
 }
 
-impl Changes {
+impl CapArguments {
+    /// Returns `caps` with each cap that the command line gives replaced.
     fn apply(&self, caps: Caps, memory: Option<Bytes>) -> Caps {
         Caps {
             memory_bytes: memory.map_or(caps.memory_bytes, |bytes| bytes.0),
@@ -91,27 +102,29 @@ impl Changes {
     }
 }
 
-fn check_new(name: &str, memory: Option<Bytes>) -> Result<()> {
-    let is_plain = (1..=64).contains(&name.chars().count())
+fn check_new_tenant(name: &str, memory: Option<Bytes>) -> Result<()> {
+    let is_valid_name = (1..=64).contains(&name.chars().count())
         && name.chars().all(|letter| letter.is_alphanumeric() || "-_.@".contains(letter));
-    match memory {
-        _ if !is_plain => Err(Error::invalid(
-            Reason::Usage,
-            format!("{name:?}: cannot name a tenant; expected 1 to 64 letters, digits and -_.@"),
-        )),
-        None => {
-            Err(Error::invalid(Reason::Usage, "--memory is missing: the tenant's cap on each device, such as 24GiB"))
-        }
-        Some(_) => Ok(()),
+    if !is_valid_name {
+        let message = format!("{name:?}: cannot name a tenant; expected 1 to 64 letters, digits and -_.@");
+        return Err(Error::invalid(Reason::Usage, message));
     }
+    if memory.is_none() {
+        let message = "--memory is missing: the tenant's cap on each device, such as 24GiB";
+        return Err(Error::invalid(Reason::Usage, message));
+    }
+    Ok(())
 }
 
 pub fn execute(Arguments { action, state }: Arguments, flags: &Flags) -> Result<()> {
     let state = state.ok_or_else(|| Error::invalid(Reason::Usage, "--state is missing: the server's folder"))?;
     let layout = match &action {
-        Action::Add(changes) => check_new(&changes.name, flags.memory).and_then(|()| Layout::create(&state)),
-        _ => Layout::existing(&state),
-    }?;
+        Action::Add(arguments) => {
+            check_new_tenant(&arguments.name, flags.memory)?;
+            Layout::create(&state)?
+        }
+        _ => Layout::existing(&state)?,
+    };
     let store = Store::open(&layout.database())?;
     let find = |name: &str| {
         let found = store.tenants()?.into_iter().find(|tenant| tenant.name == name);
@@ -119,15 +132,17 @@ pub fn execute(Arguments { action, state }: Arguments, flags: &Flags) -> Result<
             Error::invalid(Reason::NotFound, format!("there is no tenant {name:?}; `fthost tenant list` shows them"))
         })
     };
-    let show = |token: String| to_stdout(&if flags.json { json!({ "token": token }).to_string() } else { token });
+    let show_token = |token: String| to_stdout(&if flags.json { json!({ "token": token }).to_string() } else { token });
     match action {
-        Action::Add(changes) => show(store.add_tenant(&changes.name, changes.apply(DEFAULT_CAPS, flags.memory))?),
-        Action::Rotate { name } => show(store.rotate(find(&name)?.id)?),
-        Action::List => list(&store, store.tenants()?, flags),
-        Action::Set(changes) => {
-            let tenant = find(&changes.name)?;
-            store.set_caps(tenant.id, changes.apply(tenant.caps, flags.memory))?;
-            list(&store, vec![find(&changes.name)?], flags)
+        Action::Add(arguments) => {
+            show_token(store.add_tenant(&arguments.name, arguments.apply(DEFAULT_CAPS, flags.memory))?)
+        }
+        Action::Rotate { name } => show_token(store.rotate(find(&name)?.id)?),
+        Action::List => show_tenants(&store, store.tenants()?, flags),
+        Action::Set(arguments) => {
+            let tenant = find(&arguments.name)?;
+            store.set_caps(tenant.id, arguments.apply(tenant.caps, flags.memory))?;
+            show_tenants(&store, vec![find(&arguments.name)?], flags)
         }
         Action::Remove { name } => {
             let id = find(&name)?.id;
@@ -141,19 +156,28 @@ pub fn execute(Arguments { action, state }: Arguments, flags: &Flags) -> Result<
     }
 }
 
-fn list(store: &Store, tenants: Vec<Tenant>, flags: &Flags) -> Result<()> {
-    let account = |Tenant { id, name, caps }| Ok(Account { name, caps, disk_bytes: store.disk_bytes(id)?.0 });
-    let accounts = tenants.into_iter().map(account).collect::<Result<Vec<_>>>()?;
-    let row = |Account { name, caps, disk_bytes }: &Account| {
-        let memory = Bytes(caps.memory_bytes).to_string();
-        let disk = format!("{} of {}", Bytes(*disk_bytes), Bytes(caps.disk_bytes));
-        let [devices, running, queued] = [caps.devices, caps.running, caps.queued].map(|count| count.to_string());
-        [name.clone(), memory, devices, running, queued, caps.hours.to_string(), disk, caps.sees_names.to_string()]
-    };
+/// Prints the caps and the disk usage of `tenants`, as a table or as JSON.
+fn show_tenants(store: &Store, tenants: Vec<Tenant>, flags: &Flags) -> Result<()> {
+    let mut accounts = Vec::new();
+    for Tenant { id, name, caps } in tenants {
+        accounts.push(Account { name, caps, disk_bytes: store.disk_bytes(id)?.0 });
+    }
+    if flags.json {
+        return to_stdout(&json!({ "tenants": accounts }).to_string());
+    }
     let headers = ["NAME", "MEMORY", "DEVICES", "RUNNING", "QUEUED", "HOURS", "DISK", "SEES NAMES"];
-    to_stdout(&if flags.json {
-        json!({ "tenants": accounts }).to_string()
-    } else {
-        table(headers, accounts.iter().map(row))
-    })
+    to_stdout(&table(headers, accounts.iter().map(table_row)))
+}
+
+fn table_row(Account { name, caps, disk_bytes }: &Account) -> [String; 8] {
+    [
+        name.clone(),
+        Bytes(caps.memory_bytes).to_string(),
+        caps.devices.to_string(),
+        caps.running.to_string(),
+        caps.queued.to_string(),
+        caps.hours.to_string(),
+        format!("{} of {}", Bytes(*disk_bytes), Bytes(caps.disk_bytes)),
+        caps.sees_names.to_string(),
+    ]
 }

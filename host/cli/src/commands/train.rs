@@ -1,3 +1,5 @@
+//! `fthost train`: trains once from a config, with no guest, and prints the result.
+
 use fthost_broker::{Broker, Report};
 use fthost_protocol::{Outcome, Task};
 use fthost_types::{Grants, Reason, Result};
@@ -13,7 +15,7 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     supervise(&broker, config, &display, &mut Interrupts::new(flags.timeout)?, flags.json).await
 }
 
-/// Trains, and shows the report. When it returns, nothing of the run is left.
+/// Trains until the run ends or is interrupted, and prints the report. No worker is left afterwards.
 pub async fn supervise(
     broker: &Broker,
     config: String,
@@ -24,8 +26,12 @@ pub async fn supervise(
     let mut run = std::pin::pin!(broker.run_exp(config));
     let mut ended = interrupts.guard(&mut run).await;
     if ended.as_ref().is_err_and(|interrupt| display.on_interrupt(interrupt)) {
-        // The run may yet finish, or fail to save.
-        match interrupts.guard(async { tokio::join!(broker.stop(), run).1 }).await {
+        let stop_and_wait = async {
+            let ((), result) = tokio::join!(broker.stop(), run);
+            result
+        };
+        // A run that saved and stopped is reported as interrupted. It may instead finish, or fail to save.
+        match interrupts.guard(stop_and_wait).await {
             Ok(Err(error)) if error.reason == Reason::Cancelled => {}
             other => ended = other,
         }
@@ -37,20 +43,34 @@ pub async fn supervise(
     if as_json { json_to_stdout(&report) } else { to_stdout(&escape_control(&summary(&report))) }
 }
 
+/// Describes a run's result in a few sentences.
 fn summary(report: &Report) -> String {
-    let outcome @ Outcome { steps, tokens, peak_bytes, planned_bytes, output_dir, .. } = &report.outcome;
-    let loss = outcome.train_loss.map(|loss| format!(", mean loss {loss:.4}")).unwrap_or_default();
-    let speed = outcome.tokens_per_second.map(|speed| format!(", {speed:.0} tokens/s")).unwrap_or_default();
-    let trained = *steps > 0;
-    let paused_at = report.checkpoint.as_ref().filter(|_| outcome.stopped);
-    let lines = [
-        trained.then(|| format!("Trained {steps} steps on {tokens} tokens{loss}{speed}.")),
-        outcome.stopped_early.then(|| "The evaluation loss stopped improving, so the run ended early.".to_owned()),
-        outcome.best_step.map(|step| format!("The adapter of step {step} was the best, and is the result.")),
-        outcome.eval_loss.map(|loss| format!("The evaluation loss is {loss:.4}.")),
-        Some(format!("Memory peaked at {peak_bytes} of the {planned_bytes} planned.")),
-        trained.then(|| format!("The adapter is in {output_dir}.")),
-        paused_at.map(|path| format!("The run is paused, and can go on from {path}.")),
-    ];
-    lines.into_iter().flatten().collect::<Vec<_>>().join("\n")
+    let outcome = &report.outcome;
+    let Outcome { steps, tokens, peak_bytes, planned_bytes, output_dir, .. } = outcome;
+    let has_trained = *steps > 0;
+    let mut lines = Vec::new();
+    if has_trained {
+        let loss = outcome.train_loss.map(|loss| format!(", mean loss {loss:.4}")).unwrap_or_default();
+        let speed = outcome.tokens_per_second.map(|speed| format!(", {speed:.0} tokens/s")).unwrap_or_default();
+        lines.push(format!("Trained {steps} steps on {tokens} tokens{loss}{speed}."));
+    }
+    if outcome.stopped_early {
+        lines.push("The evaluation loss stopped improving, so the run ended early.".to_owned());
+    }
+    if let Some(step) = outcome.best_step {
+        lines.push(format!("The adapter of step {step} was the best, and is the result."));
+    }
+    if let Some(loss) = outcome.eval_loss {
+        lines.push(format!("The evaluation loss is {loss:.4}."));
+    }
+    lines.push(format!("Memory peaked at {peak_bytes} of the {planned_bytes} planned."));
+    if has_trained {
+        lines.push(format!("The adapter is in {output_dir}."));
+    }
+    if outcome.stopped
+        && let Some(path) = &report.checkpoint
+    {
+        lines.push(format!("The run is paused, and can go on from {path}."));
+    }
+    lines.join("\n")
 }

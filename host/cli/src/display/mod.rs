@@ -1,4 +1,4 @@
-//! Progress and notices, on stderr: bars on a terminal, and plain lines anywhere else.
+//! Shows the progress and notices of runs on stderr: as bars on a terminal, and as plain lines anywhere else.
 
 mod rows;
 mod text;
@@ -13,33 +13,35 @@ use fthost_protocol::{Event, LogEntry, Progress};
 use fthost_types::{Bytes, Error};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-pub use self::text::{escape_control, json_to_stdout, table, to_stderr, to_stdout};
+pub use self::text::{escape_control, json_to_stdout, report_error, table, to_stderr, to_stdout};
 use crate::interrupt::Interrupt;
 
-/// A loop repeats its notices, so each is shown once. This many are remembered.
+/// A guest's loop repeats its notices, so each is shown only once. The display remembers up to this many.
 const REMEMBERED_NOTICES: usize = 256;
 
-/// The least time between one run's plain lines. Its log file has every entry.
+/// The least time between two plain progress lines of one run. The run's log file still has every entry.
 const LINE_INTERVAL: Duration = Duration::from_secs(1);
 
 const STEPS_TEMPLATE: &str = "{prefix}{bar:16} {pos}/{len}  {msg}  {eta} left";
 const METRICS_TEMPLATE: &str = "{prefix}step {pos}  {wide_msg}";
 const DOWNLOAD_TEMPLATE: &str = "{prefix}{bar:16} {bytes}/{total_bytes}  {wide_msg}";
 
+/// What the display remembers between events. Each map's key is the number of a run.
 #[derive(Default)]
 struct State {
     bars: HashMap<u64, ProgressBar>,
-    latest: HashMap<u64, Progress>,
-    last_line: HashMap<u64, Instant>,
-    shown: HashSet<String>,
-    /// The last one of each run that is under way, or that ended after an interrupt.
+    latest_progress: HashMap<u64, Progress>,
+    last_line_at: HashMap<u64, Instant>,
+    shown_notices: HashSet<String>,
+    /// The last checkpoint of each run that is under way, or that ended after an interrupt.
     checkpoints: BTreeMap<u64, String>,
     interrupted: bool,
 }
 
+/// The broker's observer for a command, which shows each event to the user.
 pub struct Display {
     bars: MultiProgress,
-    /// Whether there can be more than one run.
+    /// Whether lines start with their run's number, which they do where there can be more than one run.
     numbered: bool,
     state: Mutex<State>,
 }
@@ -53,54 +55,53 @@ impl Display {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Hears of an interrupt. Returns whether runs should save first: they do after Ctrl-C, if a step would be lost.
+    /// Notes an interrupt, and returns whether runs should save a checkpoint before they end.
+    ///
+    /// They save if a step would otherwise be lost, after Ctrl-C, Slurm's warning, or a stop request that asks for it.
     pub fn on_interrupt(&self, interrupt: &Interrupt) -> bool {
         let mut state = self.state();
         state.interrupted = true;
-        let would_lose = state.latest.values().any(|progress| progress.loss.is_some());
-        let saves = would_lose
-            && matches!(
-                interrupt,
-                Interrupt::CtrlC | Interrupt::SlurmWarning | Interrupt::StopRequest { save: true, .. }
-            );
-        if saves {
-            let escape = if matches!(interrupt, Interrupt::CtrlC) {
-                "; press Ctrl-C again to cancel without saving"
-            } else {
-                ""
-            };
-            self.print_line(&format!("saving after this step{escape}"));
+        let would_lose_steps = state.latest_progress.values().any(|progress| progress.loss.is_some());
+        if !would_lose_steps {
+            return false;
         }
-        saves
+        let line = match interrupt {
+            Interrupt::CtrlC => "saving after this step; press Ctrl-C again to cancel without saving",
+            Interrupt::SlurmWarning | Interrupt::StopRequest { save: true, .. } => "saving after this step",
+            Interrupt::Terminate | Interrupt::Timeout(_) | Interrupt::StopRequest { save: false, .. } => return false,
+        };
+        self.print_line(line);
+        true
     }
 
-    /// Adds the last checkpoints of the runs that `interrupt` ended.
+    /// Returns the error for `interrupt`, with the newest run's last checkpoint. It prints those of the other runs.
     pub fn interrupt_error(&self, interrupt: Interrupt) -> Error {
         let mut checkpoints = std::mem::take(&mut self.state().checkpoints);
-        let last = checkpoints.pop_last().map(|(_, path)| path);
-        checkpoints
-            .iter()
-            .for_each(|(run, path)| self.print_line(&format!("{}the last checkpoint is {path}", self.prefix(*run))));
-        Error::from(interrupt).after(last)
+        let newest = checkpoints.pop_last().map(|(_, path)| path);
+        for (run, path) in checkpoints {
+            self.print_line(&format!("{}the last checkpoint is {path}", self.prefix(run)));
+        }
+        Error::from(interrupt).after(newest)
     }
 
+    /// Prints a line to stderr, above any progress bars.
     pub fn print_line(&self, line: &str) {
         self.bars.suspend(|| to_stderr(line));
     }
 
     fn print_once(&self, state: &mut State, line: String) {
-        if !state.shown.contains(&line) {
+        if !state.shown_notices.contains(&line) {
             self.print_line(&line);
-            if state.shown.len() < REMEMBERED_NOTICES {
-                state.shown.insert(line);
+            if state.shown_notices.len() < REMEMBERED_NOTICES {
+                state.shown_notices.insert(line);
             }
         }
     }
 
-    /// In place of a bar, where there is no terminal.
+    /// Prints a progress line where there is no terminal for a bar, unless the run's last one was too recent.
     fn print_throttled(&self, state: &mut State, run: u64, line: &str) {
-        if self.bars.is_hidden() && state.last_line.get(&run).is_none_or(|shown| shown.elapsed() >= LINE_INTERVAL) {
-            state.last_line.insert(run, Instant::now());
+        if self.bars.is_hidden() && state.last_line_at.get(&run).is_none_or(|shown| shown.elapsed() >= LINE_INTERVAL) {
+            state.last_line_at.insert(run, Instant::now());
             self.print_line(&format!("{}{line}", self.prefix(run)));
         }
     }
@@ -109,7 +110,8 @@ impl Display {
         if self.numbered { format!("run {run}: ") } else { String::new() }
     }
 
-    fn update_bar(&self, state: &mut State, run: u64, template: &str, [done, total]: [u64; 2], message: String) {
+    /// Draws the run's progress bar, if there is a terminal.
+    fn update_bar(&self, state: &mut State, run: u64, template: &str, done: u64, total: u64, message: String) {
         if self.bars.is_hidden() {
             return;
         }
@@ -131,10 +133,11 @@ impl Display {
     }
 }
 
+/// Formats the loss, the speed, and the memory as peak/planned.
 fn progress_summary(progress: &Progress, loss: Option<f64>) -> String {
     let loss = loss.map(|loss| format!("loss {loss:.4}  ")).unwrap_or_default();
     let speed = progress.tokens_per_second.map(|speed| format!("{speed:.0} tokens/s  ")).unwrap_or_default();
-    format!("{loss}{speed}{}/{}", progress.peak_bytes.ceil_mib(), progress.planned_bytes.ceil_mib()) + " MiB"
+    format!("{loss}{speed}{}/{} MiB", progress.peak_bytes.ceil_mib(), progress.planned_bytes.ceil_mib())
 }
 
 impl Observer for Display {
@@ -146,21 +149,22 @@ impl Observer for Display {
                 if self.bars.is_hidden() && *total > Bytes::mib(1) {
                     self.print_once(state, format!("downloading {file} ({total})"));
                 }
-                self.update_bar(state, run, DOWNLOAD_TEMPLATE, [done.0, total.0], escape_control(file));
+                self.update_bar(state, run, DOWNLOAD_TEMPLATE, done.0, total.0, escape_control(file));
             }
             Event::Progress(progress) => {
-                state.latest.insert(run, *progress);
+                state.latest_progress.insert(run, *progress);
                 self.update_bar(
                     state,
                     run,
                     STEPS_TEMPLATE,
-                    [progress.step, progress.total_steps],
+                    progress.step,
+                    progress.total_steps,
                     progress_summary(progress, progress.loss),
                 );
             }
             Event::Earlier(_) => {}
-            // A reader that has gone wants no more.
-            Event::Row(row) => _ = to_stdout(&rows::row(row)),
+            // An observer cannot fail, so a row that stdout does not take is dropped.
+            Event::Row(row) => _ = to_stdout(&rows::format_row(row)),
             Event::Lengths(lengths) => self.print_line(&rows::length_histogram(lengths)),
             Event::Text(piece) => {
                 _ = write!(io::stdout(), "{}", escape_control(piece)).and_then(|()| io::stdout().flush())
@@ -170,12 +174,12 @@ impl Observer for Display {
                 self.print_line(&format!("{}step {}  eval_loss {:.4}", self.prefix(run), entry.step, entry.eval_loss));
             }
             Event::Log(LogEntry::Train(entry)) => {
-                if let Some(progress) = state.latest.get(&run).copied() {
-                    let metrics = progress_summary(&progress, Some(entry.loss));
+                if let Some(progress) = state.latest_progress.get(&run).copied() {
+                    let summary = progress_summary(&progress, Some(entry.loss));
                     self.print_throttled(
                         state,
                         run,
-                        &format!("step {}/{}  {metrics}", entry.step, progress.total_steps),
+                        &format!("step {}/{}  {summary}", entry.step, progress.total_steps),
                     );
                 }
             }
@@ -186,7 +190,7 @@ impl Observer for Display {
                     .collect::<Vec<_>>()
                     .join("  ");
                 self.print_throttled(state, run, &format!("step {step}  {shown}"));
-                self.update_bar(state, run, METRICS_TEMPLATE, [*step; 2], shown);
+                self.update_bar(state, run, METRICS_TEMPLATE, *step, *step, shown);
             }
         }
     }
@@ -195,8 +199,8 @@ impl Observer for Display {
 
     fn ended(&self, run: u64) {
         let mut state = self.state();
-        state.latest.remove(&run);
-        state.last_line.remove(&run);
+        state.latest_progress.remove(&run);
+        state.last_line_at.remove(&run);
         if !state.interrupted {
             state.checkpoints.remove(&run);
         }

@@ -1,23 +1,31 @@
-//! Text on its way to the standard streams.
+//! Writes text, JSON, tables and errors to the standard streams.
 
 use std::io::{self, BufWriter, Write};
 
 use fthost_types::{Error, Result};
 use serde::Serialize;
+use serde_json::json;
 
-/// Messages quote users' files, so control characters in them are spelled out, not obeyed.
+/// Escapes every control character but the line break. Messages quote users' files, which must not drive the terminal.
 pub fn escape_control(text: &str) -> String {
-    let spell = |letter: char| {
-        if letter.is_control() && letter != '\n' { letter.escape_default().to_string() } else { letter.into() }
-    };
-    text.chars().map(spell).collect()
+    let mut escaped = String::new();
+    for character in text.chars() {
+        if character.is_control() && character != '\n' {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
 }
 
+/// Prints `line` to stderr, with its control characters escaped.
 pub fn to_stderr(line: &str) {
     // A closed stderr is no reason to lose a run.
     let _ = writeln!(io::stderr(), "{}", escape_control(line));
 }
 
+/// Prints `text` and a line break to stdout as they are. The caller escapes whatever came from a user.
 pub fn to_stdout(text: &str) -> Result<()> {
     check_stdout(writeln!(io::stdout(), "{text}"))
 }
@@ -29,7 +37,17 @@ pub fn json_to_stdout(value: &impl Serialize) -> Result<()> {
     check_stdout(written.and_then(|()| writeln!(out)).and_then(|()| out.flush()))
 }
 
-/// A reader that has gone, such as `head`, is no failure.
+/// Prints a command's error, and returns the exit code for it.
+pub fn report_error(error: &Error, as_json: bool) -> u8 {
+    to_stderr(&format!("error: {error}"));
+    if as_json {
+        // If stdout fails too, there is nowhere left to report that.
+        let _ = to_stdout(&json!({ "error": error }).to_string());
+    }
+    error.code.exit_code()
+}
+
+/// Turns a failed write into an error. A broken pipe is none, since it only means that a reader such as `head` is done.
 fn check_stdout(written: io::Result<()>) -> Result<()> {
     match written {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::io("standard output", &cause)),
@@ -37,14 +55,17 @@ fn check_stdout(written: io::Result<()>) -> Result<()> {
     }
 }
 
-/// Columns of users' text, in which even a line break is spelled out.
+/// Lays out `rows` in aligned columns. The cells hold users' text, so even a line break in them is escaped.
 pub fn table<const N: usize>(headers: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let spelled = rows.map(|row| row.map(|cell| escape_control(&cell).replace('\n', "\\n")));
-    let rows: Vec<_> = [headers.map(String::from)].into_iter().chain(spelled).collect();
+    let mut all_rows = vec![headers.map(String::from)];
+    all_rows.extend(rows.map(|row| row.map(|cell| escape_control(&cell).replace('\n', "\\n"))));
     let widths: [_; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+        std::array::from_fn(|column| all_rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+
+    let mut lines = Vec::new();
+    for row in &all_rows {
+        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        lines.push(line.trim_end().to_owned());
+    }
+    lines.join("\n")
 }

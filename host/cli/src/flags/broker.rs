@@ -1,4 +1,4 @@
-//! The devices, the launcher and the broker that the flags ask for.
+//! Builds the broker that the flags ask for, with its devices and its launcher.
 
 use std::sync::Arc;
 
@@ -12,13 +12,20 @@ use crate::display::Display;
 use crate::interrupt::Interrupts;
 
 impl Flags {
-    pub async fn broker(&self, grants: Grants, observer: Arc<Display>, task: Task) -> Result<Broker> {
-        let print_line = &|line: &str| observer.print_line(line);
-        let (devices, slurm) = match self.launcher {
-            Launcher::Local => (self.devices(task, print_line).await?, None),
-            Launcher::Slurm => (self.slurm_devices(print_line)?, Some(self.slurm(print_line)?)),
-        };
-        self.broker_on(devices, slurm, grants, observer)
+    /// Builds a broker for `task` on the devices of `--device`, on this machine or under Slurm.
+    pub async fn broker(&self, grants: Grants, display: Arc<Display>, task: Task) -> Result<Broker> {
+        let print_line = &|line: &str| display.print_line(line);
+        match self.launcher {
+            Launcher::Local => {
+                let devices = self.local_devices(task, print_line).await?;
+                self.broker_on(devices, None, grants, display)
+            }
+            Launcher::Slurm => {
+                let devices = self.slurm_devices(print_line)?;
+                let slurm = self.slurm_launcher(print_line)?;
+                self.broker_on(devices, Some(slurm), grants, display)
+            }
+        }
     }
 
     fn broker_on(
@@ -36,13 +43,13 @@ impl Flags {
             host_memory: None,
             grants,
             hub_models: None,
-            backend: self.engine(),
+            backend: self.backend(),
             threads: self.threads,
             observer,
         })
     }
 
-    /// Has a worker on this machine's CPU show data, or export.
+    /// Runs the task of `data` or `export` in a worker on this machine's CPU, whatever device the config names.
     pub async fn run_one_shot_task(&self, task: Task, config: String) -> Result<Report> {
         let mut config = Document::parse(&config)?;
         let broker = self.broker_on(vec![Device::Cpu], None, Grants::Everything, Display::new(false))?;
@@ -50,90 +57,113 @@ impl Flags {
         Interrupts::new(self.timeout)?.guard_and_close(&broker, broker.perform(task, config.to_string())).await
     }
 
-    fn slurm(&self, print_line: &dyn Fn(&str)) -> Result<Slurm> {
+    fn slurm_launcher(&self, print_line: &dyn Fn(&str)) -> Result<Slurm> {
         let SlurmFlags { partition, account, time, slurm_option, node_binary } = &self.slurm;
-        let named = [("partition", partition), ("account", account), ("time", time)].into_iter();
-        let named = named.filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)));
-        let options: Vec<_> = named.chain(slurm_option.iter().cloned()).collect();
+        let mut options = Vec::new();
+        for (name, value) in [("partition", partition), ("account", account), ("time", time)] {
+            if let Some(value) = value {
+                options.push(format!("--{name}={value}"));
+            }
+        }
+        options.extend_from_slice(slurm_option);
         if let Some(word) = options.iter().find(|option| !option.starts_with('-')) {
-            return Err(Error::invalid(
-                Reason::Usage,
-                format!("--slurm-option: found {word:?}; expected one like --qos=long"),
-            ));
-        } else if Slurm::is_in_allocation() && !options.is_empty() {
+            let message = format!("--slurm-option: found {word:?}; expected one like --qos=long");
+            return Err(Error::invalid(Reason::Usage, message));
+        }
+        if Slurm::is_in_allocation() && !options.is_empty() {
             print_line(&format!("notice: {} ignored: the workers start in this allocation", options.join(", ")));
         }
         Slurm::new(options, node_binary.clone())
     }
 
+    /// Returns a stand-in for each entry of `--device`, since Slurm chooses the real devices.
     fn slurm_devices(&self, print_line: &dyn Fn(&str)) -> Result<Vec<Device>> {
         let is_gpu = |choice: &DeviceChoice| match choice {
-            DeviceChoice::Auto => self.engine() == BackendKind::Native && Slurm::allocation_has_cards(),
+            DeviceChoice::Auto => self.backend() == BackendKind::Native && Slurm::allocation_has_cards(),
             choice => *choice != DeviceChoice::Cpu,
         };
         let uses_gpus = is_gpu(&self.device[0]);
         if self.device.iter().any(|choice| is_gpu(choice) != uses_gpus) {
             return Err(Error::invalid(Reason::Usage, "--launcher slurm takes devices of one kind, such as cuda,cuda"));
-        } else if self.engine() == BackendKind::Candle {
+        }
+        if self.backend() == BackendKind::Candle {
             return Err(Error::invalid(Reason::Usage, "--engine candle has no plan to ask Slurm for"));
-        } else if self.device.contains(&DeviceChoice::Auto) {
+        }
+        if self.device.contains(&DeviceChoice::Auto) {
             print_line(if uses_gpus { "device: cuda" } else { "device: cpu; `--device cuda` asks Slurm for a card" });
-        } else if self.device.iter().any(|choice| matches!(choice, DeviceChoice::Cuda(Some(_)))) {
+        } else if self.device.iter().any(names_one_gpu) {
             print_line("notice: Slurm chooses the cards, so only their count in --device matters");
         }
-        Ok(vec![if uses_gpus { Device::AnyCard } else { Device::Cpu }; self.device.len()])
+        let device = if uses_gpus { Device::AnyCard } else { Device::Cpu };
+        Ok(vec![device; self.device.len()])
     }
 
-    /// One for each of `--device`, and then any others that those grant. To plan needs no card, if `--memory`
-    /// says how much to plan for.
-    pub async fn devices(&self, task: Task, print_line: &dyn Fn(&str)) -> Result<Vec<Device>> {
+    /// Returns one device for each entry of `--device`, followed by any other devices that those entries allow.
+    ///
+    /// Planning needs no GPU, if `--memory` says how much to plan for.
+    pub async fn local_devices(&self, task: Task, print_line: &dyn Fn(&str)) -> Result<Vec<Device>> {
+        // Entries such as `cuda:1` go first, so that no other entry takes their GPU.
         let mut choices = self.device.clone();
-        let mut devices = Vec::<Device>::new();
-        let mut others = Vec::new();
-        // Those with a number go first, so that no other takes their card.
-        choices.sort_by_key(|choice| !matches!(choice, DeviceChoice::Cuda(Some(_))));
-        // The CPU can be several devices, and a card only one.
-        let is_among =
-            |device: &Device, all: &[Device]| all.iter().any(|other| other.to_string() == device.to_string());
+        choices.sort_by_key(|choice| !names_one_gpu(choice));
+        let explain_choice = |line: &str| {
+            if self.device.len() == 1 {
+                print_line(line);
+            }
+        };
+
+        let mut devices = Vec::new();
+        let mut spare_devices = Vec::new();
         for choice in choices {
-            let choice = match (self.engine(), choice) {
+            let choice = match (self.backend(), choice) {
                 (BackendKind::Candle, DeviceChoice::Cuda(_)) => {
                     return Err(Error::invalid(Reason::Usage, "--engine candle runs on the CPU only"));
                 }
                 (BackendKind::Candle, _) => DeviceChoice::Cpu,
                 (BackendKind::Native, choice) => choice,
             };
-            let quiet = |line: &str| (self.device.len() == 1).then_some(line).into_iter().for_each(print_line);
-            let mut granted = self.granted(choice, task, &quiet).await?.into_iter();
-            let open = granted.find(|device| !matches!(device, Device::Card(_)) || !is_among(device, &devices));
-            let open = open.or((task == Task::Plan && self.memory.is_some()).then_some(Device::AnyCard));
-            devices.push(open.ok_or_else(|| {
-                Error::invalid(
-                    Reason::NoDevice,
-                    format!("--device: no card is left for another {choice}; each counts once"),
-                )
-            })?);
-            others.extend(granted);
+            let mut candidates = self.candidates(choice, task, &explain_choice).await?.into_iter();
+            // The CPU can serve as several devices, and a GPU as only one.
+            let free = candidates.find(|device| !matches!(device, Device::Card(_)) || !is_among(device, &devices));
+            match free {
+                Some(device) => devices.push(device),
+                None if task == Task::Plan && self.memory.is_some() => devices.push(Device::AnyCard),
+                None => {
+                    let message = format!("--device: no card is left for another {choice}; each counts once");
+                    return Err(Error::invalid(Reason::NoDevice, message));
+                }
+            }
+            spare_devices.extend(candidates);
         }
-        for other in others {
-            if !is_among(&other, &devices) {
-                devices.push(other);
+        for device in spare_devices {
+            if !is_among(&device, &devices) {
+                devices.push(device);
             }
         }
         Ok(devices)
     }
 
-    async fn granted(&self, choice: DeviceChoice, task: Task, print_line: &dyn Fn(&str)) -> Result<Vec<Device>> {
-        match (Device::choose(choice).await, self.memory) {
-            (Ok((devices, explanation)), _) => {
-                explanation.iter().for_each(|line| print_line(line));
+    /// Returns the devices that one entry of `--device` allows, with the best first.
+    async fn candidates(&self, choice: DeviceChoice, task: Task, print_line: &dyn Fn(&str)) -> Result<Vec<Device>> {
+        match Device::choose(choice).await {
+            Ok((devices, explanation)) => {
+                if let Some(line) = explanation {
+                    print_line(&line);
+                }
                 Ok(devices)
             }
-            (Err(_), Some(_)) if task == Task::Plan => Ok(vec![Device::AnyCard]),
-            (Err(error), None) if task == Task::Plan => {
+            Err(error) if task != Task::Plan => Err(error),
+            Err(_) if self.memory.is_some() => Ok(vec![Device::AnyCard]),
+            Err(error) => {
                 Err(Error { message: format!("{error}. To plan without a card, give its --memory"), ..error })
             }
-            (Err(error), _) => Err(error),
         }
     }
+}
+
+fn names_one_gpu(choice: &DeviceChoice) -> bool {
+    matches!(choice, DeviceChoice::Cuda(Some(_)))
+}
+
+fn is_among(device: &Device, devices: &[Device]) -> bool {
+    devices.iter().any(|other| other.to_string() == device.to_string())
 }

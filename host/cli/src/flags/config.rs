@@ -1,4 +1,4 @@
-//! A config as the command line gives it: a file, and values that replace the file's.
+//! Reads a config as the command line gives it: a file, and overrides that replace the file's values.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -20,12 +20,12 @@ pub struct ConfigArguments {
 }
 
 impl ConfigArguments {
-    /// The text of the config, with the overrides applied.
+    /// Returns the text of the config, with the overrides applied.
     pub fn read(&self) -> Result<String> {
         self.with_overrides(self.document()?).map(|document| document.to_string())
     }
 
-    /// The same for `export` and `chat`, which also take the folder of an adapter or a model in place of a file.
+    /// Does what [`Self::read`] does, but also takes an adapter's or a model's folder, as `export` and `chat` allow.
     pub fn read_or_open_folder(&self) -> Result<String> {
         let document = if self.config.is_dir() { saved_folder::config_for(&self.config)? } else { self.document()? };
         let mut document = self.with_overrides(document)?;
@@ -35,45 +35,55 @@ impl ConfigArguments {
     }
 
     fn with_overrides(&self, mut document: Document) -> Result<Document> {
-        self.overrides.iter().try_for_each(|assignment| document.set(assignment))?;
+        for assignment in &self.overrides {
+            document.set(assignment)?;
+        }
         Ok(document)
     }
 
+    /// Parses the config file. Where the file is left out, the first argument is already a `key=value`.
     fn document(&self) -> Result<Document> {
         let name = self.config.display().to_string();
-        let mut document = Document::default();
         if name.contains('=') && !self.config.exists() {
+            let mut document = Document::default();
             document.set(&name)?;
-        } else {
-            let file = File::open(&self.config).map_err(|cause| Error::io(&name, &cause))?;
-            document =
-                Document::parse(&fthost_files::read_text(file, &name, MAX_CONFIG)?).map_err(|error| error.at(&name))?;
+            return Ok(document);
         }
-        Ok(document)
+        let file = File::open(&self.config).map_err(|cause| Error::io(&name, &cause))?;
+        let text = fthost_files::read_text(file, &name, MAX_CONFIG)?;
+        Document::parse(&text).map_err(|error| error.at(&name))
     }
 }
 
 /// Rewrites LLaMA-Factory's `--key value`, `--key=value` and bare `--key` as `key=value`, after the other words.
 pub fn rewrite_key_flags(words: Vec<OsString>) -> Vec<OsString> {
-    let takes_config = ["train", "plan", "data", "export", "chat", "submit"];
-    if !words.iter().any(|word| takes_config.iter().any(|command| word == command))
-        || words.iter().any(|word| word == "--")
-    {
+    let config_commands = ["train", "plan", "data", "export", "chat", "submit"];
+    let takes_config = words.iter().any(|word| config_commands.iter().any(|command| word == command));
+    let has_guest_arguments = words.iter().any(|word| word == "--");
+    if !takes_config || has_guest_arguments {
         return words;
     }
+
     let mut words = words.into_iter().peekable();
     let mut others = Vec::new();
     let mut assignments = Vec::new();
     while let Some(word) = words.next() {
         let flag = word.to_str().and_then(|word| word.strip_prefix("--")).unwrap_or_default();
-        let (name, value) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value.into())));
+        let (name, attached_value) = match flag.split_once('=') {
+            Some((name, value)) => (name, Some(OsString::from(value))),
+            None => (flag, None),
+        };
         let key = name.replace('-', "_");
-        if key != "device" && (name.contains('_') || fthost_config::is_key(&key)) {
-            let value = value.or_else(|| words.next_if(|next| !next.as_encoded_bytes().starts_with(b"--")));
-            assignments.push([format!("{key}=").into(), value.unwrap_or("true".into())].into_iter().collect());
-        } else {
+        // `device` is both a key and one of fthost's flags, and the flag wins. No flag has an underscore in its name.
+        let is_key = key != "device" && (name.contains('_') || fthost_config::is_key(&key));
+        if !is_key {
             others.push(word);
+            continue;
         }
+        let value = attached_value.or_else(|| words.next_if(|next| !next.as_encoded_bytes().starts_with(b"--")));
+        let mut assignment = OsString::from(format!("{key}="));
+        assignment.push(value.unwrap_or("true".into()));
+        assignments.push(assignment);
     }
     [others, assignments].concat()
 }

@@ -1,4 +1,4 @@
-//! The flags that commands share, and what is made of them.
+//! The flags and arguments that several commands share, and the devices, broker and config that they describe.
 
 mod broker;
 mod config;
@@ -29,14 +29,14 @@ pub struct Flags {
     /// Where to train: auto, cpu, cuda or cuda:N, or a comma list to train on several together
     #[arg(long, default_value = "auto", value_delimiter = ',')]
     pub device: Vec<DeviceChoice>,
-    /// Threads for each worker [default: a run's workers share the processors out]
-    #[arg(long, value_name = "COUNT", value_parser = threads)]
+    /// Threads for each worker [default: the processors, divided among a run's workers]
+    #[arg(long, value_name = "COUNT", value_parser = parse_threads)]
     pub threads: Option<NonZeroUsize>,
-    /// What does the arithmetic
+    /// The backend that does the arithmetic
     #[arg(long, value_enum, default_value = "native")]
     engine: Engine,
     /// Cancel everything after this long
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     pub timeout: Option<Duration>,
     /// Print the result or the error as JSON
     #[arg(long)]
@@ -51,19 +51,19 @@ pub struct Flags {
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "With --launcher slurm")]
 struct SlurmFlags {
-    /// The partition of the jobs that are asked for
+    /// The partition for the workers' Slurm jobs
     #[arg(long, value_name = "NAME")]
     partition: Option<String>,
-    /// Their account
+    /// The account for the workers' Slurm jobs
     #[arg(long, value_name = "NAME")]
     account: Option<String>,
-    /// The time limit of each, as Slurm writes it
+    /// The time limit of each Slurm job, in Slurm's format
     #[arg(long, value_name = "TIME")]
     time: Option<String>,
-    /// Any other option for them, such as --slurm-option=--qos=long
+    /// Any other option for the Slurm jobs, such as --slurm-option=--qos=long
     #[arg(long, value_name = "OPTION", allow_hyphen_values = true)]
     slurm_option: Vec<String>,
-    /// Where the nodes have fthost [default: where this one is]
+    /// The path of fthost on the nodes [default: the path of this binary]
     #[arg(long, value_name = "PATH")]
     node_binary: Option<PathBuf>,
 }
@@ -84,18 +84,21 @@ enum Engine {
     Candle,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration.filter(|duration| !duration.is_zero()).ok_or("expected a number of seconds above 0")
 }
 
-fn threads(text: &str) -> Result<NonZeroUsize, String> {
+fn parse_threads(text: &str) -> Result<NonZeroUsize, String> {
     let count = text.parse().ok().filter(|count: &NonZeroUsize| count.get() <= MAX_THREADS);
     count.ok_or_else(|| format!("expected a number from 1 to {MAX_THREADS}"))
 }
 
 impl Flags {
-    fn engine(&self) -> BackendKind {
-        if matches!(self.engine, Engine::Candle) { BackendKind::Candle } else { BackendKind::Native }
+    fn backend(&self) -> BackendKind {
+        match self.engine {
+            Engine::Native => BackendKind::Native,
+            Engine::Candle => BackendKind::Candle,
+        }
     }
 }

@@ -57,12 +57,11 @@ fn adapter_names(document: &Document) -> Vec<String> {
 
 /// Names the base model of the config's last adapter, unless the config names a model itself.
 pub fn add_base_model(document: &mut Document) -> Result<()> {
-    let last_adapter = adapter_names(document).pop();
-    let Some(dir) =
-        last_adapter.as_ref().map(Path::new).filter(|dir| dir.is_dir() && document.get(MODEL_KEY).is_none())
-    else {
+    let Some(last_adapter) = adapter_names(document).pop() else { return Ok(()) };
+    let dir = Path::new(&last_adapter);
+    if !dir.is_dir() || document.get(MODEL_KEY).is_some() {
         return Ok(());
-    };
+    }
     let adapter = read_json(dir, ADAPTER_CONFIG)?.unwrap_or_default();
     let Some(base) = adapter["base_model_name_or_path"].as_str().filter(|base| !base.is_empty()) else {
         let message = format!("{}: does not name its base model; add {MODEL_KEY}=NAME", dir.display());

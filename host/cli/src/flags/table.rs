@@ -6,6 +6,7 @@
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command};
 use fthost_broker::DeviceChoice;
+use fthost_protocol::BackendKind;
 use fthost_types::{Error, Reason, Result};
 
 use self::SharedFlag::{Device, Engine, Launcher, Memory, Threads, Timeout};
@@ -79,7 +80,7 @@ impl SharedFlag {
             Memory => flags.memory.is_some(),
             Device => flags.device != [DeviceChoice::Auto],
             Threads => flags.threads.is_some(),
-            Engine => flags.engine() != fthost_protocol::BackendKind::Native,
+            Engine => flags.backend() != BackendKind::Native,
             Timeout => flags.timeout.is_some(),
             Launcher => flags.launcher != super::Launcher::Local,
         }

@@ -1,4 +1,4 @@
-//! Keeps a job's figures and curves for the server, while its display shows them as ever.
+//! Records a job's metrics, curves and checkpoints for the server, and passes each event on to the display.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,9 +14,11 @@ use serde_json::{Value, json};
 
 use crate::display::Display;
 
-/// A line for each checkpoint that the job has saved or resumed, since its folder may hold uploaded ones too.
+/// The file with a line for each checkpoint that the job has saved or resumed. Listing the job's folder would not do,
+/// since that may hold uploaded checkpoints too.
 const CHECKPOINTS: &str = "checkpoints";
 
+/// Returns the path of the checkpoint that this job last saved or resumed, in this start or an earlier one.
 pub fn last_checkpoint() -> Option<String> {
     BufReader::new(File::open(CHECKPOINTS).ok()?)
         .lines()
@@ -25,17 +27,21 @@ pub fn last_checkpoint() -> Option<String> {
         .last()
 }
 
-fn append(name: &str) -> io::Result<File> {
+fn open_to_append(name: &str) -> io::Result<File> {
     File::options().create(true).append(true).open(name)
 }
 
 struct State {
+    /// The file from which the server's page draws its curves, with a line of JSON for each point.
     curves: File,
+    /// The size of that file, plus the points that were dropped once it reached its limit.
     curves_bytes: Bytes,
+    /// The latest memory sample of each worker, by run.
     workers: HashMap<u64, Vec<Sighting>>,
     activity: Activity,
 }
 
+/// The broker's observer in a job's process.
 pub struct MetricsRecorder {
     display: Arc<Display>,
     state: Mutex<State>,
@@ -43,7 +49,7 @@ pub struct MetricsRecorder {
 
 impl MetricsRecorder {
     pub fn new(display: Arc<Display>) -> io::Result<Self> {
-        let curves = append(Stream::Curves.name())?;
+        let curves = open_to_append(Stream::Curves.name())?;
         let state = State {
             curves_bytes: Bytes(curves.metadata()?.len()),
             curves,
@@ -57,11 +63,12 @@ impl MetricsRecorder {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Returns the job's latest step and loss, and the most memory that its workers have held together.
     pub fn activity(&self) -> Activity {
         self.state().activity
     }
 
-    pub fn workers(&self) -> Vec<u32> {
+    pub fn worker_pids(&self) -> Vec<u32> {
         self.state().workers.values().flatten().map(|worker| worker.pid).collect()
     }
 
@@ -72,7 +79,7 @@ impl MetricsRecorder {
         let before = state.curves_bytes;
         state.curves_bytes = before + Bytes::from(line.len());
         if state.curves_bytes <= CURVES {
-            // A curve is no reason to lose a run.
+            // A point that cannot be written is no reason to lose a run.
             let _ = state.curves.write_all(line.as_bytes());
         } else if before <= CURVES {
             self.display.print_line(&format!(
@@ -88,10 +95,9 @@ impl Observer for MetricsRecorder {
         let state = &mut *self.state();
         match event {
             Event::Progress(progress) => {
-                let step = Some(progress.step);
-                let total_steps = Some(progress.total_steps);
-                let loss = progress.loss;
-                state.activity = Activity { step, total_steps, loss, ..state.activity };
+                state.activity.step = Some(progress.step);
+                state.activity.total_steps = Some(progress.total_steps);
+                state.activity.loss = progress.loss;
             }
             Event::Log(LogEntry::Train(entry)) => {
                 self.append_curve_point(state, run, entry.step, json!({ "loss": entry.loss }))
@@ -100,16 +106,17 @@ impl Observer for MetricsRecorder {
                 self.append_curve_point(state, run, entry.step, json!({ "eval_loss": entry.eval_loss }))
             }
             Event::Metrics { step, metrics } => {
-                state.activity = Activity {
-                    step: Some(*step),
-                    total_steps: None,
-                    loss: metrics.get("loss").copied(),
-                    ..state.activity
-                };
+                state.activity.step = Some(*step);
+                state.activity.total_steps = None;
+                state.activity.loss = metrics.get("loss").copied();
                 self.append_curve_point(state, run, *step, json!(metrics));
             }
-            // Without its line, a restart goes on from the one before.
-            Event::Checkpoint(path) => _ = append(CHECKPOINTS).map(|mut file| writeln!(file, "{}", json!(path))),
+            Event::Checkpoint(path) => {
+                // If this line cannot be written, a restart resumes from the checkpoint before.
+                if let Ok(mut file) = open_to_append(CHECKPOINTS) {
+                    let _ = writeln!(file, "{}", json!(path));
+                }
+            }
             _ => {}
         }
     }
@@ -117,9 +124,10 @@ impl Observer for MetricsRecorder {
     fn sighted(&self, run: u64, samples: Vec<Sighting>) {
         let State { workers, activity, .. } = &mut *self.state();
         workers.insert(run, samples);
-        activity.planned_bytes =
-            activity.planned_bytes.max(workers.values().flatten().map(|worker| worker.planned.0).sum());
-        activity.peak_bytes = activity.peak_bytes.max(workers.values().flatten().map(|worker| worker.peak.0).sum());
+        let planned_bytes = workers.values().flatten().map(|worker| worker.planned.0).sum();
+        let peak_bytes = workers.values().flatten().map(|worker| worker.peak.0).sum();
+        activity.planned_bytes = activity.planned_bytes.max(planned_bytes);
+        activity.peak_bytes = activity.peak_bytes.max(peak_bytes);
     }
 
     fn ended(&self, run: u64) {

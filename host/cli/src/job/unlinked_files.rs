@@ -1,4 +1,4 @@
-//! A job's unlinked files, such as its tokenized rows. No folder shows them, and on a tmpfs they take memory.
+//! Measures a job's unlinked files, such as its tokenized rows. No folder shows them, and on a tmpfs they take memory.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,17 +11,17 @@ use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
 /// The size of the unlinked files that some processes have open.
 #[derive(Default)]
 pub struct UnlinkedFiles {
-    /// What they count as against the disk quota.
+    /// The bytes that the files count against the disk quota.
     pub total: Bytes,
-    /// What those on a tmpfs take of the machine's memory.
+    /// The bytes of the host's memory that the files on a tmpfs take.
     pub in_memory: Bytes,
 }
 
 impl UnlinkedFiles {
-    pub fn of(processes: &[u32]) -> Self {
+    pub fn measure(pids: &[u32]) -> Self {
         let mut usage = Self::default();
-        // A process may exit, or close a file, at any point.
-        let descriptors = processes.iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok());
+        // Errors are skipped, since a process may exit or close a file at any point.
+        let descriptors = pids.iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok());
         for path in descriptors.flatten().flatten().map(|entry| entry.path()) {
             let Some(file) = fs::metadata(&path).ok().filter(|file| file.is_file() && file.nlink() == 0) else {
                 continue;
@@ -38,14 +38,13 @@ impl UnlinkedFiles {
 /// Fails if files on a tmpfs take the job past all that it has reserved of the host's memory.
 ///
 /// A plan counts what is offloaded. It cannot count tokenized rows, whose size depends on the dataset.
-pub fn check_memory(spec: &Ticket, processes: &[u32], in_memory: Bytes) -> Result<()> {
+pub fn check_memory(spec: &Ticket, pids: &[u32], in_memory: Bytes) -> Result<()> {
     if in_memory == Bytes::ZERO {
         return Ok(());
     }
     let cpus = spec.devices.iter().filter(|name| name.starts_with("cpu")).count() as u64;
     let reserved = spec.process_memory + spec.workers_memory + Bytes(spec.memory.0.saturating_mul(cpus));
-    let allocated: Bytes =
-        processes.iter().filter_map(|pid| kernel_figure(format!("/proc/{pid}/status"), "RssAnon:")).sum();
+    let allocated: Bytes = pids.iter().filter_map(|pid| kernel_figure(format!("/proc/{pid}/status"), "RssAnon:")).sum();
     if allocated + in_memory <= reserved {
         return Ok(());
     }

@@ -1,23 +1,26 @@
+//! `fthost cancel`: cancels jobs on a server, and shows their states afterwards.
+
 use clap::Args;
 use fthost_types::Result;
 use reqwest::Method;
 
 use super::ps;
-use crate::client::Remote;
+use crate::client::ServerArguments;
 use crate::flags::Flags;
 
 #[derive(Args)]
 pub struct Arguments {
+    /// The jobs to cancel
     #[arg(value_name = "ID", required = true)]
     ids: Vec<u64>,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
-pub async fn execute(Arguments { mut ids, remote }: Arguments, flags: &Flags) -> Result<()> {
-    let client = remote.connect()?;
+pub async fn execute(Arguments { mut ids, server }: Arguments, flags: &Flags) -> Result<()> {
+    let client = server.connect()?;
     let mut jobs = Vec::new();
-    // The newest first, so that none starts in the room that another has left.
+    // The newest job is cancelled first, so that no queued one starts in the memory that an older one frees.
     ids.sort_unstable();
     for id in ids.into_iter().rev() {
         jobs.insert(0, client.json(client.request(Method::POST, &format!("jobs/{id}/cancel"))).await?);

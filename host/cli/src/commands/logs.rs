@@ -1,28 +1,36 @@
+//! `fthost logs`: prints a job's stdout and stderr, and follows them if asked.
+
 use clap::Args;
 use fthost_types::{Reason, Result};
 
-use crate::client::Remote;
-use crate::client::follow::Follower;
+use crate::client::ServerArguments;
+use crate::client::follow::{LogFollower, RawStreams};
 
 #[derive(Args)]
 pub struct Arguments {
+    /// The job's id
     id: u64,
     /// Go on until the job ends
     #[arg(long, short)]
     follow: bool,
-    /// Pass control characters on, where they are otherwise spelled out
+    /// Print control characters as they are, instead of escaping them
     #[arg(long)]
     raw: bool,
     #[command(flatten)]
-    remote: Remote,
+    server: ServerArguments,
 }
 
-pub async fn execute(Arguments { id, follow, raw, remote }: Arguments) -> Result<()> {
-    let client = remote.connect()?;
-    let mut follower = Follower::new(&client, id, [raw; 2]);
+pub async fn execute(Arguments { id, follow, raw, server }: Arguments) -> Result<()> {
+    let client = server.connect()?;
+    let mut follower = LogFollower::new(&client, id, RawStreams { stdout: raw, stderr: raw });
     let shown = match follower.catch_up().await {
-        Ok(_) if follow => follower.until_the_end().await,
+        Ok(_) if follow => follower.follow_until_ended().await,
         other => other,
     };
-    shown.map(drop).or_else(|error| if error.reason == Reason::Unread { Ok(()) } else { Err(error) })
+    match shown {
+        Ok(_) => Ok(()),
+        // A reader such as `head` may stop early, which is no failure.
+        Err(error) if error.reason == Reason::Unread => Ok(()),
+        Err(error) => Err(error),
+    }
 }

@@ -19,7 +19,7 @@ impl Document {
                 format!("the config is larger than the limit of {MAX_CONFIG}"),
             ));
         }
-        match yaml(text) {
+        match parse_yaml(text) {
             Ok(Value::Object(keys)) => Ok(Self(keys)),
             Ok(Value::Null) => Ok(Self::default()),
             Ok(_) => {
@@ -50,7 +50,7 @@ impl Document {
         let Some((key, text)) = assignment.split_once('=') else {
             return Err(Error::invalid(Reason::BadConfig, format!("{assignment:?}: expected key=value")));
         };
-        let value = match yaml(text) {
+        let value = match parse_yaml(text) {
             // A sentence with a colon or a `#` in it is still a sentence.
             Ok(Value::Object(_)) if !text.starts_with('{') => text.into(),
             Ok(Value::String(_)) if !text.starts_with(['"', '\'']) => text.into(),
@@ -64,7 +64,7 @@ impl Document {
     }
 }
 
-fn yaml(text: &str) -> Result<Value, serde_saphyr::Error> {
+fn parse_yaml(text: &str) -> Result<Value, serde_saphyr::Error> {
     // `no` and `on` stay text: they are values of `eval_strategy` and possible names of datasets.
     let options = serde_saphyr::options! {
         strict_booleans: true,

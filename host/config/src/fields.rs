@@ -21,7 +21,7 @@ pub(crate) fn as_number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|number| number.is_finite())
 }
 
-fn as_whole(value: &Value) -> Option<i64> {
+fn as_integer(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| as_number(value).filter(|n| n.fract() == 0.0 && n.abs() < 9e15).map(|n| n as i64))
 }
 
@@ -38,7 +38,7 @@ pub(crate) struct Fields(pub Map<String, Value>);
 
 impl Fields {
     pub fn take<T>(&mut self, key: &str, expected: &str, read: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>> {
-        debug_assert!(crate::keys::is_honoured(key), "{key} is missing from the table of keys");
+        debug_assert!(crate::keys::is_supported(key), "{key} is missing from the table of keys");
         let Some(value) = self.0.remove(key).filter(|value| !value.is_null()) else { return Ok(None) };
         let wrong = || Error::invalid(Reason::BadValue, format!("{key}: found {value}; expected {expected}"));
         read(&value).map(Some).ok_or_else(wrong)
@@ -76,7 +76,7 @@ impl Fields {
 
     pub fn whole<T: TryFrom<i64>>(&mut self, key: &str, range: RangeInclusive<i64>) -> Result<Option<T>> {
         let expected = format!("a whole number from {} to {}", range.start(), range.end());
-        self.take(key, &expected, |value| as_whole(value).filter(|n| range.contains(n))?.try_into().ok())
+        self.take(key, &expected, |value| as_integer(value).filter(|n| range.contains(n))?.try_into().ok())
     }
 
     pub fn number(&mut self, key: &str, expected: &str, valid: impl FnOnce(f64) -> bool) -> Result<Option<f64>> {

@@ -121,10 +121,10 @@ pub(crate) fn hint(key: &str) -> Option<Hint> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::keys::{is_honoured, is_key};
+    use crate::keys::{is_key, is_supported};
 
     #[test]
-    fn every_hint_leads_to_keys_that_are_honoured() {
+    fn every_hint_leads_to_supported_keys() {
         for (hint, _) in HINTS {
             let advised: Vec<&str> = match hint {
                 Key(key) => vec![key],
@@ -132,7 +132,7 @@ mod tests {
                     text.split('`').skip(1).step_by(2).filter_map(|code| Some(code.split_once(':')?.0)).collect()
                 }
             };
-            assert!(advised.into_iter().all(is_honoured), "{hint:?}");
+            assert!(advised.into_iter().all(is_supported), "{hint:?}");
         }
     }
 

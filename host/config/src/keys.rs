@@ -8,9 +8,9 @@ use crate::foreign::{self, Hint};
 use crate::nearest;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Treatment {
+enum Support {
     /// Read by `Settings`.
-    Honoured,
+    Supported,
     /// Cannot change the result, and nobody expects it to.
     Harmless,
     /// Does not change what is trained, but the user expects an effect that will not come.
@@ -19,14 +19,14 @@ enum Treatment {
     Refused,
 }
 
-use Treatment::{Harmless, Honoured, Notice, Refused};
+use Support::{Harmless, Notice, Refused, Supported};
 
 /// The honoured keys. A line has a topic, some keys, their defaults and a note, with tabs between.
-const HONOURED: &str = include_str!("keys.tsv");
+const SUPPORTED_KEYS: &str = include_str!("keys.tsv");
 
 /// All the others. `key=value` gives the value at which a key does nothing, and so needs no notice or refusal.
 /// Null and empty values never do anything.
-const KEYS: &[(Treatment, &str)] = &[
+const OTHER_KEYS: &[(Support, &str)] = &[
     (Notice("weights are always saved as safetensors"), "save_safetensors=true export_legacy_format=false"),
     (Notice("`dataset` is tokenized at each start, and no copy is read or kept"), "tokenized_path"),
     (Notice("fthost does the sampling itself"), "infer_backend=huggingface"),
@@ -137,7 +137,7 @@ const KEYS: &[(Treatment, &str)] = &[
 ];
 
 /// The most unknown keys in one config that get a hint.
-const MAX_HINTS: usize = 200;
+const MAX_HINTED_KEYS: usize = 200;
 
 /// What only the host's own loop reads.
 const LOOP_KEYS: &str =
@@ -149,23 +149,23 @@ const LOOP_KEYS: &str =
 
 /// Removes them, and returns the notice for those that were set.
 pub(crate) fn take_loop_keys(config: &mut Map<String, Value>) -> Option<String> {
-    let is_set = |key: &&str| config.remove(*key).is_some_and(|value| !is_idle(&value, None));
+    let is_set = |key: &&str| config.remove(*key).is_some_and(|value| !is_noop(&value, None));
     let taken: Vec<_> = LOOP_KEYS.split_whitespace().filter(is_set).collect();
     (!taken.is_empty()).then(|| format!("{} ignored: with a trainer, the experiment runs the loop", taken.join(", ")))
 }
 
 struct Key {
     name: &'static str,
-    idle_at: Option<&'static str>,
-    treatment: Treatment,
+    noop_value: Option<&'static str>,
+    support: Support,
 }
 
 fn keys() -> impl Iterator<Item = Key> {
-    let honoured = HONOURED.lines().filter_map(|line| Some((Honoured, line.split('\t').nth(1)?)));
-    honoured.chain(KEYS.iter().copied()).flat_map(|(treatment, entries)| {
+    let supported = SUPPORTED_KEYS.lines().filter_map(|line| Some((Supported, line.split('\t').nth(1)?)));
+    supported.chain(OTHER_KEYS.iter().copied()).flat_map(|(support, entries)| {
         entries.split_whitespace().map(move |entry| match entry.split_once('=') {
-            Some((name, idle_at)) => Key { name, idle_at: Some(idle_at), treatment },
-            None => Key { name: entry, idle_at: None, treatment },
+            Some((name, noop_value)) => Key { name, noop_value: Some(noop_value), support },
+            None => Key { name: entry, noop_value: None, support },
         })
     })
 }
@@ -174,20 +174,20 @@ pub fn is_key(name: &str) -> bool {
     keys().any(|key| key.name == name)
 }
 
-pub(crate) fn is_honoured(name: &str) -> bool {
-    keys().any(|key| key.name == name && key.treatment == Honoured)
+pub(crate) fn is_supported(name: &str) -> bool {
+    keys().any(|key| key.name == name && key.support == Supported)
 }
 
-fn is_idle(value: &Value, idle_at: Option<&str>) -> bool {
-    match (value, idle_at) {
+fn is_noop(value: &Value, noop_value: Option<&str>) -> bool {
+    match (value, noop_value) {
         (Value::Null, _) => true,
         (Value::String(text), _) if text.is_empty() => true,
-        (Value::Array(items), _) => items.iter().all(|item| is_idle(item, idle_at)),
+        (Value::Array(items), _) => items.iter().all(|item| is_noop(item, noop_value)),
         (Value::Object(members), _) => members.is_empty(),
         (_, None) => false,
         (_, Some("false" | "no")) => as_flag(value) == Some(false),
         (_, Some("true")) => as_flag(value) == Some(true),
-        (_, Some(idle)) => value == idle || idle.parse().is_ok_and(|idle| as_number(value) == Some(idle)),
+        (_, Some(noop)) => value == noop || noop.parse().is_ok_and(|noop| as_number(value) == Some(noop)),
     }
 }
 
@@ -210,7 +210,7 @@ fn add_to_group<L: PartialEq, N>(groups: &mut Vec<(L, Vec<N>)>, label: L, name: 
     }
 }
 
-fn unknown_keys(hint: Option<Hint>, quoted_names: &[String]) -> Error {
+fn unknown_keys_error(hint: Option<Hint>, quoted_names: &[String]) -> Error {
     let advice = match hint {
         Some(Hint::Key(key)) => format!("did you mean {key:?}?"),
         Some(Hint::Advice(text)) => text.to_owned(),
@@ -221,13 +221,13 @@ fn unknown_keys(hint: Option<Hint>, quoted_names: &[String]) -> Error {
 }
 
 /// What becomes of the keys that are not honoured.
-pub(crate) struct Verdict {
+pub(crate) struct KeyCheck {
     /// For all keys that are unknown or unsupported.
     pub refusals: Vec<Error>,
     pub notices: Vec<String>,
 }
 
-pub(crate) fn judge(config: &Map<String, Value>) -> Verdict {
+pub(crate) fn check_keys(config: &Map<String, Value>) -> KeyCheck {
     let mut unknown = Vec::new();
     let mut refused = Vec::new();
     let mut ignored = Vec::new();
@@ -235,17 +235,17 @@ pub(crate) fn judge(config: &Map<String, Value>) -> Verdict {
         let Some(key) = keys().find(|key| key.name == name) else {
             // Looking for a slip takes a while, and no message has room for more hints than this.
             let named: usize = unknown.iter().map(|(_, names): &(_, Vec<_>)| names.len()).sum();
-            add_to_group(&mut unknown, if named < MAX_HINTS { hint(name) } else { None }, format!("{name:?}"));
+            add_to_group(&mut unknown, if named < MAX_HINTED_KEYS { hint(name) } else { None }, format!("{name:?}"));
             continue;
         };
-        match key.treatment {
-            _ if is_idle(value, key.idle_at) => {}
+        match key.support {
+            _ if is_noop(value, key.noop_value) => {}
             Refused => refused.push(format!("{name}: {value}")),
             Notice(why) => add_to_group(&mut ignored, why, key.name),
-            Honoured | Harmless => {}
+            Supported | Harmless => {}
         }
     }
-    let mut refusals: Vec<_> = unknown.iter().map(|(hint, names)| unknown_keys(*hint, names)).collect();
+    let mut refusals: Vec<_> = unknown.iter().map(|(hint, names)| unknown_keys_error(*hint, names)).collect();
     if !refused.is_empty() {
         let keys = refused.join(", ");
         refusals.push(Error::unsupported(format!(
@@ -253,7 +253,7 @@ pub(crate) fn judge(config: &Map<String, Value>) -> Verdict {
         )));
     }
     let notices = ignored.into_iter().map(|(why, names)| format!("{} ignored: {why}", names.join(", "))).collect();
-    Verdict { refusals, notices }
+    KeyCheck { refusals, notices }
 }
 
 #[cfg(test)]
@@ -266,7 +266,7 @@ mod tests {
         let mut page =
             "# Config keys\n\nThis page is made from the tables in `host/config/src`, by `UPDATE_DOCS=1 make test`.\n"
                 .to_owned();
-        let rows: Vec<Vec<_>> = HONOURED.lines().map(|line| line.split('\t').collect()).collect();
+        let rows: Vec<Vec<_>> = SUPPORTED_KEYS.lines().map(|line| line.split('\t').collect()).collect();
         for topic in rows.chunk_by(|a, b| a[0] == b[0]) {
             page += &format!("\n## {}\n\n| Key | Default | Notes |\n|---|---|---|\n", topic[0][0]);
             page.extend(
@@ -277,7 +277,7 @@ mod tests {
         }
         page += "\n## Other keys\n\nA key does nothing, and gets no notice or refusal, if it is empty or has the value shown.\n\n";
         page += "| Result | Keys |\n|---|---|\n";
-        page.extend(KEYS.iter().map(|(treatment, names)| match treatment {
+        page.extend(OTHER_KEYS.iter().map(|(support, names)| match support {
             Notice(why) => format!("| a notice: {why} | {} |\n", quoted(names)),
             Refused => format!("| refused, since they would change the result | {} |\n", quoted(names)),
             _ => format!("| accepted, since they cannot change it | {} |\n", quoted(names)),
@@ -292,7 +292,7 @@ mod tests {
     }
 
     #[test]
-    fn the_reference_page_is_that_of_the_tables() {
+    fn the_reference_page_matches_the_tables() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/keys.md");
         if std::env::var_os("UPDATE_DOCS").is_some() {
             std::fs::write(path, reference_page()).unwrap();
@@ -308,8 +308,8 @@ mod tests {
     }
 
     #[test]
-    fn every_honoured_key_is_read() {
-        for key in keys().filter(|key| key.treatment == Honoured) {
+    fn every_supported_key_is_read() {
+        for key in keys().filter(|key| key.support == Supported) {
             let config = format!("{{model_name_or_path: m, {}: {{not: valid}}}}", key.name);
             let config = config.replacen("model_name_or_path: m, model_name", "model_name", 1);
             let error = crate::Settings::parse(&config).expect_err(key.name);

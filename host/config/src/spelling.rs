@@ -14,14 +14,14 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         return None;
     }
     let typed = words(name);
-    let mut slips: Vec<(usize, &str)> = candidates
+    let mut matches: Vec<(usize, &str)> = candidates
         .into_iter()
         .filter(|candidate| candidate.len() <= MAX_NAME_LEN)
         .filter_map(|candidate| Some((count_typos(&typed, &words(candidate))?, candidate)))
         .collect();
-    slips.sort_unstable();
-    slips.dedup();
-    match slips[..] {
+    matches.sort_unstable();
+    matches.dedup();
+    match matches[..] {
         [(best, _), (second, _), ..] if best == second => None,
         [(_, candidate), ..] => Some(candidate),
         [] => None,
@@ -51,9 +51,9 @@ fn count_typos(typed: &[String], meant: &[String]) -> Option<usize> {
     }
     if typed.len() != meant.len() {
         // A separator was hit or missed, which leaves no room for a longer word such as the `x` of `name_x`.
-        let is_slip =
+        let is_typo =
             typed_text.len().abs_diff(meant_text.len()) <= 1 && osa_distance(&typed.join("_"), &meant.join("_")) == 1;
-        return is_slip.then_some(1);
+        return is_typo.then_some(1);
     }
     let typos: usize = typed.iter().zip(meant).map(|(typed, meant)| typos_in_word(typed, meant)).sum::<Option<_>>()?;
     (typos <= 2).then_some(typos)
@@ -77,7 +77,7 @@ mod tests {
         ["llama2", "llama3", "chatml", "chatglm3", "qwen", "qwen3", "alpaca_en", "max_new_tokens", "cat", "car"];
 
     #[test]
-    fn a_slip_of_the_finger_is_found() {
+    fn a_typo_gets_the_intended_name() {
         for (typed, meant) in [
             ("chatmI", "chatml"),
             ("chatm1", "chatml"),

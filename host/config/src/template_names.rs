@@ -33,7 +33,7 @@ pub const TEMPLATE_NAMES: [&str; 24] = [
 ];
 
 /// Unsloth's, axolotl's and ms-swift's names for templates that are here, without their punctuation.
-const OTHER_NAMES: [(&str, &str); 17] = [
+const ALIASES: [(&str, &str); 17] = [
     ("llama31", "llama3"),
     ("llama32", "llama3"),
     ("llama33", "llama3"),
@@ -71,7 +71,7 @@ fn hint(name: &str) -> String {
         return format!("remove it: {own}");
     }
     let same = TEMPLATE_NAMES.into_iter().find(|known| without_punctuation(known) == plain);
-    let renamed = || OTHER_NAMES.iter().find(|(other, _)| *other == plain).map(|(_, ours)| *ours);
+    let renamed = || ALIASES.iter().find(|(other, _)| *other == plain).map(|(_, ours)| *ours);
     let is_other_family = OTHER_FAMILIES.iter().any(|family| plain.starts_with(family));
     let mistyped = || nearest(name, TEMPLATE_NAMES).filter(|_| !is_other_family);
     match same.or_else(renamed).or_else(mistyped) {

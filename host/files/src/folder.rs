@@ -30,7 +30,7 @@ impl InputFile {
     }
 
     /// The whole file if it is small enough to be a Git LFS pointer, and otherwise nothing. Its position stays.
-    pub(crate) fn contents_if_tiny(&self) -> Result<Vec<u8>> {
+    pub(crate) fn read_if_pointer_sized(&self) -> Result<Vec<u8>> {
         let mut contents = vec![0; if self.len <= lfs::MAX_POINTER_BYTES as u64 { self.len as usize } else { 0 }];
         self.file.read_exact_at(&mut contents, 0).map_err(|cause| Error::io(&self.name, &cause))?;
         Ok(contents)
@@ -75,8 +75,8 @@ impl Folder {
     }
 
     pub fn open(&self, name: &str) -> Result<InputFile> {
-        let input = self.files.open_unchecked(&self.path.join(name))?;
-        lfs::refuse_lfs_pointer(&input.contents_if_tiny()?, &input.name)
+        let input = self.files.open_allowing_lfs_pointer(&self.path.join(name))?;
+        lfs::refuse_lfs_pointer(&input.read_if_pointer_sized()?, &input.name)
             .map_err(|error| Error::invalid(self.pointer_reason.clone(), error.message))?;
         Ok(input)
     }
@@ -98,11 +98,11 @@ impl Folder {
 
     /// Opens a file that the caller can do without. `None` means that it is absent, or is only a Git LFS pointer.
     pub fn open_unless_lfs_pointer(&self, name: &str) -> Result<Option<InputFile>> {
-        let input = match self.files.open_unchecked(&self.path.join(name)) {
+        let input = match self.files.open_allowing_lfs_pointer(&self.path.join(name)) {
             Err(error) if error.is_not_found() => return Ok(None),
             opened => opened?,
         };
-        Ok((!lfs::is_pointer(&input.contents_if_tiny()?)).then_some(input))
+        Ok((!lfs::is_pointer(&input.read_if_pointer_sized()?)).then_some(input))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::output::create_new;
 use crate::{Folder, InputFile, refuse_lfs_pointer};
 
 /// Opening a named pipe would otherwise wait for a writer.
-const NO_WAIT: i32 = OFlags::NONBLOCK.bits() as i32;
+const O_NONBLOCK: i32 = OFlags::NONBLOCK.bits() as i32;
 
 /// Grants the folder at `path`, under that same name.
 pub fn grant(path: &str, access: Access) -> Result<Grant> {
@@ -58,18 +58,18 @@ impl Files {
 
     /// Opens a regular file for reading. A Git LFS pointer is refused, so that no reader takes it for its data.
     pub fn open(&self, path: &Path) -> Result<InputFile> {
-        let input = self.open_unchecked(path)?;
-        refuse_lfs_pointer(&input.contents_if_tiny()?, &input.name)?;
+        let input = self.open_allowing_lfs_pointer(path)?;
+        refuse_lfs_pointer(&input.read_if_pointer_sized()?, &input.name)?;
         Ok(input)
     }
 
     /// Opens a regular file for reading, even if it is a Git LFS pointer.
-    pub(crate) fn open_unchecked(&self, path: &Path) -> Result<InputFile> {
+    pub(crate) fn open_allowing_lfs_pointer(&self, path: &Path) -> Result<InputFile> {
         let file = self.resolve(
             path,
             Access::Read,
-            || File::options().read(true).custom_flags(NO_WAIT).open(path),
-            |root, rest| Ok(root.open_with(rest, OpenOptions::new().read(true).custom_flags(NO_WAIT))?.into_std()),
+            || File::options().read(true).custom_flags(O_NONBLOCK).open(path),
+            |root, rest| Ok(root.open_with(rest, OpenOptions::new().read(true).custom_flags(O_NONBLOCK))?.into_std()),
         )?;
         InputFile::new(file, path.display().to_string())
     }
@@ -120,8 +120,8 @@ impl Files {
         unrestricted: impl FnOnce() -> io::Result<T>,
         inside: impl Fn(&Dir, &Path) -> io::Result<T>,
     ) -> Result<T> {
-        let located = |cause| Error::io(path.display(), &cause);
-        let Grants::Only(grants) = &*self.0 else { return unrestricted().map_err(located) };
+        let io_error = |cause| Error::io(path.display(), &cause);
+        let Grants::Only(grants) = &*self.0 else { return unrestricted().map_err(io_error) };
 
         let tidy = without_dots(path);
         let mut candidates = Vec::new();
@@ -137,10 +137,10 @@ impl Files {
             let Some(root) = reopen(grant) else { continue };
             match inside(&root, if rest.as_os_str().is_empty() { Path::new(".") } else { rest }) {
                 Err(cause) if is_escape(&cause) => {}
-                result => return result.map_err(located),
+                result => return result.map_err(io_error),
             }
         }
-        Err(denied(path, access, grants))
+        Err(denied_error(path, access, grants))
     }
 }
 
@@ -156,7 +156,7 @@ fn is_escape(cause: &io::Error) -> bool {
     cause.kind() == io::ErrorKind::PermissionDenied && cause.raw_os_error().is_none()
 }
 
-fn denied(path: &Path, access: Access, grants: &[Grant]) -> Error {
+fn denied_error(path: &Path, access: Access, grants: &[Grant]) -> Error {
     let (verb, flag) = match access {
         Access::Read => ("read", "--dir"),
         Access::Write => ("write", "--write"),

@@ -11,8 +11,8 @@ use fthost_types::{Access, Bytes, Error, Reason, Result};
 
 use crate::{Files, Folder};
 
-const STAGING: &str = ".fthost-staging";
-const COMMITTED: &str = ".fthost-committed";
+const STAGING_DIR: &str = ".fthost-staging";
+const COMMITTED_DIR: &str = ".fthost-committed";
 
 /// A run's `output_dir`, locked against other runs for as long as this lives.
 pub struct OutputDir {
@@ -40,51 +40,51 @@ impl OutputDir {
     }
 
     fn lock(files: &Files, path: &Path) -> Result<Self> {
-        let located = |cause| Error::io(path.display(), &cause);
+        let io_error = |cause| Error::io(path.display(), &cause);
         let dir = files.dir(path, Access::Write)?;
-        let handle = dir.open(".").map_err(located)?.into_std();
+        let handle = dir.open(".").map_err(io_error)?.into_std();
         match handle.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
                 let message = format!("{}: another run is writing here; give each its own output_dir", path.display());
                 return Err(Error::invalid(Reason::OutputInUse, message));
             }
-            Err(TryLockError::Error(cause)) => return Err(located(cause)),
+            Err(TryLockError::Error(cause)) => return Err(io_error(cause)),
         }
         let output = Self { dir, handle, path: path.to_owned(), folder: Folder::new(files.clone(), path) };
-        output.sweep().map_err(located)?;
+        output.finish_pending_work().map_err(io_error)?;
         Ok(output)
     }
 
-    fn sweep(&self) -> io::Result<()> {
+    fn finish_pending_work(&self) -> io::Result<()> {
         self.clear_staging()?;
-        if self.contains(COMMITTED) {
-            let committed = self.dir.open_dir(COMMITTED)?;
+        if self.contains(COMMITTED_DIR) {
+            let committed = self.dir.open_dir(COMMITTED_DIR)?;
             for entry in committed.entries()? {
                 let (name, is_folder) = entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?.is_dir())))?;
                 if is_folder && self.contains(&name) {
-                    self.dir.rename(&name, &self.dir, STAGING)?;
+                    self.dir.rename(&name, &self.dir, STAGING_DIR)?;
                 }
                 committed.rename(&name, &self.dir, &name)?;
                 self.clear_staging()?;
             }
-            self.dir.remove_dir(COMMITTED)?;
+            self.dir.remove_dir(COMMITTED_DIR)?;
             self.handle.sync_all()?;
         }
         Ok(())
     }
 
     fn clear_staging(&self) -> io::Result<()> {
-        match self.dir.symlink_metadata(STAGING) {
-            Ok(found) if found.is_dir() => self.dir.remove_dir_all(STAGING),
-            Ok(_) => self.dir.remove_file(STAGING),
+        match self.dir.symlink_metadata(STAGING_DIR) {
+            Ok(found) if found.is_dir() => self.dir.remove_dir_all(STAGING_DIR),
+            Ok(_) => self.dir.remove_file(STAGING_DIR),
             Err(_) => Ok(()),
         }
     }
 
     /// Removes the folder `name`, if there is one. A part of it is never left under that name.
     pub fn remove_folder(&self, name: &str) -> Result<()> {
-        let remove = || self.dir.rename(name, &self.dir, STAGING).and_then(|()| self.clear_staging());
+        let remove = || self.dir.rename(name, &self.dir, STAGING_DIR).and_then(|()| self.clear_staging());
         if self.contains(name) { remove().map_err(|cause| Error::io(self.place(name), &cause)) } else { Ok(()) }
     }
 
@@ -145,7 +145,7 @@ impl OutputDir {
 
     /// For files at the top, or in a `folder` that replaces any other of its name.
     pub fn stage(&self, folder: Option<&str>) -> Result<Staging<'_>> {
-        let staged = folder.map_or(STAGING.into(), |folder| Path::new(STAGING).join(folder));
+        let staged = folder.map_or(STAGING_DIR.into(), |folder| Path::new(STAGING_DIR).join(folder));
         match self.dir.create_dir_all(&staged).and_then(|()| self.dir.open_dir(&staged)) {
             Ok(dir) => Ok(Staging { output: self, dir, folder: folder.unwrap_or_default().into() }),
             Err(cause) => {
@@ -186,10 +186,10 @@ impl Staging<'_> {
         let OutputDir { dir, handle, path, .. } = self.output;
         let publish = || {
             self.dir.open(".")?.sync_all()?;
-            dir.open(STAGING)?.sync_all()?;
-            dir.rename(STAGING, dir, COMMITTED)?;
+            dir.open(STAGING_DIR)?.sync_all()?;
+            dir.rename(STAGING_DIR, dir, COMMITTED_DIR)?;
             handle.sync_all()?;
-            self.output.sweep()
+            self.output.finish_pending_work()
         };
         publish().map_err(|cause| Error::io(path.display(), &cause))
     }
@@ -233,10 +233,10 @@ mod tests {
     }
 
     #[test]
-    fn the_next_holder_finishes_a_committed_result_and_discards_a_staged_one() {
+    fn locking_finishes_a_committed_result_and_discards_a_staged_one() {
         let root = tempfile::tempdir().unwrap();
         fs::write(root.path().join("a"), "old").unwrap();
-        for (folder, name) in [(COMMITTED, "a"), (STAGING, "b")] {
+        for (folder, name) in [(COMMITTED_DIR, "a"), (STAGING_DIR, "b")] {
             fs::create_dir(root.path().join(folder)).unwrap();
             fs::write(root.path().join(folder).join(name), "new").unwrap();
         }
@@ -259,7 +259,7 @@ mod tests {
     }
 
     #[test]
-    fn two_runs_cannot_hold_one_folder() {
+    fn two_runs_cannot_lock_one_folder() {
         let root = tempfile::tempdir().unwrap();
         let files = Files::new(Grants::Everything);
         let _first = OutputDir::create(&files, root.path()).unwrap();

@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 use crate::Reporter;
 use crate::checksum::Checksum;
 use crate::environment;
-use crate::progress::Progress;
+use crate::progress::FileProgress;
 use crate::repo::{Repo, is_safe_name, is_safe_path};
 
 /// The version of all that fthost adds to the cache.
@@ -55,7 +55,7 @@ pub enum FileState {
 
 impl FileState {
     /// Whether the hub need never be asked about the file again.
-    pub fn is_settled(self) -> bool {
+    pub fn is_resolved(self) -> bool {
         matches!(self, Self::Verified | Self::NotOnHub)
     }
 }
@@ -75,7 +75,7 @@ impl RepoCache {
     }
 
     /// Why nothing can be downloaded into this cache, if that is so. The text continues a sentence.
-    pub fn download_ban(&self) -> Option<String> {
+    pub fn offline_reason(&self) -> Option<String> {
         if let Some(variable) = environment::offline_variable() {
             return Some(format!("{variable} is set"));
         }
@@ -220,7 +220,7 @@ impl CommitCache {
             Err(cause) => return Err(Error::io(path.display(), &cause)),
         };
         let stamp_path = self.path_under("fthost/verified", file);
-        if fs::read_to_string(stamp_path).is_ok_and(|saved| saved == stamp(&metadata)) {
+        if fs::read_to_string(stamp_path).is_ok_and(|saved| saved == verification_stamp(&metadata)) {
             return Ok(FileState::Verified);
         }
         let etag = fs::read_link(&path).ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned()));
@@ -230,7 +230,8 @@ impl CommitCache {
         if is_read_only && Bytes(metadata.len()) > SMALL_FILE {
             return Ok(FileState::Unverified);
         }
-        let mut progress = Progress::new(reporter, format!("checking {}/{file}", self.repo_cache.repo), Bytes::ZERO);
+        let mut progress =
+            FileProgress::new(reporter, format!("checking {}/{file}", self.repo_cache.repo), Bytes::ZERO);
         let matches = checksum.matches(&path, || progress.report_if_due(Bytes::ZERO));
         if !matches.map_err(|cause| Error::io(path.display(), &cause))? {
             return Ok(FileState::Damaged);
@@ -254,7 +255,7 @@ impl CommitCache {
     pub fn mark_verified(&self, file: &str) -> Result<()> {
         let path = self.path(file);
         let metadata = fs::metadata(&path).map_err(|cause| Error::io(path.display(), &cause))?;
-        self.repo_cache.write(&self.path_under("fthost/verified", file), &stamp(&metadata))
+        self.repo_cache.write(&self.path_under("fthost/verified", file), &verification_stamp(&metadata))
     }
 
     pub fn mark_absent(&self, file: &str) -> Result<()> {
@@ -293,7 +294,7 @@ impl CommitCache {
     }
 }
 
-fn stamp(metadata: &Metadata) -> String {
+fn verification_stamp(metadata: &Metadata) -> String {
     format!("{FORMAT_VERSION} {} {}.{:09}", metadata.len(), metadata.mtime(), metadata.mtime_nsec())
 }
 

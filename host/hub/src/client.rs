@@ -15,7 +15,7 @@ use tokio::runtime::Runtime;
 
 use crate::Reporter;
 use crate::environment;
-use crate::progress::Progress;
+use crate::progress::FileProgress;
 use crate::repo::{Repo, RepoKind, is_safe_name, is_safe_path};
 
 const MAX_RETRIES: u32 = 4;
@@ -30,7 +30,7 @@ const MAX_RELIABLE_SIBLINGS: usize = 1000;
 const MAX_TREE_PAGES: usize = 1000;
 
 /// Why one attempt failed.
-pub enum Failure {
+pub enum AttemptError {
     /// Another attempt may succeed. The hub may have said how long to wait for it.
     Transient {
         cause: String,
@@ -39,13 +39,13 @@ pub enum Failure {
     Fatal(Error),
 }
 
-impl Failure {
+impl AttemptError {
     pub fn transient(cause: impl Into<String>) -> Self {
         Self::Transient { cause: cause.into(), retry_after: None }
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
         Self::Fatal(error)
     }
@@ -62,7 +62,7 @@ pub struct Listing {
     pub commit: String,
     pub files: BTreeSet<String>,
     /// The YAML header of the repository's README.
-    pub card: Value,
+    pub repo_card: Value,
 }
 
 pub struct Client<'a> {
@@ -91,7 +91,7 @@ impl<'a> Client<'a> {
             .read_timeout(environment::stall_timeout()?)
             .build()
             .map_err(|cause| {
-                Error::failed(Reason::HubUnreachable, format!("{repo}: cannot ask the hub: {}", describe(cause)))
+                Error::failed(Reason::HubUnreachable, format!("{repo}: cannot ask the hub: {}", root_cause(cause)))
             })?;
         Ok(Self {
             runtime,
@@ -111,7 +111,7 @@ impl<'a> Client<'a> {
             sha: String,
             siblings: Vec<Sibling>,
             #[serde(default, rename = "cardData")]
-            card: Value,
+            repo_card: Value,
         }
         #[derive(Deserialize)]
         struct Sibling {
@@ -120,7 +120,7 @@ impl<'a> Client<'a> {
         let Some((description, _)) = self.json::<Description>(&self.api_url("revision", revision))? else {
             return Ok(None);
         };
-        let Description { sha: commit, siblings, card } = description;
+        let Description { sha: commit, siblings, repo_card } = description;
         if !is_safe_name(&commit) {
             return Err(self.malformed(&format!("names the commit {commit:?}")));
         }
@@ -130,7 +130,7 @@ impl<'a> Client<'a> {
         }
         match files.iter().find(|file| !is_safe_path(file)) {
             Some(unsafe_name) => Err(self.malformed(&format!("lists the file {unsafe_name:?}"))),
-            None => Ok(Some(Listing { commit, files, card })),
+            None => Ok(Some(Listing { commit, files, repo_card })),
         }
     }
 
@@ -154,7 +154,7 @@ impl<'a> Client<'a> {
 
     /// Returns `None` for a 404 that names no cause.
     fn json<T: DeserializeOwned>(&self, url: &Url) -> Result<Option<(T, HeaderMap)>> {
-        self.retrying("the list of files", || {
+        self.with_retries("the list of files", || {
             let Some(mut response) = self.send(Method::GET, url, None, |_| false)? else { return Ok(None) };
             let mut body = Vec::new();
             let mut collect = |chunk: &[u8]| {
@@ -167,7 +167,7 @@ impl<'a> Client<'a> {
             };
             while self.read_chunk(&mut response, &mut collect)? {}
             let parsed = serde_json::from_slice(&body)
-                .map_err(|cause| Failure::transient(format!("the answer is not the hub's JSON: {cause}")))?;
+                .map_err(|cause| AttemptError::transient(format!("the answer is not the hub's JSON: {cause}")))?;
             Ok(Some((parsed, response.headers().clone())))
         })
     }
@@ -175,21 +175,21 @@ impl<'a> Client<'a> {
     /// Returns `None` if the revision has no such file.
     pub fn metadata(&self, revision: &str, file: &str) -> Result<Option<FileMetadata>> {
         let url = self.file_url(revision, file);
-        self.retrying(file, || {
+        self.with_retries(file, || {
             // The hub redirects to the storage of a large file, and describes the file in that redirect.
             let mut commit = None;
             let mut linked_etag = None;
             let is_described = |headers: &HeaderMap| {
-                commit = commit.take().or(text(headers, "x-repo-commit").map(str::to_owned));
-                linked_etag = linked_etag.take().or(text(headers, "x-linked-etag").map(str::to_owned));
+                commit = commit.take().or(header_text(headers, "x-repo-commit").map(str::to_owned));
+                linked_etag = linked_etag.take().or(header_text(headers, "x-linked-etag").map(str::to_owned));
                 linked_etag.is_some() && headers.contains_key("x-linked-size")
             };
             let Some(response) = self.send(Method::HEAD, &url, None, is_described)? else { return Ok(None) };
             let headers = response.headers();
-            let etag = linked_etag.as_deref().or(text(headers, ETAG.as_str()));
+            let etag = linked_etag.as_deref().or(header_text(headers, ETAG.as_str()));
             let etag =
                 etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"')).filter(|etag| is_safe_name(etag));
-            let size = text(headers, "x-linked-size").or(text(headers, CONTENT_LENGTH.as_str()));
+            let size = header_text(headers, "x-linked-size").or(header_text(headers, CONTENT_LENGTH.as_str()));
             let (Some(etag), Some(size)) = (etag, size.and_then(|size| size.parse().ok())) else {
                 return Err(self.malformed(&format!("gives no usable ETag and size for {file}")).into());
             };
@@ -199,7 +199,7 @@ impl<'a> Client<'a> {
     }
 
     /// Makes one attempt to get a file from byte `start` on. The response is a success, or refuses the range.
-    pub fn get_file(&self, commit: &str, file: &str, start: Bytes) -> Result<Response, Failure> {
+    pub fn get_file(&self, commit: &str, file: &str, start: Bytes) -> Result<Response, AttemptError> {
         let range = (start > Bytes::ZERO).then(|| format!("bytes={}-", start.0));
         let response = self.send(Method::GET, &self.file_url(commit, file), range.as_deref(), |_| false)?;
         response.ok_or_else(|| self.failed(file, "the hub answered 404 Not Found for a file that it has").into())
@@ -209,24 +209,24 @@ impl<'a> Client<'a> {
     pub fn read_chunk(
         &self,
         response: &mut Response,
-        consume: impl FnOnce(&[u8]) -> Result<(), Failure>,
-    ) -> Result<bool, Failure> {
-        match self.runtime.block_on(response.chunk()).map_err(|cause| Failure::transient(describe(cause)))? {
+        consume: impl FnOnce(&[u8]) -> Result<(), AttemptError>,
+    ) -> Result<bool, AttemptError> {
+        match self.runtime.block_on(response.chunk()).map_err(|cause| AttemptError::transient(root_cause(cause)))? {
             Some(chunk) => consume(&chunk).map(|()| true),
             None => Ok(false),
         }
     }
 
     /// Repeats `attempt` after each transient failure, waiting as the hub asks, or else twice as long each time.
-    pub fn retrying<T>(&self, subject: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
-        let mut progress = Progress::new(self.reporter, format!("{}: {subject}", self.repo), Bytes::ZERO);
+    pub fn with_retries<T>(&self, subject: &str, mut attempt: impl FnMut() -> Result<T, AttemptError>) -> Result<T> {
+        let mut progress = FileProgress::new(self.reporter, format!("{}: {subject}", self.repo), Bytes::ZERO);
         let mut retries = 0;
         loop {
             progress.report(Bytes::ZERO);
             let (cause, retry_after) = match attempt() {
                 Ok(value) => return Ok(value),
-                Err(Failure::Fatal(error)) => return Err(error),
-                Err(Failure::Transient { cause, retry_after }) => (cause, retry_after),
+                Err(AttemptError::Fatal(error)) => return Err(error),
+                Err(AttemptError::Transient { cause, retry_after }) => (cause, retry_after),
             };
             let wait = retry_after.unwrap_or(FIRST_BACKOFF * 2u32.pow(retries));
             if wait > MAX_RETRY_AFTER {
@@ -250,7 +250,7 @@ impl<'a> Client<'a> {
         url: &Url,
         range: Option<&str>,
         mut is_enough: impl FnMut(&HeaderMap) -> bool,
-    ) -> Result<Option<Response>, Failure> {
+    ) -> Result<Option<Response>, AttemptError> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
@@ -261,46 +261,48 @@ impl<'a> Client<'a> {
             if let Some(token) = self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
                 request = request.bearer_auth(token);
             }
-            let response = self.runtime.block_on(async { request.send().await }).map_err(|cause| self.lost(cause))?;
+            let response =
+                self.runtime.block_on(async { request.send().await }).map_err(|cause| self.connection_error(cause))?;
             self.has_connected.set(true);
             let status = response.status();
             if range.is_some() && status == StatusCode::RANGE_NOT_SATISFIABLE {
                 return Ok(Some(response));
             } else if !status.is_success() && !status.is_redirection() {
-                return self.refusal(&response).map_or(Ok(None), Err);
+                return self.status_error(&response).map_or(Ok(None), Err);
             } else if is_enough(response.headers()) || status.is_success() {
                 return Ok(Some(response));
             }
-            let location = text(response.headers(), LOCATION.as_str()).and_then(|location| url.join(location).ok());
+            let location =
+                header_text(response.headers(), LOCATION.as_str()).and_then(|location| url.join(location).ok());
             url = location.ok_or_else(|| self.malformed(&format!("answers {status} with no address to go to")))?;
         }
         Err(self.malformed(&format!("redirects more than {MAX_REDIRECTS} times")).into())
     }
 
     /// A hub that has never accepted a connection is not tried again, so that a machine with no network fails at once.
-    fn lost(&self, cause: reqwest::Error) -> Failure {
+    fn connection_error(&self, cause: reqwest::Error) -> AttemptError {
         if !cause.is_connect() || self.has_connected.get() {
-            return Failure::transient(describe(cause));
+            return AttemptError::transient(root_cause(cause));
         }
         let message = format!(
             "{}: is not a folder, and the hub at {} cannot be reached: {}; check the network and HF_ENDPOINT",
             self.repo,
             self.endpoint.origin().ascii_serialization(),
-            describe(cause)
+            root_cause(cause)
         );
         Error::failed(Reason::HubUnreachable, message).into()
     }
 
     /// What a status of failure means. Returns `None` if it may only mean that there is no such file.
-    fn refusal(&self, response: &Response) -> Option<Failure> {
+    fn status_error(&self, response: &Response) -> Option<AttemptError> {
         let status = response.status();
         let cause = format!("the hub answered {status}");
         let is_transient =
             status.is_server_error() || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status);
         if is_transient {
-            return Some(Failure::Transient { cause, retry_after: retry_after(status, response.headers()) });
+            return Some(AttemptError::Transient { cause, retry_after: retry_after(status, response.headers()) });
         }
-        let error = match (status, text(response.headers(), "x-error-code")) {
+        let error = match (status, header_text(response.headers(), "x-error-code")) {
             (StatusCode::NOT_FOUND, None | Some("EntryNotFound")) => return None,
             (StatusCode::NOT_FOUND, Some(_)) => self.not_found(),
             (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => {
@@ -355,13 +357,13 @@ impl<'a> Client<'a> {
     }
 }
 
-pub fn text<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
+pub fn header_text<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
     headers.get(name)?.to_str().ok().map(str::trim)
 }
 
 /// The address in `Link: <address>; rel="next"`.
 fn next_page(headers: &HeaderMap) -> Option<&str> {
-    let link = text(headers, LINK.as_str())?.split('<').find(|link| link.contains("rel=\"next\""))?;
+    let link = header_text(headers, LINK.as_str())?.split('<').find(|link| link.contains("rel=\"next\""))?;
     Some(link.split_once('>')?.0)
 }
 
@@ -371,15 +373,15 @@ fn retry_after(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
     let until_date = |value: &str| {
         Some(httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).unwrap_or_default())
     };
-    if let Some(value) = text(headers, RETRY_AFTER.as_str()) {
+    if let Some(value) = header_text(headers, RETRY_AFTER.as_str()) {
         return seconds(value).or_else(|| until_date(value));
     }
-    let limit = text(headers, "ratelimit").filter(|_| status == StatusCode::TOO_MANY_REQUESTS)?;
+    let limit = header_text(headers, "ratelimit").filter(|_| status == StatusCode::TOO_MANY_REQUESTS)?;
     limit.split(';').find_map(|part| seconds(part.trim().strip_prefix("t=")?))
 }
 
 /// The innermost cause says the most. The address is left out, since a signed one is a secret.
-fn describe(cause: reqwest::Error) -> String {
+fn root_cause(cause: reqwest::Error) -> String {
     if cause.is_timeout() {
         return "the hub stopped answering".to_owned();
     }

@@ -6,10 +6,10 @@ use fthost_types::{Error, Reason, Result};
 
 use crate::Reporter;
 use crate::cache::RepoCache;
-use crate::receipt::Receipt;
 use crate::repo::{Repo, RepoKind};
-use crate::request::{Request, Wanted};
-use crate::snapshot::{Snapshot, not_cached};
+use crate::request::{DownloadRequest, FileSelection};
+use crate::snapshot::{Snapshot, not_cached_error};
+use crate::split_manifest::SplitManifest;
 
 fn open_cache(dataset: &HubDataset, allowed: Option<&[String]>) -> Result<RepoCache> {
     let repo = Repo::new(RepoKind::Dataset, &dataset.name).ok_or_else(|| {
@@ -19,16 +19,16 @@ fn open_cache(dataset: &HubDataset, allowed: Option<&[String]>) -> Result<RepoCa
     Ok(RepoCache::of(&repo))
 }
 
-fn read_receipt(cache: &RepoCache, dataset: &HubDataset) -> Result<Receipt> {
-    Receipt::read(cache, dataset)
+fn read_manifest(cache: &RepoCache, dataset: &HubDataset) -> Result<SplitManifest> {
+    SplitManifest::read(cache, dataset)
         .ok_or_else(|| Error::invalid(Reason::NotFound, format!("{}: is not in the hub's cache", cache.repo)))
 }
 
 /// Returns the split's folder and its files as the cache has them. This is for a plan, which reads no rows.
 pub fn cached_dataset(dataset: &HubDataset, allowed: Option<&[String]>) -> Result<(Folder, Vec<String>)> {
     let cache = open_cache(dataset, allowed)?;
-    let receipt = read_receipt(&cache, dataset)?;
-    Ok((cache.at_commit(&receipt.commit).folder()?, receipt.files))
+    let manifest = read_manifest(&cache, dataset)?;
+    Ok((cache.at_commit(&manifest.commit).folder()?, manifest.files))
 }
 
 /// Returns the split's folder and its files, downloaded and verified.
@@ -38,19 +38,22 @@ pub fn find_dataset(
     reporter: &dyn Reporter,
 ) -> Result<(Folder, Vec<String>)> {
     let cache = open_cache(dataset, allowed)?;
-    let earlier = Receipt::read(&cache, dataset);
-    let is_whole = |receipt: &Receipt| {
-        let commit_cache = cache.at_commit(&receipt.commit);
-        receipt.files.iter().all(|file| commit_cache.path(file).exists())
+    let earlier = SplitManifest::read(&cache, dataset);
+    let is_complete = |manifest: &SplitManifest| {
+        let commit_cache = cache.at_commit(&manifest.commit);
+        manifest.files.iter().all(|file| commit_cache.path(file).exists())
     };
-    if !earlier.as_ref().is_some_and(|receipt| receipt.is_current() && is_whole(receipt)) {
-        let commit = earlier.as_ref().map(|receipt| receipt.commit.clone());
-        let request = Request { repo: cache.repo.clone(), wanted: Wanted::Split { commit, dataset: dataset.clone() } };
+    if !earlier.as_ref().is_some_and(|manifest| manifest.is_current() && is_complete(manifest)) {
+        let commit = earlier.as_ref().map(|manifest| manifest.commit.clone());
+        let request = DownloadRequest {
+            repo: cache.repo.clone(),
+            selection: FileSelection::Split { commit, dataset: dataset.clone() },
+        };
         // A whole split under an old receipt may be used if the hub cannot be asked.
-        let usable = earlier.filter(is_whole);
-        let obstacle = match cache.download_ban() {
-            Some(ban) if usable.is_none() => return Err(not_cached(&cache.repo, &ban)),
-            Some(ban) => Some(ban),
+        let usable = earlier.filter(is_complete);
+        let offline_reason = match cache.offline_reason() {
+            Some(offline_reason) if usable.is_none() => return Err(not_cached_error(&cache.repo, &offline_reason)),
+            Some(offline_reason) => Some(offline_reason),
             None => match request.run(reporter) {
                 Ok(()) => None,
                 Err(failure) if failure.is_unreachable && usable.is_some() => {
@@ -59,24 +62,24 @@ pub fn find_dataset(
                 Err(failure) => return Err(failure.error),
             },
         };
-        if let (Some(obstacle), Some(Receipt { files, .. })) = (obstacle, usable) {
+        if let (Some(offline_reason), Some(SplitManifest { files, .. })) = (offline_reason, usable) {
             reporter.notice(format!(
                 "{}: an earlier fthost chose the files of the split {:?}, and may have taken in those of another \
-                 split. They cannot be chosen again while {obstacle}, so these are used: {}",
+                 split. They cannot be chosen again while {offline_reason}, so these are used: {}",
                 cache.repo,
                 dataset.split,
-                abridged(&files)
+                summarize_files(&files)
             ));
         }
     }
-    let receipt = read_receipt(&cache, dataset)?;
-    let snapshot = Snapshot::at(cache.at_commit(&receipt.commit));
-    snapshot.require(&receipt.files, reporter)?;
-    Ok((snapshot.cache.folder()?, receipt.files))
+    let manifest = read_manifest(&cache, dataset)?;
+    let snapshot = Snapshot::at(cache.at_commit(&manifest.commit));
+    snapshot.require(&manifest.files, reporter)?;
+    Ok((snapshot.cache.folder()?, manifest.files))
 }
 
 /// The ends of a sorted list show whether it spans two splits.
-fn abridged(files: &[String]) -> String {
+fn summarize_files(files: &[String]) -> String {
     match files {
         [first, _, _, _, .., last] => format!("{} files from {first} to {last}", files.len()),
         _ => files.join(", "),

@@ -1,4 +1,4 @@
-//! The download process. It serves one [`Request`], and exits when its worker does.
+//! The download process. It serves one [`DownloadRequest`], and exits when its worker does.
 
 use std::collections::BTreeSet;
 
@@ -8,19 +8,21 @@ use fthost_types::{Bytes, Error, Reason, Result};
 use crate::Reporter;
 use crate::cache::{CommitCache, FileState, RepoCache};
 use crate::client::Client;
-use crate::receipt::Receipt;
-use crate::request::{Request, Wanted, is_listed_extra};
+use crate::request::{DownloadRequest, FileSelection, is_listed_extra};
+use crate::split_manifest::SplitManifest;
 use crate::transfer::{Transfer, check_disk};
 
-/// `request` is the JSON of a [`Request`].
+/// `request` is the JSON of a [`DownloadRequest`].
 pub fn serve(request: &str, reporter: &dyn Reporter) -> Result<()> {
-    let Request { repo, wanted } = serde_json::from_str(request)
+    let DownloadRequest { repo, selection } = serde_json::from_str(request)
         .map_err(|cause| Error::failed(Reason::Internal, format!("the download process got a bad request: {cause}")))?;
     let download = Download { client: Client::new(&repo, reporter)?, repo_cache: RepoCache::of(&repo), reporter };
-    match wanted {
-        Wanted::Settings { revision, config, optional } => download.settings(&revision, &config, &optional),
-        Wanted::Files { commit, files } => download.files(&download.repo_cache.at_commit(&commit), &files),
-        Wanted::Split { commit, dataset } => download.split(commit.as_deref(), &dataset),
+    match selection {
+        FileSelection::ConfigFiles { revision, config, optional } => {
+            download.fetch_config_files(&revision, &config, &optional)
+        }
+        FileSelection::Files { commit, files } => download.fetch_files(&download.repo_cache.at_commit(&commit), &files),
+        FileSelection::Split { commit, dataset } => download.fetch_split(commit.as_deref(), &dataset),
     }
 }
 
@@ -31,19 +33,19 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    fn settings(&self, revision: &str, config: &str, optional: &[String]) -> Result<()> {
+    fn fetch_config_files(&self, revision: &str, config: &str, optional: &[String]) -> Result<()> {
         let pinned = self.repo_cache.commit_of(revision);
         let cache = match pinned.as_deref().map(|commit| self.repo_cache.at_commit(commit)) {
             Some(cache) if cache.listing.is_some() => cache,
-            _ => self.list(pinned.as_deref().unwrap_or(revision), config)?,
+            _ => self.fetch_listing(pinned.as_deref().unwrap_or(revision), config)?,
         };
-        self.files(&cache, &[config.to_owned()])?;
+        self.fetch_files(&cache, &[config.to_owned()])?;
         if !cache.path(config).exists() {
             let message = format!("{}: is not a folder, and on the hub it has no {config}", self.repo_cache.repo);
             return Err(Error::invalid(Reason::NotFound, message));
         }
         let extras = cache.listing.iter().flatten().filter(|file| is_listed_extra(file));
-        self.files(&cache, optional.iter().chain(extras))?;
+        self.fetch_files(&cache, optional.iter().chain(extras))?;
         // The ref comes last, so that a first download which stops early is never taken for a cached model.
         if pinned.is_none() && revision != cache.commit {
             self.repo_cache.write_ref(revision, &cache.commit)?;
@@ -52,7 +54,7 @@ impl Download<'_> {
     }
 
     /// Finds the commit of `revision`, and records which files it has.
-    fn list(&self, revision: &str, config: &str) -> Result<CommitCache> {
+    fn fetch_listing(&self, revision: &str, config: &str) -> Result<CommitCache> {
         if let Some(listing) = self.client.listing(revision)? {
             let mut cache = self.repo_cache.at_commit(&listing.commit);
             cache.create_folders()?;
@@ -68,32 +70,32 @@ impl Download<'_> {
         Ok(self.repo_cache.at_commit(&commit))
     }
 
-    fn split(&self, commit: Option<&str>, dataset: &HubDataset) -> Result<()> {
+    fn fetch_split(&self, commit: Option<&str>, dataset: &HubDataset) -> Result<()> {
         let listing = self.client.listing(commit.unwrap_or("main"))?.ok_or_else(|| self.client.not_found())?;
         let paths = listing.files.iter().cloned().collect();
-        let files = dataset.select(&listing.card, paths, |text| self.reporter.notice(text))?;
+        let files = dataset.select(&listing.repo_card, paths, |text| self.reporter.notice(text))?;
         let mut cache = self.repo_cache.at_commit(&listing.commit);
         cache.listing = Some(listing.files);
-        self.files(&cache, &files)?;
-        Receipt::new(listing.commit, files).write(&self.repo_cache, dataset)?;
+        self.fetch_files(&cache, &files)?;
+        SplitManifest::new(listing.commit, files).write(&self.repo_cache, dataset)?;
         self.repo_cache.remove_abandoned_partials();
         Ok(())
     }
 
     /// Settles each of `files`: afterwards it is verified, or known not to exist.
     /// The hub is asked for every size first, so that a download which cannot fit never starts.
-    fn files<'f>(&self, cache: &CommitCache, files: impl IntoIterator<Item = &'f String>) -> Result<()> {
+    fn fetch_files<'f>(&self, cache: &CommitCache, files: impl IntoIterator<Item = &'f String>) -> Result<()> {
         cache.create_folders()?;
         let mut transfers = Vec::new();
         for file in BTreeSet::from_iter(files) {
             transfers.extend(self.plan_transfer(cache, file)?);
         }
         let sizes: Vec<_> = transfers.iter().map(Transfer::remaining).collect();
-        let mut later: Bytes = sizes.iter().copied().sum();
-        check_disk(&self.repo_cache, later)?;
+        let mut queued_bytes: Bytes = sizes.iter().copied().sum();
+        check_disk(&self.repo_cache, queued_bytes)?;
         for (transfer, size) in transfers.iter().zip(sizes) {
-            later -= size;
-            transfer.run(later)?;
+            queued_bytes -= size;
+            transfer.run(queued_bytes)?;
         }
         Ok(())
     }
@@ -101,7 +103,7 @@ impl Download<'_> {
     /// Returns `None` if `file` is settled with no transfer.
     fn plan_transfer<'t>(&'t self, cache: &'t CommitCache, file: &'t str) -> Result<Option<Transfer<'t>>> {
         let state = cache.inspect(file, self.reporter)?;
-        if state.is_settled() {
+        if state.is_resolved() {
             return Ok(None);
         }
         let Some(metadata) = self.client.metadata(&cache.commit, file)? else {

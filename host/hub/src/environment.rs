@@ -11,55 +11,55 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A variable that is set to nothing counts as unset.
-fn variable(name: &str) -> Option<String> {
+fn env_var(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn is_on(name: &str) -> bool {
-    variable(name).is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+fn env_flag(name: &str) -> bool {
+    env_var(name).is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
 }
 
 fn user_home() -> PathBuf {
     env::home_dir().unwrap_or_else(env::temp_dir)
 }
 
-fn path_variable(name: &str) -> Option<PathBuf> {
-    let value = variable(name)?;
+fn env_path(name: &str) -> Option<PathBuf> {
+    let value = env_var(name)?;
     Some(value.strip_prefix("~/").map_or_else(|| PathBuf::from(&value), |rest| user_home().join(rest)))
 }
 
 fn hub_home() -> PathBuf {
-    let caches = || path_variable("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
-    path_variable("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
+    let caches = || env_path("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
+    env_path("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
 }
 
 pub fn cache_root() -> PathBuf {
-    let named = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
+    let named = env_path("HF_HUB_CACHE").or_else(|| env_path("HUGGINGFACE_HUB_CACHE"));
     named.unwrap_or_else(|| hub_home().join("hub"))
 }
 
 /// The name of the variable that forbids using the network, if one does.
 pub fn offline_variable() -> Option<&'static str> {
-    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| is_on(name))
+    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| env_flag(name))
 }
 
 pub fn endpoint() -> String {
-    variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned())
+    env_var("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned())
 }
 
 /// The token in `HF_TOKEN`, or else the one that `hf auth login` saved.
 pub fn token() -> Option<String> {
-    if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+    if env_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return None;
     }
-    let saved = || fs::read_to_string(path_variable("HF_TOKEN_PATH").unwrap_or_else(|| hub_home().join("token"))).ok();
-    let token = variable("HF_TOKEN").or_else(saved)?;
+    let saved = || fs::read_to_string(env_path("HF_TOKEN_PATH").unwrap_or_else(|| hub_home().join("token"))).ok();
+    let token = env_var("HF_TOKEN").or_else(saved)?;
     Some(token.trim().to_owned()).filter(|token| !token.is_empty())
 }
 
 /// How long the hub may stay silent before a request counts as stalled.
 pub fn stall_timeout() -> Result<Duration> {
-    let Some(value) = variable("HF_HUB_DOWNLOAD_TIMEOUT") else { return Ok(DEFAULT_TIMEOUT) };
+    let Some(value) = env_var("HF_HUB_DOWNLOAD_TIMEOUT") else { return Ok(DEFAULT_TIMEOUT) };
     match value.trim().parse() {
         Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds).min(MAX_TIMEOUT)),
         _ => {

@@ -12,11 +12,11 @@ mod download;
 mod environment;
 mod model;
 mod progress;
-mod receipt;
 mod repo;
 mod reporter;
 mod request;
 mod snapshot;
+mod split_manifest;
 mod transfer;
 
 pub use dataset::{cached_dataset, find_dataset};

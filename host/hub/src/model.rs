@@ -13,8 +13,8 @@ use serde_json::Value;
 
 use crate::Reporter;
 use crate::cache::read_json;
-use crate::repo::{Repo, RepoKind, is_plain};
-use crate::snapshot::{Snapshot, not_cached};
+use crate::repo::{Repo, RepoKind, is_plain_name};
+use crate::snapshot::{Snapshot, not_cached_error};
 
 pub struct ModelSource {
     pub folder: Folder,
@@ -33,11 +33,11 @@ impl ModelSource {
     ) -> Result<Self> {
         let revision = settings.revision.as_deref().unwrap_or("main");
         let on_hub = |repo: &Repo| {
-            if !is_plain(revision) {
+            if !is_plain_name(revision) {
                 let message = format!("model_revision {revision:?} is not a branch, tag or commit");
                 return Err(Error::invalid(Reason::BadValue, message));
             }
-            Snapshot::with_settings(repo, revision, "config.json", &["generation_config.json"], reporter)
+            Snapshot::with_config_files(repo, revision, "config.json", &["generation_config.json"], reporter)
         };
         let (folder, snapshot) = folder_or_hub(files, Path::new(&settings.name_or_path), "model", allowed, on_hub)
             .map_err(|error| error.at("model_name_or_path"))?;
@@ -63,12 +63,12 @@ impl ModelSource {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
         let shards = |file: &str| if file.ends_with(".json") { self.shards(file) } else { Ok(Vec::new()) };
         let is_cached = |file: &str| snapshot.cache.path(file).exists();
-        let is_whole =
+        let is_complete =
             |file: &str| is_cached(file) && shards(file).is_ok_and(|all| all.iter().all(|one| is_cached(one)));
 
         // The loader takes the first layout that is whole, so that one is verified before a better one is downloaded.
         let mut layouts = self.weight_layouts(snapshot)?;
-        layouts.sort_by_key(|file| !is_whole(file));
+        layouts.sort_by_key(|file| !is_complete(file));
         for file in &layouts {
             if snapshot.fetch_if_exists(file, reporter)? {
                 snapshot.require(&shards(file)?, reporter)?;
@@ -77,14 +77,16 @@ impl ModelSource {
             }
         }
         // If the hub was asked, the model has no weights, and the loader names the files that it expects.
-        snapshot.obstacle().map_or(Ok(()), |obstacle| Err(not_cached(&snapshot.cache.repo_cache.repo, &obstacle)))
+        snapshot
+            .offline_reason()
+            .map_or(Ok(()), |offline_reason| Err(not_cached_error(&snapshot.cache.repo_cache.repo, &offline_reason)))
     }
 
     /// The files that may hold the weights or their index, the better first.
     fn weight_layouts(&self, snapshot: &Snapshot) -> Result<Vec<String>> {
         let config: Value = read_json(&snapshot.cache.path("config.json")).unwrap_or_default();
         if let Some(named) = config[WEIGHTS_KEY].as_str() {
-            if !is_plain(named) {
+            if !is_plain_name(named) {
                 return Err(Error::invalid(
                     Reason::BadModel,
                     format!("{}: its config names the weights {named:?}", self.folder),
@@ -113,7 +115,7 @@ impl ModelSource {
     /// The files that `index` names. The cache is under no grant, so an index in it must not name a file anywhere else.
     fn shards(&self, index: &str) -> Result<Vec<String>> {
         let names = Vec::from_iter(shard_names(&self.folder, index)?.unwrap_or_default());
-        match names.iter().find(|name| !is_plain(name)) {
+        match names.iter().find(|name| !is_plain_name(name)) {
             Some(odd) => {
                 Err(Error::invalid(Reason::BadModel, format!("{}: its index names the shard {odd:?}", self.folder)))
             }
@@ -126,7 +128,7 @@ impl ModelSource {
 /// the tokenizer and the `fthost.json` that it was saved with. `allowed` is a server's allow-list of hub names.
 pub fn find_adapter(files: &Files, path: &Path, allowed: Option<&[String]>, reporter: &dyn Reporter) -> Result<Folder> {
     let on_hub = |repo: &Repo| {
-        let snapshot = Snapshot::with_settings(repo, "main", ADAPTER_CONFIG, &[MANIFEST], reporter)?;
+        let snapshot = Snapshot::with_config_files(repo, "main", ADAPTER_CONFIG, &[MANIFEST], reporter)?;
         let mut formats = ADAPTER_FILES;
         formats.sort_by_key(|file| !snapshot.cache.path(file).exists());
         for file in formats {

@@ -9,14 +9,14 @@ use crate::Reporter;
 
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 
-pub struct Progress<'a> {
+pub struct FileProgress<'a> {
     reporter: &'a dyn Reporter,
     label: String,
     total: Bytes,
     last_report: Instant,
 }
 
-impl<'a> Progress<'a> {
+impl<'a> FileProgress<'a> {
     /// `total` is the size of the download, or zero for work that downloads nothing.
     pub fn new(reporter: &'a dyn Reporter, label: String, total: Bytes) -> Self {
         Self { reporter, label, total, last_report: Instant::now() }

@@ -31,7 +31,7 @@ pub struct Repo {
 impl Repo {
     /// Returns `None` unless `name` is `owner/name`, or the single word by which some old datasets go.
     pub fn new(kind: RepoKind, name: &str) -> Option<Self> {
-        let is_valid = is_plain(name) && !name.contains("--") && name.matches('/').count() <= 1;
+        let is_valid = is_plain_name(name) && !name.contains("--") && name.matches('/').count() <= 1;
         is_valid.then(|| Self { kind, name: name.to_owned() })
     }
 
@@ -63,7 +63,7 @@ impl fmt::Display for Repo {
 }
 
 /// Whether `text` is plain words joined by slashes, as the names of repositories and revisions are.
-pub fn is_plain(text: &str) -> bool {
+pub fn is_plain_name(text: &str) -> bool {
     let is_plain_word = |word: &str| {
         word.starts_with(|first: char| first.is_ascii_alphanumeric())
             && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))

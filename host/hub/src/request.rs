@@ -13,16 +13,16 @@ use crate::Reporter;
 use crate::repo::Repo;
 
 #[derive(Serialize, Deserialize)]
-pub struct Request {
+pub struct DownloadRequest {
     pub repo: Repo,
-    pub wanted: Wanted,
+    pub selection: FileSelection,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Wanted {
+pub enum FileSelection {
     /// The small files of a model or an adapter: its `config`, which must exist, those of `optional` that exist, and
     /// its [listed extras](is_listed_extra). A revision that is already cached keeps its commit.
-    Settings { revision: String, config: String, optional: Vec<String> },
+    ConfigFiles { revision: String, config: String, optional: Vec<String> },
     /// Those of `files` that the commit has.
     Files { commit: String, files: Vec<String> },
     /// The files of a dataset's split, at `commit` or else on the main branch.
@@ -45,7 +45,7 @@ pub struct DownloadError {
     pub is_unreachable: bool,
 }
 
-impl Request {
+impl DownloadRequest {
     /// Runs the download process to its end, and passes on its progress and its notices.
     pub fn run(&self, reporter: &dyn Reporter) -> Result<(), DownloadError> {
         self.run_child(reporter).map_err(|error| match error.reason {
@@ -57,10 +57,10 @@ impl Request {
     }
 
     fn run_child(&self, reporter: &dyn Reporter) -> Result<()> {
-        let lost = |cause| Error::io("the download process", &cause);
+        let io_error = |cause| Error::io("the download process", &cause);
         let mut command = Command::new("/proc/self/exe");
         command.arg(WORKER_COMMAND).arg(serde_json::json!(self).to_string());
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(lost)?;
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(io_error)?;
         let mut failure = None;
         while let Some(Ok(message)) = child.stdout.as_mut().map(frame::read) {
             match message {
@@ -71,7 +71,7 @@ impl Request {
         }
         // `wait` would close the child's input first, which tells it to give up.
         let _input = child.stdin.take();
-        let status = child.wait().map_err(lost)?;
+        let status = child.wait().map_err(io_error)?;
         if status.success() {
             return Ok(());
         }

@@ -10,17 +10,17 @@ use serde_json::Value;
 use crate::Reporter;
 use crate::cache::{CommitCache, FileState, RepoCache, read_json};
 use crate::repo::Repo;
-use crate::request::{Request, Wanted, is_listed_extra};
+use crate::request::{DownloadRequest, FileSelection, is_listed_extra};
 
 /// These files are not read if there is a `tokenizer.json`, so other clients often leave them out.
 const OTHER_VOCABULARIES: [&str; 3] = ["tokenizer.model", "vocab.json", "merges.txt"];
 /// The most text of file names in one request, which has to fit a command-line argument.
 const MAX_REQUEST_BYTES: usize = 100_000;
 
-pub fn not_cached(repo: &Repo, obstacle: &str) -> Error {
+pub fn not_cached_error(repo: &Repo, offline_reason: &str) -> Error {
     Error::invalid(
         Reason::NotFound,
-        format!("{repo}: is not a folder, and not wholly in the hub's cache while {obstacle}"),
+        format!("{repo}: is not a folder, and not wholly in the hub's cache while {offline_reason}"),
     )
 }
 
@@ -32,13 +32,13 @@ pub struct Snapshot {
 
 /// What a snapshot's small files lack.
 #[derive(Default)]
-struct Gaps {
+struct MissingFiles {
     /// Whether the hub has nothing to add.
-    is_settled: bool,
+    is_resolved: bool,
     /// A file that a run needs, and that is missing or damaged.
-    fatal: Option<(String, FileState)>,
+    required: Option<(String, FileState)>,
     /// Files that would matter if the hub has them, and code that only an export needs.
-    doubts: Vec<String>,
+    uncertain: Vec<String>,
 }
 
 impl Snapshot {
@@ -48,7 +48,7 @@ impl Snapshot {
 
     /// Makes the small files of a model or an adapter present: `config`, those of `others` that exist, and the
     /// tokenizer's.
-    pub fn with_settings(
+    pub fn with_config_files(
         repo: &Repo,
         revision: &str,
         config: &str,
@@ -57,33 +57,38 @@ impl Snapshot {
     ) -> Result<Self> {
         let repo_cache = RepoCache::of(repo);
         let optional: Vec<_> = others.iter().copied().chain(TOKENIZER_FILES).map(str::to_owned).collect();
-        let survey = || -> Result<Option<(Self, Gaps)>> {
+        let inspect_cache = || -> Result<Option<(Self, MissingFiles)>> {
             let Some(commit) = repo_cache.commit_of(revision) else { return Ok(None) };
             let snapshot = Self::at(repo_cache.at_commit(&commit));
-            let gaps = snapshot.gaps(config, &optional, reporter)?;
-            Ok(Some((snapshot, gaps)))
+            let missing = snapshot.missing_files(config, &optional, reporter)?;
+            Ok(Some((snapshot, missing)))
         };
 
-        match (survey()?, repo_cache.download_ban()) {
-            (Some((snapshot, gaps)), _) if gaps.is_settled => return Ok(snapshot),
-            (Some((snapshot, gaps)), Some(ban)) => return snapshot.use_as_it_is(gaps, &ban, reporter),
-            (None, Some(ban)) => return Err(not_cached(repo, &ban)),
+        match (inspect_cache()?, repo_cache.offline_reason()) {
+            (Some((snapshot, missing)), _) if missing.is_resolved => return Ok(snapshot),
+            (Some((snapshot, missing)), Some(offline_reason)) => {
+                return snapshot.use_offline(missing, &offline_reason, reporter);
+            }
+            (None, Some(offline_reason)) => return Err(not_cached_error(repo, &offline_reason)),
             (_, None) => {}
         }
 
-        let wanted =
-            Wanted::Settings { revision: revision.to_owned(), config: config.to_owned(), optional: optional.clone() };
-        let downloaded = Request { repo: repo.clone(), wanted }.run(reporter);
-        match (downloaded, survey()?) {
+        let selection = FileSelection::ConfigFiles {
+            revision: revision.to_owned(),
+            config: config.to_owned(),
+            optional: optional.clone(),
+        };
+        let downloaded = DownloadRequest { repo: repo.clone(), selection }.run(reporter);
+        match (downloaded, inspect_cache()?) {
             (Ok(()), Some((snapshot, _))) => Ok(snapshot),
             (Ok(()), None) => Err(Error::failed(Reason::Hub, format!("{repo}: was removed from the cache meanwhile"))),
-            (Err(failure), Some((snapshot, gaps))) if failure.is_unreachable && gaps.fatal.is_none() => {
+            (Err(failure), Some((snapshot, missing))) if failure.is_unreachable && missing.required.is_none() => {
                 snapshot.is_unreachable.set(true);
-                snapshot.use_as_it_is(gaps, "the hub cannot be reached", reporter)
+                snapshot.use_offline(missing, "the hub cannot be reached", reporter)
             }
             // A cache that another client filled goes on working if, say, its token is no longer set.
-            (Err(failure), Some((snapshot, gaps)))
-                if gaps.fatal.is_none() && gaps.doubts.is_empty() && snapshot.cache.listing.is_none() =>
+            (Err(failure), Some((snapshot, missing)))
+                if missing.required.is_none() && missing.uncertain.is_empty() && snapshot.cache.listing.is_none() =>
             {
                 reporter.notice(format!("{}. The cached files are used as they are", failure.error));
                 Ok(snapshot)
@@ -101,9 +106,9 @@ impl Snapshot {
         }
     }
 
-    fn gaps(&self, config: &str, optional: &[String], reporter: &dyn Reporter) -> Result<Gaps> {
+    fn missing_files(&self, config: &str, optional: &[String], reporter: &dyn Reporter) -> Result<MissingFiles> {
         let cache = &self.cache;
-        let mut gaps = Gaps { is_settled: cache.listing.is_some(), ..Gaps::default() };
+        let mut missing = MissingFiles { is_resolved: cache.listing.is_some(), ..MissingFiles::default() };
         let has_definition = cache.path("tokenizer.json").exists();
         let extras = cache.listing.iter().flatten().filter(|file| is_listed_extra(file));
         for file in [config].into_iter().chain(optional.iter().chain(extras).map(String::as_str)) {
@@ -111,21 +116,23 @@ impl Snapshot {
                 FileState::NotOnHub | FileState::Unknown if file == config => FileState::NotDownloaded,
                 state => state,
             };
-            gaps.is_settled &= state.is_settled();
+            missing.is_resolved &= state.is_resolved();
             match state {
                 FileState::Verified | FileState::Unverified | FileState::NotOnHub => {}
                 FileState::NotDownloaded | FileState::Unknown
                     if has_definition && OTHER_VOCABULARIES.contains(&file) => {}
                 FileState::Unknown if cache.listing.is_some() => {}
-                FileState::Unknown => gaps.doubts.push(file.to_owned()),
-                FileState::NotDownloaded if file.ends_with(".py") => gaps.doubts.push(file.to_owned()),
-                FileState::NotDownloaded | FileState::Damaged => _ = gaps.fatal.get_or_insert((file.to_owned(), state)),
+                FileState::Unknown => missing.uncertain.push(file.to_owned()),
+                FileState::NotDownloaded if file.ends_with(".py") => missing.uncertain.push(file.to_owned()),
+                FileState::NotDownloaded | FileState::Damaged => {
+                    _ = missing.required.get_or_insert((file.to_owned(), state))
+                }
             }
         }
         if cache.listing.is_none() && self.lacks_code(config) {
-            gaps.doubts.push("the .py files that an export carries".to_owned());
+            missing.uncertain.push("the .py files that an export carries".to_owned());
         }
-        Ok(gaps)
+        Ok(missing)
     }
 
     /// Whether `config` names code of the model's own, and the snapshot has none.
@@ -135,46 +142,46 @@ impl Snapshot {
         names_code && !entries.any(|entry| entry.file_name().to_string_lossy().ends_with(".py"))
     }
 
-    fn use_as_it_is(self, gaps: Gaps, obstacle: &str, reporter: &dyn Reporter) -> Result<Self> {
-        if let Some((file, state)) = gaps.fatal {
-            return Err(self.unusable(&file, state, obstacle));
+    fn use_offline(self, missing: MissingFiles, offline_reason: &str, reporter: &dyn Reporter) -> Result<Self> {
+        if let Some((file, state)) = missing.required {
+            return Err(self.unusable_error(&file, state, offline_reason));
         }
-        if !gaps.doubts.is_empty() {
+        if !missing.uncertain.is_empty() {
             reporter.notice(format!(
-                "{}: the hub may have files that the cache lacks, and they are left out while {obstacle}: {}. One run \
+                "{}: the hub may have files that the cache lacks, and they are left out while {offline_reason}: {}. One run \
                  with the hub settles this",
                 self.cache.repo_cache.repo,
-                gaps.doubts.join(", ")
+                missing.uncertain.join(", ")
             ));
         }
         Ok(self)
     }
 
-    fn unusable(&self, file: &str, state: FileState, obstacle: &str) -> Error {
-        let error = not_cached(&self.cache.repo_cache.repo, obstacle);
+    fn unusable_error(&self, file: &str, state: FileState, offline_reason: &str) -> Error {
+        let error = not_cached_error(&self.cache.repo_cache.repo, offline_reason);
         let fault = if state == FileState::Damaged { "does not match its hash" } else { "is missing" };
         let message = format!("{error}: {} {fault}. One run with the hub repairs it", self.cache.path(file).display());
         Error { message, ..error }
     }
 
     /// Why the hub cannot be asked, if it cannot.
-    pub fn obstacle(&self) -> Option<String> {
+    pub fn offline_reason(&self) -> Option<String> {
         let unreachable = || self.is_unreachable.get().then(|| "the hub cannot be reached".to_owned());
-        self.cache.repo_cache.download_ban().or_else(unreachable)
+        self.cache.repo_cache.offline_reason().or_else(unreachable)
     }
 
     /// Makes `file` present and verified if the hub has it. Returns whether it is present.
     pub fn fetch_if_exists(&self, file: &str, reporter: &dyn Reporter) -> Result<bool> {
-        self.download_unsettled(&[file.to_owned()], reporter)?;
+        self.download_unresolved(&[file.to_owned()], reporter)?;
         Ok(self.cache.path(file).exists())
     }
 
     /// Makes all of `files` present and verified.
     pub fn require(&self, files: &[String], reporter: &dyn Reporter) -> Result<()> {
-        self.download_unsettled(files, reporter)?;
+        self.download_unresolved(files, reporter)?;
         let Some(file) = files.iter().find(|file| !self.cache.path(file).exists()) else { return Ok(()) };
-        Err(match self.obstacle() {
-            Some(obstacle) => self.unusable(file, FileState::NotDownloaded, &obstacle),
+        Err(match self.offline_reason() {
+            Some(offline_reason) => self.unusable_error(file, FileState::NotDownloaded, &offline_reason),
             None => {
                 Error::invalid(Reason::NotFound, format!("{}: the hub has no file {file}", self.cache.repo_cache.repo))
             }
@@ -183,27 +190,27 @@ impl Snapshot {
 
     /// Downloads those of `files` that are not settled. If the hub cannot be asked, a file that is known to be missing
     /// or damaged is an error.
-    fn download_unsettled(&self, files: &[String], reporter: &dyn Reporter) -> Result<()> {
-        let mut unsettled = Vec::new();
-        let mut fatal = None;
+    fn download_unresolved(&self, files: &[String], reporter: &dyn Reporter) -> Result<()> {
+        let mut unresolved = Vec::new();
+        let mut required = None;
         for file in files {
             let state = self.cache.inspect(file, reporter)?;
-            if !state.is_settled() {
-                unsettled.push(file.clone());
+            if !state.is_resolved() {
+                unresolved.push(file.clone());
             }
             if matches!(state, FileState::NotDownloaded | FileState::Damaged) {
-                fatal.get_or_insert((file, state));
+                required.get_or_insert((file, state));
             }
         }
-        if let Some(obstacle) = self.obstacle() {
-            return fatal.map_or(Ok(()), |(file, state)| Err(self.unusable(file, state, &obstacle)));
+        if let Some(offline_reason) = self.offline_reason() {
+            return required.map_or(Ok(()), |(file, state)| Err(self.unusable_error(file, state, &offline_reason)));
         }
-        let longest = unsettled.iter().map(String::len).max().unwrap_or_default();
-        for batch in unsettled.chunks((MAX_REQUEST_BYTES / (longest + 3)).max(1)) {
-            let wanted = Wanted::Files { commit: self.cache.commit.clone(), files: batch.to_vec() };
-            match (Request { repo: self.cache.repo_cache.repo.clone(), wanted }).run(reporter) {
+        let longest = unresolved.iter().map(String::len).max().unwrap_or_default();
+        for batch in unresolved.chunks((MAX_REQUEST_BYTES / (longest + 3)).max(1)) {
+            let selection = FileSelection::Files { commit: self.cache.commit.clone(), files: batch.to_vec() };
+            match (DownloadRequest { repo: self.cache.repo_cache.repo.clone(), selection }).run(reporter) {
                 Ok(()) => {}
-                Err(failure) if failure.is_unreachable && fatal.is_none() => {
+                Err(failure) if failure.is_unreachable && required.is_none() => {
                     self.is_unreachable.set(true);
                     break;
                 }

@@ -12,15 +12,15 @@ use reqwest::{Response, StatusCode};
 use crate::Reporter;
 use crate::cache::{CommitCache, RepoCache, remove_if_present};
 use crate::checksum::Checksum;
-use crate::client::{Client, Failure, FileMetadata, text};
-use crate::progress::Progress;
+use crate::client::{AttemptError, Client, FileMetadata, header_text};
+use crate::progress::FileProgress;
 
 /// A download leaves this much of the disk to other work, or a fiftieth of a small disk.
 const DISK_RESERVE: Bytes = Bytes::mib(256);
 const CHECK_DISK_EVERY: Bytes = Bytes::mib(8);
 const TRY_LOCK_EVERY: Duration = Duration::from_millis(200);
 /// The first attempt may have continued a bad partial file, so a wrong hash earns one more from the start.
-const WHOLE_ATTEMPTS: usize = 2;
+const MAX_FULL_DOWNLOADS: usize = 2;
 
 /// Refuses to download `needed` more bytes if they would fill the cache's disk.
 pub fn check_disk(cache: &RepoCache, needed: Bytes) -> Result<()> {
@@ -41,7 +41,7 @@ pub fn check_disk(cache: &RepoCache, needed: Bytes) -> Result<()> {
     Err(Error::failed(Reason::DiskFull, message))
 }
 
-fn size_of(path: &Path) -> Option<Bytes> {
+fn file_size(path: &Path) -> Option<Bytes> {
     fs::metadata(path).ok().map(|metadata| Bytes(metadata.len()))
 }
 
@@ -58,23 +58,23 @@ impl Transfer<'_> {
     pub fn remaining(&self) -> Bytes {
         let FileMetadata { etag, size, .. } = &self.metadata;
         let blobs = &self.cache.repo_cache;
-        *size - size_of(&blobs.blob(etag)).or_else(|| size_of(&blobs.partial_blob(etag))).unwrap_or_default()
+        *size - file_size(&blobs.blob(etag)).or_else(|| file_size(&blobs.partial_blob(etag))).unwrap_or_default()
     }
 
     /// Whether the file at `path` has the size that the hub gave, and the hash if the hub gave one.
     pub fn is_intact(&self, path: &Path) -> Result<bool> {
-        if size_of(path) != Some(self.metadata.size) {
+        if file_size(path) != Some(self.metadata.size) {
             return Ok(false);
         }
         let Some(checksum) = Checksum::of_etag(&self.metadata.etag) else { return Ok(true) };
-        let mut progress = Progress::new(self.reporter, format!("checking {}", self.label()), Bytes::ZERO);
+        let mut progress = FileProgress::new(self.reporter, format!("checking {}", self.label()), Bytes::ZERO);
         checksum
             .matches(path, || progress.report_if_due(Bytes::ZERO))
             .map_err(|cause| Error::io(path.display(), &cause))
     }
 
-    /// Downloads the file and links it into its snapshot. Later transfers of the same download need `later` bytes.
-    pub fn run(&self, later: Bytes) -> Result<()> {
+    /// Downloads the file and links it into its snapshot. Later transfers of the same download need `queued_bytes` bytes.
+    pub fn run(&self, queued_bytes: Bytes) -> Result<()> {
         let etag = &self.metadata.etag;
         let _lock = self.lock()?;
         // Another process or another commit may have brought the blob, and an older client may have poisoned it.
@@ -82,7 +82,7 @@ impl Transfer<'_> {
         if !self.is_intact(&blob)? {
             remove_if_present(&blob)?;
             let partial = self.cache.repo_cache.partial_blob(etag);
-            let downloaded = self.download(&partial, later);
+            let downloaded = self.download(&partial, queued_bytes);
             if downloaded.as_ref().is_err_and(|error| error.reason == Reason::DiskFull) {
                 remove_if_present(&partial)?;
             }
@@ -98,17 +98,17 @@ impl Transfer<'_> {
 
     fn lock(&self) -> Result<File> {
         let lock = self.cache.repo_cache.open_lock(&self.metadata.etag)?;
-        let mut progress = Progress::new(self.reporter, format!("waiting for {}", self.label()), Bytes::ZERO);
-        let mut has_told = false;
+        let mut progress = FileProgress::new(self.reporter, format!("waiting for {}", self.label()), Bytes::ZERO);
+        let mut has_notified = false;
         loop {
             match lock.try_lock() {
                 Ok(()) => return Ok(lock),
                 Err(TryLockError::Error(cause)) => return Err(Error::io(format!("locking {}", self.label()), &cause)),
                 Err(TryLockError::WouldBlock) => {}
             }
-            if !has_told {
+            if !has_notified {
                 self.reporter.notice(format!("waiting for another process that is downloading {}", self.label()));
-                has_told = true;
+                has_notified = true;
             }
             progress.report(Bytes::ZERO);
             std::thread::sleep(TRY_LOCK_EVERY);
@@ -116,18 +116,18 @@ impl Transfer<'_> {
     }
 
     /// Fills the file at `path`, going on from what it holds, until it is intact and on the disk.
-    fn download(&self, path: &Path, later: Bytes) -> Result<()> {
+    fn download(&self, path: &Path, queued_bytes: Bytes) -> Result<()> {
         // Without a hash, nothing could show that an earlier run's bytes are the right ones.
         if Checksum::of_etag(&self.metadata.etag).is_none() {
             remove_if_present(path)?;
         }
-        for _ in 0..WHOLE_ATTEMPTS {
+        for _ in 0..MAX_FULL_DOWNLOADS {
             let mut partial = PartialFile::open(path)?;
             let mut furthest = partial.len;
             while partial.len < self.metadata.size {
                 // A connection that got further than any before it uses up no retry, however it ended.
-                self.client.retrying(self.file, || match self.append(&mut partial, later) {
-                    Err(Failure::Transient { retry_after: None, .. }) if partial.len > furthest => Ok(()),
+                self.client.with_retries(self.file, || match self.append(&mut partial, queued_bytes) {
+                    Err(AttemptError::Transient { retry_after: None, .. }) if partial.len > furthest => Ok(()),
                     result => result,
                 })?;
                 furthest = partial.len;
@@ -142,41 +142,41 @@ impl Transfer<'_> {
     }
 
     /// Makes one request for the rest of the file, and appends what arrives.
-    fn append(&self, partial: &mut PartialFile, later: Bytes) -> Result<(), Failure> {
+    fn append(&self, partial: &mut PartialFile, queued_bytes: Bytes) -> Result<(), AttemptError> {
         let size = self.metadata.size;
         let mut response = self.client.get_file(&self.cache.commit, self.file, partial.len)?;
         if [StatusCode::PARTIAL_CONTENT, StatusCode::RANGE_NOT_SATISFIABLE].contains(&response.status()) {
             if range_start(&response) != Some(partial.len) {
                 partial.clear()?;
-                return Err(Failure::transient("the hub did not send the part of the file that was asked for"));
+                return Err(AttemptError::transient("the hub did not send the part of the file that was asked for"));
             }
         } else if let Some(length) = response.content_length().map(Bytes).filter(|length| *length != size) {
-            return Err(Failure::transient(format!("the hub sent {} bytes for a file of {}", length.0, size.0)));
+            return Err(AttemptError::transient(format!("the hub sent {} bytes for a file of {}", length.0, size.0)));
         } else {
             // A server that ignores Range sends the file from its start.
             partial.clear()?;
         }
 
-        let mut progress = Progress::new(self.reporter, self.label(), size);
+        let mut progress = FileProgress::new(self.reporter, self.label(), size);
         progress.report(partial.len);
         let mut disk_checked_at = partial.len;
         let mut write = |chunk: &[u8]| {
             if partial.len + Bytes::from(chunk.len()) > size {
                 partial.clear()?;
-                return Err(Failure::transient(format!("the hub sent more than the file's {} bytes", size.0)));
+                return Err(AttemptError::transient(format!("the hub sent more than the file's {} bytes", size.0)));
             }
             partial.append(chunk)?;
             progress.report_if_due(partial.len);
             // Other downloads and jobs may be taking the space that was free at the start.
             if partial.len - disk_checked_at >= CHECK_DISK_EVERY {
                 disk_checked_at = partial.len;
-                check_disk(&self.cache.repo_cache, size - partial.len + later)?;
+                check_disk(&self.cache.repo_cache, size - partial.len + queued_bytes)?;
             }
             Ok(())
         };
         while self.client.read_chunk(&mut response, &mut write)? {}
         if partial.len < size {
-            return Err(Failure::transient(format!("the hub sent only {} of {} bytes", partial.len.0, size.0)));
+            return Err(AttemptError::transient(format!("the hub sent only {} of {} bytes", partial.len.0, size.0)));
         }
         Ok(())
     }
@@ -184,7 +184,7 @@ impl Transfer<'_> {
 
 /// The first number in `Content-Range: bytes 100-199/200`.
 fn range_start(response: &Response) -> Option<Bytes> {
-    let range = text(response.headers(), CONTENT_RANGE.as_str())?.strip_prefix("bytes ")?;
+    let range = header_text(response.headers(), CONTENT_RANGE.as_str())?.strip_prefix("bytes ")?;
     range.split_once('-')?.0.parse().ok().map(Bytes)
 }
 
@@ -196,9 +196,9 @@ struct PartialFile<'a> {
 
 impl<'a> PartialFile<'a> {
     fn open(path: &'a Path) -> Result<Self> {
-        let located = |cause| Error::io(path.display(), &cause);
-        let file = File::options().create(true).append(true).open(path).map_err(located)?;
-        let len = Bytes(file.metadata().map_err(located)?.len());
+        let io_error = |cause| Error::io(path.display(), &cause);
+        let file = File::options().create(true).append(true).open(path).map_err(io_error)?;
+        let len = Bytes(file.metadata().map_err(io_error)?.len());
         Ok(Self { path, file, len })
     }
 

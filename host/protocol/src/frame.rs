@@ -7,39 +7,44 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// The longest frame body. A sequence of the largest `cutoff_len` fits, with its weights.
-const MAX_BODY: usize = 32 << 20;
-const FLOATS: u32 = 1 << 31;
+const MAX_BODY_BYTES: usize = 32 << 20;
+const F32_BODY_FLAG: u32 = 1 << 31;
 
 pub trait Message: Serialize + DeserializeOwned {
-    fn floats(&self) -> Option<&[u8]>;
-    fn of_floats(bytes: Vec<u8>) -> Self;
+    fn f32_bytes(&self) -> Option<&[u8]>;
+    fn from_f32_bytes(bytes: Vec<u8>) -> Self;
 }
 
 pub fn encode(message: &impl Message) -> io::Result<Vec<u8>> {
     let mut frame = vec![0; 4];
-    match message.floats() {
+    match message.f32_bytes() {
         Some(bytes) => frame.extend(bytes),
         None => serde_json::to_writer(&mut frame, message)?,
     }
-    let header = (within_limit(frame.len() - 4)? as u32 | message.floats().map_or(0, |_| FLOATS)).to_le_bytes();
+    let header =
+        (check_body_len(frame.len() - 4)? as u32 | message.f32_bytes().map_or(0, |_| F32_BODY_FLAG)).to_le_bytes();
     frame[..4].copy_from_slice(&header);
     Ok(frame)
 }
 
-fn within_limit(len: usize) -> io::Result<usize> {
+fn check_body_len(len: usize) -> io::Result<usize> {
     match len {
-        ..=MAX_BODY => Ok(len),
+        ..=MAX_BODY_BYTES => Ok(len),
         _ => Err(io::Error::new(io::ErrorKind::InvalidData, format!("a frame of {len} bytes is too long"))),
     }
 }
 
 /// The length of the body that follows `header`.
 pub fn body_len(header: [u8; 4]) -> io::Result<usize> {
-    within_limit((u32::from_le_bytes(header) & !FLOATS) as usize)
+    check_body_len((u32::from_le_bytes(header) & !F32_BODY_FLAG) as usize)
 }
 
 pub fn decode<T: Message>(header: [u8; 4], body: Vec<u8>) -> io::Result<T> {
-    if u32::from_le_bytes(header) & FLOATS == 0 { Ok(serde_json::from_slice(&body)?) } else { Ok(T::of_floats(body)) }
+    if u32::from_le_bytes(header) & F32_BODY_FLAG == 0 {
+        Ok(serde_json::from_slice(&body)?)
+    } else {
+        Ok(T::from_f32_bytes(body))
+    }
 }
 
 /// Blocks until a whole frame has arrived.

@@ -127,20 +127,20 @@ pub enum FromWorker {
     AllReduce(Vec<u8>),
 }
 
-macro_rules! carries_floats {
+macro_rules! impl_message {
     ($($kind:ty),*) => {$(
         impl Message for $kind {
-            fn floats(&self) -> Option<&[u8]> {
+            fn f32_bytes(&self) -> Option<&[u8]> {
                 if let Self::AllReduce(bytes) = self { Some(bytes) } else { None }
             }
 
-            fn of_floats(bytes: Vec<u8>) -> Self {
+            fn from_f32_bytes(bytes: Vec<u8>) -> Self {
                 Self::AllReduce(bytes)
             }
         }
     )*};
 }
-carries_floats!(ToWorker, FromWorker);
+impl_message!(ToWorker, FromWorker);
 
 /// What a run shows while it works.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -54,7 +54,7 @@ pub struct Error {
 
 impl Error {
     pub fn new(code: ErrorCode, reason: Reason, message: impl Into<String>) -> Self {
-        Self { code, reason, message: shortened(message.into()), checkpoint: None, index: None, shortfall: None }
+        Self { code, reason, message: elide_middle(message.into()), checkpoint: None, index: None, shortfall: None }
     }
 
     pub fn invalid(reason: Reason, message: impl Into<String>) -> Self {
@@ -108,13 +108,13 @@ impl Error {
 
     /// Puts `place` in front of the message.
     pub fn at(mut self, place: impl fmt::Display) -> Self {
-        self.message = shortened(format!("{place}: {}", self.message));
+        self.message = elide_middle(format!("{place}: {}", self.message));
         self
     }
 }
 
 /// Messages quote users' input, which can be huge. The ends hold the place and the remedy.
-fn shortened(mut message: String) -> String {
+fn elide_middle(mut message: String) -> String {
     const KEPT_AT_EACH_END: usize = 1000;
     if message.len() > 3 * KEPT_AT_EACH_END {
         let start = message.floor_char_boundary(KEPT_AT_EACH_END);

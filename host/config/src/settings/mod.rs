@@ -71,10 +71,10 @@ impl Settings {
                 "the schema of LLaMA-Factory's v1 trainer is not supported; use the usual keys",
             ));
         }
-        let keys::Verdict { mut refusals, notices } = keys::judge(&keys);
+        let keys::KeyCheck { mut refusals, notices } = keys::check_keys(&keys);
         // Each key with a wrong value is noted and taken out, so that the next attempt finds the next one.
         loop {
-            let error = match Self::read_honoured(&mut Fields(keys.clone()), notices.clone()) {
+            let error = match Self::read_supported(&mut Fields(keys.clone()), notices.clone()) {
                 Ok(settings) if refusals.is_empty() => return Ok(settings),
                 Ok(_) => break,
                 Err(error) => error,
@@ -93,10 +93,10 @@ impl Settings {
             // Another method has keys of its own, so the method is named before them.
             refusals.insert(if key == "finetuning_type" { 0 } else { refusals.len() }, error);
         }
-        Err(all_at_once(&refusals))
+        Err(combine_errors(&refusals))
     }
 
-    fn read_honoured(fields: &mut Fields, mut notices: Vec<String>) -> Result<Self> {
+    fn read_supported(fields: &mut Fields, mut notices: Vec<String>) -> Result<Self> {
         fields.choice("finetuning_type", &[("lora", ())])?;
         notices.extend(overridden::notices(&fields.0));
         let train = TrainSettings::read(fields)?;
@@ -156,7 +156,7 @@ impl Settings {
 }
 
 /// Joins the refusals of one config into one error, which has the reason of the first.
-fn all_at_once(refusals: &[Error]) -> Error {
+fn combine_errors(refusals: &[Error]) -> Error {
     if let [only] = refusals {
         return only.clone();
     }
@@ -275,9 +275,9 @@ mod tests {
 
     #[test]
     fn keys_that_do_nothing_change_nothing() {
-        let idle = "ddp_backend: nccl\nuse_dora: False\nval_size: 0.0\neval_strategy: no\n\
+        let noop = "ddp_backend: nccl\nuse_dora: False\nval_size: 0.0\neval_strategy: no\n\
                     resume_from_checkpoint: null\nreport_to: [none]\nlr_scheduler_kwargs: {}";
-        assert_eq!(parse(idle).unwrap(), parse("").unwrap());
+        assert_eq!(parse(noop).unwrap(), parse("").unwrap());
     }
 
     #[test]

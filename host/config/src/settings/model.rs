@@ -4,7 +4,7 @@ use fthost_types::{Error, Offload, Reason, Result};
 
 use crate::fields::Fields;
 
-const MAX_RANK: i64 = 4096;
+const MAX_LORA_RANK: i64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
@@ -105,7 +105,7 @@ impl LoraSettings {
     pub(super) fn read(fields: &mut Fields) -> Result<Self> {
         let targets = |names: Vec<String>| if names == ["all"] { LoraTargets::All } else { LoraTargets::Named(names) };
         Ok(Self {
-            rank: fields.whole("lora_rank", 1..=MAX_RANK)?,
+            rank: fields.whole("lora_rank", 1..=MAX_LORA_RANK)?,
             alpha: fields.positive("lora_alpha")?,
             dropout: fields.fraction("lora_dropout")?,
             targets: fields.names("lora_target")?.map(targets),

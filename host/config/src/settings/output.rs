@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::MAX_COUNT;
 use crate::fields::{Fields, as_flag, as_text};
 
-const USUAL_INTERVAL: Interval = Interval::Steps(500);
+const DEFAULT_INTERVAL: Interval = Interval::Steps(500);
 
 /// How often something happens.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,7 +64,7 @@ impl Interval {
 
 impl OutputSettings {
     pub(super) fn read(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Self> {
-        let every = Interval::read(fields, "logging_steps")?.unwrap_or(USUAL_INTERVAL);
+        let every = Interval::read(fields, "logging_steps")?.unwrap_or(DEFAULT_INTERVAL);
         let strategies = [("steps", every), ("epoch", Interval::Epoch), ("no", Interval::Never)];
         let dir = PathBuf::from(fields.name("output_dir")?.unwrap_or_else(|| "trainer_output".to_owned()));
 
@@ -94,7 +94,7 @@ impl OutputSettings {
 impl SaveSettings {
     pub(super) fn read(fields: &mut Fields, evaluation: Interval, notices: &mut Vec<String>) -> Result<Self> {
         let given = Interval::read(fields, "save_steps")?;
-        let steps = given.unwrap_or(USUAL_INTERVAL);
+        let steps = given.unwrap_or(DEFAULT_INTERVAL);
         let strategies =
             [("steps", Some(steps)), ("epoch", Some(Interval::Epoch)), ("no", Some(Interval::Never)), ("best", None)];
         let every = fields.choice("save_strategy", &strategies)?.unwrap_or(Some(steps));

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::fields::{Fields, as_number};
 
 /// Each type, with the arguments that it takes.
-const TYPES: [(&str, &[&str]); 10] = [
+const SCHEDULES: [(&str, &[&str]); 10] = [
     ("linear", &[]),
     ("cosine", &["num_cycles"]),
     ("constant", &[]),
@@ -55,13 +55,14 @@ fn cosine(turns: f64) -> f64 {
 }
 
 /// Maps `factor` from 0..1 to `floor`..1.
-fn above(floor: f64, factor: f64) -> f64 {
+fn with_floor(floor: f64, factor: f64) -> f64 {
     factor * (1.0 - floor) + floor
 }
 
 impl Scheduler {
     pub(super) fn read(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Self> {
-        let (name, known) = fields.choice("lr_scheduler_type", &TYPES.map(|kind| (kind.0, kind)))?.unwrap_or(TYPES[0]);
+        let (name, known) =
+            fields.choice("lr_scheduler_type", &SCHEDULES.map(|kind| (kind.0, kind)))?.unwrap_or(SCHEDULES[0]);
         let given =
             fields.take("lr_scheduler_kwargs", "a mapping such as {\"num_cycles\": 1}", |value| match value {
                 Value::String(json) => serde_json::from_str(json).ok(),
@@ -69,22 +70,22 @@ impl Scheduler {
             })?;
 
         let mut arguments = BTreeMap::new();
-        let mut complaints = Vec::new();
+        let mut problems = Vec::new();
         for (key, value) in given.unwrap_or_default() {
             let is_default = value.is_null() || (key == "last_epoch" && value == -1);
             if !is_default {
                 match read_argument(name, known, &key, &value) {
                     Ok(argument) => _ = arguments.insert(key, argument),
-                    Err(complaint) => complaints.push(complaint),
+                    Err(problem) => problems.push(problem),
                 }
             }
         }
         let has = |key: &str| arguments.contains_key(key);
-        if complaints.is_empty() && known.contains(&"min_lr") && has("min_lr") == has("min_lr_rate") {
-            complaints.push(format!("{name} needs one of min_lr and min_lr_rate"));
+        if problems.is_empty() && known.contains(&"min_lr") && has("min_lr") == has("min_lr_rate") {
+            problems.push(format!("{name} needs one of min_lr and min_lr_rate"));
         }
-        if !complaints.is_empty() {
-            return Err(Error::invalid(Reason::BadValue, format!("lr_scheduler_kwargs: {}", complaints.join("; "))));
+        if !problems.is_empty() {
+            return Err(Error::invalid(Reason::BadValue, format!("lr_scheduler_kwargs: {}", problems.join("; "))));
         }
         if has("num_decay_steps") && !has("num_stable_steps") {
             notices.push(
@@ -104,58 +105,59 @@ impl Scheduler {
         self.arguments.get(key).and_then(Value::as_str)
     }
 
-    /// The share of `rate` that the step after `done` steps gets, of `total` steps in all.
-    pub fn factor(&self, rate: f64, done: u64, warmup: u64, total: u64) -> f64 {
-        let since_warmup = done.saturating_sub(warmup) as f64;
-        let decay_steps = total.saturating_sub(warmup).max(1) as f64;
+    /// The share of `peak_lr` that the step after `step` steps gets, of `total_steps` steps in all.
+    pub fn factor(&self, peak_lr: f64, step: u64, warmup_steps: u64, total_steps: u64) -> f64 {
+        let since_warmup = step.saturating_sub(warmup_steps) as f64;
+        let decay_steps = total_steps.saturating_sub(warmup_steps).max(1) as f64;
         let progress = since_warmup / decay_steps;
-        let share_of_rate = |key: &str, usual: f64| self.number(key).unwrap_or(usual) / rate.max(f64::MIN_POSITIVE);
-        let floor = self.number("min_lr_rate").unwrap_or(share_of_rate("min_lr", 0.0));
+        let ratio_to_peak =
+            |key: &str, default: f64| self.number(key).unwrap_or(default) / peak_lr.max(f64::MIN_POSITIVE);
+        let floor = self.number("min_lr_rate").unwrap_or(ratio_to_peak("min_lr", 0.0));
         let cycles = self.number("num_cycles");
         match self.name {
             "constant" => 1.0,
-            "warmup_stable_decay" => self.warmup_stable_decay(done, warmup, total),
+            "warmup_stable_decay" => self.warmup_stable_decay(step, warmup_steps, total_steps),
             // This schedule counts steps from 1, so that its first step has a rate above 0.
-            "cosine_warmup_with_min_lr" if done < warmup => match self.number("warmup_lr_rate") {
-                Some(first) => above(first, done as f64 / (warmup - 1).max(1) as f64),
-                None => (done + 1) as f64 / warmup as f64,
+            "cosine_warmup_with_min_lr" if step < warmup_steps => match self.number("warmup_lr_rate") {
+                Some(first) => with_floor(first, step as f64 / (warmup_steps - 1).max(1) as f64),
+                None => (step + 1) as f64 / warmup_steps as f64,
             },
             "cosine_warmup_with_min_lr" => {
-                above(floor, cosine(cycles.unwrap_or(0.5) * (since_warmup + 1.0) / decay_steps))
+                with_floor(floor, cosine(cycles.unwrap_or(0.5) * (since_warmup + 1.0) / decay_steps))
             }
-            _ if done < warmup => done as f64 / warmup as f64,
+            _ if step < warmup_steps => step as f64 / warmup_steps as f64,
             "linear" => 1.0 - progress,
-            "cosine" | "cosine_with_min_lr" => above(floor, cosine(cycles.unwrap_or(0.5) * progress)),
+            "cosine" | "cosine_with_min_lr" => with_floor(floor, cosine(cycles.unwrap_or(0.5) * progress)),
             "cosine_with_restarts" => cosine((cycles.unwrap_or(1.0) * progress).fract() / 2.0),
             "polynomial" => {
-                above(share_of_rate("lr_end", 1e-7), (1.0 - progress).powf(self.number("power").unwrap_or(1.0)))
+                with_floor(ratio_to_peak("lr_end", 1e-7), (1.0 - progress).powf(self.number("power").unwrap_or(1.0)))
             }
             "inverse_sqrt" => {
-                let usual = if warmup == 0 { 10_000.0 } else { warmup as f64 };
-                let timescale = self.number("timescale").unwrap_or(usual).max(1.0);
+                let default = if warmup_steps == 0 { 10_000.0 } else { warmup_steps as f64 };
+                let timescale = self.number("timescale").unwrap_or(default).max(1.0);
                 (timescale / (since_warmup + timescale)).sqrt()
             }
             _ => 1.0,
         }
     }
 
-    fn warmup_stable_decay(&self, done: u64, warmup: u64, total: u64) -> f64 {
+    fn warmup_stable_decay(&self, step: u64, warmup_steps: u64, total_steps: u64) -> f64 {
         let floor = self.number("min_lr_ratio").unwrap_or(0.0);
-        if done < warmup {
-            let progress = done as f64 / warmup as f64;
+        if step < warmup_steps {
+            let progress = step as f64 / warmup_steps as f64;
             let risen = match self.curve("warmup_type") {
                 Some("cosine") => 1.0 - cosine(progress / 2.0),
                 Some("1-sqrt") => 1.0 - (1.0 - progress).sqrt(),
                 _ => progress,
             };
-            return above(floor, risen);
+            return with_floor(floor, risen);
         }
 
         // transformers requires `num_decay_steps`. Without it, LLaMA-Factory decays for two thirds of the rest.
-        let rest = total.saturating_sub(warmup);
+        let rest = total_steps.saturating_sub(warmup_steps);
         let decay_steps = self.number("num_decay_steps").unwrap_or((rest - rest / 3) as f64);
         let stable_steps = self.number("num_stable_steps").unwrap_or(rest as f64 - decay_steps);
-        let decayed = (done - warmup) as f64 - stable_steps;
+        let decayed = (step - warmup_steps) as f64 - stable_steps;
         if decayed < 0.0 {
             return 1.0;
         } else if decayed >= decay_steps {
@@ -167,6 +169,6 @@ impl Scheduler {
             Some("1-sqrt") => 1.0 - progress.sqrt(),
             _ => cosine(self.number("num_cycles").unwrap_or(0.5) * progress),
         };
-        above(floor, left)
+        with_floor(floor, left)
     }
 }

@@ -5,7 +5,7 @@ use fthost_types::{AdamWConfig, Error, Reason, Result};
 use super::{MAX_COUNT, Scheduler};
 use crate::fields::Fields;
 
-const MAX_BATCH: i64 = 1 << 20;
+const MAX_BATCH_ROWS: i64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Length {
@@ -64,8 +64,8 @@ impl TrainSettings {
         let data_seed = fields.whole("data_seed", seeds)?.unwrap_or(seed);
         let settings = Self {
             do_train: fields.switch("do_train")?,
-            per_device_batch_size: fields.whole("per_device_train_batch_size", 1..=MAX_BATCH)?.unwrap_or(8),
-            gradient_accumulation_steps: fields.whole("gradient_accumulation_steps", 1..=MAX_BATCH)?.unwrap_or(1),
+            per_device_batch_size: fields.whole("per_device_train_batch_size", 1..=MAX_BATCH_ROWS)?.unwrap_or(8),
+            gradient_accumulation_steps: fields.whole("gradient_accumulation_steps", 1..=MAX_BATCH_ROWS)?.unwrap_or(1),
             devices: 1,
             ddp_timeout: Duration::from_secs(fields.whole("ddp_timeout", 1..=MAX_COUNT)?.unwrap_or(1800)),
             length,
@@ -73,11 +73,11 @@ impl TrainSettings {
             seed,
             shuffle_seed: (!fields.flag("disable_shuffling")?).then_some(data_seed),
         };
-        if settings.rows_per_step() > MAX_BATCH.unsigned_abs() {
+        if settings.rows_per_step() > MAX_BATCH_ROWS.unsigned_abs() {
             let keys = "per_device_train_batch_size × gradient_accumulation_steps";
             return Err(Error::invalid(
                 Reason::BadValue,
-                format!("{keys} is more than the limit of {MAX_BATCH} rows in a step"),
+                format!("{keys} is more than the limit of {MAX_BATCH_ROWS} rows in a step"),
             ));
         }
         Ok(settings)

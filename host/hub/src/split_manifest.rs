@@ -15,13 +15,13 @@ use crate::repo::{is_safe_name, is_safe_path};
 const UNVERSIONED: u64 = 0;
 
 #[derive(Serialize, Deserialize)]
-pub struct Receipt {
+pub struct SplitManifest {
     format_version: u64,
     pub commit: String,
     pub files: Vec<String>,
 }
 
-impl Receipt {
+impl SplitManifest {
     pub fn new(commit: String, files: Vec<String>) -> Self {
         Self { format_version: FORMAT_VERSION, commit, files }
     }
@@ -31,8 +31,8 @@ impl Receipt {
             let (commit, files) = read_json(&cache.folder.join(format!("fthost-{}.json", key(dataset))))?;
             Some(Self { format_version: UNVERSIONED, commit, files })
         };
-        let receipt = read_json(&path(cache, dataset)).filter(Self::is_current).or_else(unversioned)?;
-        (is_safe_name(&receipt.commit) && receipt.files.iter().all(|file| is_safe_path(file))).then_some(receipt)
+        let manifest = read_json(&path(cache, dataset)).filter(Self::is_current).or_else(unversioned)?;
+        (is_safe_name(&manifest.commit) && manifest.files.iter().all(|file| is_safe_path(file))).then_some(manifest)
     }
 
     /// Whether its files were chosen by today's rules.

@@ -1,55 +1,69 @@
-//! Framing on a worker's standard input and output: a little-endian `u32` length, then JSON. If the length's top bit is
-//! set, the body is little-endian f32 instead.
+//! The wire format of messages on a worker's standard input and output.
+//!
+//! A frame is a header and a body. The header is the body's length in bytes, as a little-endian `u32`, and the body is
+//! JSON. If the header's top bit is set, the body is little-endian f32 values instead, which is how an all-reduce
+//! travels.
 
 use std::io::{self, Read};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The longest frame body. A sequence of the largest `cutoff_len` fits, with its weights.
+/// The longest frame body. It holds a sequence of the largest `cutoff_len`, with its weights.
 const MAX_BODY_BYTES: usize = 32 << 20;
+/// The bit of the header that marks a body of f32 values.
 const F32_BODY_FLAG: u32 = 1 << 31;
+const HEADER_BYTES: usize = 4;
 
+/// A type that frames can carry.
 pub trait Message: Serialize + DeserializeOwned {
+    /// Returns the body of a message that travels as raw f32 values, or `None` for one that travels as JSON.
     fn f32_bytes(&self) -> Option<&[u8]>;
+
+    /// Creates the message for a body of raw f32 values.
     fn from_f32_bytes(bytes: Vec<u8>) -> Self;
 }
 
+/// Returns the whole frame for `message`, header included.
 pub fn encode(message: &impl Message) -> io::Result<Vec<u8>> {
-    let mut frame = vec![0; 4];
-    match message.f32_bytes() {
-        Some(bytes) => frame.extend(bytes),
-        None => serde_json::to_writer(&mut frame, message)?,
-    }
-    let header =
-        (check_body_len(frame.len() - 4)? as u32 | message.f32_bytes().map_or(0, |_| F32_BODY_FLAG)).to_le_bytes();
-    frame[..4].copy_from_slice(&header);
+    let mut frame = vec![0; HEADER_BYTES];
+    let flag = if let Some(bytes) = message.f32_bytes() {
+        frame.extend(bytes);
+        F32_BODY_FLAG
+    } else {
+        serde_json::to_writer(&mut frame, message)?;
+        0
+    };
+    let len = frame.len() - HEADER_BYTES;
+    check_body_len(len)?;
+    let header = len as u32 | flag;
+    frame[..HEADER_BYTES].copy_from_slice(&header.to_le_bytes());
     Ok(frame)
 }
 
-fn check_body_len(len: usize) -> io::Result<usize> {
-    match len {
-        ..=MAX_BODY_BYTES => Ok(len),
-        _ => Err(io::Error::new(io::ErrorKind::InvalidData, format!("a frame of {len} bytes is too long"))),
+fn check_body_len(len: usize) -> io::Result<()> {
+    if len > MAX_BODY_BYTES {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("a frame of {len} bytes is too long")));
     }
+    Ok(())
 }
 
-/// The length of the body that follows `header`.
-pub fn body_len(header: [u8; 4]) -> io::Result<usize> {
-    check_body_len((u32::from_le_bytes(header) & !F32_BODY_FLAG) as usize)
+/// Returns the length in bytes of the body that follows `header`. A length above the limit is an error.
+pub fn body_len(header: [u8; HEADER_BYTES]) -> io::Result<usize> {
+    let len = (u32::from_le_bytes(header) & !F32_BODY_FLAG) as usize;
+    check_body_len(len)?;
+    Ok(len)
 }
 
-pub fn decode<T: Message>(header: [u8; 4], body: Vec<u8>) -> io::Result<T> {
-    if u32::from_le_bytes(header) & F32_BODY_FLAG == 0 {
-        Ok(serde_json::from_slice(&body)?)
-    } else {
-        Ok(T::from_f32_bytes(body))
-    }
+/// Returns the message in the frame with this `header` and `body`.
+pub fn decode<T: Message>(header: [u8; HEADER_BYTES], body: Vec<u8>) -> io::Result<T> {
+    let is_json = u32::from_le_bytes(header) & F32_BODY_FLAG == 0;
+    if is_json { Ok(serde_json::from_slice(&body)?) } else { Ok(T::from_f32_bytes(body)) }
 }
 
-/// Blocks until a whole frame has arrived.
+/// Reads one message, and blocks until its whole frame has arrived.
 pub fn read<T: Message>(input: &mut impl Read) -> io::Result<T> {
-    let mut header = [0; 4];
+    let mut header = [0; HEADER_BYTES];
     input.read_exact(&mut header)?;
     let mut body = vec![0; body_len(header)?];
     input.read_exact(&mut body)?;
@@ -58,9 +72,10 @@ pub fn read<T: Message>(input: &mut impl Read) -> io::Result<T> {
 
 #[cfg(test)]
 mod tests {
+    use fthost_types::{Error, Reason};
+
     use super::*;
     use crate::FromWorker;
-    use fthost_types::{Error, Reason};
 
     #[test]
     fn messages_survive_the_pipe() {

@@ -1,9 +1,11 @@
-//! Field names here are JSON keys that users' programs read: add to them, but rename none.
-
-use serde::{Deserialize, Serialize};
+//! The results that workers report and users see: log entries, progress, outcomes and the findings of checks.
+//!
+//! The field names here are JSON keys that users' programs read. Add fields, but rename none.
 
 use fthost_types::Bytes;
+use serde::{Deserialize, Serialize};
 
+/// One entry of a run's log. The JSON has no tag: a training entry has `loss`, and an evaluation has `eval_loss`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum LogEntry {
@@ -11,85 +13,117 @@ pub enum LogEntry {
     Eval(EvalEntry),
 }
 
+/// The metrics of one evaluation, under the names that transformers gives them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EvalEntry {
+    /// The number of optimizer steps before the evaluation.
     pub step: u64,
+    /// The number of epochs that those steps cover, with a fraction.
     pub epoch: f64,
-    /// The total loss over the total of trained tokens.
+    /// The mean loss per token: the total loss of the evaluation rows, divided by their number of trained tokens.
     pub eval_loss: f64,
+    /// The duration of the evaluation, in seconds.
     pub eval_runtime: f64,
+    /// The number of rows evaluated per second.
     pub eval_samples_per_second: f64,
+    /// The number of batches evaluated per second, over all ranks.
     pub eval_steps_per_second: f64,
 }
 
+/// The metrics that are logged after a training step.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrainEntry {
+    /// The number of optimizer steps so far.
     pub step: u64,
+    /// The number of epochs that those steps cover, with a fraction.
     pub epoch: f64,
-    /// The mean over the steps since the last entry.
+    /// The mean training loss over the steps since the last entry.
     pub loss: f64,
-    /// Before clipping.
+    /// The L2 norm of this step's gradient, before clipping.
     pub grad_norm: f64,
+    /// The learning rate that this step used.
     pub learning_rate: f64,
 }
 
-/// The state of a run: once before its first step, then after each.
+/// The state of a run, for the progress bar. A worker sends it before the first step, and after each step.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Progress {
+    /// The number of optimizer steps so far.
     pub step: u64,
+    /// The number of optimizer steps in the whole run.
     pub total_steps: u64,
+    /// The training loss of the latest step, if there is one to show.
     pub loss: Option<f64>,
+    /// The throughput so far, measured as for [`Outcome::tokens_per_second`].
     pub tokens_per_second: Option<f64>,
+    /// The peak device memory that was measured so far, on the fullest device.
     pub peak_bytes: Bytes,
+    /// The peak device memory in the plan.
     pub planned_bytes: Bytes,
 }
 
-/// What a worker knows of its finished run.
+/// The summary that a worker gives of its finished run.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Outcome {
+    /// The number of optimizer steps, including those before the checkpoint that the run resumed.
     pub steps: u64,
+    /// The mean training loss over those steps, or `None` if no step had a loss.
     pub train_loss: Option<f64>,
+    /// The evaluation loss of the result, if it was evaluated.
     pub eval_loss: Option<f64>,
+    /// The number of tokens in the rows of all steps, whether they have a label or not.
     pub tokens: u64,
-    /// Unpadded, with the first step left out.
+    /// The training throughput. It counts no padding, and leaves out the first step, which warms up caches.
     pub tokens_per_second: Option<f64>,
+    /// The peak device memory in the plan.
     pub planned_bytes: Bytes,
-    /// As the system measured.
+    /// The peak device memory that the system measured.
     pub peak_bytes: Bytes,
+    /// The folder that holds the results.
     pub output_dir: String,
-    /// Whether it was asked to stop before its last step.
+    /// Whether the run was asked to stop before its last step.
     pub stopped: bool,
-    /// Whether `early_stopping_steps` ended it.
+    /// Whether early stopping ended the run, as `early_stopping_steps` asks.
     pub stopped_early: bool,
-    /// The step that it went on from.
+    /// The step of the checkpoint that the run resumed, if it resumed one.
     pub resumed_from_step: Option<u64>,
-    /// The step whose adapter `load_best_model_at_end` chose.
+    /// The step whose adapter `load_best_model_at_end` chose as the result.
     pub best_step: Option<u64>,
 }
 
+/// The memory that a run planned and used on one of its devices.
 #[derive(Clone, Debug, Serialize)]
 pub struct DeviceReport {
+    /// The device's name, such as `cuda:0`.
     pub name: String,
-    /// Where Slurm placed it.
+    /// The node that Slurm placed the device's worker on. It is `None` for a local run.
     pub node: Option<String>,
+    /// The peak memory in the plan for this device.
     pub planned_bytes: Bytes,
+    /// The peak memory that the system measured on this device.
     pub peak_bytes: Bytes,
 }
 
+/// The result of one check of `fthost doctor`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
+    /// The check passed.
     Ok,
-    /// Absent or unusable, which is no fault.
+    /// The subject is absent or unusable. That is no failure: a machine need not have a GPU, for example.
     Missing,
+    /// The check found a fault.
     Failed,
 }
 
-/// One line of `fthost doctor`.
+/// One line in the output of `fthost doctor`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
+    /// What was checked, such as a library or a device.
     pub subject: String,
+    /// Whether the check passed.
     pub status: Status,
+    /// What the check found, as text for people.
     pub detail: String,
 }
 
@@ -99,20 +133,37 @@ impl Finding {
     }
 }
 
+/// One dataset row, as `fthost data` shows it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ShownRow {
-    /// Labels are unshifted, and -100 where the token is not trained.
-    Ids { input_ids: Vec<u32>, labels: Vec<i64> },
-    /// Stretches of text, each with whether it is trained.
-    Text { tokens: usize, stretches: Vec<(String, bool)> },
+    /// The row as token ids and labels.
+    Ids {
+        /// The token ids.
+        input_ids: Vec<u32>,
+        /// One label for each token, not shifted. It is -100 where the token is not trained, as in transformers.
+        labels: Vec<i64>,
+    },
+    /// The row as decoded text.
+    Text {
+        /// The number of tokens in the row.
+        tokens: usize,
+        /// The consecutive spans of the text, each with whether its tokens are trained.
+        stretches: Vec<(String, bool)>,
+    },
 }
 
+/// The size of a tokenized dataset, and a histogram of its row lengths, as `fthost data` shows them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Lengths {
+    /// The number of training rows.
     pub rows: u64,
+    /// The number of tokens in the training rows.
     pub tokens: u64,
+    /// The number of those tokens that have a label, and so count in the loss.
     pub trained: u64,
+    /// The number of evaluation rows.
     pub held_out: u64,
-    /// The longest of each band of lengths, with its count of rows.
+    /// The bins of the histogram. Each is the longest length in the bin, in tokens, and the number of training rows in
+    /// it.
     pub bands: Vec<(usize, u64)>,
 }

@@ -1,3 +1,5 @@
+//! A size in bytes, and how sizes are parsed and shown.
+
 use std::fmt;
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub, SubAssign};
@@ -8,7 +10,7 @@ use serde::{Deserialize, Serialize};
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
-/// An amount of memory or disk. Its arithmetic saturates.
+/// An amount of memory or disk space, in bytes. Addition and subtraction saturate instead of overflowing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Bytes(pub u64);
 
@@ -16,11 +18,12 @@ impl Bytes {
     pub const MAX: Self = Self(u64::MAX);
     pub const ZERO: Self = Self(0);
 
+    /// Returns a size of `count` MiB.
     pub const fn mib(count: u64) -> Self {
         Self(count.saturating_mul(MIB))
     }
 
-    /// The fewest whole MiB that hold this much.
+    /// Returns this size in MiB, rounded up.
     pub const fn ceil_mib(self) -> u64 {
         self.0.div_ceil(MIB)
     }
@@ -78,14 +81,15 @@ impl FromStr for Bytes {
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let per = |unit: u64| self.0 as f64 / unit as f64;
-        f.pad(&match self.0 {
+        let in_units_of = |unit: u64| self.0 as f64 / unit as f64;
+        let text = match self.0 {
             count @ 0..1024 => format!("{count} B"),
-            1024..MIB => format!("{:.0} KiB", per(1024)),
-            count if count >= 10 * GIB => format!("{:.2} GiB", per(GIB)),
+            1024..MIB => format!("{:.0} KiB", in_units_of(1024)),
+            count if count >= 10 * GIB => format!("{:.2} GiB", in_units_of(GIB)),
             count if count % MIB == 0 => format!("{} MiB", count / MIB),
-            _ => format!("{:.1} MiB", per(MIB)),
-        })
+            _ => format!("{:.1} MiB", in_units_of(MIB)),
+        };
+        f.pad(&text)
     }
 }
 

@@ -1,3 +1,5 @@
+//! The one error type that users see, on the command line, in a guest and through the server's API.
+
 use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
@@ -6,18 +8,24 @@ use crate::{Bytes, PlanReport, Reason};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// The cases of the WIT `error`.
+/// The broad class of an error. The variants are the cases of `error` in `wit/train.wit`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ErrorCode {
+    /// A config, dataset, model or argument is wrong.
     Invalid,
+    /// The work does not fit the memory budget.
     OverBudget,
+    /// The experiment was not granted this path, model or device.
     Denied,
+    /// The work was stopped from outside.
     Cancelled,
+    /// The work failed for any other reason.
     Failed,
 }
 
 impl ErrorCode {
+    /// Returns the exit status of an `fthost` command that ends with this class of error.
     pub fn exit_code(self) -> u8 {
         match self {
             Self::Failed | Self::Cancelled => 1,
@@ -27,50 +35,60 @@ impl ErrorCode {
     }
 }
 
-/// Why work was refused before any weight was read.
+/// The details of an over-budget error. Such work is refused before any weight is read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shortfall {
+    /// The memory that the leanest plan needs on one device.
     pub needed_bytes: Bytes,
+    /// The memory that is left of the budget on that device.
     pub available_bytes: Bytes,
+    /// The leanest plan, with advice on what would make it fit.
     pub plan: PlanReport,
 }
 
-/// A failure as a user sees it. It also crosses the pipe and the WIT boundary.
+/// A failure as a user sees it. The same value crosses the worker's pipe and the WIT boundary.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Error {
+    /// The broad class of the failure, which decides the exit status and the WIT case.
     pub code: ErrorCode,
+    /// The specific cause, as a stable word that programs can match on.
     pub reason: Reason,
-    /// Where, what was found, and what to do.
+    /// The text for people. It says where the failure is, what was found, and what to do.
     pub message: String,
-    /// The last checkpoint of the run that failed.
+    /// The path of the failed run's last checkpoint, if it saved one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<String>,
-    /// Which item of a batch is wrong.
+    /// The index of the wrong item, if the error is about one item of a batch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub index: Option<usize>,
+    /// The memory that was needed and available, if a plan was refused as over budget.
     #[serde(flatten)]
     pub shortfall: Option<Box<Shortfall>>,
 }
 
 impl Error {
+    /// Creates an error. A very long `message` loses its middle.
     pub fn new(code: ErrorCode, reason: Reason, message: impl Into<String>) -> Self {
-        Self { code, reason, message: elide_middle(message.into()), checkpoint: None, index: None, shortfall: None }
+        let message = elide_middle(message.into());
+        Self { code, reason, message, checkpoint: None, index: None, shortfall: None }
     }
 
+    /// Creates an error for a wrong config, dataset, model or argument.
     pub fn invalid(reason: Reason, message: impl Into<String>) -> Self {
         Self::new(ErrorCode::Invalid, reason, message)
     }
 
-    /// Input that is well formed, but asks for something that fthost does not do.
+    /// Creates an error for input that is well formed, but asks for something that fthost does not do.
     pub fn unsupported(message: impl Into<String>) -> Self {
         Self::invalid(Reason::Unsupported, message)
     }
 
+    /// Creates an error for a failure that is not the fault of the user's input.
     pub fn failed(reason: Reason, message: impl Into<String>) -> Self {
         Self::new(ErrorCode::Failed, reason, message)
     }
 
-    /// A refusal of `plan`, whose advice says what would fit.
+    /// Creates the error for a `plan` that does not fit. The message includes the plan's advice.
     pub fn over_budget(plan: PlanReport) -> Self {
         let needed_bytes = plan.leanest_bytes;
         let available_bytes = plan.available_bytes;
@@ -82,7 +100,8 @@ impl Error {
         }
     }
 
-    /// A failure to read or write `place`.
+    /// Converts a failure to read or write `place`, which is usually a path. A cause that the user's input explains,
+    /// such as a missing file, is `Invalid`, and any other is `Failed`.
     pub fn io(place: impl fmt::Display, cause: &io::Error) -> Self {
         use io::ErrorKind::*;
         match cause.kind() {
@@ -100,20 +119,23 @@ impl Error {
         self.reason == Reason::NotFound
     }
 
-    /// Names the last checkpoint, if there is one.
+    /// Attaches the path of the run's last checkpoint, if there is one, and names it in the message.
     pub fn after(self, checkpoint: Option<String>) -> Self {
         let Some(path) = &checkpoint else { return self };
         Self { message: format!("{self}. The last checkpoint is {path}"), checkpoint, ..self }
     }
 
-    /// Puts `place` in front of the message.
+    /// Prefixes the message with `place`, such as the file or config key that the error is about.
     pub fn at(mut self, place: impl fmt::Display) -> Self {
         self.message = elide_middle(format!("{place}: {}", self.message));
         self
     }
 }
 
-/// Messages quote users' input, which can be huge. The ends hold the place and the remedy.
+/// Cuts the middle out of a very long message.
+///
+/// Messages quote users' input, which can be huge. The start and the end stay, since they hold the place and the
+/// remedy.
 fn elide_middle(mut message: String) -> String {
     const KEPT_AT_EACH_END: usize = 1000;
     if message.len() > 3 * KEPT_AT_EACH_END {

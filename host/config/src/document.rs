@@ -1,26 +1,28 @@
+//! A config as it was written: YAML or JSON text, and `key=value` overrides, parsed but not yet validated.
+
 use std::fmt;
 
 use fthost_types::{Bytes, Error, Reason, Result};
 use serde_json::{Map, Value};
 
-/// The longest config text.
+use crate::keys;
+
+/// The size limit of a config's text.
 pub const MAX_CONFIG: Bytes = Bytes::mib(1);
 
-/// A config's keys and values, not yet judged. It displays as JSON.
+/// A config's keys and values, before any of them is validated. It displays as JSON.
 #[derive(Clone, Debug, Default)]
 pub struct Document(pub(crate) Map<String, Value>);
 
 impl Document {
-    /// Reads YAML, and so JSON too.
+    /// Parses a config in YAML, and so also one in JSON. Empty text is an empty config.
     pub fn parse(text: &str) -> Result<Self> {
         if Bytes::from(text.len()) > MAX_CONFIG {
-            return Err(Error::invalid(
-                Reason::TooLarge,
-                format!("the config is larger than the limit of {MAX_CONFIG}"),
-            ));
+            let message = format!("the config is larger than the limit of {MAX_CONFIG}");
+            return Err(Error::invalid(Reason::TooLarge, message));
         }
         match parse_yaml(text) {
-            Ok(Value::Object(keys)) => Ok(Self(keys)),
+            Ok(Value::Object(config)) => Ok(Self(config)),
             Ok(Value::Null) => Ok(Self::default()),
             Ok(_) => {
                 Err(Error::invalid(Reason::BadConfig, "the config is not a mapping; expected lines of `key: value`"))
@@ -36,25 +38,26 @@ impl Document {
         self.0.get(key).filter(|value| !value.is_null())
     }
 
+    /// Sets `key` to `value`, in place of any earlier value.
     pub fn insert(&mut self, key: &str, value: Value) {
         self.0.insert(key.to_owned(), value);
     }
 
-    /// Removes what only the training loop reads.
+    /// Removes the keys that only fthost's own training loop reads, such as `learning_rate` and `save_steps`.
     pub fn drop_loop_keys(&mut self) {
-        crate::keys::take_loop_keys(&mut self.0);
+        keys::take_loop_keys(&mut self.0);
     }
 
-    /// Applies a `key=value` argument. Its value is YAML where it parses, and text otherwise.
+    /// Applies a `key=value` argument from the command line. The value is YAML where it parses, and text otherwise.
     pub fn set(&mut self, assignment: &str) -> Result<()> {
         let Some((key, text)) = assignment.split_once('=') else {
             return Err(Error::invalid(Reason::BadConfig, format!("{assignment:?}: expected key=value")));
         };
         let value = match parse_yaml(text) {
-            // A sentence with a colon or a `#` in it is still a sentence.
+            // YAML takes a colon for a mapping and `#` for a comment, but an unquoted sentence must stay whole.
             Ok(Value::Object(_)) if !text.starts_with('{') => text.into(),
             Ok(Value::String(_)) if !text.starts_with(['"', '\'']) => text.into(),
-            // `1.10` may be a name. Keys that want a number read one from text.
+            // `1.10` may be a name, which must not become `1.1`. Keys that take a number also parse one from text.
             Ok(Value::Number(_)) => text.into(),
             Ok(value) => value,
             Err(_) => text.into(),
@@ -64,6 +67,7 @@ impl Document {
     }
 }
 
+/// Parses YAML under limits on its expanded size, so that nested aliases cannot exhaust the memory.
 fn parse_yaml(text: &str) -> Result<Value, serde_saphyr::Error> {
     // `no` and `on` stay text: they are values of `eval_strategy` and possible names of datasets.
     let options = serde_saphyr::options! {
@@ -76,6 +80,7 @@ fn parse_yaml(text: &str) -> Result<Value, serde_saphyr::Error> {
 
 impl fmt::Display for Document {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&serde_json::to_string(&self.0).map_err(|_| fmt::Error)?)
+        let json = serde_json::to_string(&self.0).map_err(|_| fmt::Error)?;
+        f.write_str(&json)
     }
 }

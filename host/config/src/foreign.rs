@@ -1,16 +1,17 @@
 //! The keys of TRL, Unsloth, axolotl, PEFT and older releases of transformers, and what replaces each here.
 //!
-//! They are refused like any unknown key. This table only makes the advice right.
+//! These keys are refused like any unknown key. The table only supplies the advice in the error message.
+
+use self::Hint::{Advice, Key};
 
 /// What to do about a key that fthost does not know.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Hint {
-    /// This key takes the same value.
+    /// The key should be renamed to this one, which takes the same value.
     Key(&'static str),
+    /// No single key replaces it, and this text says what to do instead.
     Advice(&'static str),
 }
-
-use Hint::{Advice, Key};
 
 /// Each hint, with the keys that get it. A key that ends in `*` stands for all keys that start with it.
 pub(crate) const HINTS: &[(Hint, &str)] = &[
@@ -108,14 +109,19 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     ),
 ];
 
-/// The keys of the table that are spelled out in full.
+/// Returns the keys in [`HINTS`], except for the patterns that end in `*`.
 pub(crate) fn names() -> impl Iterator<Item = &'static str> {
     HINTS.iter().flat_map(|(_, names)| names.split_whitespace()).filter(|name| !name.ends_with('*'))
 }
 
+/// Returns the hint for `key`, if it is a key of another tool.
 pub(crate) fn hint(key: &str) -> Option<Hint> {
-    let covers = |name: &str| name.strip_suffix('*').map_or(name == key, |start| key.starts_with(start));
-    HINTS.iter().find(|(_, names)| names.split_whitespace().any(covers)).map(|(hint, _)| *hint)
+    let matches_key = |pattern: &str| match pattern.strip_suffix('*') {
+        Some(prefix) => key.starts_with(prefix),
+        None => pattern == key,
+    };
+    let (hint, _) = HINTS.iter().find(|(_, patterns)| patterns.split_whitespace().any(matches_key))?;
+    Some(*hint)
 }
 
 #[cfg(test)]

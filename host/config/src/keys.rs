@@ -1,31 +1,30 @@
-//! Every key that fthost or LLaMA-Factory 0.9.5 knows, and what becomes of it.
+//! The tables of every config key that fthost or LLaMA-Factory 0.9.5 knows, and of how far fthost supports each.
 
-use fthost_types::{Error, Reason};
 use serde_json::{Map, Value};
 
-use crate::fields::{as_flag, as_number};
-use crate::foreign::{self, Hint};
-use crate::nearest;
+use self::Support::{Harmless, Notice, Refused, Supported};
+use crate::value::{as_flag, as_number};
 
+/// What fthost does with a key that it knows.
 #[derive(Clone, Copy, PartialEq)]
-enum Support {
-    /// Read by `Settings`.
+pub(crate) enum Support {
+    /// The key is read into `Settings`.
     Supported,
-    /// Cannot change the result, and nobody expects it to.
+    /// The key is ignored silently. It cannot change the result, and nobody expects it to.
     Harmless,
-    /// Does not change what is trained, but the user expects an effect that will not come.
+    /// The key is ignored with this notice. It does not change what is trained, but the user expects an effect that
+    /// will not come.
     Notice(&'static str),
-    /// Would change the result.
+    /// The key is an error, because ignoring it would change the result.
     Refused,
 }
 
-use Support::{Harmless, Notice, Refused, Supported};
-
-/// The honoured keys. A line has a topic, some keys, their defaults and a note, with tabs between.
+/// The table of supported keys. Each line has four columns with tabs between them: a topic, some keys, their defaults
+/// and a note. A test makes `docs/keys.md` from these tables.
 const SUPPORTED_KEYS: &str = include_str!("keys.tsv");
 
-/// All the others. `key=value` gives the value at which a key does nothing, and so needs no notice or refusal.
-/// Null and empty values never do anything.
+/// The table of all other keys. An entry `key=value` gives the value at which the key has no effect, and so needs no
+/// notice or refusal. Null and empty values never have an effect.
 const OTHER_KEYS: &[(Support, &str)] = &[
     (Notice("weights are always saved as safetensors"), "save_safetensors=true export_legacy_format=false"),
     (Notice("`dataset` is tokenized at each start, and no copy is read or kept"), "tokenized_path"),
@@ -136,10 +135,7 @@ const OTHER_KEYS: &[(Support, &str)] = &[
     ),
 ];
 
-/// The most unknown keys in one config that get a hint.
-const MAX_HINTED_KEYS: usize = 200;
-
-/// What only the host's own loop reads.
+/// The keys that only fthost's own training loop reads. They have no effect where a guest runs the loop.
 const LOOP_KEYS: &str =
     "learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_ratio warmup_steps optim adam_beta1 adam_beta2 adam_epsilon
     weight_decay max_grad_norm num_train_epochs max_steps stop_at_step packing neat_packing data_seed disable_shuffling
@@ -147,22 +143,35 @@ const LOOP_KEYS: &str =
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint logging_strategy logging_steps
     logging_first_step resume_with_changed_data";
 
-/// Removes them, and returns the notice for those that were set.
+/// Removes the [`LOOP_KEYS`] from `config`. Returns a notice that names those which had a value, if any had.
 pub(crate) fn take_loop_keys(config: &mut Map<String, Value>) -> Option<String> {
-    let is_set = |key: &&str| config.remove(*key).is_some_and(|value| !is_noop(&value, None));
-    let taken: Vec<_> = LOOP_KEYS.split_whitespace().filter(is_set).collect();
-    (!taken.is_empty()).then(|| format!("{} ignored: with a trainer, the experiment runs the loop", taken.join(", ")))
+    let mut ignored = Vec::new();
+    for key in LOOP_KEYS.split_whitespace() {
+        if let Some(value) = config.remove(key)
+            && !is_noop(&value, None)
+        {
+            ignored.push(key);
+        }
+    }
+    if ignored.is_empty() {
+        return None;
+    }
+    Some(format!("{} ignored: with a trainer, the experiment runs the loop", ignored.join(", ")))
 }
 
-struct Key {
-    name: &'static str,
-    noop_value: Option<&'static str>,
-    support: Support,
+/// One key from the tables.
+pub(crate) struct Key {
+    pub name: &'static str,
+    /// The value at which the key has no effect, if the table gives one.
+    pub noop_value: Option<&'static str>,
+    pub support: Support,
 }
 
-fn keys() -> impl Iterator<Item = Key> {
-    let supported = SUPPORTED_KEYS.lines().filter_map(|line| Some((Supported, line.split('\t').nth(1)?)));
-    supported.chain(OTHER_KEYS.iter().copied()).flat_map(|(support, entries)| {
+/// Returns every key in [`SUPPORTED_KEYS`] and [`OTHER_KEYS`].
+pub(crate) fn keys() -> impl Iterator<Item = Key> {
+    let supported = SUPPORTED_KEYS.lines().filter_map(|line| line.split('\t').nth(1));
+    let groups = supported.map(|entries| (Supported, entries)).chain(OTHER_KEYS.iter().copied());
+    groups.flat_map(|(support, entries)| {
         entries.split_whitespace().map(move |entry| match entry.split_once('=') {
             Some((name, noop_value)) => Key { name, noop_value: Some(noop_value), support },
             None => Key { name: entry, noop_value: None, support },
@@ -170,6 +179,7 @@ fn keys() -> impl Iterator<Item = Key> {
     })
 }
 
+/// Returns whether `name` is a config key of fthost or LLaMA-Factory, whether or not fthost supports it.
 pub fn is_key(name: &str) -> bool {
     keys().any(|key| key.name == name)
 }
@@ -178,7 +188,8 @@ pub(crate) fn is_supported(name: &str) -> bool {
     keys().any(|key| key.name == name && key.support == Supported)
 }
 
-fn is_noop(value: &Value, noop_value: Option<&str>) -> bool {
+/// Returns whether a key has no effect at `value`, because that is null, empty or the key's `noop_value`.
+pub(crate) fn is_noop(value: &Value, noop_value: Option<&str>) -> bool {
     match (value, noop_value) {
         (Value::Null, _) => true,
         (Value::String(text), _) if text.is_empty() => true,
@@ -187,78 +198,14 @@ fn is_noop(value: &Value, noop_value: Option<&str>) -> bool {
         (_, None) => false,
         (_, Some("false" | "no")) => as_flag(value) == Some(false),
         (_, Some("true")) => as_flag(value) == Some(true),
-        (_, Some(noop)) => value == noop || noop.parse().is_ok_and(|noop| as_number(value) == Some(noop)),
+        (_, Some(noop)) => value == noop || noop.parse().is_ok_and(|number| as_number(value) == Some(number)),
     }
-}
-
-/// What to do about the unknown key `name`: what replaces it if it is another tool's, or what it is a slip for.
-fn hint(name: &str) -> Option<Hint> {
-    if let Some(hint) = foreign::hint(name) {
-        return Some(hint);
-    }
-    let meant = nearest(name, keys().map(|key| key.name).chain(foreign::names()))?;
-    // TRL's `max_length` is the length of a row. LLaMA-Factory's, which the slip would lead to, does nothing.
-    let meant = if meant == "max_length" { "cutoff_len" } else { meant };
-    if is_key(meant) { Some(Hint::Key(meant)) } else { foreign::hint(meant) }
-}
-
-/// Adds `name` to the group with this `label`. Groups stay in the order of their first members.
-fn add_to_group<L: PartialEq, N>(groups: &mut Vec<(L, Vec<N>)>, label: L, name: N) {
-    match groups.iter_mut().find(|(known, _)| *known == label) {
-        Some((_, names)) => names.push(name),
-        None => groups.push((label, vec![name])),
-    }
-}
-
-fn unknown_keys_error(hint: Option<Hint>, quoted_names: &[String]) -> Error {
-    let advice = match hint {
-        Some(Hint::Key(key)) => format!("did you mean {key:?}?"),
-        Some(Hint::Advice(text)) => text.to_owned(),
-        None => "docs/keys.md lists the keys that fthost knows".to_owned(),
-    };
-    let noun = if quoted_names.len() == 1 { "key" } else { "keys" };
-    Error::invalid(Reason::UnknownKey, format!("unknown {noun} {}; {advice}", quoted_names.join(", ")))
-}
-
-/// What becomes of the keys that are not honoured.
-pub(crate) struct KeyCheck {
-    /// For all keys that are unknown or unsupported.
-    pub refusals: Vec<Error>,
-    pub notices: Vec<String>,
-}
-
-pub(crate) fn check_keys(config: &Map<String, Value>) -> KeyCheck {
-    let mut unknown = Vec::new();
-    let mut refused = Vec::new();
-    let mut ignored = Vec::new();
-    for (name, value) in config {
-        let Some(key) = keys().find(|key| key.name == name) else {
-            // Looking for a slip takes a while, and no message has room for more hints than this.
-            let named: usize = unknown.iter().map(|(_, names): &(_, Vec<_>)| names.len()).sum();
-            add_to_group(&mut unknown, if named < MAX_HINTED_KEYS { hint(name) } else { None }, format!("{name:?}"));
-            continue;
-        };
-        match key.support {
-            _ if is_noop(value, key.noop_value) => {}
-            Refused => refused.push(format!("{name}: {value}")),
-            Notice(why) => add_to_group(&mut ignored, why, key.name),
-            Supported | Harmless => {}
-        }
-    }
-    let mut refusals: Vec<_> = unknown.iter().map(|(hint, names)| unknown_keys_error(*hint, names)).collect();
-    if !refused.is_empty() {
-        let keys = refused.join(", ");
-        refusals.push(Error::unsupported(format!(
-            "not supported, and ignoring it would change the result: {keys}. Remove it"
-        )));
-    }
-    let notices = ignored.into_iter().map(|(why, names)| format!("{} ignored: {why}", names.join(", "))).collect();
-    KeyCheck { refusals, notices }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::foreign::{self, Hint};
 
     fn reference_page() -> String {
         let quoted =

@@ -2,9 +2,9 @@
 
 use fthost_types::{Error, Reason, Result};
 
-use crate::nearest;
+use crate::spelling::nearest;
 
-/// `fthost-data` defines a template for each of these.
+/// The values that the key `template` accepts. `fthost-data` defines a chat template for each.
 pub const TEMPLATE_NAMES: [&str; 24] = [
     "alpaca",
     "chatglm3",
@@ -32,7 +32,7 @@ pub const TEMPLATE_NAMES: [&str; 24] = [
     "zephyr",
 ];
 
-/// Unsloth's, axolotl's and ms-swift's names for templates that are here, without their punctuation.
+/// The names that Unsloth, axolotl and ms-swift use for fthost's templates, normalized, each with fthost's name.
 const ALIASES: [(&str, &str); 17] = [
     ("llama31", "llama3"),
     ("llama32", "llama3"),
@@ -53,33 +53,46 @@ const ALIASES: [(&str, &str); 17] = [
     ("llama", "llama2"),
 ];
 
-/// Other tools' ways to ask for the model's own chat template.
+/// The names by which other tools ask for the model's own chat template, normalized.
 const OWN_TEMPLATE_NAMES: [&str; 6] = ["tokenizerdefault", "tokenizer", "jinja", "auto", "own", "none"];
 
-/// The templates of other models begin so, where they could be taken for a slip in one of ours.
+/// The prefixes of templates for other models, whose names could be mistaken for a misspelling of one of fthost's.
 const OTHER_FAMILIES: [&str; 10] =
     ["chatglm2", "chatglm4", "deepseek", "llama4", "ministral3", "mllama", "qwen2", "qwen3", "smollm3", "yivl"];
 
-fn without_punctuation(name: &str) -> String {
+/// Returns `name` in lower case and without punctuation.
+fn normalize(name: &str) -> String {
     name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
+/// Returns the advice for a template `name` that fthost lacks.
 fn hint(name: &str) -> String {
     let own = "the model's own chat template is used without the key";
-    let plain = without_punctuation(name);
-    if OWN_TEMPLATE_NAMES.iter().any(|known| plain == *known) || plain.starts_with("tokenizerdefault") {
+    let normalized = normalize(name);
+    if OWN_TEMPLATE_NAMES.iter().any(|known| normalized == *known) || normalized.starts_with("tokenizerdefault") {
         return format!("remove it: {own}");
     }
-    let same = TEMPLATE_NAMES.into_iter().find(|known| without_punctuation(known) == plain);
-    let renamed = || ALIASES.iter().find(|(other, _)| *other == plain).map(|(_, ours)| *ours);
-    let is_other_family = OTHER_FAMILIES.iter().any(|family| plain.starts_with(family));
-    let mistyped = || nearest(name, TEMPLATE_NAMES).filter(|_| !is_other_family);
-    match same.or_else(renamed).or_else(mistyped) {
+    match intended_template(name, &normalized) {
         Some(known) => format!("did you mean {known:?}?"),
         None => format!("{own}. The templates are {}", TEMPLATE_NAMES.join(", ")),
     }
 }
 
+/// Returns the template of which `name` is another spelling, an alias or a misspelling.
+fn intended_template(name: &str, normalized: &str) -> Option<&'static str> {
+    if let Some(known) = TEMPLATE_NAMES.into_iter().find(|known| normalize(known) == normalized) {
+        return Some(known);
+    }
+    if let Some((_, known)) = ALIASES.into_iter().find(|(alias, _)| *alias == normalized) {
+        return Some(known);
+    }
+    if OTHER_FAMILIES.iter().any(|family| normalized.starts_with(family)) {
+        return None;
+    }
+    nearest(name, TEMPLATE_NAMES)
+}
+
+/// Returns `name` if it is one of the [`TEMPLATE_NAMES`], and otherwise an error with a hint.
 pub(crate) fn check(name: String) -> Result<String> {
     if TEMPLATE_NAMES.contains(&name.as_str()) {
         return Ok(name);

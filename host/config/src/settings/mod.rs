@@ -1,59 +1,90 @@
+//! The typed settings of a run. Each submodule reads one group of config keys.
+//!
+//! A field's comment names the key that sets it, and its default. `docs/keys.md` lists the same keys for users.
+
+mod chat;
 mod data;
 mod evaluation;
+mod export;
+mod interval;
 mod model;
+mod optimizer;
 mod output;
 mod overridden;
+mod save;
 mod scheduler;
-mod serving;
 mod train;
 
 use fthost_types::{Bytes, Error, Reason, Result};
 
+pub use self::chat::ChatSettings;
 pub use self::data::{DataSettings, Holdout, Packing, Stage, Thinking};
 pub use self::evaluation::EvalSettings;
+pub use self::export::{ExportSettings, Number};
+pub use self::interval::Interval;
 pub use self::model::{Bits, LoraSettings, LoraTargets, ModelSettings, Precision};
-pub use self::output::{Interval, OutputSettings, Resume, SaveSettings};
+pub use self::optimizer::{OptimizerSettings, Warmup};
+pub use self::output::OutputSettings;
+pub use self::save::{Resume, SaveSettings};
 pub use self::scheduler::Scheduler;
-pub use self::serving::{ChatSettings, ExportSettings, Number};
-pub use self::train::{Length, OptimizerSettings, TrainSettings, Warmup};
+pub use self::train::{Length, TrainSettings};
+use crate::document::Document;
 use crate::fields::Fields;
-use crate::{Document, keys};
+use crate::key_check::{KeyCheck, check_keys};
+use crate::keys::take_loop_keys;
 
+/// The upper limit for a key that counts steps, rows or the like, and has no tighter limit of its own.
 const MAX_COUNT: i64 = 1 << 40;
 
-/// Everything that a config decides. Defaults are LLaMA-Factory's.
+/// Everything that a config decides, validated. The defaults are LLaMA-Factory's.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
+    /// The base model, the adapters to load, the precision and the quantization.
     pub model: ModelSettings,
+    /// The rank, scale, dropout and target modules of the LoRA adapter.
     pub lora: LoraSettings,
+    /// The datasets, and how their rows become tokens.
     pub data: DataSettings,
+    /// The batch size, the length of the run and the seeds.
     pub train: TrainSettings,
+    /// AdamW's hyperparameters and the learning-rate schedule.
     pub optimizer: OptimizerSettings,
+    /// When to evaluate, and what to do with the best result.
     pub evaluation: EvalSettings,
+    /// Where results go, and how often metrics are logged.
     pub output: OutputSettings,
+    /// When to save checkpoints, and which one to resume.
     pub save: SaveSettings,
+    /// The settings of `fthost export`.
     pub export: ExportSettings,
+    /// The sampling settings of `fthost chat`.
     pub chat: ChatSettings,
+    /// The most memory that this run may take on each device (`memory_budget`). It can only lower `--memory`.
     pub memory_budget: Option<Bytes>,
-    /// Which of the experiment's devices, by names that the broker knows.
+    /// The devices to run on, by names that the broker resolves, such as `cuda:0` (`device`). `None` means all of the
+    /// experiment's devices.
     pub devices: Option<Vec<String>>,
-    /// Whether a guest runs the loop.
+    /// Whether a guest runs the training loop. No key sets this; [`Self::for_trainer`] does.
     pub is_trainer: bool,
-    /// What the user must be told about keys that were accepted but not acted on.
+    /// The messages for the user about keys that were accepted but have no effect.
     pub notices: Vec<String>,
 }
 
 impl Settings {
+    /// Parses and validates a config in YAML or JSON, for a run of fthost's own training loop.
     pub fn parse(text: &str) -> Result<Self> {
         Self::read(Document::parse(text)?)
     }
 
-    /// The same for a trainer, whose guest decides all that the training loop otherwise would.
+    /// Parses and validates a config for a guest's trainer.
+    ///
+    /// The guest runs the training loop, so the keys of fthost's own loop are ignored with a notice, and rows are never
+    /// packed.
     pub fn for_trainer(text: &str) -> Result<Self> {
         let mut document = Document::parse(text)?;
-        let notice = keys::take_loop_keys(&mut document.0);
-        if document.0.get("output_dir").is_none_or(|dir| dir.is_null()) {
-            // The usual one is outside what a guest may write.
+        let notice = take_loop_keys(&mut document.0);
+        if document.get("output_dir").is_none() {
+            // The usual default is outside the folders that a guest may write.
             document.set("output_dir=saves/trainer_output")?;
         }
         let mut settings = Self { is_trainer: true, ..Self::read(document)? };
@@ -62,25 +93,26 @@ impl Settings {
         Ok(settings)
     }
 
-    fn read(Document(mut keys): Document) -> Result<Self> {
-        if keys.contains_key("model")
-            && !keys.contains_key("model_name_or_path")
-            && keys.keys().any(|key| key.ends_with("_config"))
-        {
-            return Err(Error::unsupported(
-                "the schema of LLaMA-Factory's v1 trainer is not supported; use the usual keys",
-            ));
+    /// Validates a whole config. The error names every problem that can be found, and not only the first.
+    fn read(Document(mut config): Document) -> Result<Self> {
+        let is_v1_schema = config.contains_key("model")
+            && !config.contains_key("model_name_or_path")
+            && config.keys().any(|key| key.ends_with("_config"));
+        if is_v1_schema {
+            let message = "the schema of LLaMA-Factory's v1 trainer is not supported; use the usual keys";
+            return Err(Error::unsupported(message));
         }
-        let keys::KeyCheck { mut refusals, notices } = keys::check_keys(&keys);
-        // Each key with a wrong value is noted and taken out, so that the next attempt finds the next one.
+        let KeyCheck { mut refusals, notices } = check_keys(&config);
+        // Reading stops at the first wrong value. That key is noted and removed, so that a retry finds the next.
         loop {
-            let error = match Self::read_supported(&mut Fields(keys.clone()), notices.clone()) {
+            let error = match Self::read_supported(&mut Fields(config.clone()), notices.clone()) {
                 Ok(settings) if refusals.is_empty() => return Ok(settings),
                 Ok(_) => break,
                 Err(error) => error,
             };
+            // The message about a wrong value starts with its key.
             let key = error.message.split_once(':').map_or("", |(key, _)| key);
-            if keys.remove(key).is_none() {
+            if config.remove(key).is_none() {
                 // A key is missing or two contradict each other, which may well follow from an earlier refusal.
                 if refusals.is_empty() {
                     refusals.push(error);
@@ -88,14 +120,20 @@ impl Settings {
                 break;
             }
             if key == "lr_scheduler_type" {
-                keys.remove("lr_scheduler_kwargs");
+                // The arguments were meant for the refused schedule, so they would be wrong for the default one.
+                config.remove("lr_scheduler_kwargs");
             }
-            // Another method has keys of its own, so the method is named before them.
-            refusals.insert(if key == "finetuning_type" { 0 } else { refusals.len() }, error);
+            if key == "finetuning_type" {
+                // Another tuning method has keys of its own, so the method is named before them.
+                refusals.insert(0, error);
+            } else {
+                refusals.push(error);
+            }
         }
         Err(combine_errors(&refusals))
     }
 
+    /// Reads the supported keys, and stops at the first problem.
     fn read_supported(fields: &mut Fields, mut notices: Vec<String>) -> Result<Self> {
         fields.choice("finetuning_type", &[("lora", ())])?;
         notices.extend(overridden::notices(&fields.0));
@@ -122,20 +160,25 @@ impl Settings {
         })
     }
 
+    /// Sets the number of data parallel devices, which multiplies the rows in a step.
     pub fn on_devices(mut self, count: usize) -> Self {
         self.train.devices = count as u64;
         self
     }
 
-    /// Whether it needs gradients. A run does unless it asks for `do_eval` alone, and a trainer unless it says not.
+    /// Returns whether the work needs gradients.
+    ///
+    /// A guest's trainer does unless its config says `do_train: false`. Any other run does unless it asks for
+    /// evaluation without `do_train: true`.
     pub fn trains(&self) -> bool {
-        match self.train.do_train {
-            Some(false) if self.is_trainer => false,
-            asked => self.is_trainer || asked == Some(true) || !self.evaluation.asked,
+        if self.is_trainer {
+            self.train.do_train != Some(false)
+        } else {
+            self.train.do_train == Some(true) || !self.evaluation.asked
         }
     }
 
-    /// Checks for the keys that a run needs and planning does not.
+    /// Checks that the config has the keys that a run needs, and that planning can do without.
     pub fn check_runnable(&self) -> Result<()> {
         let missing = |message| Err(Error::invalid(Reason::MissingKey, message));
         if self.train.do_train != Some(true) && !self.evaluation.asked {

@@ -1,65 +1,33 @@
-use std::path::PathBuf;
+//! The keys for where a run's results go, and for how its metrics are logged.
 
-use fthost_types::{Error, Reason, Result};
+use std::path::{Path, PathBuf};
+
+use fthost_types::Result;
 use serde_json::Value;
 
-use super::MAX_COUNT;
-use crate::fields::{Fields, as_flag, as_text};
+use super::interval::Interval;
+use crate::fields::Fields;
 
+/// The default of `logging_steps`.
 const DEFAULT_INTERVAL: Interval = Interval::Steps(500);
 
-/// How often something happens.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Interval {
-    Never,
-    Epoch,
-    Steps(u64),
-    /// A share of all the steps.
-    Ratio(f64),
-}
-
+/// Where a run writes its results, and how it logs its metrics.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OutputSettings {
+    /// The folder for the adapter, the checkpoints and the logs (`output_dir`, default `trainer_output`).
     pub dir: PathBuf,
+    /// Whether earlier results in that folder may be replaced (`overwrite_output_dir`).
     pub overwrite: bool,
+    /// How often the training loss is logged (`logging_strategy` and `logging_steps`, default every 500 steps).
     pub logging: Interval,
+    /// Whether the first step is logged as well (`logging_first_step`).
     pub log_first_step: bool,
+    /// Whether loss curves are drawn (`plot_loss`). If the key is absent, a guest's trainer draws them and fthost's own
+    /// loop does not.
     pub plot_loss: Option<bool>,
-    /// The folder for TensorBoard's runs, if events are written.
+    /// The folder for TensorBoard's event files (`logging_dir`, default `runs` in `output_dir`). It is `None` unless
+    /// `report_to` asks for TensorBoard.
     pub tensorboard: Option<PathBuf>,
-}
-
-/// `resume_from_checkpoint`
-#[derive(Clone, Debug, PartialEq)]
-pub enum Resume {
-    /// From the newest checkpoint in `output_dir` if there is one, unless that is to be overwritten.
-    ByItself,
-    Never,
-    Newest,
-    From(PathBuf),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct SaveSettings {
-    pub every: Interval,
-    /// `save_strategy: best`
-    pub on_best: bool,
-    pub limit: Option<usize>,
-    pub only_model: bool,
-    pub resume: Resume,
-    /// Whether a checkpoint is resumed although its data gave other tokens.
-    pub resume_with_changed_data: bool,
-}
-
-impl Interval {
-    pub(super) fn read(fields: &mut Fields, key: &str) -> Result<Option<Self>> {
-        let expected = "a whole number of steps, or a share of them between 0 and 1";
-        Ok(fields.number(key, expected, |n| n >= 0.0 && (n < 1.0 || n.fract() == 0.0))?.map(|number| match number {
-            0.0 => Self::Never,
-            ratio @ ..1.0 => Self::Ratio(ratio),
-            steps => Self::Steps(steps as u64),
-        }))
-    }
 }
 
 impl OutputSettings {
@@ -67,62 +35,43 @@ impl OutputSettings {
         let every = Interval::read(fields, "logging_steps")?.unwrap_or(DEFAULT_INTERVAL);
         let strategies = [("steps", every), ("epoch", Interval::Epoch), ("no", Interval::Never)];
         let dir = PathBuf::from(fields.name("output_dir")?.unwrap_or_else(|| "trainer_output".to_owned()));
-
-        fields.0.retain(|key, value| key != "report_to" || !(*value == "" || *value == Value::Array(Vec::new())));
-        let (ours, others): (Vec<_>, Vec<_>) = (fields.names("report_to")?.into_iter().flatten())
-            .filter(|name| !name.eq_ignore_ascii_case("none"))
-            .partition(|name| name == "tensorboard" || name == "all");
-        if !others.is_empty() {
-            notices.push(format!("report_to: {} ignored: only tensorboard is written", others.join(", ")));
-        }
-        let logging_dir = fields.name("logging_dir")?;
-        if logging_dir.is_some() && ours.is_empty() {
-            notices.push("logging_dir ignored: it needs `report_to: tensorboard`".to_owned());
-        }
-        let runs = logging_dir.map_or_else(|| dir.join("runs"), PathBuf::from);
+        let tensorboard = read_tensorboard_dir(fields, &dir, notices)?;
         Ok(Self {
             dir,
             overwrite: fields.flag("overwrite_output_dir")?,
             logging: fields.choice("logging_strategy", &strategies)?.unwrap_or(every),
             log_first_step: fields.flag("logging_first_step")?,
             plot_loss: fields.switch("plot_loss")?,
-            tensorboard: (!ours.is_empty()).then_some(runs),
+            tensorboard,
         })
     }
 }
 
-impl SaveSettings {
-    pub(super) fn read(fields: &mut Fields, evaluation: Interval, notices: &mut Vec<String>) -> Result<Self> {
-        let given = Interval::read(fields, "save_steps")?;
-        let steps = given.unwrap_or(DEFAULT_INTERVAL);
-        let strategies =
-            [("steps", Some(steps)), ("epoch", Some(Interval::Epoch)), ("no", Some(Interval::Never)), ("best", None)];
-        let every = fields.choice("save_strategy", &strategies)?.unwrap_or(Some(steps));
-        if every.is_none() && evaluation == Interval::Never {
-            return Err(Error::invalid(
-                Reason::MissingKey,
-                "`save_strategy: best` needs an eval_strategy of steps or epoch",
-            ));
-        }
-        if given.is_some() && every != Some(steps) && every != Some(Interval::Never) {
-            notices.push("save_steps ignored: save_strategy is not steps".to_owned());
-        }
-        let resume = fields.take("resume_from_checkpoint", "a checkpoint's folder, true or false", |value| {
-            Some(match as_flag(value) {
-                Some(true) => Resume::Newest,
-                Some(false) => Resume::Never,
-                None if *value == "" => Resume::ByItself,
-                None => Resume::From(as_text(value)?.into()),
-            })
-        })?;
-        let limit: Option<i64> = fields.whole("save_total_limit", -1..=MAX_COUNT)?;
-        Ok(Self {
-            every: every.unwrap_or(Interval::Never),
-            on_best: every.is_none(),
-            limit: limit.filter(|limit| *limit > 0).map(|limit| limit as usize),
-            only_model: fields.flag("save_only_model")?,
-            resume: resume.unwrap_or(Resume::ByItself),
-            resume_with_changed_data: fields.flag("resume_with_changed_data")?,
-        })
+/// Reads `report_to` and `logging_dir`. Returns the folder for TensorBoard's event files, if any are to be written.
+fn read_tensorboard_dir(fields: &mut Fields, output_dir: &Path, notices: &mut Vec<String>) -> Result<Option<PathBuf>> {
+    // An empty `report_to` means no tracker, but `Fields::names` would refuse it.
+    if fields.0.get("report_to").is_some_and(|value| *value == "" || *value == Value::Array(Vec::new())) {
+        fields.0.remove("report_to");
     }
+    let mut wants_tensorboard = false;
+    let mut other_trackers = Vec::new();
+    for tracker in fields.names("report_to")?.unwrap_or_default() {
+        if tracker == "tensorboard" || tracker == "all" {
+            wants_tensorboard = true;
+        } else if !tracker.eq_ignore_ascii_case("none") {
+            other_trackers.push(tracker);
+        }
+    }
+    if !other_trackers.is_empty() {
+        notices.push(format!("report_to: {} ignored: only tensorboard is written", other_trackers.join(", ")));
+    }
+
+    let logging_dir = fields.name("logging_dir")?;
+    if !wants_tensorboard {
+        if logging_dir.is_some() {
+            notices.push("logging_dir ignored: it needs `report_to: tensorboard`".to_owned());
+        }
+        return Ok(None);
+    }
+    Ok(Some(logging_dir.map_or_else(|| output_dir.join("runs"), PathBuf::from)))
 }

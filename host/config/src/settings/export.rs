@@ -1,0 +1,50 @@
+//! The keys of `fthost export`, which merges adapters into the model and writes its weights.
+
+use std::path::PathBuf;
+
+use fthost_types::{Bytes, Result};
+
+use crate::fields::Fields;
+
+/// The unit of `export_size`, which is the decimal gigabyte.
+const BYTES_PER_GB: f64 = 1e9;
+
+/// The data type that exported weights are stored in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Number {
+    F32,
+    Bf16,
+    F16,
+    /// GGUF's `q8_0`: 8-bit integers, with a scale for each block of 32.
+    Q8,
+}
+
+/// Where and in what format `fthost export` writes the merged model.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExportSettings {
+    /// The folder to write to (`export_dir`). An export requires it.
+    pub dir: Option<PathBuf>,
+    /// The size limit of one safetensors shard (`export_size`, in GB, default 5).
+    pub shard: Bytes,
+    /// The data type of the safetensors weights (`infer_dtype`). `None`, for `auto`, keeps each weight's own.
+    pub dtype: Option<Number>,
+    /// The data type of a GGUF file to write in place of safetensors (`export_gguf`).
+    pub gguf: Option<Number>,
+}
+
+impl ExportSettings {
+    pub(super) fn read(fields: &mut Fields) -> Result<Self> {
+        let dtypes = [
+            ("auto", None),
+            ("bfloat16", Some(Number::Bf16)),
+            ("float16", Some(Number::F16)),
+            ("float32", Some(Number::F32)),
+        ];
+        Ok(Self {
+            dir: fields.name("export_dir")?.map(PathBuf::from),
+            shard: Bytes((fields.positive("export_size")?.unwrap_or(5.0) * BYTES_PER_GB) as u64),
+            dtype: fields.choice("infer_dtype", &dtypes)?.flatten(),
+            gguf: fields.choice("export_gguf", &[("f16", Number::F16), ("q8_0", Number::Q8), ("Q8_0", Number::Q8)])?,
+        })
+    }
+}

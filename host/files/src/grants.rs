@@ -1,3 +1,8 @@
+//! Creates grants, and resolves paths under them.
+//!
+//! A path is opened relative to the granted folder, through cap-std. So neither `..` nor a symbolic link can lead
+//! out of that folder.
+
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt as _};
@@ -9,20 +14,22 @@ use cap_std::fs::{Dir, MetadataExt as _, OpenOptions, OpenOptionsExt};
 use fthost_types::{Access, Error, ErrorCode, Grant, Grants, Reason, Result};
 use rustix::fs::OFlags;
 
-use crate::output::create_new;
-use crate::{Folder, InputFile, refuse_lfs_pointer};
+use crate::input::InputFile;
+use crate::lfs::refuse_lfs_pointer;
 
-/// Opening a named pipe would otherwise wait for a writer.
+/// The flag with which input files are opened. Without it, opening a named pipe would wait for a writer.
 const O_NONBLOCK: i32 = OFlags::NONBLOCK.bits() as i32;
 
-/// Grants the folder at `path`, under that same name.
+/// Grants the folder at `path`. The guest finds it under that same path, and under its canonical path on the host.
 pub fn grant(path: &str, access: Access) -> Result<Grant> {
-    grant_as(path, path.as_ref(), access).map(|grant| Grant { full_path: grant.host_path.clone(), ..grant })
+    let grant = grant_as(path, path.as_ref(), access)?;
+    Ok(Grant { full_path: grant.host_path.clone(), ..grant })
 }
 
-/// Grants a folder under another name, as if the current folder were `/job`.
+/// Grants `folder` under another `name`. The guest also finds it as `/job/<name>`, as if its current folder were
+/// `/job`.
 pub fn grant_as(name: &str, folder: &Path, access: Access) -> Result<Grant> {
-    let describe = || -> io::Result<Grant> {
+    let inspect_folder = || -> io::Result<Grant> {
         let host_path = fs::canonicalize(folder)?;
         let metadata = fs::metadata(&host_path)?;
         if !metadata.is_dir() {
@@ -32,22 +39,24 @@ pub fn grant_as(name: &str, folder: &Path, access: Access) -> Result<Grant> {
         let identity = (Some(metadata.dev()), metadata.ino());
         Ok(Grant { guest_path: tidy(name), full_path, host_path, access, identity })
     };
-    describe().map_err(|cause| Error::io(name, &cause))
+    inspect_folder().map_err(|cause| Error::io(name, &cause))
 }
 
-/// The one spelling of a folder's name that grants use.
+/// Normalizes a folder's name to the spelling that grants use, with no `.` components and no extra slashes. The current
+/// folder is `.`.
 pub fn tidy(name: &str) -> String {
     match without_dots(Path::new(name)).to_str() {
         None | Some("") => ".".to_owned(),
-        Some(tidy) => tidy.to_owned(),
+        Some(normalized) => normalized.to_owned(),
     }
 }
 
+/// Removes the `.` components of `path`. It keeps `..`, whose meaning depends on symbolic links.
 fn without_dots(path: &Path) -> PathBuf {
     path.components().filter(|part| *part != Component::CurDir).collect()
 }
 
-/// The file system as far as some grants reach.
+/// The part of the file system that some grants allow. A path outside them is a `denied` error.
 #[derive(Clone)]
 pub struct Files(Arc<Grants>);
 
@@ -74,36 +83,34 @@ impl Files {
         InputFile::new(file, path.display().to_string())
     }
 
-    /// An existing folder to read from.
-    pub fn folder(&self, path: &Path) -> Result<Folder> {
-        self.dir(path, Access::Read)?;
-        Ok(Folder::new(self.clone(), path))
-    }
-
-    /// The current folder, whether or not it is granted.
-    pub fn here(&self) -> Folder {
-        Folder::new(self.clone(), Path::new(""))
-    }
-
-    /// The nearest folder at or above `path` that exists, with its inode. Machines that share it see the same.
+    /// Returns the nearest existing folder at or above `path`, with its inode. Machines that share that folder see the
+    /// same inode.
     pub fn nearest_folder_inode(&self, path: &Path) -> Option<(PathBuf, u64)> {
-        let inode = |folder: &Path| Some(self.dir(folder, Access::Read).ok()?.dir_metadata().ok()?.ino());
-        let mut folders = path.ancestors().filter(|folder| *folder != Path::new("")).chain([Path::new(".")]);
-        folders.find_map(|folder| Some((folder.to_owned(), inode(folder)?)))
+        let ancestors = path.ancestors().filter(|folder| *folder != Path::new(""));
+        for folder in ancestors.chain([Path::new(".")]) {
+            if let Ok(dir) = self.dir(folder, Access::Read)
+                && let Ok(metadata) = dir.dir_metadata()
+            {
+                return Some((folder.to_owned(), metadata.ino()));
+            }
+        }
+        None
     }
 
-    /// Creates the file `name`, which must be new, and its `folder` if need be.
+    /// Creates the file `name` in `folder`, and the folder too if it is missing. The file must not exist yet.
     pub fn create(&self, folder: &Path, name: &str) -> Result<File> {
         self.create_dir_all(folder)?;
-        create_new(&self.dir(folder, Access::Write)?, name)
-            .map_err(|cause| Error::io(folder.join(name).display(), &cause))
+        let dir = self.dir(folder, Access::Write)?;
+        create_new(&dir, name).map_err(|cause| Error::io(folder.join(name).display(), &cause))
     }
 
+    /// Opens the folder at `path`, which a grant must allow this `access` to.
     pub(crate) fn dir(&self, path: &Path, access: Access) -> Result<Dir> {
         let ambient = || Dir::open_ambient_dir(path, ambient_authority());
         self.resolve(path, access, ambient, |root, rest| root.open_dir(rest))
     }
 
+    /// Creates the folder at `path` and any missing parents, under a grant that allows writing.
     pub(crate) fn create_dir_all(&self, path: &Path) -> Result<()> {
         let inside = |root: &Dir, rest: &Path| match root.open_dir(rest) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => root.create_dir_all(rest),
@@ -112,7 +119,10 @@ impl Files {
         self.resolve(path, Access::Write, || fs::create_dir_all(path), inside)
     }
 
-    /// Runs `inside` on the most specific grant that `path` does not leave.
+    /// Performs an operation on `path`, if a grant allows this `access` to it.
+    ///
+    /// Under [`Grants::Everything`] it calls `unrestricted`. Otherwise it calls `inside` with a granted folder and the
+    /// rest of the path, for the most specific grant that the path does not leave.
     fn resolve<T>(
         &self,
         path: &Path,
@@ -123,19 +133,25 @@ impl Files {
         let io_error = |cause| Error::io(path.display(), &cause);
         let Grants::Only(grants) = &*self.0 else { return unrestricted().map_err(io_error) };
 
-        let tidy = without_dots(path);
+        let normalized = without_dots(path);
         let mut candidates = Vec::new();
         for grant in grants.iter().filter(|grant| grant.access >= access) {
-            for name in [without_dots(Path::new(&grant.guest_path)), grant.full_path.clone()] {
-                candidates
-                    .extend(tidy.strip_prefix(name).ok().filter(|rest| rest.is_relative()).map(|rest| (grant, rest)));
+            // The guest knows each granted folder under two names.
+            for prefix in [without_dots(Path::new(&grant.guest_path)), grant.full_path.clone()] {
+                if let Ok(rest) = normalized.strip_prefix(prefix)
+                    && rest.is_relative()
+                {
+                    candidates.push((grant, rest));
+                }
             }
         }
         candidates.sort_by_key(|(_, rest)| rest.components().count());
 
         for (grant, rest) in candidates {
             let Some(root) = reopen(grant) else { continue };
-            match inside(&root, if rest.as_os_str().is_empty() { Path::new(".") } else { rest }) {
+            let rest = if rest.as_os_str().is_empty() { Path::new(".") } else { rest };
+            match inside(&root, rest) {
+                // The path leaves this grant, but a wider one may still hold it.
                 Err(cause) if is_escape(&cause) => {}
                 result => return result.map_err(io_error),
             }
@@ -144,24 +160,35 @@ impl Files {
     }
 }
 
-/// The granted folder, unless something else now stands at its path.
+/// Opens the granted folder. Returns `None` if it is gone, or if something else now stands at its path.
 fn reopen(grant: &Grant) -> Option<Dir> {
     let dir = Dir::open_ambient_dir(&grant.host_path, ambient_authority()).ok()?;
     let metadata = dir.dir_metadata().ok()?;
-    ((grant.identity.0.and(Some(metadata.dev())), metadata.ino()) == grant.identity).then_some(dir)
+    let (device, inode) = grant.identity;
+    let is_same_folder = metadata.ino() == inode && device.is_none_or(|device| metadata.dev() == device);
+    is_same_folder.then_some(dir)
 }
 
-/// cap-std reports a path that leaves its folder as a permission error that no system call gave.
+/// Creates the file `name` in `dir`, open for reading and writing. It fails if anything has that name, even a link.
+pub(crate) fn create_new(dir: &Dir, name: &str) -> io::Result<File> {
+    let file = dir.open_with(name, OpenOptions::new().read(true).write(true).create_new(true))?;
+    Ok(file.into_std())
+}
+
+/// Returns whether `cause` says that a path leaves its folder. cap-std reports that as a permission error with no error
+/// number.
 fn is_escape(cause: &io::Error) -> bool {
     cause.kind() == io::ErrorKind::PermissionDenied && cause.raw_os_error().is_none()
 }
 
+/// Returns the error for a `path` that no grant allows, with the flag that would allow it.
 fn denied_error(path: &Path, access: Access, grants: &[Grant]) -> Error {
     let (verb, flag) = match access {
         Access::Read => ("read", "--dir"),
         Access::Write => ("write", "--write"),
     };
     let usable: Vec<_> = grants.iter().filter(|grant| grant.access >= access).map(|grant| &grant.guest_path).collect();
+    // A path with an extension probably names a file, so the advice is to grant its folder.
     let folder = match (access, path.extension(), path.parent()) {
         (Access::Read, Some(_), Some(parent)) if !parent.as_os_str().is_empty() => parent,
         _ => path,

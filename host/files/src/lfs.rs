@@ -1,8 +1,8 @@
-//! Git LFS pointers, which a clone has in place of its large files until they are pulled.
+//! Recognizes Git LFS pointers, which a clone has in place of its large files until they are pulled.
 
 use fthost_types::{Error, Reason, Result};
 
-/// How a pointer starts, in the present and in the first version of the format.
+/// The first bytes of a pointer, in the current and in the original version of the format.
 const SIGNATURES: [&[u8]; 2] =
     [b"version https://git-lfs.github.com/spec/", b"version https://hawser.github.com/spec/"];
 
@@ -13,10 +13,8 @@ pub(crate) const MAX_POINTER_BYTES: usize = 1024;
 pub fn refuse_lfs_pointer(contents: &[u8], name: &str) -> Result<()> {
     if is_pointer(contents) {
         let remedy = "run `git lfs pull` in its repository, or download the file itself";
-        return Err(Error::invalid(
-            Reason::BadFile,
-            format!("{name}: is a Git LFS pointer, not the real file; {remedy}"),
-        ));
+        let message = format!("{name}: is a Git LFS pointer, not the real file; {remedy}");
+        return Err(Error::invalid(Reason::BadFile, message));
     }
     Ok(())
 }

@@ -1,6 +1,11 @@
-//! A result or a checkpoint replaces an earlier one whole or not at all. Its files are written to a staging
-//! folder and synced. Renaming that folder commits them, and then they move into place.
-//! Whoever next holds the lock discards a staging folder, and finishes moving a committed one.
+//! Writes results and checkpoints atomically: each replaces an earlier one whole, or not at all.
+//!
+//! 1. The files are written to a staging folder, and synced.
+//! 2. Renaming that folder commits them.
+//! 3. The committed files are moved into place, one by one.
+//!
+//! After a crash, the next process to lock the output folder discards a staging folder, and finishes moving a committed
+//! one.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, BufWriter};
@@ -9,29 +14,33 @@ use std::path::{Path, PathBuf};
 use cap_std::fs::{Dir, MetadataExt, OpenOptions};
 use fthost_types::{Access, Bytes, Error, Reason, Result};
 
-use crate::{Files, Folder};
+use crate::folder::Folder;
+use crate::grants::{Files, create_new};
 
+/// The folder for files that are still being written, and for folders that are being removed.
 const STAGING_DIR: &str = ".fthost-staging";
+/// The name that the staging folder gets once all its files are complete.
 const COMMITTED_DIR: &str = ".fthost-committed";
 
-/// A run's `output_dir`, locked against other runs for as long as this lives.
+/// A run's `output_dir`. It is locked against other runs until this value is dropped.
 pub struct OutputDir {
     dir: Dir,
-    /// The same folder, open in a way that can be locked and synced.
+    /// A second handle on the folder, which can be locked and synced as `dir` cannot.
     handle: File,
     path: PathBuf,
-    /// The same folder, to read from.
+    /// The output folder as a [`Folder`], for reading its files.
     pub folder: Folder,
 }
 
 impl OutputDir {
-    /// Locks the folder, creating it if need be.
+    /// Locks the folder at `path`, and first creates it if it is missing.
     pub fn create(files: &Files, path: &Path) -> Result<Self> {
         files.create_dir_all(path)?;
         Self::lock(files, path)
     }
 
-    /// Locks the folder if it exists. A folder that may not be written is an error either way.
+    /// Locks the folder at `path`, or returns `None` if it does not exist. A path that the grants do not allow writing
+    /// to is an error either way.
     pub fn existing(files: &Files, path: &Path) -> Result<Option<Self>> {
         match Self::lock(files, path) {
             Err(error) if error.is_not_found() => Ok(None),
@@ -56,22 +65,25 @@ impl OutputDir {
         Ok(output)
     }
 
+    /// Discards any staged files, and moves any committed files into place.
     fn finish_pending_work(&self) -> io::Result<()> {
         self.clear_staging()?;
-        if self.contains(COMMITTED_DIR) {
-            let committed = self.dir.open_dir(COMMITTED_DIR)?;
-            for entry in committed.entries()? {
-                let (name, is_folder) = entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?.is_dir())))?;
-                if is_folder && self.contains(&name) {
-                    self.dir.rename(&name, &self.dir, STAGING_DIR)?;
-                }
-                committed.rename(&name, &self.dir, &name)?;
-                self.clear_staging()?;
-            }
-            self.dir.remove_dir(COMMITTED_DIR)?;
-            self.handle.sync_all()?;
+        if !self.contains(COMMITTED_DIR) {
+            return Ok(());
         }
-        Ok(())
+        let committed = self.dir.open_dir(COMMITTED_DIR)?;
+        for entry in committed.entries()? {
+            let entry = entry?;
+            let name = entry.file_name();
+            // A rename cannot replace a folder that has files, so the old one is moved aside and removed afterwards.
+            if entry.metadata()?.is_dir() && self.contains(&name) {
+                self.dir.rename(&name, &self.dir, STAGING_DIR)?;
+            }
+            committed.rename(&name, &self.dir, &name)?;
+            self.clear_staging()?;
+        }
+        self.dir.remove_dir(COMMITTED_DIR)?;
+        self.handle.sync_all()
     }
 
     fn clear_staging(&self) -> io::Result<()> {
@@ -82,28 +94,35 @@ impl OutputDir {
         }
     }
 
-    /// Removes the folder `name`, if there is one. A part of it is never left under that name.
+    /// Removes the folder `name`, if there is one. It is renamed first, so that a crash never leaves a part of it under
+    /// that name.
     pub fn remove_folder(&self, name: &str) -> Result<()> {
-        let remove = || self.dir.rename(name, &self.dir, STAGING_DIR).and_then(|()| self.clear_staging());
-        if self.contains(name) { remove().map_err(|cause| Error::io(self.place(name), &cause)) } else { Ok(()) }
+        if !self.contains(name) {
+            return Ok(());
+        }
+        let io_error = |cause| Error::io(self.place(name), &cause);
+        self.dir.rename(name, &self.dir, STAGING_DIR).map_err(io_error)?;
+        self.clear_staging().map_err(io_error)
     }
 
-    /// How messages name the file `name` in here.
+    /// Returns the path of the entry `name` in this folder, as text for messages and reports.
     pub fn place(&self, name: &str) -> String {
         self.path.join(name).display().to_string()
     }
 
+    /// Returns whether the folder has an entry `name` of any kind, even a broken link.
     pub fn contains(&self, name: impl AsRef<Path>) -> bool {
         self.dir.symlink_metadata(name).is_ok()
     }
 
-    /// What `read` makes of each name in here that it accepts.
+    /// Calls `read` on the name of each entry, in no particular order, and collects the values that it returns.
     pub fn list<T>(&self, read: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
         let entries = self.dir.entries().map_err(|cause| Error::io(self.path.display(), &cause))?;
         Ok(entries.flatten().filter_map(|entry| read(entry.file_name().to_str()?)).collect())
     }
 
-    /// Fails now, not after hours of training, if the disk cannot take `needed` more.
+    /// Checks that the disk has `needed` free, so that a run fails now and not after hours of training. It reserves
+    /// nothing.
     pub fn ensure_room(&self, needed: Bytes) -> Result<()> {
         let place = self.path.display();
         let disk = rustix::fs::fstatvfs(&self.handle).map_err(|cause| Error::io(&place, &cause.into()))?;
@@ -117,35 +136,44 @@ impl OutputDir {
         Ok(())
     }
 
-    /// Removes the file `name`, if there is one.
+    /// Removes the file `name` if there is one, and ignores any failure.
     pub fn discard(&self, name: &str) {
         let _ = self.dir.remove_file(name);
     }
 
-    /// Creates a file that others may read as it grows, in place of any file or link of that name.
+    /// Creates the file `name` without staging, so that others can read it as it grows. It replaces any file or link of
+    /// that name.
     pub fn start_file(&self, name: &str) -> Result<File> {
         self.discard(name);
         create_new(&self.dir, name).map_err(|cause| Error::io(self.place(name), &cause))
     }
 
-    /// The same, but an earlier file is added to.
+    /// Opens the regular file `name` for appending. If there is none, it creates one as [`Self::start_file`] does.
     pub fn continue_file(&self, name: &str) -> Result<File> {
         if !self.dir.symlink_metadata(name).is_ok_and(|found| found.is_file()) {
             return self.start_file(name);
         }
-        let opened = self.dir.open_with(name, OpenOptions::new().append(true));
-        Ok(opened.map_err(|cause| Error::io(self.place(name), &cause))?.into_std())
+        match self.dir.open_with(name, OpenOptions::new().append(true)) {
+            Ok(file) => Ok(file.into_std()),
+            Err(cause) => Err(Error::io(self.place(name), &cause)),
+        }
     }
 
-    /// Whether `path` leads to this folder.
+    /// Returns whether `path` leads to this folder, by comparing device numbers and inodes.
     pub fn is_at(&self, files: &Files, path: &Path) -> bool {
         let identity = |dir: &Dir| dir.dir_metadata().ok().map(|found| (found.dev(), found.ino()));
         files.dir(path, Access::Write).is_ok_and(|other| identity(&other) == identity(&self.dir))
     }
 
-    /// For files at the top, or in a `folder` that replaces any other of its name.
+    /// Starts a set of files that [`Staging::publish`] will put in place together.
+    ///
+    /// With a `folder`, they go into a subfolder that replaces any other of its name. With `None`, they go directly
+    /// into the output folder.
     pub fn stage(&self, folder: Option<&str>) -> Result<Staging<'_>> {
-        let staged = folder.map_or(STAGING_DIR.into(), |folder| Path::new(STAGING_DIR).join(folder));
+        let staged = match folder {
+            Some(folder) => Path::new(STAGING_DIR).join(folder),
+            None => PathBuf::from(STAGING_DIR),
+        };
         match self.dir.create_dir_all(&staged).and_then(|()| self.dir.open_dir(&staged)) {
             Ok(dir) => Ok(Staging { output: self, dir, folder: folder.unwrap_or_default().into() }),
             Err(cause) => {
@@ -156,32 +184,32 @@ impl OutputDir {
     }
 }
 
-pub(crate) fn create_new(dir: &Dir, name: &str) -> io::Result<File> {
-    Ok(dir.open_with(name, OpenOptions::new().read(true).write(true).create_new(true))?.into_std())
-}
-
-/// Files that will appear together. Dropping it discards them.
+/// A set of files that will appear in the output folder together. Dropping it unpublished discards them.
 pub struct Staging<'a> {
     output: &'a OutputDir,
+    /// The folder that the files are written to meanwhile.
     dir: Dir,
-    /// Where the files will be, within the output.
+    /// The folder that the files will be published in, relative to the output folder.
     folder: PathBuf,
 }
 
 impl Staging<'_> {
+    /// Creates the staged file `name`, lets `fill` write its contents, and syncs it to the disk.
     pub fn write(&self, name: &str, fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
-        let place = self.folder.join(name);
+        let destination = self.folder.join(name);
         let write = || {
-            if self.output.dir.symlink_metadata(&place).is_ok_and(|found| found.is_dir()) {
+            // A file cannot replace a folder, and after the commit it would be too late to fail.
+            if self.output.dir.symlink_metadata(&destination).is_ok_and(|found| found.is_dir()) {
                 return Err(io::ErrorKind::IsADirectory.into());
             }
             let mut writer = BufWriter::new(create_new(&self.dir, name)?);
             fill(&mut writer)?;
             writer.into_inner()?.sync_all()
         };
-        write().map_err(|cause| Error::io(self.output.path.join(&place).display(), &cause))
+        write().map_err(|cause| Error::io(self.output.path.join(&destination).display(), &cause))
     }
 
+    /// Commits the staged files, and moves them into place.
     pub fn publish(self) -> Result<()> {
         let OutputDir { dir, handle, path, .. } = self.output;
         let publish = || {
@@ -197,7 +225,7 @@ impl Staging<'_> {
 
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
-        // Gone already after `publish`. If it cannot be removed, the next holder tries again.
+        // After `publish` there is no staging folder. If one cannot be removed, the next process to lock tries again.
         let _ = self.output.clear_staging();
     }
 }

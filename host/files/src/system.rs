@@ -1,4 +1,4 @@
-//! The system's own files, and the limits that it puts on a process.
+//! The operating system's own files, such as those in `/proc`, and the resource limits that it puts on a process.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -6,28 +6,40 @@ use std::path::{Path, PathBuf};
 use fthost_types::Bytes;
 use rustix::process::{Resource, getrlimit};
 
-/// The amount on the line that starts with `key`, in a file like `/proc/meminfo` or `memory.stat`.
+/// Reads one memory statistic from a file such as `/proc/meminfo` or a cgroup's `memory.stat`.
+///
+/// `key` is the first word of the line, with its colon if it has one. Returns `None` if the file or the line is
+/// missing.
 pub fn kernel_figure(file: impl AsRef<Path>, key: &str) -> Option<Bytes> {
     let text = std::fs::read_to_string(file).ok()?;
-    let mut words =
-        text.lines().map(str::split_whitespace).find_map(|mut words| (words.next()? == key).then_some(words))?;
-    let amount: u64 = words.next()?.parse().ok()?;
-    Some(Bytes(if words.next() == Some("kB") { amount.saturating_mul(1024) } else { amount }))
+    for line in text.lines() {
+        let mut words = line.split_whitespace();
+        if words.next() == Some(key) {
+            let amount: u64 = words.next()?.parse().ok()?;
+            let unit = if words.next() == Some("kB") { 1024 } else { 1 };
+            return Some(Bytes(amount.saturating_mul(unit)));
+        }
+    }
+    None
 }
 
-/// Where fthost keeps what it has compiled of this `kind`.
+/// Returns the folder in the user's cache where fthost keeps compiled code of this `kind`, or `None` if the user has no
+/// home folder.
 pub fn cache_folder(kind: &str) -> Option<PathBuf> {
-    let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(named.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("fthost").join(kind))
+    let root = match env::var_os("XDG_CACHE_HOME").map(PathBuf::from) {
+        Some(path) if path.is_absolute() => path,
+        _ => env::home_dir()?.join(".cache"),
+    };
+    Some(root.join("fthost").join(kind))
 }
 
-/// Whether `path` is on a tmpfs, where a file takes the machine's memory.
+/// Returns whether `path` is on a tmpfs, where files take up RAM.
 pub fn is_in_memory(path: impl AsRef<Path>) -> bool {
     rustix::fs::statfs(path.as_ref()).is_ok_and(|file_system| file_system.f_type == libc::TMPFS_MAGIC)
 }
 
-/// Under `ulimit -v`, makes all threads share one heap. glibc would reserve 64 MiB of address space for each.
-/// It must be called before any thread starts.
+/// Under `ulimit -v`, makes all threads share one malloc arena. Otherwise glibc reserves 64 MiB of address space for
+/// each thread. Call this before any thread starts.
 #[expect(unsafe_code)]
 pub fn conserve_address_space() {
     if getrlimit(Resource::As).current.is_some() {
@@ -36,7 +48,7 @@ pub fn conserve_address_space() {
     }
 }
 
-/// Makes a write past a file-size limit fail like one to a full disk, instead of killing us.
+/// Ignores SIGXFSZ, so that a write past `ulimit -f` fails like one to a full disk instead of killing the process.
 #[expect(unsafe_code)]
 pub fn survive_file_size_limits() {
     // SAFETY: ignoring a signal installs no handler.

@@ -1,4 +1,4 @@
-//! One repository's folder in the hub's cache. All but `fthost/` is laid out as `huggingface_hub` does it.
+//! One repository's folder in the hub's cache. Apart from `fthost/`, the layout is that of `huggingface_hub`.
 //!
 //! ```text
 //! blobs/<etag>                    a file's contents; `<etag>.incomplete` until they are verified
@@ -24,19 +24,21 @@ use rustix::fs::Access;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-use crate::Reporter;
 use crate::checksum::Checksum;
 use crate::environment;
 use crate::progress::FileProgress;
 use crate::repo::{Repo, is_safe_name, is_safe_path};
+use crate::reporter::Reporter;
 
-/// The version of all that fthost adds to the cache.
+/// The format version of all the files that fthost adds to the cache.
 pub const FORMAT_VERSION: u64 = 1;
+/// The format version of Python's `trees/<commit>.json` that fthost can read.
 const PYTHON_TREE_VERSION: u64 = 1;
 const PARTIAL_SUFFIX: &str = ".incomplete";
-/// A file up to this size is quick to hash and cheap to keep. Every tokenizer is one.
+/// The size up to which a file is quick to hash and cheap to keep. Every tokenizer is within it.
 const SMALL_FILE: Bytes = Bytes::mib(64);
 
+/// What the cache knows about one file of a commit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FileState {
     /// The file is there, and has passed its checks.
@@ -54,16 +56,18 @@ pub enum FileState {
 }
 
 impl FileState {
-    /// Whether the hub need never be asked about the file again.
+    /// Returns whether the hub need never be asked about the file again.
     pub fn is_resolved(self) -> bool {
         matches!(self, Self::Verified | Self::NotOnHub)
     }
 }
 
+/// One repository's folder in the cache. The folder may not exist yet.
 #[derive(Clone)]
 pub struct RepoCache {
     pub repo: Repo,
     pub folder: PathBuf,
+    /// The folder of the lock files for this repository's blobs.
     locks: PathBuf,
 }
 
@@ -74,55 +78,69 @@ impl RepoCache {
         Self { repo: repo.clone(), folder: root.join(&name), locks: root.join(".locks").join(&name) }
     }
 
-    /// Why nothing can be downloaded into this cache, if that is so. The text continues a sentence.
+    /// Returns why nothing can be downloaded into this cache, as a clause that follows "while", or `None` if downloads
+    /// are possible.
     pub fn offline_reason(&self) -> Option<String> {
         if let Some(variable) = environment::offline_variable() {
             return Some(format!("{variable} is set"));
         }
-        let is_read_only = self.folder.exists() && rustix::fs::access(&self.folder, Access::WRITE_OK).is_err();
+        let is_read_only = self.folder.exists() && !self.is_writable();
         is_read_only.then(|| format!("{} is read-only", self.folder.display()))
     }
 
-    /// The commit that `revision` stood at when it was first downloaded.
+    fn is_writable(&self) -> bool {
+        rustix::fs::access(&self.folder, Access::WRITE_OK).is_ok()
+    }
+
+    /// Returns the commit that `revision` pointed to when it was first downloaded, or `None` if it is not cached.
     pub fn commit_of(&self, revision: &str) -> Option<String> {
         match fs::read_to_string(self.folder.join("refs").join(revision)) {
             Ok(commit) => Some(commit.trim().to_owned()).filter(|commit| is_safe_name(commit)),
+            // A revision with no ref may be a commit itself.
             Err(_) => self.folder.join("snapshots").join(revision).is_dir().then(|| revision.to_owned()),
         }
     }
 
+    /// Records that the branch or tag `revision` points to `commit`.
     pub fn write_ref(&self, revision: &str, commit: &str) -> Result<()> {
         self.write(&self.folder.join("refs").join(revision), commit)
     }
 
+    /// Returns the cache of one commit, with its listing of files if Python or fthost saved one.
     pub fn at_commit(&self, commit: &str) -> CommitCache {
+        let python_listing = self.read_python_listing(commit);
+        let has_python_listing = python_listing.is_some();
+        let listing = python_listing.or_else(|| self.read_own_listing(commit));
+        let listing = listing.filter(|files| files.iter().all(|file| is_safe_path(file)));
+        let is_listing_final = has_python_listing && listing.is_some();
+        CommitCache { repo_cache: self.clone(), commit: commit.to_owned(), listing, is_listing_final }
+    }
+
+    fn read_python_listing(&self, commit: &str) -> Option<BTreeSet<String>> {
         #[derive(Deserialize)]
         struct PythonTree {
             format_version: u64,
             files: BTreeMap<String, IgnoredAny>,
         }
-        let tree = read_json::<PythonTree>(&self.folder.join(format!("trees/{commit}.json")))
-            .filter(|tree| tree.format_version == PYTHON_TREE_VERSION);
-        let has_python_tree = tree.is_some();
-        let listing = match tree {
-            Some(tree) => Some(tree.files.into_keys().collect()),
-            None => read_json::<SavedListing>(&self.listing_path(commit))
-                .filter(|saved| saved.format_version == FORMAT_VERSION)
-                .map(|saved| saved.files),
-        };
-        let listing = listing.filter(|files: &BTreeSet<String>| files.iter().all(|file| is_safe_path(file)));
-        let is_listing_final = has_python_tree && listing.is_some();
-        CommitCache { repo_cache: self.clone(), commit: commit.to_owned(), listing, is_listing_final }
+        let tree: PythonTree = read_json(&self.folder.join(format!("trees/{commit}.json")))?;
+        (tree.format_version == PYTHON_TREE_VERSION).then(|| tree.files.into_keys().collect())
+    }
+
+    fn read_own_listing(&self, commit: &str) -> Option<BTreeSet<String>> {
+        let saved: SavedListing = read_json(&self.listing_path(commit))?;
+        (saved.format_version == FORMAT_VERSION).then_some(saved.files)
     }
 
     fn listing_path(&self, commit: &str) -> PathBuf {
         self.folder.join(format!("fthost/listings/{commit}.json"))
     }
 
+    /// Returns the path of the file contents that have this ETag.
     pub fn blob(&self, etag: &str) -> PathBuf {
         self.folder.join("blobs").join(etag)
     }
 
+    /// Returns the path that a blob has while it is being downloaded.
     pub fn partial_blob(&self, etag: &str) -> PathBuf {
         self.blob(&format!("{etag}{PARTIAL_SUFFIX}"))
     }
@@ -136,10 +154,11 @@ impl RepoCache {
 
     /// Removes the partial files that no process is downloading. One that cannot be removed harms no run.
     pub fn remove_abandoned_partials(&self) {
-        for entry in fs::read_dir(self.folder.join("blobs")).into_iter().flatten().flatten() {
+        let Ok(entries) = fs::read_dir(self.folder.join("blobs")) else { return };
+        for entry in entries.flatten() {
             let name = entry.file_name();
             let Some(stem) = name.to_str().and_then(|name| name.strip_suffix(PARTIAL_SUFFIX)) else { continue };
-            // Python calls its own `<etag>.<random>.incomplete`.
+            // Python names its partial files `<etag>.<random>.incomplete`.
             let etag = stem.split('.').next().filter(|first| Checksum::of_etag(first).is_some()).unwrap_or(stem);
             if let Ok(lock) = self.open_lock(etag)
                 && lock.try_lock().is_ok()
@@ -149,7 +168,7 @@ impl RepoCache {
         }
     }
 
-    /// Replaces the file at `path` whole or not at all.
+    /// Replaces the file at `path` atomically.
     pub fn write(&self, path: &Path, contents: &str) -> Result<()> {
         create_parent(path)?;
         let write = || -> io::Result<()> {
@@ -165,6 +184,7 @@ impl RepoCache {
     }
 }
 
+/// The contents of `fthost/listings/<commit>.json`.
 #[derive(Serialize, Deserialize)]
 struct SavedListing {
     format_version: u64,
@@ -183,27 +203,38 @@ pub struct CommitCache {
 }
 
 impl CommitCache {
+    /// Returns the path `<top>/<commit>/<file>` in the repository's folder.
     fn path_under(&self, top: &str, file: &str) -> PathBuf {
         self.repo_cache.folder.join(top).join(&self.commit).join(file)
     }
 
+    /// Returns the path of `file` in the snapshot, whether or not it exists.
     pub fn path(&self, file: &str) -> PathBuf {
         self.path_under("snapshots", file)
     }
 
+    /// Returns the snapshot's folder, to read from without any grant.
     pub fn folder(&self) -> Result<Folder> {
         Files::new(Grants::Everything).folder(&self.repo_cache.folder.join("snapshots").join(&self.commit))
     }
 
+    /// Creates the folders for the snapshot and for the blobs.
     pub fn create_folders(&self) -> Result<()> {
         create_parent(&self.path("any"))?;
         create_parent(&self.repo_cache.blob("any"))
     }
 
+    /// Returns the names of the commit's files, or none if there is no listing.
+    pub fn listed_files(&self) -> impl Iterator<Item = &String> {
+        self.listing.iter().flatten()
+    }
+
+    /// Returns whether there is a listing, and it has `file`.
     pub fn is_listed(&self, file: &str) -> bool {
         self.listing.as_ref().is_some_and(|listing| listing.contains(file))
     }
 
+    /// Records that `files` are all the files of this commit.
     pub fn save_listing(&mut self, files: BTreeSet<String>) -> Result<()> {
         let saved = SavedListing { format_version: FORMAT_VERSION, files };
         self.repo_cache.write(&self.repo_cache.listing_path(&self.commit), &serde_json::json!(saved).to_string())?;
@@ -223,11 +254,10 @@ impl CommitCache {
         if fs::read_to_string(stamp_path).is_ok_and(|saved| saved == verification_stamp(&metadata)) {
             return Ok(FileState::Verified);
         }
-        let etag = fs::read_link(&path).ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned()));
+        let etag = linked_etag(&path);
         let Some(checksum) = etag.as_deref().and_then(Checksum::of_etag) else { return Ok(FileState::Unverified) };
         // In a read-only cache the result cannot be recorded, and every run would hash all the weights again.
-        let is_read_only = rustix::fs::access(&self.repo_cache.folder, Access::WRITE_OK).is_err();
-        if is_read_only && Bytes(metadata.len()) > SMALL_FILE {
+        if !self.repo_cache.is_writable() && Bytes(metadata.len()) > SMALL_FILE {
             return Ok(FileState::Unverified);
         }
         let mut progress =
@@ -252,12 +282,14 @@ impl CommitCache {
         }
     }
 
+    /// Records that `file` is verified, so that it is not hashed again until its size or its time changes.
     pub fn mark_verified(&self, file: &str) -> Result<()> {
         let path = self.path(file);
         let metadata = fs::metadata(&path).map_err(|cause| Error::io(path.display(), &cause))?;
         self.repo_cache.write(&self.path_under("fthost/verified", file), &verification_stamp(&metadata))
     }
 
+    /// Records that the hub has no such file at this commit.
     pub fn mark_absent(&self, file: &str) -> Result<()> {
         self.repo_cache.write(&self.path_under(".no_exist", file), "")
     }
@@ -265,7 +297,9 @@ impl CommitCache {
     /// Makes `file` a link to a verified blob.
     pub fn link(&self, file: &str, etag: &str) -> Result<()> {
         let path = self.path(file);
-        let target = PathBuf::from(format!("../../{}blobs/{etag}", "../".repeat(file.matches('/').count())));
+        // The link is relative, so it climbs out of the file's own folders and then out of `snapshots/<commit>`.
+        let depth = file.matches('/').count();
+        let target = PathBuf::from(format!("../../{}blobs/{etag}", "../".repeat(depth)));
         create_parent(&path)?;
         if fs::read_link(&path).is_ok_and(|present| present != target) {
             remove_if_present(&path)?;
@@ -276,29 +310,37 @@ impl CommitCache {
         }
     }
 
-    /// Takes the wrong contents of `file` out of the cache. A small file may hold a user's edit, so it is kept, and
-    /// its new path is returned.
+    /// Removes the wrong contents of `file` from the cache. A small file may hold a user's edit, so it is backed up
+    /// first, and the path of the backup is returned.
     pub fn discard(&self, file: &str) -> Result<Option<PathBuf>> {
         let path = self.path(file);
         let is_small = fs::metadata(&path).is_ok_and(|metadata| Bytes(metadata.len()) <= SMALL_FILE);
-        let kept = is_small.then(|| self.path_under("fthost/damaged", file));
-        if let Some(kept) = &kept {
-            create_parent(kept)?;
-            fs::copy(&path, kept).map_err(|cause| Error::io(kept.display(), &cause))?;
+        let backup = is_small.then(|| self.path_under("fthost/damaged", file));
+        if let Some(backup) = &backup {
+            create_parent(backup)?;
+            fs::copy(&path, backup).map_err(|cause| Error::io(backup.display(), &cause))?;
         }
-        match fs::read_link(&path).ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned())) {
+        match linked_etag(&path) {
             Some(etag) if self.repo_cache.blob(&etag).exists() => remove_if_present(&self.repo_cache.blob(&etag))?,
             _ => remove_if_present(&path)?,
         }
-        Ok(kept)
+        Ok(backup)
     }
 }
 
+/// Returns the ETag of the blob that `path` links to, or `None` if it is not a link.
+fn linked_etag(path: &Path) -> Option<String> {
+    let blob = fs::read_link(path).ok()?;
+    Some(blob.file_name()?.to_str()?.to_owned())
+}
+
+/// Returns the text that records a file's size and modification time when it is verified.
 fn verification_stamp(metadata: &Metadata) -> String {
     format!("{FORMAT_VERSION} {} {}.{:09}", metadata.len(), metadata.mtime(), metadata.mtime_nsec())
 }
 
-/// Returns `None` for a record that is missing or unreadable. The hub can always give it again.
+/// Reads a JSON record from the cache. Returns `None` if it is missing or unreadable, since the hub can always give it
+/// again.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
     serde_json::from_reader(BufReader::new(File::open(path).ok()?)).ok()
 }

@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
+/// The hash that a file should have, in hexadecimal.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Checksum<'a> {
     /// The id of a file that is stored in Git: the SHA-1 of `blob <size>\0<contents>`.
@@ -18,7 +19,7 @@ pub enum Checksum<'a> {
 }
 
 impl<'a> Checksum<'a> {
-    /// Returns `None` for an ETag that is no hash, as some mirrors give.
+    /// Recognizes the kind of hash by its length. Returns `None` for an ETag that is not a hash, as some mirrors give.
     pub fn of_etag(etag: &'a str) -> Option<Self> {
         let is_hex = etag.bytes().all(|byte| byte.is_ascii_hexdigit());
         match etag.len() {
@@ -28,7 +29,8 @@ impl<'a> Checksum<'a> {
         }
     }
 
-    /// Reads the whole file, and calls `on_progress` now and then.
+    /// Returns whether the file at `path` has this hash. It reads the whole file, and calls `on_progress` after each
+    /// read.
     pub fn matches(self, path: &Path, on_progress: impl FnMut()) -> io::Result<bool> {
         let file = File::open(path)?;
         let (expected, found) = match self {

@@ -1,4 +1,4 @@
-//! Requests to the hub: redirects, the token, retries, and what each status means.
+//! The HTTP client for the hub: redirects, the token, retries, and the meaning of each status.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -13,29 +13,28 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
-use crate::Reporter;
 use crate::environment;
 use crate::progress::FileProgress;
 use crate::repo::{Repo, RepoKind, is_safe_name, is_safe_path};
+use crate::reporter::Reporter;
 
 const MAX_RETRIES: u32 = 4;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
-/// The hub counts requests in windows of five minutes.
+/// The longest wait that the hub may ask for. It counts requests in windows of five minutes.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(360);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 10;
 const MAX_LISTING: Bytes = Bytes::mib(64);
-/// The hub may cut a longer list of files short in a repository's description. The paged tree has them all.
+/// The most files that a repository's description lists reliably. The hub may cut a longer list short, and only the
+/// paged tree has them all.
 const MAX_RELIABLE_SIBLINGS: usize = 1000;
 const MAX_TREE_PAGES: usize = 1000;
 
-/// Why one attempt failed.
+/// The failure of one attempt at a request.
 pub enum AttemptError {
     /// Another attempt may succeed. The hub may have said how long to wait for it.
-    Transient {
-        cause: String,
-        retry_after: Option<Duration>,
-    },
+    Transient { cause: String, retry_after: Option<Duration> },
+    /// Another attempt would fail in the same way.
     Fatal(Error),
 }
 
@@ -51,13 +50,16 @@ impl From<Error> for AttemptError {
     }
 }
 
-/// What the hub says of a file before it is downloaded.
+/// What the hub says about a file before it is downloaded.
 pub struct FileMetadata {
+    /// The commit that the requested revision points to, if the hub named it.
     pub commit: Option<String>,
+    /// The file's ETag, which names its blob in the cache and is usually its hash.
     pub etag: String,
     pub size: Bytes,
 }
 
+/// The files of a repository at one commit.
 pub struct Listing {
     pub commit: String,
     pub files: BTreeSet<String>,
@@ -65,6 +67,7 @@ pub struct Listing {
     pub repo_card: Value,
 }
 
+/// A blocking client for one repository on the hub.
 pub struct Client<'a> {
     runtime: Runtime,
     http: reqwest::Client,
@@ -72,6 +75,7 @@ pub struct Client<'a> {
     token: Option<String>,
     repo: &'a Repo,
     reporter: &'a dyn Reporter,
+    /// Whether any request has had a response. Until one has, a failure to connect is not retried.
     has_connected: Cell<bool>,
 }
 
@@ -128,12 +132,13 @@ impl<'a> Client<'a> {
         if files.len() > MAX_RELIABLE_SIBLINGS {
             files.extend(self.tree(&commit)?);
         }
-        match files.iter().find(|file| !is_safe_path(file)) {
-            Some(unsafe_name) => Err(self.malformed(&format!("lists the file {unsafe_name:?}"))),
-            None => Ok(Some(Listing { commit, files, repo_card })),
+        if let Some(unsafe_name) = files.iter().find(|file| !is_safe_path(file)) {
+            return Err(self.malformed(&format!("lists the file {unsafe_name:?}")));
         }
+        Ok(Some(Listing { commit, files, repo_card }))
     }
 
+    /// Lists all the files of `commit` through the hub's paged API.
     fn tree(&self, commit: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         struct Entry {
@@ -152,7 +157,7 @@ impl<'a> Client<'a> {
         Err(Error::unsupported(format!("{}: its list of files has more than {MAX_TREE_PAGES} pages", self.repo)))
     }
 
-    /// Returns `None` for a 404 that names no cause.
+    /// Gets and parses a JSON response, with retries. Returns `None` for a 404 that names no cause.
     fn json<T: DeserializeOwned>(&self, url: &Url) -> Result<Option<(T, HeaderMap)>> {
         self.with_retries("the list of files", || {
             let Some(mut response) = self.send(Method::GET, url, None, |_| false)? else { return Ok(None) };
@@ -172,19 +177,23 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// Returns `None` if the revision has no such file.
+    /// Asks for the ETag and the size of `file`. Returns `None` if the revision has no such file.
     pub fn metadata(&self, revision: &str, file: &str) -> Result<Option<FileMetadata>> {
         let url = self.file_url(revision, file);
         self.with_retries(file, || {
             // The hub redirects to the storage of a large file, and describes the file in that redirect.
             let mut commit = None;
             let mut linked_etag = None;
-            let is_described = |headers: &HeaderMap| {
-                commit = commit.take().or(header_text(headers, "x-repo-commit").map(str::to_owned));
-                linked_etag = linked_etag.take().or(header_text(headers, "x-linked-etag").map(str::to_owned));
+            let describes_file = |headers: &HeaderMap| {
+                if commit.is_none() {
+                    commit = header_text(headers, "x-repo-commit").map(str::to_owned);
+                }
+                if linked_etag.is_none() {
+                    linked_etag = header_text(headers, "x-linked-etag").map(str::to_owned);
+                }
                 linked_etag.is_some() && headers.contains_key("x-linked-size")
             };
-            let Some(response) = self.send(Method::HEAD, &url, None, is_described)? else { return Ok(None) };
+            let Some(response) = self.send(Method::HEAD, &url, None, describes_file)? else { return Ok(None) };
             let headers = response.headers();
             let etag = linked_etag.as_deref().or(header_text(headers, ETAG.as_str()));
             let etag =
@@ -198,7 +207,8 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// Makes one attempt to get a file from byte `start` on. The response is a success, or refuses the range.
+    /// Makes one attempt to get a file from byte `start` on. The response has a status of success, or says that the
+    /// range cannot be satisfied.
     pub fn get_file(&self, commit: &str, file: &str, start: Bytes) -> Result<Response, AttemptError> {
         let range = (start > Bytes::ZERO).then(|| format!("bytes={}-", start.0));
         let response = self.send(Method::GET, &self.file_url(commit, file), range.as_deref(), |_| false)?;
@@ -217,7 +227,8 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Repeats `attempt` after each transient failure, waiting as the hub asks, or else twice as long each time.
+    /// Repeats `attempt` after each transient failure. It waits as long as the hub asks, or else backs off
+    /// exponentially. `subject` names the request in messages.
     pub fn with_retries<T>(&self, subject: &str, mut attempt: impl FnMut() -> Result<T, AttemptError>) -> Result<T> {
         let mut progress = FileProgress::new(self.reporter, format!("{}: {subject}", self.repo), Bytes::ZERO);
         let mut retries = 0;
@@ -231,9 +242,11 @@ impl<'a> Client<'a> {
             let wait = retry_after.unwrap_or(FIRST_BACKOFF * 2u32.pow(retries));
             if wait > MAX_RETRY_AFTER {
                 return Err(self.failed(subject, &format!("{cause}, and asks for a wait of {} s", wait.as_secs())));
-            } else if retries == MAX_RETRIES {
+            }
+            if retries == MAX_RETRIES {
                 return Err(self.failed(subject, &cause));
-            } else if retry_after.is_some_and(|wait| !wait.is_zero()) {
+            }
+            if retry_after.is_some_and(|wait| !wait.is_zero()) {
                 self.reporter.notice(format!("{}: {cause}; waiting {} s, as it asks", self.repo, wait.as_secs()));
             }
             progress.report(Bytes::ZERO);
@@ -242,14 +255,14 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Sends a request and follows its redirects, unless `is_enough` accepts a redirect's headers.
+    /// Sends a request and follows its redirects, until a response succeeds or `stops_at` accepts a redirect's headers.
     /// Returns `None` for a 404 that may mean a missing file.
     fn send(
         &self,
         method: Method,
         url: &Url,
         range: Option<&str>,
-        mut is_enough: impl FnMut(&HeaderMap) -> bool,
+        mut stops_at: impl FnMut(&HeaderMap) -> bool,
     ) -> Result<Option<Response>, AttemptError> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
@@ -258,7 +271,9 @@ impl<'a> Client<'a> {
                 request = request.header(RANGE, range);
             }
             // Only the hub itself sees the token, whatever a redirect or a link names.
-            if let Some(token) = self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
+            if let Some(token) = &self.token
+                && url.origin() == self.endpoint.origin()
+            {
                 request = request.bearer_auth(token);
             }
             let response =
@@ -267,9 +282,14 @@ impl<'a> Client<'a> {
             let status = response.status();
             if range.is_some() && status == StatusCode::RANGE_NOT_SATISFIABLE {
                 return Ok(Some(response));
-            } else if !status.is_success() && !status.is_redirection() {
-                return self.status_error(&response).map_or(Ok(None), Err);
-            } else if is_enough(response.headers()) || status.is_success() {
+            }
+            if !status.is_success() && !status.is_redirection() {
+                return match self.status_error(&response) {
+                    Some(error) => Err(error),
+                    None => Ok(None),
+                };
+            }
+            if stops_at(response.headers()) || status.is_success() {
                 return Ok(Some(response));
             }
             let location =
@@ -279,7 +299,8 @@ impl<'a> Client<'a> {
         Err(self.malformed(&format!("redirects more than {MAX_REDIRECTS} times")).into())
     }
 
-    /// A hub that has never accepted a connection is not tried again, so that a machine with no network fails at once.
+    /// Classifies a request that got no response. A hub that has never accepted a connection is not tried again, so
+    /// that a machine with no network fails at once.
     fn connection_error(&self, cause: reqwest::Error) -> AttemptError {
         if !cause.is_connect() || self.has_connected.get() {
             return AttemptError::transient(root_cause(cause));
@@ -293,7 +314,7 @@ impl<'a> Client<'a> {
         Error::failed(Reason::HubUnreachable, message).into()
     }
 
-    /// What a status of failure means. Returns `None` if it may only mean that there is no such file.
+    /// Classifies a response with an error status. Returns `None` if it may only mean that there is no such file.
     fn status_error(&self, response: &Response) -> Option<AttemptError> {
         let status = response.status();
         let cause = format!("the hub answered {status}");
@@ -319,11 +340,13 @@ impl<'a> Client<'a> {
         Some(error.into())
     }
 
+    /// Returns the error for a repository or a revision that the hub does not have.
     pub fn not_found(&self) -> Error {
         let message = format!("{}: is not a folder, and the hub has no such model, dataset or revision", self.repo);
         Error::invalid(Reason::NotFound, message)
     }
 
+    /// Returns the error for a download that failed at `subject`, and that a later run may complete.
     pub fn failed(&self, subject: &str, cause: &str) -> Error {
         let message = format!(
             "{}: the download from the hub failed at {subject}: {cause}. Run again later; the download goes on from \
@@ -333,6 +356,7 @@ impl<'a> Client<'a> {
         Error::failed(Reason::Hub, message)
     }
 
+    /// Returns the error for a response that a real hub would not give. `fault` follows the words "the hub".
     pub fn malformed(&self, fault: &str) -> Error {
         let message = format!("{}: the hub {fault}; check that HF_ENDPOINT names a hub or its mirror", self.repo);
         Error::failed(Reason::Hub, message)
@@ -344,12 +368,16 @@ impl<'a> Client<'a> {
     }
 
     fn file_url(&self, revision: &str, file: &str) -> Url {
-        let prefix = (self.repo.kind == RepoKind::Dataset).then_some("datasets");
-        let repo = prefix.into_iter().chain(self.repo.name.split('/'));
+        let prefix: &[&str] = match self.repo.kind {
+            RepoKind::Model => &[],
+            RepoKind::Dataset => &["datasets"],
+        };
+        let repo = prefix.iter().copied().chain(self.repo.name.split('/'));
         self.url(repo.chain(["resolve", revision]).chain(file.split('/')))
     }
 
-    /// Each segment is percent-encoded, so a name with `?`, `#` or a space stays a name.
+    /// Returns the endpoint's URL with `segments` appended. Each is percent-encoded, so `?`, `#` and spaces in a name
+    /// are safe.
     fn url<'s>(&self, segments: impl Iterator<Item = &'s str>) -> Url {
         let mut url = self.endpoint.clone();
         url.path_segments_mut().expect("an HTTP address has a path").pop_if_empty().extend(segments);
@@ -357,11 +385,12 @@ impl<'a> Client<'a> {
     }
 }
 
+/// Returns the trimmed value of the header `name`, if it is there and is text.
 pub fn header_text<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
     headers.get(name)?.to_str().ok().map(str::trim)
 }
 
-/// The address in `Link: <address>; rel="next"`.
+/// Returns the URL in the header `Link: <url>; rel="next"`.
 fn next_page(headers: &HeaderMap) -> Option<&str> {
     let link = header_text(headers, LINK.as_str())?.split('<').find(|link| link.contains("rel=\"next\""))?;
     Some(link.split_once('>')?.0)
@@ -376,11 +405,14 @@ fn retry_after(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
     if let Some(value) = header_text(headers, RETRY_AFTER.as_str()) {
         return seconds(value).or_else(|| until_date(value));
     }
-    let limit = header_text(headers, "ratelimit").filter(|_| status == StatusCode::TOO_MANY_REQUESTS)?;
+    if status != StatusCode::TOO_MANY_REQUESTS {
+        return None;
+    }
+    let limit = header_text(headers, "ratelimit")?;
     limit.split(';').find_map(|part| seconds(part.trim().strip_prefix("t=")?))
 }
 
-/// The innermost cause says the most. The address is left out, since a signed one is a secret.
+/// Describes an error by its innermost cause, which says the most. The URL is left out, since a signed one is a secret.
 fn root_cause(cause: reqwest::Error) -> String {
     if cause.is_timeout() {
         return "the hub stopped answering".to_owned();

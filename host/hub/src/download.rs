@@ -1,18 +1,18 @@
-//! The download process. It serves one [`DownloadRequest`], and exits when its worker does.
+//! The main code of the download process, which serves one [`DownloadRequest`]. It also exits if its worker does.
 
 use std::collections::BTreeSet;
 
 use fthost_data::HubDataset;
 use fthost_types::{Bytes, Error, Reason, Result};
 
-use crate::Reporter;
 use crate::cache::{CommitCache, FileState, RepoCache};
 use crate::client::Client;
+use crate::reporter::Reporter;
 use crate::request::{DownloadRequest, FileSelection, is_listed_extra};
 use crate::split_manifest::SplitManifest;
 use crate::transfer::{Transfer, check_disk};
 
-/// `request` is the JSON of a [`DownloadRequest`].
+/// Downloads the files that `request` asks for. `request` is the JSON that a worker passed to this process.
 pub fn serve(request: &str, reporter: &dyn Reporter) -> Result<()> {
     let DownloadRequest { repo, selection } = serde_json::from_str(request)
         .map_err(|cause| Error::failed(Reason::Internal, format!("the download process got a bad request: {cause}")))?;
@@ -26,6 +26,7 @@ pub fn serve(request: &str, reporter: &dyn Reporter) -> Result<()> {
     }
 }
 
+/// The download from one repository into its cache.
 struct Download<'a> {
     client: Client<'a>,
     repo_cache: RepoCache,
@@ -33,9 +34,11 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
+    /// Serves [`FileSelection::ConfigFiles`].
     fn fetch_config_files(&self, revision: &str, config: &str, optional: &[String]) -> Result<()> {
         let pinned = self.repo_cache.commit_of(revision);
-        let cache = match pinned.as_deref().map(|commit| self.repo_cache.at_commit(commit)) {
+        let cached = pinned.as_deref().map(|commit| self.repo_cache.at_commit(commit));
+        let cache = match cached {
             Some(cache) if cache.listing.is_some() => cache,
             _ => self.fetch_listing(pinned.as_deref().unwrap_or(revision), config)?,
         };
@@ -44,7 +47,7 @@ impl Download<'_> {
             let message = format!("{}: is not a folder, and on the hub it has no {config}", self.repo_cache.repo);
             return Err(Error::invalid(Reason::NotFound, message));
         }
-        let extras = cache.listing.iter().flatten().filter(|file| is_listed_extra(file));
+        let extras = cache.listed_files().filter(|file| is_listed_extra(file));
         self.fetch_files(&cache, optional.iter().chain(extras))?;
         // The ref comes last, so that a first download which stops early is never taken for a cached model.
         if pinned.is_none() && revision != cache.commit {
@@ -53,7 +56,7 @@ impl Download<'_> {
         Ok(())
     }
 
-    /// Finds the commit of `revision`, and records which files it has.
+    /// Asks the hub for the commit of `revision`, and records which files that commit has.
     fn fetch_listing(&self, revision: &str, config: &str) -> Result<CommitCache> {
         if let Some(listing) = self.client.listing(revision)? {
             let mut cache = self.repo_cache.at_commit(&listing.commit);
@@ -61,6 +64,7 @@ impl Download<'_> {
             cache.save_listing(listing.files)?;
             return Ok(cache);
         }
+        // A mirror may have no listing. The headers of the config file then give the commit.
         let metadata = self.client.metadata(revision, config)?.ok_or_else(|| self.client.not_found())?;
         let commit = metadata.commit.ok_or_else(|| self.client.malformed(&format!("names no commit for {config}")))?;
         self.reporter.notice(format!(
@@ -70,6 +74,7 @@ impl Download<'_> {
         Ok(self.repo_cache.at_commit(&commit))
     }
 
+    /// Serves [`FileSelection::Split`], and records the split's files in a manifest.
     fn fetch_split(&self, commit: Option<&str>, dataset: &HubDataset) -> Result<()> {
         let listing = self.client.listing(commit.unwrap_or("main"))?.ok_or_else(|| self.client.not_found())?;
         let paths = listing.files.iter().cloned().collect();
@@ -82,13 +87,16 @@ impl Download<'_> {
         Ok(())
     }
 
-    /// Settles each of `files`: afterwards it is verified, or known not to exist.
-    /// The hub is asked for every size first, so that a download which cannot fit never starts.
+    /// Resolves each of `files`: afterwards it is verified, or known not to exist.
+    ///
+    /// The hub is asked for every size first, so that a download which cannot fit on the disk never starts.
     fn fetch_files<'f>(&self, cache: &CommitCache, files: impl IntoIterator<Item = &'f String>) -> Result<()> {
         cache.create_folders()?;
         let mut transfers = Vec::new();
         for file in BTreeSet::from_iter(files) {
-            transfers.extend(self.plan_transfer(cache, file)?);
+            if let Some(transfer) = self.plan_transfer(cache, file)? {
+                transfers.push(transfer);
+            }
         }
         let sizes: Vec<_> = transfers.iter().map(Transfer::remaining).collect();
         let mut queued_bytes: Bytes = sizes.iter().copied().sum();
@@ -100,34 +108,35 @@ impl Download<'_> {
         Ok(())
     }
 
-    /// Returns `None` if `file` is settled with no transfer.
+    /// Returns the transfer that `file` needs, or `None` if it is resolved without one.
     fn plan_transfer<'t>(&'t self, cache: &'t CommitCache, file: &'t str) -> Result<Option<Transfer<'t>>> {
         let state = cache.inspect(file, self.reporter)?;
         if state.is_resolved() {
             return Ok(None);
         }
         let Some(metadata) = self.client.metadata(&cache.commit, file)? else {
-            return match state {
-                FileState::Unknown => cache.mark_absent(file).map(|()| None),
+            match state {
+                FileState::Unknown => cache.mark_absent(file)?,
                 // A user put this file into the snapshot, and there is nothing to compare it with.
-                FileState::Unverified if !cache.is_listed(file) => cache.mark_verified(file).map(|()| None),
-                _ => Err(self.client.failed(file, "the hub answered 404 Not Found for a file that it has")),
-            };
+                FileState::Unverified if !cache.is_listed(file) => cache.mark_verified(file)?,
+                _ => return Err(self.client.failed(file, "the hub answered 404 Not Found for a file that it has")),
+            }
+            return Ok(None);
         };
         let transfer = Transfer { client: &self.client, cache, reporter: self.reporter, file, metadata };
-        match state {
-            FileState::Unverified if transfer.is_intact(&cache.path(file))? => {
-                return cache.mark_verified(file).map(|()| None);
-            }
-            FileState::Unverified | FileState::Damaged => {
-                let kept = cache.discard(file)?.map(|kept| format!("; the old one is kept as {}", kept.display()));
-                self.reporter.notice(format!(
-                    "{}: the cached {file} is not the hub's file, so it is downloaded again{}",
-                    self.repo_cache.repo,
-                    kept.unwrap_or_default()
-                ));
-            }
-            _ => {}
+        if state == FileState::Unverified && transfer.is_intact(&cache.path(file))? {
+            cache.mark_verified(file)?;
+            return Ok(None);
+        }
+        if matches!(state, FileState::Unverified | FileState::Damaged) {
+            let backup_note = match cache.discard(file)? {
+                Some(backup) => format!("; the old one is kept as {}", backup.display()),
+                None => String::new(),
+            };
+            self.reporter.notice(format!(
+                "{}: the cached {file} is not the hub's file, so it is downloaded again{backup_note}",
+                self.repo_cache.repo
+            ));
         }
         Ok(Some(transfer))
     }

@@ -11,20 +11,22 @@ use fthost_model::{
 use fthost_types::{Error, Reason, Result};
 use serde_json::Value;
 
-use crate::Reporter;
 use crate::cache::read_json;
 use crate::repo::{Repo, RepoKind, is_plain_name};
+use crate::reporter::Reporter;
 use crate::snapshot::{Snapshot, not_cached_error};
 
+/// The place that a base model's files come from: a local folder, or a snapshot in the hub's cache.
 pub struct ModelSource {
+    /// The folder with the model's files. For a hub model, it may lack the weights until [`Self::fetch_weights`].
     pub folder: Folder,
-    /// The model's place in the hub's cache, if it was named on the hub.
+    /// The model's snapshot in the hub's cache, if the config named it on the hub.
     snapshot: Option<Snapshot>,
 }
 
 impl ModelSource {
-    /// Makes everything present that planning needs, which is all but the weights.
-    /// `allowed` is a server's allow-list of hub names.
+    /// Finds the model in `model_name_or_path`. For a hub model it downloads what planning needs, which is everything
+    /// but the weights. `allowed` is a server's allow-list of hub names.
     pub fn find(
         files: &Files,
         settings: &ModelSettings,
@@ -43,10 +45,11 @@ impl ModelSource {
             .map_err(|error| error.at("model_name_or_path"))?;
         let source = Self { folder: folder.with_pointer_reason(Reason::BadModel), snapshot };
         if source.is_on_hub() {
-            // A plan reads the headers of cached weights, so weights that have none are repaired now.
+            // A plan reads the headers of cached weights, so weights with unreadable headers are repaired now.
             if TensorFiles::of_model(&source.folder).is_err_and(|error| !error.is_not_found()) {
                 source.fetch_weights(reporter)?;
             }
+            // Listing the shards refuses an index that names a file outside the snapshot.
             for [_, index] in WEIGHT_FILES {
                 source.shards(index)?;
             }
@@ -54,19 +57,20 @@ impl ModelSource {
         Ok(source)
     }
 
+    /// Returns whether the model comes from the hub, and not from a local folder.
     pub fn is_on_hub(&self) -> bool {
         self.snapshot.is_some()
     }
 
-    /// Downloads or verifies the weights of a hub model. A folder is left as it is.
+    /// Downloads or verifies the weights of a hub model. It does nothing for a local folder.
     pub fn fetch_weights(&self, reporter: &dyn Reporter) -> Result<()> {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
         let shards = |file: &str| if file.ends_with(".json") { self.shards(file) } else { Ok(Vec::new()) };
         let is_cached = |file: &str| snapshot.cache.path(file).exists();
         let is_complete =
-            |file: &str| is_cached(file) && shards(file).is_ok_and(|all| all.iter().all(|one| is_cached(one)));
+            |file: &str| is_cached(file) && shards(file).is_ok_and(|names| names.iter().all(|name| is_cached(name)));
 
-        // The loader takes the first layout that is whole, so that one is verified before a better one is downloaded.
+        // The loader takes the first complete layout, so a cached one is verified before a better one is downloaded.
         let mut layouts = self.weight_layouts(snapshot)?;
         layouts.sort_by_key(|file| !is_complete(file));
         for file in &layouts {
@@ -76,21 +80,20 @@ impl ModelSource {
                 return Ok(());
             }
         }
-        // If the hub was asked, the model has no weights, and the loader names the files that it expects.
-        snapshot
-            .offline_reason()
-            .map_or(Ok(()), |offline_reason| Err(not_cached_error(&snapshot.cache.repo_cache.repo, &offline_reason)))
+        if let Some(offline_reason) = snapshot.offline_reason() {
+            return Err(not_cached_error(&snapshot.cache.repo_cache.repo, &offline_reason));
+        }
+        // The hub has no weights for this model. The loader reports that, and names the files that it expects.
+        Ok(())
     }
 
-    /// The files that may hold the weights or their index, the better first.
+    /// Returns the files that may hold the weights or their index, in order of preference.
     fn weight_layouts(&self, snapshot: &Snapshot) -> Result<Vec<String>> {
         let config: Value = read_json(&snapshot.cache.path("config.json")).unwrap_or_default();
         if let Some(named) = config[WEIGHTS_KEY].as_str() {
             if !is_plain_name(named) {
-                return Err(Error::invalid(
-                    Reason::BadModel,
-                    format!("{}: its config names the weights {named:?}", self.folder),
-                ));
+                let message = format!("{}: its config names the weights {named:?}", self.folder);
+                return Err(Error::invalid(Reason::BadModel, message));
             }
             return Ok(vec![named.to_owned()]);
         }
@@ -100,7 +103,7 @@ impl ModelSource {
         // A variant, such as `model.fp16.safetensors`, is loaded if the model has no usual file and no other variant.
         let mut variants = BTreeMap::new();
         for usual_file in usual {
-            for file in snapshot.cache.listing.iter().flatten() {
+            for file in snapshot.cache.listed_files() {
                 if let Some(variant) = variant_of(file, usual_file) {
                     variants.entry(variant).or_insert(file);
                 }
@@ -112,15 +115,15 @@ impl ModelSource {
         Ok(layouts)
     }
 
-    /// The files that `index` names. The cache is under no grant, so an index in it must not name a file anywhere else.
+    /// Returns the shards that the file `index` names. Grants do not cover the cache, so an index in it must not name a
+    /// file anywhere else.
     fn shards(&self, index: &str) -> Result<Vec<String>> {
         let names = Vec::from_iter(shard_names(&self.folder, index)?.unwrap_or_default());
-        match names.iter().find(|name| !is_plain_name(name)) {
-            Some(odd) => {
-                Err(Error::invalid(Reason::BadModel, format!("{}: its index names the shard {odd:?}", self.folder)))
-            }
-            None => Ok(names),
+        if let Some(name) = names.iter().find(|name| !is_plain_name(name)) {
+            let message = format!("{}: its index names the shard {name:?}", self.folder);
+            return Err(Error::invalid(Reason::BadModel, message));
         }
+        Ok(names)
     }
 }
 
@@ -129,6 +132,7 @@ impl ModelSource {
 pub fn find_adapter(files: &Files, path: &Path, allowed: Option<&[String]>, reporter: &dyn Reporter) -> Result<Folder> {
     let on_hub = |repo: &Repo| {
         let snapshot = Snapshot::with_config_files(repo, "main", ADAPTER_CONFIG, &[MANIFEST], reporter)?;
+        // A format that is already cached is tried first.
         let mut formats = ADAPTER_FILES;
         formats.sort_by_key(|file| !snapshot.cache.path(file).exists());
         for file in formats {
@@ -142,7 +146,8 @@ pub fn find_adapter(files: &Files, path: &Path, allowed: Option<&[String]>, repo
     folder_or_hub(files, path, "adapter", allowed, on_hub).map(|(folder, _)| folder)
 }
 
-/// Opens the folder at `path`. If there is none, a path of the form `owner/name` is taken as a name on the hub.
+/// Opens the folder at `path`. If there is none and the path has the form `owner/name`, it calls `on_hub` for the
+/// repository of that name. Error messages call what is sought a `noun`.
 fn folder_or_hub(
     files: &Files,
     path: &Path,
@@ -150,19 +155,19 @@ fn folder_or_hub(
     allowed: Option<&[String]>,
     on_hub: impl FnOnce(&Repo) -> Result<Snapshot>,
 ) -> Result<(Folder, Option<Snapshot>)> {
-    let absent = match files.folder(path) {
+    let no_folder = match files.folder(path) {
         Err(error) if error.is_not_found() => error,
         found => return found.map(|folder| (folder, None)),
     };
     let name = path.to_str().unwrap_or_default();
     let (Some((owner, _)), Some(repo)) = (name.split_once('/'), Repo::new(RepoKind::Model, name)) else {
-        return Err(absent);
+        return Err(no_folder);
     };
     match repo.check_allowed(allowed).and_then(|()| on_hub(&repo)) {
         Ok(snapshot) => Ok((snapshot.cache.folder()?, Some(snapshot))),
         // A name that starts in an existing folder may well be meant as a path.
         Err(error) if files.folder(Path::new(owner)).is_ok() => {
-            Err(Error { message: format!("{absent}. Taken as a hub {noun}, {error}"), ..absent })
+            Err(Error { message: format!("{no_folder}. Taken as a hub {noun}, {error}"), ..no_folder })
         }
         Err(error) => Err(error),
     }

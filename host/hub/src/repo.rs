@@ -13,7 +13,7 @@ pub enum RepoKind {
 }
 
 impl RepoKind {
-    /// The word for this kind in the hub's API and in the cache's folder names.
+    /// Returns the word for this kind in the hub's API and in the cache's folder names.
     pub fn plural(self) -> &'static str {
         match self {
             Self::Model => "models",
@@ -22,6 +22,7 @@ impl RepoKind {
     }
 }
 
+/// A repository on the hub, with a name that is safe to use in a path.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Repo {
     pub kind: RepoKind,
@@ -29,7 +30,7 @@ pub struct Repo {
 }
 
 impl Repo {
-    /// Returns `None` unless `name` is `owner/name`, or the single word by which some old datasets go.
+    /// Returns `None` unless `name` is `owner/name`, or a single word, as the names of some old datasets are.
     pub fn new(kind: RepoKind, name: &str) -> Option<Self> {
         let is_valid = is_plain_name(name) && !name.contains("--") && name.matches('/').count() <= 1;
         is_valid.then(|| Self { kind, name: name.to_owned() })
@@ -40,7 +41,7 @@ impl Repo {
         let Some(allowed) = allowed else { return Ok(()) };
         let name = self.to_string();
         let covers =
-            |entry: &String| *entry == name || entry.strip_suffix('*').is_some_and(|start| name.starts_with(start));
+            |entry: &String| *entry == name || entry.strip_suffix('*').is_some_and(|prefix| name.starts_with(prefix));
         if allowed.iter().any(covers) {
             return Ok(());
         }
@@ -52,7 +53,7 @@ impl Repo {
     }
 }
 
-/// A repository is shown as it stands in the hub's addresses and in an allow-list.
+/// A repository displays as it is written in the hub's URLs and in an allow-list.
 impl fmt::Display for Repo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.kind {
@@ -62,7 +63,8 @@ impl fmt::Display for Repo {
     }
 }
 
-/// Whether `text` is plain words joined by slashes, as the names of repositories and revisions are.
+/// Returns whether `text` is words joined by slashes, as the names of repositories and revisions are. A word starts
+/// with an ASCII letter or digit, and may also have `-`, `_` and `.`.
 pub fn is_plain_name(text: &str) -> bool {
     let is_plain_word = |word: &str| {
         word.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -71,12 +73,12 @@ pub fn is_plain_name(text: &str) -> bool {
     text.len() <= 200 && text.split('/').all(is_plain_word)
 }
 
-/// Whether `path` stays inside the folder that it is joined to.
+/// Returns whether `path` stays inside any folder that it is joined to.
 pub fn is_safe_path(path: &str) -> bool {
     !path.contains('\0') && path.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
-/// Whether `name` is a single file name, as a commit and an ETag must be.
+/// Returns whether `name` is a single path component, as a commit and an ETag must be.
 pub fn is_safe_name(name: &str) -> bool {
     is_safe_path(name) && !name.contains('/')
 }

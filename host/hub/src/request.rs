@@ -1,6 +1,7 @@
-//! What a worker asks of its download process, and how it starts one.
+//! The request that a worker makes of its download process, and the code that starts that process.
 //!
-//! Downloads run in a child process, so that TLS and transfer buffers come and go with it and are no part of any plan.
+//! Downloads run in a child process, so that the memory for TLS and transfer buffers ends with it, and no plan has to
+//! include it.
 
 use std::process::{Command, Stdio};
 
@@ -9,15 +10,17 @@ use fthost_protocol::{FromWorker, WORKER_COMMAND, frame};
 use fthost_types::{Error, Reason, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::Reporter;
 use crate::repo::Repo;
+use crate::reporter::Reporter;
 
+/// The files to download from one repository. The download process gets this as JSON, in a command-line argument.
 #[derive(Serialize, Deserialize)]
 pub struct DownloadRequest {
     pub repo: Repo,
     pub selection: FileSelection,
 }
 
+/// Which files of a repository to download.
 #[derive(Serialize, Deserialize)]
 pub enum FileSelection {
     /// The small files of a model or an adapter: its `config`, which must exist, those of `optional` that exist, and
@@ -29,7 +32,8 @@ pub enum FileSelection {
     Split { commit: Option<String>, dataset: HubDataset },
 }
 
-/// Whether `file` is a further chat template, or code that an export carries. Only a listing can name these.
+/// Returns whether `file` is an additional chat template, or Python code that an export copies. Such files have no
+/// fixed names, so only a listing of the repository finds them.
 pub fn is_listed_extra(file: &str) -> bool {
     match file.split_once('/') {
         Some((folder, name)) => {
@@ -39,6 +43,7 @@ pub fn is_listed_extra(file: &str) -> bool {
     }
 }
 
+/// The failure of a download process.
 pub struct DownloadError {
     pub error: Error,
     /// Whether the hub accepted no connection at all, as on a machine with no network.
@@ -48,12 +53,11 @@ pub struct DownloadError {
 impl DownloadRequest {
     /// Runs the download process to its end, and passes on its progress and its notices.
     pub fn run(&self, reporter: &dyn Reporter) -> Result<(), DownloadError> {
-        self.run_child(reporter).map_err(|error| match error.reason {
-            Reason::HubUnreachable => {
-                DownloadError { error: Error::failed(Reason::Hub, error.message), is_unreachable: true }
-            }
-            _ => DownloadError { error, is_unreachable: false },
-        })
+        let Err(error) = self.run_child(reporter) else { return Ok(()) };
+        let is_unreachable = error.reason == Reason::HubUnreachable;
+        // Users see the one reason `hub` for every failed download.
+        let error = if is_unreachable { Error::failed(Reason::Hub, error.message) } else { error };
+        Err(DownloadError { error, is_unreachable })
     }
 
     fn run_child(&self, reporter: &dyn Reporter) -> Result<()> {
@@ -62,7 +66,9 @@ impl DownloadRequest {
         command.arg(WORKER_COMMAND).arg(serde_json::json!(self).to_string());
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(io_error)?;
         let mut failure = None;
-        while let Some(Ok(message)) = child.stdout.as_mut().map(frame::read) {
+        while let Some(output) = &mut child.stdout
+            && let Ok(message) = frame::read(output)
+        {
             match message {
                 FromWorker::Failed(error) => failure = Some(error),
                 FromWorker::Event(event) => reporter.event(event),

@@ -1,4 +1,4 @@
-//! The worker's view of one cached commit. It decides when the hub must be asked, and what may be used if it cannot be.
+//! The worker's view of one cached commit. It decides when the hub must be asked, and what may be used offline.
 
 use std::cell::Cell;
 use std::fs;
@@ -7,37 +7,40 @@ use fthost_data::TOKENIZER_FILES;
 use fthost_types::{Error, Reason, Result};
 use serde_json::Value;
 
-use crate::Reporter;
 use crate::cache::{CommitCache, FileState, RepoCache, read_json};
 use crate::repo::Repo;
+use crate::reporter::Reporter;
 use crate::request::{DownloadRequest, FileSelection, is_listed_extra};
 
-/// These files are not read if there is a `tokenizer.json`, so other clients often leave them out.
+/// The tokenizer files that are not read if there is a `tokenizer.json`. Other clients often leave them out.
 const OTHER_VOCABULARIES: [&str; 3] = ["tokenizer.model", "vocab.json", "merges.txt"];
-/// The most text of file names in one request, which has to fit a command-line argument.
+/// The most bytes of file names in one request, which has to fit in a command-line argument.
 const MAX_REQUEST_BYTES: usize = 100_000;
+/// The offline reason for a hub that accepts no connection.
+pub const HUB_UNREACHABLE: &str = "the hub cannot be reached";
 
+/// Returns the error for a repository that needs a download which is impossible. `offline_reason` is a clause that
+/// follows "while".
 pub fn not_cached_error(repo: &Repo, offline_reason: &str) -> Error {
-    Error::invalid(
-        Reason::NotFound,
-        format!("{repo}: is not a folder, and not wholly in the hub's cache while {offline_reason}"),
-    )
+    let message = format!("{repo}: is not a folder, and not wholly in the hub's cache while {offline_reason}");
+    Error::invalid(Reason::NotFound, message)
 }
 
+/// One commit of a repository in the cache, which downloads its missing files on demand.
 pub struct Snapshot {
     pub cache: CommitCache,
     /// Whether this run has already found that the hub accepts no connection.
     is_unreachable: Cell<bool>,
 }
 
-/// What a snapshot's small files lack.
+/// The config and tokenizer files that a snapshot lacks.
 #[derive(Default)]
 struct MissingFiles {
-    /// Whether the hub has nothing to add.
+    /// Whether every file is verified or known not to exist, so that the hub need not be asked.
     is_resolved: bool,
-    /// A file that a run needs, and that is missing or damaged.
+    /// The first file that a run needs, and that is missing or damaged.
     required: Option<(String, FileState)>,
-    /// Files that would matter if the hub has them, and code that only an export needs.
+    /// The files that would matter if the hub has them, and missing code that only an export needs.
     uncertain: Vec<String>,
 }
 
@@ -46,8 +49,8 @@ impl Snapshot {
         Self { cache, is_unreachable: Cell::new(false) }
     }
 
-    /// Makes the small files of a model or an adapter present: `config`, those of `others` that exist, and the
-    /// tokenizer's.
+    /// Returns the snapshot of a model or an adapter at `revision`, after downloading any of its small files that are
+    /// missing. Those are `config`, the tokenizer's files, and those of `others` that exist.
     pub fn with_config_files(
         repo: &Repo,
         revision: &str,
@@ -84,7 +87,7 @@ impl Snapshot {
             (Ok(()), None) => Err(Error::failed(Reason::Hub, format!("{repo}: was removed from the cache meanwhile"))),
             (Err(failure), Some((snapshot, missing))) if failure.is_unreachable && missing.required.is_none() => {
                 snapshot.is_unreachable.set(true);
-                snapshot.use_offline(missing, "the hub cannot be reached", reporter)
+                snapshot.use_offline(missing, HUB_UNREACHABLE, reporter)
             }
             // A cache that another client filled goes on working if, say, its token is no longer set.
             (Err(failure), Some((snapshot, missing)))
@@ -106,12 +109,14 @@ impl Snapshot {
         }
     }
 
+    /// Finds which of `config`, the `optional` files and the listed extras the cache lacks.
     fn missing_files(&self, config: &str, optional: &[String], reporter: &dyn Reporter) -> Result<MissingFiles> {
         let cache = &self.cache;
         let mut missing = MissingFiles { is_resolved: cache.listing.is_some(), ..MissingFiles::default() };
-        let has_definition = cache.path("tokenizer.json").exists();
-        let extras = cache.listing.iter().flatten().filter(|file| is_listed_extra(file));
+        let has_tokenizer_json = cache.path("tokenizer.json").exists();
+        let extras = cache.listed_files().filter(|file| is_listed_extra(file));
         for file in [config].into_iter().chain(optional.iter().chain(extras).map(String::as_str)) {
+            // The config is required, so it counts as missing even if the hub may not have it.
             let state = match cache.inspect(file, reporter)? {
                 FileState::NotOnHub | FileState::Unknown if file == config => FileState::NotDownloaded,
                 state => state,
@@ -120,12 +125,12 @@ impl Snapshot {
             match state {
                 FileState::Verified | FileState::Unverified | FileState::NotOnHub => {}
                 FileState::NotDownloaded | FileState::Unknown
-                    if has_definition && OTHER_VOCABULARIES.contains(&file) => {}
+                    if has_tokenizer_json && OTHER_VOCABULARIES.contains(&file) => {}
                 FileState::Unknown if cache.listing.is_some() => {}
                 FileState::Unknown => missing.uncertain.push(file.to_owned()),
                 FileState::NotDownloaded if file.ends_with(".py") => missing.uncertain.push(file.to_owned()),
                 FileState::NotDownloaded | FileState::Damaged => {
-                    _ = missing.required.get_or_insert((file.to_owned(), state))
+                    missing.required.get_or_insert((file.to_owned(), state));
                 }
             }
         }
@@ -135,21 +140,22 @@ impl Snapshot {
         Ok(missing)
     }
 
-    /// Whether `config` names code of the model's own, and the snapshot has none.
+    /// Returns whether `config` refers to the model's own Python code, and the snapshot has none.
     fn lacks_code(&self, config: &str) -> bool {
         let names_code = read_json::<Value>(&self.cache.path(config)).is_some_and(|keys| keys["auto_map"].is_object());
         let mut entries = fs::read_dir(self.cache.path("")).into_iter().flatten().flatten();
         names_code && !entries.any(|entry| entry.file_name().to_string_lossy().ends_with(".py"))
     }
 
+    /// Accepts the snapshot as it is, unless a required file is missing. Uncertain files get a notice.
     fn use_offline(self, missing: MissingFiles, offline_reason: &str, reporter: &dyn Reporter) -> Result<Self> {
         if let Some((file, state)) = missing.required {
             return Err(self.unusable_error(&file, state, offline_reason));
         }
         if !missing.uncertain.is_empty() {
             reporter.notice(format!(
-                "{}: the hub may have files that the cache lacks, and they are left out while {offline_reason}: {}. One run \
-                 with the hub settles this",
+                "{}: the hub may have files that the cache lacks, and they are left out while {offline_reason}: \
+                 {}. One run with the hub settles this",
                 self.cache.repo_cache.repo,
                 missing.uncertain.join(", ")
             ));
@@ -157,6 +163,7 @@ impl Snapshot {
         Ok(self)
     }
 
+    /// Returns the error for a required `file` that is missing or damaged, and cannot be downloaded.
     fn unusable_error(&self, file: &str, state: FileState, offline_reason: &str) -> Error {
         let error = not_cached_error(&self.cache.repo_cache.repo, offline_reason);
         let fault = if state == FileState::Damaged { "does not match its hash" } else { "is missing" };
@@ -164,19 +171,19 @@ impl Snapshot {
         Error { message, ..error }
     }
 
-    /// Why the hub cannot be asked, if it cannot.
+    /// Returns why the hub cannot be asked, as a clause that follows "while", or `None` if it can be.
     pub fn offline_reason(&self) -> Option<String> {
-        let unreachable = || self.is_unreachable.get().then(|| "the hub cannot be reached".to_owned());
+        let unreachable = || self.is_unreachable.get().then(|| HUB_UNREACHABLE.to_owned());
         self.cache.repo_cache.offline_reason().or_else(unreachable)
     }
 
-    /// Makes `file` present and verified if the hub has it. Returns whether it is present.
+    /// Downloads and verifies `file` if the hub has it. Returns whether the cache now has it.
     pub fn fetch_if_exists(&self, file: &str, reporter: &dyn Reporter) -> Result<bool> {
         self.download_unresolved(&[file.to_owned()], reporter)?;
         Ok(self.cache.path(file).exists())
     }
 
-    /// Makes all of `files` present and verified.
+    /// Downloads and verifies all of `files`. One that is still missing afterwards is an error.
     pub fn require(&self, files: &[String], reporter: &dyn Reporter) -> Result<()> {
         self.download_unresolved(files, reporter)?;
         let Some(file) = files.iter().find(|file| !self.cache.path(file).exists()) else { return Ok(()) };
@@ -188,7 +195,7 @@ impl Snapshot {
         })
     }
 
-    /// Downloads those of `files` that are not settled. If the hub cannot be asked, a file that is known to be missing
+    /// Downloads those of `files` that are not resolved. If the hub cannot be asked, a file that is known to be missing
     /// or damaged is an error.
     fn download_unresolved(&self, files: &[String], reporter: &dyn Reporter) -> Result<()> {
         let mut unresolved = Vec::new();
@@ -203,12 +210,18 @@ impl Snapshot {
             }
         }
         if let Some(offline_reason) = self.offline_reason() {
-            return required.map_or(Ok(()), |(file, state)| Err(self.unusable_error(file, state, &offline_reason)));
+            if let Some((file, state)) = required {
+                return Err(self.unusable_error(file, state, &offline_reason));
+            }
+            return Ok(());
         }
         let longest = unresolved.iter().map(String::len).max().unwrap_or_default();
-        for batch in unresolved.chunks((MAX_REQUEST_BYTES / (longest + 3)).max(1)) {
+        // In JSON, each name also takes two quotes and a comma.
+        let files_per_request = (MAX_REQUEST_BYTES / (longest + 3)).max(1);
+        for batch in unresolved.chunks(files_per_request) {
             let selection = FileSelection::Files { commit: self.cache.commit.clone(), files: batch.to_vec() };
-            match (DownloadRequest { repo: self.cache.repo_cache.repo.clone(), selection }).run(reporter) {
+            let request = DownloadRequest { repo: self.cache.repo_cache.repo.clone(), selection };
+            match request.run(reporter) {
                 Ok(()) => {}
                 Err(failure) if failure.is_unreachable && required.is_none() => {
                     self.is_unreachable.set(true);

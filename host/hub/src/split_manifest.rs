@@ -10,14 +10,16 @@ use serde_json::json;
 use crate::cache::{FORMAT_VERSION, RepoCache, read_json};
 use crate::repo::{is_safe_name, is_safe_path};
 
-/// The version given to a receipt that has none. Its files were chosen by rules under which `train` also took in
-/// `train_prefs-*`.
+/// The version given to a manifest that has none. Its files were chosen by rules under which the split `train` also
+/// included `train_prefs-*`.
 const UNVERSIONED: u64 = 0;
 
+/// The files of one split, at one commit. The field names are keys of a JSON file in the cache.
 #[derive(Serialize, Deserialize)]
 pub struct SplitManifest {
     format_version: u64,
     pub commit: String,
+    /// The files' paths within the repository.
     pub files: Vec<String>,
 }
 
@@ -26,16 +28,21 @@ impl SplitManifest {
         Self { format_version: FORMAT_VERSION, commit, files }
     }
 
+    /// Reads the cached manifest of this split. Returns `None` if there is none, or if it names an unsafe path.
     pub fn read(cache: &RepoCache, dataset: &HubDataset) -> Option<Self> {
-        let unversioned = || {
-            let (commit, files) = read_json(&cache.folder.join(format!("fthost-{}.json", key(dataset))))?;
-            Some(Self { format_version: UNVERSIONED, commit, files })
-        };
-        let manifest = read_json(&path(cache, dataset)).filter(Self::is_current).or_else(unversioned)?;
-        (is_safe_name(&manifest.commit) && manifest.files.iter().all(|file| is_safe_path(file))).then_some(manifest)
+        let current = read_json(&path(cache, dataset)).filter(Self::is_current);
+        let manifest = current.or_else(|| Self::read_unversioned(cache, dataset))?;
+        let is_safe = is_safe_name(&manifest.commit) && manifest.files.iter().all(|file| is_safe_path(file));
+        is_safe.then_some(manifest)
     }
 
-    /// Whether its files were chosen by today's rules.
+    /// Reads the manifest that an earlier fthost wrote, which is a JSON pair at another path.
+    fn read_unversioned(cache: &RepoCache, dataset: &HubDataset) -> Option<Self> {
+        let (commit, files) = read_json(&cache.folder.join(format!("fthost-{}.json", key(dataset))))?;
+        Some(Self { format_version: UNVERSIONED, commit, files })
+    }
+
+    /// Returns whether this release's rules chose the files.
     pub fn is_current(&self) -> bool {
         self.format_version == FORMAT_VERSION
     }
@@ -45,6 +52,7 @@ impl SplitManifest {
     }
 }
 
+/// Returns the part of a manifest's file name that identifies the split: a hash of the dataset's description.
 fn key(dataset: &HubDataset) -> String {
     format!("{:08x}", crc32c::crc32c(json!(dataset).to_string().as_bytes()))
 }

@@ -9,17 +9,18 @@ use fthost_types::{Bytes, Error, Reason, Result};
 use reqwest::header::CONTENT_RANGE;
 use reqwest::{Response, StatusCode};
 
-use crate::Reporter;
 use crate::cache::{CommitCache, RepoCache, remove_if_present};
 use crate::checksum::Checksum;
 use crate::client::{AttemptError, Client, FileMetadata, header_text};
 use crate::progress::FileProgress;
+use crate::reporter::Reporter;
 
-/// A download leaves this much of the disk to other work, or a fiftieth of a small disk.
+/// The disk space that a download leaves free for other work. On a small disk it leaves a fiftieth instead.
 const DISK_RESERVE: Bytes = Bytes::mib(256);
 const CHECK_DISK_EVERY: Bytes = Bytes::mib(8);
 const TRY_LOCK_EVERY: Duration = Duration::from_millis(200);
-/// The first attempt may have continued a bad partial file, so a wrong hash earns one more from the start.
+/// The most times that a file is completed and hashed. The first attempt may have continued a bad partial file, so a
+/// wrong hash gets one more attempt from the start.
 const MAX_FULL_DOWNLOADS: usize = 2;
 
 /// Refuses to download `needed` more bytes if they would fill the cache's disk.
@@ -45,23 +46,26 @@ fn file_size(path: &Path) -> Option<Bytes> {
     fs::metadata(path).ok().map(|metadata| Bytes(metadata.len()))
 }
 
+/// The download of one file.
 pub struct Transfer<'a> {
     pub client: &'a Client<'a>,
     pub cache: &'a CommitCache,
     pub reporter: &'a dyn Reporter,
+    /// The file's path within the repository.
     pub file: &'a str,
     pub metadata: FileMetadata,
 }
 
 impl Transfer<'_> {
-    /// The disk space that this transfer has yet to take.
+    /// Returns the disk space that this transfer has yet to take.
     pub fn remaining(&self) -> Bytes {
         let FileMetadata { etag, size, .. } = &self.metadata;
-        let blobs = &self.cache.repo_cache;
-        *size - file_size(&blobs.blob(etag)).or_else(|| file_size(&blobs.partial_blob(etag))).unwrap_or_default()
+        let cache = &self.cache.repo_cache;
+        let present = file_size(&cache.blob(etag)).or_else(|| file_size(&cache.partial_blob(etag)));
+        *size - present.unwrap_or_default()
     }
 
-    /// Whether the file at `path` has the size that the hub gave, and the hash if the hub gave one.
+    /// Returns whether the file at `path` has the size that the hub gave, and also the hash if the hub gave one.
     pub fn is_intact(&self, path: &Path) -> Result<bool> {
         if file_size(path) != Some(self.metadata.size) {
             return Ok(false);
@@ -73,11 +77,12 @@ impl Transfer<'_> {
             .map_err(|cause| Error::io(path.display(), &cause))
     }
 
-    /// Downloads the file and links it into its snapshot. Later transfers of the same download need `queued_bytes` bytes.
+    /// Downloads the file and links it into its snapshot. `queued_bytes` is the disk space that the transfers after
+    /// this one need.
     pub fn run(&self, queued_bytes: Bytes) -> Result<()> {
         let etag = &self.metadata.etag;
         let _lock = self.lock()?;
-        // Another process or another commit may have brought the blob, and an older client may have poisoned it.
+        // Another process or another commit may have downloaded the blob, and an older client may have corrupted it.
         let blob = self.cache.repo_cache.blob(etag);
         if !self.is_intact(&blob)? {
             remove_if_present(&blob)?;
@@ -96,6 +101,7 @@ impl Transfer<'_> {
         format!("{}/{}", self.cache.repo_cache.repo, self.file)
     }
 
+    /// Waits until no other process is downloading this blob. The lock is held until the returned file is dropped.
     fn lock(&self) -> Result<File> {
         let lock = self.cache.repo_cache.open_lock(&self.metadata.etag)?;
         let mut progress = FileProgress::new(self.reporter, format!("waiting for {}", self.label()), Bytes::ZERO);
@@ -115,7 +121,7 @@ impl Transfer<'_> {
         }
     }
 
-    /// Fills the file at `path`, going on from what it holds, until it is intact and on the disk.
+    /// Downloads into the file at `path`, resuming after the bytes that it holds, until it is intact and synced.
     fn download(&self, path: &Path, queued_bytes: Bytes) -> Result<()> {
         // Without a hash, nothing could show that an earlier run's bytes are the right ones.
         if Checksum::of_etag(&self.metadata.etag).is_none() {
@@ -182,12 +188,13 @@ impl Transfer<'_> {
     }
 }
 
-/// The first number in `Content-Range: bytes 100-199/200`.
+/// Returns the first number in the header `Content-Range: bytes 100-199/200`.
 fn range_start(response: &Response) -> Option<Bytes> {
     let range = header_text(response.headers(), CONTENT_RANGE.as_str())?.strip_prefix("bytes ")?;
     range.split_once('-')?.0.parse().ok().map(Bytes)
 }
 
+/// A blob that is being downloaded, open for appending.
 struct PartialFile<'a> {
     path: &'a Path,
     file: File,

@@ -1,32 +1,31 @@
-//! Every key that fthost or LLaMA-Factory 0.9.5 knows, and what becomes of it.
+//! The tables of every config key that fthost or LLaMA-Factory 0.9.5 knows, and of how far fthost supports each.
 
-use fthost_types::{Error, Reason};
 use serde_json::{Map, Value};
 
-use crate::fields::{as_flag, as_number};
-use crate::foreign::{self, Hint};
-use crate::nearest;
+use self::Support::{Harmless, Notice, Refused, Supported};
+use crate::value::{as_flag, as_number};
 
+/// What fthost does with a key that it knows.
 #[derive(Clone, Copy, PartialEq)]
-enum Treatment {
-    /// Read by `Settings`.
-    Honoured,
-    /// Cannot change the result, and nobody expects it to.
+pub(crate) enum Support {
+    /// The key is read into `Settings`.
+    Supported,
+    /// The key is ignored silently. It cannot change the result, and nobody expects it to.
     Harmless,
-    /// Does not change what is trained, but the user expects an effect that will not come.
+    /// The key is ignored with this notice. It does not change what is trained, but the user expects an effect that
+    /// will not come.
     Notice(&'static str),
-    /// Would change the result.
+    /// The key is an error, because ignoring it would change the result.
     Refused,
 }
 
-use Treatment::{Harmless, Honoured, Notice, Refused};
+/// The table of supported keys. Each line has four columns with tabs between them: a topic, some keys, their defaults
+/// and a note. A test makes `docs/keys.md` from these tables.
+const SUPPORTED_KEYS: &str = include_str!("keys.tsv");
 
-/// The honoured keys. A line has a topic, some keys, their defaults and a note, with tabs between.
-const HONOURED: &str = include_str!("keys.tsv");
-
-/// All the others. `key=value` gives the value at which a key does nothing, and so needs no notice or refusal.
-/// Null and empty values never do anything.
-const KEYS: &[(Treatment, &str)] = &[
+/// The table of all other keys. An entry `key=value` gives the value at which the key has no effect, and so needs no
+/// notice or refusal. Null and empty values never have an effect.
+const OTHER_KEYS: &[(Support, &str)] = &[
     (Notice("weights are always saved as safetensors"), "save_safetensors=true export_legacy_format=false"),
     (Notice("`dataset` is tokenized at each start, and no copy is read or kept"), "tokenized_path"),
     (Notice("fthost does the sampling itself"), "infer_backend=huggingface"),
@@ -136,10 +135,7 @@ const KEYS: &[(Treatment, &str)] = &[
     ),
 ];
 
-/// The most unknown keys in one config that get a hint.
-const MAX_HINTS: usize = 200;
-
-/// What only the host's own loop reads.
+/// The keys that only fthost's own training loop reads. They have no effect where a guest runs the loop.
 const LOOP_KEYS: &str =
     "learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_ratio warmup_steps optim adam_beta1 adam_beta2 adam_epsilon
     weight_decay max_grad_norm num_train_epochs max_steps stop_at_step packing neat_packing data_seed disable_shuffling
@@ -147,118 +143,69 @@ const LOOP_KEYS: &str =
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint logging_strategy logging_steps
     logging_first_step resume_with_changed_data";
 
-/// Removes them, and returns the notice for those that were set.
+/// Removes the [`LOOP_KEYS`] from `config`. Returns a notice that names those which had a value, if any had.
 pub(crate) fn take_loop_keys(config: &mut Map<String, Value>) -> Option<String> {
-    let is_set = |key: &&str| config.remove(*key).is_some_and(|value| !is_idle(&value, None));
-    let taken: Vec<_> = LOOP_KEYS.split_whitespace().filter(is_set).collect();
-    (!taken.is_empty()).then(|| format!("{} ignored: with a trainer, the experiment runs the loop", taken.join(", ")))
+    let mut ignored = Vec::new();
+    for key in LOOP_KEYS.split_whitespace() {
+        if let Some(value) = config.remove(key)
+            && !is_noop(&value, None)
+        {
+            ignored.push(key);
+        }
+    }
+    if ignored.is_empty() {
+        return None;
+    }
+    Some(format!("{} ignored: with a trainer, the experiment runs the loop", ignored.join(", ")))
 }
 
-struct Key {
-    name: &'static str,
-    idle_at: Option<&'static str>,
-    treatment: Treatment,
+/// One key from the tables.
+pub(crate) struct Key {
+    pub name: &'static str,
+    /// The value at which the key has no effect, if the table gives one.
+    pub noop_value: Option<&'static str>,
+    pub support: Support,
 }
 
-fn keys() -> impl Iterator<Item = Key> {
-    let honoured = HONOURED.lines().filter_map(|line| Some((Honoured, line.split('\t').nth(1)?)));
-    honoured.chain(KEYS.iter().copied()).flat_map(|(treatment, entries)| {
+/// Returns every key in [`SUPPORTED_KEYS`] and [`OTHER_KEYS`].
+pub(crate) fn keys() -> impl Iterator<Item = Key> {
+    let supported = SUPPORTED_KEYS.lines().filter_map(|line| line.split('\t').nth(1));
+    let groups = supported.map(|entries| (Supported, entries)).chain(OTHER_KEYS.iter().copied());
+    groups.flat_map(|(support, entries)| {
         entries.split_whitespace().map(move |entry| match entry.split_once('=') {
-            Some((name, idle_at)) => Key { name, idle_at: Some(idle_at), treatment },
-            None => Key { name: entry, idle_at: None, treatment },
+            Some((name, noop_value)) => Key { name, noop_value: Some(noop_value), support },
+            None => Key { name: entry, noop_value: None, support },
         })
     })
 }
 
+/// Returns whether `name` is a config key of fthost or LLaMA-Factory, whether or not fthost supports it.
 pub fn is_key(name: &str) -> bool {
     keys().any(|key| key.name == name)
 }
 
-pub(crate) fn is_honoured(name: &str) -> bool {
-    keys().any(|key| key.name == name && key.treatment == Honoured)
+pub(crate) fn is_supported(name: &str) -> bool {
+    keys().any(|key| key.name == name && key.support == Supported)
 }
 
-fn is_idle(value: &Value, idle_at: Option<&str>) -> bool {
-    match (value, idle_at) {
+/// Returns whether a key has no effect at `value`, because that is null, empty or the key's `noop_value`.
+pub(crate) fn is_noop(value: &Value, noop_value: Option<&str>) -> bool {
+    match (value, noop_value) {
         (Value::Null, _) => true,
         (Value::String(text), _) if text.is_empty() => true,
-        (Value::Array(items), _) => items.iter().all(|item| is_idle(item, idle_at)),
+        (Value::Array(items), _) => items.iter().all(|item| is_noop(item, noop_value)),
         (Value::Object(members), _) => members.is_empty(),
         (_, None) => false,
         (_, Some("false" | "no")) => as_flag(value) == Some(false),
         (_, Some("true")) => as_flag(value) == Some(true),
-        (_, Some(idle)) => value == idle || idle.parse().is_ok_and(|idle| as_number(value) == Some(idle)),
+        (_, Some(noop)) => value == noop || noop.parse().is_ok_and(|number| as_number(value) == Some(number)),
     }
-}
-
-/// What to do about the unknown key `name`: what replaces it if it is another tool's, or what it is a slip for.
-fn hint(name: &str) -> Option<Hint> {
-    if let Some(hint) = foreign::hint(name) {
-        return Some(hint);
-    }
-    let meant = nearest(name, keys().map(|key| key.name).chain(foreign::names()))?;
-    // TRL's `max_length` is the length of a row. LLaMA-Factory's, which the slip would lead to, does nothing.
-    let meant = if meant == "max_length" { "cutoff_len" } else { meant };
-    if is_key(meant) { Some(Hint::Key(meant)) } else { foreign::hint(meant) }
-}
-
-/// Adds `name` to the group with this `label`. Groups stay in the order of their first members.
-fn add_to_group<L: PartialEq, N>(groups: &mut Vec<(L, Vec<N>)>, label: L, name: N) {
-    match groups.iter_mut().find(|(known, _)| *known == label) {
-        Some((_, names)) => names.push(name),
-        None => groups.push((label, vec![name])),
-    }
-}
-
-fn unknown_keys(hint: Option<Hint>, quoted_names: &[String]) -> Error {
-    let advice = match hint {
-        Some(Hint::Key(key)) => format!("did you mean {key:?}?"),
-        Some(Hint::Advice(text)) => text.to_owned(),
-        None => "docs/keys.md lists the keys that fthost knows".to_owned(),
-    };
-    let noun = if quoted_names.len() == 1 { "key" } else { "keys" };
-    Error::invalid(Reason::UnknownKey, format!("unknown {noun} {}; {advice}", quoted_names.join(", ")))
-}
-
-/// What becomes of the keys that are not honoured.
-pub(crate) struct Verdict {
-    /// For all keys that are unknown or unsupported.
-    pub refusals: Vec<Error>,
-    pub notices: Vec<String>,
-}
-
-pub(crate) fn judge(config: &Map<String, Value>) -> Verdict {
-    let mut unknown = Vec::new();
-    let mut refused = Vec::new();
-    let mut ignored = Vec::new();
-    for (name, value) in config {
-        let Some(key) = keys().find(|key| key.name == name) else {
-            // Looking for a slip takes a while, and no message has room for more hints than this.
-            let named: usize = unknown.iter().map(|(_, names): &(_, Vec<_>)| names.len()).sum();
-            add_to_group(&mut unknown, if named < MAX_HINTS { hint(name) } else { None }, format!("{name:?}"));
-            continue;
-        };
-        match key.treatment {
-            _ if is_idle(value, key.idle_at) => {}
-            Refused => refused.push(format!("{name}: {value}")),
-            Notice(why) => add_to_group(&mut ignored, why, key.name),
-            Honoured | Harmless => {}
-        }
-    }
-    let mut refusals: Vec<_> = unknown.iter().map(|(hint, names)| unknown_keys(*hint, names)).collect();
-    if !refused.is_empty() {
-        let keys = refused.join(", ");
-        refusals.push(Error::unsupported(format!(
-            "not supported, and ignoring it would change the result: {keys}. Remove it"
-        )));
-    }
-    let notices = ignored.into_iter().map(|(why, names)| format!("{} ignored: {why}", names.join(", "))).collect();
-    Verdict { refusals, notices }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::foreign::{self, Hint};
 
     fn reference_page() -> String {
         let quoted =
@@ -266,7 +213,7 @@ mod tests {
         let mut page =
             "# Config keys\n\nThis page is made from the tables in `host/config/src`, by `UPDATE_DOCS=1 make test`.\n"
                 .to_owned();
-        let rows: Vec<Vec<_>> = HONOURED.lines().map(|line| line.split('\t').collect()).collect();
+        let rows: Vec<Vec<_>> = SUPPORTED_KEYS.lines().map(|line| line.split('\t').collect()).collect();
         for topic in rows.chunk_by(|a, b| a[0] == b[0]) {
             page += &format!("\n## {}\n\n| Key | Default | Notes |\n|---|---|---|\n", topic[0][0]);
             page.extend(
@@ -277,7 +224,7 @@ mod tests {
         }
         page += "\n## Other keys\n\nA key does nothing, and gets no notice or refusal, if it is empty or has the value shown.\n\n";
         page += "| Result | Keys |\n|---|---|\n";
-        page.extend(KEYS.iter().map(|(treatment, names)| match treatment {
+        page.extend(OTHER_KEYS.iter().map(|(support, names)| match support {
             Notice(why) => format!("| a notice: {why} | {} |\n", quoted(names)),
             Refused => format!("| refused, since they would change the result | {} |\n", quoted(names)),
             _ => format!("| accepted, since they cannot change it | {} |\n", quoted(names)),
@@ -292,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn the_reference_page_is_that_of_the_tables() {
+    fn the_reference_page_matches_the_tables() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/keys.md");
         if std::env::var_os("UPDATE_DOCS").is_some() {
             std::fs::write(path, reference_page()).unwrap();
@@ -308,8 +255,8 @@ mod tests {
     }
 
     #[test]
-    fn every_honoured_key_is_read() {
-        for key in keys().filter(|key| key.treatment == Honoured) {
+    fn every_supported_key_is_read() {
+        for key in keys().filter(|key| key.support == Supported) {
             let config = format!("{{model_name_or_path: m, {}: {{not: valid}}}}", key.name);
             let config = config.replacen("model_name_or_path: m, model_name", "model_name", 1);
             let error = crate::Settings::parse(&config).expect_err(key.name);

@@ -1,4 +1,4 @@
-//! Requests to the hub: redirects, the token, retries, and what each status means.
+//! The HTTP client for the hub: redirects, the token, retries, and the meaning of each status.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -13,58 +13,61 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
-use crate::Reporter;
 use crate::environment;
-use crate::progress::Progress;
+use crate::progress::FileProgress;
 use crate::repo::{Repo, RepoKind, is_safe_name, is_safe_path};
+use crate::reporter::Reporter;
 
 const MAX_RETRIES: u32 = 4;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
-/// The hub counts requests in windows of five minutes.
+/// The longest wait that the hub may ask for. It counts requests in windows of five minutes.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(360);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 10;
 const MAX_LISTING: Bytes = Bytes::mib(64);
-/// The hub may cut a longer list of files short in a repository's description. The paged tree has them all.
+/// The most files that a repository's description lists reliably. The hub may cut a longer list short, and only the
+/// paged tree has them all.
 const MAX_RELIABLE_SIBLINGS: usize = 1000;
 const MAX_TREE_PAGES: usize = 1000;
 
-/// Why one attempt failed.
-pub enum Failure {
+/// The failure of one attempt at a request.
+pub enum AttemptError {
     /// Another attempt may succeed. The hub may have said how long to wait for it.
-    Transient {
-        cause: String,
-        retry_after: Option<Duration>,
-    },
+    Transient { cause: String, retry_after: Option<Duration> },
+    /// Another attempt would fail in the same way.
     Fatal(Error),
 }
 
-impl Failure {
+impl AttemptError {
     pub fn transient(cause: impl Into<String>) -> Self {
         Self::Transient { cause: cause.into(), retry_after: None }
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
         Self::Fatal(error)
     }
 }
 
-/// What the hub says of a file before it is downloaded.
+/// What the hub says about a file before it is downloaded.
 pub struct FileMetadata {
+    /// The commit that the requested revision points to, if the hub named it.
     pub commit: Option<String>,
+    /// The file's ETag, which names its blob in the cache and is usually its hash.
     pub etag: String,
     pub size: Bytes,
 }
 
+/// The files of a repository at one commit.
 pub struct Listing {
     pub commit: String,
     pub files: BTreeSet<String>,
     /// The YAML header of the repository's README.
-    pub card: Value,
+    pub repo_card: Value,
 }
 
+/// A blocking client for one repository on the hub.
 pub struct Client<'a> {
     runtime: Runtime,
     http: reqwest::Client,
@@ -72,6 +75,7 @@ pub struct Client<'a> {
     token: Option<String>,
     repo: &'a Repo,
     reporter: &'a dyn Reporter,
+    /// Whether any request has had a response. Until one has, a failure to connect is not retried.
     has_connected: Cell<bool>,
 }
 
@@ -91,7 +95,7 @@ impl<'a> Client<'a> {
             .read_timeout(environment::stall_timeout()?)
             .build()
             .map_err(|cause| {
-                Error::failed(Reason::HubUnreachable, format!("{repo}: cannot ask the hub: {}", describe(cause)))
+                Error::failed(Reason::HubUnreachable, format!("{repo}: cannot ask the hub: {}", root_cause(cause)))
             })?;
         Ok(Self {
             runtime,
@@ -111,7 +115,7 @@ impl<'a> Client<'a> {
             sha: String,
             siblings: Vec<Sibling>,
             #[serde(default, rename = "cardData")]
-            card: Value,
+            repo_card: Value,
         }
         #[derive(Deserialize)]
         struct Sibling {
@@ -120,7 +124,7 @@ impl<'a> Client<'a> {
         let Some((description, _)) = self.json::<Description>(&self.api_url("revision", revision))? else {
             return Ok(None);
         };
-        let Description { sha: commit, siblings, card } = description;
+        let Description { sha: commit, siblings, repo_card } = description;
         if !is_safe_name(&commit) {
             return Err(self.malformed(&format!("names the commit {commit:?}")));
         }
@@ -128,12 +132,13 @@ impl<'a> Client<'a> {
         if files.len() > MAX_RELIABLE_SIBLINGS {
             files.extend(self.tree(&commit)?);
         }
-        match files.iter().find(|file| !is_safe_path(file)) {
-            Some(unsafe_name) => Err(self.malformed(&format!("lists the file {unsafe_name:?}"))),
-            None => Ok(Some(Listing { commit, files, card })),
+        if let Some(unsafe_name) = files.iter().find(|file| !is_safe_path(file)) {
+            return Err(self.malformed(&format!("lists the file {unsafe_name:?}")));
         }
+        Ok(Some(Listing { commit, files, repo_card }))
     }
 
+    /// Lists all the files of `commit` through the hub's paged API.
     fn tree(&self, commit: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         struct Entry {
@@ -152,9 +157,9 @@ impl<'a> Client<'a> {
         Err(Error::unsupported(format!("{}: its list of files has more than {MAX_TREE_PAGES} pages", self.repo)))
     }
 
-    /// Returns `None` for a 404 that names no cause.
+    /// Gets and parses a JSON response, with retries. Returns `None` for a 404 that names no cause.
     fn json<T: DeserializeOwned>(&self, url: &Url) -> Result<Option<(T, HeaderMap)>> {
-        self.retrying("the list of files", || {
+        self.with_retries("the list of files", || {
             let Some(mut response) = self.send(Method::GET, url, None, |_| false)? else { return Ok(None) };
             let mut body = Vec::new();
             let mut collect = |chunk: &[u8]| {
@@ -167,29 +172,33 @@ impl<'a> Client<'a> {
             };
             while self.read_chunk(&mut response, &mut collect)? {}
             let parsed = serde_json::from_slice(&body)
-                .map_err(|cause| Failure::transient(format!("the answer is not the hub's JSON: {cause}")))?;
+                .map_err(|cause| AttemptError::transient(format!("the answer is not the hub's JSON: {cause}")))?;
             Ok(Some((parsed, response.headers().clone())))
         })
     }
 
-    /// Returns `None` if the revision has no such file.
+    /// Asks for the ETag and the size of `file`. Returns `None` if the revision has no such file.
     pub fn metadata(&self, revision: &str, file: &str) -> Result<Option<FileMetadata>> {
         let url = self.file_url(revision, file);
-        self.retrying(file, || {
+        self.with_retries(file, || {
             // The hub redirects to the storage of a large file, and describes the file in that redirect.
             let mut commit = None;
             let mut linked_etag = None;
-            let is_described = |headers: &HeaderMap| {
-                commit = commit.take().or(text(headers, "x-repo-commit").map(str::to_owned));
-                linked_etag = linked_etag.take().or(text(headers, "x-linked-etag").map(str::to_owned));
+            let describes_file = |headers: &HeaderMap| {
+                if commit.is_none() {
+                    commit = header_text(headers, "x-repo-commit").map(str::to_owned);
+                }
+                if linked_etag.is_none() {
+                    linked_etag = header_text(headers, "x-linked-etag").map(str::to_owned);
+                }
                 linked_etag.is_some() && headers.contains_key("x-linked-size")
             };
-            let Some(response) = self.send(Method::HEAD, &url, None, is_described)? else { return Ok(None) };
+            let Some(response) = self.send(Method::HEAD, &url, None, describes_file)? else { return Ok(None) };
             let headers = response.headers();
-            let etag = linked_etag.as_deref().or(text(headers, ETAG.as_str()));
+            let etag = linked_etag.as_deref().or(header_text(headers, ETAG.as_str()));
             let etag =
                 etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"')).filter(|etag| is_safe_name(etag));
-            let size = text(headers, "x-linked-size").or(text(headers, CONTENT_LENGTH.as_str()));
+            let size = header_text(headers, "x-linked-size").or(header_text(headers, CONTENT_LENGTH.as_str()));
             let (Some(etag), Some(size)) = (etag, size.and_then(|size| size.parse().ok())) else {
                 return Err(self.malformed(&format!("gives no usable ETag and size for {file}")).into());
             };
@@ -198,8 +207,9 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// Makes one attempt to get a file from byte `start` on. The response is a success, or refuses the range.
-    pub fn get_file(&self, commit: &str, file: &str, start: Bytes) -> Result<Response, Failure> {
+    /// Makes one attempt to get a file from byte `start` on. The response has a status of success, or says that the
+    /// range cannot be satisfied.
+    pub fn get_file(&self, commit: &str, file: &str, start: Bytes) -> Result<Response, AttemptError> {
         let range = (start > Bytes::ZERO).then(|| format!("bytes={}-", start.0));
         let response = self.send(Method::GET, &self.file_url(commit, file), range.as_deref(), |_| false)?;
         response.ok_or_else(|| self.failed(file, "the hub answered 404 Not Found for a file that it has").into())
@@ -209,31 +219,34 @@ impl<'a> Client<'a> {
     pub fn read_chunk(
         &self,
         response: &mut Response,
-        consume: impl FnOnce(&[u8]) -> Result<(), Failure>,
-    ) -> Result<bool, Failure> {
-        match self.runtime.block_on(response.chunk()).map_err(|cause| Failure::transient(describe(cause)))? {
+        consume: impl FnOnce(&[u8]) -> Result<(), AttemptError>,
+    ) -> Result<bool, AttemptError> {
+        match self.runtime.block_on(response.chunk()).map_err(|cause| AttemptError::transient(root_cause(cause)))? {
             Some(chunk) => consume(&chunk).map(|()| true),
             None => Ok(false),
         }
     }
 
-    /// Repeats `attempt` after each transient failure, waiting as the hub asks, or else twice as long each time.
-    pub fn retrying<T>(&self, subject: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
-        let mut progress = Progress::new(self.reporter, format!("{}: {subject}", self.repo), Bytes::ZERO);
+    /// Repeats `attempt` after each transient failure. It waits as long as the hub asks, or else backs off
+    /// exponentially. `subject` names the request in messages.
+    pub fn with_retries<T>(&self, subject: &str, mut attempt: impl FnMut() -> Result<T, AttemptError>) -> Result<T> {
+        let mut progress = FileProgress::new(self.reporter, format!("{}: {subject}", self.repo), Bytes::ZERO);
         let mut retries = 0;
         loop {
             progress.report(Bytes::ZERO);
             let (cause, retry_after) = match attempt() {
                 Ok(value) => return Ok(value),
-                Err(Failure::Fatal(error)) => return Err(error),
-                Err(Failure::Transient { cause, retry_after }) => (cause, retry_after),
+                Err(AttemptError::Fatal(error)) => return Err(error),
+                Err(AttemptError::Transient { cause, retry_after }) => (cause, retry_after),
             };
             let wait = retry_after.unwrap_or(FIRST_BACKOFF * 2u32.pow(retries));
             if wait > MAX_RETRY_AFTER {
                 return Err(self.failed(subject, &format!("{cause}, and asks for a wait of {} s", wait.as_secs())));
-            } else if retries == MAX_RETRIES {
+            }
+            if retries == MAX_RETRIES {
                 return Err(self.failed(subject, &cause));
-            } else if retry_after.is_some_and(|wait| !wait.is_zero()) {
+            }
+            if retry_after.is_some_and(|wait| !wait.is_zero()) {
                 self.reporter.notice(format!("{}: {cause}; waiting {} s, as it asks", self.repo, wait.as_secs()));
             }
             progress.report(Bytes::ZERO);
@@ -242,15 +255,15 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Sends a request and follows its redirects, unless `is_enough` accepts a redirect's headers.
+    /// Sends a request and follows its redirects, until a response succeeds or `stops_at` accepts a redirect's headers.
     /// Returns `None` for a 404 that may mean a missing file.
     fn send(
         &self,
         method: Method,
         url: &Url,
         range: Option<&str>,
-        mut is_enough: impl FnMut(&HeaderMap) -> bool,
-    ) -> Result<Option<Response>, Failure> {
+        mut stops_at: impl FnMut(&HeaderMap) -> bool,
+    ) -> Result<Option<Response>, AttemptError> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
@@ -258,49 +271,59 @@ impl<'a> Client<'a> {
                 request = request.header(RANGE, range);
             }
             // Only the hub itself sees the token, whatever a redirect or a link names.
-            if let Some(token) = self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
+            if let Some(token) = &self.token
+                && url.origin() == self.endpoint.origin()
+            {
                 request = request.bearer_auth(token);
             }
-            let response = self.runtime.block_on(async { request.send().await }).map_err(|cause| self.lost(cause))?;
+            let response =
+                self.runtime.block_on(async { request.send().await }).map_err(|cause| self.connection_error(cause))?;
             self.has_connected.set(true);
             let status = response.status();
             if range.is_some() && status == StatusCode::RANGE_NOT_SATISFIABLE {
                 return Ok(Some(response));
-            } else if !status.is_success() && !status.is_redirection() {
-                return self.refusal(&response).map_or(Ok(None), Err);
-            } else if is_enough(response.headers()) || status.is_success() {
+            }
+            if !status.is_success() && !status.is_redirection() {
+                return match self.status_error(&response) {
+                    Some(error) => Err(error),
+                    None => Ok(None),
+                };
+            }
+            if stops_at(response.headers()) || status.is_success() {
                 return Ok(Some(response));
             }
-            let location = text(response.headers(), LOCATION.as_str()).and_then(|location| url.join(location).ok());
+            let location =
+                header_text(response.headers(), LOCATION.as_str()).and_then(|location| url.join(location).ok());
             url = location.ok_or_else(|| self.malformed(&format!("answers {status} with no address to go to")))?;
         }
         Err(self.malformed(&format!("redirects more than {MAX_REDIRECTS} times")).into())
     }
 
-    /// A hub that has never accepted a connection is not tried again, so that a machine with no network fails at once.
-    fn lost(&self, cause: reqwest::Error) -> Failure {
+    /// Classifies a request that got no response. A hub that has never accepted a connection is not tried again, so
+    /// that a machine with no network fails at once.
+    fn connection_error(&self, cause: reqwest::Error) -> AttemptError {
         if !cause.is_connect() || self.has_connected.get() {
-            return Failure::transient(describe(cause));
+            return AttemptError::transient(root_cause(cause));
         }
         let message = format!(
             "{}: is not a folder, and the hub at {} cannot be reached: {}; check the network and HF_ENDPOINT",
             self.repo,
             self.endpoint.origin().ascii_serialization(),
-            describe(cause)
+            root_cause(cause)
         );
         Error::failed(Reason::HubUnreachable, message).into()
     }
 
-    /// What a status of failure means. Returns `None` if it may only mean that there is no such file.
-    fn refusal(&self, response: &Response) -> Option<Failure> {
+    /// Classifies a response with an error status. Returns `None` if it may only mean that there is no such file.
+    fn status_error(&self, response: &Response) -> Option<AttemptError> {
         let status = response.status();
         let cause = format!("the hub answered {status}");
         let is_transient =
             status.is_server_error() || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status);
         if is_transient {
-            return Some(Failure::Transient { cause, retry_after: retry_after(status, response.headers()) });
+            return Some(AttemptError::Transient { cause, retry_after: retry_after(status, response.headers()) });
         }
-        let error = match (status, text(response.headers(), "x-error-code")) {
+        let error = match (status, header_text(response.headers(), "x-error-code")) {
             (StatusCode::NOT_FOUND, None | Some("EntryNotFound")) => return None,
             (StatusCode::NOT_FOUND, Some(_)) => self.not_found(),
             (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => {
@@ -317,11 +340,13 @@ impl<'a> Client<'a> {
         Some(error.into())
     }
 
+    /// Returns the error for a repository or a revision that the hub does not have.
     pub fn not_found(&self) -> Error {
         let message = format!("{}: is not a folder, and the hub has no such model, dataset or revision", self.repo);
         Error::invalid(Reason::NotFound, message)
     }
 
+    /// Returns the error for a download that failed at `subject`, and that a later run may complete.
     pub fn failed(&self, subject: &str, cause: &str) -> Error {
         let message = format!(
             "{}: the download from the hub failed at {subject}: {cause}. Run again later; the download goes on from \
@@ -331,6 +356,7 @@ impl<'a> Client<'a> {
         Error::failed(Reason::Hub, message)
     }
 
+    /// Returns the error for a response that a real hub would not give. `fault` follows the words "the hub".
     pub fn malformed(&self, fault: &str) -> Error {
         let message = format!("{}: the hub {fault}; check that HF_ENDPOINT names a hub or its mirror", self.repo);
         Error::failed(Reason::Hub, message)
@@ -342,12 +368,16 @@ impl<'a> Client<'a> {
     }
 
     fn file_url(&self, revision: &str, file: &str) -> Url {
-        let prefix = (self.repo.kind == RepoKind::Dataset).then_some("datasets");
-        let repo = prefix.into_iter().chain(self.repo.name.split('/'));
+        let prefix: &[&str] = match self.repo.kind {
+            RepoKind::Model => &[],
+            RepoKind::Dataset => &["datasets"],
+        };
+        let repo = prefix.iter().copied().chain(self.repo.name.split('/'));
         self.url(repo.chain(["resolve", revision]).chain(file.split('/')))
     }
 
-    /// Each segment is percent-encoded, so a name with `?`, `#` or a space stays a name.
+    /// Returns the endpoint's URL with `segments` appended. Each is percent-encoded, so `?`, `#` and spaces in a name
+    /// are safe.
     fn url<'s>(&self, segments: impl Iterator<Item = &'s str>) -> Url {
         let mut url = self.endpoint.clone();
         url.path_segments_mut().expect("an HTTP address has a path").pop_if_empty().extend(segments);
@@ -355,13 +385,14 @@ impl<'a> Client<'a> {
     }
 }
 
-pub fn text<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
+/// Returns the trimmed value of the header `name`, if it is there and is text.
+pub fn header_text<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
     headers.get(name)?.to_str().ok().map(str::trim)
 }
 
-/// The address in `Link: <address>; rel="next"`.
+/// Returns the URL in the header `Link: <url>; rel="next"`.
 fn next_page(headers: &HeaderMap) -> Option<&str> {
-    let link = text(headers, LINK.as_str())?.split('<').find(|link| link.contains("rel=\"next\""))?;
+    let link = header_text(headers, LINK.as_str())?.split('<').find(|link| link.contains("rel=\"next\""))?;
     Some(link.split_once('>')?.0)
 }
 
@@ -371,15 +402,18 @@ fn retry_after(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
     let until_date = |value: &str| {
         Some(httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).unwrap_or_default())
     };
-    if let Some(value) = text(headers, RETRY_AFTER.as_str()) {
+    if let Some(value) = header_text(headers, RETRY_AFTER.as_str()) {
         return seconds(value).or_else(|| until_date(value));
     }
-    let limit = text(headers, "ratelimit").filter(|_| status == StatusCode::TOO_MANY_REQUESTS)?;
+    if status != StatusCode::TOO_MANY_REQUESTS {
+        return None;
+    }
+    let limit = header_text(headers, "ratelimit")?;
     limit.split(';').find_map(|part| seconds(part.trim().strip_prefix("t=")?))
 }
 
-/// The innermost cause says the most. The address is left out, since a signed one is a secret.
-fn describe(cause: reqwest::Error) -> String {
+/// Describes an error by its innermost cause, which says the most. The URL is left out, since a signed one is a secret.
+fn root_cause(cause: reqwest::Error) -> String {
     if cause.is_timeout() {
         return "the hub stopped answering".to_owned();
     }

@@ -1,9 +1,9 @@
 FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
-# Release, so that the tests, the demo and the benchmark share one build. For the tests alone, PROFILE=ci is sooner.
-PROFILE := release
+# The profile `ci` has overflow checks and debug assertions. PROFILE=release tests the build that users install.
+PROFILE := ci
 TEST := cargo test --profile $(PROFILE) --locked
 
-.PHONY: build demo test test-cases test-installs test-sdks test-slurm lint bench bench-growth bench-devices bench-trainer bench-server
+.PHONY: build demo test test-quick test-cases test-installs test-sdks test-slurm lint bench bench-growth bench-devices bench-trainer bench-server
 
 build:
 	cargo build --release --locked
@@ -16,9 +16,14 @@ test:
 	scripts/build-guest test-guest >/dev/null
 	$(TEST) --no-fail-fast
 
+# For the edit loop: the tests of the engine, the models, the data and the worker, all in process.
+# It builds incrementally, and builds neither wasmtime nor the binary.
+test-quick:
+	cargo test --locked -p fthost-engine -p fthost-model -p fthost-data -p fthost-worker -- --skip emulated_cuda
+
 # Trains the models of examples/cases at their real widths. It needs 5 GiB of memory, and as much in TMPDIR.
 test-cases:
-	$(TEST) --test e2e -- --ignored --nocapture cut_to_two_layers
+	cargo test --release --locked --test e2e -- --ignored --nocapture cut_to_two_layers
 
 # Installs from git, from packages and from an archive, and trains with each binary. It builds twice more.
 # It also runs the demo, builds each SDK as a package of its ecosystem, and tries gpu-check's bundle on emulated cards.
@@ -40,10 +45,9 @@ test-slurm:
 	$(TEST) --test e2e --no-run
 	scripts/with-slurm $(TEST) --offline --test e2e -- --ignored --test-threads 1 slurm::
 
-# In the release profile too, so that it shares the build scripts and the macros.
 lint:
 	cargo fmt --all --check
-	cargo clippy --release --workspace --all-targets --locked -- -D warnings
+	cargo clippy --workspace --all-targets --locked -- -D warnings
 
 # In all of these but the last, CONFIG names another config, and ROUNDS says how often each side runs.
 BENCH = --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" \

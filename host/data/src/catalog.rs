@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::bad_dataset;
-use crate::formats::{ENDINGS, Format};
+use crate::column_mapping::ColumnMapping;
+use crate::formats::{Format, SUPPORTED_EXTENSIONS};
 use crate::message::Tags;
 use crate::selection;
-use crate::shape::Shape;
 use crate::source::Source;
 
 const CATALOG: &str = "dataset_info.json";
@@ -63,7 +63,7 @@ pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Res
         let in_entry = |error: Error| error.at(format_args!("{}, entry {name:?}", place.display()));
         let entry: Entry =
             serde_json::from_str(entry.get()).map_err(|cause| in_entry(bad_dataset(cause.to_string())))?;
-        let shape = entry.shape(settings.row_kind()).map_err(in_entry)?;
+        let mapping = entry.mapping(settings.row_kind()).map_err(in_entry)?;
         let split = entry.split.as_deref().unwrap_or("train");
         let (name, found) = match (entry.hf_hub_url, entry.file_name) {
             (Some(name), _) => {
@@ -73,7 +73,7 @@ pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Res
             (None, Some(name)) => (dir.join(&name).display().to_string(), local(files, &dir.join(name), split)?),
             (None, None) => return Err(in_entry(bad_dataset("has neither file_name nor hf_hub_url".to_owned()))),
         };
-        return Source::new(name, found, shape, entry.columns.is_none(), entry.num_samples);
+        return Source::new(name, found, mapping, entry.columns.is_none(), entry.num_samples);
     }
 
     let is_absent = |found: &Result<_>| found.as_ref().is_err_and(Error::is_not_found);
@@ -115,9 +115,9 @@ fn local(files: &Files, path: &Path, split: &str) -> Result<(Folder, Vec<String>
     match (Format::of(&name), split) {
         (Some(_), "train") => Ok((files.here(), vec![name])),
         (Some(_), _) => Err(bad_dataset(format!("{name}: is one file, so it has no split {split:?}"))),
-        (None, _) => {
-            Err(Error::unsupported(format!("{name}: is not a kind of file that is read; save it as {ENDINGS}")))
-        }
+        (None, _) => Err(Error::unsupported(format!(
+            "{name}: is not a kind of file that is read; save it as {SUPPORTED_EXTENSIONS}"
+        ))),
     }
 }
 
@@ -144,7 +144,7 @@ fn check_tags(tags: &BTreeMap<String, String>) -> Result<()> {
 }
 
 impl Entry {
-    fn shape(&self, row_kind: RowKind) -> Result<Option<Shape>> {
+    fn mapping(&self, row_kind: RowKind) -> Result<Option<ColumnMapping>> {
         // The mirrors' names only matter without the hub's.
         let is_idle = |key: &str| key == "file_sha1" || (key.ends_with("_hub_url") && self.hf_hub_url.is_some());
         let unsupported = self.others.iter().filter(|(key, value)| !value.is_null() && !is_idle(key));
@@ -166,16 +166,18 @@ impl Entry {
         let tags = given(&self.tags);
         let ranking = self.ranking == Some(true);
         tags.iter().try_for_each(check_tags)?;
-        let shape = given(&self.columns)
-            .map_or(Ok(Shape::usual(has_messages)), |names| read_columns(names, has_messages, ranking))?;
-        let has_prompt = shape.prompt.is_some() || shape.query.is_some();
+        let mapping = given(&self.columns)
+            .map_or(Ok(ColumnMapping::usual(has_messages)), |names| read_columns(names, has_messages, ranking))?;
+        let has_prompt = mapping.prompt.is_some() || mapping.query.is_some();
         let (is_whole, needed) = match (has_messages, row_kind) {
-            _ if ranking => (shape.response.is_some() && shape.rejected.is_some(), "for ranking, chosen and rejected"),
+            _ if ranking => {
+                (mapping.response.is_some() && mapping.rejected.is_some(), "for ranking, chosen and rejected")
+            }
             (true, RowKind::Document) => {
                 return Err(bad_dataset("formatting: stage pt reads documents, not messages".to_owned()));
             }
-            (true, RowKind::Chat) => (shape.messages.is_some(), "messages"),
-            (false, RowKind::Chat) => (has_prompt && shape.response.is_some(), "prompt and response"),
+            (true, RowKind::Chat) => (mapping.messages.is_some(), "messages"),
+            (false, RowKind::Chat) => (has_prompt && mapping.response.is_some(), "prompt and response"),
             (false, RowKind::Document) => (has_prompt, "prompt"),
         };
         if !is_whole {
@@ -188,26 +190,26 @@ impl Entry {
                 "columns: {needed} must be listed, since giving columns clears the defaults{hint}"
             )));
         }
-        Ok(Some(Shape { tags: Tags(tags), ..shape }))
+        Ok(Some(ColumnMapping { tags: Tags(tags), ..mapping }))
     }
 }
 
 /// As in LLaMA-Factory, a role that is not listed has no column, not its default one.
-fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bool) -> Result<Shape> {
-    let mut shape = Shape::default();
+fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bool) -> Result<ColumnMapping> {
+    let mut mapping = ColumnMapping::default();
     let mut unsupported = Vec::new();
     for (role, name) in names {
         let column = match (role.as_str(), has_messages) {
             ("response", _) if ranking => continue,
-            ("prompt", false) => &mut shape.prompt,
-            ("query", false) => &mut shape.query,
-            ("response", false) => &mut shape.response,
-            ("history", false) => &mut shape.history,
-            ("messages", true) => &mut shape.messages,
-            ("system", _) => &mut shape.system,
-            ("tools", _) => &mut shape.tools,
-            ("chosen", _) if ranking => &mut shape.response,
-            ("rejected", _) if ranking => &mut shape.rejected,
+            ("prompt", false) => &mut mapping.prompt,
+            ("query", false) => &mut mapping.query,
+            ("response", false) => &mut mapping.response,
+            ("history", false) => &mut mapping.history,
+            ("messages", true) => &mut mapping.messages,
+            ("system", _) => &mut mapping.system,
+            ("tools", _) => &mut mapping.tools,
+            ("chosen", _) if ranking => &mut mapping.response,
+            ("rejected", _) if ranking => &mut mapping.rejected,
             _ => {
                 unsupported.push(format!("{role:?}"));
                 continue;
@@ -220,5 +222,5 @@ fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bo
                      `formatting: sharegpt`, and chosen and rejected for `ranking`";
         return Err(Error::unsupported(format!("columns: {} not supported here; {known}", subject(&unsupported))));
     }
-    Ok(shape)
+    Ok(mapping)
 }

@@ -3,7 +3,7 @@
 use fthost_types::{Error, Reason, Result};
 
 use crate::message::{Message, Role, Tags};
-use crate::record::{Dropped, Record, is_blank, items};
+use crate::record::{DropReason, Record, is_blank, items};
 
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
@@ -14,7 +14,7 @@ pub struct Chat {
     pub tools: Option<String>,
     pub turns: Vec<Turn>,
     /// Why only a model's own template can write the chat, if its messages do not alternate.
-    pub out_of_turn: Option<Dropped>,
+    pub order_violation: Option<DropReason>,
     /// Whether a system message has taken the place of another text in the row's system column.
     pub replaced_system: bool,
 }
@@ -55,10 +55,10 @@ impl Chat {
             (turn.prompt.last().map(|previous| previous.role), message.role),
             (None, Role::User | Role::Tool) | (Some(Role::Tool), Role::Tool) | (Some(_), Role::Assistant)
         );
-        if !is_in_turn && self.out_of_turn.is_none() {
+        if !is_in_turn && self.order_violation.is_none() {
             let rule = "after a system message, the user or tools alternate with the assistant";
             let reason = format!("a message is out of turn; {rule}");
-            self.out_of_turn = Some(Dropped { reason, detail: format!("it is message {}", index + 1) });
+            self.order_violation = Some(DropReason { reason, detail: format!("it is message {}", index + 1) });
         }
         match message.role {
             Role::Assistant => turn.reply = Some(message),
@@ -67,8 +67,8 @@ impl Chat {
     }
 
     pub fn add_pair(&mut self, user: String, assistant: String) {
-        let prompt = vec![Message::of(Role::User, user)];
-        let reply = Some(Message::of(Role::Assistant, assistant));
+        let prompt = vec![Message::new(Role::User, user)];
+        let reply = Some(Message::new(Role::Assistant, assistant));
         self.turns.push(Turn { prompt, reply });
     }
 
@@ -98,7 +98,10 @@ impl Chat {
                     ));
                 }
                 chat.add(message, index);
-                chat.out_of_turn.as_ref().filter(|_| !any_order).map_or(Ok(()), |dropped| Err(dropped.reason.clone()))
+                chat.order_violation
+                    .as_ref()
+                    .filter(|_| !any_order)
+                    .map_or(Ok(()), |dropped| Err(dropped.reason.clone()))
             };
             add(&mut chat)
                 .map_err(|cause| Error { index: Some(index), ..wrong(format!("messages[{index}]: {cause}")) })?;

@@ -8,13 +8,13 @@ use rand_pcg::Pcg64;
 use rand_pcg::rand_core::Rng;
 
 use crate::bad_dataset;
-use crate::table::Table;
+use crate::disk_vec::DiskVec;
 
 /// Shuffles the rows in place, and returns those to train on and those to evaluate.
-pub fn split<const N: usize>(all: &Table<N>, holdout: Holdout, seed: u64) -> Result<[Range<u64>; 2]> {
+pub fn split<const N: usize>(all: &DiskVec<N>, holdout: Holdout, seed: u64) -> Result<[Range<u64>; 2]> {
     let rows = all.len();
     let held = match holdout {
-        Holdout::Share(share) => (share * rows as f64).ceil() as u64,
+        Holdout::Fraction(share) => (share * rows as f64).ceil() as u64,
         Holdout::Rows(count) => count,
     };
     if held >= rows {
@@ -25,17 +25,17 @@ pub fn split<const N: usize>(all: &Table<N>, holdout: Holdout, seed: u64) -> Res
 }
 
 /// Which of so many rows `split` puts in each place, and the places that are held out.
-pub fn order(rows: u64, holdout: Holdout, seed: u64) -> Result<(Table<1>, Range<u64>)> {
-    let mut order = Table::new()?;
+pub fn order(rows: u64, holdout: Holdout, seed: u64) -> Result<(DiskVec<1>, Range<u64>)> {
+    let mut order = DiskVec::new()?;
     (0..rows).try_for_each(|row| order.push([row]))?;
     split(&order, holdout, seed).map(|[_, held]| (order, held))
 }
 
 /// One for each of so many rows that is held out, and zero for the others.
-pub fn marks(rows: u64, holdout: Holdout, seed: u64) -> Result<Table<1>> {
+pub fn held_out_flags(rows: u64, holdout: Holdout, seed: u64) -> Result<DiskVec<1>> {
     let (order, mut held) = order(rows, holdout, seed)?;
-    let marks = Table::zeroed(rows)?;
-    held.try_for_each(|place| marks.set(order.get(place)?[0], [1])).map(|()| marks)
+    let held_out_flags = DiskVec::zeroed(rows)?;
+    held.try_for_each(|place| held_out_flags.set(order.get(place)?[0], [1])).map(|()| held_out_flags)
 }
 
 /// The steps of `numpy.random.default_rng(seed).shuffle`.

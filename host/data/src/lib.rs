@@ -5,39 +5,39 @@
 
 mod catalog;
 mod chat;
-mod dataset;
+mod column_mapping;
+mod disk_strings;
+mod disk_vec;
 mod document;
 mod encoder;
+mod epoch_order;
 mod example;
-mod examples;
 mod formats;
+mod guest_datasets;
 mod holdout;
 mod message;
 mod omission;
-mod order;
 mod packing;
 mod record;
+mod run_datasets;
 mod selection;
-mod shape;
 mod source;
-mod spool;
-mod store;
-mod table;
-mod tally;
+mod stats;
 mod templates;
+mod token_file;
 mod tokenizer;
 
 pub use catalog::{Hub, HubDataset};
-pub use dataset::{Datasets, Sources};
 pub use encoder::Encoder;
+pub use epoch_order::EpochOrder;
 pub use example::Example;
-pub use examples::Examples;
 pub use formats::ReadingCost;
 use fthost_types::{Bytes, Error, Reason};
-pub use order::EpochOrder;
+pub use guest_datasets::Examples;
 pub use packing::deal;
-pub use store::{Row, TokenFile, Totals};
+pub use run_datasets::{Datasets, Sources};
 pub use templates::serving::Runtime;
+pub use token_file::{Row, TokenFile, Totals};
 pub use tokenizer::{
     CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TokenKind, Tokenizer,
     VOCABULARY_FILES, Vocabulary,

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use fthost_types::Result;
 
 use crate::bad_dataset;
-use crate::record::{self, Record, about, is_blank, is_same_name, items, kind};
+use crate::record::{self, Record, about_column, is_blank, is_same_name, items, kind};
 
-pub const THOUGHT: [&str; 2] = ["<think>\n", "\n</think>\n\n"];
-const TOOL_CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
+pub const THINK_TAGS: [&str; 2] = ["<think>\n", "\n</think>\n\n"];
+const TOOL_CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 /// The keys under which datasets and chat templates keep a reply's reasoning.
 pub const REASONING_KEYS: [&str; 4] = ["reasoning_content", "reasoning", "thinking", "thought"];
 /// The keys with which datasets say whether a reply is trained.
@@ -31,7 +31,7 @@ pub enum Role {
 }
 
 #[derive(Clone, Debug)]
-pub struct Call {
+pub struct ToolCall {
     pub id: Option<String>,
     pub name: String,
     /// As JSON.
@@ -43,7 +43,7 @@ pub struct Message {
     pub role: Role,
     pub text: String,
     pub reasoning: Option<String>,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ToolCall>,
     /// What a named template puts between the text and the calls.
     pub before_calls: &'static str,
     pub tool_call_id: Option<String>,
@@ -116,7 +116,7 @@ fn content(json: &str, unread_keys: &mut Vec<String>) -> Result<String> {
     items(json)?.into_iter().map(part).collect()
 }
 
-impl Call {
+impl ToolCall {
     fn read(json: &str, unread_keys: &mut Vec<String>) -> Result<Self> {
         let outer = Record::parse(json)?;
         let id = outer.text(Some("id"))?;
@@ -168,7 +168,7 @@ fn training_flag(record: &Record) -> Result<Option<(&'static str, bool)>> {
 }
 
 impl Message {
-    pub fn of(role: Role, text: String) -> Self {
+    pub fn new(role: Role, text: String) -> Self {
         Self { role, text, ..Self::default() }
     }
 
@@ -190,25 +190,25 @@ impl Message {
         };
         let mut unread_inner_keys = Vec::new();
         let text = record.get(key("content_tag"))?.map(|json| content(json, &mut unread_inner_keys)).transpose();
-        let mut text = text.map_err(|error| about(key("content_tag"), error))?;
+        let mut text = text.map_err(|error| about_column(key("content_tag"), error))?;
         // Whatever is not named here in the end is one of the message's other keys.
         let mut read_keys: Vec<&str> = [key("role_tag"), key("content_tag")].into_iter().flatten().collect();
         let mut calls = Vec::new();
         for key in CALL_KEYS {
             if let Some(json) = record.nested(Some(key))?.filter(|_| calls.is_empty()) {
-                calls = Call::read_all(&json, &mut unread_inner_keys)?;
+                calls = ToolCall::read_all(&json, &mut unread_inner_keys)?;
                 read_keys.push(key);
             }
         }
         let before_calls = if calls.is_empty() || text.as_ref().is_none_or(String::is_empty) { "" } else { "\n" };
         if let Some(said) = text.take_if(|_| is("function_tag") && calls.is_empty()) {
             // The calls are JSON, between marks or after a thought.
-            let (json, rest) = match (enclosed(&said, TOOL_CALL), enclosed(&said, THOUGHT)) {
+            let (json, rest) = match (enclosed(&said, TOOL_CALL_TAGS), enclosed(&said, THINK_TAGS)) {
                 (Some([whole, json]), _) => (json.to_owned(), said.replace(whole, "")),
                 (None, Some([thought, _])) => (said.replace(thought, ""), thought.to_owned()),
                 (None, None) => (said.clone(), String::new()),
             };
-            calls = Call::read_all(json.trim(), &mut unread_inner_keys)?;
+            calls = ToolCall::read_all(json.trim(), &mut unread_inner_keys)?;
             text = Some(rest);
         }
         if text.is_none() && calls.is_empty() {
@@ -252,15 +252,15 @@ impl Message {
     }
 
     /// Returns the reasoning, under a key of its own or at the start of the text, and the answer that follows it.
-    pub fn thought_and_answer(&self) -> (Option<&str>, &str) {
+    pub fn reasoning_and_answer(&self) -> (Option<&str>, &str) {
         if self.role != Role::Assistant {
             return (None, &self.text);
         }
-        let (thought, answer) = match (&self.reasoning, self.text.split_once(THOUGHT[1].trim())) {
+        let (thought, answer) = match (&self.reasoning, self.text.split_once(THINK_TAGS[1].trim())) {
             (Some(thought), _) => (thought.as_str(), self.text.as_str()),
             // A dataset may leave the opening tag to the prompt.
             (None, Some((before, answer))) => {
-                let thought = before.trim_start().strip_prefix(THOUGHT[0].trim()).unwrap_or(before);
+                let thought = before.trim_start().strip_prefix(THINK_TAGS[0].trim()).unwrap_or(before);
                 (thought, answer.trim_start_matches('\n'))
             }
             (None, None) => return (None, &self.text),

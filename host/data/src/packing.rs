@@ -7,7 +7,7 @@ use std::ops::Range;
 use fthost_config::Packing;
 use fthost_types::{RankInfo, Result, pack};
 
-use crate::store::TokenWriter;
+use crate::token_file::TokenWriter;
 use crate::{Encoder, Row, TokenFile};
 
 /// The runs of `rows` that are packed together.
@@ -45,8 +45,8 @@ pub(crate) fn write_blocks(
             block.extend(all.read(row.part(done..end))?.ids);
             done = end;
             if block.len() == len {
-                block[0] = encoder.first_token().unwrap_or(block[0]);
-                writer.push(&encoder.trained_whole(&std::mem::take(&mut block)))?;
+                block[0] = encoder.document_bos().unwrap_or(block[0]);
+                writer.push(&encoder.label_document(&std::mem::take(&mut block)))?;
             }
         }
     }

@@ -59,7 +59,7 @@ impl<'a> Record<'a> {
     }
 
     pub fn text(&self, column: Option<&str>) -> Result<Option<String>> {
-        self.get(column)?.map(|value| text(value).map_err(|error| about(column, error))).transpose()
+        self.get(column)?.map(|value| text(value).map_err(|error| about_column(column, error))).transpose()
     }
 
     /// A list or an object, which in a table is a text that spells one. None if it is empty.
@@ -71,22 +71,22 @@ impl<'a> Record<'a> {
     }
 
     /// Why a row without `column` is dropped.
-    pub fn lacks(&self, column: Option<&str>) -> Dropped {
+    pub fn lacks(&self, column: Option<&str>) -> DropReason {
         let found: Vec<_> = self.0.keys().take(8).collect();
         let reason = format!("{:?} is missing or empty", column.unwrap_or_default());
-        Dropped { reason, detail: format!("its columns are {found:?}") }
+        DropReason { reason, detail: format!("its columns are {found:?}") }
     }
 }
 
 /// Why a row is not trained on. Rows are counted by `reason`.
 #[derive(Clone, Debug)]
-pub struct Dropped {
+pub struct DropReason {
     pub reason: String,
     pub detail: String,
 }
 
 /// Makes `column` the subject of an error that begins with a verb.
-pub fn about(column: Option<&str>, mut error: fthost_types::Error) -> fthost_types::Error {
+pub fn about_column(column: Option<&str>, mut error: fthost_types::Error) -> fthost_types::Error {
     error.message = format!("{:?} {}", column.unwrap_or_default(), error.message);
     error
 }

@@ -7,7 +7,7 @@ use fthost_types::{Reason, Result};
 use serde::Deserialize;
 
 use crate::bad_dataset;
-use crate::formats::{ENDINGS, Format};
+use crate::formats::{Format, SUPPORTED_EXTENSIONS};
 
 const NOT_DATA: [&str; 5] =
     ["dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"];
@@ -48,7 +48,9 @@ pub fn in_folder(mut folder: Folder, split: &str) -> Result<(Folder, Vec<String>
         None => Vec::from_iter(folder.list()?.into_iter().filter(|name| is_data(name))),
     };
     match names.iter().find(|name| Format::of(name) != Format::of(&names[0])) {
-        _ if names.is_empty() => Err(bad_dataset(format!("{folder}: has no file of rows; expected {ENDINGS}"))),
+        _ if names.is_empty() => {
+            Err(bad_dataset(format!("{folder}: has no file of rows; expected {SUPPORTED_EXTENSIONS}")))
+        }
         Some(other) => {
             Err(bad_dataset(format!("{folder}: has both {} and {other}; expected files of one kind", names[0])))
         }

@@ -8,13 +8,13 @@ use fthost_types::{Reason, Result};
 use rand_mt::Mt;
 
 use crate::Encoder;
-use crate::example::Losses;
+use crate::column_mapping::{ColumnMapping, RowContent};
+use crate::disk_strings::DiskStrings;
+use crate::disk_vec::DiskVec;
+use crate::example::EncodingReport;
 use crate::formats::{Format, ReadingCost};
 use crate::record::Record;
-use crate::shape::{Content, Shape};
-use crate::spool::Spool;
-use crate::table::Table;
-use crate::tally::Tally;
+use crate::stats::DatasetStats;
 
 type Visit<'a> = &'a mut dyn FnMut(u64, &str) -> Result<ControlFlow<()>>;
 
@@ -22,8 +22,8 @@ pub struct Source {
     pub name: String,
     folder: Folder,
     files: Vec<String>,
-    pub shape: Shape,
-    /// Whether its entry gave `shape`, so that it holds for any row that it suits.
+    pub mapping: ColumnMapping,
+    /// Whether its entry gave `mapping`, so that it holds for any row that it suits.
     is_given: bool,
     /// Whether a row may yet suggest another.
     is_open: bool,
@@ -41,15 +41,15 @@ impl Source {
     pub fn new(
         name: String,
         (folder, files): (Folder, Vec<String>),
-        shape: Option<Shape>,
+        mapping: Option<ColumnMapping>,
         is_open: bool,
         num_samples: Option<u64>,
     ) -> Result<Self> {
         let folder = folder.with_pointer_reason(Reason::BadDataset);
         files.iter().try_for_each(|file| folder.open(file).map(drop))?;
-        let is_given = shape.is_some();
-        let shape = shape.unwrap_or_else(|| Shape::usual(false));
-        Ok(Self { name, folder, files, shape, is_given, is_open, num_samples })
+        let is_given = mapping.is_some();
+        let mapping = mapping.unwrap_or_else(|| ColumnMapping::usual(false));
+        Ok(Self { name, folder, files, mapping, is_given, is_open, num_samples })
     }
 
     fn format(file: &str) -> Format {
@@ -65,7 +65,7 @@ impl Source {
     fn each_in_files(&self, settings: &DataSettings, visit: Visit) -> Result<()> {
         for file in &self.files {
             let input = self.folder.open(file)?;
-            let is_known = &|name: &str| self.shape.knows(name);
+            let is_known = &|name: &str| self.mapping.knows(name);
             if Self::format(file).for_each(input, settings, is_known, visit)?.is_break() {
                 break;
             }
@@ -75,13 +75,13 @@ impl Source {
 
     /// The rows that LLaMA-Factory draws: all in a random order, and then repeats.
     fn each_sampled(&self, settings: &DataSettings, count: u64, random: &mut Mt, visit: Visit) -> Result<()> {
-        let mut spool = Spool::new()?;
-        let mut rows = Table::new()?;
+        let mut spool = DiskStrings::new()?;
+        let mut rows = DiskVec::new()?;
         self.each_in_files(settings, &mut |number, text| {
             spool.push(text).and_then(|[start, len]| rows.push([start, len, number])).map(ControlFlow::Continue)
         })?;
         let len = rows.len();
-        let mut order = Table::new()?;
+        let mut order = DiskVec::new()?;
         (0..len).try_for_each(|row| order.push([row]))?;
         (1..len).rev().try_for_each(|last| order.swap(last, draw(random, last)))?;
         (len..count).take_while(|_| len > 0).try_for_each(|_| order.push([draw(random, len - 1)]))?;
@@ -101,32 +101,32 @@ impl Source {
         settings: &DataSettings,
         encoder: &Encoder,
         random: &mut Mt,
-        mut keep: impl FnMut(&str, Option<Content>) -> Result<Losses>,
-    ) -> Result<Tally> {
-        let mut shape = self.shape.clone();
+        mut keep: impl FnMut(&str, Option<RowContent>) -> Result<EncodingReport>,
+    ) -> Result<DatasetStats> {
+        let mut mapping = self.mapping.clone();
         let mut is_open = self.is_open;
-        let mut tally = Tally::default();
+        let mut stats = DatasetStats::default();
         let row_kind = settings.row_kind();
         let visit = &mut |number, text: &str| {
             let record = Record::parse(text)?;
             if record.members().all(|(_, value)| value == "null") {
                 return Ok(ControlFlow::Continue(()));
-            } else if is_open && self.is_given && shape.suits(&record, row_kind) {
+            } else if is_open && self.is_given && mapping.suits(&record, row_kind) {
                 is_open = false;
-            } else if is_open && let Some(found) = Shape::recognise(&record, row_kind) {
-                shape = Shape { tags: shape.tags.clone(), ..found };
+            } else if is_open && let Some(found) = ColumnMapping::recognise(&record, row_kind) {
+                mapping = ColumnMapping { tags: mapping.tags.clone(), ..found };
                 is_open = false;
             }
-            tally.look_at(&record, &shape, row_kind);
-            let content = shape.read(&record, row_kind)?.and_then(|content| match &content {
-                Content::Chat(chat, _) => encoder.refusal(chat).map_or(Ok(content), Err),
-                Content::Document(_) => Ok(content),
+            stats.look_at(&record, &mapping, row_kind);
+            let content = mapping.read(&record, row_kind)?.and_then(|content| match &content {
+                RowContent::Chat(chat, _) => encoder.drop_reason(chat).map_or(Ok(content), Err),
+                RowContent::Document(_) => Ok(content),
             });
             match content {
-                Ok(content) => tally.keep(keep(text, Some(content))?),
-                Err(dropped) => keep(text, None).map(|_| tally.drop_row(number, dropped))?,
+                Ok(content) => stats.keep(keep(text, Some(content))?),
+                Err(dropped) => keep(text, None).map(|_| stats.drop_row(number, dropped))?,
             }
-            Ok(if settings.max_samples == Some(tally.rows()) {
+            Ok(if settings.max_samples == Some(stats.rows()) {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
@@ -136,7 +136,7 @@ impl Source {
             Some(count) => self.each_sampled(settings, count, random, visit),
             None => self.each_in_files(settings, visit),
         }?;
-        self.shape = shape;
-        Ok(tally)
+        self.mapping = mapping;
+        Ok(stats)
     }
 }

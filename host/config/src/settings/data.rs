@@ -51,12 +51,12 @@ impl Thinking {
     }
 
     /// Whether a row's thoughts stay.
-    pub fn reads(self) -> bool {
+    pub fn keeps_reasoning(self) -> bool {
         self != Self::Asked(false)
     }
 
     /// Whether an empty thought is the reply's, and not the prompt's.
-    pub fn trains(self) -> bool {
+    pub fn trains_empty_reasoning(self) -> bool {
         matches!(self, Self::Unsaid | Self::Asked(true))
     }
 }
@@ -64,7 +64,7 @@ impl Thinking {
 /// `val_size`
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Holdout {
-    Share(f64),
+    Fraction(f64),
     Rows(u64),
 }
 
@@ -114,7 +114,7 @@ impl DataSettings {
         let expected = "a share of the rows below 1, or a whole number of them";
         let holdout = match fields.number("val_size", expected, |n| n >= 0.0 && (n < 1.0 || n.fract() == 0.0))? {
             None | Some(0.0) => None,
-            Some(share @ ..1.0) => Some(Holdout::Share(share)),
+            Some(fraction @ ..1.0) => Some(Holdout::Fraction(fraction)),
             Some(rows) => Some(Holdout::Rows(rows as u64)),
         };
         let unsaid = if fields.0.contains_key("enable_thinking") { Thinking::Mixed } else { Thinking::Unsaid };

@@ -6,14 +6,14 @@ use std::io::{self, Read};
 use csv::{ByteRecord, Reader, ReaderBuilder};
 use fthost_types::{Error, Result};
 
-use super::row_text::RowText;
-use super::{MAX_ESCAPED_ROW, Rows, as_text, too_long, unreadable};
+use super::json_buffer::JsonBuffer;
+use super::{MAX_ESCAPED_ROW, RowSink, as_text, row_too_long, unreadable};
 use crate::record::MAX_COLUMNS;
 use crate::{MAX_ROW, bad_dataset};
 
 /// The header is looked for in so many bytes and rows.
-const SAMPLE: u64 = 64 << 10;
-const TITLE_ROWS: usize = 20;
+const HEADER_SEARCH_BYTES: u64 = 64 << 10;
+const HEADER_SEARCH_ROWS: usize = 20;
 
 fn reader<R: Read>(text: R, delimiter: u8) -> Reader<R> {
     ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text)
@@ -24,26 +24,33 @@ fn records(text: impl Read, delimiter: u8) -> impl Iterator<Item = csv::Result<B
 }
 
 /// The delimiter and the row that give the most known names.
-fn find_header(sample: &[u8], is_tsv: bool, is_known: &dyn Fn(&str) -> bool) -> (u8, usize) {
-    let usual = if is_tsv { b'\t' } else { b',' };
-    let candidates = [usual, b',', b';', b'\t', b'|'].into_iter().flat_map(|delimiter| {
-        records(sample, delimiter).flatten().take(TITLE_ROWS).enumerate().map(move |(row, record)| {
-            let known = record.iter().filter(|name| is_known(&String::from_utf8_lossy(name))).count();
+fn find_header(sample: &[u8], is_tsv: bool, is_known_column: &dyn Fn(&str) -> bool) -> (u8, usize) {
+    let default_delimiter = if is_tsv { b'\t' } else { b',' };
+    let candidates = [default_delimiter, b',', b';', b'\t', b'|'].into_iter().flat_map(|delimiter| {
+        records(sample, delimiter).flatten().take(HEADER_SEARCH_ROWS).enumerate().map(move |(row, record)| {
+            let known = record.iter().filter(|name| is_known_column(&String::from_utf8_lossy(name))).count();
             (Reverse(known), row, delimiter)
         })
     });
-    candidates.min_by_key(|(known, row, _)| (*known, *row)).map_or((usual, 0), |(_, row, delimiter)| (delimiter, row))
+    candidates
+        .min_by_key(|(known, row, _)| (*known, *row))
+        .map_or((default_delimiter, 0), |(_, row, delimiter)| (delimiter, row))
 }
 
-pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, rows: &mut Rows) -> Result<()> {
+pub fn read(
+    mut text: impl Read,
+    is_tsv: bool,
+    is_known_column: &dyn Fn(&str) -> bool,
+    rows: &mut RowSink,
+) -> Result<()> {
     let mut sample = Vec::new();
-    text.by_ref().take(SAMPLE).read_to_end(&mut sample).map_err(unreadable)?;
-    let (delimiter, titles) = find_header(&sample, is_tsv, is_known);
-    let names = records(&sample[..], delimiter).flatten().nth(titles).unwrap_or_default();
-    let is_spaced = names.iter().skip(1).all(|name| name.starts_with(b" "));
+    text.by_ref().take(HEADER_SEARCH_BYTES).read_to_end(&mut sample).map_err(unreadable)?;
+    let (delimiter, header_row) = find_header(&sample, is_tsv, is_known_column);
+    let names = records(&sample[..], delimiter).flatten().nth(header_row).unwrap_or_default();
+    let skips_leading_spaces = names.iter().skip(1).all(|name| name.starts_with(b" "));
     let text = sample.chain(text);
-    let state = State::Between;
-    let text = Strict { text, delimiter, is_spaced, state, len: 0, fields: 0, fault: None };
+    let state = FieldState::Start;
+    let text = QuoteChecker { text, delimiter, skips_leading_spaces, state, len: 0, fields: 0, pending_error: None };
     let mut table = reader(text, delimiter);
     let mut header = Vec::new();
     for index in 0.. {
@@ -53,12 +60,12 @@ pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, 
             break;
         }
         let cells = record.iter().map(as_text).collect::<Result<Vec<_>>>()?;
-        if index == titles {
+        if index == header_row {
             let named = cells.iter().rposition(|name| is_filled(name)).map_or(0, |last| last + 1);
             header = cells[..named].iter().map(|name| name.to_string()).collect();
         }
         let repeats_header = header.iter().eq(cells.iter().take(header.len()));
-        if index <= titles || repeats_header || !cells.iter().any(|cell| is_filled(cell)) {
+        if index <= header_row || repeats_header || !cells.iter().any(|cell| is_filled(cell)) {
             rows.number += 1;
             continue;
         }
@@ -92,7 +99,7 @@ fn is_filled(cell: &str) -> bool {
 
 /// The cells that have a name, as a JSON object. Lines end as on Unix, whatever saved them.
 fn row_json(header: &[String], cells: &[&str]) -> Result<String> {
-    let mut json = RowText::new(MAX_ESCAPED_ROW);
+    let mut json = JsonBuffer::new(MAX_ESCAPED_ROW);
     json.push_json(b"{")?;
     for (name, cell) in header.iter().zip(cells).filter(|(name, _)| is_filled(name)) {
         json.push_key(&name.replace("\r\n", "\n"))?;
@@ -107,29 +114,29 @@ fn row_json(header: &[String], cells: &[&str]) -> Result<String> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
-    Between,
-    Bare,
+enum FieldState {
+    Start,
+    Unquoted,
     Quoted,
     /// Just after a quote inside quotes.
-    Closing,
+    AfterQuote,
 }
 
 /// The csv crate takes any quotes without a word, and one that is never closed swallows the rows after it.
 /// This passes the bytes on as far as the first fault.
-struct Strict<R> {
+struct QuoteChecker<R> {
     text: R,
     delimiter: u8,
     /// The header has spaces after its delimiters, so they are layout in the rows too, and are left out.
-    is_spaced: bool,
-    state: State,
+    skips_leading_spaces: bool,
+    state: FieldState,
     /// Of the current row.
     len: u64,
     fields: usize,
-    fault: Option<Error>,
+    pending_error: Option<Error>,
 }
 
-impl<R> Strict<R> {
+impl<R> QuoteChecker<R> {
     /// Takes no byte at the end. Says whether the byte is passed on.
     fn step(&mut self, byte: Option<u8>) -> Result<bool> {
         let stray = || {
@@ -137,37 +144,38 @@ impl<R> Strict<R> {
             Err(bad_dataset(format!("has a field that begins with a quote, and does not end with one; {remedy}")))
         };
         self.len += 1;
-        let is_layout = self.is_spaced && self.fields > 0 && (self.state, byte) == (State::Between, Some(b' '));
+        let is_padding =
+            self.skips_leading_spaces && self.fields > 0 && (self.state, byte) == (FieldState::Start, Some(b' '));
         self.state = match (self.state, byte) {
-            _ if is_layout => State::Between,
-            (State::Quoted, None) => return stray(),
-            (State::Quoted, Some(b'"')) => State::Closing,
-            (State::Quoted, _) | (State::Between | State::Closing, Some(b'"')) => State::Quoted,
+            _ if is_padding => FieldState::Start,
+            (FieldState::Quoted, None) => return stray(),
+            (FieldState::Quoted, Some(b'"')) => FieldState::AfterQuote,
+            (FieldState::Quoted, _) | (FieldState::Start | FieldState::AfterQuote, Some(b'"')) => FieldState::Quoted,
             (_, None | Some(b'\r' | b'\n')) => {
                 self.len = 0;
                 self.fields = 0;
-                State::Between
+                FieldState::Start
             }
             _ if byte == Some(self.delimiter) => {
                 self.fields += 1;
-                State::Between
+                FieldState::Start
             }
-            (State::Closing, _) => return stray(),
-            _ => State::Bare,
+            (FieldState::AfterQuote, _) => return stray(),
+            _ => FieldState::Unquoted,
         };
         match self.fields {
             MAX_COLUMNS.. => Err(bad_dataset(format!("has more than the limit of {MAX_COLUMNS} columns"))),
-            _ if self.len > MAX_ROW.0 => Err(too_long()),
-            _ => Ok(!is_layout),
+            _ if self.len > MAX_ROW.0 => Err(row_too_long()),
+            _ => Ok(!is_padding),
         }
     }
 }
 
-impl<R: Read> Read for Strict<R> {
+impl<R: Read> Read for QuoteChecker<R> {
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
         let mut kept = 0;
         while kept == 0 {
-            self.fault.take().map_or(Ok(()), |fault| Err(io::Error::other(fault)))?;
+            self.pending_error.take().map_or(Ok(()), |pending_error| Err(io::Error::other(pending_error)))?;
             let count = self.text.read(buf)?;
             if count == 0 {
                 return self.step(None).map(|_| 0).map_err(io::Error::other);
@@ -176,8 +184,8 @@ impl<R: Read> Read for Strict<R> {
                 match self.step(Some(buf[at])) {
                     Ok(true) => (buf[kept], kept) = (buf[at], kept + 1),
                     Ok(false) => {}
-                    Err(fault) => {
-                        self.fault = Some(fault);
+                    Err(pending_error) => {
+                        self.pending_error = Some(pending_error);
                         break;
                     }
                 }

@@ -15,7 +15,7 @@ use fthost_files::InputFile;
 use fthost_types::{Bytes, Result};
 
 use super::record_batch::push_rows;
-use super::{Rows, damaged, read_metadata};
+use super::{RowSink, damaged, read_metadata};
 
 const FILE_MAGIC: &[u8; 6] = b"ARROW1";
 /// Writers since Arrow 0.15 put this marker before the length of a message's header.
@@ -140,7 +140,7 @@ fn arrays_of(message: Message<'_>) -> Option<arrow_ipc::RecordBatch<'_>> {
     message.header_as_dictionary_batch().map_or(message.header_as_record_batch(), |dictionary| dictionary.data())
 }
 
-pub fn read(input: &InputFile, is_known: &dyn Fn(&str) -> bool, rows: &mut Rows) -> Result<()> {
+pub fn read(input: &InputFile, is_known_column: &dyn Fn(&str) -> bool, rows: &mut RowSink) -> Result<()> {
     let mut frames = Frames::open(input)?;
     let mut dictionaries = HashMap::new();
     while let Some(frame) = frames.next_frame()? {
@@ -158,7 +158,7 @@ pub fn read(input: &InputFile, is_known: &dyn Fn(&str) -> bool, rows: &mut Rows)
         let batch = message.header_as_record_batch().ok_or_else(|| damaged("a message is not a record batch"))?;
         let batch = read_record_batch(&body, batch, frames.schema.clone(), &dictionaries, None, &version);
         drop(body);
-        if !push_rows(batch.map_err(damaged)?, is_known, rows)? {
+        if !push_rows(batch.map_err(damaged)?, is_known_column, rows)? {
             break;
         }
     }

@@ -4,11 +4,11 @@ use std::io::BufRead;
 
 use fthost_types::{Bytes, Result};
 
-use super::row_text::RowText;
-use super::{MAX_ESCAPED_ROW, Rows, as_text, too_long, unreadable};
+use super::json_buffer::JsonBuffer;
+use super::{MAX_ESCAPED_ROW, RowSink, as_text, row_too_long, unreadable};
 use crate::MAX_ROW;
 
-pub fn read(mut text: impl BufRead, rows: &mut Rows) -> Result<()> {
+pub fn read(mut text: impl BufRead, rows: &mut RowSink) -> Result<()> {
     while let Some(line) = next_line(&mut text)? {
         if as_text(&line)?.trim().is_empty() {
             rows.number += 1;
@@ -32,7 +32,7 @@ fn next_line(text: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
         line.extend_from_slice(&buffered[..len]);
         text.consume(len);
         if Bytes::from(line.len()) > MAX_ROW {
-            return Err(too_long());
+            return Err(row_too_long());
         }
         if let Some(ending) = ending {
             text.consume(1);
@@ -46,7 +46,7 @@ fn next_line(text: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
 
 /// Takes the line, so that it is freed before its row is tokenized.
 fn into_json(line: Vec<u8>) -> Result<String> {
-    let mut json = RowText::new(MAX_ESCAPED_ROW);
+    let mut json = JsonBuffer::new(MAX_ESCAPED_ROW);
     json.push_json(b"{")?;
     json.push_key("text")?;
     json.push_string(as_text(&line)?)?;

@@ -3,10 +3,10 @@
 mod delimited;
 mod ipc;
 mod json;
+mod json_buffer;
 mod lines;
 mod parquet;
 mod record_batch;
-mod row_text;
 
 use std::io::{BufReader, Read};
 use std::ops::ControlFlow;
@@ -19,10 +19,10 @@ use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::{MAX_ROW, bad_dataset};
 
-pub const ENDINGS: &str = ".json, .jsonl, .csv, .tsv, .txt (each may be .gz), .parquet or .arrow";
+pub const SUPPORTED_EXTENSIONS: &str = ".json, .jsonl, .csv, .tsv, .txt (each may be .gz), .parquet or .arrow";
 
 /// Pages or a record batch of up to this size fit in [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE), and add nothing to a plan.
-const USUAL_BLOCK: Bytes = Bytes::mib(8);
+const BLOCK_ALLOWANCE: Bytes = Bytes::mib(8);
 /// The longest schema, header of a record batch, or footer of an Arrow file. These are read while a run is planned.
 const MAX_METADATA: Bytes = Bytes::mib(8);
 /// The longest JSON that a line of text or a row of a table may become. Escaping a quote or a newline doubles it.
@@ -47,19 +47,19 @@ pub enum Format {
 }
 
 /// Hands rows to a visitor, and counts them.
-pub struct Rows<'a> {
+pub struct RowSink<'a> {
     visit: &'a mut dyn FnMut(u64, &str) -> Result<ControlFlow<()>>,
     /// Of the row that is being read, from one. In a table it counts the header too, as a spreadsheet does.
     number: u64,
-    is_ended: bool,
+    is_stopped: bool,
 }
 
-impl Rows<'_> {
+impl RowSink<'_> {
     /// Returns whether more are wanted.
     fn push(&mut self, json: &str) -> Result<bool> {
-        self.is_ended = (self.visit)(self.number, json)?.is_break();
+        self.is_stopped = (self.visit)(self.number, json)?.is_break();
         self.number += 1;
-        Ok(!self.is_ended)
+        Ok(!self.is_stopped)
     }
 }
 
@@ -85,7 +85,7 @@ impl Format {
             Self::Arrow => (ipc::peak_bytes(input, &mut peak), "record batches"),
             Self::Json | Self::Delimited | Self::Text => return ReadingCost::default(),
         };
-        if peak <= USUAL_BLOCK {
+        if peak <= BLOCK_ALLOWANCE {
             return ReadingCost::default();
         }
         // Large blocks are where the longest rows are found, so those keep the whole row allowance.
@@ -99,34 +99,34 @@ impl Format {
     }
 
     /// Calls `visit` with each row's number and text. An error is given the file and the row as its place.
-    /// `is_known` says whether a column of that name may be trained on. A table's header is the first row with one.
+    /// `is_known_column` says whether a column of that name may be trained on. A table's header is the first row with one.
     pub fn for_each(
         self,
         input: InputFile,
         settings: &DataSettings,
-        is_known: &dyn Fn(&str) -> bool,
+        is_known_column: &dyn Fn(&str) -> bool,
         visit: &mut dyn FnMut(u64, &str) -> Result<ControlFlow<()>>,
     ) -> Result<ControlFlow<()>> {
         let InputFile { file, name, .. } = &input;
         let text = || {
-            let is_packed = name.to_lowercase().ends_with(".gz");
-            let bytes: Box<dyn Read> = if is_packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+            let is_gzipped = name.to_lowercase().ends_with(".gz");
+            let bytes: Box<dyn Read> = if is_gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
             BufReader::new(decoded(bytes, settings.encoding))
         };
-        let rows = &mut Rows { visit, number: 1, is_ended: false };
+        let rows = &mut RowSink { visit, number: 1, is_stopped: false };
         let read = match self {
-            Self::Parquet => parquet::read(&input, is_known, rows),
-            Self::Arrow => ipc::read(&input, is_known, rows),
+            Self::Parquet => parquet::read(&input, is_known_column, rows),
+            Self::Arrow => ipc::read(&input, is_known_column, rows),
             Self::Json => json::read(text(), rows),
-            Self::Delimited => delimited::read(text(), name.to_lowercase().contains(".tsv"), is_known, rows),
+            Self::Delimited => delimited::read(text(), name.to_lowercase().contains(".tsv"), is_known_column, rows),
             Self::Text => lines::read(text(), rows),
         };
         read.map_err(|error| error.at(format_args!("{name}, row {}", rows.number)))?;
-        Ok(if rows.is_ended { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        Ok(if rows.is_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     }
 }
 
-fn too_long() -> Error {
+fn row_too_long() -> Error {
     Error::invalid(Reason::TooLarge, format!("is longer than the limit of {MAX_ROW} for one row"))
 }
 

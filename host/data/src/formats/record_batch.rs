@@ -17,12 +17,12 @@ use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 use fthost_types::{Bytes, Result};
 use serde_json::value::RawValue;
 
-use super::row_text::RowText;
-use super::{Rows, too_long, unreadable};
+use super::json_buffer::JsonBuffer;
+use super::{RowSink, row_too_long, unreadable};
 use crate::{MAX_ROW, bad_dataset};
 
 /// Appends the value at an index of one array. For a null it appends nothing, and returns false.
-type ValueWriter<'a> = Box<dyn FnMut(usize, &mut RowText) -> Result<bool> + 'a>;
+type ValueWriter<'a> = Box<dyn FnMut(usize, &mut JsonBuffer) -> Result<bool> + 'a>;
 
 /// The column at the top of the schema that an array belongs to.
 #[derive(Clone, Copy)]
@@ -33,13 +33,13 @@ struct Column<'a> {
 }
 
 /// Hands each row of `batch` to `rows`, and returns whether more are wanted.
-/// `is_known` says whether a column of that name may be trained on.
-pub fn push_rows(batch: RecordBatch, is_known: &dyn Fn(&str) -> bool, rows: &mut Rows) -> Result<bool> {
+/// `is_known_column` says whether a column of that name may be trained on.
+pub fn push_rows(batch: RecordBatch, is_known_column: &dyn Fn(&str) -> bool, rows: &mut RowSink) -> Result<bool> {
     let Some(last) = batch.num_rows().checked_sub(1) else { return Ok(true) };
     let columns = StructArray::from(batch);
-    let mut write_row = object_writer(&columns, |name| Column { name, is_text: is_known(name) })?;
+    let mut write_row = object_writer(&columns, |name| Column { name, is_text: is_known_column(name) })?;
     let mut json_of = |index| {
-        let mut text = RowText::new(MAX_ROW);
+        let mut text = JsonBuffer::new(MAX_ROW);
         write_row(index, &mut text)?;
         text.finish()
     };
@@ -104,7 +104,7 @@ fn string_writer<'a>(field: &Field, strings: impl ArrayAccessor<Item = &'a str> 
     Box::new(move |index, text| {
         let string = strings.value(index);
         if Bytes::from(string.len()) > MAX_ROW {
-            return Err(too_long());
+            return Err(row_too_long());
         }
         match is_json.then(|| serde_json::from_str::<&RawValue>(string)) {
             Some(Ok(value)) => text.push_json(value.get().as_bytes())?,
@@ -123,7 +123,7 @@ fn binary_writer<'a>(values: impl ArrayAccessor<Item = &'a [u8]> + 'a, column: C
             text.push_string(str::from_utf8(bytes).map_err(not_text)?)?;
         } else {
             text.push_json(b"\"")?;
-            bytes.iter().try_for_each(|byte| write!(text, "{byte:02x}")).map_err(|_| too_long())?;
+            bytes.iter().try_for_each(|byte| write!(text, "{byte:02x}")).map_err(|_| row_too_long())?;
             text.push_json(b"\"")?;
         }
         Ok(true)
@@ -147,7 +147,7 @@ fn list_writer<'a>(item: &'a Field, lists: &'a impl ListLikeArray, column: Colum
 }
 
 /// Appends a member to an object, unless its value is null.
-fn push_member(name: &str, write_value: &mut ValueWriter, index: usize, text: &mut RowText) -> Result<()> {
+fn push_member(name: &str, write_value: &mut ValueWriter, index: usize, text: &mut JsonBuffer) -> Result<()> {
     let start = text.len();
     text.push_key(name)?;
     if !write_value(index, text)? {
@@ -180,7 +180,7 @@ fn map_writer<'a>(maps: &'a MapArray, column: Column<'a>) -> Result<ValueWriter<
         text.push_json(b"{")?;
         let offsets = maps.value_offsets();
         for entry in offsets[index] as usize..offsets[index + 1] as usize {
-            let mut key = RowText::new(MAX_ROW);
+            let mut key = JsonBuffer::new(MAX_ROW);
             write_key(entry, &mut key)?;
             let key = key.finish()?;
             let name = serde_json::from_str::<String>(&key).unwrap_or(key);

@@ -9,7 +9,7 @@ use globset::GlobBuilder;
 use serde_json::Value;
 
 use super::NOT_DATA;
-use crate::formats::{ENDINGS, Format};
+use crate::formats::{Format, SUPPORTED_EXTENSIONS};
 use crate::{HubDataset, bad_dataset};
 
 /// What follows `data/<split>` in the name of a shard that `push_to_hub` wrote.
@@ -34,15 +34,15 @@ type SplitPatterns = BTreeMap<String, Vec<String>>;
 
 impl HubDataset {
     /// Chooses the split's files among the `paths` of all the repository's files, in the order of `datasets`.
-    /// `card` is the YAML header of its README.
-    pub fn select(&self, card: &Value, mut paths: Vec<String>, notice: impl Fn(String)) -> Result<Vec<String>> {
+    /// `dataset_card` is the YAML header of its README.
+    pub fn select(&self, dataset_card: &Value, mut paths: Vec<String>, notice: impl Fn(String)) -> Result<Vec<String>> {
         paths.sort();
         let notice = |text: String| notice(format!("{}: {text}", self.name));
-        self.select_in(card, &paths, notice).map_err(|error| error.at(&self.name))
+        self.select_in(dataset_card, &paths, notice).map_err(|error| error.at(&self.name))
     }
 
-    fn select_in(&self, card: &Value, paths: &[String], notice: impl Fn(String)) -> Result<Vec<String>> {
-        let config = self.config(card)?;
+    fn select_in(&self, dataset_card: &Value, paths: &[String], notice: impl Fn(String)) -> Result<Vec<String>> {
+        let config = self.config(dataset_card)?;
         if paths.iter().any(|path| path == ".huggingface.yaml") {
             notice("its .huggingface.yaml is ignored; check the rows with `fthost data`".to_owned());
         }
@@ -61,18 +61,19 @@ impl HubDataset {
 
         let splits = match &config["data_files"] {
             Value::Null => self.patterns_from_names(&candidates)?,
-            data_files => patterns_from_card(data_files)?,
+            data_files => patterns_from_dataset_card(data_files)?,
         };
         let mut selected = Vec::new();
         for pattern in splits.get(&self.split).into_iter().flatten() {
             let found = resolve(pattern, &candidates)?;
             if found.is_empty() && !pattern.contains(['*', '?', '[']) {
-                let message = format!("its card names {prefix}{pattern}, which is missing or is not {ENDINGS}");
+                let message =
+                    format!("its card names {prefix}{pattern}, which is missing or is not {SUPPORTED_EXTENSIONS}");
                 return Err(bad_dataset(message));
             }
             selected.extend(found);
         }
-        let Some(format) = commonest_format(&selected) else {
+        let Some(format) = most_common_format(&selected) else {
             let others: Vec<_> = splits.keys().filter(|split| **split != self.split).collect();
             let hint = if others.is_empty() { String::new() } else { format!(" (it has the splits {others:?})") };
             return Err(bad_dataset(format!(
@@ -95,8 +96,8 @@ impl HubDataset {
     }
 
     /// The entry of the card's `configs` that applies, or null if there are none. `folder` overrules them.
-    fn config<'c>(&self, card: &'c Value) -> Result<&'c Value> {
-        let configs = card["configs"].as_array().filter(|configs| !configs.is_empty() && self.folder.is_none());
+    fn config<'c>(&self, dataset_card: &'c Value) -> Result<&'c Value> {
+        let configs = dataset_card["configs"].as_array().filter(|configs| !configs.is_empty() && self.folder.is_none());
         let Some(configs) = configs else { return Ok(&Value::Null) };
         let is_wanted = |config: &&Value| match &self.subset {
             Some(subset) => text(&config["config_name"]) == *subset,
@@ -151,7 +152,7 @@ impl HubDataset {
 }
 
 /// `data_files` is a pattern, a list of patterns, or a list of `{split, path}`, whose `path` is one of the first two.
-fn patterns_from_card(data_files: &Value) -> Result<SplitPatterns> {
+fn patterns_from_dataset_card(data_files: &Value) -> Result<SplitPatterns> {
     let mut splits = SplitPatterns::new();
     for entry in one_or_many(data_files) {
         let split = entry.get("split").map_or_else(|| "train".to_owned(), text);
@@ -193,7 +194,7 @@ fn format_of(path: &str) -> Option<Format> {
 }
 
 /// The format of the commonest file ending. A tie goes to Parquet, then to JSON, then to CSV.
-fn commonest_format(paths: &[&str]) -> Option<Format> {
+fn most_common_format(paths: &[&str]) -> Option<Format> {
     let mut counts = BTreeMap::new();
     for path in paths {
         let ending = path.rsplit('.').find(|ending| Format::of(&format!(".{ending}")).is_some());
@@ -230,12 +231,12 @@ mod tests {
     use super::*;
 
     /// Returns the chosen files followed by any notices, or else the error's message.
-    fn select(files: &str, card: &Value, subset: Option<&str>, split: &str) -> String {
+    fn select(files: &str, dataset_card: &Value, subset: Option<&str>, split: &str) -> String {
         let dataset =
             HubDataset { name: "a/b".into(), subset: subset.map(Into::into), split: split.into(), folder: None };
         let notices = RefCell::new(Vec::new());
         let paths = files.split_whitespace().map(Into::into).collect();
-        match dataset.select(card, paths, |text| notices.borrow_mut().push(text)) {
+        match dataset.select(dataset_card, paths, |text| notices.borrow_mut().push(text)) {
             Ok(chosen) => [chosen, notices.into_inner()].concat().join(" "),
             Err(error) => error.message,
         }
@@ -272,21 +273,21 @@ mod tests {
             (json!(["d/.h.json", "d/config.json", "d/{a}.json"]), "d/.h.json d/config.json d/{a}.json"),
             (json!([{ "split": "test", "path": "d/a*" }, { "split": "train", "path": ["d/b*"] }]), "d/b1.json"),
         ] {
-            let card = json!({ "configs": [{ "config_name": "only", "data_files": data_files }] });
-            assert_eq!(select(files, &card, None, "train"), expected);
+            let dataset_card = json!({ "configs": [{ "config_name": "only", "data_files": data_files }] });
+            assert_eq!(select(files, &dataset_card, None, "train"), expected);
         }
     }
 
     #[test]
     fn a_subset_chooses_its_config() {
         let files = "en/train.json en/test.json 2023/a.json";
-        let card = json!({ "configs": [
+        let dataset_card = json!({ "configs": [
             { "config_name": "en", "data_dir": "./en/" },
             { "config_name": 2023, "data_dir": "2023", "data_files": "*.json" },
         ]});
-        assert_eq!(select(files, &card, Some("en"), "train"), "en/train.json");
-        assert_eq!(select(files, &card, Some("2023"), "train"), "2023/a.json");
-        assert!(select(files, &card, None, "train").contains(r#"one of ["en", "2023"]"#));
+        assert_eq!(select(files, &dataset_card, Some("en"), "train"), "en/train.json");
+        assert_eq!(select(files, &dataset_card, Some("2023"), "train"), "2023/a.json");
+        assert!(select(files, &dataset_card, None, "train").contains(r#"one of ["en", "2023"]"#));
     }
 
     #[test]
@@ -294,8 +295,8 @@ mod tests {
         let mixed = select("a.jsonl b.jsonl c.parquet", &Value::Null, None, "train");
         assert!(mixed.starts_with("a.jsonl b.jsonl a/b: 1 of") && mixed.ends_with("c.parquet"), "{mixed}");
         assert!(select("a.jsonl b.jsonl.zst", &Value::Null, None, "train").contains("b.jsonl.zst: its compression"));
-        let card = json!({ "configs": [{ "config_name": "x", "data_files": ["a.csv", "b.csv"], "sep": ";" }] });
-        assert!(select("a.csv", &card, None, "train").contains("its card names b.csv, which is missing"));
-        assert!(select("a.csv b.csv", &card, None, "train").contains("its card sets `sep`"));
+        let dataset_card = json!({ "configs": [{ "config_name": "x", "data_files": ["a.csv", "b.csv"], "sep": ";" }] });
+        assert!(select("a.csv", &dataset_card, None, "train").contains("its card names b.csv, which is missing"));
+        assert!(select("a.csv b.csv", &dataset_card, None, "train").contains("its card sets `sep`"));
     }
 }

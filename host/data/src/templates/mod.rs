@@ -11,14 +11,14 @@ mod tools;
 use fthost_types::Result;
 
 /// The first tokens of a text, and how many it has in all.
-pub struct Tokens {
+pub struct TruncatedIds {
     pub ids: Vec<u32>,
     pub count: usize,
     keep: usize,
 }
 
-impl Tokens {
-    pub fn keeping(keep: usize) -> Self {
+impl TruncatedIds {
+    pub fn with_limit(keep: usize) -> Self {
         Self { ids: Vec::new(), count: 0, keep }
     }
 
@@ -36,9 +36,9 @@ impl Tokens {
 
 /// Which replies are trained, or are to be made. Reasoning templates treat the others' thoughts differently.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Focus {
-    All,
-    Last,
+pub enum RenderMode {
+    AllReplies,
+    LastReply,
     /// The last turn has no reply yet, and ends with the generation prompt.
-    Next,
+    GenerationPrompt,
 }

@@ -20,7 +20,7 @@ pub enum Piece {
 }
 
 #[derive(Clone, Copy)]
-pub struct Template {
+pub struct NamedTemplate {
     pub name: &'static str,
     pub prefix: &'static [Piece],
     pub system: &'static [Piece],
@@ -31,23 +31,23 @@ pub struct Template {
     pub tool_call: Option<&'static [Piece]>,
     pub tool_format: ToolFormat,
     /// The tokens besides EOS that end a reply when sampling.
-    pub stops: &'static [&'static str],
+    pub stop_tokens: &'static [&'static str],
     pub default_system: &'static str,
     /// The system text goes inside the first user message, and is tokenized with it.
     pub system_in_user: bool,
     /// Replies have no EOS of their own: one ends the row, and each later prompt starts by predicting one.
-    pub single_eos: bool,
+    pub efficient_eos: bool,
     /// The token that ends a reply. A tokenizer without it was not made for this template.
-    pub marker: Option<&'static str>,
+    pub end_of_turn: Option<&'static str>,
     /// What ends a document in stage `pt`, if it is not the tokenizer's EOS.
     pub document_end: Option<&'static str>,
     /// Replies begin with a thought, which may be empty.
-    pub thinks: bool,
+    pub is_reasoning: bool,
 }
 
 const CONTENT: Piece = Around("", "");
 
-pub const EMPTY: Template = Template {
+pub const EMPTY: NamedTemplate = NamedTemplate {
     name: "empty",
     prefix: &[],
     system: &[CONTENT],
@@ -56,27 +56,27 @@ pub const EMPTY: Template = Template {
     tool_result: None,
     tool_call: None,
     tool_format: ToolFormat::Plain,
-    stops: &[],
+    stop_tokens: &[],
     default_system: "",
     system_in_user: false,
-    single_eos: false,
-    marker: None,
+    efficient_eos: false,
+    end_of_turn: None,
     document_end: None,
-    thinks: false,
+    is_reasoning: false,
 };
 
-const CHATML: Template = Template {
+const CHATML: NamedTemplate = NamedTemplate {
     name: "chatml",
     system: &[Around("<|im_start|>system\n", "<|im_end|>\n")],
     user: &[Around("<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n")],
     assistant: &[Around("", "<|im_end|>\n")],
-    stops: &["<|im_end|>"],
-    marker: Some("<|im_end|>"),
+    stop_tokens: &["<|im_end|>"],
+    end_of_turn: Some("<|im_end|>"),
     document_end: Some("<|im_end|>"),
     ..EMPTY
 };
 
-const QWEN: Template = Template {
+const QWEN: NamedTemplate = NamedTemplate {
     tool_result: Some(&[Around(
         "<|im_start|>user\n<tool_response>\n",
         "\n</tool_response><|im_end|>\n<|im_start|>assistant\n",
@@ -85,12 +85,14 @@ const QWEN: Template = Template {
     ..CHATML
 };
 
-const WITH_EOS: Template = Template { assistant: &[CONTENT, Eos], ..EMPTY };
+const WITH_EOS: NamedTemplate = NamedTemplate { assistant: &[CONTENT, Eos], ..EMPTY };
 
-const DEEPSEEK: Template =
-    Template { name: "deepseek3", prefix: &[Bos], user: &[Around("<｜User｜>", "<｜Assistant｜>")], ..WITH_EOS };
+const DEEPSEEK: NamedTemplate =
+    NamedTemplate {
+        name: "deepseek3", prefix: &[Bos], user: &[Around("<｜User｜>", "<｜Assistant｜>")], ..WITH_EOS
+    };
 
-const LLAMA2: Template = Template {
+const LLAMA2: NamedTemplate = NamedTemplate {
     name: "llama2",
     system: &[Around("<<SYS>>\n", "\n<</SYS>>\n\n")],
     user: &[Bos, Around("[INST] ", " [/INST]")],
@@ -98,7 +100,7 @@ const LLAMA2: Template = Template {
     ..WITH_EOS
 };
 
-const MINISTRAL: Template = Template {
+const MINISTRAL: NamedTemplate = NamedTemplate {
     name: "ministral",
     prefix: &[Bos],
     system: &[Around("", "\n\n")],
@@ -110,14 +112,14 @@ const MINISTRAL: Template = Template {
     ..WITH_EOS
 };
 
-const WITH_TOOL_ROLE: Template = Template {
+const WITH_TOOL_ROLE: NamedTemplate = NamedTemplate {
     tool_result: Some(&[Around("<|im_start|>tool\n", "<|im_end|>\n<|im_start|>assistant\n")]),
-    stops: &["<|im_end|>", "<|im_start|>"],
+    stop_tokens: &["<|im_end|>", "<|im_start|>"],
     ..CHATML
 };
 
-const TEMPLATES: &[Template] = &[
-    Template {
+const TEMPLATES: &[NamedTemplate] = &[
+    NamedTemplate {
         name: "alpaca",
         user: &[Around("### Instruction:\n", "\n\n### Response:\n")],
         assistant: &[CONTENT, Eos, Text("\n\n")],
@@ -125,7 +127,7 @@ const TEMPLATES: &[Template] = &[
                          Write a response that appropriately completes the request.\n\n",
         ..EMPTY
     },
-    Template {
+    NamedTemplate {
         name: "chatglm3",
         prefix: &[Token("[gMASK]"), Token("sop")],
         system: &[Token("<|system|>"), Text("\n"), CONTENT],
@@ -134,19 +136,19 @@ const TEMPLATES: &[Template] = &[
         tool_result: Some(&[Token("<|observation|>"), Text("\n"), CONTENT, Token("<|assistant|>")]),
         tool_call: Some(&[CONTENT]),
         tool_format: ToolFormat::Glm,
-        stops: &["<|user|>", "<|observation|>"],
-        single_eos: true,
+        stop_tokens: &["<|user|>", "<|observation|>"],
+        efficient_eos: true,
         ..EMPTY
     },
     WITH_TOOL_ROLE,
-    Template {
+    NamedTemplate {
         name: "chatml_de",
         default_system: "Du bist ein freundlicher und hilfsbereiter KI-Assistent.",
         ..WITH_TOOL_ROLE
     },
     DEEPSEEK,
-    Template { name: "deepseekr1", thinks: true, ..DEEPSEEK },
-    Template {
+    NamedTemplate { name: "deepseekr1", is_reasoning: true, ..DEEPSEEK },
+    NamedTemplate {
         name: "default",
         system: &[Around("System: ", ""), Eos, Text("\n")],
         user: &[Around("Human: ", ""), Eos, Text("\nAssistant:")],
@@ -154,12 +156,14 @@ const TEMPLATES: &[Template] = &[
         ..EMPTY
     },
     EMPTY,
-    Template { name: "fewshot", assistant: &[Around("", "\n\n")], single_eos: true, ..EMPTY },
+    NamedTemplate { name: "fewshot", assistant: &[Around("", "\n\n")], efficient_eos: true, ..EMPTY },
     LLAMA2,
-    Template {
-        name: "llama2_zh", default_system: "You are a helpful assistant. 你是一个乐于助人的助手。", ..LLAMA2
+    NamedTemplate {
+        name: "llama2_zh",
+        default_system: "You are a helpful assistant. 你是一个乐于助人的助手。",
+        ..LLAMA2
     },
-    Template {
+    NamedTemplate {
         name: "llama3",
         prefix: &[Bos],
         system: &[Around("<|start_header_id|>system<|end_header_id|>\n\n", "<|eot_id|>")],
@@ -173,13 +177,13 @@ const TEMPLATES: &[Template] = &[
             "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
         )]),
         tool_format: ToolFormat::Llama3,
-        stops: &["<|eot_id|>", "<|eom_id|>"],
-        marker: Some("<|eot_id|>"),
+        stop_tokens: &["<|eot_id|>", "<|eom_id|>"],
+        end_of_turn: Some("<|eot_id|>"),
         document_end: Some("<|end_of_text|>"),
         ..EMPTY
     },
     MINISTRAL,
-    Template {
+    NamedTemplate {
         name: "mistral",
         user: &[Around("[INST] ", "[/INST]")],
         assistant: &[Around(" ", ""), Eos],
@@ -187,41 +191,41 @@ const TEMPLATES: &[Template] = &[
         tool_call: Some(&[Around("[TOOL_CALLS] ", ""), Eos]),
         ..MINISTRAL
     },
-    Template {
+    NamedTemplate {
         name: "mistral_small",
         system: &[Around("[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]")],
         system_in_user: false,
         ..MINISTRAL
     },
-    Template {
+    NamedTemplate {
         name: "openchat",
         prefix: &[Bos],
         user: &[Around("GPT4 Correct User: ", ""), Eos, Text("GPT4 Correct Assistant:")],
         ..WITH_EOS
     },
-    Template {
+    NamedTemplate {
         name: "qwen",
         default_system: "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
         ..QWEN
     },
-    Template { name: "qwen3", thinks: true, ..QWEN },
-    Template { name: "qwen3_nothink", ..QWEN },
-    Template { name: "smollm", document_end: None, ..CHATML },
-    Template {
+    NamedTemplate { name: "qwen3", is_reasoning: true, ..QWEN },
+    NamedTemplate { name: "qwen3_nothink", ..QWEN },
+    NamedTemplate { name: "smollm", document_end: None, ..CHATML },
+    NamedTemplate {
         name: "smollm2",
         default_system: "You are a helpful AI assistant named SmolLM, trained by Hugging Face.",
         document_end: None,
         ..CHATML
     },
-    Template {
+    NamedTemplate {
         name: "vicuna",
         user: &[Around("USER: ", " ASSISTANT:")],
         default_system: "A chat between a curious user and an artificial intelligence assistant. \
                          The assistant gives helpful, detailed, and polite answers to the user's questions.",
         ..WITH_EOS
     },
-    Template { name: "yi", document_end: None, ..CHATML },
-    Template {
+    NamedTemplate { name: "yi", document_end: None, ..CHATML },
+    NamedTemplate {
         name: "zephyr",
         system: &[Around("<|system|>\n", ""), Eos],
         user: &[Around("<|user|>\n", ""), Eos, Text("<|assistant|>\n")],
@@ -230,7 +234,7 @@ const TEMPLATES: &[Template] = &[
     },
 ];
 
-impl Template {
+impl NamedTemplate {
     pub fn find(name: &str) -> Result<&'static Self> {
         let unknown = || Error::invalid(Reason::BadValue, format!("template: {name:?} is not supported"));
         TEMPLATES.iter().find(|template| template.name == name).ok_or_else(unknown)

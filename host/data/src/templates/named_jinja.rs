@@ -5,11 +5,11 @@
 
 use serde_json::json;
 
-use super::named::{Piece, Template};
+use super::named::{NamedTemplate, Piece};
 use super::serving::Runtime;
 use super::tools::{GLM_AFTER_TOOL, ToolFormat};
 use crate::Encoder;
-use crate::message::THOUGHT;
+use crate::message::THINK_TAGS;
 
 /// Returns a Jinja string literal. JSON's escapes mean the same there, so no text can end the literal early.
 fn literal(text: &str) -> String {
@@ -47,15 +47,15 @@ fn describe_tool(format: ToolFormat) -> Vec<String> {
         ))],
         ToolFormat::Llama3 => vec![add(r"(wrapped | tojson(indent=4)) + '\n\n'")],
         ToolFormat::Mistral | ToolFormat::Qwen => {
-            vec![add(&format!("('' if loop.first else {}) + (wrapped | tojson)", literal(format.between_tools())))]
+            vec![add(&format!("('' if loop.first else {}) + (wrapped | tojson)", literal(format.tool_separator())))]
         }
     }
 }
 
 /// Returns the statements that add the tools to `ns.system`.
-fn tools(format: ToolFormat) -> Vec<String> {
+fn tool_statements(format: ToolFormat) -> Vec<String> {
     // The instructions are cut open at two placeholders, which JSON writes as these escapes.
-    let instructions = literal(&format.introduce("\u{1}", "\u{2}"))
+    let instructions = literal(&format.wrap_in_instructions("\u{1}", "\u{2}"))
         .replace(r"\u0001", r#"" + (ns.names | join(', ')) + ""#)
         .replace(r"\u0002", r#"" + ns.tools + ""#);
     let before = [
@@ -70,7 +70,7 @@ fn tools(format: ToolFormat) -> Vec<String> {
 }
 
 /// Returns the statements that add a reply's `calls` to `ns.text`.
-fn calls(format: ToolFormat) -> Vec<String> {
+fn call_statements(format: ToolFormat) -> Vec<String> {
     let object = |key| format!(r#"'{{"name": ' + (function['name'] | tojson) + ', "{key}": ' + arguments + '}}'"#);
     let (call, is_list) = match format {
         ToolFormat::Plain => (r"'Action: ' + function['name'] + '\nAction Input: ' + arguments".to_owned(), "false"),
@@ -97,7 +97,7 @@ fn calls(format: ToolFormat) -> Vec<String> {
 
 struct Translator<'a> {
     encoder: &'a Encoder,
-    template: &'a Template,
+    template: &'a NamedTemplate,
     statements: Vec<String>,
 }
 
@@ -139,17 +139,17 @@ impl Translator<'_> {
 
     fn add_empty_thought(&mut self, condition: &str) {
         self.write(format!("if {condition}"));
-        self.write(format!("set ns.pieces = ns.pieces + [{}]", literal(&THOUGHT.concat())));
+        self.write(format!("set ns.pieces = ns.pieces + [{}]", literal(&THINK_TAGS.concat())));
         self.write("endif");
     }
 
-    fn system(&mut self) {
+    fn write_system(&mut self) {
         let default = self.encoder.settings.default_system.as_deref().unwrap_or(self.template.default_system);
         self.write("set has_system = messages[0]['role'] == 'system'");
         self.write("set turns = messages[1:] if has_system else messages");
         self.write("set ns = namespace(pieces=[], system='', text='', tools='', names=[], is_spaced=true)");
         self.write(format!("set ns.system = (has_system and messages[0]['content']) or {}", literal(default)));
-        self.statements.extend(tools(self.template.tool_format));
+        self.statements.extend(tool_statements(self.template.tool_format));
         self.add_pieces(self.template.prefix, "''");
         self.write("if ns.system");
         match self.template.system_in_user {
@@ -161,10 +161,10 @@ impl Translator<'_> {
         self.write("endif");
     }
 
-    fn reply(&mut self) {
+    fn write_reply(&mut self) {
         let settings = &self.encoder.settings;
-        let [open, close] = THOUGHT.map(literal);
-        let keeps_thought = match settings.thinking.reads() {
+        let [open, close] = THINK_TAGS.map(literal);
+        let keeps_thought = match settings.thinking.keeps_reasoning() {
             true if settings.preserve_thinking => "true",
             true => "not add_generation_prompt",
             false => "false",
@@ -172,29 +172,29 @@ impl Translator<'_> {
         self.write("set ns.text = message['content'] or ''");
         self.write(format!("if message.get('reasoning_content') and {keeps_thought}"));
         self.write(format!(r"set ns.text = {open} + message['reasoning_content'].strip('\n') + {close} + ns.text"));
-        if self.template.thinks {
+        if self.template.is_reasoning {
             self.write(format!("elif ns.text.startswith({open}) and not ({keeps_thought})"));
             self.write(format!(r"set ns.text = ns.text.split({close})[-1].lstrip('\n')"));
         }
         self.write("endif");
-        if self.template.thinks {
+        if self.template.is_reasoning {
             self.add_empty_thought(
                 "not add_generation_prompt and '<think>' not in ns.text and '</think>' not in ns.text",
             );
         }
         self.write("set calls = message.get('tool_calls') or []");
-        self.statements.extend(calls(self.template.tool_format));
+        self.statements.extend(call_statements(self.template.tool_format));
         self.add_either("calls", self.template.tool_call, self.template.assistant);
         self.write("set ns.text = ''");
     }
 
-    fn messages(&mut self) {
+    fn write_messages(&mut self) {
         self.write("for message in turns");
         self.write("if message['role'] == 'assistant'");
-        self.reply();
+        self.write_reply();
         // The results of several tools make one prompt.
         self.write("elif message['role'] == 'tool' and not loop.last and turns[loop.index]['role'] == 'tool'");
-        let between = literal(self.template.tool_format.between_results());
+        let between = literal(self.template.tool_format.result_separator());
         self.write(format!("set ns.text = ns.text + message['content'] + {between}"));
         self.write("else");
         self.write("set ns.text = ns.text + message['content']");
@@ -202,17 +202,17 @@ impl Translator<'_> {
         self.write("set ns.text = ''");
         self.write("endif");
         self.write("endfor");
-        if self.template.thinks {
-            let thinks = self.encoder.settings.thinking.trains();
+        if self.template.is_reasoning {
+            let is_reasoning = self.encoder.settings.thinking.trains_empty_reasoning();
             self.add_empty_thought(&format!(
-                "add_generation_prompt and not (enable_thinking if enable_thinking is defined else {thinks})"
+                "add_generation_prompt and not (enable_thinking if enable_thinking is defined else {is_reasoning})"
             ));
         }
     }
 
     /// Returns the added tokens that the template's own text holds.
-    fn markers(&self) -> Vec<String> {
-        let Template { prefix, system, user, assistant, tool_result, tool_call, .. } = *self.template;
+    fn added_tokens_in_template(&self) -> Vec<String> {
+        let NamedTemplate { prefix, system, user, assistant, tool_result, tool_call, .. } = *self.template;
         let tokenizer = &self.encoder.tokenizer;
         let mut ids: Vec<u32> = tokenizer.bos.into_iter().chain(tokenizer.eos).collect();
         for piece in [prefix, system, user, assistant].into_iter().chain(tool_result).chain(tool_call).flatten() {
@@ -225,7 +225,7 @@ impl Translator<'_> {
                 Piece::Bos | Piece::Eos => {}
             }
         }
-        ids.extend(tokenizer.ids(&THOUGHT.concat()).unwrap_or_default());
+        ids.extend(tokenizer.ids(&THINK_TAGS.concat()).unwrap_or_default());
         ids.sort_unstable();
         ids.dedup();
         ids.into_iter().filter(|id| tokenizer.is_marker(*id)).filter_map(|id| tokenizer.spelling(id)).collect()
@@ -242,7 +242,7 @@ impl Translator<'_> {
         }
         let after_marker = ids(&(self.spelling(tokenizer.eos) + "a"));
         let spaces_markers = runtime == Runtime::LlamaCpp || after_marker.ends_with(&ids("a"));
-        let markers = json!(self.markers());
+        let markers = json!(self.added_tokens_in_template());
         [
             "{%- for piece in ns.pieces if piece %}".to_owned(),
             format!("{{%- for marker in {markers} if piece.startswith(marker) %}}{{%- set ns.is_spaced = true %}}{{%- endfor %}}"),
@@ -257,10 +257,10 @@ impl Translator<'_> {
     }
 }
 
-pub fn translate(template: &Template, encoder: &Encoder, runtime: Runtime) -> String {
+pub fn translate(template: &NamedTemplate, encoder: &Encoder, runtime: Runtime) -> String {
     let mut translator = Translator { encoder, template, statements: Vec::new() };
-    translator.system();
-    translator.messages();
+    translator.write_system();
+    translator.write_messages();
 
     let mut source = format!("{{#- This is the template {}, as the model was trained with it. -#}}\n", template.name);
     let mut depth = 0_usize;

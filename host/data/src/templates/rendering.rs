@@ -2,16 +2,16 @@
 
 use fthost_types::Result;
 
-use super::named::{Piece, Template};
-use super::{Focus, Tokens};
+use super::named::{NamedTemplate, Piece};
+use super::{RenderMode, TruncatedIds};
 use crate::chat::Chat;
-use crate::message::{Message, Role, THOUGHT, enclosed};
+use crate::message::{Message, Role, THINK_TAGS, enclosed};
 use crate::omission::{Omission, Omissions};
 use crate::{Encoder, bad_dataset};
 
 fn without_thoughts(mut text: &str) -> String {
     let mut rest = String::new();
-    while let Some((before, after)) = enclosed(text, THOUGHT).and_then(|[whole, _]| text.split_once(whole)) {
+    while let Some((before, after)) = enclosed(text, THINK_TAGS).and_then(|[whole, _]| text.split_once(whole)) {
         rest += before;
         text = after;
     }
@@ -19,16 +19,16 @@ fn without_thoughts(mut text: &str) -> String {
 }
 
 /// Whether a turn only leads up to the one that matters.
-fn is_history(chat: &Chat, index: usize, focus: Focus) -> bool {
-    focus != Focus::All && index + 1 < chat.turns.len()
+fn is_history(chat: &Chat, index: usize, mode: RenderMode) -> bool {
+    mode != RenderMode::AllReplies && index + 1 < chat.turns.len()
 }
 
 impl Encoder {
     pub(crate) fn add_named_omissions(
         &self,
-        template: &Template,
+        template: &NamedTemplate,
         chat: &Chat,
-        focus: Focus,
+        mode: RenderMode,
         omissions: &mut Omissions,
     ) {
         let is_called =
@@ -41,24 +41,24 @@ impl Encoder {
             message.other_keys.iter().for_each(|(key, _)| omissions.add_key(key));
         }
         for (index, turn) in chat.turns.iter().enumerate() {
-            let Some(reply) = turn.reply.as_ref().filter(|reply| reply.thought_and_answer().0.is_some()) else {
+            let Some(reply) = turn.reply.as_ref().filter(|reply| reply.reasoning_and_answer().0.is_some()) else {
                 continue;
             };
             // A template that does not think leaves a reply's text as it is.
-            if reply.reasoning.is_none() && !(template.thinks && enclosed(&reply.text, THOUGHT).is_some()) {
+            if reply.reasoning.is_none() && !(template.is_reasoning && enclosed(&reply.text, THINK_TAGS).is_some()) {
                 continue;
             }
-            if !self.settings.thinking.reads() {
+            if !self.settings.thinking.keeps_reasoning() {
                 omissions.add(Omission::ReasoningTurnedOff);
-            } else if is_history(chat, index, focus) && !self.settings.preserve_thinking {
+            } else if is_history(chat, index, mode) && !self.settings.preserve_thinking {
                 omissions.add(Omission::EarlierReasoning);
-            } else if !template.thinks {
+            } else if !template.is_reasoning {
                 omissions.add(Omission::ReasoningBetweenTags);
             }
         }
     }
 
-    fn render(&self, pieces: &[Piece], content: &[&str], tokens: &mut Tokens) -> Result<()> {
+    fn render(&self, pieces: &[Piece], content: &[&str], tokens: &mut TruncatedIds) -> Result<()> {
         let sink = &mut |ids: &[u32]| tokens.extend(ids);
         pieces.iter().try_for_each(|piece| match *piece {
             Piece::Text(text) => self.tokenizer.encode(text, sink),
@@ -71,10 +71,16 @@ impl Encoder {
         })
     }
 
-    fn render_prompt(&self, template: &Template, chat: &Chat, index: usize, tokens: &mut Tokens) -> Result<()> {
+    fn render_prompt(
+        &self,
+        template: &NamedTemplate,
+        chat: &Chat,
+        index: usize,
+        tokens: &mut TruncatedIds,
+    ) -> Result<()> {
         let prompt = &chat.turns[index].prompt;
         let tools = chat.tools.as_deref().filter(|_| index == 0);
-        let tools = tools.map(|json| template.tool_format.describe(json)).transpose();
+        let tools = tools.map(|json| template.tool_format.describe_tools(json)).transpose();
         let tools = tools.map_err(|cause| bad_dataset(format!("tools: {cause}")))?.unwrap_or_default();
         let mut content = Vec::new();
         if index == 0 {
@@ -88,7 +94,7 @@ impl Encoder {
                 (texts, pieces) => self.render(pieces, &texts, tokens)?,
             }
         }
-        content.extend(prompt.iter().flat_map(|said| [template.tool_format.between_results(), &said.text]).skip(1));
+        content.extend(prompt.iter().flat_map(|said| [template.tool_format.result_separator(), &said.text]).skip(1));
         self.render(
             template.tool_result.filter(|_| prompt[0].role == Role::Tool).unwrap_or(template.user),
             &content,
@@ -96,18 +102,18 @@ impl Encoder {
         )
     }
 
-    fn reply_text(&self, template: &Template, reply: &Message, keeps_thought: bool) -> Result<String> {
+    fn reply_text(&self, template: &NamedTemplate, reply: &Message, keeps_thought: bool) -> Result<String> {
         let mut text = match &reply.reasoning {
             Some(thought) if keeps_thought => {
-                [THOUGHT[0], thought.trim_matches('\n'), THOUGHT[1], &reply.text].concat()
+                [THINK_TAGS[0], thought.trim_matches('\n'), THINK_TAGS[1], &reply.text].concat()
             }
             _ => reply.text.clone(),
         };
-        if template.thinks && !keeps_thought {
+        if template.is_reasoning && !keeps_thought {
             text = without_thoughts(&text);
         }
         if !reply.calls.is_empty() {
-            text.extend([reply.before_calls, &template.tool_format.calls(&reply.calls).map_err(bad_dataset)?]);
+            text.extend([reply.before_calls, &template.tool_format.format_calls(&reply.calls).map_err(bad_dataset)?]);
         }
         Ok(text)
     }
@@ -115,23 +121,27 @@ impl Encoder {
     /// The prompt and the reply of one turn, of which it keeps at most `keep` tokens each.
     pub(crate) fn named_turn(
         &self,
-        template: &Template,
+        template: &NamedTemplate,
         chat: &Chat,
         index: usize,
-        focus: Focus,
+        mode: RenderMode,
         keep: usize,
-    ) -> Result<[Tokens; 2]> {
-        let [mut prompt, mut tokens] = [keep; 2].map(Tokens::keeping);
+    ) -> Result<[TruncatedIds; 2]> {
+        let [mut prompt, mut tokens] = [keep; 2].map(TruncatedIds::with_limit);
         let thinking = self.settings.thinking;
-        let is_history = is_history(chat, index, focus);
+        let is_history = is_history(chat, index, mode);
         let reply = &chat.turns[index].reply;
-        let keeps_thought = thinking.reads() && (!is_history || self.settings.preserve_thinking);
+        let keeps_thought = thinking.keeps_reasoning() && (!is_history || self.settings.preserve_thinking);
         let text = reply.as_ref().map(|reply| self.reply_text(template, reply, keeps_thought)).transpose()?;
         self.render_prompt(template, chat, index, &mut prompt)?;
-        let has_thought = text.as_ref().is_some_and(|text| THOUGHT.iter().any(|mark| text.contains(mark.trim())));
-        if template.thinks && !has_thought && !is_history && (text.is_some() || !thinking.trains()) {
-            let owner = if thinking.trains() { &mut tokens } else { &mut prompt };
-            self.tokenizer.encode(&THOUGHT.concat(), &mut |ids| owner.extend(ids))?;
+        let has_thought = text.as_ref().is_some_and(|text| THINK_TAGS.iter().any(|mark| text.contains(mark.trim())));
+        if template.is_reasoning
+            && !has_thought
+            && !is_history
+            && (text.is_some() || !thinking.trains_empty_reasoning())
+        {
+            let owner = if thinking.trains_empty_reasoning() { &mut tokens } else { &mut prompt };
+            self.tokenizer.encode(&THINK_TAGS.concat(), &mut |ids| owner.extend(ids))?;
         }
         if let Some((reply, text)) = reply.as_ref().zip(text) {
             self.render(

@@ -7,7 +7,7 @@ use fthost_types::Result;
 use minijinja::Value;
 
 use super::defaults::with_defaults;
-use super::named::Template;
+use super::named::NamedTemplate;
 use super::named_jinja;
 use super::own::PROBE_TOOLS;
 use super::own::jinja::{Jinja, json_value};
@@ -39,7 +39,7 @@ impl Encoder {
     /// `<|im_start|>` may, is left to the chat template.
     pub fn begins_with_bos(&self) -> bool {
         if self.settings.row_kind() == RowKind::Document {
-            return self.first_token().is_some();
+            return self.document_bos().is_some();
         }
         let framing = self.framing().unwrap_or_default();
         self.tokenizer.bos.is_some_and(|bos| framing.first() == Some(&bos) && !framing[1..].contains(&bos))
@@ -52,13 +52,13 @@ impl Encoder {
             return self.tokenizer.chat_templates.clone();
         }
         let default_system = self.settings.default_system.as_deref();
-        let Some(template) = self.named() else { return self.own_with_defaults(default_system, runtime) };
+        let Some(template) = self.named_template() else { return self.own_with_defaults(default_system, runtime) };
         if self.settings.template.is_none() && default_system.is_none_or(str::is_empty) {
             return ChatTemplates::new();
         }
         let trained =
             ChatTemplates::from([(DEFAULT_TEMPLATE.to_owned(), named_jinja::translate(template, self, runtime))]);
-        let Template { default_system: usual_system, .. } = template;
+        let NamedTemplate { default_system: usual_system, .. } = template;
         let candidates = [
             self.own_with_defaults(None, runtime),
             self.own_with_defaults(default_system.or(Some(usual_system)), runtime),

@@ -9,18 +9,18 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use crate::message::Call;
+use crate::message::ToolCall;
 
 /// Of all the tools together, or of one call's arguments.
 const MAX_JSON: usize = 128 << 10;
 /// The same once they are laid out.
-const MAX_TEXT: usize = 512 << 10;
+const MAX_FORMATTED: usize = 512 << 10;
 const MAX_DEPTH: usize = 32;
 
 pub const GLM_AFTER_TOOL: &str = "\n在调用上述函数时，请使用 Json 格式表示调用的参数。";
 
 /// The error is the cause, in words.
-type Written = Result<String, String>;
+type TextOrCause = Result<String, String>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ToolFormat {
@@ -59,16 +59,16 @@ fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, String> {
 }
 
 fn too_long() -> String {
-    format!("is longer than the limit of {} KiB once it is laid out", MAX_TEXT >> 10)
+    format!("is longer than the limit of {} KiB once it is laid out", MAX_FORMATTED >> 10)
 }
 
 /// A text without its quotes, or any other value as it is.
-fn bare(value: &RawValue) -> String {
+fn unquoted(value: &RawValue) -> String {
     serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned())
 }
 
 /// Valid JSON as Python's `json.dumps` lays it out, with its keys in their order.
-pub fn dumps(json: &str, indent: Option<usize>) -> Written {
+pub fn dumps(json: &str, indent: Option<usize>) -> TextOrCause {
     static TOKENS: LazyLock<Result<Regex, regex::Error>> =
         LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|\[\s*\]|\{\s*\}|[\[\]{},:]|[^\s\[\]{},:]+"#));
     let tokens = TOKENS.as_ref().map_err(ToString::to_string)?;
@@ -83,7 +83,7 @@ pub fn dumps(json: &str, indent: Option<usize>) -> Written {
             _ => depth,
         };
         out += &match token {
-            _ if out.len() > MAX_TEXT => return Err(too_long()),
+            _ if out.len() > MAX_FORMATTED => return Err(too_long()),
             _ if depth > MAX_DEPTH => return Err(format!("is nested deeper than the limit of {MAX_DEPTH}")),
             "[" | "{" => token.to_owned() + &gap(depth, ""),
             "]" | "}" => gap(depth, "") + token,
@@ -97,8 +97,8 @@ pub fn dumps(json: &str, indent: Option<usize>) -> Written {
 }
 
 impl Tool {
-    fn listed(&self) -> String {
-        let kind = |schema: &Schema| schema.r#type.as_deref().map(bare).unwrap_or_default();
+    fn plain_description(&self) -> String {
+        let kind = |schema: &Schema| schema.r#type.as_deref().map(unquoted).unwrap_or_default();
         let mut text = format!("> Tool Name: {}\nTool Description: {}\nTool Args:\n", self.name, self.description);
         for (name, schema) in &self.parameters.properties {
             let required = if self.parameters.required.contains(name) { ", required" } else { "" };
@@ -106,7 +106,7 @@ impl Tool {
             if !schema.r#enum.is_empty() {
                 text += &format!(
                     ", should be one of [{}]",
-                    schema.r#enum.iter().map(|value| bare(value)).collect::<Vec<_>>().join(", ")
+                    schema.r#enum.iter().map(|value| unquoted(value)).collect::<Vec<_>>().join(", ")
                 );
             }
             text.extend(schema.items.iter().map(|items| format!(", where each item should be {}", kind(items))));
@@ -118,7 +118,7 @@ impl Tool {
 
 impl ToolFormat {
     /// What follows the system text, for a JSON list of tools.
-    pub fn describe(self, json: &str) -> Written {
+    pub fn describe_tools(self, json: &str) -> TextOrCause {
         #[derive(Deserialize)]
         struct Wrapper<'a> {
             #[serde(borrow)]
@@ -131,26 +131,26 @@ impl ToolFormat {
                 Some(function) => (function.get(), given.to_owned()),
                 None => (given, format!(r#"{{"type": "function", "function": {given}}}"#)),
             };
-            let name = parse::<Named>(function)?.name;
+            let name = parse::<ToolName>(function)?.name;
             texts.push(match self {
-                Self::Plain => parse::<Tool>(function)?.listed(),
+                Self::Plain => parse::<Tool>(function)?.plain_description(),
                 Self::Glm => format!("\n\n## {name}\n\n{}{GLM_AFTER_TOOL}", dumps(function, Some(4))?),
                 Self::Llama3 => dumps(&wrapped, Some(4))? + "\n\n",
                 Self::Mistral | Self::Qwen => dumps(&wrapped, None)?,
             });
             names.push(name);
         }
-        if texts.iter().map(String::len).sum::<usize>() > MAX_TEXT {
+        if texts.iter().map(String::len).sum::<usize>() > MAX_FORMATTED {
             return Err(too_long());
         }
         Ok(if names.is_empty() {
             String::new()
         } else {
-            self.introduce(&names.join(", "), &texts.join(self.between_tools()))
+            self.wrap_in_instructions(&names.join(", "), &texts.join(self.tool_separator()))
         })
     }
 
-    pub fn between_tools(self) -> &'static str {
+    pub fn tool_separator(self) -> &'static str {
         match self {
             Self::Plain | Self::Glm | Self::Llama3 => "",
             Self::Mistral => ", ",
@@ -159,7 +159,7 @@ impl ToolFormat {
     }
 
     /// Puts the family's instructions around the tools' joined `names` and their joined descriptions.
-    pub fn introduce(self, names: &str, tools: &str) -> String {
+    pub fn wrap_in_instructions(self, names: &str, tools: &str) -> String {
         match self {
             Self::Plain => format!(
                 "You have access to the following tools:\n{tools}Use the following format if using a tool:\n```\n\
@@ -187,8 +187,8 @@ impl ToolFormat {
     }
 
     /// What the assistant says to make these calls.
-    pub fn calls(self, calls: &[Call]) -> Written {
-        let write = |Call { name, arguments, .. }: &Call| {
+    pub fn format_calls(self, calls: &[ToolCall]) -> TextOrCause {
+        let write = |ToolCall { name, arguments, .. }: &ToolCall| {
             let arguments = dumps(parse::<&RawValue>(arguments)?.get(), None)?;
             let object = |key| format!(r#"{{"name": {}, "{key}": {arguments}}}"#, json!(name));
             Ok(match self {
@@ -207,12 +207,12 @@ impl ToolFormat {
         }
     }
 
-    pub fn between_results(self) -> &'static str {
+    pub fn result_separator(self) -> &'static str {
         if self == Self::Qwen { "\n</tool_response>\n<tool_response>\n" } else { "\n" }
     }
 }
 
 #[derive(Deserialize)]
-struct Named {
+struct ToolName {
     name: String,
 }

@@ -16,7 +16,7 @@ pub(super) const QWEN2_PATTERN: &str =
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Class {
+pub(super) enum TokenizerClass {
     Gpt2,
     GptNeoX,
     Qwen2,
@@ -27,7 +27,7 @@ pub(super) enum Class {
     Generic,
 }
 
-impl Class {
+impl TokenizerClass {
     /// Chooses as `AutoTokenizer` does: by the class that the files name, or else by the `model_type` of `config.json`.
     pub fn of(config: &TokenizerConfig, model_type: &str) -> Self {
         match (config.class.as_deref().map(|class| class.trim_end_matches("Fast")), model_type) {
@@ -47,7 +47,7 @@ impl Class {
 
     /// Whether the class can be built around `model`. Some byte-level models, such as DeepSeek's, name
     /// `LlamaTokenizer`, which would lose every space of their texts. Their `tokenizer.json` is followed instead.
-    pub fn suits(self, model: &ModelWrapper) -> bool {
+    pub fn supports(self, model: &ModelWrapper) -> bool {
         let ModelWrapper::BPE(bpe) = model else { return false };
         self.is_byte_level() || (matches!(self, Self::Llama | Self::CodeLlama) && bpe.byte_fallback)
     }

@@ -65,7 +65,7 @@ enum ExtraTokens {
 }
 
 #[derive(Deserialize)]
-struct NamedTemplate {
+struct TemplateEntry {
     name: String,
     template: String,
 }
@@ -74,7 +74,7 @@ struct NamedTemplate {
 #[serde(untagged)]
 enum ChatTemplates {
     One(String),
-    List(Vec<NamedTemplate>),
+    List(Vec<TemplateEntry>),
     ByName(BTreeMap<String, String>),
 }
 
@@ -114,7 +114,7 @@ pub(super) struct TokenizerConfig {
     /// Whether the spelling of a special token in a text is tokenized as ordinary text.
     pub split_special_tokens: bool,
     /// Whether `added_tokens` comes from `added_tokens_decoder`, which then outranks `tokenizer.json`.
-    pub has_decoder: bool,
+    pub has_added_tokens_decoder: bool,
     /// The added tokens, by the ids that are declared for them.
     pub added_tokens: BTreeMap<u32, AddedToken>,
     /// The special tokens that have a role, such as `eos_token`. A null in the files takes a class's default away.
@@ -122,9 +122,9 @@ pub(super) struct TokenizerConfig {
     /// The special tokens that have no role.
     pub extra_tokens: Vec<AddedToken>,
     /// The tokens of declarations that transformers does not read, because another outranks them.
-    pub outranked_tokens: Vec<String>,
+    pub ignored_tokens: Vec<String>,
     /// Whether the config names other files to use in place of `tokenizer.json`, for some versions of transformers.
-    pub names_other_definitions: bool,
+    pub has_fast_tokenizer_files: bool,
     pub chat_templates: BTreeMap<String, String>,
 }
 
@@ -151,17 +151,17 @@ impl TokenizerConfig {
                 file.get::<IndexMap<String, DeclaredToken>>("model_specific_special_tokens", "a map of tokens")?;
             config.roles.extend(tokens.into_iter().flatten().map(|(role, token)| (role, Some(token.into_added(true)))));
         }
-        config.names_other_definitions = file.keys.contains_key("fast_tokenizer_files");
+        config.has_fast_tokenizer_files = file.keys.contains_key("fast_tokenizer_files");
         let has_extra_tokens = config.read_extra_tokens(&file, !file.keys.contains_key(EXTRA_TOKENS))?;
 
         match file.get::<BTreeMap<u32, DeclaredToken>>("added_tokens_decoder", "a map from ids to tokens")? {
             Some(decoder) => {
-                config.has_decoder = true;
+                config.has_added_tokens_decoder = true;
                 let mut older = Self::default();
                 // A fault in a file that is not used stops nothing.
                 if older.read_older_files(folder, false).is_ok() {
                     let tokens = older.special_tokens().chain(older.added_tokens.values().cloned());
-                    config.outranked_tokens.extend(tokens.map(|token| token.content));
+                    config.ignored_tokens.extend(tokens.map(|token| token.content));
                 }
                 config.added_tokens = decoder.into_iter().map(|(id, token)| (id, token.into_added(false))).collect();
             }
@@ -195,7 +195,7 @@ impl TokenizerConfig {
                         self.extra_tokens.extend(tokens);
                         has_list = true;
                     } else {
-                        self.outranked_tokens.extend(tokens.map(|token| token.content));
+                        self.ignored_tokens.extend(tokens.map(|token| token.content));
                     }
                 }
                 Some(ExtraTokens::ByRole(tokens)) => {

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::Tokenizer;
 
-pub(super) const DEFINITION: &str = "tokenizer.json";
+pub(super) const TOKENIZER_JSON: &str = "tokenizer.json";
 pub(super) const SENTENCEPIECE: &str = "tokenizer.model";
 pub(super) const VOCAB: &str = "vocab.json";
 pub(super) const MERGES: &str = "merges.txt";
@@ -20,11 +20,19 @@ pub const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";
 pub(super) const MORE_CHAT_TEMPLATES: &str = "additional_chat_templates";
 
 /// Every file that a tokenizer may be read from, besides its additional chat templates.
-pub const TOKENIZER_FILES: [&str; 8] =
-    [DEFINITION, SENTENCEPIECE, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, CHAT_TEMPLATE_FILE, VOCAB, MERGES];
+pub const TOKENIZER_FILES: [&str; 8] = [
+    TOKENIZER_JSON,
+    SENTENCEPIECE,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS_MAP,
+    ADDED_TOKENS,
+    CHAT_TEMPLATE_FILE,
+    VOCAB,
+    MERGES,
+];
 
 /// A tokenizer needs one of these files. The first that is present gives the vocabulary.
-pub const VOCABULARY_FILES: [&str; 3] = [DEFINITION, SENTENCEPIECE, VOCAB];
+pub const VOCABULARY_FILES: [&str; 3] = [TOKENIZER_JSON, SENTENCEPIECE, VOCAB];
 
 /// The largest file of a vocabulary that is read.
 pub(super) const MAX_VOCABULARY_FILE: Bytes = Bytes::mib(128);
@@ -67,7 +75,7 @@ fn merges_cost(_previous: u8, byte: u8) -> u64 {
 }
 
 fn vocabulary_allowance(folder: &Folder, vocab_size: usize) -> Result<u64> {
-    if let Some(definition) = folder.open_if_present(DEFINITION)? {
+    if let Some(definition) = folder.open_if_present(TOKENIZER_JSON)? {
         return sum_over_bytes(&definition, MAX_VOCABULARY_FILE, json_cost);
     }
     if let Some(model) = folder.open_if_present(SENTENCEPIECE)? {
@@ -101,9 +109,9 @@ impl Tokenizer {
             (a, b) => matches!((a, b), (Ok(None), Ok(None))),
         };
         // The other vocabularies are not read beside a definition, and a folder may have lost them.
-        let has_definition = matches!(a.open_if_present(DEFINITION), Ok(Some(_)));
+        let has_tokenizer_json = matches!(a.open_if_present(TOKENIZER_JSON), Ok(Some(_)));
         let vocabularies: &[&str] =
-            if has_definition { &[DEFINITION] } else { &[DEFINITION, SENTENCEPIECE, VOCAB, MERGES] };
+            if has_tokenizer_json { &[TOKENIZER_JSON] } else { &[TOKENIZER_JSON, SENTENCEPIECE, VOCAB, MERGES] };
         let same_keys = |name| token_declarations(a, name) == token_declarations(b, name);
         vocabularies.iter().copied().all(same_file)
             && [TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS].into_iter().all(same_keys)

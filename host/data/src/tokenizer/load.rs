@@ -10,16 +10,16 @@ use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::{AddedToken, PostProcessorWrapper};
 
-use super::class::Class;
+use super::class::TokenizerClass;
 use super::config::TokenizerConfig;
-use super::files::{DEFINITION, MAX_VOCABULARY_FILE, MERGES, SENTENCEPIECE, TOKENIZER_CONFIG, VOCAB};
+use super::files::{MAX_VOCABULARY_FILE, MERGES, SENTENCEPIECE, TOKENIZER_CONFIG, TOKENIZER_JSON, VOCAB};
 use super::{Tokenizer, sentencepiece};
 
 /// By default a BPE model remembers the tokens of 10,000 words, and a word can be a whole short row.
 const CACHED_WORDS: usize = 256;
 
 /// These follow ChatGLM3's SentencePiece vocabulary. No text is ever split into them.
-const CHATGLM_MARKERS: [&str; 9] =
+const CHATGLM_SPECIAL_TOKENS: [&str; 9] =
     ["[MASK]", "[gMASK]", "[sMASK]", "sop", "eop", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"];
 
 /// A pipeline as its vocabulary file gives it, before the config's tokens are added.
@@ -70,13 +70,13 @@ impl Tokenizer {
     /// `model_type` is that of `config.json`.
     pub fn load(folder: &Folder, model_type: &str) -> Result<Self> {
         let mut config = TokenizerConfig::read(folder)?;
-        let class = Class::of(&config, model_type);
-        let mut documents_begin_with_bos = config.add_bos_token.unwrap_or(class == Class::CodeLlama);
+        let class = TokenizerClass::of(&config, model_type);
+        let mut documents_begin_with_bos = config.add_bos_token.unwrap_or(class == TokenizerClass::CodeLlama);
 
-        let mut pipeline = if let Some(input) = folder.open_if_present(DEFINITION)? {
+        let mut pipeline = if let Some(input) = folder.open_if_present(TOKENIZER_JSON)? {
             // transformers reads `add_bos_token` only where there is no tokenizer.json.
-            documents_begin_with_bos = class == Class::CodeLlama;
-            from_definition(text_of(&input)?, &mut config, class).map_err(|cause| damaged(&input.name, cause))?
+            documents_begin_with_bos = class == TokenizerClass::CodeLlama;
+            from_tokenizer_json(text_of(&input)?, &mut config, class).map_err(|cause| damaged(&input.name, cause))?
         } else if let Some(InputFile { file, name, .. }) = folder.open_if_present(SENTENCEPIECE)? {
             let mut bytes = Vec::new();
             file.take(MAX_VOCABULARY_FILE.0).read_to_end(&mut bytes).map_err(|cause| Error::io(&name, &cause))?;
@@ -84,7 +84,7 @@ impl Tokenizer {
         } else if let Some(vocab) = folder.open_if_present(VOCAB)? {
             from_vocab_and_merges(&vocab, &folder.open(MERGES)?, &mut config, class)?
         } else {
-            let expected = format!("{DEFINITION}, {SENTENCEPIECE}, or {VOCAB} with {MERGES}");
+            let expected = format!("{TOKENIZER_JSON}, {SENTENCEPIECE}, or {VOCAB} with {MERGES}");
             return Err(Error::invalid(Reason::NotFound, format!("{folder}: has no tokenizer: expected {expected}")));
         };
         pipeline.add_declared_tokens(&config).map_err(|cause| damaged(&folder.to_string(), cause))?;
@@ -107,7 +107,7 @@ impl Tokenizer {
         tokenizer.eos = tokenizer.id_of_role("eos_token");
         tokenizer.pad = tokenizer.id_of_role("pad_token");
         tokenizer.bos_before_text |= tokenizer.bos.is_some() && pipeline.id_before_text == tokenizer.bos;
-        tokenizer.notices = tokenizer.disagreements(folder, &config);
+        tokenizer.notices = tokenizer.describe_ignored_declarations(folder, &config);
         Ok(tokenizer)
     }
 
@@ -116,11 +116,11 @@ impl Tokenizer {
     }
 
     /// Describes where the files say one thing about a token, and transformers does another.
-    fn disagreements(&self, folder: &Folder, config: &TokenizerConfig) -> Vec<String> {
+    fn describe_ignored_declarations(&self, folder: &Folder, config: &TokenizerConfig) -> Vec<String> {
         let mut notices = Vec::new();
-        if config.names_other_definitions {
+        if config.has_fast_tokenizer_files {
             notices.push(format!(
-                "{folder}: fast_tokenizer_files in {TOKENIZER_CONFIG} is ignored; only {DEFINITION} is read"
+                "{folder}: fast_tokenizer_files in {TOKENIZER_CONFIG} is ignored; only {TOKENIZER_JSON} is read"
             ));
         }
         let moved = config.added_tokens.iter().find_map(|(declared, token)| {
@@ -135,7 +135,7 @@ impl Tokenizer {
         }
         let added = self.inner.get_added_vocabulary().get_vocab();
         if let Some(text) = config
-            .outranked_tokens
+            .ignored_tokens
             .iter()
             .find(|text| !added.contains_key(*text) && !self.hidden_tokens.iter().any(|(name, _)| name == *text))
         {
@@ -148,7 +148,11 @@ impl Tokenizer {
     }
 }
 
-fn from_definition(text: String, config: &mut TokenizerConfig, class: Class) -> tokenizers::Result<Pipeline> {
+fn from_tokenizer_json(
+    text: String,
+    config: &mut TokenizerConfig,
+    class: TokenizerClass,
+) -> tokenizers::Result<Pipeline> {
     let mut from_file: tokenizers::Tokenizer = text.parse()?;
     drop(text);
     from_file.with_padding(None).with_truncation(None)?;
@@ -158,10 +162,10 @@ fn from_definition(text: String, config: &mut TokenizerConfig, class: Class) -> 
     let mut model = from_file.get_model().clone();
     model.resize_cache(CACHED_WORDS);
 
-    let inner = if class.suits(&model) {
+    let inner = if class.supports(&model) {
         config.set_default_roles(class.default_roles());
-        if config.has_decoder {
-            config.outranked_tokens.extend(file_tokens.values().map(|token| token.content.clone()));
+        if config.has_added_tokens_decoder {
+            config.ignored_tokens.extend(file_tokens.values().map(|token| token.content.clone()));
         }
         let mut inner = class.pipeline(model, config)?;
         if !class.is_byte_level() {
@@ -173,7 +177,7 @@ fn from_definition(text: String, config: &mut TokenizerConfig, class: Class) -> 
         from_file.with_model(model).with_post_processor(None::<PostProcessorWrapper>);
         from_file
     };
-    if !config.has_decoder {
+    if !config.has_added_tokens_decoder {
         config.added_tokens.extend(file_tokens);
     }
     Ok(Pipeline { id_before_text, ..Pipeline::new(inner) })
@@ -183,13 +187,13 @@ fn from_vocab_and_merges(
     vocab: &InputFile,
     merges: &InputFile,
     config: &mut TokenizerConfig,
-    class: Class,
+    class: TokenizerClass,
 ) -> Result<Pipeline> {
     if !class.is_byte_level() {
         let remedy = format!("set tokenizer_class in {TOKENIZER_CONFIG} to GPT2Tokenizer or Qwen2Tokenizer");
         return Err(damaged(
             &vocab.name,
-            format_args!("does not say how to split a text; {remedy}, or add {DEFINITION}"),
+            format_args!("does not say how to split a text; {remedy}, or add {TOKENIZER_JSON}"),
         ));
     }
     let ids: Vocab = serde_json::from_str(&text_of(vocab)?).map_err(|cause| damaged(&vocab.name, cause))?;
@@ -209,17 +213,21 @@ fn from_vocab_and_merges(
     inner.map(Pipeline::new).map_err(|cause| damaged(&merges.name, cause))
 }
 
-fn from_sentencepiece(bytes: &[u8], config: &mut TokenizerConfig, class: Class) -> tokenizers::Result<Pipeline> {
+fn from_sentencepiece(
+    bytes: &[u8],
+    config: &mut TokenizerConfig,
+    class: TokenizerClass,
+) -> tokenizers::Result<Pipeline> {
     let mut model = sentencepiece::Model::parse(bytes)?;
     let metaspace = class.metaspace(config);
     // A text that spells one of these control pieces gets its id. The others are hidden from every text.
     let mut spelled = HashSet::new();
-    if class == Class::ChatGlm {
-        model.append_controls(&CHATGLM_MARKERS);
+    if class == TokenizerClass::ChatGlm {
+        model.append_control_pieces(&CHATGLM_SPECIAL_TOKENS);
     } else {
         if metaspace.is_some() {
-            config.extra_tokens.extend(model.controls().map(|text| AddedToken::from(text, true)));
-        } else if config.has_decoder {
+            config.extra_tokens.extend(model.control_pieces().map(|text| AddedToken::from(text, true)));
+        } else if config.has_added_tokens_decoder {
             model.rename_pieces(config.added_tokens.iter().map(|(id, token)| (*id as usize, token.content.as_str())));
         }
         spelled.extend(config.added_tokens.values().cloned().chain(config.special_tokens()).map(|token| token.content));
@@ -232,14 +240,14 @@ fn from_sentencepiece(bytes: &[u8], config: &mut TokenizerConfig, class: Class) 
 
     let normalizer = model.normalizer(metaspace.is_none())?;
     let decoder = model.decoder()?;
-    let hidden_tokens = model.hide_controls(|text| spelled.contains(text));
-    let splitters = metaspace.map(Into::into).into_iter().chain(model.splitters()?).collect();
-    let mut vocabulary = model.into_vocabulary()?;
+    let hidden_tokens = model.hide_control_pieces(|text| spelled.contains(text));
+    let pre_tokenizers = metaspace.map(Into::into).into_iter().chain(model.pre_tokenizers()?).collect();
+    let mut vocabulary = model.into_model()?;
     vocabulary.resize_cache(CACHED_WORDS);
     let mut inner = tokenizers::Tokenizer::new(vocabulary);
     inner
         .with_normalizer(Some(normalizer))?
-        .with_pre_tokenizer(Some(Sequence::new(splitters)))
+        .with_pre_tokenizer(Some(Sequence::new(pre_tokenizers)))
         .with_decoder(Some(decoder));
     Ok(Pipeline { hidden_tokens, ..Pipeline::new(inner) })
 }

@@ -23,7 +23,7 @@ const WINDOW: usize = 16 << 10;
 const MARGIN: usize = 1 << 10;
 
 /// Takes the next ids of a text.
-pub(crate) type Sink<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
+pub(crate) type IdSink<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
 
 /// The same with their offsets, and the place in the text from which those count.
 type WindowSink<'a> = &'a mut dyn FnMut(&[u32], &[(usize, usize)], usize) -> Result<()>;
@@ -55,7 +55,7 @@ pub(crate) fn collect(all: &mut Vec<u32>) -> impl FnMut(&[u32]) -> Result<()> {
     }
 }
 
-fn failed(cause: tokenizers::Error) -> Error {
+fn tokenize_error(cause: tokenizers::Error) -> Error {
     crate::bad_dataset(format!("cannot be tokenized: {cause}"))
 }
 
@@ -76,7 +76,7 @@ impl Tokenizer {
             || self.hidden_tokens.iter().any(|(_, own)| *own == id)
     }
 
-    pub(crate) fn without_bos<'a>(&self, text: &'a str) -> &'a str {
+    pub(crate) fn strip_bos<'a>(&self, text: &'a str) -> &'a str {
         self.bos.and_then(|bos| text.strip_prefix(&self.spelling(bos)?)).unwrap_or(text)
     }
 
@@ -100,8 +100,8 @@ impl Tokenizer {
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         let hidden = |id: &u32| self.hidden_tokens.iter().find(|(_, own)| own == id).map(|(name, _)| name.as_str());
         let run = |ids: &[u32]| match ids.split_last().and_then(|(last, rest)| Some((rest, hidden(last)?))) {
-            Some((rest, name)) => Ok(self.inner.decode(rest, false).map_err(failed)? + name),
-            None => self.inner.decode(ids, false).map_err(failed),
+            Some((rest, name)) => Ok(self.inner.decode(rest, false).map_err(tokenize_error)? + name),
+            None => self.inner.decode(ids, false).map_err(tokenize_error),
         };
         ids.split_inclusive(|id| hidden(id).is_some()).map(run).collect()
     }
@@ -120,15 +120,15 @@ impl Tokenizer {
     }
 
     /// Gives the tokens of `text`, and no special ones of the tokenizer's own.
-    pub(crate) fn encode(&self, text: &str, sink: Sink) -> Result<()> {
+    pub(crate) fn encode(&self, text: &str, sink: IdSink) -> Result<()> {
         if text.len() <= WINDOW {
-            return sink(self.inner.encode_fast(text, false).map_err(failed)?.get_ids());
+            return sink(self.inner.encode_fast(text, false).map_err(tokenize_error)?.get_ids());
         }
         self.encode_in_windows(text, WINDOW, &mut |ids, _, _| sink(ids))
     }
 
     /// The same, one at a time, each with the bytes that it stands for.
-    pub(crate) fn encode_with_places(
+    pub(crate) fn encode_with_offsets(
         &self,
         text: &str,
         sink: &mut dyn FnMut(u32, Range<usize>) -> Result<()>,
@@ -139,7 +139,7 @@ impl Tokenizer {
     }
 
     /// Gives `first` and then `text`, which is then not the beginning and may get no space in front.
-    pub(crate) fn encode_after(&self, first: u32, text: &str, sink: Sink) -> Result<()> {
+    pub(crate) fn encode_after(&self, first: u32, text: &str, sink: IdSink) -> Result<()> {
         match self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&first) {
             Some(spelled) => self.encode(&[&spelled.content, text].concat(), sink),
             None => sink(&[first]).and_then(|()| self.encode(text, sink)),
@@ -151,7 +151,7 @@ impl Tokenizer {
         let mut done = 0;
         loop {
             let end = text.floor_char_boundary(window.saturating_add(start));
-            let encoding = self.inner.encode(&text[start..end], false).map_err(failed)?;
+            let encoding = self.inner.encode(&text[start..end], false).map_err(tokenize_error)?;
             let offsets = encoding.get_offsets();
             // The first token that starts at `at` or later, and where it starts.
             let token_from = |at: usize| {

@@ -20,8 +20,8 @@ const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
-const UNIGRAM: i32 = 1;
-const BYTE_PAIRS: i32 = 2;
+const UNIGRAM_MODEL: i32 = 1;
+const BPE_MODEL: i32 = 2;
 
 /// The fields of `sentencepiece_model.proto` that decide a text's ids.
 #[derive(Message)]
@@ -29,9 +29,9 @@ pub struct Model {
     #[prost(message, repeated, tag = "1")]
     pieces: Vec<Piece>,
     #[prost(message, required, tag = "2")]
-    training: Training,
+    trainer_spec: TrainerSpec,
     #[prost(message, required, tag = "3")]
-    normalization: Normalization,
+    normalizer_spec: NormalizerSpec,
 }
 
 #[derive(Message)]
@@ -51,7 +51,7 @@ impl Piece {
 }
 
 #[derive(Message)]
-struct Training {
+struct TrainerSpec {
     #[prost(int32, optional, tag = "3", default = "1")]
     model_type: Option<i32>,
     #[prost(bool, tag = "24")]
@@ -65,7 +65,7 @@ struct Training {
 }
 
 #[derive(Message)]
-struct Normalization {
+struct NormalizerSpec {
     #[prost(bytes, tag = "2")]
     precompiled_charsmap: Vec<u8>,
     #[prost(bool, optional, tag = "3", default = "true")]
@@ -78,26 +78,26 @@ struct Normalization {
 
 impl Model {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let model = Self::decode(bytes).ok().filter(|model| model.unknown().is_some());
+        let model = Self::decode(bytes).ok().filter(|model| model.unknown_id().is_some());
         let model = model.ok_or("is not a SentencePiece model, or is cut short")?;
-        if model.training.treat_whitespace_as_suffix || !model.normalization.escape_whitespaces() {
+        if model.trainer_spec.treat_whitespace_as_suffix || !model.normalizer_spec.escape_whitespaces() {
             return Err("marks spaces in a way that is not supported".into());
         }
         Ok(model)
     }
 
-    fn unknown(&self) -> Option<usize> {
+    fn unknown_id(&self) -> Option<usize> {
         self.pieces.iter().position(|piece| piece.kind() == UNKNOWN)
     }
 
     /// The texts of BOS and EOS.
     pub fn ends(&self) -> [Option<String>; 2] {
-        [self.training.bos_id(), self.training.eos_id()]
+        [self.trainer_spec.bos_id(), self.trainer_spec.eos_id()]
             .map(|id| Some(self.pieces.get(usize::try_from(id).ok()?)?.text.clone()))
     }
 
     /// The pieces that mark something, and that no text is split into.
-    pub fn controls(&self) -> impl Iterator<Item = &str> {
+    pub fn control_pieces(&self) -> impl Iterator<Item = &str> {
         self.of_kind(CONTROL).chain(self.of_kind(UNKNOWN))
     }
 
@@ -105,7 +105,7 @@ impl Model {
         self.pieces.iter().filter(move |piece| piece.kind() == kind).map(|piece| piece.text.as_str())
     }
 
-    pub fn append_controls(&mut self, texts: &[&str]) {
+    pub fn append_control_pieces(&mut self, texts: &[&str]) {
         self.pieces.extend(texts.iter().map(|text| Piece::control(text)));
     }
 
@@ -120,7 +120,7 @@ impl Model {
     }
 
     /// Keeps any text from being taken for a control piece. Returns their names and ids.
-    pub fn hide_controls(&mut self, except: impl Fn(&str) -> bool) -> Vec<(String, u32)> {
+    pub fn hide_control_pieces(&mut self, except: impl Fn(&str) -> bool) -> Vec<(String, u32)> {
         let hidden = self
             .pieces
             .iter_mut()
@@ -132,7 +132,7 @@ impl Model {
 
     /// Without `prefix`, the pre-tokenizer is left to put a space in front.
     pub fn normalizer(&self, prefix: bool) -> Result<Sequence> {
-        let rules = &self.normalization;
+        let rules = &self.normalizer_spec;
         let mut steps = Vec::<NormalizerWrapper>::new();
         if !rules.precompiled_charsmap.is_empty() {
             let map = Precompiled::from(&rules.precompiled_charsmap)?;
@@ -160,7 +160,7 @@ impl Model {
     }
 
     pub fn decoder(&self) -> Result<decoders::sequence::Sequence> {
-        let prefix = decoders::strip::Strip::new(' ', usize::from(self.normalization.add_dummy_prefix()), 0);
+        let prefix = decoders::strip::Strip::new(' ', usize::from(self.normalizer_spec.add_dummy_prefix()), 0);
         let bytes = decoders::byte_fallback::ByteFallback::new();
         let join = decoders::fuse::Fuse::new();
         Ok(decoders::sequence::Sequence::new(vec![
@@ -172,11 +172,11 @@ impl Model {
     }
 
     /// Keeps user-defined pieces whole, the longest first, and cuts a text that spells the name of a byte.
-    pub fn splitters(&self) -> Result<Vec<PreTokenizerWrapper>> {
+    pub fn pre_tokenizers(&self) -> Result<Vec<PreTokenizerWrapper>> {
         let mut texts: Vec<_> = self.of_kind(USER_DEFINED).collect();
         texts.sort_by_key(|text| std::cmp::Reverse(text.len()));
         let whole = texts.into_iter().map(regex::escape).collect::<Vec<_>>().join("|");
-        let spells_bytes = self.training.byte_fallback && self.training.model_type() == UNIGRAM;
+        let spells_bytes = self.trainer_spec.byte_fallback && self.trainer_spec.model_type() == UNIGRAM_MODEL;
         let byte = if spells_bytes { "<(?=0x[0-9A-F]{2}>)" } else { "" }.to_owned();
         [(whole, SplitDelimiterBehavior::Isolated), (byte, SplitDelimiterBehavior::MergedWithPrevious)]
             .into_iter()
@@ -185,15 +185,15 @@ impl Model {
             .collect()
     }
 
-    pub fn into_vocabulary(self) -> Result<ModelWrapper> {
-        let unknown = self.unknown().unwrap_or_default();
-        let byte_fallback = self.training.byte_fallback;
-        match self.training.model_type() {
-            UNIGRAM => {
+    pub fn into_model(self) -> Result<ModelWrapper> {
+        let unknown = self.unknown_id().unwrap_or_default();
+        let byte_fallback = self.trainer_spec.byte_fallback;
+        match self.trainer_spec.model_type() {
+            UNIGRAM_MODEL => {
                 let scored = self.pieces.into_iter().map(|piece| (piece.text, f64::from(piece.score)));
                 Ok(Unigram::from(scored.collect(), Some(unknown), byte_fallback)?.into())
             }
-            BYTE_PAIRS => {
+            BPE_MODEL => {
                 let vocabulary = self.pieces.iter().zip(0..).map(|(piece, id)| (piece.text.clone(), id));
                 let built = BPE::builder()
                     .vocab_and_merges(vocabulary.collect::<tokenizers::models::bpe::Vocab>(), self.merges())

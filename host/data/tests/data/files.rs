@@ -6,14 +6,14 @@ use fthost_types::{ErrorCode, Result};
 use rand_mt::Mt;
 use serde_json::{Value, json};
 
-use crate::parity::with_own_template;
+use crate::parity::model_with_own_template;
 use crate::{fixtures, tokenize};
 
 const CLEAN: &str = r#"[{"instruction": "Café, \"now\"?", "output": "Yes.\nNo."}, {"instruction": "Add", "input": "2", "output": "42"}]"#;
 const TABLE: &str = "instruction,input,output\n\"Café, \"\"now\"\"?\",,\"Yes.\nNo.\"\nAdd,2,42\n";
 
 fn read_with(name: &str, contents: impl AsRef<[u8]>, mut config: Value) -> Result<Value> {
-    let folder = with_own_template(config["own"].as_str().unwrap_or("{{ messages }}"));
+    let folder = model_with_own_template(config["own"].as_str().unwrap_or("{{ messages }}"));
     fs::write(folder.path().join(name), contents).unwrap();
     if config.as_object_mut().unwrap().remove("own").is_none() {
         config.as_object_mut().unwrap().entry("template").or_insert(json!("mistral"));

@@ -33,7 +33,7 @@ fn datasets(tokenizer: &Path, model_type: &str, mut config: Value) -> Result<(Da
 }
 
 /// As LLaMA-Factory shows them.
-fn shown(stored: &TokenFile, with_parts: bool) -> Value {
+fn rows_as_json(stored: &TokenFile, with_parts: bool) -> Value {
     let show = |index| {
         let example = stored.read(stored.row(index).unwrap()).unwrap();
         let labels: Vec<_> = example.labels.iter().map(|label| label.map_or(-100, i64::from)).collect();
@@ -47,5 +47,5 @@ fn shown(stored: &TokenFile, with_parts: bool) -> Value {
 }
 
 fn tokenize(tokenizer: &Path, config: Value) -> Result<(Value, Vec<String>)> {
-    datasets(tokenizer, "llama", config).map(|(found, notices)| (shown(&found.train, false), notices))
+    datasets(tokenizer, "llama", config).map(|(found, notices)| (rows_as_json(&found.train, false), notices))
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use fthost_types::Result;
 use serde_json::{Value, json};
 
-use crate::parity::with_own_template;
+use crate::parity::model_with_own_template;
 use crate::tokenize;
 use crate::tokenizers::load;
 
@@ -24,13 +24,13 @@ const SYSTEM_IN_LAST: &str = "{% for m in messages if m.role != 'system' %}{% if
                               {{ m.content }}[/INST]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}";
 
 /// Reads messages from lines such as `user: Hi`.
-fn said(lines: &[&str]) -> Vec<Value> {
+fn messages_from_lines(lines: &[&str]) -> Vec<Value> {
     let message = |line: &&str| line.split_once(": ").map(|(role, text)| json!({ "role": role, "content": text }));
     lines.iter().map(|line| message(line).unwrap_or_else(|| serde_json::from_str(line).unwrap())).collect()
 }
 
 /// Returns the text of the first row that is kept, with its trained parts in ⟦ ⟧, and the notices.
-fn trained_in(model: &Path, rows: &[Value], mut config: Value) -> Result<(String, Vec<String>)> {
+fn trained_text_in(model: &Path, rows: &[Value], mut config: Value) -> Result<(String, Vec<String>)> {
     fs::write(model.join("rows.json"), json!(rows).to_string()).unwrap();
     config["dataset"] = json!(model.join("rows.json"));
     let (found, notices) = tokenize(model, config)?;
@@ -46,13 +46,13 @@ fn trained_in(model: &Path, rows: &[Value], mut config: Value) -> Result<(String
 }
 
 fn trained(template: &str, row: Value, config: Value) -> (String, Vec<String>) {
-    trained_in(with_own_template(template).path(), &[row], config).unwrap()
+    trained_text_in(model_with_own_template(template).path(), &[row], config).unwrap()
 }
 
 /// Checks a chat's text, and that there is one notice for each of `causes`.
 #[track_caller]
 fn check(template: &str, messages: &[&str], config: Value, expected: &str, causes: &[&str]) {
-    let (text, notices) = trained(template, json!({ "messages": said(messages) }), config);
+    let (text, notices) = trained(template, json!({ "messages": messages_from_lines(messages) }), config);
     assert_eq!(text, expected);
     assert_eq!(notices.len(), causes.len(), "{notices:?}");
     assert!(notices.iter().zip(causes).all(|(notice, cause)| notice.contains(cause)), "{notices:?}");
@@ -102,7 +102,7 @@ fn reasoning_that_is_left_out_is_counted_and_can_be_kept() {
         (json!({ "template": "qwen3", "enable_thinking": false }), "enable_thinking is false"),
         (json!({ "template": "qwen3", "mask_history": true }), "reasoning of earlier replies"),
     ] {
-        let (_, notices) = trained(PLAIN, json!({ "messages": said(&chat) }), config);
+        let (_, notices) = trained(PLAIN, json!({ "messages": messages_from_lines(&chat) }), config);
         assert!(notices.len() == 1 && notices[0].contains(cause), "{notices:?}");
     }
 }
@@ -134,7 +134,7 @@ fn what_a_template_has_no_place_for_is_counted() {
     check(&with_mood, &[question, "assistant: A"], json!({}), "<user>calmuserQ</s><assistant>⟦A</s>⟧", &["\"train\""]);
 
     let call = r#"{"role":"assistant","content":"Wait","tool_calls":[{"function":{"name":"look","arguments":{}}}]}"#;
-    let messages = said(&["system: S", "user: Q", call, "tool: T", "assistant: A"]);
+    let messages = messages_from_lines(&["system: S", "user: Q", call, "tool: T", "assistant: A"]);
     let row = json!({ "messages": messages, "tools": [{ "name": "look" }], "system": "Other", "reasoning": "Hm" });
     let (text, notices) = trained(PLAIN, row, json!({}));
     assert_eq!(text, "<system>S</s><user>Q</s><assistant>Wait</s><tool>T</s><assistant>⟦A</s>⟧");
@@ -163,9 +163,10 @@ fn a_models_own_template_takes_messages_in_any_order_that_it_allows() {
 
     let strict =
         format!("{{% if messages[0].role != 'user' %}}{{{{ raise_exception('User first.') }}}}{{% endif %}}{PLAIN}");
-    let rows = [&["assistant: A"][..], &["user: Q", "assistant: A"]].map(|chat| json!({ "messages": said(chat) }));
+    let rows = [&["assistant: A"][..], &["user: Q", "assistant: A"]]
+        .map(|chat| json!({ "messages": messages_from_lines(chat) }));
     for (config, cause) in [(json!({}), "User first."), (json!({ "template": "chatml" }), "out of turn")] {
-        let (_, notices) = trained_in(with_own_template(&strict).path(), &rows, config).unwrap();
+        let (_, notices) = trained_text_in(model_with_own_template(&strict).path(), &rows, config).unwrap();
         assert!(
             notices.len() == 1 && notices[0].contains("dropped 1 of 2") && notices[0].contains(cause),
             "{notices:?}"
@@ -219,8 +220,8 @@ fn every_usual_key_masks_a_reply() {
 
 #[test]
 fn a_prompt_and_a_completion_of_messages_are_one_chat_in_which_the_completion_is_trained() {
-    let prompt = json!(said(&["system: S", "user: Q", "assistant: A", "user: R"]));
-    let completion = json!(said(&["assistant: B"]));
+    let prompt = json!(messages_from_lines(&["system: S", "user: Q", "assistant: A", "user: R"]));
+    let completion = json!(messages_from_lines(&["assistant: B"]));
     for row in [
         json!({ "prompt": prompt, "completion": completion }),
         json!({ "prompt": prompt, "completion": "B" }),
@@ -237,17 +238,17 @@ fn a_chat_with_tools_gets_the_tool_use_template_and_pythons_json() {
         "{{% for t in tools %}}{{{{ t | tojson(sort_keys=true, separators=(',', ':'), ensure_ascii=true) }}}}\
          {{{{ t.step }}}}{{% endfor %}}{PLAIN}"
     );
-    let listed = with_own_template(PLAIN);
+    let listed = model_with_own_template(PLAIN);
     let templates = json!([{ "name": "default", "template": PLAIN }, { "name": "tool_use", "template": tool_use }]);
     fs::write(listed.path().join("tokenizer_config.json"), json!({ "chat_template": templates }).to_string()).unwrap();
-    let in_files = with_own_template("{{ raise_exception('The files come first.') }}");
+    let in_files = model_with_own_template("{{ raise_exception('The files come first.') }}");
     fs::write(in_files.path().join("chat_template.jinja"), PLAIN).unwrap();
     fs::create_dir(in_files.path().join("additional_chat_templates")).unwrap();
     fs::write(in_files.path().join("additional_chat_templates/tool_use.jinja"), &tool_use).unwrap();
 
-    let messages = said(&["user: Q", "assistant: A"]);
+    let messages = messages_from_lines(&["user: Q", "assistant: A"]);
     for model in [listed, in_files] {
-        let text = |row: Value| trained_in(model.path(), &[row], json!({})).unwrap().0;
+        let text = |row: Value| trained_text_in(model.path(), &[row], json!({})).unwrap().0;
         assert_eq!(text(json!({ "messages": messages })), "<user>Q</s><assistant>⟦A</s>⟧");
         let with_tools = json!({ "messages": messages, "tools": r#"[{"step": 0.00001, "name": "é"}]"# });
         assert_eq!(text(with_tools), r#"{"name":"\u00e9","step":1e-05}1e-05<user>Q</s><assistant>⟦A</s>⟧"#);
@@ -256,10 +257,10 @@ fn a_chat_with_tools_gets_the_tool_use_template_and_pythons_json() {
 
 #[test]
 fn falling_back_to_the_empty_template_is_reported() {
-    let model = with_own_template(PLAIN);
+    let model = model_with_own_template(PLAIN);
     fs::write(model.path().join("tokenizer_config.json"), "{}").unwrap();
     let rows = [json!({ "prompt": "Q", "completion": "A" })];
-    let (text, notices) = trained_in(model.path(), &rows, json!({})).unwrap();
+    let (text, notices) = trained_text_in(model.path(), &rows, json!({})).unwrap();
     assert!(text == "Q⟦A⟧" && notices.len() == 1 && notices[0].contains("`template: empty`"), "{text} {notices:?}");
-    assert_eq!(trained_in(model.path(), &rows, json!({ "template": "empty" })).unwrap().1, [""; 0]);
+    assert_eq!(trained_text_in(model.path(), &rows, json!({ "template": "empty" })).unwrap().1, [""; 0]);
 }

@@ -8,12 +8,12 @@ use fthost_types::{Grants, Split, WeightedExample};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{datasets, fixtures, shown, tokenize};
+use crate::{datasets, fixtures, rows_as_json, tokenize};
 
 #[test]
 fn every_template_gives_llamafactorys_ids_and_labels() {
     let folder = fixtures().join("templates");
-    let cases = lines("expected.jsonl");
+    let cases = fixture_cases("expected.jsonl");
     assert_eq!(cases.len(), 86);
     for case in cases {
         let mut config = case["settings"].clone();
@@ -24,13 +24,13 @@ fn every_template_gives_llamafactorys_ids_and_labels() {
     }
 }
 
-pub fn lines(name: &str) -> Vec<Value> {
+pub fn fixture_cases(name: &str) -> Vec<Value> {
     let text = fs::read_to_string(fixtures().join("templates").join(name)).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// The usual tokenizer, with a chat template of its own.
-pub fn with_own_template(source: &str) -> tempfile::TempDir {
+pub fn model_with_own_template(source: &str) -> tempfile::TempDir {
     let copy = tempfile::tempdir().unwrap();
     fs::copy(fixtures().join("templates/bytelevel/tokenizer.json"), copy.path().join("tokenizer.json")).unwrap();
     let keys =
@@ -42,8 +42,8 @@ pub fn with_own_template(source: &str) -> tempfile::TempDir {
 #[test]
 fn conversations_give_llamafactorys_tokens_or_those_of_the_models_own_template() {
     let folder = fixtures().join("templates");
-    let cases = lines("conversations.jsonl");
-    let own = with_own_template(&fs::read_to_string(folder.join("own/thinking.jinja")).unwrap());
+    let cases = fixture_cases("conversations.jsonl");
+    let own = model_with_own_template(&fs::read_to_string(folder.join("own/thinking.jinja")).unwrap());
     assert_eq!(cases.len(), 19);
     for case in cases {
         let mut config = case["settings"].clone();
@@ -60,7 +60,7 @@ fn every_kind_of_file_gives_the_same_conversations_with_no_entry() {
         let config = json!({ "template": "qwen3", "dataset": folder.join("conversations").join(name) });
         assert_eq!(
             tokenize(&folder.join("bytelevel"), config).unwrap().0,
-            lines("conversations.jsonl")[0]["examples"],
+            fixture_cases("conversations.jsonl")[0]["examples"],
             "{name}"
         );
     }
@@ -69,7 +69,7 @@ fn every_kind_of_file_gives_the_same_conversations_with_no_entry() {
 #[test]
 fn held_out_and_packed_rows_are_llamafactorys() {
     let folder = fixtures().join("templates");
-    let cases = lines("datasets.jsonl");
+    let cases = fixture_cases("datasets.jsonl");
     assert_eq!(cases.len(), 15);
     for case in cases {
         let copy = tempfile::tempdir().unwrap();
@@ -87,7 +87,7 @@ fn held_out_and_packed_rows_are_llamafactorys() {
         config["dataset_dir"] = json!(folder);
         let (found, _) = datasets(copy.path(), "llama", config).unwrap();
         assert_eq!(
-            json!([shown(&found.train, true), shown(&found.eval, true)]),
+            json!([rows_as_json(&found.train, true), rows_as_json(&found.eval, true)]),
             case["splits"],
             "{}",
             case["settings"]
@@ -101,13 +101,13 @@ fn ids(name: &str, model_type: &str, rows: Vec<Value>, mut config: Value) -> Vec
     fs::write(&file, json!(rows).to_string()).unwrap();
     config["dataset"] = json!(file.path());
     let (found, _) = datasets(&fixtures().join("templates").join(name), model_type, config).unwrap();
-    shown(&found.train, false).as_array().unwrap().iter().map(|row| row["input_ids"].clone()).collect()
+    rows_as_json(&found.train, false).as_array().unwrap().iter().map(|row| row["input_ids"].clone()).collect()
 }
 
 #[test]
 fn sentencepiece_models_give_the_ids_of_the_sentencepiece_package() {
     for (name, model_type) in [("spm-bpe", "chatglm"), ("spm-unigram", "llama")] {
-        let cases = lines(&format!("{name}/expected.jsonl"));
+        let cases = fixture_cases(&format!("{name}/expected.jsonl"));
         let found = ids(
             name,
             model_type,
@@ -128,7 +128,7 @@ fn sentencepiece_models_give_the_ids_of_the_sentencepiece_package() {
 
 #[test]
 fn chatglm3s_markers_follow_its_vocabulary() {
-    let cases = lines("spm-bpe/expected.jsonl");
+    let cases = fixture_cases("spm-bpe/expected.jsonl");
     let [newline, question, answer] = [2, 3, 4].map(|at| cases[at]["ids"].as_array().unwrap().clone());
     let row = json!({ "instruction": cases[3]["text"], "output": cases[4]["text"] });
     let [gmask, sop, user, assistant, eos] = [421, 423, 426, 427, 2].map(|id| vec![json!(id)]);
@@ -178,14 +178,14 @@ fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
     let scratch = tempfile::tempdir().unwrap();
     let text = fs::read_to_string(folder.join("chats.jsonl")).unwrap();
     let chat = text.lines().next().unwrap();
-    let cases = lines("chats.jsonl");
+    let cases = fixture_cases("chats.jsonl");
     let columns = json!({ "prompt": "instruction", "chosen": "chosen", "rejected": "rejected" });
     let catalog = json!({ "pair": { "file_name": "pair.json", "ranking": true, "columns": columns } });
     fs::write(scratch.path().join("dataset_info.json"), catalog.to_string()).unwrap();
     fs::write(scratch.path().join("pair.json"), cases[1].to_string()).unwrap();
 
     let tokenizer = Rc::new(Tokenizer::load(&files.folder(&folder.join("bytelevel")).unwrap(), "llama").unwrap());
-    let shown = |example: WeightedExample| json!({ "tokens": example.tokens, "trained": example.weights.iter().sum::<f32>() as u64 });
+    let rows_as_json = |example: WeightedExample| json!({ "tokens": example.tokens, "trained": example.weights.iter().sum::<f32>() as u64 });
     assert_eq!(cases.len(), 13);
     for case in &cases[2..] {
         let [long, short] = [4096, 40].map(|cutoff_len| {
@@ -202,13 +202,13 @@ fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
             tokenizer.decode(&found.tokens),
             tokenizer.decode(&Vec::<u32>::deserialize(&expected["tokens"]).unwrap())
         );
-        assert_eq!(shown(found), *expected, "{}", case["template"]);
+        assert_eq!(rows_as_json(found), *expected, "{}", case["template"]);
         let row = Examples::open(&files, &short, Ok(&encoder(&short)), &crate::no_hub, drop)
             .unwrap()
             .get(Split::Train, 0, &encoder(&short))
             .unwrap();
         assert_eq!(
-            json!([shown(row.example), shown(row.details.rejected.unwrap())]),
+            json!([rows_as_json(row.example), rows_as_json(row.details.rejected.unwrap())]),
             case["pair"],
             "{}",
             case["template"]

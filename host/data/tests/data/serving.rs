@@ -8,7 +8,7 @@ use fthost_data::{DEFAULT_TEMPLATE, Encoder, Runtime};
 use serde_json::{Value, json};
 
 use crate::fixtures;
-use crate::parity::{lines, with_own_template};
+use crate::parity::{fixture_cases, model_with_own_template};
 use crate::tokenizers::load;
 
 fn encoder(folder: &std::path::Path, mut config: Value) -> Encoder {
@@ -32,7 +32,7 @@ fn prompts() -> Vec<Value> {
     let message = |role, text| json!({ "role": role, "content": text });
     let history =
         [message("user", "Hot?"), message("assistant", "<think>\nHm\n</think>\n\nYes."), message("user", "Why?")];
-    let mut with_tools = lines("chats.jsonl").swap_remove(0);
+    let mut with_tools = fixture_cases("chats.jsonl").swap_remove(0);
     *with_tools["messages"].as_array_mut().unwrap().last_mut().unwrap() = message("tool", "7:20");
     vec![
         json!({ "messages": [message("user", "Hot?")] }),
@@ -44,7 +44,7 @@ fn prompts() -> Vec<Value> {
 
 #[test]
 fn every_named_template_is_served_with_the_prompts_that_it_trains() {
-    let mut cases = lines("expected.jsonl");
+    let mut cases = fixture_cases("expected.jsonl");
     cases.retain(|case| case["settings"]["template"] != "empty");
     assert!(cases.len() > 70);
     for case in cases {
@@ -73,13 +73,13 @@ fn every_named_template_is_served_with_the_prompts_that_it_trains() {
 fn a_models_own_template_is_kept_only_if_it_writes_what_was_trained() {
     let thinks_first = "{{ bos_token }}{% for m in messages %}{{ '<｜User｜>' + m.content if m.role == 'user' else \
                         '<｜Assistant｜>' + m.content + eos_token }}{% endfor %}{{ '<｜Assistant｜><think>' if add_generation_prompt }}";
-    let model = with_own_template(thinks_first);
+    let model = model_with_own_template(thinks_first);
     let trained = encoder(model.path(), json!({ "template": "deepseek3" }));
     let ids = server(&trained, model.path()).encode_chat(&prompts()[0].to_string()).unwrap().example.tokens;
     assert_eq!(trained.tokenizer().decode(&ids).unwrap(), "<s><｜User｜>Hot?<｜Assistant｜>");
 
     let alike = trained.served_chat_templates(Runtime::Transformers)[DEFAULT_TEMPLATE].clone() + "{# Its own. #}";
-    let model = with_own_template(&alike);
+    let model = model_with_own_template(&alike);
     let served = |config| encoder(model.path(), config).served_chat_templates(Runtime::Transformers);
     assert_eq!(served(json!({ "template": "deepseek3" }))[DEFAULT_TEMPLATE], alike);
     assert!(served(json!({ "template": "deepseek3", "default_system": "S" }))[DEFAULT_TEMPLATE].ends_with(&alike));
@@ -93,13 +93,13 @@ fn a_models_own_template_is_served_with_the_settings_of_training_until_they_are_
     let prompt = |encoder: &Encoder, chat: &Value| {
         encoder.tokenizer().decode(&encoder.encode_chat(&chat.to_string()).unwrap().example.tokens).unwrap()
     };
-    let model = with_own_template(own);
+    let model = model_with_own_template(own);
     let trained = encoder(model.path(), json!({ "default_system": "Say \"%}\"\n", "enable_thinking": false }));
     let served = server(&trained, model.path());
     assert_eq!(prompt(&served, &prompts()[0]), "<system>Say \"%}\"\n</s><user>Hot?</s><assistant>()");
     assert_eq!(prompt(&served, &prompts()[1]), "<system>Be brief.</s><user>Hot?</s><assistant>()");
 
-    let saved = with_own_template(&served.tokenizer().chat_templates[DEFAULT_TEMPLATE]);
+    let saved = model_with_own_template(&served.tokenizer().chat_templates[DEFAULT_TEMPLATE]);
     let retrained = encoder(saved.path(), json!({ "default_system": "", "enable_thinking": true }));
     for encoder in [&retrained, &server(&retrained, saved.path())] {
         assert_eq!(prompt(encoder, &prompts()[0]), "<user>Hot?</s><assistant>");

@@ -9,7 +9,7 @@ use fthost_types::{Grants, Result};
 use serde_json::{Value, json};
 
 use crate::fixtures;
-use crate::parity::lines;
+use crate::parity::fixture_cases;
 
 pub fn load(folder: &Path, model_type: &str) -> Result<Tokenizer> {
     Tokenizer::load(&Files::new(Grants::Everything).folder(folder)?, model_type)
@@ -34,7 +34,7 @@ fn write_vocabulary(name: &str, folder: &Path) {
 
 #[test]
 fn tokens_get_the_ids_of_transformers_wherever_they_are_declared() {
-    let cases = lines("tokenizers.jsonl");
+    let cases = fixture_cases("tokenizers.jsonl");
     let text = cases[0]["text"].as_str().unwrap();
     assert_eq!(cases.len(), 52);
     let mut wrong = Vec::new();

@@ -14,7 +14,7 @@ use parquet::file::metadata::{FooterTail, KeyValue, ParquetMetaDataReader};
 use parquet::schema::types::SchemaDescPtr;
 use thrift::protocol::TType;
 
-use super::compact::{Decoder, decode_range};
+use super::thrift_compact::{Decoder, decode_range};
 use crate::formats::{damaged, read_metadata, unreadable};
 use crate::record::MAX_COLUMNS;
 

@@ -1,10 +1,10 @@
 //! Parquet files, read in memory that is bounded by their largest pages, and not by their numbers of rows or row groups.
 
-mod compact;
 mod footer;
 mod levels;
 mod page_headers;
 mod row_meter;
+mod thrift_compact;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -23,22 +23,22 @@ use self::footer::{Footer, RowGroup};
 use self::page_headers::ReadPlan;
 use self::row_meter::RowMeter;
 use super::record_batch::push_rows;
-use super::{Rows, USUAL_BLOCK, damaged, unreadable};
+use super::{BLOCK_ALLOWANCE, RowSink, damaged, unreadable};
 
-/// Raises `peak` to the most memory that [`read`] holds at once, if that is above [`USUAL_BLOCK`]. On a damaged file,
+/// Raises `peak` to the most memory that [`read`] holds at once, if that is above [`BLOCK_ALLOWANCE`]. On a damaged file,
 /// `peak` covers what is read before the same error.
 pub fn peak_bytes(input: &InputFile, peak: &mut Bytes) -> Result<()> {
     let footer = Footer::open(input)?;
     footer.each_row_group(|group| {
         // Each page header costs a read, which is spared where the whole row group could not raise the plan.
-        if ReadPlan::ceiling(&footer.schema, &group) > USUAL_BLOCK.max(*peak) {
+        if ReadPlan::upper_bound(&footer.schema, &group) > BLOCK_ALLOWANCE.max(*peak) {
             *peak = ReadPlan::of(input, &footer.schema, &group)?.peak.max(*peak);
         }
         Ok(true)
     })
 }
 
-pub fn read(input: &InputFile, is_known: &dyn Fn(&str) -> bool, rows: &mut Rows) -> Result<()> {
+pub fn read(input: &InputFile, is_known_column: &dyn Fn(&str) -> bool, rows: &mut RowSink) -> Result<()> {
     let footer = Footer::open(input)?;
     let fields = arrow_fields(&footer)?;
     let file = Arc::new(input.file.try_clone().map_err(unreadable)?);
@@ -53,9 +53,9 @@ pub fn read(input: &InputFile, is_known: &dyn Fn(&str) -> bool, rows: &mut Rows)
         while rows_read < group.rows {
             meter.begin_row()?;
             let batch = batches.next().ok_or_else(|| damaged("a row group has fewer rows than its footer says"))?;
-            let batch = batch.map_err(|cause| meter.take_refusal().unwrap_or_else(|| damaged(cause)))?;
+            let batch = batch.map_err(|cause| meter.take_error().unwrap_or_else(|| damaged(cause)))?;
             rows_read += batch.num_rows() as u64;
-            if !push_rows(batch, is_known, rows)? {
+            if !push_rows(batch, is_known_column, rows)? {
                 return Ok(false);
             }
         }

@@ -8,8 +8,8 @@ use fthost_types::{Bytes, Result};
 use parquet::basic::{Compression, Type};
 use parquet::schema::types::{ColumnDescriptor, SchemaDescriptor};
 
-use super::compact::{Decoder, decode_range};
 use super::footer::{ColumnChunk, RowGroup};
+use super::thrift_compact::{Decoder, decode_range};
 use crate::formats::damaged;
 
 /// Decoding more rows at once than this is no faster.
@@ -53,7 +53,7 @@ impl ReadPlan {
     }
 
     /// An upper bound on the `peak` of a row group that needs only the footer. It is close for small groups.
-    pub fn ceiling(schema: &SchemaDescriptor, group: &RowGroup) -> Bytes {
+    pub fn upper_bound(schema: &SchemaDescriptor, group: &RowGroup) -> Bytes {
         let column_bytes = |(column, chunk): (&_, &ColumnChunk)| {
             // A dictionary of empty strings takes five times its size, and decompressing it takes three more.
             let pages =

@@ -18,7 +18,7 @@ use parquet::schema::types::{ColumnDescPtr, ColumnDescriptor, ColumnPath, Type};
 use super::levels::{Levels, Sections};
 use super::page_headers::value_width;
 use crate::MAX_ROW;
-use crate::formats::{damaged, too_long};
+use crate::formats::{damaged, row_too_long};
 
 /// The most that the lists of one row may take as arrays. That is a million numbers, and fits in the row allowance.
 const MAX_DECODED_LISTS: Bytes = Bytes::mib(12);
@@ -32,7 +32,7 @@ struct MeterState {
     columns: Vec<ColumnCursor>,
     row: RowSize,
     /// Why a page was withheld. The parquet crate would pass on only the text of an error.
-    refusal: Option<Error>,
+    pending_error: Option<Error>,
 }
 
 impl RowMeter {
@@ -59,8 +59,8 @@ impl RowMeter {
         Ok(())
     }
 
-    pub fn take_refusal(&self) -> Option<Error> {
-        self.state().refusal.take()
+    pub fn take_error(&self) -> Option<Error> {
+        self.state().pending_error.take()
     }
 }
 
@@ -77,7 +77,7 @@ impl RowSize {
         self.arrays += arrays;
         self.text += text;
         if self.text > MAX_ROW {
-            return Err(too_long());
+            return Err(row_too_long());
         }
         if self.arrays > MAX_DECODED_LISTS {
             let found = format!("has lists that take more than the limit of {MAX_DECODED_LISTS} for one row");
@@ -190,9 +190,9 @@ struct MeteredPages {
 
 impl PageReader for MeteredPages {
     fn get_next_page(&mut self) -> ParquetResult<Option<Page>> {
-        let MeterState { columns, row, refusal } = &mut *self.meter.state();
+        let MeterState { columns, row, pending_error } = &mut *self.meter.state();
         let cursor = &mut columns[self.index];
-        let mut refuse = |error: Error| ParquetError::General(refusal.insert(error).to_string());
+        let mut refuse = |error: Error| ParquetError::General(pending_error.insert(error).to_string());
         row.add(Bytes::ZERO, std::mem::take(&mut cursor.spanned_text)).map_err(&mut refuse)?;
         let page = self.pages.get_next_page()?;
         if let Some(page) = page.as_ref().filter(|page| page.is_data_page()) {

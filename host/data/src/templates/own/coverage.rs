@@ -6,14 +6,14 @@
 
 use std::collections::HashSet;
 
-use super::locate::{MARK, Transcript};
+use super::locate::{SENTINEL, Transcript};
 use crate::message::{Message, Role};
 use crate::omission::{Omission, Omissions};
 use crate::record::{self, kind};
 
 /// Whether `text` holds the first and the last line of `field`, as they are or inside a JSON string. A template may
 /// trim a field or indent its lines, so the whole of it is not looked for.
-pub fn holds(text: &str, field: &str) -> bool {
+pub fn contains_field(text: &str, field: &str) -> bool {
     let mut lines = field.lines().map(str::trim).filter(|line| !line.is_empty());
     [lines.next(), lines.next_back()].into_iter().flatten().all(|line| {
         let quoted = || serde_json::Value::from(line).to_string();
@@ -38,19 +38,19 @@ pub struct Coverage {
 
 /// Hands out the marks, and remembers which field has which.
 #[derive(Default)]
-struct MarkedFields {
+struct Sentinels {
     fields: Vec<(usize, Field)>,
 }
 
-impl MarkedFields {
+impl Sentinels {
     fn mark(&mut self, text: &mut String, index: usize, field: Field) {
-        *text += &format!("{MARK}{}J", self.fields.len());
+        *text += &format!("{SENTINEL}{}J", self.fields.len());
         self.fields.push((index, field));
     }
 
     fn marked_copy(&mut self, index: usize, message: &Message) -> Message {
         let mut copy = message.clone();
-        if !message.thought_and_answer().1.trim().is_empty() {
+        if !message.reasoning_and_answer().1.trim().is_empty() {
             self.mark(&mut copy.text, index, Field::Text);
         }
         // The name in a tool's result repeats that of the call, and a template may look one up by the other.
@@ -75,11 +75,11 @@ impl Coverage {
     /// Finds what is written for the first `count` messages. If the template refuses the marks, only the fields' own
     /// texts are looked for.
     pub fn of(transcript: &Transcript, count: usize, add_generation_prompt: bool) -> Self {
-        let mut marked_fields = MarkedFields::default();
+        let mut sentinels = Sentinels::default();
         let marked = transcript.messages[..count]
             .iter()
             .enumerate()
-            .map(|(index, message)| transcript.template.value(&marked_fields.marked_copy(index, message)));
+            .map(|(index, message)| transcript.template.value(&sentinels.marked_copy(index, message)));
         let marked = marked.collect::<Result<Vec<_>, _>>();
         let jinja = &transcript.template.jinja;
         let Ok(text) =
@@ -87,9 +87,9 @@ impl Coverage {
         else {
             return Self { unwritten: HashSet::new() };
         };
-        let numbers = text.split(MARK).skip(1).filter_map(|rest| rest.split_once('J')?.0.parse().ok());
+        let numbers = text.split(SENTINEL).skip(1).filter_map(|rest| rest.split_once('J')?.0.parse().ok());
         let written: HashSet<usize> = numbers.collect();
-        let unwritten = marked_fields.fields.into_iter().enumerate().filter(|(number, _)| !written.contains(number));
+        let unwritten = sentinels.fields.into_iter().enumerate().filter(|(number, _)| !written.contains(number));
         Self { unwritten: unwritten.map(|(_, field)| field).collect() }
     }
 
@@ -100,11 +100,11 @@ impl Coverage {
     }
 
     fn writes(&self, index: usize, field: Field, text: &str, own_text: &str) -> bool {
-        !self.unwritten.contains(&(index, field)) && holds(text, own_text)
+        !self.unwritten.contains(&(index, field)) && contains_field(text, own_text)
     }
 
     pub fn writes_text(&self, index: usize, message: &Message, text: &str) -> bool {
-        self.writes(index, Field::Text, text, message.thought_and_answer().1)
+        self.writes(index, Field::Text, text, message.reasoning_and_answer().1)
     }
 
     pub fn writes_calls(&self, index: usize, message: &Message, text: &str) -> bool {

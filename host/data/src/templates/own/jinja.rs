@@ -8,11 +8,11 @@ use minijinja::{Environment, ErrorKind, Value};
 use regex::Regex;
 
 use super::python::{indent, tojson, with_python_floats};
-use crate::message::{Call, Message};
+use crate::message::{Message, ToolCall};
 use crate::templates::tools::dumps;
 use crate::{MAX_ROW, bad_dataset};
 
-pub const NAME: &str = "the model's chat template";
+pub const TEMPLATE_NAME: &str = "the model's chat template";
 /// The most instructions that one rendering may run.
 const FUEL: u64 = 5_000_000;
 
@@ -61,7 +61,7 @@ impl Jinja {
         let mut environment = Environment::new();
         let mut compile = || {
             environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-            environment.add_template_owned(NAME, without_generation_tags(source)?)
+            environment.add_template_owned(TEMPLATE_NAME, without_generation_tags(source)?)
         };
         compile().map_err(|cause| bad_dataset(cause.to_string()))?;
         environment.set_fuel(Some(FUEL));
@@ -85,10 +85,10 @@ impl Jinja {
         let variables = self.variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
         let context = Value::from_pairs(variables.chain(given));
         let mut output = LimitedOutput(Vec::new());
-        let template = self.environment.get_template(NAME);
+        let template = self.environment.get_template(TEMPLATE_NAME);
         template.and_then(|template| template.render_captured_to(context, &mut output).map(drop)).map_err(|cause| {
             let root = std::error::Error::source(&cause).map(|root| format!(": {root}")).unwrap_or_default();
-            bad_dataset(format!("{NAME} failed: {cause}{root}"))
+            bad_dataset(format!("{TEMPLATE_NAME} failed: {cause}{root}"))
         })?;
         String::from_utf8(output.0).map_err(|cause| bad_dataset(cause.to_string()))
     }
@@ -100,7 +100,7 @@ pub fn json_value(json: &str) -> Result<Value> {
     serde_json::from_str(&checked).map(with_python_floats).map_err(|cause| bad_dataset(cause.to_string()))
 }
 
-fn call_value(Call { id, name, arguments }: &Call) -> Result<Value> {
+fn call_value(ToolCall { id, name, arguments }: &ToolCall) -> Result<Value> {
     let function = Value::from_pairs([("name", Value::from(name.as_str())), ("arguments", json_value(arguments)?)]);
     let id = id.as_deref().map(|id| ("id", Value::from(id)));
     Ok(Value::from_pairs(id.into_iter().chain([("type", "function".into()), ("function", function)])))

@@ -6,11 +6,11 @@
 use fthost_types::{Error, Reason, Result};
 
 use super::OwnTemplate;
-use super::coverage::{Coverage, holds};
-use super::jinja::{NAME, json_value};
+use super::coverage::{Coverage, contains_field};
+use super::jinja::{TEMPLATE_NAME, json_value};
 use super::locate::{Rendering, Transcript};
 use crate::chat::Chat;
-use crate::message::{Message, Role, THOUGHT};
+use crate::message::{Message, Role, THINK_TAGS};
 use crate::omission::{Omission, Omissions};
 
 const MAX_TURNS: usize = 512;
@@ -76,14 +76,14 @@ impl OwnTemplate {
         if chat.turns.len() > MAX_TURNS {
             return Err(Error::invalid(
                 Reason::TooLarge,
-                format!("has more than the limit of {MAX_TURNS} turns for {NAME}"),
+                format!("has more than the limit of {MAX_TURNS} turns for {TEMPLATE_NAME}"),
             ));
         }
         let system = [&chat.system, &self.default_system].into_iter().find(|text| !text.is_empty());
         // An empty system message stays, since it keeps some templates from writing a system text of their own.
         let system = match chat.system_message.clone() {
             Some(message) => Some(Message { text: system.cloned().unwrap_or_default(), ..*message }),
-            None => system.map(|text| Message::of(Role::System, text.clone())),
+            None => system.map(|text| Message::new(Role::System, text.clone())),
         };
         let tools = chat.tools.as_deref().map(json_value).transpose().map_err(|error| error.at("tools"))?;
         let transcript = Transcript::new(self, system.iter().chain(chat.messages()).collect(), tools)?;
@@ -119,8 +119,8 @@ impl OwnTemplate {
 
         let mut omissions = Omissions::default();
         for (number, (turn, index)) in turns.iter_mut().zip(&replies).enumerate() {
-            let must_reason = self.preserve_thinking || Some(number) == last_trained;
-            self.restore_reasoning(&transcript, *index, turn, must_reason, &mut omissions)?;
+            let must_keep_reasoning = self.preserve_thinking || Some(number) == last_trained;
+            self.restore_reasoning(&transcript, *index, turn, must_keep_reasoning, &mut omissions)?;
             turn.lacks_calls = !coverage.writes_calls(*index, transcript.messages[*index], &turn.reply);
         }
         if let Some(last) =
@@ -136,8 +136,9 @@ impl OwnTemplate {
             coverage.report(index, message, &text, &mut omissions);
         }
         for (turn, index) in turns.iter().zip(&replies) {
-            let answer = transcript.messages[*index].thought_and_answer().1;
-            if !holds(&turn.reply, answer) && coverage.writes_text(*index, transcript.messages[*index], &text) {
+            let answer = transcript.messages[*index].reasoning_and_answer().1;
+            if !contains_field(&turn.reply, answer) && coverage.writes_text(*index, transcript.messages[*index], &text)
+            {
                 omissions.add(Omission::TextOutsideReply);
             }
         }
@@ -153,22 +154,22 @@ impl OwnTemplate {
         transcript: &Transcript,
         index: usize,
         turn: &mut TurnText,
-        must_reason: bool,
+        must_keep_reasoning: bool,
         omissions: &mut Omissions,
     ) -> Result<()> {
         let message = transcript.messages[index];
-        let (Some(thought), answer) = message.thought_and_answer() else { return Ok(()) };
+        let (Some(thought), answer) = message.reasoning_and_answer() else { return Ok(()) };
         // The answer may repeat the reasoning, so the reply must hold it besides the answer.
         let shows_thought = |reply: &str| {
             let (before, after) = reply.rsplit_once(answer.trim()).unwrap_or((reply, ""));
-            holds(before, thought) || holds(after, thought)
+            contains_field(before, thought) || contains_field(after, thought)
         };
         if shows_thought(&turn.reply) {
             return Ok(());
         } else if !self.trains_reasoning {
             omissions.add(Omission::ReasoningTurnedOff);
             return Ok(());
-        } else if !must_reason {
+        } else if !must_keep_reasoning {
             omissions.add(Omission::EarlierReasoning);
             return Ok(());
         }
@@ -180,10 +181,10 @@ impl OwnTemplate {
         let rendering = shortened.render(index + 1, false)?;
         let start = shortened.reply_start(&rendering, index)?;
         let header = &rendering.text[..start.at];
-        let reply = shortened.through_last_reply(&rendering).get(start.at..).unwrap_or_default();
+        let reply = shortened.up_to_end_of_last_reply(&rendering).get(start.at..).unwrap_or_default();
 
         if shows_thought(reply) {
-            turn.take_reply_as_last(header, reply, &self.only_before_last);
+            turn.take_reply_as_last(header, reply, &self.generation_prompt_tail);
             turn.missing_from_prompt = start.missing_from_prompt;
         } else if !turn.insert_thought(thought, reply) {
             omissions.add(Omission::ReasoningBetweenTags);
@@ -204,10 +205,10 @@ impl TurnText {
     /// before  <assistant><think></think>⟦No.⟧
     /// after   <assistant><think>\n⟦7 times 13.</think>No.⟧
     /// ```
-    fn take_reply_as_last(&mut self, header: &str, reply: &str, only_before_last: &str) {
+    fn take_reply_as_last(&mut self, header: &str, reply: &str, generation_prompt_tail: &str) {
         let prompt = without_closed_thought(&self.prompt);
-        self.prompt = if header.ends_with(only_before_last) && !prompt.ends_with(only_before_last) {
-            [prompt, only_before_last].concat()
+        self.prompt = if header.ends_with(generation_prompt_tail) && !prompt.ends_with(generation_prompt_tail) {
+            [prompt, generation_prompt_tail].concat()
         } else if let Some(tag) = header.rfind(THINK_TAG).filter(|_| opens_thought(header)) {
             [prompt.trim_end().strip_suffix(THINK_TAG).unwrap_or(prompt), &header[tag..]].concat()
         } else {
@@ -233,8 +234,9 @@ impl TurnText {
             self.prompt.truncate(without_closed_thought(&self.prompt).len());
             self.missing_from_prompt = generation_prompt[self.prompt.len()..].to_owned();
         }
-        let [opening, closing] = THOUGHT;
-        self.reply = [if is_opened { "" } else { opening }, thought, closing, without_empty_thought(reply)].concat();
+        let [opening, reply_suffix] = THINK_TAGS;
+        self.reply =
+            [if is_opened { "" } else { opening }, thought, reply_suffix, without_empty_thought(reply)].concat();
         is_opened
     }
 }

@@ -9,13 +9,13 @@ use std::ops::Range;
 use fthost_types::Result;
 use minijinja::Value;
 
-use super::jinja::NAME;
-use super::{OwnTemplate, shared_start};
+use super::jinja::TEMPLATE_NAME;
+use super::{OwnTemplate, common_prefix};
 use crate::bad_dataset;
 use crate::message::{Message, Role};
 
 /// No row is expected to hold this, and no template to treat it specially.
-pub const MARK: &str = "Zq7xJ";
+pub const SENTINEL: &str = "Zq7xJ";
 /// How many bytes from the end of a reply may serve to find that end again.
 const REPLY_END_LEN: usize = 32;
 
@@ -43,9 +43,9 @@ pub struct ReplyStart {
     pub missing_from_prompt: String,
 }
 
-fn cannot_be_told_apart() -> fthost_types::Error {
+fn replies_not_found() -> fthost_types::Error {
     let found = "writes the start of a chat differently as it grows, so its replies cannot be told apart";
-    bad_dataset(format!("{NAME} {found}; name a template with `template`"))
+    bad_dataset(format!("{TEMPLATE_NAME} {found}; name a template with `template`"))
 }
 
 impl<'a> Transcript<'a> {
@@ -83,22 +83,22 @@ impl<'a> Transcript<'a> {
 
     /// Returns where the text of the message at `index` ends.
     fn end_of_text(&self, rendering: &Rendering, index: usize) -> Option<usize> {
-        let marked = self.render_with_text(rendering, index, format!("{}{MARK}", self.messages[index].text))?;
-        let (_, after) = marked.rsplit_once(MARK)?;
+        let marked = self.render_with_text(rendering, index, format!("{}{SENTINEL}", self.messages[index].text))?;
+        let (_, after) = marked.rsplit_once(SENTINEL)?;
         rendering.text.strip_suffix(after).map(str::len)
     }
 
     /// Returns where the text of the message at `index` starts.
     fn start_of_text(&self, rendering: &Rendering, index: usize) -> Option<usize> {
-        let marked = self.render_with_text(rendering, index, format!("{MARK}{}", self.messages[index].text))?;
-        let (before, _) = marked.split_once(MARK)?;
+        let marked = self.render_with_text(rendering, index, format!("{SENTINEL}{}", self.messages[index].text))?;
+        let (before, _) = marked.split_once(SENTINEL)?;
         rendering.text.starts_with(before).then_some(before.len())
     }
 
     /// A reply starts where the generation prompt for it ends, or where the rendering departs from that prompt.
     pub fn reply_start(&self, rendering: &Rendering, index: usize) -> Result<ReplyStart> {
         let prompt = self.render(index, true)?;
-        for missing in ["", &self.template.only_before_last] {
+        for missing in ["", &self.template.generation_prompt_tail] {
             if let Some(kept) = prompt.text.strip_suffix(missing).filter(|kept| rendering.text.starts_with(kept)) {
                 return Ok(ReplyStart { at: kept.len(), missing_from_prompt: missing.to_owned() });
             }
@@ -109,19 +109,19 @@ impl<'a> Transcript<'a> {
         let (in_prompt, in_rendering) = match after_previous(&prompt).zip(after_previous(rendering)) {
             Some(places) => places,
             None if self.messages[..index].iter().all(|message| message.role == Role::System) => (0, 0),
-            None => return Err(cannot_be_told_apart()),
+            None => return Err(replies_not_found()),
         };
         let header = &prompt.text[in_prompt..];
-        let shared = shared_start(header, &rendering.text[in_rendering..]).len();
+        let shared = common_prefix(header, &rendering.text[in_rendering..]).len();
         if shared == 0 && !header.is_empty() {
-            return Err(cannot_be_told_apart());
+            return Err(replies_not_found());
         }
         Ok(ReplyStart { at: in_rendering + shared, missing_from_prompt: header[shared..].to_owned() })
     }
 
     /// Returns the text of a rendering that ends with a reply, up to the end of that reply.
-    pub fn through_last_reply<'r>(&self, rendering: &'r Rendering) -> &'r str {
-        rendering.text.strip_suffix(&self.template.after_every_chat).unwrap_or(&rendering.text)
+    pub fn up_to_end_of_last_reply<'r>(&self, rendering: &'r Rendering) -> &'r str {
+        rendering.text.strip_suffix(&self.template.chat_suffix).unwrap_or(&rendering.text)
     }
 
     /// Whether a later system message has been written into what was taken for the reply at `index`. A template that
@@ -133,10 +133,10 @@ impl<'a> Transcript<'a> {
 
     fn reply_end(&self, rendering: &Rendering, index: usize, start: usize) -> Result<usize> {
         if index + 1 == rendering.count && !rendering.has_generation_prompt {
-            return Ok(self.through_last_reply(rendering).len().max(start));
+            return Ok(self.up_to_end_of_last_reply(rendering).len().max(start));
         }
         let as_last = self.render(index + 1, false)?;
-        let as_last = self.through_last_reply(&as_last);
+        let as_last = self.up_to_end_of_last_reply(&as_last);
         if rendering.text.starts_with(as_last) && as_last.len() >= start {
             return Ok(as_last.len());
         }
@@ -144,17 +144,18 @@ impl<'a> Transcript<'a> {
         // The reply is written differently once it is no longer the last. It still ends as replies do, or as it did.
         let own_end = &as_last[as_last.ceil_char_boundary(as_last.len().saturating_sub(REPLY_END_LEN))..];
         let own_ends = own_end.char_indices().map(|(at, _)| &own_end[at..]).filter(|end| !end.trim().is_empty());
-        let closing = self.template.earlier_closing.as_str();
+        let reply_suffix = self.template.earlier_reply_suffix.as_str();
         let next = (index + 1 < rendering.count).then(|| self.start_of_text(rendering, index + 1)).flatten();
         let end = match next.and_then(|next| rendering.text.get(start..next)) {
             Some(up_to_next) => {
-                let mut endings = [closing].into_iter().filter(|closing| !closing.is_empty()).chain(own_ends);
+                let mut endings =
+                    [reply_suffix].into_iter().filter(|reply_suffix| !reply_suffix.is_empty()).chain(own_ends);
                 endings.find_map(|ending| Some(up_to_next.rfind(ending)? + ending.len()))
             }
-            None if closing.is_empty() || self.messages[index].text.contains(closing) => None,
-            None => rendering.text[start..].find(closing).map(|at| at + closing.len()),
+            None if reply_suffix.is_empty() || self.messages[index].text.contains(reply_suffix) => None,
+            None => rendering.text[start..].find(reply_suffix).map(|at| at + reply_suffix.len()),
         };
-        end.map(|end| start + end).ok_or_else(cannot_be_told_apart)
+        end.map(|end| start + end).ok_or_else(replies_not_found)
     }
 
     /// Returns where each reply of a rendering lies.
@@ -164,12 +165,12 @@ impl<'a> Transcript<'a> {
         for index in (0..rendering.count).filter(|index| self.messages[*index].role == Role::Assistant) {
             let start = self.reply_start(rendering, index)?;
             if start.at < previous_end {
-                return Err(cannot_be_told_apart());
+                return Err(replies_not_found());
             }
             previous_end = self.reply_end(rendering, index, start.at)?;
             let range = start.at..previous_end;
             if replies.is_empty() && self.holds_later_system_text(rendering, index, &range) {
-                return Err(cannot_be_told_apart());
+                return Err(replies_not_found());
             }
             replies.push((range, start));
         }

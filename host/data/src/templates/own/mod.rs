@@ -14,9 +14,9 @@ use fthost_config::DataSettings;
 use fthost_types::{Error, Reason, Result};
 use minijinja::Value;
 
-use self::jinja::{Jinja, NAME, json_value, message_value};
+use self::jinja::{Jinja, TEMPLATE_NAME, json_value, message_value};
 pub use self::layout::Layout;
-use super::Tokens;
+use super::TruncatedIds;
 use crate::message::{Message, REASONING_KEYS, Role};
 use crate::{Tokenizer, bad_dataset};
 
@@ -38,18 +38,18 @@ pub struct OwnTemplate {
     /// The key of a message from which the template writes reasoning, if there is one.
     reasoning_key: Option<&'static str>,
     /// What ends the last reply of a chat.
-    pub closing: String,
+    pub reply_suffix: String,
     /// What ends a reply that another message follows.
-    earlier_closing: String,
+    earlier_reply_suffix: String,
     /// What the template appends to every chat, whoever spoke last. Some always write the assistant's header.
-    after_every_chat: String,
+    chat_suffix: String,
     /// The end of the generation prompt that earlier replies do not have before them, such as `<think>\n`.
-    only_before_last: String,
+    generation_prompt_tail: String,
     pub begins_with_bos: bool,
 }
 
 /// Returns the start that two texts share, without the first half of a marker such as `<|end|>` or `[INST]`.
-fn shared_start<'a>(text: &'a str, other: &str) -> &'a str {
+fn common_prefix<'a>(text: &'a str, other: &str) -> &'a str {
     let len = text.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
     let shared = &text[..text.floor_char_boundary(len)];
     match shared.rfind(['<', '[', '>', ']']) {
@@ -79,13 +79,13 @@ impl OwnTemplate {
             let mut template = Self {
                 jinja: Jinja::new(source, variables(tokenizer, settings))?,
                 default_system: settings.default_system.clone().unwrap_or_default(),
-                trains_reasoning: settings.thinking.reads(),
+                trains_reasoning: settings.thinking.keeps_reasoning(),
                 preserve_thinking: settings.preserve_thinking,
                 reasoning_key: None,
-                closing: String::new(),
-                earlier_closing: String::new(),
-                after_every_chat: String::new(),
-                only_before_last: String::new(),
+                reply_suffix: String::new(),
+                earlier_reply_suffix: String::new(),
+                chat_suffix: String::new(),
+                generation_prompt_tail: String::new(),
                 begins_with_bos: false,
             };
             template.probe(for_tools.then(|| json_value(PROBE_TOOLS)).transpose()?.as_ref(), tokenizer)?;
@@ -98,37 +98,37 @@ impl OwnTemplate {
 
     /// Learns how the template frames a reply, from chats in which next to nothing is said.
     fn probe(&mut self, tools: Option<&Value>, tokenizer: &Tokenizer) -> Result<()> {
-        let plain = |role, text: &str| message_value(&Message::of(role, text.to_owned()), "");
+        let plain = |role, text: &str| message_value(&Message::new(role, text.to_owned()), "");
         let messages =
             [plain(Role::User, "a")?, plain(Role::Assistant, PROBE_REPLY)?, plain(Role::User, PROBE_FOLLOW_UP)?];
         let prompt = self.jinja.render(&messages[..1], tools, true)?;
         let answered = self.jinja.render(&messages[..2], tools, false)?;
         let continued = self.jinja.render(&messages, tools, true)?;
-        let (Some((_, closing)), Some((before, after))) =
+        let (Some((_, reply_suffix)), Some((before, after))) =
             (answered.rsplit_once(PROBE_REPLY), continued.split_once(PROBE_REPLY))
         else {
-            return Err(bad_dataset(format!("{NAME} leaves the assistant's replies out")));
+            return Err(bad_dataset(format!("{TEMPLATE_NAME} leaves the assistant's replies out")));
         };
-        let (first_marker, rest) = split_after_marker(closing);
+        let (first_marker, rest) = split_after_marker(reply_suffix);
         let is_eos = tokenizer.roles.get("eos_token").is_some_and(|eos| eos == rest.trim());
         let follows_user = self.jinja.render(&messages[..1], tools, false).is_ok_and(|text| text.ends_with(rest));
-        let closing = if follows_user && !is_eos && !after.starts_with(closing) {
-            self.after_every_chat = rest.to_owned();
+        let reply_suffix = if follows_user && !is_eos && !after.starts_with(reply_suffix) {
+            self.chat_suffix = rest.to_owned();
             first_marker
         } else {
-            closing
+            reply_suffix
         };
-        self.closing = closing.to_owned();
-        self.earlier_closing = match shared_start(closing, after) {
+        self.reply_suffix = reply_suffix.to_owned();
+        self.earlier_reply_suffix = match common_prefix(reply_suffix, after) {
             // The two differ from their first marker on, as `<|return|>` and `<|end|>` do.
-            "" if !closing.is_empty() => split_after_marker(after).0.to_owned(),
+            "" if !reply_suffix.is_empty() => split_after_marker(after).0.to_owned(),
             shared => shared.to_owned(),
         };
-        self.only_before_last = prompt.strip_prefix(before).unwrap_or_default().to_owned();
-        self.begins_with_bos = tokenizer.without_bos(&answered) != answered;
+        self.generation_prompt_tail = prompt.strip_prefix(before).unwrap_or_default().to_owned();
+        self.begins_with_bos = tokenizer.strip_bos(&answered) != answered;
 
         let reasoning = Some(PROBE_THOUGHT.to_owned());
-        let thoughtful = Message { reasoning, ..Message::of(Role::Assistant, PROBE_REPLY.to_owned()) };
+        let thoughtful = Message { reasoning, ..Message::new(Role::Assistant, PROBE_REPLY.to_owned()) };
         self.reasoning_key = REASONING_KEYS.into_iter().find(|key| {
             let text = message_value(&thoughtful, key)
                 .and_then(|reply| self.jinja.render(&[messages[0].clone(), reply], tools, false));
@@ -144,7 +144,7 @@ impl OwnTemplate {
 
 impl Layout {
     /// Tokenizes the whole text, and returns the prompt and the reply of each turn. At most `keep` tokens of each are kept.
-    pub fn tokenize(&self, tokenizer: &Tokenizer, keep: usize) -> Result<Vec<[Tokens; 2]>> {
+    pub fn tokenize(&self, tokenizer: &Tokenizer, keep: usize) -> Result<Vec<[TruncatedIds; 2]>> {
         let mut text = String::new();
         let mut ends = Vec::new();
         for turn in &self.turns {
@@ -153,10 +153,10 @@ impl Layout {
                 ends.push(text.len());
             }
         }
-        let mut turns: Vec<_> = self.turns.iter().map(|_| [keep; 2].map(Tokens::keeping)).collect();
+        let mut turns: Vec<_> = self.turns.iter().map(|_| [keep; 2].map(TruncatedIds::with_limit)).collect();
         // Even parts are prompts, and odd parts are replies.
         let mut part = 0;
-        tokenizer.encode_with_places(&text, &mut |id, place| {
+        tokenizer.encode_with_offsets(&text, &mut |id, place| {
             // A token that is partly a reply's belongs to the reply.
             let has_passed =
                 |part: usize| if part.is_multiple_of(2) { place.end > ends[part] } else { place.start >= ends[part] };

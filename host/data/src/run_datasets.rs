@@ -5,11 +5,11 @@ use fthost_files::Files;
 use fthost_types::{Bytes, Error, Result};
 use rand_mt::Mt;
 
-use crate::example::Losses;
-use crate::shape::Content;
+use crate::column_mapping::RowContent;
+use crate::disk_vec::DiskVec;
+use crate::example::EncodingReport;
 use crate::source::Source;
-use crate::store::TokenWriter;
-use crate::table::Table;
+use crate::token_file::TokenWriter;
 use crate::{
     Encoder, Example, Hub, OWN_TEMPLATE_ALLOWANCE, ReadingCost, Row, TokenFile, bad_dataset, catalog, holdout, packing,
 };
@@ -26,21 +26,23 @@ pub struct Datasets {
     pub train: TokenFile,
     pub eval: TokenFile,
     /// Where `val_size` has shuffled rows that are not packed: for each as it was read, one more than its place in `train`.
-    places: Option<Table<1>>,
+    train_positions: Option<DiskVec<1>>,
 }
 
 impl Datasets {
     /// The rows of `train`.
     pub fn in_file_order(&self) -> impl Iterator<Item = Result<Row>> {
         let place = |index| {
-            self.places.as_ref().map_or(Ok(Some(index)), |places| places.get(index).map(|[place]| place.checked_sub(1)))
+            self.train_positions.as_ref().map_or(Ok(Some(index)), |train_positions| {
+                train_positions.get(index).map(|[place]| place.checked_sub(1))
+            })
         };
-        let indices = 0..self.places.as_ref().map_or(self.train.rows(), Table::len);
+        let indices = 0..self.train_positions.as_ref().map_or(self.train.rows(), DiskVec::len);
         indices.filter_map(move |index| place(index).transpose()).map(|index| self.train.row(index?))
     }
 }
 
-struct Reader<'a, N> {
+struct DatasetTokenizer<'a, N> {
     settings: &'a DataSettings,
     encoder: &'a Encoder,
     vocab_size: usize,
@@ -76,7 +78,7 @@ impl<'a> Sources<'a> {
 
     /// Refuses those that only a trainer reads.
     pub fn for_run(self) -> Result<Self> {
-        match self.train.iter().chain(&self.eval).find(|source| source.shape.rejected.is_some()) {
+        match self.train.iter().chain(&self.eval).find(|source| source.mapping.rejected.is_some()) {
             Some(Source { name, .. }) => {
                 let remedy = "read it with a trainer's `examples`, as examples/dpo does";
                 Err(Error::unsupported(format!(
@@ -97,25 +99,25 @@ impl<'a> Sources<'a> {
         encoder.take_notices().into_iter().for_each(&mut notify);
         let settings = self.settings;
         let random = Mt::new(self.settings.seed as u32);
-        let reader = &mut Reader { settings, encoder, vocab_size, random, notify };
+        let reader = &mut DatasetTokenizer { settings, encoder, vocab_size, random, notify };
         let mut train = reader.read(&mut self.train)?;
         let mut eval = reader.read(&mut self.eval)?;
-        let mut places = None;
+        let mut train_positions = None;
         if let Some(holdout) = settings.holdout {
             let [kept, held] = holdout::split(&train.index, holdout, settings.seed)?;
             if settings.packing.is_none() {
                 let (origins, _) = holdout::order(train.rows(), holdout, settings.seed)?;
-                let table = places.insert(Table::zeroed(train.rows())?);
+                let table = train_positions.insert(DiskVec::zeroed(train.rows())?);
                 let mut count = 0;
                 for index in kept.clone().filter(|index| train.row(*index).is_ok_and(|row| row.tokens > 0)) {
                     count += 1;
                     table.set(origins.get(index)?[0], [count])?;
                 }
             }
-            (train, eval) = (reader.arrange(&train, kept)?, reader.arrange(&train, held)?);
+            (train, eval) = (reader.copy_and_pack(&train, kept)?, reader.copy_and_pack(&train, held)?);
         } else if settings.packing.is_some() {
-            train = reader.arrange(&train, 0..train.rows())?;
-            eval = reader.arrange(&eval, 0..eval.rows())?;
+            train = reader.copy_and_pack(&train, 0..train.rows())?;
+            eval = reader.copy_and_pack(&eval, 0..eval.rows())?;
         }
         for (found, wanted, purpose) in
             [(&train, !self.train.is_empty(), "train on"), (&eval, settings.has_eval_rows(), "evaluate")]
@@ -131,37 +133,37 @@ impl<'a> Sources<'a> {
                 return Err(bad_dataset(format!("no row has a token to {purpose}; {remedy}")));
             }
         }
-        Ok(Datasets { train, eval, places })
+        Ok(Datasets { train, eval, train_positions })
     }
 }
 
-impl<N: FnMut(String)> Reader<'_, N> {
+impl<N: FnMut(String)> DatasetTokenizer<'_, N> {
     fn read(&mut self, sources: &mut [Source]) -> Result<TokenFile> {
         let mut writer = TokenWriter::new()?;
         let settings = self.settings;
         for source in sources {
             let mut untrained = 0;
             let mut random = self.random.clone();
-            let mut tally = source.read(settings, self.encoder, &mut random, |_, content| {
+            let mut stats = source.read(settings, self.encoder, &mut random, |_, content| {
                 let is_kept = content.is_some();
                 let trained_before = writer.totals.trained;
-                let losses =
-                    content.map_or_else(|| Ok(Losses::default()), |content| self.encode(content, &mut writer))?;
+                let report = content
+                    .map_or_else(|| Ok(EncodingReport::default()), |content| self.encode(content, &mut writer))?;
                 untrained += u64::from(is_kept && writer.totals.trained == trained_before);
                 // A dropped row keeps its place until rows have been held out and packed, as in LLaMA-Factory.
                 if is_kept || settings.holdout.is_some() || settings.packing.is_some() {
                     writer.end_row()?;
                 }
-                Ok(losses)
+                Ok(report)
             })?;
-            tally.untrained = untrained;
+            stats.untrained = untrained;
             self.random = random;
-            tally.report(&source.name, settings.cutoff_len, &mut self.notify)?;
+            stats.report(&source.name, settings.cutoff_len, &mut self.notify)?;
         }
         writer.finish()
     }
 
-    fn encode(&self, content: Content, writer: &mut TokenWriter) -> Result<Losses> {
+    fn encode(&self, content: RowContent, writer: &mut TokenWriter) -> Result<EncodingReport> {
         let mut write = |example: &Example| {
             let past =
                 example.ids.iter().chain(example.labels.iter().flatten()).find(|id| **id as usize >= self.vocab_size);
@@ -173,18 +175,18 @@ impl<N: FnMut(String)> Reader<'_, N> {
             writer.extend(example, false)
         };
         match content {
-            Content::Chat(chat, _) => {
-                self.encoder.encode(chat).and_then(|(example, losses)| write(&example).map(|()| losses))
+            RowContent::Chat(chat, _) => {
+                self.encoder.encode(chat).and_then(|(example, report)| write(&example).map(|()| report))
             }
-            Content::Document(text) => self
+            RowContent::Document(text) => self
                 .encoder
-                .encode_document(&text, &mut |ids| write(&self.encoder.trained_whole(ids)))
-                .map(Losses::from),
+                .encode_document(&text, &mut |ids| write(&self.encoder.label_document(ids)))
+                .map(EncodingReport::from),
         }
     }
 
     /// Copies `rows` without those that were dropped, and packs them if the config says so.
-    fn arrange(&mut self, all: &TokenFile, rows: Range<u64>) -> Result<TokenFile> {
+    fn copy_and_pack(&mut self, all: &TokenFile, rows: Range<u64>) -> Result<TokenFile> {
         let mut writer = TokenWriter::new()?;
         let mut left_over = 0;
         for batch in packing::batches(rows, self.settings.packing) {

@@ -1,7 +1,7 @@
 use fthost_types::Result;
 use rand_mt::Mt;
 
-use crate::table::Table;
+use crate::disk_vec::DiskVec;
 
 /// The order of one epoch's rows: as in the files, or as `torch.randperm` gives it for a seed.
 ///
@@ -9,12 +9,12 @@ use crate::table::Table;
 pub struct EpochOrder {
     next: u64,
     rows: u64,
-    shuffle: Option<(Mt, Table<1>)>,
+    shuffle: Option<(Mt, DiskVec<1>)>,
 }
 
 impl EpochOrder {
     pub fn new(rows: u64, seed: Option<u64>) -> Result<Self> {
-        let start = |seed: u64| Table::zeroed(rows).map(|places| (Mt::new(seed as u32), places));
+        let start = |seed: u64| DiskVec::zeroed(rows).map(|places| (Mt::new(seed as u32), places));
         Ok(Self { next: 0, rows, shuffle: seed.map(start).transpose()? })
     }
 

@@ -6,21 +6,21 @@ use fthost_types::{EncodedRow, Result, RowCounts, RowDetails, Split};
 use rand_mt::Mt;
 use serde_json::value::RawValue;
 
-use crate::example::{Cut, Losses};
+use crate::column_mapping::{ColumnMapping, RowContent};
+use crate::disk_strings::DiskStrings;
+use crate::disk_vec::DiskVec;
+use crate::example::{EncodingReport, Truncation};
 use crate::record::Record;
-use crate::shape::{Content, Shape};
-use crate::spool::Spool;
-use crate::table::Table;
 use crate::{Encoder, Hub, Sources, bad_dataset, holdout};
 
 /// Where a row's text starts, its length (zero if it was dropped), and the index of its dataset.
 type Entry = [u64; 3];
 
 pub struct Examples {
-    texts: Spool,
+    texts: DiskStrings,
     /// For `train` and for `eval`.
-    splits: [Table<3>; 2],
-    shapes: Vec<Shape>,
+    splits: [DiskVec<3>; 2],
+    mappings: Vec<ColumnMapping>,
 }
 
 impl Examples {
@@ -33,24 +33,27 @@ impl Examples {
         hub: Hub,
         mut notify: impl FnMut(String),
     ) -> Result<Self> {
-        let mut texts = Spool::new()?;
-        let mut all = [Table::new()?, Table::new()?];
-        let mut shapes = Vec::new();
+        let mut texts = DiskStrings::new()?;
+        let mut all = [DiskVec::new()?, DiskVec::new()?];
+        let mut mappings = Vec::new();
         let Sources { train, eval, .. } = Sources::open(files, settings, hub, true)?;
         let mut random = Mt::new(settings.seed as u32);
         for (sources, table) in [train, eval].into_iter().zip(&mut all) {
             for mut source in sources {
-                let tally = source.read(settings, encoder.clone()?, &mut random, |text, content| {
+                let stats = source.read(settings, encoder.clone()?, &mut random, |text, content| {
                     let [start, len] = texts.push(if content.is_some() { text } else { "" })?;
-                    table.push([start, len, shapes.len() as u64]).map(|()| Losses::default())
+                    table.push([start, len, mappings.len() as u64]).map(|()| EncodingReport::default())
                 })?;
-                tally.report(&source.name, settings.cutoff_len, &mut notify)?;
-                shapes.push(source.shape);
+                stats.report(&source.name, settings.cutoff_len, &mut notify)?;
+                mappings.push(source.mapping);
             }
         }
 
-        let held = settings.holdout.map(|holdout| holdout::marks(all[0].len(), holdout, settings.seed)).transpose()?;
-        let mut splits = [Table::new()?, Table::new()?];
+        let held = settings
+            .holdout
+            .map(|holdout| holdout::held_out_flags(all[0].len(), holdout, settings.seed))
+            .transpose()?;
+        let mut splits = [DiskVec::new()?, DiskVec::new()?];
         for (split, table) in all.iter().enumerate() {
             for index in 0..table.len() {
                 let (entry @ [_, len, _], mark): (Entry, _) =
@@ -60,7 +63,7 @@ impl Examples {
                 }
             }
         }
-        Ok(Self { texts, splits, shapes })
+        Ok(Self { texts, splits, mappings })
     }
 
     pub fn rows(&self) -> RowCounts {
@@ -71,20 +74,23 @@ impl Examples {
         let [start, len, dataset] = self.splits[split as usize].get(index)?;
         let text =
             RawValue::from_string(self.texts.get([start, len])?).map_err(|cause| bad_dataset(cause.to_string()))?;
-        let content = self.shapes[dataset as usize].read(&Record::parse(text.get())?, encoder.settings.row_kind())?;
-        let (example, rejected, losses) = match content.map_err(|dropped| bad_dataset(dropped.reason))? {
-            Content::Document(text) => {
-                encoder.whole_document(&text).map(|(example, cut)| (example, None, cut.into()))?
+        let content = self.mappings[dataset as usize].read(&Record::parse(text.get())?, encoder.settings.row_kind())?;
+        let (example, rejected, report) = match content.map_err(|dropped| bad_dataset(dropped.reason))? {
+            RowContent::Document(text) => {
+                encoder.document_example(&text).map(|(example, truncation)| (example, None, truncation.into()))?
             }
-            Content::Chat(chat, None) => encoder.encode(chat).map(|(example, losses)| (example, None, losses))?,
-            Content::Chat(chat, Some(rejected)) => {
-                encoder.encode_pair(chat, *rejected).map(|([chosen, other], losses)| (chosen, Some(other), losses))?
+            RowContent::Chat(chat, None) => encoder.encode(chat).map(|(example, report)| (example, None, report))?,
+            RowContent::Chat(chat, Some(rejected)) => {
+                encoder.encode_pair(chat, *rejected).map(|([chosen, other], report)| (chosen, Some(other), report))?
             }
         };
-        let Losses { cut, omissions } = losses;
-        encoder.report(omissions);
-        let details =
-            RowDetails { truncated: cut != Cut::Nothing, rejected: rejected.map(Into::into), columns: Some(text) };
+        let EncodingReport { truncation, omissions } = report;
+        encoder.queue_omission_notices(omissions);
+        let details = RowDetails {
+            truncated: truncation != Truncation::None,
+            rejected: rejected.map(Into::into),
+            columns: Some(text),
+        };
         Ok(EncodedRow { example: example.into(), details })
     }
 }

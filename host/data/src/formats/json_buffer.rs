@@ -4,28 +4,28 @@ use std::io::{self, Write};
 
 use fthost_types::{Bytes, Result};
 
-use super::{too_long, unreadable};
+use super::{row_too_long, unreadable};
 
 /// A buffer that refuses to grow past a limit. A value can be far longer as JSON than in its file, so the limit is
 /// checked before each piece is copied.
-pub struct RowText {
+pub struct JsonBuffer {
     json: Vec<u8>,
     limit: Bytes,
 }
 
-impl RowText {
+impl JsonBuffer {
     pub fn new(limit: Bytes) -> Self {
         Self { json: Vec::new(), limit }
     }
 
     /// Appends text that is JSON already.
     pub fn push_json(&mut self, json: &[u8]) -> Result<()> {
-        self.write_all(json).map_err(|_| too_long())
+        self.write_all(json).map_err(|_| row_too_long())
     }
 
     /// Appends `text` as a JSON string.
     pub fn push_string(&mut self, text: &str) -> Result<()> {
-        serde_json::to_writer(self, text).map_err(|_| too_long())
+        serde_json::to_writer(self, text).map_err(|_| row_too_long())
     }
 
     /// Appends the name of an object's member, after a comma unless it is the first member.
@@ -51,7 +51,7 @@ impl RowText {
     }
 }
 
-impl Write for RowText {
+impl Write for JsonBuffer {
     fn write(&mut self, piece: &[u8]) -> io::Result<usize> {
         if Bytes::from(self.json.len() + piece.len()) > self.limit {
             return Err(io::ErrorKind::FileTooLarge.into());

@@ -7,12 +7,12 @@ use fthost_types::Result;
 
 use crate::scratch_error;
 
-pub struct Spool {
+pub struct DiskStrings {
     file: File,
     end: u64,
 }
 
-impl Spool {
+impl DiskStrings {
     pub fn new() -> Result<Self> {
         Ok(Self { file: tempfile::tempfile().map_err(scratch_error)?, end: 0 })
     }

@@ -6,7 +6,7 @@ use fthost_types::Result;
 use crate::bad_dataset;
 use crate::chat::Chat;
 use crate::message::{Message, Role, Tags};
-use crate::record::{self, Dropped, Record, about, is_blank, is_same_name, items, kind};
+use crate::record::{self, DropReason, Record, about_column, is_blank, is_same_name, items, kind};
 
 /// Columns of messages, and of a prompt and its response, in the order in which they are tried.
 const MESSAGES: [&str; 3] = ["messages", "conversations", "conversation"];
@@ -44,7 +44,7 @@ const TEXT: &str = "text";
 
 /// The column that plays each role.
 #[derive(Clone, Default)]
-pub struct Shape {
+pub struct ColumnMapping {
     pub prompt: Option<String>,
     pub query: Option<String>,
     pub response: Option<String>,
@@ -60,7 +60,7 @@ pub struct Shape {
     pub text: Option<String>,
 }
 
-pub enum Content {
+pub enum RowContent {
     /// With the rejected reply, in a ranking dataset.
     Chat(Chat, Option<Box<Message>>),
     Document(String),
@@ -70,7 +70,7 @@ fn named(name: &str) -> Option<String> {
     Some(name.to_owned())
 }
 
-impl Shape {
+impl ColumnMapping {
     /// Returns the shape of an entry that names no columns.
     pub fn usual(has_messages: bool) -> Self {
         match has_messages {
@@ -87,20 +87,20 @@ impl Shape {
 
     /// What a row's columns suggest, if anything.
     pub fn recognise(record: &Record, row_kind: RowKind) -> Option<Self> {
-        let shape = Self { system: named("system"), tools: named("tools"), ..Self::default() };
+        let mapping = Self { system: named("system"), tools: named("tools"), ..Self::default() };
         let pair = PAIRS.iter().find(|pair| pair.iter().all(|name| record.has(name)));
         match (MESSAGES.iter().find(|name| record.has(name)), pair) {
             _ if row_kind == RowKind::Document && record.has(TEXT) => {
                 Some(Self { text: named(TEXT), ..Self::default() })
             }
-            (Some(messages), _) => Some(Self { messages: named(messages), ..shape }),
+            (Some(messages), _) => Some(Self { messages: named(messages), ..mapping }),
             (None, Some([prompt, response])) => Some(Self {
                 // Where `input` stands alone, a later row may still have an instruction.
                 prompt: named(if *prompt == "input" { "instruction" } else { prompt }),
                 query: named(if record.has("context") && !record.has("input") { "context" } else { "input" }),
                 response: named(response),
                 history: named("history"),
-                ..shape
+                ..mapping
             }),
             (None, None) => None,
         }
@@ -147,14 +147,14 @@ impl Shape {
         })
     }
 
-    pub fn read(&self, record: &Record, row_kind: RowKind) -> Result<Result<Content, Dropped>> {
+    pub fn read(&self, record: &Record, row_kind: RowKind) -> Result<Result<RowContent, DropReason>> {
         if let Some((name, _)) = record.members().find(|(name, value)| MEDIA.contains(name) && !is_blank(value)) {
             return Err(bad_dataset(format!("has {name:?}; only text is supported")));
         } else if row_kind == RowKind::Document {
             let text =
                 self.request(record)?.map_or_else(|| record.text(self.text.as_deref()), |text| Ok(Some(text)))?;
             let column = [&self.text, &self.prompt, &self.query].into_iter().find_map(Option::as_deref);
-            return Ok(text.map(Content::Document).ok_or_else(|| record.lacks(column.or(Some(TEXT)))));
+            return Ok(text.map(RowContent::Document).ok_or_else(|| record.lacks(column.or(Some(TEXT)))));
         }
         let system = record.text(self.system.as_deref())?;
         let tools = record.nested(self.tools.as_deref())?;
@@ -168,21 +168,21 @@ impl Shape {
         };
         match (filled?, &self.rejected) {
             (Err(dropped), _) => Ok(Err(dropped)),
-            (Ok(()), None) => Ok(Ok(Content::Chat(chat, None))),
-            (Ok(()), column) => Ok(self.reply(record, column)?.map(|other| Content::Chat(chat, Some(other.into())))),
+            (Ok(()), None) => Ok(Ok(RowContent::Chat(chat, None))),
+            (Ok(()), column) => Ok(self.reply(record, column)?.map(|other| RowContent::Chat(chat, Some(other.into())))),
         }
     }
 
     /// Reads a ranked reply: a text, a message, or a list of one message.
-    fn reply(&self, record: &Record, column: &Option<String>) -> Result<Result<Message, Dropped>> {
+    fn reply(&self, record: &Record, column: &Option<String>) -> Result<Result<Message, DropReason>> {
         let column = column.as_deref();
         let Some(json) = record.get(column)? else { return Ok(Err(record.lacks(column))) };
         let message = match (kind(json), self.messages_in(json).as_deref()) {
             ("an object" | "a list", Some([message])) => *message,
-            _ => return Ok(Ok(Message::of(Role::Assistant, record.text(column)?.unwrap_or_default()))),
+            _ => return Ok(Ok(Message::new(Role::Assistant, record.text(column)?.unwrap_or_default()))),
         };
         let read = Message::read(message, &self.tags)?;
-        Ok(read.map_err(|reason| Dropped { reason, detail: "it is a ranked reply".to_owned() }))
+        Ok(read.map_err(|reason| DropReason { reason, detail: "it is a ranked reply".to_owned() }))
     }
 
     /// Returns the JSON of each message, if `json` is a message or a list of them.
@@ -213,13 +213,13 @@ impl Shape {
     }
 
     /// Joins the messages of the prompt and of the completion. Replies inside the prompt are not trained.
-    fn fill_prompt_and_completion(&self, record: &Record, chat: &mut Chat) -> Result<Result<(), Dropped>> {
+    fn fill_prompt_and_completion(&self, record: &Record, chat: &mut Chat) -> Result<Result<(), DropReason>> {
         let mut count = 0;
         for (column, role) in [(self.prompt.as_deref(), Role::User), (self.response.as_deref(), Role::Assistant)] {
             let cell = record.nested(column)?.unwrap_or_default();
             let messages = match self.messages_in(&cell) {
                 Some(all) => self.read_messages(&all, count)?,
-                None => Ok(vec![Message::of(role, record.text(column)?.unwrap_or_default())]),
+                None => Ok(vec![Message::new(role, record.text(column)?.unwrap_or_default())]),
             };
             let messages = match messages {
                 Ok(messages) => messages,
@@ -233,13 +233,13 @@ impl Shape {
         }
         for column in [self.query.as_deref(), self.history.as_deref()] {
             if record.get(column)?.is_some_and(|json| !is_blank(json)) {
-                return Err(about(column, bad_dataset("has no place beside a prompt of messages".to_owned())));
+                return Err(about_column(column, bad_dataset("has no place beside a prompt of messages".to_owned())));
             }
         }
         Ok(self.check_ending(chat, count))
     }
 
-    fn fill_pairs(&self, record: &Record, chat: &mut Chat) -> Result<Result<(), Dropped>> {
+    fn fill_pairs(&self, record: &Record, chat: &mut Chat) -> Result<Result<(), DropReason>> {
         let (response, user) = match (record.text(self.response.as_deref())?, self.request(record)?) {
             (Some(response), Some(user)) => (response, user),
             (None, _) => return Ok(Err(record.lacks(self.response.as_deref()))),
@@ -251,15 +251,15 @@ impl Shape {
             _ => Err(bad_dataset("has an item that is not a pair of [user, assistant]".to_owned())),
         };
         let pairs = items(history.as_deref().unwrap_or("[]")).and_then(|pairs| pairs.into_iter().map(add).collect());
-        let pairs: Vec<_> = pairs.map_err(|error| about(self.history.as_deref(), error))?;
+        let pairs: Vec<_> = pairs.map_err(|error| about_column(self.history.as_deref(), error))?;
         pairs.into_iter().chain([(user, response)]).for_each(|(user, assistant)| chat.add_pair(user, assistant));
         Ok(Ok(()))
     }
 
-    fn fill_messages(&self, record: &Record, chat: &mut Chat) -> Result<Result<(), Dropped>> {
+    fn fill_messages(&self, record: &Record, chat: &mut Chat) -> Result<Result<(), DropReason>> {
         let column = self.messages.as_deref();
         let Some(list) = record.nested(column)? else { return Ok(Err(record.lacks(column))) };
-        let all = items(&list).map_err(|error| about(column, error))?;
+        let all = items(&list).map_err(|error| about_column(column, error))?;
         match self.read_messages(&all, 0)? {
             Ok(messages) => (0..).zip(messages).for_each(|(index, message)| chat.add(message, index)),
             Err(dropped) => return Ok(Err(dropped)),
@@ -274,19 +274,19 @@ impl Shape {
     }
 
     /// `before` counts the row's messages that come before these.
-    fn read_messages(&self, all: &[&str], before: usize) -> Result<Result<Vec<Message>, Dropped>> {
+    fn read_messages(&self, all: &[&str], before: usize) -> Result<Result<Vec<Message>, DropReason>> {
         let mut messages = Vec::new();
         for (number, json) in (before + 1..).zip(all) {
             match Message::read(json, &self.tags).map_err(|error| error.at(format_args!("message {number}")))? {
                 Ok(message) => messages.push(message),
-                Err(reason) => return Ok(Err(Dropped { reason, detail: format!("it is message {number}") })),
+                Err(reason) => return Ok(Err(DropReason { reason, detail: format!("it is message {number}") })),
             }
         }
         Ok(Ok(messages))
     }
 
     /// A chat that goes on after its last reply is out of turn. One without any reply has nothing to train on.
-    fn check_ending(&self, chat: &mut Chat, messages: usize) -> Result<(), Dropped> {
+    fn check_ending(&self, chat: &mut Chat, messages: usize) -> Result<(), DropReason> {
         if chat.turns.last().is_some_and(|turn| turn.reply.is_some()) {
             return Ok(());
         }
@@ -294,13 +294,13 @@ impl Shape {
         if chat.turns.len() < 2 || self.rejected.is_some() {
             return Err(dropped);
         }
-        chat.out_of_turn.get_or_insert(dropped);
+        chat.order_violation.get_or_insert(dropped);
         Ok(())
     }
 }
 
-fn bad_ending(expected: &str, messages: usize) -> Dropped {
-    Dropped {
+fn bad_ending(expected: &str, messages: usize) -> DropReason {
+    DropReason {
         reason: format!("the messages do not end with {expected}"),
         detail: format!("it has {messages} messages"),
     }

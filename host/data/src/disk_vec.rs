@@ -6,12 +6,12 @@ use fthost_types::Result;
 use crate::scratch_error;
 
 /// A list of entries of `N` numbers in an unlinked file, which costs no memory and vanishes with the process.
-pub(crate) struct Table<const N: usize> {
+pub(crate) struct DiskVec<const N: usize> {
     file: File,
     len: u64,
 }
 
-impl<const N: usize> Table<N> {
+impl<const N: usize> DiskVec<N> {
     const ENTRY_BYTES: u64 = size_of::<[u64; N]>() as u64;
 
     pub fn new() -> Result<Self> {

@@ -9,17 +9,17 @@ use std::os::unix::fs::FileExt;
 use fthost_types::Result;
 use twox_hash::XxHash3_64;
 
-use crate::table::Table;
+use crate::disk_vec::DiskVec;
 use crate::{Example, scratch_error};
 
-const UNTRAINED: u32 = u32::MAX;
+const IGNORE_LABEL: u32 = u32::MAX;
 /// Marks the id that begins each example of a pack.
-const STARTS_PART: u32 = 1 << 31;
+const STARTS_EXAMPLE: u32 = 1 << 31;
 
 /// An id and its label.
 type Token = [u32; 2];
 /// For each row: its first token, its length and its count of labels.
-type Index = Table<3>;
+type Index = DiskVec<3>;
 
 /// Where an example is, and its size.
 #[derive(Clone, Copy, Debug)]
@@ -66,10 +66,10 @@ impl TokenWriter {
 
     /// Adds to the current row. If `is_part`, it is one example of a pack.
     pub fn extend(&mut self, example: &Example, is_part: bool) -> Result<()> {
-        let pair = |(id, label): (&u32, &Option<u32>)| [*id, label.unwrap_or(UNTRAINED)];
+        let pair = |(id, label): (&u32, &Option<u32>)| [*id, label.unwrap_or(IGNORE_LABEL)];
         let mut tokens: Vec<Token> = example.ids.iter().zip(&example.labels).map(pair).collect();
         if let Some([id, _]) = tokens.first_mut().filter(|_| is_part) {
-            *id |= STARTS_PART;
+            *id |= STARTS_EXAMPLE;
         }
         self.hash.write(bytemuck::cast_slice(&tokens));
         self.totals.trained += example.labels.iter().skip(usize::from(self.row.tokens == 0)).flatten().count() as u64;
@@ -118,8 +118,8 @@ impl TokenFile {
         let mut tokens = vec![Token::default(); row.tokens];
         let offset = row.start * size_of::<Token>() as u64;
         self.tokens.read_exact_at(bytemuck::cast_slice_mut(&mut tokens), offset).map_err(scratch_error)?;
-        let parts = tokens.chunk_by(|_, [id, _]| id & STARTS_PART == 0).map(<[Token]>::len).collect();
-        let unpair = |[id, label]: Token| (id & !STARTS_PART, (label != UNTRAINED).then_some(label));
+        let parts = tokens.chunk_by(|_, [id, _]| id & STARTS_EXAMPLE == 0).map(<[Token]>::len).collect();
+        let unpair = |[id, label]: Token| (id & !STARTS_EXAMPLE, (label != IGNORE_LABEL).then_some(label));
         let (ids, labels) = tokens.into_iter().map(unpair).unzip();
         Ok(Example { ids, labels, parts })
     }

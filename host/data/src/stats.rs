@@ -5,10 +5,10 @@ use fthost_types::Result;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::bad_dataset;
-use crate::example::{Cut, Losses};
+use crate::column_mapping::ColumnMapping;
+use crate::example::{EncodingReport, Truncation};
 use crate::omission::OmissionCounts;
-use crate::record::{Dropped, Record};
-use crate::shape::Shape;
+use crate::record::{DropReason, Record};
 
 /// Any more are counted together.
 const REASONS: usize = 6;
@@ -16,7 +16,7 @@ const REASONS: usize = 6;
 const MAX_OVERLOOKED: usize = 24;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct DatasetStats {
     kept: u64,
     /// For each reason: the count, and what is known of the first.
     dropped: IndexMap<String, (u64, String)>,
@@ -30,13 +30,13 @@ pub struct Tally {
     other_stage: Option<&'static str>,
 }
 
-impl Tally {
+impl DatasetStats {
     pub fn rows(&self) -> u64 {
         self.kept + self.dropped.values().map(|(count, _)| count).sum::<u64>()
     }
 
-    pub fn look_at(&mut self, record: &Record, shape: &Shape, row_kind: RowKind) {
-        for column in shape.overlooked(record, row_kind) {
+    pub fn look_at(&mut self, record: &Record, mapping: &ColumnMapping, row_kind: RowKind) {
+        for column in mapping.overlooked(record, row_kind) {
             if self.overlooked.len() < MAX_OVERLOOKED && !self.overlooked.contains(column) {
                 self.overlooked.insert(column.to_owned());
             }
@@ -44,18 +44,18 @@ impl Tally {
         self.other_stage = match row_kind {
             _ if self.kept > 0 => None,
             RowKind::Chat => record.has("text").then_some("pt"),
-            RowKind::Document => Shape::recognise(record, RowKind::Chat).map(|_| "sft"),
+            RowKind::Document => ColumnMapping::recognise(record, RowKind::Chat).map(|_| "sft"),
         };
     }
 
-    pub fn keep(&mut self, Losses { cut, omissions }: Losses) {
+    pub fn keep(&mut self, EncodingReport { truncation: cut, omissions }: EncodingReport) {
         self.kept += 1;
         self.omissions.count(omissions);
-        self.cut += u64::from(cut != Cut::Nothing);
-        self.cut_in_prompt += u64::from(cut == Cut::Prompt);
+        self.cut += u64::from(cut != Truncation::None);
+        self.cut_in_prompt += u64::from(cut == Truncation::Prompt);
     }
 
-    pub fn drop_row(&mut self, number: u64, Dropped { mut reason, detail }: Dropped) {
+    pub fn drop_row(&mut self, number: u64, DropReason { mut reason, detail }: DropReason) {
         if self.dropped.len() >= REASONS && !self.dropped.contains_key(&reason) {
             reason = "of something else".to_owned();
         }

@@ -1,3 +1,5 @@
+//! The settings that say which datasets a config reads, and how their rows become tokens.
+
 use std::path::PathBuf;
 
 use encoding_rs::Encoding;
@@ -9,11 +11,12 @@ use crate::fields::Fields;
 const MAX_CUTOFF_LEN: i64 = 1 << 20;
 const MAX_PACKED_TOGETHER: i64 = 100_000;
 
+/// The `stage` key, which says what a run trains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// Conversations, of which the replies are trained.
+    /// Supervised fine-tuning reads chats, and trains their replies.
     Sft,
-    /// Documents, trained whole.
+    /// Continued pre-training reads documents, and trains all their tokens.
     Pt,
 }
 
@@ -36,46 +39,52 @@ pub enum RowKind {
     Document,
 }
 
-/// `enable_thinking`
+/// The `enable_thinking` key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Thinking {
+    /// The config does not have the key.
     Unsaid,
+    /// The key is true or false.
     Asked(bool),
-    /// An explicit null: as each row has it.
+    /// The key is null, so a row reasons only if it has reasoning.
     Mixed,
 }
 
 impl Thinking {
+    /// Returns the key's value, if the config sets it to true or false.
     pub fn asked(self) -> Option<bool> {
         if let Self::Asked(on) = self { Some(on) } else { None }
     }
 
-    /// Whether a row's thoughts stay.
+    /// Whether the reasoning in a row is kept.
     pub fn keeps_reasoning(self) -> bool {
         self != Self::Asked(false)
     }
 
-    /// Whether an empty thought is the reply's, and not the prompt's.
+    /// Whether an empty `<think>` block is trained as part of the reply. Otherwise it is part of the prompt.
     pub fn trains_empty_reasoning(self) -> bool {
         matches!(self, Self::Unsaid | Self::Asked(true))
     }
 }
 
-/// `val_size`
+/// The `val_size` key, which says how many of the training rows are held out for evaluation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Holdout {
     Fraction(f64),
     Rows(u64),
 }
 
+/// The settings of sequence packing, which puts several examples in one row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packing {
-    /// Whether the config says so, and not the stage's default. Rows are then one token shorter.
+    /// Whether the config asks for packing, as opposed to the stage's default. Rows are then one token shorter, as they
+    /// are in LLaMA-Factory.
     pub explicit: bool,
-    /// Whether the examples in a pack are kept from seeing each other.
+    /// Whether attention stops at the boundaries between the examples in a row (`neat_packing`).
     pub neat: bool,
-    /// LLaMA-Factory cuts a dataset into a shard for each worker, and packs each in batches of rows.
+    /// The number of shards into which LLaMA-Factory would cut the dataset (`preprocessing_num_workers`).
     pub shards: u64,
+    /// The number of a shard's rows that are packed together (`preprocessing_batch_size`).
     pub batch_rows: u64,
 }
 
@@ -85,10 +94,13 @@ pub struct DataSettings {
     pub datasets: Vec<String>,
     pub eval_datasets: Vec<String>,
     pub holdout: Option<Holdout>,
-    /// Chooses the rows that are held out.
+    /// The seed that chooses the held-out rows, and the rows that `num_samples` draws.
     pub seed: u64,
+    /// The folder of `dataset_info.json` (`dataset_dir`).
     pub dir: PathBuf,
+    /// The encoding of text files, if it is not UTF-8 (`dataset_encoding`).
     pub encoding: Option<&'static Encoding>,
+    /// The name of one of LLaMA-Factory's chat templates. Without one, the model's own template is used.
     pub template: Option<String>,
     pub thinking: Thinking,
     pub preserve_thinking: bool,
@@ -103,10 +115,10 @@ pub struct DataSettings {
 impl DataSettings {
     pub(super) fn read(fields: &mut Fields, seed: u64) -> Result<Self> {
         let stage = fields.choice("stage", &[("sft", Stage::Sft), ("pt", Stage::Pt)])?.unwrap_or(Stage::Sft);
-        let asked = fields.switch("packing")?;
+        let asks_packing = fields.switch("packing")?;
         let neat = fields.flag("neat_packing")?;
         let packing = Packing {
-            explicit: neat || asked == Some(true),
+            explicit: neat || asks_packing == Some(true),
             neat,
             shards: fields.whole("preprocessing_num_workers", 0..=MAX_COUNT)?.unwrap_or(0).max(1),
             batch_rows: fields.whole("preprocessing_batch_size", 1..=MAX_PACKED_TOGETHER)?.unwrap_or(1000),
@@ -117,7 +129,8 @@ impl DataSettings {
             Some(fraction @ ..1.0) => Some(Holdout::Fraction(fraction)),
             Some(rows) => Some(Holdout::Rows(rows as u64)),
         };
-        let unsaid = if fields.0.contains_key("enable_thinking") { Thinking::Mixed } else { Thinking::Unsaid };
+        let thinking_without_value =
+            if fields.0.contains_key("enable_thinking") { Thinking::Mixed } else { Thinking::Unsaid };
         let settings = Self {
             stage,
             datasets: fields.names("dataset")?.unwrap_or_default(),
@@ -125,37 +138,34 @@ impl DataSettings {
             holdout,
             seed,
             dir: fields.name("dataset_dir")?.unwrap_or_else(|| "data".to_owned()).into(),
-            encoding: fields
-                .take("dataset_encoding", "a name such as windows-1252, gbk or utf-16le", |label| {
-                    Encoding::for_label_no_replacement(label.as_str()?.replace("latin-", "latin").as_bytes())
-                })?
-                .filter(|encoding| *encoding != encoding_rs::UTF_8),
-            thinking: fields.switch("enable_thinking")?.map_or(unsaid, Thinking::Asked),
+            encoding: read_encoding(fields)?,
+            thinking: fields.switch("enable_thinking")?.map_or(thinking_without_value, Thinking::Asked),
             preserve_thinking: fields.flag("preserve_thinking")?,
             template: fields.name("template")?.map(crate::template_names::check).transpose()?,
             default_system: fields.text("default_system")?,
             cutoff_len: fields.whole("cutoff_len", 2..=MAX_CUTOFF_LEN)?.unwrap_or(2048),
-            packing: (neat || asked.unwrap_or(stage == Stage::Pt)).then_some(packing),
+            packing: (neat || asks_packing.unwrap_or(stage == Stage::Pt)).then_some(packing),
             max_samples: fields.whole("max_samples", 1..=MAX_COUNT)?,
             train_on_prompt: fields.flag("train_on_prompt")?,
             mask_history: fields.flag("mask_history")?,
         };
-        let Self { train_on_prompt, mask_history, .. } = settings;
-        let contradictions = [
-            (train_on_prompt && mask_history, "train_on_prompt and mask_history contradict each other; set only one"),
-            (
-                holdout.is_some() && !settings.eval_datasets.is_empty(),
-                "val_size and eval_dataset both name the rows to evaluate; set only one",
-            ),
-            (
-                stage == Stage::Pt && (neat || train_on_prompt || mask_history),
-                "neat_packing, train_on_prompt and mask_history are for stage sft; remove them for pt",
-            ),
-        ];
-        match contradictions.into_iter().find(|(found, _)| *found) {
-            Some((_, message)) => Err(Error::invalid(Reason::BadValue, message)),
-            None => Ok(settings),
+        settings.check_contradictions()?;
+        Ok(settings)
+    }
+
+    fn check_contradictions(&self) -> Result<()> {
+        let refuse = |message: &str| Err(Error::invalid(Reason::BadValue, message));
+        if self.train_on_prompt && self.mask_history {
+            return refuse("train_on_prompt and mask_history contradict each other; set only one");
         }
+        if self.holdout.is_some() && !self.eval_datasets.is_empty() {
+            return refuse("val_size and eval_dataset both name the rows to evaluate; set only one");
+        }
+        let is_neat = self.packing.is_some_and(|packing| packing.neat);
+        if self.row_kind() == RowKind::Document && (is_neat || self.train_on_prompt || self.mask_history) {
+            return refuse("neat_packing, train_on_prompt and mask_history are for stage sft; remove them for pt");
+        }
+        Ok(())
     }
 
     pub fn row_kind(&self) -> RowKind {
@@ -166,8 +176,17 @@ impl DataSettings {
         self.holdout.is_some() || !self.eval_datasets.is_empty()
     }
 
-    /// The most tokens in a row.
+    /// Returns the most tokens that a row may have.
     pub fn row_len(&self) -> usize {
         self.cutoff_len - usize::from(self.packing.is_some_and(|packing| packing.explicit))
     }
+}
+
+/// Reads `dataset_encoding`. UTF-8 gives `None`, because it needs no conversion.
+fn read_encoding(fields: &mut Fields) -> Result<Option<&'static Encoding>> {
+    let encoding = fields.take("dataset_encoding", "a name such as windows-1252, gbk or utf-16le", |label| {
+        // Python spells `latin1` as `latin-1`.
+        Encoding::for_label_no_replacement(label.as_str()?.replace("latin-", "latin").as_bytes())
+    })?;
+    Ok(encoding.filter(|encoding| *encoding != encoding_rs::UTF_8))
 }

@@ -2,33 +2,35 @@
 
 use fthost_types::{Error, Reason, Result};
 
-use crate::message::{Message, Role, Tags};
-use crate::record::{DropReason, Record, is_blank, items};
+use crate::message::{Message, Role, ShareGptTags};
+use crate::record::{DropReason, Record, is_blank, list_items};
 
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
     pub system: String,
     /// The message that `system` came from, if any, with its other keys but without its text.
     pub system_message: Option<Box<Message>>,
-    /// A JSON list.
+    /// The tools that the model may call, as a JSON list.
     pub tools: Option<String>,
     pub turns: Vec<Turn>,
-    /// Why only a model's own template can write the chat, if its messages do not alternate.
+    /// This is set if the messages do not alternate. The chat is then dropped, unless the model's own template can
+    /// write it.
     pub order_violation: Option<DropReason>,
     /// Whether a system message has taken the place of another text in the row's system column.
     pub replaced_system: bool,
 }
 
+/// A reply of the assistant, together with the messages that lead up to it.
 #[derive(Clone, Debug, Default)]
 pub struct Turn {
-    /// The messages since the last reply. In a chat that alternates, they are one of the user's or results of tools.
+    /// The messages since the last reply. In a chat that alternates, that is one user message, or the results of tools.
     pub prompt: Vec<Message>,
-    /// Only the last turn may lack one.
+    /// Only the last turn may lack a reply.
     pub reply: Option<Message>,
 }
 
 impl Chat {
-    /// For each turn, whether it has a reply with any weight.
+    /// Returns for each turn whether it has a reply that is to be trained.
     pub fn trained_replies(&self) -> Vec<bool> {
         self.turns.iter().map(|turn| turn.reply.as_ref().is_some_and(|reply| !reply.is_untrained)).collect()
     }
@@ -38,7 +40,17 @@ impl Chat {
         self.turns.iter().flat_map(|turn| turn.prompt.iter().chain(&turn.reply))
     }
 
-    /// Appends the message at `index` in its list, whatever came before it.
+    /// Returns every message, including the first system message.
+    pub fn all_messages(&self) -> impl Iterator<Item = &Message> {
+        self.system_message.as_deref().into_iter().chain(self.messages())
+    }
+
+    /// Whether the chat has tools, tool calls or tool results.
+    pub fn uses_tools(&self) -> bool {
+        self.tools.is_some() || self.messages().any(|message| message.role == Role::Tool || !message.calls.is_empty())
+    }
+
+    /// Appends a message, whose position in the row's list is `index`. A message out of order is noted, not refused.
     pub fn add(&mut self, mut message: Message, index: usize) {
         if message.role == Role::System && index == 0 {
             self.replaced_system = !self.system.is_empty() && self.system != message.text;
@@ -73,39 +85,44 @@ impl Chat {
     }
 
     /// Reads a guest's object of `messages` and `tools`. Unlike a dataset's row, it may hold no key that is not read.
-    /// Its messages must alternate unless `any_order` is set.
-    pub fn parse(json: &str, any_order: bool) -> Result<Self> {
-        let wrong = |cause: String| Error::invalid(Reason::BadArgument, format!("chat: {cause}"));
-        let not_honoured =
-            |key: &str, known: &str| format!("has {key:?}, which is not honoured; expected only {known}");
-        let whole = Record::parse(json.trim()).map_err(|error| wrong(error.message))?;
-        if let Some((key, _)) =
-            whole.members().find(|(key, value)| !["messages", "tools"].contains(key) && !is_blank(value))
-        {
-            return Err(wrong(not_honoured(key, "messages, tools")));
+    /// Its messages must alternate, unless the template `allows_any_order`.
+    pub fn parse(json: &str, allows_any_order: bool) -> Result<Self> {
+        let bad_chat = |cause: String| Error::invalid(Reason::BadArgument, format!("chat: {cause}"));
+        let record = Record::parse(json.trim()).map_err(|error| bad_chat(error.message))?;
+        for (key, value) in record.members() {
+            if !["messages", "tools"].contains(&key) && !is_blank(value) {
+                return Err(bad_chat(unsupported_key(key, "messages, tools")));
+            }
         }
-        let mut chat = Self { tools: whole.nested(Some("tools"))?.map(String::from), ..Self::default() };
-        let messages = items(whole.get(Some("messages"))?.unwrap_or("[]"));
-        for (index, json) in messages.map_err(|error| wrong(format!("messages {error}")))?.into_iter().enumerate() {
-            let add = |chat: &mut Self| {
-                let mut message = Message::read(json, &Tags::default()).map_err(|error| error.message)??;
-                // OpenAI's format lets any message have a weight.
-                message.other_keys.retain(|(key, _)| key != "weight");
-                if let Some((key, _)) = message.other_keys.first() {
-                    return Err(not_honoured(
-                        key,
-                        "role, content, reasoning_content, tool_calls, tool_call_id, name, weight",
-                    ));
-                }
-                chat.add(message, index);
-                chat.order_violation
-                    .as_ref()
-                    .filter(|_| !any_order)
-                    .map_or(Ok(()), |dropped| Err(dropped.reason.clone()))
-            };
-            add(&mut chat)
-                .map_err(|cause| Error { index: Some(index), ..wrong(format!("messages[{index}]: {cause}")) })?;
+        let mut chat = Self { tools: record.nested("tools")?.map(String::from), ..Self::default() };
+        let messages = record.get("messages")?.unwrap_or("[]");
+        let messages = list_items(messages).map_err(|error| bad_chat(format!("messages {error}")))?;
+        for (index, json) in messages.into_iter().enumerate() {
+            chat.add_guest_message(json, index, allows_any_order)
+                .map_err(|cause| Error { index: Some(index), ..bad_chat(format!("messages[{index}]: {cause}")) })?;
         }
-        if chat.turns.is_empty() { Err(wrong("messages has none from the user".to_owned())) } else { Ok(chat) }
+        if chat.turns.is_empty() {
+            return Err(bad_chat("messages has none from the user".to_owned()));
+        }
+        Ok(chat)
     }
+
+    fn add_guest_message(&mut self, json: &str, index: usize, allows_any_order: bool) -> Result<(), String> {
+        let mut message = Message::read(json, &ShareGptTags::default()).map_err(|error| error.message)??;
+        // OpenAI's format lets any message have a weight.
+        message.other_keys.retain(|(key, _)| key != "weight");
+        if let Some((key, _)) = message.other_keys.first() {
+            let supported = "role, content, reasoning_content, tool_calls, tool_call_id, name, weight";
+            return Err(unsupported_key(key, supported));
+        }
+        self.add(message, index);
+        match &self.order_violation {
+            Some(violation) if !allows_any_order => Err(violation.reason.clone()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn unsupported_key(key: &str, supported: &str) -> String {
+    format!("has {key:?}, which is not honoured; expected only {supported}")
 }

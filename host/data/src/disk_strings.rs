@@ -1,4 +1,4 @@
-//! Rows as text in an unlinked file, to be read again in any order.
+//! Keeps the JSON text of rows in an unlinked file, so that they can be read again in any order.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,6 +7,14 @@ use fthost_types::Result;
 
 use crate::scratch_error;
 
+/// The place of one string in a [`DiskStrings`], in bytes.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start: u64,
+    pub len: u64,
+}
+
+/// Strings that lie end to end in a file. The caller remembers where each one is.
 pub struct DiskStrings {
     file: File,
     end: u64,
@@ -17,16 +25,16 @@ impl DiskStrings {
         Ok(Self { file: tempfile::tempfile().map_err(scratch_error)?, end: 0 })
     }
 
-    /// Returns its start and its length.
-    pub fn push(&mut self, text: &str) -> Result<[u64; 2]> {
-        self.file.write_all_at(text.as_bytes(), self.end).map_err(scratch_error)?;
-        self.end += text.len() as u64;
-        Ok([self.end - text.len() as u64, text.len() as u64])
+    pub fn push(&mut self, text: &str) -> Result<Span> {
+        let span = Span { start: self.end, len: text.len() as u64 };
+        self.file.write_all_at(text.as_bytes(), span.start).map_err(scratch_error)?;
+        self.end += span.len;
+        Ok(span)
     }
 
-    pub fn get(&self, [start, len]: [u64; 2]) -> Result<String> {
-        let mut bytes = vec![0; len as usize];
-        self.file.read_exact_at(&mut bytes, start).map_err(scratch_error)?;
+    pub fn get(&self, span: Span) -> Result<String> {
+        let mut bytes = vec![0; span.len as usize];
+        self.file.read_exact_at(&mut bytes, span.start).map_err(scratch_error)?;
         String::from_utf8(bytes).map_err(|cause| scratch_error(std::io::Error::other(cause)))
     }
 }

@@ -1,3 +1,5 @@
+//! A vector on disk, for anything that has one entry for each row of a dataset.
+
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
@@ -5,10 +7,22 @@ use fthost_types::Result;
 
 use crate::scratch_error;
 
-/// A list of entries of `N` numbers in an unlinked file, which costs no memory and vanishes with the process.
+/// A vector of entries of `N` numbers each. It lives in an unlinked file, which costs no memory and vanishes with the
+/// process.
 pub(crate) struct DiskVec<const N: usize> {
     file: File,
     len: u64,
+}
+
+impl DiskVec<1> {
+    /// Returns the indices `0..len`, ready to be shuffled.
+    pub fn identity(len: u64) -> Result<Self> {
+        let mut indices = Self::new()?;
+        for index in 0..len {
+            indices.push([index])?;
+        }
+        Ok(indices)
+    }
 }
 
 impl<const N: usize> DiskVec<N> {
@@ -18,10 +32,11 @@ impl<const N: usize> DiskVec<N> {
         Self::zeroed(0)
     }
 
-    /// The file is sparse.
+    /// Returns `len` entries of zeros. The file is sparse, so they take no disk space until they are set.
     pub fn zeroed(len: u64) -> Result<Self> {
-        let file = tempfile::tempfile().and_then(|file| file.set_len(len * Self::ENTRY_BYTES).map(|()| file));
-        Ok(Self { file: file.map_err(scratch_error)?, len })
+        let file = tempfile::tempfile().map_err(scratch_error)?;
+        file.set_len(len * Self::ENTRY_BYTES).map_err(scratch_error)?;
+        Ok(Self { file, len })
     }
 
     pub fn len(&self) -> u64 {
@@ -48,6 +63,7 @@ impl<const N: usize> DiskVec<N> {
     pub fn swap(&self, a: u64, b: u64) -> Result<()> {
         let first = self.get(a)?;
         let second = self.get(b)?;
-        self.set(a, second).and_then(|()| self.set(b, first))
+        self.set(a, second)?;
+        self.set(b, first)
     }
 }

@@ -1,31 +1,49 @@
+//! Shuffles the rows of each epoch as PyTorch's `RandomSampler` does.
+
 use fthost_types::Result;
 use rand_mt::Mt;
 
 use crate::disk_vec::DiskVec;
 
-/// The order of one epoch's rows: as in the files, or as `torch.randperm` gives it for a seed.
-///
-/// That is a Fisher-Yates shuffle, taken here one step at a time in a sparse unlinked file.
+/// Yields the row indices of one epoch: in file order, or in the order that `torch.randperm` gives for a seed.
 pub struct EpochOrder {
-    next: u64,
+    position: u64,
     rows: u64,
-    shuffle: Option<(Mt, DiskVec<1>)>,
+    shuffle: Option<LazyShuffle>,
+}
+
+/// A Fisher-Yates shuffle that is taken one step at a time, in a sparse unlinked file.
+struct LazyShuffle {
+    rng: Mt,
+    /// Each entry holds its row XOR its own position, so that a file of zeros is the identity permutation.
+    permutation: DiskVec<1>,
 }
 
 impl EpochOrder {
+    /// Without a `seed`, the rows are not shuffled.
     pub fn new(rows: u64, seed: Option<u64>) -> Result<Self> {
-        let start = |seed: u64| DiskVec::zeroed(rows).map(|places| (Mt::new(seed as u32), places));
-        Ok(Self { next: 0, rows, shuffle: seed.map(start).transpose()? })
+        let shuffle = match seed {
+            Some(seed) => Some(LazyShuffle { rng: Mt::new(seed as u32), permutation: DiskVec::zeroed(rows)? }),
+            None => None,
+        };
+        Ok(Self { position: 0, rows, shuffle })
+    }
+}
+
+impl LazyShuffle {
+    fn row_at(&self, position: u64) -> Result<u64> {
+        let [entry] = self.permutation.get(position)?;
+        Ok(entry ^ position)
     }
 
-    fn take(&mut self, place: u64) -> Result<u64> {
-        let Some((random, places)) = &mut self.shuffle else { return Ok(place) };
-        // A place holds its row XOR its own index, so that an empty file is the identity.
-        let row_at = |place: u64| places.get(place).map(|[row]| row ^ place);
-        let other = place + u64::from(random.next_u32()) % (self.rows - place);
-        let taken = row_at(other)?;
-        let displaced = row_at(place)?;
-        places.set(other, [displaced ^ other]).map(|()| taken)
+    /// Draws the row for `position` from those not yet drawn, and moves the row that was there into its place.
+    fn step(&mut self, position: u64) -> Result<u64> {
+        let rows_left = self.permutation.len() - position;
+        let other = position + u64::from(self.rng.next_u32()) % rows_left;
+        let drawn = self.row_at(other)?;
+        let displaced = self.row_at(position)?;
+        self.permutation.set(other, [displaced ^ other])?;
+        Ok(drawn)
     }
 }
 
@@ -33,9 +51,14 @@ impl Iterator for EpochOrder {
     type Item = Result<u64>;
 
     fn next(&mut self) -> Option<Result<u64>> {
-        (self.next < self.rows).then(|| {
-            self.next += 1;
-            self.take(self.next - 1)
+        let position = self.position;
+        if position == self.rows {
+            return None;
+        }
+        self.position += 1;
+        Some(match &mut self.shuffle {
+            Some(shuffle) => shuffle.step(position),
+            None => Ok(position),
         })
     }
 }
@@ -45,7 +68,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_order_is_torchs() {
+    fn the_order_matches_torch_randperm() {
         let order = |seed| EpochOrder::new(10, seed).unwrap().map(Result::unwrap).collect::<Vec<_>>();
         // torch.randperm(10, generator=torch.Generator().manual_seed(42))
         assert_eq!(order(Some(42)), [2, 6, 1, 8, 4, 5, 0, 9, 3, 7]);

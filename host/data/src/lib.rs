@@ -1,14 +1,30 @@
-//! Turns datasets into token ids and labels exactly as LLaMA-Factory does, in memory that does
-//! not depend on their size.
+//! Turns datasets into token ids and labels exactly as LLaMA-Factory does, in memory that does not depend on their
+//! size.
 //!
-//! This crate knows nothing of tensors, devices or models beyond their tokenizers.
+//! A row passes through these modules:
+//!
+//! 1. `catalog` and `selection` find the files that a dataset's name stands for.
+//! 2. `formats` streams each row of a file as a JSON object.
+//! 3. `column_mapping` reads that object as a chat or as a document.
+//! 4. `encoder` applies the chat template, tokenizes, truncates to `cutoff_len`, and masks what is not trained.
+//!
+//! Two clients share steps 1 to 3, the notices about dropped rows (all in [`Sources`]), and the choice of held-out rows
+//! (`holdout`). So both see the same rows in each split. They differ in when they take step 4:
+//!
+//! - A run calls [`Sources::tokenize`], which encodes every row at once, packs the rows if the config says so, and
+//!   keeps only tokens. Its held-out split is in LLaMA-Factory's shuffled order.
+//! - A guest's trainer opens [`Examples`], which keeps each row's JSON and encodes it when the guest asks for it. Its
+//!   rows stay in file order and are never packed, and they may be preference pairs.
+//!
+//! This crate knows nothing of tensors, devices or models beyond their tokenizers. It asks a config which kind of row
+//! to read, and never which stage trains on it.
 
 mod catalog;
 mod chat;
 mod column_mapping;
+mod dataset_info;
 mod disk_strings;
 mod disk_vec;
-mod document;
 mod encoder;
 mod epoch_order;
 mod example;
@@ -22,12 +38,13 @@ mod record;
 mod run_datasets;
 mod selection;
 mod source;
+mod sources;
 mod stats;
+mod tag_pair;
 mod templates;
 mod token_file;
 mod tokenizer;
 
-pub use catalog::{Hub, HubDataset};
 pub use encoder::Encoder;
 pub use epoch_order::EpochOrder;
 pub use example::Example;
@@ -35,28 +52,31 @@ pub use formats::ReadingCost;
 use fthost_types::{Bytes, Error, Reason};
 pub use guest_datasets::Examples;
 pub use packing::deal;
-pub use run_datasets::{Datasets, Sources};
-pub use templates::serving::Runtime;
+pub use run_datasets::Datasets;
+pub use selection::{Hub, HubDataset};
+pub use sources::Sources;
+pub use templates::Runtime;
 pub use token_file::{Row, TokenFile, Totals};
 pub use tokenizer::{
     CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TokenKind, Tokenizer,
     VOCABULARY_FILES, Vocabulary,
 };
 
-/// The longest row of a dataset, as it stands in its file.
+/// The most bytes that one row of a dataset may have in its file.
 const MAX_ROW: Bytes = Bytes::mib(4);
 
-/// What reading and tokenizing the longest row takes, besides the tokenizer itself.
+/// The memory that reading and tokenizing the longest row takes, besides the tokenizer itself.
 pub const ROW_ALLOWANCE: Bytes = Bytes::mib(24);
 
-/// What a model's own chat template adds to that. It is rendered on the whole row, and again on variants of the row.
+/// The memory that a model's own chat template adds to [`ROW_ALLOWANCE`]. The template is rendered on the whole row,
+/// and again on variants of the row.
 const OWN_TEMPLATE_ALLOWANCE: Bytes = Bytes::mib(12);
 
 fn bad_dataset(message: String) -> Error {
     Error::invalid(Reason::BadDataset, message)
 }
 
-/// A failure of one of the unlinked files that stand in for memory.
+/// Describes a failure of one of the unlinked temporary files in which this crate keeps rows and their indexes.
 fn scratch_error(cause: std::io::Error) -> Error {
     Error::io(format_args!("the token file in {} (set by TMPDIR)", std::env::temp_dir().display()), &cause)
 }

@@ -1,11 +1,12 @@
-//! What a row holds that is not trained as it stands. Each kind is counted, and the user hears of it in a notice.
+//! The parts of a row that are not trained as the row has them. Each kind is counted, and reported in a notice.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Any more keys of messages than these are not named.
+/// The most unread keys of messages that the notices name.
 const MAX_KEYS: usize = 8;
 const MAX_KEY_LEN: usize = 40;
 
+/// A kind of omission. [`description`](Self::description) explains each, and notices come in the order of the variants.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Omission {
     System,
@@ -19,14 +20,14 @@ pub enum Omission {
     ReasoningTurnedOff,
     ReasoningBetweenTags,
     MessagesAfterLastReply,
-    /// Holds the end of the generation prompt.
+    /// The last reply is trained without this text, which ends the generation prompt.
     PromptEnd(String),
-    /// Holds a key of a message.
+    /// A message has this key, which nothing reads.
     Key(String),
 }
 
 impl Omission {
-    /// Completes a sentence that begins "In 3 of 10 rows, ".
+    /// Returns the rest of a sentence that begins "In 3 of 10 rows, ".
     pub fn description(&self) -> String {
         let another_template = "name a template with `template`, such as qwen, that has a place for them";
         match self {

@@ -1,4 +1,4 @@
-//! Puts several examples in one row, as LLaMA-Factory does.
+//! Sequence packing: puts several examples in one row, as LLaMA-Factory does.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -7,45 +7,55 @@ use std::ops::Range;
 use fthost_config::Packing;
 use fthost_types::{RankInfo, Result, pack};
 
-use crate::token_file::TokenWriter;
-use crate::{Encoder, Row, TokenFile};
+use crate::encoder::Encoder;
+use crate::token_file::{Row, TokenFile, TokenWriter};
 
-/// The runs of `rows` that are packed together.
+/// Splits `rows` into the ranges that are packed together. LLaMA-Factory gives each preprocessing worker a contiguous
+/// shard, and packs each shard in batches. Without packing, each row is a batch of its own.
 pub(crate) fn batches(rows: Range<u64>, packing: Option<Packing>) -> impl Iterator<Item = Range<u64>> {
     let count = rows.end - rows.start;
-    let (shards, len) = packing.map_or((1, 1), |packing| (packing.shards.min(count).max(1), packing.batch_rows));
-    let start = move |shard: u64| rows.start + count / shards * shard + shard.min(count % shards);
+    let shards = packing.map_or(1, |packing| packing.shards.min(count).max(1));
+    let batch_rows = packing.map_or(1, |packing| packing.batch_rows);
+    // The first `count % shards` shards have one row more than the others.
+    let shard_start = move |shard: u64| rows.start + count / shards * shard + shard.min(count % shards);
     (0..shards).flat_map(move |shard| {
-        let end = start(shard + 1);
-        (start(shard)..end).step_by(len as usize).map(move |first| first..end.min(first + len))
+        let shard_end = shard_start(shard + 1);
+        let batch_starts = (shard_start(shard)..shard_end).step_by(batch_rows as usize);
+        batch_starts.map(move |start| start..shard_end.min(start + batch_rows))
     })
 }
 
-pub(crate) fn write_packs(all: &TokenFile, rows: &[Row], row_len: usize, writer: &mut TokenWriter) -> Result<()> {
+/// Bin-packs whole chats into rows of at most `row_len` tokens.
+pub(crate) fn pack_chats(all: &TokenFile, rows: &[Row], row_len: usize, writer: &mut TokenWriter) -> Result<()> {
     for members in pack(rows.iter().map(|row| row.tokens), row_len) {
-        members.into_iter().try_for_each(|index| writer.extend(&all.read(rows[index])?, true))?;
+        for index in members {
+            writer.extend_packed(&all.read(rows[index])?)?;
+        }
         writer.end_row()?;
     }
     Ok(())
 }
 
-/// Joins documents and cuts them into whole blocks. Returns the count of tokens that are left over.
-pub(crate) fn write_blocks(
+/// Concatenates documents and cuts them into full blocks. Returns the number of tokens that are left over at the end.
+pub(crate) fn pack_documents(
     all: &TokenFile,
     rows: &[Row],
     encoder: &Encoder,
     writer: &mut TokenWriter,
 ) -> Result<usize> {
-    let len = encoder.settings.row_len();
+    let block_len = encoder.settings.row_len();
     let mut block = Vec::new();
     for row in rows {
-        let mut done = 0;
-        while done < row.tokens {
-            let end = row.tokens.min(done + len - block.len());
-            block.extend(all.read(row.part(done..end))?.ids);
-            done = end;
-            if block.len() == len {
-                block[0] = encoder.document_bos().unwrap_or(block[0]);
+        let mut copied = 0;
+        while copied < row.tokens {
+            let end = row.tokens.min(copied + block_len - block.len());
+            block.extend(all.read(row.slice(copied..end))?.ids);
+            copied = end;
+            if block.len() == block_len {
+                // LLaMA-Factory overwrites a block's first token with BOS, and does not insert one.
+                if let Some(bos) = encoder.document_bos() {
+                    block[0] = bos;
+                }
                 writer.push(&encoder.label_document(&std::mem::take(&mut block)))?;
             }
         }

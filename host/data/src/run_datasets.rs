@@ -1,210 +1,210 @@
+//! A run's datasets: every row is tokenized before training starts, and then held out and packed.
+
 use std::ops::Range;
 
 use fthost_config::{DataSettings, RowKind};
-use fthost_files::Files;
-use fthost_types::{Bytes, Error, Result};
-use rand_mt::Mt;
+use fthost_types::{Result, Split};
 
 use crate::column_mapping::RowContent;
 use crate::disk_vec::DiskVec;
-use crate::example::EncodingReport;
-use crate::source::Source;
-use crate::token_file::TokenWriter;
-use crate::{
-    Encoder, Example, Hub, OWN_TEMPLATE_ALLOWANCE, ReadingCost, Row, TokenFile, bad_dataset, catalog, holdout, packing,
-};
+use crate::encoder::Encoder;
+use crate::example::{EncodingReport, Example};
+use crate::holdout::HoldoutSplit;
+use crate::sources::Sources;
+use crate::stats::RowStats;
+use crate::token_file::{Row, TokenFile, TokenWriter};
+use crate::{bad_dataset, packing};
 
-/// A config's datasets, found but not yet read.
-pub struct Sources<'a> {
-    pub(crate) settings: &'a DataSettings,
-    pub(crate) train: Vec<Source>,
-    pub(crate) eval: Vec<Source>,
-}
-
-/// The rows as they are trained and evaluated. Either may have none, if the config names none.
+/// The rows as a run trains and evaluates on them. A split is empty if the config names no rows for it.
 pub struct Datasets {
     pub train: TokenFile,
     pub eval: TokenFile,
-    /// Where `val_size` has shuffled rows that are not packed: for each as it was read, one more than its place in `train`.
+    /// This is present if `val_size` has shuffled rows that are not packed. For each row in file order, it holds one
+    /// more than the row's index in `train`, or zero if the row was dropped or held out.
     train_positions: Option<DiskVec<1>>,
 }
 
 impl Datasets {
-    /// The rows of `train`.
+    /// Yields the rows of `train` in the order of their files. Packed rows come in the order in which they are stored.
     pub fn in_file_order(&self) -> impl Iterator<Item = Result<Row>> {
-        let place = |index| {
-            self.train_positions.as_ref().map_or(Ok(Some(index)), |train_positions| {
-                train_positions.get(index).map(|[place]| place.checked_sub(1))
-            })
-        };
-        let indices = 0..self.train_positions.as_ref().map_or(self.train.rows(), DiskVec::len);
-        indices.filter_map(move |index| place(index).transpose()).map(|index| self.train.row(index?))
-    }
-}
-
-struct DatasetTokenizer<'a, N> {
-    settings: &'a DataSettings,
-    encoder: &'a Encoder,
-    vocab_size: usize,
-    /// For `num_samples`.
-    random: Mt,
-    notify: N,
-}
-
-impl<'a> Sources<'a> {
-    /// Unless the run `trains`, `dataset` is opened only for the rows that `val_size` takes from it.
-    pub fn open(files: &Files, settings: &'a DataSettings, hub: Hub, trains: bool) -> Result<Self> {
-        let open = |names: &[String]| {
-            names.iter().map(|name| catalog::open(files, settings, hub, name)).collect::<Result<_>>()
-        };
-        let train = open(if trains || settings.holdout.is_some() { &settings.datasets } else { &[] })?;
-        Ok(Self { settings, train, eval: open(&settings.eval_datasets)? })
+        let rows = self.train_positions.as_ref().map_or(self.train.rows(), DiskVec::len);
+        (0..rows).filter_map(|index| self.train_row_at_file_index(index).transpose())
     }
 
-    /// The memory that reading them takes besides the usual allowance: for large pages and record batches, and for the
-    /// model's own template.
-    pub fn reading_cost(&self) -> ReadingCost {
-        let mut cost = self.train.iter().chain(&self.eval).map(Source::reading_cost).max().unwrap_or_default();
-        cost.bytes += Self::cost_without_files(self.settings).bytes;
-        cost
-    }
-
-    /// The part of [`reading_cost`](Self::reading_cost) that is known when the files are not there yet.
-    pub fn cost_without_files(settings: &DataSettings) -> ReadingCost {
-        let has_rows = !settings.datasets.is_empty() || !settings.eval_datasets.is_empty();
-        let may_use_own_template = has_rows && settings.row_kind() == RowKind::Chat && settings.template.is_none();
-        ReadingCost { bytes: if may_use_own_template { OWN_TEMPLATE_ALLOWANCE } else { Bytes::ZERO }, note: None }
-    }
-
-    /// Refuses those that only a trainer reads.
-    pub fn for_run(self) -> Result<Self> {
-        match self.train.iter().chain(&self.eval).find(|source| source.mapping.rejected.is_some()) {
-            Some(Source { name, .. }) => {
-                let remedy = "read it with a trainer's `examples`, as examples/dpo does";
-                Err(Error::unsupported(format!(
-                    "{name}: is a ranking dataset, which a run does not train on; {remedy}"
-                )))
-            }
-            None => Ok(self),
+    fn train_row_at_file_index(&self, index: u64) -> Result<Option<Row>> {
+        let Some(positions) = &self.train_positions else { return self.train.row(index).map(Some) };
+        match positions.get(index)? {
+            [0] => Ok(None),
+            [position] => self.train.row(position - 1).map(Some),
         }
     }
+}
 
-    /// Tokenizes every row, holds some out, and packs them. It says through `notify` what was dropped or cut.
+impl Sources<'_> {
+    /// Tokenizes every row, holds out the rows for `val_size`, and packs each split if the config says so. `notify`
+    /// hears what was dropped or truncated. A token id of `vocab_size` or more is refused.
     pub fn tokenize(
         mut self,
         encoder: &Encoder,
         vocab_size: usize,
         mut notify: impl FnMut(String),
     ) -> Result<Datasets> {
-        encoder.take_notices().into_iter().for_each(&mut notify);
-        let settings = self.settings;
-        let random = Mt::new(self.settings.seed as u32);
-        let reader = &mut DatasetTokenizer { settings, encoder, vocab_size, random, notify };
-        let mut train = reader.read(&mut self.train)?;
-        let mut eval = reader.read(&mut self.eval)?;
-        let mut train_positions = None;
-        if let Some(holdout) = settings.holdout {
-            let [kept, held] = holdout::split(&train.index, holdout, settings.seed)?;
-            if settings.packing.is_none() {
-                let (origins, _) = holdout::order(train.rows(), holdout, settings.seed)?;
-                let table = train_positions.insert(DiskVec::zeroed(train.rows())?);
-                let mut count = 0;
-                for index in kept.clone().filter(|index| train.row(*index).is_ok_and(|row| row.tokens > 0)) {
-                    count += 1;
-                    table.set(origins.get(index)?[0], [count])?;
-                }
-            }
-            (train, eval) = (reader.copy_and_pack(&train, kept)?, reader.copy_and_pack(&train, held)?);
-        } else if settings.packing.is_some() {
-            train = reader.copy_and_pack(&train, 0..train.rows())?;
-            eval = reader.copy_and_pack(&eval, 0..eval.rows())?;
+        for notice in encoder.take_notices() {
+            notify(notice);
         }
-        for (found, wanted, purpose) in
-            [(&train, !self.train.is_empty(), "train on"), (&eval, settings.has_eval_rows(), "evaluate")]
-        {
-            if wanted && found.totals.trained == 0 {
-                let remedy = match settings.row_kind() {
-                    RowKind::Document if found.rows() == 0 => {
-                        "the documents do not fill one block; lower cutoff_len, or set `packing: false`"
-                    }
-                    RowKind::Document => "check the documents",
-                    RowKind::Chat => "check the replies, and raise cutoff_len",
-                };
-                return Err(bad_dataset(format!("no row has a token to {purpose}; {remedy}")));
+        let settings = self.settings;
+        let Datasets { mut train, mut eval, mut train_positions } =
+            self.tokenize_in_file_order(encoder, vocab_size, &mut notify)?;
+
+        let mut packer = Packer { settings, encoder, notify };
+        if let Some(holdout) = settings.holdout {
+            let all = train;
+            let split = HoldoutSplit::new(all.rows(), holdout, settings.seed)?;
+            let shuffled_row = |position| all.row(split.row_at(position)?);
+            if settings.packing.is_none() {
+                train_positions = Some(positions_in_train(&all, &split)?);
             }
+            train = packer.copy_and_pack(&all, split.train_positions(), shuffled_row)?;
+            eval = packer.copy_and_pack(&all, split.eval_positions(), shuffled_row)?;
+        } else if settings.packing.is_some() {
+            train = packer.copy_and_pack(&train, 0..train.rows(), |index| train.row(index))?;
+            eval = packer.copy_and_pack(&eval, 0..eval.rows(), |index| eval.row(index))?;
+        }
+
+        if self.has_train_datasets() {
+            check_has_labels(&train, "train on", settings.row_kind())?;
+        }
+        if settings.has_eval_rows() {
+            check_has_labels(&eval, "evaluate", settings.row_kind())?;
         }
         Ok(Datasets { train, eval, train_positions })
     }
+
+    fn tokenize_in_file_order(
+        &mut self,
+        encoder: &Encoder,
+        vocab_size: usize,
+        notify: &mut impl FnMut(String),
+    ) -> Result<Datasets> {
+        // As in LLaMA-Factory, a dropped row keeps its position until rows have been held out and packed. It is stored
+        // as a row with no tokens until then.
+        let stores_dropped_rows = self.settings.holdout.is_some() || self.settings.packing.is_some();
+        let mut train = TokenWriter::new()?;
+        let mut eval = TokenWriter::new()?;
+        self.read(encoder, notify, |row| {
+            let writer = match row.split {
+                Split::Train => &mut train,
+                Split::Eval => &mut eval,
+            };
+            if let Some(content) = row.content {
+                return write_row(content, encoder, vocab_size, writer);
+            }
+            if stores_dropped_rows {
+                writer.end_row()?;
+            }
+            Ok(RowStats::default())
+        })?;
+        Ok(Datasets { train: train.finish()?, eval: eval.finish()?, train_positions: None })
+    }
 }
 
-impl<N: FnMut(String)> DatasetTokenizer<'_, N> {
-    fn read(&mut self, sources: &mut [Source]) -> Result<TokenFile> {
-        let mut writer = TokenWriter::new()?;
-        let settings = self.settings;
-        for source in sources {
-            let mut untrained = 0;
-            let mut random = self.random.clone();
-            let mut stats = source.read(settings, self.encoder, &mut random, |_, content| {
-                let is_kept = content.is_some();
-                let trained_before = writer.totals.trained;
-                let report = content
-                    .map_or_else(|| Ok(EncodingReport::default()), |content| self.encode(content, &mut writer))?;
-                untrained += u64::from(is_kept && writer.totals.trained == trained_before);
-                // A dropped row keeps its place until rows have been held out and packed, as in LLaMA-Factory.
-                if is_kept || settings.holdout.is_some() || settings.packing.is_some() {
-                    writer.end_row()?;
-                }
-                Ok(report)
-            })?;
-            stats.untrained = untrained;
-            self.random = random;
-            stats.report(&source.name, settings.cutoff_len, &mut self.notify)?;
+/// Encodes one row into `writer`. A document is written a piece at a time, so its tokens are never all in memory.
+fn write_row(content: RowContent, encoder: &Encoder, vocab_size: usize, writer: &mut TokenWriter) -> Result<RowStats> {
+    let trained_before = writer.totals.trained;
+    let mut write = |example: &Example| {
+        check_in_vocabulary(example, vocab_size)?;
+        writer.extend(example)
+    };
+    let encoding = match content {
+        RowContent::Chat { chat, .. } => {
+            let (example, report) = encoder.encode_dialogue(chat)?;
+            write(&example)?;
+            report
         }
-        writer.finish()
-    }
+        RowContent::Document(text) => {
+            let truncation = encoder.encode_document(&text, &mut |ids| write(&encoder.label_document(ids)))?;
+            EncodingReport::from(truncation)
+        }
+    };
+    writer.end_row()?;
+    Ok(RowStats { encoding, has_no_trained_token: writer.totals.trained == trained_before })
+}
 
-    fn encode(&self, content: RowContent, writer: &mut TokenWriter) -> Result<EncodingReport> {
-        let mut write = |example: &Example| {
-            let past =
-                example.ids.iter().chain(example.labels.iter().flatten()).find(|id| **id as usize >= self.vocab_size);
-            if let Some(id) = past {
-                let size = self.vocab_size;
-                let cause = "its tokenizer does not match its weights";
-                return Err(bad_dataset(format!("has the token {id}, past the model's {size}: {cause}")));
-            }
-            writer.extend(example, false)
-        };
-        match content {
-            RowContent::Chat(chat, _) => {
-                self.encoder.encode(chat).and_then(|(example, report)| write(&example).map(|()| report))
-            }
-            RowContent::Document(text) => self
-                .encoder
-                .encode_document(&text, &mut |ids| write(&self.encoder.label_document(ids)))
-                .map(EncodingReport::from),
+fn check_in_vocabulary(example: &Example, vocab_size: usize) -> Result<()> {
+    let mut ids_and_labels = example.ids.iter().chain(example.labels.iter().flatten());
+    if let Some(id) = ids_and_labels.find(|id| **id as usize >= vocab_size) {
+        let cause = "its tokenizer does not match its weights";
+        return Err(bad_dataset(format!("has the token {id}, past the model's {vocab_size}: {cause}")));
+    }
+    Ok(())
+}
+
+/// Refuses a split in which no token is trained. `purpose` completes "no row has a token to".
+fn check_has_labels(split: &TokenFile, purpose: &str, row_kind: RowKind) -> Result<()> {
+    if split.totals.trained > 0 {
+        return Ok(());
+    }
+    let remedy = match row_kind {
+        RowKind::Document if split.rows() == 0 => {
+            "the documents do not fill one block; lower cutoff_len, or set `packing: false`"
+        }
+        RowKind::Document => "check the documents",
+        RowKind::Chat => "check the replies, and raise cutoff_len",
+    };
+    Err(bad_dataset(format!("no row has a token to {purpose}; {remedy}")))
+}
+
+/// Builds [`Datasets::train_positions`] for `all` the rows, in file order, that `split` divides.
+fn positions_in_train(all: &TokenFile, split: &HoldoutSplit) -> Result<DiskVec<1>> {
+    let positions = DiskVec::zeroed(all.rows())?;
+    let mut kept = 0;
+    for position in split.train_positions() {
+        let index = split.row_at(position)?;
+        if all.row(index)?.tokens > 0 {
+            kept += 1;
+            positions.set(index, [kept])?;
         }
     }
+    Ok(positions)
+}
 
-    /// Copies `rows` without those that were dropped, and packs them if the config says so.
-    fn copy_and_pack(&mut self, all: &TokenFile, rows: Range<u64>) -> Result<TokenFile> {
+/// Writes a split's final token file.
+struct Packer<'a, N> {
+    settings: &'a DataSettings,
+    encoder: &'a Encoder,
+    notify: N,
+}
+
+impl<N: FnMut(String)> Packer<'_, N> {
+    /// Copies the rows of `all` that `row_at` gives for `positions`. It leaves out dropped rows, and packs the others
+    /// if the config says so.
+    fn copy_and_pack(
+        &mut self,
+        all: &TokenFile,
+        positions: Range<u64>,
+        row_at: impl Fn(u64) -> Result<Row>,
+    ) -> Result<TokenFile> {
+        let row_len = self.settings.row_len();
         let mut writer = TokenWriter::new()?;
         let mut left_over = 0;
-        for batch in packing::batches(rows, self.settings.packing) {
-            let mut batch = batch.map(|index| all.row(index)).collect::<Result<Vec<_>>>()?;
-            batch.retain(|row| row.tokens > 0);
-            match (self.settings.packing, self.settings.row_kind()) {
-                (None, _) => batch.into_iter().try_for_each(|row| writer.push(&all.read(row)?))?,
-                (Some(_), RowKind::Chat) => packing::write_packs(all, &batch, self.settings.row_len(), &mut writer)?,
-                (Some(_), RowKind::Document) => {
-                    left_over += packing::write_blocks(all, &batch, self.encoder, &mut writer)?
+        for batch in packing::batches(positions, self.settings.packing) {
+            let mut rows = batch.map(&row_at).collect::<Result<Vec<_>>>()?;
+            rows.retain(|row| row.tokens > 0);
+            if self.settings.packing.is_none() {
+                for row in rows {
+                    writer.push(&all.read(row)?)?;
                 }
+                continue;
+            }
+            match self.settings.row_kind() {
+                RowKind::Chat => packing::pack_chats(all, &rows, row_len, &mut writer)?,
+                RowKind::Document => left_over += packing::pack_documents(all, &rows, self.encoder, &mut writer)?,
             }
         }
-        if left_over > 0 && writer.totals.rows > 0 {
-            let rows = writer.totals.rows;
-            let len = self.settings.row_len();
+        let blocks = writer.totals.rows;
+        if left_over > 0 && blocks > 0 {
             (self.notify)(format!(
-                "packing made {rows} blocks of {len} tokens, and left out {left_over} that filled none"
+                "packing made {blocks} blocks of {row_len} tokens, and left out {left_over} that filled none"
             ));
         }
         writer.finish()

@@ -1,93 +1,154 @@
-//! One dataset: its files, and the content of each of its rows.
+//! One dataset: streams the rows of its files, samples them for `num_samples`, and drops those that cannot be trained
+//! on.
 
 use std::ops::ControlFlow;
 
-use fthost_config::DataSettings;
+use fthost_config::{DataSettings, RowKind};
 use fthost_files::Folder;
 use fthost_types::{Reason, Result};
 use rand_mt::Mt;
 
-use crate::Encoder;
 use crate::column_mapping::{ColumnMapping, RowContent};
-use crate::disk_strings::DiskStrings;
+use crate::disk_strings::{DiskStrings, Span};
 use crate::disk_vec::DiskVec;
-use crate::example::EncodingReport;
-use crate::formats::{Format, ReadingCost};
-use crate::record::Record;
-use crate::stats::DatasetStats;
+use crate::encoder::Encoder;
+use crate::formats::{Format, ReadingCost, RowVisitor};
+use crate::record::{DropReason, Record};
+use crate::stats::{DatasetStats, RowStats};
 
-type Visit<'a> = &'a mut dyn FnMut(u64, &str) -> Result<ControlFlow<()>>;
+/// Says how much a dataset's entry in `dataset_info.json` has settled about its columns.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ColumnChoice {
+    /// The mapping is final, because the entry lists its columns or an earlier row has decided them.
+    Fixed,
+    /// The entry lists no columns. Its defaults hold if the row has them, and otherwise the row's names decide.
+    PreferDefaults,
+    /// There is no entry, so the first row with familiar column names decides.
+    Detect,
+}
+
+impl ColumnChoice {
+    /// Fixes `mapping` if it is still open and `record` has columns that decide it.
+    fn decide(&mut self, mapping: &mut ColumnMapping, record: &Record, row_kind: RowKind) {
+        if *self == Self::Fixed {
+            return;
+        }
+        if *self == Self::PreferDefaults && mapping.matches(record, row_kind) {
+            *self = Self::Fixed;
+        } else if let Some(detected) = ColumnMapping::detect(record, row_kind) {
+            *mapping = ColumnMapping { tags: mapping.tags.clone(), ..detected };
+            *self = Self::Fixed;
+        }
+    }
+}
 
 pub struct Source {
     pub name: String,
     folder: Folder,
     files: Vec<String>,
+    /// Unless the entry lists its columns, this is final only after [`read`](Self::read).
     pub mapping: ColumnMapping,
-    /// Whether its entry gave `mapping`, so that it holds for any row that it suits.
-    is_given: bool,
-    /// Whether a row may yet suggest another.
-    is_open: bool,
+    column_choice: ColumnChoice,
     num_samples: Option<u64>,
 }
 
-/// Up to `most`, as NumPy's legacy generator draws it.
-fn draw(random: &mut Mt, most: u64) -> u64 {
-    let mask = u64::MAX.checked_shr(most.leading_zeros()).unwrap_or(0);
-    let mut draws = std::iter::repeat_with(|| u64::from(random.next_u32()) & mask);
-    if most == 0 { 0 } else { draws.find(|found| *found <= most).unwrap_or(0) }
+/// Draws a number from 0 to `max`, both included, as NumPy's legacy generator does.
+fn random_interval(rng: &mut Mt, max: u64) -> u64 {
+    if max == 0 {
+        return 0;
+    }
+    let mask = u64::MAX >> max.leading_zeros();
+    loop {
+        let drawn = u64::from(rng.next_u32()) & mask;
+        if drawn <= max {
+            return drawn;
+        }
+    }
+}
+
+/// Returns the row indices that LLaMA-Factory draws for `num_samples`: all rows in a random order, and then as many
+/// random repeats as it takes to reach that number.
+fn sample_order(rows: u64, num_samples: u64, rng: &mut Mt) -> Result<DiskVec<1>> {
+    let mut order = DiskVec::identity(rows)?;
+    for last in (1..rows).rev() {
+        order.swap(last, random_interval(rng, last))?;
+    }
+    while rows > 0 && order.len() < num_samples {
+        order.push([random_interval(rng, rows - 1)])?;
+    }
+    Ok(order)
+}
+
+/// Only `save_to_disk` can list a file with an unknown extension, and it writes Arrow.
+fn format_of(file: &str) -> Format {
+    Format::of(file).unwrap_or(Format::Arrow)
+}
+
+/// Reads a row's content, or says why the row is dropped: its columns, or messages that the template cannot write.
+fn content_of(
+    record: &Record,
+    mapping: &ColumnMapping,
+    row_kind: RowKind,
+    encoder: &Encoder,
+) -> Result<Result<RowContent, DropReason>> {
+    let content = mapping.read(record, row_kind)?;
+    if let Ok(RowContent::Chat { chat, .. }) = &content
+        && let Some(reason) = encoder.drop_reason(chat)
+    {
+        return Ok(Err(reason));
+    }
+    Ok(content)
 }
 
 impl Source {
+    /// Checks that every file can be opened, so that a missing one is reported before any row is read.
     pub fn new(
         name: String,
-        (folder, files): (Folder, Vec<String>),
-        mapping: Option<ColumnMapping>,
-        is_open: bool,
+        folder: Folder,
+        files: Vec<String>,
+        mapping: ColumnMapping,
+        column_choice: ColumnChoice,
         num_samples: Option<u64>,
     ) -> Result<Self> {
         let folder = folder.with_pointer_reason(Reason::BadDataset);
-        files.iter().try_for_each(|file| folder.open(file).map(drop))?;
-        let is_given = mapping.is_some();
-        let mapping = mapping.unwrap_or_else(|| ColumnMapping::usual(false));
-        Ok(Self { name, folder, files, mapping, is_given, is_open, num_samples })
+        for file in &files {
+            folder.open(file)?;
+        }
+        Ok(Self { name, folder, files, mapping, column_choice, num_samples })
     }
 
-    fn format(file: &str) -> Format {
-        Format::of(file).unwrap_or(Format::Arrow)
-    }
-
-    /// The cost of the file that takes the most memory to read.
+    /// Returns the cost of the file that takes the most memory to read.
     pub fn reading_cost(&self) -> ReadingCost {
-        let cost = |file: &String| Some(Self::format(file).reading_cost(&self.folder.open(file).ok()?));
+        let cost = |file: &String| Some(format_of(file).reading_cost(&self.folder.open(file).ok()?));
         self.files.iter().filter_map(cost).max().unwrap_or_default()
     }
 
-    fn each_in_files(&self, settings: &DataSettings, visit: Visit) -> Result<()> {
+    fn visit_in_file_order(&self, settings: &DataSettings, visit: RowVisitor) -> Result<()> {
+        let is_known_column = &|name: &str| self.mapping.is_known_column(name);
         for file in &self.files {
             let input = self.folder.open(file)?;
-            let is_known = &|name: &str| self.mapping.knows(name);
-            if Self::format(file).for_each(input, settings, is_known, visit)?.is_break() {
+            if format_of(file).for_each(input, settings, is_known_column, visit)?.is_break() {
                 break;
             }
         }
         Ok(())
     }
 
-    /// The rows that LLaMA-Factory draws: all in a random order, and then repeats.
-    fn each_sampled(&self, settings: &DataSettings, count: u64, random: &mut Mt, visit: Visit) -> Result<()> {
-        let mut spool = DiskStrings::new()?;
+    /// Copies every row to disk, and then visits those that [`sample_order`] draws.
+    fn visit_sampled(&self, settings: &DataSettings, num_samples: u64, rng: &mut Mt, visit: RowVisitor) -> Result<()> {
+        let mut texts = DiskStrings::new()?;
         let mut rows = DiskVec::new()?;
-        self.each_in_files(settings, &mut |number, text| {
-            spool.push(text).and_then(|[start, len]| rows.push([start, len, number])).map(ControlFlow::Continue)
+        self.visit_in_file_order(settings, &mut |number, json| {
+            let span = texts.push(json)?;
+            rows.push([span.start, span.len, number])?;
+            Ok(ControlFlow::Continue(()))
         })?;
-        let len = rows.len();
-        let mut order = DiskVec::new()?;
-        (0..len).try_for_each(|row| order.push([row]))?;
-        (1..len).rev().try_for_each(|last| order.swap(last, draw(random, last)))?;
-        (len..count).take_while(|_| len > 0).try_for_each(|_| order.push([draw(random, len - 1)]))?;
-        for place in 0..count.min(order.len()) {
-            let [start, len, number] = rows.get(order.get(place)?[0])?;
-            let visited = visit(number, &spool.get([start, len])?);
+
+        let order = sample_order(rows.len(), num_samples, rng)?;
+        for position in 0..num_samples.min(order.len()) {
+            let [row] = order.get(position)?;
+            let [start, len, number] = rows.get(row)?;
+            let visited = visit(number, &texts.get(Span { start, len })?);
             if visited.map_err(|error| error.at(format_args!("{}, row {number}", self.name)))?.is_break() {
                 break;
             }
@@ -95,47 +156,42 @@ impl Source {
         Ok(())
     }
 
-    /// Gives `keep` each row's text, and its content unless it is dropped. `keep` says what the row lost.
+    /// Calls `on_row` with each row's JSON and its content, up to `max_samples` rows. A dropped row has no content.
     pub fn read(
         &mut self,
         settings: &DataSettings,
         encoder: &Encoder,
-        random: &mut Mt,
-        mut keep: impl FnMut(&str, Option<RowContent>) -> Result<EncodingReport>,
+        rng: &mut Mt,
+        mut on_row: impl FnMut(&str, Option<RowContent>) -> Result<RowStats>,
     ) -> Result<DatasetStats> {
-        let mut mapping = self.mapping.clone();
-        let mut is_open = self.is_open;
-        let mut stats = DatasetStats::default();
         let row_kind = settings.row_kind();
-        let visit = &mut |number, text: &str| {
-            let record = Record::parse(text)?;
-            if record.members().all(|(_, value)| value == "null") {
+        let mut mapping = self.mapping.clone();
+        let mut column_choice = self.column_choice;
+        let mut stats = DatasetStats::default();
+        let visit = &mut |number, json: &str| {
+            let record = Record::parse(json)?;
+            let is_empty = record.members().all(|(_, value)| value == "null");
+            if is_empty {
                 return Ok(ControlFlow::Continue(()));
-            } else if is_open && self.is_given && mapping.suits(&record, row_kind) {
-                is_open = false;
-            } else if is_open && let Some(found) = ColumnMapping::recognise(&record, row_kind) {
-                mapping = ColumnMapping { tags: mapping.tags.clone(), ..found };
-                is_open = false;
             }
-            stats.look_at(&record, &mapping, row_kind);
-            let content = mapping.read(&record, row_kind)?.and_then(|content| match &content {
-                RowContent::Chat(chat, _) => encoder.drop_reason(chat).map_or(Ok(content), Err),
-                RowContent::Document(_) => Ok(content),
-            });
-            match content {
-                Ok(content) => stats.keep(keep(text, Some(content))?),
-                Err(dropped) => keep(text, None).map(|_| stats.drop_row(number, dropped))?,
+            column_choice.decide(&mut mapping, &record, row_kind);
+            stats.check_columns(&record, &mapping, row_kind);
+            match content_of(&record, &mapping, row_kind, encoder)? {
+                Ok(content) => stats.count_kept(on_row(json, Some(content))?),
+                Err(reason) => {
+                    on_row(json, None)?;
+                    stats.count_dropped(number, reason);
+                }
             }
-            Ok(if settings.max_samples == Some(stats.rows()) {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            })
+            if settings.max_samples == Some(stats.rows()) {
+                return Ok(ControlFlow::Break(()));
+            }
+            Ok(ControlFlow::Continue(()))
         };
         match self.num_samples {
-            Some(count) => self.each_sampled(settings, count, random, visit),
-            None => self.each_in_files(settings, visit),
-        }?;
+            Some(num_samples) => self.visit_sampled(settings, num_samples, rng, visit)?,
+            None => self.visit_in_file_order(settings, visit)?,
+        }
         self.mapping = mapping;
         Ok(stats)
     }

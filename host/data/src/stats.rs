@@ -1,4 +1,4 @@
-//! What became of one dataset's rows.
+//! Counts how many of a dataset's rows were kept, dropped or truncated, and words the notices that say so.
 
 use fthost_config::RowKind;
 use fthost_types::Result;
@@ -10,86 +10,117 @@ use crate::example::{EncodingReport, Truncation};
 use crate::omission::OmissionCounts;
 use crate::record::{DropReason, Record};
 
-/// Any more are counted together.
-const REASONS: usize = 6;
-/// Any more columns that are not read than these are not named.
-const MAX_OVERLOOKED: usize = 24;
+/// The most reasons for dropping rows that are counted apart. Any others are counted together.
+const MAX_DROP_REASONS: usize = 6;
+/// The most unread columns that the notices name.
+const MAX_UNREAD_COLUMNS: usize = 24;
+
+/// What encoding found out about a row that is kept.
+#[derive(Default)]
+pub struct RowStats {
+    pub encoding: EncodingReport,
+    pub has_no_trained_token: bool,
+}
+
+/// The rows that were dropped for one reason.
+struct DroppedRows {
+    count: u64,
+    /// This text says which row was the first, and what was wrong with it.
+    first: String,
+}
 
 #[derive(Default)]
 pub struct DatasetStats {
     kept: u64,
-    /// For each reason: the count, and what is known of the first.
-    dropped: IndexMap<String, (u64, String)>,
-    pub untrained: u64,
-    cut: u64,
-    cut_in_prompt: u64,
+    /// The dropped rows by their reason, in the order in which the reasons first came up.
+    dropped: IndexMap<String, DroppedRows>,
+    without_trained_token: u64,
+    truncated: u64,
+    truncated_in_prompt: u64,
     omissions: OmissionCounts,
     /// The columns that look as if they should be read, and are not.
-    overlooked: IndexSet<String>,
-    /// The other stage, if the rows look as if they were made for it.
-    other_stage: Option<&'static str>,
+    unread_columns: IndexSet<String>,
+    /// The stage to advise if every row is dropped, because the rows look as if they were made for it.
+    suggested_stage: Option<&'static str>,
 }
 
 impl DatasetStats {
+    /// Returns the number of rows read so far, kept or dropped.
     pub fn rows(&self) -> u64 {
-        self.kept + self.dropped.values().map(|(count, _)| count).sum::<u64>()
+        self.kept + self.dropped.values().map(|dropped| dropped.count).sum::<u64>()
     }
 
-    pub fn look_at(&mut self, record: &Record, mapping: &ColumnMapping, row_kind: RowKind) {
-        for column in mapping.overlooked(record, row_kind) {
-            if self.overlooked.len() < MAX_OVERLOOKED && !self.overlooked.contains(column) {
-                self.overlooked.insert(column.to_owned());
+    /// Notes the columns of a row that suggest a mistake in the config.
+    pub fn check_columns(&mut self, record: &Record, mapping: &ColumnMapping, row_kind: RowKind) {
+        for column in mapping.suspicious_unread_columns(record, row_kind) {
+            if self.unread_columns.len() < MAX_UNREAD_COLUMNS && !self.unread_columns.contains(column) {
+                self.unread_columns.insert(column.to_owned());
             }
         }
-        self.other_stage = match row_kind {
+        self.suggested_stage = match row_kind {
             _ if self.kept > 0 => None,
             RowKind::Chat => record.has("text").then_some("pt"),
-            RowKind::Document => ColumnMapping::recognise(record, RowKind::Chat).map(|_| "sft"),
+            RowKind::Document => ColumnMapping::detect(record, RowKind::Chat).map(|_| "sft"),
         };
     }
 
-    pub fn keep(&mut self, EncodingReport { truncation: cut, omissions }: EncodingReport) {
+    pub fn count_kept(&mut self, row: RowStats) {
         self.kept += 1;
-        self.omissions.count(omissions);
-        self.cut += u64::from(cut != Truncation::None);
-        self.cut_in_prompt += u64::from(cut == Truncation::Prompt);
+        self.without_trained_token += u64::from(row.has_no_trained_token);
+        self.truncated += u64::from(row.encoding.truncation != Truncation::None);
+        self.truncated_in_prompt += u64::from(row.encoding.truncation == Truncation::Prompt);
+        self.omissions.count(row.encoding.omissions);
     }
 
-    pub fn drop_row(&mut self, number: u64, DropReason { mut reason, detail }: DropReason) {
-        if self.dropped.len() >= REASONS && !self.dropped.contains_key(&reason) {
+    pub fn count_dropped(&mut self, row_number: u64, DropReason { mut reason, detail }: DropReason) {
+        if self.dropped.len() >= MAX_DROP_REASONS && !self.dropped.contains_key(&reason) {
             reason = "of something else".to_owned();
         }
-        self.dropped.entry(reason).or_insert_with(|| (0, format!("the first is row {number}: {detail}"))).0 += 1;
+        let start_count = || DroppedRows { count: 0, first: format!("the first is row {row_number}: {detail}") };
+        self.dropped.entry(reason).or_insert_with(start_count).count += 1;
     }
 
+    fn describe_dropped(&self) -> String {
+        let mut reasons = Vec::new();
+        for (reason, DroppedRows { count, first }) in &self.dropped {
+            reasons.push(format!("{count} because {reason} ({first})"));
+        }
+        reasons.join("; ")
+    }
+
+    /// Gives `notify` a notice for each finding about the dataset `name`. A dataset that has kept no row is an error.
     pub fn report(self, name: &str, cutoff_len: usize, notify: &mut impl FnMut(String)) -> Result<()> {
-        let Self { kept, cut, cut_in_prompt, .. } = &self;
+        let Self { kept, truncated, truncated_in_prompt, without_trained_token, .. } = self;
         let rows = self.rows();
-        let reasons = self.dropped.iter().map(|(reason, (count, first))| format!("{count} because {reason} ({first})"));
-        let reasons = reasons.collect::<Vec<_>>().join("; ");
         if rows == 0 {
             return Err(bad_dataset(format!("{name}: has no rows")));
-        } else if *kept == 0 {
-            let remedy = match self.other_stage {
+        }
+        let reasons = self.describe_dropped();
+        if kept == 0 {
+            let remedy = match self.suggested_stage {
                 Some(stage) => format!("these rows suit `stage: {stage}`"),
                 None => "name the right columns in dataset_info.json".to_owned(),
             };
             return Err(bad_dataset(format!("{name}: all {rows} rows were dropped: {reasons}; {remedy}")));
-        } else if *kept < rows {
+        }
+
+        if kept < rows {
             notify(format!("{name}: dropped {} of {rows} rows: {reasons}", rows - kept));
         }
-        if *cut > 0 {
-            let prompts = (*cut_in_prompt > 0)
-                .then(|| format!("; {cut_in_prompt} lost the end of a prompt, and so a reply's header"));
-            notify(format!("{name}: cutoff_len {cutoff_len} cut {cut} of {kept} rows{}", prompts.unwrap_or_default()));
+        if truncated > 0 {
+            let mut notice = format!("{name}: cutoff_len {cutoff_len} cut {truncated} of {kept} rows");
+            if truncated_in_prompt > 0 {
+                notice += &format!("; {truncated_in_prompt} lost the end of a prompt, and so a reply's header");
+            }
+            notify(notice);
         }
         for (omission, count) in self.omissions.iter() {
             notify(format!("{name}: in {count} of {kept} rows, {}", omission.description()));
         }
-        if self.untrained > 0 {
-            notify(format!("{name}: {} of {kept} rows have no token to train on", self.untrained));
+        if without_trained_token > 0 {
+            notify(format!("{name}: {without_trained_token} of {kept} rows have no token to train on"));
         }
-        for column in &self.overlooked {
+        for column in &self.unread_columns {
             notify(format!(
                 "{name}: the column {column:?} is not read; dataset_info.json and the stage decide which columns are"
             ));

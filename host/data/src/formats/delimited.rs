@@ -1,4 +1,4 @@
-//! CSV and TSV, as spreadsheets and pandas save them.
+//! Reads CSV and TSV files, as spreadsheets and pandas save them.
 
 use std::cmp::Reverse;
 use std::io::{self, Read};
@@ -11,8 +11,9 @@ use super::{MAX_ESCAPED_ROW, RowSink, as_text, row_too_long, unreadable};
 use crate::record::MAX_COLUMNS;
 use crate::{MAX_ROW, bad_dataset};
 
-/// The header is looked for in so many bytes and rows.
+/// The header is looked for in this many bytes at the start of the file.
 const HEADER_SEARCH_BYTES: u64 = 64 << 10;
+/// The header is looked for in this many rows, because a spreadsheet may have a title above it.
 const HEADER_SEARCH_ROWS: usize = 20;
 
 fn reader<R: Read>(text: R, delimiter: u8) -> Reader<R> {
@@ -23,18 +24,28 @@ fn records(text: impl Read, delimiter: u8) -> impl Iterator<Item = csv::Result<B
     reader(text, delimiter).into_byte_records()
 }
 
-/// The delimiter and the row that give the most known names.
-fn find_header(sample: &[u8], is_tsv: bool, is_known_column: &dyn Fn(&str) -> bool) -> (u8, usize) {
+/// How a file is laid out.
+struct Dialect {
+    delimiter: u8,
+    /// The index of the row that names the columns.
+    header_row: usize,
+}
+
+/// Finds the delimiter and the row that together give the most known column names. Of equals, the earliest row wins,
+/// and then the delimiter that the file's extension suggests.
+fn sniff_dialect(sample: &[u8], is_tsv: bool, is_known_column: &dyn Fn(&str) -> bool) -> Dialect {
     let default_delimiter = if is_tsv { b'\t' } else { b',' };
-    let candidates = [default_delimiter, b',', b';', b'\t', b'|'].into_iter().flat_map(|delimiter| {
-        records(sample, delimiter).flatten().take(HEADER_SEARCH_ROWS).enumerate().map(move |(row, record)| {
+    let mut candidates = Vec::new();
+    for delimiter in [default_delimiter, b',', b';', b'\t', b'|'] {
+        for (header_row, record) in records(sample, delimiter).flatten().take(HEADER_SEARCH_ROWS).enumerate() {
             let known = record.iter().filter(|name| is_known_column(&String::from_utf8_lossy(name))).count();
-            (Reverse(known), row, delimiter)
-        })
-    });
-    candidates
-        .min_by_key(|(known, row, _)| (*known, *row))
-        .map_or((default_delimiter, 0), |(_, row, delimiter)| (delimiter, row))
+            candidates.push((known, Dialect { delimiter, header_row }));
+        }
+    }
+    match candidates.into_iter().min_by_key(|(known, dialect)| (Reverse(*known), dialect.header_row)) {
+        Some((_, dialect)) => dialect,
+        None => Dialect { delimiter: default_delimiter, header_row: 0 },
+    }
 }
 
 pub fn read(
@@ -45,13 +56,10 @@ pub fn read(
 ) -> Result<()> {
     let mut sample = Vec::new();
     text.by_ref().take(HEADER_SEARCH_BYTES).read_to_end(&mut sample).map_err(unreadable)?;
-    let (delimiter, header_row) = find_header(&sample, is_tsv, is_known_column);
+    let Dialect { delimiter, header_row } = sniff_dialect(&sample, is_tsv, is_known_column);
     let names = records(&sample[..], delimiter).flatten().nth(header_row).unwrap_or_default();
     let skips_leading_spaces = names.iter().skip(1).all(|name| name.starts_with(b" "));
-    let text = sample.chain(text);
-    let state = FieldState::Start;
-    let text = QuoteChecker { text, delimiter, skips_leading_spaces, state, len: 0, fields: 0, pending_error: None };
-    let mut table = reader(text, delimiter);
+    let mut table = reader(QuoteChecker::new(sample.chain(text), delimiter, skips_leading_spaces), delimiter);
     let mut header = Vec::new();
     for index in 0.. {
         // Each row has a record of its own, so that a long one is freed before it is tokenized.
@@ -86,6 +94,7 @@ pub fn read(
     Ok(())
 }
 
+/// Recovers the error that a [`QuoteChecker`] has passed through the csv crate, or describes the crate's own.
 fn read_error(cause: csv::Error) -> Error {
     match cause.into_kind() {
         csv::ErrorKind::Io(cause) => cause.downcast::<Error>().unwrap_or_else(unreadable),
@@ -93,11 +102,12 @@ fn read_error(cause: csv::Error) -> Error {
     }
 }
 
+/// Whether a cell holds a value. pandas writes a missing one as `NaN`.
 fn is_filled(cell: &str) -> bool {
     !["", "NaN", "nan"].contains(&cell.trim())
 }
 
-/// The cells that have a name, as a JSON object. Lines end as on Unix, whatever saved them.
+/// Returns the cells that have a name, as a JSON object. Lines inside a cell end as on Unix, whatever saved them.
 fn row_json(header: &[String], cells: &[&str]) -> Result<String> {
     let mut json = JsonBuffer::new(MAX_ESCAPED_ROW);
     json.push_json(b"{")?;
@@ -113,61 +123,74 @@ fn row_json(header: &[String], cells: &[&str]) -> Result<String> {
     json.finish()
 }
 
+/// The position of a byte within a field.
 #[derive(Clone, Copy, PartialEq)]
 enum FieldState {
     Start,
     Unquoted,
     Quoted,
-    /// Just after a quote inside quotes.
+    /// The byte follows a quote inside quotes. That quote either closed the field, or is the first of a doubled pair.
     AfterQuote,
 }
 
-/// The csv crate takes any quotes without a word, and one that is never closed swallows the rows after it.
-/// This passes the bytes on as far as the first fault.
+/// A reader that checks a file's quotes and the size of its rows, and passes its bytes on up to the first error.
+///
+/// The csv crate accepts any quotes silently, and one that is never closed swallows the rows after it.
 struct QuoteChecker<R> {
     text: R,
     delimiter: u8,
-    /// The header has spaces after its delimiters, so they are layout in the rows too, and are left out.
+    /// Whether the header has a space after each delimiter. Such spaces are then padding in the rows too, and are left
+    /// out.
     skips_leading_spaces: bool,
     state: FieldState,
-    /// Of the current row.
-    len: u64,
-    fields: usize,
+    /// The number of bytes in the current row so far.
+    row_bytes: u64,
+    /// The number of delimiters in the current row so far.
+    row_delimiters: usize,
+    /// An error waits here until the bytes before it have been read, so that it is reported for the right row.
     pending_error: Option<Error>,
 }
 
 impl<R> QuoteChecker<R> {
-    /// Takes no byte at the end. Says whether the byte is passed on.
+    fn new(text: R, delimiter: u8, skips_leading_spaces: bool) -> Self {
+        let state = FieldState::Start;
+        Self { text, delimiter, skips_leading_spaces, state, row_bytes: 0, row_delimiters: 0, pending_error: None }
+    }
+
+    /// Checks the next byte, which is `None` at the end of the file. Returns whether the byte is passed on.
     fn step(&mut self, byte: Option<u8>) -> Result<bool> {
-        let stray = || {
+        let stray_quote = || {
             let remedy = "put quotes around the whole field, and double those inside it";
             Err(bad_dataset(format!("has a field that begins with a quote, and does not end with one; {remedy}")))
         };
-        self.len += 1;
-        let is_padding =
-            self.skips_leading_spaces && self.fields > 0 && (self.state, byte) == (FieldState::Start, Some(b' '));
+        self.row_bytes += 1;
+        let is_padding = self.skips_leading_spaces
+            && self.row_delimiters > 0
+            && (self.state, byte) == (FieldState::Start, Some(b' '));
         self.state = match (self.state, byte) {
             _ if is_padding => FieldState::Start,
-            (FieldState::Quoted, None) => return stray(),
+            (FieldState::Quoted, None) => return stray_quote(),
             (FieldState::Quoted, Some(b'"')) => FieldState::AfterQuote,
             (FieldState::Quoted, _) | (FieldState::Start | FieldState::AfterQuote, Some(b'"')) => FieldState::Quoted,
             (_, None | Some(b'\r' | b'\n')) => {
-                self.len = 0;
-                self.fields = 0;
+                self.row_bytes = 0;
+                self.row_delimiters = 0;
                 FieldState::Start
             }
             _ if byte == Some(self.delimiter) => {
-                self.fields += 1;
+                self.row_delimiters += 1;
                 FieldState::Start
             }
-            (FieldState::AfterQuote, _) => return stray(),
+            (FieldState::AfterQuote, _) => return stray_quote(),
             _ => FieldState::Unquoted,
         };
-        match self.fields {
-            MAX_COLUMNS.. => Err(bad_dataset(format!("has more than the limit of {MAX_COLUMNS} columns"))),
-            _ if self.len > MAX_ROW.0 => Err(row_too_long()),
-            _ => Ok(!is_padding),
+        if self.row_delimiters >= MAX_COLUMNS {
+            return Err(bad_dataset(format!("has more than the limit of {MAX_COLUMNS} columns")));
         }
+        if self.row_bytes > MAX_ROW.0 {
+            return Err(row_too_long());
+        }
+        Ok(!is_padding)
     }
 }
 
@@ -175,17 +198,22 @@ impl<R: Read> Read for QuoteChecker<R> {
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
         let mut kept = 0;
         while kept == 0 {
-            self.pending_error.take().map_or(Ok(()), |pending_error| Err(io::Error::other(pending_error)))?;
+            if let Some(error) = self.pending_error.take() {
+                return Err(io::Error::other(error));
+            }
             let count = self.text.read(buf)?;
             if count == 0 {
                 return self.step(None).map(|_| 0).map_err(io::Error::other);
             }
             for at in 0..count {
                 match self.step(Some(buf[at])) {
-                    Ok(true) => (buf[kept], kept) = (buf[at], kept + 1),
+                    Ok(true) => {
+                        buf[kept] = buf[at];
+                        kept += 1;
+                    }
                     Ok(false) => {}
-                    Err(pending_error) => {
-                        self.pending_error = Some(pending_error);
+                    Err(error) => {
+                        self.pending_error = Some(error);
                         break;
                     }
                 }

@@ -1,4 +1,4 @@
-//! Arrow's IPC stream and file formats. Feather is the file format, and `save_to_disk` writes streams.
+//! Reads Arrow's IPC stream and file formats. Feather is the file format, and `save_to_disk` writes streams.
 //!
 //! A record batch is decoded whole, and dictionaries stay until they are replaced. [`read`] and [`peak_bytes`] walk
 //! the same messages, so the bound covers every allocation that reading makes.
@@ -117,7 +117,10 @@ impl<'a> Frames<'a> {
         match &mut self.position {
             Position::Stream(start) => {
                 let frame = Frame::read(self.input, *start)?;
-                Ok(frame.inspect(|frame| *start = frame.body_start + frame.body_len))
+                if let Some(frame) = &frame {
+                    *start = frame.body_start + frame.body_len;
+                }
+                Ok(frame)
             }
             Position::File(offsets) => {
                 let Some(start) = offsets.next() else { return Ok(None) };
@@ -135,7 +138,7 @@ fn convert_schema(schema: Option<arrow_ipc::Schema>) -> Result<SchemaRef> {
     convert::try_fb_to_schema(schema).map(Arc::new).map_err(damaged)
 }
 
-/// The arrays that a message holds, which are either rows or the entries of a dictionary.
+/// Returns the arrays that a message holds, which are either rows or the entries of a dictionary.
 fn arrays_of(message: Message<'_>) -> Option<arrow_ipc::RecordBatch<'_>> {
     message.header_as_dictionary_batch().map_or(message.header_as_record_batch(), |dictionary| dictionary.data())
 }
@@ -212,7 +215,7 @@ fn has_wide_values(schema: &Schema) -> bool {
     })
 }
 
-/// What the arrays of a batch take besides its body and its decompressed buffers.
+/// Returns the memory that the arrays of a batch take besides its body and its decompressed buffers.
 fn array_bytes(frame: &Frame, batch: arrow_ipc::RecordBatch, has_wide_values: bool) -> Bytes {
     const WIDEST_VALUE: u64 = 32;
     let nodes = || batch.nodes().into_iter().flatten();
@@ -231,6 +234,7 @@ struct Decompressed {
     window: Bytes,
 }
 
+/// Returns the memory that decompressing a batch takes, from the headers of its buffers. It refuses an impossible size.
 fn decompressed_bytes(input: &InputFile, frame: &Frame, batch: arrow_ipc::RecordBatch) -> Result<Decompressed> {
     let mut total = Decompressed::default();
     let Some(compression) = batch.compression() else { return Ok(total) };

@@ -1,4 +1,4 @@
-//! A JSON array or JSON Lines, whatever the file is called.
+//! Reads a JSON array or JSON Lines. The file's first byte says which it is, whatever its extension.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -16,32 +16,43 @@ use crate::{MAX_ROW, bad_dataset};
 pub fn read(mut text: impl BufRead, rows: &mut RowSink) -> Result<()> {
     let mut whitespace = Vec::new();
     let is_array = skip_whitespace(&mut text, &mut whitespace).map_err(unreadable)? == Some(b'[');
+    // A NUL is the sign of UTF-16 without its byte-order mark.
     if text.fill_buf().map_err(unreadable)?.iter().take(2).any(|byte| *byte == 0) {
         return Err(not_utf8());
     }
-    // The blanks go back in, so that the parser counts lines from the start.
+    // The white space goes back in, so that the parser counts lines from the start of the file.
     let bytes = whitespace.chain(text).bytes();
     let bytes_left = Cell::new(MAX_ROW.0);
     let source =
         RowBytes { bytes, bytes_left: &bytes_left, pending: VecDeque::new(), in_string: false, is_escaped: false };
     let mut json = serde_json::Deserializer::from_reader(source);
-    let mut ended = None;
+    // The parser can only be stopped with an error of its own, so the real outcome waits here.
+    let mut stopped: Option<Result<()>> = None;
     let mut on_row = |row: Box<RawValue>| {
         bytes_left.set(MAX_ROW.0);
-        ended = Some(rows.push(row.get())).filter(|pushed| *pushed != Ok(true));
-        if ended.is_some() { Err(de::Error::custom("ended early")) } else { Ok(()) }
+        stopped = match rows.push(row.get()) {
+            Ok(true) => return Ok(()),
+            Ok(false) => Some(Ok(())),
+            Err(error) => Some(Err(error)),
+        };
+        Err(de::Error::custom("ended early"))
     };
     let parsed = if is_array {
         json.deserialize_seq(ArrayVisitor(&mut on_row)).and_then(|()| json.end())
     } else {
         json.into_iter().try_for_each(|row| on_row(row?))
     };
-    ended.map(|pushed| pushed.map(drop)).unwrap_or_else(|| {
-        parsed.map_err(|cause| match bytes_left.get() {
-            0 => row_too_long(),
-            _ if cause.to_string().starts_with("invalid unicode") => not_utf8(),
-            _ => bad_dataset(format!("is not valid JSON: {cause}")),
-        })
+    if let Some(outcome) = stopped {
+        return outcome;
+    }
+    parsed.map_err(|cause| {
+        if bytes_left.get() == 0 {
+            row_too_long()
+        } else if cause.to_string().starts_with("invalid unicode") {
+            not_utf8()
+        } else {
+            bad_dataset(format!("is not valid JSON: {cause}"))
+        }
     })
 }
 
@@ -56,10 +67,12 @@ fn skip_whitespace(text: &mut impl BufRead, whitespace: &mut Vec<u8>) -> io::Res
     }
 }
 
-/// Gives a byte at a time, with Python's bare `NaN` as `null`. It fails once it has given `bytes_left` of them.
+/// A reader that gives the parser one byte at a time, and turns Python's bare `NaN` into `null`.
 struct RowBytes<'a, R> {
     bytes: io::Bytes<R>,
+    /// The reader fails when this reaches zero. It is reset after each row, and so limits a row's length.
     bytes_left: &'a Cell<u64>,
+    /// The rest of a `null` that stands for `NaN`.
     pending: VecDeque<u8>,
     in_string: bool,
     is_escaped: bool,

@@ -1,4 +1,4 @@
-//! The JSON text of one row, for the formats that are not JSON themselves.
+//! Builds the JSON text of one row, for the formats that are not JSON themselves.
 
 use std::io::{self, Write};
 

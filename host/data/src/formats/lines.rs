@@ -1,4 +1,4 @@
-//! Plain text, in which each line that is not blank is the `text` of a row.
+//! Reads plain text, in which each line that is not blank is the `text` of a row.
 
 use std::io::BufRead;
 
@@ -44,7 +44,7 @@ fn next_line(text: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
     }
 }
 
-/// Takes the line, so that it is freed before its row is tokenized.
+/// Returns the line as a row. It takes the line by value, so that the line is freed before the row is tokenized.
 fn into_json(line: Vec<u8>) -> Result<String> {
     let mut json = JsonBuffer::new(MAX_ESCAPED_ROW);
     json.push_json(b"{")?;

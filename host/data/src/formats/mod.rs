@@ -1,4 +1,4 @@
-//! Files of rows. Each format streams them as JSON objects, one in memory at a time.
+//! Reads the file formats of datasets. Each format streams its rows as JSON objects, with one in memory at a time.
 
 mod delimited;
 mod ipc;
@@ -19,9 +19,11 @@ use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::{MAX_ROW, bad_dataset};
 
+/// The end of a message that tells the user which files are read.
 pub const SUPPORTED_EXTENSIONS: &str = ".json, .jsonl, .csv, .tsv, .txt (each may be .gz), .parquet or .arrow";
 
-/// Pages or a record batch of up to this size fit in [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE), and add nothing to a plan.
+/// Pages or a record batch of up to this size fit in [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE), and add nothing to a
+/// plan.
 const BLOCK_ALLOWANCE: Bytes = Bytes::mib(8);
 /// The longest schema, header of a record batch, or footer of an Arrow file. These are read while a run is planned.
 const MAX_METADATA: Bytes = Bytes::mib(8);
@@ -42,20 +44,25 @@ pub enum Format {
     Parquet,
     Arrow,
     Json,
+    /// CSV or TSV.
     Delimited,
     Text,
 }
 
-/// Hands rows to a visitor, and counts them.
+/// Takes a row's number and its JSON, and says whether to go on.
+pub type RowVisitor<'a> = &'a mut dyn FnMut(u64, &str) -> Result<ControlFlow<()>>;
+
+/// Hands the rows of one file to a visitor, and numbers them.
 pub struct RowSink<'a> {
-    visit: &'a mut dyn FnMut(u64, &str) -> Result<ControlFlow<()>>,
-    /// Of the row that is being read, from one. In a table it counts the header too, as a spreadsheet does.
+    visit: RowVisitor<'a>,
+    /// The number of the row that is being read, from one. In a CSV file the header counts too, as in a spreadsheet.
     number: u64,
+    /// Whether the visitor has asked for no more rows.
     is_stopped: bool,
 }
 
 impl RowSink<'_> {
-    /// Returns whether more are wanted.
+    /// Hands over the next row, and returns whether more are wanted.
     fn push(&mut self, json: &str) -> Result<bool> {
         self.is_stopped = (self.visit)(self.number, json)?.is_break();
         self.number += 1;
@@ -64,6 +71,7 @@ impl RowSink<'_> {
 }
 
 impl Format {
+    /// Returns the format that a file's extension stands for.
     pub fn of(name: &str) -> Option<Self> {
         let name = name.to_lowercase();
         match (name.trim_end_matches(".gz").rsplit_once('.')?.1, name.ends_with(".gz")) {
@@ -79,10 +87,17 @@ impl Format {
     /// Finds what reading the file takes from its own structure, without decoding any row.
     pub fn reading_cost(self, input: &InputFile) -> ReadingCost {
         let mut peak = Bytes::ZERO;
-        // A damaged file is reported when its rows are read, with the row at which the damage begins.
-        let (_, blocks) = match self {
-            Self::Parquet => (parquet::peak_bytes(input, &mut peak), "pages"),
-            Self::Arrow => (ipc::peak_bytes(input, &mut peak), "record batches"),
+        // An error is ignored here. A damaged file is reported when its rows are read, with the row at which the damage
+        // begins.
+        let blocks = match self {
+            Self::Parquet => {
+                _ = parquet::peak_bytes(input, &mut peak);
+                "pages"
+            }
+            Self::Arrow => {
+                _ = ipc::peak_bytes(input, &mut peak);
+                "record batches"
+            }
             Self::Json | Self::Delimited | Self::Text => return ReadingCost::default(),
         };
         if peak <= BLOCK_ALLOWANCE {
@@ -98,14 +113,16 @@ impl Format {
         ReadingCost { bytes, note: Some(note) }
     }
 
-    /// Calls `visit` with each row's number and text. An error is given the file and the row as its place.
-    /// `is_known_column` says whether a column of that name may be trained on. A table's header is the first row with one.
+    /// Calls `visit` with each row's number and JSON. Any error is prefixed with the file and the row.
+    ///
+    /// `is_known_column` says whether a column of that name may be trained on. That finds the header of a CSV file, and
+    /// the binary columns that hold text.
     pub fn for_each(
         self,
         input: InputFile,
         settings: &DataSettings,
         is_known_column: &dyn Fn(&str) -> bool,
-        visit: &mut dyn FnMut(u64, &str) -> Result<ControlFlow<()>>,
+        visit: RowVisitor,
     ) -> Result<ControlFlow<()>> {
         let InputFile { file, name, .. } = &input;
         let text = || {

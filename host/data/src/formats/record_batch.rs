@@ -78,7 +78,10 @@ fn value_writer<'a>(field: &'a Field, array: &'a dyn Array, column: Column<'a>) 
         DataType::Dictionary(..) => downcast_dictionary_array! {
             array => {
                 let mut write_entry = value_writer(field, array.values(), column)?;
-                Box::new(move |index, text| array.key(index).map_or(Ok(false), |key| write_entry(key, text)))
+                Box::new(move |index, text| match array.key(index) {
+                    Some(key) => write_entry(key, text),
+                    None => Ok(false),
+                })
             },
             other => return Err(unreadable(format_args!("{:?} has the type {other}", column.name))),
         },
@@ -134,15 +137,16 @@ fn list_writer<'a>(item: &'a Field, lists: &'a impl ListLikeArray, column: Colum
     let mut write_item = value_writer(item, lists.values(), column)?;
     Ok(Box::new(move |index, text| {
         text.push_json(b"[")?;
-        for (place, item) in lists.element_range(index).enumerate() {
-            if place > 0 {
+        for (position, item) in lists.element_range(index).enumerate() {
+            if position > 0 {
                 text.push_json(b",")?;
             }
             if !write_item(item, text)? {
                 text.push_json(b"null")?;
             }
         }
-        text.push_json(b"]").map(|()| true)
+        text.push_json(b"]")?;
+        Ok(true)
     }))
 }
 
@@ -167,7 +171,8 @@ fn object_writer<'a>(structs: &'a StructArray, column_of: impl Fn(&'a str) -> Co
         for (name, write_value) in &mut members {
             push_member(name, write_value, index, text)?;
         }
-        text.push_json(b"}").map(|()| true)
+        text.push_json(b"}")?;
+        Ok(true)
     }))
 }
 
@@ -186,7 +191,8 @@ fn map_writer<'a>(maps: &'a MapArray, column: Column<'a>) -> Result<ValueWriter<
             let name = serde_json::from_str::<String>(&key).unwrap_or(key);
             push_member(&name, &mut write_value, entry, text)?;
         }
-        text.push_json(b"}").map(|()| true)
+        text.push_json(b"}")?;
+        Ok(true)
     }))
 }
 
@@ -197,7 +203,8 @@ fn union_writer<'a>(unions: &'a UnionArray, column: Column<'a>) -> Result<ValueW
     }
     Ok(Box::new(move |index, text| {
         let variant = variants.iter_mut().find(|(type_id, _)| *type_id == unions.type_id(index));
-        variant.map_or(Ok(false), |(_, write_value)| write_value(unions.value_offset(index), text))
+        let Some((_, write_value)) = variant else { return Ok(false) };
+        write_value(unions.value_offset(index), text)
     }))
 }
 
@@ -221,6 +228,7 @@ fn scalar_writer(scalars: &dyn Array) -> Result<ValueWriter<'_>> {
     Ok(Box::new(move |index, text| {
         json.clear();
         encoder.encode(index, &mut json);
-        text.push_json(&json).map(|()| true)
+        text.push_json(&json)?;
+        Ok(true)
     }))
 }

@@ -1,16 +1,19 @@
-//! Which of a hub dataset's files hold a split's rows, by the rules of Python's `datasets` package.
+//! Selects the files of a hub dataset that hold a split's rows, by the rules of Python's `datasets` package.
 //!
-//! A dataset's card may give glob patterns for each split. Otherwise the patterns follow from the files' names.
+//! The dataset card, which is the YAML header of the README, may give glob patterns for each split. Otherwise the
+//! patterns follow from the files' names.
 
 use std::collections::BTreeMap;
 
+use fthost_files::Folder;
 use fthost_types::{Error, Result};
 use globset::GlobBuilder;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::NOT_DATA;
+use super::{METADATA_FILES, file_name};
+use crate::bad_dataset;
 use crate::formats::{Format, SUPPORTED_EXTENSIONS};
-use crate::{HubDataset, bad_dataset};
 
 /// What follows `data/<split>` in the name of a shard that `push_to_hub` wrote.
 const SHARD_SUFFIX: &str = "-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*.*";
@@ -32,6 +35,18 @@ const KNOWN_CONFIG_KEYS: [&str; 6] = ["config_name", "data_files", "data_dir", "
 /// Each split's name, with the glob patterns of its files.
 type SplitPatterns = BTreeMap<String, Vec<String>>;
 
+/// One split of a dataset on the Hugging Face hub, as an entry of `dataset_info.json` names it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HubDataset {
+    pub name: String,
+    pub subset: Option<String>,
+    pub split: String,
+    pub folder: Option<String>,
+}
+
+/// A function that downloads a dataset's files if they are not cached, and returns their folder and their names in it.
+pub type Hub<'a> = &'a dyn Fn(&HubDataset) -> Result<(Folder, Vec<String>)>;
+
 impl HubDataset {
     /// Chooses the split's files among the `paths` of all the repository's files, in the order of `datasets`.
     /// `dataset_card` is the YAML header of its README.
@@ -46,8 +61,8 @@ impl HubDataset {
         if paths.iter().any(|path| path == ".huggingface.yaml") {
             notice("its .huggingface.yaml is ignored; check the rows with `fthost data`".to_owned());
         }
-        for key in config.as_object().into_iter().flat_map(|keys| keys.keys()) {
-            if !KNOWN_CONFIG_KEYS.contains(&key.as_str()) {
+        if let Some(keys) = config.as_object() {
+            for key in keys.keys().filter(|key| !KNOWN_CONFIG_KEYS.contains(&key.as_str())) {
                 notice(format!("its card sets `{key}`, which is ignored; check the rows with `fthost data`"));
             }
         }
@@ -64,7 +79,8 @@ impl HubDataset {
             data_files => patterns_from_dataset_card(data_files)?,
         };
         let mut selected = Vec::new();
-        for pattern in splits.get(&self.split).into_iter().flatten() {
+        let patterns = splits.get(&self.split).map(Vec::as_slice).unwrap_or_default();
+        for pattern in patterns {
             let found = resolve(pattern, &candidates)?;
             if found.is_empty() && !pattern.contains(['*', '?', '[']) {
                 let message =
@@ -95,7 +111,8 @@ impl HubDataset {
         Ok(kept.into_iter().map(|path| format!("{prefix}{path}")).collect())
     }
 
-    /// The entry of the card's `configs` that applies, or null if there are none. `folder` overrules them.
+    /// Returns the entry of the dataset card's `configs` that applies. That is null if there are none, or if `folder`
+    /// overrules them.
     fn config<'c>(&self, dataset_card: &'c Value) -> Result<&'c Value> {
         let configs = dataset_card["configs"].as_array().filter(|configs| !configs.is_empty() && self.folder.is_none());
         let Some(configs) = configs else { return Ok(&Value::Null) };
@@ -111,7 +128,8 @@ impl HubDataset {
         Ok(config)
     }
 
-    /// The first of these that finds a file decides all splits: shards, folder names, file names, or else everything.
+    /// Infers the patterns of all splits from the files' names. The first rule that finds a file decides: names of
+    /// shards, keywords in folder names, keywords in file names, or else all files as the split `train`.
     fn patterns_from_names(&self, paths: &[&str]) -> Result<SplitPatterns> {
         let mut splits = SplitPatterns::new();
         for shard in resolve(&format!("data/*{SHARD_SUFFIX}"), paths)? {
@@ -166,7 +184,8 @@ fn patterns_from_dataset_card(data_files: &Value) -> Result<SplitPatterns> {
     Ok(splits)
 }
 
-/// The paths that `pattern` matches. Hidden files, `__special__` folders and metadata match only if it names them.
+/// Returns the paths that `pattern` matches. Hidden files, `__special__` folders and metadata match only if it names
+/// them.
 fn resolve<'p>(pattern: &str, paths: &[&'p str]) -> Result<Vec<&'p str>> {
     // Older cards write `**.json` for `**/*.json`.
     let widen = |part: &str| match part.strip_prefix("**") {
@@ -182,18 +201,18 @@ fn resolve<'p>(pattern: &str, paths: &[&'p str]) -> Result<Vec<&'p str>> {
     let hidden_parts = |path: &str| path.split('/').filter(|part| part.starts_with('.')).count();
     let special_folders = |path: &str| path.rsplit('/').skip(1).filter(|part| part.starts_with("__")).count();
     let is_requested = |path: &str| {
-        let is_metadata = NOT_DATA.contains(&file_name(path)) && file_name(path) != file_name(&tidy);
+        let is_metadata = METADATA_FILES.contains(&file_name(path)) && file_name(path) != file_name(&tidy);
         !is_metadata && hidden_parts(path) == hidden_parts(&tidy) && special_folders(path) == special_folders(&tidy)
     };
     Ok(paths.iter().copied().filter(|path| matcher.is_match(path) && is_requested(path)).collect())
 }
 
-/// The format of a file of rows, even under a compression that is not read here.
+/// Returns the format of a data file, even if it has a compression that fthost does not read.
 fn format_of(path: &str) -> Option<Format> {
     Format::of(OTHER_COMPRESSIONS.iter().find_map(|ending| path.strip_suffix(ending)).unwrap_or(path))
 }
 
-/// The format of the commonest file ending. A tie goes to Parquet, then to JSON, then to CSV.
+/// Returns the format of the most common file extension. A tie goes to Parquet, then to JSON, then to CSV.
 fn most_common_format(paths: &[&str]) -> Option<Format> {
     let mut counts = BTreeMap::new();
     for path in paths {
@@ -209,15 +228,11 @@ fn components(path: &str) -> impl Iterator<Item = &str> {
     path.split('/').filter(|part| !["", "."].contains(part))
 }
 
-fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
 fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// YAML reads a name such as `2023` as a number.
+/// Returns a value as a name. YAML reads a name such as `2023` as a number.
 fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
@@ -243,7 +258,7 @@ mod tests {
     }
 
     #[test]
-    fn without_a_card_the_names_decide_the_splits() {
+    fn without_a_dataset_card_the_file_names_decide_the_splits() {
         let shards = "data/train-00000-of-00001.parquet data/train_prefs-00000-of-00001-ab12.parquet extra/train.json";
         for (files, split, expected) in [
             (shards, "train", "data/train-00000-of-00001.parquet"),
@@ -262,7 +277,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cards_patterns_resolve_in_their_order() {
+    fn the_patterns_of_a_dataset_card_resolve_in_their_order() {
         let files = "d/a1.json d/a2.json d/b1.json d/x/a3.json d/.h.json d/{a}.json d/config.json";
         for (data_files, expected) in [
             (json!("./d/a*"), "d/a1.json d/a2.json"),

@@ -17,11 +17,13 @@ fn without_line(source: &str, name: &str) -> String {
     source.split_inclusive('\n').filter(|line| !line.starts_with(&start)).collect()
 }
 
+/// Removes the line with which an earlier run built its `default_system` into the template.
 pub fn without_default_system(source: &str) -> String {
     without_line(source, DEFAULT_SYSTEM)
 }
 
-/// `trained_tokens` gives the text that a variable such as `eos_token` had in training, where a server will give it another.
+/// Returns the template `source` with a line in front for each setting that it needs. `trained_tokens` gives the text
+/// that a variable such as `eos_token` had in training, where a server will give it another.
 pub fn with_defaults(
     source: &str,
     default_system: Option<&str>,
@@ -43,7 +45,9 @@ pub fn with_defaults(
         ("preserve_thinking", settings.preserve_thinking.then_some(true)),
     ];
     for (name, value) in switches {
-        if let Some(value) = value.filter(|_| source.contains(name)) {
+        if let Some(value) = value
+            && source.contains(name)
+        {
             statements.push((name, format!("{{%- set {name} = {name} if {name} is defined else {value} %}}")));
         }
     }

@@ -6,45 +6,51 @@ use Piece::{Around, Bos, Eos, Text, Token};
 
 use super::tools::ToolFormat;
 
-/// Each piece is tokenized by itself.
+/// A part of a template's format for a message, which LLaMA-Factory calls a slot. Each piece is tokenized by itself.
 #[derive(Clone, Copy)]
 pub enum Piece {
     Text(&'static str),
-    /// The message, between these two texts.
+    /// The message's text, between these two texts.
     Around(&'static str, &'static str),
     /// A token that is looked up by its name.
     Token(&'static str),
-    /// Nothing, if the tokenizer has none.
+    /// The tokenizer's BOS, or nothing if it has none.
     Bos,
     Eos,
 }
 
+/// A template that a config can name with `template`.
 #[derive(Clone, Copy)]
 pub struct NamedTemplate {
     pub name: &'static str,
+    /// The pieces that begin a chat.
     pub prefix: &'static [Piece],
     pub system: &'static [Piece],
+    /// The format of a user's message, which ends with the assistant's header.
     pub user: &'static [Piece],
     pub assistant: &'static [Piece],
-    /// A tool's result and a call of one, where they differ from `user` and `assistant`.
+    /// The format of a tool's result, if it differs from `user`.
     pub tool_result: Option<&'static [Piece]>,
+    /// The format of a reply that calls a tool, if it differs from `assistant`.
     pub tool_call: Option<&'static [Piece]>,
     pub tool_format: ToolFormat,
     /// The tokens besides EOS that end a reply when sampling.
     pub stop_tokens: &'static [&'static str],
     pub default_system: &'static str,
-    /// The system text goes inside the first user message, and is tokenized with it.
+    /// Whether the system text goes inside the first user message, and is tokenized with it.
     pub system_in_user: bool,
-    /// Replies have no EOS of their own: one ends the row, and each later prompt starts by predicting one.
+    /// Whether replies have no EOS of their own. One EOS then ends the row, and is the first label of each later
+    /// prompt.
     pub efficient_eos: bool,
     /// The token that ends a reply. A tokenizer without it was not made for this template.
     pub end_of_turn: Option<&'static str>,
-    /// What ends a document in stage `pt`, if it is not the tokenizer's EOS.
+    /// The token that ends a document, if it is not the tokenizer's EOS.
     pub document_end: Option<&'static str>,
-    /// Replies begin with a thought, which may be empty.
+    /// Whether each reply begins with a `<think>` block, which may be empty.
     pub is_reasoning: bool,
 }
 
+/// The message's text, with nothing around it.
 const CONTENT: Piece = Around("", "");
 
 pub const EMPTY: NamedTemplate = NamedTemplate {

@@ -1,4 +1,4 @@
-//! How each family of models is told of tools, and calls them. The texts are data that the models
+//! The formats in which each family of models is told about tools, and calls them. The texts are those that the models
 //! were trained with, as LLaMA-Factory gives them, so they must match byte for byte.
 
 use std::sync::LazyLock;
@@ -11,17 +11,18 @@ use serde_json::value::RawValue;
 
 use crate::message::ToolCall;
 
-/// Of all the tools together, or of one call's arguments.
+/// The most bytes of JSON in all of a chat's tools together, or in the arguments of one call.
 const MAX_JSON: usize = 128 << 10;
-/// The same once they are laid out.
+/// The most bytes that such JSON may take once it is formatted, with any indentation.
 const MAX_FORMATTED: usize = 512 << 10;
 const MAX_DEPTH: usize = 32;
 
 pub const GLM_AFTER_TOOL: &str = "\n在调用上述函数时，请使用 Json 格式表示调用的参数。";
 
-/// The error is the cause, in words.
+/// A formatted text, or the end of a sentence that says why it cannot be formatted.
 type TextOrCause = Result<String, String>;
 
+/// A format for tools. `Plain` is LLaMA-Factory's `default`, in the style of ReAct.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ToolFormat {
     Plain,
@@ -40,6 +41,7 @@ struct Tool {
     parameters: Schema,
 }
 
+/// The parts of a JSON Schema that [`ToolFormat::Plain`] writes.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Schema {
@@ -62,34 +64,44 @@ fn too_long() -> String {
     format!("is longer than the limit of {} KiB once it is laid out", MAX_FORMATTED >> 10)
 }
 
-/// A text without its quotes, or any other value as it is.
+/// Returns a string without its quotes, or the JSON of any other value.
 fn unquoted(value: &RawValue) -> String {
     serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned())
 }
 
-/// Valid JSON as Python's `json.dumps` lays it out, with its keys in their order.
+/// Formats valid JSON as Python's `json.dumps` does, with its keys in their order. It works on the tokens of the text,
+/// so numbers keep their spelling and no tree is built.
 pub fn dumps(json: &str, indent: Option<usize>) -> TextOrCause {
     static TOKENS: LazyLock<Result<Regex, regex::Error>> =
         LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|\[\s*\]|\{\s*\}|[\[\]{},:]|[^\s\[\]{},:]+"#));
     let tokens = TOKENS.as_ref().map_err(ToString::to_string)?;
     let mut out = String::new();
     let mut depth = 0;
-    let gap =
-        |depth: usize, plain: &str| indent.map_or(plain.to_owned(), |width| format!("\n{}", " ".repeat(width * depth)));
+    // With an indent, each item starts a line. Without one, `inline` stands there.
+    let separator = |depth: usize, inline: &str| match indent {
+        Some(width) => format!("\n{}", " ".repeat(width * depth)),
+        None => inline.to_owned(),
+    };
     for token in tokens.find_iter(json).map(|token| token.as_str()) {
-        depth = match token {
-            "[" | "{" => depth + 1,
-            "]" | "}" => usize::saturating_sub(depth, 1),
-            _ => depth,
-        };
+        match token {
+            "[" | "{" => depth += 1,
+            "]" | "}" => depth = usize::saturating_sub(depth, 1),
+            _ => {}
+        }
+        if out.len() > MAX_FORMATTED {
+            return Err(too_long());
+        }
+        if depth > MAX_DEPTH {
+            return Err(format!("is nested deeper than the limit of {MAX_DEPTH}"));
+        }
         out += &match token {
-            _ if out.len() > MAX_FORMATTED => return Err(too_long()),
-            _ if depth > MAX_DEPTH => return Err(format!("is nested deeper than the limit of {MAX_DEPTH}")),
-            "[" | "{" => token.to_owned() + &gap(depth, ""),
-            "]" | "}" => gap(depth, "") + token,
-            "," => token.to_owned() + &gap(depth, " "),
+            "[" | "{" => token.to_owned() + &separator(depth, ""),
+            "]" | "}" => separator(depth, "") + token,
+            "," => token.to_owned() + &separator(depth, " "),
             ":" => ": ".to_owned(),
+            // A string is parsed and written again, which turns an escape such as `\u00e9` into its character.
             _ if token.starts_with('"') => json!(parse::<String>(token)?).to_string(),
+            // What is left is a number, a keyword, or an empty list or object, which may have spaces inside.
             _ => token.split_whitespace().collect(),
         };
     }
@@ -104,12 +116,12 @@ impl Tool {
             let required = if self.parameters.required.contains(name) { ", required" } else { "" };
             text += &format!("  - {name} ({}{required}): {}", kind(schema), schema.description);
             if !schema.r#enum.is_empty() {
-                text += &format!(
-                    ", should be one of [{}]",
-                    schema.r#enum.iter().map(|value| unquoted(value)).collect::<Vec<_>>().join(", ")
-                );
+                let values: Vec<_> = schema.r#enum.iter().map(|value| unquoted(value)).collect();
+                text += &format!(", should be one of [{}]", values.join(", "));
             }
-            text.extend(schema.items.iter().map(|items| format!(", where each item should be {}", kind(items))));
+            if let Some(items) = &schema.items {
+                text += &format!(", where each item should be {}", kind(items));
+            }
             text += "\n";
         }
         text + "\n"
@@ -117,7 +129,8 @@ impl Tool {
 }
 
 impl ToolFormat {
-    /// What follows the system text, for a JSON list of tools.
+    /// Returns the text that follows the system text, for a JSON list of tools. A tool may be a bare function, or be
+    /// wrapped in `{"type": "function", "function": ...}`.
     pub fn describe_tools(self, json: &str) -> TextOrCause {
         #[derive(Deserialize)]
         struct Wrapper<'a> {
@@ -143,11 +156,10 @@ impl ToolFormat {
         if texts.iter().map(String::len).sum::<usize>() > MAX_FORMATTED {
             return Err(too_long());
         }
-        Ok(if names.is_empty() {
-            String::new()
-        } else {
-            self.wrap_in_instructions(&names.join(", "), &texts.join(self.tool_separator()))
-        })
+        if names.is_empty() {
+            return Ok(String::new());
+        }
+        Ok(self.wrap_in_instructions(&names.join(", "), &texts.join(self.tool_separator())))
     }
 
     pub fn tool_separator(self) -> &'static str {
@@ -186,7 +198,7 @@ impl ToolFormat {
         }
     }
 
-    /// What the assistant says to make these calls.
+    /// Returns the text with which the assistant makes these calls.
     pub fn format_calls(self, calls: &[ToolCall]) -> TextOrCause {
         let write = |ToolCall { name, arguments, .. }: &ToolCall| {
             let arguments = dumps(parse::<&RawValue>(arguments)?.get(), None)?;
@@ -207,6 +219,7 @@ impl ToolFormat {
         }
     }
 
+    /// Returns the text between the results of two tools in one prompt.
     pub fn result_separator(self) -> &'static str {
         if self == Self::Qwen { "\n</tool_response>\n<tool_response>\n" } else { "\n" }
     }

@@ -23,7 +23,7 @@ pub(super) enum TokenizerClass {
     Llama,
     CodeLlama,
     ChatGlm,
-    /// The files have the last word.
+    /// Any other class, which takes its whole pipeline from the files.
     Generic,
 }
 
@@ -52,7 +52,7 @@ impl TokenizerClass {
         self.is_byte_level() || (matches!(self, Self::Llama | Self::CodeLlama) && bpe.byte_fallback)
     }
 
-    /// The special tokens that the class has where the files name none.
+    /// Returns the special tokens that the class has where the files name none.
     pub fn default_roles(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Gpt2 => &[("bos_token", END_OF_TEXT), ("eos_token", END_OF_TEXT), ("unk_token", END_OF_TEXT)],
@@ -68,7 +68,7 @@ impl TokenizerClass {
         }
     }
 
-    /// How the Llama classes put a space in front of a text.
+    /// Returns the pre-tokenizer with which the Llama classes put a space in front of a text.
     pub fn metaspace(self, config: &TokenizerConfig) -> Option<Metaspace> {
         let scheme = match (config.add_prefix_space, config.legacy) {
             (Some(false), _) => PrependScheme::Never,
@@ -78,7 +78,7 @@ impl TokenizerClass {
         matches!(self, Self::Llama | Self::CodeLlama).then(|| Metaspace::new(SPACE, scheme, false))
     }
 
-    /// Builds the class's pipeline around a model that it [suits](Self::suits). The pipeline has no added tokens yet.
+    /// Builds the class's pipeline around a model that it [supports](Self::supports). It has no added tokens yet.
     pub fn pipeline(
         self,
         mut model: ModelWrapper,

@@ -93,7 +93,7 @@ impl JsonFile {
         }
     }
 
-    /// Returns none for a key that is absent or null.
+    /// Parses the value of `key`, unless it is absent or null. `expected` describes a `T` for the error.
     fn get<T: DeserializeOwned>(&self, key: &str, expected: &str) -> Result<Option<T>> {
         let Some(value) = self.keys.get(key) else { return Ok(None) };
         serde_json::from_str(value.get())
@@ -147,9 +147,11 @@ impl TokenizerConfig {
         config.read_roles(&file)?;
         // transformers overwrites this key with the model's other special tokens, if it has any.
         if config.roles.keys().all(|role| STANDARD_ROLES.contains(&role.as_str())) {
-            let tokens =
-                file.get::<IndexMap<String, DeclaredToken>>("model_specific_special_tokens", "a map of tokens")?;
-            config.roles.extend(tokens.into_iter().flatten().map(|(role, token)| (role, Some(token.into_added(true)))));
+            let tokens: Option<IndexMap<String, DeclaredToken>> =
+                file.get("model_specific_special_tokens", "a map of tokens")?;
+            for (role, token) in tokens.unwrap_or_default() {
+                config.roles.insert(role, Some(token.into_added(true)));
+            }
         }
         config.has_fast_tokenizer_files = file.keys.contains_key("fast_tokenizer_files");
         let has_extra_tokens = config.read_extra_tokens(&file, !file.keys.contains_key(EXTRA_TOKENS))?;
@@ -207,6 +209,7 @@ impl TokenizerConfig {
         Ok(has_list)
     }
 
+    /// Reads `special_tokens_map.json` and `added_tokens.json`.
     fn read_older_files(&mut self, folder: &Folder, has_extra_tokens: bool) -> Result<()> {
         let map = JsonFile::read(folder, SPECIAL_TOKENS_MAP)?;
         self.read_roles(&map)?;
@@ -236,7 +239,8 @@ impl TokenizerConfig {
     }
 }
 
-/// Templates in files of their own replace all of those in `tokenizer_config.json`.
+/// Returns each chat template by its name. Templates in files of their own replace all those in
+/// `tokenizer_config.json`.
 fn read_chat_templates(folder: &Folder, config: &JsonFile) -> Result<BTreeMap<String, String>> {
     let mut files = Vec::new();
     if let Some(file) = folder.open_if_present(CHAT_TEMPLATE_FILE)? {

@@ -34,7 +34,7 @@ pub const TOKENIZER_FILES: [&str; 8] = [
 /// A tokenizer needs one of these files. The first that is present gives the vocabulary.
 pub const VOCABULARY_FILES: [&str; 3] = [TOKENIZER_JSON, SENTENCEPIECE, VOCAB];
 
-/// The largest file of a vocabulary that is read.
+/// The size limit of a vocabulary file.
 pub(super) const MAX_VOCABULARY_FILE: Bytes = Bytes::mib(128);
 
 // These costs are fitted to BPE and Unigram vocabularies of 32,000 to 250,000 tokens, compact and indented,
@@ -82,8 +82,11 @@ fn vocabulary_allowance(folder: &Folder, vocab_size: usize) -> Result<u64> {
         return Ok(model.len.min(MAX_VOCABULARY_FILE.0) * PER_SENTENCEPIECE_BYTE);
     }
     match (folder.open_if_present(VOCAB)?, folder.open_if_present(MERGES)?) {
-        (Some(vocab), Some(merges)) => Ok(sum_over_bytes(&vocab, MAX_VOCABULARY_FILE, json_cost)?
-            + sum_over_bytes(&merges, MAX_VOCABULARY_FILE, merges_cost)?),
+        (Some(vocab), Some(merges)) => {
+            let vocab_bytes = sum_over_bytes(&vocab, MAX_VOCABULARY_FILE, json_cost)?;
+            let merges_bytes = sum_over_bytes(&merges, MAX_VOCABULARY_FILE, merges_cost)?;
+            Ok(vocab_bytes + merges_bytes)
+        }
         _ => Ok(vocab_size as u64 * PER_ENTRY_IF_ABSENT),
     }
 }
@@ -106,9 +109,10 @@ impl Tokenizer {
     pub fn have_same_tokens(a: &Folder, b: &Folder) -> bool {
         let same_file = |name| match (a.open_unless_lfs_pointer(name), b.open_unless_lfs_pointer(name)) {
             (Ok(Some(a)), Ok(Some(b))) => have_same_bytes(&a, &b),
-            (a, b) => matches!((a, b), (Ok(None), Ok(None))),
+            (Ok(None), Ok(None)) => true,
+            _ => false,
         };
-        // The other vocabularies are not read beside a definition, and a folder may have lost them.
+        // The other vocabulary files are not read beside tokenizer.json, and a folder may have lost them.
         let has_tokenizer_json = matches!(a.open_if_present(TOKENIZER_JSON), Ok(Some(_)));
         let vocabularies: &[&str] =
             if has_tokenizer_json { &[TOKENIZER_JSON] } else { &[TOKENIZER_JSON, SENTENCEPIECE, VOCAB, MERGES] };

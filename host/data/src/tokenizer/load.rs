@@ -18,7 +18,7 @@ use super::{Tokenizer, sentencepiece};
 /// By default a BPE model remembers the tokens of 10,000 words, and a word can be a whole short row.
 const CACHED_WORDS: usize = 256;
 
-/// These follow ChatGLM3's SentencePiece vocabulary. No text is ever split into them.
+/// These tokens take the ids after ChatGLM3's SentencePiece vocabulary. No text is ever split into them.
 const CHATGLM_SPECIAL_TOKENS: [&str; 9] =
     ["[MASK]", "[gMASK]", "[sMASK]", "sop", "eop", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"];
 
@@ -40,7 +40,8 @@ impl Pipeline {
         self.hidden_tokens.iter().any(|(name, _)| name == text)
     }
 
-    /// A token keeps the id that it has in the vocabulary. Any other takes the next free id, whatever was declared.
+    /// Adds the config's tokens. One that is in the vocabulary keeps its id. Any other takes the next free id, whatever
+    /// id was declared for it.
     fn add_declared_tokens(&mut self, config: &TokenizerConfig) -> tokenizers::Result<()> {
         let mut tokens: Vec<AddedToken> = config.added_tokens.values().cloned().collect();
         let mut known: HashSet<String> = self.inner.get_added_vocabulary().get_vocab().keys().cloned().collect();
@@ -67,7 +68,7 @@ fn text_of(input: &InputFile) -> Result<String> {
 }
 
 impl Tokenizer {
-    /// `model_type` is that of `config.json`.
+    /// Loads the tokenizer in a model's folder. `model_type` is that of the model's `config.json`.
     pub fn load(folder: &Folder, model_type: &str) -> Result<Self> {
         let mut config = TokenizerConfig::read(folder)?;
         let class = TokenizerClass::of(&config, model_type);
@@ -232,16 +233,20 @@ fn from_sentencepiece(
         }
         spelled.extend(config.added_tokens.values().cloned().chain(config.special_tokens()).map(|token| token.content));
     }
-    for (role, text) in ["bos_token", "eos_token"].into_iter().zip(model.ends()) {
-        if let Some(text) = text {
-            config.set_default_roles(&[(role, &text)]);
-        }
+    if let Some(bos) = model.bos_piece() {
+        config.set_default_roles(&[("bos_token", bos)]);
+    }
+    if let Some(eos) = model.eos_piece() {
+        config.set_default_roles(&[("eos_token", eos)]);
     }
 
     let normalizer = model.normalizer(metaspace.is_none())?;
     let decoder = model.decoder()?;
     let hidden_tokens = model.hide_control_pieces(|text| spelled.contains(text));
-    let pre_tokenizers = metaspace.map(Into::into).into_iter().chain(model.pre_tokenizers()?).collect();
+    let mut pre_tokenizers = model.pre_tokenizers()?;
+    if let Some(metaspace) = metaspace {
+        pre_tokenizers.insert(0, metaspace.into());
+    }
     let mut vocabulary = model.into_model()?;
     vocabulary.resize_cache(CACHED_WORDS);
     let mut inner = tokenizers::Tokenizer::new(vocabulary);

@@ -20,12 +20,13 @@ pub use self::vocabulary::{TokenKind, Vocabulary};
 /// Tokenizing takes some hundred times the memory of its text, so a long text goes in windows of
 /// this many bytes. They overlap, and only tokens well away from a window's edges are kept.
 const WINDOW: usize = 16 << 10;
+/// A token is kept only if it is at least this many bytes from each edge at which a window cuts the text.
 const MARGIN: usize = 1 << 10;
 
-/// Takes the next ids of a text.
+/// A function that takes the ids of a text, a slice at a time.
 pub(crate) type IdSink<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
 
-/// The same with their offsets, and the place in the text from which those count.
+/// A function that takes one window's ids, their byte offsets in the window, and the window's offset in the text.
 type WindowSink<'a> = &'a mut dyn FnMut(&[u32], &[(usize, usize)], usize) -> Result<()>;
 
 pub struct Tokenizer {
@@ -47,8 +48,8 @@ pub struct Tokenizer {
     pub notices: Vec<String>,
 }
 
-/// A sink that keeps them all.
-pub(crate) fn collect(all: &mut Vec<u32>) -> impl FnMut(&[u32]) -> Result<()> {
+/// Returns a sink that appends every id to `all`.
+pub(crate) fn collect_into(all: &mut Vec<u32>) -> impl FnMut(&[u32]) -> Result<()> {
     |ids| {
         all.extend_from_slice(ids);
         Ok(())
@@ -65,49 +66,65 @@ impl Tokenizer {
         hidden.or_else(|| self.inner.token_to_id(token))
     }
 
+    /// Returns a token's text as the vocabulary spells it, like transformers' `convert_ids_to_tokens`.
     pub fn spelling(&self, id: u32) -> Option<String> {
-        let hidden = self.hidden_tokens.iter().find_map(|(name, own)| (*own == id).then(|| name.clone()));
-        hidden.or_else(|| self.inner.id_to_token(id))
+        self.hidden_token(id).map(str::to_owned).or_else(|| self.inner.id_to_token(id))
     }
 
-    /// Whether a token is a marker: one that was added to the vocabulary, and not learnt from text.
+    fn hidden_token(&self, id: u32) -> Option<&str> {
+        self.hidden_tokens.iter().find_map(|(name, own)| (*own == id).then_some(name.as_str()))
+    }
+
+    /// Whether a token was added to the vocabulary, as special tokens are, and not learnt from text.
     pub fn is_marker(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
-            || self.hidden_tokens.iter().any(|(_, own)| *own == id)
+            || self.hidden_token(id).is_some()
     }
 
     pub(crate) fn strip_bos<'a>(&self, text: &'a str) -> &'a str {
         self.bos.and_then(|bos| text.strip_prefix(&self.spelling(bos)?)).unwrap_or(text)
     }
 
-    /// One more than the highest id. A model's vocabulary may be padded past it.
+    /// Returns one more than the highest id. A model's embedding may be padded past that.
     pub fn id_count(&self) -> usize {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys();
-        added
-            .chain(self.hidden_tokens.iter().map(|(_, id)| id))
-            .map(|id| *id as usize + 1)
-            .fold(self.inner.get_vocab_size(false), usize::max)
+        let hidden = self.hidden_tokens.iter().map(|(_, id)| id);
+        let mut count = self.inner.get_vocab_size(false);
+        for id in added.chain(hidden) {
+            count = count.max(*id as usize + 1);
+        }
+        count
     }
 
     /// Tokenizes a text without adding BOS or EOS to it.
     pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
         let mut all = Vec::new();
-        self.encode(text, &mut collect(&mut all))?;
+        self.encode(text, &mut collect_into(&mut all))?;
         Ok(all)
     }
 
-    /// Spells out special tokens.
+    /// Returns the text of `ids`, with special tokens spelled out.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        let hidden = |id: &u32| self.hidden_tokens.iter().find(|(_, own)| own == id).map(|(name, _)| name.as_str());
-        let run = |ids: &[u32]| match ids.split_last().and_then(|(last, rest)| Some((rest, hidden(last)?))) {
-            Some((rest, name)) => Ok(self.inner.decode(rest, false).map_err(tokenize_error)? + name),
-            None => self.inner.decode(ids, false).map_err(tokenize_error),
-        };
-        ids.split_inclusive(|id| hidden(id).is_some()).map(run).collect()
+        // The inner tokenizer does not know the hidden tokens by name, so it decodes only the ids between them.
+        let mut text = String::new();
+        let mut start = 0;
+        for (position, id) in ids.iter().enumerate() {
+            if let Some(name) = self.hidden_token(*id) {
+                text += &self.inner.decode(&ids[start..position], false).map_err(tokenize_error)?;
+                text += name;
+                start = position + 1;
+            }
+        }
+        if start < ids.len() {
+            text += &self.inner.decode(&ids[start..], false).map_err(tokenize_error)?;
+        }
+        Ok(text)
     }
 
-    /// What `ids` add to the text of `before`. By themselves, SentencePiece would drop their leading space.
+    /// Returns the text that `ids` add to that of `before`. Decoded alone, they would lose their leading space under
+    /// SentencePiece.
     pub fn decode_after(&self, before: &[u32], ids: &[u32]) -> Result<String> {
+        // The anchor is the fewest last tokens of `before` that decode to whole characters.
         for anchor in (1..=before.len().min(4)).map(|count| &before[before.len() - count..]) {
             let start = self.decode(anchor)?;
             if !start.contains(char::REPLACEMENT_CHARACTER)
@@ -119,7 +136,7 @@ impl Tokenizer {
         self.decode(ids)
     }
 
-    /// Gives the tokens of `text`, and no special ones of the tokenizer's own.
+    /// Hands the ids of `text` to `sink`, without adding BOS or EOS.
     pub(crate) fn encode(&self, text: &str, sink: IdSink) -> Result<()> {
         if text.len() <= WINDOW {
             return sink(self.inner.encode_fast(text, false).map_err(tokenize_error)?.get_ids());
@@ -127,7 +144,7 @@ impl Tokenizer {
         self.encode_in_windows(text, WINDOW, &mut |ids, _, _| sink(ids))
     }
 
-    /// The same, one at a time, each with the bytes that it stands for.
+    /// Hands the ids of `text` to `sink` one at a time, each with the range of bytes that it stands for.
     pub(crate) fn encode_with_offsets(
         &self,
         text: &str,
@@ -138,7 +155,8 @@ impl Tokenizer {
         })
     }
 
-    /// Gives `first` and then `text`, which is then not the beginning and may get no space in front.
+    /// Hands `first` to `sink`, and then the ids of `text`. Where `first` is an added token, the two are tokenized
+    /// together, so that `text` does not get the space that SentencePiece puts at the start of a text.
     pub(crate) fn encode_after(&self, first: u32, text: &str, sink: IdSink) -> Result<()> {
         match self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&first) {
             Some(spelled) => self.encode(&[&spelled.content, text].concat(), sink),
@@ -148,6 +166,7 @@ impl Tokenizer {
 
     fn encode_in_windows(&self, text: &str, window: usize, sink: WindowSink) -> Result<()> {
         let mut start = 0;
+        // The tokens that start before this byte have been handed to the sink.
         let mut done = 0;
         loop {
             let end = text.floor_char_boundary(window.saturating_add(start));
@@ -192,7 +211,9 @@ mod tests {
                 let text: String = (0..4000).map(|_| words[random.next_u32() as usize % words.len()]).collect();
                 let [whole, windowed] = [usize::MAX, 3 * MARGIN + seed as usize].map(|window| {
                     let mut tokens = Vec::new();
-                    tokenizer.encode_in_windows(&text, window, &mut |ids, _, _| collect(&mut tokens)(ids)).unwrap();
+                    tokenizer
+                        .encode_in_windows(&text, window, &mut |ids, _, _| collect_into(&mut tokens)(ids))
+                        .unwrap();
                     tokens
                 });
                 assert!(whole.len() > 4000 && whole == windowed, "{name}, seed {seed}");

@@ -1,6 +1,6 @@
 //! Reads a SentencePiece `tokenizer.model` into the parts of a `tokenizers` pipeline.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use prost::Message;
 use tokenizers::models::bpe::BPE;
@@ -13,13 +13,16 @@ use tokenizers::{
     decoders,
 };
 
+/// SentencePiece writes a space as this character.
 pub const SPACE: char = '▁';
 
-// The kinds of piece, and of model.
+// The values of `SentencePiece.Type`.
 const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
+
+// The values of `TrainerSpec.ModelType`.
 const UNIGRAM_MODEL: i32 = 1;
 const BPE_MODEL: i32 = 2;
 
@@ -90,13 +93,20 @@ impl Model {
         self.pieces.iter().position(|piece| piece.kind() == UNKNOWN)
     }
 
-    /// The texts of BOS and EOS.
-    pub fn ends(&self) -> [Option<String>; 2] {
-        [self.trainer_spec.bos_id(), self.trainer_spec.eos_id()]
-            .map(|id| Some(self.pieces.get(usize::try_from(id).ok()?)?.text.clone()))
+    fn piece_text(&self, id: i32) -> Option<&str> {
+        // A negative id means that the model has no such piece.
+        Some(&self.pieces.get(usize::try_from(id).ok()?)?.text)
     }
 
-    /// The pieces that mark something, and that no text is split into.
+    pub fn bos_piece(&self) -> Option<&str> {
+        self.piece_text(self.trainer_spec.bos_id())
+    }
+
+    pub fn eos_piece(&self) -> Option<&str> {
+        self.piece_text(self.trainer_spec.eos_id())
+    }
+
+    /// Yields the control pieces and the unknown piece. SentencePiece never splits a text into these.
     pub fn control_pieces(&self) -> impl Iterator<Item = &str> {
         self.of_kind(CONTROL).chain(self.of_kind(UNKNOWN))
     }
@@ -109,7 +119,8 @@ impl Model {
         self.pieces.extend(texts.iter().map(|text| Piece::control(text)));
     }
 
-    /// Gives a piece's id to a new token, as a model does that has put a reserved piece to use.
+    /// Replaces the piece at each token's id with that token, unless the vocabulary has it already. Models do that to
+    /// put a reserved piece to use.
     pub fn rename_pieces<'a>(&mut self, tokens: impl Iterator<Item = (usize, &'a str)>) {
         let known: HashSet<String> = self.pieces.iter().map(|piece| piece.text.clone()).collect();
         for (id, text) in tokens.filter(|(_, text)| !known.contains(*text)) {
@@ -119,19 +130,22 @@ impl Model {
         }
     }
 
-    /// Keeps any text from being taken for a control piece. Returns their names and ids.
+    /// Renames the control pieces, apart from those that `except` accepts, so that no text is taken for one. Returns
+    /// their real names and their ids.
     pub fn hide_control_pieces(&mut self, except: impl Fn(&str) -> bool) -> Vec<(String, u32)> {
-        let hidden = self
-            .pieces
-            .iter_mut()
-            .zip(0..)
-            .filter(|(piece, _)| [CONTROL, UNKNOWN].contains(&piece.kind()) && !except(&piece.text));
-        // No space is left in a text that has been normalized.
-        hidden.map(|(piece, id)| (std::mem::replace(&mut piece.text, format!(" {id}")), id)).collect()
+        let mut hidden = Vec::new();
+        for (id, piece) in (0..).zip(&mut self.pieces) {
+            if [CONTROL, UNKNOWN].contains(&piece.kind()) && !except(&piece.text) {
+                // No text can match the new name, because normalization leaves no space in a text.
+                let name = std::mem::replace(&mut piece.text, format!(" {id}"));
+                hidden.push((name, id));
+            }
+        }
+        hidden
     }
 
-    /// Without `prefix`, the pre-tokenizer is left to put a space in front.
-    pub fn normalizer(&self, prefix: bool) -> Result<Sequence> {
+    /// Returns the model's normalizer. Unless it `adds_prefix_space`, that is left to the pre-tokenizer.
+    pub fn normalizer(&self, adds_prefix_space: bool) -> Result<Sequence> {
         let rules = &self.normalizer_spec;
         let mut steps = Vec::<NormalizerWrapper>::new();
         if !rules.precompiled_charsmap.is_empty() {
@@ -152,7 +166,7 @@ impl Model {
         if rules.remove_extra_whitespaces() {
             steps.push(Replace::new(ReplacePattern::Regex(r"\A +| +\z|(?<= ) +".to_owned()), "")?.into());
         }
-        if prefix && rules.add_dummy_prefix() {
+        if adds_prefix_space && rules.add_dummy_prefix() {
             steps.push(Prepend::new(SPACE.into()).into());
         }
         steps.push(Replace::new(" ", SPACE)?.into());
@@ -171,18 +185,21 @@ impl Model {
         ]))
     }
 
-    /// Keeps user-defined pieces whole, the longest first, and cuts a text that spells the name of a byte.
     pub fn pre_tokenizers(&self) -> Result<Vec<PreTokenizerWrapper>> {
-        let mut texts: Vec<_> = self.of_kind(USER_DEFINED).collect();
-        texts.sort_by_key(|text| std::cmp::Reverse(text.len()));
-        let whole = texts.into_iter().map(regex::escape).collect::<Vec<_>>().join("|");
-        let spells_bytes = self.trainer_spec.byte_fallback && self.trainer_spec.model_type() == UNIGRAM_MODEL;
-        let byte = if spells_bytes { "<(?=0x[0-9A-F]{2}>)" } else { "" }.to_owned();
-        [(whole, SplitDelimiterBehavior::Isolated), (byte, SplitDelimiterBehavior::MergedWithPrevious)]
-            .into_iter()
-            .filter(|(pattern, _)| !pattern.is_empty())
-            .map(|(pattern, behavior)| Ok(Split::new(SplitPattern::Regex(pattern), behavior, false)?.into()))
-            .collect()
+        let mut steps = Vec::new();
+        // User-defined pieces are kept whole, and the longest wins.
+        let mut user_defined: Vec<_> = self.of_kind(USER_DEFINED).collect();
+        user_defined.sort_by_key(|text| std::cmp::Reverse(text.len()));
+        let pattern = user_defined.into_iter().map(regex::escape).collect::<Vec<_>>().join("|");
+        if !pattern.is_empty() {
+            steps.push(Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false)?.into());
+        }
+        // A text such as `<0x41>` is split after its `<`, or a unigram model would take it for the piece of that byte.
+        if self.trainer_spec.byte_fallback && self.trainer_spec.model_type() == UNIGRAM_MODEL {
+            let pattern = SplitPattern::Regex("<(?=0x[0-9A-F]{2}>)".to_owned());
+            steps.push(Split::new(pattern, SplitDelimiterBehavior::MergedWithPrevious, false)?.into());
+        }
+        Ok(steps)
     }
 
     pub fn into_model(self) -> Result<ModelWrapper> {
@@ -200,7 +217,7 @@ impl Model {
                     .unk_token(self.pieces[unknown].text.clone())
                     .fuse_unk(true)
                     .byte_fallback(byte_fallback)
-                    // So that what the splitter keeps whole is looked up whole.
+                    // This makes BPE look up a user-defined piece whole, as the pre-tokenizer has isolated it.
                     .ignore_merges(self.of_kind(USER_DEFINED).next().is_some());
                 Ok(built.build()?.into())
             }
@@ -208,19 +225,27 @@ impl Model {
         }
     }
 
-    /// SentencePiece joins the two neighbours that make the best piece, and of equals the leftmost.
-    /// Equal scores mark runs of one character, whose leftmost pair has the longest left half.
+    /// Derives BPE merges from the scores. SentencePiece merges the two neighbours that make the piece with the best
+    /// score, and of equals the leftmost. Equal scores mark runs of one character, whose leftmost pair has the longest
+    /// left half.
     fn merges(&self) -> Vec<(String, String)> {
-        let normal = self.pieces.iter().filter(|piece| piece.kind() == NORMAL);
-        let scores: HashMap<&str, f32> = normal.clone().map(|piece| (piece.text.as_str(), piece.score)).collect();
-        let mut merges = Vec::new();
-        for Piece { text, score, .. } in normal {
-            let halves = text.char_indices().skip(1).map(|(at, _)| text.split_at(at));
-            merges.extend(
-                halves.filter(|(a, b)| scores.contains_key(a) && scores.contains_key(b)).map(|pair| (score, pair)),
-            );
+        struct Merge<'a> {
+            score: f32,
+            left: &'a str,
+            right: &'a str,
         }
-        merges.sort_by(|(a, (left_a, _)), (b, (left_b, _))| b.total_cmp(a).then(left_b.len().cmp(&left_a.len())));
-        merges.into_iter().map(|(_, (left, right))| (left.to_owned(), right.to_owned())).collect()
+        let normal = self.pieces.iter().filter(|piece| piece.kind() == NORMAL);
+        let known: HashSet<&str> = normal.clone().map(|piece| piece.text.as_str()).collect();
+        let mut merges = Vec::new();
+        for piece in normal {
+            for (split_at, _) in piece.text.char_indices().skip(1) {
+                let (left, right) = piece.text.split_at(split_at);
+                if known.contains(left) && known.contains(right) {
+                    merges.push(Merge { score: piece.score, left, right });
+                }
+            }
+        }
+        merges.sort_by(|a, b| b.score.total_cmp(&a.score).then(b.left.len().cmp(&a.left.len())));
+        merges.into_iter().map(|merge| (merge.left.to_owned(), merge.right.to_owned())).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! A tokenizer in the terms of llama.cpp.
+//! Describes a tokenizer in the terms of llama.cpp, for export to GGUF.
 
 use fthost_types::{Error, Result};
 use serde::Deserialize;
@@ -6,7 +6,7 @@ use tokenizers::ModelWrapper;
 
 use super::{Tokenizer, pre_tokenizer_name};
 
-/// With GGUF's numbers.
+/// A token's type. The numbers are those that GGUF stores.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TokenKind {
     Normal = 1,
@@ -18,15 +18,16 @@ pub enum TokenKind {
 }
 
 pub struct Vocabulary {
-    /// llama.cpp's name for the way in which byte-level text is split. SentencePiece has none.
+    /// llama.cpp's name for the pre-tokenizer of a byte-level model. A SentencePiece model has none.
     pub splitting: Option<&'static str>,
     pub tokens: Vec<(String, TokenKind)>,
     pub merges: Vec<[String; 2]>,
+    /// Whether the tokenizer puts a space in front of a text (`add_space_prefix`).
     pub adds_space: bool,
 }
 
 impl Tokenizer {
-    /// With so many tokens, as the model has rows for them.
+    /// Returns exactly `size` tokens, one for each row of the model's embedding. Unused ids get placeholder names.
     pub fn vocabulary(&self, size: usize) -> Result<Vocabulary> {
         #[derive(Deserialize)]
         struct Merges {

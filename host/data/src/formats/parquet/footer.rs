@@ -78,7 +78,7 @@ impl<'a> Footer<'a> {
         })
     }
 
-    /// The entry in which Arrow's writers keep the types that Parquet has no name for.
+    /// Returns the metadata entry in which Arrow's writers keep the types that Parquet has no name for.
     pub fn arrow_schema_entry(&self) -> Result<Option<KeyValue>> {
         self.decode(|decoder| {
             let entries = if decoder.find_field(KEY_VALUE_METADATA)? { decoder.begin_list()? } else { 0 };

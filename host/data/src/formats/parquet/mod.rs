@@ -1,4 +1,5 @@
-//! Parquet files, read in memory that is bounded by their largest pages, and not by their numbers of rows or row groups.
+//! Reads Parquet files, in memory that is bounded by their largest pages and not by their numbers of rows or row
+//! groups.
 
 mod footer;
 mod levels;
@@ -25,8 +26,8 @@ use self::row_meter::RowMeter;
 use super::record_batch::push_rows;
 use super::{BLOCK_ALLOWANCE, RowSink, damaged, unreadable};
 
-/// Raises `peak` to the most memory that [`read`] holds at once, if that is above [`BLOCK_ALLOWANCE`]. On a damaged file,
-/// `peak` covers what is read before the same error.
+/// Raises `peak` to the most memory that [`read`] holds at once, if that is above [`BLOCK_ALLOWANCE`]. On a damaged
+/// file, `peak` covers what is read before the same error.
 pub fn peak_bytes(input: &InputFile, peak: &mut Bytes) -> Result<()> {
     let footer = Footer::open(input)?;
     footer.each_row_group(|group| {
@@ -67,7 +68,7 @@ pub fn read(input: &InputFile, is_known_column: &dyn Fn(&str) -> bool, rows: &mu
     })
 }
 
-/// The Arrow types that the columns are decoded to.
+/// Returns the Arrow types that the columns are decoded to.
 fn arrow_fields(footer: &Footer) -> Result<FieldLevels> {
     let entries = Vec::from_iter(footer.arrow_schema_entry()?);
     let written = parquet_to_arrow_schema(&footer.schema, Some(&entries)).map_err(damaged)?;

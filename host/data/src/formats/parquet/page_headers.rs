@@ -1,4 +1,4 @@
-//! What reading a row group takes, found from the headers of its pages without decompressing any.
+//! Finds the memory that reading a row group takes, from the headers of its pages and without decompressing any.
 //!
 //! Each column holds its dictionary and two data pages: the next page is decompressed before the last one is freed.
 //! Strings are read as views into those pages, so they are not copied.
@@ -52,7 +52,7 @@ impl ReadPlan {
         Ok(Self { peak: held + scratch, batch_rows })
     }
 
-    /// An upper bound on the `peak` of a row group that needs only the footer. It is close for small groups.
+    /// Returns an upper bound on the `peak` of a row group, from the footer alone. It is close for small groups.
     pub fn upper_bound(schema: &SchemaDescriptor, group: &RowGroup) -> Bytes {
         let column_bytes = |(column, chunk): (&_, &ColumnChunk)| {
             // A dictionary of empty strings takes five times its size, and decompressing it takes three more.
@@ -64,7 +64,7 @@ impl ReadPlan {
     }
 }
 
-/// The most bytes that one value of a column takes in an Arrow array.
+/// Returns the most bytes that one value of a column takes in an Arrow array.
 pub fn value_width(column: &ColumnDescriptor) -> u64 {
     match column.physical_type() {
         Type::BYTE_ARRAY => VIEW_BYTES,
@@ -73,7 +73,7 @@ pub fn value_width(column: &ColumnDescriptor) -> u64 {
     }
 }
 
-/// What a column takes whatever its pages are.
+/// Returns the memory that a column takes whatever its pages are.
 fn fixed_bytes(column: &ColumnDescriptor, chunk: &ColumnChunk) -> Bytes {
     let context = if matches!(chunk.compression, Compression::ZSTD(_)) { ZSTD_CONTEXT } else { Bytes::ZERO };
     BYTES_PER_COLUMN + context + Bytes(value_width(column))

@@ -1,15 +1,15 @@
 //! Finds what a template leaves out of a chat.
 //!
 //! Looking for a field's text in the output is not enough, because a short text may stand there for another reason.
-//! So the chat is rendered once more with a numbered mark in each field, and a field counts as written only if its
-//! mark turns up and its own text does too.
+//! So the chat is rendered once more with a numbered sentinel in each field, and a field counts as written only if its
+//! sentinel turns up and its own text does too.
 
 use std::collections::HashSet;
 
 use super::locate::{SENTINEL, Transcript};
 use crate::message::{Message, Role};
 use crate::omission::{Omission, Omissions};
-use crate::record::{self, kind};
+use crate::record::{self, JsonType};
 
 /// Whether `text` holds the first and the last line of `field`, as they are or inside a JSON string. A template may
 /// trim a field or indent its lines, so the whole of it is not looked for.
@@ -32,11 +32,11 @@ enum Field {
 
 /// Which fields of which messages a template writes.
 pub struct Coverage {
-    /// The fields whose marks did not turn up, with the index of their message.
+    /// The fields whose sentinels did not turn up, each with the index of its message.
     unwritten: HashSet<(usize, Field)>,
 }
 
-/// Hands out the marks, and remembers which field has which.
+/// Appends numbered sentinels to fields, and remembers which field has which number.
 #[derive(Default)]
 struct Sentinels {
     fields: Vec<(usize, Field)>,
@@ -50,7 +50,7 @@ impl Sentinels {
 
     fn marked_copy(&mut self, index: usize, message: &Message) -> Message {
         let mut copy = message.clone();
-        if !message.reasoning_and_answer().1.trim().is_empty() {
+        if !message.answer().trim().is_empty() {
             self.mark(&mut copy.text, index, Field::Text);
         }
         // The name in a tool's result repeats that of the call, and a template may look one up by the other.
@@ -61,9 +61,11 @@ impl Sentinels {
             self.mark(&mut call.name, index, Field::Call(number));
         }
         for (number, (_, json)) in copy.other_keys.iter_mut().enumerate() {
-            let mut text = if kind(json) == "text" { record::text(json).unwrap_or_default() } else { String::new() };
+            // Only a string can carry a sentinel. Any other value gets a number that never turns up.
+            let is_string = JsonType::of(json) == JsonType::String;
+            let mut text = if is_string { record::text(json).unwrap_or_default() } else { String::new() };
             self.mark(&mut text, index, Field::OtherKey(number));
-            if kind(json) == "text" {
+            if is_string {
                 *json = serde_json::Value::from(text).to_string();
             }
         }
@@ -72,8 +74,8 @@ impl Sentinels {
 }
 
 impl Coverage {
-    /// Finds what is written for the first `count` messages. If the template refuses the marks, only the fields' own
-    /// texts are looked for.
+    /// Finds what is written for the first `count` messages. If the template refuses the sentinels, only the fields'
+    /// own texts are looked for.
     pub fn of(transcript: &Transcript, count: usize, add_generation_prompt: bool) -> Self {
         let mut sentinels = Sentinels::default();
         let marked = transcript.messages[..count]
@@ -104,7 +106,7 @@ impl Coverage {
     }
 
     pub fn writes_text(&self, index: usize, message: &Message, text: &str) -> bool {
-        self.writes(index, Field::Text, text, message.reasoning_and_answer().1)
+        self.writes(index, Field::Text, text, message.answer())
     }
 
     pub fn writes_calls(&self, index: usize, message: &Message, text: &str) -> bool {

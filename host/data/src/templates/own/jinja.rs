@@ -8,10 +8,11 @@ use minijinja::{Environment, ErrorKind, Value};
 use regex::Regex;
 
 use super::python::{indent, tojson, with_python_floats};
-use crate::message::{Message, ToolCall};
+use crate::message::{Message, Role, ToolCall};
 use crate::templates::tools::dumps;
 use crate::{MAX_ROW, bad_dataset};
 
+/// The name under which the template is compiled. Error messages use it as their subject.
 pub const TEMPLATE_NAME: &str = "the model's chat template";
 /// The most instructions that one rendering may run.
 const FUEL: u64 = 5_000_000;
@@ -22,6 +23,7 @@ pub struct Jinja {
     variables: Vec<(String, Value)>,
 }
 
+/// A buffer that refuses to grow past [`MAX_ROW`].
 struct LimitedOutput(Vec<u8>);
 
 impl Write for LimitedOutput {
@@ -102,16 +104,26 @@ pub fn json_value(json: &str) -> Result<Value> {
 
 fn call_value(ToolCall { id, name, arguments }: &ToolCall) -> Result<Value> {
     let function = Value::from_pairs([("name", Value::from(name.as_str())), ("arguments", json_value(arguments)?)]);
-    let id = id.as_deref().map(|id| ("id", Value::from(id)));
-    Ok(Value::from_pairs(id.into_iter().chain([("type", "function".into()), ("function", function)])))
+    let mut members = Vec::new();
+    if let Some(id) = id {
+        members.push(("id", Value::from(id.as_str())));
+    }
+    members.push(("type", "function".into()));
+    members.push(("function", function));
+    Ok(Value::from_pairs(members))
 }
 
 /// Returns the message as a template sees it, with any reasoning under `reasoning_key`.
 pub fn message_value(message: &Message, reasoning_key: &str) -> Result<Value> {
-    let role = ["system", "user", "assistant", "tool"][message.role as usize];
+    let role = match message.role {
+        Role::System => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
+    };
     let mut members = vec![("role", Value::from(role)), ("content", message.text.as_str().into())];
     let optional =
-        [(reasoning_key, &message.reasoning), ("tool_call_id", &message.tool_call_id), ("name", &message.name)];
+        [(reasoning_key, &message.reasoning_content), ("tool_call_id", &message.tool_call_id), ("name", &message.name)];
     members.extend(optional.into_iter().filter_map(|(key, text)| Some((key, text.as_deref()?.into()))));
     if !message.calls.is_empty() {
         members.push(("tool_calls", message.calls.iter().map(call_value).collect::<Result<Vec<_>>>()?.into()));

@@ -1,8 +1,8 @@
 //! Finds the replies in the text that a template has written.
 //!
 //! Most templates only append as a chat grows, so a reply lies between two shorter renderings. Others rewrite what came
-//! before: they drop earlier reasoning, or move the system text to the last question. For those, a mark is added to the
-//! message next to the reply, and the place where it turns up shows where that message ends or starts.
+//! before: they drop earlier reasoning, or move the system text to the last question. For those, a sentinel is added to
+//! the message next to the reply, and the place where it turns up shows where that message ends or starts.
 
 use std::ops::Range;
 
@@ -14,12 +14,12 @@ use super::{OwnTemplate, common_prefix};
 use crate::bad_dataset;
 use crate::message::{Message, Role};
 
-/// No row is expected to hold this, and no template to treat it specially.
+/// A text that no row is expected to hold, and no template to treat specially.
 pub const SENTINEL: &str = "Zq7xJ";
 /// How many bytes from the end of a reply may serve to find that end again.
 const REPLY_END_LEN: usize = 32;
 
-/// A chat as a template is given it.
+/// A chat in the form in which a template is given it, so that any prefix or variant of it can be rendered.
 #[derive(Clone)]
 pub struct Transcript<'a> {
     pub template: &'a OwnTemplate,
@@ -29,7 +29,7 @@ pub struct Transcript<'a> {
     pub tools: Option<Value>,
 }
 
-/// What the template writes for the first `count` messages.
+/// The text that the template writes for the first `count` messages.
 pub struct Rendering {
     pub text: String,
     count: usize,
@@ -69,12 +69,12 @@ impl<'a> Transcript<'a> {
         Ok(Rendering { text, count, has_generation_prompt })
     }
 
-    /// Renders the same as `like` without the tools.
+    /// Renders the messages of `like` again, without the tools.
     pub fn render_without_tools(&self, like: &Rendering) -> Result<String> {
         self.template.jinja.render(&self.values[..like.count], None, like.has_generation_prompt)
     }
 
-    /// Renders the same as `like`, with another text for the message at `index`.
+    /// Renders the messages of `like` again, with another text for the message at `index`.
     fn render_with_text(&self, like: &Rendering, index: usize, text: String) -> Option<String> {
         let mut values = self.values[..like.count].to_vec();
         values[index] = self.template.value(&Message { text, ..self.messages[index].clone() }).ok()?;
@@ -95,7 +95,8 @@ impl<'a> Transcript<'a> {
         rendering.text.starts_with(before).then_some(before.len())
     }
 
-    /// A reply starts where the generation prompt for it ends, or where the rendering departs from that prompt.
+    /// Finds where the reply at `index` starts. That is where the generation prompt for it ends, or where the rendering
+    /// departs from that prompt.
     pub fn reply_start(&self, rendering: &Rendering, index: usize) -> Result<ReplyStart> {
         let prompt = self.render(index, true)?;
         for missing in ["", &self.template.generation_prompt_tail] {
@@ -131,6 +132,7 @@ impl<'a> Transcript<'a> {
         next_system.and_then(|later| self.start_of_text(rendering, later)).is_some_and(|at| reply.contains(&at))
     }
 
+    /// Finds where the reply at `index` ends, given where it starts.
     fn reply_end(&self, rendering: &Rendering, index: usize, start: usize) -> Result<usize> {
         if index + 1 == rendering.count && !rendering.has_generation_prompt {
             return Ok(self.up_to_end_of_last_reply(rendering).len().max(start));
@@ -141,7 +143,8 @@ impl<'a> Transcript<'a> {
             return Ok(as_last.len());
         }
 
-        // The reply is written differently once it is no longer the last. It still ends as replies do, or as it did.
+        // The reply is written differently once it is no longer the last. It still ends with the usual suffix of a
+        // reply, or with the same text as when it was the last.
         let own_end = &as_last[as_last.ceil_char_boundary(as_last.len().saturating_sub(REPLY_END_LEN))..];
         let own_ends = own_end.char_indices().map(|(at, _)| &own_end[at..]).filter(|end| !end.trim().is_empty());
         let reply_suffix = self.template.earlier_reply_suffix.as_str();

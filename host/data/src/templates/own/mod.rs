@@ -15,15 +15,13 @@ use fthost_types::{Error, Reason, Result};
 use minijinja::Value;
 
 use self::jinja::{Jinja, TEMPLATE_NAME, json_value, message_value};
-pub use self::layout::Layout;
-use super::TruncatedIds;
 use crate::message::{Message, REASONING_KEYS, Role};
 use crate::{Tokenizer, bad_dataset};
 
-/// These stand for the messages of the chats that a template is probed with.
+// These unlikely texts stand for the messages of the chats that a template is probed with.
 const PROBE_REPLY: &str = "Zq7";
 const PROBE_FOLLOW_UP: &str = "Zq8";
-const PROBE_THOUGHT: &str = "Zq9";
+const PROBE_REASONING: &str = "Zq9";
 /// A template for tool use may fail without tools, so it is probed with these.
 pub const PROBE_TOOLS: &str = r#"[{"type": "function", "function": {"name": "look_up", "description": "Looks up.",
     "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}},
@@ -32,16 +30,17 @@ pub const PROBE_TOOLS: &str = r#"[{"type": "function", "function": {"name": "loo
 pub struct OwnTemplate {
     jinja: Jinja,
     default_system: String,
-    /// Whether reasoning is trained at all, and whether that of earlier replies is too.
+    /// Whether reasoning is trained at all.
     trains_reasoning: bool,
+    /// Whether the reasoning of earlier replies is trained too.
     preserve_thinking: bool,
     /// The key of a message from which the template writes reasoning, if there is one.
     reasoning_key: Option<&'static str>,
-    /// What ends the last reply of a chat.
+    /// The text that ends the last reply of a chat, such as `<|im_end|>\n`.
     pub reply_suffix: String,
-    /// What ends a reply that another message follows.
+    /// The text that ends a reply when another message follows it.
     earlier_reply_suffix: String,
-    /// What the template appends to every chat, whoever spoke last. Some always write the assistant's header.
+    /// The text that the template appends to every chat, whoever spoke last. Some always write the assistant's header.
     chat_suffix: String,
     /// The end of the generation prompt that earlier replies do not have before them, such as `<think>\n`.
     generation_prompt_tail: String,
@@ -66,10 +65,15 @@ fn split_after_marker(text: &str) -> (&str, &str) {
 
 /// Returns the variables that transformers gives a template, when it is called with these settings.
 pub fn variables(tokenizer: &Tokenizer, settings: &DataSettings) -> Vec<(String, Value)> {
-    let mut all: Vec<_> = tokenizer.roles.iter().map(|(role, text)| (role.clone(), text.as_str().into())).collect();
-    all.extend(settings.thinking.asked().map(|is_on| ("enable_thinking".to_owned(), is_on.into())));
-    all.extend(settings.preserve_thinking.then(|| ("preserve_thinking".to_owned(), true.into())));
-    all
+    let mut variables: Vec<_> =
+        tokenizer.roles.iter().map(|(role, text)| (role.clone(), text.as_str().into())).collect();
+    if let Some(is_on) = settings.thinking.asked() {
+        variables.push(("enable_thinking".to_owned(), is_on.into()));
+    }
+    if settings.preserve_thinking {
+        variables.push(("preserve_thinking".to_owned(), true.into()));
+    }
+    variables
 }
 
 impl OwnTemplate {
@@ -88,7 +92,8 @@ impl OwnTemplate {
                 generation_prompt_tail: String::new(),
                 begins_with_bos: false,
             };
-            template.probe(for_tools.then(|| json_value(PROBE_TOOLS)).transpose()?.as_ref(), tokenizer)?;
+            let tools = if for_tools { Some(json_value(PROBE_TOOLS)?) } else { None };
+            template.probe(tools.as_ref(), tokenizer)?;
             Ok(template)
         };
         build().map_err(|error: Error| {
@@ -96,7 +101,7 @@ impl OwnTemplate {
         })
     }
 
-    /// Learns how the template frames a reply, from chats in which next to nothing is said.
+    /// Learns what the template writes around a reply, by rendering minimal chats.
     fn probe(&mut self, tools: Option<&Value>, tokenizer: &Tokenizer) -> Result<()> {
         let plain = |role, text: &str| message_value(&Message::new(role, text.to_owned()), "");
         let messages =
@@ -109,6 +114,8 @@ impl OwnTemplate {
         else {
             return Err(bad_dataset(format!("{TEMPLATE_NAME} leaves the assistant's replies out")));
         };
+
+        // What follows the reply's first marker is not part of the reply, if it ends a chat without any reply too.
         let (first_marker, rest) = split_after_marker(reply_suffix);
         let is_eos = tokenizer.roles.get("eos_token").is_some_and(|eos| eos == rest.trim());
         let follows_user = self.jinja.render(&messages[..1], tools, false).is_ok_and(|text| text.ends_with(rest));
@@ -127,44 +134,18 @@ impl OwnTemplate {
         self.generation_prompt_tail = prompt.strip_prefix(before).unwrap_or_default().to_owned();
         self.begins_with_bos = tokenizer.strip_bos(&answered) != answered;
 
-        let reasoning = Some(PROBE_THOUGHT.to_owned());
-        let thoughtful = Message { reasoning, ..Message::new(Role::Assistant, PROBE_REPLY.to_owned()) };
+        let mut with_reasoning = Message::new(Role::Assistant, PROBE_REPLY.to_owned());
+        with_reasoning.reasoning_content = Some(PROBE_REASONING.to_owned());
         self.reasoning_key = REASONING_KEYS.into_iter().find(|key| {
-            let text = message_value(&thoughtful, key)
+            let text = message_value(&with_reasoning, key)
                 .and_then(|reply| self.jinja.render(&[messages[0].clone(), reply], tools, false));
-            text.is_ok_and(|text| text.contains(PROBE_THOUGHT))
+            text.is_ok_and(|text| text.contains(PROBE_REASONING))
         });
         Ok(())
     }
 
+    /// Returns the message as this template is given it.
     fn value(&self, message: &Message) -> Result<Value> {
         message_value(message, self.reasoning_key.unwrap_or(REASONING_KEYS[0]))
-    }
-}
-
-impl Layout {
-    /// Tokenizes the whole text, and returns the prompt and the reply of each turn. At most `keep` tokens of each are kept.
-    pub fn tokenize(&self, tokenizer: &Tokenizer, keep: usize) -> Result<Vec<[TruncatedIds; 2]>> {
-        let mut text = String::new();
-        let mut ends = Vec::new();
-        for turn in &self.turns {
-            for part in [&turn.prompt, &turn.reply] {
-                text += part;
-                ends.push(text.len());
-            }
-        }
-        let mut turns: Vec<_> = self.turns.iter().map(|_| [keep; 2].map(TruncatedIds::with_limit)).collect();
-        // Even parts are prompts, and odd parts are replies.
-        let mut part = 0;
-        tokenizer.encode_with_offsets(&text, &mut |id, place| {
-            // A token that is partly a reply's belongs to the reply.
-            let has_passed =
-                |part: usize| if part.is_multiple_of(2) { place.end > ends[part] } else { place.start >= ends[part] };
-            while part + 1 < ends.len() && has_passed(part) {
-                part += 1;
-            }
-            turns[part / 2][part % 2].extend(&[id])
-        })?;
-        Ok(turns)
     }
 }

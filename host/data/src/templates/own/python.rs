@@ -1,4 +1,4 @@
-//! The places where minijinja would write other text than Python's Jinja does: `tojson`, `indent`, and floats.
+//! Makes minijinja write the same text as Python's Jinja where the two differ: in `tojson`, `indent`, and floats.
 
 use std::fmt::{self, Write};
 use std::sync::Arc;
@@ -11,7 +11,8 @@ use crate::MAX_ROW;
 const MAX_DEPTH: usize = 64;
 const MAX_INDENT: usize = 16;
 
-struct Writer {
+/// Writes JSON with the options of Python's `json.dumps`.
+struct JsonWriter {
     text: String,
     indent: Option<usize>,
     ensure_ascii: bool,
@@ -38,7 +39,8 @@ pub fn indent(text: &str, width: Option<usize>, first: Option<bool>, options: Kw
         if index > 0 {
             indented.push('\n');
         }
-        if if index == 0 { indents_first } else { indents_blank || !line.is_empty() } {
+        let is_indented = if index == 0 { indents_first } else { indents_blank || !line.is_empty() };
+        if is_indented {
             indented += &" ".repeat(width);
         }
         indented += line;
@@ -89,7 +91,7 @@ pub fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Re
     let ensure_ascii = is_set("ensure_ascii")? || ensure_ascii.is_some_and(|value| value.is_true());
     let sort_keys = is_set("sort_keys")?;
     options.assert_all_used()?;
-    let mut writer = Writer { text: String::new(), indent, ensure_ascii, sort_keys, between_items, after_key };
+    let mut writer = JsonWriter { text: String::new(), indent, ensure_ascii, sort_keys, between_items, after_key };
     writer.value(value, 0)?;
     Ok(writer.text)
 }
@@ -103,7 +105,7 @@ fn python_float(number: f64) -> String {
     }
 }
 
-impl Writer {
+impl JsonWriter {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_DEPTH || self.text.len() as u64 > MAX_ROW.0 {
             return Err(refuse("the value is too deep or too long"));

@@ -1,4 +1,4 @@
-//! What a server must know to talk to a model as it was trained.
+//! Finds what a server must know to prompt a model as it was trained: its chat templates, and whether BOS comes first.
 
 use std::collections::BTreeMap;
 
@@ -6,22 +6,15 @@ use fthost_config::RowKind;
 use fthost_types::Result;
 use minijinja::Value;
 
-use super::defaults::with_defaults;
-use super::named::NamedTemplate;
-use super::named_jinja;
-use super::own::PROBE_TOOLS;
-use super::own::jinja::{Jinja, json_value};
-use crate::Encoder;
+use super::{Encoder, named_jinja};
+use crate::templates::Runtime;
+use crate::templates::defaults::with_defaults;
+use crate::templates::own::PROBE_TOOLS;
+use crate::templates::own::jinja::{Jinja, json_value};
 use crate::tokenizer::{DEFAULT_TEMPLATE, TOOL_USE_TEMPLATE};
 
-/// The program whose tokenizer will read what a chat template writes.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Runtime {
-    Transformers,
-    LlamaCpp,
-}
-
-/// Two templates count as the same if they write these chats alike. One that ends with a reply gets no generation prompt.
+/// Two templates count as the same if they write these chats alike. One that ends with a reply gets no generation
+/// prompt.
 const PLAIN_CHATS: [&str; 4] = [
     r#"[{"role": "user", "content": "a"}]"#,
     r#"[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]"#,
@@ -32,6 +25,7 @@ const PLAIN_CHATS: [&str; 4] = [
 const CHAT_WITH_TOOLS: &str = r#"[{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls":
     [{"type": "function", "function": {"name": "look_up", "arguments": {"word": "w"}}}]}, {"role": "tool", "content": "r"}]"#;
 
+/// The Jinja source of each chat template, by its name.
 type ChatTemplates = BTreeMap<String, String>;
 
 impl Encoder {
@@ -58,18 +52,16 @@ impl Encoder {
         }
         let trained =
             ChatTemplates::from([(DEFAULT_TEMPLATE.to_owned(), named_jinja::translate(template, self, runtime))]);
-        let NamedTemplate { default_system: usual_system, .. } = template;
         let candidates = [
             self.own_with_defaults(None, runtime),
-            self.own_with_defaults(default_system.or(Some(usual_system)), runtime),
+            self.own_with_defaults(default_system.or(Some(template.default_system)), runtime),
         ];
-        let expected = self.render_probes(&trained).ok();
-        candidates
-            .into_iter()
-            .find(|own| expected.is_some() && self.render_probes(own).ok() == expected)
-            .unwrap_or(trained)
+        let Ok(expected) = self.render_probes(&trained) else { return trained };
+        let writes_the_same = |own: &ChatTemplates| self.render_probes(own).is_ok_and(|texts| texts == expected);
+        candidates.into_iter().find(writes_the_same).unwrap_or(trained)
     }
 
+    /// Returns the model's own templates, with the settings and the special tokens of training built in.
     fn own_with_defaults(&self, default_system: Option<&str>, runtime: Runtime) -> ChatTemplates {
         let mut trained_tokens = Vec::new();
         if self.new_eos().is_some() {
@@ -98,7 +90,7 @@ impl Encoder {
         };
         let default = templates.get(DEFAULT_TEMPLATE);
         let mut texts = render(default, &PLAIN_CHATS, None)?;
-        // A model that was not trained on tools keeps its own way with them.
+        // A model that was not trained on tools keeps its own format for them.
         if self.has_seen_tools.get() {
             let for_tools = templates.get(TOOL_USE_TEMPLATE).or(default);
             texts.extend(render(for_tools, &[CHAT_WITH_TOOLS], Some(json_value(PROBE_TOOLS)?))?);

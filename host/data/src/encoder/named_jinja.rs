@@ -1,15 +1,15 @@
-//! Translates a named template into Jinja, with its tools and its thoughts, so that a server writes what was trained.
+//! Translates a named template into Jinja, including its tools and reasoning, so that a server writes what was trained.
 //!
-//! The translation mirrors `rendering.rs`. It gathers the pieces that training tokenizes one at a time, and joins them
-//! at the end. It keeps to the Jinja that both transformers and llama.cpp run.
+//! The translation mirrors `named_template.rs`. It gathers the pieces that training tokenizes one at a time, and joins
+//! them at the end. It keeps to the Jinja that both transformers and llama.cpp run.
 
 use serde_json::json;
 
-use super::named::{NamedTemplate, Piece};
-use super::serving::Runtime;
-use super::tools::{GLM_AFTER_TOOL, ToolFormat};
-use crate::Encoder;
+use super::Encoder;
 use crate::message::THINK_TAGS;
+use crate::templates::Runtime;
+use crate::templates::named::{NamedTemplate, Piece};
+use crate::templates::tools::{GLM_AFTER_TOOL, ToolFormat};
 
 /// Returns a Jinja string literal. JSON's escapes mean the same there, so no text can end the literal early.
 fn literal(text: &str) -> String {
@@ -95,6 +95,7 @@ fn call_statements(format: ToolFormat) -> Vec<String> {
     ]
 }
 
+/// Collects the Jinja statements of a template, without their `{% %}` delimiters.
 struct Translator<'a> {
     encoder: &'a Encoder,
     template: &'a NamedTemplate,
@@ -128,6 +129,8 @@ impl Translator<'_> {
         }
     }
 
+    /// Adds the message in `ns.text` with the `special` pieces if there are any and `condition` holds, or else with the
+    /// `usual` ones.
     fn add_either(&mut self, condition: &str, special: Option<&[Piece]>, usual: &[Piece]) {
         let Some(special) = special else { return self.add_pieces(usual, "ns.text") };
         self.write(format!("if {condition}"));
@@ -137,9 +140,9 @@ impl Translator<'_> {
         self.write("endif");
     }
 
-    fn add_empty_thought(&mut self, condition: &str) {
+    fn add_empty_think_block(&mut self, condition: &str) {
         self.write(format!("if {condition}"));
-        self.write(format!("set ns.pieces = ns.pieces + [{}]", literal(&THINK_TAGS.concat())));
+        self.write(format!("set ns.pieces = ns.pieces + [{}]", literal(&THINK_TAGS.wrap(""))));
         self.write("endif");
     }
 
@@ -152,33 +155,36 @@ impl Translator<'_> {
         self.statements.extend(tool_statements(self.template.tool_format));
         self.add_pieces(self.template.prefix, "''");
         self.write("if ns.system");
-        match self.template.system_in_user {
-            true => {
-                self.write(format!("set ns.text = {}", self.expressions(self.template.system, "ns.system").join(" + ")))
-            }
-            false => self.add_pieces(self.template.system, "ns.system"),
+        if self.template.system_in_user {
+            let system = self.expressions(self.template.system, "ns.system").join(" + ");
+            self.write(format!("set ns.text = {system}"));
+        } else {
+            self.add_pieces(self.template.system, "ns.system");
         }
         self.write("endif");
     }
 
     fn write_reply(&mut self) {
         let settings = &self.encoder.settings;
-        let [open, close] = THINK_TAGS.map(literal);
-        let keeps_thought = match settings.thinking.keeps_reasoning() {
-            true if settings.preserve_thinking => "true",
-            true => "not add_generation_prompt",
-            false => "false",
+        let open = literal(THINK_TAGS.open);
+        let close = literal(THINK_TAGS.close);
+        let keeps_reasoning = if !settings.thinking.keeps_reasoning() {
+            "false"
+        } else if settings.preserve_thinking {
+            "true"
+        } else {
+            "not add_generation_prompt"
         };
         self.write("set ns.text = message['content'] or ''");
-        self.write(format!("if message.get('reasoning_content') and {keeps_thought}"));
+        self.write(format!("if message.get('reasoning_content') and {keeps_reasoning}"));
         self.write(format!(r"set ns.text = {open} + message['reasoning_content'].strip('\n') + {close} + ns.text"));
         if self.template.is_reasoning {
-            self.write(format!("elif ns.text.startswith({open}) and not ({keeps_thought})"));
+            self.write(format!("elif ns.text.startswith({open}) and not ({keeps_reasoning})"));
             self.write(format!(r"set ns.text = ns.text.split({close})[-1].lstrip('\n')"));
         }
         self.write("endif");
         if self.template.is_reasoning {
-            self.add_empty_thought(
+            self.add_empty_think_block(
                 "not add_generation_prompt and '<think>' not in ns.text and '</think>' not in ns.text",
             );
         }
@@ -203,9 +209,9 @@ impl Translator<'_> {
         self.write("endif");
         self.write("endfor");
         if self.template.is_reasoning {
-            let is_reasoning = self.encoder.settings.thinking.trains_empty_reasoning();
-            self.add_empty_thought(&format!(
-                "add_generation_prompt and not (enable_thinking if enable_thinking is defined else {is_reasoning})"
+            let enables_thinking = self.encoder.settings.thinking.trains_empty_reasoning();
+            self.add_empty_think_block(&format!(
+                "add_generation_prompt and not (enable_thinking if enable_thinking is defined else {enables_thinking})"
             ));
         }
     }
@@ -225,7 +231,7 @@ impl Translator<'_> {
                 Piece::Bos | Piece::Eos => {}
             }
         }
-        ids.extend(tokenizer.ids(&THINK_TAGS.concat()).unwrap_or_default());
+        ids.extend(tokenizer.ids(&THINK_TAGS.wrap("")).unwrap_or_default());
         ids.sort_unstable();
         ids.dedup();
         ids.into_iter().filter(|id| tokenizer.is_marker(*id)).filter_map(|id| tokenizer.spelling(id)).collect()
@@ -257,6 +263,7 @@ impl Translator<'_> {
     }
 }
 
+/// Returns the Jinja source of `template`, with the encoder's settings and special tokens built in.
 pub fn translate(template: &NamedTemplate, encoder: &Encoder, runtime: Runtime) -> String {
     let mut translator = Translator { encoder, template, statements: Vec::new() };
     translator.write_system();

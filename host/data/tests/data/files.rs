@@ -1,4 +1,4 @@
-//! Files with no entry in a catalog, as people save them.
+//! Files with no entry in `dataset_info.json` are read as people save them, in every format.
 
 use std::fs;
 
@@ -6,12 +6,12 @@ use fthost_types::{ErrorCode, Result};
 use rand_mt::Mt;
 use serde_json::{Value, json};
 
-use crate::parity::model_with_own_template;
-use crate::{fixtures, tokenize};
+use crate::fixtures::{fixtures_dir, model_with_own_template, tokenize};
 
 const CLEAN: &str = r#"[{"instruction": "Café, \"now\"?", "output": "Yes.\nNo."}, {"instruction": "Add", "input": "2", "output": "42"}]"#;
 const TABLE: &str = "instruction,input,output\n\"Café, \"\"now\"\"?\",,\"Yes.\nNo.\"\nAdd,2,42\n";
 
+/// Tokenizes `contents` as a file called `name`. If `config` has the key `own`, that is the model's own chat template.
 fn read_with(name: &str, contents: impl AsRef<[u8]>, mut config: Value) -> Result<Value> {
     let folder = model_with_own_template(config["own"].as_str().unwrap_or("{{ messages }}"));
     fs::write(folder.path().join(name), contents).unwrap();
@@ -27,7 +27,7 @@ fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<Value> {
 }
 
 #[test]
-fn tables_and_other_shapes_give_the_tokens_of_clean_json() {
+fn csv_files_and_other_column_layouts_give_the_tokens_of_clean_json() {
     let chat = |user: Value, reply: &str| json!({ "messages": [{ "role": "user", "content": user }, { "role": "assistant", "content": reply }] });
     let parts = json!([{ "type": "text", "text": "Add\n" }, { "type": "text", "text": "2" }]);
     let utf16: Vec<u8> = format!("\u{feff}{TABLE}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -111,7 +111,7 @@ fn tools_that_close_more_than_they_open_are_refused_as_bad_json() {
 }
 
 #[test]
-fn any_text_survives_a_table_with_any_delimiter() {
+fn any_text_survives_a_csv_file_with_any_delimiter() {
     let mut random = Mt::new(3);
     let words = ["a", " ", ",", ";", "\t", "\"", "\n", "é", "output", "|"];
     for delimiter in [",", ";", "\t"].repeat(10) {
@@ -130,7 +130,7 @@ fn any_text_survives_a_table_with_any_delimiter() {
 fn columnar_files_that_are_cut_short_are_refused() {
     let mut random = Mt::new(5);
     for name in ["rows.parquet", "rows.arrow", "saved/train/data-00000-of-00002.arrow"] {
-        let whole = fs::read(fixtures().join("templates/conversations").join(name)).unwrap();
+        let whole = fs::read(fixtures_dir().join("templates/conversations").join(name)).unwrap();
         for _ in 0..20 {
             let cut = &whole[..random.next_u32() as usize % (whole.len() - 12)];
             assert_eq!(read(name.rsplit('/').next().unwrap(), cut).unwrap_err().code, ErrorCode::Invalid);

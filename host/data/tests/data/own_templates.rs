@@ -6,19 +6,17 @@ use std::path::Path;
 use fthost_types::Result;
 use serde_json::{Value, json};
 
-use crate::parity::model_with_own_template;
-use crate::tokenize;
-use crate::tokenizers::load;
+use crate::fixtures::{load_tokenizer, model_with_own_template, tokenize};
 
 const PLAIN: &str = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}\
                      {% if add_generation_prompt %}<assistant>{% endif %}";
-/// It never writes reasoning, and opens a thought in its generation prompt, as DeepSeek-R1's template does.
-const STRIPS_THOUGHTS: &str = "{% for m in messages %}<{{ m.role }}>{{ m.content.split('</think>')[-1] }}</s>{% endfor %}\
+/// This template never writes reasoning, and opens `<think>` in its generation prompt, as DeepSeek-R1's does.
+const STRIPS_REASONING: &str = "{% for m in messages %}<{{ m.role }}>{{ m.content.split('</think>')[-1] }}</s>{% endfor %}\
                                {% if add_generation_prompt %}{{ '<assistant><think>\\n' }}{% endif %}";
-/// It writes the reasoning of the last message only, from a key of its own.
-const LAST_THOUGHT: &str = "{% for m in messages %}<{{ m.role }}>{% if m.thinking and loop.last %}({{ m.thinking }})\
+/// This template writes the reasoning of the last message only, from a key of its own.
+const LAST_REASONING_ONLY: &str = "{% for m in messages %}<{{ m.role }}>{% if m.thinking and loop.last %}({{ m.thinking }})\
                             {% endif %}{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}";
-/// It writes the system text only into a question that ends the chat, as Mistral's template does.
+/// This template writes the system text only into a question that ends the chat, as Mistral's does.
 const SYSTEM_IN_LAST: &str = "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST]\
                               {% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}\
                               {{ m.content }}[/INST]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}";
@@ -34,7 +32,7 @@ fn trained_text_in(model: &Path, rows: &[Value], mut config: Value) -> Result<(S
     fs::write(model.join("rows.json"), json!(rows).to_string()).unwrap();
     config["dataset"] = json!(model.join("rows.json"));
     let (found, notices) = tokenize(model, config)?;
-    let tokenizer = load(model, "llama")?;
+    let tokenizer = load_tokenizer(model, "llama")?;
     let ids = found[0]["input_ids"].as_array().unwrap().iter().map(|id| id.as_u64().unwrap() as u32);
     let tokens: Vec<_> = ids.zip(found[0]["labels"].as_array().unwrap().iter().map(|label| label != -100)).collect();
     let mut text = String::new();
@@ -68,12 +66,12 @@ fn the_reasoning_of_the_trained_reply_is_trained_wherever_the_row_keeps_it() {
         r#"{"role":"assistant","content":"No","thinking":"Hm"}"#,
     ] {
         let expected = "<user>Q</s><assistant><think>\n⟦Hm\n</think>\n\nNo</s>⟧";
-        check(STRIPS_THOUGHTS, &["user: Q", reply], json!({}), expected, &[]);
+        check(STRIPS_REASONING, &["user: Q", reply], json!({}), expected, &[]);
     }
     let reply = r#"{"role":"assistant","content":"No","reasoning_content":"Hm"}"#;
-    check(LAST_THOUGHT, &["user: Q", reply], json!({}), "<user>Q</s><assistant>⟦(Hm)No</s>⟧", &[]);
+    check(LAST_REASONING_ONLY, &["user: Q", reply], json!({}), "<user>Q</s><assistant>⟦(Hm)No</s>⟧", &[]);
     let unanswered = "<user>Q</s><assistant>⟦(Hm)No</s>⟧<user>R</s>";
-    check(LAST_THOUGHT, &["user: Q", reply, "user: R"], json!({}), unanswered, &[]);
+    check(LAST_REASONING_ONLY, &["user: Q", reply, "user: R"], json!({}), unanswered, &[]);
     let tagged = "<user>Q</s><assistant>⟦<think>\nHm\n</think>\n\nNo</s>⟧";
     check(PLAIN, &["user: Q", reply], json!({}), tagged, &["between <think> and </think>"]);
     let named = "<s>[INST]Q[/INST]⟦<think>\nHm\n</think>\n\nNo</s>⟧";
@@ -86,17 +84,17 @@ fn reasoning_that_is_left_out_is_counted_and_can_be_kept() {
     let chat = ["user: Q", reply, "user: R", reply];
     let served = "<user>Q</s><assistant>⟦No</s>⟧<user>R</s><assistant>⟦(Hm)No</s>⟧";
     check(
-        LAST_THOUGHT,
+        LAST_REASONING_ONLY,
         &chat,
         json!({}),
         served,
         &["in 1 of 1 rows, the template leaves out the reasoning of earlier"],
     );
     let kept = "<user>Q</s><assistant>⟦(Hm)No</s>⟧<user>R</s><assistant>⟦(Hm)No</s>⟧";
-    check(LAST_THOUGHT, &chat, json!({ "preserve_thinking": true }), kept, &[]);
+    check(LAST_REASONING_ONLY, &chat, json!({ "preserve_thinking": true }), kept, &[]);
     let without = "<user>Q</s><assistant>⟦No</s>⟧";
     check(PLAIN, &chat[..2], json!({ "enable_thinking": false }), without, &["enable_thinking is false"]);
-    check(STRIPS_THOUGHTS, &["user: Q", "assistant: No"], json!({}), without, &["without the \"<think>\\n\""]);
+    check(STRIPS_REASONING, &["user: Q", "assistant: No"], json!({}), without, &["without the \"<think>\\n\""]);
 
     for (config, cause) in [
         (json!({ "template": "qwen3", "enable_thinking": false }), "enable_thinking is false"),
@@ -191,8 +189,8 @@ fn nothing_inside_a_call_a_part_or_the_system_message_is_lost_in_silence() {
 }
 
 #[test]
-fn a_generation_prompt_that_closes_the_trained_thought_is_reported_with_a_remedy() {
-    let closes = STRIPS_THOUGHTS.to_owned() + "{{ '</think>' if add_generation_prompt and not enable_thinking }}";
+fn a_generation_prompt_that_closes_the_think_block_is_reported_with_a_remedy() {
+    let closes = STRIPS_REASONING.to_owned() + "{{ '</think>' if add_generation_prompt and not enable_thinking }}";
     let chat = ["user: Q", "assistant: <think>\nHm\n</think>\n\nNo"];
     let trained = "<user>Q</s><assistant>⟦<think>\nHm\n</think>\n\nNo</s>⟧";
     check(&closes, &chat, json!({}), trained, &["between <think>", "set `enable_thinking: true`"]);

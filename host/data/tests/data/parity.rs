@@ -1,3 +1,5 @@
+//! Token ids and labels equal those of LLaMA-Factory and SentencePiece, as `tests/templates` records them.
+
 use std::fs;
 use std::rc::Rc;
 
@@ -8,11 +10,11 @@ use fthost_types::{Grants, Split, WeightedExample};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{datasets, fixtures, rows_as_json, tokenize};
+use crate::fixtures::{datasets, fixture_cases, fixtures_dir, model_with_own_template, no_hub, rows_as_json, tokenize};
 
 #[test]
 fn every_template_gives_llamafactorys_ids_and_labels() {
-    let folder = fixtures().join("templates");
+    let folder = fixtures_dir().join("templates");
     let cases = fixture_cases("expected.jsonl");
     assert_eq!(cases.len(), 86);
     for case in cases {
@@ -24,24 +26,9 @@ fn every_template_gives_llamafactorys_ids_and_labels() {
     }
 }
 
-pub fn fixture_cases(name: &str) -> Vec<Value> {
-    let text = fs::read_to_string(fixtures().join("templates").join(name)).unwrap();
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
-/// The usual tokenizer, with a chat template of its own.
-pub fn model_with_own_template(source: &str) -> tempfile::TempDir {
-    let copy = tempfile::tempdir().unwrap();
-    fs::copy(fixtures().join("templates/bytelevel/tokenizer.json"), copy.path().join("tokenizer.json")).unwrap();
-    let keys =
-        json!({ "tokenizer_class": "GPT2Tokenizer", "bos_token": "<s>", "eos_token": "</s>", "chat_template": source });
-    fs::write(copy.path().join("tokenizer_config.json"), keys.to_string()).unwrap();
-    copy
-}
-
 #[test]
 fn conversations_give_llamafactorys_tokens_or_those_of_the_models_own_template() {
-    let folder = fixtures().join("templates");
+    let folder = fixtures_dir().join("templates");
     let cases = fixture_cases("conversations.jsonl");
     let own = model_with_own_template(&fs::read_to_string(folder.join("own/thinking.jinja")).unwrap());
     assert_eq!(cases.len(), 19);
@@ -55,7 +42,7 @@ fn conversations_give_llamafactorys_tokens_or_those_of_the_models_own_template()
 
 #[test]
 fn every_kind_of_file_gives_the_same_conversations_with_no_entry() {
-    let folder = fixtures().join("templates");
+    let folder = fixtures_dir().join("templates");
     for name in ["rows.jsonl", "rows.parquet", "rows.arrow", "saved", "saved/train"] {
         let config = json!({ "template": "qwen3", "dataset": folder.join("conversations").join(name) });
         assert_eq!(
@@ -68,7 +55,7 @@ fn every_kind_of_file_gives_the_same_conversations_with_no_entry() {
 
 #[test]
 fn held_out_and_packed_rows_are_llamafactorys() {
-    let folder = fixtures().join("templates");
+    let folder = fixtures_dir().join("templates");
     let cases = fixture_cases("datasets.jsonl");
     assert_eq!(cases.len(), 15);
     for case in cases {
@@ -95,12 +82,12 @@ fn held_out_and_packed_rows_are_llamafactorys() {
     }
 }
 
-/// The ids of `rows` with the tokenizer `name`.
+/// Returns the token ids of `rows` under the fixture tokenizer `name`.
 fn ids(name: &str, model_type: &str, rows: Vec<Value>, mut config: Value) -> Vec<Value> {
     let file = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
     fs::write(&file, json!(rows).to_string()).unwrap();
     config["dataset"] = json!(file.path());
-    let (found, _) = datasets(&fixtures().join("templates").join(name), model_type, config).unwrap();
+    let (found, _) = datasets(&fixtures_dir().join("templates").join(name), model_type, config).unwrap();
     rows_as_json(&found.train, false).as_array().unwrap().iter().map(|row| row["input_ids"].clone()).collect()
 }
 
@@ -127,19 +114,26 @@ fn sentencepiece_models_give_the_ids_of_the_sentencepiece_package() {
 }
 
 #[test]
-fn chatglm3s_markers_follow_its_vocabulary() {
+fn chatglm3s_special_tokens_take_the_ids_after_its_vocabulary() {
     let cases = fixture_cases("spm-bpe/expected.jsonl");
-    let [newline, question, answer] = [2, 3, 4].map(|at| cases[at]["ids"].as_array().unwrap().clone());
+    let ids_of_case = |index: usize| cases[index]["ids"].as_array().unwrap().clone();
+    let newline = ids_of_case(2);
+    let question = ids_of_case(3);
+    let answer = ids_of_case(4);
     let row = json!({ "instruction": cases[3]["text"], "output": cases[4]["text"] });
-    let [gmask, sop, user, assistant, eos] = [421, 423, 426, 427, 2].map(|id| vec![json!(id)]);
+    let gmask = vec![json!(421)];
+    let sop = vec![json!(423)];
+    let user = vec![json!(426)];
+    let assistant = vec![json!(427)];
+    let eos = vec![json!(2)];
     let expected = [gmask, sop, user, newline.clone(), question, assistant, newline, answer, eos].concat();
     assert_eq!(ids("spm-bpe", "chatglm", vec![row], json!({ "template": "chatglm3" })), [json!(expected)]);
 }
 
 #[test]
-fn documents_train_their_eos_even_if_it_pads_and_no_other_padding() {
+fn documents_train_eos_even_if_it_is_the_pad_token_and_mask_any_other_pad_token() {
     let folder = tempfile::tempdir().unwrap();
-    fs::copy(fixtures().join("templates/bytelevel/tokenizer.json"), folder.path().join("tokenizer.json")).unwrap();
+    fs::copy(fixtures_dir().join("templates/bytelevel/tokenizer.json"), folder.path().join("tokenizer.json")).unwrap();
     fs::write(folder.path().join("rows.json"), r#"{"text": "<s><s><unk>"}"#).unwrap();
     for (pad, labels) in [("</s>", [1, 1, 0, 2]), ("<unk>", [1, 1, -100, 2])] {
         fs::write(
@@ -155,7 +149,7 @@ fn documents_train_their_eos_even_if_it_pads_and_no_other_padding() {
 #[test]
 fn the_reference_datasets_give_their_examples() {
     for (family, template) in [("llama", "chatml"), ("mistral", "default")] {
-        let folder = fixtures().join("reference").join(family);
+        let folder = fixtures_dir().join("reference").join(family);
         let expected: Value = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
         let config = json!({ "dataset": "tiny", "dataset_dir": folder.join("data"), "template": template });
         assert_eq!(tokenize(&folder.join("model"), config).unwrap().0, expected["llamafactory"]["examples"]);
@@ -164,7 +158,7 @@ fn the_reference_datasets_give_their_examples() {
 
 #[test]
 fn a_template_that_does_not_suit_the_model_is_refused() {
-    let folder = fixtures().join("reference/llama");
+    let folder = fixtures_dir().join("reference/llama");
     for (template, cause) in [(json!("llama3"), "needs <|eot_id|>"), (json!("chatmI"), "did you mean \"chatml\"")] {
         let error = tokenize(&folder.join("model"), json!({ "template": template })).unwrap_err();
         assert!(error.message.contains(cause), "{error}");
@@ -173,7 +167,7 @@ fn a_template_that_does_not_suit_the_model_is_refused() {
 
 #[test]
 fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
-    let folder = fixtures().join("templates");
+    let folder = fixtures_dir().join("templates");
     let files = Files::new(Grants::Everything);
     let scratch = tempfile::tempdir().unwrap();
     let text = fs::read_to_string(folder.join("chats.jsonl")).unwrap();
@@ -185,16 +179,18 @@ fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
     fs::write(scratch.path().join("pair.json"), cases[1].to_string()).unwrap();
 
     let tokenizer = Rc::new(Tokenizer::load(&files.folder(&folder.join("bytelevel")).unwrap(), "llama").unwrap());
-    let rows_as_json = |example: WeightedExample| json!({ "tokens": example.tokens, "trained": example.weights.iter().sum::<f32>() as u64 });
+    let tokens_and_trained = |example: WeightedExample| json!({ "tokens": example.tokens, "trained": example.weights.iter().sum::<f32>() as u64 });
     assert_eq!(cases.len(), 13);
     for case in &cases[2..] {
-        let [long, short] = [4096, 40].map(|cutoff_len| {
+        let settings_with_cutoff = |cutoff_len: usize| {
             let config = json!({
                 "model_name_or_path": "-", "template": case["template"], "cutoff_len": cutoff_len, "dataset": "pair",
                 "dataset_dir": scratch.path(),
             });
             Settings::for_trainer(&config.to_string()).unwrap().data
-        });
+        };
+        let long = settings_with_cutoff(4096);
+        let short = settings_with_cutoff(40);
         let encoder = |settings| Encoder::new(Rc::clone(&tokenizer), settings).unwrap();
         let found = encoder(&long).encode_chat(chat).unwrap().example;
         let expected = &case["chat"];
@@ -202,13 +198,13 @@ fn chats_with_tools_and_ranked_pairs_give_llamafactorys_tokens() {
             tokenizer.decode(&found.tokens),
             tokenizer.decode(&Vec::<u32>::deserialize(&expected["tokens"]).unwrap())
         );
-        assert_eq!(rows_as_json(found), *expected, "{}", case["template"]);
-        let row = Examples::open(&files, &short, Ok(&encoder(&short)), &crate::no_hub, drop)
+        assert_eq!(tokens_and_trained(found), *expected, "{}", case["template"]);
+        let row = Examples::open(&files, &short, Ok(&encoder(&short)), &no_hub, drop)
             .unwrap()
             .get(Split::Train, 0, &encoder(&short))
             .unwrap();
         assert_eq!(
-            json!([rows_as_json(row.example), rows_as_json(row.details.rejected.unwrap())]),
+            json!([tokens_and_trained(row.example), tokens_and_trained(row.details.rejected.unwrap())]),
             case["pair"],
             "{}",
             case["template"]

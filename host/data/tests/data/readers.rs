@@ -1,14 +1,18 @@
+//! JSON files and entries of `dataset_info.json` are read, or refused with a message that names the row and the cause.
+
 use std::fs;
 
 use fthost_types::{ErrorCode, Result};
 use rand_mt::Mt;
 use serde_json::{Value, json};
 
-use crate::{fixtures, tokenize};
+use crate::fixtures::{fixtures_dir, tokenize};
 
 const FIRST: &str = r#"{"instruction": "Café?", "input": "", "output": "Yes."}"#;
 const SECOND: &str = r#"{"instruction": "Add.", "input": "40 and 2", "output": "42"}"#;
 
+/// Tokenizes `contents` as the file `rows.json`, which the catalog's `entry` describes. Returns the rows and the
+/// notices.
 fn read_as(entry: Value, contents: impl AsRef<[u8]>, mut config: Value) -> Result<(Value, Vec<String>)> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("rows.json"), contents).unwrap();
@@ -16,7 +20,7 @@ fn read_as(entry: Value, contents: impl AsRef<[u8]>, mut config: Value) -> Resul
     config["dataset_dir"] = json!(folder.path());
     config["template"] = json!("chatml");
     config.as_object_mut().unwrap().entry("dataset").or_insert(json!("rows"));
-    tokenize(&fixtures().join("templates/bytelevel"), config)
+    tokenize(&fixtures_dir().join("templates/bytelevel"), config)
 }
 
 fn read(contents: impl AsRef<[u8]>) -> Result<(Value, Vec<String>)> {

@@ -7,13 +7,12 @@ use fthost_config::Settings;
 use fthost_data::{DEFAULT_TEMPLATE, Encoder, Runtime};
 use serde_json::{Value, json};
 
-use crate::fixtures;
-use crate::parity::{fixture_cases, model_with_own_template};
-use crate::tokenizers::load;
+use crate::fixtures::{fixture_cases, fixtures_dir, load_tokenizer, model_with_own_template};
 
 fn encoder(folder: &std::path::Path, mut config: Value) -> Encoder {
     config["model_name_or_path"] = json!(folder);
-    Encoder::new(Rc::new(load(folder, "llama").unwrap()), &Settings::parse(&config.to_string()).unwrap().data).unwrap()
+    Encoder::new(Rc::new(load_tokenizer(folder, "llama").unwrap()), &Settings::parse(&config.to_string()).unwrap().data)
+        .unwrap()
 }
 
 /// Returns an encoder that knows nothing of training but the saved chat template, as a server would.
@@ -49,21 +48,21 @@ fn every_named_template_is_served_with_the_prompts_that_it_trains() {
     assert!(cases.len() > 70);
     for case in cases {
         let name = case["tokenizer"].as_str().unwrap();
-        let folder = fixtures().join("templates").join(name);
+        let folder = fixtures_dir().join("templates").join(name);
         for changes in [json!({}), json!({ "default_system": "Say \"%}\" {{ x }}\n\\n", "enable_thinking": false })] {
             let mut config = json!({ "template": case["settings"]["template"] });
             config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
             let trained = encoder(&folder, config.clone());
             let served = server(&trained, &folder);
             for chat in prompts() {
-                let [expected, found] = [&trained, &served].map(|encoder| {
-                    let ids =
+                let prompt_of = |encoder: &Encoder| {
+                    let row =
                         encoder.encode_chat(&chat.to_string()).unwrap_or_else(|error| panic!("{config}: {error}"));
                     // Where two pieces meet, a server may merge letters that training kept apart. So the texts are
                     // compared, with every space that SentencePiece adds.
-                    String::from_iter(ids.example.tokens.iter().map(|id| encoder.tokenizer().spelling(*id).unwrap()))
-                });
-                assert_eq!(found, expected, "{name} {config}");
+                    String::from_iter(row.example.tokens.iter().map(|id| encoder.tokenizer().spelling(*id).unwrap()))
+                };
+                assert_eq!(prompt_of(&served), prompt_of(&trained), "{name} {config}");
             }
         }
     }

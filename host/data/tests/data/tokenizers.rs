@@ -3,20 +3,13 @@
 use std::fs;
 use std::path::Path;
 
-use fthost_data::Tokenizer;
-use fthost_files::Files;
-use fthost_types::{Grants, Result};
 use serde_json::{Value, json};
 
-use crate::fixtures;
-use crate::parity::fixture_cases;
-
-pub fn load(folder: &Path, model_type: &str) -> Result<Tokenizer> {
-    Tokenizer::load(&Files::new(Grants::Everything).folder(folder)?, model_type)
-}
+use crate::fixtures::{fixture_cases, fixtures_dir, load_tokenizer};
 
 fn definition(name: &str) -> Value {
-    serde_json::from_slice(&fs::read(fixtures().join("templates").join(name).join("tokenizer.json")).unwrap()).unwrap()
+    serde_json::from_slice(&fs::read(fixtures_dir().join("templates").join(name).join("tokenizer.json")).unwrap())
+        .unwrap()
 }
 
 fn write_vocabulary(name: &str, folder: &Path) {
@@ -28,7 +21,7 @@ fn write_vocabulary(name: &str, folder: &Path) {
         fs::write(folder.join("merges.txt"), format!("#version: 0.2\r\n{merges}")).unwrap();
     } else {
         let file = if name == "spm-bpe" { "tokenizer.model" } else { "tokenizer.json" };
-        fs::copy(fixtures().join("templates").join(name).join(file), folder.join(file)).unwrap();
+        fs::copy(fixtures_dir().join("templates").join(name).join(file), folder.join(file)).unwrap();
     }
 }
 
@@ -44,7 +37,7 @@ fn tokens_get_the_ids_of_transformers_wherever_they_are_declared() {
         for (name, contents) in case["files"].as_object().unwrap() {
             fs::write(folder.path().join(name), contents.as_str().unwrap()).unwrap();
         }
-        let tokenizer = load(folder.path(), case["model_type"].as_str().unwrap()).unwrap();
+        let tokenizer = load_tokenizer(folder.path(), case["model_type"].as_str().unwrap()).unwrap();
         let found = json!({ "ids": tokenizer.ids(text).unwrap(), "bos": tokenizer.bos, "eos": tokenizer.eos });
         if found != case["expected"] {
             wrong.push(format!("{}:\n{found}\n{}", case["name"], case["expected"]));
@@ -60,7 +53,7 @@ fn a_token_that_does_not_get_its_declared_id_is_reported() {
     let config =
         json!({ "tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": { "500": { "content": "<plan>" } } });
     fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
-    let notices = load(folder.path(), "qwen2").unwrap().notices.concat();
+    let notices = load_tokenizer(folder.path(), "qwen2").unwrap().notices.concat();
     assert!(notices.contains("\"<plan>\" as token 500, but it gets the id 414"), "{notices}");
     assert!(notices.contains("\"<unk>\" is tokenized as plain text"), "{notices}");
 }
@@ -101,9 +94,9 @@ fn gguf_names_a_pre_tokenizer_only_if_every_step_matches() {
         file["model"]["ignore_merges"] = (changes["ignore_merges"] == true).into();
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
-        let found = load(folder.path(), "llama").unwrap().vocabulary(414);
+        let found = load_tokenizer(folder.path(), "llama").unwrap().vocabulary(414);
         assert_eq!(found.ok().map(|found| found.splitting), expected.map(Some), "{steps:?} {changes}");
     }
-    let sentencepiece = load(&fixtures().join("templates/sentencepiece"), "llama").unwrap();
+    let sentencepiece = load_tokenizer(&fixtures_dir().join("templates/sentencepiece"), "llama").unwrap();
     assert_eq!(sentencepiece.vocabulary(423).unwrap().splitting, None);
 }

@@ -51,7 +51,6 @@ pub use example::Example;
 pub use formats::ReadingCost;
 use fthost_types::{Bytes, Error, Reason};
 pub use guest_datasets::Examples;
-pub use packing::deal;
 pub use run_datasets::Datasets;
 pub use selection::{Hub, HubDataset};
 pub use sources::Sources;

@@ -1,11 +1,9 @@
 //! Sequence packing: puts several examples in one row, as LLaMA-Factory does.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use fthost_config::Packing;
-use fthost_types::{RankInfo, Result, pack};
+use fthost_types::{Result, pack};
 
 use crate::encoder::Encoder;
 use crate::token_file::{Row, TokenFile, TokenWriter};
@@ -61,32 +59,4 @@ pub(crate) fn pack_documents(
         }
     }
     Ok(block.len())
-}
-
-/// The lengths of a worker's own rows, with none for the others'. The longest row goes to the worker with the fewest
-/// tokens, again and again.
-pub fn deal(lens: impl IntoIterator<Item = usize>, rank_info: RankInfo) -> Vec<Option<usize>> {
-    let mut lens: Vec<_> = lens.into_iter().map(Some).collect();
-    let mut rows: Vec<_> = (0..lens.len()).collect();
-    rows.sort_by_key(|row| Reverse(lens[*row]));
-    let mut loads: BinaryHeap<_> = (0..rank_info.world_size).map(|rank| Reverse((0, rank))).collect();
-    for row in rows {
-        if let Some(Reverse((tokens, rank))) = loads.peek_mut().as_deref_mut() {
-            *tokens += lens[row].unwrap_or(0);
-            lens[row].take_if(|_| *rank != rank_info.rank);
-        }
-    }
-    lens
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn rows_are_dealt_by_their_tokens_and_each_to_one_worker() {
-        let hand = |rank| deal([10, 500, 0, 200, 290], RankInfo { rank, world_size: 2 });
-        assert_eq!(hand(0), [None, Some(500), Some(0), None, None]);
-        assert_eq!(hand(1), [Some(10), None, None, Some(200), Some(290)]);
-    }
 }

@@ -1,4 +1,4 @@
-//! CSV and TSV, as spreadsheets and pandas save them.
+//! Reads CSV and TSV files, as spreadsheets and pandas save them.
 
 use std::cmp::Reverse;
 use std::io::{self, Read};
@@ -6,14 +6,15 @@ use std::io::{self, Read};
 use csv::{ByteRecord, Reader, ReaderBuilder};
 use fthost_types::{Error, Result};
 
-use super::row_text::RowText;
-use super::{MAX_ESCAPED_ROW, Rows, as_text, too_long, unreadable};
+use super::json_buffer::JsonBuffer;
+use super::{MAX_ESCAPED_ROW, RowSink, as_text, row_too_long, unreadable};
 use crate::record::MAX_COLUMNS;
 use crate::{MAX_ROW, bad_dataset};
 
-/// The header is looked for in so many bytes and rows.
-const SAMPLE: u64 = 64 << 10;
-const TITLE_ROWS: usize = 20;
+/// The header is looked for in this many bytes at the start of the file.
+const HEADER_SEARCH_BYTES: u64 = 64 << 10;
+/// The header is looked for in this many rows, because a spreadsheet may have a title above it.
+const HEADER_SEARCH_ROWS: usize = 20;
 
 fn reader<R: Read>(text: R, delimiter: u8) -> Reader<R> {
     ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text)
@@ -23,28 +24,42 @@ fn records(text: impl Read, delimiter: u8) -> impl Iterator<Item = csv::Result<B
     reader(text, delimiter).into_byte_records()
 }
 
-/// The delimiter and the row that give the most known names.
-fn find_header(sample: &[u8], is_tsv: bool, is_known: &dyn Fn(&str) -> bool) -> (u8, usize) {
-    let usual = if is_tsv { b'\t' } else { b',' };
-    let candidates = [usual, b',', b';', b'\t', b'|'].into_iter().flat_map(|delimiter| {
-        records(sample, delimiter).flatten().take(TITLE_ROWS).enumerate().map(move |(row, record)| {
-            let known = record.iter().filter(|name| is_known(&String::from_utf8_lossy(name))).count();
-            (Reverse(known), row, delimiter)
-        })
-    });
-    candidates.min_by_key(|(known, row, _)| (*known, *row)).map_or((usual, 0), |(_, row, delimiter)| (delimiter, row))
+/// How a file is laid out.
+struct Dialect {
+    delimiter: u8,
+    /// The index of the row that names the columns.
+    header_row: usize,
 }
 
-pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, rows: &mut Rows) -> Result<()> {
+/// Finds the delimiter and the row that together give the most known column names. Of equals, the earliest row wins,
+/// and then the delimiter that the file's extension suggests.
+fn sniff_dialect(sample: &[u8], is_tsv: bool, is_known_column: &dyn Fn(&str) -> bool) -> Dialect {
+    let default_delimiter = if is_tsv { b'\t' } else { b',' };
+    let mut candidates = Vec::new();
+    for delimiter in [default_delimiter, b',', b';', b'\t', b'|'] {
+        for (header_row, record) in records(sample, delimiter).flatten().take(HEADER_SEARCH_ROWS).enumerate() {
+            let known = record.iter().filter(|name| is_known_column(&String::from_utf8_lossy(name))).count();
+            candidates.push((known, Dialect { delimiter, header_row }));
+        }
+    }
+    match candidates.into_iter().min_by_key(|(known, dialect)| (Reverse(*known), dialect.header_row)) {
+        Some((_, dialect)) => dialect,
+        None => Dialect { delimiter: default_delimiter, header_row: 0 },
+    }
+}
+
+pub fn read(
+    mut text: impl Read,
+    is_tsv: bool,
+    is_known_column: &dyn Fn(&str) -> bool,
+    rows: &mut RowSink,
+) -> Result<()> {
     let mut sample = Vec::new();
-    text.by_ref().take(SAMPLE).read_to_end(&mut sample).map_err(unreadable)?;
-    let (delimiter, titles) = find_header(&sample, is_tsv, is_known);
-    let names = records(&sample[..], delimiter).flatten().nth(titles).unwrap_or_default();
-    let is_spaced = names.iter().skip(1).all(|name| name.starts_with(b" "));
-    let text = sample.chain(text);
-    let state = State::Between;
-    let text = Strict { text, delimiter, is_spaced, state, len: 0, fields: 0, fault: None };
-    let mut table = reader(text, delimiter);
+    text.by_ref().take(HEADER_SEARCH_BYTES).read_to_end(&mut sample).map_err(unreadable)?;
+    let Dialect { delimiter, header_row } = sniff_dialect(&sample, is_tsv, is_known_column);
+    let names = records(&sample[..], delimiter).flatten().nth(header_row).unwrap_or_default();
+    let skips_leading_spaces = names.iter().skip(1).all(|name| name.starts_with(b" "));
+    let mut table = reader(QuoteChecker::new(sample.chain(text), delimiter, skips_leading_spaces), delimiter);
     let mut header = Vec::new();
     for index in 0.. {
         // Each row has a record of its own, so that a long one is freed before it is tokenized.
@@ -53,12 +68,12 @@ pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, 
             break;
         }
         let cells = record.iter().map(as_text).collect::<Result<Vec<_>>>()?;
-        if index == titles {
+        if index == header_row {
             let named = cells.iter().rposition(|name| is_filled(name)).map_or(0, |last| last + 1);
             header = cells[..named].iter().map(|name| name.to_string()).collect();
         }
         let repeats_header = header.iter().eq(cells.iter().take(header.len()));
-        if index <= titles || repeats_header || !cells.iter().any(|cell| is_filled(cell)) {
+        if index <= header_row || repeats_header || !cells.iter().any(|cell| is_filled(cell)) {
             rows.number += 1;
             continue;
         }
@@ -79,6 +94,7 @@ pub fn read(mut text: impl Read, is_tsv: bool, is_known: &dyn Fn(&str) -> bool, 
     Ok(())
 }
 
+/// Recovers the error that a [`QuoteChecker`] has passed through the csv crate, or describes the crate's own.
 fn read_error(cause: csv::Error) -> Error {
     match cause.into_kind() {
         csv::ErrorKind::Io(cause) => cause.downcast::<Error>().unwrap_or_else(unreadable),
@@ -86,13 +102,14 @@ fn read_error(cause: csv::Error) -> Error {
     }
 }
 
+/// Whether a cell holds a value. pandas writes a missing one as `NaN`.
 fn is_filled(cell: &str) -> bool {
     !["", "NaN", "nan"].contains(&cell.trim())
 }
 
-/// The cells that have a name, as a JSON object. Lines end as on Unix, whatever saved them.
+/// Returns the cells that have a name, as a JSON object. Lines inside a cell end as on Unix, whatever saved them.
 fn row_json(header: &[String], cells: &[&str]) -> Result<String> {
-    let mut json = RowText::new(MAX_ESCAPED_ROW);
+    let mut json = JsonBuffer::new(MAX_ESCAPED_ROW);
     json.push_json(b"{")?;
     for (name, cell) in header.iter().zip(cells).filter(|(name, _)| is_filled(name)) {
         json.push_key(&name.replace("\r\n", "\n"))?;
@@ -106,78 +123,97 @@ fn row_json(header: &[String], cells: &[&str]) -> Result<String> {
     json.finish()
 }
 
+/// The position of a byte within a field.
 #[derive(Clone, Copy, PartialEq)]
-enum State {
-    Between,
-    Bare,
+enum FieldState {
+    Start,
+    Unquoted,
     Quoted,
-    /// Just after a quote inside quotes.
-    Closing,
+    /// The byte follows a quote inside quotes. That quote either closed the field, or is the first of a doubled pair.
+    AfterQuote,
 }
 
-/// The csv crate takes any quotes without a word, and one that is never closed swallows the rows after it.
-/// This passes the bytes on as far as the first fault.
-struct Strict<R> {
+/// A reader that checks a file's quotes and the size of its rows, and passes its bytes on up to the first error.
+///
+/// The csv crate accepts any quotes silently, and one that is never closed swallows the rows after it.
+struct QuoteChecker<R> {
     text: R,
     delimiter: u8,
-    /// The header has spaces after its delimiters, so they are layout in the rows too, and are left out.
-    is_spaced: bool,
-    state: State,
-    /// Of the current row.
-    len: u64,
-    fields: usize,
-    fault: Option<Error>,
+    /// Whether the header has a space after each delimiter. Such spaces are then padding in the rows too, and are left
+    /// out.
+    skips_leading_spaces: bool,
+    state: FieldState,
+    /// The number of bytes in the current row so far.
+    row_bytes: u64,
+    /// The number of delimiters in the current row so far.
+    row_delimiters: usize,
+    /// An error waits here until the bytes before it have been read, so that it is reported for the right row.
+    pending_error: Option<Error>,
 }
 
-impl<R> Strict<R> {
-    /// Takes no byte at the end. Says whether the byte is passed on.
+impl<R> QuoteChecker<R> {
+    fn new(text: R, delimiter: u8, skips_leading_spaces: bool) -> Self {
+        let state = FieldState::Start;
+        Self { text, delimiter, skips_leading_spaces, state, row_bytes: 0, row_delimiters: 0, pending_error: None }
+    }
+
+    /// Checks the next byte, which is `None` at the end of the file. Returns whether the byte is passed on.
     fn step(&mut self, byte: Option<u8>) -> Result<bool> {
-        let stray = || {
+        let stray_quote = || {
             let remedy = "put quotes around the whole field, and double those inside it";
             Err(bad_dataset(format!("has a field that begins with a quote, and does not end with one; {remedy}")))
         };
-        self.len += 1;
-        let is_layout = self.is_spaced && self.fields > 0 && (self.state, byte) == (State::Between, Some(b' '));
+        self.row_bytes += 1;
+        let is_padding = self.skips_leading_spaces
+            && self.row_delimiters > 0
+            && (self.state, byte) == (FieldState::Start, Some(b' '));
         self.state = match (self.state, byte) {
-            _ if is_layout => State::Between,
-            (State::Quoted, None) => return stray(),
-            (State::Quoted, Some(b'"')) => State::Closing,
-            (State::Quoted, _) | (State::Between | State::Closing, Some(b'"')) => State::Quoted,
+            _ if is_padding => FieldState::Start,
+            (FieldState::Quoted, None) => return stray_quote(),
+            (FieldState::Quoted, Some(b'"')) => FieldState::AfterQuote,
+            (FieldState::Quoted, _) | (FieldState::Start | FieldState::AfterQuote, Some(b'"')) => FieldState::Quoted,
             (_, None | Some(b'\r' | b'\n')) => {
-                self.len = 0;
-                self.fields = 0;
-                State::Between
+                self.row_bytes = 0;
+                self.row_delimiters = 0;
+                FieldState::Start
             }
             _ if byte == Some(self.delimiter) => {
-                self.fields += 1;
-                State::Between
+                self.row_delimiters += 1;
+                FieldState::Start
             }
-            (State::Closing, _) => return stray(),
-            _ => State::Bare,
+            (FieldState::AfterQuote, _) => return stray_quote(),
+            _ => FieldState::Unquoted,
         };
-        match self.fields {
-            MAX_COLUMNS.. => Err(bad_dataset(format!("has more than the limit of {MAX_COLUMNS} columns"))),
-            _ if self.len > MAX_ROW.0 => Err(too_long()),
-            _ => Ok(!is_layout),
+        if self.row_delimiters >= MAX_COLUMNS {
+            return Err(bad_dataset(format!("has more than the limit of {MAX_COLUMNS} columns")));
         }
+        if self.row_bytes > MAX_ROW.0 {
+            return Err(row_too_long());
+        }
+        Ok(!is_padding)
     }
 }
 
-impl<R: Read> Read for Strict<R> {
+impl<R: Read> Read for QuoteChecker<R> {
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
         let mut kept = 0;
         while kept == 0 {
-            self.fault.take().map_or(Ok(()), |fault| Err(io::Error::other(fault)))?;
+            if let Some(error) = self.pending_error.take() {
+                return Err(io::Error::other(error));
+            }
             let count = self.text.read(buf)?;
             if count == 0 {
                 return self.step(None).map(|_| 0).map_err(io::Error::other);
             }
             for at in 0..count {
                 match self.step(Some(buf[at])) {
-                    Ok(true) => (buf[kept], kept) = (buf[at], kept + 1),
+                    Ok(true) => {
+                        buf[kept] = buf[at];
+                        kept += 1;
+                    }
                     Ok(false) => {}
-                    Err(fault) => {
-                        self.fault = Some(fault);
+                    Err(error) => {
+                        self.pending_error = Some(error);
                         break;
                     }
                 }

@@ -1,16 +1,19 @@
-//! Which of a hub dataset's files hold a split's rows, by the rules of Python's `datasets` package.
+//! Selects the files of a hub dataset that hold a split's rows, by the rules of Python's `datasets` package.
 //!
-//! A dataset's card may give glob patterns for each split. Otherwise the patterns follow from the files' names.
+//! The dataset card, which is the YAML header of the README, may give glob patterns for each split. Otherwise the
+//! patterns follow from the files' names.
 
 use std::collections::BTreeMap;
 
+use fthost_files::Folder;
 use fthost_types::{Error, Result};
 use globset::GlobBuilder;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::NOT_DATA;
-use crate::formats::{ENDINGS, Format};
-use crate::{HubDataset, bad_dataset};
+use super::{METADATA_FILES, file_name};
+use crate::bad_dataset;
+use crate::formats::{Format, SUPPORTED_EXTENSIONS};
 
 /// What follows `data/<split>` in the name of a shard that `push_to_hub` wrote.
 const SHARD_SUFFIX: &str = "-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*.*";
@@ -32,22 +35,34 @@ const KNOWN_CONFIG_KEYS: [&str; 6] = ["config_name", "data_files", "data_dir", "
 /// Each split's name, with the glob patterns of its files.
 type SplitPatterns = BTreeMap<String, Vec<String>>;
 
+/// One split of a dataset on the Hugging Face hub, as an entry of `dataset_info.json` names it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HubDataset {
+    pub name: String,
+    pub subset: Option<String>,
+    pub split: String,
+    pub folder: Option<String>,
+}
+
+/// A function that downloads a dataset's files if they are not cached, and returns their folder and their names in it.
+pub type Hub<'a> = &'a dyn Fn(&HubDataset) -> Result<(Folder, Vec<String>)>;
+
 impl HubDataset {
     /// Chooses the split's files among the `paths` of all the repository's files, in the order of `datasets`.
-    /// `card` is the YAML header of its README.
-    pub fn select(&self, card: &Value, mut paths: Vec<String>, notice: impl Fn(String)) -> Result<Vec<String>> {
+    /// `dataset_card` is the YAML header of its README.
+    pub fn select(&self, dataset_card: &Value, mut paths: Vec<String>, notice: impl Fn(String)) -> Result<Vec<String>> {
         paths.sort();
         let notice = |text: String| notice(format!("{}: {text}", self.name));
-        self.select_in(card, &paths, notice).map_err(|error| error.at(&self.name))
+        self.select_in(dataset_card, &paths, notice).map_err(|error| error.at(&self.name))
     }
 
-    fn select_in(&self, card: &Value, paths: &[String], notice: impl Fn(String)) -> Result<Vec<String>> {
-        let config = self.config(card)?;
+    fn select_in(&self, dataset_card: &Value, paths: &[String], notice: impl Fn(String)) -> Result<Vec<String>> {
+        let config = self.config(dataset_card)?;
         if paths.iter().any(|path| path == ".huggingface.yaml") {
             notice("its .huggingface.yaml is ignored; check the rows with `fthost data`".to_owned());
         }
-        for key in config.as_object().into_iter().flat_map(|keys| keys.keys()) {
-            if !KNOWN_CONFIG_KEYS.contains(&key.as_str()) {
+        if let Some(keys) = config.as_object() {
+            for key in keys.keys().filter(|key| !KNOWN_CONFIG_KEYS.contains(&key.as_str())) {
                 notice(format!("its card sets `{key}`, which is ignored; check the rows with `fthost data`"));
             }
         }
@@ -61,18 +76,20 @@ impl HubDataset {
 
         let splits = match &config["data_files"] {
             Value::Null => self.patterns_from_names(&candidates)?,
-            data_files => patterns_from_card(data_files)?,
+            data_files => patterns_from_dataset_card(data_files)?,
         };
         let mut selected = Vec::new();
-        for pattern in splits.get(&self.split).into_iter().flatten() {
+        let patterns = splits.get(&self.split).map(Vec::as_slice).unwrap_or_default();
+        for pattern in patterns {
             let found = resolve(pattern, &candidates)?;
             if found.is_empty() && !pattern.contains(['*', '?', '[']) {
-                let message = format!("its card names {prefix}{pattern}, which is missing or is not {ENDINGS}");
+                let message =
+                    format!("its card names {prefix}{pattern}, which is missing or is not {SUPPORTED_EXTENSIONS}");
                 return Err(bad_dataset(message));
             }
             selected.extend(found);
         }
-        let Some(format) = commonest_format(&selected) else {
+        let Some(format) = most_common_format(&selected) else {
             let others: Vec<_> = splits.keys().filter(|split| **split != self.split).collect();
             let hint = if others.is_empty() { String::new() } else { format!(" (it has the splits {others:?})") };
             return Err(bad_dataset(format!(
@@ -94,9 +111,10 @@ impl HubDataset {
         Ok(kept.into_iter().map(|path| format!("{prefix}{path}")).collect())
     }
 
-    /// The entry of the card's `configs` that applies, or null if there are none. `folder` overrules them.
-    fn config<'c>(&self, card: &'c Value) -> Result<&'c Value> {
-        let configs = card["configs"].as_array().filter(|configs| !configs.is_empty() && self.folder.is_none());
+    /// Returns the entry of the dataset card's `configs` that applies. That is null if there are none, or if `folder`
+    /// overrules them.
+    fn config<'c>(&self, dataset_card: &'c Value) -> Result<&'c Value> {
+        let configs = dataset_card["configs"].as_array().filter(|configs| !configs.is_empty() && self.folder.is_none());
         let Some(configs) = configs else { return Ok(&Value::Null) };
         let is_wanted = |config: &&Value| match &self.subset {
             Some(subset) => text(&config["config_name"]) == *subset,
@@ -110,7 +128,8 @@ impl HubDataset {
         Ok(config)
     }
 
-    /// The first of these that finds a file decides all splits: shards, folder names, file names, or else everything.
+    /// Infers the patterns of all splits from the files' names. The first rule that finds a file decides: names of
+    /// shards, keywords in folder names, keywords in file names, or else all files as the split `train`.
     fn patterns_from_names(&self, paths: &[&str]) -> Result<SplitPatterns> {
         let mut splits = SplitPatterns::new();
         for shard in resolve(&format!("data/*{SHARD_SUFFIX}"), paths)? {
@@ -151,7 +170,7 @@ impl HubDataset {
 }
 
 /// `data_files` is a pattern, a list of patterns, or a list of `{split, path}`, whose `path` is one of the first two.
-fn patterns_from_card(data_files: &Value) -> Result<SplitPatterns> {
+fn patterns_from_dataset_card(data_files: &Value) -> Result<SplitPatterns> {
     let mut splits = SplitPatterns::new();
     for entry in one_or_many(data_files) {
         let split = entry.get("split").map_or_else(|| "train".to_owned(), text);
@@ -165,7 +184,8 @@ fn patterns_from_card(data_files: &Value) -> Result<SplitPatterns> {
     Ok(splits)
 }
 
-/// The paths that `pattern` matches. Hidden files, `__special__` folders and metadata match only if it names them.
+/// Returns the paths that `pattern` matches. Hidden files, `__special__` folders and metadata match only if it names
+/// them.
 fn resolve<'p>(pattern: &str, paths: &[&'p str]) -> Result<Vec<&'p str>> {
     // Older cards write `**.json` for `**/*.json`.
     let widen = |part: &str| match part.strip_prefix("**") {
@@ -181,19 +201,19 @@ fn resolve<'p>(pattern: &str, paths: &[&'p str]) -> Result<Vec<&'p str>> {
     let hidden_parts = |path: &str| path.split('/').filter(|part| part.starts_with('.')).count();
     let special_folders = |path: &str| path.rsplit('/').skip(1).filter(|part| part.starts_with("__")).count();
     let is_requested = |path: &str| {
-        let is_metadata = NOT_DATA.contains(&file_name(path)) && file_name(path) != file_name(&tidy);
+        let is_metadata = METADATA_FILES.contains(&file_name(path)) && file_name(path) != file_name(&tidy);
         !is_metadata && hidden_parts(path) == hidden_parts(&tidy) && special_folders(path) == special_folders(&tidy)
     };
     Ok(paths.iter().copied().filter(|path| matcher.is_match(path) && is_requested(path)).collect())
 }
 
-/// The format of a file of rows, even under a compression that is not read here.
+/// Returns the format of a data file, even if it has a compression that fthost does not read.
 fn format_of(path: &str) -> Option<Format> {
     Format::of(OTHER_COMPRESSIONS.iter().find_map(|ending| path.strip_suffix(ending)).unwrap_or(path))
 }
 
-/// The format of the commonest file ending. A tie goes to Parquet, then to JSON, then to CSV.
-fn commonest_format(paths: &[&str]) -> Option<Format> {
+/// Returns the format of the most common file extension. A tie goes to Parquet, then to JSON, then to CSV.
+fn most_common_format(paths: &[&str]) -> Option<Format> {
     let mut counts = BTreeMap::new();
     for path in paths {
         let ending = path.rsplit('.').find(|ending| Format::of(&format!(".{ending}")).is_some());
@@ -208,15 +228,11 @@ fn components(path: &str) -> impl Iterator<Item = &str> {
     path.split('/').filter(|part| !["", "."].contains(part))
 }
 
-fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
 fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// YAML reads a name such as `2023` as a number.
+/// Returns a value as a name. YAML reads a name such as `2023` as a number.
 fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
@@ -230,19 +246,19 @@ mod tests {
     use super::*;
 
     /// Returns the chosen files followed by any notices, or else the error's message.
-    fn select(files: &str, card: &Value, subset: Option<&str>, split: &str) -> String {
+    fn select(files: &str, dataset_card: &Value, subset: Option<&str>, split: &str) -> String {
         let dataset =
             HubDataset { name: "a/b".into(), subset: subset.map(Into::into), split: split.into(), folder: None };
         let notices = RefCell::new(Vec::new());
         let paths = files.split_whitespace().map(Into::into).collect();
-        match dataset.select(card, paths, |text| notices.borrow_mut().push(text)) {
+        match dataset.select(dataset_card, paths, |text| notices.borrow_mut().push(text)) {
             Ok(chosen) => [chosen, notices.into_inner()].concat().join(" "),
             Err(error) => error.message,
         }
     }
 
     #[test]
-    fn without_a_card_the_names_decide_the_splits() {
+    fn without_a_dataset_card_the_file_names_decide_the_splits() {
         let shards = "data/train-00000-of-00001.parquet data/train_prefs-00000-of-00001-ab12.parquet extra/train.json";
         for (files, split, expected) in [
             (shards, "train", "data/train-00000-of-00001.parquet"),
@@ -261,7 +277,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cards_patterns_resolve_in_their_order() {
+    fn the_patterns_of_a_dataset_card_resolve_in_their_order() {
         let files = "d/a1.json d/a2.json d/b1.json d/x/a3.json d/.h.json d/{a}.json d/config.json";
         for (data_files, expected) in [
             (json!("./d/a*"), "d/a1.json d/a2.json"),
@@ -272,21 +288,21 @@ mod tests {
             (json!(["d/.h.json", "d/config.json", "d/{a}.json"]), "d/.h.json d/config.json d/{a}.json"),
             (json!([{ "split": "test", "path": "d/a*" }, { "split": "train", "path": ["d/b*"] }]), "d/b1.json"),
         ] {
-            let card = json!({ "configs": [{ "config_name": "only", "data_files": data_files }] });
-            assert_eq!(select(files, &card, None, "train"), expected);
+            let dataset_card = json!({ "configs": [{ "config_name": "only", "data_files": data_files }] });
+            assert_eq!(select(files, &dataset_card, None, "train"), expected);
         }
     }
 
     #[test]
     fn a_subset_chooses_its_config() {
         let files = "en/train.json en/test.json 2023/a.json";
-        let card = json!({ "configs": [
+        let dataset_card = json!({ "configs": [
             { "config_name": "en", "data_dir": "./en/" },
             { "config_name": 2023, "data_dir": "2023", "data_files": "*.json" },
         ]});
-        assert_eq!(select(files, &card, Some("en"), "train"), "en/train.json");
-        assert_eq!(select(files, &card, Some("2023"), "train"), "2023/a.json");
-        assert!(select(files, &card, None, "train").contains(r#"one of ["en", "2023"]"#));
+        assert_eq!(select(files, &dataset_card, Some("en"), "train"), "en/train.json");
+        assert_eq!(select(files, &dataset_card, Some("2023"), "train"), "2023/a.json");
+        assert!(select(files, &dataset_card, None, "train").contains(r#"one of ["en", "2023"]"#));
     }
 
     #[test]
@@ -294,8 +310,8 @@ mod tests {
         let mixed = select("a.jsonl b.jsonl c.parquet", &Value::Null, None, "train");
         assert!(mixed.starts_with("a.jsonl b.jsonl a/b: 1 of") && mixed.ends_with("c.parquet"), "{mixed}");
         assert!(select("a.jsonl b.jsonl.zst", &Value::Null, None, "train").contains("b.jsonl.zst: its compression"));
-        let card = json!({ "configs": [{ "config_name": "x", "data_files": ["a.csv", "b.csv"], "sep": ";" }] });
-        assert!(select("a.csv", &card, None, "train").contains("its card names b.csv, which is missing"));
-        assert!(select("a.csv b.csv", &card, None, "train").contains("its card sets `sep`"));
+        let dataset_card = json!({ "configs": [{ "config_name": "x", "data_files": ["a.csv", "b.csv"], "sep": ";" }] });
+        assert!(select("a.csv", &dataset_card, None, "train").contains("its card names b.csv, which is missing"));
+        assert!(select("a.csv b.csv", &dataset_card, None, "train").contains("its card sets `sep`"));
     }
 }

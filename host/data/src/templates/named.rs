@@ -6,48 +6,54 @@ use Piece::{Around, Bos, Eos, Text, Token};
 
 use super::tools::ToolFormat;
 
-/// Each piece is tokenized by itself.
+/// A part of a template's format for a message, which LLaMA-Factory calls a slot. Each piece is tokenized by itself.
 #[derive(Clone, Copy)]
 pub enum Piece {
     Text(&'static str),
-    /// The message, between these two texts.
+    /// The message's text, between these two texts.
     Around(&'static str, &'static str),
     /// A token that is looked up by its name.
     Token(&'static str),
-    /// Nothing, if the tokenizer has none.
+    /// The tokenizer's BOS, or nothing if it has none.
     Bos,
     Eos,
 }
 
+/// A template that a config can name with `template`.
 #[derive(Clone, Copy)]
-pub struct Template {
+pub struct NamedTemplate {
     pub name: &'static str,
+    /// The pieces that begin a chat.
     pub prefix: &'static [Piece],
     pub system: &'static [Piece],
+    /// The format of a user's message, which ends with the assistant's header.
     pub user: &'static [Piece],
     pub assistant: &'static [Piece],
-    /// A tool's result and a call of one, where they differ from `user` and `assistant`.
+    /// The format of a tool's result, if it differs from `user`.
     pub tool_result: Option<&'static [Piece]>,
+    /// The format of a reply that calls a tool, if it differs from `assistant`.
     pub tool_call: Option<&'static [Piece]>,
     pub tool_format: ToolFormat,
     /// The tokens besides EOS that end a reply when sampling.
-    pub stops: &'static [&'static str],
+    pub stop_tokens: &'static [&'static str],
     pub default_system: &'static str,
-    /// The system text goes inside the first user message, and is tokenized with it.
+    /// Whether the system text goes inside the first user message, and is tokenized with it.
     pub system_in_user: bool,
-    /// Replies have no EOS of their own: one ends the row, and each later prompt starts by predicting one.
-    pub single_eos: bool,
+    /// Whether replies have no EOS of their own. One EOS then ends the row, and is the first label of each later
+    /// prompt.
+    pub efficient_eos: bool,
     /// The token that ends a reply. A tokenizer without it was not made for this template.
-    pub marker: Option<&'static str>,
-    /// What ends a document in stage `pt`, if it is not the tokenizer's EOS.
+    pub end_of_turn: Option<&'static str>,
+    /// The token that ends a document, if it is not the tokenizer's EOS.
     pub document_end: Option<&'static str>,
-    /// Replies begin with a thought, which may be empty.
-    pub thinks: bool,
+    /// Whether each reply begins with a `<think>` block, which may be empty.
+    pub is_reasoning: bool,
 }
 
+/// The message's text, with nothing around it.
 const CONTENT: Piece = Around("", "");
 
-pub const EMPTY: Template = Template {
+pub const EMPTY: NamedTemplate = NamedTemplate {
     name: "empty",
     prefix: &[],
     system: &[CONTENT],
@@ -56,27 +62,27 @@ pub const EMPTY: Template = Template {
     tool_result: None,
     tool_call: None,
     tool_format: ToolFormat::Plain,
-    stops: &[],
+    stop_tokens: &[],
     default_system: "",
     system_in_user: false,
-    single_eos: false,
-    marker: None,
+    efficient_eos: false,
+    end_of_turn: None,
     document_end: None,
-    thinks: false,
+    is_reasoning: false,
 };
 
-const CHATML: Template = Template {
+const CHATML: NamedTemplate = NamedTemplate {
     name: "chatml",
     system: &[Around("<|im_start|>system\n", "<|im_end|>\n")],
     user: &[Around("<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n")],
     assistant: &[Around("", "<|im_end|>\n")],
-    stops: &["<|im_end|>"],
-    marker: Some("<|im_end|>"),
+    stop_tokens: &["<|im_end|>"],
+    end_of_turn: Some("<|im_end|>"),
     document_end: Some("<|im_end|>"),
     ..EMPTY
 };
 
-const QWEN: Template = Template {
+const QWEN: NamedTemplate = NamedTemplate {
     tool_result: Some(&[Around(
         "<|im_start|>user\n<tool_response>\n",
         "\n</tool_response><|im_end|>\n<|im_start|>assistant\n",
@@ -85,12 +91,14 @@ const QWEN: Template = Template {
     ..CHATML
 };
 
-const WITH_EOS: Template = Template { assistant: &[CONTENT, Eos], ..EMPTY };
+const WITH_EOS: NamedTemplate = NamedTemplate { assistant: &[CONTENT, Eos], ..EMPTY };
 
-const DEEPSEEK: Template =
-    Template { name: "deepseek3", prefix: &[Bos], user: &[Around("<｜User｜>", "<｜Assistant｜>")], ..WITH_EOS };
+const DEEPSEEK: NamedTemplate =
+    NamedTemplate {
+        name: "deepseek3", prefix: &[Bos], user: &[Around("<｜User｜>", "<｜Assistant｜>")], ..WITH_EOS
+    };
 
-const LLAMA2: Template = Template {
+const LLAMA2: NamedTemplate = NamedTemplate {
     name: "llama2",
     system: &[Around("<<SYS>>\n", "\n<</SYS>>\n\n")],
     user: &[Bos, Around("[INST] ", " [/INST]")],
@@ -98,7 +106,7 @@ const LLAMA2: Template = Template {
     ..WITH_EOS
 };
 
-const MINISTRAL: Template = Template {
+const MINISTRAL: NamedTemplate = NamedTemplate {
     name: "ministral",
     prefix: &[Bos],
     system: &[Around("", "\n\n")],
@@ -110,14 +118,14 @@ const MINISTRAL: Template = Template {
     ..WITH_EOS
 };
 
-const WITH_TOOL_ROLE: Template = Template {
+const WITH_TOOL_ROLE: NamedTemplate = NamedTemplate {
     tool_result: Some(&[Around("<|im_start|>tool\n", "<|im_end|>\n<|im_start|>assistant\n")]),
-    stops: &["<|im_end|>", "<|im_start|>"],
+    stop_tokens: &["<|im_end|>", "<|im_start|>"],
     ..CHATML
 };
 
-const TEMPLATES: &[Template] = &[
-    Template {
+const TEMPLATES: &[NamedTemplate] = &[
+    NamedTemplate {
         name: "alpaca",
         user: &[Around("### Instruction:\n", "\n\n### Response:\n")],
         assistant: &[CONTENT, Eos, Text("\n\n")],
@@ -125,7 +133,7 @@ const TEMPLATES: &[Template] = &[
                          Write a response that appropriately completes the request.\n\n",
         ..EMPTY
     },
-    Template {
+    NamedTemplate {
         name: "chatglm3",
         prefix: &[Token("[gMASK]"), Token("sop")],
         system: &[Token("<|system|>"), Text("\n"), CONTENT],
@@ -134,19 +142,19 @@ const TEMPLATES: &[Template] = &[
         tool_result: Some(&[Token("<|observation|>"), Text("\n"), CONTENT, Token("<|assistant|>")]),
         tool_call: Some(&[CONTENT]),
         tool_format: ToolFormat::Glm,
-        stops: &["<|user|>", "<|observation|>"],
-        single_eos: true,
+        stop_tokens: &["<|user|>", "<|observation|>"],
+        efficient_eos: true,
         ..EMPTY
     },
     WITH_TOOL_ROLE,
-    Template {
+    NamedTemplate {
         name: "chatml_de",
         default_system: "Du bist ein freundlicher und hilfsbereiter KI-Assistent.",
         ..WITH_TOOL_ROLE
     },
     DEEPSEEK,
-    Template { name: "deepseekr1", thinks: true, ..DEEPSEEK },
-    Template {
+    NamedTemplate { name: "deepseekr1", is_reasoning: true, ..DEEPSEEK },
+    NamedTemplate {
         name: "default",
         system: &[Around("System: ", ""), Eos, Text("\n")],
         user: &[Around("Human: ", ""), Eos, Text("\nAssistant:")],
@@ -154,12 +162,14 @@ const TEMPLATES: &[Template] = &[
         ..EMPTY
     },
     EMPTY,
-    Template { name: "fewshot", assistant: &[Around("", "\n\n")], single_eos: true, ..EMPTY },
+    NamedTemplate { name: "fewshot", assistant: &[Around("", "\n\n")], efficient_eos: true, ..EMPTY },
     LLAMA2,
-    Template {
-        name: "llama2_zh", default_system: "You are a helpful assistant. 你是一个乐于助人的助手。", ..LLAMA2
+    NamedTemplate {
+        name: "llama2_zh",
+        default_system: "You are a helpful assistant. 你是一个乐于助人的助手。",
+        ..LLAMA2
     },
-    Template {
+    NamedTemplate {
         name: "llama3",
         prefix: &[Bos],
         system: &[Around("<|start_header_id|>system<|end_header_id|>\n\n", "<|eot_id|>")],
@@ -173,13 +183,13 @@ const TEMPLATES: &[Template] = &[
             "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
         )]),
         tool_format: ToolFormat::Llama3,
-        stops: &["<|eot_id|>", "<|eom_id|>"],
-        marker: Some("<|eot_id|>"),
+        stop_tokens: &["<|eot_id|>", "<|eom_id|>"],
+        end_of_turn: Some("<|eot_id|>"),
         document_end: Some("<|end_of_text|>"),
         ..EMPTY
     },
     MINISTRAL,
-    Template {
+    NamedTemplate {
         name: "mistral",
         user: &[Around("[INST] ", "[/INST]")],
         assistant: &[Around(" ", ""), Eos],
@@ -187,41 +197,41 @@ const TEMPLATES: &[Template] = &[
         tool_call: Some(&[Around("[TOOL_CALLS] ", ""), Eos]),
         ..MINISTRAL
     },
-    Template {
+    NamedTemplate {
         name: "mistral_small",
         system: &[Around("[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]")],
         system_in_user: false,
         ..MINISTRAL
     },
-    Template {
+    NamedTemplate {
         name: "openchat",
         prefix: &[Bos],
         user: &[Around("GPT4 Correct User: ", ""), Eos, Text("GPT4 Correct Assistant:")],
         ..WITH_EOS
     },
-    Template {
+    NamedTemplate {
         name: "qwen",
         default_system: "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
         ..QWEN
     },
-    Template { name: "qwen3", thinks: true, ..QWEN },
-    Template { name: "qwen3_nothink", ..QWEN },
-    Template { name: "smollm", document_end: None, ..CHATML },
-    Template {
+    NamedTemplate { name: "qwen3", is_reasoning: true, ..QWEN },
+    NamedTemplate { name: "qwen3_nothink", ..QWEN },
+    NamedTemplate { name: "smollm", document_end: None, ..CHATML },
+    NamedTemplate {
         name: "smollm2",
         default_system: "You are a helpful AI assistant named SmolLM, trained by Hugging Face.",
         document_end: None,
         ..CHATML
     },
-    Template {
+    NamedTemplate {
         name: "vicuna",
         user: &[Around("USER: ", " ASSISTANT:")],
         default_system: "A chat between a curious user and an artificial intelligence assistant. \
                          The assistant gives helpful, detailed, and polite answers to the user's questions.",
         ..WITH_EOS
     },
-    Template { name: "yi", document_end: None, ..CHATML },
-    Template {
+    NamedTemplate { name: "yi", document_end: None, ..CHATML },
+    NamedTemplate {
         name: "zephyr",
         system: &[Around("<|system|>\n", ""), Eos],
         user: &[Around("<|user|>\n", ""), Eos, Text("<|assistant|>\n")],
@@ -230,7 +240,7 @@ const TEMPLATES: &[Template] = &[
     },
 ];
 
-impl Template {
+impl NamedTemplate {
     pub fn find(name: &str) -> Result<&'static Self> {
         let unknown = || Error::invalid(Reason::BadValue, format!("template: {name:?} is not supported"));
         TEMPLATES.iter().find(|template| template.name == name).ok_or_else(unknown)

@@ -16,18 +16,18 @@ pub(super) const QWEN2_PATTERN: &str =
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Class {
+pub(super) enum TokenizerClass {
     Gpt2,
     GptNeoX,
     Qwen2,
     Llama,
     CodeLlama,
     ChatGlm,
-    /// The files have the last word.
+    /// Any other class, which takes its whole pipeline from the files.
     Generic,
 }
 
-impl Class {
+impl TokenizerClass {
     /// Chooses as `AutoTokenizer` does: by the class that the files name, or else by the `model_type` of `config.json`.
     pub fn of(config: &TokenizerConfig, model_type: &str) -> Self {
         match (config.class.as_deref().map(|class| class.trim_end_matches("Fast")), model_type) {
@@ -47,12 +47,12 @@ impl Class {
 
     /// Whether the class can be built around `model`. Some byte-level models, such as DeepSeek's, name
     /// `LlamaTokenizer`, which would lose every space of their texts. Their `tokenizer.json` is followed instead.
-    pub fn suits(self, model: &ModelWrapper) -> bool {
+    pub fn supports(self, model: &ModelWrapper) -> bool {
         let ModelWrapper::BPE(bpe) = model else { return false };
         self.is_byte_level() || (matches!(self, Self::Llama | Self::CodeLlama) && bpe.byte_fallback)
     }
 
-    /// The special tokens that the class has where the files name none.
+    /// Returns the special tokens that the class has where the files name none.
     pub fn default_roles(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Gpt2 => &[("bos_token", END_OF_TEXT), ("eos_token", END_OF_TEXT), ("unk_token", END_OF_TEXT)],
@@ -68,7 +68,7 @@ impl Class {
         }
     }
 
-    /// How the Llama classes put a space in front of a text.
+    /// Returns the pre-tokenizer with which the Llama classes put a space in front of a text.
     pub fn metaspace(self, config: &TokenizerConfig) -> Option<Metaspace> {
         let scheme = match (config.add_prefix_space, config.legacy) {
             (Some(false), _) => PrependScheme::Never,
@@ -78,7 +78,7 @@ impl Class {
         matches!(self, Self::Llama | Self::CodeLlama).then(|| Metaspace::new(SPACE, scheme, false))
     }
 
-    /// Builds the class's pipeline around a model that it [suits](Self::suits). The pipeline has no added tokens yet.
+    /// Builds the class's pipeline around a model that it [supports](Self::supports). It has no added tokens yet.
     pub fn pipeline(
         self,
         mut model: ModelWrapper,

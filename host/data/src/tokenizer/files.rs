@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::Tokenizer;
 
-pub(super) const DEFINITION: &str = "tokenizer.json";
+pub(super) const TOKENIZER_JSON: &str = "tokenizer.json";
 pub(super) const SENTENCEPIECE: &str = "tokenizer.model";
 pub(super) const VOCAB: &str = "vocab.json";
 pub(super) const MERGES: &str = "merges.txt";
@@ -20,13 +20,21 @@ pub const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";
 pub(super) const MORE_CHAT_TEMPLATES: &str = "additional_chat_templates";
 
 /// Every file that a tokenizer may be read from, besides its additional chat templates.
-pub const TOKENIZER_FILES: [&str; 8] =
-    [DEFINITION, SENTENCEPIECE, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, CHAT_TEMPLATE_FILE, VOCAB, MERGES];
+pub const TOKENIZER_FILES: [&str; 8] = [
+    TOKENIZER_JSON,
+    SENTENCEPIECE,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS_MAP,
+    ADDED_TOKENS,
+    CHAT_TEMPLATE_FILE,
+    VOCAB,
+    MERGES,
+];
 
 /// A tokenizer needs one of these files. The first that is present gives the vocabulary.
-pub const VOCABULARY_FILES: [&str; 3] = [DEFINITION, SENTENCEPIECE, VOCAB];
+pub const VOCABULARY_FILES: [&str; 3] = [TOKENIZER_JSON, SENTENCEPIECE, VOCAB];
 
-/// The largest file of a vocabulary that is read.
+/// The size limit of a vocabulary file.
 pub(super) const MAX_VOCABULARY_FILE: Bytes = Bytes::mib(128);
 
 // These costs are fitted to BPE and Unigram vocabularies of 32,000 to 250,000 tokens, compact and indented,
@@ -67,15 +75,18 @@ fn merges_cost(_previous: u8, byte: u8) -> u64 {
 }
 
 fn vocabulary_allowance(folder: &Folder, vocab_size: usize) -> Result<u64> {
-    if let Some(definition) = folder.open_if_present(DEFINITION)? {
+    if let Some(definition) = folder.open_if_present(TOKENIZER_JSON)? {
         return sum_over_bytes(&definition, MAX_VOCABULARY_FILE, json_cost);
     }
     if let Some(model) = folder.open_if_present(SENTENCEPIECE)? {
         return Ok(model.len.min(MAX_VOCABULARY_FILE.0) * PER_SENTENCEPIECE_BYTE);
     }
     match (folder.open_if_present(VOCAB)?, folder.open_if_present(MERGES)?) {
-        (Some(vocab), Some(merges)) => Ok(sum_over_bytes(&vocab, MAX_VOCABULARY_FILE, json_cost)?
-            + sum_over_bytes(&merges, MAX_VOCABULARY_FILE, merges_cost)?),
+        (Some(vocab), Some(merges)) => {
+            let vocab_bytes = sum_over_bytes(&vocab, MAX_VOCABULARY_FILE, json_cost)?;
+            let merges_bytes = sum_over_bytes(&merges, MAX_VOCABULARY_FILE, merges_cost)?;
+            Ok(vocab_bytes + merges_bytes)
+        }
         _ => Ok(vocab_size as u64 * PER_ENTRY_IF_ABSENT),
     }
 }
@@ -98,12 +109,13 @@ impl Tokenizer {
     pub fn have_same_tokens(a: &Folder, b: &Folder) -> bool {
         let same_file = |name| match (a.open_unless_lfs_pointer(name), b.open_unless_lfs_pointer(name)) {
             (Ok(Some(a)), Ok(Some(b))) => have_same_bytes(&a, &b),
-            (a, b) => matches!((a, b), (Ok(None), Ok(None))),
+            (Ok(None), Ok(None)) => true,
+            _ => false,
         };
-        // The other vocabularies are not read beside a definition, and a folder may have lost them.
-        let has_definition = matches!(a.open_if_present(DEFINITION), Ok(Some(_)));
+        // The other vocabulary files are not read beside tokenizer.json, and a folder may have lost them.
+        let has_tokenizer_json = matches!(a.open_if_present(TOKENIZER_JSON), Ok(Some(_)));
         let vocabularies: &[&str] =
-            if has_definition { &[DEFINITION] } else { &[DEFINITION, SENTENCEPIECE, VOCAB, MERGES] };
+            if has_tokenizer_json { &[TOKENIZER_JSON] } else { &[TOKENIZER_JSON, SENTENCEPIECE, VOCAB, MERGES] };
         let same_keys = |name| token_declarations(a, name) == token_declarations(b, name);
         vocabularies.iter().copied().all(same_file)
             && [TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS].into_iter().all(same_keys)

@@ -39,7 +39,7 @@ impl Sequence {
 
 /// Sequences are numbered in the order of their prompts.
 pub struct Generation<'a> {
-    decoder: &'a Model,
+    model: &'a Model,
     params: &'a ParamBindings,
     strategy: &'a Strategy,
     /// A part for each layer.
@@ -60,21 +60,21 @@ impl<'a> Generation<'a> {
     pub const MAX_SEQUENCES: usize = 64;
 
     /// The room on the stack that these prompts keep for as long as they grow.
-    pub fn cache_bytes(decoder: &Model, prompts: &[Prompt]) -> Result<usize> {
+    pub fn cache_bytes(model: &Model, prompts: &[Prompt]) -> Result<usize> {
         let mut device = DryRun::device(Costs::CPU);
-        Self::push_cache(decoder, &mut device, prompts).map(|_| device.used().stack)
+        Self::push_cache(model, &mut device, prompts).map(|_| device.used().stack)
     }
 
-    fn push_cache(decoder: &Model, device: &mut Device, prompts: &[Prompt]) -> Result<Vec<[Buf; 2]>> {
+    fn push_cache(model: &Model, device: &mut Device, prompts: &[Prompt]) -> Result<Vec<[Buf; 2]>> {
         let slots = prompts.iter().map(Prompt::slots).sum();
         let sequences = prompts.iter().map(|prompt| prompt.sequences).sum();
-        decoder.layers.iter().map(|layer| layer.push_cache(device, slots, sequences)).collect()
+        model.layers.iter().map(|layer| layer.push_cache(device, slots, sequences)).collect()
     }
 
     /// Pushes a cache, and runs each prompt once, up to `max_batch_tokens` together.
     pub fn prefill(
         device: &mut Device,
-        decoder: &'a Model,
+        model: &'a Model,
         params: &'a ParamBindings,
         strategy: &'a Strategy,
         prompts: &[Prompt],
@@ -88,9 +88,9 @@ impl<'a> Generation<'a> {
             sequences.extend(own.map(|start| Sequence { prompt: shared.clone(), own: start..start }));
             end += prompt.slots() as u32;
         }
-        let cache = Self::push_cache(decoder, device, prompts)?;
-        let hidden = decoder.push_residual(device, sequences.len())?;
-        let generation = Self { decoder, params, strategy, cache, hidden, sequences };
+        let cache = Self::push_cache(model, device, prompts)?;
+        let hidden = model.push_residual(device, sequences.len())?;
+        let generation = Self { model, params, strategy, cache, hidden, sequences };
 
         let mut rest = prompts;
         let mut first = 0;
@@ -106,7 +106,7 @@ impl<'a> Generation<'a> {
     }
 
     fn taps(&self) -> usize {
-        self.decoder.layers.first().map_or(0, |layer| layer.taps())
+        self.model.layers.first().map_or(0, |layer| layer.taps())
     }
 
     /// Where a convolution's input is kept: each sequence has a ring of its last ones.
@@ -151,7 +151,7 @@ impl<'a> Generation<'a> {
 
     fn run(&self, device: &mut Device, batch: &Batch, slot_mapping: &SlotMapping) -> Result<Buf> {
         let inputs = batch.upload(device)?;
-        self.decoder.hidden(device, self.params, &inputs, self.strategy, Some((&self.cache, slot_mapping)))
+        self.model.hidden(device, self.params, &inputs, self.strategy, Some((&self.cache, slot_mapping)))
     }
 
     /// Adds a token to each of some sequences. The next draw is for these, in this order.
@@ -199,7 +199,7 @@ impl<'a> Generation<'a> {
             // The logits take a quarter of their room in training, and leave the rest to the cache.
             for rows in chunk_ranges(0..rows, (self.strategy.loss_chunk_tokens / 8).max(16)) {
                 device.scope(|device| {
-                    let logits = self.decoder.head.logits(device, self.params, self.hidden.slice(rows.clone()))?;
+                    let logits = self.model.head.logits(device, self.params, self.hidden.slice(rows.clone()))?;
                     let uniforms = given.slice(rows.clone());
                     device.sample_tokens(
                         &SampleTokens { logits, uniforms, allowed: vocab_size, temperature, top_k, top_p },

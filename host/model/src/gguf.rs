@@ -6,8 +6,8 @@ use candle_core::quantized::{GgmlDType, QTensor};
 use fthost_backend::chunk_ranges;
 use fthost_types::{Error, Result};
 
-use crate::checkpoint::Tensor;
 use crate::families::{Body, TransformerConfig, rope};
+use crate::tensor_files::Tensor;
 use crate::{BaseModel, JsonSettings};
 
 const ALIGNMENT: usize = 32;

@@ -3,21 +3,21 @@
 use fthost_backend::{Buf, Device, Result};
 
 use crate::ModelSpec;
-use crate::blocks::{AttentionState, Mixer, MixerState, Mlp, MlpState, Pass, SelfAttention};
+use crate::blocks::{AttentionActivations, Mamba2Activations, Mamba2Mixer, Mlp, MlpActivations, Pass, SelfAttention};
 use crate::families::Body;
-use crate::weights::Loader;
+use crate::loader::Loader;
 
 pub(crate) enum Layer {
     Transformer(SelfAttention, Mlp),
-    Mamba2(Mixer),
+    Mamba2(Mamba2Mixer),
 }
 
 #[derive(Clone, Copy)]
 #[expect(clippy::large_enum_variant, reason = "a pass holds one for each layer")]
-pub(crate) enum LayerState<'a> {
+pub(crate) enum LayerActivations<'a> {
     /// With the residual stream between the two blocks.
-    Transformer(AttentionState<'a>, Buf, Option<MlpState>),
-    Mamba2(MixerState),
+    Transformer(AttentionActivations<'a>, Buf, Option<MlpActivations>),
+    Mamba2(Mamba2Activations),
 }
 
 impl Layer {
@@ -29,7 +29,7 @@ impl Layer {
                 SelfAttention::load(loader, name, trunk, body, body.windows[index])?,
                 Mlp::load(loader, name, trunk, body)?,
             ),
-            Body::Mamba2(body) => Self::Mamba2(Mixer::load(loader, name, trunk, body)?),
+            Body::Mamba2(body) => Self::Mamba2(Mamba2Mixer::load(loader, name, trunk, body)?),
         })
     }
 
@@ -47,14 +47,18 @@ impl Layer {
     }
 
     /// Goes as far as the backward needs, and pushes the state. It has room for the MLP's if that is to be kept.
-    fn begin<'a>(&self, device: &mut Device, pass: &Pass<'a>, x: Buf, keep_mlp: bool) -> Result<LayerState<'a>> {
+    fn begin<'a>(&self, device: &mut Device, pass: &Pass<'a>, x: Buf, keep_mlp: bool) -> Result<LayerActivations<'a>> {
         match self {
             Self::Transformer(attention, mlp) => {
                 let middle = device.push_like(x)?;
                 let attended = attention.forward(device, pass, x, middle)?;
-                Ok(LayerState::Transformer(attended, middle, keep_mlp.then(|| mlp.push_state(device, x)).transpose()?))
+                Ok(LayerActivations::Transformer(
+                    attended,
+                    middle,
+                    keep_mlp.then(|| mlp.push_state(device, x)).transpose()?,
+                ))
             }
-            Self::Mamba2(mixer) => mixer.mix(device, pass, x).map(LayerState::Mamba2),
+            Self::Mamba2(mixer) => mixer.mix(device, pass, x).map(LayerActivations::Mamba2),
         }
     }
 
@@ -66,14 +70,14 @@ impl Layer {
         x: Buf,
         y: Buf,
         keep: bool,
-    ) -> Result<Option<LayerState<'a>>> {
+    ) -> Result<Option<LayerActivations<'a>>> {
         let run = |device: &mut Device| {
             let state = self.begin(device, pass, x, keep)?;
             match (self, state) {
-                (Self::Transformer(_, mlp), LayerState::Transformer(_, middle, room)) => {
+                (Self::Transformer(_, mlp), LayerActivations::Transformer(_, middle, room)) => {
                     mlp.forward(device, pass, middle, y, room)
                 }
-                (Self::Mamba2(mixer), LayerState::Mamba2(state)) => mixer.finish(device, pass, x, y, state),
+                (Self::Mamba2(mixer), LayerActivations::Mamba2(state)) => mixer.finish(device, pass, x, y, state),
                 _ => unreachable!("a layer has a state of its own kind"),
             }?;
             Ok(keep.then_some(state))
@@ -88,15 +92,17 @@ impl Layer {
         pass: &Pass,
         x: Buf,
         dx: Buf,
-        kept: Option<LayerState>,
+        kept: Option<LayerActivations>,
         propagate: bool,
     ) -> Result {
         device.scope(|device| match (self, kept.map_or_else(|| self.begin(device, pass, x, false), Ok)?) {
-            (Self::Transformer(attention, mlp), LayerState::Transformer(attended, middle, kept)) => {
+            (Self::Transformer(attention, mlp), LayerActivations::Transformer(attended, middle, kept)) => {
                 mlp.backward(device, pass, middle, dx, kept)?;
                 attention.backward(device, pass, x, dx, attended, propagate)
             }
-            (Self::Mamba2(mixer), LayerState::Mamba2(state)) => mixer.backward(device, pass, x, dx, state, propagate),
+            (Self::Mamba2(mixer), LayerActivations::Mamba2(state)) => {
+                mixer.backward(device, pass, x, dx, state, propagate)
+            }
             _ => unreachable!("a layer has a state of its own kind"),
         })
     }

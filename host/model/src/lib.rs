@@ -7,38 +7,38 @@
 mod base;
 mod batch;
 mod blocks;
-mod checkpoint;
-mod decoder;
+mod double_buffer;
 mod families;
 mod generation;
 mod gguf;
-mod keys;
+mod json_settings;
 mod layer;
+mod loader;
 mod lora;
 mod merging;
+mod model;
 mod params;
 mod peft;
 mod peft_config;
 mod targets;
-mod turns;
-mod weights;
+mod tensor_files;
 
 pub use base::BaseModel;
 pub use batch::{Batch, Inputs, Label, RowSeed};
-pub use checkpoint::{
-    Tensor, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of, write_header, write_tensors,
-};
-pub use decoder::Model;
 pub use families::ModelSpec;
 use fthost_types::{Error, Reason};
 pub use generation::{Generation, Prompt, SamplingParams};
 pub use gguf::{Gguf, GgufValue};
-pub use keys::JsonSettings;
+pub use json_settings::JsonSettings;
+pub use loader::Storage;
 pub use lora::{LoraLayout, LoraModule, LoraSpec, TensorSpec};
+pub use model::Model;
 pub use params::{LinearId, LoraWeights, ParamBindings, Weight};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, MANIFEST, SavedAdapter};
 pub use targets::Targets;
-pub use weights::Storage;
+pub use tensor_files::{
+    Tensor, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of, write_header, write_tensors,
+};
 
 /// A backend's failure as the user sees it.
 pub fn device_error(cause: fthost_backend::Error) -> Error {

@@ -3,8 +3,8 @@
 use fthost_backend::{Costs, DType, DryRun};
 use fthost_types::{Bytes, Offload, Result};
 
-use crate::checkpoint::{Delta, Tensor};
 use crate::peft::factor_names;
+use crate::tensor_files::{Delta, Tensor};
 use crate::{BaseModel, LoraLayout, Model, SavedAdapter, Storage};
 
 impl BaseModel {
@@ -12,9 +12,9 @@ impl BaseModel {
     pub fn check(&self, adapters: &[SavedAdapter]) -> Result<Model> {
         let storage = Storage { activations: DType::F32, quantization: None, offload: Offload::None };
         let mut device = DryRun::device(Costs::CPU);
-        let decoder = Model::load(&mut device, self, storage)?;
+        let model = Model::load(&mut device, self, storage)?;
         for saved in adapters {
-            let layout = LoraLayout::of_model(&decoder, &saved.spec)?;
+            let layout = LoraLayout::of_model(&model, &saved.spec)?;
             for tensor in layout.tensors() {
                 saved.tensors.tensor(&tensor.name, &tensor.shape)?;
             }
@@ -22,7 +22,7 @@ impl BaseModel {
                 saved.check_extras(&layout, self)?;
             }
         }
-        Ok(decoder)
+        Ok(model)
     }
 
     pub fn merge(&mut self, adapters: Vec<SavedAdapter>) -> Result<()> {
@@ -79,6 +79,6 @@ impl BaseModel {
 
     /// The name and the shape of each tensor that the merged model has.
     pub fn contents(&self) -> Result<Vec<(String, Vec<usize>)>> {
-        self.check(&[]).map(|decoder| decoder.contents)
+        self.check(&[]).map(|model| model.contents)
     }
 }

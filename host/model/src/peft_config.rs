@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::keys::JsonSettings;
+use crate::json_settings::JsonSettings;
 use crate::targets::{Modules, Pattern, SavedTargets};
 use crate::{LoraSpec, Targets, bad_model};
 

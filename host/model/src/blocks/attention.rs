@@ -2,7 +2,7 @@ use fthost_backend::{Attention, Buf, CachedAttention, DType, Device, Qkv, Result
 
 use super::{Grad, Linear, Pass, Projections, RmsNorm};
 use crate::families::{TransformerConfig, Trunk};
-use crate::weights::Loader;
+use crate::loader::Loader;
 
 /// y = x + o(attention(rope(q_norm(q(h))), rope(k_norm(k(h))), v(h))), where h = norm(x).
 pub(crate) struct SelfAttention {
@@ -18,7 +18,7 @@ pub(crate) struct SelfAttention {
 
 /// What the backward needs from the forward.
 #[derive(Clone, Copy)]
-pub(crate) struct AttentionState<'a> {
+pub(crate) struct AttentionActivations<'a> {
     op: Attention<'a>,
     /// q and k before their norms, if they have norms.
     projected: [Buf; 2],
@@ -68,7 +68,13 @@ impl SelfAttention {
     }
 
     /// Writes `y`, and pushes the state.
-    pub fn forward<'a>(&self, device: &mut Device, pass: &Pass<'a>, x: Buf, y: Buf) -> Result<AttentionState<'a>> {
+    pub fn forward<'a>(
+        &self,
+        device: &mut Device,
+        pass: &Pass<'a>,
+        x: Buf,
+        y: Buf,
+    ) -> Result<AttentionActivations<'a>> {
         let mut heads = self.push_heads(device, x)?;
         device.scope(|device| {
             let h = self.input_layernorm.forward(device, x)?;
@@ -104,7 +110,7 @@ impl SelfAttention {
             None => device.attention(&op)?,
         }
         self.o_proj.forward(device, op.out, pass.linear, &[y], Some(x))?;
-        Ok(AttentionState { op, projected })
+        Ok(AttentionActivations { op, projected })
     }
 
     /// Leaves `dx` as it is unless `propagate`: nothing below the first layer is trained.
@@ -114,10 +120,10 @@ impl SelfAttention {
         pass: &Pass,
         x: Buf,
         dx: Buf,
-        state: AttentionState,
+        state: AttentionActivations,
         propagate: bool,
     ) -> Result {
-        let AttentionState { op, projected: [q, k] } = state;
+        let AttentionActivations { op, projected: [q, k] } = state;
         device.scope(|device| {
             let grads = self.push_heads(device, x)?;
             device.scope(|device| {

@@ -2,8 +2,8 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Dropout, Result};
 
+use crate::loader::Loader;
 use crate::params::{LinearId, LoraWeights, ParamBindings, Weight};
-use crate::weights::Loader;
 
 /// y = x·Wᵀ + bias + scale · (dropout(x)·Aᵀ)·Bᵀ
 ///

@@ -4,7 +4,7 @@ use fthost_backend::{Buf, Device, Result, chunk_ranges};
 
 use super::{Grad, Linear, LinearContext, Pass, Projections, RmsNorm};
 use crate::families::{TransformerConfig, Trunk};
-use crate::weights::Loader;
+use crate::loader::Loader;
 
 /// y = x + down(silu(gate(h)) · up(h)), where h = norm(x). It works on a chunk of tokens at a time.
 pub(crate) struct Mlp {
@@ -15,9 +15,9 @@ pub(crate) struct Mlp {
 
 /// gate(h) and up(h), which the backward would otherwise have to compute again.
 #[derive(Clone, Copy)]
-pub(crate) struct MlpState([Buf; 2]);
+pub(crate) struct MlpActivations([Buf; 2]);
 
-impl MlpState {
+impl MlpActivations {
     fn slice(self, rows: Range<usize>) -> Self {
         Self(self.0.map(|buf| buf.slice(rows.clone())))
     }
@@ -48,19 +48,25 @@ impl Mlp {
         })
     }
 
-    pub fn push_state(&self, device: &mut Device, x: Buf) -> Result<MlpState> {
-        self.gate_up.push_outputs(device, x.rows()).map(MlpState)
+    pub fn push_state(&self, device: &mut Device, x: Buf) -> Result<MlpActivations> {
+        self.gate_up.push_outputs(device, x.rows()).map(MlpActivations)
     }
 
     /// Computes the state of `h`, in `room` if there is one.
-    fn project(&self, device: &mut Device, h: Buf, context: LinearContext, room: Option<MlpState>) -> Result<MlpState> {
+    fn project(
+        &self,
+        device: &mut Device,
+        h: Buf,
+        context: LinearContext,
+        room: Option<MlpActivations>,
+    ) -> Result<MlpActivations> {
         let state = room.map_or_else(|| self.push_state(device, h), Ok)?;
         self.gate_up.forward(device, h, context, state.0)?;
         Ok(state)
     }
 
     /// Fills `keep`, if there is one, for the backward.
-    pub fn forward(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, keep: Option<MlpState>) -> Result {
+    pub fn forward(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, keep: Option<MlpActivations>) -> Result {
         chunk_ranges(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
             let [x, y] = [x, y].map(|buf| buf.slice(rows.clone()));
             let context = pass.linear.slice(rows.clone());
@@ -73,13 +79,13 @@ impl Mlp {
     }
 
     /// Uses up `kept`.
-    pub fn backward(&self, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, kept: Option<MlpState>) -> Result {
+    pub fn backward(&self, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, kept: Option<MlpActivations>) -> Result {
         chunk_ranges(0..x.rows(), pass.mlp_chunk).try_for_each(|rows| {
             let [x, dx] = [x, dx].map(|buf| buf.slice(rows.clone()));
             let context = pass.linear.slice(rows.clone());
             device.scope(|device| {
                 let h = self.post_attention_layernorm.forward(device, x)?;
-                let state @ MlpState([gate, up]) =
+                let state @ MlpActivations([gate, up]) =
                     kept.map_or_else(|| self.project(device, h, context, None), |all| Ok(all.slice(rows)))?;
                 let active = state.activate(device)?;
                 let d_active = device.push_like(gate)?;

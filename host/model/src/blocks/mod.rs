@@ -4,17 +4,17 @@
 mod attention;
 mod head;
 mod linear;
-mod mixer;
+mod mamba2;
 mod mlp;
 mod norm;
 mod projections;
 
-pub(crate) use attention::{AttentionState, SelfAttention};
+pub(crate) use attention::{AttentionActivations, SelfAttention};
 use fthost_backend::Buf;
 pub(crate) use head::Head;
 pub(crate) use linear::{Grad, Linear, LinearContext};
-pub(crate) use mixer::{Mixer, MixerState};
-pub(crate) use mlp::{Mlp, MlpState};
+pub(crate) use mamba2::{Mamba2Activations, Mamba2Mixer};
+pub(crate) use mlp::{Mlp, MlpActivations};
 pub(crate) use norm::RmsNorm;
 use projections::Projections;
 

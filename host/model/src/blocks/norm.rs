@@ -1,6 +1,6 @@
 use fthost_backend::{Buf, DType, Device, Result};
 
-use crate::weights::Loader;
+use crate::loader::Loader;
 
 /// y = x / √(mean(x²) + eps) · weight, over each run of `weight`'s width: a token, a head or a group.
 pub(crate) struct RmsNorm {

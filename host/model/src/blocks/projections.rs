@@ -1,7 +1,7 @@
 use fthost_backend::{Buf, DType, Device, Result};
 
 use super::{Grad, Linear, LinearContext};
-use crate::weights::Loader;
+use crate::loader::Loader;
 
 /// `N` linear maps of one input: a matrix for each, or one fused matrix for all.
 pub(crate) struct Projections<const N: usize> {

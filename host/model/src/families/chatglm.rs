@@ -4,7 +4,7 @@ use fthost_backend::{MAX_NORM_WIDTH, RopeStyle};
 use fthost_types::Result;
 
 use super::{Body, LayerNames, MAX_LAYERS, MAX_WIDTH, TransformerConfig, Trunk, TrunkNames, head_dim, rope};
-use crate::keys::JsonSettings;
+use crate::json_settings::JsonSettings;
 
 const TRUNK: TrunkNames = TrunkNames {
     embeddings: "transformer.embedding.word_embeddings",

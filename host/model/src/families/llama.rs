@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Body, LayerNames, MAX_LAYERS, MAX_WIDTH, TransformerConfig, Trunk, TrunkNames, head_dim, rope};
 use crate::bad_model;
-use crate::keys::JsonSettings;
+use crate::json_settings::JsonSettings;
 
 const TRUNK: TrunkNames =
     TrunkNames { embeddings: "model.embed_tokens", layers: "model.layers", norm: "model.norm", head: "lm_head" };

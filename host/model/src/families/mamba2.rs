@@ -4,9 +4,9 @@ use fthost_backend::{MAX_NORM_WIDTH, MAX_SCAN_DIM, ScanShape};
 use fthost_types::Result;
 use serde_json::Value;
 
-use super::{Body, MAX_LAYERS, MAX_WIDTH, MixerConfig, Trunk, TrunkNames};
+use super::{Body, MAX_LAYERS, MAX_WIDTH, Mamba2Spec, Trunk, TrunkNames};
 use crate::bad_model;
-use crate::keys::JsonSettings;
+use crate::json_settings::JsonSettings;
 
 const MAX_CONV_KERNEL: usize = 16;
 
@@ -41,7 +41,7 @@ pub fn read(keys: &JsonSettings) -> Result<(Trunk, Body)> {
              and a width of expand × hidden_size, which is {inner} and may be at most {MAX_NORM_WIDTH}"
         )));
     }
-    let body = MixerConfig {
+    let body = Mamba2Spec {
         shape,
         conv_kernel: keys.size("conv_kernel", Some(4), MAX_CONV_KERNEL)?,
         time_step_limit: time_step_limit(keys)?,

@@ -10,7 +10,7 @@ use fthost_files::Folder;
 use fthost_types::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::keys::JsonSettings;
+use crate::json_settings::JsonSettings;
 use crate::{ADAPTER_CONFIG, bad_model};
 
 const MAX_LAYERS: usize = 512;
@@ -52,7 +52,7 @@ pub(crate) struct TrunkNames {
 #[derive(Clone, Debug)]
 pub(crate) enum Body {
     Transformer(TransformerConfig),
-    Mamba2(MixerConfig),
+    Mamba2(Mamba2Spec),
 }
 
 #[derive(Clone, Debug)]
@@ -83,7 +83,7 @@ pub(crate) struct LayerNames {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct MixerConfig {
+pub(crate) struct Mamba2Spec {
     pub shape: ScanShape,
     pub conv_kernel: usize,
     pub time_step_limit: [f32; 2],
@@ -254,7 +254,7 @@ mod tests {
     fn both_spellings_of_infinity_are_read() {
         for high in [r#""Infinity""#, r#"{"__float__": "Infinity"}"#] {
             let body = config(&format!(r#"{MAMBA2}, "time_step_limit": [0.5, {high}]"#)).unwrap().body;
-            assert!(matches!(body, Body::Mamba2(MixerConfig { time_step_limit: [0.5, f32::INFINITY], .. })), "{high}");
+            assert!(matches!(body, Body::Mamba2(Mamba2Spec { time_step_limit: [0.5, f32::INFINITY], .. })), "{high}");
         }
     }
 

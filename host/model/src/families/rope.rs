@@ -3,7 +3,7 @@ use std::f32::consts::TAU;
 use fthost_types::{Error, Result};
 
 use crate::bad_model;
-use crate::keys::JsonSettings;
+use crate::json_settings::JsonSettings;
 
 /// The angle per position of each pair among `dim` values, computed in f32 as transformers does.
 pub(crate) fn plain(theta: f32, dim: usize) -> impl Iterator<Item = f32> {

@@ -4,10 +4,10 @@ use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result};
 use fthost_types::{Offload, Strategy};
 
 use crate::blocks::{Head, Linear, LinearContext, Pass, RmsNorm, SlotMapping};
+use crate::double_buffer::DoubleBuffer;
 use crate::families::Body;
 use crate::layer::Layer;
-use crate::turns::DoubleBuffer;
-use crate::weights::{LinearInfo, Loader};
+use crate::loader::{LinearInfo, Loader};
 use crate::{BaseModel, Inputs, ParamBindings, Storage, Weight, device_error};
 
 /// A model of any family, on a device.
@@ -32,7 +32,7 @@ pub struct Model {
 }
 
 /// Each holds the largest layer, as a dry run finds it.
-fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_types::Result<DoubleBuffer> {
+fn allocate_weight_buffers(loader: &mut Loader, model: &BaseModel) -> fthost_types::Result<DoubleBuffer> {
     let layers = model.spec.trunk.layers;
     let mut dry = DryRun::device(Costs::CPU);
     let mut largest = 0;
@@ -43,8 +43,8 @@ fn rooms_for_layers(loader: &mut Loader, model: &BaseModel) -> fthost_types::Res
         largest = largest.max(rehearsal.device.used().frozen - before);
     }
     let mut room = || loader.device.frozen([largest / 4, 1], DType::U32).map_err(device_error);
-    let rooms = [room()?, room()?];
-    DoubleBuffer::new(loader.device, rooms, layers).map_err(device_error)
+    let buffers = [room()?, room()?];
+    DoubleBuffer::new(loader.device, buffers, layers).map_err(device_error)
 }
 
 impl Model {
@@ -59,14 +59,15 @@ impl Model {
         })?;
         let table = [trunk.vocab_size, trunk.hidden_size];
         let embed_tokens = loader.exact_matrix(&format!("{}.weight", names.embeddings), table)?;
-        let streamed = (storage.offload == Offload::All).then(|| rooms_for_layers(loader, model)).transpose()?;
+        let streamed = (storage.offload == Offload::All).then(|| allocate_weight_buffers(loader, model)).transpose()?;
         let mut layers = Vec::new();
         for index in 0..trunk.layers {
             loader.device.place_frozen(streamed.as_ref().map(|turns| turns.claim(index)));
             layers.push(Layer::load(loader, config, index)?);
-            let stow =
-                |turns: &DoubleBuffer| loader.device.wait_transfers().and_then(|()| turns.stow(loader.device, index));
-            streamed.iter().try_for_each(stow).map_err(device_error)?;
+            let offload = |turns: &DoubleBuffer| {
+                loader.device.wait_transfers().and_then(|()| turns.offload(loader.device, index))
+            };
+            streamed.iter().try_for_each(offload).map_err(device_error)?;
         }
         loader.device.place_frozen(None);
         loader.device.wait_transfers().map_err(device_error)?;
@@ -194,7 +195,7 @@ impl Model {
             for (index, layer) in self.layers.iter().enumerate() {
                 self.reach(device, None, index, index + 1)?;
                 let y = match &stored {
-                    Some(turns) => turns.stow(device, index).map(|()| turns.claim(index + 1)),
+                    Some(turns) => turns.offload(device, index).map(|()| turns.claim(index + 1)),
                     None => device.push_like(x),
                 }?;
                 saved.push((x, layer.forward(device, pass, x, y, index < strategy.kept_layers)?));

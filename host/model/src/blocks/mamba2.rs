@@ -1,11 +1,11 @@
 use fthost_backend::{Buf, Conv, DType, Device, Result, Scan};
 
 use super::{Grad, Linear, Pass, Projections, RmsNorm, SlotMapping};
-use crate::families::{MixerConfig, Trunk};
-use crate::weights::Loader;
+use crate::families::{Mamba2Spec, Trunk};
+use crate::loader::Loader;
 
 /// Mamba-2: y = x + out(gated_norm(silu(z) · scan(conv(xBC), dt))), where z, xBC, dt = in(norm(x)).
-pub(crate) struct Mixer {
+pub(crate) struct Mamba2Mixer {
     norm: RmsNorm,
     in_proj: Projections<3>,
     conv_weight: Buf, // [taps, channels]
@@ -15,20 +15,20 @@ pub(crate) struct Mixer {
     d: Buf,           // [1, heads]
     gated_norm: RmsNorm,
     out_proj: Linear, // [hidden, inner]
-    config: MixerConfig,
+    config: Mamba2Spec,
 }
 
 /// What the backward needs from the forward.
 #[derive(Clone, Copy)]
-pub(crate) struct MixerState {
+pub(crate) struct Mamba2Activations {
     /// z, xBC and dt.
     projected: [Buf; 3],
     convolved: Buf, // [tokens, channels]
     scanned: Buf,   // [tokens, inner]
 }
 
-impl Mixer {
-    pub fn load(loader: &mut Loader, layer: &str, trunk: &Trunk, config: &MixerConfig) -> fthost_types::Result<Self> {
+impl Mamba2Mixer {
+    pub fn load(loader: &mut Loader, layer: &str, trunk: &Trunk, config: &Mamba2Spec) -> fthost_types::Result<Self> {
         let hidden = trunk.hidden_size;
         let shape = config.shape;
         let name = |part: &str| format!("{layer}.mixer.{part}");
@@ -68,8 +68,8 @@ impl Mixer {
     }
 
     /// Pushes its scratch, of which sampling needs none.
-    fn scan(&self, device: &mut Device, pass: &Pass, state: MixerState) -> Result<Scan> {
-        let MixerConfig { shape, time_step_limit, .. } = self.config;
+    fn scan(&self, device: &mut Device, pass: &Pass, state: Mamba2Activations) -> Result<Scan> {
+        let Mamba2Spec { shape, time_step_limit, .. } = self.config;
         let scratch = pass.cache.map_or(shape.scratch(pass.positions.rows()), |_| [0, 1]);
         Ok(Scan {
             shape,
@@ -85,7 +85,13 @@ impl Mixer {
     }
 
     /// Convolves and scans tokens that go on from a cache, and leaves them in it.
-    fn go_on(&self, device: &mut Device, pass: &Pass, state: MixerState, cache: ([Buf; 2], &SlotMapping)) -> Result {
+    fn go_on(
+        &self,
+        device: &mut Device,
+        pass: &Pass,
+        state: Mamba2Activations,
+        cache: ([Buf; 2], &SlotMapping),
+    ) -> Result {
         let ([inputs, states], slot_mapping) = cache;
         let xbc = state.projected[1];
         let gathered = |device: &mut Device, from: Buf, ids: Buf| {
@@ -111,9 +117,9 @@ impl Mixer {
     }
 
     /// Pushes the state.
-    pub fn mix(&self, device: &mut Device, pass: &Pass, x: Buf) -> Result<MixerState> {
+    pub fn mix(&self, device: &mut Device, pass: &Pass, x: Buf) -> Result<Mamba2Activations> {
         let projected @ [z, xbc, _] = self.in_proj.push_outputs(device, x.rows())?;
-        let state = MixerState { projected, convolved: device.push_like(xbc)?, scanned: device.push_like(z)? };
+        let state = Mamba2Activations { projected, convolved: device.push_like(xbc)?, scanned: device.push_like(z)? };
         device.scope(|device| {
             let h = self.norm.forward(device, x)?;
             self.in_proj.forward(device, h, pass.linear, projected)
@@ -129,14 +135,14 @@ impl Mixer {
     }
 
     /// Pushes silu(z) · scanned, and its norm.
-    fn gate(&self, device: &mut Device, state: MixerState) -> Result<[Buf; 2]> {
+    fn gate(&self, device: &mut Device, state: Mamba2Activations) -> Result<[Buf; 2]> {
         let gated = device.push_like(state.scanned)?;
         device.swiglu(gated, state.projected[0], state.scanned)?;
         Ok([gated, self.gated_norm.forward(device, gated)?])
     }
 
     /// Writes `y`.
-    pub fn finish(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, state: MixerState) -> Result {
+    pub fn finish(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf, state: Mamba2Activations) -> Result {
         device.scope(|device| {
             let [_, normed] = self.gate(device, state)?;
             self.out_proj.forward(device, normed, pass.linear, &[y], Some(x))
@@ -150,10 +156,10 @@ impl Mixer {
         pass: &Pass,
         x: Buf,
         dx: Buf,
-        state: MixerState,
+        state: Mamba2Activations,
         propagate: bool,
     ) -> Result {
-        let MixerState { projected: [z, xbc, dt], convolved, scanned } = state;
+        let Mamba2Activations { projected: [z, xbc, dt], convolved, scanned } = state;
         device.scope(|device| {
             let [gated, normed] = self.gate(device, state)?;
             let grad = device.push_like(scanned)?;

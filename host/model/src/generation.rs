@@ -1,77 +1,103 @@
-//! Sequences that grow together, a token at a time, over a cache of what came before.
+//! Autoregressive generation: a prefill of the prompts, then one decode step for each token, over the layers' caches.
 
 use std::ops::Range;
 
 use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result, SampleTokens, chunk_ranges};
 use fthost_types::Strategy;
 
-use crate::blocks::SlotMapping;
-use crate::{Batch, Model, ParamBindings};
+use crate::batch::Batch;
+use crate::layer::CachedLayer;
+use crate::mixers::{CacheBatch, CacheSize, DecodeRow, MAX_SEQUENCES, PrefillRow};
+use crate::model::Model;
+use crate::params::ParamBindings;
 
-/// One prompt, and the sequences that go on from it.
+/// One prompt, and the number of sequences that continue it. They share the prompt's part of the KV cache.
 pub struct Prompt<'a> {
     pub ids: &'a [u32],
     pub sequences: usize,
-    /// The most tokens that are fed to each.
+    /// The most tokens that [`Generation::decode`] adds to each of the sequences.
     pub max_fed_tokens: usize,
 }
 
-/// How logits become a choice, as in [`SampleTokens`].
+impl Prompt<'_> {
+    fn token_slots(&self) -> usize {
+        self.ids.len() + self.sequences * self.max_fed_tokens
+    }
+}
+
+/// How a token is drawn from logits. [`SampleTokens`] has the formula.
 #[derive(Clone, Copy)]
 pub struct SamplingParams {
+    /// The ids from here on only pad the model's vocabulary, and are never drawn.
     pub vocab_size: usize,
     pub temperature: f32,
     pub top_k: Option<usize>,
     pub top_p: f32,
 }
 
-/// The slots that hold a sequence's tokens so far.
+/// The token slots that one sequence has filled so far.
 struct Sequence {
-    prompt: Range<u32>,
-    own: Range<u32>,
+    prompt_slots: Range<u32>,
+    generated_slots: Range<u32>,
 }
 
-impl Sequence {
-    fn len(&self) -> usize {
-        self.prompt.len() + self.own.len()
-    }
-}
-
-/// Sequences are numbered in the order of their prompts.
+/// Sequences that are generated together. They are numbered in the order of their prompts.
 pub struct Generation<'a> {
     model: &'a Model,
     params: &'a ParamBindings,
     strategy: &'a Strategy,
-    /// A part for each layer.
-    cache: Vec<[Buf; 2]>,
-    /// The last layer's output for the last token of each sequence that was prefilled or fed last.
-    hidden: Buf,
+    caches: Vec<CachedLayer<'a>>,
+    /// The last layer's output for the newest token of each sequence in the last prefill or decode step.
+    last_hidden: Buf, // [sequences, hidden]
     sequences: Vec<Sequence>,
 }
 
-impl Prompt<'_> {
-    fn slots(&self) -> usize {
-        self.ids.len() + self.sequences * self.max_fed_tokens
+fn cache_size(prompts: &[Prompt]) -> CacheSize {
+    CacheSize {
+        token_slots: prompts.iter().map(Prompt::token_slots).sum(),
+        sequences: prompts.iter().map(|prompt| prompt.sequences).sum(),
     }
 }
 
-impl<'a> Generation<'a> {
-    /// The most sequences at once.
-    pub const MAX_SEQUENCES: usize = 64;
+/// Gives out the token slots: those of a prompt, then those of each of its sequences, then those of the next prompt.
+fn assign_slots(prompts: &[Prompt]) -> Vec<Sequence> {
+    let mut sequences = Vec::new();
+    let mut next_slot = 0;
+    for prompt in prompts {
+        let prompt_slots = next_slot..next_slot + prompt.ids.len() as u32;
+        next_slot = prompt_slots.end;
+        for _ in 0..prompt.sequences {
+            sequences.push(Sequence { prompt_slots: prompt_slots.clone(), generated_slots: next_slot..next_slot });
+            next_slot += prompt.max_fed_tokens as u32;
+        }
+    }
+    sequences
+}
 
-    /// The room on the stack that these prompts keep for as long as they grow.
+/// Counts the leading prompts that fit in one batch of `max_tokens`. The first always counts.
+fn prompts_in_batch(prompts: &[Prompt], max_tokens: usize) -> usize {
+    let mut tokens = 0;
+    for (index, prompt) in prompts.iter().enumerate() {
+        tokens += prompt.ids.len();
+        if tokens > max_tokens {
+            return index.max(1);
+        }
+    }
+    prompts.len()
+}
+
+impl<'a> Generation<'a> {
+    /// The most sequences in one generation.
+    pub const MAX_SEQUENCES: usize = MAX_SEQUENCES;
+
+    /// The bytes of the stack that the caches of these prompts take for as long as the generation lasts.
     pub fn cache_bytes(model: &Model, prompts: &[Prompt]) -> Result<usize> {
         let mut device = DryRun::device(Costs::CPU);
-        Self::push_cache(model, &mut device, prompts).map(|_| device.used().stack)
+        model.push_caches(&mut device, cache_size(prompts))?;
+        Ok(device.used().stack)
     }
 
-    fn push_cache(model: &Model, device: &mut Device, prompts: &[Prompt]) -> Result<Vec<[Buf; 2]>> {
-        let slots = prompts.iter().map(Prompt::slots).sum();
-        let sequences = prompts.iter().map(|prompt| prompt.sequences).sum();
-        model.layers.iter().map(|layer| layer.push_cache(device, slots, sequences)).collect()
-    }
-
-    /// Pushes a cache, and runs each prompt once, up to `max_batch_tokens` together.
+    /// Pushes the caches, and runs each prompt through the model once, in batches of up to `max_batch_tokens`.
     pub fn prefill(
         device: &mut Device,
         model: &'a Model,
@@ -80,134 +106,90 @@ impl<'a> Generation<'a> {
         prompts: &[Prompt],
         max_batch_tokens: usize,
     ) -> Result<Self> {
-        let mut sequences = Vec::new();
-        let mut end = 0;
-        for prompt in prompts {
-            let shared = end..end + prompt.ids.len() as u32;
-            let own = (0..prompt.sequences).map(|index| shared.end + (index * prompt.max_fed_tokens) as u32);
-            sequences.extend(own.map(|start| Sequence { prompt: shared.clone(), own: start..start }));
-            end += prompt.slots() as u32;
-        }
-        let cache = Self::push_cache(model, device, prompts)?;
-        let hidden = model.push_residual(device, sequences.len())?;
-        let generation = Self { model, params, strategy, cache, hidden, sequences };
+        let sequences = assign_slots(prompts);
+        let caches = model.push_caches(device, cache_size(prompts))?;
+        let last_hidden = model.push_residual(device, sequences.len())?;
+        let generation = Self { model, params, strategy, caches, last_hidden, sequences };
 
-        let mut rest = prompts;
-        let mut first = 0;
-        while !rest.is_empty() {
-            let totals = rest.iter().scan(0, |tokens, prompt| {
-                Some(std::mem::replace(tokens, *tokens + prompt.ids.len()) + prompt.ids.len())
-            });
-            let (now, later) = rest.split_at(totals.take_while(|tokens| *tokens <= max_batch_tokens).count().max(1));
-            rest = later;
-            first = device.scope(|device| generation.prefill_batch(device, now, first))?;
+        let mut waiting = prompts;
+        let mut first_sequence = 0;
+        while !waiting.is_empty() {
+            let (batch, later) = waiting.split_at(prompts_in_batch(waiting, max_batch_tokens));
+            device.scope(|device| generation.prefill_batch(device, batch, first_sequence))?;
+            first_sequence += cache_size(batch).sequences;
+            waiting = later;
         }
         Ok(generation)
     }
 
-    fn taps(&self) -> usize {
-        self.model.layers.first().map_or(0, |layer| layer.taps())
-    }
-
-    /// Where a convolution's input is kept: each sequence has a ring of its last ones.
-    fn ring(&self, sequence: usize, position: usize) -> u32 {
-        (sequence * self.taps() + position % self.taps()) as u32
-    }
-
-    /// Returns the number of the sequence after those of `prompts`, which begin with `first`.
-    fn prefill_batch(&self, device: &mut Device, prompts: &[Prompt], first: usize) -> Result<usize> {
+    /// Runs some of the prompts as one batch. Their sequences are numbered from `first_sequence` on.
+    fn prefill_batch(&self, device: &mut Device, prompts: &[Prompt], first_sequence: usize) -> Result {
         let mut batch = Batch::default();
-        let mut copies = Vec::new();
-        let [mut slots, mut tails, mut tail_slots, mut runs, mut lasts] = [(); 5].map(|()| Vec::new());
-        for Prompt { ids, sequences, .. } in prompts {
-            let start = slots.len();
-            let leader = first + lasts.len();
-            batch.push_unscored(ids, 0);
-            slots.extend(self.sequences[leader].prompt.clone());
-            runs.extend([start, slots.len(), leader].map(|number| number as u32));
-            copies.extend((leader + 1..leader + sequences).map(|other| [leader, other]));
-            for sequence in leader..leader + sequences {
-                lasts.push(slots.len() as u32 - 1);
-                for position in ids.len().saturating_sub(self.taps())..ids.len() {
-                    tails.push((start + position) as u32);
-                    tail_slots.push(self.ring(sequence, position));
-                }
-            }
+        let mut rows = Vec::new();
+        // For each sequence, this is the index in the batch of its prompt's last token.
+        let mut last_tokens = Vec::new();
+        let mut tokens = 0;
+        let mut next_sequence = first_sequence;
+        for prompt in prompts {
+            batch.push_unscored(prompt.ids, 0);
+            tokens += prompt.ids.len() as u32;
+            last_tokens.extend(std::iter::repeat_n(tokens - 1, prompt.sequences));
+            rows.push(PrefillRow {
+                prompt_slots: self.sequences[next_sequence].prompt_slots.clone(),
+                sequences: next_sequence..next_sequence + prompt.sequences,
+            });
+            next_sequence += prompt.sequences;
         }
-        // Room for the most runs, so that one long prompt is the worst case.
-        let all_runs = device.push([Self::MAX_SEQUENCES, 3], DType::U32)?.slice(0..prompts.len());
-        device.write(all_runs, &runs)?;
-        let slots = device.push_ids(&slots, 1)?;
-        let tails = [device.push_ids(&tails, 1)?, device.push_ids(&tail_slots, 1)?];
-        let x = self.run(
-            device,
-            &batch,
-            &SlotMapping { slots, spans: None, tails, windows: None, runs: all_runs, copies },
-        )?;
-        let end = first + lasts.len();
-        let lasts = device.push_ids(&lasts, 1)?;
-        device.gather(self.hidden.slice(first..end), x, lasts).map(|()| end)
+        let hidden = self.push_hidden_states(device, &batch, &CacheBatch::Prefill(rows))?;
+        let last_tokens = device.push_ids(&last_tokens, 1)?;
+        device.gather(self.last_hidden.slice(first_sequence..next_sequence), hidden, last_tokens)
     }
 
-    fn run(&self, device: &mut Device, batch: &Batch, slot_mapping: &SlotMapping) -> Result<Buf> {
-        let inputs = batch.upload(device)?;
-        self.model.hidden(device, self.params, &inputs, self.strategy, Some((&self.cache, slot_mapping)))
-    }
-
-    /// Adds a token to each of some sequences. The next draw is for these, in this order.
+    /// Adds a token to some of the sequences. Each item is a sequence's number and the token's id.
+    /// The next [`Self::sample`] is for these sequences, in this order.
     pub fn decode(&mut self, device: &mut Device, tokens: &[(usize, u32)]) -> Result {
         let mut batch = Batch::default();
-        let taps = self.taps();
-        let [mut slots, mut spans, mut runs, mut tail_slots, mut windows] = [(); 5].map(|()| Vec::new());
-        for (row, (sequence, id)) in (0..).zip(tokens.iter().copied()) {
-            let position = self.sequences[sequence].len();
-            self.sequences[sequence].own.end += 1;
-            let Sequence { prompt, own } = &self.sequences[sequence];
-            batch.push_unscored(&[id], position as u32);
-            slots.push(own.end - 1);
-            spans.extend([prompt.start, prompt.end, own.start, own.end]);
-            runs.extend([row, row + 1, sequence as u32]);
-            tail_slots.extend((taps > 0).then(|| self.ring(sequence, position)));
-            windows.extend((1..=taps).map(|ahead| self.ring(sequence, position + ahead)));
+        let mut rows = Vec::new();
+        for &(sequence, id) in tokens {
+            let Sequence { prompt_slots, generated_slots } = &mut self.sequences[sequence];
+            generated_slots.end += 1;
+            let row =
+                DecodeRow { sequence, prompt_slots: prompt_slots.clone(), generated_slots: generated_slots.clone() };
+            batch.push_unscored(&[id], row.position() as u32);
+            rows.push(row);
         }
-        let rows: Vec<_> = (0..tail_slots.len() as u32).collect();
-        let places: Vec<_> = rows.iter().flat_map(|_| 0..taps as u32).collect();
-        let lasts: Vec<_> = rows.iter().map(|row| (row + 1) * taps as u32 - 1).collect();
         device.scope(|device| {
-            let mut ids = |values: &[u32], cols| device.push_ids(values, cols);
-            let slot_mapping = SlotMapping {
-                slots: ids(&slots, 1)?,
-                spans: Some(ids(&spans, 4)?),
-                tails: [ids(&rows, 1)?, ids(&tail_slots, 1)?],
-                windows: Some([ids(&windows, 1)?, ids(&places, 1)?, ids(&lasts, 1)?]),
-                runs: ids(&runs, 3)?,
-                copies: Vec::new(),
-            };
-            let x = self.run(device, &batch, &slot_mapping)?;
-            device.copy(self.hidden.slice(0..tokens.len()), x)
+            let hidden = self.push_hidden_states(device, &batch, &CacheBatch::Decode(rows))?;
+            device.copy(self.last_hidden.slice(0..tokens.len()), hidden)
         })
     }
 
-    /// The next id of each sequence that was prefilled or fed last, with the model's own log-probability of it.
+    fn push_hidden_states(&self, device: &mut Device, batch: &Batch, rows: &CacheBatch) -> Result<Buf> {
+        let inputs = batch.upload(device)?;
+        self.model.forward_cached(device, self.params, &inputs, self.strategy, &self.caches, rows)
+    }
+
+    /// Draws the next token of each sequence in the last prefill or decode step, from a uniform number for each.
+    /// Returns each id with the model's own log-probability of it, before temperature, top-k and top-p.
     pub fn sample(&self, device: &mut Device, uniforms: &[f32], sampling: SamplingParams) -> Result<Vec<(u32, f32)>> {
         let SamplingParams { vocab_size, temperature, top_k, top_p } = sampling;
-        let rows = uniforms.len();
+        let count = uniforms.len();
+        // The logits take a quarter of the memory that they take in training, and leave the rest to the caches.
+        let chunk_rows = (self.strategy.loss_chunk_tokens / 8).max(16);
         device.scope(|device| {
-            let given = device.push([rows, 1], DType::F32)?;
-            let out = device.push([rows, 2], DType::F32)?;
-            device.write(given, uniforms)?;
-            // The logits take a quarter of their room in training, and leave the rest to the cache.
-            for rows in chunk_ranges(0..rows, (self.strategy.loss_chunk_tokens / 8).max(16)) {
+            let all_uniforms = device.push([count, 1], DType::F32)?;
+            let drawn = device.push([count, 2], DType::F32)?;
+            device.write(all_uniforms, uniforms)?;
+            for rows in chunk_ranges(0..count, chunk_rows) {
                 device.scope(|device| {
-                    let logits = self.model.head.logits(device, self.params, self.hidden.slice(rows.clone()))?;
-                    let uniforms = given.slice(rows.clone());
-                    device.sample_tokens(
-                        &SampleTokens { logits, uniforms, allowed: vocab_size, temperature, top_k, top_p },
-                        out.slice(rows),
-                    )
+                    let logits = self.model.head.logits(device, self.params, self.last_hidden.slice(rows.clone()))?;
+                    let uniforms = all_uniforms.slice(rows.clone());
+                    let op = SampleTokens { logits, uniforms, allowed: vocab_size, temperature, top_k, top_p };
+                    device.sample_tokens(&op, drawn.slice(rows))
                 })?;
             }
-            Ok(device.read(out)?.as_chunks().0.iter().map(|[id, log_prob]| (*id as u32, *log_prob)).collect())
+            let drawn = device.read(drawn)?;
+            Ok(drawn.as_chunks().0.iter().map(|[id, log_prob]| (*id as u32, *log_prob)).collect())
         })
     }
 }

@@ -1,4 +1,6 @@
-//! GGUF, version 3, for llama.cpp. candle's writer wants every tensor in memory, so only the blocks are candle's.
+//! Exports a model as GGUF, version 3, for llama.cpp.
+//!
+//! candle's writer wants every tensor in memory, so this module writes the file itself and uses only candle's quantizer.
 
 use std::io::{self, Write};
 
@@ -6,12 +8,18 @@ use candle_core::quantized::{GgmlDType, QTensor};
 use fthost_backend::chunk_ranges;
 use fthost_types::{Error, Result};
 
-use crate::families::{Body, TransformerConfig, rope};
+use crate::base::BaseModel;
+use crate::families::rope;
+use crate::json_settings::JsonSettings;
+use crate::layer::LayerSpec;
+use crate::mixers::MixerSpec;
+use crate::spec::ModelSpec;
 use crate::tensor_files::Tensor;
-use crate::{BaseModel, JsonSettings};
 
+/// The header and every tensor are padded to a multiple of this many bytes.
 const ALIGNMENT: usize = 32;
-const PIECE: usize = 1 << 16;
+/// The number of elements that are converted at a time.
+const CHUNK_ELEMENTS: usize = 1 << 16;
 
 /// Parts of a tensor's name in transformers, and in llama.cpp.
 const NAMES: [(&str, &str); 15] = [
@@ -32,195 +40,284 @@ const NAMES: [(&str, &str); 15] = [
     ("mlp.down_proj", "ffn_down"),
 ];
 
+// These are GGUF's numbers for the types of metadata values.
+const TYPE_U32: u32 = 4;
+const TYPE_I32: u32 = 5;
+const TYPE_F32: u32 = 6;
+const TYPE_BOOL: u32 = 7;
+const TYPE_STRING: u32 = 8;
+const TYPE_ARRAY: u32 = 9;
+
+// These are the values of `general.file_type`.
+const MOSTLY_F16: u32 = 1;
+const MOSTLY_Q8_0: u32 = 7;
+
+/// A value in the file's metadata.
 pub enum GgufValue {
     Count(u32),
     Float(f32),
     Flag(bool),
     Text(String),
+    /// An array of i32, such as the type of each token.
     Kinds(Vec<i32>),
     Floats(Vec<f32>),
     Texts(Vec<String>),
 }
 
-fn text(out: &mut Vec<u8>, text: &str) {
-    out.extend((text.len() as u64).to_le_bytes().iter().chain(text.as_bytes()));
+fn encode_string(out: &mut Vec<u8>, text: &str) {
+    out.extend((text.len() as u64).to_le_bytes());
+    out.extend(text.as_bytes());
+}
+
+fn encode_array_header(out: &mut Vec<u8>, element_type: u32, len: usize) {
+    out.extend(TYPE_ARRAY.to_le_bytes());
+    out.extend(element_type.to_le_bytes());
+    out.extend((len as u64).to_le_bytes());
 }
 
 impl GgufValue {
+    /// Appends the value's type, and then the value.
     fn encode(&self, out: &mut Vec<u8>) {
-        let (kind, count): (u32, _) = match self {
-            Self::Count(_) => (4, None),
-            Self::Float(_) => (6, None),
-            Self::Flag(_) => (7, None),
-            Self::Text(_) => (8, None),
-            Self::Kinds(all) => (5, Some(all.len() as u64)),
-            Self::Floats(all) => (6, Some(all.len() as u64)),
-            Self::Texts(all) => (8, Some(all.len() as u64)),
-        };
-        out.extend(count.map(|_| 9).into_iter().chain([kind]).flat_map(u32::to_le_bytes));
-        out.extend(count.into_iter().flat_map(u64::to_le_bytes));
         match self {
-            Self::Count(value) => out.extend(value.to_le_bytes()),
-            Self::Float(value) => out.extend(value.to_le_bytes()),
-            Self::Flag(value) => out.push((*value).into()),
-            Self::Text(value) => text(out, value),
-            Self::Kinds(all) => out.extend(all.iter().flat_map(|value| value.to_le_bytes())),
-            Self::Floats(all) => out.extend(all.iter().flat_map(|value| value.to_le_bytes())),
-            Self::Texts(all) => all.iter().for_each(|value| text(out, value)),
+            Self::Count(value) => {
+                out.extend(TYPE_U32.to_le_bytes());
+                out.extend(value.to_le_bytes());
+            }
+            Self::Float(value) => {
+                out.extend(TYPE_F32.to_le_bytes());
+                out.extend(value.to_le_bytes());
+            }
+            Self::Flag(value) => {
+                out.extend(TYPE_BOOL.to_le_bytes());
+                out.push((*value).into());
+            }
+            Self::Text(value) => {
+                out.extend(TYPE_STRING.to_le_bytes());
+                encode_string(out, value);
+            }
+            Self::Kinds(values) => {
+                encode_array_header(out, TYPE_I32, values.len());
+                out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+            }
+            Self::Floats(values) => {
+                encode_array_header(out, TYPE_F32, values.len());
+                out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+            }
+            Self::Texts(values) => {
+                encode_array_header(out, TYPE_STRING, values.len());
+                for value in values {
+                    encode_string(out, value);
+                }
+            }
         }
     }
 }
 
+/// The type of a tensor's elements, as candle names it and as GGUF numbers it.
+#[derive(Clone, Copy)]
+struct TensorType {
+    dtype: GgmlDType,
+    number: u32,
+}
+
+const F32: TensorType = TensorType { dtype: GgmlDType::F32, number: 0 };
+const F16: TensorType = TensorType { dtype: GgmlDType::F16, number: 1 };
+const Q8_0: TensorType = TensorType { dtype: GgmlDType::Q8_0, number: 8 };
+
+/// One tensor of the file.
 struct Entry {
-    /// In the model. RoPE's factors have none.
+    /// The tensor's name in the model. RoPE's factors, which are computed here, have none.
     source: Option<String>,
     name: String,
     shape: Vec<usize>,
-    /// With its number in GGUF.
-    kind: (GgmlDType, u32),
+    stored_as: TensorType,
 }
 
 impl Entry {
-    fn len(&self) -> usize {
-        self.shape.iter().product::<usize>() / self.kind.0.block_size() * self.kind.0.type_size()
+    fn of_model_tensor(source: String, shape: Vec<usize>, quantized: bool) -> Self {
+        let mut name = source.clone();
+        for (in_transformers, in_llama_cpp) in NAMES {
+            name = name.replace(in_transformers, in_llama_cpp);
+        }
+        let stored_as = match shape[..] {
+            [_, cols] if quantized && cols % Q8_0.dtype.block_size() == 0 => Q8_0,
+            [_, _] => F16,
+            _ => F32,
+        };
+        Self { source: Some(source), name, shape, stored_as }
+    }
+
+    fn bytes(&self) -> usize {
+        let dtype = self.stored_as.dtype;
+        self.shape.iter().product::<usize>() / dtype.block_size() * dtype.type_size()
     }
 }
 
+/// llama.cpp's name for the architecture of each family that can be exported.
+/// The layers of each of these families are alike in everything but their sliding windows.
+fn architecture_of(family: &str) -> Option<&'static str> {
+    match family {
+        "llama" | "mistral" => Some("llama"),
+        "qwen2" => Some("qwen2"),
+        "qwen3" => Some("qwen3"),
+        _ => None,
+    }
+}
+
+fn narrowest_window(spec: &ModelSpec) -> Option<usize> {
+    let window = |layer: &LayerSpec| if let MixerSpec::Attention(mixer) = &layer.mixer { mixer.window } else { None };
+    spec.layers.iter().filter_map(window).min()
+}
+
+/// A GGUF file that is ready to be written.
 pub struct Gguf<'a> {
     model: &'a BaseModel,
-    body: &'a TransformerConfig,
-    architecture: &'a str,
-    /// The caller adds the tokenizer's.
+    architecture: &'static str,
+    head_dim: usize,
+    /// The file's metadata. The caller adds that of the tokenizer.
     pub facts: Vec<(String, GgufValue)>,
     entries: Vec<Entry>,
-    /// What each of RoPE's frequencies is divided by.
-    factors: Vec<f32>,
-    /// What llama.cpp will do differently.
+    /// What each of RoPE's unscaled frequencies is divided by.
+    rope_factors: Vec<f32>,
+    /// A notice of what llama.cpp will compute differently.
     pub caveat: Option<String>,
 }
 
 impl<'a> Gguf<'a> {
+    /// `config` is the model's `config.json`. Matrices are stored as Q8_0 if `quantized`, and otherwise as f16.
     pub fn new(model: &'a BaseModel, config: &JsonSettings, quantized: bool) -> Result<Self> {
-        let trunk = &model.spec.trunk;
-        let family = model.spec.model_type.as_str();
-        let (Body::Transformer(body), "llama" | "mistral" | "qwen2" | "qwen3") = (&model.spec.body, family) else {
-            return Err(Error::unsupported(format!(
-                "export_gguf: {family} is not supported; Llama, Mistral and Qwen are"
-            )));
+        let spec = &model.spec;
+        let family = spec.model_type.as_str();
+        let unsupported =
+            || Error::unsupported(format!("export_gguf: {family} is not supported; Llama, Mistral and Qwen are"));
+        let architecture = architecture_of(family).ok_or_else(unsupported)?;
+        let Some(LayerSpec {
+            mixer_norm,
+            mixer: MixerSpec::Attention(attention),
+            rope: Some(layer_rope),
+            feed_forward: Some(mlp),
+        }) = spec.layers.first()
+        else {
+            return Err(unsupported());
         };
-        let architecture = if family == "mistral" { "llama" } else { family };
-        let theta = rope::theta(config)?;
-        let context = config.get::<u32>("max_position_embeddings")?.unwrap_or(2048);
-        let counts = [
-            ("context_length", context as usize),
-            ("vocab_size", trunk.vocab_size),
-            ("embedding_length", trunk.hidden_size),
-            ("block_count", trunk.layers),
-            ("feed_forward_length", body.intermediate_size),
-            ("attention.head_count", body.heads),
-            ("attention.head_count_kv", body.key_value_heads),
-            ("attention.key_length", body.head_dim),
-            ("attention.value_length", body.head_dim),
-            ("rope.dimension_count", body.head_dim),
-        ];
-        let mut own = Vec::from(counts.map(|(key, count)| (key, GgufValue::Count(count as u32))));
-        own.extend([
-            ("attention.layer_norm_rms_epsilon", GgufValue::Float(trunk.norm_eps)),
-            ("rope.freq_base", GgufValue::Float(theta)),
-        ]);
-
-        let entry = |(source, shape): (String, Vec<usize>)| Entry {
-            name: NAMES.iter().fold(source.clone(), |name, (theirs, ours)| name.replace(theirs, ours)),
-            kind: match shape[..] {
-                [_, cols] if quantized && cols % GgmlDType::Q8_0.block_size() == 0 => (GgmlDType::Q8_0, 8),
-                [_, _] => (GgmlDType::F16, 1),
-                _ => (GgmlDType::F32, 0),
-            },
-            source: Some(source),
-            shape,
-        };
-        let mut entries: Vec<_> = model.contents()?.into_iter().map(entry).collect();
-        let factors: Vec<_> =
-            rope::plain(theta, body.head_dim).zip(&body.rope_frequencies).map(|(plain, own)| plain / own).collect();
-        match (factors.iter().all(|factor| (factor / factors[0] - 1.0).abs() < 1e-5), architecture) {
-            (true, _) if factors[0] == 1.0 => {}
-            (true, _) => own.extend([
-                ("rope.scaling.type", GgufValue::Text("linear".into())),
-                ("rope.scaling.factor", GgufValue::Float(factors[0])),
-            ]),
-            (false, "llama") => {
-                entries.push(Entry { source: None, ..entry(("rope_freqs.weight".into(), vec![factors.len()])) })
-            }
-            (false, _) => {
-                return Err(Error::unsupported(format!(
-                    "export_gguf: llama.cpp has no such RoPE scaling for {family}"
-                )));
-            }
-        }
+        let theta = rope::read_theta(config, rope::DEFAULT_THETA)?;
+        let context_len = config.get::<u32>("max_position_embeddings")?.unwrap_or(2048) as usize;
 
         let mut facts = vec![
             ("general.architecture".to_owned(), GgufValue::Text(architecture.to_owned())),
-            ("general.file_type".to_owned(), GgufValue::Count(if quantized { 7 } else { 1 })),
+            ("general.file_type".to_owned(), GgufValue::Count(if quantized { MOSTLY_Q8_0 } else { MOSTLY_F16 })),
             ("general.quantization_version".to_owned(), GgufValue::Count(2)),
         ];
-        facts.extend(own.into_iter().map(|(key, fact)| (format!("{architecture}.{key}"), fact)));
-        let window = body.windows.iter().flatten().min().filter(|window| **window < context as usize);
-        let caveat = window.map(|window| {
+        let mut add = |key: &str, value: GgufValue| facts.push((format!("{architecture}.{key}"), value));
+        for (key, count) in [
+            ("context_length", context_len),
+            ("vocab_size", spec.embedding.vocab_size),
+            ("embedding_length", spec.embedding.hidden_size),
+            ("block_count", spec.layers()),
+            ("feed_forward_length", mlp.intermediate_size),
+            ("attention.head_count", attention.heads),
+            ("attention.head_count_kv", attention.key_value_heads),
+            ("attention.key_length", attention.head_dim),
+            ("attention.value_length", attention.head_dim),
+            ("rope.dimension_count", attention.head_dim),
+        ] {
+            add(key, GgufValue::Count(count as u32));
+        }
+        add("attention.layer_norm_rms_epsilon", GgufValue::Float(mixer_norm.eps));
+        add("rope.freq_base", GgufValue::Float(theta));
+
+        let mut entries = Vec::new();
+        for (name, shape) in model.contents()? {
+            entries.push(Entry::of_model_tensor(name, shape, quantized));
+        }
+
+        let unscaled = rope::unscaled_frequencies(theta, attention.head_dim);
+        let rope_factors: Vec<_> =
+            unscaled.iter().zip(&layer_rope.frequencies).map(|(unscaled, scaled)| unscaled / scaled).collect();
+        let is_uniform = rope_factors.iter().all(|factor| (factor / rope_factors[0] - 1.0).abs() < 1e-5);
+        if is_uniform {
+            if rope_factors[0] != 1.0 {
+                add("rope.scaling.type", GgufValue::Text("linear".into()));
+                add("rope.scaling.factor", GgufValue::Float(rope_factors[0]));
+            }
+        } else if architecture == "llama" {
+            let name = "rope_freqs.weight".to_owned();
+            entries.push(Entry { source: None, name, shape: vec![rope_factors.len()], stored_as: F32 });
+        } else {
+            return Err(Error::unsupported(format!("export_gguf: llama.cpp has no such RoPE scaling for {family}")));
+        }
+
+        let caveat = narrowest_window(spec).filter(|window| *window < context_len).map(|window| {
             format!("llama.cpp has no sliding window for this family, so it differs past {window} tokens")
         });
-        Ok(Self { model, body, architecture, facts, entries, factors, caveat })
+        Ok(Self { model, architecture, head_dim: attention.head_dim, facts, entries, rope_factors, caveat })
     }
 
-    /// Without the facts.
+    /// The size of the tensors, without the header.
     pub fn bytes(&self) -> usize {
-        self.entries.iter().map(Entry::len).sum()
+        self.entries.iter().map(Entry::bytes).sum()
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut header = b"GGUF\x03\0\0\0".to_vec();
-        let mut offset = 0;
-        header.extend([self.entries.len(), self.facts.len()].iter().flat_map(|count| (*count as u64).to_le_bytes()));
-        for (key, fact) in &self.facts {
-            text(&mut header, key);
-            fact.encode(&mut header);
-        }
+        out.write_all(&self.header())?;
         for entry in &self.entries {
-            text(&mut header, &entry.name);
-            header.extend((entry.shape.len() as u32).to_le_bytes());
-            header.extend(entry.shape.iter().rev().flat_map(|size| (*size as u64).to_le_bytes()));
-            header.extend(entry.kind.1.to_le_bytes().into_iter().chain((offset as u64).to_le_bytes()));
-            offset += entry.len().next_multiple_of(ALIGNMENT);
-        }
-        header.resize(header.len().next_multiple_of(ALIGNMENT), 0);
-        out.write_all(&header)?;
-        for entry in &self.entries {
-            let source = entry.source.as_ref().map(|name| self.model.tensor(name, &entry.shape)).transpose();
-            match source.map_err(io::Error::other)?.flatten() {
+            let tensor = match &entry.source {
+                Some(name) => self.model.tensor(name, &entry.shape).map_err(io::Error::other)?,
+                None => None,
+            };
+            match tensor {
                 Some(tensor) => self.write_tensor(entry, &tensor, out)?,
-                None => out.write_all(bytemuck::cast_slice(&self.factors))?,
+                None => out.write_all(bytemuck::cast_slice(&self.rope_factors))?,
             }
-            out.write_all(&[0; ALIGNMENT][..entry.len().next_multiple_of(ALIGNMENT) - entry.len()])?;
+            let padding = entry.bytes().next_multiple_of(ALIGNMENT) - entry.bytes();
+            out.write_all(&[0; ALIGNMENT][..padding])?;
         }
         Ok(())
     }
 
+    fn header(&self) -> Vec<u8> {
+        let mut header = b"GGUF\x03\0\0\0".to_vec();
+        header.extend((self.entries.len() as u64).to_le_bytes());
+        header.extend((self.facts.len() as u64).to_le_bytes());
+        for (key, value) in &self.facts {
+            encode_string(&mut header, key);
+            value.encode(&mut header);
+        }
+        let mut offset = 0;
+        for entry in &self.entries {
+            encode_string(&mut header, &entry.name);
+            header.extend((entry.shape.len() as u32).to_le_bytes());
+            header.extend(entry.shape.iter().rev().flat_map(|size| (*size as u64).to_le_bytes()));
+            header.extend(entry.stored_as.number.to_le_bytes());
+            header.extend((offset as u64).to_le_bytes());
+            offset += entry.bytes().next_multiple_of(ALIGNMENT);
+        }
+        header.resize(header.len().next_multiple_of(ALIGNMENT), 0);
+        header
+    }
+
     fn write_tensor(&self, entry: &Entry, tensor: &Tensor, out: &mut dyn Write) -> io::Result<()> {
-        // llama.cpp's Llama turns neighbours, where transformers turns the halves of a head.
-        let is_turned =
+        // In llama.cpp's Llama, RoPE pairs neighbouring values, where transformers pairs the two halves of a head.
+        // So the rows of q and k are interleaved, one head at a time.
+        let is_interleaved =
             self.architecture == "llama" && [".attn_q.", ".attn_k."].iter().any(|part| entry.name.contains(part));
         let cols = entry.shape.get(1).copied().unwrap_or(1);
-        for range in chunk_ranges(0..tensor.elements, if is_turned { self.body.head_dim * cols } else { PIECE }) {
+        let chunk_elements = if is_interleaved { self.head_dim * cols } else { CHUNK_ELEMENTS };
+        for range in chunk_ranges(0..tensor.elements, chunk_elements) {
             let mut values = tensor.values(range)?;
-            if is_turned {
-                let (first, second) = values.split_at(values.len() / 2);
-                values =
-                    first.chunks(cols).zip(second.chunks(cols)).flat_map(|(a, b)| a.iter().chain(b)).copied().collect();
+            if is_interleaved {
+                values = interleave_halves(&values, cols);
             }
-            let values = candle_core::Tensor::new(values, &candle_core::Device::Cpu);
-            let stored =
-                values.and_then(|values| QTensor::quantize(&values, entry.kind.0)).map_err(io::Error::other)?;
+            let values = candle_core::Tensor::new(values, &candle_core::Device::Cpu).map_err(io::Error::other)?;
+            let stored = QTensor::quantize(&values, entry.stored_as.dtype).map_err(io::Error::other)?;
             out.write_all(&stored.data().map_err(io::Error::other)?)?;
         }
         Ok(())
     }
+}
+
+/// Reorders the rows of a matrix so that those of its first half alternate with those of its second.
+fn interleave_halves(matrix: &[f32], cols: usize) -> Vec<f32> {
+    let (first, second) = matrix.split_at(matrix.len() / 2);
+    first.chunks(cols).zip(second.chunks(cols)).flat_map(|(a, b)| a.iter().chain(b)).copied().collect()
 }

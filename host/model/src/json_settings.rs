@@ -8,7 +8,7 @@ use regex::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::bad_model;
+use crate::error::bad_model;
 
 /// Null means absent.
 pub struct JsonSettings {

@@ -1,109 +1,138 @@
-//! One layer of a decoder, which keeps its state for the backward or computes it again.
+//! One layer of a decoder: a mixer, then optionally a feed-forward block. Each adds to the residual stream.
+//!
+//! A layer either keeps its activations for the backward, or recomputes them there (gradient checkpointing).
 
 use fthost_backend::{Buf, Device, Result};
 
-use crate::ModelSpec;
-use crate::blocks::{AttentionActivations, Mamba2Activations, Mamba2Mixer, Mlp, MlpActivations, Pass, SelfAttention};
-use crate::families::Body;
+use crate::blocks::{Mlp, MlpActivations, MlpSpec, NormSpec, Pass, Rope, RopeSpec};
 use crate::loader::Loader;
+use crate::mixers::{CacheSize, CachedMixer, Mixer, MixerActivations, MixerSetup, MixerSpec, SlotMappings};
 
-pub(crate) enum Layer {
-    Transformer(SelfAttention, Mlp),
-    Mamba2(Mamba2Mixer),
+/// The settings of one layer. The layers of a model may differ in all of them.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerSpec {
+    /// The norm of the mixer's input.
+    pub mixer_norm: NormSpec,
+    pub mixer: MixerSpec,
+    pub rope: Option<RopeSpec>,
+    pub feed_forward: Option<MlpSpec>,
 }
 
-#[derive(Clone, Copy)]
-#[expect(clippy::large_enum_variant, reason = "a pass holds one for each layer")]
-pub(crate) enum LayerActivations<'a> {
-    /// With the residual stream between the two blocks.
-    Transformer(AttentionActivations<'a>, Buf, Option<MlpActivations>),
-    Mamba2(Mamba2Activations),
+pub(crate) struct Layer {
+    mixer: Box<dyn Mixer>,
+    feed_forward: Option<Mlp>,
+}
+
+/// What a layer's backward needs from its forward.
+pub(crate) struct LayerActivations<'a> {
+    mixer: Box<dyn MixerActivations + 'a>,
+    /// The residual stream between the two blocks, if the layer has a feed-forward block.
+    mlp_input: Option<Buf>,
+    /// When a layer is recomputed, the MLP has no activations here: its backward recomputes a chunk at a time.
+    mlp: Option<MlpActivations>,
+}
+
+/// A layer together with its mixer's cache for sampling.
+pub(crate) struct CachedLayer<'a> {
+    pub mixer: Box<dyn CachedMixer + 'a>,
+    feed_forward: Option<&'a Mlp>,
 }
 
 impl Layer {
-    pub fn load(loader: &mut Loader, config: &ModelSpec, index: usize) -> fthost_types::Result<Self> {
-        let trunk = &config.trunk;
-        let name = &format!("{}.{index}", config.trunk.names.layers);
-        Ok(match &config.body {
-            Body::Transformer(body) => Self::Transformer(
-                SelfAttention::load(loader, name, trunk, body, body.windows[index])?,
-                Mlp::load(loader, name, trunk, body)?,
-            ),
-            Body::Mamba2(body) => Self::Mamba2(Mamba2Mixer::load(loader, name, trunk, body)?),
+    /// Loads the layer called `name`. `rope` is the loaded table of `spec.rope`.
+    pub fn load(
+        loader: &mut Loader,
+        spec: &LayerSpec,
+        name: &str,
+        hidden_size: usize,
+        rope: Option<Rope>,
+    ) -> fthost_types::Result<Self> {
+        let norm = spec.mixer_norm.load_in(loader, name, hidden_size)?;
+        let mixer = spec.mixer.load(loader, MixerSetup { layer: name, hidden_size, norm, rope })?;
+        let feed_forward = match &spec.feed_forward {
+            Some(mlp) => Some(Mlp::load(loader, mlp, name, hidden_size)?),
+            None => None,
+        };
+        Ok(Self { mixer, feed_forward })
+    }
+
+    /// Writes `y`, and keeps nothing.
+    pub fn forward(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf) -> Result {
+        device.scope(|device| {
+            let Some(mlp) = &self.feed_forward else {
+                return self.mixer.forward(device, pass, x, Some(y)).map(drop);
+            };
+            let mlp_input = device.push_like(x)?;
+            self.mixer.forward(device, pass, x, Some(mlp_input))?;
+            mlp.forward(device, pass, mlp_input, y, None)
         })
     }
 
-    /// Room for what sampling keeps of so many tokens, in so many sequences.
-    pub fn push_cache(&self, device: &mut Device, tokens: usize, sequences: usize) -> Result<[Buf; 2]> {
-        match self {
-            Self::Transformer(attention, _) => attention.push_cache(device, tokens),
-            Self::Mamba2(mixer) => mixer.push_cache(device, sequences),
-        }
-    }
-
-    /// The width of its convolution, if it has one.
-    pub fn taps(&self) -> usize {
-        if let Self::Mamba2(mixer) = self { mixer.taps() } else { 0 }
-    }
-
-    /// Goes as far as the backward needs, and pushes the state. It has room for the MLP's if that is to be kept.
-    fn begin<'a>(&self, device: &mut Device, pass: &Pass<'a>, x: Buf, keep_mlp: bool) -> Result<LayerActivations<'a>> {
-        match self {
-            Self::Transformer(attention, mlp) => {
-                let middle = device.push_like(x)?;
-                let attended = attention.forward(device, pass, x, middle)?;
-                Ok(LayerActivations::Transformer(
-                    attended,
-                    middle,
-                    keep_mlp.then(|| mlp.push_state(device, x)).transpose()?,
-                ))
-            }
-            Self::Mamba2(mixer) => mixer.mix(device, pass, x).map(LayerActivations::Mamba2),
-        }
-    }
-
-    /// Writes `y`. If `keep`, it leaves its state on the stack.
-    pub fn forward<'a>(
-        &self,
+    /// Writes `y`, and leaves the activations on the stack.
+    pub fn forward_keeping<'a>(
+        &'a self,
         device: &mut Device,
         pass: &Pass<'a>,
         x: Buf,
         y: Buf,
-        keep: bool,
-    ) -> Result<Option<LayerActivations<'a>>> {
-        let run = |device: &mut Device| {
-            let state = self.begin(device, pass, x, keep)?;
-            match (self, state) {
-                (Self::Transformer(_, mlp), LayerActivations::Transformer(_, middle, room)) => {
-                    mlp.forward(device, pass, middle, y, room)
-                }
-                (Self::Mamba2(mixer), LayerActivations::Mamba2(state)) => mixer.finish(device, pass, x, y, state),
-                _ => unreachable!("a layer has a state of its own kind"),
-            }?;
-            Ok(keep.then_some(state))
+    ) -> Result<LayerActivations<'a>> {
+        let Some(mlp) = &self.feed_forward else {
+            let mixer = self.mixer.forward(device, pass, x, Some(y))?;
+            return Ok(LayerActivations { mixer, mlp_input: None, mlp: None });
         };
-        if keep { run(device) } else { device.scope(run) }
+        let mlp_input = device.push_like(x)?;
+        let mixer = self.mixer.forward(device, pass, x, Some(mlp_input))?;
+        let mlp_activations = mlp.push_activations(device, x.rows())?;
+        mlp.forward(device, pass, mlp_input, y, Some(mlp_activations))?;
+        Ok(LayerActivations { mixer, mlp_input: Some(mlp_input), mlp: Some(mlp_activations) })
     }
 
-    /// Adds the layer's share to `dx`, unless nothing below it needs that.
-    pub fn backward(
-        &self,
+    /// Repeats as much of the forward as the backward needs, and pushes the activations.
+    fn recompute<'a>(&'a self, device: &mut Device, pass: &Pass<'a>, x: Buf) -> Result<LayerActivations<'a>> {
+        let mlp_input = if self.feed_forward.is_some() { Some(device.push_like(x)?) } else { None };
+        let mixer = self.mixer.forward(device, pass, x, mlp_input)?;
+        Ok(LayerActivations { mixer, mlp_input, mlp: None })
+    }
+
+    /// Turns `dx` from the gradient for the layer's output into that for its input, and adds to the gradients of the
+    /// trained weights. Without `propagate`, it leaves out the work that only `dx` needs.
+    pub fn backward<'a>(
+        &'a self,
         device: &mut Device,
-        pass: &Pass,
+        pass: &Pass<'a>,
         x: Buf,
         dx: Buf,
-        kept: Option<LayerActivations>,
+        kept: Option<LayerActivations<'a>>,
         propagate: bool,
     ) -> Result {
-        device.scope(|device| match (self, kept.map_or_else(|| self.begin(device, pass, x, false), Ok)?) {
-            (Self::Transformer(attention, mlp), LayerActivations::Transformer(attended, middle, kept)) => {
-                mlp.backward(device, pass, middle, dx, kept)?;
-                attention.backward(device, pass, x, dx, attended, propagate)
+        device.scope(|device| {
+            let activations = match kept {
+                Some(kept) => kept,
+                None => self.recompute(device, pass, x)?,
+            };
+            if let Some(mlp) = &self.feed_forward
+                && let Some(mlp_input) = activations.mlp_input
+            {
+                mlp.backward(device, pass, mlp_input, dx, activations.mlp)?;
             }
-            (Self::Mamba2(mixer), LayerActivations::Mamba2(state)) => {
-                mixer.backward(device, pass, x, dx, state, propagate)
-            }
-            _ => unreachable!("a layer has a state of its own kind"),
+            activations.mixer.backward(device, pass, x, dx, propagate)
+        })
+    }
+
+    /// Pushes an empty cache for sampling.
+    pub fn push_cache(&self, device: &mut Device, size: CacheSize) -> Result<CachedLayer<'_>> {
+        Ok(CachedLayer { mixer: self.mixer.push_cache(device, size)?, feed_forward: self.feed_forward.as_ref() })
+    }
+}
+
+impl CachedLayer<'_> {
+    /// Writes `y` for tokens that continue what the cache holds, and adds them to it.
+    pub fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Buf, y: Buf) -> Result {
+        device.scope(|device| {
+            let Some(mlp) = self.feed_forward else { return self.mixer.forward(device, pass, mappings, x, y) };
+            let mlp_input = device.push_like(x)?;
+            self.mixer.forward(device, pass, mappings, x, mlp_input)?;
+            mlp.forward(device, pass, mlp_input, y, None)
         })
     }
 }

@@ -1,56 +1,48 @@
-//! Reads checkpoints and adapters, and defines models as blocks of backend operations, each with
-//! its forward and backward side by side.
+//! Reads models and adapters from their files, and defines a model as blocks of backend operations, each with its
+//! forward and its backward side by side.
 //!
-//! The same code runs on every backend, so a dry run of it is the plan. This crate knows nothing
-//! of datasets, optimizers or budgets.
+//! `families` reads `config.json` into a [`ModelSpec`]. [`BaseModel`] adds the weight files, and [`Model`] holds those
+//! weights on a device. A pass over a [`Batch`] applies the trained tensors in a [`ParamBindings`] on top of them.
+//! [`Generation`] samples through each layer's KV cache or recurrent state.
+//!
+//! The same code runs on every backend, so a dry run of it gives the memory plan. This crate knows nothing of datasets,
+//! optimizers or budgets, and owns no trained tensor.
 
 mod base;
 mod batch;
 mod blocks;
 mod double_buffer;
+mod error;
 mod families;
 mod generation;
 mod gguf;
+#[cfg(test)]
+mod hybrid_tests;
+mod inspection;
 mod json_settings;
 mod layer;
 mod loader;
-mod lora;
-mod merging;
+mod lora_layout;
+mod mixers;
 mod model;
 mod params;
 mod peft;
-mod peft_config;
-mod targets;
+mod spec;
 mod tensor_files;
+mod validation;
 
 pub use base::BaseModel;
 pub use batch::{Batch, Inputs, Label, RowSeed};
-pub use families::ModelSpec;
-use fthost_types::{Error, Reason};
+pub use error::device_error;
 pub use generation::{Generation, Prompt, SamplingParams};
 pub use gguf::{Gguf, GgufValue};
 pub use json_settings::JsonSettings;
 pub use loader::Storage;
-pub use lora::{LoraLayout, LoraModule, LoraSpec, TensorSpec};
+pub use lora_layout::{LoraLayout, LoraModule, TensorSpec};
 pub use model::Model;
 pub use params::{LinearId, LoraWeights, ParamBindings, Weight};
-pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, MANIFEST, SavedAdapter};
-pub use targets::Targets;
+pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, LoraSpec, MANIFEST, SavedAdapter, Targets};
+pub use spec::ModelSpec;
 pub use tensor_files::{
     Tensor, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of, write_header, write_tensors,
 };
-
-/// A backend's failure as the user sees it.
-pub fn device_error(cause: fthost_backend::Error) -> Error {
-    use fthost_backend::Error::{Commit, Pin, Spill};
-    let reason = match &cause {
-        Commit { .. } | Pin(_) => Reason::OutOfMemory,
-        Spill(inner) if Error::io("", inner).reason == Reason::DiskFull => Reason::DiskFull,
-        _ => Reason::Device,
-    };
-    Error::failed(reason, cause.to_string())
-}
-
-fn bad_model(message: String) -> Error {
-    Error::invalid(Reason::BadModel, message)
-}

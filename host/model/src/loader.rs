@@ -1,21 +1,31 @@
-//! Weights on a device, and how they get there.
+//! Moves frozen weights from their files into a device's arena, and records what it loaded.
 
-use std::collections::BTreeSet;
 use std::hash::Hasher;
 
 use fthost_backend::{Buf, DType, Device, Quantization};
 use fthost_types::{Offload, Result};
 use twox_hash::XxHash3_64;
 
-use crate::{BaseModel, LinearId, TensorFiles, Weight, device_error};
+use crate::error::device_error;
+use crate::params::{LinearId, Weight};
+use crate::tensor_files::Tensor;
 
 /// How a model is held on its device.
 #[derive(Clone, Copy, Debug)]
 pub struct Storage {
     pub activations: DType,
-    /// Of the layers' matrices. The embeddings and the head stay exact.
+    /// The quantization of the layers' matrices. The embeddings and the head stay exact.
     pub quantization: Option<Quantization>,
     pub offload: Offload,
+}
+
+/// Where a [`Loader`] finds tensors.
+pub(crate) trait WeightSource {
+    /// Finds the tensor `name`, which must have this shape. A model without weight files has no tensors.
+    fn find(&self, name: &str, shape: &[usize]) -> Result<Option<Tensor<'_>>>;
+
+    /// The type in which a result of [`Self::find`] is kept, unless the loader asks for another.
+    fn default_dtype(&self, tensor: Option<&Tensor>) -> DType;
 }
 
 /// A linear layer that may take LoRA.
@@ -25,67 +35,72 @@ pub(crate) struct LinearInfo {
     pub shape: [usize; 2], // [out, in]
 }
 
-/// Moves frozen weights from a checkpoint into the arena.
 pub(crate) struct Loader<'a> {
     pub device: &'a mut Device,
-    model: &'a BaseModel,
+    source: &'a dyn WeightSource,
     pub storage: Storage,
+    /// The number of values loaded so far.
     pub parameters: u64,
-    pub unused: BTreeSet<&'a str>,
     pub linears: Vec<LinearInfo>,
-    pub contents: Vec<(String, Vec<usize>)>,
-    /// Of every tensor as it is stored, in the order of loading. Saved runs hold it, so that order must stay.
+    /// The name and the stored shape of each tensor loaded so far.
+    pub loaded: Vec<(String, Vec<usize>)>,
+    /// The hash of every tensor's stored bytes, in the order of loading. Checkpoints record it, so that order must stay.
     pub hash: XxHash3_64,
 }
 
+/// The order in which a tensor's elements go into its buffer.
+#[derive(Clone, Copy)]
+enum ElementOrder {
+    AsStored,
+    Transposed,
+}
+
 impl<'a> Loader<'a> {
-    pub fn new(device: &'a mut Device, model: &'a BaseModel, storage: Storage) -> Self {
-        // Old checkpoints store RoPE's frequencies, and some store a tied head.
-        let tied = model.tie().map(|[head, _]| head);
-        let derived = |name: &str| name.ends_with("inv_freq") || tied.as_deref() == Some(name);
-        let unused = model.checkpoint.iter().flat_map(TensorFiles::names).filter(|name| !derived(name)).collect();
+    pub fn new(device: &'a mut Device, source: &'a dyn WeightSource, storage: Storage) -> Self {
         Self {
             device,
-            model,
+            source,
             storage,
             parameters: 0,
-            unused,
             linears: Vec::new(),
-            contents: Vec::new(),
+            loaded: Vec::new(),
             hash: XxHash3_64::new(),
         }
     }
 
-    /// Numbers a linear layer that may take LoRA. Dropout salts and saved runs depend on the order of these calls.
+    /// Numbers a linear layer that may take LoRA. An adapter's initial values and its dropout masks depend on the
+    /// order of these calls, which is that of transformers' modules.
     pub fn register_linear(&mut self, name: &str, shape: [usize; 2]) -> LinearId {
         let id = LinearId(self.linears.len());
         self.linears.push(LinearInfo { id, name: name.to_owned(), shape });
         id
     }
 
-    /// Kept as stored, unless products are in bf16.
-    pub fn exact_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<Weight> {
+    /// Loads a matrix that is never quantized. It keeps its stored type, unless activations are bf16.
+    pub fn unquantized_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<Weight> {
         let dtype = (self.storage.activations == DType::Bf16).then_some(DType::Bf16);
-        Ok(Weight { value: self.load(name, &shape, shape, dtype, false)?, grad: None })
+        let value = self.load(name, &shape, shape, dtype, ElementOrder::AsStored)?;
+        Ok(Weight { value, grad: None })
     }
 
-    /// Quantized, if that is asked for.
+    /// Loads a matrix of a layer, and quantizes it if the storage asks for that.
     pub fn matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<Weight> {
-        let Some(kind) = self.storage.quantization else { return self.exact_matrix(name, shape) };
-        Ok(Weight { value: self.load(name, &shape, shape, Some(DType::Quantized(kind)), false)?, grad: None })
+        let Some(kind) = self.storage.quantization else { return self.unquantized_matrix(name, shape) };
+        let value = self.load(name, &shape, shape, Some(DType::Quantized(kind)), ElementOrder::AsStored)?;
+        Ok(Weight { value, grad: None })
     }
 
-    /// One row of f32.
+    /// Loads a vector as one row of f32.
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Buf> {
-        self.load(name, &[len], [1, len], Some(DType::F32), false)
+        self.load(name, &[len], [1, len], Some(DType::F32), ElementOrder::AsStored)
     }
 
-    /// The weight of a depthwise convolution, as `[taps, channels]` of f32.
-    pub fn taps(&mut self, name: &str, channels: usize, taps: usize) -> Result<Buf> {
-        self.load(name, &[channels, 1, taps], [taps, channels], Some(DType::F32), true)
+    /// Loads the weight of a depthwise convolution as `[kernel, channels]` of f32.
+    pub fn conv_weight(&mut self, name: &str, channels: usize, kernel: usize) -> Result<Buf> {
+        self.load(name, &[channels, 1, kernel], [kernel, channels], Some(DType::F32), ElementOrder::Transposed)
     }
 
-    /// One row of f32 that is no parameter.
+    /// Stores one row of f32 that comes from no file, and is neither counted as parameters nor hashed.
     pub fn constant(&mut self, values: &[f32]) -> Result<Buf> {
         let buf = self.device.frozen([1, values.len()], DType::F32).map_err(device_error)?;
         self.device.write(buf, values).map_err(device_error)?;
@@ -95,23 +110,23 @@ impl<'a> Loader<'a> {
     fn load(
         &mut self,
         name: &str,
-        stored: &[usize],
+        stored_shape: &[usize],
         shape: [usize; 2],
         dtype: Option<DType>,
-        transpose: bool,
+        order: ElementOrder,
     ) -> Result<Buf> {
-        let tensor = self.model.tensor(name, stored)?;
-        self.contents.push((name.to_owned(), stored.to_vec()));
-        let stored_as = tensor.as_ref().map_or(self.model.spec.dtype, |tensor| self.model.kept_as(tensor));
-        let buf = self.device.frozen(shape, dtype.unwrap_or(stored_as)).map_err(device_error)?;
-        let hash_sink = &mut |bytes: &[u8]| self.hash.write(bytes);
-        match tensor {
-            Some(tensor) if transpose => tensor.upload_transposed(self.device, buf, hash_sink)?,
-            Some(tensor) => tensor.upload(self.device, buf, hash_sink)?,
-            None => {}
+        let tensor = self.source.find(name, stored_shape)?;
+        let dtype = dtype.unwrap_or_else(|| self.source.default_dtype(tensor.as_ref()));
+        let buf = self.device.frozen(shape, dtype).map_err(device_error)?;
+        if let Some(tensor) = tensor {
+            let hash_sink = &mut |bytes: &[u8]| self.hash.write(bytes);
+            match order {
+                ElementOrder::AsStored => tensor.upload(self.device, buf, hash_sink)?,
+                ElementOrder::Transposed => tensor.upload_transposed(self.device, buf, hash_sink)?,
+            }
         }
         self.parameters += buf.elements() as u64;
-        self.unused.remove(name);
+        self.loaded.push((name.to_owned(), stored_shape.to_vec()));
         Ok(buf)
     }
 }

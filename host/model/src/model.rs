@@ -1,95 +1,125 @@
+//! A model's frozen weights on a device, and the forward and backward passes over all of its layers.
+
 use std::hash::Hasher;
 
 use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result};
 use fthost_types::{Offload, Strategy};
 
-use crate::blocks::{Head, Linear, LinearContext, Pass, RmsNorm, SlotMapping};
+use crate::base::BaseModel;
+use crate::batch::Inputs;
+use crate::blocks::{Head, Linear, LinearContext, Pass, RmsNorm, Rope, RopeTables};
 use crate::double_buffer::DoubleBuffer;
-use crate::families::Body;
-use crate::layer::Layer;
-use crate::loader::{LinearInfo, Loader};
-use crate::{BaseModel, Inputs, ParamBindings, Storage, Weight, device_error};
+use crate::error::device_error;
+use crate::layer::{CachedLayer, Layer};
+use crate::loader::{LinearInfo, Loader, Storage};
+use crate::mixers::{CacheBatch, CacheSize, SlotMappings};
+use crate::params::{ParamBindings, Weight};
+use crate::spec::ModelSpec;
 
-/// A model of any family, on a device.
+/// The frozen weights of a model of any family. It knows no adapter: each pass is given its [`ParamBindings`].
 pub struct Model {
-    embed_tokens: Weight,  // [vocab, hidden]
-    rope_frequencies: Buf, // [1, pairs], where Mamba-2 has no pairs
-    pub(crate) layers: Vec<Layer>,
+    embed_tokens: Weight, // [vocab, hidden]
+    rope_tables: RopeTables,
+    layers: Vec<Layer>,
     pub(crate) head: Head,
+    residual_dtype: DType,
+    offload: Offload,
+    /// The buffers through which the layers' weights are streamed, if they are offloaded.
+    weight_buffers: Option<DoubleBuffer>,
     /// The linear layers that may take LoRA, in the order of transformers' modules.
     pub(crate) linears: Vec<LinearInfo>,
-    residual: DType,
-    offload: Offload,
-    /// The layers' weights, if they are offloaded.
-    streamed: Option<DoubleBuffer>,
+    /// The name and the stored shape of each tensor, in the order of loading.
+    pub(crate) loaded_tensors: Vec<(String, Vec<usize>)>,
     pub parameters: u64,
-    /// Of all the weights as they are stored. A dry run reads none.
+    /// The hash of all the weights as they are stored. A dry run reads none, so there it means nothing.
     pub weights_hash: u64,
-    /// Tensors in the checkpoint that the config has no place for.
+    /// The tensors in the weight files that the config has no place for.
     pub unused_tensors: Vec<String>,
-    /// The names and the stored shapes of the others.
-    pub(crate) contents: Vec<(String, Vec<usize>)>,
 }
 
-/// Each holds the largest layer, as a dry run finds it.
-fn allocate_weight_buffers(loader: &mut Loader, model: &BaseModel) -> fthost_types::Result<DoubleBuffer> {
-    let layers = model.spec.trunk.layers;
-    let mut dry = DryRun::device(Costs::CPU);
-    let mut largest = 0;
-    let rehearsal = &mut Loader::new(&mut dry, model, loader.storage);
-    for index in 0..layers {
-        let before = rehearsal.device.used().frozen;
-        Layer::load(rehearsal, &model.spec, index)?;
-        largest = largest.max(rehearsal.device.used().frozen - before);
+fn load_layer(loader: &mut Loader, spec: &ModelSpec, index: usize, rope: Option<Rope>) -> fthost_types::Result<Layer> {
+    let name = format!("{}.{index}", spec.layers_name);
+    Layer::load(loader, &spec.layers[index], &name, spec.embedding.hidden_size, rope)
+}
+
+/// Allocates the two buffers that offloaded layers stream through. A dry run sizes them for the largest layer.
+fn allocate_weight_buffers(loader: &mut Loader, base: &BaseModel) -> fthost_types::Result<DoubleBuffer> {
+    let mut dry_device = DryRun::device(Costs::CPU);
+    let dry_loader = &mut Loader::new(&mut dry_device, base, loader.storage);
+    let mut largest_bytes = 0;
+    for index in 0..base.spec.layers() {
+        let before = dry_loader.device.used().frozen;
+        // A RoPE table is no part of its layers' weights.
+        load_layer(dry_loader, &base.spec, index, None)?;
+        largest_bytes = largest_bytes.max(dry_loader.device.used().frozen - before);
     }
-    let mut room = || loader.device.frozen([largest / 4, 1], DType::U32).map_err(device_error);
-    let buffers = [room()?, room()?];
-    DoubleBuffer::new(loader.device, buffers, layers).map_err(device_error)
+    let shape = [largest_bytes / size_of::<u32>(), 1];
+    let even = loader.device.frozen(shape, DType::U32).map_err(device_error)?;
+    let odd = loader.device.frozen(shape, DType::U32).map_err(device_error)?;
+    DoubleBuffer::new(loader.device, [even, odd], base.spec.layers()).map_err(device_error)
 }
 
 impl Model {
-    pub fn load(device: &mut Device, model: &BaseModel, storage: Storage) -> fthost_types::Result<Self> {
-        let config = &model.spec;
-        let loader = &mut Loader::new(device, model, storage);
-        let trunk = &config.trunk;
-        let names = config.trunk.names;
-        let rope_frequencies = loader.constant(match &config.body {
-            Body::Transformer(body) => &body.rope_frequencies,
-            Body::Mamba2(_) => &[],
-        })?;
-        let table = [trunk.vocab_size, trunk.hidden_size];
-        let embed_tokens = loader.exact_matrix(&format!("{}.weight", names.embeddings), table)?;
-        let streamed = (storage.offload == Offload::All).then(|| allocate_weight_buffers(loader, model)).transpose()?;
+    /// Loads the weights into the frozen region of the device's arena.
+    /// Checkpoints record `weights_hash`, so the order in which tensors are loaded must not change.
+    pub fn load(device: &mut Device, base: &BaseModel, storage: Storage) -> fthost_types::Result<Self> {
+        let spec = &base.spec;
+        let mut loader = Loader::new(device, base, storage);
+
+        let mut rope_tables = RopeTables::default();
+        let mut layer_ropes = Vec::new();
+        for layer in &spec.layers {
+            layer_ropes.push(match &layer.rope {
+                Some(rope) => Some(rope_tables.load(&mut loader, rope)?),
+                None => None,
+            });
+        }
+        let embed_tokens = loader.unquantized_matrix(&spec.embedding.weight_name(), spec.embedding.shape())?;
+
+        let weight_buffers =
+            if storage.offload == Offload::All { Some(allocate_weight_buffers(&mut loader, base)?) } else { None };
         let mut layers = Vec::new();
-        for index in 0..trunk.layers {
-            loader.device.place_frozen(streamed.as_ref().map(|turns| turns.claim(index)));
-            layers.push(Layer::load(loader, config, index)?);
-            let offload = |turns: &DoubleBuffer| {
-                loader.device.wait_transfers().and_then(|()| turns.offload(loader.device, index))
-            };
-            streamed.iter().try_for_each(offload).map_err(device_error)?;
+        for (index, rope) in layer_ropes.into_iter().enumerate() {
+            if let Some(buffers) = &weight_buffers {
+                loader.device.place_frozen(Some(buffers.claim(index)));
+            }
+            layers.push(load_layer(&mut loader, spec, index, rope)?);
+            if let Some(buffers) = &weight_buffers {
+                loader.device.wait_transfers().map_err(device_error)?;
+                buffers.offload(loader.device, index).map_err(device_error)?;
+            }
         }
         loader.device.place_frozen(None);
         loader.device.wait_transfers().map_err(device_error)?;
-        let norm = RmsNorm::load(loader, names.norm, trunk.hidden_size, trunk.norm_eps)?;
-        let lm_head = match trunk.tie_word_embeddings && !model.is_untied() {
-            true => embed_tokens,
-            false => loader.exact_matrix(&format!("{}.weight", names.head), table)?,
+
+        let norm = RmsNorm::load(&mut loader, spec.head.norm.name, spec.embedding.hidden_size, spec.head.norm.eps)?;
+        let head_weight = if spec.head.is_tied && !base.is_untied() {
+            embed_tokens
+        } else {
+            loader.unquantized_matrix(&spec.head.weight_name(), spec.embedding.shape())?
         };
+        let lm_head = Linear::from_weight(&mut loader, spec.head.name.to_owned(), head_weight);
+
         Ok(Self {
             embed_tokens,
-            rope_frequencies,
+            rope_tables,
             layers,
-            head: Head { norm, lm_head: Linear::from_weight(loader, names.head.to_owned(), lm_head) },
-            linears: std::mem::take(&mut loader.linears),
-            residual: if trunk.residual_in_fp32 { DType::F32 } else { storage.activations },
+            head: Head { norm, lm_head },
+            residual_dtype: if spec.residual_in_fp32 { DType::F32 } else { storage.activations },
             offload: storage.offload,
-            streamed,
-            contents: std::mem::take(&mut loader.contents),
+            weight_buffers,
             parameters: loader.parameters,
             weights_hash: loader.hash.finish(),
-            unused_tensors: loader.unused.iter().map(|name| (*name).to_owned()).collect(),
+            unused_tensors: base.unused_tensors(&loader.loaded),
+            linears: loader.linears,
+            loaded_tensors: loader.loaded,
         })
+    }
+
+    /// Loads the model in a dry run, which checks the names and shapes of its tensors and reads no values.
+    pub(crate) fn load_dry(base: &BaseModel) -> fthost_types::Result<Self> {
+        let storage = Storage { activations: DType::F32, quantization: None, offload: Offload::None };
+        Self::load(&mut DryRun::device(Costs::CPU), base, storage)
     }
 
     pub fn embedding_parameters(&self) -> u64 {
@@ -104,72 +134,12 @@ impl Model {
         &self.head.lm_head.name
     }
 
-    pub(crate) fn push_residual(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
-        device.push([tokens, self.embed_tokens.value.cols()], self.residual)
-    }
-
-    /// Waits for what is offloaded of layer `index`, and starts on that of `next`, which need not exist.
-    fn reach(&self, device: &mut Device, inputs: Option<&DoubleBuffer>, index: usize, next: usize) -> Result {
-        let mut offloaded = self.streamed.iter().chain(inputs);
-        offloaded.clone().try_for_each(|turns| turns.fetch(device, index))?;
-        device.wait_transfers()?;
-        offloaded.try_for_each(|turns| turns.fetch(device, next))
-    }
-
-    /// Pushes what the layers share, and the first one's input.
-    fn embed<'a>(
-        &self,
-        device: &mut Device,
-        params: &'a ParamBindings,
-        inputs: &'a Inputs,
-        strategy: &Strategy,
-    ) -> Result<(Pass<'a>, Buf)> {
-        let tokens = inputs.ids.rows();
-        let angles = device.push([tokens, 2 * self.rope_frequencies.cols()], DType::F32)?;
-        if angles.cols() > 0 {
-            device.rope_angles(angles, inputs.rope_positions, self.rope_frequencies)?;
-        }
-        let x = self.push_residual(device, tokens)?;
-        device.gather(x, self.embed_tokens.value, inputs.ids)?;
-        let row_lens = &inputs.row_lens;
-        let mlp_chunk = strategy.mlp_chunk_tokens;
-        Ok((
-            Pass {
-                row_lens,
-                positions: inputs.positions,
-                angles,
-                linear: LinearContext { params, dropout_seeds: None },
-                mlp_chunk,
-                cache: None,
-            },
-            x,
-        ))
-    }
-
-    /// Pushes the last layer's output, without dropout. With a cache, which has a part for each layer, the tokens join it.
-    pub(crate) fn hidden(
-        &self,
-        device: &mut Device,
-        params: &ParamBindings,
-        inputs: &Inputs,
-        strategy: &Strategy,
-        cache: Option<(&[[Buf; 2]], &SlotMapping)>,
-    ) -> Result<Buf> {
-        let (pass, mut x) = self.embed(device, params, inputs, strategy)?;
-        let mut y = device.push_like(x)?;
-        for (index, layer) in self.layers.iter().enumerate() {
-            let cache = cache.map(|(parts, slot_mapping)| (parts[index], slot_mapping));
-            self.reach(device, None, index, index + 1)?;
-            layer.forward(device, &Pass { cache, ..pass }, x, y, false)?;
-            (x, y) = (y, x);
-        }
-        Ok(x)
-    }
-
-    /// Writes `inputs.log_probs`. It needs less memory than `forward_backward`.
+    /// Writes `inputs.log_probs`, without dropout. It needs less memory than [`Self::forward_backward`].
     pub fn forward(&self, device: &mut Device, params: &ParamBindings, inputs: &Inputs, strategy: &Strategy) -> Result {
         device.scope(|device| {
-            let x = self.hidden(device, params, inputs, strategy, None)?;
+            let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, y| {
+                self.layers[index].forward(device, pass, x, y)
+            })?;
             self.head.score(device, params, inputs, x, None, strategy.loss_chunk_tokens)
         })
     }
@@ -183,33 +153,148 @@ impl Model {
         strategy: &Strategy,
     ) -> Result {
         device.scope(|device| {
-            let (pass, mut x) = self.embed(device, params, inputs, strategy)?;
-            let pass = &Pass { linear: LinearContext { params, dropout_seeds: Some(inputs.dropout_seeds) }, ..pass };
-            let stored = match self.offload {
-                Offload::None => None,
-                _ => Some(
-                    device.push_like(x).and_then(|other| DoubleBuffer::new(device, [x, other], self.layers.len()))?,
-                ),
-            };
+            let linear = LinearContext { params, dropout_seeds: Some(inputs.dropout_seeds) };
+            let pass = &self.start_pass(device, linear, inputs, strategy)?;
+            let mut x = self.push_embeddings(device, inputs)?;
+
+            // Every layer's input is saved for the backward: on the stack, or else in the offload store.
+            let mut input_buffers = None;
+            if self.offload != Offload::None {
+                let odd = device.push_like(x)?;
+                input_buffers = Some(DoubleBuffer::new(device, [x, odd], self.layers.len())?);
+            }
             let mut saved = Vec::with_capacity(self.layers.len());
             for (index, layer) in self.layers.iter().enumerate() {
-                self.reach(device, None, index, index + 1)?;
-                let y = match &stored {
-                    Some(turns) => turns.offload(device, index).map(|()| turns.claim(index + 1)),
-                    None => device.push_like(x),
-                }?;
-                saved.push((x, layer.forward(device, pass, x, y, index < strategy.kept_layers)?));
+                self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
+                let y = if let Some(buffers) = &input_buffers {
+                    buffers.offload(device, index)?;
+                    buffers.claim(index + 1)
+                } else {
+                    device.push_like(x)?
+                };
+                let kept = if index < strategy.kept_layers {
+                    Some(layer.forward_keeping(device, pass, x, y)?)
+                } else {
+                    layer.forward(device, pass, x, y)?;
+                    None
+                };
+                saved.push((x, kept));
                 x = y;
             }
 
             let dx = device.push_like(x)?;
             self.head.score(device, params, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
             device.wait_transfers()?;
-            for (index, (layer, (x, kept))) in self.layers.iter().zip(saved).enumerate().rev() {
-                self.reach(device, stored.as_ref(), index, index.wrapping_sub(1))?;
-                layer.backward(device, pass, x, dx, kept, index > 0)?;
+            for (index, (x, kept)) in saved.into_iter().enumerate().rev() {
+                self.wait_and_prefetch(device, input_buffers.as_ref(), index, index.checked_sub(1))?;
+                // Nothing below the first layer is trained.
+                let propagate = index > 0;
+                self.layers[index].backward(device, pass, x, dx, kept, propagate)?;
             }
             Ok(())
         })
+    }
+
+    /// Pushes an empty cache for each layer.
+    pub(crate) fn push_caches(&self, device: &mut Device, size: CacheSize) -> Result<Vec<CachedLayer<'_>>> {
+        self.layers.iter().map(|layer| layer.push_cache(device, size)).collect()
+    }
+
+    /// Pushes the last layer's output for tokens that continue what `caches` hold, and adds the tokens to them.
+    pub(crate) fn forward_cached(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        caches: &[CachedLayer],
+        batch: &CacheBatch,
+    ) -> Result<Buf> {
+        let mut mappings = SlotMappings::default();
+        for layer in caches {
+            layer.mixer.push_slot_mapping(device, batch, &mut mappings)?;
+        }
+        self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, y| {
+            caches[index].forward(device, pass, &mappings, x, y)
+        })
+    }
+
+    /// Pushes the last layer's output, without dropout. `run_layer` gets a layer's index, its input and its output.
+    fn push_hidden_states(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        run_layer: impl Fn(&mut Device, &Pass, usize, Buf, Buf) -> Result,
+    ) -> Result<Buf> {
+        let pass = self.start_pass(device, LinearContext { params, dropout_seeds: None }, inputs, strategy)?;
+        let mut x = self.push_embeddings(device, inputs)?;
+        let mut y = device.push_like(x)?;
+        for index in 0..self.layers.len() {
+            self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
+            run_layer(device, &pass, index, x, y)?;
+            std::mem::swap(&mut x, &mut y);
+        }
+        Ok(x)
+    }
+
+    /// Pushes what the layers share during a pass.
+    fn start_pass<'a>(
+        &self,
+        device: &mut Device,
+        linear: LinearContext<'a>,
+        inputs: &'a Inputs,
+        strategy: &Strategy,
+    ) -> Result<Pass<'a>> {
+        Ok(Pass {
+            row_lens: &inputs.row_lens,
+            positions: inputs.positions,
+            rope_angles: self.rope_tables.push_angles(device, inputs.rope_positions)?,
+            linear,
+            mlp_chunk_tokens: strategy.mlp_chunk_tokens,
+        })
+    }
+
+    /// Pushes the first layer's input.
+    fn push_embeddings(&self, device: &mut Device, inputs: &Inputs) -> Result<Buf> {
+        let x = self.push_residual(device, inputs.ids.rows())?;
+        device.gather(x, self.embed_tokens.value, inputs.ids)?;
+        Ok(x)
+    }
+
+    /// Pushes a buffer with the width and the type of the residual stream.
+    pub(crate) fn push_residual(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
+        device.push([tokens, self.embed_tokens.value.cols()], self.residual_dtype)
+    }
+
+    fn layer_after(&self, index: usize) -> Option<usize> {
+        (index + 1 < self.layers.len()).then_some(index + 1)
+    }
+
+    /// Waits until all that was offloaded of layer `index` is on the device, and starts to prefetch layer `next`.
+    fn wait_and_prefetch(
+        &self,
+        device: &mut Device,
+        input_buffers: Option<&DoubleBuffer>,
+        index: usize,
+        next: Option<usize>,
+    ) -> Result {
+        self.prefetch(device, input_buffers, index)?;
+        device.wait_transfers()?;
+        if let Some(next) = next {
+            self.prefetch(device, input_buffers, next)?;
+        }
+        Ok(())
+    }
+
+    fn prefetch(&self, device: &mut Device, input_buffers: Option<&DoubleBuffer>, index: usize) -> Result {
+        if let Some(buffers) = &self.weight_buffers {
+            buffers.prefetch(device, index)?;
+        }
+        if let Some(buffers) = input_buffers {
+            buffers.prefetch(device, index)?;
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,26 @@
+//! The language-model head, fused with the cross-entropy loss.
+
 use fthost_backend::{Buf, DType, Device, Result, chunk_ranges};
 
-use super::{Grad, Linear, LinearContext, RmsNorm};
-use crate::{Inputs, ParamBindings};
+use super::linear::{InputGrad, Linear, LinearContext};
+use super::norm::{NormSpec, RmsNorm};
+use crate::batch::Inputs;
+use crate::params::ParamBindings;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HeadSpec {
+    /// The norm after the last layer.
+    pub norm: NormSpec,
+    pub name: &'static str,
+    /// Whether the head's matrix is that of the embedding.
+    pub is_tied: bool,
+}
+
+impl HeadSpec {
+    pub fn weight_name(&self) -> String {
+        format!("{}.weight", self.name)
+    }
+}
 
 /// log_probs = log softmax(lm_head(norm(x)) / temperature)[target], and loss = -Σ weights · log_probs.
 ///
@@ -12,14 +31,19 @@ pub(crate) struct Head {
 }
 
 impl Head {
+    fn vocab_size(&self) -> usize {
+        self.lm_head.weight.value.rows()
+    }
+
     /// Pushes the logits of every row of `x`, in f32.
     pub fn logits(&self, device: &mut Device, params: &ParamBindings, x: Buf) -> Result<Buf> {
         let h = self.norm.forward(device, x)?;
-        let logits = device.push([x.rows(), self.lm_head.weight.value.rows()], DType::F32)?;
-        self.lm_head.forward(device, h, LinearContext { params, dropout_seeds: None }, &[logits], None).map(|()| logits)
+        let logits = device.push([x.rows(), self.vocab_size()], DType::F32)?;
+        self.lm_head.forward(device, h, LinearContext { params, dropout_seeds: None }, &[logits], None)?;
+        Ok(logits)
     }
 
-    /// Writes `inputs.log_probs`. In training, it also writes the loss's gradient to `dx`.
+    /// Writes `inputs.log_probs`. Training passes `dx`, which gets the loss's gradient for `x`.
     pub fn score(
         &self,
         device: &mut Device,
@@ -27,29 +51,35 @@ impl Head {
         inputs: &Inputs,
         x: Buf,
         dx: Option<Buf>,
-        chunk: usize,
+        chunk_tokens: usize,
     ) -> Result {
-        dx.map_or(Ok(()), |dx| device.zero(dx))?;
-        chunk_ranges(0..inputs.scored.rows(), chunk).try_for_each(|rows| {
-            let columns =
-                [inputs.scored, inputs.scored_dropout_seeds, inputs.targets, inputs.weights, inputs.log_probs];
-            let [tokens, dropout_seeds, targets, weights, log_probs] = columns.map(|buf| buf.slice(rows.clone()));
-            let context = LinearContext { params, dropout_seeds: dx.and(Some(dropout_seeds)) };
+        if let Some(dx) = dx {
+            device.zero(dx)?;
+        }
+        let context = LinearContext { params, dropout_seeds: dx.is_some().then_some(inputs.scored_dropout_seeds) };
+        for rows in chunk_ranges(0..inputs.scored.rows(), chunk_tokens) {
+            let tokens = inputs.scored.slice(rows.clone());
+            let targets = inputs.targets.slice(rows.clone());
+            let weights = inputs.weights.slice(rows.clone());
+            let log_probs = inputs.log_probs.slice(rows.clone());
+            let context = context.slice(rows.clone());
             device.scope(|device| {
-                let picked = device.push([rows.len(), x.cols()], x.dtype())?;
-                device.gather(picked, x, tokens)?;
-                let h = self.norm.forward(device, picked)?;
-                let logits = device.push([rows.len(), self.lm_head.weight.value.rows()], h.dtype())?;
+                let scored_x = device.push([rows.len(), x.cols()], x.dtype())?;
+                device.gather(scored_x, x, tokens)?;
+                let h = self.norm.forward(device, scored_x)?;
+                let logits = device.push([rows.len(), self.vocab_size()], h.dtype())?;
                 self.lm_head.forward(device, h, context, &[logits], None)?;
+                // This replaces the logits with their gradient.
                 device.cross_entropy(logits, targets, weights, log_probs, inputs.temperature)?;
+                let d_logits = logits;
 
                 let Some(dx) = dx else { return Ok(()) };
-                let d_logits = logits;
                 let grad = device.push_like(h)?;
-                self.lm_head.backward(device, h, context, &[d_logits], Grad::WriteTo(grad))?;
-                self.norm.backward_in_place(device, picked, grad)?;
+                self.lm_head.backward(device, h, context, &[d_logits], InputGrad::WriteTo(grad))?;
+                self.norm.backward_in_place(device, scored_x, grad)?;
                 device.scatter(dx, grad, tokens)
-            })
-        })
+            })?;
+        }
+        Ok(())
     }
 }

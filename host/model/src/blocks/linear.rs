@@ -1,6 +1,8 @@
+//! A linear layer, with the LoRA that a pass binds to it.
+
 use std::ops::Range;
 
-use fthost_backend::{Buf, DType, Device, Dropout, Result};
+use fthost_backend::{Buf, DType, Device, Dropout, Operand, Result};
 
 use crate::loader::Loader;
 use crate::params::{LinearId, LoraWeights, ParamBindings, Weight};
@@ -12,6 +14,7 @@ pub(crate) struct Linear {
     pub name: String,
     pub weight: Weight, // [out, in]
     bias: Option<Buf>,  // [1, out]
+    /// A layer that cannot take LoRA has no id.
     id: Option<LinearId>,
 }
 
@@ -30,64 +33,74 @@ impl LinearContext<'_> {
     }
 }
 
-/// What becomes of the gradient for an input.
+/// What a backward does with the gradient for its input.
 #[derive(Clone, Copy)]
-pub(crate) enum Grad {
-    Unwanted,
+pub(crate) enum InputGrad {
+    Skip,
     WriteTo(Buf),
     AddTo(Buf),
 }
 
-impl LoraWeights {
-    fn mask(&self, dropout_seeds: Option<Buf>) -> Option<Dropout> {
-        Some(Dropout { rate: self.dropout, seeds: dropout_seeds.filter(|_| self.dropout > 0.0)?, salt: self.salt })
-    }
+/// The two factors of one product in the sum that `matmul` computes.
+type Term = (Operand, Operand);
 
-    /// Pushes dropout(x), and low = scale · dropout(x)·Aᵀ.
-    fn down(&self, device: &mut Device, x: Buf, dropout_seeds: Option<Buf>) -> Result<(Buf, Buf)> {
-        let mut dropped = x;
-        if let Some(mask) = self.mask(dropout_seeds) {
-            dropped = device.push_like(x)?;
-            device.dropout(dropped, x, mask, false)?;
-        }
-        let low = device.push([x.rows(), self.a.value.rows()], x.dtype())?;
-        device.matmul(low, self.scale, &[(dropped.n(), self.a.value.t())], &[])?;
-        Ok((dropped, low))
-    }
+/// The first half of LoRA's forward.
+struct LoraDown<'a> {
+    lora: &'a LoraWeights,
+    mask: Option<Dropout>,
+    /// dropout(x), which is x itself if there is no mask.
+    dropped: Buf, // [tokens, in]
+    /// scale · dropout(x)·Aᵀ
+    low: Buf, // [tokens, rank]
 }
 
-/// Each output, with its rows of the weight.
-fn shares(outputs: &[Buf]) -> impl Iterator<Item = (Buf, Range<usize>)> {
-    outputs.iter().scan(0, |end, y| {
-        *end += y.cols();
-        Some((*y, *end - y.cols()..*end))
-    })
+/// Pairs each output of a fused matrix with its rows of the weight.
+fn with_weight_rows(outputs: &[Buf]) -> Vec<(Buf, Range<usize>)> {
+    let mut parts = Vec::new();
+    let mut start = 0;
+    for &y in outputs {
+        parts.push((y, start..start + y.cols()));
+        start += y.cols();
+    }
+    parts
 }
 
-/// `buf` itself if it is of this type, or else a copy that is pushed.
-fn as_type(device: &mut Device, buf: Buf, dtype: DType) -> Result<Buf> {
+/// Returns `buf` itself if it has this type, and otherwise pushes a converted copy.
+fn cast(device: &mut Device, buf: Buf, dtype: DType) -> Result<Buf> {
     if buf.dtype() == dtype {
         return Ok(buf);
     }
     let copy = device.push(buf.shape(), dtype)?;
-    device.copy(copy, buf).map(|()| copy)
+    device.copy(copy, buf)?;
+    Ok(copy)
+}
+
+/// For y = input·weightᵀ, adds dyᵀ·input to the gradient of `weight`, and returns the terms of dy·weight.
+fn backward_through(device: &mut Device, weight: Weight, input: Buf, dys: &[Buf]) -> Result<Vec<Term>> {
+    let mut terms = Vec::new();
+    for (dy, rows) in with_weight_rows(dys) {
+        let part = weight.slice(rows);
+        part.add_grad(device, dy.t(), input.n())?;
+        terms.push((dy.n(), part.value.n()));
+    }
+    Ok(terms)
 }
 
 impl Linear {
     /// Loads a layer that may take LoRA.
-    pub fn load(loader: &mut Loader, name: String, shape: [usize; 2], bias: bool) -> fthost_types::Result<Self> {
+    pub fn load(loader: &mut Loader, name: String, shape: [usize; 2], has_bias: bool) -> fthost_types::Result<Self> {
         let id = loader.register_linear(&name, shape);
-        Ok(Self { id: Some(id), ..Self::load_without_lora(loader, name, shape, bias)? })
+        Ok(Self { id: Some(id), ..Self::load_without_lora(loader, name, shape, has_bias)? })
     }
 
     pub fn load_without_lora(
         loader: &mut Loader,
         name: String,
         shape: [usize; 2],
-        bias: bool,
+        has_bias: bool,
     ) -> fthost_types::Result<Self> {
         let weight = loader.matrix(&format!("{name}.weight"), shape)?;
-        let bias = bias.then(|| loader.vector(&format!("{name}.bias"), shape[0])).transpose()?;
+        let bias = if has_bias { Some(loader.vector(&format!("{name}.bias"), shape[0])?) } else { None };
         Ok(Self { name, weight, bias, id: None })
     }
 
@@ -97,11 +110,24 @@ impl Linear {
         Self { name, weight, bias: None, id: Some(id) }
     }
 
-    fn lora<'a>(&self, context: LinearContext<'a>) -> Option<&'a LoraWeights> {
-        context.params.lora(self.id?)
+    /// Pushes dropout(x) and low = scale · dropout(x)·Aᵀ, if the pass gives this layer LoRA.
+    fn lora_down<'a>(&self, device: &mut Device, x: Buf, context: LinearContext<'a>) -> Result<Option<LoraDown<'a>>> {
+        let Some(lora) = self.id.and_then(|id| context.params.lora(id)) else { return Ok(None) };
+        let mask = match context.dropout_seeds {
+            Some(seeds) if lora.dropout > 0.0 => Some(Dropout { rate: lora.dropout, seeds, salt: lora.salt }),
+            _ => None,
+        };
+        let mut dropped = x;
+        if let Some(mask) = mask {
+            dropped = device.push_like(x)?;
+            device.dropout(dropped, x, mask, false)?;
+        }
+        let low = device.push([x.rows(), lora.a.value.rows()], x.dtype())?;
+        device.matmul(low, lora.scale, &[(dropped.n(), lora.a.value.t())], &[])?;
+        Ok(Some(LoraDown { lora, mask, dropped, low }))
     }
 
-    /// Writes y, plus `residual` if there is one. Without `dropout_seeds`, there is no dropout.
+    /// Writes y to `ys`, plus `residual` if there is one.
     pub fn forward(
         &self,
         device: &mut Device,
@@ -111,52 +137,53 @@ impl Linear {
         residual: Option<Buf>,
     ) -> Result {
         device.scope(|device| {
-            let low = self
-                .lora(context)
-                .map(|lora| lora.down(device, x, context.dropout_seeds).map(|(_, low)| (lora, low)))
-                .transpose()?;
-            shares(ys).try_for_each(|(y, rows)| {
+            let down = self.lora_down(device, x, context)?;
+            for (y, rows) in with_weight_rows(ys) {
                 let mut terms = vec![(x.n(), self.weight.value.slice(rows.clone()).t())];
-                terms.extend(low.map(|(lora, low)| (low.n(), lora.b.value.slice(rows.clone()).t())));
-                let bias = self.bias.map(|bias| bias.with_cols(1).slice(rows).with_cols(y.cols()));
-                device.matmul(y, 1.0, &terms, &bias.into_iter().chain(residual).collect::<Vec<_>>())
-            })
+                if let Some(LoraDown { lora, low, .. }) = down {
+                    terms.push((low.n(), lora.b.value.slice(rows.clone()).t()));
+                }
+                let mut addends = Vec::new();
+                if let Some(bias) = self.bias {
+                    addends.push(bias.with_cols(1).slice(rows).with_cols(y.cols()));
+                }
+                if let Some(residual) = residual {
+                    addends.push(residual);
+                }
+                device.matmul(y, 1.0, &terms, &addends)?;
+            }
+            Ok(())
         })
     }
 
     /// With d_low = scale · dy·B: dB = dyᵀ·low, dA = d_lowᵀ·dropout(x), dx = dy·W + dropout(d_low·A).
-    pub fn backward(&self, device: &mut Device, x: Buf, context: LinearContext, dys: &[Buf], dx: Grad) -> Result {
+    pub fn backward(&self, device: &mut Device, x: Buf, context: LinearContext, dys: &[Buf], dx: InputGrad) -> Result {
         device.scope(|device| {
-            let dys = dys.iter().map(|dy| as_type(device, *dy, x.dtype())).collect::<Result<Vec<_>>>()?;
-            // Adds to the gradient of `weight`, whose input was `input`, and gives the terms of dy·weight.
-            let through = |device: &mut Device, weight: Weight, input: Buf| {
-                let each = shares(&dys).map(|(dy, rows)| (dy, weight.slice(rows)));
-                each.map(|(dy, part)| part.add_grad(device, dy.t(), input.n()).map(|()| (dy.n(), part.value.n())))
-                    .collect::<Result<Vec<_>>>()
-            };
-            let mut terms = through(device, self.weight, x)?;
-            let mut masked = None;
-            if let Some(lora) = self.lora(context) {
-                let (dropped, low) = lora.down(device, x, context.dropout_seeds)?;
+            let dys = dys.iter().map(|dy| cast(device, *dy, x.dtype())).collect::<Result<Vec<_>>>()?;
+            let mut dx_terms = backward_through(device, self.weight, x, &dys)?;
+            // Under dropout, d_low·A must go through the mask, so it cannot join the sum with dy·W.
+            let mut masked_term = None;
+            if let Some(LoraDown { lora, mask, dropped, low }) = self.lora_down(device, x, context)? {
                 let d_low = device.push_like(low)?;
-                let through_b = through(device, lora.b, low)?;
-                device.matmul(d_low, lora.scale, &through_b, &[])?;
+                let d_low_terms = backward_through(device, lora.b, low, &dys)?;
+                device.matmul(d_low, lora.scale, &d_low_terms, &[])?;
                 lora.a.add_grad(device, d_low.t(), dropped.n())?;
-                let through_lora = (d_low.n(), lora.a.value.n());
-                match lora.mask(context.dropout_seeds) {
-                    None => terms.push(through_lora),
-                    Some(mask) => masked = Some((through_lora, mask, dropped)),
+                let lora_term = (d_low.n(), lora.a.value.n());
+                match mask {
+                    None => dx_terms.push(lora_term),
+                    // Nothing reads dropout(x) again, so its buffer serves as scratch.
+                    Some(mask) => masked_term = Some((lora_term, mask, dropped)),
                 }
             }
-            let (dx, earlier) = match dx {
-                Grad::Unwanted => return Ok(()),
-                Grad::WriteTo(dx) => (dx, None),
-                Grad::AddTo(dx) => (dx, Some(dx)),
+            let (dx, addend) = match dx {
+                InputGrad::Skip => return Ok(()),
+                InputGrad::WriteTo(dx) => (dx, None),
+                InputGrad::AddTo(dx) => (dx, Some(dx)),
             };
-            device.matmul(dx, 1.0, &terms, earlier.as_slice())?;
-            if let Some((through_lora, mask, spare)) = masked {
-                device.matmul(spare, 1.0, &[through_lora], &[])?;
-                device.dropout(dx, spare, mask, true)?;
+            device.matmul(dx, 1.0, &dx_terms, addend.as_slice())?;
+            if let Some((lora_term, mask, scratch)) = masked_term {
+                device.matmul(scratch, 1.0, &[lora_term], &[])?;
+                device.dropout(dx, scratch, mask, true)?;
             }
             Ok(())
         })

@@ -1,42 +1,61 @@
+//! RMSNorm.
+
 use fthost_backend::{Buf, DType, Device, Result};
 
 use crate::loader::Loader;
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct NormSpec {
+    /// The module's name. For a norm in a layer, it is relative to that layer.
+    pub name: &'static str,
+    pub eps: f32,
+}
+
 /// y = x / √(mean(x²) + eps) · weight, over each run of `weight`'s width: a token, a head or a group.
+#[derive(Clone, Copy)]
 pub(crate) struct RmsNorm {
     weight: Buf, // [groups, width]
     eps: f32,
-    activations: DType,
+    output_dtype: DType,
+}
+
+impl NormSpec {
+    /// Loads the norm as a part of the layer called `layer`.
+    pub fn load_in(self, loader: &mut Loader, layer: &str, width: usize) -> fthost_types::Result<RmsNorm> {
+        RmsNorm::load(loader, &format!("{layer}.{}", self.name), width, self.eps)
+    }
 }
 
 impl RmsNorm {
     pub fn load(loader: &mut Loader, name: &str, width: usize, eps: f32) -> fthost_types::Result<Self> {
-        Ok(Self {
-            weight: loader.vector(&format!("{name}.weight"), width)?,
-            eps,
-            activations: loader.storage.activations,
-        })
+        let weight = loader.vector(&format!("{name}.weight"), width)?;
+        Ok(Self { weight, eps, output_dtype: loader.storage.activations })
     }
 
-    /// Normalises each of so many parts of a token by itself.
+    /// Splits each token into `groups` equal parts, which are normalised separately.
     pub fn in_groups(self, groups: usize) -> Self {
         Self { weight: self.weight.with_cols(self.weight.cols() / groups), ..self }
     }
 
-    /// Pushes the result.
+    /// Views `buf` with one row for each run of values that is normalised together.
+    fn as_runs(&self, buf: Buf) -> Buf {
+        buf.with_cols(self.weight.cols())
+    }
+
+    /// Pushes y.
     pub fn forward(&self, device: &mut Device, x: Buf) -> Result<Buf> {
-        let y = device.push(x.shape(), self.activations)?;
-        let [rows_y, rows_x] = [y, x].map(|buf| buf.with_cols(self.weight.cols()));
-        device.rms_norm(rows_y, rows_x, self.weight, self.eps)?;
+        let y = device.push(x.shape(), self.output_dtype)?;
+        device.rms_norm(self.as_runs(y), self.as_runs(x), self.weight, self.eps)?;
         Ok(y)
     }
 
     /// Turns the gradient for y into the gradient for `x`, in place.
     pub fn backward_in_place(&self, device: &mut Device, x: Buf, grad: Buf) -> Result {
-        let [grad, x] = [grad, x].map(|buf| buf.with_cols(self.weight.cols()));
-        device.rms_norm_backward(grad, grad, x, self.weight, self.eps, false)
+        let grad = self.as_runs(grad);
+        device.rms_norm_backward(grad, grad, self.as_runs(x), self.weight, self.eps, false)
     }
 
+    /// Adds the gradient for `x` to `dx`. The norm must span whole tokens.
     pub fn backward_adding(&self, device: &mut Device, x: Buf, dy: Buf, dx: Buf) -> Result {
         device.rms_norm_backward(dx, dy, x, self.weight, self.eps, true)
     }

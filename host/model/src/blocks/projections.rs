@@ -1,48 +1,54 @@
+//! Several linear projections of one input, such as q, k and v.
+
 use fthost_backend::{Buf, DType, Device, Result};
 
-use super::{Grad, Linear, LinearContext};
+use super::linear::{InputGrad, Linear, LinearContext};
 use crate::loader::Loader;
 
-/// `N` linear maps of one input: a matrix for each, or one fused matrix for all.
+/// `N` projections of one input, with a matrix for each or one fused matrix for all.
 pub(crate) struct Projections<const N: usize> {
     linears: Vec<Linear>,
     widths: [usize; N],
-    activations: DType,
+    pub output_dtype: DType,
 }
 
 impl<const N: usize> Projections<N> {
-    /// There is a name for each width, or one for all.
+    /// `names` has a name for each of the `widths`, or the one name of a fused matrix.
     pub fn load(
         loader: &mut Loader,
         layer: &str,
         names: &[&str],
-        (widths, inputs): ([usize; N], usize),
-        bias: bool,
+        input_width: usize,
+        widths: [usize; N],
+        has_bias: bool,
     ) -> fthost_types::Result<Self> {
-        let load = |(name, widths): (&&str, &[usize])| {
-            Linear::load(loader, format!("{layer}.{name}"), [widths.iter().sum(), inputs], bias)
-        };
-        let linears =
-            names.iter().zip(widths.chunks(N / names.len())).map(load).collect::<fthost_types::Result<_>>()?;
-        Ok(Self { linears, widths, activations: loader.storage.activations })
+        let mut linears = Vec::new();
+        for (name, widths) in names.iter().zip(widths.chunks(N / names.len())) {
+            let shape = [widths.iter().sum(), input_width];
+            linears.push(Linear::load(loader, format!("{layer}.{name}"), shape, has_bias)?);
+        }
+        Ok(Self { linears, widths, output_dtype: loader.storage.activations })
     }
 
-    pub fn push_output(&self, device: &mut Device, index: usize, tokens: usize) -> Result<Buf> {
-        device.push([tokens, self.widths[index]], self.activations)
-    }
-
-    /// Room for the results of so many tokens, or for their gradients.
+    /// Pushes a buffer for each projection's output, or for its gradient.
     pub fn push_outputs(&self, device: &mut Device, tokens: usize) -> Result<[Buf; N]> {
-        let bufs = (0..N).map(|index| self.push_output(device, index, tokens));
-        bufs.collect::<Result<Vec<_>>>().map(|bufs| std::array::from_fn(|index| bufs[index]))
+        let mut outputs = Vec::new();
+        for width in self.widths {
+            outputs.push(device.push([tokens, width], self.output_dtype)?);
+        }
+        Ok(std::array::from_fn(|index| outputs[index]))
     }
 
-    fn each<'a>(&'a self, outputs: &'a [Buf; N]) -> impl Iterator<Item = (&'a Linear, &'a [Buf])> {
+    /// Pairs each matrix with the outputs that it writes.
+    fn with_outputs<'a>(&'a self, outputs: &'a [Buf; N]) -> impl Iterator<Item = (&'a Linear, &'a [Buf])> {
         self.linears.iter().zip(outputs.chunks(N / self.linears.len()))
     }
 
     pub fn forward(&self, device: &mut Device, x: Buf, context: LinearContext, ys: [Buf; N]) -> Result {
-        self.each(&ys).try_for_each(|(linear, ys)| linear.forward(device, x, context, ys, None))
+        for (linear, ys) in self.with_outputs(&ys) {
+            linear.forward(device, x, context, ys, None)?;
+        }
+        Ok(())
     }
 
     /// Writes the gradient for `x` to `dx`, if there is one.
@@ -54,9 +60,14 @@ impl<const N: usize> Projections<N> {
         dys: [Buf; N],
         dx: Option<Buf>,
     ) -> Result {
-        self.each(&dys).enumerate().try_for_each(|(index, (linear, dys))| {
-            let dx = dx.map_or(Grad::Unwanted, if index == 0 { Grad::WriteTo } else { Grad::AddTo });
-            linear.backward(device, x, context, dys, dx)
-        })
+        for (index, (linear, dys)) in self.with_outputs(&dys).enumerate() {
+            let dx = match dx {
+                None => InputGrad::Skip,
+                Some(dx) if index == 0 => InputGrad::WriteTo(dx),
+                Some(dx) => InputGrad::AddTo(dx),
+            };
+            linear.backward(device, x, context, dys, dx)?;
+        }
+        Ok(())
     }
 }

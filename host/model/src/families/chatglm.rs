@@ -1,64 +1,72 @@
 //! ChatGLM3: fused projections, and RoPE over the first half of each head.
 
-use fthost_backend::{MAX_NORM_WIDTH, RopeStyle};
+use fthost_backend::{MAX_HEAD_DIM, MAX_NORM_WIDTH, RopeStyle};
 use fthost_types::Result;
 
-use super::{Body, LayerNames, MAX_LAYERS, MAX_WIDTH, TransformerConfig, Trunk, TrunkNames, head_dim, rope};
+use super::family::{Family, MAX_LAYERS, MAX_WIDTH, check_heads};
+use super::rope;
+use crate::blocks::{HeadSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
 use crate::json_settings::JsonSettings;
+use crate::layer::LayerSpec;
+use crate::mixers::{AttentionNames, AttentionSpec, MixerSpec};
+use crate::spec::{EmbeddingSpec, ModelSpec};
 
-const TRUNK: TrunkNames = TrunkNames {
-    embeddings: "transformer.embedding.word_embeddings",
-    layers: "transformer.encoder.layers",
-    norm: "transformer.encoder.final_layernorm",
-    head: "transformer.output_layer",
-};
+pub(super) const FAMILY: Family = Family { model_type: "chatglm", aliases: &[], context_key: Some("seq_length"), read };
 
-const LAYER: LayerNames = LayerNames {
-    qkv: &["self_attention.query_key_value"],
-    output: "self_attention.dense",
-    gate_up: &["mlp.dense_h_to_4h"],
-    down: "mlp.dense_4h_to_h",
-};
+fn read(config: &JsonSettings) -> Result<ModelSpec> {
+    config.expect("rmsnorm", &[true])?;
+    config.expect("post_layer_norm", &[true])?;
+    config.expect("apply_residual_connection_post_layernorm", &[false])?;
+    config.expect("hidden_dropout", &[0.0])?;
+    config.expect("quantization_bit", &[0])?;
+    config.expect::<u64>("pre_seq_len", &[])?;
+    // Only the first ChatGLM has this key.
+    config.expect::<bool>("position_encoding_2d", &[])?;
+    // Without multi-query attention, the rows of the fused matrix are in another order.
+    config.require::<bool>("multi_query_attention")?;
+    config.expect("multi_query_attention", &[true])?;
 
-pub fn read(keys: &JsonSettings) -> Result<(Trunk, Body)> {
-    keys.expect("rmsnorm", &[true])?;
-    keys.expect("post_layer_norm", &[true])?;
-    keys.expect("apply_residual_connection_post_layernorm", &[false])?;
-    keys.expect("hidden_dropout", &[0.0])?;
-    keys.expect("quantization_bit", &[0])?;
-    keys.expect::<u64>("pre_seq_len", &[])?;
-    // The first ChatGLM has this key. Without shared keys, the fused matrix has another order.
-    keys.expect::<bool>("position_encoding_2d", &[])?;
-    keys.require::<bool>("multi_query_attention")?;
-    keys.expect("multi_query_attention", &[true])?;
+    let vocab_size = config.size("padded_vocab_size", None, MAX_WIDTH)?;
+    let hidden_size = config.size("hidden_size", None, MAX_NORM_WIDTH)?;
+    let layer_count = config.size("num_layers", None, MAX_LAYERS)?;
+    let eps = config.get("layernorm_epsilon")?.unwrap_or(1e-5);
+    let residual_in_fp32 = config.flag("fp32_residual_connection", false)?;
+    let heads = config.size("num_attention_heads", None, MAX_NORM_WIDTH)?;
+    let key_value_heads = config.size("multi_query_group_num", Some(1), heads)?;
+    let head_dim = config.size("kv_channels", Some(128), MAX_HEAD_DIM)?;
+    check_heads(heads, key_value_heads, head_dim, 4)?;
+    let bias = config.flag("add_bias_linear", false)?;
+    let theta = rope::DEFAULT_THETA * config.get("rope_ratio")?.unwrap_or(1.0);
+    let intermediate_size = config.size("ffn_hidden_size", None, MAX_WIDTH)?;
+    let frequencies = rope::unscaled_frequencies(theta, head_dim / 2);
+    rope::check_frequencies(&frequencies)?;
 
-    let trunk = Trunk {
-        vocab_size: keys.size("padded_vocab_size", None, MAX_WIDTH)?,
-        hidden_size: keys.size("hidden_size", None, MAX_NORM_WIDTH)?,
-        layers: keys.size("num_layers", None, MAX_LAYERS)?,
-        norm_eps: keys.get("layernorm_epsilon")?.unwrap_or(1e-5),
-        residual_in_fp32: keys.flag("fp32_residual_connection", false)?,
-        tie_word_embeddings: false,
-        names: TRUNK,
+    let layer = LayerSpec {
+        mixer_norm: NormSpec { name: "input_layernorm", eps },
+        mixer: MixerSpec::Attention(AttentionSpec {
+            heads,
+            key_value_heads,
+            head_dim,
+            window: None,
+            qkv_bias: config.flag("add_qkv_bias", false)? || bias,
+            output_bias: bias,
+            qk_norm: None,
+            names: AttentionNames { qkv: &["self_attention.query_key_value"], output: "self_attention.dense" },
+        }),
+        rope: Some(RopeSpec { frequencies, style: RopeStyle::Interleaved }),
+        feed_forward: Some(MlpSpec {
+            norm: NormSpec { name: "post_attention_layernorm", eps },
+            intermediate_size,
+            bias,
+            names: MlpNames { gate_up: &["mlp.dense_h_to_4h"], down: "mlp.dense_4h_to_h" },
+        }),
     };
-    let heads = keys.size("num_attention_heads", None, MAX_NORM_WIDTH)?;
-    let key_value_heads = keys.size("multi_query_group_num", Some(1), heads)?;
-    let head_dim = head_dim(keys, "kv_channels", 128, [heads, key_value_heads, 4])?;
-    let bias = keys.flag("add_bias_linear", false)?;
-    let theta = 1e4 * keys.get("rope_ratio")?.unwrap_or(1.0);
-    let body = TransformerConfig {
-        intermediate_size: keys.size("ffn_hidden_size", None, MAX_WIDTH)?,
-        heads,
-        key_value_heads,
-        head_dim,
-        rope_frequencies: rope::checked(rope::plain(theta, head_dim / 2).collect())?,
-        rope_style: RopeStyle::Interleaved,
-        windows: vec![None; trunk.layers],
-        qkv_bias: keys.flag("add_qkv_bias", false)? || bias,
-        output_bias: bias,
-        mlp_bias: bias,
-        qk_norm: false,
-        names: LAYER,
+    let embedding = EmbeddingSpec { name: "transformer.embedding.word_embeddings", vocab_size, hidden_size };
+    let head = HeadSpec {
+        norm: NormSpec { name: "transformer.encoder.final_layernorm", eps },
+        name: "transformer.output_layer",
+        is_tied: false,
     };
-    Ok((trunk, Body::Transformer(body)))
+    let spec = ModelSpec::new(embedding, "transformer.encoder.layers", vec![layer; layer_count], head);
+    Ok(ModelSpec { residual_in_fp32, ..spec })
 }

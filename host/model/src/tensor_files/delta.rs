@@ -7,7 +7,7 @@ use candle_core::{Device, Tensor as Matrix};
 
 use super::tensor::{HashSink, Tensor};
 
-pub(crate) struct Delta<'a> {
+pub(crate) struct LoraDelta<'a> {
     factors: [Tensor<'a>; 2], // A [rank, in], B [out, rank]
     rank: usize,
     scale: f32,
@@ -15,9 +15,9 @@ pub(crate) struct Delta<'a> {
     loaded: OnceCell<[Matrix; 2]>,
 }
 
-impl<'a> Delta<'a> {
-    pub fn new(factors: [Tensor<'a>; 2], rank: usize, scale: f32) -> Self {
-        Self { factors, rank, scale, loaded: OnceCell::new() }
+impl<'a> LoraDelta<'a> {
+    pub fn new(a: Tensor<'a>, b: Tensor<'a>, rank: usize, scale: f32) -> Self {
+        Self { factors: [a, b], rank, scale, loaded: OnceCell::new() }
     }
 
     /// Adds to the matrix's elements from `first` on.

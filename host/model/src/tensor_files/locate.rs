@@ -7,7 +7,8 @@ use fthost_files::{Folder, InputFile};
 use fthost_types::{Error, Reason, Result};
 use serde::Deserialize;
 
-use crate::{JsonSettings, bad_model};
+use crate::error::bad_model;
+use crate::json_settings::JsonSettings;
 
 /// The names of a model's weights in each format, the better first: in one file, and as an index of shards.
 pub const WEIGHT_FILES: [[&str; 2]; 2] =

@@ -14,12 +14,12 @@ use fthost_backend::{Buf, Device};
 use fthost_files::{Folder, InputFile};
 use fthost_types::{Bytes, Result};
 
-pub(crate) use self::delta::Delta;
+pub(crate) use self::delta::LoraDelta;
 use self::layout::Layout;
 pub use self::locate::{WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of};
 pub use self::safetensors::{write_header, write_tensors};
 pub use self::tensor::Tensor;
-use crate::bad_model;
+use crate::error::bad_model;
 
 /// The most header text in all of a checkpoint's files together. A model of 400B parameters
 /// has a tenth of this.
@@ -88,6 +88,10 @@ impl TensorFiles {
         {
             self.entries.insert(to.to_owned(), entry);
         }
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
     }
 
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {

@@ -8,9 +8,9 @@ use fthost_files::InputFile;
 use fthost_types::{Error, Result};
 use rayon::prelude::*;
 
-use super::Delta;
+use super::LoraDelta;
 use super::layout::Layout;
-use crate::device_error;
+use crate::error::device_error;
 
 /// Elements that are converted or compared at a time.
 const PIECE: usize = 1 << 16;
@@ -28,7 +28,7 @@ pub struct Tensor<'a> {
     pub(super) layout: &'a Layout,
     pub dtype: DType,
     pub elements: usize,
-    pub(crate) deltas: Vec<Delta<'a>>,
+    pub(crate) deltas: Vec<LoraDelta<'a>>,
 }
 
 impl Tensor<'_> {

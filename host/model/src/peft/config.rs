@@ -10,9 +10,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::spec::LoraSpec;
+use super::targets::{Modules, Pattern, SavedTargets, Targets};
+use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
-use crate::targets::{Modules, Pattern, SavedTargets};
-use crate::{LoraSpec, Targets, bad_model};
 
 const MAX_RANK: usize = 4096;
 /// The most entries in `rank_pattern` or `alpha_pattern`. EVA writes one for each module.

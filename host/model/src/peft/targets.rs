@@ -3,7 +3,7 @@
 use fancy_regex::{Regex, RegexBuilder};
 use fthost_types::Result;
 
-use crate::bad_model;
+use crate::error::bad_model;
 
 /// The most backtracking steps in matching one module's name. Real patterns take a few thousand.
 const MAX_BACKTRACKING: usize = 200_000;

@@ -1,0 +1,16 @@
+//! The values that all layers share during one pass over a batch.
+
+use fthost_backend::Buf;
+
+use super::linear::LinearContext;
+use super::rope::RopeAngles;
+
+pub(crate) struct Pass<'a> {
+    /// The length of each row. No token sees a token of another row.
+    pub row_lens: &'a [usize],
+    /// Each token's index in its row.
+    pub positions: Buf, // [tokens, 1]
+    pub rope_angles: RopeAngles,
+    pub linear: LinearContext<'a>,
+    pub mlp_chunk_tokens: usize,
+}

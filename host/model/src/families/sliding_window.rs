@@ -1,0 +1,47 @@
+//! Reads which attention layers have a sliding window, and how wide it is.
+
+use fthost_types::Result;
+use serde_json::Value;
+
+use crate::error::bad_model;
+use crate::json_settings::JsonSettings;
+
+/// Reads from `layer_types` whether each layer has a sliding window, if the config has that key.
+pub(super) fn read_layer_types(config: &JsonSettings, layer_count: usize) -> Result<Option<Vec<bool>>> {
+    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+    if kinds.len() != layer_count {
+        return Err(bad_model(format!("layer_types: found {} entries for {layer_count} layers", kinds.len())));
+    }
+    if let Some(other) = kinds.iter().find(|kind| !["full_attention", "sliding_attention"].contains(&kind.as_str())) {
+        config.note_unsupported(format!(
+            "layer_types: {other:?} is not supported; full_attention and sliding_attention are"
+        ));
+    }
+    Ok(Some(kinds.iter().map(|kind| kind == "sliding_attention").collect()))
+}
+
+/// Reads each layer's window. Unless `layer_types` says otherwise, the layers from `first_sliding` on have one.
+pub(super) fn from_layer(
+    config: &JsonSettings,
+    layer_count: usize,
+    first_sliding: usize,
+) -> Result<Vec<Option<usize>>> {
+    // For this key, null differs from absent: it switches the window off.
+    let window = match config.values.get("sliding_window") {
+        Some(Value::Null) => config.get("sliding_window")?,
+        _ => Some(config.size("sliding_window", Some(4096), usize::MAX)?),
+    };
+    let sliding = match read_layer_types(config, layer_count)? {
+        Some(sliding) => sliding,
+        None => (0..layer_count).map(|layer| layer >= first_sliding).collect(),
+    };
+    Ok(sliding.into_iter().map(|slides| if slides { window } else { None }).collect())
+}
+
+/// Reads each layer's window as Qwen does: `use_sliding_window` gives one to the layers from `max_window_layers` on.
+pub(super) fn from_max_window_layers(config: &JsonSettings, layer_count: usize) -> Result<Vec<Option<usize>>> {
+    if !config.flag("use_sliding_window", false)? {
+        return Ok(vec![None; layer_count]);
+    }
+    from_layer(config, layer_count, config.get("max_window_layers")?.unwrap_or(28))
+}

@@ -1,0 +1,215 @@
+//! The Mamba-2 mixer: a short causal convolution, then a selective state-space scan.
+
+use fthost_backend::{Buf, Conv, DType, Device, Result, Scan, ScanShape};
+
+use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
+use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
+use super::recurrent_state::RecurrentState;
+use crate::blocks::{InputGrad, Linear, Pass, Projections, RmsNorm};
+use crate::loader::Loader;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mamba2Spec {
+    /// The mixer's name, relative to its layer.
+    pub name: &'static str,
+    pub shape: ScanShape,
+    /// The number of tokens that the convolution covers.
+    pub conv_kernel: usize,
+    /// The lowest and the highest time step Δ.
+    pub time_step_limit: [f32; 2],
+    pub gated_norm_eps: f32,
+    /// Whether `in_proj` and `out_proj` have biases.
+    pub use_bias: bool,
+    pub use_conv_bias: bool,
+}
+
+/// y = x + out(gated_norm(silu(z) · scan(conv(xBC), dt))), where z, xBC, dt = in(norm(x)).
+pub(super) struct Mamba2Mixer {
+    norm: RmsNorm,
+    in_proj: Projections<3>, // [inner + channels + heads, hidden]
+    conv_weight: Buf,        // [conv_kernel, channels]
+    conv_bias: Buf,          // [1, channels]
+    dt_bias: Buf,            // [1, heads]
+    a_log: Buf,              // [1, heads]
+    d: Buf,                  // [1, heads]
+    gated_norm: RmsNorm,
+    out_proj: Linear, // [hidden, inner]
+    spec: Mamba2Spec,
+}
+
+struct Mamba2Activations<'a> {
+    mixer: &'a Mamba2Mixer,
+    z: Buf,         // [tokens, inner]
+    xbc: Buf,       // [tokens, channels]
+    dt: Buf,        // [tokens, heads]
+    convolved: Buf, // [tokens, channels]
+    scanned: Buf,   // [tokens, inner]
+}
+
+struct Mamba2WithCache<'a> {
+    mixer: &'a Mamba2Mixer,
+    state: RecurrentState,
+}
+
+impl Mamba2Spec {
+    pub(super) fn load(&self, loader: &mut Loader, setup: MixerSetup) -> fthost_types::Result<Mamba2Mixer> {
+        let MixerSetup { layer, hidden_size, norm, .. } = setup;
+        let shape = self.shape;
+        let mixer = format!("{layer}.{}", self.name);
+        let name = |part: &str| format!("{mixer}.{part}");
+        let widths = [shape.inner(), shape.channels(), shape.heads];
+        Ok(Mamba2Mixer {
+            norm,
+            in_proj: Projections::load(loader, &mixer, &["in_proj"], hidden_size, widths, self.use_bias)?,
+            conv_weight: loader.conv_weight(&name("conv1d.weight"), shape.channels(), self.conv_kernel)?,
+            conv_bias: if self.use_conv_bias {
+                loader.vector(&name("conv1d.bias"), shape.channels())?
+            } else {
+                loader.constant(&vec![0.0; shape.channels()])?
+            },
+            dt_bias: loader.vector(&name("dt_bias"), shape.heads)?,
+            a_log: loader.vector(&name("A_log"), shape.heads)?,
+            d: loader.vector(&name("D"), shape.heads)?,
+            gated_norm: RmsNorm::load(loader, &name("norm"), shape.inner(), self.gated_norm_eps)?
+                .in_groups(shape.groups),
+            // PEFT refuses LoRA on `out_proj`, and so could not load such an adapter.
+            out_proj: Linear::load_without_lora(loader, name("out_proj"), [hidden_size, shape.inner()], self.use_bias)?,
+            spec: *self,
+        })
+    }
+}
+
+impl Mamba2Mixer {
+    /// Pushes the activations, and computes z, xBC and dt. The caller then runs the convolution and the scan.
+    fn project(&self, device: &mut Device, pass: &Pass, x: Buf) -> Result<Mamba2Activations<'_>> {
+        let [z, xbc, dt] = self.in_proj.push_outputs(device, x.rows())?;
+        let convolved = device.push_like(xbc)?;
+        let scanned = device.push_like(z)?;
+        device.scope(|device| {
+            let h = self.norm.forward(device, x)?;
+            self.in_proj.forward(device, h, pass.linear, [z, xbc, dt])
+        })?;
+        Ok(Mamba2Activations { mixer: self, z, xbc, dt, convolved, scanned })
+    }
+}
+
+impl Mamba2Activations<'_> {
+    fn conv_op(&self, pass: &Pass) -> Conv {
+        Conv { x: self.xbc, weight: self.mixer.conv_weight, bias: self.mixer.conv_bias, positions: pass.positions }
+    }
+
+    fn push_scan_scratch(&self, device: &mut Device) -> Result<Buf> {
+        device.push(self.mixer.spec.shape.scratch(self.xbc.rows()), DType::F32)
+    }
+
+    fn scan_op(&self, pass: &Pass, scratch: Buf) -> Scan {
+        Scan {
+            shape: self.mixer.spec.shape,
+            xbc: self.convolved,
+            dt: self.dt,
+            dt_bias: self.mixer.dt_bias,
+            a_log: self.mixer.a_log,
+            d: self.mixer.d,
+            positions: pass.positions,
+            dt_limits: self.mixer.spec.time_step_limit,
+            scratch,
+        }
+    }
+
+    /// Pushes silu(z) · scanned.
+    fn push_gated(&self, device: &mut Device) -> Result<Buf> {
+        let gated = device.push_like(self.scanned)?;
+        device.swiglu(gated, self.z, self.scanned)?;
+        Ok(gated)
+    }
+
+    /// Writes `y` from the result of the scan.
+    fn write_output(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf) -> Result {
+        device.scope(|device| {
+            let gated = self.push_gated(device)?;
+            let normed = self.mixer.gated_norm.forward(device, gated)?;
+            self.mixer.out_proj.forward(device, normed, pass.linear, &[y], Some(x))
+        })
+    }
+}
+
+impl Mixer for Mamba2Mixer {
+    fn forward<'a>(
+        &'a self,
+        device: &mut Device,
+        pass: &Pass<'a>,
+        x: Buf,
+        y: Option<Buf>,
+    ) -> Result<Box<dyn MixerActivations + 'a>> {
+        let activations = self.project(device, pass, x)?;
+        device.scope(|device| {
+            device.conv(&activations.conv_op(pass), activations.convolved)?;
+            let scratch = activations.push_scan_scratch(device)?;
+            device.scan(&activations.scan_op(pass, scratch), activations.scanned)
+        })?;
+        if let Some(y) = y {
+            activations.write_output(device, pass, x, y)?;
+        }
+        Ok(Box::new(activations))
+    }
+
+    fn push_cache(&self, device: &mut Device, size: CacheSize) -> Result<Box<dyn CachedMixer + '_>> {
+        let state =
+            RecurrentState::push(device, size, self.spec.shape, self.spec.conv_kernel, self.in_proj.output_dtype)?;
+        Ok(Box::new(Mamba2WithCache { mixer: self, state }))
+    }
+}
+
+impl MixerActivations for Mamba2Activations<'_> {
+    fn backward(self: Box<Self>, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, propagate: bool) -> Result {
+        let mixer = self.mixer;
+        device.scope(|device| {
+            let gated = self.push_gated(device)?;
+            let normed = mixer.gated_norm.forward(device, gated)?;
+            let grad = device.push_like(self.scanned)?;
+            mixer.out_proj.backward(device, normed, pass.linear, &[dx], InputGrad::WriteTo(grad))?;
+            mixer.gated_norm.backward_in_place(device, gated, grad)?;
+            // This replaces z and scanned with their gradients.
+            device.swiglu_backward(self.z, self.scanned, grad)
+        })?;
+        let dz = self.z;
+        let d_scanned = self.scanned;
+
+        // Nothing reads the convolution's output after the scan's backward, so its buffer takes the gradient for xBC.
+        let d_xbc = self.convolved;
+        device.scope(|device| {
+            let d_dt = device.push_like(self.dt)?;
+            device.scope(|device| {
+                let d_convolved = device.push_like(self.convolved)?;
+                let scratch = self.push_scan_scratch(device)?;
+                device.scan_backward(&self.scan_op(pass, scratch), d_scanned, d_convolved, d_dt)?;
+                device.conv_backward(&self.conv_op(pass), d_convolved, d_xbc)
+            })?;
+
+            let h = mixer.norm.forward(device, x)?;
+            let dh = if propagate { Some(device.push_like(h)?) } else { None };
+            mixer.in_proj.backward(device, h, pass.linear, [dz, d_xbc, d_dt], dh)?;
+            if let Some(dh) = dh {
+                mixer.norm.backward_adding(device, x, dh, dx)?;
+            }
+            Ok(())
+        })
+    }
+}
+
+impl CachedMixer for Mamba2WithCache<'_> {
+    fn push_slot_mapping(&self, device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result {
+        self.state.push_slot_mapping(device, batch, mappings)
+    }
+
+    fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Buf, y: Buf) -> Result {
+        let activations = self.mixer.project(device, pass, x)?;
+        device.scope(|device| {
+            self.state.conv(device, mappings, &activations.conv_op(pass), activations.convolved)?;
+            // A scan from a cached state needs no scratch.
+            let scratch = device.push([0, 1], DType::F32)?;
+            self.state.scan(device, mappings, &activations.scan_op(pass, scratch), activations.scanned)
+        })?;
+        activations.write_output(device, pass, x, y)
+    }
+}

@@ -1,0 +1,62 @@
+//! Adapters on disk, in PEFT's format.
+
+use fthost_files::{Folder, InputFile};
+use fthost_types::Result;
+
+use super::config::PeftConfig;
+use super::spec::LoraSpec;
+use crate::tensor_files::TensorFiles;
+
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+/// The file in which fthost records how an adapter was trained. PEFT ignores it.
+pub const MANIFEST: &str = "fthost.json";
+/// The names of an adapter's weights in each format that is read, the preferred one first.
+pub const ADAPTER_FILES: [&str; 2] = [ADAPTER_WEIGHTS, "adapter_model.bin"];
+
+/// PEFT's name for the A matrix of a module.
+pub(crate) fn lora_a_name(module: &str) -> String {
+    format!("base_model.model.{module}.lora_A.weight")
+}
+
+/// PEFT's name for the B matrix of a module.
+pub(crate) fn lora_b_name(module: &str) -> String {
+    format!("base_model.model.{module}.lora_B.weight")
+}
+
+/// The module whose A matrix has this name.
+fn module_of(tensor: &str) -> Option<&str> {
+    tensor.strip_prefix("base_model.model.")?.strip_suffix(".lora_A.weight")
+}
+
+/// An adapter on disk, to merge or to train further.
+pub struct SavedAdapter {
+    pub spec: LoraSpec,
+    /// Whether PEFT would train only its A matrices, as for MiCA.
+    pub freezes_b: bool,
+    pub tensors: TensorFiles,
+}
+
+impl SavedAdapter {
+    pub fn open(folder: &Folder) -> Result<Self> {
+        Self::read(folder, Ok)
+    }
+
+    /// Opens an adapter that will be read again later, and so must not change if its files do.
+    pub fn snapshot(folder: &Folder) -> Result<Self> {
+        Self::read(folder, InputFile::snapshot)
+    }
+
+    fn read(folder: &Folder, prepare: fn(InputFile) -> Result<InputFile>) -> Result<Self> {
+        let config = folder.open(ADAPTER_CONFIG)?;
+        let [safetensors, pytorch] = ADAPTER_FILES;
+        let weights = match folder.open(safetensors) {
+            Err(absent) if absent.is_not_found() => folder.open_if_present(pytorch)?.ok_or(absent)?,
+            opened => opened?,
+        };
+        let tensors = TensorFiles::of_file(prepare(weights)?)?;
+        let modules: Vec<_> = tensors.names().filter_map(module_of).collect();
+        let PeftConfig { spec, freezes_b } = PeftConfig::read(&config, &modules)?;
+        Ok(Self { spec, freezes_b, tensors })
+    }
+}

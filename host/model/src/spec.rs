@@ -1,0 +1,86 @@
+//! The architecture of a model: an embedding, a list of layers and a head. `families` reads it from `config.json`.
+
+use fthost_backend::DType;
+use serde_json::{Map, Value};
+
+use crate::blocks::HeadSpec;
+use crate::layer::LayerSpec;
+
+/// What a model computes, and what its tensors are called. It holds no weights.
+#[derive(Clone, Debug)]
+pub struct ModelSpec {
+    pub(crate) embedding: EmbeddingSpec,
+    /// The name of the list of layers, such as `model.layers`.
+    pub(crate) layers_name: &'static str,
+    pub(crate) layers: Vec<LayerSpec>,
+    pub(crate) head: HeadSpec,
+    /// Whether the residual stream is f32 even when the other activations are bf16.
+    pub(crate) residual_in_fp32: bool,
+
+    pub model_type: String,
+    /// The keys of `config.json` that decide what the model computes, with their values. Checkpoints compare them.
+    pub facts: Map<String, Value>,
+    /// The most tokens in a sequence that the model was made for, if the config says.
+    pub(crate) context_len: Option<usize>,
+    /// The type in which the config says that the weights are stored, for planning without them.
+    pub(crate) dtype: DType,
+}
+
+/// The table of token embeddings.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct EmbeddingSpec {
+    pub name: &'static str,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+}
+
+impl EmbeddingSpec {
+    pub fn weight_name(&self) -> String {
+        format!("{}.weight", self.name)
+    }
+
+    /// The shape of the table, which is also that of the head's matrix.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.vocab_size, self.hidden_size]
+    }
+}
+
+impl ModelSpec {
+    /// Makes the spec of an architecture. [`Self::read`] adds what all families read alike from `config.json`.
+    pub(crate) fn new(
+        embedding: EmbeddingSpec,
+        layers_name: &'static str,
+        layers: Vec<LayerSpec>,
+        head: HeadSpec,
+    ) -> Self {
+        Self {
+            embedding,
+            layers_name,
+            layers,
+            head,
+            residual_in_fp32: false,
+            model_type: String::new(),
+            facts: Map::new(),
+            context_len: None,
+            dtype: DType::F32,
+        }
+    }
+
+    /// The number of layers.
+    pub fn layers(&self) -> usize {
+        self.layers.len()
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.embedding.vocab_size
+    }
+
+    /// Warns of a `cutoff_len` that allows rows longer than the model's context.
+    pub fn context_warning(&self, cutoff_len: usize) -> Option<String> {
+        let context = self.context_len.filter(|context| cutoff_len > *context)?;
+        Some(format!(
+            "cutoff_len {cutoff_len} is past the model's context of {context} tokens, so longer rows would reach \
+             positions that it was not trained on; set `cutoff_len: {context}` unless you mean to extend the context"
+        ))
+    }
+}

@@ -1,0 +1,93 @@
+//! Checks that the files of a model and of its adapters hold the tensors that their configs call for.
+
+use std::collections::BTreeSet;
+
+use fthost_types::{Error, Result};
+
+use crate::base::BaseModel;
+use crate::error::bad_model;
+use crate::lora_layout::LoraLayout;
+use crate::model::Model;
+use crate::peft::SavedAdapter;
+
+impl BaseModel {
+    /// Refuses a tensor of the model or of `adapters` that is missing or misshapen, and one of `adapters` that has no
+    /// place. Returns the model as a dry run loads it.
+    pub fn check(&self, adapters: &[SavedAdapter]) -> Result<Model> {
+        let model = Model::load_dry(self)?;
+        for adapter in adapters {
+            let layout = LoraLayout::of_model(&model, &adapter.spec)?;
+            for tensor in layout.tensors() {
+                adapter.tensors.tensor(&tensor.name, &tensor.shape)?;
+            }
+            if self.checkpoint.is_some() {
+                adapter.check_extras(&layout, self)?;
+            }
+        }
+        Ok(model)
+    }
+
+    /// Checks `adapters`, and has them added to the weights whenever those are read.
+    pub fn merge(&mut self, adapters: Vec<SavedAdapter>) -> Result<()> {
+        if !adapters.is_empty() {
+            self.check(&adapters)?;
+        }
+        self.merged = adapters;
+        Ok(())
+    }
+
+    /// Lists the name and the shape of each tensor that the merged model has.
+    pub fn contents(&self) -> Result<Vec<(String, Vec<usize>)>> {
+        Ok(Model::load_dry(self)?.loaded_tensors)
+    }
+
+    /// Refuses a tied head that differs from the embeddings in so few places that [`Self::new`] missed them.
+    /// It reads both in full, so it is no part of planning.
+    pub fn check_tie(&self) -> Result<()> {
+        let Some(files) = &self.checkpoint else { return Ok(()) };
+        let head = self.spec.head.weight_name();
+        if !self.spec.head.is_tied || !files.contains(&head) {
+            return Ok(());
+        }
+        let shape = self.spec.embedding.shape();
+        if !files.tensor(&head, &shape)?.equals(&files.tensor(&self.spec.embedding.weight_name(), &shape)?)? {
+            let remedy = "set tie_word_embeddings to false in config.json";
+            return Err(bad_model(format!(
+                "the model's {head} differs from its embeddings, yet is tied to them; {remedy}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl SavedAdapter {
+    /// Refuses tensors that `layout` has no place for, unless they repeat the base model's:
+    /// PEFT stores the whole `lm_head` beside its LoRA. It reads weights, so it is no part of planning.
+    pub fn check_extras(&self, layout: &LoraLayout, base: &BaseModel) -> Result<()> {
+        let expected: BTreeSet<_> = layout.tensors().map(|tensor| tensor.name.as_str()).collect();
+        for name in self.tensors.names().filter(|name| !expected.contains(*name)) {
+            if name.contains(".lora_embedding_") {
+                return Err(Error::unsupported(format!(
+                    "{}: tensor {name} is LoRA on the embeddings, which is not supported; merge this adapter with \
+                     PEFT, and name the result as model_name_or_path",
+                    self.tensors.name
+                )));
+            }
+            if !self.repeats_base_tensor(name, base)? {
+                let found = "is neither LoRA for its target_modules nor a copy of this model's weights";
+                return Err(bad_model(format!(
+                    "{}: tensor {name} {found}; was it made for another model, or another lora_target?",
+                    self.tensors.name
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn repeats_base_tensor(&self, name: &str, base: &BaseModel) -> Result<bool> {
+        let base_name = base.stored_name(&name.trim_start_matches("base_model.model.").replace(".base_layer", ""));
+        let Some(files) = &base.checkpoint else { return Ok(false) };
+        let Some(shape) = files.shape(&base_name) else { return Ok(false) };
+        self.tensors.tensor(name, shape)?.equals(&files.tensor(&base_name, shape)?)
+    }
+}

@@ -34,6 +34,7 @@ register_families! {
     mistral,
     qwen2,
     qwen3,
+    smollm3,
     chatglm,
     mamba2,
 }

@@ -1,3 +1,5 @@
+//! A batch of token rows: first on the host, where it is built, and then on a device.
+
 use fthost_backend::{Buf, DType, Device, Dropout, Result};
 
 /// The token that a position should predict, and the weight of its log-probability in the loss.
@@ -16,6 +18,7 @@ pub struct RowSeed {
 }
 
 /// Rows laid end to end, with no padding: the input of one forward and backward pass.
+/// [`Inputs`] describes the fields.
 #[derive(Default)]
 pub struct Batch {
     row_lens: Vec<usize>,
@@ -28,20 +31,15 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// The most host memory that a batch takes for each of its tokens, growth included.
+    /// The most host memory that a batch takes for each of its tokens, counting the spare capacity of its vectors.
     pub const BYTES_PER_TOKEN: usize = 80;
 
-    /// Adds a row that is not scored, and whose first token has the position `first`.
-    pub(crate) fn push_unscored(&mut self, ids: &[u32], first: u32) {
-        self.push_row(ids, std::iter::empty(), RowSeed::default());
-        self.rope_positions.iter_mut().rev().take(ids.len()).for_each(|position| *position += first);
-    }
-
-    /// Adds a row. Label `i` is what position `i - 1` should predict, if anything.
+    /// Adds a row. Label `i` is what position `i - 1` should predict, if anything, so the first label is ignored.
     pub fn push_row(&mut self, ids: &[u32], labels: impl Iterator<Item = Option<Label>>, row_seed: RowSeed) {
-        for (before, label) in (self.ids.len() as u32..).zip(labels.take(ids.len()).skip(1)) {
-            if let Some(Label { id, weight }) = label {
-                self.scored.push(before);
+        let first_token = self.ids.len() as u32;
+        for (token, next_label) in (first_token..).zip(labels.take(ids.len()).skip(1)) {
+            if let Some(Label { id, weight }) = next_label {
+                self.scored.push(token);
                 self.targets.push(id);
                 self.weights.push(weight);
             }
@@ -53,77 +51,88 @@ impl Batch {
         self.dropout_seeds.extend((0..ids.len() as u64).map(|position| Dropout::seed(&[seed, step, row, position])));
     }
 
-    /// Says that the last row is a pack of examples with these lengths. Each has positions of its own,
-    /// and if `isolate`, none sees another.
+    /// Adds a row without labels, whose first token RoPE places at `first_position`.
+    pub(crate) fn push_unscored(&mut self, ids: &[u32], first_position: u32) {
+        let first_token = self.ids.len();
+        self.push_row(ids, std::iter::empty(), RowSeed::default());
+        for position in &mut self.rope_positions[first_token..] {
+            *position += first_position;
+        }
+    }
+
+    /// Marks the last row as packed from examples with these lengths. RoPE's positions start again in each example.
+    /// With `isolate`, each example also becomes a row of its own, so that none sees another.
     pub fn split_last_row(&mut self, lens: &[usize], isolate: bool) {
         self.rope_positions.truncate(self.ids.len() - lens.iter().sum::<usize>());
-        self.rope_positions.extend(places(lens));
+        self.rope_positions.extend(positions_in_rows(lens));
         if isolate {
             self.row_lens.pop();
             self.row_lens.extend(lens);
         }
     }
 
+    /// Pushes the batch onto the device's stack.
     pub fn upload(&self, device: &mut Device) -> Result<Inputs> {
         let inputs = Inputs::push(device, self.row_lens.clone(), self.scored.len())?;
+        let positions: Vec<_> = positions_in_rows(&self.row_lens).collect();
         let scored_dropout_seeds: Vec<_> =
             self.scored.iter().map(|token| self.dropout_seeds[*token as usize]).collect();
-        for (buf, values) in [
-            (inputs.ids, &self.ids),
-            (inputs.positions, &places(&self.row_lens).collect()),
-            (inputs.rope_positions, &self.rope_positions),
-            (inputs.dropout_seeds, &self.dropout_seeds),
-            (inputs.scored, &self.scored),
-            (inputs.scored_dropout_seeds, &scored_dropout_seeds),
-            (inputs.targets, &self.targets),
-        ] {
-            device.write(buf, values)?;
-        }
+        device.write(inputs.ids, &self.ids)?;
+        device.write(inputs.positions, &positions)?;
+        device.write(inputs.rope_positions, &self.rope_positions)?;
+        device.write(inputs.dropout_seeds, &self.dropout_seeds)?;
+        device.write(inputs.scored, &self.scored)?;
+        device.write(inputs.scored_dropout_seeds, &scored_dropout_seeds)?;
+        device.write(inputs.targets, &self.targets)?;
         device.write(inputs.weights, &self.weights)?;
         Ok(inputs)
     }
 }
 
-fn places(lens: &[usize]) -> impl Iterator<Item = u32> {
+/// Lists each token's index in its row, for rows of these lengths.
+fn positions_in_rows(lens: &[usize]) -> impl Iterator<Item = u32> {
     lens.iter().flat_map(|len| 0..*len as u32)
 }
 
-/// A batch on a device. Every buffer is a column.
+/// A batch on a device. A token is "scored" if the token after it has a label.
 pub struct Inputs {
     pub(crate) row_lens: Vec<usize>,
-    // One entry for each token:
-    pub(crate) ids: Buf,
-    pub(crate) positions: Buf,
-    pub(crate) rope_positions: Buf,
-    pub(crate) dropout_seeds: Buf,
-    // One entry for each token whose prediction is scored:
-    pub(crate) scored: Buf,
-    pub(crate) scored_dropout_seeds: Buf,
-    pub(crate) targets: Buf,
-    pub weights: Buf,
-    /// Written by the forward pass.
-    pub log_probs: Buf,
-    /// What the logits are divided by.
+    pub(crate) ids: Buf, // [tokens, 1]
+    /// Each token's index in its row, which says where attention and the scan start anew.
+    pub(crate) positions: Buf, // [tokens, 1]
+    /// The positions that RoPE uses. They differ from `positions` in a packed row, and when decoding.
+    pub(crate) rope_positions: Buf, // [tokens, 1]
+    pub(crate) dropout_seeds: Buf, // [tokens, 1]
+    /// The index in the batch of each scored token.
+    pub(crate) scored: Buf, // [scored, 1]
+    pub(crate) scored_dropout_seeds: Buf, // [scored, 1]
+    /// The id that each scored token should predict.
+    pub(crate) targets: Buf, // [scored, 1]
+    /// The weight of each target's log-probability in the loss.
+    pub weights: Buf, // [scored, 1]
+    /// The log-probability of each target, which the forward pass writes.
+    pub log_probs: Buf, // [scored, 1]
+    /// The logits are divided by this temperature.
     pub temperature: f32,
 }
 
 impl Inputs {
-    /// Room for a batch of this shape, which is all that a dry run needs.
+    /// Pushes the buffers of a batch of this shape without filling them, which is all that a dry run needs.
     pub fn push(device: &mut Device, row_lens: Vec<usize>, scored: usize) -> Result<Self> {
-        let each = [row_lens.iter().sum(), 1];
-        let each_scored = [scored, 1];
+        let per_token = [row_lens.iter().sum(), 1];
+        let per_scored = [scored, 1];
         Ok(Self {
             row_lens,
             temperature: 1.0,
-            ids: device.push(each, DType::U32)?,
-            positions: device.push(each, DType::U32)?,
-            rope_positions: device.push(each, DType::U32)?,
-            dropout_seeds: device.push(each, DType::U32)?,
-            scored: device.push(each_scored, DType::U32)?,
-            scored_dropout_seeds: device.push(each_scored, DType::U32)?,
-            targets: device.push(each_scored, DType::U32)?,
-            weights: device.push(each_scored, DType::F32)?,
-            log_probs: device.push(each_scored, DType::F32)?,
+            ids: device.push(per_token, DType::U32)?,
+            positions: device.push(per_token, DType::U32)?,
+            rope_positions: device.push(per_token, DType::U32)?,
+            dropout_seeds: device.push(per_token, DType::U32)?,
+            scored: device.push(per_scored, DType::U32)?,
+            scored_dropout_seeds: device.push(per_scored, DType::U32)?,
+            targets: device.push(per_scored, DType::U32)?,
+            weights: device.push(per_scored, DType::F32)?,
+            log_probs: device.push(per_scored, DType::F32)?,
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Exports a model as GGUF, version 3, for llama.cpp.
 //!
-//! candle's writer wants every tensor in memory, so this module writes the file itself and uses only candle's quantizer.
+//! candle's writer wants every tensor in memory, so this module writes the file, and uses only candle's quantizer.
 
 use std::io::{self, Write};
 

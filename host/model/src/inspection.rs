@@ -49,8 +49,8 @@ impl BaseModel {
         Ok(untrained)
     }
 
-    /// Hashes the first values of every matrix in the layers, without any merged adapter. That tells one model's weights
-    /// from another's at next to no cost. Saved adapters record it, so it must stay the same in later releases.
+    /// Hashes the first values of every matrix in the layers, without any merged adapter. That tells one model's
+    /// weights from another's at next to no cost. Saved adapters record it, so it must stay the same in later releases.
     /// There is no fingerprint if the weights cannot be read.
     pub fn fingerprint(&self) -> Option<String> {
         const VALUES_PER_MATRIX: usize = 64;

@@ -10,10 +10,10 @@ use serde_json::{Map, Value};
 
 use crate::error::bad_model;
 
-/// Null means absent.
+/// A JSON object whose keys are read one at a time. A null value counts as absent.
 pub struct JsonSettings {
     pub values: Map<String, Value>,
-    /// The keys that were asked for.
+    /// Every key that was read so far, with its value.
     pub asked: RefCell<Map<String, Value>>,
     /// A sentence for each unsupported setting that was found so far, so that all can be named at once.
     unsupported: RefCell<Vec<String>>,
@@ -24,23 +24,27 @@ impl JsonSettings {
         Self { values, asked: RefCell::default(), unsupported: RefCell::default() }
     }
 
-    /// Python writes a bare `Infinity` or `NaN`, which is not JSON. They are read as text.
+    /// Reads a file. Python writes a bare `Infinity` or `NaN`, which is not JSON, so those are read as strings.
     pub fn read(input: &InputFile) -> Result<Self> {
         let text = read_text(&input.file, &input.name, MAX_SETTINGS_FILE)?;
-        let quote_bare = |text: &str| {
+        let parse = |text: &str| {
+            // The pattern matches whole strings too, so that it leaves the words inside them alone.
             let words = Regex::new(r#""((?:[^"\\]|\\.)*)"|(-?Infinity|NaN)"#).map_err(|cause| cause.to_string())?;
             serde_json::from_str(&words.replace_all(text, r#""$1$2""#)).map_err(|cause| cause.to_string())
         };
-        quote_bare(&text).map(Self::new).map_err(|cause| bad_model(format!("{}: {cause}", input.name)))
+        parse(&text).map(Self::new).map_err(|cause| bad_model(format!("{}: {cause}", input.name)))
     }
 
-    /// As Python would write them.
+    /// Formats the settings as Python would, with `Infinity` bare unless they use transformers 5's `__float__`.
     pub fn text(&self) -> String {
         let text = format!("{:#}\n", Value::Object(self.values.clone()));
-        let bare = text.replace("\"Infinity\"", "Infinity").replace("\"-Infinity\"", "-Infinity");
-        if text.contains("__float__") { text } else { bare }
+        if text.contains("__float__") {
+            return text;
+        }
+        text.replace("\"Infinity\"", "Infinity").replace("\"-Infinity\"", "-Infinity")
     }
 
+    /// Reads a key that may be absent, and records it in `asked`.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.values.get(key).unwrap_or(&Value::Null);
         self.asked.borrow_mut().insert(key.to_owned(), value.clone());
@@ -55,16 +59,21 @@ impl JsonSettings {
         Ok(self.get(key)?.unwrap_or(default))
     }
 
+    /// Reads a number from 1 to `limit`. Without a `default`, the key is required.
     pub fn size(&self, key: &str, default: Option<usize>, limit: usize) -> Result<usize> {
-        match self.get(key)?.or(default).map_or_else(|| self.require(key), Ok)? {
-            size if (1..=limit).contains(&size) => Ok(size),
-            size => Err(bad_model(format!("{key}: found {size}; expected 1 to {limit}"))),
+        let size = match self.get(key)?.or(default) {
+            Some(size) => size,
+            None => self.require(key)?,
+        };
+        if !(1..=limit).contains(&size) {
+            return Err(bad_model(format!("{key}: found {size}; expected 1 to {limit}")));
         }
+        Ok(size)
     }
 
-    /// Notes `key` as unsupported, unless it is absent or has one of the `usual` values.
-    pub(crate) fn expect<T: DeserializeOwned + PartialEq>(&self, key: &str, usual: &[T]) -> Result<()> {
-        if self.get::<T>(key)?.is_some_and(|found| !usual.contains(&found)) {
+    /// Notes `key` as unsupported, unless it is absent or has one of the `supported` values.
+    pub(crate) fn expect<T: DeserializeOwned + PartialEq>(&self, key: &str, supported: &[T]) -> Result<()> {
+        if self.get::<T>(key)?.is_some_and(|found| !supported.contains(&found)) {
             self.note_unsupported(format!("{key}: {} is not supported", self.values[key]));
         }
         Ok(())

@@ -44,7 +44,7 @@ pub(crate) struct Loader<'a> {
     pub linears: Vec<LinearInfo>,
     /// The name and the stored shape of each tensor loaded so far.
     pub loaded: Vec<(String, Vec<usize>)>,
-    /// The hash of every tensor's stored bytes, in the order of loading. Checkpoints record it, so that order must stay.
+    /// The hash of all stored bytes, in the order of loading. Checkpoints record it, so the order is fixed.
     pub hash: XxHash3_64,
 }
 

@@ -42,6 +42,7 @@ pub struct LoraLayout {
     head_name: String,
 }
 
+/// A linear layer that may take LoRA.
 #[derive(Clone, Debug)]
 struct Candidate {
     name: String,

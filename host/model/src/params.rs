@@ -44,7 +44,7 @@ pub struct LoraWeights {
 /// The trained tensors that one pass applies on top of the frozen weights. The default is the base model alone.
 #[derive(Clone, Default)]
 pub struct ParamBindings {
-    /// Indexed by [`LinearId`]. The layers past the end have no LoRA.
+    /// The list is indexed by [`LinearId`]. The layers past the end have no LoRA.
     lora: Vec<Option<LoraWeights>>,
 }
 

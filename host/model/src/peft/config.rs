@@ -18,6 +18,7 @@ use crate::json_settings::JsonSettings;
 const MAX_RANK: usize = 4096;
 /// The most entries in `rank_pattern` or `alpha_pattern`. EVA writes one for each module.
 const MAX_PATTERNS: usize = 4096;
+/// The most entries in `layers_pattern`.
 const MAX_LAYERS_PATTERNS: usize = 16;
 
 /// The values of `init_lora_weights`, besides true and false, that leave the base model's weights as they are.
@@ -35,7 +36,8 @@ const VARIANTS: [&str; 6] = [
     "alora_invocation_tokens",
 ];
 
-/// These are honoured, or only configure an `init_lora_weights` or the way in which PEFT runs.
+/// Keys that look like variants but are not refused: each is honoured, or only configures an `init_lora_weights`
+/// or the way in which PEFT runs.
 const HARMLESS_SWITCHES: [&str; 8] = [
     "use_rslora",
     "eva_config",
@@ -55,15 +57,15 @@ enum OneOrMany<T> {
     One(T),
 }
 
-fn list<T: DeserializeOwned>(keys: &JsonSettings, key: &str) -> Result<Vec<T>> {
-    Ok(match keys.get(key)? {
+fn read_list<T: DeserializeOwned>(settings: &JsonSettings, key: &str) -> Result<Vec<T>> {
+    Ok(match settings.get(key)? {
         Some(OneOrMany::Many(values)) => values,
         Some(OneOrMany::One(value)) => vec![value],
         None => Vec::new(),
     })
 }
 
-fn is_set(value: &Value) -> bool {
+fn is_enabled(value: &Value) -> bool {
     ![json!(null), json!(false), json!(""), json!([]), json!({})].contains(value)
 }
 
@@ -75,32 +77,32 @@ pub(crate) struct PeftConfig {
 }
 
 impl PeftConfig {
-    /// `modules` are the names of the modules for which the adapter has matrices.
+    /// Reads the file. `modules` are the names of the modules for which the adapter has matrices.
     pub fn read(file: &InputFile, modules: &[&str]) -> Result<Self> {
-        let keys = JsonSettings::read(file)?;
+        let settings = JsonSettings::read(file)?;
         let located = |error: Error| error.at(&file.name);
-        refuse_variants(&keys).map_err(located)?;
-        let patterns = read_patterns(file, &keys)?;
-        let spec = read_spec(&keys, &patterns, modules).map_err(located)?;
-        let init = keys.values.get("init_lora_weights").and_then(Value::as_str);
+        refuse_variants(&settings).map_err(located)?;
+        let patterns = read_patterns(file, &settings)?;
+        let spec = read_spec(&settings, &patterns, modules).map_err(located)?;
+        let init = settings.values.get("init_lora_weights").and_then(Value::as_str);
         Ok(Self { spec, freezes_b: init.is_some_and(|init| init.eq_ignore_ascii_case("mica")) })
     }
 }
 
-/// Names every setting that makes the adapter something other than plain LoRA.
-fn refuse_variants(keys: &JsonSettings) -> Result<()> {
-    keys.require::<String>("peft_type")?;
+/// Refuses an adapter that is not plain LoRA, and names every setting that makes it so.
+fn refuse_variants(settings: &JsonSettings) -> Result<()> {
+    settings.require::<String>("peft_type")?;
     let is_variant = |(key, value): &(&String, &Value)| match key.as_str() {
         "peft_type" => *value != "LORA",
-        "bias" => is_set(value) && *value != "none",
+        "bias" => is_enabled(value) && *value != "none",
         "init_lora_weights" => match value {
             Value::String(init) => !HARMLESS_INITS.contains(&init.to_lowercase().as_str()),
             _ => !value.is_boolean() && !value.is_null(),
         },
         key if HARMLESS_SWITCHES.contains(&key) => false,
-        key => is_set(value) && (VARIANTS.contains(&key) || key.starts_with("use_") || key.ends_with("_config")),
+        key => is_enabled(value) && (VARIANTS.contains(&key) || key.starts_with("use_") || key.ends_with("_config")),
     };
-    let variants: Vec<_> = keys.values.iter().filter(is_variant).collect();
+    let variants: Vec<_> = settings.values.iter().filter(is_variant).collect();
     if variants.is_empty() {
         return Ok(());
     }
@@ -123,8 +125,8 @@ struct Patterns {
     alpha_pattern: Option<IndexMap<String, f64>>,
 }
 
-fn read_patterns(file: &InputFile, keys: &JsonSettings) -> Result<Patterns> {
-    if !["rank_pattern", "alpha_pattern"].iter().any(|key| keys.values.get(*key).is_some_and(is_set)) {
+fn read_patterns(file: &InputFile, settings: &JsonSettings) -> Result<Patterns> {
+    if !["rank_pattern", "alpha_pattern"].iter().any(|key| settings.values.get(*key).is_some_and(is_enabled)) {
         return Ok(Patterns::default());
     }
     (&file.file).rewind().map_err(|cause| Error::io(&file.name, &cause))?;
@@ -132,18 +134,19 @@ fn read_patterns(file: &InputFile, keys: &JsonSettings) -> Result<Patterns> {
 }
 
 /// Gives each of `modules` the value of the first pattern that matches the end of its name, as PEFT's
-/// `get_pattern_key` does. Modules whose value is the `usual` one are left out.
+/// `get_pattern_key` does. Modules whose value is the `default` one are left out.
 fn resolve<T: Copy + PartialEq>(
     key: &str,
     patterns: Option<&IndexMap<String, T>>,
     modules: &[&str],
-    usual: T,
+    default: T,
 ) -> Result<BTreeMap<String, T>> {
-    if patterns.is_some_and(|patterns| patterns.len() > MAX_PATTERNS) {
+    let Some(patterns) = patterns else { return Ok(BTreeMap::new()) };
+    if patterns.len() > MAX_PATTERNS {
         return Err(bad_model(format!("{key}: has more entries than the limit of {MAX_PATTERNS}")));
     }
     let mut values = BTreeMap::new();
-    for (text, value) in patterns.into_iter().flatten() {
+    for (text, value) in patterns {
         let pattern = Pattern::new(key, text, &format!(r"^(?:.*\.)?(?:{text})$"))?;
         for module in modules {
             if !values.contains_key(*module) && pattern.matches(module)? {
@@ -151,12 +154,13 @@ fn resolve<T: Copy + PartialEq>(
             }
         }
     }
-    values.retain(|_, value| *value != usual);
+    values.retain(|_, value| *value != default);
     Ok(values)
 }
 
-fn read_modules(keys: &JsonSettings, key: &str) -> Result<Option<Modules>> {
-    Ok(match keys.get::<OneOrMany<String>>(key)? {
+/// Reads a set of modules, which PEFT takes as a list of names, as `all-linear`, or as one regular expression.
+fn read_modules(settings: &JsonSettings, key: &str) -> Result<Option<Modules>> {
+    Ok(match settings.get::<OneOrMany<String>>(key)? {
         None => None,
         Some(OneOrMany::Many(names)) => Some(Modules::Named(names)),
         Some(OneOrMany::One(all)) if all.eq_ignore_ascii_case("all-linear") => Some(Modules::All),
@@ -164,35 +168,37 @@ fn read_modules(keys: &JsonSettings, key: &str) -> Result<Option<Modules>> {
     })
 }
 
-fn read_targets(keys: &JsonSettings) -> Result<SavedTargets> {
-    let mut containers: Vec<String> = list(keys, "layers_pattern")?;
+fn read_targets(settings: &JsonSettings) -> Result<SavedTargets> {
+    let mut containers: Vec<String> = read_list(settings, "layers_pattern")?;
     containers.retain(|container| !container.is_empty());
     if containers.len() > MAX_LAYERS_PATTERNS {
         return Err(bad_model(format!("layers_pattern: has more entries than the limit of {MAX_LAYERS_PATTERNS}")));
-    } else if containers.is_empty() {
+    }
+    if containers.is_empty() {
         containers.push("[^.]*".to_owned());
     }
+    // Each pattern captures the number that follows a container's name, which is the index of the layer.
     let index_after = |text: &String| Pattern::new("layers_pattern", text, &format!(r"^.*\.{text}\.(?P<index>\d+)\."));
     Ok(SavedTargets {
-        target_modules: read_modules(keys, "target_modules")?
+        target_modules: read_modules(settings, "target_modules")?
             .ok_or_else(|| bad_model("target_modules is missing".to_owned()))?,
-        exclude_modules: read_modules(keys, "exclude_modules")?,
-        layers_to_transform: list(keys, "layers_to_transform")?,
+        exclude_modules: read_modules(settings, "exclude_modules")?,
+        layers_to_transform: read_list(settings, "layers_to_transform")?,
         layers_pattern: containers.iter().map(index_after).collect::<Result<_>>()?,
     })
 }
 
-fn read_spec(keys: &JsonSettings, patterns: &Patterns, modules: &[&str]) -> Result<LoraSpec> {
-    let rank = keys.require("r")?;
-    let alpha = keys.require("lora_alpha")?;
+fn read_spec(settings: &JsonSettings, patterns: &Patterns, modules: &[&str]) -> Result<LoraSpec> {
+    let rank = settings.require("r")?;
+    let alpha = settings.require("lora_alpha")?;
     let spec = LoraSpec {
         rank,
         alpha,
         rank_pattern: resolve("rank_pattern", patterns.rank_pattern.as_ref(), modules, rank)?,
         alpha_pattern: resolve("alpha_pattern", patterns.alpha_pattern.as_ref(), modules, alpha)?,
-        dropout: keys.get("lora_dropout")?.unwrap_or(0.0),
-        rank_stabilized: keys.get("use_rslora")?.unwrap_or(false),
-        targets: Targets::Saved(Box::new(read_targets(keys)?)),
+        dropout: settings.get("lora_dropout")?.unwrap_or(0.0),
+        rank_stabilized: settings.get("use_rslora")?.unwrap_or(false),
+        targets: Targets::Saved(Box::new(read_targets(settings)?)),
     };
     let ranks_are_valid = spec.rank_pattern.values().chain([&spec.rank]).all(|rank| (1..=MAX_RANK).contains(rank));
     if !ranks_are_valid || !(0.0..1.0).contains(&spec.dropout) {

@@ -12,12 +12,12 @@ const MAX_BACKTRACKING: usize = 200_000;
 #[derive(Clone, Debug)]
 pub struct Pattern {
     regex: Regex,
-    /// The key and the text that it came from, for messages.
+    /// The key and the text that the pattern came from, for messages.
     origin: String,
 }
 
 impl Pattern {
-    /// `text` is the value under `key`, and `regex` is what PEFT makes of it.
+    /// Compiles a pattern. `text` is the value under `key`, and `regex` is what PEFT makes of it.
     pub(crate) fn new(key: &str, text: &str, regex: &str) -> Result<Self> {
         let origin = format!("{key}: {text:?}");
         match RegexBuilder::new(regex).backtrack_limit(MAX_BACKTRACKING).build() {
@@ -34,7 +34,7 @@ impl Pattern {
         self.regex.is_match(module).map_err(|_| self.too_slow())
     }
 
-    /// The number in the group called `index`, if the pattern matches.
+    /// Finds the number in the group called `index`, if the pattern matches.
     fn layer_index(&self, module: &str) -> Result<Option<usize>> {
         let groups = self.regex.captures(module).map_err(|_| self.too_slow())?;
         Ok(groups.and_then(|groups| groups.name("index")?.as_str().parse().ok()))
@@ -44,7 +44,7 @@ impl Pattern {
 /// A set of modules.
 #[derive(Clone, Debug)]
 pub enum Modules {
-    /// All but the head.
+    /// Every linear layer but the head.
     All,
     /// Modules whose names end with one of these.
     Named(Vec<String>),
@@ -52,6 +52,7 @@ pub enum Modules {
     Matching(Pattern),
 }
 
+/// Whether `name` is the whole name of `module`, or its last parts.
 pub(crate) fn is_named(module: &str, name: &str) -> bool {
     module.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
@@ -71,14 +72,14 @@ impl Modules {
 pub struct SavedTargets {
     pub(crate) target_modules: Modules,
     pub(crate) exclude_modules: Option<Modules>,
-    /// Empty for all layers.
+    /// The indices of the layers that get LoRA. An empty list means all layers.
     pub(crate) layers_to_transform: Vec<usize>,
-    /// Each finds the index of a module's layer. The first that matches counts.
+    /// Each pattern finds the index of a module's layer. The first that matches counts.
     pub(crate) layers_pattern: Vec<Pattern>,
 }
 
 impl SavedTargets {
-    /// Follows PEFT's `check_target_module_exists`.
+    /// Whether `module` gets LoRA. This follows PEFT's `check_target_module_exists`.
     fn include(&self, module: &str, head: &str) -> Result<bool> {
         if let Some(excluded) = &self.exclude_modules
             && excluded.contain(module, head)?
@@ -100,9 +101,10 @@ impl SavedTargets {
     }
 }
 
+/// The linear layers that an adapter applies to.
 #[derive(Clone, Debug)]
 pub enum Targets {
-    /// All but the head.
+    /// Every linear layer but the head.
     All,
     /// `lora_target`: modules whose names end with one of these. Each name must select some module.
     Named(Vec<String>),

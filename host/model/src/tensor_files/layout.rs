@@ -20,7 +20,7 @@ pub(super) enum Element {
 }
 
 impl Element {
-    /// Says which types are read, after "expected".
+    /// The types that are read, as a message names them after "expected".
     pub const EXPECTED: &str = "floats of 8, 16, 32 or 64 bits";
 
     pub fn size(self) -> usize {
@@ -31,7 +31,7 @@ impl Element {
         }
     }
 
-    /// The type that it is read as. bf16 holds every 8-bit float exactly.
+    /// The type as which the element is read. bf16 holds every 8-bit float exactly.
     pub fn dtype(self) -> DType {
         match self {
             Self::Native(dtype) => dtype,
@@ -62,7 +62,7 @@ impl Element {
     }
 }
 
-/// One sign bit, four bits of exponent with a bias of 7, and three of mantissa. There is no infinity.
+/// Decodes E4M3: one sign bit, four bits of exponent with a bias of 7, and three of mantissa. It has no infinity.
 fn e4m3_value(bits: u8) -> f32 {
     let mantissa = f32::from(bits & 0b111) / 8.0;
     let magnitude = match (bits >> 3) & 0b1111 {
@@ -80,12 +80,13 @@ pub(super) struct Axis {
     pub stride: usize,
 }
 
+/// Where and how a tensor's elements are stored.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Layout {
     /// The position of the first element in the file, in bytes.
     pub offset: u64,
     pub element: Element,
-    /// `None` if the tensor is contiguous. PyTorch saves a transposed or sliced view as it lies in memory.
+    /// A contiguous tensor has no axes here. PyTorch saves a transposed or sliced view as it lies in memory.
     pub axes: Option<Vec<Axis>>,
 }
 
@@ -119,6 +120,7 @@ impl Layout {
             }
             self.offset + (elements * size) as u64
         };
+        // Each item is the position of an element in the file, and its index in `into`.
         let mut wanted: Vec<(u64, usize)> = (0..into.len() / size).map(|at| (position(first + at), at)).collect();
         wanted.sort_unstable();
 

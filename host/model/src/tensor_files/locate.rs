@@ -10,14 +10,14 @@ use serde::Deserialize;
 use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
 
-/// The names of a model's weights in each format, the better first: in one file, and as an index of shards.
+/// For each format, the preferred one first, the name of a single file of weights and that of an index of shards.
 pub const WEIGHT_FILES: [[&str; 2]; 2] =
     [["model.safetensors", "model.safetensors.index.json"], ["pytorch_model.bin", "pytorch_model.bin.index.json"]];
 
 /// The key of `config.json` that names the weights' file or index, in place of [`WEIGHT_FILES`].
 pub const WEIGHTS_KEY: &str = "transformers_weights";
 
-/// The files that the index called `index` names, or none if there is no such index.
+/// Lists the shards that the file `index` names, if the folder has such a file.
 pub fn shard_names(folder: &Folder, index: &str) -> Result<Option<BTreeSet<String>>> {
     #[derive(Deserialize)]
     struct Index {
@@ -36,6 +36,7 @@ pub(super) fn open_weights(folder: &Folder) -> Result<Vec<InputFile>> {
         return open_named(folder, &name).map_err(|error| error.at(format_args!("{}: {WEIGHTS_KEY}", config.name)));
     }
 
+    // A format with missing shards gives way to the next. If none is whole, the first such error is reported.
     let mut incomplete = None;
     for [single, index] in WEIGHT_FILES {
         let files = match folder.open_if_present(single)? {
@@ -56,36 +57,41 @@ pub(super) fn open_weights(folder: &Folder) -> Result<Vec<InputFile>> {
     }
 }
 
-/// Opens one file, or the shards of an index. A hub model is under no grant, so no name may leave the folder.
+/// Opens one file, or the shards of an index. No name may leave the folder, because nothing else
+/// confines the files of a model from the hub.
 fn open_named(folder: &Folder, name: &str) -> Result<Vec<InputFile>> {
-    let open = |name: &str| match Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
-        true => folder.open(name),
-        false => Err(bad_model(format!("{name:?} is not inside {folder}; keep the weights in the model's folder"))),
+    let open = |name: &str| {
+        if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+            return Err(bad_model(format!("{name:?} is not inside {folder}; keep the weights in the model's folder")));
+        }
+        folder.open(name)
     };
     let file = open(name)?;
     if !name.ends_with(".json") {
         return Ok(vec![file]);
     }
-    shard_names(folder, name)?.iter().flatten().map(|shard| open(shard)).collect()
+    let shards = shard_names(folder, name)?.unwrap_or_default();
+    shards.iter().map(|shard| open(shard)).collect()
 }
 
-/// The variant that `name` has, if it is `usual` with one before its extension, as in `model.fp16.safetensors`.
-pub fn variant_of<'a>(name: &'a str, usual: &str) -> Option<&'a str> {
-    let (stem, extension) = usual.rsplit_once('.')?;
+/// Finds the variant in a file's name: `fp16` if `name` is `model.fp16.safetensors` and `standard_name` is
+/// `model.safetensors`.
+pub fn variant_of<'a>(name: &'a str, standard_name: &str) -> Option<&'a str> {
+    let (stem, extension) = standard_name.rsplit_once('.')?;
     let variant = name.strip_prefix(stem)?.strip_prefix('.')?.strip_suffix(extension)?.strip_suffix('.')?;
     let is_shard = variant.contains("-of-");
     (!is_shard && !variant.contains('/')).then_some(variant)
 }
 
-/// transformers is told which variant to load. No key says that here, so a variant is taken if it is the only one.
+/// Opens a variant of the weights if it is the only one. transformers is told which to load, but no key says that here.
 fn open_only_variant(folder: &Folder) -> Result<Vec<InputFile>> {
     let names = folder.list()?;
-    // Each variant, with its file in the best format.
+    // This maps each variant to its file in the preferred format.
     let mut variants = BTreeMap::new();
-    for usual in WEIGHT_FILES.as_flattened() {
+    for standard_name in WEIGHT_FILES.as_flattened() {
         for name in &names {
-            if let Some(variant) = variant_of(name, usual) {
-                variants.entry(variant).or_insert((name, usual));
+            if let Some(variant) = variant_of(name, standard_name) {
+                variants.entry(variant).or_insert((name, standard_name));
             }
         }
     }
@@ -96,7 +102,8 @@ fn open_only_variant(folder: &Folder) -> Result<Vec<InputFile>> {
         }
         [(name, _)] => open_named(folder, name),
         ref several => {
-            let renames: Vec<_> = several.iter().map(|(name, usual)| format!("{name} to {usual}")).collect();
+            let renames: Vec<_> =
+                several.iter().map(|(name, standard_name)| format!("{name} to {standard_name}")).collect();
             let message = format!("{folder}: has several variants of its weights; rename {}", renames.join(", or "));
             Err(Error::invalid(Reason::NotFound, message))
         }

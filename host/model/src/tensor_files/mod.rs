@@ -1,52 +1,40 @@
-//! Files of tensors, read with `pread`: mapped pages would count as resident.
+//! Files of tensors, such as a model's or an adapter's weights, in the formats of safetensors and PyTorch.
+//!
+//! They are read with `pread`, because mapped pages would count as resident memory.
 
-mod delta;
+mod header;
 mod layout;
 mod locate;
 mod pickle;
 mod pytorch;
 mod safetensors;
 mod tensor;
+mod upload;
 
 use std::collections::BTreeMap;
 
 use fthost_backend::{Buf, Device};
 use fthost_files::{Folder, InputFile};
-use fthost_types::{Bytes, Result};
+use fthost_types::Result;
 
-pub(crate) use self::delta::LoraDelta;
-use self::layout::Layout;
+use self::header::{Entry, Header, MAX_HEADERS};
 pub use self::locate::{WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of};
 pub use self::safetensors::{write_header, write_tensors};
+pub(crate) use self::tensor::LoraDelta;
 pub use self::tensor::Tensor;
 use crate::error::bad_model;
 
-/// The most header text in all of a checkpoint's files together. A model of 400B parameters
-/// has a tenth of this.
-const MAX_HEADERS: Bytes = Bytes::mib(2);
-
-struct Entry {
-    /// The error says why the tensor cannot be read.
-    layout: Result<Layout, String>,
-    shape: Vec<usize>,
-}
-
-struct Header {
-    len: u64,
-    entries: Vec<(String, Entry)>,
-}
-
 /// The headers of one or more files, and the open files behind them.
 pub struct TensorFiles {
-    /// How messages name the whole.
+    /// The name by which messages refer to these files together.
     pub(crate) name: String,
     files: Vec<InputFile>,
-    /// Each with the index of its file.
+    /// Each tensor by its name, with the index in `files` of the file that holds it.
     entries: BTreeMap<String, (usize, Entry)>,
 }
 
 impl TensorFiles {
-    /// The error is "not found" if no format has all of its files.
+    /// Opens the weights in a model's folder. The error is "not found" if no format has all of its files.
     pub fn of_model(folder: &Folder) -> Result<Self> {
         Self::of_files(folder.to_string(), locate::open_weights(folder)?)
     }
@@ -57,10 +45,11 @@ impl TensorFiles {
 
     fn of_files(name: String, files: Vec<InputFile>) -> Result<Self> {
         let mut entries = BTreeMap::new();
-        let mut room = MAX_HEADERS.0;
+        let mut max_header_bytes = MAX_HEADERS.0;
         for (index, file) in files.iter().enumerate() {
-            let header = read_header(file, room).map_err(|cause| bad_model(format!("{}: {cause}", file.name)))?;
-            room = room.saturating_sub(header.len);
+            let header =
+                read_header(file, max_header_bytes).map_err(|cause| bad_model(format!("{}: {cause}", file.name)))?;
+            max_header_bytes = max_header_bytes.saturating_sub(header.len);
             entries.extend(header.entries.into_iter().map(|(name, entry)| (name, (index, entry))));
         }
         Ok(Self { name, files, entries })
@@ -68,13 +57,19 @@ impl TensorFiles {
 
     /// Refuses a tensor that is missing or misshapen.
     pub fn check(&self, tensors: &[(String, Buf)]) -> Result<()> {
-        tensors.iter().try_for_each(|(name, buf)| self.tensor(name, &buf.shape()).map(drop))
+        for (name, buf) in tensors {
+            self.tensor(name, &buf.shape())?;
+        }
+        Ok(())
     }
 
-    /// Fills each buffer from the tensor of its name, or none if `check` refuses them.
+    /// Fills each buffer from the tensor of its name. If [`Self::check`] refuses any, it fills none.
     pub fn upload(&self, device: &mut Device, tensors: &[(String, Buf)]) -> Result<()> {
         self.check(tensors)?;
-        tensors.iter().try_for_each(|(name, buf)| self.tensor(name, &buf.shape())?.upload(device, *buf, &mut |_| {}))
+        for (name, buf) in tensors {
+            self.tensor(name, &buf.shape())?.upload(device, *buf, &mut |_| {})?;
+        }
+        Ok(())
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
@@ -95,10 +90,11 @@ impl TensorFiles {
     }
 
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
-        Some(&self.entries.get(name)?.1.shape)
+        let (_, entry) = self.entries.get(name)?;
+        Some(&entry.shape)
     }
 
-    /// The tensor `name`, which must be of floats and have this shape.
+    /// Finds the tensor `name`, which must be of floats and have this shape.
     pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>> {
         let (name, (file, entry)) = self
             .entries
@@ -122,11 +118,11 @@ impl TensorFiles {
     }
 }
 
-/// The error is the cause, in words.
-fn read_header(input: &InputFile, room: u64) -> Result<Header, String> {
+/// Reads a header in the format that the file's extension names. An error is a phrase to follow the file's name.
+fn read_header(input: &InputFile, max_header_bytes: u64) -> Result<Header, String> {
     if [".bin", ".pt", ".pth"].iter().any(|extension| input.name.ends_with(extension)) {
-        pytorch::read_header(input, room)
+        pytorch::read_header(input, max_header_bytes)
     } else {
-        safetensors::read_header(input, room)
+        safetensors::read_header(input, max_header_bytes)
     }
 }

@@ -10,14 +10,15 @@ use super::layout::Element;
 const MAX_OBJECTS: usize = 250_000;
 const MAX_DEPTH: usize = 16;
 
-/// Reads one pickle from the start of `text`, and leaves the rest. The error is the cause, in words.
+/// Reads one pickle from the start of `text`, and leaves the rest. An error is a phrase to follow the file's name.
 pub(super) fn unpickle(text: &mut &[u8]) -> Result<Object, String> {
     // BINGET, LONG_BINGET, BINPUT and LONG_BINPUT copy the object on top of the stack.
     const COPIES: &[u8] = b"hjqr";
+    const PAST_LIMITS: &str = "has a pickle past the limits on its size and nesting";
     let unreadable =
         |cause: String| format!("has a pickle that cannot be read: {cause}; save the model again as safetensors");
     let mut stack = Stack::empty();
-    let mut room = MAX_OBJECTS;
+    let mut objects_left = MAX_OBJECTS;
     loop {
         // candle overflows on a LONG1 of more than 8 bytes.
         if let [0x8a, 9..=u8::MAX, ..] = **text {
@@ -27,13 +28,15 @@ pub(super) fn unpickle(text: &mut &[u8]) -> Result<Object, String> {
         if stack.read(text).map_err(|cause| unreadable(cause.to_string()))? {
             return stack.finalize().map_err(|cause| unreadable(cause.to_string()));
         }
-        let size = stack.stack().last().map_or(Some(0), |top| size(top, MAX_DEPTH));
-        let left = size.and_then(|size| room.checked_sub(if copies { size } else { 0 }));
-        room = left.ok_or("has a pickle past the limits on its size and nesting")?;
+        let Some(top) = stack.stack().last() else { continue };
+        let top_size = size(top, MAX_DEPTH).ok_or(PAST_LIMITS)?;
+        if copies {
+            objects_left = objects_left.checked_sub(top_size).ok_or(PAST_LIMITS)?;
+        }
     }
 }
 
-/// In objects, or none if it is nested deeper than `depth`.
+/// Measures `object` in units of one plain object. It has no size if it is nested deeper than `depth`.
 fn size(object: &Object, depth: usize) -> Option<usize> {
     let inner = |part| size(part, depth.checked_sub(1)?);
     let parts = match object {
@@ -49,17 +52,17 @@ fn size(object: &Object, depth: usize) -> Option<usize> {
 }
 
 /// A tensor as a pickle describes it: a view of a storage, whose bytes lie elsewhere in the file.
-pub(super) struct View {
+pub(super) struct TensorView {
     pub storage_key: String,
     /// PyTorch's name for the storage's class, such as `HalfStorage`, or for its dtype, such as `float8_e5m2`.
     pub type_name: String,
-    /// The index of its first element in the storage.
+    /// The index of the view's first element in the storage.
     pub first: usize,
     pub shape: Vec<usize>,
     pub strides: Vec<usize>,
 }
 
-fn count(object: &Object) -> Option<usize> {
+fn as_usize(object: &Object) -> Option<usize> {
     match *object {
         Object::Int(number) => number.try_into().ok(),
         Object::Long(number) => number.try_into().ok(),
@@ -67,7 +70,7 @@ fn count(object: &Object) -> Option<usize> {
     }
 }
 
-fn items(object: &Object) -> Option<&[Object]> {
+fn as_tuple(object: &Object) -> Option<&[Object]> {
     if let Object::Tuple(items) = object { Some(items) } else { None }
 }
 
@@ -75,11 +78,11 @@ fn class_name(object: &Object) -> Option<&str> {
     if let Object::Class { class_name, .. } = object { Some(class_name) } else { None }
 }
 
-impl View {
-    /// `None` unless `object` is a tensor, or a parameter around one.
+impl TensorView {
+    /// Reads `object` if it is a tensor, or a parameter around one.
     pub fn of(object: &Object) -> Option<Self> {
         let Object::Reduce { callable, args } = object else { return None };
-        Self::of_call(class_name(callable)?, items(args)?)
+        Self::of_call(class_name(callable)?, as_tuple(args)?)
     }
 
     fn of_call(function: &str, arguments: &[Object]) -> Option<Self> {
@@ -87,20 +90,20 @@ impl View {
             ("_rebuild_parameter" | "_rebuild_parameter_with_state", [tensor, ..]) => Self::of(tensor),
             // A tensor with Python attributes.
             ("_rebuild_from_type_v2", [function, _, arguments, ..]) => {
-                Self::of_call(class_name(function)?, items(arguments)?)
+                Self::of_call(class_name(function)?, as_tuple(arguments)?)
             }
             (
                 "_rebuild_tensor_v2" | "_rebuild_tensor_v3",
                 [Object::PersistentLoad(id), first, shape, strides, rest @ ..],
             ) => {
-                let [_, storage_class, Object::Unicode(key), ..] = items(id)? else { return None };
+                let [_, storage_class, Object::Unicode(key), ..] = as_tuple(id)? else { return None };
                 let class = if function == "_rebuild_tensor_v3" { rest.get(2)? } else { storage_class };
                 let view = Self {
                     storage_key: key.clone(),
                     type_name: class_name(class)?.to_owned(),
-                    first: count(first)?,
-                    shape: items(shape)?.iter().map(count).collect::<Option<_>>()?,
-                    strides: items(strides)?.iter().map(count).collect::<Option<_>>()?,
+                    first: as_usize(first)?,
+                    shape: as_tuple(shape)?.iter().map(as_usize).collect::<Option<_>>()?,
+                    strides: as_tuple(strides)?.iter().map(as_usize).collect::<Option<_>>()?,
                 };
                 (view.shape.len() == view.strides.len()).then_some(view)
             }
@@ -108,7 +111,7 @@ impl View {
         }
     }
 
-    /// `None` for a type that no weight has.
+    /// The type of the view's elements, if it is one that weights can have.
     pub fn element(&self) -> Option<Element> {
         match self.type_name.as_str() {
             "FloatStorage" => Some(Element::Native(DType::F32)),
@@ -121,7 +124,7 @@ impl View {
         }
     }
 
-    /// The bytes of one element, for the types of buffers too.
+    /// The size of one element. It also knows the integer types, which a model's buffers may have.
     pub fn element_bytes(&self) -> Option<usize> {
         match self.type_name.as_str() {
             "BoolStorage" | "ByteStorage" | "CharStorage" => Some(1),
@@ -132,7 +135,7 @@ impl View {
         }
     }
 
-    /// The number of elements that its storage must have, or `None` if that overflows.
+    /// The number of elements that the view's storage must have, unless that number overflows.
     pub fn storage_len(&self) -> Option<usize> {
         if self.shape.contains(&0) {
             return Some(0);

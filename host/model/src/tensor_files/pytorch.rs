@@ -1,7 +1,7 @@
 //! PyTorch's `.bin` files: a pickled dictionary of tensors, and the storages that it names.
 //!
 //! Since PyTorch 1.6 they are the members of a zip archive. In the legacy format they follow each other.
-//! Each error is the cause, in words.
+//! Each error is a phrase to follow the file's name.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -13,9 +13,9 @@ use candle_core::pickle::Object;
 use fthost_files::InputFile;
 use zip::{CompressionMethod, ZipArchive};
 
+use super::header::{Entry, Header, MAX_HEADERS};
 use super::layout::{Axis, Element, Layout};
-use super::pickle::{View, unpickle};
-use super::{Entry, Header, MAX_HEADERS};
+use super::pickle::{TensorView, unpickle};
 
 /// The pickle of a magic number, with which a file in the legacy format starts.
 const LEGACY_MAGIC: [u8; 15] = *b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.";
@@ -23,7 +23,7 @@ const LEGACY_MAGIC: [u8; 15] = *b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.";
 /// What a file holds, in either format.
 struct Contents {
     header_len: u64,
-    tensors: Vec<(String, View)>,
+    tensors: Vec<(String, TensorView)>,
     /// The bytes that each storage takes in the file, by its key.
     storages: BTreeMap<String, Range<u64>>,
 }
@@ -32,10 +32,11 @@ fn damaged(cause: impl Display) -> String {
     format!("is damaged: {cause}; download it again")
 }
 
-pub(super) fn read_header(input: &InputFile, room: u64) -> Result<Header, String> {
+pub(super) fn read_header(input: &InputFile, max_header_bytes: u64) -> Result<Header, String> {
     let mut start = [0; LEGACY_MAGIC.len()];
     let is_legacy = input.file.read_exact_at(&mut start, 0).is_ok() && start == LEGACY_MAGIC;
-    let contents = if is_legacy { read_legacy(input, room) } else { read_archive(input, room) }?;
+    let contents =
+        if is_legacy { read_legacy(input, max_header_bytes) } else { read_archive(input, max_header_bytes) }?;
 
     let mut entries = Vec::new();
     for (name, view) in contents.tensors {
@@ -52,8 +53,8 @@ pub(super) fn read_header(input: &InputFile, room: u64) -> Result<Header, String
     Ok(Header { len: contents.header_len, entries })
 }
 
-/// `None` if the view reaches past the end of its storage.
-fn layout(view: &View, element: Element, storage: &Range<u64>) -> Option<Layout> {
+/// Locates a view's elements in the file. A view that reaches past the end of its storage has no layout.
+fn layout(view: &TensorView, element: Element, storage: &Range<u64>) -> Option<Layout> {
     if view.storage_len()?.checked_mul(element.size())? as u64 > storage.end - storage.start {
         return None;
     }
@@ -65,22 +66,23 @@ fn layout(view: &View, element: Element, storage: &Range<u64>) -> Option<Layout>
     })
 }
 
-/// The tensors of a state dict. Its other members are left out, and are reported as missing if they are needed.
-fn tensors(state_dict: Object) -> Result<Vec<(String, View)>, String> {
+/// Lists the tensors of a state dict. Any other member is left out, and is reported as missing if the model needs it.
+fn tensors(state_dict: Object) -> Result<Vec<(String, TensorView)>, String> {
     let Object::Dict(members) = state_dict else {
         return Err("does not hold a dictionary of tensors; save the model's state_dict()".to_owned());
     };
-    Ok(members.into_iter().filter_map(|(name, value)| Some((name.unicode().ok()?, View::of(&value)?))).collect())
+    Ok(members.into_iter().filter_map(|(name, value)| Some((name.unicode().ok()?, TensorView::of(&value)?))).collect())
 }
 
-fn read_archive(input: &InputFile, room: u64) -> Result<Contents, String> {
+/// Reads the zip format, in which `data.pkl` is the state dict and `data/KEY` is each storage.
+fn read_archive(input: &InputFile, max_header_bytes: u64) -> Result<Contents, String> {
     let mut archive = ZipArchive::new(BufReader::new(&input.file))
         .map_err(|_| "is cut short, or is not a file that PyTorch saved; download or save it again".to_owned())?;
     let pickle = archive.file_names().flatten().find(|name| name.ends_with("/data.pkl")).map(String::from);
     let pickle = pickle.ok_or_else(|| damaged("it has no data.pkl"))?;
     let mut text = Vec::new();
-    archive.by_name(&pickle).map_err(damaged)?.take(room + 1).read_to_end(&mut text).map_err(damaged)?;
-    if text.len() as u64 > room {
+    archive.by_name(&pickle).map_err(damaged)?.take(max_header_bytes + 1).read_to_end(&mut text).map_err(damaged)?;
+    if text.len() as u64 > max_header_bytes {
         return Err(format!("has a header larger than the limit of {MAX_HEADERS}"));
     }
     let tensors = tensors(unpickle(&mut &text[..])?)?;
@@ -89,18 +91,22 @@ fn read_archive(input: &InputFile, room: u64) -> Result<Contents, String> {
     for (_, view) in &tensors {
         let path = format!("{}/{}", pickle.trim_end_matches(".pkl"), view.storage_key);
         let member = archive.by_name(&path).map_err(|cause| damaged(format_args!("{path}: {cause}")))?;
-        if let (Some(start), CompressionMethod::Stored) = (member.data_start(), member.compression()) {
+        if let Some(start) = member.data_start()
+            && member.compression() == CompressionMethod::Stored
+        {
             storages.insert(view.storage_key.clone(), start..start.saturating_add(member.size()));
         }
     }
     Ok(Contents { header_len: text.len() as u64, tensors, storages })
 }
 
+/// Reads the legacy format.
+///
 /// After the magic number come four pickles: the format's version, facts about the machine, the state dict, and the
 /// keys of the storages. Then each storage follows, as its count of elements in 8 bytes and the elements.
-fn read_legacy(input: &InputFile, room: u64) -> Result<Contents, String> {
+fn read_legacy(input: &InputFile, max_header_bytes: u64) -> Result<Contents, String> {
     let start = LEGACY_MAGIC.len() as u64;
-    let mut text = vec![0; input.len.saturating_sub(start).min(room) as usize];
+    let mut text = vec![0; input.len.saturating_sub(start).min(max_header_bytes) as usize];
     input.file.read_exact_at(&mut text, start).map_err(damaged)?;
     let mut rest = &text[..];
     let mut next_pickle = || match unpickle(&mut rest) {

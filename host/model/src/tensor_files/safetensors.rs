@@ -9,28 +9,28 @@ use fthost_files::InputFile;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::header::{Entry, Header, MAX_HEADERS};
 use super::layout::{Element, Layout};
-use super::{Entry, Header, MAX_HEADERS};
 
-/// The error is the cause, in words.
-pub(super) fn read_header(input: &InputFile, room: u64) -> Result<Header, String> {
+/// An error is a phrase to follow the file's name.
+pub(super) fn read_header(input: &InputFile, max_header_bytes: u64) -> Result<Header, String> {
     let cut_short = |expected| format!("is cut short: it has {} bytes of {expected}; download it again", input.len);
     let mut prefix = [0; 8];
     input.file.read_exact_at(&mut prefix, 0).map_err(|_| cut_short("at least 8".to_owned()))?;
     let len = u64::from_le_bytes(prefix);
-    if len > room {
+    if len > max_header_bytes {
         return Err(format!("is not a safetensors file, or its header is larger than the limit of {MAX_HEADERS}"));
     }
     let start = 8 + len;
     let mut text = vec![0; len as usize];
     input.file.read_exact_at(&mut text, 8).map_err(|_| cut_short(format!("at least {start}")))?;
     let header: Metadata = serde_json::from_slice(&text).map_err(|cause| format!("has a damaged header: {cause}"))?;
-    match start.saturating_add(header.data_len() as u64) {
-        end if end > input.len => return Err(cut_short(end.to_string())),
-        end if end < input.len => {
-            return Err(format!("is damaged: it has {} bytes, and its header says {end}", input.len));
-        }
-        _ => {}
+    let end = start.saturating_add(header.data_len() as u64);
+    if end > input.len {
+        return Err(cut_short(end.to_string()));
+    }
+    if end < input.len {
+        return Err(format!("is damaged: it has {} bytes, and its header says {end}", input.len));
     }
     let entry = |(name, info): (String, &TensorInfo)| {
         let element = match info.dtype {
@@ -49,13 +49,14 @@ pub(super) fn read_header(input: &InputFile, room: u64) -> Result<Header, String
     Ok(Header { len: start, entries: header.tensors().into_iter().map(entry).collect() })
 }
 
-/// For tensors with these names, shapes and types, whose bytes are to follow in this order.
+/// Writes the header for tensors with these names, shapes and types, whose bytes are to follow in this order.
 pub fn write_header<'a>(
     tensors: impl Iterator<Item = (&'a str, Vec<usize>, DType)>,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let mut end = 0;
-    let describe = |(name, shape, dtype): (&str, Vec<usize>, DType)| {
+    let mut infos = Vec::new();
+    for (name, shape, dtype) in tensors {
         let start = end;
         end += shape.iter().product::<usize>() * dtype.size();
         let dtype = match dtype {
@@ -63,23 +64,24 @@ pub fn write_header<'a>(
             DType::F16 => Dtype::F16,
             _ => Dtype::F32,
         };
-        (name.to_owned(), TensorInfo { dtype, shape, data_offsets: (start, end) })
-    };
+        infos.push((name.to_owned(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
+    }
     let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    let header = Metadata::new(Some(format), tensors.map(describe).collect()).map_err(io::Error::other)?;
+    let header = Metadata::new(Some(format), infos).map_err(io::Error::other)?;
     let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)
 }
 
-/// Writes named f32 buffers, a piece at a time.
+/// Writes a whole file of named f32 buffers, downloading a piece at a time.
 pub fn write_tensors(device: &mut Device, tensors: &[(String, Buf)], out: &mut dyn Write) -> io::Result<()> {
     write_header(tensors.iter().map(|(name, buf)| (name.as_str(), buf.shape().to_vec(), DType::F32)), out)?;
-    tensors.iter().try_for_each(|(_, buf)| {
+    for (_, buf) in tensors {
         device.download(*buf, &mut |piece| out.write_all(piece)).map_err(|error| match error {
             fthost_backend::Error::Transfer(cause) => cause,
             other => io::Error::other(other),
-        })
-    })
+        })?;
+    }
+    Ok(())
 }

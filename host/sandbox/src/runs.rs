@@ -1,52 +1,56 @@
-//! The `budget` and `runs` interfaces.
+//! The host's side of the WIT's `budget` and `runs` interfaces, which it serves from the broker.
 
-use fthost_broker::{Appetite, Run};
+use fthost_broker::{PlanPolicy, Run};
 use fthost_types::{Error, Reason};
 use futures_util::future::select_all;
 use wasmtime::Result;
 use wasmtime::component::Resource;
 
-use crate::Context;
 use crate::bindings::{budget, runs, types};
-use crate::convert::{Answer, answer, report};
+use crate::convert::{CallResult, report_to_guest, to_guest, usage_to_guest};
+use crate::host_state::HostState;
 use crate::limits::{MAX_HANDLES, MAX_OPEN_RUNS};
 
-impl types::Host for Context {}
+impl types::Host for HostState {}
 
-impl budget::Host for Context {
+impl budget::Host for HostState {
     async fn current(&mut self) -> Result<budget::Usage> {
-        Ok(crate::convert::usage(&self.broker))
+        Ok(usage_to_guest(&self.broker))
     }
 }
 
-impl runs::Host for Context {
-    async fn run_exp(&mut self, config: String) -> Answer<runs::Report> {
-        answer(self.broker.run_exp(config).await.and_then(report))
+impl runs::Host for HostState {
+    async fn run_exp(&mut self, config: String) -> CallResult<runs::Report> {
+        to_guest(self.broker.run_exp(config).await.and_then(report_to_guest))
     }
 
-    async fn plan(&mut self, config: String) -> Answer<runs::MemoryPlan> {
-        answer(self.broker.plan(config).await)
+    async fn plan(&mut self, config: String) -> CallResult<runs::MemoryPlan> {
+        to_guest(self.broker.plan(config).await)
     }
 
     async fn wait_any(&mut self, runs: Vec<Resource<Run>>) -> Result<Option<u32>> {
         wasmtime::ensure!(runs.len() <= MAX_HANDLES, "wait-any was given more than {MAX_HANDLES} runs");
-        let waits = runs.iter().map(|run| Ok(Box::pin(self.table.get(run)?.ready()))).collect::<Result<Vec<_>>>()?;
-        if waits.is_empty() {
+        let mut ready_futures = Vec::new();
+        for run in &runs {
+            ready_futures.push(Box::pin(self.table.get(run)?.ready()));
+        }
+        if ready_futures.is_empty() {
             return Ok(None);
         }
-        let ((), first, _) = select_all(waits).await;
+        let ((), first, _) = select_all(ready_futures).await;
         Ok(Some(first.try_into()?))
     }
 }
 
-impl runs::HostRun for Context {
-    async fn start(&mut self, config: String) -> Answer<Resource<Run>> {
+impl runs::HostRun for HostState {
+    async fn start(&mut self, config: String) -> CallResult<Resource<Run>> {
         if self.open_runs == MAX_OPEN_RUNS {
             let message =
                 format!("the experiment holds {MAX_OPEN_RUNS} runs, which is the limit; drop those that have ended");
             return Ok(Err(Error::failed(Reason::TooManyRuns, message).into()));
         }
-        Ok(match self.broker.start(config, Appetite::Modest).await {
+        // The guest may start more runs beside this one, so the run takes as little memory as it can.
+        Ok(match self.broker.start(config, PlanPolicy::Leanest).await {
             Ok(run) => {
                 self.open_runs += 1;
                 Ok(self.table.push(run)?)
@@ -65,9 +69,9 @@ impl runs::HostRun for Context {
         Ok(())
     }
 
-    async fn wait(&mut self, run: Resource<Run>) -> Answer<runs::Report> {
+    async fn wait(&mut self, run: Resource<Run>) -> CallResult<runs::Report> {
         let run = self.table.get(&run)?;
-        answer(run.wait().await.and_then(report))
+        to_guest(run.wait().await.and_then(report_to_guest))
     }
 
     async fn drop(&mut self, run: Resource<Run>) -> Result<()> {

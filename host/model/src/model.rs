@@ -1,0 +1,300 @@
+//! A model's frozen weights on a device, and the forward and backward passes over all of its layers.
+
+use std::hash::Hasher;
+
+use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result};
+use fthost_types::{Offload, Strategy};
+
+use crate::base::BaseModel;
+use crate::batch::Inputs;
+use crate::blocks::{Head, Linear, LinearContext, Pass, RmsNorm, Rope, RopeTables};
+use crate::double_buffer::DoubleBuffer;
+use crate::error::device_error;
+use crate::layer::{CachedLayer, Layer};
+use crate::loader::{LinearInfo, Loader, Storage};
+use crate::mixers::{CacheBatch, CacheSize, SlotMappings};
+use crate::params::{ParamBindings, Weight};
+use crate::spec::ModelSpec;
+
+/// The frozen weights of a model of any family. It knows no adapter: each pass is given its [`ParamBindings`].
+pub struct Model {
+    embed_tokens: Weight, // [vocab, hidden]
+    rope_tables: RopeTables,
+    layers: Vec<Layer>,
+    pub(crate) head: Head,
+    residual_dtype: DType,
+    offload: Offload,
+    /// The buffers through which the layers' weights are streamed, if they are offloaded.
+    weight_buffers: Option<DoubleBuffer>,
+    /// The linear layers that may take LoRA, in the order of transformers' modules.
+    pub(crate) linears: Vec<LinearInfo>,
+    /// The name and the stored shape of each tensor, in the order of loading.
+    pub(crate) loaded_tensors: Vec<(String, Vec<usize>)>,
+    pub parameters: u64,
+    /// The hash of all the weights as they are stored. A dry run reads none, so there it means nothing.
+    pub weights_hash: u64,
+    /// The tensors in the weight files that the config has no place for.
+    pub unused_tensors: Vec<String>,
+}
+
+fn load_layer(loader: &mut Loader, spec: &ModelSpec, index: usize, rope: Option<Rope>) -> fthost_types::Result<Layer> {
+    let name = format!("{}.{index}", spec.layers_name);
+    Layer::load(loader, &spec.layers[index], &name, spec.embedding.hidden_size, rope)
+}
+
+/// Allocates the two buffers that offloaded layers stream through. A dry run sizes them for the largest layer.
+fn allocate_weight_buffers(loader: &mut Loader, base: &BaseModel) -> fthost_types::Result<DoubleBuffer> {
+    let mut dry_device = DryRun::device(Costs::CPU);
+    let dry_loader = &mut Loader::new(&mut dry_device, base, loader.storage);
+    let mut largest_bytes = 0;
+    for index in 0..base.spec.layers() {
+        let before = dry_loader.device.used().frozen;
+        // A RoPE table is no part of its layers' weights.
+        load_layer(dry_loader, &base.spec, index, None)?;
+        largest_bytes = largest_bytes.max(dry_loader.device.used().frozen - before);
+    }
+    let shape = [largest_bytes / size_of::<u32>(), 1];
+    let even = loader.device.frozen(shape, DType::U32).map_err(device_error)?;
+    let odd = loader.device.frozen(shape, DType::U32).map_err(device_error)?;
+    DoubleBuffer::new(loader.device, [even, odd], base.spec.layers()).map_err(device_error)
+}
+
+impl Model {
+    /// Loads the weights into the frozen region of the device's arena.
+    /// Checkpoints record `weights_hash`, so the order in which tensors are loaded must not change.
+    pub fn load(device: &mut Device, base: &BaseModel, storage: Storage) -> fthost_types::Result<Self> {
+        let spec = &base.spec;
+        let mut loader = Loader::new(device, base, storage);
+
+        let mut rope_tables = RopeTables::default();
+        let mut layer_ropes = Vec::new();
+        for layer in &spec.layers {
+            layer_ropes.push(match &layer.rope {
+                Some(rope) => Some(rope_tables.load(&mut loader, rope)?),
+                None => None,
+            });
+        }
+        let embed_tokens = loader.unquantized_matrix(&spec.embedding.weight_name(), spec.embedding.shape())?;
+
+        let weight_buffers =
+            if storage.offload == Offload::All { Some(allocate_weight_buffers(&mut loader, base)?) } else { None };
+        let mut layers = Vec::new();
+        for (index, rope) in layer_ropes.into_iter().enumerate() {
+            if let Some(buffers) = &weight_buffers {
+                loader.device.place_frozen(Some(buffers.claim(index)));
+            }
+            layers.push(load_layer(&mut loader, spec, index, rope)?);
+            if let Some(buffers) = &weight_buffers {
+                loader.device.wait_transfers().map_err(device_error)?;
+                buffers.offload(loader.device, index).map_err(device_error)?;
+            }
+        }
+        loader.device.place_frozen(None);
+        loader.device.wait_transfers().map_err(device_error)?;
+
+        let norm = RmsNorm::load(&mut loader, spec.head.norm.name, spec.embedding.hidden_size, spec.head.norm.eps)?;
+        let head_weight = if spec.head.is_tied && !base.is_untied() {
+            embed_tokens
+        } else {
+            loader.unquantized_matrix(&spec.head.weight_name(), spec.embedding.shape())?
+        };
+        let lm_head = Linear::from_weight(&mut loader, spec.head.name.to_owned(), head_weight);
+
+        Ok(Self {
+            embed_tokens,
+            rope_tables,
+            layers,
+            head: Head { norm, lm_head },
+            residual_dtype: if spec.residual_in_fp32 { DType::F32 } else { storage.activations },
+            offload: storage.offload,
+            weight_buffers,
+            parameters: loader.parameters,
+            weights_hash: loader.hash.finish(),
+            unused_tensors: base.unused_tensors(&loader.loaded),
+            linears: loader.linears,
+            loaded_tensors: loader.loaded,
+        })
+    }
+
+    /// Loads the model in a dry run, which checks the names and shapes of its tensors and reads no values.
+    pub(crate) fn load_dry(base: &BaseModel) -> fthost_types::Result<Self> {
+        let storage = Storage { activations: DType::F32, quantization: None, offload: Offload::None };
+        Self::load(&mut DryRun::device(Costs::CPU), base, storage)
+    }
+
+    pub fn embedding_parameters(&self) -> u64 {
+        self.embed_tokens.value.elements() as u64
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.embed_tokens.value.rows()
+    }
+
+    pub(crate) fn head_name(&self) -> &str {
+        &self.head.lm_head.name
+    }
+
+    /// Writes `inputs.log_probs`, without dropout. It needs less memory than [`Self::forward_backward`].
+    pub fn forward(&self, device: &mut Device, params: &ParamBindings, inputs: &Inputs, strategy: &Strategy) -> Result {
+        device.scope(|device| {
+            let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, y| {
+                self.layers[index].forward(device, pass, x, y)
+            })?;
+            self.head.score(device, params, inputs, x, None, strategy.loss_chunk_tokens)
+        })
+    }
+
+    /// Writes `inputs.log_probs`, and adds the gradient of `-Σ weights · log_probs` to every trained weight's.
+    pub fn forward_backward(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+    ) -> Result {
+        device.scope(|device| {
+            let linear = LinearContext { params, dropout_seeds: Some(inputs.dropout_seeds) };
+            let pass = &self.start_pass(device, linear, inputs, strategy)?;
+            let mut x = self.push_embeddings(device, inputs)?;
+
+            // Every layer's input is saved for the backward: on the stack, or else in the offload store.
+            let mut input_buffers = None;
+            if self.offload != Offload::None {
+                let odd = device.push_like(x)?;
+                input_buffers = Some(DoubleBuffer::new(device, [x, odd], self.layers.len())?);
+            }
+            let mut saved = Vec::with_capacity(self.layers.len());
+            for (index, layer) in self.layers.iter().enumerate() {
+                self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
+                let y = if let Some(buffers) = &input_buffers {
+                    buffers.offload(device, index)?;
+                    buffers.claim(index + 1)
+                } else {
+                    device.push_like(x)?
+                };
+                let kept = if index < strategy.kept_layers {
+                    Some(layer.forward_keeping(device, pass, x, y)?)
+                } else {
+                    layer.forward(device, pass, x, y)?;
+                    None
+                };
+                saved.push((x, kept));
+                x = y;
+            }
+
+            let dx = device.push_like(x)?;
+            self.head.score(device, params, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
+            device.wait_transfers()?;
+            for (index, (x, kept)) in saved.into_iter().enumerate().rev() {
+                self.wait_and_prefetch(device, input_buffers.as_ref(), index, index.checked_sub(1))?;
+                // Nothing below the first layer is trained.
+                let propagate = index > 0;
+                self.layers[index].backward(device, pass, x, dx, kept, propagate)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Pushes an empty cache for each layer.
+    pub(crate) fn push_caches(&self, device: &mut Device, size: CacheSize) -> Result<Vec<CachedLayer<'_>>> {
+        self.layers.iter().map(|layer| layer.push_cache(device, size)).collect()
+    }
+
+    /// Pushes the last layer's output for tokens that continue what `caches` hold, and adds the tokens to them.
+    pub(crate) fn forward_cached(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        caches: &[CachedLayer],
+        batch: &CacheBatch,
+    ) -> Result<Buf> {
+        let mut mappings = SlotMappings::default();
+        for layer in caches {
+            layer.mixer.push_slot_mapping(device, batch, &mut mappings)?;
+        }
+        self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, y| {
+            caches[index].forward(device, pass, &mappings, x, y)
+        })
+    }
+
+    /// Pushes the last layer's output, without dropout. `run_layer` gets a layer's index, its input and its output.
+    fn push_hidden_states(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        run_layer: impl Fn(&mut Device, &Pass, usize, Buf, Buf) -> Result,
+    ) -> Result<Buf> {
+        let pass = self.start_pass(device, LinearContext { params, dropout_seeds: None }, inputs, strategy)?;
+        let mut x = self.push_embeddings(device, inputs)?;
+        let mut y = device.push_like(x)?;
+        for index in 0..self.layers.len() {
+            self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
+            run_layer(device, &pass, index, x, y)?;
+            std::mem::swap(&mut x, &mut y);
+        }
+        Ok(x)
+    }
+
+    /// Pushes what the layers share during a pass.
+    fn start_pass<'a>(
+        &self,
+        device: &mut Device,
+        linear: LinearContext<'a>,
+        inputs: &'a Inputs,
+        strategy: &Strategy,
+    ) -> Result<Pass<'a>> {
+        Ok(Pass {
+            row_lens: &inputs.row_lens,
+            positions: inputs.positions,
+            rope_angles: self.rope_tables.push_angles(device, inputs.rope_positions)?,
+            linear,
+            mlp_chunk_tokens: strategy.mlp_chunk_tokens,
+        })
+    }
+
+    /// Pushes the first layer's input.
+    fn push_embeddings(&self, device: &mut Device, inputs: &Inputs) -> Result<Buf> {
+        let x = self.push_residual(device, inputs.ids.rows())?;
+        device.gather(x, self.embed_tokens.value, inputs.ids)?;
+        Ok(x)
+    }
+
+    /// Pushes a buffer with the width and the type of the residual stream.
+    pub(crate) fn push_residual(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
+        device.push([tokens, self.embed_tokens.value.cols()], self.residual_dtype)
+    }
+
+    fn layer_after(&self, index: usize) -> Option<usize> {
+        (index + 1 < self.layers.len()).then_some(index + 1)
+    }
+
+    /// Waits until all that was offloaded of layer `index` is on the device, and starts to prefetch layer `next`.
+    fn wait_and_prefetch(
+        &self,
+        device: &mut Device,
+        input_buffers: Option<&DoubleBuffer>,
+        index: usize,
+        next: Option<usize>,
+    ) -> Result {
+        self.prefetch(device, input_buffers, index)?;
+        device.wait_transfers()?;
+        if let Some(next) = next {
+            self.prefetch(device, input_buffers, next)?;
+        }
+        Ok(())
+    }
+
+    fn prefetch(&self, device: &mut Device, input_buffers: Option<&DoubleBuffer>, index: usize) -> Result {
+        if let Some(buffers) = &self.weight_buffers {
+            buffers.prefetch(device, index)?;
+        }
+        if let Some(buffers) = input_buffers {
+            buffers.prefetch(device, index)?;
+        }
+        Ok(())
+    }
+}

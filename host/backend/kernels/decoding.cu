@@ -3,32 +3,32 @@
 
 constexpr u32 WARPS = 8, THREADS = 32 * WARPS, MAX_DIM = 256;
 
-struct Cached {
+struct CachedAttentionArgs {
   Tensor q, keys, values, out;
   const u32* spans;
-  u32 heads, key_heads, dim, window;
+  u32 heads, kv_heads, dim, window;
   float scale;
 };
 
 // A block for each sequence and head. Its warps take the keys in turn, and a lane eight values of each.
-extern "C" __global__ void attend_cached(Cached op) {
+extern "C" __global__ void attend_cached(CachedAttentionArgs op) {
   u32 warp = threadIdx.x / 32, col = threadIdx.x % 32 * 8, head = blockIdx.y;
   const u32* span = op.spans + 4 * blockIdx.x;
   u32 shared = span[1] - span[0], len = shared + span[3] - span[2];
   int count = col < op.dim ? within(col, op.dim) : 0;
   u64 query = (u64(blockIdx.x) * op.heads + head) * op.dim;
-  Eight q = op.q.load(query + col, count), sums = {};
+  Vec8 q = op.q.load(query + col, count), sums = {};
   float highest = MINUS_INFINITY, total = 0.0f;
   for (u32 token = (len > op.window ? len - op.window : 0) + warp; token < len; token += WARPS) {
     u64 slot = token < shared ? span[0] + token : span[2] + token - shared;
-    u64 at = (slot * op.key_heads + head / (op.heads / op.key_heads)) * op.dim + col;
-    Eight k = op.keys.load(at, count), v = op.values.load(at, count);
+    u64 at = (slot * op.kv_heads + head / (op.heads / op.kv_heads)) * op.dim + col;
+    Vec8 k = op.keys.load(at, count), v = op.values.load(at, count);
     float score = 0.0f;
     EACH(i, 8) score += q[i] * k[i];
     score = warp_sum(score) * op.scale;
-    float higher = fmaxf(highest, score), shrink = expf(highest - higher), weight = expf(score - higher);
-    EACH(i, 8) sums[i] = sums[i] * shrink + weight * v[i];
-    total = total * shrink + weight;
+    float higher = fmaxf(highest, score), rescale = expf(highest - higher), weight = expf(score - higher);
+    EACH(i, 8) sums[i] = sums[i] * rescale + weight * v[i];
+    total = total * rescale + weight;
     highest = higher;
   }
 
@@ -44,7 +44,7 @@ extern "C" __global__ void attend_cached(Cached op) {
   op.out.set(query + threadIdx.x, sum / total);
 }
 
-struct Recurrence {
+struct CachedScanArgs {
   Tensor xbc, dt, out;
   const float *dt_bias, *a_log, *d;
   const u32* runs;
@@ -54,7 +54,7 @@ struct Recurrence {
 };
 
 // A block for each run and head, and a thread for each of the head's values.
-extern "C" __global__ void recur(Recurrence op) {
+extern "C" __global__ void scan_cached(CachedScanArgs op) {
   if (threadIdx.x >= op.dim) return;
   const u32* run = op.runs + 3 * blockIdx.x;
   u32 head = blockIdx.y, inner = op.heads * op.dim, col = head * op.dim + threadIdx.x;
@@ -75,10 +75,10 @@ extern "C" __global__ void recur(Recurrence op) {
 struct Weights {
   const float* logits;
   u32 allowed;
-  float highest, sharpness, threshold;
+  float highest, inverse_temperature, threshold;
 
   __device__ float operator[](u32 id) const {
-    float weight = expf((logits[id] - highest) * sharpness);
+    float weight = expf((logits[id] - highest) * inverse_temperature);
     return weight >= threshold ? weight : 0.0f;
   }
 
@@ -93,7 +93,7 @@ struct Weights {
   }
 
   // Raises the threshold as far as it goes while the measure is at least `wanted`, a bit at a time.
-  __device__ void narrow(float wanted, bool count) {
+  __device__ void raise_threshold(float wanted, bool count) {
     u32 found = 0;
     for (u32 bit = 1u << 29; bit > 0; bit /= 2) {
       if (measure(__uint_as_float(found | bit), count) >= wanted) found |= bit;
@@ -103,7 +103,7 @@ struct Weights {
 };
 
 // A block for each row. `top_k` is zero if it leaves nothing out.
-extern "C" __global__ void draw(const float* all_logits, const float* uniforms, float* out, u32 vocab, u32 allowed,
+extern "C" __global__ void sample_tokens(const float* all_logits, const float* uniforms, float* out, u32 vocab, u32 allowed,
                                 float temperature, u32 top_k, float top_p) {
   const float* logits = all_logits + u64(blockIdx.x) * vocab;
   float highest = MINUS_INFINITY, best = MINUS_INFINITY, sum = 0.0f;
@@ -123,8 +123,8 @@ extern "C" __global__ void draw(const float* all_logits, const float* uniforms, 
     chosen = u32(-block_max(-first));
   } else {
     Weights weights{logits, allowed, best, 1.0f / temperature, 0.0f};
-    if (top_k) weights.narrow(float(top_k), true);
-    if (top_p < 1.0f) weights.narrow(top_p * weights.measure(0.0f, false), false);
+    if (top_k) weights.raise_threshold(float(top_k), true);
+    if (top_p < 1.0f) weights.raise_threshold(top_p * weights.measure(0.0f, false), false);
 
     // Each thread sums a run of ids. The first then finds the run, and the id in it.
     u32 each = (allowed + THREADS - 1) / THREADS, run = 0;

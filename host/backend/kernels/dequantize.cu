@@ -31,7 +31,7 @@ extern "C" __global__ void dequantize(Shape shape, Tensor out, const unsigned ch
                                       u64 group_bytes, u64 skipped) {
   Cell c(shape);
   if (!c.count) return;
-  Eight x;
+  Vec8 x;
   u64 first = skipped + c.at;
   if (kind == INT8) {
     // Rows are padded, so all eight codes are there.

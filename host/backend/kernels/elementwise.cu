@@ -5,9 +5,9 @@
 extern "C" __global__ void add(Shape shape, Tensor out, Tensor x, Tensor addend, u64 addend_rows) {
   Cell c(shape);
   if (!c.count) return;
-  Eight sum = x.load(c.at, c.count);
+  Vec8 sum = x.load(c.at, c.count);
   if (addend_rows) {
-    Eight more = addend.load(addend_rows == 1 ? c.col : c.at, c.count);
+    Vec8 more = addend.load(addend_rows == 1 ? c.col : c.at, c.count);
     EACH(i, 8) sum[i] += more[i];
   }
   out.store(c.at, c.count, sum);
@@ -38,8 +38,8 @@ extern "C" __global__ void rope(Shape shape, Tensor x, Tensor angles, u32 heads,
   Cell c(shape);
   if (!c.count) return;
   u64 half = shape.cols, at = c.row * 2 * half + c.col, turn = u32(c.row) / heads * 2 * half + c.col;
-  Eight a = x.load(at, c.count), b = x.load(at + half, c.count);
-  Eight cos = angles.load(turn, c.count), sin = angles.load(turn + half, c.count);
+  Vec8 a = x.load(at, c.count), b = x.load(at + half, c.count);
+  Vec8 cos = angles.load(turn, c.count), sin = angles.load(turn + half, c.count);
   EACH(i, 8) {
     float first = a[i];
     a[i] = first * cos[i] - b[i] * sign * sin[i];
@@ -50,12 +50,12 @@ extern "C" __global__ void rope(Shape shape, Tensor x, Tensor angles, u32 heads,
 }
 
 // The same for neighbours. The shape is [tokens · heads, dim / 2], the part of each head that turns.
-extern "C" __global__ void rope_neighbours(Shape shape, Tensor x, Tensor angles, u32 heads, float sign) {
+extern "C" __global__ void rope_interleaved(Shape shape, Tensor x, Tensor angles, u32 heads, float sign) {
   Cell c(shape);
   if (!c.count) return;
   u64 at = c.row * 2 * shape.cols + c.col, turn = u32(c.row) / heads * shape.cols + c.col / 2;
-  Eight v = x.load(at, c.count);
-  Eight cos = angles.load(turn, c.count / 2), sin = angles.load(turn + shape.cols / 2, c.count / 2);
+  Vec8 v = x.load(at, c.count);
+  Vec8 cos = angles.load(turn, c.count / 2), sin = angles.load(turn + shape.cols / 2, c.count / 2);
   EACH(i, 4) {
     float a = v[2 * i], b = v[2 * i + 1];
     v[2 * i] = a * cos[i] - b * sign * sin[i];
@@ -64,46 +64,46 @@ extern "C" __global__ void rope_neighbours(Shape shape, Tensor x, Tensor angles,
   x.store(at, c.count, v);
 }
 
-struct Conv {
+struct ConvArgs {
   Tensor x, weight, bias;
   const u32* positions;
   u64 taps;
 
   // This thread's sums, before their activation.
-  __device__ Eight sums(Cell c, u64 cols) const {
-    Eight sum = bias.load(c.col, c.count);
+  __device__ Vec8 sums(Cell c, u64 cols) const {
+    Vec8 sum = bias.load(c.col, c.count);
     for (u64 back = 0; back < taps && back <= positions[c.row]; back++) {
-      Eight v = x.load(c.at - back * cols, c.count), w = weight.load((taps - 1 - back) * cols + c.col, c.count);
+      Vec8 v = x.load(c.at - back * cols, c.count), w = weight.load((taps - 1 - back) * cols + c.col, c.count);
       EACH(i, 8) sum[i] += v[i] * w[i];
     }
     return sum;
   }
 };
 
-extern "C" __global__ void conv(Shape shape, Conv op, Tensor out) {
+extern "C" __global__ void conv(Shape shape, ConvArgs op, Tensor out) {
   Cell c(shape);
   if (!c.count) return;
-  Eight sum = op.sums(c, shape.cols);
+  Vec8 sum = op.sums(c, shape.cols);
   EACH(i, 8) sum[i] *= sigmoid(sum[i]);
   out.store(c.at, c.count, sum);
 }
 
 // Turns the gradient for the output into that for the sums, in place.
-extern "C" __global__ void conv_sums_backward(Shape shape, Conv op, Tensor grad) {
+extern "C" __global__ void conv_sums_backward(Shape shape, ConvArgs op, Tensor grad) {
   Cell c(shape);
   if (!c.count) return;
-  Eight sum = op.sums(c, shape.cols), d = grad.load(c.at, c.count);
+  Vec8 sum = op.sums(c, shape.cols), d = grad.load(c.at, c.count);
   EACH(i, 8) d[i] *= sigmoid(sum[i]) * (1.0f + sum[i] * (1.0f - sigmoid(sum[i])));
   grad.store(c.at, c.count, d);
 }
 
-extern "C" __global__ void conv_backward(Shape shape, Conv op, Tensor d_sums, Tensor dx) {
+extern "C" __global__ void conv_backward(Shape shape, ConvArgs op, Tensor d_sums, Tensor dx) {
   Cell c(shape);
   if (!c.count) return;
-  Eight sum = {};
+  Vec8 sum = {};
   for (u64 ahead = 0; ahead < op.taps && c.row + ahead < shape.rows && op.positions[c.row + ahead] >= ahead; ahead++) {
-    Eight d = d_sums.load(c.at + ahead * shape.cols, c.count);
-    Eight w = op.weight.load((op.taps - 1 - ahead) * shape.cols + c.col, c.count);
+    Vec8 d = d_sums.load(c.at + ahead * shape.cols, c.count);
+    Vec8 w = op.weight.load((op.taps - 1 - ahead) * shape.cols + c.col, c.count);
     EACH(i, 8) sum[i] += d[i] * w[i];
   }
   dx.store(c.at, c.count, sum);
@@ -112,7 +112,7 @@ extern "C" __global__ void conv_backward(Shape shape, Conv op, Tensor d_sums, Te
 extern "C" __global__ void swiglu(Shape shape, Tensor out, Tensor gate, Tensor up) {
   Cell c(shape);
   if (!c.count) return;
-  Eight g = gate.load(c.at, c.count), u = up.load(c.at, c.count);
+  Vec8 g = gate.load(c.at, c.count), u = up.load(c.at, c.count);
   EACH(i, 8) g[i] *= sigmoid(g[i]) * u[i];
   out.store(c.at, c.count, g);
 }
@@ -120,7 +120,7 @@ extern "C" __global__ void swiglu(Shape shape, Tensor out, Tensor gate, Tensor u
 extern "C" __global__ void swiglu_backward(Shape shape, Tensor gate, Tensor up, Tensor d_out) {
   Cell c(shape);
   if (!c.count) return;
-  Eight g = gate.load(c.at, c.count), u = up.load(c.at, c.count), d = d_out.load(c.at, c.count);
+  Vec8 g = gate.load(c.at, c.count), u = up.load(c.at, c.count), d = d_out.load(c.at, c.count);
   EACH(i, 8) {
     float x = g[i], s = sigmoid(x);
     g[i] = d[i] * u[i] * s * (1.0f + x * (1.0f - s));
@@ -131,39 +131,39 @@ extern "C" __global__ void swiglu_backward(Shape shape, Tensor gate, Tensor up, 
 }
 
 // MurmurHash3's finaliser. The masks must be the same as those of `Dropout` in ops.rs.
-__device__ inline u32 mix(u32 x) {
+__device__ inline u32 murmur_mix(u32 x) {
   x = (x ^ (x >> 16)) * 0x85ebca6bu;
   x = (x ^ (x >> 13)) * 0xc2b2ae35u;
   return x ^ (x >> 16);
 }
 
-extern "C" __global__ void dropout(Shape shape, Tensor out, Tensor x, const u32* keys, u32 salt, u32 threshold,
+extern "C" __global__ void dropout(Shape shape, Tensor out, Tensor x, const u32* seeds, u32 salt, u32 threshold,
                                    float kept_scale, u32 add) {
   Cell c(shape);
   if (!c.count) return;
-  u32 stream = mix(keys[c.row] ^ mix(salt));
-  Eight values = x.load(c.at, c.count);
-  EACH(i, 8) values[i] *= mix(stream + u32(c.col + i) * 0x9e3779b9u) >= threshold ? kept_scale : 0.0f;
+  u32 stream = murmur_mix(seeds[c.row] ^ murmur_mix(salt));
+  Vec8 values = x.load(c.at, c.count);
+  EACH(i, 8) values[i] *= murmur_mix(stream + u32(c.col + i) * 0x9e3779b9u) >= threshold ? kept_scale : 0.0f;
   out.store_or_add(c.at, c.count, values, add);
 }
 
-struct Coefficients {
-  float decay, step_size, root_correction, epsilon, betas[2], rests[2];
+struct AdamWCoefficients {
+  float decay, step_size, sqrt_bias_correction, epsilon, betas[2], one_minus_betas[2];
 };
 
 // Without clipping, `max_norm` is infinite.
 extern "C" __global__ void adamw(Shape shape, Tensor values, Tensor grads, Tensor first, Tensor second,
-                                 const float* squared_norm, float max_norm, Coefficients k) {
+                                 const float* squared_norm, float max_norm, AdamWCoefficients k) {
   Cell c(shape);
   if (!c.count || !isfinite(*squared_norm)) return;
   float clip = fminf(max_norm / (sqrtf(*squared_norm) + 1e-6f), 1.0f);
-  Eight x = values.load(c.at, c.count), g = grads.load(c.at, c.count);
-  Eight m = first.load(c.at, c.count), v = second.load(c.at, c.count);
+  Vec8 x = values.load(c.at, c.count), g = grads.load(c.at, c.count);
+  Vec8 m = first.load(c.at, c.count), v = second.load(c.at, c.count);
   EACH(i, 8) {
     float grad = g[i] * clip;
-    m[i] = k.betas[0] * m[i] + k.rests[0] * grad;
-    v[i] = k.betas[1] * v[i] + k.rests[1] * grad * grad;
-    x[i] = x[i] * k.decay - k.step_size * m[i] / (sqrtf(v[i]) / k.root_correction + k.epsilon);
+    m[i] = k.betas[0] * m[i] + k.one_minus_betas[0] * grad;
+    v[i] = k.betas[1] * v[i] + k.one_minus_betas[1] * grad * grad;
+    x[i] = x[i] * k.decay - k.step_size * m[i] / (sqrtf(v[i]) / k.sqrt_bias_correction + k.epsilon);
   }
   values.store(c.at, c.count, x);
   first.store(c.at, c.count, m);

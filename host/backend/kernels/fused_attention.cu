@@ -14,9 +14,9 @@ typedef unsigned short bf16;
 
 struct Operands {
   bf16 *q, *k, *v, *out, *d_out, *dq, *dk, *dv;
-  float *log_sums, *deltas;  // [tokens, heads]
+  float *lse, *deltas;  // [tokens, heads]
   const u32* positions;
-  u32 tokens, heads, key_heads, window;
+  u32 tokens, heads, kv_heads, window;
   float scale;
 
   // Past the last token, a query sees nothing.
@@ -94,10 +94,10 @@ __device__ inline void store(bf16* to, const Sums<D>& sums, u32 first, u32 token
 // Waits until nobody reads the tiles, and returns when they hold the next keys and values.
 template <int D>
 __device__ inline void next_keys(const Operands& o, Tile<D>& k, Tile<D>& v, u32 first, u32 head) {
-  u32 key_head = head / (o.heads / o.key_heads);
+  u32 kv_head = head / (o.heads / o.kv_heads);
   __syncthreads();
-  k.load(o.k, first, o.tokens, key_head, o.key_heads);
-  v.load(o.v, first, o.tokens, key_head, o.key_heads);
+  k.load(o.k, first, o.tokens, kv_head, o.kv_heads);
+  v.load(o.v, first, o.tokens, kv_head, o.kv_heads);
   __syncthreads();  // The tiles are whole.
 }
 
@@ -127,11 +127,11 @@ __device__ inline void forward(const Operands& o) {
       }
       now = warp_max(now, 4);
       // A query may have seen nothing yet.
-      float base = now == MINUS_INFINITY ? 0.0f : now, shrink = __expf(highest[r] - base);
+      float base = now == MINUS_INFINITY ? 0.0f : now, rescale = __expf(highest[r] - base);
       highest[r] = now;
-      total[r] *= shrink;
+      total[r] *= rescale;
       EACH(n, BLOCK / 8) EACH(i, 2) total[r] += p.v[n][2 * r + i] = __expf(p.v[n][2 * r + i] - base);
-      EACH(n, D / 8) EACH(i, 2) out.v[n][2 * r + i] *= shrink;
+      EACH(n, D / 8) EACH(i, 2) out.v[n][2 * r + i] *= rescale;
     }
     add_product(out, p, v);
   }
@@ -140,7 +140,7 @@ __device__ inline void forward(const Operands& o) {
     float sum = warp_sum(total[r], 4), share = 1.0f / sum;
     EACH(n, D / 8) EACH(i, 2) out.v[n][2 * r + i] *= share;
     if (start + row(r) < o.tokens && threadIdx.x % 4 == 0) {
-      o.log_sums[u64(start + row(r)) * o.heads + head] = highest[r] + logf(sum);
+      o.lse[u64(start + row(r)) * o.heads + head] = highest[r] + logf(sum);
     }
   }
   store(o.out, out, start, o.tokens, head, o.heads);
@@ -149,16 +149,16 @@ __device__ inline void forward(const Operands& o) {
 // What the backward needs to know of one query.
 struct Query {
   u32 seen_from;
-  float log_sum, delta;
+  float lse, delta;
 };
 
 __device__ inline Query describe(const Operands& o, u32 token, u32 head) {
   u64 at = u64(token) * o.heads + head;
-  return token < o.tokens ? Query{o.first_seen(token), o.log_sums[at], o.deltas[at]} : Query{token + 1, 0.0f, 0.0f};
+  return token < o.tokens ? Query{o.first_seen(token), o.lse[at], o.deltas[at]} : Query{token + 1, 0.0f, 0.0f};
 }
 
 __device__ inline float probability(const Operands& o, float score, u32 key, u32 token, Query query) {
-  return key >= query.seen_from && key <= token ? __expf(score * o.scale - query.log_sum) : 0.0f;
+  return key >= query.seen_from && key <= token ? __expf(score * o.scale - query.lse) : 0.0f;
 }
 
 template <int D>
@@ -189,13 +189,13 @@ __device__ inline void backward_keys(const Operands& o) {
   Tile<D>* tiles = reinterpret_cast<Tile<D>*>(shared_memory());
   Tile<D>&q = tiles[0], &k = tiles[1], &v = tiles[2], &d_out = tiles[3];
   Query* queries = reinterpret_cast<Query*>(tiles + 4);
-  u32 start = blockIdx.x * BLOCK, key_head = blockIdx.y, group = o.heads / o.key_heads;
+  u32 start = blockIdx.x * BLOCK, kv_head = blockIdx.y, group = o.heads / o.kv_heads;
   Sums<D> dk, dv;
 
-  k.load(o.k, start, o.tokens, key_head, o.key_heads);
-  v.load(o.v, start, o.tokens, key_head, o.key_heads);
+  k.load(o.k, start, o.tokens, kv_head, o.kv_heads);
+  v.load(o.v, start, o.tokens, kv_head, o.kv_heads);
   for (u32 first = start; first < o.tokens && o.first_seen(first) < start + BLOCK; first += BLOCK) {
-    for (u32 head = key_head * group; head < (key_head + 1) * group; head++) {
+    for (u32 head = kv_head * group; head < (kv_head + 1) * group; head++) {
       __syncthreads();
       q.load(o.q, first, o.tokens, head, o.heads);
       d_out.load(o.d_out, first, o.tokens, head, o.heads);
@@ -212,8 +212,8 @@ __device__ inline void backward_keys(const Operands& o) {
       add_product(dk, d, q);
     }
   }
-  store(o.dk, dk, start, o.tokens, key_head, o.key_heads);
-  store(o.dv, dv, start, o.tokens, key_head, o.key_heads);
+  store(o.dk, dk, start, o.tokens, kv_head, o.kv_heads);
+  store(o.dv, dv, start, o.tokens, kv_head, o.kv_heads);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_64(Operands o) { forward<64>(o); }

@@ -8,7 +8,7 @@
 __device__ inline float partial_dot(Tensor a, Tensor b, u64 row, u64 cols) {
   float sum = 0.0f;
   EACH_RUN(col, cols) {
-    Eight x = a.load(row + col, within(col, cols)), y = b.load(row + col, within(col, cols));
+    Vec8 x = a.load(row + col, within(col, cols)), y = b.load(row + col, within(col, cols));
     EACH(i, 8) sum += x[i] * y[i];
   }
   return sum;
@@ -18,60 +18,60 @@ __device__ inline float inverse_rms(Tensor x, u64 row, u64 cols, float eps) {
   return 1.0f / sqrtf(block_sum(partial_dot(x, x, row, cols)) / float(cols) + eps);
 }
 
-// The weight has `turns` rows.
-extern "C" __global__ void rms_norm(u64 cols, Tensor out, Tensor x, Tensor weight, u32 turns, float eps) {
-  u64 row = blockIdx.x * cols, weights = blockIdx.x % turns * cols;
+// The weight has `weight_rows` rows.
+extern "C" __global__ void rms_norm(u64 cols, Tensor out, Tensor x, Tensor weight, u32 weight_rows, float eps) {
+  u64 row = blockIdx.x * cols, weights = blockIdx.x % weight_rows * cols;
   float r = inverse_rms(x, row, cols, eps);
   EACH_RUN(col, cols) {
     int count = within(col, cols);
-    Eight values = x.load(row + col, count), w = weight.load(weights + col, count);
+    Vec8 values = x.load(row + col, count), w = weight.load(weights + col, count);
     EACH(i, 8) values[i] = values[i] * r * w[i];
     out.store(row + col, count, values);
   }
 }
 
 // With g = dy·w and r = 1/rms: dx = r·g - x · r³ · mean(g·x). `dx` may be `dy`.
-extern "C" __global__ void rms_norm_backward(u64 cols, Tensor dx, Tensor dy, Tensor x, Tensor weight, u32 turns,
+extern "C" __global__ void rms_norm_backward(u64 cols, Tensor dx, Tensor dy, Tensor x, Tensor weight, u32 weight_rows,
                                              float eps, u32 add) {
-  u64 row = blockIdx.x * cols, weights = blockIdx.x % turns * cols;
+  u64 row = blockIdx.x * cols, weights = blockIdx.x % weight_rows * cols;
   float r = inverse_rms(x, row, cols, eps), along = 0.0f;
   EACH_RUN(col, cols) {
     int count = within(col, cols);
-    Eight values = x.load(row + col, count), d = dy.load(row + col, count), w = weight.load(weights + col, count);
+    Vec8 values = x.load(row + col, count), d = dy.load(row + col, count), w = weight.load(weights + col, count);
     EACH(i, 8) along += d[i] * w[i] * values[i];
   }
   along = r * r * r * block_sum(along) / float(cols);
   EACH_RUN(col, cols) {
     int count = within(col, cols);
-    Eight values = x.load(row + col, count), d = dy.load(row + col, count), w = weight.load(weights + col, count);
+    Vec8 values = x.load(row + col, count), d = dy.load(row + col, count), w = weight.load(weights + col, count);
     EACH(i, 8) d[i] = r * d[i] * w[i] - values[i] * along;
     dx.store_or_add(row + col, count, d, add);
   }
 }
 
 extern "C" __global__ void cross_entropy(u64 cols, Tensor logits, const u32* targets, Tensor weights,
-                                         Tensor log_probs, float sharpness) {
+                                         Tensor log_probs, float inverse_temperature) {
   u64 row = blockIdx.x * cols, target = targets[blockIdx.x];
-  float highest = MINUS_INFINITY, sum = 0.0f, weight = sharpness * weights.get(blockIdx.x);
+  float highest = MINUS_INFINITY, sum = 0.0f, weight = inverse_temperature * weights.get(blockIdx.x);
   EACH_RUN(col, cols) {
-    Eight x = logits.load(row + col, within(col, cols));
+    Vec8 x = logits.load(row + col, within(col, cols));
     EACH(i, 8) if (col + i < cols) highest = fmaxf(highest, x[i]);
   }
   highest = block_max(highest);
   EACH_RUN(col, cols) {
-    Eight x = logits.load(row + col, within(col, cols));
-    EACH(i, 8) if (col + i < cols) sum += expf((x[i] - highest) * sharpness);
+    Vec8 x = logits.load(row + col, within(col, cols));
+    EACH(i, 8) if (col + i < cols) sum += expf((x[i] - highest) * inverse_temperature);
   }
   sum = block_sum(sum);
   EACH_RUN(col, cols) {
-    Eight x = logits.load(row + col, within(col, cols));
+    Vec8 x = logits.load(row + col, within(col, cols));
     EACH(i, 8) {
       if (col + i == target) {
-        float log_prob = (x[i] - highest) * sharpness - logf(sum);
+        float log_prob = (x[i] - highest) * inverse_temperature - logf(sum);
         log_probs.set(blockIdx.x, log_prob);
         x[i] = weight * expm1f(log_prob);
       } else {
-        x[i] = weight / sum * expf((x[i] - highest) * sharpness);
+        x[i] = weight / sum * expf((x[i] - highest) * inverse_temperature);
       }
     }
     logits.store(row + col, within(col, cols), x);

@@ -12,7 +12,7 @@ struct Chunk {
   const u32* positions;
   Step* steps;  // [heads, CHUNK]
   const float *dt_bias, *a_log, *d;
-  u32 len, heads, dim, per_group;
+  u32 len, heads, dim, heads_per_group;
   float dt_limits[2];
 
   __device__ u32 inner() const { return heads * dim; }
@@ -28,9 +28,9 @@ struct Chunk {
     return leaving ? step(head, t).leaving * step(head, t).delta : step(head, t).entering;
   }
 
-  // The index of a token's column of x in [groups, CHUNK, per_group · dim].
+  // The index of a token's column of x in [groups, CHUNK, heads_per_group · dim].
   __device__ u64 by_group(u32 t, u32 col) const {
-    u32 width = per_group * dim;
+    u32 width = heads_per_group * dim;
     return (u64(col / width) * CHUNK + t) * width + col % width;
   }
 
@@ -71,7 +71,7 @@ extern "C" __global__ void scan_decay(Chunk c, float* to, const float* from, u32
 // M from G. The blocks go across the tokens t, and down the heads.
 extern "C" __global__ void scan_mix(Chunk c, float* m, const float* g) {
   u32 s = threadIdx.x, t = blockIdx.x, head = blockIdx.y;
-  if (s < c.len) m[pair(head, t, s)] = g[pair(head / c.per_group, t, s)] * c.decay(head, t, s) * c.step(head, s).delta;
+  if (s < c.len) m[pair(head, t, s)] = g[pair(head / c.heads_per_group, t, s)] * c.decay(head, t, s) * c.step(head, s).delta;
 }
 
 // dG from dM. The blocks go across the tokens t, and down the groups.
@@ -79,7 +79,7 @@ extern "C" __global__ void scan_mix_backward(Chunk c, float* dg, const float* dm
   u32 s = threadIdx.x, t = blockIdx.x, group = blockIdx.y;
   if (s >= c.len) return;
   float sum = 0.0f;
-  for (u32 head = group * c.per_group; head < (group + 1) * c.per_group; head++) {
+  for (u32 head = group * c.heads_per_group; head < (group + 1) * c.heads_per_group; head++) {
     sum += dm[pair(head, t, s)] * c.decay(head, t, s) * c.step(head, s).delta;
   }
   dg[pair(group, t, s)] = sum;
@@ -126,7 +126,7 @@ extern "C" __global__ void scan_steps_backward(Chunk c, Tensor d_dt, Tensor dt, 
     sent_on *= c.step(head, t).leaving;
     for (u32 other = 0; other < c.len; other++) {
       received += p.dm[pair(head, t, other)] * p.m[pair(head, t, other)];
-      sent_within += p.dm[pair(head, other, t)] * p.g[pair(head / c.per_group, other, t)] * c.decay(head, other, t);
+      sent_within += p.dm[pair(head, other, t)] * p.g[pair(head / c.heads_per_group, other, t)] * c.decay(head, other, t);
     }
     ending[t] = received - c.step(head, t).delta * sent_within;
     passing[t] = c.step(head, t).delta * sent_on;

@@ -10,7 +10,7 @@
 
 enum DType : u32 { F32, BF16, F16 };
 
-struct Eight {
+struct Vec8 {
   float v[8];
   __device__ float& operator[](int i) { return v[i]; }
 };
@@ -38,8 +38,8 @@ struct Tensor {
   }
 
   // Values past `count` are zero.
-  __device__ Eight load(u64 at, int count) const {
-    Eight x;
+  __device__ Vec8 load(u64 at, int count) const {
+    Vec8 x;
     const char* from = data + at * (dtype == F32 ? 4 : 2);
     if (count < 8 || u64(from) % 16 != 0) {
       EACH(i, 8) x[i] = i < count ? get(at + i) : 0.0f;
@@ -53,7 +53,7 @@ struct Tensor {
     return x;
   }
 
-  __device__ void store(u64 at, int count, Eight x) const {
+  __device__ void store(u64 at, int count, Vec8 x) const {
     char* to = data + at * (dtype == F32 ? 4 : 2);
     Words low, high;
     if (count < 8 || u64(to) % 16 != 0) {
@@ -68,9 +68,9 @@ struct Tensor {
     }
   }
 
-  __device__ void store_or_add(u64 at, int count, Eight x, bool add) const {
+  __device__ void store_or_add(u64 at, int count, Vec8 x, bool add) const {
     if (add) {
-      Eight earlier = load(at, count);
+      Vec8 earlier = load(at, count);
       EACH(i, 8) x[i] += earlier[i];
     }
     store(at, count, x);

@@ -25,14 +25,14 @@ struct Tile {
 };
 
 // A softmax's denominator so far: sum · exp(highest).
-struct Softmax {
+struct OnlineSoftmax {
   float highest, sum;
 };
 
 __device__ inline u64 tile_row() { return blockIdx.y * TILE + blockIdx.x; }
 
 // Stores P or dS. In bf16, what rounding takes away goes to a second plane, and both are multiplied.
-__device__ inline void store_weights(Tensor weights, u64 at, Eight x) {
+__device__ inline void store_weights(Tensor weights, u64 at, Vec8 x) {
   weights.store(at, 8, x);
   if (weights.dtype != BF16) return;
   EACH(i, 8) x[i] -= weights.widen(bf16_pair(x[i], 0.0f));
@@ -40,11 +40,11 @@ __device__ inline void store_weights(Tensor weights, u64 at, Eight x) {
 }
 
 // Turns scores into exponentials under the highest score so far, and brings `sums` under it too.
-extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs, float* sums, Softmax* softmaxes,
+extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs, float* sums, OnlineSoftmax* softmaxes,
                                          u32 is_first) {
   u32 col = threadIdx.x * 8;
-  Softmax before = is_first ? Softmax{MINUS_INFINITY, 0.0f} : softmaxes[tile_row()];
-  Eight x = scores.load(tile_row() * TILE + col, 8);
+  OnlineSoftmax before = is_first ? OnlineSoftmax{MINUS_INFINITY, 0.0f} : softmaxes[tile_row()];
+  Vec8 x = scores.load(tile_row() * TILE + col, 8);
   float highest = before.highest, sum = 0.0f;
   EACH(i, 8) {
     x[i] = tile.sees(col + i) ? x[i] * tile.scale : MINUS_INFINITY;
@@ -52,25 +52,25 @@ extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs,
   }
   highest = warp_max(highest);
   // A query may have seen nothing yet.
-  float base = highest == MINUS_INFINITY ? 0.0f : highest, shrink = expf(before.highest - base);
+  float base = highest == MINUS_INFINITY ? 0.0f : highest, rescale = expf(before.highest - base);
   EACH(i, 8) sum += x[i] = expf(x[i] - base);
   sum = warp_sum(sum);
   store_weights(probs, tile_row() * TILE + col, x);
-  for (u32 i = threadIdx.x; i < tile.dim; i += 32) sums[tile_row() * tile.dim + i] *= shrink;
+  for (u32 i = threadIdx.x; i < tile.dim; i += 32) sums[tile_row() * tile.dim + i] *= rescale;
   __syncthreads();
-  if (threadIdx.x == 0) softmaxes[tile_row()] = Softmax{highest, before.sum * shrink + sum};
+  if (threadIdx.x == 0) softmaxes[tile_row()] = OnlineSoftmax{highest, before.sum * rescale + sum};
 }
 
-// P = exp(S·scale - log_sum) and dS = P · (dP - δ) · scale.
-extern "C" __global__ void score_gradients(Tile tile, Tensor scores, Tensor d_probs, const float* log_sums,
+// P = exp(S·scale - lse) and dS = P · (dP - δ) · scale.
+extern "C" __global__ void score_gradients(Tile tile, Tensor scores, Tensor d_probs, const float* lse,
                                            const float* deltas, Tensor probs, Tensor d_scores) {
   u32 col = threadIdx.x * 8;
   u64 at = tile_row() * TILE + col;
-  float log_sum = log_sums[tile.token_head()], delta = deltas[tile.token_head()];
-  Eight p = scores.load(at, 8), d = d_probs.load(at, 8);
+  float query_lse = lse[tile.token_head()], delta = deltas[tile.token_head()];
+  Vec8 p = scores.load(at, 8), d = d_probs.load(at, 8);
   EACH(i, 8) {
     bool seen = tile.sees(col + i);
-    p[i] = seen ? expf(p[i] * tile.scale - log_sum) : 0.0f;
+    p[i] = seen ? expf(p[i] * tile.scale - query_lse) : 0.0f;
     d[i] = seen ? p[i] * (d[i] - delta) * tile.scale : 0.0f;
   }
   store_weights(probs, at, p);
@@ -78,13 +78,13 @@ extern "C" __global__ void score_gradients(Tile tile, Tensor scores, Tensor d_pr
 }
 
 // Writes finished sums to their heads. With `softmaxes`, it divides by them and writes their logs.
-extern "C" __global__ void store_sums(Tile tile, Tensor out, const float* sums, const Softmax* softmaxes,
-                                      float* log_sums) {
+extern "C" __global__ void store_sums(Tile tile, Tensor out, const float* sums, const OnlineSoftmax* softmaxes,
+                                      float* lse) {
   float share = 1.0f;
   if (softmaxes) {
-    Softmax softmax = softmaxes[tile_row()];
+    OnlineSoftmax softmax = softmaxes[tile_row()];
     share = 1.0f / softmax.sum;
-    if (threadIdx.x == 0) log_sums[tile.token_head()] = softmax.highest + logf(softmax.sum);
+    if (threadIdx.x == 0) lse[tile.token_head()] = softmax.highest + logf(softmax.sum);
   }
   for (u32 i = threadIdx.x; i < tile.dim; i += 32) {
     out.set(tile.token_head() * tile.dim + i, sums[tile_row() * tile.dim + i] * share);

@@ -41,15 +41,15 @@ impl DType {
     /// Rewrites little-endian values of this type as `to`, rounding to nearest. Neither may be quantized.
     pub fn convert(self, from: &[u8], to: Self, into: &mut [u8]) {
         match self {
-            Self::F32 => to.store(from.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)), into),
-            Self::Bf16 => to.store(from.as_chunks().0.iter().map(|bytes| bf16::from_le_bytes(*bytes).to_f32()), into),
-            Self::F16 => to.store(from.as_chunks().0.iter().map(|bytes| f16::from_le_bytes(*bytes).to_f32()), into),
-            Self::U32 => to.store(from.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes) as f32), into),
+            Self::F32 => to.encode(from.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)), into),
+            Self::Bf16 => to.encode(from.as_chunks().0.iter().map(|bytes| bf16::from_le_bytes(*bytes).to_f32()), into),
+            Self::F16 => to.encode(from.as_chunks().0.iter().map(|bytes| f16::from_le_bytes(*bytes).to_f32()), into),
+            Self::U32 => to.encode(from.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes) as f32), into),
             Self::Quantized(_) => unreachable!("quantized values have no bytes of their own"),
         }
     }
 
-    fn store(self, values: impl Iterator<Item = f32>, into: &mut [u8]) {
+    fn encode(self, values: impl Iterator<Item = f32>, into: &mut [u8]) {
         fn fill<const N: usize>(into: &mut [u8], values: impl Iterator<Item = [u8; N]>) {
             into.as_chunks_mut().0.iter_mut().zip(values).for_each(|(into, value)| *into = value);
         }

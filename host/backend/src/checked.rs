@@ -178,26 +178,26 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
-        self.pass("conv", op.agrees(out), &[out], &op.inputs())?.conv(op, out)
+        self.pass("conv", op.is_valid(out), &[out], &op.inputs())?.conv(op, out)
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
-        self.pass("conv_backward", op.agrees(d_out) && op.agrees(dx), &[d_out, dx], &op.inputs())?
+        self.pass("conv_backward", op.is_valid(d_out) && op.is_valid(dx), &[d_out, dx], &op.inputs())?
             .conv_backward(op, d_out, dx)
     }
 
     fn scan(&mut self, op: &Scan, out: Buf) -> Result {
-        self.pass("scan", op.agrees(out), &[out, op.scratch], &op.inputs())?.scan(op, out)
+        self.pass("scan", op.is_valid(out), &[out, op.scratch], &op.inputs())?.scan(op, out)
     }
 
     fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
-        let agree = op.agrees(d_out) && alike(&[op.xbc, d_xbc]) && alike(&[op.dt, d_dt]);
+        let agree = op.is_valid(d_out) && alike(&[op.xbc, d_xbc]) && alike(&[op.dt, d_dt]);
         self.pass("scan_backward", agree, &[d_xbc, d_dt, op.scratch], &[&op.inputs()[..], &[d_out]].concat())?
             .scan_backward(op, d_out, d_xbc, d_dt)
     }
 
     fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
-        let agree = op.shapes_agree(out)
+        let agree = op.shapes_are_valid(out)
             && runs.is([runs.rows, 3], DType::U32)
             && states.is([states.rows, op.shape.inner() * op.shape.state], DType::F32);
         self.pass("recur", agree, &[states, out], &[&op.inputs()[..], &[runs]].concat())?
@@ -205,11 +205,11 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
-        self.pass("attend_cached", op.agrees(out), &[out], &op.inputs())?.attend_cached(op, out)
+        self.pass("attend_cached", op.is_valid(out), &[out], &op.inputs())?.attend_cached(op, out)
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
-        self.pass("draw", op.agrees(out), &[out], &[op.logits, op.uniforms])?.sample_tokens(op, out)
+        self.pass("draw", op.is_valid(out), &[out], &[op.logits, op.uniforms])?.sample_tokens(op, out)
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {

@@ -37,7 +37,7 @@ pub struct SampleTokens {
 }
 
 impl CachedAttention {
-    pub(crate) fn agrees(&self, out: Buf) -> bool {
+    pub(crate) fn is_valid(&self, out: Buf) -> bool {
         (1..=MAX_HEAD_DIM).contains(&self.head_dim)
             && out.shape() == self.q.shape()
             && self.keys.shape() == self.values.shape()
@@ -52,7 +52,7 @@ impl CachedAttention {
     }
 
     /// The runs of slots that a query with these `spans` sees.
-    pub(crate) fn seen(&self, spans: &[u32]) -> [std::ops::Range<usize>; 2] {
+    pub(crate) fn visible_slots(&self, spans: &[u32]) -> [std::ops::Range<usize>; 2] {
         let [start, end, own_start, own_end] = std::array::from_fn(|at| spans[at] as usize);
         let hidden = (end - start + own_end - own_start).saturating_sub(self.window.unwrap_or(usize::MAX));
         [end.min(start + hidden)..end, own_start + hidden.saturating_sub(end - start)..own_end]
@@ -64,7 +64,7 @@ impl CachedAttention {
 }
 
 impl SampleTokens {
-    pub(crate) fn agrees(&self, out: Buf) -> bool {
+    pub(crate) fn is_valid(&self, out: Buf) -> bool {
         self.logits.dtype == DType::F32
             && self.uniforms.is([self.logits.rows, 1], DType::F32)
             && out.is([self.logits.rows, 2], DType::F32)
@@ -73,7 +73,7 @@ impl SampleTokens {
     }
 
     /// How many ids may stay, if that leaves any out.
-    pub(crate) fn most(&self) -> Option<usize> {
+    pub(crate) fn effective_top_k(&self) -> Option<usize> {
         self.top_k.filter(|top_k| *top_k < self.allowed)
     }
 }

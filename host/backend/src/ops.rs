@@ -31,8 +31,8 @@ pub trait Backend {
     /// Puts all later operations after the transfers so far.
     fn wait_transfers(&mut self) -> Result;
 
-    /// Joins other processes' devices through NCCL. It returns when all `size` of them have called it.
-    fn init_nccl(&mut self, _invitation: &NcclUniqueId, _rank: usize, _size: usize) -> Result {
+    /// Joins other processes' devices through NCCL. It returns when all `world_size` of them have called it.
+    fn init_nccl(&mut self, _unique_id: &NcclUniqueId, _rank: usize, _size: usize) -> Result {
         Err(Error::Unavailable("only cards use NCCL".to_owned()))
     }
 
@@ -178,7 +178,7 @@ pub struct Attention<'a> {
 
 impl Attention<'_> {
     /// The window, or the number of tokens if that is less.
-    pub(crate) fn reach(&self) -> usize {
+    pub(crate) fn effective_window(&self) -> usize {
         self.window.unwrap_or(usize::MAX).min(self.out.rows)
     }
 
@@ -199,14 +199,17 @@ pub struct Dropout {
 impl Dropout {
     /// A key that depends on all of `parts` and their order.
     pub fn seed(parts: &[u64]) -> u32 {
-        parts.iter().fold(1, |seed, &part| mix(mix(seed ^ part as u32).wrapping_add((part >> 32) as u32) ^ GOLDEN))
+        parts.iter().fold(1, |seed, &part| {
+            murmur_mix(murmur_mix(seed ^ part as u32).wrapping_add((part >> 32) as u32) ^ GOLDEN_RATIO)
+        })
     }
 
     /// What `feature` of the token with `seed` is multiplied by.
     #[inline(always)]
-    pub(crate) fn factor(&self, seed: u32, feature: u32) -> f32 {
-        let draw = mix(mix(seed ^ mix(self.salt)).wrapping_add(feature.wrapping_mul(GOLDEN)));
-        if draw >= self.threshold() { self.kept_scale() } else { 0.0 }
+    pub(crate) fn multiplier(&self, seed: u32, feature: u32) -> f32 {
+        let random =
+            murmur_mix(murmur_mix(seed ^ murmur_mix(self.salt)).wrapping_add(feature.wrapping_mul(GOLDEN_RATIO)));
+        if random >= self.threshold() { self.kept_scale() } else { 0.0 }
     }
 
     /// A value is dropped if its draw is below this.
@@ -221,11 +224,11 @@ impl Dropout {
     }
 }
 
-const GOLDEN: u32 = 0x9e37_79b9;
+const GOLDEN_RATIO: u32 = 0x9e37_79b9;
 
 /// MurmurHash3's finaliser.
 #[inline(always)]
-fn mix(x: u32) -> u32 {
+fn murmur_mix(x: u32) -> u32 {
     let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
     let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
     x ^ (x >> 16)
@@ -250,26 +253,26 @@ pub struct AdamW {
 
 /// What the tuned kernels multiply by, worked out once in f64. As in `elementwise.cu`.
 #[repr(C)]
-pub(crate) struct Coefficients {
+pub(crate) struct AdamWCoefficients {
     pub decay: f32,
     pub step_size: f32,
-    pub root_correction: f32,
+    pub sqrt_bias_correction: f32,
     pub epsilon: f32,
     pub betas: [f32; 2],
     /// `1 - β`
-    pub rests: [f32; 2],
+    pub one_minus_betas: [f32; 2],
 }
 
 impl AdamW {
-    pub(crate) fn coefficients(&self) -> Coefficients {
+    pub(crate) fn coefficients(&self) -> AdamWCoefficients {
         let [first, second] = self.bias_corrections();
-        Coefficients {
+        AdamWCoefficients {
             decay: (1.0 - self.learning_rate * self.weight_decay) as f32,
             step_size: (self.learning_rate / first) as f32,
-            root_correction: second.sqrt() as f32,
+            sqrt_bias_correction: second.sqrt() as f32,
             epsilon: self.epsilon as f32,
             betas: self.betas.map(|beta| beta as f32),
-            rests: self.betas.map(|beta| (1.0 - beta) as f32),
+            one_minus_betas: self.betas.map(|beta| (1.0 - beta) as f32),
         }
     }
 
@@ -280,7 +283,7 @@ impl AdamW {
 
     /// What the gradients are multiplied by, or none if their norm is not finite.
     pub(crate) fn clip_factor(&self, squared_norm: f32) -> Option<f32> {
-        let factor = self.max_norm.map_or(1.0, |max| (max / (squared_norm.sqrt() + 1e-6)).min(1.0));
-        squared_norm.is_finite().then_some(factor)
+        let multiplier = self.max_norm.map_or(1.0, |max| (max / (squared_norm.sqrt() + 1e-6)).min(1.0));
+        squared_norm.is_finite().then_some(multiplier)
     }
 }

@@ -6,8 +6,8 @@
 /// The NF4 values that share a scale.
 const BLOCK: usize = 64;
 /// The blocks in a group, which share a second scale under double quantization.
-const BLOCKS: usize = 256;
-const NF4_VALUES: usize = BLOCK * BLOCKS;
+const BLOCKS_PER_GROUP: usize = 256;
+const NF4_VALUES: usize = BLOCK * BLOCKS_PER_GROUP;
 const NF4_CODES: usize = NF4_VALUES / 2;
 /// Room for one or two f32 that keeps groups aligned.
 const TRAILER: usize = 16;
@@ -31,7 +31,7 @@ static NF4_PAIRS: [[f32; 2]; 256] = {
 };
 
 /// The dynamic 8-bit type, in rising order. Its n-th decade from 1e-7 up is cut in 2ⁿ equal parts.
-static DYNAMIC: [f32; 256] = {
+static DYNAMIC_8BIT: [f32; 256] = {
     let mut values = [0.0; 256];
     let mut rank = 1_usize;
     while rank < 128 {
@@ -57,21 +57,21 @@ pub enum Quantization {
 }
 
 #[inline(always)]
-fn float_at(bytes: &[u8], at: usize) -> f32 {
+fn f32_at(bytes: &[u8], at: usize) -> f32 {
     bytemuck::pod_read_unaligned(&bytes[at..at + 4])
 }
 
-fn largest(values: &[f32]) -> f32 {
+fn absmax(values: &[f32]) -> f32 {
     // As integers, which vectorise, and among which a NaN wins.
     f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
 }
 
-fn inverse(magnitude: f32) -> f32 {
-    1.0 / magnitude.max(1e-38)
+fn inverse(block_max: f32) -> f32 {
+    1.0 / block_max.max(1e-38)
 }
 
 /// The points halfway between neighbours.
-fn bounds(levels: &[f32]) -> impl Iterator<Item = f32> {
+fn midpoints(levels: &[f32]) -> impl Iterator<Item = f32> {
     levels.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0)
 }
 
@@ -86,14 +86,14 @@ impl Quantization {
     pub fn group_bytes(self, cols: usize) -> usize {
         match self {
             Self::Int8 => cols.next_multiple_of(16) + TRAILER,
-            Self::Nf4 => NF4_CODES + BLOCKS * size_of::<f32>(),
-            Self::Nf4Double => NF4_CODES + BLOCKS + TRAILER,
+            Self::Nf4 => NF4_CODES + BLOCKS_PER_GROUP * size_of::<f32>(),
+            Self::Nf4Double => NF4_CODES + BLOCKS_PER_GROUP + TRAILER,
         }
     }
 
     /// The share of some whole groups' `values` in the mean that `encode` needs for a matrix of `total`.
     pub fn share_of_mean(values: &[f32], total: usize) -> f64 {
-        values.chunks(BLOCK).map(|block| f64::from(largest(block))).sum::<f64>() / total.div_ceil(BLOCK) as f64
+        values.chunks(BLOCK).map(|block| f64::from(absmax(block))).sum::<f64>() / total.div_ceil(BLOCK) as f64
     }
 
     /// Stores one group. Only a matrix's last may be short, and only `Nf4Double` reads `mean`.
@@ -101,38 +101,38 @@ impl Quantization {
         group.fill(0);
         if self == Self::Int8 {
             let (codes, trailer) = group.split_at_mut(group.len() - TRAILER);
-            let magnitude = largest(values);
-            let factor = 127.0 / magnitude.max(1e-36);
+            let block_max = absmax(values);
+            let factor = 127.0 / block_max.max(1e-36);
             for (code, value) in codes.iter_mut().zip(values) {
                 // Adding this leaves the nearest integer in the low bits.
                 *code = (value * factor + 12_582_912.0).to_bits() as u8;
             }
-            return trailer[..4].copy_from_slice(&magnitude.to_le_bytes());
+            return trailer[..4].copy_from_slice(&block_max.to_le_bytes());
         }
 
         let (codes, scales) = group.split_at_mut(NF4_CODES);
-        let mut magnitudes = Vec::with_capacity(BLOCKS);
+        let mut block_maxes = Vec::with_capacity(BLOCKS_PER_GROUP);
         for (block, codes) in values.chunks(BLOCK).zip(codes.chunks_exact_mut(BLOCK / 2)) {
-            let magnitude = largest(block);
+            let block_max = absmax(block);
             let mut scaled = [0.0; BLOCK];
             let mut levels = [0_u32; BLOCK];
-            scaled.iter_mut().zip(block).for_each(|(scaled, value)| *scaled = value * inverse(magnitude));
-            for bound in bounds(&NF4) {
+            scaled.iter_mut().zip(block).for_each(|(scaled, value)| *scaled = value * inverse(block_max));
+            for bound in midpoints(&NF4) {
                 levels.iter_mut().zip(&scaled).for_each(|(level, value)| *level += u32::from(*value > bound));
             }
             codes.iter_mut().zip(levels.as_chunks().0).for_each(|(code, [high, low])| *code = (high << 4 | low) as u8);
-            magnitudes.push(magnitude);
+            block_maxes.push(block_max);
         }
         if self == Self::Nf4 {
-            return scales[..4 * magnitudes.len()].copy_from_slice(bytemuck::cast_slice(&magnitudes));
+            return scales[..4 * block_maxes.len()].copy_from_slice(bytemuck::cast_slice(&block_maxes));
         }
-        magnitudes.iter_mut().for_each(|magnitude| *magnitude -= mean);
-        let spread = largest(&magnitudes);
-        let bounds = bounds(&DYNAMIC).collect::<Vec<_>>();
-        for (code, magnitude) in scales.iter_mut().zip(magnitudes) {
-            *code = bounds.partition_point(|bound| *bound < magnitude * inverse(spread)) as u8;
+        block_maxes.iter_mut().for_each(|block_max| *block_max -= mean);
+        let spread = absmax(&block_maxes);
+        let midpoints = midpoints(&DYNAMIC_8BIT).collect::<Vec<_>>();
+        for (code, block_max) in scales.iter_mut().zip(block_maxes) {
+            *code = midpoints.partition_point(|bound| *bound < block_max * inverse(spread)) as u8;
         }
-        scales[BLOCKS..][..8].copy_from_slice(bytemuck::cast_slice(&[spread, mean]));
+        scales[BLOCKS_PER_GROUP..][..8].copy_from_slice(bytemuck::cast_slice(&[spread, mean]));
     }
 
     /// Fills `into`, which ends within one row, from the value at `first` of the matrix in `stored`.
@@ -141,7 +141,7 @@ impl Quantization {
         let len = self.group_bytes(cols);
         if self == Self::Int8 {
             let group = &stored[first / cols * len..][..len];
-            let scale = float_at(group, len - TRAILER) / 127.0;
+            let scale = f32_at(group, len - TRAILER) / 127.0;
             for (value, code) in into.iter_mut().zip(&group[first % cols..]) {
                 *value = f32::from(code.cast_signed()) * scale;
             }
@@ -153,8 +153,11 @@ impl Quantization {
             let codes = &group[block * BLOCK / 2..][..BLOCK / 2];
             let scales = &group[NF4_CODES..];
             let scale = match self {
-                Self::Nf4 => float_at(scales, 4 * block),
-                _ => DYNAMIC[usize::from(scales[block])] * float_at(scales, BLOCKS) + float_at(scales, BLOCKS + 4),
+                Self::Nf4 => f32_at(scales, 4 * block),
+                _ => {
+                    DYNAMIC_8BIT[usize::from(scales[block])] * f32_at(scales, BLOCKS_PER_GROUP)
+                        + f32_at(scales, BLOCKS_PER_GROUP + 4)
+                }
             };
             let pairs: [[f32; 2]; BLOCK / 2] = std::array::from_fn(|at| NF4_PAIRS[usize::from(codes[at])]);
             let levels = &pairs.as_flattened()[first % BLOCK..];

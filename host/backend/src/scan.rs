@@ -65,7 +65,7 @@ impl ScanShape {
         [states + states.max(state + CHUNK * per_token + 64), 1]
     }
 
-    pub(crate) fn per_group(self) -> usize {
+    pub(crate) fn heads_per_group(self) -> usize {
         self.heads / self.groups
     }
 
@@ -86,13 +86,13 @@ impl Scan {
         (self.scratch.slice(0..len).with_cols(self.shape.state), self.scratch.slice(len..self.scratch.rows))
     }
 
-    pub(crate) fn agrees(&self, out: Buf) -> bool {
-        self.shapes_agree(out)
+    pub(crate) fn is_valid(&self, out: Buf) -> bool {
+        self.shapes_are_valid(out)
             && self.positions.is([out.rows, 1], DType::U32)
             && self.scratch.is(self.shape.scratch(out.rows), DType::F32)
     }
 
-    pub(crate) fn shapes_agree(&self, out: Buf) -> bool {
+    pub(crate) fn shapes_are_valid(&self, out: Buf) -> bool {
         let shape @ ScanShape { heads, head_dim, groups, state } = self.shape;
         let tokens = self.xbc.rows;
         [head_dim, state].iter().all(|dim| (1..=MAX_SCAN_DIM).contains(dim))
@@ -108,7 +108,7 @@ impl Scan {
 }
 
 impl Conv {
-    pub(crate) fn agrees(&self, out: Buf) -> bool {
+    pub(crate) fn is_valid(&self, out: Buf) -> bool {
         out.shape() == self.x.shape()
             && self.weight.cols == out.cols
             && self.bias.shape() == [1, out.cols]

@@ -6,16 +6,17 @@ use super::{Candle, Computed, HOST, log_sum_exp};
 use crate::{Buf, CachedAttention, Result, SampleTokens, Scan, ScanShape};
 
 impl Candle {
-    pub(super) fn attended(&self, op: &CachedAttention) -> Computed {
+    pub(super) fn cached_attention(&self, op: &CachedAttention) -> Computed {
         let dim = op.head_dim;
-        let key_heads = op.keys.cols / op.head_dim;
+        let kv_heads = op.keys.cols / op.head_dim;
         let of_sequence = |(sequence, spans): (usize, Vec<u32>)| {
-            let slots = Tensor::from_iter(op.seen(&spans).into_iter().flatten().map(|slot| slot as u32), HOST)?;
+            let slots =
+                Tensor::from_iter(op.visible_slots(&spans).into_iter().flatten().map(|slot| slot as u32), HOST)?;
             // [key heads, slots, dim]
             let seen = |buf| {
-                self.get(buf)?.index_select(&slots, 0)?.reshape(((), key_heads, dim))?.transpose(0, 1)?.contiguous()
+                self.get(buf)?.index_select(&slots, 0)?.reshape(((), kv_heads, dim))?.transpose(0, 1)?.contiguous()
             };
-            let q = self.get(op.q)?.get(sequence)?.reshape((key_heads, (), dim))?;
+            let q = self.get(op.q)?.get(sequence)?.reshape((kv_heads, (), dim))?;
             let scores = (q.matmul(&seen(op.keys)?.t()?)? / (dim as f64).sqrt())?;
             scores.broadcast_sub(&log_sum_exp(&scores)?)?.exp()?.matmul(&seen(op.values)?)
         };
@@ -25,7 +26,7 @@ impl Candle {
         )
     }
 
-    pub(super) fn recur_by_token(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
+    pub(super) fn scan_token_by_token(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
         let shape @ ScanShape { heads, head_dim, groups, state } = op.shape;
         let [low, high] = op.dt_limits;
         let per_head = |x: Tensor| x.reshape((heads, 1, 1));
@@ -54,7 +55,7 @@ impl Candle {
         Ok(())
     }
 
-    pub(super) fn drawn(&self, op: &SampleTokens) -> Computed {
+    pub(super) fn sampled_tokens(&self, op: &SampleTokens) -> Computed {
         let logits = self.get(op.logits)?;
         let log_probs = logits.broadcast_sub(&log_sum_exp(&logits)?)?.to_vec2::<f32>()?;
         let rows = logits.to_vec2::<f32>()?.into_iter().zip(self.get(op.uniforms)?.flatten_all()?.to_vec1::<f32>()?);
@@ -80,7 +81,7 @@ fn choose(op: &SampleTokens, logits: &[f32], uniform: f32) -> usize {
         logits.iter().map(weight).scan(0.0, add).collect::<Vec<_>>()
     };
     let last = logits.len() - 1;
-    let sums = running(&falling, falling[op.most().map_or(last, |most| most - 1)]);
+    let sums = running(&falling, falling[op.effective_top_k().map_or(last, |most| most - 1)]);
     let sums = running(logits, falling[sums.partition_point(|sum| *sum < f64::from(op.top_p) * sums[last])]);
     sums.partition_point(|sum| *sum <= f64::from(uniform) * sums[last]).min(last)
 }

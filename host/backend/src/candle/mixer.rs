@@ -18,7 +18,7 @@ impl Candle {
         Tensor::cat(&rows.collect::<Computed<Vec<_>>>()?, 0)
     }
 
-    pub(super) fn convolved(&self, op: &Conv, x: &Tensor) -> Computed {
+    pub(super) fn causal_conv(&self, op: &Conv, x: &Tensor) -> Computed {
         let weight = self.get(op.weight)?;
         let taps = op.weight.rows;
         self.by_row(op.positions, |start, len| {
@@ -30,7 +30,7 @@ impl Candle {
     }
 
     /// The recurrence written out: y[t] = Σ (C[t]·B[s]) · decay(s to t) · Δ[s] · x[s] + d · x[t], in f64.
-    pub(super) fn scanned(&self, op: &Scan, xbc: &Tensor, dt: &Tensor) -> Computed {
+    pub(super) fn selective_scan(&self, op: &Scan, xbc: &Tensor, dt: &Tensor) -> Computed {
         let shape @ ScanShape { heads, head_dim, groups, state } = op.shape;
         let [low, high] = op.dt_limits;
         let wide = |x: &Tensor| x.to_dtype(candle_core::DType::F64);

@@ -17,13 +17,13 @@ const HOST: &candle_core::Device = &candle_core::Device::Cpu;
 
 pub struct Candle {
     memory: Vec<u8>,
-    store: Vec<u8>,
+    offload_store: Vec<u8>,
 }
 
 impl Candle {
     pub fn device(layout: Layout) -> Device<Self> {
         // All ones is a NaN in every float type, so reading what was never written shows.
-        Device::new(layout, Self { memory: vec![0xff; layout.total()], store: vec![0xff; layout.offload] })
+        Device::new(layout, Self { memory: vec![0xff; layout.total()], offload_store: vec![0xff; layout.offload] })
     }
 
     /// Floats come back as f32.
@@ -69,8 +69,8 @@ impl Candle {
 }
 
 fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Computed {
-    let in_turn = weight.repeat((x.dim(0)?.div_ceil(weight.dim(0)?), 1))?.narrow(0, 0, x.dim(0)?)?;
-    x.broadcast_div(&(x.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?)? * in_turn
+    let weight_per_row = weight.repeat((x.dim(0)?.div_ceil(weight.dim(0)?), 1))?.narrow(0, 0, x.dim(0)?)?;
+    x.broadcast_div(&(x.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?)? * weight_per_row
 }
 
 fn swiglu(gate: &Tensor, up: &Tensor) -> Computed {
@@ -100,10 +100,10 @@ fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Te
         let mask = (0..len * len).map(|n| if visible(n / len, n % len) { 0.0 } else { f32::NEG_INFINITY });
         let mask = Tensor::from_iter(mask, HOST)?.reshape((len, len))?;
         let scores = (by_head(q)?.matmul(&by_head(k)?.t()?)? / (dim as f64).sqrt())?.broadcast_add(&mask)?;
-        let log_sum = log_sum_exp(&scores)?;
-        let out = scores.broadcast_sub(&log_sum)?.exp()?.matmul(&by_head(v)?)?;
+        let row_lse = log_sum_exp(&scores)?;
+        let out = scores.broadcast_sub(&row_lse)?.exp()?.matmul(&by_head(v)?)?;
         outs.push(out.transpose(0, 1)?.reshape((len, heads * dim))?);
-        lse.push(log_sum.squeeze(2)?.t()?);
+        lse.push(row_lse.squeeze(2)?.t()?);
         start += len;
     }
     Ok((Tensor::cat(&outs, 0)?, Tensor::cat(&lse, 0)?))
@@ -119,11 +119,11 @@ impl Backend for Candle {
     }
 
     fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
-        let ours = &mut self.memory[buf.bytes()];
-        let stored = &mut self.store[slot.offset..][..slot.len];
+        let in_arena = &mut self.memory[buf.bytes()];
+        let stored = &mut self.offload_store[slot.offset..][..slot.len];
         match direction {
-            Direction::Offload => stored.copy_from_slice(ours),
-            Direction::Prefetch => ours.copy_from_slice(stored),
+            Direction::Offload => stored.copy_from_slice(in_arena),
+            Direction::Prefetch => in_arena.copy_from_slice(stored),
         }
         Ok(())
     }
@@ -151,10 +151,10 @@ impl Backend for Candle {
     }
 
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result {
-        let factor = |of: &Operand| if of.transposed { self.get(of.buf)?.t() } else { self.get(of.buf) };
+        let operand = |of: &Operand| if of.transposed { self.get(of.buf)?.t() } else { self.get(of.buf) };
         let mut sum = Tensor::zeros(&out.shape(), candle_core::DType::F32, HOST)?;
         for (a, b) in terms {
-            sum = (sum + (factor(a)?.matmul(&factor(b)?)? * f64::from(scale))?)?;
+            sum = (sum + (operand(a)?.matmul(&operand(b)?)? * f64::from(scale))?)?;
         }
         self.put(out, addends.iter().try_fold(sum, |sum, addend| sum.broadcast_add(&self.get(*addend)?)))
     }
@@ -203,33 +203,33 @@ impl Backend for Candle {
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
-        self.put(out, self.convolved(op, &self.get(op.x)?))
+        self.put(out, self.causal_conv(op, &self.get(op.x)?))
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
-        let [grad] = self.gradients([op.x], &self.get(d_out)?, |x| self.convolved(op, &x[0]))?;
+        let [grad] = self.gradients([op.x], &self.get(d_out)?, |x| self.causal_conv(op, &x[0]))?;
         self.put(dx, grad)
     }
 
     fn scan(&mut self, op: &Scan, out: Buf) -> Result {
-        self.put(out, self.scanned(op, &self.get(op.xbc)?, &self.get(op.dt)?))
+        self.put(out, self.selective_scan(op, &self.get(op.xbc)?, &self.get(op.dt)?))
     }
 
     fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
-        let found = self.gradients([op.xbc, op.dt], &self.get(d_out)?, |x| self.scanned(op, &x[0], &x[1]))?;
+        let found = self.gradients([op.xbc, op.dt], &self.get(d_out)?, |x| self.selective_scan(op, &x[0], &x[1]))?;
         [d_xbc, d_dt].into_iter().zip(found).try_for_each(|(buf, grad)| self.put(buf, grad))
     }
 
     fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
-        self.recur_by_token(op, runs, states, out)
+        self.scan_token_by_token(op, runs, states, out)
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
-        self.put(out, self.attended(op))
+        self.put(out, self.cached_attention(op))
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
-        self.put(out, self.drawn(op))
+        self.put(out, self.sampled_tokens(op))
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
@@ -243,10 +243,11 @@ impl Backend for Candle {
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
-        let keys: Vec<u32> = self.get(mask.seeds)?.flatten_all()?.to_vec1()?;
-        let factors = keys.iter().flat_map(|key| (0..x.cols as u32).map(|feature| mask.factor(*key, feature)));
-        let factors = Tensor::from_iter(factors, HOST)?.reshape(&x.shape())?;
-        self.put_or_add(out, self.get(x)? * factors, accumulate)
+        let seeds: Vec<u32> = self.get(mask.seeds)?.flatten_all()?.to_vec1()?;
+        let multipliers =
+            seeds.iter().flat_map(|seed| (0..x.cols as u32).map(|feature| mask.multiplier(*seed, feature)));
+        let multipliers = Tensor::from_iter(multipliers, HOST)?.reshape(&x.shape())?;
+        self.put_or_add(out, self.get(x)? * multipliers, accumulate)
     }
 
     fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {

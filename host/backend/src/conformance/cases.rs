@@ -23,7 +23,7 @@ pub(super) const CASES: &[(&str, u32, Run)] = &[
     ("scan and recur", 10, scan),
     ("scan of the widest heads", 1, widest_scan),
     ("attend_cached", 8, attend_cached),
-    ("draw", 12, draw),
+    ("draw", 12, sample_tokens),
     ("rms_norm", 8, rms_norm),
     ("rope", 6, rope),
     ("swiglu", 6, swiglu),
@@ -85,8 +85,8 @@ fn quantized_weight(case: &mut Case) -> Result<Vec<Buf>> {
     let mut outputs = Vec::new();
     for kind in [Quantization::Int8, Quantization::Nf4, Quantization::Nf4Double] {
         // Magnitudes that differ from block to block.
-        let draw = |at: usize| (case.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
-        let values: Vec<_> = (0..rows * inputs).map(draw).collect();
+        let random = |at: usize| (case.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
+        let values: Vec<_> = (0..rows * inputs).map(random).collect();
         let weight = case.converted([rows, inputs], DType::Quantized(kind), &values).slice(case.pick(&[0, 3])..rows);
         let [x, dx] = case.activations([tokens, inputs]);
         let [y, dy] = case.activations([tokens, weight.rows]);
@@ -129,10 +129,10 @@ fn small_term(case: &mut Case) -> Result<Vec<Buf>> {
 
 fn attention(case: &mut Case) -> Result<Vec<Buf>> {
     let head_dim = case.pick(&[6, 22, 64, 128, 256]);
-    let (heads, key_heads) = case.pick(&[(1, 1), (3, 1), (4, 2)]);
+    let (heads, kv_heads) = case.pick(&[(1, 1), (3, 1), (4, 2)]);
     let row_lens: &[usize] = case.pick(&[&[1][..], &[7, 1, 33], &[193, 50], &[2, 431]]);
     let window = case.pick(&[None, None, Some(1), Some(19), Some(200)]);
-    attend(case, [heads, key_heads, head_dim], row_lens, window)
+    attend(case, [heads, kv_heads, head_dim], row_lens, window)
 }
 
 fn many_heads(case: &mut Case) -> Result<Vec<Buf>> {
@@ -141,13 +141,13 @@ fn many_heads(case: &mut Case) -> Result<Vec<Buf>> {
 
 fn attend(
     case: &mut Case,
-    [heads, key_heads, head_dim]: [usize; 3],
+    [heads, kv_heads, head_dim]: [usize; 3],
     row_lens: &[usize],
     window: Option<usize>,
 ) -> Result<Vec<Buf>> {
     let tokens = row_lens.iter().sum();
     let [q, out, d_out, dq] = case.activations([tokens, heads * head_dim]);
-    let [k, v, dk, dv] = case.activations([tokens, key_heads * head_dim]);
+    let [k, v, dk, dv] = case.activations([tokens, kv_heads * head_dim]);
     let [lse, scratch] = [(); 2].map(|()| case.floats([tokens, heads], DType::F32, 1.0));
     let positions = case.positions(row_lens);
     let op = Attention { heads: Qkv { q, k, v }, out, lse, positions, head_dim, window, row_lens };
@@ -204,28 +204,28 @@ fn scan_of(case: &mut Case, shape: ScanShape, row_lens: &[usize]) -> Result<Vec<
     case.device.scan_backward(&op, d_out, d_xbc, d_dt)?;
     case.device.scan(&op, out)?;
 
-    let [recurred] = case.activations(out.shape());
+    let [cached_out] = case.activations(out.shape());
     let states = case.floats([3, shape.inner() * shape.state], DType::F32, 1.0);
     let middle = tokens.min(1) as u32;
     let end = tokens.min(9) as u32;
     let runs = case.column(&[middle, end, 0, 0, middle, 2]).with_cols(3);
-    case.device.scan_cached(&op, runs, states, recurred)?;
-    Ok(vec![out, d_xbc, d_dt, recurred, states])
+    case.device.scan_cached(&op, runs, states, cached_out)?;
+    Ok(vec![out, d_xbc, d_dt, cached_out, states])
 }
 
 /// Two sequences share a prompt, and one has a single token.
 fn attend_cached(case: &mut Case) -> Result<Vec<Buf>> {
     let head_dim = case.pick(&[6, 64, 256]);
-    let (heads, key_heads) = case.pick(&[(1, 1), (6, 2), (50, 1)]);
+    let (heads, kv_heads) = case.pick(&[(1, 1), (6, 2), (50, 1)]);
     let [q, out] = case.activations([3, heads * head_dim]);
-    let [keys, values] = case.activations([260, key_heads * head_dim]);
+    let [keys, values] = case.activations([260, kv_heads * head_dim]);
     let spans = case.column(&[0, 201, 230, 231, 0, 201, 240, 259, 210, 210, 220, 221]).with_cols(4);
     let window = case.pick(&[None, Some(5), Some(60)]);
     case.device.attend_cached(&CachedAttention { q, keys, values, spans, head_dim, window }, out)?;
     Ok(vec![out])
 }
 
-fn draw(case: &mut Case) -> Result<Vec<Buf>> {
+fn sample_tokens(case: &mut Case) -> Result<Vec<Buf>> {
     let [vocab, allowed] = case.pick(&[[3, 3], [40, 9], [1301, 1200]]);
     let uniforms = case.converted([5, 1], DType::F32, &[0.0, 0.21, 0.5, 0.77, 0.99]);
     let logits = case.floats([5, vocab], DType::F32, 6.0);
@@ -240,11 +240,11 @@ fn draw(case: &mut Case) -> Result<Vec<Buf>> {
 
 fn rms_norm(case: &mut Case) -> Result<Vec<Buf>> {
     let shape = case.pick(&[[1, 5], [700, 72], [3, 4099], [2, MAX_NORM_WIDTH]]);
-    let turns = case.pick(&[1, 2]);
+    let weight_rows = case.pick(&[1, 2]);
     let residual = case.pick(&[case.dtype, DType::F32]);
     let [out, dy] = case.activations(shape);
     let [x, dx] = [(); 2].map(|()| case.floats(shape, residual, 2.0));
-    let weight = case.floats([turns, shape[1]], DType::F32, 1.0);
+    let weight = case.floats([weight_rows, shape[1]], DType::F32, 1.0);
     case.device.rms_norm(out, x, weight, 1e-3)?;
     case.device.rms_norm_backward(dx, dy, x, weight, 1e-3, true)?;
     case.device.rms_norm_backward(dy, dy, x, weight, 1e-3, false)?;

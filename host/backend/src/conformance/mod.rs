@@ -53,8 +53,8 @@ impl Case<'_> {
     }
 
     fn floats(&mut self, shape: [usize; 2], dtype: DType, spread: f32) -> Buf {
-        let draw = |_| spread * (self.random.next_u32() as f32 / 2_147_483_648.0 - 1.0);
-        let values: Vec<f32> = (0..shape[0] * shape[1]).map(draw).collect();
+        let random = |_| spread * (self.random.next_u32() as f32 / 2_147_483_648.0 - 1.0);
+        let values: Vec<f32> = (0..shape[0] * shape[1]).map(random).collect();
         self.converted(shape, dtype, &values)
     }
 
@@ -164,9 +164,10 @@ mod tests {
 
     #[test]
     fn dropout_drops_its_share_and_modules_differ() {
-        let keys = DryRun::device(Costs::CPU).push([1, 1], DType::U32).unwrap();
+        let seeds = DryRun::device(Costs::CPU).push([1, 1], DType::U32).unwrap();
         let dropped = |salt, n: u32| {
-            Dropout { rate: 0.25, seeds: keys, salt }.factor(Dropout::seed(&[7, u64::from(n / 500)]), n % 500) == 0.0
+            Dropout { rate: 0.25, seeds: seeds, salt }.multiplier(Dropout::seed(&[7, u64::from(n / 500)]), n % 500)
+                == 0.0
         };
         let share = |test: &dyn Fn(u32) -> bool| (0..100_000).filter(|n| test(*n)).count() as f64 / 1e5;
         assert!((share(&|n| dropped(0, n)) - 0.25).abs() < 0.005);

@@ -1,15 +1,15 @@
 //! Mamba-2's short causal convolution.
 
 use super::math::sigmoid;
+use super::pool::{ThreadPool, take_scratch};
 use super::rowwise::PIECE;
-use super::team::{Team, carve};
 use super::view::View;
 use crate::chunk_ranges;
 
 /// `sums += weight[tap] · from[row]`, from the column `col` on.
 #[inline(always)]
 fn add_tap(sums: &mut [f32], [from, weight]: [View; 2], [row, tap, col]: [usize; 3], mut scratch: &mut [f32]) {
-    let [x, w] = carve(&mut scratch, sums.len());
+    let [x, w] = take_scratch(&mut scratch, sums.len());
     from.load(row, col, x);
     weight.load(tap, col, w);
     sums.iter_mut().zip(x.iter().zip(&*w)).for_each(|(sum, (x, w))| *sum += x * w);
@@ -17,12 +17,12 @@ fn add_tap(sums: &mut [f32], [from, weight]: [View; 2], [row, tap, col]: [usize;
 
 /// Stores to `out` what `finish(row, col, sums, scratch)` makes of the sums before their activation.
 fn convolve(
-    team: &mut Team,
+    pool: &mut ThreadPool,
     out: View,
     [x, weight, bias, positions]: [View; 4],
     finish: impl Fn(usize, usize, &mut [f32], &mut [f32]) + Sync,
 ) {
-    team.run_rows(
+    pool.run_rows(
         x.rows(),
         x.cols(),
         #[inline(always)]
@@ -43,9 +43,9 @@ fn convolve(
     );
 }
 
-pub fn forward(mut team: Team, out: View, inputs: [View; 4]) {
+pub fn forward(mut pool: ThreadPool, out: View, inputs: [View; 4]) {
     convolve(
-        &mut team,
+        &mut pool,
         out,
         inputs,
         #[inline(always)]
@@ -53,9 +53,9 @@ pub fn forward(mut team: Team, out: View, inputs: [View; 4]) {
     );
 }
 
-pub fn backward(mut team: Team, [dx, d_out]: [View; 2], inputs @ [_, weight, _, positions]: [View; 4]) {
+pub fn backward(mut pool: ThreadPool, [dx, d_out]: [View; 2], inputs @ [_, weight, _, positions]: [View; 4]) {
     convolve(
-        &mut team,
+        &mut pool,
         d_out,
         inputs,
         #[inline(always)]
@@ -67,7 +67,7 @@ pub fn backward(mut team: Team, [dx, d_out]: [View; 2], inputs @ [_, weight, _, 
             }
         },
     );
-    team.run_rows(
+    pool.run_rows(
         dx.rows(),
         dx.cols(),
         #[inline(always)]

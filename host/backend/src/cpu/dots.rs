@@ -1,10 +1,10 @@
 //! Products with few columns, such as LoRA's. A register tile would leave most of its lanes idle there, so here
 //! the lanes run along the inner dimension, and each sum is a dot product.
 
+use super::gemm::{Accumulator, PACKING_LEN, Term};
 use super::isa::Isa;
 use super::pack::{across_to_words, per_word, prefetch_row, to_words};
-use super::product::{PACKING, Sums, Term};
-use super::view::{Factor, with_element};
+use super::view::{OperandView, with_element};
 use crate::chunk_ranges;
 
 /// The most columns, and the stride of the sums.
@@ -14,20 +14,20 @@ const ROWS: usize = 3;
 /// The most words of the inner dimension at once. It is no power of two, so that rows share few sets of the cache.
 const DEPTH: usize = 784;
 
-const _: () = assert!((COLS + ROWS) * DEPTH <= PACKING);
+const _: () = assert!((COLS + ROWS) * DEPTH <= PACKING_LEN);
 
 /// It does not depend on the rows, so that cutting them up changes no bit.
-pub fn suit(terms: &[Term]) -> bool {
+pub fn applies_to(terms: &[Term]) -> bool {
     terms.iter().all(|(a, b)| b.shape()[1] <= COLS && !a.transposed && !b.view.dtype().is_quantized())
 }
 
-/// Packs each row of `factor` as `DEPTH` words, with zeros after it up to `len`.
+/// Packs each row of `operand` as `DEPTH` words, with zeros after it up to `len`.
 #[inline(always)]
-fn pack<I: Isa>(factor: Factor, words: &mut [u32], len: usize) {
-    let view = &factor.view;
-    let [rows, inner] = factor.shape();
+fn pack<I: Isa>(operand: OperandView, words: &mut [u32], len: usize) {
+    let view = &operand.view;
+    let [rows, inner] = operand.shape();
     let filled = inner.div_ceil(per_word::<I>());
-    with_element!(view, E => if factor.transposed {
+    with_element!(view, E => if operand.transposed {
         for depth in 0..filled {
             let mut column = [0; COLS];
             across_to_words::<I, E>(view, depth, 0, rows, &mut column);
@@ -36,7 +36,7 @@ fn pack<I: Isa>(factor: Factor, words: &mut [u32], len: usize) {
     } else {
         for (row, words) in words.chunks_exact_mut(DEPTH).take(rows).enumerate() {
             prefetch_row(view, row + 2 * ROWS);
-            to_words::<I, E>(view.run(row, 0, inner), words);
+            to_words::<I, E>(view.row_slice(row, 0, inner), words);
         }
     });
     if filled < len {
@@ -46,7 +46,7 @@ fn pack<I: Isa>(factor: Factor, words: &mut [u32], len: usize) {
 
 /// # Safety
 /// The processor must have the instruction set.
-pub unsafe fn dots<I: Isa>(sums: Sums, terms: &[Term], packing: &mut [u32]) {
+pub unsafe fn dots<I: Isa>(sums: Accumulator, terms: &[Term], packing: &mut [u32]) {
     assert_eq!(sums.stride, COLS);
     let (columns, strip) = packing[..(COLS + ROWS) * DEPTH].split_at_mut(COLS * DEPTH);
     for (a, b) in terms {
@@ -56,7 +56,7 @@ pub unsafe fn dots<I: Isa>(sums: Sums, terms: &[Term], packing: &mut [u32]) {
             let len = inner.len().div_ceil(per_word::<I>()).next_multiple_of(I::LANES);
             // SAFETY: our caller has the instruction set, and `add_dots` gets whole rows of `DEPTH`.
             unsafe {
-                I::compiled(
+                I::with_features(
                     #[inline(always)]
                     || {
                         pack::<I>(b.part(inner.clone(), 0..cols).flipped(), columns, len);
@@ -84,13 +84,13 @@ unsafe fn add_dots<I: Isa, const FOURS: usize>(sums: &mut [f32], a: &[u32], b: &
     unsafe {
         let vector = |of: &[u32], row, at| of.as_ptr().add(row * DEPTH + at).cast::<I::Vector>().read_unaligned();
         for first in (0..cols).step_by(4 * FOURS) {
-            let mut held = [[[I::splat(0); 4]; FOURS]; ROWS];
+            let mut accumulators = [[[I::splat(0); 4]; FOURS]; ROWS];
             for at in (0..len).step_by(I::LANES) {
                 let rows = [vector(a, 0, at), vector(a, 1, at), vector(a, 2, at)];
                 for c in 0..4 * FOURS {
                     let column = vector(b, first + c, at);
                     for r in 0..ROWS {
-                        held[r][c / 4][c % 4] = I::multiply_add(held[r][c / 4][c % 4], rows[r], column);
+                        accumulators[r][c / 4][c % 4] = I::multiply_add(accumulators[r][c / 4][c % 4], rows[r], column);
                     }
                 }
             }
@@ -99,8 +99,8 @@ unsafe fn add_dots<I: Isa, const FOURS: usize>(sums: &mut [f32], a: &[u32], b: &
                     if let Some(sums) =
                         sums.get_mut(r * COLS + first + 4 * four..).and_then(<[f32]>::first_chunk_mut::<4>)
                     {
-                        let totals = I::totals(held[r][four]);
-                        *sums = std::array::from_fn(|c| sums[c] + totals[c]);
+                        let horizontal_sums = I::horizontal_sums(accumulators[r][four]);
+                        *sums = std::array::from_fn(|c| sums[c] + horizontal_sums[c]);
                     }
                 }
             }

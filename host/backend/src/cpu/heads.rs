@@ -1,7 +1,7 @@
 //! The factors of attention's products, in the order that the register tile reads.
 //!
 //! A task holds some heads' vectors across the lanes of its panels, and other vectors pass by as rows. Scores are
-//! then `[passing][held]`, so a softmax never sums across lanes, and its weights are a panel as they stand.
+//! then `[streamed][resident]`, so a softmax never sums across lanes, and its weights are a panel as they stand.
 //!
 //! # Safety
 //! Every unsafe function here needs a processor with the instruction set `I`.
@@ -9,25 +9,25 @@
 use std::ops::Range;
 
 use super::isa::{Isa, Line};
+use super::microkernel::{TileOperands, microkernel};
 use super::pack::{STRIP, pair, per_word, to_words};
-use super::tile::{Factors, tiles};
-use super::view::{Element, View, convert, with_element};
+use super::view::{Element, View, with_element, zip_map};
 use crate::chunk_ranges;
 
 /// The held vectors in a panel.
-pub const fn width<I: Isa>() -> usize {
+pub const fn panel_width<I: Isa>() -> usize {
     (I::LANES * I::VECTORS).next_multiple_of(16)
 }
 
 /// The vectors of the heads that share a key head. Number `n` is head `n % group` of token `n / group`.
 #[derive(Clone, Copy)]
-pub struct Vectors<'a> {
+pub struct HeadVectors<'a> {
     view: View<'a>, // [tokens, group · dim]
     pub group: usize,
     pub dim: usize,
 }
 
-impl<'a> Vectors<'a> {
+impl<'a> HeadVectors<'a> {
     pub fn new(view: View<'a>, dim: usize) -> Self {
         Self { view, group: view.cols() / dim, dim }
     }
@@ -38,12 +38,12 @@ impl<'a> Vectors<'a> {
         self.dim.next_multiple_of(16)
     }
 
-    /// The row and the first column of each of `some`.
+    /// The row and the first column of each of `range`.
     #[inline(always)]
-    fn places(&self, some: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
-        let mut next = (some.start / self.group, some.start % self.group * self.dim);
+    fn places(&self, range: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+        let mut next = (range.start / self.group, range.start % self.group * self.dim);
         let Self { view, dim, group } = *self;
-        some.map(move |_| {
+        range.map(move |_| {
             let place = next;
             next = if place.1 + dim < group * dim { (place.0, place.1 + dim) } else { (place.0 + 1, 0) };
             view.prefetch(place.0 + 8, place.1, dim);
@@ -53,78 +53,84 @@ impl<'a> Vectors<'a> {
 
     /// Vectors lie `stride` apart in `into`.
     #[inline(always)]
-    pub fn load(&self, some: Range<usize>, into: &mut [f32], stride: usize) {
-        for ((row, col), into) in self.places(some).zip(into.chunks_mut(stride)) {
+    pub fn load(&self, range: Range<usize>, into: &mut [f32], stride: usize) {
+        for ((row, col), into) in self.places(range).zip(into.chunks_mut(stride)) {
             self.view.load(row, col, &mut into[..self.dim]);
         }
     }
 
     #[inline(always)]
-    pub fn store(&self, some: Range<usize>, from: &[f32], stride: usize) {
-        for ((row, col), from) in self.places(some).zip(from.chunks(stride)) {
+    pub fn store(&self, range: Range<usize>, from: &[f32], stride: usize) {
+        for ((row, col), from) in self.places(range).zip(from.chunks(stride)) {
             self.view.store(row, col, &from[..self.dim]);
         }
     }
 
-    /// Packs a row of words for each of `some`, and rows of zeros up to a multiple of eight.
+    /// Packs a row of words for each of `range`, and rows of zeros up to a multiple of eight.
     #[inline(always)]
-    fn pack_rows<I: Isa>(&self, some: Range<usize>, words: &mut [u32]) {
+    fn pack_rows<I: Isa>(&self, range: Range<usize>, words: &mut [u32]) {
         let len = self.stride() / per_word::<I>();
-        words[some.len() * len..some.len().next_multiple_of(8) * len].fill(0);
-        with_element!(self.view, E => for ((row, col), words) in self.places(some).zip(words.chunks_exact_mut(len)) {
-            to_words::<I, E>(self.view.run(row, col, self.dim), words);
+        words[range.len() * len..range.len().next_multiple_of(8) * len].fill(0);
+        with_element!(self.view, E => for ((row, col), words) in self.places(range).zip(words.chunks_exact_mut(len)) {
+            to_words::<I, E>(self.view.row_slice(row, col, self.dim), words);
         });
     }
 
-    /// Packs a row of words for each two of `some`.
+    /// Packs a row of words for each two of `range`.
     #[inline(always)]
-    fn pack_pairs(&self, some: Range<usize>, words: &mut [u32]) {
-        let mut places = self.places(some);
+    fn pack_pairs(&self, range: Range<usize>, words: &mut [u32]) {
+        let mut places = self.places(range);
         let mut rows = words.chunks_exact_mut(self.stride());
         with_element!(self.view, E => while let (Some((row, col)), Some(words)) = (places.next(), rows.next()) {
-            let low = self.view.run::<E>(row, col, self.dim);
+            let low = self.view.row_slice::<E>(row, col, self.dim);
             match places.next() {
-                Some((row, col)) => convert(words, low, self.view.run(row, col, self.dim), pair),
-                None => convert(words, low, low, |low, _| low.to_bf16_bits()),
+                Some((row, col)) => zip_map(words, low, self.view.row_slice(row, col, self.dim), pair),
+                None => zip_map(words, low, low, |low, _| low.to_bf16_bits()),
             }
         });
     }
 }
 
-/// Packs `some` as a panel `[dim][width]`.
-pub unsafe fn hold<I: Isa>(vectors: Vectors, some: Range<usize>, panel: &mut [f32], staging: &mut [f32]) {
+/// Packs `range` as a panel `[dim][panel_width]`.
+pub unsafe fn pack_resident<I: Isa>(vectors: HeadVectors, range: Range<usize>, panel: &mut [f32], staging: &mut [f32]) {
     let len = vectors.stride() / per_word::<I>();
     let staging = bytemuck::cast_slice_mut(staging);
     // SAFETY: our caller has the instruction set.
     unsafe {
-        I::compiled(
+        I::with_features(
             #[inline(always)]
             || {
-                let count = some.len();
-                vectors.pack_rows::<I>(some, staging);
+                let count = range.len();
+                vectors.pack_rows::<I>(range, staging);
                 staging[count * len..count.next_multiple_of(16) * len].fill(0);
                 let shape = [count.next_multiple_of(16), len];
-                transpose::<I>(staging, len, shape, bytemuck::cast_slice_mut(panel), width::<I>());
+                transpose::<I>(staging, len, shape, bytemuck::cast_slice_mut(panel), panel_width::<I>());
             },
         );
     }
 }
 
-/// Stores `sums`, which are `[dim][width]`, as `some`, each times its lane of `scales`.
-pub unsafe fn release<I: Isa>(vectors: Vectors, some: Range<usize>, sums: &[f32], scales: &[f32], staging: &mut [f32]) {
+/// Stores `sums`, which are `[dim][panel_width]`, as `range`, each times its lane of `scales`.
+pub unsafe fn store_resident<I: Isa>(
+    vectors: HeadVectors,
+    range: Range<usize>,
+    sums: &[f32],
+    scales: &[f32],
+    staging: &mut [f32],
+) {
     let stride = vectors.stride();
     // SAFETY: our caller has the instruction set.
     unsafe {
-        I::compiled(
+        I::with_features(
             #[inline(always)]
             || {
                 let from = bytemuck::cast_slice(sums);
-                let shape = [stride, some.len().next_multiple_of(8)];
-                transpose::<I>(from, width::<I>(), shape, bytemuck::cast_slice_mut(staging), stride);
-                for (vector, scale) in staging.chunks_exact_mut(stride).zip(&scales[..some.len()]) {
+                let shape = [stride, range.len().next_multiple_of(8)];
+                transpose::<I>(from, panel_width::<I>(), shape, bytemuck::cast_slice_mut(staging), stride);
+                for (vector, scale) in staging.chunks_exact_mut(stride).zip(&scales[..range.len()]) {
                     vector.iter_mut().for_each(|value| *value *= scale);
                 }
-                vectors.store(some, staging, stride);
+                vectors.store(range, staging, stride);
             },
         );
     }
@@ -144,7 +150,7 @@ unsafe fn transpose<I: Isa>(from: &[u32], from_stride: usize, [rows, cols]: [usi
 }
 
 /// Vectors that pass by, packed for both of their products.
-pub struct Passing<'a> {
+pub struct StreamedBlock<'a> {
     /// The number of the first.
     start: usize,
     dim: usize,
@@ -154,21 +160,21 @@ pub struct Passing<'a> {
     pairs: &'a [u32],
 }
 
-impl<'a> Passing<'a> {
-    /// `room` takes `stride` values for each vector, up to a multiple of eight of them.
-    pub unsafe fn pack<I: Isa>(vectors: Vectors, some: Range<usize>, room: &'a mut [f32]) -> Self {
-        let words = bytemuck::cast_slice_mut(room);
+impl<'a> StreamedBlock<'a> {
+    /// `staging` takes `stride` values for each vector, up to a multiple of eight of them.
+    pub unsafe fn pack<I: Isa>(vectors: HeadVectors, range: Range<usize>, staging: &'a mut [f32]) -> Self {
+        let words = bytemuck::cast_slice_mut(staging);
         let stride = vectors.stride();
-        let start = some.start;
-        let (rows, pairs) = words.split_at_mut(some.len().next_multiple_of(8) * stride / per_word::<I>());
+        let start = range.start;
+        let (rows, pairs) = words.split_at_mut(range.len().next_multiple_of(8) * stride / per_word::<I>());
         // SAFETY: our caller has the instruction set.
         unsafe {
-            I::compiled(
+            I::with_features(
                 #[inline(always)]
                 || {
-                    vectors.pack_rows::<I>(some.clone(), rows);
+                    vectors.pack_rows::<I>(range.clone(), rows);
                     if I::PAIRS {
-                        vectors.pack_pairs(some, pairs);
+                        vectors.pack_pairs(range, pairs);
                     }
                 },
             );
@@ -176,21 +182,21 @@ impl<'a> Passing<'a> {
         Self { start, dim: vectors.dim, stride, rows, pairs: if I::PAIRS { pairs } else { rows } }
     }
 
-    /// `scores = passing·heldᵀ`, for `some` and an even number of rows.
+    /// `scores = streamed·heldᵀ`, for `range` and an even number of rows.
     #[inline(always)]
-    pub unsafe fn score<I: Isa>(&self, some: &Range<usize>, held: &[f32], lanes: usize, scores: &mut [f32]) {
+    pub unsafe fn score<I: Isa>(&self, range: &Range<usize>, resident: &[f32], lanes: usize, scores: &mut [f32]) {
         let len = self.stride / per_word::<I>();
         let depth = self.dim.div_ceil(per_word::<I>());
-        let rows = &self.rows[(some.start - self.start) * len..];
+        let rows = &self.rows[(range.start - self.start) * len..];
         // SAFETY: our caller has the instruction set.
-        unsafe { multiply::<I>(scores, [some.len(), depth, lanes], rows, [len, 1], held, false) }
+        unsafe { multiply::<I>(scores, [range.len(), depth, lanes], rows, [len, 1], resident, false) }
     }
 
-    /// `sums += passingᵀ·weights`, where `some` starts an even number of vectors in.
+    /// `sums += passingᵀ·weights`, where `range` starts an even number of vectors in.
     #[inline(always)]
-    pub unsafe fn mix<I: Isa>(&self, some: &Range<usize>, weights: &[f32], lanes: usize, sums: &mut [f32]) {
-        let pairs = &self.pairs[(some.start - self.start) / per_word::<I>() * self.stride..];
-        let shape = [self.dim, some.len().div_ceil(per_word::<I>()), lanes];
+    pub unsafe fn accumulate<I: Isa>(&self, range: &Range<usize>, weights: &[f32], lanes: usize, sums: &mut [f32]) {
+        let pairs = &self.pairs[(range.start - self.start) / per_word::<I>() * self.stride..];
+        let shape = [self.dim, range.len().div_ceil(per_word::<I>()), lanes];
         // SAFETY: our caller has the instruction set.
         unsafe { multiply::<I>(sums, shape, pairs, [1, self.stride], weights, true) }
     }
@@ -207,31 +213,31 @@ unsafe fn multiply<I: Isa>(
 ) {
     let [rows, depth, lanes] = shape;
     let [row_step, depth_step] = steps;
-    let width = width::<I>();
+    let panel_width = panel_width::<I>();
     let rows = rows.next_multiple_of(2);
     let lanes = lanes.next_multiple_of(16);
-    assert!(lanes <= width && rows * width <= sums.len() && depth * width <= panel.len());
+    assert!(lanes <= panel_width && rows * panel_width <= sums.len() && depth * panel_width <= panel.len());
     assert!((rows - 1) * row_step + (depth - 1) * depth_step < a.len());
     // SAFETY: our caller has the instruction set, and all that the tiles touch was just checked.
     unsafe {
-        I::compiled(
+        I::with_features(
             #[inline(always)]
             || {
                 for lanes in chunk_ranges(0..lanes, I::LANES * I::VECTORS) {
                     for rows in chunk_ranges(0..rows, STRIP) {
                         let strip = a.as_ptr().add(rows.start * row_step);
                         let panel = panel.as_ptr().add(lanes.start);
-                        let factors = Factors {
+                        let operands = TileOperands {
                             depth,
                             strip,
                             row_step,
                             depth_step,
                             panel: panel.cast(),
-                            panel_step: width,
+                            panel_step: panel_width,
                             far: false,
                         };
-                        let sums = sums.as_mut_ptr().add(rows.start * width + lanes.start);
-                        tiles::<I>([rows.len(), lanes.len() / I::LANES], factors, sums, width, add, None);
+                        let sums = sums.as_mut_ptr().add(rows.start * panel_width + lanes.start);
+                        microkernel::<I>([rows.len(), lanes.len() / I::LANES], operands, sums, panel_width, add, None);
                     }
                 }
             },
@@ -241,13 +247,13 @@ unsafe fn multiply<I: Isa>(
 
 /// Turns the first `rows` rows of `N` blocks of scores into panels of weights, in one line of lanes.
 #[inline(always)]
-pub unsafe fn weigh<I: Isa, const N: usize>(
+pub unsafe fn scores_to_weights<I: Isa, const N: usize>(
     blocks: [&mut [f32]; N],
     rows: usize,
     line: usize,
     mut weights: impl FnMut(usize, [Line; N]) -> [Line; N],
 ) {
-    let across = width::<I>() / 16;
+    let across = panel_width::<I>() / 16;
     let mut blocks = blocks.map(|block| &mut block.as_chunks_mut::<16>().0[line..]);
     for at in 0..rows.div_ceil(per_word::<I>()) {
         let row = at * per_word::<I>();

@@ -3,8 +3,8 @@
 
 use std::fmt;
 
+use super::gemm::GemmKernels;
 use super::pack::pair;
-use super::product::Multiplier;
 
 /// A cache line of values, and a whole number of vectors in any instruction set.
 pub type Line = [f32; 16];
@@ -31,7 +31,7 @@ pub trait Isa {
     const PAIRS: bool = false;
 
     /// Runs `work`, compiled for this instruction set if it is `#[inline(always)]`.
-    unsafe fn compiled(work: impl FnOnce());
+    unsafe fn with_features(work: impl FnOnce());
 
     unsafe fn splat(word: u32) -> Self::Vector;
 
@@ -46,7 +46,7 @@ pub trait Isa {
 
     /// The sum of each vector's lanes.
     #[inline(always)]
-    unsafe fn totals(vectors: [Self::Vector; 4]) -> [f32; 4] {
+    unsafe fn horizontal_sums(vectors: [Self::Vector; 4]) -> [f32; 4] {
         vectors.map(|vector| {
             // SAFETY: a vector is `LANES` of f32.
             unsafe { std::slice::from_raw_parts((&raw const vector).cast::<f32>(), Self::LANES) }.iter().sum()
@@ -72,7 +72,7 @@ impl Isa for Portable {
     const VECTORS: usize = if cfg!(target_arch = "aarch64") { 2 } else { 1 };
 
     #[inline(never)]
-    unsafe fn compiled(work: impl FnOnce()) {
+    unsafe fn with_features(work: impl FnOnce()) {
         work();
     }
 
@@ -96,7 +96,7 @@ impl<const PAIRS: bool> Isa for Emulated512<PAIRS> {
     const VECTORS: usize = 4;
     const PAIRS: bool = PAIRS;
 
-    unsafe fn compiled(work: impl FnOnce()) {
+    unsafe fn with_features(work: impl FnOnce()) {
         work();
     }
 
@@ -132,7 +132,7 @@ mod x86 {
 
         #[inline(never)]
         #[target_feature(enable = "avx2,fma")]
-        unsafe fn compiled(work: impl FnOnce()) {
+        unsafe fn with_features(work: impl FnOnce()) {
             work();
         }
 
@@ -147,7 +147,7 @@ mod x86 {
         }
 
         #[inline(always)]
-        unsafe fn totals([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+        unsafe fn horizontal_sums([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
             let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
             transmute(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
         }
@@ -183,7 +183,7 @@ mod x86 {
 
         #[inline(never)]
         #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")]
-        unsafe fn compiled(work: impl FnOnce()) {
+        unsafe fn with_features(work: impl FnOnce()) {
             work();
         }
 
@@ -198,12 +198,12 @@ mod x86 {
         }
 
         #[inline(always)]
-        unsafe fn totals(vectors: [__m512; 4]) -> [f32; 4] {
+        unsafe fn horizontal_sums(vectors: [__m512; 4]) -> [f32; 4] {
             let mut folded = [_mm256_setzero_ps(); 4];
             for (folded, vector) in folded.iter_mut().zip(vectors) {
                 *folded = _mm256_add_ps(_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector));
             }
-            Avx2::totals(folded)
+            Avx2::horizontal_sums(folded)
         }
 
         #[inline(always)]
@@ -222,7 +222,7 @@ mod x86 {
 
         #[inline(never)]
         #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
-        unsafe fn compiled(work: impl FnOnce()) {
+        unsafe fn with_features(work: impl FnOnce()) {
             work();
         }
 
@@ -247,8 +247,8 @@ mod x86 {
         }
 
         #[inline(always)]
-        unsafe fn totals(vectors: [__m512; 4]) -> [f32; 4] {
-            Avx512::totals(vectors)
+        unsafe fn horizontal_sums(vectors: [__m512; 4]) -> [f32; 4] {
+            Avx512::horizontal_sums(vectors)
         }
 
         #[inline(always)]
@@ -301,31 +301,31 @@ impl Kernels {
 
     /// Runs `work`, compiled for these kernels if it is `#[inline(always)]`.
     #[inline(always)]
-    pub(super) fn compiled(self, work: impl FnOnce()) {
+    pub(super) fn with_features(self, work: impl FnOnce()) {
         // SAFETY: `available` made `self` only after finding its instruction set.
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Kind::Avx2 => x86::Avx2::compiled(work),
+                Kind::Avx2 => x86::Avx2::with_features(work),
                 #[cfg(target_arch = "x86_64")]
-                Kind::Avx512 | Kind::Avx512Bf16 => x86::Avx512::compiled(work),
-                _ => Portable::compiled(work),
+                Kind::Avx512 | Kind::Avx512Bf16 => x86::Avx512::with_features(work),
+                _ => Portable::with_features(work),
             }
         }
     }
 
-    pub(super) fn multiplier(self) -> Multiplier {
+    pub(super) fn gemm_kernels(self) -> GemmKernels {
         // SAFETY: `available` made `self` only after finding its instruction set.
         unsafe {
             match self.0 {
-                Kind::Portable => Multiplier::new::<Portable, Portable>(),
-                Kind::Emulated512 => Multiplier::new::<Emulated512<false>, Emulated512<true>>(),
+                Kind::Portable => GemmKernels::new::<Portable, Portable>(),
+                Kind::Emulated512 => GemmKernels::new::<Emulated512<false>, Emulated512<true>>(),
                 #[cfg(target_arch = "x86_64")]
-                Kind::Avx2 => Multiplier::new::<x86::Avx2, x86::Avx2>(),
+                Kind::Avx2 => GemmKernels::new::<x86::Avx2, x86::Avx2>(),
                 #[cfg(target_arch = "x86_64")]
-                Kind::Avx512 => Multiplier::new::<x86::Avx512, x86::Avx512>(),
+                Kind::Avx512 => GemmKernels::new::<x86::Avx512, x86::Avx512>(),
                 #[cfg(target_arch = "x86_64")]
-                Kind::Avx512Bf16 => Multiplier::new::<x86::Avx512, x86::Avx512Bf16>(),
+                Kind::Avx512Bf16 => GemmKernels::new::<x86::Avx512, x86::Avx512Bf16>(),
             }
         }
     }
@@ -359,7 +359,7 @@ pub fn prefetch(address: *const u8) {
 
 /// The same, for the first-level cache.
 #[inline(always)]
-pub fn prefetch_near(address: *const u8) {
+pub fn prefetch_l1(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {

@@ -81,25 +81,25 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 /// A softmax's denominator, gathered a piece at a time: it is `sum · exp(max)`.
 #[derive(Clone, Copy)]
-pub struct Softmax {
+pub struct OnlineSoftmax {
     pub max: f32,
     pub sum: f32,
 }
 
-impl Softmax {
+impl OnlineSoftmax {
     pub const EMPTY: Self = Self { max: f32::NEG_INFINITY, sum: 0.0 };
 
     /// Takes in `scale · scores`, and leaves them as exponentials under the new maximum.
     /// Returns the factor that brings earlier exponentials under it too.
     #[inline(always)]
-    pub fn absorb(&mut self, scores: &mut [f32], scale: f32) -> f32 {
+    pub fn update(&mut self, scores: &mut [f32], scale: f32) -> f32 {
         let highest = self.max.max(scale * max(scores));
         for score in scores.iter_mut() {
             *score = exp(*score * scale - highest);
         }
-        let shrink = exp(self.max - highest);
-        *self = Self { max: highest, sum: self.sum * shrink + sum(scores) };
-        shrink
+        let rescale = exp(self.max - highest);
+        *self = Self { max: highest, sum: self.sum * rescale + sum(scores) };
+        rescale
     }
 }
 

@@ -4,25 +4,25 @@
 use std::ops::Range;
 
 use super::dots::{self, COLS};
+use super::gemm::{Accumulator, BLOCK_COLS, Mode, PACKING_LEN, Term};
 use super::pack::STRIP;
-use super::product::{Mode, PACKING, Sums, Term, WIDTH};
-use super::team::{Team, carve};
+use super::pool::{ThreadPool, take_scratch};
 use super::view::View;
 use crate::DType;
 
 /// The most rows in a task's block.
-const HEIGHT: usize = 168 * STRIP;
+const BLOCK_ROWS: usize = 168 * STRIP;
 const FEW_ROWS: usize = 64;
 /// Multiply-adds below which a second thread costs more than it saves.
-const WORTH_SHARING: usize = 1 << 19;
+const MIN_WORK_PER_THREAD: usize = 1 << 19;
 
-pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<Term<'a>>, addends: &[View]) {
+pub fn matmul<'a>(mut pool: ThreadPool, out: View, scale: f32, mut terms: Vec<Term<'a>>, addends: &[View]) {
     let (a, b) = terms[0];
-    let kernels = team.kernels;
-    let multiplier = team.kernels.multiplier();
+    let kernels = pool.kernels;
+    let gemm_kernels = pool.kernels.gemm_kernels();
     let may_round = terms.iter().all(|(a, _)| a.view.dtype() == DType::Bf16);
-    let products = if may_round { multiplier.rounding } else { multiplier.exact };
-    let as_dots = dots::suit(&terms);
+    let isa_kernels = if may_round { gemm_kernels.rounding } else { gemm_kernels.exact };
+    let as_dots = dots::applies_to(&terms);
 
     // A transposed factor is slow to pack, so where that is most of the work we compute outᵀ = bᵀ·aᵀ. The weight of
     // a few tokens then streams through once, as it is stored, while all of them stay in the first-level cache.
@@ -36,12 +36,13 @@ pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<Term<'a>
         return;
     }
     let inner: usize = terms.iter().map(|(a, _)| a.shape()[1]).sum();
-    let threads = team.threads().min((rows * cols.max(16) * inner).div_ceil(WORTH_SHARING));
-    let [height, width] = block_shape([rows, cols], multiplier.tile_width.max(if as_dots { COLS } else { 1 }), threads);
+    let threads = pool.threads().min((rows * cols.max(16) * inner).div_ceil(MIN_WORK_PER_THREAD));
+    let [height, width] =
+        block_shape([rows, cols], gemm_kernels.tile_width.max(if as_dots { COLS } else { 1 }), threads);
     let down = rows.div_ceil(height);
     let stride = width.min(cols.next_multiple_of(16));
 
-    team.run(
+    pool.run(
         down * cols.div_ceil(width),
         #[inline(always)]
         |task, mut scratch| {
@@ -49,13 +50,13 @@ pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<Term<'a>
             let left = task / down * width;
             let rows = top..rows.min(top + height);
             let cols = left..cols.min(left + width);
-            let [packing] = carve(&mut scratch, PACKING);
-            let [sums] = carve(&mut scratch, height * stride);
+            let [packing] = take_scratch(&mut scratch, PACKING_LEN);
+            let [sums] = take_scratch(&mut scratch, height * stride);
             let part =
                 |(a, b): &Term<'a>| (a.part(rows.clone(), 0..a.shape()[1]), b.part(0..a.shape()[1], cols.clone()));
             let terms: Vec<_> = terms.iter().map(part).collect();
             let finish_rows = |some: Range<usize>, sums: &mut [f32]| {
-                kernels.compiled(
+                kernels.with_features(
                     #[inline(always)]
                     || {
                         for (row, line) in some.zip(sums.chunks_exact_mut(stride)) {
@@ -66,17 +67,17 @@ pub fn matmul<'a>(mut team: Team, out: View, scale: f32, mut terms: Vec<Term<'a>
             };
             if as_dots {
                 sums.fill(0.0);
-                products.dots(Sums { values: sums, stride }, &terms, packing);
+                isa_kernels.dots(Accumulator { values: sums, stride }, &terms, packing);
                 finish_rows(0..rows.len(), sums);
             } else if flipped {
-                products.tiled(Sums { values: sums, stride }, &terms, Mode::Set, packing);
+                isa_kernels.tiled(Accumulator { values: sums, stride }, &terms, Mode::Set, packing);
                 let line = &mut packing[..rows.len()];
                 for (at, row) in cols.enumerate() {
                     line.iter_mut().zip(sums[at..].iter().step_by(stride)).for_each(|(to, from)| *to = *from);
                     finish(out, row, top, line, scale, addends);
                 }
             } else {
-                products.tiled(Sums { values: sums, stride }, &terms, Mode::Hand(&finish_rows), packing);
+                isa_kernels.tiled(Accumulator { values: sums, stride }, &terms, Mode::Epilogue(&finish_rows), packing);
             }
         },
     );
@@ -102,9 +103,9 @@ fn block_shape([rows, cols]: [usize; 2], tile_width: usize, threads: usize) -> [
     const PACK_LEFT: usize = 4;
     const PACK_RIGHT: usize = 16;
 
-    let fewest = rows.div_ceil(HEIGHT);
+    let fewest = rows.div_ceil(BLOCK_ROWS);
     let mut best = (usize::MAX, [STRIP, tile_width]);
-    for width in (tile_width..=WIDTH.min(cols.next_multiple_of(tile_width))).step_by(tile_width) {
+    for width in (tile_width..=BLOCK_COLS.min(cols.next_multiple_of(tile_width))).step_by(tile_width) {
         let across = cols.div_ceil(width);
         let rounds = (fewest * across).div_ceil(threads);
         for down in [fewest, rounds * threads / across, (rounds + 1) * threads / across] {
@@ -116,4 +117,4 @@ fn block_shape([rows, cols]: [usize; 2], tile_width: usize, threads: usize) -> [
     best.1
 }
 
-const _: () = assert!(PACKING + HEIGHT * WIDTH <= super::team::SCRATCH);
+const _: () = assert!(PACKING_LEN + BLOCK_ROWS * BLOCK_COLS <= super::pool::SCRATCH_LEN);

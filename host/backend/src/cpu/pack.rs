@@ -2,7 +2,7 @@
 //! stored type becomes f32 or pairs of bf16, and where transposes are paid for.
 
 use super::isa::Isa;
-use super::view::{Element, Factor, View, convert, with_element};
+use super::view::{Element, OperandView, View, with_element, zip_map};
 use crate::chunk_ranges;
 
 /// The most words of the inner dimension that are packed at once.
@@ -10,7 +10,7 @@ pub const DEPTH: usize = 304;
 /// Rows of the register tile.
 pub const STRIP: usize = 6;
 /// Rows of `DEPTH` words that hold a strip, or a group of columns on its way into a panel.
-pub const ROWS: usize = 8;
+pub const STAGING_ROWS: usize = 8;
 
 pub const fn per_word<I: Isa>() -> usize {
     if I::PAIRS { 2 } else { 1 }
@@ -21,17 +21,17 @@ pub fn pair<E: Element>(low: E, high: E) -> u32 {
     low.to_bf16_bits() | high.to_bf16_bits() << 16
 }
 
-/// One word for each element of `run`, or each pair.
+/// One word for each element of `elements`, or each pair.
 #[inline(always)]
-pub fn to_words<I: Isa, E: Element>(run: &[E], words: &mut [u32]) {
+pub fn to_words<I: Isa, E: Element>(elements: &[E], words: &mut [u32]) {
     if I::PAIRS {
-        let (pairs, odd) = run.as_chunks::<2>();
-        convert(words, pairs, pairs, |[low, high], _| pair(low, high));
+        let (pairs, odd) = elements.as_chunks::<2>();
+        zip_map(words, pairs, pairs, |[low, high], _| pair(low, high));
         if let [last] = odd {
             words[pairs.len()] = last.to_bf16_bits();
         }
     } else {
-        convert(words, run, run, |element, _| element.to_f32().to_bits());
+        zip_map(words, elements, elements, |element, _| element.to_f32().to_bits());
     }
 }
 
@@ -39,13 +39,13 @@ pub fn to_words<I: Isa, E: Element>(run: &[E], words: &mut [u32]) {
 #[inline(always)]
 pub fn across_to_words<I: Isa, E: Element>(view: &View, depth: usize, col: usize, len: usize, words: &mut [u32]) {
     let row = depth * per_word::<I>();
-    let low = view.run::<E>(row, col, len);
+    let low = view.row_slice::<E>(row, col, len);
     if !I::PAIRS {
         to_words::<I, E>(low, words);
     } else if row + 1 < view.rows() {
-        convert(words, low, view.run(row + 1, col, len), pair);
+        zip_map(words, low, view.row_slice(row + 1, col, len), pair);
     } else {
-        convert(words, low, low, |low, _| low.to_bf16_bits());
+        zip_map(words, low, low, |low, _| low.to_bf16_bits());
     }
 }
 
@@ -60,13 +60,13 @@ pub fn prefetch_row(view: &View, row: usize) {
 /// # Safety
 /// The processor must have the instruction set.
 #[inline(always)]
-pub unsafe fn strip<I: Isa>(a: Factor, words: &mut [u32], fetch_next: bool) {
+pub unsafe fn strip<I: Isa>(a: OperandView, words: &mut [u32], fetch_next: bool) {
     let view = &a.view;
     let [rows, inner] = a.shape();
     if view.dtype().is_quantized() {
         // SAFETY: our caller has the instruction set.
         return unsafe {
-            I::compiled(
+            I::with_features(
                 #[inline(always)]
                 || quantized_strip::<I>(a, words),
             );
@@ -85,14 +85,14 @@ pub unsafe fn strip<I: Isa>(a: Factor, words: &mut [u32], fetch_next: bool) {
             if fetch_next {
                 prefetch_row(view, row + STRIP);
             }
-            to_words::<I, E>(view.run(row, 0, inner), words);
+            to_words::<I, E>(view.row_slice(row, 0, inner), words);
         }
     })
 }
 
 /// The same for a quantized factor, which is never transposed.
 #[inline(always)]
-fn quantized_strip<I: Isa>(a: Factor, words: &mut [u32]) {
+fn quantized_strip<I: Isa>(a: OperandView, words: &mut [u32]) {
     assert!(!a.transposed);
     let values = &mut [0.0; 2 * DEPTH][..a.view.cols()];
     for (row, words) in words.chunks_exact_mut(DEPTH).take(a.view.rows()).enumerate() {
@@ -106,16 +106,16 @@ fn quantized_strip<I: Isa>(a: Factor, words: &mut [u32]) {
 ///
 /// # Safety
 /// The processor must have the instruction set.
-pub unsafe fn panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
+pub unsafe fn panels<I: Isa>(b: OperandView, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
     // SAFETY: our caller has the instruction set.
     unsafe {
         if b.view.dtype().is_quantized() {
-            I::compiled(
+            I::with_features(
                 #[inline(always)]
                 || quantized_panels::<I>(b, words, panel_len, staging),
             );
         } else {
-            I::compiled(
+            I::with_features(
                 #[inline(always)]
                 || with_element!(b.view, E => stored_rows::<I, E>(b, 0, words, panel_len, staging)),
             );
@@ -125,7 +125,7 @@ pub unsafe fn panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, sta
 
 /// The same for a quantized factor, which is widened a few stored rows at a time.
 #[inline(always)]
-fn quantized_panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
+fn quantized_panels<I: Isa>(b: OperandView, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
     /// A whole vector of any instruction set.
     const AT_ONCE: usize = 16;
     let mut values = [0.0; AT_ONCE * 2 * DEPTH];
@@ -134,14 +134,20 @@ fn quantized_panels<I: Isa>(b: Factor, words: &mut [u32], panel_len: usize, stag
         for (row, values) in rows.clone().zip(values.chunks_exact_mut(len)) {
             b.view.dequantize(row, values);
         }
-        let widened = Factor { view: View::of(&mut values, [rows.len(), len], len), transposed: b.transposed };
+        let widened = OperandView { view: View::of(&mut values, [rows.len(), len], len), transposed: b.transposed };
         stored_rows::<I, f32>(widened, rows.start, words, panel_len, staging);
     }
 }
 
 /// Packs `b` as the part of a factor whose stored rows begin at `start`.
 #[inline(always)]
-fn stored_rows<I: Isa, E: Element>(b: Factor, start: usize, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
+fn stored_rows<I: Isa, E: Element>(
+    b: OperandView,
+    start: usize,
+    words: &mut [u32],
+    panel_len: usize,
+    staging: &mut [u32],
+) {
     let view = &b.view;
     let [inner, cols] = b.shape();
     let width = I::LANES * I::VECTORS;
@@ -151,7 +157,7 @@ fn stored_rows<I: Isa, E: Element>(b: Factor, start: usize, words: &mut [u32], p
             for (col, words) in (first..).zip(staging[..8 * DEPTH].chunks_exact_mut(DEPTH)) {
                 if col < cols {
                     prefetch_row(view, col + 16);
-                    to_words::<I, E>(view.run(col, 0, inner), words);
+                    to_words::<I, E>(view.row_slice(col, 0, inner), words);
                 } else {
                     words[..depth].fill(0);
                 }

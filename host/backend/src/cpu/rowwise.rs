@@ -1,9 +1,9 @@
 //! Operations whose rows are independent. Each loads a row as f32, computes, and stores it.
 
-use super::math::{Softmax, dot, exp, sigmoid};
-use super::team::{Team, carve};
+use super::math::{OnlineSoftmax, dot, exp, sigmoid};
+use super::pool::{ThreadPool, take_scratch};
 use super::view::View;
-use crate::ops::Coefficients;
+use crate::ops::AdamWCoefficients;
 use crate::{AdamW, Dropout, RopeStyle, chunk_ranges};
 
 /// Long rows go in pieces of this many values, which stay in the first-level cache.
@@ -12,8 +12,14 @@ pub const PIECE: usize = 1024;
 const SHORT_PIECE: usize = 256;
 
 /// Copies `count` rows, where `route(i)` is the row to write and the row to read.
-pub fn copy_rows(mut team: Team, to: View, from: View, count: usize, route: impl Fn(usize) -> (usize, usize) + Sync) {
-    team.run_rows(
+pub fn copy_rows(
+    mut pool: ThreadPool,
+    to: View,
+    from: View,
+    count: usize,
+    route: impl Fn(usize) -> (usize, usize) + Sync,
+) {
+    pool.run_rows(
         count,
         to.cols(),
         #[inline(always)]
@@ -31,18 +37,18 @@ pub fn copy_rows(mut team: Team, to: View, from: View, count: usize, route: impl
 /// Loads the same piece of every input, lets `change` rewrite them, and stores each output from
 /// the input in its position.
 fn elementwise<const N: usize>(
-    mut team: Team,
+    mut pool: ThreadPool,
     inputs: [View; N],
     outputs: &[View],
     change: impl Fn([&mut [f32]; N]) + Sync,
 ) {
-    team.run_rows(
+    pool.run_rows(
         inputs[0].flat().cols(),
         1,
         #[inline(always)]
         |range, scratch| {
             for piece in chunk_ranges(range, SHORT_PIECE) {
-                let mut values: [_; N] = carve(&mut &mut *scratch, piece.len());
+                let mut values: [_; N] = take_scratch(&mut &mut *scratch, piece.len());
                 for (input, values) in inputs.iter().zip(&mut values) {
                     input.flat().prefetch(0, piece.end + SHORT_PIECE, SHORT_PIECE);
                     input.flat().load(0, piece.start, values);
@@ -61,13 +67,13 @@ fn inverse_rms(x: &[f32], eps: f32) -> f32 {
     1.0 / (dot(x, x) / x.len() as f32 + eps).sqrt()
 }
 
-pub fn rms_norm(mut team: Team, [out, input, weight]: [View; 3], eps: f32) {
-    team.run_rows(
+pub fn rms_norm(mut pool: ThreadPool, [out, input, weight]: [View; 3], eps: f32) {
+    pool.run_rows(
         out.rows(),
         out.cols(),
         #[inline(always)]
         |rows, mut scratch| {
-            let [x, w] = carve(&mut scratch, out.cols());
+            let [x, w] = take_scratch(&mut scratch, out.cols());
             for row in rows.clone() {
                 if row == rows.start || weight.rows() > 1 {
                     weight.load(row % weight.rows(), 0, w);
@@ -84,13 +90,13 @@ pub fn rms_norm(mut team: Team, [out, input, weight]: [View; 3], eps: f32) {
 }
 
 /// With g = dy·w and r = 1/rms: dx = r·g - x · r³ · mean(g·x).
-pub fn rms_norm_backward(mut team: Team, [dx, dy, input, weight]: [View; 4], eps: f32, accumulate: bool) {
-    team.run_rows(
+pub fn rms_norm_backward(mut pool: ThreadPool, [dx, dy, input, weight]: [View; 4], eps: f32, accumulate: bool) {
+    pool.run_rows(
         dx.rows(),
         dx.cols(),
         #[inline(always)]
         |rows, mut scratch| {
-            let [x, w, g] = carve(&mut scratch, dx.cols());
+            let [x, w, g] = take_scratch(&mut scratch, dx.cols());
             for row in rows.clone() {
                 if row == rows.start || weight.rows() > 1 {
                     weight.load(row % weight.rows(), 0, w);
@@ -114,8 +120,8 @@ pub fn rms_norm_backward(mut team: Team, [dx, dy, input, weight]: [View; 4], eps
     );
 }
 
-pub fn rope_angles(mut team: Team, [out, positions, frequencies]: [View; 3]) {
-    team.run_rows(out.rows(), out.cols(), |rows, scratch| {
+pub fn rope_angles(mut pool: ThreadPool, [out, positions, frequencies]: [View; 3]) {
+    pool.run_rows(out.rows(), out.cols(), |rows, scratch| {
         for row in rows {
             let (cos, sin) = scratch[..out.cols()].split_at_mut(frequencies.cols());
             for (i, (cos, sin)) in cos.iter_mut().zip(sin).enumerate() {
@@ -126,15 +132,15 @@ pub fn rope_angles(mut team: Team, [out, positions, frequencies]: [View; 3]) {
     });
 }
 
-pub fn rope(mut team: Team, [x, angles]: [View; 2], rope_style: RopeStyle, head_dim: usize, inverse: bool) {
+pub fn rope(mut pool: ThreadPool, [x, angles]: [View; 2], rope_style: RopeStyle, head_dim: usize, inverse: bool) {
     let turning = angles.cols();
     let sign = if inverse { -1.0 } else { 1.0 };
-    team.run_rows(
+    pool.run_rows(
         x.rows(),
         x.cols(),
         #[inline(always)]
         |rows, mut scratch| {
-            let [turn, head] = carve(&mut scratch, turning);
+            let [turn, head] = take_scratch(&mut scratch, turning);
             for row in rows {
                 angles.load(row, 0, turn);
                 let (cos, sin) = turn.split_at(turning / 2);
@@ -157,9 +163,9 @@ pub fn rope(mut team: Team, [x, angles]: [View; 2], rope_style: RopeStyle, head_
     );
 }
 
-pub fn swiglu(team: Team, [out, gate, up]: [View; 3]) {
+pub fn swiglu(pool: ThreadPool, [out, gate, up]: [View; 3]) {
     elementwise(
-        team,
+        pool,
         [gate, up],
         &[out],
         #[inline(always)]
@@ -171,9 +177,9 @@ pub fn swiglu(team: Team, [out, gate, up]: [View; 3]) {
     );
 }
 
-pub fn swiglu_backward(team: Team, views @ [gate, up, _]: [View; 3]) {
+pub fn swiglu_backward(pool: ThreadPool, views @ [gate, up, _]: [View; 3]) {
     elementwise(
-        team,
+        pool,
         views,
         &[gate, up],
         #[inline(always)]
@@ -186,8 +192,8 @@ pub fn swiglu_backward(team: Team, views @ [gate, up, _]: [View; 3]) {
     );
 }
 
-pub fn dropout(mut team: Team, [out, x, keys]: [View; 3], mask: Dropout, accumulate: bool) {
-    team.run_rows(
+pub fn dropout(mut pool: ThreadPool, [out, x, seeds]: [View; 3], mask: Dropout, accumulate: bool) {
+    pool.run_rows(
         x.rows(),
         x.cols(),
         #[inline(always)]
@@ -195,12 +201,12 @@ pub fn dropout(mut team: Team, [out, x, keys]: [View; 3], mask: Dropout, accumul
             for row in rows {
                 for cols in chunk_ranges(0..x.cols(), PIECE) {
                     let values = &mut scratch[..cols.len()];
-                    let key = keys.id(row);
+                    let seed = seeds.id(row);
                     // A local copy lets the compiler see that the loop below cannot change the mask.
                     let local_mask = mask;
                     x.load(row, cols.start, values);
                     for (i, value) in values.iter_mut().enumerate() {
-                        *value *= local_mask.factor(key, (cols.start + i) as u32);
+                        *value *= local_mask.multiplier(seed, (cols.start + i) as u32);
                     }
                     if accumulate {
                         out.add_to(row, cols.start, values);
@@ -212,21 +218,21 @@ pub fn dropout(mut team: Team, [out, x, keys]: [View; 3], mask: Dropout, accumul
     );
 }
 
-pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [View; 4], sharpness: f32) {
-    team.run_rows(
+pub fn cross_entropy(mut pool: ThreadPool, [logits, targets, weights, log_probs]: [View; 4], inverse_temperature: f32) {
+    pool.run_rows(
         logits.rows(),
         logits.cols(),
         #[inline(always)]
         |rows, scratch| {
             for row in rows {
-                let mut softmax = Softmax::EMPTY;
+                let mut softmax = OnlineSoftmax::EMPTY;
                 for cols in chunk_ranges(0..logits.cols(), PIECE) {
                     logits.load(row, cols.start, &mut scratch[..cols.len()]);
-                    softmax.absorb(&mut scratch[..cols.len()], sharpness);
+                    softmax.update(&mut scratch[..cols.len()], inverse_temperature);
                 }
                 let target = targets.id(row) as usize;
-                let weight = sharpness * weights.get(row, 0);
-                let log_prob = sharpness * logits.get(row, target) - softmax.max - softmax.sum.ln();
+                let weight = inverse_temperature * weights.get(row, 0);
+                let log_prob = inverse_temperature * logits.get(row, target) - softmax.max - softmax.sum.ln();
                 log_probs.store(row, 0, &[log_prob]);
 
                 let share = weight / softmax.sum;
@@ -234,7 +240,7 @@ pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [Vie
                     let values = &mut scratch[..cols.len()];
                     logits.load(row, cols.start, values);
                     for value in values.iter_mut() {
-                        *value = share * exp(*value * sharpness - softmax.max);
+                        *value = share * exp(*value * inverse_temperature - softmax.max);
                     }
                     logits.store(row, cols.start, values);
                 }
@@ -244,14 +250,14 @@ pub fn cross_entropy(mut team: Team, [logits, targets, weights, log_probs]: [Vie
     );
 }
 
-pub fn add_dot(mut team: Team, [total, left, right]: [View; 3]) {
-    team.run(
+pub fn add_dot(mut pool: ThreadPool, [total, left, right]: [View; 3]) {
+    pool.run(
         1,
         #[inline(always)]
         |_, scratch| {
             let mut sum = f64::from(total.get(0, 0));
             for piece in chunk_ranges(0..left.flat().cols(), PIECE) {
-                let [a, b] = carve(&mut &mut *scratch, piece.len());
+                let [a, b] = take_scratch(&mut &mut *scratch, piece.len());
                 left.flat().load(0, piece.start, a);
                 right.flat().load(0, piece.start, b);
                 sum += f64::from(dot(a, b));
@@ -261,17 +267,17 @@ pub fn add_dot(mut team: Team, [total, left, right]: [View; 3]) {
     );
 }
 
-pub fn adamw(team: Team, [values, grads, first, second]: [View; 4], op: &AdamW, clip: f32) {
-    let Coefficients {
+pub fn adamw(pool: ThreadPool, [values, grads, first, second]: [View; 4], op: &AdamW, clip: f32) {
+    let AdamWCoefficients {
         decay,
         step_size,
-        root_correction: root2,
+        sqrt_bias_correction: root2,
         epsilon,
         betas: [beta1, beta2],
-        rests: [rest1, rest2],
+        one_minus_betas: [rest1, rest2],
     } = op.coefficients();
     elementwise(
-        team,
+        pool,
         [values, first, second, grads],
         &[values, first, second],
         #[inline(always)]

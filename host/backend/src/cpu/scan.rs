@@ -10,14 +10,14 @@
 
 use std::ops::Range;
 
+use super::gemm::{Accumulator, Band, GemmKernels, Mode, PACKING_LEN};
 use super::math::{dot, exp, sigmoid, softplus};
-use super::product::{Band, Mode, Multiplier, PACKING, Sums};
-use super::team::{SCRATCH, Team, carve};
-use super::view::{Factor, Memory, View};
+use super::pool::{SCRATCH_LEN, ThreadPool, take_scratch};
+use super::view::{Memory, OperandView, View};
 use crate::scan::CHUNK;
 use crate::{MAX_SCAN_DIM, Scan, ScanShape};
 
-const _: () = assert!(PACKING + 4 * CHUNK * (CHUNK + MAX_SCAN_DIM) + 2 * MAX_SCAN_DIM <= SCRATCH);
+const _: () = assert!(PACKING_LEN + 4 * CHUNK * (CHUNK + MAX_SCAN_DIM) + 2 * MAX_SCAN_DIM <= SCRATCH_LEN);
 
 /// Row t involves the tokens up to t.
 const EARLIER: Band = Band { start: -(CHUNK as isize), end: 1 };
@@ -43,17 +43,17 @@ struct Steps {
 }
 
 /// An f32 matrix in a thread's scratch.
-struct Tile<'a> {
+struct ScratchMatrix<'a> {
     values: &'a mut [f32],
     shape: [usize; 2],
     stride: usize,
 }
 
-impl<'a> Tile<'a> {
+impl<'a> ScratchMatrix<'a> {
     #[inline(always)]
     fn new(scratch: &mut &'a mut [f32], shape: [usize; 2]) -> Self {
         let stride = shape[1].next_multiple_of(16);
-        let [values] = carve(scratch, shape[0].next_multiple_of(2) * stride);
+        let [values] = take_scratch(scratch, shape[0].next_multiple_of(2) * stride);
         values.fill(0.0);
         Self { values, shape, stride }
     }
@@ -75,11 +75,11 @@ impl<'a> Tile<'a> {
 
 /// `sums = keep · sums + scale · x`
 #[inline(always)]
-fn blend(sums: &mut [f32], keep: f32, scale: f32, x: &[f32]) {
+fn axpby(sums: &mut [f32], keep: f32, scale: f32, x: &[f32]) {
     sums.iter_mut().zip(x).for_each(|(sum, x)| *sum = keep * *sum + scale * x);
 }
 
-pub struct Pass<'a> {
+pub struct ChunkedScan<'a> {
     shape: ScanShape,
     xbc: View<'a>,
     dt: View<'a>,
@@ -90,16 +90,16 @@ pub struct Pass<'a> {
     dt_limits: [f32; 2],
     /// For each chunk, the state that enters, and the gradient of the one that leaves.
     states: [View<'a>; 2],
-    multiplier: Multiplier,
+    gemm_kernels: GemmKernels,
 }
 
-impl<'a> Pass<'a> {
-    pub fn new(memory: Memory<'a>, team: &Team, op: &Scan) -> Self {
+impl<'a> ChunkedScan<'a> {
+    pub fn new(memory: Memory<'a>, pool: &ThreadPool, op: &Scan) -> Self {
         let [xbc, dt, dt_bias, a_log, d, positions] = memory.views(op.inputs());
         let (states, rest) = op.states();
         let states = memory.views([states, rest.slice(0..states.elements()).with_cols(states.cols())]);
-        let multiplier = team.kernels.multiplier();
-        Self { shape: op.shape, xbc, dt, dt_bias, a_log, d, positions, dt_limits: op.dt_limits, states, multiplier }
+        let gemm_kernels = pool.kernels.gemm_kernels();
+        Self { shape: op.shape, xbc, dt, dt_bias, a_log, d, positions, dt_limits: op.dt_limits, states, gemm_kernels }
     }
 
     fn chunks(&self) -> usize {
@@ -123,13 +123,13 @@ impl<'a> Pass<'a> {
         self.states.map(|all| all.part(self.shape.x_cols(chunk * self.shape.heads + head), 0..self.shape.state))
     }
 
-    fn multiply(&self, out: &mut Tile, a: Factor, b: Factor, mode: Mode, packing: &mut [f32]) {
-        self.multiplier.run(Sums { values: out.values, stride: out.stride }, a, b, mode, packing);
+    fn gemm(&self, out: &mut ScratchMatrix, a: OperandView, b: OperandView, mode: Mode, packing: &mut [f32]) {
+        self.gemm_kernels.gemm(Accumulator { values: out.values, stride: out.stride }, a, b, mode, packing);
     }
 
     /// How far back the chunk's token `t` sees.
     #[inline(always)]
-    fn reach(&self, chunk: usize, t: usize) -> usize {
+    fn position_in_row(&self, chunk: usize, t: usize) -> usize {
         self.positions.id(chunk * CHUNK + t) as usize
     }
 
@@ -145,25 +145,25 @@ impl<'a> Pass<'a> {
             delta[t] = soft.clamp(low, high);
             slope[t] = if (low..=high).contains(&soft) { sigmoid(raw) } else { 0.0 };
             total += rate * delta[t];
-            (log_decay[t], entering[t]) = (total, if self.reach(chunk, t) > t { exp(total) } else { 0.0 });
+            (log_decay[t], entering[t]) = (total, if self.position_in_row(chunk, t) > t { exp(total) } else { 0.0 });
         }
         let last = self.tokens(chunk).len() - 1;
-        for s in last.saturating_sub(self.reach(chunk, last))..=last {
+        for s in last.saturating_sub(self.position_in_row(chunk, last))..=last {
             leaving[s] = exp(total - log_decay[s]);
         }
         Steps { delta, slope, log_decay, entering, leaving, through: entering[last], rate }
     }
 
     /// Writes every chunk's entering state or, given `d_out`, the gradient of its leaving one.
-    fn carry(&self, team: &mut Team, d_out: Option<View>) {
+    fn propagate_states(&self, pool: &mut ThreadPool, d_out: Option<View>) {
         let ScanShape { heads, head_dim, state, .. } = self.shape;
         let side = usize::from(d_out.is_some());
-        team.run(
+        pool.run(
             heads,
             #[inline(always)]
             |head, mut scratch| {
-                let [packing] = carve(&mut scratch, PACKING);
-                let mut carried = Tile::new(&mut scratch, [head_dim, state]);
+                let [packing] = take_scratch(&mut scratch, PACKING_LEN);
+                let mut carried = ScratchMatrix::new(&mut scratch, [head_dim, state]);
                 for done in 0..self.chunks() {
                     let chunk = if d_out.is_some() { self.chunks() - 1 - done } else { done };
                     carried.store(self.states_of(chunk, head)[side]);
@@ -172,25 +172,25 @@ impl<'a> Pass<'a> {
                     }
                     let steps = self.steps(chunk, head);
                     let from = self.head(d_out.unwrap_or(self.xbc), chunk, head);
-                    let mut weighed = Tile::new(&mut &mut *scratch, [from.rows(), head_dim]);
+                    let mut weighted = ScratchMatrix::new(&mut &mut *scratch, [from.rows(), head_dim]);
                     for t in 0..from.rows() {
                         let weight = [steps.leaving[t] * steps.delta[t], steps.entering[t]][side];
-                        from.load(t, 0, weighed.row(t));
-                        weighed.row(t).iter_mut().for_each(|value| *value *= weight);
+                        from.load(t, 0, weighted.row(t));
+                        weighted.row(t).iter_mut().for_each(|value| *value *= weight);
                     }
                     carried.values.iter_mut().for_each(|value| *value *= steps.through);
-                    let shared = self.group(self.xbc, chunk, head / self.shape.per_group())[side];
-                    self.multiply(&mut carried, weighed.view().t(), shared.n(), Mode::Add, packing);
+                    let shared = self.group(self.xbc, chunk, head / self.shape.heads_per_group())[side];
+                    self.gemm(&mut carried, weighted.view().t(), shared.n(), Mode::Add, packing);
                 }
             },
         );
     }
 
-    pub fn forward(&self, mut team: Team, out: View) {
-        self.carry(&mut team, None);
+    pub fn forward(&self, mut pool: ThreadPool, out: View) {
+        self.propagate_states(&mut pool, None);
         let ScanShape { head_dim, groups, .. } = self.shape;
-        let per_group = self.shape.per_group();
-        team.run(
+        let heads_per_group = self.shape.heads_per_group();
+        pool.run(
             self.chunks() * groups,
             #[inline(always)]
             |task, mut scratch| {
@@ -198,19 +198,20 @@ impl<'a> Pass<'a> {
                 let group = task % groups;
                 let [b, c] = self.group(self.xbc, chunk, group);
                 let len = self.tokens(chunk).len();
-                let [packing] = carve(&mut scratch, PACKING);
-                let [line] = carve(&mut scratch, head_dim);
-                let [mut g, mut m, mut y] = [len, len, head_dim].map(|cols| Tile::new(&mut scratch, [len, cols]));
-                self.multiply(&mut g, c.n(), b.t(), Mode::SetBand(EARLIER), packing);
+                let [packing] = take_scratch(&mut scratch, PACKING_LEN);
+                let [line] = take_scratch(&mut scratch, head_dim);
+                let [mut g, mut m, mut y] =
+                    [len, len, head_dim].map(|cols| ScratchMatrix::new(&mut scratch, [len, cols]));
+                self.gemm(&mut g, c.n(), b.t(), Mode::SetBand(EARLIER), packing);
 
-                for head in group * per_group..(group + 1) * per_group {
+                for head in group * heads_per_group..(group + 1) * heads_per_group {
                     let steps = self.steps(chunk, head);
                     let x = self.head(self.xbc, chunk, head);
-                    self.multiply(&mut y, c.n(), self.states_of(chunk, head)[0].t(), Mode::Set, packing);
+                    self.gemm(&mut y, c.n(), self.states_of(chunk, head)[0].t(), Mode::Set, packing);
                     for t in 0..len {
                         x.load(t, 0, line);
-                        blend(y.row(t), steps.entering[t], self.d.get(0, head), line);
-                        let seen = t.saturating_sub(self.reach(chunk, t))..t + 1;
+                        axpby(y.row(t), steps.entering[t], self.d.get(0, head), line);
+                        let seen = t.saturating_sub(self.position_in_row(chunk, t))..t + 1;
                         let m = &mut m.row(t)[seen.clone()];
                         let g = &g.row(t)[seen.clone()];
                         let log_decay = &steps.log_decay[seen.clone()];
@@ -219,7 +220,7 @@ impl<'a> Pass<'a> {
                             *m = g * exp(steps.log_decay[t] - log_decay) * delta;
                         }
                     }
-                    self.multiply(&mut y, m.view().n(), x.n(), Mode::AddFromBand(EARLIER), packing);
+                    self.gemm(&mut y, m.view().n(), x.n(), Mode::AddFromBand(EARLIER), packing);
                     y.store(self.head(out, chunk, head));
                 }
             },
@@ -227,12 +228,12 @@ impl<'a> Pass<'a> {
     }
 
     /// Here G and M are transposed: a row for each earlier token s.
-    pub fn backward(&self, mut team: Team, [d_out, d_xbc, d_dt]: [View; 3]) {
-        self.carry(&mut team, None);
-        self.carry(&mut team, Some(d_out));
+    pub fn backward(&self, mut pool: ThreadPool, [d_out, d_xbc, d_dt]: [View; 3]) {
+        self.propagate_states(&mut pool, None);
+        self.propagate_states(&mut pool, Some(d_out));
         let ScanShape { head_dim, groups, state, .. } = self.shape;
-        let per_group = self.shape.per_group();
-        team.run(
+        let heads_per_group = self.shape.heads_per_group();
+        pool.run(
             self.chunks() * groups,
             #[inline(always)]
             |task, mut scratch| {
@@ -240,46 +241,46 @@ impl<'a> Pass<'a> {
                 let group = task % groups;
                 let [b, c] = self.group(self.xbc, chunk, group);
                 let len = self.tokens(chunk).len();
-                let [packing] = carve(&mut scratch, PACKING);
-                let [line] = carve(&mut scratch, head_dim);
-                let [wide] = carve(&mut scratch, state);
+                let [packing] = take_scratch(&mut scratch, PACKING_LEN);
+                let [line] = take_scratch(&mut scratch, head_dim);
+                let [wide] = take_scratch(&mut scratch, state);
                 let [mut g, mut dg, mut m, mut dm, mut db, mut dc, mut product, mut dx] =
                     [len, len, len, len, state, state, state, head_dim]
-                        .map(|cols| Tile::new(&mut scratch, [len, cols]));
-                self.multiply(&mut g, b.n(), c.t(), Mode::SetBand(LATER), packing);
+                        .map(|cols| ScratchMatrix::new(&mut scratch, [len, cols]));
+                self.gemm(&mut g, b.n(), c.t(), Mode::SetBand(LATER), packing);
                 let mut row_ends = [len; CHUNK];
                 for s in (1..len).rev() {
-                    row_ends[s - 1] = if self.reach(chunk, s) == 0 { s } else { row_ends[s] };
+                    row_ends[s - 1] = if self.position_in_row(chunk, s) == 0 { s } else { row_ends[s] };
                 }
 
-                for head in group * per_group..(group + 1) * per_group {
+                for head in group * heads_per_group..(group + 1) * heads_per_group {
                     let steps = self.steps(chunk, head);
                     let [h, dh] = self.states_of(chunk, head);
                     let [x, dy] = [self.xbc, d_out].map(|view| self.head(view, chunk, head));
-                    let mut gains = Gains::ZERO;
+                    let mut paths = PathGradients::ZERO;
 
-                    self.multiply(&mut product, dy.n(), h.n(), Mode::Set, packing);
+                    self.gemm(&mut product, dy.n(), h.n(), Mode::Set, packing);
                     for t in 0..len {
                         c.load(t, 0, wide);
-                        gains.received[t] = steps.entering[t] * dot(product.row(t), wide);
-                        blend(dc.row(t), 1.0, steps.entering[t], product.row(t));
+                        paths.received[t] = steps.entering[t] * dot(product.row(t), wide);
+                        axpby(dc.row(t), 1.0, steps.entering[t], product.row(t));
                     }
                     for row in 0..head_dim {
-                        gains.through += steps.through * dot(h.run(row, 0, state), dh.run(row, 0, state));
+                        paths.through += steps.through * dot(h.row_slice(row, 0, state), dh.row_slice(row, 0, state));
                     }
 
-                    self.multiply(&mut product, x.n(), dh.n(), Mode::Set, packing);
-                    self.multiply(&mut dx, b.n(), dh.t(), Mode::Set, packing);
-                    self.multiply(&mut dm, x.n(), dy.t(), Mode::SetBand(LATER), packing);
+                    self.gemm(&mut product, x.n(), dh.n(), Mode::Set, packing);
+                    self.gemm(&mut dx, b.n(), dh.t(), Mode::Set, packing);
+                    self.gemm(&mut dm, x.n(), dy.t(), Mode::SetBand(LATER), packing);
                     for (s, row_end) in (0..len).zip(row_ends) {
                         let delta = steps.delta[s];
                         let leaving = steps.leaving[s];
                         let later = s..row_end;
-                        blend(db.row(s), 1.0, leaving * delta, product.row(s));
+                        axpby(db.row(s), 1.0, leaving * delta, product.row(s));
                         x.load(s, 0, line);
-                        gains.sent_on[s] = leaving * dot(dx.row(s), line);
+                        paths.sent_on[s] = leaving * dot(dx.row(s), line);
                         dy.load(s, 0, line);
-                        blend(dx.row(s), leaving * delta, self.d.get(0, head), line);
+                        axpby(dx.row(s), leaving * delta, self.d.get(0, head), line);
 
                         let [g, dg, m, dm] =
                             [&mut g, &mut dg, &mut m, &mut dm].map(|all| &mut all.row(s)[later.clone()]);
@@ -287,22 +288,22 @@ impl<'a> Pass<'a> {
                             *decay = exp(log_decay - steps.log_decay[s]);
                         }
                         dm.iter_mut().zip(&*m).for_each(|(dm, decay)| *dm *= decay);
-                        gains.sent_within[s] = dot(dm, g);
-                        blend(dg, 1.0, delta, dm);
+                        paths.sent_within[s] = dot(dm, g);
+                        axpby(dg, 1.0, delta, dm);
                         for ((m, received), (g, dm)) in
-                            m.iter_mut().zip(&mut gains.received[later]).zip(g.iter().zip(dm))
+                            m.iter_mut().zip(&mut paths.received[later]).zip(g.iter().zip(dm))
                         {
                             *m = *m * g * delta;
                             *received += *dm * g * delta;
                         }
                     }
-                    self.multiply(&mut dx, m.view().n(), dy.n(), Mode::AddFromBand(LATER), packing);
+                    self.gemm(&mut dx, m.view().n(), dy.n(), Mode::AddFromBand(LATER), packing);
                     dx.store(self.head(d_xbc, chunk, head));
-                    gains.store_for_dt(&steps, d_dt.part(self.tokens(chunk), head..head + 1));
+                    paths.store_for_dt(&steps, d_dt.part(self.tokens(chunk), head..head + 1));
                 }
 
-                self.multiply(&mut db, dg.view().n(), c.n(), Mode::AddFromBand(LATER), packing);
-                self.multiply(&mut dc, dg.view().t(), b.n(), Mode::AddFromBand(EARLIER), packing);
+                self.gemm(&mut db, dg.view().n(), c.n(), Mode::AddFromBand(LATER), packing);
+                self.gemm(&mut dc, dg.view().t(), b.n(), Mode::AddFromBand(EARLIER), packing);
                 let [to_b, to_c] = self.group(d_xbc, chunk, group);
                 db.store(to_b);
                 dc.store(to_c);
@@ -312,7 +313,7 @@ impl<'a> Pass<'a> {
 }
 
 /// How much of the loss flows along each path through a chunk.
-struct Gains {
+struct PathGradients {
     /// Into a token's output, from the entering state and from the chunk's tokens.
     received: PerToken,
     /// For each unit of Δ: from a token to the chunk's outputs, and to the leaving state.
@@ -322,7 +323,7 @@ struct Gains {
     through: f32,
 }
 
-impl Gains {
+impl PathGradients {
     const ZERO: Self = Self { received: [0.0; CHUNK], sent_within: [0.0; CHUNK], sent_on: [0.0; CHUNK], through: 0.0 };
 
     /// Δ scales what its token sends, and decays every path that starts before it and ends at or after it.

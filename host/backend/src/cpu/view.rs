@@ -81,7 +81,7 @@ impl Element for F16 {
 /// `into[i] = combine(a[i], b[i])`, for all of `a`. Whole groups are read before they are written,
 /// so that even short runs vectorise: the compiler cannot tell that the slices are apart.
 #[inline(always)]
-pub fn convert<A: Copy, T: Copy + Default>(into: &mut [T], a: &[A], b: &[A], combine: impl Fn(A, A) -> T) {
+pub fn zip_map<A: Copy, T: Copy + Default>(into: &mut [T], a: &[A], b: &[A], combine: impl Fn(A, A) -> T) {
     const GROUP: usize = 16;
     let (groups, rest) = into[..a.len()].as_chunks_mut::<GROUP>();
     let (a_groups, a_rest) = a.as_chunks::<GROUP>();
@@ -206,12 +206,12 @@ impl<'a> View<'a> {
         Self { rows: 1, cols: self.rows * self.cols, stride: self.rows * self.cols, ..self }
     }
 
-    pub fn n(self) -> Factor<'a> {
-        Factor { view: self, transposed: false }
+    pub fn n(self) -> OperandView<'a> {
+        OperandView { view: self, transposed: false }
     }
 
-    pub fn t(self) -> Factor<'a> {
-        Factor { view: self, transposed: true }
+    pub fn t(self) -> OperandView<'a> {
+        OperandView { view: self, transposed: true }
     }
 
     /// Where an element is, or would be.
@@ -235,25 +235,25 @@ impl<'a> View<'a> {
 
     /// `len` elements of one row. The caller must not store to them while it holds them.
     #[inline(always)]
-    pub fn run<E: Element>(&self, row: usize, col: usize, len: usize) -> &[E] {
+    pub fn row_slice<E: Element>(&self, row: usize, col: usize, len: usize) -> &[E] {
         // SAFETY: `checked` proves the range and the type, and no other task stores to it.
         unsafe { &*self.checked(row, col, len) }
     }
 
     #[inline(always)]
     pub fn id(&self, row: usize) -> u32 {
-        self.run(row, 0, 1)[0]
+        self.row_slice(row, 0, 1)[0]
     }
 
     #[inline(always)]
     pub fn get(&self, row: usize, col: usize) -> f32 {
-        with_element!(self, E => self.run::<E>(row, col, 1)[0].to_f32())
+        with_element!(self, E => self.row_slice::<E>(row, col, 1)[0].to_f32())
     }
 
     #[inline(always)]
     pub fn load(&self, row: usize, col: usize, into: &mut [f32]) {
         let len = into.len();
-        with_element!(self, E => for (into, from) in into.iter_mut().zip(self.run::<E>(row, col, len)) {
+        with_element!(self, E => for (into, from) in into.iter_mut().zip(self.row_slice::<E>(row, col, len)) {
             *into = from.to_f32();
         })
     }
@@ -273,7 +273,7 @@ impl<'a> View<'a> {
     #[inline(always)]
     pub fn add_to(&self, row: usize, col: usize, sums: &mut [f32]) {
         let len = sums.len();
-        with_element!(self, E => for (sum, from) in sums.iter_mut().zip(self.run::<E>(row, col, len)) {
+        with_element!(self, E => for (sum, from) in sums.iter_mut().zip(self.row_slice::<E>(row, col, len)) {
             *sum += from.to_f32();
         })
     }
@@ -296,12 +296,12 @@ impl<'a> View<'a> {
 
 /// One side of a product.
 #[derive(Clone, Copy)]
-pub struct Factor<'a> {
+pub struct OperandView<'a> {
     pub view: View<'a>,
     pub transposed: bool,
 }
 
-impl Factor<'_> {
+impl OperandView<'_> {
     pub fn shape(&self) -> [usize; 2] {
         if self.transposed { [self.view.cols, self.view.rows] } else { [self.view.rows, self.view.cols] }
     }

@@ -7,7 +7,7 @@ use cudarc::cublas::result::{self, CublasError};
 use cudarc::cublas::sys::{self, cublasMath_t, cublasOperation_t, cudaDataType};
 
 use super::Library;
-use super::gpu::{Gpu, narrow};
+use super::gpu::{Gpu, checked_cast};
 use crate::{Buf, DType, Error, Operand, Result};
 
 fn failed(call: &str) -> impl Fn(CublasError) -> Error {
@@ -46,7 +46,7 @@ impl From<Operand> for Matrix {
 
 /// `out[m, n] (+)= scale · a[m, k] · b[k, n]`, for each of a batch. `a` and `b` are both f32 or
 /// both bf16, and `out` is like them or f32.
-pub struct Product {
+pub struct Gemm {
     pub out: Matrix,
     pub a: Matrix,
     pub b: Matrix,
@@ -79,7 +79,7 @@ impl Blas {
         Ok(blas)
     }
 
-    pub fn multiply(&self, gpu: &mut Gpu, Product { out, a, b, mnk, batch, scale, add, tf32 }: Product) -> Result {
+    pub fn gemm(&self, gpu: &mut Gpu, Gemm { out, a, b, mnk, batch, scale, add, tf32 }: Gemm) -> Result {
         let describe = |matrix: Matrix| {
             let operation =
                 if matrix.transposed { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N };
@@ -89,19 +89,19 @@ impl Blas {
                 operation,
                 gpu.address(matrix.buf) as *mut c_void,
                 dtype,
-                narrow(matrix.buf.cols)?,
-                narrow(matrix.step)?,
+                checked_cast(matrix.buf.cols)?,
+                checked_cast(matrix.step)?,
             ))
         };
         // cuBLAS is column-major, so it sees every matrix transposed, and computes outᵀ = bᵀ·aᵀ.
         let left = describe(b)?;
         let right = describe(a)?;
         let out = describe(out)?;
-        let [m, n, k] = [narrow(mnk[0])?, narrow(mnk[1])?, narrow(mnk[2])?];
+        let [m, n, k] = [checked_cast(mnk[0])?, checked_cast(mnk[1])?, checked_cast(mnk[2])?];
         let beta = f32::from(u8::from(add));
         let alpha = from_ref(&scale).cast();
         let beta = from_ref(&beta).cast();
-        let batch = narrow(batch)?;
+        let batch = checked_cast(batch)?;
         let sums = match tf32 {
             true => sys::cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
             false => sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,

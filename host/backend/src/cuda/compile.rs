@@ -54,13 +54,14 @@ impl Compiler {
             let source = self.source(file)?;
             let mut key = DefaultHasher::new();
             (version, &options, &headers, &source).hash(&mut key);
-            let kept = self.cache.as_ref().map(|folder| folder.join(format!("{}-{:016x}.cubin", file.0, key.finish())));
-            if let Some(Ok(cubin)) = kept.as_ref().map(fs::read) {
+            let cache_path =
+                self.cache.as_ref().map(|folder| folder.join(format!("{}-{:016x}.cubin", file.0, key.finish())));
+            if let Some(Ok(cubin)) = cache_path.as_ref().map(fs::read) {
                 return Ok((file.0, cubin));
             }
             let cubin = compile(&source, &headers, &options)?;
             // A cache that cannot be written only costs the time to compile.
-            let _ = kept.map(|path| keep(&path, &cubin));
+            let _ = cache_path.map(|path| write_atomically(&path, &cubin));
             Ok((file.0, cubin))
         };
         MODULES.into_iter().map(cubin).collect()
@@ -85,7 +86,7 @@ impl Compiler {
 }
 
 /// Whole or not at all: the driver does not check the length of a cubin.
-fn keep(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
+fn write_atomically(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;

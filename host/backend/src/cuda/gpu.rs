@@ -123,7 +123,7 @@ impl Gpu {
         Tensor { data: self.address(buf), dtype }
     }
 
-    pub fn wait(&mut self) -> Result {
+    pub fn synchronize(&mut self) -> Result {
         // SAFETY: the stream is ours.
         unsafe { result::stream::synchronize(self.stream) }.map_err(failed("cuStreamSynchronize"))?;
         self.in_flight = 0;
@@ -135,10 +135,10 @@ impl Gpu {
         if self.profile.is_none() {
             return enqueue();
         }
-        self.wait()?;
+        self.synchronize()?;
         let started = Instant::now();
         enqueue()?;
-        self.wait()?;
+        self.synchronize()?;
         if let Some((calls, time)) = self.profile.as_mut().map(|profile| profile.entry(name).or_default()) {
             *calls += 1;
             *time += started.elapsed();
@@ -150,7 +150,7 @@ impl Gpu {
     pub fn upload(&mut self, buf: Buf, fill: Fill) -> Result {
         for piece in chunk_ranges(buf.bytes(), PINNED) {
             if self.in_flight + piece.len() > PINNED {
-                self.wait()?;
+                self.synchronize()?;
             }
             // SAFETY: no copy is under way in this part of the pinned buffer, and `in_flight`
             // keeps it untouched until the next wait.
@@ -174,7 +174,7 @@ impl Gpu {
                 sys::cuMemcpyDtoHAsync_v2(self.pinned.cast(), from, piece.len(), self.stream)
                     .result()
                     .map_err(failed("cuMemcpyDtoHAsync"))?;
-                self.wait()?;
+                self.synchronize()?;
                 sink(std::slice::from_raw_parts(self.pinned, piece.len()))?;
             }
         }
@@ -213,15 +213,15 @@ impl Gpu {
 
     /// `arguments` come from [`arguments!`].
     pub fn launch(&mut self, name: &'static str, launch: Launch, arguments: &[*mut c_void]) -> Result {
-        let Launch { blocks: [across, down], threads, shared_bytes } = launch;
-        if across == 0 || down == 0 {
+        let Launch { blocks: [grid_x, grid_y], threads, shared_bytes } = launch;
+        if grid_x == 0 || grid_y == 0 {
             return Ok(());
         }
-        let function = self.function(name, narrow(shared_bytes)?)?;
+        let function = self.function(name, checked_cast(shared_bytes)?)?;
         let stream = self.stream;
-        let grid = (narrow(across)?, narrow(down)?, 1);
-        let block = (narrow(threads)?, 1, 1);
-        let shared = narrow(shared_bytes)?;
+        let grid = (checked_cast(grid_x)?, checked_cast(grid_y)?, 1);
+        let block = (checked_cast(threads)?, 1, 1);
+        let shared = checked_cast(shared_bytes)?;
         self.timed(name, || {
             // SAFETY: the driver copies the arguments before it returns, and kernels touch only device memory.
             unsafe { result::launch_kernel(function, grid, block, shared, stream, &mut arguments.to_vec()) }
@@ -231,7 +231,7 @@ impl Gpu {
 }
 
 /// A size as the driver, cuBLAS or a kernel takes it.
-pub fn narrow<T: TryFrom<usize>>(size: usize) -> Result<T> {
+pub fn checked_cast<T: TryFrom<usize>>(size: usize) -> Result<T> {
     size.try_into().map_err(|_| Error::Cuda(format!("a size of {size} is too large for one launch")))
 }
 
@@ -241,7 +241,7 @@ impl Drop for Gpu {
         // SAFETY: each handle is ours, and nothing is under way after the wait.
         unsafe {
             if !self.stream.is_null() {
-                let _ = (self.wait(), result::stream::destroy(self.stream));
+                let _ = (self.synchronize(), result::stream::destroy(self.stream));
             }
             self.modules.iter().for_each(|module| _ = result::module::unload(*module));
             if !self.pinned.is_null() {

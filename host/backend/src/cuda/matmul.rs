@@ -1,19 +1,19 @@
 //! Products through cuBLAS, which wants both factors in one type and rounds the output of each call.
 
-use super::blas::{Matrix, Product};
+use super::blas::{Gemm, Matrix};
 use super::gpu::arguments;
 use super::{Cuda, SCRATCH};
 use crate::arena::Arena;
 use crate::{Buf, DType, Operand, Result, chunk_ranges};
 
 /// The most of a factor that is converted at once. It is still in the cache when cuBLAS reads it.
-const CONVERTED: usize = 16 << 20;
+const CONVERSION_BYTES: usize = 16 << 20;
 
 /// The most of a sum that is kept in f32 at once.
-const SUMMED: usize = SCRATCH - CONVERTED;
+const ACCUMULATOR_BYTES: usize = SCRATCH - CONVERSION_BYTES;
 
 impl Cuda {
-    pub(super) fn sum_of_products(
+    pub(super) fn matmul_by_cublas(
         &mut self,
         out: Buf,
         scale: f32,
@@ -25,7 +25,7 @@ impl Cuda {
         }
         let in_one_call = matches!(terms, [term @ (_, b)] if b.transposed || rows_at_once(term) >= b.buf.rows);
         if out.dtype == DType::F32 || (in_one_call && addends.is_empty()) {
-            self.add_products(out, scale, terms, 0, addends.contains(&out))?;
+            self.accumulate_terms(out, scale, terms, 0, addends.contains(&out))?;
             return addends
                 .iter()
                 .filter(|addend| **addend != out)
@@ -33,19 +33,20 @@ impl Cuda {
         }
         // Each call to cuBLAS rounds its output, and could round LoRA's small term away. So, as on
         // the CPU, the parts of a bf16 output meet in f32 and are rounded once.
-        chunk_ranges(0..out.rows, rows_in(SUMMED, out.cols, DType::F32)).try_for_each(|rows| {
-            let sum = Arena::at(self.scratch + CONVERTED, SUMMED).push([rows.len(), out.cols], DType::F32)?;
+        chunk_ranges(0..out.rows, rows_in(ACCUMULATOR_BYTES, out.cols, DType::F32)).try_for_each(|rows| {
+            let sum = Arena::at(self.scratch + CONVERSION_BYTES, ACCUMULATOR_BYTES)
+                .push([rows.len(), out.cols], DType::F32)?;
             let mut parts =
                 addends.iter().map(|addend| if addend.rows == out.rows { addend.slice(rows.clone()) } else { *addend });
             let last = parts.next_back();
-            self.add_products(sum, scale, terms, rows.start, false)?;
+            self.accumulate_terms(sum, scale, terms, rows.start, false)?;
             parts.try_for_each(|part| self.add(sum, sum, Some(part)))?;
             self.add(out.slice(rows.clone()), sum, last)
         })
     }
 
     /// `out (+)= scale · Σ a·b`, for the rows of each `a` from `top` on.
-    fn add_products(
+    fn accumulate_terms(
         &mut self,
         out: Buf,
         scale: f32,
@@ -70,7 +71,7 @@ impl Cuda {
                 };
                 let b = Operand { buf: part, ..*b }.into();
                 let mnk = [out.rows, cols.len(), inner.len()];
-                let product = Product {
+                let gemm = Gemm {
                     out: Matrix::at(out, [0, cols.start], 0),
                     a,
                     b,
@@ -80,7 +81,7 @@ impl Cuda {
                     add: add || inner.start > 0,
                     tf32: false,
                 };
-                self.blas.multiply(&mut self.gpu, product)?;
+                self.blas.gemm(&mut self.gpu, gemm)?;
             }
             add = true;
         }
@@ -89,12 +90,12 @@ impl Cuda {
 
     /// A copy of `part` in the scratch, as `dtype`.
     fn converted(&mut self, part: Buf, dtype: DType) -> Result<Buf> {
-        let out = Arena::at(self.scratch, CONVERTED).push(part.shape(), dtype)?;
+        let out = Arena::at(self.scratch, CONVERSION_BYTES).push(part.shape(), dtype)?;
         if let DType::Quantized(kind) = part.dtype {
             let to = self.gpu.tensor(out);
             let from = self.gpu.address(part);
             let group_bytes = kind.group_bytes(part.cols);
-            self.each_cell(
+            self.launch_elementwise(
                 "dequantize",
                 part.shape(),
                 arguments![to, from, kind as u32, group_bytes as u64, part.skipped as u64],
@@ -108,7 +109,7 @@ impl Cuda {
 
 /// The stored rows of `b` that one call takes. A `b` of another type than `a` goes through the scratch.
 fn rows_at_once((a, b): &(Operand, Operand)) -> usize {
-    if b.buf.dtype == a.buf.dtype { b.buf.rows } else { rows_in(CONVERTED, b.buf.cols, a.buf.dtype) }
+    if b.buf.dtype == a.buf.dtype { b.buf.rows } else { rows_in(CONVERSION_BYTES, b.buf.cols, a.buf.dtype) }
 }
 
 /// How many rows to put in `bytes`. cuBLAS's fast kernels want the aligned addresses that multiples of 64 give.

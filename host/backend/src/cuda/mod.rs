@@ -5,22 +5,22 @@
 
 mod blas;
 mod compile;
+mod copy_stream;
 mod decoding;
-mod fused;
+mod fused_attention;
 mod gpu;
-mod lane;
 mod libraries;
 mod matmul;
 mod nccl;
 mod scan;
-mod tiled;
+mod tiled_attention;
 
 use std::ffi::c_void;
 
 use self::blas::Blas;
 pub use self::compile::Compiler;
-use self::gpu::{Gpu, Launch, arguments, narrow};
-use self::lane::Lane;
+use self::copy_stream::CopyStream;
+use self::gpu::{Gpu, Launch, arguments, checked_cast};
 pub use self::libraries::Library;
 use self::nccl::Communicator;
 pub use self::nccl::NcclUniqueId;
@@ -39,7 +39,7 @@ const THREADS: usize = 256;
 
 /// As `Conv` in `elementwise.cu`.
 #[repr(C)]
-struct Taps {
+struct ConvArgs {
     /// x, weight, bias
     tensors: [gpu::Tensor; 3],
     positions: u64,
@@ -49,14 +49,14 @@ struct Taps {
 pub struct Cuda {
     // Before `gpu`, so that they are dropped first.
     blas: Blas,
-    lane: Option<Lane>,
+    copy_stream: Option<CopyStream>,
     gpu: Gpu,
-    peers: Option<Communicator>,
+    communicator: Option<Communicator>,
     /// Where the scratch starts.
     scratch: usize,
     /// For heads of 64 and of 128: whether the fused kernels agreed with the tiled ones on this card.
-    fused_is_sound: [Option<bool>; 2],
-    remarks: Vec<String>,
+    fused_passed_self_test: [Option<bool>; 2],
+    notices: Vec<String>,
 }
 
 impl Cuda {
@@ -73,10 +73,18 @@ impl Cuda {
         let workspace = Arena::at(layout.total(), BLAS_WORKSPACE).push([1, BLAS_WORKSPACE / 4], DType::F32)?;
         let blas = Blas::open(&gpu, workspace)?;
         let scratch = workspace.bytes().end;
-        let lane = (layout.offload > 0).then(|| Lane::open(layout.offload)).transpose()?;
+        let copy_stream = (layout.offload > 0).then(|| CopyStream::open(layout.offload)).transpose()?;
         Ok(Checked::device(
             layout,
-            Self { blas, lane, gpu, peers: None, scratch, fused_is_sound: [None; 2], remarks: Vec::new() },
+            Self {
+                blas,
+                copy_stream,
+                gpu,
+                communicator: None,
+                scratch,
+                fused_passed_self_test: [None; 2],
+                notices: Vec::new(),
+            },
         ))
     }
 
@@ -86,16 +94,16 @@ impl Cuda {
     }
 
     /// A thread for every eight values of each row. The kernel's first argument is the shape.
-    fn each_cell(&mut self, name: &'static str, [rows, cols]: [usize; 2], rest: &[*mut c_void]) -> Result {
+    fn launch_elementwise(&mut self, name: &'static str, [rows, cols]: [usize; 2], rest: &[*mut c_void]) -> Result {
         let blocks = (rows * cols.div_ceil(8)).div_ceil(THREADS);
         // Kernels number their threads in 32 bits.
-        narrow::<u32>(blocks * THREADS)?;
+        checked_cast::<u32>(blocks * THREADS)?;
         let launch = Launch { blocks: [blocks, 1], threads: THREADS, shared_bytes: 0 };
         self.gpu.launch(name, launch, &[arguments![[rows as u64, cols as u64]], rest].concat())
     }
 
     /// A block for each row. The kernel's first argument is the row's length.
-    fn each_row(&mut self, name: &'static str, [rows, cols]: [usize; 2], rest: &[*mut c_void]) -> Result {
+    fn launch_per_row(&mut self, name: &'static str, [rows, cols]: [usize; 2], rest: &[*mut c_void]) -> Result {
         let threads = cols.div_ceil(8).next_multiple_of(32).min(THREADS);
         let launch = Launch { blocks: [rows, 1], threads, shared_bytes: THREADS / 32 * size_of::<f32>() };
         self.gpu.launch(name, launch, &[arguments![cols as u64], rest].concat())
@@ -108,19 +116,19 @@ impl Cuda {
     /// `out = x + addend`, in any types. The addend may be a single row, and either may be `out`.
     fn add(&mut self, out: Buf, x: Buf, addend: Option<Buf>) -> Result {
         let [to, from, more] = self.tensors([out, x, addend.unwrap_or(x)]);
-        self.each_cell("add", out.shape(), arguments![to, from, more, addend.map_or(0, Buf::rows) as u64])
+        self.launch_elementwise("add", out.shape(), arguments![to, from, more, addend.map_or(0, Buf::rows) as u64])
     }
 
-    fn taps(&self, op: &Conv) -> Taps {
+    fn conv_args(&self, op: &Conv) -> ConvArgs {
         let tensors = self.tensors([op.x, op.weight, op.bias]);
-        Taps { tensors, positions: self.gpu.address(op.positions), taps: op.weight.rows as u64 }
+        ConvArgs { tensors, positions: self.gpu.address(op.positions), taps: op.weight.rows as u64 }
     }
 
     /// `out[i] = Σ a·b` over the i-th run of `len` values.
     fn row_dots(&mut self, out: Buf, a: Buf, b: Buf, len: usize) -> Result {
         let total = a.elements();
         let [left, right] = self.tensors([a, b]);
-        self.each_row(
+        self.launch_per_row(
             "row_dots",
             [total.div_ceil(len), len],
             arguments![self.gpu.address(out), left, right, total as u64],
@@ -138,19 +146,19 @@ impl Backend for Cuda {
     }
 
     fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
-        self.lane.as_ref().ok_or(Error::ArenaFull)?.start(&self.gpu, buf, slot, direction)
+        self.copy_stream.as_ref().ok_or(Error::ArenaFull)?.start(&self.gpu, buf, slot, direction)
     }
 
     fn wait_transfers(&mut self) -> Result {
-        self.lane.iter().try_for_each(|lane| lane.wait_transfers(&self.gpu))
+        self.copy_stream.iter().try_for_each(|copy_stream| copy_stream.wait_transfers(&self.gpu))
     }
 
-    fn init_nccl(&mut self, unique_id: &NcclUniqueId, rank: usize, size: usize) -> Result {
-        Communicator::join(unique_id, rank, size).map(|peers| self.peers = Some(peers))
+    fn init_nccl(&mut self, unique_id: &NcclUniqueId, rank: usize, world_size: usize) -> Result {
+        Communicator::init_rank(unique_id, rank, world_size).map(|communicator| self.communicator = Some(communicator))
     }
 
     fn all_reduce(&mut self, buf: Buf) -> Result {
-        self.peers.as_ref().ok_or(Error::Shape("sum_across"))?.sum(&self.gpu, buf)
+        self.communicator.as_ref().ok_or(Error::Shape("sum_across"))?.all_reduce(&self.gpu, buf)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
@@ -163,46 +171,50 @@ impl Backend for Cuda {
 
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         let [to, from] = self.tensors([out, table]);
-        self.each_cell("gather", out.shape(), arguments![to, from, self.gpu.address(ids)])
+        self.launch_elementwise("gather", out.shape(), arguments![to, from, self.gpu.address(ids)])
     }
 
     fn scatter(&mut self, out: Buf, rows: Buf, ids: Buf) -> Result {
         let [to, from] = self.tensors([out, rows]);
-        self.each_cell("scatter", rows.shape(), arguments![to, from, self.gpu.address(ids)])
+        self.launch_elementwise("scatter", rows.shape(), arguments![to, from, self.gpu.address(ids)])
     }
 
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result {
-        self.sum_of_products(out, scale, terms, addends)
+        self.matmul_by_cublas(out, scale, terms, addends)
     }
 
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result {
         let shape = x.shape();
-        let turns = narrow::<u32>(weight.rows)?;
+        let weight_rows = checked_cast::<u32>(weight.rows)?;
         let [out, x, weight] = self.tensors([out, x, weight]);
-        self.each_row("rms_norm", shape, arguments![out, x, weight, turns, eps])
+        self.launch_per_row("rms_norm", shape, arguments![out, x, weight, weight_rows, eps])
     }
 
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
         let shape = x.shape();
-        let turns = narrow::<u32>(weight.rows)?;
+        let weight_rows = checked_cast::<u32>(weight.rows)?;
         let [dx, dy, x, weight] = self.tensors([dx, dy, x, weight]);
-        self.each_row("rms_norm_backward", shape, arguments![dx, dy, x, weight, turns, eps, u32::from(accumulate)])
+        self.launch_per_row(
+            "rms_norm_backward",
+            shape,
+            arguments![dx, dy, x, weight, weight_rows, eps, u32::from(accumulate)],
+        )
     }
 
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
         let shape = [out.rows, frequencies.cols];
         let [out, frequencies] = self.tensors([out, frequencies]);
-        self.each_cell("rope_angles", shape, arguments![out, self.gpu.address(positions), frequencies])
+        self.launch_elementwise("rope_angles", shape, arguments![out, self.gpu.address(positions), frequencies])
     }
 
     fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
         let dim = rope_style.head_dim(angles);
         let sign = if inverse { -1.0_f32 } else { 1.0 };
         let heads = x.cols / dim;
-        let name = if rope_style == RopeStyle::RotateHalf { "rope" } else { "rope_neighbours" };
+        let name = if rope_style == RopeStyle::RotateHalf { "rope" } else { "rope_interleaved" };
         let shape = [x.rows * heads, dim / 2];
         let [x, angles] = self.tensors([x, angles]);
-        self.each_cell(name, shape, arguments![x, angles, narrow::<u32>(heads)?, sign])
+        self.launch_elementwise(name, shape, arguments![x, angles, checked_cast::<u32>(heads)?, sign])
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
@@ -219,15 +231,15 @@ impl Backend for Cuda {
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
-        self.each_cell("conv", out.shape(), arguments![self.taps(op), self.gpu.tensor(out)])
+        self.launch_elementwise("conv", out.shape(), arguments![self.conv_args(op), self.gpu.tensor(out)])
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
         let shape = dx.shape();
-        let taps = self.taps(op);
+        let taps = self.conv_args(op);
         let [grad, dx] = self.tensors([d_out, dx]);
-        self.each_cell("conv_sums_backward", shape, arguments![taps, grad])?;
-        self.each_cell("conv_backward", shape, arguments![taps, grad, dx])
+        self.launch_elementwise("conv_sums_backward", shape, arguments![taps, grad])?;
+        self.launch_elementwise("conv_backward", shape, arguments![taps, grad, dx])
     }
 
     fn scan(&mut self, op: &Scan, out: Buf) -> Result {
@@ -239,7 +251,7 @@ impl Backend for Cuda {
     }
 
     fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
-        self.launch_recur(op, runs, states, out)
+        self.launch_scan_cached(op, runs, states, out)
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
@@ -247,36 +259,36 @@ impl Backend for Cuda {
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
-        self.launch_draw(op, out)
+        self.launch_sample_tokens(op, out)
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
         let shape = [1, out.elements()];
         let [out, gate, up] = self.tensors([out, gate, up]);
-        self.each_cell("swiglu", shape, arguments![out, gate, up])
+        self.launch_elementwise("swiglu", shape, arguments![out, gate, up])
     }
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
         let shape = [1, gate.elements()];
         let [gate, up, d_out] = self.tensors([gate, up, d_out]);
-        self.each_cell("swiglu_backward", shape, arguments![gate, up, d_out])
+        self.launch_elementwise("swiglu_backward", shape, arguments![gate, up, d_out])
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
         let shape = x.shape();
         let [out, x] = self.tensors([out, x]);
-        let keys = self.gpu.address(mask.seeds);
-        self.each_cell(
+        let seeds = self.gpu.address(mask.seeds);
+        self.launch_elementwise(
             "dropout",
             shape,
-            arguments![out, x, keys, mask.salt, mask.threshold(), mask.kept_scale(), u32::from(accumulate)],
+            arguments![out, x, seeds, mask.salt, mask.threshold(), mask.kept_scale(), u32::from(accumulate)],
         )
     }
 
     fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
         let shape = logits.shape();
         let [logits, weights, log_probs] = self.tensors([logits, weights, log_probs]);
-        self.each_row(
+        self.launch_per_row(
             "cross_entropy",
             shape,
             arguments![logits, self.gpu.address(targets), weights, log_probs, 1.0 / temperature],
@@ -287,7 +299,7 @@ impl Backend for Cuda {
         const RUN: usize = 1 << 14;
         let parts = self.scratch().push([1, a.elements().div_ceil(RUN)], DType::F32)?;
         self.row_dots(parts, a, b, RUN)?;
-        self.each_row(
+        self.launch_per_row(
             "add_up",
             [parts.cols.min(1), parts.cols],
             arguments![self.gpu.address(total), self.gpu.address(parts)],
@@ -298,7 +310,7 @@ impl Backend for Cuda {
         let [values, grads, first, second] = self.tensors([op.values, op.grads, op.first_moments, op.second_moments]);
         let squared_norm = self.gpu.address(op.squared_norm);
         let max_norm = op.max_norm.unwrap_or(f32::INFINITY);
-        self.each_cell(
+        self.launch_elementwise(
             "adamw",
             [1, op.values.elements()],
             arguments![values, grads, first, second, squared_norm, max_norm, op.coefficients()],
@@ -311,6 +323,6 @@ impl Backend for Cuda {
         let timings = kernels
             .iter()
             .map(|(name, (calls, time))| format!("kernel {name}: {calls} calls in {:.1} ms", time.as_secs_f64() * 1e3));
-        self.remarks.drain(..).chain(timings).collect()
+        self.notices.drain(..).chain(timings).collect()
     }
 }

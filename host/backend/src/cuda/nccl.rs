@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 
 use super::Library;
-use super::gpu::{Gpu, narrow};
+use super::gpu::{Gpu, checked_cast};
 use crate::{Buf, Error, Result};
 
 pub const FILE: &str = "libnccl.so.2";
@@ -73,21 +73,21 @@ pub struct Communicator(ncclComm_t);
 
 impl Communicator {
     /// On the card that this thread has opened.
-    pub fn join(unique_id: &NcclUniqueId, rank: usize, size: usize) -> Result<Self> {
+    pub fn init_rank(unique_id: &NcclUniqueId, rank: usize, world_size: usize) -> Result<Self> {
         Library::Nccl.load()?;
         let internal = bytemuck::cast_slice(&unique_id.0).try_into().map_err(|_| Error::Shape("join"))?;
         let mut communicator = null_mut();
         let id = ncclUniqueId { internal };
-        let rank = narrow(rank)?;
-        let size = narrow(size)?;
+        let rank = checked_cast(rank)?;
+        let world_size = checked_cast(world_size)?;
         // SAFETY: it only writes the handle.
         unsafe {
-            call!(ncclCommInitRank(&raw mut communicator => *mut ncclComm_t, size => c_int, id => ncclUniqueId, rank => c_int))
+            call!(ncclCommInitRank(&raw mut communicator => *mut ncclComm_t, world_size => c_int, id => ncclUniqueId, rank => c_int))
         }?;
         Ok(Self(communicator))
     }
 
-    pub fn sum(&self, gpu: &Gpu, buf: Buf) -> Result {
+    pub fn all_reduce(&self, gpu: &Gpu, buf: Buf) -> Result {
         let values = gpu.address(buf) as *mut c_void;
         // SAFETY: the buffer is of f32 and in the arena, and NCCL sums in place if both addresses are the same.
         unsafe {

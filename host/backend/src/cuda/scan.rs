@@ -5,8 +5,8 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use super::Cuda;
-use super::blas::{Matrix, Product};
-use super::gpu::{Launch, arguments, narrow};
+use super::blas::{Gemm, Matrix};
+use super::gpu::{Launch, arguments, checked_cast};
 use crate::scan::CHUNK;
 use crate::{Buf, DType, Result, Scan, ScanShape, chunk_ranges};
 
@@ -38,21 +38,21 @@ enum Side {
     Leaving,
 }
 
-struct Pass<'a> {
+struct ChunkedScan<'a> {
     cuda: &'a mut Cuda,
     op: &'a Scan,
     tokens: Range<usize>,
     states: Buf,
-    d_state: Buf,      // [inner, state]
-    steps: Buf,        // [heads · CHUNK, 4]
-    xbc: Buf,          // [CHUNK, channels]
-    dy: Buf,           // [CHUNK, inner]
-    weighed: [Buf; 2], // [CHUNK, inner], by side: dy and x
-    across: [Buf; 2],  // [groups · CHUNK, inner / groups], by side: C·Hᵀ and B·dHᵀ
-    within: Buf,       // [heads · CHUNK, head_dim]
-    g: [Buf; 2],       // [groups · CHUNK, CHUNK]: G and dG
-    m: [Buf; 2],       // [heads · CHUNK, CHUNK]: M and dM
-    d_shared: Buf,     // [2 · groups · CHUNK, state]: dB, then dC
+    d_state: Buf,       // [inner, state]
+    steps: Buf,         // [heads · CHUNK, 4]
+    xbc: Buf,           // [CHUNK, channels]
+    dy: Buf,            // [CHUNK, inner]
+    weighted: [Buf; 2], // [CHUNK, inner], by side: dy and x
+    across: [Buf; 2],   // [groups · CHUNK, inner / groups], by side: C·Hᵀ and B·dHᵀ
+    within: Buf,        // [heads · CHUNK, head_dim]
+    g: [Buf; 2],        // [groups · CHUNK, CHUNK]: G and dG
+    m: [Buf; 2],        // [heads · CHUNK, CHUNK]: M and dM
+    d_shared: Buf,      // [2 · groups · CHUNK, state]: dB, then dC
 }
 
 /// A scratch buffer as a batch: `CHUNK` rows for each head or group.
@@ -62,31 +62,31 @@ fn stacked(buf: Buf) -> Matrix {
 
 impl Cuda {
     pub(super) fn chunked_scan(&mut self, op: &Scan, out: Buf) -> Result {
-        let mut pass = Pass::new(self, op)?;
+        let mut scan = ChunkedScan::new(self, op)?;
         chunk_ranges(0..out.rows, CHUNK).try_for_each(|tokens| {
-            pass.enter(tokens)?;
-            pass.forward(out)?;
-            pass.pass_state_on()
+            scan.load_chunk(tokens)?;
+            scan.forward(out)?;
+            scan.propagate_state()
         })
     }
 
     pub(super) fn chunked_scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
-        let mut pass = Pass::new(self, op)?;
+        let mut scan = ChunkedScan::new(self, op)?;
         let chunks = chunk_ranges(0..d_out.rows, CHUNK).collect::<Vec<_>>();
         for tokens in chunks.iter().filter(|tokens| tokens.end < d_out.rows) {
-            pass.enter(tokens.clone())?;
-            pass.pass_state_on()?;
+            scan.load_chunk(tokens.clone())?;
+            scan.propagate_state()?;
         }
-        pass.cuda.gpu.zero(pass.d_state)?;
+        scan.cuda.gpu.zero(scan.d_state)?;
         chunks.into_iter().rev().try_for_each(|tokens| {
             let [d_out, d_xbc, d_dt] = [d_out, d_xbc, d_dt].map(|buf| buf.slice(tokens.clone()));
-            pass.enter(tokens)?;
-            pass.backward(d_out, d_xbc, d_dt)
+            scan.load_chunk(tokens)?;
+            scan.backward(d_out, d_xbc, d_dt)
         })
     }
 }
 
-impl<'a> Pass<'a> {
+impl<'a> ChunkedScan<'a> {
     fn new(cuda: &'a mut Cuda, op: &'a Scan) -> Result<Self> {
         let shape @ ScanShape { heads, head_dim, groups, state } = op.shape;
         let (states, mut rest) = op.states();
@@ -101,7 +101,7 @@ impl<'a> Pass<'a> {
             steps: take(heads * CHUNK, 4),
             xbc: take(CHUNK, shape.channels()),
             dy: take(CHUNK, shape.inner()),
-            weighed: [(); 2].map(|()| take(CHUNK, shape.inner())),
+            weighted: [(); 2].map(|()| take(CHUNK, shape.inner())),
             across: [(); 2].map(|()| take(groups * CHUNK, shape.inner() / groups)),
             within: take(heads * CHUNK, head_dim),
             g: [(); 2].map(|()| take(groups * CHUNK, CHUNK)),
@@ -123,10 +123,10 @@ impl<'a> Pass<'a> {
         let chunk = Chunk {
             addresses: self.addresses([positions.slice(self.tokens.clone()), self.steps, dt_bias, a_log, d]),
             sizes: [
-                narrow(self.tokens.len())?,
-                narrow(shape.heads)?,
-                narrow(shape.head_dim)?,
-                narrow(shape.per_group())?,
+                checked_cast(self.tokens.len())?,
+                checked_cast(shape.heads)?,
+                checked_cast(shape.head_dim)?,
+                checked_cast(shape.heads_per_group())?,
             ],
             dt_limits,
         };
@@ -135,13 +135,13 @@ impl<'a> Pass<'a> {
     }
 
     /// A thread for each token and each of `cols`.
-    fn over(&self, cols: usize) -> [usize; 2] {
+    fn blocks_per_token(&self, cols: usize) -> [usize; 2] {
         [cols.div_ceil(CHUNK), self.tokens.len()]
     }
 
-    fn multiply(&mut self, out: Matrix, [a, b]: [Matrix; 2], mnk: [usize; 3], batch: usize, add: bool) -> Result {
-        let product = Product { out, a, b, mnk, batch, scale: 1.0, add, tf32: self.op.xbc.dtype == DType::Bf16 };
-        self.cuda.blas.multiply(&mut self.cuda.gpu, product)
+    fn gemm(&mut self, out: Matrix, [a, b]: [Matrix; 2], mnk: [usize; 3], batch: usize, add: bool) -> Result {
+        let gemm = Gemm { out, a, b, mnk, batch, scale: 1.0, add, tf32: self.op.xbc.dtype == DType::Bf16 };
+        self.cuda.blas.gemm(&mut self.cuda.gpu, gemm)
     }
 
     /// The width of a group's heads.
@@ -162,7 +162,7 @@ impl<'a> Pass<'a> {
     }
 
     /// By side: C reads the entering state, and B writes the leaving one.
-    fn shared(&self) -> [Matrix; 2] {
+    fn c_and_b(&self) -> [Matrix; 2] {
         let [b, c] = self.op.shape.bc_cols(0).map(|cols| Matrix::at(self.xbc, [0, cols.start], cols.len()));
         [c, b]
     }
@@ -175,7 +175,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Makes `tokens` the chunk: widens its inputs, and works out its steps.
-    fn enter(&mut self, tokens: Range<usize>) -> Result {
+    fn load_chunk(&mut self, tokens: Range<usize>) -> Result {
         self.cuda.add(self.xbc.slice(0..tokens.len()), self.op.xbc.slice(tokens.clone()), None)?;
         let dt = self.cuda.gpu.tensor(self.op.dt.slice(tokens.clone()));
         self.tokens = tokens;
@@ -189,9 +189,9 @@ impl<'a> Pass<'a> {
 
     fn weigh(&mut self, side: Side) -> Result {
         let source = self.source(side);
-        let blocks = self.over(self.op.shape.inner());
-        let [out, from] = self.addresses([self.weighed[side as usize], source]);
-        self.launch("scan_weigh", blocks, arguments![out, from, narrow::<u32>(source.cols)?, side])
+        let blocks = self.blocks_per_token(self.op.shape.inner());
+        let [out, from] = self.addresses([self.weighted[side as usize], source]);
+        self.launch("scan_weigh", blocks, arguments![out, from, checked_cast::<u32>(source.cols)?, side])
     }
 
     /// Carries a state forward, or its gradient back, with what was weighed on `side`.
@@ -199,12 +199,16 @@ impl<'a> Pass<'a> {
         let ScanShape { heads, head_dim, groups, state } = self.op.shape;
         let [to_at, from_at] = self.addresses([to, from]);
         let size = head_dim * state;
-        self.launch("scan_decay", [size.div_ceil(CHUNK), heads], arguments![to_at, from_at, narrow::<u32>(size)?])?;
-        let factors = [self.by_group(self.weighed[side as usize]).t(), self.shared()[side as usize]];
-        self.multiply(self.state_by_group(to), factors, [self.width(), state, self.tokens.len()], groups, true)
+        self.launch(
+            "scan_decay",
+            [size.div_ceil(CHUNK), heads],
+            arguments![to_at, from_at, checked_cast::<u32>(size)?],
+        )?;
+        let factors = [self.by_group(self.weighted[side as usize]).t(), self.c_and_b()[side as usize]];
+        self.gemm(self.state_by_group(to), factors, [self.width(), state, self.tokens.len()], groups, true)
     }
 
-    fn pass_state_on(&mut self) -> Result {
+    fn propagate_state(&mut self) -> Result {
         if self.tokens.end == self.op.xbc.rows {
             return Ok(());
         }
@@ -213,41 +217,35 @@ impl<'a> Pass<'a> {
     }
 
     /// Writes G and M.
-    fn mix(&mut self) -> Result {
+    fn compute_mixing_matrix(&mut self) -> Result {
         let ScanShape { heads, groups, state, .. } = self.op.shape;
         let len = self.tokens.len();
-        let [c, b] = self.shared();
-        self.multiply(stacked(self.g[0]), [c, b.t()], [len, len, state], groups, false)?;
+        let [c, b] = self.c_and_b();
+        self.gemm(stacked(self.g[0]), [c, b.t()], [len, len, state], groups, false)?;
         let [m, g] = self.addresses([self.m[0], self.g[0]]);
         self.launch("scan_mix", [len, heads], arguments![m, g])
     }
 
     fn read_state(&mut self, state: Buf, side: Side) -> Result {
-        let factors = [self.shared()[side as usize], self.state_by_group(state).t()];
+        let factors = [self.c_and_b()[side as usize], self.state_by_group(state).t()];
         let mnk = [self.tokens.len(), self.width(), state.cols];
-        self.multiply(stacked(self.across[side as usize]), factors, mnk, self.op.shape.groups, false)
+        self.gemm(stacked(self.across[side as usize]), factors, mnk, self.op.shape.groups, false)
     }
 
     /// `out = mixer·source + weight · across + d · source`, with the weight and `across` of `side`.
     fn combine(&mut self, out: Buf, mixer: Matrix, source: Buf, side: Side) -> Result {
         let shape = self.op.shape;
         let len = self.tokens.len();
-        self.multiply(
-            stacked(self.within),
-            [mixer, self.by_head(source)],
-            [len, shape.head_dim, len],
-            shape.heads,
-            false,
-        )?;
+        self.gemm(stacked(self.within), [mixer, self.by_head(source)], [len, shape.head_dim, len], shape.heads, false)?;
         let [within, across, skipped] = self.addresses([self.within, self.across[side as usize], source]);
         let to = self.cuda.gpu.tensor(out);
-        let strides = [narrow::<u32>(out.cols)?, narrow(source.cols)?];
-        let blocks = self.over(shape.inner());
+        let strides = [checked_cast::<u32>(out.cols)?, checked_cast(source.cols)?];
+        let blocks = self.blocks_per_token(shape.inner());
         self.launch("scan_combine", blocks, arguments![to, strides[0], within, across, skipped, strides[1], side])
     }
 
     fn forward(&mut self, out: Buf) -> Result {
-        self.mix()?;
+        self.compute_mixing_matrix()?;
         self.read_state(self.state(0), Side::Entering)?;
         self.combine(out.slice(self.tokens.clone()), stacked(self.m[0]), self.xbc, Side::Entering)
     }
@@ -260,7 +258,7 @@ impl<'a> Pass<'a> {
         let [m, dm] = self.m;
         let [h, dh] = [self.state(0), self.d_state];
         self.cuda.add(self.dy.slice(0..len), d_out, None)?;
-        self.mix()?;
+        self.compute_mixing_matrix()?;
         for (side, state) in [(Side::Entering, h), (Side::Leaving, dh)] {
             self.weigh(side)?;
             self.read_state(state, side)?;
@@ -268,26 +266,26 @@ impl<'a> Pass<'a> {
         self.combine(d_xbc, stacked(m).t(), self.dy, Side::Leaving)?;
 
         let factors = [self.by_head(self.dy), self.by_head(self.xbc).t()];
-        self.multiply(stacked(dm), factors, [len, len, head_dim], heads, false)?;
-        let sizes = [narrow(shape.channels())?, narrow(state)?];
+        self.gemm(stacked(dm), factors, [len, len, head_dim], heads, false)?;
+        let sizes = [checked_cast(shape.channels())?, checked_cast(state)?];
         let addresses = self.addresses([self.xbc, self.dy, g, m, dm, self.across[0], self.across[1], h, dh]);
         let [d_dt, dt, d_xbc] = self.cuda.tensors([d_dt, self.op.dt.slice(self.tokens.clone()), d_xbc]);
         self.launch("scan_steps_backward", [heads, 1], arguments![d_dt, dt, Paths { addresses, sizes }])?;
 
         let [dg_at, dm_at, d_shared] = self.addresses([dg, dm, self.d_shared]);
         self.launch("scan_mix_backward", [len, groups], arguments![dg_at, dm_at])?;
-        let [c, b] = self.shared();
-        let [weighed_dy, weighed_x] = self.weighed;
-        let sums = [([stacked(dg).t(), c], weighed_x, dh), ([stacked(dg), b], weighed_dy, h)];
-        for (rows, (factors, weighed, of_state)) in chunk_ranges(0..self.d_shared.rows, groups * CHUNK).zip(sums) {
+        let [c, b] = self.c_and_b();
+        let [weighted_dy, weighted_x] = self.weighted;
+        let sums = [([stacked(dg).t(), c], weighted_x, dh), ([stacked(dg), b], weighted_dy, h)];
+        for (rows, (factors, weighted, of_state)) in chunk_ranges(0..self.d_shared.rows, groups * CHUNK).zip(sums) {
             let out = stacked(self.d_shared.slice(rows));
-            self.multiply(out, factors, [len, state, len], groups, false)?;
-            let factors = [self.by_group(weighed), self.state_by_group(of_state)];
-            self.multiply(out, factors, [len, state, self.width()], groups, true)?;
+            self.gemm(out, factors, [len, state, len], groups, false)?;
+            let factors = [self.by_group(weighted), self.state_by_group(of_state)];
+            self.gemm(out, factors, [len, state, self.width()], groups, true)?;
         }
         self.launch(
             "scan_store_shared",
-            self.over(2 * groups * state),
+            self.blocks_per_token(2 * groups * state),
             arguments![d_xbc, sizes[0], d_shared, sizes[1]],
         )?;
         self.carry(dh, dh, Side::Entering)

@@ -8,26 +8,27 @@ use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags};
 use super::gpu::{Gpu, failed};
 use crate::{Buf, Direction, Error, OffloadSlot, Result};
 
-pub struct Lane {
+pub struct CopyStream {
     stream: sys::CUstream,
     event: sys::CUevent,
-    store: *mut u8,
+    pinned_store: *mut u8,
 }
 
-impl Lane {
+impl CopyStream {
     /// In the context of the card that this thread has opened.
     pub fn open(len: usize) -> Result<Self> {
-        let mut lane = Self { stream: null_mut(), event: null_mut(), store: null_mut() };
-        lane.stream =
+        let mut copy_stream = Self { stream: null_mut(), event: null_mut(), pinned_store: null_mut() };
+        copy_stream.stream =
             result::stream::create(result::stream::StreamKind::NonBlocking).map_err(failed("cuStreamCreate"))?;
-        lane.event = result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).map_err(failed("cuEventCreate"))?;
+        copy_stream.event =
+            result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).map_err(failed("cuEventCreate"))?;
         // SAFETY: only the card reads and writes this memory.
         let pinned = unsafe { result::malloc_host(len, 0) }.map_err(|cause| match cause.0 {
             sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::Pin(len),
             _ => failed("cuMemHostAlloc")(cause),
         });
-        lane.store = pinned?.cast();
-        Ok(lane)
+        copy_stream.pinned_store = pinned?.cast();
+        Ok(copy_stream)
     }
 
     /// Puts what comes next on `later` after what is now on `earlier`. A wait is for the event as it was last
@@ -43,13 +44,13 @@ impl Lane {
 
     pub fn start(&self, gpu: &Gpu, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
         self.order(gpu.stream, self.stream)?;
-        let ours = gpu.address(buf);
-        let stored = self.store.wrapping_add(slot.offset).cast();
+        let device_address = gpu.address(buf);
+        let host_address = self.pinned_store.wrapping_add(slot.offset).cast();
         // SAFETY: `Checked` has found the buffer in the arena and the slot in the store, and that they are equally long.
         unsafe {
             match direction {
-                Direction::Offload => sys::cuMemcpyDtoHAsync_v2(stored, ours, slot.len, self.stream),
-                Direction::Prefetch => sys::cuMemcpyHtoDAsync_v2(ours, stored, slot.len, self.stream),
+                Direction::Offload => sys::cuMemcpyDtoHAsync_v2(host_address, device_address, slot.len, self.stream),
+                Direction::Prefetch => sys::cuMemcpyHtoDAsync_v2(device_address, host_address, slot.len, self.stream),
             }
         }
         .result()
@@ -61,7 +62,7 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for CopyStream {
     fn drop(&mut self) {
         // SAFETY: each handle is ours, and no copy is under way after the wait.
         unsafe {
@@ -71,8 +72,8 @@ impl Drop for Lane {
             if !self.event.is_null() {
                 let _ = result::event::destroy(self.event);
             }
-            if !self.store.is_null() {
-                let _ = result::free_host(self.store.cast());
+            if !self.pinned_store.is_null() {
+                let _ = result::free_host(self.pinned_store.cast());
             }
         }
     }

@@ -9,20 +9,20 @@ use std::ops::Range;
 use super::attention::{Task, attend};
 use super::dots::dots;
 use super::isa::Isa;
-use super::pack::{self, DEPTH, ROWS, STRIP, per_word};
-use super::tile::{Ahead, Factors, tiles};
-use super::view::Factor;
+use super::microkernel::{StripPrefetch, TileOperands, microkernel};
+use super::pack::{self, DEPTH, STAGING_ROWS, STRIP, per_word};
+use super::view::OperandView;
 use crate::{DType, chunk_ranges};
 
 /// The most columns of `b` that are packed at once. It is a multiple of every tile's width.
-pub const WIDTH: usize = 192;
+pub const BLOCK_COLS: usize = 192;
 /// Transposing writes up to this many words past a block's depth.
 const OVERRUN: usize = 8;
-const PANELS: usize = (DEPTH + OVERRUN) * WIDTH;
+const PANELS: usize = (DEPTH + OVERRUN) * BLOCK_COLS;
 /// The f32 values of scratch that a product needs.
-pub const PACKING: usize = PANELS + ROWS * DEPTH;
+pub const PACKING_LEN: usize = PANELS + STAGING_ROWS * DEPTH;
 
-pub type Term<'a> = (Factor<'a>, Factor<'a>);
+pub type Term<'a> = (OperandView<'a>, OperandView<'a>);
 
 /// Row `i` involves only the indices from `i + start` up to `i + end`.
 #[derive(Clone, Copy)]
@@ -41,14 +41,14 @@ impl Band {
 }
 
 /// Takes some rows whose sums are whole, while they are still in the cache.
-pub type Finish<'a> = &'a dyn Fn(Range<usize>, &mut [f32]);
+pub type Epilogue<'a> = &'a dyn Fn(Range<usize>, &mut [f32]);
 
 #[derive(Clone, Copy)]
 pub enum Mode<'a> {
     Set,
     Add,
-    /// The sums are handed over, and not left behind. There are at most `WIDTH` columns.
-    Hand(Finish<'a>),
+    /// The sums are handed over, and not left behind. There are at most `BLOCK_COLS` columns.
+    Epilogue(Epilogue<'a>),
     /// Only sums inside the band are wanted. The others are left unspecified.
     SetBand(Band),
     /// `a` is zero outside the band.
@@ -57,69 +57,69 @@ pub enum Mode<'a> {
 
 /// Where a product goes. It may write up to an even number of rows, and up to whole vectors
 /// of columns.
-pub struct Sums<'a> {
+pub struct Accumulator<'a> {
     pub values: &'a mut [f32],
     pub stride: usize,
 }
 
 /// The products of one instruction set.
 #[derive(Clone, Copy)]
-pub struct Products {
-    tiled: unsafe fn(Sums, &[Term], Mode, &mut [u32]),
-    dots: unsafe fn(Sums, &[Term], &mut [u32]),
+pub struct IsaKernels {
+    tiled: unsafe fn(Accumulator, &[Term], Mode, &mut [u32]),
+    dots: unsafe fn(Accumulator, &[Term], &mut [u32]),
     attend: unsafe fn(&Task, &mut [f32]),
 }
 
-impl Products {
-    pub fn tiled(&self, sums: Sums, terms: &[Term], mode: Mode, packing: &mut [f32]) {
+impl IsaKernels {
+    pub fn tiled(&self, sums: Accumulator, terms: &[Term], mode: Mode, packing: &mut [f32]) {
         assert!(terms.iter().all(|(a, b)| a.shape()[1] == b.shape()[0]));
-        // SAFETY: `Multiplier::new` was promised the instruction set.
-        unsafe { (self.tiled)(sums, terms, mode, bytemuck::cast_slice_mut(&mut packing[..PACKING])) }
+        // SAFETY: `GemmKernels::new` was promised the instruction set.
+        unsafe { (self.tiled)(sums, terms, mode, bytemuck::cast_slice_mut(&mut packing[..PACKING_LEN])) }
     }
 
     /// Adds to `sums`, for terms that [suit](super::dots::suit) it.
-    pub fn dots(&self, sums: Sums, terms: &[Term], packing: &mut [f32]) {
-        // SAFETY: `Multiplier::new` was promised the instruction set.
-        unsafe { (self.dots)(sums, terms, bytemuck::cast_slice_mut(&mut packing[..PACKING])) }
+    pub fn dots(&self, sums: Accumulator, terms: &[Term], packing: &mut [f32]) {
+        // SAFETY: `GemmKernels::new` was promised the instruction set.
+        unsafe { (self.dots)(sums, terms, bytemuck::cast_slice_mut(&mut packing[..PACKING_LEN])) }
     }
 
     pub fn attend(&self, task: &Task, scratch: &mut [f32]) {
-        // SAFETY: `Multiplier::new` was promised the instruction set.
+        // SAFETY: `GemmKernels::new` was promised the instruction set.
         unsafe { (self.attend)(task, scratch) }
     }
 }
 
 /// The products for one processor.
 #[derive(Clone, Copy)]
-pub struct Multiplier {
+pub struct GemmKernels {
     /// Columns of its register tile.
     pub tile_width: usize,
-    pub exact: Products,
+    pub exact: IsaKernels,
     /// These may round both factors to bf16.
-    pub rounding: Products,
+    pub rounding: IsaKernels,
 }
 
-impl Multiplier {
+impl GemmKernels {
     /// # Safety
     /// The processor must have both instruction sets.
     pub unsafe fn new<Any: Isa, Bf16: Isa>() -> Self {
         Self {
             tile_width: Any::LANES * Any::VECTORS,
-            exact: Products { tiled: product::<Any>, dots: dots::<Any>, attend: attend::<Any> },
-            rounding: Products { tiled: product::<Bf16>, dots: dots::<Bf16>, attend: attend::<Bf16> },
+            exact: IsaKernels { tiled: gemm::<Any>, dots: dots::<Any>, attend: attend::<Any> },
+            rounding: IsaKernels { tiled: gemm::<Bf16>, dots: dots::<Bf16>, attend: attend::<Bf16> },
         }
     }
 
     /// One term, of which nothing is rounded.
-    pub fn run(&self, sums: Sums, a: Factor, b: Factor, mode: Mode, packing: &mut [f32]) {
-        let is_bf16 = [a, b].iter().all(|factor| factor.view.dtype() == DType::Bf16);
+    pub fn gemm(&self, sums: Accumulator, a: OperandView, b: OperandView, mode: Mode, packing: &mut [f32]) {
+        let is_bf16 = [a, b].iter().all(|operand| operand.view.dtype() == DType::Bf16);
         if is_bf16 { self.rounding } else { self.exact }.tiled(sums, &[(a, b)], mode, packing);
     }
 }
 
 /// Visits each term that has some of `words`, with its inner indices there and the place of the first among `words`.
 #[inline(always)]
-fn segments<'a, I: Isa>(
+fn for_each_segment<'a, I: Isa>(
     terms: &[Term<'a>],
     words: &Range<usize>,
     mut visit: impl FnMut(&Term<'a>, Range<usize>, usize),
@@ -137,7 +137,7 @@ fn segments<'a, I: Isa>(
     }
 }
 
-unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut [u32]) {
+unsafe fn gemm<I: Isa>(sums: Accumulator, terms: &[Term], mode: Mode, packing: &mut [u32]) {
     let (a, b) = terms[0];
     let tile_width = I::LANES * I::VECTORS;
     let per_word = per_word::<I>();
@@ -149,14 +149,14 @@ unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut 
     let depth = words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(16);
     let panel_len = (depth + OVERRUN) * tile_width;
     // Against a single panel, waiting for a strip would take as long as multiplying it.
-    let streams = cols <= tile_width && !a.transposed && !a.view.dtype().is_quantized();
+    let interleave_prefetch = cols <= tile_width && !a.transposed && !a.view.dtype().is_quantized();
 
-    for cols in chunk_ranges(0..cols, WIDTH) {
+    for cols in chunk_ranges(0..cols, BLOCK_COLS) {
         // Several narrow blocks are packed at once, so that `a` is read in whole rows, as it is stored.
         let block_len = cols.len().div_ceil(tile_width) * panel_len;
-        for together in chunk_ranges(0..words, PANELS / block_len * depth) {
-            for (block, panels) in chunk_ranges(together.clone(), depth).zip(panels.chunks_exact_mut(block_len)) {
-                segments::<I>(terms, &block, |(_, b), inner, place| {
+        for packed_words in chunk_ranges(0..words, PANELS / block_len * depth) {
+            for (block, panels) in chunk_ranges(packed_words.clone(), depth).zip(panels.chunks_exact_mut(block_len)) {
+                for_each_segment::<I>(terms, &block, |(_, b), inner, place| {
                     let b = b.part(inner, cols.clone());
                     let panels = &mut panels[place * tile_width..];
                     // SAFETY: our caller has the instruction set.
@@ -164,12 +164,13 @@ unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut 
                 });
             }
             // Sums that one pass makes whole can all use the same few rows.
-            let row_step = if matches!(mode, Mode::Hand(_)) && together.len() == words { 0 } else { sums.stride };
+            let row_step =
+                if matches!(mode, Mode::Epilogue(_)) && packed_words.len() == words { 0 } else { sums.stride };
             for rows in chunk_ranges(0..rows, STRIP) {
                 let values = &mut sums.values[rows.start * row_step + cols.start..];
-                for (block, panels) in chunk_ranges(together.clone(), depth).zip(panels.chunks_exact(block_len)) {
+                for (block, panels) in chunk_ranges(packed_words.clone(), depth).zip(panels.chunks_exact(block_len)) {
                     let (wanted, nonzero) = match mode {
-                        Mode::Set | Mode::Add | Mode::Hand(_) => (0..cols.len(), 0..block.len()),
+                        Mode::Set | Mode::Add | Mode::Epilogue(_) => (0..cols.len(), 0..block.len()),
                         Mode::SetBand(band) => (band.of(&rows, &cols), 0..block.len()),
                         Mode::AddFromBand(band) => {
                             let inner = band.of(&rows, &(block.start * per_word..block.end * per_word));
@@ -179,35 +180,35 @@ unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut 
                     if wanted.is_empty() || nonzero.is_empty() {
                         continue;
                     }
-                    let sweep = Sweep {
+                    let sweep = StripSweep {
                         terms,
                         rows: rows.clone(),
                         words: block.start + nonzero.start..block.start + nonzero.end,
                         panels: &panels[nonzero.start * tile_width..],
                         panel_len,
                         cols: wanted,
-                        sums: Sums { values, stride: sums.stride },
+                        sums: Accumulator { values, stride: sums.stride },
                         add: block.start > 0 || matches!(mode, Mode::Add | Mode::AddFromBand(_)),
                     };
                     // SAFETY: our caller has the instruction set.
                     unsafe {
-                        if streams {
-                            I::compiled(
+                        if interleave_prefetch {
+                            I::with_features(
                                 #[inline(always)]
                                 || sweep.run::<I, true>(strip),
                             );
                         } else {
-                            I::compiled(
+                            I::with_features(
                                 #[inline(always)]
                                 || sweep.run::<I, false>(strip),
                             );
                         }
                     }
                 }
-                if let Mode::Hand(finish) = mode
-                    && together.end == words
+                if let Mode::Epilogue(epilogue) = mode
+                    && packed_words.end == words
                 {
-                    finish(rows, values);
+                    epilogue(rows, values);
                 }
             }
         }
@@ -215,52 +216,52 @@ unsafe fn product<I: Isa>(sums: Sums, terms: &[Term], mode: Mode, packing: &mut 
 }
 
 /// One strip of `a` against a packed block of `b`.
-struct Sweep<'a> {
+struct StripSweep<'a> {
     terms: &'a [Term<'a>],
     rows: Range<usize>,
     words: Range<usize>,
     panels: &'a [u32],
     panel_len: usize,
     cols: Range<usize>,
-    sums: Sums<'a>,
+    sums: Accumulator<'a>,
     add: bool,
 }
 
-impl Sweep<'_> {
-    /// If it `STREAMS`, the tile fetches the next strip as it goes. Otherwise packing does, all at once.
+impl StripSweep<'_> {
+    /// If it `INTERLEAVE_PREFETCH`, the tile fetches the next strip as it goes. Otherwise packing does, all at once.
     #[inline(always)]
-    unsafe fn run<I: Isa, const STREAMS: bool>(self, strip: &mut [u32]) {
+    unsafe fn run<I: Isa, const INTERLEAVE_PREFETCH: bool>(self, strip: &mut [u32]) {
         let depth = self.words.len();
         let rows = self.rows.len().next_multiple_of(2);
         let stride = self.sums.stride;
         let tile_width = I::LANES * I::VECTORS;
-        let mut ahead = Ahead::NOWHERE;
+        let mut ahead = StripPrefetch::NOWHERE;
         assert!(depth <= DEPTH && strip.len() >= STRIP * DEPTH);
-        segments::<I>(
+        for_each_segment::<I>(
             self.terms,
             &self.words,
             #[inline(always)]
             |(a, _), inner, place| {
                 let a = a.part(self.rows.clone(), inner);
-                if STREAMS && place == 0 {
-                    ahead = Ahead::of::<I>(&a.view);
+                if INTERLEAVE_PREFETCH && place == 0 {
+                    ahead = StripPrefetch::of::<I>(&a.view);
                 }
                 // SAFETY: our caller has the instruction set.
-                unsafe { pack::strip::<I>(a, &mut strip[place..], !STREAMS) };
+                unsafe { pack::strip::<I>(a, &mut strip[place..], !INTERLEAVE_PREFETCH) };
             },
         );
 
-        let ahead = STREAMS.then_some(ahead);
+        let ahead = INTERLEAVE_PREFETCH.then_some(ahead);
         for panel in self.cols.start / tile_width..self.cols.end.div_ceil(tile_width) {
             let vectors = (self.cols.end - panel * tile_width).div_ceil(I::LANES).min(I::VECTORS);
             let b = &self.panels[panel * self.panel_len..][..depth * tile_width];
             let sums = &mut self.sums.values[panel * tile_width..][..(rows - 1) * stride + vectors * I::LANES];
             let strip = strip.as_ptr();
             let panel = b.as_ptr();
-            let factors =
-                Factors { depth, strip, row_step: DEPTH, depth_step: 1, panel, panel_step: tile_width, far: true };
+            let operands =
+                TileOperands { depth, strip, row_step: DEPTH, depth_step: 1, panel, panel_step: tile_width, far: true };
             // SAFETY: the slices above hold all that a tile of this size touches.
-            unsafe { tiles::<I>([rows, vectors], factors, sums.as_mut_ptr(), stride, self.add, ahead) };
+            unsafe { microkernel::<I>([rows, vectors], operands, sums.as_mut_ptr(), stride, self.add, ahead) };
         }
     }
 }

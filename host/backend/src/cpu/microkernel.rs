@@ -1,22 +1,22 @@
 //! The inner loop of a product.
 
-use super::isa::{Isa, prefetch, prefetch_near};
+use super::isa::{Isa, prefetch, prefetch_l1};
 use super::pack::{STRIP, per_word};
 use super::view::View;
 
 /// How many words of depth ahead a panel is brought into the first-level cache.
-const LEAD: usize = 8;
+const PREFETCH_DISTANCE: usize = 8;
 
 /// Where the next strip of `a` lies.
 #[derive(Clone, Copy)]
-pub struct Ahead {
+pub struct StripPrefetch {
     start: *const u8,
     row_bytes: usize,
     /// Of each row, for every 32 words of depth.
     step_bytes: usize,
 }
 
-impl Ahead {
+impl StripPrefetch {
     pub const NOWHERE: Self = Self { start: std::ptr::null(), row_bytes: 0, step_bytes: 0 };
 
     #[inline(always)]
@@ -37,7 +37,7 @@ impl Ahead {
 
 /// What a tile multiplies: some rows of `depth` words, by `depth` rows of a panel. Steps are in words.
 #[derive(Clone, Copy)]
-pub struct Factors {
+pub struct TileOperands {
     pub depth: usize,
     pub strip: *const u32,
     pub row_step: usize,
@@ -53,20 +53,20 @@ pub struct Factors {
 /// # Safety
 /// The processor must have the instruction set, and the pointers must hold all that a tile of this size touches.
 #[inline(always)]
-pub unsafe fn tiles<I: Isa>(
+pub unsafe fn microkernel<I: Isa>(
     size: [usize; 2],
-    of: Factors,
+    operands: TileOperands,
     sums: *mut f32,
     stride: usize,
     add: bool,
-    ahead: Option<Ahead>,
+    ahead: Option<StripPrefetch>,
 ) {
     macro_rules! one_of {
         ($(($rows:literal, $vectors:literal))*) => {
             match size {
                 // SAFETY: our caller promises it.
                 $([$rows, $vectors] if $vectors <= I::VECTORS => unsafe {
-                    tile::<I, $rows, $vectors>(of, sums, stride, add, ahead)
+                    fixed_microkernel::<I, $rows, $vectors>(operands, sums, stride, add, ahead)
                 },)*
                 _ => unreachable!("a strip has at most {STRIP} rows"),
             }
@@ -78,20 +78,20 @@ pub unsafe fn tiles<I: Isa>(
 /// `R` rows by `V` vectors of sums stay in registers for all of the depth.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn tile<I: Isa, const R: usize, const V: usize>(
-    Factors { depth, strip, row_step, depth_step, panel, panel_step, far }: Factors,
+unsafe fn fixed_microkernel<I: Isa, const R: usize, const V: usize>(
+    TileOperands { depth, strip, row_step, depth_step, panel, panel_step, far }: TileOperands,
     sums: *mut f32,
     stride: usize,
     add: bool,
-    ahead: Option<Ahead>,
+    ahead: Option<StripPrefetch>,
 ) {
     // SAFETY: our caller has the instruction set, and has checked the extent of all three pointers.
     unsafe {
-        let mut held = [[I::splat(0); V]; R];
+        let mut accumulators = [[I::splat(0); V]; R];
         if add {
             for r in 0..R {
                 for v in 0..V {
-                    held[r][v] = sums.add(r * stride + v * I::LANES).cast::<I::Vector>().read_unaligned();
+                    accumulators[r][v] = sums.add(r * stride + v * I::LANES).cast::<I::Vector>().read_unaligned();
                 }
             }
         }
@@ -99,12 +99,12 @@ unsafe fn tile<I: Isa, const R: usize, const V: usize>(
             ($at:expr) => {
                 let b = panel.add($at * panel_step).cast::<[I::Vector; V]>().read_unaligned();
                 for line in 0..usize::from(far) * V * I::LANES / 16 {
-                    prefetch_near(panel.wrapping_add(($at + LEAD) * panel_step + line * 16).cast());
+                    prefetch_l1(panel.wrapping_add(($at + PREFETCH_DISTANCE) * panel_step + line * 16).cast());
                 }
                 for r in 0..R {
                     let a = I::splat(*strip.add(r * row_step + $at * depth_step));
                     for v in 0..V {
-                        held[r][v] = I::multiply_add(held[r][v], a, b[v]);
+                        accumulators[r][v] = I::multiply_add(accumulators[r][v], a, b[v]);
                     }
                 }
             };
@@ -123,7 +123,7 @@ unsafe fn tile<I: Isa, const R: usize, const V: usize>(
         }
         for r in 0..R {
             for v in 0..V {
-                sums.add(r * stride + v * I::LANES).cast::<I::Vector>().write_unaligned(held[r][v]);
+                sums.add(r * stride + v * I::LANES).cast::<I::Vector>().write_unaligned(accumulators[r][v]);
             }
         }
     }

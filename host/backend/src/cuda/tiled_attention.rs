@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use super::Cuda;
-use super::blas::{Matrix, Product};
-use super::gpu::{Launch, arguments, narrow};
+use super::blas::{Gemm, Matrix};
+use super::gpu::{Launch, arguments, checked_cast};
 use crate::{Attention, Buf, DType, Operand, Qkv, Result, chunk_ranges};
 
 /// As in `tiled_attention.cu`.
@@ -26,10 +26,10 @@ struct Tile {
 }
 
 /// One batch of key heads, with its share of the scratch.
-struct Pass<'a> {
+struct HeadBatch<'a> {
     cuda: &'a mut Cuda,
     op: &'a Attention<'a>,
-    key_heads: Range<usize>,
+    kv_heads: Range<usize>,
     /// Query heads for each key head.
     group: usize,
     /// Where each row starts.
@@ -43,13 +43,13 @@ struct Pass<'a> {
 }
 
 impl Cuda {
-    fn for_each_batch(&mut self, op: &Attention, mut work: impl FnMut(&mut Pass) -> Result) -> Result {
+    fn for_each_batch(&mut self, op: &Attention, mut work: impl FnMut(&mut HeadBatch) -> Result) -> Result {
         let Qkv { q, k, .. } = op.heads;
         let planes = DType::F32.size() / q.dtype.size();
-        chunk_ranges(0..k.cols / op.head_dim, BATCH).try_for_each(|key_heads| {
+        chunk_ranges(0..k.cols / op.head_dim, BATCH).try_for_each(|kv_heads| {
             let mut scratch = self.scratch();
-            let mut push = |cols, dtype| scratch.push([key_heads.len() * TILE, cols], dtype);
-            work(&mut Pass {
+            let mut push = |cols, dtype| scratch.push([kv_heads.len() * TILE, cols], dtype);
+            work(&mut HeadBatch {
                 scores: [push(TILE, DType::F32)?, push(TILE, DType::F32)?],
                 weights: [push(TILE * planes, q.dtype)?, push(TILE * planes, q.dtype)?].map(|buf| buf.with_cols(TILE)),
                 sums: [push(op.head_dim, DType::F32)?, push(op.head_dim, DType::F32)?],
@@ -58,28 +58,29 @@ impl Cuda {
                 group: q.cols / k.cols,
                 cuda: self,
                 op,
-                key_heads,
+                kv_heads,
             })
         })
     }
 
     pub(super) fn tiled_attention(&mut self, op: &Attention) -> Result {
-        self.for_each_batch(op, |pass| {
-            pass.query_tiles().try_for_each(|(queries, member)| pass.forward(&queries, member))
+        self.for_each_batch(op, |batch| {
+            batch.query_tiles().try_for_each(|(queries, member)| batch.forward(&queries, member))
         })
     }
 
     /// `deltas` holds δ.
     pub(super) fn tiled_attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, deltas: Buf) -> Result {
-        self.for_each_batch(op, |pass| {
-            pass.query_tiles()
-                .try_for_each(|(queries, member)| pass.backward_queries(&queries, member, [d_out, deltas], grads.q))?;
-            chunk_ranges(0..op.out.rows, TILE).try_for_each(|keys| pass.backward_keys(&keys, [d_out, deltas], grads))
+        self.for_each_batch(op, |batch| {
+            batch
+                .query_tiles()
+                .try_for_each(|(queries, member)| batch.backward_queries(&queries, member, [d_out, deltas], grads.q))?;
+            chunk_ranges(0..op.out.rows, TILE).try_for_each(|keys| batch.backward_keys(&keys, [d_out, deltas], grads))
         })
     }
 }
 
-impl Pass<'_> {
+impl HeadBatch<'_> {
     /// Each tile of queries, with each member of a group.
     fn query_tiles(&self) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
         let group = self.group;
@@ -94,24 +95,23 @@ impl Pass<'_> {
 
     fn of_queries(&self, buf: Buf, queries: &Range<usize>, member: usize) -> Matrix {
         let dim = self.op.head_dim;
-        Matrix::at(buf, [queries.start, (self.key_heads.start * self.group + member) * dim], self.group * dim)
+        Matrix::at(buf, [queries.start, (self.kv_heads.start * self.group + member) * dim], self.group * dim)
     }
 
     fn of_keys(&self, buf: Buf, keys: &Range<usize>) -> Matrix {
-        Matrix::at(buf, [keys.start, self.key_heads.start * self.op.head_dim], self.op.head_dim)
+        Matrix::at(buf, [keys.start, self.kv_heads.start * self.op.head_dim], self.op.head_dim)
     }
 
-    fn multiply(&mut self, out: Buf, a: Matrix, b: Matrix, mnk: [usize; 3], add: bool) -> Result {
-        let product =
-            Product { out: in_scratch(out), a, b, mnk, batch: self.key_heads.len(), scale: 1.0, add, tf32: false };
-        self.cuda.blas.multiply(&mut self.cuda.gpu, product)
+    fn gemm(&mut self, out: Buf, a: Matrix, b: Matrix, mnk: [usize; 3], add: bool) -> Result {
+        let gemm = Gemm { out: in_scratch(out), a, b, mnk, batch: self.kv_heads.len(), scale: 1.0, add, tf32: false };
+        self.cuda.blas.gemm(&mut self.cuda.gpu, gemm)
     }
 
     /// `sums += weights·b`, plane by plane.
-    fn mix(&mut self, sums: Buf, weights: Operand, b: Matrix, mnk: [usize; 3]) -> Result {
-        chunk_ranges(0..weights.buf.rows, self.key_heads.len() * TILE).try_for_each(|plane| {
+    fn accumulate(&mut self, sums: Buf, weights: Operand, b: Matrix, mnk: [usize; 3]) -> Result {
+        chunk_ranges(0..weights.buf.rows, self.kv_heads.len() * TILE).try_for_each(|plane| {
             let a = Matrix { transposed: weights.transposed, ..in_scratch(weights.buf.slice(plane)) };
-            self.multiply(sums, a, b, mnk, true)
+            self.gemm(sums, a, b, mnk, true)
         })
     }
 
@@ -120,19 +120,26 @@ impl Pass<'_> {
         let op = self.op;
         let step = member.map_or(1, |_| self.group);
         let heads = op.lse.cols / self.group * step;
-        let first_head = self.key_heads.start * step + member.unwrap_or(0);
+        let first_head = self.kv_heads.start * step + member.unwrap_or(0);
         let mut sizes = [0; 8];
-        for (size, value) in
-            sizes.iter_mut().zip([rows.start, keys.start, keys.len(), op.reach(), heads, first_head, step, op.head_dim])
-        {
-            *size = narrow(value)?;
+        for (size, value) in sizes.iter_mut().zip([
+            rows.start,
+            keys.start,
+            keys.len(),
+            op.effective_window(),
+            heads,
+            first_head,
+            step,
+            op.head_dim,
+        ]) {
+            *size = checked_cast(value)?;
         }
-        let launch = Launch { blocks: [rows.len(), self.key_heads.len()], threads: 32, shared_bytes: 0 };
+        let launch = Launch { blocks: [rows.len(), self.kv_heads.len()], threads: 32, shared_bytes: 0 };
         Ok((launch, Tile { positions: self.cuda.gpu.address(op.positions), sizes, scale: op.scale() }))
     }
 
     /// `softmax` is where the denominators are and where their logs go, if the sums are to be divided.
-    fn store(
+    fn store_sums(
         &mut self,
         out: Buf,
         sums: Buf,
@@ -157,15 +164,15 @@ impl Pass<'_> {
             let q = self.of_queries(heads.q, queries, member);
             let k = self.of_keys(heads.k, &keys);
             let v = self.of_keys(heads.v, &keys);
-            self.multiply(scores, q, k.t(), [queries.len(), keys.len(), dim], false)?;
+            self.gemm(scores, q, k.t(), [queries.len(), keys.len(), dim], false)?;
             let (launch, tile) = self.tile(queries, &keys, Some(member))?;
             let gpu = &mut self.cuda.gpu;
             let [from, to] = [scores, probs].map(|buf| gpu.tensor(buf));
             let [sums_at, softmaxes] = [sums, softmaxes].map(|buf| gpu.address(buf));
             gpu.launch("absorb_scores", launch, arguments![tile, from, to, sums_at, softmaxes, u32::from(index == 0)])?;
-            self.mix(sums, probs.n(), v, [queries.len(), dim, keys.len()])?;
+            self.accumulate(sums, probs.n(), v, [queries.len(), dim, keys.len()])?;
         }
-        self.store(out, sums, queries, Some(member), Some([softmaxes, lse]))
+        self.store_sums(out, sums, queries, Some(member), Some([softmaxes, lse]))
     }
 
     /// Leaves P and dS in `weights`.
@@ -179,7 +186,7 @@ impl Pass<'_> {
         let heads = self.op.heads;
         let mnk = [queries.len(), keys.len(), self.op.head_dim];
         for (out, (a, b)) in self.scores.into_iter().zip([(heads.q, heads.k), (d_out, heads.v)]) {
-            self.multiply(out, self.of_queries(a, queries, member), self.of_keys(b, keys).t(), mnk, false)?;
+            self.gemm(out, self.of_queries(a, queries, member), self.of_keys(b, keys).t(), mnk, false)?;
         }
         let (launch, tile) = self.tile(queries, keys, Some(member))?;
         let gpu = &mut self.cuda.gpu;
@@ -196,9 +203,9 @@ impl Pass<'_> {
         for keys in chunk_ranges(self.first_key(queries.start)..queries.end, TILE) {
             self.score_gradients(queries, &keys, member, upstream)?;
             let mnk = [queries.len(), self.op.head_dim, keys.len()];
-            self.mix(sums, d_scores.n(), self.of_keys(self.op.heads.k, &keys), mnk)?;
+            self.accumulate(sums, d_scores.n(), self.of_keys(self.op.heads.k, &keys), mnk)?;
         }
-        self.store(dq, sums, queries, Some(member), None)
+        self.store_sums(dq, sums, queries, Some(member), None)
     }
 
     fn backward_keys(&mut self, keys: &Range<usize>, upstream @ [d_out, _]: [Buf; 2], grads: Qkv) -> Result {
@@ -212,12 +219,12 @@ impl Pass<'_> {
             for member in 0..self.group {
                 self.score_gradients(&queries, keys, member, upstream)?;
                 let mnk = [keys.len(), self.op.head_dim, queries.len()];
-                self.mix(v_sums, probs.t(), self.of_queries(d_out, &queries, member), mnk)?;
-                self.mix(k_sums, d_scores.t(), self.of_queries(self.op.heads.q, &queries, member), mnk)?;
+                self.accumulate(v_sums, probs.t(), self.of_queries(d_out, &queries, member), mnk)?;
+                self.accumulate(k_sums, d_scores.t(), self.of_queries(self.op.heads.q, &queries, member), mnk)?;
             }
         }
-        self.store(grads.k, k_sums, keys, None, None)?;
-        self.store(grads.v, v_sums, keys, None, None)
+        self.store_sums(grads.k, k_sums, keys, None, None)?;
+        self.store_sums(grads.v, v_sums, keys, None, None)
     }
 }
 

@@ -10,18 +10,18 @@ use rustix::io::Errno;
 
 use crate::{Direction, OffloadSlot};
 
-struct Errand(*mut u8, OffloadSlot, Direction);
+struct IoRequest(*mut u8, OffloadSlot, Direction);
 
 // SAFETY: whoever starts an errand keeps off its bytes until it is settled.
-unsafe impl Send for Errand {}
+unsafe impl Send for IoRequest {}
 
-pub struct Disk {
-    errands: Sender<Errand>,
+pub struct OffloadFile {
+    requests: Sender<IoRequest>,
     results: Receiver<io::Result<()>>,
     pending: usize,
 }
 
-impl Disk {
+impl OffloadFile {
     /// Takes all `len` bytes now, where the file system can do that.
     pub fn open(folder: &Path, len: usize) -> io::Result<Self> {
         let file = tempfile::tempfile_in(folder)?;
@@ -29,10 +29,10 @@ impl Disk {
             Ok(()) | Err(Errno::OPNOTSUPP) => {}
             Err(cause) => return Err(cause.into()),
         }
-        let (errands, inbox) = channel();
+        let (requests, inbox) = channel();
         let (outbox, results) = channel();
         std::thread::Builder::new().spawn(move || {
-            for Errand(start, OffloadSlot { offset, len }, direction) in inbox {
+            for IoRequest(start, OffloadSlot { offset, len }, direction) in inbox {
                 // SAFETY: as `start` requires.
                 let _ = outbox.send(unsafe {
                     match direction {
@@ -44,14 +44,14 @@ impl Disk {
                 });
             }
         })?;
-        Ok(Self { errands, results, pending: 0 })
+        Ok(Self { requests, results, pending: 0 })
     }
 
     /// # Safety
     /// Until it is settled, the slot's length of bytes at `start` stay valid, and nothing else writes them, or reads
     /// those that come in.
     pub unsafe fn start(&mut self, start: *mut u8, slot: OffloadSlot, direction: Direction) -> io::Result<()> {
-        self.errands.send(Errand(start, slot, direction)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        self.requests.send(IoRequest(start, slot, direction)).map_err(|_| io::ErrorKind::BrokenPipe)?;
         self.pending += 1;
         Ok(())
     }
@@ -63,7 +63,7 @@ impl Disk {
     }
 }
 
-impl Drop for Disk {
+impl Drop for OffloadFile {
     fn drop(&mut self) {
         let _ = self.wait_transfers();
     }

@@ -1,6 +1,6 @@
 //! Launches `fused_attention.cu`, but only on a card where it has agreed with the tiled path.
 
-use super::gpu::{Launch, arguments, narrow};
+use super::gpu::{Launch, arguments, checked_cast};
 use super::{Cuda, SCRATCH};
 use crate::arena::Arena;
 use crate::{Attention, Backend, Buf, DType, Dropout, Qkv, Result};
@@ -31,17 +31,17 @@ impl Cuda {
         let suits = |buf: &Buf| buf.dtype == DType::Bf16 && buf.offset.is_multiple_of(16);
         let all_suit = [op.heads.q, op.heads.k, op.heads.v, op.out].iter().chain(more).all(suits);
         let Some(index) = HEAD_DIMS.iter().position(|dim| all_suit && *dim == op.head_dim) else { return Ok(false) };
-        if self.fused_is_sound[index].is_none() {
-            let sound = self.trial(op.head_dim)?;
-            if !sound {
+        if self.fused_passed_self_test[index].is_none() {
+            let passed = self.self_test(op.head_dim)?;
+            if !passed {
                 let dim = op.head_dim;
-                self.remarks.push(format!(
+                self.notices.push(format!(
                     "fused attention for heads of {dim} failed its check on this card; the slower tiled one ran"
                 ));
             }
-            self.fused_is_sound[index] = Some(sound);
+            self.fused_passed_self_test[index] = Some(passed);
         }
-        Ok(self.fused_is_sound[index] == Some(true))
+        Ok(self.fused_passed_self_test[index] == Some(true))
     }
 
     /// `stage` counts the forward, the queries' backward and the keys'.
@@ -50,14 +50,19 @@ impl Cuda {
         let dim = op.head_dim;
         let tokens = q.rows;
         let heads = q.cols / dim;
-        let key_heads = k.cols / dim;
+        let kv_heads = k.cols / dim;
         let bufs = [q, k, v, op.out, d_out, grads.q, grads.k, grads.v, op.lse, deltas, op.positions];
-        let sizes = [narrow(tokens)?, narrow(heads)?, narrow(key_heads)?, narrow(op.reach())?];
+        let sizes = [
+            checked_cast(tokens)?,
+            checked_cast(heads)?,
+            checked_cast(kv_heads)?,
+            checked_cast(op.effective_window())?,
+        ];
         let operands = Operands { addresses: bufs.map(|buf| self.gpu.address(buf)), sizes, scale: op.scale() };
 
         let tile = BLOCK * (dim + 8) * 2;
         let queries = BLOCK * 12;
-        let (down, shared_bytes) = [(heads, 3 * tile), (heads, 4 * tile), (key_heads, 4 * tile + queries)][stage];
+        let (down, shared_bytes) = [(heads, 3 * tile), (heads, 4 * tile), (kv_heads, 4 * tile + queries)][stage];
         let launch = Launch { blocks: [tokens.div_ceil(BLOCK), down], threads: THREADS, shared_bytes };
         self.gpu.launch(KERNELS[usize::from(dim == HEAD_DIMS[1])][stage], launch, arguments![operands])
     }
@@ -73,20 +78,20 @@ impl Cuda {
     }
 
     /// Whether both paths agree, forward and backward, on grouped heads and packed rows under a window.
-    fn trial(&mut self, head_dim: usize) -> Result<bool> {
+    fn self_test(&mut self, head_dim: usize) -> Result<bool> {
         // The tiled path leaves the upper half of the scratch alone for so few heads.
-        let mut room = Arena::at(self.scratch + SCRATCH / 2, SCRATCH / 2);
+        let mut arena = Arena::at(self.scratch + SCRATCH / 2, SCRATCH / 2);
         let row_lens = [37, 113];
-        let places: Vec<u32> = row_lens.iter().flat_map(|len| 0..*len as u32).collect();
-        let tokens = places.len();
-        let positions = room.push([places.len(), 1], DType::U32)?;
-        self.write(positions, bytemuck::cast_slice(&places))?;
+        let token_positions: Vec<u32> = row_lens.iter().flat_map(|len| 0..*len as u32).collect();
+        let tokens = token_positions.len();
+        let positions = arena.push([token_positions.len(), 1], DType::U32)?;
+        self.write(positions, bytemuck::cast_slice(&token_positions))?;
 
         let mut noise = |heads: usize| {
-            let buf = room.push([tokens, heads * head_dim], DType::Bf16)?;
-            let draw =
+            let buf = arena.push([tokens, heads * head_dim], DType::Bf16)?;
+            let random =
                 |at| half::bf16::from_f32(Dropout::seed(&[buf.offset as u64, at]) as f32 / 1_073_741_824.0 - 2.0);
-            self.write(buf, bytemuck::cast_slice(&(0..buf.elements() as u64).map(draw).collect::<Vec<_>>()))
+            self.write(buf, bytemuck::cast_slice(&(0..buf.elements() as u64).map(random).collect::<Vec<_>>()))
                 .map(|()| buf)
         };
         let mut new_heads = || Ok::<_, crate::Error>((Qkv { q: noise(2)?, k: noise(1)?, v: noise(1)? }, noise(2)?));
@@ -95,8 +100,8 @@ impl Cuda {
 
         let mut results = Vec::new();
         for (fused, (grads, out)) in [false, true].into_iter().zip(outputs) {
-            let lse = room.push([tokens, 2], DType::F32)?;
-            let deltas = room.push([tokens, 2], DType::F32)?;
+            let lse = arena.push([tokens, 2], DType::F32)?;
+            let deltas = arena.push([tokens, 2], DType::F32)?;
             let op = &Attention { heads, out, lse, positions, head_dim, window: Some(90), row_lens: &row_lens };
             if fused { self.fused_attention(op) } else { self.tiled_attention(op) }?;
             self.row_dots(deltas, out, d_out, head_dim)?;

@@ -107,6 +107,11 @@ impl Buf {
         self.offset..self.offset + self.dtype.bytes(self.skipped + self.elements(), self.cols)
     }
 
+    /// Tells whether the two buffers share memory.
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        self.bytes().start < other.bytes().end && other.bytes().start < self.bytes().end
+    }
+
     /// Some of its rows.
     pub fn slice(self, rows: Range<usize>) -> Self {
         assert!(rows.start <= rows.end && rows.end <= self.rows, "rows {rows:?} of {self:?}");

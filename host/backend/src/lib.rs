@@ -3,7 +3,9 @@
 //! [`DryRun`] only counts, [`Cpu`] and [`Cuda`] are the tuned paths, and [`Candle`] is the specification
 //! that they are held to. This crate knows nothing of models, configs or budgets.
 
+mod adamw;
 mod arena;
+mod attention;
 mod buf;
 mod candle;
 mod checked;
@@ -12,6 +14,7 @@ mod cpu;
 mod cuda;
 mod decoding;
 mod device;
+mod dropout;
 mod dry_run;
 mod offload;
 mod ops;
@@ -21,7 +24,9 @@ mod scan;
 use std::io;
 use std::ops::Range;
 
+pub use adamw::AdamW;
 pub use arena::Layout;
+pub use attention::{Attention, MAX_HEAD_DIM, Qkv, RopeStyle};
 pub use buf::{Buf, DType, Operand};
 pub use candle::Candle;
 pub use checked::Checked;
@@ -29,9 +34,10 @@ pub use cpu::{Cpu, Kernels};
 pub use cuda::{Compiler, Cuda, Library, NcclUniqueId};
 pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, SampleTokens};
 pub use device::Device;
+pub use dropout::Dropout;
 pub use dry_run::{Costs, DryRun};
 pub use offload::{Direction, OffloadSlot};
-pub use ops::{AdamW, Attention, Backend, Dropout, Fill, MAX_HEAD_DIM, MAX_NORM_WIDTH, Qkv, RopeStyle, Sink};
+pub use ops::{Backend, Fill, MAX_NORM_WIDTH, Sink};
 pub use quantized::Quantization;
 pub use scan::{Conv, MAX_SCAN_DIM, Scan, ScanShape};
 

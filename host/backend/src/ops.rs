@@ -1,11 +1,10 @@
 use std::io;
 
 use crate::{
-    Buf, CachedAttention, Conv, DType, Direction, Error, NcclUniqueId, OffloadSlot, Operand, Result, SampleTokens, Scan,
+    AdamW, Attention, Buf, CachedAttention, Conv, DType, Direction, Dropout, Error, NcclUniqueId, OffloadSlot, Operand,
+    Qkv, Result, RopeStyle, SampleTokens, Scan,
 };
 
-/// The widest attention head that every backend takes.
-pub const MAX_HEAD_DIM: usize = 256;
 /// The widest row that every backend normalises.
 pub const MAX_NORM_WIDTH: usize = 1 << 15;
 
@@ -136,154 +135,5 @@ pub trait Backend {
         let mut values = vec![0.0; buf.elements()];
         buf.dtype().convert(&bytes, DType::F32, bytemuck::cast_slice_mut(&mut values));
         Ok(values)
-    }
-}
-
-/// Which two elements of a head turn together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RopeStyle {
-    /// `i` and `i + dim/2`.
-    RotateHalf,
-    /// `2i` and `2i + 1`, in the first half of the head only.
-    Interleaved,
-}
-
-impl RopeStyle {
-    pub(crate) fn head_dim(self, angles: Buf) -> usize {
-        if self == Self::RotateHalf { angles.cols } else { 2 * angles.cols }
-    }
-}
-
-/// Queries, keys and values, or their gradients.
-#[derive(Clone, Copy, Debug)]
-pub struct Qkv {
-    pub q: Buf, // [tokens, heads · dim]
-    pub k: Buf, // [tokens, kv_heads · dim]
-    pub v: Buf, // [tokens, kv_heads · dim]
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Attention<'a> {
-    pub heads: Qkv,
-    pub out: Buf, // [tokens, heads · dim]
-    pub lse: Buf, // [tokens, heads], f32: the log of each softmax's denominator
-    pub head_dim: usize,
-    /// A token sees at most this many, counting itself.
-    pub window: Option<usize>,
-    /// The lengths of the rows that lie end to end. No token sees another row.
-    pub row_lens: &'a [usize],
-    /// The same, for the device: each token's place in its row.
-    pub positions: Buf, // [tokens, 1], u32
-}
-
-impl Attention<'_> {
-    /// The window, or the number of tokens if that is less.
-    pub(crate) fn effective_window(&self) -> usize {
-        self.window.unwrap_or(usize::MAX).min(self.out.rows)
-    }
-
-    pub(crate) fn scale(&self) -> f32 {
-        1.0 / (self.head_dim as f32).sqrt()
-    }
-}
-
-/// A mask that is a function of its arguments, so it can be made again instead of stored.
-#[derive(Clone, Copy, Debug)]
-pub struct Dropout {
-    pub rate: f32,
-    pub seeds: Buf, // [tokens, 1], u32
-    /// Tells apart the modules that share `seeds`.
-    pub salt: u32,
-}
-
-impl Dropout {
-    /// A key that depends on all of `parts` and their order.
-    pub fn seed(parts: &[u64]) -> u32 {
-        parts.iter().fold(1, |seed, &part| {
-            murmur_mix(murmur_mix(seed ^ part as u32).wrapping_add((part >> 32) as u32) ^ GOLDEN_RATIO)
-        })
-    }
-
-    /// What `feature` of the token with `seed` is multiplied by.
-    #[inline(always)]
-    pub(crate) fn multiplier(&self, seed: u32, feature: u32) -> f32 {
-        let random =
-            murmur_mix(murmur_mix(seed ^ murmur_mix(self.salt)).wrapping_add(feature.wrapping_mul(GOLDEN_RATIO)));
-        if random >= self.threshold() { self.kept_scale() } else { 0.0 }
-    }
-
-    /// A value is dropped if its draw is below this.
-    #[inline(always)]
-    pub(crate) fn threshold(&self) -> u32 {
-        (f64::from(self.rate) * 4_294_967_296.0) as u32
-    }
-
-    #[inline(always)]
-    pub(crate) fn kept_scale(&self) -> f32 {
-        1.0 / (1.0 - self.rate)
-    }
-}
-
-const GOLDEN_RATIO: u32 = 0x9e37_79b9;
-
-/// MurmurHash3's finaliser.
-#[inline(always)]
-fn murmur_mix(x: u32) -> u32 {
-    let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
-    let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
-    x ^ (x >> 16)
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct AdamW {
-    pub values: Buf,
-    pub grads: Buf,
-    pub first_moments: Buf,
-    pub second_moments: Buf,
-    /// One f32: the squared norm of all the gradients.
-    pub squared_norm: Buf,
-    pub max_norm: Option<f32>,
-    /// Counted from one.
-    pub step: u64,
-    pub learning_rate: f64,
-    pub betas: [f64; 2],
-    pub epsilon: f64,
-    pub weight_decay: f64,
-}
-
-/// What the tuned kernels multiply by, worked out once in f64. As in `elementwise.cu`.
-#[repr(C)]
-pub(crate) struct AdamWCoefficients {
-    pub decay: f32,
-    pub step_size: f32,
-    pub sqrt_bias_correction: f32,
-    pub epsilon: f32,
-    pub betas: [f32; 2],
-    /// `1 - β`
-    pub one_minus_betas: [f32; 2],
-}
-
-impl AdamW {
-    pub(crate) fn coefficients(&self) -> AdamWCoefficients {
-        let [first, second] = self.bias_corrections();
-        AdamWCoefficients {
-            decay: (1.0 - self.learning_rate * self.weight_decay) as f32,
-            step_size: (self.learning_rate / first) as f32,
-            sqrt_bias_correction: second.sqrt() as f32,
-            epsilon: self.epsilon as f32,
-            betas: self.betas.map(|beta| beta as f32),
-            one_minus_betas: self.betas.map(|beta| (1.0 - beta) as f32),
-        }
-    }
-
-    /// `1 - βᵗ` for each moment.
-    pub(crate) fn bias_corrections(&self) -> [f64; 2] {
-        self.betas.map(|beta| 1.0 - beta.powf(self.step as f64))
-    }
-
-    /// What the gradients are multiplied by, or none if their norm is not finite.
-    pub(crate) fn clip_factor(&self, squared_norm: f32) -> Option<f32> {
-        let multiplier = self.max_norm.map_or(1.0, |max| (max / (squared_norm.sqrt() + 1e-6)).min(1.0));
-        squared_norm.is_finite().then_some(multiplier)
     }
 }

@@ -166,8 +166,7 @@ mod tests {
     fn dropout_drops_its_share_and_modules_differ() {
         let seeds = DryRun::device(Costs::CPU).push([1, 1], DType::U32).unwrap();
         let dropped = |salt, n: u32| {
-            Dropout { rate: 0.25, seeds: seeds, salt }.multiplier(Dropout::seed(&[7, u64::from(n / 500)]), n % 500)
-                == 0.0
+            Dropout { rate: 0.25, seeds, salt }.multiplier(Dropout::seed(&[7, u64::from(n / 500)]), n % 500) == 0.0
         };
         let share = |test: &dyn Fn(u32) -> bool| (0..100_000).filter(|n| test(*n)).count() as f64 / 1e5;
         assert!((share(&|n| dropped(0, n)) - 0.25).abs() < 0.005);

@@ -1,89 +1,103 @@
-//! Mamba-2's short causal convolution.
+//! Mamba-2's short causal depthwise convolution, and its backward.
 
 use super::math::sigmoid;
-use super::pool::{ThreadPool, take_scratch};
+use super::pool::ThreadPool;
 use super::rowwise::PIECE;
-use super::view::View;
-use crate::chunk_ranges;
+use super::scratch::take_scratch;
+use super::view::{Inputs, View, ViewMut};
+use crate::{Conv, chunk_ranges};
 
-/// `sums += weight[tap] · from[row]`, from the column `col` on.
+/// Computes `sums += weight[tap] · from[row]`, for the columns from `col` on.
 #[inline(always)]
-fn add_tap(sums: &mut [f32], [from, weight]: [View; 2], [row, tap, col]: [usize; 3], mut scratch: &mut [f32]) {
+fn add_tap(sums: &mut [f32], from: &View, row: usize, weight: &View, tap: usize, col: usize, mut scratch: &mut [f32]) {
     let [x, w] = take_scratch(&mut scratch, sums.len());
     from.load(row, col, x);
     weight.load(tap, col, w);
     sums.iter_mut().zip(x.iter().zip(&*w)).for_each(|(sum, (x, w))| *sum += x * w);
 }
 
-/// Stores to `out` what `finish(row, col, sums, scratch)` makes of the sums before their activation.
+/// Computes the pre-activations a piece at a time, and stores what `finish(sums, old, scratch)` makes of them. `old`
+/// is the piece of `out` that they are about to replace.
 fn convolve(
     pool: &mut ThreadPool,
-    out: View,
-    [x, weight, bias, positions]: [View; 4],
-    finish: impl Fn(usize, usize, &mut [f32], &mut [f32]) + Sync,
+    inputs: &Inputs,
+    op: &Conv,
+    out: ViewMut,
+    finish: impl Fn(&mut [f32], View, &mut [f32]) + Sync,
 ) {
+    let x = inputs.view(op.x);
+    let weight = inputs.view(op.weight);
+    let bias = inputs.view(op.bias);
+    let positions = inputs.view(op.positions);
     pool.run_rows(
-        x.rows(),
-        x.cols(),
+        [out],
         #[inline(always)]
-        |rows, scratch| {
+        |rows, [mut out], scratch| {
             let (sums, scratch) = scratch.split_at_mut(PIECE);
-            for row in rows {
+            for (band_row, row) in rows.enumerate() {
                 for cols in chunk_ranges(0..x.cols(), PIECE) {
                     let sums = &mut sums[..cols.len()];
                     bias.load(0, cols.start, sums);
                     for back in 0..weight.rows().min(positions.id(row) as usize + 1) {
-                        add_tap(sums, [x, weight], [row - back, weight.rows() - 1 - back, cols.start], scratch);
+                        let tap = weight.rows() - 1 - back;
+                        add_tap(sums, &x, row - back, &weight, tap, cols.start, scratch);
                     }
-                    finish(row, cols.start, sums, scratch);
-                    out.store(row, cols.start, sums);
+                    finish(sums, out.view().part(band_row..band_row + 1, cols.clone()), scratch);
+                    out.store(band_row, cols.start, sums);
                 }
             }
         },
     );
 }
 
-pub fn forward(mut pool: ThreadPool, out: View, inputs: [View; 4]) {
+pub fn forward(mut pool: ThreadPool, inputs: &Inputs, op: &Conv, out: ViewMut) {
     convolve(
         &mut pool,
-        out,
         inputs,
+        op,
+        out,
         #[inline(always)]
-        |_, _, sums, _| sums.iter_mut().for_each(|sum| *sum *= sigmoid(*sum)),
+        |sums, _, _| sums.iter_mut().for_each(|sum| *sum *= sigmoid(*sum)),
     );
 }
 
-pub fn backward(mut pool: ThreadPool, [dx, d_out]: [View; 2], inputs @ [_, weight, _, positions]: [View; 4]) {
+/// Turns `d_out` into the gradient for the pre-activations, in place, and then convolves that backwards into `dx`.
+pub fn backward(mut pool: ThreadPool, inputs: &Inputs, op: &Conv, mut d_out: ViewMut, dx: ViewMut) {
     convolve(
         &mut pool,
-        d_out,
         inputs,
+        op,
+        d_out.reborrow(),
         #[inline(always)]
-        |row, col, sums, scratch| {
-            d_out.load(row, col, &mut scratch[..sums.len()]);
+        |sums, d_out, scratch| {
+            d_out.load(0, 0, &mut scratch[..sums.len()]);
             for (sum, d_out) in sums.iter_mut().zip(scratch) {
                 let s = sigmoid(*sum);
                 *sum = *d_out * s * (1.0 + *sum * (1.0 - s));
             }
         },
     );
+
+    let d_sums = d_out.view();
+    let weight = inputs.view(op.weight);
+    let positions = inputs.view(op.positions);
+    let tokens = dx.rows();
     pool.run_rows(
-        dx.rows(),
-        dx.cols(),
+        [dx],
         #[inline(always)]
-        |rows, scratch| {
+        |rows, [mut dx], scratch| {
             let (sums, scratch) = scratch.split_at_mut(PIECE);
-            for row in rows {
+            for (band_row, row) in rows.enumerate() {
                 for cols in chunk_ranges(0..dx.cols(), PIECE) {
                     let sums = &mut sums[..cols.len()];
                     sums.fill(0.0);
-                    for ahead in 0..weight.rows().min(dx.rows() - row) {
+                    for ahead in 0..weight.rows().min(tokens - row) {
                         if positions.id(row + ahead) as usize >= ahead {
                             let tap = weight.rows() - 1 - ahead;
-                            add_tap(sums, [d_out, weight], [row + ahead, tap, cols.start], scratch);
+                            add_tap(sums, &d_sums, row + ahead, &weight, tap, cols.start, scratch);
                         }
                     }
-                    dx.store(row, cols.start, sums);
+                    dx.store(band_row, cols.start, sums);
                 }
             }
         },

@@ -1,88 +1,133 @@
-//! The kernels of sampling.
+//! The kernels of generation: attention over a KV cache, Mamba-2's recurrence from cached states, and token sampling.
+
+use std::ops::Range;
 
 use super::gemm::{Accumulator, Mode, PACKING_LEN};
 use super::math::{OnlineSoftmax, exp, max, softplus, sum, sum_of};
-use super::pool::{SCRATCH_LEN, ThreadPool, take_scratch};
-use super::view::{Memory, View};
+use super::pool::{ThreadPool, TileOrder};
+use super::scratch::{SCRATCH_LEN, take_scratch};
+use super::view::{Inputs, View, ViewMut};
 use crate::{CachedAttention, MAX_HEAD_DIM, MAX_SAMPLING_VOCAB, SampleTokens, Scan, ScanShape, chunk_ranges};
 
-/// The most queries, and the most keys, in one product.
+/// The most query heads in one GEMM.
 const MAX_HEADS: usize = 48;
+/// The most keys in one GEMM.
 const MAX_KEYS: usize = 192;
 
-const _: () = assert!(
-    PACKING_LEN + MAX_HEADS * (MAX_KEYS + 2 * MAX_HEAD_DIM) <= SCRATCH_LEN && MAX_SAMPLING_VOCAB <= SCRATCH_LEN
-);
+const _: () = assert!(PACKING_LEN + MAX_HEADS * (MAX_KEYS + 2 * MAX_HEAD_DIM) <= SCRATCH_LEN);
+const _: () = assert!(MAX_SAMPLING_VOCAB <= SCRATCH_LEN);
 
-/// A task takes the heads of one sequence that share a key head, as the rows of its products.
-pub fn attend_cached(memory: Memory, mut pool: ThreadPool, op: &CachedAttention, out: View) {
-    let [q, keys, values, spans] = memory.views(op.inputs());
+/// Attends over the KV cache. A task takes the query heads of one sequence that share a KV head, as the rows of its
+/// GEMMs.
+pub fn attend_cached(mut pool: ThreadPool, inputs: &Inputs, op: &CachedAttention, out: ViewMut) {
+    let q = inputs.view(op.q);
+    let keys = inputs.view(op.keys);
+    let values = inputs.view(op.values);
+    let spans = inputs.view(op.spans);
     let dim = op.head_dim;
-    let kv_heads = keys.cols() / dim;
     let group = q.cols() / keys.cols();
     let stride = dim.next_multiple_of(16);
-    let gemm_kernels = pool.kernels.gemm_kernels();
-    pool.run(
-        q.rows() * kv_heads,
+    let kernels = pool.kernels.gemm_kernels();
+    pool.run_tiles(
+        [out.into_tiles([1, group * dim])],
+        TileOrder::RowMajor,
         #[inline(always)]
-        |task, mut scratch| {
-            let sequence = task / kv_heads;
-            let kv_head = task % kv_heads;
+        |[sequence, kv_head], [mut out], mut scratch| {
             let [packing] = take_scratch(&mut scratch, PACKING_LEN);
             let [scores] = take_scratch(&mut scratch, MAX_HEADS * MAX_KEYS);
             let [queries, sums] = take_scratch(&mut scratch, MAX_HEADS * stride);
-            for heads in chunk_ranges(kv_head * group..(kv_head + 1) * group, MAX_HEADS) {
+            let kv_cols = kv_head * dim..(kv_head + 1) * dim;
+            // Heads are numbered within the group.
+            for heads in chunk_ranges(0..group, MAX_HEADS) {
                 let count = heads.len();
                 let mut softmaxes = [OnlineSoftmax::EMPTY; MAX_HEADS];
-                q.load(sequence, heads.start * dim, &mut queries[..count * dim]);
+                q.load(sequence, (kv_head * group + heads.start) * dim, &mut queries[..count * dim]);
                 sums[..count.next_multiple_of(2) * stride].fill(0.0);
-                for slots in op
-                    .visible_slots(spans.row_slice(sequence, 0, 4))
-                    .into_iter()
-                    .flat_map(|run| chunk_ranges(run, MAX_KEYS))
-                {
-                    let [k, v] = [keys, values].map(|all| all.part(slots.clone(), kv_head * dim..(kv_head + 1) * dim));
+                let visible = op.visible_slots(spans.row_slice(sequence, 0, 4));
+                for slots in visible.into_iter().flat_map(|span| chunk_ranges(span, MAX_KEYS)) {
+                    let k = keys.part(slots.clone(), kv_cols.clone());
+                    let v = values.part(slots.clone(), kv_cols.clone());
                     let queries = View::of(queries, [count, dim], dim);
-                    gemm_kernels.gemm(
-                        Accumulator { values: scores, stride: MAX_KEYS },
-                        queries.n(),
-                        k.t(),
-                        Mode::Set,
-                        packing,
-                    );
+                    let into_scores = Accumulator { values: scores, stride: MAX_KEYS };
+                    kernels.gemm(into_scores, queries.n(), k.t(), Mode::Set, packing);
                     for (i, softmax) in softmaxes[..count].iter_mut().enumerate() {
                         let rescale = softmax.update(&mut scores[i * MAX_KEYS..][..slots.len()], op.scale());
                         sums[i * stride..][..stride].iter_mut().for_each(|sum| *sum *= rescale);
                     }
                     let weights = View::of(scores, [count, slots.len()], MAX_KEYS);
-                    gemm_kernels.gemm(Accumulator { values: sums, stride }, weights.n(), v.n(), Mode::Add, packing);
+                    kernels.gemm(Accumulator { values: sums, stride }, weights.n(), v.n(), Mode::Add, packing);
                 }
                 for ((head, softmax), sums) in heads.zip(softmaxes).zip(sums.chunks_exact_mut(stride)) {
                     sums.iter_mut().for_each(|sum| *sum /= softmax.sum);
-                    out.store(sequence, head * dim, &sums[..dim]);
+                    out.store(0, head * dim, &sums[..dim]);
                 }
             }
         },
     );
 }
 
-/// A task takes one head of one run, token by token.
-pub fn scan_cached(memory: Memory, mut pool: ThreadPool, op: &Scan, [runs, states, out]: [View; 3]) {
+/// The tokens of one sequence, and the row of `states` that they continue from and update.
+struct TokenRun {
+    tokens: Range<usize>,
+    state: usize,
+}
+
+/// Reads the rows of `runs`.
+///
+/// # Panics
+/// It panics if two runs share a token or a state. `Checked` cannot see that, and it would be a data race.
+fn disjoint_runs(runs: View) -> Vec<TokenRun> {
+    let read = |row| {
+        let run = runs.row_slice::<u32>(row, 0, 3);
+        TokenRun { tokens: run[0] as usize..run[1] as usize, state: run[2] as usize }
+    };
+    let mut runs: Vec<_> = (0..runs.rows()).map(read).collect();
+    runs.sort_unstable_by_key(|run| run.state);
+    assert!(runs.windows(2).all(|pair| pair[0].state != pair[1].state), "two runs share a state");
+    runs.sort_unstable_by_key(|run| (run.tokens.start, run.tokens.end));
+    assert!(runs.windows(2).all(|pair| pair[0].tokens.end <= pair[1].tokens.start), "two runs share a token");
+    runs
+}
+
+/// Runs Mamba-2's recurrence token by token. A task takes one head of one run.
+pub fn scan_cached(
+    mut pool: ThreadPool,
+    inputs: &Inputs,
+    op: &Scan,
+    runs: View,
+    mut states: ViewMut,
+    mut out: ViewMut,
+) {
     let shape @ ScanShape { heads, head_dim, state, .. } = op.shape;
     let [low, high] = op.dt_limits;
-    let [xbc, dt, dt_bias, a_log, d, _] = memory.views(op.inputs());
+    let xbc = inputs.view(op.xbc);
+    let dt = inputs.view(op.dt);
+    let dt_bias = inputs.view(op.dt_bias);
+    let a_log = inputs.view(op.a_log);
+    let d = inputs.view(op.d);
+    let runs = disjoint_runs(runs);
+    let states = states.share();
+    let out = out.share();
+    let state_len = state * head_dim;
     pool.run(
-        runs.rows() * heads,
+        runs.len() * heads,
         #[inline(always)]
         |task, mut scratch| {
-            let run = runs.row_slice::<u32>(task / heads, 0, 3);
+            let run = &runs[task / heads];
             let head = task % heads;
-            let [h] = take_scratch(&mut scratch, state * head_dim);
+            let own_state = states.part(run.state..run.state + 1, head * state_len..(head + 1) * state_len);
+            let own_out = out.part(run.tokens.clone(), shape.x_cols(head));
+            // SAFETY: no other run has this row of `states`, and no other head has these columns.
+            let mut own_state = unsafe { own_state.assume_exclusive() };
+            // SAFETY: no other run has these tokens, and no other head has these columns.
+            let mut own_out = unsafe { own_out.assume_exclusive() };
+
+            let [h] = take_scratch(&mut scratch, state_len);
             let [x, y] = take_scratch(&mut scratch, head_dim);
             let [b, c] = take_scratch(&mut scratch, state);
             let [b_cols, c_cols] = shape.bc_cols(head / shape.heads_per_group());
-            states.load(run[2] as usize, head * h.len(), h);
-            for token in run[0] as usize..run[1] as usize {
+            own_state.view().load(0, 0, h);
+            for (own_row, token) in run.tokens.clone().enumerate() {
                 xbc.load(token, head * head_dim, x);
                 xbc.load(token, b_cols.start, b);
                 xbc.load(token, c_cols.start, c);
@@ -96,17 +141,19 @@ pub fn scan_cached(memory: Memory, mut pool: ThreadPool, op: &Scan, [runs, state
                         *y += c * *h;
                     }
                 }
-                out.store(token, head * head_dim, y);
+                own_out.store(own_row, 0, y);
             }
-            states.store(run[2] as usize, head * h.len(), h);
+            own_state.store(0, 0, h);
         },
     );
 }
 
-/// The largest threshold at which the weights that reach it `measure` at least `wanted`. Floats that are
-/// not negative have the order of their bits, which are found from the highest down.
+/// Finds the largest threshold at which `measure`, summed over the weights that reach it, is at least `wanted`.
+///
+/// Floats that are not negative have the same order as their bits, so the threshold is found a bit at a time, from the
+/// highest down.
 #[inline(always)]
-fn threshold(weights: &[f32], wanted: f32, measure: impl Fn(f32) -> f32) -> f32 {
+fn find_threshold(weights: &[f32], wanted: f32, measure: impl Fn(f32) -> f32) -> f32 {
     let mut found = 0.0_f32;
     for bit in (0..30).rev() {
         let higher = f32::from_bits(found.to_bits() | 1 << bit);
@@ -118,11 +165,12 @@ fn threshold(weights: &[f32], wanted: f32, measure: impl Fn(f32) -> f32) -> f32 
 }
 
 #[inline(always)]
-fn keep_from(weights: &mut [f32], threshold: f32) {
+fn zero_below(weights: &mut [f32], threshold: f32) {
     weights.iter_mut().for_each(|weight| *weight = if *weight >= threshold { *weight } else { 0.0 });
 }
 
-/// The index at which the running sum passes `rest`, or else the last that counts. It leaves what is left of `rest` there.
+/// Returns the index at which the running sum of `weights` passes `rest`, or else the index of the last positive
+/// weight. It subtracts the weights before that index from `rest`.
 #[inline(always)]
 fn inverse_cdf(weights: impl Iterator<Item = f32>, rest: &mut f32) -> usize {
     let mut found = 0;
@@ -137,12 +185,17 @@ fn inverse_cdf(weights: impl Iterator<Item = f32>, rest: &mut f32) -> usize {
     found
 }
 
-pub fn sample_tokens(mut pool: ThreadPool, op: &SampleTokens, [logits, uniforms, out]: [View; 3]) {
+/// Samples a token for each sequence, with temperature, top-k and top-p. A task takes one sequence.
+pub fn sample_tokens(mut pool: ThreadPool, inputs: &Inputs, op: &SampleTokens, out: ViewMut) {
+    /// The search first finds a block of this many ids, and then the id within it.
     const BLOCK: usize = 256;
-    pool.run(
-        logits.rows(),
+    let logits = inputs.view(op.logits);
+    let uniforms = inputs.view(op.uniforms);
+    pool.run_tiles(
+        [out.into_tiles([1, 2])],
+        TileOrder::RowMajor,
         #[inline(always)]
-        |row, scratch| {
+        |[row, _], [mut out], scratch| {
             let all = logits.row_slice::<f32>(row, 0, logits.cols());
             let mut softmax = OnlineSoftmax::EMPTY;
             scratch[..all.len()].copy_from_slice(all);
@@ -155,21 +208,21 @@ pub fn sample_tokens(mut pool: ThreadPool, op: &SampleTokens, [logits, uniforms,
             let id = if op.temperature == 0.0 {
                 allowed.iter().position(|logit| *logit == max_logit).unwrap_or_default()
             } else {
-                weights
-                    .iter_mut()
-                    .zip(allowed)
-                    .for_each(|(weight, logit)| *weight = exp((logit - max_logit) * inverse_temperature));
+                for (weight, logit) in weights.iter_mut().zip(allowed) {
+                    *weight = exp((logit - max_logit) * inverse_temperature);
+                }
                 if let Some(top_k) = op.effective_top_k() {
-                    keep_from(weights, threshold(weights, top_k as f32, |_| 1.0));
+                    zero_below(weights, find_threshold(weights, top_k as f32, |_| 1.0));
                 }
                 if op.top_p < 1.0 {
-                    keep_from(weights, threshold(weights, op.top_p * sum(weights), |weight| weight));
+                    zero_below(weights, find_threshold(weights, op.top_p * sum(weights), |weight| weight));
                 }
                 let mut rest = uniforms.get(row, 0) * sum(weights);
                 let first = BLOCK * inverse_cdf(weights.chunks(BLOCK).map(sum), &mut rest);
                 first + inverse_cdf(weights[first..].iter().copied().take(BLOCK), &mut rest)
             };
-            out.store(row, 0, &[id as f32, all[id] - softmax.max - softmax.sum.ln()]);
+            let log_prob = all[id] - softmax.max - softmax.sum.ln();
+            out.store(0, 0, &[id as f32, log_prob]);
         },
     );
 }

@@ -1,10 +1,11 @@
 //! Products with few columns, such as LoRA's. A register tile would leave most of its lanes idle there, so here
 //! the lanes run along the inner dimension, and each sum is a dot product.
 
+use super::element::with_element;
 use super::gemm::{Accumulator, PACKING_LEN, Term};
 use super::isa::Isa;
 use super::pack::{across_to_words, per_word, prefetch_row, to_words};
-use super::view::{OperandView, with_element};
+use super::view::OperandView;
 use crate::chunk_ranges;
 
 /// The most columns, and the stride of the sums.

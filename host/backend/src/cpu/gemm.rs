@@ -6,13 +6,11 @@
 
 use std::ops::Range;
 
-use super::attention::{Task, attend};
-use super::dots::dots;
 use super::isa::Isa;
 use super::microkernel::{StripPrefetch, TileOperands, microkernel};
 use super::pack::{self, DEPTH, STAGING_ROWS, STRIP, per_word};
 use super::view::OperandView;
-use crate::{DType, chunk_ranges};
+use crate::chunk_ranges;
 
 /// The most columns of `b` that are packed at once. It is a multiple of every tile's width.
 pub const BLOCK_COLS: usize = 192;
@@ -41,9 +39,9 @@ impl Band {
 }
 
 /// Takes some rows whose sums are whole, while they are still in the cache.
-pub type Epilogue<'a> = &'a dyn Fn(Range<usize>, &mut [f32]);
+pub type Epilogue<'a> = &'a mut dyn FnMut(Range<usize>, &mut [f32]);
 
-#[derive(Clone, Copy)]
+/// What a GEMM does with its sums.
 pub enum Mode<'a> {
     Set,
     Add,
@@ -60,61 +58,6 @@ pub enum Mode<'a> {
 pub struct Accumulator<'a> {
     pub values: &'a mut [f32],
     pub stride: usize,
-}
-
-/// The products of one instruction set.
-#[derive(Clone, Copy)]
-pub struct IsaKernels {
-    tiled: unsafe fn(Accumulator, &[Term], Mode, &mut [u32]),
-    dots: unsafe fn(Accumulator, &[Term], &mut [u32]),
-    attend: unsafe fn(&Task, &mut [f32]),
-}
-
-impl IsaKernels {
-    pub fn tiled(&self, sums: Accumulator, terms: &[Term], mode: Mode, packing: &mut [f32]) {
-        assert!(terms.iter().all(|(a, b)| a.shape()[1] == b.shape()[0]));
-        // SAFETY: `GemmKernels::new` was promised the instruction set.
-        unsafe { (self.tiled)(sums, terms, mode, bytemuck::cast_slice_mut(&mut packing[..PACKING_LEN])) }
-    }
-
-    /// Adds to `sums`, for terms that [suit](super::dots::suit) it.
-    pub fn dots(&self, sums: Accumulator, terms: &[Term], packing: &mut [f32]) {
-        // SAFETY: `GemmKernels::new` was promised the instruction set.
-        unsafe { (self.dots)(sums, terms, bytemuck::cast_slice_mut(&mut packing[..PACKING_LEN])) }
-    }
-
-    pub fn attend(&self, task: &Task, scratch: &mut [f32]) {
-        // SAFETY: `GemmKernels::new` was promised the instruction set.
-        unsafe { (self.attend)(task, scratch) }
-    }
-}
-
-/// The products for one processor.
-#[derive(Clone, Copy)]
-pub struct GemmKernels {
-    /// Columns of its register tile.
-    pub tile_width: usize,
-    pub exact: IsaKernels,
-    /// These may round both factors to bf16.
-    pub rounding: IsaKernels,
-}
-
-impl GemmKernels {
-    /// # Safety
-    /// The processor must have both instruction sets.
-    pub unsafe fn new<Any: Isa, Bf16: Isa>() -> Self {
-        Self {
-            tile_width: Any::LANES * Any::VECTORS,
-            exact: IsaKernels { tiled: gemm::<Any>, dots: dots::<Any>, attend: attend::<Any> },
-            rounding: IsaKernels { tiled: gemm::<Bf16>, dots: dots::<Bf16>, attend: attend::<Bf16> },
-        }
-    }
-
-    /// One term, of which nothing is rounded.
-    pub fn gemm(&self, sums: Accumulator, a: OperandView, b: OperandView, mode: Mode, packing: &mut [f32]) {
-        let is_bf16 = [a, b].iter().all(|operand| operand.view.dtype() == DType::Bf16);
-        if is_bf16 { self.rounding } else { self.exact }.tiled(sums, &[(a, b)], mode, packing);
-    }
 }
 
 /// Visits each term that has some of `words`, with its inner indices there and the place of the first among `words`.
@@ -137,7 +80,11 @@ fn for_each_segment<'a, I: Isa>(
     }
 }
 
-unsafe fn gemm<I: Isa>(sums: Accumulator, terms: &[Term], mode: Mode, packing: &mut [u32]) {
+/// Computes `Σ a·b` over `terms` with the microkernel, into `sums` as `mode` says.
+///
+/// # Safety
+/// The processor must have the instruction set.
+pub unsafe fn gemm<I: Isa>(sums: Accumulator, terms: &[Term], mut mode: Mode, packing: &mut [u32]) {
     let (a, b) = terms[0];
     let tile_width = I::LANES * I::VECTORS;
     let per_word = per_word::<I>();
@@ -205,7 +152,7 @@ unsafe fn gemm<I: Isa>(sums: Accumulator, terms: &[Term], mode: Mode, packing: &
                         }
                     }
                 }
-                if let Mode::Epilogue(epilogue) = mode
+                if let Mode::Epilogue(epilogue) = &mut mode
                     && packed_words.end == words
                 {
                     epilogue(rows, values);

@@ -6,12 +6,13 @@
 //! # Safety
 //! Every unsafe function here needs a processor with the instruction set `I`.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
+use super::element::{Element, pair, with_element, zip_map};
 use super::isa::{Isa, Line};
 use super::microkernel::{TileOperands, microkernel};
-use super::pack::{STRIP, pair, per_word, to_words};
-use super::view::{Element, View, with_element, zip_map};
+use super::pack::{STRIP, per_word, to_words};
+use super::view::{RawMatrix, SharedViewMut, View};
 use crate::chunk_ranges;
 
 /// The held vectors in a panel.
@@ -21,14 +22,14 @@ pub const fn panel_width<I: Isa>() -> usize {
 
 /// The vectors of the heads that share a key head. Number `n` is head `n % group` of token `n / group`.
 #[derive(Clone, Copy)]
-pub struct HeadVectors<'a> {
-    view: View<'a>, // [tokens, group · dim]
+pub struct HeadVectors<V> {
+    view: V, // [tokens, group · dim]
     pub group: usize,
     pub dim: usize,
 }
 
-impl<'a> HeadVectors<'a> {
-    pub fn new(view: View<'a>, dim: usize) -> Self {
+impl<V: Deref<Target = RawMatrix> + Copy> HeadVectors<V> {
+    pub fn new(view: V, dim: usize) -> Self {
         Self { view, group: view.cols() / dim, dim }
     }
 
@@ -50,19 +51,28 @@ impl<'a> HeadVectors<'a> {
             place
         })
     }
+}
 
-    /// Vectors lie `stride` apart in `into`.
+impl HeadVectors<SharedViewMut<'_>> {
+    /// Writes the vectors in `range`, which lie `stride` values apart in `from`.
+    ///
+    /// # Safety
+    /// Nothing else may touch those vectors.
+    #[inline(always)]
+    pub unsafe fn store(&self, range: Range<usize>, from: &[f32], stride: usize) {
+        for ((row, col), from) in self.places(range).zip(from.chunks(stride)) {
+            // SAFETY: these are the elements of one of the vectors that our caller owns.
+            unsafe { self.view.store(row, col, &from[..self.dim]) };
+        }
+    }
+}
+
+impl HeadVectors<View<'_>> {
+    /// Reads the vectors in `range` as f32, and lays them `stride` values apart in `into`.
     #[inline(always)]
     pub fn load(&self, range: Range<usize>, into: &mut [f32], stride: usize) {
         for ((row, col), into) in self.places(range).zip(into.chunks_mut(stride)) {
             self.view.load(row, col, &mut into[..self.dim]);
-        }
-    }
-
-    #[inline(always)]
-    pub fn store(&self, range: Range<usize>, from: &[f32], stride: usize) {
-        for ((row, col), from) in self.places(range).zip(from.chunks(stride)) {
-            self.view.store(row, col, &from[..self.dim]);
         }
     }
 
@@ -92,7 +102,12 @@ impl<'a> HeadVectors<'a> {
 }
 
 /// Packs `range` as a panel `[dim][panel_width]`.
-pub unsafe fn pack_resident<I: Isa>(vectors: HeadVectors, range: Range<usize>, panel: &mut [f32], staging: &mut [f32]) {
+pub unsafe fn pack_resident<I: Isa>(
+    vectors: HeadVectors<View>,
+    range: Range<usize>,
+    panel: &mut [f32],
+    staging: &mut [f32],
+) {
     let len = vectors.stride() / per_word::<I>();
     let staging = bytemuck::cast_slice_mut(staging);
     // SAFETY: our caller has the instruction set.
@@ -110,16 +125,20 @@ pub unsafe fn pack_resident<I: Isa>(vectors: HeadVectors, range: Range<usize>, p
     }
 }
 
-/// Stores `sums`, which are `[dim][panel_width]`, as `range`, each times its lane of `scales`.
+/// Writes the vectors in `range` from `sums`, which is a panel `[dim][panel_width]`. Each vector is first multiplied
+/// by its entry of `scales`.
+///
+/// # Safety
+/// The processor must have the instruction set, and nothing else may touch those vectors.
 pub unsafe fn store_resident<I: Isa>(
-    vectors: HeadVectors,
+    vectors: HeadVectors<SharedViewMut>,
     range: Range<usize>,
     sums: &[f32],
     scales: &[f32],
     staging: &mut [f32],
 ) {
     let stride = vectors.stride();
-    // SAFETY: our caller has the instruction set.
+    // SAFETY: our caller has the instruction set, and owns the vectors in `range`.
     unsafe {
         I::with_features(
             #[inline(always)]
@@ -162,7 +181,7 @@ pub struct StreamedBlock<'a> {
 
 impl<'a> StreamedBlock<'a> {
     /// `staging` takes `stride` values for each vector, up to a multiple of eight of them.
-    pub unsafe fn pack<I: Isa>(vectors: HeadVectors, range: Range<usize>, staging: &'a mut [f32]) -> Self {
+    pub unsafe fn pack<I: Isa>(vectors: HeadVectors<View>, range: Range<usize>, staging: &'a mut [f32]) -> Self {
         let words = bytemuck::cast_slice_mut(staging);
         let stride = vectors.stride();
         let start = range.start;

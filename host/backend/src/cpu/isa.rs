@@ -1,10 +1,7 @@
 //! Everything that differs between processors: a handful of vector instructions each, and the
 //! choice among them.
 
-use std::fmt;
-
-use super::gemm::GemmKernels;
-use super::pack::pair;
+use super::element::pair;
 
 /// A cache line of values, and a whole number of vectors in any instruction set.
 pub type Line = [f32; 16];
@@ -64,7 +61,7 @@ pub trait Isa {
 }
 
 /// Plain arrays, which the compiler maps to the baseline's vectors.
-struct Portable;
+pub struct Portable;
 
 impl Isa for Portable {
     type Vector = [f32; 8];
@@ -88,7 +85,7 @@ impl Isa for Portable {
 }
 
 /// AVX-512's tile and `vdpbf16ps` in software, so that any processor can test their packing.
-struct Emulated512<const PAIRS: bool>;
+pub struct Emulated512<const PAIRS: bool>;
 
 impl<const PAIRS: bool> Isa for Emulated512<PAIRS> {
     type Vector = [f32; 16];
@@ -117,7 +114,7 @@ impl<const PAIRS: bool> Isa for Emulated512<PAIRS> {
 
 #[cfg(target_arch = "x86_64")]
 #[expect(unsafe_op_in_unsafe_fn, reason = "each body is only intrinsics, under the trait's contract")]
-mod x86 {
+pub mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
@@ -255,94 +252,6 @@ mod x86 {
         unsafe fn transpose(from: *const u32, from_stride: usize, to: *mut u32, to_stride: usize) {
             Avx2::transpose(from, from_stride, to, to_stride);
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    Portable,
-    Emulated512,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-    #[cfg(target_arch = "x86_64")]
-    Avx512Bf16,
-}
-
-/// A set of kernels. Holding one proves that this processor can run it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Kernels(Kind);
-
-impl Kernels {
-    /// From slowest to fastest.
-    pub fn available() -> Vec<Self> {
-        let mut kinds = vec![(Kind::Portable, true)];
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::is_x86_feature_detected as has;
-            let avx2 = has!("avx2") && has!("fma");
-            let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
-            kinds.extend([
-                (Kind::Avx2, avx2),
-                (Kind::Avx512, avx512),
-                (Kind::Avx512Bf16, avx512 && has!("avx512bf16")),
-            ]);
-        }
-        kinds.into_iter().filter(|(_, present)| *present).map(|(kind, _)| Self(kind)).collect()
-    }
-
-    /// The rounding and the packing of `avx512_bf16` on any processor, slowly. It is for tests.
-    pub const EMULATED_AVX512: Self = Self(Kind::Emulated512);
-
-    pub fn fastest() -> Self {
-        Self::available().pop().unwrap_or(Self(Kind::Portable))
-    }
-
-    /// Runs `work`, compiled for these kernels if it is `#[inline(always)]`.
-    #[inline(always)]
-    pub(super) fn with_features(self, work: impl FnOnce()) {
-        // SAFETY: `available` made `self` only after finding its instruction set.
-        unsafe {
-            match self.0 {
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx2 => x86::Avx2::with_features(work),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx512 | Kind::Avx512Bf16 => x86::Avx512::with_features(work),
-                _ => Portable::with_features(work),
-            }
-        }
-    }
-
-    pub(super) fn gemm_kernels(self) -> GemmKernels {
-        // SAFETY: `available` made `self` only after finding its instruction set.
-        unsafe {
-            match self.0 {
-                Kind::Portable => GemmKernels::new::<Portable, Portable>(),
-                Kind::Emulated512 => GemmKernels::new::<Emulated512<false>, Emulated512<true>>(),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx2 => GemmKernels::new::<x86::Avx2, x86::Avx2>(),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx512 => GemmKernels::new::<x86::Avx512, x86::Avx512>(),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx512Bf16 => GemmKernels::new::<x86::Avx512, x86::Avx512Bf16>(),
-            }
-        }
-    }
-}
-
-impl fmt::Display for Kernels {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.0 {
-            Kind::Portable => "portable",
-            Kind::Emulated512 => "emulated_avx512",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx512Bf16 => "avx512_bf16",
-        })
     }
 }
 

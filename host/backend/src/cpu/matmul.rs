@@ -6,8 +6,9 @@ use std::ops::Range;
 use super::dots::{self, COLS};
 use super::gemm::{Accumulator, BLOCK_COLS, Mode, PACKING_LEN, Term};
 use super::pack::STRIP;
-use super::pool::{ThreadPool, take_scratch};
-use super::view::View;
+use super::pool::{ThreadPool, TileOrder};
+use super::scratch::{SCRATCH_LEN, take_scratch};
+use super::view::{View, ViewMut};
 use crate::DType;
 
 /// The most rows in a task's block.
@@ -16,10 +17,20 @@ const FEW_ROWS: usize = 64;
 /// Multiply-adds below which a second thread costs more than it saves.
 const MIN_WORK_PER_THREAD: usize = 1 << 19;
 
-pub fn matmul<'a>(mut pool: ThreadPool, out: View, scale: f32, mut terms: Vec<Term<'a>>, addends: &[View]) {
+/// A matrix that is added to the product.
+#[derive(Clone, Copy)]
+pub enum Addend<'a> {
+    /// What the output held before.
+    Output,
+    /// A matrix of the output's shape, or one row that is added to every row.
+    Input(View<'a>),
+}
+
+/// Computes `out = scale · Σ a·b + Σ addends`.
+pub fn matmul<'a>(mut pool: ThreadPool, out: ViewMut, scale: f32, mut terms: Vec<Term<'a>>, addends: &[Addend]) {
     let (a, b) = terms[0];
     let kernels = pool.kernels;
-    let gemm_kernels = pool.kernels.gemm_kernels();
+    let gemm_kernels = kernels.gemm_kernels();
     let may_round = terms.iter().all(|(a, _)| a.view.dtype() == DType::Bf16);
     let isa_kernels = if may_round { gemm_kernels.rounding } else { gemm_kernels.exact };
     let as_dots = dots::applies_to(&terms);
@@ -31,7 +42,8 @@ pub fn matmul<'a>(mut pool: ThreadPool, out: View, scale: f32, mut terms: Vec<Te
     if flipped {
         terms.iter_mut().for_each(|(a, b)| (*a, *b) = (b.flipped(), a.flipped()));
     }
-    let [rows, cols] = if flipped { out.t() } else { out.n() }.shape();
+    // From here on, rows and columns are those of the GEMM, and so are the output's columns and rows if it is flipped.
+    let [rows, cols] = if flipped { [out.cols(), out.rows()] } else { [out.rows(), out.cols()] };
     if rows == 0 || cols == 0 {
         return;
     }
@@ -39,15 +51,18 @@ pub fn matmul<'a>(mut pool: ThreadPool, out: View, scale: f32, mut terms: Vec<Te
     let threads = pool.threads().min((rows * cols.max(16) * inner).div_ceil(MIN_WORK_PER_THREAD));
     let [height, width] =
         block_shape([rows, cols], gemm_kernels.tile_width.max(if as_dots { COLS } else { 1 }), threads);
-    let down = rows.div_ceil(height);
     let stride = width.min(cols.next_multiple_of(16));
+    // Either way, consecutive tasks go down the GEMM's rows, and so share a block of `b`.
+    let tiles = out.into_tiles(if flipped { [width, height] } else { [height, width] });
+    let order = if flipped { TileOrder::RowMajor } else { TileOrder::ColumnMajor };
 
-    pool.run(
-        down * cols.div_ceil(width),
+    pool.run_tiles(
+        [tiles],
+        order,
         #[inline(always)]
-        |task, mut scratch| {
-            let top = task % down * height;
-            let left = task / down * width;
+        |[down, across], [tile], mut scratch| {
+            let top = if flipped { across } else { down } * height;
+            let left = if flipped { down } else { across } * width;
             let rows = top..rows.min(top + height);
             let cols = left..cols.min(left + width);
             let [packing] = take_scratch(&mut scratch, PACKING_LEN);
@@ -55,12 +70,24 @@ pub fn matmul<'a>(mut pool: ThreadPool, out: View, scale: f32, mut terms: Vec<Te
             let part =
                 |(a, b): &Term<'a>| (a.part(rows.clone(), 0..a.shape()[1]), b.part(0..a.shape()[1], cols.clone()));
             let terms: Vec<_> = terms.iter().map(part).collect();
-            let finish_rows = |some: Range<usize>, sums: &mut [f32]| {
+            let origin = if flipped { [left, top] } else { [top, left] };
+            let mut out = OutputTile { tile, origin, scale, addends };
+
+            if flipped {
+                isa_kernels.tiled(Accumulator { values: sums, stride }, &terms, Mode::Set, packing);
+                let line = &mut packing[..rows.len()];
+                for col in 0..cols.len() {
+                    line.iter_mut().zip(sums[col..].iter().step_by(stride)).for_each(|(to, from)| *to = *from);
+                    out.finish_row(col, line);
+                }
+                return;
+            }
+            let mut epilogue = |finished: Range<usize>, sums: &mut [f32]| {
                 kernels.with_features(
                     #[inline(always)]
                     || {
-                        for (row, line) in some.zip(sums.chunks_exact_mut(stride)) {
-                            finish(out, top + row, left, &mut line[..cols.len()], scale, addends);
+                        for (row, line) in finished.zip(sums.chunks_exact_mut(stride)) {
+                            out.finish_row(row, &mut line[..cols.len()]);
                         }
                     },
                 );
@@ -68,32 +95,48 @@ pub fn matmul<'a>(mut pool: ThreadPool, out: View, scale: f32, mut terms: Vec<Te
             if as_dots {
                 sums.fill(0.0);
                 isa_kernels.dots(Accumulator { values: sums, stride }, &terms, packing);
-                finish_rows(0..rows.len(), sums);
-            } else if flipped {
-                isa_kernels.tiled(Accumulator { values: sums, stride }, &terms, Mode::Set, packing);
-                let line = &mut packing[..rows.len()];
-                for (at, row) in cols.enumerate() {
-                    line.iter_mut().zip(sums[at..].iter().step_by(stride)).for_each(|(to, from)| *to = *from);
-                    finish(out, row, top, line, scale, addends);
-                }
+                epilogue(0..rows.len(), sums);
             } else {
-                isa_kernels.tiled(Accumulator { values: sums, stride }, &terms, Mode::Epilogue(&finish_rows), packing);
+                isa_kernels.tiled(Accumulator { values: sums, stride }, &terms, Mode::Epilogue(&mut epilogue), packing);
             }
         },
     );
 }
 
-#[inline(always)]
-fn finish(out: View, row: usize, col: usize, sums: &mut [f32], scale: f32, addends: &[View]) {
-    if scale != 1.0 {
-        sums.iter_mut().for_each(|sum| *sum *= scale);
+/// A task's tile of the output, with what is applied to the sums on their way there.
+struct OutputTile<'a> {
+    tile: ViewMut<'a>,
+    /// The row and the column of the whole output at which the tile begins.
+    origin: [usize; 2],
+    scale: f32,
+    addends: &'a [Addend<'a>],
+}
+
+impl OutputTile<'_> {
+    /// Scales the sums for one row of the tile, adds the addends, and stores the result.
+    #[inline(always)]
+    fn finish_row(&mut self, row: usize, sums: &mut [f32]) {
+        let [top, left] = self.origin;
+        let scale = self.scale;
+        if scale != 1.0 {
+            sums.iter_mut().for_each(|sum| *sum *= scale);
+        }
+        for addend in self.addends {
+            match addend {
+                Addend::Output => self.tile.view().add_to(row, 0, sums),
+                Addend::Input(view) => view.add_to(if view.rows() == 1 { 0 } else { top + row }, left, sums),
+            }
+        }
+        self.tile.store(row, 0, sums);
+
+        // The next strip will need the same columns, `STRIP` rows further down.
+        for addend in self.addends {
+            if let Addend::Input(view) = addend {
+                view.prefetch(top + row + STRIP, left, sums.len());
+            }
+        }
+        self.tile.prefetch(row + STRIP, 0, sums.len());
     }
-    for addend in addends {
-        addend.add_to(if addend.rows() == 1 { 0 } else { row }, col, sums);
-    }
-    out.store(row, col, sums);
-    // For the next strip.
-    addends.iter().chain([&out]).for_each(|view| view.prefetch(row + STRIP, col, sums.len()));
 }
 
 /// The block that lets the busiest thread finish first. Smaller blocks share out more evenly,
@@ -117,4 +160,4 @@ fn block_shape([rows, cols]: [usize; 2], tile_width: usize, threads: usize) -> [
     best.1
 }
 
-const _: () = assert!(PACKING_LEN + BLOCK_ROWS * BLOCK_COLS <= super::pool::SCRATCH_LEN);
+const _: () = assert!(PACKING_LEN + BLOCK_ROWS * BLOCK_COLS <= SCRATCH_LEN);

@@ -7,7 +7,10 @@
 mod attention;
 mod conv;
 mod decoding;
+mod dispatch;
 mod dots;
+mod element;
+mod flash_attention;
 mod gemm;
 mod heads;
 mod isa;
@@ -19,6 +22,7 @@ mod pack;
 mod pool;
 mod rowwise;
 mod scan;
+mod scratch;
 mod view;
 
 use std::ops::Range;
@@ -27,11 +31,12 @@ use std::path::PathBuf;
 use memmap2::{Advice, MmapMut, MmapRaw};
 use rayon::prelude::*;
 
-use self::attention::Stage;
-pub use self::isa::Kernels;
+pub use self::dispatch::Kernels;
+use self::matmul::Addend;
 use self::offload_file::OffloadFile;
 use self::pool::ThreadPool;
-use self::view::{Memory, OperandView};
+use self::scan::ChunkedScan;
+use self::view::{Inputs, Memory, OperandView, ViewMut};
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, Device, Direction, Dropout, Error, Fill, Layout,
     OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
@@ -51,7 +56,7 @@ pub struct Cpu {
 impl Cpu {
     /// What a device holds besides its arena.
     pub fn workspace_bytes(threads: usize) -> usize {
-        threads.max(1) * pool::SCRATCH_LEN * size_of::<f32>()
+        threads.max(1) * scratch::SCRATCH_LEN * size_of::<f32>()
     }
 
     /// Where the store's file goes. `/tmp` is often memory, and `/var/tmp` is not.
@@ -84,11 +89,16 @@ impl Cpu {
         unsafe { std::slice::from_raw_parts_mut(self.start_of(&range), range.len()) }
     }
 
-    fn begin(&mut self) -> (Memory<'_>, ThreadPool<'_>) {
-        // SAFETY: the arena is mapped for as long as `self` is borrowed.
+    /// Starts an operation that writes `outputs`. It returns the threads, a writable view of each output, and the rest
+    /// of the arena for reading.
+    fn begin<const N: usize>(&mut self, outputs: [Buf; N]) -> (ThreadPool<'_>, [ViewMut<'_>; N], Inputs<'_>) {
+        // SAFETY: the arena is mapped for as long as `self` is borrowed. Only the offloading thread can touch it
+        // meanwhile, and `Checked` keeps operations off the buffers that are in transit.
         let memory = unsafe { Memory::new(self.mapping.as_mut_ptr(), self.arena_len) };
+        let (outputs, inputs) = memory.split(outputs);
         let kernels = self.kernels;
-        (memory, ThreadPool::new(kernels, bytemuck::cast_slice_mut(self.bytes_mut(self.arena_len..self.mapping.len()))))
+        let scratch = bytemuck::cast_slice_mut(self.bytes_mut(self.arena_len..self.mapping.len()));
+        (ThreadPool::new(kernels, scratch), outputs, inputs)
     }
 }
 
@@ -119,150 +129,152 @@ impl Backend for Cpu {
     }
 
     fn copy(&mut self, out: Buf, x: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::copy_rows(pool, memory.view(out), memory.view(x), x.rows, |i| (i, i));
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::gather(pool, out, inputs.view(x), |row| row);
         Ok(())
     }
 
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        let [out, table, ids] = memory.views([out, table, ids]);
-        rowwise::copy_rows(pool, out, table, ids.rows(), |i| (i, ids.id(i) as usize));
+        let (pool, [out], inputs) = self.begin([out]);
+        let ids = inputs.view(ids);
+        rowwise::gather(pool, out, inputs.view(table), |row| ids.id(row) as usize);
         Ok(())
     }
 
     fn scatter(&mut self, out: Buf, rows: Buf, ids: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        let [out, rows, ids] = memory.views([out, rows, ids]);
-        // On one thread, so that not even repeated ids could make a race.
-        rowwise::copy_rows(pool.alone(), out, rows, ids.rows(), |i| (ids.id(i) as usize, i));
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::scatter(pool, out, inputs.view(rows), inputs.view(ids));
         Ok(())
     }
 
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result {
-        let (memory, pool) = self.begin();
-        let factor = |of: &Operand| OperandView { view: memory.view(of.buf), transposed: of.transposed };
-        let terms = terms.iter().map(|(a, b)| (factor(a), factor(b))).collect();
-        let addends: Vec<_> = addends.iter().map(|addend| memory.view(*addend)).collect();
-        matmul::matmul(pool, memory.view(out), scale, terms, &addends);
+        let (pool, [out_view], inputs) = self.begin([out]);
+        let operand = |of: &Operand| OperandView { view: inputs.view(of.buf), transposed: of.transposed };
+        let addend = |buf: &Buf| if *buf == out { Addend::Output } else { Addend::Input(inputs.view(*buf)) };
+        let terms = terms.iter().map(|(a, b)| (operand(a), operand(b))).collect();
+        let addends: Vec<_> = addends.iter().map(addend).collect();
+        matmul::matmul(pool, out_view, scale, terms, &addends);
         Ok(())
     }
 
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::rms_norm(pool, memory.views([out, x, weight]), eps);
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::rms_norm(pool, out, inputs.view(x), inputs.view(weight), eps);
         Ok(())
     }
 
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::rms_norm_backward(pool, memory.views([dx, dy, x, weight]), eps, accumulate);
+        let in_place = dx == dy;
+        let (pool, [dx], inputs) = self.begin([dx]);
+        let dy = if in_place { None } else { Some(inputs.view(dy)) };
+        rowwise::rms_norm_backward(pool, dx, dy, inputs.view(x), inputs.view(weight), eps, accumulate);
         Ok(())
     }
 
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::rope_angles(pool, memory.views([out, positions, frequencies]));
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::rope_angles(pool, out, inputs.view(positions), inputs.view(frequencies));
         Ok(())
     }
 
     fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::rope(pool, memory.views([x, angles]), rope_style, rope_style.head_dim(angles), inverse);
+        let (pool, [x], inputs) = self.begin([x]);
+        rowwise::rope(pool, x, inputs.view(angles), rope_style, rope_style.head_dim(angles), inverse);
         Ok(())
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
-        let (memory, mut pool) = self.begin();
-        attention::FlashAttention::new(memory, op, None).run(&mut pool, Stage::Forward);
+        let (pool, [out, lse], inputs) = self.begin([op.out, op.lse]);
+        attention::forward(pool, &inputs, op, out, lse);
         Ok(())
     }
 
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {
-        let (memory, mut pool) = self.begin();
-        let pass =
-            attention::FlashAttention::new(memory, op, Some(memory.views([d_out, grads.q, grads.k, grads.v, scratch])));
-        pass.run(&mut pool, Stage::BackwardQueries);
-        pass.run(&mut pool, Stage::BackwardKeys);
+        let (pool, [dq, dk, dv, deltas], inputs) = self.begin([grads.q, grads.k, grads.v, scratch]);
+        attention::backward(pool, &inputs, op, inputs.view(d_out), attention::Gradients { dq, dk, dv, deltas });
         Ok(())
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        conv::forward(pool, memory.view(out), memory.views(op.inputs()));
+        let (pool, [out], inputs) = self.begin([out]);
+        conv::forward(pool, &inputs, op, out);
         Ok(())
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        conv::backward(pool, memory.views([dx, d_out]), memory.views(op.inputs()));
+        let (pool, [d_out, dx], inputs) = self.begin([d_out, dx]);
+        conv::backward(pool, &inputs, op, d_out, dx);
         Ok(())
     }
 
     fn scan(&mut self, op: &Scan, out: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        scan::ChunkedScan::new(memory, &pool, op).forward(pool, memory.view(out));
+        let (states, _) = op.states();
+        let (pool, [states, out], inputs) = self.begin([states, out]);
+        ChunkedScan::new(&pool, &inputs, op).forward(pool, states, out);
         Ok(())
     }
 
     fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        scan::ChunkedScan::new(memory, &pool, op).backward(pool, memory.views([d_out, d_xbc, d_dt]));
+        let (states, rest) = op.states();
+        let d_states = rest.slice(0..states.elements()).with_cols(states.cols());
+        let (pool, [states, d_states, d_xbc, d_dt], inputs) = self.begin([states, d_states, d_xbc, d_dt]);
+        let gradients = scan::Gradients { d_xbc, d_dt, d_states };
+        ChunkedScan::new(&pool, &inputs, op).backward(pool, states, inputs.view(d_out), gradients);
         Ok(())
     }
 
     fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        decoding::scan_cached(memory, pool, op, memory.views([runs, states, out]));
+        let (pool, [states, out], inputs) = self.begin([states, out]);
+        decoding::scan_cached(pool, &inputs, op, inputs.view(runs), states, out);
         Ok(())
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        decoding::attend_cached(memory, pool, op, memory.view(out));
+        let (pool, [out], inputs) = self.begin([out]);
+        decoding::attend_cached(pool, &inputs, op, out);
         Ok(())
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        decoding::sample_tokens(pool, op, memory.views([op.logits, op.uniforms, out]));
+        let (pool, [out], inputs) = self.begin([out]);
+        decoding::sample_tokens(pool, &inputs, op, out);
         Ok(())
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::swiglu(pool, memory.views([out, gate, up]));
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::swiglu(pool, out, inputs.view(gate), inputs.view(up));
         Ok(())
     }
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::swiglu_backward(pool, memory.views([gate, up, d_out]));
+        let (pool, [gate, up], inputs) = self.begin([gate, up]);
+        rowwise::swiglu_backward(pool, gate, up, inputs.view(d_out));
         Ok(())
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::dropout(pool, memory.views([out, x, mask.seeds]), mask, accumulate);
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::dropout(pool, out, inputs.view(x), inputs.view(mask.seeds), mask, accumulate);
         Ok(())
     }
 
     fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::cross_entropy(pool, memory.views([logits, targets, weights, log_probs]), 1.0 / temperature);
+        let (pool, [logits, log_probs], inputs) = self.begin([logits, log_probs]);
+        rowwise::cross_entropy(pool, logits, inputs.view(targets), inputs.view(weights), log_probs, 1.0 / temperature);
         Ok(())
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {
-        let (memory, pool) = self.begin();
-        rowwise::add_dot(pool, memory.views([total, a, b]));
+        let (pool, [total], inputs) = self.begin([total]);
+        rowwise::add_dot(pool, total, inputs.view(a), inputs.view(b));
         Ok(())
     }
 
     fn adamw(&mut self, op: &AdamW) -> Result {
-        let (memory, pool) = self.begin();
-        if let Some(clip) = op.clip_factor(memory.view(op.squared_norm).get(0, 0)) {
-            rowwise::adamw(pool, memory.views([op.values, op.grads, op.first_moments, op.second_moments]), op, clip);
+        let (pool, [values, first, second], inputs) = self.begin([op.values, op.first_moments, op.second_moments]);
+        if let Some(clip) = op.clip_factor(inputs.view(op.squared_norm).get(0, 0)) {
+            rowwise::adamw(pool, values, first, second, inputs.view(op.grads), op.coefficients(), clip);
         }
         Ok(())
     }

@@ -1,8 +1,9 @@
 //! Copies factors into the words and the order that the register tile reads. This is where any
 //! stored type becomes f32 or pairs of bf16, and where transposes are paid for.
 
+use super::element::{Element, pair, with_element, zip_map};
 use super::isa::Isa;
-use super::view::{Element, OperandView, View, with_element, zip_map};
+use super::view::{OperandView, View};
 use crate::chunk_ranges;
 
 /// The most words of the inner dimension that are packed at once.
@@ -14,11 +15,6 @@ pub const STAGING_ROWS: usize = 8;
 
 pub const fn per_word<I: Isa>() -> usize {
     if I::PAIRS { 2 } else { 1 }
-}
-
-#[inline(always)]
-pub fn pair<E: Element>(low: E, high: E) -> u32 {
-    low.to_bf16_bits() | high.to_bf16_bits() << 16
 }
 
 /// One word for each element of `elements`, or each pair.
@@ -134,7 +130,7 @@ fn quantized_panels<I: Isa>(b: OperandView, words: &mut [u32], panel_len: usize,
         for (row, values) in rows.clone().zip(values.chunks_exact_mut(len)) {
             b.view.dequantize(row, values);
         }
-        let widened = OperandView { view: View::of(&mut values, [rows.len(), len], len), transposed: b.transposed };
+        let widened = OperandView { view: View::of(&values, [rows.len(), len], len), transposed: b.transposed };
         stored_rows::<I, f32>(widened, rows.start, words, panel_len, staging);
     }
 }

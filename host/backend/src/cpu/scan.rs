@@ -10,10 +10,12 @@
 
 use std::ops::Range;
 
-use super::gemm::{Accumulator, Band, GemmKernels, Mode, PACKING_LEN};
+use super::dispatch::GemmKernels;
+use super::gemm::{Accumulator, Band, Mode, PACKING_LEN};
 use super::math::{dot, exp, sigmoid, softplus};
-use super::pool::{SCRATCH_LEN, ThreadPool, take_scratch};
-use super::view::{Memory, OperandView, View};
+use super::pool::{ThreadPool, TileOrder};
+use super::scratch::{SCRATCH_LEN, take_scratch};
+use super::view::{Inputs, OperandView, View, ViewMut};
 use crate::scan::CHUNK;
 use crate::{MAX_SCAN_DIM, Scan, ScanShape};
 
@@ -63,13 +65,14 @@ impl<'a> ScratchMatrix<'a> {
         &mut self.values[row * self.stride..][..self.shape[1]]
     }
 
-    fn view(&mut self) -> View<'_> {
+    fn view(&self) -> View<'_> {
         View::of(self.values, self.shape, self.stride)
     }
 
+    /// Copies the matrix into `to`, starting at the column `col`.
     #[inline(always)]
-    fn store(&mut self, to: View) {
-        (0..to.rows()).for_each(|row| to.store(row, 0, self.row(row)));
+    fn store(&mut self, to: &mut ViewMut, col: usize) {
+        (0..to.rows()).for_each(|row| to.store(row, col, self.row(row)));
     }
 }
 
@@ -79,6 +82,15 @@ fn axpby(sums: &mut [f32], keep: f32, scale: f32, x: &[f32]) {
     sums.iter_mut().zip(x).for_each(|(sum, x)| *sum = keep * *sum + scale * x);
 }
 
+/// What the backward writes.
+pub struct Gradients<'a> {
+    pub d_xbc: ViewMut<'a>,
+    pub d_dt: ViewMut<'a>,
+    /// Scratch for the gradient of the state that leaves each chunk.
+    pub d_states: ViewMut<'a>,
+}
+
+/// The inputs of one scan, which its forward and its backward both read.
 pub struct ChunkedScan<'a> {
     shape: ScanShape,
     xbc: View<'a>,
@@ -88,18 +100,22 @@ pub struct ChunkedScan<'a> {
     d: View<'a>,
     positions: View<'a>,
     dt_limits: [f32; 2],
-    /// For each chunk, the state that enters, and the gradient of the one that leaves.
-    states: [View<'a>; 2],
     gemm_kernels: GemmKernels,
 }
 
 impl<'a> ChunkedScan<'a> {
-    pub fn new(memory: Memory<'a>, pool: &ThreadPool, op: &Scan) -> Self {
-        let [xbc, dt, dt_bias, a_log, d, positions] = memory.views(op.inputs());
-        let (states, rest) = op.states();
-        let states = memory.views([states, rest.slice(0..states.elements()).with_cols(states.cols())]);
-        let gemm_kernels = pool.kernels.gemm_kernels();
-        Self { shape: op.shape, xbc, dt, dt_bias, a_log, d, positions, dt_limits: op.dt_limits, states, gemm_kernels }
+    pub fn new(pool: &ThreadPool, inputs: &Inputs<'a>, op: &Scan) -> Self {
+        Self {
+            shape: op.shape,
+            xbc: inputs.view(op.xbc),
+            dt: inputs.view(op.dt),
+            dt_bias: inputs.view(op.dt_bias),
+            a_log: inputs.view(op.a_log),
+            d: inputs.view(op.d),
+            positions: inputs.view(op.positions),
+            dt_limits: op.dt_limits,
+            gemm_kernels: pool.kernels.gemm_kernels(),
+        }
     }
 
     fn chunks(&self) -> usize {
@@ -114,13 +130,14 @@ impl<'a> ChunkedScan<'a> {
         view.part(self.tokens(chunk), self.shape.x_cols(head))
     }
 
-    /// B and C.
-    fn group<'v>(&self, view: View<'v>, chunk: usize, group: usize) -> [View<'v>; 2] {
-        self.shape.bc_cols(group).map(|cols| view.part(self.tokens(chunk), cols))
+    /// Returns B and C of one group in one chunk.
+    fn b_and_c(&self, chunk: usize, group: usize) -> [View<'a>; 2] {
+        self.shape.bc_cols(group).map(|cols| self.xbc.part(self.tokens(chunk), cols))
     }
 
-    fn states_of(&self, chunk: usize, head: usize) -> [View<'a>; 2] {
-        self.states.map(|all| all.part(self.shape.x_cols(chunk * self.shape.heads + head), 0..self.shape.state))
+    /// Returns one head's `[head_dim, state]` in one chunk, from the states or from their gradients.
+    fn state_of<'v>(&self, states: View<'v>, chunk: usize, head: usize) -> View<'v> {
+        states.part(self.shape.x_cols(chunk * self.shape.heads + head), 0..self.shape.state)
     }
 
     fn gemm(&self, out: &mut ScratchMatrix, a: OperandView, b: OperandView, mode: Mode, packing: &mut [f32]) {
@@ -145,7 +162,8 @@ impl<'a> ChunkedScan<'a> {
             delta[t] = soft.clamp(low, high);
             slope[t] = if (low..=high).contains(&soft) { sigmoid(raw) } else { 0.0 };
             total += rate * delta[t];
-            (log_decay[t], entering[t]) = (total, if self.position_in_row(chunk, t) > t { exp(total) } else { 0.0 });
+            log_decay[t] = total;
+            entering[t] = if self.position_in_row(chunk, t) > t { exp(total) } else { 0.0 };
         }
         let last = self.tokens(chunk).len() - 1;
         for s in last.saturating_sub(self.position_in_row(chunk, last))..=last {
@@ -154,19 +172,25 @@ impl<'a> ChunkedScan<'a> {
         Steps { delta, slope, log_decay, entering, leaving, through: entering[last], rate }
     }
 
-    /// Writes every chunk's entering state or, given `d_out`, the gradient of its leaving one.
-    fn propagate_states(&self, pool: &mut ThreadPool, d_out: Option<View>) {
+    /// Fills `states` with the state that enters each chunk. Given `d_out`, it runs backwards instead, and fills
+    /// `states` with the gradient of the state that leaves each chunk. A task takes one head.
+    fn propagate_states(&self, pool: &mut ThreadPool, states: ViewMut, d_out: Option<View>) {
         let ScanShape { heads, head_dim, state, .. } = self.shape;
-        let side = usize::from(d_out.is_some());
-        pool.run(
-            heads,
+        let is_backward = d_out.is_some();
+        // With a row for each chunk, a head's states are a band of columns.
+        let states = states.reshape([self.chunks(), heads * head_dim * state]);
+        pool.run_tiles(
+            [states.into_tiles([self.chunks(), head_dim * state])],
+            TileOrder::RowMajor,
             #[inline(always)]
-            |head, mut scratch| {
+            |[_, head], [mut states], mut scratch| {
                 let [packing] = take_scratch(&mut scratch, PACKING_LEN);
                 let mut carried = ScratchMatrix::new(&mut scratch, [head_dim, state]);
                 for done in 0..self.chunks() {
-                    let chunk = if d_out.is_some() { self.chunks() - 1 - done } else { done };
-                    carried.store(self.states_of(chunk, head)[side]);
+                    let chunk = if is_backward { self.chunks() - 1 - done } else { done };
+                    for row in 0..head_dim {
+                        states.store(chunk, row * state, carried.row(row));
+                    }
                     if done + 1 == self.chunks() {
                         break;
                     }
@@ -174,40 +198,44 @@ impl<'a> ChunkedScan<'a> {
                     let from = self.head(d_out.unwrap_or(self.xbc), chunk, head);
                     let mut weighted = ScratchMatrix::new(&mut &mut *scratch, [from.rows(), head_dim]);
                     for t in 0..from.rows() {
-                        let weight = [steps.leaving[t] * steps.delta[t], steps.entering[t]][side];
+                        let weight = if is_backward { steps.entering[t] } else { steps.leaving[t] * steps.delta[t] };
                         from.load(t, 0, weighted.row(t));
                         weighted.row(t).iter_mut().for_each(|value| *value *= weight);
                     }
                     carried.values.iter_mut().for_each(|value| *value *= steps.through);
-                    let shared = self.group(self.xbc, chunk, head / self.shape.heads_per_group())[side];
+                    let [b, c] = self.b_and_c(chunk, head / self.shape.heads_per_group());
+                    let shared = if is_backward { c } else { b };
                     self.gemm(&mut carried, weighted.view().t(), shared.n(), Mode::Add, packing);
                 }
             },
         );
     }
 
-    pub fn forward(&self, mut pool: ThreadPool, out: View) {
-        self.propagate_states(&mut pool, None);
-        let ScanShape { head_dim, groups, .. } = self.shape;
+    /// Writes y to `out`. `states` is scratch for the state that enters each chunk.
+    pub fn forward(&self, mut pool: ThreadPool, mut states: ViewMut, out: ViewMut) {
+        self.propagate_states(&mut pool, states.reborrow(), None);
+        let states = states.view();
+        let head_dim = self.shape.head_dim;
         let heads_per_group = self.shape.heads_per_group();
-        pool.run(
-            self.chunks() * groups,
+        pool.run_tiles(
+            [out.into_tiles([CHUNK, heads_per_group * head_dim])],
+            TileOrder::RowMajor,
             #[inline(always)]
-            |task, mut scratch| {
-                let chunk = task / groups;
-                let group = task % groups;
-                let [b, c] = self.group(self.xbc, chunk, group);
+            |[chunk, group], [mut out], mut scratch| {
+                let [b, c] = self.b_and_c(chunk, group);
                 let len = self.tokens(chunk).len();
                 let [packing] = take_scratch(&mut scratch, PACKING_LEN);
                 let [line] = take_scratch(&mut scratch, head_dim);
-                let [mut g, mut m, mut y] =
-                    [len, len, head_dim].map(|cols| ScratchMatrix::new(&mut scratch, [len, cols]));
+                let mut g = ScratchMatrix::new(&mut scratch, [len, len]);
+                let mut m = ScratchMatrix::new(&mut scratch, [len, len]);
+                let mut y = ScratchMatrix::new(&mut scratch, [len, head_dim]);
                 self.gemm(&mut g, c.n(), b.t(), Mode::SetBand(EARLIER), packing);
 
-                for head in group * heads_per_group..(group + 1) * heads_per_group {
+                for member in 0..heads_per_group {
+                    let head = group * heads_per_group + member;
                     let steps = self.steps(chunk, head);
                     let x = self.head(self.xbc, chunk, head);
-                    self.gemm(&mut y, c.n(), self.states_of(chunk, head)[0].t(), Mode::Set, packing);
+                    self.gemm(&mut y, c.n(), self.state_of(states, chunk, head).t(), Mode::Set, packing);
                     for t in 0..len {
                         x.load(t, 0, line);
                         axpby(y.row(t), steps.entering[t], self.d.get(0, head), line);
@@ -221,42 +249,55 @@ impl<'a> ChunkedScan<'a> {
                         }
                     }
                     self.gemm(&mut y, m.view().n(), x.n(), Mode::AddFromBand(EARLIER), packing);
-                    y.store(self.head(out, chunk, head));
+                    y.store(&mut out, member * head_dim);
                 }
             },
         );
     }
 
-    /// Here G and M are transposed: a row for each earlier token s.
-    pub fn backward(&self, mut pool: ThreadPool, [d_out, d_xbc, d_dt]: [View; 3]) {
-        self.propagate_states(&mut pool, None);
-        self.propagate_states(&mut pool, Some(d_out));
+    /// Writes the gradients for xbc and dt, after computing the states again in `states`. Here G and M are
+    /// transposed, with a row for each earlier token s.
+    pub fn backward(&self, mut pool: ThreadPool, mut states: ViewMut, d_out: View, gradients: Gradients) {
+        let Gradients { d_xbc, d_dt, mut d_states } = gradients;
+        self.propagate_states(&mut pool, states.reborrow(), None);
+        self.propagate_states(&mut pool, d_states.reborrow(), Some(d_out));
+        let states = states.view();
+        let d_states = d_states.view();
         let ScanShape { head_dim, groups, state, .. } = self.shape;
         let heads_per_group = self.shape.heads_per_group();
-        pool.run(
-            self.chunks() * groups,
+        let (d_x, d_bc) = d_xbc.split_at_col(self.shape.inner());
+        let (d_b, d_c) = d_bc.split_at_col(groups * state);
+        pool.run_tiles(
+            [
+                d_x.into_tiles([CHUNK, heads_per_group * head_dim]),
+                d_b.into_tiles([CHUNK, state]),
+                d_c.into_tiles([CHUNK, state]),
+                d_dt.into_tiles([CHUNK, heads_per_group]),
+            ],
+            TileOrder::RowMajor,
             #[inline(always)]
-            |task, mut scratch| {
-                let chunk = task / groups;
-                let group = task % groups;
-                let [b, c] = self.group(self.xbc, chunk, group);
+            |[chunk, group], [mut out_dx, mut out_db, mut out_dc, mut out_dt], mut scratch| {
+                let [b, c] = self.b_and_c(chunk, group);
                 let len = self.tokens(chunk).len();
                 let [packing] = take_scratch(&mut scratch, PACKING_LEN);
                 let [line] = take_scratch(&mut scratch, head_dim);
                 let [wide] = take_scratch(&mut scratch, state);
-                let [mut g, mut dg, mut m, mut dm, mut db, mut dc, mut product, mut dx] =
-                    [len, len, len, len, state, state, state, head_dim]
-                        .map(|cols| ScratchMatrix::new(&mut scratch, [len, cols]));
+                let [mut g, mut dg, mut m, mut dm] = [(); 4].map(|()| ScratchMatrix::new(&mut scratch, [len, len]));
+                let [mut db, mut dc, mut product] = [(); 3].map(|()| ScratchMatrix::new(&mut scratch, [len, state]));
+                let mut dx = ScratchMatrix::new(&mut scratch, [len, head_dim]);
                 self.gemm(&mut g, b.n(), c.t(), Mode::SetBand(LATER), packing);
                 let mut row_ends = [len; CHUNK];
                 for s in (1..len).rev() {
                     row_ends[s - 1] = if self.position_in_row(chunk, s) == 0 { s } else { row_ends[s] };
                 }
 
-                for head in group * heads_per_group..(group + 1) * heads_per_group {
+                for member in 0..heads_per_group {
+                    let head = group * heads_per_group + member;
                     let steps = self.steps(chunk, head);
-                    let [h, dh] = self.states_of(chunk, head);
-                    let [x, dy] = [self.xbc, d_out].map(|view| self.head(view, chunk, head));
+                    let h = self.state_of(states, chunk, head);
+                    let dh = self.state_of(d_states, chunk, head);
+                    let x = self.head(self.xbc, chunk, head);
+                    let dy = self.head(d_out, chunk, head);
                     let mut paths = PathGradients::ZERO;
 
                     self.gemm(&mut product, dy.n(), h.n(), Mode::Set, packing);
@@ -298,15 +339,14 @@ impl<'a> ChunkedScan<'a> {
                         }
                     }
                     self.gemm(&mut dx, m.view().n(), dy.n(), Mode::AddFromBand(LATER), packing);
-                    dx.store(self.head(d_xbc, chunk, head));
-                    paths.store_for_dt(&steps, d_dt.part(self.tokens(chunk), head..head + 1));
+                    dx.store(&mut out_dx, member * head_dim);
+                    paths.store_for_dt(&steps, &mut out_dt, member);
                 }
 
                 self.gemm(&mut db, dg.view().n(), c.n(), Mode::AddFromBand(LATER), packing);
                 self.gemm(&mut dc, dg.view().t(), b.n(), Mode::AddFromBand(EARLIER), packing);
-                let [to_b, to_c] = self.group(d_xbc, chunk, group);
-                db.store(to_b);
-                dc.store(to_c);
+                db.store(&mut out_db, 0);
+                dc.store(&mut out_dc, 0);
             },
         );
     }
@@ -327,7 +367,7 @@ impl PathGradients {
     const ZERO: Self = Self { received: [0.0; CHUNK], sent_within: [0.0; CHUNK], sent_on: [0.0; CHUNK], through: 0.0 };
 
     /// Δ scales what its token sends, and decays every path that starts before it and ends at or after it.
-    fn store_for_dt(&self, steps: &Steps, d_dt: View) {
+    fn store_for_dt(&self, steps: &Steps, d_dt: &mut ViewMut, col: usize) {
         let mut crossing = [0.0; CHUNK];
         let mut sum = 0.0;
         for t in (0..d_dt.rows()).rev() {
@@ -337,7 +377,7 @@ impl PathGradients {
         let mut passing = self.through;
         for (t, crossing) in crossing.into_iter().enumerate().take(d_dt.rows()) {
             let d_delta = self.sent_within[t] + self.sent_on[t] + steps.rate * (crossing + passing);
-            d_dt.store(t, 0, &[d_delta * steps.slope[t]]);
+            d_dt.store(t, col, &[d_delta * steps.slope[t]]);
             passing += steps.delta[t] * self.sent_on[t];
         }
     }

@@ -1,0 +1,50 @@
+//! Dropout masks, which are computed from seeds and never stored.
+
+use crate::Buf;
+
+/// A mask that is a function of its arguments, so it can be made again instead of stored.
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout {
+    pub rate: f32,
+    pub seeds: Buf, // [tokens, 1], u32
+    /// Tells apart the modules that share `seeds`.
+    pub salt: u32,
+}
+
+impl Dropout {
+    /// A key that depends on all of `parts` and their order.
+    pub fn seed(parts: &[u64]) -> u32 {
+        parts.iter().fold(1, |seed, &part| {
+            murmur_mix(murmur_mix(seed ^ part as u32).wrapping_add((part >> 32) as u32) ^ GOLDEN_RATIO)
+        })
+    }
+
+    /// What `feature` of the token with `seed` is multiplied by.
+    #[inline(always)]
+    pub(crate) fn multiplier(&self, seed: u32, feature: u32) -> f32 {
+        let random =
+            murmur_mix(murmur_mix(seed ^ murmur_mix(self.salt)).wrapping_add(feature.wrapping_mul(GOLDEN_RATIO)));
+        if random >= self.threshold() { self.kept_scale() } else { 0.0 }
+    }
+
+    /// A value is dropped if its draw is below this.
+    #[inline(always)]
+    pub(crate) fn threshold(&self) -> u32 {
+        (f64::from(self.rate) * 4_294_967_296.0) as u32
+    }
+
+    #[inline(always)]
+    pub(crate) fn kept_scale(&self) -> f32 {
+        1.0 / (1.0 - self.rate)
+    }
+}
+
+const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+
+/// MurmurHash3's finaliser.
+#[inline(always)]
+fn murmur_mix(x: u32) -> u32 {
+    let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
+    let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
+    x ^ (x >> 16)
+}

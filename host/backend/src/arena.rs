@@ -1,4 +1,4 @@
-use crate::{Buf, DType, Error, OffloadSlot, Result};
+use crate::{Buf, DType, Error, OffloadSlot, Region, Result};
 
 /// Every buffer starts on a boundary that suits cache lines and a GPU's widest loads.
 const ALIGNMENT: usize = 256;
@@ -43,13 +43,13 @@ impl Arena {
     pub fn frozen(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
         let offset = bump(&mut self.used.frozen, self.capacity.frozen, shape, dtype)?;
         self.peak.frozen = self.peak.frozen.max(self.used.frozen);
-        Ok(Buf::at(offset, shape, dtype))
+        Ok(Buf::at(Region::Frozen, offset, shape, dtype))
     }
 
     pub fn push(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
         let offset = bump(&mut self.used.stack, self.capacity.stack, shape, dtype)?;
         self.peak.stack = self.peak.stack.max(self.used.stack);
-        Ok(Buf::at(self.capacity.frozen + offset, shape, dtype))
+        Ok(Buf::at(Region::Stack, self.capacity.frozen + offset, shape, dtype))
     }
 
     pub fn push_offload_slot(&mut self, buf: Buf) -> Result<OffloadSlot> {

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use crate::Quantization;
+use crate::{Error, Quantization, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DType {
@@ -63,9 +63,28 @@ impl DType {
     }
 }
 
+/// The part of the arena that a buffer is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Region {
+    /// The base model's weights. No computation may write them, and after loading, no upload either.
+    Frozen,
+    /// Everything that belongs to one run.
+    Stack,
+}
+
+/// Fails if `operation` would write a buffer of the frozen region.
+pub(crate) fn refuse_frozen(operation: &'static str, writes: &[Buf]) -> Result {
+    if writes.iter().any(|buf| buf.region == Region::Frozen) {
+        return Err(Error::FrozenWrite(operation));
+    }
+    Ok(())
+}
+
 /// A row-major matrix somewhere in a device's arena. Only a backend can see its contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buf {
+    pub(crate) region: Region,
+    /// The bytes before it, counted from the start of the arena and not of its region.
     pub(crate) offset: usize,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
@@ -75,12 +94,16 @@ pub struct Buf {
 }
 
 impl Buf {
-    pub(crate) fn at(offset: usize, [rows, cols]: [usize; 2], dtype: DType) -> Self {
-        Self { offset, rows, cols, dtype, skipped: 0 }
+    pub(crate) fn at(region: Region, offset: usize, [rows, cols]: [usize; 2], dtype: DType) -> Self {
+        Self { region, offset, rows, cols, dtype, skipped: 0 }
     }
 
     pub(crate) fn is(self, shape: [usize; 2], dtype: DType) -> bool {
         self.shape() == shape && self.dtype == dtype
+    }
+
+    pub fn region(self) -> Region {
+        self.region
     }
 
     pub fn rows(self) -> usize {

@@ -1,84 +1,121 @@
+//! The validating wrapper in front of the tuned backends, whose kernels trust their arguments.
+
+use crate::buf::refuse_frozen;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Direction, Dropout, Error, Fill, Layout,
     MAX_HEAD_DIM, MAX_NORM_WIDTH, NcclUniqueId, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
 };
 
-/// Stands in front of a backend whose kernels trust their arguments. It lets an operation through
-/// only if its shapes agree, its buffers are in the arena, and nothing that it writes overlaps another.
-/// A transfer that has not been settled counts as a part of it.
+/// A backend that lets an operation through to another only if
+///
+/// - its shapes and types agree, and its buffers are in the arena;
+/// - nothing that it writes overlaps another of its buffers;
+/// - it does not race with a transfer that has not been waited for;
+/// - it writes no frozen weights, unless it is a transfer, or an upload before [`Device::seal_frozen`].
 pub struct Checked<B> {
     inner: B,
     layout: Layout,
+    /// The transfers since the last `wait_transfers`.
     in_transit: Vec<(Buf, Direction)>,
+    frozen_is_sealed: bool,
 }
 
 impl<B: Backend> Checked<B> {
     pub(crate) fn device(layout: Layout, inner: B) -> Device<Self> {
-        Device::new(layout, Self { inner, layout, in_transit: Vec::new() })
+        Device::new(layout, Self { inner, layout, in_transit: Vec::new(), frozen_is_sealed: false })
     }
 
-    /// For operations that take nothing quantized.
-    fn pass(&mut self, name: &'static str, agree: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
-        self.pass_any(name, agree && writes.iter().chain(reads).all(|buf| !buf.dtype.is_quantized()), writes, reads)
+    /// Checks a computation that takes nothing quantized, and returns the backend to run it on. `valid` is the caller's
+    /// verdict on the shapes, and `name` is what an error calls the operation.
+    fn check(&mut self, name: &'static str, valid: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
+        refuse_frozen(name, writes)?;
+        let any_quantized = writes.iter().chain(reads).any(|buf| buf.dtype.is_quantized());
+        self.check_access(name, valid && !any_quantized, writes, reads)
     }
 
-    fn pass_any(&mut self, name: &'static str, agree: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
-        let apart = |a: &Buf, b: &Buf| a.bytes().end <= b.bytes().start || b.bytes().end <= a.bytes().start;
-        let alone = |(i, write): (usize, &Buf)| writes[..i].iter().chain(reads).all(|other| apart(write, other));
-        let inside = writes.iter().chain(reads).all(|buf| buf.bytes().end <= self.layout.total());
-        let undisturbed = self.in_transit.iter().all(|(moving, direction)| {
-            writes
-                .iter()
-                .chain(if *direction == Direction::Prefetch { reads } else { &[] })
-                .all(|buf| apart(buf, moving))
-        });
-        if agree && inside && undisturbed && writes.iter().enumerate().all(alone) {
-            Ok(&mut self.inner)
-        } else {
-            Err(Error::Shape(name))
+    /// Checks where an operation's buffers lie, whatever their types and regions.
+    fn check_access(&mut self, name: &'static str, valid: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
+        let in_arena = writes.iter().chain(reads).all(|buf| buf.bytes().end <= self.layout.total());
+        let aliases = |(i, write): (usize, &Buf)| overlaps_any(*write, &writes[..i]) || overlaps_any(*write, reads);
+        let races = |&(moving, direction): &(Buf, Direction)| {
+            overlaps_any(moving, writes) || (direction == Direction::Prefetch && overlaps_any(moving, reads))
+        };
+        if !valid || !in_arena || writes.iter().enumerate().any(aliases) || self.in_transit.iter().any(races) {
+            return Err(Error::Shape(name));
         }
+        Ok(&mut self.inner)
     }
+}
+
+fn overlaps_any(buf: Buf, others: &[Buf]) -> bool {
+    others.iter().any(|other| buf.overlaps(*other))
 }
 
 fn is_column(buf: Buf, rows: usize, dtype: DType) -> bool {
     buf.is([rows, 1], dtype)
 }
 
-fn alike(bufs: &[Buf]) -> bool {
+fn same_shape(bufs: &[Buf]) -> bool {
     bufs.windows(2).all(|pair| pair[0].shape() == pair[1].shape())
 }
 
-fn norm_agrees(x: Buf, weight: Buf) -> bool {
+fn norm_is_valid(x: Buf, weight: Buf) -> bool {
     weight.rows > 0 && weight.cols == x.cols && x.cols <= MAX_NORM_WIDTH
 }
 
-fn attention_agrees(op: &Attention) -> bool {
+fn attention_is_valid(op: &Attention) -> bool {
     let Qkv { q, k, v } = op.heads;
+    let tokens: usize = op.row_lens.iter().sum();
     (1..=MAX_HEAD_DIM).contains(&op.head_dim)
-        && alike(&[q, op.out])
-        && alike(&[k, v])
+        && same_shape(&[q, op.out])
+        && same_shape(&[k, v])
         && k.cols.is_multiple_of(op.head_dim)
         && q.cols.is_multiple_of(k.cols)
-        && op.lse.shape() == [q.rows, q.cols / op.head_dim]
-        && [q.rows, k.rows] == [op.row_lens.iter().sum::<usize>(); 2]
-        && is_column(op.positions, q.rows, DType::U32)
-        && op.lse.dtype == DType::F32
-        && [k.dtype, v.dtype, op.out.dtype] == [q.dtype; 3]
+        && op.lse.is([tokens, q.cols / op.head_dim], DType::F32)
+        && q.rows == tokens
+        && k.rows == tokens
+        && is_column(op.positions, tokens, DType::U32)
+        && [k, v, op.out].iter().all(|buf| buf.dtype == q.dtype)
         && op.window != Some(0)
 }
 
+fn matmul_is_valid(out: Buf, terms: &[(Operand, Operand)], addends: &[Buf]) -> bool {
+    let term_is_valid = |(a, b): &(Operand, Operand)| {
+        let [m, k] = a.shape();
+        let [inner, n] = b.shape();
+        let types_agree =
+            matches!((a.buf.dtype, out.dtype), (DType::F32 | DType::Bf16, DType::F32) | (DType::Bf16, DType::Bf16));
+        types_agree && k > 0 && k == inner && [m, n] == out.shape()
+    };
+    let addend_is_valid =
+        |addend: &Buf| !addend.dtype.is_quantized() && addend.cols == out.cols && [1, out.rows].contains(&addend.rows);
+    let any_b_quantized = terms.iter().any(|(_, b)| b.buf.dtype.is_quantized());
+    let any_a_transposed = terms.iter().any(|(a, _)| a.transposed);
+    if terms.is_empty() || (any_b_quantized && any_a_transposed) {
+        return false;
+    }
+    terms.iter().all(term_is_valid) && addends.iter().all(addend_is_valid)
+}
+
 impl<B: Backend> Backend for Checked<B> {
+    fn refuse_frozen_uploads(&mut self) {
+        self.frozen_is_sealed = true;
+    }
+
     fn upload(&mut self, buf: Buf, fill: Fill) -> Result {
-        self.pass_any("upload", true, &[buf], &[])?.upload(buf, fill)
+        if self.frozen_is_sealed {
+            refuse_frozen("upload", &[buf])?;
+        }
+        self.check_access("upload", true, &[buf], &[])?.upload(buf, fill)
     }
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result {
-        self.pass_any("download", true, &[], &[buf])?.download(buf, sink)
+        self.check_access("download", true, &[], &[buf])?.download(buf, sink)
     }
 
     fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
-        let agree = buf.bytes().len() == slot.len && slot.offset + slot.len <= self.layout.offload;
-        self.pass_any("transfer", agree, &[buf], &[])?.transfer(buf, slot, direction)?;
+        let valid = buf.bytes().len() == slot.len && slot.offset + slot.len <= self.layout.offload;
+        self.check_access("transfer", valid, &[buf], &[])?.transfer(buf, slot, direction)?;
         self.in_transit.push((buf, direction));
         Ok(())
     }
@@ -91,159 +128,146 @@ impl<B: Backend> Backend for Checked<B> {
         Ok(())
     }
 
-    fn init_nccl(&mut self, unique_id: &NcclUniqueId, rank: usize, size: usize) -> Result {
-        self.inner.init_nccl(unique_id, rank, size)
+    fn init_nccl(&mut self, unique_id: &NcclUniqueId, rank: usize, world_size: usize) -> Result {
+        self.inner.init_nccl(unique_id, rank, world_size)
     }
 
     fn all_reduce(&mut self, buf: Buf) -> Result {
-        self.pass("sum_across", buf.dtype == DType::F32, &[buf], &[])?.all_reduce(buf)
+        self.check("sum_across", buf.dtype == DType::F32, &[buf], &[])?.all_reduce(buf)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
-        self.pass("zero", true, &[buf], &[])?.zero(buf)
+        self.check("zero", true, &[buf], &[])?.zero(buf)
     }
 
     fn copy(&mut self, out: Buf, x: Buf) -> Result {
-        self.pass("copy", alike(&[out, x]), &[out], &[x])?.copy(out, x)
+        self.check("copy", same_shape(&[out, x]), &[out], &[x])?.copy(out, x)
     }
 
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
-        let agree = out.cols == table.cols && is_column(ids, out.rows, DType::U32);
-        self.pass("gather", agree, &[out], &[table, ids])?.gather(out, table, ids)
+        let valid = out.cols == table.cols && is_column(ids, out.rows, DType::U32);
+        self.check("gather", valid, &[out], &[table, ids])?.gather(out, table, ids)
     }
 
     fn scatter(&mut self, out: Buf, rows: Buf, ids: Buf) -> Result {
-        let agree = out.cols == rows.cols && is_column(ids, rows.rows, DType::U32);
-        self.pass("scatter", agree, &[out], &[rows, ids])?.scatter(out, rows, ids)
+        let valid = out.cols == rows.cols && is_column(ids, rows.rows, DType::U32);
+        self.check("scatter", valid, &[out], &[rows, ids])?.scatter(out, rows, ids)
     }
 
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result {
-        let chains = |(a, b): &(Operand, Operand)| {
-            let [m, k] = a.shape();
-            let [inner, n] = b.shape();
-            let types =
-                matches!((a.buf.dtype, out.dtype), (DType::F32 | DType::Bf16, DType::F32) | (DType::Bf16, DType::Bf16));
-            types && k > 0 && k == inner && [m, n] == out.shape()
-        };
-        let spreads = |addend: &Buf| {
-            !addend.dtype.is_quantized() && addend.cols == out.cols && [1, out.rows].contains(&addend.rows)
-        };
-        let plain = |(_, b): &(Operand, Operand)| !b.buf.dtype.is_quantized();
-        let flippable = terms.iter().all(plain) || terms.iter().all(|(a, _)| !a.transposed);
-        let agree = flippable && !terms.is_empty() && terms.iter().all(chains) && addends.iter().all(spreads);
-        let others = addends.iter().copied().filter(|addend| *addend != out);
-        let reads: Vec<_> = terms.iter().flat_map(|(a, b)| [a.buf, b.buf]).chain(others).collect();
-        self.pass_any("matmul", agree, &[out], &reads)?.matmul(out, scale, terms, addends)
+        refuse_frozen("matmul", &[out])?;
+        let mut reads: Vec<_> = terms.iter().flat_map(|(a, b)| [a.buf, b.buf]).collect();
+        reads.extend(addends.iter().filter(|addend| **addend != out));
+        let valid = matmul_is_valid(out, terms, addends);
+        self.check_access("matmul", valid, &[out], &reads)?.matmul(out, scale, terms, addends)
     }
 
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result {
-        let agree = alike(&[out, x]) && norm_agrees(x, weight);
-        self.pass("rms_norm", agree, &[out], &[x, weight])?.rms_norm(out, x, weight, eps)
+        let valid = same_shape(&[out, x]) && norm_is_valid(x, weight);
+        self.check("rms_norm", valid, &[out], &[x, weight])?.rms_norm(out, x, weight, eps)
     }
 
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
         let reads: &[Buf] = if dx == dy { &[x, weight] } else { &[dy, x, weight] };
-        let agree = alike(&[dx, dy, x]) && norm_agrees(x, weight);
-        self.pass("rms_norm_backward", agree, &[dx], reads)?.rms_norm_backward(dx, dy, x, weight, eps, accumulate)
+        let valid = same_shape(&[dx, dy, x]) && norm_is_valid(x, weight);
+        self.check("rms_norm_backward", valid, &[dx], reads)?.rms_norm_backward(dx, dy, x, weight, eps, accumulate)
     }
 
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
-        let agree = is_column(positions, out.rows, DType::U32) && out.cols == 2 * frequencies.cols;
-        self.pass("rope_angles", agree, &[out], &[positions, frequencies])?.rope_angles(out, positions, frequencies)
+        let valid = is_column(positions, out.rows, DType::U32) && out.cols == 2 * frequencies.cols;
+        self.check("rope_angles", valid, &[out], &[positions, frequencies])?.rope_angles(out, positions, frequencies)
     }
 
     fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
-        let agree = x.rows == angles.rows
+        let valid = x.rows == angles.rows
             && x.cols.is_multiple_of(rope_style.head_dim(angles))
             && angles.cols.is_multiple_of(2);
-        self.pass("rope", agree, &[x], &[angles])?.rope(x, angles, rope_style, inverse)
+        self.check("rope", valid, &[x], &[angles])?.rope(x, angles, rope_style, inverse)
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
         let Qkv { q, k, v } = op.heads;
-        self.pass("attention", attention_agrees(op), &[op.out, op.lse], &[q, k, v, op.positions])?.attention(op)
+        self.check("attention", attention_is_valid(op), &[op.out, op.lse], &[q, k, v, op.positions])?.attention(op)
     }
 
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {
         let Qkv { q, k, v } = op.heads;
-        let of_gradients = Attention { heads: grads, out: d_out, lse: scratch, ..*op };
-        let agree = attention_agrees(op)
-            && attention_agrees(&of_gradients)
-            && alike(&[q, grads.q])
-            && alike(&[k, grads.k])
+        let gradients_op = Attention { heads: grads, out: d_out, lse: scratch, ..*op };
+        let valid = attention_is_valid(op)
+            && attention_is_valid(&gradients_op)
+            && same_shape(&[q, grads.q])
+            && same_shape(&[k, grads.k])
             && d_out.dtype == q.dtype;
         let writes = [grads.q, grads.k, grads.v, scratch];
         let reads = [q, k, v, op.out, op.lse, op.positions, d_out];
-        self.pass("attention_backward", agree, &writes, &reads)?.attention_backward(op, d_out, grads, scratch)
+        self.check("attention_backward", valid, &writes, &reads)?.attention_backward(op, d_out, grads, scratch)
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
-        self.pass("conv", op.is_valid(out), &[out], &op.inputs())?.conv(op, out)
+        self.check("conv", op.is_valid(out), &[out], &op.inputs())?.conv(op, out)
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
-        self.pass("conv_backward", op.is_valid(d_out) && op.is_valid(dx), &[d_out, dx], &op.inputs())?
+        self.check("conv_backward", op.is_valid(d_out) && op.is_valid(dx), &[d_out, dx], &op.inputs())?
             .conv_backward(op, d_out, dx)
     }
 
     fn scan(&mut self, op: &Scan, out: Buf) -> Result {
-        self.pass("scan", op.is_valid(out), &[out, op.scratch], &op.inputs())?.scan(op, out)
+        self.check("scan", op.is_valid(out), &[out, op.scratch], &op.inputs())?.scan(op, out)
     }
 
     fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
-        let agree = op.is_valid(d_out) && alike(&[op.xbc, d_xbc]) && alike(&[op.dt, d_dt]);
-        self.pass("scan_backward", agree, &[d_xbc, d_dt, op.scratch], &[&op.inputs()[..], &[d_out]].concat())?
+        let valid = op.is_valid(d_out) && same_shape(&[op.xbc, d_xbc]) && same_shape(&[op.dt, d_dt]);
+        self.check("scan_backward", valid, &[d_xbc, d_dt, op.scratch], &[&op.inputs()[..], &[d_out]].concat())?
             .scan_backward(op, d_out, d_xbc, d_dt)
     }
 
     fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
-        let agree = op.shapes_are_valid(out)
+        let valid = op.shapes_are_valid(out)
             && runs.is([runs.rows, 3], DType::U32)
             && states.is([states.rows, op.shape.inner() * op.shape.state], DType::F32);
-        self.pass("recur", agree, &[states, out], &[&op.inputs()[..], &[runs]].concat())?
+        self.check("recur", valid, &[states, out], &[&op.inputs()[..], &[runs]].concat())?
             .scan_cached(op, runs, states, out)
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
-        self.pass("attend_cached", op.is_valid(out), &[out], &op.inputs())?.attend_cached(op, out)
+        self.check("attend_cached", op.is_valid(out), &[out], &op.inputs())?.attend_cached(op, out)
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
-        self.pass("draw", op.is_valid(out), &[out], &[op.logits, op.uniforms])?.sample_tokens(op, out)
+        self.check("draw", op.is_valid(out), &[out], &[op.logits, op.uniforms])?.sample_tokens(op, out)
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
-        self.pass("swiglu", alike(&[out, gate, up]), &[out], &[gate, up])?.swiglu(out, gate, up)
+        self.check("swiglu", same_shape(&[out, gate, up]), &[out], &[gate, up])?.swiglu(out, gate, up)
     }
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        self.pass("swiglu_backward", alike(&[gate, up, d_out]), &[gate, up], &[d_out])?.swiglu_backward(gate, up, d_out)
+        self.check("swiglu_backward", same_shape(&[gate, up, d_out]), &[gate, up], &[d_out])?
+            .swiglu_backward(gate, up, d_out)
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
-        let agree = alike(&[out, x]) && is_column(mask.seeds, x.rows, DType::U32);
-        self.pass("dropout", agree, &[out], &[x, mask.seeds])?.dropout(out, x, mask, accumulate)
+        let valid = same_shape(&[out, x]) && is_column(mask.seeds, x.rows, DType::U32);
+        self.check("dropout", valid, &[out], &[x, mask.seeds])?.dropout(out, x, mask, accumulate)
     }
 
     fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
-        let agree = is_column(targets, logits.rows, DType::U32) && alike(&[targets, weights, log_probs]);
-        self.pass("cross_entropy", agree, &[logits, log_probs], &[targets, weights])?.cross_entropy(
-            logits,
-            targets,
-            weights,
-            log_probs,
-            temperature,
-        )
+        let valid = is_column(targets, logits.rows, DType::U32) && same_shape(&[targets, weights, log_probs]);
+        let inner = self.check("cross_entropy", valid, &[logits, log_probs], &[targets, weights])?;
+        inner.cross_entropy(logits, targets, weights, log_probs, temperature)
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {
-        self.pass("add_dot", is_column(total, 1, DType::F32) && alike(&[a, b]), &[total], &[a, b])?.add_dot(total, a, b)
+        self.check("add_dot", is_column(total, 1, DType::F32) && same_shape(&[a, b]), &[total], &[a, b])?
+            .add_dot(total, a, b)
     }
 
     fn adamw(&mut self, op: &AdamW) -> Result {
-        let bufs @ [values, grads, first, second] = [op.values, op.grads, op.first_moments, op.second_moments];
-        let agree = alike(&bufs) && is_column(op.squared_norm, 1, DType::F32);
-        self.pass("adamw", agree, &[values, first, second], &[grads, op.squared_norm])?.adamw(op)
+        let AdamW { values, grads, first_moments, second_moments, .. } = *op;
+        let valid =
+            same_shape(&[values, grads, first_moments, second_moments]) && is_column(op.squared_norm, 1, DType::F32);
+        self.check("adamw", valid, &[values, first_moments, second_moments], &[grads, op.squared_norm])?.adamw(op)
     }
 
     fn take_notices(&mut self) -> Vec<String> {

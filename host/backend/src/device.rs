@@ -3,24 +3,36 @@ use std::ops::{Deref, DerefMut};
 use bytemuck::Pod;
 
 use crate::arena::Arena;
-use crate::{Backend, Buf, DType, Layout, OffloadSlot, Result};
+use crate::{Backend, Buf, DType, Error, Layout, OffloadSlot, Result};
 
 /// A backend with the arena that its buffers come from. It dereferences to the backend.
 pub struct Device<B: ?Sized = dyn Backend> {
     arena: Arena,
+    frozen_is_sealed: bool,
     backend: B,
 }
 
 impl<B: Backend> Device<B> {
     pub(crate) fn new(layout: Layout, backend: B) -> Self {
-        Self { arena: Arena::new(layout), backend }
+        Self { arena: Arena::new(layout), frozen_is_sealed: false, backend }
     }
 }
 
 impl<B: Backend + ?Sized> Device<B> {
     /// Room for a weight of the base model.
     pub fn frozen(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
+        if self.frozen_is_sealed {
+            return Err(Error::FrozenWrite("allocate"));
+        }
         self.arena.frozen(shape, dtype)
+    }
+
+    /// Ends loading, for good. Computations could never write the frozen region; from now on `upload` and `write`
+    /// cannot either, and nothing more can be allocated there. Transfers stay allowed, because offloaded layers
+    /// stream through that region.
+    pub fn seal_frozen(&mut self) {
+        self.frozen_is_sealed = true;
+        self.backend.refuse_frozen_uploads();
     }
 
     /// Makes the next frozen weights take the place of `room`, or with none, follow all the others again.

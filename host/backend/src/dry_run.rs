@@ -1,3 +1,4 @@
+use crate::buf::refuse_frozen;
 use crate::scan::CHUNK;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, Device, Direction, Dropout, Fill, Layout, OffloadSlot,
@@ -31,11 +32,12 @@ pub struct DryRun {
     work: f64,
     /// What `work` will be when the transfers so far have ended.
     transferred_at: f64,
+    frozen_is_sealed: bool,
 }
 
 impl DryRun {
     pub fn device(costs: Costs) -> Device<Self> {
-        Device::new(Layout::UNBOUNDED, Self { costs, work: 0.0, transferred_at: 0.0 })
+        Device::new(Layout::UNBOUNDED, Self { costs, work: 0.0, transferred_at: 0.0, frozen_is_sealed: false })
     }
 
     /// The work since the last call, in multiply-adds.
@@ -63,7 +65,14 @@ impl DryRun {
 }
 
 impl Backend for DryRun {
-    fn upload(&mut self, _: Buf, _: Fill) -> Result {
+    fn refuse_frozen_uploads(&mut self) {
+        self.frozen_is_sealed = true;
+    }
+
+    fn upload(&mut self, buf: Buf, _: Fill) -> Result {
+        if self.frozen_is_sealed {
+            refuse_frozen("upload", &[buf])?;
+        }
         Ok(())
     }
 
@@ -82,100 +91,124 @@ impl Backend for DryRun {
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
+        refuse_frozen("zero", &[buf])?;
         self.pass_over(buf)
     }
 
     fn copy(&mut self, out: Buf, _: Buf) -> Result {
+        refuse_frozen("copy", &[out])?;
         self.pass_over(out)
     }
 
     fn gather(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
+        refuse_frozen("gather", &[out])?;
         self.pass_over(out)
     }
 
-    fn scatter(&mut self, _: Buf, rows: Buf, _: Buf) -> Result {
+    fn scatter(&mut self, out: Buf, rows: Buf, _: Buf) -> Result {
+        refuse_frozen("scatter", &[out])?;
         self.pass_over(rows)
     }
 
     fn matmul(&mut self, out: Buf, _: f32, terms: &[(Operand, Operand)], _: &[Buf]) -> Result {
+        refuse_frozen("matmul", &[out])?;
         let weights: f64 = terms.iter().map(|(_, b)| b.buf.elements() as f64).sum();
         self.work += weights * (out.rows as f64 + self.costs.weight);
         self.pass_over(out)
     }
 
     fn rms_norm(&mut self, out: Buf, _: Buf, _: Buf, _: f32) -> Result {
+        refuse_frozen("rms_norm", &[out])?;
         self.pass_over(out)
     }
 
     fn rms_norm_backward(&mut self, dx: Buf, _: Buf, _: Buf, _: Buf, _: f32, _: bool) -> Result {
+        refuse_frozen("rms_norm_backward", &[dx])?;
         self.pass_over(dx)
     }
 
     fn rope_angles(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
+        refuse_frozen("rope_angles", &[out])?;
         self.pass_over(out)
     }
 
     fn rope(&mut self, x: Buf, _: Buf, _: RopeStyle, _: bool) -> Result {
+        refuse_frozen("rope", &[x])?;
         self.pass_over(x)
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
+        refuse_frozen("attention", &[op.out, op.lse])?;
         self.attend(op, 2.0)
     }
 
-    fn attention_backward(&mut self, op: &Attention, _: Buf, _: Qkv, _: Buf) -> Result {
+    fn attention_backward(&mut self, op: &Attention, _: Buf, grads: Qkv, scratch: Buf) -> Result {
+        refuse_frozen("attention_backward", &[grads.q, grads.k, grads.v, scratch])?;
         self.attend(op, 7.0)
     }
 
     fn conv(&mut self, _: &Conv, out: Buf) -> Result {
+        refuse_frozen("conv", &[out])?;
         self.pass_over(out)
     }
 
     fn conv_backward(&mut self, _: &Conv, d_out: Buf, dx: Buf) -> Result {
+        refuse_frozen("conv_backward", &[d_out, dx])?;
         self.pass_over(d_out).and(self.pass_over(dx))
     }
 
-    fn scan(&mut self, op: &Scan, _: Buf) -> Result {
+    fn scan(&mut self, op: &Scan, out: Buf) -> Result {
+        refuse_frozen("scan", &[out, op.scratch])?;
         self.chunks(op, 2.0)
     }
 
-    fn scan_backward(&mut self, op: &Scan, _: Buf, _: Buf, _: Buf) -> Result {
+    fn scan_backward(&mut self, op: &Scan, _: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
+        refuse_frozen("scan_backward", &[d_xbc, d_dt, op.scratch])?;
         self.chunks(op, 5.0)
     }
 
-    fn scan_cached(&mut self, op: &Scan, _: Buf, _: Buf, _: Buf) -> Result {
+    fn scan_cached(&mut self, op: &Scan, _: Buf, states: Buf, out: Buf) -> Result {
+        refuse_frozen("scan_cached", &[states, out])?;
         self.chunks(op, 2.0)
     }
 
     fn attend_cached(&mut self, _: &CachedAttention, out: Buf) -> Result {
+        refuse_frozen("attend_cached", &[out])?;
         self.pass_over(out)
     }
 
-    fn sample_tokens(&mut self, op: &SampleTokens, _: Buf) -> Result {
+    fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
+        refuse_frozen("sample_tokens", &[out])?;
         self.pass_over(op.logits)
     }
 
     fn swiglu(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
+        refuse_frozen("swiglu", &[out])?;
         self.pass_over(out)
     }
 
-    fn swiglu_backward(&mut self, gate: Buf, _: Buf, _: Buf) -> Result {
+    fn swiglu_backward(&mut self, gate: Buf, up: Buf, _: Buf) -> Result {
+        refuse_frozen("swiglu_backward", &[gate, up])?;
         self.pass_over(gate)
     }
 
     fn dropout(&mut self, out: Buf, _: Buf, _: Dropout, _: bool) -> Result {
+        refuse_frozen("dropout", &[out])?;
         self.pass_over(out)
     }
 
-    fn cross_entropy(&mut self, logits: Buf, _: Buf, _: Buf, _: Buf, _: f32) -> Result {
+    fn cross_entropy(&mut self, logits: Buf, _: Buf, _: Buf, log_probs: Buf, _: f32) -> Result {
+        refuse_frozen("cross_entropy", &[logits, log_probs])?;
         self.pass_over(logits)
     }
 
-    fn add_dot(&mut self, _: Buf, a: Buf, _: Buf) -> Result {
+    fn add_dot(&mut self, total: Buf, a: Buf, _: Buf) -> Result {
+        refuse_frozen("add_dot", &[total])?;
         self.pass_over(a)
     }
 
     fn adamw(&mut self, op: &AdamW) -> Result {
+        refuse_frozen("adamw", &[op.values, op.first_moments, op.second_moments])?;
         self.pass_over(op.values)
     }
 }

@@ -27,7 +27,7 @@ use std::ops::Range;
 pub use adamw::AdamW;
 pub use arena::Layout;
 pub use attention::{Attention, MAX_HEAD_DIM, Qkv, RopeStyle};
-pub use buf::{Buf, DType, Operand};
+pub use buf::{Buf, DType, Operand, Region};
 pub use candle::Candle;
 pub use checked::Checked;
 pub use cpu::{Cpu, Kernels};
@@ -55,6 +55,9 @@ pub enum Error {
     ArenaFull,
     #[error("{0}: the buffers' shapes or types do not agree")]
     Shape(&'static str),
+    /// The named operation would have changed the base model's weights.
+    #[error("{0}: the frozen weights are read-only")]
+    FrozenWrite(&'static str),
     /// A library, a card or a source file is missing or unsuitable.
     #[error("{0}")]
     Unavailable(String),

@@ -19,6 +19,11 @@ pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> io::Result<()>;
 /// Arithmetic is f32 whatever the buffers hold, except where `matmul` says otherwise.
 /// An output may share memory with an input only where that is stated. Ids must be in range.
 pub trait Backend {
+    /// Makes every later `upload` to the frozen region fail. Call [`Device::seal_frozen`](crate::Device::seal_frozen)
+    /// instead, which also ends allocation there. A backend behind [`Checked`](crate::Checked) leaves this to it.
+    fn refuse_frozen_uploads(&mut self) {}
+
+    /// Copies bytes from the host into `buf`, as `fill` supplies them.
     fn upload(&mut self, buf: Buf, fill: Fill) -> Result;
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result;

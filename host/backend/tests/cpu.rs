@@ -1,7 +1,10 @@
 //! The CPU backend. As unit tests, these would compile every kernel a second time.
 
 use fthost_backend::conformance::{LAYOUT, check, first_disagreement};
-use fthost_backend::{Backend, Cpu, DType, Direction, Error, Kernels, Layout};
+use fthost_backend::{
+    AdamW, Backend, Candle, Costs, Cpu, DType, Device, Direction, DryRun, Error, Kernels, Layout, Region, Result, Scan,
+    ScanShape,
+};
 
 #[test]
 fn every_cpu_kernel_conforms() {
@@ -38,4 +41,108 @@ fn a_buffer_in_transit_is_kept_from_whatever_would_race_with_it() {
     assert!(device.read(first).is_ok() && device.zero(first).is_err() && device.read(second).is_err());
     device.wait_transfers().unwrap();
     assert_eq!(device.read(second).unwrap(), [1.0, 2.0]);
+}
+
+/// Runs `test` on each backend that needs no GPU. It is told whether the backend holds values.
+fn on_every_backend(test: impl Fn(&mut Device, bool)) {
+    let layout = Layout { frozen: 1024, stack: 2048, offload: 512 };
+    test(&mut Cpu::device(layout, 1, Kernels::fastest()).unwrap(), true);
+    test(&mut Candle::device(layout), true);
+    test(&mut DryRun::device(Costs::CPU), false);
+}
+
+#[track_caller]
+fn assert_frozen<T: std::fmt::Debug>(result: Result<T>) {
+    assert!(matches!(result, Err(Error::FrozenWrite(_))), "{result:?}");
+}
+
+#[test]
+fn no_computation_writes_frozen_weights() {
+    on_every_backend(|device, holds_values| {
+        let weight = device.frozen([2, 2], DType::F32).unwrap();
+        device.write(weight, &[1.0_f32, 2.0, 3.0, 4.0]).unwrap();
+        let [x, y, z] = [(); 3].map(|()| device.push_zeroed([2, 2], DType::F32).unwrap());
+        let squared_norm = device.push_zeroed([1, 1], DType::F32).unwrap();
+        let ids = device.push_ids(&[1, 0], 1).unwrap();
+        assert_eq!([weight.region(), x.region()], [Region::Frozen, Region::Stack]);
+
+        assert_frozen(device.zero(weight));
+        assert_frozen(device.zero(weight.slice(1..2).with_cols(1)));
+        assert_frozen(device.copy(weight, x));
+        assert_frozen(device.scatter(weight, x, ids));
+        assert_frozen(device.matmul(weight, 1.0, &[(x.n(), y.n())], &[weight]));
+        assert_frozen(device.swiglu_backward(x, weight, y));
+        assert_frozen(device.adamw(&AdamW {
+            values: weight,
+            grads: x,
+            first_moments: y,
+            second_moments: z,
+            squared_norm,
+            max_norm: None,
+            step: 1,
+            learning_rate: 0.1,
+            betas: [0.9, 0.99],
+            epsilon: 1e-8,
+            weight_decay: 0.1,
+        }));
+
+        device.copy(x, weight).unwrap();
+        if holds_values {
+            assert_eq!(device.read(x).unwrap(), [1.0, 2.0, 3.0, 4.0]);
+        }
+    });
+}
+
+#[test]
+fn sealing_ends_loading_but_offloaded_layers_still_stream_in() {
+    on_every_backend(|device, holds_values| {
+        // Two layers are loaded through one buffer, and each is offloaded to a slot of its own.
+        let buffer = device.frozen([1, 2], DType::F32).unwrap();
+        let layers = [[1.0_f32, 2.0], [3.0, 4.0]].map(|values| {
+            device.place_frozen(Some(buffer));
+            let weight = device.frozen([1, 2], DType::F32).unwrap();
+            let slot = device.push_offload_slot(buffer).unwrap();
+            device.write(weight, &values).unwrap();
+            device.transfer(buffer, slot, Direction::Offload).unwrap();
+            device.wait_transfers().unwrap();
+            (weight, slot, values)
+        });
+        device.place_frozen(None);
+        device.seal_frozen();
+
+        assert_frozen(device.write(buffer, &[0.0_f32; 2]));
+        assert_frozen(device.upload(buffer, &mut |_| unreachable!("nothing may be read for a refused upload")));
+        assert_frozen(device.frozen([1, 1], DType::F32));
+        device.push_ids(&[7], 1).unwrap();
+        for (weight, slot, values) in layers {
+            device.transfer(buffer, slot, Direction::Prefetch).unwrap();
+            device.wait_transfers().unwrap();
+            if holds_values {
+                assert_eq!(device.read(weight).unwrap(), values);
+            }
+        }
+    });
+}
+
+#[test]
+#[should_panic(expected = "two runs share a state")]
+fn cached_scans_that_would_race_are_stopped() {
+    let mut cpu = Cpu::device(LAYOUT, 1, Kernels::fastest()).unwrap();
+    let shape = ScanShape { heads: 1, head_dim: 1, groups: 1, state: 1 };
+    let xbc = cpu.push_zeroed([2, 3], DType::F32).unwrap();
+    let [dt, out, states] = [(); 3].map(|()| cpu.push_zeroed([2, 1], DType::F32).unwrap());
+    let zero = cpu.push_zeroed([1, 1], DType::F32).unwrap();
+    let op = Scan {
+        shape,
+        xbc,
+        dt,
+        dt_bias: zero,
+        a_log: zero,
+        d: zero,
+        positions: zero,
+        dt_limits: [0.0, 1.0],
+        scratch: zero,
+    };
+    let runs = cpu.push_ids(&[0, 1, 1, 1, 2, 1], 3).unwrap();
+    let _ = cpu.scan_cached(&op, runs, states, out);
 }

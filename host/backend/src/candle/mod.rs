@@ -6,6 +6,7 @@ mod mixer;
 
 use candle_core::{D, Tensor, Var};
 
+use crate::buf::refuse_frozen;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Direction, Dropout, Fill, Layout,
     OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
@@ -18,12 +19,15 @@ const HOST: &candle_core::Device = &candle_core::Device::Cpu;
 pub struct Candle {
     memory: Vec<u8>,
     offload_store: Vec<u8>,
+    frozen_is_sealed: bool,
 }
 
 impl Candle {
     pub fn device(layout: Layout) -> Device<Self> {
         // All ones is a NaN in every float type, so reading what was never written shows.
-        Device::new(layout, Self { memory: vec![0xff; layout.total()], offload_store: vec![0xff; layout.offload] })
+        let memory = vec![0xff; layout.total()];
+        let offload_store = vec![0xff; layout.offload];
+        Device::new(layout, Self { memory, offload_store, frozen_is_sealed: false })
     }
 
     /// Floats come back as f32.
@@ -46,6 +50,7 @@ impl Candle {
     }
 
     fn put(&mut self, buf: Buf, value: Computed) -> Result {
+        refuse_frozen("store", &[buf])?;
         let values: Vec<f32> = value?.reshape(buf.elements())?.to_vec1()?;
         DType::F32.convert(bytemuck::cast_slice(&values), buf.dtype, &mut self.memory[buf.bytes()]);
         Ok(())
@@ -110,7 +115,14 @@ fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Te
 }
 
 impl Backend for Candle {
+    fn refuse_frozen_uploads(&mut self) {
+        self.frozen_is_sealed = true;
+    }
+
     fn upload(&mut self, buf: Buf, fill: Fill) -> Result {
+        if self.frozen_is_sealed {
+            refuse_frozen("upload", &[buf])?;
+        }
         Ok(fill(&mut self.memory[buf.bytes()])?)
     }
 
@@ -133,6 +145,7 @@ impl Backend for Candle {
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
+        refuse_frozen("zero", &[buf])?;
         self.memory[buf.bytes()].fill(0);
         Ok(())
     }

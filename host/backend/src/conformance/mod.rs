@@ -5,7 +5,7 @@ mod cases;
 use rand_mt::Mt;
 
 use self::cases::{CASES, Run};
-use crate::{Buf, Candle, DType, Device, Error, Layout, Operand, Quantization, Result};
+use crate::{Buf, Candle, DType, Device, Error, Layout, Operand, Quantization, Region, Result};
 
 /// A fault, in words.
 pub type Verdict<T> = std::result::Result<T, String>;
@@ -48,7 +48,7 @@ impl Case<'_> {
         };
         place().unwrap_or_else(|error| {
             self.failure.get_or_insert(error);
-            Buf::at(0, shape, dtype)
+            Buf::at(Region::Stack, 0, shape, dtype)
         })
     }
 

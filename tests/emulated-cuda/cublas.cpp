@@ -1,4 +1,4 @@
-// cuBLAS's general products, column-major.
+// A stand-in for cuBLAS's GEMMs, which are column-major.
 #include <cstring>
 #include <set>
 
@@ -40,7 +40,7 @@ struct Matrix {
     memcpy(at(batch, row, col), &bits, size());
   }
 
-  // One of the batch as f32, with no gaps, and transposed if asked.
+  // Returns one matrix of the batch as f32, with no gaps, and transposed if asked.
   std::vector<float> dense(int batch, bool transposed) const {
     std::vector<float> values(size_t(rows) * cols);
     for (int col = 0; col < cols; col++)
@@ -49,7 +49,7 @@ struct Matrix {
   }
 };
 
-// A matrix of m by k, times a column. It stands alone so that the compiler can vectorise it.
+// Multiplies a matrix of m by k by a column. It stands alone so that the compiler can vectorize it.
 static void multiply(float* __restrict sums, const float* matrix, const float* column, size_t m, size_t k) {
   std::fill_n(sums, m, 0.0f);
   for (size_t inner = 0; inner < k; inner++)
@@ -124,7 +124,7 @@ API int cublasGemmStridedBatchedEx(Handle* handle, int transa, int transb, int m
     std::vector<float> sums(m);
     for (int batch = 0; batch < batches; batch++) {
       std::vector<float> left = a.dense(batch, transa), right = b.dense(batch, transb);
-      // TF32 keeps ten bits of the mantissa. Dropping the rest is the worst that a card does.
+      // TF32 keeps ten bits of the mantissa. Dropping the rest is the worst that a GPU does.
       for (std::vector<float>* factor : {&left, &right})
         for (float& value : *factor) value = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, value) & (tf32 ? ~0x1fffu : ~0u));
       for (int col = 0; col < n; col++) {

@@ -1,4 +1,4 @@
-// The driver API, for one card in a process.
+// A stand-in for the CUDA driver API, for one GPU in a process.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -9,7 +9,7 @@
 
 #include "emulator.h"
 
-// What a context takes of the card, and the unit in which allocations are charged.
+// These are the GPU memory that a context takes, and the unit in which allocations are charged.
 constexpr uint64_t CONTEXT_BYTES = 400 << 20, GRANULE = 2 << 20;
 
 struct Function {
@@ -26,7 +26,7 @@ struct Module {
 
 using Regions = std::map<const char*, size_t>;
 
-static const Card* card;
+static const Gpu* gpu;
 int sticky;
 static int retained;
 static uint64_t besides;
@@ -48,7 +48,7 @@ static bool contains(const Regions& regions, const void* address, size_t bytes) 
 bool is_device_memory(const void* start, size_t bytes) { return contains(device_memory, start, bytes); }
 
 int check_context() {
-  if (!card) return NOT_INITIALIZED;
+  if (!gpu) return NOT_INITIALIZED;
   return retained && is_current ? sticky : refuse(INVALID_CONTEXT, "this thread has no context");
 }
 
@@ -57,18 +57,18 @@ static uint64_t charged(size_t bytes) { return (bytes + GRANULE - 1) / GRANULE *
 static void update_charge() {
   uint64_t bytes = retained ? CONTEXT_BYTES + besides : 0;
   for (auto [_, size] : device_memory) bytes += charged(size);
-  set_own_charge(*card, bytes);
+  set_own_charge(*gpu, bytes);
 }
 
 int charge_besides(uint64_t bytes) {
   TRY(check_context());
-  if (bytes > free_bytes(*card)) return OUT_OF_MEMORY;
+  if (bytes > free_bytes(*gpu)) return OUT_OF_MEMORY;
   besides += bytes;
   update_charge();
   return SUCCESS;
 }
 
-// Shared, so that it is not counted as the process's own. All ones is a NaN in every float type.
+// The mapping is shared, so that it is not counted as the process's own memory. All ones is a NaN in every float type.
 static char* poisoned(Regions& regions, size_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
   if (start == MAP_FAILED) return nullptr;
@@ -108,14 +108,14 @@ API int cuInit(unsigned flags) {
   REQUIRE(flags == 0, INVALID_VALUE);
   const char* listed = getenv("CUDA_VISIBLE_DEVICES");
   std::string first = listed ? std::string(listed, strcspn(listed, ",")) : "0";
-  for (size_t index = 0; index < cards().size(); index++) {
-    if (first == std::to_string(index) || first == cards()[index].uuid) card = &cards()[index];
+  for (size_t index = 0; index < gpus().size(); index++) {
+    if (first == std::to_string(index) || first == gpus()[index].uuid) gpu = &gpus()[index];
   }
-  return card ? SUCCESS : NO_DEVICE;
+  return gpu ? SUCCESS : NO_DEVICE;
 }
 
 API int cuDeviceGet(int* device, int ordinal) {
-  REQUIRE(card, NOT_INITIALIZED);
+  REQUIRE(gpu, NOT_INITIALIZED);
   REQUIRE(ordinal == 0, INVALID_DEVICE);
   *device = 0;
   return SUCCESS;
@@ -123,17 +123,17 @@ API int cuDeviceGet(int* device, int ordinal) {
 
 API int cuDeviceGetAttribute(int* value, int attribute, int device) {
   constexpr int CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76;
-  REQUIRE(card && device == 0, INVALID_DEVICE);
+  REQUIRE(gpu && device == 0, INVALID_DEVICE);
   REQUIRE(attribute == CAPABILITY_MAJOR || attribute == CAPABILITY_MINOR, INVALID_VALUE);
-  *value = attribute == CAPABILITY_MAJOR ? card->major : card->minor;
+  *value = attribute == CAPABILITY_MAJOR ? gpu->major : gpu->minor;
   return SUCCESS;
 }
 
 API int cuDevicePrimaryCtxRetain(void** context, int device) {
-  REQUIRE(card && device == 0, INVALID_DEVICE);
+  REQUIRE(gpu && device == 0, INVALID_DEVICE);
   TRY(injected_fault(__func__));
-  if (!retained && free_bytes(*card) < CONTEXT_BYTES) return OUT_OF_MEMORY;
-  if (!retained++) record("context " + std::to_string(card - cards().data()));
+  if (!retained && free_bytes(*gpu) < CONTEXT_BYTES) return OUT_OF_MEMORY;
+  if (!retained++) record("context " + std::to_string(gpu - gpus().data()));
   update_charge();
   *context = &retained;
   return SUCCESS;
@@ -155,7 +155,7 @@ API int cuCtxSetCurrent(void* context) {
 API int cuMemAlloc_v2(char** address, size_t bytes) {
   ENTER();
   REQUIRE(bytes > 0, INVALID_VALUE);
-  if (charged(bytes) > free_bytes(*card) || !(*address = poisoned(device_memory, bytes))) return OUT_OF_MEMORY;
+  if (charged(bytes) > free_bytes(*gpu) || !(*address = poisoned(device_memory, bytes))) return OUT_OF_MEMORY;
   record("allocate " + std::to_string(bytes));
   update_charge();
   return SUCCESS;
@@ -207,7 +207,7 @@ API int cuModuleLoadData(Module** module, const char* bytes) {
   Image image;
   memcpy(&image, bytes, sizeof image);
   REQUIRE(!memcmp(image.magic, IMAGE_MAGIC, sizeof IMAGE_MAGIC), INVALID_IMAGE);
-  REQUIRE(image.major == card->major && image.minor <= card->minor, NO_BINARY_FOR_GPU);
+  REQUIRE(image.major == gpu->major && image.minor <= gpu->minor, NO_BINARY_FOR_GPU);
   int file = memfd_create("kernels", MFD_CLOEXEC);
   REQUIRE(write(file, bytes + sizeof image, image.library_bytes) == ssize_t(image.library_bytes), OUT_OF_MEMORY);
   void* library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
@@ -240,8 +240,8 @@ API int cuFuncSetAttribute(Function* function, int attribute, int value) {
   constexpr int MAX_DYNAMIC_SHARED_SIZE_BYTES = 8;
   ENTER();
   REQUIRE(functions.count(function), INVALID_HANDLE);
-  // What a block may opt in to, by compute capability.
-  int most = card->minor == 0 && card->major == 8 ? 163 << 10 : card->major == 9 ? 227 << 10 : 99 << 10;
+  // This is the shared memory that a block may opt in to, by compute capability.
+  int most = gpu->minor == 0 && gpu->major == 8 ? 163 << 10 : gpu->major == 9 ? 227 << 10 : 99 << 10;
   REQUIRE(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES && value >= 0 && value <= most, INVALID_VALUE);
   function->max_shared = value;
   return SUCCESS;

@@ -29,12 +29,12 @@ enum Result : int {
   LAUNCH_FAILED = 719,
 };
 
-// machine.cpp: the cards, and what is shared between processes through EMULATED_CUDA_STATE.
+// machine.cpp: the GPUs, and what is shared between processes through EMULATED_CUDA_STATE.
 
-struct Card {
+struct Gpu {
   int major, minor;
   uint64_t total;
-  // By programs that are not emulated.
+  // The bytes that are used by programs that are not emulated.
   uint64_t used;
   std::string uuid;
 };
@@ -45,25 +45,25 @@ struct Charge {
 };
 
 std::filesystem::path state(const std::string& name);
-const std::vector<Card>& cards();
-std::vector<Charge> charges(const Card& card);
-uint64_t free_bytes(const Card& card);
-void set_own_charge(const Card& card, uint64_t bytes);
+const std::vector<Gpu>& gpus();
+std::vector<Charge> charges(const Gpu& gpu);
+uint64_t free_bytes(const Gpu& gpu);
+void set_own_charge(const Gpu& gpu, uint64_t bytes);
 // Appends "PID EVENT" to the file `events`.
 void record(const std::string& event);
-// The error that the file `fault` asks of this call, or zero.
+// Returns the error that the file `fault` asks of this call, or zero.
 int injected_fault(const char* call);
 // Prints why a call is refused, and returns `code`.
 int refuse(int code, const char* format, ...) __attribute__((format(printf, 2, 3)));
 
 // driver.cpp
 
-// Zero if the calling thread has a context that is in order.
+// Returns zero if the calling thread has a context that is in order.
 int check_context();
 bool is_device_memory(const void* start, size_t bytes);
-// For what a library takes of the card by itself.
+// Charges the GPU for memory that a library allocates by itself.
 int charge_besides(uint64_t bytes);
-// A fault in a kernel ruins the context for good.
+// The sticky error: a fault in a kernel makes every later call in the context fail.
 extern int sticky;
 
 #define TRY(status) \
@@ -75,7 +75,7 @@ extern int sticky;
 // streams.cpp
 
 bool is_stream(void* stream);
-// Work runs only when it is waited for, which is as late as a real card may run it.
+// Work runs only when it is waited for, which is as late as a real GPU may run it.
 void enqueue(void* stream, std::function<int()> work);
 int drain_all();
 

@@ -1,3 +1,4 @@
+// The emulated machine's GPUs, and the state that processes share through the files in EMULATED_CUDA_STATE.
 #include <unistd.h>
 
 #include <cstdarg>
@@ -16,11 +17,11 @@ fs::path state(const std::string& name) {
   return fs::path(folder) / name;
 }
 
-const std::vector<Card>& cards() {
-  static const std::vector<Card> all = [] {
+const std::vector<Gpu>& gpus() {
+  static const std::vector<Gpu> all = [] {
     const char* listed = getenv("EMULATED_CUDA_DEVICES");
     std::istringstream entries(listed ? listed : "8.0:16384");
-    std::vector<Card> found;
+    std::vector<Gpu> found;
     for (std::string entry; getline(entries, entry, ',');) {
       int major, minor;
       unsigned long total, used = 0;
@@ -36,17 +37,17 @@ const std::vector<Card>& cards() {
   return all;
 }
 
-// As on a real card, a process's memory is free once it has exited, however it exited.
+// As on a real GPU, a process's memory is free once it has exited, however it exited.
 static bool is_running(unsigned pid) {
   std::string stat;
   getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), stat);
   return !stat.empty() && stat[stat.rfind(')') + 2] != 'Z';
 }
 
-std::vector<Charge> charges(const Card& card) {
+std::vector<Charge> charges(const Gpu& gpu) {
   std::vector<Charge> found;
   std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(state(card.uuid), absent)) {
+  for (const auto& entry : fs::directory_iterator(state(gpu.uuid), absent)) {
     Charge charge{};
     if (std::ifstream(entry.path()) >> charge.pid >> charge.bytes && charge.bytes && is_running(charge.pid)) {
       found.push_back(charge);
@@ -55,17 +56,17 @@ std::vector<Charge> charges(const Card& card) {
   return found;
 }
 
-uint64_t free_bytes(const Card& card) {
-  uint64_t used = card.used;
-  for (Charge charge : charges(card)) used += charge.bytes;
-  return card.total - std::min(used, card.total);
+uint64_t free_bytes(const Gpu& gpu) {
+  uint64_t used = gpu.used;
+  for (Charge charge : charges(gpu)) used += charge.bytes;
+  return gpu.total - std::min(used, gpu.total);
 }
 
-void set_own_charge(const Card& card, uint64_t bytes) {
+void set_own_charge(const Gpu& gpu, uint64_t bytes) {
   std::string pid = std::to_string(getpid());
-  fs::create_directories(state(card.uuid));
+  fs::create_directories(state(gpu.uuid));
   std::ofstream(state(pid)) << pid << ' ' << bytes << '\n';
-  fs::rename(state(pid), state(card.uuid) / pid);
+  fs::rename(state(pid), state(gpu.uuid) / pid);
 }
 
 void record(const std::string& event) {

@@ -1,4 +1,4 @@
-// NCCL's sum of floats, through files in the state folder.
+// A stand-in for NCCL's all-reduce of floats, through files in the state folder.
 #include <unistd.h>
 
 #include <cstring>
@@ -25,7 +25,7 @@ struct Communicator {
 
   fs::path file(long of_round, int of_rank) { return folder / (std::to_string(of_round) + "-" + std::to_string(of_rank)); }
 
-  // Like the real one, it waits for ever for a peer that is gone.
+  // Like the real NCCL, this waits for ever for a rank that is gone.
   void sum(const float* values, float* totals, size_t count) {
     fs::path draft = folder / std::to_string(rank);
     std::ofstream(draft).write(reinterpret_cast<const char*>(values), count * sizeof(float));

@@ -1,4 +1,4 @@
-// NVML. Like the real one, it lists every card whatever CUDA_VISIBLE_DEVICES says.
+// A stand-in for NVML. Like the real one, it lists every GPU whatever CUDA_VISIBLE_DEVICES says.
 #include <cstring>
 
 #include "emulator.h"
@@ -26,34 +26,34 @@ static int give(const std::string& text, char* to, unsigned room) {
 API int nvmlInit_v2() { return users++, OK; }
 API int nvmlShutdown() { return users ? (users--, OK) : UNINITIALIZED; }
 API int nvmlSystemGetDriverVersion(char* version, unsigned room) { return give("emulated", version, room); }
-API int nvmlDeviceGetCount_v2(unsigned* count) { return *count = cards().size(), users ? OK : UNINITIALIZED; }
-API int nvmlDeviceGetUUID(const Card* card, char* uuid, unsigned room) { return give(card->uuid, uuid, room); }
-// An emulated card has no device file, and no partitions.
-API int nvmlDeviceGetMinorNumber(const Card*, unsigned*) { return NOT_SUPPORTED; }
-API int nvmlDeviceGetMigMode(const Card*, unsigned*, unsigned*) { return NOT_SUPPORTED; }
+API int nvmlDeviceGetCount_v2(unsigned* count) { return *count = gpus().size(), users ? OK : UNINITIALIZED; }
+API int nvmlDeviceGetUUID(const Gpu* gpu, char* uuid, unsigned room) { return give(gpu->uuid, uuid, room); }
+// An emulated GPU has no device file, and no partitions.
+API int nvmlDeviceGetMinorNumber(const Gpu*, unsigned*) { return NOT_SUPPORTED; }
+API int nvmlDeviceGetMigMode(const Gpu*, unsigned*, unsigned*) { return NOT_SUPPORTED; }
 
-API int nvmlDeviceGetHandleByIndex_v2(unsigned index, const Card** card) {
+API int nvmlDeviceGetHandleByIndex_v2(unsigned index, const Gpu** gpu) {
   if (!users) return UNINITIALIZED;
-  return index < cards().size() ? (*card = &cards()[index], OK) : INVALID_ARGUMENT;
+  return index < gpus().size() ? (*gpu = &gpus()[index], OK) : INVALID_ARGUMENT;
 }
 
-API int nvmlDeviceGetName(const Card* card, char* name, unsigned room) {
-  return give("Emulated sm_" + std::to_string(10 * card->major + card->minor), name, room);
+API int nvmlDeviceGetName(const Gpu* gpu, char* name, unsigned room) {
+  return give("Emulated sm_" + std::to_string(10 * gpu->major + gpu->minor), name, room);
 }
 
-API int nvmlDeviceGetCudaComputeCapability(const Card* card, int* major, int* minor) {
-  return *major = card->major, *minor = card->minor, OK;
+API int nvmlDeviceGetCudaComputeCapability(const Gpu* gpu, int* major, int* minor) {
+  return *major = gpu->major, *minor = gpu->minor, OK;
 }
 
-API int nvmlDeviceGetMemoryInfo_v2(const Card* card, Memory* memory) {
+API int nvmlDeviceGetMemoryInfo_v2(const Gpu* gpu, Memory* memory) {
   if (memory->version != (sizeof(Memory) | 2 << 24)) return VERSION_MISMATCH;
-  uint64_t free = free_bytes(*card);
-  *memory = {memory->version, card->total, 0, free, card->total - free};
+  uint64_t free = free_bytes(*gpu);
+  *memory = {memory->version, gpu->total, 0, free, gpu->total - free};
   return OK;
 }
 
-API int nvmlDeviceGetComputeRunningProcesses_v3(const Card* card, unsigned* count, Process* processes) {
-  std::vector<Charge> all = charges(*card);
+API int nvmlDeviceGetComputeRunningProcesses_v3(const Gpu* gpu, unsigned* count, Process* processes) {
+  std::vector<Charge> all = charges(*gpu);
   unsigned room = *count;
   *count = all.size();
   if (room < all.size()) return INSUFFICIENT_SIZE;

@@ -1,4 +1,4 @@
-// Compiles CUDA sources as C++ with g++, against this folder's ptx.cuh.
+// A stand-in for NVRTC, which compiles CUDA sources as C++ with g++, against this folder's ptx.cuh.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
@@ -30,14 +30,14 @@ static std::string contents(const fs::path& path) {
   return text.str();
 }
 
-// Where the library was built. The kernels' headers are beside it.
+// Returns the folder where the library was built. The kernels' headers are beside it.
 static fs::path home() {
   Dl_info info;
   dladdr(reinterpret_cast<void*>(home), &info);
   return fs::path(info.dli_fname).parent_path();
 }
 
-// The source, with a `Kernel` for each of its __global__ functions.
+// Returns the source, with a `Kernel` appended for each of its __global__ functions.
 static std::string with_entries(const std::string& source) {
   static const std::regex kernel(R"(__global__ void (?:__launch_bounds__\((\w+)\) )?(\w+)\()");
   std::string text = source;

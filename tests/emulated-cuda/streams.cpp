@@ -9,7 +9,7 @@
 
 struct Stream;
 
-// The point in a stream after so many of its items.
+// The point in a stream after its first `count` items.
 struct Mark {
   Stream* stream = nullptr;
   uint64_t count = 0;
@@ -27,7 +27,7 @@ struct Stream {
   Mark end() { return {this, done + pending.size()}; }
 };
 
-// None is ever freed, since marks point to them.
+// No stream is ever freed, since marks point to them.
 static std::deque<Stream> streams;
 static std::map<void*, Mark> events;
 

@@ -22,7 +22,7 @@ struct Fiber {
   Lane* lane;
 };
 
-// Who last touched a shared byte, and between which barriers.
+// The thread that last touched a shared byte, and between which barriers it did.
 struct Use {
   uint64_t epoch;
   unsigned thread;
@@ -73,7 +73,7 @@ static int complain(int code, const char* what) {
                 place.thread.x, what);
 }
 
-// The context is ruined, so no fiber will run again.
+// Ends the launch with a sticky error, after which no fiber will run again.
 [[noreturn]] static void fail(int code, const char* what) {
   fault = complain(code, what);
   _longjmp(scheduler, 1);
@@ -160,7 +160,7 @@ static void execute(Fiber* warp) {
   }
 }
 
-// Until every lane is at a barrier or done.
+// Runs a warp until every lane is at a barrier or done.
 static int run_warp(unsigned first) {
   for (Fiber* warp = fibers + first;; execute(warp)) {
     for (unsigned l = 0; l < 32; l++) {

@@ -1,4 +1,5 @@
-// The kernels of sampling. decoding.rs and ops.rs say what they compute.
+// The kernels of generation: attention over a KV cache, Mamba-2's recurrence from cached states, and token sampling.
+// src/decoding.rs and src/ops.rs say what they compute.
 #include "tensor.cuh"
 
 constexpr u32 WARPS = 8, THREADS = 32 * WARPS, MAX_DIM = 256;
@@ -10,7 +11,8 @@ struct CachedAttentionArgs {
   float scale;
 };
 
-// A block for each sequence and head. Its warps take the keys in turn, and a lane eight values of each.
+// Attends over the KV cache. A block takes one sequence and head. Its warps take the keys in turn, and each lane takes
+// eight values of a key.
 extern "C" __global__ void attend_cached(CachedAttentionArgs op) {
   u32 warp = threadIdx.x / 32, col = threadIdx.x % 32 * 8, head = blockIdx.y;
   const u32* span = op.spans + 4 * blockIdx.x;
@@ -32,7 +34,7 @@ extern "C" __global__ void attend_cached(CachedAttentionArgs op) {
     highest = higher;
   }
 
-  // A warp may have had no key.
+  // The warps' online softmaxes are merged here. A warp may have had no key.
   float share = expf(highest - block_max(highest));
   total = block_sum(col == 0 ? total * share : 0.0f);
   float* parts = reinterpret_cast<float*>(shared_memory());
@@ -53,7 +55,7 @@ struct CachedScanArgs {
   float dt_limits[2];
 };
 
-// A block for each run and head, and a thread for each of the head's values.
+// A block takes one run of tokens and one head, and a thread takes one of the head's values.
 extern "C" __global__ void scan_cached(CachedScanArgs op) {
   if (threadIdx.x >= op.dim) return;
   const u32* run = op.runs + 3 * blockIdx.x;
@@ -72,6 +74,7 @@ extern "C" __global__ void scan_cached(CachedScanArgs op) {
   }
 }
 
+// One row's sampling weights, which are computed on demand. Those below `threshold` count as zero.
 struct Weights {
   const float* logits;
   u32 allowed;
@@ -82,7 +85,7 @@ struct Weights {
     return weight >= threshold ? weight : 0.0f;
   }
 
-  // The count or the sum of those that reach `least`.
+  // Returns the count or the sum of the weights that reach `least`.
   __device__ float measure(float least, bool count) const {
     float sum = 0.0f;
     for (u32 id = threadIdx.x; id < allowed; id += THREADS) {
@@ -102,7 +105,7 @@ struct Weights {
   }
 };
 
-// A block for each row. `top_k` is zero if it leaves nothing out.
+// A block samples one row's token. `top_k` is zero if it leaves nothing out.
 extern "C" __global__ void sample_tokens(const float* all_logits, const float* uniforms, float* out, u32 vocab, u32 allowed,
                                 float temperature, u32 top_k, float top_p) {
   const float* logits = all_logits + u64(blockIdx.x) * vocab;
@@ -126,7 +129,7 @@ extern "C" __global__ void sample_tokens(const float* all_logits, const float* u
     if (top_k) weights.raise_threshold(float(top_k), true);
     if (top_p < 1.0f) weights.raise_threshold(top_p * weights.measure(0.0f, false), false);
 
-    // Each thread sums a run of ids. The first then finds the run, and the id in it.
+    // Each thread sums a run of ids. The first thread then finds the run, and the id in it.
     u32 each = (allowed + THREADS - 1) / THREADS, run = 0;
     float *runs = reinterpret_cast<float*>(shared_memory()), own = 0.0f, total = 0.0f;
     for (u32 id = threadIdx.x * each; id < (threadIdx.x + 1) * each && id < allowed; id++) own += weights[id];

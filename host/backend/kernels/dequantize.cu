@@ -1,4 +1,4 @@
-// Widens rows of a quantized matrix for cuBLAS. quantized.rs defines the layouts.
+// Dequantizes rows of a matrix for cuBLAS. src/quantized.rs defines the layouts.
 #include "tensor.cuh"
 
 enum Quantization : u32 { INT8, NF4, NF4_DOUBLE };
@@ -11,7 +11,7 @@ __device__ const float NF4_LEVELS[16] = {
 
 __device__ const float DECADES[7] = {1e-6f, 1e-5f, 1e-4f, 1e-3f, 1e-2f, 1e-1f, 1.0f};
 
-// A value of the dynamic 8-bit type.
+// Decodes a value of bitsandbytes' dynamic 8-bit type.
 __device__ inline float dynamic_level(u32 code) {
   if (code == 127 || code == 255) return code == 255;
   u32 rank = code > 127 ? code - 127 : 127 - code, decade = (__float_as_uint(float(rank)) >> 23) - 127;

@@ -1,4 +1,4 @@
-// Operations in which a thread needs no other: each takes eight neighbouring values of one row.
+// The elementwise kernels, in which no thread needs another. Each takes eight neighbouring values of one row.
 #include "tensor.cuh"
 
 // out = x + addend, where the addend has as many rows as x, or one, or none.
@@ -23,7 +23,7 @@ extern "C" __global__ void scatter(Shape shape, Tensor out, Tensor rows, const u
   if (c.count) out.store(ids[c.row] * shape.cols + c.col, c.count, rows.load(c.at, c.count));
 }
 
-// The shape is [tokens, dim / 2].
+// Writes each token's cosines and then its sines. The shape is [tokens, dim / 2].
 extern "C" __global__ void rope_angles(Shape shape, Tensor out, const u32* positions, Tensor frequencies) {
   Cell c(shape);
   for (int i = 0; i < c.count; i++) {
@@ -33,7 +33,7 @@ extern "C" __global__ void rope_angles(Shape shape, Tensor out, const u32* posit
   }
 }
 
-// The shape is [tokens · heads, dim / 2].
+// Applies RoPE to the pairs (i, i + dim / 2). The shape is [tokens · heads, dim / 2].
 extern "C" __global__ void rope(Shape shape, Tensor x, Tensor angles, u32 heads, float sign) {
   Cell c(shape);
   if (!c.count) return;
@@ -49,7 +49,7 @@ extern "C" __global__ void rope(Shape shape, Tensor x, Tensor angles, u32 heads,
   x.store(at + half, c.count, b);
 }
 
-// The same for neighbours. The shape is [tokens · heads, dim / 2], the part of each head that turns.
+// Applies RoPE to the pairs (2i, 2i + 1). The shape is [tokens · heads, dim / 2], the part of each head that rotates.
 extern "C" __global__ void rope_interleaved(Shape shape, Tensor x, Tensor angles, u32 heads, float sign) {
   Cell c(shape);
   if (!c.count) return;
@@ -69,7 +69,7 @@ struct ConvArgs {
   const u32* positions;
   u64 taps;
 
-  // This thread's sums, before their activation.
+  // Returns this thread's pre-activations.
   __device__ Vec8 sums(Cell c, u64 cols) const {
     Vec8 sum = bias.load(c.col, c.count);
     for (u64 back = 0; back < taps && back <= positions[c.row]; back++) {
@@ -88,7 +88,7 @@ extern "C" __global__ void conv(Shape shape, ConvArgs op, Tensor out) {
   out.store(c.at, c.count, sum);
 }
 
-// Turns the gradient for the output into that for the sums, in place.
+// Turns the gradient for the output into that for the pre-activations, in place.
 extern "C" __global__ void conv_sums_backward(Shape shape, ConvArgs op, Tensor grad) {
   Cell c(shape);
   if (!c.count) return;
@@ -130,7 +130,7 @@ extern "C" __global__ void swiglu_backward(Shape shape, Tensor gate, Tensor up, 
   up.store(c.at, c.count, u);
 }
 
-// MurmurHash3's finaliser. The masks must be the same as those of `Dropout` in ops.rs.
+// This is MurmurHash3's finalizer. The masks must be the same as those of `Dropout` in src/dropout.rs.
 __device__ inline u32 murmur_mix(u32 x) {
   x = (x ^ (x >> 16)) * 0x85ebca6bu;
   x = (x ^ (x >> 13)) * 0xc2b2ae35u;
@@ -151,7 +151,7 @@ struct AdamWCoefficients {
   float decay, step_size, sqrt_bias_correction, epsilon, betas[2], one_minus_betas[2];
 };
 
-// Without clipping, `max_norm` is infinite.
+// Takes one optimizer step. Without clipping, `max_norm` is infinite.
 extern "C" __global__ void adamw(Shape shape, Tensor values, Tensor grads, Tensor first, Tensor second,
                                  const float* squared_norm, float max_norm, AdamWCoefficients k) {
   Cell c(shape);

@@ -1,11 +1,11 @@
-// Causal attention on the tensor cores, in bf16, for heads of 64 and 128. Scores never leave registers.
+// Causal flash attention on the tensor cores, in bf16, for heads of 64 and 128. Scores never leave registers.
 //
 // With S = q·kᵀ·scale, P = softmax(S), δ = rowsum(dO·O) and dS = P·(dO·vᵀ - δ)·scale:
-// O = P·v, dq = dS·k, dk = dSᵀ·q and dv = Pᵀ·dO. The backward has one kernel for blocks of queries
-// and one for blocks of keys, so that each block owns what it sums.
+// O = P·v, dq = dS·k, dk = dSᵀ·q and dv = Pᵀ·dO. The backward has one kernel for blocks of queries and one for blocks
+// of keys, so that each block owns what it sums.
 //
-// A block owns 64 tokens of one head, 16 for each of its four warps, and meets the others 64 at a
-// time. Blocks ignore where rows begin and end: the mask sees to that.
+// A block owns 64 tokens of one head, 16 for each of its four warps, and streams the other tokens past them 64 at a
+// time. Blocks ignore where rows begin and end, because the mask keeps rows apart.
 #include "tensor.cuh"
 
 constexpr int BLOCK = 64, THREADS = 128;
@@ -19,7 +19,7 @@ struct Operands {
   u32 tokens, heads, kv_heads, window;
   float scale;
 
-  // Past the last token, a query sees nothing.
+  // Returns the first key that `query` sees. Past the last token, a query sees nothing.
   __device__ u32 first_seen(u32 query) const {
     return query < tokens ? first_key(positions, query, window) : query + 1;
   }
@@ -41,7 +41,7 @@ template <int D>
 struct Tile {
   bf16 at[BLOCK][D + 8];
 
-  // Tokens past the last are zero.
+  // Loads the tokens from `first` on. Tokens past the last are zero.
   __device__ void load(const bf16* from, u32 first, u32 tokens, u32 head, u32 heads) {
     EACH(round, BLOCK * D / 8 / THREADS) {
       u32 run = round * THREADS + threadIdx.x, r = run / (D / 8), c = run % (D / 8) * 8;
@@ -52,7 +52,7 @@ struct Tile {
   }
 };
 
-// This warp's rows of a·bᵀ.
+// Returns this warp's rows of a·bᵀ.
 template <int D>
 __device__ inline Sums<BLOCK> times_transposed(const Tile<D>& a, const Tile<D>& b) {
   u32 lane = threadIdx.x % 32;
@@ -68,7 +68,7 @@ __device__ inline Sums<BLOCK> times_transposed(const Tile<D>& a, const Tile<D>& 
   return s;
 }
 
-// sums += a·b. Two neighbouring results of one product are laid out like the left factor of the next.
+// Computes sums += a·b. Two neighbouring results of one GEMM are laid out like the left operand of the next.
 template <int D>
 __device__ inline void add_product(Sums<D>& sums, const Sums<BLOCK>& a, const Tile<D>& b) {
   u32 lane = threadIdx.x % 32;
@@ -183,7 +183,7 @@ __device__ inline void backward_queries(const Operands& o) {
   store(o.dq, dq, start, o.tokens, head, o.heads);
 }
 
-// Here the scores are transposed: a row for each key.
+// Writes dk and dv. Here the scores are transposed, with a row for each key.
 template <int D>
 __device__ inline void backward_keys(const Operands& o) {
   Tile<D>* tiles = reinterpret_cast<Tile<D>*>(shared_memory());

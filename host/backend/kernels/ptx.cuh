@@ -19,13 +19,13 @@ __device__ inline void store_words(void* to, Words v) {
   *static_cast<uint4*>(to) = make_uint4(v.w[0], v.w[1], v.w[2], v.w[3]);
 }
 
-// As much shared memory as the launch asked for.
+// Returns the block's dynamic shared memory, which is as large as the launch asked for.
 __device__ inline char* shared_memory() {
   extern __shared__ __align__(16) char memory[];
   return memory;
 }
 
-// The `value` of the lane whose number is ours XOR `mask`. The whole warp must call it.
+// Returns the `value` of the lane whose number is ours XOR `mask`. The whole warp must call this shuffle.
 __device__ inline float exchange(float value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
 }
@@ -36,7 +36,7 @@ __device__ inline float from_f16(unsigned short bits) {
   return value;
 }
 
-// Two values rounded to bf16, the first in the low half.
+// Rounds two values to bf16, and packs the first into the low half.
 __device__ inline u32 bf16_pair(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -54,7 +54,7 @@ __device__ inline Words load_matrices(const void* row) {
   return r;
 }
 
-// The same, with each matrix transposed.
+// Works like `load_matrices`, but transposes each matrix.
 __device__ inline Words load_matrices_transposed(const void* row) {
   Words r;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -1,10 +1,10 @@
-// Operations in which a block works on one row together.
+// The kernels that reduce over a row. The threads of a block work on one row together.
 #include "tensor.cuh"
 
 // Each thread takes every blockDim-th run of eight columns.
 #define EACH_RUN(col, cols) for (u64 col = threadIdx.x * 8; col < (cols); col += blockDim.x * 8)
 
-// This thread's share of Σ a·b, over `cols` values from `row` on.
+// Returns this thread's share of Σ a·b, over `cols` values from `row` on.
 __device__ inline float partial_dot(Tensor a, Tensor b, u64 row, u64 cols) {
   float sum = 0.0f;
   EACH_RUN(col, cols) {
@@ -18,7 +18,7 @@ __device__ inline float inverse_rms(Tensor x, u64 row, u64 cols, float eps) {
   return 1.0f / sqrtf(block_sum(partial_dot(x, x, row, cols)) / float(cols) + eps);
 }
 
-// The weight has `weight_rows` rows.
+// Row i of x uses row i % weight_rows of the weight.
 extern "C" __global__ void rms_norm(u64 cols, Tensor out, Tensor x, Tensor weight, u32 weight_rows, float eps) {
   u64 row = blockIdx.x * cols, weights = blockIdx.x % weight_rows * cols;
   float r = inverse_rms(x, row, cols, eps);
@@ -85,7 +85,7 @@ extern "C" __global__ void row_dots(u64 cols, float* out, Tensor a, Tensor b, u6
   if (threadIdx.x == 0) out[blockIdx.x] = sum;
 }
 
-// total += Σ parts, by one block.
+// Computes total += Σ parts, in one block.
 extern "C" __global__ void add_up(u64 cols, float* total, const float* parts) {
   float sum = 0.0f;
   for (u64 col = threadIdx.x; col < cols; col += blockDim.x) sum += parts[col];

@@ -1,5 +1,5 @@
-// What lies between cuBLAS's products in one chunk of Mamba-2's scan. cpu/scan.rs has the formulas.
-// A block has CHUNK threads, and all scratch is f32.
+// The kernels that run between cuBLAS's GEMMs in one chunk of Mamba-2's scan. src/cpu/scan.rs has the formulas. A block
+// has CHUNK threads, and all scratch is f32.
 #include "tensor.cuh"
 
 constexpr u32 CHUNK = 128;
@@ -23,12 +23,12 @@ struct Chunk {
     return sees(t, s) ? expf(step(head, t).log_decay - step(head, s).log_decay) : 0.0f;
   }
 
-  // What a token gives to the leaving state, or takes from the entering one.
+  // Returns the weight with which a token adds to the leaving state, or reads the entering one.
   __device__ float weight(u32 head, u32 t, bool leaving) const {
     return leaving ? step(head, t).leaving * step(head, t).delta : step(head, t).entering;
   }
 
-  // The index of a token's column of x in [groups, CHUNK, heads_per_group · dim].
+  // Returns the index of a token's column of x in [groups, CHUNK, heads_per_group · dim].
   __device__ u64 by_group(u32 t, u32 col) const {
     u32 width = heads_per_group * dim;
     return (u64(col / width) * CHUNK + t) * width + col % width;
@@ -37,10 +37,10 @@ struct Chunk {
   __device__ float raw_step(Tensor dt, u32 head, u32 t) const { return dt.get(u64(t) * heads + head) + dt_bias[head]; }
 };
 
-// The index of an entry in [matrices, CHUNK, CHUNK].
+// Returns the index of an entry in [matrices, CHUNK, CHUNK].
 __device__ inline u64 pair(u32 matrix, u32 t, u32 s) { return (u64(matrix) * CHUNK + t) * CHUNK + s; }
 
-// A block for each head, and a thread for each token.
+// Computes each token's step size and decays. A block takes one head, and a thread one token.
 extern "C" __global__ void scan_steps(Chunk c, Tensor dt) {
   u32 head = blockIdx.x, t = threadIdx.x;
   float delta = t < c.len ? clamped(softplus(c.raw_step(dt, head, t)), c.dt_limits) : 0.0f;
@@ -62,19 +62,19 @@ extern "C" __global__ void scan_weigh(Chunk c, float* out, const float* from, u3
   if (col < c.inner()) out[u64(t) * c.inner() + col] = c.weight(col / c.dim, t, leaving) * from[u64(t) * stride + col];
 }
 
-// What is left of a state after the chunk. The blocks go across a head's `size` values, and down the heads.
+// Decays a state across the chunk. The blocks go across a head's `size` values, and down the heads.
 extern "C" __global__ void scan_decay(Chunk c, float* to, const float* from, u32 size) {
   u32 at = blockIdx.x * CHUNK + threadIdx.x, head = blockIdx.y;
   if (at < size) to[u64(head) * size + at] = c.step(head, c.len - 1).entering * from[u64(head) * size + at];
 }
 
-// M from G. The blocks go across the tokens t, and down the heads.
+// Computes M from G. The blocks go across the tokens t, and down the heads.
 extern "C" __global__ void scan_mix(Chunk c, float* m, const float* g) {
   u32 s = threadIdx.x, t = blockIdx.x, head = blockIdx.y;
   if (s < c.len) m[pair(head, t, s)] = g[pair(head / c.heads_per_group, t, s)] * c.decay(head, t, s) * c.step(head, s).delta;
 }
 
-// dG from dM. The blocks go across the tokens t, and down the groups.
+// Computes dG from dM. The blocks go across the tokens t, and down the groups.
 extern "C" __global__ void scan_mix_backward(Chunk c, float* dg, const float* dm) {
   u32 s = threadIdx.x, t = blockIdx.x, group = blockIdx.y;
   if (s >= c.len) return;
@@ -85,7 +85,8 @@ extern "C" __global__ void scan_mix_backward(Chunk c, float* dg, const float* dm
   dg[pair(group, t, s)] = sum;
 }
 
-// y or dx: out = within + weight · across + d · skipped. `within` is [heads, CHUNK, dim], and `across` is by group.
+// Writes y or dx as out = within + weight · across + d · skipped. `within` is [heads, CHUNK, dim], and `across` is by
+// group.
 extern "C" __global__ void scan_combine(Chunk c, Tensor out, u32 out_stride, const float* within, const float* across,
                                         const float* skipped, u32 stride, u32 leaving) {
   u32 col = blockIdx.x * CHUNK + threadIdx.x, t = blockIdx.y, head = col / c.dim;
@@ -95,7 +96,7 @@ extern "C" __global__ void scan_combine(Chunk c, Tensor out, u32 out_stride, con
   out.set(u64(t) * out_stride + col, sum);
 }
 
-// dB and dC, from [2 · groups, CHUNK, state] to their columns after x's.
+// Copies dB and dC from [2 · groups, CHUNK, state] to their columns after x's.
 extern "C" __global__ void scan_store_shared(Chunk c, Tensor out, u32 channels, const float* grads, u32 state) {
   u32 col = blockIdx.x * CHUNK + threadIdx.x, t = blockIdx.y;
   if (c.inner() + col >= channels) return;
@@ -108,7 +109,8 @@ struct Paths {
   u32 channels, state;
 };
 
-// The gradient for dt, as `Gains` in cpu/scan.rs. A block for each head, and a thread for each token.
+// Writes the gradient for dt, as `PathGradients` does in src/cpu/scan.rs. A block takes one head, and a thread one
+// token.
 extern "C" __global__ void scan_steps_backward(Chunk c, Tensor d_dt, Tensor dt, Paths p) {
   u32 head = blockIdx.x, t = threadIdx.x, size = c.dim * p.state;
   float through = 0.0f;

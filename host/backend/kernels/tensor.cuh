@@ -3,7 +3,7 @@
 #pragma once
 #include "ptx.cuh"
 
-// Unrolled, so that arrays stay in registers.
+// This loop is unrolled, so that arrays stay in registers.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
@@ -15,7 +15,7 @@ struct Vec8 {
   __device__ float& operator[](int i) { return v[i]; }
 };
 
-// The type is the same for every thread, so branching on it costs next to nothing.
+// A buffer of any float type. The type is the same for every thread, so branching on it costs next to nothing.
 struct Tensor {
   char* data;
   DType dtype;
@@ -37,7 +37,7 @@ struct Tensor {
     }
   }
 
-  // Values past `count` are zero.
+  // Loads `count` values. The rest of the eight are zero.
   __device__ Vec8 load(u64 at, int count) const {
     Vec8 x;
     const char* from = data + at * (dtype == F32 ? 4 : 2);
@@ -77,7 +77,7 @@ struct Tensor {
   }
 };
 
-// How many of the eight values from `col` on are in a row of `cols`.
+// Returns how many of the eight values from `col` on are in a row of `cols`.
 __device__ inline int within(u64 col, u64 cols) {
   return cols - col < 8 ? int(cols - col) : 8;
 }
@@ -86,8 +86,8 @@ struct Shape {
   u64 rows, cols;
 };
 
-// This thread's values, where each takes eight of one row.
-// `count` is zero for the threads that fill up the last block.
+// The place of this thread's values in an elementwise kernel, where each thread takes eight of one row. `count` is zero
+// for the threads that fill up the last block.
 struct Cell {
   u64 row, col, at;
   int count;
@@ -104,12 +104,12 @@ struct Cell {
 __device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 __device__ inline float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
 
-// A NaN stays one.
+// Clamps `x` to the limits. A NaN stays a NaN.
 __device__ inline float clamped(float x, const float (&limits)[2]) {
   return x < limits[0] ? limits[0] : x > limits[1] ? limits[1] : x;
 }
 
-// Every lane gets the result over its group of `lanes` neighbours.
+// Sums over each group of `lanes` neighbouring lanes. Every lane gets its group's result.
 __device__ inline float warp_sum(float value, int lanes = 32) {
   for (int mask = lanes / 2; mask > 0; mask /= 2) value += exchange(value, mask);
   return value;
@@ -120,7 +120,7 @@ __device__ inline float warp_max(float value, int lanes = 32) {
   return value;
 }
 
-// Every thread gets the result over the block. It needs a float of shared memory for each warp.
+// Reduces over the block, and gives every thread the result. It needs a float of shared memory for each warp.
 template <bool MAX>
 __device__ inline float block_reduce(float value) {
   value = MAX ? warp_max(value) : warp_sum(value);
@@ -137,7 +137,7 @@ __device__ inline float block_reduce(float value) {
 __device__ inline float block_sum(float value) { return block_reduce<false>(value); }
 __device__ inline float block_max(float value) { return block_reduce<true>(value); }
 
-// The first key that the query `token` sees, in rows that lie end to end. It never falls as `token` rises.
+// Returns the first key that the query `token` sees, in rows that lie end to end. It never falls as `token` rises.
 __device__ inline u32 first_key(const u32* positions, u32 token, u32 window) {
   return token - (positions[token] < window ? positions[token] : window - 1);
 }

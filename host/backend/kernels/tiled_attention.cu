@@ -1,8 +1,8 @@
-// What lies between cuBLAS's products in tiled attention, for any head size and type.
-// A warp takes one row of a tile: blockIdx.x is the row, and blockIdx.y the head within the batch.
+// The kernels that run between cuBLAS's GEMMs in tiled flash attention, for any head size and type. A warp takes one
+// row of a tile: blockIdx.x is the row, and blockIdx.y the head within the batch.
 #include "tensor.cuh"
 
-// Rows and columns of a tile: eight columns for each lane.
+// A tile has this many rows and columns, which makes eight columns for each lane.
 constexpr u32 TILE = 256;
 
 struct Tile {
@@ -15,7 +15,7 @@ struct Tile {
 
   __device__ u32 query() const { return first_query + blockIdx.x; }
 
-  // The index of this row's token and head in [tokens, heads].
+  // Returns the index of this row's token and head in [tokens, heads].
   __device__ u64 token_head() const { return u64(query()) * heads + first_head + blockIdx.y * head_step; }
 
   __device__ bool sees(u32 col) const {
@@ -24,7 +24,7 @@ struct Tile {
   }
 };
 
-// A softmax's denominator so far: sum · exp(highest).
+// A softmax's denominator so far, which is sum · exp(highest).
 struct OnlineSoftmax {
   float highest, sum;
 };
@@ -39,7 +39,8 @@ __device__ inline void store_weights(Tensor weights, u64 at, Vec8 x) {
   weights.store(at + u64(gridDim.y) * TILE * TILE, 8, x);
 }
 
-// Turns scores into exponentials under the highest score so far, and brings `sums` under it too.
+// Takes one step of the online softmax: it turns scores into exponentials relative to the highest score so far, and
+// rescales `sums` to match.
 extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs, float* sums, OnlineSoftmax* softmaxes,
                                          u32 is_first) {
   u32 col = threadIdx.x * 8;

@@ -2,6 +2,7 @@
 
 use crate::Buf;
 
+/// One AdamW optimizer step over one flat buffer of parameters.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamW {
     pub values: Buf,
@@ -10,8 +11,9 @@ pub struct AdamW {
     pub second_moments: Buf,
     /// One f32: the squared norm of all the gradients.
     pub squared_norm: Buf,
+    /// The norm that the gradients are clipped to.
     pub max_norm: Option<f32>,
-    /// Counted from one.
+    /// The number of this step, counted from one.
     pub step: u64,
     pub learning_rate: f64,
     pub betas: [f64; 2],
@@ -19,7 +21,7 @@ pub struct AdamW {
     pub weight_decay: f64,
 }
 
-/// What the tuned kernels multiply by, worked out once in f64. As in `elementwise.cu`.
+/// The scalars that the tuned kernels use, computed once in f64. `elementwise.cu` declares the same layout.
 #[repr(C)]
 pub(crate) struct AdamWCoefficients {
     pub decay: f32,
@@ -27,7 +29,7 @@ pub(crate) struct AdamWCoefficients {
     pub sqrt_bias_correction: f32,
     pub epsilon: f32,
     pub betas: [f32; 2],
-    /// `1 - β`
+    /// The weight of the new gradient in each moment.
     pub one_minus_betas: [f32; 2],
 }
 
@@ -44,14 +46,14 @@ impl AdamW {
         }
     }
 
-    /// `1 - βᵗ` for each moment.
+    /// Returns `1 - βᵗ` for each moment.
     pub(crate) fn bias_corrections(&self) -> [f64; 2] {
         self.betas.map(|beta| 1.0 - beta.powf(self.step as f64))
     }
 
-    /// What the gradients are multiplied by, or none if their norm is not finite.
+    /// Returns the factor that clips the gradients, or `None` if their norm is not finite.
     pub(crate) fn clip_factor(&self, squared_norm: f32) -> Option<f32> {
-        let multiplier = self.max_norm.map_or(1.0, |max| (max / (squared_norm.sqrt() + 1e-6)).min(1.0));
-        squared_norm.is_finite().then_some(multiplier)
+        let factor = self.max_norm.map_or(1.0, |max| (max / (squared_norm.sqrt() + 1e-6)).min(1.0));
+        squared_norm.is_finite().then_some(factor)
     }
 }

@@ -1,32 +1,36 @@
+//! The bump allocator that gives each buffer its place in a device's memory.
+
 use crate::{Buf, DType, Error, OffloadSlot, Region, Result};
 
 /// Every buffer starts on a boundary that suits cache lines and a GPU's widest loads.
 const ALIGNMENT: usize = 256;
 
-/// The sizes in bytes of an arena's two regions, and of the store beside it.
+/// The sizes in bytes of an arena's two regions, and of the offload store beside it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
     /// The base model's weights.
     pub frozen: usize,
     /// Everything that belongs to one run.
     pub stack: usize,
-    /// What is offloaded. It is a stack too, and no part of the device's memory.
+    /// The offload store. It is allocated like a stack too, but is no part of the device's memory.
     pub offload: usize,
 }
 
 impl Layout {
-    /// For a dry run, which finds the real sizes.
+    /// The capacity of a dry run, whose purpose is to find the real sizes.
     pub(crate) const UNBOUNDED: Self = Self { frozen: 1 << 61, stack: 1 << 61, offload: 1 << 61 };
 
+    /// Returns the size of the arena, which does not include the offload store.
     pub fn total(self) -> usize {
         self.frozen + self.stack
     }
 }
 
-/// Hands out offsets. The memory behind them is the backend's.
+/// An allocator of offsets. The memory behind them belongs to the backend.
 pub(crate) struct Arena {
     pub capacity: Layout,
     pub used: Layout,
+    /// The most that `used` has been.
     pub peak: Layout,
 }
 
@@ -35,7 +39,7 @@ impl Arena {
         Self { capacity, used: Layout::default(), peak: Layout::default() }
     }
 
-    /// A stack of `len` bytes that starts at `offset`, for a backend's own scratch.
+    /// Makes a stack of `len` bytes that starts at `offset`, for a backend's own scratch.
     pub fn at(offset: usize, len: usize) -> Self {
         Self::new(Layout { frozen: offset, stack: len, offload: 0 })
     }
@@ -59,10 +63,13 @@ impl Arena {
     }
 }
 
+/// Takes room for a matrix from a region of which `used` bytes are taken, and returns the matrix's offset there.
 fn bump(used: &mut usize, capacity: usize, [rows, cols]: [usize; 2], dtype: DType) -> Result<usize> {
+    let offset = *used;
     let size = rows.checked_mul(cols).map(|count| dtype.bytes(count, cols));
-    let end = size.and_then(|size| size.checked_next_multiple_of(ALIGNMENT)?.checked_add(*used));
-    Ok(std::mem::replace(used, end.filter(|end| *end <= capacity).ok_or(Error::ArenaFull)?))
+    let end = size.and_then(|size| size.checked_next_multiple_of(ALIGNMENT)?.checked_add(offset));
+    *used = end.filter(|end| *end <= capacity).ok_or(Error::ArenaFull)?;
+    Ok(offset)
 }
 
 #[cfg(test)]

@@ -1,22 +1,26 @@
+//! Handles to matrices in a device's arena, and the types of their elements.
+
 use std::ops::Range;
 
 use half::{bf16, f16};
 
 use crate::{Error, Quantization, Result};
 
+/// The type of a buffer's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DType {
     F32,
     Bf16,
-    /// For frozen weights only.
+    /// Only frozen weights may be f16.
     F16,
     U32,
-    /// For frozen weights, and only as the right factor of a product. Transfers move its groups as bytes.
+    /// Only frozen weights may be quantized, and only a matmul's right operand may be one. Uploads and downloads move
+    /// its groups as bytes.
     Quantized(Quantization),
 }
 
 impl DType {
-    /// The bytes of the smallest piece that can be transferred.
+    /// Returns the size in bytes of the smallest piece that can be uploaded or downloaded.
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::U32 => 4,
@@ -29,7 +33,7 @@ impl DType {
         matches!(self, Self::Quantized(_))
     }
 
-    /// The bytes that hold the first `count` values of a matrix with rows of `cols`.
+    /// Returns how many bytes hold the first `count` values of a matrix that has `cols` columns.
     #[inline(always)]
     pub(crate) fn bytes(self, count: usize, cols: usize) -> usize {
         match self {
@@ -49,6 +53,7 @@ impl DType {
         }
     }
 
+    /// Writes `values` as this type, in little-endian order.
     fn encode(self, values: impl Iterator<Item = f32>, into: &mut [u8]) {
         fn fill<const N: usize>(into: &mut [u8], values: impl Iterator<Item = [u8; N]>) {
             into.as_chunks_mut().0.iter_mut().zip(values).for_each(|(into, value)| *into = value);
@@ -80,7 +85,7 @@ pub(crate) fn refuse_frozen(operation: &'static str, writes: &[Buf]) -> Result {
     Ok(())
 }
 
-/// A row-major matrix somewhere in a device's arena. Only a backend can see its contents.
+/// A handle to a row-major matrix in a device's arena. Only a backend can see its contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buf {
     pub(crate) region: Region,
@@ -89,7 +94,8 @@ pub struct Buf {
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     pub(crate) dtype: DType,
-    /// A quantized matrix can be read only from its start, so its slices count the values before them.
+    /// The number of values between `offset` and the first element. It is zero unless this is a slice of a quantized
+    /// matrix, which can be decoded only from its start.
     pub(crate) skipped: usize,
 }
 
@@ -98,6 +104,7 @@ impl Buf {
         Self { region, offset, rows, cols, dtype, skipped: 0 }
     }
 
+    /// Tells whether the buffer has this shape and type.
     pub(crate) fn is(self, shape: [usize; 2], dtype: DType) -> bool {
         self.shape() == shape && self.dtype == dtype
     }
@@ -126,6 +133,7 @@ impl Buf {
         self.rows * self.cols
     }
 
+    /// Returns the bytes of the arena that the buffer occupies.
     pub(crate) fn bytes(self) -> Range<usize> {
         self.offset..self.offset + self.dtype.bytes(self.skipped + self.elements(), self.cols)
     }
@@ -135,7 +143,7 @@ impl Buf {
         self.bytes().start < other.bytes().end && other.bytes().start < self.bytes().end
     }
 
-    /// Some of its rows.
+    /// Returns a range of the buffer's rows, without copying them.
     pub fn slice(self, rows: Range<usize>) -> Self {
         assert!(rows.start <= rows.end && rows.end <= self.rows, "rows {rows:?} of {self:?}");
         if self.dtype.is_quantized() {
@@ -144,23 +152,24 @@ impl Buf {
         Self { offset: self.offset + rows.start * self.cols * self.dtype.size(), rows: rows.len(), ..self }
     }
 
-    /// The same values, in rows of `cols`.
+    /// Reshapes the buffer to `cols` columns, without copying it.
     pub fn with_cols(self, cols: usize) -> Self {
         assert!(self.elements().is_multiple_of(cols) && !self.dtype.is_quantized(), "{self:?} in rows of {cols}");
         Self { rows: self.elements() / cols, cols, ..self }
     }
 
-    /// As a factor of a product.
+    /// Returns the buffer as an operand of a matmul, not transposed. The name is BLAS's `N`.
     pub fn n(self) -> Operand {
         Operand { buf: self, transposed: false }
     }
 
-    /// As a factor of a product, transposed.
+    /// Returns the buffer as a transposed operand of a matmul.
     pub fn t(self) -> Operand {
         Operand { buf: self, transposed: true }
     }
 }
 
+/// One operand of a matmul: a buffer, which may be read as its transpose.
 #[derive(Clone, Copy, Debug)]
 pub struct Operand {
     pub(crate) buf: Buf,

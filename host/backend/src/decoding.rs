@@ -1,36 +1,38 @@
-//! The operations that sampling adds: each works on a few tokens, with what earlier ones left in a cache.
+//! The arguments of the operations that generation adds: attention over a KV cache, and token sampling.
+
+use std::ops::Range;
 
 use crate::{Buf, DType, MAX_HEAD_DIM};
 
-/// The largest vocabulary that every backend draws from.
+/// The largest vocabulary that every backend can sample from.
 pub const MAX_SAMPLING_VOCAB: usize = 1 << 18;
 
-/// Attention of one query for each sequence, over keys and values in a cache.
+/// Attention of one query for each sequence, over the keys and values in a KV cache.
 #[derive(Clone, Copy, Debug)]
 pub struct CachedAttention {
     pub q: Buf,      // [sequences, heads · dim]
     pub keys: Buf,   // [slots, kv_heads · dim]
     pub values: Buf, // [slots, kv_heads · dim]
-    /// The start and end of two runs of slots, which hold a sequence's tokens in order: its prompt, which
-    /// others may share, and then its own.
+    /// The start and the end of two spans of KV cache slots, which hold a sequence's tokens in order: first its prompt,
+    /// which other sequences may share, and then the tokens that it has generated.
     pub spans: Buf, // [sequences, 4], u32
     pub head_dim: usize,
-    /// A query sees at most this many, the last ones.
+    /// The sliding window: a query sees at most this many tokens, the latest ones.
     pub window: Option<usize>,
 }
 
-/// Draws an id for each row of `logits`.
+/// Samples a token id for each row of `logits`.
 ///
 /// The weights are softmax(logits / temperature) over the `allowed` ids. Only the `top_k` largest are kept, and then
-/// the fewest that hold `top_p` of what is left; equal weights stay together. The id is the first at which their
-/// running sum passes `uniform` times their total.
+/// the fewest that hold `top_p` of what is left; equal weights stay together. The sampled id is the first at which
+/// their running sum passes the row's entry of `uniforms` times their total.
 #[derive(Clone, Copy, Debug)]
 pub struct SampleTokens {
     pub logits: Buf,   // [sequences, vocab], f32
     pub uniforms: Buf, // [sequences, 1], f32, from 0 to below 1
-    /// The ids from here on are only padding.
+    /// The number of ids that may be sampled. The ids from here on are only padding.
     pub allowed: usize,
-    /// Zero takes the first of the largest logits.
+    /// A temperature of zero is greedy decoding, which takes the first of the largest logits.
     pub temperature: f32,
     pub top_k: Option<usize>,
     pub top_p: f32,
@@ -51,11 +53,13 @@ impl CachedAttention {
         [self.q, self.keys, self.values, self.spans]
     }
 
-    /// The runs of slots that a query with these `spans` sees.
-    pub(crate) fn visible_slots(&self, spans: &[u32]) -> [std::ops::Range<usize>; 2] {
-        let [start, end, own_start, own_end] = std::array::from_fn(|at| spans[at] as usize);
-        let hidden = (end - start + own_end - own_start).saturating_sub(self.window.unwrap_or(usize::MAX));
-        [end.min(start + hidden)..end, own_start + hidden.saturating_sub(end - start)..own_end]
+    /// Returns the KV cache slots that a query sees through the window, given its row of `spans`.
+    pub(crate) fn visible_slots(&self, spans: &[u32]) -> [Range<usize>; 2] {
+        let prompt = spans[0] as usize..spans[1] as usize;
+        let generated = spans[2] as usize..spans[3] as usize;
+        let hidden = (prompt.len() + generated.len()).saturating_sub(self.window.unwrap_or(usize::MAX));
+        let hidden_in_prompt = hidden.min(prompt.len());
+        [prompt.start + hidden_in_prompt..prompt.end, generated.start + (hidden - hidden_in_prompt)..generated.end]
     }
 
     pub(crate) fn scale(&self) -> f32 {
@@ -72,7 +76,7 @@ impl SampleTokens {
             && self.logits.cols <= MAX_SAMPLING_VOCAB
     }
 
-    /// How many ids may stay, if that leaves any out.
+    /// Returns `top_k`, unless it is too large to leave any id out.
     pub(crate) fn effective_top_k(&self) -> Option<usize> {
         self.top_k.filter(|top_k| *top_k < self.allowed)
     }

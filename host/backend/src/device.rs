@@ -1,3 +1,5 @@
+//! A device: a backend together with the allocator of its arena.
+
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
@@ -19,7 +21,7 @@ impl<B: Backend> Device<B> {
 }
 
 impl<B: Backend + ?Sized> Device<B> {
-    /// Room for a weight of the base model.
+    /// Allocates a weight of the base model in the frozen region. It lasts as long as the device.
     pub fn frozen(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
         if self.frozen_is_sealed {
             return Err(Error::FrozenWrite("allocate"));
@@ -35,21 +37,23 @@ impl<B: Backend + ?Sized> Device<B> {
         self.backend.refuse_frozen_uploads();
     }
 
-    /// Makes the next frozen weights take the place of `room`, or with none, follow all the others again.
-    pub fn place_frozen(&mut self, room: Option<Buf>) {
-        self.arena.used.frozen = room.map_or(self.arena.peak.frozen, |room| room.offset);
+    /// Makes the next frozen allocations start at `slot`, so that an offloaded layer is loaded into the double buffer
+    /// that it will stream through. With `None`, they follow all earlier allocations again.
+    pub fn place_frozen(&mut self, slot: Option<Buf>) {
+        self.arena.used.frozen = slot.map_or(self.arena.peak.frozen, |slot| slot.offset);
     }
 
-    /// Room in the store for a buffer like this one, until the enclosing [`scope`](Self::scope) ends.
+    /// Allocates a slot of `buf`'s size in the offload store, until the enclosing [`scope`](Self::scope) ends.
     pub fn push_offload_slot(&mut self, buf: Buf) -> Result<OffloadSlot> {
         self.arena.push_offload_slot(buf)
     }
 
-    /// Room on the stack until the enclosing [`scope`](Self::scope) ends. Its contents are unspecified.
+    /// Allocates a buffer on the stack, until the enclosing [`scope`](Self::scope) ends. Its contents are unspecified.
     pub fn push(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
         self.arena.push(shape, dtype)
     }
 
+    /// Pushes a buffer of `other`'s shape and type.
     pub fn push_like(&mut self, other: Buf) -> Result<Buf> {
         self.push(other.shape(), other.dtype())
     }
@@ -60,7 +64,7 @@ impl<B: Backend + ?Sized> Device<B> {
         Ok(buf)
     }
 
-    /// Runs `work`, then takes back all that it pushed.
+    /// Runs `work`, and then frees every buffer and offload slot that it pushed.
     pub fn scope<T, E>(
         &mut self,
         work: impl FnOnce(&mut Self) -> std::result::Result<T, E>,
@@ -72,26 +76,29 @@ impl<B: Backend + ?Sized> Device<B> {
         result
     }
 
+    /// Returns the bytes that are allocated now.
     pub fn used(&self) -> Layout {
         self.arena.used
     }
 
-    /// The bytes that the stack has left.
+    /// Returns the bytes that the stack has left.
     pub fn free_stack_bytes(&self) -> usize {
         self.arena.capacity.stack - self.arena.used.stack
     }
 
-    /// The smallest arena in which everything since the last call would have fitted.
+    /// Returns the smallest arena in which everything since the last call would have fitted.
     pub fn take_peak(&mut self) -> Layout {
         std::mem::replace(&mut self.arena.peak, self.arena.used)
     }
 
-    /// Pushes rows of `cols` ids.
+    /// Pushes a matrix of u32 with `cols` columns, and uploads `ids` to it.
     pub fn push_ids(&mut self, ids: &[u32], cols: usize) -> Result<Buf> {
         let buf = self.push([ids.len() / cols, cols], DType::U32)?;
-        self.write(buf, ids).map(|()| buf)
+        self.write(buf, ids)?;
+        Ok(buf)
     }
 
+    /// Uploads `values`, which must fill `buf` exactly.
     pub fn write<T: Pod>(&mut self, buf: Buf, values: &[T]) -> Result {
         self.backend.write(buf, bytemuck::cast_slice(values))
     }

@@ -2,24 +2,24 @@
 
 use crate::Buf;
 
-/// A mask that is a function of its arguments, so it can be made again instead of stored.
+/// A dropout mask. It is a function of its fields, so it can be computed again instead of stored.
 #[derive(Clone, Copy, Debug)]
 pub struct Dropout {
     pub rate: f32,
     pub seeds: Buf, // [tokens, 1], u32
-    /// Tells apart the modules that share `seeds`.
+    /// A number that tells apart the modules that share `seeds`.
     pub salt: u32,
 }
 
 impl Dropout {
-    /// A key that depends on all of `parts` and their order.
+    /// Hashes `parts` into a seed, which depends on all of them and on their order.
     pub fn seed(parts: &[u64]) -> u32 {
         parts.iter().fold(1, |seed, &part| {
             murmur_mix(murmur_mix(seed ^ part as u32).wrapping_add((part >> 32) as u32) ^ GOLDEN_RATIO)
         })
     }
 
-    /// What `feature` of the token with `seed` is multiplied by.
+    /// Returns what `feature` of the token with `seed` is multiplied by: zero, or `1 / (1 - rate)`.
     #[inline(always)]
     pub(crate) fn multiplier(&self, seed: u32, feature: u32) -> f32 {
         let random =
@@ -27,7 +27,7 @@ impl Dropout {
         if random >= self.threshold() { self.kept_scale() } else { 0.0 }
     }
 
-    /// A value is dropped if its draw is below this.
+    /// Returns the random number below which a value is dropped.
     #[inline(always)]
     pub(crate) fn threshold(&self) -> u32 {
         (f64::from(self.rate) * 4_294_967_296.0) as u32
@@ -41,7 +41,7 @@ impl Dropout {
 
 const GOLDEN_RATIO: u32 = 0x9e37_79b9;
 
-/// MurmurHash3's finaliser.
+/// Scrambles `x` with MurmurHash3's finalizer.
 #[inline(always)]
 fn murmur_mix(x: u32) -> u32 {
     let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);

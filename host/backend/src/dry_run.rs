@@ -1,3 +1,5 @@
+//! The backend that the planner runs a model on, to learn its memory and its work without computing anything.
+
 use crate::buf::refuse_frozen;
 use crate::scan::CHUNK;
 use crate::{
@@ -8,20 +10,20 @@ use crate::{
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
 #[derive(Clone, Copy)]
 pub struct Costs {
-    /// Starting an operation.
+    /// The cost of starting an operation.
     operation: f64,
-    /// Reading and writing one element of an activation.
+    /// The cost of reading and writing one element of an activation.
     element: f64,
-    /// Fetching one weight. This is why few tokens at a time are slow.
+    /// The cost of fetching one weight. It is why few tokens at a time are slow.
     weight: f64,
-    /// Moving one byte to or from the store.
+    /// The cost of moving one byte to or from the offload store.
     transfer: f64,
 }
 
 impl Costs {
     pub const CPU: Self = Self { operation: 2e5, element: 16.0, weight: 56.0, transfer: 50.0 };
-    /// From a card's published rates: 2e14 multiply-adds and 2e12 bytes a second, 5 µs a launch, and
-    /// 2.5e10 bytes a second over PCIe.
+    /// These follow from a GPU's published rates: 2e14 multiply-adds and 2e12 bytes a second, 5 µs a launch, and 2.5e10
+    /// bytes a second over PCIe.
     pub const CUDA: Self = Self { operation: 1e9, element: 400.0, weight: 200.0, transfer: 8000.0 };
 }
 
@@ -30,7 +32,7 @@ impl Costs {
 pub struct DryRun {
     costs: Costs,
     work: f64,
-    /// What `work` will be when the transfers so far have ended.
+    /// The value that `work` will have when the transfers so far have ended.
     transferred_at: f64,
     frozen_is_sealed: bool,
 }
@@ -40,27 +42,30 @@ impl DryRun {
         Device::new(Layout::UNBOUNDED, Self { costs, work: 0.0, transferred_at: 0.0, frozen_is_sealed: false })
     }
 
-    /// The work since the last call, in multiply-adds.
+    /// Returns the work since the last call, in multiply-adds.
     pub fn take_work(&mut self) -> f64 {
         self.transferred_at = 0.0;
         std::mem::take(&mut self.work)
     }
 
-    fn pass_over(&mut self, buf: Buf) -> Result {
+    /// Counts one operation that reads and writes each element of `buf`.
+    fn count_elementwise(&mut self, buf: Buf) -> Result {
         self.work += self.costs.operation + self.costs.element * buf.elements() as f64;
         Ok(())
     }
 
-    fn attend(&mut self, op: &Attention, products: f64) -> Result {
+    /// Counts `matmuls` GEMMs over the pairs of tokens that the mask leaves.
+    fn count_attention(&mut self, op: &Attention, matmuls: f64) -> Result {
         let seen = |len: usize| (len / 2).min(op.window.unwrap_or(len));
         let pairs: f64 = op.row_lens.iter().map(|&len| len as f64 * seen(len) as f64).sum();
-        self.work += products * pairs * op.out.cols as f64;
-        self.pass_over(op.out)
+        self.work += matmuls * pairs * op.out.cols as f64;
+        self.count_elementwise(op.out)
     }
 
-    fn chunks(&mut self, op: &Scan, products: f64) -> Result {
-        self.work += products * (op.xbc.rows * op.shape.inner()) as f64 * (op.shape.state + CHUNK / 2) as f64;
-        self.pass_over(op.xbc)
+    /// Counts `matmuls` GEMMs for each chunk of a scan.
+    fn count_scan(&mut self, op: &Scan, matmuls: f64) -> Result {
+        self.work += matmuls * (op.xbc.rows * op.shape.inner()) as f64 * (op.shape.state + CHUNK / 2) as f64;
+        self.count_elementwise(op.xbc)
     }
 }
 
@@ -92,123 +97,124 @@ impl Backend for DryRun {
 
     fn zero(&mut self, buf: Buf) -> Result {
         refuse_frozen("zero", &[buf])?;
-        self.pass_over(buf)
+        self.count_elementwise(buf)
     }
 
     fn copy(&mut self, out: Buf, _: Buf) -> Result {
         refuse_frozen("copy", &[out])?;
-        self.pass_over(out)
+        self.count_elementwise(out)
     }
 
     fn gather(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
         refuse_frozen("gather", &[out])?;
-        self.pass_over(out)
+        self.count_elementwise(out)
     }
 
     fn scatter(&mut self, out: Buf, rows: Buf, _: Buf) -> Result {
         refuse_frozen("scatter", &[out])?;
-        self.pass_over(rows)
+        self.count_elementwise(rows)
     }
 
     fn matmul(&mut self, out: Buf, _: f32, terms: &[(Operand, Operand)], _: &[Buf]) -> Result {
         refuse_frozen("matmul", &[out])?;
         let weights: f64 = terms.iter().map(|(_, b)| b.buf.elements() as f64).sum();
         self.work += weights * (out.rows as f64 + self.costs.weight);
-        self.pass_over(out)
+        self.count_elementwise(out)
     }
 
     fn rms_norm(&mut self, out: Buf, _: Buf, _: Buf, _: f32) -> Result {
         refuse_frozen("rms_norm", &[out])?;
-        self.pass_over(out)
+        self.count_elementwise(out)
     }
 
     fn rms_norm_backward(&mut self, dx: Buf, _: Buf, _: Buf, _: Buf, _: f32, _: bool) -> Result {
         refuse_frozen("rms_norm_backward", &[dx])?;
-        self.pass_over(dx)
+        self.count_elementwise(dx)
     }
 
     fn rope_angles(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
         refuse_frozen("rope_angles", &[out])?;
-        self.pass_over(out)
+        self.count_elementwise(out)
     }
 
     fn rope(&mut self, x: Buf, _: Buf, _: RopeStyle, _: bool) -> Result {
         refuse_frozen("rope", &[x])?;
-        self.pass_over(x)
+        self.count_elementwise(x)
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
         refuse_frozen("attention", &[op.out, op.lse])?;
-        self.attend(op, 2.0)
+        self.count_attention(op, 2.0)
     }
 
     fn attention_backward(&mut self, op: &Attention, _: Buf, grads: Qkv, scratch: Buf) -> Result {
         refuse_frozen("attention_backward", &[grads.q, grads.k, grads.v, scratch])?;
-        self.attend(op, 7.0)
+        self.count_attention(op, 7.0)
     }
 
     fn conv(&mut self, _: &Conv, out: Buf) -> Result {
         refuse_frozen("conv", &[out])?;
-        self.pass_over(out)
+        self.count_elementwise(out)
     }
 
     fn conv_backward(&mut self, _: &Conv, d_out: Buf, dx: Buf) -> Result {
         refuse_frozen("conv_backward", &[d_out, dx])?;
-        self.pass_over(d_out).and(self.pass_over(dx))
+        self.count_elementwise(d_out)?;
+        self.count_elementwise(dx)
     }
 
     fn scan(&mut self, op: &Scan, out: Buf) -> Result {
         refuse_frozen("scan", &[out, op.scratch])?;
-        self.chunks(op, 2.0)
+        self.count_scan(op, 2.0)
     }
 
     fn scan_backward(&mut self, op: &Scan, _: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
         refuse_frozen("scan_backward", &[d_xbc, d_dt, op.scratch])?;
-        self.chunks(op, 5.0)
+        self.count_scan(op, 5.0)
     }
 
     fn scan_cached(&mut self, op: &Scan, _: Buf, states: Buf, out: Buf) -> Result {
         refuse_frozen("scan_cached", &[states, out])?;
-        self.chunks(op, 2.0)
+        self.count_scan(op, 2.0)
     }
 
     fn attend_cached(&mut self, _: &CachedAttention, out: Buf) -> Result {
         refuse_frozen("attend_cached", &[out])?;
-        self.pass_over(out)
+        self.count_elementwise(out)
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
         refuse_frozen("sample_tokens", &[out])?;
-        self.pass_over(op.logits)
+        self.count_elementwise(op.logits)
     }
 
     fn swiglu(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
         refuse_frozen("swiglu", &[out])?;
-        self.pass_over(out)
+        self.count_elementwise(out)
     }
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, _: Buf) -> Result {
         refuse_frozen("swiglu_backward", &[gate, up])?;
-        self.pass_over(gate)
+        self.count_elementwise(gate)
     }
 
     fn dropout(&mut self, out: Buf, _: Buf, _: Dropout, _: bool) -> Result {
         refuse_frozen("dropout", &[out])?;
-        self.pass_over(out)
+        self.count_elementwise(out)
     }
 
     fn cross_entropy(&mut self, logits: Buf, _: Buf, _: Buf, log_probs: Buf, _: f32) -> Result {
         refuse_frozen("cross_entropy", &[logits, log_probs])?;
-        self.pass_over(logits)
+        self.count_elementwise(logits)
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, _: Buf) -> Result {
         refuse_frozen("add_dot", &[total])?;
-        self.pass_over(a)
+        self.count_elementwise(a)
     }
 
     fn adamw(&mut self, op: &AdamW) -> Result {
         refuse_frozen("adamw", &[op.values, op.first_moments, op.second_moments])?;
-        self.pass_over(op.values)
+        self.count_elementwise(op.values)
     }
 }

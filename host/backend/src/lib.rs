@@ -1,7 +1,8 @@
-//! One arena of memory, and the coarse operations that models are written in.
+//! One arena of device memory, and the coarse tensor operations that models are written in.
 //!
-//! [`DryRun`] only counts, [`Cpu`] and [`Cuda`] are the tuned paths, and [`Candle`] is the specification
-//! that they are held to. This crate knows nothing of models, configs or budgets.
+//! [`Backend`] lists the operations. [`Cpu`] and [`Cuda`] are the tuned implementations, [`Candle`] is the
+//! specification that they are tested against, and [`DryRun`] only counts memory and work. This crate knows nothing of
+//! models, configs or budgets.
 
 mod adamw;
 mod arena;
@@ -9,6 +10,7 @@ mod attention;
 mod buf;
 mod candle;
 mod checked;
+mod collective;
 pub mod conformance;
 mod cpu;
 mod cuda;
@@ -30,8 +32,9 @@ pub use attention::{Attention, MAX_HEAD_DIM, Qkv, RopeStyle};
 pub use buf::{Buf, DType, Operand, Region};
 pub use candle::Candle;
 pub use checked::Checked;
+pub use collective::NcclUniqueId;
 pub use cpu::{Cpu, Kernels};
-pub use cuda::{Compiler, Cuda, Library, NcclUniqueId};
+pub use cuda::{Compiler, Cuda, Library};
 pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, SampleTokens};
 pub use device::Device;
 pub use dropout::Dropout;
@@ -43,34 +46,39 @@ pub use scan::{Conv, MAX_SCAN_DIM, Scan, ScanShape};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
+/// Why an operation, an allocation or the opening of a device failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The arena could not be allocated.
     #[error("the system refused {bytes} bytes for the arena: {cause}")]
     Commit { bytes: usize, cause: io::Error },
+    /// The pinned host memory for a GPU's offload store could not be allocated.
     #[error("the system refused to pin {0} bytes of the host's memory for offloading")]
     Pin(usize),
+    /// The file behind the CPU's offload store could not be created, written or read.
     #[error("the file for offloading failed: {0}")]
     Spill(io::Error),
     #[error("the arena is full: the work went past its plan")]
     ArenaFull,
+    /// [`Checked`] refused the named operation for its buffers' shapes, types or overlaps.
     #[error("{0}: the buffers' shapes or types do not agree")]
     Shape(&'static str),
     /// The named operation would have changed the base model's weights.
     #[error("{0}: the frozen weights are read-only")]
     FrozenWrite(&'static str),
-    /// A library, a card or a source file is missing or unsuitable.
+    /// A library, a GPU or a kernel's source file is missing or unsuitable.
     #[error("{0}")]
     Unavailable(String),
     #[error("CUDA failed: {0}")]
     Cuda(String),
-    /// The source or sink of a transfer failed.
+    /// The [`Fill`] of an upload or the [`Sink`] of a download failed.
     #[error(transparent)]
     Transfer(#[from] io::Error),
     #[error(transparent)]
     Candle(#[from] candle_core::Error),
 }
 
-/// `range` in pieces of at most `len`.
+/// Cuts `range` into consecutive pieces of at most `len`.
 #[inline(always)]
 pub fn chunk_ranges(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     let end = range.end;

@@ -1,15 +1,17 @@
-//! The store beside a device: pinned host memory for a card, and an unlinked file for the CPU.
+//! The offload store beside a device: pinned host memory for a GPU, and an unlinked file for the CPU.
 
-/// A stretch of the store.
+/// A range of bytes in the offload store.
 #[derive(Clone, Copy, Debug)]
 pub struct OffloadSlot {
     pub(crate) offset: usize,
     pub(crate) len: usize,
 }
 
+/// The direction of a transfer between the arena and the offload store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// From the arena to the store.
+    /// The buffer is copied from the arena to the store.
     Offload,
+    /// The buffer is copied from the store to the arena.
     Prefetch,
 }

@@ -1,3 +1,5 @@
+//! The [`Backend`] trait, which lists every operation that a device offers.
+
 use std::io;
 
 use crate::{
@@ -5,19 +7,19 @@ use crate::{
     Qkv, Result, RopeStyle, SampleTokens, Scan,
 };
 
-/// The widest row that every backend normalises.
+/// The widest row that every backend can normalize.
 pub const MAX_NORM_WIDTH: usize = 1 << 15;
 
-/// Fills the next piece of an upload. Pieces come in order and hold whole elements.
+/// A callback that fills the next piece of an upload. Pieces come in order and hold whole elements.
 pub type Fill<'a> = &'a mut dyn FnMut(&mut [u8]) -> io::Result<()>;
-/// Takes the next piece of a download.
+/// A callback that takes the next piece of a download.
 pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> io::Result<()>;
 
-/// The operations of a device. They work on arena buffers and allocate none, may run
-/// asynchronously in order, and give the same bits every time. Only `download` waits.
+/// The operations of a device. They work on arena buffers and allocate none. They may run asynchronously, but in order,
+/// and give the same bits every time. Only `download` waits for the device.
 ///
-/// Arithmetic is f32 whatever the buffers hold, except where `matmul` says otherwise.
-/// An output may share memory with an input only where that is stated. Ids must be in range.
+/// Arithmetic is f32 whatever the buffers hold, except where `matmul` says otherwise. An output may share memory with
+/// an input only where that is stated, and may not be a frozen buffer. Ids must be in range.
 pub trait Backend {
     /// Makes every later `upload` to the frozen region fail. Call [`Device::seal_frozen`](crate::Device::seal_frozen)
     /// instead, which also ends allocation there. A backend behind [`Checked`](crate::Checked) leaves this to it.
@@ -26,21 +28,23 @@ pub trait Backend {
     /// Copies bytes from the host into `buf`, as `fill` supplies them.
     fn upload(&mut self, buf: Buf, fill: Fill) -> Result;
 
+    /// Waits for the device, and hands the bytes of `buf` to `sink`.
     fn download(&mut self, buf: Buf, sink: Sink) -> Result;
 
-    /// Copies to or from the store, after all earlier operations and beside the later ones. Until `wait_transfers`, those
-    /// may only read a buffer that goes out, and may not touch one that comes in.
+    /// Starts a copy to or from the offload store. It runs after all earlier operations, and overlaps the later ones.
+    /// Until `wait_transfers`, those may only read a buffer that is being offloaded, and may not touch one that is
+    /// being prefetched.
     fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result;
 
-    /// Puts all later operations after the transfers so far.
+    /// Makes all later operations wait for the transfers that have been started.
     fn wait_transfers(&mut self) -> Result;
 
-    /// Joins other processes' devices through NCCL. It returns when all `world_size` of them have called it.
-    fn init_nccl(&mut self, _unique_id: &NcclUniqueId, _rank: usize, _size: usize) -> Result {
+    /// Joins the other ranks' devices through NCCL. It returns when all `world_size` of them have called it.
+    fn init_nccl(&mut self, _unique_id: &NcclUniqueId, _rank: usize, _world_size: usize) -> Result {
         Err(Error::Unavailable("only cards use NCCL".to_owned()))
     }
 
-    /// Replaces f32 values with their sums over all the joined devices.
+    /// Runs an all-reduce in place: each f32 value becomes its sum over all ranks.
     fn all_reduce(&mut self, _buf: Buf) -> Result {
         Err(Error::Unavailable("only cards use NCCL".to_owned()))
     }
@@ -56,14 +60,15 @@ pub trait Backend {
     /// `out[ids[i]] = rows[i]`, for distinct ids.
     fn scatter(&mut self, out: Buf, rows: Buf, ids: Buf) -> Result;
 
-    /// `out = scale · Σ a·b + Σ addends`, over `terms` of `(a, b)`.
+    /// A matrix multiplication (GEMM) with a fused epilogue: `out = scale · Σ a·b + Σ addends`, over `terms` of `(a,
+    /// b)`.
     ///
-    /// An addend may be `out` itself, or one row that is added to every row. Every `a` has the type
-    /// of `out`, or is bf16. If it is bf16, `b` may be rounded to bf16 too. Sums are f32, and are rounded once.
-    /// If any `b` is quantized, no `a` is transposed.
+    /// An addend may be `out` itself, or one row that is added to every row. Every `a` has the type of `out`, or is
+    /// bf16. If it is bf16, `b` may be rounded to bf16 too. Sums are f32, and are rounded once. If any `b` is
+    /// quantized, no `a` is transposed.
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result;
 
-    /// `out = x / √(mean(x²) + eps) · weight`, for each row. The rows of `weight` take turns.
+    /// `out = x / √(mean(x²) + eps) · weight`, for each row. Row `i` uses row `i % weight.rows` of `weight`.
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result;
 
     /// Writes the gradient for `x` to `dx`, which may be `dy`, or adds it if `accumulate`.
@@ -72,34 +77,37 @@ pub trait Backend {
     /// `out[t] = [cos a, sin a]`, where `a = positions[t] · frequencies`.
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result;
 
-    /// Rotates pairs of every head, in place. The inverse rotation is also the backward.
+    /// Applies RoPE to every head of `x`, in place. The inverse rotation is also the backward.
     fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result;
 
-    /// Writes `op.out = softmax(q·kᵀ/√dim)·v` under a causal mask, and `op.lse`.
+    /// Writes `op.out = softmax(q·kᵀ/√dim)·v` under a causal mask, and `op.lse`. The tuned backends use flash
+    /// attention, and never hold a whole matrix of scores.
     fn attention(&mut self, op: &Attention) -> Result;
 
-    /// Writes `grads` from `d_out` and the forward's buffers. `scratch` is like `op.lse`.
+    /// Writes `grads` from `d_out` and the forward's buffers. `scratch` has the shape and type of `op.lse`.
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result;
 
+    /// Writes Mamba-2's causal convolution, with its activation.
     fn conv(&mut self, op: &Conv, out: Buf) -> Result;
 
-    /// Writes the gradient for `op.x`, and uses up `d_out`.
+    /// Writes the gradient for `op.x`. It overwrites `d_out` as scratch.
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result;
 
-    /// Writes y, as `[tokens, inner]`.
+    /// Writes y of Mamba-2's selective scan, as `[tokens, inner]`.
     fn scan(&mut self, op: &Scan, out: Buf) -> Result;
 
     /// Writes the gradients for `op.xbc` and `op.dt`.
     fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result;
 
-    /// The same recurrence, from and to states that last. Each row of `runs` (u32) names a first token, the token
-    /// after the last, and a row of `states` (f32, each `[heads, state, head_dim]`); no two share a token or a state.
-    /// It reads neither `op.positions` nor `op.scratch`.
+    /// Runs the recurrence of `scan` for generation, from cached states that it updates. Each row of `runs` (u32) names
+    /// a first token, the token after the last, and a row of `states` (f32, each `[heads, state, head_dim]`). No two
+    /// runs may share a token or a state. It reads neither `op.positions` nor `op.scratch`.
     fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result;
 
+    /// Writes each sequence's attention over the KV cache, in the shape of `op.q`.
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result;
 
-    /// Writes each row's id, and its log-probability before temperature and cuts, as two f32.
+    /// Writes two f32 for each row: the sampled id, and its log-probability before temperature, top-k and top-p.
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result;
 
     /// `out = silu(gate) · up`
@@ -118,14 +126,15 @@ pub trait Backend {
     /// `total += Σ a · b`, where `total` is one f32.
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result;
 
-    /// One step, as PyTorch takes it. It changes nothing if the gradient's norm is not finite.
+    /// Takes one optimizer step, as PyTorch's AdamW does. It changes nothing if the gradient's norm is not finite.
     fn adamw(&mut self, op: &AdamW) -> Result;
 
-    /// What the user should hear of the work so far.
+    /// Returns the notices for the user that have gathered since the last call.
     fn take_notices(&mut self) -> Vec<String> {
         Vec::new()
     }
 
+    /// Uploads `bytes`, which must fill `buf` exactly.
     fn write(&mut self, buf: Buf, mut bytes: &[u8]) -> Result {
         if bytes.len() != buf.bytes().len() {
             return Err(Error::Shape("write"));

@@ -3,13 +3,13 @@
 //! A matrix is flattened and stored in groups, each of which holds its own codes and then its scales.
 //! `dequantize.cu` reads the same layout.
 
-/// The NF4 values that share a scale.
+/// The number of NF4 values in a block, which share a scale.
 const BLOCK: usize = 64;
-/// The blocks in a group, which share a second scale under double quantization.
+/// The number of blocks in a group, which share a second scale under double quantization.
 const BLOCKS_PER_GROUP: usize = 256;
 const NF4_VALUES: usize = BLOCK * BLOCKS_PER_GROUP;
 const NF4_CODES: usize = NF4_VALUES / 2;
-/// Room for one or two f32 that keeps groups aligned.
+/// The bytes at a group's end for one or two f32, padded to keep groups aligned.
 const TRAILER: usize = 16;
 
 /// The quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).
@@ -19,7 +19,7 @@ const NF4: [f32; 16] = [
     0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
 ];
 
-/// The two values of each byte, high nibble first.
+/// The two NF4 values that each byte encodes, high nibble first.
 static NF4_PAIRS: [[f32; 2]; 256] = {
     let mut pairs = [[0.0; 2]; 256];
     let mut byte = 0;
@@ -30,7 +30,8 @@ static NF4_PAIRS: [[f32; 2]; 256] = {
     pairs
 };
 
-/// The dynamic 8-bit type, in rising order. Its n-th decade from 1e-7 up is cut in 2ⁿ equal parts.
+/// The values of bitsandbytes' dynamic 8-bit type, in rising order. Its n-th decade from 1e-7 up is cut in 2ⁿ equal
+/// parts.
 static DYNAMIC_8BIT: [f32; 256] = {
     let mut values = [0.0; 256];
     let mut rank = 1_usize;
@@ -46,13 +47,14 @@ static DYNAMIC_8BIT: [f32; 256] = {
     values
 };
 
+/// How a frozen weight is stored. `dequantize.cu` numbers the cases in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
     /// A group is one row: a byte for each value, and the row's largest magnitude.
     Int8,
-    /// A nibble for each value, and each block's largest magnitude.
+    /// A group holds a nibble for each value, and each block's largest magnitude.
     Nf4,
-    /// The same, with those magnitudes in 8 bits around their mean over the matrix.
+    /// NF4 with double quantization: the blocks' magnitudes are stored in 8 bits, around their mean over the matrix.
     Nf4Double,
 }
 
@@ -62,7 +64,7 @@ fn f32_at(bytes: &[u8], at: usize) -> f32 {
 }
 
 fn absmax(values: &[f32]) -> f32 {
-    // As integers, which vectorise, and among which a NaN wins.
+    // The magnitudes are compared as integers, which vectorizes, and lets a NaN win.
     f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
 }
 
@@ -70,18 +72,19 @@ fn inverse(block_max: f32) -> f32 {
     1.0 / block_max.max(1e-38)
 }
 
-/// The points halfway between neighbours.
+/// Returns the points halfway between neighbouring levels.
 fn midpoints(levels: &[f32]) -> impl Iterator<Item = f32> {
     levels.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0)
 }
 
 impl Quantization {
-    /// The values in a group of a matrix with rows of `cols`.
+    /// Returns the number of values in a group of a matrix that has `cols` columns.
     #[inline(always)]
     pub fn group_values(self, cols: usize) -> usize {
         if self == Self::Int8 { cols } else { NF4_VALUES }
     }
 
+    /// Returns the bytes that such a group takes.
     #[inline(always)]
     pub fn group_bytes(self, cols: usize) -> usize {
         match self {
@@ -91,12 +94,13 @@ impl Quantization {
         }
     }
 
-    /// The share of some whole groups' `values` in the mean that `encode` needs for a matrix of `total`.
+    /// Returns what `values`, which are whole groups, contribute to the `mean` that `encode` needs for a matrix of
+    /// `total` values.
     pub fn share_of_mean(values: &[f32], total: usize) -> f64 {
         values.chunks(BLOCK).map(|block| f64::from(absmax(block))).sum::<f64>() / total.div_ceil(BLOCK) as f64
     }
 
-    /// Stores one group. Only a matrix's last may be short, and only `Nf4Double` reads `mean`.
+    /// Quantizes one group. Only a matrix's last group may be short, and only `Nf4Double` reads `mean`.
     pub fn encode(self, values: &[f32], mean: f32, group: &mut [u8]) {
         group.fill(0);
         if self == Self::Int8 {
@@ -107,7 +111,8 @@ impl Quantization {
                 // Adding this leaves the nearest integer in the low bits.
                 *code = (value * factor + 12_582_912.0).to_bits() as u8;
             }
-            return trailer[..4].copy_from_slice(&block_max.to_le_bytes());
+            trailer[..4].copy_from_slice(&block_max.to_le_bytes());
+            return;
         }
 
         let (codes, scales) = group.split_at_mut(NF4_CODES);
@@ -124,7 +129,8 @@ impl Quantization {
             block_maxes.push(block_max);
         }
         if self == Self::Nf4 {
-            return scales[..4 * block_maxes.len()].copy_from_slice(bytemuck::cast_slice(&block_maxes));
+            scales[..4 * block_maxes.len()].copy_from_slice(bytemuck::cast_slice(&block_maxes));
+            return;
         }
         block_maxes.iter_mut().for_each(|block_max| *block_max -= mean);
         let spread = absmax(&block_maxes);
@@ -135,7 +141,8 @@ impl Quantization {
         scales[BLOCKS_PER_GROUP..][..8].copy_from_slice(bytemuck::cast_slice(&[spread, mean]));
     }
 
-    /// Fills `into`, which ends within one row, from the value at `first` of the matrix in `stored`.
+    /// Dequantizes the matrix in `stored` into `into`, starting at its `first`-th value. The values must all be in one
+    /// row.
     #[inline(always)]
     pub(crate) fn decode(self, stored: &[u8], cols: usize, mut first: usize, mut into: &mut [f32]) {
         let len = self.group_bytes(cols);
@@ -173,7 +180,7 @@ impl Quantization {
 mod tests {
     use super::*;
 
-    /// The expected figures are those of bitsandbytes 0.50.2: some values, and the sum of all their magnitudes.
+    /// The expected numbers come from bitsandbytes 0.50.2: some values, and the sum of all their magnitudes.
     #[test]
     fn values_come_back_as_from_bitsandbytes() {
         let rows = 160;
@@ -181,7 +188,7 @@ mod tests {
         let places = [0, 77, 5000, 16_383, 18_001, 20_479];
         let value = |n: usize| ((n * n % 1009) as f32 / 504.0 - 1.0) / (1 + n / 64 % 13) as f32;
         let values: Vec<_> = (0..rows * cols).map(value).collect();
-        // Its 8 bits start from fp16, and so agree less closely.
+        // bitsandbytes quantizes to 8 bits from fp16, so those values agree less closely.
         for (kind, expected, sum, tolerance) in [
             (Quantization::Nf4Double, [-1.0, 0.3583124, -1.0, 0.02470381, 0.0375068, 0.0299305], 2610.6329, 1e-5),
             (Quantization::Int8, [-1.0, 0.3779528, -0.984252, 0.02446212, 0.04199892, 0.02555595], 2613.7736, 5e-4),

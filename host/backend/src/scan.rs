@@ -1,13 +1,13 @@
-//! The operations of a Mamba-2 mixer.
+//! The arguments of a Mamba-2 mixer's operations: its convolution and its selective scan.
 
 use std::ops::Range;
 
 use crate::{Buf, DType};
 
-/// The widest head, and the widest state, that every backend scans.
+/// The widest head, and the widest state, that every backend can scan.
 pub const MAX_SCAN_DIM: usize = 256;
 
-/// The tuned paths scan this many tokens at a time, wherever rows begin and end.
+/// The tuned backends scan this many tokens at a time, wherever rows begin and end.
 pub(crate) const CHUNK: usize = 128;
 
 /// `out[t] = silu(bias + Σ weight[k] · x[t - (taps - 1 - k)])`, for each channel, over the tokens of one row.
@@ -19,12 +19,14 @@ pub struct Conv {
     pub positions: Buf, // [tokens, 1], u32: each token's place in its row
 }
 
+/// The sizes of a Mamba-2 mixer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ScanShape {
     pub heads: usize,
     pub head_dim: usize,
     /// Neighbouring heads share a group's B and C.
     pub groups: usize,
+    /// The size of the state for each of a head's values.
     pub state: usize,
 }
 
@@ -40,23 +42,25 @@ pub struct Scan {
     pub a_log: Buf,     // [1, heads], f32
     pub d: Buf,         // [1, heads], f32
     pub positions: Buf, // [tokens, 1], u32: each token's place in its row
+    /// The lowest and the highest Δ.
     pub dt_limits: [f32; 2],
-    /// Of the shape that [`ScanShape::scratch`] gives, in f32. Nothing in it outlives an operation.
+    /// An f32 buffer of the shape that [`ScanShape::scratch`] gives. Nothing in it outlives an operation.
     pub scratch: Buf,
 }
 
 impl ScanShape {
-    /// The width of x, and of y.
+    /// Returns the width of x, and of y.
     pub fn inner(self) -> usize {
         self.heads * self.head_dim
     }
 
-    /// The width of x, B and C together.
+    /// Returns the width of x, B and C together.
     pub fn channels(self) -> usize {
         self.inner() + 2 * self.groups * self.state
     }
 
-    /// The state that enters each chunk, then room for their gradients (CPU) or for one chunk's products (CUDA).
+    /// Returns the shape of a scan's scratch. It holds the state that enters each chunk, and then either their
+    /// gradients (on the CPU) or one chunk's intermediate matrices (on a GPU).
     pub fn scratch(self, tokens: usize) -> [usize; 2] {
         let state = self.inner() * self.state;
         let states = tokens.div_ceil(CHUNK) * state;
@@ -69,18 +73,21 @@ impl ScanShape {
         self.heads / self.groups
     }
 
+    /// Returns a head's columns of x.
     pub(crate) fn x_cols(self, head: usize) -> Range<usize> {
         head * self.head_dim..(head + 1) * self.head_dim
     }
 
-    /// Where a group's B and C are.
+    /// Returns the columns of a group's B, and those of its C.
     pub(crate) fn bc_cols(self, group: usize) -> [Range<usize>; 2] {
-        [group, self.groups + group].map(|index| self.inner() + index * self.state).map(|at| at..at + self.state)
+        let b = self.inner() + group * self.state;
+        let c = b + self.groups * self.state;
+        [b..b + self.state, c..c + self.state]
     }
 }
 
 impl Scan {
-    /// The chunks' states, as `[chunks · inner, state]`, and the rest of the scratch.
+    /// Splits the scratch into the chunks' states, as `[chunks · inner, state]`, and the rest.
     pub(crate) fn states(&self) -> (Buf, Buf) {
         let len = self.xbc.rows.div_ceil(CHUNK) * self.shape.inner() * self.shape.state;
         (self.scratch.slice(0..len).with_cols(self.shape.state), self.scratch.slice(len..self.scratch.rows))
@@ -98,7 +105,9 @@ impl Scan {
         [head_dim, state].iter().all(|dim| (1..=MAX_SCAN_DIM).contains(dim))
             && groups > 0
             && heads.is_multiple_of(groups)
-            && [self.xbc, self.dt, out].map(Buf::shape) == [shape.channels(), heads, shape.inner()].map(|n| [tokens, n])
+            && self.xbc.cols == shape.channels()
+            && self.dt.shape() == [tokens, heads]
+            && out.shape() == [tokens, shape.inner()]
             && [self.dt_bias, self.a_log, self.d].iter().all(|buf| buf.is([1, heads], DType::F32))
     }
 

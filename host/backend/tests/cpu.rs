@@ -1,4 +1,5 @@
-//! The CPU backend. As unit tests, these would compile every kernel a second time.
+//! Tests of the CPU backend, and of the checks in front of it. As unit tests, they would compile every kernel a second
+//! time.
 
 use fthost_backend::conformance::{LAYOUT, check, first_disagreement};
 use fthost_backend::{

@@ -1,4 +1,4 @@
-//! The operations of sampling.
+//! The specification of generation's operations: attention over a KV cache, the cached scan, and token sampling.
 
 use candle_core::Tensor;
 
@@ -9,21 +9,18 @@ impl Candle {
     pub(super) fn cached_attention(&self, op: &CachedAttention) -> Computed {
         let dim = op.head_dim;
         let kv_heads = op.keys.cols / op.head_dim;
-        let of_sequence = |(sequence, spans): (usize, Vec<u32>)| {
-            let slots =
-                Tensor::from_iter(op.visible_slots(&spans).into_iter().flatten().map(|slot| slot as u32), HOST)?;
-            // [key heads, slots, dim]
-            let seen = |buf| {
+        let mut outs = Vec::new();
+        for (sequence, spans) in self.get(op.spans)?.to_vec2::<u32>()?.iter().enumerate() {
+            let slots = Tensor::from_iter(op.visible_slots(spans).into_iter().flatten().map(|slot| slot as u32), HOST)?;
+            // This gives `[kv_heads, slots, dim]`.
+            let visible = |buf| {
                 self.get(buf)?.index_select(&slots, 0)?.reshape(((), kv_heads, dim))?.transpose(0, 1)?.contiguous()
             };
             let q = self.get(op.q)?.get(sequence)?.reshape((kv_heads, (), dim))?;
-            let scores = (q.matmul(&seen(op.keys)?.t()?)? / (dim as f64).sqrt())?;
-            scores.broadcast_sub(&log_sum_exp(&scores)?)?.exp()?.matmul(&seen(op.values)?)
-        };
-        Tensor::stack(
-            &self.get(op.spans)?.to_vec2()?.into_iter().enumerate().map(of_sequence).collect::<Computed<Vec<_>>>()?,
-            0,
-        )
+            let scores = (q.matmul(&visible(op.keys)?.t()?)? / (dim as f64).sqrt())?;
+            outs.push(scores.broadcast_sub(&log_sum_exp(&scores)?)?.exp()?.matmul(&visible(op.values)?)?);
+        }
+        Tensor::stack(&outs, 0)
     }
 
     pub(super) fn scan_token_by_token(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
@@ -64,24 +61,30 @@ impl Candle {
     }
 }
 
+/// Returns the id that `uniform` selects.
 fn choose(op: &SampleTokens, logits: &[f32], uniform: f32) -> usize {
-    let mut falling = logits.to_vec();
-    falling.sort_by(|a, b| b.total_cmp(a));
+    let mut descending = logits.to_vec();
+    descending.sort_by(|a, b| b.total_cmp(a));
+    let max_logit = descending[0];
     if op.temperature == 0.0 {
-        return logits.iter().position(|logit| *logit == falling[0]).unwrap_or_default();
+        return logits.iter().position(|logit| *logit == max_logit).unwrap_or_default();
     }
-    // The running sums of the weights whose logits reach `least`.
-    let running = |logits: &[f32], least: f32| {
-        let weight =
-            |logit: &f32| if *logit >= least { f64::from((logit - falling[0]) / op.temperature).exp() } else { 0.0 };
-        let add = |sum: &mut f64, weight| {
-            *sum += weight;
-            Some(*sum)
-        };
-        logits.iter().map(weight).scan(0.0, add).collect::<Vec<_>>()
+    // This gives the cumulative weights, counting only the logits that reach `cutoff`.
+    let cumulative = |logits: &[f32], cutoff: f32| {
+        let mut total = 0.0;
+        let mut sums = Vec::new();
+        for logit in logits {
+            if *logit >= cutoff {
+                total += f64::from((logit - max_logit) / op.temperature).exp();
+            }
+            sums.push(total);
+        }
+        sums
     };
     let last = logits.len() - 1;
-    let sums = running(&falling, falling[op.effective_top_k().map_or(last, |most| most - 1)]);
-    let sums = running(logits, falling[sums.partition_point(|sum| *sum < f64::from(op.top_p) * sums[last])]);
+    let top_k_cutoff = descending[op.effective_top_k().map_or(last, |top_k| top_k - 1)];
+    let sums = cumulative(&descending, top_k_cutoff);
+    let top_p_cutoff = descending[sums.partition_point(|sum| *sum < f64::from(op.top_p) * sums[last])];
+    let sums = cumulative(logits, top_p_cutoff);
     sums.partition_point(|sum| *sum <= f64::from(uniform) * sums[last]).min(last)
 }

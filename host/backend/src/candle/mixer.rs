@@ -1,4 +1,4 @@
-//! The operations of a Mamba-2 mixer, over whole rows.
+//! The specification of a Mamba-2 mixer's convolution and scan, over whole rows.
 
 use candle_core::Tensor;
 
@@ -6,16 +6,16 @@ use super::{Candle, Computed, HOST};
 use crate::{Buf, Conv, Scan, ScanShape};
 
 impl Candle {
-    /// Joins what `of_row(start, len)` gives for each row of tokens.
+    /// Concatenates what `of_row(start, len)` gives for each row of tokens.
     fn by_row(&self, positions: Buf, of_row: impl Fn(usize, usize) -> Computed) -> Computed {
         let positions = self.get(positions)?.flatten_all()?.to_vec1::<u32>()?;
         let mut start = 0;
-        let lens = positions.chunk_by(|_, next| *next > 0).map(<[u32]>::len);
-        let rows = lens.map(|len| {
-            start += len;
-            of_row(start - len, len)
-        });
-        Tensor::cat(&rows.collect::<Computed<Vec<_>>>()?, 0)
+        let mut rows = Vec::new();
+        for row in positions.chunk_by(|_, next| *next > 0) {
+            rows.push(of_row(start, row.len())?);
+            start += row.len();
+        }
+        Tensor::cat(&rows, 0)
     }
 
     pub(super) fn causal_conv(&self, op: &Conv, x: &Tensor) -> Computed {
@@ -23,20 +23,22 @@ impl Candle {
         let taps = op.weight.rows;
         self.by_row(op.positions, |start, len| {
             let padded = x.narrow(0, start, len)?.pad_with_zeros(0, taps - 1, 0)?;
-            let add_tap =
-                |sum: Tensor, k| sum.broadcast_add(&padded.narrow(0, k, len)?.broadcast_mul(&weight.get(k)?)?);
-            (0..taps).try_fold(self.get(op.bias)?, add_tap)?.silu()
+            let mut sum = self.get(op.bias)?;
+            for tap in 0..taps {
+                sum = sum.broadcast_add(&padded.narrow(0, tap, len)?.broadcast_mul(&weight.get(tap)?)?)?;
+            }
+            sum.silu()
         })
     }
 
-    /// The recurrence written out: y[t] = Σ (C[t]·B[s]) · decay(s to t) · Δ[s] · x[s] + d · x[t], in f64.
+    /// Computes the recurrence written out, in f64: y[t] = Σ (C[t]·B[s]) · decay(s to t) · Δ[s] · x[s] + d · x[t].
     pub(super) fn selective_scan(&self, op: &Scan, xbc: &Tensor, dt: &Tensor) -> Computed {
         let shape @ ScanShape { heads, head_dim, groups, state } = op.shape;
         let [low, high] = op.dt_limits;
         let wide = |x: &Tensor| x.to_dtype(candle_core::DType::F64);
         let per_head = |buf| wide(&self.get(buf)?)?.reshape((heads, 1, 1));
         self.by_row(op.positions, |start, len| {
-            // [heads, len, dim], where neighbouring heads share each of `own`.
+            // This gives `[heads, len, dim]` from `own` vectors for each token, which neighbouring heads share.
             let by_head = |x: &Tensor, first, own, dim| {
                 let x = wide(&x.narrow(0, start, len)?.narrow(1, first, own * dim)?)?.reshape((len, own, 1, dim))?;
                 x.repeat((1, 1, heads / own, 1))?.reshape((len, heads, dim))?.transpose(0, 1)?.contiguous()

@@ -1,4 +1,4 @@
-//! The specification: each operation in a few lines of candle-core, and each backward from its
+//! The backend that is the specification: each operation in a few lines of candle-core, and each backward from its
 //! autograd. It allocates freely, so it keeps none of the promises about memory.
 
 mod decoding;
@@ -16,6 +16,7 @@ type Computed<T = Tensor> = candle_core::Result<T>;
 
 const HOST: &candle_core::Device = &candle_core::Device::Cpu;
 
+/// The reference backend that the tuned ones are tested against.
 pub struct Candle {
     memory: Vec<u8>,
     offload_store: Vec<u8>,
@@ -30,7 +31,7 @@ impl Candle {
         Device::new(layout, Self { memory, offload_store, frozen_is_sealed: false })
     }
 
-    /// Floats come back as f32.
+    /// Reads a buffer as a tensor. Every float type becomes f32.
     fn get(&self, buf: Buf) -> Computed {
         let stored = match buf.dtype {
             DType::F32 => candle_core::DType::F32,
@@ -49,6 +50,7 @@ impl Candle {
         if buf.dtype == DType::U32 { Ok(tensor) } else { tensor.to_dtype(candle_core::DType::F32) }
     }
 
+    /// Writes a tensor to a buffer, in the buffer's type.
     fn put(&mut self, buf: Buf, value: Computed) -> Result {
         refuse_frozen("store", &[buf])?;
         let values: Vec<f32> = value?.reshape(buf.elements())?.to_vec1()?;
@@ -60,7 +62,7 @@ impl Candle {
         self.put(buf, if accumulate { self.get(buf)? + value } else { value })
     }
 
-    /// The gradients of `Σ forward(inputs) · d_out`.
+    /// Returns the gradient of `Σ forward(inputs) · d_out` for each input.
     fn gradients<const N: usize>(
         &self,
         inputs: [Buf; N],
@@ -87,7 +89,7 @@ fn log_sum_exp(x: &Tensor) -> Computed {
     x.broadcast_sub(&max)?.exp()?.sum_keepdim(D::Minus1)?.log()? + max
 }
 
-/// The output and the log-sums.
+/// Returns attention's output and its log-sum-exp.
 fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Tensor, Tensor)> {
     let heads = op.lse.cols;
     let dim = op.head_dim;
@@ -95,7 +97,7 @@ fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Te
     let mut lse = Vec::new();
     let mut start = 0;
     for &len in op.row_lens {
-        // [heads, len, dim], where neighbouring heads share a key and a value.
+        // This gives `[heads, len, dim]`, where neighbouring heads share a key and a value.
         let by_head = |x: &Tensor| {
             let own = x.dim(1)? / dim;
             let shared = x.narrow(0, start, len)?.reshape((len, own, 1, dim))?.repeat((1, 1, heads / own, 1))?;
@@ -169,7 +171,10 @@ impl Backend for Candle {
         for (a, b) in terms {
             sum = (sum + (operand(a)?.matmul(&operand(b)?)? * f64::from(scale))?)?;
         }
-        self.put(out, addends.iter().try_fold(sum, |sum, addend| sum.broadcast_add(&self.get(*addend)?)))
+        for addend in addends {
+            sum = sum.broadcast_add(&self.get(*addend)?)?;
+        }
+        self.put(out, Ok(sum))
     }
 
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result {
@@ -212,7 +217,10 @@ impl Backend for Candle {
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, _: Buf) -> Result {
         let Qkv { q, k, v } = op.heads;
         let found = self.gradients([q, k, v], &self.get(d_out)?, |x| Ok(attention(op, &x[0], &x[1], &x[2])?.0))?;
-        [grads.q, grads.k, grads.v].into_iter().zip(found).try_for_each(|(buf, grad)| self.put(buf, grad))
+        let [dq, dk, dv] = found;
+        self.put(grads.q, dq)?;
+        self.put(grads.k, dk)?;
+        self.put(grads.v, dv)
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
@@ -230,7 +238,9 @@ impl Backend for Candle {
 
     fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
         let found = self.gradients([op.xbc, op.dt], &self.get(d_out)?, |x| self.selective_scan(op, &x[0], &x[1]))?;
-        [d_xbc, d_dt].into_iter().zip(found).try_for_each(|(buf, grad)| self.put(buf, grad))
+        let [xbc_grad, dt_grad] = found;
+        self.put(d_xbc, xbc_grad)?;
+        self.put(d_dt, dt_grad)
     }
 
     fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {

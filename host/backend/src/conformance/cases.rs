@@ -1,4 +1,5 @@
-//! Each operation on shapes that reach every edge of its kernels. A case returns the buffers to compare.
+//! The conformance cases, which run each operation on shapes that reach every edge of its kernels. A case returns the
+//! buffers to compare.
 
 use super::Case;
 use crate::{
@@ -8,7 +9,7 @@ use crate::{
 
 pub(super) type Run = fn(&mut Case) -> Result<Vec<Buf>>;
 
-/// Each with the number of seeds to run it on.
+/// Each case's name, which `fthost doctor` prints, the number of seeds to run it on, and its function.
 pub(super) const CASES: &[(&str, u32, Run)] = &[
     ("matmul", 60, matmul),
     ("matmul with few columns", 8, few_columns),
@@ -51,7 +52,7 @@ fn matmul(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![out])
 }
 
-/// As for LoRA's ranks, with inner sizes on both sides of what is packed at once.
+/// The outputs are as narrow as LoRA's ranks, and the inner sizes lie on both sides of what is packed at once.
 fn few_columns(case: &mut Case) -> Result<Vec<Buf>> {
     let rows = case.pick(&[1, 3, 50]);
     let cols = case.pick(&[3, 8, 13, 16]);
@@ -64,7 +65,7 @@ fn few_columns(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![out])
 }
 
-/// Too large to be converted, or uploaded, in one piece.
+/// The weight is too large to be converted, or uploaded, in one piece.
 fn large_weight(case: &mut Case) -> Result<Vec<Buf>> {
     let outputs = 2101;
     let inputs = 2056;
@@ -78,13 +79,14 @@ fn large_weight(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![y, dx, dx_again])
 }
 
-/// Some rows of it, as a fused matrix is used. Blocks and groups of NF4 straddle its rows.
+/// The operand is a range of the weight's rows, as when a fused matrix is used. Blocks and groups of NF4 straddle its
+/// rows.
 fn quantized_weight(case: &mut Case) -> Result<Vec<Buf>> {
     let [rows, inputs] = case.pick(&[[5, 3], [403, 83], [230, 704]]);
     let tokens = case.pick(&[1, 13]);
     let mut outputs = Vec::new();
     for kind in [Quantization::Int8, Quantization::Nf4, Quantization::Nf4Double] {
-        // Magnitudes that differ from block to block.
+        // The magnitudes differ from block to block.
         let random = |at: usize| (case.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
         let values: Vec<_> = (0..rows * inputs).map(random).collect();
         let weight = case.converted([rows, inputs], DType::Quantized(kind), &values).slice(case.pick(&[0, 3])..rows);
@@ -97,7 +99,7 @@ fn quantized_weight(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(outputs)
 }
 
-/// Too large for a bf16 output to be summed in f32 in one piece.
+/// The output is bf16, and too large to be summed in f32 in one piece.
 fn large_output(case: &mut Case) -> Result<Vec<Buf>> {
     if case.dtype == DType::F32 {
         return Ok(Vec::new());
@@ -113,7 +115,7 @@ fn large_output(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![out])
 }
 
-/// Two terms of 0.75, added to 256: bf16 reaches 258 only if they meet each other first.
+/// Two terms of 0.75 are added to 256. bf16 reaches 258 only if they are added to each other first.
 fn small_term(case: &mut Case) -> Result<Vec<Buf>> {
     let [one, term, large, in_place, beside] = [1.0, 0.75, 256.0, 256.0, 0.0].map(|value| case.constant(value));
     let terms = [(one.n(), term.n()); 2];
@@ -157,7 +159,7 @@ fn attend(
     Ok(if window == Some(1) || tokens == 1 { vec![out, lse, dv] } else { vec![out, lse, dq, dk, dv] })
 }
 
-/// The shapes of the fused kernels, which the draws above seldom meet.
+/// These are the shapes of the fused CUDA kernels, which the random shapes above seldom hit.
 fn usual_heads(case: &mut Case) -> Result<Vec<Buf>> {
     let mut outputs = attend(case, [4, 2, 64], &[70, 1, 200, 49], None)?;
     outputs.extend(attend(case, [2, 1, 128], &[3, 257], Some(100))?);
@@ -165,10 +167,12 @@ fn usual_heads(case: &mut Case) -> Result<Vec<Buf>> {
 }
 
 fn conv(case: &mut Case) -> Result<Vec<Buf>> {
-    let (row_lens, channels): (&[usize], _) = (case.pick(&[&[1][..], &[2, 1, 40, 3]]), case.pick(&[5, 1031]));
+    let row_lens: &[usize] = case.pick(&[&[1][..], &[2, 1, 40, 3]]);
+    let channels = case.pick(&[5, 1031]);
     let [x, out, d_out, dx] = case.activations([row_lens.iter().sum(), channels]);
     let taps = case.pick(&[1, 3, 4]);
-    let [weight, bias] = [taps, 1].map(|rows| case.floats([rows, channels], DType::F32, 1.0));
+    let weight = case.floats([taps, channels], DType::F32, 1.0);
+    let bias = case.floats([1, channels], DType::F32, 1.0);
     let op = Conv { x, weight, bias, positions: case.positions(row_lens) };
     case.device.conv(&op, out)?;
     case.device.conv_backward(&op, d_out, dx)?;
@@ -196,7 +200,8 @@ fn scan_of(case: &mut Case, shape: ScanShape, row_lens: &[usize]) -> Result<Vec<
     let d = case.floats([1, heads], DType::F32, 1.0);
     // The first head remembers for hundreds of tokens, and the last for a few.
     let rates: Vec<_> = (0..heads).map(|head| 1.2 * head as f32 - 4.0).collect();
-    let [a_log, dt_bias] = [rates, vec![-1.5; heads]].map(|values| case.converted([1, heads], DType::F32, &values));
+    let a_log = case.converted([1, heads], DType::F32, &rates);
+    let dt_bias = case.converted([1, heads], DType::F32, &vec![-1.5; heads]);
     let scratch = case.converted(shape.scratch(tokens), DType::F32, &vec![f32::NAN; shape.scratch(tokens)[0]]);
     let positions = case.positions(row_lens);
     let dt_limits = case.pick(&[[0.0, f32::INFINITY], [0.06, 0.5]]);
@@ -234,7 +239,7 @@ fn sample_tokens(case: &mut Case) -> Result<Vec<Buf>> {
     let top_k = case.pick(&[None, Some(7)]);
     let top_p = case.pick(&[1.0, 0.8]);
     case.device.sample_tokens(&SampleTokens { logits, uniforms, allowed, temperature, top_k, top_p }, out)?;
-    // Each by itself, so that a large id does not widen the tolerance for the others.
+    // Each value is compared by itself, so that a large id does not widen the tolerance for the others.
     Ok((0..10).map(|at| out.with_cols(1).slice(at..at + 1)).collect())
 }
 

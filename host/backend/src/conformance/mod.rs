@@ -1,4 +1,4 @@
-//! Holds a device to the `Candle` backend, operation by operation. The tests and `fthost doctor` both run this.
+//! Compares a device with the `Candle` backend, operation by operation. The tests and `fthost doctor` both run this.
 
 mod cases;
 
@@ -7,7 +7,7 @@ use rand_mt::Mt;
 use self::cases::{CASES, Run};
 use crate::{Buf, Candle, DType, Device, Error, Layout, Operand, Quantization, Region, Result};
 
-/// A fault, in words.
+/// A result whose error describes a fault to the user.
 pub type Verdict<T> = std::result::Result<T, String>;
 
 /// The arena that a device needs for the checks.
@@ -16,10 +16,10 @@ pub const LAYOUT: Layout = Layout { frozen: 0, stack: 32 << 20, offload: 0 };
 /// The activations' types, each with its tolerance as a share of an output's largest value.
 const PRECISIONS: [(DType, f32); 2] = [(DType::F32, 1e-5), (DType::Bf16, 1e-2)];
 
-/// What fills the gaps between buffers. It is exact in bf16.
+/// The canary value that fills the gaps between buffers, to catch writes past their ends. It is exact in bf16.
 const GUARD: f32 = 48.5;
 
-/// Builds the same inputs on any device, from a seed.
+/// One run of a test case. It builds the same inputs on any device, from a seed.
 struct Case<'a> {
     device: &'a mut Device,
     random: Mt,
@@ -52,6 +52,7 @@ impl Case<'_> {
         })
     }
 
+    /// Pushes random values between `-spread` and `spread`.
     fn floats(&mut self, shape: [usize; 2], dtype: DType, spread: f32) -> Buf {
         let random = |_| spread * (self.random.next_u32() as f32 / 2_147_483_648.0 - 1.0);
         let values: Vec<f32> = (0..shape[0] * shape[1]).map(random).collect();
@@ -62,6 +63,7 @@ impl Case<'_> {
         self.converted([1, 1], self.dtype, &[value])
     }
 
+    /// Pushes `values`, converted or quantized to `dtype`.
     fn converted(&mut self, shape: [usize; 2], dtype: DType, values: &[f32]) -> Buf {
         let mut bytes = vec![0_u8; dtype.bytes(values.len(), shape[1])];
         if let DType::Quantized(kind) = dtype {
@@ -82,7 +84,7 @@ impl Case<'_> {
         self.place([ids.len(), 1], DType::U32, bytemuck::cast_slice(ids))
     }
 
-    /// Each token's place in its row.
+    /// Pushes each token's position in its row.
     fn positions(&mut self, row_lens: &[usize]) -> Buf {
         self.column(&row_lens.iter().flat_map(|len| 0..*len as u32).collect::<Vec<_>>())
     }
@@ -92,6 +94,7 @@ impl Case<'_> {
         self.column(&ids)
     }
 
+    /// Pushes a random operand of this shape, which may be stored transposed.
     fn operand(&mut self, [rows, cols]: [usize; 2], dtype: DType) -> Operand {
         if self.pick(&[true, false]) {
             self.floats([cols, rows], dtype, 1.0).t()
@@ -101,14 +104,18 @@ impl Case<'_> {
     }
 }
 
+/// Runs one case, checks its guards, and returns its outputs.
 fn outputs(device: &mut Device, run: Run, seed: u32, dtype: DType) -> Verdict<Vec<Vec<f32>>> {
     device.scope(|device| {
         let mut case = Case { device, random: Mt::new(seed), dtype, guards: Vec::new(), failure: None };
         let ran = run(&mut case);
         let Case { device, guards, failure, .. } = case;
         let mut read = |bufs: Vec<Buf>| bufs.into_iter().map(|buf| device.read(buf)).collect::<Result<Vec<_>>>();
-        let both = failure.map_or(ran, Err).and_then(|bufs| Ok((read(bufs)?, read(guards)?)));
-        let (found, guards) = both.map_err(|error| error.to_string())?;
+        if let Some(error) = failure {
+            return Err(error.to_string());
+        }
+        let found = ran.and_then(&mut read).map_err(|error| error.to_string())?;
+        let guards = read(guards).map_err(|error| error.to_string())?;
         match guards.iter().position(|guard| guard.iter().any(|value| *value != GUARD)) {
             Some(index) => Err(format!("wrote past the end of buffer {index}")),
             None => Ok(found),
@@ -116,36 +123,46 @@ fn outputs(device: &mut Device, run: Run, seed: u32, dtype: DType) -> Verdict<Ve
     })
 }
 
-/// The first place where `found` is further from `expected` than `tolerance` times its largest value.
+/// Returns the first index at which `found` is further from `expected` than `tolerance` times the largest expected
+/// magnitude.
 pub(crate) fn first_difference(found: &[f32], expected: &[f32], tolerance: f32) -> Option<usize> {
     let limit = tolerance * expected.iter().fold(0.1_f32, |largest, value| largest.max(value.abs()));
     found.iter().zip(expected).map(|(a, b)| (a - b).abs()).position(|gap| gap.is_nan() || gap > limit)
 }
 
-/// Each group of operations, with its first fault on `device` if it has one.
+/// Runs every case on `device`, and returns each one's name with its first fault, if it has one.
 pub fn check(device: &mut Device) -> Vec<(&'static str, Verdict<()>)> {
     let mut candle = Candle::device(LAYOUT);
-    let mut check_one = |run, seed, (dtype, tolerance)| {
-        let expected = outputs(&mut candle, run, seed, dtype)?;
-        let found = outputs(device, run, seed, dtype)?;
-        for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
-            if let Some(at) = first_difference(found, expected, tolerance) {
-                return Err(format!("output {index} has {} at {at}; expected {}", found[at], expected[at]));
-            }
-        }
-        device.take_notices().pop().map_or(Ok(()), Err)
-    };
-    let check_all = |&(name, seeds, run): &(&'static str, u32, Run)| {
-        let mut trials = PRECISIONS.into_iter().flat_map(|precision| (0..seeds).map(move |seed| (precision, seed)));
-        let placed = |(precision @ (dtype, _), seed)| {
-            check_one(run, seed, precision).map_err(|fault| format!("{dtype:?}, seed {seed}: {fault}"))
-        };
-        (name, trials.try_for_each(placed))
-    };
-    CASES.iter().map(check_all).collect()
+    CASES.iter().map(|&(name, seeds, run)| (name, check_case(device, &mut candle, run, seeds))).collect()
 }
 
-/// The first case in which two devices differ by as much as a bit.
+/// Runs one case in every precision, with every seed below `seeds`.
+fn check_case(device: &mut Device, candle: &mut Device, run: Run, seeds: u32) -> Verdict<()> {
+    for (dtype, tolerance) in PRECISIONS {
+        for seed in 0..seeds {
+            compare(device, candle, run, seed, dtype, tolerance)
+                .map_err(|fault| format!("{dtype:?}, seed {seed}: {fault}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// Runs one case once on both devices. A notice, such as that of a failed self-test, counts as a fault.
+fn compare(device: &mut Device, candle: &mut Device, run: Run, seed: u32, dtype: DType, tolerance: f32) -> Verdict<()> {
+    let expected = outputs(candle, run, seed, dtype)?;
+    let found = outputs(device, run, seed, dtype)?;
+    for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
+        if let Some(at) = first_difference(found, expected, tolerance) {
+            return Err(format!("output {index} has {} at {at}; expected {}", found[at], expected[at]));
+        }
+    }
+    match device.take_notices().pop() {
+        Some(notice) => Err(notice),
+        None => Ok(()),
+    }
+}
+
+/// Returns the first case in which two devices differ by as much as a bit.
 pub fn first_disagreement(one: &mut Device, other: &mut Device) -> Verdict<Option<String>> {
     for &(name, seeds, run) in CASES {
         for (seed, (dtype, _)) in (0..seeds).zip(PRECISIONS.into_iter().cycle()) {

@@ -23,12 +23,12 @@ enum Kind {
     Avx512Bf16,
 }
 
-/// A set of kernels. Holding one proves that this processor can run it.
+/// The CPU kernels for one instruction set. Holding a value proves that this processor can run them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernels(Kind);
 
 impl Kernels {
-    /// From slowest to fastest.
+    /// Returns the kernels that this processor can run, from slowest to fastest.
     pub fn available() -> Vec<Self> {
         let mut kinds = vec![(Kind::Portable, true)];
         #[cfg(target_arch = "x86_64")]
@@ -45,14 +45,14 @@ impl Kernels {
         kinds.into_iter().filter(|(_, present)| *present).map(|(kind, _)| Self(kind)).collect()
     }
 
-    /// The rounding and the packing of `avx512_bf16` on any processor, slowly. It is for tests.
+    /// A slow software model of `avx512_bf16`, with its rounding and its packing, that tests run on any processor.
     pub const EMULATED_AVX512: Self = Self(Kind::Emulated512);
 
     pub fn fastest() -> Self {
         Self::available().pop().unwrap_or(Self(Kind::Portable))
     }
 
-    /// Runs `work`, compiled for these kernels if it is `#[inline(always)]`.
+    /// Runs `work`, which is compiled with these kernels' target features if it is `#[inline(always)]`.
     #[inline(always)]
     pub(super) fn with_features(self, work: impl FnOnce()) {
         // SAFETY: `available` made `self` only after finding its instruction set.
@@ -99,7 +99,7 @@ impl fmt::Display for Kernels {
     }
 }
 
-/// The products of one instruction set.
+/// The kernels that are generic over [`Isa`], compiled for one instruction set.
 #[derive(Clone, Copy)]
 pub struct IsaKernels {
     tiled: unsafe fn(Accumulator, &[Term], Mode, &mut [u32]),
@@ -108,13 +108,14 @@ pub struct IsaKernels {
 }
 
 impl IsaKernels {
+    /// Runs the register-tiled GEMM. `packing` is scratch.
     pub fn tiled(&self, sums: Accumulator, terms: &[Term], mode: Mode, packing: &mut [f32]) {
         assert!(terms.iter().all(|(a, b)| a.shape()[1] == b.shape()[0]));
         // SAFETY: `GemmKernels::new` was promised the instruction set.
         unsafe { (self.tiled)(sums, terms, mode, bytemuck::cast_slice_mut(&mut packing[..PACKING_LEN])) }
     }
 
-    /// Adds to `sums`, for terms that [suit](super::dots::suit) it.
+    /// Adds to `sums` with the dot-product GEMM, for terms that it [applies to](super::dots::applies_to).
     pub fn dots(&self, sums: Accumulator, terms: &[Term], packing: &mut [f32]) {
         // SAFETY: `GemmKernels::new` was promised the instruction set.
         unsafe { (self.dots)(sums, terms, bytemuck::cast_slice_mut(&mut packing[..PACKING_LEN])) }
@@ -130,13 +131,14 @@ impl IsaKernels {
     }
 }
 
-/// The products for one processor.
+/// The GEMM and attention kernels for this processor.
 #[derive(Clone, Copy)]
 pub struct GemmKernels {
-    /// Columns of its register tile.
+    /// The number of columns in the register tile.
     pub tile_width: usize,
+    /// The kernels that multiply in f32.
     pub exact: IsaKernels,
-    /// These may round both factors to bf16.
+    /// The kernels that may round both operands to bf16.
     pub rounding: IsaKernels,
 }
 
@@ -151,9 +153,10 @@ impl GemmKernels {
         }
     }
 
-    /// One term, of which nothing is rounded.
+    /// Multiplies `a` by `b`, with kernels that round neither.
     pub fn gemm(&self, sums: Accumulator, a: OperandView, b: OperandView, mode: Mode, packing: &mut [f32]) {
         let is_bf16 = [a, b].iter().all(|operand| operand.view.dtype() == DType::Bf16);
-        if is_bf16 { self.rounding } else { self.exact }.tiled(sums, &[(a, b)], mode, packing);
+        let kernels = if is_bf16 { self.rounding } else { self.exact };
+        kernels.tiled(sums, &[(a, b)], mode, packing);
     }
 }

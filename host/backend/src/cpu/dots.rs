@@ -1,5 +1,5 @@
-//! Products with few columns, such as LoRA's. A register tile would leave most of its lanes idle there, so here
-//! the lanes run along the inner dimension, and each sum is a dot product.
+//! The GEMM for outputs with few columns, such as LoRA's. A register tile would leave most of its lanes idle there, so
+//! here the lanes run along the inner dimension, and each sum is a dot product.
 
 use super::element::with_element;
 use super::gemm::{Accumulator, PACKING_LEN, Term};
@@ -8,16 +8,18 @@ use super::pack::{across_to_words, per_word, prefetch_row, to_words};
 use super::view::OperandView;
 use crate::chunk_ranges;
 
-/// The most columns, and the stride of the sums.
+/// The most columns of the output, which is also the accumulator's stride.
 pub const COLS: usize = 16;
-/// Rows of `a` that meet each column while it is in a register.
+/// The number of rows of `a` that are multiplied by each column while it is in a register.
 const ROWS: usize = 3;
-/// The most words of the inner dimension at once. It is no power of two, so that rows share few sets of the cache.
+/// The most words of the inner dimension that are packed at once. It is no power of two, so that rows share few sets of
+/// the cache.
 const DEPTH: usize = 784;
 
 const _: () = assert!((COLS + ROWS) * DEPTH <= PACKING_LEN);
 
-/// It does not depend on the rows, so that cutting them up changes no bit.
+/// Tells whether this kernel can compute `terms`. The answer does not depend on the number of rows, so that splitting a
+/// batch changes no bit.
 pub fn applies_to(terms: &[Term]) -> bool {
     terms.iter().all(|(a, b)| b.shape()[1] <= COLS && !a.transposed && !b.view.dtype().is_quantized())
 }
@@ -45,6 +47,8 @@ fn pack<I: Isa>(operand: OperandView, words: &mut [u32], len: usize) {
     }
 }
 
+/// Computes `sums += Σ a·b` over `terms`.
+///
 /// # Safety
 /// The processor must have the instruction set.
 pub unsafe fn dots<I: Isa>(sums: Accumulator, terms: &[Term], packing: &mut [u32]) {
@@ -76,7 +80,8 @@ pub unsafe fn dots<I: Isa>(sums: Accumulator, terms: &[Term], packing: &mut [u32
     }
 }
 
-/// Takes `FOURS` groups of four columns at a time. Sums past the last column are unspecified.
+/// Adds the dot products of packed rows and packed columns to `sums`, for `4 · FOURS` columns at a time. Sums past the
+/// last column are unspecified.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 unsafe fn add_dots<I: Isa, const FOURS: usize>(sums: &mut [f32], a: &[u32], b: &[u32], cols: usize, len: usize) {

@@ -2,13 +2,13 @@
 
 use crate::DType;
 
-/// A stored number, with conversions that vectorise.
+/// A type in which numbers are stored.
 pub trait Element: Copy {
     const DTYPE: DType;
 
     fn to_f32(self) -> f32;
 
-    /// Its nearest bf16, in the low half.
+    /// Returns the bits of the nearest bf16, in the low half of a word.
     #[inline(always)]
     fn to_bf16_bits(self) -> u32 {
         let value = self.to_f32();
@@ -78,13 +78,14 @@ impl Element for F16 {
     }
 }
 
+/// Packs two elements into one word, as bf16.
 #[inline(always)]
 pub fn pair<E: Element>(low: E, high: E) -> u32 {
     low.to_bf16_bits() | high.to_bf16_bits() << 16
 }
 
-/// `into[i] = combine(a[i], b[i])`, for all of `a`. Whole groups are read before they are written,
-/// so that even short runs vectorise: the compiler cannot tell that the slices are apart.
+/// Computes `into[i] = combine(a[i], b[i])`, for all of `a`. Whole groups are read before they are written, so that
+/// even short slices vectorize: the compiler cannot tell that the slices are apart.
 #[inline(always)]
 pub fn zip_map<A: Copy, T: Copy + Default>(into: &mut [T], a: &[A], b: &[A], combine: impl Fn(A, A) -> T) {
     const GROUP: usize = 16;
@@ -97,7 +98,7 @@ pub fn zip_map<A: Copy, T: Copy + Default>(into: &mut [T], a: &[A], b: &[A], com
             group[i] = combine(a[i], b[i]);
         }
         *into = group;
-        // Keeps the compiler from vectorising across groups, with gathers.
+        // This keeps the compiler from vectorizing across groups, which would take gathers.
         std::hint::black_box(());
     }
     for ((into, a), b) in rest.iter_mut().zip(a_rest).zip(b_rest) {

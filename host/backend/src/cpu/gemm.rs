@@ -1,8 +1,8 @@
-//! One thread's product, `sums (+)= Σ a·b`, into f32 scratch.
+//! One thread's GEMM, `sums (+)= Σ a·b`, into f32 scratch.
 //!
-//! The terms lie end to end along the inner dimension, so LoRA's rides along with the weight's. A block of `b` is
-//! packed once and stays in the second-level cache. Each strip of `a` is packed into the first-level cache and swept
-//! across that block by a register tile.
+//! The terms lie end to end along the inner dimension, so LoRA's term is computed in the same pass as the weight's. A
+//! block of `b` is packed once, as *panels* of one register tile's width, and stays in the L2 cache. Each *strip* of a
+//! few rows of `a` is packed into the L1 cache, and the microkernel sweeps it across those panels.
 
 use std::ops::Range;
 
@@ -16,13 +16,15 @@ use crate::chunk_ranges;
 pub const BLOCK_COLS: usize = 192;
 /// Transposing writes up to this many words past a block's depth.
 const OVERRUN: usize = 8;
+/// The number of words that hold the packed panels of `b`.
 const PANELS: usize = (DEPTH + OVERRUN) * BLOCK_COLS;
-/// The f32 values of scratch that a product needs.
+/// The number of f32 values of scratch that a GEMM needs for packing.
 pub const PACKING_LEN: usize = PANELS + STAGING_ROWS * DEPTH;
 
+/// The operands `(a, b)` of one product in a sum.
 pub type Term<'a> = (OperandView<'a>, OperandView<'a>);
 
-/// Row `i` involves only the indices from `i + start` up to `i + end`.
+/// A diagonal band of a matrix, in which row `i` has the columns from `i + start` up to `i + end`.
 #[derive(Clone, Copy)]
 pub struct Band {
     pub start: isize,
@@ -30,7 +32,7 @@ pub struct Band {
 }
 
 impl Band {
-    /// The indices in `within` that any of `rows` involves, counted from its start.
+    /// Returns the columns in `within` that any of `rows` has, counted from the start of `within`.
     #[inline(always)]
     pub fn of(self, rows: &Range<usize>, within: &Range<usize>) -> Range<usize> {
         let clamp = |row: usize, by| row.saturating_add_signed(by).clamp(within.start, within.end) - within.start;
@@ -38,29 +40,31 @@ impl Band {
     }
 }
 
-/// Takes some rows whose sums are whole, while they are still in the cache.
+/// A callback that takes some rows whose sums are complete, while they are still in the cache.
 pub type Epilogue<'a> = &'a mut dyn FnMut(Range<usize>, &mut [f32]);
 
 /// What a GEMM does with its sums.
 pub enum Mode<'a> {
+    /// The sums overwrite the accumulator.
     Set,
+    /// The sums are added to the accumulator.
     Add,
-    /// The sums are handed over, and not left behind. There are at most `BLOCK_COLS` columns.
+    /// The sums go to the callback, and are not left in the accumulator. There are at most `BLOCK_COLS` columns.
     Epilogue(Epilogue<'a>),
-    /// Only sums inside the band are wanted. The others are left unspecified.
+    /// Like `Set`, but only the sums inside the band are wanted. The others are left unspecified.
     SetBand(Band),
-    /// `a` is zero outside the band.
+    /// Like `Add`, for an `a` that is zero outside the band.
     AddFromBand(Band),
 }
 
-/// Where a product goes. It may write up to an even number of rows, and up to whole vectors
-/// of columns.
+/// The f32 matrix that a GEMM writes. It must have room for an even number of rows, and for whole vectors of columns.
 pub struct Accumulator<'a> {
     pub values: &'a mut [f32],
     pub stride: usize,
 }
 
-/// Visits each term that has some of `words`, with its inner indices there and the place of the first among `words`.
+/// Calls `visit(term, inner, offset)` for each term that has a part in `words`, a range of the packed inner dimension.
+/// `inner` is that part in the term's own indices, and `offset` is where it begins within `words`.
 #[inline(always)]
 fn for_each_segment<'a, I: Isa>(
     terms: &[Term<'a>],
@@ -92,10 +96,10 @@ pub unsafe fn gemm<I: Isa>(sums: Accumulator, terms: &[Term], mut mode: Mode, pa
     let cols = b.shape()[1];
     let (panels, strip) = packing.split_at_mut(PANELS);
     let words: usize = terms.iter().map(|(a, _)| a.shape()[1].div_ceil(per_word)).sum();
-    // Blocks of equal depth, so that the last is not too shallow to pay for its packing.
+    // The blocks have equal depth, so that the last is not too shallow to pay for its packing.
     let depth = words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(16);
     let panel_len = (depth + OVERRUN) * tile_width;
-    // Against a single panel, waiting for a strip would take as long as multiplying it.
+    // Against a single panel, waiting for a strip would take as long as multiplying it, so the two overlap.
     let interleave_prefetch = cols <= tile_width && !a.transposed && !a.view.dtype().is_quantized();
 
     for cols in chunk_ranges(0..cols, BLOCK_COLS) {
@@ -110,7 +114,7 @@ pub unsafe fn gemm<I: Isa>(sums: Accumulator, terms: &[Term], mut mode: Mode, pa
                     unsafe { pack::panels::<I>(b, panels, panel_len, strip) };
                 });
             }
-            // Sums that one pass makes whole can all use the same few rows.
+            // If one pass completes the sums and the epilogue takes them, all strips can reuse the same few rows.
             let row_step =
                 if matches!(mode, Mode::Epilogue(_)) && packed_words.len() == words { 0 } else { sums.stride };
             for rows in chunk_ranges(0..rows, STRIP) {
@@ -175,7 +179,8 @@ struct StripSweep<'a> {
 }
 
 impl StripSweep<'_> {
-    /// If it `INTERLEAVE_PREFETCH`, the tile fetches the next strip as it goes. Otherwise packing does, all at once.
+    /// Packs the strip, and multiplies it by each panel. With `INTERLEAVE_PREFETCH`, the microkernel prefetches the
+    /// next strip as it goes. Otherwise packing prefetches all of it at once.
     #[inline(always)]
     unsafe fn run<I: Isa, const INTERLEAVE_PREFETCH: bool>(self, strip: &mut [u32]) {
         let depth = self.words.len();

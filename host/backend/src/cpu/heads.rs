@@ -1,10 +1,10 @@
-//! The factors of attention's products, in the order that the register tile reads.
+//! Packs and multiplies the operands of flash attention's GEMMs, in the order that the microkernel reads.
 //!
-//! A task holds some heads' vectors across the lanes of its panels, and other vectors pass by as rows. Scores are
-//! then `[streamed][resident]`, so a softmax never sums across lanes, and its weights are a panel as they stand.
+//! A task's resident vectors lie across the lanes of its panels, and the streamed vectors are rows. Scores are then
+//! `[streamed][resident]`, so a softmax never sums across lanes, and its weights are a panel as they stand.
 //!
 //! # Safety
-//! Every unsafe function here needs a processor with the instruction set `I`.
+//! Every unsafe function here that is generic over `I` needs a processor with that instruction set.
 
 use std::ops::{Deref, Range};
 
@@ -15,12 +15,12 @@ use super::pack::{STRIP, per_word, to_words};
 use super::view::{RawMatrix, SharedViewMut, View};
 use crate::chunk_ranges;
 
-/// The held vectors in a panel.
+/// Returns the number of resident vectors in a panel.
 pub const fn panel_width<I: Isa>() -> usize {
     (I::LANES * I::VECTORS).next_multiple_of(16)
 }
 
-/// The vectors of the heads that share a key head. Number `n` is head `n % group` of token `n / group`.
+/// The vectors of the heads that share a KV head. Vector `n` is head `n % group` of token `n / group`.
 #[derive(Clone, Copy)]
 pub struct HeadVectors<V> {
     view: V, // [tokens, group · dim]
@@ -33,13 +33,13 @@ impl<V: Deref<Target = RawMatrix> + Copy> HeadVectors<V> {
         Self { view, group: view.cols() / dim, dim }
     }
 
-    /// `dim`, up to whole lines.
+    /// Returns `dim`, rounded up to whole cache lines.
     #[inline(always)]
     pub fn stride(&self) -> usize {
         self.dim.next_multiple_of(16)
     }
 
-    /// The row and the first column of each of `range`.
+    /// Yields the row and the first column of each vector in `range`, and prefetches the rows ahead.
     #[inline(always)]
     fn places(&self, range: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
         let mut next = (range.start / self.group, range.start % self.group * self.dim);
@@ -76,7 +76,7 @@ impl HeadVectors<View<'_>> {
         }
     }
 
-    /// Packs a row of words for each of `range`, and rows of zeros up to a multiple of eight.
+    /// Packs a row of words for each vector in `range`, and then rows of zeros up to a multiple of eight.
     #[inline(always)]
     fn pack_rows<I: Isa>(&self, range: Range<usize>, words: &mut [u32]) {
         let len = self.stride() / per_word::<I>();
@@ -86,7 +86,7 @@ impl HeadVectors<View<'_>> {
         });
     }
 
-    /// Packs a row of words for each two of `range`.
+    /// Packs a row of words for each two vectors in `range`.
     #[inline(always)]
     fn pack_pairs(&self, range: Range<usize>, words: &mut [u32]) {
         let mut places = self.places(range);
@@ -101,7 +101,7 @@ impl HeadVectors<View<'_>> {
     }
 }
 
-/// Packs `range` as a panel `[dim][panel_width]`.
+/// Packs the vectors in `range` as a panel `[dim][panel_width]`.
 pub unsafe fn pack_resident<I: Isa>(
     vectors: HeadVectors<View>,
     range: Range<usize>,
@@ -155,7 +155,7 @@ pub unsafe fn store_resident<I: Isa>(
     }
 }
 
-/// `rows` and `cols` are multiples of eight.
+/// Transposes a matrix of words whose `rows` and `cols` are multiples of eight.
 #[inline(always)]
 unsafe fn transpose<I: Isa>(from: &[u32], from_stride: usize, [rows, cols]: [usize; 2], to: &mut [u32], stride: usize) {
     for row in (0..rows).step_by(8) {
@@ -168,19 +168,21 @@ unsafe fn transpose<I: Isa>(from: &[u32], from_stride: usize, [rows, cols]: [usi
     }
 }
 
-/// Vectors that pass by, packed for both of their products.
+/// A block of streamed vectors, packed for both of the GEMMs that read it.
 pub struct StreamedBlock<'a> {
-    /// The number of the first.
+    /// The number of the block's first vector.
     start: usize,
     dim: usize,
     stride: usize,
+    /// A row of words for each vector.
     rows: &'a [u32],
-    /// The same, with two vectors in each word if the instructions take pairs.
+    /// A row of words for each two vectors if the instructions take pairs, and otherwise the same as `rows`.
     pairs: &'a [u32],
 }
 
 impl<'a> StreamedBlock<'a> {
-    /// `staging` takes `stride` values for each vector, up to a multiple of eight of them.
+    /// Packs the vectors in `range`. `staging` needs `stride` values for each, with their number rounded up to a
+    /// multiple of eight.
     pub unsafe fn pack<I: Isa>(vectors: HeadVectors<View>, range: Range<usize>, staging: &'a mut [f32]) -> Self {
         let words = bytemuck::cast_slice_mut(staging);
         let stride = vectors.stride();
@@ -201,7 +203,7 @@ impl<'a> StreamedBlock<'a> {
         Self { start, dim: vectors.dim, stride, rows, pairs: if I::PAIRS { pairs } else { rows } }
     }
 
-    /// `scores = streamed·heldᵀ`, for `range` and an even number of rows.
+    /// Computes `scores = streamed·residentᵀ` for the vectors in `range`, rounded up to an even number.
     #[inline(always)]
     pub unsafe fn score<I: Isa>(&self, range: &Range<usize>, resident: &[f32], lanes: usize, scores: &mut [f32]) {
         let len = self.stride / per_word::<I>();
@@ -211,7 +213,7 @@ impl<'a> StreamedBlock<'a> {
         unsafe { multiply::<I>(scores, [range.len(), depth, lanes], rows, [len, 1], resident, false) }
     }
 
-    /// `sums += passingᵀ·weights`, where `range` starts an even number of vectors in.
+    /// Computes `sums += streamedᵀ·weights`. `range` must start an even number of vectors into the block.
     #[inline(always)]
     pub unsafe fn accumulate<I: Isa>(&self, range: &Range<usize>, weights: &[f32], lanes: usize, sums: &mut [f32]) {
         let pairs = &self.pairs[(range.start - self.start) / per_word::<I>() * self.stride..];
@@ -221,7 +223,7 @@ impl<'a> StreamedBlock<'a> {
     }
 }
 
-/// `sums (+)= a·panel`, where `steps` lead to the next row of `a` and to its next word of depth.
+/// Computes `sums (+)= a·panel`. `steps` lead to the next row of `a`, and to its next word of depth.
 unsafe fn multiply<I: Isa>(
     sums: &mut [f32],
     shape: [usize; 3],
@@ -264,7 +266,8 @@ unsafe fn multiply<I: Isa>(
     }
 }
 
-/// Turns the first `rows` rows of `N` blocks of scores into panels of weights, in one line of lanes.
+/// Turns the first `rows` rows of `N` blocks of scores into packed panels of weights, in place, for one line of lanes.
+/// `weights(row, lines)` maps a line of each block.
 #[inline(always)]
 pub unsafe fn scores_to_weights<I: Isa, const N: usize>(
     blocks: [&mut [f32]; N],

@@ -1,11 +1,11 @@
-//! Everything that differs between processors: a handful of vector instructions each, and the
-//! choice among them.
+//! The handful of vector instructions that the kernels need, for each instruction set (ISA).
 
 use super::element::pair;
 
 /// A cache line of values, and a whole number of vectors in any instruction set.
 pub type Line = [f32; 16];
 
+/// Builds a line from the value of each lane.
 #[inline(always)]
 pub fn line(value: impl Fn(usize) -> f32) -> Line {
     let mut line = [0.0; 16];
@@ -15,33 +15,34 @@ pub fn line(value: impl Fn(usize) -> f32) -> Line {
     line
 }
 
-/// The instructions of a product's inner loop. They work on 32-bit words, each of which holds
-/// one f32 or, if `PAIRS`, two consecutive bf16.
+/// The instructions of a GEMM's inner loop. They work on 32-bit *words*, each of which holds one f32 or, if `PAIRS`,
+/// two consecutive bf16.
 ///
 /// # Safety
 /// Every method needs a processor with the instruction set, and pointers to whole vectors.
 pub trait Isa {
     type Vector: Copy;
+    /// The number of words in a vector.
     const LANES: usize;
-    /// Vectors across a register tile.
+    /// The number of vectors across a register tile.
     const VECTORS: usize;
     const PAIRS: bool = false;
 
-    /// Runs `work`, compiled for this instruction set if it is `#[inline(always)]`.
+    /// Runs `work`, which is compiled with this instruction set's target features if it is `#[inline(always)]`.
     unsafe fn with_features(work: impl FnOnce());
 
     unsafe fn splat(word: u32) -> Self::Vector;
 
-    /// `sums + a·b`, in f32.
+    /// Returns `sums + a·b`, in f32.
     unsafe fn multiply_add(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
-    /// Words that hold the nearest bf16 of both.
+    /// Rounds both lines to bf16, and packs them lane by lane into words.
     #[inline(always)]
     unsafe fn pairs(low: Line, high: Line) -> Line {
         line(|lane| f32::from_bits(pair(low[lane], high[lane])))
     }
 
-    /// The sum of each vector's lanes.
+    /// Returns the sum of each vector's lanes.
     #[inline(always)]
     unsafe fn horizontal_sums(vectors: [Self::Vector; 4]) -> [f32; 4] {
         vectors.map(|vector| {
@@ -60,7 +61,7 @@ pub trait Isa {
     }
 }
 
-/// Plain arrays, which the compiler maps to the baseline's vectors.
+/// The fallback, on plain arrays that the compiler maps to the baseline's vectors.
 pub struct Portable;
 
 impl Isa for Portable {
@@ -104,7 +105,7 @@ impl<const PAIRS: bool> Isa for Emulated512<PAIRS> {
     unsafe fn multiply_add(sums: [f32; 16], a: [f32; 16], b: [f32; 16]) -> [f32; 16] {
         let high = |word: f32| f32::from_bits(word.to_bits() & 0xffff_0000);
         let low = |word: f32| f32::from_bits(word.to_bits() << 16);
-        // In the order of Intel's manual. Products of bf16 are exact in f32.
+        // The additions follow the order in Intel's manual. Products of bf16 are exact in f32.
         let paired = |i: usize| sums[i] + high(a[i]) * high(b[i]) + low(a[i]) * low(b[i]);
         // Products of f32 are exact in f64. `mul_add` would be a call for each lane here.
         let fused = |i: usize| (f64::from(a[i]) * f64::from(b[i]) + f64::from(sums[i])) as f32;
@@ -255,7 +256,7 @@ pub mod x86 {
     }
 }
 
-/// Asks for the cache line at `address`, which need not be valid, in the second-level cache.
+/// Prefetches the cache line at `address`, which need not be valid, into the L2 cache.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -266,7 +267,7 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// The same, for the first-level cache.
+/// Prefetches the cache line at `address`, which need not be valid, into the L1 cache.
 #[inline(always)]
 pub fn prefetch_l1(address: *const u8) {
     #[cfg(target_arch = "x86_64")]

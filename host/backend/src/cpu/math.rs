@@ -1,15 +1,15 @@
-//! Scalar mathematics and reductions, written so that the compiler vectorises them.
+//! Scalar functions and reductions, written so that the compiler vectorizes them.
 
-/// Independent partial results in a reduction. Fixing it fixes the order of the sum.
+/// The number of independent partial results in a reduction. Fixing it fixes the order of the sum.
 const LANES: usize = 16;
 
-/// eˣ to about one unit in the last place. Below -80 it is zero, which keeps slow subnormal
-/// numbers out of the products that follow, and above 88 it stops growing. A NaN stays a NaN.
+/// Returns eˣ to about one unit in the last place. Below -80 it is zero, which keeps slow subnormal numbers out of the
+/// GEMMs that follow, and above 88 it stops growing. A NaN stays a NaN.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits.
     const ROUND: f32 = 12_582_912.0;
-    // ln 2, in two parts of which the first multiplies exactly.
+    // This is ln 2 in two parts, of which the first multiplies exactly.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     const SERIES: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
@@ -79,7 +79,7 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     a_rest.iter().zip(b_rest).fold(sum(&lanes), |sum, (a, b)| sum + a * b)
 }
 
-/// A softmax's denominator, gathered a piece at a time: it is `sum · exp(max)`.
+/// A softmax's denominator, which is `sum · exp(max)`, accumulated a piece at a time.
 #[derive(Clone, Copy)]
 pub struct OnlineSoftmax {
     pub max: f32,
@@ -89,8 +89,8 @@ pub struct OnlineSoftmax {
 impl OnlineSoftmax {
     pub const EMPTY: Self = Self { max: f32::NEG_INFINITY, sum: 0.0 };
 
-    /// Takes in `scale · scores`, and leaves them as exponentials under the new maximum.
-    /// Returns the factor that brings earlier exponentials under it too.
+    /// Adds `scale · scores` to the denominator, and replaces the scores with their exponentials relative to the new
+    /// maximum. It returns the factor that rescales earlier exponentials to that maximum.
     #[inline(always)]
     pub fn update(&mut self, scores: &mut [f32], scale: f32) -> f32 {
         let highest = self.max.max(scale * max(scores));

@@ -1,5 +1,4 @@
-//! Shares a product among threads. Each task sums one block of the output in f32, over every
-//! term, and rounds it once.
+//! Shares a matmul among threads. Each task sums one block of the output in f32, over every term, and rounds it once.
 
 use std::ops::Range;
 
@@ -13,8 +12,9 @@ use crate::DType;
 
 /// The most rows in a task's block.
 const BLOCK_ROWS: usize = 168 * STRIP;
+/// The most rows of output for which a transposed `b` makes the matmul flip.
 const FEW_ROWS: usize = 64;
-/// Multiply-adds below which a second thread costs more than it saves.
+/// The number of multiply-adds below which another thread costs more than it saves.
 const MIN_WORK_PER_THREAD: usize = 1 << 19;
 
 /// A matrix that is added to the product.
@@ -35,12 +35,16 @@ pub fn matmul<'a>(mut pool: ThreadPool, out: ViewMut, scale: f32, mut terms: Vec
     let isa_kernels = if may_round { gemm_kernels.rounding } else { gemm_kernels.exact };
     let as_dots = dots::applies_to(&terms);
 
-    // A transposed factor is slow to pack, so where that is most of the work we compute outᵀ = bᵀ·aᵀ. The weight of
-    // a few tokens then streams through once, as it is stored, while all of them stay in the first-level cache.
+    // A transposed operand is slow to pack, so where that is most of the work we flip the matmul, and compute outᵀ =
+    // bᵀ·aᵀ. For a few tokens, the weight then streams through once as it is stored, while the tokens stay in the L1
+    // cache.
     let flipped =
         !as_dots && if out.rows() > out.cols() { a.transposed } else { b.transposed && out.rows() <= FEW_ROWS };
     if flipped {
-        terms.iter_mut().for_each(|(a, b)| (*a, *b) = (b.flipped(), a.flipped()));
+        for term in &mut terms {
+            let (a, b) = *term;
+            *term = (b.flipped(), a.flipped());
+        }
     }
     // From here on, rows and columns are those of the GEMM, and so are the output's columns and rows if it is flipped.
     let [rows, cols] = if flipped { [out.cols(), out.rows()] } else { [out.rows(), out.cols()] };
@@ -139,25 +143,31 @@ impl OutputTile<'_> {
     }
 }
 
-/// The block that lets the busiest thread finish first. Smaller blocks share out more evenly,
-/// but each packs its own copy of both factors.
+/// Returns the height and width of the block that lets the busiest thread finish first. Smaller blocks share out more
+/// evenly, but each packs its own copy of both operands.
 fn block_shape([rows, cols]: [usize; 2], tile_width: usize, threads: usize) -> [usize; 2] {
     // Packing an element costs about as much as this many multiply-adds.
     const PACK_LEFT: usize = 4;
     const PACK_RIGHT: usize = 16;
 
     let fewest = rows.div_ceil(BLOCK_ROWS);
-    let mut best = (usize::MAX, [STRIP, tile_width]);
+    let mut best_cost = usize::MAX;
+    let mut best_shape = [STRIP, tile_width];
     for width in (tile_width..=BLOCK_COLS.min(cols.next_multiple_of(tile_width))).step_by(tile_width) {
         let across = cols.div_ceil(width);
         let rounds = (fewest * across).div_ceil(threads);
         for down in [fewest, rounds * threads / across, (rounds + 1) * threads / across] {
             let height = rows.div_ceil(down).next_multiple_of(STRIP);
-            let each = height * width + PACK_LEFT * height + PACK_RIGHT * width;
-            best = best.min(((rows.div_ceil(height) * across).div_ceil(threads) * each, [height, width]));
+            let block_cost = height * width + PACK_LEFT * height + PACK_RIGHT * width;
+            let cost = (rows.div_ceil(height) * across).div_ceil(threads) * block_cost;
+            // Among equal costs, the smaller block wins.
+            if cost < best_cost || (cost == best_cost && [height, width] < best_shape) {
+                best_cost = cost;
+                best_shape = [height, width];
+            }
         }
     }
-    best.1
+    best_shape
 }
 
 const _: () = assert!(PACKING_LEN + BLOCK_ROWS * BLOCK_COLS <= SCRATCH_LEN);

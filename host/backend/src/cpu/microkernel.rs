@@ -1,24 +1,25 @@
-//! The inner loop of a product.
+//! The GEMM microkernel: the inner loop, which keeps a tile of sums in registers.
 
 use super::isa::{Isa, prefetch, prefetch_l1};
 use super::pack::{STRIP, per_word};
 use super::view::View;
 
-/// How many words of depth ahead a panel is brought into the first-level cache.
+/// How many words of depth ahead a panel is prefetched into the L1 cache.
 const PREFETCH_DISTANCE: usize = 8;
 
-/// Where the next strip of `a` lies.
+/// The location of the next strip of `a`, which the microkernel prefetches while it multiplies this one.
 #[derive(Clone, Copy)]
 pub struct StripPrefetch {
     start: *const u8,
     row_bytes: usize,
-    /// Of each row, for every 32 words of depth.
+    /// The bytes of each row that hold 32 words of depth.
     step_bytes: usize,
 }
 
 impl StripPrefetch {
     pub const NOWHERE: Self = Self { start: std::ptr::null(), row_bytes: 0, step_bytes: 0 };
 
+    /// Locates the strip that follows the strip `a`.
     #[inline(always)]
     pub fn of<I: Isa>(a: &View) -> Self {
         let start = a.address(STRIP, 0).cast_const();
@@ -26,7 +27,7 @@ impl StripPrefetch {
         Self { start, row_bytes, step_bytes: 32 * per_word::<I>() * a.dtype().size() }
     }
 
-    /// For the `four`th four words of depth.
+    /// Issues the prefetches that belong to the `four`-th group of four words of depth.
     #[inline(always)]
     fn fetch(self, four: usize) {
         let place = self.start.wrapping_add(four % 8 * self.row_bytes + four / 8 * self.step_bytes);
@@ -35,7 +36,7 @@ impl StripPrefetch {
     }
 }
 
-/// What a tile multiplies: some rows of `depth` words, by `depth` rows of a panel. Steps are in words.
+/// The microkernel's operands: a strip of some rows of `depth` words, and `depth` rows of a panel. Steps are in words.
 #[derive(Clone, Copy)]
 pub struct TileOperands {
     pub depth: usize,
@@ -44,11 +45,11 @@ pub struct TileOperands {
     pub depth_step: usize,
     pub panel: *const u32,
     pub panel_step: usize,
-    /// Whether the panel lies beyond the first-level cache.
+    /// Whether the panel lies beyond the L1 cache, and so is worth prefetching.
     pub far: bool,
 }
 
-/// The tile of an even number of rows, and of some vectors.
+/// Multiplies a strip by a panel, for a tile whose `size` is an even number of rows and a number of vectors.
 ///
 /// # Safety
 /// The processor must have the instruction set, and the pointers must hold all that a tile of this size touches.
@@ -75,7 +76,7 @@ pub unsafe fn microkernel<I: Isa>(
     one_of!((6, 4)(6, 3)(6, 2)(6, 1)(4, 4)(4, 3)(4, 2)(4, 1)(2, 4)(2, 3)(2, 2)(2, 1));
 }
 
-/// `R` rows by `V` vectors of sums stay in registers for all of the depth.
+/// Runs the microkernel for one size. `R` rows by `V` vectors of sums stay in registers for all of the depth.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 unsafe fn fixed_microkernel<I: Isa, const R: usize, const V: usize>(

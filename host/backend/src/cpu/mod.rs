@@ -1,7 +1,7 @@
-//! The tuned CPU path. This file hands each operation to a kernel.
+//! The tuned CPU backend. This file owns its memory, and hands each operation to a kernel.
 //!
-//! Work is cut into tasks that write disjoint parts of the output, and every sum runs in an order
-//! that the shapes alone decide. So the number of threads never changes a bit of the result.
+//! Work is cut into tasks that write disjoint parts of the output, and every sum runs in an order that the shapes alone
+//! decide. So the number of threads never changes a bit of the result.
 #![allow(unsafe_code)]
 
 mod attention;
@@ -44,8 +44,9 @@ use crate::{
 
 const PAGE: usize = 4096;
 
+/// The backend that computes on this machine's processors.
 pub struct Cpu {
-    // Before `mapping`, so that its transfers end first.
+    // This field comes before `mapping`, so that its transfers end before the memory is unmapped.
     offload_file: Option<OffloadFile>,
     /// The arena, then each thread's scratch.
     mapping: MmapRaw,
@@ -54,22 +55,22 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// What a device holds besides its arena.
+    /// Returns the bytes that a device holds besides its arena.
     pub fn workspace_bytes(threads: usize) -> usize {
         threads.max(1) * scratch::SCRATCH_LEN * size_of::<f32>()
     }
 
-    /// Where the store's file goes. `/tmp` is often memory, and `/var/tmp` is not.
+    /// Returns the folder for the offload file. The default is `/var/tmp`, because `/tmp` is often memory.
     pub fn offload_folder() -> PathBuf {
         std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty()).map_or("/var/tmp".into(), PathBuf::from)
     }
 
-    /// Takes all of the device's memory and makes it resident. Work runs on at most `threads`
-    /// threads of the current rayon pool.
+    /// Allocates all of the device's memory and makes it resident. Work runs on at most `threads` threads of the
+    /// current rayon pool.
     pub fn device(layout: Layout, threads: usize, kernels: Kernels) -> Result<Device<Checked<Self>>> {
         let bytes = layout.total() + Self::workspace_bytes(threads);
         let mut mapping = MmapMut::map_anon(bytes).map_err(|cause| Error::Commit { bytes, cause })?;
-        // Only a matter of speed, and not every kernel offers it.
+        // Huge pages only add speed, and not every Linux kernel offers them.
         let _ = mapping.advise(Advice::HugePage);
         let touch = |part: &mut [u8]| part.chunks_mut(PAGE).for_each(|page| page[0] = std::hint::black_box(0));
         mapping.par_chunks_mut(bytes.div_ceil(threads.max(1)).next_multiple_of(PAGE)).for_each(touch);
@@ -120,7 +121,10 @@ impl Backend for Cpu {
     }
 
     fn wait_transfers(&mut self) -> Result {
-        self.offload_file.iter_mut().try_for_each(OffloadFile::wait_transfers).map_err(Error::Spill)
+        if let Some(file) = &mut self.offload_file {
+            file.wait_transfers().map_err(Error::Spill)?;
+        }
+        Ok(())
     }
 
     fn zero(&mut self, buf: Buf) -> Result {

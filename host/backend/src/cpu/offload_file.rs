@@ -1,4 +1,4 @@
-//! The CPU's store: an unlinked file, and a thread that reads and writes it beside the arithmetic.
+//! The CPU's offload store: an unlinked file, and a thread that reads and writes it while the others compute.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -10,19 +10,26 @@ use rustix::io::Errno;
 
 use crate::{Direction, OffloadSlot};
 
-struct IoRequest(*mut u8, OffloadSlot, Direction);
+/// One transfer for the I/O thread.
+struct IoRequest {
+    /// The buffer's first byte in the arena.
+    start: *mut u8,
+    slot: OffloadSlot,
+    direction: Direction,
+}
 
-// SAFETY: whoever starts an errand keeps off its bytes until it is settled.
+// SAFETY: whoever starts a request keeps off its bytes until `wait_transfers` returns.
 unsafe impl Send for IoRequest {}
 
 pub struct OffloadFile {
     requests: Sender<IoRequest>,
     results: Receiver<io::Result<()>>,
+    /// The number of requests whose results have not been received.
     pending: usize,
 }
 
 impl OffloadFile {
-    /// Takes all `len` bytes now, where the file system can do that.
+    /// Creates the file, and reserves all `len` bytes now if the file system can do that.
     pub fn open(folder: &Path, len: usize) -> io::Result<Self> {
         let file = tempfile::tempfile_in(folder)?;
         match fallocate(&file, FallocateFlags::empty(), 0, len as u64) {
@@ -32,8 +39,8 @@ impl OffloadFile {
         let (requests, inbox) = channel();
         let (outbox, results) = channel();
         std::thread::Builder::new().spawn(move || {
-            for IoRequest(start, OffloadSlot { offset, len }, direction) in inbox {
-                // SAFETY: as `start` requires.
+            for IoRequest { start, slot: OffloadSlot { offset, len }, direction } in inbox {
+                // SAFETY: the caller of `start` keeps the bytes valid, and keeps off them, until this result arrives.
                 let _ = outbox.send(unsafe {
                     match direction {
                         Direction::Offload => file.write_all_at(std::slice::from_raw_parts(start, len), offset as u64),
@@ -47,16 +54,18 @@ impl OffloadFile {
         Ok(Self { requests, results, pending: 0 })
     }
 
+    /// Queues a transfer between `slot` and the bytes at `start`.
+    ///
     /// # Safety
-    /// Until it is settled, the slot's length of bytes at `start` stay valid, and nothing else writes them, or reads
-    /// those that come in.
+    /// Until `wait_transfers` returns, the slot's length of bytes at `start` must stay valid, and nothing else may
+    /// write them. Nothing may read them either, if they are being prefetched.
     pub unsafe fn start(&mut self, start: *mut u8, slot: OffloadSlot, direction: Direction) -> io::Result<()> {
-        self.requests.send(IoRequest(start, slot, direction)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        self.requests.send(IoRequest { start, slot, direction }).map_err(|_| io::ErrorKind::BrokenPipe)?;
         self.pending += 1;
         Ok(())
     }
 
-    /// Waits for every errand, even if one fails.
+    /// Waits for every request, even if one fails.
     pub fn wait_transfers(&mut self) -> io::Result<()> {
         let results: Vec<_> = self.results.iter().take(std::mem::take(&mut self.pending)).collect();
         results.into_iter().collect()

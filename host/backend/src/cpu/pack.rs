@@ -1,5 +1,5 @@
-//! Copies factors into the words and the order that the register tile reads. This is where any
-//! stored type becomes f32 or pairs of bf16, and where transposes are paid for.
+//! Packs a GEMM's operands into the words and the order that the microkernel reads. This is where any stored type
+//! becomes f32 or pairs of bf16, and where transposes are paid for.
 
 use super::element::{Element, pair, with_element, zip_map};
 use super::isa::Isa;
@@ -8,16 +8,18 @@ use crate::chunk_ranges;
 
 /// The most words of the inner dimension that are packed at once.
 pub const DEPTH: usize = 304;
-/// Rows of the register tile.
+/// The number of rows in a strip, and so in the register tile.
 pub const STRIP: usize = 6;
-/// Rows of `DEPTH` words that hold a strip, or a group of columns on its way into a panel.
+/// The staging buffer has this many rows of `DEPTH` words. It holds a strip, or a group of columns on its way into a
+/// panel.
 pub const STAGING_ROWS: usize = 8;
 
+/// Returns the number of elements in a packed word.
 pub const fn per_word<I: Isa>() -> usize {
     if I::PAIRS { 2 } else { 1 }
 }
 
-/// One word for each element of `elements`, or each pair.
+/// Packs `elements` into `words`, one or two to a word.
 #[inline(always)]
 pub fn to_words<I: Isa, E: Element>(elements: &[E], words: &mut [u32]) {
     if I::PAIRS {
@@ -31,7 +33,7 @@ pub fn to_words<I: Isa, E: Element>(elements: &[E], words: &mut [u32]) {
     }
 }
 
-/// One word for each of `len` columns of `view`, from the row or pair of rows at depth `depth`.
+/// Packs a word for each of `len` columns of `view`, from the row or the pair of rows at `depth`.
 #[inline(always)]
 pub fn across_to_words<I: Isa, E: Element>(view: &View, depth: usize, col: usize, len: usize, words: &mut [u32]) {
     let row = depth * per_word::<I>();
@@ -45,13 +47,13 @@ pub fn across_to_words<I: Isa, E: Element>(view: &View, depth: usize, col: usize
     }
 }
 
-/// Rows are too short and too far apart for the processor to foresee.
+/// Prefetches a row. Rows are too short and too far apart for the processor's own prefetcher.
 #[inline(always)]
 pub fn prefetch_row(view: &View, row: usize) {
     view.prefetch(row, 0, view.cols());
 }
 
-/// Packs at most `STRIP` rows of the left factor as rows of `DEPTH` words.
+/// Packs at most `STRIP` rows of the left operand as rows of `DEPTH` words.
 ///
 /// # Safety
 /// The processor must have the instruction set.
@@ -86,7 +88,7 @@ pub unsafe fn strip<I: Isa>(a: OperandView, words: &mut [u32], fetch_next: bool)
     })
 }
 
-/// The same for a quantized factor, which is never transposed.
+/// Packs a strip of a quantized operand, which is never transposed.
 #[inline(always)]
 fn quantized_strip<I: Isa>(a: OperandView, words: &mut [u32]) {
     assert!(!a.transposed);
@@ -97,8 +99,8 @@ fn quantized_strip<I: Isa>(a: OperandView, words: &mut [u32]) {
     }
 }
 
-/// Packs the right factor as panels of one tile's width, each `[depth][width]` and `panel_len`
-/// words apart. Columns past the last are zero up to a whole vector.
+/// Packs the right operand as panels of one tile's width, each `[depth][width]` and `panel_len` words apart. Columns
+/// past the last are zero up to a whole vector.
 ///
 /// # Safety
 /// The processor must have the instruction set.
@@ -119,10 +121,10 @@ pub unsafe fn panels<I: Isa>(b: OperandView, words: &mut [u32], panel_len: usize
     }
 }
 
-/// The same for a quantized factor, which is widened a few stored rows at a time.
+/// Packs the panels of a quantized operand, which is dequantized a few stored rows at a time.
 #[inline(always)]
 fn quantized_panels<I: Isa>(b: OperandView, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
-    /// A whole vector of any instruction set.
+    /// This many rows make whole vectors in any instruction set.
     const AT_ONCE: usize = 16;
     let mut values = [0.0; AT_ONCE * 2 * DEPTH];
     let len = b.view.cols();
@@ -135,7 +137,7 @@ fn quantized_panels<I: Isa>(b: OperandView, words: &mut [u32], panel_len: usize,
     }
 }
 
-/// Packs `b` as the part of a factor whose stored rows begin at `start`.
+/// Packs `b`, which holds an operand's stored rows from `start` on, into its place in that operand's panels.
 #[inline(always)]
 fn stored_rows<I: Isa, E: Element>(
     b: OperandView,

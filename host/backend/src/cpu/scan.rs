@@ -21,14 +21,14 @@ use crate::{MAX_SCAN_DIM, Scan, ScanShape};
 
 const _: () = assert!(PACKING_LEN + 4 * CHUNK * (CHUNK + MAX_SCAN_DIM) + 2 * MAX_SCAN_DIM <= SCRATCH_LEN);
 
-/// Row t involves the tokens up to t.
+/// The lower triangle, in which row t has the tokens up to t.
 const EARLIER: Band = Band { start: -(CHUNK as isize), end: 1 };
-/// Row s involves the tokens from s on.
+/// The upper triangle, in which row s has the tokens from s on.
 const LATER: Band = Band { start: 0, end: CHUNK as isize };
 
 type PerToken = [f32; CHUNK];
 
-/// One head's steps in one chunk.
+/// One head's step sizes Δ in one chunk, and the decays that follow from them.
 struct Steps {
     delta: PerToken,
     /// The derivative of Δ by dt.
@@ -39,8 +39,9 @@ struct Steps {
     entering: PerToken,
     /// The decay to the state that leaves.
     leaving: PerToken,
-    /// `entering` of the last token.
+    /// The decay across the whole chunk, which is the last token's `entering`.
     through: f32,
+    /// Mamba's A, which is `-exp(a_log)`.
     rate: f32,
 }
 
@@ -76,7 +77,7 @@ impl<'a> ScratchMatrix<'a> {
     }
 }
 
-/// `sums = keep · sums + scale · x`
+/// Computes `sums = keep · sums + scale · x`.
 #[inline(always)]
 fn axpby(sums: &mut [f32], keep: f32, scale: f32, x: &[f32]) {
     sums.iter_mut().zip(x).for_each(|(sum, x)| *sum = keep * *sum + scale * x);
@@ -126,6 +127,7 @@ impl<'a> ChunkedScan<'a> {
         chunk * CHUNK..self.xbc.rows().min((chunk + 1) * CHUNK)
     }
 
+    /// Returns one head's columns of x, or of a matrix like it, in one chunk.
     fn head<'v>(&self, view: View<'v>, chunk: usize, head: usize) -> View<'v> {
         view.part(self.tokens(chunk), self.shape.x_cols(head))
     }
@@ -144,7 +146,7 @@ impl<'a> ChunkedScan<'a> {
         self.gemm_kernels.gemm(Accumulator { values: out.values, stride: out.stride }, a, b, mode, packing);
     }
 
-    /// How far back the chunk's token `t` sees.
+    /// Returns the position in its row of the chunk's token `t`, which is how many earlier tokens it sees.
     #[inline(always)]
     fn position_in_row(&self, chunk: usize, t: usize) -> usize {
         self.positions.id(chunk * CHUNK + t) as usize
@@ -152,7 +154,11 @@ impl<'a> ChunkedScan<'a> {
 
     #[inline(always)]
     fn steps(&self, chunk: usize, head: usize) -> Steps {
-        let [mut delta, mut slope, mut log_decay, mut entering, mut leaving] = [[0.0; CHUNK]; 5];
+        let mut delta = [0.0; CHUNK];
+        let mut slope = [0.0; CHUNK];
+        let mut log_decay = [0.0; CHUNK];
+        let mut entering = [0.0; CHUNK];
+        let mut leaving = [0.0; CHUNK];
         let rate = -exp(self.a_log.get(0, head));
         let [low, high] = self.dt_limits;
         let mut total = 0.0;
@@ -352,21 +358,23 @@ impl<'a> ChunkedScan<'a> {
     }
 }
 
-/// How much of the loss flows along each path through a chunk.
+/// The gradient that flows along each kind of path through a chunk.
 struct PathGradients {
-    /// Into a token's output, from the entering state and from the chunk's tokens.
+    /// The flow into each token's output, from the entering state and from the chunk's tokens.
     received: PerToken,
-    /// For each unit of Δ: from a token to the chunk's outputs, and to the leaving state.
+    /// The flow from each token to the chunk's outputs, for each unit of Δ.
     sent_within: PerToken,
+    /// The flow from each token to the leaving state, for each unit of Δ.
     sent_on: PerToken,
-    /// From the entering state to the leaving one.
+    /// The flow from the entering state to the leaving one.
     through: f32,
 }
 
 impl PathGradients {
     const ZERO: Self = Self { received: [0.0; CHUNK], sent_within: [0.0; CHUNK], sent_on: [0.0; CHUNK], through: 0.0 };
 
-    /// Δ scales what its token sends, and decays every path that starts before it and ends at or after it.
+    /// Writes the gradient for dt to the column `col`. Δ scales what its token sends, and decays every path that starts
+    /// before it and ends at or after it.
     fn store_for_dt(&self, steps: &Steps, d_dt: &mut ViewMut, col: usize) {
         let mut crossing = [0.0; CHUNK];
         let mut sum = 0.0;

@@ -1,4 +1,4 @@
-//! Every call to cuBLAS.
+//! Every call to cuBLAS, which runs the backend's GEMMs.
 
 use std::ffi::c_void;
 use std::ptr::from_ref;
@@ -14,17 +14,17 @@ fn failed(call: &str) -> impl Fn(CublasError) -> Error {
     move |cause| Error::Cuda(format!("{call}: {:?}", cause.0))
 }
 
-/// Row-major matrices inside a buffer, `step` elements apart if there are several.
+/// A row-major matrix inside a buffer, or a batch of them that lie `step` elements apart.
 #[derive(Clone, Copy)]
 pub struct Matrix {
-    /// Its first element and its row stride are the buffer's.
+    /// The buffer whose first element and row stride the matrix has.
     pub buf: Buf,
     pub step: usize,
     pub transposed: bool,
 }
 
 impl Matrix {
-    /// Starts at this row and column of `buf`.
+    /// Describes the matrix that starts at this row and column of `buf`.
     pub fn at(buf: Buf, [row, col]: [usize; 2], step: usize) -> Self {
         Self {
             buf: Buf { offset: buf.offset + (row * buf.cols + col) * buf.dtype.size(), ..buf },
@@ -54,10 +54,33 @@ pub struct Gemm {
     pub batch: usize,
     pub scale: f32,
     pub add: bool,
-    /// Whether f32 factors may be rounded to TF32, for the tensor cores.
+    /// Whether f32 operands may be rounded to TF32, for the tensor cores.
     pub tf32: bool,
 }
 
+/// A matrix in the terms that cuBLAS takes.
+struct MatrixArgs {
+    operation: cublasOperation_t,
+    address: *mut c_void,
+    dtype: cudaDataType,
+    /// The leading dimension.
+    ld: i32,
+    step: i64,
+}
+
+impl MatrixArgs {
+    fn new(gpu: &Gpu, matrix: Matrix) -> Result<Self> {
+        Ok(Self {
+            operation: if matrix.transposed { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N },
+            address: gpu.address(matrix.buf) as *mut c_void,
+            dtype: if matrix.buf.dtype == DType::Bf16 { cudaDataType::CUDA_R_16BF } else { cudaDataType::CUDA_R_32F },
+            ld: checked_cast(matrix.buf.cols)?,
+            step: checked_cast(matrix.step)?,
+        })
+    }
+}
+
+/// A cuBLAS handle that works on the GPU's stream, in a workspace inside the GPU's one allocation.
 pub struct Blas(sys::cublasHandle_t);
 
 impl Blas {
@@ -66,12 +89,12 @@ impl Blas {
         let blas = Self(result::create_handle().map_err(failed("cublasCreate"))?);
         // SAFETY: the handle is new, and the stream and the workspace outlive it.
         unsafe {
-            // In this order: setting the stream resets the workspace.
+            // The order matters, because setting the stream resets the workspace.
             result::set_stream(blas.0, gpu.stream.cast()).map_err(failed("cublasSetStream"))?;
             sys::cublasSetWorkspace_v2(blas.0, gpu.address(workspace) as *mut c_void, workspace.bytes().len())
                 .result()
                 .map_err(failed("cublasSetWorkspace"))?;
-            // The default mode, in which f32 is not rounded to TF32, and with partial sums in f32.
+            // This is the default mode, in which f32 is not rounded to TF32, but with partial sums kept in f32.
             sys::cublasSetMathMode(blas.0, cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
                 .result()
                 .map_err(failed("cublasSetMathMode"))?;
@@ -80,33 +103,23 @@ impl Blas {
     }
 
     pub fn gemm(&self, gpu: &mut Gpu, Gemm { out, a, b, mnk, batch, scale, add, tf32 }: Gemm) -> Result {
-        let describe = |matrix: Matrix| {
-            let operation =
-                if matrix.transposed { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N };
-            let dtype =
-                if matrix.buf.dtype == DType::Bf16 { cudaDataType::CUDA_R_16BF } else { cudaDataType::CUDA_R_32F };
-            Ok::<_, Error>((
-                operation,
-                gpu.address(matrix.buf) as *mut c_void,
-                dtype,
-                checked_cast(matrix.buf.cols)?,
-                checked_cast(matrix.step)?,
-            ))
-        };
         // cuBLAS is column-major, so it sees every matrix transposed, and computes outᵀ = bᵀ·aᵀ.
-        let left = describe(b)?;
-        let right = describe(a)?;
-        let out = describe(out)?;
-        let [m, n, k] = [checked_cast(mnk[0])?, checked_cast(mnk[1])?, checked_cast(mnk[2])?];
-        let beta = f32::from(u8::from(add));
+        let left = MatrixArgs::new(gpu, b)?;
+        let right = MatrixArgs::new(gpu, a)?;
+        let out = MatrixArgs::new(gpu, out)?;
+        let m = checked_cast(mnk[0])?;
+        let n = checked_cast(mnk[1])?;
+        let k = checked_cast(mnk[2])?;
+        let beta: f32 = if add { 1.0 } else { 0.0 };
         let alpha = from_ref(&scale).cast();
         let beta = from_ref(&beta).cast();
         let batch = checked_cast(batch)?;
-        let sums = match tf32 {
-            true => sys::cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
-            false => sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+        let compute_type = if tf32 {
+            sys::cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32
+        } else {
+            sys::cublasComputeType_t::CUBLAS_COMPUTE_32F
         };
-        let choice = sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
+        let algorithm = sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
         let name = if mnk.iter().any(|size| *size <= 64) { "cuBLAS, narrow" } else { "cuBLAS" };
         gpu.timed(name, || {
             // SAFETY: the two scalars are read before the call returns, and all else is device memory.
@@ -114,15 +127,19 @@ impl Blas {
             let status = unsafe {
                 if batch == 1 {
                     sys::cublasGemmEx(
-                        self.0, left.0, right.0, n, m, k,
-                        alpha, left.1, left.2, left.3, right.1, right.2, right.3,
-                        beta, out.1, out.2, out.3, sums, choice,
+                        self.0, left.operation, right.operation, n, m, k, alpha,
+                        left.address, left.dtype, left.ld,
+                        right.address, right.dtype, right.ld,
+                        beta, out.address, out.dtype, out.ld,
+                        compute_type, algorithm,
                     )
                 } else {
                     sys::cublasGemmStridedBatchedEx(
-                        self.0, left.0, right.0, n, m, k,
-                        alpha, left.1, left.2, left.3, left.4, right.1, right.2, right.3, right.4,
-                        beta, out.1, out.2, out.3, out.4, batch, sums, choice,
+                        self.0, left.operation, right.operation, n, m, k, alpha,
+                        left.address, left.dtype, left.ld, left.step,
+                        right.address, right.dtype, right.ld, right.step,
+                        beta, out.address, out.dtype, out.ld, out.step,
+                        batch, compute_type, algorithm,
                     )
                 }
             };

@@ -1,4 +1,4 @@
-//! Compiles the kernels with NVRTC, once for each card and version.
+//! Compiles the kernels with NVRTC, and caches the result for each architecture and NVRTC version.
 
 use std::ffi::{CStr, CString};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -26,6 +26,7 @@ const MODULES: [(&str, &str); 7] = sources!(
     "fused_attention.cu"
 );
 
+/// Where the kernels' sources come from, and where their cubins are cached.
 #[derive(Clone, Debug, Default)]
 pub struct Compiler {
     /// Files in here replace the built-in ones of the same name.
@@ -38,8 +39,15 @@ fn failed(call: &str) -> impl Fn(result::NvrtcError) -> Error {
     move |cause| Error::Cuda(format!("{call}: {:?}", cause.0))
 }
 
+/// A source file as NVRTC takes it.
+#[derive(Hash)]
+struct Source {
+    name: CString,
+    text: CString,
+}
+
 impl Compiler {
-    /// A cubin for each `.cu` file, with its name, for an architecture such as `sm_80`.
+    /// Returns each `.cu` file's name and cubin, for an architecture such as `sm_80`.
     pub fn cubins(&self, architecture: &str) -> Result<Vec<(&'static str, Vec<u8>)>> {
         Library::Nvrtc.load()?;
         let mut version = [0; 2];
@@ -50,25 +58,29 @@ impl Compiler {
         let headers = HEADERS.iter().map(|file| self.source(*file)).collect::<Result<Vec<_>>>()?;
         let options = [format!("--gpu-architecture={architecture}"), "--std=c++17".to_owned()];
 
-        let cubin = |file: (&'static str, &str)| {
-            let source = self.source(file)?;
+        let mut cubins = Vec::new();
+        for (name, built_in) in MODULES {
+            let source = self.source((name, built_in))?;
             let mut key = DefaultHasher::new();
             (version, &options, &headers, &source).hash(&mut key);
             let cache_path =
-                self.cache.as_ref().map(|folder| folder.join(format!("{}-{:016x}.cubin", file.0, key.finish())));
+                self.cache.as_ref().map(|folder| folder.join(format!("{name}-{:016x}.cubin", key.finish())));
             if let Some(Ok(cubin)) = cache_path.as_ref().map(fs::read) {
-                return Ok((file.0, cubin));
+                cubins.push((name, cubin));
+                continue;
             }
             let cubin = compile(&source, &headers, &options)?;
-            // A cache that cannot be written only costs the time to compile.
-            let _ = cache_path.map(|path| write_atomically(&path, &cubin));
-            Ok((file.0, cubin))
-        };
-        MODULES.into_iter().map(cubin).collect()
+            if let Some(path) = cache_path {
+                // A cache that cannot be written only costs the time to compile.
+                let _ = write_atomically(&path, &cubin);
+            }
+            cubins.push((name, cubin));
+        }
+        Ok(cubins)
     }
 
-    /// The file's name and text.
-    fn source(&self, (name, built_in): (&str, &str)) -> Result<[CString; 2]> {
+    /// Reads a source file from `kernel_folder` if it is there, and otherwise takes the built-in text.
+    fn source(&self, (name, built_in): (&str, &str)) -> Result<Source> {
         let unreadable =
             |cause: &dyn std::fmt::Display| Error::Unavailable(format!("the kernel source {name}: {cause}"));
         let text = match &self.kernel_folder {
@@ -80,12 +92,12 @@ impl Compiler {
             }
             _ => built_in.into(),
         };
-        let [name, text] = [name.into(), text].map(|bytes| CString::new(bytes).map_err(|cause| unreadable(&cause)));
-        Ok([name?, text?])
+        let c_string = |bytes: Vec<u8>| CString::new(bytes).map_err(|cause| unreadable(&cause));
+        Ok(Source { name: c_string(name.into())?, text: c_string(text)? })
     }
 }
 
-/// Whole or not at all: the driver does not check the length of a cubin.
+/// Writes the file whole or not at all, because the driver does not check the length of a cubin.
 fn write_atomically(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
@@ -104,8 +116,9 @@ impl Drop for Program {
     }
 }
 
-fn compile([name, text]: &[CString; 2], headers: &[[CString; 2]], options: &[String]) -> Result<Vec<u8>> {
-    let [names, texts] = [0, 1].map(|part| headers.iter().map(|header| header[part].as_ptr()).collect::<Vec<_>>());
+fn compile(Source { name, text }: &Source, headers: &[Source], options: &[String]) -> Result<Vec<u8>> {
+    let names: Vec<_> = headers.iter().map(|header| header.name.as_ptr()).collect();
+    let texts: Vec<_> = headers.iter().map(|header| header.text.as_ptr()).collect();
     let mut created = ptr::null_mut();
     let mut size = 0;
     // SAFETY: every string outlives the program, both lists have the stated length, and the

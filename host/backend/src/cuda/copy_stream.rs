@@ -1,4 +1,4 @@
-//! A card's store: pinned host memory, and a second stream that copies beside the arithmetic.
+//! A GPU's offload store: pinned host memory, and a second stream whose copies overlap the computation.
 
 use std::ptr::null_mut;
 
@@ -15,14 +15,14 @@ pub struct CopyStream {
 }
 
 impl CopyStream {
-    /// In the context of the card that this thread has opened.
+    /// Creates the stream and pins `len` bytes, in the context of the GPU that this thread has opened.
     pub fn open(len: usize) -> Result<Self> {
         let mut copy_stream = Self { stream: null_mut(), event: null_mut(), pinned_store: null_mut() };
         copy_stream.stream =
             result::stream::create(result::stream::StreamKind::NonBlocking).map_err(failed("cuStreamCreate"))?;
         copy_stream.event =
             result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).map_err(failed("cuEventCreate"))?;
-        // SAFETY: only the card reads and writes this memory.
+        // SAFETY: only the GPU reads and writes this memory.
         let pinned = unsafe { result::malloc_host(len, 0) }.map_err(|cause| match cause.0 {
             sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::Pin(len),
             _ => failed("cuMemHostAlloc")(cause),
@@ -31,7 +31,7 @@ impl CopyStream {
         Ok(copy_stream)
     }
 
-    /// Puts what comes next on `later` after what is now on `earlier`. A wait is for the event as it was last
+    /// Makes what comes next on `later` wait for what is now on `earlier`. A wait is for the event as it was last
     /// recorded before the call, so one event serves for all.
     fn order(&self, earlier: sys::CUstream, later: sys::CUstream) -> Result {
         // SAFETY: the event and both streams are ours.
@@ -42,6 +42,7 @@ impl CopyStream {
         }
     }
 
+    /// Starts a copy, which follows the work that is now on the compute stream.
     pub fn start(&self, gpu: &Gpu, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
         self.order(gpu.stream, self.stream)?;
         let device_address = gpu.address(buf);
@@ -57,6 +58,7 @@ impl CopyStream {
         .map_err(failed("a copy for offloading"))
     }
 
+    /// Makes the compute stream wait for the copies so far. The host does not wait.
     pub fn wait_transfers(&self, gpu: &Gpu) -> Result {
         self.order(self.stream, gpu.stream)
     }
@@ -67,7 +69,8 @@ impl Drop for CopyStream {
         // SAFETY: each handle is ours, and no copy is under way after the wait.
         unsafe {
             if !self.stream.is_null() {
-                let _ = (result::stream::synchronize(self.stream), result::stream::destroy(self.stream));
+                let _ = result::stream::synchronize(self.stream);
+                let _ = result::stream::destroy(self.stream);
             }
             if !self.event.is_null() {
                 let _ = result::event::destroy(self.event);

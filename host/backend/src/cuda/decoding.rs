@@ -1,32 +1,42 @@
-//! Launches `decoding.cu`.
+//! Launches the kernels of generation in `decoding.cu`: attention over a KV cache, the cached scan, and token sampling.
 
 use super::Cuda;
 use super::gpu::{Launch, Tensor, arguments, checked_cast};
 use crate::{Buf, CachedAttention, MAX_HEAD_DIM, Result, SampleTokens, Scan, ScanShape};
 
-/// As in `decoding.cu`.
+/// The threads in a block. `decoding.cu` has the same constant.
 const THREADS: usize = 256;
 
-/// As in `decoding.cu`.
+/// `decoding.cu` declares the same layout.
 #[repr(C)]
 struct CachedAttentionArgs {
-    /// q, keys, values, out
-    tensors: [Tensor; 4],
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
     spans: u64,
-    /// heads, key_heads, dim, window
-    sizes: [u32; 4],
+    heads: u32,
+    kv_heads: u32,
+    dim: u32,
+    window: u32,
     scale: f32,
 }
 
-/// As in `decoding.cu`.
+/// `decoding.cu` declares the same layout.
 #[repr(C)]
 struct CachedScanArgs {
-    /// xbc, dt, out
-    tensors: [Tensor; 3],
-    /// dt_bias, a_log, d, runs, states
-    addresses: [u64; 5],
-    /// heads, dim, groups, state
-    sizes: [u32; 4],
+    xbc: Tensor,
+    dt: Tensor,
+    out: Tensor,
+    dt_bias: u64,
+    a_log: u64,
+    d: u64,
+    runs: u64,
+    states: u64,
+    heads: u32,
+    dim: u32,
+    groups: u32,
+    state: u32,
     dt_limits: [f32; 2],
 }
 
@@ -34,41 +44,51 @@ impl Cuda {
     pub(super) fn launch_attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
         let dim = op.head_dim;
         let window = op.window.map_or(op.keys.rows, |window| window.min(op.keys.rows));
-        let cached = CachedAttentionArgs {
-            tensors: self.tensors([op.q, op.keys, op.values, out]),
+        let args = CachedAttentionArgs {
+            q: self.gpu.tensor(op.q),
+            keys: self.gpu.tensor(op.keys),
+            values: self.gpu.tensor(op.values),
+            out: self.gpu.tensor(out),
             spans: self.gpu.address(op.spans),
-            sizes: [
-                checked_cast(out.cols / dim)?,
-                checked_cast(op.keys.cols / dim)?,
-                checked_cast(dim)?,
-                checked_cast(window)?,
-            ],
+            heads: checked_cast(out.cols / dim)?,
+            kv_heads: checked_cast(op.keys.cols / dim)?,
+            dim: checked_cast(dim)?,
+            window: checked_cast(window)?,
             scale: op.scale(),
         };
         let shared_bytes = THREADS / 32 * MAX_HEAD_DIM * size_of::<f32>();
         let launch = Launch { blocks: [out.rows, out.cols / dim], threads: THREADS, shared_bytes };
-        self.gpu.launch("attend_cached", launch, arguments![cached])
+        self.gpu.launch("attend_cached", launch, arguments![args])
     }
 
     pub(super) fn launch_scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
         let ScanShape { heads, head_dim, groups, state } = op.shape;
-        let recurrence = CachedScanArgs {
-            tensors: self.tensors([op.xbc, op.dt, out]),
-            addresses: [op.dt_bias, op.a_log, op.d, runs, states].map(|buf| self.gpu.address(buf)),
-            sizes: [checked_cast(heads)?, checked_cast(head_dim)?, checked_cast(groups)?, checked_cast(state)?],
+        let args = CachedScanArgs {
+            xbc: self.gpu.tensor(op.xbc),
+            dt: self.gpu.tensor(op.dt),
+            out: self.gpu.tensor(out),
+            dt_bias: self.gpu.address(op.dt_bias),
+            a_log: self.gpu.address(op.a_log),
+            d: self.gpu.address(op.d),
+            runs: self.gpu.address(runs),
+            states: self.gpu.address(states),
+            heads: checked_cast(heads)?,
+            dim: checked_cast(head_dim)?,
+            groups: checked_cast(groups)?,
+            state: checked_cast(state)?,
             dt_limits: op.dt_limits,
         };
         let launch = Launch { blocks: [runs.rows, heads], threads: head_dim.next_multiple_of(32), shared_bytes: 0 };
-        self.gpu.launch("scan_cached", launch, arguments![recurrence])
+        self.gpu.launch("scan_cached", launch, arguments![args])
     }
 
     pub(super) fn launch_sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
-        let [logits, uniforms, to] = [op.logits, op.uniforms, out].map(|buf| self.gpu.address(buf));
-        let [vocab, allowed, top_k]: [u32; 3] = [
-            checked_cast(op.logits.cols)?,
-            checked_cast(op.allowed)?,
-            checked_cast(op.effective_top_k().unwrap_or(0))?,
-        ];
+        let logits = self.gpu.address(op.logits);
+        let uniforms = self.gpu.address(op.uniforms);
+        let to = self.gpu.address(out);
+        let vocab: u32 = checked_cast(op.logits.cols)?;
+        let allowed: u32 = checked_cast(op.allowed)?;
+        let top_k: u32 = checked_cast(op.effective_top_k().unwrap_or(0))?;
         let launch = Launch { blocks: [out.rows, 1], threads: THREADS, shared_bytes: THREADS * size_of::<f32>() };
         self.gpu.launch(
             "sample_tokens",

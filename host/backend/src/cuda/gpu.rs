@@ -1,4 +1,4 @@
-//! The driver: one context, one stream, one allocation, and a small pinned buffer.
+//! The calls to the CUDA driver: one context, one stream, one allocation, and a small pinned buffer.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CString, c_void};
@@ -11,12 +11,13 @@ use cudarc::driver::{DriverError, result};
 use super::{Compiler, Library};
 use crate::{Buf, DType, Error, Fill, Result, Sink, chunk_ranges};
 
-/// The size of the pinned buffer that all transfers go through.
+/// The size of the pinned buffer that all uploads and downloads go through.
 pub const PINNED: usize = 8 << 20;
 
-/// bf16 and its tensor-core instructions begin here.
+/// The lowest major compute capability that has bf16 and its tensor-core instructions.
 const OLDEST_CAPABILITY: i32 = 8;
 
+/// Returns a function that turns the driver's error from `call` into ours.
 pub fn failed(call: &str) -> impl Fn(DriverError) -> Error {
     move |cause| {
         let meaning = cause.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
@@ -32,6 +33,7 @@ pub struct Tensor {
     dtype: u32,
 }
 
+/// A kernel launch's grid, block size and dynamic shared memory.
 #[derive(Clone, Copy)]
 pub struct Launch {
     pub blocks: [usize; 2],
@@ -46,7 +48,14 @@ macro_rules! arguments {
 }
 pub(super) use arguments;
 
-/// It belongs to the thread that opened it, whose context it sets.
+/// What profiling has measured of one kernel.
+#[derive(Default)]
+pub struct KernelTiming {
+    pub calls: u64,
+    pub time: Duration,
+}
+
+/// An open GPU. It belongs to the thread that opened it, because it sets that thread's context.
 pub struct Gpu {
     device: sys::CUdevice,
     pub stream: sys::CUstream,
@@ -57,11 +66,11 @@ pub struct Gpu {
     modules: Vec<sys::CUmodule>,
     functions: HashMap<&'static str, sys::CUfunction>,
     /// The calls and the time of each kernel, if they are measured.
-    pub profile: Option<BTreeMap<&'static str, (u64, Duration)>>,
+    pub profile: Option<BTreeMap<&'static str, KernelTiming>>,
 }
 
 impl Gpu {
-    /// Opens the first visible card, and takes `bytes` of it.
+    /// Opens the first visible GPU, and allocates `bytes` on it.
     pub fn open(bytes: usize, compiler: &Compiler) -> Result<Self> {
         Library::Driver.load()?;
         result::init().map_err(failed("cuInit"))?;
@@ -81,15 +90,15 @@ impl Gpu {
         // SAFETY: each handle comes from the call before, and `drop` frees those that are set.
         unsafe {
             let context = result::primary_ctx::retain(device).map_err(failed("cuDevicePrimaryCtxRetain"))?;
-            let (modules, functions) = Default::default();
+
             let mut gpu = Self {
                 device,
                 stream: null_mut(),
                 base: 0,
                 pinned: null_mut(),
                 in_flight: 0,
-                modules,
-                functions,
+                modules: Vec::new(),
+                functions: HashMap::new(),
                 profile: None,
             };
             result::ctx::set_current(context).map_err(failed("cuCtxSetCurrent"))?;
@@ -123,6 +132,7 @@ impl Gpu {
         Tensor { data: self.address(buf), dtype }
     }
 
+    /// Waits until the stream is idle.
     pub fn synchronize(&mut self) -> Result {
         // SAFETY: the stream is ours.
         unsafe { result::stream::synchronize(self.stream) }.map_err(failed("cuStreamSynchronize"))?;
@@ -139,14 +149,15 @@ impl Gpu {
         let started = Instant::now();
         enqueue()?;
         self.synchronize()?;
-        if let Some((calls, time)) = self.profile.as_mut().map(|profile| profile.entry(name).or_default()) {
-            *calls += 1;
-            *time += started.elapsed();
+        if let Some(profile) = &mut self.profile {
+            let timing = profile.entry(name).or_default();
+            timing.calls += 1;
+            timing.time += started.elapsed();
         }
         Ok(())
     }
 
-    /// Waits only when the pinned buffer is full, so the small uploads of a step never do.
+    /// Uploads through the pinned buffer. It waits only when that is full, so the small uploads of a step never wait.
     pub fn upload(&mut self, buf: Buf, fill: Fill) -> Result {
         for piece in chunk_ranges(buf.bytes(), PINNED) {
             if self.in_flight + piece.len() > PINNED {
@@ -191,7 +202,7 @@ impl Gpu {
         })
     }
 
-    /// A kernel always asks for the same amount of shared memory.
+    /// Looks a kernel up, and remembers it. A kernel must always ask for the same amount of shared memory.
     fn function(&mut self, name: &'static str, shared_bytes: i32) -> Result<sys::CUfunction> {
         if let Some(function) = self.functions.get(name) {
             return Ok(*function);
@@ -211,7 +222,7 @@ impl Gpu {
         Ok(function)
     }
 
-    /// `arguments` come from [`arguments!`].
+    /// Enqueues the kernel `name`, unless its grid is empty. `arguments` must come from [`arguments!`].
     pub fn launch(&mut self, name: &'static str, launch: Launch, arguments: &[*mut c_void]) -> Result {
         let Launch { blocks: [grid_x, grid_y], threads, shared_bytes } = launch;
         if grid_x == 0 || grid_y == 0 {
@@ -230,20 +241,23 @@ impl Gpu {
     }
 }
 
-/// A size as the driver, cuBLAS or a kernel takes it.
+/// Converts a size to the integer type that the driver, cuBLAS or a kernel takes.
 pub fn checked_cast<T: TryFrom<usize>>(size: usize) -> Result<T> {
     size.try_into().map_err(|_| Error::Cuda(format!("a size of {size} is too large for one launch")))
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        // After a sticky error all of this fails, and only the process's exit frees the card.
+        // After a sticky error all of this fails, and only the process's exit frees the GPU.
         // SAFETY: each handle is ours, and nothing is under way after the wait.
         unsafe {
             if !self.stream.is_null() {
-                let _ = (self.synchronize(), result::stream::destroy(self.stream));
+                let _ = self.synchronize();
+                let _ = result::stream::destroy(self.stream);
             }
-            self.modules.iter().for_each(|module| _ = result::module::unload(*module));
+            for module in &self.modules {
+                let _ = result::module::unload(*module);
+            }
             if !self.pinned.is_null() {
                 let _ = result::free_host(self.pinned.cast());
             }

@@ -5,25 +5,27 @@ use std::{env, fs};
 
 use cudarc::{cublas, driver, nvrtc};
 
-use super::nccl;
+use super::nccl_sys;
 use crate::{Error, Result};
 
-/// Every call that we make is in this version too.
+/// The oldest CUDA version that has every call that we make.
 const OLDEST_CUDA: i32 = 12;
 
 const FROM_PIP: &str = "get it with `pip install \"nvidia-cuda-nvrtc==13.*\" \"nvidia-cublas==13.*\"` or the CUDA 13 toolkit, \
                         or put its folder on LD_LIBRARY_PATH";
 
+/// One of NVIDIA's shared libraries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Library {
     Driver,
     Nvrtc,
     Cublas,
-    /// Only a run on several cards uses it, and can do without.
+    /// Only a data parallel run on several GPUs uses NCCL, and it can do without.
     Nccl,
 }
 
 impl Library {
+    /// The libraries without which no GPU can be used.
     pub const NEEDED: [Self; 3] = [Self::Driver, Self::Nvrtc, Self::Cublas];
 
     pub fn name(self) -> &'static str {
@@ -35,15 +37,15 @@ impl Library {
         }
     }
 
-    /// Makes it available, and says where it was found. cudarc panics on a library that is
-    /// missing, so this comes before any other use.
+    /// Loads the library, checks its version, and says where it was found. cudarc panics on a library that is missing,
+    /// so this must come before any other use.
     pub fn load(self) -> Result<String> {
         let name = self.name();
         let place = self.find()?;
         let unsuitable = |why: String| Err(Error::Unavailable(format!("{name} {place} {why}")));
         if self == Self::Nccl {
             let unanswered = |cause| Error::Unavailable(format!("{name} {place} does not answer: {cause}"));
-            let version = nccl::version().map_err(unanswered)?;
+            let version = nccl_sys::version().map_err(unanswered)?;
             return Ok(format!("version {}.{}, {place}", version / 10_000, version / 100 % 100));
         }
         let Some(major) = self.major_version() else {
@@ -61,30 +63,36 @@ impl Library {
         }
     }
 
-    /// Only after `find`.
+    /// Asks the library for its major CUDA version. `find` must have succeeded.
     fn major_version(self) -> Option<i32> {
-        let [mut first, mut second] = [0; 2];
+        let mut version = 0;
+        let mut minor = 0;
         // SAFETY: the library is present, and each call only writes integers.
         unsafe {
             match self {
-                Self::Driver => driver::sys::cuDriverGetVersion(&raw mut first).result().ok().map(|()| first / 1000),
-                Self::Nvrtc => nvrtc::sys::nvrtcVersion(&raw mut first, &raw mut second).result().ok().map(|()| first),
+                Self::Driver => {
+                    driver::sys::cuDriverGetVersion(&raw mut version).result().ok().map(|()| version / 1000)
+                }
+                Self::Nvrtc => {
+                    nvrtc::sys::nvrtcVersion(&raw mut version, &raw mut minor).result().ok().map(|()| version)
+                }
                 Self::Cublas => {
                     let major = cublas::sys::libraryPropertyType::MAJOR_VERSION;
-                    cublas::sys::cublasGetProperty(major, &raw mut first).result().ok().map(|()| first)
+                    cublas::sys::cublasGetProperty(major, &raw mut version).result().ok().map(|()| version)
                 }
                 Self::Nccl => None,
             }
         }
     }
 
+    /// Loads the library from the library path or from one of `folders`, and says where it was.
     fn find(self) -> Result<String> {
-        // Each needs the ones before it, and would not look for them in its own folder.
+        // Each of `files` needs the ones before it, and would not look for them in its own folder.
         let (is_present, files, remedy): (unsafe fn() -> bool, &[&str], _) = match self {
             Self::Driver => (driver::sys::is_culib_present, &[], "install version 580 or later"),
             Self::Nvrtc => (nvrtc::sys::is_culib_present, &["libnvrtc-builtins.so.13", "libnvrtc.so.13"], FROM_PIP),
             Self::Cublas => (cublas::sys::is_culib_present, &["libcublasLt.so.13", "libcublas.so.13"], FROM_PIP),
-            Self::Nccl => (nccl::is_present, &[nccl::FILE], "get it with `pip install nvidia-nccl-cu13`"),
+            Self::Nccl => (nccl_sys::is_present, &[nccl_sys::FILE], "get it with `pip install nvidia-nccl-cu13`"),
         };
         // SAFETY: it only opens NVIDIA's library, whose initialisers ask nothing of us.
         let is_present = || unsafe { is_present() };
@@ -97,12 +105,13 @@ impl Library {
     }
 }
 
+/// Lists the entries of `folder` whose names start with `prefix`.
 fn entries(folder: PathBuf, prefix: &str) -> impl Iterator<Item = PathBuf> {
     let all = fs::read_dir(folder).into_iter().flatten().flatten();
     all.filter(move |entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path())
 }
 
-/// Where toolkits and pip put the libraries.
+/// Lists the folders where toolkits and pip put the libraries.
 fn folders() -> impl Iterator<Item = PathBuf> {
     let named = |names: [&'static str; 2]| names.into_iter().filter_map(env::var_os).map(PathBuf::from);
     let toolkits = named(["CUDA_HOME", "CUDA_PATH"]).chain(["/usr/local/cuda".into()]).map(|root| root.join("lib64"));

@@ -1,4 +1,4 @@
-//! Products through cuBLAS, which wants both factors in one type and rounds the output of each call.
+//! Matmul through cuBLAS, which wants both operands in one type, and rounds the output of each call.
 
 use super::blas::{Gemm, Matrix};
 use super::gpu::arguments;
@@ -6,10 +6,10 @@ use super::{Cuda, SCRATCH};
 use crate::arena::Arena;
 use crate::{Buf, DType, Operand, Result, chunk_ranges};
 
-/// The most of a factor that is converted at once. It is still in the cache when cuBLAS reads it.
+/// The most bytes of an operand that are converted at once. They are still in the cache when cuBLAS reads them.
 const CONVERSION_BYTES: usize = 16 << 20;
 
-/// The most of a sum that is kept in f32 at once.
+/// The most bytes of a bf16 output's sums that are kept in f32 at once.
 const ACCUMULATOR_BYTES: usize = SCRATCH - CONVERSION_BYTES;
 
 impl Cuda {
@@ -26,26 +26,29 @@ impl Cuda {
         let in_one_call = matches!(terms, [term @ (_, b)] if b.transposed || rows_at_once(term) >= b.buf.rows);
         if out.dtype == DType::F32 || (in_one_call && addends.is_empty()) {
             self.accumulate_terms(out, scale, terms, 0, addends.contains(&out))?;
-            return addends
-                .iter()
-                .filter(|addend| **addend != out)
-                .try_for_each(|addend| self.add(out, out, Some(*addend)));
+            for addend in addends.iter().filter(|addend| **addend != out) {
+                self.add(out, out, Some(*addend))?;
+            }
+            return Ok(());
         }
-        // Each call to cuBLAS rounds its output, and could round LoRA's small term away. So, as on
-        // the CPU, the parts of a bf16 output meet in f32 and are rounded once.
-        chunk_ranges(0..out.rows, rows_in(ACCUMULATOR_BYTES, out.cols, DType::F32)).try_for_each(|rows| {
+        // Each call to cuBLAS rounds its output, and could round LoRA's small term away. So, as on the CPU, the parts
+        // of a bf16 output are added in f32 and rounded once.
+        for rows in chunk_ranges(0..out.rows, rows_in(ACCUMULATOR_BYTES, out.cols, DType::F32)) {
             let sum = Arena::at(self.scratch + CONVERSION_BYTES, ACCUMULATOR_BYTES)
                 .push([rows.len(), out.cols], DType::F32)?;
             let mut parts =
                 addends.iter().map(|addend| if addend.rows == out.rows { addend.slice(rows.clone()) } else { *addend });
             let last = parts.next_back();
             self.accumulate_terms(sum, scale, terms, rows.start, false)?;
-            parts.try_for_each(|part| self.add(sum, sum, Some(part)))?;
-            self.add(out.slice(rows.clone()), sum, last)
-        })
+            for part in parts {
+                self.add(sum, sum, Some(part))?;
+            }
+            self.add(out.slice(rows), sum, last)?;
+        }
+        Ok(())
     }
 
-    /// `out (+)= scale · Σ a·b`, for the rows of each `a` from `top` on.
+    /// Computes `out (+)= scale · Σ a·b`, for the rows of each `a` from `top` on.
     fn accumulate_terms(
         &mut self,
         out: Buf,
@@ -88,7 +91,7 @@ impl Cuda {
         Ok(())
     }
 
-    /// A copy of `part` in the scratch, as `dtype`.
+    /// Converts or dequantizes `part` to `dtype`, in the scratch.
     fn converted(&mut self, part: Buf, dtype: DType) -> Result<Buf> {
         let out = Arena::at(self.scratch, CONVERSION_BYTES).push(part.shape(), dtype)?;
         if let DType::Quantized(kind) = part.dtype {
@@ -107,12 +110,12 @@ impl Cuda {
     }
 }
 
-/// The stored rows of `b` that one call takes. A `b` of another type than `a` goes through the scratch.
+/// Returns how many stored rows of `b` one call takes. A `b` of another type than `a` goes through the scratch.
 fn rows_at_once((a, b): &(Operand, Operand)) -> usize {
     if b.buf.dtype == a.buf.dtype { b.buf.rows } else { rows_in(CONVERSION_BYTES, b.buf.cols, a.buf.dtype) }
 }
 
-/// How many rows to put in `bytes`. cuBLAS's fast kernels want the aligned addresses that multiples of 64 give.
+/// Returns how many rows to put in `bytes`. cuBLAS's fast kernels want the aligned addresses that multiples of 64 give.
 fn rows_in(bytes: usize, cols: usize, dtype: DType) -> usize {
     match bytes / (cols * dtype.size()) {
         few @ ..64 => few.max(1),

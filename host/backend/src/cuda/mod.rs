@@ -1,4 +1,4 @@
-//! The tuned path for NVIDIA cards: cuBLAS for products, and the kernels in `kernels/` for the rest.
+//! The tuned backend for NVIDIA GPUs: cuBLAS for matmuls, and the kernels in `kernels/` for the rest.
 //!
 //! Operations only enqueue work on one stream, so a kernel's fault shows in a later call.
 #![allow(unsafe_code)]
@@ -12,6 +12,7 @@ mod gpu;
 mod libraries;
 mod matmul;
 mod nccl;
+mod nccl_sys;
 mod scan;
 mod tiled_attention;
 
@@ -20,53 +21,58 @@ use std::ffi::c_void;
 use self::blas::Blas;
 pub use self::compile::Compiler;
 use self::copy_stream::CopyStream;
-use self::gpu::{Gpu, Launch, arguments, checked_cast};
+use self::gpu::{Gpu, KernelTiming, Launch, arguments, checked_cast};
 pub use self::libraries::Library;
 use self::nccl::Communicator;
-pub use self::nccl::NcclUniqueId;
+
 use crate::arena::Arena;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Direction, Dropout, Error, Fill,
-    Layout, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
+    Layout, NcclUniqueId, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
 };
 
-/// What NVIDIA recommends for Hopper, which is more than older cards need.
+/// The bytes of cuBLAS's workspace. NVIDIA recommends this many for Hopper, and older GPUs need fewer.
 const BLAS_WORKSPACE: usize = 32 << 20;
-/// For converted factors, tiles of attention and partial sums.
+/// The bytes of scratch for converted operands, tiles of attention and partial sums.
 const SCRATCH: usize = 64 << 20;
 
+/// The most threads in a block of an elementwise or a row kernel.
 const THREADS: usize = 256;
 
-/// As `Conv` in `elementwise.cu`.
+/// `elementwise.cu` declares the same layout.
 #[repr(C)]
 struct ConvArgs {
-    /// x, weight, bias
-    tensors: [gpu::Tensor; 3],
+    x: gpu::Tensor,
+    weight: gpu::Tensor,
+    bias: gpu::Tensor,
     positions: u64,
     taps: u64,
 }
 
+/// The backend that computes on one NVIDIA GPU.
 pub struct Cuda {
-    // Before `gpu`, so that they are dropped first.
+    // These two fields come before `gpu`, so that they are dropped before its context is released.
     blas: Blas,
     copy_stream: Option<CopyStream>,
     gpu: Gpu,
+    /// The NCCL communicator, once `init_nccl` has run.
     communicator: Option<Communicator>,
-    /// Where the scratch starts.
+    /// The scratch's offset in the GPU's allocation.
     scratch: usize,
-    /// For heads of 64 and of 128: whether the fused kernels agreed with the tiled ones on this card.
+    /// Whether fused attention agreed with tiled attention on this GPU, for heads of 64 and of 128. An entry is `None`
+    /// until that head size is first used.
     fused_passed_self_test: [Option<bool>; 2],
     notices: Vec<String>,
 }
 
 impl Cuda {
-    /// What a device's one allocation holds besides its arena.
+    /// The bytes that a device's one allocation holds besides its arena.
     pub const WORKSPACE_BYTES: usize = BLAS_WORKSPACE + SCRATCH;
-    /// What it pins of the host's memory.
+    /// The bytes of host memory that a device pins for uploads and downloads.
     pub const PINNED_BYTES: usize = gpu::PINNED;
 
-    /// Takes all of the device's memory on the first visible card. With `profile`, every kernel is
-    /// waited for and timed.
+    /// Allocates all of the device's memory on the first visible GPU. With `profile`, every kernel is waited for and
+    /// timed.
     pub fn device(layout: Layout, compiler: &Compiler, profile: bool) -> Result<Device<Checked<Self>>> {
         let mut gpu = Gpu::open(layout.total() + Self::WORKSPACE_BYTES, compiler)?;
         gpu.profile = profile.then(Default::default);
@@ -74,26 +80,24 @@ impl Cuda {
         let blas = Blas::open(&gpu, workspace)?;
         let scratch = workspace.bytes().end;
         let copy_stream = (layout.offload > 0).then(|| CopyStream::open(layout.offload)).transpose()?;
-        Ok(Checked::device(
-            layout,
-            Self {
-                blas,
-                copy_stream,
-                gpu,
-                communicator: None,
-                scratch,
-                fused_passed_self_test: [None; 2],
-                notices: Vec::new(),
-            },
-        ))
+        let cuda = Self {
+            blas,
+            copy_stream,
+            gpu,
+            communicator: None,
+            scratch,
+            fused_passed_self_test: [None; 2],
+            notices: Vec::new(),
+        };
+        Ok(Checked::device(layout, cuda))
     }
 
-    /// All of the scratch. It belongs to one operation at a time.
+    /// Returns an allocator over all of the scratch, which belongs to one operation at a time.
     fn scratch(&self) -> Arena {
         Arena::at(self.scratch, SCRATCH)
     }
 
-    /// A thread for every eight values of each row. The kernel's first argument is the shape.
+    /// Launches a thread for every eight values of each row. The kernel's first argument is the shape.
     fn launch_elementwise(&mut self, name: &'static str, [rows, cols]: [usize; 2], rest: &[*mut c_void]) -> Result {
         let blocks = (rows * cols.div_ceil(8)).div_ceil(THREADS);
         // Kernels number their threads in 32 bits.
@@ -102,7 +106,7 @@ impl Cuda {
         self.gpu.launch(name, launch, &[arguments![[rows as u64, cols as u64]], rest].concat())
     }
 
-    /// A block for each row. The kernel's first argument is the row's length.
+    /// Launches a block for each row. The kernel's first argument is the row's length.
     fn launch_per_row(&mut self, name: &'static str, [rows, cols]: [usize; 2], rest: &[*mut c_void]) -> Result {
         let threads = cols.div_ceil(8).next_multiple_of(32).min(THREADS);
         let launch = Launch { blocks: [rows, 1], threads, shared_bytes: THREADS / 32 * size_of::<f32>() };
@@ -113,18 +117,18 @@ impl Cuda {
         bufs.map(|buf| self.gpu.tensor(buf))
     }
 
-    /// `out = x + addend`, in any types. The addend may be a single row, and either may be `out`.
+    /// Computes `out = x + addend`, in any types. The addend may be a single row, and either input may be `out`.
     fn add(&mut self, out: Buf, x: Buf, addend: Option<Buf>) -> Result {
         let [to, from, more] = self.tensors([out, x, addend.unwrap_or(x)]);
         self.launch_elementwise("add", out.shape(), arguments![to, from, more, addend.map_or(0, Buf::rows) as u64])
     }
 
     fn conv_args(&self, op: &Conv) -> ConvArgs {
-        let tensors = self.tensors([op.x, op.weight, op.bias]);
-        ConvArgs { tensors, positions: self.gpu.address(op.positions), taps: op.weight.rows as u64 }
+        let [x, weight, bias] = self.tensors([op.x, op.weight, op.bias]);
+        ConvArgs { x, weight, bias, positions: self.gpu.address(op.positions), taps: op.weight.rows as u64 }
     }
 
-    /// `out[i] = Σ a·b` over the i-th run of `len` values.
+    /// Computes `out[i] = Σ a·b` over the i-th span of `len` values.
     fn row_dots(&mut self, out: Buf, a: Buf, b: Buf, len: usize) -> Result {
         let total = a.elements();
         let [left, right] = self.tensors([a, b]);
@@ -150,11 +154,15 @@ impl Backend for Cuda {
     }
 
     fn wait_transfers(&mut self) -> Result {
-        self.copy_stream.iter().try_for_each(|copy_stream| copy_stream.wait_transfers(&self.gpu))
+        if let Some(copy_stream) = &self.copy_stream {
+            copy_stream.wait_transfers(&self.gpu)?;
+        }
+        Ok(())
     }
 
     fn init_nccl(&mut self, unique_id: &NcclUniqueId, rank: usize, world_size: usize) -> Result {
-        Communicator::init_rank(unique_id, rank, world_size).map(|communicator| self.communicator = Some(communicator))
+        self.communicator = Some(Communicator::init_rank(unique_id, rank, world_size)?);
+        Ok(())
     }
 
     fn all_reduce(&mut self, buf: Buf) -> Result {
@@ -318,11 +326,14 @@ impl Backend for Cuda {
     }
 
     fn take_notices(&mut self) -> Vec<String> {
-        let mut kernels: Vec<_> = self.gpu.profile.iter_mut().flat_map(std::mem::take).collect();
-        kernels.sort_by_key(|(_, (_, time))| std::cmp::Reverse(*time));
-        let timings = kernels
-            .iter()
-            .map(|(name, (calls, time))| format!("kernel {name}: {calls} calls in {:.1} ms", time.as_secs_f64() * 1e3));
-        self.notices.drain(..).chain(timings).collect()
+        let mut notices = std::mem::take(&mut self.notices);
+        if let Some(profile) = &mut self.gpu.profile {
+            let mut kernels = Vec::from_iter(std::mem::take(profile));
+            kernels.sort_by_key(|(_, timing)| std::cmp::Reverse(timing.time));
+            for (name, KernelTiming { calls, time }) in kernels {
+                notices.push(format!("kernel {name}: {calls} calls in {:.1} ms", time.as_secs_f64() * 1e3));
+            }
+        }
+        notices
     }
 }

@@ -1,7 +1,8 @@
-//! Attention as cuBLAS products over tiles of queries and keys, for any head size and type.
+//! Flash attention as cuBLAS GEMMs over tiles of queries and keys. It is slower than `fused_attention.rs`, but takes
+//! any head size and type.
 //!
-//! Tiles ignore where rows begin and end: the mask sees to that. A batch holds one query head for
-//! each of several key heads. The formulas are in `fused_attention.cu`.
+//! Tiles ignore where rows begin and end, because the mask keeps rows apart. A batch holds one query head for each of
+//! several KV heads. The formulas are in `fused_attention.cu`.
 
 use std::ops::Range;
 
@@ -10,35 +11,57 @@ use super::blas::{Gemm, Matrix};
 use super::gpu::{Launch, arguments, checked_cast};
 use crate::{Attention, Buf, DType, Operand, Qkv, Result, chunk_ranges};
 
-/// As in `tiled_attention.cu`.
+/// The rows and the columns of a tile of scores. `tiled_attention.cu` has the same constant.
 const TILE: usize = 256;
-/// The most key heads in a batch.
+/// The most KV heads in a batch.
 const BATCH: usize = 32;
 
-/// As in `tiled_attention.cu`.
+/// The first argument of every kernel. `tiled_attention.cu` declares the same layout.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Tile {
     positions: u64,
-    /// first_query, first_key, keys, window, heads, first_head, head_step, dim
-    sizes: [u32; 8],
+    first_query: u32,
+    first_key: u32,
+    keys: u32,
+    window: u32,
+    heads: u32,
+    first_head: u32,
+    head_step: u32,
+    dim: u32,
     scale: f32,
 }
 
-/// One batch of key heads, with its share of the scratch.
+/// What the backward reads besides the forward's buffers.
+#[derive(Clone, Copy)]
+struct Upstream {
+    d_out: Buf,
+    /// δ = rowsum(dO·O)
+    deltas: Buf,
+}
+
+/// One batch of KV heads, with its share of the scratch.
 struct HeadBatch<'a> {
     cuda: &'a mut Cuda,
     op: &'a Attention<'a>,
     kv_heads: Range<usize>,
-    /// Query heads for each key head.
+    /// The number of query heads that share a KV head.
     group: usize,
-    /// Where each row starts.
-    starts: Vec<usize>,
-    /// S and dP, in f32.
-    scores: [Buf; 2],
-    /// P and dS, in the activations' type: one plane of f32, or two of bf16 that add up.
-    weights: [Buf; 2],
-    sums: [Buf; 2],
+    /// The first token of each row.
+    row_starts: Vec<usize>,
+    /// S, in f32.
+    scores: Buf,
+    /// dP, in f32.
+    d_probs: Buf,
+    /// P, in the activations' type: one plane of f32, or two planes of bf16 that add up to it.
+    probs: Buf,
+    /// dS, stored like P.
+    d_scores: Buf,
+    /// The f32 accumulator for O, dq or dk.
+    sums: Buf,
+    /// The f32 accumulator for dv.
+    dv_sums: Buf,
+    /// The online softmax of each query: its maximum and its sum so far.
     softmaxes: Buf,
 }
 
@@ -46,50 +69,68 @@ impl Cuda {
     fn for_each_batch(&mut self, op: &Attention, mut work: impl FnMut(&mut HeadBatch) -> Result) -> Result {
         let Qkv { q, k, .. } = op.heads;
         let planes = DType::F32.size() / q.dtype.size();
-        chunk_ranges(0..k.cols / op.head_dim, BATCH).try_for_each(|kv_heads| {
+        for kv_heads in chunk_ranges(0..k.cols / op.head_dim, BATCH) {
+            let mut row_starts = Vec::new();
+            let mut start = 0;
+            for len in op.row_lens {
+                row_starts.push(start);
+                start += len;
+            }
             let mut scratch = self.scratch();
             let mut push = |cols, dtype| scratch.push([kv_heads.len() * TILE, cols], dtype);
             work(&mut HeadBatch {
-                scores: [push(TILE, DType::F32)?, push(TILE, DType::F32)?],
-                weights: [push(TILE * planes, q.dtype)?, push(TILE * planes, q.dtype)?].map(|buf| buf.with_cols(TILE)),
-                sums: [push(op.head_dim, DType::F32)?, push(op.head_dim, DType::F32)?],
+                scores: push(TILE, DType::F32)?,
+                d_probs: push(TILE, DType::F32)?,
+                probs: push(TILE * planes, q.dtype)?.with_cols(TILE),
+                d_scores: push(TILE * planes, q.dtype)?.with_cols(TILE),
+                sums: push(op.head_dim, DType::F32)?,
+                dv_sums: push(op.head_dim, DType::F32)?,
                 softmaxes: push(2, DType::F32)?,
-                starts: op.row_lens.iter().scan(0, |end, len| Some(std::mem::replace(end, *end + len))).collect(),
+                row_starts,
                 group: q.cols / k.cols,
                 cuda: self,
                 op,
                 kv_heads,
-            })
-        })
+            })?;
+        }
+        Ok(())
     }
 
     pub(super) fn tiled_attention(&mut self, op: &Attention) -> Result {
         self.for_each_batch(op, |batch| {
-            batch.query_tiles().try_for_each(|(queries, member)| batch.forward(&queries, member))
+            for (queries, member) in batch.query_tiles() {
+                batch.forward(&queries, member)?;
+            }
+            Ok(())
         })
     }
 
-    /// `deltas` holds δ.
+    /// Writes `grads`. `deltas` must hold δ.
     pub(super) fn tiled_attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, deltas: Buf) -> Result {
+        let upstream = Upstream { d_out, deltas };
         self.for_each_batch(op, |batch| {
-            batch
-                .query_tiles()
-                .try_for_each(|(queries, member)| batch.backward_queries(&queries, member, [d_out, deltas], grads.q))?;
-            chunk_ranges(0..op.out.rows, TILE).try_for_each(|keys| batch.backward_keys(&keys, [d_out, deltas], grads))
+            for (queries, member) in batch.query_tiles() {
+                batch.backward_queries(&queries, member, upstream, grads.q)?;
+            }
+            for keys in chunk_ranges(0..op.out.rows, TILE) {
+                batch.backward_keys(&keys, upstream, grads)?;
+            }
+            Ok(())
         })
     }
 }
 
 impl HeadBatch<'_> {
-    /// Each tile of queries, with each member of a group.
+    /// Yields each tile of queries once for each `member`, which numbers the query heads that share a KV head.
     fn query_tiles(&self) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
         let group = self.group;
         chunk_ranges(0..self.op.out.rows, TILE)
             .flat_map(move |queries| (0..group).map(move |member| (queries.clone(), member)))
     }
 
+    /// Returns the first key that `query` sees.
     fn first_key(&self, query: usize) -> usize {
-        let row_start = self.starts[self.starts.partition_point(|start| *start <= query) - 1];
+        let row_start = self.row_starts[self.row_starts.partition_point(|start| *start <= query) - 1];
         row_start.max((query + 1).saturating_sub(self.op.window.unwrap_or(usize::MAX)))
     }
 
@@ -107,58 +148,56 @@ impl HeadBatch<'_> {
         self.cuda.blas.gemm(&mut self.cuda.gpu, gemm)
     }
 
-    /// `sums += weights·b`, plane by plane.
+    /// Computes `sums += weights·b`, plane by plane.
     fn accumulate(&mut self, sums: Buf, weights: Operand, b: Matrix, mnk: [usize; 3]) -> Result {
-        chunk_ranges(0..weights.buf.rows, self.kv_heads.len() * TILE).try_for_each(|plane| {
+        for plane in chunk_ranges(0..weights.buf.rows, self.kv_heads.len() * TILE) {
             let a = Matrix { transposed: weights.transposed, ..in_scratch(weights.buf.slice(plane)) };
-            self.gemm(sums, a, b, mnk, true)
-        })
+            self.gemm(sums, a, b, mnk, true)?;
+        }
+        Ok(())
     }
 
-    /// With `member`, the tile's rows are queries. Without, they are keys.
+    /// Describes a tile for a kernel. With `member`, the tile's rows are queries. Without it, they are keys.
     fn tile(&self, rows: &Range<usize>, keys: &Range<usize>, member: Option<usize>) -> Result<(Launch, Tile)> {
         let op = self.op;
         let step = member.map_or(1, |_| self.group);
-        let heads = op.lse.cols / self.group * step;
-        let first_head = self.kv_heads.start * step + member.unwrap_or(0);
-        let mut sizes = [0; 8];
-        for (size, value) in sizes.iter_mut().zip([
-            rows.start,
-            keys.start,
-            keys.len(),
-            op.effective_window(),
-            heads,
-            first_head,
-            step,
-            op.head_dim,
-        ]) {
-            *size = checked_cast(value)?;
-        }
+        let tile = Tile {
+            positions: self.cuda.gpu.address(op.positions),
+            first_query: checked_cast(rows.start)?,
+            first_key: checked_cast(keys.start)?,
+            keys: checked_cast(keys.len())?,
+            window: checked_cast(op.effective_window())?,
+            heads: checked_cast(op.lse.cols / self.group * step)?,
+            first_head: checked_cast(self.kv_heads.start * step + member.unwrap_or(0))?,
+            head_step: checked_cast(step)?,
+            dim: checked_cast(op.head_dim)?,
+            scale: op.scale(),
+        };
         let launch = Launch { blocks: [rows.len(), self.kv_heads.len()], threads: 32, shared_bytes: 0 };
-        Ok((launch, Tile { positions: self.cuda.gpu.address(op.positions), sizes, scale: op.scale() }))
+        Ok((launch, tile))
     }
 
-    /// `softmax` is where the denominators are and where their logs go, if the sums are to be divided.
+    /// Writes finished sums to `out`. Given `lse`, it first divides them by their softmaxes' denominators, and writes
+    /// the logs of those to `lse`.
     fn store_sums(
         &mut self,
         out: Buf,
         sums: Buf,
         rows: &Range<usize>,
         member: Option<usize>,
-        softmax: Option<[Buf; 2]>,
+        lse: Option<Buf>,
     ) -> Result {
         let (launch, tile) = self.tile(rows, rows, member)?;
         let gpu = &mut self.cuda.gpu;
-        let [softmaxes, lse] = softmax.map_or([0; 2], |bufs| bufs.map(|buf| gpu.address(buf)));
+        // The kernel takes null pointers if there is nothing to divide by.
+        let softmaxes = if lse.is_some() { gpu.address(self.softmaxes) } else { 0 };
+        let lse = lse.map_or(0, |lse| gpu.address(lse));
         gpu.launch("store_sums", launch, arguments![tile, gpu.tensor(out), gpu.address(sums), softmaxes, lse])
     }
 
     fn forward(&mut self, queries: &Range<usize>, member: usize) -> Result {
         let Attention { heads, out, lse, head_dim: dim, .. } = *self.op;
-        let softmaxes = self.softmaxes;
-        let [scores, _] = self.scores;
-        let [probs, _] = self.weights;
-        let [sums, _] = self.sums;
+        let Self { scores, probs, sums, softmaxes, .. } = *self;
         self.cuda.gpu.zero(sums)?;
         for (index, keys) in chunk_ranges(self.first_key(queries.start)..queries.end, TILE).enumerate() {
             let q = self.of_queries(heads.q, queries, member);
@@ -172,33 +211,33 @@ impl HeadBatch<'_> {
             gpu.launch("absorb_scores", launch, arguments![tile, from, to, sums_at, softmaxes, u32::from(index == 0)])?;
             self.accumulate(sums, probs.n(), v, [queries.len(), dim, keys.len()])?;
         }
-        self.store_sums(out, sums, queries, Some(member), Some([softmaxes, lse]))
+        self.store_sums(out, sums, queries, Some(member), Some(lse))
     }
 
-    /// Leaves P and dS in `weights`.
+    /// Computes `probs` and `d_scores` for one tile.
     fn score_gradients(
         &mut self,
         queries: &Range<usize>,
         keys: &Range<usize>,
         member: usize,
-        [d_out, deltas]: [Buf; 2],
+        Upstream { d_out, deltas }: Upstream,
     ) -> Result {
         let heads = self.op.heads;
         let mnk = [queries.len(), keys.len(), self.op.head_dim];
-        for (out, (a, b)) in self.scores.into_iter().zip([(heads.q, heads.k), (d_out, heads.v)]) {
-            self.gemm(out, self.of_queries(a, queries, member), self.of_keys(b, keys).t(), mnk, false)?;
-        }
+        let q = self.of_queries(heads.q, queries, member);
+        let d_out = self.of_queries(d_out, queries, member);
+        self.gemm(self.scores, q, self.of_keys(heads.k, keys).t(), mnk, false)?;
+        self.gemm(self.d_probs, d_out, self.of_keys(heads.v, keys).t(), mnk, false)?;
         let (launch, tile) = self.tile(queries, keys, Some(member))?;
         let gpu = &mut self.cuda.gpu;
-        let [[scores, d_probs], [probs, d_scores]] =
-            [self.scores, self.weights].map(|pair| pair.map(|buf| gpu.tensor(buf)));
+        let [scores, d_probs, probs, d_scores] =
+            [self.scores, self.d_probs, self.probs, self.d_scores].map(|buf| gpu.tensor(buf));
         let [lse, deltas] = [self.op.lse, deltas].map(|buf| gpu.address(buf));
         gpu.launch("score_gradients", launch, arguments![tile, scores, d_probs, lse, deltas, probs, d_scores])
     }
 
-    fn backward_queries(&mut self, queries: &Range<usize>, member: usize, upstream: [Buf; 2], dq: Buf) -> Result {
-        let [_, d_scores] = self.weights;
-        let [sums, _] = self.sums;
+    fn backward_queries(&mut self, queries: &Range<usize>, member: usize, upstream: Upstream, dq: Buf) -> Result {
+        let Self { d_scores, sums, .. } = *self;
         self.cuda.gpu.zero(sums)?;
         for keys in chunk_ranges(self.first_key(queries.start)..queries.end, TILE) {
             self.score_gradients(queries, &keys, member, upstream)?;
@@ -208,10 +247,11 @@ impl HeadBatch<'_> {
         self.store_sums(dq, sums, queries, Some(member), None)
     }
 
-    fn backward_keys(&mut self, keys: &Range<usize>, upstream @ [d_out, _]: [Buf; 2], grads: Qkv) -> Result {
-        let [probs, d_scores] = self.weights;
-        let [k_sums, v_sums] = self.sums;
-        self.sums.into_iter().try_for_each(|sums| self.cuda.gpu.zero(sums))?;
+    fn backward_keys(&mut self, keys: &Range<usize>, upstream: Upstream, grads: Qkv) -> Result {
+        let Self { probs, d_scores, sums: k_sums, dv_sums: v_sums, .. } = *self;
+        let d_out = upstream.d_out;
+        self.cuda.gpu.zero(k_sums)?;
+        self.cuda.gpu.zero(v_sums)?;
         for queries in chunk_ranges(keys.start..self.op.out.rows, TILE) {
             if self.first_key(queries.start) >= keys.end {
                 break;
@@ -228,7 +268,7 @@ impl HeadBatch<'_> {
     }
 }
 
-/// A scratch buffer as a batch: `TILE` rows for each head.
+/// Describes a scratch buffer as a batch, with `TILE` rows for each head.
 fn in_scratch(buf: Buf) -> Matrix {
     Matrix::at(buf, [0, 0], TILE * buf.cols)
 }

@@ -106,8 +106,8 @@ struct Weights {
 };
 
 // A block samples one row's token. `top_k` is zero if it leaves nothing out.
-extern "C" __global__ void sample_tokens(const float* all_logits, const float* uniforms, float* out, u32 vocab, u32 allowed,
-                                float temperature, u32 top_k, float top_p) {
+extern "C" __global__ void sample_tokens(const float* all_logits, const float* uniforms, float* out, u32 vocab,
+                                         u32 allowed, float temperature, u32 top_k, float top_p) {
   const float* logits = all_logits + u64(blockIdx.x) * vocab;
   float highest = MINUS_INFINITY, best = MINUS_INFINITY, sum = 0.0f;
   for (u32 id = threadIdx.x; id < vocab; id += THREADS) {

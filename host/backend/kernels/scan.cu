@@ -71,7 +71,8 @@ extern "C" __global__ void scan_decay(Chunk c, float* to, const float* from, u32
 // Computes M from G. The blocks go across the tokens t, and down the heads.
 extern "C" __global__ void scan_mix(Chunk c, float* m, const float* g) {
   u32 s = threadIdx.x, t = blockIdx.x, head = blockIdx.y;
-  if (s < c.len) m[pair(head, t, s)] = g[pair(head / c.heads_per_group, t, s)] * c.decay(head, t, s) * c.step(head, s).delta;
+  if (s < c.len)
+    m[pair(head, t, s)] = g[pair(head / c.heads_per_group, t, s)] * c.decay(head, t, s) * c.step(head, s).delta;
 }
 
 // Computes dG from dM. The blocks go across the tokens t, and down the groups.
@@ -128,7 +129,8 @@ extern "C" __global__ void scan_steps_backward(Chunk c, Tensor d_dt, Tensor dt, 
     sent_on *= c.step(head, t).leaving;
     for (u32 other = 0; other < c.len; other++) {
       received += p.dm[pair(head, t, other)] * p.m[pair(head, t, other)];
-      sent_within += p.dm[pair(head, other, t)] * p.g[pair(head / c.heads_per_group, other, t)] * c.decay(head, other, t);
+      sent_within +=
+          p.dm[pair(head, other, t)] * p.g[pair(head / c.heads_per_group, other, t)] * c.decay(head, other, t);
     }
     ending[t] = received - c.step(head, t).delta * sent_within;
     passing[t] = c.step(head, t).delta * sent_on;

@@ -68,8 +68,8 @@ fn absmax(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
 }
 
-fn inverse(block_max: f32) -> f32 {
-    1.0 / block_max.max(1e-38)
+fn inverse(magnitude: f32) -> f32 {
+    1.0 / magnitude.max(1e-38)
 }
 
 /// Returns the points halfway between neighbouring levels.
@@ -105,13 +105,13 @@ impl Quantization {
         group.fill(0);
         if self == Self::Int8 {
             let (codes, trailer) = group.split_at_mut(group.len() - TRAILER);
-            let block_max = absmax(values);
-            let factor = 127.0 / block_max.max(1e-36);
+            let row_max = absmax(values);
+            let scale = 127.0 / row_max.max(1e-36);
             for (code, value) in codes.iter_mut().zip(values) {
                 // Adding this leaves the nearest integer in the low bits.
-                *code = (value * factor + 12_582_912.0).to_bits() as u8;
+                *code = (value * scale + 12_582_912.0).to_bits() as u8;
             }
-            trailer[..4].copy_from_slice(&block_max.to_le_bytes());
+            trailer[..4].copy_from_slice(&row_max.to_le_bytes());
             return;
         }
 

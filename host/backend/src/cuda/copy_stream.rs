@@ -47,7 +47,8 @@ impl CopyStream {
         self.order(gpu.stream, self.stream)?;
         let device_address = gpu.address(buf);
         let host_address = self.pinned_store.wrapping_add(slot.offset).cast();
-        // SAFETY: `Checked` has found the buffer in the arena and the slot in the store, and that they are equally long.
+        // SAFETY: `Checked` has found that the buffer is in the arena, the slot is in the store, and they are equally
+        // long.
         unsafe {
             match direction {
                 Direction::Offload => sys::cuMemcpyDtoHAsync_v2(host_address, device_address, slot.len, self.stream),

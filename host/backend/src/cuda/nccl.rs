@@ -35,7 +35,9 @@ impl Communicator {
         let world_size = checked_cast(world_size)?;
         // SAFETY: it only writes the handle.
         unsafe {
-            call!(ncclCommInitRank(&raw mut communicator => *mut ncclComm_t, world_size => c_int, id => ncclUniqueId, rank => c_int))
+            call!(ncclCommInitRank(
+                &raw mut communicator => *mut ncclComm_t, world_size => c_int, id => ncclUniqueId, rank => c_int
+            ))
         }?;
         Ok(Self(communicator))
     }

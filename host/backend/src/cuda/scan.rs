@@ -229,8 +229,8 @@ impl<'a> ChunkedScan<'a> {
             [size.div_ceil(CHUNK), heads],
             arguments![to_at, from_at, checked_cast::<u32>(size)?],
         )?;
-        let factors = [self.by_group(self.weighted[side as usize]).t(), self.c_and_b()[side as usize]];
-        self.gemm(self.state_by_group(to), factors, [self.width(), state, self.tokens.len()], groups, true)
+        let operands = [self.by_group(self.weighted[side as usize]).t(), self.c_and_b()[side as usize]];
+        self.gemm(self.state_by_group(to), operands, [self.width(), state, self.tokens.len()], groups, true)
     }
 
     /// Writes the state that enters the next chunk, if there is one.
@@ -254,9 +254,9 @@ impl<'a> ChunkedScan<'a> {
 
     /// Fills `across` for one side, from the entering state or from the leaving state's gradient.
     fn read_state(&mut self, state: Buf, side: Side) -> Result {
-        let factors = [self.c_and_b()[side as usize], self.state_by_group(state).t()];
+        let operands = [self.c_and_b()[side as usize], self.state_by_group(state).t()];
         let mnk = [self.tokens.len(), self.width(), state.cols];
-        self.gemm(stacked(self.across[side as usize]), factors, mnk, self.op.shape.groups, false)
+        self.gemm(stacked(self.across[side as usize]), operands, mnk, self.op.shape.groups, false)
     }
 
     /// Computes `out = mixer·source + weight · across + d · source`, with the weight and `across` of `side`.
@@ -293,8 +293,8 @@ impl<'a> ChunkedScan<'a> {
         }
         self.combine(d_xbc, stacked(m).t(), self.dy, Side::Leaving)?;
 
-        let factors = [self.by_head(self.dy), self.by_head(self.xbc).t()];
-        self.gemm(stacked(dm), factors, [len, len, head_dim], heads, false)?;
+        let operands = [self.by_head(self.dy), self.by_head(self.xbc).t()];
+        self.gemm(stacked(dm), operands, [len, len, head_dim], heads, false)?;
         let channels: u32 = checked_cast(shape.channels())?;
         let state_size: u32 = checked_cast(state)?;
         let gpu = &self.cuda.gpu;
@@ -319,11 +319,11 @@ impl<'a> ChunkedScan<'a> {
         let [c, b] = self.c_and_b();
         let [weighted_dy, weighted_x] = self.weighted;
         let sums = [([stacked(dg).t(), c], weighted_x, dh), ([stacked(dg), b], weighted_dy, h)];
-        for (rows, (factors, weighted, of_state)) in chunk_ranges(0..self.d_shared.rows, groups * CHUNK).zip(sums) {
+        for (rows, (operands, weighted, of_state)) in chunk_ranges(0..self.d_shared.rows, groups * CHUNK).zip(sums) {
             let out = stacked(self.d_shared.slice(rows));
-            self.gemm(out, factors, [len, state, len], groups, false)?;
-            let factors = [self.by_group(weighted), self.state_by_group(of_state)];
-            self.gemm(out, factors, [len, state, self.width()], groups, true)?;
+            self.gemm(out, operands, [len, state, len], groups, false)?;
+            let operands = [self.by_group(weighted), self.state_by_group(of_state)];
+            self.gemm(out, operands, [len, state, self.width()], groups, true)?;
         }
         self.launch(
             "scan_store_shared",

@@ -1,11 +1,11 @@
-// Causal attention on the tensor cores, in bf16, for heads of 64 and 128. Scores never leave registers.
+// Causal flash attention on the tensor cores, in bf16, for heads of 64 and 128. Scores never leave registers.
 //
 // With S = q·kᵀ·scale, P = softmax(S), δ = rowsum(dO·O) and dS = P·(dO·vᵀ - δ)·scale:
-// O = P·v, dq = dS·k, dk = dSᵀ·q and dv = Pᵀ·dO. The backward has one kernel for blocks of queries
-// and one for blocks of keys, so that each block owns what it sums.
+// O = P·v, dq = dS·k, dk = dSᵀ·q and dv = Pᵀ·dO. The backward has one kernel for blocks of queries and one for blocks
+// of keys, so that each block owns what it sums.
 //
-// A block owns 64 tokens of one head, 16 for each of its four warps, and meets the others 64 at a
-// time. Blocks ignore where rows begin and end: the mask sees to that.
+// A block owns 64 tokens of one head, 16 for each of its four warps, and streams the other tokens past them 64 at a
+// time. Blocks ignore where rows begin and end, because the mask keeps rows apart.
 #include "tensor.cuh"
 
 constexpr int BLOCK = 64, THREADS = 128;
@@ -14,12 +14,12 @@ typedef unsigned short bf16;
 
 struct Operands {
   bf16 *q, *k, *v, *out, *d_out, *dq, *dk, *dv;
-  float *log_sums, *deltas;  // [tokens, heads]
+  float *lse, *deltas;  // [tokens, heads]
   const u32* positions;
-  u32 tokens, heads, key_heads, window;
+  u32 tokens, heads, kv_heads, window;
   float scale;
 
-  // Past the last token, a query sees nothing.
+  // Returns the first key that `query` sees. Past the last token, a query sees nothing.
   __device__ u32 first_seen(u32 query) const {
     return query < tokens ? first_key(positions, query, window) : query + 1;
   }
@@ -41,7 +41,7 @@ template <int D>
 struct Tile {
   bf16 at[BLOCK][D + 8];
 
-  // Tokens past the last are zero.
+  // Loads the tokens from `first` on. Tokens past the last are zero.
   __device__ void load(const bf16* from, u32 first, u32 tokens, u32 head, u32 heads) {
     EACH(round, BLOCK * D / 8 / THREADS) {
       u32 run = round * THREADS + threadIdx.x, r = run / (D / 8), c = run % (D / 8) * 8;
@@ -52,7 +52,7 @@ struct Tile {
   }
 };
 
-// This warp's rows of a·bᵀ.
+// Returns this warp's rows of a·bᵀ.
 template <int D>
 __device__ inline Sums<BLOCK> times_transposed(const Tile<D>& a, const Tile<D>& b) {
   u32 lane = threadIdx.x % 32;
@@ -68,7 +68,7 @@ __device__ inline Sums<BLOCK> times_transposed(const Tile<D>& a, const Tile<D>& 
   return s;
 }
 
-// sums += a·b. Two neighbouring results of one product are laid out like the left factor of the next.
+// Computes sums += a·b. Two neighbouring results of one GEMM are laid out like the left operand of the next.
 template <int D>
 __device__ inline void add_product(Sums<D>& sums, const Sums<BLOCK>& a, const Tile<D>& b) {
   u32 lane = threadIdx.x % 32;
@@ -94,10 +94,10 @@ __device__ inline void store(bf16* to, const Sums<D>& sums, u32 first, u32 token
 // Waits until nobody reads the tiles, and returns when they hold the next keys and values.
 template <int D>
 __device__ inline void next_keys(const Operands& o, Tile<D>& k, Tile<D>& v, u32 first, u32 head) {
-  u32 key_head = head / (o.heads / o.key_heads);
+  u32 kv_head = head / (o.heads / o.kv_heads);
   __syncthreads();
-  k.load(o.k, first, o.tokens, key_head, o.key_heads);
-  v.load(o.v, first, o.tokens, key_head, o.key_heads);
+  k.load(o.k, first, o.tokens, kv_head, o.kv_heads);
+  v.load(o.v, first, o.tokens, kv_head, o.kv_heads);
   __syncthreads();  // The tiles are whole.
 }
 
@@ -127,11 +127,11 @@ __device__ inline void forward(const Operands& o) {
       }
       now = warp_max(now, 4);
       // A query may have seen nothing yet.
-      float base = now == MINUS_INFINITY ? 0.0f : now, shrink = __expf(highest[r] - base);
+      float base = now == MINUS_INFINITY ? 0.0f : now, rescale = __expf(highest[r] - base);
       highest[r] = now;
-      total[r] *= shrink;
+      total[r] *= rescale;
       EACH(n, BLOCK / 8) EACH(i, 2) total[r] += p.v[n][2 * r + i] = __expf(p.v[n][2 * r + i] - base);
-      EACH(n, D / 8) EACH(i, 2) out.v[n][2 * r + i] *= shrink;
+      EACH(n, D / 8) EACH(i, 2) out.v[n][2 * r + i] *= rescale;
     }
     add_product(out, p, v);
   }
@@ -140,7 +140,7 @@ __device__ inline void forward(const Operands& o) {
     float sum = warp_sum(total[r], 4), share = 1.0f / sum;
     EACH(n, D / 8) EACH(i, 2) out.v[n][2 * r + i] *= share;
     if (start + row(r) < o.tokens && threadIdx.x % 4 == 0) {
-      o.log_sums[u64(start + row(r)) * o.heads + head] = highest[r] + logf(sum);
+      o.lse[u64(start + row(r)) * o.heads + head] = highest[r] + logf(sum);
     }
   }
   store(o.out, out, start, o.tokens, head, o.heads);
@@ -149,16 +149,16 @@ __device__ inline void forward(const Operands& o) {
 // What the backward needs to know of one query.
 struct Query {
   u32 seen_from;
-  float log_sum, delta;
+  float lse, delta;
 };
 
 __device__ inline Query describe(const Operands& o, u32 token, u32 head) {
   u64 at = u64(token) * o.heads + head;
-  return token < o.tokens ? Query{o.first_seen(token), o.log_sums[at], o.deltas[at]} : Query{token + 1, 0.0f, 0.0f};
+  return token < o.tokens ? Query{o.first_seen(token), o.lse[at], o.deltas[at]} : Query{token + 1, 0.0f, 0.0f};
 }
 
 __device__ inline float probability(const Operands& o, float score, u32 key, u32 token, Query query) {
-  return key >= query.seen_from && key <= token ? __expf(score * o.scale - query.log_sum) : 0.0f;
+  return key >= query.seen_from && key <= token ? __expf(score * o.scale - query.lse) : 0.0f;
 }
 
 template <int D>
@@ -183,19 +183,19 @@ __device__ inline void backward_queries(const Operands& o) {
   store(o.dq, dq, start, o.tokens, head, o.heads);
 }
 
-// Here the scores are transposed: a row for each key.
+// Writes dk and dv. Here the scores are transposed, with a row for each key.
 template <int D>
 __device__ inline void backward_keys(const Operands& o) {
   Tile<D>* tiles = reinterpret_cast<Tile<D>*>(shared_memory());
   Tile<D>&q = tiles[0], &k = tiles[1], &v = tiles[2], &d_out = tiles[3];
   Query* queries = reinterpret_cast<Query*>(tiles + 4);
-  u32 start = blockIdx.x * BLOCK, key_head = blockIdx.y, group = o.heads / o.key_heads;
+  u32 start = blockIdx.x * BLOCK, kv_head = blockIdx.y, group = o.heads / o.kv_heads;
   Sums<D> dk, dv;
 
-  k.load(o.k, start, o.tokens, key_head, o.key_heads);
-  v.load(o.v, start, o.tokens, key_head, o.key_heads);
+  k.load(o.k, start, o.tokens, kv_head, o.kv_heads);
+  v.load(o.v, start, o.tokens, kv_head, o.kv_heads);
   for (u32 first = start; first < o.tokens && o.first_seen(first) < start + BLOCK; first += BLOCK) {
-    for (u32 head = key_head * group; head < (key_head + 1) * group; head++) {
+    for (u32 head = kv_head * group; head < (kv_head + 1) * group; head++) {
       __syncthreads();
       q.load(o.q, first, o.tokens, head, o.heads);
       d_out.load(o.d_out, first, o.tokens, head, o.heads);
@@ -212,8 +212,8 @@ __device__ inline void backward_keys(const Operands& o) {
       add_product(dk, d, q);
     }
   }
-  store(o.dk, dk, start, o.tokens, key_head, o.key_heads);
-  store(o.dv, dv, start, o.tokens, key_head, o.key_heads);
+  store(o.dk, dk, start, o.tokens, kv_head, o.kv_heads);
+  store(o.dv, dv, start, o.tokens, kv_head, o.kv_heads);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_64(Operands o) { forward<64>(o); }

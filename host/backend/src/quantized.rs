@@ -3,13 +3,13 @@
 //! A matrix is flattened and stored in groups, each of which holds its own codes and then its scales.
 //! `dequantize.cu` reads the same layout.
 
-/// The NF4 values that share a scale.
+/// The number of NF4 values in a block, which share a scale.
 const BLOCK: usize = 64;
-/// The blocks in a group, which share a second scale under double quantization.
-const BLOCKS: usize = 256;
-const NF4_VALUES: usize = BLOCK * BLOCKS;
+/// The number of blocks in a group, which share a second scale under double quantization.
+const BLOCKS_PER_GROUP: usize = 256;
+const NF4_VALUES: usize = BLOCK * BLOCKS_PER_GROUP;
 const NF4_CODES: usize = NF4_VALUES / 2;
-/// Room for one or two f32 that keeps groups aligned.
+/// The bytes at a group's end for one or two f32, padded to keep groups aligned.
 const TRAILER: usize = 16;
 
 /// The quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).
@@ -19,7 +19,7 @@ const NF4: [f32; 16] = [
     0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
 ];
 
-/// The two values of each byte, high nibble first.
+/// The two NF4 values that each byte encodes, high nibble first.
 static NF4_PAIRS: [[f32; 2]; 256] = {
     let mut pairs = [[0.0; 2]; 256];
     let mut byte = 0;
@@ -30,8 +30,9 @@ static NF4_PAIRS: [[f32; 2]; 256] = {
     pairs
 };
 
-/// The dynamic 8-bit type, in rising order. Its n-th decade from 1e-7 up is cut in 2ⁿ equal parts.
-static DYNAMIC: [f32; 256] = {
+/// The values of bitsandbytes' dynamic 8-bit type, in rising order. Its n-th decade from 1e-7 up is cut in 2ⁿ equal
+/// parts.
+static DYNAMIC_8BIT: [f32; 256] = {
     let mut values = [0.0; 256];
     let mut rank = 1_usize;
     while rank < 128 {
@@ -46,23 +47,24 @@ static DYNAMIC: [f32; 256] = {
     values
 };
 
+/// How a frozen weight is stored. `dequantize.cu` numbers the cases in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
     /// A group is one row: a byte for each value, and the row's largest magnitude.
     Int8,
-    /// A nibble for each value, and each block's largest magnitude.
+    /// A group holds a nibble for each value, and each block's largest magnitude.
     Nf4,
-    /// The same, with those magnitudes in 8 bits around their mean over the matrix.
+    /// NF4 with double quantization: the blocks' magnitudes are stored in 8 bits, around their mean over the matrix.
     Nf4Double,
 }
 
 #[inline(always)]
-fn float_at(bytes: &[u8], at: usize) -> f32 {
+fn f32_at(bytes: &[u8], at: usize) -> f32 {
     bytemuck::pod_read_unaligned(&bytes[at..at + 4])
 }
 
-fn largest(values: &[f32]) -> f32 {
-    // As integers, which vectorise, and among which a NaN wins.
+fn absmax(values: &[f32]) -> f32 {
+    // The magnitudes are compared as integers, which vectorizes, and lets a NaN win.
     f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
 }
 
@@ -70,78 +72,83 @@ fn inverse(magnitude: f32) -> f32 {
     1.0 / magnitude.max(1e-38)
 }
 
-/// The points halfway between neighbours.
-fn bounds(levels: &[f32]) -> impl Iterator<Item = f32> {
+/// Returns the points halfway between neighbouring levels.
+fn midpoints(levels: &[f32]) -> impl Iterator<Item = f32> {
     levels.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0)
 }
 
 impl Quantization {
-    /// The values in a group of a matrix with rows of `cols`.
+    /// Returns the number of values in a group of a matrix that has `cols` columns.
     #[inline(always)]
     pub fn group_values(self, cols: usize) -> usize {
         if self == Self::Int8 { cols } else { NF4_VALUES }
     }
 
+    /// Returns the bytes that such a group takes.
     #[inline(always)]
     pub fn group_bytes(self, cols: usize) -> usize {
         match self {
             Self::Int8 => cols.next_multiple_of(16) + TRAILER,
-            Self::Nf4 => NF4_CODES + BLOCKS * size_of::<f32>(),
-            Self::Nf4Double => NF4_CODES + BLOCKS + TRAILER,
+            Self::Nf4 => NF4_CODES + BLOCKS_PER_GROUP * size_of::<f32>(),
+            Self::Nf4Double => NF4_CODES + BLOCKS_PER_GROUP + TRAILER,
         }
     }
 
-    /// The share of some whole groups' `values` in the mean that `encode` needs for a matrix of `total`.
+    /// Returns what `values`, which are whole groups, contribute to the `mean` that `encode` needs for a matrix of
+    /// `total` values.
     pub fn share_of_mean(values: &[f32], total: usize) -> f64 {
-        values.chunks(BLOCK).map(|block| f64::from(largest(block))).sum::<f64>() / total.div_ceil(BLOCK) as f64
+        values.chunks(BLOCK).map(|block| f64::from(absmax(block))).sum::<f64>() / total.div_ceil(BLOCK) as f64
     }
 
-    /// Stores one group. Only a matrix's last may be short, and only `Nf4Double` reads `mean`.
+    /// Quantizes one group. Only a matrix's last group may be short, and only `Nf4Double` reads `mean`.
     pub fn encode(self, values: &[f32], mean: f32, group: &mut [u8]) {
         group.fill(0);
         if self == Self::Int8 {
             let (codes, trailer) = group.split_at_mut(group.len() - TRAILER);
-            let magnitude = largest(values);
-            let factor = 127.0 / magnitude.max(1e-36);
+            let row_max = absmax(values);
+            let scale = 127.0 / row_max.max(1e-36);
             for (code, value) in codes.iter_mut().zip(values) {
                 // Adding this leaves the nearest integer in the low bits.
-                *code = (value * factor + 12_582_912.0).to_bits() as u8;
+                *code = (value * scale + 12_582_912.0).to_bits() as u8;
             }
-            return trailer[..4].copy_from_slice(&magnitude.to_le_bytes());
+            trailer[..4].copy_from_slice(&row_max.to_le_bytes());
+            return;
         }
 
         let (codes, scales) = group.split_at_mut(NF4_CODES);
-        let mut magnitudes = Vec::with_capacity(BLOCKS);
+        let mut block_maxes = Vec::with_capacity(BLOCKS_PER_GROUP);
         for (block, codes) in values.chunks(BLOCK).zip(codes.chunks_exact_mut(BLOCK / 2)) {
-            let magnitude = largest(block);
+            let block_max = absmax(block);
             let mut scaled = [0.0; BLOCK];
             let mut levels = [0_u32; BLOCK];
-            scaled.iter_mut().zip(block).for_each(|(scaled, value)| *scaled = value * inverse(magnitude));
-            for bound in bounds(&NF4) {
+            scaled.iter_mut().zip(block).for_each(|(scaled, value)| *scaled = value * inverse(block_max));
+            for bound in midpoints(&NF4) {
                 levels.iter_mut().zip(&scaled).for_each(|(level, value)| *level += u32::from(*value > bound));
             }
             codes.iter_mut().zip(levels.as_chunks().0).for_each(|(code, [high, low])| *code = (high << 4 | low) as u8);
-            magnitudes.push(magnitude);
+            block_maxes.push(block_max);
         }
         if self == Self::Nf4 {
-            return scales[..4 * magnitudes.len()].copy_from_slice(bytemuck::cast_slice(&magnitudes));
+            scales[..4 * block_maxes.len()].copy_from_slice(bytemuck::cast_slice(&block_maxes));
+            return;
         }
-        magnitudes.iter_mut().for_each(|magnitude| *magnitude -= mean);
-        let spread = largest(&magnitudes);
-        let bounds = bounds(&DYNAMIC).collect::<Vec<_>>();
-        for (code, magnitude) in scales.iter_mut().zip(magnitudes) {
-            *code = bounds.partition_point(|bound| *bound < magnitude * inverse(spread)) as u8;
+        block_maxes.iter_mut().for_each(|block_max| *block_max -= mean);
+        let spread = absmax(&block_maxes);
+        let midpoints = midpoints(&DYNAMIC_8BIT).collect::<Vec<_>>();
+        for (code, block_max) in scales.iter_mut().zip(block_maxes) {
+            *code = midpoints.partition_point(|bound| *bound < block_max * inverse(spread)) as u8;
         }
-        scales[BLOCKS..][..8].copy_from_slice(bytemuck::cast_slice(&[spread, mean]));
+        scales[BLOCKS_PER_GROUP..][..8].copy_from_slice(bytemuck::cast_slice(&[spread, mean]));
     }
 
-    /// Fills `into`, which ends within one row, from the value at `first` of the matrix in `stored`.
+    /// Dequantizes the matrix in `stored` into `into`, starting at its `first`-th value. The values must all be in one
+    /// row.
     #[inline(always)]
     pub(crate) fn decode(self, stored: &[u8], cols: usize, mut first: usize, mut into: &mut [f32]) {
         let len = self.group_bytes(cols);
         if self == Self::Int8 {
             let group = &stored[first / cols * len..][..len];
-            let scale = float_at(group, len - TRAILER) / 127.0;
+            let scale = f32_at(group, len - TRAILER) / 127.0;
             for (value, code) in into.iter_mut().zip(&group[first % cols..]) {
                 *value = f32::from(code.cast_signed()) * scale;
             }
@@ -153,8 +160,11 @@ impl Quantization {
             let codes = &group[block * BLOCK / 2..][..BLOCK / 2];
             let scales = &group[NF4_CODES..];
             let scale = match self {
-                Self::Nf4 => float_at(scales, 4 * block),
-                _ => DYNAMIC[usize::from(scales[block])] * float_at(scales, BLOCKS) + float_at(scales, BLOCKS + 4),
+                Self::Nf4 => f32_at(scales, 4 * block),
+                _ => {
+                    DYNAMIC_8BIT[usize::from(scales[block])] * f32_at(scales, BLOCKS_PER_GROUP)
+                        + f32_at(scales, BLOCKS_PER_GROUP + 4)
+                }
             };
             let pairs: [[f32; 2]; BLOCK / 2] = std::array::from_fn(|at| NF4_PAIRS[usize::from(codes[at])]);
             let levels = &pairs.as_flattened()[first % BLOCK..];
@@ -170,7 +180,7 @@ impl Quantization {
 mod tests {
     use super::*;
 
-    /// The expected figures are those of bitsandbytes 0.50.2: some values, and the sum of all their magnitudes.
+    /// The expected numbers come from bitsandbytes 0.50.2: some values, and the sum of all their magnitudes.
     #[test]
     fn values_come_back_as_from_bitsandbytes() {
         let rows = 160;
@@ -178,7 +188,7 @@ mod tests {
         let places = [0, 77, 5000, 16_383, 18_001, 20_479];
         let value = |n: usize| ((n * n % 1009) as f32 / 504.0 - 1.0) / (1 + n / 64 % 13) as f32;
         let values: Vec<_> = (0..rows * cols).map(value).collect();
-        // Its 8 bits start from fp16, and so agree less closely.
+        // bitsandbytes quantizes to 8 bits from fp16, so those values agree less closely.
         for (kind, expected, sum, tolerance) in [
             (Quantization::Nf4Double, [-1.0, 0.3583124, -1.0, 0.02470381, 0.0375068, 0.0299305], 2610.6329, 1e-5),
             (Quantization::Int8, [-1.0, 0.3779528, -0.984252, 0.02446212, 0.04199892, 0.02555595], 2613.7736, 5e-4),

@@ -1,4 +1,5 @@
-//! Each operation on shapes that reach every edge of its kernels. A case returns the buffers to compare.
+//! The conformance cases, which run each operation on shapes that reach every edge of its kernels. A case returns the
+//! buffers to compare.
 
 use super::Case;
 use crate::{
@@ -8,7 +9,7 @@ use crate::{
 
 pub(super) type Run = fn(&mut Case) -> Result<Vec<Buf>>;
 
-/// Each with the number of seeds to run it on.
+/// Each case's name, which `fthost doctor` prints, the number of seeds to run it on, and its function.
 pub(super) const CASES: &[(&str, u32, Run)] = &[
     ("matmul", 60, matmul),
     ("matmul with few columns", 8, few_columns),
@@ -23,7 +24,7 @@ pub(super) const CASES: &[(&str, u32, Run)] = &[
     ("scan and recur", 10, scan),
     ("scan of the widest heads", 1, widest_scan),
     ("attend_cached", 8, attend_cached),
-    ("draw", 12, draw),
+    ("draw", 12, sample_tokens),
     ("rms_norm", 8, rms_norm),
     ("rope", 6, rope),
     ("swiglu", 6, swiglu),
@@ -51,7 +52,7 @@ fn matmul(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![out])
 }
 
-/// As for LoRA's ranks, with inner sizes on both sides of what is packed at once.
+/// The outputs are as narrow as LoRA's ranks, and the inner sizes lie on both sides of what is packed at once.
 fn few_columns(case: &mut Case) -> Result<Vec<Buf>> {
     let rows = case.pick(&[1, 3, 50]);
     let cols = case.pick(&[3, 8, 13, 16]);
@@ -64,7 +65,7 @@ fn few_columns(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![out])
 }
 
-/// Too large to be converted, or uploaded, in one piece.
+/// The weight is too large to be converted, or uploaded, in one piece.
 fn large_weight(case: &mut Case) -> Result<Vec<Buf>> {
     let outputs = 2101;
     let inputs = 2056;
@@ -78,15 +79,16 @@ fn large_weight(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![y, dx, dx_again])
 }
 
-/// Some rows of it, as a fused matrix is used. Blocks and groups of NF4 straddle its rows.
+/// The operand is a range of the weight's rows, as when a fused matrix is used. Blocks and groups of NF4 straddle its
+/// rows.
 fn quantized_weight(case: &mut Case) -> Result<Vec<Buf>> {
     let [rows, inputs] = case.pick(&[[5, 3], [403, 83], [230, 704]]);
     let tokens = case.pick(&[1, 13]);
     let mut outputs = Vec::new();
     for kind in [Quantization::Int8, Quantization::Nf4, Quantization::Nf4Double] {
-        // Magnitudes that differ from block to block.
-        let draw = |at: usize| (case.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
-        let values: Vec<_> = (0..rows * inputs).map(draw).collect();
+        // The magnitudes differ from block to block.
+        let random = |at: usize| (case.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
+        let values: Vec<_> = (0..rows * inputs).map(random).collect();
         let weight = case.converted([rows, inputs], DType::Quantized(kind), &values).slice(case.pick(&[0, 3])..rows);
         let [x, dx] = case.activations([tokens, inputs]);
         let [y, dy] = case.activations([tokens, weight.rows]);
@@ -97,7 +99,7 @@ fn quantized_weight(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(outputs)
 }
 
-/// Too large for a bf16 output to be summed in f32 in one piece.
+/// The output is bf16, and too large to be summed in f32 in one piece.
 fn large_output(case: &mut Case) -> Result<Vec<Buf>> {
     if case.dtype == DType::F32 {
         return Ok(Vec::new());
@@ -113,7 +115,7 @@ fn large_output(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![out])
 }
 
-/// Two terms of 0.75, added to 256: bf16 reaches 258 only if they meet each other first.
+/// Two terms of 0.75 are added to 256. bf16 reaches 258 only if they are added to each other first.
 fn small_term(case: &mut Case) -> Result<Vec<Buf>> {
     let [one, term, large, in_place, beside] = [1.0, 0.75, 256.0, 256.0, 0.0].map(|value| case.constant(value));
     let terms = [(one.n(), term.n()); 2];
@@ -129,10 +131,10 @@ fn small_term(case: &mut Case) -> Result<Vec<Buf>> {
 
 fn attention(case: &mut Case) -> Result<Vec<Buf>> {
     let head_dim = case.pick(&[6, 22, 64, 128, 256]);
-    let (heads, key_heads) = case.pick(&[(1, 1), (3, 1), (4, 2)]);
+    let (heads, kv_heads) = case.pick(&[(1, 1), (3, 1), (4, 2)]);
     let row_lens: &[usize] = case.pick(&[&[1][..], &[7, 1, 33], &[193, 50], &[2, 431]]);
     let window = case.pick(&[None, None, Some(1), Some(19), Some(200)]);
-    attend(case, [heads, key_heads, head_dim], row_lens, window)
+    attend(case, [heads, kv_heads, head_dim], row_lens, window)
 }
 
 fn many_heads(case: &mut Case) -> Result<Vec<Buf>> {
@@ -141,13 +143,13 @@ fn many_heads(case: &mut Case) -> Result<Vec<Buf>> {
 
 fn attend(
     case: &mut Case,
-    [heads, key_heads, head_dim]: [usize; 3],
+    [heads, kv_heads, head_dim]: [usize; 3],
     row_lens: &[usize],
     window: Option<usize>,
 ) -> Result<Vec<Buf>> {
     let tokens = row_lens.iter().sum();
     let [q, out, d_out, dq] = case.activations([tokens, heads * head_dim]);
-    let [k, v, dk, dv] = case.activations([tokens, key_heads * head_dim]);
+    let [k, v, dk, dv] = case.activations([tokens, kv_heads * head_dim]);
     let [lse, scratch] = [(); 2].map(|()| case.floats([tokens, heads], DType::F32, 1.0));
     let positions = case.positions(row_lens);
     let op = Attention { heads: Qkv { q, k, v }, out, lse, positions, head_dim, window, row_lens };
@@ -157,7 +159,7 @@ fn attend(
     Ok(if window == Some(1) || tokens == 1 { vec![out, lse, dv] } else { vec![out, lse, dq, dk, dv] })
 }
 
-/// The shapes of the fused kernels, which the draws above seldom meet.
+/// These are the shapes of the fused CUDA kernels, which the random shapes above seldom hit.
 fn usual_heads(case: &mut Case) -> Result<Vec<Buf>> {
     let mut outputs = attend(case, [4, 2, 64], &[70, 1, 200, 49], None)?;
     outputs.extend(attend(case, [2, 1, 128], &[3, 257], Some(100))?);
@@ -165,10 +167,12 @@ fn usual_heads(case: &mut Case) -> Result<Vec<Buf>> {
 }
 
 fn conv(case: &mut Case) -> Result<Vec<Buf>> {
-    let (row_lens, channels): (&[usize], _) = (case.pick(&[&[1][..], &[2, 1, 40, 3]]), case.pick(&[5, 1031]));
+    let row_lens: &[usize] = case.pick(&[&[1][..], &[2, 1, 40, 3]]);
+    let channels = case.pick(&[5, 1031]);
     let [x, out, d_out, dx] = case.activations([row_lens.iter().sum(), channels]);
     let taps = case.pick(&[1, 3, 4]);
-    let [weight, bias] = [taps, 1].map(|rows| case.floats([rows, channels], DType::F32, 1.0));
+    let weight = case.floats([taps, channels], DType::F32, 1.0);
+    let bias = case.floats([1, channels], DType::F32, 1.0);
     let op = Conv { x, weight, bias, positions: case.positions(row_lens) };
     case.device.conv(&op, out)?;
     case.device.conv_backward(&op, d_out, dx)?;
@@ -196,7 +200,8 @@ fn scan_of(case: &mut Case, shape: ScanShape, row_lens: &[usize]) -> Result<Vec<
     let d = case.floats([1, heads], DType::F32, 1.0);
     // The first head remembers for hundreds of tokens, and the last for a few.
     let rates: Vec<_> = (0..heads).map(|head| 1.2 * head as f32 - 4.0).collect();
-    let [a_log, dt_bias] = [rates, vec![-1.5; heads]].map(|values| case.converted([1, heads], DType::F32, &values));
+    let a_log = case.converted([1, heads], DType::F32, &rates);
+    let dt_bias = case.converted([1, heads], DType::F32, &vec![-1.5; heads]);
     let scratch = case.converted(shape.scratch(tokens), DType::F32, &vec![f32::NAN; shape.scratch(tokens)[0]]);
     let positions = case.positions(row_lens);
     let dt_limits = case.pick(&[[0.0, f32::INFINITY], [0.06, 0.5]]);
@@ -204,28 +209,28 @@ fn scan_of(case: &mut Case, shape: ScanShape, row_lens: &[usize]) -> Result<Vec<
     case.device.scan_backward(&op, d_out, d_xbc, d_dt)?;
     case.device.scan(&op, out)?;
 
-    let [recurred] = case.activations(out.shape());
+    let [cached_out] = case.activations(out.shape());
     let states = case.floats([3, shape.inner() * shape.state], DType::F32, 1.0);
     let middle = tokens.min(1) as u32;
     let end = tokens.min(9) as u32;
     let runs = case.column(&[middle, end, 0, 0, middle, 2]).with_cols(3);
-    case.device.scan_cached(&op, runs, states, recurred)?;
-    Ok(vec![out, d_xbc, d_dt, recurred, states])
+    case.device.scan_cached(&op, runs, states, cached_out)?;
+    Ok(vec![out, d_xbc, d_dt, cached_out, states])
 }
 
 /// Two sequences share a prompt, and one has a single token.
 fn attend_cached(case: &mut Case) -> Result<Vec<Buf>> {
     let head_dim = case.pick(&[6, 64, 256]);
-    let (heads, key_heads) = case.pick(&[(1, 1), (6, 2), (50, 1)]);
+    let (heads, kv_heads) = case.pick(&[(1, 1), (6, 2), (50, 1)]);
     let [q, out] = case.activations([3, heads * head_dim]);
-    let [keys, values] = case.activations([260, key_heads * head_dim]);
+    let [keys, values] = case.activations([260, kv_heads * head_dim]);
     let spans = case.column(&[0, 201, 230, 231, 0, 201, 240, 259, 210, 210, 220, 221]).with_cols(4);
     let window = case.pick(&[None, Some(5), Some(60)]);
     case.device.attend_cached(&CachedAttention { q, keys, values, spans, head_dim, window }, out)?;
     Ok(vec![out])
 }
 
-fn draw(case: &mut Case) -> Result<Vec<Buf>> {
+fn sample_tokens(case: &mut Case) -> Result<Vec<Buf>> {
     let [vocab, allowed] = case.pick(&[[3, 3], [40, 9], [1301, 1200]]);
     let uniforms = case.converted([5, 1], DType::F32, &[0.0, 0.21, 0.5, 0.77, 0.99]);
     let logits = case.floats([5, vocab], DType::F32, 6.0);
@@ -234,17 +239,17 @@ fn draw(case: &mut Case) -> Result<Vec<Buf>> {
     let top_k = case.pick(&[None, Some(7)]);
     let top_p = case.pick(&[1.0, 0.8]);
     case.device.sample_tokens(&SampleTokens { logits, uniforms, allowed, temperature, top_k, top_p }, out)?;
-    // Each by itself, so that a large id does not widen the tolerance for the others.
+    // Each value is compared by itself, so that a large id does not widen the tolerance for the others.
     Ok((0..10).map(|at| out.with_cols(1).slice(at..at + 1)).collect())
 }
 
 fn rms_norm(case: &mut Case) -> Result<Vec<Buf>> {
     let shape = case.pick(&[[1, 5], [700, 72], [3, 4099], [2, MAX_NORM_WIDTH]]);
-    let turns = case.pick(&[1, 2]);
+    let weight_rows = case.pick(&[1, 2]);
     let residual = case.pick(&[case.dtype, DType::F32]);
     let [out, dy] = case.activations(shape);
     let [x, dx] = [(); 2].map(|()| case.floats(shape, residual, 2.0));
-    let weight = case.floats([turns, shape[1]], DType::F32, 1.0);
+    let weight = case.floats([weight_rows, shape[1]], DType::F32, 1.0);
     case.device.rms_norm(out, x, weight, 1e-3)?;
     case.device.rms_norm_backward(dx, dy, x, weight, 1e-3, true)?;
     case.device.rms_norm_backward(dy, dy, x, weight, 1e-3, false)?;

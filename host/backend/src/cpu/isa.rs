@@ -1,14 +1,11 @@
-//! Everything that differs between processors: a handful of vector instructions each, and the
-//! choice among them.
+//! The handful of vector instructions that the kernels need, for each instruction set (ISA).
 
-use std::fmt;
-
-use super::pack::pair;
-use super::product::Multiplier;
+use super::element::pair;
 
 /// A cache line of values, and a whole number of vectors in any instruction set.
 pub type Line = [f32; 16];
 
+/// Builds a line from the value of each lane.
 #[inline(always)]
 pub fn line(value: impl Fn(usize) -> f32) -> Line {
     let mut line = [0.0; 16];
@@ -18,35 +15,36 @@ pub fn line(value: impl Fn(usize) -> f32) -> Line {
     line
 }
 
-/// The instructions of a product's inner loop. They work on 32-bit words, each of which holds
-/// one f32 or, if `PAIRS`, two consecutive bf16.
+/// The instructions of a GEMM's inner loop. They work on 32-bit *words*, each of which holds one f32 or, if `PAIRS`,
+/// two consecutive bf16.
 ///
 /// # Safety
 /// Every method needs a processor with the instruction set, and pointers to whole vectors.
 pub trait Isa {
     type Vector: Copy;
+    /// The number of words in a vector.
     const LANES: usize;
-    /// Vectors across a register tile.
+    /// The number of vectors across a register tile.
     const VECTORS: usize;
     const PAIRS: bool = false;
 
-    /// Runs `work`, compiled for this instruction set if it is `#[inline(always)]`.
-    unsafe fn compiled(work: impl FnOnce());
+    /// Runs `work`, which is compiled with this instruction set's target features if it is `#[inline(always)]`.
+    unsafe fn with_features(work: impl FnOnce());
 
     unsafe fn splat(word: u32) -> Self::Vector;
 
-    /// `sums + a·b`, in f32.
+    /// Returns `sums + a·b`, in f32.
     unsafe fn multiply_add(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
-    /// Words that hold the nearest bf16 of both.
+    /// Rounds both lines to bf16, and packs them lane by lane into words.
     #[inline(always)]
     unsafe fn pairs(low: Line, high: Line) -> Line {
         line(|lane| f32::from_bits(pair(low[lane], high[lane])))
     }
 
-    /// The sum of each vector's lanes.
+    /// Returns the sum of each vector's lanes.
     #[inline(always)]
-    unsafe fn totals(vectors: [Self::Vector; 4]) -> [f32; 4] {
+    unsafe fn horizontal_sums(vectors: [Self::Vector; 4]) -> [f32; 4] {
         vectors.map(|vector| {
             // SAFETY: a vector is `LANES` of f32.
             unsafe { std::slice::from_raw_parts((&raw const vector).cast::<f32>(), Self::LANES) }.iter().sum()
@@ -63,8 +61,8 @@ pub trait Isa {
     }
 }
 
-/// Plain arrays, which the compiler maps to the baseline's vectors.
-struct Portable;
+/// The fallback, on plain arrays that the compiler maps to the baseline's vectors.
+pub struct Portable;
 
 impl Isa for Portable {
     type Vector = [f32; 8];
@@ -72,7 +70,7 @@ impl Isa for Portable {
     const VECTORS: usize = if cfg!(target_arch = "aarch64") { 2 } else { 1 };
 
     #[inline(never)]
-    unsafe fn compiled(work: impl FnOnce()) {
+    unsafe fn with_features(work: impl FnOnce()) {
         work();
     }
 
@@ -88,7 +86,7 @@ impl Isa for Portable {
 }
 
 /// AVX-512's tile and `vdpbf16ps` in software, so that any processor can test their packing.
-struct Emulated512<const PAIRS: bool>;
+pub struct Emulated512<const PAIRS: bool>;
 
 impl<const PAIRS: bool> Isa for Emulated512<PAIRS> {
     type Vector = [f32; 16];
@@ -96,7 +94,7 @@ impl<const PAIRS: bool> Isa for Emulated512<PAIRS> {
     const VECTORS: usize = 4;
     const PAIRS: bool = PAIRS;
 
-    unsafe fn compiled(work: impl FnOnce()) {
+    unsafe fn with_features(work: impl FnOnce()) {
         work();
     }
 
@@ -107,7 +105,7 @@ impl<const PAIRS: bool> Isa for Emulated512<PAIRS> {
     unsafe fn multiply_add(sums: [f32; 16], a: [f32; 16], b: [f32; 16]) -> [f32; 16] {
         let high = |word: f32| f32::from_bits(word.to_bits() & 0xffff_0000);
         let low = |word: f32| f32::from_bits(word.to_bits() << 16);
-        // In the order of Intel's manual. Products of bf16 are exact in f32.
+        // The additions follow the order in Intel's manual. Products of bf16 are exact in f32.
         let paired = |i: usize| sums[i] + high(a[i]) * high(b[i]) + low(a[i]) * low(b[i]);
         // Products of f32 are exact in f64. `mul_add` would be a call for each lane here.
         let fused = |i: usize| (f64::from(a[i]) * f64::from(b[i]) + f64::from(sums[i])) as f32;
@@ -117,7 +115,7 @@ impl<const PAIRS: bool> Isa for Emulated512<PAIRS> {
 
 #[cfg(target_arch = "x86_64")]
 #[expect(unsafe_op_in_unsafe_fn, reason = "each body is only intrinsics, under the trait's contract")]
-mod x86 {
+pub mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
@@ -132,7 +130,7 @@ mod x86 {
 
         #[inline(never)]
         #[target_feature(enable = "avx2,fma")]
-        unsafe fn compiled(work: impl FnOnce()) {
+        unsafe fn with_features(work: impl FnOnce()) {
             work();
         }
 
@@ -147,7 +145,7 @@ mod x86 {
         }
 
         #[inline(always)]
-        unsafe fn totals([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+        unsafe fn horizontal_sums([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
             let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
             transmute(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
         }
@@ -183,7 +181,7 @@ mod x86 {
 
         #[inline(never)]
         #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")]
-        unsafe fn compiled(work: impl FnOnce()) {
+        unsafe fn with_features(work: impl FnOnce()) {
             work();
         }
 
@@ -198,12 +196,12 @@ mod x86 {
         }
 
         #[inline(always)]
-        unsafe fn totals(vectors: [__m512; 4]) -> [f32; 4] {
+        unsafe fn horizontal_sums(vectors: [__m512; 4]) -> [f32; 4] {
             let mut folded = [_mm256_setzero_ps(); 4];
             for (folded, vector) in folded.iter_mut().zip(vectors) {
                 *folded = _mm256_add_ps(_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector));
             }
-            Avx2::totals(folded)
+            Avx2::horizontal_sums(folded)
         }
 
         #[inline(always)]
@@ -222,7 +220,7 @@ mod x86 {
 
         #[inline(never)]
         #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
-        unsafe fn compiled(work: impl FnOnce()) {
+        unsafe fn with_features(work: impl FnOnce()) {
             work();
         }
 
@@ -247,8 +245,8 @@ mod x86 {
         }
 
         #[inline(always)]
-        unsafe fn totals(vectors: [__m512; 4]) -> [f32; 4] {
-            Avx512::totals(vectors)
+        unsafe fn horizontal_sums(vectors: [__m512; 4]) -> [f32; 4] {
+            Avx512::horizontal_sums(vectors)
         }
 
         #[inline(always)]
@@ -258,95 +256,7 @@ mod x86 {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    Portable,
-    Emulated512,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-    #[cfg(target_arch = "x86_64")]
-    Avx512Bf16,
-}
-
-/// A set of kernels. Holding one proves that this processor can run it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Kernels(Kind);
-
-impl Kernels {
-    /// From slowest to fastest.
-    pub fn available() -> Vec<Self> {
-        let mut kinds = vec![(Kind::Portable, true)];
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::is_x86_feature_detected as has;
-            let avx2 = has!("avx2") && has!("fma");
-            let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
-            kinds.extend([
-                (Kind::Avx2, avx2),
-                (Kind::Avx512, avx512),
-                (Kind::Avx512Bf16, avx512 && has!("avx512bf16")),
-            ]);
-        }
-        kinds.into_iter().filter(|(_, present)| *present).map(|(kind, _)| Self(kind)).collect()
-    }
-
-    /// The rounding and the packing of `avx512_bf16` on any processor, slowly. It is for tests.
-    pub const EMULATED_AVX512: Self = Self(Kind::Emulated512);
-
-    pub fn fastest() -> Self {
-        Self::available().pop().unwrap_or(Self(Kind::Portable))
-    }
-
-    /// Runs `work`, compiled for these kernels if it is `#[inline(always)]`.
-    #[inline(always)]
-    pub(super) fn compiled(self, work: impl FnOnce()) {
-        // SAFETY: `available` made `self` only after finding its instruction set.
-        unsafe {
-            match self.0 {
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx2 => x86::Avx2::compiled(work),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx512 | Kind::Avx512Bf16 => x86::Avx512::compiled(work),
-                _ => Portable::compiled(work),
-            }
-        }
-    }
-
-    pub(super) fn multiplier(self) -> Multiplier {
-        // SAFETY: `available` made `self` only after finding its instruction set.
-        unsafe {
-            match self.0 {
-                Kind::Portable => Multiplier::new::<Portable, Portable>(),
-                Kind::Emulated512 => Multiplier::new::<Emulated512<false>, Emulated512<true>>(),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx2 => Multiplier::new::<x86::Avx2, x86::Avx2>(),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx512 => Multiplier::new::<x86::Avx512, x86::Avx512>(),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx512Bf16 => Multiplier::new::<x86::Avx512, x86::Avx512Bf16>(),
-            }
-        }
-    }
-}
-
-impl fmt::Display for Kernels {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.0 {
-            Kind::Portable => "portable",
-            Kind::Emulated512 => "emulated_avx512",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx512Bf16 => "avx512_bf16",
-        })
-    }
-}
-
-/// Asks for the cache line at `address`, which need not be valid, in the second-level cache.
+/// Prefetches the cache line at `address`, which need not be valid, into the L2 cache.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -357,9 +267,9 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// The same, for the first-level cache.
+/// Prefetches the cache line at `address`, which need not be valid, into the L1 cache.
 #[inline(always)]
-pub fn prefetch_near(address: *const u8) {
+pub fn prefetch_l1(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {

@@ -1,24 +1,28 @@
-//! The tuned CPU path. This file hands each operation to a kernel.
+//! The tuned CPU backend. This file owns its memory, and hands each operation to a kernel.
 //!
-//! Work is cut into tasks that write disjoint parts of the output, and every sum runs in an order
-//! that the shapes alone decide. So the number of threads never changes a bit of the result.
+//! Work is cut into tasks that write disjoint parts of the output, and every sum runs in an order that the shapes alone
+//! decide. So the number of threads never changes a bit of the result.
 #![allow(unsafe_code)]
 
 mod attention;
 mod conv;
 mod decoding;
-mod disk;
+mod dispatch;
 mod dots;
+mod element;
+mod flash_attention;
+mod gemm;
 mod heads;
 mod isa;
 mod math;
 mod matmul;
+mod microkernel;
+mod offload_file;
 mod pack;
-mod product;
+mod pool;
 mod rowwise;
 mod scan;
-mod team;
-mod tile;
+mod scratch;
 mod view;
 
 use std::ops::Range;
@@ -27,11 +31,12 @@ use std::path::PathBuf;
 use memmap2::{Advice, MmapMut, MmapRaw};
 use rayon::prelude::*;
 
-use self::attention::Stage;
-use self::disk::Disk;
-pub use self::isa::Kernels;
-use self::team::Team;
-use self::view::{Factor, Memory};
+pub use self::dispatch::Kernels;
+use self::matmul::Addend;
+use self::offload_file::OffloadFile;
+use self::pool::ThreadPool;
+use self::scan::ChunkedScan;
+use self::view::{Inputs, Memory, OperandView, ViewMut};
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, Device, Direction, Dropout, Error, Fill, Layout,
     OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
@@ -39,9 +44,10 @@ use crate::{
 
 const PAGE: usize = 4096;
 
+/// The backend that computes on this machine's processors.
 pub struct Cpu {
-    // Before `mapping`, so that its transfers end first.
-    disk: Option<Disk>,
+    // This field comes before `mapping`, so that its transfers end before the memory is unmapped.
+    offload_file: Option<OffloadFile>,
     /// The arena, then each thread's scratch.
     mapping: MmapRaw,
     arena_len: usize,
@@ -49,29 +55,29 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// What a device holds besides its arena.
+    /// Returns the bytes that a device holds besides its arena.
     pub fn workspace_bytes(threads: usize) -> usize {
-        threads.max(1) * team::SCRATCH * size_of::<f32>()
+        threads.max(1) * scratch::SCRATCH_LEN * size_of::<f32>()
     }
 
-    /// Where the store's file goes. `/tmp` is often memory, and `/var/tmp` is not.
+    /// Returns the folder for the offload file. The default is `/var/tmp`, because `/tmp` is often memory.
     pub fn offload_folder() -> PathBuf {
         std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty()).map_or("/var/tmp".into(), PathBuf::from)
     }
 
-    /// Takes all of the device's memory and makes it resident. Work runs on at most `threads`
-    /// threads of the current rayon pool.
+    /// Allocates all of the device's memory and makes it resident. Work runs on at most `threads` threads of the
+    /// current rayon pool.
     pub fn device(layout: Layout, threads: usize, kernels: Kernels) -> Result<Device<Checked<Self>>> {
         let bytes = layout.total() + Self::workspace_bytes(threads);
         let mut mapping = MmapMut::map_anon(bytes).map_err(|cause| Error::Commit { bytes, cause })?;
-        // Only a matter of speed, and not every kernel offers it.
+        // Huge pages only add speed, and not every Linux kernel offers them.
         let _ = mapping.advise(Advice::HugePage);
         let touch = |part: &mut [u8]| part.chunks_mut(PAGE).for_each(|page| page[0] = std::hint::black_box(0));
         mapping.par_chunks_mut(bytes.div_ceil(threads.max(1)).next_multiple_of(PAGE)).for_each(touch);
-        let disk = (layout.offload > 0).then(|| Disk::open(&Self::offload_folder(), layout.offload));
-        let disk = disk.transpose().map_err(Error::Spill)?;
+        let offload_file = (layout.offload > 0).then(|| OffloadFile::open(&Self::offload_folder(), layout.offload));
+        let offload_file = offload_file.transpose().map_err(Error::Spill)?;
         let mapping = mapping.into();
-        Ok(Checked::device(layout, Self { disk, mapping, arena_len: layout.total(), kernels }))
+        Ok(Checked::device(layout, Self { offload_file, mapping, arena_len: layout.total(), kernels }))
     }
 
     fn start_of(&self, range: &Range<usize>) -> *mut u8 {
@@ -84,11 +90,16 @@ impl Cpu {
         unsafe { std::slice::from_raw_parts_mut(self.start_of(&range), range.len()) }
     }
 
-    fn begin(&mut self) -> (Memory<'_>, Team<'_>) {
-        // SAFETY: the arena is mapped for as long as `self` is borrowed.
+    /// Starts an operation that writes `outputs`. It returns the threads, a writable view of each output, and the rest
+    /// of the arena for reading.
+    fn begin<const N: usize>(&mut self, outputs: [Buf; N]) -> (ThreadPool<'_>, [ViewMut<'_>; N], Inputs<'_>) {
+        // SAFETY: the arena is mapped for as long as `self` is borrowed. Only the offloading thread can touch it
+        // meanwhile, and `Checked` keeps operations off the buffers that are in transit.
         let memory = unsafe { Memory::new(self.mapping.as_mut_ptr(), self.arena_len) };
+        let (outputs, inputs) = memory.split(outputs);
         let kernels = self.kernels;
-        (memory, Team::new(kernels, bytemuck::cast_slice_mut(self.bytes_mut(self.arena_len..self.mapping.len()))))
+        let scratch = bytemuck::cast_slice_mut(self.bytes_mut(self.arena_len..self.mapping.len()));
+        (ThreadPool::new(kernels, scratch), outputs, inputs)
     }
 }
 
@@ -105,11 +116,15 @@ impl Backend for Cpu {
     fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
         let start = self.start_of(&buf.bytes());
         // SAFETY: `Checked` has matched the lengths, and keeps other operations off the buffer until `wait_transfers`.
-        unsafe { self.disk.as_mut().ok_or(Error::ArenaFull)?.start(start, slot, direction) }.map_err(Error::Spill)
+        unsafe { self.offload_file.as_mut().ok_or(Error::ArenaFull)?.start(start, slot, direction) }
+            .map_err(Error::Spill)
     }
 
     fn wait_transfers(&mut self) -> Result {
-        self.disk.iter_mut().try_for_each(Disk::wait_transfers).map_err(Error::Spill)
+        if let Some(file) = &mut self.offload_file {
+            file.wait_transfers().map_err(Error::Spill)?;
+        }
+        Ok(())
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
@@ -118,149 +133,152 @@ impl Backend for Cpu {
     }
 
     fn copy(&mut self, out: Buf, x: Buf) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::copy_rows(team, memory.view(out), memory.view(x), x.rows, |i| (i, i));
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::gather(pool, out, inputs.view(x), |row| row);
         Ok(())
     }
 
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
-        let (memory, team) = self.begin();
-        let [out, table, ids] = memory.views([out, table, ids]);
-        rowwise::copy_rows(team, out, table, ids.rows(), |i| (i, ids.id(i) as usize));
+        let (pool, [out], inputs) = self.begin([out]);
+        let ids = inputs.view(ids);
+        rowwise::gather(pool, out, inputs.view(table), |row| ids.id(row) as usize);
         Ok(())
     }
 
     fn scatter(&mut self, out: Buf, rows: Buf, ids: Buf) -> Result {
-        let (memory, team) = self.begin();
-        let [out, rows, ids] = memory.views([out, rows, ids]);
-        // On one thread, so that not even repeated ids could make a race.
-        rowwise::copy_rows(team.alone(), out, rows, ids.rows(), |i| (ids.id(i) as usize, i));
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::scatter(pool, out, inputs.view(rows), inputs.view(ids));
         Ok(())
     }
 
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result {
-        let (memory, team) = self.begin();
-        let factor = |of: &Operand| Factor { view: memory.view(of.buf), transposed: of.transposed };
-        let terms = terms.iter().map(|(a, b)| (factor(a), factor(b))).collect();
-        let addends: Vec<_> = addends.iter().map(|addend| memory.view(*addend)).collect();
-        matmul::matmul(team, memory.view(out), scale, terms, &addends);
+        let (pool, [out_view], inputs) = self.begin([out]);
+        let operand = |of: &Operand| OperandView { view: inputs.view(of.buf), transposed: of.transposed };
+        let addend = |buf: &Buf| if *buf == out { Addend::Output } else { Addend::Input(inputs.view(*buf)) };
+        let terms = terms.iter().map(|(a, b)| (operand(a), operand(b))).collect();
+        let addends: Vec<_> = addends.iter().map(addend).collect();
+        matmul::matmul(pool, out_view, scale, terms, &addends);
         Ok(())
     }
 
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::rms_norm(team, memory.views([out, x, weight]), eps);
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::rms_norm(pool, out, inputs.view(x), inputs.view(weight), eps);
         Ok(())
     }
 
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::rms_norm_backward(team, memory.views([dx, dy, x, weight]), eps, accumulate);
+        let in_place = dx == dy;
+        let (pool, [dx], inputs) = self.begin([dx]);
+        let dy = if in_place { None } else { Some(inputs.view(dy)) };
+        rowwise::rms_norm_backward(pool, dx, dy, inputs.view(x), inputs.view(weight), eps, accumulate);
         Ok(())
     }
 
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::rope_angles(team, memory.views([out, positions, frequencies]));
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::rope_angles(pool, out, inputs.view(positions), inputs.view(frequencies));
         Ok(())
     }
 
     fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::rope(team, memory.views([x, angles]), rope_style, rope_style.head_dim(angles), inverse);
+        let (pool, [x], inputs) = self.begin([x]);
+        rowwise::rope(pool, x, inputs.view(angles), rope_style, rope_style.head_dim(angles), inverse);
         Ok(())
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
-        let (memory, mut team) = self.begin();
-        attention::Pass::new(memory, op, None).run(&mut team, Stage::Forward);
+        let (pool, [out, lse], inputs) = self.begin([op.out, op.lse]);
+        attention::forward(pool, &inputs, op, out, lse);
         Ok(())
     }
 
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {
-        let (memory, mut team) = self.begin();
-        let pass = attention::Pass::new(memory, op, Some(memory.views([d_out, grads.q, grads.k, grads.v, scratch])));
-        pass.run(&mut team, Stage::Queries);
-        pass.run(&mut team, Stage::Keys);
+        let (pool, [dq, dk, dv, deltas], inputs) = self.begin([grads.q, grads.k, grads.v, scratch]);
+        attention::backward(pool, &inputs, op, inputs.view(d_out), attention::Gradients { dq, dk, dv, deltas });
         Ok(())
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
-        let (memory, team) = self.begin();
-        conv::forward(team, memory.view(out), memory.views(op.inputs()));
+        let (pool, [out], inputs) = self.begin([out]);
+        conv::forward(pool, &inputs, op, out);
         Ok(())
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
-        let (memory, team) = self.begin();
-        conv::backward(team, memory.views([dx, d_out]), memory.views(op.inputs()));
+        let (pool, [d_out, dx], inputs) = self.begin([d_out, dx]);
+        conv::backward(pool, &inputs, op, d_out, dx);
         Ok(())
     }
 
     fn scan(&mut self, op: &Scan, out: Buf) -> Result {
-        let (memory, team) = self.begin();
-        scan::Pass::new(memory, &team, op).forward(team, memory.view(out));
+        let (states, _) = op.states();
+        let (pool, [states, out], inputs) = self.begin([states, out]);
+        ChunkedScan::new(&pool, &inputs, op).forward(pool, states, out);
         Ok(())
     }
 
     fn scan_backward(&mut self, op: &Scan, d_out: Buf, d_xbc: Buf, d_dt: Buf) -> Result {
-        let (memory, team) = self.begin();
-        scan::Pass::new(memory, &team, op).backward(team, memory.views([d_out, d_xbc, d_dt]));
+        let (states, rest) = op.states();
+        let d_states = rest.slice(0..states.elements()).with_cols(states.cols());
+        let (pool, [states, d_states, d_xbc, d_dt], inputs) = self.begin([states, d_states, d_xbc, d_dt]);
+        let gradients = scan::Gradients { d_xbc, d_dt, d_states };
+        ChunkedScan::new(&pool, &inputs, op).backward(pool, states, inputs.view(d_out), gradients);
         Ok(())
     }
 
     fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
-        let (memory, team) = self.begin();
-        decoding::recur(memory, team, op, memory.views([runs, states, out]));
+        let (pool, [states, out], inputs) = self.begin([states, out]);
+        decoding::scan_cached(pool, &inputs, op, inputs.view(runs), states, out);
         Ok(())
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
-        let (memory, team) = self.begin();
-        decoding::attend(memory, team, op, memory.view(out));
+        let (pool, [out], inputs) = self.begin([out]);
+        decoding::attend_cached(pool, &inputs, op, out);
         Ok(())
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
-        let (memory, team) = self.begin();
-        decoding::draw(team, op, memory.views([op.logits, op.uniforms, out]));
+        let (pool, [out], inputs) = self.begin([out]);
+        decoding::sample_tokens(pool, &inputs, op, out);
         Ok(())
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::swiglu(team, memory.views([out, gate, up]));
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::swiglu(pool, out, inputs.view(gate), inputs.view(up));
         Ok(())
     }
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::swiglu_backward(team, memory.views([gate, up, d_out]));
+        let (pool, [gate, up], inputs) = self.begin([gate, up]);
+        rowwise::swiglu_backward(pool, gate, up, inputs.view(d_out));
         Ok(())
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::dropout(team, memory.views([out, x, mask.seeds]), mask, accumulate);
+        let (pool, [out], inputs) = self.begin([out]);
+        rowwise::dropout(pool, out, inputs.view(x), inputs.view(mask.seeds), mask, accumulate);
         Ok(())
     }
 
     fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::cross_entropy(team, memory.views([logits, targets, weights, log_probs]), 1.0 / temperature);
+        let (pool, [logits, log_probs], inputs) = self.begin([logits, log_probs]);
+        rowwise::cross_entropy(pool, logits, inputs.view(targets), inputs.view(weights), log_probs, 1.0 / temperature);
         Ok(())
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {
-        let (memory, team) = self.begin();
-        rowwise::add_dot(team, memory.views([total, a, b]));
+        let (pool, [total], inputs) = self.begin([total]);
+        rowwise::add_dot(pool, total, inputs.view(a), inputs.view(b));
         Ok(())
     }
 
     fn adamw(&mut self, op: &AdamW) -> Result {
-        let (memory, team) = self.begin();
-        if let Some(clip) = op.clip_factor(memory.view(op.squared_norm).get(0, 0)) {
-            rowwise::adamw(team, memory.views([op.values, op.grads, op.first_moments, op.second_moments]), op, clip);
+        let (pool, [values, first, second], inputs) = self.begin([op.values, op.first_moments, op.second_moments]);
+        if let Some(clip) = op.clip_factor(inputs.view(op.squared_norm).get(0, 0)) {
+            rowwise::adamw(pool, values, first, second, inputs.view(op.grads), op.coefficients(), clip);
         }
         Ok(())
     }

@@ -10,23 +10,25 @@
 
 use std::ops::Range;
 
+use super::dispatch::GemmKernels;
+use super::gemm::{Accumulator, Band, Mode, PACKING_LEN};
 use super::math::{dot, exp, sigmoid, softplus};
-use super::product::{Band, Mode, Multiplier, PACKING, Sums};
-use super::team::{SCRATCH, Team, carve};
-use super::view::{Factor, Memory, View};
+use super::pool::{ThreadPool, TileOrder};
+use super::scratch::{SCRATCH_LEN, take_scratch};
+use super::view::{Inputs, OperandView, View, ViewMut};
 use crate::scan::CHUNK;
 use crate::{MAX_SCAN_DIM, Scan, ScanShape};
 
-const _: () = assert!(PACKING + 4 * CHUNK * (CHUNK + MAX_SCAN_DIM) + 2 * MAX_SCAN_DIM <= SCRATCH);
+const _: () = assert!(PACKING_LEN + 4 * CHUNK * (CHUNK + MAX_SCAN_DIM) + 2 * MAX_SCAN_DIM <= SCRATCH_LEN);
 
-/// Row t involves the tokens up to t.
+/// The lower triangle, in which row t has the tokens up to t.
 const EARLIER: Band = Band { start: -(CHUNK as isize), end: 1 };
-/// Row s involves the tokens from s on.
+/// The upper triangle, in which row s has the tokens from s on.
 const LATER: Band = Band { start: 0, end: CHUNK as isize };
 
 type PerToken = [f32; CHUNK];
 
-/// One head's steps in one chunk.
+/// One head's step sizes Δ in one chunk, and the decays that follow from them.
 struct Steps {
     delta: PerToken,
     /// The derivative of Δ by dt.
@@ -37,23 +39,24 @@ struct Steps {
     entering: PerToken,
     /// The decay to the state that leaves.
     leaving: PerToken,
-    /// `entering` of the last token.
+    /// The decay across the whole chunk, which is the last token's `entering`.
     through: f32,
+    /// Mamba's A, which is `-exp(a_log)`.
     rate: f32,
 }
 
 /// An f32 matrix in a thread's scratch.
-struct Tile<'a> {
+struct ScratchMatrix<'a> {
     values: &'a mut [f32],
     shape: [usize; 2],
     stride: usize,
 }
 
-impl<'a> Tile<'a> {
+impl<'a> ScratchMatrix<'a> {
     #[inline(always)]
     fn new(scratch: &mut &'a mut [f32], shape: [usize; 2]) -> Self {
         let stride = shape[1].next_multiple_of(16);
-        let [values] = carve(scratch, shape[0].next_multiple_of(2) * stride);
+        let [values] = take_scratch(scratch, shape[0].next_multiple_of(2) * stride);
         values.fill(0.0);
         Self { values, shape, stride }
     }
@@ -63,23 +66,33 @@ impl<'a> Tile<'a> {
         &mut self.values[row * self.stride..][..self.shape[1]]
     }
 
-    fn view(&mut self) -> View<'_> {
+    fn view(&self) -> View<'_> {
         View::of(self.values, self.shape, self.stride)
     }
 
+    /// Copies the matrix into `to`, starting at the column `col`.
     #[inline(always)]
-    fn store(&mut self, to: View) {
-        (0..to.rows()).for_each(|row| to.store(row, 0, self.row(row)));
+    fn store(&mut self, to: &mut ViewMut, col: usize) {
+        (0..to.rows()).for_each(|row| to.store(row, col, self.row(row)));
     }
 }
 
-/// `sums = keep · sums + scale · x`
+/// Computes `sums = keep · sums + scale · x`.
 #[inline(always)]
-fn blend(sums: &mut [f32], keep: f32, scale: f32, x: &[f32]) {
+fn axpby(sums: &mut [f32], keep: f32, scale: f32, x: &[f32]) {
     sums.iter_mut().zip(x).for_each(|(sum, x)| *sum = keep * *sum + scale * x);
 }
 
-pub struct Pass<'a> {
+/// What the backward writes.
+pub struct Gradients<'a> {
+    pub d_xbc: ViewMut<'a>,
+    pub d_dt: ViewMut<'a>,
+    /// Scratch for the gradient of the state that leaves each chunk.
+    pub d_states: ViewMut<'a>,
+}
+
+/// The inputs of one scan, which its forward and its backward both read.
+pub struct ChunkedScan<'a> {
     shape: ScanShape,
     xbc: View<'a>,
     dt: View<'a>,
@@ -88,18 +101,22 @@ pub struct Pass<'a> {
     d: View<'a>,
     positions: View<'a>,
     dt_limits: [f32; 2],
-    /// For each chunk, the state that enters, and the gradient of the one that leaves.
-    states: [View<'a>; 2],
-    multiplier: Multiplier,
+    gemm_kernels: GemmKernels,
 }
 
-impl<'a> Pass<'a> {
-    pub fn new(memory: Memory<'a>, team: &Team, op: &Scan) -> Self {
-        let [xbc, dt, dt_bias, a_log, d, positions] = memory.views(op.inputs());
-        let (states, rest) = op.states();
-        let states = memory.views([states, rest.slice(0..states.elements()).with_cols(states.cols())]);
-        let multiplier = team.kernels.multiplier();
-        Self { shape: op.shape, xbc, dt, dt_bias, a_log, d, positions, dt_limits: op.dt_limits, states, multiplier }
+impl<'a> ChunkedScan<'a> {
+    pub fn new(pool: &ThreadPool, inputs: &Inputs<'a>, op: &Scan) -> Self {
+        Self {
+            shape: op.shape,
+            xbc: inputs.view(op.xbc),
+            dt: inputs.view(op.dt),
+            dt_bias: inputs.view(op.dt_bias),
+            a_log: inputs.view(op.a_log),
+            d: inputs.view(op.d),
+            positions: inputs.view(op.positions),
+            dt_limits: op.dt_limits,
+            gemm_kernels: pool.kernels.gemm_kernels(),
+        }
     }
 
     fn chunks(&self) -> usize {
@@ -110,32 +127,38 @@ impl<'a> Pass<'a> {
         chunk * CHUNK..self.xbc.rows().min((chunk + 1) * CHUNK)
     }
 
+    /// Returns one head's columns of x, or of a matrix like it, in one chunk.
     fn head<'v>(&self, view: View<'v>, chunk: usize, head: usize) -> View<'v> {
         view.part(self.tokens(chunk), self.shape.x_cols(head))
     }
 
-    /// B and C.
-    fn group<'v>(&self, view: View<'v>, chunk: usize, group: usize) -> [View<'v>; 2] {
-        self.shape.bc_cols(group).map(|cols| view.part(self.tokens(chunk), cols))
+    /// Returns B and C of one group in one chunk.
+    fn b_and_c(&self, chunk: usize, group: usize) -> [View<'a>; 2] {
+        self.shape.bc_cols(group).map(|cols| self.xbc.part(self.tokens(chunk), cols))
     }
 
-    fn states_of(&self, chunk: usize, head: usize) -> [View<'a>; 2] {
-        self.states.map(|all| all.part(self.shape.x_cols(chunk * self.shape.heads + head), 0..self.shape.state))
+    /// Returns one head's `[head_dim, state]` in one chunk, from the states or from their gradients.
+    fn state_of<'v>(&self, states: View<'v>, chunk: usize, head: usize) -> View<'v> {
+        states.part(self.shape.x_cols(chunk * self.shape.heads + head), 0..self.shape.state)
     }
 
-    fn multiply(&self, out: &mut Tile, a: Factor, b: Factor, mode: Mode, packing: &mut [f32]) {
-        self.multiplier.run(Sums { values: out.values, stride: out.stride }, a, b, mode, packing);
+    fn gemm(&self, out: &mut ScratchMatrix, a: OperandView, b: OperandView, mode: Mode, packing: &mut [f32]) {
+        self.gemm_kernels.gemm(Accumulator { values: out.values, stride: out.stride }, a, b, mode, packing);
     }
 
-    /// How far back the chunk's token `t` sees.
+    /// Returns the position in its row of the chunk's token `t`, which is how many earlier tokens it sees.
     #[inline(always)]
-    fn reach(&self, chunk: usize, t: usize) -> usize {
+    fn position_in_row(&self, chunk: usize, t: usize) -> usize {
         self.positions.id(chunk * CHUNK + t) as usize
     }
 
     #[inline(always)]
     fn steps(&self, chunk: usize, head: usize) -> Steps {
-        let [mut delta, mut slope, mut log_decay, mut entering, mut leaving] = [[0.0; CHUNK]; 5];
+        let mut delta = [0.0; CHUNK];
+        let mut slope = [0.0; CHUNK];
+        let mut log_decay = [0.0; CHUNK];
+        let mut entering = [0.0; CHUNK];
+        let mut leaving = [0.0; CHUNK];
         let rate = -exp(self.a_log.get(0, head));
         let [low, high] = self.dt_limits;
         let mut total = 0.0;
@@ -145,72 +168,84 @@ impl<'a> Pass<'a> {
             delta[t] = soft.clamp(low, high);
             slope[t] = if (low..=high).contains(&soft) { sigmoid(raw) } else { 0.0 };
             total += rate * delta[t];
-            (log_decay[t], entering[t]) = (total, if self.reach(chunk, t) > t { exp(total) } else { 0.0 });
+            log_decay[t] = total;
+            entering[t] = if self.position_in_row(chunk, t) > t { exp(total) } else { 0.0 };
         }
         let last = self.tokens(chunk).len() - 1;
-        for s in last.saturating_sub(self.reach(chunk, last))..=last {
+        for s in last.saturating_sub(self.position_in_row(chunk, last))..=last {
             leaving[s] = exp(total - log_decay[s]);
         }
         Steps { delta, slope, log_decay, entering, leaving, through: entering[last], rate }
     }
 
-    /// Writes every chunk's entering state or, given `d_out`, the gradient of its leaving one.
-    fn carry(&self, team: &mut Team, d_out: Option<View>) {
+    /// Fills `states` with the state that enters each chunk. Given `d_out`, it runs backwards instead, and fills
+    /// `states` with the gradient of the state that leaves each chunk. A task takes one head.
+    fn propagate_states(&self, pool: &mut ThreadPool, states: ViewMut, d_out: Option<View>) {
         let ScanShape { heads, head_dim, state, .. } = self.shape;
-        let side = usize::from(d_out.is_some());
-        team.run(
-            heads,
+        let is_backward = d_out.is_some();
+        // With a row for each chunk, a head's states are a band of columns.
+        let states = states.reshape([self.chunks(), heads * head_dim * state]);
+        pool.run_tiles(
+            [states.into_tiles([self.chunks(), head_dim * state])],
+            TileOrder::RowMajor,
             #[inline(always)]
-            |head, mut scratch| {
-                let [packing] = carve(&mut scratch, PACKING);
-                let mut carried = Tile::new(&mut scratch, [head_dim, state]);
+            |[_, head], [mut states], mut scratch| {
+                let [packing] = take_scratch(&mut scratch, PACKING_LEN);
+                let mut carried = ScratchMatrix::new(&mut scratch, [head_dim, state]);
                 for done in 0..self.chunks() {
-                    let chunk = if d_out.is_some() { self.chunks() - 1 - done } else { done };
-                    carried.store(self.states_of(chunk, head)[side]);
+                    let chunk = if is_backward { self.chunks() - 1 - done } else { done };
+                    for row in 0..head_dim {
+                        states.store(chunk, row * state, carried.row(row));
+                    }
                     if done + 1 == self.chunks() {
                         break;
                     }
                     let steps = self.steps(chunk, head);
                     let from = self.head(d_out.unwrap_or(self.xbc), chunk, head);
-                    let mut weighed = Tile::new(&mut &mut *scratch, [from.rows(), head_dim]);
+                    let mut weighted = ScratchMatrix::new(&mut &mut *scratch, [from.rows(), head_dim]);
                     for t in 0..from.rows() {
-                        let weight = [steps.leaving[t] * steps.delta[t], steps.entering[t]][side];
-                        from.load(t, 0, weighed.row(t));
-                        weighed.row(t).iter_mut().for_each(|value| *value *= weight);
+                        let weight = if is_backward { steps.entering[t] } else { steps.leaving[t] * steps.delta[t] };
+                        from.load(t, 0, weighted.row(t));
+                        weighted.row(t).iter_mut().for_each(|value| *value *= weight);
                     }
                     carried.values.iter_mut().for_each(|value| *value *= steps.through);
-                    let shared = self.group(self.xbc, chunk, head / self.shape.per_group())[side];
-                    self.multiply(&mut carried, weighed.view().t(), shared.n(), Mode::Add, packing);
+                    let [b, c] = self.b_and_c(chunk, head / self.shape.heads_per_group());
+                    let shared = if is_backward { c } else { b };
+                    self.gemm(&mut carried, weighted.view().t(), shared.n(), Mode::Add, packing);
                 }
             },
         );
     }
 
-    pub fn forward(&self, mut team: Team, out: View) {
-        self.carry(&mut team, None);
-        let ScanShape { head_dim, groups, .. } = self.shape;
-        let per_group = self.shape.per_group();
-        team.run(
-            self.chunks() * groups,
+    /// Writes y to `out`. `states` is scratch for the state that enters each chunk.
+    pub fn forward(&self, mut pool: ThreadPool, mut states: ViewMut, out: ViewMut) {
+        self.propagate_states(&mut pool, states.reborrow(), None);
+        let states = states.view();
+        let head_dim = self.shape.head_dim;
+        let heads_per_group = self.shape.heads_per_group();
+        pool.run_tiles(
+            [out.into_tiles([CHUNK, heads_per_group * head_dim])],
+            TileOrder::RowMajor,
             #[inline(always)]
-            |task, mut scratch| {
-                let chunk = task / groups;
-                let group = task % groups;
-                let [b, c] = self.group(self.xbc, chunk, group);
+            |[chunk, group], [mut out], mut scratch| {
+                let [b, c] = self.b_and_c(chunk, group);
                 let len = self.tokens(chunk).len();
-                let [packing] = carve(&mut scratch, PACKING);
-                let [line] = carve(&mut scratch, head_dim);
-                let [mut g, mut m, mut y] = [len, len, head_dim].map(|cols| Tile::new(&mut scratch, [len, cols]));
-                self.multiply(&mut g, c.n(), b.t(), Mode::SetBand(EARLIER), packing);
+                let [packing] = take_scratch(&mut scratch, PACKING_LEN);
+                let [line] = take_scratch(&mut scratch, head_dim);
+                let mut g = ScratchMatrix::new(&mut scratch, [len, len]);
+                let mut m = ScratchMatrix::new(&mut scratch, [len, len]);
+                let mut y = ScratchMatrix::new(&mut scratch, [len, head_dim]);
+                self.gemm(&mut g, c.n(), b.t(), Mode::SetBand(EARLIER), packing);
 
-                for head in group * per_group..(group + 1) * per_group {
+                for member in 0..heads_per_group {
+                    let head = group * heads_per_group + member;
                     let steps = self.steps(chunk, head);
                     let x = self.head(self.xbc, chunk, head);
-                    self.multiply(&mut y, c.n(), self.states_of(chunk, head)[0].t(), Mode::Set, packing);
+                    self.gemm(&mut y, c.n(), self.state_of(states, chunk, head).t(), Mode::Set, packing);
                     for t in 0..len {
                         x.load(t, 0, line);
-                        blend(y.row(t), steps.entering[t], self.d.get(0, head), line);
-                        let seen = t.saturating_sub(self.reach(chunk, t))..t + 1;
+                        axpby(y.row(t), steps.entering[t], self.d.get(0, head), line);
+                        let seen = t.saturating_sub(self.position_in_row(chunk, t))..t + 1;
                         let m = &mut m.row(t)[seen.clone()];
                         let g = &g.row(t)[seen.clone()];
                         let log_decay = &steps.log_decay[seen.clone()];
@@ -219,67 +254,80 @@ impl<'a> Pass<'a> {
                             *m = g * exp(steps.log_decay[t] - log_decay) * delta;
                         }
                     }
-                    self.multiply(&mut y, m.view().n(), x.n(), Mode::AddFromBand(EARLIER), packing);
-                    y.store(self.head(out, chunk, head));
+                    self.gemm(&mut y, m.view().n(), x.n(), Mode::AddFromBand(EARLIER), packing);
+                    y.store(&mut out, member * head_dim);
                 }
             },
         );
     }
 
-    /// Here G and M are transposed: a row for each earlier token s.
-    pub fn backward(&self, mut team: Team, [d_out, d_xbc, d_dt]: [View; 3]) {
-        self.carry(&mut team, None);
-        self.carry(&mut team, Some(d_out));
+    /// Writes the gradients for xbc and dt, after computing the states again in `states`. Here G and M are
+    /// transposed, with a row for each earlier token s.
+    pub fn backward(&self, mut pool: ThreadPool, mut states: ViewMut, d_out: View, gradients: Gradients) {
+        let Gradients { d_xbc, d_dt, mut d_states } = gradients;
+        self.propagate_states(&mut pool, states.reborrow(), None);
+        self.propagate_states(&mut pool, d_states.reborrow(), Some(d_out));
+        let states = states.view();
+        let d_states = d_states.view();
         let ScanShape { head_dim, groups, state, .. } = self.shape;
-        let per_group = self.shape.per_group();
-        team.run(
-            self.chunks() * groups,
+        let heads_per_group = self.shape.heads_per_group();
+        let (d_x, d_bc) = d_xbc.split_at_col(self.shape.inner());
+        let (d_b, d_c) = d_bc.split_at_col(groups * state);
+        pool.run_tiles(
+            [
+                d_x.into_tiles([CHUNK, heads_per_group * head_dim]),
+                d_b.into_tiles([CHUNK, state]),
+                d_c.into_tiles([CHUNK, state]),
+                d_dt.into_tiles([CHUNK, heads_per_group]),
+            ],
+            TileOrder::RowMajor,
             #[inline(always)]
-            |task, mut scratch| {
-                let chunk = task / groups;
-                let group = task % groups;
-                let [b, c] = self.group(self.xbc, chunk, group);
+            |[chunk, group], [mut out_dx, mut out_db, mut out_dc, mut out_dt], mut scratch| {
+                let [b, c] = self.b_and_c(chunk, group);
                 let len = self.tokens(chunk).len();
-                let [packing] = carve(&mut scratch, PACKING);
-                let [line] = carve(&mut scratch, head_dim);
-                let [wide] = carve(&mut scratch, state);
-                let [mut g, mut dg, mut m, mut dm, mut db, mut dc, mut product, mut dx] =
-                    [len, len, len, len, state, state, state, head_dim]
-                        .map(|cols| Tile::new(&mut scratch, [len, cols]));
-                self.multiply(&mut g, b.n(), c.t(), Mode::SetBand(LATER), packing);
+                let [packing] = take_scratch(&mut scratch, PACKING_LEN);
+                let [line] = take_scratch(&mut scratch, head_dim);
+                let [wide] = take_scratch(&mut scratch, state);
+                let [mut g, mut dg, mut m, mut dm] = [(); 4].map(|()| ScratchMatrix::new(&mut scratch, [len, len]));
+                let [mut db, mut dc, mut product] = [(); 3].map(|()| ScratchMatrix::new(&mut scratch, [len, state]));
+                let mut dx = ScratchMatrix::new(&mut scratch, [len, head_dim]);
+                self.gemm(&mut g, b.n(), c.t(), Mode::SetBand(LATER), packing);
                 let mut row_ends = [len; CHUNK];
                 for s in (1..len).rev() {
-                    row_ends[s - 1] = if self.reach(chunk, s) == 0 { s } else { row_ends[s] };
+                    row_ends[s - 1] = if self.position_in_row(chunk, s) == 0 { s } else { row_ends[s] };
                 }
 
-                for head in group * per_group..(group + 1) * per_group {
+                for member in 0..heads_per_group {
+                    let head = group * heads_per_group + member;
                     let steps = self.steps(chunk, head);
-                    let [h, dh] = self.states_of(chunk, head);
-                    let [x, dy] = [self.xbc, d_out].map(|view| self.head(view, chunk, head));
-                    let mut gains = Gains::ZERO;
+                    let h = self.state_of(states, chunk, head);
+                    let dh = self.state_of(d_states, chunk, head);
+                    let x = self.head(self.xbc, chunk, head);
+                    let dy = self.head(d_out, chunk, head);
+                    let mut paths = PathGradients::ZERO;
 
-                    self.multiply(&mut product, dy.n(), h.n(), Mode::Set, packing);
+                    self.gemm(&mut product, dy.n(), h.n(), Mode::Set, packing);
                     for t in 0..len {
                         c.load(t, 0, wide);
-                        gains.received[t] = steps.entering[t] * dot(product.row(t), wide);
-                        blend(dc.row(t), 1.0, steps.entering[t], product.row(t));
+                        paths.received[t] = steps.entering[t] * dot(product.row(t), wide);
+                        axpby(dc.row(t), 1.0, steps.entering[t], product.row(t));
                     }
                     for row in 0..head_dim {
-                        gains.through += steps.through * dot(h.run(row, 0, state), dh.run(row, 0, state));
+                        paths.through += steps.through * dot(h.row_slice(row, 0, state), dh.row_slice(row, 0, state));
                     }
 
-                    self.multiply(&mut product, x.n(), dh.n(), Mode::Set, packing);
-                    self.multiply(&mut dx, b.n(), dh.t(), Mode::Set, packing);
-                    self.multiply(&mut dm, x.n(), dy.t(), Mode::SetBand(LATER), packing);
+                    self.gemm(&mut product, x.n(), dh.n(), Mode::Set, packing);
+                    self.gemm(&mut dx, b.n(), dh.t(), Mode::Set, packing);
+                    self.gemm(&mut dm, x.n(), dy.t(), Mode::SetBand(LATER), packing);
                     for (s, row_end) in (0..len).zip(row_ends) {
                         let delta = steps.delta[s];
                         let leaving = steps.leaving[s];
                         let later = s..row_end;
-                        blend(db.row(s), 1.0, leaving * delta, product.row(s));
+                        axpby(db.row(s), 1.0, leaving * delta, product.row(s));
                         x.load(s, 0, line);
-                        gains.sent_on[s] = leaving * dot(dx.row(s), line);
+                        paths.sent_on[s] = leaving * dot(dx.row(s), line);
                         dy.load(s, 0, line);
-                        blend(dx.row(s), leaving * delta, self.d.get(0, head), line);
+                        axpby(dx.row(s), leaving * delta, self.d.get(0, head), line);
 
                         let [g, dg, m, dm] =
                             [&mut g, &mut dg, &mut m, &mut dm].map(|all| &mut all.row(s)[later.clone()]);
@@ -287,46 +335,47 @@ impl<'a> Pass<'a> {
                             *decay = exp(log_decay - steps.log_decay[s]);
                         }
                         dm.iter_mut().zip(&*m).for_each(|(dm, decay)| *dm *= decay);
-                        gains.sent_within[s] = dot(dm, g);
-                        blend(dg, 1.0, delta, dm);
+                        paths.sent_within[s] = dot(dm, g);
+                        axpby(dg, 1.0, delta, dm);
                         for ((m, received), (g, dm)) in
-                            m.iter_mut().zip(&mut gains.received[later]).zip(g.iter().zip(dm))
+                            m.iter_mut().zip(&mut paths.received[later]).zip(g.iter().zip(dm))
                         {
                             *m = *m * g * delta;
                             *received += *dm * g * delta;
                         }
                     }
-                    self.multiply(&mut dx, m.view().n(), dy.n(), Mode::AddFromBand(LATER), packing);
-                    dx.store(self.head(d_xbc, chunk, head));
-                    gains.store_for_dt(&steps, d_dt.part(self.tokens(chunk), head..head + 1));
+                    self.gemm(&mut dx, m.view().n(), dy.n(), Mode::AddFromBand(LATER), packing);
+                    dx.store(&mut out_dx, member * head_dim);
+                    paths.store_for_dt(&steps, &mut out_dt, member);
                 }
 
-                self.multiply(&mut db, dg.view().n(), c.n(), Mode::AddFromBand(LATER), packing);
-                self.multiply(&mut dc, dg.view().t(), b.n(), Mode::AddFromBand(EARLIER), packing);
-                let [to_b, to_c] = self.group(d_xbc, chunk, group);
-                db.store(to_b);
-                dc.store(to_c);
+                self.gemm(&mut db, dg.view().n(), c.n(), Mode::AddFromBand(LATER), packing);
+                self.gemm(&mut dc, dg.view().t(), b.n(), Mode::AddFromBand(EARLIER), packing);
+                db.store(&mut out_db, 0);
+                dc.store(&mut out_dc, 0);
             },
         );
     }
 }
 
-/// How much of the loss flows along each path through a chunk.
-struct Gains {
-    /// Into a token's output, from the entering state and from the chunk's tokens.
+/// The gradient that flows along each kind of path through a chunk.
+struct PathGradients {
+    /// The flow into each token's output, from the entering state and from the chunk's tokens.
     received: PerToken,
-    /// For each unit of Δ: from a token to the chunk's outputs, and to the leaving state.
+    /// The flow from each token to the chunk's outputs, for each unit of Δ.
     sent_within: PerToken,
+    /// The flow from each token to the leaving state, for each unit of Δ.
     sent_on: PerToken,
-    /// From the entering state to the leaving one.
+    /// The flow from the entering state to the leaving one.
     through: f32,
 }
 
-impl Gains {
+impl PathGradients {
     const ZERO: Self = Self { received: [0.0; CHUNK], sent_within: [0.0; CHUNK], sent_on: [0.0; CHUNK], through: 0.0 };
 
-    /// Δ scales what its token sends, and decays every path that starts before it and ends at or after it.
-    fn store_for_dt(&self, steps: &Steps, d_dt: View) {
+    /// Writes the gradient for dt to the column `col`. Δ scales what its token sends, and decays every path that starts
+    /// before it and ends at or after it.
+    fn store_for_dt(&self, steps: &Steps, d_dt: &mut ViewMut, col: usize) {
         let mut crossing = [0.0; CHUNK];
         let mut sum = 0.0;
         for t in (0..d_dt.rows()).rev() {
@@ -336,7 +385,7 @@ impl Gains {
         let mut passing = self.through;
         for (t, crossing) in crossing.into_iter().enumerate().take(d_dt.rows()) {
             let d_delta = self.sent_within[t] + self.sent_on[t] + steps.rate * (crossing + passing);
-            d_dt.store(t, 0, &[d_delta * steps.slope[t]]);
+            d_dt.store(t, col, &[d_delta * steps.slope[t]]);
             passing += steps.delta[t] * self.sent_on[t];
         }
     }

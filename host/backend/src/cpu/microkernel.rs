@@ -1,24 +1,25 @@
-//! The inner loop of a product.
+//! The GEMM microkernel: the inner loop, which keeps a tile of sums in registers.
 
-use super::isa::{Isa, prefetch, prefetch_near};
+use super::isa::{Isa, prefetch, prefetch_l1};
 use super::pack::{STRIP, per_word};
 use super::view::View;
 
-/// How many words of depth ahead a panel is brought into the first-level cache.
-const LEAD: usize = 8;
+/// How many words of depth ahead a panel is prefetched into the L1 cache.
+const PREFETCH_DISTANCE: usize = 8;
 
-/// Where the next strip of `a` lies.
+/// The location of the next strip of `a`, which the microkernel prefetches while it multiplies this one.
 #[derive(Clone, Copy)]
-pub struct Ahead {
+pub struct StripPrefetch {
     start: *const u8,
     row_bytes: usize,
-    /// Of each row, for every 32 words of depth.
+    /// The bytes of each row that hold 32 words of depth.
     step_bytes: usize,
 }
 
-impl Ahead {
+impl StripPrefetch {
     pub const NOWHERE: Self = Self { start: std::ptr::null(), row_bytes: 0, step_bytes: 0 };
 
+    /// Locates the strip that follows the strip `a`.
     #[inline(always)]
     pub fn of<I: Isa>(a: &View) -> Self {
         let start = a.address(STRIP, 0).cast_const();
@@ -26,7 +27,7 @@ impl Ahead {
         Self { start, row_bytes, step_bytes: 32 * per_word::<I>() * a.dtype().size() }
     }
 
-    /// For the `four`th four words of depth.
+    /// Issues the prefetches that belong to the `four`-th group of four words of depth.
     #[inline(always)]
     fn fetch(self, four: usize) {
         let place = self.start.wrapping_add(four % 8 * self.row_bytes + four / 8 * self.step_bytes);
@@ -35,38 +36,38 @@ impl Ahead {
     }
 }
 
-/// What a tile multiplies: some rows of `depth` words, by `depth` rows of a panel. Steps are in words.
+/// The microkernel's operands: a strip of some rows of `depth` words, and `depth` rows of a panel. Steps are in words.
 #[derive(Clone, Copy)]
-pub struct Factors {
+pub struct TileOperands {
     pub depth: usize,
     pub strip: *const u32,
     pub row_step: usize,
     pub depth_step: usize,
     pub panel: *const u32,
     pub panel_step: usize,
-    /// Whether the panel lies beyond the first-level cache.
+    /// Whether the panel lies beyond the L1 cache, and so is worth prefetching.
     pub far: bool,
 }
 
-/// The tile of an even number of rows, and of some vectors.
+/// Multiplies a strip by a panel, for a tile whose `size` is an even number of rows and a number of vectors.
 ///
 /// # Safety
 /// The processor must have the instruction set, and the pointers must hold all that a tile of this size touches.
 #[inline(always)]
-pub unsafe fn tiles<I: Isa>(
+pub unsafe fn microkernel<I: Isa>(
     size: [usize; 2],
-    of: Factors,
+    operands: TileOperands,
     sums: *mut f32,
     stride: usize,
     add: bool,
-    ahead: Option<Ahead>,
+    ahead: Option<StripPrefetch>,
 ) {
     macro_rules! one_of {
         ($(($rows:literal, $vectors:literal))*) => {
             match size {
                 // SAFETY: our caller promises it.
                 $([$rows, $vectors] if $vectors <= I::VECTORS => unsafe {
-                    tile::<I, $rows, $vectors>(of, sums, stride, add, ahead)
+                    fixed_microkernel::<I, $rows, $vectors>(operands, sums, stride, add, ahead)
                 },)*
                 _ => unreachable!("a strip has at most {STRIP} rows"),
             }
@@ -75,23 +76,23 @@ pub unsafe fn tiles<I: Isa>(
     one_of!((6, 4)(6, 3)(6, 2)(6, 1)(4, 4)(4, 3)(4, 2)(4, 1)(2, 4)(2, 3)(2, 2)(2, 1));
 }
 
-/// `R` rows by `V` vectors of sums stay in registers for all of the depth.
+/// Runs the microkernel for one size. `R` rows by `V` vectors of sums stay in registers for all of the depth.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn tile<I: Isa, const R: usize, const V: usize>(
-    Factors { depth, strip, row_step, depth_step, panel, panel_step, far }: Factors,
+unsafe fn fixed_microkernel<I: Isa, const R: usize, const V: usize>(
+    TileOperands { depth, strip, row_step, depth_step, panel, panel_step, far }: TileOperands,
     sums: *mut f32,
     stride: usize,
     add: bool,
-    ahead: Option<Ahead>,
+    ahead: Option<StripPrefetch>,
 ) {
     // SAFETY: our caller has the instruction set, and has checked the extent of all three pointers.
     unsafe {
-        let mut held = [[I::splat(0); V]; R];
+        let mut accumulators = [[I::splat(0); V]; R];
         if add {
             for r in 0..R {
                 for v in 0..V {
-                    held[r][v] = sums.add(r * stride + v * I::LANES).cast::<I::Vector>().read_unaligned();
+                    accumulators[r][v] = sums.add(r * stride + v * I::LANES).cast::<I::Vector>().read_unaligned();
                 }
             }
         }
@@ -99,12 +100,12 @@ unsafe fn tile<I: Isa, const R: usize, const V: usize>(
             ($at:expr) => {
                 let b = panel.add($at * panel_step).cast::<[I::Vector; V]>().read_unaligned();
                 for line in 0..usize::from(far) * V * I::LANES / 16 {
-                    prefetch_near(panel.wrapping_add(($at + LEAD) * panel_step + line * 16).cast());
+                    prefetch_l1(panel.wrapping_add(($at + PREFETCH_DISTANCE) * panel_step + line * 16).cast());
                 }
                 for r in 0..R {
                     let a = I::splat(*strip.add(r * row_step + $at * depth_step));
                     for v in 0..V {
-                        held[r][v] = I::multiply_add(held[r][v], a, b[v]);
+                        accumulators[r][v] = I::multiply_add(accumulators[r][v], a, b[v]);
                     }
                 }
             };
@@ -123,7 +124,7 @@ unsafe fn tile<I: Isa, const R: usize, const V: usize>(
         }
         for r in 0..R {
             for v in 0..V {
-                sums.add(r * stride + v * I::LANES).cast::<I::Vector>().write_unaligned(held[r][v]);
+                sums.add(r * stride + v * I::LANES).cast::<I::Vector>().write_unaligned(accumulators[r][v]);
             }
         }
     }

@@ -26,8 +26,19 @@ pub fn assert_alike(found: &Value, expected: &Value) {
     assert!(close && ours.len() == theirs.len() && found["tokens"] == expected["tokens"], "{found} against {expected}");
 }
 
-pub const FAMILIES: [&str; 10] =
-    ["llama", "llama3", "llama_lm_head", "mistral", "qwen2", "qwen3", "head64", "head128", "mamba2", "mamba2_groups"];
+pub const FAMILIES: [&str; 11] = [
+    "llama",
+    "llama3",
+    "llama_lm_head",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+    "head64",
+    "head128",
+    "mamba2",
+    "mamba2_groups",
+];
 
 /// Trains the family's config, with emulated cards at hand if the arguments ask for any.
 pub fn matches_llamafactory(family: &str, arguments: &str) {

@@ -19,10 +19,13 @@ use crate::tuning::TuningMethod;
 /// A pass without gradients has no dropout, so its seed has no effect.
 const NO_DROPOUT: RowSeed = RowSeed { seed: 0, step: 0, row: 0 };
 
-/// Reads the frozen weights into the device's arena. Any number of engines can then use them, one after another.
+/// Reads the frozen weights into the device's arena, and makes them read-only. Any number of engines can then use
+/// them, one after another.
 pub fn load_model(device: &mut Device, base: &BaseModel, storage: Storage) -> Result<Model> {
     base.check_tie()?;
-    Model::load(device, base, storage)
+    let model = Model::load(device, base, storage)?;
+    device.seal_frozen();
+    Ok(model)
 }
 
 /// The options of [`Engine::forward_backward`].

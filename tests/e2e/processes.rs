@@ -28,7 +28,7 @@ pub fn is_alive(pid: u32) -> bool {
 
 /// A size from `status`, such as `VmHWM:`.
 pub fn memory(pid: u32, key: &str) -> Option<u64> {
-    fthost_files::kernel_figure(format!("/proc/{pid}/status"), key).map(|bytes| bytes.0)
+    fthost_files::read_memory_stat(format!("/proc/{pid}/status"), key).map(|bytes| bytes.0)
 }
 
 pub fn descriptors(pid: u32) -> usize {

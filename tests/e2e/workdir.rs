@@ -80,7 +80,7 @@ impl Workdir {
     /// Moves `TMPDIR` to a tmpfs, or says that the test is left out.
     pub fn with_tmpdir_in_memory(self) -> Option<Self> {
         let has_room = |disk: rustix::fs::StatVfs| disk.f_bavail * disk.f_frsize > 1 << 29;
-        if !fthost_files::is_in_memory("/dev/shm") || !rustix::fs::statvfs("/dev/shm").is_ok_and(has_room) {
+        if !fthost_files::is_on_tmpfs("/dev/shm") || !rustix::fs::statvfs("/dev/shm").is_ok_and(has_room) {
             leave_out("/dev/shm is not a tmpfs with 512 MiB free");
             return None;
         }

@@ -99,7 +99,7 @@ impl Broker {
         let options = &self.experiment.options;
         let settings = if task == Task::Trainer { Settings::for_trainer(&config)? } else { Settings::parse(&config)? };
         let device_indices =
-            select_devices(&self.experiment.devices, options.usual_devices, settings.devices.as_deref())?;
+            select_devices(&self.experiment.devices, options.default_world_size, settings.devices.as_deref())?;
         if task == Task::Train {
             settings.check_runnable()?;
         }

@@ -5,16 +5,16 @@ use std::path::Path;
 
 use fthost_types::{Bytes, DeviceKind, Result};
 
-use crate::gpu::Card;
+use crate::gpu::Gpu;
 use crate::host_memory;
 
 #[derive(Clone)]
 pub enum Device {
     Cpu,
     /// One of this machine's GPUs.
-    Card(Card),
+    Gpu(Gpu),
     /// A GPU that need not exist on this machine: one to plan for, or one that Slurm will find.
-    AnyCard,
+    AnyGpu,
 }
 
 impl Device {
@@ -25,14 +25,14 @@ impl Device {
     pub(crate) fn free_memory(&self) -> Result<Bytes> {
         match self {
             Self::Cpu => host_memory::free_memory(),
-            Self::Card(gpu) => gpu.free_memory(),
-            Self::AnyCard => Ok(Bytes::ZERO),
+            Self::Gpu(gpu) => gpu.free_memory(),
+            Self::AnyGpu => Ok(Bytes::ZERO),
         }
     }
 
     /// Returns a GPU's file under `/dev`, if it has one.
     pub(crate) fn device_file(&self) -> Option<&Path> {
-        if let Self::Card(gpu) = self { gpu.device_file.as_deref() } else { None }
+        if let Self::Gpu(gpu) = self { gpu.device_file.as_deref() } else { None }
     }
 }
 
@@ -40,8 +40,8 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu => f.write_str("cpu"),
-            Self::Card(gpu) => write!(f, "cuda:{}", gpu.number),
-            Self::AnyCard => f.write_str("cuda"),
+            Self::Gpu(gpu) => write!(f, "cuda:{}", gpu.number),
+            Self::AnyGpu => f.write_str("cuda"),
         }
     }
 }

@@ -8,7 +8,7 @@ use fthost_protocol::{Inspection, Status};
 use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::device::Device;
-use crate::gpu::{Card, visible_cards};
+use crate::gpu::{Gpu, visible_gpus};
 use crate::inspection::inspect;
 
 /// The value of `--device`.
@@ -71,7 +71,7 @@ impl Device {
         let separator = if problems.is_empty() { "" } else { "; " };
         let explanation = number.is_none().then(|| format!("device: {best}{separator}{problems}"));
 
-        let mut devices: Vec<_> = gpus.into_iter().map(Self::Card).collect();
+        let mut devices: Vec<_> = gpus.into_iter().map(Self::Gpu).collect();
         if choice == DeviceChoice::Auto {
             devices.push(Self::Cpu);
         }
@@ -81,8 +81,8 @@ impl Device {
 
 /// Returns the GPUs that fthost can train on, the one with the most free memory first. With a `number`, only that GPU
 /// is considered. Each reason for leaving a GPU out is added to `problems`.
-async fn usable_gpus(number: Option<usize>, problems: &mut Vec<String>) -> Result<Vec<Card>> {
-    let mut gpus = match visible_cards() {
+async fn usable_gpus(number: Option<usize>, problems: &mut Vec<String>) -> Result<Vec<Gpu>> {
+    let mut gpus = match visible_gpus() {
         Ok(gpus) => gpus,
         Err(problem) => {
             problems.push(problem);
@@ -95,8 +95,8 @@ async fn usable_gpus(number: Option<usize>, problems: &mut Vec<String>) -> Resul
         }
         gpus.retain(|gpu| gpu.number == number);
     }
-    problems.extend(gpus.iter().filter_map(Card::objection));
-    gpus.retain(|gpu| gpu.objection().is_none());
+    problems.extend(gpus.iter().filter_map(Gpu::unsupported_reason));
+    gpus.retain(|gpu| gpu.unsupported_reason().is_none());
     gpus.sort_by_cached_key(|gpu| Reverse(gpu.free_memory().unwrap_or(Bytes::ZERO)));
 
     let Some(best) = gpus.first() else { return Ok(gpus) };

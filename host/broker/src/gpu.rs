@@ -17,7 +17,7 @@ const MIN_COMPUTE_CAPABILITY: i32 = 8;
 
 /// One of this machine's GPUs.
 #[derive(Clone)]
-pub struct Card {
+pub struct Gpu {
     /// The N of `cuda:N`.
     pub number: usize,
     /// The name of the product.
@@ -35,7 +35,7 @@ pub struct Card {
 
 /// Returns the GPUs that `CUDA_VISIBLE_DEVICES` lists, in its order, or else all in the order of `nvidia-smi`.
 /// The list is never empty: the error says why there are none.
-pub fn visible_cards() -> Result<Vec<Card>, String> {
+pub fn visible_gpus() -> Result<Vec<Gpu>, String> {
     let visible_list = std::env::var(VISIBLE_DEVICES).ok();
     if visible_list.as_deref().is_some_and(|list| ["", "-1"].contains(&list.trim())) {
         return Err(format!("{VISIBLE_DEVICES} hides every card"));
@@ -54,11 +54,11 @@ pub fn visible_cards() -> Result<Vec<Card>, String> {
             None => "the NVIDIA driver finds no card".to_owned(),
         });
     }
-    Ok(order.into_iter().enumerate().map(|(number, index)| Card { number, ..all[index].clone() }).collect())
+    Ok(order.into_iter().enumerate().map(|(number, index)| Gpu { number, ..all[index].clone() }).collect())
 }
 
 /// Returns every GPU that NVML can describe, in NVML's order and not yet numbered.
-fn all_gpus() -> Result<Vec<Card>, String> {
+fn all_gpus() -> Result<Vec<Gpu>, String> {
     let nvml = Arc::new(Nvml::init().map_err(|cause| match cause {
         NvmlError::LibloadingError(_) => "no NVIDIA driver is installed".to_owned(),
         other => format!("the NVIDIA driver does not answer: {other}"),
@@ -67,7 +67,7 @@ fn all_gpus() -> Result<Vec<Card>, String> {
     let mut gpus = Vec::new();
     let mut last_error = None;
     for nvml_index in 0..nvml.device_count().map_err(listing_error)? {
-        match Card::query(&nvml, nvml_index) {
+        match Gpu::query(&nvml, nvml_index) {
             Ok(gpu) => gpus.push(gpu),
             // A GPU that is lost, or that this user may not open, is not there for CUDA either.
             Err(cause) => last_error = Some(cause),
@@ -92,7 +92,12 @@ fn parse_visible_devices(list: &str, uuids: &[&str]) -> Vec<usize> {
     list.split(',').map(str::trim).map_while(find).collect()
 }
 
-impl Card {
+pub struct GpuMemory {
+    pub free: Bytes,
+    pub total: Bytes,
+}
+
+impl Gpu {
     fn query(nvml: &Arc<Nvml>, nvml_index: u32) -> Result<Self, NvmlError> {
         let device = nvml.device_by_index(nvml_index)?;
         let capability = device.cuda_compute_capability()?;
@@ -109,7 +114,7 @@ impl Card {
     }
 
     /// Says why fthost cannot train on this GPU, if it cannot.
-    pub fn objection(&self) -> Option<String> {
+    pub fn unsupported_reason(&self) -> Option<String> {
         let [major, minor] = self.capability;
         if major < MIN_COMPUTE_CAPABILITY {
             return Some(format!("{self} has compute capability {major}.{minor}, and 8.0 or later is needed"));
@@ -122,20 +127,18 @@ impl Card {
         self.nvml.sys_driver_version().unwrap_or_else(|cause| cause.to_string())
     }
 
-    /// Returns the GPU's free memory and its total memory, in that order.
-    pub fn memory(&self) -> Result<[Bytes; 2]> {
+    pub fn memory(&self) -> Result<GpuMemory> {
         let memory = self.nvml.device_by_index(self.nvml_index).and_then(|device| device.memory_info());
         let memory = memory.map_err(|cause| Error::failed(Reason::Device, format!("{self}: {cause}")))?;
-        Ok([Bytes(memory.free), Bytes(memory.total)])
+        Ok(GpuMemory { free: Bytes(memory.free), total: Bytes(memory.total) })
     }
 
     pub(crate) fn free_memory(&self) -> Result<Bytes> {
-        let [free, _total] = self.memory()?;
-        Ok(free)
+        Ok(self.memory()?.free)
     }
 
     /// Returns how much of the GPU's memory the driver charges to a process, if NVML knows.
-    pub fn charged_to(&self, pid: u32) -> Option<Bytes> {
+    pub fn memory_used_by(&self, pid: u32) -> Option<Bytes> {
         let processes = self.nvml.device_by_index(self.nvml_index).ok()?.running_compute_processes().ok()?;
         match processes.into_iter().find(|process| process.pid == pid)?.used_gpu_memory {
             UsedGpuMemory::Used(bytes) => Some(Bytes(bytes)),
@@ -144,7 +147,7 @@ impl Card {
     }
 }
 
-impl fmt::Display for Card {
+impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "cuda:{} ({})", self.number, self.name)
     }
@@ -152,7 +155,7 @@ impl fmt::Display for Card {
 
 /// Tracks the most GPU memory that the driver has charged one worker.
 pub(crate) struct GpuMemoryMeter<'a> {
-    gpu: &'a Card,
+    gpu: &'a Gpu,
     pid: u32,
     /// The GPU's free memory before the worker opened it.
     free_before: Option<Bytes>,
@@ -161,7 +164,7 @@ pub(crate) struct GpuMemoryMeter<'a> {
 
 impl<'a> GpuMemoryMeter<'a> {
     /// Starts to measure. It must be called before the worker opens the GPU.
-    pub fn new(gpu: &'a Card, pid: u32) -> Self {
+    pub fn new(gpu: &'a Gpu, pid: u32) -> Self {
         Self { gpu, pid, free_before: gpu.free_memory().ok(), peak: Bytes::ZERO }
     }
 
@@ -180,7 +183,7 @@ impl<'a> GpuMemoryMeter<'a> {
 
     /// Reads the current charge, and returns the peak so far.
     pub fn sample(&mut self) -> Bytes {
-        self.peak = self.peak.max(self.gpu.charged_to(self.pid).unwrap_or_default());
+        self.peak = self.peak.max(self.gpu.memory_used_by(self.pid).unwrap_or_default());
         self.peak
     }
 }

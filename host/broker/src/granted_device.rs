@@ -22,11 +22,11 @@ impl GrantedDevice {
         for (hardware, name) in options.devices.iter().zip(device_names(&options.devices)) {
             let budget = match (options.memory, &options.slurm) {
                 (Some(budget), _) => budget,
-                (None, Some(slurm)) => slurm.default_memory(hardware.kind(), options.usual_devices)?,
+                (None, Some(slurm)) => slurm.default_memory(hardware.kind(), options.default_world_size)?,
                 (None, None) => hardware.free_memory()?,
             };
-            let is_shared = options.slurm.is_none();
-            granted.push(Self { hardware: hardware.clone(), name, ledger: Ledger::new(budget, is_shared) });
+            let goes_to_all_ranks = options.slurm.is_none();
+            granted.push(Self { hardware: hardware.clone(), name, ledger: Ledger::new(budget, goes_to_all_ranks) });
         }
         Ok(granted)
     }

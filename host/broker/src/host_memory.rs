@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use fthost_files::kernel_figure;
+use fthost_files::read_memory_stat;
 use fthost_types::{Bytes, Error, Reason, Result};
 
 pub(crate) const MEMINFO: &str = "/proc/meminfo";
@@ -11,7 +11,7 @@ pub(crate) const MEMINFO: &str = "/proc/meminfo";
 /// Returns how much host memory could be taken now without swapping, or passing the limit of any enclosing cgroup.
 pub fn free_memory() -> Result<Bytes> {
     let unknown = || Error::failed(Reason::Io, format!("{MEMINFO}: does not say how much memory is available"));
-    let system = kernel_figure(MEMINFO, "MemAvailable:").ok_or_else(unknown)?;
+    let system = read_memory_stat(MEMINFO, "MemAvailable:").ok_or_else(unknown)?;
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let in_cgroups = cgroup_available(Path::new("/sys/fs/cgroup"), &memberships);
     Ok(system.min(in_cgroups.unwrap_or(Bytes::MAX)))
@@ -47,7 +47,7 @@ fn v2_available(group: &Path) -> Option<Bytes> {
 /// Returns what a cgroup v1 has left below its limit, if it has one.
 fn v1_available(group: &Path) -> Option<Bytes> {
     // A container cannot see the groups above its own, but `hierarchical_memory_limit` is the least of their limits.
-    let inherited = kernel_figure(group.join("memory.stat"), "hierarchical_memory_limit");
+    let inherited = read_memory_stat(group.join("memory.stat"), "hierarchical_memory_limit");
     let limit = [read_bytes(group, "memory.limit_in_bytes"), inherited].into_iter().flatten().min()?;
     let cached = page_cache(group, ["total_active_file", "total_inactive_file"]);
     let used = read_bytes(group, "memory.usage_in_bytes")? - cached;
@@ -61,7 +61,7 @@ fn read_bytes(group: &Path, name: &str) -> Option<Bytes> {
 
 /// Returns the size of a cgroup's page cache. It counts as free, since the kernel drops it before it refuses memory.
 fn page_cache(group: &Path, keys: [&str; 2]) -> Bytes {
-    keys.into_iter().filter_map(|key| kernel_figure(group.join("memory.stat"), key)).sum()
+    keys.into_iter().filter_map(|key| read_memory_stat(group.join("memory.stat"), key)).sum()
 }
 
 #[cfg(test)]

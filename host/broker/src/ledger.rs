@@ -19,7 +19,7 @@ pub(crate) struct Ledger {
     pub limit: Bytes,
     /// Whether the workers divide the limit among them. Under Slurm they do not: each has a device of its own, and so
     /// the whole limit. What is held is then the largest reservation.
-    is_shared: bool,
+    goes_to_all_ranks: bool,
     state: Mutex<LedgerState>,
 }
 
@@ -31,8 +31,8 @@ struct LedgerState {
 }
 
 impl Ledger {
-    pub fn new(limit: Bytes, is_shared: bool) -> Self {
-        Self { limit, is_shared, state: Mutex::default() }
+    pub fn new(limit: Bytes, goes_to_all_ranks: bool) -> Self {
+        Self { limit, goes_to_all_ranks, state: Mutex::default() }
     }
 
     fn lock(&self) -> MutexGuard<'_, LedgerState> {
@@ -41,7 +41,7 @@ impl Ledger {
 
     fn held(&self, state: &LedgerState) -> Bytes {
         let reservations = state.reservations.iter().copied();
-        if self.is_shared { reservations.sum() } else { reservations.max().unwrap_or_default() }
+        if self.goes_to_all_ranks { reservations.sum() } else { reservations.max().unwrap_or_default() }
     }
 
     pub fn usage(&self) -> Usage {
@@ -63,7 +63,7 @@ pub(crate) struct Reservation<'a> {
 
 impl Reservation<'_> {
     fn available_in(&self, state: &LedgerState) -> Bytes {
-        if self.ledger.is_shared {
+        if self.ledger.goes_to_all_ranks {
             let held_by_others = self.ledger.held(state) - self.bytes;
             self.ledger.limit - held_by_others
         } else {
@@ -104,8 +104,8 @@ mod tests {
 
     #[test]
     fn reservations_never_pass_the_limit_and_all_come_back() {
-        for (is_shared, held, peak) in [(true, 40, 100), (false, 70, 70)] {
-            let ledger = Ledger::new(Bytes(100), is_shared);
+        for (goes_to_all_ranks, held, peak) in [(true, 40, 100), (false, 70, 70)] {
+            let ledger = Ledger::new(Bytes(100), goes_to_all_ranks);
             let mut first = ledger.reservation();
             let mut second = ledger.reservation();
             first.resize(Bytes(70));

@@ -7,7 +7,7 @@ use fthost_types::Bytes;
 
 /// One sample of a worker's use of its device's memory.
 #[derive(Clone, Copy)]
-pub struct Sighting {
+pub struct MemorySample {
     pub pid: u32,
     /// The size of the plan that the worker was granted.
     pub planned: Bytes,
@@ -19,7 +19,7 @@ pub struct Sighting {
 pub trait Observer: Send + Sync {
     fn event(&self, run: u64, event: &Event);
     /// Receives a memory sample of each worker, several times a second once the workers have their memory.
-    fn sighted(&self, run: u64, workers: Vec<Sighting>);
+    fn memory_sampled(&self, run: u64, workers: Vec<MemorySample>);
     /// Is called once the run's workers are reaped and its memory is back in the ledger.
     fn ended(&self, run: u64);
 }
@@ -44,8 +44,8 @@ impl RunObserver {
         self.event(&Event::Notice(text));
     }
 
-    pub fn memory_sampled(&self, samples: Vec<Sighting>) {
-        self.observer.sighted(self.run, samples);
+    pub fn memory_sampled(&self, samples: Vec<MemorySample>) {
+        self.observer.memory_sampled(self.run, samples);
     }
 
     pub fn ended(&self) {

@@ -15,7 +15,7 @@ pub struct Options {
     /// The devices that the experiment may use. There must be at least one.
     pub devices: Vec<Device>,
     /// The world_size of a run whose config names no device. Such a run takes the first of `devices`.
-    pub usual_devices: usize,
+    pub default_world_size: usize,
     /// If this is set, Slurm starts the workers, and `devices` only stand for the ones that Slurm will find.
     pub slurm: Option<Slurm>,
     /// The experiment's budget on each device. By default it is what is free now.

@@ -51,7 +51,7 @@ impl WorkerProcess {
         // This path is the running binary, even if an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("fthost").arg(WORKER_COMMAND);
-        if let Device::Card(gpu) = device {
+        if let Device::Gpu(gpu) = device {
             command.env("CUDA_VISIBLE_DEVICES", &gpu.uuid).envs(gpu_environment());
         }
         Self::spawn(&mut command)
@@ -130,7 +130,7 @@ impl WorkerProcess {
 
     /// Reads a size, such as `VmHWM:`, from the child's `/proc/PID/status`.
     pub fn status_bytes(&self, key: &str) -> Option<Bytes> {
-        fthost_files::kernel_figure(format!("/proc/{}/status", self.child.id()?), key)
+        fthost_files::read_memory_stat(format!("/proc/{}/status", self.child.id()?), key)
     }
 
     /// Sends `signal`, if any, to what is left of the child's process group, and closes the child's input.

@@ -5,8 +5,8 @@
 
 use std::sync::LazyLock;
 
-use fthost_files::kernel_figure;
-use fthost_types::{Bytes, untouched_allowance};
+use fthost_files::read_memory_stat;
+use fthost_types::{Bytes, reserved_address_space};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -40,7 +40,7 @@ impl ProcessLimits {
     /// Reads the limits of this process. The first call measures the mapped code, so it must precede any guest.
     pub fn current() -> Self {
         static MAPPED_CODE: LazyLock<Bytes> = LazyLock::new(|| {
-            let status_bytes = |key| kernel_figure("/proc/self/status", key).unwrap_or_default();
+            let status_bytes = |key| read_memory_stat("/proc/self/status", key).unwrap_or_default();
             // The size varies by a few pages between processes. Rounding keeps that out of plans.
             Bytes::mib((status_bytes("VmSize:") - status_bytes("VmData:")).ceil_mib().next_multiple_of(16))
         });
@@ -53,7 +53,7 @@ impl ProcessLimits {
     /// Adds to each limit's overhead the address space that a worker with `threads` threads reserves but never touches.
     pub(crate) fn for_worker(self, threads: usize) -> Self {
         let add =
-            |limit: ProcessLimit| ProcessLimit { overhead: limit.overhead + untouched_allowance(threads), ..limit };
+            |limit: ProcessLimit| ProcessLimit { overhead: limit.overhead + reserved_address_space(threads), ..limit };
         Self { data: self.data.map(add), address_space: self.address_space.map(add) }
     }
 

@@ -107,7 +107,7 @@ impl<'a> RunDriver<'a> {
             if will_run && let Some(index) = offer {
                 self.apply_plan(rank, offers[rank].plans[index]);
             }
-            let message = ToWorker::Decision { offer, room: decision.available, device: run.device_names() };
+            let message = ToWorker::Decision { offer, available: decision.available, device: run.device_names() };
             self.group.send(rank, &message)?;
         }
         self.admission_deadline = Some(Instant::now() + STALL_TIMEOUT);
@@ -166,7 +166,7 @@ impl<'a> RunDriver<'a> {
             hub_models: options.hub_models.clone(),
             backend: options.backend,
             threads: self.run.threads_per_worker(),
-            ceiling: reservations.ceiling(rank, worker),
+            max_device_bytes: reservations.ceiling(rank, worker),
             rank_info: RankInfo { rank, world_size: self.group.world_size() },
             devices: self.run.world_size(),
             dry_run: options.slurm.is_some() && !is_remote,
@@ -182,7 +182,7 @@ impl<'a> RunDriver<'a> {
         worker.planned = plan.bytes;
         // Only the native backend allocates as it planned.
         worker.host_memory_limit = (backend == BackendKind::Native).then_some(host_bytes);
-        if let Device::Card(gpu) = &worker.device.hardware {
+        if let Device::Gpu(gpu) = &worker.device.hardware {
             worker.gpu_meter = worker.process.child.id().map(|pid| GpuMemoryMeter::new(gpu, pid));
         }
     }
@@ -276,7 +276,7 @@ impl<'a> RunDriver<'a> {
     /// Sends a trainer's call to the ranks that take part in it, and merges their replies. With no call, it waits for
     /// the trainer to open. The outer error ends the trainer, and the inner one fails only this call.
     pub async fn call(&mut self, call: Option<Call>) -> Result<Result<Reply>> {
-        let ranks = if call.as_ref().is_none_or(Call::is_shared) { self.group.world_size() } else { 1 };
+        let ranks = if call.as_ref().is_none_or(Call::goes_to_all_ranks) { self.group.world_size() } else { 1 };
         let replaces_adapter = matches!(call, Some(Call::Reset(_) | Call::Load(_)));
         if let Some(call) = call {
             let message = ToWorker::Call(call);
@@ -351,7 +351,7 @@ impl<'a> RunDriver<'a> {
             Event::Download { .. } if self.admission_deadline.is_some() => {
                 self.admission_deadline = Some(Instant::now() + STALL_TIMEOUT);
             }
-            Event::Log(entry) | Event::Earlier(entry) => match entry {
+            Event::Log(entry) | Event::ReplayedLog(entry) => match entry {
                 LogEntry::Train(entry) => self.log_history.push(entry)?,
                 LogEntry::Eval(entry) => self.eval_history.push(entry)?,
             },

@@ -47,7 +47,7 @@ pub(crate) async fn supervise(run: RunContext, config: String, requests: Option<
     }
     drop(reservations);
     run.observer.ended();
-    run.reporter.end(result.map_err(|error| error.after(driver.checkpoint)));
+    run.reporter.end(result.map_err(|error| error.with_checkpoint(driver.checkpoint)));
 }
 
 /// Starts the workers, gets them their memory, and follows them to the end.
@@ -92,5 +92,5 @@ async fn execute<'a>(
 async fn remove_partial_files(grants: Grants, dir: PathBuf) {
     let files = Files::new(grants);
     // If the folder cannot be locked, another run holds it, and that run has cleared it.
-    let _ = tokio::task::spawn_blocking(move || drop(OutputDir::existing(&files, &dir))).await;
+    let _ = tokio::task::spawn_blocking(move || drop(OutputDir::open_if_exists(&files, &dir))).await;
 }

@@ -14,7 +14,7 @@ use rustix::process::Signal;
 use crate::collectives;
 use crate::gpu::GpuMemoryMeter;
 use crate::granted_device::GrantedDevice;
-use crate::observer::Sighting;
+use crate::observer::MemorySample;
 use crate::process::WorkerProcess;
 use crate::slurm::{self, Node};
 
@@ -72,9 +72,9 @@ impl<'a> Worker<'a> {
     }
 
     /// Samples the worker's memory for an observer, unless its process has been reaped.
-    pub fn sample_memory(&mut self) -> Option<Sighting> {
+    pub fn sample_memory(&mut self) -> Option<MemorySample> {
         let pid = self.process.child.id()?;
-        Some(Sighting { pid, planned: self.planned, peak: self.peak_memory() })
+        Some(MemorySample { pid, planned: self.planned, peak: self.peak_memory() })
     }
 
     pub fn report(&mut self) -> DeviceReport {

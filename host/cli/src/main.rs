@@ -17,12 +17,12 @@ use std::process::ExitCode;
 
 use fthost_broker::NODE_COMMAND;
 use fthost_protocol::WORKER_COMMAND;
-use fthost_server::ticket::JOB_COMMAND;
+use fthost_server::job_protocol::JOB_COMMAND;
 use fthost_types::{Error, Reason};
 
 fn main() -> ExitCode {
-    fthost_files::conserve_address_space();
-    fthost_files::survive_file_size_limits();
+    fthost_files::limit_malloc_arenas();
+    fthost_files::ignore_sigxfsz();
     let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     match &words[..] {
         [command, arguments @ ..] if command == WORKER_COMMAND => worker::run_local(arguments),

@@ -71,7 +71,7 @@ impl<'a> Sources<'a> {
     }
 
     /// Refuses ranking datasets, whose preference pairs only a guest's trainer can use.
-    pub fn for_run(self) -> Result<Self> {
+    pub fn refuse_ranking(self) -> Result<Self> {
         if let Some(Source { name, .. }) = self.all().find(|source| source.mapping.rejected.is_some()) {
             let remedy = "read it with a trainer's `examples`, as examples/dpo does";
             let message = format!("{name}: is a ranking dataset, which a run does not train on; {remedy}");

@@ -125,7 +125,7 @@ impl<'a> Planner<'a> {
     pub fn frontier(&mut self, ceiling: Bytes, earlier: Option<Strategy>) -> Result<Vec<Plan>> {
         let mut plans = self.all_plans(ceiling)?;
         for plan in &mut plans {
-            if earlier.is_some_and(|earlier| !earlier.rounds_like(&plan.strategy)) {
+            if earlier.is_some_and(|earlier| !earlier.is_bitwise_equivalent(&plan.strategy)) {
                 plan.offer.cost *= OTHER_ROUNDING_COST;
             }
         }

@@ -37,14 +37,14 @@ pub fn grant_as(name: &str, folder: &Path, access: Access) -> Result<Grant> {
         }
         let full_path = without_dots(&Path::new("/job").join(name));
         let identity = (Some(metadata.dev()), metadata.ino());
-        Ok(Grant { guest_path: tidy(name), full_path, host_path, access, identity })
+        Ok(Grant { guest_path: normalize_folder_name(name), full_path, host_path, access, identity })
     };
     inspect_folder().map_err(|cause| Error::io(name, &cause))
 }
 
 /// Normalizes a folder's name to the spelling that grants use, with no `.` components and no extra slashes. The current
 /// folder is `.`.
-pub fn tidy(name: &str) -> String {
+pub fn normalize_folder_name(name: &str) -> String {
     match without_dots(Path::new(name)).to_str() {
         None | Some("") => ".".to_owned(),
         Some(normalized) => normalized.to_owned(),

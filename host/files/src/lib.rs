@@ -14,9 +14,9 @@ mod system;
 mod text;
 
 pub use folder::Folder;
-pub use grants::{Files, grant, grant_as, tidy};
+pub use grants::{Files, grant, grant_as, normalize_folder_name};
 pub use input::{InputFile, MAX_SETTINGS_FILE};
 pub use lfs::refuse_lfs_pointer;
 pub use output::{OutputDir, Staging};
-pub use system::{cache_folder, conserve_address_space, is_in_memory, kernel_figure, survive_file_size_limits};
+pub use system::{cache_folder, ignore_sigxfsz, is_on_tmpfs, limit_malloc_arenas, read_memory_stat};
 pub use text::{decoded, read_text};

@@ -41,7 +41,7 @@ impl OutputDir {
 
     /// Locks the folder at `path`, or returns `None` if it does not exist. A path that the grants do not allow writing
     /// to is an error either way.
-    pub fn existing(files: &Files, path: &Path) -> Result<Option<Self>> {
+    pub fn open_if_exists(files: &Files, path: &Path) -> Result<Option<Self>> {
         match Self::lock(files, path) {
             Err(error) if error.is_not_found() => Ok(None),
             locked => locked.map(Some),
@@ -100,13 +100,13 @@ impl OutputDir {
         if !self.contains(name) {
             return Ok(());
         }
-        let io_error = |cause| Error::io(self.place(name), &cause);
+        let io_error = |cause| Error::io(self.display_path(name), &cause);
         self.dir.rename(name, &self.dir, STAGING_DIR).map_err(io_error)?;
         self.clear_staging().map_err(io_error)
     }
 
     /// Returns the path of the entry `name` in this folder, as text for messages and reports.
-    pub fn place(&self, name: &str) -> String {
+    pub fn display_path(&self, name: &str) -> String {
         self.path.join(name).display().to_string()
     }
 
@@ -123,7 +123,7 @@ impl OutputDir {
 
     /// Checks that the disk has `needed` free, so that a run fails now and not after hours of training. It reserves
     /// nothing.
-    pub fn ensure_room(&self, needed: Bytes) -> Result<()> {
+    pub fn check_free_space(&self, needed: Bytes) -> Result<()> {
         let place = self.path.display();
         let disk = rustix::fs::fstatvfs(&self.handle).map_err(|cause| Error::io(&place, &cause.into()))?;
         let free = Bytes(disk.f_bavail.saturating_mul(disk.f_frsize));
@@ -137,25 +137,25 @@ impl OutputDir {
     }
 
     /// Removes the file `name` if there is one, and ignores any failure.
-    pub fn discard(&self, name: &str) {
+    pub fn remove_file(&self, name: &str) {
         let _ = self.dir.remove_file(name);
     }
 
     /// Creates the file `name` without staging, so that others can read it as it grows. It replaces any file or link of
     /// that name.
-    pub fn start_file(&self, name: &str) -> Result<File> {
-        self.discard(name);
-        create_new(&self.dir, name).map_err(|cause| Error::io(self.place(name), &cause))
+    pub fn create_file(&self, name: &str) -> Result<File> {
+        self.remove_file(name);
+        create_new(&self.dir, name).map_err(|cause| Error::io(self.display_path(name), &cause))
     }
 
-    /// Opens the regular file `name` for appending. If there is none, it creates one as [`Self::start_file`] does.
-    pub fn continue_file(&self, name: &str) -> Result<File> {
+    /// Opens the regular file `name` for appending. If there is none, it creates one as [`Self::create_file`] does.
+    pub fn append_file(&self, name: &str) -> Result<File> {
         if !self.dir.symlink_metadata(name).is_ok_and(|found| found.is_file()) {
-            return self.start_file(name);
+            return self.create_file(name);
         }
         match self.dir.open_with(name, OpenOptions::new().append(true)) {
             Ok(file) => Ok(file.into_std()),
-            Err(cause) => Err(Error::io(self.place(name), &cause)),
+            Err(cause) => Err(Error::io(self.display_path(name), &cause)),
         }
     }
 
@@ -268,7 +268,7 @@ mod tests {
             fs::create_dir(root.path().join(folder)).unwrap();
             fs::write(root.path().join(folder).join(name), "new").unwrap();
         }
-        OutputDir::existing(&Files::new(Grants::Everything), root.path()).unwrap();
+        OutputDir::open_if_exists(&Files::new(Grants::Everything), root.path()).unwrap();
         assert_eq!(listing(root.path()), [("a".into(), "new".into())]);
     }
 

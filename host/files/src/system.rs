@@ -10,7 +10,7 @@ use rustix::process::{Resource, getrlimit};
 ///
 /// `key` is the first word of the line, with its colon if it has one. Returns `None` if the file or the line is
 /// missing.
-pub fn kernel_figure(file: impl AsRef<Path>, key: &str) -> Option<Bytes> {
+pub fn read_memory_stat(file: impl AsRef<Path>, key: &str) -> Option<Bytes> {
     let text = std::fs::read_to_string(file).ok()?;
     for line in text.lines() {
         let mut words = line.split_whitespace();
@@ -34,14 +34,14 @@ pub fn cache_folder(kind: &str) -> Option<PathBuf> {
 }
 
 /// Returns whether `path` is on a tmpfs, where files take up RAM.
-pub fn is_in_memory(path: impl AsRef<Path>) -> bool {
+pub fn is_on_tmpfs(path: impl AsRef<Path>) -> bool {
     rustix::fs::statfs(path.as_ref()).is_ok_and(|file_system| file_system.f_type == libc::TMPFS_MAGIC)
 }
 
 /// Under `ulimit -v`, makes all threads share one malloc arena. Otherwise glibc reserves 64 MiB of address space for
 /// each thread. Call this before any thread starts.
 #[expect(unsafe_code)]
-pub fn conserve_address_space() {
+pub fn limit_malloc_arenas() {
     if getrlimit(Resource::As).current.is_some() {
         // SAFETY: `mallopt` takes only integers, and locks what it changes.
         unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
@@ -50,7 +50,7 @@ pub fn conserve_address_space() {
 
 /// Ignores SIGXFSZ, so that a write past `ulimit -f` fails like one to a full disk instead of killing the process.
 #[expect(unsafe_code)]
-pub fn survive_file_size_limits() {
+pub fn ignore_sigxfsz() {
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }

@@ -56,7 +56,7 @@ pub enum Call {
 
 impl Call {
     /// Returns whether the call goes to every data parallel rank. Any other call goes to rank 0 alone.
-    pub fn is_shared(&self) -> bool {
+    pub fn goes_to_all_ranks(&self) -> bool {
         match self {
             Self::Reset(_)
             | Self::LogProbs { .. }

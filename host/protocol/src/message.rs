@@ -42,7 +42,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::frame::Message;
-use crate::{Call, Finding, Lengths, LogEntry, Outcome, Progress, Reply, ShownRow};
+use crate::{Call, Finding, LengthHistogram, LogEntry, Outcome, Progress, Reply, ShownRow};
 
 /// The command-line argument that starts the `fthost` binary as a worker.
 pub const WORKER_COMMAND: &str = "worker";
@@ -110,7 +110,7 @@ pub struct Job {
     pub threads: usize,
     /// The most device memory that the broker could grant. If even the leanest plan needs more, the worker does not
     /// download the weights.
-    pub ceiling: Bytes,
+    pub max_device_bytes: Bytes,
     /// This worker's data parallel rank, and the world size.
     pub rank_info: RankInfo,
     /// The number of devices in the run. It equals the world size, except in a dry run, which has fewer workers.
@@ -146,7 +146,7 @@ pub enum ToWorker {
         /// The index of the granted offer, or `None` if the run is refused.
         offer: Option<usize>,
         /// The memory that was available to this worker.
-        room: AvailableMemory,
+        available: AvailableMemory,
         /// The names of the run's devices, for the plan report.
         device: String,
     },
@@ -228,13 +228,13 @@ pub enum Event {
     /// A new entry of the training log.
     Log(LogEntry),
     /// A log entry from before the checkpoint that the run resumes, replayed so that the history is complete.
-    Earlier(LogEntry),
+    ReplayedLog(LogEntry),
     /// The path of a checkpoint that is completely written, and is now the run's latest.
     Checkpoint(String),
     /// One row for `fthost data` to show.
     Row(ShownRow),
     /// The histogram of row lengths for `fthost data` to show.
-    Lengths(Lengths),
+    LengthHistogram(LengthHistogram),
     /// The next piece of the first completion, if the sampling options asked for streaming.
     Text(String),
     /// The named metrics that a guest logged, with the number of optimizer steps at that time.

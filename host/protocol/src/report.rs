@@ -154,7 +154,7 @@ pub enum ShownRow {
 
 /// The size of a tokenized dataset, and a histogram of its row lengths, as `fthost data` shows them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Lengths {
+pub struct LengthHistogram {
     /// The number of training rows.
     pub rows: u64,
     /// The number of tokens in the training rows.

@@ -14,7 +14,7 @@ use tar::{Archive, Builder, EntryType, Header};
 use walkdir::WalkDir;
 
 use crate::disk;
-use crate::limits::{DEPTH, MAX_PATH_BYTES, MIN_ENTRY_SIZE};
+use crate::limits::{MAX_FOLDER_DEPTH, MAX_PATH_BYTES, MIN_ENTRY_SIZE};
 
 /// The limit on all that precedes an entry's contents. The tar crate reads a long name into memory whole.
 const MAX_HEADER_BYTES: u64 = 64 << 10;
@@ -22,12 +22,12 @@ const MAX_HEADER_BYTES: u64 = 64 << 10;
 const CHUNK_BYTES: u64 = 1 << 18;
 
 /// Returns `path` without its `.` components. Refuses a path that is absolute, has `..`, or is too deep or too long.
-pub fn plain(path: &Path) -> Result<PathBuf> {
+pub fn safe_relative_path(path: &Path) -> Result<PathBuf> {
     let components = || path.components().filter(|component| *component != Component::CurDir);
     let problem = if !components().all(|component| matches!(component, Component::Normal(_))) {
         "is absolute or has `..`; expected a path that only leads downwards".to_owned()
-    } else if components().count() > DEPTH || path.as_os_str().len() > MAX_PATH_BYTES {
-        format!("is past the limit of {DEPTH} levels and 1,024 bytes")
+    } else if components().count() > MAX_FOLDER_DEPTH || path.as_os_str().len() > MAX_PATH_BYTES {
+        format!("is past the limit of {MAX_FOLDER_DEPTH} levels and 1,024 bytes")
     } else {
         return Ok(components().collect());
     };
@@ -95,7 +95,7 @@ pub fn unpack(source: impl Read, folder: &Path, charge_quota: &mut impl FnMut(By
     let mut archive = Archive::new(LimitedReader { inner: source, remaining: &read_limit });
     for entry in archive.entries().map_err(archive_error)? {
         let mut entry = entry.map_err(archive_error)?;
-        let name = plain(&entry.path().map_err(archive_error)?)?;
+        let name = safe_relative_path(&entry.path().map_err(archive_error)?)?;
         let kind = entry.header().entry_type();
         let size = entry.size();
 
@@ -148,7 +148,7 @@ fn copy_link_target(
     target: &Path,
     charge_quota: &mut impl FnMut(Bytes) -> Result<()>,
 ) -> Result<()> {
-    let Some(source) = plain(target).ok().filter(|source| folder.join(source).is_file()) else {
+    let Some(source) = safe_relative_path(target).ok().filter(|source| folder.join(source).is_file()) else {
         let message = format!("{name:?}: is a link to {target:?}; expected a file that comes earlier in the archive");
         return Err(Error::invalid(Reason::BadUpload, message));
     };
@@ -191,8 +191,10 @@ fn append_recursively(
         let contents = file.chain(io::repeat(0)).take(header.size()?);
         archive.append_data(&mut header, archived_as, contents)?;
     } else if metadata.is_dir() {
-        if archived_as.components().count() > DEPTH {
-            return Err(io::Error::other(format!("{archived_as:?} is deeper than the limit of {DEPTH} levels")));
+        if archived_as.components().count() > MAX_FOLDER_DEPTH {
+            return Err(io::Error::other(format!(
+                "{archived_as:?} is deeper than the limit of {MAX_FOLDER_DEPTH} levels"
+            )));
         }
         let folder = parent.open_dir(name)?;
         header.set_metadata(&folder.try_clone()?.into_std_file().metadata()?);

@@ -43,7 +43,7 @@ impl Write for ChannelWriter<'_> {
 /// Runs `write` on a thread of its own, and returns what it writes as a stream, with backpressure.
 ///
 /// If `write` fails, its error is the stream's last item, so that no reader mistakes a part for the whole.
-pub fn streamed(
+pub fn stream_from_writer(
     write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
 ) -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
     let (sender, mut receiver) = mpsc::channel(2);

@@ -21,11 +21,11 @@ pub fn probe(options: &Options) -> Result<Machine> {
     let split = split_host_memory(options)?;
     let mut devices = Vec::new();
     for (device, name) in options.devices.iter().zip(device_names(&options.devices)) {
-        let Device::Card(gpu) = device else {
+        let Device::Gpu(gpu) = device else {
             devices.push(MemoryPool { name, description: "processor".to_owned(), capacity: split.per_cpu_device });
             continue;
         };
-        let [free, _] = gpu.memory()?;
+        let free = gpu.memory()?.free;
         let capacity = options.memory.unwrap_or(round_down_to_mib(free));
         if capacity > free {
             return Err(not_enough_memory("--memory", capacity, &name, free));

@@ -11,10 +11,10 @@ use cap_std::fs::Dir;
 use fthost_types::Bytes;
 use walkdir::{DirEntry, WalkDir};
 
-use crate::limits::{DEPTH, MIN_ENTRY_SIZE, UNMEASURABLE_SIZE};
+use crate::limits::{MAX_FOLDER_DEPTH, MIN_ENTRY_SIZE, UNMEASURABLE_SIZE};
 
 /// Returns what one file counts against the disk quota. The holes of a sparse file count, since a download fills them.
-pub fn charge(metadata: &Metadata) -> Bytes {
+pub fn billed_file_size(metadata: &Metadata) -> Bytes {
     let allocated = metadata.blocks().saturating_mul(512);
     Bytes(metadata.len().max(allocated)).max(MIN_ENTRY_SIZE)
 }
@@ -39,7 +39,7 @@ pub fn usage<'a>(folders: impl IntoIterator<Item = &'a Path>) -> Option<Bytes> {
 /// Returns what one entry counts against the disk quota, or `None` if it lies too deep.
 fn measure_entry(entry: DirEntry) -> walkdir::Result<Option<Bytes>> {
     let metadata = entry.metadata()?;
-    Ok((entry.depth() <= 2 * DEPTH).then(|| charge(&metadata)))
+    Ok((entry.depth() <= 2 * MAX_FOLDER_DEPTH).then(|| billed_file_size(&metadata)))
 }
 
 /// Returns the [`usage`] of `folders`. Folders that cannot be measured count as more than any quota.

@@ -11,12 +11,12 @@ use tokio::sync::watch;
 use crate::api::{Caps, State};
 use crate::app::App;
 use crate::ids::TenantId;
+use crate::job_protocol::Heartbeat;
 use crate::runner::{self, Attempt};
 use crate::scheduler_policy::{Candidate, Decision, Reservation};
 use crate::scheduler_state::{RunningJob, SchedulerState, WaitingJob};
 use crate::stop_cause::StopCause;
 use crate::store::ActiveJob;
-use crate::ticket::Pulse;
 use crate::{health, outcome};
 
 /// How often the dispatcher runs without being woken. Nothing wakes it when `fthost tenant` changes the database, or
@@ -232,7 +232,7 @@ fn start_job(
         "started"
     );
 
-    let (heartbeat_sender, heartbeat_receiver) = watch::channel(Pulse { disk: job.disk, ..Pulse::default() });
+    let (heartbeat_sender, heartbeat_receiver) = watch::channel(Heartbeat { disk: job.disk, ..Heartbeat::default() });
     let mut running = RunningJob {
         reservation,
         stop: watch::Sender::new(None),

@@ -7,9 +7,9 @@ use fthost_types::{Bytes, Result};
 use crate::api::JobRequest;
 use crate::app::App;
 use crate::ids::TenantId;
+use crate::job_protocol::JobSpec;
 use crate::layout::JobFolders;
 use crate::scheduler_policy::ResourceRequest;
-use crate::ticket::Ticket;
 use crate::{grants, limits};
 
 /// Builds the part of a job's spec that is the same for every attempt, and creates the folders that it grants.
@@ -21,13 +21,13 @@ pub fn build(
     request: &JobRequest,
     resources: &ResourceRequest,
     folders: &JobFolders,
-) -> Result<Ticket> {
+) -> Result<JobSpec> {
     let options = &app.options;
     let process_memory = limits::process_memory(request);
-    Ok(Ticket {
+    Ok(JobSpec {
         kind: request.kind,
         arguments: request.arguments.clone(),
-        only_plan: false,
+        plan_only: false,
         resumes: false,
         json: request.json,
         grants: grants::for_job(app, tenant, request, folders)?,
@@ -35,7 +35,7 @@ pub fn build(
         devices: resources.devices.clone(),
         threads: request.threads.and_then(NonZeroUsize::new).or(options.threads),
         memory: resources.memory,
-        workers_memory: resources.host_memory - process_memory,
+        gpu_workers_memory: resources.host_memory - process_memory,
         process_memory,
         guest_memory: Bytes(request.guest_memory_bytes.unwrap_or(0)),
         compile_seconds: options.compile_seconds,

@@ -20,6 +20,7 @@ mod grants;
 mod health;
 mod http;
 mod ids;
+pub mod job_protocol;
 mod job_spec;
 mod layout;
 pub mod limits;
@@ -33,7 +34,6 @@ mod stop_cause;
 mod store;
 mod submission;
 mod tenant_files;
-pub mod ticket;
 mod transfer;
 
 use std::fs::File;

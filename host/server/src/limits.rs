@@ -31,7 +31,7 @@ pub const MAX_WORKERS: u64 = 32;
 pub const PLAN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The deepest that folders may be nested.
-pub const DEPTH: usize = 32;
+pub const MAX_FOLDER_DEPTH: usize = 32;
 /// The longest path that a tenant may name.
 pub const MAX_PATH_BYTES: usize = 1024;
 /// The least that a file or a folder counts against the disk quota.
@@ -41,9 +41,9 @@ pub const UNMEASURABLE_SIZE: Bytes = Bytes(1 << 50);
 /// The most entries in the listing of a folder.
 pub const MAX_LISTING_ENTRIES: usize = 10_000;
 /// The most jobs in one response.
-pub const JOBS_PAGE: u64 = 1000;
+pub const MAX_JOBS_PAGE: u64 = 1000;
 /// The size limit of a job's `curves` log, which holds its metrics.
-pub const CURVES: Bytes = Bytes::mib(8);
+pub const MAX_CURVES_SIZE: Bytes = Bytes::mib(8);
 /// The most of a log that one response holds.
 pub const MAX_LOG_PAGE: Bytes = Bytes::mib(1);
 /// How many changes of each memory pool's reservations the server remembers.

@@ -8,15 +8,15 @@ use serde_json::json;
 
 use crate::api::{Activity, JobRequest, Kind, State, Stream};
 use crate::app::App;
+use crate::job_protocol::{EXIT_FILE, JobExit, PROGRAM_FILE};
 use crate::layout::JobFolders;
 use crate::scheduler_state::SchedulerState;
 use crate::stop_cause::StopCause;
 use crate::store::{ActiveJob, AttemptOutcome};
-use crate::ticket::{ENDING, Ending, PROGRAM};
 use crate::{disk, process};
 
 /// Measures the job's disk usage, and then takes the scheduler's lock and calls [`finish`].
-pub fn measure_and_finish(app: &App, job: &ActiveJob, cause: StopCause, reported_exit: Option<Ending>) -> Result<()> {
+pub fn measure_and_finish(app: &App, job: &ActiveJob, cause: StopCause, reported_exit: Option<JobExit>) -> Result<()> {
     let measured = ActiveJob { disk: measure_disk(app, job), ..job.clone() };
     finish(app, &mut app.scheduler(), &measured, cause, reported_exit)
 }
@@ -29,7 +29,7 @@ pub fn finish(
     scheduler: &mut SchedulerState,
     job: &ActiveJob,
     mut cause: StopCause,
-    reported_exit: Option<Ending>,
+    reported_exit: Option<JobExit>,
 ) -> Result<()> {
     let folders = app.layout.job(job.tenant, job.id);
     let request = app.store.request(job.id)?;
@@ -42,7 +42,7 @@ pub fn finish(
     // The signal that stops the server may have reached the job's processes too. That is not the job's own failure.
     if scheduler.stopping && may_have_been_signalled(reported_exit.as_ref(), &cause) {
         if reported_exit.is_some() {
-            disk::remove(&folders.private.join(ENDING)).map_err(|cause| Error::io(ENDING, &cause))?;
+            disk::remove(&folders.private.join(EXIT_FILE)).map_err(|cause| Error::io(EXIT_FILE, &cause))?;
         }
         reported_exit = None;
         cause = StopCause::ServerStopped;
@@ -72,9 +72,9 @@ pub fn finish(
 }
 
 /// Whether the job failed in a way that a signal to its process or to one of its workers would explain.
-fn may_have_been_signalled(reported_exit: Option<&Ending>, cause: &StopCause) -> bool {
+fn may_have_been_signalled(reported_exit: Option<&JobExit>, cause: &StopCause) -> bool {
     let reason = match (reported_exit, cause) {
-        (Some(Ending { error: Some(error), .. }), _) => &error.reason,
+        (Some(JobExit { error: Some(error), .. }), _) => &error.reason,
         (None, StopCause::Fault(error)) => &error.reason,
         _ => return false,
     };
@@ -100,7 +100,7 @@ fn outcome_of_stopped_job(
     if request.json {
         append_to_log(folders, Stream::Stdout, &json!({ "error": error }).to_string());
     }
-    let exit = Ending { exit_code: error.code.exit_code(), error: Some(error.into()), activity: last_activity };
+    let exit = JobExit { exit_code: error.code.exit_code(), error: Some(error.into()), activity: last_activity };
     AttemptOutcome::Final(state, exit)
 }
 
@@ -115,7 +115,7 @@ fn append_to_log(folders: &JobFolders, stream: Stream, line: &str) {
 pub fn remove_inputs(app: &App, job: &ActiveJob) -> Result<()> {
     let folders = app.layout.job(job.tenant, job.id);
     // Whatever cannot be removed now is measured below, and is removed together with the job.
-    let _ = fs::remove_file(folders.private.join(PROGRAM));
+    let _ = fs::remove_file(folders.private.join(PROGRAM_FILE));
     let _ = fs::remove_dir_all(folders.uploads());
     app.store.set_job_bytes(job.id, measure_disk(app, job))
 }

@@ -16,20 +16,20 @@ use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
 use crate::api::Stream;
+use crate::job_protocol::{EXIT_FILE, Heartbeat, JOB_COMMAND, JobExit, JobMessage, JobSpec, LOCK_FILE};
 use crate::limits;
-use crate::ticket::{ENDING, Ending, JOB_COMMAND, JobMessage, LOCK, Pulse, Ticket};
 
 pub struct JobProcess {
     child: Child,
     from_job: Lines<BufReader<OwnedReadHalf>>,
     to_job: OwnedWriteHalf,
     /// The exit that the job has reported, once [`receive_until_exit`](Self::receive_until_exit) has read it.
-    pub reported_exit: Option<Ending>,
+    pub reported_exit: Option<JobExit>,
 }
 
 impl JobProcess {
     /// Spawns a job's process with `folder` as its working directory, and sends it `spec`.
-    pub async fn spawn(folder: &Path, spec: &Ticket) -> io::Result<Self> {
+    pub async fn spawn(folder: &Path, spec: &JobSpec) -> io::Result<Self> {
         let (server_end, job_end) = std::os::unix::net::UnixStream::pair()?;
         // This path is the running binary, even if an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
@@ -49,11 +49,11 @@ impl JobProcess {
     }
 
     /// Reads the job's messages until its process has exited. It is cancel safe: dropping the future loses no message.
-    pub async fn receive_until_exit(&mut self, mut on_heartbeat: impl FnMut(Pulse)) {
+    pub async fn receive_until_exit(&mut self, mut on_heartbeat: impl FnMut(Heartbeat)) {
         while let Ok(Some(line)) = self.from_job.next_line().await {
             match serde_json::from_str(&line) {
-                Ok(JobMessage::Pulse(heartbeat)) => on_heartbeat(heartbeat),
-                Ok(JobMessage::Ended(exit)) => self.reported_exit = Some(exit),
+                Ok(JobMessage::Heartbeat(heartbeat)) => on_heartbeat(heartbeat),
+                Ok(JobMessage::Exited(exit)) => self.reported_exit = Some(exit),
                 // A process that was killed can leave half a line.
                 Err(_) => {}
             }
@@ -86,14 +86,14 @@ pub fn open_log(folder: &Path, stream: Stream) -> io::Result<File> {
 
 /// Waits until no process of the job in `folder` is left, which is when the job's lock file can be locked.
 pub async fn wait_until_gone(folder: &Path) {
-    let Ok(lock) = File::open(folder.join(LOCK)) else { return };
+    let Ok(lock) = File::open(folder.join(LOCK_FILE)) else { return };
     while let Err(TryLockError::WouldBlock) = lock.try_lock() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }
 
 /// Reads the exit that the job left in `folder`. A file that is missing or does not parse gives `None`.
-pub fn read_exit_file(folder: &Path) -> Option<Ending> {
-    let json = fs::read(folder.join(ENDING)).ok()?;
+pub fn read_exit_file(folder: &Path) -> Option<JobExit> {
+    let json = fs::read(folder.join(EXIT_FILE)).ok()?;
     serde_json::from_slice(&json).ok()
 }

@@ -9,10 +9,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::api::Caps;
 use crate::app::App;
+use crate::job_protocol::{Heartbeat, JobControl, JobExit, JobSpec};
 use crate::process::JobProcess;
 use crate::stop_cause::StopCause;
 use crate::store::ActiveJob;
-use crate::ticket::{Ending, Order, Pulse, Ticket};
 use crate::{job_spec, limits, outcome};
 
 /// How long the runner waits before it tries again to store an outcome.
@@ -26,7 +26,7 @@ pub struct Attempt {
     pub caps: Caps,
     pub stop: watch::Receiver<Option<StopCause>>,
     pub disk_limit: watch::Receiver<Bytes>,
-    pub heartbeat: watch::Sender<Pulse>,
+    pub heartbeat: watch::Sender<Heartbeat>,
 }
 
 /// What is known about an attempt once its processes are gone.
@@ -34,7 +34,7 @@ pub struct Attempt {
 struct Termination {
     /// Why the attempt ended. It matters only if the job reported no exit of its own.
     cause: StopCause,
-    reported_exit: Option<Ending>,
+    reported_exit: Option<JobExit>,
 }
 
 /// Runs the attempt to its end, stores its outcome, and wakes the dispatcher.
@@ -67,7 +67,7 @@ impl Attempt {
             Ok((spec, request.timeout_seconds))
         };
         let (spec, requested_timeout) = app.blocking(load).await?;
-        let spec = Ticket {
+        let spec = JobSpec {
             resumes: self.job.starts > 1,
             devices: self.job.devices.clone(),
             disk_limit: *self.disk_limit.borrow_and_update(),
@@ -104,7 +104,7 @@ impl Attempt {
                 Ok(()) = self.disk_limit.changed() => {}
             }
             let disk_limit = *self.disk_limit.borrow();
-            process.send(&Order::LimitDisk(disk_limit)).await;
+            process.send(&JobControl::SetDiskLimit(disk_limit)).await;
         }
     }
 
@@ -114,7 +114,7 @@ impl Attempt {
     async fn wait_for_checkpoint(&mut self, process: &mut JobProcess, cause: StopCause) -> Option<StopCause> {
         let on_heartbeat = |heartbeat| _ = self.heartbeat.send_replace(heartbeat);
         let overrides_cause = |later: &Option<StopCause>| later.as_ref().is_some_and(|later| later.overrides(&cause));
-        process.send(&Order::Save).await;
+        process.send(&JobControl::CheckpointAndExit).await;
         tokio::select! {
             _ = timeout(limits::CHECKPOINT_TIMEOUT, process.receive_until_exit(on_heartbeat)) => {}
             Ok(later) = self.stop.wait_for(overrides_cause) => return later.clone(),

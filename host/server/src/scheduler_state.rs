@@ -8,11 +8,11 @@ use tokio::sync::watch;
 
 use crate::api::{Job, State};
 use crate::ids::{JobId, TenantId};
+use crate::job_protocol::Heartbeat;
 use crate::limits::MAX_HISTORY_SAMPLES;
 use crate::scheduler_policy::{Machine, Reservation};
 use crate::stop_cause::StopCause;
 use crate::store::{ActiveJob, Store, now};
-use crate::ticket::Pulse;
 
 /// A running job's reservation, and the dispatcher's ends of the channels to the job's runner.
 pub struct RunningJob {
@@ -22,7 +22,7 @@ pub struct RunningJob {
     /// The most disk space that the job may use. The runner forwards each change to the job's process.
     pub disk_limit: watch::Sender<Bytes>,
     /// The job's latest heartbeat.
-    pub heartbeat: watch::Receiver<Pulse>,
+    pub heartbeat: watch::Receiver<Heartbeat>,
     /// The job's disk usage as the database has it.
     pub recorded_disk: Bytes,
     /// The disk space that the job may use even if its tenant's other jobs have used up the quota.

@@ -6,17 +6,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fthost_config::{MAX_CONFIG, Settings};
-use fthost_files::{read_text, tidy};
+use fthost_files::{normalize_folder_name, read_text};
 use fthost_types::{Bytes, Error, Reason, Result};
 use tokio::runtime::Handle;
 
 use crate::api::{Job, JobRequest, Kind, SAVES, State, bad_request};
 use crate::app::{App, SlowTask};
+use crate::job_protocol::{JobSpec, PROGRAM_FILE};
 use crate::layout::JobFolders;
 use crate::process::JobProcess;
 use crate::scheduler_policy::ResourceRequest;
 use crate::store::Tenant;
-use crate::ticket::{PROGRAM, Ticket};
 use crate::transfer::Transfer;
 use crate::{archive, disk, dispatcher, grants, job_spec, limits};
 
@@ -46,7 +46,7 @@ impl<'a> PendingJob<'a> {
         check_limits(app, tenant, &request)?;
         check_queue_cap(app, tenant)?;
         for name in request.dirs.iter_mut().chain(&mut request.writes) {
-            *name = tidy(name);
+            *name = normalize_folder_name(name);
         }
         if request.kind == Kind::Guest {
             request.guest_memory_bytes.get_or_insert(app.options.guest_memory.0);
@@ -63,7 +63,7 @@ impl<'a> PendingJob<'a> {
 
     /// Receives and validates the guest or the config, and works out which folders the job may write.
     pub fn add_program(&mut self, body: impl Read) -> Result<()> {
-        let path = self.folders.private.join(PROGRAM);
+        let path = self.folders.private.join(PROGRAM_FILE);
         let name = format!("{:?}", self.request.name);
         let limit = if self.request.kind == Kind::Guest { limits::MAX_GUEST_SIZE } else { MAX_CONFIG };
         let charge_quota = &mut |bytes| self.transfer.charge_quota(bytes);
@@ -78,9 +78,9 @@ impl<'a> PendingJob<'a> {
             Kind::Config => {
                 let settings = Settings::parse(&read_text(file, &name, limit)?)?;
                 settings.check_runnable()?;
-                writable.push(tidy(&settings.output.dir.to_string_lossy()));
+                writable.push(normalize_folder_name(&settings.output.dir.to_string_lossy()));
                 if let Some(tensorboard) = &settings.output.tensorboard {
-                    writable.push(tidy(&tensorboard.to_string_lossy()));
+                    writable.push(normalize_folder_name(&tensorboard.to_string_lossy()));
                 }
             }
             Kind::Guest => {
@@ -144,17 +144,17 @@ impl<'a> PendingJob<'a> {
     }
 
     /// Plans the config now, so that one that is invalid or exceeds its budget does not wait in the queue only to fail.
-    fn check_config_fits(&self, spec: Ticket, is_client_connected: impl Fn() -> bool) -> Result<()> {
+    fn check_config_fits(&self, spec: JobSpec, is_client_connected: impl Fn() -> bool) -> Result<()> {
         // The planning process gets a folder of its own, so that its logs and its exit file do not become the job's.
         let scratch = self.folders.private.with_file_name("plan");
         fs::create_dir(&scratch).map_err(io_error)?;
-        fs::hard_link(self.folders.private.join(PROGRAM), scratch.join(PROGRAM)).map_err(io_error)?;
+        fs::hard_link(self.folders.private.join(PROGRAM_FILE), scratch.join(PROGRAM_FILE)).map_err(io_error)?;
         self.app.one_at_a_time(self.tenant.id, SlowTask::PlanConfig, || {
             // The client may have given up while the tenant's earlier configs were planned.
             if !is_client_connected() {
                 return Ok(());
             }
-            Handle::current().block_on(run_planner(&scratch, Ticket { only_plan: true, ..spec }))
+            Handle::current().block_on(run_planner(&scratch, JobSpec { plan_only: true, ..spec }))
         })
     }
 }
@@ -300,7 +300,7 @@ fn move_into_place(staged: &JobFolders, destination: &JobFolders) -> io::Result<
 }
 
 /// Runs a job's process that only plans the config in `folder`, and returns its error, if any.
-async fn run_planner(folder: &Path, spec: Ticket) -> Result<()> {
+async fn run_planner(folder: &Path, spec: JobSpec) -> Result<()> {
     let mut process = JobProcess::spawn(folder, &spec).await.map_err(io_error)?;
     let _ = tokio::time::timeout(limits::PLAN_TIMEOUT, process.receive_until_exit(drop)).await;
     let reported_exit = process.reported_exit.take();

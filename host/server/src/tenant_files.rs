@@ -38,7 +38,7 @@ pub enum Content {
 impl TenantPath {
     /// Validates `path` and opens the root that it lies under. The path itself need not exist.
     pub fn resolve(app: &App, tenant: TenantId, path: &str) -> Result<Self> {
-        let visible = archive::plain(path.as_ref())?;
+        let visible = archive::safe_relative_path(path.as_ref())?;
         let in_results = visible.starts_with(RESULTS);
         let relative = visible.strip_prefix(RESULTS).unwrap_or(&visible).to_owned();
         let root_path = if in_results { app.layout.results(tenant) } else { app.layout.files(tenant) };

@@ -120,7 +120,7 @@ impl Error {
     }
 
     /// Attaches the path of the run's last checkpoint, if there is one, and names it in the message.
-    pub fn after(self, checkpoint: Option<String>) -> Self {
+    pub fn with_checkpoint(self, checkpoint: Option<String>) -> Self {
         let Some(path) = &checkpoint else { return self };
         Self { message: format!("{self}. The last checkpoint is {path}"), checkpoint, ..self }
     }

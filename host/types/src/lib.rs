@@ -16,7 +16,7 @@ mod training;
 pub use bytes::Bytes;
 pub use error::{Error, ErrorCode, Result, Shortfall};
 pub use grant::{Access, Grant, Grants};
-pub use memory::{AvailableMemory, DeviceKind, Offer, PROCESS_ALLOWANCE, untouched_allowance};
+pub use memory::{AvailableMemory, DeviceKind, Offer, PROCESS_ALLOWANCE, reserved_address_space};
 pub use packing::pack;
 pub use plan::{Advice, Offload, Part, PlanReport, Strategy};
 pub use rank::RankInfo;

@@ -10,7 +10,7 @@ pub const PROCESS_ALLOWANCE: Bytes = Bytes::mib(36);
 
 /// Returns the address space that a worker reserves but never touches, such as its threads' stacks and the spare
 /// capacity of vectors. No plan includes it, but `ulimit -d` and `ulimit -v` count it.
-pub fn untouched_allowance(threads: usize) -> Bytes {
+pub fn reserved_address_space(threads: usize) -> Bytes {
     // Rust gives each thread a stack of 2 MiB, and as much again is allowed for its heap.
     Bytes::mib(64 + 4 * (threads as u64 + 1))
 }

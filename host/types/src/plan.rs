@@ -26,7 +26,7 @@ impl Strategy {
     /// Returns whether both strategies give the same results, bit for bit.
     ///
     /// Only `kept_layers` may differ, because a recomputed layer gives the same bits as it did the first time.
-    pub fn rounds_like(&self, other: &Self) -> bool {
+    pub fn is_bitwise_equivalent(&self, other: &Self) -> bool {
         *self == Self { kept_layers: self.kept_layers, ..*other }
     }
 }

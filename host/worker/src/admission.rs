@@ -17,7 +17,7 @@ use crate::{devices, one_shot, trainer};
 /// Does the whole job, and returns the last message for the broker.
 pub fn perform_job(link: &Link, job: &Job, open_device: OpenDevice) -> Result<FromWorker> {
     let parse = if job.task == Task::Trainer { Settings::for_trainer } else { Settings::parse };
-    let settings = parse(&job.config)?.on_devices(job.devices);
+    let settings = parse(&job.config)?.with_world_size(job.devices);
     let files = Files::new(job.grants.clone());
     let context = &JobContext { link, job, files, group: ProcessGroup::new(job.rank_info, link), open_device };
     context.outbox().notices(settings.notices.clone());
@@ -67,13 +67,13 @@ fn negotiate_plan(
     context.outbox().notices(model_files.config_notices(settings, &inputs.lora.layout));
     context.outbox().notices(tmpfs_warning);
 
-    let plans = planner.frontier(context.job.ceiling, earlier_strategy)?;
+    let plans = planner.frontier(context.job.max_device_bytes, earlier_strategy)?;
     context.outbox().send(&FromWorker::Offers(plans.iter().map(|plan| plan.offer).collect(), free_disk));
-    let ToWorker::Decision { offer, room, device } = context.link.receive()? else {
+    let ToWorker::Decision { offer, available, device } = context.link.receive()? else {
         return Err(unexpected_message());
     };
     let granted = offer.map(|index| &plans[index]);
-    let report = PlanReport { device, ..inputs.report(&planner, granted, &plans[0], room)? };
+    let report = PlanReport { device, ..inputs.report(&planner, granted, &plans[0], available)? };
     Ok((granted.cloned(), report))
 }
 
@@ -98,7 +98,7 @@ fn fetch_model_files(context: &JobContext, settings: &Settings, other_fault: Opt
         Ok(ModelFiles { reading_cost: resolver.reading_cost(settings), ..model_files })
     };
     let model_files = read()?;
-    if job.task == Task::Plan || PlanInputs::new(job, settings, &model_files)?.leanest()?.bytes > job.ceiling {
+    if job.task == Task::Plan || PlanInputs::new(job, settings, &model_files)?.leanest()?.bytes > job.max_device_bytes {
         return Ok(model_files);
     }
     if let Some(fault) = other_fault {

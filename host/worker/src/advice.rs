@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fthost_config::{Bits, Precision, Settings};
+use fthost_config::{Precision, QuantizationBits, Settings};
 use fthost_types::{Advice, AvailableMemory, Offer, Offload, Result};
 
 /// A shorter `cutoff_len` than this is never advised.
@@ -35,7 +35,7 @@ impl Variant {
         saves.then(|| self.with(change, |settings| settings.model.offload = offload))
     }
 
-    fn with_quantization(&self, bits: Bits) -> Option<Self> {
+    fn with_quantization(&self, bits: QuantizationBits) -> Option<Self> {
         let saves = self.settings.model.bits.is_none_or(|now| now as u8 > bits as u8);
         let change = format!("quantization_bit={}", bits as u8);
         saves.then(|| self.with(change, |settings| settings.model.bits = Some(bits)))
@@ -63,8 +63,8 @@ pub fn advise(
     let mut advice = Vec::from_iter(with_longest_fitting_rows(&unchanged)?);
     let single_changes = [
         unchanged.with_bf16(),
-        unchanged.with_quantization(Bits::Eight),
-        unchanged.with_quantization(Bits::Four),
+        unchanged.with_quantization(QuantizationBits::Eight),
+        unchanged.with_quantization(QuantizationBits::Four),
         unchanged.with_offload(Offload::Activations),
         unchanged.with_offload(Offload::All),
     ];
@@ -80,7 +80,7 @@ pub fn advise(
 
     // No single change is enough, so changes are combined, with and without offloading.
     let in_bf16 = unchanged.with_bf16().unwrap_or(unchanged);
-    let in_4_bits = in_bf16.with_quantization(Bits::Four).unwrap_or(in_bf16);
+    let in_4_bits = in_bf16.with_quantization(QuantizationBits::Four).unwrap_or(in_bf16);
     for variant in [in_4_bits.with_offload(Offload::All), Some(in_4_bits)].iter().flatten() {
         match if_it_fits(variant)? {
             Some(found) => advice.push(found),

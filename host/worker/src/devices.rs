@@ -43,7 +43,7 @@ pub fn free_disk() -> Result<(Bytes, Option<String>)> {
     let folder = Cpu::offload_folder();
     let disk = rustix::fs::statfs(&folder)
         .map_err(|cause| Error::io(format_args!("{} (set by TMPDIR)", folder.display()), &cause.into()))?;
-    let warning = fthost_files::is_in_memory(&folder).then(|| {
+    let warning = fthost_files::is_on_tmpfs(&folder).then(|| {
         let remedy = "set TMPDIR to a folder on a disk";
         format!("{} is in memory, so what is offloaded there counts against the budget; {remedy}", folder.display())
     });

@@ -12,8 +12,8 @@ use crate::{admission, devices, process};
 /// Runs a worker process from start to end. If the one argument is a request for the hub, the process is instead
 /// another worker's download process.
 pub fn worker_main(arguments: &[String], gauge: Gauge) -> ExitCode {
-    fthost_files::survive_file_size_limits();
-    process::hear_warnings();
+    fthost_files::ignore_sigxfsz();
+    process::install_sigusr1_handler();
     process::return_large_blocks();
     let Ok(link) = Link::open() else { return ExitCode::FAILURE };
     let outbox = link.outbox.clone();

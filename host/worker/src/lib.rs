@@ -29,4 +29,4 @@ mod trainer;
 
 pub use entry::worker_main;
 pub use link::Gauge;
-pub use process::{hear_warnings, peak_resident};
+pub use process::{install_sigusr1_handler, peak_resident};

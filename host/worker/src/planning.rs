@@ -1,7 +1,7 @@
 //! Describes a config to the engine's planner, and completes the planner's report for the user.
 
 use fthost_backend::{Cpu, DType, Quantization};
-use fthost_config::{Bits, ModelSettings, Precision, Settings};
+use fthost_config::{ModelSettings, Precision, QuantizationBits, Settings};
 use fthost_data::ROW_ALLOWANCE;
 use fthost_engine::{Environment, Lora, Plan, Planner, Workload};
 use fthost_model::Storage;
@@ -42,8 +42,8 @@ impl<'a> PlanInputs<'a> {
         let environment = Environment {
             device_kind: self.job.device_kind,
             threads: self.job.threads,
-            world_size: train.devices,
-            offloads_to_tmpfs: fthost_files::is_in_memory(Cpu::offload_folder()),
+            world_size: train.world_size,
+            offloads_to_tmpfs: fthost_files::is_on_tmpfs(Cpu::offload_folder()),
             tokenizer_bytes: self.model_files.tokenizer_bytes,
             data_bytes: self.data_bytes(),
         };
@@ -80,7 +80,7 @@ impl<'a> PlanInputs<'a> {
     fn data_bytes(&self) -> Bytes {
         // Datasets are read before adapters are merged, so the two share one allowance.
         let reading = self.model_files.reading_cost.bytes.max(self.model_files.base.merging_bytes());
-        let step_rows = Bytes(self.settings.train.rows_per_step() * BYTES_PER_ROW);
+        let step_rows = Bytes(self.settings.train.global_batch_size() * BYTES_PER_ROW);
         let called_tokens = if self.settings.is_trainer { self.settings.data.cutoff_len } else { 0 };
         ROW_ALLOWANCE + reading + step_rows + Bytes::from(called_tokens * BYTES_PER_CALLED_TOKEN)
     }
@@ -93,9 +93,9 @@ pub fn storage(model: &ModelSettings) -> Storage {
         Precision::Bf16 => DType::Bf16,
     };
     let quantization = model.bits.map(|bits| match bits {
-        Bits::Eight => Quantization::Int8,
-        Bits::Four if model.double_quantization => Quantization::Nf4Double,
-        Bits::Four => Quantization::Nf4,
+        QuantizationBits::Eight => Quantization::Int8,
+        QuantizationBits::Four if model.double_quantization => Quantization::Nf4Double,
+        QuantizationBits::Four => Quantization::Nf4,
     });
     Storage { activations, quantization, offload: model.offload }
 }

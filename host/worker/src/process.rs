@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use fthost_types::{Bytes, Error, Reason, Result, untouched_allowance};
+use fthost_types::{Bytes, Error, Reason, Result, reserved_address_space};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 static WARNED: AtomicBool = AtomicBool::new(false);
@@ -10,7 +10,7 @@ static WARNED: AtomicBool = AtomicBool::new(false);
 /// Slurm sends SIGUSR1 to warn of the end of a job's time. This makes the signal set a flag, which the next heartbeat
 /// reports, and no longer end the process.
 #[expect(unsafe_code)]
-pub fn hear_warnings() {
+pub fn install_sigusr1_handler() {
     extern "C" fn note(_: libc::c_int) {
         WARNED.store(true, Ordering::Relaxed);
     }
@@ -53,7 +53,7 @@ pub fn start_threads(threads: usize) -> Result<()> {
 /// the broker's watch on the worker's memory.
 pub fn limit_data(planned: Bytes, threads: usize) -> Result<()> {
     let mut limit = getrlimit(Resource::Data);
-    limit.current = Some((planned + untouched_allowance(threads)).0.min(limit.current.unwrap_or(u64::MAX)));
+    limit.current = Some((planned + reserved_address_space(threads)).0.min(limit.current.unwrap_or(u64::MAX)));
     setrlimit(Resource::Data, limit).map_err(|cause| Error::io("RLIMIT_DATA", &cause.into()))
 }
 
@@ -76,10 +76,10 @@ pub fn release_code() {
 
 /// The peak resident memory of this process.
 pub fn peak_resident() -> Bytes {
-    fthost_files::kernel_figure("/proc/self/status", "VmHWM:").unwrap_or_default()
+    fthost_files::read_memory_stat("/proc/self/status", "VmHWM:").unwrap_or_default()
 }
 
 /// The resident memory of this process that no file backs, which leaves out its code.
 pub fn allocated() -> Bytes {
-    fthost_files::kernel_figure("/proc/self/status", "RssAnon:").unwrap_or_default()
+    fthost_files::read_memory_stat("/proc/self/status", "RssAnon:").unwrap_or_default()
 }

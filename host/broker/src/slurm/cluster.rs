@@ -73,7 +73,7 @@ impl Slurm {
     }
 
     /// Whether the job that this process runs inside has GPUs.
-    pub fn allocation_has_cards() -> bool {
+    pub fn allocation_has_gpus() -> bool {
         ["SLURM_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_JOB_GPUS"]
             .iter()
             .any(|name| std::env::var_os(name).is_some())

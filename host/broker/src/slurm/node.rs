@@ -7,7 +7,7 @@ use std::path::Path;
 use fthost_types::{Bytes, Error, Reason, Result};
 
 use crate::errors::unexpected_message;
-use crate::gpu::{Card, visible_cards};
+use crate::gpu::{Gpu, visible_gpus};
 use crate::rlimits::ProcessLimits;
 
 /// The argument that makes the `fthost` binary a worker on a node. A folder and `cpu` or `cuda` follow.
@@ -32,7 +32,7 @@ pub(crate) struct Node {
 
 /// Runs on the node: enters `folder`, and returns the handshake line to print, with the worker's GPU if it has one.
 /// A failure travels in that line too, so that the broker can report it.
-pub fn greet(folder: &Path, wants_gpu: bool) -> (String, Option<Card>) {
+pub fn node_handshake(folder: &Path, wants_gpu: bool) -> (String, Option<Gpu>) {
     let name = std::env::var("SLURMD_NODENAME").unwrap_or_else(|_| "node".to_owned());
     let (facts, gpu) = match prepare_node(folder, wants_gpu) {
         Ok((facts, gpu)) => (Ok(facts), gpu),
@@ -41,22 +41,22 @@ pub fn greet(folder: &Path, wants_gpu: bool) -> (String, Option<Card>) {
     (format!("{HANDSHAKE_PREFIX}{VERSION} {name} {}", serde_json::json!(facts)), gpu)
 }
 
-fn prepare_node(folder: &Path, wants_gpu: bool) -> Result<(NodeFacts, Option<Card>)> {
+fn prepare_node(folder: &Path, wants_gpu: bool) -> Result<(NodeFacts, Option<Gpu>)> {
     std::env::set_current_dir(folder).map_err(|cause| {
         let remedy = "work in a folder that all nodes share";
         Error::invalid(Reason::NotFound, format!("cannot see the folder {}: {cause}; {remedy}", folder.display()))
     })?;
     let gpu = if wants_gpu { Some(assigned_gpu()?) } else { None };
-    let free_gpu_memory = gpu.as_ref().map(Card::free_memory).transpose()?;
+    let free_gpu_memory = gpu.as_ref().map(Gpu::free_memory).transpose()?;
     let job = std::env::var("SLURM_JOB_ID").unwrap_or_default();
     let step = std::env::var("SLURM_STEP_ID").unwrap_or_default();
     Ok(((format!("{job}.{step}"), free_gpu_memory, ProcessLimits::current()), gpu))
 }
 
 /// Returns the GPU that Slurm gave to this task, which is the first that it can see.
-fn assigned_gpu() -> Result<Card> {
-    let gpu = visible_cards().map_err(|problem| Error::invalid(Reason::NoDevice, problem))?.swap_remove(0);
-    match gpu.objection() {
+fn assigned_gpu() -> Result<Gpu> {
+    let gpu = visible_gpus().map_err(|problem| Error::invalid(Reason::NoDevice, problem))?.swap_remove(0);
+    match gpu.unsupported_reason() {
         Some(problem) => Err(Error::invalid(Reason::NoDevice, problem)),
         None => Ok(gpu),
     }

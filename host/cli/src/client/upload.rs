@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use fthost_server::api::{RESULTS, SAVES};
-use fthost_server::bodies::streamed;
+use fthost_server::bodies::stream_from_writer;
 use fthost_types::{Error, Reason, Result};
 use reqwest::Body;
 use walkdir::{DirEntry, WalkDir};
@@ -24,14 +24,14 @@ struct ArchiveEntry {
 /// Returns a body with the contents of the file at `path`.
 pub fn file(path: &Path) -> Result<Body> {
     let mut file = File::open(path).map_err(|cause| Error::io(path.display(), &cause))?;
-    Ok(Body::wrap_stream(streamed(move |out| io::copy(&mut file, out).map(drop))))
+    Ok(Body::wrap_stream(stream_from_writer(move |out| io::copy(&mut file, out).map(drop))))
 }
 
 /// Returns a body with a tar archive of the folder at `path`.
 pub fn folder(path: &Path) -> Result<Body> {
     // The folder is walked before the upload starts, so that a fault in it gets a message of its own.
     let entries = list_entries(path)?;
-    Ok(Body::wrap_stream(streamed(move |out| {
+    Ok(Body::wrap_stream(stream_from_writer(move |out| {
         let mut archive = tar::Builder::new(out);
         archive.sparse(false);
         for entry in &entries {

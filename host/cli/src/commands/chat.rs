@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use fthost_broker::Broker;
-use fthost_config::{ChatSettings, Document, Number, Settings};
+use fthost_config::{ChatSettings, Document, ExportDType, Settings};
 use fthost_protocol::Task;
 use fthost_types::{Error, Grants, Result};
 use serde_json::json;
@@ -23,7 +23,7 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     for assignment in ["do_train=false", "stage=sft", "dataset=null", "eval_dataset=null", "val_size=null"] {
         config.set(assignment)?;
     }
-    if matches!(settings.export.dtype, Some(Number::Bf16 | Number::F16)) {
+    if matches!(settings.export.dtype, Some(ExportDType::Bf16 | ExportDType::F16)) {
         config.set("bf16=true")?;
     }
     config.drop_loop_keys();

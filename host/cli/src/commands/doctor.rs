@@ -1,7 +1,7 @@
 //! `fthost doctor`: reports the CPU, the CUDA libraries and the GPUs, and checks every operation on each device.
 
 use clap::Args;
-use fthost_broker::{Card, Device, DeviceChoice, free_memory, inspect, visible_cards};
+use fthost_broker::{Device, DeviceChoice, Gpu, GpuMemory, free_memory, inspect, visible_gpus};
 use fthost_protocol::{Finding, Inspection, Status};
 use fthost_types::Result;
 use serde_json::json;
@@ -70,7 +70,7 @@ impl Report {
         let libraries = inspect(&Device::Cpu, Inspection::Libraries).await?;
         let has_libraries = libraries.iter().all(|library| library.status == Status::Ok);
         self.extend(libraries)?;
-        let mut gpus = match visible_cards() {
+        let mut gpus = match visible_gpus() {
             Ok(gpus) => gpus,
             Err(why) => return self.extend([Finding::new("cards", Status::Missing, why)]),
         };
@@ -90,8 +90,8 @@ impl Report {
         }
         for gpu in gpus {
             self.extend([describe_gpu(&gpu)])?;
-            if has_libraries && gpu.objection().is_none() {
-                self.check_operations(&Device::Card(gpu)).await?;
+            if has_libraries && gpu.unsupported_reason().is_none() {
+                self.check_operations(&Device::Gpu(gpu)).await?;
             }
         }
         Ok(())
@@ -115,13 +115,13 @@ fn describe_cpu() -> Result<String> {
     Ok(format!("{name}, {threads} threads, {} free", free_memory()?))
 }
 
-fn describe_gpu(gpu: &Card) -> Finding {
+fn describe_gpu(gpu: &Gpu) -> Finding {
     let [major, minor] = gpu.capability;
     let driver = gpu.driver_version();
-    let (status, detail) = match (gpu.objection(), gpu.memory()) {
-        (Some(objection), _) => (Status::Missing, objection),
+    let (status, detail) = match (gpu.unsupported_reason(), gpu.memory()) {
+        (Some(unsupported_reason), _) => (Status::Missing, unsupported_reason),
         (None, Err(error)) => (Status::Missing, error.message),
-        (None, Ok([free, total])) => (
+        (None, Ok(GpuMemory { free, total })) => (
             Status::Ok,
             format!("{}, compute capability {major}.{minor}, driver {driver}, {free} of {total} free", gpu.name),
         ),

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use fthost_server::api::{Job, Jobs, State};
-use fthost_server::limits::JOBS_PAGE;
+use fthost_server::limits::MAX_JOBS_PAGE;
 use fthost_types::{Bytes, Result};
 use reqwest::Method;
 use serde_json::json;
@@ -53,7 +53,7 @@ async fn list_jobs(client: &Client, all: bool) -> Result<Vec<Job>> {
         if is_last_page {
             return Ok(jobs);
         }
-        limit = JOBS_PAGE;
+        limit = MAX_JOBS_PAGE;
     }
 }
 

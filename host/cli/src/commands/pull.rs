@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use fthost_server::api::TAR;
-use fthost_server::archive::{plain, unpack};
+use fthost_server::archive::{safe_relative_path, unpack};
 use fthost_server::{bodies, disk};
 use fthost_types::{Error, Reason, Result};
 use reqwest::Method;
@@ -35,7 +35,7 @@ pub struct Arguments {
 /// Downloads into a staging folder first, so that nothing appears at the destination until all of it has arrived.
 pub async fn execute(Arguments { path, local, force, server }: Arguments, flags: &Flags) -> Result<()> {
     let client = server.connect()?;
-    let remote_path = plain(path.as_ref())?;
+    let remote_path = safe_relative_path(path.as_ref())?;
     let name = PathBuf::from(remote_path.file_name().unwrap_or("files".as_ref()));
     let response = client.send(client.request(Method::GET, "files").query(&[("path", &path)])).await?;
     let is_folder = response.headers().get(CONTENT_TYPE).is_some_and(|content_type| content_type == TAR);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use fthost_server::api::TAR;
-use fthost_server::archive::plain;
+use fthost_server::archive::safe_relative_path;
 use fthost_types::{Error, Reason, Result};
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
@@ -34,7 +34,7 @@ pub async fn execute(Arguments { local, target, server }: Arguments, flags: &Fla
         }
         Some(target) => Some(target),
         // A local path that is absolute or leads upwards cannot be used on the server, so only its name is kept.
-        None => plain(&local).ok().or(name),
+        None => safe_relative_path(&local).ok().or(name),
     };
     let target = target.ok_or_else(|| {
         Error::invalid(Reason::Usage, format!("{}: has no name; give it one on the server", local.display()))

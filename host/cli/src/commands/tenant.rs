@@ -137,7 +137,7 @@ pub fn execute(Arguments { action, state }: Arguments, flags: &Flags) -> Result<
         Action::Add(arguments) => {
             show_token(store.add_tenant(&arguments.name, arguments.apply(DEFAULT_CAPS, flags.memory))?)
         }
-        Action::Rotate { name } => show_token(store.rotate(find(&name)?.id)?),
+        Action::Rotate { name } => show_token(store.rotate_token(find(&name)?.id)?),
         Action::List => show_tenants(&store, store.tenants()?, flags),
         Action::Set(arguments) => {
             let tenant = find(&arguments.name)?;

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use fthost_broker::{Observer, Sighting};
+use fthost_broker::{MemorySample, Observer};
 use fthost_protocol::{Event, LogEntry, Progress};
 use fthost_types::{Bytes, Error};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
@@ -81,7 +81,7 @@ impl Display {
         for (run, path) in checkpoints {
             self.print_line(&format!("{}the last checkpoint is {path}", self.prefix(run)));
         }
-        Error::from(interrupt).after(newest)
+        Error::from(interrupt).with_checkpoint(newest)
     }
 
     /// Prints a line to stderr, above any progress bars.
@@ -162,10 +162,10 @@ impl Observer for Display {
                     progress_summary(progress, progress.loss),
                 );
             }
-            Event::Earlier(_) => {}
+            Event::ReplayedLog(_) => {}
             // An observer cannot fail, so a row that stdout does not take is dropped.
             Event::Row(row) => _ = to_stdout(&rows::format_row(row)),
-            Event::Lengths(lengths) => self.print_line(&rows::length_histogram(lengths)),
+            Event::LengthHistogram(lengths) => self.print_line(&rows::length_histogram(lengths)),
             Event::Text(piece) => {
                 _ = write!(io::stdout(), "{}", escape_control(piece)).and_then(|()| io::stdout().flush())
             }
@@ -195,7 +195,7 @@ impl Observer for Display {
         }
     }
 
-    fn sighted(&self, _run: u64, _workers: Vec<Sighting>) {}
+    fn memory_sampled(&self, _run: u64, _workers: Vec<MemorySample>) {}
 
     fn ended(&self, run: u64) {
         let mut state = self.state();

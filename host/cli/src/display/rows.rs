@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use fthost_protocol::{Lengths, ShownRow};
+use fthost_protocol::{LengthHistogram, ShownRow};
 use serde_json::json;
 
 use super::text::escape_control;
@@ -42,7 +42,7 @@ pub fn format_row(row: &ShownRow) -> String {
 }
 
 /// Formats the dataset's totals, followed by a bar for each band of row lengths.
-pub fn length_histogram(Lengths { rows, tokens, trained, held_out, bands }: &Lengths) -> String {
+pub fn length_histogram(LengthHistogram { rows, tokens, trained, held_out, bands }: &LengthHistogram) -> String {
     let mut text = format!("{rows} rows have {tokens} tokens, of which {trained} are trained");
     if *held_out > 0 {
         text += &format!(", and {held_out} more rows are held out");

@@ -37,7 +37,7 @@ impl Flags {
     ) -> Result<Broker> {
         Broker::new(Options {
             devices,
-            usual_devices: self.device.len(),
+            default_world_size: self.device.len(),
             slurm,
             memory: self.memory,
             host_memory: None,
@@ -79,7 +79,7 @@ impl Flags {
     /// Returns a stand-in for each entry of `--device`, since Slurm chooses the real devices.
     fn slurm_devices(&self, print_line: &dyn Fn(&str)) -> Result<Vec<Device>> {
         let is_gpu = |choice: &DeviceChoice| match choice {
-            DeviceChoice::Auto => self.backend() == BackendKind::Native && Slurm::allocation_has_cards(),
+            DeviceChoice::Auto => self.backend() == BackendKind::Native && Slurm::allocation_has_gpus(),
             choice => *choice != DeviceChoice::Cpu,
         };
         let uses_gpus = is_gpu(&self.device[0]);
@@ -94,7 +94,7 @@ impl Flags {
         } else if self.device.iter().any(names_one_gpu) {
             print_line("notice: Slurm chooses the cards, so only their count in --device matters");
         }
-        let device = if uses_gpus { Device::AnyCard } else { Device::Cpu };
+        let device = if uses_gpus { Device::AnyGpu } else { Device::Cpu };
         Ok(vec![device; self.device.len()])
     }
 
@@ -123,10 +123,10 @@ impl Flags {
             };
             let mut candidates = self.candidates(choice, task, &explain_choice).await?.into_iter();
             // The CPU can serve as several devices, and a GPU as only one.
-            let free = candidates.find(|device| !matches!(device, Device::Card(_)) || !is_among(device, &devices));
+            let free = candidates.find(|device| !matches!(device, Device::Gpu(_)) || !is_among(device, &devices));
             match free {
                 Some(device) => devices.push(device),
-                None if task == Task::Plan && self.memory.is_some() => devices.push(Device::AnyCard),
+                None if task == Task::Plan && self.memory.is_some() => devices.push(Device::AnyGpu),
                 None => {
                     let message = format!("--device: no card is left for another {choice}; each counts once");
                     return Err(Error::invalid(Reason::NoDevice, message));
@@ -152,7 +152,7 @@ impl Flags {
                 Ok(devices)
             }
             Err(error) if task != Task::Plan => Err(error),
-            Err(_) if self.memory.is_some() => Ok(vec![Device::AnyCard]),
+            Err(_) if self.memory.is_some() => Ok(vec![Device::AnyGpu]),
             Err(error) => {
                 Err(Error { message: format!("{error}. To plan without a card, give its --memory"), ..error })
             }

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use fthost_broker::{Observer, Sighting};
+use fthost_broker::{MemorySample, Observer};
 use fthost_protocol::{Event, LogEntry};
 use fthost_server::api::{Activity, Stream};
-use fthost_server::limits::CURVES;
+use fthost_server::limits::MAX_CURVES_SIZE;
 use fthost_types::Bytes;
 use serde_json::{Value, json};
 
@@ -37,7 +37,7 @@ struct State {
     /// The size of that file, plus the points that were dropped once it reached its limit.
     curves_bytes: Bytes,
     /// The latest memory sample of each worker, by run.
-    workers: HashMap<u64, Vec<Sighting>>,
+    workers: HashMap<u64, Vec<MemorySample>>,
     activity: Activity,
 }
 
@@ -78,12 +78,12 @@ impl MetricsRecorder {
         let line = format!("{metrics}\n");
         let before = state.curves_bytes;
         state.curves_bytes = before + Bytes::from(line.len());
-        if state.curves_bytes <= CURVES {
+        if state.curves_bytes <= MAX_CURVES_SIZE {
             // A point that cannot be written is no reason to lose a run.
             let _ = state.curves.write_all(line.as_bytes());
-        } else if before <= CURVES {
+        } else if before <= MAX_CURVES_SIZE {
             self.display.print_line(&format!(
-                "notice: the page's curves end here, at their limit of {CURVES}; trainer_log.jsonl goes on"
+                "notice: the page's curves end here, at their limit of {MAX_CURVES_SIZE}; trainer_log.jsonl goes on"
             ));
         }
     }
@@ -121,7 +121,7 @@ impl Observer for MetricsRecorder {
         }
     }
 
-    fn sighted(&self, run: u64, samples: Vec<Sighting>) {
+    fn memory_sampled(&self, run: u64, samples: Vec<MemorySample>) {
         let State { workers, activity, .. } = &mut *self.state();
         workers.insert(run, samples);
         let planned_bytes = workers.values().flatten().map(|worker| worker.planned.0).sum();

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use fthost_server::api::Kind;
-use fthost_server::ticket::{ENDING, Ending, JobMessage, LOCK, Ticket};
+use fthost_server::job_protocol::{EXIT_FILE, JobExit, JobMessage, JobSpec, LOCK_FILE};
 use fthost_types::{Error, Reason};
 use rustix::io::FdFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -41,7 +41,7 @@ fn run_job() -> io::Result<u8> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut lines = BufReader::new(socket.try_clone()?).lines();
     let first_line = lines.next().transpose()?.unwrap_or_default();
-    let spec: Arc<Ticket> = Arc::new(serde_json::from_str(&first_line)?);
+    let spec: Arc<JobSpec> = Arc::new(serde_json::from_str(&first_line)?);
     hold_job_lock()?;
     apply_process_limits(&spec)?;
 
@@ -71,27 +71,27 @@ fn run_job() -> io::Result<u8> {
     };
 
     // Either report is enough for the server. The file outlasts the server, and the socket needs no room on the disk.
-    let ending = Ending { exit_code, error, activity: recorder.activity() };
+    let ending = JobExit { exit_code, error, activity: recorder.activity() };
     let stored = store_ending(&ending);
-    let sent = server_socket::send(&socket, &JobMessage::Ended(ending));
+    let sent = server_socket::send(&socket, &JobMessage::Exited(ending));
     stored.or(sent)?;
     Ok(exit_code)
 }
 
 /// Syncs the logs, and then leaves the ending in the job's folder.
-fn store_ending(ending: &Ending) -> io::Result<()> {
+fn store_ending(ending: &JobExit) -> io::Result<()> {
     io::stdout().flush()?;
     rustix::fs::fsync(io::stdout())?;
     rustix::fs::fsync(io::stderr())?;
     // The server treats a file that does not parse as missing, so the write need not be atomic.
-    fs::write(ENDING, serde_json::to_vec(ending)?)?;
-    File::open(ENDING)?.sync_all()?;
+    fs::write(EXIT_FILE, serde_json::to_vec(ending)?)?;
+    File::open(EXIT_FILE)?.sync_all()?;
     File::open(".")?.sync_all()
 }
 
 /// Takes the job's file lock for good. Workers inherit it, so the server gets it only once all of them are gone too.
 fn hold_job_lock() -> io::Result<()> {
-    let lock = File::create(LOCK)?;
+    let lock = File::create(LOCK_FILE)?;
     lock.lock()?;
     rustix::io::fcntl_setfd(&lock, FdFlags::empty())?;
     std::mem::forget(lock);
@@ -99,7 +99,7 @@ fn hold_job_lock() -> io::Result<()> {
 }
 
 /// Sets the resource limits and the priority. It must run before any thread or worker starts, so that all inherit them.
-fn apply_process_limits(spec: &Ticket) -> io::Result<()> {
+fn apply_process_limits(spec: &JobSpec) -> io::Result<()> {
     set_soft_limit(Resource::Nofile, MAX_OPEN_FILES)?;
     set_soft_limit(Resource::Fsize, spec.file_limit.0)?;
     set_soft_limit(Resource::Core, 0)?;

@@ -9,7 +9,7 @@ use fthost_config::{Document, MAX_CONFIG, Settings};
 use fthost_protocol::BackendKind;
 use fthost_sandbox::Experiment;
 use fthost_server::api::Kind;
-use fthost_server::ticket::{PROGRAM, Ticket};
+use fthost_server::job_protocol::{JobSpec, PROGRAM_FILE};
 use fthost_types::{Error, ErrorCode, Grants, Reason, Result};
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -21,7 +21,7 @@ use crate::interrupt::{Interrupt, Interrupts};
 
 /// Executes the program on a broker of its own, and returns the job's exit code.
 pub async fn execute(
-    spec: &Ticket,
+    spec: &JobSpec,
     display: &Display,
     recorder: &Arc<MetricsRecorder>,
     compiled: Arc<AtomicBool>,
@@ -30,10 +30,10 @@ pub async fn execute(
     let mut interrupts = Interrupts::new(None)?.with_stop_requests(stop_receiver);
     let broker = Broker::new(Options {
         devices: interrupts.guard(find_devices(spec)).await??,
-        usual_devices: spec.devices.len(),
+        default_world_size: spec.devices.len(),
         slurm: None,
         memory: Some(spec.memory),
-        host_memory: Some(spec.workers_memory),
+        host_memory: Some(spec.gpu_workers_memory),
         grants: Grants::Only(spec.grants.clone()),
         hub_models: Some(spec.hub_models.clone()),
         backend: BackendKind::Native,
@@ -42,7 +42,7 @@ pub async fn execute(
     })?;
     if spec.kind == Kind::Guest {
         let experiment = Experiment {
-            guest: PROGRAM.into(),
+            guest: PROGRAM_FILE.into(),
             arguments: spec.arguments.clone(),
             grants: spec.grants.clone(),
             guest_memory: spec.guest_memory,
@@ -54,9 +54,9 @@ pub async fn execute(
         return run::supervise(experiment, display, &mut interrupts).await;
     }
 
-    let file = File::open(PROGRAM).map_err(|cause| Error::io("the config", &cause))?;
+    let file = File::open(PROGRAM_FILE).map_err(|cause| Error::io("the config", &cause))?;
     let config = fthost_files::read_text(file, "the config", MAX_CONFIG)?;
-    if spec.only_plan {
+    if spec.plan_only {
         check_fits(&broker, &config, &mut interrupts).await?;
     } else {
         train_or_resume(spec, &broker, &config, display, &mut interrupts).await?;
@@ -65,18 +65,18 @@ pub async fn execute(
 }
 
 /// Looks up the devices that the server named. Planning needs no particular GPU.
-async fn find_devices(spec: &Ticket) -> Result<Vec<Device>> {
+async fn find_devices(spec: &JobSpec) -> Result<Vec<Device>> {
     let mut devices = Vec::new();
     for name in &spec.devices {
         if name.starts_with("cpu") {
             devices.push(Device::Cpu);
         } else if let Ok(choice) = name.parse()
-            && !spec.only_plan
+            && !spec.plan_only
         {
             let (gpus, _explanation) = Device::choose(choice).await?;
             devices.extend(gpus);
         } else {
-            devices.push(Device::AnyCard);
+            devices.push(Device::AnyGpu);
         }
     }
     Ok(devices)
@@ -99,7 +99,7 @@ async fn check_fits(broker: &Broker, config: &str, interrupts: &mut Interrupts) 
 
 /// Trains the config. A job that has been restarted tries each of [`overrides_to_try`] until one can start.
 async fn train_or_resume(
-    spec: &Ticket,
+    spec: &JobSpec,
     broker: &Broker,
     config: &str,
     display: &Display,

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use fthost_server::ticket::{JobMessage, Order};
+use fthost_server::job_protocol::{JobControl, JobMessage};
 use fthost_types::{Error, ErrorCode, Reason};
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedSender;
@@ -30,8 +30,8 @@ pub fn spawn_listener(
         };
         for request in lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
             match request {
-                Order::Save => request_stop(true),
-                Order::LimitDisk(limit) => disk_limit.store(limit.0, Ordering::Relaxed),
+                JobControl::CheckpointAndExit => request_stop(true),
+                JobControl::SetDiskLimit(limit) => disk_limit.store(limit.0, Ordering::Relaxed),
             }
         }
         request_stop(false);

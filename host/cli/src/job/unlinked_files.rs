@@ -3,9 +3,9 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use fthost_files::{is_in_memory, kernel_figure};
+use fthost_files::{is_on_tmpfs, read_memory_stat};
 use fthost_server::disk;
-use fthost_server::ticket::Ticket;
+use fthost_server::job_protocol::JobSpec;
 use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
 
 /// The size of the unlinked files that some processes have open.
@@ -26,8 +26,8 @@ impl UnlinkedFiles {
             let Some(file) = fs::metadata(&path).ok().filter(|file| file.is_file() && file.nlink() == 0) else {
                 continue;
             };
-            usage.total += disk::charge(&file);
-            if is_in_memory(&path) {
+            usage.total += disk::billed_file_size(&file);
+            if is_on_tmpfs(&path) {
                 usage.in_memory += Bytes(file.blocks().saturating_mul(512));
             }
         }
@@ -38,13 +38,14 @@ impl UnlinkedFiles {
 /// Fails if files on a tmpfs take the job past all that it has reserved of the host's memory.
 ///
 /// A plan counts what is offloaded. It cannot count tokenized rows, whose size depends on the dataset.
-pub fn check_memory(spec: &Ticket, pids: &[u32], in_memory: Bytes) -> Result<()> {
+pub fn check_memory(spec: &JobSpec, pids: &[u32], in_memory: Bytes) -> Result<()> {
     if in_memory == Bytes::ZERO {
         return Ok(());
     }
     let cpus = spec.devices.iter().filter(|name| name.starts_with("cpu")).count() as u64;
-    let reserved = spec.process_memory + spec.workers_memory + Bytes(spec.memory.0.saturating_mul(cpus));
-    let allocated: Bytes = pids.iter().filter_map(|pid| kernel_figure(format!("/proc/{pid}/status"), "RssAnon:")).sum();
+    let reserved = spec.process_memory + spec.gpu_workers_memory + Bytes(spec.memory.0.saturating_mul(cpus));
+    let allocated: Bytes =
+        pids.iter().filter_map(|pid| read_memory_stat(format!("/proc/{pid}/status"), "RssAnon:")).sum();
     if allocated + in_memory <= reserved {
         return Ok(());
     }

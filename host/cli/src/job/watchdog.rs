@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use fthost_server::ticket::{JobMessage, Pulse, Ticket};
+use fthost_server::job_protocol::{Heartbeat, JobMessage, JobSpec};
 use fthost_server::{disk, limits};
 use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
 use rustix::time::{ClockId, clock_gettime};
@@ -45,7 +45,7 @@ fn spawn_periodic_check(
 
 /// Starts the thread that checks this process's memory, the time that compiling takes, and the size of the logs.
 pub fn spawn_process_watchdog(
-    spec: &Arc<Ticket>,
+    spec: &Arc<JobSpec>,
     compiled: &Arc<AtomicBool>,
     stop_sender: &UnboundedSender<Interrupt>,
 ) {
@@ -58,7 +58,7 @@ pub fn spawn_process_watchdog(
 
 /// Starts the thread that checks the job's files. It also sends the server a heartbeat whenever that changes.
 pub fn spawn_disk_watchdog(
-    spec: &Arc<Ticket>,
+    spec: &Arc<JobSpec>,
     recorder: &Arc<MetricsRecorder>,
     disk_limit: &Arc<AtomicU64>,
     socket: UnixStream,
@@ -67,20 +67,21 @@ pub fn spawn_disk_watchdog(
     let spec = Arc::clone(spec);
     let recorder = Arc::clone(recorder);
     let disk_limit = Arc::clone(disk_limit);
-    let mut last_heartbeat = Pulse::default();
+    let mut last_heartbeat = Heartbeat::default();
     spawn_periodic_check(DISK_CHECK_INTERVAL, stop_sender.clone(), move || {
         let Some(in_folders) = disk::usage([Path::new("."), &spec.results]) else {
-            let message = format!("the job was stopped: it nested folders deeper than the limit of {}", limits::DEPTH);
+            let message =
+                format!("the job was stopped: it nested folders deeper than the limit of {}", limits::MAX_FOLDER_DEPTH);
             return Err(Error::invalid(Reason::TooLarge, message));
         };
         let mut pids = recorder.worker_pids();
         pids.push(std::process::id());
         let unlinked = UnlinkedFiles::measure(&pids);
 
-        let heartbeat = Pulse { activity: recorder.activity(), disk: in_folders + unlinked.total };
+        let heartbeat = Heartbeat { activity: recorder.activity(), disk: in_folders + unlinked.total };
         if heartbeat != last_heartbeat {
             // If the server is gone, the listener finds the socket closed and cancels the job.
-            let _ = server_socket::send(&socket, &JobMessage::Pulse(heartbeat));
+            let _ = server_socket::send(&socket, &JobMessage::Heartbeat(heartbeat));
         }
         last_heartbeat = heartbeat;
 
@@ -93,9 +94,9 @@ pub fn spawn_disk_watchdog(
     });
 }
 
-fn check_process(spec: &Ticket, compiled: bool) -> Result<()> {
-    let Ticket { process_memory, compile_seconds, log_limit, .. } = spec;
-    let resident = fthost_files::kernel_figure("/proc/self/status", "RssAnon:");
+fn check_process(spec: &JobSpec, compiled: bool) -> Result<()> {
+    let JobSpec { process_memory, compile_seconds, log_limit, .. } = spec;
+    let resident = fthost_files::read_memory_stat("/proc/self/status", "RssAnon:");
     let is_over_memory = resident.is_some_and(|resident| resident > *process_memory);
     if !compiled {
         let too_costly = |limit: String| {

@@ -43,7 +43,7 @@ pub enum RowKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Thinking {
     /// The config does not have the key.
-    Unsaid,
+    Unset,
     /// The key is true or false.
     Asked(bool),
     /// The key is null, so a row reasons only if it has reasoning.
@@ -63,7 +63,7 @@ impl Thinking {
 
     /// Whether an empty `<think>` block is trained as part of the reply. Otherwise it is part of the prompt.
     pub fn trains_empty_reasoning(self) -> bool {
-        matches!(self, Self::Unsaid | Self::Asked(true))
+        matches!(self, Self::Unset | Self::Asked(true))
     }
 }
 
@@ -130,7 +130,7 @@ impl DataSettings {
             Some(rows) => Some(Holdout::Rows(rows as u64)),
         };
         let thinking_without_value =
-            if fields.0.contains_key("enable_thinking") { Thinking::Mixed } else { Thinking::Unsaid };
+            if fields.0.contains_key("enable_thinking") { Thinking::Mixed } else { Thinking::Unset };
         let settings = Self {
             stage,
             datasets: fields.names("dataset")?.unwrap_or_default(),

@@ -11,7 +11,7 @@ const BYTES_PER_GB: f64 = 1e9;
 
 /// The data type that exported weights are stored in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Number {
+pub enum ExportDType {
     F32,
     Bf16,
     F16,
@@ -27,24 +27,27 @@ pub struct ExportSettings {
     /// The size limit of one safetensors shard (`export_size`, in GB, default 5).
     pub shard: Bytes,
     /// The data type of the safetensors weights (`infer_dtype`). `None`, for `auto`, keeps each weight's own.
-    pub dtype: Option<Number>,
+    pub dtype: Option<ExportDType>,
     /// The data type of a GGUF file to write in place of safetensors (`export_gguf`).
-    pub gguf: Option<Number>,
+    pub gguf: Option<ExportDType>,
 }
 
 impl ExportSettings {
     pub(super) fn read(fields: &mut Fields) -> Result<Self> {
         let dtypes = [
             ("auto", None),
-            ("bfloat16", Some(Number::Bf16)),
-            ("float16", Some(Number::F16)),
-            ("float32", Some(Number::F32)),
+            ("bfloat16", Some(ExportDType::Bf16)),
+            ("float16", Some(ExportDType::F16)),
+            ("float32", Some(ExportDType::F32)),
         ];
         Ok(Self {
             dir: fields.name("export_dir")?.map(PathBuf::from),
             shard: Bytes((fields.positive("export_size")?.unwrap_or(5.0) * BYTES_PER_GB) as u64),
             dtype: fields.choice("infer_dtype", &dtypes)?.flatten(),
-            gguf: fields.choice("export_gguf", &[("f16", Number::F16), ("q8_0", Number::Q8), ("Q8_0", Number::Q8)])?,
+            gguf: fields.choice(
+                "export_gguf",
+                &[("f16", ExportDType::F16), ("q8_0", ExportDType::Q8), ("Q8_0", ExportDType::Q8)],
+            )?,
         })
     }
 }

@@ -20,9 +20,9 @@ use fthost_types::{Bytes, Error, Reason, Result};
 pub use self::chat::ChatSettings;
 pub use self::data::{DataSettings, Holdout, Packing, RowKind, Stage, Thinking};
 pub use self::evaluation::EvalSettings;
-pub use self::export::{ExportSettings, Number};
+pub use self::export::{ExportDType, ExportSettings};
 pub use self::interval::Interval;
-pub use self::model::{Bits, LoraSettings, LoraTargets, ModelSettings, Precision};
+pub use self::model::{LoraSettings, LoraTargets, ModelSettings, Precision, QuantizationBits};
 pub use self::optimizer::{OptimizerSettings, Warmup};
 pub use self::output::OutputSettings;
 pub use self::save::{Resume, SaveSettings};
@@ -161,8 +161,8 @@ impl Settings {
     }
 
     /// Sets the number of data parallel devices, which multiplies the rows in a step.
-    pub fn on_devices(mut self, count: usize) -> Self {
-        self.train.devices = count as u64;
+    pub fn with_world_size(mut self, count: usize) -> Self {
+        self.train.world_size = count as u64;
         self
     }
 

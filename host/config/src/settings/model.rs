@@ -20,7 +20,7 @@ pub enum Precision {
 
 /// The number of bits in each quantized frozen weight (`quantization_bit`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bits {
+pub enum QuantizationBits {
     Four = 4,
     Eight = 8,
 }
@@ -44,7 +44,7 @@ pub struct ModelSettings {
     /// is f32.
     pub precision: Precision,
     /// The quantization of the frozen weights, as in QLoRA (`quantization_bit`). `None` leaves them unquantized.
-    pub bits: Option<Bits>,
+    pub bits: Option<QuantizationBits>,
     /// Whether the scales of 4-bit weights are quantized too (`double_quantization`, default true). It has no effect at
     /// any other width.
     pub double_quantization: bool,
@@ -120,12 +120,12 @@ fn read_precision(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Prec
 }
 
 /// Reads `quantization_bit`, and refuses a method or a type of quantization that would apply and is not supported.
-fn read_quantization(fields: &mut Fields) -> Result<Option<Bits>> {
+fn read_quantization(fields: &mut Fields) -> Result<Option<QuantizationBits>> {
     let unsupported = |key: &str, found: &str, supported: &str| {
         Error::unsupported(format!("{key}: {found:?} is not supported; {supported} is"))
     };
 
-    let choices = [("4", Some(Bits::Four)), ("8", Some(Bits::Eight)), ("none", None)];
+    let choices = [("4", Some(QuantizationBits::Four)), ("8", Some(QuantizationBits::Eight)), ("none", None)];
     let bits = fields.choice("quantization_bit", &choices)?.flatten();
     if let Some(method) = fields.text("quantization_method")?
         && bits.is_some()
@@ -134,7 +134,7 @@ fn read_quantization(fields: &mut Fields) -> Result<Option<Bits>> {
         return Err(unsupported("quantization_method", &method, "bnb"));
     }
     if let Some(format) = fields.text("quantization_type")?
-        && bits == Some(Bits::Four)
+        && bits == Some(QuantizationBits::Four)
         && format != "nf4"
     {
         return Err(unsupported("quantization_type", &format, "nf4"));

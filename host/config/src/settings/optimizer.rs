@@ -54,7 +54,7 @@ impl Warmup {
 
 impl OptimizerSettings {
     /// Returns the hyperparameters of one optimizer step, given the `learning_rate` that the schedule has for it.
-    pub fn at(&self, learning_rate: f64) -> AdamWConfig {
+    pub fn adamw_config(&self, learning_rate: f64) -> AdamWConfig {
         let Self { beta1, beta2, epsilon, weight_decay, max_grad_norm, .. } = *self;
         AdamWConfig { learning_rate, betas: [beta1, beta2], epsilon, weight_decay, max_grad_norm }
     }

@@ -18,7 +18,7 @@ const DEFAULT_INTERVAL: Interval = Interval::Steps(500);
 pub enum Resume {
     /// The key is absent. The run resumes from the newest checkpoint in `output_dir` if there is one, unless
     /// `overwrite_output_dir` is set.
-    ByItself,
+    Auto,
     /// The key is `false`. The run starts at step 0.
     Never,
     /// The key is `true`. The run resumes from the newest checkpoint in `output_dir`, and fails if there is none.
@@ -57,7 +57,7 @@ impl Resume {
         Some(match as_flag(value) {
             Some(true) => Self::Newest,
             Some(false) => Self::Never,
-            None if *value == "" => Self::ByItself,
+            None if *value == "" => Self::Auto,
             None => Self::From(as_text(value)?.into()),
         })
     }
@@ -94,7 +94,7 @@ impl SaveSettings {
             on_best: strategy == SaveStrategy::Best,
             limit: limit.filter(|limit| *limit > 0).map(|limit| limit as usize),
             only_model: fields.flag("save_only_model")?,
-            resume: resume.unwrap_or(Resume::ByItself),
+            resume: resume.unwrap_or(Resume::Auto),
             resume_with_changed_data: fields.flag("resume_with_changed_data")?,
         })
     }

@@ -31,8 +31,8 @@ pub struct TrainSettings {
     /// The number of such batches in one optimizer step (`gradient_accumulation_steps`, default 1).
     pub gradient_accumulation_steps: u64,
     /// The data parallel world size. No key sets it; it is 1 until
-    /// [`Settings::on_devices`](super::Settings::on_devices) sets it.
-    pub devices: u64,
+    /// [`Settings::with_world_size`](super::Settings::on_devices) sets it.
+    pub world_size: u64,
     /// How long a rank may keep the others waiting (`ddp_timeout`, in seconds, default 1800).
     pub ddp_timeout: Duration,
     /// The length of the run (`max_steps` or `num_train_epochs`).
@@ -61,14 +61,14 @@ impl TrainSettings {
             do_train: fields.switch("do_train")?,
             per_device_batch_size: fields.whole("per_device_train_batch_size", 1..=MAX_BATCH_ROWS)?.unwrap_or(8),
             gradient_accumulation_steps: fields.whole("gradient_accumulation_steps", 1..=MAX_BATCH_ROWS)?.unwrap_or(1),
-            devices: 1,
+            world_size: 1,
             ddp_timeout: Duration::from_secs(fields.whole("ddp_timeout", 1..=MAX_COUNT)?.unwrap_or(1800)),
             length,
             stop_at_step: fields.whole("stop_at_step", 1..=MAX_COUNT)?,
             seed,
             shuffle_seed: if fields.flag("disable_shuffling")? { None } else { Some(data_seed) },
         };
-        if settings.rows_per_step() > MAX_BATCH_ROWS.unsigned_abs() {
+        if settings.global_batch_size() > MAX_BATCH_ROWS.unsigned_abs() {
             let keys = "per_device_train_batch_size × gradient_accumulation_steps";
             let message = format!("{keys} is more than the limit of {MAX_BATCH_ROWS} rows in a step");
             return Err(Error::invalid(Reason::BadValue, message));
@@ -77,7 +77,7 @@ impl TrainSettings {
     }
 
     /// Returns the global batch size: the number of rows in one optimizer step, over all devices.
-    pub fn rows_per_step(&self) -> u64 {
-        self.per_device_batch_size * self.gradient_accumulation_steps * self.devices
+    pub fn global_batch_size(&self) -> u64 {
+        self.per_device_batch_size * self.gradient_accumulation_steps * self.world_size
     }
 }

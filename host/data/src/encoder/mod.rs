@@ -134,7 +134,7 @@ impl Encoder {
                 if let Some(name) = self.named_template().and_then(|template| template.end_of_turn) {
                     self.required_token(name)?;
                 }
-                self.framing()?;
+                self.minimal_chat_ids()?;
             }
             RowKind::Document => {
                 self.encode_document("", &mut |_| Ok(()))?;
@@ -181,7 +181,7 @@ impl Encoder {
 
     /// Returns the token ids of a minimal chat of one turn. Nearly all of them are the template's own, so they show
     /// which special tokens the model must know.
-    pub fn framing(&self) -> Result<Vec<u32>> {
+    pub fn minimal_chat_ids(&self) -> Result<Vec<u32>> {
         let is_named = self.named_template().is_some();
         let system = if is_named { "-" } else { "" };
         // Some of the models' own templates refuse an empty message.
@@ -283,7 +283,7 @@ impl Encoder {
             }
             ChatTemplate::Own(own) => {
                 let reply_suffix = self.tokenizer.ids(&own.default.reply_suffix).unwrap_or_default();
-                reply_suffix.into_iter().filter(|id| self.tokenizer.is_marker(*id)).take(1).collect()
+                reply_suffix.into_iter().filter(|id| self.tokenizer.is_added_token(*id)).take(1).collect()
             }
         };
         if let Some(eos) = self.tokenizer.eos
@@ -296,7 +296,7 @@ impl Encoder {
 
     /// Returns the token that ends the trained replies, if that is not the tokenizer's EOS. The saved model must then
     /// declare it as its EOS.
-    pub fn new_eos(&self) -> Option<u32> {
+    pub fn eos_override(&self) -> Option<u32> {
         let has_end_of_turn = self.named_template().is_none_or(|template| template.end_of_turn.is_some());
         if self.settings.row_kind() != RowKind::Chat || !has_end_of_turn {
             return None;

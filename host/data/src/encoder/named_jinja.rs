@@ -107,8 +107,8 @@ impl Translator<'_> {
         self.statements.push(statement.into());
     }
 
-    fn spelling(&self, id: Option<u32>) -> String {
-        id.and_then(|id| self.encoder.tokenizer.spelling(id)).unwrap_or_default()
+    fn id_to_token(&self, id: Option<u32>) -> String {
+        id.and_then(|id| self.encoder.tokenizer.id_to_token(id)).unwrap_or_default()
     }
 
     /// Returns an expression for each piece, with `content` as the message.
@@ -117,8 +117,8 @@ impl Translator<'_> {
             Piece::Text(text) | Piece::Token(text) => literal(text),
             Piece::Around(before, after) => format!("{} + {content} + {}", literal(before), literal(after)),
             // A server may know other tokens as BOS and EOS than training did, so they are spelled out.
-            Piece::Bos => literal(&self.spelling(self.encoder.tokenizer.bos)),
-            Piece::Eos => literal(&self.spelling(self.encoder.tokenizer.eos)),
+            Piece::Bos => literal(&self.id_to_token(self.encoder.tokenizer.bos)),
+            Piece::Eos => literal(&self.id_to_token(self.encoder.tokenizer.eos)),
         };
         pieces.iter().map(expression).collect()
     }
@@ -234,7 +234,7 @@ impl Translator<'_> {
         ids.extend(tokenizer.ids(&THINK_TAGS.wrap("")).unwrap_or_default());
         ids.sort_unstable();
         ids.dedup();
-        ids.into_iter().filter(|id| tokenizer.is_marker(*id)).filter_map(|id| tokenizer.spelling(id)).collect()
+        ids.into_iter().filter(|id| tokenizer.is_added_token(*id)).filter_map(|id| tokenizer.id_to_token(id)).collect()
     }
 
     /// Joins the pieces. SentencePiece puts a space before each piece that training tokenizes, but a server tokenizes
@@ -246,7 +246,7 @@ impl Translator<'_> {
         if !decoded(&ids("a")).starts_with(' ') {
             return "{{- ns.pieces | join('') }}".to_owned();
         }
-        let after_marker = ids(&(self.spelling(tokenizer.eos) + "a"));
+        let after_marker = ids(&(self.id_to_token(tokenizer.eos) + "a"));
         let spaces_markers = runtime == Runtime::LlamaCpp || after_marker.ends_with(&ids("a"));
         let markers = json!(self.added_tokens_in_template());
         [

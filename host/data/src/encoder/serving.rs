@@ -35,8 +35,10 @@ impl Encoder {
         if self.settings.row_kind() == RowKind::Document {
             return self.document_bos().is_some();
         }
-        let framing = self.framing().unwrap_or_default();
-        self.tokenizer.bos.is_some_and(|bos| framing.first() == Some(&bos) && !framing[1..].contains(&bos))
+        let minimal_chat_ids = self.minimal_chat_ids().unwrap_or_default();
+        self.tokenizer
+            .bos
+            .is_some_and(|bos| minimal_chat_ids.first() == Some(&bos) && !minimal_chat_ids[1..].contains(&bos))
     }
 
     /// Returns the chat templates to save with the model, by name. They are the model's own where those write what
@@ -64,7 +66,7 @@ impl Encoder {
     /// Returns the model's own templates, with the settings and the special tokens of training built in.
     fn own_with_defaults(&self, default_system: Option<&str>, runtime: Runtime) -> ChatTemplates {
         let mut trained_tokens = Vec::new();
-        if self.new_eos().is_some() {
+        if self.eos_override().is_some() {
             trained_tokens.push(("eos_token", self.tokenizer.roles.get("eos_token").map_or("", String::as_str)));
         }
         // A GGUF file always has a BOS.

@@ -192,17 +192,22 @@ fn resolve<'p>(pattern: &str, paths: &[&'p str]) -> Result<Vec<&'p str>> {
         Some(rest) if !rest.is_empty() => format!("**/*{rest}"),
         _ => part.to_owned(),
     };
-    let tidy = components(pattern).map(widen).collect::<Vec<_>>().join("/");
+    let normalize_folder_name = components(pattern).map(widen).collect::<Vec<_>>().join("/");
     // Braces are no wildcards in Python.
-    let glob = GlobBuilder::new(&tidy.replace('{', "\\{").replace('}', "\\}")).literal_separator(true).build();
+    let glob = GlobBuilder::new(&normalize_folder_name.replace('{', "\\{").replace('}', "\\}"))
+        .literal_separator(true)
+        .build();
     let glob = glob.map_err(|cause| bad_dataset(format!("the pattern {pattern:?}: {}", cause.kind())))?;
     let matcher = glob.compile_matcher();
 
     let hidden_parts = |path: &str| path.split('/').filter(|part| part.starts_with('.')).count();
     let special_folders = |path: &str| path.rsplit('/').skip(1).filter(|part| part.starts_with("__")).count();
     let is_requested = |path: &str| {
-        let is_metadata = METADATA_FILES.contains(&file_name(path)) && file_name(path) != file_name(&tidy);
-        !is_metadata && hidden_parts(path) == hidden_parts(&tidy) && special_folders(path) == special_folders(&tidy)
+        let is_metadata =
+            METADATA_FILES.contains(&file_name(path)) && file_name(path) != file_name(&normalize_folder_name);
+        !is_metadata
+            && hidden_parts(path) == hidden_parts(&normalize_folder_name)
+            && special_folders(path) == special_folders(&normalize_folder_name)
     };
     Ok(paths.iter().copied().filter(|path| matcher.is_match(path) && is_requested(path)).collect())
 }

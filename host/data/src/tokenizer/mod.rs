@@ -67,7 +67,7 @@ impl Tokenizer {
     }
 
     /// Returns a token's text as the vocabulary spells it, like transformers' `convert_ids_to_tokens`.
-    pub fn spelling(&self, id: u32) -> Option<String> {
+    pub fn id_to_token(&self, id: u32) -> Option<String> {
         self.hidden_token(id).map(str::to_owned).or_else(|| self.inner.id_to_token(id))
     }
 
@@ -76,13 +76,13 @@ impl Tokenizer {
     }
 
     /// Whether a token was added to the vocabulary, as special tokens are, and not learnt from text.
-    pub fn is_marker(&self, id: u32) -> bool {
+    pub fn is_added_token(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
             || self.hidden_token(id).is_some()
     }
 
     pub(crate) fn strip_bos<'a>(&self, text: &'a str) -> &'a str {
-        self.bos.and_then(|bos| text.strip_prefix(&self.spelling(bos)?)).unwrap_or(text)
+        self.bos.and_then(|bos| text.strip_prefix(&self.id_to_token(bos)?)).unwrap_or(text)
     }
 
     /// Returns one more than the highest id. A model's embedding may be padded past that.

@@ -19,11 +19,11 @@ pub enum TokenKind {
 
 pub struct Vocabulary {
     /// llama.cpp's name for the pre-tokenizer of a byte-level model. A SentencePiece model has none.
-    pub splitting: Option<&'static str>,
+    pub pre_tokenizer: Option<&'static str>,
     pub tokens: Vec<(String, TokenKind)>,
     pub merges: Vec<[String; 2]>,
     /// Whether the tokenizer puts a space in front of a text (`add_space_prefix`).
-    pub adds_space: bool,
+    pub add_prefix_space: bool,
 }
 
 impl Tokenizer {
@@ -38,27 +38,27 @@ impl Tokenizer {
             Error::unsupported(format!("export_gguf: the tokenizer {what}; {remedy}"))
         };
         let ModelWrapper::BPE(bpe) = self.inner.get_model() else { return Err(unknown("is not BPE")) };
-        let splitting = pre_tokenizer_name::find(&self.inner, bpe).map_err(unknown)?;
+        let pre_tokenizer = pre_tokenizer_name::find(&self.inner, bpe).map_err(unknown)?;
         let merges = serde_json::to_vec(bpe).and_then(|json| serde_json::from_slice::<Merges>(&json));
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
-        let describe = |id| match (self.spelling(id), added.get(&id)) {
+        let describe = |id| match (self.id_to_token(id), added.get(&id)) {
             (None, _) => (format!("[PAD{id}]"), TokenKind::Unused),
-            (Some(text), _) if splitting.is_none() && Some(&text) == bpe.unk_token.as_ref() => {
+            (Some(text), _) if pre_tokenizer.is_none() && Some(&text) == bpe.unk_token.as_ref() => {
                 (text, TokenKind::Unknown)
             }
             (Some(text), Some(token)) if !token.special => (text, TokenKind::UserDefined),
-            (Some(text), _) if self.is_marker(id) => (text, TokenKind::Control),
-            (Some(text), _) if splitting.is_none() && text.len() == 6 && text.starts_with("<0x") => {
+            (Some(text), _) if self.is_added_token(id) => (text, TokenKind::Control),
+            (Some(text), _) if pre_tokenizer.is_none() && text.len() == 6 && text.starts_with("<0x") => {
                 (text, TokenKind::Byte)
             }
             (Some(text), _) => (text, TokenKind::Normal),
         };
-        let first = self.ids("a")?.first().and_then(|id| self.spelling(*id));
+        let first = self.ids("a")?.first().and_then(|id| self.id_to_token(*id));
         Ok(Vocabulary {
-            splitting,
+            pre_tokenizer,
             tokens: (0..size as u32).map(describe).collect(),
             merges: merges.map_err(|cause| unknown(&cause.to_string()))?.merges,
-            adds_space: first.is_some_and(|text| text.starts_with(super::sentencepiece::SPACE)),
+            add_prefix_space: first.is_some_and(|text| text.starts_with(super::sentencepiece::SPACE)),
         })
     }
 }

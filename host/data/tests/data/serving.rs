@@ -60,7 +60,7 @@ fn every_named_template_is_served_with_the_prompts_that_it_trains() {
                         encoder.encode_chat(&chat.to_string()).unwrap_or_else(|error| panic!("{config}: {error}"));
                     // Where two pieces meet, a server may merge letters that training kept apart. So the texts are
                     // compared, with every space that SentencePiece adds.
-                    String::from_iter(row.example.tokens.iter().map(|id| encoder.tokenizer().spelling(*id).unwrap()))
+                    String::from_iter(row.example.tokens.iter().map(|id| encoder.tokenizer().id_to_token(*id).unwrap()))
                 };
                 assert_eq!(prompt_of(&served), prompt_of(&trained), "{name} {config}");
             }

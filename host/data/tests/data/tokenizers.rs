@@ -95,8 +95,8 @@ fn gguf_names_a_pre_tokenizer_only_if_every_step_matches() {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
         let found = load_tokenizer(folder.path(), "llama").unwrap().vocabulary(414);
-        assert_eq!(found.ok().map(|found| found.splitting), expected.map(Some), "{steps:?} {changes}");
+        assert_eq!(found.ok().map(|found| found.pre_tokenizer), expected.map(Some), "{steps:?} {changes}");
     }
     let sentencepiece = load_tokenizer(&fixtures_dir().join("templates/sentencepiece"), "llama").unwrap();
-    assert_eq!(sentencepiece.vocabulary(423).unwrap().splitting, None);
+    assert_eq!(sentencepiece.vocabulary(423).unwrap().pre_tokenizer, None);
 }

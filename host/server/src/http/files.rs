@@ -17,7 +17,7 @@ use super::{AppState, auth};
 use crate::api::{Listing, Refusal, TAR};
 use crate::app::App;
 use crate::archive;
-use crate::bodies::{reader, streamed};
+use crate::bodies::{reader, stream_from_writer};
 use crate::store::Tenant;
 use crate::tenant_files::{Content, TenantPath};
 use crate::transfer::Transfer;
@@ -79,7 +79,7 @@ fn start_download(app: &Arc<App>, tenant: &Tenant, path: &str) -> fthost_types::
         Content::Folder { .. } => (TAR, format!("{name}.tar")),
         Content::File { .. } => ("application/octet-stream", name.clone()),
     };
-    let body = streamed(move |out| {
+    let body = stream_from_writer(move |out| {
         // The transfer counts against the tenant's limit until the last byte is written.
         let _transfer = transfer;
         match content {

@@ -57,8 +57,8 @@ pub struct ListParams {
 pub async fn list(State(app): AppState, tenant: Tenant, Query(params): Query<ListParams>) -> ApiResult<Json<Jobs>> {
     let before = JobId(params.before.unwrap_or(i64::MAX));
     let limit = params.limit.unwrap_or(50);
-    if limit > limits::JOBS_PAGE {
-        return Err(bad_request(format!("limit is {limit}; expected at most {}", limits::JOBS_PAGE)).into());
+    if limit > limits::MAX_JOBS_PAGE {
+        return Err(bad_request(format!("limit is {limit}; expected at most {}", limits::MAX_JOBS_PAGE)).into());
     }
     let read = move |app: &Arc<App>| {
         let scheduler = app.scheduler();

@@ -62,7 +62,7 @@ fn encode(app: &Arc<App>) -> Result<String> {
     }
 
     let resident = Gauge::<u64, AtomicU64>::default();
-    resident.set(fthost_files::kernel_figure("/proc/self/status", "VmRSS:").unwrap_or_default().0);
+    resident.set(fthost_files::read_memory_stat("/proc/self/status", "VmRSS:").unwrap_or_default().0);
 
     let mut registry = Registry::with_prefix("fthost");
     registry.register("capacity_bytes", "What the server shares out", capacity);

@@ -7,8 +7,8 @@ use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use super::{Json, Store, now};
 use crate::api::{Job, JobRequest, Kind, State};
 use crate::ids::{JobId, TenantId};
+use crate::job_protocol::JobExit;
 use crate::scheduler_policy::ResourceRequest;
-use crate::ticket::Ending;
 
 /// A job that is queued or running.
 #[derive(Clone)]
@@ -32,7 +32,7 @@ pub enum AttemptOutcome {
     /// The job goes back to the queue.
     Requeue,
     /// The job has ended for good.
-    Final(State, Ending),
+    Final(State, JobExit),
 }
 
 /// Reads a column that holds the serde name of an enum's variant.
@@ -158,7 +158,7 @@ impl Store {
                 let sql = "UPDATE jobs SET state = 'queued', devices = '[]', disk_bytes = ? WHERE id = ?";
                 self.write_or_defer(move |db| db.execute(sql, params![disk.0, id.0]))
             }
-            AttemptOutcome::Final(state, Ending { exit_code, error, activity }) => {
+            AttemptOutcome::Final(state, JobExit { exit_code, error, activity }) => {
                 let sql =
                     "UPDATE jobs SET state = ?, finished_at = ?, exit_code = ?, error = ?, activity = ?, disk_bytes = ?
                            WHERE id = ?";

@@ -70,7 +70,7 @@ impl Store {
     }
 
     /// Gives a tenant a new token, and returns it. The old token stops working.
-    pub fn rotate(&self, id: TenantId) -> Result<String> {
+    pub fn rotate_token(&self, id: TenantId) -> Result<String> {
         let token = new_token()?;
         let sql = "UPDATE tenants SET token_hash = ? WHERE id = ? AND token_hash IS NOT NULL";
         self.write(|db| db.execute(sql, params![hash_token(&token), id.0]))?;

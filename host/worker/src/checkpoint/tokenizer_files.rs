@@ -33,7 +33,7 @@ impl TokenizerFiles {
         let Some(encoder) = encoder else { return Ok(files) };
 
         let mut config_changes = Vec::new();
-        if let Some(eos) = encoder.new_eos().and_then(|id| encoder.tokenizer().spelling(id)) {
+        if let Some(eos) = encoder.eos_override().and_then(|id| encoder.tokenizer().id_to_token(id)) {
             let change = ("eos_token", Some(Value::from(eos)));
             if files.0.contains_key(SPECIAL_TOKENS_MAP) {
                 files.edit(SPECIAL_TOKENS_MAP, vec![change.clone()])?;
@@ -103,7 +103,7 @@ impl TokenizerFiles {
     pub fn remove_others(&self, output: &OutputDir) {
         for name in TOKENIZER_FILES {
             if !self.0.contains_key(name) {
-                output.discard(name);
+                output.remove_file(name);
             }
         }
     }

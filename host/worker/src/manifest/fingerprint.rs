@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use fthost_config::{Bits, Precision, Settings};
+use fthost_config::{Precision, QuantizationBits, Settings};
 use fthost_data::{Datasets, Totals};
 use fthost_model::{LoraLayout, Model, ModelSpec};
 use serde::{Deserialize, Serialize};
@@ -85,11 +85,11 @@ impl RunFingerprint {
         let Settings { model, train, optimizer, .. } = settings;
         let mut fixed = named_values(json!({
             TRAINING_DATA: describe_data(data.train.totals),
-            ROWS_PER_STEP: train.rows_per_step(),
+            ROWS_PER_STEP: train.global_batch_size(),
             "the seed of the rows' order": train.shuffle_seed,
             "quantization_bit": model.bits.map(|bits| bits as u8),
         }));
-        if model.bits == Some(Bits::Four) {
+        if model.bits == Some(QuantizationBits::Four) {
             fixed.insert("double_quantization".to_owned(), model.double_quantization.into());
         }
         if data.eval.rows() > 0 {
@@ -100,7 +100,7 @@ impl RunFingerprint {
         }
 
         let adjustable = named_values(json!({
-            ROWS_PER_STEP: train.rows_per_step(),
+            ROWS_PER_STEP: train.global_batch_size(),
             "the count of steps": total_steps,
             "the count of warm-up steps": warmup_steps,
             "learning_rate": optimizer.learning_rate,
@@ -120,7 +120,7 @@ impl RunFingerprint {
         }));
         let sources = named_values(json!({
             "model_name_or_path": model.name_or_path,
-            WORLD_SIZE: train.devices,
+            WORLD_SIZE: train.world_size,
             "dataset": settings.data.datasets.join(","),
             "eval_dataset": settings.data.eval_datasets.join(","),
             "template": settings.data.template,

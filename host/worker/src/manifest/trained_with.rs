@@ -75,8 +75,8 @@ impl TrainedWith {
         data.template = data.template.take().or_else(|| self.template.clone());
         data.default_system = data.default_system.take().or_else(|| self.default_system.clone());
         data.preserve_thinking |= self.preserve_thinking;
-        if data.thinking == Thinking::Unsaid {
-            let unsaid = if self.mixed_thinking { Thinking::Mixed } else { Thinking::Unsaid };
+        if data.thinking == Thinking::Unset {
+            let unsaid = if self.mixed_thinking { Thinking::Mixed } else { Thinking::Unset };
             data.thinking = self.enable_thinking.map_or(unsaid, Thinking::Asked);
         }
     }

@@ -106,7 +106,7 @@ impl MetricsLogger {
         output: &OutputDir,
         earlier: impl Iterator<Item = io::Result<MetricsRecord>>,
     ) -> Result<()> {
-        let log_file = LogFile { file: output.start_file(LOG_FILE)?, path: output.place(LOG_FILE) };
+        let log_file = LogFile { file: output.create_file(LOG_FILE)?, path: output.display_path(LOG_FILE) };
         self.write_lines(earlier, &log_file.file).map_err(|cause| Error::io(&log_file.path, &cause))?;
         self.log_file = Some(log_file);
         Ok(())
@@ -114,7 +114,7 @@ impl MetricsLogger {
 
     /// Opens the log file in `output` to add to it.
     pub fn continue_log_file(&mut self, output: &OutputDir) -> Result<()> {
-        self.log_file = Some(LogFile { file: output.continue_file(LOG_FILE)?, path: output.place(LOG_FILE) });
+        self.log_file = Some(LogFile { file: output.append_file(LOG_FILE)?, path: output.display_path(LOG_FILE) });
         Ok(())
     }
 

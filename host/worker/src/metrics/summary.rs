@@ -53,10 +53,10 @@ pub fn read_train_results(output: &OutputDir) -> Option<Value> {
 pub fn remove_stale_files(output: &OutputDir, written_plots: &[String], has_evaluation: bool) {
     for name in RUN_PLOTS.map(plot_name) {
         if !written_plots.contains(&name) {
-            output.discard(&name);
+            output.remove_file(&name);
         }
     }
     if !has_evaluation {
-        output.discard(EVAL_RESULTS);
+        output.remove_file(EVAL_RESULTS);
     }
 }

@@ -106,12 +106,12 @@ impl ModelFiles {
             return Ok(None);
         }
         let tokenizer = encoder.tokenizer();
-        let mut special_ids = encoder.framing()?;
-        special_ids.retain(|id| tokenizer.is_marker(*id));
+        let mut special_ids = encoder.minimal_chat_ids()?;
+        special_ids.retain(|id| tokenizer.is_added_token(*id));
         special_ids.sort_unstable();
         special_ids.dedup();
         let untrained = self.base.untrained(&special_ids)?;
-        let names: Vec<_> = untrained.into_iter().filter_map(|id| tokenizer.spelling(id)).collect();
+        let names: Vec<_> = untrained.into_iter().filter_map(|id| tokenizer.id_to_token(id)).collect();
         if names.is_empty() {
             return Ok(None);
         }

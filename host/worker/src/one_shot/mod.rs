@@ -44,7 +44,7 @@ fn preview_data(
     let spec = ModelSpec::read(&source.folder)?;
     outbox.notices(spec.context_warning(settings.data.cutoff_len));
     let resolver = worker.resolver();
-    let sources = resolver.sources(&settings)?.for_run()?;
+    let sources = resolver.sources(&settings)?.refuse_ranking()?;
     // The rows can be shown before an adapter that the config names has been trained.
     let origin = match AdapterOrigin::of_job(&resolver, &source.folder, &settings) {
         Err(error) if error.is_not_found() => AdapterOrigin::without_adapter(&source.folder),
@@ -57,7 +57,7 @@ fn preview_data(
         let encoder = Encoder::new(tokenizer.into(), &origin.data_settings(&settings.data, None, outbox))?;
         let data = sources.tokenize(&encoder, spec.vocab_size(), |text| outbox.notice(text))?;
         preview::send_rows(outbox, &data, &encoder, rows, as_text)?;
-        outbox.event(Event::Lengths(preview::length_histogram(&data, settings.data.cutoff_len)?));
+        outbox.event(Event::LengthHistogram(preview::length_histogram(&data, settings.data.cutoff_len)?));
         Ok(())
     })
 }
@@ -99,7 +99,7 @@ fn with_memory(
     let bytes = Bytes::mib((PROCESS_ALLOWANCE + ROW_ALLOWANCE + extra_bytes).ceil_mib());
     let offer = Offer { bytes, host_bytes: Bytes::ZERO, disk_bytes: Bytes::ZERO, cost: 1.0 };
     worker.outbox().send(&FromWorker::Offers(vec![offer], Bytes::MAX));
-    let ToWorker::Decision { offer: granted, room, device } = worker.link.receive()? else {
+    let ToWorker::Decision { offer: granted, available, device } = worker.link.receive()? else {
         return Err(unexpected_message());
     };
     if granted.is_none() {
@@ -107,7 +107,7 @@ fn with_memory(
             device,
             planned_bytes: bytes,
             leanest_bytes: bytes,
-            available_bytes: room.device,
+            available_bytes: available.device,
             dataset_note,
             ..PlanReport::default()
         }));

@@ -1,7 +1,7 @@
 //! `fthost data`: shows rows as they will be trained, and how long they are.
 
 use fthost_data::{Datasets, Encoder, Example};
-use fthost_protocol::{Event, Lengths, ShownRow};
+use fthost_protocol::{Event, LengthHistogram, ShownRow};
 use fthost_types::Result;
 
 use crate::link::Outbox;
@@ -38,7 +38,7 @@ fn decode(example: &Example, encoder: &Encoder) -> Result<ShownRow> {
     Ok(ShownRow::Text { tokens: start, stretches })
 }
 
-pub fn length_histogram(Datasets { train, eval, .. }: &Datasets, cutoff_len: usize) -> Result<Lengths> {
+pub fn length_histogram(Datasets { train, eval, .. }: &Datasets, cutoff_len: usize) -> Result<LengthHistogram> {
     let mut longest = 1;
     for index in 0..train.rows() {
         longest = longest.max(train.row(index)?.tokens);
@@ -49,7 +49,7 @@ pub fn length_histogram(Datasets { train, eval, .. }: &Datasets, cutoff_len: usi
         let (_, rows) = &mut bands[train.row(index)?.tokens.saturating_sub(1) / width];
         *rows += 1;
     }
-    Ok(Lengths {
+    Ok(LengthHistogram {
         rows: train.rows(),
         tokens: train.totals.tokens,
         trained: train.totals.trained,

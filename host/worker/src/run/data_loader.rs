@@ -58,7 +58,7 @@ impl<'a> DataLoader<'a> {
             Some(order) if done_in_epoch > 0 => order,
             _ => self.epoch_order(epoch, done_in_epoch)?,
         };
-        let indices = order.by_ref().take(self.settings.train.rows_per_step() as usize);
+        let indices = order.by_ref().take(self.settings.train.global_batch_size() as usize);
         let rows = indices.map(|index| file.row(index?)).collect::<Result<_>>()?;
         self.rest_of_epoch = Some(order);
         Ok(self.batch(file, rows))

@@ -30,7 +30,7 @@ use crate::process;
 /// Every rank runs this. Rank 0 then trains or evaluates, and the other ranks follow its commands.
 pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -> Result<Outcome> {
     let RunContext { worker, settings, plan, .. } = run;
-    let sources = worker.resolver().sources(settings)?.for_run()?;
+    let sources = worker.resolver().sources(settings)?.refuse_ranking()?;
     let device = worker.commit(plan)?;
     let lora = model_files.lora(settings)?;
     let (data, writer) = tokenize(run, model_files, &lora, sources)?;

@@ -17,14 +17,14 @@ pub struct Schedule<'a> {
 
 impl<'a> Schedule<'a> {
     pub fn new(settings: &'a Settings, rows: u64, resumed: Option<&RunProgress>) -> Self {
-        let batches_per_epoch = rows.div_ceil(settings.train.per_device_batch_size * settings.train.devices);
+        let batches_per_epoch = rows.div_ceil(settings.train.per_device_batch_size * settings.train.world_size);
         let steps_per_epoch = batches_per_epoch.div_ceil(settings.train.gradient_accumulation_steps);
         let mut step_offset = 0;
         if let Some(progress) = resumed
             && rows > 0
         {
             let steps_at_end_of_epoch = (progress.position() / rows + 1) * steps_per_epoch;
-            let steps_left_in_epoch = (rows - progress.position() % rows).div_ceil(settings.train.rows_per_step());
+            let steps_left_in_epoch = (rows - progress.position() % rows).div_ceil(settings.train.global_batch_size());
             step_offset = progress.steps.wrapping_sub(steps_at_end_of_epoch - steps_left_in_epoch).cast_signed();
         }
         let total_steps = match settings.train.length {
@@ -107,7 +107,7 @@ mod tests {
     #[test]
     fn epochs_go_on_from_the_same_row_in_steps_of_any_size() {
         let done = RunProgress { steps: 8, rows: 15, ..RunProgress::default() };
-        let on = |devices| settings("per_device_train_batch_size: 2, num_train_epochs: 3").on_devices(devices);
+        let on = |devices| settings("per_device_train_batch_size: 2, num_train_epochs: 3").with_world_size(devices);
         assert_eq!([1, 2, 3].map(|devices| Schedule::new(&on(devices), 9, Some(&done)).total_steps), [15, 12, 11]);
         assert_eq!(Schedule::new(&on(3), 9, Some(&done)).epochs(9), 2.0);
     }

@@ -28,7 +28,7 @@ pub struct RunStart {
 impl RunStart {
     /// Refuses to replace an earlier result, unless the config says to or the run goes on from it.
     pub fn find(files: &Files, settings: &Settings) -> Result<Self> {
-        let output = OutputDir::existing(files, &settings.output.dir).map_err(|error| error.at("output_dir"))?;
+        let output = OutputDir::open_if_exists(files, &settings.output.dir).map_err(|error| error.at("output_dir"))?;
         let mut start = Self { output, ..Self::default() };
         if !settings.trains() {
             return Ok(start);
@@ -67,7 +67,7 @@ impl RunStart {
     /// Names a checkpoint that the run does not resume, but that the user may have meant it to.
     pub fn skipped_checkpoint_notice(&self, settings: &Settings) -> Option<String> {
         match (&self.resumable, &settings.save.resume) {
-            (None, Resume::ByItself) => {
+            (None, Resume::Auto) => {
                 let name = checkpoint_name(self.checkpoints.unfinished()?.step);
                 Some(format!(
                     "the run starts from step 0, and not from the unfinished run's {name}: {RESUME_MUST_BE_ASKED_FOR}"
@@ -129,11 +129,9 @@ impl RunStart {
                 }
                 Ok(Some(resumable))
             }
-            (Resume::ByItself | Resume::Never, _) if settings.output.overwrite => Ok(None),
+            (Resume::Auto | Resume::Never, _) if settings.output.overwrite => Ok(None),
             // The result is newer than every checkpoint, so resuming one would lose work.
-            (Resume::ByItself | Resume::Newest, Some((sequence, folder)))
-                if (1..result_sequence).contains(&sequence) =>
-            {
+            (Resume::Auto | Resume::Newest, Some((sequence, folder))) if (1..result_sequence).contains(&sequence) => {
                 let going_back = format!("to go back to an older checkpoint, set `resume_from_checkpoint: {folder}`");
                 refuse(&format!("{going_back}. {}", restart.at_step_zero()))
             }
@@ -146,7 +144,7 @@ impl RunStart {
                 Err(Error::invalid(Reason::NotFound, message))
             }
             (Resume::Newest, Some((_, folder))) => Resumable::open(folder, restart).map(Some),
-            (Resume::ByItself, Some((sequence, folder))) if sequence >= result_sequence => {
+            (Resume::Auto, Some((sequence, folder))) if sequence >= result_sequence => {
                 Resumable::open(folder, restart).map(Some)
             }
             _ if output_is_taken => refuse(FREE_OUTPUT_DIR),

@@ -76,7 +76,7 @@ impl Workspace {
             hub_models: Some(Vec::new()),
             backend: BackendKind::Native,
             threads: 1,
-            ceiling: Bytes::MAX,
+            max_device_bytes: Bytes::MAX,
             rank_info: RankInfo { rank: 0, world_size: 1 },
             devices: 1,
             dry_run: false,
@@ -85,8 +85,8 @@ impl Workspace {
 
         let (to_worker, inbox) = mpsc::channel();
         let (from_worker, messages) = mpsc::channel();
-        let room = AvailableMemory { device: Bytes::MAX, host: Bytes::MAX, disk: Bytes::MAX };
-        to_worker.send(ToWorker::Decision { offer: Some(0), room, device: "cpu".to_owned() }).unwrap();
+        let available = AvailableMemory { device: Bytes::MAX, host: Bytes::MAX, disk: Bytes::MAX };
+        to_worker.send(ToWorker::Decision { offer: Some(0), available, device: "cpu".to_owned() }).unwrap();
         let last_message = perform_job(&Link::in_process(inbox, from_worker), &job, open_cpu)?;
         let FromWorker::Finished(outcome) = last_message else { panic!("{last_message:?}") };
         let notices = messages.try_iter().filter_map(|message| match message {

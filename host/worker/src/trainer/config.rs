@@ -6,7 +6,7 @@ use std::rc::Rc;
 use fthost_config::Settings;
 use fthost_data::{Encoder, Examples, Tokenizer};
 use fthost_engine::{Lora, Plan};
-use fthost_files::tidy;
+use fthost_files::normalize_folder_name;
 use fthost_types::{Advice, AvailableMemory, Bytes, Error, PlanReport, Reason, Result};
 
 use crate::context::JobContext;
@@ -58,7 +58,7 @@ impl TrainerConfig {
     /// Reads the config that a `reset` gives. It keeps the loaded model and tokenizer, and the granted memory.
     pub fn for_reset(&self, context: &TrainerContext, config_text: &str) -> Result<Self> {
         let worker = context.worker;
-        let settings = Settings::for_trainer(config_text)?.on_devices(worker.job.devices);
+        let settings = Settings::for_trainer(config_text)?.with_world_size(worker.job.devices);
         self.check_same_model(&settings, &context.report.device)?;
         if settings.memory_budget != self.settings.memory_budget {
             let notice = "memory_budget ignored: reset keeps the memory that the trainer was opened with";
@@ -83,7 +83,10 @@ impl TrainerConfig {
         let loaded = &self.settings.model;
         let is_elsewhere = |asked: &Vec<_>| Some(asked) != self.settings.devices.as_ref() && asked.join(",") != devices;
         let changes = [
-            ("model_name_or_path", tidy(&asked.name_or_path) != tidy(&loaded.name_or_path)),
+            (
+                "model_name_or_path",
+                normalize_folder_name(&asked.name_or_path) != normalize_folder_name(&loaded.name_or_path),
+            ),
             ("model_revision", asked.revision != loaded.revision),
             ("bf16", asked.precision != loaded.precision),
             ("quantization_bit", asked.bits != loaded.bits),

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use fthost_config::Number;
+use fthost_config::ExportDType;
 use fthost_data::{DEFAULT_TEMPLATE, Encoder, Runtime, Vocabulary};
 use fthost_model::{BaseModel, Gguf, GgufValue, JsonSettings};
 use fthost_types::{Bytes, Error, Reason, Result};
@@ -17,17 +17,17 @@ impl Export<'_> {
         dir: &Path,
         config: &JsonSettings,
         encoder: &Encoder,
-        format: Number,
+        format: ExportDType,
     ) -> Result<()> {
         let base = &self.model_files.base;
-        let is_quantized = format == Number::Q8;
+        let is_quantized = format == ExportDType::Q8;
         let mut gguf = Gguf::new(base, config, is_quantized)?;
         add_vocabulary(&mut gguf, encoder.tokenizer().vocabulary(base.spec.vocab_size())?);
         add_prompt_format(&mut gguf, base, encoder)?;
         self.outbox.notices(gguf.caveat.clone());
 
         let output = self.create_output(dir)?;
-        output.ensure_room(Bytes::from(gguf.bytes()))?;
+        output.check_free_space(Bytes::from(gguf.bytes()))?;
         let name = if is_quantized { "model-q8_0.gguf" } else { "model-f16.gguf" };
         if let Ok(earlier) = output.folder.open(name) {
             self.outbox.notice(format!("{} is replaced", earlier.name));
@@ -43,8 +43,8 @@ fn add(gguf: &mut Gguf, key: &str, value: GgufValue) {
     gguf.facts.push((format!("tokenizer.{key}"), value));
 }
 
-fn add_vocabulary(gguf: &mut Gguf, Vocabulary { splitting, tokens, merges, adds_space }: Vocabulary) {
-    if let Some(pre_tokenizer) = splitting {
+fn add_vocabulary(gguf: &mut Gguf, Vocabulary { pre_tokenizer, tokens, merges, add_prefix_space }: Vocabulary) {
+    if let Some(pre_tokenizer) = pre_tokenizer {
         add(gguf, "ggml.model", GgufValue::Text("gpt2".to_owned()));
         add(gguf, "ggml.pre", GgufValue::Text(pre_tokenizer.to_owned()));
         add(gguf, "ggml.merges", GgufValue::Texts(merges.into_iter().map(|pair| pair.join(" ")).collect()));
@@ -54,7 +54,7 @@ fn add_vocabulary(gguf: &mut Gguf, Vocabulary { splitting, tokens, merges, adds_
         let scores = tokens.iter().map(|(text, _)| -(*ranks.get(text).unwrap_or(&merges.len()) as f32));
         add(gguf, "ggml.model", GgufValue::Text("llama".to_owned()));
         add(gguf, "ggml.scores", GgufValue::Floats(scores.collect()));
-        add(gguf, "ggml.add_space_prefix", GgufValue::Flag(adds_space));
+        add(gguf, "ggml.add_space_prefix", GgufValue::Flag(add_prefix_space));
     }
     let (texts, kinds) = tokens.into_iter().map(|(text, kind)| (text, kind as i32)).unzip();
     add(gguf, "ggml.tokens", GgufValue::Texts(texts));
@@ -72,7 +72,7 @@ fn add_prompt_format(gguf: &mut Gguf, base: &BaseModel, encoder: &Encoder) -> Re
     // Training never ends a prompt with EOS.
     add(gguf, "ggml.add_eos_token", GgufValue::Flag(false));
 
-    let Some(eos) = encoder.new_eos().or(tokenizer.eos) else {
+    let Some(eos) = encoder.eos_override().or(tokenizer.eos) else {
         let message = "export_gguf: the tokenizer names no eos_token, so no reply would end";
         return Err(Error::invalid(Reason::BadModel, message));
     };

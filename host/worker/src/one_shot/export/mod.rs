@@ -69,16 +69,17 @@ impl Export<'_> {
     fn check_vocabulary(&self, encoder: &Encoder) -> Result<()> {
         let tokenizer = encoder.tokenizer();
         let vocab_size = self.model_files.base.spec.vocab_size();
-        let mut needed = if encoder.settings().row_kind() == RowKind::Chat { encoder.framing()? } else { Vec::new() };
-        needed.extend(encoder.new_eos().or(tokenizer.eos));
+        let mut needed =
+            if encoder.settings().row_kind() == RowKind::Chat { encoder.minimal_chat_ids()? } else { Vec::new() };
+        needed.extend(encoder.eos_override().or(tokenizer.eos));
         if let Some(id) = needed.into_iter().find(|id| *id as usize >= vocab_size) {
-            let token = tokenizer.spelling(id).unwrap_or_default();
+            let token = tokenizer.id_to_token(id).unwrap_or_default();
             let found = format!("the template needs {token:?}, which is the token {id}, past the model's {vocab_size}");
             let message = format!("{found}: its tokenizer does not match its weights");
             return Err(Error::invalid(Reason::BadModel, message));
         }
         if tokenizer.id_count() > vocab_size {
-            let first = tokenizer.spelling(vocab_size as u32).unwrap_or_default();
+            let first = tokenizer.id_to_token(vocab_size as u32).unwrap_or_default();
             self.outbox.notice(format!(
                 "the model has no weights for the tokenizer's tokens from {vocab_size} on, such as {first:?}"
             ));

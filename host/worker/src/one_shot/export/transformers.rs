@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use fthost_backend::{DType, chunk_ranges};
-use fthost_config::Number;
+use fthost_config::ExportDType;
 use fthost_data::Encoder;
 use fthost_files::{OutputDir, Staging};
 use fthost_model::{JsonSettings, MANIFEST, WEIGHT_FILES, WEIGHTS_KEY, write_header};
@@ -69,7 +69,7 @@ impl Export<'_> {
         let tensors = self.tensors()?;
         self.check_replaceable(output, &earlier_weights)?;
         let tokenizer = TokenizerFiles::new(&self.model_files.origin.tokenizer_folder, Some(encoder))?;
-        output.ensure_room(total_bytes(&tensors) + tokenizer.size())?;
+        output.check_free_space(total_bytes(&tensors) + tokenizer.size())?;
 
         let staging = output.stage(None)?;
         let new_weights = self.write_weights(&staging, &tensors)?;
@@ -86,7 +86,7 @@ impl Export<'_> {
         // An earlier export may have had other shards, which transformers would find first.
         for name in earlier_weights {
             if name.starts_with("model") && !new_weights.contains(&name) {
-                output.discard(&name);
+                output.remove_file(&name);
             }
         }
         tokenizer.remove_others(output);
@@ -114,8 +114,8 @@ impl Export<'_> {
         let mut tensors = Vec::new();
         for (name, shape) in base.contents()? {
             let dtype = match self.settings.export.dtype {
-                Some(Number::Bf16) => DType::Bf16,
-                Some(Number::F16) => DType::F16,
+                Some(ExportDType::Bf16) => DType::Bf16,
+                Some(ExportDType::F16) => DType::F16,
                 Some(_) => DType::F32,
                 None => base.tensor(&name, &shape)?.map_or(DType::F32, |tensor| base.kept_as(&tensor)),
             };
@@ -188,7 +188,7 @@ impl Export<'_> {
         tensors: &[ExportedTensor],
     ) -> Result<()> {
         config.values.remove(WEIGHTS_KEY);
-        if let Some(eos) = encoder.new_eos() {
+        if let Some(eos) = encoder.eos_override() {
             config.values.insert("eos_token_id".to_owned(), eos.into());
         }
         if self.model_files.base.is_untied() {

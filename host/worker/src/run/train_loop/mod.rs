@@ -138,7 +138,7 @@ impl TrainLoop<'_, '_> {
         let (rows, StepResult { loss, grad_norm }) = self.ranks.train_step(TrainStep {
             steps_done: self.progress.steps,
             position: self.progress.position(),
-            optimizer: run.settings.optimizer.at(learning_rate),
+            optimizer: run.settings.optimizer.adamw_config(learning_rate),
         })?;
         let tokens_before = self.progress.tokens;
         self.progress.add_step(&rows, loss);

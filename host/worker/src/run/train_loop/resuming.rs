@@ -17,7 +17,7 @@ impl TrainLoop<'_, '_> {
         let Resumable { folder, record, .. } = resumable;
         let outbox = run.worker.outbox();
         self.progress = resumable.progress(train_rows);
-        self.history.restore(&resumable.history, |entry| outbox.event(Event::Earlier(entry)))?;
+        self.history.restore(&resumable.history, |entry| outbox.event(Event::ReplayedLog(entry)))?;
         outbox.event(Event::Checkpoint(folder.to_string()));
         self.saved_sequence = self.is_newest_checkpoint(record).then_some(record.sequence);
         self.accept_changed_data(resumable);
@@ -44,7 +44,7 @@ impl TrainLoop<'_, '_> {
         if record.optimizer_steps.is_none() && !self.is_complete() {
             run.notice(format!("{folder}: was saved with save_only_model, so the optimizer starts anew"));
         }
-        if !record.strategy.rounds_like(&run.plan.strategy) {
+        if !record.strategy.is_bitwise_equivalent(&run.plan.strategy) {
             run.notice("the run goes on in another plan, which changes its rounding".to_owned());
         }
         self.reopen_best_adapter(resumable);

@@ -23,7 +23,7 @@ impl TrainLoop<'_, '_> {
         if saves_checkpoints && !self.is_complete() {
             needed += writer.size(!save.only_model);
         }
-        output.ensure_room(needed)
+        output.check_free_space(needed)
     }
 
     pub(super) fn save_checkpoint(&mut self, paused: bool) -> Result<()> {
@@ -35,7 +35,7 @@ impl TrainLoop<'_, '_> {
             run.notice(format!("{name} holds the optimizer in spite of save_only_model, so that the run can go on"));
         }
         if self.progress.is_at_best() {
-            self.progress.best_checkpoint = Some(output.place(&name));
+            self.progress.best_checkpoint = Some(output.display_path(&name));
         }
         let sequence = self.checkpoints.next_sequence();
         let optimizer_steps = (paused || !save.only_model).then_some(self.ranks.engine.optimizer_steps());
@@ -47,13 +47,13 @@ impl TrainLoop<'_, '_> {
             self.history.write_trainer_state(&staging, &self.trainer_state(), None)?;
             self.history.write(&staging)?;
             staging.publish()?;
-            run.worker.outbox().event(Event::Checkpoint(output.place(&name)));
+            run.worker.outbox().event(Event::Checkpoint(output.display_path(&name)));
             self.checkpoints.add(CheckpointEntry { sequence, step });
             self.prune_checkpoints()
         })?;
         self.saved_sequence = Some(sequence);
 
-        if paused && run.settings.output.overwrite && save.resume == Resume::ByItself {
+        if paused && run.settings.output.overwrite && save.resume == Resume::Auto {
             run.notice(RESUME_MUST_BE_ASKED_FOR.to_owned());
         }
         if run.settings.evaluation.load_best && self.progress.is_at_best() {
@@ -75,7 +75,9 @@ impl TrainLoop<'_, '_> {
         }
         // `trainer_state.json` must not name a best checkpoint that is gone.
         if let Some(best) = best_step.map(checkpoint_name) {
-            self.progress.best_checkpoint.take_if(|path| *path == output.place(&best) && !output.contains(&best));
+            self.progress
+                .best_checkpoint
+                .take_if(|path| *path == output.display_path(&best) && !output.contains(&best));
         }
         Ok(())
     }

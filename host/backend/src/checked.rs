@@ -133,7 +133,7 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn all_reduce(&mut self, buf: Buf) -> Result {
-        self.check("sum_across", buf.dtype == DType::F32, &[buf], &[])?.all_reduce(buf)
+        self.check("all_reduce", buf.dtype == DType::F32, &[buf], &[])?.all_reduce(buf)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {
@@ -226,7 +226,7 @@ impl<B: Backend> Backend for Checked<B> {
         let valid = op.shapes_are_valid(out)
             && runs.is([runs.rows, 3], DType::U32)
             && states.is([states.rows, op.shape.inner() * op.shape.state], DType::F32);
-        self.check("recur", valid, &[states, out], &[&op.inputs()[..], &[runs]].concat())?
+        self.check("scan_cached", valid, &[states, out], &[&op.inputs()[..], &[runs]].concat())?
             .scan_cached(op, runs, states, out)
     }
 
@@ -235,7 +235,7 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
-        self.check("draw", op.is_valid(out), &[out], &[op.logits, op.uniforms])?.sample_tokens(op, out)
+        self.check("sample_tokens", op.is_valid(out), &[out], &[op.logits, op.uniforms])?.sample_tokens(op, out)
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {

@@ -57,7 +57,7 @@ pub enum Error {
     Pin(usize),
     /// The file behind the CPU's offload store could not be created, written or read.
     #[error("the file for offloading failed: {0}")]
-    Spill(io::Error),
+    OffloadFile(io::Error),
     #[error("the arena is full: the work went past its plan")]
     ArenaFull,
     /// [`Checked`] refused the named operation for its buffers' shapes, types or overlaps.

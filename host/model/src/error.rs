@@ -4,10 +4,10 @@ use fthost_types::{Error, Reason};
 
 /// Converts a backend's failure into the error that the user sees.
 pub fn device_error(cause: fthost_backend::Error) -> Error {
-    use fthost_backend::Error::{Commit, Pin, Spill};
+    use fthost_backend::Error::{Commit, OffloadFile, Pin};
     let reason = match &cause {
         Commit { .. } | Pin(_) => Reason::OutOfMemory,
-        Spill(inner) if Error::io("", inner).reason == Reason::DiskFull => Reason::DiskFull,
+        OffloadFile(inner) if Error::io("", inner).reason == Reason::DiskFull => Reason::DiskFull,
         _ => Reason::Device,
     };
     Error::failed(reason, cause.to_string())

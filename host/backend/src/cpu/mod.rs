@@ -75,7 +75,7 @@ impl Cpu {
         let touch = |part: &mut [u8]| part.chunks_mut(PAGE).for_each(|page| page[0] = std::hint::black_box(0));
         mapping.par_chunks_mut(bytes.div_ceil(threads.max(1)).next_multiple_of(PAGE)).for_each(touch);
         let offload_file = (layout.offload > 0).then(|| OffloadFile::open(&Self::offload_folder(), layout.offload));
-        let offload_file = offload_file.transpose().map_err(Error::Spill)?;
+        let offload_file = offload_file.transpose().map_err(Error::OffloadFile)?;
         let mapping = mapping.into();
         Ok(Checked::device(layout, Self { offload_file, mapping, arena_len: layout.total(), kernels }))
     }
@@ -117,12 +117,12 @@ impl Backend for Cpu {
         let start = self.start_of(&buf.bytes());
         // SAFETY: `Checked` has matched the lengths, and keeps other operations off the buffer until `wait_transfers`.
         unsafe { self.offload_file.as_mut().ok_or(Error::ArenaFull)?.start(start, slot, direction) }
-            .map_err(Error::Spill)
+            .map_err(Error::OffloadFile)
     }
 
     fn wait_transfers(&mut self) -> Result {
         if let Some(file) = &mut self.offload_file {
-            file.wait_transfers().map_err(Error::Spill)?;
+            file.wait_transfers().map_err(Error::OffloadFile)?;
         }
         Ok(())
     }

@@ -47,6 +47,7 @@ test-slurm:
 
 lint:
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 host/model/src/families/*.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 
 # In all of these but the last, CONFIG names another config, and ROUNDS says how often each side runs.

@@ -85,7 +85,7 @@ fn no_failure_harms_an_earlier_result() {
         &["--timeout"],
     );
 
-    let full = work.train_in_files_of(10 << 10, "overwrite_output_dir=true save_strategy=no");
+    let full = work.train_with_file_size_limit(10 << 10, "overwrite_output_dir=true save_strategy=no");
     let full = full.fails(1, "failed", &["output/adapter_model.safetensors", "no room"]);
     assert_eq!(full["reason"], "disk-full");
 

@@ -10,7 +10,7 @@ use crate::workdir::{Answer, Workdir, merged};
 const MIB: u64 = 1 << 20;
 
 /// Replaces the model with one large enough that its arena is most of its plan.
-pub fn enlarged() -> Workdir {
+pub fn with_large_model() -> Workdir {
     let work = Workdir::new();
     let sizes = json!({ "hidden_size": 256, "intermediate_size": 2048, "vocab_size": 32_000, "num_hidden_layers": 6 });
     write_model(&work, &merged(work.json("model/config.json"), sizes), "F32");
@@ -25,7 +25,7 @@ pub fn enlarged() -> Workdir {
 }
 
 /// Trains, and returns the report with the highest VmHWM that the worker was seen to have.
-pub fn watched(work: &Workdir, arguments: &str) -> (Value, u64) {
+pub fn train_watching_peak(work: &Workdir, arguments: &str) -> (Value, u64) {
     let mut command = work.fthost(&format!("train train.yaml --json {arguments}"));
     let mut host = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut seen = 0;
@@ -42,23 +42,23 @@ pub fn bytes(object: &Value, key: &str) -> u64 {
 
 #[test]
 fn a_run_trains_in_exactly_its_leanest_plan_with_the_same_losses() {
-    let work = enlarged();
+    let work = with_large_model();
     let leanest = bytes(&work.ask("plan train.yaml").ok(), "leanest_bytes");
-    let (lean, seen) = watched(&work, &format!("--memory {leanest}"));
+    let (lean, seen) = train_watching_peak(&work, &format!("--memory {leanest}"));
     assert_eq!(bytes(&lean, "planned_bytes"), leanest);
     assert!(
         leanest * 2 / 3 < seen && seen <= leanest && bytes(&lean, "peak_bytes") <= leanest,
         "{seen} against {lean}"
     );
 
-    let (fast, seen) = watched(&work, "");
+    let (fast, seen) = train_watching_peak(&work, "");
     assert!(leanest < bytes(&fast, "planned_bytes") && seen <= bytes(&fast, "planned_bytes"), "{seen} against {fast}");
     assert!(losses(&lean).iter().zip(losses(&fast)).all(|(a, b)| (a - b).abs() < 1e-5));
 }
 
 #[test]
 fn one_mib_less_is_refused_and_every_piece_of_advice_works() {
-    let work = enlarged();
+    let work = with_large_model();
     let leanest = bytes(&work.ask("plan train.yaml").ok(), "leanest_bytes");
     let short = format!("--memory {}", leanest - MIB);
     assert_eq!(work.ask(&format!("plan train.yaml {short}")).ok()["fits"], false);
@@ -90,12 +90,12 @@ fn the_longest_rows_stay_in_the_plan() {
     let rows =
         [json!({ "instruction": "Go.", "output": text }), json!({ "instruction": text, "input": "\n", "output": "a" })];
     work.write("rows.json", json!(rows).to_string());
-    let (report, seen) = watched(&work, "dataset=rows.json max_steps=1");
+    let (report, seen) = train_watching_peak(&work, "dataset=rows.json max_steps=1");
     assert!(
         report["tokens"] == 512 && seen.max(bytes(&report, "peak_bytes")) <= bytes(&report, "planned_bytes"),
         "{report}"
     );
-    let (report, seen) = watched(&work, "dataset=rows.json max_steps=1 stage=pt output_dir=pt");
+    let (report, seen) = train_watching_peak(&work, "dataset=rows.json max_steps=1 stage=pt output_dir=pt");
     assert!(seen.max(bytes(&report, "peak_bytes")) <= bytes(&report, "planned_bytes"), "{report}");
 }
 
@@ -117,7 +117,7 @@ fn the_longest_rows_stay_in_the_plan_under_a_template_that_rewrites_them() {
         json!({ "messages": Vec::from_iter(roles.map(message)) })
     };
     work.write("rows.json", json!([0, 1, 3, 4].map(chat)).to_string());
-    let (report, seen) = watched(&work, "dataset=rows.json max_steps=1 template=null");
+    let (report, seen) = train_watching_peak(&work, "dataset=rows.json max_steps=1 template=null");
     assert!(seen.max(bytes(&report, "peak_bytes")) <= bytes(&report, "planned_bytes"), "{report}");
 }
 
@@ -139,7 +139,7 @@ fn a_dataset_larger_than_memory_trains_in_the_same_plan() {
     let row = json!({ "instruction": "Go.", "output": "Gone.", "notes": "unread ".repeat(1000) }).to_string();
     let count = leanest as usize / row.len() + 1;
     work.write("rows.json", format!("[{}]", vec![&row[..]; count].join(",")));
-    let (report, seen) = watched(&work, &format!("dataset=rows.json max_steps=1 --memory {leanest}"));
+    let (report, seen) = train_watching_peak(&work, &format!("dataset=rows.json max_steps=1 --memory {leanest}"));
     assert!(seen.max(bytes(&report, "peak_bytes")) <= leanest, "{seen} against {report}");
     let shown = Answer::of(&mut work.fthost("data train.yaml dataset=rows.json --rows 0")).stderr;
     assert!(shown.contains(&format!("{count} rows have")), "{shown}");

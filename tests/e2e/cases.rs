@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::budget::{bytes, watched};
+use crate::budget::{bytes, train_watching_peak};
 use crate::models::{model_config, take_sentencepiece, write_model};
 use crate::workdir::{Workdir, merged, repository};
 
@@ -43,7 +43,7 @@ fn each_case_plans_within_its_target() {
 }
 
 #[test]
-fn two_cards_and_offloading_plan_within_their_targets() {
+fn two_gpus_and_offloading_plan_within_their_targets() {
     for (name, devices, mib, least_on_host) in [
         ("balance-qwen2", "cuda:0,cuda:1", 38 << 10, 0),
         ("long-llama3", "cuda", 24_064, 32),
@@ -109,7 +109,7 @@ fn each_case_cut_to_two_layers_trains_evaluates_and_saves_in_its_leanest_plan() 
              max_steps=2 save_steps=1 val_size=1 eval_strategy=steps eval_steps=1 output_dir=out"
         );
         let leanest = bytes(&work.ask(&format!("plan train.yaml {keys}")).ok(), "leanest_bytes");
-        let (report, seen) = watched(&work, &format!("{keys} --memory {leanest}"));
+        let (report, seen) = train_watching_peak(&work, &format!("{keys} --memory {leanest}"));
         println!("{name} {overrides}: {} MiB seen, of {} MiB planned", seen >> 20, leanest >> 20);
         assert!(
             leanest * 3 / 4 < seen && seen <= leanest && report["eval_history"][1]["eval_loss"].is_f64(),

@@ -17,12 +17,12 @@ use crate::workdir::{Answer, Workdir, endless};
 const NOISY: &str = "adapter_name_or_path=null lora_dropout=0.2 gradient_accumulation_steps=1 logging_steps=4";
 
 /// All of a run that does not depend on the clock.
-fn essence(work: &Workdir, report: &Value, dir: &str) -> (Value, Vec<u8>) {
+fn reproducible_results(work: &Workdir, report: &Value, dir: &str) -> (Value, Vec<u8>) {
     let log = String::from_utf8(work.read(&format!("{dir}/trainer_log.jsonl"))).unwrap();
     let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     let lines: Vec<_> = lines.map(|line| json!([line["current_steps"], line["loss"], line["eval_loss"]])).collect();
-    let figures = ["steps", "tokens", "train_loss", "eval_loss", "best_step", "log_history"].map(|key| &report[key]);
-    (json!([figures, lines]), work.read(&format!("{dir}/adapter_model.safetensors")))
+    let metrics = ["steps", "tokens", "train_loss", "eval_loss", "best_step", "log_history"].map(|key| &report[key]);
+    (json!([metrics, lines]), work.read(&format!("{dir}/adapter_model.safetensors")))
 }
 
 #[test]
@@ -78,14 +78,14 @@ fn a_run_killed_at_random_moments_resumes_to_the_same_bits() {
     }
     let resumed = work.train(&keys).ok();
     assert!(while_saving >= 3 && resumed["resumed_from_step"].is_u64() && !is_saving(), "{while_saving}");
-    assert!(essence(&work, &resumed, "output") == essence(&work, &whole, "whole"));
+    assert!(reproducible_results(&work, &resumed, "output") == reproducible_results(&work, &whole, "whole"));
     assert_eq!(work.checkpoints("output"), [298, 300]);
 }
 
 #[test]
 fn stop_at_step_pauses_without_changing_anything() {
-    let cards = [Workdir::new(), Workdir::of("mamba2"), Workdir::new().with_cards("8.0:2048")];
-    for (work, steps) in cards.into_iter().zip([30, 30, 8]) {
+    let gpus = [Workdir::new(), Workdir::of("mamba2"), Workdir::new().with_gpus("8.0:2048")];
+    for (work, steps) in gpus.into_iter().zip([30, 30, 8]) {
         let keys = format!("{OVERFITS} {NOISY} max_steps={steps} load_best_model_at_end=true save_strategy=no");
         let whole = work.train(&format!("{keys} output_dir=whole")).ok();
         for step in [3, 3, steps - 2] {
@@ -97,7 +97,10 @@ fn stop_at_step_pauses_without_changing_anything() {
             assert_eq!(paused["checkpoint"], format!("output/checkpoint-{step}"));
         }
         let resumed = work.train(&keys).ok();
-        assert!(resumed["stopped"] == false && essence(&work, &resumed, "output") == essence(&work, &whole, "whole"));
+        assert!(
+            resumed["stopped"] == false
+                && reproducible_results(&work, &resumed, "output") == reproducible_results(&work, &whole, "whole")
+        );
     }
 }
 
@@ -106,18 +109,18 @@ fn a_named_checkpoint_is_resumed_in_any_folder_and_a_finished_run_is_left_alone(
     let work = Workdir::new();
     let keys = format!("{NOISY} max_steps=7 save_strategy=epoch quantization_bit=4");
     let whole = work.train(&keys).ok();
-    let expected = essence(&work, &whole, "output");
+    let expected = reproducible_results(&work, &whole, "output");
     let files = work.listing("output");
     assert_eq!(work.checkpoints("output"), [3, 6, 7]);
 
     let again = work.train(&keys);
     assert!(again.stderr.contains("the results stay as they are"), "{again:?}");
-    assert!(essence(&work, &again.ok(), "output") == expected && work.listing("output") == files);
+    assert!(reproducible_results(&work, &again.ok(), "output") == expected && work.listing("output") == files);
     work.train(&format!("{keys} learning_rate=0.5")).fails(2, "invalid", &["learning_rate was 0.01 and is 0.5"]);
 
     for dir in ["other", "output"] {
         let resumed = work.train(&format!("{keys} resume_from_checkpoint=output/checkpoint-3 output_dir={dir}")).ok();
-        assert!(resumed["resumed_from_step"] == 3 && essence(&work, &resumed, dir) == expected);
+        assert!(resumed["resumed_from_step"] == 3 && reproducible_results(&work, &resumed, dir) == expected);
     }
     let longer = work.train(&format!("{keys} max_steps=9"));
     assert!(longer.stderr.contains("the count of steps was 7 and is 9"), "{longer:?}");
@@ -135,7 +138,9 @@ fn a_resumed_run_keeps_to_a_plan_that_gives_the_same_bits() {
     work.train("output_dir=fast").ok();
     assert!(work.read("fast/adapter_model.safetensors") != work.read("whole/adapter_model.safetensors"));
     work.train(&format!("{lean} stop_at_step=2")).ok();
-    assert!(essence(&work, &work.train("").ok(), "output") == essence(&work, &whole, "whole"));
+    assert!(
+        reproducible_results(&work, &work.train("").ok(), "output") == reproducible_results(&work, &whole, "whole")
+    );
 }
 
 #[test]
@@ -209,14 +214,16 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     work.train("stop_at_step=2").ok();
     let saved = work.listing("output/checkpoint-2");
     // The adapter fits under this limit, and the optimizer does not.
-    let error = work.train_in_files_of(48 << 10, "save_steps=1 save_total_limit=1").fails(
+    let error = work.train_with_file_size_limit(48 << 10, "save_steps=1 save_total_limit=1").fails(
         1,
         "failed",
         &["checkpoint-3/optimizer"],
     );
     assert_eq!(json!([error["reason"], error["checkpoint"]]), json!(["disk-full", "output/checkpoint-2"]));
     assert!(work.checkpoints("output") == [2] && work.listing("output/checkpoint-2") == saved);
-    assert!(essence(&work, &work.train("").ok(), "output") == essence(&work, &whole, "whole"));
+    assert!(
+        reproducible_results(&work, &work.train("").ok(), "output") == reproducible_results(&work, &whole, "whole")
+    );
 }
 
 /// Trains, and presses Ctrl-C once a step is shown.
@@ -291,7 +298,7 @@ fn the_checkpoint_that_a_run_began_from_is_not_pruned() {
 }
 
 #[test]
-fn evaluating_another_adapter_leaves_a_results_figures() {
+fn evaluating_another_adapter_keeps_a_results_metrics() {
     let work = Workdir::new();
     let trained = work.train("val_size=2").ok();
     let files = work.listing("output");

@@ -12,8 +12,8 @@ const MIB: u64 = 1 << 20;
 /// What the emulated driver charges for a context.
 const CONTEXT: u64 = 400 * MIB;
 
-fn with_a_card() -> Workdir {
-    Workdir::new().with_cards("8.0:2048")
+fn with_a_gpu() -> Workdir {
+    Workdir::new().with_gpus("8.0:2048")
 }
 
 /// The pid and the rest of each event of this kind so far.
@@ -27,7 +27,7 @@ pub fn events(work: &Workdir, kind: &str) -> Vec<(u32, String)> {
 }
 
 /// As another process finds it through NVML.
-fn free_on_card(work: &Workdir) -> u64 {
+fn free_gpu_bytes(work: &Workdir) -> u64 {
     work.ask("plan train.yaml --device cuda").ok()["available_bytes"].as_u64().unwrap()
 }
 
@@ -42,16 +42,16 @@ fn every_family_takes_llamafactorys_steps_in_bf16() {
 }
 
 #[test]
-fn a_card_draws_the_same_adapter_and_dropout_as_the_cpu() {
-    let work = with_a_card();
+fn a_gpu_has_the_same_initial_adapter_and_dropout_masks_as_the_cpu() {
+    let work = with_a_gpu();
     let keys = "adapter_name_or_path=null lora_dropout=0.2 max_steps=3 warmup_steps=0 overwrite_output_dir=true";
-    let [card, cpu] = ["cuda", "cpu"].map(|device| losses(&work.train(&format!("{keys} --device {device}")).ok()));
-    assert!(card.len() == 3 && card.iter().zip(&cpu).all(|(a, b)| (a - b).abs() < 1e-4), "{card:?} against {cpu:?}");
+    let [gpu, cpu] = ["cuda", "cpu"].map(|device| losses(&work.train(&format!("{keys} --device {device}")).ok()));
+    assert!(gpu.len() == 3 && gpu.iter().zip(&cpu).all(|(a, b)| (a - b).abs() < 1e-4), "{gpu:?} against {cpu:?}");
 }
 
 #[test]
-fn a_run_makes_one_allocation_and_waits_once_a_step() {
-    let work = with_a_card();
+fn a_run_makes_one_allocation_and_synchronizes_once_a_step() {
+    let work = with_a_gpu();
     // The leanest plan takes several micro-batches for each step.
     let common = "--device cuda cutoff_len=64 overwrite_output_dir=true";
     let leanest = work.ask(&format!("plan train.yaml {common}")).ok()["leanest_bytes"].clone();
@@ -82,11 +82,11 @@ fn a_run_makes_one_allocation_and_waits_once_a_step() {
 }
 
 #[test]
-fn nothing_is_left_on_the_card_after_success_error_cancel_and_kill() {
-    let work = with_a_card();
+fn nothing_is_left_on_the_gpu_after_success_error_cancel_and_kill() {
+    let work = with_a_gpu();
     let mut guest = Guest::start(&work, "--device cuda");
     let all_is_back = |guest: &mut Guest| {
-        assert_eq!((guest.held(), free_on_card(&work), children(guest.host())), (0, 2048 * MIB, vec![]));
+        assert_eq!((guest.held(), free_gpu_bytes(&work), children(guest.host())), (0, 2048 * MIB, vec![]));
     };
     assert_eq!(guest.ask(json!(["run_exp", config(json!({}))]))["steps"], 3);
     all_is_back(&mut guest);
@@ -94,7 +94,7 @@ fn nothing_is_left_on_the_card_after_success_error_cancel_and_kill() {
     all_is_back(&mut guest);
 
     guest.ask(json!(["start", endless("saves/a"), "a"]));
-    assert!(free_on_card(&work) < 2048 * MIB - CONTEXT && guest.held() > CONTEXT);
+    assert!(free_gpu_bytes(&work) < 2048 * MIB - CONTEXT && guest.held() > CONTEXT);
     assert_eq!(guest.ask(json!(["budget"]))["details"]["devices"][0]["name"], "cuda:0");
     guest.ask(json!(["drop", "a"]));
     all_is_back(&mut guest);
@@ -106,13 +106,13 @@ fn nothing_is_left_on_the_card_after_success_error_cancel_and_kill() {
 
     guest.ask(json!(["start", endless("saves/a"), "b"]));
     signal(guest.host(), Signal::KILL);
-    eventually("the card is free", || free_on_card(&work) == 2048 * MIB);
+    eventually("the card is free", || free_gpu_bytes(&work) == 2048 * MIB);
     assert_eq!(events(&work, "allocate").len(), 5);
 }
 
 #[test]
 fn a_fault_fails_one_run_and_no_more() {
-    let work = with_a_card();
+    let work = with_a_gpu();
     let mut guest = Guest::start(&work, "--device cuda");
     let mut run = || -> Value { guest.ask(json!(["run_exp", config(json!({ "max_steps": 2 }))])) };
     let clean = run()["train_loss"].as_f64().unwrap();
@@ -131,7 +131,7 @@ fn a_fault_fails_one_run_and_no_more() {
 
 #[test]
 fn memory_that_another_program_holds_is_refused_before_a_context_is_opened() {
-    let work = Workdir::new().with_cards("8.0:2048:1500");
+    let work = Workdir::new().with_gpus("8.0:2048:1500");
     for budget in ["", "--memory 2GiB"] {
         assert_eq!(
             work.train(&format!("--device cuda {budget}")).fails(3, "over-budget", &[])["available_bytes"],
@@ -140,15 +140,15 @@ fn memory_that_another_program_holds_is_refused_before_a_context_is_opened() {
     }
     assert_eq!(events(&work, "context"), []);
 
-    let work = Workdir::new().with_cards("8.0:1200");
+    let work = Workdir::new().with_gpus("8.0:1200");
     let mut neighbour = Guest::start(&work, "--device cuda");
     neighbour.ask(json!(["start", endless("saves/a"), "a"]));
     work.train("--device cuda --memory 1200MiB").fails(3, "over-budget", &[]);
 }
 
 #[test]
-fn auto_takes_the_freest_usable_card_and_says_what_it_passed_over() {
-    let work = Workdir::new().with_cards("7.5:9000,8.0:4096:2000,9.0:4096");
+fn auto_takes_the_freest_usable_gpu_and_says_what_it_passed_over() {
+    let work = Workdir::new().with_gpus("7.5:9000,8.0:4096:2000,9.0:4096");
     let short = "train train.yaml max_steps=1 overwrite_output_dir=true --json";
     let auto = Answer::of(&mut work.fthost(short));
     let said = "device: cuda:2 (Emulated sm_90); cuda:0 (Emulated sm_75) has compute capability 7.5";
@@ -159,7 +159,7 @@ fn auto_takes_the_freest_usable_card_and_says_what_it_passed_over() {
     assert_eq!(Answer::of(reordered.env("CUDA_VISIBLE_DEVICES", "2,GPU-e0000001")).ok()["device"], "cuda:1");
     let only_the_old_one = Answer::of(work.fthost(short).env("CUDA_VISIBLE_DEVICES", "0"));
     assert!(only_the_old_one.stderr.contains("device: cpu; cuda:0 (Emulated sm_75)"), "{only_the_old_one:?}");
-    assert_eq!(events(&work, "context").into_iter().map(|(_, card)| card).collect::<Vec<_>>(), ["2", "1"]);
+    assert_eq!(events(&work, "context").into_iter().map(|(_, gpu)| gpu).collect::<Vec<_>>(), ["2", "1"]);
 
     let old_driver = Answer::of(work.fthost(short).env("EMULATED_CUDA_VERSION", "12040"));
     assert!(old_driver.stderr.contains("device: cpu") && old_driver.stderr.contains("driver 580"), "{old_driver:?}");

@@ -19,8 +19,8 @@ fn with_planted(work: &Workdir, arguments: &str, file: &str, sound: &str, faulty
 }
 
 #[test]
-fn every_operation_conforms_on_the_cpu_and_on_an_emulated_card() {
-    let answer = Workdir::new().with_cards("7.0:1024,8.6:1024").ask("doctor");
+fn every_operation_conforms_on_the_cpu_and_on_an_emulated_gpu() {
+    let answer = Workdir::new().with_gpus("7.0:1024,8.6:1024").ask("doctor");
     let shown = lines(&answer);
     for start in
         ["ok cpu portable operations", "ok NVRTC", "missing cuda:0", "ok cuda:1 Emulated sm_86", "ok cuda:1 operations"]
@@ -31,14 +31,14 @@ fn every_operation_conforms_on_the_cpu_and_on_an_emulated_card() {
 }
 
 #[test]
-fn a_machine_without_a_card_is_healthy() {
+fn a_machine_without_a_gpu_is_healthy() {
     let answer = Workdir::new().ask("doctor --device cuda");
     assert!(answer.code == 0 && lines(&answer).iter().any(|line| line.starts_with("missing cards")), "{answer:?}");
 }
 
 #[test]
 fn a_write_one_element_past_a_buffer_is_caught() {
-    let work = Workdir::new().with_cards("8.0:1024");
+    let work = Workdir::new().with_gpus("8.0:1024");
     let sound = "  out.store(c.at, c.count, g);";
     let faulty = format!("{sound} if (c.at + c.count == shape.cols) out.set(shape.cols, 1.0f);");
     let answer = with_planted(&work, "doctor", "elementwise.cu", sound, &faulty);
@@ -51,7 +51,7 @@ fn a_write_one_element_past_a_buffer_is_caught() {
 
 #[test]
 fn accesses_outside_the_allocation_or_misaligned_are_caught() {
-    let work = Workdir::new().with_cards("8.0:1024");
+    let work = Workdir::new().with_gpus("8.0:1024");
     for (faulty, caught) in [
         ("out.store(c.at + (1ull << 30), c.count, g);", "a write out of bounds"),
         ("store_words(out.data + 4, Words{});", "a misaligned access"),
@@ -68,7 +68,7 @@ fn accesses_outside_the_allocation_or_misaligned_are_caught() {
 
 #[test]
 fn a_missing_barrier_is_caught() {
-    let work = Workdir::of("head64").with_cards("8.0:1024");
+    let work = Workdir::of("head64").with_gpus("8.0:1024");
     let answer = with_planted(
         &work,
         "train train.yaml bf16=true",
@@ -86,7 +86,7 @@ fn a_missing_barrier_is_caught() {
 
 #[test]
 fn a_fused_kernel_that_computes_wrongly_is_not_used() {
-    let work = Workdir::of("head64").with_cards("8.0:1024");
+    let work = Workdir::of("head64").with_gpus("8.0:1024");
     let short = "train train.yaml bf16=true max_steps=2 warmup_steps=0 overwrite_output_dir=true";
     let report =
         with_planted(&work, short, "fused_attention.cu", "add_product(dk, d, q);", "add_product(dk, p, q);").ok();
@@ -100,7 +100,7 @@ fn a_fused_kernel_that_computes_wrongly_is_not_used() {
 
 #[test]
 fn a_kernel_that_does_not_compile_is_named() {
-    let work = Workdir::new().with_cards("8.0:1024");
+    let work = Workdir::new().with_gpus("8.0:1024");
     let answer = with_planted(&work, "train train.yaml", "reductions.cu", "*total += sum;", "*totl += sum;");
     answer.fails(1, "failed", &["reductions.cu did not compile", "totl"]);
 }

@@ -23,7 +23,7 @@ fn held_out_rows_packing_and_stage_pt_give_llamafactorys_losses() {
         ("stage=pt cutoff_len=16", &[6.40334, 6.38499, 6.16211]),
         ("stage=pt packing=false", &[6.24201, 6.42041, 6.23064]),
     ] {
-        for work in [Workdir::new(), Workdir::new().with_cards("8.0:2048")] {
+        for work in [Workdir::new(), Workdir::new().with_gpus("8.0:2048")] {
             let report = work.train(&format!("max_steps=3 warmup_steps=0 gradient_accumulation_steps=1 {keys}")).ok();
             let found = [losses(&report), evaluations(&report).into_iter().map(|(_, loss)| loss).collect()].concat();
             let close = found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-4);
@@ -77,7 +77,7 @@ fn do_eval_alone_needs_less_memory_and_leaves_the_result_beside_it() {
 }
 
 #[test]
-fn the_best_adapter_is_kept_and_loaded_and_patience_ends_the_run() {
+fn the_best_adapter_is_kept_and_loaded_and_early_stopping_ends_the_run() {
     let work = Workdir::new();
     let all = evaluations(&work.train(&format!("{OVERFITS} save_steps=2 output_dir=all")).ok());
     let (best, loss) = all.iter().copied().min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
@@ -107,7 +107,7 @@ fn the_best_adapter_is_kept_and_loaded_and_patience_ends_the_run() {
 }
 
 #[test]
-fn a_guest_hears_each_evaluation_after_its_step() {
+fn a_guest_receives_each_evaluation_after_its_step() {
     let work = Workdir::new();
     let mut guest = Guest::start(&work, "");
     guest.ask(json!(["start", config(json!({ "val_size": 1, "eval_strategy": "steps", "eval_steps": 2 })), "a"]));

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use serde_json::{Value, json};
 
-use crate::budget::{bytes, enlarged};
+use crate::budget::{bytes, with_large_model};
 use crate::train::losses;
 use crate::workdir::{Answer, Workdir};
 
@@ -56,7 +56,7 @@ fn export_unties_a_trained_head_and_carries_the_templates_eos() {
 
 #[test]
 fn export_needs_less_memory_than_the_model_and_replaces_no_other() {
-    let work = enlarged();
+    let work = with_large_model();
     work.train("max_steps=1").ok();
     let export = |keys: &str| work.ask(&format!("export train.yaml adapter_name_or_path=trainer_output {keys}"));
     for (keys, file) in [("", "model.safetensors"), ("export_gguf=q8_0", "model-q8_0.gguf")] {

@@ -7,7 +7,7 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::budget::{bytes, enlarged};
+use crate::budget::{bytes, with_large_model};
 use crate::guest::Guest;
 use crate::processes::{eventually, memory, signal};
 use crate::workdir::{Answer, Workdir, config, leave_out};
@@ -22,7 +22,7 @@ fn advised_ulimit(refusal: &Value) -> String {
 
 #[test]
 fn a_plan_fits_under_each_ulimit_and_a_refusal_names_the_limit_that_would_do() {
-    let mut work = enlarged();
+    let mut work = with_large_model();
     let unlimited = work.ask("plan train.yaml --threads 2").ok();
     let leanest = bytes(&unlimited, "leanest_bytes");
     assert!(bytes(&unlimited, "planned_bytes") > leanest);
@@ -34,13 +34,13 @@ fn a_plan_fits_under_each_ulimit_and_a_refusal_names_the_limit_that_would_do() {
         format!("ulimit -v {address_space}"),
         format!("ulimit -d {data}; ulimit -v {address_space}"),
     ] {
-        work.run_after(&too_low);
+        work.set_preamble(&too_low);
         assert_eq!(work.ask("plan train.yaml --threads 2").ok()["fits"], false, "{too_low}");
         // A plan for a given budget may be for another machine.
         assert_eq!(work.ask("plan train.yaml --threads 2 --memory 8GiB").ok()["fits"], true, "{too_low}");
         let refusal = work.train("--threads 2 --memory 8GiB").fails(3, "over-budget", &["ulimit"]);
 
-        work.run_after(&advised_ulimit(&refusal));
+        work.set_preamble(&advised_ulimit(&refusal));
         assert_eq!(bytes(&work.train("--threads 2 max_steps=1").ok(), "planned_bytes"), leanest, "{too_low}");
     }
 }
@@ -50,9 +50,9 @@ fn each_worker_has_the_whole_ulimit_however_many_threads_it_starts() {
     let mut work = Workdir::new();
     let arguments = "--device cpu,cpu --threads 24 max_steps=1 overwrite_output_dir=true";
     for too_low in ["ulimit -d 150000", "ulimit -v 300000"] {
-        work.run_after(too_low);
+        work.set_preamble(too_low);
         let refusal = work.train(arguments).fails(3, "over-budget", &["ulimit"]);
-        work.run_after(&advised_ulimit(&refusal));
+        work.set_preamble(&advised_ulimit(&refusal));
         assert_eq!(work.train(arguments).ok()["steps"], 1);
     }
 }
@@ -60,7 +60,7 @@ fn each_worker_has_the_whole_ulimit_however_many_threads_it_starts() {
 #[test]
 fn a_guest_trains_under_a_limit_on_address_space() {
     let mut work = Workdir::new();
-    work.run_after("ulimit -v 4000000");
+    work.set_preamble("ulimit -v 4000000");
     let mut guest = Guest::start(&work, "");
     assert_eq!(guest.ask(json!(["run_exp", config(json!({}))]))["steps"], 3);
     guest.tell(json!(["hoard"]));
@@ -86,7 +86,7 @@ fn a_guest_grows_under_a_tight_ulimit_until_it_is_stopped_with_the_cause() {
     work.write("small.wasm", wat::parse_str(growing(100)).unwrap());
     work.write("large.wasm", wat::parse_str(growing(1000)).unwrap());
     for ulimit in ["ulimit -d 300000", "ulimit -v 800000"] {
-        work.run_after(ulimit);
+        work.set_preamble(ulimit);
         work.ask("run small.wasm").ok();
         work.ask("run large.wasm").fails(3, "over-budget", &["the guest was stopped", ulimit]);
     }

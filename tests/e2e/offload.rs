@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use crate::budget::{bytes, enlarged, watched};
+use crate::budget::{bytes, train_watching_peak, with_large_model};
 use crate::cuda::events;
 use crate::guest::Guest;
 use crate::models::{model_config, write_model};
 use crate::train::{ADAPTER, losses};
-use crate::trainers::{adapted, check_family};
+use crate::trainers::{adapter_config, check_family};
 use crate::workdir::{Answer, Workdir, merged};
 
 /// With enough layers that each takes another's place.
@@ -39,8 +39,8 @@ fn offloading_changes_no_bit_of_the_result() {
 }
 
 #[test]
-fn a_cards_copies_are_ordered_however_late_or_early_they_run_and_add_no_wait() {
-    let work = deepened("llama", 5).with_cards("8.0:2048");
+fn gpu_offload_copies_are_ordered_however_late_or_early_they_run_and_add_no_sync() {
+    let work = deepened("llama", 5).with_gpus("8.0:2048");
     let result = |keys: &str, variable: &str| {
         let before = events(&work, "wait").len();
         let mut command = work.fthost("train train.yaml --device cuda --json");
@@ -59,7 +59,7 @@ fn a_cards_copies_are_ordered_however_late_or_early_they_run_and_add_no_wait() {
 
 /// A model whose layers' weights are most of its plan.
 pub fn deep_and_wide() -> Workdir {
-    let work = enlarged();
+    let work = with_large_model();
     let deep = json!({ "num_hidden_layers": 30, "vocab_size": 1000 });
     write_model(&work, &merged(work.json("model/config.json"), deep), "F32");
     work
@@ -73,7 +73,7 @@ fn a_model_trains_in_less_than_its_weights_take_and_a_refusal_says_so() {
     work.train(&budget).fails(3, "over-budget", &["offload=all", "of disk)"]);
 
     let plan = work.ask(&format!("plan train.yaml offload=all {budget}")).ok();
-    let (report, seen) = watched(&work, &format!("offload=all {budget}"));
+    let (report, seen) = train_watching_peak(&work, &format!("offload=all {budget}"));
     assert!(seen <= bytes(&plan, "planned_bytes") && bytes(&plan, "disk_bytes") > weights * 9 / 10, "{seen}: {plan}");
     assert!((losses(&report)[0] - losses(&work.train("max_steps=1").ok())[0]).abs() < 1e-5);
 }
@@ -115,7 +115,7 @@ fn advice_to_offload_shows_the_host_memory_that_it_needs() {
 
 #[test]
 fn a_run_is_refused_before_it_starts_if_the_disk_or_the_host_lacks_the_room() {
-    let work = Workdir::new().with_cards("8.0:4000000");
+    let work = Workdir::new().with_gpus("8.0:4000000");
     work.edit_json("model/config.json", json!({ "num_hidden_layers": 500, "hidden_size": 16384, "head_dim": 16 }));
     std::fs::remove_file(work.path("model/model.safetensors")).unwrap();
     let keys = "adapter_name_or_path=null lora_rank=1 offload=activations cutoff_len=1000000 --device cuda";
@@ -126,7 +126,7 @@ fn a_run_is_refused_before_it_starts_if_the_disk_or_the_host_lacks_the_room() {
     assert_eq!(events(&work, "context"), []);
 
     let work = Workdir::new();
-    work.train_in_files_of(20_000, "offload=all").fails(1, "failed", &["offloading"]);
+    work.train_with_file_size_limit(20_000, "offload=all").fails(1, "failed", &["offloading"]);
     Answer::of(work.fthost("train train.yaml offload=all --json").env("TMPDIR", "/proc")).fails(
         1,
         "failed",
@@ -139,8 +139,8 @@ fn a_run_is_refused_before_it_starts_if_the_disk_or_the_host_lacks_the_room() {
 fn a_trainer_scores_trains_and_samples_with_everything_offloaded() {
     let work = Workdir::new();
     check_family(&work, "llama", "", json!({ "offload": "all" }));
-    let answer =
-        Guest::with_trainer(&work, adapted(json!({ "offload": "all" }))).attempt(json!(["reset", adapted(json!({}))]));
+    let answer = Guest::with_trainer(&work, adapter_config(json!({ "offload": "all" })))
+        .attempt(json!(["reset", adapter_config(json!({}))]));
     assert!(answer["error"]["message"].as_str().unwrap().contains("offload must stay"), "{answer}");
 
     let work = deepened("llama", 5);

@@ -5,15 +5,15 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::budget::{bytes, enlarged};
+use crate::budget::{bytes, with_large_model};
 use crate::cuda::events;
 use crate::guest::Guest;
 use crate::processes::{children, eventually, signal};
-use crate::train::{ADAPTER, assert_alike, losses, matches_llamafactory};
-use crate::trainers::{adapted, batch, check_family};
+use crate::train::{ADAPTER, assert_same_metrics, losses, matches_llamafactory};
+use crate::trainers::{adapter_config, batch, check_family};
 use crate::workdir::{Answer, Workdir, config, endless, merged};
 
-const CARDS: &str = "8.0:2048,8.0:2048,8.0:2048";
+const GPUS: &str = "8.0:2048,8.0:2048,8.0:2048";
 
 #[test]
 fn two_and_three_workers_take_llamafactorys_steps() {
@@ -28,8 +28,8 @@ fn two_and_three_workers_take_llamafactorys_steps() {
 }
 
 #[test]
-fn they_match_one_worker_with_dropout_shuffling_evaluation_and_steps_of_fewer_rows_than_workers() {
-    let work = Workdir::new().with_cards(CARDS);
+fn data_parallel_matches_one_worker_with_dropout_shuffling_evaluation_and_steps_of_fewer_rows_than_workers() {
+    let work = Workdir::new().with_gpus(GPUS);
     // Four rows are trained on, so every second step has one.
     let keys = "adapter_name_or_path=null lora_dropout=0.2 val_size=2 eval_strategy=epoch gradient_accumulation_steps=1 \
                 max_steps=-1 num_train_epochs=2 learning_rate=1e-3 overwrite_output_dir=true";
@@ -39,14 +39,14 @@ fn they_match_one_worker_with_dropout_shuffling_evaluation_and_steps_of_fewer_ro
             (work.train(&format!("{keys} per_device_train_batch_size=1 --device {devices}")).ok(), work.read(ADAPTER))
         };
         let (report, adapter) = train();
-        assert_alike(&report, &alone);
+        assert_same_metrics(&report, &alone);
         assert!(train().1 == adapter, "the same bits every time");
     }
 }
 
 #[test]
-fn cards_sum_through_nccl_within_their_plan_and_through_the_host_without_it() {
-    let work = Workdir::new().with_cards("8.0:2048,8.0:2048:100");
+fn gpus_all_reduce_through_nccl_within_their_plan_and_through_the_host_without_it() {
+    let work = Workdir::new().with_gpus("8.0:2048,8.0:2048:100");
     let train = |variable: &str| {
         let mut command = work.fthost("train train.yaml --device cuda:0,cuda:1 overwrite_output_dir=true --json");
         (Answer::of(command.env(variable, "1")).ok(), events(&work, "sum").len())
@@ -54,7 +54,7 @@ fn cards_sum_through_nccl_within_their_plan_and_through_the_host_without_it() {
     let (direct, sums) = train("UNUSED");
     let (relayed, later_sums) = train("EMULATED_CUDA_NO_NCCL");
     assert_eq!([sums, later_sums], [2 * (1 + 6); 2]);
-    assert_alike(&relayed, &direct);
+    assert_same_metrics(&relayed, &direct);
     assert!(direct["notices"] == json!([]) && relayed["notices"][0].as_str().unwrap().contains("through the host"));
     assert_eq!(bytes(&direct, "peak_bytes") - bytes(&relayed, "peak_bytes"), 200 << 20);
     assert_eq!(direct["devices"][0]["planned_bytes"], direct["devices"][1]["planned_bytes"]);
@@ -63,15 +63,15 @@ fn cards_sum_through_nccl_within_their_plan_and_through_the_host_without_it() {
 }
 
 #[test]
-fn a_card_without_room_refuses_the_run_before_any_is_opened() {
-    let work = Workdir::new().with_cards("8.0:2048,8.0:2048:1500");
+fn a_gpu_without_room_refuses_the_run_before_any_is_opened() {
+    let work = Workdir::new().with_gpus("8.0:2048,8.0:2048:1500");
     assert_eq!(work.train("--device cuda:0,cuda:1").fails(3, "over-budget", &[])["available_bytes"], 548 << 20);
     assert_eq!(events(&work, "context"), []);
 }
 
 #[test]
 fn very_uneven_rows_leave_the_workers_peaks_within_two_percent() {
-    let work = enlarged();
+    let work = with_large_model();
     let row = |words: usize| json!({ "instruction": "Count.", "output": "one 2 three ".repeat(words) });
     work.write("rows.json", json!([200, 1, 1, 2, 1, 1, 1, 30].map(row)).to_string());
     let report = work.train("--device cpu,cpu disable_shuffling=true val_size=1").ok();
@@ -95,7 +95,7 @@ fn a_checkpoint_resumes_on_another_number_of_devices() {
 
     train("moved", 2, "cpu", "stop_at_step=2");
     train("moved", 1, "cpu,cpu", "stop_at_step=5");
-    assert_alike(&train("moved", 2, "cpu", ""), &whole);
+    assert_same_metrics(&train("moved", 2, "cpu", ""), &whole);
 
     // With the same config the steps change size, and every row is still seen three times.
     train("wider", 1, "cpu,cpu", "stop_at_step=4");
@@ -112,19 +112,19 @@ fn a_checkpoint_resumes_on_another_number_of_devices() {
 #[test]
 fn a_trainer_on_several_devices_scores_trains_and_samples_as_one_does() {
     check_family(&Workdir::new(), "llama", "--device cpu,cpu,cpu", json!({}));
-    check_family(&Workdir::of("mamba2").with_cards(CARDS), "mamba2", "--device cuda,cuda", json!({}));
+    check_family(&Workdir::of("mamba2").with_gpus(GPUS), "mamba2", "--device cuda,cuda", json!({}));
 
     let work = Workdir::new();
     let [one, three] = ["cpu", "cpu,cpu,cpu"].map(|devices| {
         let mut guest = Guest::start(&work, &format!("--device {devices}"));
         let row = json!([batch(&work)[0]]);
-        guest.ask(json!(["open", adapted(json!({})), "t"]));
+        guest.ask(json!(["open", adapter_config(json!({})), "t"]));
         let step = |guest: &mut Guest| {
             [json!(["forward_backward", row]), json!(["optim_step", 0.01])].map(|call| guest.call(call))
         };
         let first = step(&mut guest);
         guest.call(json!(["save", format!("saves/{devices}")]));
-        guest.call(json!(["reset", adapted(json!({}))]));
+        guest.call(json!(["reset", adapter_config(json!({}))]));
         assert_eq!(guest.attempt(json!(["load", "saves/absent"]))["error"]["code"], "invalid");
         guest.call(json!(["load", format!("saves/{devices}")]));
         let drawn = guest.call(json!(["sample", [[5], [6, 7], [5], [9]], { "max_new_tokens": 4, "seed": 1 }]));
@@ -134,8 +134,8 @@ fn a_trainer_on_several_devices_scores_trains_and_samples_as_one_does() {
     assert_eq!(one, three);
 }
 
-/// Does `harm` to the second of two workers once there is a checkpoint, and returns the error's message.
-fn after_harm(work: &Workdir, devices: &str, keys: Value, harm: Signal) -> String {
+/// Does `sent_signal` to the second of two workers once there is a checkpoint, and returns the error's message.
+fn error_after_signal(work: &Workdir, devices: &str, keys: Value, sent_signal: Signal) -> String {
     let mut guest = Guest::start(work, &format!("--device {devices}"));
     let saving = merged(json!({ "save_steps": 2, "save_total_limit": 2, "learning_rate": 1e-5 }), keys);
     guest.ask(json!(["start", merged(endless("saves/a"), saving), "a"]));
@@ -145,7 +145,7 @@ fn after_harm(work: &Workdir, devices: &str, keys: Value, harm: Signal) -> Strin
         let mut files = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
         !files.any(|file| file.path().read_link().is_ok_and(|target| target.ends_with("saves/a")))
     };
-    signal(children(guest.host()).into_iter().find(is_follower).unwrap(), harm);
+    signal(children(guest.host()).into_iter().find(is_follower).unwrap(), sent_signal);
     let error = guest.ask(json!(["wait", "a"]))["error"].clone();
     assert_eq!((guest.held(), children(guest.host())), (0, vec![]));
 
@@ -157,8 +157,8 @@ fn after_harm(work: &Workdir, devices: &str, keys: Value, harm: Signal) -> Strin
 
 #[test]
 fn a_worker_that_dies_ends_the_run_and_is_named() {
-    for (work, devices) in [(Workdir::new(), "cpu:0,cpu:1"), (Workdir::new().with_cards(CARDS), "cuda:0,cuda:1")] {
-        let message = after_harm(&work, &devices.replace("cpu:0,cpu:1", "cpu,cpu"), json!({}), Signal::KILL);
+    for (work, devices) in [(Workdir::new(), "cpu:0,cpu:1"), (Workdir::new().with_gpus(GPUS), "cuda:0,cuda:1")] {
+        let message = error_after_signal(&work, &devices.replace("cpu:0,cpu:1", "cpu,cpu"), json!({}), Signal::KILL);
         let named = format!("{}: the worker process died (signal: 9", devices.split_once(',').unwrap().1);
         assert!(message.starts_with(&named) && message.contains("last checkpoint"), "{message}");
     }
@@ -166,14 +166,14 @@ fn a_worker_that_dies_ends_the_run_and_is_named() {
 
 #[test]
 fn a_worker_that_hangs_ends_the_run_and_is_named() {
-    let message = after_harm(&Workdir::new(), "cpu,cpu", json!({}), Signal::STOP);
+    let message = error_after_signal(&Workdir::new(), "cpu,cpu", json!({}), Signal::STOP);
     assert!(message.starts_with("cpu:1: the worker gave no sign of life for 30 s"), "{message}");
-    let message = after_harm(&Workdir::new(), "cpu,cpu", json!({ "ddp_timeout": 10 }), Signal::STOP);
+    let message = error_after_signal(&Workdir::new(), "cpu,cpu", json!({ "ddp_timeout": 10 }), Signal::STOP);
     assert!(message.starts_with("cpu:1: the worker kept the others waiting for 10 s"), "{message}");
 }
 
 #[test]
-fn a_warning_to_any_worker_or_to_the_host_saves_and_stops() {
+fn a_warning_signal_to_any_worker_or_to_the_host_saves_and_stops() {
     for target in 0..3 {
         let work = Workdir::new();
         let mut command =

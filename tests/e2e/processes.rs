@@ -41,9 +41,9 @@ pub fn signal(pid: u32, signal: Signal) {
 
 /// The limit is only there so that a failure does not hang.
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
-    while !holds() {
+    while !condition() {
         assert!(started.elapsed() < Duration::from_secs(120), "never happened: {what}");
         // A long wait asks less often, to leave the processors to what it waits for.
         std::thread::sleep((started.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(100)));

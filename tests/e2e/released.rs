@@ -23,7 +23,7 @@ pub fn releases() -> Vec<(String, Workdir)> {
 }
 
 #[test]
-fn its_checkpoint_resumes_to_the_reference() {
+fn each_releases_checkpoint_resumes_to_the_reference() {
     for (guest, work) in releases() {
         let report = work.train("").ok();
         assert_eq!(report["resumed_from_step"], 3);
@@ -32,7 +32,7 @@ fn its_checkpoint_resumes_to_the_reference() {
 }
 
 #[test]
-fn its_guest_trains_and_loads_what_a_trainer_saved() {
+fn each_releases_guest_trains_and_loads_what_a_trainer_saved() {
     let trainer = json!({ "model_name_or_path": "model", "template": "chatml", "cutoff_len": 64, "do_train": true,
         "adapter_name_or_path": "adapter" });
     let score = json!(["call", "t", "log_probs", [{ "tokens": [5, 6, 7], "weights": [0, 1, 1] }]]);

@@ -157,7 +157,7 @@ fn a_gguf_file_begins_and_ends_a_prompt_as_training_did() {
 }
 
 #[test]
-fn an_adapter_from_before_the_record_keeps_its_template_and_system_text() {
+fn an_adapter_saved_without_trained_with_keeps_its_template_and_system_text() {
     let work = Workdir::new();
     let keys = "template=vicuna default_system=Classify.";
     work.train(&format!("{keys} max_steps=1")).ok();

@@ -75,8 +75,7 @@ fn a_missing_srun_and_stray_flags_are_named() {
 #[test]
 #[ignore = "it needs a cluster"]
 fn a_run_on_two_nodes_matches_the_reference() {
-    for (work, devices) in [(Workdir::new(), "cpu,cpu"), (Workdir::new().with_cards("8.0:2048,8.0:2048"), "cuda,cuda")]
-    {
+    for (work, devices) in [(Workdir::new(), "cpu,cpu"), (Workdir::new().with_gpus("8.0:2048,8.0:2048"), "cuda,cuda")] {
         let report = work.train(&format!("{TWO} --device {devices}")).ok();
         assert_as_llamafactory(&work, &report, devices);
         assert_eq!(BTreeSet::from_iter(nodes(&report)).len(), 2);

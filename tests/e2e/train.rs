@@ -14,14 +14,14 @@ pub fn losses(report: &Value) -> Vec<f64> {
 }
 
 #[track_caller]
-pub fn assert_alike(found: &Value, expected: &Value) {
-    let figures = |report: &Value| -> Vec<f64> {
+pub fn assert_same_metrics(found: &Value, expected: &Value) {
+    let metrics = |report: &Value| -> Vec<f64> {
         let entries = ["log_history", "eval_history"].into_iter().flat_map(|key| report[key].as_array().unwrap());
         let keys = ["step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss"];
         entries.flat_map(|entry| keys.into_iter().filter_map(|key| entry[key].as_f64())).collect()
     };
-    let ours = figures(found);
-    let theirs = figures(expected);
+    let ours = metrics(found);
+    let theirs = metrics(expected);
     let close = ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() <= 5e-4 * b.abs().min(1.0));
     assert!(close && ours.len() == theirs.len() && found["tokens"] == expected["tokens"], "{found} against {expected}");
 }
@@ -43,7 +43,7 @@ pub const FAMILIES: [&str; 11] = [
 /// Trains the family's config, with emulated cards at hand if the arguments ask for any.
 pub fn matches_llamafactory(family: &str, arguments: &str) {
     let work = Workdir::of(family);
-    let work = if arguments.contains("cuda") { work.with_cards("8.9:4096,8.9:4096,8.9:4096") } else { work };
+    let work = if arguments.contains("cuda") { work.with_gpus("8.9:4096,8.9:4096,8.9:4096") } else { work };
     assert_as_llamafactory(&work, &work.train(arguments).ok(), &format!("{family} {arguments}"));
 }
 

@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 
 use crate::guest::Guest;
 use crate::processes::{children, descriptors, memory, signal};
-use crate::trainers::{adapted, batch};
+use crate::trainers::{adapter_config, batch};
 use crate::workdir::{Workdir, config, endless, merged};
 
 fn fresh(changes: Value) -> Value {
-    crate::workdir::merged(adapted(json!({ "adapter_name_or_path": null, "lora_dropout": 0.2 })), changes)
+    crate::workdir::merged(adapter_config(json!({ "adapter_name_or_path": null, "lora_dropout": 0.2 })), changes)
 }
 
 /// Two steps and a sample, which show every bit of a trainer's state.
@@ -97,13 +97,13 @@ fn a_reply_of_weight_zero_is_not_trained_in_a_prompt_either() {
 fn a_gradient_that_is_not_finite_changes_no_parameter() {
     let work = Workdir::new();
     let batch = batch(&work);
-    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({})));
     let before = guest.call(json!(["log_probs", batch]));
     guest.call(json!(["forward_backward", [{ "tokens": [1, 2, 3], "weights": [0, 3e38, 3e38] }]]));
     assert_eq!(guest.call(json!(["optim_step", 0.1])), Value::Null);
     assert!(guest.call(json!(["log_probs", batch])) == before && guest.call(json!(["info"]))["step"] == 0);
     let first = trace(&mut guest, &batch);
-    guest.call(json!(["reset", adapted(json!({}))]));
+    guest.call(json!(["reset", adapter_config(json!({}))]));
     assert_eq!(trace(&mut guest, &batch), first);
 }
 
@@ -127,14 +127,14 @@ fn a_saved_trainer_goes_on_with_the_same_bits_and_reset_is_as_good_as_new() {
     other.call(json!(["forward_backward", batch]));
     other.call(json!(["load", "saves/two"]));
     assert_eq!((&other.call(json!(["info"]))["step"], trace(&mut other, &batch)), (&json!(2), second));
-    other.call(json!(["reset", adapted(json!({ "adapter_name_or_path": "saves/two" }))]));
+    other.call(json!(["reset", adapter_config(json!({ "adapter_name_or_path": "saves/two" }))]));
     work.train("adapter_name_or_path=saves/two").ok();
 }
 
 #[test]
-fn logged_figures_reach_the_log_and_the_plots() {
+fn logged_metrics_reach_the_log_and_the_plots() {
     let work = Workdir::new();
-    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({})));
     guest.call(json!(["log", { "loss": 2.5, "../reward": 1 }]));
     guest.call(json!(["log", { "loss": 1.5, "step": 9 }]));
     guest.call(json!(["save", "saves/log"]));
@@ -194,7 +194,7 @@ fn leaked_trainers_meet_the_limit_and_end_with_the_guest() {
     let work = Workdir::new();
     let mut guest = Guest::start(&work, "--threads 1");
     let answers: Vec<_> =
-        (0..33).map(|name| guest.ask(json!(["open", adapted(json!({})), name.to_string()]))).collect();
+        (0..33).map(|name| guest.ask(json!(["open", adapter_config(json!({})), name.to_string()]))).collect();
     assert!(
         answers[..32].iter().all(|opened| *opened == true) && answers[32]["error"]["reason"] == "too-many-trainers"
     );
@@ -207,33 +207,37 @@ fn leaked_trainers_meet_the_limit_and_end_with_the_guest() {
 #[test]
 fn a_dead_workers_calls_fail_and_its_memory_returns() {
     let work = Workdir::new();
-    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({})));
     signal(guest.worker(), Signal::KILL);
     crate::processes::eventually("the memory returns", || guest.held() == 0);
     for call in [json!(["log_probs", batch(&work)]), json!(["encode", "a"]), json!(["save", "saves/out"])] {
         assert_refused(&guest.attempt(call), "failed", "SIGKILL");
     }
     guest.call(json!(["discard_gradient"]));
-    assert_eq!(guest.ask(json!(["open", adapted(json!({})), "next"])), true);
+    assert_eq!(guest.ask(json!(["open", adapter_config(json!({})), "next"])), true);
 }
 
 #[test]
 fn the_key_device_places_runs_and_trainers_under_each_devices_budget() {
-    let work = Workdir::new().with_cards("8.0:2048,8.9:2048");
+    let work = Workdir::new().with_gpus("8.0:2048,8.9:2048");
     let mut guest = Guest::start(&work, "--device cuda:1,cpu");
     for (asked, given) in [(json!(null), "cuda:1,cpu"), (json!("cpu"), "cpu"), (json!("cuda"), "cuda:1")] {
         assert_eq!(guest.ask(json!(["run_exp", config(json!({ "device": asked, "max_steps": 1 }))]))["device"], given);
     }
-    assert_refused(&guest.ask(json!(["open", adapted(json!({ "device": "cuda:0" })), "t"])), "denied", "--device");
-    assert_refused(&guest.ask(json!(["open", adapted(json!({ "device": "tpu" })), "t"])), "invalid", "device");
+    assert_refused(
+        &guest.ask(json!(["open", adapter_config(json!({ "device": "cuda:0" })), "t"])),
+        "denied",
+        "--device",
+    );
+    assert_refused(&guest.ask(json!(["open", adapter_config(json!({ "device": "tpu" })), "t"])), "invalid", "device");
 
     let work = Workdir::new();
     let each = Guest::start(&work, "").ask(json!(["plan", endless("saves/a")]))["leanest_bytes"].as_u64().unwrap();
     let mut guest = Guest::start(&work, &format!("--device cpu,cpu --memory {}", each * 3 / 2));
     guest.ask(json!(["start", merged(endless("saves/a"), json!({ "device": "cpu:0" })), "a"]));
-    assert_eq!(guest.ask(json!(["open", adapted(json!({})), "t"]))["error"]["code"], "over-budget");
+    assert_eq!(guest.ask(json!(["open", adapter_config(json!({})), "t"]))["error"]["code"], "over-budget");
     assert_eq!(guest.ask(json!(["budget"]))["details"]["devices"][1]["held_bytes"], 0, "both devices, or neither");
-    guest.ask(json!(["open", adapted(json!({ "device": "cpu" })), "t"]));
+    guest.ask(json!(["open", adapter_config(json!({ "device": "cpu" })), "t"]));
     let info = guest.call(json!(["info"]));
     let usage = guest.ask(json!(["budget"]));
     assert_eq!(
@@ -245,7 +249,7 @@ fn the_key_device_places_runs_and_trainers_under_each_devices_budget() {
 #[test]
 fn the_initial_policy_outlasts_its_file_and_a_runs_result_outlasts_a_save() {
     let work = Workdir::new();
-    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({})));
     let initial = json!(["log_probs", batch(&work), { "policy": "initial" }]);
     let before = guest.call(initial.clone());
     work.train("output_dir=saves/run").ok();

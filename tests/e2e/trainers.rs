@@ -16,7 +16,7 @@ fn families() -> impl Iterator<Item = &'static str> {
 }
 
 /// The family's model with its adapter.
-pub fn adapted(changes: Value) -> Value {
+pub fn adapter_config(changes: Value) -> Value {
     merged(
         json!({ "model_name_or_path": "model", "adapter_name_or_path": "adapter", "cutoff_len": 256, "output_dir": "saves/log" }),
         changes,
@@ -98,7 +98,7 @@ pub fn check_family(work: &Workdir, family: &str, flags: &str, keys: Value) {
     let expected = work.json("expected.json");
     let batch = batch(work);
     let mut guest = Guest::start(work, flags);
-    assert_eq!(guest.ask(json!(["open", adapted(keys), "t"])), true);
+    assert_eq!(guest.ask(json!(["open", adapter_config(keys), "t"])), true);
     let tensors = work.read("expected.safetensors");
     let scores = guest.call(json!(["log_probs", batch]));
     for (index, (example, scores)) in list(&batch).iter().zip(list(&scores)).enumerate() {
@@ -145,15 +145,15 @@ fn every_family_scores_trains_and_samples_as_transformers_does() {
 }
 
 #[test]
-fn an_emulated_card_scores_trains_and_samples_every_family_as_transformers_does() {
-    families().for_each(|family| check_family(&Workdir::of(family).with_cards("8.0:2048"), family, "", json!({})));
+fn an_emulated_gpu_scores_trains_and_samples_every_family_as_transformers_does() {
+    families().for_each(|family| check_family(&Workdir::of(family).with_gpus("8.0:2048"), family, "", json!({})));
 }
 
 #[test]
 fn the_sdks_dpo_gives_the_reference_loss_and_gradient() {
     let work = Workdir::new();
     let expected = &work.json("expected.json")["dpo"];
-    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({})));
     let pairs: Value = list(&expected["pairs"])
         .iter()
         .map(|pair| json!([weighted(&pair["chosen"]), weighted(&pair["rejected"])]))
@@ -166,7 +166,7 @@ fn the_sdks_dpo_gives_the_reference_loss_and_gradient() {
 fn the_policy_gradient_is_cross_entropys_until_it_is_clipped() {
     let work = Workdir::new();
     let batch = batch(&work);
-    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({})));
     let scores = guest.call(json!(["log_probs", batch]));
     let old = |shift: f64| -> Value {
         let trained = |scores| {
@@ -192,7 +192,7 @@ fn the_policy_gradient_is_cross_entropys_until_it_is_clipped() {
 fn a_batch_of_any_size_is_split_inside_the_plan() {
     let work = Workdir::new();
     let small = batch(&work);
-    let mut guest = Guest::with_trainer(&work, adapted(json!({ "cutoff_len": 128 })));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({ "cutoff_len": 128 })));
     let (large, expected): (Value, _) =
         (list(&small).iter().cycle().take(1950).cloned().collect(), &work.json("expected.json")["lora"]);
     assert_near(&guest.call(json!(["cross_entropy", large])), &expected["loss"], 1e-5, "the loss");
@@ -208,7 +208,7 @@ fn a_batch_of_any_size_is_split_inside_the_plan() {
 fn samples_follow_the_distribution_that_the_options_describe() {
     let work = Workdir::new();
     work.write("model/generation_config.json", r#"{"do_sample": false, "top_k": 1, "temperature": 0.1}"#);
-    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({})));
     let vocab = guest.call(json!(["info"]))["vocab_size"].as_u64().unwrap();
     let every: Value = (0..vocab).map(|id| json!({ "tokens": [9, 8, id], "weights": [0, 0, 1] })).collect();
     for (temperature, top_k, top_p) in [(1.0, vocab, 1.0), (0.5, 6, 1.0), (0.3, vocab, 0.7)] {
@@ -242,7 +242,7 @@ fn samples_follow_the_distribution_that_the_options_describe() {
 fn seeds_stops_and_policies_do_what_the_contract_says() {
     let work = Workdir::new();
     let greedy = &work.json("expected.json")["greedy"];
-    let mut guest = Guest::with_trainer(&work, adapted(json!({})));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({})));
     let prompts = json!([greedy["prompt_ids"], [3, 4]]);
     let mut sample = |options| guest.call(json!(["sample", prompts, merged(json!({ "max_new_tokens": 12 }), options)]));
     assert!(sample(json!({ "seed": 3 })) == sample(json!({ "seed": 3 })) && sample(json!({})) != sample(json!({})));
@@ -264,11 +264,11 @@ fn seeds_stops_and_policies_do_what_the_contract_says() {
 
 #[test]
 fn bf16_and_quantized_models_sample_as_they_score() {
-    for (family, bits, cards) in
+    for (family, bits, gpus) in
         [("qwen3", 4, false), ("mamba2", 8, false), ("head64", 8, true), ("mamba2_groups", 4, true)]
     {
-        let work = if cards { Workdir::of(family).with_cards("8.0:2048") } else { Workdir::of(family) };
-        let mut guest = Guest::with_trainer(&work, adapted(json!({ "bf16": true, "quantization_bit": bits })));
+        let work = if gpus { Workdir::of(family).with_gpus("8.0:2048") } else { Workdir::of(family) };
+        let mut guest = Guest::with_trainer(&work, adapter_config(json!({ "bf16": true, "quantization_bit": bits })));
         let prompts = json!([[1, 2, 3], batch(&work)[1]["tokens"]]);
         let drawn = guest.call(json!(["sample", prompts, { "max_new_tokens": 8 }]));
         assert_sampled_as_scored(&mut guest, &prompts, &drawn, json!({}), 0.4);
@@ -289,7 +289,7 @@ fn an_id_that_is_only_padding_is_never_sampled() {
 fn rows_and_chats_are_encoded_as_a_run_would() {
     let work = Workdir::new();
     let expected = work.json("expected.json");
-    let mut guest = Guest::with_trainer(&work, adapted(json!({ "template": "chatml", "dataset": "tiny" })));
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({ "template": "chatml", "dataset": "tiny" })));
     let rows = guest.call(json!(["examples", "train"]));
     for (index, row) in list(&expected["llamafactory"]["examples"]).iter().enumerate() {
         let more = json!({ "truncated": false, "rejected": null, "columns": work.json("data/tiny.json")[index] });
@@ -312,7 +312,7 @@ fn rows_and_chats_are_encoded_as_a_run_would() {
     );
     let pairs = json!({ "file_name": "../pairs.jsonl", "ranking": true, "columns": { "prompt": "instruction", "chosen": "chosen", "rejected": "rejected" } });
     work.edit_json("data/dataset_info.json", json!({ "pairs": pairs }));
-    guest.call(json!(["reset", adapted(json!({ "template": "chatml", "dataset": "pairs", "val_size": 1 }))]));
+    guest.call(json!(["reset", adapter_config(json!({ "template": "chatml", "dataset": "pairs", "val_size": 1 }))]));
     assert_eq!(guest.call(json!(["info"]))["rows"], json!({ "train": 3, "eval": 1 }));
     let pair = &guest.call(json!(["examples", "eval"]))[0];
     for (example, reply) in [(pair, "1 2 3"), (&pair["rejected"], "No")] {

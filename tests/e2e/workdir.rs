@@ -31,7 +31,7 @@ impl Drop for Namespace {
 pub struct Workdir {
     root: TempDir,
     /// The emulated cards, if there are any.
-    cards: Option<&'static str>,
+    gpus: Option<&'static str>,
     /// The mount namespace that commands run in, if they have their own.
     namespace: Option<Namespace>,
     /// Shell commands, such as `ulimit`, that precede each command.
@@ -55,12 +55,12 @@ impl Workdir {
                 .success()
         );
         fs::create_dir(root.path().join("tmp")).unwrap();
-        Self { root, cards: None, namespace: None, preamble: None, _tmpdir: None }
+        Self { root, gpus: None, namespace: None, preamble: None, _tmpdir: None }
     }
 
     /// Makes `fthost` run under the emulated driver, with its state in `../cuda`.
-    pub fn with_cards(self, cards: &'static str) -> Self {
-        Self { cards: Some(cards), ..self }
+    pub fn with_gpus(self, gpus: &'static str) -> Self {
+        Self { gpus: Some(gpus), ..self }
     }
 
     /// Makes commands run in a mount namespace of their own, which `script` sets up. The test itself does not see the
@@ -100,7 +100,7 @@ impl Workdir {
     }
 
     /// From now on, a shell runs `preamble` before each command.
-    pub fn run_after(&mut self, preamble: &str) {
+    pub fn set_preamble(&mut self, preamble: &str) {
         self.preamble = Some(preamble.to_owned());
     }
 
@@ -148,17 +148,17 @@ impl Workdir {
 
     pub fn command(&self, program: &str) -> Command {
         // Each wrapper replaces itself with the next, so the child's id is the program's.
-        let mut words = Vec::new();
+        let mut argv = Vec::new();
         if let Some(Namespace(holder)) = &self.namespace {
-            words.extend(["nsenter", "--user", "--mount", "--preserve-credentials", "--wd"].map(String::from));
-            words.push(format!("--target={}", holder.id()));
+            argv.extend(["nsenter", "--user", "--mount", "--preserve-credentials", "--wd"].map(String::from));
+            argv.push(format!("--target={}", holder.id()));
         }
         if let Some(preamble) = &self.preamble {
-            words.extend(["/bin/sh", "-ec", &format!("{preamble}; exec \"$@\""), "sh"].map(String::from));
+            argv.extend(["/bin/sh", "-ec", &format!("{preamble}; exec \"$@\""), "sh"].map(String::from));
         }
-        words.push(program.to_owned());
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]);
+        argv.push(program.to_owned());
+        let mut command = Command::new(&argv[0]);
+        command.args(&argv[1..]);
         command.current_dir(self.path("")).env_clear().env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "");
         command.env("HOME", self.path("../home")).env("TMPDIR", self.path("../tmp"));
         if let Some(cluster) = std::env::var_os("SLURM_CONF") {
@@ -169,10 +169,10 @@ impl Workdir {
 
     pub fn fthost(&self, arguments: &str) -> Command {
         let mut command = self.command(env!("CARGO_BIN_EXE_fthost"));
-        if let Some(cards) = self.cards {
+        if let Some(gpus) = self.gpus {
             command = self.command(repository().join("scripts/with-emulated-cuda").to_str().unwrap());
             command.envs(std::env::vars().filter(|(name, _)| ["PATH", "CARGO_TARGET_DIR"].contains(&name.as_str())));
-            command.env("EMULATED_CUDA_DEVICES", cards).env("EMULATED_CUDA_STATE", self.path("../cuda"));
+            command.env("EMULATED_CUDA_DEVICES", gpus).env("EMULATED_CUDA_STATE", self.path("../cuda"));
             command.env_remove("CUDA_VISIBLE_DEVICES").arg(env!("CARGO_BIN_EXE_fthost"));
         }
         command.args(arguments.split_whitespace());
@@ -189,7 +189,7 @@ impl Workdir {
     }
 
     /// A limit on the size of files fails writes as a full disk does, and needs no privileges.
-    pub fn train_in_files_of(&self, bytes: u64, arguments: &str) -> Answer {
+    pub fn train_with_file_size_limit(&self, bytes: u64, arguments: &str) -> Answer {
         let script = format!("ulimit -f {}; exec \"$0\" train train.yaml {arguments} --json", bytes / 512);
         Answer::of(self.command("/bin/sh").args(["-c", &script, env!("CARGO_BIN_EXE_fthost")]))
     }

@@ -5,7 +5,7 @@ use fthost_guest::{Adamw, Chat, Completion, Config, Example, Options, Result, Tr
 
 const STEPS: usize = 12;
 const QUESTIONS_PER_STEP: usize = 4;
-const GROUP: usize = 8;
+const GROUP_SIZE: usize = 8;
 const HELD_OUT: usize = 24;
 const LEARNING_RATE: f64 = 5e-4;
 const CLIP: f64 = 0.2;
@@ -25,39 +25,39 @@ fn main() -> Result {
     fastrand::Rng::with_seed(seed.into()).shuffle(&mut questions);
     let (held_out, train) = questions.split_at(HELD_OUT);
 
-    println!("before: held-out reward {:.3}", mean(&play(&trainer, held_out)?.rewards));
+    println!("before: held-out reward {:.3}", mean(&sample_rollouts(&trainer, held_out)?.rewards));
     for questions in train.chunks(QUESTIONS_PER_STEP).cycle().take(STEPS) {
-        let Round { examples, log_probs, rewards } = play(&trainer, questions)?;
-        let advantages: Vec<_> = rewards.chunks(GROUP).flat_map(standardized).collect();
+        let Rollouts { examples, log_probs, rewards } = sample_rollouts(&trainer, questions)?;
+        let advantages: Vec<_> = rewards.chunks(GROUP_SIZE).flat_map(standardized).collect();
         losses::clipped_policy_gradient(&trainer, &examples, &log_probs, &advantages, CLIP)?;
         trainer.optim_step(Adamw::new(LEARNING_RATE))?;
         trainer.log([("reward", mean(&rewards))])?;
     }
-    println!("after: held-out reward {:.3}", mean(&play(&trainer, held_out)?.rewards));
+    println!("after: held-out reward {:.3}", mean(&sample_rollouts(&trainer, held_out)?.rewards));
     trainer.save("saves/grpo")
 }
 
 #[derive(Default)]
-struct Round {
+struct Rollouts {
     examples: Vec<Example>,
     log_probs: Vec<Vec<f32>>,
     rewards: Vec<f64>,
 }
 
 /// Samples a group of answers to each question.
-fn play(trainer: &Trainer, questions: &[Question]) -> Result<Round> {
+fn sample_rollouts(trainer: &Trainer, questions: &[Question]) -> Result<Rollouts> {
     let mut prompts = Vec::new();
-    let mut round = Round::default();
+    let mut rollouts = Rollouts::default();
     for (a, b) in questions {
         let prompt = trainer.encode_chat(&Chat::new().user(&format!("What is {a} + {b}?")))?.example.tokens;
-        prompts.extend(vec![prompt; GROUP]);
+        prompts.extend(vec![prompt; GROUP_SIZE]);
     }
     for (index, answer) in trainer.sample(&prompts, &Options::new().max_new_tokens(12))?.into_iter().enumerate() {
-        round.rewards.push(reward(questions[index / GROUP], &answer));
-        round.examples.push(Example::new(&prompts[index], &answer.tokens));
-        round.log_probs.push(answer.log_probs);
+        rollouts.rewards.push(reward(questions[index / GROUP_SIZE], &answer));
+        rollouts.examples.push(Example::new(&prompts[index], &answer.tokens));
+        rollouts.log_probs.push(answer.log_probs);
     }
-    Ok(round)
+    Ok(rollouts)
 }
 
 fn mean(values: &[f64]) -> f64 {

@@ -35,11 +35,11 @@ impl Config {
 
     /// Reads a YAML or JSON file.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        let place = path.as_ref().display();
+        let shown_path = path.as_ref().display();
         let text = std::fs::read_to_string(&path).map_err(|cause| {
-            Error::invalid("bad-file", format!("{place}: {cause}; a folder outside the current one needs `--dir`"))
+            Error::invalid("bad-file", format!("{shown_path}: {cause}; a folder outside the current one needs `--dir`"))
         })?;
-        Self::parse(&text).map_err(|error| Error::invalid("bad-config", format!("{place}: {error}")))
+        Self::parse(&text).map_err(|error| Error::invalid("bad-config", format!("{shown_path}: {error}")))
     }
 
     /// Sets any key. [`Value::Null`] restores its default.

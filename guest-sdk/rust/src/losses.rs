@@ -5,8 +5,8 @@
 
 use crate::{Error, Example, Options, Policy, Result, Trainer};
 
-fn require(holds: bool, complaint: &str) -> Result {
-    if holds { Ok(()) } else { Err(Error::invalid("bad-argument", complaint.to_owned())) }
+fn require(condition: bool, message: &str) -> Result {
+    if condition { Ok(()) } else { Err(Error::invalid("bad-argument", message.to_owned())) }
 }
 
 fn total_weight(batch: &[Example]) -> Result<f64> {
@@ -44,16 +44,16 @@ pub struct Dpo {
 pub fn dpo(trainer: &Trainer, pairs: &[[Example; 2]], reference: &[f64], beta: f64) -> Result<Dpo> {
     require(reference.len() == pairs.len(), "dpo needs one reference margin for each pair")?;
     let mut batch = Vec::new();
-    let mut found = Dpo { loss: 0.0, accuracy: 0.0 };
+    let mut result = Dpo { loss: 0.0, accuracy: 0.0 };
     let count = pairs.len() as f64;
     for ((pair, margin), reference) in pairs.iter().zip(margins(trainer, pairs, Policy::Current)?).zip(reference) {
         let reward = beta * (margin - reference);
-        found.loss += ((-reward).max(0.0) + (-reward.abs()).exp().ln_1p()) / count;
-        found.accuracy += f64::from(margin > *reference) / count;
+        result.loss += ((-reward).max(0.0) + (-reward.abs()).exp().ln_1p()) / count;
+        result.accuracy += f64::from(margin > *reference) / count;
         let slope = beta / (1.0 + reward.exp()) / count;
         batch.extend([pair[0].scaled(slope), pair[1].scaled(-slope)]);
     }
-    trainer.forward_backward(&batch).map(|_| found)
+    trainer.forward_backward(&batch).map(|_| result)
 }
 
 /// The weighted mean over tokens of -min(r · A, clamp(r, 1 ± clip) · A), where r = exp(log-prob - old log-prob).
@@ -82,9 +82,10 @@ pub fn clipped_policy_gradient(
         for ((weight, new), old) in tokens.zip(&old_log_probs[index]) {
             let ratio = f64::from(new - old).exp();
             let share = f64::from(*weight) / total;
-            let [free, clipped] = [ratio, ratio.clamp(1.0 - clip, 1.0 + clip)].map(|ratio| ratio * advantages[index]);
-            loss -= share * free.min(clipped);
-            *weight = if clipped < free { 0.0 } else { (share * free) as f32 };
+            let [unclipped, clipped] =
+                [ratio, ratio.clamp(1.0 - clip, 1.0 + clip)].map(|ratio| ratio * advantages[index]);
+            loss -= share * unclipped.min(clipped);
+            *weight = if clipped < unclipped { 0.0 } else { (share * unclipped) as f32 };
         }
     }
     trainer.forward_backward(&weighted).map(|_| loss)

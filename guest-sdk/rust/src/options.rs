@@ -65,8 +65,8 @@ impl Options {
         self.set("top_k", count)
     }
 
-    pub fn top_p(self, share: f64) -> Self {
-        self.set("top_p", number(share))
+    pub fn top_p(self, probability: f64) -> Self {
+        self.set("top_p", number(probability))
     }
 
     /// Without one, each call draws anew.

@@ -136,8 +136,8 @@ impl Trainer {
     }
 
     /// Adds figures to the log, the progress display and the plots of `output_dir`.
-    pub fn log<'a>(&self, figures: impl IntoIterator<Item = (&'a str, f64)>) -> Result {
-        let entry: Value = figures.into_iter().map(|(key, value)| (key, number(value))).collect();
+    pub fn log<'a>(&self, metrics: impl IntoIterator<Item = (&'a str, f64)>) -> Result {
+        let entry: Value = metrics.into_iter().map(|(key, value)| (key, number(value))).collect();
         Ok(self.0.log(&entry.to_string())?)
     }
 

@@ -88,7 +88,7 @@ fn the_best_evaluation_is_not_compared_across_changed_data() {
 }
 
 #[test]
-fn the_key_excuses_nothing_but_the_data() {
+fn resume_with_changed_data_allows_no_other_change() {
     let work = Workdir::new();
     work.train("stop_at_step=2").ok();
     reorder_data(&work);

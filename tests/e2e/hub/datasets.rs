@@ -43,9 +43,11 @@ fn a_split_is_downloaded_once_and_takes_in_no_other() {
 }
 
 #[test]
-fn a_card_names_a_file_whose_name_needs_escaping() {
+fn a_dataset_card_names_a_file_whose_name_needs_escaping() {
     let lab = with_dataset("my rows/part #1.json", 0);
-    lab.hub.set_card(json!({ "configs": [{ "config_name": "default", "data_files": "./my rows/part #[0-9].json" }] }));
+    lab.hub.set_dataset_card(
+        json!({ "configs": [{ "config_name": "default", "data_files": "./my rows/part #[0-9].json" }] }),
+    );
     assert_right(train(&lab, false));
 }
 

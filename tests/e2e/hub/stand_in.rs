@@ -64,7 +64,7 @@ type Faults = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
 struct State {
     /// The files of each repository, under `owner/name` or `datasets/owner/name`.
     repos: BTreeMap<String, Contents>,
-    card: Value,
+    dataset_card: Value,
     faults: Option<Faults>,
     requests: Vec<Request>,
 }
@@ -96,8 +96,8 @@ impl StandIn {
         self.state.lock().unwrap().repos.insert(repo.to_owned(), files);
     }
 
-    pub fn set_card(&self, card: Value) {
-        self.state.lock().unwrap().card = card;
+    pub fn set_dataset_card(&self, dataset_card: Value) {
+        self.state.lock().unwrap().dataset_card = dataset_card;
     }
 
     pub fn fail(&self, faults: impl FnMut(&Request) -> Option<Fault> + Send + 'static) {
@@ -224,7 +224,11 @@ fn list(state: &State, path: &str) -> Response {
     };
     if rest.contains("/revision/") {
         let siblings: Vec<_> = files.keys().take(PAGE).map(|file| json!({ "rfilename": file })).collect();
-        return Response::json(200, Vec::new(), json!({ "sha": COMMIT, "siblings": siblings, "cardData": state.card }));
+        return Response::json(
+            200,
+            Vec::new(),
+            json!({ "sha": COMMIT, "siblings": siblings, "cardData": state.dataset_card }),
+        );
     }
     let start: usize = revision.split_once("&cursor=").map_or(0, |(_, cursor)| cursor.parse().unwrap());
     let page: Vec<_> =

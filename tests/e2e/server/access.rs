@@ -14,7 +14,7 @@ fn every_route_refuses_no_token_and_shows_nothing_to_another_tenant() {
     let ended =
         owner.submit_guest("--name secret --memory 80MiB", json!([["print", "secret"], ["write", "saves/secret"]]));
     owner.ended(ended);
-    let running = owner.submit_idler("--name secret");
+    let running = owner.submit_idle_guest("--name secret");
     owner.ask("push train.yaml secret").ok();
 
     let document = owner.get("/openapi.json");
@@ -75,15 +75,15 @@ fn tenants_change_while_the_server_runs_and_no_token_is_stored() {
     let work = Workdir::new();
     let server = Server::start(&work, SMALL);
     let first = server.tenant("nlp", "--memory 160MiB --running 0");
-    let held = first.submit_idler("");
+    let held = first.submit_idle_guest("");
     assert!(first.job(held)["waiting"].as_str().unwrap().contains("cap of 0 running jobs"));
     work.ask("tenant set nlp --state ../state --running 2").ok();
-    first.when(held, |job| job["state"] == "running");
-    let [exact, elastic] = ["--memory 160MiB", ""].map(|flag| first.submit_idler(flag));
+    first.wait_until(held, |job| job["state"] == "running");
+    let [exact, elastic] = ["--memory 160MiB", ""].map(|flag| first.submit_idle_guest(flag));
     work.ask("tenant set nlp --state ../state --memory 100MiB").ok();
-    first.when(exact, |job| job["waiting"].as_str().unwrap().contains("your cap is 100 MiB"));
+    first.wait_until(exact, |job| job["waiting"].as_str().unwrap().contains("your cap is 100 MiB"));
     first.ask(&format!("cancel {held}")).ok();
-    assert_eq!(first.when(elastic, |job| job["state"] == "running")["memory_bytes"], 100 << 20);
+    assert_eq!(first.wait_until(elastic, |job| job["state"] == "running")["memory_bytes"], 100 << 20);
 
     let second = server.user(work.ask("tenant rotate nlp --state ../state").ok()["token"].as_str().unwrap());
     first.ask("ps").fails(2, "denied", &["token"]);

@@ -151,6 +151,6 @@ fn every_honest_job_gives_its_solo_result() {
 }
 
 #[test]
-fn two_emulated_cards_give_every_honest_job_its_solo_result() {
-    crowd(&Workdir::new().with_cards("8.0:2048,8.0:2048"), "cuda", 900, 2);
+fn two_emulated_gpus_give_every_honest_job_its_solo_result() {
+    crowd(&Workdir::new().with_gpus("8.0:2048,8.0:2048"), "cuda", 900, 2);
 }

@@ -36,8 +36,8 @@ fn on_a_full_disk_jobs_end_truthfully_and_the_server_starts_cancels_and_removes(
     let mut waiting = user.fthost(&format!("submit train.yaml {ENDLESS} --wait --json"));
     let waiting = waiting.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     eventually("the first job is accepted", || states(&user) == json!(["running"]));
-    user.when(1, |job| job["activity"]["step"].as_u64() > Some(1));
-    let idler = user.submit_idler("--memory 1MiB");
+    user.wait_until(1, |job| job["activity"]["step"].as_u64() > Some(1));
+    let idler = user.submit_idle_guest("--memory 1MiB");
     let queued = [(); 3].map(|()| user.submit_config("--memory 80MiB"));
     assert_eq!(health(&server).0, 200);
 
@@ -48,7 +48,7 @@ fn on_a_full_disk_jobs_end_truthfully_and_the_server_starts_cancels_and_removes(
     assert_eq!(user.job(1)["error"]["reason"], "disk-full");
     fill_disk(&work);
     work.ask("tenant set nlp --state ../state --running 2").ok();
-    user.when(queued[0], |job| job["waiting"].as_str().unwrap().contains("no room on the disk"));
+    user.wait_until(queued[0], |job| job["waiting"].as_str().unwrap().contains("no room on the disk"));
     let (status, text) = health(&server);
     assert!(status == 503 && text.contains("disk-full"), "{text}");
     user.ask("push train.yaml").fails(1, "failed", &["no room on the disk"]);
@@ -88,7 +88,7 @@ fn changes_that_the_database_cannot_write_show_at_once_and_are_stored_later() {
     let user = server.tenant("nlp", &format!("{HALF} --running 2"));
     let [dying, running] = [(); 2].map(|()| user.submit_config(ENDLESS));
     let [dropped, kept] = [(); 2].map(|()| user.submit_config("--memory 80MiB"));
-    user.when(dying, |job| job["activity"]["step"].is_u64());
+    user.wait_until(dying, |job| job["activity"]["step"].is_u64());
 
     limit_file_size(&server, Some(0));
     assert_eq!(health(&server).0, 503);
@@ -97,7 +97,7 @@ fn changes_that_the_database_cannot_write_show_at_once_and_are_stored_later() {
     assert_eq!(user.ended(dying)["error"]["reason"], "job-lost");
     user.ask(&format!("cancel {running} {dropped}")).ok();
     user.ask(&format!("rm adapter/adapter_config.json jobs/{dropped}")).ok();
-    user.when(kept, |job| job["waiting"].as_str().unwrap().contains("no room on the disk"));
+    user.wait_until(kept, |job| job["waiting"].as_str().unwrap().contains("no room on the disk"));
     assert_eq!(states(&user), json!(["failed", "cancelled", "queued"]));
     assert_eq!(server.metric("fthost_reserved_bytes"), 0);
     user.ask(&format!("cancel {kept}")).ok();
@@ -123,7 +123,7 @@ fn a_server_starts_cancels_and_removes_with_no_space_set_aside_for_its_database(
         std::fs::remove_file(work.path("../state").join(name)).unwrap();
     }
 
-    work.run_after("ulimit -S -f 0");
+    work.set_preamble("ulimit -S -f 0");
     let server = Server::start(&work, SMALL);
     let user = server.user(&token);
     assert_eq!(health(&server).0, 503);

@@ -77,19 +77,19 @@ fn a_job_that_can_never_run_is_refused_at_once_and_leaves_nothing() {
         who.ask(&format!("submit {arguments}")).fails(code, case, &[cause]);
     }
     assert!(user.ask("ps").ok()["jobs"] == json!([]) && work.listing("../state/staging").is_empty());
-    (0..2).for_each(|_| _ = user.submit_idler(""));
+    (0..2).for_each(|_| _ = user.submit_idle_guest(""));
     user.ask("submit train.yaml").fails(2, "invalid", &["1 queued jobs"]);
 }
 
 #[test]
-fn tenants_take_turns_and_a_large_job_keeps_its_place() {
+fn tenants_are_scheduled_in_turn_and_a_large_job_is_not_starved() {
     let work = Workdir::new();
     let server = Server::start(&work, SMALL);
     let [eager, large, late] =
         ["eager", "large", "late"].map(|name| server.user(&add_tenant(&work, name, "--memory 320MiB")));
-    let small = [(); 5].map(|()| eager.submit_idler("--memory 100MiB"));
-    let whole = large.submit_idler("");
-    let last = late.submit_idler("--memory 10MiB");
+    let small = [(); 5].map(|()| eager.submit_idle_guest("--memory 100MiB"));
+    let whole = large.submit_idle_guest("");
+    let last = late.submit_idle_guest("--memory 10MiB");
     let why = |user: &super::User, id| user.job(id)["waiting"].as_str().unwrap_or("running").to_owned();
     assert!(
         why(&eager, small[2]) == "running"
@@ -103,10 +103,11 @@ fn tenants_take_turns_and_a_large_job_keeps_its_place() {
         assert_eq!(large.job(whole)["state"], "queued");
         assert_eq!(eager.ask(&format!("cancel {id}")).ok()["jobs"][0]["state"], "cancelled");
     }
-    large.when(whole, |job| job["state"] == "running");
+    large.wait_until(whole, |job| job["state"] == "running");
     assert_eq!(eager.ask(&format!("cancel {}", small[4])).ok()["jobs"][0]["starts"], 0);
     large.ask(&format!("cancel {whole}")).ok();
-    let started = [late.when(last, |job| job["starts"] == 1), eager.when(small[3], |job| job["starts"] == 1)];
+    let started =
+        [late.wait_until(last, |job| job["starts"] == 1), eager.wait_until(small[3], |job| job["starts"] == 1)];
     assert!(started[0]["started_at"].as_f64() <= started[1]["started_at"].as_f64());
     assert!(job_processes(&work).iter().all(|(_, id)| [last, small[3]].contains(id)));
 }

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use super::{HALF, SMALL, Server, add_tenant, answer, job_processes};
+use super::{HALF, SMALL, Server, add_tenant, job_processes, read_response};
 use crate::processes::eventually;
 use crate::workdir::{Answer, Workdir};
 
@@ -45,7 +45,7 @@ fn a_run_outlasts_a_sibling_that_fills_the_disk_and_gets_room_that_is_granted_la
     let filler = user.submit_guest("--memory 1MiB", json!([["fill", false]]));
     assert_eq!(user.ended(filler)["error"]["reason"], "quota");
     let before = user.job(run)["disk_bytes"].as_u64().unwrap();
-    user.when(run, |job| job["disk_bytes"].as_u64().unwrap() > before + 8192 && job["state"] == "running");
+    user.wait_until(run, |job| job["disk_bytes"].as_u64().unwrap() > before + 8192 && job["state"] == "running");
 
     user.ask(&format!("rm jobs/{filler}")).ok();
     let filler = user.submit_guest("--memory 1MiB", json!([["sleep", 2], ["fill", false]]));
@@ -88,10 +88,10 @@ fn clients_that_stall_are_dropped_and_hold_up_no_one_else() {
     slow.ask("push train.yaml").fails(1, "failed", &["16 transfers"]);
     other.ask("submit train.yaml --wait").ok();
 
-    for (status, text) in uploads.map(answer) {
+    for (status, text) in uploads.map(read_response) {
         assert!(status == 400 && text.contains("stalled"), "{text}");
     }
-    assert_ne!(answer(silent).0, 200);
+    assert_ne!(read_response(silent).0, 200);
     let holds_file = || {
         std::fs::read_dir(format!("/proc/{}/fd", server.process.id()))
             .unwrap()

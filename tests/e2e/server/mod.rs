@@ -66,21 +66,21 @@ impl<'a> Server<'a> {
         User { work: self.work, url: self.url.clone(), token: token.to_owned() }
     }
 
-    fn stop(mut self, with: Signal) -> Option<i32> {
-        signal(self.process.id(), with);
+    fn stop(mut self, stop_signal: Signal) -> Option<i32> {
+        signal(self.process.id(), stop_signal);
         self.process.wait().unwrap().code()
     }
 
     /// The sum of a metric's series.
     fn metric(&self, name: &str) -> u64 {
         let text = self.user("").http("GET /metrics", "", b"").1;
-        let figures: Vec<u64> = text
+        let series: Vec<u64> = text
             .lines()
             .filter(|line| line.starts_with(name))
             .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
             .collect();
-        assert!(!figures.is_empty(), "{text}");
-        figures.into_iter().sum()
+        assert!(!series.is_empty(), "{text}");
+        series.into_iter().sum()
     }
 }
 
@@ -122,7 +122,7 @@ impl User<'_> {
 
     /// A guest that holds its budget and does nothing.
     #[track_caller]
-    fn submit_idler(&self, flags: &str) -> u64 {
+    fn submit_idle_guest(&self, flags: &str) -> u64 {
         self.submit_guest(flags, json!([["sleep"]]))
     }
 
@@ -143,7 +143,7 @@ impl User<'_> {
     fn http(&self, request: &str, headers: &str, body: &[u8]) -> (u16, String) {
         let mut socket = self.connect(request, headers, body.len());
         socket.write_all(body).unwrap();
-        answer(socket)
+        read_response(socket)
     }
 
     #[track_caller]
@@ -158,14 +158,14 @@ impl User<'_> {
     }
 
     #[track_caller]
-    fn when(&self, id: u64, holds: impl Fn(&Value) -> bool) -> Value {
-        eventually("the job gets there", || holds(&self.job(id)));
+    fn wait_until(&self, id: u64, condition: impl Fn(&Value) -> bool) -> Value {
+        eventually("the job gets there", || condition(&self.job(id)));
         self.job(id)
     }
 
     #[track_caller]
     fn ended(&self, id: u64) -> Value {
-        self.when(id, |job| job["finished_at"].is_f64())
+        self.wait_until(id, |job| job["finished_at"].is_f64())
     }
 
     #[track_caller]
@@ -175,7 +175,7 @@ impl User<'_> {
     }
 }
 
-fn answer(mut socket: TcpStream) -> (u16, String) {
+fn read_response(mut socket: TcpStream) -> (u16, String) {
     let mut bytes = Vec::new();
     socket.read_to_end(&mut bytes).unwrap();
     let text = String::from_utf8_lossy(&bytes).into_owned();

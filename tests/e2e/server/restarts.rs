@@ -89,11 +89,11 @@ fn a_stop_saves_configs_and_interrupts_guests_unless_they_asked_to_restart() {
     );
     let waiter = waiter.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     eventually("the config trains", || user.ask("ps").ok()["jobs"][0]["activity"]["loss"].is_f64());
-    let plain = other.submit_idler("--memory 80MiB");
+    let plain = other.submit_idle_guest("--memory 80MiB");
     let restarting = other
         .submit_guest("--memory 80MiB --restart", json!([["run_exp", endless("saves/out")], ["write", "saves/done"]]));
-    let queued = other.submit_idler("--memory 80MiB");
-    other.when(restarting, |job| job["activity"]["loss"].is_f64());
+    let queued = other.submit_idle_guest("--memory 80MiB");
+    other.wait_until(restarting, |job| job["activity"]["loss"].is_f64());
 
     let address = server.url.replace("http://", "--listen ");
     assert!(server.stop(Signal::TERM) == Some(0) && job_processes(&work).is_empty());
@@ -101,9 +101,9 @@ fn a_stop_saves_configs_and_interrupts_guests_unless_they_asked_to_restart() {
     assert!(!work.path(&format!("../state/tenants/2/results/{restarting}/saves/done")).exists());
     let _server = Server::start(&work, &format!("{SMALL} {address}"));
     assert_eq!(other.job(plain)["state"], "interrupted");
-    other.when(restarting, |job| job["starts"] == 2);
-    other.when(queued, |job| job["starts"] == 1);
-    user.when(1, |job| job["activity"]["step"].as_u64() > Some(saved));
+    other.wait_until(restarting, |job| job["starts"] == 2);
+    other.wait_until(queued, |job| job["starts"] == 1);
+    user.wait_until(1, |job| job["activity"]["step"].as_u64() > Some(saved));
     user.ask("cancel 1").ok();
     let waited = Answer::from(waiter.wait_with_output().unwrap());
     assert!(
@@ -119,11 +119,14 @@ fn a_restart_with_less_memory_resumes_no_checkpoint_that_was_only_uploaded() {
     let server = Server::start(&work, SMALL);
     let user = server.tenant("nlp", "--memory 1TiB");
     let id = user.submit_config("output_dir=saves/out overwrite_output_dir=true max_steps=1000000000 learning_rate=1e-6 save_strategy=no --dir saves");
-    user.when(id, |job| job["activity"]["loss"].is_f64());
+    user.wait_until(id, |job| job["activity"]["loss"].is_f64());
     server.stop(Signal::KILL);
     let server = Server::start(&work, "--device cpu --memory 200MiB");
     let user = server.user(&user.token);
-    assert_eq!(user.when(id, |job| job["starts"] == 2 && job["activity"]["loss"].is_f64())["memory_bytes"], 200 << 20);
+    assert_eq!(
+        user.wait_until(id, |job| job["starts"] == 2 && job["activity"]["loss"].is_f64())["memory_bytes"],
+        200 << 20
+    );
     assert!(!user.http(&format!("GET /v1/jobs/{id}/logs/stderr"), "", b"").1.contains("resuming from"));
 }
 

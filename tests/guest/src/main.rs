@@ -19,11 +19,11 @@ fn main() {
         std::env::args().filter(|argument| argument.starts_with('[')).chain(io::stdin().lines().map(Result::unwrap))
     {
         let request: Value = serde_json::from_str(&line).unwrap();
-        println!("{}", obey(&request, &mut runs, &mut trainers).unwrap_or_else(|error| describe(&error)));
+        println!("{}", handle_request(&request, &mut runs, &mut trainers).unwrap_or_else(|error| describe(&error)));
     }
 }
 
-fn obey(
+fn handle_request(
     request: &Value,
     runs: &mut HashMap<String, Run>,
     trainers: &mut HashMap<String, Trainer>,
@@ -31,7 +31,7 @@ fn obey(
     let text = |at: usize| request[at].as_str().unwrap();
     let config = || Config::parse(&request[1].to_string());
     Ok(match text(0) {
-        "run_exp" => whole(run_exp(&config()?)?),
+        "run_exp" => checked_details(run_exp(&config()?)?),
         "plan" => plan(&config()?)?.details,
         "budget" => {
             let usage = budget();
@@ -40,7 +40,7 @@ fn obey(
         "start" => json!(runs.insert(text(2).to_owned(), Run::start(&config()?)?).is_none()),
         "next_log" => json!(runs[text(1)].next_log().map(|entry| entry.details)),
         "stop" => json!(runs[text(1)].stop()),
-        "wait" => whole(runs[text(1)].wait()?),
+        "wait" => checked_details(runs[text(1)].wait()?),
         "drop" => json!(runs.remove(text(1)).is_some() || trainers.remove(text(1)).is_some()),
         "wait_any" => json!(wait_any((1..request.as_array().unwrap().len()).map(|at| &runs[text(at)]))),
         "open" => json!(trainers.insert(text(2).to_owned(), Trainer::open(&config()?)?).is_none()),
@@ -79,12 +79,12 @@ fn obey(
     })
 }
 
-/// Writes a MiB at a time, to files that no folder shows if they are `hidden`.
-fn fill(hidden: bool) -> ! {
+/// Writes a MiB at a time, to files that no folder shows if they are `unlinked`.
+fn fill(unlinked: bool) -> ! {
     for name in 0.. {
         let path = format!("saves/{name}");
         let mut file = fs::File::create(&path).unwrap();
-        if hidden {
+        if unlinked {
             fs::remove_file(path).unwrap();
         }
         file.write_all(&vec![1; 1 << 20]).unwrap();
@@ -95,7 +95,7 @@ fn fill(hidden: bool) -> ! {
 }
 
 /// The report's details, which must agree with its fields.
-fn whole(report: Report) -> Value {
+fn checked_details(report: Report) -> Value {
     let fields = json!([report.steps, report.train_loss, report.planned_bytes, report.peak_bytes, report.output_dir]);
     assert_eq!(
         fields,

@@ -34,7 +34,7 @@ fn options(given: &Value) -> Options {
         .fold(Options::new(), |options, (key, value)| options.set(key, value.clone()))
 }
 
-fn shown(row: Row) -> Value {
+fn row_to_json(row: Row) -> Value {
     let rejected = row.rejected.map(|other| json!({ "tokens": other.tokens, "weights": other.weights }));
     let Example { tokens, weights } = row.example;
     json!({ "tokens": tokens, "weights": weights, "truncated": row.truncated, "columns": row.columns, "rejected": rejected })
@@ -49,11 +49,11 @@ pub fn call(trainer: &Trainer, method: &str, arguments: &[Value]) -> Result<Valu
         "reset" => json!(trainer.reset(&Config::parse(&at(0).to_string())?)?),
         "encode" => json!(trainer.encode(text())?),
         "decode" => json!(trainer.decode(&ids(at(0)))?),
-        "encode_chat" => shown(trainer.encode_chat(&list(at(0), Value::clone).into_iter().fold(Chat::new(), Chat::message))?),
+        "encode_chat" => row_to_json(trainer.encode_chat(&list(at(0), Value::clone).into_iter().fold(Chat::new(), Chat::message))?),
         "examples" => {
             let split = if text() == "train" { Split::Train } else { Split::Eval };
             let rows = at(1).as_u64().unwrap_or(0)..at(2).as_u64().unwrap_or(u64::MAX);
-            trainer.examples(split, rows)?.into_iter().map(shown).collect()
+            trainer.examples(split, rows)?.into_iter().map(row_to_json).collect()
         }
         "log_probs" => json!(trainer.log_probs_with(&batch(), &options(at(1)))?),
         "forward_backward" => json!(trainer.forward_backward_with(&batch(), &options(at(1)))?),

@@ -1,3 +1,5 @@
+//! Wrong configs and damaged files are refused with their cause, and harm no earlier result.
+
 use std::fs;
 
 use serde_json::json;

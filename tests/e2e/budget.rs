@@ -1,3 +1,5 @@
+//! A run stays within its memory plan, and a run that cannot fit is refused with advice that works.
+
 use std::process::Stdio;
 
 use serde_json::{Value, json};
@@ -9,7 +11,7 @@ use crate::workdir::{Answer, Workdir, merged};
 
 const MIB: u64 = 1 << 20;
 
-/// Replaces the model with one large enough that its arena is most of its plan.
+/// Returns a working folder whose model is large enough that the arena is most of its plan.
 pub fn with_large_model() -> Workdir {
     let work = Workdir::new();
     let sizes = json!({ "hidden_size": 256, "intermediate_size": 2048, "vocab_size": 32_000, "num_hidden_layers": 6 });

@@ -10,7 +10,7 @@ use crate::workdir::{Workdir, merged, repository};
 
 const GIB: u64 = 1 << 30;
 
-/// Each with its overrides, its parameters, and the GiB of a card that it must plan within.
+/// Each case's name, its overrides, its number of parameters, and the GiB of GPU memory that its plan must fit in.
 const CASES: [(&str, &str, u64, u64); 6] = [
     ("repeat-llama2", "", 6_738_415_616, 15),
     ("scan-mamba2", "", 7_285_403_648, 18),

@@ -1,3 +1,5 @@
+//! Saving checkpoints, and resuming from them after a pause, a kill, Ctrl-C or a full disk.
+
 use std::fs;
 use std::process::Stdio;
 use std::time::Duration;
@@ -13,10 +15,11 @@ use crate::processes::{children, eventually, is_alive, signal};
 use crate::train::ADAPTER;
 use crate::workdir::{Answer, Workdir, endless};
 
-/// Shuffled rows, three steps to an epoch, dropout, and log entries that span several steps.
+/// Keys that give a run much state to restore: shuffled rows, three steps to an epoch, dropout, and log entries that
+/// span several steps.
 const NOISY: &str = "adapter_name_or_path=null lora_dropout=0.2 gradient_accumulation_steps=1 logging_steps=4";
 
-/// All of a run that does not depend on the clock.
+/// Returns all of a run's results that do not depend on the clock: its metrics, its log and its adapter.
 fn reproducible_results(work: &Workdir, report: &Value, dir: &str) -> (Value, Vec<u8>) {
     let log = String::from_utf8(work.read(&format!("{dir}/trainer_log.jsonl"))).unwrap();
     let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
@@ -55,7 +58,7 @@ fn a_run_killed_at_random_moments_resumes_to_the_same_bits() {
         if host.try_wait().unwrap().is_some() {
             break;
         }
-        // The host is held first, so that it clears nothing away.
+        // The host is stopped first, so that it cannot clean up after the killed worker.
         signal(host.id(), Signal::STOP);
         for worker in children(host.id()) {
             signal(worker, Signal::KILL);

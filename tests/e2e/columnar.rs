@@ -60,13 +60,13 @@ fn text_of_len(index: usize, len: usize) -> String {
     text
 }
 
-/// The row of [`Run::baseline`] once for each value of a column that is not trained on.
+/// Repeats the row of [`Run::baseline`] once for each value of `notes`, a column that is not trained on.
 fn rows_with(notes: ArrayRef) -> RecordBatch {
     let repeated = |text| Strings::Plain.array(repeat_n(text, notes.len()));
     table([("instruction", repeated("Go.")), ("output", repeated("Gone.")), ("notes", notes)])
 }
 
-/// Has 1,000 rows of 60 KB, and then so many short ones.
+/// Returns 1,000 rows of 60 KB, followed by `short_rows` short ones.
 fn long_rows_first(strings: Strings, short_rows: usize) -> RecordBatch {
     let length = |index| if index < 1000 { 60_000 } else { 10 };
     let notes: Vec<_> = (0..1000 + short_rows).map(|index| text_of_len(index, length(index))).collect();

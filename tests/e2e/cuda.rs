@@ -1,4 +1,4 @@
-//! Training on cards, under the emulated driver.
+//! Training on GPUs, under the emulated CUDA driver.
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -9,14 +9,14 @@ use crate::train::{FAMILIES, losses, matches_llamafactory};
 use crate::workdir::{Answer, Workdir, config, endless};
 
 const MIB: u64 = 1 << 20;
-/// What the emulated driver charges for a context.
+/// The GPU memory that the emulated driver charges for a CUDA context.
 const CONTEXT: u64 = 400 * MIB;
 
 fn with_a_gpu() -> Workdir {
     Workdir::new().with_gpus("8.0:2048")
 }
 
-/// The pid and the rest of each event of this kind so far.
+/// Returns the process id and the remaining text of each event of this kind that the emulated driver has logged.
 pub fn events(work: &Workdir, kind: &str) -> Vec<(u32, String)> {
     let text = std::fs::read_to_string(work.path("../cuda/events")).unwrap_or_default();
     let parse = |line: &str| {
@@ -26,7 +26,7 @@ pub fn events(work: &Workdir, kind: &str) -> Vec<(u32, String)> {
     text.lines().filter_map(parse).collect()
 }
 
-/// As another process finds it through NVML.
+/// Returns the GPU's free memory, as another process finds it through NVML.
 fn free_gpu_bytes(work: &Workdir) -> u64 {
     work.ask("plan train.yaml --device cuda").ok()["available_bytes"].as_u64().unwrap()
 }

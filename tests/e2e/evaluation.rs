@@ -1,3 +1,5 @@
+//! Evaluation, early stopping, and the plots and TensorBoard events of a run.
+
 use serde_json::{Value, json};
 
 use crate::budget::bytes;
@@ -5,7 +7,7 @@ use crate::guest::Guest;
 use crate::train::{ADAPTER, losses};
 use crate::workdir::{Workdir, config};
 
-/// The evaluation loss falls, and then rises.
+/// Keys under which the evaluation loss falls, and then rises.
 pub const OVERFITS: &str = "adapter_name_or_path=null val_size=2 eval_strategy=steps eval_steps=2 max_steps=30 warmup_steps=0 lr_scheduler_type=constant";
 
 fn evaluations(report: &Value) -> Vec<(u64, f64)> {

@@ -8,11 +8,13 @@ use crate::budget::{bytes, with_large_model};
 use crate::train::losses;
 use crate::workdir::{Answer, Workdir};
 
+/// Evaluates on the `tiny` dataset without training, and returns the loss.
 pub fn eval_loss(work: &Workdir, keys: &str) -> f64 {
     let only = "do_train=false do_eval=true eval_dataset=tiny output_dir=scores overwrite_output_dir=true";
     work.train(&format!("{only} {keys}")).ok()["eval_loss"].as_f64().unwrap()
 }
 
+/// Runs `fthost ARGUMENTS` with `input` on its standard input, checks that it succeeds, and returns its output's lines.
 pub fn lines(work: &Workdir, arguments: &str, input: &str) -> Vec<String> {
     work.write("../input", input);
     let output = work.fthost(arguments).stdin(File::open(work.path("../input")).unwrap()).output().unwrap();
@@ -49,7 +51,7 @@ fn export_unties_a_trained_head_and_carries_the_templates_eos() {
         work.json("merged/generation_config.json")["eos_token_id"][0],
         work.json("merged/config.json")["eos_token_id"]
     );
-    // With no `template`, it is the exported one that lays the rows out.
+    // With no `template` key, the exported chat template formats the rows.
     let merged = eval_loss(&work, "model_name_or_path=merged adapter_name_or_path=null template=null");
     assert!((merged - eval_loss(&work, "adapter_name_or_path=output template=chatml")).abs() < 1e-4);
 }
@@ -77,7 +79,8 @@ fn export_needs_less_memory_than_the_model_and_replaces_no_other() {
     assert!(!work.path("other").exists());
 }
 
-/// LLaMA-Factory 0.9.5 logged these for the same keys. After a merge it draws another new adapter, so only its start counts.
+/// LLaMA-Factory 0.9.5 logged these losses for the same keys. After a merge it initializes the new adapter differently,
+/// so only the start of that run is compared.
 #[test]
 fn lora_plus_and_merged_adapters_take_llamafactorys_steps() {
     for (keys, expected) in [

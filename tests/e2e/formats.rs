@@ -18,7 +18,7 @@ fn chatglm3() -> Workdir {
     work
 }
 
-/// Leaves only `.bin` files.
+/// Returns a working folder whose weights are only in PyTorch `.bin` files.
 pub fn in_pytorch_files() -> Workdir {
     let work = chatglm3();
     for entry in fs::read_dir(repository().join("tests/formats")).unwrap().flatten() {
@@ -93,7 +93,7 @@ fn a_damaged_bin_file_is_named() {
         work.train("").fails(2, "invalid", &[SHARD, cause]);
     }
 
-    // Its pickle comes first, and its directory last.
+    // The archive's pickle comes first, and its directory last.
     let mut random = Mt::new(5);
     let mut refused = 0;
     for round in 0..40 {

@@ -10,14 +10,17 @@ use serde_json::{Value, json};
 use crate::processes::{children, eventually};
 use crate::workdir::{Workdir, repository};
 
+/// Builds a guest package to Wasm, and returns the path of the file.
 pub fn build(package: &str) -> String {
     let built = Command::new(repository().join("scripts/build-guest")).arg(package).output().unwrap();
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     String::from_utf8(built.stdout).unwrap().trim().to_owned()
 }
 
+/// The path of the test guest, which is built on first use.
 pub static WASM: LazyLock<String> = LazyLock::new(|| build("test-guest"));
 
+/// A running `fthost run` of the test guest. Dropping it kills the host.
 pub struct Guest<'a> {
     work: &'a Workdir,
     host: Child,
@@ -27,14 +30,14 @@ pub struct Guest<'a> {
 impl<'a> Guest<'a> {
     pub fn start(work: &'a Workdir, flags: &str) -> Self {
         let mut command = work.fthost("run");
-        // One cache for all tests, so that the guest is compiled once.
+        // All tests share one cache, so that the guest is compiled once.
         command.arg(&*WASM).args(flags.split_whitespace()).env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(work.path("../stderr")).unwrap());
         let mut host = command.spawn().unwrap();
         Self { work, answers: BufReader::new(host.stdout.take().unwrap()), host }
     }
 
-    /// With one trainer open, for `call`.
+    /// Starts the guest and opens a trainer named `t`, which `attempt` and `call` use.
     #[track_caller]
     pub fn with_trainer(work: &'a Workdir, config: Value) -> Self {
         let mut guest = Self::start(work, "");
@@ -42,13 +45,13 @@ impl<'a> Guest<'a> {
         guest
     }
 
-    /// Calls a method of the trainer `t`.
+    /// Calls a method of the trainer `t`, and returns its result or its error.
     #[track_caller]
     pub fn attempt(&mut self, call: Value) -> Value {
         self.ask([json!("call"), json!("t")].iter().chain(call.as_array().unwrap()).cloned().collect())
     }
 
-    /// The same, where it must succeed.
+    /// Calls a method of the trainer `t`, and checks that it succeeds.
     #[track_caller]
     pub fn call(&mut self, call: Value) -> Value {
         let answer = self.attempt(call);
@@ -56,14 +59,17 @@ impl<'a> Guest<'a> {
         answer
     }
 
+    /// Returns the host's process id.
     pub fn host(&self) -> u32 {
         self.host.id()
     }
 
+    /// Sends a request without waiting for its answer.
     pub fn tell(&mut self, request: Value) {
         writeln!(self.host.stdin.as_mut().unwrap(), "{request}").unwrap();
     }
 
+    /// Waits for the guest's next answer.
     #[track_caller]
     pub fn answer(&mut self) -> Value {
         let mut line = String::new();
@@ -71,17 +77,19 @@ impl<'a> Guest<'a> {
         serde_json::from_str(&line).unwrap_or_else(|_| panic!("no answer: {}", self.stderr()))
     }
 
+    /// Sends a request and waits for its answer.
     #[track_caller]
     pub fn ask(&mut self, request: Value) -> Value {
         self.tell(request);
         self.answer()
     }
 
+    /// Returns the bytes of the budget that the guest's runs and trainers hold.
     pub fn held(&mut self) -> u64 {
         self.ask(json!(["budget"]))["held"].as_u64().unwrap()
     }
 
-    /// Waits for the host to have exactly one worker.
+    /// Waits for the host to have exactly one worker, and returns the worker's process id.
     pub fn worker(&self) -> u32 {
         eventually("a worker starts", || children(self.host()).len() == 1);
         children(self.host())[0]
@@ -97,7 +105,7 @@ impl<'a> Guest<'a> {
         (self.host.wait().unwrap().code(), self.stderr())
     }
 
-    /// Lets the guest's `main` return.
+    /// Closes the guest's input so that its `main` returns, and then waits as `ended` does.
     pub fn finish(mut self) -> (Option<i32>, String) {
         self.host.stdin.take();
         self.ended()
@@ -106,6 +114,7 @@ impl<'a> Guest<'a> {
 
 impl Drop for Guest<'_> {
     fn drop(&mut self) {
-        let _ = (self.host.kill(), self.host.wait());
+        let _ = self.host.kill();
+        let _ = self.host.wait();
     }
 }

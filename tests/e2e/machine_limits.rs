@@ -71,7 +71,7 @@ fn a_guest_trains_under_a_limit_on_address_space() {
 #[test]
 fn a_guest_grows_under_a_tight_ulimit_until_it_is_stopped_with_the_cause() {
     let mut work = Workdir::new();
-    // It grows by 1 MiB at a time, and traps if it is refused or if it loses what it has stored.
+    // The guest grows by 1 MiB at a time, and traps if it is refused or if it loses what it has stored.
     let growing = |mib: u32| {
         format!(
             r#"(module (memory (export "memory") 1) (func (export "_start") (local $grown i32)
@@ -92,7 +92,7 @@ fn a_guest_grows_under_a_tight_ulimit_until_it_is_stopped_with_the_cause() {
     }
 }
 
-/// The broker's own tests read such files anywhere. This one puts them where `fthost` looks.
+/// The broker's own tests read cgroup files from any folder. This test puts them where `fthost` looks.
 #[test]
 fn a_plan_minds_memory_high_and_an_inherited_v1_limit() {
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap();
@@ -115,7 +115,8 @@ fn a_plan_minds_memory_high_and_an_inherited_v1_limit() {
     }
 }
 
-/// It locks a copy of `/proc/meminfo`, so that no other test waits. The broker's own test runs anywhere.
+/// This test locks a copy of `/proc/meminfo`, so that no other test waits. The broker's own test of the lock runs on
+/// any machine.
 #[test]
 fn a_run_names_the_stopped_process_that_holds_the_memory_lock() {
     let work = Workdir::new();

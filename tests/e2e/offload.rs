@@ -1,4 +1,4 @@
-//! `offload`, to a file and to pinned memory.
+//! Offloading layers and activations, to a file and to pinned host memory.
 
 use serde_json::json;
 
@@ -10,7 +10,7 @@ use crate::train::{ADAPTER, losses};
 use crate::trainers::{adapter_config, check_family};
 use crate::workdir::{Answer, Workdir, merged};
 
-/// With enough layers that each takes another's place.
+/// Returns a working folder whose model has `layers` layers, so that offloaded layers reuse each other's slots.
 fn deepened(family: &str, layers: usize) -> Workdir {
     let work = Workdir::of(family);
     let changes = json!({ "num_hidden_layers": layers, "tie_word_embeddings": false });
@@ -57,7 +57,7 @@ fn gpu_offload_copies_are_ordered_however_late_or_early_they_run_and_add_no_sync
     work.train(&format!("{KEYS} offload=all --device cuda")).fails(1, "failed", &["refused to pin"]);
 }
 
-/// A model whose layers' weights are most of its plan.
+/// Returns a working folder whose model's layers have weights that are most of its plan.
 pub fn deep_and_wide() -> Workdir {
     let work = with_large_model();
     let deep = json!({ "num_hidden_layers": 30, "vocab_size": 1000 });

@@ -1,4 +1,4 @@
-//! One run on several devices.
+//! Data parallel training: one run on several devices.
 
 use std::process::Stdio;
 
@@ -30,7 +30,7 @@ fn two_and_three_workers_take_llamafactorys_steps() {
 #[test]
 fn data_parallel_matches_one_worker_with_dropout_shuffling_evaluation_and_steps_of_fewer_rows_than_workers() {
     let work = Workdir::new().with_gpus(GPUS);
-    // Four rows are trained on, so every second step has one.
+    // Four rows are trained on, so every second step has only one row.
     let keys = "adapter_name_or_path=null lora_dropout=0.2 val_size=2 eval_strategy=epoch gradient_accumulation_steps=1 \
                 max_steps=-1 num_train_epochs=2 learning_rate=1e-3 overwrite_output_dir=true";
     let alone = work.train(&format!("{keys} per_device_train_batch_size=3 --device cpu")).ok();
@@ -134,12 +134,12 @@ fn a_trainer_on_several_devices_scores_trains_and_samples_as_one_does() {
     assert_eq!(one, three);
 }
 
-/// Does `sent_signal` to the second of two workers once there is a checkpoint, and returns the error's message.
+/// Sends `sent_signal` to rank 1 of two once there is a checkpoint, and returns the error's message.
 fn error_after_signal(work: &Workdir, devices: &str, keys: Value, sent_signal: Signal) -> String {
     let mut guest = Guest::start(work, &format!("--device {devices}"));
     let saving = merged(json!({ "save_steps": 2, "save_total_limit": 2, "learning_rate": 1e-5 }), keys);
     guest.ask(json!(["start", merged(endless("saves/a"), saving), "a"]));
-    // By the second, the host has heard of the first.
+    // By the time of the second checkpoint, the host has been told of the first.
     eventually("a second checkpoint", || work.checkpoints("saves/a").last() > Some(&2));
     let is_follower = |pid: &u32| {
         let mut files = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();

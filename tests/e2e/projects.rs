@@ -39,7 +39,7 @@ fn bash_completes_commands_and_flags() {
     }
 }
 
-/// The exit code, stdout and stderr.
+/// Runs the project's guest, and returns its exit code, stdout and stderr.
 fn run(work: &Workdir, argument: &str) -> (i32, String, String) {
     let output = work.fthost(&format!("run ../trial/trial.wasm -- {argument}")).output().unwrap();
     let shown = String::from_utf8(output.stdout.clone()).unwrap();

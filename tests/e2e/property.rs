@@ -1,4 +1,4 @@
-//! Seeded draws of shapes, lengths, settings and budgets.
+//! A property test of the memory plan, over seeded random shapes, lengths, settings and budgets.
 
 use rand_mt::Mt;
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! What each release built and stored still runs and opens. `tests/released/make` keeps it.
+//! What each earlier release built and stored still runs and opens. `tests/released/make` saves those files.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::train::assert_as_llamafactory;
 use crate::workdir::{Workdir, config, repository};
 
-/// For each release, its guest and a folder in which it has worked.
+/// Returns, for each release, the path of its guest and a working folder with the files that it stored.
 pub fn releases() -> Vec<(String, Workdir)> {
     let unpack = |folder: std::path::PathBuf| {
         let work = Workdir::new();

@@ -1,3 +1,5 @@
+//! A guest cannot leave its sandbox: its time limit, its environment, the network and the granted folders.
+
 use std::fs;
 use std::net::TcpListener;
 use std::os::unix::fs::symlink;
@@ -37,7 +39,7 @@ fn a_guest_has_its_arguments_but_no_environment_and_no_network() {
     assert!(guest.ask(json!(["connect", listener.local_addr().unwrap()]))["error"].is_object());
 }
 
-/// Beside the working folder is `outside`, a copy of it, and in it are links that lead there.
+/// Returns a working folder with a copy of itself, `outside`, beside it. The working folder has links into that copy.
 fn with_an_outside() -> Workdir {
     let work = Workdir::new();
     assert!(work.command("/bin/cp").args(["-r", ".", "../outside"]).status().unwrap().success());

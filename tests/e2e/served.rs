@@ -7,11 +7,13 @@ use serde_json::{Value, json};
 use crate::export::{eval_loss, lines};
 use crate::workdir::Workdir;
 
-/// The config's rows as `model` is given them, with no key but `keys` to say how.
+/// Returns the tokenized rows that `fthost data` prints for `model`. It uses no config file, so only `keys` and the
+/// model's own files decide the template.
 fn rows(work: &Workdir, model: &str, keys: &str) -> Vec<String> {
     lines(work, &format!("data model_name_or_path={model} dataset=tiny --json {keys}"), "")
 }
 
+/// Returns a report's notices as one text to search.
 fn notices(report: &Value) -> String {
     report["notices"].to_string()
 }

@@ -143,7 +143,7 @@ fn a_sweep_uses_both_nodes_and_queues_the_rest() {
 fn scancel_of_one_worker_ends_its_run_cleanly() {
     let work = Workdir::new();
     let host = start(&work, "--device cpu,cpu save_steps=2");
-    // The steps between them pass through the host, so by the second it has heard of the first.
+    // The steps between two checkpoints pass through the host, so by the second checkpoint it knows of the first.
     eventually("a second checkpoint", || work.checkpoints("output").last() > Some(&2));
     let steps = slurm("squeue --steps --noheader --format=%i,%N");
     let (step, node) = steps.lines().last().unwrap().split_once(',').unwrap();

@@ -1,3 +1,5 @@
+//! `fthost train`: parity with LLaMA-Factory's reference runs, and the files that a run writes.
+
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
@@ -5,14 +7,17 @@ use crate::workdir::Workdir;
 
 pub const ADAPTER: &str = "output/adapter_model.safetensors";
 
+/// Returns the values of an f32 tensor.
 pub fn floats(file: &SafeTensors, name: &str) -> Vec<f64> {
     file.tensor(name).unwrap().data().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes).into()).collect()
 }
 
+/// Returns the training loss of each entry in a report's log.
 pub fn losses(report: &Value) -> Vec<f64> {
     report["log_history"].as_array().unwrap().iter().map(|entry| entry["loss"].as_f64().unwrap()).collect()
 }
 
+/// Checks that two reports count the same tokens, and log the same metrics up to rounding.
 #[track_caller]
 pub fn assert_same_metrics(found: &Value, expected: &Value) {
     let metrics = |report: &Value| -> Vec<f64> {
@@ -26,6 +31,7 @@ pub fn assert_same_metrics(found: &Value, expected: &Value) {
     assert!(close && ours.len() == theirs.len() && found["tokens"] == expected["tokens"], "{found} against {expected}");
 }
 
+/// The folders in `tests/reference` that hold a run of LLaMA-Factory's to compare with.
 pub const FAMILIES: [&str; 11] = [
     "llama",
     "llama3",
@@ -40,14 +46,16 @@ pub const FAMILIES: [&str; 11] = [
     "mamba2_groups",
 ];
 
-/// Trains the family's config, with emulated cards at hand if the arguments ask for any.
+/// Trains the family's config, and compares the run with LLaMA-Factory's. Emulated GPUs are provided if `arguments`
+/// mention `cuda`.
 pub fn matches_llamafactory(family: &str, arguments: &str) {
     let work = Workdir::of(family);
     let work = if arguments.contains("cuda") { work.with_gpus("8.9:4096,8.9:4096,8.9:4096") } else { work };
     assert_as_llamafactory(&work, &work.train(arguments).ok(), &format!("{family} {arguments}"));
 }
 
-/// `label` says how it was trained.
+/// Checks each step's metrics and the saved adapter against LLaMA-Factory's. `label` names the run in a failure, and
+/// selects looser tolerances if it contains `bf16`.
 pub fn assert_as_llamafactory(work: &Workdir, report: &Value, label: &str) {
     let (step_limit, adapter_limit) = if label.contains("bf16") { (6e-2, 0.2) } else { (5e-4, 1e-2) };
     let expected = work.json("expected.json");

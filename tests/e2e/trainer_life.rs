@@ -12,7 +12,7 @@ fn fresh(changes: Value) -> Value {
     crate::workdir::merged(adapter_config(json!({ "adapter_name_or_path": null, "lora_dropout": 0.2 })), changes)
 }
 
-/// Two steps and a sample, which show every bit of a trainer's state.
+/// Takes two steps and a sample, whose results depend on every bit of a trainer's state.
 fn trace(guest: &mut Guest, batch: &Value) -> Value {
     let step = [json!(["cross_entropy", batch]), json!(["optim_step", 0.01])];
     step.iter()

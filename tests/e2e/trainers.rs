@@ -1,4 +1,4 @@
-//! The `training` interface from a real guest: its results.
+//! The numerical results of the `training` interface, called from a real guest.
 
 use std::collections::BTreeSet;
 
@@ -10,12 +10,12 @@ use crate::models::{take_sentencepiece, write_model};
 use crate::train::{FAMILIES, floats};
 use crate::workdir::{Workdir, merged};
 
-/// A trainer needs no template, so it can take ChatGLM3 too.
+/// Returns the families to test. A trainer needs no template, so ChatGLM3 is among them.
 fn families() -> impl Iterator<Item = &'static str> {
     FAMILIES.into_iter().chain(["chatglm3"])
 }
 
-/// The family's model with its adapter.
+/// Returns a trainer's config for the family's model and its reference adapter, with `changes` applied.
 pub fn adapter_config(changes: Value) -> Value {
     merged(
         json!({ "model_name_or_path": "model", "adapter_name_or_path": "adapter", "cutoff_len": 256, "output_dir": "saves/log" }),
@@ -35,6 +35,7 @@ fn weighted(row: &Value) -> Value {
     json!({ "tokens": row["input_ids"], "weights": list(&row["labels"]).iter().map(|label| u8::from(*label != -100)).collect::<Vec<_>>() })
 }
 
+/// Returns the family's reference batch as examples, in which each label has weight one.
 pub fn batch(work: &Workdir) -> Value {
     list(&work.json("batch.json")).iter().map(weighted).collect()
 }
@@ -51,7 +52,7 @@ fn assert_near(found: &Value, expected: &Value, limit: f64, label: &str) {
     assert!(error.is_some_and(|error| error <= limit), "{label}: {found} against {expected}");
 }
 
-/// Holds each tensor of a saved file, times `factor`, to the one of `section` in the reference.
+/// Checks each tensor of a saved file, times `factor`, against the tensor under `section` in the reference.
 fn assert_tensors(work: &Workdir, (path, suffix, factor): (&str, &str, f64), section: &str, limit: f64) {
     let saved = work.read(path);
     let expected = work.read("expected.safetensors");
@@ -68,7 +69,8 @@ fn assert_tensors(work: &Workdir, (path, suffix, factor): (&str, &str, f64), sec
     }
 }
 
-/// After one step, Adam's first moment is a tenth of the clipped gradient.
+/// Takes the first optimizer step, and checks its gradient against the reference. The gradient is read from Adam's
+/// first moment, which after one step is a tenth of the clipped gradient.
 fn assert_gradient(work: &Workdir, guest: &mut Guest, section: &str) {
     let norm = guest.call(json!(["optim_step", 0.01]));
     let expected = &work.json("expected.json")[section]["grad_norm"];
@@ -93,6 +95,7 @@ fn assert_sampled_as_scored(guest: &mut Guest, prompts: &Value, completions: &Va
     }
 }
 
+/// Checks a trainer's log-probabilities, samples, gradients and AdamW steps against the family's reference data.
 pub fn check_family(work: &Workdir, family: &str, flags: &str, keys: Value) {
     println!("{family}");
     let expected = work.json("expected.json");

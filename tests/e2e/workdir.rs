@@ -1,3 +1,5 @@
+//! The harness that every test starts from: a private working folder, commands that run in it, and their results.
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Read, Write};
@@ -7,11 +9,12 @@ use std::process::{Child, Command, Output, Stdio};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+/// Returns the root of the checkout.
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-/// Says that this machine cannot run the present test, or a part of it.
+/// Reports that the current test, or a part of it, is skipped because the machine cannot run it.
 #[expect(clippy::explicit_write, reason = "the harness hides what a passing test prints with `eprintln!`")]
 pub fn leave_out(why: &str) {
     writeln!(io::stderr(), "left out: {}: {why}", std::thread::current().name().unwrap_or("a test")).unwrap();
@@ -22,62 +25,59 @@ struct Namespace(Child);
 
 impl Drop for Namespace {
     fn drop(&mut self) {
-        // `wait` closes its input first, which ends it.
+        // `wait` closes the process's standard input first, which makes it exit.
         let _ = self.0.wait();
     }
 }
 
-/// A copy of a reference family to work in, with a home, a hub cache and a temporary folder of its own beside it.
+/// A temporary copy of a reference family's folder. A private home, hub cache and temporary folder lie beside it.
 pub struct Workdir {
     root: TempDir,
-    /// The emulated cards, if there are any.
+    /// The value of `EMULATED_CUDA_DEVICES`, if the test uses emulated GPUs.
     gpus: Option<&'static str>,
     /// The mount namespace that commands run in, if they have their own.
     namespace: Option<Namespace>,
     /// Shell commands, such as `ulimit`, that precede each command.
     preamble: Option<String>,
-    /// What `../tmp` links to, if it is on another file system.
+    /// The folder that `../tmp` links to, if it is on another file system.
     _tmpdir: Option<TempDir>,
 }
 
 impl Workdir {
+    /// Copies the folder of `family` from `tests/reference`, or from `FTHOST_REFERENCE` if that is set.
     pub fn of(family: &str) -> Self {
         let root = tempfile::tempdir().unwrap();
         let references =
             std::env::var_os("FTHOST_REFERENCE").map_or(repository().join("tests/reference"), PathBuf::from);
-        assert!(
-            Command::new("cp")
-                .arg("-r")
-                .arg(references.join(family))
-                .arg(root.path().join("work"))
-                .status()
-                .unwrap()
-                .success()
-        );
+        let copied = Command::new("cp").arg("-r").arg(references.join(family)).arg(root.path().join("work")).status();
+        assert!(copied.unwrap().success());
         fs::create_dir(root.path().join("tmp")).unwrap();
         Self { root, gpus: None, namespace: None, preamble: None, _tmpdir: None }
     }
 
-    /// Makes `fthost` run under the emulated driver, with its state in `../cuda`.
+    /// Makes `fthost` run under the emulated CUDA driver, which keeps its state in `../cuda`. `gpus` lists the devices
+    /// as `EMULATED_CUDA_DEVICES` does.
     pub fn with_gpus(self, gpus: &'static str) -> Self {
         Self { gpus: Some(gpus), ..self }
     }
 
     /// Makes commands run in a mount namespace of their own, which `script` sets up. The test itself does not see the
-    /// mounts. Where the machine allows no such namespace, it says that the test is left out.
+    /// mounts. If the machine allows no such namespace, this reports the test as skipped and returns `None`.
     pub fn with_mounts(self, script: &str) -> Option<Self> {
         let mut unshare = self.command("unshare");
         unshare.args(["--map-root-user", "--mount", "/bin/sh", "-c", &format!("{script} && echo && exec cat")]);
         let holder = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().ok().map(Namespace);
+        // The shell prints one byte once `script` has succeeded.
         let namespace =
             holder.and_then(|mut holder| holder.0.stdout.take()?.read_exact(&mut [0]).ok().map(|()| holder));
         if namespace.is_none() {
             leave_out(&format!("this machine does not allow `{script}` under `unshare --map-root-user --mount`"));
+            return None;
         }
-        namespace.is_some().then_some(Self { namespace, ..self })
+        Some(Self { namespace, ..self })
     }
 
-    /// Moves `TMPDIR` to a tmpfs, or says that the test is left out.
+    /// Moves `TMPDIR` to a tmpfs. If there is none with room, this reports the test as skipped and returns `None`.
     pub fn with_tmpdir_in_memory(self) -> Option<Self> {
         let has_room = |disk: rustix::fs::StatVfs| disk.f_bavail * disk.f_frsize > 1 << 29;
         if !fthost_files::is_on_tmpfs("/dev/shm") || !rustix::fs::statvfs("/dev/shm").is_ok_and(has_room) {
@@ -99,11 +99,12 @@ impl Workdir {
         Self { _tmpdir: Some(tmpdir), ..self }
     }
 
-    /// From now on, a shell runs `preamble` before each command.
+    /// Makes a shell run `preamble` before each later command.
     pub fn set_preamble(&mut self, preamble: &str) {
         self.preamble = Some(preamble.to_owned());
     }
 
+    /// Copies the `llama` family, which most tests use.
     pub fn new() -> Self {
         Self::of("llama")
     }
@@ -125,11 +126,12 @@ impl Workdir {
         serde_json::from_slice(&self.read(relative)).unwrap()
     }
 
+    /// Sets the top-level keys of `changes` in a JSON file.
     pub fn edit_json(&self, relative: &str, changes: Value) {
         self.write(relative, merged(self.json(relative), changes).to_string());
     }
 
-    /// Every entry of a folder, with its contents if it is a file.
+    /// Returns the name of every entry of a folder, with its contents if it is a file.
     pub fn listing(&self, relative: &str) -> BTreeMap<String, Vec<u8>> {
         let describe = |entry: fs::DirEntry| {
             (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap_or_default())
@@ -137,7 +139,7 @@ impl Workdir {
         fs::read_dir(self.path(relative)).unwrap().flatten().map(describe).collect()
     }
 
-    /// The steps of the checkpoints in a folder, in rising order.
+    /// Returns the steps of the checkpoints in a folder, in rising order.
     pub fn checkpoints(&self, relative: &str) -> Vec<u64> {
         let names = fs::read_dir(self.path(relative)).into_iter().flatten().flatten().map(|entry| entry.file_name());
         let mut steps: Vec<_> =
@@ -146,6 +148,7 @@ impl Workdir {
         steps
     }
 
+    /// Prepares `program` to run in the working folder with a clean environment, offline and with no GPU visible.
     pub fn command(&self, program: &str) -> Command {
         // Each wrapper replaces itself with the next, so the child's id is the program's.
         let mut argv = Vec::new();
@@ -167,6 +170,7 @@ impl Workdir {
         command
     }
 
+    /// Prepares the `fthost` binary with `arguments`, which are split at whitespace.
     pub fn fthost(&self, arguments: &str) -> Command {
         let mut command = self.command(env!("CARGO_BIN_EXE_fthost"));
         if let Some(gpus) = self.gpus {
@@ -184,23 +188,25 @@ impl Workdir {
         Answer::of(self.fthost(arguments).arg("--json"))
     }
 
+    /// Runs `fthost train train.yaml ARGUMENTS --json` to its end.
     pub fn train(&self, arguments: &str) -> Answer {
         self.ask(&format!("train train.yaml {arguments}"))
     }
 
-    /// A limit on the size of files fails writes as a full disk does, and needs no privileges.
+    /// Trains with each file limited to `bytes`. The limit fails writes as a full disk does, and needs no privileges.
     pub fn train_with_file_size_limit(&self, bytes: u64, arguments: &str) -> Answer {
         let script = format!("ulimit -f {}; exec \"$0\" train train.yaml {arguments} --json", bytes / 512);
         Answer::of(self.command("/bin/sh").args(["-c", &script, env!("CARGO_BIN_EXE_fthost")]))
     }
 }
 
+/// Returns `object` with the top-level keys of `changes` set.
 pub fn merged(mut object: Value, changes: Value) -> Value {
     object.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     object
 }
 
-/// A short run on the family, for a guest.
+/// Returns the config of a short run for a guest to start, with `changes` applied.
 pub fn config(changes: Value) -> Value {
     let usual = json!({
         "model_name_or_path": "model", "do_train": true, "dataset": "tiny", "template": "chatml", "cutoff_len": 64,
@@ -210,15 +216,17 @@ pub fn config(changes: Value) -> Value {
     merged(usual, changes)
 }
 
-/// A run that goes on until it is stopped.
+/// Returns the config of a run that goes on until it is stopped.
 pub fn endless(output_dir: &str) -> Value {
     config(json!({ "max_steps": 1_000_000_000, "output_dir": output_dir }))
 }
 
+/// The outcome of a command that has ended.
 #[derive(Debug)]
 pub struct Answer {
+    /// The exit code, or -1 if a signal ended the command.
     pub code: i32,
-    /// Standard output, if it is JSON.
+    /// The standard output if it is JSON, and null otherwise.
     pub json: Value,
     pub stderr: String,
 }
@@ -235,17 +243,19 @@ impl From<Output> for Answer {
 }
 
 impl Answer {
+    /// Runs `command` to its end.
     pub fn of(command: &mut Command) -> Self {
         command.output().unwrap().into()
     }
 
+    /// Checks that the command succeeded, and returns its JSON.
     #[track_caller]
     pub fn ok(self) -> Value {
         assert_eq!(self.code, 0, "{}", self.stderr);
         self.json
     }
 
-    /// Checks the exit code, the WIT case, and that the message has all of `parts`.
+    /// Checks the exit code, the error's case in the WIT, and that the message has all of `parts`. Returns the error.
     #[track_caller]
     pub fn fails(self, code: i32, case: &str, parts: &[&str]) -> Value {
         let error = &self.json["error"];

@@ -30,7 +30,7 @@ fn main() -> Result {
     trainer.save("saves/dpo")
 }
 
-/// The share of pairs in which the model finds the chosen reply the likelier.
+/// Returns the fraction of pairs in which the model finds the chosen reply likelier than the rejected one.
 fn accuracy(trainer: &Trainer, pairs: &[[Example; 2]]) -> Result<f64> {
     let margins = losses::margins(trainer, pairs, Policy::Current)?;
     Ok(margins.iter().filter(|margin| **margin > 0.0).count() as f64 / margins.len() as f64)

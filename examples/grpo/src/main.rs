@@ -5,14 +5,16 @@ use fthost_guest::{Adamw, Chat, Completion, Config, Example, Options, Result, Tr
 
 const STEPS: usize = 12;
 const QUESTIONS_PER_STEP: usize = 4;
+/// The number of answers that are sampled for each question.
 const GROUP_SIZE: usize = 8;
 const HELD_OUT: usize = 24;
 const LEARNING_RATE: f64 = 5e-4;
 const CLIP: f64 = 0.2;
 
+/// The two numbers that the model is asked to add.
 type Question = (u32, u32);
 
-/// Half for the right sum as the last number, and half for being done in time.
+/// Gives 0.5 if the answer's last number is the right sum, and 0.5 if the answer stops before the token limit.
 fn reward((a, b): Question, answer: &Completion) -> f64 {
     let last = answer.text.rsplit(|letter: char| !letter.is_ascii_digit()).find_map(|digits| digits.parse().ok());
     0.5 * f64::from(last == Some(a + b)) + 0.5 * f64::from(answer.finish_reason == "stop")
@@ -37,6 +39,7 @@ fn main() -> Result {
     trainer.save("saves/grpo")
 }
 
+/// Sampled answers, with their log-probabilities at the time of sampling and their rewards.
 #[derive(Default)]
 struct Rollouts {
     examples: Vec<Example>,
@@ -64,6 +67,7 @@ fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
+/// Turns one group's rewards into advantages, with a mean of zero and a standard deviation of one.
 fn standardized(rewards: &[f64]) -> Vec<f64> {
     let centred: Vec<_> = rewards.iter().map(|reward| reward - mean(rewards)).collect();
     let deviation = mean(&centred.iter().map(|value| value * value).collect::<Vec<_>>()).sqrt();

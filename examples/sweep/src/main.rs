@@ -24,7 +24,7 @@ fn main() -> Result {
     Ok(())
 }
 
-/// Runs as many trials at once as the budget has room for.
+/// Returns each trial's evaluation loss. It runs as many trials at once as the budget has room for.
 fn eval_losses(trials: impl Iterator<Item = Config>) -> Result<Vec<f64>> {
     let mut runs = Vec::new();
     let mut losses = Vec::new();
@@ -40,7 +40,7 @@ fn eval_losses(trials: impl Iterator<Item = Config>) -> Result<Vec<f64>> {
     losses.into_iter().map(Ok).chain(runs.into_iter().map(eval_loss)).collect()
 }
 
-/// A trial that diverges has lost, but the sweep goes on.
+/// Waits for a trial's evaluation loss. A trial that diverges gets an infinite loss, so that the sweep goes on.
 fn eval_loss(run: Run) -> Result<f64> {
     match run.wait() {
         Err(error) if error.reason() == "diverged" => Ok(f64::INFINITY),

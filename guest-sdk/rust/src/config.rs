@@ -1,3 +1,5 @@
+//! The config of a run or a trainer: a builder over LLaMA-Factory's keys.
+
 use std::fmt;
 use std::path::Path;
 
@@ -5,12 +7,14 @@ use serde_json::{Map, Value};
 
 use crate::{Error, Result, number};
 
-/// LLaMA-Factory's keys and their values. The host judges them when a run starts.
-/// It displays as the JSON that is sent.
+/// A set of LLaMA-Factory's keys and their values.
+///
+/// The host validates the keys when a run starts or a trainer opens. `Display` gives the JSON that is sent to the host.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Config(Map<String, Value>);
 
+/// Defines, for each key, a builder method of the same name.
 macro_rules! setters {
     ($($key:ident: $type:ty,)*) => {$(
         #[doc = concat!("Sets `", stringify!($key), "`.")]
@@ -21,19 +25,19 @@ macro_rules! setters {
 }
 
 impl Config {
-    /// LoRA training of a model, named as on the hub or by its folder.
+    /// Starts a config for LoRA training of a model, given by its name on the Hugging Face hub or by its folder.
     pub fn new(model_name_or_path: impl Into<Value>) -> Self {
         Self(Map::new()).model_name_or_path(model_name_or_path).set("do_train", true)
     }
 
-    /// Reads YAML or JSON text.
+    /// Parses a config from YAML or JSON text. Text that is not a mapping gives [`Error::Invalid`].
     pub fn parse(text: &str) -> Result<Self> {
         let keys = serde_saphyr::from_str_with_options(text, serde_saphyr::options! { strict_booleans: true });
         keys.map(Self)
             .map_err(|cause| Error::invalid("bad-config", format!("the config is not a YAML or JSON mapping: {cause}")))
     }
 
-    /// Reads a YAML or JSON file.
+    /// Reads a config from a YAML or JSON file. A file that cannot be read or parsed gives [`Error::Invalid`].
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let shown_path = path.as_ref().display();
         let text = std::fs::read_to_string(&path).map_err(|cause| {
@@ -42,12 +46,13 @@ impl Config {
         Self::parse(&text).map_err(|error| Error::invalid("bad-config", format!("{shown_path}: {error}")))
     }
 
-    /// Sets any key. [`Value::Null`] restores its default.
+    /// Sets any key, including those with no method of their own. [`Value::Null`] restores the key's default.
     pub fn set(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.0.insert(key.to_owned(), value.into());
         self
     }
 
+    /// Returns the value that this config holds for `key`. It does not know the host's defaults.
     pub fn get(&self, key: &str) -> Option<&Value> {
         self.0.get(key)
     }

@@ -1,3 +1,5 @@
+//! The errors of calls to the host.
+
 use std::{fmt, io};
 
 use serde_json::{Value, json};
@@ -5,11 +7,12 @@ use serde_json::{Value, json};
 use crate::bindings::types;
 use crate::parse_details;
 
+/// The result of a call to the host.
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. None ends the experiment: the next call starts clean.
+/// The reason why a call failed. No error ends the experiment, and the next call starts from a clean state.
 ///
-/// Its `Debug` is its message, so that it reads well when `main` returns it.
+/// `Debug` prints the same message as `Display`, so that the error reads well when `main` returns it.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Error {
@@ -19,36 +22,43 @@ pub enum Error {
     OverBudget(Shortfall),
     /// The experiment was not granted this path, model or device.
     Denied(Problem),
-    /// Ended from outside.
+    /// The work was cancelled from outside. The details name the last checkpoint, if there is one.
     Cancelled(Problem),
-    /// Anything else.
+    /// The call failed for any other reason, which [`Error::reason`] names.
     Failed(Problem),
 }
 
+/// The description of any error but [`Error::OverBudget`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Problem {
-    /// Where, what was found, and what to do.
+    /// A message that says where the fault is, what was found, and what to do.
     pub message: String,
+    /// A JSON object with the error's `reason`. Later releases may add keys.
     pub details: Value,
 }
 
+/// The amount by which work exceeds the memory budget. The host finds it before reading any weights.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Shortfall {
+    /// The memory that the leanest plan needs on one device.
     pub needed_bytes: u64,
+    /// The part of the experiment's budget that is still free on that device.
     pub available_bytes: u64,
-    /// Changes that would make it fit.
+    /// Changes to the config that would make the work fit.
     pub advice: String,
-    /// The leanest plan.
+    /// The leanest plan and the advice, as JSON.
     pub details: Value,
 }
 
 impl Error {
+    /// Builds an [`Error::Invalid`] for a fault that the SDK finds without asking the host.
     pub(crate) fn invalid(reason: &str, message: String) -> Self {
         Self::Invalid(Problem { message, details: json!({ "reason": reason }) })
     }
 
+    /// Returns the error's details, a JSON object to which later releases may add keys.
     pub fn details(&self) -> &Value {
         match self {
             Self::OverBudget(shortfall) => &shortfall.details,
@@ -58,12 +68,12 @@ impl Error {
         }
     }
 
-    /// A stable word, such as `diverged`, `disk-full` or `worker-lost`.
+    /// Returns a stable word for the cause, such as `diverged`, `disk-full` or `worker-lost`.
     pub fn reason(&self) -> &str {
         self.details()["reason"].as_str().unwrap_or_default()
     }
 
-    /// Which item of a batch is wrong, if one is.
+    /// Returns the index of the item of a batch that was refused, if the error is about one item.
     pub fn index(&self) -> Option<usize> {
         self.details()["index"].as_u64().map(|index| index as usize)
     }
@@ -84,7 +94,7 @@ impl From<types::Error> for Error {
     }
 }
 
-/// So that `?` works on the experiment's own files too.
+/// This conversion lets an experiment use `?` on its own file operations too.
 impl From<io::Error> for Error {
     fn from(cause: io::Error) -> Self {
         Self::Failed(Problem { message: cause.to_string(), details: json!({ "reason": "io" }) })

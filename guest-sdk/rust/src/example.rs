@@ -1,4 +1,4 @@
-//! Tokens on their way to a trainer, and from it.
+//! The token sequences that go to a trainer and come back from it: examples, dataset rows, completions and chats.
 
 use std::fmt;
 
@@ -9,7 +9,8 @@ pub use crate::bindings::training::Example;
 use crate::parse_details;
 
 impl Example {
-    /// Trains the completion's tokens, and not the prompt's.
+    /// Joins a prompt and a completion. The completion's tokens get weight one and the prompt's get zero, so only the
+    /// completion is trained.
     pub fn new(prompt: &[u32], completion: &[u32]) -> Self {
         Self {
             tokens: [prompt, completion].concat(),
@@ -17,7 +18,7 @@ impl Example {
         }
     }
 
-    /// The same tokens, with every weight multiplied by `factor`.
+    /// Returns a copy of the example with every weight multiplied by `factor`.
     #[must_use]
     pub fn scaled(&self, factor: f64) -> Self {
         Self {
@@ -26,27 +27,28 @@ impl Example {
         }
     }
 
-    /// Σ weight · log-prob
+    /// Returns Σ weight · log-prob, given one log-probability for each token.
     pub fn score(&self, log_probs: &[f32]) -> f64 {
         self.weights.iter().zip(log_probs).map(|(weight, log_prob)| f64::from(*weight) * f64::from(*log_prob)).sum()
     }
 }
 
-/// An example that the host encoded: trained tokens weigh one.
+/// An example that the host tokenized. Trained tokens have weight one, and the others zero.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Row {
-    /// In a `ranking` dataset, with the chosen reply.
+    /// The tokens and their weights. In a `ranking` dataset, this example holds the chosen reply.
     pub example: Example,
-    /// In a `ranking` dataset, with the other reply.
+    /// The example with the rejected reply, which only a `ranking` dataset has.
     pub rejected: Option<Example>,
+    /// Whether the row was cut to fit `cutoff_len`.
     pub truncated: bool,
-    /// A dataset's row, as its file has it.
+    /// The columns of a dataset's row, as its file has them.
     pub columns: Value,
 }
 
 impl Row {
-    /// The chosen and the rejected example, if the dataset has `ranking`.
+    /// Returns the chosen and the rejected example, in that order, or `None` unless the dataset has `ranking`.
     pub fn pair(self) -> Option<[Example; 2]> {
         Some([self.example, self.rejected?])
     }
@@ -63,17 +65,19 @@ impl From<training::Row> for Row {
     }
 }
 
+/// The model's continuation of one prompt, from [`Trainer::sample`](crate::Trainer::sample).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Completion {
-    /// With the stop token, if one ended it.
+    /// The sampled tokens, including the stop token if one ended the completion.
     pub tokens: Vec<u32>,
-    /// Without the stop token or text.
+    /// The decoded text, without the stop token or stop text.
     pub text: String,
-    /// The model's own, before `temperature`, `top_k` and `top_p`.
+    /// The log-probability of each token under the model's own distribution, before `temperature`, `top_k` and `top_p`.
     pub log_probs: Vec<f32>,
-    /// `stop` or `length`. Later releases may add reasons.
+    /// The reason why sampling ended: `stop` or `length`. Later releases may add reasons.
     pub finish_reason: String,
+    /// A JSON object to which later releases may add keys.
     pub details: Value,
 }
 
@@ -83,7 +87,7 @@ impl From<training::Completion> for Completion {
     }
 }
 
-/// OpenAI's `messages` and `tools`. It displays as the JSON that is sent.
+/// A conversation in the form of OpenAI's `messages` and `tools`. `Display` gives the JSON that is sent to the host.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Chat {
@@ -92,29 +96,33 @@ pub struct Chat {
 }
 
 impl Chat {
+    /// Starts a chat with no messages and no tools.
     pub fn new() -> Self {
         Self::default()
     }
 
+    /// Appends a system message.
     pub fn system(self, text: &str) -> Self {
         self.message(json!({ "role": "system", "content": text }))
     }
 
+    /// Appends a message from the user.
     pub fn user(self, text: &str) -> Self {
         self.message(json!({ "role": "user", "content": text }))
     }
 
+    /// Appends a reply from the assistant.
     pub fn assistant(self, text: &str) -> Self {
         self.message(json!({ "role": "assistant", "content": text }))
     }
 
-    /// Any message, such as one with `tool_calls`.
+    /// Appends any message, such as one with `tool_calls`.
     pub fn message(mut self, message: Value) -> Self {
         self.messages.push(message);
         self
     }
 
-    /// Offers the model a tool. Its keys are shown in their order here.
+    /// Offers the model a tool. The model sees the tool's keys in the order in which `tool` holds them.
     pub fn tool(mut self, tool: Value) -> Self {
         self.tools.push(tool);
         self

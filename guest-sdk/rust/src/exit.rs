@@ -1,3 +1,5 @@
+//! Exiting with any code, which the standard library cannot do on WASI 0.2.
+
 use std::io::{self, Write};
 
 mod wasi_exit {
@@ -11,7 +13,7 @@ mod wasi_exit {
 
 /// Ends the experiment with this exit code. On WASI 0.2, [`std::process::exit`] gives only 0 or 1.
 pub fn exit(code: u8) -> ! {
-    // The code matters more than output that nothing reads.
+    // A failed flush is ignored, because the exit code matters more than output that nothing reads.
     let _ = io::stdout().flush();
     wasi_exit::wasi::cli::exit::exit_with_code(code);
     unreachable!("the host returned from exit")

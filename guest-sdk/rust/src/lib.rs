@@ -13,7 +13,7 @@
 //! }
 //! ```
 //!
-//! A [`Trainer`] gives the steps of training, for loops and [`losses`] of your own.
+//! A [`Trainer`] offers the single steps of training, so that you can write your own loop and [`losses`].
 //!
 //! ```no_run
 //! use fthost_guest::{Adamw, Chat, Config, Result, Trainer, losses};
@@ -28,6 +28,8 @@
 //!     trainer.save("saves/lamp")
 //! }
 //! ```
+//!
+//! This crate only wraps the WIT package `fthost:train`. It knows nothing of tensors or devices, which the host owns.
 
 mod config;
 mod error;
@@ -53,12 +55,13 @@ pub use runs::{LogEntry, Plan, Report, Run, Usage, budget, plan, run_exp, wait_a
 pub use serde_json::{Value, json};
 pub use trainer::{Info, Split, Trainer};
 
-/// JSON would turn a NaN into null, and so into the default. As text, the host refuses it.
+/// Converts a float to JSON. JSON would turn a NaN or an infinity into null, which selects the default. Such a value is
+/// sent as text instead, so that the host refuses it.
 fn number(value: f64) -> Value {
     if value.is_finite() { value.into() } else { value.to_string().into() }
 }
 
-/// The host's `details` are always JSON.
+/// Parses a `details` string from the host, which always holds JSON.
 fn parse_details(json: &str) -> Value {
     serde_json::from_str(json).unwrap_or_default()
 }

@@ -1,21 +1,24 @@
-//! The common losses. Each adds its gradient to the trainer's pending one, for [`Trainer::optim_step`] to apply.
+//! Cross-entropy, DPO and the clipped policy gradient. Each loss adds its gradient to the trainer's pending gradient,
+//! which [`Trainer::optim_step`] applies.
 //!
-//! Any other loss over log-probabilities is written like these: score the batch, and pass the loss's
-//! negated derivative to [`Trainer::forward_backward`] as the weights.
+//! You can write any other loss over log-probabilities in the same way: score the batch, and pass the loss's negated
+//! derivative to [`Trainer::forward_backward`] as the weights.
 
 use crate::{Error, Example, Options, Policy, Result, Trainer};
 
+/// Returns an [`Error::Invalid`] with `message` unless `condition` holds.
 fn require(condition: bool, message: &str) -> Result {
     if condition { Ok(()) } else { Err(Error::invalid("bad-argument", message.to_owned())) }
 }
 
+/// Sums the weights of all tokens. The losses divide by this sum, so it must be finite and positive.
 fn total_weight(batch: &[Example]) -> Result<f64> {
     let total: f64 = batch.iter().flat_map(|example| &example.weights).copied().map(f64::from).sum();
     require(total.is_finite() && total > 0.0, "the batch's weights must be finite, and add up to more than 0")?;
     Ok(total)
 }
 
-/// -Σ weight · log-prob / Σ weight
+/// Adds the gradient of the cross-entropy loss, -Σ weight · log-prob / Σ weight, and returns the loss.
 pub fn cross_entropy(trainer: &Trainer, batch: &[Example]) -> Result<f64> {
     let total = total_weight(batch)?;
     let scaled: Vec<_> = batch.iter().map(|example| example.scaled(1.0 / total)).collect();
@@ -23,7 +26,7 @@ pub fn cross_entropy(trainer: &Trainer, batch: &[Example]) -> Result<f64> {
     Ok(-batch.iter().zip(&log_probs).map(|(example, log_probs)| example.score(log_probs)).sum::<f64>() / total)
 }
 
-/// For each pair, log p(chosen) - log p(rejected). It adds no gradient.
+/// Returns log p(chosen) - log p(rejected) under `policy` for each `[chosen, rejected]` pair. It adds no gradient.
 pub fn margins(trainer: &Trainer, pairs: &[[Example; 2]], policy: Policy) -> Result<Vec<f64>> {
     let log_probs = trainer.log_probs_with(pairs.as_flattened(), &Options::new().policy(policy))?;
     let margin = |([chosen, rejected], scores): (&[Example; 2], &[Vec<f32>])| {
@@ -32,34 +35,43 @@ pub fn margins(trainer: &Trainer, pairs: &[[Example; 2]], policy: Policy) -> Res
     Ok(pairs.iter().zip(log_probs.chunks(2)).map(margin).collect())
 }
 
+/// The metrics of one call to [`dpo`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Dpo {
+    /// The mean loss over the pairs.
     pub loss: f64,
-    /// The share of pairs whose margin is above the reference's.
+    /// The fraction of pairs whose margin is above their reference margin.
     pub accuracy: f64,
 }
 
-/// The mean of -log σ(beta · (margin - reference)), where `reference` holds the pairs' [`margins`] under the reference policy.
+/// Adds the gradient of the DPO loss, which is the mean of -log σ(beta · (margin - reference)).
+///
+/// `reference` holds the pairs' [`margins`] under the reference policy.
 pub fn dpo(trainer: &Trainer, pairs: &[[Example; 2]], reference: &[f64], beta: f64) -> Result<Dpo> {
     require(reference.len() == pairs.len(), "dpo needs one reference margin for each pair")?;
     let mut batch = Vec::new();
     let mut result = Dpo { loss: 0.0, accuracy: 0.0 };
     let count = pairs.len() as f64;
-    for ((pair, margin), reference) in pairs.iter().zip(margins(trainer, pairs, Policy::Current)?).zip(reference) {
+    let current = margins(trainer, pairs, Policy::Current)?;
+    for (([chosen, rejected], margin), reference) in pairs.iter().zip(current).zip(reference) {
         let reward = beta * (margin - reference);
+        // This form of -log σ(reward) cannot overflow.
         result.loss += ((-reward).max(0.0) + (-reward.abs()).exp().ln_1p()) / count;
         result.accuracy += f64::from(margin > *reference) / count;
+        // The slope is the loss's negated derivative with respect to the margin.
         let slope = beta / (1.0 + reward.exp()) / count;
-        batch.extend([pair[0].scaled(slope), pair[1].scaled(-slope)]);
+        batch.extend([chosen.scaled(slope), rejected.scaled(-slope)]);
     }
-    trainer.forward_backward(&batch).map(|_| result)
+    trainer.forward_backward(&batch)?;
+    Ok(result)
 }
 
-/// The weighted mean over tokens of -min(r · A, clamp(r, 1 ± clip) · A), where r = exp(log-prob - old log-prob).
+/// Adds the gradient of the clipped loss of PPO and GRPO, and returns the loss. The loss is the weighted mean over
+/// tokens of -min(r · A, clamp(r, 1 ± clip) · A), where r = exp(log-prob - old log-prob) and A is the advantage.
 ///
-/// Each example has one advantage, and one old log-probability for each token whose weight is not zero, as a
-/// [`Completion`](crate::Completion) has.
+/// Each example needs one advantage, and one old log-probability for each token whose weight is not zero. The
+/// `log_probs` of a [`Completion`](crate::Completion) have that form.
 pub fn clipped_policy_gradient(
     trainer: &Trainer,
     batch: &[Example],
@@ -82,11 +94,13 @@ pub fn clipped_policy_gradient(
         for ((weight, new), old) in tokens.zip(&old_log_probs[index]) {
             let ratio = f64::from(new - old).exp();
             let share = f64::from(*weight) / total;
-            let [unclipped, clipped] =
-                [ratio, ratio.clamp(1.0 - clip, 1.0 + clip)].map(|ratio| ratio * advantages[index]);
+            let unclipped = ratio * advantages[index];
+            let clipped = ratio.clamp(1.0 - clip, 1.0 + clip) * advantages[index];
             loss -= share * unclipped.min(clipped);
+            // Where the clipped term is the minimum, the loss is constant and the token has no gradient.
             *weight = if clipped < unclipped { 0.0 } else { (share * unclipped) as f32 };
         }
     }
-    trainer.forward_backward(&weighted).map(|_| loss)
+    trainer.forward_backward(&weighted)?;
+    Ok(loss)
 }

@@ -1,4 +1,4 @@
-//! Seeded draws of skewed rows, saved in every encoding.
+//! A property test of the memory plan, over seeded random rows of skewed sizes, saved in every encoding.
 
 use arrow_array::RecordBatch;
 use arrow_ipc::CompressionType;
@@ -12,7 +12,7 @@ use super::{Run, text_of_len};
 use crate::workdir::Workdir;
 
 const ROWS: usize = 48;
-/// The long rows of a file together. That is more than a plan has to spare, so a bound that missed them would fail.
+/// The total size of a file's long rows. It is more than a plan has to spare, so a bound that missed them would fail.
 const LONG_BYTES: usize = 36 << 20;
 
 /// A row whose `notes` are decoded but not trained on, so that they can be long and the test still quick.

@@ -50,7 +50,7 @@ pub fn structs<const N: usize>(members: [(&str, ArrayRef); N]) -> ArrayRef {
     Arc::new(StructArray::from(table(members)))
 }
 
-/// Deals `items` into lists of these lengths.
+/// Splits `items` into consecutive lists of these lengths.
 pub fn lists(items: ArrayRef, lengths: impl IntoIterator<Item = usize>, is_large: bool) -> ArrayRef {
     let item = Arc::new(Field::new_list_field(items.data_type().clone(), true));
     if is_large {

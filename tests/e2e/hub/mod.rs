@@ -21,13 +21,13 @@ use crate::workdir::{Answer, Workdir};
 const WEIGHTS: &str = "model.safetensors";
 const TEMPLATE: &str = "chat_template.jinja";
 const MODEL_CACHE: &str = "../hub/hub/models--lab--tiny";
-/// A short run under the model's own template, so that the loss shows whether the template arrived.
+/// The keys of a short run. It uses the model's own template, so its loss shows whether the template was downloaded.
 const SHORT: &str = "template=null max_steps=1 warmup_steps=0 --threads 1";
 
 /// The losses of the short run on the model's folder.
 static RIGHT_LOSSES: LazyLock<Vec<f64>> = LazyLock::new(|| losses(&with_template_file().train(SHORT).ok()));
 
-/// The usual model, with its chat template in a file of its own.
+/// Returns a working folder whose model has its chat template in a file of its own.
 fn with_template_file() -> Workdir {
     let work = Workdir::new();
     let mut config = work.json("model/tokenizer_config.json");
@@ -72,7 +72,7 @@ impl Lab {
         Answer::of(&mut self.fthost(&format!("{arguments} overwrite_output_dir=true --json")))
     }
 
-    /// The short run on the hub's model.
+    /// Prepares the command for the short run on the hub's model.
     fn training(&self) -> Command {
         self.fthost(&format!("train train.yaml model_name_or_path=lab/tiny overwrite_output_dir=true {SHORT} --json"))
     }
@@ -85,6 +85,7 @@ impl Lab {
         Answer::of(self.training().env("HF_HUB_OFFLINE", "1"))
     }
 
+    /// Returns the path of one of the model's files in the hub cache.
     fn cached(&self, file: &str) -> PathBuf {
         self.work.path(&format!("{MODEL_CACHE}/snapshots/{COMMIT}/{file}"))
     }

@@ -11,20 +11,25 @@ use serde_json::{Value, json};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
+/// The only commit of every repository, to which `main` points.
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-/// The description of a repository names this many files at most. Its tree has pages of the same size.
+/// The most files that a repository's description names, and the size of each page of its tree.
 const PAGE: usize = 1001;
 
+/// The files of a repository, by path.
 pub type Contents = BTreeMap<String, Vec<u8>>;
 
+/// A request that the stand-in received.
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// Counts from zero, since the requests were last taken.
+    /// The request's index, counted from zero since the last call to `take_requests`.
     pub number: usize,
     pub method: String,
     pub path: String,
+    /// The first byte that a `Range` header asks for.
     pub range_start: Option<usize>,
     pub authorization: Option<String>,
+    /// Whether the request came to the storage host rather than to the hub.
     pub is_to_storage: bool,
 }
 
@@ -35,15 +40,16 @@ impl Request {
     }
 }
 
+/// A way in which the stand-in mishandles one request.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     /// Answers with this status and an error's JSON. It asks for no wait before a retry.
     Status(u16),
-    /// Answers 429, and asks for a wait of so many seconds.
+    /// Answers 429, and asks for a wait of this many seconds.
     RetryAfter(u64),
     /// Closes the connection halfway through the body, or before the headers if there is no body.
     Cut,
-    /// Falls silent at the same point, until the client hangs up.
+    /// Stops sending at the point where `Cut` closes the connection, and waits for the client to hang up.
     Stall,
     /// Changes one byte of the body.
     FlipByte,
@@ -51,6 +57,7 @@ pub enum Fault {
     ShortBody,
     /// Sends the body twice, with no Content-Length.
     LongBody,
+    /// Sends the whole file although the request asks for a range.
     IgnoreRange,
     /// Claims that a file in LFS has this size.
     ClaimSize(u64),
@@ -58,17 +65,20 @@ pub enum Fault {
     Etag(&'static str),
 }
 
+/// Chooses the fault, if any, for each request.
 type Faults = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
 
 #[derive(Default)]
 struct State {
     /// The files of each repository, under `owner/name` or `datasets/owner/name`.
     repos: BTreeMap<String, Contents>,
+    /// The `cardData` in every repository's description.
     dataset_card: Value,
     faults: Option<Faults>,
     requests: Vec<Request>,
 }
 
+/// A test's handle on the mock hub. `address` is the value for `HF_ENDPOINT`.
 pub struct StandIn {
     pub address: String,
     state: Arc<Mutex<State>>,
@@ -76,10 +86,12 @@ pub struct StandIn {
 
 impl StandIn {
     pub fn start() -> Self {
-        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let [address, storage] = [0, 1].map(|index| format!("http://{}", listeners[index].local_addr().unwrap()));
+        let hub_listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let storage_listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = format!("http://{}", hub_listener.local_addr().unwrap());
+        let storage = format!("http://{}", storage_listener.local_addr().unwrap());
         let state = Arc::new(Mutex::new(State::default()));
-        for (listener, is_storage) in listeners.into_iter().zip([false, true]) {
+        for (listener, is_storage) in [(hub_listener, false), (storage_listener, true)] {
             let host = Host { state: Arc::clone(&state), storage: storage.clone(), is_storage };
             std::thread::spawn(move || {
                 for stream in listener.incoming().flatten() {
@@ -92,6 +104,7 @@ impl StandIn {
         Self { address, state }
     }
 
+    /// Creates a repository, or replaces all of its files.
     pub fn publish(&self, repo: &str, files: Contents) {
         self.state.lock().unwrap().repos.insert(repo.to_owned(), files);
     }
@@ -100,6 +113,7 @@ impl StandIn {
         self.state.lock().unwrap().dataset_card = dataset_card;
     }
 
+    /// Lets `faults` choose the fault for each later request.
     pub fn fail(&self, faults: impl FnMut(&Request) -> Option<Fault> + Send + 'static) {
         self.state.lock().unwrap().faults = Some(Box::new(faults));
     }
@@ -110,10 +124,12 @@ impl StandIn {
         self.fail(move |request| request.downloads(file).then(|| faults.next()).flatten());
     }
 
+    /// Stops injecting faults.
     pub fn recover(&self) {
         self.state.lock().unwrap().faults = None;
     }
 
+    /// Returns the requests so far, and forgets them.
     pub fn take_requests(&self) -> Vec<Request> {
         std::mem::take(&mut self.state.lock().unwrap().requests)
     }
@@ -129,6 +145,7 @@ fn is_in_lfs(file: &str) -> bool {
     file.ends_with(".safetensors") || file.ends_with(".bin")
 }
 
+/// Returns a file's ETag as the hub computes it: SHA-256 for a file in LFS, and Git's blob hash for any other.
 pub fn etag(file: &str, contents: &[u8]) -> String {
     if is_in_lfs(file) {
         return hex::encode(Sha256::digest(contents));
@@ -152,14 +169,17 @@ impl Response {
     }
 }
 
+/// The handler of one of the two ports: the hub's or the storage host's.
 #[derive(Clone)]
 struct Host {
     state: Arc<Mutex<State>>,
+    /// The address of the storage host.
     storage: String,
     is_storage: bool,
 }
 
 impl Host {
+    /// Reads one request, records it, and answers it.
     fn serve(&self, mut stream: TcpStream) -> io::Result<()> {
         let head: Vec<_> =
             BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
@@ -188,6 +208,7 @@ impl Host {
         send(&mut stream, method, response, fault)
     }
 
+    /// Answers `/REPO/resolve/REVISION/FILE` with the file, or with a redirect to the storage host.
     fn resolve(&self, state: &State, request: &Request, fault: Option<Fault>) -> Response {
         let (repo, rest) = request.path[1..].split_once("/resolve/").unwrap();
         let (revision, file) = rest.split_once('/').unwrap();
@@ -234,9 +255,11 @@ fn list(state: &State, path: &str) -> Response {
     let page: Vec<_> =
         files.keys().skip(start).take(PAGE).map(|file| json!({ "type": "file", "path": file })).collect();
     let next = format!("Link: <{COMMIT}?recursive=true&cursor={}>; rel=\"next\"", start + PAGE);
-    Response::json(200, Vec::from_iter((start + PAGE < files.len()).then_some(next)), page.into())
+    let headers = if start + PAGE < files.len() { vec![next] } else { Vec::new() };
+    Response::json(200, headers, page.into())
 }
 
+/// Writes a response, and applies the faults that damage its body or its connection.
 fn send(stream: &mut TcpStream, method: &str, response: Response, fault: Option<Fault>) -> io::Result<()> {
     let Response { status, mut headers, mut body } = response;
     let half = body.len() / 2;

@@ -49,7 +49,8 @@ fn every_route_refuses_no_token_and_shows_nothing_to_another_tenant() {
                 }
                 let (status, text) = ask(&other.token);
                 match (method.as_str(), takes_path || route.contains("{id}")) {
-                    // It has stored a file of its own, which must not hide the next refusal.
+                    // The other tenant has now stored a file of its own. It is removed, so that it does not hide the
+                    // next refusal.
                     ("put", _) if path == "secret" => _ = other.ask("rm secret").ok(),
                     (_, true) => assert!([400, 404].contains(&status), "{request}: {text}"),
                     (_, false) => assert!(!text.contains("secret"), "{request}: {text}"),

@@ -20,9 +20,9 @@ enum Role {
     Spinner,
     Hoarder,
     Flooder,
-    /// It starts runs until its budget refuses one, and then ends.
+    /// The job starts runs until its budget refuses one, and then ends.
     Grabber,
-    /// Its worker or its own process is killed.
+    /// The test kills the job's worker or the job's own process.
     Victim,
 }
 
@@ -44,7 +44,7 @@ fn submit(user: &User, role: Role, memory: u64) -> u64 {
     }
 }
 
-/// Budgets are `unit` MiB or twice that, and a device has `units` of them.
+/// Runs the whole load test. Each job's budget is `unit` MiB or twice that, and a device has `units` times `unit` MiB.
 fn crowd(work: &Workdir, device: &str, unit: u64, units: u64) {
     work.write("train.yaml", honest().to_string());
     work.train(&format!("--device {device} --threads 1")).ok();
@@ -54,7 +54,7 @@ fn crowd(work: &Workdir, device: &str, unit: u64, units: u64) {
     let users: Vec<_> = (0..8)
         .map(|number| server.tenant(&format!("lab-{number}"), &format!("--memory {}MiB --devices 2", 2 * unit)))
         .collect();
-    // A spinner's second would not cover compiling.
+    // This job compiles the guest first, because a spinner's timeout of one second would not cover compiling.
     users[0].ended(users[0].submit_guest("", json!([])));
 
     let jobs = Mutex::new(HashMap::new());

@@ -1,4 +1,4 @@
-//! The lasting folder, archives and the quota.
+//! A tenant's persistent folder, uploaded archives and the disk quota.
 
 use serde_json::json;
 use tar::{EntryType, Header};

@@ -1,4 +1,4 @@
-//! `fthost serve` and its client.
+//! Tests of `fthost serve` and its client. This file holds their harness: a server process, and users who call it.
 
 mod access;
 mod crowd;
@@ -21,18 +21,19 @@ use crate::guest::WASM;
 use crate::processes::{eventually, signal};
 use crate::workdir::{Answer, Workdir};
 
-/// For `serve`: room for four of the tiny model's runs.
+/// Flags for `serve` that give it room for four of the tiny model's runs.
 const SMALL: &str = "--device cpu --memory 320MiB";
-/// For a tenant: room for two.
+/// A tenant's cap, with room for two of the tiny model's runs.
 const HALF: &str = "--memory 160MiB";
 
+/// A running `fthost serve`, with its state in `../state`. Dropping it kills the process.
 struct Server<'a> {
     work: &'a Workdir,
     process: Child,
     url: String,
 }
 
-/// Returns its token.
+/// Adds a tenant with the limits in `caps`, and returns its token.
 fn add_tenant(work: &Workdir, name: &str, caps: &str) -> String {
     let added = work.fthost(&format!("tenant add {name} --state ../state {caps}")).output().unwrap();
     assert!(added.status.success(), "{added:?}");
@@ -40,6 +41,7 @@ fn add_tenant(work: &Workdir, name: &str, caps: &str) -> String {
 }
 
 impl<'a> Server<'a> {
+    /// Starts the server and waits until it listens, on a free loopback port unless `flags` has `--listen`.
     fn start(work: &'a Workdir, flags: &str) -> Self {
         let log = File::options().create(true).append(true).open(work.path("../server.log")).unwrap();
         let listen = if flags.contains("--listen") { "" } else { "--listen 127.0.0.1:0" };
@@ -55,23 +57,27 @@ impl<'a> Server<'a> {
         Self { work, url: url.to_owned(), process }
     }
 
-    /// A new tenant, with the model and its data in its lasting folder.
+    /// Adds a tenant, and uploads the model, the adapter and the data to its persistent folder.
     fn tenant(&self, name: &str, caps: &str) -> User<'a> {
         let user = self.user(&add_tenant(self.work, name, caps));
-        ["model", "adapter", "data"].iter().for_each(|folder| _ = user.ask(&format!("push {folder}")).ok());
+        for folder in ["model", "adapter", "data"] {
+            user.ask(&format!("push {folder}")).ok();
+        }
         user
     }
 
+    /// Returns a client that sends `token`, or no token if it is empty.
     fn user(&self, token: &str) -> User<'a> {
         User { work: self.work, url: self.url.clone(), token: token.to_owned() }
     }
 
+    /// Signals the server, waits for it to end, and returns its exit code.
     fn stop(mut self, stop_signal: Signal) -> Option<i32> {
         signal(self.process.id(), stop_signal);
         self.process.wait().unwrap().code()
     }
 
-    /// The sum of a metric's series.
+    /// Returns the sum of all series of a Prometheus metric.
     fn metric(&self, name: &str) -> u64 {
         let text = self.user("").http("GET /metrics", "", b"").1;
         let series: Vec<u64> = text
@@ -86,10 +92,12 @@ impl<'a> Server<'a> {
 
 impl Drop for Server<'_> {
     fn drop(&mut self) {
-        let _ = (self.process.kill(), self.process.wait());
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }
 
+/// A client of the server, which calls it through the `fthost` binary or through plain HTTP.
 #[derive(Clone)]
 struct User<'a> {
     work: &'a Workdir,
@@ -108,29 +116,32 @@ impl User<'_> {
         Answer::of(self.fthost(arguments).arg("--json"))
     }
 
-    /// Submits the test guest, to obey `requests`.
+    /// Prepares the command that submits the test guest, which will carry out `requests`.
     fn guest(&self, flags: &str, requests: Value) -> Command {
         let mut command = self.fthost(&format!("submit {} {flags} --", *WASM));
         command.args(requests.as_array().unwrap().iter().map(Value::to_string));
         command
     }
 
+    /// Submits the test guest, and returns the job's id.
     #[track_caller]
     fn submit_guest(&self, flags: &str, requests: Value) -> u64 {
         Answer::of(&mut self.guest(flags, requests)).ok().as_u64().unwrap()
     }
 
-    /// A guest that holds its budget and does nothing.
+    /// Submits a guest that holds its budget and does nothing, and returns the job's id.
     #[track_caller]
     fn submit_idle_guest(&self, flags: &str) -> u64 {
         self.submit_guest(flags, json!([["sleep"]]))
     }
 
+    /// Submits `train.yaml`, and returns the job's id.
     #[track_caller]
     fn submit_config(&self, arguments: &str) -> u64 {
         self.ask(&format!("submit train.yaml {arguments}")).ok()["id"].as_u64().unwrap()
     }
 
+    /// Sends the head of an HTTP request, and leaves it to the caller to send a body of `length` bytes.
     fn connect(&self, request: &str, headers: &str, length: usize) -> TcpStream {
         let mut socket = TcpStream::connect(self.url.trim_start_matches("http://")).unwrap();
         let token =
@@ -139,13 +150,14 @@ impl User<'_> {
         socket
     }
 
-    /// The status, and the whole answer. `request` is a method and a path.
+    /// Sends `request`, which is a method and a path, and returns the status and the whole response.
     fn http(&self, request: &str, headers: &str, body: &[u8]) -> (u16, String) {
         let mut socket = self.connect(request, headers, body.len());
         socket.write_all(body).unwrap();
         read_response(socket)
     }
 
+    /// Checks that a GET of `path` succeeds, and returns its JSON body.
     #[track_caller]
     fn get(&self, path: &str) -> Value {
         let (status, text) = self.http(&format!("GET {path}"), "", b"");
@@ -157,17 +169,20 @@ impl User<'_> {
         self.get(&format!("/v1/jobs/{id}"))
     }
 
+    /// Polls a job until `condition` holds for it, and returns the job.
     #[track_caller]
     fn wait_until(&self, id: u64, condition: impl Fn(&Value) -> bool) -> Value {
         eventually("the job gets there", || condition(&self.job(id)));
         self.job(id)
     }
 
+    /// Waits for a job to end, and returns the job.
     #[track_caller]
     fn ended(&self, id: u64) -> Value {
         self.wait_until(id, |job| job["finished_at"].is_f64())
     }
 
+    /// Downloads one of the tenant's files, and returns its contents.
     #[track_caller]
     fn pulled(&self, path: &str) -> Vec<u8> {
         self.ask(&format!("pull {path} ../pulled-{} --force", self.token)).ok();
@@ -175,6 +190,7 @@ impl User<'_> {
     }
 }
 
+/// Reads until the server hangs up. Returns the status, or 0 if there is none, and the whole response.
 fn read_response(mut socket: TcpStream) -> (u16, String) {
     let mut bytes = Vec::new();
     socket.read_to_end(&mut bytes).unwrap();
@@ -182,7 +198,8 @@ fn read_response(mut socket: TcpStream) -> (u16, String) {
     (text.split(' ').nth(1).map_or(0, |status| status.parse().unwrap()), text)
 }
 
-/// The processes of jobs, their workers among them, each with its job's id.
+/// Returns the process id and the job id of every process of a job, workers included. A process is recognized by its
+/// working directory.
 fn job_processes(work: &Workdir) -> Vec<(u32, u64)> {
     let tenants = work.path("../state").canonicalize().unwrap().join("tenants");
     let of_job = |entry: std::fs::DirEntry| {

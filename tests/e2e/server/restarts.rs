@@ -30,7 +30,7 @@ fn twenty_kills_lose_no_accepted_job_and_no_result() {
         let saving = ["save_steps=5 save_total_limit=2", "save_strategy=no"][round % 2];
         let restart = ["--restart", ""][round / 2 % 2];
         configs.push(user.submit_config(&format!("{LONG} {saving} --memory 80MiB")));
-        // This one may or may not be accepted before the kill.
+        // This job may or may not be accepted before the kill.
         let mut racing =
             user.guest(&format!("--memory 80MiB {restart}"), json!([["sleep", 0.2], ["write", "saves/done"]]));
         let racing = racing.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();

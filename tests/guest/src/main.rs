@@ -1,5 +1,5 @@
-//! A guest that does what it is told: each line of its input, and each argument that begins with `[`, is a JSON list of a verb and its
-//! arguments, and it answers with a line of JSON.
+//! The guest that the end-to-end tests drive. Each line of its input, and each argument that begins with `[`, is a
+//! request: a JSON list of a verb and its arguments. The guest answers each request with one line of JSON.
 
 mod training;
 
@@ -23,6 +23,7 @@ fn main() {
     }
 }
 
+/// Carries out one request. `runs` and `trainers` hold the open handles, under the names that the test gave them.
 fn handle_request(
     request: &Value,
     runs: &mut HashMap<String, Run>,
@@ -79,7 +80,7 @@ fn handle_request(
     })
 }
 
-/// Writes a MiB at a time, to files that no folder shows if they are `unlinked`.
+/// Writes files of 1 MiB until the guest is stopped. If `unlinked` is set, each file is kept open but is in no folder.
 fn fill(unlinked: bool) -> ! {
     for name in 0.. {
         let path = format!("saves/{name}");
@@ -94,7 +95,7 @@ fn fill(unlinked: bool) -> ! {
     unreachable!()
 }
 
-/// The report's details, which must agree with its fields.
+/// Checks that the report's details agree with its fields, and returns the details.
 fn checked_details(report: Report) -> Value {
     let fields = json!([report.steps, report.train_loss, report.planned_bytes, report.peak_bytes, report.output_dir]);
     assert_eq!(
@@ -104,6 +105,7 @@ fn checked_details(report: Report) -> Value {
     report.details
 }
 
+/// Turns an error into the JSON that the tests assert on.
 fn describe(error: &Error) -> Value {
     let (code, needed) = match error {
         Error::Invalid(_) => ("invalid", None),

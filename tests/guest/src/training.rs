@@ -1,4 +1,4 @@
-//! The verbs of a trainer: `["call", name, method, arguments...]`.
+//! The requests that call a method of a trainer: `["call", name, method, arguments...]`.
 
 use std::time::Instant;
 
@@ -9,7 +9,7 @@ fn list<T>(items: &Value, each: impl Fn(&Value) -> T) -> Vec<T> {
     items.as_array().unwrap().iter().map(each).collect()
 }
 
-/// Null stands for NaN.
+/// Reads a number. JSON has no NaN, so null stands for it.
 fn float(value: &Value) -> f64 {
     value.as_f64().unwrap_or(f64::NAN)
 }
@@ -40,6 +40,7 @@ fn row_to_json(row: Row) -> Value {
     json!({ "tokens": tokens, "weights": weights, "truncated": row.truncated, "columns": row.columns, "rejected": rejected })
 }
 
+/// Calls a method of `trainer`, or one of the SDK's losses, and returns the result as JSON.
 pub fn call(trainer: &Trainer, method: &str, arguments: &[Value]) -> Result<Value> {
     let at = |index: usize| arguments.get(index).unwrap_or(&Value::Null);
     let text = || at(0).as_str().unwrap();
@@ -78,7 +79,8 @@ pub fn call(trainer: &Trainer, method: &str, arguments: &[Value]) -> Result<Valu
     })
 }
 
-/// Trains on the dataset in file order. As in a run's figure, the first step is left out.
+/// Trains on the dataset in file order, and returns the tokens per second. The first step is not timed, just as it is
+/// not in a run's report.
 fn own_loop(trainer: &Trainer, steps: u64, rows: u64) -> Result<f64> {
     let mut started = Instant::now();
     let mut tokens = 0;

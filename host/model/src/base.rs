@@ -15,7 +15,7 @@ use crate::tensor_files::{LoraDelta, Tensor, TensorFiles};
 pub struct BaseModel {
     pub spec: ModelSpec,
     /// The model's weight files. Without them, it can be planned but not trained.
-    pub checkpoint: Option<TensorFiles>,
+    pub weight_files: Option<TensorFiles>,
     /// The adapters that are added to the weights as they are read.
     pub merged: Vec<SavedAdapter>,
     /// Whether `config.json` ties the head to the embeddings, but the files hold a different head, which is used.
@@ -41,7 +41,7 @@ impl BaseModel {
     /// Matches the tensors in the weight files to the model's, as transformers does.
     pub fn new(mut spec: ModelSpec, files: Option<TensorFiles>) -> Result<Self> {
         let Some(mut files) = files else {
-            return Ok(Self { spec, checkpoint: None, merged: Vec::new(), has_own_head: false });
+            return Ok(Self { spec, weight_files: None, merged: Vec::new(), has_own_head: false });
         };
         for stored in files.names().map(String::from).collect::<Vec<_>>() {
             if let Some(name) = canonical_name(&stored, &spec) {
@@ -69,7 +69,7 @@ impl BaseModel {
         if has_own_head {
             spec.head.is_tied = false;
         }
-        Ok(Self { spec, checkpoint: Some(files), merged: Vec::new(), has_own_head })
+        Ok(Self { spec, weight_files: Some(files), merged: Vec::new(), has_own_head })
     }
 
     fn is_tied_head(&self, tensor: &str) -> bool {
@@ -91,7 +91,7 @@ impl BaseModel {
     /// Finds a tensor, which must have this shape, with the merged adapters added to it.
     /// A model without weight files has no tensors.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Option<Tensor<'_>>> {
-        let Some(files) = &self.checkpoint else { return Ok(None) };
+        let Some(files) = &self.weight_files else { return Ok(None) };
         let mut tensor = files.tensor(&self.stored_name(name), shape)?;
         if let Some(module) = name.strip_suffix(".weight")
             && let &[outputs, inputs] = shape
@@ -125,7 +125,7 @@ impl BaseModel {
 
     /// Lists the tensors in the weight files that are not among those `loaded`.
     pub(crate) fn unused_tensors(&self, loaded: &[(String, Vec<usize>)]) -> Vec<String> {
-        let Some(files) = &self.checkpoint else { return Vec::new() };
+        let Some(files) = &self.weight_files else { return Vec::new() };
         let loaded: BTreeSet<_> = loaded.iter().map(|(name, _)| name.as_str()).collect();
         // Old models store RoPE's frequencies, and some store a tied head. Neither is worth a notice.
         let is_redundant = |name: &str| name.ends_with("inv_freq") || self.is_tied_head(name);

@@ -54,14 +54,14 @@ const MOSTLY_Q8_0: u32 = 7;
 
 /// A value in the file's metadata.
 pub enum GgufValue {
-    Count(u32),
+    U32(u32),
     Float(f32),
-    Flag(bool),
-    Text(String),
+    Bool(bool),
+    String(String),
     /// An array of i32, such as the type of each token.
-    Kinds(Vec<i32>),
+    I32s(Vec<i32>),
     Floats(Vec<f32>),
-    Texts(Vec<String>),
+    Strings(Vec<String>),
 }
 
 fn encode_string(out: &mut Vec<u8>, text: &str) {
@@ -79,7 +79,7 @@ impl GgufValue {
     /// Appends the value's type, and then the value.
     fn encode(&self, out: &mut Vec<u8>) {
         match self {
-            Self::Count(value) => {
+            Self::U32(value) => {
                 out.extend(TYPE_U32.to_le_bytes());
                 out.extend(value.to_le_bytes());
             }
@@ -87,15 +87,15 @@ impl GgufValue {
                 out.extend(TYPE_F32.to_le_bytes());
                 out.extend(value.to_le_bytes());
             }
-            Self::Flag(value) => {
+            Self::Bool(value) => {
                 out.extend(TYPE_BOOL.to_le_bytes());
                 out.push((*value).into());
             }
-            Self::Text(value) => {
+            Self::String(value) => {
                 out.extend(TYPE_STRING.to_le_bytes());
                 encode_string(out, value);
             }
-            Self::Kinds(values) => {
+            Self::I32s(values) => {
                 encode_array_header(out, TYPE_I32, values.len());
                 out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
             }
@@ -103,7 +103,7 @@ impl GgufValue {
                 encode_array_header(out, TYPE_F32, values.len());
                 out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
             }
-            Self::Texts(values) => {
+            Self::Strings(values) => {
                 encode_array_header(out, TYPE_STRING, values.len());
                 for value in values {
                     encode_string(out, value);
@@ -175,7 +175,7 @@ pub struct Gguf<'a> {
     architecture: &'static str,
     head_dim: usize,
     /// The file's metadata. The caller adds that of the tokenizer.
-    pub facts: Vec<(String, GgufValue)>,
+    pub metadata: Vec<(String, GgufValue)>,
     entries: Vec<Entry>,
     /// What each of RoPE's unscaled frequencies is divided by.
     rope_factors: Vec<f32>,
@@ -203,12 +203,12 @@ impl<'a> Gguf<'a> {
         let theta = rope::read_theta(config, rope::DEFAULT_THETA)?;
         let context_len = config.get::<u32>("max_position_embeddings")?.unwrap_or(2048) as usize;
 
-        let mut facts = vec![
-            ("general.architecture".to_owned(), GgufValue::Text(architecture.to_owned())),
-            ("general.file_type".to_owned(), GgufValue::Count(if quantized { MOSTLY_Q8_0 } else { MOSTLY_F16 })),
-            ("general.quantization_version".to_owned(), GgufValue::Count(2)),
+        let mut metadata = vec![
+            ("general.architecture".to_owned(), GgufValue::String(architecture.to_owned())),
+            ("general.file_type".to_owned(), GgufValue::U32(if quantized { MOSTLY_Q8_0 } else { MOSTLY_F16 })),
+            ("general.quantization_version".to_owned(), GgufValue::U32(2)),
         ];
-        let mut add = |key: &str, value: GgufValue| facts.push((format!("{architecture}.{key}"), value));
+        let mut add = |key: &str, value: GgufValue| metadata.push((format!("{architecture}.{key}"), value));
         for (key, count) in [
             ("context_length", context_len),
             ("vocab_size", spec.embedding.vocab_size),
@@ -221,7 +221,7 @@ impl<'a> Gguf<'a> {
             ("attention.value_length", attention.head_dim),
             ("rope.dimension_count", attention.head_dim),
         ] {
-            add(key, GgufValue::Count(count as u32));
+            add(key, GgufValue::U32(count as u32));
         }
         add("attention.layer_norm_rms_epsilon", GgufValue::Float(mixer_norm.eps));
         add("rope.freq_base", GgufValue::Float(theta));
@@ -237,7 +237,7 @@ impl<'a> Gguf<'a> {
         let is_uniform = rope_factors.iter().all(|factor| (factor / rope_factors[0] - 1.0).abs() < 1e-5);
         if is_uniform {
             if rope_factors[0] != 1.0 {
-                add("rope.scaling.type", GgufValue::Text("linear".into()));
+                add("rope.scaling.type", GgufValue::String("linear".into()));
                 add("rope.scaling.factor", GgufValue::Float(rope_factors[0]));
             }
         } else if architecture == "llama" {
@@ -250,7 +250,7 @@ impl<'a> Gguf<'a> {
         let caveat = narrowest_window(spec).filter(|window| *window < context_len).map(|window| {
             format!("llama.cpp has no sliding window for this family, so it differs past {window} tokens")
         });
-        Ok(Self { model, architecture, head_dim: attention.head_dim, facts, entries, rope_factors, caveat })
+        Ok(Self { model, architecture, head_dim: attention.head_dim, metadata, entries, rope_factors, caveat })
     }
 
     /// The size of the tensors, without the header.
@@ -278,8 +278,8 @@ impl<'a> Gguf<'a> {
     fn header(&self) -> Vec<u8> {
         let mut header = b"GGUF\x03\0\0\0".to_vec();
         header.extend((self.entries.len() as u64).to_le_bytes());
-        header.extend((self.facts.len() as u64).to_le_bytes());
-        for (key, value) in &self.facts {
+        header.extend((self.metadata.len() as u64).to_le_bytes());
+        for (key, value) in &self.metadata {
             encode_string(&mut header, key);
             value.encode(&mut header);
         }

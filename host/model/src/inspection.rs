@@ -18,7 +18,7 @@ fn are_near_duplicates(a: &[f32], b: &[f32]) -> bool {
 impl BaseModel {
     /// Returns those of `ids` whose embeddings look as if they were never trained: they are close to zero, or nearly
     /// the same as that of another of the `ids`.
-    pub fn untrained(&self, ids: &[u32]) -> Result<Vec<u32>> {
+    pub fn untrained_tokens(&self, ids: &[u32]) -> Result<Vec<u32>> {
         const SAMPLED_ROWS: usize = 64;
         let [vocab_size, hidden_size] = self.spec.embedding.shape();
         let Some(table) = self.tensor(&self.spec.embedding.weight_name(), &[vocab_size, hidden_size])? else {
@@ -54,7 +54,7 @@ impl BaseModel {
     /// There is no fingerprint if the weights cannot be read.
     pub fn fingerprint(&self) -> Option<String> {
         const VALUES_PER_MATRIX: usize = 64;
-        let files = self.checkpoint.as_ref()?;
+        let files = self.weight_files.as_ref()?;
         let mut bytes = Vec::new();
         let is_layer_weight = |name: &&str| name.starts_with(self.spec.layers_name) && name.ends_with(".weight");
         for name in files.names().filter(is_layer_weight) {

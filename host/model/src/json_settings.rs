@@ -14,14 +14,14 @@ use crate::error::bad_model;
 pub struct JsonSettings {
     pub values: Map<String, Value>,
     /// Every key that was read so far, with its value.
-    pub asked: RefCell<Map<String, Value>>,
+    pub keys_read: RefCell<Map<String, Value>>,
     /// A sentence for each unsupported setting that was found so far, so that all can be named at once.
     unsupported: RefCell<Vec<String>>,
 }
 
 impl JsonSettings {
     pub fn new(values: Map<String, Value>) -> Self {
-        Self { values, asked: RefCell::default(), unsupported: RefCell::default() }
+        Self { values, keys_read: RefCell::default(), unsupported: RefCell::default() }
     }
 
     /// Reads a file. Python writes a bare `Infinity` or `NaN`, which is not JSON, so those are read as strings.
@@ -44,10 +44,10 @@ impl JsonSettings {
         text.replace("\"Infinity\"", "Infinity").replace("\"-Infinity\"", "-Infinity")
     }
 
-    /// Reads a key that may be absent, and records it in `asked`.
+    /// Reads a key that may be absent, and records it in `keys_read`.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.values.get(key).unwrap_or(&Value::Null);
-        self.asked.borrow_mut().insert(key.to_owned(), value.clone());
+        self.keys_read.borrow_mut().insert(key.to_owned(), value.clone());
         serde::Deserialize::deserialize(value).map_err(|cause| bad_model(format!("{key}: {cause}")))
     }
 

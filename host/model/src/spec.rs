@@ -19,7 +19,7 @@ pub struct ModelSpec {
 
     pub model_type: String,
     /// The keys of `config.json` that decide what the model computes, with their values. Checkpoints compare them.
-    pub facts: Map<String, Value>,
+    pub config_keys: Map<String, Value>,
     /// The most tokens in a sequence that the model was made for, if the config says.
     pub(crate) context_len: Option<usize>,
     /// The type in which the config says that the weights are stored, for planning without them.
@@ -60,7 +60,7 @@ impl ModelSpec {
             head,
             residual_in_fp32: false,
             model_type: String::new(),
-            facts: Map::new(),
+            config_keys: Map::new(),
             context_len: None,
             dtype: DType::F32,
         }

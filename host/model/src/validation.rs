@@ -20,7 +20,7 @@ impl BaseModel {
             for tensor in layout.tensors() {
                 adapter.tensors.tensor(&tensor.name, &tensor.shape)?;
             }
-            if self.checkpoint.is_some() {
+            if self.weight_files.is_some() {
                 adapter.check_extras(&layout, self)?;
             }
         }
@@ -44,7 +44,7 @@ impl BaseModel {
     /// Refuses a tied head that differs from the embeddings in so few places that [`Self::new`] missed them.
     /// It reads both in full, so it is no part of planning.
     pub fn check_tie(&self) -> Result<()> {
-        let Some(files) = &self.checkpoint else { return Ok(()) };
+        let Some(files) = &self.weight_files else { return Ok(()) };
         let head = self.spec.head.weight_name();
         if !self.spec.head.is_tied || !files.contains(&head) {
             return Ok(());
@@ -86,7 +86,7 @@ impl SavedAdapter {
 
     fn repeats_base_tensor(&self, name: &str, base: &BaseModel) -> Result<bool> {
         let base_name = base.stored_name(&name.trim_start_matches("base_model.model.").replace(".base_layer", ""));
-        let Some(files) = &base.checkpoint else { return Ok(false) };
+        let Some(files) = &base.weight_files else { return Ok(false) };
         let Some(shape) = files.shape(&base_name) else { return Ok(false) };
         self.tensors.tensor(name, shape)?.equals(&files.tensor(&base_name, shape)?)
     }

@@ -166,7 +166,7 @@ impl Backend for Cuda {
     }
 
     fn all_reduce(&mut self, buf: Buf) -> Result {
-        self.communicator.as_ref().ok_or(Error::Shape("sum_across"))?.all_reduce(&self.gpu, buf)
+        self.communicator.as_ref().ok_or(Error::Shape("all_reduce"))?.all_reduce(&self.gpu, buf)
     }
 
     fn zero(&mut self, buf: Buf) -> Result {

@@ -1,6 +1,6 @@
 //! The registry of model families, and the reading of `config.json` into a [`ModelSpec`].
 //!
-//! An absent key has transformers' default. Every key that a family reads goes into [`ModelSpec::facts`], which
+//! An absent key has transformers' default. Every key that a family reads goes into [`ModelSpec::config_keys`], which
 //! checkpoints compare, so a family must go on reading exactly the same keys.
 
 mod family;
@@ -77,10 +77,10 @@ impl ModelSpec {
         let architecture = architecture?;
 
         // The keys that are read after this line do not change what the model computes.
-        let facts = config.asked.take();
+        let config_keys = config.keys_read.take();
         Ok(Self {
             model_type: family.model_type.to_owned(),
-            facts,
+            config_keys,
             context_len: read_context_len(config, family)?,
             dtype: read_dtype(config)?,
             ..architecture

@@ -95,7 +95,7 @@ impl RunFingerprint {
         if data.eval.rows() > 0 {
             fixed.insert(EVALUATION_DATA.to_owned(), describe_data(data.eval.totals).into());
         }
-        for (key, value) in &spec.facts {
+        for (key, value) in &spec.config_keys {
             fixed.insert(format!("{MODEL_CONFIG_PREFIX} {key}"), value.clone());
         }
 

@@ -110,7 +110,7 @@ impl ModelFiles {
         special_ids.retain(|id| tokenizer.is_added_token(*id));
         special_ids.sort_unstable();
         special_ids.dedup();
-        let untrained = self.base.untrained(&special_ids)?;
+        let untrained = self.base.untrained_tokens(&special_ids)?;
         let names: Vec<_> = untrained.into_iter().filter_map(|id| tokenizer.id_to_token(id)).collect();
         if names.is_empty() {
             return Ok(None);

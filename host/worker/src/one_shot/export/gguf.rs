@@ -40,25 +40,25 @@ impl Export<'_> {
 
 /// Adds the metadata key `tokenizer.{key}`.
 fn add(gguf: &mut Gguf, key: &str, value: GgufValue) {
-    gguf.facts.push((format!("tokenizer.{key}"), value));
+    gguf.metadata.push((format!("tokenizer.{key}"), value));
 }
 
 fn add_vocabulary(gguf: &mut Gguf, Vocabulary { pre_tokenizer, tokens, merges, add_prefix_space }: Vocabulary) {
     if let Some(pre_tokenizer) = pre_tokenizer {
-        add(gguf, "ggml.model", GgufValue::Text("gpt2".to_owned()));
-        add(gguf, "ggml.pre", GgufValue::Text(pre_tokenizer.to_owned()));
-        add(gguf, "ggml.merges", GgufValue::Texts(merges.into_iter().map(|pair| pair.join(" ")).collect()));
+        add(gguf, "ggml.model", GgufValue::String("gpt2".to_owned()));
+        add(gguf, "ggml.pre", GgufValue::String(pre_tokenizer.to_owned()));
+        add(gguf, "ggml.merges", GgufValue::Strings(merges.into_iter().map(|pair| pair.join(" ")).collect()));
     } else {
         // SentencePiece joins the pair that makes the token of the highest score, so an earlier merge scores higher.
         let ranks: HashMap<_, _> = merges.iter().enumerate().rev().map(|(rank, pair)| (pair.concat(), rank)).collect();
         let scores = tokens.iter().map(|(text, _)| -(*ranks.get(text).unwrap_or(&merges.len()) as f32));
-        add(gguf, "ggml.model", GgufValue::Text("llama".to_owned()));
+        add(gguf, "ggml.model", GgufValue::String("llama".to_owned()));
         add(gguf, "ggml.scores", GgufValue::Floats(scores.collect()));
-        add(gguf, "ggml.add_space_prefix", GgufValue::Flag(add_prefix_space));
+        add(gguf, "ggml.add_space_prefix", GgufValue::Bool(add_prefix_space));
     }
     let (texts, kinds) = tokens.into_iter().map(|(text, kind)| (text, kind as i32)).unzip();
-    add(gguf, "ggml.tokens", GgufValue::Texts(texts));
-    add(gguf, "ggml.token_type", GgufValue::Kinds(kinds));
+    add(gguf, "ggml.tokens", GgufValue::Strings(texts));
+    add(gguf, "ggml.token_type", GgufValue::I32s(kinds));
 }
 
 /// Adds BOS, EOS and the chat templates, so that llama.cpp makes the prompts that training made.
@@ -68,9 +68,9 @@ fn add_prompt_format(gguf: &mut Gguf, base: &BaseModel, encoder: &Encoder) -> Re
     // Where nothing was trained and no template decides, a text begins as it does in transformers.
     let is_plain_model = base.merged.is_empty() && templates.is_empty();
     let adds_bos = if is_plain_model { tokenizer.bos_before_text } else { encoder.begins_with_bos() };
-    add(gguf, "ggml.add_bos_token", GgufValue::Flag(adds_bos));
+    add(gguf, "ggml.add_bos_token", GgufValue::Bool(adds_bos));
     // Training never ends a prompt with EOS.
-    add(gguf, "ggml.add_eos_token", GgufValue::Flag(false));
+    add(gguf, "ggml.add_eos_token", GgufValue::Bool(false));
 
     let Some(eos) = encoder.eos_override().or(tokenizer.eos) else {
         let message = "export_gguf: the tokenizer names no eos_token, so no reply would end";
@@ -78,17 +78,17 @@ fn add_prompt_format(gguf: &mut Gguf, base: &BaseModel, encoder: &Encoder) -> Re
     };
     // llama.cpp takes an arbitrary token for an id that is absent or out of range, so EOS stands in for a missing BOS.
     let bos = tokenizer.bos.filter(|bos| (*bos as usize) < base.spec.vocab_size()).unwrap_or(eos);
-    add(gguf, "ggml.bos_token_id", GgufValue::Count(bos));
-    add(gguf, "ggml.eos_token_id", GgufValue::Count(eos));
+    add(gguf, "ggml.bos_token_id", GgufValue::U32(bos));
+    add(gguf, "ggml.eos_token_id", GgufValue::U32(eos));
 
     if let Some(source) = templates.remove(DEFAULT_TEMPLATE) {
-        add(gguf, "chat_template", GgufValue::Text(source));
+        add(gguf, "chat_template", GgufValue::String(source));
     }
     if !templates.is_empty() {
-        add(gguf, "chat_templates", GgufValue::Texts(templates.keys().cloned().collect()));
+        add(gguf, "chat_templates", GgufValue::Strings(templates.keys().cloned().collect()));
     }
     for (name, source) in templates {
-        add(gguf, &format!("chat_template.{name}"), GgufValue::Text(source));
+        add(gguf, &format!("chat_template.{name}"), GgufValue::String(source));
     }
     Ok(())
 }

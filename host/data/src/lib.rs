@@ -69,7 +69,7 @@ pub const ROW_ALLOWANCE: Bytes = Bytes::mib(24);
 
 /// The memory that a model's own chat template adds to [`ROW_ALLOWANCE`]. The template is rendered on the whole row,
 /// and again on variants of the row.
-const OWN_TEMPLATE_ALLOWANCE: Bytes = Bytes::mib(12);
+const OWN_TEMPLATE_ALLOWANCE: Bytes = Bytes::mib(24);
 
 fn bad_dataset(message: String) -> Error {
     Error::invalid(Reason::BadDataset, message)

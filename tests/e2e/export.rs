@@ -36,6 +36,19 @@ fn a_merged_model_has_its_adapters_loss() {
 }
 
 #[test]
+fn exporting_the_config_that_trained_says_that_its_result_is_not_used() {
+    let work = Workdir::new();
+    let mentions_result = |keys: &str| {
+        let report = work.ask(&format!("export train.yaml export_dir=merged {keys}")).ok();
+        report["notices"].to_string().contains("the adapter that was trained into output is not used")
+    };
+    assert!(!mentions_result(""));
+    work.train("max_steps=1").ok();
+    assert!(mentions_result(""));
+    assert!(!mentions_result("adapter_name_or_path=output"));
+}
+
+#[test]
 fn export_unties_a_trained_head_and_carries_the_templates_eos() {
     let work = Workdir::of("llama3");
     work.edit_json("model/tokenizer_config.json", json!({ "eos_token": "<|endoftext|>", "chat_template": null }));

@@ -39,10 +39,12 @@ enum Command {
     #[command(after_help = "Example: fthost data train.yaml dataset=answers.csv --rows 10")]
     Data(data::Arguments),
     /// Merge adapters into their model, for transformers or llama.cpp
-    #[command(after_help = "Example: fthost export train.yaml adapter_name_or_path=saves/lora export_dir=merged")]
+    #[command(
+        after_help = "CONFIG may also be an adapter's folder.\n\nExample: fthost export saves/lora export_dir=merged"
+    )]
     Export(flags::ConfigArguments),
     /// Talk to a model with its adapter
-    #[command(after_help = "Example: fthost chat train.yaml adapter_name_or_path=saves/lora")]
+    #[command(after_help = "CONFIG may also be an adapter's folder.\n\nExample: fthost chat saves/lora")]
     Chat(flags::ConfigArguments),
     /// Start an experiment in a new folder, which `make` builds
     #[command(after_help = "Example: fthost new sweep --lang python")]

@@ -8,7 +8,7 @@ use fthost_protocol::Task;
 use fthost_types::{Error, Grants, Result};
 use serde_json::json;
 
-use crate::display::{Display, to_stdout};
+use crate::display::{Display, to_stderr, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
 use crate::interrupt::Interrupts;
 
@@ -18,6 +18,9 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let settings = Settings::parse(&config.to_string())?;
     if let Some(key) = settings.chat.unsupported {
         return Err(Error::unsupported(format!("{key} is not supported; remove it")));
+    }
+    if let Some(notice) = arguments.unused_result_notice(&settings) {
+        to_stderr(&format!("notice: {notice}"));
     }
     // A training config will do for a chat, once all that concerns training is taken out.
     for assignment in ["do_train=false", "stage=sft", "dataset=null", "eval_dataset=null", "val_size=null"] {

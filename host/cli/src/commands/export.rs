@@ -5,13 +5,19 @@ use fthost_protocol::{Outcome, Task};
 use fthost_types::Result;
 use serde_json::json;
 
-use crate::display::{escape_control, to_stdout};
+use crate::display::{escape_control, to_stderr, to_stdout};
 use crate::flags::{ConfigArguments, Flags};
 
 pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     let config = arguments.read_or_open_folder()?;
-    let dir = Settings::parse(&config)?.export.dir.unwrap_or_default().display().to_string();
-    let report = flags.run_one_shot_task(Task::Export, config).await?;
+    let settings = Settings::parse(&config)?;
+    let unused_result = arguments.unused_result_notice(&settings);
+    if let Some(notice) = &unused_result {
+        to_stderr(&format!("notice: {notice}"));
+    }
+    let dir = settings.export.dir.unwrap_or_default().display().to_string();
+    let mut report = flags.run_one_shot_task(Task::Export, config).await?;
+    report.notices.extend(unused_result);
     let Outcome { planned_bytes, peak_bytes, .. } = report.outcome;
     if flags.json {
         let result = json!({

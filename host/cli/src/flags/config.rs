@@ -5,14 +5,14 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use clap::Args;
-use fthost_config::{Document, MAX_CONFIG};
+use fthost_config::{Document, MAX_CONFIG, Settings};
 use fthost_types::{Error, Result};
 
 use super::saved_folder;
 
 #[derive(Args)]
 pub struct ConfigArguments {
-    /// A YAML or JSON file with LLaMA-Factory's keys, unless they are all given here; `export` and `chat` also take an adapter's folder
+    /// A YAML or JSON file with LLaMA-Factory's keys, unless they are all given here
     pub config: PathBuf,
     /// Values that replace the file's; `--key value` will do too
     #[arg(value_name = "KEY=VALUE")]
@@ -32,6 +32,20 @@ impl ConfigArguments {
         saved_folder::keep_last_adapter(&self.config, &mut document);
         saved_folder::add_base_model(&mut document)?;
         Ok(document.to_string())
+    }
+
+    /// A user who gives `export` or `chat` the config that trained may expect the trained adapter. This returns a notice
+    /// if that adapter exists and will not be used, unless the command line itself chooses the adapters.
+    pub fn unused_result_notice(&self, settings: &Settings) -> Option<String> {
+        let output_dir = settings.output.dir.canonicalize().ok()?;
+        let has_result = settings.train.do_train == Some(true) && output_dir.join("adapter_config.json").exists();
+        let is_chosen = self.overrides.iter().any(|assignment| assignment.starts_with("adapter_name_or_path"));
+        let mut adapters = settings.model.merged.iter().chain(&settings.model.adapter);
+        let is_used = adapters.any(|path| path.canonicalize().is_ok_and(|path| path.starts_with(&output_dir)));
+        let dir = settings.output.dir.display();
+        (has_result && !is_chosen && !is_used).then(|| {
+            format!("the adapter that was trained into {dir} is not used; to use it, give {dir} in place of the config")
+        })
     }
 
     fn with_overrides(&self, mut document: Document) -> Result<Document> {

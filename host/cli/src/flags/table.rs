@@ -43,6 +43,7 @@ fn flags_taken_by(command: &str) -> &'static [SharedFlag] {
 fn special_help(command: &str, flag: SharedFlag) -> Option<&'static str> {
     match (command, flag) {
         ("doctor", Device) => Some("The devices to check: auto for all, cpu, cuda or cuda:N, or a comma list"),
+        ("export" | "data", Memory) => Some("The budget of host memory, such as 512MiB [default: what is free]"),
         ("serve", Device) => Some("The devices to share: auto, cpu, cuda or cuda:N, or a comma list"),
         ("serve", Memory) => Some("The capacity of each device, such as 24GiB [default: what is free]"),
         ("submit", Memory) => Some("The job's budget on each device, such as 16GiB [default: your cap]"),

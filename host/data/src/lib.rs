@@ -55,7 +55,7 @@ pub use run_datasets::Datasets;
 pub use selection::{Hub, HubDataset};
 pub use sources::Sources;
 pub use templates::Runtime;
-pub use token_file::{Row, TokenFile, Totals};
+pub use token_file::{RowEntry, TokenFile, Totals};
 pub use tokenizer::{
     CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TokenKind, Tokenizer,
     VOCABULARY_FILES, Vocabulary,

@@ -6,7 +6,7 @@ use fthost_config::Packing;
 use fthost_types::{Result, pack};
 
 use crate::encoder::Encoder;
-use crate::token_file::{Row, TokenFile, TokenWriter};
+use crate::token_file::{RowEntry, TokenFile, TokenWriter};
 
 /// Splits `rows` into the ranges that are packed together. LLaMA-Factory gives each preprocessing worker a contiguous
 /// shard, and packs each shard in batches. Without packing, each row is a batch of its own.
@@ -24,7 +24,7 @@ pub(crate) fn batches(rows: Range<u64>, packing: Option<Packing>) -> impl Iterat
 }
 
 /// Bin-packs whole chats into rows of at most `row_len` tokens.
-pub(crate) fn pack_chats(all: &TokenFile, rows: &[Row], row_len: usize, writer: &mut TokenWriter) -> Result<()> {
+pub(crate) fn pack_chats(all: &TokenFile, rows: &[RowEntry], row_len: usize, writer: &mut TokenWriter) -> Result<()> {
     for members in pack(rows.iter().map(|row| row.tokens), row_len) {
         for index in members {
             writer.extend_packed(&all.read(rows[index])?)?;
@@ -37,7 +37,7 @@ pub(crate) fn pack_chats(all: &TokenFile, rows: &[Row], row_len: usize, writer: 
 /// Concatenates documents and cuts them into full blocks. Returns the number of tokens that are left over at the end.
 pub(crate) fn pack_documents(
     all: &TokenFile,
-    rows: &[Row],
+    rows: &[RowEntry],
     encoder: &Encoder,
     writer: &mut TokenWriter,
 ) -> Result<usize> {

@@ -12,7 +12,7 @@ use crate::example::{EncodingReport, Example};
 use crate::holdout::HoldoutSplit;
 use crate::sources::Sources;
 use crate::stats::RowStats;
-use crate::token_file::{Row, TokenFile, TokenWriter};
+use crate::token_file::{RowEntry, TokenFile, TokenWriter};
 use crate::{bad_dataset, packing};
 
 /// The rows as a run trains and evaluates on them. A split is empty if the config names no rows for it.
@@ -26,12 +26,12 @@ pub struct Datasets {
 
 impl Datasets {
     /// Yields the rows of `train` in the order of their files. Packed rows come in the order in which they are stored.
-    pub fn in_file_order(&self) -> impl Iterator<Item = Result<Row>> {
+    pub fn in_file_order(&self) -> impl Iterator<Item = Result<RowEntry>> {
         let rows = self.train_positions.as_ref().map_or(self.train.rows(), DiskVec::len);
         (0..rows).filter_map(|index| self.train_row_at_file_index(index).transpose())
     }
 
-    fn train_row_at_file_index(&self, index: u64) -> Result<Option<Row>> {
+    fn train_row_at_file_index(&self, index: u64) -> Result<Option<RowEntry>> {
         let Some(positions) = &self.train_positions else { return self.train.row(index).map(Some) };
         match positions.get(index)? {
             [0] => Ok(None),
@@ -182,7 +182,7 @@ impl<N: FnMut(String)> Packer<'_, N> {
         &mut self,
         all: &TokenFile,
         positions: Range<u64>,
-        row_at: impl Fn(u64) -> Result<Row>,
+        row_at: impl Fn(u64) -> Result<RowEntry>,
     ) -> Result<TokenFile> {
         let row_len = self.settings.row_len();
         let mut writer = TokenWriter::new()?;

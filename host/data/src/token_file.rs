@@ -20,12 +20,12 @@ const STARTS_EXAMPLE: u32 = 1 << 31;
 
 /// A token as it is stored and hashed: `[id, label]`.
 type Token = [u32; 2];
-/// The index has an entry `[start, tokens, labels]` for each [`Row`].
+/// The index has an entry `[start, tokens, labels]` for each [`RowEntry`].
 type Index = DiskVec<3>;
 
 /// The place and the size of one row of a [`TokenFile`].
 #[derive(Clone, Copy, Debug)]
-pub struct Row {
+pub struct RowEntry {
     /// The number of tokens in the file before this row.
     start: u64,
     pub tokens: usize,
@@ -33,7 +33,7 @@ pub struct Row {
     pub labels: usize,
 }
 
-impl Row {
+impl RowEntry {
     /// Returns a range of this row's tokens, to pass to [`TokenFile::read`]. `labels` still counts the whole row.
     pub(crate) fn slice(self, tokens: Range<usize>) -> Self {
         Self { start: self.start + tokens.start as u64, tokens: tokens.len(), ..self }
@@ -56,7 +56,7 @@ pub(crate) struct TokenWriter {
     tokens: BufWriter<File>,
     index: Index,
     /// The row that is being written.
-    row: Row,
+    row: RowEntry,
     pub totals: Totals,
     hash: XxHash3_64,
 }
@@ -64,7 +64,7 @@ pub(crate) struct TokenWriter {
 impl TokenWriter {
     pub fn new() -> Result<Self> {
         let tokens = tempfile::tempfile().map(BufWriter::new).map_err(scratch_error)?;
-        let row = Row { start: 0, tokens: 0, labels: 0 };
+        let row = RowEntry { start: 0, tokens: 0, labels: 0 };
         Ok(Self { tokens, index: Index::new()?, row, totals: Totals::default(), hash: XxHash3_64::new() })
     }
 
@@ -99,7 +99,7 @@ impl TokenWriter {
         self.hash.write(&len.to_le_bytes());
         self.totals.tokens += len;
         self.totals.rows += 1;
-        self.row = Row { start: self.totals.tokens, tokens: 0, labels: 0 };
+        self.row = RowEntry { start: self.totals.tokens, tokens: 0, labels: 0 };
         self.index.push(entry)
     }
 
@@ -128,12 +128,12 @@ impl TokenFile {
         self.totals.rows
     }
 
-    pub fn row(&self, index: u64) -> Result<Row> {
+    pub fn row(&self, index: u64) -> Result<RowEntry> {
         let [start, tokens, labels] = self.index.get(index)?;
-        Ok(Row { start, tokens: tokens as usize, labels: labels as usize })
+        Ok(RowEntry { start, tokens: tokens as usize, labels: labels as usize })
     }
 
-    pub fn read(&self, row: Row) -> Result<Example> {
+    pub fn read(&self, row: RowEntry) -> Result<Example> {
         let mut tokens = vec![Token::default(); row.tokens];
         let offset = row.start * size_of::<Token>() as u64;
         self.tokens.read_exact_at(bytemuck::cast_slice_mut(&mut tokens), offset).map_err(scratch_error)?;

@@ -7,11 +7,12 @@ use fthost_model::{BaseModel, Inputs, Model, RowSeed, Storage, TensorFiles, devi
 use fthost_types::{AdamWConfig, Completion, Error, F32Bits, Policy, Reason, Result, Strategy};
 
 use crate::distributed::ProcessGroup;
-use crate::micro_batch::{MicroBatch, RowLogProbs, Rows, Shard};
+use crate::micro_batch::{MicroBatch, Shard};
 use crate::objectives::{Objective, Sft};
 use crate::optimizer::{SavedOptimizer, StepResult};
 use crate::params::Params;
 use crate::planner::Plan;
+use crate::rows::{RowLogProbs, Rows};
 use crate::sampler::{SampleRequest, Sampler, StopCheck};
 use crate::train_state::TrainState;
 use crate::tuning::TuningMethod;
@@ -43,7 +44,7 @@ pub struct TrainPass {
 /// The result of [`Engine::evaluate`], over all ranks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EvalTotals {
-    /// The sum of the labels' negative log-probabilities.
+    /// The objective's loss, before it is divided by its denominator.
     pub loss_sum: f64,
     pub micro_batches: u32,
 }
@@ -109,7 +110,7 @@ impl<'a> Engine<'a> {
         self.state.with_policy(self.device, policy, |device, bindings| {
             for indices in &shard.micro_batches {
                 // Log-probabilities do not depend on the objective, so any will do.
-                let micro_batch = shard.read(indices, &Sft, NO_DROPOUT)?;
+                let micro_batch = shard.read(indices, &Sft, 1.0, NO_DROPOUT)?;
                 let log_probs = with_inputs(device, &micro_batch, temperature, |device, inputs| {
                     self.model.forward(device, bindings, inputs, &self.strategy)?;
                     device.read(inputs.log_probs)
@@ -132,9 +133,10 @@ impl<'a> Engine<'a> {
         let first_row = RowSeed { seed: pass.seed, step: pass.step, row: self.pending_rows };
         self.pending_rows += rows.count() as u64;
         let shard = self.shard(rows);
+        let denominator = objective.denominator(shard.batch_size()) as f32;
         let mut by_row = if pass.returns_log_probs { shard.blank_log_probs() } else { Vec::new() };
         for indices in &shard.micro_batches {
-            let micro_batch = shard.read(indices, objective, first_row)?;
+            let micro_batch = shard.read(indices, objective, denominator, first_row)?;
             with_inputs(self.device, &micro_batch, pass.temperature, |device, inputs| {
                 self.state.forward_backward(device, self.model, inputs, &self.strategy)?;
                 if pass.returns_log_probs {
@@ -150,7 +152,7 @@ impl<'a> Engine<'a> {
     pub fn optim_step(&mut self, config: AdamWConfig) -> Result<StepResult> {
         self.pending_rows = 0;
         self.all_reduce_grads()?;
-        self.state.optim_step(self.device, config).map_err(device_error)
+        self.state.optimizer_step(self.device, config).map_err(device_error)
     }
 
     /// Replaces each rank's accumulated loss and gradient with their sums over all ranks.
@@ -172,13 +174,14 @@ impl<'a> Engine<'a> {
         self.state.zero_grad(self.device).map_err(device_error)
     }
 
-    /// Sums the cross-entropy over `batches`. Every rank returns `None` if `should_stop` became true on any of them.
+    /// Sums the objective's loss over `batches`. Every rank returns `None` if `should_stop` became true on any of them.
     pub fn evaluate<R: Rows>(
         &mut self,
         batches: impl Iterator<Item = Result<R>>,
+        objective: &dyn Objective,
         should_stop: impl Fn() -> bool,
     ) -> Result<Option<EvalTotals>> {
-        let own = self.evaluate_own_rows(batches, should_stop)?;
+        let own = self.evaluate_own_rows(batches, objective, should_stop)?;
         // JSON cannot carry a float that is not finite, so the sum travels as its bits.
         let gathered = self.group.all_gather(own.map(|own| (own.loss_sum.to_bits(), own.micro_batches)))?;
         let mut totals = EvalTotals::default();
@@ -193,6 +196,7 @@ impl<'a> Engine<'a> {
     fn evaluate_own_rows<R: Rows>(
         &mut self,
         batches: impl Iterator<Item = Result<R>>,
+        objective: &dyn Objective,
         should_stop: impl Fn() -> bool,
     ) -> Result<Option<EvalTotals>> {
         let mut totals = EvalTotals::default();
@@ -203,12 +207,12 @@ impl<'a> Engine<'a> {
                 if should_stop() {
                     return Ok(None);
                 }
-                let micro_batch = shard.read(indices, &Sft, NO_DROPOUT)?;
-                let log_probs = with_inputs(self.device, &micro_batch, 1.0, |device, inputs| {
+                let micro_batch = shard.read(indices, objective, 1.0, NO_DROPOUT)?;
+                totals.loss_sum -= with_inputs(self.device, &micro_batch, 1.0, |device, inputs| {
                     self.model.forward(device, &self.state.bindings, inputs, &self.strategy)?;
-                    device.read(inputs.log_probs)
+                    let labels = device.read(inputs.weights)?.into_iter().zip(device.read(inputs.log_probs)?);
+                    Ok(labels.map(|(weight, log_prob)| f64::from(weight) * f64::from(log_prob)).sum::<f64>())
                 })?;
-                totals.loss_sum -= log_probs.into_iter().map(f64::from).sum::<f64>();
                 totals.micro_batches += 1;
             }
         }

@@ -6,39 +6,8 @@ use std::collections::BinaryHeap;
 use fthost_model::{Batch, Label, RowSeed};
 use fthost_types::{RankInfo, Result, pack};
 
-use crate::objectives::{LabelPosition, Objective};
-
-/// One sequence of a batch.
-#[derive(Clone, Debug, Default)]
-pub struct Row {
-    pub ids: Vec<u32>,
-    /// `labels[i]` is what position `i - 1` should predict, if anything. Nothing predicts `labels[0]`.
-    pub labels: Vec<Option<u32>>,
-    /// The lengths of the examples that are packed into the row. Each one's positions start from zero.
-    /// This is empty if the row is not packed.
-    pub packed_lens: Vec<usize>,
-    /// Whether attention stops at the boundaries of the packed examples, as with `neat_packing`.
-    pub isolate_packed: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct RowSize {
-    pub tokens: usize,
-    pub labels: usize,
-}
-
-/// The rows of one batch. Every rank is given the whole batch, and reads only its own share, a micro-batch at a time.
-pub trait Rows {
-    fn count(&self) -> usize;
-
-    /// Returns the size of a row without reading it. No row may be longer than the plan's `cutoff_len`.
-    fn size(&self, index: usize) -> RowSize;
-
-    fn read(&self, index: usize) -> Result<Row>;
-}
-
-/// The log-probability of each predicted label of one row, or `None` if another rank has the row.
-pub type RowLogProbs = Option<Vec<f32>>;
+use crate::objectives::{BatchSize, LabelPosition, Objective};
+use crate::rows::{RowLogProbs, Rows};
 
 /// How one rank works through a batch.
 pub(crate) struct Shard<'a> {
@@ -46,7 +15,6 @@ pub(crate) struct Shard<'a> {
     is_own: Vec<bool>,
     /// The indices of the rows in each micro-batch.
     pub micro_batches: Vec<Vec<usize>>,
-    batch_labels: usize,
 }
 
 /// One micro-batch on the host.
@@ -63,19 +31,32 @@ impl<'a> Shard<'a> {
         // `pack` leaves out rows of length zero.
         let own_lens = lens.into_iter().zip(&is_own).map(|(len, is_own)| if *is_own { len } else { 0 });
         let micro_batches = pack(own_lens, micro_batch_tokens);
-        let batch_labels = (0..rows.count()).map(|index| rows.size(index).labels).sum();
-        Self { rows, is_own, micro_batches, batch_labels }
+        Self { rows, is_own, micro_batches }
     }
 
-    /// Reads the rows with these `indices`. `first_row` seeds the dropout of the batch's row 0, and later rows count on
-    /// from it, so a row's mask does not depend on its rank or its micro-batch.
-    pub fn read(&self, indices: &[usize], objective: &dyn Objective, first_row: RowSeed) -> Result<MicroBatch> {
+    /// The size of the whole batch, over all ranks.
+    pub fn batch_size(&self) -> BatchSize {
+        let labels: usize = (0..self.rows.count()).map(|index| self.rows.size(index).labels).sum();
+        BatchSize { rows: self.rows.count() as u64, labels: labels as u64 }
+    }
+
+    /// Reads the rows with these `indices`. Each label gets the objective's weight divided by `denominator`.
+    /// `first_row` seeds the dropout of the batch's row 0, and later rows count on from it, so a row's mask does not
+    /// depend on its rank or its micro-batch.
+    pub fn read(
+        &self,
+        indices: &[usize],
+        objective: &dyn Objective,
+        denominator: f32,
+        first_row: RowSeed,
+    ) -> Result<MicroBatch> {
         let mut micro_batch = MicroBatch { batch: Batch::default(), rows: Vec::new() };
         for &index in indices {
             let row = self.rows.read(index)?;
+            let row_labels = self.rows.size(index).labels;
             let labels = row.labels.iter().enumerate().map(|(token, label)| {
-                let position = LabelPosition { row: index, token };
-                label.map(|id| Label { id, weight: objective.weight(position, self.batch_labels) })
+                let position = LabelPosition { row: index, token, row_labels };
+                label.map(|id| Label { id, weight: objective.weight(position) / denominator })
             });
             let seed = RowSeed { row: first_row.row + index as u64, ..first_row };
             micro_batch.batch.push_row(&row.ids, labels, seed);

@@ -1,4 +1,4 @@
-//! The optimizer: AdamW with gradient clipping, as in PyTorch.
+//! The optimizer step: AdamW with gradient clipping, as in PyTorch.
 
 use fthost_backend::{AdamW, Buf, DType, Device, Result};
 use fthost_model::TensorFiles;
@@ -39,7 +39,13 @@ impl Optimizer {
     ///
     /// The device itself skips the update if that norm is not finite. So the caller counts the step in
     /// [`steps`](Self::steps) only after it has read the norm.
-    pub fn step(&self, device: &mut Device, params: &Params, squared_norm: Buf, config: AdamWConfig) -> Result {
+    pub fn queue_optimizer_step(
+        &self,
+        device: &mut Device,
+        params: &Params,
+        squared_norm: Buf,
+        config: AdamWConfig,
+    ) -> Result {
         device.add_dot(squared_norm, params.grads, params.grads)?;
         for group in params.groups() {
             let part = |flat: Buf| flat.slice(group.range.clone());

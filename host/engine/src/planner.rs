@@ -242,7 +242,7 @@ impl<'a> Planner<'a> {
             });
             accumulated.map_err(device_error)?;
             work = device.take_work();
-            state.optim_step(device, DRY_RUN_STEP).map_err(device_error)?;
+            state.optimizer_step(device, DRY_RUN_STEP).map_err(device_error)?;
         }
         state.is_finite(device).map_err(device_error)?;
 

@@ -54,8 +54,8 @@ impl<'a> TrainState<'a> {
     }
 
     /// Applies the accumulated gradient and clears it. On one rank, only this makes a training step wait for the device.
-    pub fn optim_step(&mut self, device: &mut Device, config: AdamWConfig) -> fthost_backend::Result<StepResult> {
-        self.optimizer.step(device, &self.params, self.totals.slice(1..2), config)?;
+    pub fn optimizer_step(&mut self, device: &mut Device, config: AdamWConfig) -> fthost_backend::Result<StepResult> {
+        self.optimizer.queue_optimizer_step(device, &self.params, self.totals.slice(1..2), config)?;
         let totals = device.read(self.totals)?;
         let negated_loss = f64::from(totals[0]);
         let squared_norm = f64::from(totals[1]);
@@ -84,8 +84,8 @@ impl<'a> TrainState<'a> {
             Policy::Current => work(device, &self.bindings),
             Policy::Base => work(device, &base_model),
             Policy::Initial => {
-                // New tensors need no buffer here. It is pushed anyway, so that the plan of a trainer with a new adapter
-                // also holds a `reset` to a saved one.
+                // A new adapter starts as the base model, so only a saved one needs this buffer. It is pushed in both
+                // cases, so that a trainer's plan also has room if the guest later resets it to a saved adapter.
                 let values = device.push_like(self.params.values).map_err(device_error)?;
                 let Some(saved) = self.tuning.saved_values() else { return work(device, &base_model) };
                 saved.upload(device, &self.params.named_tensors(values, ""))?;

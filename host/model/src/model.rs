@@ -140,7 +140,7 @@ impl Model {
             let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, y| {
                 self.layers[index].forward(device, pass, x, y)
             })?;
-            self.head.score(device, params, inputs, x, None, strategy.loss_chunk_tokens)
+            self.head.cross_entropy(device, params, inputs, x, None, strategy.loss_chunk_tokens)
         })
     }
 
@@ -183,7 +183,7 @@ impl Model {
             }
 
             let dx = device.push_like(x)?;
-            self.head.score(device, params, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
+            self.head.cross_entropy(device, params, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
             device.wait_transfers()?;
             for (index, (x, kept)) in saved.into_iter().enumerate().rev() {
                 self.wait_and_prefetch(device, input_buffers.as_ref(), index, index.checked_sub(1))?;

@@ -3,7 +3,7 @@
 use std::env;
 
 use fthost_backend::Device;
-use fthost_engine::{Plan, ProcessGroup, load_model};
+use fthost_engine::{Engine, Lora, Plan, ProcessGroup, load_model};
 use fthost_files::Files;
 use fthost_model::{Model, Storage};
 use fthost_protocol::{FromWorker, Job};
@@ -39,7 +39,7 @@ impl JobContext<'_> {
 
     /// Takes all the memory of `plan`, and tells the broker so. Only the process's exit frees that memory, so the broker
     /// can still measure it after the work has ended.
-    pub fn commit(&self, plan: &Plan) -> Result<&'static mut Device> {
+    pub fn commit_memory(&self, plan: &Plan) -> Result<&'static mut Device> {
         process::release_code();
         let device = Box::leak((self.open_device)(self.job, plan, self.outbox())?);
         let wants_nccl =
@@ -52,9 +52,25 @@ impl JobContext<'_> {
     }
 
     /// Reads the frozen weights into the arena, and tells the user of anything in the model's folder that was left out.
+    /// It refuses weights that differ from those of rank 0.
     pub fn load_model(&self, device: &mut Device, model_files: &ModelFiles, storage: Storage) -> Result<Model> {
         let model = load_model(device, &model_files.base, storage)?;
         self.outbox().notices(model_files.loading_notices(&model));
+        self.group.check_same_input("weights", model.weights_hash)?;
         Ok(model)
+    }
+
+    /// Makes an engine on a loaded `model`, with the first values of the adapter.
+    pub fn start_engine<'e>(
+        &'e self,
+        device: &'e mut Device,
+        model: &'e Model,
+        model_files: &ModelFiles,
+        lora: &'e Lora,
+        plan: &Plan,
+    ) -> Result<Engine<'e>> {
+        let engine = Engine::new(device, &self.group, model, lora, plan)?;
+        model_files.check_adapter(&lora.layout)?;
+        Ok(engine)
     }
 }

@@ -28,5 +28,5 @@ mod tests;
 mod trainer;
 
 pub use entry::worker_main;
-pub use link::Gauge;
+pub use link::PeakMemoryMeter;
 pub use process::{install_sigusr1_handler, peak_resident};

@@ -17,7 +17,7 @@ use crate::process;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Measures the peak memory that this process has had on its device.
-pub type Gauge = Arc<dyn Fn() -> Bytes + Send + Sync>;
+pub type PeakMemoryMeter = Arc<dyn Fn() -> Bytes + Send + Sync>;
 
 /// The sending half of the pipe, which any thread may use.
 #[derive(Clone)]
@@ -42,17 +42,17 @@ impl Outbox {
         }
     }
 
-    pub fn send_heartbeat(&self, gauge: &Gauge) {
-        let heartbeat = Heartbeat { allocated: process::allocated(), peak: gauge(), warned: process::was_warned() };
+    pub fn send_heartbeat(&self, meter: &PeakMemoryMeter) {
+        let heartbeat = Heartbeat { allocated: process::allocated(), peak: meter(), warned: process::was_warned() };
         self.send(&FromWorker::Heartbeat(heartbeat));
     }
 
     /// Starts a thread that sends a heartbeat every second, until the process ends.
-    pub fn start_heartbeat(&self, gauge: Gauge) -> Result<()> {
+    pub fn start_heartbeat(&self, meter: PeakMemoryMeter) -> Result<()> {
         let outbox = self.clone();
         let beat = move || {
             loop {
-                outbox.send_heartbeat(&gauge);
+                outbox.send_heartbeat(&meter);
                 std::thread::sleep(HEARTBEAT_INTERVAL);
             }
         };

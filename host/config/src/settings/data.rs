@@ -21,6 +21,16 @@ pub enum Stage {
 }
 
 impl Stage {
+    const ALL: [Self; 2] = [Self::Sft, Self::Pt];
+
+    /// The value of the `stage` key. Checkpoints store it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sft => "sft",
+            Self::Pt => "pt",
+        }
+    }
+
     pub fn row_kind(self) -> RowKind {
         match self {
             Self::Sft => RowKind::Chat,
@@ -114,7 +124,7 @@ pub struct DataSettings {
 
 impl DataSettings {
     pub(super) fn read(fields: &mut Fields, seed: u64) -> Result<Self> {
-        let stage = fields.choice("stage", &[("sft", Stage::Sft), ("pt", Stage::Pt)])?.unwrap_or(Stage::Sft);
+        let stage = fields.choice("stage", &Stage::ALL.map(|stage| (stage.name(), stage)))?.unwrap_or(Stage::Sft);
         let asks_packing = fields.switch("packing")?;
         let neat = fields.flag("neat_packing")?;
         let packing = Packing {

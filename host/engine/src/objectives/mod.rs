@@ -1,6 +1,7 @@
 //! Objectives: the losses that the engine minimizes.
 //!
-//! Every objective here is linear in the log-probabilities of the labels: `loss = -Σ weight · log p(label)`.
+//! Every objective here is linear in the log-probabilities of the labels:
+//! `loss = -Σ weight · log p(label) / denominator`.
 //! The derivative for each log-probability is then known before the forward pass. So the model's head computes logits,
 //! loss and gradient one chunk at a time, and nothing is read back from the device until the optimizer step.
 
@@ -22,14 +23,27 @@ pub type Metrics = BTreeMap<String, f64>;
 pub struct LabelPosition {
     pub row: usize,
     pub token: usize,
+    /// The number of labels in that row.
+    pub row_labels: usize,
 }
 
-pub trait Objective {
-    /// Returns `-∂loss/∂log p` for one label. `batch_labels` counts the labels of the whole batch, over all ranks and
-    /// micro-batches, so that the way in which a batch is split cannot change its loss.
-    fn weight(&self, label: LabelPosition, batch_labels: usize) -> f32;
+/// The size of a training batch or of all the evaluation data. It is counted over all ranks and micro-batches, so the way
+/// in which the rows are split cannot change their loss.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchSize {
+    pub rows: u64,
+    pub labels: u64,
+}
 
-    /// Returns the metrics that follow from a value of the loss, besides the loss itself.
+/// Training and evaluation both compute this loss.
+pub trait Objective {
+    /// Returns the weight of one label's log-probability.
+    fn weight(&self, label: LabelPosition) -> f32;
+
+    /// Returns what the weighted sum is divided by, such as the number of labels for a mean.
+    fn denominator(&self, batch: BatchSize) -> u64;
+
+    /// Returns the metrics that follow from the evaluation loss. A run reports them in `eval_results.json`.
     fn metrics(&self, _loss: f64) -> Metrics {
         Metrics::new()
     }

@@ -2,8 +2,8 @@
 
 use fthost_types::{F32Bits, Result, WeightedExample};
 
-use super::{LabelPosition, Objective};
-use crate::micro_batch::{Row, RowLogProbs, RowSize, Rows};
+use super::{BatchSize, LabelPosition, Objective};
+use crate::rows::{Row, RowLogProbs, RowSize, Rows};
 
 /// `loss = -Σ weight · log p(token)`. The examples are both the batch's rows and its objective: a token is a label
 /// if its weight is not zero.
@@ -32,8 +32,12 @@ impl TokenWeights<'_> {
 }
 
 impl Objective for TokenWeights<'_> {
-    fn weight(&self, label: LabelPosition, _: usize) -> f32 {
+    fn weight(&self, label: LabelPosition) -> f32 {
         self.0[label.row].weights[label.token]
+    }
+
+    fn denominator(&self, _: BatchSize) -> u64 {
+        1
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::{Barrier, Mutex};
 
 use fthost_backend::DType;
-use fthost_engine::{Engine, ProcessGroup, Relay};
+use fthost_engine::{Engine, ProcessGroup, Relay, Sft};
 use fthost_model::Targets;
 use fthost_types::{Error, RankInfo, Result};
 use serde_json::{Value, json};
@@ -104,7 +104,7 @@ fn an_evaluation_that_one_rank_stops_is_stopped_for_all() {
     let evaluate = |stopping_rank| {
         on_ranks(2, |rank, case, engine| {
             let batch = crate::case::RowList(case.rows.0.clone());
-            let totals = engine.evaluate([Ok(batch)].into_iter(), || Some(rank) == stopping_rank).unwrap();
+            let totals = engine.evaluate([Ok(batch)].into_iter(), &Sft, || Some(rank) == stopping_rank).unwrap();
             totals.map(|totals| totals.loss_sum)
         })
     };

@@ -3,5 +3,6 @@
 mod case;
 mod data_parallel;
 mod dropout;
+mod objectives;
 mod parity;
 mod plans;

@@ -44,7 +44,7 @@ impl Head {
     }
 
     /// Writes `inputs.log_probs`. Training passes `dx`, which gets the loss's gradient for `x`.
-    pub fn score(
+    pub fn cross_entropy(
         &self,
         device: &mut Device,
         params: &ParamBindings,

@@ -5,7 +5,7 @@ use std::io::Write;
 use fthost_config::Settings;
 use fthost_data::Encoder;
 use fthost_engine::Engine;
-use fthost_files::Staging;
+use fthost_files::{OutputDir, Staging};
 use fthost_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, LoraLayout, MANIFEST};
 use fthost_types::{Bytes, PlanReport, Result};
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ pub struct CheckpointWriter<'a> {
     plan: &'a PlanReport,
     adapter_config: Value,
     trained_with: TrainedWith,
-    pub tokenizer: TokenizerFiles,
+    tokenizer: TokenizerFiles,
 }
 
 impl<'a> CheckpointWriter<'a> {
@@ -51,9 +51,29 @@ impl<'a> CheckpointWriter<'a> {
         self.tokenizer.size() + Bytes(bytes_per_parameter * self.plan.trainable_parameters)
     }
 
-    /// Writes the adapter, the tokenizer and the manifest to `staging`, which the caller then publishes.
-    /// It also writes the optimizer's state, if `record` says that the checkpoint has one.
-    pub fn write(&self, staging: &Staging, engine: &mut Engine, record: &Record) -> Result<()> {
+    /// Writes a checkpoint into `subfolder` of `output`, or else into `output` itself. `write_more` stages the caller's
+    /// own files beside it. All the files replace the earlier ones together, or not at all.
+    pub fn write_checkpoint<T>(
+        &self,
+        output: &OutputDir,
+        subfolder: Option<&str>,
+        engine: &mut Engine,
+        record: &Record,
+        write_more: impl FnOnce(&Staging) -> Result<T>,
+    ) -> Result<T> {
+        let staging = output.stage(subfolder)?;
+        self.stage(&staging, engine, record)?;
+        let result = write_more(&staging)?;
+        staging.publish()?;
+        // A subfolder is replaced whole, but `output` itself may still hold files of an earlier tokenizer.
+        if subfolder.is_none() {
+            self.tokenizer.remove_others(output);
+        }
+        Ok(result)
+    }
+
+    /// Stages the adapter, the tokenizer and the manifest, and the optimizer's state if `record` says that there is one.
+    fn stage(&self, staging: &Staging, engine: &mut Engine, record: &Record) -> Result<()> {
         let mut manifest = json!(record);
         manifest["format_version"] = FORMAT_VERSION.into();
         manifest["fthost_version"] = env!("CARGO_PKG_VERSION").into();

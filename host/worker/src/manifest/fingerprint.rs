@@ -87,6 +87,7 @@ impl RunFingerprint {
             TRAINING_DATA: describe_data(data.train.totals),
             ROWS_PER_STEP: train.global_batch_size(),
             "the seed of the rows' order": train.shuffle_seed,
+            "stage": settings.data.stage.name(),
             "quantization_bit": model.bits.map(|bits| bits as u8),
         }));
         if model.bits == Some(QuantizationBits::Four) {

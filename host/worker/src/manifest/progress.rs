@@ -1,6 +1,6 @@
 //! How far a run has come. A checkpoint stores this.
 
-use fthost_data::Row;
+use fthost_data::RowEntry;
 use fthost_protocol::EvalEntry;
 use serde::{Deserialize, Serialize};
 
@@ -71,7 +71,7 @@ impl RunProgress {
         self.evaluations_since_best = 0;
     }
 
-    pub fn add_step(&mut self, rows: &[Row], loss: f64) {
+    pub fn add_step(&mut self, rows: &[RowEntry], loss: f64) {
         self.steps += 1;
         self.rows += rows.len() as u64;
         self.tokens += rows.iter().map(|row| row.tokens as u64).sum::<u64>();

@@ -1,8 +1,8 @@
 //! Picks the rows of each training step and of an evaluation. Every rank picks the same rows.
 
 use fthost_config::Settings;
-use fthost_data::{Datasets, EpochOrder, Row, TokenFile};
-use fthost_engine::{RowSize, Rows};
+use fthost_data::{Datasets, EpochOrder, RowEntry, TokenFile};
+use fthost_engine::{Row, RowSize, Rows};
 use fthost_types::Result;
 
 /// An evaluation takes this many rows at a time, and the engine packs those into micro-batches.
@@ -11,7 +11,7 @@ const EVAL_BATCH_ROWS: u64 = 1024;
 /// Some rows of a token file, for the engine to read.
 pub struct TokenBatch<'a> {
     file: &'a TokenFile,
-    pub rows: Vec<Row>,
+    pub rows: Vec<RowEntry>,
     neat_packing: bool,
 }
 
@@ -21,13 +21,13 @@ impl Rows for TokenBatch<'_> {
     }
 
     fn size(&self, index: usize) -> RowSize {
-        let Row { tokens, labels, .. } = self.rows[index];
+        let RowEntry { tokens, labels, .. } = self.rows[index];
         RowSize { tokens, labels }
     }
 
-    fn read(&self, index: usize) -> Result<fthost_engine::Row> {
+    fn read(&self, index: usize) -> Result<Row> {
         let example = self.file.read(self.rows[index])?;
-        Ok(fthost_engine::Row {
+        Ok(Row {
             ids: example.ids,
             labels: example.labels,
             packed_lens: example.parts,
@@ -83,7 +83,7 @@ impl<'a> DataLoader<'a> {
         Ok(order)
     }
 
-    fn batch(&self, file: &'a TokenFile, rows: Vec<Row>) -> TokenBatch<'a> {
+    fn batch(&self, file: &'a TokenFile, rows: Vec<RowEntry>) -> TokenBatch<'a> {
         TokenBatch { file, rows, neat_packing: self.settings.data.packing.is_some_and(|packing| packing.neat) }
     }
 }

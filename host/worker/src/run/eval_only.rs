@@ -6,12 +6,12 @@ use fthost_protocol::{Event, LogEntry, Outcome};
 use fthost_types::{Error, ErrorCode, Reason, Result};
 
 use super::context::RunContext;
-use super::ranks::Ranks;
+use super::ranks::RankDriver;
 use crate::metrics::{read_train_results, write_results};
 
-pub fn execute(run: RunContext, ranks: &mut Ranks, output: &OutputDir) -> Result<Outcome> {
+pub fn execute(run: RunContext, driver: &mut RankDriver, output: &OutputDir) -> Result<Outcome> {
     let RunContext { worker, settings, .. } = run;
-    let Some(entry) = ranks.evaluate(0, 0.0)? else {
+    let Some(entry) = driver.evaluate(0, 0.0)? else {
         return Err(Error::new(ErrorCode::Cancelled, Reason::Cancelled, "the evaluation was stopped before its end"));
     };
     worker.outbox().event(Event::Log(LogEntry::Eval(entry)));

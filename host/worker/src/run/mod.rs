@@ -10,14 +10,14 @@ mod start;
 mod train_loop;
 
 use fthost_data::Datasets;
-use fthost_engine::{Engine, Lora};
+use fthost_engine::Lora;
 use fthost_files::OutputDir;
 use fthost_model::ADAPTER_WEIGHTS;
 use fthost_protocol::Outcome;
 use fthost_types::{Error, Reason, Result};
 
 pub use self::context::RunContext;
-use self::ranks::Ranks;
+use self::ranks::RankDriver;
 use self::schedule::Schedule;
 pub use self::start::RunStart;
 use self::train_loop::Training;
@@ -31,7 +31,7 @@ use crate::process;
 pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -> Result<Outcome> {
     let RunContext { worker, settings, plan, .. } = run;
     let sources = worker.resolver().sources(settings)?.refuse_ranking()?;
-    let device = worker.commit(plan)?;
+    let device = worker.commit_memory(plan)?;
     let lora = model_files.lora(settings)?;
     let (data, writer) = tokenize(run, model_files, &lora, sources)?;
     process::release_code();
@@ -43,17 +43,15 @@ pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -
     // Loading a large model takes a while, so the checkpoint is checked before it, and again with the weights' hash.
     start.check_resumable(&fingerprint, settings, schedule.total_steps)?;
     let model = worker.load_model(device, model_files, storage(&settings.model))?;
-    let engine = Engine::new(device, &worker.group, &model, &lora, plan)?;
-    model_files.check_adapter(&lora.layout)?;
+    let engine = worker.start_engine(device, &model, model_files, &lora, plan)?;
     fingerprint.add_model(&model, &lora.layout);
     start.check_resumable(&fingerprint, settings, schedule.total_steps)?;
 
     worker.group.check_same_input("rows", data.train.totals.hash ^ data.eval.totals.hash.rotate_left(1))?;
-    worker.group.check_same_input("weights", model.weights_hash)?;
-    let mut ranks = Ranks::new(run, engine, &data);
+    let mut driver = RankDriver::new(run, engine, &data);
     if !worker.group.is_leader() {
-        ranks.follow_leader()?;
-        worker.outbox().notices(ranks.engine.device().take_notices());
+        driver.follow_leader()?;
+        worker.outbox().notices(driver.engine.device().take_notices());
         return Ok(run.blank_outcome());
     }
 
@@ -70,13 +68,13 @@ pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -
             output: &output,
             writer: &writer,
         };
-        training.execute(&mut ranks, start)
+        training.execute(&mut driver, start)
     } else {
-        eval_only::execute(run, &mut ranks, &output)
+        eval_only::execute(run, &mut driver, &output)
     };
-    worker.outbox().notices(ranks.engine.device().take_notices());
+    worker.outbox().notices(driver.engine.device().take_notices());
     let outcome = outcome?;
-    ranks.finish()?;
+    driver.finish()?;
     Ok(outcome)
 }
 

@@ -5,8 +5,8 @@
 
 use std::time::Instant;
 
-use fthost_data::{Datasets, Row};
-use fthost_engine::{Engine, EvalTotals, StepResult, TrainPass};
+use fthost_data::{Datasets, RowEntry};
+use fthost_engine::{BatchSize, Engine, EvalTotals, StepResult, TrainPass};
 use fthost_protocol::EvalEntry;
 use fthost_types::{AdamWConfig, Result};
 use serde::{Deserialize, Serialize};
@@ -35,14 +35,14 @@ enum Command {
     Finish,
 }
 
-/// One rank's engine and data. On rank 0, each call below is made on all ranks.
-pub struct Ranks<'a> {
+/// Drives one rank's engine over the run's data. When rank 0 calls a method, every other rank calls it too.
+pub struct RankDriver<'a> {
     run: RunContext<'a>,
     pub engine: Engine<'a>,
     loader: DataLoader<'a>,
 }
 
-impl<'a> Ranks<'a> {
+impl<'a> RankDriver<'a> {
     pub fn new(run: RunContext<'a>, engine: Engine<'a>, data: &'a Datasets) -> Self {
         Self { run, engine, loader: DataLoader::new(run.settings, data) }
     }
@@ -73,7 +73,7 @@ impl<'a> Ranks<'a> {
     }
 
     /// Trains on one batch and takes an optimizer step. Returns the batch's rows, with the step's result.
-    pub fn train_step(&mut self, step: TrainStep) -> Result<(Vec<Row>, StepResult)> {
+    pub fn train_step(&mut self, step: TrainStep) -> Result<(Vec<RowEntry>, StepResult)> {
         self.announce(Command::TrainStep(step))?;
         let batch = self.loader.train_batch(step.position)?;
         let seed = self.run.settings.train.seed;
@@ -86,11 +86,14 @@ impl<'a> Ranks<'a> {
     pub fn evaluate(&mut self, step: u64, epoch: f64) -> Result<Option<EvalEntry>> {
         self.announce(Command::Evaluate { step, epoch })?;
         let started = Instant::now();
-        let totals = self.engine.evaluate(self.loader.eval_batches(), || self.run.worker.link.stop_requested())?;
+        let objective = self.run.objective();
+        let totals =
+            self.engine.evaluate(self.loader.eval_batches(), objective, || self.run.worker.link.stop_requested())?;
         let Some(EvalTotals { loss_sum, micro_batches }) = totals else { return Ok(None) };
         let seconds = started.elapsed().as_secs_f64();
         let eval_data = &self.loader.data.eval;
-        let eval_loss = loss_sum / eval_data.totals.trained as f64;
+        let size = BatchSize { rows: eval_data.rows(), labels: eval_data.totals.trained };
+        let eval_loss = loss_sum / objective.denominator(size) as f64;
         if !eval_loss.is_finite() {
             return Err(diverged(step, &format!("the evaluation loss is {eval_loss}")));
         }

@@ -53,6 +53,15 @@ fn a_checkpoint_of_other_tokens_is_resumed_only_on_request() {
 }
 
 #[test]
+fn a_checkpoint_is_not_resumed_under_another_objective() {
+    let work = Workspace::new();
+    work.train(json!({ "stop_at_step": 2 })).unwrap();
+    let changes = json!({ "stage": "pt", "packing": false, "resume_with_changed_data": true });
+    let refusal = work.train(changes).unwrap_err();
+    assert!(refusal.message.contains(r#"stage was "sft" and is "pt""#), "{refusal}");
+}
+
+#[test]
 fn early_stopping_counts_evaluations_since_the_best_across_a_pause() {
     let work = Workspace::new();
     let paused = work.train(never_improving(json!({ "early_stopping_steps": 3, "stop_at_step": 2 }))).unwrap().outcome;

@@ -33,16 +33,14 @@ pub fn serve(
     granted: &Plan,
     report: &PlanReport,
 ) -> Result<Infallible> {
-    let device = worker.commit(granted)?;
+    let device = worker.commit_memory(granted)?;
     let context = &TrainerContext { worker, granted, report, tokenizer: Rc::new(model_files.tokenizer()?) };
     let mut config = TrainerConfig::new(context, settings, model_files, granted.clone())?;
     let model = worker.load_model(device, &config.model_files, storage(&config.settings.model))?;
-    worker.group.check_same_input("weights", model.weights_hash)?;
     // Each `reset` frees the engine and makes a new one, on the same frozen weights.
     loop {
         config = device.scope(|device| {
-            let engine = Engine::new(device, &worker.group, &model, &config.lora, &config.plan)?;
-            config.model_files.check_adapter(&config.lora.layout)?;
+            let engine = worker.start_engine(device, &model, &config.model_files, &config.lora, &config.plan)?;
             let seed = config.settings.train.seed;
             Trainer { context, config: &config, engine, seed, step: 0, sample_calls: 0, log: None }.serve_until_reset()
         })?;

@@ -41,13 +41,7 @@ impl Trainer<'_> {
             let message = format!("{}: holds what a run saved; {remedy}", output.folder);
             return Err(Error::invalid(Reason::OutputExists, message));
         }
-        worker.link.uninterrupted(|| {
-            let staging = output.stage(None)?;
-            writer.write(&staging, &mut self.engine, &record)?;
-            staging.publish()?;
-            writer.tokenizer.remove_others(output);
-            Ok(())
-        })
+        worker.link.uninterrupted(|| writer.write_checkpoint(output, None, &mut self.engine, &record, |_| Ok(())))
     }
 
     /// Everything is checked before anything changes. If the folder has no optimizer state, the optimizer starts anew.

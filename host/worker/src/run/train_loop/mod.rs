@@ -12,7 +12,7 @@ use fthost_protocol::{EvalEntry, Event, LogEntry, Outcome, Progress, TrainEntry}
 use fthost_types::Result;
 
 use super::context::{RunContext, diverged};
-use super::ranks::{Ranks, TrainStep};
+use super::ranks::{RankDriver, TrainStep};
 use super::schedule::Schedule;
 use super::start::RunStart;
 use crate::checkpoint::{CheckpointManager, CheckpointWriter};
@@ -55,7 +55,7 @@ impl Throughput {
 
 struct TrainLoop<'a, 'r> {
     training: Training<'a>,
-    ranks: &'a mut Ranks<'r>,
+    driver: &'a mut RankDriver<'r>,
     progress: RunProgress,
     history: History,
     logger: MetricsLogger,
@@ -70,14 +70,14 @@ struct TrainLoop<'a, 'r> {
 }
 
 impl Training<'_> {
-    pub fn execute(self, ranks: &mut Ranks, start: RunStart) -> Result<Outcome> {
+    pub fn execute(self, driver: &mut RankDriver, start: RunStart) -> Result<Outcome> {
         let RunContext { worker, settings, .. } = self.run;
         worker.outbox().notices(start.skipped_checkpoint_notice(settings));
         // An earlier result keeps its log until this run has saved something of its own.
         let keeps_earlier_log = start.has_result() && start.resumable.is_none();
         let mut train_loop = TrainLoop {
             training: self,
-            ranks,
+            driver,
             progress: RunProgress::default(),
             history: History::new()?,
             logger: MetricsLogger::new(&settings.output, LogFormat::Run { total_steps: self.schedule.total_steps }),
@@ -135,7 +135,7 @@ impl TrainLoop<'_, '_> {
         let Training { run, schedule, .. } = self.training;
         let started = Instant::now();
         let learning_rate = schedule.learning_rate(self.progress.steps);
-        let (rows, StepResult { loss, grad_norm }) = self.ranks.train_step(TrainStep {
+        let (rows, StepResult { loss, grad_norm }) = self.driver.train_step(TrainStep {
             steps_done: self.progress.steps,
             position: self.progress.position(),
             optimizer: run.settings.optimizer.adamw_config(learning_rate),
@@ -174,7 +174,7 @@ impl TrainLoop<'_, '_> {
     /// Evaluates and logs the result. Returns `None` if the run was asked to stop meanwhile.
     fn evaluate(&mut self) -> Result<Option<EvalEntry>> {
         let step = self.progress.steps;
-        let entry = self.ranks.evaluate(step, self.training.schedule.epochs(step))?;
+        let entry = self.driver.evaluate(step, self.training.schedule.epochs(step))?;
         if let Some(entry) = entry {
             self.log(LogEntry::Eval(entry))?;
         }
@@ -187,7 +187,7 @@ impl TrainLoop<'_, '_> {
         let mut evaluation = self.progress.current_evaluation();
         let mut best_step = None;
         if !paused && let (Some(adapter), Some(best)) = (self.best_adapter.take(), self.progress.best) {
-            self.ranks.engine.load_params(&adapter.tensors)?;
+            self.driver.engine.load_params(&adapter.tensors)?;
             evaluation = Some(best);
             best_step = Some(best.step);
         }

@@ -35,8 +35,8 @@ impl TrainLoop<'_, '_> {
             }
         }
 
-        resumable.checkpoint.load_into(&mut self.ranks.engine)?;
-        self.ranks.broadcast_state()?;
+        resumable.checkpoint.load_into(&mut self.driver.engine)?;
+        self.driver.broadcast_state()?;
         run.notice(format!("resuming from {folder}, after step {}", self.progress.steps));
         if let Some(differences) = adjustments {
             run.notice(format!("the run goes on with other settings: {differences}"));

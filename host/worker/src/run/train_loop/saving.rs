@@ -38,15 +38,15 @@ impl TrainLoop<'_, '_> {
             self.progress.best_checkpoint = Some(output.display_path(&name));
         }
         let sequence = self.checkpoints.next_sequence();
-        let optimizer_steps = (paused || !save.only_model).then_some(self.ranks.engine.optimizer_steps());
+        let optimizer_steps = (paused || !save.only_model).then_some(self.driver.engine.optimizer_steps());
         let record = Record::Run(Box::new(RunRecord { optimizer_steps, ..self.record(sequence)? }));
+        let state = self.trainer_state();
 
         run.worker.link.uninterrupted(|| {
-            let staging = output.stage(Some(&name))?;
-            writer.write(&staging, &mut self.ranks.engine, &record)?;
-            self.history.write_trainer_state(&staging, &self.trainer_state(), None)?;
-            self.history.write(&staging)?;
-            staging.publish()?;
+            writer.write_checkpoint(output, Some(&name), &mut self.driver.engine, &record, |staging| {
+                self.history.write_trainer_state(staging, &state, None)?;
+                self.history.write(staging)
+            })?;
             run.worker.outbox().event(Event::Checkpoint(output.display_path(&name)));
             self.checkpoints.add(CheckpointEntry { sequence, step });
             self.prune_checkpoints()
@@ -104,14 +104,12 @@ impl TrainLoop<'_, '_> {
             MetricsRecord { step, epoch: Some(schedule.epochs(step)), seconds, metrics: Default::default() };
 
         let plots = run.worker.link.uninterrupted(|| -> Result<_> {
-            let staging = output.stage(None)?;
-            writer.write(&staging, &mut self.ranks.engine, &record)?;
-            write_results(&staging, run.objective(), Some(&train_results), evaluation)?;
-            self.history.write_trainer_state(&staging, &state, Some(&summary))?;
-            self.logger.write_log_file(&staging, self.history.records()?.chain([Ok(last_line)]))?;
-            let plots = self.logger.write_plots(&staging)?;
-            staging.publish()?;
-            writer.tokenizer.remove_others(output);
+            let plots = writer.write_checkpoint(output, None, &mut self.driver.engine, &record, |staging| {
+                write_results(staging, run.objective(), Some(&train_results), evaluation)?;
+                self.history.write_trainer_state(staging, &state, Some(&summary))?;
+                self.logger.write_log_file(staging, self.history.records()?.chain([Ok(last_line)]))?;
+                self.logger.write_plots(staging)
+            })?;
             remove_stale_files(output, &plots, evaluation.is_some());
             Ok(plots)
         })?;
@@ -124,7 +122,7 @@ impl TrainLoop<'_, '_> {
     /// Returns the run's record as it is now. It first checks that the adapter is fit to save, because no later step's
     /// loss has vouched for the last update.
     fn record(&mut self, sequence: u64) -> Result<RunRecord> {
-        if !self.ranks.engine.is_finite()? {
+        if !self.driver.engine.is_finite()? {
             return Err(diverged(self.progress.steps, "the adapter's values overflowed"));
         }
         self.update_clock();
@@ -142,7 +140,7 @@ impl TrainLoop<'_, '_> {
     fn trainer_state(&self) -> Value {
         let Training { run, schedule, .. } = self.training;
         let progress = &self.progress;
-        let model = self.ranks.engine.model();
+        let model = self.driver.engine.model();
         // transformers estimates 6 operations for each token and each parameter outside the embeddings.
         let parameters = model.parameters - model.embedding_parameters() + run.report.trainable_parameters;
         json!({

@@ -38,13 +38,11 @@ enum Command {
     /// Show a config's rows as they will be trained, and how long they are
     #[command(after_help = "Example: fthost data train.yaml dataset=answers.csv --rows 10")]
     Data(data::Arguments),
-    /// Merge adapters into their model, for transformers or llama.cpp
-    #[command(
-        after_help = "CONFIG may also be an adapter's folder.\n\nExample: fthost export saves/lora export_dir=merged"
-    )]
+    /// Merge adapters into their model, from a config or an adapter's folder
+    #[command(after_help = "Example: fthost export saves/lora export_dir=merged")]
     Export(flags::ConfigArguments),
-    /// Talk to a model with its adapter
-    #[command(after_help = "CONFIG may also be an adapter's folder.\n\nExample: fthost chat saves/lora")]
+    /// Talk to a model, from a config or an adapter's folder
+    #[command(after_help = "Example: fthost chat saves/lora")]
     Chat(flags::ConfigArguments),
     /// Start an experiment in a new folder, which `make` builds
     #[command(after_help = "Example: fthost new sweep --lang python")]

@@ -237,8 +237,7 @@ impl<'a> Engine<'a> {
 
     /// Streams the trained tensors out of the arena as a safetensors file. It takes no memory of its own.
     pub fn save_params(&mut self, out: &mut dyn Write) -> io::Result<()> {
-        let params = &self.state.params;
-        write_tensors(self.device, &params.named_tensors(params.values, ""), out)
+        write_tensors(self.device, &self.state.params.named_values(), out)
     }
 
     /// Streams the optimizer's moments out of the arena as a safetensors file.
@@ -264,8 +263,7 @@ impl<'a> Engine<'a> {
 
     /// Replaces the trained tensors on this rank, and leaves the optimizer's state as it is.
     pub fn load_params(&mut self, values: &TensorFiles) -> Result<()> {
-        let params = &self.state.params;
-        values.upload(self.device, &params.named_tensors(params.values, ""))
+        values.upload(self.device, &self.state.params.named_values())
     }
 
     /// Gives every rank the trained tensors and the optimizer's state of rank 0.

@@ -81,6 +81,11 @@ impl Params {
         Weight { value: self.tensor(index, values), grad: has_grads.then(|| self.tensor(index, self.grads)) }
     }
 
+    /// Returns the current value of each tensor, under the name that it is saved with.
+    pub(crate) fn named_values(&self) -> Vec<(String, Buf)> {
+        self.named_tensors(self.values, "")
+    }
+
     /// Splits the buffer `flat` into its tensors, each under its name followed by `suffix`.
     pub fn named_tensors(&self, flat: Buf, suffix: &str) -> Vec<(String, Buf)> {
         let named =

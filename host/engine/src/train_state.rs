@@ -27,7 +27,7 @@ impl<'a> TrainState<'a> {
     pub fn push(device: &mut Device, tuning: &'a dyn TuningMethod, trainable: bool) -> Result<Self> {
         let params = Params::push(device, tuning.param_specs(), trainable).map_err(device_error)?;
         match tuning.saved_values() {
-            Some(saved) => saved.upload(device, &params.named_tensors(params.values, ""))?,
+            Some(saved) => saved.upload(device, &params.named_values())?,
             None => tuning.initialize(device, &params).map_err(device_error)?,
         }
         let bindings = tuning.bind(&params, params.values);

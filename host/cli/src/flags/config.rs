@@ -38,7 +38,8 @@ impl ConfigArguments {
     /// if that adapter exists and will not be used, unless the command line itself chooses the adapters.
     pub fn unused_result_notice(&self, settings: &Settings) -> Option<String> {
         let output_dir = settings.output.dir.canonicalize().ok()?;
-        let has_result = settings.train.do_train == Some(true) && output_dir.join("adapter_config.json").exists();
+        let has_result =
+            settings.train.do_train == Some(true) && output_dir.join(saved_folder::ADAPTER_CONFIG).exists();
         let is_chosen = self.overrides.iter().any(|assignment| assignment.starts_with("adapter_name_or_path"));
         let mut adapters = settings.model.merged.iter().chain(&settings.model.adapter);
         let is_used = adapters.any(|path| path.canonicalize().is_ok_and(|path| path.starts_with(&output_dir)));

@@ -7,7 +7,7 @@ use fthost_files::Files;
 use fthost_types::{Error, Grants, Reason, Result};
 use serde_json::Value;
 
-const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const ADAPTER_KEY: &str = "adapter_name_or_path";
 const MODEL_KEY: &str = "model_name_or_path";
 

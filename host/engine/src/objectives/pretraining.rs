@@ -1,17 +1,17 @@
 //! Stage `pt`: continued pretraining on documents.
 
-use super::{BatchSize, LabelPosition, Metrics, Objective};
+use super::{BatchSize, LabelPosition, Metrics, Objective, Sft};
 
-/// The mean cross-entropy over all the tokens of a batch. Its exponential is reported as the perplexity.
+/// The loss of [`Sft`], on rows in which every token is a label. Its exponential is reported as the perplexity.
 pub struct Pretraining;
 
 impl Objective for Pretraining {
-    fn weight(&self, _: LabelPosition) -> f32 {
-        1.0
+    fn weight(&self, label: LabelPosition) -> f32 {
+        Sft.weight(label)
     }
 
     fn denominator(&self, batch: BatchSize) -> u64 {
-        batch.labels
+        Sft.denominator(batch)
     }
 
     fn metrics(&self, loss: f64) -> Metrics {

@@ -34,7 +34,13 @@ pub struct TrainerConfig {
 }
 
 impl TrainerConfig {
-    pub fn new(context: &TrainerContext, settings: Settings, model_files: ModelFiles, plan: Plan) -> Result<Self> {
+    pub fn new(
+        context: &TrainerContext,
+        settings: Settings,
+        model_files: ModelFiles,
+        lora: Lora,
+        plan: Plan,
+    ) -> Result<Self> {
         let outbox = context.worker.outbox();
         let data = &model_files.origin.data_settings(&settings.data, Some(&model_files.base), outbox);
         let encoder = Encoder::new(Rc::clone(&context.tokenizer), data);
@@ -47,7 +53,6 @@ impl TrainerConfig {
         {
             outbox.notices(model_files.untrained_tokens_warning(encoder, data)?);
         }
-        let lora = model_files.lora(&settings)?;
         Ok(Self { settings, model_files, lora, plan, examples, encoder })
     }
 
@@ -74,7 +79,8 @@ impl TrainerConfig {
         let plan = fastest_plan_within_grant(context, &inputs, &model_files)?;
         worker.outbox().notices(settings.notices.clone());
         worker.outbox().notices(model_files.config_notices(&settings, &inputs.lora.layout));
-        Self::new(context, settings, model_files, plan)
+        let lora = inputs.lora;
+        Self::new(context, settings, model_files, lora, plan)
     }
 
     /// Refuses settings that would need the model to be loaded again. `devices` names the devices that it is on.

@@ -35,7 +35,8 @@ pub fn serve(
 ) -> Result<Infallible> {
     let device = worker.commit_memory(granted)?;
     let context = &TrainerContext { worker, granted, report, tokenizer: Rc::new(model_files.tokenizer()?) };
-    let mut config = TrainerConfig::new(context, settings, model_files, granted.clone())?;
+    let lora = model_files.lora(&settings)?;
+    let mut config = TrainerConfig::new(context, settings, model_files, lora, granted.clone())?;
     let model = worker.load_model(device, &config.model_files, storage(&config.settings.model))?;
     // Each `reset` frees the engine and makes a new one, on the same frozen weights.
     loop {

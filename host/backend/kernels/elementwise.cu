@@ -5,12 +5,12 @@
 extern "C" __global__ void add(Shape shape, Tensor out, Tensor x, Tensor addend, u64 addend_rows) {
   Cell c(shape);
   if (!c.count) return;
-  Vec8 sum = x.load(c.at, c.count);
+  Vec8 sum = x.load(x.index(c.row, c.col), c.count);
   if (addend_rows) {
-    Vec8 more = addend.load(addend_rows == 1 ? c.col : c.at, c.count);
+    Vec8 more = addend.load(addend.index(addend_rows == 1 ? 0 : c.row, c.col), c.count);
     EACH(i, 8) sum[i] += more[i];
   }
-  out.store(c.at, c.count, sum);
+  out.store(out.index(c.row, c.col), c.count, sum);
 }
 
 extern "C" __global__ void gather(Shape shape, Tensor out, Tensor table, const u32* ids) {
@@ -20,7 +20,7 @@ extern "C" __global__ void gather(Shape shape, Tensor out, Tensor table, const u
 
 extern "C" __global__ void scatter(Shape shape, Tensor out, Tensor rows, const u32* ids) {
   Cell c(shape);
-  if (c.count) out.store(ids[c.row] * shape.cols + c.col, c.count, rows.load(c.at, c.count));
+  if (c.count) out.store(out.index(ids[c.row], c.col), c.count, rows.load(rows.index(c.row, c.col), c.count));
 }
 
 // Writes each token's cosines and then its sines. The shape is [tokens, dim / 2].

@@ -19,6 +19,11 @@ struct Vec8 {
 struct Tensor {
   char* data;
   DType dtype;
+  // The number of elements from one row to the next. Only the kernels that take strided buffers read it.
+  u32 stride;
+
+  // Returns the index of an element, for `get`, `set`, `load` and `store`.
+  __device__ u64 index(u64 row, u64 col) const { return row * stride + col; }
 
   __device__ float widen(u32 half) const {
     return dtype == BF16 ? __uint_as_float(half << 16) : from_f16(half & 0xffff);

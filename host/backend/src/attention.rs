@@ -21,7 +21,7 @@ impl RopeStyle {
     }
 }
 
-/// Queries, keys and values, or their gradients.
+/// Queries, keys and values, or their gradients. Each may be strided, with a stride of its own.
 #[derive(Clone, Copy, Debug)]
 pub struct Qkv {
     pub q: Buf, // [tokens, heads · dim]

@@ -93,15 +93,17 @@ pub struct Buf {
     pub(crate) offset: usize,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
+    /// The number of elements from one row to the next. It is more than `cols` in a range of another buffer's columns.
+    pub(crate) stride: usize,
     pub(crate) dtype: DType,
-    /// The number of values between `offset` and the first element. It is zero unless this is a slice of a quantized
-    /// matrix, which can be decoded only from its start.
+    /// The number of values between `offset` and the first element. It is zero unless this is a part of a quantized
+    /// matrix, which can be decoded only from the start of a group.
     pub(crate) skipped: usize,
 }
 
 impl Buf {
     pub(crate) fn at(region: Region, offset: usize, [rows, cols]: [usize; 2], dtype: DType) -> Self {
-        Self { region, offset, rows, cols, dtype, skipped: 0 }
+        Self { region, offset, rows, cols, stride: cols, dtype, skipped: 0 }
     }
 
     /// Tells whether the buffer has this shape and type.
@@ -133,29 +135,73 @@ impl Buf {
         self.rows * self.cols
     }
 
-    /// Returns the bytes of the arena that the buffer occupies.
+    /// Tells whether the rows follow each other without gaps.
+    pub(crate) fn is_contiguous(self) -> bool {
+        self.stride == self.cols
+    }
+
+    /// Returns the bytes of the arena from the buffer's first element to its last.
     pub(crate) fn bytes(self) -> Range<usize> {
-        self.offset..self.offset + self.dtype.bytes(self.skipped + self.elements(), self.cols)
+        let span = if self.rows == 0 { 0 } else { (self.rows - 1) * self.stride + self.cols };
+        self.offset..self.offset + self.dtype.bytes(self.skipped + span, self.stride)
     }
 
     /// Tells whether the two buffers share memory.
     pub(crate) fn overlaps(self, other: Self) -> bool {
-        self.bytes().start < other.bytes().end && other.bytes().start < self.bytes().end
+        let spans_meet = self.bytes().start < other.bytes().end && other.bytes().start < self.bytes().end;
+        spans_meet && !self.is_beside(other)
+    }
+
+    /// Tells whether the two buffers take turns in memory, as two separate ranges of one matrix's columns do.
+    fn is_beside(self, other: Self) -> bool {
+        if self.stride != other.stride || self.dtype != other.dtype || self.dtype.is_quantized() {
+            return false;
+        }
+        let (first, second) = if self.offset <= other.offset { (self, other) } else { (other, self) };
+        let size = self.dtype.size();
+        let row_bytes = self.stride * size;
+        let second_start = (second.offset - first.offset) % row_bytes;
+        first.cols * size <= second_start && second_start + second.cols * size <= row_bytes
+    }
+
+    /// Moves the buffer's first element on by `count` elements.
+    pub(crate) fn advanced(self, count: usize) -> Self {
+        let DType::Quantized(kind) = self.dtype else {
+            return Self { offset: self.offset + count * self.dtype.size(), ..self };
+        };
+        let first = self.skipped + count;
+        let group_values = kind.group_values(self.stride);
+        let offset = self.offset + first / group_values * kind.group_bytes(self.stride);
+        Self { offset, skipped: first % group_values, ..self }
     }
 
     /// Returns a range of the buffer's rows, without copying them.
     pub fn slice(self, rows: Range<usize>) -> Self {
         assert!(rows.start <= rows.end && rows.end <= self.rows, "rows {rows:?} of {self:?}");
-        if self.dtype.is_quantized() {
-            return Self { skipped: self.skipped + rows.start * self.cols, rows: rows.len(), ..self };
-        }
-        Self { offset: self.offset + rows.start * self.cols * self.dtype.size(), rows: rows.len(), ..self }
+        Self { rows: rows.len(), ..self.advanced(rows.start * self.stride) }
+    }
+
+    /// Returns a range of the buffer's columns, without copying them. The result is *strided*: there are gaps between
+    /// its rows. An operation takes such a buffer only where its description says so.
+    pub fn columns(self, cols: Range<usize>) -> Self {
+        assert!(cols.start <= cols.end && cols.end <= self.cols, "columns {cols:?} of {self:?}");
+        Self { cols: cols.len(), ..self.advanced(cols.start) }
+    }
+
+    /// Returns consecutive ranges of the buffer's columns, which have these widths.
+    pub fn split_columns<const N: usize>(self, widths: [usize; N]) -> [Self; N] {
+        let mut start = 0;
+        widths.map(|width| {
+            start += width;
+            self.columns(start - width..start)
+        })
     }
 
     /// Reshapes the buffer to `cols` columns, without copying it.
     pub fn with_cols(self, cols: usize) -> Self {
-        assert!(self.elements().is_multiple_of(cols) && !self.dtype.is_quantized(), "{self:?} in rows of {cols}");
-        Self { rows: self.elements() / cols, cols, ..self }
+        let is_plain = self.is_contiguous() && !self.dtype.is_quantized();
+        assert!(is_plain && self.elements().is_multiple_of(cols), "{self:?} in rows of {cols}");
+        Self { rows: self.elements() / cols, cols, stride: cols, ..self }
     }
 
     /// Returns the buffer as an operand of a matmul, not transposed. The name is BLAS's `N`.
@@ -179,5 +225,26 @@ pub struct Operand {
 impl Operand {
     pub(crate) fn shape(self) -> [usize; 2] {
         if self.transposed { [self.buf.cols, self.buf.rows] } else { self.buf.shape() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_of_a_matrix_overlap_exactly_if_they_share_an_element() {
+        let matrix = Buf::at(Region::Stack, 256, [3, 4], DType::Bf16);
+        let ranges = |len: usize| (0..len).flat_map(move |start| (start + 1..=len).map(move |end| start..end));
+        let parts: Vec<_> = ranges(3).flat_map(|rows| ranges(4).map(move |cols| (rows.clone(), cols))).collect();
+        let meet = |a: &Range<usize>, b: &Range<usize>| a.start < b.end && b.start < a.end;
+        for (rows, cols) in &parts {
+            for (other_rows, other_cols) in &parts {
+                let one = matrix.slice(rows.clone()).columns(cols.clone());
+                let other = matrix.slice(other_rows.clone()).columns(other_cols.clone());
+                let share = meet(rows, other_rows) && meet(cols, other_cols);
+                assert_eq!(one.overlaps(other), share, "{one:?} and {other:?}");
+            }
+        }
     }
 }

@@ -25,9 +25,14 @@ impl<B: Backend> Checked<B> {
         Device::new(layout, Self { inner, layout, in_transit: Vec::new(), frozen_is_sealed: false })
     }
 
-    /// Checks a computation that takes nothing quantized, and returns the backend to run it on. `valid` is the caller's
-    /// verdict on the shapes, and `name` is what an error calls the operation.
+    /// Checks a computation that takes nothing quantized or strided, and returns the backend to run it on. `valid` is
+    /// the caller's verdict on the shapes, and `name` is what an error calls the operation.
     fn check(&mut self, name: &'static str, valid: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
+        self.check_strided(name, valid && all_contiguous(writes) && all_contiguous(reads), writes, reads)
+    }
+
+    /// Works like [`Self::check`], but lets strided buffers through.
+    fn check_strided(&mut self, name: &'static str, valid: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
         refuse_frozen(name, writes)?;
         let any_quantized = writes.iter().chain(reads).any(|buf| buf.dtype.is_quantized());
         self.check_access(name, valid && !any_quantized, writes, reads)
@@ -35,7 +40,8 @@ impl<B: Backend> Checked<B> {
 
     /// Checks where an operation's buffers lie, whatever their types and regions.
     fn check_access(&mut self, name: &'static str, valid: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
-        let in_arena = writes.iter().chain(reads).all(|buf| buf.bytes().end <= self.layout.total());
+        let is_in_arena = |buf: &Buf| buf.bytes().end <= self.layout.total() && u32::try_from(buf.stride).is_ok();
+        let in_arena = writes.iter().chain(reads).all(is_in_arena);
         let aliases = |(i, write): (usize, &Buf)| overlaps_any(*write, &writes[..i]) || overlaps_any(*write, reads);
         let races = |&(moving, direction): &(Buf, Direction)| {
             overlaps_any(moving, writes) || (direction == Direction::Prefetch && overlaps_any(moving, reads))
@@ -51,8 +57,12 @@ fn overlaps_any(buf: Buf, others: &[Buf]) -> bool {
     others.iter().any(|other| buf.overlaps(*other))
 }
 
+fn all_contiguous(bufs: &[Buf]) -> bool {
+    bufs.iter().all(|buf| buf.is_contiguous())
+}
+
 fn is_column(buf: Buf, rows: usize, dtype: DType) -> bool {
-    buf.is([rows, 1], dtype)
+    buf.is([rows, 1], dtype) && buf.is_contiguous()
 }
 
 fn same_shape(bufs: &[Buf]) -> bool {
@@ -69,6 +79,7 @@ fn attention_is_valid(op: &Attention) -> bool {
     (1..=MAX_HEAD_DIM).contains(&op.head_dim)
         && same_shape(&[q, op.out])
         && same_shape(&[k, v])
+        && all_contiguous(&[op.out, op.lse])
         && k.cols.is_multiple_of(op.head_dim)
         && q.cols.is_multiple_of(k.cols)
         && op.lse.is([tokens, q.cols / op.head_dim], DType::F32)
@@ -106,15 +117,16 @@ impl<B: Backend> Backend for Checked<B> {
         if self.frozen_is_sealed {
             refuse_frozen("upload", &[buf])?;
         }
-        self.check_access("upload", true, &[buf], &[])?.upload(buf, fill)
+        self.check_access("upload", buf.is_contiguous() && buf.skipped == 0, &[buf], &[])?.upload(buf, fill)
     }
 
     fn download(&mut self, buf: Buf, sink: Sink) -> Result {
-        self.check_access("download", true, &[], &[buf])?.download(buf, sink)
+        self.check_access("download", buf.is_contiguous() && buf.skipped == 0, &[], &[buf])?.download(buf, sink)
     }
 
     fn transfer(&mut self, buf: Buf, slot: OffloadSlot, direction: Direction) -> Result {
-        let valid = buf.bytes().len() == slot.len && slot.offset + slot.len <= self.layout.offload;
+        let valid =
+            buf.is_contiguous() && buf.bytes().len() == slot.len && slot.offset + slot.len <= self.layout.offload;
         self.check_access("transfer", valid, &[buf], &[])?.transfer(buf, slot, direction)?;
         self.in_transit.push((buf, direction));
         Ok(())
@@ -141,7 +153,7 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn copy(&mut self, out: Buf, x: Buf) -> Result {
-        self.check("copy", same_shape(&[out, x]), &[out], &[x])?.copy(out, x)
+        self.check_strided("copy", same_shape(&[out, x]), &[out], &[x])?.copy(out, x)
     }
 
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
@@ -151,7 +163,7 @@ impl<B: Backend> Backend for Checked<B> {
 
     fn scatter(&mut self, out: Buf, rows: Buf, ids: Buf) -> Result {
         let valid = out.cols == rows.cols && is_column(ids, rows.rows, DType::U32);
-        self.check("scatter", valid, &[out], &[rows, ids])?.scatter(out, rows, ids)
+        self.check_strided("scatter", valid, &[out], &[rows, ids])?.scatter(out, rows, ids)
     }
 
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result {
@@ -187,7 +199,8 @@ impl<B: Backend> Backend for Checked<B> {
 
     fn attention(&mut self, op: &Attention) -> Result {
         let Qkv { q, k, v } = op.heads;
-        self.check("attention", attention_is_valid(op), &[op.out, op.lse], &[q, k, v, op.positions])?.attention(op)
+        self.check_strided("attention", attention_is_valid(op), &[op.out, op.lse], &[q, k, v, op.positions])?
+            .attention(op)
     }
 
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {
@@ -200,7 +213,7 @@ impl<B: Backend> Backend for Checked<B> {
             && d_out.dtype == q.dtype;
         let writes = [grads.q, grads.k, grads.v, scratch];
         let reads = [q, k, v, op.out, op.lse, op.positions, d_out];
-        self.check("attention_backward", valid, &writes, &reads)?.attention_backward(op, d_out, grads, scratch)
+        self.check_strided("attention_backward", valid, &writes, &reads)?.attention_backward(op, d_out, grads, scratch)
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
@@ -231,7 +244,7 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
-        self.check("attend_cached", op.is_valid(out), &[out], &op.inputs())?.attend_cached(op, out)
+        self.check_strided("attend_cached", op.is_valid(out), &[out], &op.inputs())?.attend_cached(op, out)
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {

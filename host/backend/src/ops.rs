@@ -19,7 +19,8 @@ pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> io::Result<()>;
 /// and give the same bits every time. Only `download` waits for the device.
 ///
 /// Arithmetic is f32 whatever the buffers hold, except where `matmul` says otherwise. An output may share memory with
-/// an input only where that is stated, and may not be a frozen buffer. Ids must be in range.
+/// an input only where that is stated, and may not be a frozen buffer. A buffer may be [strided](Buf::columns) only
+/// where that is stated. Ids must be in range.
 pub trait Backend {
     /// Makes every later `upload` to the frozen region fail. Call [`Device::seal_frozen`](crate::Device::seal_frozen)
     /// instead, which also ends allocation there. A backend behind [`Checked`](crate::Checked) leaves this to it.
@@ -51,13 +52,13 @@ pub trait Backend {
 
     fn zero(&mut self, buf: Buf) -> Result;
 
-    /// `out = x`, in the type of `out`.
+    /// `out = x`, in the type of `out`. Both may be strided.
     fn copy(&mut self, out: Buf, x: Buf) -> Result;
 
     /// `out[i] = table[ids[i]]`
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result;
 
-    /// `out[ids[i]] = rows[i]`, for distinct ids.
+    /// `out[ids[i]] = rows[i]`, for distinct ids. `out` and `rows` may be strided.
     fn scatter(&mut self, out: Buf, rows: Buf, ids: Buf) -> Result;
 
     /// A matrix multiplication (GEMM) with a fused epilogue: `out = scale · Σ a·b + Σ addends`, over `terms` of `(a,
@@ -65,7 +66,7 @@ pub trait Backend {
     ///
     /// An addend may be `out` itself, or one row that is added to every row. Every `a` has the type of `out`, or is
     /// bf16. If it is bf16, `b` may be rounded to bf16 too. Sums are f32, and are rounded once. If any `b` is
-    /// quantized, no `a` is transposed.
+    /// quantized, no `a` is transposed. Every buffer may be strided.
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result;
 
     /// `out = x / √(mean(x²) + eps) · weight`, for each row. Row `i` uses row `i % weight.rows` of `weight`.

@@ -41,12 +41,13 @@ impl Candle {
             DType::Quantized(kind) => {
                 let mut values = vec![0.0; buf.elements()];
                 for (row, values) in values.chunks_mut(buf.cols).enumerate() {
-                    kind.decode(&self.memory[buf.bytes()], buf.cols, buf.skipped + row * buf.cols, values);
+                    kind.decode(&self.memory[buf.bytes()], buf.stride, buf.skipped + row * buf.stride, values);
                 }
                 return Tensor::from_vec(values, &buf.shape(), HOST);
             }
         };
-        let tensor = Tensor::from_raw_buffer(&self.memory[buf.bytes()], stored, &buf.shape(), HOST)?;
+        let rows: Vec<_> = (0..buf.rows).map(|row| &self.memory[buf.slice(row..row + 1).bytes()]).collect();
+        let tensor = Tensor::from_raw_buffer(&rows.concat(), stored, &buf.shape(), HOST)?;
         if buf.dtype == DType::U32 { Ok(tensor) } else { tensor.to_dtype(candle_core::DType::F32) }
     }
 
@@ -54,7 +55,10 @@ impl Candle {
     fn put(&mut self, buf: Buf, value: Computed) -> Result {
         refuse_frozen("store", &[buf])?;
         let values: Vec<f32> = value?.reshape(buf.elements())?.to_vec1()?;
-        DType::F32.convert(bytemuck::cast_slice(&values), buf.dtype, &mut self.memory[buf.bytes()]);
+        for (row, values) in values.chunks(buf.cols.max(1)).enumerate() {
+            let stored = &mut self.memory[buf.slice(row..row + 1).bytes()];
+            DType::F32.convert(bytemuck::cast_slice(values), buf.dtype, stored);
+        }
         Ok(())
     }
 

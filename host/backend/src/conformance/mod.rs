@@ -4,7 +4,7 @@ mod cases;
 
 use rand_mt::Mt;
 
-use self::cases::{CASES, Run};
+use self::cases::{Run, all_cases};
 use crate::{Buf, Candle, DType, Device, Error, Layout, Operand, Quantization, Region, Result};
 
 /// A result whose error describes a fault to the user.
@@ -40,7 +40,8 @@ impl Case<'_> {
         let mut place = || {
             let buf = self.device.push(shape, dtype)?;
             let gap = self.device.push([1, 64], DType::Bf16)?;
-            let guard = Buf { offset: buf.bytes().end, cols: (gap.bytes().end - buf.bytes().end) / 2, ..gap };
+            let guard_len = (gap.bytes().end - buf.bytes().end) / 2;
+            let guard = Buf::at(Region::Stack, buf.bytes().end, [1, guard_len], DType::Bf16);
             self.device.write(buf, bytes)?;
             self.device.write(guard, &vec![half::bf16::from_f32(GUARD); guard.cols])?;
             self.guards.push(guard);
@@ -78,6 +79,13 @@ impl Case<'_> {
 
     fn activations<const N: usize>(&mut self, shape: [usize; 2]) -> [Buf; N] {
         std::array::from_fn(|_| self.floats(shape, self.dtype, 2.0))
+    }
+
+    /// Pushes one matrix of activations, and returns it with its consecutive ranges of columns, which are strided.
+    /// Only the whole can be read back.
+    fn side_by_side<const N: usize>(&mut self, rows: usize, widths: [usize; N]) -> (Buf, [Buf; N]) {
+        let [whole] = self.activations([rows, widths.iter().sum()]);
+        (whole, whole.split_columns(widths))
     }
 
     fn column(&mut self, ids: &[u32]) -> Buf {
@@ -133,7 +141,7 @@ pub(crate) fn first_difference(found: &[f32], expected: &[f32], tolerance: f32) 
 /// Runs every case on `device`, and returns each one's name with its first fault, if it has one.
 pub fn check(device: &mut Device) -> Vec<(&'static str, Verdict<()>)> {
     let mut candle = Candle::device(LAYOUT);
-    CASES.iter().map(|&(name, seeds, run)| (name, check_case(device, &mut candle, run, seeds))).collect()
+    all_cases().map(|(name, seeds, run)| (name, check_case(device, &mut candle, run, seeds))).collect()
 }
 
 /// Runs one case in every precision, with every seed below `seeds`.
@@ -164,7 +172,7 @@ fn compare(device: &mut Device, candle: &mut Device, run: Run, seed: u32, dtype:
 
 /// Returns the first case in which two devices differ by as much as a bit.
 pub fn first_disagreement(one: &mut Device, other: &mut Device) -> Verdict<Option<String>> {
-    for &(name, seeds, run) in CASES {
+    for (name, seeds, run) in all_cases() {
         for (seed, (dtype, _)) in (0..seeds).zip(PRECISIONS.into_iter().cycle()) {
             if outputs(one, run, seed, dtype)? != outputs(other, run, seed, dtype)? {
                 return Ok(Some(format!("{name}, seed {seed}")));

@@ -74,7 +74,8 @@ impl<'a> Inputs<'a> {
         let is_aligned = start.addr().is_multiple_of(buf.dtype.size());
         assert!(buf.bytes().end <= self.memory.len && is_aligned, "{buf:?} is not ours");
         assert!(self.outputs.iter().flatten().all(|output| !output.overlaps(buf)), "{buf:?} overlaps an output");
-        RawMatrix { start, rows: buf.rows, cols: buf.cols, stride: buf.cols, dtype: buf.dtype, skipped: buf.skipped }
+        let Buf { rows, cols, stride, dtype, skipped, .. } = buf;
+        RawMatrix { start, rows, cols, stride, dtype, skipped }
     }
 }
 

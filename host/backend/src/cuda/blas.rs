@@ -26,11 +26,7 @@ pub struct Matrix {
 impl Matrix {
     /// Describes the matrix that starts at this row and column of `buf`.
     pub fn at(buf: Buf, [row, col]: [usize; 2], step: usize) -> Self {
-        Self {
-            buf: Buf { offset: buf.offset + (row * buf.cols + col) * buf.dtype.size(), ..buf },
-            step,
-            transposed: false,
-        }
+        Self { buf: buf.advanced(row * buf.stride + col), step, transposed: false }
     }
 
     pub fn t(self) -> Self {
@@ -74,7 +70,7 @@ impl MatrixArgs {
             operation: if matrix.transposed { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N },
             address: gpu.address(matrix.buf) as *mut c_void,
             dtype: if matrix.buf.dtype == DType::Bf16 { cudaDataType::CUDA_R_16BF } else { cudaDataType::CUDA_R_32F },
-            ld: checked_cast(matrix.buf.cols)?,
+            ld: checked_cast(matrix.buf.stride)?,
             step: checked_cast(matrix.step)?,
         })
     }

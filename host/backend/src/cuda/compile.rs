@@ -11,20 +11,17 @@ use cudarc::nvrtc::{result, sys};
 use super::Library;
 use crate::{Error, Result};
 
-macro_rules! sources {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
-}
+/// The built-in sources. Each `.cu` file is compiled by itself, and may include any `.cuh` file.
+#[derive(rust_embed::Embed)]
+#[folder = "kernels"]
+#[include = "*.cu"]
+#[include = "*.cuh"]
+struct BuiltIn;
 
-const HEADERS: [(&str, &str); 2] = sources!("ptx.cuh", "tensor.cuh");
-const MODULES: [(&str, &str); 7] = sources!(
-    "elementwise.cu",
-    "reductions.cu",
-    "dequantize.cu",
-    "scan.cu",
-    "decoding.cu",
-    "tiled_attention.cu",
-    "fused_attention.cu"
-);
+/// Lists the built-in sources whose names end in `suffix`.
+fn source_names(suffix: &str) -> impl Iterator<Item = String> {
+    BuiltIn::iter().filter(move |name| name.ends_with(suffix)).map(String::from)
+}
 
 /// Where the kernels' sources come from, and where their cubins are cached.
 #[derive(Clone, Debug, Default)]
@@ -48,19 +45,19 @@ struct Source {
 
 impl Compiler {
     /// Returns each `.cu` file's name and cubin, for an architecture such as `sm_80`.
-    pub fn cubins(&self, architecture: &str) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    pub fn cubins(&self, architecture: &str) -> Result<Vec<(String, Vec<u8>)>> {
         Library::Nvrtc.load()?;
         let mut version = [0; 2];
         // SAFETY: both pointers are to integers.
         unsafe { sys::nvrtcVersion(&raw mut version[0], &raw mut version[1]) }
             .result()
             .map_err(failed("nvrtcVersion"))?;
-        let headers = HEADERS.iter().map(|file| self.source(*file)).collect::<Result<Vec<_>>>()?;
+        let headers = source_names(".cuh").map(|name| self.source(&name)).collect::<Result<Vec<_>>>()?;
         let options = [format!("--gpu-architecture={architecture}"), "--std=c++17".to_owned()];
 
         let mut cubins = Vec::new();
-        for (name, built_in) in MODULES {
-            let source = self.source((name, built_in))?;
+        for name in source_names(".cu") {
+            let source = self.source(&name)?;
             let mut key = DefaultHasher::new();
             (version, &options, &headers, &source).hash(&mut key);
             let cache_path =
@@ -80,7 +77,7 @@ impl Compiler {
     }
 
     /// Reads a source file from `kernel_folder` if it is there, and otherwise takes the built-in text.
-    fn source(&self, (name, built_in): (&str, &str)) -> Result<Source> {
+    fn source(&self, name: &str) -> Result<Source> {
         let unreadable =
             |cause: &dyn std::fmt::Display| Error::Unavailable(format!("the kernel source {name}: {cause}"));
         let text = match &self.kernel_folder {
@@ -90,7 +87,7 @@ impl Compiler {
             Some(folder) if folder.join(name).exists() => {
                 fs::read(folder.join(name)).map_err(|cause| unreadable(&cause))?
             }
-            _ => built_in.into(),
+            _ => BuiltIn::get(name).ok_or_else(|| unreadable(&"it is not built in"))?.data.into_owned(),
         };
         let c_string = |bytes: Vec<u8>| CString::new(bytes).map_err(|cause| unreadable(&cause));
         Ok(Source { name: c_string(name.into())?, text: c_string(text)? })

@@ -31,6 +31,7 @@ pub fn failed(call: &str) -> impl Fn(DriverError) -> Error {
 pub struct Tensor {
     data: u64,
     dtype: u32,
+    stride: u32,
 }
 
 /// A kernel launch's grid, block size and dynamic shared memory.
@@ -129,7 +130,8 @@ impl Gpu {
             DType::Bf16 => 1,
             DType::F16 => 2,
         };
-        Tensor { data: self.address(buf), dtype }
+        // Only kernels that take strided buffers read the stride, and `Checked` holds theirs to 32 bits.
+        Tensor { data: self.address(buf), dtype, stride: buf.stride as u32 }
     }
 
     /// Waits until the stream is idle.

@@ -1,55 +1,67 @@
-// Dequantizes rows of a matrix for cuBLAS. src/quantized.rs defines the layouts.
-#include "tensor.cuh"
+// Dequantizes a matrix for cuBLAS.
+#include "quantized.cuh"
 
-enum Quantization : u32 { INT8, NF4, NF4_DOUBLE };
+// A thread takes this many runs of eight values. Their codes are so small that memory is kept busy only if the loads of
+// several runs are in flight together. src/cuda/quantized.rs has the same constant.
+constexpr int RUNS = 4;
 
-constexpr u32 BLOCK = 64, BLOCKS = 256, VALUES = BLOCK * BLOCKS, TRAILER = 16;
+// The place of one of this thread's runs. Neighbouring threads take neighbouring runs.
+struct Run {
+  u32 row, col;
+  // The number of values in the run. It is zero past the end of the matrix.
+  int count;
+};
 
-__device__ const float NF4_LEVELS[16] = {
-    -1.0f,      -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.091050036f, 0.0f,
-    0.0795803f, 0.1609302f,  0.2461123f,   0.33791524f, 0.44070983f,  0.562617f,    0.72295684f,   1.0f};
-
-__device__ const float DECADES[7] = {1e-6f, 1e-5f, 1e-4f, 1e-3f, 1e-2f, 1e-1f, 1.0f};
-
-// Decodes a value of bitsandbytes' dynamic 8-bit type.
-__device__ inline float dynamic_level(u32 code) {
-  if (code == 127 || code == 255) return code == 255;
-  u32 rank = code > 127 ? code - 127 : 127 - code, decade = (__float_as_uint(float(rank)) >> 23) - 127;
-  float level = (0.1f + 0.9f * (float(rank - (1u << decade)) + 0.5f) / float(1u << decade)) * DECADES[decade];
-  return code > 127 ? level : -level;
+__device__ inline Run run_of_thread(const QuantizedMatrix& from, int index) {
+  u32 runs_per_row = (from.cols + 7) / 8;
+  u32 run = (blockIdx.x * RUNS + index) * blockDim.x + threadIdx.x;
+  u32 row = run / runs_per_row;
+  u32 col = run % runs_per_row * 8;
+  // A run past the end points at the first value, so that loading it is harmless.
+  return row < from.rows ? Run{row, col, within(col, from.cols)} : Run{0, 0, 0};
 }
 
-__device__ inline float block_scale(const unsigned char* group, u32 block, Quantization kind) {
-  const unsigned char* scales = group + VALUES / 2;
-  if (kind == NF4) return reinterpret_cast<const float*>(scales)[block];
-  const float* trailer = reinterpret_cast<const float*>(scales + BLOCKS);
-  return dynamic_level(scales[block]) * trailer[0] + trailer[1];
+// Dequantizes a matrix in which each run's codes fill aligned words, and share a scale.
+template <Quantization KIND>
+__device__ inline void dequantize_words(Tensor out, const QuantizedMatrix& from) {
+  Run runs[RUNS];
+  u64 codes[RUNS];
+  StoredScale<KIND> scales[RUNS];
+  EACH(r, RUNS) {
+    runs[r] = run_of_thread(from, r);
+    // Groups are padded, so all eight codes are there.
+    const unsigned char* address = from.code_address<KIND>(runs[r].row, runs[r].col);
+    codes[r] = KIND == INT8 ? *reinterpret_cast<const u64*>(address) : *reinterpret_cast<const u32*>(address);
+    scales[r] = from.load_scale<KIND>(runs[r].row, runs[r].col);
+  }
+  const float* levels = share_nf4_levels();
+  constexpr int PER_WORD = KIND == INT8 ? 4 : 8;
+  EACH(r, RUNS) {
+    float scale = scales[r].decode();
+    Vec8 x;
+    EACH(i, 8) x[i] = level_in<KIND>(u32(codes[r] >> (i / PER_WORD * 32)), i % PER_WORD, levels) * scale;
+    out.store(u64(runs[r].row) * from.cols + runs[r].col, runs[r].count, x);
+  }
 }
 
-// `skipped` values of the stored matrix come before the first of `out`.
-extern "C" __global__ void dequantize(Shape shape, Tensor out, const unsigned char* stored, Quantization kind,
-                                      u64 group_bytes, u64 skipped) {
-  Cell c(shape);
-  if (!c.count) return;
-  Vec8 x;
-  u64 first = skipped + c.at;
-  if (kind == INT8) {
-    // Rows are padded, so all eight codes are there.
-    const unsigned char* group = stored + (skipped / shape.cols + c.row) * group_bytes;
-    float scale = *reinterpret_cast<const float*>(group + group_bytes - TRAILER) / 127.0f;
-    u64 codes = *reinterpret_cast<const u64*>(group + c.col);
-    EACH(i, 8) x[i] = float(static_cast<signed char>(codes >> (8 * i))) * scale;
-  } else if (first % 8 == 0) {
-    const unsigned char* group = stored + first / VALUES * group_bytes;
-    float scale = block_scale(group, first % VALUES / BLOCK, kind);
-    u32 codes = *reinterpret_cast<const u32*>(group + first % VALUES / 2);
-    EACH(i, 8) x[i] = NF4_LEVELS[(codes >> (4 * (i ^ 1))) & 15] * scale;
-  } else {
-    EACH(i, 8) {
-      u64 at = first + (i < c.count ? i : 0);
-      const unsigned char* group = stored + at / VALUES * group_bytes;
-      x[i] = NF4_LEVELS[(group[at % VALUES / 2] >> (at % 2 ? 0 : 4)) & 15] * block_scale(group, at % VALUES / BLOCK, kind);
+template <Quantization KIND>
+__device__ inline void dequantize_as(Tensor out, const QuantizedMatrix& from) {
+  if (from.skipped % 8 == 0 && (KIND == INT8 || from.stride % 8 == 0)) return dequantize_words<KIND>(out, from);
+  for (int r = 0; r < RUNS; r++) {
+    Run run = run_of_thread(from, r);
+    for (u32 col = run.col; col < run.col + run.count; col++) {
+      out.set(u64(run.row) * from.cols + col, from.value<KIND>(run.row, col));
     }
   }
-  out.store(c.at, c.count, x);
+}
+
+// `out` is contiguous.
+extern "C" __global__ void dequantize(Tensor out, QuantizedMatrix from) {
+  if (from.kind == INT8) {
+    dequantize_as<INT8>(out, from);
+  } else if (from.kind == NF4) {
+    dequantize_as<NF4>(out, from);
+  } else {
+    dequantize_as<NF4_DOUBLE>(out, from);
+  }
 }

@@ -1,7 +1,7 @@
 //! Frozen weights in 8 and 4 bits, with the values that bitsandbytes gives them.
 //!
 //! A matrix is flattened and stored in groups, each of which holds its own codes and then its scales.
-//! `dequantize.cu` reads the same layout.
+//! `quantized.cuh` reads the same layout.
 
 /// The number of NF4 values in a block, which share a scale.
 const BLOCK: usize = 64;
@@ -47,7 +47,7 @@ static DYNAMIC_8BIT: [f32; 256] = {
     values
 };
 
-/// How a frozen weight is stored. `dequantize.cu` numbers the cases in the same order.
+/// How a frozen weight is stored. `quantized.cuh` numbers the cases in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
     /// A group is one row: a byte for each value, and the row's largest magnitude.

@@ -13,6 +13,23 @@ extern "C" __global__ void add(Shape shape, Tensor out, Tensor x, Tensor addend,
   out.store(out.index(c.row, c.col), c.count, sum);
 }
 
+struct CopyArgs {
+  Shape shape;
+  Tensor out, x;
+};
+
+// The blocks with one x index share that entry of `copies`.
+extern "C" __global__ void copy_many(const CopyArgs* copies) {
+  CopyArgs copy = copies[blockIdx.x];
+  u64 per_row = (copy.shape.cols + 7) / 8;
+  for (u64 cell = blockIdx.y * blockDim.x + threadIdx.x; cell < copy.shape.rows * per_row;
+       cell += gridDim.y * blockDim.x) {
+    u64 row = cell / per_row, col = cell % per_row * 8;
+    int count = within(col, copy.shape.cols);
+    copy.out.store(copy.out.index(row, col), count, copy.x.load(copy.x.index(row, col), count));
+  }
+}
+
 extern "C" __global__ void gather(Shape shape, Tensor out, Tensor table, const u32* ids) {
   Cell c(shape);
   if (c.count) out.store(c.at, c.count, table.load(ids[c.row] * shape.cols + c.col, c.count));
@@ -21,47 +38,6 @@ extern "C" __global__ void gather(Shape shape, Tensor out, Tensor table, const u
 extern "C" __global__ void scatter(Shape shape, Tensor out, Tensor rows, const u32* ids) {
   Cell c(shape);
   if (c.count) out.store(out.index(ids[c.row], c.col), c.count, rows.load(rows.index(c.row, c.col), c.count));
-}
-
-// Writes each token's cosines and then its sines. The shape is [tokens, dim / 2].
-extern "C" __global__ void rope_angles(Shape shape, Tensor out, const u32* positions, Tensor frequencies) {
-  Cell c(shape);
-  for (int i = 0; i < c.count; i++) {
-    float angle = float(positions[c.row]) * frequencies.get(c.col + i);
-    out.set(c.at + c.row * shape.cols + i, cosf(angle));
-    out.set(c.at + (c.row + 1) * shape.cols + i, sinf(angle));
-  }
-}
-
-// Applies RoPE to the pairs (i, i + dim / 2). The shape is [tokens · heads, dim / 2].
-extern "C" __global__ void rope(Shape shape, Tensor x, Tensor angles, u32 heads, float sign) {
-  Cell c(shape);
-  if (!c.count) return;
-  u64 half = shape.cols, at = c.row * 2 * half + c.col, turn = u32(c.row) / heads * 2 * half + c.col;
-  Vec8 a = x.load(at, c.count), b = x.load(at + half, c.count);
-  Vec8 cos = angles.load(turn, c.count), sin = angles.load(turn + half, c.count);
-  EACH(i, 8) {
-    float first = a[i];
-    a[i] = first * cos[i] - b[i] * sign * sin[i];
-    b[i] = b[i] * cos[i] + first * sign * sin[i];
-  }
-  x.store(at, c.count, a);
-  x.store(at + half, c.count, b);
-}
-
-// Applies RoPE to the pairs (2i, 2i + 1). The shape is [tokens · heads, dim / 2], the part of each head that rotates.
-extern "C" __global__ void rope_interleaved(Shape shape, Tensor x, Tensor angles, u32 heads, float sign) {
-  Cell c(shape);
-  if (!c.count) return;
-  u64 at = c.row * 2 * shape.cols + c.col, turn = u32(c.row) / heads * shape.cols + c.col / 2;
-  Vec8 v = x.load(at, c.count);
-  Vec8 cos = angles.load(turn, c.count / 2), sin = angles.load(turn + shape.cols / 2, c.count / 2);
-  EACH(i, 4) {
-    float a = v[2 * i], b = v[2 * i + 1];
-    v[2 * i] = a * cos[i] - b * sign * sin[i];
-    v[2 * i + 1] = b * cos[i] + a * sign * sin[i];
-  }
-  x.store(at, c.count, v);
 }
 
 struct ConvArgs {
@@ -112,22 +88,26 @@ extern "C" __global__ void conv_backward(Shape shape, ConvArgs op, Tensor d_sums
 extern "C" __global__ void swiglu(Shape shape, Tensor out, Tensor gate, Tensor up) {
   Cell c(shape);
   if (!c.count) return;
-  Vec8 g = gate.load(c.at, c.count), u = up.load(c.at, c.count);
+  Vec8 g = gate.load(gate.index(c.row, c.col), c.count), u = up.load(up.index(c.row, c.col), c.count);
   EACH(i, 8) g[i] *= sigmoid(g[i]) * u[i];
-  out.store(c.at, c.count, g);
+  out.store(out.index(c.row, c.col), c.count, g);
 }
 
+// Replaces `gate` and `up` with their gradients, and `d_out` with the forward's output.
 extern "C" __global__ void swiglu_backward(Shape shape, Tensor gate, Tensor up, Tensor d_out) {
   Cell c(shape);
   if (!c.count) return;
-  Vec8 g = gate.load(c.at, c.count), u = up.load(c.at, c.count), d = d_out.load(c.at, c.count);
+  u64 gate_at = gate.index(c.row, c.col), up_at = up.index(c.row, c.col), out_at = d_out.index(c.row, c.col);
+  Vec8 g = gate.load(gate_at, c.count), u = up.load(up_at, c.count), d = d_out.load(out_at, c.count), out;
   EACH(i, 8) {
     float x = g[i], s = sigmoid(x);
+    out[i] = x * (s * u[i]);
     g[i] = d[i] * u[i] * s * (1.0f + x * (1.0f - s));
     u[i] = d[i] * x * s;
   }
-  gate.store(c.at, c.count, g);
-  up.store(c.at, c.count, u);
+  gate.store(gate_at, c.count, g);
+  up.store(up_at, c.count, u);
+  d_out.store(out_at, c.count, out);
 }
 
 // This is MurmurHash3's finalizer. The masks must be the same as those of `Dropout` in src/dropout.rs.

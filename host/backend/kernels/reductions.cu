@@ -18,9 +18,9 @@ __device__ inline float inverse_rms(Tensor x, u64 row, u64 cols, float eps) {
   return 1.0f / sqrtf(block_sum(partial_dot(x, x, row, cols)) / float(cols) + eps);
 }
 
-// Row i of x uses row i % weight_rows of the weight.
-extern "C" __global__ void rms_norm(u64 cols, Tensor out, Tensor x, Tensor weight, u32 weight_rows, float eps) {
-  u64 row = blockIdx.x * cols, weights = blockIdx.x % weight_rows * cols;
+// Writes the norm of the block's row of x. Its weights start at element `weights` of `weight`.
+__device__ inline void normalize_row(u64 cols, Tensor out, Tensor x, Tensor weight, u64 weights, float eps) {
+  u64 row = blockIdx.x * cols;
   float r = inverse_rms(x, row, cols, eps);
   EACH_RUN(col, cols) {
     int count = within(col, cols);
@@ -28,6 +28,21 @@ extern "C" __global__ void rms_norm(u64 cols, Tensor out, Tensor x, Tensor weigh
     EACH(i, 8) values[i] = values[i] * r * w[i];
     out.store(row + col, count, values);
   }
+}
+
+// Row i of x uses row i % weight_rows of the weight.
+extern "C" __global__ void rms_norm(u64 cols, Tensor out, Tensor x, Tensor weight, u32 weight_rows, float eps) {
+  normalize_row(cols, out, x, weight, blockIdx.x % weight_rows * cols, eps);
+}
+
+// Each thread reads back only the rounded sums that it has just stored, which are still in the cache.
+extern "C" __global__ void add_rms_norm(u64 cols, Tensor out, Tensor sum, Tensor addend, Tensor weight, float eps) {
+  u64 row = blockIdx.x * cols;
+  EACH_RUN(col, cols) {
+    int count = within(col, cols);
+    sum.store_or_add(row + col, count, addend.load(row + col, count), true);
+  }
+  normalize_row(cols, out, sum, weight, 0, eps);
 }
 
 // With g = dy·w and r = 1/rms: dx = r·g - x · r³ · mean(g·x). `dx` may be `dy`.

@@ -1,25 +1,9 @@
-//! The arguments of attention and of rotary position embeddings (RoPE).
+//! The arguments of attention.
 
 use crate::Buf;
 
 /// The widest attention head that every backend supports.
 pub const MAX_HEAD_DIM: usize = 256;
-
-/// Which two elements of a head RoPE rotates together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RopeStyle {
-    /// Element `i` is paired with `i + dim/2`.
-    RotateHalf,
-    /// Element `2i` is paired with `2i + 1`, in the first half of the head only.
-    Interleaved,
-}
-
-impl RopeStyle {
-    /// Returns the size of the heads that `angles` was made for.
-    pub(crate) fn head_dim(self, angles: Buf) -> usize {
-        if self == Self::RotateHalf { angles.cols } else { 2 * angles.cols }
-    }
-}
 
 /// Queries, keys and values, or their gradients. Each may be strided, with a stride of its own.
 #[derive(Clone, Copy, Debug)]

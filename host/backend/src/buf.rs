@@ -197,6 +197,12 @@ impl Buf {
         })
     }
 
+    /// Returns one buffer with this one's rows and then those of `next`, if `next` continues it in memory.
+    pub fn joined(self, next: Self) -> Option<Self> {
+        let continuation = Self { rows: next.rows, ..self.advanced(self.rows * self.stride) };
+        (continuation == next).then_some(Self { rows: self.rows + next.rows, ..self })
+    }
+
     /// Reshapes the buffer to `cols` columns, without copying it.
     pub fn with_cols(self, cols: usize) -> Self {
         let is_plain = self.is_contiguous() && !self.dtype.is_quantized();
@@ -225,6 +231,12 @@ pub struct Operand {
 impl Operand {
     pub(crate) fn shape(self) -> [usize; 2] {
         if self.transposed { [self.buf.cols, self.buf.rows] } else { self.buf.shape() }
+    }
+
+    /// Returns a submatrix, in the rows and columns that the matmul sees.
+    pub(crate) fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        let buf = if self.transposed { self.buf.slice(cols).columns(rows) } else { self.buf.slice(rows).columns(cols) };
+        Self { buf, ..self }
     }
 }
 

@@ -3,7 +3,8 @@
 use crate::buf::refuse_frozen;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Direction, Dropout, Error, Fill, Layout,
-    MAX_HEAD_DIM, MAX_NORM_WIDTH, NcclUniqueId, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
+    MAX_HEAD_DIM, MAX_NORM_WIDTH, NcclUniqueId, OffloadSlot, Operand, QkNormRope, Qkv, Result, SampleTokens, Scan,
+    Sink,
 };
 
 /// A backend that lets an operation through to another only if
@@ -156,6 +157,17 @@ impl<B: Backend> Backend for Checked<B> {
         self.check_strided("copy", same_shape(&[out, x]), &[out], &[x])?.copy(out, x)
     }
 
+    fn copy_many(&mut self, pairs: &[(Buf, Buf)]) -> Result {
+        for &(out, x) in pairs {
+            self.check_strided("copy_many", same_shape(&[out, x]), &[out], &[x])?;
+        }
+        self.inner.copy_many(pairs)
+    }
+
+    fn add(&mut self, out: Buf, x: Buf) -> Result {
+        self.check("add", same_shape(&[out, x]), &[out], &[x])?.add(out, x)
+    }
+
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         let valid = out.cols == table.cols && is_column(ids, out.rows, DType::U32);
         self.check("gather", valid, &[out], &[table, ids])?.gather(out, table, ids)
@@ -179,6 +191,11 @@ impl<B: Backend> Backend for Checked<B> {
         self.check("rms_norm", valid, &[out], &[x, weight])?.rms_norm(out, x, weight, eps)
     }
 
+    fn add_rms_norm(&mut self, out: Buf, sum: Buf, addend: Buf, weight: Buf, eps: f32) -> Result {
+        let valid = same_shape(&[out, sum, addend]) && norm_is_valid(sum, weight) && weight.rows == 1;
+        self.check("add_rms_norm", valid, &[out, sum], &[addend, weight])?.add_rms_norm(out, sum, addend, weight, eps)
+    }
+
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
         let reads: &[Buf] = if dx == dy { &[x, weight] } else { &[dy, x, weight] };
         let valid = same_shape(&[dx, dy, x]) && norm_is_valid(x, weight);
@@ -190,11 +207,18 @@ impl<B: Backend> Backend for Checked<B> {
         self.check("rope_angles", valid, &[out], &[positions, frequencies])?.rope_angles(out, positions, frequencies)
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
-        let valid = x.rows == angles.rows
-            && x.cols.is_multiple_of(rope_style.head_dim(angles))
-            && angles.cols.is_multiple_of(2);
-        self.check("rope", valid, &[x], &[angles])?.rope(x, angles, rope_style, inverse)
+    fn qk_norm_rope(&mut self, op: &QkNormRope, out: Buf) -> Result {
+        let mut reads = op.constants();
+        if out != op.qk {
+            reads.push(op.qk);
+        }
+        self.check_strided("qk_norm_rope", op.is_valid(out), &[out], &reads)?.qk_norm_rope(op, out)
+    }
+
+    fn qk_norm_rope_backward(&mut self, op: &QkNormRope, grad: Buf) -> Result {
+        let mut reads = op.constants();
+        reads.push(op.qk);
+        self.check_strided("qk_norm_rope_backward", op.is_valid(grad), &[grad], &reads)?.qk_norm_rope_backward(op, grad)
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
@@ -252,11 +276,11 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
-        self.check("swiglu", same_shape(&[out, gate, up]), &[out], &[gate, up])?.swiglu(out, gate, up)
+        self.check_strided("swiglu", same_shape(&[out, gate, up]), &[out], &[gate, up])?.swiglu(out, gate, up)
     }
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        self.check("swiglu_backward", same_shape(&[gate, up, d_out]), &[gate, up], &[d_out])?
+        self.check_strided("swiglu_backward", same_shape(&[gate, up, d_out]), &[gate, up, d_out], &[])?
             .swiglu_backward(gate, up, d_out)
     }
 

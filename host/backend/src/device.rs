@@ -64,6 +64,14 @@ impl<B: Backend + ?Sized> Device<B> {
         Ok(buf)
     }
 
+    /// Runs `work`, and then zeroes every buffer that it pushed, in one operation.
+    pub fn zero_pushed(&mut self, work: impl FnOnce(&mut Self) -> Result) -> Result {
+        let start = self.push([0, 1], DType::U32)?;
+        work(self)?;
+        let end = self.push([0, 1], DType::U32)?;
+        self.backend.zero(Buf { rows: (end.offset - start.offset) / size_of::<u32>(), ..start })
+    }
+
     /// Runs `work`, and then frees every buffer and offload slot that it pushed.
     pub fn scope<T, E>(
         &mut self,

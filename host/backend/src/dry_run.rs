@@ -4,7 +4,7 @@ use crate::buf::refuse_frozen;
 use crate::scan::CHUNK;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, Device, Direction, Dropout, Fill, Layout, OffloadSlot,
-    Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
+    Operand, QkNormRope, Qkv, Result, SampleTokens, Scan, Sink,
 };
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
@@ -105,6 +105,20 @@ impl Backend for DryRun {
         self.count_elementwise(out)
     }
 
+    fn copy_many(&mut self, pairs: &[(Buf, Buf)]) -> Result {
+        self.work += self.costs.operation;
+        for (out, _) in pairs {
+            refuse_frozen("copy_many", &[*out])?;
+            self.work += self.costs.element * out.elements() as f64;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, out: Buf, _: Buf) -> Result {
+        refuse_frozen("add", &[out])?;
+        self.count_elementwise(out)
+    }
+
     fn gather(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
         refuse_frozen("gather", &[out])?;
         self.count_elementwise(out)
@@ -127,6 +141,11 @@ impl Backend for DryRun {
         self.count_elementwise(out)
     }
 
+    fn add_rms_norm(&mut self, out: Buf, sum: Buf, _: Buf, _: Buf, _: f32) -> Result {
+        refuse_frozen("add_rms_norm", &[out, sum])?;
+        self.count_elementwise(out)
+    }
+
     fn rms_norm_backward(&mut self, dx: Buf, _: Buf, _: Buf, _: Buf, _: f32, _: bool) -> Result {
         refuse_frozen("rms_norm_backward", &[dx])?;
         self.count_elementwise(dx)
@@ -137,9 +156,14 @@ impl Backend for DryRun {
         self.count_elementwise(out)
     }
 
-    fn rope(&mut self, x: Buf, _: Buf, _: RopeStyle, _: bool) -> Result {
-        refuse_frozen("rope", &[x])?;
-        self.count_elementwise(x)
+    fn qk_norm_rope(&mut self, _: &QkNormRope, out: Buf) -> Result {
+        refuse_frozen("qk_norm_rope", &[out])?;
+        self.count_elementwise(out)
+    }
+
+    fn qk_norm_rope_backward(&mut self, _: &QkNormRope, grad: Buf) -> Result {
+        refuse_frozen("qk_norm_rope_backward", &[grad])?;
+        self.count_elementwise(grad)
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
@@ -193,8 +217,8 @@ impl Backend for DryRun {
         self.count_elementwise(out)
     }
 
-    fn swiglu_backward(&mut self, gate: Buf, up: Buf, _: Buf) -> Result {
-        refuse_frozen("swiglu_backward", &[gate, up])?;
+    fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
+        refuse_frozen("swiglu_backward", &[gate, up, d_out])?;
         self.count_elementwise(gate)
     }
 

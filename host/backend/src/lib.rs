@@ -21,6 +21,7 @@ mod dry_run;
 mod offload;
 mod ops;
 mod quantized;
+mod rope;
 mod scan;
 
 use std::io;
@@ -28,7 +29,7 @@ use std::ops::Range;
 
 pub use adamw::AdamW;
 pub use arena::Layout;
-pub use attention::{Attention, MAX_HEAD_DIM, Qkv, RopeStyle};
+pub use attention::{Attention, MAX_HEAD_DIM, Qkv};
 pub use buf::{Buf, DType, Operand, Region};
 pub use candle::Candle;
 pub use checked::Checked;
@@ -42,6 +43,7 @@ pub use dry_run::{Costs, DryRun};
 pub use offload::{Direction, OffloadSlot};
 pub use ops::{Backend, Fill, MAX_NORM_WIDTH, Sink};
 pub use quantized::Quantization;
+pub use rope::{HeadNorm, QkNormRope, QkNorms, RopeStyle, Rotation};
 pub use scan::{Conv, MAX_SCAN_DIM, Scan, ScanShape};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;

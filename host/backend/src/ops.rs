@@ -4,7 +4,7 @@ use std::io;
 
 use crate::{
     AdamW, Attention, Buf, CachedAttention, Conv, DType, Direction, Dropout, Error, NcclUniqueId, OffloadSlot, Operand,
-    Qkv, Result, RopeStyle, SampleTokens, Scan,
+    QkNormRope, Qkv, Result, SampleTokens, Scan,
 };
 
 /// The widest row that every backend can normalize.
@@ -55,6 +55,14 @@ pub trait Backend {
     /// `out = x`, in the type of `out`. Both may be strided.
     fn copy(&mut self, out: Buf, x: Buf) -> Result;
 
+    /// Works like `copy` on each pair of `(out, x)`, in any order. A GPU does all of them in one launch.
+    fn copy_many(&mut self, pairs: &[(Buf, Buf)]) -> Result {
+        pairs.iter().try_for_each(|&(out, x)| self.copy(out, x))
+    }
+
+    /// `out += x`
+    fn add(&mut self, out: Buf, x: Buf) -> Result;
+
     /// `out[i] = table[ids[i]]`
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result;
 
@@ -65,12 +73,19 @@ pub trait Backend {
     /// b)`.
     ///
     /// An addend may be `out` itself, or one row that is added to every row. Every `a` has the type of `out`, or is
-    /// bf16. If it is bf16, `b` may be rounded to bf16 too. Sums are f32, and are rounded once. If any `b` is
-    /// quantized, no `a` is transposed. Every buffer may be strided.
+    /// bf16. If it is bf16, `b` may be rounded to bf16 too. If any `b` is quantized, no `a` is transposed. Every buffer
+    /// may be strided.
+    ///
+    /// Each product is summed in f32. A backend may round the running sum to the type of `out` after each term and each
+    /// addend, but then it takes the terms from last to first. So list a small term after a large one.
     fn matmul(&mut self, out: Buf, scale: f32, terms: &[(Operand, Operand)], addends: &[Buf]) -> Result;
 
     /// `out = x / √(mean(x²) + eps) · weight`, for each row. Row `i` uses row `i % weight.rows` of `weight`.
     fn rms_norm(&mut self, out: Buf, x: Buf, weight: Buf, eps: f32) -> Result;
+
+    /// Adds `addend` to `sum`, and writes the norm of `sum` to `out`, in one pass. It gives the same bits as `add`
+    /// followed by `rms_norm`. `weight` has one row.
+    fn add_rms_norm(&mut self, out: Buf, sum: Buf, addend: Buf, weight: Buf, eps: f32) -> Result;
 
     /// Writes the gradient for `x` to `dx`, which may be `dy`, or adds it if `accumulate`.
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result;
@@ -78,8 +93,12 @@ pub trait Backend {
     /// `out[t] = [cos a, sin a]`, where `a = positions[t] · frequencies`.
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result;
 
-    /// Applies RoPE to every head of `x`, in place. The inverse rotation is also the backward.
-    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result;
+    /// Writes rope(norm(head)) for every head of `op.qk` to `out`, which may be `op.qk`, and may be strided.
+    fn qk_norm_rope(&mut self, op: &QkNormRope, out: Buf) -> Result;
+
+    /// Turns `grad`, which may be strided, from the gradient for the output into that for `op.qk`. It needs the values
+    /// of `op.qk` only if there are norms.
+    fn qk_norm_rope_backward(&mut self, op: &QkNormRope, grad: Buf) -> Result;
 
     /// Writes `op.out = softmax(q·kᵀ/√dim)·v` under a causal mask, and `op.lse`. The tuned backends use flash
     /// attention, and never hold a whole matrix of scores.
@@ -111,10 +130,11 @@ pub trait Backend {
     /// Writes two f32 for each row: the sampled id, and its log-probability before temperature, top-k and top-p.
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result;
 
-    /// `out = silu(gate) · up`
+    /// `out = silu(gate) · up`. Every buffer may be strided.
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result;
 
-    /// Replaces `gate` and `up` with their gradients.
+    /// Replaces `gate` and `up` with their gradients, and `d_out` with the output of `swiglu`. Every buffer may be
+    /// strided.
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result;
 
     /// Writes `mask · x / (1 - rate)` to `out`, or adds it if `accumulate`. It is its own backward.

@@ -107,7 +107,7 @@ impl<'a> Engine<'a> {
     pub fn log_probs(&mut self, rows: &dyn Rows, policy: Policy, temperature: f32) -> Result<Vec<RowLogProbs>> {
         let shard = self.shard(rows);
         let mut by_row = shard.blank_log_probs();
-        self.state.with_policy(self.device, policy, |device, bindings| {
+        self.state.with_policy(self.device, self.model, policy, |device, bindings| {
             for indices in &shard.micro_batches {
                 // Log-probabilities do not depend on the objective, so any will do.
                 let micro_batch = shard.read(indices, &Sft, 1.0, NO_DROPOUT)?;
@@ -135,16 +135,19 @@ impl<'a> Engine<'a> {
         let shard = self.shard(rows);
         let denominator = objective.denominator(shard.batch_size()) as f32;
         let mut by_row = if pass.returns_log_probs { shard.blank_log_probs() } else { Vec::new() };
-        for indices in &shard.micro_batches {
-            let micro_batch = shard.read(indices, objective, denominator, first_row)?;
-            with_inputs(self.device, &micro_batch, pass.temperature, |device, inputs| {
-                self.state.forward_backward(device, self.model, inputs, &self.strategy)?;
-                if pass.returns_log_probs {
-                    micro_batch.store_log_probs(device.read(inputs.log_probs)?, &mut by_row);
-                }
-                Ok(())
-            })?;
-        }
+        self.state.with_policy(self.device, self.model, Policy::Current, |device, bindings| {
+            for indices in &shard.micro_batches {
+                let micro_batch = shard.read(indices, objective, denominator, first_row)?;
+                with_inputs(device, &micro_batch, pass.temperature, |device, inputs| {
+                    self.state.forward_backward(device, self.model, bindings, inputs, &self.strategy)?;
+                    if pass.returns_log_probs {
+                        micro_batch.store_log_probs(device.read(inputs.log_probs)?, &mut by_row);
+                    }
+                    Ok(())
+                })?;
+            }
+            Ok(())
+        })?;
         Ok(by_row)
     }
 
@@ -199,24 +202,26 @@ impl<'a> Engine<'a> {
         objective: &dyn Objective,
         should_stop: impl Fn() -> bool,
     ) -> Result<Option<EvalTotals>> {
-        let mut totals = EvalTotals::default();
-        for rows in batches {
-            let rows = rows?;
-            let shard = self.shard(&rows);
-            for indices in &shard.micro_batches {
-                if should_stop() {
-                    return Ok(None);
+        self.state.with_policy(self.device, self.model, Policy::Current, |device, bindings| {
+            let mut totals = EvalTotals::default();
+            for rows in batches {
+                let rows = rows?;
+                let shard = Shard::new(&rows, self.group.rank_info, self.strategy.micro_batch_tokens);
+                for indices in &shard.micro_batches {
+                    if should_stop() {
+                        return Ok(None);
+                    }
+                    let micro_batch = shard.read(indices, objective, 1.0, NO_DROPOUT)?;
+                    totals.loss_sum -= with_inputs(device, &micro_batch, 1.0, |device, inputs| {
+                        self.model.forward(device, bindings, inputs, &self.strategy)?;
+                        let labels = device.read(inputs.weights)?.into_iter().zip(device.read(inputs.log_probs)?);
+                        Ok(labels.map(|(weight, log_prob)| f64::from(weight) * f64::from(log_prob)).sum::<f64>())
+                    })?;
+                    totals.micro_batches += 1;
                 }
-                let micro_batch = shard.read(indices, objective, 1.0, NO_DROPOUT)?;
-                totals.loss_sum -= with_inputs(self.device, &micro_batch, 1.0, |device, inputs| {
-                    self.model.forward(device, &self.state.bindings, inputs, &self.strategy)?;
-                    let labels = device.read(inputs.weights)?.into_iter().zip(device.read(inputs.log_probs)?);
-                    Ok(labels.map(|(weight, log_prob)| f64::from(weight) * f64::from(log_prob)).sum::<f64>())
-                })?;
-                totals.micro_batches += 1;
             }
-        }
-        Ok(Some(totals))
+            Ok(Some(totals))
+        })
     }
 
     /// Samples a completion for each of this rank's prompts, and leaves those of other ranks empty.
@@ -225,7 +230,7 @@ impl<'a> Engine<'a> {
         let Some(sampler) = self.sampler else {
             return Err(Error::failed(Reason::Internal, "the plan has no room for sampling"));
         };
-        self.state.with_policy(self.device, request.policy, |device, bindings| {
+        self.state.with_policy(self.device, self.model, request.policy, |device, bindings| {
             sampler.sample(device, self.model, bindings, request, self.group.rank_info, is_stop)
         })
     }

@@ -14,6 +14,8 @@ pub struct ParamSpec {
     /// The name under which the tensor is saved.
     pub name: String,
     pub shape: [usize; 2],
+    /// In a flat buffer, the tensors lie in the order of their sections, and within a section in that of declaration.
+    pub section: u32,
     pub hyperparameters: ParamHyperparameters,
 }
 
@@ -52,11 +54,13 @@ pub struct Params {
 impl Params {
     /// Pushes values of zero, and gradients of zero if the tensors are `trainable`.
     pub(crate) fn push(device: &mut Device, specs: Vec<ParamSpec>, trainable: bool) -> Result<Self> {
-        let mut entries = Vec::new();
+        let mut entries: Vec<_> = specs.into_iter().map(|spec| Param { spec, range: 0..0 }).collect();
+        let mut by_section: Vec<_> = entries.iter_mut().collect();
+        by_section.sort_by_key(|param| param.spec.section);
         let mut len = 0;
-        for spec in specs {
-            let [rows, cols] = spec.shape;
-            entries.push(Param { spec, range: len..len + rows * cols });
+        for param in by_section {
+            let [rows, cols] = param.spec.shape;
+            param.range = len..len + rows * cols;
             len += (rows * cols).next_multiple_of(ALIGNMENT);
         }
         let values = device.push_zeroed([len, 1], DType::F32)?;
@@ -96,7 +100,9 @@ impl Params {
     /// A group includes the padding between its tensors. Padding has a gradient of zero, so it stays zero.
     pub(crate) fn groups(&self) -> Vec<ParamGroup> {
         let mut groups: Vec<ParamGroup> = Vec::new();
-        for Param { spec, range } in &self.entries {
+        let mut in_memory_order: Vec<_> = self.entries.iter().collect();
+        in_memory_order.sort_by_key(|param| param.range.start);
+        for Param { spec, range } in in_memory_order {
             match groups.last_mut() {
                 Some(group) if group.hyperparameters == spec.hyperparameters => group.range.end = range.end,
                 _ => groups.push(ParamGroup { range: range.clone(), hyperparameters: spec.hyperparameters }),

@@ -107,10 +107,11 @@ impl<'a> Planner<'a> {
         let mut planner = Self { workload, environment, space, device, model, state, resident, sampler: None };
         if workload.samples {
             let strategy = planner.leanest_strategy();
-            let bindings = &planner.state.bindings;
-            let sampler =
-                Sampler::measure(&mut planner.device, &planner.model, bindings, strategy, workload.cutoff_len);
-            planner.sampler = Some(sampler.map_err(device_error)?);
+            let Self { device, model, state, .. } = &mut planner;
+            let sampler = state.with_policy(device, model, Policy::Current, |device, bindings| {
+                Sampler::measure(device, model, bindings, strategy, workload.cutoff_len).map_err(device_error)
+            })?;
+            planner.sampler = Some(sampler);
         }
         Ok(planner)
     }
@@ -223,24 +224,27 @@ impl<'a> Planner<'a> {
         let Self { device, model, state, workload, .. } = self;
         let tokens = strategy.micro_batch_tokens;
         let row_lens = vec![workload.cutoff_len; tokens / workload.cutoff_len];
-        // `Policy::Initial` takes the most memory, since it holds a second copy of the trained tensors.
-        let policy = if workload.samples { Policy::Initial } else { Policy::Current };
 
         device.take_work();
-        let stack_under_policy = state.with_policy(device, policy, |device, bindings| {
-            let stack = device.used().stack;
-            let inputs = Inputs::push(device, row_lens.clone(), tokens).map_err(device_error)?;
-            model.forward(device, bindings, &inputs, &strategy).map_err(device_error)?;
-            Ok(stack)
+        let stack_under_policy = device.scope(|device| {
+            // A guest may reset its trainer to a saved adapter at any time, and then ask for `Policy::Initial`.
+            if workload.samples {
+                state.push_initial_values(device).map_err(device_error)?;
+            }
+            state.with_policy(device, model, Policy::Current, |device, bindings| {
+                let stack = device.used().stack;
+                let inputs = Inputs::push(device, row_lens.clone(), tokens).map_err(device_error)?;
+                model.forward(device, bindings, &inputs, &strategy).map_err(device_error)?;
+                Ok(stack)
+            })
         })?;
         // A plan's cost is the work of its forward pass, or of its forward and backward pass if it trains.
         let mut work = device.take_work();
         if workload.trains {
-            let accumulated = device.scope(|device| {
-                let inputs = Inputs::push(device, row_lens, tokens)?;
-                state.forward_backward(device, model, &inputs, &strategy)
-            });
-            accumulated.map_err(device_error)?;
+            state.with_policy(device, model, Policy::Current, |device, bindings| {
+                let inputs = Inputs::push(device, row_lens, tokens).map_err(device_error)?;
+                state.forward_backward(device, model, bindings, &inputs, &strategy).map_err(device_error)
+            })?;
             work = device.take_work();
             state.optimizer_step(device, DRY_RUN_STEP).map_err(device_error)?;
         }

@@ -14,8 +14,6 @@ use crate::tuning::TuningMethod;
 pub(crate) struct TrainState<'a> {
     tuning: &'a dyn TuningMethod,
     pub params: Params,
-    /// Where the model finds the current values of `params`.
-    pub bindings: ParamBindings,
     pub optimizer: Optimizer,
     /// Two f32 that one read fetches together: [`Self::negated_loss`], and the gradient's squared norm.
     totals: Buf,
@@ -30,10 +28,9 @@ impl<'a> TrainState<'a> {
             Some(saved) => saved.upload(device, &params.named_values())?,
             None => tuning.initialize(device, &params).map_err(device_error)?,
         }
-        let bindings = tuning.bind(&params, params.values);
         let optimizer = Optimizer::push(device, &params).map_err(device_error)?;
         let totals = device.push_zeroed([2, 1], DType::F32).map_err(device_error)?;
-        Ok(Self { tuning, params, bindings, optimizer, totals })
+        Ok(Self { tuning, params, optimizer, totals })
     }
 
     /// The negated loss accumulated since the last optimizer step.
@@ -46,10 +43,11 @@ impl<'a> TrainState<'a> {
         &self,
         device: &mut Device,
         model: &Model,
+        bindings: &ParamBindings,
         inputs: &Inputs,
         strategy: &Strategy,
     ) -> fthost_backend::Result {
-        model.forward_backward(device, &self.bindings, inputs, strategy)?;
+        model.forward_backward(device, bindings, inputs, strategy)?;
         device.add_dot(self.negated_loss(), inputs.weights, inputs.log_probs)
     }
 
@@ -72,26 +70,34 @@ impl<'a> TrainState<'a> {
         device.zero(self.totals)
     }
 
-    /// Runs `work` with the trained tensors that `policy` names, and then frees all that was pushed.
+    /// Runs `work` with the trained tensors that `policy` names, and then frees all that was pushed. The blocks compute
+    /// with a copy of those tensors, which is made here once for all of the micro-batches of a call.
     pub fn with_policy<T>(
         &self,
         device: &mut Device,
+        model: &Model,
         policy: Policy,
         work: impl FnOnce(&mut Device, &ParamBindings) -> Result<T>,
     ) -> Result<T> {
-        let base_model = ParamBindings::default();
-        device.scope(|device| match policy {
-            Policy::Current => work(device, &self.bindings),
-            Policy::Base => work(device, &base_model),
-            Policy::Initial => {
-                // A new adapter starts as the base model, so only a saved one needs this buffer. It is pushed in both
-                // cases, so that a trainer's plan also has room if the guest later resets it to a saved adapter.
-                let values = device.push_like(self.params.values).map_err(device_error)?;
-                let Some(saved) = self.tuning.saved_values() else { return work(device, &base_model) };
-                saved.upload(device, &self.params.named_tensors(values, ""))?;
-                work(device, &self.tuning.bind(&self.params, values))
-            }
+        device.scope(|device| {
+            let bind = |device: &mut Device, values| self.tuning.bind(device, model, &self.params, values);
+            let bindings = match (policy, self.tuning.saved_values()) {
+                (Policy::Current, _) => bind(device, self.params.values),
+                // A new adapter starts as the base model.
+                (Policy::Base, _) | (Policy::Initial, None) => Ok(ParamBindings::default()),
+                (Policy::Initial, Some(saved)) => {
+                    let values = self.push_initial_values(device).map_err(device_error)?;
+                    saved.upload(device, &self.params.named_tensors(values, ""))?;
+                    bind(device, values)
+                }
+            };
+            work(device, &bindings.map_err(device_error)?)
         })
+    }
+
+    /// Pushes the second flat buffer that [`Policy::Initial`] needs for a saved adapter.
+    pub fn push_initial_values(&self, device: &mut Device) -> fthost_backend::Result<Buf> {
+        device.push_like(self.params.values)
     }
 
     /// Whether the trained tensors are free of infinities and NaNs, and so are fit to save.

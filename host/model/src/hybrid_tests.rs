@@ -1,5 +1,6 @@
 //! Tests of a model whose layers all differ. It alternates attention and Mamba-2, with two RoPE tables and a layer
-//! without RoPE, two widths of convolution, and layers of both kinds with and without an MLP.
+//! without RoPE, attention with and without norms of q and k, two widths of convolution, and layers of both kinds
+//! with and without an MLP.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -12,11 +13,11 @@ use rand_mt::Mt;
 use crate::blocks::{HeadSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
 use crate::families::rope::unscaled_frequencies;
 use crate::layer::LayerSpec;
-use crate::mixers::{AttentionNames, AttentionSpec, Mamba2Spec, MixerSpec};
+use crate::mixers::{AttentionNames, AttentionSpec, Mamba2Spec, MixerSpec, QkNormSpec};
 use crate::spec::EmbeddingSpec;
 use crate::{
-    BaseModel, Batch, Generation, Label, LoraLayout, LoraSpec, LoraWeights, Model, ModelSpec, ParamBindings, Prompt,
-    RowSeed, SamplingParams, Storage, Targets, TensorFiles, TensorSpec, Weight, write_header,
+    BaseModel, Batch, Generation, Label, LinearId, LoraLayout, LoraSpec, LoraWeights, Model, ModelSpec, ParamBindings,
+    Prompt, RowSeed, SamplingParams, Storage, Targets, TensorFiles, TensorSpec, Weight, write_header,
 };
 
 const VOCAB: usize = 37;
@@ -43,7 +44,7 @@ fn attention(theta: Option<f32>, window: Option<usize>, feed_forward: Option<Mlp
         window,
         qkv_bias: true,
         output_bias: false,
-        qk_norm: None,
+        qk_norm: window.is_none().then_some(QkNormSpec { q: norm("q_norm"), k: norm("k_norm") }),
         names: AttentionNames { qkv: &["q_proj", "k_proj", "v_proj"], output: "o_proj" },
     });
     let rope = theta
@@ -71,7 +72,7 @@ fn spec_of(layers: Vec<LayerSpec>) -> ModelSpec {
 }
 
 /// Draws values uniformly from ±`bound`.
-fn draw(random: &mut Mt, count: usize, bound: f32) -> Vec<f32> {
+pub(crate) fn draw(random: &mut Mt, count: usize, bound: f32) -> Vec<f32> {
     (0..count).map(|_| ((random.next_u32() >> 8) as f32 / (1 << 23) as f32 - 1.0) * bound).collect()
 }
 
@@ -110,7 +111,7 @@ fn hybrids() -> [BaseModel; 2] {
 /// A model on a device, with random LoRA on every linear layer that takes it.
 struct Tuned {
     model: Model,
-    params: ParamBindings,
+    loras: Vec<(LinearId, LoraWeights)>,
     matrices: Vec<(String, Weight)>,
 }
 
@@ -154,13 +155,17 @@ impl Tuned {
             matrices.push((tensor.name.clone(), weight));
             weight
         };
-        let mut params = ParamBindings::default();
+        let mut loras = Vec::new();
         for (salt, module) in (0..).zip(LoraLayout::new(base, &lora).unwrap().modules) {
             let a = push_matrix(&module.a);
             let b = push_matrix(&module.b);
-            params.set_lora(module.linear, LoraWeights { a, b, scale: module.scale, dropout: 0.1, salt });
+            loras.push((module.linear, LoraWeights { a, b, scale: module.scale, dropout: 0.1, salt }));
         }
-        Self { model, params, matrices }
+        Self { model, loras, matrices }
+    }
+
+    fn push_params(&self, device: &mut Device) -> ParamBindings {
+        ParamBindings::push_lora(device, &self.loras, self.model.activations).unwrap()
     }
 
     fn grads(&self) -> impl Iterator<Item = Buf> {
@@ -170,8 +175,9 @@ impl Tuned {
     fn forward_backward(&self, device: &mut Device, strategy: &Strategy) -> Outcome {
         let pass = |device: &mut Device| {
             self.grads().try_for_each(|grad| device.zero(grad))?;
+            let params = self.push_params(device);
             let inputs = batch_of(&ROWS).upload(device)?;
-            self.model.forward_backward(device, &self.params, &inputs, strategy)?;
+            self.model.forward_backward(device, &params, &inputs, strategy)?;
             device.read(inputs.log_probs)
         };
         let log_probs = device.scope(pass).unwrap();
@@ -181,8 +187,9 @@ impl Tuned {
     /// The log-probability of the last of `ids`, from a forward over all of them with no cache.
     fn last_log_prob(&self, device: &mut Device, ids: &[u32]) -> f32 {
         let pass = |device: &mut Device| {
+            let params = self.push_params(device);
             let inputs = batch_of(&[ids]).upload(device)?;
-            self.model.forward(device, &self.params, &inputs, &RECOMPUTE_ALL)?;
+            self.model.forward(device, &params, &inputs, &RECOMPUTE_ALL)?;
             device.read(inputs.log_probs)
         };
         device.scope(pass).unwrap().pop().unwrap()
@@ -204,7 +211,8 @@ impl Tuned {
         let mut random = Mt::new(3);
         let mut prefixes = Vec::new();
         let generate = |device: &mut Device| {
-            let mut generation = Generation::prefill(device, &self.model, &self.params, &RECOMPUTE_ALL, &prompts, 7)?;
+            let params = self.push_params(device);
+            let mut generation = Generation::prefill(device, &self.model, &params, &RECOMPUTE_ALL, &prompts, 7)?;
             for step in 0..STEPS {
                 let uniforms: Vec<_> = draw(&mut random, active.len(), 0.49).iter().map(|value| value + 0.5).collect();
                 for (sequence, (id, log_prob)) in active.iter().zip(generation.sample(device, &uniforms, sampling)?) {
@@ -232,7 +240,7 @@ fn l2_norm(values: impl IntoIterator<Item = f32>) -> f32 {
     values.into_iter().map(|value| value * value).sum::<f32>().sqrt()
 }
 
-fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+pub(crate) fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
     assert_eq!(found.len(), expected.len());
     l2_norm(found.iter().zip(expected).map(|(a, b)| a - b)) / l2_norm(expected.iter().copied())
 }

@@ -4,7 +4,7 @@
 
 use fthost_backend::{Buf, Device, Result};
 
-use crate::blocks::{Mlp, MlpActivations, MlpSpec, NormSpec, Pass, Rope, RopeSpec};
+use crate::blocks::{Mlp, MlpActivations, MlpSpec, NormSpec, Pass, Residual, Rope, RopeSpec};
 use crate::loader::Loader;
 use crate::mixers::{CacheSize, CachedMixer, Mixer, MixerActivations, MixerSetup, MixerSpec, SlotMappings};
 
@@ -27,9 +27,17 @@ pub(crate) struct Layer {
 pub(crate) struct LayerActivations<'a> {
     mixer: Box<dyn MixerActivations + 'a>,
     /// The residual stream between the two blocks, if the layer has a feed-forward block.
-    mlp_input: Option<Buf>,
+    mlp_input: Option<Residual>,
     /// When a layer is recomputed, the MLP has no activations here: its backward recomputes a chunk at a time.
     mlp: Option<MlpActivations>,
+}
+
+/// The buffers that a layer's blocks write, if it keeps nothing. The stream that it returns is in both of them.
+#[derive(Clone, Copy)]
+pub(crate) struct LayerOutputs {
+    /// The buffer for the stream between the two blocks. One serves all layers, since each reads its input first.
+    pub mlp_input: Buf,
+    pub y: Buf,
 }
 
 /// A layer together with its mixer's cache for sampling.
@@ -56,42 +64,43 @@ impl Layer {
         Ok(Self { mixer, feed_forward })
     }
 
-    /// Writes `y`, and keeps nothing.
-    pub fn forward(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf) -> Result {
-        device.scope(|device| {
-            let Some(mlp) = &self.feed_forward else {
-                return self.mixer.forward(device, pass, x, Some(y)).map(drop);
-            };
-            let mlp_input = device.push_like(x)?;
-            self.mixer.forward(device, pass, x, Some(mlp_input))?;
-            mlp.forward(device, pass, mlp_input, y, None)
+    pub fn has_feed_forward(&self) -> bool {
+        self.feed_forward.is_some()
+    }
+
+    /// Completes `x`, and returns the stream after the layer. It keeps nothing.
+    pub fn forward(&self, device: &mut Device, pass: &Pass, x: Residual, outputs: LayerOutputs) -> Result<Residual> {
+        run_blocks(device, pass, x, outputs, self.feed_forward.as_ref(), |device, y| {
+            self.mixer.forward(device, pass, x, Some(y)).map(drop)
         })
     }
 
-    /// Writes `y`, and leaves the activations on the stack.
+    /// Completes `x`, and returns the stream after the layer, in `y`. It leaves the activations on the stack.
     pub fn forward_keeping<'a>(
         &'a self,
         device: &mut Device,
         pass: &Pass<'a>,
-        x: Buf,
+        x: Residual,
         y: Buf,
-    ) -> Result<LayerActivations<'a>> {
+    ) -> Result<(Residual, LayerActivations<'a>)> {
         let Some(mlp) = &self.feed_forward else {
             let mixer = self.mixer.forward(device, pass, x, Some(y))?;
-            return Ok(LayerActivations { mixer, mlp_input: None, mlp: None });
+            return Ok((x.plus(y), LayerActivations { mixer, mlp_input: None, mlp: None }));
         };
-        let mlp_input = device.push_like(x)?;
-        let mixer = self.mixer.forward(device, pass, x, Some(mlp_input))?;
-        let mlp_activations = mlp.push_activations(device, x.rows())?;
-        mlp.forward(device, pass, mlp_input, y, Some(mlp_activations))?;
-        Ok(LayerActivations { mixer, mlp_input: Some(mlp_input), mlp: Some(mlp_activations) })
+        let mixer_output = device.push_like(y)?;
+        let mixer = self.mixer.forward(device, pass, x, Some(mixer_output))?;
+        let mlp_activations = mlp.push_activations(device, pass.linear, y.rows())?;
+        mlp.forward(device, pass, x.plus(mixer_output), y, Some(mlp_activations))?;
+        let mlp_input = Residual::complete(mixer_output);
+        Ok((mlp_input.plus(y), LayerActivations { mixer, mlp_input: Some(mlp_input), mlp: Some(mlp_activations) }))
     }
 
     /// Repeats as much of the forward as the backward needs, and pushes the activations.
     fn recompute<'a>(&'a self, device: &mut Device, pass: &Pass<'a>, x: Buf) -> Result<LayerActivations<'a>> {
-        let mlp_input = if self.feed_forward.is_some() { Some(device.push_like(x)?) } else { None };
-        let mixer = self.mixer.forward(device, pass, x, mlp_input)?;
-        Ok(LayerActivations { mixer, mlp_input, mlp: None })
+        let mixer_output = if self.has_feed_forward() { Some(device.push_like(x)?) } else { None };
+        let x = Residual::complete(x);
+        let mixer = self.mixer.forward(device, pass, x, mixer_output)?;
+        Ok(LayerActivations { mixer, mlp_input: mixer_output.map(|output| x.plus(output)), mlp: None })
     }
 
     /// Turns `dx` from the gradient for the layer's output into that for its input, and adds to the gradients of the
@@ -126,13 +135,36 @@ impl Layer {
 }
 
 impl CachedLayer<'_> {
-    /// Writes `y` for tokens that continue what the cache holds, and adds them to it.
-    pub fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Buf, y: Buf) -> Result {
-        device.scope(|device| {
-            let Some(mlp) = self.feed_forward else { return self.mixer.forward(device, pass, mappings, x, y) };
-            let mlp_input = device.push_like(x)?;
-            self.mixer.forward(device, pass, mappings, x, mlp_input)?;
-            mlp.forward(device, pass, mlp_input, y, None)
+    /// Works like [`Layer::forward`], for tokens that continue what the cache holds, and adds them to it.
+    pub fn forward(
+        &self,
+        device: &mut Device,
+        pass: &Pass,
+        mappings: &SlotMappings,
+        x: Residual,
+        outputs: LayerOutputs,
+    ) -> Result<Residual> {
+        run_blocks(device, pass, x, outputs, self.feed_forward, |device, y| {
+            self.mixer.forward(device, pass, mappings, x, y)
         })
     }
+}
+
+/// Runs a layer that keeps nothing. `run_mixer` gets the buffer for the mixer's output.
+fn run_blocks(
+    device: &mut Device,
+    pass: &Pass,
+    x: Residual,
+    LayerOutputs { mlp_input, y }: LayerOutputs,
+    feed_forward: Option<&Mlp>,
+    run_mixer: impl FnOnce(&mut Device, Buf) -> Result,
+) -> Result<Residual> {
+    let Some(mlp) = feed_forward else {
+        device.scope(|device| run_mixer(device, y))?;
+        return Ok(x.plus(y));
+    };
+    device.scope(|device| run_mixer(device, mlp_input))?;
+    let between = x.plus(mlp_input);
+    mlp.forward(device, pass, between, y, None)?;
+    Ok(between.plus(y))
 }

@@ -28,7 +28,13 @@ pub(crate) trait WeightSource {
     fn default_dtype(&self, tensor: Option<&Tensor>) -> DType;
 }
 
-/// A linear layer that may take LoRA.
+/// The module of a linear layer, such as `model.layers.3.mlp.up_proj`, and the shape of its matrix.
+pub(crate) struct MatrixSpec {
+    pub name: String,
+    pub shape: [usize; 2], // [out, in]
+}
+
+/// A module that may take LoRA.
 pub(crate) struct LinearInfo {
     pub id: LinearId,
     pub name: String,
@@ -68,26 +74,87 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// Numbers a linear layer that may take LoRA. An adapter's initial values and its dropout masks depend on the
-    /// order of these calls, which is that of transformers' modules.
-    pub fn register_linear(&mut self, name: &str, shape: [usize; 2]) -> LinearId {
-        let id = LinearId(self.linears.len());
-        self.linears.push(LinearInfo { id, name: name.to_owned(), shape });
-        id
+    /// Records modules that may take LoRA and that one product computes, and returns the product's index. An adapter's
+    /// initial values and its dropout masks depend on the order of the modules, which is that of transformers.
+    pub fn register_product(&mut self, modules: &[MatrixSpec]) -> usize {
+        let product = self.linears.last().map_or(0, |last| last.id.product + 1);
+        let product_outputs = modules.iter().map(|module| module.shape[0]).sum();
+        let mut first_output = 0;
+        for MatrixSpec { name, shape } in modules {
+            let id = LinearId { product, product_outputs, first_output };
+            self.linears.push(LinearInfo { id, name: name.clone(), shape: *shape });
+            first_output += shape[0];
+        }
+        product
     }
 
-    /// Loads a matrix that is never quantized. It keeps its stored type, unless activations are bf16.
+    /// The type of a matrix that is never quantized. It keeps its stored type, unless activations are bf16.
+    fn unquantized_dtype(&self) -> Option<DType> {
+        (self.storage.activations == DType::Bf16).then_some(DType::Bf16)
+    }
+
+    /// Loads a matrix that is never quantized.
     pub fn unquantized_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<Weight> {
-        let dtype = (self.storage.activations == DType::Bf16).then_some(DType::Bf16);
-        let value = self.load(name, &shape, shape, dtype, ElementOrder::AsStored)?;
+        let value = self.load(name, &shape, shape, self.unquantized_dtype(), ElementOrder::AsStored)?;
         Ok(Weight { value, grad: None })
     }
 
-    /// Loads a matrix of a layer, and quantizes it if the storage asks for that.
-    pub fn matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<Weight> {
-        let Some(kind) = self.storage.quantization else { return self.unquantized_matrix(name, shape) };
-        let value = self.load(name, &shape, shape, Some(DType::Quantized(kind)), ElementOrder::AsStored)?;
-        Ok(Weight { value, grad: None })
+    /// Loads the matrices of modules that have one input, and quantizes them if the storage asks for that. It returns
+    /// them stacked into one matrix if they allow it, and otherwise one by one. Their biases become one row of f32.
+    pub fn linear_weights(&mut self, modules: &[MatrixSpec], has_bias: bool) -> Result<(Vec<Weight>, Option<Buf>)> {
+        let source = self.source;
+        let wanted_dtype = self.storage.quantization.map(DType::Quantized).or(self.unquantized_dtype());
+        let mut tensors = Vec::new();
+        let mut layouts = Vec::new();
+        for MatrixSpec { name, shape } in modules {
+            let tensor = source.find(&format!("{name}.weight"), shape)?;
+            layouts.push((*shape, wanted_dtype.unwrap_or_else(|| source.default_dtype(tensor.as_ref()))));
+            tensors.push(tensor);
+        }
+        let (parts, matrices) = self.allocate_stacked(&layouts).map_err(device_error)?;
+        let outputs = modules.iter().map(|module| module.shape[0]).sum();
+        let biases =
+            has_bias.then(|| self.device.frozen([outputs, 1], DType::F32)).transpose().map_err(device_error)?;
+
+        let mut first_output = 0;
+        for ((MatrixSpec { name, shape }, tensor), matrix) in modules.iter().zip(tensors).zip(matrices) {
+            self.fill(&format!("{name}.weight"), shape, tensor, matrix, ElementOrder::AsStored)?;
+            let [rows, _] = *shape;
+            if let Some(biases) = biases {
+                let name = format!("{name}.bias");
+                let bias = biases.slice(first_output..first_output + rows);
+                self.fill(&name, &[rows], source.find(&name, &[rows])?, bias, ElementOrder::AsStored)?;
+            }
+            first_output += rows;
+        }
+        let parts = parts.into_iter().map(|value| Weight { value, grad: None }).collect();
+        Ok((parts, biases.map(|biases| biases.with_cols(outputs))))
+    }
+
+    /// Allocates matrices of one width, and returns the buffers that it allocated and the buffer of each matrix.
+    ///
+    /// Matrices share one buffer if they have one type. Quantized ones must also be whole groups, because each is
+    /// quantized by itself, as bitsandbytes does.
+    fn allocate_stacked(&mut self, layouts: &[([usize; 2], DType)]) -> fthost_backend::Result<(Vec<Buf>, Vec<Buf>)> {
+        let ([_, cols], dtype) = layouts[0];
+        let can_stack = |&([rows, _], own_dtype): &([usize; 2], DType)| match own_dtype {
+            DType::Quantized(kind) => (rows * cols).is_multiple_of(kind.group_values(cols)),
+            _ => own_dtype == dtype,
+        };
+        let mut matrices = Vec::new();
+        if !layouts.iter().all(can_stack) {
+            for &(shape, dtype) in layouts {
+                matrices.push(self.device.frozen(shape, dtype)?);
+            }
+            return Ok((matrices.clone(), matrices));
+        }
+        let stacked = self.device.frozen([layouts.iter().map(|([rows, _], _)| rows).sum(), cols], dtype)?;
+        let mut start = 0;
+        for ([rows, _], _) in layouts {
+            matrices.push(stacked.slice(start..start + rows));
+            start += rows;
+        }
+        Ok((vec![stacked], matrices))
     }
 
     /// Loads a vector as one row of f32.
@@ -118,6 +185,19 @@ impl<'a> Loader<'a> {
         let tensor = self.source.find(name, stored_shape)?;
         let dtype = dtype.unwrap_or_else(|| self.source.default_dtype(tensor.as_ref()));
         let buf = self.device.frozen(shape, dtype).map_err(device_error)?;
+        self.fill(name, stored_shape, tensor, buf, order)?;
+        Ok(buf)
+    }
+
+    /// Uploads the tensor `name` to `buf`, if the model has weight files, and records it.
+    fn fill(
+        &mut self,
+        name: &str,
+        stored_shape: &[usize],
+        tensor: Option<Tensor>,
+        buf: Buf,
+        order: ElementOrder,
+    ) -> Result<()> {
         if let Some(tensor) = tensor {
             let hash_sink = &mut |bytes: &[u8]| self.hash.write(bytes);
             match order {
@@ -127,6 +207,6 @@ impl<'a> Loader<'a> {
         }
         self.parameters += buf.elements() as u64;
         self.loaded.push((name.to_owned(), stored_shape.to_vec()));
-        Ok(buf)
+        Ok(())
     }
 }

@@ -7,10 +7,10 @@ use fthost_types::{Offload, Strategy};
 
 use crate::base::BaseModel;
 use crate::batch::Inputs;
-use crate::blocks::{Head, Linear, LinearContext, Pass, RmsNorm, Rope, RopeTables};
+use crate::blocks::{Head, Linear, LinearContext, Pass, Residual, RmsNorm, Rope, RopeTables};
 use crate::double_buffer::DoubleBuffer;
 use crate::error::device_error;
-use crate::layer::{CachedLayer, Layer};
+use crate::layer::{CachedLayer, Layer, LayerOutputs};
 use crate::loader::{LinearInfo, Loader, Storage};
 use crate::mixers::{CacheBatch, CacheSize, SlotMappings};
 use crate::params::{ParamBindings, Weight};
@@ -22,6 +22,8 @@ pub struct Model {
     rope_tables: RopeTables,
     layers: Vec<Layer>,
     pub(crate) head: Head,
+    /// The type of the activations, and of the copies of LoRA's matrices that a pass computes with.
+    pub activations: DType,
     residual_dtype: DType,
     offload: Offload,
     /// The buffers through which the layers' weights are streamed, if they are offloaded.
@@ -104,7 +106,8 @@ impl Model {
             embed_tokens,
             rope_tables,
             layers,
-            head: Head { norm, lm_head },
+            head: Head { norm, name: spec.head.name, lm_head },
+            activations: storage.activations,
             residual_dtype: if spec.residual_in_fp32 { DType::F32 } else { storage.activations },
             offload: storage.offload,
             weight_buffers,
@@ -131,14 +134,14 @@ impl Model {
     }
 
     pub(crate) fn head_name(&self) -> &str {
-        &self.head.lm_head.name
+        self.head.name
     }
 
     /// Writes `inputs.log_probs`, without dropout. It needs less memory than [`Self::forward_backward`].
     pub fn forward(&self, device: &mut Device, params: &ParamBindings, inputs: &Inputs, strategy: &Strategy) -> Result {
         device.scope(|device| {
-            let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, y| {
-                self.layers[index].forward(device, pass, x, y)
+            let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, outputs| {
+                self.layers[index].forward(device, pass, x, outputs)
             })?;
             self.head.cross_entropy(device, params, inputs, x, None, strategy.loss_chunk_tokens)
         })
@@ -155,34 +158,39 @@ impl Model {
         device.scope(|device| {
             let linear = LinearContext { params, dropout_seeds: Some(inputs.dropout_seeds) };
             let pass = &self.start_pass(device, linear, inputs, strategy)?;
-            let mut x = self.push_embeddings(device, inputs)?;
+            let embeddings = self.push_embeddings(device, inputs)?;
+            // Until the backward starts, the gradient's buffer serves the layers that keep nothing.
+            let dx = device.push_like(embeddings)?;
 
             // Every layer's input is saved for the backward: on the stack, or else in the offload store.
             let mut input_buffers = None;
             if self.offload != Offload::None {
-                let odd = device.push_like(x)?;
-                input_buffers = Some(DoubleBuffer::new(device, [x, odd], self.layers.len())?);
+                let odd = device.push_like(embeddings)?;
+                input_buffers = Some(DoubleBuffer::new(device, [embeddings, odd], self.layers.len())?);
             }
             let mut saved = Vec::with_capacity(self.layers.len());
+            let mut x = Residual::complete(embeddings);
             for (index, layer) in self.layers.iter().enumerate() {
                 self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
                 let y = if let Some(buffers) = &input_buffers {
+                    // The copy runs beside the layer, so it cannot wait for the layer's norm to complete the input.
+                    x = Residual::complete(x.finish(device)?);
                     buffers.offload(device, index)?;
                     buffers.claim(index + 1)
                 } else {
-                    device.push_like(x)?
+                    device.push_like(embeddings)?
                 };
-                let kept = if index < strategy.kept_layers {
-                    Some(layer.forward_keeping(device, pass, x, y)?)
+                let (output, kept) = if index < strategy.kept_layers {
+                    let (output, kept) = layer.forward_keeping(device, pass, x, y)?;
+                    (output, Some(kept))
                 } else {
-                    layer.forward(device, pass, x, y)?;
-                    None
+                    (layer.forward(device, pass, x, LayerOutputs { mlp_input: dx, y })?, None)
                 };
-                saved.push((x, kept));
-                x = y;
+                saved.push((x.buf, kept));
+                x = output;
             }
 
-            let dx = device.push_like(x)?;
+            let x = x.finish(device)?;
             self.head.cross_entropy(device, params, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
             device.wait_transfers()?;
             for (index, (x, kept)) in saved.into_iter().enumerate().rev() {
@@ -214,29 +222,34 @@ impl Model {
         for layer in caches {
             layer.mixer.push_slot_mapping(device, batch, &mut mappings)?;
         }
-        self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, y| {
-            caches[index].forward(device, pass, &mappings, x, y)
+        self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, outputs| {
+            caches[index].forward(device, pass, &mappings, x, outputs)
         })
     }
 
-    /// Pushes the last layer's output, without dropout. `run_layer` gets a layer's index, its input and its output.
+    /// Pushes the last layer's output, without dropout. `run_layer` gets a layer's index, its input and its outputs.
     fn push_hidden_states(
         &self,
         device: &mut Device,
         params: &ParamBindings,
         inputs: &Inputs,
         strategy: &Strategy,
-        run_layer: impl Fn(&mut Device, &Pass, usize, Buf, Buf) -> Result,
+        run_layer: impl Fn(&mut Device, &Pass, usize, Residual, LayerOutputs) -> Result<Residual>,
     ) -> Result<Buf> {
         let pass = self.start_pass(device, LinearContext { params, dropout_seeds: None }, inputs, strategy)?;
-        let mut x = self.push_embeddings(device, inputs)?;
-        let mut y = device.push_like(x)?;
-        for index in 0..self.layers.len() {
-            self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
-            run_layer(device, &pass, index, x, y)?;
-            std::mem::swap(&mut x, &mut y);
-        }
-        Ok(x)
+        let mut x = Residual::complete(self.push_embeddings(device, inputs)?);
+        let mut y = device.push_like(x.buf)?;
+        device.scope(|device| {
+            let needs_mlp_input = self.layers.iter().any(Layer::has_feed_forward);
+            let mlp_input = self.push_residual(device, if needs_mlp_input { y.rows() } else { 0 })?;
+            for index in 0..self.layers.len() {
+                self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
+                let output = run_layer(device, &pass, index, x, LayerOutputs { mlp_input, y })?;
+                y = x.buf;
+                x = output;
+            }
+            x.finish(device)
+        })
     }
 
     /// Pushes what the layers share during a pass.

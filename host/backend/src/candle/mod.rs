@@ -3,13 +3,14 @@
 
 mod decoding;
 mod mixer;
+mod rope;
 
 use candle_core::{D, Tensor, Var};
 
 use crate::buf::refuse_frozen;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Direction, Dropout, Fill, Layout,
-    OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
+    OffloadSlot, Operand, QkNormRope, Qkv, Result, SampleTokens, Scan, Sink,
 };
 
 type Computed<T = Tensor> = candle_core::Result<T>;
@@ -160,6 +161,10 @@ impl Backend for Candle {
         self.put(out, self.get(x))
     }
 
+    fn add(&mut self, out: Buf, x: Buf) -> Result {
+        self.put_or_add(out, self.get(x), true)
+    }
+
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         self.put(out, self.get(table)?.index_select(&self.get(ids)?.flatten_all()?, 0))
     }
@@ -185,6 +190,11 @@ impl Backend for Candle {
         self.put(out, rms_norm(&self.get(x)?, &self.get(weight)?, eps))
     }
 
+    fn add_rms_norm(&mut self, out: Buf, sum: Buf, addend: Buf, weight: Buf, eps: f32) -> Result {
+        self.add(sum, addend)?;
+        self.rms_norm(out, sum, weight, eps)
+    }
+
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
         let [grad] = self.gradients([x], &self.get(dy)?, |x| rms_norm(&x[0], &self.get(weight)?, eps))?;
         self.put_or_add(dx, grad, accumulate)
@@ -195,20 +205,13 @@ impl Backend for Candle {
         self.put(out, Tensor::cat(&[angles.cos()?, angles.sin()?], 1))
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
-        let heads = self.get(x)?.reshape((x.rows, (), rope_style.head_dim(angles)))?;
-        let pairs = angles.cols / 2;
-        let (shape, axis) = if rope_style == RopeStyle::RotateHalf { ((2, pairs), 2) } else { ((pairs, 2), 3) };
-        let turning = heads.narrow(2, 0, angles.cols)?.reshape((x.rows, (), shape.0, shape.1))?;
-        let a = turning.get_on_dim(axis, 0)?;
-        let b = turning.get_on_dim(axis, 1)?;
-        let turn = self.get(angles)?.unsqueeze(1)?.chunk(2, 2)?;
-        let cos = &turn[0];
-        let sin = (&turn[1] * if inverse { -1.0 } else { 1.0 })?;
-        let first = (a.broadcast_mul(cos)? - b.broadcast_mul(&sin)?)?;
-        let second = (b.broadcast_mul(cos)? + a.broadcast_mul(&sin)?)?;
-        let turned = Tensor::stack(&[first, second], axis)?.flatten_from(2)?;
-        self.put(x, heads.slice_scatter(&turned, 2, 0))
+    fn qk_norm_rope(&mut self, op: &QkNormRope, out: Buf) -> Result {
+        self.put(out, self.norm_and_rotate(op, &self.get(op.qk)?))
+    }
+
+    fn qk_norm_rope_backward(&mut self, op: &QkNormRope, grad: Buf) -> Result {
+        let [qk_grad] = self.gradients([op.qk], &self.get(grad)?, |x| self.norm_and_rotate(op, &x[0]))?;
+        self.put(grad, qk_grad)
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
@@ -265,6 +268,7 @@ impl Backend for Candle {
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
         let [d_gate, d_up] = self.gradients([gate, up], &self.get(d_out)?, |x| swiglu(&x[0], &x[1]))?;
+        self.swiglu(d_out, gate, up)?;
         self.put(gate, d_gate)?;
         self.put(up, d_up)
     }

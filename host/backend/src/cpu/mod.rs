@@ -10,6 +10,7 @@ mod decoding;
 mod dispatch;
 mod dots;
 mod element;
+mod elementwise;
 mod flash_attention;
 mod gemm;
 mod heads;
@@ -20,6 +21,7 @@ mod microkernel;
 mod offload_file;
 mod pack;
 mod pool;
+mod rope;
 mod rowwise;
 mod scan;
 mod scratch;
@@ -39,7 +41,7 @@ use self::scan::ChunkedScan;
 use self::view::{Inputs, Memory, OperandView, ViewMut};
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, Device, Direction, Dropout, Error, Fill, Layout,
-    OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
+    OffloadSlot, Operand, QkNormRope, Qkv, Result, SampleTokens, Scan, Sink,
 };
 
 const PAGE: usize = 4096;
@@ -138,6 +140,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn add(&mut self, out: Buf, x: Buf) -> Result {
+        let (pool, [out], inputs) = self.begin([out]);
+        elementwise::add(pool, out, inputs.view(x));
+        Ok(())
+    }
+
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         let (pool, [out], inputs) = self.begin([out]);
         let ids = inputs.view(ids);
@@ -167,6 +175,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn add_rms_norm(&mut self, out: Buf, sum: Buf, addend: Buf, weight: Buf, eps: f32) -> Result {
+        let (pool, [out, sum], inputs) = self.begin([out, sum]);
+        rowwise::add_rms_norm(pool, out, sum, inputs.view(addend), inputs.view(weight), eps);
+        Ok(())
+    }
+
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
         let in_place = dx == dy;
         let (pool, [dx], inputs) = self.begin([dx]);
@@ -177,13 +191,20 @@ impl Backend for Cpu {
 
     fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
         let (pool, [out], inputs) = self.begin([out]);
-        rowwise::rope_angles(pool, out, inputs.view(positions), inputs.view(frequencies));
+        rope::angles(pool, out, inputs.view(positions), inputs.view(frequencies));
         Ok(())
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
-        let (pool, [x], inputs) = self.begin([x]);
-        rowwise::rope(pool, x, inputs.view(angles), rope_style, rope_style.head_dim(angles), inverse);
+    fn qk_norm_rope(&mut self, op: &QkNormRope, out: Buf) -> Result {
+        let in_place = out == op.qk;
+        let (pool, [out], inputs) = self.begin([out]);
+        rope::forward(pool, &inputs, op, out, in_place);
+        Ok(())
+    }
+
+    fn qk_norm_rope_backward(&mut self, op: &QkNormRope, grad: Buf) -> Result {
+        let (pool, [grad], inputs) = self.begin([grad]);
+        rope::backward(pool, &inputs, op, grad);
         Ok(())
     }
 
@@ -247,13 +268,13 @@ impl Backend for Cpu {
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
         let (pool, [out], inputs) = self.begin([out]);
-        rowwise::swiglu(pool, out, inputs.view(gate), inputs.view(up));
+        elementwise::swiglu(pool, out, inputs.view(gate), inputs.view(up));
         Ok(())
     }
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        let (pool, [gate, up], inputs) = self.begin([gate, up]);
-        rowwise::swiglu_backward(pool, gate, up, inputs.view(d_out));
+        let (pool, [gate, up, d_out], _) = self.begin([gate, up, d_out]);
+        elementwise::swiglu_backward(pool, gate, up, d_out);
         Ok(())
     }
 
@@ -278,7 +299,7 @@ impl Backend for Cpu {
     fn adamw(&mut self, op: &AdamW) -> Result {
         let (pool, [values, first, second], inputs) = self.begin([op.values, op.first_moments, op.second_moments]);
         if let Some(clip) = op.clip_factor(inputs.view(op.squared_norm).get(0, 0)) {
-            rowwise::adamw(pool, values, first, second, inputs.view(op.grads), op.coefficients(), clip);
+            elementwise::adamw(pool, values, first, second, inputs.view(op.grads), op.coefficients(), clip);
         }
         Ok(())
     }

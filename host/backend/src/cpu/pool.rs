@@ -113,20 +113,22 @@ impl<'a> ThreadPool<'a> {
         );
     }
 
-    /// Runs `task(elements, spans, scratch)` over ranges of elements, whatever rows they are in. `spans` holds those
-    /// elements of each output, as one row.
-    pub fn run_flat<const N: usize>(
+    /// Runs `task(rows, cols, blocks, scratch)` over blocks of the outputs, which all have one shape. A block is some
+    /// whole rows, or a part of one long row.
+    pub fn run_blocks<const N: usize>(
         &mut self,
         outputs: [ViewMut; N],
-        task: impl Fn(Range<usize>, [ViewMut; N], &mut [f32]) + Sync,
+        task: impl Fn(Range<usize>, Range<usize>, [ViewMut; N], &mut [f32]) + Sync,
     ) {
+        let height = TASK_ELEMENTS.div_ceil(outputs[0].cols().max(1));
         self.run_tiles(
-            outputs.map(|output| output.flat().into_tiles([1, TASK_ELEMENTS])),
+            outputs.map(|output| output.into_tiles([height, TASK_ELEMENTS])),
             TileOrder::RowMajor,
             #[inline(always)]
-            |[_, across], spans, scratch| {
-                let start = across * TASK_ELEMENTS;
-                task(start..start + spans[0].cols(), spans, scratch);
+            |[down, across], blocks, scratch| {
+                let top = down * height;
+                let left = across * TASK_ELEMENTS;
+                task(top..top + blocks[0].rows(), left..left + blocks[0].cols(), blocks, scratch);
             },
         );
     }

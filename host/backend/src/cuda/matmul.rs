@@ -1,16 +1,11 @@
-//! Matmul through cuBLAS, which wants both operands in one type, and rounds the output of each call.
+//! Matmul through cuBLAS, which takes one product at a time, and wants both of its operands in one type.
 
 use super::blas::{Gemm, Matrix};
-use super::gpu::arguments;
 use super::{Cuda, SCRATCH};
-use crate::arena::Arena;
 use crate::{Buf, DType, Operand, Result, chunk_ranges};
 
-/// The most bytes of an operand that are converted at once. They are still in the cache when cuBLAS reads them.
-const CONVERSION_BYTES: usize = 16 << 20;
-
-/// The most bytes of a bf16 output's sums that are kept in f32 at once.
-const ACCUMULATOR_BYTES: usize = SCRATCH - CONVERSION_BYTES;
+/// cuBLAS's fast kernels want aligned addresses, so a large operand is cut at multiples of this many rows or columns.
+const PIECE_ALIGNMENT: usize = 64;
 
 impl Cuda {
     pub(super) fn matmul_by_cublas(
@@ -23,102 +18,85 @@ impl Cuda {
         if out.elements() == 0 {
             return Ok(());
         }
-        let in_one_call = matches!(terms, [term @ (_, b)] if b.transposed || rows_at_once(term) >= b.buf.rows);
-        if out.dtype == DType::F32 || (in_one_call && addends.is_empty()) {
-            self.accumulate_terms(out, scale, terms, 0, addends.contains(&out))?;
-            for addend in addends.iter().filter(|addend| **addend != out) {
-                self.add(out, out, Some(*addend))?;
-            }
-            return Ok(());
-        }
-        // Each call to cuBLAS rounds its output, and could round LoRA's small term away. So, as on the CPU, the parts
-        // of a bf16 output are added in f32 and rounded once.
-        for rows in chunk_ranges(0..out.rows, rows_in(ACCUMULATOR_BYTES, out.cols, DType::F32)) {
-            let sum = Arena::at(self.scratch + CONVERSION_BYTES, ACCUMULATOR_BYTES)
-                .push([rows.len(), out.cols], DType::F32)?;
-            let mut parts =
-                addends.iter().map(|addend| if addend.rows == out.rows { addend.slice(rows.clone()) } else { *addend });
-            let last = parts.next_back();
-            self.accumulate_terms(sum, scale, terms, rows.start, false)?;
-            for part in parts {
-                self.add(sum, sum, Some(part))?;
-            }
-            self.add(out.slice(rows), sum, last)?;
-        }
-        Ok(())
-    }
-
-    /// Computes `out (+)= scale · Σ a·b`, for the rows of each `a` from `top` on.
-    fn accumulate_terms(
-        &mut self,
-        out: Buf,
-        scale: f32,
-        terms: &[(Operand, Operand)],
-        top: usize,
-        mut add: bool,
-    ) -> Result {
-        for term @ (a, b) in terms {
-            let [_, inner] = a.shape();
-            let dtype = a.buf.dtype;
-            for rows in chunk_ranges(0..b.buf.rows, rows_at_once(term)) {
-                let mut part = b.buf.slice(rows.clone());
-                if part.dtype != dtype {
-                    part = self.converted(part, dtype)?;
-                }
-                // Stored rows of `b` are columns of the output if it is transposed, and otherwise a part of the sum.
-                let (cols, inner) = if b.transposed { (rows, 0..inner) } else { (0..out.cols, rows) };
-                let a = if a.transposed {
-                    Matrix::at(a.buf, [inner.start, top], 0).t()
-                } else {
-                    Matrix::at(a.buf, [top, inner.start], 0)
-                };
-                let b = Operand { buf: part, ..*b }.into();
-                let mnk = [out.rows, cols.len(), inner.len()];
-                let gemm = Gemm {
-                    out: Matrix::at(out, [0, cols.start], 0),
-                    a,
-                    b,
-                    mnk,
-                    batch: 1,
-                    scale,
-                    add: add || inner.start > 0,
-                    tf32: false,
-                };
-                self.blas.gemm(&mut self.gpu, gemm)?;
-            }
+        // Each product rounds the output. LoRA's small term comes last in the list, and is written first. It is then
+        // rounded on its own scale, and meets the large term in f32.
+        let mut add = addends.contains(&out);
+        for term in terms.iter().rev() {
+            self.product(out, scale, *term, add)?;
             add = true;
         }
+        for addend in addends.iter().filter(|addend| **addend != out) {
+            self.launch_add(out, out, Some(*addend))?;
+        }
         Ok(())
     }
 
-    /// Converts or dequantizes `part` to `dtype`, in the scratch.
-    fn converted(&mut self, part: Buf, dtype: DType) -> Result<Buf> {
-        let out = Arena::at(self.scratch, CONVERSION_BYTES).push(part.shape(), dtype)?;
-        if let DType::Quantized(kind) = part.dtype {
-            let to = self.gpu.tensor(out);
-            let from = self.gpu.address(part);
-            let group_bytes = kind.group_bytes(part.cols);
-            self.launch_elementwise(
-                "dequantize",
-                part.shape(),
-                arguments![to, from, kind as u32, group_bytes as u64, part.skipped as u64],
-            )?;
-        } else {
-            self.add(out, part, None)?;
+    /// Computes `out (+)= scale · a·b`. A `b` of another type than `a` is converted in the scratch, each value once.
+    fn product(&mut self, out: Buf, scale: f32, (a, b): (Operand, Operand), add: bool) -> Result {
+        let dtype = a.buf.dtype;
+        if b.buf.dtype == dtype {
+            return self.gemm(out, scale, (a, b), add);
         }
-        Ok(out)
+        let [inner, cols] = b.shape();
+        // Cutting the inner dimension keeps the stored rows of `b` whole, but rounds the output once for each piece.
+        if !b.transposed && out.dtype == DType::F32 {
+            for piece in chunk_ranges(0..inner, piece_len(inner, cols * dtype.size())) {
+                let b = self.converted(b.part(piece.clone(), 0..cols), dtype)?;
+                self.gemm(out, scale, (a.part(0..out.rows, piece.clone()), b), add || piece.start > 0)?;
+            }
+        } else {
+            for piece in chunk_ranges(0..cols, piece_len(cols, inner * dtype.size())) {
+                let b = self.converted(b.part(0..inner, piece.clone()), dtype)?;
+                self.gemm(out.columns(piece), scale, (a, b), add)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes one call to cuBLAS.
+    fn gemm(&mut self, out: Buf, scale: f32, (a, b): (Operand, Operand), add: bool) -> Result {
+        let [_, inner] = a.shape();
+        let mnk = [out.rows, out.cols, inner];
+        let out = Matrix::from(out.n());
+        self.blas.gemm(&mut self.gpu, Gemm { out, a: a.into(), b: b.into(), mnk, batch: 1, scale, add, tf32: false })
+    }
+
+    /// Converts or dequantizes `operand` to `dtype`, in the scratch.
+    fn converted(&mut self, operand: Operand, dtype: DType) -> Result<Operand> {
+        let buf = self.scratch().push(operand.buf.shape(), dtype)?;
+        if operand.buf.dtype.is_quantized() {
+            self.dequantize(buf, operand.buf)?;
+        } else {
+            self.launch_add(buf, operand.buf, None)?;
+        }
+        Ok(Operand { buf, ..operand })
     }
 }
 
-/// Returns how many stored rows of `b` one call takes. A `b` of another type than `a` goes through the scratch.
-fn rows_at_once((a, b): &(Operand, Operand)) -> usize {
-    if b.buf.dtype == a.buf.dtype { b.buf.rows } else { rows_in(CONVERSION_BYTES, b.buf.cols, a.buf.dtype) }
+/// Cuts `count` rows or columns of `bytes_each` into the fewest pieces that fit the scratch, and returns the length of
+/// a piece. The pieces are about equal, since a short last one would leave most of the GPU idle.
+fn piece_len(count: usize, bytes_each: usize) -> usize {
+    let most = (SCRATCH / bytes_each).max(1);
+    if count <= most || most < PIECE_ALIGNMENT {
+        return most;
+    }
+    let pieces = count.div_ceil(most / PIECE_ALIGNMENT * PIECE_ALIGNMENT);
+    count.div_ceil(pieces).next_multiple_of(PIECE_ALIGNMENT)
 }
 
-/// Returns how many rows to put in `bytes`. cuBLAS's fast kernels want the aligned addresses that multiples of 64 give.
-fn rows_in(bytes: usize, cols: usize, dtype: DType) -> usize {
-    match bytes / (cols * dtype.size()) {
-        few @ ..64 => few.max(1),
-        many => many / 64 * 64,
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_operand_is_cut_into_equal_aligned_pieces_that_fit() {
+        assert_eq!(piece_len(24_576, 2 * 4096), 8192);
+        assert_eq!(piece_len(4096, 2 * 24_576), 1024);
+        assert_eq!(piece_len(4096, 2 * 12_288), 2048);
+        for count in (1..40_000).step_by(997) {
+            for bytes_each in [2, 8190, 49_152, 3_000_000] {
+                assert!(piece_len(count, bytes_each).min(count) * bytes_each <= SCRATCH);
+            }
+        }
     }
 }

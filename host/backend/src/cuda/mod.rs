@@ -13,6 +13,8 @@ mod libraries;
 mod matmul;
 mod nccl;
 mod nccl_sys;
+mod quantized;
+mod rope;
 mod scan;
 mod tiled_attention;
 
@@ -28,7 +30,7 @@ use self::nccl::Communicator;
 use crate::arena::Arena;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Direction, Dropout, Error, Fill,
-    Layout, NcclUniqueId, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
+    Layout, NcclUniqueId, OffloadSlot, Operand, QkNormRope, Qkv, Result, SampleTokens, Scan, Sink,
 };
 
 /// The bytes of cuBLAS's workspace. NVIDIA recommends this many for Hopper, and older GPUs need fewer.
@@ -48,6 +50,16 @@ struct ConvArgs {
     positions: u64,
     taps: u64,
 }
+
+/// One copy of `copy_many`. `elementwise.cu` declares the same layout.
+#[repr(C)]
+struct CopyArgs {
+    shape: [u64; 2],
+    out: gpu::Tensor,
+    x: gpu::Tensor,
+}
+
+const _: () = assert!(size_of::<CopyArgs>() == 48);
 
 /// The backend that computes on one NVIDIA GPU.
 pub struct Cuda {
@@ -118,7 +130,7 @@ impl Cuda {
     }
 
     /// Computes `out = x + addend`, in any types. The addend may be a single row, and either input may be `out`.
-    fn add(&mut self, out: Buf, x: Buf, addend: Option<Buf>) -> Result {
+    fn launch_add(&mut self, out: Buf, x: Buf, addend: Option<Buf>) -> Result {
         let [to, from, more] = self.tensors([out, x, addend.unwrap_or(x)]);
         self.launch_elementwise("add", out.shape(), arguments![to, from, more, addend.map_or(0, Buf::rows) as u64])
     }
@@ -174,7 +186,30 @@ impl Backend for Cuda {
     }
 
     fn copy(&mut self, out: Buf, x: Buf) -> Result {
-        self.add(out, x, None)
+        self.launch_add(out, x, None)
+    }
+
+    fn copy_many(&mut self, pairs: &[(Buf, Buf)]) -> Result {
+        /// The most blocks that share one copy.
+        const MAX_BLOCKS: usize = 32;
+        let describe = |&(out, x): &(Buf, Buf)| CopyArgs {
+            shape: out.shape().map(|len| len as u64),
+            out: self.gpu.tensor(out),
+            x: self.gpu.tensor(x),
+        };
+        let copies: Vec<_> = pairs.iter().map(describe).collect();
+        // SAFETY: `CopyArgs` holds only integers, and has no padding.
+        let bytes = unsafe { std::slice::from_raw_parts(copies.as_ptr().cast::<u8>(), size_of_val(&copies[..])) };
+        let table = self.scratch().push([1, bytes.len() / size_of::<u32>()], DType::U32)?;
+        self.write(table, bytes)?;
+        let largest = pairs.iter().map(|(out, _)| out.elements()).max().unwrap_or(0);
+        let blocks = [pairs.len(), largest.div_ceil(8 * THREADS).min(MAX_BLOCKS)];
+        let launch = Launch { blocks, threads: THREADS, shared_bytes: 0 };
+        self.gpu.launch("copy_many", launch, arguments![self.gpu.address(table)])
+    }
+
+    fn add(&mut self, out: Buf, x: Buf) -> Result {
+        self.launch_add(out, out, Some(x))
     }
 
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
@@ -198,6 +233,12 @@ impl Backend for Cuda {
         self.launch_per_row("rms_norm", shape, arguments![out, x, weight, weight_rows, eps])
     }
 
+    fn add_rms_norm(&mut self, out: Buf, sum: Buf, addend: Buf, weight: Buf, eps: f32) -> Result {
+        let shape = sum.shape();
+        let [out, sum, addend, weight] = self.tensors([out, sum, addend, weight]);
+        self.launch_per_row("add_rms_norm", shape, arguments![out, sum, addend, weight, eps])
+    }
+
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result {
         let shape = x.shape();
         let weight_rows = checked_cast::<u32>(weight.rows)?;
@@ -215,14 +256,12 @@ impl Backend for Cuda {
         self.launch_elementwise("rope_angles", shape, arguments![out, self.gpu.address(positions), frequencies])
     }
 
-    fn rope(&mut self, x: Buf, angles: Buf, rope_style: RopeStyle, inverse: bool) -> Result {
-        let dim = rope_style.head_dim(angles);
-        let sign = if inverse { -1.0_f32 } else { 1.0 };
-        let heads = x.cols / dim;
-        let name = if rope_style == RopeStyle::RotateHalf { "rope" } else { "rope_interleaved" };
-        let shape = [x.rows * heads, dim / 2];
-        let [x, angles] = self.tensors([x, angles]);
-        self.launch_elementwise(name, shape, arguments![x, angles, checked_cast::<u32>(heads)?, sign])
+    fn qk_norm_rope(&mut self, op: &QkNormRope, out: Buf) -> Result {
+        self.launch_qk_norm_rope("qk_norm_rope", op, out)
+    }
+
+    fn qk_norm_rope_backward(&mut self, op: &QkNormRope, grad: Buf) -> Result {
+        self.launch_qk_norm_rope("qk_norm_rope_backward", op, grad)
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
@@ -271,13 +310,13 @@ impl Backend for Cuda {
     }
 
     fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
-        let shape = [1, out.elements()];
+        let shape = out.shape();
         let [out, gate, up] = self.tensors([out, gate, up]);
         self.launch_elementwise("swiglu", shape, arguments![out, gate, up])
     }
 
     fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        let shape = [1, gate.elements()];
+        let shape = gate.shape();
         let [gate, up, d_out] = self.tensors([gate, up, d_out]);
         self.launch_elementwise("swiglu_backward", shape, arguments![gate, up, d_out])
     }

@@ -200,7 +200,7 @@ impl<'a> ChunkedScan<'a> {
 
     /// Makes `tokens` the current chunk: it widens their inputs to f32, and computes their step sizes.
     fn load_chunk(&mut self, tokens: Range<usize>) -> Result {
-        self.cuda.add(self.xbc.slice(0..tokens.len()), self.op.xbc.slice(tokens.clone()), None)?;
+        self.cuda.launch_add(self.xbc.slice(0..tokens.len()), self.op.xbc.slice(tokens.clone()), None)?;
         let dt = self.cuda.gpu.tensor(self.op.dt.slice(tokens.clone()));
         self.tokens = tokens;
         self.launch("scan_steps", [self.op.shape.heads, 1], arguments![dt])
@@ -285,7 +285,7 @@ impl<'a> ChunkedScan<'a> {
         let Self { g, dg, m, dm, .. } = *self;
         let h = self.state(0);
         let dh = self.d_state;
-        self.cuda.add(self.dy.slice(0..len), d_out, None)?;
+        self.cuda.launch_add(self.dy.slice(0..len), d_out, None)?;
         self.compute_mixing_matrix()?;
         for (side, state) in [(Side::Entering, h), (Side::Leaving, dh)] {
             self.weigh(side)?;

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use fthost_backend::{Buf, Device};
-use fthost_model::{LoraLayout, LoraWeights, ParamBindings, SavedAdapter, TensorFiles, TensorSpec};
+use fthost_model::{LoraLayout, LoraWeights, Model, ParamBindings, SavedAdapter, TensorFiles, TensorSpec};
 use rand_mt::Mt;
 
 use super::TuningMethod;
@@ -26,13 +26,15 @@ pub struct Lora {
 
 impl TuningMethod for Lora {
     fn param_specs(&self) -> Vec<ParamSpec> {
-        let declare = |tensor: &TensorSpec, lr_ratio| ParamSpec {
+        let declare = |tensor: &TensorSpec, section, lr_ratio| ParamSpec {
             name: tensor.name.clone(),
             shape: tensor.shape,
+            section,
             hyperparameters: ParamHyperparameters { lr_ratio, has_weight_decay: true },
         };
+        // The As lie together, so that one product gives the gradients of the As of q, k and v.
         let modules = self.layout.modules.iter();
-        modules.flat_map(|module| [declare(&module.a, 1.0), declare(&module.b, self.loraplus_lr_ratio)]).collect()
+        modules.flat_map(|module| [declare(&module.a, 0, 1.0), declare(&module.b, 1, self.loraplus_lr_ratio)]).collect()
     }
 
     fn saved_values(&self) -> Option<&TensorFiles> {
@@ -66,8 +68,14 @@ impl TuningMethod for Lora {
         Ok(())
     }
 
-    fn bind(&self, params: &Params, values: Buf) -> ParamBindings {
-        let mut bindings = ParamBindings::default();
+    fn bind(
+        &self,
+        device: &mut Device,
+        model: &Model,
+        params: &Params,
+        values: Buf,
+    ) -> fthost_backend::Result<ParamBindings> {
+        let mut loras = Vec::new();
         for (index, module) in self.layout.modules.iter().enumerate() {
             let weights = LoraWeights {
                 a: params.weight(2 * index, values),
@@ -77,8 +85,8 @@ impl TuningMethod for Lora {
                 // A resumed run repeats its dropout masks only if each module keeps its salt from release to release.
                 salt: index as u32,
             };
-            bindings.set_lora(module.linear, weights);
+            loras.push((module.linear, weights));
         }
-        bindings
+        ParamBindings::push_lora(device, &loras, model.activations)
     }
 }

@@ -3,7 +3,7 @@
 mod lora;
 
 use fthost_backend::{Buf, Device};
-use fthost_model::{ParamBindings, TensorFiles};
+use fthost_model::{Model, ParamBindings, TensorFiles};
 
 pub use self::lora::{Lora, LoraInit};
 use crate::params::{ParamSpec, Params};
@@ -19,6 +19,13 @@ pub trait TuningMethod {
     /// values. The first values must leave the base model's outputs as they are.
     fn initialize(&self, device: &mut Device, params: &Params) -> fthost_backend::Result;
 
-    /// Tells the model's blocks where their trained tensors are. `values` is a flat buffer like `params.values`.
-    fn bind(&self, params: &Params, values: Buf) -> ParamBindings;
+    /// Pushes what the model's blocks need in order to compute with the trained tensors as they are now. `values` is a
+    /// flat buffer like `params.values`.
+    fn bind(
+        &self,
+        device: &mut Device,
+        model: &Model,
+        params: &Params,
+        values: Buf,
+    ) -> fthost_backend::Result<ParamBindings>;
 }

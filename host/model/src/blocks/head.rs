@@ -2,7 +2,7 @@
 
 use fthost_backend::{Buf, DType, Device, Result, chunk_ranges};
 
-use super::linear::{InputGrad, Linear, LinearContext};
+use super::linear::{KeptLow, Linear, LinearContext};
 use super::norm::{NormSpec, RmsNorm};
 use crate::batch::Inputs;
 use crate::params::ParamBindings;
@@ -27,19 +27,20 @@ impl HeadSpec {
 /// Logits exist only for scored tokens, a chunk at a time, so the backward is fused with the forward.
 pub(crate) struct Head {
     pub norm: RmsNorm,
+    pub name: &'static str,
     pub lm_head: Linear, // [vocab, hidden]
 }
 
 impl Head {
     fn vocab_size(&self) -> usize {
-        self.lm_head.weight.value.rows()
+        self.lm_head.outputs()
     }
 
     /// Pushes the logits of every row of `x`, in f32.
     pub fn logits(&self, device: &mut Device, params: &ParamBindings, x: Buf) -> Result<Buf> {
         let h = self.norm.forward(device, x)?;
         let logits = device.push([x.rows(), self.vocab_size()], DType::F32)?;
-        self.lm_head.forward(device, h, LinearContext { params, dropout_seeds: None }, &[logits], None)?;
+        self.lm_head.forward(device, h, LinearContext { params, dropout_seeds: None }, &[logits], KeptLow::NONE)?;
         Ok(logits)
     }
 
@@ -67,15 +68,16 @@ impl Head {
                 let scored_x = device.push([rows.len(), x.cols()], x.dtype())?;
                 device.gather(scored_x, x, tokens)?;
                 let h = self.norm.forward(device, scored_x)?;
-                let logits = device.push([rows.len(), self.vocab_size()], h.dtype())?;
-                self.lm_head.forward(device, h, context, &[logits], None)?;
+                let logits = self.lm_head.push_output(device, rows.len())?;
+                let low = self.lm_head.push_low(device, context, rows.len())?;
+                self.lm_head.forward(device, h, context, &[logits], low)?;
                 // This replaces the logits with their gradient.
                 device.cross_entropy(logits, targets, weights, log_probs, inputs.temperature)?;
                 let d_logits = logits;
 
                 let Some(dx) = dx else { return Ok(()) };
                 let grad = device.push_like(h)?;
-                self.lm_head.backward(device, h, context, &[d_logits], InputGrad::WriteTo(grad))?;
+                self.lm_head.backward(device, h, context, &[d_logits], low, Some(grad))?;
                 self.norm.backward_in_place(device, scored_x, grad)?;
                 device.scatter(dx, grad, tokens)
             })?;

@@ -2,20 +2,23 @@
 
 use std::ops::Range;
 
-use fthost_backend::{Buf, DType, Device, Dropout, Operand, Result};
+use fthost_backend::{Buf, DType, Device, Operand, Result};
 
-use crate::loader::Loader;
-use crate::params::{LinearId, LoraWeights, ParamBindings, Weight};
+use super::lora::Lora;
+use crate::loader::{Loader, MatrixSpec};
+use crate::params::{ParamBindings, Weight, add_grad};
 
-/// y = x·Wᵀ + bias + scale · (dropout(x)·Aᵀ)·Bᵀ
+/// y = x·Wᵀ + bias + low·Bᵀ, where low = scale · dropout(x)·Aᵀ.
 ///
-/// A fused matrix writes y to several buffers, which share its columns out in order.
+/// Modules that have the same input, such as `q_proj`, `k_proj` and `v_proj`, are fused into one `Linear`. Their
+/// matrices are stacked, and their outputs lie side by side in y.
 pub(crate) struct Linear {
-    pub name: String,
-    pub weight: Weight, // [out, in]
-    bias: Option<Buf>,  // [1, out]
-    /// A layer that cannot take LoRA has no id.
-    id: Option<LinearId>,
+    /// W is one matrix, unless the modules' matrices cannot be stacked. It then has a part for each module.
+    parts: Vec<Weight>, // [out, in] together
+    bias: Option<Buf>, // [1, out]
+    /// The index under which a pass binds LoRA. A layer that cannot take LoRA has none.
+    product: Option<usize>,
+    activations: DType,
 }
 
 /// What a pass brings to every linear layer.
@@ -33,36 +36,39 @@ impl LinearContext<'_> {
     }
 }
 
-/// What a backward does with the gradient for its input.
+/// The buffer in which a forward keeps LoRA's low for the backward. Without one, the backward computes low again.
 #[derive(Clone, Copy)]
-pub(crate) enum InputGrad {
-    Skip,
-    WriteTo(Buf),
-    AddTo(Buf),
-}
+pub(crate) struct KeptLow(Option<Buf>); // [tokens, rank]
 
-/// The two factors of one product in the sum that `matmul` computes.
-type Term = (Operand, Operand);
+impl KeptLow {
+    pub const NONE: Self = Self(None);
 
-/// The first half of LoRA's forward.
-struct LoraDown<'a> {
-    lora: &'a LoraWeights,
-    mask: Option<Dropout>,
-    /// dropout(x), which is x itself if there is no mask.
-    dropped: Buf, // [tokens, in]
-    /// scale · dropout(x)·Aᵀ
-    low: Buf, // [tokens, rank]
-}
-
-/// Pairs each output of a fused matrix with its rows of the weight.
-fn with_weight_rows(outputs: &[Buf]) -> Vec<(Buf, Range<usize>)> {
-    let mut parts = Vec::new();
-    let mut start = 0;
-    for &y in outputs {
-        parts.push((y, start..start + y.cols()));
-        start += y.cols();
+    pub fn slice(self, rows: Range<usize>) -> Self {
+        Self(self.0.map(|low| low.slice(rows)))
     }
-    parts
+}
+
+/// The second half of a backward, which needs x. Its buffers are on the stack.
+#[must_use]
+pub(crate) struct WeightGrads<'a> {
+    linear: &'a Linear,
+    dys: Vec<Buf>,
+    /// The layer's LoRA, with d_low = scale · dy·B.
+    lora: Option<(Lora<'a>, Buf)>,
+}
+
+/// `bufs` share the columns of y out in order. This returns their parts within `wanted`, each with its columns of y.
+fn columns_within(bufs: &[Buf], wanted: Range<usize>) -> Vec<(Buf, Range<usize>)> {
+    let mut found = Vec::new();
+    let mut start = 0;
+    for buf in bufs {
+        let shared = wanted.start.max(start)..wanted.end.min(start + buf.cols());
+        if !shared.is_empty() {
+            found.push((buf.columns(shared.start - start..shared.end - start), shared));
+        }
+        start += buf.cols();
+    }
+    found
 }
 
 /// Returns `buf` itself if it has this type, and otherwise pushes a converted copy.
@@ -75,117 +81,180 @@ fn cast(device: &mut Device, buf: Buf, dtype: DType) -> Result<Buf> {
     Ok(copy)
 }
 
-/// For y = input·weightᵀ, adds dyᵀ·input to the gradient of `weight`, and returns the terms of dy·weight.
-fn backward_through(device: &mut Device, weight: Weight, input: Buf, dys: &[Buf]) -> Result<Vec<Term>> {
-    let mut terms = Vec::new();
-    for (dy, rows) in with_weight_rows(dys) {
-        let part = weight.slice(rows);
-        part.add_grad(device, dy.t(), input.n())?;
-        terms.push((dy.n(), part.value.n()));
-    }
-    Ok(terms)
-}
-
 impl Linear {
-    /// Loads a layer that may take LoRA.
+    /// Loads one module that may take LoRA.
     pub fn load(loader: &mut Loader, name: String, shape: [usize; 2], has_bias: bool) -> fthost_types::Result<Self> {
-        let id = loader.register_linear(&name, shape);
-        Ok(Self { id: Some(id), ..Self::load_without_lora(loader, name, shape, has_bias)? })
+        Self::load_fused(loader, &[MatrixSpec { name, shape }], has_bias)
+    }
+
+    /// Loads projections of one input that may take LoRA. `names` has a module's name for each of the `widths`, or the
+    /// one name of a module that a checkpoint stores fused.
+    pub fn load_projections(
+        loader: &mut Loader,
+        layer: &str,
+        names: &[&str],
+        inputs: usize,
+        widths: &[usize],
+        has_bias: bool,
+    ) -> fthost_types::Result<Self> {
+        let mut modules = Vec::new();
+        for (name, widths) in names.iter().zip(widths.chunks(widths.len() / names.len())) {
+            modules.push(MatrixSpec { name: format!("{layer}.{name}"), shape: [widths.iter().sum(), inputs] });
+        }
+        Self::load_fused(loader, &modules, has_bias)
+    }
+
+    fn load_fused(loader: &mut Loader, modules: &[MatrixSpec], has_bias: bool) -> fthost_types::Result<Self> {
+        let product = Some(loader.register_product(modules));
+        Ok(Self { product, ..Self::load_without_lora(loader, modules, has_bias)? })
     }
 
     pub fn load_without_lora(
         loader: &mut Loader,
-        name: String,
-        shape: [usize; 2],
+        modules: &[MatrixSpec],
         has_bias: bool,
     ) -> fthost_types::Result<Self> {
-        let weight = loader.matrix(&format!("{name}.weight"), shape)?;
-        let bias = if has_bias { Some(loader.vector(&format!("{name}.bias"), shape[0])?) } else { None };
-        Ok(Self { name, weight, bias, id: None })
+        let (parts, bias) = loader.linear_weights(modules, has_bias)?;
+        Ok(Self { parts, bias, product: None, activations: loader.storage.activations })
     }
 
     /// Makes a layer without a bias from a matrix that is loaded already. It may take LoRA.
     pub fn from_weight(loader: &mut Loader, name: String, weight: Weight) -> Self {
-        let id = loader.register_linear(&name, weight.value.shape());
-        Self { name, weight, bias: None, id: Some(id) }
+        let product = Some(loader.register_product(&[MatrixSpec { name, shape: weight.value.shape() }]));
+        Self { parts: vec![weight], bias: None, product, activations: loader.storage.activations }
     }
 
-    /// Pushes dropout(x) and low = scale · dropout(x)·Aᵀ, if the pass gives this layer LoRA.
-    fn lora_down<'a>(&self, device: &mut Device, x: Buf, context: LinearContext<'a>) -> Result<Option<LoraDown<'a>>> {
-        let Some(lora) = self.id.and_then(|id| context.params.lora(id)) else { return Ok(None) };
-        let mask = match context.dropout_seeds {
-            Some(seeds) if lora.dropout > 0.0 => Some(Dropout { rate: lora.dropout, seeds, salt: lora.salt }),
-            _ => None,
-        };
-        let mut dropped = x;
-        if let Some(mask) = mask {
-            dropped = device.push_like(x)?;
-            device.dropout(dropped, x, mask, false)?;
+    /// The number of columns in y.
+    pub fn outputs(&self) -> usize {
+        self.parts.iter().map(|part| part.value.rows()).sum()
+    }
+
+    /// Pushes a buffer for y, or for its gradient.
+    pub fn push_output(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
+        device.push([tokens, self.outputs()], self.activations)
+    }
+
+    /// Pushes a buffer for low, if the pass gives this layer LoRA.
+    pub fn push_low(&self, device: &mut Device, context: LinearContext, tokens: usize) -> Result<KeptLow> {
+        Ok(KeptLow(self.lora(context).map(|lora| lora.push_low(device, tokens)).transpose()?))
+    }
+
+    fn lora<'a>(&self, context: LinearContext<'a>) -> Option<Lora<'a>> {
+        Some(Lora::new(context.params.lora(self.product?)?, context.dropout_seeds))
+    }
+
+    /// Cuts `ys` where the parts of W meet, and returns each piece with its rows of W and its columns of y.
+    fn with_weights(&self, ys: &[Buf]) -> Vec<(Buf, Weight, Range<usize>)> {
+        let mut pieces = Vec::new();
+        let mut start = 0;
+        for part in &self.parts {
+            for (y, columns) in columns_within(ys, start..start + part.value.rows()) {
+                pieces.push((y, part.slice(columns.start - start..columns.end - start), columns));
+            }
+            start += part.value.rows();
         }
-        let low = device.push([x.rows(), lora.a.value.rows()], x.dtype())?;
-        device.matmul(low, lora.scale, &[(dropped.n(), lora.a.value.t())], &[])?;
-        Ok(Some(LoraDown { lora, mask, dropped, low }))
+        pieces
     }
 
-    /// Writes y to `ys`, plus `residual` if there is one.
-    pub fn forward(
+    /// Writes y to `ys`, which share its columns out in order. One buffer is fastest, since it takes one product.
+    pub fn forward(&self, device: &mut Device, x: Buf, context: LinearContext, ys: &[Buf], keep: KeptLow) -> Result {
+        device.scope(|device| {
+            let mut lora_factors = None;
+            if let Some(lora) = self.lora(context) {
+                let low = match keep.0 {
+                    Some(low) => low,
+                    None => lora.push_low(device, x.rows())?,
+                };
+                lora.project_down(device, x, low)?;
+                lora_factors = Some((low, lora.fused.b));
+            }
+            for (y, weight, columns) in self.with_weights(ys) {
+                let mut terms = vec![(x.n(), weight.value.t())];
+                if let Some((low, b)) = lora_factors {
+                    terms.push((low.n(), b.slice(columns.clone()).t()));
+                }
+                let bias = self.bias.map(|bias| bias.columns(columns));
+                device.matmul(y, 1.0, &terms, bias.as_slice())?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Writes `dx` if it is given, and adds to the gradients of the trained weights.
+    pub fn backward(
         &self,
         device: &mut Device,
         x: Buf,
         context: LinearContext,
-        ys: &[Buf],
-        residual: Option<Buf>,
+        dys: &[Buf],
+        kept: KeptLow,
+        dx: Option<Buf>,
     ) -> Result {
-        device.scope(|device| {
-            let down = self.lora_down(device, x, context)?;
-            for (y, rows) in with_weight_rows(ys) {
-                let mut terms = vec![(x.n(), self.weight.value.slice(rows.clone()).t())];
-                if let Some(LoraDown { lora, low, .. }) = down {
-                    terms.push((low.n(), lora.b.value.slice(rows.clone()).t()));
-                }
-                let mut addends = Vec::new();
-                if let Some(bias) = self.bias {
-                    addends.push(bias.with_cols(1).slice(rows).with_cols(y.cols()));
-                }
-                if let Some(residual) = residual {
-                    addends.push(residual);
-                }
-                device.matmul(y, 1.0, &terms, &addends)?;
-            }
-            Ok(())
-        })
+        device.scope(|device| self.input_grad(device, context, dys, dx)?.accumulate(device, x, kept))
     }
 
-    /// With d_low = scale · dy·B: dB = dyᵀ·low, dA = d_lowᵀ·dropout(x), dx = dy·W + dropout(d_low·A).
-    pub fn backward(&self, device: &mut Device, x: Buf, context: LinearContext, dys: &[Buf], dx: InputGrad) -> Result {
-        device.scope(|device| {
-            let dys = dys.iter().map(|dy| cast(device, *dy, x.dtype())).collect::<Result<Vec<_>>>()?;
-            let mut dx_terms = backward_through(device, self.weight, x, &dys)?;
-            // Under dropout, d_low·A must go through the mask, so it cannot join the sum with dy·W.
-            let mut masked_term = None;
-            if let Some(LoraDown { lora, mask, dropped, low }) = self.lora_down(device, x, context)? {
-                let d_low = device.push_like(low)?;
-                let d_low_terms = backward_through(device, lora.b, low, &dys)?;
-                device.matmul(d_low, lora.scale, &d_low_terms, &[])?;
-                lora.a.add_grad(device, d_low.t(), dropped.n())?;
-                let lora_term = (d_low.n(), lora.a.value.n());
-                match mask {
-                    None => dx_terms.push(lora_term),
-                    // Nothing reads dropout(x) again, so its buffer serves as scratch.
-                    Some(mask) => masked_term = Some((lora_term, mask, dropped)),
+    /// Runs the first half of a backward, which does not need x: dx = dy·W + dropout(d_low·A), where
+    /// d_low = scale · dy·B.
+    pub fn input_grad<'a>(
+        &'a self,
+        device: &mut Device,
+        context: LinearContext<'a>,
+        dys: &[Buf],
+        dx: Option<Buf>,
+    ) -> Result<WeightGrads<'a>> {
+        let dys = dys.iter().map(|dy| cast(device, *dy, self.activations)).collect::<Result<Vec<_>>>()?;
+        let mut lora_and_d_low = None;
+        if let Some(lora) = self.lora(context) {
+            let d_low = lora.push_low(device, dys[0].rows())?;
+            // A product for each module skips the zeros of the fused B.
+            for module in &lora.fused.modules {
+                let b = lora.fused.b.columns(module.ranks.clone());
+                let pieces = columns_within(&dys, module.outputs.clone());
+                let terms: Vec<_> = pieces.into_iter().map(|(dy, rows)| (dy.n(), b.slice(rows).n())).collect();
+                device.matmul(d_low.columns(module.ranks.clone()), module.weights.scale, &terms, &[])?;
+            }
+            lora_and_d_low = Some((lora, d_low));
+        }
+        if let Some(dx) = dx {
+            let mut terms: Vec<(Operand, Operand)> = Vec::new();
+            for (dy, weight, _) in self.with_weights(&dys) {
+                terms.push((dy.n(), weight.value.n()));
+            }
+            match &lora_and_d_low {
+                Some((lora, d_low)) if lora.has_masks() => {
+                    device.matmul(dx, 1.0, &terms, &[])?;
+                    lora.add_masked_input_grad(device, *d_low, dx)?;
                 }
+                Some((lora, d_low)) => {
+                    terms.push((d_low.n(), lora.fused.a.n()));
+                    device.matmul(dx, 1.0, &terms, &[])?;
+                }
+                None => device.matmul(dx, 1.0, &terms, &[])?,
             }
-            let (dx, addend) = match dx {
-                InputGrad::Skip => return Ok(()),
-                InputGrad::WriteTo(dx) => (dx, None),
-                InputGrad::AddTo(dx) => (dx, Some(dx)),
-            };
-            device.matmul(dx, 1.0, &dx_terms, addend.as_slice())?;
-            if let Some((lora_term, mask, scratch)) = masked_term {
-                device.matmul(scratch, 1.0, &[lora_term], &[])?;
-                device.dropout(dx, scratch, mask, true)?;
+        }
+        Ok(WeightGrads { linear: self, dys, lora: lora_and_d_low })
+    }
+}
+
+impl WeightGrads<'_> {
+    /// Adds to the gradients of the weights that are trained: dW = dyᵀ·x, dA = d_lowᵀ·dropout(x) and dB = dyᵀ·low.
+    pub fn accumulate(self, device: &mut Device, x: Buf, kept: KeptLow) -> Result {
+        for (dy, weight, _) in self.linear.with_weights(&self.dys) {
+            add_grad(device, weight.grad, dy.t(), x.n())?;
+        }
+        let Some((lora, d_low)) = self.lora else { return Ok(()) };
+        let low = match kept.0 {
+            Some(low) => low,
+            None => lora.push_low(device, x.rows())?,
+        };
+        lora.add_a_grad(device, x, d_low, kept.0.is_none().then_some(low))?;
+        for module in &lora.fused.modules {
+            let first = module.outputs.start;
+            for (dy, columns) in columns_within(&self.dys, module.outputs.clone()) {
+                let b = module.weights.b.slice(columns.start - first..columns.end - first);
+                add_grad(device, b.grad, dy.t(), low.columns(module.ranks.clone()).n())?;
             }
-            Ok(())
-        })
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,8 @@
 //! RMSNorm.
 
-use fthost_backend::{Buf, DType, Device, Result};
+use fthost_backend::{Buf, DType, Device, HeadNorm, Result};
 
+use super::residual::Residual;
 use crate::loader::Loader;
 
 #[derive(Clone, Copy, Debug)]
@@ -11,7 +12,7 @@ pub(crate) struct NormSpec {
     pub eps: f32,
 }
 
-/// y = x / √(mean(x²) + eps) · weight, over each run of `weight`'s width: a token, a head or a group.
+/// y = x / √(mean(x²) + eps) · weight, over each run of `weight`'s width: a token or a group.
 #[derive(Clone, Copy)]
 pub(crate) struct RmsNorm {
     weight: Buf, // [groups, width]
@@ -37,6 +38,11 @@ impl RmsNorm {
         Self { weight: self.weight.with_cols(self.weight.cols() / groups), ..self }
     }
 
+    /// Describes the norm to the operation that applies it to each head of attention.
+    pub fn of_head(&self) -> HeadNorm {
+        HeadNorm { weight: self.weight, eps: self.eps }
+    }
+
     /// Views `buf` with one row for each run of values that is normalised together.
     fn as_runs(&self, buf: Buf) -> Buf {
         buf.with_cols(self.weight.cols())
@@ -46,6 +52,14 @@ impl RmsNorm {
     pub fn forward(&self, device: &mut Device, x: Buf) -> Result<Buf> {
         let y = device.push(x.shape(), self.output_dtype)?;
         device.rms_norm(self.as_runs(y), self.as_runs(x), self.weight, self.eps)?;
+        Ok(y)
+    }
+
+    /// Completes the residual stream in `x.buf`, and pushes y. The norm must span whole tokens.
+    pub fn forward_residual(&self, device: &mut Device, x: Residual) -> Result<Buf> {
+        let Some(pending) = x.pending else { return self.forward(device, x.buf) };
+        let y = device.push(x.buf.shape(), self.output_dtype)?;
+        device.add_rms_norm(y, x.buf, pending, self.weight, self.eps)?;
         Ok(y)
     }
 

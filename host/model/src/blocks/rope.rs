@@ -1,6 +1,6 @@
 //! Rotary position embeddings (RoPE). Layers with the same frequencies share one table, and one set of angles.
 
-use fthost_backend::{Buf, DType, Device, Result, RopeStyle};
+use fthost_backend::{Buf, DType, Device, Result, RopeStyle, Rotation};
 
 use crate::loader::Loader;
 
@@ -57,13 +57,8 @@ impl RopeTables {
 }
 
 impl Rope {
-    /// Rotates every head of `x` in place.
-    pub fn forward(self, device: &mut Device, angles: &RopeAngles, x: Buf) -> Result {
-        device.rope(x, angles.0[self.table], self.style, false)
-    }
-
-    /// Turns the gradient for the output into the gradient for the input, which is the inverse rotation.
-    pub fn backward(self, device: &mut Device, angles: &RopeAngles, grad: Buf) -> Result {
-        device.rope(grad, angles.0[self.table], self.style, true)
+    /// Picks this layer's angles from those of a batch.
+    pub fn rotation(self, angles: &RopeAngles) -> Rotation {
+        Rotation { angles: angles.0[self.table], style: self.style }
     }
 }

@@ -1,11 +1,11 @@
 //! Causal self-attention, with grouped queries, and optionally RoPE, a sliding window and norms of q and k.
 
-use fthost_backend::{Attention, Buf, DType, Device, Qkv, Result};
+use fthost_backend::{Attention, Buf, DType, Device, QkNormRope, QkNorms, Qkv, Result};
 
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 use super::kv_cache::KvCache;
-use crate::blocks::{InputGrad, Linear, NormSpec, Pass, Projections, RmsNorm, Rope};
+use crate::blocks::{KeptLow, Linear, NormSpec, Pass, Residual, RmsNorm, Rope};
 use crate::loader::Loader;
 
 #[derive(Clone, Copy, Debug)]
@@ -36,25 +36,23 @@ pub(crate) struct AttentionNames {
     pub output: &'static str,
 }
 
-/// y = x + o(attention(rope(q_norm(q(h))), rope(k_norm(k(h))), v(h))), where h = norm(x).
+/// y = o(attention(rope(q_norm(q(h))), rope(k_norm(k(h))), v(h))), where h = norm(x).
 pub(super) struct SelfAttention {
     norm: RmsNorm,
-    qk_norm: Option<QkNorm>,
-    qkv: Projections<3>, // [heads · head_dim, hidden], then twice [key_value_heads · head_dim, hidden]
-    o_proj: Linear,      // [hidden, heads · head_dim]
+    qk_norms: Option<QkNorms>,
+    qkv: Linear,    // [(heads + 2 · key_value_heads) · head_dim, hidden]
+    o_proj: Linear, // [hidden, heads · head_dim]
     rope: Option<Rope>,
     spec: AttentionSpec,
-}
-
-struct QkNorm {
-    q: RmsNorm,
-    k: RmsNorm,
+    activations: DType,
 }
 
 struct AttentionActivations<'a> {
     mixer: &'a SelfAttention,
-    /// The projections before the norms of q and k. Without those norms, they are the buffers of `op.heads`.
-    projected: Qkv,
+    /// The step from the projections to `op.heads`, if the layer has norms of q and k, or RoPE.
+    norm_rope: Option<QkNormRope>,
+    qkv_low: KeptLow,
+    output_low: KeptLow,
     op: Attention<'a>,
 }
 
@@ -66,57 +64,83 @@ struct AttentionWithCache<'a> {
 impl AttentionSpec {
     pub(super) fn load(&self, loader: &mut Loader, setup: MixerSetup) -> fthost_types::Result<SelfAttention> {
         let MixerSetup { layer, hidden_size, norm, rope } = setup;
-        let mut qk_norm = None;
+        let mut qk_norms = None;
         if let Some(QkNormSpec { q, k }) = self.qk_norm {
             let q = q.load_in(loader, layer, self.head_dim)?;
             let k = k.load_in(loader, layer, self.head_dim)?;
-            qk_norm = Some(QkNorm { q, k });
+            qk_norms = Some(QkNorms { q: q.of_head(), k: k.of_head() });
         }
-        let q_width = self.heads * self.head_dim;
-        let widths = [q_width, self.kv_width(), self.kv_width()];
-        let qkv = Projections::load(loader, layer, self.names.qkv, hidden_size, widths, self.qkv_bias)?;
+        let qkv = Linear::load_projections(loader, layer, self.names.qkv, hidden_size, &self.widths(), self.qkv_bias)?;
         let output_name = format!("{layer}.{}", self.names.output);
-        let o_proj = Linear::load(loader, output_name, [hidden_size, q_width], self.output_bias)?;
-        Ok(SelfAttention { norm, qk_norm, qkv, o_proj, rope, spec: *self })
+        let o_proj = Linear::load(loader, output_name, [hidden_size, self.q_width()], self.output_bias)?;
+        Ok(SelfAttention { norm, qk_norms, qkv, o_proj, rope, spec: *self, activations: loader.storage.activations })
+    }
+
+    fn q_width(&self) -> usize {
+        self.heads * self.head_dim
     }
 
     fn kv_width(&self) -> usize {
         self.key_value_heads * self.head_dim
     }
+
+    fn widths(&self) -> [usize; 3] {
+        [self.q_width(), self.kv_width(), self.kv_width()]
+    }
+
+    /// Splits a matrix in which q, k and v lie side by side.
+    fn split(&self, qkv: Buf) -> Qkv {
+        let [q, k, v] = qkv.split_columns(self.widths());
+        Qkv { q, k, v }
+    }
+
+    /// Returns the columns of q and k in such a matrix.
+    fn queries_and_keys(&self, qkv: Buf) -> Buf {
+        qkv.columns(0..self.q_width() + self.kv_width())
+    }
 }
 
 impl SelfAttention {
-    fn push_qkv(&self, device: &mut Device, tokens: usize) -> Result<Qkv> {
-        let [q, k, v] = self.qkv.push_outputs(device, tokens)?;
-        Ok(Qkv { q, k, v })
-    }
-
     /// Pushes the activations, and computes q, k and v. The caller then runs the attention itself.
-    fn project<'a>(&'a self, device: &mut Device, pass: &Pass<'a>, x: Buf) -> Result<AttentionActivations<'a>> {
-        let projected = self.push_qkv(device, x.rows())?;
+    fn project<'a>(&'a self, device: &mut Device, pass: &Pass<'a>, x: Residual) -> Result<AttentionActivations<'a>> {
+        let spec = &self.spec;
+        let tokens = x.buf.rows();
+        let projected = self.qkv.push_output(device, tokens)?;
+        let qkv_low = self.qkv.push_low(device, pass.linear, tokens)?;
         device.scope(|device| {
-            let h = self.norm.forward(device, x)?;
-            self.qkv.forward(device, h, pass.linear, [projected.q, projected.k, projected.v])
+            let h = self.norm.forward_residual(device, x)?;
+            self.qkv.forward(device, h, pass.linear, &[projected], qkv_low)
         })?;
-        let mut heads = projected;
-        if let Some(qk_norm) = &self.qk_norm {
-            heads.q = qk_norm.q.forward(device, projected.q)?;
-            heads.k = qk_norm.k.forward(device, projected.k)?;
-        }
-        if let Some(rope) = self.rope {
-            rope.forward(device, &pass.rope_angles, heads.q)?;
-            rope.forward(device, &pass.rope_angles, heads.k)?;
+
+        let mut heads = spec.split(projected);
+        let norm_rope = self.norm_rope(pass, projected);
+        if let Some(op) = &norm_rope {
+            // The norms' backward needs their input. A rotation alone is done in place.
+            let out = if op.norms.is_some() { device.push_like(op.qk)? } else { op.qk };
+            device.qk_norm_rope(op, out)?;
+            [heads.q, heads.k] = out.split_columns([spec.q_width(), spec.kv_width()]);
         }
         let op = Attention {
             heads,
             out: device.push_like(heads.q)?,
-            lse: device.push([x.rows(), self.spec.heads], DType::F32)?,
-            head_dim: self.spec.head_dim,
-            window: self.spec.window,
+            lse: device.push([tokens, spec.heads], DType::F32)?,
+            head_dim: spec.head_dim,
+            window: spec.window,
             row_lens: pass.row_lens,
             positions: pass.positions,
         };
-        Ok(AttentionActivations { mixer: self, projected, op })
+        Ok(AttentionActivations { mixer: self, norm_rope, qkv_low, output_low: KeptLow::NONE, op })
+    }
+
+    fn norm_rope(&self, pass: &Pass, projected: Buf) -> Option<QkNormRope> {
+        let op = QkNormRope {
+            qk: self.spec.queries_and_keys(projected),
+            query_heads: self.spec.heads,
+            head_dim: self.spec.head_dim,
+            norms: self.qk_norms,
+            rotation: self.rope.map(|rope| rope.rotation(&pass.rope_angles)),
+        };
+        (op.norms.is_some() || op.rotation.is_some()).then_some(op)
     }
 }
 
@@ -125,46 +149,42 @@ impl Mixer for SelfAttention {
         &'a self,
         device: &mut Device,
         pass: &Pass<'a>,
-        x: Buf,
+        x: Residual,
         y: Option<Buf>,
     ) -> Result<Box<dyn MixerActivations + 'a>> {
-        let activations = self.project(device, pass, x)?;
+        let mut activations = self.project(device, pass, x)?;
         device.attention(&activations.op)?;
         if let Some(y) = y {
-            self.o_proj.forward(device, activations.op.out, pass.linear, &[y], Some(x))?;
+            activations.output_low = self.o_proj.push_low(device, pass.linear, y.rows())?;
+            self.o_proj.forward(device, activations.op.out, pass.linear, &[y], activations.output_low)?;
         }
         Ok(Box::new(activations))
     }
 
     fn push_cache(&self, device: &mut Device, size: CacheSize) -> Result<Box<dyn CachedMixer + '_>> {
-        let cache = KvCache::push(device, size, self.spec.kv_width(), self.qkv.output_dtype)?;
+        let cache = KvCache::push(device, size, self.spec.kv_width(), self.activations)?;
         Ok(Box::new(AttentionWithCache { mixer: self, cache }))
     }
 }
 
 impl MixerActivations for AttentionActivations<'_> {
     fn backward(self: Box<Self>, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, propagate: bool) -> Result {
-        let Self { mixer, projected, op } = *self;
+        let Self { mixer, norm_rope, qkv_low, output_low, op } = *self;
         device.scope(|device| {
-            let grads = mixer.push_qkv(device, x.rows())?;
+            let d_qkv = mixer.qkv.push_output(device, x.rows())?;
             device.scope(|device| {
                 let d_out = device.push_like(op.out)?;
+                mixer.o_proj.backward(device, op.out, pass.linear, &[dx], output_low, Some(d_out))?;
                 let scratch = device.push_like(op.lse)?;
-                mixer.o_proj.backward(device, op.out, pass.linear, &[dx], InputGrad::WriteTo(d_out))?;
-                device.attention_backward(&op, d_out, grads, scratch)
+                device.attention_backward(&op, d_out, mixer.spec.split(d_qkv), scratch)
             })?;
-            if let Some(rope) = mixer.rope {
-                rope.backward(device, &pass.rope_angles, grads.q)?;
-                rope.backward(device, &pass.rope_angles, grads.k)?;
-            }
-            if let Some(qk_norm) = &mixer.qk_norm {
-                qk_norm.q.backward_in_place(device, projected.q, grads.q)?;
-                qk_norm.k.backward_in_place(device, projected.k, grads.k)?;
+            if let Some(norm_rope) = &norm_rope {
+                device.qk_norm_rope_backward(norm_rope, mixer.spec.queries_and_keys(d_qkv))?;
             }
 
             let h = mixer.norm.forward(device, x)?;
             let dh = if propagate { Some(device.push_like(h)?) } else { None };
-            mixer.qkv.backward(device, h, pass.linear, [grads.q, grads.k, grads.v], dh)?;
+            mixer.qkv.backward(device, h, pass.linear, &[d_qkv], qkv_low, dh)?;
             if let Some(dh) = dh {
                 mixer.norm.backward_adding(device, x, dh, dx)?;
             }
@@ -178,9 +198,9 @@ impl CachedMixer for AttentionWithCache<'_> {
         KvCache::push_slot_mapping(device, batch, mappings)
     }
 
-    fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Buf, y: Buf) -> Result {
+    fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Residual, y: Buf) -> Result {
         let op = self.mixer.project(device, pass, x)?.op;
         self.cache.append_and_attend(device, mappings, &op)?;
-        self.mixer.o_proj.forward(device, op.out, pass.linear, &[y], Some(x))
+        self.mixer.o_proj.forward(device, op.out, pass.linear, &[y], KeptLow::NONE)
     }
 }

@@ -3,7 +3,7 @@
 use fthost_backend::{Buf, Device, Result};
 
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
-use crate::blocks::{Pass, RmsNorm, Rope};
+use crate::blocks::{Pass, Residual, RmsNorm, Rope};
 
 /// What a layer gives its mixer at loading.
 pub(crate) struct MixerSetup<'a> {
@@ -15,15 +15,15 @@ pub(crate) struct MixerSetup<'a> {
     pub rope: Option<Rope>,
 }
 
-/// A block that computes y = x + mix(norm(x)), in which each token sees the earlier tokens of its row.
+/// A block that computes y = mix(norm(x)), in which each token sees the earlier tokens of its row.
 pub(crate) trait Mixer: Send {
-    /// Writes `y`, and leaves the activations that the backward needs on the stack.
+    /// Completes `x`, writes `y`, and leaves the activations that the backward needs on the stack.
     /// A caller that only wants the activations gives no `y`, which saves the output projection.
     fn forward<'a>(
         &'a self,
         device: &mut Device,
         pass: &Pass<'a>,
-        x: Buf,
+        x: Residual,
         y: Option<Buf>,
     ) -> Result<Box<dyn MixerActivations + 'a>>;
 
@@ -44,5 +44,5 @@ pub(crate) trait CachedMixer {
     fn push_slot_mapping(&self, device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result;
 
     /// Writes `y` for tokens that continue what the cache holds, and adds them to it. The caller frees what it pushes.
-    fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Buf, y: Buf) -> Result;
+    fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Residual, y: Buf) -> Result;
 }

@@ -5,8 +5,8 @@ use fthost_backend::{Buf, Conv, DType, Device, Result, Scan, ScanShape};
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 use super::recurrent_state::RecurrentState;
-use crate::blocks::{InputGrad, Linear, Pass, Projections, RmsNorm};
-use crate::loader::Loader;
+use crate::blocks::{KeptLow, Linear, Pass, Residual, RmsNorm};
+use crate::loader::{Loader, MatrixSpec};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mamba2Spec {
@@ -23,18 +23,19 @@ pub(crate) struct Mamba2Spec {
     pub use_conv_bias: bool,
 }
 
-/// y = x + out(gated_norm(silu(z) · scan(conv(xBC), dt))), where z, xBC, dt = in(norm(x)).
+/// y = out(gated_norm(silu(z) · scan(conv(xBC), dt))), where z, xBC, dt = in(norm(x)).
 pub(super) struct Mamba2Mixer {
     norm: RmsNorm,
-    in_proj: Projections<3>, // [inner + channels + heads, hidden]
-    conv_weight: Buf,        // [conv_kernel, channels]
-    conv_bias: Buf,          // [1, channels]
-    dt_bias: Buf,            // [1, heads]
-    a_log: Buf,              // [1, heads]
-    d: Buf,                  // [1, heads]
+    in_proj: Linear,  // [inner + channels + heads, hidden]
+    conv_weight: Buf, // [conv_kernel, channels]
+    conv_bias: Buf,   // [1, channels]
+    dt_bias: Buf,     // [1, heads]
+    a_log: Buf,       // [1, heads]
+    d: Buf,           // [1, heads]
     gated_norm: RmsNorm,
     out_proj: Linear, // [hidden, inner]
     spec: Mamba2Spec,
+    activations: DType,
 }
 
 struct Mamba2Activations<'a> {
@@ -44,6 +45,7 @@ struct Mamba2Activations<'a> {
     dt: Buf,        // [tokens, heads]
     convolved: Buf, // [tokens, channels]
     scanned: Buf,   // [tokens, inner]
+    in_low: KeptLow,
 }
 
 struct Mamba2WithCache<'a> {
@@ -57,10 +59,11 @@ impl Mamba2Spec {
         let shape = self.shape;
         let mixer = format!("{layer}.{}", self.name);
         let name = |part: &str| format!("{mixer}.{part}");
-        let widths = [shape.inner(), shape.channels(), shape.heads];
+        let in_proj_shape = [shape.inner() + shape.channels() + shape.heads, hidden_size];
+        let out_proj = MatrixSpec { name: name("out_proj"), shape: [hidden_size, shape.inner()] };
         Ok(Mamba2Mixer {
             norm,
-            in_proj: Projections::load(loader, &mixer, &["in_proj"], hidden_size, widths, self.use_bias)?,
+            in_proj: Linear::load(loader, name("in_proj"), in_proj_shape, self.use_bias)?,
             conv_weight: loader.conv_weight(&name("conv1d.weight"), shape.channels(), self.conv_kernel)?,
             conv_bias: if self.use_conv_bias {
                 loader.vector(&name("conv1d.bias"), shape.channels())?
@@ -73,23 +76,29 @@ impl Mamba2Spec {
             gated_norm: RmsNorm::load(loader, &name("norm"), shape.inner(), self.gated_norm_eps)?
                 .in_groups(shape.groups),
             // PEFT refuses LoRA on `out_proj`, and so could not load such an adapter.
-            out_proj: Linear::load_without_lora(loader, name("out_proj"), [hidden_size, shape.inner()], self.use_bias)?,
+            out_proj: Linear::load_without_lora(loader, &[out_proj], self.use_bias)?,
             spec: *self,
+            activations: loader.storage.activations,
         })
     }
 }
 
 impl Mamba2Mixer {
     /// Pushes the activations, and computes z, xBC and dt. The caller then runs the convolution and the scan.
-    fn project(&self, device: &mut Device, pass: &Pass, x: Buf) -> Result<Mamba2Activations<'_>> {
-        let [z, xbc, dt] = self.in_proj.push_outputs(device, x.rows())?;
+    fn project(&self, device: &mut Device, pass: &Pass, x: Residual) -> Result<Mamba2Activations<'_>> {
+        let tokens = x.buf.rows();
+        // The convolution and the scan take no strided buffers, so each output has one of its own.
+        let z = device.push([tokens, self.spec.shape.inner()], self.activations)?;
+        let xbc = device.push([tokens, self.spec.shape.channels()], self.activations)?;
+        let dt = device.push([tokens, self.spec.shape.heads], self.activations)?;
+        let in_low = self.in_proj.push_low(device, pass.linear, tokens)?;
         let convolved = device.push_like(xbc)?;
         let scanned = device.push_like(z)?;
         device.scope(|device| {
-            let h = self.norm.forward(device, x)?;
-            self.in_proj.forward(device, h, pass.linear, [z, xbc, dt])
+            let h = self.norm.forward_residual(device, x)?;
+            self.in_proj.forward(device, h, pass.linear, &[z, xbc, dt], in_low)
         })?;
-        Ok(Mamba2Activations { mixer: self, z, xbc, dt, convolved, scanned })
+        Ok(Mamba2Activations { mixer: self, z, xbc, dt, convolved, scanned, in_low })
     }
 }
 
@@ -124,11 +133,11 @@ impl Mamba2Activations<'_> {
     }
 
     /// Writes `y` from the result of the scan.
-    fn write_output(&self, device: &mut Device, pass: &Pass, x: Buf, y: Buf) -> Result {
+    fn write_output(&self, device: &mut Device, pass: &Pass, y: Buf) -> Result {
         device.scope(|device| {
             let gated = self.push_gated(device)?;
             let normed = self.mixer.gated_norm.forward(device, gated)?;
-            self.mixer.out_proj.forward(device, normed, pass.linear, &[y], Some(x))
+            self.mixer.out_proj.forward(device, normed, pass.linear, &[y], KeptLow::NONE)
         })
     }
 }
@@ -138,7 +147,7 @@ impl Mixer for Mamba2Mixer {
         &'a self,
         device: &mut Device,
         pass: &Pass<'a>,
-        x: Buf,
+        x: Residual,
         y: Option<Buf>,
     ) -> Result<Box<dyn MixerActivations + 'a>> {
         let activations = self.project(device, pass, x)?;
@@ -148,14 +157,13 @@ impl Mixer for Mamba2Mixer {
             device.scan(&activations.scan_op(pass, scratch), activations.scanned)
         })?;
         if let Some(y) = y {
-            activations.write_output(device, pass, x, y)?;
+            activations.write_output(device, pass, y)?;
         }
         Ok(Box::new(activations))
     }
 
     fn push_cache(&self, device: &mut Device, size: CacheSize) -> Result<Box<dyn CachedMixer + '_>> {
-        let state =
-            RecurrentState::push(device, size, self.spec.shape, self.spec.conv_kernel, self.in_proj.output_dtype)?;
+        let state = RecurrentState::push(device, size, self.spec.shape, self.spec.conv_kernel, self.activations)?;
         Ok(Box::new(Mamba2WithCache { mixer: self, state }))
     }
 }
@@ -167,7 +175,7 @@ impl MixerActivations for Mamba2Activations<'_> {
             let gated = self.push_gated(device)?;
             let normed = mixer.gated_norm.forward(device, gated)?;
             let grad = device.push_like(self.scanned)?;
-            mixer.out_proj.backward(device, normed, pass.linear, &[dx], InputGrad::WriteTo(grad))?;
+            mixer.out_proj.backward(device, normed, pass.linear, &[dx], KeptLow::NONE, Some(grad))?;
             mixer.gated_norm.backward_in_place(device, gated, grad)?;
             // This replaces z and scanned with their gradients.
             device.swiglu_backward(self.z, self.scanned, grad)
@@ -188,7 +196,7 @@ impl MixerActivations for Mamba2Activations<'_> {
 
             let h = mixer.norm.forward(device, x)?;
             let dh = if propagate { Some(device.push_like(h)?) } else { None };
-            mixer.in_proj.backward(device, h, pass.linear, [dz, d_xbc, d_dt], dh)?;
+            mixer.in_proj.backward(device, h, pass.linear, &[dz, d_xbc, d_dt], self.in_low, dh)?;
             if let Some(dh) = dh {
                 mixer.norm.backward_adding(device, x, dh, dx)?;
             }
@@ -202,7 +210,7 @@ impl CachedMixer for Mamba2WithCache<'_> {
         self.state.push_slot_mapping(device, batch, mappings)
     }
 
-    fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Buf, y: Buf) -> Result {
+    fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Residual, y: Buf) -> Result {
         let activations = self.mixer.project(device, pass, x)?;
         device.scope(|device| {
             self.state.conv(device, mappings, &activations.conv_op(pass), activations.convolved)?;
@@ -210,6 +218,6 @@ impl CachedMixer for Mamba2WithCache<'_> {
             let scratch = device.push([0, 1], DType::F32)?;
             self.state.scan(device, mappings, &activations.scan_op(pass, scratch), activations.scanned)
         })?;
-        activations.write_output(device, pass, x, y)
+        activations.write_output(device, pass, y)
     }
 }

@@ -8,9 +8,10 @@ pub(super) const CASES: &[Entry] = &[
     ("matmul", 60, matmul),
     ("matmul with few columns", 8, few_columns),
     ("matmul of a large weight", 1, large_weight),
-    ("matmul with a large output", 1, large_output),
+    ("matmul of ranges of columns", 6, strided),
     ("matmul of a small term", 1, small_term),
     ("matmul of a quantized weight", 6, quantized_weight),
+    ("matmul of a large quantized weight", 1, large_quantized_weight),
 ];
 
 fn matmul(case: &mut Case) -> Result<Vec<Buf>> {
@@ -45,7 +46,7 @@ fn few_columns(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![out])
 }
 
-/// The weight is too large to be converted, or uploaded, in one piece.
+/// The weight is too large to be uploaded in one piece.
 fn large_weight(case: &mut Case) -> Result<Vec<Buf>> {
     let outputs = 2101;
     let inputs = 2056;
@@ -57,6 +58,27 @@ fn large_weight(case: &mut Case) -> Result<Vec<Buf>> {
     case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[])?;
     case.device.matmul(dx_again, 1.0, &[(dy_transposed.t(), weight.n())], &[dx_again])?;
     Ok(vec![y, dx, dx_again])
+}
+
+/// The weight is too large to be dequantized in one piece of a GPU's scratch.
+fn large_quantized_weight(case: &mut Case) -> Result<Vec<Buf>> {
+    let outputs = 4161;
+    let inputs = if case.dtype == DType::F32 { 4096 } else { 8192 };
+    // Encoding every group would take long, so a few are repeated.
+    let kind = Quantization::Nf4;
+    let mut groups = vec![0; 7 * kind.group_bytes(inputs)];
+    for group in groups.chunks_mut(kind.group_bytes(inputs)) {
+        let values: Vec<_> =
+            (0..kind.group_values(inputs)).map(|_| case.random.next_u32() as f32 / 2e9 - 1.0).collect();
+        kind.encode(&values, 0.0, group);
+    }
+    let dtype = DType::Quantized(kind);
+    let bytes: Vec<_> = groups.iter().copied().cycle().take(dtype.bytes(outputs * inputs, inputs)).collect();
+    let weight = case.place([outputs, inputs], dtype, &bytes);
+    let [dx] = case.activations([2, inputs]);
+    let [dy] = case.activations([2, outputs]);
+    case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[dx])?;
+    Ok(vec![dx])
 }
 
 /// The operand is a range of the weight's rows, as when a fused matrix is used. Blocks and groups of NF4 straddle its
@@ -79,32 +101,31 @@ fn quantized_weight(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(outputs)
 }
 
-/// The output is bf16, and too large to be summed in f32 in one piece.
-fn large_output(case: &mut Case) -> Result<Vec<Buf>> {
-    if case.dtype == DType::F32 {
-        return Ok(Vec::new());
-    }
-    let rows = 3010;
-    let cols = 4100;
-    let [out] = case.activations([rows, cols]);
-    let [a] = case.activations([rows, 2]);
-    let [transposed] = case.activations([2, rows]);
-    let [b] = case.activations([2, cols]);
-    let bias = case.floats([1, cols], DType::F32, 1.0);
-    case.device.matmul(out, 1.0, &[(a.n(), b.n()), (transposed.t(), b.n())], &[bias, out])?;
-    Ok(vec![out])
+/// Every buffer is a range of a wider one's columns, as with fused projections.
+fn strided(case: &mut Case) -> Result<Vec<Buf>> {
+    let rows = case.pick(&[1, 9, 130]);
+    let cols = case.pick(&[8, 75]);
+    let rank = case.pick(&[3, 16]);
+    let (_, [x, low]) = case.side_by_side(rows, [40, rank]);
+    let (_, [_, b]) = case.side_by_side(cols, [5, rank]);
+    let weight = case.floats([cols, 48], DType::F16, 1.0).columns(8..48);
+    let bias = case.floats([1, cols + 3], DType::F32, 1.0).columns(3..cols + 3);
+    let (outputs, [_, y, d_low]) = case.side_by_side(rows, [8, cols, rank]);
+    let b_grad = case.floats([cols, rank], DType::F32, 1.0);
+    let (_, [dy, _]) = case.side_by_side(rows, [cols, 8]);
+    case.device.matmul(y, 1.0, &[(x.n(), weight.t()), (low.n(), b.t())], &[bias])?;
+    case.device.matmul(d_low, 0.5, &[(dy.n(), b.n())], &[])?;
+    case.device.matmul(b_grad, 1.0, &[(dy.t(), low.n())], &[b_grad])?;
+    Ok(vec![outputs, b_grad])
 }
 
-/// Two terms of 0.75 are added to 256. bf16 reaches 258 only if they are added to each other first.
+/// A term of 0.75 is added to one of 256.75. bf16 reaches 258 only if the large term is not rounded first.
 fn small_term(case: &mut Case) -> Result<Vec<Buf>> {
-    let [one, term, large, in_place, beside] = [1.0, 0.75, 256.0, 256.0, 0.0].map(|value| case.constant(value));
-    let terms = [(one.n(), term.n()); 2];
-    case.device.matmul(in_place, 1.0, &terms, &[in_place])?;
-    case.device.matmul(beside, 1.0, &terms, &[large])?;
+    let [one, small, base, sum, gain] = [1.0, 0.75, 256.0, 0.0, 0.0].map(|value| case.constant(value));
+    let ones = case.converted([1, 2], case.dtype, &[1.0, 1.0]);
+    let large = case.converted([1, 2], case.dtype, &[256.0, 0.75]);
+    case.device.matmul(sum, 1.0, &[(ones.n(), large.t()), (one.n(), small.n())], &[])?;
     // Only the gain is compared, since 2 in 256 is within the tolerance.
-    let gains: [Buf; 2] = case.activations([1, 1]);
-    for (gain, sum) in gains.into_iter().zip([in_place, beside]) {
-        case.device.matmul(gain, -1.0, &[(one.n(), large.n())], &[sum])?;
-    }
-    Ok(gains.into())
+    case.device.matmul(gain, -1.0, &[(one.n(), base.n())], &[sum])?;
+    Ok(vec![gain])
 }

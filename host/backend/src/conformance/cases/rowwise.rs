@@ -2,13 +2,15 @@
 
 use super::Entry;
 use crate::conformance::Case;
-use crate::{AdamW, Buf, DType, Dropout, MAX_NORM_WIDTH, Result, RopeStyle};
+use crate::{AdamW, Buf, DType, Dropout, HeadNorm, MAX_NORM_WIDTH, QkNormRope, QkNorms, Result, RopeStyle, Rotation};
 
 pub(super) const CASES: &[Entry] = &[
     ("rms_norm", 8, rms_norm),
-    ("rope", 6, rope),
+    ("add and add_rms_norm", 4, add_rms_norm),
+    ("rope and the norms of q and k", 6, qk_norm_rope),
     ("swiglu", 6, swiglu),
     ("copy, gather, scatter and dropout", 6, gather_scatter_and_dropout),
+    ("copy_many", 2, copy_many),
     ("cross_entropy", 8, cross_entropy),
     ("adamw", 6, adamw),
 ];
@@ -26,29 +28,84 @@ fn rms_norm(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![out, dx, dy])
 }
 
-fn rope(case: &mut Case) -> Result<Vec<Buf>> {
-    let tokens = case.pick(&[1, 300]);
-    let dim = case.pick(&[2, 22, 128]);
+fn add_rms_norm(case: &mut Case) -> Result<Vec<Buf>> {
+    let shape = case.pick(&[[1, 5], [300, 72], [3, 4099], [2, MAX_NORM_WIDTH]]);
+    let residual = case.pick(&[case.dtype, DType::F32]);
+    let [out] = case.activations(shape);
+    let [sum, addend, plain_sum] = [(); 3].map(|()| case.floats(shape, residual, 2.0));
+    let weight = case.floats([1, shape[1]], DType::F32, 1.0);
+    case.device.add_rms_norm(out, sum, addend, weight, 1e-3)?;
+    case.device.add(plain_sum, addend)?;
+    Ok(vec![out, sum, plain_sum])
+}
+
+/// The queries and the keys lie beside the values, which must stay as they are.
+fn qk_norm_rope(case: &mut Case) -> Result<Vec<Buf>> {
+    let tokens = case.pick(&[1, 61]);
     let positions = case.ids(tokens, 100_000);
-    let frequencies = case.floats([1, dim / 2], DType::F32, 1.0);
-    let [x, y, z, w] = case.activations([tokens, 4 * dim]);
-    let angles = case.floats([tokens, dim], DType::F32, 1.0);
-    case.device.rope_angles(angles, positions, frequencies)?;
-    for (rope_style, forward, back) in [(RopeStyle::RotateHalf, x, y), (RopeStyle::Interleaved, z, w)] {
-        case.device.rope(forward, angles, rope_style, false)?;
-        case.device.rope(back, angles, rope_style, true)?;
+    let mut outputs = Vec::new();
+    for (style, head_dims) in [
+        (Some(RopeStyle::RotateHalf), [2, 22, 96, 128, 256]),
+        (Some(RopeStyle::Interleaved), [4, 44, 64, 128, 256]),
+        (None, [1, 7, 17, 128, 255]),
+    ] {
+        let head_dim = case.pick(&head_dims);
+        let mut rotation = None;
+        if let Some(style) = style {
+            let pairs = if style == RopeStyle::RotateHalf { head_dim / 2 } else { head_dim / 4 };
+            let frequencies = case.floats([1, pairs], DType::F32, 1.0);
+            let angles = case.floats([tokens, 2 * pairs], DType::F32, 1.0);
+            case.device.rope_angles(angles, positions, frequencies)?;
+            rotation = Some(Rotation { angles, style });
+            outputs.push(angles);
+        }
+        let [q, k] = [0.1, 0.5].map(|eps| HeadNorm { weight: case.floats([1, head_dim], DType::F32, 1.0), eps });
+        for norms in [None, Some(QkNorms { q, k })] {
+            let widths = [5 * head_dim, 2 * head_dim];
+            let (qkv, [qk, _]) = case.side_by_side(tokens, widths);
+            let (d_qkv, [d_qk, _]) = case.side_by_side(tokens, widths);
+            let [out] = case.activations(qk.shape());
+            let op = QkNormRope { qk, query_heads: 3, head_dim, norms, rotation };
+            case.device.qk_norm_rope(&op, out)?;
+            case.device.qk_norm_rope_backward(&op, d_qk)?;
+            case.device.qk_norm_rope(&op, qk)?;
+            outputs.extend([out, qkv, d_qkv]);
+        }
     }
-    Ok(vec![angles, x, y, z, w])
+    Ok(outputs)
 }
 
 fn swiglu(case: &mut Case) -> Result<Vec<Buf>> {
-    let shape = case.pick(&[[1, 3], [401, 83]]);
+    let [rows, cols] = case.pick(&[[1, 3], [401, 83], [2, 17_000]]);
     let spread = case.pick(&[3.0, 40.0]);
-    let [out, up, d_out] = case.activations(shape);
-    let gate = case.floats(shape, case.dtype, spread);
+    let [out, d_out] = case.activations([rows, cols]);
+    let gate = case.floats([rows, cols], case.dtype, spread);
+    let (beside_up, [_, up]) = case.side_by_side(rows, [8, cols]);
     case.device.swiglu(out, gate, up)?;
     case.device.swiglu_backward(gate, up, d_out)?;
-    Ok(vec![out, gate, up])
+
+    let (gate_up, [fused_gate, fused_up]) = case.side_by_side(rows, [cols; 2]);
+    let [fused_out] = case.activations([rows, cols]);
+    case.device.swiglu_backward(fused_gate, fused_up, fused_out)?;
+    Ok(vec![out, gate, beside_up, d_out, gate_up, fused_out])
+}
+
+/// The matrices are copied to the diagonal of a larger one, as LoRA's are.
+fn copy_many(case: &mut Case) -> Result<Vec<Buf>> {
+    let shapes = [[5, 3], [9000, 16], [1, 1], [40, 21]];
+    let [diagonal] = case.activations([9046, 41]);
+    let mut pairs = Vec::new();
+    let mut top = 0;
+    let mut left = 0;
+    for [rows, cols] in shapes {
+        let block = diagonal.slice(top..top + rows).columns(left..left + cols);
+        pairs.push((block, case.floats([rows, cols], DType::F32, 1.0)));
+        top += rows;
+        left += cols;
+    }
+    case.device.copy_many(&pairs)?;
+    case.device.copy_many(&[])?;
+    Ok(vec![diagonal])
 }
 
 fn gather_scatter_and_dropout(case: &mut Case) -> Result<Vec<Buf>> {

@@ -1,0 +1,44 @@
+//! The definition of the norms and the rotation of the heads of the queries and the keys.
+
+use candle_core::Tensor;
+
+use super::{Candle, Computed, rms_norm};
+use crate::{HeadNorm, QkNormRope, RopeStyle, Rotation};
+
+impl Candle {
+    pub(super) fn norm_and_rotate(&self, op: &QkNormRope, qk: &Tensor) -> Computed {
+        let mut heads = qk.reshape((op.qk.rows, (), op.head_dim))?;
+        if let Some(norms) = op.norms {
+            let q = heads.narrow(1, 0, op.query_heads)?;
+            let k = heads.narrow(1, op.query_heads, heads.dim(1)? - op.query_heads)?;
+            heads = Tensor::cat(&[self.norm_heads(&q, norms.q)?, self.norm_heads(&k, norms.k)?], 1)?;
+        }
+        if let Some(rotation) = op.rotation {
+            heads = self.rotate(&heads, rotation)?;
+        }
+        heads.flatten_from(1)
+    }
+
+    fn norm_heads(&self, heads: &Tensor, norm: HeadNorm) -> Computed {
+        rms_norm(&heads.flatten_to(1)?, &self.get(norm.weight)?, norm.eps)?.reshape(heads.shape())
+    }
+
+    /// Rotates `heads`, which is `[tokens, heads, head_dim]`.
+    fn rotate(&self, heads: &Tensor, Rotation { angles, style }: Rotation) -> Computed {
+        let pairs = angles.cols / 2;
+        let (shape, axis) = if style == RopeStyle::RotateHalf { ((2, pairs), 2) } else { ((pairs, 2), 3) };
+        let rotating = heads.narrow(2, 0, angles.cols)?.reshape((angles.rows, (), shape.0, shape.1))?;
+        let a = rotating.get_on_dim(axis, 0)?;
+        let b = rotating.get_on_dim(axis, 1)?;
+        let cos_sin = self.get(angles)?.unsqueeze(1)?.chunk(2, 2)?;
+        let cos = &cos_sin[0];
+        let sin = &cos_sin[1];
+        let first = (a.broadcast_mul(cos)? - b.broadcast_mul(sin)?)?;
+        let second = (b.broadcast_mul(cos)? + a.broadcast_mul(sin)?)?;
+        let rotated = Tensor::stack(&[first, second], axis)?.flatten_from(2)?;
+        if style == RopeStyle::RotateHalf {
+            return Ok(rotated);
+        }
+        Tensor::cat(&[rotated, heads.narrow(2, angles.cols, angles.cols)?], 2)
+    }
+}

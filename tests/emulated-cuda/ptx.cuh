@@ -7,7 +7,7 @@ typedef unsigned long long u64;
 
 #define __device__
 #define __global__ __attribute__((noinline))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __syncthreads emulator_barrier
 #define threadIdx (emulator_place().thread)
 #define blockIdx (emulator_place().block)
@@ -22,6 +22,7 @@ typedef unsigned long long u64;
 #define fminf __builtin_fminf
 #define isfinite __builtin_isfinite
 #define log1pf __builtin_log1pf
+#define log2f __builtin_log2f
 #define logf __builtin_logf
 #define sinf __builtin_sinf
 #define sqrtf __builtin_sqrtf
@@ -46,11 +47,37 @@ UNCHECKED void store_words(void* to, Words v) {
 
 inline char* shared_memory() { return emulator_shared_memory(); }
 
-UNCHECKED float exchange(float value, int mask) {
-  Lane lane{EXCHANGE, mask, nullptr, {}, {value}};
-  emulator_collective(&lane);
-  return lane.values[0];
+inline void copy_async(void* to, const void* from, bool is_present = true) {
+  emulator_start_copy(to, from, 16, is_present);
 }
+
+inline void copy_word_async(void* to, const void* from, bool is_present = true) {
+  emulator_start_copy(to, from, 4, is_present);
+}
+
+inline void commit_copies() { emulator_commit_copies(); }
+
+template <int PENDING>
+inline void wait_for_copies() {
+  emulator_wait_for_copies(PENDING);
+}
+
+UNCHECKED void warp_barrier() {
+  Lane lane{WARP_BARRIER, 0, nullptr, {}, {}};
+  emulator_collective(&lane);
+}
+
+UNCHECKED u32 shuffle(u32 value, int source) {
+  Lane lane{SHUFFLE, source, nullptr, {value}, {}};
+  emulator_collective(&lane);
+  return lane.words[0];
+}
+
+UNCHECKED float exchange(float value, int mask) {
+  return __uint_as_float(shuffle(__float_as_uint(value), threadIdx.x % 32 ^ mask));
+}
+
+inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : __builtin_exp2f(x); }
 
 inline float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 

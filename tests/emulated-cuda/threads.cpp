@@ -2,12 +2,14 @@
 //
 // Kernels are compiled with ThreadSanitizer's instrumentation but without its runtime, so every load
 // and store comes here. Each must be aligned and inside an allocation, and two threads may not touch
-// the same shared byte between barriers unless both only read it.
+// the same shared byte between barriers unless both only read it. A warp's barrier counts for its own lanes.
+// Nobody may touch the target of an asynchronous copy until the copy is waited for, which counts as the write.
 #undef _FORTIFY_SOURCE  // It forbids a longjmp to another stack.
 #include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstring>
+#include <deque>
 
 #include "emulator.h"
 
@@ -15,29 +17,45 @@ constexpr unsigned MAX_THREADS = 1024, STACK = 64 << 10, MAX_SHARED = 228 << 10;
 
 enum State { AT_BARRIER, IN_COLLECTIVE, DONE };
 
+// An asynchronous copy that has not been waited for. If `from` is null, it writes zeros.
+struct Copy {
+  size_t shared_offset;
+  const void* from;
+  unsigned bytes;
+  // The number of groups that its thread had committed when it started.
+  uint64_t group;
+};
+
 struct Fiber {
   jmp_buf context;
   bool started;
   State state;
   Lane* lane;
+  std::deque<Copy> copies;
+  uint64_t committed_groups;
 };
 
-// The thread that last touched a shared byte, and between which barriers it did.
+// Who last touched a shared byte, and when. Time passes at each barrier of a block or a warp. `warp` is SEVERAL if more
+// than one did since the block's last barrier, and `thread` is SEVERAL if more than one did since the warp's.
 struct Use {
-  uint64_t epoch;
-  unsigned thread;
+  uint64_t time;
+  unsigned warp, thread;
 };
 constexpr unsigned SEVERAL = ~0u;
 
 alignas(16) static char stacks[MAX_THREADS][STACK], shared[MAX_SHARED];
 static Use last_write[MAX_SHARED], last_read[MAX_SHARED];
+static bool is_copy_target[MAX_SHARED];
 static Fiber fibers[MAX_THREADS];
 static jmp_buf scheduler;
 static const Launch* running;
 static void** arguments;
 static Place place;
-static uint64_t epoch;
+// `now` is the time of the running warp's last barrier, of either kind.
+static uint64_t now, block_barrier_time;
 static int fault;
+
+[[noreturn]] static void fail(int code, const char* what);
 
 __attribute__((noinline)) static void yield(State state) {
   Fiber& fiber = fibers[place.thread.x];
@@ -48,6 +66,7 @@ __attribute__((noinline)) static void yield(State state) {
 static void fiber_main() {
   for (;;) {
     running->kernel->invoke(arguments);
+    if (!fibers[place.thread.x].copies.empty()) fail(LAUNCH_FAILED, "a thread ends before its asynchronous copies");
     yield(DONE);
   }
 }
@@ -85,13 +104,17 @@ static bool is_shared(const void* address, size_t bytes) {
 }
 
 static void access_shared(size_t offset, size_t bytes, bool writes) {
-  auto by_another = [](Use use) { return use.epoch == epoch && use.thread != place.thread.x; };
+  unsigned thread = place.thread.x, warp = thread / 32;
+  auto by_another_warp = [=](Use use) { return use.time >= block_barrier_time && use.warp != warp; };
+  auto by_another_lane = [=](Use use) { return use.time == now && use.thread != thread; };
+  auto by_another = [=](Use use) { return by_another_warp(use) || by_another_lane(use); };
   for (size_t at = offset; at < offset + bytes; at++) {
+    if (is_copy_target[at]) fail(LAUNCH_FAILED, "an access to the target of an asynchronous copy; a wait is missing");
     if (by_another(last_write[at]) || (writes && by_another(last_read[at]))) {
       fail(LAUNCH_FAILED, "a race in shared memory; a barrier is missing");
     }
     Use& use = writes ? last_write[at] : last_read[at];
-    use = {epoch, by_another(use) ? SEVERAL : place.thread.x};
+    use = {now, by_another_warp(use) ? SEVERAL : warp, by_another_lane(use) ? SEVERAL : thread};
   }
 }
 
@@ -119,6 +142,35 @@ Place emulator_place() { return place; }
 char* emulator_shared_memory() { return shared; }
 void emulator_barrier() { yield(AT_BARRIER); }
 
+void emulator_start_copy(void* to, const void* from, unsigned bytes, bool is_present) {
+  if (!is_shared(to, bytes)) fail(ILLEGAL_ADDRESS, "an asynchronous copy to outside shared memory");
+  if (is_present && !is_device_memory(from, bytes)) fail(ILLEGAL_ADDRESS, "an asynchronous copy from out of bounds");
+  if (reinterpret_cast<uintptr_t>(from) % bytes) fail(MISALIGNED_ADDRESS, "a misaligned access");
+  // A real GPU may also write the target at once.
+  access(to, bytes, bytes, true);
+  size_t offset = static_cast<char*>(to) - shared;
+  memset(is_copy_target + offset, true, bytes);
+  Fiber& fiber = fibers[place.thread.x];
+  fiber.copies.push_back({offset, is_present ? from : nullptr, bytes, fiber.committed_groups});
+}
+
+void emulator_commit_copies() { fibers[place.thread.x].committed_groups++; }
+
+void emulator_wait_for_copies(unsigned pending_groups) {
+  Fiber& fiber = fibers[place.thread.x];
+  while (!fiber.copies.empty() && fiber.copies.front().group + pending_groups < fiber.committed_groups) {
+    Copy copy = fiber.copies.front();
+    fiber.copies.pop_front();
+    memset(is_copy_target + copy.shared_offset, false, copy.bytes);
+    access_shared(copy.shared_offset, copy.bytes, true);
+    if (copy.from) {
+      memcpy(shared + copy.shared_offset, copy.from, copy.bytes);
+    } else {
+      memset(shared + copy.shared_offset, 0, copy.bytes);
+    }
+  }
+}
+
 void emulator_collective(Lane* lane) {
   if (lane->address && !is_shared(lane->address, 16)) fail(ILLEGAL_ADDRESS, "ldmatrix outside shared memory");
   fibers[place.thread.x].lane = lane;
@@ -130,10 +182,12 @@ static float bf16(unsigned word, int half) { return __builtin_bit_cast(float, ha
 // The fragment layouts are those of the PTX manual's mma.m16n8k16 and ldmatrix.
 static void execute(Fiber* warp) {
   Collective kind = warp[0].lane->kind;
-  if (kind == EXCHANGE) {
-    float values[32];
-    for (int l = 0; l < 32; l++) values[l] = warp[l].lane->values[0];
-    for (int l = 0; l < 32; l++) warp[l].lane->values[0] = values[(l ^ warp[l].lane->mask) & 31];
+  if (kind == WARP_BARRIER) {
+    now++;
+  } else if (kind == SHUFFLE) {
+    unsigned words[32];
+    for (int l = 0; l < 32; l++) words[l] = warp[l].lane->words[0];
+    for (int l = 0; l < 32; l++) warp[l].lane->words[0] = words[warp[l].lane->source & 31];
   } else if (kind == MULTIPLY_ADD) {
     float a[16][16], b[16][8], c[16][8] = {};
     for (int l = 0; l < 32; l++) {
@@ -177,7 +231,7 @@ static int run_warp(unsigned first) {
 static int run_block() {
   memset(shared, 0xff, running->shared_bytes);
   do {
-    epoch++;
+    block_barrier_time = ++now;
     for (unsigned first = 0; first < place.block_size.x; first += 32) {
       if (int failed = run_warp(first)) return failed;
       if (fibers[first].state != fibers[0].state) return complain(LAUNCH_FAILED, "only some warps reach a barrier");

@@ -25,9 +25,51 @@ __device__ inline char* shared_memory() {
   return memory;
 }
 
+// Starts to copy 16 bytes from global to shared memory. Both addresses must be multiples of 16. Unless `is_present`,
+// it reads nothing and writes zeros.
+//
+// Nobody may touch the target until this thread has called `commit_copies` and `wait_for_copies`. Other threads need
+// a barrier after that too. A thread must wait for all of its copies before it ends.
+__device__ inline void copy_async(void* to, const void* from, bool is_present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(u32(__cvta_generic_to_shared(to))), "l"(from), "r"(is_present ? 16 : 0)
+               : "memory");
+}
+
+// Works like `copy_async`, but on 4 bytes.
+__device__ inline void copy_word_async(void* to, const void* from, bool is_present = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(u32(__cvta_generic_to_shared(to))), "l"(from), "r"(is_present ? 4 : 0)
+               : "memory");
+}
+
+// Makes a group of the copies that this thread has started since its last group. A group may be empty.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies, except the newest PENDING.
+template <int PENDING>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+}
+
+// Works like `__syncthreads`, but among the lanes of one warp. The whole warp must call it.
+__device__ inline void warp_barrier() { __syncwarp(); }
+
+// Returns the `value` of `lane`, which each caller chooses for itself. The whole warp must call this shuffle.
+__device__ inline u32 shuffle(u32 value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
+
 // Returns the `value` of the lane whose number is ours XOR `mask`. The whole warp must call this shuffle.
 __device__ inline float exchange(float value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
+}
+
+// Returns 2 to the power of `x` in one instruction, within 2 ulp. A result below 2⁻¹²⁶ is zero.
+__device__ inline float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
 }
 
 __device__ inline float from_f16(unsigned short bits) {

@@ -15,7 +15,7 @@ struct Kernel {
   unsigned max_threads, argument_count, argument_sizes[16];
 };
 
-enum Collective { WARP_BARRIER, SHUFFLE, LOAD_MATRICES, LOAD_MATRICES_TRANSPOSED, MULTIPLY_ADD };
+enum Collective { WARP_BARRIER, VOTE_ANY, SHUFFLE, LOAD_MATRICES, LOAD_MATRICES_TRANSPOSED, MULTIPLY_ADD };
 
 // One lane's side of an instruction that a whole warp executes together.
 struct Lane {

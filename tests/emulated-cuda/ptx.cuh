@@ -15,6 +15,8 @@ typedef unsigned long long u64;
 #define gridDim (emulator_place().grid_size)
 
 #define __expf __builtin_expf
+#define __fdividef(a, b) ((a) / (b))
+#define __log2f __builtin_log2f
 #define cosf __builtin_cosf
 #define expf __builtin_expf
 #define expm1f __builtin_expm1f
@@ -67,6 +69,12 @@ UNCHECKED void warp_barrier() {
   emulator_collective(&lane);
 }
 
+UNCHECKED bool any_lane(bool condition) {
+  Lane lane{VOTE_ANY, 0, nullptr, {condition}, {}};
+  emulator_collective(&lane);
+  return lane.words[0];
+}
+
 UNCHECKED u32 shuffle(u32 value, int source) {
   Lane lane{SHUFFLE, source, nullptr, {value}, {}};
   emulator_collective(&lane);
@@ -78,6 +86,8 @@ UNCHECKED float exchange(float value, int mask) {
 }
 
 inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : __builtin_exp2f(x); }
+
+inline u32 opaque(u32 value) { return value; }
 
 inline float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 

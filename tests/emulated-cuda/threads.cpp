@@ -184,6 +184,10 @@ static void execute(Fiber* warp) {
   Collective kind = warp[0].lane->kind;
   if (kind == WARP_BARRIER) {
     now++;
+  } else if (kind == VOTE_ANY) {
+    unsigned any = 0;
+    for (int l = 0; l < 32; l++) any |= warp[l].lane->words[0];
+    for (int l = 0; l < 32; l++) warp[l].lane->words[0] = any;
   } else if (kind == SHUFFLE) {
     unsigned words[32];
     for (int l = 0; l < 32; l++) words[l] = warp[l].lane->words[0];

@@ -57,6 +57,9 @@ __device__ inline void wait_for_copies() {
 // Works like `__syncthreads`, but among the lanes of one warp. The whole warp must call it.
 __device__ inline void warp_barrier() { __syncwarp(); }
 
+// Tells whether `condition` holds in any lane. The whole warp must call it.
+__device__ inline bool any_lane(bool condition) { return __any_sync(0xffffffffu, condition); }
+
 // Returns the `value` of `lane`, which each caller chooses for itself. The whole warp must call this shuffle.
 __device__ inline u32 shuffle(u32 value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
 
@@ -70,6 +73,13 @@ __device__ inline float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
+}
+
+// Returns `value`, but hides that from the optimizer. What is derived from the result is then computed where it is
+// used, and not once at the start, after which it would take up a register for the rest of the kernel.
+__device__ inline u32 opaque(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 __device__ inline float from_f16(unsigned short bits) {

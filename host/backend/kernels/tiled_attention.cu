@@ -15,8 +15,10 @@ struct Tile {
 
   __device__ u32 query() const { return first_query + blockIdx.x; }
 
+  __device__ u32 head() const { return first_head + blockIdx.y * head_step; }
+
   // Returns the index of this row's token and head in [tokens, heads].
-  __device__ u64 token_head() const { return u64(query()) * heads + first_head + blockIdx.y * head_step; }
+  __device__ u64 token_head() const { return u64(query()) * heads + head(); }
 
   __device__ bool sees(u32 col) const {
     u32 key = first_key + col;
@@ -78,7 +80,8 @@ extern "C" __global__ void score_gradients(Tile tile, Tensor scores, Tensor d_pr
   store_weights(d_scores, at, d);
 }
 
-// Writes finished sums to their heads. With `softmaxes`, it divides by them and writes their logs.
+// Writes finished sums to their heads in `out`, which may be strided. With `softmaxes`, it divides by them and writes
+// their logs.
 extern "C" __global__ void store_sums(Tile tile, Tensor out, const float* sums, const OnlineSoftmax* softmaxes,
                                       float* lse) {
   float share = 1.0f;
@@ -88,6 +91,6 @@ extern "C" __global__ void store_sums(Tile tile, Tensor out, const float* sums, 
     if (threadIdx.x == 0) lse[tile.token_head()] = softmax.highest + logf(softmax.sum);
   }
   for (u32 i = threadIdx.x; i < tile.dim; i += 32) {
-    out.set(tile.token_head() * tile.dim + i, sums[tile_row() * tile.dim + i] * share);
+    out.set(out.index(tile.query(), tile.head() * tile.dim + i), sums[tile_row() * tile.dim + i] * share);
   }
 }

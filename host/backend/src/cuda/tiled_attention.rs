@@ -2,7 +2,7 @@
 //! any head size and type.
 //!
 //! Tiles ignore where rows begin and end, because the mask keeps rows apart. A batch holds one query head for each of
-//! several KV heads. The formulas are in `fused_attention.cu`.
+//! several KV heads. The formulas are in `fused_attention.cuh`.
 
 use std::ops::Range;
 

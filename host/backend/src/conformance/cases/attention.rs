@@ -6,9 +6,15 @@ use crate::{Attention, Buf, DType, Qkv, Result};
 
 pub(super) const CASES: &[Entry] = &[
     ("attention", 24, attention),
-    ("attention of heads of 64 and 128", 1, usual_heads),
+    ("attention of heads of 64, 96, 128 and 256", 1, usual_heads),
     ("attention of many heads", 1, many_heads),
+    ("attention at the edges of tiles", 1, tile_edges),
+    ("attention with rising scores", 1, rising_scores),
+    ("attention with strides", 1, strides),
 ];
+
+/// The head sizes of the fused CUDA kernels.
+const FUSED_HEAD_DIMS: [usize; 4] = [64, 96, 128, 256];
 
 fn attention(case: &mut Case) -> Result<Vec<Buf>> {
     let head_dim = case.pick(&[6, 22, 64, 128, 256]);
@@ -18,10 +24,85 @@ fn attention(case: &mut Case) -> Result<Vec<Buf>> {
     attend(case, [heads, kv_heads, head_dim], row_lens, window)
 }
 
+/// These are the shapes of the fused CUDA kernels, which the random shapes above seldom hit.
+fn usual_heads(case: &mut Case) -> Result<Vec<Buf>> {
+    let mut outputs = attend(case, [4, 2, 64], &[70, 1, 200, 49], None)?;
+    outputs.extend(attend(case, [4, 2, 96], &[140, 9], None)?);
+    outputs.extend(attend(case, [2, 1, 128], &[3, 257], Some(100))?);
+    outputs.extend(attend(case, [2, 2, 256], &[5, 130], Some(70))?);
+    Ok(outputs)
+}
+
 fn many_heads(case: &mut Case) -> Result<Vec<Buf>> {
     attend(case, [70, 35, 8], &[9, 20], None)
 }
 
+/// Rows and windows end on a multiple of 16, 32, 64 or 128 tokens, or one token to either side of it.
+fn tile_edges(case: &mut Case) -> Result<Vec<Buf>> {
+    let layouts: [(&[usize], Option<usize>); 5] = [
+        (&[128], Some(95)),
+        (&[129], Some(64)),
+        (&[31, 2, 30, 2, 62], None),
+        (&[16, 48, 64, 2], Some(33)),
+        // A key's row is one of many, so the search for its end takes several rounds.
+        (&[3, 5, 2, 9, 1, 1, 4, 7, 2, 6, 3, 8, 1, 5, 4, 2, 2], None),
+    ];
+    let mut outputs = Vec::new();
+    for head_dim in FUSED_HEAD_DIMS {
+        for (row_lens, window) in layouts {
+            outputs.extend(attend(case, [1, 1, head_dim], row_lens, window)?);
+        }
+    }
+    Ok(outputs)
+}
+
+/// Later keys are longer, so an online softmax must rescale what it has summed, again and again.
+fn rising_scores(case: &mut Case) -> Result<Vec<Buf>> {
+    let [tokens, head_dim] = [200, 64];
+    let [q, v, dq, dk, dv] = case.activations([tokens, head_dim]);
+    let mut keys = Vec::new();
+    for token in 0..tokens {
+        let length = token as f32 / 32.0;
+        keys.extend((0..head_dim).map(|_| case.pick(&[-length, length])));
+    }
+    let k = case.converted([tokens, head_dim], case.dtype, &keys);
+    let [out, lse] = both_passes(case, Qkv { q, k, v }, Qkv { q: dq, k: dk, v: dv }, head_dim, &[tokens], None)?;
+    Ok(vec![out, lse, dq, dk, dv])
+}
+
+/// The inputs and their gradients are ranges of wider matrices, whose other columns must stay as they are.
+fn strides(case: &mut Case) -> Result<Vec<Buf>> {
+    let row_lens = [21, 50];
+    let tokens = row_lens.iter().sum();
+    let mut outputs = Vec::new();
+
+    // Here q, k and v share one matrix, and so do their gradients.
+    for head_dim in [22, 128] {
+        let widths = [4 * head_dim, 2 * head_dim, 2 * head_dim];
+        let (_, [q, k, v]) = case.side_by_side(tokens, widths);
+        let (grads, [dq, dk, dv]) = case.side_by_side(tokens, widths);
+        outputs.extend(both_passes(case, Qkv { q, k, v }, Qkv { q: dq, k: dk, v: dv }, head_dim, &row_lens, None)?);
+        outputs.push(grads);
+    }
+
+    // Here all six strides differ. A margin of 4 after the columns misaligns the rows for copies of 16 bytes, and one
+    // of 4 on each side misaligns only their start.
+    let aligned = FUSED_HEAD_DIMS.map(|head_dim| (head_dim, [8, 0]));
+    for (head_dim, [before, after]) in aligned.into_iter().chain([(64, [0, 4]), (64, [4, 4])]) {
+        let mut extra = 0;
+        let [(_, q), (_, k), (_, v), (whole_dq, dq), (whole_dk, dk), (whole_dv, dv)] =
+            [2, 1, 1, 2, 1, 1].map(|heads| {
+                extra += 8;
+                let (whole, [_, part, _]) = case.side_by_side(tokens, [before, heads * head_dim, after + extra]);
+                (whole, part)
+            });
+        outputs.extend(both_passes(case, Qkv { q, k, v }, Qkv { q: dq, k: dk, v: dv }, head_dim, &row_lens, None)?);
+        outputs.extend([whole_dq, whole_dk, whole_dv]);
+    }
+    Ok(outputs)
+}
+
+/// Runs attention on random contiguous inputs, and returns its outputs and gradients.
 fn attend(
     case: &mut Case,
     [heads, kv_heads, head_dim]: [usize; 3],
@@ -29,20 +110,27 @@ fn attend(
     window: Option<usize>,
 ) -> Result<Vec<Buf>> {
     let tokens = row_lens.iter().sum();
-    let [q, out, d_out, dq] = case.activations([tokens, heads * head_dim]);
+    let [q, dq] = case.activations([tokens, heads * head_dim]);
     let [k, v, dk, dv] = case.activations([tokens, kv_heads * head_dim]);
-    let [lse, scratch] = [(); 2].map(|()| case.floats([tokens, heads], DType::F32, 1.0));
-    let positions = case.positions(row_lens);
-    let op = Attention { heads: Qkv { q, k, v }, out, lse, positions, head_dim, window, row_lens };
-    case.device.attention(&op)?;
-    case.device.attention_backward(&op, d_out, Qkv { q: dq, k: dk, v: dv }, scratch)?;
+    let [out, lse] = both_passes(case, Qkv { q, k, v }, Qkv { q: dq, k: dk, v: dv }, head_dim, row_lens, window)?;
     // Where a token sees only itself, dq and dk are zero but for rounding.
     Ok(if window == Some(1) || tokens == 1 { vec![out, lse, dv] } else { vec![out, lse, dq, dk, dv] })
 }
 
-/// These are the shapes of the fused CUDA kernels, which the random shapes above seldom hit.
-fn usual_heads(case: &mut Case) -> Result<Vec<Buf>> {
-    let mut outputs = attend(case, [4, 2, 64], &[70, 1, 200, 49], None)?;
-    outputs.extend(attend(case, [2, 1, 128], &[3, 257], Some(100))?);
-    Ok(outputs)
+/// Runs the forward, and then the backward of a random gradient into `grads`. It returns `out` and `lse`.
+fn both_passes(
+    case: &mut Case,
+    heads: Qkv,
+    grads: Qkv,
+    head_dim: usize,
+    row_lens: &[usize],
+    window: Option<usize>,
+) -> Result<[Buf; 2]> {
+    let [out, d_out] = case.activations(heads.q.shape());
+    let [lse, scratch] = [(); 2].map(|()| case.floats([out.rows, out.cols / head_dim], DType::F32, 1.0));
+    let positions = case.positions(row_lens);
+    let op = Attention { heads, out, lse, positions, head_dim, window, row_lens };
+    case.device.attention(&op)?;
+    case.device.attention_backward(&op, d_out, grads, scratch)?;
+    Ok([out, lse])
 }

@@ -59,9 +59,9 @@ pub struct Cuda {
     communicator: Option<Communicator>,
     /// The scratch's offset in the GPU's allocation.
     scratch: usize,
-    /// Whether fused attention agreed with tiled attention on this GPU, for heads of 64 and of 128. An entry is `None`
-    /// until that head size is first used.
-    fused_passed_self_test: [Option<bool>; 2],
+    /// Whether fused attention agreed with tiled attention on this GPU, for each head size that it has kernels for. An
+    /// entry is `None` until that head size is first used.
+    fused_passed_self_test: [Option<bool>; fused_attention::KERNELS.len()],
     notices: Vec<String>,
 }
 
@@ -86,7 +86,7 @@ impl Cuda {
             gpu,
             communicator: None,
             scratch,
-            fused_passed_self_test: [None; 2],
+            fused_passed_self_test: Default::default(),
             notices: Vec::new(),
         };
         Ok(Checked::device(layout, cuda))

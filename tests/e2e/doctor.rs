@@ -72,8 +72,8 @@ fn a_missing_barrier_is_caught() {
     let answer = with_planted(
         &work,
         "train train.yaml bf16=true",
-        "fused_attention.cu",
-        "__syncthreads();  // The tiles are whole.",
+        "attention_key_stream.cuh",
+        "__syncthreads();  // This stage is whole, and nobody reads the other any more.",
         "",
     );
     assert!(
@@ -88,8 +88,7 @@ fn a_missing_barrier_is_caught() {
 fn a_fused_kernel_that_computes_wrongly_is_not_used() {
     let work = Workdir::of("head64").with_gpus("8.0:1024");
     let short = "train train.yaml bf16=true max_steps=2 warmup_steps=0 overwrite_output_dir=true";
-    let report =
-        with_planted(&work, short, "fused_attention.cu", "add_product(dk, d, q);", "add_product(dk, p, q);").ok();
+    let report = with_planted(&work, short, "attention_dkv.cu", "sums_dv ? 1.0f : o.scale", "1.0f").ok();
     assert!(report["notices"].to_string().contains("fused attention for heads of 64 failed its check"), "{report}");
     let sound = work.ask(&format!("{short} --device cuda")).ok();
     assert!(

@@ -127,6 +127,7 @@ struct Entry<KERNEL, void (*)(Arguments...)> {
   }
 
   static constexpr Kernel describe(unsigned max_threads) {
-    return {call<__integer_pack(int(sizeof...(Arguments)))...>, max_threads, sizeof...(Arguments), {sizeof(Arguments)...}};
+    constexpr int COUNT = sizeof...(Arguments);
+    return {call<__integer_pack(int(sizeof...(Arguments)))...>, max_threads, COUNT, {sizeof(Arguments)...}};
   }
 };

@@ -224,7 +224,8 @@ static int run_warp(unsigned first) {
     for (unsigned l = 0; l < 32; l++) {
       resume(first + l);
       if (fault) return fault;
-      if (warp[l].state != warp[0].state || (warp[0].state == IN_COLLECTIVE && warp[l].lane->kind != warp[0].lane->kind)) {
+      bool same_state = warp[l].state == warp[0].state;
+      if (!same_state || (warp[0].state == IN_COLLECTIVE && warp[l].lane->kind != warp[0].lane->kind)) {
         return complain(LAUNCH_FAILED, "the lanes of a warp disagree at a barrier or a collective instruction");
       }
     }

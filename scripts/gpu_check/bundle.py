@@ -1,0 +1,40 @@
+"""Packs the binary, the test guest, the kernels' sources, the reference data and this script into one archive."""
+
+import os
+import subprocess
+import tarfile
+from pathlib import Path
+
+from . import HOME, MIB, Failure
+
+
+def write_bundle(fthost: Path | None, guest: Path | None, archive: Path | None) -> None:
+    """Builds the binary and the guest, unless they are given."""
+    root = HOME.parent
+    if not (root / "host/backend/kernels").is_dir():
+        raise Failure("`bundle` needs a checkout of fthost: run scripts/gpu-check there")
+    for flag, given in [("--fthost", fthost), ("--guest", guest)]:
+        if given is not None and not given.is_file():
+            raise Failure(f"{flag}: {given} is not a file; leave the flag out to have it built")
+
+    target = root / os.environ.get("CARGO_TARGET_DIR", "target")
+    if fthost is None:
+        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=root, check=True)
+        fthost = target / "release/fthost"
+    if guest is None:
+        guest = Path(subprocess.check_output([HOME / "build-guest", "test-guest"], text=True).strip())
+    contents = {
+        "fthost": fthost,
+        "guest.wasm": guest,
+        "gpu-check": HOME / "gpu-check",
+        "gpu_check": HOME / "gpu_check",
+        "kernels": root / "host/backend/kernels",
+        "reference": root / "tests/reference",
+    }
+
+    archive = archive or target / "gpu-check.tar.gz"
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(archive, "w:gz", compresslevel=6, dereference=True) as tar:
+        for name, path in contents.items():
+            tar.add(path, f"gpu-check/{name}", filter=lambda entry: None if "__pycache__" in entry.name else entry)
+    print(f"{archive}: {archive.stat().st_size / MIB:.0f} MiB")

@@ -24,7 +24,7 @@ def precision_keys(quantized: bool) -> Keys:
 
 def unexpected_notices(report: Any) -> list[str]:
     """Returns a run's notices, but for the one that a run in f32 is slow. Any other tells of a fallback or a fault."""
-    return [notice for notice in report["notices"] if "bf16: true" not in notice]
+    return [notice for notice in report["notices"] if "the GPU computes in f32" not in notice]
 
 
 def command(name: str, keys: Keys, *flags: str) -> list[object]:

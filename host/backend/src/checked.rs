@@ -2,8 +2,8 @@
 
 use crate::buf::refuse_frozen;
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Direction, Dropout, Error, Fill, Layout,
-    MAX_HEAD_DIM, MAX_NORM_WIDTH, NcclUniqueId, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
+    AdamW, Attention, Backend, Buf, CachedAttention, Communicator, Conv, DType, Device, Direction, Dropout, Error,
+    Fill, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
 };
 
 /// A backend that lets an operation through to another only if
@@ -140,8 +140,8 @@ impl<B: Backend> Backend for Checked<B> {
         Ok(())
     }
 
-    fn init_nccl(&mut self, unique_id: &NcclUniqueId, rank: usize, world_size: usize) -> Result {
-        self.inner.init_nccl(unique_id, rank, world_size)
+    fn set_communicator(&mut self, communicator: Communicator) -> Result {
+        self.inner.set_communicator(communicator)
     }
 
     fn all_reduce(&mut self, buf: Buf) -> Result {

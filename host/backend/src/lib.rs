@@ -34,7 +34,7 @@ pub use candle::Candle;
 pub use checked::Checked;
 pub use collective::NcclUniqueId;
 pub use cpu::{Cpu, Kernels};
-pub use cuda::{Compiler, Cuda, Library};
+pub use cuda::{Architecture, Communicator, Compiled, Compiler, Cuda, Library, PendingCommunicator};
 pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, SampleTokens};
 pub use device::Device;
 pub use dropout::Dropout;
@@ -53,7 +53,10 @@ pub enum Error {
     #[error("the system refused {bytes} bytes for the arena: {cause}")]
     Commit { bytes: usize, cause: io::Error },
     /// The pinned host memory for a GPU's offload store could not be allocated.
-    #[error("the system refused to pin {0} bytes of the host's memory for offloading")]
+    #[error(
+        "the system refused to pin {0} bytes of the host's memory for offloading, even in pieces; WSL2 limits pinned \
+         memory, so there use quantization_bit or a lower cutoff_len in place of offload"
+    )]
     Pin(usize),
     /// The file behind the CPU's offload store could not be created, written or read.
     #[error("the file for offloading failed: {0}")]

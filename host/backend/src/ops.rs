@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::{
-    AdamW, Attention, Buf, CachedAttention, Conv, DType, Direction, Dropout, Error, NcclUniqueId, OffloadSlot, Operand,
+    AdamW, Attention, Buf, CachedAttention, Communicator, Conv, DType, Direction, Dropout, Error, OffloadSlot, Operand,
     Qkv, Result, RopeStyle, SampleTokens, Scan,
 };
 
@@ -40,14 +40,14 @@ pub trait Backend {
     /// Makes all later operations wait for the transfers that have been started.
     fn wait_transfers(&mut self) -> Result;
 
-    /// Joins the other ranks' devices through NCCL. It returns when all `world_size` of them have called it.
-    fn init_nccl(&mut self, _unique_id: &NcclUniqueId, _rank: usize, _world_size: usize) -> Result {
-        Err(Error::Unavailable("only cards use NCCL".to_owned()))
+    /// Gives the device the NCCL communicator through which it reaches the other ranks' devices.
+    fn set_communicator(&mut self, _communicator: Communicator) -> Result {
+        Err(Error::Unavailable("only GPUs use NCCL".to_owned()))
     }
 
     /// Runs an all-reduce in place: each f32 value becomes its sum over all ranks.
     fn all_reduce(&mut self, _buf: Buf) -> Result {
-        Err(Error::Unavailable("only cards use NCCL".to_owned()))
+        Err(Error::Unavailable("only GPUs use NCCL".to_owned()))
     }
 
     fn zero(&mut self, buf: Buf) -> Result;

@@ -10,6 +10,7 @@ mod grants;
 mod input;
 mod lfs;
 mod output;
+mod process_memory;
 mod system;
 mod text;
 
@@ -18,5 +19,6 @@ pub use grants::{Files, grant, grant_as, normalize_folder_name};
 pub use input::{InputFile, MAX_SETTINGS_FILE};
 pub use lfs::refuse_lfs_pointer;
 pub use output::{OutputDir, Staging};
+pub use process_memory::ProcessMemory;
 pub use system::{cache_folder, ignore_sigxfsz, is_on_tmpfs, limit_malloc_arenas, read_memory_stat};
 pub use text::{decoded, read_text};

@@ -11,7 +11,11 @@ use rustix::process::{Resource, getrlimit};
 /// `key` is the first word of the line, with its colon if it has one. Returns `None` if the file or the line is
 /// missing.
 pub fn read_memory_stat(file: impl AsRef<Path>, key: &str) -> Option<Bytes> {
-    let text = std::fs::read_to_string(file).ok()?;
+    parse_memory_stat(&std::fs::read_to_string(file).ok()?, key)
+}
+
+/// Finds one memory statistic in the text of such a file.
+pub(crate) fn parse_memory_stat(text: &str, key: &str) -> Option<Bytes> {
     for line in text.lines() {
         let mut words = line.split_whitespace();
         if words.next() == Some(key) {

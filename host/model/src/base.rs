@@ -112,6 +112,13 @@ impl BaseModel {
         if self.spec.dtype == DType::F32 && !tensor.deltas.is_empty() { DType::F32 } else { tensor.dtype }
     }
 
+    /// The type that the weights are stored in, judged by the embeddings. Without weight files, `config.json` says.
+    pub fn stored_dtype(&self) -> Result<DType> {
+        let embedding = &self.spec.embedding;
+        let tensor = self.tensor(&embedding.weight_name(), &embedding.shape())?;
+        Ok(tensor.map_or(self.spec.dtype, |tensor| tensor.dtype))
+    }
+
     /// The most host memory that merging holds at once: twice the largest LoRA matrix of each adapter, in f32.
     pub fn merging_bytes(&self) -> Bytes {
         let largest_pair = |adapter: &SavedAdapter| {

@@ -1,13 +1,12 @@
 //! Every call to cuBLAS, which runs the backend's GEMMs.
 
 use std::ffi::c_void;
-use std::ptr::from_ref;
+use std::ptr::{from_ref, null_mut};
 
-use cudarc::cublas::result::{self, CublasError};
-use cudarc::cublas::sys::{self, cublasMath_t, cublasOperation_t, cudaDataType};
+use cudarc::cublas::result::CublasError;
 
-use super::Library;
 use super::gpu::{Gpu, checked_cast};
+use super::libraries::cublas::{self as sys, cublasMath_t, cublasOperation_t, cudaDataType};
 use crate::{Buf, DType, Error, Operand, Result};
 
 fn failed(call: &str) -> impl Fn(CublasError) -> Error {
@@ -81,12 +80,14 @@ pub struct Blas(sys::cublasHandle_t);
 
 impl Blas {
     pub fn open(gpu: &Gpu, workspace: Buf) -> Result<Self> {
-        Library::Cublas.load()?;
-        let blas = Self(result::create_handle().map_err(failed("cublasCreate"))?);
+        let mut handle = null_mut();
+        // SAFETY: the call only writes the handle.
+        unsafe { sys::cublasCreate_v2(&raw mut handle) }.result().map_err(failed("cublasCreate"))?;
+        let blas = Self(handle);
         // SAFETY: the handle is new, and the stream and the workspace outlive it.
         unsafe {
             // The order matters, because setting the stream resets the workspace.
-            result::set_stream(blas.0, gpu.stream.cast()).map_err(failed("cublasSetStream"))?;
+            sys::cublasSetStream_v2(blas.0, gpu.stream.cast()).result().map_err(failed("cublasSetStream"))?;
             sys::cublasSetWorkspace_v2(blas.0, gpu.address(workspace) as *mut c_void, workspace.bytes().len())
                 .result()
                 .map_err(failed("cublasSetWorkspace"))?;
@@ -147,6 +148,6 @@ impl Blas {
 impl Drop for Blas {
     fn drop(&mut self) {
         // SAFETY: nothing uses the handle after this.
-        let _ = unsafe { result::destroy_handle(self.0) };
+        let _ = unsafe { sys::cublasDestroy_v2(self.0) };
     }
 }

@@ -12,23 +12,22 @@ mod gpu;
 mod libraries;
 mod matmul;
 mod nccl;
-mod nccl_sys;
 mod scan;
 mod tiled_attention;
 
 use std::ffi::c_void;
 
 use self::blas::Blas;
-pub use self::compile::Compiler;
+pub use self::compile::{Compiled, Compiler};
 use self::copy_stream::CopyStream;
 use self::gpu::{Gpu, KernelTiming, Launch, arguments, checked_cast};
-pub use self::libraries::Library;
-use self::nccl::Communicator;
+pub use self::libraries::{Architecture, Library};
+pub use self::nccl::{Communicator, PendingCommunicator};
 
 use crate::arena::Arena;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Direction, Dropout, Error, Fill,
-    Layout, NcclUniqueId, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
+    Layout, OffloadSlot, Operand, Qkv, Result, RopeStyle, SampleTokens, Scan, Sink,
 };
 
 /// The bytes of cuBLAS's workspace. NVIDIA recommends this many for Hopper, and older GPUs need fewer.
@@ -55,7 +54,7 @@ pub struct Cuda {
     blas: Blas,
     copy_stream: Option<CopyStream>,
     gpu: Gpu,
-    /// The NCCL communicator, once `init_nccl` has run.
+    /// The NCCL communicator, once `set_communicator` has given one.
     communicator: Option<Communicator>,
     /// The scratch's offset in the GPU's allocation.
     scratch: usize,
@@ -160,8 +159,8 @@ impl Backend for Cuda {
         Ok(())
     }
 
-    fn init_nccl(&mut self, unique_id: &NcclUniqueId, rank: usize, world_size: usize) -> Result {
-        self.communicator = Some(Communicator::init_rank(unique_id, rank, world_size)?);
+    fn set_communicator(&mut self, communicator: Communicator) -> Result {
+        self.communicator = Some(communicator);
         Ok(())
     }
 

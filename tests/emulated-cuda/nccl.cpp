@@ -14,6 +14,19 @@ constexpr uint64_t COMMUNICATOR_BYTES = 200 << 20;
 #define REQUIRE(condition) \
   if (!(condition)) return refuse(INVALID_ARGUMENT, "%s: expected %s", __func__, #condition)
 
+static bool is_set_to(const char* variable, const std::string& value) {
+  return getenv(variable) && getenv(variable) == value;
+}
+
+static bool has_fault(const char* name) { return is_set_to("EMULATED_CUDA_NCCL_FAULT", name); }
+
+// Ranks reach each other's GPUs directly, unless they are told not to.
+static bool uses_p2p() { return !is_set_to("NCCL_P2P_DISABLE", "1"); }
+
+static int hang() {
+  for (;;) pause();
+}
+
 struct UniqueId {
   char internal[128];
 };
@@ -56,11 +69,16 @@ API int ncclGetUniqueId(UniqueId* id) {
 
 API int ncclCommInitRank(Communicator** communicator, int size, UniqueId id, int rank) {
   REQUIRE(0 <= rank && rank < size && id.internal[127] == char(0xa5));
+  if (rank == 1 && has_fault("start-fails")) return SYSTEM_ERROR;
+  if (rank == 1 && has_fault("start-hangs")) return hang();
+  // A rank cannot map the memory of a GPU that its cgroup hides.
+  if (getenv("EMULATED_CUDA_CONFINED") && uses_p2p()) return UNHANDLED_CUDA_ERROR;
   if (charge_besides(COMMUNICATOR_BYTES)) return UNHANDLED_CUDA_ERROR;
   *communicator = new Communicator{state(id.internal), rank, size};
   std::error_code exists;
   fs::create_directory(state(id.internal), exists);
   (*communicator)->sum(nullptr, nullptr, 0);
+  record(uses_p2p() ? "transport p2p" : "transport shm");
   return SUCCESS;
 }
 
@@ -70,6 +88,7 @@ API int ncclAllReduce(const float* values, float* totals, size_t count, int type
   REQUIRE(type == FLOAT32 && op == SUM && is_stream(stream));
   REQUIRE(is_device_memory(values, count * sizeof(float)) && is_device_memory(totals, count * sizeof(float)));
   record("sum " + std::to_string(count));
+  if (has_fault("p2p-hangs") && uses_p2p()) enqueue(stream, hang);
   enqueue(stream, [=] { return communicator->sum(values, totals, count), SUCCESS; });
   return SUCCESS;
 }

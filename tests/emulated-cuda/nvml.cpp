@@ -1,9 +1,17 @@
-// A stand-in for NVML. Like the real one, it lists every GPU whatever CUDA_VISIBLE_DEVICES says.
+// A stand-in for NVML. Like the real one, it lists every GPU that it can reach, whatever CUDA_VISIBLE_DEVICES says.
 #include <cstring>
 
 #include "emulator.h"
 
-enum Status : int { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, VERSION_MISMATCH = 25 };
+enum Status : int {
+  OK = 0,
+  UNINITIALIZED = 1,
+  INVALID_ARGUMENT = 2,
+  NOT_SUPPORTED = 3,
+  INSUFFICIENT_SIZE = 7,
+  VERSION_MISMATCH = 25,
+  UNKNOWN = 999,
+};
 
 struct Memory {
   unsigned version;
@@ -18,15 +26,34 @@ struct Process {
 
 static int users;
 
+static bool is_set_to(const char* variable, const std::string& value) {
+  return getenv(variable) && getenv(variable) == value;
+}
+
+// Under EMULATED_CUDA_CONFINED, as in a Slurm step's cgroup, a process reaches only the GPU whose UUID it was given.
+static std::vector<const Gpu*> reachable_gpus() {
+  std::vector<const Gpu*> reachable;
+  for (const Gpu& gpu : gpus()) {
+    if (!getenv("EMULATED_CUDA_CONFINED") || is_set_to("CUDA_VISIBLE_DEVICES", gpu.uuid)) reachable.push_back(&gpu);
+  }
+  return reachable;
+}
+
 static int give(const std::string& text, char* to, unsigned room) {
   if (!users) return UNINITIALIZED;
   return text.size() < room ? (strcpy(to, text.c_str()), OK) : INSUFFICIENT_SIZE;
 }
 
-API int nvmlInit_v2() { return users++, OK; }
+API int nvmlInit_v2() {
+  static std::vector<char> own_memory;
+  if (const char* mib = getenv("EMULATED_CUDA_NVML_MIB")) own_memory.assign(size_t(atoi(mib)) << 20, 1);
+  users++;
+  return OK;
+}
+
 API int nvmlShutdown() { return users ? (users--, OK) : UNINITIALIZED; }
 API int nvmlSystemGetDriverVersion(char* version, unsigned room) { return give("emulated", version, room); }
-API int nvmlDeviceGetCount_v2(unsigned* count) { return *count = gpus().size(), users ? OK : UNINITIALIZED; }
+API int nvmlDeviceGetCount_v2(unsigned* count) { return *count = reachable_gpus().size(), users ? OK : UNINITIALIZED; }
 API int nvmlDeviceGetUUID(const Gpu* gpu, char* uuid, unsigned room) { return give(gpu->uuid, uuid, room); }
 // An emulated GPU has no device file, and no partitions.
 API int nvmlDeviceGetMinorNumber(const Gpu*, unsigned*) { return NOT_SUPPORTED; }
@@ -34,10 +61,12 @@ API int nvmlDeviceGetMigMode(const Gpu*, unsigned*, unsigned*) { return NOT_SUPP
 
 API int nvmlDeviceGetHandleByIndex_v2(unsigned index, const Gpu** gpu) {
   if (!users) return UNINITIALIZED;
-  return index < gpus().size() ? (*gpu = &gpus()[index], OK) : INVALID_ARGUMENT;
+  std::vector<const Gpu*> reachable = reachable_gpus();
+  return index < reachable.size() ? (*gpu = reachable[index], OK) : INVALID_ARGUMENT;
 }
 
 API int nvmlDeviceGetName(const Gpu* gpu, char* name, unsigned room) {
+  if (is_set_to("EMULATED_CUDA_NVML_FAULT", "name")) return give("\xf8\x95\xa0", name, room);
   return give("Emulated sm_" + std::to_string(10 * gpu->major + gpu->minor), name, room);
 }
 
@@ -47,6 +76,8 @@ API int nvmlDeviceGetCudaComputeCapability(const Gpu* gpu, int* major, int* mino
 
 API int nvmlDeviceGetMemoryInfo_v2(const Gpu* gpu, Memory* memory) {
   if (memory->version != (sizeof(Memory) | 2 << 24)) return VERSION_MISMATCH;
+  if (is_set_to("EMULATED_CUDA_NVML_FAULT", "integrated")) return NOT_SUPPORTED;
+  if (is_set_to("EMULATED_CUDA_NVML_FAULT", "memory")) return UNKNOWN;
   uint64_t free = free_bytes(*gpu);
   *memory = {memory->version, gpu->total, 0, free, gpu->total - free};
   return OK;
@@ -54,6 +85,7 @@ API int nvmlDeviceGetMemoryInfo_v2(const Gpu* gpu, Memory* memory) {
 
 API int nvmlDeviceGetComputeRunningProcesses_v3(const Gpu* gpu, unsigned* count, Process* processes) {
   std::vector<Charge> all = charges(*gpu);
+  if (is_set_to("EMULATED_CUDA_CONTAINER", "unlisted")) all.clear();
   unsigned room = *count;
   *count = all.size();
   if (room < all.size()) return INSUFFICIENT_SIZE;

@@ -101,9 +101,11 @@ impl<'a> RunReservations<'a> {
     }
 
     /// Measures what a worker's machine has free for it, whatever the budgets say.
-    fn measure_free_memory(&self, worker: &Worker, free_disk: Bytes) -> Result<AvailableMemory> {
+    fn measure_free_memory(&self, worker: &Worker, offers: &WorkerOffers) -> Result<AvailableMemory> {
+        let free_disk = offers.free_disk;
         if let Some(node) = &worker.node {
-            let device = node.free_gpu_memory.unwrap_or(Bytes::MAX);
+            let for_host = if node.gpu_shares_host_memory { node.memory } else { Bytes::ZERO };
+            let device = node.free_gpu_memory.map_or(Bytes::MAX, |free| free - for_host);
             return Ok(AvailableMemory { device, host: node.memory, disk: free_disk });
         }
         if self.plans_for_elsewhere() {
@@ -113,6 +115,11 @@ impl<'a> RunReservations<'a> {
         let world_size = self.run.world_size() as u64;
         let host = Bytes(host_memory::free_memory()?.0 / world_size);
         let disk = Bytes(free_disk.0 / world_size);
+        if worker.device.hardware.is_integrated_gpu() {
+            // Both parts of a plan come out of the same memory, so it is divided between them.
+            let for_host = offers.plans.iter().map(|plan| plan.host_bytes).max().unwrap_or_default().min(host);
+            return Ok(AvailableMemory { device: host - for_host, host: for_host, disk });
+        }
         let device = match worker.device.kind() {
             DeviceKind::Cpu => host,
             DeviceKind::Cuda => worker.device.hardware.free_memory()?,
@@ -124,7 +131,7 @@ impl<'a> RunReservations<'a> {
     pub fn decide(&mut self, workers: &[Worker], offers: &[WorkerOffers], will_run: bool) -> Result<Vec<PlanDecision>> {
         let mut free = Vec::new();
         for (worker, offers) in workers.iter().zip(offers) {
-            free.push(self.measure_free_memory(worker, offers.free_disk)?);
+            free.push(self.measure_free_memory(worker, offers)?);
         }
 
         let _lock = self.run.experiment.lock_reservations();
@@ -218,7 +225,7 @@ impl<'a> RunReservations<'a> {
                 format!("offloading needs {disk_bytes} of disk for each device, and {} is free", available.disk);
             return Error::failed(Reason::DiskFull, format!("{found}; {remedy}"));
         }
-        let found = format!("each card also needs {host_bytes} of the host's memory, and {} is free", available.host);
+        let found = format!("each GPU also needs {host_bytes} of the host's memory, and {} is free", available.host);
         let message = if let Some(command) = process_limits.command_for(host_bytes) {
             format!("{found}; use a shell with `{command}` or more")
         } else if self.run.options().host_memory.is_some() {

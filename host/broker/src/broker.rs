@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use fthost_config::Settings;
 use fthost_protocol::Task;
-use fthost_types::{PlanReport, Result};
+use fthost_types::{DeviceKind, PlanReport, Result};
 use tokio::sync::{mpsc, watch};
 
 use crate::context::{ExperimentContext, RunContext};
@@ -18,7 +18,7 @@ use crate::plan_policy::PlanPolicy;
 use crate::report::Report;
 use crate::run::{Run, RunOutput, StopSignal};
 use crate::supervisor::supervise;
-use crate::trainer::{Trainer, TrainerRequest};
+use crate::trainer::Trainer;
 
 /// One experiment's broker. Its methods need a tokio runtime.
 #[derive(Clone)]
@@ -46,7 +46,7 @@ impl Broker {
 
     /// Says what [`run_exp`](Self::run_exp) would need.
     pub async fn plan(&self, config: String) -> Result<PlanReport> {
-        match self.spawn_run(Task::Plan, config, PlanPolicy::NearFastest, None)?.output().await? {
+        match self.spawn_run(Task::Plan, config, PlanPolicy::NearFastest)?.output().await? {
             RunOutput::Planned(plan) => Ok(plan),
             RunOutput::Finished(_) => Err(unexpected_message()),
         }
@@ -54,26 +54,33 @@ impl Broker {
 
     /// Trains to the end.
     pub async fn run_exp(&self, config: String) -> Result<Report> {
-        self.spawn_run(Task::Train, config, PlanPolicy::NearFastest, None)?.wait_without_log().await
+        self.spawn_run(Task::Train, config, PlanPolicy::NearFastest)?.wait_without_log().await
     }
 
     /// Shows data or exports a model. A worker does either under a budget, as it would a training run.
     pub async fn perform(&self, task: Task, config: String) -> Result<Report> {
-        self.spawn_run(task, config, PlanPolicy::NearFastest, None)?.wait().await
+        self.spawn_run(task, config, PlanPolicy::NearFastest)?.wait().await
     }
 
     /// Starts a training run. Returns once the run has its memory, waits in Slurm's queue, or has been refused.
     pub async fn start(&self, config: String, plan_policy: PlanPolicy) -> Result<Run> {
-        let run = self.spawn_run(Task::Train, config, plan_policy, None)?;
+        let run = self.spawn_run(Task::Train, config, plan_policy)?;
         run.admitted().await?;
         Ok(run)
     }
 
     /// Opens a trainer. Returns once its model is loaded.
     pub async fn open(&self, config: String) -> Result<Trainer> {
-        let (sender, receiver) = mpsc::channel(1);
-        let run = self.spawn_run(Task::Trainer, config, PlanPolicy::Leanest, Some(receiver))?;
-        Trainer::open(run, sender).await
+        let (run, context) = self.prepare_run(Task::Trainer, &config, PlanPolicy::Leanest)?;
+        Self::spawn_trainer(run, context, config).await
+    }
+
+    /// Opens a trainer as [`open`](Self::open) does. If all its devices are GPUs and the weights are stored in bf16, it
+    /// computes in bf16, whatever the config says.
+    pub async fn open_in_stored_precision(&self, config: String) -> Result<Trainer> {
+        let (run, context) = self.prepare_run(Task::Trainer, &config, PlanPolicy::Leanest)?;
+        let follows_stored_precision = context.devices().all(|device| device.kind() == DeviceKind::Cuda);
+        Self::spawn_trainer(run, RunContext { follows_stored_precision, ..context }, config).await
     }
 
     /// Asks every run to save and end after its current step, refuses new ones, and returns when all have ended.
@@ -88,16 +95,24 @@ impl Broker {
         self.signal.closed().await;
     }
 
-    /// Checks the config, and spawns the task that supervises the run. Only a trainer has `requests`.
-    fn spawn_run(
-        &self,
-        task: Task,
-        config: String,
-        plan_policy: PlanPolicy,
-        requests: Option<mpsc::Receiver<TrainerRequest>>,
-    ) -> Result<Run> {
+    /// Checks the config, and spawns the task that supervises the run.
+    fn spawn_run(&self, task: Task, config: String, plan_policy: PlanPolicy) -> Result<Run> {
+        let (run, context) = self.prepare_run(task, &config, plan_policy)?;
+        tokio::spawn(supervise(context, config, None));
+        Ok(run)
+    }
+
+    /// Spawns the task that supervises a trainer, and waits until its model is loaded.
+    async fn spawn_trainer(run: Run, context: RunContext, config: String) -> Result<Trainer> {
+        let (sender, receiver) = mpsc::channel(1);
+        tokio::spawn(supervise(context, config, Some(receiver)));
+        Trainer::open(run, sender).await
+    }
+
+    /// Checks the config, and returns the owner's handle to the run, with what its supervisor needs.
+    fn prepare_run(&self, task: Task, config: &str, plan_policy: PlanPolicy) -> Result<(Run, RunContext)> {
         let options = &self.experiment.options;
-        let settings = if task == Task::Trainer { Settings::for_trainer(&config)? } else { Settings::parse(&config)? };
+        let settings = if task == Task::Trainer { Settings::for_trainer(config)? } else { Settings::parse(config)? };
         let device_indices =
             select_devices(&self.experiment.devices, options.default_world_size, settings.devices.as_deref())?;
         if task == Task::Train {
@@ -115,11 +130,11 @@ impl Broker {
             observer: RunObserver::new(Arc::clone(&options.observer), number),
             task,
             settings,
+            follows_stored_precision: false,
             plan_policy,
             reporter,
             experiment_signal,
         };
-        tokio::spawn(supervise(context, config, requests));
-        Ok(run)
+        Ok((run, context))
     }
 }

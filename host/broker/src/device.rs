@@ -30,9 +30,17 @@ impl Device {
         }
     }
 
-    /// Returns a GPU's file under `/dev`, if it has one.
+    /// Whether this is a GPU that takes its memory from the host's.
+    pub(crate) fn is_integrated_gpu(&self) -> bool {
+        matches!(self, Self::Gpu(gpu) if gpu.shares_host_memory)
+    }
+
+    /// Returns the file under `/dev` that stands for a GPU's own memory, if there is one.
     pub(crate) fn device_file(&self) -> Option<&Path> {
-        if let Self::Gpu(gpu) = self { gpu.device_file.as_deref() } else { None }
+        match self {
+            Self::Gpu(gpu) if !gpu.shares_host_memory => gpu.device_file.as_deref(),
+            _ => None,
+        }
     }
 }
 

@@ -1,6 +1,8 @@
 //! Parses a value of `--device`, and finds the devices on this machine that it grants.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt;
 use std::str::FromStr;
 
@@ -48,10 +50,23 @@ impl fmt::Display for DeviceChoice {
     }
 }
 
+/// Which device a choice that left it open fell on, and why any GPU was passed over.
+pub struct Explanation {
+    pub best: String,
+    pub problems: Vec<String>,
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "device: {}", self.best)?;
+        self.problems.iter().try_for_each(|problem| write!(f, "; {problem}"))
+    }
+}
+
 impl Device {
     /// Returns the devices that `choice` grants, the best first. If the choice left the device open, it also returns
-    /// a line for the user, which names the best device and says why any GPU was passed over.
-    pub async fn choose(choice: DeviceChoice) -> Result<(Vec<Self>, Option<String>)> {
+    /// an explanation for the user.
+    pub async fn choose(choice: DeviceChoice) -> Result<(Vec<Self>, Option<Explanation>)> {
         let number = match choice {
             DeviceChoice::Cpu => return Ok((vec![Self::Cpu], None)),
             DeviceChoice::Auto => None,
@@ -59,17 +74,15 @@ impl Device {
         };
         let mut problems = Vec::new();
         let gpus = usable_gpus(number, &mut problems).await?;
-        let problems = problems.join("; ");
         let best = match gpus.first() {
             Some(gpu) => gpu.to_string(),
             None if choice == DeviceChoice::Auto => "cpu".to_owned(),
             None => {
-                let message = format!("--device cuda: {problems}; `fthost doctor` says more");
+                let message = format!("--device cuda: {}; `fthost doctor` says more", problems.join("; "));
                 return Err(Error::invalid(Reason::NoDevice, message));
             }
         };
-        let separator = if problems.is_empty() { "" } else { "; " };
-        let explanation = number.is_none().then(|| format!("device: {best}{separator}{problems}"));
+        let explanation = number.is_none().then_some(Explanation { best, problems });
 
         let mut devices: Vec<_> = gpus.into_iter().map(Self::Gpu).collect();
         if choice == DeviceChoice::Auto {
@@ -99,11 +112,20 @@ async fn usable_gpus(number: Option<usize>, problems: &mut Vec<String>) -> Resul
     gpus.retain(|gpu| gpu.unsupported_reason().is_none());
     gpus.sort_by_cached_key(|gpu| Reverse(gpu.free_memory().unwrap_or(Bytes::ZERO)));
 
-    let Some(best) = gpus.first() else { return Ok(gpus) };
-    let libraries = inspect(&Device::Cpu, Inspection::Libraries).await?;
-    if let Some(missing) = libraries.iter().find(|library| library.status != Status::Ok) {
-        problems.push(format!("{best} cannot be used: {}", missing.detail));
-        return Ok(Vec::new());
+    // The libraries may suit one compute capability and not another.
+    let mut has_libraries = BTreeMap::new();
+    for gpu in &gpus {
+        if let Entry::Vacant(entry) = has_libraries.entry(gpu.capability) {
+            let libraries = inspect(&Device::Cpu, Inspection::Libraries(Some(gpu.capability))).await?;
+            let missing = libraries.into_iter().find(|library| library.status != Status::Ok);
+            entry.insert(missing.is_none());
+            if let Some(missing) = missing
+                && !problems.iter().any(|problem| problem.ends_with(&missing.detail))
+            {
+                problems.push(format!("{gpu} cannot be used: {}", missing.detail));
+            }
+        }
     }
+    gpus.retain(|gpu| has_libraries.get(&gpu.capability) == Some(&true));
     Ok(gpus)
 }

@@ -2,6 +2,7 @@
 //!
 //! NVML opens no CUDA context, so it takes none of a GPU's memory.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,6 +11,8 @@ use fthost_types::{Bytes, Error, Reason, Result};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
+
+use crate::host_memory;
 
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 /// The oldest major version of the compute capability that fthost's kernels run on.
@@ -24,6 +27,8 @@ pub struct Gpu {
     pub name: String,
     /// The compute capability, as its major and minor version.
     pub capability: [i32; 2],
+    /// Whether the GPU has no memory of its own and takes the host's, as an integrated one such as GB10 does.
+    pub shares_host_memory: bool,
     pub(crate) uuid: String,
     /// The GPU's file under `/dev`, if it has one.
     pub(crate) device_file: Option<PathBuf>,
@@ -38,7 +43,7 @@ pub struct Gpu {
 pub fn visible_gpus() -> Result<Vec<Gpu>, String> {
     let visible_list = std::env::var(VISIBLE_DEVICES).ok();
     if visible_list.as_deref().is_some_and(|list| ["", "-1"].contains(&list.trim())) {
-        return Err(format!("{VISIBLE_DEVICES} hides every card"));
+        return Err(format!("{VISIBLE_DEVICES} hides every GPU"));
     }
     let all = all_gpus()?;
     let order = match &visible_list {
@@ -50,8 +55,8 @@ pub fn visible_gpus() -> Result<Vec<Gpu>, String> {
     };
     if order.is_empty() {
         return Err(match visible_list {
-            Some(list) => format!("{VISIBLE_DEVICES}={list} names no whole card"),
-            None => "the NVIDIA driver finds no card".to_owned(),
+            Some(list) => format!("{VISIBLE_DEVICES}={list} names no whole GPU"),
+            None => "the NVIDIA driver finds no GPU".to_owned(),
         });
     }
     Ok(order.into_iter().enumerate().map(|(number, index)| Gpu { number, ..all[index].clone() }).collect())
@@ -63,7 +68,7 @@ fn all_gpus() -> Result<Vec<Gpu>, String> {
         NvmlError::LibloadingError(_) => "no NVIDIA driver is installed".to_owned(),
         other => format!("the NVIDIA driver does not answer: {other}"),
     })?);
-    let listing_error = |cause| format!("NVML cannot list the cards: {cause}");
+    let listing_error = |cause| format!("NVML cannot list the GPUs: {cause}");
     let mut gpus = Vec::new();
     let mut last_error = None;
     for nvml_index in 0..nvml.device_count().map_err(listing_error)? {
@@ -103,7 +108,10 @@ impl Gpu {
         let capability = device.cuda_compute_capability()?;
         Ok(Self {
             number: 0,
-            name: device.name()?,
+            // Under WSL2, some drivers give a name that is not UTF-8.
+            name: device.name().unwrap_or_else(|_| "NVIDIA GPU".to_owned()),
+            // nvml.h documents this answer for integrated GPUs.
+            shares_host_memory: matches!(device.memory_info(), Err(NvmlError::NotSupported)),
             capability: [capability.major, capability.minor],
             uuid: device.uuid()?,
             device_file: device.minor_number().ok().map(|minor| format!("/dev/nvidia{minor}").into()),
@@ -119,7 +127,10 @@ impl Gpu {
         if major < MIN_COMPUTE_CAPABILITY {
             return Some(format!("{self} has compute capability {major}.{minor}, and 8.0 or later is needed"));
         }
-        self.is_mig_enabled.then(|| format!("{self} is partitioned with MIG, which is not supported"))
+        if self.is_mig_enabled {
+            return Some(format!("{self} is partitioned with MIG, which is not supported"));
+        }
+        self.memory().err().map(|error| error.message)
     }
 
     /// Returns the version of the NVIDIA driver, or else NVML's error as text.
@@ -128,8 +139,12 @@ impl Gpu {
     }
 
     pub fn memory(&self) -> Result<GpuMemory> {
+        if self.shares_host_memory {
+            return Ok(GpuMemory { free: host_memory::system_available()?, total: host_memory::system_total()? });
+        }
         let memory = self.nvml.device_by_index(self.nvml_index).and_then(|device| device.memory_info());
-        let memory = memory.map_err(|cause| Error::failed(Reason::Device, format!("{self}: {cause}")))?;
+        let memory = memory
+            .map_err(|cause| Error::failed(Reason::Device, format!("{self} does not report its memory: {cause}")))?;
         Ok(GpuMemory { free: Bytes(memory.free), total: Bytes(memory.total) })
     }
 
@@ -137,54 +152,29 @@ impl Gpu {
         Ok(self.memory()?.free)
     }
 
-    /// Returns how much of the GPU's memory the driver charges to a process, if NVML knows.
-    pub fn memory_used_by(&self, pid: u32) -> Option<Bytes> {
-        let processes = self.nvml.device_by_index(self.nvml_index).ok()?.running_compute_processes().ok()?;
-        match processes.into_iter().find(|process| process.pid == pid)?.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some(Bytes(bytes)),
-            UsedGpuMemory::Unavailable => None,
+    /// Returns how much of the GPU's memory the driver charges to each process that NVML knows of, by NVML's pid.
+    pub(crate) fn charges(&self) -> BTreeMap<u32, Bytes> {
+        let processes =
+            self.nvml.device_by_index(self.nvml_index).and_then(|device| device.running_compute_processes());
+        let mut charges = BTreeMap::new();
+        for process in processes.unwrap_or_default() {
+            if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory {
+                charges.insert(process.pid, Bytes(bytes));
+            }
         }
+        charges
+    }
+
+    /// Whether this is the only GPU that the process can reach, whatever `CUDA_VISIBLE_DEVICES` says.
+    pub(crate) fn is_only_reachable_gpu(&self) -> bool {
+        let count = self.nvml.device_count().unwrap_or(0);
+        (0..count).filter(|index| self.nvml.device_by_index(*index).is_ok()).count() == 1
     }
 }
 
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "cuda:{} ({})", self.number, self.name)
-    }
-}
-
-/// Tracks the most GPU memory that the driver has charged one worker.
-pub(crate) struct GpuMemoryMeter<'a> {
-    gpu: &'a Gpu,
-    pid: u32,
-    /// The GPU's free memory before the worker opened it.
-    free_before: Option<Bytes>,
-    peak: Bytes,
-}
-
-impl<'a> GpuMemoryMeter<'a> {
-    /// Starts to measure. It must be called before the worker opens the GPU.
-    pub fn new(gpu: &'a Gpu, pid: u32) -> Self {
-        Self { gpu, pid, free_before: gpu.free_memory().ok(), peak: Bytes::ZERO }
-    }
-
-    /// Takes a sample once the worker has committed its memory, while the GPU's memory lock is still held.
-    ///
-    /// In a container, NVML knows the worker by another pid and shows no charge. The drop in the GPU's free memory
-    /// under the lock then stands in for it.
-    pub fn record_commit(&mut self) {
-        if self.sample() == Bytes::ZERO
-            && let Some(free_before) = self.free_before
-            && let Ok(free_now) = self.gpu.free_memory()
-        {
-            self.peak = free_before - free_now;
-        }
-    }
-
-    /// Reads the current charge, and returns the peak so far.
-    pub fn sample(&mut self) -> Bytes {
-        self.peak = self.peak.max(self.gpu.memory_used_by(self.pid).unwrap_or_default());
-        self.peak
     }
 }
 

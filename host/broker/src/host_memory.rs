@@ -10,11 +10,24 @@ pub(crate) const MEMINFO: &str = "/proc/meminfo";
 
 /// Returns how much host memory could be taken now without swapping, or passing the limit of any enclosing cgroup.
 pub fn free_memory() -> Result<Bytes> {
-    let unknown = || Error::failed(Reason::Io, format!("{MEMINFO}: does not say how much memory is available"));
-    let system = read_memory_stat(MEMINFO, "MemAvailable:").ok_or_else(unknown)?;
+    let system = system_available()?;
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let in_cgroups = cgroup_available(Path::new("/sys/fs/cgroup"), &memberships);
     Ok(system.min(in_cgroups.unwrap_or(Bytes::MAX)))
+}
+
+/// Returns how much memory the whole machine has available, whatever this process's cgroups allow.
+pub(crate) fn system_available() -> Result<Bytes> {
+    read_meminfo("MemAvailable")
+}
+
+pub(crate) fn system_total() -> Result<Bytes> {
+    read_meminfo("MemTotal")
+}
+
+fn read_meminfo(key: &str) -> Result<Bytes> {
+    read_memory_stat(MEMINFO, &format!("{key}:"))
+        .ok_or_else(|| Error::failed(Reason::Io, format!("{MEMINFO}: has no {key}, so the free memory is unknown")))
 }
 
 /// Returns the least memory that is available in any cgroup of this process, if any has a limit.

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use fthost_types::{DeviceKind, Error, PlanReport, Reason, Result};
+use fthost_types::{DeviceKind, Error, PROCESS_ALLOWANCE, PlanReport, Reason, Result};
 use tokio::time::sleep;
 
 use crate::context::RunContext;
@@ -68,7 +68,9 @@ async fn allocate_and_start<'a>(
         group.workers.push(Worker::new(device, srun.spawn(&run.observer)?));
     }
     for worker in &mut group.workers {
-        worker.node = Some(srun.wait_for_handshake(&mut worker.process, &worker.device.name).await?);
+        let node = srun.wait_for_handshake(&mut worker.process, &worker.device.name).await?;
+        worker.host_memory_limit = Some(PROCESS_ALLOWANCE + node.nvml_memory);
+        worker.node = Some(node);
     }
     Ok(())
 }

@@ -12,7 +12,8 @@
 //! 3. What that task is given: `context`, `granted_device`, `options`.
 //! 4. The handles that a run's owner holds: `trainer`, `arguments`, `run`, `report`.
 //! 5. Child processes: `slurm`, `device_choice`, `inspection`, `process`.
-//! 6. Devices and memory: `device`, `gpu`, `plan_policy`, `rlimits`, `memory_lock`, `host_memory`, `ledger`.
+//! 6. Devices and memory: `device`, `gpu_meter`, `gpu`, `plan_policy`, `rlimits`, `memory_lock`, `host_memory`,
+//!    `ledger`.
 //! 7. What any layer may report: `observer`, `errors`.
 
 mod admission;
@@ -24,6 +25,7 @@ mod device;
 mod device_choice;
 mod errors;
 mod gpu;
+mod gpu_meter;
 mod granted_device;
 mod host_memory;
 mod inspection;
@@ -46,7 +48,7 @@ mod worker_group;
 pub use arguments::{CALL_LIMITS, CallLimits};
 pub use broker::Broker;
 pub use device::{Device, device_names};
-pub use device_choice::DeviceChoice;
+pub use device_choice::{DeviceChoice, Explanation};
 pub use gpu::{Gpu, GpuMemory, visible_gpus};
 pub use host_memory::free_memory;
 pub use inspection::inspect;
@@ -57,5 +59,5 @@ pub use plan_policy::PlanPolicy;
 pub use report::{History, Report};
 pub use rlimits::{ProcessLimit, ProcessLimits};
 pub use run::Run;
-pub use slurm::{NODE_COMMAND, Slurm, node_handshake};
+pub use slurm::{NODE_COMMAND, Slurm, missing_nccl_variables, node_handshake};
 pub use trainer::Trainer;

@@ -1,7 +1,8 @@
 //! The locks that keep unrelated `fthost` processes from counting the same free memory.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
@@ -23,45 +24,66 @@ const RETRY_EVERY: Duration = Duration::from_millis(5);
 /// Each lock is on a file that every user can open and nobody has to create: a GPU's device file, or else
 /// `/proc/meminfo`. `notice` is told of a long wait, and of giving up.
 pub(crate) async fn lock(device_files: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
-    lock_within(MAX_WAIT, device_files, notice).await
+    lock_within(MAX_WAIT, device_files, |path| File::open(path), notice).await
 }
 
-async fn lock_within(max_wait: Duration, device_files: Vec<Option<&Path>>, notice: impl Fn(String)) -> Vec<File> {
-    let open = |path| File::open(path).ok().map(|file| (path, file));
-    // The map sorts the files by path, so all processes take the locks in one order and cannot deadlock.
-    let mut files = BTreeMap::new();
-    for device_file in device_files {
-        if let Some((path, file)) = device_file.and_then(open).or_else(|| open(Path::new(MEMINFO))) {
-            files.insert(path, file);
+async fn lock_within(
+    max_wait: Duration,
+    device_files: Vec<Option<&Path>>,
+    open: impl Fn(&Path) -> io::Result<File>,
+    notice: impl Fn(String),
+) -> Vec<File> {
+    let deadline = Instant::now() + max_wait;
+    let lock_file = async |path: &Path| -> io::Result<File> {
+        let file = open(path)?;
+        if acquire(&file, Instant::now() + NOTICE_AFTER).await? {
+            return Ok(file);
         }
-    }
-    let started = Instant::now();
-    for (path, file) in &files {
         let name = path.display();
-        if acquire(file, Instant::now() + NOTICE_AFTER).await {
-            continue;
-        }
-        let holder = describe_holder(file);
+        let holder = describe_holder(&file);
         let seconds = max_wait.as_secs();
         notice(format!("waiting up to {seconds} s for the machine's memory lock ({name}), which is held by {holder}"));
-        if !acquire(file, started + max_wait).await {
+        if !acquire(&file, deadline).await? {
             notice(format!(
                 "going on without the machine's memory lock ({name}); its holder may count the same free memory"
             ));
         }
+        Ok(file)
+    };
+
+    // All processes take the locks in one order, so they cannot deadlock: by path, and then the host's.
+    let mut needs_host_lock = device_files.contains(&None);
+    let paths: BTreeSet<&Path> = device_files.into_iter().flatten().collect();
+    let mut files = Vec::new();
+    for path in paths {
+        match lock_file(path).await {
+            Ok(file) => files.push(file),
+            // gVisor's device files cannot be locked.
+            Err(_) => needs_host_lock = true,
+        }
     }
-    files.into_values().collect()
+    if needs_host_lock {
+        match lock_file(Path::new(MEMINFO)).await {
+            Ok(file) => files.push(file),
+            Err(cause) => notice(format!(
+                "going on without the machine's memory lock ({MEMINFO}: {cause}); a run that starts at the same \
+                 time may count the same free memory"
+            )),
+        }
+    }
+    files
 }
 
 /// Tries to lock `file` until `deadline`. Returns false if another process still holds the lock then.
-async fn acquire(file: &File, deadline: Instant) -> bool {
-    while let Err(TryLockError::WouldBlock) = file.try_lock() {
-        if Instant::now() >= deadline {
-            return false;
+async fn acquire(file: &File, deadline: Instant) -> io::Result<bool> {
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(true),
+            Err(TryLockError::Error(cause)) => return Err(cause),
+            Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return Ok(false),
+            Err(TryLockError::WouldBlock) => sleep(RETRY_EVERY).await,
         }
-        sleep(RETRY_EVERY).await;
     }
-    true
 }
 
 /// Names the lock's holder for a notice, and says how to wake it if it is stopped.
@@ -91,7 +113,31 @@ fn holder_pid(file: &File) -> Option<u32> {
 mod tests {
     use std::cell::RefCell;
 
+    use rustix::fs::{Mode, OFlags};
+
     use super::*;
+
+    /// Opens a file in such a way that locking it fails.
+    fn open_unlockable(path: &Path) -> io::Result<File> {
+        Ok(rustix::fs::open(path, OFlags::PATH, Mode::empty())?.into())
+    }
+
+    #[tokio::test]
+    async fn a_device_file_that_cannot_be_locked_is_replaced_by_the_hosts_lock() {
+        let host_file = tempfile::NamedTempFile::new().unwrap();
+        let open = |path: &Path| if path == Path::new(MEMINFO) { host_file.reopen() } else { open_unlockable(path) };
+        let _held = lock_within(MAX_WAIT, vec![Some(Path::new("/dev/null"))], open, |text| panic!("{text}")).await;
+        assert!(matches!(host_file.as_file().try_lock(), Err(TryLockError::WouldBlock)));
+    }
+
+    #[tokio::test]
+    async fn a_run_says_so_if_no_file_can_be_locked() {
+        let notices = RefCell::new(Vec::new());
+        let device_files = vec![Some(Path::new("/dev/null"))];
+        lock_within(MAX_WAIT, device_files, open_unlockable, |text| notices.borrow_mut().push(text)).await;
+        let [notice]: [String; 1] = notices.take().try_into().unwrap();
+        assert!(notice.contains("going on without the machine's memory lock (/proc/meminfo: "), "{notice}");
+    }
 
     #[tokio::test]
     async fn the_lock_keeps_out_a_second_holder() {
@@ -103,8 +149,14 @@ mod tests {
     async fn a_run_says_what_it_waits_for_and_that_it_gives_up() {
         let device_file = tempfile::NamedTempFile::new().unwrap();
         let notices = RefCell::new(Vec::new());
-        let take =
-            || lock_within(Duration::ZERO, vec![Some(device_file.path())], |text| notices.borrow_mut().push(text));
+        let take = || {
+            lock_within(
+                Duration::ZERO,
+                vec![Some(device_file.path())],
+                |path| File::open(path),
+                |text| notices.borrow_mut().push(text),
+            )
+        };
         let _held = take().await;
         assert!(notices.borrow().is_empty());
 

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::process::{ExitStatus, Stdio};
 
+use fthost_files::ProcessMemory;
 use fthost_protocol::{FromWorker, ToWorker, WORKER_COMMAND, frame};
-use fthost_types::Bytes;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -128,9 +128,9 @@ impl WorkerProcess {
         }
     }
 
-    /// Reads a size, such as `VmHWM:`, from the child's `/proc/PID/status`.
-    pub fn status_bytes(&self, key: &str) -> Option<Bytes> {
-        fthost_files::read_memory_stat(format!("/proc/{}/status", self.child.id()?), key)
+    /// Reads the child's memory, unless it has ended.
+    pub fn memory(&self) -> Option<ProcessMemory> {
+        ProcessMemory::of(self.child.id()?)
     }
 
     /// Sends `signal`, if any, to what is left of the child's process group, and closes the child's input.

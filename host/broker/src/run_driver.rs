@@ -17,7 +17,7 @@ use crate::admission::{PlanDecision, RunReservations, WorkerOffers};
 use crate::context::RunContext;
 use crate::device::Device;
 use crate::errors::{cancelled, expect_messages, unexpected_message};
-use crate::gpu::GpuMemoryMeter;
+use crate::gpu_meter::GpuMemoryMeter;
 use crate::memory_lock;
 use crate::report::{History, Report};
 use crate::run::{RunOutput, StopSignal};
@@ -162,6 +162,7 @@ impl<'a> RunDriver<'a> {
             device_kind: worker.device.kind(),
             task: self.run.task,
             config: config.to_owned(),
+            follows_stored_precision: self.run.follows_stored_precision,
             grants,
             hub_models: options.hub_models.clone(),
             backend: options.backend,
@@ -197,6 +198,7 @@ impl<'a> RunDriver<'a> {
         };
         let round = self.next_round(self.group.world_size()).await?;
         let outcome = expect_messages!(round, FromWorker::Finished(outcome) => outcome)?.swap_remove(0);
+        self.group.record_kernels_loaded();
         self.sample_memory();
         let devices: Vec<_> = self.group.workers.iter_mut().map(Worker::report).collect();
         self.warn_of_gpus_past_plan(&devices)?;
@@ -278,6 +280,7 @@ impl<'a> RunDriver<'a> {
     pub async fn call(&mut self, call: Option<Call>) -> Result<Result<Reply>> {
         let ranks = if call.as_ref().is_none_or(Call::goes_to_all_ranks) { self.group.world_size() } else { 1 };
         let replaces_adapter = matches!(call, Some(Call::Reset(_) | Call::Load(_)));
+        let computes = matches!(call, Some(Call::LogProbs { .. } | Call::ForwardBackward { .. } | Call::Sample { .. }));
         if let Some(call) = call {
             let message = ToWorker::Call(call);
             for rank in 0..ranks {
@@ -285,6 +288,9 @@ impl<'a> RunDriver<'a> {
             }
         }
         let replies = expect_messages!(self.next_round(ranks).await?, FromWorker::Reply(reply) => reply)?;
+        if computes {
+            self.group.record_kernels_loaded();
+        }
         if replaces_adapter
             && replies.iter().any(Result::is_ok)
             && let Some((rank, Err(error))) = replies.iter().enumerate().find(|(_, reply)| reply.is_err())
@@ -333,6 +339,9 @@ impl<'a> RunDriver<'a> {
     fn handle_event(&mut self, mut event: Event) -> Result<()> {
         match &mut event {
             Event::Progress(progress) => {
+                if progress.loss.is_some() {
+                    self.group.record_kernels_loaded();
+                }
                 let peaks = self.group.workers.iter_mut().map(Worker::peak_memory);
                 progress.peak_bytes = peaks.max().unwrap_or_default();
             }

@@ -6,13 +6,14 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use fthost_files::ProcessMemory;
 use fthost_protocol::{DeviceReport, Event, FromWorker, Heartbeat, ToWorker};
 use fthost_types::{Bytes, Error, ErrorCode, PROCESS_ALLOWANCE, Reason, Result};
 use futures_util::future::{join_all, select_all};
 use rustix::process::Signal;
 
 use crate::collectives;
-use crate::gpu::GpuMemoryMeter;
+use crate::gpu_meter::GpuMemoryMeter;
 use crate::granted_device::GrantedDevice;
 use crate::observer::MemorySample;
 use crate::process::WorkerProcess;
@@ -36,7 +37,7 @@ pub(crate) struct Worker<'a> {
     pub gpu_meter: Option<GpuMemoryMeter<'a>>,
     /// The size on the device of the plan that the worker was granted.
     pub planned: Bytes,
-    /// The latest heartbeat, with the highest peak of all heartbeats so far.
+    /// The latest heartbeat, with the highest peak that any heartbeat or reading has shown.
     heartbeat: Heartbeat,
     silent_for: Duration,
     /// The worker's messages that wait for the other ranks to complete their round.
@@ -58,9 +59,9 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Reads a size from the worker's `/proc/PID/status`. Under Slurm there is none, since our child is only `srun`.
-    fn local_status_bytes(&self, key: &str) -> Option<Bytes> {
-        if self.node.is_some() { None } else { self.process.status_bytes(key) }
+    /// Reads the memory of the worker's process. Under Slurm that cannot be done, since our child is only `srun`.
+    fn local_memory(&self) -> Option<ProcessMemory> {
+        if self.node.is_some() { None } else { self.process.memory() }
     }
 
     /// Returns the most memory that the worker has used on its device, as the system measured.
@@ -68,7 +69,8 @@ impl<'a> Worker<'a> {
         if let Some(meter) = &mut self.gpu_meter {
             return meter.sample();
         }
-        self.local_status_bytes("VmHWM:").unwrap_or_default().max(self.heartbeat.peak)
+        self.heartbeat.peak = self.heartbeat.peak.max(self.local_memory().unwrap_or_default().peak);
+        self.heartbeat.peak
     }
 
     /// Samples the worker's memory for an observer, unless its process has been reaped.
@@ -85,8 +87,7 @@ impl<'a> Worker<'a> {
 
     /// Fails if the worker is past its limit of host memory. The error ends the run, which kills the worker.
     fn check_host_memory(&self) -> Result<()> {
-        // `RssAnon` leaves out pages of code, because how many of those the kernel maps is not the worker's doing.
-        let taken = self.local_status_bytes("RssAnon:").unwrap_or(self.heartbeat.allocated);
+        let taken = self.local_memory().map_or(self.heartbeat.allocated, |memory| memory.allocated);
         if let Some(limit) = self.host_memory_limit
             && taken > limit
         {
@@ -155,6 +156,13 @@ impl WorkerGroup<'_> {
             self.send(rank, message)?;
         }
         Ok(())
+    }
+
+    /// Tells each GPU's meter that its worker has computed, and so has loaded its kernels.
+    pub fn record_kernels_loaded(&mut self) {
+        for meter in self.workers.iter_mut().filter_map(|worker| worker.gpu_meter.as_mut()) {
+            meter.record_kernels_loaded();
+        }
     }
 
     /// Whether any worker has had Slurm's warning that the job's time is nearly up.

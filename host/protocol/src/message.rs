@@ -80,8 +80,9 @@ pub enum Task {
 /// A check of this machine for `fthost doctor`. It runs in a worker, because only workers load NVIDIA's libraries.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Inspection {
-    /// Checks that the libraries that a GPU needs can be loaded.
-    Libraries,
+    /// Checks that the libraries that a GPU needs can be loaded, and that they suit this compute capability, if one is
+    /// given as its major and minor version.
+    Libraries(Option<[i32; 2]>),
     /// Checks that NCCL can be loaded.
     Nccl,
     /// Checks that every tensor operation on this kind of device agrees with the reference implementation.
@@ -99,6 +100,9 @@ pub struct Job {
     pub task: Task,
     /// The config, as YAML or JSON text.
     pub config: String,
+    /// Whether the worker computes in bf16 if the weights are stored in it, even where the config would select f32. A
+    /// chat on GPUs does so under `infer_dtype: auto`.
+    pub follows_stored_precision: bool,
     /// The folders that paths in the config may lead to.
     pub grants: Grants,
     /// The allow-list of hub repositories that the config may name, or `None` to allow all. The entry `owner/*` allows

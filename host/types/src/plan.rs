@@ -79,7 +79,7 @@ impl fmt::Display for Advice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (needs {}", self.change, self.leanest_bytes)?;
         if self.host_bytes > Bytes::ZERO {
-            write!(f, ", and {} of the host's memory for each card", self.host_bytes)?;
+            write!(f, ", and {} of the host's memory for each GPU", self.host_bytes)?;
         }
         if self.disk_bytes > Bytes::ZERO {
             write!(f, ", and {} of disk", self.disk_bytes)?;

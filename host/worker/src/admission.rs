@@ -12,12 +12,12 @@ use crate::link::{Link, unexpected_message};
 use crate::model_files::ModelFiles;
 use crate::planning::PlanInputs;
 use crate::run::{self, RunContext, RunStart};
-use crate::{devices, one_shot, trainer};
+use crate::{devices, one_shot, precision, trainer};
 
 /// Does the whole job, and returns the last message for the broker.
 pub fn perform_job(link: &Link, job: &Job, open_device: OpenDevice) -> Result<FromWorker> {
     let parse = if job.task == Task::Trainer { Settings::for_trainer } else { Settings::parse };
-    let settings = parse(&job.config)?.with_world_size(job.devices);
+    let mut settings = parse(&job.config)?.with_world_size(job.devices);
     let files = Files::new(job.grants.clone());
     let context = &JobContext { link, job, files, group: ProcessGroup::new(job.rank_info, link), open_device };
     context.outbox().notices(settings.notices.clone());
@@ -35,6 +35,7 @@ pub fn perform_job(link: &Link, job: &Job, open_device: OpenDevice) -> Result<Fr
     let read_by_leader = is_leader.then(read).transpose()?;
     let earlier_strategy = context.group.broadcast(start.as_ref().ok().and_then(RunStart::earlier_strategy))?;
     let model_files = read_by_leader.map_or_else(read, Ok)?;
+    settings.model.precision = precision::choose(job, &settings, &model_files)?;
 
     let (granted, report) = negotiate_plan(context, &settings, &model_files, earlier_strategy)?;
     let (Task::Train | Task::Trainer, Some(plan)) = (job.task, granted) else {
@@ -66,6 +67,7 @@ fn negotiate_plan(
     let (free_disk, tmpfs_warning) = if offloads_to_disk { devices::free_disk()? } else { (Bytes::MAX, None) };
     context.outbox().notices(model_files.config_notices(settings, &inputs.lora.layout));
     context.outbox().notices(tmpfs_warning);
+    context.outbox().notices(precision::f32_on_gpu_notice(context.job, settings));
 
     let plans = planner.frontier(context.job.max_device_bytes, earlier_strategy)?;
     context.outbox().send(&FromWorker::Offers(plans.iter().map(|plan| plan.offer).collect(), free_disk));
@@ -98,7 +100,12 @@ fn fetch_model_files(context: &JobContext, settings: &Settings, other_fault: Opt
         Ok(ModelFiles { reading_cost: resolver.reading_cost(settings), ..model_files })
     };
     let model_files = read()?;
-    if job.task == Task::Plan || PlanInputs::new(job, settings, &model_files)?.leanest()?.bytes > job.max_device_bytes {
+    let may_fit = || -> Result<bool> {
+        let mut settings = settings.clone();
+        settings.model.precision = precision::choose(job, &settings, &model_files)?;
+        Ok(PlanInputs::new(job, &settings, &model_files)?.leanest()?.bytes <= job.max_device_bytes)
+    };
+    if job.task == Task::Plan || !may_fit()? {
         return Ok(model_files);
     }
     if let Some(fault) = other_fault {

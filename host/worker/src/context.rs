@@ -3,6 +3,7 @@
 use std::env;
 
 use fthost_backend::Device;
+use fthost_config::Settings;
 use fthost_engine::{Engine, Lora, Plan, ProcessGroup, load_model};
 use fthost_files::Files;
 use fthost_model::{Model, Storage};
@@ -39,12 +40,12 @@ impl JobContext<'_> {
 
     /// Takes all the memory of `plan`, and tells the broker so. Only the process's exit frees that memory, so the broker
     /// can still measure it after the work has ended.
-    pub fn commit_memory(&self, plan: &Plan) -> Result<&'static mut Device> {
+    pub fn commit_memory(&self, plan: &Plan, settings: &Settings) -> Result<&'static mut Device> {
         process::release_code();
         let device = Box::leak((self.open_device)(self.job, plan, self.outbox())?);
         let wants_nccl =
             self.job.device_kind == DeviceKind::Cuda && env::var_os(USE_NCCL).is_none_or(|value| value != "0");
-        if let Some(cause) = self.group.init_nccl(device, wants_nccl)? {
+        if let Some(cause) = self.group.init_nccl(device, wants_nccl, settings.train.ddp_timeout)? {
             self.outbox().notice(format!("gradients go through the host, which is slower: {cause}"));
         }
         self.outbox().send(&FromWorker::Committed);

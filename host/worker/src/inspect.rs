@@ -1,7 +1,7 @@
 //! The worker's side of `fthost doctor`, and of choosing a device. Only a worker may load NVIDIA's libraries.
 
 use fthost_backend::conformance::{self, LAYOUT};
-use fthost_backend::{Backend, Compiler, Cpu, Cuda, Device, Error, Kernels, Library};
+use fthost_backend::{Architecture, Backend, Compiled, Compiler, Cpu, Cuda, Device, Error, Kernels, Library};
 use fthost_protocol::{Finding, Inspection, Status};
 use fthost_types::{Bytes, DeviceKind};
 
@@ -11,10 +11,12 @@ use crate::devices::cuda_compiler;
 const THREADS: usize = 3;
 
 pub fn inspect(inspection: Inspection) -> Vec<Finding> {
-    let load = |library: Library| finding(library.name(), library.load());
     match inspection {
-        Inspection::Libraries => Library::NEEDED.map(load).into(),
-        Inspection::Nccl => vec![load(Library::Nccl)],
+        Inspection::Libraries(capability) => {
+            let loaded = Library::load_needed(capability.map(Architecture::of_capability));
+            loaded.into_iter().map(|(library, result)| finding(library.name(), result)).collect()
+        }
+        Inspection::Nccl => vec![finding(Library::Nccl.name(), Library::Nccl.load(None))],
         Inspection::Operations(DeviceKind::Cpu) => {
             let check = |kernels| check_operations(&format!("{kernels} "), Cpu::device(LAYOUT, THREADS, kernels));
             Kernels::available().into_iter().flat_map(check).collect()
@@ -57,11 +59,11 @@ fn check_operations(prefix: &str, device: Result<Device<impl Backend + 'static>,
 fn check_compilation(architecture: &str) -> Finding {
     let subject = format!("kernels for {architecture}");
     let uncached = Compiler { cache: None, ..cuda_compiler() };
-    match uncached.cubins(architecture) {
-        Ok(cubins) => {
+    match uncached.compile_for_name(architecture) {
+        Ok(Compiled { nvrtc, modules }) => {
             let sizes: Vec<_> =
-                cubins.iter().map(|(name, cubin)| format!("{name} {}", Bytes::from(cubin.len()))).collect();
-            Finding::new(subject, Status::Ok, sizes.join(", "))
+                modules.iter().map(|(name, code)| format!("{name} {}", Bytes::from(code.len()))).collect();
+            Finding::new(subject, Status::Ok, format!("{}; compiled by NVRTC {nvrtc}", sizes.join(", ")))
         }
         Err(error) => Finding::new(subject, Status::Failed, error.to_string()),
     }

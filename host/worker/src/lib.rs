@@ -20,6 +20,7 @@ mod metrics;
 mod model_files;
 mod one_shot;
 mod planning;
+mod precision;
 mod process;
 mod resolver;
 mod run;

@@ -62,7 +62,7 @@ impl Outbox {
     /// Reports `error` and ends the process, whatever its other threads are doing.
     pub fn abort(&self, error: Error) -> ! {
         self.send(&FromWorker::Failed(error));
-        std::process::exit(1);
+        process::exit_at_once(1);
     }
 }
 
@@ -111,7 +111,7 @@ impl Link {
             }
             // Waiting for a save to finish means that no staging folder is left behind.
             let _saving = shared.saving.lock();
-            std::process::exit(0);
+            process::exit_at_once(0);
         })?;
         Ok(link)
     }

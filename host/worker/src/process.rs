@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use fthost_files::ProcessMemory;
 use fthost_types::{Bytes, Error, Reason, Result, reserved_address_space};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -74,12 +75,20 @@ pub fn release_code() {
     unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
 }
 
+/// Ends the process without running its libraries' exit handlers. Those of CUDA and NCCL may wait for a lock that
+/// another thread holds inside a call, and the worker would then keep its GPU's memory for ever.
+#[expect(unsafe_code)]
+pub fn exit_at_once(code: i32) -> ! {
+    // SAFETY: `_exit` only makes the system call that ends every thread.
+    unsafe { libc::_exit(code) }
+}
+
 /// The peak resident memory of this process.
 pub fn peak_resident() -> Bytes {
-    fthost_files::read_memory_stat("/proc/self/status", "VmHWM:").unwrap_or_default()
+    ProcessMemory::own().unwrap_or_default().peak
 }
 
 /// The resident memory of this process that no file backs, which leaves out its code.
 pub fn allocated() -> Bytes {
-    fthost_files::read_memory_stat("/proc/self/status", "RssAnon:").unwrap_or_default()
+    ProcessMemory::own().unwrap_or_default().allocated
 }

@@ -1,14 +1,13 @@
 //! Compiles the kernels with NVRTC, and caches the result for each architecture and NVRTC version.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::{fs, ptr};
 
-use cudarc::nvrtc::{result, sys};
-
-use super::Library;
+use super::Architecture;
+use super::libraries::nvrtc::{Nvrtc, Source, Target};
 use crate::{Error, Result};
 
 /// The built-in sources. Each `.cu` file is compiled by itself, and may include any `.cuh` file.
@@ -32,48 +31,59 @@ pub struct Compiler {
     pub cache: Option<PathBuf>,
 }
 
-fn failed(call: &str) -> impl Fn(result::NvrtcError) -> Error {
-    move |cause| Error::Cuda(format!("{call}: {:?}", cause.0))
-}
-
-/// A source file as NVRTC takes it.
-#[derive(Hash)]
-struct Source {
-    name: CString,
-    text: CString,
+/// The compiled kernels for one architecture.
+pub struct Compiled {
+    /// The version and the path of the NVRTC that was used.
+    pub nvrtc: String,
+    /// Each `.cu` file's name and code. The code is a cubin, or PTX if NVRTC is too old for the architecture.
+    pub modules: Vec<(String, Vec<u8>)>,
 }
 
 impl Compiler {
-    /// Returns each `.cu` file's name and cubin, for an architecture such as `sm_80`.
-    pub fn cubins(&self, architecture: &str) -> Result<Vec<(String, Vec<u8>)>> {
-        Library::Nvrtc.load()?;
-        let mut version = [0; 2];
-        // SAFETY: both pointers are to integers.
-        unsafe { sys::nvrtcVersion(&raw mut version[0], &raw mut version[1]) }
-            .result()
-            .map_err(failed("nvrtcVersion"))?;
-        let headers = source_names(".cuh").map(|name| self.source(&name)).collect::<Result<Vec<_>>>()?;
-        let options = [format!("--gpu-architecture={architecture}"), "--std=c++17".to_owned()];
+    /// Compiles the kernels for an architecture that is given by its name, such as `sm_80` or `sm_90a`.
+    pub fn compile_for_name(&self, name: &str) -> Result<Compiled> {
+        let plain_name = name.strip_suffix(['a', 'f']).unwrap_or(name);
+        let Some(Ok(number)) = plain_name.strip_prefix("sm_").map(str::parse) else {
+            return Err(Error::Unavailable(format!("found {name:?}; expected an architecture such as sm_80")));
+        };
+        self.compile_variant(Architecture(number), &name[plain_name.len()..])
+    }
 
-        let mut cubins = Vec::new();
+    pub(super) fn compile(&self, architecture: Architecture) -> Result<Compiled> {
+        self.compile_variant(architecture, "")
+    }
+
+    /// Compiles for `architecture`. A `suffix` selects the features that only it or only its family has.
+    fn compile_variant(&self, architecture: Architecture, suffix: &str) -> Result<Compiled> {
+        if architecture < Architecture::OLDEST {
+            let oldest = Architecture::OLDEST;
+            return Err(Error::Unavailable(format!("{architecture} is too old; {oldest} or later is needed")));
+        }
+        let nvrtc = Nvrtc::load(architecture)?;
+        let headers = source_names(".cuh").map(|name| self.source(&name)).collect::<Result<Vec<_>>>()?;
+        let target_option = format!("--gpu-architecture={}{suffix}", nvrtc.target);
+        let options = [CString::new(target_option).unwrap_or_default(), c"--std=c++17".to_owned()];
+        let extension = if matches!(nvrtc.target, Target::Ptx(_)) { "ptx" } else { "cubin" };
+
+        let mut modules = Vec::new();
         for name in source_names(".cu") {
             let source = self.source(&name)?;
             let mut key = DefaultHasher::new();
-            (version, &options, &headers, &source).hash(&mut key);
+            (nvrtc.version, &options, &headers, &source).hash(&mut key);
             let cache_path =
-                self.cache.as_ref().map(|folder| folder.join(format!("{name}-{:016x}.cubin", key.finish())));
-            if let Some(Ok(cubin)) = cache_path.as_ref().map(fs::read) {
-                cubins.push((name, cubin));
+                self.cache.as_ref().map(|folder| folder.join(format!("{name}-{:016x}.{extension}", key.finish())));
+            if let Some(Ok(code)) = cache_path.as_ref().map(fs::read) {
+                modules.push((name, code));
                 continue;
             }
-            let cubin = compile(&source, &headers, &options)?;
+            let code = nvrtc.compile(&source, &headers, &options)?;
             if let Some(path) = cache_path {
                 // A cache that cannot be written only costs the time to compile.
-                let _ = write_atomically(&path, &cubin);
+                let _ = write_atomically(&path, &code);
             }
-            cubins.push((name, cubin));
+            modules.push((name, code));
         }
-        Ok(cubins)
+        Ok(Compiled { nvrtc: nvrtc.to_string(), modules })
     }
 
     /// Reads a source file from `kernel_folder` if it is there, and otherwise takes the built-in text.
@@ -102,49 +112,4 @@ fn write_atomically(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
     file.write_all(cubin)?;
     file.as_file().sync_all()?;
     Ok(file.persist(path).map(drop)?)
-}
-
-struct Program(sys::nvrtcProgram);
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        // SAFETY: the program was created, and nothing uses it after this.
-        let _ = unsafe { result::destroy_program(self.0) };
-    }
-}
-
-fn compile(Source { name, text }: &Source, headers: &[Source], options: &[String]) -> Result<Vec<u8>> {
-    let names: Vec<_> = headers.iter().map(|header| header.name.as_ptr()).collect();
-    let texts: Vec<_> = headers.iter().map(|header| header.text.as_ptr()).collect();
-    let mut created = ptr::null_mut();
-    let mut size = 0;
-    // SAFETY: every string outlives the program, both lists have the stated length, and the
-    // cubin's buffer has the size that NVRTC asked for.
-    unsafe {
-        sys::nvrtcCreateProgram(
-            &raw mut created,
-            text.as_ptr(),
-            name.as_ptr(),
-            names.len() as i32,
-            texts.as_ptr(),
-            names.as_ptr(),
-        )
-        .result()
-        .map_err(failed("nvrtcCreateProgram"))?;
-        let program = Program(created);
-        if let Err(cause) = result::compile_program(program.0, options) {
-            let log = result::get_program_log(program.0).map_err(failed("nvrtcGetProgramLog"))?;
-            let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
-            return Err(Error::Cuda(format!(
-                "{} did not compile with {}: {:?}\n{log}",
-                name.to_string_lossy(),
-                options[0],
-                cause.0
-            )));
-        }
-        sys::nvrtcGetCUBINSize(program.0, &raw mut size).result().map_err(failed("nvrtcGetCUBINSize"))?;
-        let mut cubin = vec![0_u8; size];
-        sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result().map_err(failed("nvrtcGetCUBIN"))?;
-        Ok(cubin)
-    }
 }

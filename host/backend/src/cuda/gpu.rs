@@ -8,14 +8,11 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
 use cudarc::driver::{DriverError, result};
 
-use super::{Compiler, Library};
+use super::{Architecture, Compiler, Library};
 use crate::{Buf, DType, Error, Fill, Result, Sink, chunk_ranges};
 
 /// The size of the pinned buffer that all uploads and downloads go through.
 pub const PINNED: usize = 8 << 20;
-
-/// The lowest major compute capability that has bf16 and its tensor-core instructions.
-const OLDEST_CAPABILITY: i32 = 8;
 
 /// Returns a function that turns the driver's error from `call` into ours.
 pub fn failed(call: &str) -> impl Fn(DriverError) -> Error {
@@ -71,9 +68,9 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Opens the first visible GPU, and allocates `bytes` on it.
+    /// Opens the first visible GPU, loads the libraries that suit it, and allocates `bytes` on it.
     pub fn open(bytes: usize, compiler: &Compiler) -> Result<Self> {
-        Library::Driver.load()?;
+        Library::Driver.load(None)?;
         result::init().map_err(failed("cuInit"))?;
         let device = result::device::get(0).map_err(failed("cuDeviceGet"))?;
         // SAFETY: the device came from the driver.
@@ -81,12 +78,9 @@ impl Gpu {
             |which| unsafe { result::device::get_attribute(device, which) }.map_err(failed("cuDeviceGetAttribute"));
         let major = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        if major < OLDEST_CAPABILITY {
-            return Err(Error::Unavailable(format!(
-                "the card has compute capability {major}.{minor}, and 8.0 is needed"
-            )));
-        }
-        let cubins = compiler.cubins(&format!("sm_{major}{minor}"))?;
+        let architecture = Architecture::of_capability([major, minor]);
+        let compiled = compiler.compile(architecture)?;
+        Library::Cublas.load(Some(architecture))?;
 
         // SAFETY: each handle comes from the call before, and `drop` frees those that are set.
         unsafe {
@@ -113,8 +107,8 @@ impl Gpu {
             })?;
             gpu.pinned = result::malloc_host(PINNED, 0).map_err(failed("cuMemHostAlloc"))?.cast();
             gpu.pinned.write_bytes(0, PINNED);
-            for (_, cubin) in cubins {
-                gpu.modules.push(result::module::load_data(cubin.as_ptr().cast()).map_err(failed("cuModuleLoadData"))?);
+            for (_, code) in compiled.modules {
+                gpu.modules.push(result::module::load_data(code.as_ptr().cast()).map_err(failed("cuModuleLoadData"))?);
             }
             Ok(gpu)
         }
@@ -240,6 +234,18 @@ impl Gpu {
             unsafe { result::launch_kernel(function, grid, block, shared, stream, &mut arguments.to_vec()) }
                 .map_err(failed(name))
         })
+    }
+}
+
+/// Gives the calling thread the context of the GPU that this process has opened. The context then lasts until the
+/// process ends.
+pub fn share_context() -> Result {
+    Library::Driver.load(None)?;
+    let device = result::device::get(0).map_err(failed("cuDeviceGet"))?;
+    // SAFETY: each handle comes from the call before.
+    unsafe {
+        let context = result::primary_ctx::retain(device).map_err(failed("cuDevicePrimaryCtxRetain"))?;
+        result::ctx::set_current(context).map_err(failed("cuCtxSetCurrent"))
     }
 }
 

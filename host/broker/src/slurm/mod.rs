@@ -13,4 +13,4 @@ pub(crate) use self::client::{pending_reasons, terminate};
 pub(crate) use self::cluster::ResourceRequest;
 pub use self::cluster::Slurm;
 pub(crate) use self::node::Node;
-pub use self::node::{NODE_COMMAND, node_handshake};
+pub use self::node::{NODE_COMMAND, missing_nccl_variables, node_handshake};

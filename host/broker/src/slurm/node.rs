@@ -4,7 +4,9 @@
 
 use std::path::Path;
 
+use fthost_files::ProcessMemory;
 use fthost_types::{Bytes, Error, Reason, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::errors::unexpected_message;
 use crate::gpu::{Gpu, visible_gpus};
@@ -15,8 +17,18 @@ pub const NODE_COMMAND: &str = "node";
 pub(super) const HANDSHAKE_PREFIX: &str = "fthost-node ";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// What the handshake ends with, as a JSON array: the step's id, the GPU's free memory, and the `ulimit`s.
-type NodeFacts = (String, Option<Bytes>, ProcessLimits);
+/// With these variables, NCCL connects the GPUs of one node through `/dev/shm`, and never opens another rank's GPU.
+const NCCL_WITHOUT_PEER_ACCESS: [(&str, &str); 2] = [("NCCL_P2P_DISABLE", "1"), ("NCCL_CUMEM_HOST_ENABLE", "0")];
+
+/// What the handshake ends with, as JSON. [`Node`] describes the fields.
+#[derive(Serialize, Deserialize)]
+struct NodeFacts {
+    step_id: String,
+    free_gpu_memory: Option<Bytes>,
+    gpu_shares_host_memory: bool,
+    nvml_memory: Bytes,
+    process_limits: ProcessLimits,
+}
 
 /// The node on which Slurm started a worker.
 pub(crate) struct Node {
@@ -24,6 +36,10 @@ pub(crate) struct Node {
     /// The worker's step, as `scancel` knows it.
     pub step_id: String,
     pub free_gpu_memory: Option<Bytes>,
+    /// Whether the GPU's free memory is the host's too.
+    pub gpu_shares_host_memory: bool,
+    /// The host memory that starting NVML took. A local worker does not start NVML, so no allowance has room for it.
+    pub nvml_memory: Bytes,
     /// The host memory that was asked of Slurm for the worker.
     pub memory: Bytes,
     /// The worker's `ulimit`s, which Slurm may have passed on or set itself.
@@ -46,11 +62,31 @@ fn prepare_node(folder: &Path, wants_gpu: bool) -> Result<(NodeFacts, Option<Gpu
         let remedy = "work in a folder that all nodes share";
         Error::invalid(Reason::NotFound, format!("cannot see the folder {}: {cause}; {remedy}", folder.display()))
     })?;
+    let allocated = || ProcessMemory::own().unwrap_or_default().allocated;
+    let allocated_before = allocated();
     let gpu = if wants_gpu { Some(assigned_gpu()?) } else { None };
-    let free_gpu_memory = gpu.as_ref().map(Gpu::free_memory).transpose()?;
     let job = std::env::var("SLURM_JOB_ID").unwrap_or_default();
     let step = std::env::var("SLURM_STEP_ID").unwrap_or_default();
-    Ok(((format!("{job}.{step}"), free_gpu_memory, ProcessLimits::current()), gpu))
+    let facts = NodeFacts {
+        step_id: format!("{job}.{step}"),
+        free_gpu_memory: gpu.as_ref().map(Gpu::free_memory).transpose()?,
+        gpu_shares_host_memory: gpu.as_ref().is_some_and(|gpu| gpu.shares_host_memory),
+        nvml_memory: allocated() - allocated_before,
+        process_limits: ProcessLimits::current(),
+    };
+    Ok((facts, gpu))
+}
+
+/// Returns the environment variables that NCCL needs on this node and that are not set yet.
+///
+/// A cluster's cgroups may confine each step to its own GPU. NCCL still finds the other ranks on the node, and fails
+/// when it maps their GPUs' memory. It reads its variables only once, so they must be set before the first attempt.
+pub fn missing_nccl_variables(gpu: &Gpu) -> Vec<(&'static str, &'static str)> {
+    let is_set = |name: &str| std::env::var_os(name).is_some();
+    if !gpu.is_only_reachable_gpu() || is_set("NCCL_P2P_LEVEL") {
+        return Vec::new();
+    }
+    NCCL_WITHOUT_PEER_ACCESS.into_iter().filter(|(name, _)| !is_set(name)).collect()
 }
 
 /// Returns the GPU that Slurm gave to this task, which is the first that it can see.
@@ -75,7 +111,16 @@ impl Node {
             return Err(Error::failed(Reason::OtherVersion, message));
         }
         let facts: Result<NodeFacts> = serde_json::from_str(json).map_err(|_| unexpected_message())?;
-        let (step_id, free_gpu_memory, process_limits) = facts.map_err(|error| error.at(name))?;
-        Ok(Self { name: name.to_owned(), step_id, free_gpu_memory, memory, process_limits })
+        let NodeFacts { step_id, free_gpu_memory, gpu_shares_host_memory, nvml_memory, process_limits } =
+            facts.map_err(|error| error.at(name))?;
+        Ok(Self {
+            name: name.to_owned(),
+            step_id,
+            free_gpu_memory,
+            gpu_shares_host_memory,
+            nvml_memory,
+            memory,
+            process_limits,
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use fthost_broker::Broker;
+use fthost_broker::Trainer;
 use fthost_config::{ChatSettings, Document, ExportDType, Settings};
 use fthost_protocol::Task;
 use fthost_types::{Error, Grants, Result};
@@ -19,20 +19,39 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
     if let Some(key) = settings.chat.unsupported {
         return Err(Error::unsupported(format!("{key} is not supported; remove it")));
     }
-    if let Some(notice) = arguments.unused_result_notice(&settings) {
-        to_stderr(&format!("notice: {notice}"));
-    }
     // A training config will do for a chat, once all that concerns training is taken out.
     for assignment in ["do_train=false", "stage=sft", "dataset=null", "eval_dataset=null", "val_size=null"] {
         config.set(assignment)?;
     }
-    if matches!(settings.export.dtype, Some(ExportDType::Bf16 | ExportDType::F16)) {
-        config.set("bf16=true")?;
-    }
+    let follows_stored_precision = apply_infer_dtype(&mut config, settings.export.dtype)?;
     config.drop_loop_keys();
     let broker = flags.broker(Grants::Everything, display.clone(), Task::Trainer).await?;
-    let chat = chat_loop(&broker, config.to_string(), &settings.chat, &display, flags.json);
+    if let Some(notice) = arguments.unused_result_notice(&settings) {
+        to_stderr(&format!("notice: {notice}"));
+    }
+    let chat = async {
+        let trainer = if follows_stored_precision {
+            broker.open_in_stored_precision(config.to_string()).await?
+        } else {
+            broker.open(config.to_string()).await?
+        };
+        chat_loop(trainer, &settings.chat, &display, flags.json).await
+    };
     Interrupts::new(flags.timeout)?.guard_and_close(&broker, chat).await
+}
+
+/// Sets the keys for the precision that `infer_dtype` names. Returns whether the config leaves the precision open.
+fn apply_infer_dtype(config: &mut Document, infer_dtype: Option<ExportDType>) -> Result<bool> {
+    match infer_dtype {
+        None => return Ok(config.get("bf16").is_none_or(|value| value.is_null())),
+        Some(ExportDType::F32) => {
+            for assignment in ["bf16=false", "fp16=false", "pure_bf16=false"] {
+                config.set(assignment)?;
+            }
+        }
+        Some(_) => config.set("bf16=true")?,
+    }
+    Ok(false)
 }
 
 /// Reads the user's next line, after a prompt on a terminal. It returns `None` at the end of the input.
@@ -44,14 +63,7 @@ async fn next_line() -> Result<Option<String>> {
     line.flatten().map_err(|cause| Error::io("standard input", &cause))
 }
 
-async fn chat_loop(
-    broker: &Broker,
-    config: String,
-    settings: &ChatSettings,
-    display: &Display,
-    as_json: bool,
-) -> Result<()> {
-    let trainer = broker.open(config).await?;
+async fn chat_loop(trainer: Trainer, settings: &ChatSettings, display: &Display, as_json: bool) -> Result<()> {
     let mut messages = Vec::new();
     let ChatSettings { temperature, top_p, top_k, max_new_tokens, .. } = *settings;
     let options =

@@ -1,5 +1,8 @@
 //! `fthost doctor`: reports the CPU, the CUDA libraries and the GPUs, and checks every operation on each device.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
 use clap::Args;
 use fthost_broker::{Device, DeviceChoice, Gpu, GpuMemory, free_memory, inspect, visible_gpus};
 use fthost_protocol::{Finding, Inspection, Status};
@@ -67,12 +70,12 @@ impl Report {
             return Ok(());
         }
 
-        let libraries = inspect(&Device::Cpu, Inspection::Libraries).await?;
-        let has_libraries = libraries.iter().all(|library| library.status == Status::Ok);
-        self.extend(libraries)?;
         let mut gpus = match visible_gpus() {
             Ok(gpus) => gpus,
-            Err(why) => return self.extend([Finding::new("cards", Status::Missing, why)]),
+            Err(why) => {
+                self.check_libraries(None).await?;
+                return self.extend([Finding::new("cards", Status::Missing, why)]);
+            }
         };
         for choice in choices {
             if let DeviceChoice::Cuda(Some(number)) = choice
@@ -85,16 +88,37 @@ impl Report {
             let selectors = [DeviceChoice::Auto, DeviceChoice::Cuda(None), DeviceChoice::Cuda(Some(gpu.number))];
             selectors.iter().any(|selector| choices.contains(selector))
         });
+        // Which copy of a library is used depends on the GPU's compute capability.
+        let mut has_libraries = BTreeMap::new();
+        for gpu in gpus.iter().filter(|gpu| gpu.unsupported_reason().is_none()) {
+            if let Entry::Vacant(entry) = has_libraries.entry(gpu.capability) {
+                entry.insert(self.check_libraries(Some(gpu.capability)).await?);
+            }
+        }
+        if has_libraries.is_empty() {
+            self.check_libraries(None).await?;
+        }
         if gpus.len() > 1 {
             self.extend(inspect(&Device::Cpu, Inspection::Nccl).await?)?;
         }
         for gpu in gpus {
             self.extend([describe_gpu(&gpu)])?;
-            if has_libraries && gpu.unsupported_reason().is_none() {
+            if gpu.unsupported_reason().is_none() && has_libraries.get(&gpu.capability) == Some(&true) {
                 self.check_operations(&Device::Gpu(gpu)).await?;
             }
         }
         Ok(())
+    }
+
+    /// Reports the libraries for a compute capability, but for those already shown. Returns whether all were found.
+    async fn check_libraries(&mut self, capability: Option<[i32; 2]>) -> Result<bool> {
+        let mut libraries = inspect(&Device::Cpu, Inspection::Libraries(capability)).await?;
+        let has_all = libraries.iter().all(|library| library.status == Status::Ok);
+        libraries.retain(|library| {
+            !self.findings.iter().any(|shown| shown.subject == library.subject && shown.detail == library.detail)
+        });
+        self.extend(libraries)?;
+        Ok(has_all)
     }
 
     /// Has a worker compare every operation on `device` with its definition.
@@ -121,10 +145,11 @@ fn describe_gpu(gpu: &Gpu) -> Finding {
     let (status, detail) = match (gpu.unsupported_reason(), gpu.memory()) {
         (Some(unsupported_reason), _) => (Status::Missing, unsupported_reason),
         (None, Err(error)) => (Status::Missing, error.message),
-        (None, Ok(GpuMemory { free, total })) => (
-            Status::Ok,
-            format!("{}, compute capability {major}.{minor}, driver {driver}, {free} of {total} free", gpu.name),
-        ),
+        (None, Ok(GpuMemory { free, total })) => {
+            let whose = if gpu.shares_host_memory { ", which it shares with the host" } else { "" };
+            let memory = format!("{free} of {total} free{whose}");
+            (Status::Ok, format!("{}, compute capability {major}.{minor}, driver {driver}, {memory}", gpu.name))
+        }
     };
     Finding::new(format!("cuda:{}", gpu.number), status, detail)
 }

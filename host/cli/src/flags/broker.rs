@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fthost_broker::{Broker, Device, DeviceChoice, Options, Report, Slurm};
+use fthost_broker::{Broker, Device, DeviceChoice, Explanation, Options, Report, Slurm};
 use fthost_config::Document;
 use fthost_protocol::{BackendKind, Task};
 use fthost_types::{Error, Grants, Reason, Result};
@@ -90,9 +90,9 @@ impl Flags {
             return Err(Error::invalid(Reason::Usage, "--engine candle has no plan to ask Slurm for"));
         }
         if self.device.contains(&DeviceChoice::Auto) {
-            print_line(if uses_gpus { "device: cuda" } else { "device: cpu; `--device cuda` asks Slurm for a card" });
+            print_line(if uses_gpus { "device: cuda" } else { "device: cpu; `--device cuda` asks Slurm for a GPU" });
         } else if self.device.iter().any(names_one_gpu) {
-            print_line("notice: Slurm chooses the cards, so only their count in --device matters");
+            print_line("notice: Slurm chooses the GPUs, so only their count in --device matters");
         }
         let device = if uses_gpus { Device::AnyGpu } else { Device::Cpu };
         Ok(vec![device; self.device.len()])
@@ -105,10 +105,15 @@ impl Flags {
         // Entries such as `cuda:1` go first, so that no other entry takes their GPU.
         let mut choices = self.device.clone();
         choices.sort_by_key(|choice| !names_one_gpu(choice));
-        let explain_choice = |line: &str| {
+        // With several entries, the best device of each would mislead, but the user must still hear of problems.
+        let mut has_explained = false;
+        let mut explain_choice = |explanation: Explanation| {
             if self.device.len() == 1 {
-                print_line(line);
+                print_line(&explanation.to_string());
+            } else if !explanation.problems.is_empty() && !has_explained {
+                print_line(&format!("notice: {}", explanation.problems.join("; ")));
             }
+            has_explained = true;
         };
 
         let mut devices = Vec::new();
@@ -121,14 +126,14 @@ impl Flags {
                 (BackendKind::Candle, _) => DeviceChoice::Cpu,
                 (BackendKind::Native, choice) => choice,
             };
-            let mut candidates = self.candidates(choice, task, &explain_choice).await?.into_iter();
+            let mut candidates = self.candidates(choice, task, &mut explain_choice).await?.into_iter();
             // The CPU can serve as several devices, and a GPU as only one.
             let free = candidates.find(|device| !matches!(device, Device::Gpu(_)) || !is_among(device, &devices));
             match free {
                 Some(device) => devices.push(device),
                 None if task == Task::Plan && self.memory.is_some() => devices.push(Device::AnyGpu),
                 None => {
-                    let message = format!("--device: no card is left for another {choice}; each counts once");
+                    let message = format!("--device: no GPU is left for another {choice}; each counts once");
                     return Err(Error::invalid(Reason::NoDevice, message));
                 }
             }
@@ -143,19 +148,22 @@ impl Flags {
     }
 
     /// Returns the devices that one entry of `--device` allows, with the best first.
-    async fn candidates(&self, choice: DeviceChoice, task: Task, print_line: &dyn Fn(&str)) -> Result<Vec<Device>> {
+    async fn candidates(
+        &self,
+        choice: DeviceChoice,
+        task: Task,
+        explain: &mut dyn FnMut(Explanation),
+    ) -> Result<Vec<Device>> {
         match Device::choose(choice).await {
             Ok((devices, explanation)) => {
-                if let Some(line) = explanation {
-                    print_line(&line);
+                if let Some(explanation) = explanation {
+                    explain(explanation);
                 }
                 Ok(devices)
             }
             Err(error) if task != Task::Plan => Err(error),
             Err(_) if self.memory.is_some() => Ok(vec![Device::AnyGpu]),
-            Err(error) => {
-                Err(Error { message: format!("{error}. To plan without a card, give its --memory"), ..error })
-            }
+            Err(error) => Err(Error { message: format!("{error}. To plan without a GPU, give its --memory"), ..error }),
         }
     }
 }

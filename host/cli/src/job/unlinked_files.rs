@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use fthost_files::{is_on_tmpfs, read_memory_stat};
+use fthost_files::{ProcessMemory, is_on_tmpfs};
 use fthost_server::disk;
 use fthost_server::job_protocol::JobSpec;
 use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
@@ -44,8 +44,7 @@ pub fn check_memory(spec: &JobSpec, pids: &[u32], in_memory: Bytes) -> Result<()
     }
     let cpus = spec.devices.iter().filter(|name| name.starts_with("cpu")).count() as u64;
     let reserved = spec.process_memory + spec.gpu_workers_memory + Bytes(spec.memory.0.saturating_mul(cpus));
-    let allocated: Bytes =
-        pids.iter().filter_map(|pid| read_memory_stat(format!("/proc/{pid}/status"), "RssAnon:")).sum();
+    let allocated: Bytes = pids.iter().filter_map(|pid| ProcessMemory::of(*pid)).map(|memory| memory.allocated).sum();
     if allocated + in_memory <= reserved {
         return Ok(());
     }

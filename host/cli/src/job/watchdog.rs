@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use fthost_files::ProcessMemory;
 use fthost_server::job_protocol::{Heartbeat, JobMessage, JobSpec};
 use fthost_server::{disk, limits};
 use fthost_types::{Bytes, Error, ErrorCode, Reason, Result};
@@ -96,8 +97,7 @@ pub fn spawn_disk_watchdog(
 
 fn check_process(spec: &JobSpec, compiled: bool) -> Result<()> {
     let JobSpec { process_memory, compile_seconds, log_limit, .. } = spec;
-    let resident = fthost_files::read_memory_stat("/proc/self/status", "RssAnon:");
-    let is_over_memory = resident.is_some_and(|resident| resident > *process_memory);
+    let is_over_memory = ProcessMemory::own().is_some_and(|memory| memory.allocated > *process_memory);
     if !compiled {
         let too_costly = |limit: String| {
             let message = format!("the guest was stopped: compiling it takes more than the limit of {limit}");

@@ -27,6 +27,7 @@ pub struct ExportSettings {
     /// The size limit of one safetensors shard (`export_size`, in GB, default 5).
     pub shard: Bytes,
     /// The data type of the safetensors weights (`infer_dtype`). `None`, for `auto`, keeps each weight's own.
+    /// `fthost chat` takes its precision from the same key.
     pub dtype: Option<ExportDType>,
     /// The data type of a GGUF file to write in place of safetensors (`export_gguf`).
     pub gguf: Option<ExportDType>,

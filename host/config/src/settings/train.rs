@@ -33,7 +33,8 @@ pub struct TrainSettings {
     /// The data parallel world size. No key sets it; it is 1 until
     /// [`Settings::with_world_size`](super::Settings::on_devices) sets it.
     pub world_size: u64,
-    /// How long a rank may keep the others waiting (`ddp_timeout`, in seconds, default 1800).
+    /// How long a rank may keep the others waiting (`ddp_timeout`, in seconds, default 1800). It also
+    /// bounds the start of NCCL.
     pub ddp_timeout: Duration,
     /// The length of the run (`max_steps` or `num_train_epochs`).
     pub length: Length,

@@ -16,7 +16,7 @@ const CHUNK_VALUES: usize = 1 << 16;
 const CHUNKS_IN_FLIGHT: usize = 8;
 
 /// How long an NCCL call may take. It is short, because all ranks are known to have reached the call.
-const NCCL_DEADLINE: Duration = Duration::from_secs(120);
+pub const NCCL_DEADLINE: Duration = Duration::from_secs(120);
 
 pub fn through_relay(relay: &dyn Relay, device: &mut Device, flat: Buf) -> Result<()> {
     let chunks: Vec<_> = chunk_ranges(0..flat.rows(), CHUNK_VALUES).map(|range| flat.slice(range)).collect();
@@ -34,7 +34,7 @@ pub fn through_relay(relay: &dyn Relay, device: &mut Device, flat: Buf) -> Resul
 }
 
 pub fn through_nccl(relay: &dyn Relay, device: &mut Device, flat: Buf) -> Result<()> {
-    let reduced = with_nccl_deadline(relay, || {
+    let reduced = with_nccl_deadline(relay, NCCL_DEADLINE, || {
         device.all_reduce(flat)?;
         // NCCL only queues the work. Reading one value waits for it, inside the deadline.
         device.read(flat.slice(0..flat.rows().min(1)))
@@ -42,16 +42,17 @@ pub fn through_nccl(relay: &dyn Relay, device: &mut Device, flat: Buf) -> Result
     reduced.map(drop).map_err(device_error)
 }
 
-/// Runs `work`, and aborts the rank if that takes too long. NCCL itself would wait for ever.
-pub fn with_nccl_deadline<T>(relay: &dyn Relay, work: impl FnOnce() -> T) -> T {
+/// Runs `work`, and aborts the rank if that takes longer than `deadline`. NCCL itself would wait for ever.
+pub fn with_nccl_deadline<T>(relay: &dyn Relay, deadline: Duration, work: impl FnOnce() -> T) -> T {
     let abort = relay.abort_handle();
     // The watchdog wakes up early when the sender is dropped.
     let (working, finished) = channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            if finished.recv_timeout(NCCL_DEADLINE) == Err(RecvTimeoutError::Timeout) {
-                let remedy = "run with NCCL_DEBUG=INFO to see why, or with FTHOST_NCCL=0 to do without";
-                let message = format!("NCCL did not answer in {} s; {remedy}", NCCL_DEADLINE.as_secs());
+            if finished.recv_timeout(deadline) == Err(RecvTimeoutError::Timeout) {
+                let remedy = "run with NCCL_P2P_DISABLE=1 to avoid direct transfers between GPUs, with FTHOST_NCCL=0 \
+                              to do without NCCL, or with NCCL_DEBUG=INFO to see why";
+                let message = format!("NCCL did not answer in {} s; {remedy}", deadline.as_secs());
                 abort(Error::failed(Reason::Deadline, message));
             }
         });

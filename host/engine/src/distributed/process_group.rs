@@ -1,16 +1,20 @@
 //! The ranks of one run, as each of them sees the others.
 
 use std::cell::Cell;
+use std::time::{Duration, Instant};
 
-use fthost_backend::{Buf, DType, Device, Library, NcclUniqueId};
+use fthost_backend::{Buf, Communicator, DType, Device, Library, NcclUniqueId, PendingCommunicator};
 use fthost_model::device_error;
 use fthost_types::{Error, RankInfo, Reason, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::all_reduce::{through_nccl, through_relay, with_nccl_deadline};
+use super::all_reduce::{NCCL_DEADLINE, through_nccl, through_relay, with_nccl_deadline};
 use super::relay::Relay;
+
+/// How often the ranks compare their progress while NCCL starts.
+const JOIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Every rank must call the same collectives in the same order. With a `world_size` of 1, they cost nothing.
 pub struct ProcessGroup<'a> {
@@ -77,7 +81,7 @@ impl<'a> ProcessGroup<'a> {
 
     /// Switches all-reduces to NCCL, if every rank wants that and NCCL works on all of them.
     /// If it was wanted and does not work, this returns the cause, and all-reduces stay with the relay.
-    pub fn init_nccl(&self, device: &mut Device, is_wanted: bool) -> Result<Option<String>> {
+    pub fn init_nccl(&self, device: &mut Device, is_wanted: bool, ddp_timeout: Duration) -> Result<Option<String>> {
         let Some(relay) = self.relay else { return Ok(None) };
         if self.all_gather(is_wanted)?.contains(&false) {
             return Ok(None);
@@ -86,7 +90,13 @@ impl<'a> ProcessGroup<'a> {
             Ok(unique_id) => unique_id,
             Err(cause) => return Ok(Some(cause)),
         };
-        let own_fault = with_nccl_deadline(relay, || self.try_nccl(device, &unique_id)).err();
+        let timeout = ddp_timeout.min(NCCL_DEADLINE);
+        let communicator = match self.join_nccl(&unique_id, timeout)? {
+            Ok(communicator) => communicator,
+            Err(cause) => return Ok(Some(cause)),
+        };
+        // An all-reduce that hangs blocks the GPU's stream, so the run cannot go on without NCCL after that.
+        let own_fault = with_nccl_deadline(relay, timeout, || self.try_nccl(device, communicator)).err();
         let first_fault = self.all_gather(own_fault)?.into_iter().flatten().next();
         self.uses_nccl.set(first_fault.is_none());
         Ok(first_fault)
@@ -95,7 +105,7 @@ impl<'a> ProcessGroup<'a> {
     /// Loads NCCL on every rank, and gives all of them the id that rank 0 creates. All get the same inner error.
     fn share_nccl_unique_id(&self) -> Result<Result<NcclUniqueId, String>> {
         let create = || {
-            Library::Nccl.load()?;
+            Library::Nccl.load(None)?;
             if self.is_leader() { NcclUniqueId::create().map(|id| id.0) } else { Ok(Default::default()) }
         };
         let gathered = self.all_gather(create().map_err(|cause| cause.to_string()))?;
@@ -103,19 +113,51 @@ impl<'a> ProcessGroup<'a> {
         Ok(ids.map(|mut ids| NcclUniqueId(ids.swap_remove(0))))
     }
 
-    /// Joins the NCCL communicator, and tests it by counting the ranks with an all-reduce.
-    fn try_nccl(&self, device: &mut Device, unique_id: &NcclUniqueId) -> Result<(), String> {
+    /// Joins the NCCL communicator. The ranks compare their progress while they wait, so all of them give up as soon as
+    /// one has failed or has waited for `timeout`. All get the same inner error.
+    fn join_nccl(&self, unique_id: &NcclUniqueId, timeout: Duration) -> Result<Result<Communicator, String>> {
         let RankInfo { rank, world_size } = self.rank_info;
+        let started = Instant::now();
+        let pending = PendingCommunicator::start(unique_id, rank, world_size).map_err(|cause| cause.to_string());
+        let wait = || {
+            let pending = pending.as_ref().map_err(String::clone)?;
+            match pending.wait(JOIN_POLL_INTERVAL).map_err(|cause| cause.to_string())? {
+                None if started.elapsed() > timeout => Err(format!("NCCL did not start in {} s", timeout.as_secs())),
+                joined => Ok(joined),
+            }
+        };
+        let mut joined = Ok(None);
+        loop {
+            if let Ok(None) = joined {
+                joined = wait();
+            }
+            let own_progress = joined.as_ref().map(Option::is_some).map_err(String::clone);
+            let progress: Result<Vec<bool>, String> = self.all_gather(own_progress)?.into_iter().collect();
+            match progress {
+                Err(cause) => return Ok(Err(format!("{cause}; run with NCCL_DEBUG=INFO to see why"))),
+                Ok(has_joined) if has_joined.contains(&false) => {}
+                Ok(_) => {
+                    if let Ok(Some(communicator)) = joined {
+                        return Ok(Ok(communicator));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Gives the device its communicator, and tests that by counting the ranks with an all-reduce.
+    fn try_nccl(&self, device: &mut Device, communicator: Communicator) -> Result<(), String> {
+        let world_size = self.rank_info.world_size;
         let count = device.scope(|device| {
             let count = device.push([1, 1], DType::F32)?;
             device.write(count, &[1.0_f32])?;
-            device.init_nccl(unique_id, rank, world_size)?;
+            device.set_communicator(communicator)?;
             device.all_reduce(count)?;
             device.read(count)
         });
         match count {
             Ok(count) if count == [world_size as f32] => Ok(()),
-            Ok(count) => Err(format!("NCCL counted {count:?} of {world_size} cards")),
+            Ok(count) => Err(format!("NCCL counted {count:?} of {world_size} GPUs")),
             Err(cause) => Err(cause.to_string()),
         }
     }

@@ -31,7 +31,7 @@ use crate::process;
 pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -> Result<Outcome> {
     let RunContext { worker, settings, plan, .. } = run;
     let sources = worker.resolver().sources(settings)?.refuse_ranking()?;
-    let device = worker.commit_memory(plan)?;
+    let device = worker.commit_memory(plan, settings)?;
     let lora = model_files.lora(settings)?;
     let (data, writer) = tokenize(run, model_files, &lora, sources)?;
     process::release_code();

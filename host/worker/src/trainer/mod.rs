@@ -33,7 +33,7 @@ pub fn serve(
     granted: &Plan,
     report: &PlanReport,
 ) -> Result<Infallible> {
-    let device = worker.commit_memory(granted)?;
+    let device = worker.commit_memory(granted, &settings)?;
     let context = &TrainerContext { worker, granted, report, tokenizer: Rc::new(model_files.tokenizer()?) };
     let lora = model_files.lora(&settings)?;
     let mut config = TrainerConfig::new(context, settings, model_files, lora, granted.clone())?;

@@ -4,6 +4,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::guest::Guest;
+use crate::models::{model_config, write_model};
 use crate::processes::{children, eventually, signal};
 use crate::train::{FAMILIES, losses, matches_llamafactory};
 use crate::workdir::{Answer, Workdir, config, endless};
@@ -47,6 +48,40 @@ fn a_gpu_has_the_same_initial_adapter_and_dropout_masks_as_the_cpu() {
     let keys = "adapter_name_or_path=null lora_dropout=0.2 max_steps=3 warmup_steps=0 overwrite_output_dir=true";
     let [gpu, cpu] = ["cuda", "cpu"].map(|device| losses(&work.train(&format!("{keys} --device {device}")).ok()));
     assert!(gpu.len() == 3 && gpu.iter().zip(&cpu).all(|(a, b)| (a - b).abs() < 1e-4), "{gpu:?} against {cpu:?}");
+}
+
+#[test]
+fn training_in_f32_on_a_gpu_gets_a_notice_whose_advice_ends_it() {
+    let work = with_a_gpu();
+    let notices = |keys| work.train(&format!("max_steps=1 overwrite_output_dir=true {keys}")).ok()["notices"].clone();
+    let in_f32 = notices("--device cuda").to_string();
+    assert!(in_f32.contains("the GPU computes in f32") && in_f32.contains("set bf16=true"), "{in_f32}");
+    assert_eq!([notices("--device cuda bf16=true"), notices("--device cpu")], [json!([]), json!([])]);
+}
+
+#[test]
+fn a_chat_on_a_gpu_computes_in_bf16_if_the_weights_are_stored_so_and_no_key_says_otherwise() {
+    let work = with_a_gpu();
+    // The size of the arena shows the precision.
+    let chat = |arguments: &str| {
+        let answer = Answer::of(&mut work.fthost(&format!("chat {arguments} --device cuda")));
+        assert_eq!(answer.code, 0, "{answer:?}");
+        (events(&work, "allocate").pop().unwrap().1, answer.stderr.contains("the GPU computes in f32"))
+    };
+    let base = "model_name_or_path=model template=chatml cutoff_len=64";
+    write_model(&work, &model_config(&work), "F32");
+    assert!(chat(base).1);
+
+    write_model(&work, &model_config(&work), "BF16");
+    let in_bf16 = chat(&format!("{base} infer_dtype=bfloat16"));
+    let in_f32 = chat(&format!("{base} infer_dtype=float32"));
+    assert!(in_bf16.0 != in_f32.0 && !in_bf16.1 && in_f32.1);
+    assert_eq!(chat(base), in_bf16);
+    assert_eq!(chat(&format!("{base} bf16=false")), in_f32);
+    assert_eq!(chat(&format!("{base} bf16=true infer_dtype=float32")), in_f32);
+
+    work.train("adapter_name_or_path=null max_steps=1 --device cpu").ok();
+    assert!(!chat("output").1, "an adapter that was trained in f32 is no reason to chat in it");
 }
 
 #[test]
@@ -106,7 +141,7 @@ fn nothing_is_left_on_the_gpu_after_success_error_cancel_and_kill() {
 
     guest.ask(json!(["start", endless("saves/a"), "b"]));
     signal(guest.host(), Signal::KILL);
-    eventually("the card is free", || free_gpu_bytes(&work) == 2048 * MIB);
+    eventually("the GPU is free", || free_gpu_bytes(&work) == 2048 * MIB);
     assert_eq!(events(&work, "allocate").len(), 5);
 }
 
@@ -161,8 +196,8 @@ fn auto_takes_the_freest_usable_gpu_and_says_what_it_passed_over() {
     assert!(only_the_old_one.stderr.contains("device: cpu; cuda:0 (Emulated sm_75)"), "{only_the_old_one:?}");
     assert_eq!(events(&work, "context").into_iter().map(|(_, gpu)| gpu).collect::<Vec<_>>(), ["2", "1"]);
 
-    let old_driver = Answer::of(work.fthost(short).env("EMULATED_CUDA_VERSION", "12040"));
-    assert!(old_driver.stderr.contains("device: cpu") && old_driver.stderr.contains("driver 580"), "{old_driver:?}");
+    let old_driver = Answer::of(work.fthost(short).env("EMULATED_CUDA_VERSION", "11080"));
+    assert!(old_driver.stderr.contains("device: cpu") && old_driver.stderr.contains("525 or later"), "{old_driver:?}");
     work.train("--device cuda:0").fails(2, "invalid", &["Emulated sm_75", "8.0 or later"]);
     work.train("--device cuda:3").fails(2, "invalid", &["there is no cuda:3"]);
     work.train("--device cuda --engine candle").fails(2, "invalid", &["CPU only"]);

@@ -15,6 +15,7 @@ mod formats;
 mod guest;
 mod help;
 mod hub;
+mod installations;
 mod machine_limits;
 mod models;
 mod modules;

@@ -23,7 +23,7 @@ const KEYS: &str = "adapter_name_or_path=null lora_dropout=0.1 max_steps=3 warmu
                     gradient_accumulation_steps=1";
 
 #[test]
-fn offloading_changes_no_bit_of_the_result() {
+fn offloading_changes_no_bit_of_a_result_whose_chunks_stay_the_same() {
     for (family, layers, more) in
         [("llama", 1, ""), ("llama", 4, "bf16=true"), ("qwen2", 5, "quantization_bit=4"), ("mamba2", 3, "")]
     {
@@ -53,8 +53,9 @@ fn gpu_offload_copies_are_ordered_however_late_or_early_they_run_and_add_no_sync
             assert!(result(keys, variable) == expected, "{keys} {variable}");
         }
     }
+    // A refusal makes the store two pieces.
     work.write("../cuda/fault", "cuMemHostAlloc 2 2");
-    work.train(&format!("{KEYS} offload=all --device cuda")).fails(1, "failed", &["refused to pin"]);
+    assert!(result("offload=all", "EMULATED_CUDA_EAGER") == expected);
 }
 
 /// Returns a working folder whose model's layers have weights that are most of its plan.
@@ -109,7 +110,7 @@ fn advice_to_offload_shows_the_host_memory_that_it_needs() {
 
     let table = String::from_utf8(work.fthost(command).output().unwrap().stdout).unwrap();
     let line = table.lines().find(|line| line.starts_with("  offload=all")).unwrap();
-    let shown = format!("{:.2} GiB of the host's memory for each card", host_bytes as f64 / f64::from(1 << 30));
+    let shown = format!("{:.2} GiB of the host's memory for each GPU", host_bytes as f64 / f64::from(1 << 30));
     assert!(line.contains(&shown), "{table}");
 }
 

@@ -55,11 +55,13 @@ fn gpus_all_reduce_through_nccl_within_their_plan_and_through_the_host_without_i
     let (relayed, later_sums) = train("EMULATED_CUDA_NO_NCCL");
     assert_eq!([sums, later_sums], [2 * (1 + 6); 2]);
     assert_same_metrics(&relayed, &direct);
-    assert!(direct["notices"] == json!([]) && relayed["notices"][0].as_str().unwrap().contains("through the host"));
+    let [direct_notices, relayed_notices] = [&direct, &relayed].map(|report| report["notices"].as_array().unwrap());
+    assert!(matches!(&direct_notices[..], [only] if only.to_string().contains("computes in f32")), "{direct}");
+    assert!(relayed_notices[1].as_str().unwrap().contains("through the host"), "{relayed}");
     assert_eq!(bytes(&direct, "peak_bytes") - bytes(&relayed, "peak_bytes"), 200 << 20);
     assert_eq!(direct["devices"][0]["planned_bytes"], direct["devices"][1]["planned_bytes"]);
-    work.train("--device cuda,cuda,cuda").fails(2, "invalid", &["no card is left"]);
-    work.train("--device cuda:0,cuda:0").fails(2, "invalid", &["no card is left"]);
+    work.train("--device cuda,cuda,cuda").fails(2, "invalid", &["no GPU is left"]);
+    work.train("--device cuda:0,cuda:0").fails(2, "invalid", &["no GPU is left"]);
 }
 
 #[test]

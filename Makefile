@@ -3,7 +3,8 @@ FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
 PROFILE := ci
 TEST := cargo test --profile $(PROFILE) --locked
 
-.PHONY: build demo test test-quick test-cases test-installs test-sdks test-slurm lint bench bench-growth bench-devices bench-trainer bench-server
+.PHONY: build demo test test-quick test-cases test-installs test-sdks test-slurm lint
+.PHONY: bench bench-growth bench-devices bench-trainer bench-server bench-launches
 
 build:
 	cargo build --release --locked
@@ -50,7 +51,7 @@ lint:
 	rustfmt --check --edition 2024 host/model/src/families/*.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 
-# In all of these but the last, CONFIG names another config, and ROUNDS says how often each side runs.
+# In the next four, CONFIG names another config, and ROUNDS says how often each side runs.
 BENCH = --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" \
   $(if $(CONFIG),--config "$(CONFIG)") $(if $(ROUNDS),--rounds $(ROUNDS))
 
@@ -74,3 +75,7 @@ bench-trainer: build
 # Times ps and the page over 10,000 finished jobs.
 bench-server: build
 	python3 tests/bench/server.py --fthost "$(FTHOST)"
+
+# Counts the launches of a step and of a sampled token for Qwen3-8B, with no GPU. KERNELS=1 lists each kernel's count.
+bench-launches: build
+	python3 tests/bench/launches.py --fthost "$(FTHOST)" $(if $(KERNELS),--kernels)

@@ -120,6 +120,9 @@ API int cublasGemmStridedBatchedEx(Handle* handle, int transa, int transb, int m
   for (const Matrix& factor : {a, b}) REQUIRE(factor.end(batches) <= c.data || c.end(batches) <= factor.data, INVALID);
   REQUIRE(batches == 1 || c.at(1, 0, 0) >= c.end(1), INVALID);
 
+  trace(R"({"call": "gemm", "m": %d, "n": %d, "k": %d, "batches": %d, "input_size": %zu, "output_size": %zu, )"
+        R"("reads_output": %s})",
+        m, n, k, batches, a.size(), c.size(), *beta_at ? "true" : "false");
   enqueue(handle->stream, [=, alpha = *alpha_at, beta = *beta_at] {
     std::vector<float> sums(m);
     for (int batch = 0; batch < batches; batch++) {

@@ -19,8 +19,9 @@ struct Function {
 };
 
 struct Module {
-  void* library;
-  int file;
+  // The compiled sources, and the file that they were loaded from. Only Mode::SOURCE has them.
+  void* library = nullptr;
+  int file = -1;
   std::map<std::string, Function> functions;
 };
 
@@ -66,6 +67,14 @@ int charge_besides(uint64_t bytes) {
   besides += bytes;
   update_charge();
   return SUCCESS;
+}
+
+// Takes addresses that have no memory behind them.
+static char* reserved(Regions& regions, size_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) return nullptr;
+  regions[static_cast<char*>(start)] = bytes;
+  return static_cast<char*>(start);
 }
 
 // The mapping is shared, so that it is not counted as the process's own memory. All ones is a NaN in every float type.
@@ -155,7 +164,9 @@ API int cuCtxSetCurrent(void* context) {
 API int cuMemAlloc_v2(char** address, size_t bytes) {
   ENTER();
   REQUIRE(bytes > 0, INVALID_VALUE);
-  if (charged(bytes) > free_bytes(*gpu) || !(*address = poisoned(device_memory, bytes))) return OUT_OF_MEMORY;
+  if (charged(bytes) > free_bytes(*gpu)) return OUT_OF_MEMORY;
+  *address = mode() == Mode::COUNT ? reserved(device_memory, bytes) : poisoned(device_memory, bytes);
+  if (!*address) return OUT_OF_MEMORY;
   record("allocate " + std::to_string(bytes));
   update_charge();
   return SUCCESS;
@@ -180,6 +191,7 @@ API int cuMemFreeHost(char* address) {
 API int cuMemsetD8Async(char* address, unsigned char value, size_t bytes, void* stream) {
   ENTER();
   REQUIRE(is_stream(stream) && is_device_memory(address, bytes), INVALID_VALUE);
+  trace(R"({"call": "memset", "bytes": %zu})", bytes);
   enqueue(stream, [=] { return memset(address, value, bytes), SUCCESS; });
   return SUCCESS;
 }
@@ -188,6 +200,9 @@ API int cuMemsetD8Async(char* address, unsigned char value, size_t bytes, void* 
 static int copy(char* to, const char* from, size_t bytes, void* stream, bool to_device) {
   REQUIRE(is_stream(stream) && is_device_memory(to_device ? to : from, bytes), INVALID_VALUE);
   REQUIRE(contains(pinned_memory, to_device ? from : to, bytes), INVALID_VALUE);
+  trace(R"({"call": "%s", "bytes": %zu})", to_device ? "upload" : "download", bytes);
+  // A GPU that only counts seems to hold zeros.
+  if (mode() == Mode::COUNT && !to_device) memset(to, 0, bytes);
   enqueue(stream, [=] { return memcpy(to, from, bytes), SUCCESS; });
   return SUCCESS;
 }
@@ -208,6 +223,10 @@ API int cuModuleLoadData(Module** module, const char* bytes) {
   memcpy(&image, bytes, sizeof image);
   REQUIRE(!memcmp(image.magic, IMAGE_MAGIC, sizeof IMAGE_MAGIC), INVALID_IMAGE);
   REQUIRE(image.major == gpu->major && image.minor <= gpu->minor, NO_BINARY_FOR_GPU);
+  if (mode() == Mode::COUNT) {
+    modules.insert(*module = new Module);
+    return SUCCESS;
+  }
   int file = memfd_create("kernels", MFD_CLOEXEC);
   REQUIRE(write(file, bytes + sizeof image, image.library_bytes) == ssize_t(image.library_bytes), OUT_OF_MEMORY);
   void* library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
@@ -221,16 +240,25 @@ API int cuModuleUnload(Module* module) {
   REQUIRE(modules.erase(module), INVALID_HANDLE);
   TRY(drain_all());
   for (auto& [_, function] : module->functions) functions.erase(&function);
-  dlclose(module->library);
-  close(module->file);
+  if (module->library) {
+    dlclose(module->library);
+    close(module->file);
+  }
   delete module;
   return SUCCESS;
+}
+
+static const Kernel* find_kernel(const Module& module, const std::string& name) {
+  // Nothing is compiled for counting, so every name is a kernel, whose arguments are not read.
+  static const Kernel any_kernel{nullptr, 1024, 0, {}};
+  if (mode() == Mode::COUNT) return &any_kernel;
+  return static_cast<const Kernel*>(dlsym(module.library, ("emulated_" + name).c_str()));
 }
 
 API int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   ENTER();
   REQUIRE(modules.count(module), INVALID_HANDLE);
-  auto kernel = static_cast<const Kernel*>(dlsym(module->library, (std::string("emulated_") + name).c_str()));
+  const Kernel* kernel = find_kernel(*module, name);
   if (!kernel) return NOT_FOUND;
   functions.insert(*function = &module->functions.try_emplace(name, Function{name, kernel}).first->second);
   return SUCCESS;
@@ -256,6 +284,8 @@ API int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz
   // Blocks of whole warps in one dimension are all that is emulated.
   REQUIRE(bx && bx % 32 == 0 && bx <= kernel.max_threads && by == 1 && bz == 1, INVALID_VALUE);
   REQUIRE(shared_bytes <= function->max_shared && !extra, INVALID_VALUE);
+  trace(R"({"call": "kernel", "name": "%s", "grid": [%u, %u, %u], "threads": %u, "shared_bytes": %u})",
+        function->name.c_str(), gx, gy, gz, bx, shared_bytes);
 
   Launch launch{function->name, &kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, {}};
   for (unsigned i = 0; i < kernel.argument_count; i++) {

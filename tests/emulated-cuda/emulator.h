@@ -44,6 +44,15 @@ struct Charge {
   uint64_t bytes;
 };
 
+// What becomes of the work that a program enqueues. EMULATED_CUDA_MODE chooses.
+enum class Mode {
+  // The kernels' sources are compiled as C++ and run.
+  SOURCE,
+  // Calls are checked and traced, but nothing is computed, and no memory stands behind the GPU's addresses.
+  COUNT,
+};
+
+Mode mode();
 std::filesystem::path state(const std::string& name);
 const std::vector<Gpu>& gpus();
 std::vector<Charge> charges(const Gpu& gpu);
@@ -51,6 +60,8 @@ uint64_t free_bytes(const Gpu& gpu);
 void set_own_charge(const Gpu& gpu, uint64_t bytes);
 // Appends "PID EVENT" to the file `events`.
 void record(const std::string& event);
+// Appends a line to the file that EMULATED_CUDA_TRACE names, if it is set.
+void trace(const char* format, ...) __attribute__((format(printf, 1, 2)));
 // Returns the error that the file `fault` asks of this call, or zero.
 int injected_fault(const char* call);
 // Prints why a call is refused, and returns `code`.
@@ -75,7 +86,7 @@ extern int sticky;
 // streams.cpp
 
 bool is_stream(void* stream);
-// Work runs only when it is waited for, which is as late as a real GPU may run it.
+// Work runs only when it is waited for, which is as late as a real GPU may run it. Mode::COUNT drops it.
 void enqueue(void* stream, std::function<int()> work);
 int drain_all();
 

@@ -3,6 +3,7 @@
 
 #include <cstdarg>
 #include <cstdio>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
@@ -10,6 +11,17 @@
 #include "emulator.h"
 
 namespace fs = std::filesystem;
+
+Mode mode() {
+  static const Mode chosen = [] {
+    const char* asked = getenv("EMULATED_CUDA_MODE");
+    std::string name = asked ? asked : "source";
+    if (name == "source") return Mode::SOURCE;
+    if (name == "count") return Mode::COUNT;
+    exit(refuse(1, "EMULATED_CUDA_MODE: found %s; expected source or count", asked));
+  }();
+  return chosen;
+}
 
 fs::path state(const std::string& name) {
   const char* folder = getenv("EMULATED_CUDA_STATE");
@@ -72,6 +84,23 @@ void set_own_charge(const Gpu& gpu, uint64_t bytes) {
 void record(const std::string& event) {
   static std::ofstream events(state("events"), std::ios::app);
   events << std::to_string(getpid()) + ' ' + event + '\n' << std::flush;
+}
+
+void trace(const char* format, ...) {
+  static FILE* const file = []() -> FILE* {
+    const char* path = getenv("EMULATED_CUDA_TRACE");
+    if (!path) return nullptr;
+    FILE* opened = fopen(path, "ae");
+    if (!opened) exit(refuse(1, "EMULATED_CUDA_TRACE: %s: %s", path, strerror(errno)));
+    return opened;
+  }();
+  if (!file) return;
+  va_list arguments;
+  va_start(arguments, format);
+  vfprintf(file, format, arguments);
+  va_end(arguments);
+  fputc('\n', file);
+  fflush(file);
 }
 
 int injected_fault(const char* call) {

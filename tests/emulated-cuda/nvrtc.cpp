@@ -64,7 +64,8 @@ static bool run_compiler(const fs::path& folder) {
 // No real NVRTC has this version, so a cache never mixes their cubins with ours.
 API int nvrtcVersion(int* major, int* minor) {
   *major = 13;
-  *minor = 1000 + std::hash<std::string>()(home().filename()) % 1'000'000;
+  std::string flavour = home().filename().string() + std::to_string(int(mode()));
+  *minor = 1000 + std::hash<std::string>()(flavour) % 1'000'000;
   return OK;
 }
 
@@ -96,6 +97,10 @@ API int nvrtcCompileProgram(Program* program, int count, const char** options) {
     }
   }
   record("compile");
+  if (mode() == Mode::COUNT) {
+    program->cubin = std::string(reinterpret_cast<char*>(&image), sizeof image);
+    return OK;
+  }
 
   std::string all = program->source;
   for (auto& [name, text] : program->headers) all += name + text;

@@ -39,6 +39,7 @@ bool is_stream(void* handle) {
 }
 
 void enqueue(void* stream, std::function<int()> work) {
+  if (mode() == Mode::COUNT) return;
   static_cast<Stream*>(stream)->pending.push_back({std::move(work), {}});
 }
 

@@ -3,7 +3,7 @@ FTHOST := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/fthost
 PROFILE := ci
 TEST := cargo test --profile $(PROFILE) --locked
 
-.PHONY: build demo test test-quick test-cases test-installs test-sdks test-slurm lint
+.PHONY: build demo test test-quick test-cases test-installs test-sdks test-slurm test-kernels lint
 .PHONY: bench bench-growth bench-devices bench-trainer bench-server bench-launches
 
 build:
@@ -45,6 +45,13 @@ test-slurm:
 	scripts/build-guest test-guest >/dev/null
 	$(TEST) --test e2e --no-run
 	scripts/with-slurm $(TEST) --offline --test e2e -- --ignored --test-threads 1 slurm::
+
+# Executes the kernels' real PTX, and checks their machine code, with no GPU. The first run installs NVRTC with pip.
+test-kernels: build
+	python3 -m venv target/tools
+	target/tools/bin/pip install --quiet -r tests/kernels/requirements.txt
+	target/tools/bin/python tests/kernels/check.py --fthost "$(FTHOST)"
+	target/tools/bin/python tests/kernels/planted_faults.py --fthost "$(FTHOST)"
 
 lint:
 	cargo fmt --all --check

@@ -5,9 +5,11 @@
 
 #include <cstring>
 #include <map>
+#include <memory>
 #include <set>
 
 #include "emulator.h"
+#include "interpreter/program.h"
 
 // These are the GPU memory that a context takes, and the unit in which allocations are charged.
 constexpr uint64_t CONTEXT_BYTES = 400 << 20, GRANULE = 2 << 20;
@@ -15,6 +17,7 @@ constexpr uint64_t CONTEXT_BYTES = 400 << 20, GRANULE = 2 << 20;
 struct Function {
   std::string name;
   const Kernel* kernel;
+  const interpreter::Program* ptx;
   unsigned max_shared = 48 << 10;
 };
 
@@ -22,6 +25,8 @@ struct Module {
   // The compiled sources, and the file that they were loaded from. Only Mode::SOURCE has them.
   void* library = nullptr;
   int file = -1;
+  // Only Mode::PTX has this.
+  interpreter::Program ptx;
   std::map<std::string, Function> functions;
 };
 
@@ -217,21 +222,33 @@ API int cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t bytes, void* str
   return copy(to, from, bytes, stream, false);
 }
 
+static int load_library(Module& module, const std::string& code) {
+  module.file = memfd_create("kernels", MFD_CLOEXEC);
+  REQUIRE(write(module.file, code.data(), code.size()) == ssize_t(code.size()), OUT_OF_MEMORY);
+  module.library = dlopen(("/proc/self/fd/" + std::to_string(module.file)).c_str(), RTLD_NOW);
+  return module.library ? SUCCESS : refuse(INVALID_IMAGE, "%s", dlerror());
+}
+
+static int load_ptx(Module& module, const std::string& code) {
+  try {
+    module.ptx = interpreter::parse(code);
+  } catch (const std::exception& error) {
+    return refuse(INVALID_IMAGE, "%s", error.what());
+  }
+  return SUCCESS;
+}
+
 API int cuModuleLoadData(Module** module, const char* bytes) {
   ENTER();
   Image image;
   memcpy(&image, bytes, sizeof image);
   REQUIRE(!memcmp(image.magic, IMAGE_MAGIC, sizeof IMAGE_MAGIC), INVALID_IMAGE);
   REQUIRE(image.major == gpu->major && image.minor <= gpu->minor, NO_BINARY_FOR_GPU);
-  if (mode() == Mode::COUNT) {
-    modules.insert(*module = new Module);
-    return SUCCESS;
-  }
-  int file = memfd_create("kernels", MFD_CLOEXEC);
-  REQUIRE(write(file, bytes + sizeof image, image.library_bytes) == ssize_t(image.library_bytes), OUT_OF_MEMORY);
-  void* library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
-  if (!library) return refuse(INVALID_IMAGE, "%s", dlerror());
-  modules.insert(*module = new Module{library, file, {}});
+  std::string code(bytes + sizeof image, image.code_bytes);
+  auto loaded = std::make_unique<Module>();
+  if (mode() == Mode::SOURCE) TRY(load_library(*loaded, code));
+  if (mode() == Mode::PTX) TRY(load_ptx(*loaded, code));
+  modules.insert(*module = loaded.release());
   return SUCCESS;
 }
 
@@ -252,6 +269,7 @@ static const Kernel* find_kernel(const Module& module, const std::string& name) 
   // Nothing is compiled for counting, so every name is a kernel, whose arguments are not read.
   static const Kernel any_kernel{nullptr, 1024, 0, {}};
   if (mode() == Mode::COUNT) return &any_kernel;
+  if (mode() == Mode::PTX) return module.ptx.entries.count(name) ? &module.ptx.entries.at(name).signature : nullptr;
   return static_cast<const Kernel*>(dlsym(module.library, ("emulated_" + name).c_str()));
 }
 
@@ -260,7 +278,8 @@ API int cuModuleGetFunction(Function** function, Module* module, const char* nam
   REQUIRE(modules.count(module), INVALID_HANDLE);
   const Kernel* kernel = find_kernel(*module, name);
   if (!kernel) return NOT_FOUND;
-  functions.insert(*function = &module->functions.try_emplace(name, Function{name, kernel}).first->second);
+  *function = &module->functions.try_emplace(name, Function{name, kernel, &module->ptx}).first->second;
+  functions.insert(*function);
   return SUCCESS;
 }
 
@@ -293,6 +312,9 @@ API int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz
   }
   // A kernel's fault is not known until it has run.
   int fault = injected_fault(__func__);
-  enqueue(stream, [=]() mutable { return fault ? fault : run(launch); });
+  enqueue(stream, [=]() mutable {
+    if (fault) return fault;
+    return mode() == Mode::PTX ? interpreter::run(*function->ptx, launch) : run(launch);
+  });
   return SUCCESS;
 }

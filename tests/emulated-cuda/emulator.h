@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -48,6 +50,8 @@ struct Charge {
 enum class Mode {
   // The kernels' sources are compiled as C++ and run.
   SOURCE,
+  // The real NVRTC compiles the kernels, and their PTX is interpreted.
+  PTX,
   // Calls are checked and traced, but nothing is computed, and no memory stands behind the GPU's addresses.
   COUNT,
 };
@@ -90,11 +94,22 @@ bool is_stream(void* stream);
 void enqueue(void* stream, std::function<int()> work);
 int drain_all();
 
-// What NVRTC's stand-in passes off as a cubin. A shared library follows it.
+// nvrtc.cpp and real_nvrtc.cpp
+
+// A file to compile, and the headers that it may include, by name.
+struct Source {
+  std::string name, text;
+  std::map<std::string, std::string> headers;
+};
+
+// Has the real NVRTC compile a source. It returns nothing if that fails, and `log` then says why.
+std::optional<std::string> compile_to_ptx(const Source& source, std::vector<std::string> options, std::string& log);
+
+// What NVRTC's stand-in passes off as a cubin. The code follows it, which is a shared library or the text of PTX.
 struct Image {
   char magic[8];
   int major, minor;
-  uint64_t library_bytes;
+  uint64_t code_bytes;
 };
 constexpr char IMAGE_MAGIC[8] = "emucuda";
 

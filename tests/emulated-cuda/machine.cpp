@@ -17,8 +17,9 @@ Mode mode() {
     const char* asked = getenv("EMULATED_CUDA_MODE");
     std::string name = asked ? asked : "source";
     if (name == "source") return Mode::SOURCE;
+    if (name == "ptx") return Mode::PTX;
     if (name == "count") return Mode::COUNT;
-    exit(refuse(1, "EMULATED_CUDA_MODE: found %s; expected source or count", asked));
+    exit(refuse(1, "EMULATED_CUDA_MODE: found %s; expected source, ptx or count", asked));
   }();
   return chosen;
 }

@@ -1,4 +1,5 @@
 // A stand-in for NVRTC, which compiles CUDA sources as C++ with g++, against this folder's ptx.cuh.
+// Mode::PTX passes them to the real NVRTC instead, and Mode::COUNT compiles nothing.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
@@ -19,8 +20,7 @@ namespace fs = std::filesystem;
 enum Status : int { OK = 0, INVALID_INPUT = 3, INVALID_PROGRAM = 4, INVALID_OPTION = 5, COMPILATION = 6 };
 
 struct Program {
-  std::string source;
-  std::map<std::string, std::string> headers;
+  Source source;
   std::string log, cubin;
 };
 
@@ -61,6 +61,26 @@ static bool run_compiler(const fs::path& folder) {
          waitpid(child, &status, 0) == child && status == 0;
 }
 
+// Returns the bytes of a shared library. It returns nothing if g++ fails, and `log` then says why.
+static std::optional<std::string> compile_as_cpp(Source source, std::string& log) {
+  source.headers.erase("ptx.cuh");
+  std::string all = source.text;
+  for (auto& [name, text] : source.headers) all += name + text;
+  fs::path library = home() / ("kernels-" + std::to_string(std::hash<std::string>()(all)) + ".so");
+  if (!fs::exists(library)) {
+    fs::path folder = home() / ("compiling-" + std::to_string(getpid()));
+    fs::create_directory(folder);
+    for (auto& [name, text] : source.headers) std::ofstream(folder / name) << text;
+    std::ofstream(folder / "kernels.cu") << with_entries(source.text);
+    bool compiled = run_compiler(folder);
+    log = contents(folder / "log");
+    if (compiled) fs::rename(folder / "kernels.so", library);
+    fs::remove_all(folder);
+    if (!compiled) return std::nullopt;
+  }
+  return contents(library);
+}
+
 // No real NVRTC has this version, so a cache never mixes their cubins with ours.
 API int nvrtcVersion(int* major, int* minor) {
   *major = 13;
@@ -69,12 +89,11 @@ API int nvrtcVersion(int* major, int* minor) {
   return OK;
 }
 
-API int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char** headers,
+API int nvrtcCreateProgram(Program** program, const char* source, const char* name, int count, const char** headers,
                            const char** names) {
   if (!program || !source || count < 0 || (count && (!headers || !names))) return INVALID_INPUT;
-  *program = new Program{source, {}, {}, {}};
-  for (int i = 0; i < count; i++) (*program)->headers[names[i]] = headers[i];
-  (*program)->headers.erase("ptx.cuh");
+  *program = new Program{{name ? name : "default_program", source, {}}, {}, {}};
+  for (int i = 0; i < count; i++) (*program)->source.headers[names[i]] = headers[i];
   return OK;
 }
 
@@ -97,28 +116,12 @@ API int nvrtcCompileProgram(Program* program, int count, const char** options) {
     }
   }
   record("compile");
-  if (mode() == Mode::COUNT) {
-    program->cubin = std::string(reinterpret_cast<char*>(&image), sizeof image);
-    return OK;
-  }
-
-  std::string all = program->source;
-  for (auto& [name, text] : program->headers) all += name + text;
-  fs::path library = home() / ("kernels-" + std::to_string(std::hash<std::string>()(all)) + ".so");
-  if (!fs::exists(library)) {
-    fs::path folder = home() / ("compiling-" + std::to_string(getpid()));
-    fs::create_directory(folder);
-    for (auto& [name, text] : program->headers) std::ofstream(folder / name) << text;
-    std::ofstream(folder / "kernels.cu") << with_entries(program->source);
-    bool compiled = run_compiler(folder);
-    program->log = contents(folder / "log");
-    if (compiled) fs::rename(folder / "kernels.so", library);
-    fs::remove_all(folder);
-    if (!compiled) return COMPILATION;
-  }
-  std::string bytes = contents(library);
-  image.library_bytes = bytes.size();
-  program->cubin = std::string(reinterpret_cast<char*>(&image), sizeof image) + bytes;
+  std::optional<std::string> code = "";
+  if (mode() == Mode::SOURCE) code = compile_as_cpp(program->source, program->log);
+  if (mode() == Mode::PTX) code = compile_to_ptx(program->source, {options, options + count}, program->log);
+  if (!code) return COMPILATION;
+  image.code_bytes = code->size();
+  program->cubin = std::string(reinterpret_cast<char*>(&image), sizeof image) + *code;
   return OK;
 }
 

@@ -24,6 +24,20 @@ Action decode_warp_barrier(Statement& statement) {
   };
 }
 
+// Decodes "vote.sync.MODE.pred d, a, members", which tells whether a holds in any lane, or in all.
+Action decode_vote(Statement& statement) {
+  bool needs_all = statement.take("all");
+  if (!needs_all) statement.require("any");
+  statement.require("sync");
+  statement.require("pred");
+  statement.expect_operands(3);
+  return [=, d = statement.scalar(0), a = statement.scalar(1), members = statement.scalar(2)](Warp& warp, Mask) {
+    expect_all_members(warp[members]);
+    Mask votes = warp.lanes_where(a);
+    warp[d].fill(needs_all ? votes == ALL_LANES : votes != 0);
+  };
+}
+
 // Decodes "shfl.sync.MODE.b32 d|p, a, b, c, members". The operand c holds a clamp, and a mask that makes segments.
 Action decode_shuffle(Statement& statement) {
   enum Mode { UP, DOWN, BUTTERFLY, INDEX };
@@ -133,6 +147,7 @@ Action decode_matrix_product(Statement& statement) {
 
 Action decode_collective(Statement& statement) {
   if (statement.name == "bar") return decode_warp_barrier(statement);
+  if (statement.name == "vote") return decode_vote(statement);
   if (statement.name == "shfl") return decode_shuffle(statement);
   if (statement.name == "ldmatrix") return decode_matrix_load(statement);
   if (statement.name == "mma") return decode_matrix_product(statement);

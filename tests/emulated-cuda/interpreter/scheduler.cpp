@@ -27,8 +27,7 @@ bool can_run(const Instruction& instruction, Mask lanes) {
 
 Mask guarded_lanes(Warp& warp, const Instruction& instruction, Mask lanes) {
   if (!instruction.is_guarded) return lanes;
-  Mask is_true = 0;
-  for (unsigned lane = 0; lane < LANES; lane++) is_true |= Mask(warp[instruction.guard][lane] & 1) << lane;
+  Mask is_true = warp.lanes_where(instruction.guard);
   return lanes & (instruction.guard_value ? is_true : ~is_true);
 }
 

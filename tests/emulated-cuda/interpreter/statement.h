@@ -70,8 +70,7 @@ Action lanewise(const Statement& statement, Function function, std::index_sequen
   Register result = statement.scalar(0);
   std::array<Register, sizeof...(SOURCE)> sources{statement.scalar(1 + SOURCE)...};
   return [=](Warp& warp, Mask lanes) {
-    Values* registers = warp.registers;
-    for_each_lane(lanes, [=](unsigned lane) { registers[result][lane] = function(registers[sources[SOURCE]][lane]...); });
+    for_each_lane(lanes, [&](unsigned lane) { warp[result][lane] = function(warp[sources[SOURCE]][lane]...); });
   };
 }
 

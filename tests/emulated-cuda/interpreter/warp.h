@@ -93,6 +93,12 @@ struct Warp {
   std::vector<Path> paths;
 
   Values& operator[](Register index) { return registers[index]; }
+
+  Mask lanes_where(Register predicate) const {
+    Mask lanes = 0;
+    for (unsigned lane = 0; lane < LANES; lane++) lanes |= Mask(registers[predicate][lane] & 1) << lane;
+    return lanes;
+  }
 };
 
 template <class Body>

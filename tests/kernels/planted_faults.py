@@ -45,9 +45,10 @@ SYNCHRONOUS_COPY = (
     '"@p ld.global.v2.b64 {a, b}, [%1]; st.shared.v2.b64 [%0], {a, b}; }"'
 )
 
-# Nothing launches this kernel, and its 64 values cannot stay in the 32 registers that its bounds allow.
+# Nothing launches this kernel, and its 64 values cannot stay in the 40 registers that its bounds allow.
 IDLE_KERNEL = """
 extern "C" __global__ void __launch_bounds__(768, 2) planted(float* x, int turns) {
+  x += 64 * threadIdx.x;
   float kept[64];
   EACH(i, 64) kept[i] = x[i];
   for (int turn = 0; turn < turns; turn++) EACH(i, 64) kept[i] *= kept[(i + 1) % 64];

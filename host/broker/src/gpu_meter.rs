@@ -48,8 +48,8 @@ impl<'a> GpuMemoryMeter<'a> {
         self.sample();
     }
 
-    /// Reads the drop in free memory once more, after the worker has computed, since cuBLAS loads each kernel when it is
-    /// first used. Only the first call counts, because other processes may come and go now that the lock is released.
+    /// Reads the drop in free memory once more, after the worker has computed, since cuBLAS loads each kernel when it
+    /// is first used. Only the first call counts, because other processes may come and go once the lock is released.
     pub fn record_kernels_loaded(&mut self) {
         if self.nvml_pid.is_none()
             && let Some(taken) = self.drop_in_free_memory()
@@ -76,8 +76,8 @@ impl<'a> GpuMemoryMeter<'a> {
 }
 
 impl Gpu {
-    /// Returns a function that measures what this process is charged, on a GPU that Slurm has given to it alone. It must
-    /// be made before the process opens the GPU.
+    /// Returns a function that measures what this process is charged, on a GPU that Slurm has given to it alone. It
+    /// must be made before the process opens the GPU.
     pub fn into_sole_user_meter(self) -> impl Fn() -> Bytes + Send + Sync {
         let free_before = self.free_memory().unwrap_or_default();
         move || match self.charges().remove(&std::process::id()) {

@@ -10,7 +10,7 @@ pub struct ProcessMemory {
     /// The resident memory that no file backs. It leaves out code, because how much of that the kernel maps is not the
     /// process's doing. Under gVisor it is an upper bound.
     pub allocated: Bytes,
-    /// The highest resident memory so far. gVisor knows only the present, so a caller keeps the highest of its readings.
+    /// The highest resident memory so far. gVisor knows only the present, so a caller keeps its highest reading.
     pub peak: Bytes,
 }
 

@@ -50,6 +50,14 @@ impl Machine {
         machine
     }
 
+    /// Gives the machine a `/proc/meminfo` of its own, and with it its own memory lock. If that is not allowed here,
+    /// this reports the test as skipped and returns `None`.
+    fn with_available_memory(self, mib: u64) -> Option<Self> {
+        let kib = mib << 10;
+        self.work.write("../meminfo", format!("MemTotal: {} kB\nMemAvailable: {kib} kB\n", 2 * kib));
+        Some(Self { work: self.work.with_mounts("mount --bind ../meminfo /proc/meminfo")?, ..self })
+    }
+
     /// Compiles the library of `stand_in.c` that `selector` defines, and links it with the files in `needed`.
     fn build(&self, file: &str, selector: &str, needed: &[&str]) {
         let path = self.work.path(file);

@@ -27,21 +27,28 @@ fn a_copy_that_is_too_new_for_the_driver_does_not_hide_one_that_suits() {
 }
 
 #[test]
-fn a_start_that_fails_or_hangs_on_one_rank_falls_back_to_the_host() {
+fn a_start_that_fails_on_one_rank_falls_back_to_the_host() {
     let machine = with_nccl();
-    for (fault, keys, cause) in [
-        ("start-fails", "", "ncclCommInitRank: an emulated error"),
-        ("start-hangs", "ddp_timeout=10", "NCCL did not start in 10 s"),
-    ] {
-        let answer = machine.train(&format!("{BOTH} {keys}"), &[("EMULATED_CUDA_NCCL_FAULT", fault)]);
-        assert_trained(answer, "cuda:0,cuda:1", &["gradients go through the host", cause]);
-    }
+    let answer = machine.train(BOTH, &[("EMULATED_CUDA_NCCL_FAULT", "start-fails")]);
+    assert_trained(answer, "cuda:0,cuda:1", &["gradients go through the host", "ncclCommInitRank: an emulated error"]);
     assert_eq!(events(&machine.work, "sum"), []);
+}
+
+/// A run holds the memory lock while NCCL starts, so one that hangs gets a lock of its own, which no other test awaits.
+fn with_nccl_and_own_lock() -> Option<Machine> {
+    with_nccl().with_available_memory(8192)
+}
+
+#[test]
+fn a_start_that_hangs_on_one_rank_falls_back_to_the_host() {
+    let Some(machine) = with_nccl_and_own_lock() else { return };
+    let answer = machine.train(&format!("{BOTH} ddp_timeout=10"), &[("EMULATED_CUDA_NCCL_FAULT", "start-hangs")]);
+    assert_trained(answer, "cuda:0,cuda:1", &["gradients go through the host", "NCCL did not start in 10 s"]);
 }
 
 #[test]
 fn a_first_all_reduce_that_hangs_ends_the_run_with_advice_that_works() {
-    let machine = with_nccl();
+    let Some(machine) = with_nccl_and_own_lock() else { return };
     let fault = ("EMULATED_CUDA_NCCL_FAULT", "p2p-hangs");
     let advice = ["NCCL did not answer in 10 s", "NCCL_P2P_DISABLE=1"];
     machine.train(&format!("{BOTH} ddp_timeout=10"), &[fault]).fails(1, "failed", &advice);

@@ -19,10 +19,7 @@ fn an_integrated_gpu_divides_the_hosts_memory_with_its_worker() {
     let integrated = ("EMULATED_CUDA_NVML_FAULT", "integrated");
     assert_trained(machine.train("", &[integrated]), "cuda:0", &[]);
 
-    let Machine { work, gpus, cuda, emulator } = machine;
-    work.write("../meminfo", "MemTotal: 4194304 kB\nMemAvailable: 2621440 kB\n");
-    let Some(work) = work.with_mounts("mount --bind ../meminfo /proc/meminfo") else { return };
-    let machine = Machine { work, gpus, cuda, emulator };
+    let Some(machine) = machine.with_available_memory(2560) else { return };
     // Either part of the plan would fit alone.
     let plan = Answer::of(machine.fthost("plan train.yaml --json").envs([integrated])).ok();
     assert!(plan["fits"] == false && bytes(&plan, "planned_bytes") < 2560 << 20, "{plan}");

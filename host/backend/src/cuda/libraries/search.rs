@@ -117,8 +117,8 @@ fn folders_under(prefix: &Path) -> Vec<PathBuf> {
     folders
 }
 
-/// Lists the folders of NVIDIA's wheels among Python's `packages`. CUDA 13's wheels share `nvidia/cu13/lib`, and each of
-/// CUDA 12's has its own, such as `nvidia/cuda_nvrtc/lib`.
+/// Lists the folders of NVIDIA's wheels among Python's `packages`. CUDA 13's wheels share `nvidia/cu13/lib`, and each
+/// of CUDA 12's has its own, such as `nvidia/cuda_nvrtc/lib`.
 fn wheel_folders(packages: &Path) -> Vec<PathBuf> {
     let mut wheels = entries(&packages.join("nvidia"), "");
     // An environment may hold both versions. This order has `cu13` before `cublas` and `cuda_nvrtc`.

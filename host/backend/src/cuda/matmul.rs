@@ -1,7 +1,6 @@
 //! Matmul through cuBLAS, which wants both operands in one type, and rounds the output of each call.
 
 use super::blas::{Gemm, Matrix};
-use super::gpu::arguments;
 use super::{Cuda, SCRATCH};
 use crate::arena::Arena;
 use crate::{Buf, DType, Operand, Result, chunk_ranges};
@@ -94,15 +93,8 @@ impl Cuda {
     /// Converts or dequantizes `part` to `dtype`, in the scratch.
     fn converted(&mut self, part: Buf, dtype: DType) -> Result<Buf> {
         let out = Arena::at(self.scratch, CONVERSION_BYTES).push(part.shape(), dtype)?;
-        if let DType::Quantized(kind) = part.dtype {
-            let to = self.gpu.tensor(out);
-            let from = self.gpu.address(part);
-            let group_bytes = kind.group_bytes(part.cols);
-            self.launch_elementwise(
-                "dequantize",
-                part.shape(),
-                arguments![to, from, kind as u32, group_bytes as u64, part.skipped as u64],
-            )?;
+        if part.dtype.is_quantized() {
+            self.dequantize(out, part)?;
         } else {
             self.add(out, part, None)?;
         }

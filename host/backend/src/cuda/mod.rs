@@ -13,6 +13,7 @@ mod libraries;
 mod matmul;
 mod nccl;
 mod nccl_sys;
+mod quantized;
 mod scan;
 mod tiled_attention;
 

@@ -1,8 +1,8 @@
 //! Launches the kernels that read quantized weights.
 
 use super::Cuda;
-use super::gpu::{Launch, arguments, checked_cast};
-use crate::{Buf, DType, Error, Result};
+use super::gpu::{Launch, Tensor, arguments, checked_cast};
+use crate::{Buf, DType, Error, Operand, Quantization, Result};
 
 /// The threads in a block of `dequantize`.
 const DEQUANTIZE_THREADS: usize = 256;
@@ -10,6 +10,19 @@ const DEQUANTIZE_THREADS: usize = 256;
 const RUNS_PER_THREAD: usize = 4;
 /// The bytes of shared memory that hold the 16 levels of NF4.
 const LEVELS_BYTES: usize = 16 * size_of::<f32>();
+
+// `quantized_matmul.cu` has the same four constants.
+const PRODUCT_WARPS: usize = 8;
+/// The rows of the weight that a block takes.
+const BLOCK_ROWS: usize = 32;
+/// The neighbouring columns of the weight that a lane loads at once. They must share a scale.
+const LANE_COLS: usize = 32;
+/// The floats of shared memory that a warp has for each token.
+const SUMS_STRIDE: usize = BLOCK_ROWS + 4;
+
+/// The kernels of the direct product, each with the most tokens that it takes.
+const PRODUCT_KERNELS: [(&str, usize); 3] =
+    [("quantized_matmul_16", 16), ("quantized_matmul_32", 32), ("quantized_matmul_64", 64)];
 
 /// `quantized.cuh` declares the same layout.
 #[repr(C)]
@@ -23,7 +36,67 @@ struct QuantizedMatrix {
     kind: u32,
 }
 
+/// `quantized_matmul.cu` declares the same layout.
+#[repr(C)]
+struct QuantizedMatmulArgs {
+    out: Tensor,
+    x: Tensor,
+    weight: QuantizedMatrix,
+    tokens: u32,
+    add: u32,
+    scale: f32,
+}
+
+/// Tells whether a term is x·Wᵀ, with a bf16 x and a quantized W, in a layout that allows the kernel's wide loads.
+fn suits_direct_product((x, weight): (Operand, Operand)) -> bool {
+    let DType::Quantized(kind) = weight.buf.dtype else { return false };
+    // Each row of an Int8 matrix is padded, so it starts on a boundary whatever its length.
+    let rows_are_aligned = kind == Quantization::Int8 || weight.buf.stride.is_multiple_of(LANE_COLS);
+    let weight_suits = weight.transposed
+        && rows_are_aligned
+        && weight.buf.skipped.is_multiple_of(LANE_COLS)
+        && weight.buf.cols.is_multiple_of(LANE_COLS);
+    let x_suits = !x.transposed
+        && x.buf.dtype == DType::Bf16
+        && x.buf.offset.is_multiple_of(16)
+        && x.buf.stride.is_multiple_of(8);
+    weight_suits && x_suits
+}
+
 impl Cuda {
+    /// Computes `out = scale · a·b` straight from the codes of a quantized `b`, and returns true. With `add`, it adds
+    /// what `out` held before the one rounding. `out` and `a` may be strided, and the scratch is not used.
+    ///
+    /// It returns false, and does nothing, unless `a` has at most 64 rows and the term suits the kernel.
+    pub(super) fn try_quantized_matmul(
+        &mut self,
+        out: Buf,
+        scale: f32,
+        term: (Operand, Operand),
+        add: bool,
+    ) -> Result<bool> {
+        let kernel = PRODUCT_KERNELS.into_iter().find(|(_, max_tokens)| out.rows <= *max_tokens);
+        let Some((name, max_tokens)) = kernel.filter(|_| suits_direct_product(term)) else {
+            return Ok(false);
+        };
+        let (x, weight) = term;
+        let args = QuantizedMatmulArgs {
+            out: self.gpu.tensor(out),
+            x: self.gpu.tensor(x.buf),
+            weight: self.quantized_matrix(weight.buf)?,
+            tokens: checked_cast(out.rows)?,
+            add: add.into(),
+            scale,
+        };
+        let launch = Launch {
+            blocks: [out.cols.div_ceil(BLOCK_ROWS), 1],
+            threads: 32 * PRODUCT_WARPS,
+            shared_bytes: LEVELS_BYTES + PRODUCT_WARPS * max_tokens * SUMS_STRIDE * size_of::<f32>(),
+        };
+        self.gpu.launch(name, launch, arguments![args])?;
+        Ok(true)
+    }
+
     /// Dequantizes `part`, which may be any range of a quantized matrix's rows and columns. `out` is contiguous.
     pub(super) fn dequantize(&mut self, out: Buf, part: Buf) -> Result {
         let from = self.quantized_matrix(part)?;

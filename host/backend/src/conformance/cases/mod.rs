@@ -4,6 +4,7 @@
 mod attention;
 mod decoding;
 mod matmul;
+mod quantized;
 mod rowwise;
 mod scan;
 
@@ -16,5 +17,8 @@ pub(super) type Run = fn(&mut Case) -> Result<Vec<Buf>>;
 type Entry = (&'static str, u32, Run);
 
 pub(super) fn all_cases() -> impl Iterator<Item = Entry> {
-    [matmul::CASES, attention::CASES, scan::CASES, decoding::CASES, rowwise::CASES].into_iter().flatten().copied()
+    [matmul::CASES, quantized::CASES, attention::CASES, scan::CASES, decoding::CASES, rowwise::CASES]
+        .into_iter()
+        .flatten()
+        .copied()
 }

@@ -1,0 +1,57 @@
+//! The conformance cases of products that read a part of a quantized weight, or read one directly.
+
+use super::Entry;
+use crate::conformance::Case;
+use crate::{Buf, DType, Quantization, Result};
+
+pub(super) const CASES: &[Entry] = &[
+    ("matmul of few rows and a quantized weight", 3, few_rows),
+    ("matmul of a quantized weight's columns", 2, column_ranges),
+];
+
+const KINDS: [Quantization; 3] = [Quantization::Int8, Quantization::Nf4, Quantization::Nf4Double];
+
+/// Pushes a random weight whose magnitudes differ from block to block.
+fn weight(case: &mut Case, shape: [usize; 2], kind: Quantization) -> Buf {
+    let random = |at: usize| (case.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
+    let values: Vec<_> = (0..shape[0] * shape[1]).map(random).collect();
+    case.converted(shape, DType::Quantized(kind), &values)
+}
+
+/// The token counts reach each of a GPU's kernels for few rows, and one is too many for them. The widths give a block's
+/// warps less than one turn, or more. The input and the output are strided, and the weight starts inside a block.
+fn few_rows(case: &mut Case) -> Result<Vec<Buf>> {
+    let mut outputs = Vec::new();
+    for kind in KINDS {
+        for tokens in [case.pick(&[1, 16]), case.pick(&[17, 32]), case.pick(&[33, 64, 64, 65])] {
+            let [rows, inputs] = case.pick(&[[5, 32], [70, 288], [36, 1184]]);
+            let weight = weight(case, [rows + 3, inputs], kind).slice(3..rows + 3);
+            let (_, [_, x]) = case.side_by_side(tokens, [8, inputs]);
+            let out_dtype = case.pick(&[case.dtype, DType::F32]);
+            let whole = case.floats([tokens, rows + 5], out_dtype, 2.0);
+            let y = whole.columns(3..rows + 3);
+            let addends = case.pick(&[&[][..], &[y]]).to_vec();
+            case.device.matmul(y, 0.5, &[(x.n(), weight.t())], &addends)?;
+            outputs.push(whole);
+        }
+    }
+    Ok(outputs)
+}
+
+/// The ranges start and end on the boundaries that a GPU's wide loads need, and between them.
+fn column_ranges(case: &mut Case) -> Result<Vec<Buf>> {
+    let mut outputs = Vec::new();
+    for kind in KINDS {
+        let stored_cols = case.pick(&[224, 203]);
+        let whole = weight(case, [90, stored_cols], kind);
+        for cols in [96..192, 8..53, 5..stored_cols] {
+            let weight = whole.slice(2..90).columns(cols);
+            let [x, dx] = case.activations([3, weight.cols]);
+            let [y, dy] = case.activations([3, weight.rows]);
+            case.device.matmul(y, 1.0, &[(x.n(), weight.t())], &[])?;
+            case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[])?;
+            outputs.extend([y, dx]);
+        }
+    }
+    Ok(outputs)
+}

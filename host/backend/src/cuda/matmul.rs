@@ -57,6 +57,11 @@ impl Cuda {
         mut add: bool,
     ) -> Result {
         for term @ (a, b) in terms {
+            let a_rows = if a.transposed { *a } else { a.buf.slice(top..top + out.rows).n() };
+            if self.try_quantized_matmul(out, scale, (a_rows, *b), add)? {
+                add = true;
+                continue;
+            }
             let [_, inner] = a.shape();
             let dtype = a.buf.dtype;
             for rows in chunk_ranges(0..b.buf.rows, rows_at_once(term)) {

@@ -2,20 +2,24 @@
 
 use std::ops::Range;
 
-use crate::{Buf, DType, MAX_HEAD_DIM};
+use crate::{Buf, DType, MAX_HEAD_DIM, Qkv};
 
 /// The largest vocabulary that every backend can sample from.
 pub const MAX_SAMPLING_VOCAB: usize = 1 << 18;
 
-/// Attention of one query for each sequence, over the keys and values in a KV cache.
+/// Appends each sequence's newest token to a KV cache, and attends from that token over the sequence.
 #[derive(Clone, Copy, Debug)]
 pub struct CachedAttention {
-    pub q: Buf,      // [sequences, heads · dim]
+    /// The query, the key and the value of each sequence's newest token.
+    pub newest: Qkv,
     pub keys: Buf,   // [slots, kv_heads · dim]
     pub values: Buf, // [slots, kv_heads · dim]
     /// The start and the end of two spans of KV cache slots, which hold a sequence's tokens in order: first its prompt,
-    /// which other sequences may share, and then the tokens that it has generated.
+    /// which other sequences may share, and then the tokens that it has generated. The last of those is the newest
+    /// token, whose slot is written. No other sequence may have that slot.
     pub spans: Buf, // [sequences, 4], u32
+    /// No sequence has more tokens than this in its two spans.
+    pub longest: usize,
     pub head_dim: usize,
     /// The sliding window: a query sees at most this many tokens, the latest ones.
     pub window: Option<usize>,
@@ -40,17 +44,28 @@ pub struct SampleTokens {
 
 impl CachedAttention {
     pub(crate) fn is_valid(&self, out: Buf) -> bool {
+        let Qkv { q, k, v } = self.newest;
         (1..=MAX_HEAD_DIM).contains(&self.head_dim)
-            && out.shape() == self.q.shape()
-            && self.keys.shape() == self.values.shape()
+            && matches!(q.dtype, DType::F32 | DType::Bf16)
+            && out.is(q.shape(), q.dtype)
+            && [k, v].iter().all(|newest| newest.is([q.rows, self.keys.cols], q.dtype))
+            && [self.keys, self.values].iter().all(|cache| cache.is(self.keys.shape(), q.dtype))
+            && [out, self.keys, self.values, self.spans].iter().all(|buf| buf.is_contiguous())
+            && q.cols > 0
             && self.keys.cols.is_multiple_of(self.head_dim)
-            && self.q.cols.is_multiple_of(self.keys.cols)
+            && q.cols.is_multiple_of(self.keys.cols)
             && self.spans.is([out.rows, 4], DType::U32)
+            && self.longest > 0
             && self.window != Some(0)
     }
 
     pub(crate) fn inputs(&self) -> [Buf; 4] {
-        [self.q, self.keys, self.values, self.spans]
+        [self.newest.q, self.newest.k, self.newest.v, self.spans]
+    }
+
+    /// Returns the KV cache slot of a sequence's newest token, given its row of `spans`.
+    pub(crate) fn newest_slot(spans: &[u32]) -> usize {
+        spans[3] as usize - 1
     }
 
     /// Returns the KV cache slots that a query sees through the window, given its row of `spans`.

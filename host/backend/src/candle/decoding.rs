@@ -6,19 +6,31 @@ use super::{Candle, Computed, HOST, log_sum_exp};
 use crate::{Buf, CachedAttention, Result, SampleTokens, Scan, ScanShape};
 
 impl Candle {
+    pub(super) fn append_to_cache(&mut self, op: &CachedAttention) -> Result {
+        for (sequence, spans) in self.get(op.spans)?.to_vec2::<u32>()?.iter().enumerate() {
+            let slot = CachedAttention::newest_slot(spans);
+            for (cache, newest) in [(op.keys, op.newest.k), (op.values, op.newest.v)] {
+                self.put(cache.slice(slot..slot + 1), self.get(newest.slice(sequence..sequence + 1)))?;
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn cached_attention(&self, op: &CachedAttention) -> Computed {
         let dim = op.head_dim;
         let kv_heads = op.keys.cols / op.head_dim;
+        let keys = self.get(op.keys)?;
+        let values = self.get(op.values)?;
         let mut outs = Vec::new();
         for (sequence, spans) in self.get(op.spans)?.to_vec2::<u32>()?.iter().enumerate() {
             let slots = Tensor::from_iter(op.visible_slots(spans).into_iter().flatten().map(|slot| slot as u32), HOST)?;
             // This gives `[kv_heads, slots, dim]`.
-            let visible = |buf| {
-                self.get(buf)?.index_select(&slots, 0)?.reshape(((), kv_heads, dim))?.transpose(0, 1)?.contiguous()
+            let visible = |cache: &Tensor| {
+                cache.index_select(&slots, 0)?.reshape(((), kv_heads, dim))?.transpose(0, 1)?.contiguous()
             };
-            let q = self.get(op.q)?.get(sequence)?.reshape((kv_heads, (), dim))?;
-            let scores = (q.matmul(&visible(op.keys)?.t()?)? / (dim as f64).sqrt())?;
-            outs.push(scores.broadcast_sub(&log_sum_exp(&scores)?)?.exp()?.matmul(&visible(op.values)?)?);
+            let q = self.get(op.newest.q.slice(sequence..sequence + 1))?.reshape((kv_heads, (), dim))?;
+            let scores = (q.matmul(&visible(&keys)?.t()?)? / (dim as f64).sqrt())?;
+            outs.push(scores.broadcast_sub(&log_sum_exp(&scores)?)?.exp()?.matmul(&visible(&values)?)?);
         }
         Tensor::stack(&outs, 0)
     }

@@ -1,13 +1,13 @@
-//! The kernels of generation: attention over a KV cache, Mamba-2's recurrence from cached states, and token sampling.
+//! The kernels of generation: attention over a KV cache, and Mamba-2's recurrence from cached states.
 
 use std::ops::Range;
 
 use super::gemm::{Accumulator, Mode, PACKING_LEN};
-use super::math::{OnlineSoftmax, exp, max, softplus, sum, sum_of};
+use super::math::{OnlineSoftmax, exp, softplus};
 use super::pool::{ThreadPool, TileOrder};
 use super::scratch::{SCRATCH_LEN, take_scratch};
 use super::view::{Inputs, View, ViewMut};
-use crate::{CachedAttention, MAX_HEAD_DIM, MAX_SAMPLING_VOCAB, SampleTokens, Scan, ScanShape, chunk_ranges};
+use crate::{CachedAttention, MAX_HEAD_DIM, Scan, ScanShape, chunk_ranges};
 
 /// The most query heads in one GEMM.
 const MAX_HEADS: usize = 48;
@@ -15,12 +15,31 @@ const MAX_HEADS: usize = 48;
 const MAX_KEYS: usize = 192;
 
 const _: () = assert!(PACKING_LEN + MAX_HEADS * (MAX_KEYS + 2 * MAX_HEAD_DIM) <= SCRATCH_LEN);
-const _: () = assert!(MAX_SAMPLING_VOCAB <= SCRATCH_LEN);
+
+/// Stores each sequence's newest key and value in its last slot.
+pub fn append_to_cache(mut pool: ThreadPool, inputs: &Inputs, op: &CachedAttention, caches: [ViewMut; 2]) {
+    let spans = inputs.view(op.spans);
+    let newest = [op.newest.k, op.newest.v].map(|buf| inputs.view(buf));
+    pool.run_serial(
+        #[inline(always)]
+        |scratch| {
+            for (mut cache, newest) in caches.into_iter().zip(newest) {
+                for sequence in 0..spans.rows() {
+                    let slot = CachedAttention::newest_slot(spans.row_slice(sequence, 0, 4));
+                    for cols in chunk_ranges(0..newest.cols(), SCRATCH_LEN) {
+                        newest.load(sequence, cols.start, &mut scratch[..cols.len()]);
+                        cache.store(slot, cols.start, &scratch[..cols.len()]);
+                    }
+                }
+            }
+        },
+    );
+}
 
 /// Attends over the KV cache. A task takes the query heads of one sequence that share a KV head, as the rows of its
 /// GEMMs.
 pub fn attend_cached(mut pool: ThreadPool, inputs: &Inputs, op: &CachedAttention, out: ViewMut) {
-    let q = inputs.view(op.q);
+    let q = inputs.view(op.newest.q);
     let keys = inputs.view(op.keys);
     let values = inputs.view(op.values);
     let spans = inputs.view(op.spans);
@@ -144,85 +163,6 @@ pub fn scan_cached(
                 own_out.store(own_row, 0, y);
             }
             own_state.store(0, 0, h);
-        },
-    );
-}
-
-/// Finds the largest threshold at which `measure`, summed over the weights that reach it, is at least `wanted`.
-///
-/// Floats that are not negative have the same order as their bits, so the threshold is found a bit at a time, from the
-/// highest down.
-#[inline(always)]
-fn find_threshold(weights: &[f32], wanted: f32, measure: impl Fn(f32) -> f32) -> f32 {
-    let mut found = 0.0_f32;
-    for bit in (0..30).rev() {
-        let higher = f32::from_bits(found.to_bits() | 1 << bit);
-        if sum_of(weights, |weight| if weight >= higher { measure(weight) } else { 0.0 }) >= wanted {
-            found = higher;
-        }
-    }
-    found
-}
-
-#[inline(always)]
-fn zero_below(weights: &mut [f32], threshold: f32) {
-    weights.iter_mut().for_each(|weight| *weight = if *weight >= threshold { *weight } else { 0.0 });
-}
-
-/// Returns the index at which the running sum of `weights` passes `rest`, or else the index of the last positive
-/// weight. It subtracts the weights before that index from `rest`.
-#[inline(always)]
-fn inverse_cdf(weights: impl Iterator<Item = f32>, rest: &mut f32) -> usize {
-    let mut found = 0;
-    let mut left = *rest;
-    for (index, weight) in weights.enumerate() {
-        if weight > 0.0 && left >= 0.0 {
-            found = index;
-            *rest = left;
-            left -= weight;
-        }
-    }
-    found
-}
-
-/// Samples a token for each sequence, with temperature, top-k and top-p. A task takes one sequence.
-pub fn sample_tokens(mut pool: ThreadPool, inputs: &Inputs, op: &SampleTokens, out: ViewMut) {
-    /// The search first finds a block of this many ids, and then the id within it.
-    const BLOCK: usize = 256;
-    let logits = inputs.view(op.logits);
-    let uniforms = inputs.view(op.uniforms);
-    pool.run_tiles(
-        [out.into_tiles([1, 2])],
-        TileOrder::RowMajor,
-        #[inline(always)]
-        |[row, _], [mut out], scratch| {
-            let all = logits.row_slice::<f32>(row, 0, logits.cols());
-            let mut softmax = OnlineSoftmax::EMPTY;
-            scratch[..all.len()].copy_from_slice(all);
-            softmax.update(&mut scratch[..all.len()], 1.0);
-
-            let allowed = &all[..op.allowed];
-            let weights = &mut scratch[..op.allowed];
-            let max_logit = max(allowed);
-            let inverse_temperature = 1.0 / op.temperature;
-            let id = if op.temperature == 0.0 {
-                allowed.iter().position(|logit| *logit == max_logit).unwrap_or_default()
-            } else {
-                for (weight, logit) in weights.iter_mut().zip(allowed) {
-                    *weight = exp((logit - max_logit) * inverse_temperature);
-                }
-                if let Some(top_k) = op.effective_top_k() {
-                    zero_below(weights, find_threshold(weights, top_k as f32, |_| 1.0));
-                }
-                if op.top_p < 1.0 {
-                    zero_below(weights, find_threshold(weights, op.top_p * sum(weights), |weight| weight));
-                }
-                let mut rest = uniforms.get(row, 0) * sum(weights);
-                let first = BLOCK * inverse_cdf(weights.chunks(BLOCK).map(sum), &mut rest);
-                first + inverse_cdf(weights[first..].iter().copied().take(BLOCK), &mut rest)
-            };
-            let log_prob = all[id] - softmax.max - softmax.sum.ln();
-            out.store(0, 0, &[id as f32, log_prob]);
         },
     );
 }

@@ -1,28 +1,15 @@
-//! Launches the kernels of generation in `decoding.cu`: attention over a KV cache, the cached scan, and token sampling.
+//! Launches two kernels of generation: the scan from cached states, and token sampling.
 
 use super::Cuda;
 use super::gpu::{Launch, Tensor, arguments, checked_cast};
-use crate::{Buf, CachedAttention, MAX_HEAD_DIM, Result, SampleTokens, Scan, ScanShape};
+use crate::{Buf, Result, SampleTokens, Scan, ScanShape};
 
-/// The threads in a block. `decoding.cu` has the same constant.
+/// The threads in a block of `sample_tokens`. `sample_tokens.cu` has the same constant.
 const THREADS: usize = 256;
+/// The bins of that kernel's histograms. Each thread has a histogram, and one more holds their total.
+const BINS: usize = 64;
 
-/// `decoding.cu` declares the same layout.
-#[repr(C)]
-struct CachedAttentionArgs {
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    out: Tensor,
-    spans: u64,
-    heads: u32,
-    kv_heads: u32,
-    dim: u32,
-    window: u32,
-    scale: f32,
-}
-
-/// `decoding.cu` declares the same layout.
+/// `cached_scan.cu` declares the same layout.
 #[repr(C)]
 struct CachedScanArgs {
     xbc: Tensor,
@@ -41,26 +28,6 @@ struct CachedScanArgs {
 }
 
 impl Cuda {
-    pub(super) fn launch_attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
-        let dim = op.head_dim;
-        let window = op.window.map_or(op.keys.rows, |window| window.min(op.keys.rows));
-        let args = CachedAttentionArgs {
-            q: self.gpu.tensor(op.q),
-            keys: self.gpu.tensor(op.keys),
-            values: self.gpu.tensor(op.values),
-            out: self.gpu.tensor(out),
-            spans: self.gpu.address(op.spans),
-            heads: checked_cast(out.cols / dim)?,
-            kv_heads: checked_cast(op.keys.cols / dim)?,
-            dim: checked_cast(dim)?,
-            window: checked_cast(window)?,
-            scale: op.scale(),
-        };
-        let shared_bytes = THREADS / 32 * MAX_HEAD_DIM * size_of::<f32>();
-        let launch = Launch { blocks: [out.rows, out.cols / dim], threads: THREADS, shared_bytes };
-        self.gpu.launch("attend_cached", launch, arguments![args])
-    }
-
     pub(super) fn launch_scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result {
         let ScanShape { heads, head_dim, groups, state } = op.shape;
         let args = CachedScanArgs {
@@ -89,7 +56,8 @@ impl Cuda {
         let vocab: u32 = checked_cast(op.logits.cols)?;
         let allowed: u32 = checked_cast(op.allowed)?;
         let top_k: u32 = checked_cast(op.effective_top_k().unwrap_or(0))?;
-        let launch = Launch { blocks: [out.rows, 1], threads: THREADS, shared_bytes: THREADS * size_of::<f32>() };
+        let shared_bytes = (THREADS + 1) * BINS * size_of::<f32>();
+        let launch = Launch { blocks: [out.rows, 1], threads: THREADS, shared_bytes };
         self.gpu.launch(
             "sample_tokens",
             launch,

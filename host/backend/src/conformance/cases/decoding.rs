@@ -2,31 +2,105 @@
 
 use super::Entry;
 use crate::conformance::Case;
-use crate::{Buf, CachedAttention, DType, Result, SampleTokens};
+use crate::{Buf, CachedAttention, DType, Qkv, Result, SampleTokens};
 
-pub(super) const CASES: &[Entry] = &[("attend_cached", 8, attend_cached), ("draw", 12, sample_tokens)];
+pub(super) const CASES: &[Entry] = &[
+    ("attend_cached", 2, attend_cached),
+    ("attend_cached over a long context", 1, attend_over_long_context),
+    ("attend_cached for many sequences", 1, attend_for_many_sequences),
+    ("draw", 12, sample_tokens),
+    ("draw among close and equal logits", 2, sample_among_close_logits),
+];
 
-/// Two sequences share a prompt, and one has a single token.
+/// The size of a head, and the numbers of query heads and KV heads.
+type Heads = [usize; 3];
+
+/// Attends for sequences with these spans. Returns each sequence's output by itself, since a long one's is much smaller
+/// than a short one's, and then the two caches.
+fn attend(case: &mut Case, heads: Heads, spans: &[[u32; 4]], window: Option<usize>) -> Result<Vec<Buf>> {
+    let [head_dim, heads, kv_heads] = heads;
+    let sequences = spans.len();
+    let slots = spans.as_flattened().iter().max().map_or(0, |end| *end as usize);
+    let longest = spans.iter().map(|span| span[1] - span[0] + span[3] - span[2]).max().unwrap_or(0) as usize;
+    // Each of the three has a stride of its own.
+    let gap = case.pick(&[8, 3]);
+    let (_, [_, q]) = case.side_by_side(sequences, [gap, heads * head_dim]);
+    let (_, [k, _]) = case.side_by_side(sequences, [kv_heads * head_dim, 16]);
+    let (_, [_, v, _]) = case.side_by_side(sequences, [gap, kv_heads * head_dim, 24]);
+    let [out] = case.activations(q.shape());
+    let [keys, values] = case.activations([slots, kv_heads * head_dim]);
+    let spans = case.column(spans.as_flattened()).with_cols(4);
+    let op = CachedAttention { newest: Qkv { q, k, v }, keys, values, spans, longest, head_dim, window };
+    case.device.attend_cached(&op, out)?;
+    Ok((0..sequences).map(|row| out.slice(row..row + 1)).chain([keys, values]).collect())
+}
+
+/// Two sequences share a prompt, and one has a single token. On a GPU, the first fills one split exactly, the second
+/// has a second split, and the shapes reach every kernel, with groups that take one block and several.
 fn attend_cached(case: &mut Case) -> Result<Vec<Buf>> {
-    let head_dim = case.pick(&[6, 64, 256]);
-    let (heads, kv_heads) = case.pick(&[(1, 1), (6, 2), (50, 1)]);
-    let [q, out] = case.activations([3, heads * head_dim]);
-    let [keys, values] = case.activations([260, kv_heads * head_dim]);
-    let spans = case.column(&[0, 201, 230, 231, 0, 201, 240, 259, 210, 210, 220, 221]).with_cols(4);
-    let window = case.pick(&[None, Some(5), Some(60)]);
-    case.device.attend_cached(&CachedAttention { q, keys, values, spans, head_dim, window }, out)?;
-    Ok(vec![out])
+    let spans = [[20, 221, 230, 285], [20, 221, 290, 365], [225, 225, 3, 4]];
+    let mut outputs = Vec::new();
+    for heads in [[6, 50, 1], [37, 2, 2], [8, 6, 2], [64, 1, 1], [96, 7, 1], [128, 4, 2], [72, 19, 1], [256, 9, 1]] {
+        let window = case.pick(&[None, None, Some(5), Some(60), Some(257)]);
+        outputs.extend(attend(case, heads, &spans, window)?);
+    }
+    Ok(outputs)
+}
+
+/// One sequence has more keys than a GPU's most splits hold at their shortest.
+fn attend_over_long_context(case: &mut Case) -> Result<Vec<Buf>> {
+    attend(case, [16, 2, 1], &[[0, 8000, 8100, 8700], [0, 700, 8000, 8001]], None)
+}
+
+/// A GPU's scratch does not hold the partial results of all these sequences at once, were they all as long as the last.
+fn attend_for_many_sequences(case: &mut Case) -> Result<Vec<Buf>> {
+    let mut spans: Vec<_> = (0..33).map(|sequence| [0, sequence % 3, 10 + sequence, 11 + sequence]).collect();
+    spans.push([0, 3, 50, 310]);
+    let [q, out] = case.activations([spans.len(), 64 * 256]);
+    let [k, v] = case.activations([spans.len(), 256]);
+    let [keys, values] = case.activations([310, 256]);
+    let spans = case.column(spans.as_flattened()).with_cols(4);
+    let newest = Qkv { q, k, v };
+    let op = CachedAttention { newest, keys, values, spans, longest: 8192, head_dim: 256, window: None };
+    case.device.attend_cached(&op, out)?;
+    Ok(vec![out, keys, values])
+}
+
+/// Samples, and returns each value by itself, so that a large id does not widen the tolerance for the others.
+fn sample(case: &mut Case, op: &SampleTokens) -> Result<Vec<Buf>> {
+    let out = case.floats([op.logits.rows, 2], DType::F32, 1.0);
+    case.device.sample_tokens(op, out)?;
+    Ok((0..out.elements()).map(|at| out.with_cols(1).slice(at..at + 1)).collect())
 }
 
 fn sample_tokens(case: &mut Case) -> Result<Vec<Buf>> {
-    let [vocab, allowed] = case.pick(&[[3, 3], [40, 9], [1301, 1200]]);
+    let [vocab, allowed] = case.pick(&[[3, 3], [40, 9], [1301, 1200], [4700, 4611]]);
     let uniforms = case.converted([5, 1], DType::F32, &[0.0, 0.21, 0.5, 0.77, 0.99]);
     let logits = case.floats([5, vocab], DType::F32, 6.0);
-    let out = case.floats([5, 2], DType::F32, 1.0);
     let temperature = case.pick(&[0.0, 0.6, 1.0, 3.0]);
-    let top_k = case.pick(&[None, Some(7)]);
+    let top_k = case.pick(&[None, Some(7), Some(300)]);
     let top_p = case.pick(&[1.0, 0.8]);
-    case.device.sample_tokens(&SampleTokens { logits, uniforms, allowed, temperature, top_k, top_p }, out)?;
-    // Each value is compared by itself, so that a large id does not widen the tolerance for the others.
-    Ok((0..10).map(|at| out.with_cols(1).slice(at..at + 1)).collect())
+    sample(case, &SampleTokens { logits, uniforms, allowed, temperature, top_k, top_p })
+}
+
+/// The largest weights differ only in their lowest bits, and come in equal threes, so a threshold must be exact and
+/// must keep each three together. The others are so small that they are zero. Each kept weight is about as likely as
+/// any other, so keeping three too many or too few changes the ids that are drawn.
+fn sample_among_close_logits(case: &mut Case) -> Result<Vec<Buf>> {
+    const VOCAB: usize = 701;
+    let uniforms = case.converted([4, 1], DType::F32, &[0.02, 0.37, 0.64, 0.98]);
+    let mut logits = vec![-200.0; 4 * VOCAB];
+    for row in logits.chunks_mut(VOCAB) {
+        let first = case.random.next_u32() as usize % VOCAB;
+        for rank in 0..24 {
+            row[(first + 257 * rank) % VOCAB] = -4e-7 * (rank / 3) as f32;
+        }
+    }
+    let logits = case.converted([4, VOCAB], DType::F32, &logits);
+    let mut outputs = Vec::new();
+    for (top_k, top_p) in [(Some(1), 1.0), (Some(7), 1.0), (Some(12), 0.6), (None, 0.45), (Some(30), 1.0)] {
+        let op = SampleTokens { logits, uniforms, allowed: VOCAB, temperature: 1.0, top_k, top_p };
+        outputs.extend(sample(case, &op)?);
+    }
+    Ok(outputs)
 }

@@ -244,7 +244,8 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
-        self.check_strided("attend_cached", op.is_valid(out), &[out], &op.inputs())?.attend_cached(op, out)
+        let writes = [out, op.keys, op.values];
+        self.check_strided("attend_cached", op.is_valid(out), &writes, &op.inputs())?.attend_cached(op, out)
     }
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {

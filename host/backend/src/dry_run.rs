@@ -178,8 +178,8 @@ impl Backend for DryRun {
         self.count_scan(op, 2.0)
     }
 
-    fn attend_cached(&mut self, _: &CachedAttention, out: Buf) -> Result {
-        refuse_frozen("attend_cached", &[out])?;
+    fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
+        refuse_frozen("attend_cached", &[out, op.keys, op.values])?;
         self.count_elementwise(out)
     }
 

@@ -252,6 +252,7 @@ impl Backend for Candle {
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
+        self.append_to_cache(op)?;
         self.put(out, self.cached_attention(op))
     }
 

@@ -21,6 +21,7 @@ mod offload_file;
 mod pack;
 mod pool;
 mod rowwise;
+mod sampling;
 mod scan;
 mod scratch;
 mod view;
@@ -234,6 +235,8 @@ impl Backend for Cpu {
     }
 
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result {
+        let (pool, caches, inputs) = self.begin([op.keys, op.values]);
+        decoding::append_to_cache(pool, &inputs, op, caches);
         let (pool, [out], inputs) = self.begin([out]);
         decoding::attend_cached(pool, &inputs, op, out);
         Ok(())
@@ -241,7 +244,7 @@ impl Backend for Cpu {
 
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result {
         let (pool, [out], inputs) = self.begin([out]);
-        decoding::sample_tokens(pool, &inputs, op, out);
+        sampling::sample_tokens(pool, &inputs, op, out);
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod blas;
+mod cached_attention;
 mod compile;
 mod copy_stream;
 mod decoding;

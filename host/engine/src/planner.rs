@@ -5,16 +5,23 @@ use fthost_model::{BaseModel, Inputs, Model, Storage, device_error};
 use fthost_types::{AdamWConfig, Bytes, DeviceKind, Offer, Part, PlanReport, Policy, Result, Strategy};
 
 use crate::memory_breakdown::{Environment, MemoryBreakdown};
-use crate::sampler::Sampler;
+use crate::sampler::{MAX_WIDTH, Sampler};
 use crate::train_state::TrainState;
 use crate::tuning::TuningMethod;
 
 /// Gradient checkpointing is tried with up to this many different counts of layers that keep their activations.
 const CHECKPOINTING_LEVELS: usize = 16;
 /// The larger plans of a workload that samples have room for at least this many sequences of `cutoff_len` at once.
-const SAMPLING_WIDTHS: [usize; 5] = [2, 4, 8, 16, 32];
+const SAMPLING_WIDTHS: [usize; 11] = [2, 4, 8, 16, 32, 48, 64, 96, 128, 192, MAX_WIDTH];
 /// Each wider sampling plan counts as having this share of the cost of the one before it.
 const WIDER_SAMPLING_COST: f64 = 0.9;
+/// Those plans have room on the host for this many times their width in sequences, so that prompts are waiting when
+/// others end.
+const QUEUE_DEPTH: usize = 4;
+/// The host memory for each of those sequences' tokens: an id and a log-probability, in vectors that grow.
+const BYTES_PER_QUEUED_TOKEN: usize = 24;
+/// No plan has room on the host for more tokens than this.
+const MAX_QUEUED_TOKENS: usize = 1 << 24;
 /// A resumed run multiplies the cost of a plan by this if the plan would change the run's rounding.
 const OTHER_ROUNDING_COST: f64 = 1e6;
 
@@ -44,6 +51,9 @@ pub struct Plan {
     pub strategy: Strategy,
     pub layout: Layout,
     pub offer: Offer,
+    /// The tokens of prompts and completions that the client may gather for one request to sample. The plan has host
+    /// memory for them, on top of the client's own [`Environment::data_bytes`].
+    pub queued_tokens: usize,
     pub(crate) trains: bool,
     pub(crate) sampler: Option<Sampler>,
     parts: Vec<Part>,
@@ -149,8 +159,10 @@ impl<'a> Planner<'a> {
             }
         }
         if let Some(fastest) = plans.iter().min_by(|a, b| a.offer.cost.total_cmp(&b.offer.cost)) {
-            let wider = self.wider_sampling_plans(fastest.strategy)?;
-            plans.extend(wider.into_iter().filter(|plan| plan.offer.bytes <= ceiling));
+            let wider = self.wider_sampling_plans(fastest.strategy, ceiling)?;
+            // A wider plan takes more of the host's memory, so it may not displace the leanest by a tie on the device.
+            let leanest_bytes = plans[0].offer.bytes;
+            plans.extend(wider.into_iter().filter(|plan| plan.offer.bytes > leanest_bytes));
         }
         Ok(plans)
     }
@@ -185,21 +197,33 @@ impl<'a> Planner<'a> {
         (0..layers).step_by(step).chain([layers]).collect()
     }
 
-    /// Sampling reuses the memory of training's activations. So only a cache that outgrows them makes a new plan.
-    fn wider_sampling_plans(&mut self, strategy: Strategy) -> Result<Vec<Plan>> {
-        let Some(sampler) = self.sampler else { return Ok(Vec::new()) };
-        let activation_bytes = self.measure(strategy, 1)?.layout.stack - self.resident.stack;
+    /// Returns a plan for each sampling width up to `ceiling`. Sampling reuses the memory of training's activations, so
+    /// the arena grows only once the cache outgrows them.
+    fn wider_sampling_plans(&mut self, strategy: Strategy, ceiling: Bytes) -> Result<Vec<Plan>> {
         let mut plans = Vec::new();
+        if self.sampler.is_none() {
+            return Ok(plans);
+        }
         let mut cost_factor = 1.0;
         for sequences in SAMPLING_WIDTHS {
-            if sampler.bytes(&self.model, sequences).map_err(device_error)? > activation_bytes {
-                let mut plan = self.measure(strategy, sequences)?;
-                cost_factor *= WIDER_SAMPLING_COST;
-                plan.offer.cost *= cost_factor;
-                plans.push(plan);
+            let mut plan = self.measure(strategy, sequences)?;
+            if plan.offer.bytes > ceiling {
+                break;
             }
+            cost_factor *= WIDER_SAMPLING_COST;
+            plan.offer.cost *= cost_factor;
+            plans.push(plan);
         }
         Ok(plans)
+    }
+
+    /// Returns [`Plan::queued_tokens`] for a sampling width. Every rank holds the prompts of all ranks.
+    fn queued_tokens(&self, sampled_sequences: usize) -> usize {
+        if sampled_sequences == 1 {
+            return 0;
+        }
+        let sequences = QUEUE_DEPTH * sampled_sequences * self.environment.world_size as usize;
+        (sequences * self.workload.cutoff_len).min(MAX_QUEUED_TOKENS)
     }
 
     fn leanest_strategy(&self) -> Strategy {
@@ -251,7 +275,10 @@ impl<'a> Planner<'a> {
             let sampling_bytes = sampler.bytes(model, sampled_sequences).map_err(device_error)?;
             layout.stack = layout.stack.max(stack_under_policy + sampling_bytes);
         }
-        let memory = MemoryBreakdown::new(&self.environment, layout, self.resident, &state.params, tokens);
+        let queued_tokens = self.queued_tokens(sampled_sequences);
+        let data_bytes = self.environment.data_bytes + Bytes::from(queued_tokens * BYTES_PER_QUEUED_TOKEN);
+        let environment = Environment { data_bytes, ..self.environment };
+        let memory = MemoryBreakdown::new(&environment, layout, self.resident, &self.state.params, tokens);
         // The CPU offloads to a file, and a GPU to the host's memory.
         let disk_bytes = if self.environment.device_kind == DeviceKind::Cpu { layout.offload } else { 0 };
         let offer = Offer {
@@ -260,6 +287,14 @@ impl<'a> Planner<'a> {
             disk_bytes: Bytes::from(disk_bytes),
             cost: work / tokens as f64,
         };
-        Ok(Plan { strategy, layout, offer, trains: workload.trains, sampler: self.sampler, parts: memory.parts })
+        Ok(Plan {
+            strategy,
+            layout,
+            offer,
+            queued_tokens,
+            trains: self.workload.trains,
+            sampler: self.sampler,
+            parts: memory.parts,
+        })
     }
 }

@@ -78,6 +78,8 @@ pub struct Case {
     pub storage: Storage,
     pub device_kind: DeviceKind,
     pub cutoff_len: usize,
+    pub trains: bool,
+    pub samples: bool,
     pub rows: RowList,
 }
 
@@ -102,7 +104,17 @@ impl Case {
         };
         let rows = RowList(read_json(folder.join("batch.json")).as_array().unwrap().iter().map(row).collect());
         let storage = Storage { activations, quantization: None, offload: Offload::None };
-        Self { folder, base, lora, storage, device_kind: DeviceKind::Cpu, cutoff_len: 256, rows }
+        Self {
+            folder,
+            base,
+            lora,
+            storage,
+            device_kind: DeviceKind::Cpu,
+            cutoff_len: 256,
+            trains: true,
+            samples: false,
+            rows,
+        }
     }
 
     /// Replaces the saved adapter with a new one of rank 8.
@@ -129,8 +141,8 @@ impl Case {
             tuning: &self.lora,
             cutoff_len: self.cutoff_len,
             rows_per_rank: 2,
-            trains: true,
-            samples: false,
+            trains: self.trains,
+            samples: self.samples,
         };
         let environment = Environment {
             device_kind: self.device_kind,

@@ -6,3 +6,4 @@ mod dropout;
 mod objectives;
 mod parity;
 mod plans;
+mod sampling;

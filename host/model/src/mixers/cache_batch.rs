@@ -8,32 +8,38 @@ use std::ops::Range;
 
 use fthost_backend::Result;
 
-/// The most sequences that are sampled together.
-pub(crate) const MAX_SEQUENCES: usize = 64;
-
 /// How much a cache must hold.
-#[derive(Clone, Copy)]
-pub(crate) struct CacheSize {
+#[derive(Clone, Copy, Debug)]
+pub struct CacheSize {
     pub token_slots: usize,
     pub sequences: usize,
 }
 
-/// The rows of one batch, in order.
-pub(crate) enum CacheBatch {
-    /// Each row is a whole prompt.
-    Prefill(Vec<PrefillRow>),
-    /// Each row is the next token of one sequence.
-    Decode(Vec<DecodeRow>),
+/// The rows of one batch. The prompts' tokens come first, and then the decoded ones.
+pub(crate) struct CacheBatch<'a> {
+    pub prefills: &'a [PrefillRow<'a>],
+    pub decodes: &'a [DecodeRow],
 }
 
-pub(crate) struct PrefillRow {
-    pub prompt_slots: Range<u32>,
-    /// The sequences that continue this prompt.
-    pub sequences: Range<usize>,
-}
-
-pub(crate) struct DecodeRow {
+/// A whole prompt, with which a sequence starts.
+pub struct PrefillRow<'a> {
     pub sequence: usize,
+    pub ids: &'a [u32],
+    /// The slot of the first token. The others follow it.
+    pub first_slot: u32,
+}
+
+impl PrefillRow<'_> {
+    pub fn slots(&self) -> Range<u32> {
+        self.first_slot..self.first_slot + self.ids.len() as u32
+    }
+}
+
+/// The next token of one sequence.
+#[derive(Clone)]
+pub struct DecodeRow {
+    pub sequence: usize,
+    pub id: u32,
     pub prompt_slots: Range<u32>,
     /// The slots of the tokens after the prompt. The last is that of this row's token.
     pub generated_slots: Range<u32>,

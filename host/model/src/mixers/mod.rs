@@ -10,7 +10,8 @@ mod mamba2;
 mod recurrent_state;
 
 pub(crate) use attention::{AttentionNames, AttentionSpec, QkNormSpec};
-pub(crate) use cache_batch::{CacheBatch, CacheSize, DecodeRow, MAX_SEQUENCES, PrefillRow, SlotMappings};
+pub(crate) use cache_batch::{CacheBatch, SlotMappings};
+pub use cache_batch::{CacheSize, DecodeRow, PrefillRow};
 pub(crate) use interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 pub(crate) use mamba2::Mamba2Spec;
 

@@ -1,10 +1,8 @@
 //! The cache of a Mamba-2 layer while sampling: each sequence's recurrent state, and its convolution's last inputs.
 
-use std::ops::Range;
-
 use fthost_backend::{Buf, Conv, DType, Device, Result, Scan, ScanShape};
 
-use super::cache_batch::{CacheBatch, CacheSize, DecodeRow, MAX_SEQUENCES, PrefillRow, SlotMappings};
+use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
 
 pub(super) struct RecurrentState {
     /// Each sequence has a ring buffer of its last `conv_kernel` inputs. Its zeros are the convolution's padding.
@@ -20,15 +18,15 @@ struct RecurrentSlotMapping {
     stored_tokens: Buf,
     /// The row of `conv_inputs` for each of `stored_tokens`.
     stored_slots: Buf,
-    /// The inputs of each token's convolution, when decoding. In a prefill, they are all in the batch.
-    windows: Option<ConvWindows>,
+    /// The inputs of each decoded token's convolution. Those of a prompt's tokens are all in the batch.
+    windows: ConvWindows,
     /// The `runs` of `Backend::scan_cached`: each row's first token, the token after its last, and its sequence.
     runs: Buf, // [rows, 3]
-    /// The sequences of each prompt. A prefill computes the state of the first, and copies it to the others.
-    forks: Vec<Range<usize>>,
+    /// The sequences that start in this batch. Their state may still be that of an earlier sequence.
+    new_sequences: Vec<usize>,
 }
 
-/// A window of `conv_kernel` inputs for each token, oldest first. Each is convolved like a short row.
+/// A window of `conv_kernel` inputs for each decoded token, oldest first. Each is convolved like a short row.
 struct ConvWindows {
     /// The row of `conv_inputs` that holds each input.
     slots: Buf, // [tokens · conv_kernel, 1]
@@ -46,7 +44,7 @@ fn push_gathered(device: &mut Device, table: Buf, ids: Buf) -> Result<Buf> {
 }
 
 impl RecurrentState {
-    /// Pushes the state of sequences that have no tokens yet, which is zero.
+    /// Pushes room for the sequences' states. A prefill clears the one that it starts from.
     pub fn push(
         device: &mut Device,
         size: CacheSize,
@@ -54,8 +52,8 @@ impl RecurrentState {
         conv_kernel: usize,
         dtype: DType,
     ) -> Result<Self> {
-        let conv_inputs = device.push_zeroed([size.sequences * conv_kernel, shape.channels()], dtype)?;
-        let ssm_states = device.push_zeroed([size.sequences, shape.inner() * shape.state], DType::F32)?;
+        let conv_inputs = device.push([size.sequences * conv_kernel, shape.channels()], dtype)?;
+        let ssm_states = device.push([size.sequences, shape.inner() * shape.state], DType::F32)?;
         Ok(Self { conv_inputs, ssm_states, conv_kernel })
     }
 
@@ -64,49 +62,38 @@ impl RecurrentState {
         (sequence * self.conv_kernel + position % self.conv_kernel) as u32
     }
 
-    pub fn push_slot_mapping(&self, device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result {
-        mappings.add(self.conv_kernel, || match batch {
-            CacheBatch::Prefill(rows) => self.push_prefill_mapping(device, rows),
-            CacheBatch::Decode(rows) => self.push_decode_mapping(device, rows),
-        })
+    fn ring_of(&self, sequence: usize) -> Buf {
+        self.conv_inputs.slice(sequence * self.conv_kernel..(sequence + 1) * self.conv_kernel)
     }
 
-    fn push_prefill_mapping(&self, device: &mut Device, rows: &[PrefillRow]) -> Result<RecurrentSlotMapping> {
+    fn state_of(&self, sequence: usize) -> Buf {
+        self.ssm_states.slice(sequence..sequence + 1)
+    }
+
+    pub fn push_slot_mapping(&self, device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result {
+        mappings.add(self.conv_kernel, || self.push_mapping(device, batch))
+    }
+
+    fn push_mapping(&self, device: &mut Device, batch: &CacheBatch) -> Result<RecurrentSlotMapping> {
         let mut stored_tokens = Vec::new();
         let mut stored_slots = Vec::new();
         let mut runs = Vec::new();
         let mut start = 0;
-        for row in rows {
-            let len = row.prompt_slots.len();
-            runs.extend([start as u32, (start + len) as u32, row.sequences.start as u32]);
-            for sequence in row.sequences.clone() {
-                for position in len.saturating_sub(self.conv_kernel)..len {
-                    stored_tokens.push((start + position) as u32);
-                    stored_slots.push(self.ring_slot(sequence, position));
-                }
+        for row in batch.prefills {
+            let len = row.ids.len();
+            runs.extend([start as u32, (start + len) as u32, row.sequence as u32]);
+            for position in len.saturating_sub(self.conv_kernel)..len {
+                stored_tokens.push((start + position) as u32);
+                stored_slots.push(self.ring_slot(row.sequence, position));
             }
             start += len;
         }
-        // The plan measures a prefill of one long prompt. Allocating for the most runs makes that the worst case.
-        let runs_buf = device.push([MAX_SEQUENCES, 3], DType::U32)?.slice(0..rows.len());
-        device.write(runs_buf, &runs)?;
-        Ok(RecurrentSlotMapping {
-            stored_tokens: device.push_ids(&stored_tokens, 1)?,
-            stored_slots: device.push_ids(&stored_slots, 1)?,
-            windows: None,
-            runs: runs_buf,
-            forks: rows.iter().map(|row| row.sequences.clone()).collect(),
-        })
-    }
 
-    fn push_decode_mapping(&self, device: &mut Device, rows: &[DecodeRow]) -> Result<RecurrentSlotMapping> {
-        let mut stored_tokens = Vec::new();
-        let mut stored_slots = Vec::new();
         let mut window_slots = Vec::new();
         let mut window_positions = Vec::new();
         let mut last_inputs = Vec::new();
-        let mut runs = Vec::new();
-        for (token, row) in (0..).zip(rows) {
+        for (token, row) in (start as u32..).zip(batch.decodes) {
+            runs.extend([token, token + 1, row.sequence as u32]);
             stored_tokens.push(token);
             stored_slots.push(self.ring_slot(row.sequence, row.position()));
             // In the ring, the oldest input follows the newest.
@@ -115,43 +102,60 @@ impl RecurrentState {
                 window_positions.push(index as u32);
             }
             last_inputs.push(window_slots.len() as u32 - 1);
-            runs.extend([token, token + 1, row.sequence as u32]);
         }
         Ok(RecurrentSlotMapping {
             stored_tokens: device.push_ids(&stored_tokens, 1)?,
             stored_slots: device.push_ids(&stored_slots, 1)?,
-            windows: Some(ConvWindows {
+            windows: ConvWindows {
                 slots: device.push_ids(&window_slots, 1)?,
                 positions: device.push_ids(&window_positions, 1)?,
                 last_inputs: device.push_ids(&last_inputs, 1)?,
-            }),
+            },
             runs: device.push_ids(&runs, 3)?,
-            forks: Vec::new(),
+            new_sequences: batch.prefills.iter().map(|row| row.sequence).collect(),
         })
     }
 
     /// Stores the batch's last inputs, and writes the convolution of its tokens to `out`.
     pub fn conv(&self, device: &mut Device, mappings: &SlotMappings, op: &Conv, out: Buf) -> Result {
         let mapping: &RecurrentSlotMapping = mappings.get(self.conv_kernel);
-        let stored = push_gathered(device, op.x, mapping.stored_tokens)?;
-        device.scatter(self.conv_inputs, stored, mapping.stored_slots)?;
-        let Some(windows) = &mapping.windows else { return device.conv(op, out) };
-        let inputs = push_gathered(device, self.conv_inputs, windows.slots)?;
-        let convolved = device.push_like(inputs)?;
-        device.conv(&Conv { x: inputs, positions: windows.positions, ..*op }, convolved)?;
-        device.gather(out, convolved, windows.last_inputs)
+        for sequence in &mapping.new_sequences {
+            device.zero(self.ring_of(*sequence))?;
+        }
+        device.scope(|device| {
+            let stored = push_gathered(device, op.x, mapping.stored_tokens)?;
+            device.scatter(self.conv_inputs, stored, mapping.stored_slots)
+        })?;
+
+        let windows = &mapping.windows;
+        let prompt_tokens = 0..out.rows() - windows.last_inputs.rows();
+        let decoded_tokens = prompt_tokens.end..out.rows();
+        if !prompt_tokens.is_empty() {
+            let x = op.x.slice(prompt_tokens.clone());
+            let positions = op.positions.slice(prompt_tokens.clone());
+            device.conv(&Conv { x, positions, ..*op }, out.slice(prompt_tokens))?;
+        }
+        if !decoded_tokens.is_empty() {
+            let inputs = push_gathered(device, self.conv_inputs, windows.slots)?;
+            let convolved = device.push_like(inputs)?;
+            device.conv(&Conv { x: inputs, positions: windows.positions, ..*op }, convolved)?;
+            device.gather(out.slice(decoded_tokens), convolved, windows.last_inputs)?;
+        }
+        Ok(())
     }
 
     /// Advances each sequence's state over the batch's tokens, and writes their outputs to `out`.
     pub fn scan(&self, device: &mut Device, mappings: &SlotMappings, op: &Scan, out: Buf) -> Result {
         let mapping: &RecurrentSlotMapping = mappings.get(self.conv_kernel);
-        device.scan_cached(op, mapping.runs, self.ssm_states, out)?;
-        let state_of = |sequence: usize| self.ssm_states.slice(sequence..sequence + 1);
-        for sequences in &mapping.forks {
-            for other in sequences.start + 1..sequences.end {
-                device.copy(state_of(other), state_of(sequences.start))?;
-            }
+        for sequence in &mapping.new_sequences {
+            device.zero(self.state_of(*sequence))?;
         }
-        Ok(())
+        device.scan_cached(op, mapping.runs, self.ssm_states, out)
+    }
+
+    /// Copies all that is kept of one sequence to another.
+    pub fn fork(&self, device: &mut Device, from: usize, to: usize) -> Result {
+        device.copy(self.ring_of(to), self.ring_of(from))?;
+        device.copy(self.state_of(to), self.state_of(from))
     }
 }

@@ -15,8 +15,9 @@ use crate::layer::LayerSpec;
 use crate::mixers::{AttentionNames, AttentionSpec, Mamba2Spec, MixerSpec};
 use crate::spec::EmbeddingSpec;
 use crate::{
-    BaseModel, Batch, Generation, Label, LoraLayout, LoraSpec, LoraWeights, Model, ModelSpec, ParamBindings, Prompt,
-    RowSeed, SamplingParams, Storage, Targets, TensorFiles, TensorSpec, Weight, write_header,
+    BaseModel, Batch, CacheSize, DecodeRow, Generation, Label, LoraLayout, LoraSpec, LoraWeights, Model, ModelSpec,
+    ParamBindings, PrefillRow, RowSeed, SamplingParams, Storage, Targets, TensorFiles, TensorSpec, Weight,
+    write_header,
 };
 
 const VOCAB: usize = 37;
@@ -188,34 +189,49 @@ impl Tuned {
         device.scope(pass).unwrap().pop().unwrap()
     }
 
-    /// Samples five sequences from three prompts, and returns each prefix with the log-probability of its last token.
-    /// One prompt is shorter than a convolution, the prefill takes two batches, and one sequence ends early.
+    /// Samples six sequences from four prompts, and returns each prefix with the log-probability of its last token.
+    /// The first prefill takes two batches. One sequence ends early, and a prompt that is shorter than a convolution
+    /// takes its place while the others decode.
     fn generate(&self, device: &mut Device) -> Vec<(Vec<u32>, f32)> {
-        const STEPS: usize = 7;
-        let prompts = [
-            Prompt { ids: &[5, 9, 31, 2, 17, 6], sequences: 2, max_fed_tokens: STEPS },
-            Prompt { ids: &[12], sequences: 1, max_fed_tokens: STEPS },
-            Prompt { ids: &[20, 3, 8], sequences: 2, max_fed_tokens: STEPS },
+        const STEPS: u32 = 7;
+        const PROMPT_SLOTS: u32 = 12;
+        const PROMPTS: [PrefillRow; 3] = [
+            PrefillRow { sequence: 0, ids: &[5, 9, 31, 2, 17, 6], first_slot: 0 },
+            PrefillRow { sequence: 2, ids: &[12], first_slot: 6 },
+            PrefillRow { sequence: 3, ids: &[20, 3, 8], first_slot: 7 },
         ];
+        const LATE_PROMPT: [PrefillRow; 1] = [PrefillRow { sequence: 1, ids: &[14, 4], first_slot: 10 }];
         let sampling = SamplingParams { vocab_size: VOCAB, temperature: 1.0, top_k: None, top_p: 1.0 };
-        let mut sequences: Vec<_> =
-            prompts.iter().flat_map(|prompt| vec![prompt.ids.to_vec(); prompt.sequences]).collect();
-        let mut active: Vec<_> = (0..sequences.len()).collect();
+        // A sequence is its ids so far, and the slots of its prompt.
+        let start = |prompt: &PrefillRow| (prompt.ids.to_vec(), prompt.slots());
+        let mut sequences = [0, 0, 1, 2, 2].map(|prompt| start(&PROMPTS[prompt]));
         let mut random = Mt::new(3);
         let mut prefixes = Vec::new();
         let generate = |device: &mut Device| {
-            let mut generation = Generation::prefill(device, &self.model, &self.params, &RECOMPUTE_ALL, &prompts, 7)?;
+            let size = CacheSize { token_slots: (PROMPT_SLOTS + 5 * STEPS) as usize, sequences: 5 };
+            let generation = Generation::push(device, &self.model, &self.params, &RECOMPUTE_ALL, size)?;
+            generation.forward(device, &PROMPTS, &[], 7)?;
+            generation.fork(device, 0, 1)?;
+            generation.fork(device, 3, 4)?;
             for step in 0..STEPS {
-                let uniforms: Vec<_> = draw(&mut random, active.len(), 0.49).iter().map(|value| value + 0.5).collect();
-                for (sequence, (id, log_prob)) in active.iter().zip(generation.sample(device, &uniforms, sampling)?) {
-                    sequences[*sequence].push(id);
-                    prefixes.push((sequences[*sequence].clone(), log_prob));
+                let uniforms: Vec<_> = draw(&mut random, 5, 0.49).iter().map(|value| value + 0.5).collect();
+                let sampled = generation.sample(device, &[0, 1, 2, 3, 4], &uniforms, sampling)?;
+                let mut decodes = Vec::new();
+                for (sequence, (id, log_prob)) in sampled.into_iter().enumerate() {
+                    let (ids, prompt_slots) = &mut sequences[sequence];
+                    ids.push(id);
+                    prefixes.push((ids.clone(), log_prob));
+                    let first_slot = PROMPT_SLOTS + sequence as u32 * STEPS;
+                    let generated_slots = first_slot..first_slot + (ids.len() - prompt_slots.len()) as u32;
+                    decodes.push(DecodeRow { sequence, id, prompt_slots: prompt_slots.clone(), generated_slots });
                 }
+                let mut prefills = &[][..];
                 if step == 2 {
-                    active.remove(1);
+                    decodes.remove(1);
+                    sequences[1] = start(&LATE_PROMPT[0]);
+                    prefills = &LATE_PROMPT;
                 }
-                let newest = |sequence: &usize| (*sequence, *sequences[*sequence].last().unwrap());
-                generation.decode(device, &active.iter().map(newest).collect::<Vec<_>>())?;
+                generation.forward(device, prefills, &decodes, 7)?;
             }
             fthost_backend::Result::Ok(())
         };
@@ -245,7 +261,7 @@ fn decoding_through_the_caches_matches_the_full_forward() {
         {
             let tuned = Tuned::load(&mut device, &base, offload);
             let prefixes = tuned.generate(&mut device);
-            assert_eq!(prefixes.len(), 5 * 3 + 4 * 4);
+            assert_eq!(prefixes.len(), 5 * 7);
             let mut reference = cpu(ROOMY);
             let uncached = Tuned::load(&mut reference, &base, Offload::None);
             for (ids, found) in prefixes {

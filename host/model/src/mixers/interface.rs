@@ -40,6 +40,12 @@ pub(crate) trait MixerActivations {
 
 /// A mixer together with its cache for sampling.
 pub(crate) trait CachedMixer {
+    /// Copies what the cache holds for sequence `from` to sequence `to`. What it holds in token slots is shared
+    /// instead, so a KV cache has nothing to do.
+    fn fork(&self, _device: &mut Device, _from: usize, _to: usize) -> Result {
+        Ok(())
+    }
+
     /// Adds to `mappings` what [`Self::forward`] will need in order to place the tokens of `batch` in the cache.
     fn push_slot_mapping(&self, device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result;
 

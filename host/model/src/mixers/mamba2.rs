@@ -198,6 +198,10 @@ impl MixerActivations for Mamba2Activations<'_> {
 }
 
 impl CachedMixer for Mamba2WithCache<'_> {
+    fn fork(&self, device: &mut Device, from: usize, to: usize) -> Result {
+        self.state.fork(device, from, to)
+    }
+
     fn push_slot_mapping(&self, device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result {
         self.state.push_slot_mapping(device, batch, mappings)
     }

@@ -200,10 +200,22 @@ impl Trainer {
                 format!("the call could give more than the limit of {limit} tokens; {remedy}"),
             ));
         }
+        let total = prompts.len();
+        let mut sent = 0;
         let mut results = Vec::new();
         for prompts in split_into_parts(prompts, |prompt| prompt.len() + max_new_tokens_of(prompt)) {
-            let call = Call::Sample { prompts, first: results.len(), options: options.clone() };
-            results.extend(expect_message!(self.call(call).await?, Reply::Completions(completions) => completions)?);
+            let first = sent;
+            sent += prompts.len();
+            let call = Call::Sample { prompts, first, is_last: sent == total, options: options.clone() };
+            let reply = self.call(call).await?;
+            if matches!(reply, Reply::Done) {
+                continue;
+            }
+            results.extend(expect_message!(reply, Reply::Completions(completions) => completions)?);
+            while results.len() < sent {
+                let reply = self.call(Call::NextCompletions).await?;
+                results.extend(expect_message!(reply, Reply::Completions(completions) => completions)?);
+            }
         }
         Ok(results)
     }

@@ -36,14 +36,19 @@ pub enum Call {
     OptimStep(AdamWConfig),
     /// Clears the pending gradient. The reply is `Done`.
     DiscardGradient,
-    /// Samples one completion for each prompt. The reply is `Completions`.
+    /// Queues one part of a guest's prompts. The reply is `Done` if the worker has room for more parts, to sample them
+    /// together. Otherwise it samples all that are queued, and the reply is the `Completions` of the first of them.
     Sample {
         prompts: Vec<Vec<u32>>,
         /// The index that the first of these prompts has in the guest's whole call. A prompt's index selects its random
         /// stream.
         first: usize,
+        /// Whether this is the last part of the guest's call.
+        is_last: bool,
         options: SamplingOptions,
     },
+    /// Fetches the next of the parts that were sampled together. The reply is `Completions`.
+    NextCompletions,
     /// Records named metrics in the log, the progress display and the plots. The reply is `Done`.
     Log(BTreeMap<String, f64>),
     /// Writes the adapter and the optimizer state to the folder at this path. The reply is `Done`.
@@ -64,6 +69,7 @@ impl Call {
             | Self::OptimStep(_)
             | Self::DiscardGradient
             | Self::Sample { .. }
+            | Self::NextCompletions
             | Self::Load(_) => true,
             Self::Encode(_)
             | Self::Decode(_)

@@ -17,6 +17,7 @@ use fthost_types::{AdamWConfig, Error, PlanReport, Reason, Result, Split, Weight
 
 use self::config::{TrainerConfig, TrainerContext};
 use self::logging::TrainerLog;
+use self::sampling::SampleQueue;
 use crate::context::JobContext;
 use crate::link::unexpected_message;
 use crate::model_files::ModelFiles;
@@ -43,7 +44,9 @@ pub fn serve(
         config = device.scope(|device| {
             let engine = worker.start_engine(device, &model, &config.model_files, &config.lora, &config.plan)?;
             let seed = config.settings.train.seed;
-            Trainer { context, config: &config, engine, seed, step: 0, sample_calls: 0, log: None }.serve_until_reset()
+            let sample_queue = SampleQueue::default();
+            Trainer { context, config: &config, engine, seed, step: 0, sample_calls: 0, sample_queue, log: None }
+                .serve_until_reset()
         })?;
     }
 }
@@ -60,6 +63,7 @@ struct Trainer<'a> {
     step: u64,
     /// The number of calls of `sample` that had no seed of their own.
     sample_calls: u64,
+    sample_queue: SampleQueue,
     /// The log is opened by the first call of `log`.
     log: Option<TrainerLog>,
 }
@@ -108,7 +112,8 @@ impl Trainer<'_> {
             Call::ForwardBackward { batch, temperature } => self.forward_backward(&batch, temperature),
             Call::OptimStep(config) => self.optim_step(config),
             Call::DiscardGradient => self.engine.zero_grad().map(|()| Reply::Done),
-            Call::Sample { prompts, first, options } => self.sample(&prompts, first, &options).map(Reply::Completions),
+            Call::Sample { prompts, first, is_last, options } => self.queue_prompts(prompts, first, is_last, options),
+            Call::NextCompletions => self.next_completions(),
             Call::Log(metrics) => self.log(metrics).map(|()| Reply::Done),
             Call::Save(dir) => self.save(dir.as_ref()).map(|()| Reply::Done),
             Call::Load(dir) => self.load(dir.as_ref()).map(|()| Reply::Info(self.info())),

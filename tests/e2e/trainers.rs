@@ -207,6 +207,44 @@ fn a_batch_of_any_size_is_split_inside_the_plan() {
     assert!(crate::processes::memory(guest.worker(), "VmHWM:") <= planned);
 }
 
+/// The prompts and their room for completions are twice what the broker sends to a worker at once.
+#[test]
+fn an_emulated_gpu_samples_256_sequences_of_cutoff_len_in_one_step() {
+    let mut work = Workdir::new().with_gpus("8.0:2048");
+    work.set_preamble("export FTHOST_CUDA_PROFILE=1");
+    let greedy = &work.json("expected.json")["greedy"];
+    let first_id = &greedy["new_ids"][0];
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({ "cutoff_len": 512, "memory_budget": "2GiB" })));
+    let prompts = vec![&greedy["prompt_ids"]; 256];
+    let found = guest.call(json!(["sample", prompts, { "temperature": 0, "stop": [first_id] }]));
+    assert!(list(&found).len() == 256 && list(&found).iter().all(|found| found["tokens"] == json!([first_id])));
+    let (_, stderr) = guest.finish();
+    let launches: Vec<_> = stderr.lines().filter(|line| line.contains("kernel sample_tokens:")).collect();
+    assert!(matches!(launches[..], [only] if only.contains(": 1 calls")), "{stderr}");
+}
+
+/// A lean plan samples each part of a call by itself. A wide one gathers several, and this call fills its queue once.
+#[test]
+fn a_large_call_gives_the_same_completions_however_its_parts_are_gathered() {
+    let work = Workdir::new();
+    let prompts: Value = (0..2400).map(|n| json!([n % 300, n / 1200])).collect();
+    let options = json!({ "seed": 5, "stop": Vec::from_iter(0..64) });
+    let wide = json!({ "cutoff_len": 128, "memory_budget": "1GiB" });
+    let runs = [("cpu", json!({ "cutoff_len": 128 })), ("cpu", wide.clone()), ("cpu,cpu", wide)];
+    let [lean, wide, on_two_devices] = runs.map(|(devices, keys)| {
+        let mut guest = Guest::start(&work, &format!("--device {devices}"));
+        assert_eq!(guest.ask(json!(["open", adapter_config(keys), "t"])), true);
+        let found = guest.call(json!(["sample", prompts, options]));
+        list(&found).iter().map(|found| json!([found["tokens"], found["text"]])).collect::<Vec<_>>()
+    });
+    assert_eq!(lean.len(), 2400);
+    // Rounding differs with the width of a step, and may tip a rare draw the other way.
+    for other in [wide, on_two_devices] {
+        let equal = lean.iter().zip(&other).filter(|(one, other)| one == other).count();
+        assert!(other.len() == 2400 && equal >= 2395, "{equal} of {}", other.len());
+    }
+}
+
 #[test]
 fn samples_follow_the_distribution_that_the_options_describe() {
     let work = Workdir::new();

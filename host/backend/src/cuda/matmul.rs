@@ -31,11 +31,15 @@ impl Cuda {
         Ok(())
     }
 
-    /// Computes `out (+)= scale · a·b`. A `b` of another type than `a` is converted in the scratch, each value once.
+    /// Computes `out (+)= scale · a·b`. A `b` of another type than `a` is converted in the scratch, each value once,
+    /// unless it is quantized and `a` has so few rows that a kernel reads it directly.
     fn product(&mut self, out: Buf, scale: f32, (a, b): (Operand, Operand), add: bool) -> Result {
         let dtype = a.buf.dtype;
         if b.buf.dtype == dtype {
             return self.gemm(out, scale, (a, b), add);
+        }
+        if self.try_quantized_matmul(out, scale, (a, b), add)? {
+            return Ok(());
         }
         let [inner, cols] = b.shape();
         // Cutting the inner dimension keeps the stored rows of `b` whole, but rounds the output once for each piece.

@@ -64,20 +64,26 @@ extern "C" __global__ void rms_norm_backward(u64 cols, Tensor dx, Tensor dy, Ten
   }
 }
 
+// The maximum of no values. It is finite, because -∞ minus -∞ would be NaN.
+constexpr float LOWEST = -3e38f;
+
 extern "C" __global__ void cross_entropy(u64 cols, Tensor logits, const u32* targets, Tensor weights,
                                          Tensor log_probs, float inverse_temperature) {
   u64 row = blockIdx.x * cols, target = targets[blockIdx.x];
-  float highest = MINUS_INFINITY, sum = 0.0f, weight = inverse_temperature * weights.get(blockIdx.x);
+  float weight = inverse_temperature * weights.get(blockIdx.x);
+
+  // Each thread takes an online softmax over its own values, so that one pass gives both the maximum and the sum.
+  float own_highest = LOWEST, own_sum = 0.0f;
   EACH_RUN(col, cols) {
     Vec8 x = logits.load(row + col, within(col, cols));
-    EACH(i, 8) if (col + i < cols) highest = fmaxf(highest, x[i]);
+    float before = own_highest;
+    EACH(i, 8) if (col + i < cols) own_highest = fmaxf(own_highest, x[i]);
+    own_sum *= expf((before - own_highest) * inverse_temperature);
+    EACH(i, 8) if (col + i < cols) own_sum += expf((x[i] - own_highest) * inverse_temperature);
   }
-  highest = block_max(highest);
-  EACH_RUN(col, cols) {
-    Vec8 x = logits.load(row + col, within(col, cols));
-    EACH(i, 8) if (col + i < cols) sum += expf((x[i] - highest) * inverse_temperature);
-  }
-  sum = block_sum(sum);
+  float highest = block_max(own_highest);
+  float sum = block_sum(own_sum * expf((own_highest - highest) * inverse_temperature));
+
   EACH_RUN(col, cols) {
     Vec8 x = logits.load(row + col, within(col, cols));
     EACH(i, 8) {

@@ -33,14 +33,6 @@ struct OnlineSoftmax {
 
 __device__ inline u64 tile_row() { return blockIdx.y * TILE + blockIdx.x; }
 
-// Stores P or dS. In bf16, what rounding takes away goes to a second plane, and both are multiplied.
-__device__ inline void store_weights(Tensor weights, u64 at, Vec8 x) {
-  weights.store(at, 8, x);
-  if (weights.dtype != BF16) return;
-  EACH(i, 8) x[i] -= weights.widen(bf16_pair(x[i], 0.0f));
-  weights.store(at + u64(gridDim.y) * TILE * TILE, 8, x);
-}
-
 // Takes one step of the online softmax: it turns scores into exponentials relative to the highest score so far, and
 // rescales `sums` to match.
 extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs, float* sums, OnlineSoftmax* softmaxes,
@@ -58,7 +50,7 @@ extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs,
   float base = highest == MINUS_INFINITY ? 0.0f : highest, rescale = expf(before.highest - base);
   EACH(i, 8) sum += x[i] = expf(x[i] - base);
   sum = warp_sum(sum);
-  store_weights(probs, tile_row() * TILE + col, x);
+  probs.store(tile_row() * TILE + col, 8, x);
   for (u32 i = threadIdx.x; i < tile.dim; i += 32) sums[tile_row() * tile.dim + i] *= rescale;
   __syncthreads();
   if (threadIdx.x == 0) softmaxes[tile_row()] = OnlineSoftmax{highest, before.sum * rescale + sum};
@@ -76,8 +68,8 @@ extern "C" __global__ void score_gradients(Tile tile, Tensor scores, Tensor d_pr
     p[i] = seen ? expf(p[i] * tile.scale - query_lse) : 0.0f;
     d[i] = seen ? p[i] * (d[i] - delta) * tile.scale : 0.0f;
   }
-  store_weights(probs, at, p);
-  store_weights(d_scores, at, d);
+  probs.store(at, 8, p);
+  d_scores.store(at, 8, d);
 }
 
 // Writes finished sums to their heads in `out`, which may be strided. With `softmaxes`, it divides by them and writes

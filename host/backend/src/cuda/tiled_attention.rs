@@ -53,7 +53,7 @@ struct HeadBatch<'a> {
     scores: Buf,
     /// dP, in f32.
     d_probs: Buf,
-    /// P, in the activations' type: one plane of f32, or two planes of bf16 that add up to it.
+    /// P, in the activations' type.
     probs: Buf,
     /// dS, stored like P.
     d_scores: Buf,
@@ -68,7 +68,6 @@ struct HeadBatch<'a> {
 impl Cuda {
     fn for_each_batch(&mut self, op: &Attention, mut work: impl FnMut(&mut HeadBatch) -> Result) -> Result {
         let Qkv { q, k, .. } = op.heads;
-        let planes = DType::F32.size() / q.dtype.size();
         for kv_heads in chunk_ranges(0..k.cols / op.head_dim, BATCH) {
             let mut row_starts = Vec::new();
             let mut start = 0;
@@ -81,8 +80,8 @@ impl Cuda {
             work(&mut HeadBatch {
                 scores: push(TILE, DType::F32)?,
                 d_probs: push(TILE, DType::F32)?,
-                probs: push(TILE * planes, q.dtype)?.with_cols(TILE),
-                d_scores: push(TILE * planes, q.dtype)?.with_cols(TILE),
+                probs: push(TILE, q.dtype)?,
+                d_scores: push(TILE, q.dtype)?,
                 sums: push(op.head_dim, DType::F32)?,
                 dv_sums: push(op.head_dim, DType::F32)?,
                 softmaxes: push(2, DType::F32)?,
@@ -148,13 +147,10 @@ impl HeadBatch<'_> {
         self.cuda.blas.gemm(&mut self.cuda.gpu, gemm)
     }
 
-    /// Computes `sums += weights·b`, plane by plane.
+    /// Computes `sums += weights·b`.
     fn accumulate(&mut self, sums: Buf, weights: Operand, b: Matrix, mnk: [usize; 3]) -> Result {
-        for plane in chunk_ranges(0..weights.buf.rows, self.kv_heads.len() * TILE) {
-            let a = Matrix { transposed: weights.transposed, ..in_scratch(weights.buf.slice(plane)) };
-            self.gemm(sums, a, b, mnk, true)?;
-        }
-        Ok(())
+        let a = Matrix { transposed: weights.transposed, ..in_scratch(weights.buf) };
+        self.gemm(sums, a, b, mnk, true)
     }
 
     /// Describes a tile for a kernel. With `member`, the tile's rows are queries. Without it, they are keys.

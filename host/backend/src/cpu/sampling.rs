@@ -16,8 +16,12 @@ const BINS: usize = 1 << DIGIT_BITS;
 #[inline(always)]
 fn histogram(weights: &[f32], [low, high]: [u32; 2], shift: u32, measure: impl Fn(f32) -> f64) -> [f64; BINS] {
     let is_candidate = |weight: f32| weight.to_bits().wrapping_sub(low) <= high - low;
-    let mut bins = [0.0; BINS];
-    let mut add = |weight: f32| bins[(weight.to_bits() >> shift) as usize % BINS] += measure(weight);
+    // Neighbours go to different parts of a bin, so that an addition need not wait for the one before it.
+    const PARTS: usize = 4;
+    let mut bins = [[0.0; PARTS]; BINS];
+    let mut add = |index: usize, weight: f32| {
+        bins[(weight.to_bits() >> shift) as usize % BINS][index % PARTS] += measure(weight);
+    };
     let (groups, rest) = weights.as_chunks::<32>();
     for group in groups {
         // This loop is vectorized, and most groups have no candidate.
@@ -25,13 +29,22 @@ fn histogram(weights: &[f32], [low, high]: [u32; 2], shift: u32, measure: impl F
         for (index, weight) in group.iter().enumerate() {
             candidates |= u32::from(is_candidate(*weight)) << index;
         }
+        if candidates == u32::MAX {
+            for (index, weight) in group.iter().enumerate() {
+                add(index, *weight);
+            }
+            continue;
+        }
         while candidates != 0 {
-            add(group[candidates.trailing_zeros() as usize]);
+            let index = candidates.trailing_zeros() as usize;
+            add(index, group[index]);
             candidates &= candidates - 1;
         }
     }
-    rest.iter().copied().filter(|weight| is_candidate(*weight)).for_each(add);
-    bins
+    for (index, weight) in rest.iter().enumerate().filter(|(_, weight)| is_candidate(**weight)) {
+        add(index, *weight);
+    }
+    bins.map(|parts| parts.iter().sum())
 }
 
 /// Finds the largest threshold at which `measure`, summed over the weights that reach it, is at least `wanted`. The

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -44,6 +46,17 @@ struct Charge {
   uint64_t bytes;
 };
 
+// What becomes of the work that a program enqueues. EMULATED_CUDA_MODE chooses.
+enum class Mode {
+  // The kernels' sources are compiled as C++ and run.
+  SOURCE,
+  // The real NVRTC compiles the kernels, and their PTX is interpreted.
+  PTX,
+  // Calls are checked and traced, but nothing is computed, and no memory stands behind the GPU's addresses.
+  COUNT,
+};
+
+Mode mode();
 std::filesystem::path state(const std::string& name);
 const std::vector<Gpu>& gpus();
 std::vector<Charge> charges(const Gpu& gpu);
@@ -51,6 +64,8 @@ uint64_t free_bytes(const Gpu& gpu);
 void set_own_charge(const Gpu& gpu, uint64_t bytes);
 // Appends "PID EVENT" to the file `events`.
 void record(const std::string& event);
+// Appends a line to the file that EMULATED_CUDA_TRACE names, if it is set.
+void trace(const char* format, ...) __attribute__((format(printf, 1, 2)));
 // Returns the error that the file `fault` asks of this call, or zero.
 int injected_fault(const char* call);
 // Prints why a call is refused, and returns `code`.
@@ -75,15 +90,26 @@ extern int sticky;
 // streams.cpp
 
 bool is_stream(void* stream);
-// Work runs only when it is waited for, which is as late as a real GPU may run it.
+// Work runs only when it is waited for, which is as late as a real GPU may run it. Mode::COUNT drops it.
 void enqueue(void* stream, std::function<int()> work);
 int drain_all();
 
-// What NVRTC's stand-in passes off as a cubin. A shared library follows it.
+// nvrtc.cpp and real_nvrtc.cpp
+
+// A file to compile, and the headers that it may include, by name.
+struct Source {
+  std::string name, text;
+  std::map<std::string, std::string> headers;
+};
+
+// Has the real NVRTC compile a source. It returns nothing if that fails, and `log` then says why.
+std::optional<std::string> compile_to_ptx(const Source& source, std::vector<std::string> options, std::string& log);
+
+// What NVRTC's stand-in passes off as a cubin. The code follows it, which is a shared library or the text of PTX.
 struct Image {
   char magic[8];
   int major, minor;
-  uint64_t library_bytes;
+  uint64_t code_bytes;
 };
 constexpr char IMAGE_MAGIC[8] = "emucuda";
 

@@ -64,7 +64,7 @@ def trainer_config(folder: Path, keys: Keys, available_bytes: int) -> Keys:
     run_config = json.loads((folder / "train.yaml").read_text())
     shared = ["model_name_or_path", "adapter_name_or_path", "bf16", "cutoff_len", "per_device_train_batch_size"]
     budget = f"{int(0.95 * available_bytes) // MIB}MiB"
-    return {key: run_config[key] for key in shared} | keys | {"memory_budget": budget}
+    return {key: run_config[key] for key in shared} | keys | {"memory_budget": budget, "sampling_width": 256}
 
 
 class Guest:

@@ -214,7 +214,8 @@ fn an_emulated_gpu_samples_256_sequences_of_cutoff_len_in_one_step() {
     work.set_preamble("export FTHOST_CUDA_PROFILE=1");
     let greedy = &work.json("expected.json")["greedy"];
     let first_id = &greedy["new_ids"][0];
-    let mut guest = Guest::with_trainer(&work, adapter_config(json!({ "cutoff_len": 512, "memory_budget": "2GiB" })));
+    let keys = json!({ "cutoff_len": 512, "memory_budget": "2GiB", "sampling_width": 256 });
+    let mut guest = Guest::with_trainer(&work, adapter_config(keys));
     let prompts = vec![&greedy["prompt_ids"]; 256];
     let found = guest.call(json!(["sample", prompts, { "temperature": 0, "stop": [first_id] }]));
     assert!(list(&found).len() == 256 && list(&found).iter().all(|found| found["tokens"] == json!([first_id])));
@@ -223,13 +224,27 @@ fn an_emulated_gpu_samples_256_sequences_of_cutoff_len_in_one_step() {
     assert!(matches!(launches[..], [only] if only.contains(": 1 calls")), "{stderr}");
 }
 
+#[test]
+fn only_sampling_width_lets_a_trainer_take_its_whole_budget_for_a_kv_cache() {
+    let work = Workdir::new();
+    let second_trainer_opens = |width: Option<u64>| {
+        let mut guest = Guest::start(&work, "--memory 400MiB");
+        let keys = json!({ "cutoff_len": 2048, "memory_budget": "400MiB", "sampling_width": width });
+        assert_eq!(guest.ask(json!(["open", adapter_config(keys), "policy"])), true);
+        let teacher = adapter_config(json!({ "cutoff_len": 2048, "do_train": false, "memory_budget": "200MiB" }));
+        guest.ask(json!(["open", teacher, "teacher"])) == true
+    };
+    assert!(second_trainer_opens(None));
+    assert!(!second_trainer_opens(Some(256)));
+}
+
 /// A lean plan samples each part of a call by itself. A wide one gathers several, and this call fills its queue once.
 #[test]
 fn a_large_call_gives_the_same_completions_however_its_parts_are_gathered() {
     let work = Workdir::new();
     let prompts: Value = (0..2400).map(|n| json!([n % 300, n / 1200])).collect();
     let options = json!({ "seed": 5, "stop": Vec::from_iter(0..64) });
-    let wide = json!({ "cutoff_len": 128, "memory_budget": "1GiB" });
+    let wide = json!({ "cutoff_len": 128, "memory_budget": "1GiB", "sampling_width": 256 });
     let runs = [("cpu", json!({ "cutoff_len": 128 })), ("cpu", wide.clone()), ("cpu,cpu", wide)];
     let [lean, wide, on_two_devices] = runs.map(|(devices, keys)| {
         let mut guest = Guest::start(&work, &format!("--device {devices}"));

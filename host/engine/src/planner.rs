@@ -12,7 +12,8 @@ use crate::tuning::TuningMethod;
 /// Gradient checkpointing is tried with up to this many different counts of layers that keep their activations.
 const CHECKPOINTING_LEVELS: usize = 16;
 /// The larger plans of a workload that samples have room for at least this many sequences of `cutoff_len` at once.
-const SAMPLING_WIDTHS: [usize; 11] = [2, 4, 8, 16, 32, 48, 64, 96, 128, 192, MAX_WIDTH];
+/// The largest has room for [`Workload::sampling_width`].
+const SAMPLING_WIDTHS: [usize; 10] = [2, 4, 8, 16, 32, 48, 64, 96, 128, 192];
 /// Each wider sampling plan counts as having this share of the cost of the one before it.
 const WIDER_SAMPLING_COST: f64 = 0.9;
 /// Those plans have room on the host for this many times their width in sequences, so that prompts are waiting when
@@ -43,6 +44,8 @@ pub struct Workload<'a> {
     pub trains: bool,
     /// Whether the client may sample, and score under any [`Policy`].
     pub samples: bool,
+    /// No plan reserves a cache for more sequences of `cutoff_len` than this. More may still run at once, if they fit.
+    pub sampling_width: usize,
 }
 
 /// One way to run a workload, with its exact arena.
@@ -206,7 +209,9 @@ impl<'a> Planner<'a> {
             return Ok(plans);
         }
         let mut cost_factor = 1.0;
-        for sequences in SAMPLING_WIDTHS {
+        let widest = self.workload.sampling_width.min(MAX_WIDTH);
+        let narrower = SAMPLING_WIDTHS.into_iter().filter(|width| *width < widest);
+        for sequences in narrower.chain((widest > 1).then_some(widest)) {
             let mut plan = self.measure(strategy, sequences)?;
             if plan.offer.bytes > ceiling {
                 break;

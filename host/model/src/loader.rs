@@ -74,18 +74,18 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// Records modules that may take LoRA and that one product computes, and returns the product's index. An adapter's
+    /// Records modules that may take LoRA and that one `Linear` computes, and returns its index. An adapter's
     /// initial values and its dropout masks depend on the order of the modules, which is that of transformers.
-    pub fn register_product(&mut self, modules: &[MatrixSpec]) -> usize {
-        let product = self.linears.last().map_or(0, |last| last.id.product + 1);
-        let product_outputs = modules.iter().map(|module| module.shape[0]).sum();
+    pub fn register_linear(&mut self, modules: &[MatrixSpec]) -> usize {
+        let linear = self.linears.last().map_or(0, |last| last.id.linear + 1);
+        let linear_outputs = modules.iter().map(|module| module.shape[0]).sum();
         let mut first_output = 0;
         for MatrixSpec { name, shape } in modules {
-            let id = LinearId { product, product_outputs, first_output };
+            let id = LinearId { linear, linear_outputs, first_output };
             self.linears.push(LinearInfo { id, name: name.clone(), shape: *shape });
             first_output += shape[0];
         }
-        product
+        linear
     }
 
     /// The type of a matrix that is never quantized. It keeps its stored type, unless activations are bf16.

@@ -159,8 +159,8 @@ impl Model {
             let linear = LinearContext { params, dropout_seeds: Some(inputs.dropout_seeds) };
             let pass = &self.start_pass(device, linear, inputs, strategy)?;
             let embeddings = self.push_embeddings(device, inputs)?;
-            // Until the backward starts, the gradient's buffer serves the layers that keep nothing.
-            let dx = device.push_like(embeddings)?;
+            // The layers that keep nothing share this buffer for the stream between their two blocks.
+            let mlp_input = device.push_like(embeddings)?;
 
             // Every layer's input is saved for the backward: on the stack, or else in the offload store.
             let mut input_buffers = None;
@@ -184,13 +184,15 @@ impl Model {
                     let (output, kept) = layer.forward_keeping(device, pass, x, y)?;
                     (output, Some(kept))
                 } else {
-                    (layer.forward(device, pass, x, LayerOutputs { mlp_input: dx, y })?, None)
+                    (layer.forward(device, pass, x, LayerOutputs { mlp_input, y })?, None)
                 };
                 saved.push((x.buf, kept));
                 x = output;
             }
 
             let x = x.finish(device)?;
+            // Nothing is pending any more, so the shared buffer is free for the stream's gradient.
+            let dx = mlp_input;
             self.head.cross_entropy(device, params, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
             device.wait_transfers()?;
             for (index, (x, kept)) in saved.into_iter().enumerate().rev() {

@@ -25,13 +25,13 @@ pub(crate) fn add_grad(device: &mut Device, grad: Option<Buf>, a: Operand, b: Op
     }
 }
 
-/// Names a module that may take LoRA, such as one layer's `k_proj`, by its place in the product that computes it.
+/// Names a module that may take LoRA, such as one layer's `k_proj`, by its place in the `Linear` that computes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinearId {
-    /// The index of the product, which modules with the same input share.
-    pub(crate) product: usize,
-    /// The number of columns in the product's output.
-    pub(crate) product_outputs: usize,
+    /// The index of the `Linear`, which modules with the same input share.
+    pub(crate) linear: usize,
+    /// The number of columns in that `Linear`'s output.
+    pub(crate) linear_outputs: usize,
     /// The first of those columns that belongs to this module.
     pub(crate) first_output: usize,
 }
@@ -48,7 +48,7 @@ pub struct LoraWeights {
     pub salt: u32,
 }
 
-/// The LoRA of all the modules of one product, copied into two matrices in the activations' type. For q, k and v:
+/// The LoRA of all the modules of one `Linear`, copied into two matrices in the activations' type. For q, k and v:
 ///
 /// ```text
 ///     ⎡Aq⎤       ⎡Bq  0   0 ⎤
@@ -74,7 +74,7 @@ pub(crate) struct FusedModule {
 }
 
 impl FusedLora {
-    /// Pushes the two matrices for modules of one product. They are not filled yet.
+    /// Pushes the two matrices for modules of one `Linear`. They are not filled yet.
     fn push(device: &mut Device, loras: &[(LinearId, LoraWeights)], dtype: DType) -> Result<Self> {
         let mut modules = Vec::new();
         let mut total_rank = 0;
@@ -86,7 +86,7 @@ impl FusedLora {
         }
         let (id, first) = loras[0];
         let a = device.push([total_rank, first.a.value.cols()], dtype)?;
-        let b = device.push([id.product_outputs, total_rank], dtype)?;
+        let b = device.push([id.linear_outputs, total_rank], dtype)?;
         Ok(Self { a, b, modules })
     }
 
@@ -99,7 +99,7 @@ impl FusedLora {
 /// The trained tensors that one pass applies on top of the frozen weights. The default is the base model alone.
 #[derive(Clone, Default)]
 pub struct ParamBindings {
-    /// The list is indexed by [`LinearId::product`]. The products past the end have no LoRA.
+    /// The list is indexed by [`LinearId::linear`]. The layers past the end have no LoRA.
     lora: Vec<Option<FusedLora>>,
 }
 
@@ -110,15 +110,15 @@ impl ParamBindings {
         let mut bindings = Self::default();
         let mut copies = Vec::new();
         device.zero_pushed(|device| {
-            for of_product in loras.chunk_by(|(one, _), (next, _)| one.product == next.product) {
-                let fused = FusedLora::push(device, of_product, dtype)?;
+            for of_linear in loras.chunk_by(|(one, _), (next, _)| one.linear == next.linear) {
+                let fused = FusedLora::push(device, of_linear, dtype)?;
                 for module in &fused.modules {
                     copies.push((fused.a.slice(module.ranks.clone()), module.weights.a.value));
                     copies.push((fused.b_of(module), module.weights.b.value));
                 }
-                let (id, _) = of_product[0];
-                assert!(id.product >= bindings.lora.len(), "the modules are out of order");
-                bindings.lora.resize(id.product, None);
+                let (id, _) = of_linear[0];
+                assert!(id.linear >= bindings.lora.len(), "the modules are out of order");
+                bindings.lora.resize(id.linear, None);
                 bindings.lora.push(Some(fused));
             }
             Ok(())
@@ -127,7 +127,7 @@ impl ParamBindings {
         Ok(bindings)
     }
 
-    pub(crate) fn lora(&self, product: usize) -> Option<&FusedLora> {
-        self.lora.get(product)?.as_ref()
+    pub(crate) fn lora(&self, linear: usize) -> Option<&FusedLora> {
+        self.lora.get(linear)?.as_ref()
     }
 }

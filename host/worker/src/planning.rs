@@ -11,6 +11,10 @@ use fthost_types::{AvailableMemory, Bytes, Offer, PlanReport, Result};
 use crate::advice::advise;
 use crate::model_files::ModelFiles;
 
+/// A trainer takes the widest plan that fits its budget, even if it never samples. A larger default would take memory
+/// from the other trainers of released guests.
+const DEFAULT_SAMPLING_WIDTH: usize = 32;
+
 /// The host memory for each row of a step, while the row waits for its micro-batch.
 const BYTES_PER_ROW: u64 = 96;
 /// The host memory for each token of a trainer's longest sequence, on its way through the pipe and back.
@@ -38,6 +42,7 @@ impl<'a> PlanInputs<'a> {
             rows_per_rank: (train.per_device_batch_size * train.gradient_accumulation_steps) as usize,
             trains: self.settings.trains(),
             samples: self.settings.is_trainer,
+            sampling_width: self.settings.sampling_width.unwrap_or(DEFAULT_SAMPLING_WIDTH),
         };
         let environment = Environment {
             device_kind: self.job.device_kind,

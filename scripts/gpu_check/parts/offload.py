@@ -66,7 +66,8 @@ def run(check: Check) -> None:
     for kind in KINDS:
         keys: fthost.Keys = {"offload": kind, "max_steps": STEPS}
         chosen = fthost.plan(check, folder, keys)
-        pinned_keys = keys | {"memory_budget": f"{chosen['leanest_bytes'] // MIB}MiB"}
+        # Plans are whole MiB, so at a small size this budget may also hold a wider one. One row a step rules that out.
+        pinned_keys = keys | {"memory_budget": f"{chosen['leanest_bytes'] // MIB}MiB", "per_device_train_batch_size": 1}
         leanest = fthost.plan(check, folder, pinned_keys)
         leanest_runs.append((f"offload={kind}, leanest plan", pinned_keys, leanest))
         if chosen["strategy"] != leanest["strategy"]:
@@ -74,9 +75,10 @@ def run(check: Check) -> None:
     roundings = {rounding(plan) for _, _, plan in leanest_runs}
     check.expect(len(roundings) == 1, f"the leanest plans round differently, so a race could hide: {sorted(roundings)}")
 
-    first_outcomes: dict[str, Outcome] = {}
-    for name, keys, plan in leanest_runs + chosen_runs:
-        outcome = train(check, folder, name, keys, plan)
-        first = first_outcomes.setdefault(rounding(plan), outcome)
-        is_equal = outcome.log_history == first.log_history and outcome.adapter_hash == first.adapter_hash
-        check.expect(is_equal, f"the results of {name} and {first.name} differ, although their plans round alike")
+    for runs in [leanest_runs, chosen_runs]:
+        first_outcomes: dict[str, Outcome] = {}
+        for name, keys, plan in runs:
+            outcome = train(check, folder, name, keys, plan)
+            first = first_outcomes.setdefault(rounding(plan), outcome)
+            is_equal = outcome.log_history == first.log_history and outcome.adapter_hash == first.adapter_hash
+            check.expect(is_equal, f"the results of {name} and {first.name} differ, although their plans round alike")

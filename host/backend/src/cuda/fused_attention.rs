@@ -108,7 +108,7 @@ impl Cuda {
             if !passed {
                 let dim = op.head_dim;
                 self.notices.push(format!(
-                    "fused attention for heads of {dim} failed its check on this card; the slower tiled one ran"
+                    "fused attention for heads of {dim} failed its check on this GPU; the slower tiled one ran"
                 ));
             }
             self.fused_passed_self_test[index] = Some(passed);

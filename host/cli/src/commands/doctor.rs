@@ -103,8 +103,14 @@ impl Report {
         }
         for gpu in gpus {
             self.extend([describe_gpu(&gpu)])?;
-            if gpu.unsupported_reason().is_none() && has_libraries.get(&gpu.capability) == Some(&true) {
+            if gpu.unsupported_reason().is_some() {
+                continue;
+            }
+            if has_libraries.get(&gpu.capability) == Some(&true) {
                 self.check_operations(&Device::Gpu(gpu)).await?;
+            } else {
+                let subject = format!("cuda:{} operations", gpu.number);
+                self.extend([Finding::new(subject, Status::Missing, "not checked, since a library is missing")])?;
             }
         }
         Ok(())

@@ -61,6 +61,8 @@ pub struct Settings {
     pub chat: ChatSettings,
     /// The most memory that this run may take on each device (`memory_budget`). It can only lower `--memory`.
     pub memory_budget: Option<Bytes>,
+    /// The most sequences of `cutoff_len` that a trainer's plan reserves a KV cache for (`sampling_width`).
+    pub sampling_width: Option<usize>,
     /// The devices to run on, by names that the broker resolves, such as `cuda:0` (`device`). `None` means all of the
     /// experiment's devices.
     pub devices: Option<Vec<String>>,
@@ -89,6 +91,10 @@ impl Settings {
         }
         let mut settings = Self { is_trainer: true, ..Self::read(document)? };
         settings.notices.extend(notice);
+        if settings.sampling_width.is_some() && settings.memory_budget.is_none() {
+            let notice = "sampling_width ignored: without memory_budget, a trainer takes its leanest plan";
+            settings.notices.push(notice.to_owned());
+        }
         settings.data.packing = None;
         Ok(settings)
     }
@@ -148,6 +154,7 @@ impl Settings {
             export: ExportSettings::read(fields)?,
             chat: ChatSettings::read(fields)?,
             memory_budget: fields.size("memory_budget")?,
+            sampling_width: fields.whole("sampling_width", 1..=256)?,
             devices: fields.names("device")?,
             // The model comes last, so that a missing one hides no wrong value.
             model: ModelSettings::read(fields, &mut notices)?,
@@ -364,6 +371,7 @@ mod tests {
             "lora_dropout: 1",
             "bf16: maybe",
             "memory_budget: lots",
+            "sampling_width: 257",
         ] {
             let (key, _) = line.split_once(':').unwrap();
             assert!(parse(line).unwrap_err().message.starts_with(&format!("{key}: found")), "{line}");

@@ -143,6 +143,7 @@ impl Case {
             rows_per_rank: 2,
             trains: self.trains,
             samples: self.samples,
+            sampling_width: 256,
         };
         let environment = Environment {
             device_kind: self.device_kind,

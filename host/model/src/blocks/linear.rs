@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Result};
 
-use super::lora::Lora;
+use super::lora::LoraPass;
 use crate::loader::{Loader, MatrixSpec};
 use crate::params::{ParamBindings, Weight, add_grad};
 
@@ -17,7 +17,7 @@ pub(crate) struct Linear {
     parts: Vec<Weight>, // [out, in] together
     bias: Option<Buf>, // [1, out]
     /// The index under which a pass binds LoRA. A layer that cannot take LoRA has none.
-    product: Option<usize>,
+    index: Option<usize>,
     activations: DType,
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct WeightGrads<'a> {
     linear: &'a Linear,
     dys: Vec<Buf>,
     /// The layer's LoRA, with d_low = scale · dy·B.
-    lora: Option<(Lora<'a>, Buf)>,
+    lora: Option<(LoraPass<'a>, Buf)>,
 }
 
 /// `bufs` share the columns of y out in order. This returns their parts within `wanted`, each with its columns of y.
@@ -105,8 +105,8 @@ impl Linear {
     }
 
     fn load_fused(loader: &mut Loader, modules: &[MatrixSpec], has_bias: bool) -> fthost_types::Result<Self> {
-        let product = Some(loader.register_product(modules));
-        Ok(Self { product, ..Self::load_without_lora(loader, modules, has_bias)? })
+        let index = Some(loader.register_linear(modules));
+        Ok(Self { index, ..Self::load_without_lora(loader, modules, has_bias)? })
     }
 
     pub fn load_without_lora(
@@ -115,13 +115,13 @@ impl Linear {
         has_bias: bool,
     ) -> fthost_types::Result<Self> {
         let (parts, bias) = loader.linear_weights(modules, has_bias)?;
-        Ok(Self { parts, bias, product: None, activations: loader.storage.activations })
+        Ok(Self { parts, bias, index: None, activations: loader.storage.activations })
     }
 
     /// Makes a layer without a bias from a matrix that is loaded already. It may take LoRA.
     pub fn from_weight(loader: &mut Loader, name: String, weight: Weight) -> Self {
-        let product = Some(loader.register_product(&[MatrixSpec { name, shape: weight.value.shape() }]));
-        Self { parts: vec![weight], bias: None, product, activations: loader.storage.activations }
+        let index = Some(loader.register_linear(&[MatrixSpec { name, shape: weight.value.shape() }]));
+        Self { parts: vec![weight], bias: None, index, activations: loader.storage.activations }
     }
 
     /// The number of columns in y.
@@ -139,8 +139,8 @@ impl Linear {
         Ok(KeptLow(self.lora(context).map(|lora| lora.push_low(device, tokens)).transpose()?))
     }
 
-    fn lora<'a>(&self, context: LinearContext<'a>) -> Option<Lora<'a>> {
-        Some(Lora::new(context.params.lora(self.product?)?, context.dropout_seeds))
+    fn lora<'a>(&self, context: LinearContext<'a>) -> Option<LoraPass<'a>> {
+        Some(LoraPass::new(context.params.lora(self.index?)?, context.dropout_seeds))
     }
 
     /// Cuts `ys` where the parts of W meet, and returns each piece with its rows of W and its columns of y.

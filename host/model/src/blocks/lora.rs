@@ -37,13 +37,13 @@ impl Group {
 }
 
 /// The LoRA of one linear layer during one pass.
-pub(super) struct Lora<'a> {
+pub(super) struct LoraPass<'a> {
     pub fused: &'a FusedLora,
     /// One group usually covers all the modules. Under dropout, each module has its own mask, and so its own group.
     groups: Vec<Group>,
 }
 
-impl<'a> Lora<'a> {
+impl<'a> LoraPass<'a> {
     /// There is dropout only if the pass has `dropout_seeds`.
     pub fn new(fused: &'a FusedLora, dropout_seeds: Option<Buf>) -> Self {
         let mut groups: Vec<Group> = Vec::new();

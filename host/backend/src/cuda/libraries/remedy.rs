@@ -1,6 +1,7 @@
 //! The one command that installs missing libraries for this machine's driver.
 
 use super::search::{install_root, path_list};
+use super::version::Version;
 use super::{Library, driver};
 
 /// The latest major version of CUDA whose wheels the kernels have been compiled with.
@@ -20,7 +21,8 @@ pub fn advice(libraries: &[Library]) -> String {
 /// A plain `pip install` would not do: a system's Python refuses it, and in an environment it would replace the exact
 /// versions that PyTorch requires.
 fn install_command(libraries: &[Library]) -> String {
-    let cuda = driver::version().map_or(LATEST_CUDA, |driver| driver.major.min(LATEST_CUDA));
+    // Without a usable driver, it names the oldest version, which works with whichever driver is installed later.
+    let cuda = driver::version().map_or(Version::OLDEST.major, |driver| driver.major.min(LATEST_CUDA));
     let mut words = vec![installer().to_owned(), "--upgrade".to_owned()];
     if let Some(root) = install_root() {
         // pip empties the `nvidia` folder of a target that it upgrades, so each command has a target of its own.

@@ -10,6 +10,9 @@ fn lines(answer: &Answer) -> Vec<String> {
     findings.map(|found| ["status", "subject", "detail"].map(|key| found[key].as_str().unwrap()).join(" ")).collect()
 }
 
+/// The last statement of the kernel `swiglu`, where several faults are planted.
+const SWIGLU_STORE: &str = "out.store(out.index(c.row, c.col), c.count, g);";
+
 /// Runs fthost with one change to one of the kernels' sources.
 fn with_planted(work: &Workdir, arguments: &str, file: &str, sound: &str, faulty: &str) -> Answer {
     let source = fs::read_to_string(repository().join("host/backend/kernels").join(file)).unwrap();
@@ -39,9 +42,8 @@ fn a_machine_without_a_gpu_is_healthy() {
 #[test]
 fn a_write_one_element_past_a_buffer_is_caught() {
     let work = Workdir::new().with_gpus("8.0:1024");
-    let sound = "  out.store(c.at, c.count, g);";
-    let faulty = format!("{sound} if (c.at + c.count == shape.cols) out.set(shape.cols, 1.0f);");
-    let answer = with_planted(&work, "doctor", "elementwise.cu", sound, &faulty);
+    let faulty = format!("{SWIGLU_STORE} if (c.at == 0) out.set(shape.rows * shape.cols, 1.0f);");
+    let answer = with_planted(&work, "doctor", "elementwise.cu", SWIGLU_STORE, &faulty);
     let failed: Vec<_> = lines(&answer).into_iter().filter(|line| line.starts_with("failed")).collect();
     assert!(
         answer.code == 1 && matches!(&failed[..], [only] if only.contains("swiglu") && only.contains("wrote past")),
@@ -56,7 +58,7 @@ fn accesses_outside_the_allocation_or_misaligned_are_caught() {
         ("out.store(c.at + (1ull << 30), c.count, g);", "a write out of bounds"),
         ("store_words(out.data + 4, Words{});", "a misaligned access"),
     ] {
-        let answer = with_planted(&work, "train train.yaml", "elementwise.cu", "out.store(c.at, c.count, g);", faulty);
+        let answer = with_planted(&work, "train train.yaml", "elementwise.cu", SWIGLU_STORE, faulty);
         assert!(
             answer.stderr.contains("swiglu, block (0, 0), thread 0") && answer.stderr.contains(caught),
             "{}",

@@ -81,7 +81,14 @@ pub fn advise(
     // No single change is enough, so changes are combined, with and without offloading.
     let in_bf16 = unchanged.with_bf16().unwrap_or(unchanged);
     let in_4_bits = in_bf16.with_quantization(QuantizationBits::Four).unwrap_or(in_bf16);
-    for variant in [in_4_bits.with_offload(Offload::All), Some(in_4_bits)].iter().flatten() {
+    let mut offloaded = in_4_bits.with_offload(Offload::All);
+    // Offloading to a tmpfs saves no memory.
+    if let Some(variant) = &offloaded
+        && leanest_of(&variant.settings)?.bytes >= leanest_of(&in_4_bits.settings)?.bytes
+    {
+        offloaded = None;
+    }
+    for variant in [offloaded, Some(in_4_bits)].iter().flatten() {
         match if_it_fits(variant)? {
             Some(found) => advice.push(found),
             None => advice.extend(with_longest_fitting_rows(variant)?),

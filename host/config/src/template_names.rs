@@ -5,7 +5,7 @@ use fthost_types::{Error, Reason, Result};
 use crate::spelling::nearest;
 
 /// The values that the key `template` accepts. `fthost-data` defines a chat template for each.
-pub const TEMPLATE_NAMES: [&str; 24] = [
+pub const TEMPLATE_NAMES: [&str; 42] = [
     "alpaca",
     "chatglm3",
     "chatml",
@@ -15,16 +15,34 @@ pub const TEMPLATE_NAMES: [&str; 24] = [
     "default",
     "empty",
     "fewshot",
+    "gemma",
+    "gemma2",
+    "gemma3",
+    "gemma4",
+    "gemma4n",
+    "gpt_oss",
+    "lfm2",
     "llama2",
     "llama2_zh",
     "llama3",
     "ministral",
+    "ministral3",
     "mistral",
     "mistral_small",
     "openchat",
+    "phi",
+    "phi4",
+    "phi4_mini",
+    "phi_small",
     "qwen",
+    "qwen2_vl",
     "qwen3",
+    "qwen3_5",
+    "qwen3_5_nothink",
+    "qwen3_6",
     "qwen3_nothink",
+    "qwen3_vl",
+    "qwen3_vl_nothink",
     "smollm",
     "smollm2",
     "vicuna",
@@ -33,7 +51,7 @@ pub const TEMPLATE_NAMES: [&str; 24] = [
 ];
 
 /// The names that Unsloth, axolotl and ms-swift use for fthost's templates, normalized, each with fthost's name.
-const ALIASES: [(&str, &str); 17] = [
+const ALIASES: [(&str, &str); 21] = [
     ("llama31", "llama3"),
     ("llama32", "llama3"),
     ("llama33", "llama3"),
@@ -42,6 +60,10 @@ const ALIASES: [(&str, &str); 17] = [
     ("qwen3thinking", "qwen3"),
     ("qwen3instruct", "qwen3_nothink"),
     ("qwen3nothinking", "qwen3_nothink"),
+    ("qwen25vl", "qwen2_vl"),
+    ("qwen36nothink", "qwen3_5_nothink"),
+    ("phi3", "phi"),
+    ("phi35", "phi"),
     ("deepseekv3", "deepseek3"),
     ("mistralv1", "mistral"),
     ("mistralv2v3", "mistral"),
@@ -57,8 +79,20 @@ const ALIASES: [(&str, &str); 17] = [
 const OWN_TEMPLATE_NAMES: [&str; 6] = ["tokenizerdefault", "tokenizer", "jinja", "auto", "own", "none"];
 
 /// The prefixes of templates for other models, whose names could be mistaken for a misspelling of one of fthost's.
-const OTHER_FAMILIES: [&str; 10] =
-    ["chatglm2", "chatglm4", "deepseek", "llama4", "ministral3", "mllama", "qwen2", "qwen3", "smollm3", "yivl"];
+const OTHER_FAMILIES: [&str; 12] = [
+    "chatglm2",
+    "chatglm4",
+    "deepseek",
+    "gemma3n",
+    "lfm2vl",
+    "llama4",
+    "mllama",
+    "paligemma",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+    "yivl",
+];
 
 /// Returns `name` in lower case and without punctuation.
 fn normalize(name: &str) -> String {
@@ -111,16 +145,14 @@ mod tests {
             assert_eq!(hint(name), format!("did you mean {ours:?}?"));
         }
         assert!(hint("tokenizer_default").starts_with("remove it"));
-        for name in
-            ["gemma3", "llama4", "qwen3_5", "qwen2_vl", "deepseek", "ministral3", "phi4", "glm4", "olmo", "yi_vl"]
-        {
+        for name in ["gemma3n", "llama4", "qwen3_8", "qwen2_omni", "deepseek", "lfm2_vl", "glm4", "olmo", "yi_vl"] {
             assert!(hint(name).starts_with("the model's own chat template"), "{name}: {}", hint(name));
         }
     }
 
     #[test]
     fn an_unknown_template_is_named_with_the_other_unsupported_settings() {
-        let error = Settings::parse("{model_name_or_path: m, template: gemma3, stage: ppo}").unwrap_err();
-        assert!(error.message.contains("\"gemma3\" is not supported") && error.message.contains("ppo"), "{error}");
+        let error = Settings::parse("{model_name_or_path: m, template: llama4, stage: ppo}").unwrap_err();
+        assert!(error.message.contains("\"llama4\" is not supported") && error.message.contains("ppo"), "{error}");
     }
 }

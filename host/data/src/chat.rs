@@ -3,7 +3,7 @@
 use fthost_types::{Error, Reason, Result};
 
 use crate::message::{Message, Role, ShareGptTags};
-use crate::record::{DropReason, Record, is_blank, list_items};
+use crate::record::{self, DropReason, JsonType, Record, is_blank, list_items};
 
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
@@ -12,6 +12,8 @@ pub struct Chat {
     pub system_message: Option<Box<Message>>,
     /// The tools that the model may call, as a JSON list.
     pub tools: Option<String>,
+    /// Whether the row has that JSON inside a string. One template then copies it as it is spelled.
+    pub are_tools_quoted: bool,
     pub turns: Vec<Turn>,
     /// This is set if the messages do not alternate. The chat is then dropped, unless the model's own template can
     /// write it.
@@ -30,6 +32,14 @@ pub struct Turn {
 }
 
 impl Chat {
+    /// Returns a chat that has no messages yet, with the tools in a column of `record`.
+    pub fn with_tools_of(record: &Record, column: Option<&str>) -> Result<Self> {
+        let Some(json) = record.get(column)?.filter(|json| !is_blank(json)) else { return Ok(Self::default()) };
+        let are_tools_quoted = JsonType::of(json) == JsonType::String;
+        let tools = if are_tools_quoted { record::text(json)? } else { json.to_owned() };
+        Ok(Self { tools: Some(tools), are_tools_quoted, ..Self::default() })
+    }
+
     /// Returns for each turn whether it has a reply that is to be trained.
     pub fn trained_replies(&self) -> Vec<bool> {
         self.turns.iter().map(|turn| turn.reply.as_ref().is_some_and(|reply| !reply.is_untrained)).collect()
@@ -94,7 +104,7 @@ impl Chat {
                 return Err(bad_chat(unsupported_key(key, "messages, tools")));
             }
         }
-        let mut chat = Self { tools: record.nested("tools")?.map(String::from), ..Self::default() };
+        let mut chat = Self::with_tools_of(&record, Some("tools"))?;
         let messages = record.get("messages")?.unwrap_or("[]");
         let messages = list_items(messages).map_err(|error| bad_chat(format!("messages {error}")))?;
         for (index, json) in messages.into_iter().enumerate() {

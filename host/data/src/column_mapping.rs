@@ -6,6 +6,7 @@ use fthost_types::Result;
 
 use crate::bad_dataset;
 use crate::chat::Chat;
+use crate::media;
 use crate::message::{Message, Role, ShareGptTags};
 use crate::record::{self, DropReason, JsonType, Record, about_column, is_blank, is_same_name, list_items};
 
@@ -41,7 +42,6 @@ const OTHER_TOOLS_COLUMNS: [&str; 13] = [
 ];
 /// A column whose name has one of these words is likely to hold a reply's reasoning.
 const REASONING_WORDS: [&str; 6] = ["reasoning", "thinking", "thought", "thoughts", "rationale", "cot"];
-const MEDIA_COLUMNS: [&str; 4] = ["image", "images", "videos", "audios"];
 const TEXT_COLUMN: &str = "text";
 
 /// The name of the column that plays each role. The roles are those of LLaMA-Factory's `columns`.
@@ -61,6 +61,8 @@ pub struct ColumnMapping {
     pub rejected: Option<String>,
     /// A document is read from this column if the row has neither a prompt nor a query.
     pub text: Option<String>,
+    /// The columns that an entry names for images, videos and audio. They must be empty in every row.
+    pub media: Vec<String>,
 }
 
 pub enum RowContent {
@@ -150,11 +152,15 @@ impl ColumnMapping {
         unread.map(|(name, _)| name).filter(|name| suggests_training_content(name))
     }
 
+    /// Whether the entry names a column for media, or else its name suggests them and it is not read as text.
+    fn is_media_column(&self, name: &str) -> bool {
+        self.media.iter().any(|column| is_same_name(column, name))
+            || (media::is_media_name(name) && !self.reads_column(name, RowKind::Chat))
+    }
+
     /// Reads a row. A row with an image, a video or audio refuses its dataset.
     pub fn read(&self, record: &Record, row_kind: RowKind) -> RowResult<RowContent> {
-        if let Some((name, _)) = record.members().find(|(name, json)| MEDIA_COLUMNS.contains(name) && !is_blank(json)) {
-            return Err(bad_dataset(format!("has {name:?}; only text is supported")));
-        }
+        media::check_members(record, |name| self.is_media_column(name))?;
         match row_kind {
             RowKind::Chat => self.read_chat(record),
             RowKind::Document => self.read_document(record),
@@ -183,8 +189,8 @@ impl ColumnMapping {
 
     fn read_chat(&self, record: &Record) -> RowResult<RowContent> {
         let system = record.text(self.system.as_deref())?;
-        let tools = record.nested(self.tools.as_deref())?;
-        let mut chat = Chat { system: system.unwrap_or_default(), tools: tools.map(String::from), ..Chat::default() };
+        let mut chat = Chat::with_tools_of(record, self.tools.as_deref())?;
+        chat.system = system.unwrap_or_default();
         let added = if self.messages.is_some() {
             self.add_sharegpt_turns(record, &mut chat)?
         } else if self.is_trl_conversation(record)? {

@@ -126,6 +126,10 @@ fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bo
     for (role, name) in names {
         let column = match (role.as_str(), has_messages) {
             ("response", _) if ranking => continue,
+            ("images" | "videos" | "audios", _) => {
+                mapping.media.push(name);
+                continue;
+            }
             ("prompt", false) => &mut mapping.prompt,
             ("query", false) => &mut mapping.query,
             ("response", false) => &mut mapping.response,

@@ -31,6 +31,7 @@ mod example;
 mod formats;
 mod guest_datasets;
 mod holdout;
+mod media;
 mod message;
 mod omission;
 mod packing;

@@ -4,13 +4,21 @@ use std::collections::BTreeMap;
 
 use fthost_types::Result;
 
-use crate::bad_dataset;
 use crate::record::{self, JsonType, Record, about_column, list_items};
 use crate::tag_pair::TagPair;
+use crate::{bad_dataset, media};
 
 /// These tags surround a reply's reasoning.
 pub const THINK_TAGS: TagPair = TagPair { open: "<think>\n", close: "\n</think>\n\n" };
-const TOOL_CALL_TAGS: TagPair = TagPair { open: "<tool_call>", close: "</tool_call>" };
+/// These take the place of [`THINK_TAGS`] in LLaMA-Factory's templates for Gemma 4 and for gpt-oss.
+pub const GEMMA4_THINK_TAGS: TagPair = TagPair { open: "<|channel>thought\n", close: "<channel|>" };
+pub const GPT_OSS_THINK_TAGS: TagPair =
+    TagPair { open: "<|channel|>analysis<|message|>", close: "<|end|><|start|>assistant<|channel|>final<|message|>" };
+/// Either pair of tags may surround the JSON in a ShareGPT `function_call` message. The second is LFM2's.
+const TOOL_CALL_TAGS: [TagPair; 2] = [
+    TagPair { open: "<tool_call>", close: "</tool_call>" },
+    TagPair { open: "<|tool_call_start|>", close: "<|tool_call_end|>" },
+];
 /// The keys under which datasets and chat templates keep a reply's reasoning.
 pub const REASONING_KEYS: [&str; 4] = ["reasoning_content", "reasoning", "thinking", "thought"];
 /// The keys with which datasets say whether a reply is trained.
@@ -131,13 +139,17 @@ fn read_content_part(json: &str, unread_keys: &mut Vec<String>) -> Result<String
         return record::text(json);
     }
     let part = Record::parse(json)?;
-    add_unread_keys(&part, &["type", "text"], unread_keys);
-    match (part.text("type")?.as_deref(), part.text("text")?) {
-        (None | Some("text" | "input_text" | "output_text"), Some(text)) => Ok(text),
-        (other, _) => {
-            Err(bad_dataset(format!("has a part of type {:?}; only text is supported", other.unwrap_or_default())))
-        }
+    let kind = part.text("type")?;
+    let not_text = || {
+        let kind = kind.as_deref().unwrap_or_default();
+        bad_dataset(format!("has a part of type {kind:?}; only text is supported"))
+    };
+    if !matches!(kind.as_deref(), None | Some("text" | "input_text" | "output_text")) {
+        return Err(not_text());
     }
+    media::check_members(&part, media::is_media_name)?;
+    add_unread_keys(&part, &["type", "text"], unread_keys);
+    part.text("text")?.ok_or_else(not_text)
 }
 
 impl ToolCall {
@@ -172,11 +184,14 @@ impl ToolCall {
 }
 
 /// Splits the content of a ShareGPT `function_call` message into the JSON of its calls and the rest of its text. The
-/// JSON stands between `<tool_call>` tags, or beside a `<think>` block, or alone.
+/// JSON stands alone, or between tags such as `<tool_call>`, or beside a block of reasoning.
 fn split_function_call(content: String) -> (String, String) {
-    if let Some(calls) = TOOL_CALL_TAGS.find_in(&content) {
+    let find = |pairs: &[TagPair]| pairs.iter().find_map(|tags| tags.find_in(&content));
+    if serde_json::from_str::<serde::de::IgnoredAny>(&content).is_ok() {
+        (content, String::new())
+    } else if let Some(calls) = find(&TOOL_CALL_TAGS) {
         (calls.inner.to_owned(), content.replace(calls.with_tags, ""))
-    } else if let Some(reasoning) = THINK_TAGS.find_in(&content) {
+    } else if let Some(reasoning) = find(&[THINK_TAGS, GEMMA4_THINK_TAGS, GPT_OSS_THINK_TAGS]) {
         (content.replace(reasoning.with_tags, ""), reasoning.with_tags.to_owned())
     } else {
         (content, String::new())
@@ -229,6 +244,7 @@ impl Message {
         let record = Record::parse(json)?;
         let role_key = tags.key_in(&record, "role_tag");
         let content_key = tags.key_in(&record, "content_tag");
+        media::check_members(&record, |key| media::is_media_name(key) && Some(key) != content_key)?;
         // Any key that is not listed here in the end is one of the message's `other_keys`.
         let mut read_keys = vec!["tool_call_id", "name"];
         read_keys.extend(role_key);
@@ -312,6 +328,11 @@ impl Message {
 
     pub fn reasoning(&self) -> Option<&str> {
         self.reasoning_and_answer().0
+    }
+
+    /// Whether the text itself begins with reasoning, which `</think>` ends.
+    pub fn has_reasoning_in_text(&self) -> bool {
+        self.reasoning_content.is_none() && self.reasoning().is_some()
     }
 
     /// Returns the text without any reasoning at its start.

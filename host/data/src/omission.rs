@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::message::GEMMA4_THINK_TAGS;
+
 /// The most unread keys of messages that the notices name.
 const MAX_KEYS: usize = 8;
 const MAX_KEY_LEN: usize = 40;
@@ -19,6 +21,7 @@ pub enum Omission {
     EarlierReasoning,
     ReasoningTurnedOff,
     ReasoningBetweenTags,
+    ThinkTagsInAnswer,
     MessagesAfterLastReply,
     /// The last reply is trained without this text, which ends the generation prompt.
     PromptEnd(String),
@@ -50,8 +53,12 @@ impl Omission {
             Self::ReasoningBetweenTags => "the template has no place for a reply's reasoning, so it is trained \
                                            between <think> and </think> before the answer"
                 .to_owned(),
+            Self::ThinkTagsInAnswer => "a reply has reasoning before </think>, but the template marks reasoning in \
+                                        another way, so it is trained as part of the answer; move it to the message's \
+                                        \"reasoning_content\""
+                .to_owned(),
             Self::MessagesAfterLastReply => "the messages after the last reply are left out".to_owned(),
-            Self::PromptEnd(end) if end.contains("</think>") => format!(
+            Self::PromptEnd(end) if end.contains("</think>") || end.contains(GEMMA4_THINK_TAGS.close) => format!(
                 "the last reply is trained without the {end:?} that ends the chat template's generation prompt and \
                  keeps the served model from reasoning; set `enable_thinking: true` if the template has that switch"
             ),

@@ -92,10 +92,11 @@ fn content_of(
     encoder: &Encoder,
 ) -> Result<Result<RowContent, DropReason>> {
     let content = mapping.read(record, row_kind)?;
-    if let Ok(RowContent::Chat { chat, .. }) = &content
-        && let Some(reason) = encoder.drop_reason(chat)
-    {
-        return Ok(Err(reason));
+    if let Ok(RowContent::Chat { chat, rejected }) = &content {
+        if let Some(reason) = encoder.drop_reason(chat) {
+            return Ok(Err(reason));
+        }
+        encoder.check_media_placeholders(chat.messages().chain(rejected.as_deref()))?;
     }
     Ok(content)
 }

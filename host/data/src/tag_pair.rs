@@ -1,7 +1,7 @@
 //! Finds and writes the blocks that models mark with a pair of tags, such as `<think>` and `</think>`.
 
 /// The two tags, each with the newlines that a template writes beside it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct TagPair {
     pub open: &'static str,
     pub close: &'static str,

@@ -56,10 +56,11 @@ impl Encoder {
     pub fn encode_chat(&self, json: &str) -> Result<EncodedRow> {
         let allows_any_order = self.named_template().is_none();
         let chat = Chat::parse(json, allows_any_order)?;
+        let bad_argument = |error: Error| Error::invalid(Reason::BadArgument, format!("chat: {error}"));
+        self.check_media_placeholders(chat.messages()).map_err(bad_argument)?;
         let awaits_reply = chat.turns.iter().any(|turn| turn.reply.is_none());
         let encoded = if awaits_reply { self.encode_prompt(chat) } else { self.encode_dialogue(chat) };
 
-        let bad_argument = |error: Error| Error::invalid(Reason::BadArgument, format!("chat: {error}"));
         let (example, report) = encoded.map_err(bad_argument)?;
         check_tools_are_kept(&report.omissions).map_err(bad_argument)?;
         self.queue_omission_notices(report.omissions);

@@ -27,12 +27,14 @@ impl Encoder {
             }
             sink(kept)
         };
+        let end = self.document_end()?;
+        let text = self.tokenizer.text_before(text, end);
         // Packing puts BOS at the start of each block, and not of each document.
         match self.document_bos() {
             Some(bos) if !is_packed => self.tokenizer.encode_after(bos, self.tokenizer.strip_bos(text), sink)?,
             _ => self.tokenizer.encode(text, sink)?,
         }
-        sink(&[self.document_end()?])?;
+        sink(&[end])?;
         Ok(truncation)
     }
 

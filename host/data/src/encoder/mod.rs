@@ -8,6 +8,7 @@ mod document;
 mod named_jinja;
 mod named_template;
 mod serving;
+mod tool_jinja;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -87,6 +88,14 @@ struct TemplatedChat<'a> {
     omissions: Omissions,
 }
 
+/// Returns the tokenizer as LLaMA-Factory leaves it: a token that a named template makes the EOS strips no white space.
+fn tokenizer_for(template: &ChatTemplate, tokenizer: Rc<Tokenizer>) -> Result<Rc<Tokenizer>> {
+    let ChatTemplate::Named(template) = template else { return Ok(tokenizer) };
+    let new_eos = template.new_eos().and_then(|name| tokenizer.id(name));
+    let Some(new_eos) = new_eos.filter(|id| Some(*id) != tokenizer.eos) else { return Ok(tokenizer) };
+    Ok(tokenizer.without_stripping(new_eos)?.map_or(tokenizer, Rc::new))
+}
+
 impl Encoder {
     /// Refuses a template that does not suit the tokenizer or the settings.
     pub fn new(tokenizer: Rc<Tokenizer>, settings: &DataSettings) -> Result<Self> {
@@ -116,7 +125,7 @@ impl Encoder {
             _ => {}
         }
         let encoder = Self {
-            tokenizer,
+            tokenizer: tokenizer_for(&template, tokenizer)?,
             template,
             settings: settings.clone(),
             notices: notices.into(),
@@ -275,7 +284,8 @@ impl Encoder {
         Ok(TemplatedChat { tokenize_turn, is_trained, omissions })
     }
 
-    /// Returns the tokens that end a reply when sampling. The template's own come first, and then EOS.
+    /// Returns the tokens that end a reply when sampling. The template's own come first, and then EOS. The last is the
+    /// token with which a model's own template ends tool calls, if that is another.
     pub fn stop_ids(&self) -> Vec<u32> {
         let mut ids: Vec<_> = match &self.template {
             ChatTemplate::Named(template) => {
@@ -286,10 +296,14 @@ impl Encoder {
                 reply_suffix.into_iter().filter(|id| self.tokenizer.is_added_token(*id)).take(1).collect()
             }
         };
-        if let Some(eos) = self.tokenizer.eos
-            && !ids.contains(&eos)
-        {
-            ids.push(eos);
+        let end_of_calls = match &self.template {
+            ChatTemplate::Named(_) => None,
+            ChatTemplate::Own(own) => own.default.end_of_calls,
+        };
+        for id in self.tokenizer.eos.into_iter().chain(end_of_calls) {
+            if !ids.contains(&id) {
+                ids.push(id);
+            }
         }
         ids
     }
@@ -297,7 +311,7 @@ impl Encoder {
     /// Returns the token that ends the trained replies, if that is not the tokenizer's EOS. The saved model must then
     /// declare it as its EOS.
     pub fn eos_override(&self) -> Option<u32> {
-        let has_end_of_turn = self.named_template().is_none_or(|template| template.end_of_turn.is_some());
+        let has_end_of_turn = self.named_template().is_none_or(|template| template.new_eos().is_some());
         if self.settings.row_kind() != RowKind::Chat || !has_end_of_turn {
             return None;
         }

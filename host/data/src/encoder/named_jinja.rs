@@ -6,94 +6,9 @@
 use serde_json::json;
 
 use super::Encoder;
-use crate::message::THINK_TAGS;
+use super::tool_jinja::{call_statements, literal, macros, tool_statements};
 use crate::templates::Runtime;
 use crate::templates::named::{NamedTemplate, Piece};
-use crate::templates::tools::{GLM_AFTER_TOOL, ToolFormat};
-
-/// Returns a Jinja string literal. JSON's escapes mean the same there, so no text can end the literal early.
-fn literal(text: &str) -> String {
-    json!(text).to_string()
-}
-
-/// Returns the statements that add the description of `tool` to `ns.tools`. `function` is the tool without its wrapper.
-fn describe_tool(format: ToolFormat) -> Vec<String> {
-    let add = |expression: &str| format!("set ns.tools = ns.tools + {expression}");
-    match format {
-        ToolFormat::Plain => vec![
-            add(r"'> Tool Name: ' + function['name'] + '\nTool Description: ' + function.get('description', '')"),
-            add(r"'\nTool Args:\n'"),
-            "set parameters = function.get('parameters', {})".to_owned(),
-            "for name, schema in parameters.get('properties', {}).items()".to_owned(),
-            "set type = schema.get('type', '')".to_owned(),
-            add("'  - ' + name + ' (' + (type if type is string else type | tojson)"),
-            add(
-                "(', required' if name in parameters.get('required', []) else '') + '): ' + schema.get('description', '')",
-            ),
-            "for value in schema.get('enum', [])".to_owned(),
-            add("(', should be one of [' if loop.first else ', ') + (value if value is string else value | tojson)"),
-            add("(']' if loop.last else '')"),
-            "endfor".to_owned(),
-            "if 'items' in schema".to_owned(),
-            add("', where each item should be ' + (schema['items'].get('type', '') | string)"),
-            "endif".to_owned(),
-            add(r"'\n'"),
-            "endfor".to_owned(),
-            add(r"'\n'"),
-        ],
-        ToolFormat::Glm => vec![add(&format!(
-            r"'\n\n## ' + function['name'] + '\n\n' + (function | tojson(indent=4)) + {}",
-            literal(GLM_AFTER_TOOL)
-        ))],
-        ToolFormat::Llama3 => vec![add(r"(wrapped | tojson(indent=4)) + '\n\n'")],
-        ToolFormat::Mistral | ToolFormat::Qwen => {
-            vec![add(&format!("('' if loop.first else {}) + (wrapped | tojson)", literal(format.tool_separator())))]
-        }
-    }
-}
-
-/// Returns the statements that add the tools to `ns.system`.
-fn tool_statements(format: ToolFormat) -> Vec<String> {
-    // The instructions are cut open at two placeholders, which JSON writes as these escapes.
-    let instructions = literal(&format.wrap_in_instructions("\u{1}", "\u{2}"))
-        .replace(r"\u0001", r#"" + (ns.names | join(', ')) + ""#)
-        .replace(r"\u0002", r#"" + ns.tools + ""#);
-    let before = [
-        "if tools",
-        "for tool in tools",
-        "set function = tool['function'] if 'function' in tool else tool",
-        "set wrapped = tool if 'function' in tool else {'type': 'function', 'function': tool}",
-        "set ns.names = ns.names + [function['name']]",
-    ];
-    let after = ["endfor".to_owned(), format!("set ns.system = ns.system + {instructions}"), "endif".to_owned()];
-    before.map(String::from).into_iter().chain(describe_tool(format)).chain(after).collect()
-}
-
-/// Returns the statements that add a reply's `calls` to `ns.text`.
-fn call_statements(format: ToolFormat) -> Vec<String> {
-    let object = |key| format!(r#"'{{"name": ' + (function['name'] | tojson) + ', "{key}": ' + arguments + '}}'"#);
-    let (call, is_list) = match format {
-        ToolFormat::Plain => (r"'Action: ' + function['name'] + '\nAction Input: ' + arguments".to_owned(), "false"),
-        ToolFormat::Glm => (r"function['name'] + '\n' + arguments".to_owned(), "false"),
-        ToolFormat::Llama3 => (object("parameters"), "calls | length > 1"),
-        ToolFormat::Mistral => (object("arguments"), "true"),
-        ToolFormat::Qwen => (format!(r"'<tool_call>\n' + {} + '\n</tool_call>'", object("arguments")), "false"),
-    };
-    vec![
-        "for tool_call in calls".to_owned(),
-        "set function = tool_call['function'] if 'function' in tool_call else tool_call".to_owned(),
-        "set arguments = function.get('arguments', {})".to_owned(),
-        "set arguments = arguments if arguments is string else arguments | tojson".to_owned(),
-        format!("set is_list = {is_list}"),
-        "if loop.first".to_owned(),
-        r"set ns.text = ns.text + ('\n' if message['content'] else '') + ('[' if is_list else '')".to_owned(),
-        "else".to_owned(),
-        r"set ns.text = ns.text + (', ' if is_list else '\n')".to_owned(),
-        "endif".to_owned(),
-        format!("set ns.text = ns.text + {call} + (']' if is_list and loop.last else '')"),
-        "endfor".to_owned(),
-    ]
-}
 
 /// Collects the Jinja statements of a template, without their `{% %}` delimiters.
 struct Translator<'a> {
@@ -142,7 +57,7 @@ impl Translator<'_> {
 
     fn add_empty_think_block(&mut self, condition: &str) {
         self.write(format!("if {condition}"));
-        self.write(format!("set ns.pieces = ns.pieces + [{}]", literal(&THINK_TAGS.wrap(""))));
+        self.write(format!("set ns.pieces = ns.pieces + [{}]", literal(&self.template.think_tags.wrap(""))));
         self.write("endif");
     }
 
@@ -166,8 +81,8 @@ impl Translator<'_> {
 
     fn write_reply(&mut self) {
         let settings = &self.encoder.settings;
-        let open = literal(THINK_TAGS.open);
-        let close = literal(THINK_TAGS.close);
+        let open = literal(self.template.think_tags.open);
+        let close = literal(self.template.think_tags.close);
         let keeps_reasoning = if !settings.thinking.keeps_reasoning() {
             "false"
         } else if settings.preserve_thinking {
@@ -184,9 +99,11 @@ impl Translator<'_> {
         }
         self.write("endif");
         if self.template.is_reasoning {
-            self.add_empty_think_block(
-                "not add_generation_prompt and '<think>' not in ns.text and '</think>' not in ns.text",
-            );
+            let bare_open = literal(self.template.think_tags.open.trim());
+            let bare_close = literal(self.template.think_tags.close.trim());
+            self.add_empty_think_block(&format!(
+                "not add_generation_prompt and {bare_open} not in ns.text and {bare_close} not in ns.text"
+            ));
         }
         self.write("set calls = message.get('tool_calls') or []");
         self.statements.extend(call_statements(self.template.tool_format));
@@ -231,7 +148,7 @@ impl Translator<'_> {
                 Piece::Bos | Piece::Eos => {}
             }
         }
-        ids.extend(tokenizer.ids(&THINK_TAGS.wrap("")).unwrap_or_default());
+        ids.extend(tokenizer.ids(&self.template.think_tags.wrap("")).unwrap_or_default());
         ids.sort_unstable();
         ids.dedup();
         ids.into_iter().filter(|id| tokenizer.is_added_token(*id)).filter_map(|id| tokenizer.id_to_token(id)).collect()
@@ -270,6 +187,7 @@ pub fn translate(template: &NamedTemplate, encoder: &Encoder, runtime: Runtime) 
     translator.write_messages();
 
     let mut source = format!("{{#- This is the template {}, as the model was trained with it. -#}}\n", template.name);
+    source += &macros(template.tool_format);
     let mut depth = 0_usize;
     for statement in &translator.statements {
         let keyword = statement.split(' ').next().unwrap_or_default();

@@ -3,17 +3,18 @@
 use fthost_types::Result;
 
 use super::Encoder;
-use crate::bad_dataset;
 use crate::chat::Chat;
 use crate::message::{Message, Role, THINK_TAGS};
 use crate::omission::{Omission, Omissions};
+use crate::tag_pair::TagPair;
 use crate::templates::named::{NamedTemplate, Piece};
 use crate::templates::{RenderMode, TruncatedIds, TurnIds};
+use crate::{bad_dataset, media};
 
-/// Removes every `<think>` block from a reply's text.
-fn strip_reasoning(mut text: &str) -> String {
+/// Removes every block of reasoning from a reply's text.
+fn strip_reasoning(mut text: &str, tags: TagPair) -> String {
     let mut stripped = String::new();
-    while let Some((before, after)) = THINK_TAGS.find_in(text).and_then(|block| text.split_once(block.with_tags)) {
+    while let Some((before, after)) = tags.find_in(text).and_then(|block| text.split_once(block.with_tags)) {
         stripped += before;
         text = after;
     }
@@ -27,6 +28,12 @@ fn is_history(chat: &Chat, index: usize, mode: RenderMode) -> bool {
 }
 
 impl Encoder {
+    /// Refuses messages with a placeholder such as `<image>`, if the template would put media in its place.
+    pub(crate) fn check_media_placeholders<'a>(&self, mut messages: impl Iterator<Item = &'a Message>) -> Result<()> {
+        let Some(template) = self.named_template().filter(|template| template.is_multimodal) else { return Ok(()) };
+        messages.try_for_each(|message| media::check_placeholders(message, template.name))
+    }
+
     /// Adds what a named template leaves out of `chat` to `omissions`.
     pub(super) fn add_named_omissions(
         &self,
@@ -48,12 +55,13 @@ impl Encoder {
         }
         for (index, turn) in chat.turns.iter().enumerate() {
             let Some(reply) = &turn.reply else { continue };
-            if reply.reasoning().is_none() {
-                continue;
+            if template.think_tags != THINK_TAGS && reply.has_reasoning_in_text() {
+                omissions.add(Omission::ThinkTagsInAnswer);
             }
             // Only a reasoning template looks for reasoning inside a reply's text. The others leave the text as it is.
-            let has_think_block = template.is_reasoning && THINK_TAGS.find_in(&reply.text).is_some();
-            if reply.reasoning_content.is_none() && !has_think_block {
+            let block = template.think_tags.find_in(&reply.text).filter(|_| template.is_reasoning);
+            let reasoning = reply.reasoning_content.as_deref().or(block.map(|block| block.inner));
+            if reasoning.is_none_or(|reasoning| reasoning.trim().is_empty()) {
                 continue;
             }
             if !self.settings.thinking.keeps_reasoning() {
@@ -97,7 +105,8 @@ impl Encoder {
     ) -> Result<()> {
         let tools = match &chat.tools {
             Some(json) if index == 0 => {
-                template.tool_format.describe_tools(json).map_err(|cause| bad_dataset(format!("tools: {cause}")))?
+                let described = template.tool_format.describe_tools(json, chat.are_tools_quoted);
+                described.map_err(|cause| bad_dataset(format!("tools: {cause}")))?
             }
             _ => String::new(),
         };
@@ -149,14 +158,15 @@ impl Encoder {
         let mut turn = TurnIds::with_limit(limit);
         self.tokenize_prompt(template, chat, index, &mut turn.prompt)?;
 
-        // A reasoning template gives a reply without reasoning an empty `<think>` block. That block is trained as the
+        // A reasoning template gives a reply without reasoning an empty block of it. That block is trained as the
         // start of the reply, or else it ends the prompt and so turns reasoning off.
-        let has_think_tag = text.as_deref().is_some_and(|text| THINK_TAGS.any_in(text));
+        let tags = template.think_tags;
+        let has_think_tag = text.as_deref().is_some_and(|text| tags.any_in(text));
         if template.is_reasoning && !has_think_tag && !is_history {
             if !thinking.trains_empty_reasoning() {
-                turn.prompt.extend(&self.tokenizer.ids(&THINK_TAGS.wrap(""))?);
+                turn.prompt.extend(&self.tokenizer.ids(&tags.wrap(""))?);
             } else if reply.is_some() {
-                turn.reply.extend(&self.tokenizer.ids(&THINK_TAGS.wrap(""))?);
+                turn.reply.extend(&self.tokenizer.ids(&tags.wrap(""))?);
             }
         }
 
@@ -174,13 +184,11 @@ impl Encoder {
 /// Returns all that the assistant says in a reply: its reasoning if that is kept, its answer, and its tool calls.
 fn reply_text(template: &NamedTemplate, reply: &Message, keeps_reasoning: bool) -> Result<String> {
     let mut text = match &reply.reasoning_content {
-        Some(reasoning) if keeps_reasoning => {
-            [THINK_TAGS.open, reasoning.trim_matches('\n'), THINK_TAGS.close, &reply.text].concat()
-        }
+        Some(reasoning) if keeps_reasoning => template.think_tags.wrap(reasoning.trim_matches('\n')) + &reply.text,
         _ => reply.text.clone(),
     };
     if template.is_reasoning && !keeps_reasoning {
-        text = strip_reasoning(&text);
+        text = strip_reasoning(&text, template.think_tags);
     }
     if !reply.calls.is_empty() {
         let calls = template.tool_format.format_calls(&reply.calls).map_err(bad_dataset)?;

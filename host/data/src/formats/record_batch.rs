@@ -13,13 +13,13 @@ use arrow_array::{
     downcast_run_array, make_array,
 };
 use arrow_json::writer::{EncoderOptions, make_encoder};
-use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
+use arrow_schema::{DataType, Field, FieldRef, Fields, TimeUnit};
 use fthost_types::{Bytes, Result};
 use serde_json::value::RawValue;
 
 use super::json_buffer::JsonBuffer;
 use super::{RowSink, row_too_long, unreadable};
-use crate::{MAX_ROW, bad_dataset};
+use crate::{MAX_ROW, bad_dataset, media};
 
 /// Appends the value at an index of one array. For a null it appends nothing, and returns false.
 type ValueWriter<'a> = Box<dyn FnMut(usize, &mut JsonBuffer) -> Result<bool> + 'a>;
@@ -30,6 +30,20 @@ struct Column<'a> {
     name: &'a str,
     /// Whether the column may be trained on. Its binary values are then UTF-8 text, as some writers store text.
     is_text: bool,
+    /// Whether the array is part of an image, a video or audio. A row in which it holds anything is refused.
+    is_media: bool,
+}
+
+/// Whether a struct has the fields in which the `datasets` package stores an image, a video or audio.
+fn is_media_struct(fields: &Fields) -> bool {
+    fields.len() == 2
+        && fields.find("bytes").is_some_and(|(_, bytes)| is_binary(bytes))
+        && fields.find("path").is_some()
+}
+
+fn is_binary(field: &Field) -> bool {
+    // Where every row has only a path, a writer may give the bytes no type.
+    matches!(field.data_type(), DataType::Binary | DataType::LargeBinary | DataType::BinaryView | DataType::Null)
 }
 
 /// Hands each row of `batch` to `rows`, and returns whether more are wanted.
@@ -37,7 +51,8 @@ struct Column<'a> {
 pub fn push_rows(batch: RecordBatch, is_known_column: &dyn Fn(&str) -> bool, rows: &mut RowSink) -> Result<bool> {
     let Some(last) = batch.num_rows().checked_sub(1) else { return Ok(true) };
     let columns = StructArray::from(batch);
-    let mut write_row = object_writer(&columns, |name| Column { name, is_text: is_known_column(name) })?;
+    let mut write_row =
+        object_writer(&columns, |name| Column { name, is_text: is_known_column(name), is_media: false })?;
     let mut json_of = |index| {
         let mut text = JsonBuffer::new(MAX_ROW);
         write_row(index, &mut text)?;
@@ -58,9 +73,9 @@ pub fn push_rows(batch: RecordBatch, is_known_column: &dyn Fn(&str) -> bool, row
 fn value_writer<'a>(field: &'a Field, array: &'a dyn Array, column: Column<'a>) -> Result<ValueWriter<'a>> {
     let mut write: ValueWriter = match array.data_type() {
         DataType::Null => Box::new(|_, _| Ok(false)),
-        DataType::Utf8 => string_writer(field, array.as_string::<i32>()),
-        DataType::LargeUtf8 => string_writer(field, array.as_string::<i64>()),
-        DataType::Utf8View => string_writer(field, array.as_string_view()),
+        DataType::Utf8 => string_writer(field, array.as_string::<i32>(), column),
+        DataType::LargeUtf8 => string_writer(field, array.as_string::<i64>(), column),
+        DataType::Utf8View => string_writer(field, array.as_string_view(), column),
         DataType::Binary => binary_writer(array.as_binary::<i32>(), column),
         DataType::LargeBinary => binary_writer(array.as_binary::<i64>(), column),
         DataType::BinaryView => binary_writer(array.as_binary_view(), column),
@@ -72,7 +87,10 @@ fn value_writer<'a>(field: &'a Field, array: &'a dyn Array, column: Column<'a>) 
         DataType::ListView(item) => list_writer(item, array.as_list_view::<i32>(), column)?,
         DataType::LargeListView(item) => list_writer(item, array.as_list_view::<i64>(), column)?,
         DataType::FixedSizeList(item, _) => list_writer(item, array.as_fixed_size_list(), column)?,
-        DataType::Struct(_) => object_writer(array.as_struct(), |_| column)?,
+        DataType::Struct(fields) => {
+            let is_media = is_media_struct(fields);
+            object_writer(array.as_struct(), |_| Column { is_media, ..column })?
+        }
         DataType::Map(..) => map_writer(array.as_map(), column)?,
         DataType::Union(..) => union_writer(array.as_union(), column)?,
         DataType::Dictionary(..) => downcast_dictionary_array! {
@@ -102,10 +120,17 @@ fn value_writer<'a>(field: &'a Field, array: &'a dyn Array, column: Column<'a>) 
 }
 
 /// Writes strings. A string of Arrow's JSON extension type is written as the value that it spells.
-fn string_writer<'a>(field: &Field, strings: impl ArrayAccessor<Item = &'a str> + 'a) -> ValueWriter<'a> {
+fn string_writer<'a>(
+    field: &Field,
+    strings: impl ArrayAccessor<Item = &'a str> + 'a,
+    column: Column<'a>,
+) -> ValueWriter<'a> {
     let is_json = field.extension_type_name() == Some("arrow.json");
     Box::new(move |index, text| {
         let string = strings.value(index);
+        if column.is_media && !string.is_empty() {
+            return Err(media::refusal(column.name));
+        }
         if Bytes::from(string.len()) > MAX_ROW {
             return Err(row_too_long());
         }
@@ -121,6 +146,10 @@ fn string_writer<'a>(field: &Field, strings: impl ArrayAccessor<Item = &'a str> 
 fn binary_writer<'a>(values: impl ArrayAccessor<Item = &'a [u8]> + 'a, column: Column<'a>) -> ValueWriter<'a> {
     Box::new(move |index, text| {
         let bytes = values.value(index);
+        // Text may begin as a signature does, but a file of media is not UTF-8.
+        if (column.is_media && !bytes.is_empty()) || (media::is_media_file(bytes) && str::from_utf8(bytes).is_err()) {
+            return Err(media::refusal(column.name));
+        }
         if column.is_text {
             let not_text = |_| bad_dataset(format!("{:?} has bytes that are not UTF-8; expected text", column.name));
             text.push_string(str::from_utf8(bytes).map_err(not_text)?)?;

@@ -3,6 +3,7 @@
 //! The encoder applies either kind, and gets the token ids of each turn's prompt and reply.
 
 pub mod defaults;
+pub mod gemma4_tools;
 pub mod named;
 pub mod own;
 pub mod tools;

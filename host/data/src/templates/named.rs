@@ -5,6 +5,8 @@ use fthost_types::{Error, Reason, Result};
 use Piece::{Around, Bos, Eos, Text, Token};
 
 use super::tools::ToolFormat;
+use crate::message::{GEMMA4_THINK_TAGS, GPT_OSS_THINK_TAGS, THINK_TAGS};
+use crate::tag_pair::TagPair;
 
 /// A part of a template's format for a message, which LLaMA-Factory calls a slot. Each piece is tokenized by itself.
 #[derive(Clone, Copy)]
@@ -42,12 +44,17 @@ pub struct NamedTemplate {
     /// Whether replies have no EOS of their own. One EOS then ends the row, and is the first label of each later
     /// prompt.
     pub efficient_eos: bool,
-    /// The token that ends a reply. A tokenizer without it was not made for this template.
+    /// The token that ends a reply. A tokenizer without it was not made for this template. It becomes the saved
+    /// model's EOS, unless the template has `efficient_eos` and so trains the tokenizer's EOS too.
     pub end_of_turn: Option<&'static str>,
     /// The token that ends a document, if it is not the tokenizer's EOS.
     pub document_end: Option<&'static str>,
-    /// Whether each reply begins with a `<think>` block, which may be empty.
+    /// Whether each reply begins with a block of reasoning, which may be empty.
     pub is_reasoning: bool,
+    /// The tags around a reply's reasoning, which LLaMA-Factory calls thought words.
+    pub think_tags: TagPair,
+    /// Whether `<image>`, `<video>` and `<audio>` in a message stand for media, and not for text.
+    pub is_multimodal: bool,
 }
 
 /// The message's text, with nothing around it.
@@ -69,6 +76,8 @@ pub const EMPTY: NamedTemplate = NamedTemplate {
     end_of_turn: None,
     document_end: None,
     is_reasoning: false,
+    think_tags: THINK_TAGS,
+    is_multimodal: false,
 };
 
 const CHATML: NamedTemplate = NamedTemplate {
@@ -89,6 +98,55 @@ const QWEN: NamedTemplate = NamedTemplate {
     )]),
     tool_format: ToolFormat::Qwen,
     ..CHATML
+};
+
+const QWEN_VL: NamedTemplate = NamedTemplate { is_multimodal: true, ..QWEN };
+
+const QWEN3_5: NamedTemplate =
+    NamedTemplate { name: "qwen3_5", tool_format: ToolFormat::Qwen35, is_reasoning: true, ..QWEN_VL };
+
+const GEMMA: NamedTemplate = NamedTemplate {
+    name: "gemma",
+    prefix: &[Bos],
+    system: &[Around("", "\n\n")],
+    user: &[Around("<start_of_turn>user\n", "<end_of_turn>\n<start_of_turn>model\n")],
+    assistant: &[Around("", "<end_of_turn>\n")],
+    tool_result: Some(&[Around("<start_of_turn>tool\n", "<end_of_turn>\n<start_of_turn>model\n")]),
+    stop_tokens: &["<end_of_turn>"],
+    system_in_user: true,
+    end_of_turn: Some("<end_of_turn>"),
+    document_end: Some("<end_of_turn>"),
+    ..EMPTY
+};
+
+const GEMMA4: NamedTemplate = NamedTemplate {
+    name: "gemma4",
+    prefix: &[Bos],
+    system: &[Around("<|turn>system\n<|think|>", "<turn|>\n")],
+    user: &[Around("<|turn>user\n", "<turn|>\n<|turn>model\n")],
+    assistant: &[Around("", "<turn|>\n")],
+    tool_result: Some(&[Around("<|turn>tool\n", "<turn|>\n<|turn>model\n")]),
+    tool_call: Some(&[Around("<|tool>", "<tool|>")]),
+    tool_format: ToolFormat::Gemma4,
+    stop_tokens: &["<turn|>"],
+    default_system: "You are a helpful assistant.",
+    end_of_turn: Some("<turn|>"),
+    document_end: Some("<turn|>"),
+    is_reasoning: true,
+    think_tags: GEMMA4_THINK_TAGS,
+    is_multimodal: true,
+    ..EMPTY
+};
+
+const PHI: NamedTemplate = NamedTemplate {
+    name: "phi",
+    system: &[Around("<|system|>\n", "<|end|>\n")],
+    user: &[Around("<|user|>\n", "<|end|>\n<|assistant|>\n")],
+    assistant: &[Around("", "<|end|>\n")],
+    stop_tokens: &["<|end|>"],
+    end_of_turn: Some("<|end|>"),
+    document_end: Some("<|end|>"),
+    ..EMPTY
 };
 
 const WITH_EOS: NamedTemplate = NamedTemplate { assistant: &[CONTENT, Eos], ..EMPTY };
@@ -163,6 +221,37 @@ const TEMPLATES: &[NamedTemplate] = &[
     },
     EMPTY,
     NamedTemplate { name: "fewshot", assistant: &[Around("", "\n\n")], efficient_eos: true, ..EMPTY },
+    GEMMA,
+    NamedTemplate {
+        name: "gemma2",
+        stop_tokens: &["<end_of_turn>", "<eos>"],
+        efficient_eos: true,
+        document_end: None,
+        ..GEMMA
+    },
+    NamedTemplate { name: "gemma3", is_multimodal: true, ..GEMMA },
+    GEMMA4,
+    NamedTemplate { name: "gemma4n", ..GEMMA4 },
+    NamedTemplate {
+        name: "gpt_oss",
+        system: &[Around("<|start|>system<|message|>", "<|end|>")],
+        user: &[Around("<|start|>user<|message|>", "<|end|><|start|>assistant")],
+        default_system: "You are ChatGPT, a large language model trained by OpenAI.",
+        efficient_eos: true,
+        is_reasoning: true,
+        think_tags: GPT_OSS_THINK_TAGS,
+        ..EMPTY
+    },
+    NamedTemplate {
+        name: "lfm2",
+        tool_result: Some(&[Around(
+            "<|im_start|>tool\n<|tool_response_start|>",
+            "<|tool_response_end|><|im_end|>\n<|im_start|>assistant\n",
+        )]),
+        tool_format: ToolFormat::Lfm2,
+        default_system: "You are a helpful AI assistant.",
+        ..CHATML
+    },
     LLAMA2,
     NamedTemplate {
         name: "llama2_zh",
@@ -189,6 +278,7 @@ const TEMPLATES: &[NamedTemplate] = &[
         ..EMPTY
     },
     MINISTRAL,
+    NamedTemplate { name: "ministral3", is_multimodal: true, ..MINISTRAL },
     NamedTemplate {
         name: "mistral",
         user: &[Around("[INST] ", "[/INST]")],
@@ -201,6 +291,7 @@ const TEMPLATES: &[NamedTemplate] = &[
         name: "mistral_small",
         system: &[Around("[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]")],
         system_in_user: false,
+        is_multimodal: true,
         ..MINISTRAL
     },
     NamedTemplate {
@@ -209,13 +300,37 @@ const TEMPLATES: &[NamedTemplate] = &[
         user: &[Around("GPT4 Correct User: ", ""), Eos, Text("GPT4 Correct Assistant:")],
         ..WITH_EOS
     },
+    PHI,
+    NamedTemplate {
+        name: "phi4",
+        system: &[Around("<|im_start|>system<|im_sep|>", "<|im_end|>")],
+        user: &[Around("<|im_start|>user<|im_sep|>", "<|im_end|><|im_start|>assistant<|im_sep|>")],
+        assistant: &[Around("", "<|im_end|>")],
+        ..CHATML
+    },
+    NamedTemplate {
+        name: "phi4_mini",
+        system: &[Around("<|system|>", "<|end|>")],
+        user: &[Around("<|user|>", "<|end|><|assistant|>")],
+        assistant: &[Around("", "<|end|>")],
+        tool_format: ToolFormat::Phi4Mini,
+        ..PHI
+    },
+    // LLaMA-Factory lists `<|endoftext|>` as this template's prefix, but in a form for which it writes nothing.
+    NamedTemplate { name: "phi_small", ..PHI },
     NamedTemplate {
         name: "qwen",
         default_system: "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
         ..QWEN
     },
+    NamedTemplate { name: "qwen2_vl", default_system: "You are a helpful assistant.", ..QWEN_VL },
     NamedTemplate { name: "qwen3", is_reasoning: true, ..QWEN },
+    QWEN3_5,
+    NamedTemplate { name: "qwen3_5_nothink", is_reasoning: false, ..QWEN3_5 },
+    NamedTemplate { name: "qwen3_6", ..QWEN3_5 },
     NamedTemplate { name: "qwen3_nothink", ..QWEN },
+    NamedTemplate { name: "qwen3_vl", is_reasoning: true, ..QWEN_VL },
+    NamedTemplate { name: "qwen3_vl_nothink", ..QWEN_VL },
     NamedTemplate { name: "smollm", document_end: None, ..CHATML },
     NamedTemplate {
         name: "smollm2",
@@ -241,6 +356,11 @@ const TEMPLATES: &[NamedTemplate] = &[
 ];
 
 impl NamedTemplate {
+    /// Returns the token that takes the place of the tokenizer's EOS.
+    pub fn new_eos(&self) -> Option<&'static str> {
+        self.end_of_turn.filter(|_| !self.efficient_eos)
+    }
+
     pub fn find(name: &str) -> Result<&'static Self> {
         let unknown = || Error::invalid(Reason::BadValue, format!("template: {name:?} is not supported"));
         TEMPLATES.iter().find(|template| template.name == name).ok_or_else(unknown)

@@ -9,7 +9,11 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
+use super::gemma4_tools;
+use super::own::python::python_float;
 use crate::message::ToolCall;
+use crate::record::JsonType;
+use crate::tag_pair::TagPair;
 
 /// The most bytes of JSON in all of a chat's tools together, or in the arguments of one call.
 const MAX_JSON: usize = 128 << 10;
@@ -18,18 +22,26 @@ const MAX_FORMATTED: usize = 512 << 10;
 const MAX_DEPTH: usize = 32;
 
 pub const GLM_AFTER_TOOL: &str = "\n在调用上述函数时，请使用 Json 格式表示调用的参数。";
+const PHI4_MINI_TOOL_TAGS: TagPair = TagPair { open: "<|tool|>", close: "<|/tool|>" };
+/// These tags surround the list of a reply's calls in LFM2's format.
+pub const LFM2_CALL_LIST: TagPair = TagPair { open: "<|tool_call_start|>[", close: "]<|tool_call_end|>" };
 
 /// A formatted text, or the end of a sentence that says why it cannot be formatted.
-type TextOrCause = Result<String, String>;
+pub(super) type TextOrCause = Result<String, String>;
 
 /// A format for tools. `Plain` is LLaMA-Factory's `default`, in the style of ReAct.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ToolFormat {
     Plain,
+    Gemma4,
     Glm,
+    Lfm2,
     Llama3,
     Mistral,
+    /// The tools stand as their JSON between two tokens, and calls are written as in `Plain`.
+    Phi4Mini,
     Qwen,
+    Qwen35,
 }
 
 #[derive(Deserialize)]
@@ -53,7 +65,7 @@ struct Schema {
     items: Option<Box<Schema>>,
 }
 
-fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, String> {
+pub(super) fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, String> {
     if json.len() > MAX_JSON {
         return Err(format!("is longer than the limit of {} KiB", MAX_JSON >> 10));
     }
@@ -69,8 +81,24 @@ fn unquoted(value: &RawValue) -> String {
     serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned())
 }
 
+/// Returns a JSON number as Python writes it: `2.50` becomes `2.5`, and `0.00001` becomes `1e-05`.
+fn spell_number(number: &str) -> String {
+    match number.parse::<f64>() {
+        Ok(float) if number.contains(['.', 'e', 'E']) && float.is_finite() => python_float(float),
+        _ => number.to_owned(),
+    }
+}
+
+/// Returns the `type` of a JSON Schema as Python prints it, which for a list of types is `['string', 'null']`.
+pub(super) fn type_text(json: &RawValue) -> String {
+    match serde_json::from_str::<Vec<String>>(json.get()) {
+        Ok(names) if !names.is_empty() => format!("['{}']", names.join("', '")),
+        _ => unquoted(json),
+    }
+}
+
 /// Formats valid JSON as Python's `json.dumps` does, with its keys in their order. It works on the tokens of the text,
-/// so numbers keep their spelling and no tree is built.
+/// so no tree is built.
 pub fn dumps(json: &str, indent: Option<usize>) -> TextOrCause {
     static TOKENS: LazyLock<Result<Regex, regex::Error>> =
         LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|\[\s*\]|\{\s*\}|[\[\]{},:]|[^\s\[\]{},:]+"#));
@@ -101,16 +129,29 @@ pub fn dumps(json: &str, indent: Option<usize>) -> TextOrCause {
             ":" => ": ".to_owned(),
             // A string is parsed and written again, which turns an escape such as `\u00e9` into its character.
             _ if token.starts_with('"') => json!(parse::<String>(token)?).to_string(),
-            // What is left is a number, a keyword, or an empty list or object, which may have spaces inside.
+            _ if JsonType::of(token) == JsonType::Number => spell_number(token),
+            // What is left is a keyword, or an empty list or object, which may have spaces inside.
             _ => token.split_whitespace().collect(),
         };
     }
     Ok(out)
 }
 
+/// Formats each argument of a call with `write`. It takes the argument's name, its value, and whether that value is a
+/// string. Any other value is given as JSON.
+fn format_arguments(json: &str, write: fn(&str, &str, bool) -> String) -> Result<Vec<String>, String> {
+    let mut texts = Vec::new();
+    for (name, value) in parse::<IndexMap<String, &RawValue>>(json)? {
+        let is_string = JsonType::of(value.get()) == JsonType::String;
+        let value = if is_string { parse(value.get())? } else { dumps(value.get(), None)? };
+        texts.push(write(&name, &value, is_string));
+    }
+    Ok(texts)
+}
+
 impl Tool {
     fn plain_description(&self) -> String {
-        let kind = |schema: &Schema| schema.r#type.as_deref().map(unquoted).unwrap_or_default();
+        let kind = |schema: &Schema| schema.r#type.as_deref().map(type_text).unwrap_or_default();
         let mut text = format!("> Tool Name: {}\nTool Description: {}\nTool Args:\n", self.name, self.description);
         for (name, schema) in &self.parameters.properties {
             let required = if self.parameters.required.contains(name) { ", required" } else { "" };
@@ -130,18 +171,23 @@ impl Tool {
 
 impl ToolFormat {
     /// Returns the text that follows the system text, for a JSON list of tools. A tool may be a bare function, or be
-    /// wrapped in `{"type": "function", "function": ...}`.
-    pub fn describe_tools(self, json: &str) -> TextOrCause {
+    /// wrapped in `{"type": "function", "function": ...}`. `is_quoted` says that the row has the JSON in a string.
+    pub fn describe_tools(self, json: &str, is_quoted: bool) -> TextOrCause {
         #[derive(Deserialize)]
         struct Wrapper<'a> {
             #[serde(borrow)]
             function: Option<&'a RawValue>,
+            #[serde(borrow)]
+            r#type: Option<&'a RawValue>,
         }
         let mut names = Vec::new();
         let mut texts = Vec::new();
         for given in parse::<Vec<&RawValue>>(json)?.into_iter().map(RawValue::get) {
-            let (function, wrapped) = match parse::<Wrapper>(given)?.function {
+            let wrapper = parse::<Wrapper>(given)?;
+            let (function, wrapped) = match wrapper.function {
                 Some(function) => (function.get(), given.to_owned()),
+                // A bare function that names its type itself gets no wrapper.
+                None if wrapper.r#type.is_some_and(|kind| unquoted(kind) == "function") => (given, given.to_owned()),
                 None => (given, format!(r#"{{"type": "function", "function": {given}}}"#)),
             };
             let name = parse::<ToolName>(function)?.name;
@@ -150,6 +196,9 @@ impl ToolFormat {
                 Self::Glm => format!("\n\n## {name}\n\n{}{GLM_AFTER_TOOL}", dumps(function, Some(4))?),
                 Self::Llama3 => dumps(&wrapped, Some(4))? + "\n\n",
                 Self::Mistral | Self::Qwen => dumps(&wrapped, None)?,
+                Self::Gemma4 => gemma4_tools::declaration(function)?,
+                Self::Lfm2 | Self::Qwen35 => dumps(function, None)?,
+                Self::Phi4Mini => dumps(given, None)?,
             });
             names.push(name);
         }
@@ -159,14 +208,17 @@ impl ToolFormat {
         if names.is_empty() {
             return Ok(String::new());
         }
+        if self == Self::Phi4Mini && is_quoted {
+            return Ok(PHI4_MINI_TOOL_TAGS.wrap(json));
+        }
         Ok(self.wrap_in_instructions(&names.join(", "), &texts.join(self.tool_separator())))
     }
 
     pub fn tool_separator(self) -> &'static str {
         match self {
             Self::Plain | Self::Glm | Self::Llama3 => "",
-            Self::Mistral => ", ",
-            Self::Qwen => "\n",
+            Self::Lfm2 | Self::Mistral | Self::Phi4Mini => ", ",
+            Self::Gemma4 | Self::Qwen | Self::Qwen35 => "\n",
         }
     }
 
@@ -195,33 +247,76 @@ impl ToolFormat {
                  a json object with function name and arguments within <tool_call></tool_call> XML tags:\n<tool_call>\n\
                  {{\"name\": <function-name>, \"arguments\": <args-json-object>}}\n</tool_call>"
             ),
+            Self::Qwen35 => format!(
+                "\n\n# Tools\n\nYou have access to the following functions:\n\n<tools>\n{tools}\n</tools>\n\n\
+                 If you choose to call a function ONLY reply in the following format with NO suffix:\n\n\
+                 <tool_call>\n<function=example_function_name>\n\
+                 <parameter=example_parameter_1>\nvalue_1\n</parameter>\n\
+                 <parameter=example_parameter_2>\nThis is the value for the second parameter\nthat can span\n\
+                 multiple lines\n</parameter>\n</function>\n</tool_call>\n\n<IMPORTANT>\nReminder:\n\
+                 - Function calls MUST follow the specified format: an inner <function=...></function> block must be \
+                 nested within <tool_call></tool_call> XML tags\n\
+                 - Required parameters MUST be specified\n\
+                 - You may provide optional reasoning for your function call in natural language BEFORE the function \
+                 call, but NOT after\n\
+                 - If there is no function call available, answer the question like normal with your current \
+                 knowledge and do not tell the user about function calls\n</IMPORTANT>"
+            ),
+            Self::Gemma4 => tools.to_owned(),
+            Self::Lfm2 => format!("List of tools: <|tool_list_start|>[{tools}]<|tool_list_end|>"),
+            Self::Phi4Mini => PHI4_MINI_TOOL_TAGS.wrap(&format!("[{tools}]")),
         }
+    }
+
+    /// Whether a call's arguments are written one by one, and not as JSON. They must then be an object.
+    pub fn lists_arguments(self) -> bool {
+        matches!(self, Self::Gemma4 | Self::Lfm2 | Self::Qwen35)
+    }
+
+    fn format_call(self, ToolCall { name, arguments, .. }: &ToolCall) -> TextOrCause {
+        let arguments = dumps(parse::<&RawValue>(arguments)?.get(), None)?;
+        let kind = JsonType::of(&arguments);
+        if self.lists_arguments() && kind != JsonType::Object {
+            return Err(format!("the arguments of the call of {name:.40?} are {kind}; this template takes an object"));
+        }
+        let object = |key| format!(r#"{{"name": {}, "{key}": {arguments}}}"#, json!(name));
+        Ok(match self {
+            Self::Plain | Self::Phi4Mini => format!("Action: {name}\nAction Input: {arguments}"),
+            Self::Gemma4 => format!("<|tool_call>call:{name}{}<tool_call|>", gemma4_tools::value(&arguments)?),
+            Self::Glm => format!("{name}\n{arguments}"),
+            Self::Lfm2 => {
+                let keywords = format_arguments(&arguments, |key, value, is_string| {
+                    if is_string { format!("{key}=\"{value}\"") } else { format!("{key}={value}") }
+                })?;
+                format!("{name}({})", keywords.join(", "))
+            }
+            Self::Llama3 => object("parameters"),
+            Self::Mistral => object("arguments"),
+            Self::Qwen => format!("<tool_call>\n{}\n</tool_call>", object("arguments")),
+            Self::Qwen35 => {
+                let parameters = format_arguments(&arguments, |key, value, _| {
+                    format!("<parameter={key}>\n{value}\n</parameter>\n")
+                })?;
+                format!("<tool_call>\n<function={name}>\n{}</function>\n</tool_call>", parameters.concat())
+            }
+        })
     }
 
     /// Returns the text with which the assistant makes these calls.
     pub fn format_calls(self, calls: &[ToolCall]) -> TextOrCause {
-        let write = |ToolCall { name, arguments, .. }: &ToolCall| {
-            let arguments = dumps(parse::<&RawValue>(arguments)?.get(), None)?;
-            let object = |key| format!(r#"{{"name": {}, "{key}": {arguments}}}"#, json!(name));
-            Ok(match self {
-                Self::Plain => format!("Action: {name}\nAction Input: {arguments}"),
-                Self::Glm => format!("{name}\n{arguments}"),
-                Self::Llama3 => object("parameters"),
-                Self::Mistral => object("arguments"),
-                Self::Qwen => format!("<tool_call>\n{}\n</tool_call>", object("arguments")),
-            })
-        };
-        let texts = calls.iter().map(write).collect::<Result<Vec<_>, String>>()?;
+        let texts = calls.iter().map(|call| self.format_call(call)).collect::<Result<Vec<_>, String>>()?;
         match (self, texts.len()) {
             (Self::Glm, 2..) => Err("this template takes one tool call at a time".to_owned()),
             (Self::Llama3, 2..) | (Self::Mistral, _) => Ok(format!("[{}]", texts.join(", "))),
+            (Self::Lfm2, _) => Ok(LFM2_CALL_LIST.wrap(&texts.join(", "))),
+            (Self::Gemma4, _) => Ok(texts.concat()),
             _ => Ok(texts.join("\n")),
         }
     }
 
     /// Returns the text between the results of two tools in one prompt.
     pub fn result_separator(self) -> &'static str {
-        if self == Self::Qwen { "\n</tool_response>\n<tool_response>\n" } else { "\n" }
+        if matches!(self, Self::Qwen | Self::Qwen35) { "\n</tool_response>\n<tool_response>\n" } else { "\n" }
     }
 }
 

@@ -35,6 +35,7 @@ impl TokenizerClass {
             (Some("GPT2Tokenizer"), _) => Self::Gpt2,
             (Some("GPTNeoXTokenizer"), _) | (None, "mamba2") => Self::GptNeoX,
             (Some("Qwen2Tokenizer"), _) | (None, "qwen2" | "qwen3") => Self::Qwen2,
+            (None, "qwen2_vl" | "qwen2_5_vl" | "qwen3_moe" | "qwen3_vl" | "qwen3_vl_moe") => Self::Qwen2,
             (Some("LlamaTokenizer"), _) => Self::Llama,
             (Some("CodeLlamaTokenizer"), _) => Self::CodeLlama,
             _ => Self::Generic,

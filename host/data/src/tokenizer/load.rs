@@ -93,7 +93,8 @@ impl Tokenizer {
         let roles =
             config.roles.iter().filter_map(|(role, token)| Some((role.clone(), token.as_ref()?.content.clone())));
         let mut tokenizer = Self {
-            inner: pipeline.inner,
+            inner: pipeline.inner.into(),
+            changed_added_tokens: None,
             hidden_tokens: pipeline.hidden_tokens,
             roles: roles.collect(),
             bos: None,

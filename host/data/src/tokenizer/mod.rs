@@ -6,10 +6,12 @@ mod files;
 mod load;
 mod pre_tokenizer_name;
 mod sentencepiece;
+mod stripping;
 mod vocabulary;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use fthost_types::{Error, Result};
 
@@ -29,8 +31,11 @@ pub(crate) type IdSink<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
 /// A function that takes one window's ids, their byte offsets in the window, and the window's offset in the text.
 type WindowSink<'a> = &'a mut dyn FnMut(&[u32], &[(usize, usize)], usize) -> Result<()>;
 
+#[derive(Clone)]
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    inner: Arc<tokenizers::Tokenizer>,
+    /// The added tokens, if a template has changed how one of those of `inner` is found in a text.
+    changed_added_tokens: Option<tokenizers::AddedVocabulary>,
     /// Tokens that no text is split into, and that only a template can name.
     hidden_tokens: Vec<(String, u32)>,
     /// The text of each special token that has a role, such as `eos_token`. A chat template gets these as variables.
@@ -139,7 +144,7 @@ impl Tokenizer {
     /// Hands the ids of `text` to `sink`, without adding BOS or EOS.
     pub(crate) fn encode(&self, text: &str, sink: IdSink) -> Result<()> {
         if text.len() <= WINDOW {
-            return sink(self.inner.encode_fast(text, false).map_err(tokenize_error)?.get_ids());
+            return sink(self.run_pipeline(text, false).map_err(tokenize_error)?.get_ids());
         }
         self.encode_in_windows(text, WINDOW, &mut |ids, _, _| sink(ids))
     }
@@ -170,7 +175,7 @@ impl Tokenizer {
         let mut done = 0;
         loop {
             let end = text.floor_char_boundary(window.saturating_add(start));
-            let encoding = self.inner.encode(&text[start..end], false).map_err(tokenize_error)?;
+            let encoding = self.run_pipeline(&text[start..end], true).map_err(tokenize_error)?;
             let offsets = encoding.get_offsets();
             // The first token that starts at `at` or later, and where it starts.
             let token_from = |at: usize| {

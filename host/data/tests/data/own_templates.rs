@@ -28,7 +28,7 @@ fn messages_from_lines(lines: &[&str]) -> Vec<Value> {
 }
 
 /// Returns the text of the first row that is kept, with its trained parts in ⟦ ⟧, and the notices.
-fn trained_text_in(model: &Path, rows: &[Value], mut config: Value) -> Result<(String, Vec<String>)> {
+pub fn trained_text_in(model: &Path, rows: &[Value], mut config: Value) -> Result<(String, Vec<String>)> {
     fs::write(model.join("rows.json"), json!(rows).to_string()).unwrap();
     config["dataset"] = json!(model.join("rows.json"));
     let (found, notices) = tokenize(model, config)?;
@@ -261,4 +261,39 @@ fn falling_back_to_the_empty_template_is_reported() {
     let (text, notices) = trained_text_in(model.path(), &rows, json!({})).unwrap();
     assert!(text == "Q⟦A⟧" && notices.len() == 1 && notices[0].contains("`template: empty`"), "{text} {notices:?}");
     assert_eq!(trained_text_in(model.path(), &rows, json!({ "template": "empty" })).unwrap().1, [""; 0]);
+}
+
+/// This template writes reasoning only before tool calls, in tags of its own, and ends calls with a token of their own.
+/// Gemma 4's does both.
+const REASONS_BEFORE_CALLS: &str = "{% for m in messages %}<{{ m.role }}>{% if m.tool_calls %}\
+    {% if m.reasoning %}<thought>{{ m.reasoning }}<done>{% endif %}\
+    {% for call in m.tool_calls %}<call>{{ call.function.name }}<|eot_id|>{% endfor %}<|eom_id|>\
+    {% else %}{{ m.content }}</s>{% endif %}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}";
+
+#[test]
+fn reasoning_gets_the_tags_that_the_template_writes_before_calls() {
+    let reply = r#"{"role":"assistant","content":"No","reasoning_content":"Hm"}"#;
+    let expected = "<user>Q</s><assistant>⟦<thought>Hm<done>No</s>⟧";
+    check(REASONS_BEFORE_CALLS, &["user: Q", reply], json!({}), expected, &[]);
+}
+
+#[test]
+fn think_tags_in_a_reply_are_reported_if_the_template_marks_reasoning_otherwise() {
+    let messages = ["user: Q", "assistant: <think>Hm</think>No"];
+    let expected = "<user>Q</s><assistant>⟦<think>Hm</think>No</s>⟧";
+    for template in [REASONS_BEFORE_CALLS, LAST_REASONING_ONLY] {
+        check(template, &messages, json!({}), expected, &["trained as part of the answer"]);
+    }
+    check(PLAIN, &messages, json!({}), expected, &[]);
+}
+
+#[test]
+fn sampling_stops_at_the_token_that_ends_all_calls_but_not_at_one_that_ends_each() {
+    let stop_tokens = |template: &str| {
+        let encoder = crate::serving::encoder(model_with_own_template(template).path(), json!({}));
+        assert_eq!(encoder.eos_override(), None);
+        encoder.tokenizer().decode(&encoder.stop_ids()).unwrap()
+    };
+    assert_eq!(stop_tokens(REASONS_BEFORE_CALLS), "</s><|eom_id|>");
+    assert_eq!(stop_tokens(&REASONS_BEFORE_CALLS.replace("<|eom_id|>", "")), "</s>");
 }

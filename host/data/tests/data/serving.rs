@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 
 use crate::fixtures::{fixture_cases, fixtures_dir, load_tokenizer, model_with_own_template};
 
-fn encoder(folder: &std::path::Path, mut config: Value) -> Encoder {
+pub fn encoder(folder: &std::path::Path, mut config: Value) -> Encoder {
     config["model_name_or_path"] = json!(folder);
     Encoder::new(Rc::new(load_tokenizer(folder, "llama").unwrap()), &Settings::parse(&config.to_string()).unwrap().data)
         .unwrap()
 }
 
 /// Returns an encoder that knows nothing of training but the saved chat template, as a server would.
-fn server(trained: &Encoder, tokenizer: &std::path::Path) -> Encoder {
+pub fn server(trained: &Encoder, tokenizer: &std::path::Path) -> Encoder {
     let saved = tempfile::tempdir().unwrap();
     for name in ["tokenizer.json", "tokenizer_config.json"] {
         fs::copy(tokenizer.join(name), saved.path().join(name)).unwrap();
@@ -27,7 +27,7 @@ fn server(trained: &Encoder, tokenizer: &std::path::Path) -> Encoder {
 }
 
 /// Chats that wait for a reply: plain ones, and one with tools, a call and its results.
-fn prompts() -> Vec<Value> {
+pub fn prompts() -> Vec<Value> {
     let message = |role, text| json!({ "role": role, "content": text });
     let history =
         [message("user", "Hot?"), message("assistant", "<think>\nHm\n</think>\n\nYes."), message("user", "Why?")];

@@ -6,6 +6,7 @@
 use fthost_types::{Error, Reason, Result};
 
 use super::OwnTemplate;
+use super::call_probe::OwnThinkTags;
 use super::coverage::{Coverage, contains_field};
 use super::jinja::{TEMPLATE_NAME, json_value};
 use super::locate::{Rendering, Transcript};
@@ -224,6 +225,9 @@ impl OwnTemplate {
             contains_field(before, reasoning) || contains_field(after, reasoning)
         };
         if shows_reasoning(&turn.reply) {
+            if self.has_own_think_tags && message.has_reasoning_in_text() {
+                omissions.add(Omission::ThinkTagsInAnswer);
+            }
             return Ok(());
         } else if !self.trains_reasoning {
             omissions.add(Omission::ReasoningTurnedOff);
@@ -245,6 +249,12 @@ impl OwnTemplate {
         if shows_reasoning(reply) {
             turn.take_reply_as_last(header, reply, &self.generation_prompt_tail);
             turn.missing_from_prompt = start.missing_from_prompt;
+        } else if let Some(OwnThinkTags { open, close }) = &self.think_tags_before_calls {
+            let is_opened = turn.prompt.ends_with(open);
+            turn.reply = [if is_opened { "" } else { open }, reasoning, close, reply].concat();
+            if turn.missing_from_prompt == *open {
+                turn.missing_from_prompt.clear();
+            }
         } else if !turn.insert_reasoning(reasoning, reply) {
             omissions.add(Omission::ReasoningBetweenTags);
         }

@@ -4,18 +4,20 @@
 //! where its replies are, nor what it leaves out. [`locate`] and [`coverage`] find both by rendering variants of the
 //! chat, and [`layout`] puts back what must be trained.
 
+mod call_probe;
 mod coverage;
 pub mod jinja;
 mod layout;
 mod locate;
-mod python;
+pub mod python;
 
 use fthost_config::DataSettings;
 use fthost_types::{Error, Reason, Result};
 use minijinja::Value;
 
+use self::call_probe::OwnThinkTags;
 use self::jinja::{Jinja, TEMPLATE_NAME, json_value, message_value};
-use crate::message::{Message, REASONING_KEYS, Role};
+use crate::message::{Message, REASONING_KEYS, Role, THINK_TAGS};
 use crate::{Tokenizer, bad_dataset};
 
 // These unlikely texts stand for the messages of the chats that a template is probed with.
@@ -36,6 +38,12 @@ pub struct OwnTemplate {
     preserve_thinking: bool,
     /// The key of a message from which the template writes reasoning, if there is one.
     reasoning_key: Option<&'static str>,
+    /// Whether the template writes reasoning, and marks it with something other than `</think>`.
+    has_own_think_tags: bool,
+    /// The texts around such reasoning, if the template writes it only before tool calls, as Gemma 4's does.
+    think_tags_before_calls: Option<OwnThinkTags>,
+    /// The token that ends a reply's tool calls, if it is not what ends other replies. gpt-oss has `<|call|>`.
+    pub end_of_calls: Option<u32>,
     /// The text that ends the last reply of a chat, such as `<|im_end|>\n`.
     pub reply_suffix: String,
     /// The text that ends a reply when another message follows it.
@@ -86,6 +94,9 @@ impl OwnTemplate {
                 trains_reasoning: settings.thinking.keeps_reasoning(),
                 preserve_thinking: settings.preserve_thinking,
                 reasoning_key: None,
+                has_own_think_tags: false,
+                think_tags_before_calls: None,
+                end_of_calls: None,
                 reply_suffix: String::new(),
                 earlier_reply_suffix: String::new(),
                 chat_suffix: String::new(),
@@ -94,6 +105,7 @@ impl OwnTemplate {
             };
             let tools = if for_tools { Some(json_value(PROBE_TOOLS)?) } else { None };
             template.probe(tools.as_ref(), tokenizer)?;
+            template.probe_calls(tokenizer);
             Ok(template)
         };
         build().map_err(|error: Error| {
@@ -136,11 +148,15 @@ impl OwnTemplate {
 
         let mut with_reasoning = Message::new(Role::Assistant, PROBE_REPLY.to_owned());
         with_reasoning.reasoning_content = Some(PROBE_REASONING.to_owned());
-        self.reasoning_key = REASONING_KEYS.into_iter().find(|key| {
-            let text = message_value(&with_reasoning, key)
-                .and_then(|reply| self.jinja.render(&[messages[0].clone(), reply], tools, false));
-            text.is_ok_and(|text| text.contains(PROBE_REASONING))
-        });
+        for key in REASONING_KEYS {
+            let reply = message_value(&with_reasoning, key)?;
+            let text = self.jinja.render(&[messages[0].clone(), reply], tools, false).unwrap_or_default();
+            if text.contains(PROBE_REASONING) {
+                self.reasoning_key = Some(key);
+                self.has_own_think_tags = !THINK_TAGS.any_in(&text);
+                break;
+            }
+        }
         Ok(())
     }
 

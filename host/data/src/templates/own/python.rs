@@ -97,7 +97,7 @@ pub fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Re
 }
 
 /// Python writes a float with an exponent of two digits or more, if it is below 1e-4 or reaches 1e16.
-fn python_float(number: f64) -> String {
+pub fn python_float(number: f64) -> String {
     let shortest = format!("{number:?}");
     match shortest.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

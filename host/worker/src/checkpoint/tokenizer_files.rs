@@ -32,7 +32,8 @@ impl TokenizerFiles {
         }
         let Some(encoder) = encoder else { return Ok(files) };
 
-        let mut config_changes = Vec::new();
+        let changed_keys = encoder.tokenizer().changed_config_keys();
+        let mut config_changes: Vec<_> = changed_keys.into_iter().map(|(key, value)| (key, Some(value))).collect();
         if let Some(eos) = encoder.eos_override().and_then(|id| encoder.tokenizer().id_to_token(id)) {
             let change = ("eos_token", Some(Value::from(eos)));
             if files.0.contains_key(SPECIAL_TOKENS_MAP) {

@@ -28,7 +28,7 @@ fn all_wrong_names_in_a_datasets_entry_are_named_at_once() {
     work.train("dataset=wiki").fails(2, "invalid", &["has no dataset \"wiki\"; it has tiny"]);
     for (mut entry, named) in [
         (json!({ "cloud_file_name": "a", "script_url": "b" }), "cloud_file_name, script_url are not supported"),
-        (json!({ "columns": { "images": "a", "videos": "b" } }), r#""images", "videos" are not supported"#),
+        (json!({ "columns": { "kto_tag": "a", "label": "b" } }), r#""kto_tag", "label" are not supported"#),
         (json!({ "tags": { "rol_tag": "a", "speaker": "b" } }), r#"(did you mean "role_tag"?), "speaker" are unknown"#),
     ] {
         entry["file_name"] = json!("tiny.json");

@@ -172,3 +172,21 @@ fn an_adapter_saved_without_trained_with_keeps_its_template_and_system_text() {
     assert_eq!(work.ask("export output export_dir=merged").ok()["notices"], json!([]));
     assert_eq!(rows(&work, "merged", ""), rows(&work, "model", keys));
 }
+
+#[test]
+fn a_token_that_stops_stripping_white_space_as_the_new_eos_is_saved_so() {
+    let work = Workdir::new();
+    let mut definition = work.json("model/tokenizer.json");
+    let end_of_turn = &mut definition["added_tokens"][2];
+    assert_eq!(end_of_turn["content"], "<|im_end|>");
+    end_of_turn["rstrip"] = json!(true);
+    work.write("model/tokenizer.json", definition.to_string());
+    let stripped = rows(&work, "model", "template=chatml");
+    work.edit_json("model/tokenizer_config.json", json!({ "eos_token": "<|endoftext|>" }));
+    let trained = rows(&work, "model", "template=chatml");
+    assert_ne!(trained, stripped);
+
+    work.train("template=chatml adapter_name_or_path=null max_steps=1").ok();
+    work.ask("export output export_dir=merged").ok();
+    assert_eq!(rows(&work, "merged", ""), trained);
+}

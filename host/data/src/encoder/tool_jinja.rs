@@ -26,9 +26,8 @@ fn describe_tool(format: ToolFormat) -> Vec<String> {
             "for name, schema in parameters.get('properties', {}).items()".to_owned(),
             "set type = schema.get('type', '')".to_owned(),
             add(r#"'  - ' + name + ' (' + (type if type is string else "['" + (type | join("', '")) + "']")"#),
-            add(
-                "(', required' if name in parameters.get('required', []) else '') + '): ' + schema.get('description', '')",
-            ),
+            add("(', required' if name in parameters.get('required', []) else '')"),
+            add("'): ' + schema.get('description', '')"),
             "for value in schema.get('enum', [])".to_owned(),
             add("(', should be one of [' if loop.first else ', ') + (value if value is string else value | tojson)"),
             add("(']' if loop.last else '')"),
@@ -83,16 +82,16 @@ fn write_call(format: ToolFormat) -> Vec<String> {
         ToolFormat::Plain | ToolFormat::Phi4Mini => {
             vec![add(r"'Action: ' + function['name'] + '\nAction Input: ' + arguments")]
         }
+        // llama.cpp takes a template with this marker in single quotes for Google's, and then withholds tools' results.
         ToolFormat::Gemma4 => {
-            vec![add("'<|tool_call>call:' + function['name'] + value_of(arguments) + '<tool_call|>'")]
+            vec![add(r#""<|tool_call>call:" + function['name'] + value_of(arguments) + '<tool_call|>'"#)]
         }
         ToolFormat::Glm => vec![add(r"function['name'] + '\n' + arguments")],
         ToolFormat::Lfm2 => vec![
             add("function['name'] + '('"),
             "for key, value in arguments.items()".to_owned(),
-            add(
-                r#"('' if loop.first else ', ') + key + '=' + ('"' + value + '"' if value is string else value | tojson)"#,
-            ),
+            add("('' if loop.first else ', ') + key + '='"),
+            add(r#"('"' + value + '"' if value is string else value | tojson)"#),
             "endfor".to_owned(),
             add("')'"),
         ],

@@ -16,6 +16,8 @@ pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";
+/// The chat template of a multimodal model's processor, which its tokenizer does not read.
+pub(super) const PROCESSOR_CHAT_TEMPLATE: &str = "chat_template.json";
 /// This folder holds one `NAME.jinja` for each chat template besides the default one.
 pub(super) const MORE_CHAT_TEMPLATES: &str = "additional_chat_templates";
 

@@ -12,7 +12,10 @@ use tokenizers::{AddedToken, PostProcessorWrapper};
 
 use super::class::TokenizerClass;
 use super::config::TokenizerConfig;
-use super::files::{MAX_VOCABULARY_FILE, MERGES, SENTENCEPIECE, TOKENIZER_CONFIG, TOKENIZER_JSON, VOCAB};
+use super::files::{
+    CHAT_TEMPLATE_FILE, MAX_VOCABULARY_FILE, MERGES, PROCESSOR_CHAT_TEMPLATE, SENTENCEPIECE, TOKENIZER_CONFIG,
+    TOKENIZER_JSON, VOCAB,
+};
 use super::{Tokenizer, sentencepiece};
 
 /// By default a BPE model remembers the tokens of 10,000 words, and a word can be a whole short row.
@@ -117,12 +120,18 @@ impl Tokenizer {
         self.id(self.roles.get(role)?)
     }
 
-    /// Describes where the files say one thing about a token, and transformers does another.
+    /// Describes where the files say one thing, and the tokenizer of transformers does another.
     fn describe_ignored_declarations(&self, folder: &Folder, config: &TokenizerConfig) -> Vec<String> {
         let mut notices = Vec::new();
         if config.has_fast_tokenizer_files {
             notices.push(format!(
                 "{folder}: fast_tokenizer_files in {TOKENIZER_CONFIG} is ignored; only {TOKENIZER_JSON} is read"
+            ));
+        }
+        if self.chat_templates.is_empty() && matches!(folder.open_if_present(PROCESSOR_CHAT_TEMPLATE), Ok(Some(_))) {
+            notices.push(format!(
+                "{folder}: {PROCESSOR_CHAT_TEMPLATE} is not read, as it belongs to the model's processor; to train \
+                 without `template`, save the template that it holds as {CHAT_TEMPLATE_FILE}"
             ));
         }
         let moved = config.added_tokens.iter().find_map(|(declared, token)| {

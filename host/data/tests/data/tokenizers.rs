@@ -100,3 +100,13 @@ fn gguf_names_a_pre_tokenizer_only_if_every_step_matches() {
     let sentencepiece = load_tokenizer(&fixtures_dir().join("templates/sentencepiece"), "llama").unwrap();
     assert_eq!(sentencepiece.vocabulary(423).unwrap().pre_tokenizer, None);
 }
+
+#[test]
+fn a_chat_template_that_only_the_processor_has_is_reported() {
+    let model = crate::fixtures::model_with_own_template("{{ messages }}");
+    fs::write(model.path().join("chat_template.json"), r#"{"chat_template": "{{ messages }}"}"#).unwrap();
+    let notices = || load_tokenizer(model.path(), "llama").unwrap().notices.concat();
+    assert_eq!(notices(), "");
+    fs::write(model.path().join("tokenizer_config.json"), "{}").unwrap();
+    assert!(notices().contains("chat_template.json is not read"), "{}", notices());
+}

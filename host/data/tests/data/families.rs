@@ -125,6 +125,16 @@ fn a_saved_tokenizer_keeps_the_newline_that_phi3_was_trained_with() {
 }
 
 #[test]
+fn a_header_that_strips_the_start_of_a_reply_is_not_trained() {
+    let model = model("phi3");
+    let own = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}\
+               {% if add_generation_prompt %}<|assistant|>\n{% endif %}";
+    fs::write(model.path().join("chat_template.jinja"), own).unwrap();
+    let (text, _) = trained_text_in(model.path(), &[json!({ "prompt": "e", "completion": "\nt" })], json!({})).unwrap();
+    assert!(text.contains("<|assistant|>⟦t"), "{text}");
+}
+
+#[test]
 fn reasoning_takes_the_templates_own_tags_and_other_tags_are_reported() {
     let model = model("plain");
     let trained = |template: &str, reply: Value| {

@@ -3,6 +3,8 @@
 //! Templates are written for serving, and some drop what they need not show again. Two such omissions are undone: the
 //! reasoning of the last trained reply, and system text or tools that only the generation prompt has.
 
+use std::ops::Range;
+
 use fthost_types::{Error, Reason, Result};
 
 use super::OwnTemplate;
@@ -54,6 +56,7 @@ impl Layout {
         let mut turns: Vec<_> = self.turns.iter().map(|_| TurnIds::with_limit(limit)).collect();
         let mut part = 0;
         tokenizer.encode_with_offsets(&text, &mut |id, bytes| {
+            let bytes = if tokenizer.is_added_token(id) { without_white_space(&text, bytes) } else { bytes };
             // A token that is partly a reply's belongs to the reply.
             let is_past =
                 |part| if is_prompt(part) { bytes.end > part_ends[part] } else { bytes.start >= part_ends[part] };
@@ -67,6 +70,14 @@ impl Layout {
         })?;
         Ok(turns)
     }
+}
+
+/// Narrows the range of a token to its own text. One that strips white space, as Phi's `<|assistant|>` does, may
+/// otherwise reach into the reply beside it.
+fn without_white_space(text: &str, bytes: Range<usize>) -> Range<usize> {
+    let Some(token) = text.get(bytes.clone()).filter(|token| !token.trim().is_empty()) else { return bytes };
+    let start = bytes.end - token.trim_start().len();
+    start..start + token.trim().len()
 }
 
 /// Returns a prompt without the empty `<think>` block at its end. Some templates write only the closing tag of one.

@@ -3,9 +3,12 @@
 //! Templates are written for serving, and some drop what they need not show again. Two such omissions are undone: the
 //! reasoning of the last trained reply, and system text or tools that only the generation prompt has.
 
+use std::ops::Range;
+
 use fthost_types::{Error, Reason, Result};
 
 use super::OwnTemplate;
+use super::call_probe::OwnThinkTags;
 use super::coverage::{Coverage, contains_field};
 use super::jinja::{TEMPLATE_NAME, json_value};
 use super::locate::{Rendering, Transcript};
@@ -53,6 +56,7 @@ impl Layout {
         let mut turns: Vec<_> = self.turns.iter().map(|_| TurnIds::with_limit(limit)).collect();
         let mut part = 0;
         tokenizer.encode_with_offsets(&text, &mut |id, bytes| {
+            let bytes = if tokenizer.is_added_token(id) { without_white_space(&text, bytes) } else { bytes };
             // A token that is partly a reply's belongs to the reply.
             let is_past =
                 |part| if is_prompt(part) { bytes.end > part_ends[part] } else { bytes.start >= part_ends[part] };
@@ -66,6 +70,14 @@ impl Layout {
         })?;
         Ok(turns)
     }
+}
+
+/// Narrows the range of a token to its own text. One that strips white space, as Phi's `<|assistant|>` does, may
+/// otherwise reach into the reply beside it.
+fn without_white_space(text: &str, bytes: Range<usize>) -> Range<usize> {
+    let Some(token) = text.get(bytes.clone()).filter(|token| !token.trim().is_empty()) else { return bytes };
+    let start = bytes.end - token.trim_start().len();
+    start..start + token.trim().len()
 }
 
 /// Returns a prompt without the empty `<think>` block at its end. Some templates write only the closing tag of one.
@@ -224,6 +236,9 @@ impl OwnTemplate {
             contains_field(before, reasoning) || contains_field(after, reasoning)
         };
         if shows_reasoning(&turn.reply) {
+            if self.has_own_think_tags && message.has_reasoning_in_text() {
+                omissions.add(Omission::ThinkTagsInAnswer);
+            }
             return Ok(());
         } else if !self.trains_reasoning {
             omissions.add(Omission::ReasoningTurnedOff);
@@ -245,6 +260,12 @@ impl OwnTemplate {
         if shows_reasoning(reply) {
             turn.take_reply_as_last(header, reply, &self.generation_prompt_tail);
             turn.missing_from_prompt = start.missing_from_prompt;
+        } else if let Some(OwnThinkTags { open, close }) = &self.think_tags_before_calls {
+            let is_opened = turn.prompt.ends_with(open);
+            turn.reply = [if is_opened { "" } else { open }, reasoning, close, reply].concat();
+            if turn.missing_from_prompt == *open {
+                turn.missing_from_prompt.clear();
+            }
         } else if !turn.insert_reasoning(reasoning, reply) {
             omissions.add(Omission::ReasoningBetweenTags);
         }

@@ -109,7 +109,6 @@ const OTHER_KEYS: &[(Support, &str)] = &[
          quantization_device_map export_device
          image_max_pixels image_min_pixels image_do_pan_and_scan crop_to_patches video_max_pixels video_min_pixels
          video_fps video_maxlen use_audio_in_video audio_sampling_rate
-         freeze_vision_tower freeze_multi_modal_projector
          badam_verbose fp8_backend fp8_enable_fsdp_float8_all_gather
          vllm_gpu_util vllm_enforce_eager vllm_max_lora_rank vllm_config
          sglang_mem_fraction sglang_tp_size sglang_config sglang_lora_backend",

@@ -135,7 +135,8 @@ struct Entry {
 
 impl Entry {
     fn of_model_tensor(source: String, shape: Vec<usize>, quantized: bool) -> Self {
-        let mut name = source.clone();
+        // The text model of a multimodal one is exported as if it stood alone.
+        let mut name = source.replace("model.language_model.", "model.");
         for (in_transformers, in_llama_cpp) in NAMES {
             name = name.replace(in_transformers, in_llama_cpp);
         }

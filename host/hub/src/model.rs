@@ -6,7 +6,8 @@ use std::path::Path;
 use fthost_config::ModelSettings;
 use fthost_files::{Files, Folder};
 use fthost_model::{
-    ADAPTER_CONFIG, ADAPTER_FILES, MANIFEST, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of,
+    ADAPTER_CONFIG, ADAPTER_FILES, MANIFEST, PROCESSOR_FILES, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, is_multimodal,
+    shard_names, variant_of,
 };
 use fthost_types::{Error, Reason, Result};
 use serde_json::Value;
@@ -62,6 +63,16 @@ impl ModelSource {
         self.snapshot.is_some()
     }
 
+    /// Downloads or verifies the processor's files, if this is a multimodal model from the hub. An export needs them.
+    pub fn fetch_processor(&self, reporter: &dyn Reporter) -> Result<()> {
+        let Some(snapshot) = &self.snapshot else { return Ok(()) };
+        let config: Value = read_json(&snapshot.cache.path("config.json")).unwrap_or_default();
+        if !config["model_type"].as_str().is_some_and(is_multimodal) {
+            return Ok(());
+        }
+        snapshot.download_unresolved(&PROCESSOR_FILES.map(String::from), reporter)
+    }
+
     /// Downloads or verifies the weights of a hub model. It does nothing for a local folder.
     pub fn fetch_weights(&self, reporter: &dyn Reporter) -> Result<()> {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
@@ -76,6 +87,10 @@ impl ModelSource {
         for file in &layouts {
             if snapshot.fetch_if_exists(file, reporter)? {
                 snapshot.require(&shards(file)?, reporter)?;
+                // Training needs no processor, but its files come now, so that the result can be exported offline.
+                if let Err(error) = self.fetch_processor(reporter) {
+                    reporter.notice(format!("{error}. Only an export needs the processor's files"));
+                }
                 snapshot.cache.repo_cache.remove_abandoned_partials();
                 return Ok(());
             }

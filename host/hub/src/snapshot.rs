@@ -197,7 +197,7 @@ impl Snapshot {
 
     /// Downloads those of `files` that are not resolved. If the hub cannot be asked, a file that is known to be missing
     /// or damaged is an error.
-    fn download_unresolved(&self, files: &[String], reporter: &dyn Reporter) -> Result<()> {
+    pub fn download_unresolved(&self, files: &[String], reporter: &dyn Reporter) -> Result<()> {
         let mut unresolved = Vec::new();
         let mut required = None;
         for file in files {

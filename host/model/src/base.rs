@@ -9,7 +9,8 @@ use crate::error::bad_model;
 use crate::loader::WeightSource;
 use crate::peft::{SavedAdapter, lora_a_name, lora_b_name};
 use crate::spec::ModelSpec;
-use crate::tensor_files::{LoraDelta, Tensor, TensorFiles};
+use crate::tensor_files::{LoraDelta, RawTensor, Tensor, TensorFiles};
+use crate::wrappers::NameLayout;
 
 /// A model as it lies on disk.
 pub struct BaseModel {
@@ -20,6 +21,8 @@ pub struct BaseModel {
     pub merged: Vec<SavedAdapter>,
     /// Whether `config.json` ties the head to the embeddings, but the files hold a different head, which is used.
     pub has_own_head: bool,
+    /// The layout of the names in the weight files, if they are those of a multimodal model and have an older one.
+    older_layout: Option<NameLayout>,
 }
 
 /// Finds the name under which transformers loads the tensor `stored`. It adds or removes the base model's prefix, such
@@ -37,20 +40,37 @@ fn canonical_name(stored: &str, spec: &ModelSpec) -> Option<String> {
     spellings.into_iter().flatten().find(is_in_model).map(String::from)
 }
 
+/// Gives the tensors in `files` the names under which transformers loads them. Returns the older layout that the names
+/// had, if they had one.
+fn rename_tensors(files: &mut TensorFiles, spec: &ModelSpec) -> Option<NameLayout> {
+    let mut found_layout = None;
+    let names: Vec<_> = files.names().filter(|name| !spec.skips(name)).map(String::from).collect();
+    for stored in names {
+        if let Some(name) = canonical_name(&stored, spec) {
+            files.rename(&stored, &name);
+        } else if let Some(layout) = spec.wrapper.and_then(|wrapper| wrapper.older_layout)
+            && let Some(name) = layout.current_name(&stored).and_then(|name| canonical_name(&name, spec))
+        {
+            files.rename(&stored, &name);
+            found_layout = Some(layout);
+        }
+    }
+    found_layout
+}
+
 impl BaseModel {
     /// Matches the tensors in the weight files to the model's, as transformers does.
     pub fn new(mut spec: ModelSpec, files: Option<TensorFiles>) -> Result<Self> {
         let Some(mut files) = files else {
-            return Ok(Self { spec, weight_files: None, merged: Vec::new(), has_own_head: false });
+            return Ok(Self { spec, weight_files: None, merged: Vec::new(), has_own_head: false, older_layout: None });
         };
-        for stored in files.names().map(String::from).collect::<Vec<_>>() {
-            if let Some(name) = canonical_name(&stored, &spec) {
-                files.rename(&stored, &name);
-            }
-        }
+        let older_layout = rename_tensors(&mut files, &spec);
 
         let head = spec.head.weight_name();
         let embeddings = spec.embedding.weight_name();
+        if spec.ties_missing_head && !(files.contains(&head) && files.contains(&embeddings)) {
+            spec.head.is_tied = true;
+        }
         if spec.head.is_tied {
             // A tied matrix may be stored under either of its names.
             files.rename(&head, &embeddings);
@@ -69,7 +89,7 @@ impl BaseModel {
         if has_own_head {
             spec.head.is_tied = false;
         }
-        Ok(Self { spec, weight_files: Some(files), merged: Vec::new(), has_own_head })
+        Ok(Self { spec, weight_files: Some(files), merged: Vec::new(), has_own_head, older_layout })
     }
 
     fn is_tied_head(&self, tensor: &str) -> bool {
@@ -86,6 +106,22 @@ impl BaseModel {
         let head_lora = lora_a_name(self.spec.head.name);
         let merges_into_head = self.merged.iter().any(|adapter| adapter.tensors.contains(&head_lora));
         self.has_own_head || (self.spec.head.is_tied && merges_into_head)
+    }
+
+    /// Whether the model has one matrix for its embeddings and its head, once the adapters are merged.
+    pub fn shares_embeddings(&self) -> bool {
+        self.spec.head.is_tied && !self.is_untied()
+    }
+
+    /// The name that an export gives a tensor. A multimodal model keeps the layout of names that its files have.
+    pub fn exported_name(&self, tensor: &str) -> String {
+        self.older_layout.map_or_else(|| tensor.to_owned(), |layout| layout.older_name(tensor))
+    }
+
+    /// Lists the tensors of a multimodal model that are never loaded, such as those of its vision tower.
+    pub fn skipped_tensors(&self) -> Result<Vec<RawTensor<'_>>> {
+        let Some(files) = &self.weight_files else { return Ok(Vec::new()) };
+        files.names().filter(|name| self.spec.skips(name)).map(|name| files.raw_tensor(name)).collect()
     }
 
     /// Finds a tensor, which must have this shape, with the merged adapters added to it.
@@ -130,13 +166,14 @@ impl BaseModel {
         self.merged.iter().map(largest_pair).sum()
     }
 
-    /// Lists the tensors in the weight files that are not among those `loaded`.
+    /// Lists the tensors in the weight files that are neither among those `loaded` nor skipped on purpose.
     pub(crate) fn unused_tensors(&self, loaded: &[(String, Vec<usize>)]) -> Vec<String> {
         let Some(files) = &self.weight_files else { return Vec::new() };
         let loaded: BTreeSet<_> = loaded.iter().map(|(name, _)| name.as_str()).collect();
         // Old models store RoPE's frequencies, and some store a tied head. Neither is worth a notice.
         let is_redundant = |name: &str| name.ends_with("inv_freq") || self.is_tied_head(name);
-        files.names().filter(|name| !loaded.contains(name) && !is_redundant(name)).map(String::from).collect()
+        let is_unused = |name: &&str| !loaded.contains(name) && !is_redundant(name) && !self.spec.skips(name);
+        files.names().filter(is_unused).map(String::from).collect()
     }
 }
 

@@ -17,3 +17,13 @@ pub fn device_error(cause: fthost_backend::Error) -> Error {
 pub(crate) fn bad_model(message: String) -> Error {
     Error::invalid(Reason::BadModel, message)
 }
+
+/// Refuses the `model_type` that was `found`, and lists the `supported` ones.
+pub(crate) fn unsupported_model_type(found: &str, supported: impl Iterator<Item = &'static str>) -> Error {
+    let supported: Vec<_> = supported.collect();
+    let listed = match &supported[..] {
+        [others @ .., last] if !others.is_empty() => format!("{} and {last} are", others.join(", ")),
+        only => format!("{} is", only.concat()),
+    };
+    Error::unsupported(format!("model_type {found:?} is not supported; {listed}"))
+}

@@ -3,6 +3,7 @@
 //!
 //! `families` reads `config.json` into a [`ModelSpec`]. [`BaseModel`] adds the weight files, and [`Model`] holds those
 //! weights on a device. A pass over a [`Batch`] applies the trained tensors in a [`ParamBindings`] on top of them.
+//! Of a multimodal model, `wrappers` picks out the text model, and nothing else is loaded.
 //! [`Generation`] samples through each layer's KV cache or recurrent state.
 //!
 //! The same code runs on every backend, so a dry run of it gives the memory plan. This crate knows nothing of datasets,
@@ -30,6 +31,7 @@ mod peft;
 mod spec;
 mod tensor_files;
 mod validation;
+mod wrappers;
 
 pub use base::BaseModel;
 pub use batch::{Batch, Inputs, Label, RowSeed};
@@ -45,5 +47,7 @@ pub use params::{LinearId, LoraWeights, ParamBindings, Weight};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, LoraSpec, MANIFEST, SavedAdapter, Targets};
 pub use spec::ModelSpec;
 pub use tensor_files::{
-    Tensor, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of, write_header, write_tensors,
+    RawTensor, StoredType, Tensor, TensorFiles, TensorHeader, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of,
+    write_header, write_stored_header, write_tensors,
 };
+pub use wrappers::{PROCESSOR_CHAT_TEMPLATE, PROCESSOR_FILES, TEXT_CONFIG, is_multimodal};

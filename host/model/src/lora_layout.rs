@@ -33,13 +33,15 @@ pub struct LoraModule {
 #[derive(Clone, Debug)]
 pub struct LoraLayout {
     pub spec: LoraSpec,
-    /// The value of `target_modules` in PEFT's config.
+    /// The shortest names that select `modules` among the layers that are loaded. Checkpoints compare them.
     pub target_names: BTreeSet<String>,
     /// The layers that have LoRA, in the order of transformers' modules.
     pub modules: Vec<LoraModule>,
     /// All of the layers that may take LoRA, in the same order.
     candidates: Vec<Candidate>,
     head_name: String,
+    /// Whether the whole model has more layers than are loaded, such as those of a vision tower.
+    is_multimodal: bool,
 }
 
 /// A linear layer that may take LoRA.
@@ -52,10 +54,11 @@ struct Candidate {
 impl LoraLayout {
     /// Finds the model's linear layers in a dry run. It refuses targets that select none of them.
     pub fn new(base: &BaseModel, spec: &LoraSpec) -> Result<Self> {
-        Self::of_model(&Model::load_dry(base)?, spec)
+        Self::of_model(base, &Model::load_dry(base)?, spec)
     }
 
-    pub(crate) fn of_model(model: &Model, spec: &LoraSpec) -> Result<Self> {
+    /// `model` is `base` as a dry run loads it.
+    pub(crate) fn of_model(base: &BaseModel, model: &Model, spec: &LoraSpec) -> Result<Self> {
         let head_name = model.head_name().to_owned();
         let mut candidates = Vec::new();
         let mut modules = Vec::new();
@@ -77,7 +80,8 @@ impl LoraLayout {
         }
         check_targets(&spec.targets, &candidates)?;
         let target_names = target_names(&candidates);
-        Ok(Self { spec: spec.clone(), target_names, modules, candidates, head_name })
+        let is_multimodal = base.spec.is_multimodal();
+        Ok(Self { spec: spec.clone(), target_names, modules, candidates, head_name, is_multimodal })
     }
 
     /// Lists A and then B of each module.
@@ -98,6 +102,15 @@ impl LoraLayout {
         })
     }
 
+    /// The value of `target_modules` in PEFT's config. A tower may have layers with the same short names as those of
+    /// the text model, so a multimodal model's are named in full.
+    fn target_modules(&self) -> Vec<&String> {
+        if self.is_multimodal {
+            return self.modules.iter().map(|module| &module.name).collect();
+        }
+        self.target_names.iter().collect()
+    }
+
     /// The contents of the adapter's `adapter_config.json`.
     pub fn peft_config(&self, base_model: &str, revision: Option<&str>) -> Value {
         let LoraSpec { rank, alpha, dropout, rank_stabilized, .. } = self.spec;
@@ -109,7 +122,7 @@ impl LoraLayout {
             "r": rank,
             "lora_alpha": if alpha == f64::from(alpha as u32) { json!(alpha as u32) } else { json!(alpha) },
             "lora_dropout": dropout,
-            "target_modules": self.target_names,
+            "target_modules": self.target_modules(),
             "bias": "none",
             "fan_in_fan_out": false,
             "inference_mode": true,

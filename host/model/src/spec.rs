@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use crate::blocks::HeadSpec;
 use crate::layer::LayerSpec;
+use crate::wrappers::Wrapper;
 
 /// What a model computes, and what its tensors are called. It holds no weights.
 #[derive(Clone, Debug)]
@@ -16,7 +17,15 @@ pub struct ModelSpec {
     pub(crate) head: HeadSpec,
     /// Whether the residual stream is f32 even when the other activations are bf16.
     pub(crate) residual_in_fp32: bool,
+    /// The multimodal model that this is the text model of, if there is one.
+    pub(crate) wrapper: Option<&'static Wrapper>,
+    /// Whether the head is the embeddings if the weight files hold no head, even though `head` is not tied.
+    ///
+    /// Some wrappers tie the head by default, and transformers unties it again when it finds one in the files, as it
+    /// does for Mistral Small 3.1. Until there are files, `head` follows `text_config`, so that a plan counts that head.
+    pub(crate) ties_missing_head: bool,
 
+    /// The family's `model_type`. For a multimodal model, it is that of the family that computes its text model.
     pub model_type: String,
     /// The keys of `config.json` that decide what the model computes, with their values. Checkpoints compare them.
     pub config_keys: Map<String, Value>,
@@ -59,11 +68,23 @@ impl ModelSpec {
             layers,
             head,
             residual_in_fp32: false,
+            wrapper: None,
+            ties_missing_head: false,
             model_type: String::new(),
             config_keys: Map::new(),
             context_len: None,
             dtype: DType::F32,
         }
+    }
+
+    /// Whether this is the text model inside a multimodal model.
+    pub fn is_multimodal(&self) -> bool {
+        self.wrapper.is_some()
+    }
+
+    /// Whether the tensor or module `name` belongs to a part of a multimodal model that text never passes through.
+    pub(crate) fn skips(&self, name: &str) -> bool {
+        self.wrapper.is_some_and(|wrapper| wrapper.skips(name))
     }
 
     /// The number of layers.

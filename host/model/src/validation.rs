@@ -16,7 +16,7 @@ impl BaseModel {
     pub fn check(&self, adapters: &[SavedAdapter]) -> Result<Model> {
         let model = Model::load_dry(self)?;
         for adapter in adapters {
-            let layout = LoraLayout::of_model(&model, &adapter.spec)?;
+            let layout = LoraLayout::of_model(self, &model, &adapter.spec)?;
             for tensor in layout.tensors() {
                 adapter.tensors.tensor(&tensor.name, &tensor.shape)?;
             }

@@ -9,6 +9,8 @@ pub(crate) mod rope;
 mod sliding_window;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod wrapper_tests;
 
 use fthost_backend::DType;
 use fthost_files::Folder;
@@ -16,9 +18,11 @@ use fthost_types::{Error, Result};
 use serde_json::Value;
 
 use self::family::Family;
+use crate::error::unsupported_model_type;
 use crate::json_settings::JsonSettings;
 use crate::peft::ADAPTER_CONFIG;
 use crate::spec::ModelSpec;
+use crate::wrappers::{self, TEXT_CONFIG, TextConfig, WRAPPERS, Wrapper, find_wrapper};
 
 /// Declares each family's module, and lists its `FAMILY` in `FAMILIES`.
 /// `cargo fmt` does not look inside a macro, so these modules are formatted with `rustfmt` itself.
@@ -44,13 +48,8 @@ fn find_family(model_type: &str) -> Result<&'static Family> {
     if let Some(family) = FAMILIES.iter().find(is_named) {
         return Ok(family);
     }
-    let names: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
-    let (others, last) = names.split_at(names.len() - 1);
-    Err(Error::unsupported(format!(
-        "model_type {model_type:?} is not supported; {} and {} are",
-        others.join(", "),
-        last[0]
-    )))
+    let families = FAMILIES.iter().map(|family| family.model_type);
+    Err(unsupported_model_type(model_type, families.chain(WRAPPERS.iter().map(|wrapper| wrapper.model_type))))
 }
 
 impl ModelSpec {
@@ -66,7 +65,36 @@ impl ModelSpec {
         Self::from_config(&JsonSettings::read(&file)?).map_err(|error| error.at(&file.name))
     }
 
+    /// Returns the settings that the family read, given the model's `config.json`. They differ for a multimodal model.
+    pub fn family_config(&self, config: &JsonSettings) -> Result<JsonSettings> {
+        match self.wrapper {
+            Some(wrapper) => Ok(wrapper.text_config(config)?.settings),
+            None => Ok(JsonSettings::new(config.values.clone())),
+        }
+    }
+
     fn from_config(config: &JsonSettings) -> Result<Self> {
+        match find_wrapper(&config.require::<String>("model_type")?) {
+            Some(wrapper) => Self::from_wrapper_config(wrapper, config),
+            None => Self::from_family_config(config),
+        }
+    }
+
+    /// Reads the text model inside a multimodal one, and gives its modules the names that they have there.
+    fn from_wrapper_config(wrapper: &'static Wrapper, config: &JsonSettings) -> Result<Self> {
+        config.expect::<Value>("quantization_config", &[])?;
+        config.check_supported()?;
+        let TextConfig { settings, is_nested, ties_missing_head } = wrapper.text_config(config)?;
+        let located = |error: Error| if is_nested { error.at(TEXT_CONFIG) } else { error };
+        let mut spec = Self::from_family_config(&settings).map_err(located)?;
+        spec.embedding.name = wrappers::EMBEDDING;
+        spec.layers_name = wrappers::LAYERS;
+        spec.head.norm.name = wrappers::FINAL_NORM;
+        spec.config_keys.insert("wrapper's model_type".to_owned(), wrapper.model_type.into());
+        Ok(Self { wrapper: Some(wrapper), ties_missing_head, ..spec })
+    }
+
+    fn from_family_config(config: &JsonSettings) -> Result<Self> {
         let family = find_family(&config.require::<String>("model_type")?)?;
         // An unsupported setting often explains why the family's keys make no sense, so it is reported first.
         let architecture = (family.read)(config);

@@ -185,6 +185,7 @@ fn read_targets(settings: &JsonSettings) -> Result<SavedTargets> {
         exclude_modules: read_modules(settings, "exclude_modules")?,
         layers_to_transform: read_list(settings, "layers_to_transform")?,
         layers_pattern: containers.iter().map(index_after).collect::<Result<_>>()?,
+        older_layout: None,
     })
 }
 

@@ -1,6 +1,7 @@
 //! LoRA adapters as PEFT defines and stores them: their settings, the modules that they target, and their files.
 
 mod config;
+mod multimodal;
 mod saved;
 mod spec;
 mod targets;

@@ -14,19 +14,22 @@ pub const MANIFEST: &str = "fthost.json";
 /// The names of an adapter's weights in each format that is read, the preferred one first.
 pub const ADAPTER_FILES: [&str; 2] = [ADAPTER_WEIGHTS, "adapter_model.bin"];
 
+/// What PEFT puts before a module's name in the names of an adapter's tensors.
+pub(super) const PEFT_PREFIX: &str = "base_model.model.";
+
 /// PEFT's name for the A matrix of a module.
 pub(crate) fn lora_a_name(module: &str) -> String {
-    format!("base_model.model.{module}.lora_A.weight")
+    format!("{PEFT_PREFIX}{module}.lora_A.weight")
 }
 
 /// PEFT's name for the B matrix of a module.
 pub(crate) fn lora_b_name(module: &str) -> String {
-    format!("base_model.model.{module}.lora_B.weight")
+    format!("{PEFT_PREFIX}{module}.lora_B.weight")
 }
 
 /// The module whose A matrix has this name.
 fn module_of(tensor: &str) -> Option<&str> {
-    tensor.strip_prefix("base_model.model.")?.strip_suffix(".lora_A.weight")
+    tensor.strip_prefix(PEFT_PREFIX)?.strip_suffix(".lora_A.weight")
 }
 
 /// An adapter on disk, to merge or to train further.

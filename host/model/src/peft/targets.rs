@@ -4,6 +4,7 @@ use fancy_regex::{Regex, RegexBuilder};
 use fthost_types::Result;
 
 use crate::error::bad_model;
+use crate::wrappers::NameLayout;
 
 /// The most backtracking steps in matching one module's name. Real patterns take a few thousand.
 const MAX_BACKTRACKING: usize = 200_000;
@@ -76,6 +77,8 @@ pub struct SavedTargets {
     pub(crate) layers_to_transform: Vec<usize>,
     /// Each pattern finds the index of a module's layer. The first that matches counts.
     pub(crate) layers_pattern: Vec<Pattern>,
+    /// The layout of the names that these keys mean, if it is an older one of a multimodal model.
+    pub(crate) older_layout: Option<NameLayout>,
 }
 
 impl SavedTargets {
@@ -118,7 +121,10 @@ impl Targets {
         match self {
             Self::All => Ok(module != head),
             Self::Named(names) => Ok(names.iter().any(|name| is_named(module, name))),
-            Self::Saved(saved) => saved.include(module, head),
+            Self::Saved(saved) => match saved.older_layout {
+                Some(layout) => saved.include(&layout.older_name(module), &layout.older_name(head)),
+                None => saved.include(module, head),
+            },
         }
     }
 }

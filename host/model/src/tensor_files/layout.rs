@@ -105,39 +105,46 @@ impl Layout {
     fn read_stored(&self, file: &File, first: usize, into: &mut [u8]) -> io::Result<()> {
         match &self.axes {
             None => file.read_exact_at(into, self.offset + (first * self.element.size()) as u64),
-            Some(axes) => self.gather(file, axes, first, into),
+            Some(axes) => gather(file, self.offset, self.element.size(), axes, first, into),
         }
     }
+}
 
-    /// Reads the elements of a strided tensor in the order of the file, so that neighbours there share a read.
-    fn gather(&self, file: &File, axes: &[Axis], first: usize, into: &mut [u8]) -> io::Result<()> {
-        let size = self.element.size();
-        let position = |mut index: usize| {
-            let mut elements = 0;
-            for axis in axes.iter().rev() {
-                elements += index % axis.len * axis.stride;
-                index /= axis.len;
-            }
-            self.offset + (elements * size) as u64
-        };
-        // Each item is the position of an element in the file, and its index in `into`.
-        let mut wanted: Vec<(u64, usize)> = (0..into.len() / size).map(|at| (position(first + at), at)).collect();
-        wanted.sort_unstable();
-
-        let mut span = Vec::new();
-        let mut rest = &wanted[..];
-        while let [(start, _), ..] = *rest {
-            let (near, far) = rest.split_at(rest.partition_point(|(position, _)| position - start < GATHER_SPAN_BYTES));
-            let last = near.last().map_or(start, |(position, _)| *position);
-            span.resize((last - start) as usize + size, 0);
-            file.read_exact_at(&mut span, start)?;
-            for (position, at) in near {
-                into[at * size..][..size].copy_from_slice(&span[(position - start) as usize..][..size]);
-            }
-            rest = far;
+/// Reads the elements of a strided tensor in the order of the file, so that neighbours there share a read.
+/// The tensor starts at the byte `offset`, and `into` is filled with its elements of `size` bytes from `first` on.
+pub(super) fn gather(
+    file: &File,
+    offset: u64,
+    size: usize,
+    axes: &[Axis],
+    first: usize,
+    into: &mut [u8],
+) -> io::Result<()> {
+    let position = |mut index: usize| {
+        let mut elements = 0;
+        for axis in axes.iter().rev() {
+            elements += index % axis.len * axis.stride;
+            index /= axis.len;
         }
-        Ok(())
+        offset + (elements * size) as u64
+    };
+    // Each item is the position of an element in the file, and its index in `into`.
+    let mut wanted: Vec<(u64, usize)> = (0..into.len() / size).map(|at| (position(first + at), at)).collect();
+    wanted.sort_unstable();
+
+    let mut span = Vec::new();
+    let mut rest = &wanted[..];
+    while let [(start, _), ..] = *rest {
+        let (near, far) = rest.split_at(rest.partition_point(|(position, _)| position - start < GATHER_SPAN_BYTES));
+        let last = near.last().map_or(start, |(position, _)| *position);
+        span.resize((last - start) as usize + size, 0);
+        file.read_exact_at(&mut span, start)?;
+        for (position, at) in near {
+            into[at * size..][..size].copy_from_slice(&span[(position - start) as usize..][..size]);
+        }
+        rest = far;
     }
+    Ok(())
 }
 
 #[cfg(test)]

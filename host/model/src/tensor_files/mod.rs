@@ -7,6 +7,7 @@ mod layout;
 mod locate;
 mod pickle;
 mod pytorch;
+mod raw;
 mod safetensors;
 mod tensor;
 mod upload;
@@ -19,7 +20,8 @@ use fthost_types::Result;
 
 use self::header::{Entry, Header, MAX_HEADERS};
 pub use self::locate::{WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of};
-pub use self::safetensors::{write_header, write_tensors};
+pub use self::raw::RawTensor;
+pub use self::safetensors::{StoredType, TensorHeader, write_header, write_stored_header, write_tensors};
 pub(crate) use self::tensor::LoraDelta;
 pub use self::tensor::Tensor;
 use crate::error::bad_model;
@@ -94,13 +96,28 @@ impl TensorFiles {
         Some(&entry.shape)
     }
 
-    /// Finds the tensor `name`, which must be of floats and have this shape.
-    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>> {
+    /// Finds the tensor `name`. Returns that name as it is held here, the tensor's file, and what the header says.
+    fn entry(&self, name: &str) -> Result<(&str, &InputFile, &Entry)> {
         let (name, (file, entry)) = self
             .entries
             .get_key_value(name)
             .ok_or_else(|| bad_model(format!("{}: tensor {name} is missing", self.name)))?;
-        let file = &self.files[*file];
+        Ok((name, &self.files[*file], entry))
+    }
+
+    /// Finds the tensor `name` in order to copy it. It may have any type and any shape.
+    pub(crate) fn raw_tensor(&self, name: &str) -> Result<RawTensor<'_>> {
+        let (name, file, entry) = self.entry(name)?;
+        let Some(layout) = &entry.raw else {
+            let remedy = "save the model again as safetensors";
+            return Err(bad_model(format!("{}: tensor {name} cannot be copied to safetensors; {remedy}", file.name)));
+        };
+        Ok(RawTensor { name, shape: &entry.shape, file, layout })
+    }
+
+    /// Finds the tensor `name`, which must be of floats and have this shape.
+    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>> {
+        let (name, file, entry) = self.entry(name)?;
         let wrong = |found: String| bad_model(format!("{}: tensor {name} {found}", file.name));
         let layout = entry.layout.as_ref().map_err(|found| wrong(found.clone()))?;
         if entry.shape != shape {

@@ -2,6 +2,7 @@
 
 use candle_core::pickle::{Object, Stack};
 use fthost_backend::DType;
+use safetensors::Dtype;
 
 use super::layout::Element;
 
@@ -124,15 +125,32 @@ impl TensorView {
         }
     }
 
-    /// The size of one element. It also knows the integer types, which a model's buffers may have.
+    /// The name in safetensors for the type of the view's elements. This also knows the types that only buffers have.
+    pub fn stored_type(&self) -> Option<Dtype> {
+        Some(match self.type_name.as_str() {
+            "BoolStorage" => Dtype::BOOL,
+            "ByteStorage" => Dtype::U8,
+            "CharStorage" => Dtype::I8,
+            "ShortStorage" => Dtype::I16,
+            "IntStorage" => Dtype::I32,
+            "LongStorage" => Dtype::I64,
+            "uint16" => Dtype::U16,
+            "uint32" => Dtype::U32,
+            "uint64" => Dtype::U64,
+            "float8_e4m3fn" => Dtype::F8_E4M3,
+            "float8_e5m2" => Dtype::F8_E5M2,
+            "HalfStorage" => Dtype::F16,
+            "BFloat16Storage" => Dtype::BF16,
+            "FloatStorage" => Dtype::F32,
+            "DoubleStorage" => Dtype::F64,
+            "ComplexFloatStorage" => Dtype::C64,
+            _ => return None,
+        })
+    }
+
+    /// The size of one element.
     pub fn element_bytes(&self) -> Option<usize> {
-        match self.type_name.as_str() {
-            "BoolStorage" | "ByteStorage" | "CharStorage" => Some(1),
-            "ShortStorage" => Some(2),
-            "IntStorage" => Some(4),
-            "LongStorage" => Some(8),
-            _ => self.element().map(Element::size),
-        }
+        Some(self.stored_type()?.bitsize() / 8)
     }
 
     /// The number of elements that the view's storage must have, unless that number overflows.

@@ -16,6 +16,7 @@ use zip::{CompressionMethod, ZipArchive};
 use super::header::{Entry, Header, MAX_HEADERS};
 use super::layout::{Axis, Element, Layout};
 use super::pickle::{TensorView, unpickle};
+use super::raw::RawLayout;
 
 /// The pickle of a magic number, with which a file in the legacy format starts.
 const LEGACY_MAGIC: [u8; 15] = *b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.";
@@ -40,28 +41,31 @@ pub(super) fn read_header(input: &InputFile, max_header_bytes: u64) -> Result<He
 
     let mut entries = Vec::new();
     for (name, view) in contents.tensors {
+        let storage = contents.storages.get(&view.storage_key).filter(|bytes| bytes.end <= input.len);
+        let raw = storage.and_then(|storage| locate(&view, storage));
         let layout = match view.element() {
             Some(element) => {
-                let storage = contents.storages.get(&view.storage_key).filter(|bytes| bytes.end <= input.len);
-                let layout = storage.and_then(|storage| layout(&view, element, storage));
-                Ok(layout.ok_or_else(|| damaged(format_args!("tensor {name} is not all there")))?)
+                let raw = raw.as_ref().ok_or_else(|| damaged(format_args!("tensor {name} is not all there")))?;
+                Ok(Layout { offset: raw.offset, element, axes: raw.axes.clone() })
             }
             None => Err(format!("is {}; expected {}", view.type_name, Element::EXPECTED)),
         };
-        entries.push((name, Entry { layout, shape: view.shape }));
+        entries.push((name, Entry { layout, raw, shape: view.shape }));
     }
     Ok(Header { len: contents.header_len, entries })
 }
 
 /// Locates a view's elements in the file. A view that reaches past the end of its storage has no layout.
-fn layout(view: &TensorView, element: Element, storage: &Range<u64>) -> Option<Layout> {
-    if view.storage_len()?.checked_mul(element.size())? as u64 > storage.end - storage.start {
+fn locate(view: &TensorView, storage: &Range<u64>) -> Option<RawLayout> {
+    let size = view.element_bytes()?;
+    if view.storage_len()?.checked_mul(size)? as u64 > storage.end - storage.start {
         return None;
     }
     let axes = view.shape.iter().zip(&view.strides).map(|(&len, &stride)| Axis { len, stride });
-    Some(Layout {
-        offset: storage.start.checked_add(view.first.checked_mul(element.size())? as u64)?,
-        element,
+    Some(RawLayout {
+        dtype: view.stored_type()?,
+        offset: storage.start.checked_add(view.first.checked_mul(size)? as u64)?,
+        bytes: view.shape.iter().copied().try_fold(size, usize::checked_mul)?,
         axes: (!view.is_contiguous()).then(|| axes.collect()),
     })
 }

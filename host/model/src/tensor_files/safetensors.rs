@@ -7,10 +7,12 @@ use std::os::unix::fs::FileExt;
 use fthost_backend::{Buf, DType, Device};
 use fthost_files::InputFile;
 use safetensors::Dtype;
+pub use safetensors::Dtype as StoredType;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::header::{Entry, Header, MAX_HEADERS};
 use super::layout::{Element, Layout};
+use super::raw::RawLayout;
 
 /// An error is a phrase to follow the file's name.
 pub(super) fn read_header(input: &InputFile, max_header_bytes: u64) -> Result<Header, String> {
@@ -44,9 +46,35 @@ pub(super) fn read_header(input: &InputFile, max_header_bytes: u64) -> Result<He
         };
         let offset = start + info.data_offsets.0 as u64;
         let layout = element.map(|element| Layout { offset, element, axes: None });
-        (name, Entry { layout, shape: info.shape.clone() })
+        let bytes = info.data_offsets.1 - info.data_offsets.0;
+        let raw = Some(RawLayout { dtype: info.dtype, offset, bytes, axes: None });
+        (name, Entry { layout, raw, shape: info.shape.clone() })
     };
     Ok(Header { len: start, entries: header.tensors().into_iter().map(entry).collect() })
+}
+
+/// What a header says about one tensor.
+pub struct TensorHeader {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub dtype: StoredType,
+}
+
+impl TensorHeader {
+    /// Describes a tensor in one of the backends' types of floats.
+    pub fn of_floats(name: String, shape: Vec<usize>, dtype: DType) -> Self {
+        let dtype = match dtype {
+            DType::Bf16 => Dtype::BF16,
+            DType::F16 => Dtype::F16,
+            _ => Dtype::F32,
+        };
+        Self { name, shape, dtype }
+    }
+
+    /// The size of the tensor's elements together.
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().copied().fold(self.dtype.bitsize(), usize::saturating_mul) / 8
+    }
 }
 
 /// Writes the header for tensors with these names, shapes and types, whose bytes are to follow in this order.
@@ -54,17 +82,20 @@ pub fn write_header<'a>(
     tensors: impl Iterator<Item = (&'a str, Vec<usize>, DType)>,
     out: &mut dyn Write,
 ) -> io::Result<()> {
+    let headers: Vec<_> =
+        tensors.map(|(name, shape, dtype)| TensorHeader::of_floats(name.to_owned(), shape, dtype)).collect();
+    write_stored_header(headers.iter(), out)
+}
+
+/// Like [`write_header`], but for tensors of any type.
+pub fn write_stored_header<'a>(tensors: impl Iterator<Item = &'a TensorHeader>, out: &mut dyn Write) -> io::Result<()> {
     let mut end = 0;
     let mut infos = Vec::new();
-    for (name, shape, dtype) in tensors {
+    for tensor in tensors {
         let start = end;
-        end += shape.iter().product::<usize>() * dtype.size();
-        let dtype = match dtype {
-            DType::Bf16 => Dtype::BF16,
-            DType::F16 => Dtype::F16,
-            _ => Dtype::F32,
-        };
-        infos.push((name.to_owned(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
+        end += tensor.bytes();
+        let info = TensorInfo { dtype: tensor.dtype, shape: tensor.shape.clone(), data_offsets: (start, end) };
+        infos.push((tensor.name.clone(), info));
     }
     let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
     let header = Metadata::new(Some(format), infos).map_err(io::Error::other)?;

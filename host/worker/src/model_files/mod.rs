@@ -40,11 +40,12 @@ impl ModelFiles {
     /// Reads the configs and the tensor headers of the model in `folder`, and of the config's adapters.
     pub fn read(resolver: &DatasetResolver, folder: Folder, settings: &Settings) -> Result<Self> {
         let spec = ModelSpec::read(&folder)?;
+        check_towers_are_frozen(&spec, settings)?;
         let (weights, missing_weights) = match TensorFiles::of_model(&folder) {
             Err(error) if error.is_not_found() => (None, Some(error)),
             opened => (Some(opened?), None),
         };
-        let open_adapter = |path: &Path| open_adapter(&resolver.adapter(path)?, settings);
+        let open_adapter = |path: &Path| open_adapter(&resolver.adapter(path)?, &spec, settings);
         let at_key = |error: Error| error.at("adapter_name_or_path");
         let adapter = settings.model.adapter.as_deref().map(open_adapter).transpose().map_err(at_key)?;
         let merged: Result<_> = settings.model.merged.iter().map(|path| open_adapter(path)).collect();
@@ -172,11 +173,29 @@ impl ModelFiles {
     }
 }
 
-fn open_adapter(folder: &Folder, settings: &Settings) -> Result<SavedAdapter> {
+/// Refuses to train a multimodal model under keys that ask to train more than its text model. A model for text alone has
+/// no towers, so the keys mean nothing for it.
+fn check_towers_are_frozen(spec: &ModelSpec, settings: &Settings) -> Result<()> {
+    let LoraSettings { freeze_vision_tower, freeze_projector, .. } = settings.lora;
+    let keys = [("freeze_vision_tower", freeze_vision_tower), ("freeze_multi_modal_projector", freeze_projector)];
+    let unfrozen: Vec<_> =
+        keys.iter().filter(|(_, freezes)| !freezes).map(|(key, _)| format!("{key}: false")).collect();
+    if unfrozen.is_empty() || !spec.is_multimodal() || !settings.trains() {
+        return Ok(());
+    }
+    Err(Error::unsupported(format!(
+        "not supported, because only the text model of a multimodal model is trained: {}. Remove it",
+        unfrozen.join(", ")
+    )))
+}
+
+fn open_adapter(folder: &Folder, model: &ModelSpec, settings: &Settings) -> Result<SavedAdapter> {
     // This refuses an adapter that a later release saved in an unknown format.
     manifest::read(folder)?;
     // A trainer reads its initial adapter again later, when the guest may have saved over it. So it keeps a copy.
-    if settings.is_trainer { SavedAdapter::snapshot(folder) } else { SavedAdapter::open(folder) }
+    let mut adapter = if settings.is_trainer { SavedAdapter::snapshot(folder) } else { SavedAdapter::open(folder) }?;
+    adapter.match_to(model)?;
+    Ok(adapter)
 }
 
 /// A model that is only evaluated gets an adapter without any target, which is the same as no adapter.

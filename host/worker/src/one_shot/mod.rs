@@ -74,6 +74,7 @@ fn export(worker: &JobContext, source: &ModelSource, mut settings: Settings) -> 
     // The first read finds faults in the configs before any weights are downloaded.
     let mut model_files = read()?;
     if source.is_on_hub() {
+        source.fetch_processor(worker.outbox())?;
         source.fetch_weights(worker.outbox())?;
         model_files = read()?;
     }

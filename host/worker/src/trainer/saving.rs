@@ -50,7 +50,8 @@ impl Trainer<'_> {
         let folder = self.context.worker.files.folder(dir)?;
         let record = manifest::read(&folder)?.map(Record::into_trainer).unwrap_or_default();
         let optimizer_steps = record.optimizer_steps.filter(|_| settings.trains());
-        let checkpoint = OpenCheckpoint::open(&folder, optimizer_steps)?;
+        let mut checkpoint = OpenCheckpoint::open(&folder, optimizer_steps)?;
+        checkpoint.adapter.match_to(&model_files.base.spec)?;
         self.check_same_lora(&folder, &checkpoint.adapter.spec)?;
         checkpoint.adapter.check_extras(&lora.layout, &model_files.base)?;
 

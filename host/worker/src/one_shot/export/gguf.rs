@@ -21,10 +21,13 @@ impl Export<'_> {
     ) -> Result<()> {
         let base = &self.model_files.base;
         let is_quantized = format == ExportDType::Q8;
-        let mut gguf = Gguf::new(base, config, is_quantized)?;
+        let mut gguf = Gguf::new(base, &base.spec.family_config(config)?, is_quantized)?;
         add_vocabulary(&mut gguf, encoder.tokenizer().vocabulary(base.spec.vocab_size())?);
         add_prompt_format(&mut gguf, base, encoder)?;
         self.outbox.notices(gguf.caveat.clone());
+        if base.spec.is_multimodal() {
+            self.outbox.notice("the GGUF file holds only the text model, so it takes no images".to_owned());
+        }
 
         let output = self.create_output(dir)?;
         output.check_free_space(Bytes::from(gguf.bytes()))?;

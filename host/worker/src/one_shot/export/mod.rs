@@ -1,6 +1,7 @@
 //! `fthost export`: writes a model with its adapters merged in. Tensors stream from file to file in small chunks.
 
 mod gguf;
+mod processor;
 mod transformers;
 
 use std::path::Path;

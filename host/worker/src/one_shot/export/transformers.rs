@@ -1,5 +1,6 @@
-//! Exports a folder that transformers loads: safetensors shards, configs and the tokenizer.
+//! Exports a folder that transformers loads: safetensors shards, configs, the tokenizer and any processor.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
@@ -8,11 +9,14 @@ use fthost_backend::{DType, chunk_ranges};
 use fthost_config::ExportDType;
 use fthost_data::Encoder;
 use fthost_files::{OutputDir, Staging};
-use fthost_model::{JsonSettings, MANIFEST, WEIGHT_FILES, WEIGHTS_KEY, write_header};
+use fthost_model::{
+    JsonSettings, MANIFEST, RawTensor, TEXT_CONFIG, TensorHeader, WEIGHT_FILES, WEIGHTS_KEY, write_stored_header,
+};
 use fthost_types::{Bytes, Error, Reason, Result};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Export;
+use super::processor::ProcessorFiles;
 use crate::checkpoint::TokenizerFiles;
 use crate::manifest::FORMAT_VERSION;
 
@@ -20,15 +24,29 @@ use crate::manifest::FORMAT_VERSION;
 const CHUNK_VALUES: usize = 1 << 18;
 const GENERATION_CONFIG: &str = "generation_config.json";
 
-struct ExportedTensor {
-    name: String,
-    shape: Vec<usize>,
-    dtype: DType,
+struct ExportedTensor<'a> {
+    header: TensorHeader,
+    source: Source<'a>,
 }
 
-impl ExportedTensor {
+enum Source<'a> {
+    /// The model's tensor of this name, with the adapters merged in, as `dtype`.
+    Merged { name: String, dtype: DType },
+    /// A tensor of a multimodal model that is never loaded. It keeps its name, its type and its bytes.
+    Copied(RawTensor<'a>),
+}
+
+impl ExportedTensor<'_> {
     fn bytes(&self) -> Bytes {
-        Bytes::from(self.shape.iter().product::<usize>() * self.dtype.size())
+        Bytes::from(self.header.bytes())
+    }
+
+    /// The type of the tensor, if it is a matrix of the text model.
+    fn matrix_dtype(&self) -> Option<DType> {
+        match self.source {
+            Source::Merged { dtype, .. } if self.header.shape.len() == 2 => Some(dtype),
+            _ => None,
+        }
     }
 }
 
@@ -41,7 +59,7 @@ fn is_weights_file(name: &str) -> bool {
 }
 
 /// Cuts `tensors` into shards of at most `max_bytes`. A tensor that is larger than that gets a shard of its own.
-fn split_into_shards(tensors: &[ExportedTensor], max_bytes: Bytes) -> Vec<&[ExportedTensor]> {
+fn split_into_shards<'a>(tensors: &'a [ExportedTensor<'a>], max_bytes: Bytes) -> Vec<&'a [ExportedTensor<'a>]> {
     let mut shards = Vec::new();
     let mut rest = tensors;
     while !rest.is_empty() {
@@ -69,6 +87,7 @@ impl Export<'_> {
         let tensors = self.tensors()?;
         self.check_replaceable(output, &earlier_weights)?;
         let tokenizer = TokenizerFiles::new(&self.model_files.origin.tokenizer_folder, Some(encoder))?;
+        let processor = self.processor_files(encoder)?;
         output.check_free_space(total_bytes(&tensors) + tokenizer.size())?;
 
         let staging = output.stage(None)?;
@@ -76,6 +95,7 @@ impl Export<'_> {
         self.write_generation_config(&staging, &config, encoder)?;
         self.write_model_config(&staging, config, encoder, &tensors)?;
         tokenizer.stage(&staging)?;
+        processor.stage(&staging)?;
         self.copy_model_code(&staging)?;
         let model = &self.settings.model;
         let sources = json!({ "model": model.name_or_path, "adapters": model.merged });
@@ -90,7 +110,15 @@ impl Export<'_> {
             }
         }
         tokenizer.remove_others(output);
+        processor.remove_others(output);
         Ok(())
+    }
+
+    fn processor_files(&self, encoder: &Encoder) -> Result<ProcessorFiles> {
+        if !self.model_files.base.spec.is_multimodal() {
+            return Ok(ProcessorFiles::default());
+        }
+        ProcessorFiles::read(&self.model_files.folder, encoder, self.outbox)
     }
 
     /// Refuses to write over the export's own inputs, or over weights that fthost did not export.
@@ -109,7 +137,7 @@ impl Export<'_> {
         Err(Error::invalid(Reason::OutputExists, format!("{}: {complaint}", output.folder)))
     }
 
-    fn tensors(&self) -> Result<Vec<ExportedTensor>> {
+    fn tensors(&self) -> Result<Vec<ExportedTensor<'_>>> {
         let base = &self.model_files.base;
         let mut tensors = Vec::new();
         for (name, shape) in base.contents()? {
@@ -119,7 +147,13 @@ impl Export<'_> {
                 Some(_) => DType::F32,
                 None => base.tensor(&name, &shape)?.map_or(DType::F32, |tensor| base.kept_as(&tensor)),
             };
-            tensors.push(ExportedTensor { name, shape, dtype });
+            let header = TensorHeader::of_floats(base.exported_name(&name), shape, dtype);
+            tensors.push(ExportedTensor { header, source: Source::Merged { name, dtype } });
+        }
+        for tensor in base.skipped_tensors()? {
+            let header =
+                TensorHeader { name: tensor.name.to_owned(), shape: tensor.shape.to_vec(), dtype: tensor.dtype() };
+            tensors.push(ExportedTensor { header, source: Source::Copied(tensor) });
         }
         Ok(tensors)
     }
@@ -138,7 +172,7 @@ impl Export<'_> {
         for (number, shard) in (1..).zip(&shards) {
             let file = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
             staging.write(&file, |out| self.write_shard(shard, out))?;
-            weight_map.extend(shard.iter().map(|tensor| (&tensor.name, file.clone())));
+            weight_map.extend(shard.iter().map(|tensor| (&tensor.header.name, file.clone())));
             files.push(file);
         }
         let index = json!({ "metadata": { "total_size": total_bytes(tensors) }, "weight_map": weight_map });
@@ -147,13 +181,24 @@ impl Export<'_> {
     }
 
     fn write_shard(&self, shard: &[ExportedTensor], out: &mut dyn Write) -> io::Result<()> {
-        write_header(shard.iter().map(|tensor| (tensor.name.as_str(), tensor.shape.clone(), tensor.dtype)), out)?;
-        for ExportedTensor { name, shape, dtype } in shard {
-            let merged = self.model_files.base.tensor(name, shape).map_err(io::Error::other)?;
-            let merged = merged.ok_or(io::ErrorKind::NotFound)?;
-            for range in chunk_ranges(0..merged.elements, CHUNK_VALUES) {
-                out.write_all(&merged.bytes(range, *dtype)?)?;
+        // With the widest types first, each tensor starts at a multiple of its element's size.
+        let mut tensors: Vec<_> = shard.iter().collect();
+        tensors.sort_by_key(|tensor| Reverse(tensor.header.dtype.bitsize()));
+        write_stored_header(tensors.iter().map(|tensor| &tensor.header), out)?;
+        for ExportedTensor { header, source } in tensors {
+            match source {
+                Source::Merged { name, dtype } => self.write_merged(name, &header.shape, *dtype, out)?,
+                Source::Copied(tensor) => tensor.copy_to(out)?,
             }
+        }
+        Ok(())
+    }
+
+    fn write_merged(&self, name: &str, shape: &[usize], dtype: DType, out: &mut dyn Write) -> io::Result<()> {
+        let merged = self.model_files.base.tensor(name, shape).map_err(io::Error::other)?;
+        let merged = merged.ok_or(io::ErrorKind::NotFound)?;
+        for range in chunk_ranges(0..merged.elements, CHUNK_VALUES) {
+            out.write_all(&merged.bytes(range, dtype)?)?;
         }
         Ok(())
     }
@@ -167,6 +212,10 @@ impl Export<'_> {
         let vocab_size = self.model_files.base.spec.vocab_size();
         let template_stops = encoder.stop_ids().into_iter().filter(|id| (*id as usize) < vocab_size);
         let mut stops: Vec<Value> = template_stops.map(Value::from).collect();
+        // As in transformers, a multimodal model's `text_config` counts only if the wrapper names no EOS.
+        let text_config = self.model_files.base.spec.family_config(config)?;
+        let names_eos = config.values.get("eos_token_id").is_some_and(|id| !id.is_null());
+        let config = if names_eos { config } else { &text_config };
         for own in [&generation, config].into_iter().filter_map(|file| file.values.get("eos_token_id")) {
             // The key holds one id or a list of them.
             for id in own.as_array().map_or(std::slice::from_ref(own), Vec::as_slice) {
@@ -188,22 +237,30 @@ impl Export<'_> {
         tensors: &[ExportedTensor],
     ) -> Result<()> {
         config.values.remove(WEIGHTS_KEY);
+        let base = &self.model_files.base;
+        let mut changes = Map::new();
         if let Some(eos) = encoder.eos_override() {
-            config.values.insert("eos_token_id".to_owned(), eos.into());
+            changes.insert("eos_token_id".to_owned(), eos.into());
         }
-        if self.model_files.base.is_untied() {
-            config.values.insert("tie_word_embeddings".to_owned(), false.into());
+        // Releases of transformers differ in where a multimodal model's tie is read, so the export leaves no doubt.
+        if base.is_untied() || base.spec.is_multimodal() {
+            changes.insert("tie_word_embeddings".to_owned(), base.shares_embeddings().into());
         }
         // The config names the widest type of any matrix, so that loading loses no precision.
-        let matrices = tensors.iter().filter(|tensor| tensor.shape.len() == 2);
-        let dtype = match matrices.map(|tensor| tensor.dtype).max_by_key(|dtype| dtype.size()) {
+        let dtype = match tensors.iter().filter_map(ExportedTensor::matrix_dtype).max_by_key(|dtype| dtype.size()) {
             Some(DType::Bf16) => "bfloat16",
             Some(DType::F16) => "float16",
             _ => "float32",
         };
         for key in ["dtype", "torch_dtype"] {
-            config.values.insert(key.to_owned(), dtype.into());
+            changes.insert(key.to_owned(), dtype.into());
         }
+        if base.spec.is_multimodal()
+            && let Some(Value::Object(text_config)) = config.values.get_mut(TEXT_CONFIG)
+        {
+            text_config.extend(changes.clone());
+        }
+        config.values.extend(changes);
         staging.write("config.json", |out| out.write_all(config.text().as_bytes()))
     }
 

@@ -19,6 +19,7 @@ mod installations;
 mod machine_limits;
 mod models;
 mod modules;
+mod multimodal;
 mod offload;
 mod parallel;
 mod processes;

@@ -35,6 +35,7 @@ def main():
     Path("pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": where}) + "\n")
     torch.save(load_file("../reference/chatglm3/adapter/adapter_model.safetensors"), "adapter_model.bin")
     save_rare_layouts(dict(tensors))
+    save_tower()
 
 
 def save_rare_layouts(tensors):
@@ -51,6 +52,16 @@ def save_rare_layouts(tensors):
     for tensor in doubles.values():
         tensor.note = "PyTorch pickles a tensor with attributes differently"
     torch.save(doubles, "layouts/attributes.bin")
+
+
+def save_tower():
+    """These tensors of a vision tower are never loaded, and an export has to copy them."""
+    tensors = {
+        "model.visual.transposed": torch.arange(6, dtype=torch.int16).view(2, 3).t(),
+        "model.visual.scalar": torch.tensor(0.1, dtype=torch.float64),
+        "model.visual.empty": torch.zeros(0, 7, dtype=torch.uint8),
+    }
+    torch.save(tensors, "layouts/tower.bin")
 
 
 if __name__ == "__main__":

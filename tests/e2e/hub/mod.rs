@@ -186,6 +186,28 @@ fn a_models_code_is_exported_and_its_further_templates_are_downloaded() {
 }
 
 #[test]
+fn a_multimodal_models_processor_comes_with_its_weights_and_is_exported_offline() {
+    let lab = Lab::of(Workdir::of("qwen3_vl"));
+    let named = "train.yaml model_name_or_path=lab/tiny";
+    let export_offline = || {
+        let mut export = lab.fthost(&format!("export {named} export_dir=merged --json"));
+        Answer::of(export.env("HF_HUB_OFFLINE", "1"))
+    };
+    lab.train().ok();
+    export_offline().ok();
+    for file in ["preprocessor_config.json", "video_preprocessor_config.json", "chat_template.json"] {
+        assert_eq!(lab.work.read(&format!("merged/{file}")), lab.work.read(&format!("model/{file}")));
+    }
+
+    // Only an export fails for lack of one of these files.
+    fs::remove_file(lab.cached("preprocessor_config.json")).unwrap();
+    assert!(lab.train_offline().ok()["notices"].to_string().contains("Only an export needs"));
+    export_offline().fails(2, "invalid", &["preprocessor_config.json", "One run with the hub"]);
+    lab.ask(&format!("export {named} export_dir=again")).ok();
+    assert!(lab.work.path("again/preprocessor_config.json").exists());
+}
+
+#[test]
 fn an_adapter_is_named_on_the_hub_with_the_files_it_was_saved_with() {
     let lab = Lab::new();
     lab.work.train("output_dir=saved").ok();

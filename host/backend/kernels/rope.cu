@@ -1,13 +1,16 @@
-// Rotary position embeddings (RoPE), fused with the RMSNorm of each head of the queries and the keys.
+// Rotary position embeddings (RoPE), fused with the RMSNorm of each head of the queries and the keys, and with the
+// scale of the queries.
 #include "tensor.cuh"
 
-// Writes each token's cosines and then its sines. The shape is [tokens, pairs].
-extern "C" __global__ void rope_angles(Shape shape, Tensor out, const u32* positions, Tensor frequencies) {
+// Writes each token's cosines and then its sines. The shape is [tokens, pairs]. `table_of_token` may be null.
+extern "C" __global__ void rope_angles(Shape shape, Tensor out, const u32* positions, Tensor frequencies,
+                                       const u32* table_of_token, float magnitude) {
   Cell c(shape);
+  u64 table = c.count && table_of_token ? table_of_token[c.row] : 0;
   for (int i = 0; i < c.count; i++) {
-    float angle = float(positions[c.row]) * frequencies.get(c.col + i);
-    out.set(c.at + c.row * shape.cols + i, cosf(angle));
-    out.set(c.at + (c.row + 1) * shape.cols + i, sinf(angle));
+    float angle = float(positions[c.row]) * frequencies.get(table * shape.cols + c.col + i);
+    out.set(c.at + c.row * shape.cols + i, magnitude * cosf(angle));
+    out.set(c.at + (c.row + 1) * shape.cols + i, magnitude * sinf(angle));
   }
 }
 
@@ -16,12 +19,18 @@ enum RopeStyle : u32 { NO_ROPE, ROTATE_HALF, INTERLEAVED };
 // src/cuda/rope.rs declares the same layout.
 struct QkNormRope {
   Tensor qk, q_weight, k_weight, angles;
+  // `scale_positions` is null if the queries are not scaled.
+  const u32* scale_positions;
+  float scale_beta;
+  u32 scale_period;
   float q_eps, k_eps;
-  u32 heads, query_heads, head_dim, has_norms;
+  u32 heads, query_heads, head_dim, front_width, has_norms;
   RopeStyle style;
 };
 
-// The values of a head that one thread holds: eight of its first half, and the same eight of its second half.
+// A head has two segments. With ROTATE_HALF, the front is the `front_width` values that rotate, and the back is the
+// rest. Otherwise the front is the whole head. A thread holds eight values of one segment's first half, and the same
+// eight of its second half.
 struct Halves {
   Vec8 first, second;
 };
@@ -31,16 +40,23 @@ struct Halves {
 struct HeadPart {
   u32 token, head, col, half;
   int lanes, first_count, second_count;
+  bool is_in_front;
 
   __device__ HeadPart(Shape shape, const QkNormRope& op) {
     Cell c(shape);
     token = u32(c.row) / op.heads;
     head = u32(c.row) % op.heads;
-    col = c.col;
-    half = (op.head_dim + 1) / 2;
     lanes = shape.cols / 8;
-    first_count = c.count && col < half ? within(col, half) : 0;
-    second_count = c.count && half + col < op.head_dim ? within(half + col, op.head_dim) : 0;
+
+    u32 lane = u32(c.col) / 8;
+    u32 front_lanes = (op.front_width + 15) / 16;
+    is_in_front = lane < front_lanes;
+    u32 width = is_in_front ? op.front_width : op.head_dim - op.front_width;
+    u32 offset = 8 * (is_in_front ? lane : lane - front_lanes);
+    col = is_in_front ? offset : op.front_width + offset;
+    half = (width + 1) / 2;
+    first_count = c.count && offset < half ? within(offset, half) : 0;
+    second_count = c.count && half + offset < width ? within(half + offset, width) : 0;
   }
 
   // Loads this thread's part of the head that starts at element `start`.
@@ -73,13 +89,23 @@ struct HeadPart {
 
   // Rotates each pair by its angle times `sign`.
   __device__ void rotate(Halves& x, const QkNormRope& op, float sign) const {
-    if (op.style == ROTATE_HALF) {
+    if (op.style == ROTATE_HALF && is_in_front) {
       Halves angles = load(op.angles, op.angles.index(token, 0));
       EACH(i, 8) rotate_pair(x.first[i], x.second[i], angles.first[i], sign * angles.second[i]);
     } else if (op.style == INTERLEAVED) {
       Vec8 cos = op.angles.load(op.angles.index(token, col / 2), first_count / 2);
       Vec8 sin = op.angles.load(op.angles.index(token, half / 2 + col / 2), first_count / 2);
       EACH(i, 4) rotate_pair(x.first[2 * i], x.first[2 * i + 1], cos[i], sign * sin[i]);
+    }
+  }
+
+  // Multiplies a query by 1 + beta · ln(1 + ⌊position / period⌋).
+  __device__ void scale(Halves& x, const QkNormRope& op) const {
+    if (!op.scale_positions || head >= op.query_heads || first_count == 0) return;
+    float factor = 1.0f + op.scale_beta * log1pf(float(op.scale_positions[token] / op.scale_period));
+    EACH(i, 8) {
+      x.first[i] *= factor;
+      x.second[i] *= factor;
     }
   }
 
@@ -103,13 +129,15 @@ extern "C" __global__ void qk_norm_rope(Shape shape, QkNormRope op, Tensor out) 
     }
   }
   part.rotate(x, op, 1.0f);
+  part.scale(x, op);
   part.store(out, part.start_in(out, op), x);
 }
 
-// With g = (the inverse rotation of dy)·w and r = 1/rms: dx = r·g - x · r³ · mean(g·x).
+// With g = (the transposed rotation of the scaled dy)·w and r = 1/rms: dx = r·g - x · r³ · mean(g·x).
 extern "C" __global__ void qk_norm_rope_backward(Shape shape, QkNormRope op, Tensor grad) {
   HeadPart part(shape, op);
   Halves g = part.load(grad, part.start_in(grad, op));
+  part.scale(g, op);
   part.rotate(g, op, -1.0f);
   if (op.has_norms) {
     Halves x = part.load(op.qk, part.start_in(op.qk, op));

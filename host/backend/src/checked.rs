@@ -3,8 +3,8 @@
 use crate::buf::refuse_frozen;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Communicator, Conv, DType, Device, Direction, Dropout, Error,
-    Fill, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, OffloadSlot, Operand, QkNormRope, Qkv, Result, SampleTokens, Scan,
-    Sink,
+    Fill, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles,
+    SampleTokens, Scan, Sink,
 };
 
 /// A backend that lets an operation through to another only if
@@ -202,9 +202,8 @@ impl<B: Backend> Backend for Checked<B> {
         self.check("rms_norm_backward", valid, &[dx], reads)?.rms_norm_backward(dx, dy, x, weight, eps, accumulate)
     }
 
-    fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
-        let valid = is_column(positions, out.rows, DType::U32) && out.cols == 2 * frequencies.cols;
-        self.check("rope_angles", valid, &[out], &[positions, frequencies])?.rope_angles(out, positions, frequencies)
+    fn rope_angles(&mut self, op: &RopeAngles, out: Buf) -> Result {
+        self.check("rope_angles", op.is_valid(out), &[out], &op.inputs())?.rope_angles(op, out)
     }
 
     fn qk_norm_rope(&mut self, op: &QkNormRope, out: Buf) -> Result {

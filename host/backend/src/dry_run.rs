@@ -4,7 +4,7 @@ use crate::buf::refuse_frozen;
 use crate::scan::CHUNK;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, Device, Direction, Dropout, Fill, Layout, OffloadSlot,
-    Operand, QkNormRope, Qkv, Result, SampleTokens, Scan, Sink,
+    Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
 };
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
@@ -151,7 +151,7 @@ impl Backend for DryRun {
         self.count_elementwise(dx)
     }
 
-    fn rope_angles(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
+    fn rope_angles(&mut self, _: &RopeAngles, out: Buf) -> Result {
         refuse_frozen("rope_angles", &[out])?;
         self.count_elementwise(out)
     }

@@ -43,7 +43,7 @@ pub use dry_run::{Costs, DryRun};
 pub use offload::{Direction, OffloadSlot};
 pub use ops::{Backend, Fill, MAX_NORM_WIDTH, Sink};
 pub use quantized::Quantization;
-pub use rope::{HeadNorm, QkNormRope, QkNorms, RopeStyle, Rotation};
+pub use rope::{HeadNorm, QkNormRope, QkNorms, QueryScale, RopeAngles, RopeStyle, Rotation};
 pub use scan::{Conv, MAX_SCAN_DIM, Scan, ScanShape};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;

@@ -4,7 +4,7 @@ use std::io;
 
 use crate::{
     AdamW, Attention, Buf, CachedAttention, Communicator, Conv, DType, Direction, Dropout, Error, OffloadSlot, Operand,
-    QkNormRope, Qkv, Result, SampleTokens, Scan,
+    QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan,
 };
 
 /// The widest row that every backend can normalize.
@@ -90,10 +90,10 @@ pub trait Backend {
     /// Writes the gradient for `x` to `dx`, which may be `dy`, or adds it if `accumulate`.
     fn rms_norm_backward(&mut self, dx: Buf, dy: Buf, x: Buf, weight: Buf, eps: f32, accumulate: bool) -> Result;
 
-    /// `out[t] = [cos a, sin a]`, where `a = positions[t] · frequencies`.
-    fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result;
+    /// Writes each token's cosines and then its sines to `out`.
+    fn rope_angles(&mut self, op: &RopeAngles, out: Buf) -> Result;
 
-    /// Writes rope(norm(head)) for every head of `op.qk` to `out`, which may be `op.qk`, and may be strided.
+    /// Writes scale(rope(norm(head))) for every head of `op.qk` to `out`, which may be `op.qk`, and may be strided.
     fn qk_norm_rope(&mut self, op: &QkNormRope, out: Buf) -> Result;
 
     /// Turns `grad`, which may be strided, from the gradient for the output into that for `op.qk`. It needs the values

@@ -1,14 +1,45 @@
-//! The arguments of what attention does to its queries and keys first: a norm of each head, and rotary position
-//! embeddings (RoPE).
+//! The arguments of what attention does to its queries and keys first: a norm of each head, rotary position embeddings
+//! (RoPE), and a scale of the queries.
 
-use crate::{Buf, MAX_HEAD_DIM};
+use crate::{Buf, DType, MAX_HEAD_DIM};
 
-/// Which two elements of a head RoPE rotates together.
+fn has_id_for_each_token(ids: Buf, tokens: usize) -> bool {
+    ids.is([tokens, 1], DType::U32) && ids.is_contiguous()
+}
+
+/// magnitude · [cos a, sin a] for each token, where a = position · frequencies.
+#[derive(Clone, Copy, Debug)]
+pub struct RopeAngles {
+    pub positions: Buf,   // [tokens, 1], u32
+    pub frequencies: Buf, // [tables, pairs]
+    /// The row of `frequencies` that each token takes. Without it, all take the first.
+    pub table_of_token: Option<Buf>, // [tokens, 1], u32
+    /// YaRN and longrope lengthen the values that they rotate by this factor.
+    pub magnitude: f32,
+}
+
+impl RopeAngles {
+    pub(crate) fn is_valid(&self, out: Buf) -> bool {
+        has_id_for_each_token(self.positions, out.rows)
+            && self.table_of_token.is_none_or(|tables| has_id_for_each_token(tables, out.rows))
+            && self.frequencies.rows > 0
+            && out.cols == 2 * self.frequencies.cols
+    }
+
+    /// Lists the buffers that the operation reads.
+    pub(crate) fn inputs(&self) -> Vec<Buf> {
+        let mut inputs = vec![self.positions, self.frequencies];
+        inputs.extend(self.table_of_token);
+        inputs
+    }
+}
+
+/// Which two elements of a head RoPE rotates together. The first `2 · pairs` elements rotate, and the rest stay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RopeStyle {
-    /// Element `i` is paired with `i + dim/2`.
+    /// Element `i` is paired with `i + pairs`.
     RotateHalf,
-    /// Element `2i` is paired with `2i + 1`, in the first half of the head only.
+    /// Element `2i` is paired with `2i + 1`. The pairs fill exactly the first half of the head.
     Interleaved,
 }
 
@@ -34,7 +65,15 @@ pub struct QkNorms {
     pub k: HeadNorm,
 }
 
-/// rope(norm(head)), for every head of the queries and the keys. Either step may be left out.
+/// A factor of 1 + beta · ln(1 + ⌊position / period⌋) on each of a token's queries.
+#[derive(Clone, Copy, Debug)]
+pub struct QueryScale {
+    pub positions: Buf, // [tokens, 1], u32
+    pub beta: f32,
+    pub period: u32,
+}
+
+/// scale(rope(norm(head))), for every head of the queries and the keys. Any of the steps may be left out.
 #[derive(Clone, Copy, Debug)]
 pub struct QkNormRope {
     /// Each row holds a token's query heads, and then its key heads. It may be strided.
@@ -43,14 +82,19 @@ pub struct QkNormRope {
     pub head_dim: usize,
     pub norms: Option<QkNorms>,
     pub rotation: Option<Rotation>,
+    pub query_scale: Option<QueryScale>,
 }
 
 impl QkNormRope {
     pub(crate) fn is_valid(&self, out: Buf) -> bool {
         let rotation_is_valid = |Rotation { angles, style }: Rotation| {
-            let head_dim = if style == RopeStyle::RotateHalf { angles.cols } else { 2 * angles.cols };
-            angles.rows == out.rows && angles.cols.is_multiple_of(2) && head_dim == self.head_dim
+            let fits_in_head = match style {
+                RopeStyle::RotateHalf => (2..=self.head_dim).contains(&angles.cols),
+                RopeStyle::Interleaved => 2 * angles.cols == self.head_dim,
+            };
+            angles.rows == out.rows && angles.cols.is_multiple_of(2) && fits_in_head
         };
+        let scale_is_valid = |scale: QueryScale| has_id_for_each_token(scale.positions, out.rows) && scale.period > 0;
         let norms_are_valid = |QkNorms { q, k }| [q, k].iter().all(|norm| norm.weight.shape() == [1, self.head_dim]);
         (1..=MAX_HEAD_DIM).contains(&self.head_dim)
             && out.shape() == self.qk.shape()
@@ -58,6 +102,7 @@ impl QkNormRope {
             && self.query_heads <= out.cols / self.head_dim
             && self.rotation.is_none_or(rotation_is_valid)
             && self.norms.is_none_or(norms_are_valid)
+            && self.query_scale.is_none_or(scale_is_valid)
     }
 
     /// Lists the buffers that the operation reads besides `qk`.
@@ -68,6 +113,9 @@ impl QkNormRope {
         }
         if let Some(rotation) = self.rotation {
             constants.push(rotation.angles);
+        }
+        if let Some(scale) = self.query_scale {
+            constants.push(scale.positions);
         }
         constants
     }

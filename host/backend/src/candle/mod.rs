@@ -10,7 +10,7 @@ use candle_core::{D, Tensor, Var};
 use crate::buf::refuse_frozen;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Direction, Dropout, Fill, Layout,
-    OffloadSlot, Operand, QkNormRope, Qkv, Result, SampleTokens, Scan, Sink,
+    OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
 };
 
 type Computed<T = Tensor> = candle_core::Result<T>;
@@ -200,9 +200,8 @@ impl Backend for Candle {
         self.put_or_add(dx, grad, accumulate)
     }
 
-    fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
-        let angles = self.get(positions)?.to_dtype(candle_core::DType::F32)?.broadcast_mul(&self.get(frequencies)?)?;
-        self.put(out, Tensor::cat(&[angles.cos()?, angles.sin()?], 1))
+    fn rope_angles(&mut self, op: &RopeAngles, out: Buf) -> Result {
+        self.put(out, self.angles(op))
     }
 
     fn qk_norm_rope(&mut self, op: &QkNormRope, out: Buf) -> Result {

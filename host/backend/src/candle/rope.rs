@@ -1,11 +1,21 @@
-//! The definition of the norms and the rotation of the heads of the queries and the keys.
+//! The definition of the norms, the rotation and the scale of the heads of the queries and the keys.
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 
 use super::{Candle, Computed, rms_norm};
-use crate::{HeadNorm, QkNormRope, RopeStyle, Rotation};
+use crate::{HeadNorm, QkNormRope, QueryScale, RopeAngles, RopeStyle, Rotation};
 
 impl Candle {
+    pub(super) fn angles(&self, op: &RopeAngles) -> Computed {
+        let tables = self.get(op.frequencies)?;
+        let frequencies = match op.table_of_token {
+            Some(table_of_token) => tables.index_select(&self.get(table_of_token)?.flatten_all()?, 0)?,
+            None => tables.narrow(0, 0, 1)?,
+        };
+        let angles = self.get(op.positions)?.to_dtype(DType::F32)?.broadcast_mul(&frequencies)?;
+        Tensor::cat(&[angles.cos()?, angles.sin()?], 1)? * f64::from(op.magnitude)
+    }
+
     pub(super) fn norm_and_rotate(&self, op: &QkNormRope, qk: &Tensor) -> Computed {
         let mut heads = qk.reshape((op.qk.rows, (), op.head_dim))?;
         if let Some(norms) = op.norms {
@@ -16,7 +26,19 @@ impl Candle {
         if let Some(rotation) = op.rotation {
             heads = self.rotate(&heads, rotation)?;
         }
+        if let Some(scale) = op.query_scale {
+            let q = heads.narrow(1, 0, op.query_heads)?;
+            let k = heads.narrow(1, op.query_heads, heads.dim(1)? - op.query_heads)?;
+            heads = Tensor::cat(&[q.broadcast_mul(&self.query_factors(scale)?.unsqueeze(2)?)?, k], 1)?;
+        }
         heads.flatten_from(1)
+    }
+
+    /// Returns the factor of each token's queries, as `[tokens, 1]`.
+    fn query_factors(&self, QueryScale { positions, beta, period }: QueryScale) -> Computed {
+        let positions = self.get(positions)?;
+        let whole_periods = positions.broadcast_div(&Tensor::new(period, positions.device())?)?;
+        (whole_periods.to_dtype(DType::F32)? + 1.0)?.log()?.affine(beta.into(), 1.0)
     }
 
     fn norm_heads(&self, heads: &Tensor, norm: HeadNorm) -> Computed {
@@ -36,9 +58,10 @@ impl Candle {
         let first = (a.broadcast_mul(cos)? - b.broadcast_mul(sin)?)?;
         let second = (b.broadcast_mul(cos)? + a.broadcast_mul(sin)?)?;
         let rotated = Tensor::stack(&[first, second], axis)?.flatten_from(2)?;
-        if style == RopeStyle::RotateHalf {
+        let unrotated_cols = heads.dim(2)? - angles.cols;
+        if unrotated_cols == 0 {
             return Ok(rotated);
         }
-        Tensor::cat(&[rotated, heads.narrow(2, angles.cols, angles.cols)?], 2)
+        Tensor::cat(&[rotated, heads.narrow(2, angles.cols, unrotated_cols)?], 2)
     }
 }

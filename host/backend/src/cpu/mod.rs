@@ -42,7 +42,7 @@ use self::scan::ChunkedScan;
 use self::view::{Inputs, Memory, OperandView, ViewMut};
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, Device, Direction, Dropout, Error, Fill, Layout,
-    OffloadSlot, Operand, QkNormRope, Qkv, Result, SampleTokens, Scan, Sink,
+    OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
 };
 
 const PAGE: usize = 4096;
@@ -190,9 +190,9 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
+    fn rope_angles(&mut self, op: &RopeAngles, out: Buf) -> Result {
         let (pool, [out], inputs) = self.begin([out]);
-        rope::angles(pool, out, inputs.view(positions), inputs.view(frequencies));
+        rope::angles(pool, &inputs, op, out);
         Ok(())
     }
 

@@ -1,18 +1,25 @@
-//! Rotary position embeddings (RoPE), fused with the RMSNorm of each head of the queries and the keys.
+//! Rotary position embeddings (RoPE), fused with the RMSNorm of each head of the queries and the keys, and with
+//! the scale of the queries.
 
 use super::pool::ThreadPool;
 use super::rowwise::{normalize, normalize_backward};
 use super::scratch::take_scratch;
 use super::view::{Inputs, View, ViewMut};
-use crate::{QkNormRope, RopeStyle};
+use crate::{QkNormRope, RopeAngles, RopeStyle};
 
-pub fn angles(mut pool: ThreadPool, out: ViewMut, positions: View, frequencies: View) {
+pub fn angles(mut pool: ThreadPool, inputs: &Inputs, op: &RopeAngles, out: ViewMut) {
+    let positions = inputs.view(op.positions);
+    let frequencies = inputs.view(op.frequencies);
+    let table_of_token = op.table_of_token.map(|tables| inputs.view(tables));
     pool.run_rows([out], |rows, [mut out], scratch| {
         let values = &mut scratch[..out.cols()];
         for (band_row, row) in rows.enumerate() {
+            let table = table_of_token.map_or(0, |tables| tables.id(row) as usize);
             let (cos, sin) = values.split_at_mut(frequencies.cols());
             for (i, (cos, sin)) in cos.iter_mut().zip(sin).enumerate() {
-                (*sin, *cos) = (positions.id(row) as f32 * frequencies.get(0, i)).sin_cos();
+                (*sin, *cos) = (positions.id(row) as f32 * frequencies.get(table, i)).sin_cos();
+                *cos *= op.magnitude;
+                *sin *= op.magnitude;
             }
             out.store(band_row, 0, values);
         }
@@ -42,6 +49,9 @@ struct Constants<'a> {
     q_weight: &'a mut [f32],
     k_weight: &'a mut [f32],
     cos_sin: &'a mut [f32],
+    scale_positions: Option<View<'a>>,
+    /// The factor of the current token's queries, if they are scaled.
+    query_factor: Option<f32>,
 }
 
 impl<'a> Constants<'a> {
@@ -53,13 +63,27 @@ impl<'a> Constants<'a> {
             q.load(0, 0, q_weight);
             k.load(0, 0, k_weight);
         }
-        Self { op, angles: views.angles, q_weight, k_weight, cos_sin }
+        let Views { angles, scale_positions, .. } = *views;
+        Self { op, angles, q_weight, k_weight, cos_sin, scale_positions, query_factor: None }
     }
 
     #[inline(always)]
     fn start_token(&mut self, token: usize) {
         if let Some(angles) = self.angles {
             angles.load(token, 0, self.cos_sin);
+        }
+        if let (Some(scale), Some(positions)) = (self.op.query_scale, self.scale_positions) {
+            let whole_periods = positions.id(token) / scale.period;
+            self.query_factor = Some(1.0 + scale.beta * (1.0 + whole_periods as f32).ln());
+        }
+    }
+
+    #[inline(always)]
+    fn scale(&self, head: usize, values: &mut [f32]) {
+        if let Some(factor) = self.query_factor
+            && head < self.op.query_heads
+        {
+            values.iter_mut().for_each(|value| *value *= factor);
         }
     }
 
@@ -83,6 +107,7 @@ struct Views<'a> {
     /// The weights of the queries' norm and of the keys' norm.
     weights: Option<[View<'a>; 2]>,
     angles: Option<View<'a>>,
+    scale_positions: Option<View<'a>>,
 }
 
 impl<'a> Views<'a> {
@@ -90,11 +115,12 @@ impl<'a> Views<'a> {
         Self {
             weights: op.norms.map(|norms| [inputs.view(norms.q.weight), inputs.view(norms.k.weight)]),
             angles: op.rotation.map(|rotation| inputs.view(rotation.angles)),
+            scale_positions: op.query_scale.map(|scale| inputs.view(scale.positions)),
         }
     }
 }
 
-/// Writes rope(norm(head)) to `out`. If `in_place`, `out` is `op.qk`.
+/// Writes scale(rope(norm(head))) to `out`. If `in_place`, `out` is `op.qk`.
 pub fn forward(mut pool: ThreadPool, inputs: &Inputs, op: &QkNormRope, out: ViewMut, in_place: bool) {
     let views = Views::new(inputs, op);
     let qk = (!in_place).then(|| inputs.view(op.qk));
@@ -115,6 +141,7 @@ pub fn forward(mut pool: ThreadPool, inputs: &Inputs, op: &QkNormRope, out: View
                         normalize(values, weight, eps);
                     }
                     constants.rotate(values, 1.0);
+                    constants.scale(head, values);
                     out.store(band_row, col, values);
                 }
             }
@@ -136,6 +163,7 @@ pub fn backward(mut pool: ThreadPool, inputs: &Inputs, op: &QkNormRope, grad: Vi
                 constants.start_token(token);
                 for (head, col) in (0..grad.cols()).step_by(op.head_dim).enumerate() {
                     grad.view().load(band_row, col, g);
+                    constants.scale(head, g);
                     constants.rotate(g, -1.0);
                     if let Some((weight, eps)) = constants.norm(head) {
                         qk.load(token, col, x);

@@ -30,7 +30,7 @@ pub use self::nccl::{Communicator, PendingCommunicator};
 use crate::arena::Arena;
 use crate::{
     AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Direction, Dropout, Error, Fill,
-    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, SampleTokens, Scan, Sink,
+    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
 };
 
 /// The bytes of cuBLAS's workspace. NVIDIA recommends this many for Hopper, and older GPUs need fewer.
@@ -250,10 +250,8 @@ impl Backend for Cuda {
         )
     }
 
-    fn rope_angles(&mut self, out: Buf, positions: Buf, frequencies: Buf) -> Result {
-        let shape = [out.rows, frequencies.cols];
-        let [out, frequencies] = self.tensors([out, frequencies]);
-        self.launch_elementwise("rope_angles", shape, arguments![out, self.gpu.address(positions), frequencies])
+    fn rope_angles(&mut self, op: &RopeAngles, out: Buf) -> Result {
+        self.launch_rope_angles(op, out)
     }
 
     fn qk_norm_rope(&mut self, op: &QkNormRope, out: Buf) -> Result {

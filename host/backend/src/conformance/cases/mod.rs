@@ -5,6 +5,7 @@ mod attention;
 mod decoding;
 mod matmul;
 mod quantized;
+mod rope;
 mod rowwise;
 mod scan;
 
@@ -17,7 +18,7 @@ pub(super) type Run = fn(&mut Case) -> Result<Vec<Buf>>;
 type Entry = (&'static str, u32, Run);
 
 pub(super) fn all_cases() -> impl Iterator<Item = Entry> {
-    [matmul::CASES, quantized::CASES, attention::CASES, scan::CASES, decoding::CASES, rowwise::CASES]
+    [matmul::CASES, quantized::CASES, attention::CASES, scan::CASES, decoding::CASES, rope::CASES, rowwise::CASES]
         .into_iter()
         .flatten()
         .copied()

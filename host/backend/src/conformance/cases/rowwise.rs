@@ -2,12 +2,11 @@
 
 use super::Entry;
 use crate::conformance::Case;
-use crate::{AdamW, Buf, DType, Dropout, HeadNorm, MAX_NORM_WIDTH, QkNormRope, QkNorms, Result, RopeStyle, Rotation};
+use crate::{AdamW, Buf, DType, Dropout, MAX_NORM_WIDTH, Result};
 
 pub(super) const CASES: &[Entry] = &[
     ("rms_norm", 8, rms_norm),
     ("add and add_rms_norm", 4, add_rms_norm),
-    ("rope and the norms of q and k", 6, qk_norm_rope),
     ("swiglu", 6, swiglu),
     ("copy, gather, scatter and dropout", 6, gather_scatter_and_dropout),
     ("copy_many", 2, copy_many),
@@ -37,42 +36,6 @@ fn add_rms_norm(case: &mut Case) -> Result<Vec<Buf>> {
     case.device.add_rms_norm(out, sum, addend, weight, 1e-3)?;
     case.device.add(plain_sum, addend)?;
     Ok(vec![out, sum, plain_sum])
-}
-
-/// The queries and the keys lie beside the values, which must stay as they are.
-fn qk_norm_rope(case: &mut Case) -> Result<Vec<Buf>> {
-    let tokens = case.pick(&[1, 61]);
-    let positions = case.ids(tokens, 100_000);
-    let mut outputs = Vec::new();
-    for (style, head_dims) in [
-        (Some(RopeStyle::RotateHalf), [2, 22, 96, 128, 256]),
-        (Some(RopeStyle::Interleaved), [4, 44, 64, 128, 256]),
-        (None, [1, 7, 17, 128, 255]),
-    ] {
-        let head_dim = case.pick(&head_dims);
-        let mut rotation = None;
-        if let Some(style) = style {
-            let pairs = if style == RopeStyle::RotateHalf { head_dim / 2 } else { head_dim / 4 };
-            let frequencies = case.floats([1, pairs], DType::F32, 1.0);
-            let angles = case.floats([tokens, 2 * pairs], DType::F32, 1.0);
-            case.device.rope_angles(angles, positions, frequencies)?;
-            rotation = Some(Rotation { angles, style });
-            outputs.push(angles);
-        }
-        let [q, k] = [0.1, 0.5].map(|eps| HeadNorm { weight: case.floats([1, head_dim], DType::F32, 1.0), eps });
-        for norms in [None, Some(QkNorms { q, k })] {
-            let widths = [5 * head_dim, 2 * head_dim];
-            let (qkv, [qk, _]) = case.side_by_side(tokens, widths);
-            let (d_qkv, [d_qk, _]) = case.side_by_side(tokens, widths);
-            let [out] = case.activations(qk.shape());
-            let op = QkNormRope { qk, query_heads: 3, head_dim, norms, rotation };
-            case.device.qk_norm_rope(&op, out)?;
-            case.device.qk_norm_rope_backward(&op, d_qk)?;
-            case.device.qk_norm_rope(&op, qk)?;
-            outputs.extend([out, qkv, d_qkv]);
-        }
-    }
-    Ok(outputs)
 }
 
 fn swiglu(case: &mut Case) -> Result<Vec<Buf>> {

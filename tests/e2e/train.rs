@@ -32,14 +32,18 @@ pub fn assert_same_metrics(found: &Value, expected: &Value) {
 }
 
 /// The folders in `tests/reference` that hold a run of LLaMA-Factory's to compare with.
-pub const FAMILIES: [&str; 11] = [
+pub const FAMILIES: [&str; 15] = [
     "llama",
     "llama3",
     "llama_lm_head",
     "mistral",
     "qwen2",
     "qwen3",
+    "qwen3_yarn",
     "smollm3",
+    "ministral3",
+    "phi3",
+    "phi4_mini",
     "head64",
     "head128",
     "mamba2",

@@ -73,7 +73,8 @@ impl Batch {
 
     /// Pushes the batch onto the device's stack.
     pub fn upload(&self, device: &mut Device) -> Result<Inputs> {
-        let inputs = Inputs::push(device, self.row_lens.clone(), self.scored.len())?;
+        let mut inputs = Inputs::push(device, self.row_lens.clone(), self.scored.len())?;
+        inputs.sequence_lens = self.sequence_lens();
         let positions: Vec<_> = positions_in_rows(&self.row_lens).collect();
         let scored_dropout_seeds: Vec<_> =
             self.scored.iter().map(|token| self.dropout_seeds[*token as usize]).collect();
@@ -87,6 +88,13 @@ impl Batch {
         device.write(inputs.weights, &self.weights)?;
         Ok(inputs)
     }
+
+    /// Computes [`Inputs::sequence_lens`].
+    fn sequence_lens(&self) -> Vec<u32> {
+        let mut positions = self.rope_positions.iter();
+        let sequence_len = |tokens: &usize| positions.by_ref().take(*tokens).max().map_or(0, |last| last + 1);
+        self.row_lens.iter().map(sequence_len).collect()
+    }
 }
 
 /// Lists each token's index in its row, for rows of these lengths.
@@ -97,6 +105,9 @@ fn positions_in_rows(lens: &[usize]) -> impl Iterator<Item = u32> {
 /// A batch on a device. A token is "scored" if the token after it has a label.
 pub struct Inputs {
     pub(crate) row_lens: Vec<usize>,
+    /// One more than the highest of each row's `rope_positions`. longrope picks a row's factors by it, so that tokens
+    /// that see each other have the same factors, whatever else is in the batch.
+    pub(crate) sequence_lens: Vec<u32>,
     pub(crate) ids: Buf, // [tokens, 1]
     /// Each token's index in its row, which says where attention and the scan start anew.
     pub(crate) positions: Buf, // [tokens, 1]
@@ -122,6 +133,7 @@ impl Inputs {
         let per_token = [row_lens.iter().sum(), 1];
         let per_scored = [scored, 1];
         Ok(Self {
+            sequence_lens: row_lens.iter().map(|len| *len as u32).collect(),
             row_lens,
             temperature: 1.0,
             ids: device.push(per_token, DType::U32)?,

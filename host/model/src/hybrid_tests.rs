@@ -11,7 +11,6 @@ use fthost_types::{Grants, Offload, Strategy};
 use rand_mt::Mt;
 
 use crate::blocks::{HeadSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
-use crate::families::rope::unscaled_frequencies;
 use crate::layer::LayerSpec;
 use crate::mixers::{AttentionNames, AttentionSpec, Mamba2Spec, MixerSpec, QkNormSpec};
 use crate::spec::EmbeddingSpec;
@@ -48,8 +47,7 @@ fn attention(theta: Option<f32>, window: Option<usize>, feed_forward: Option<Mlp
         qk_norm: window.is_none().then_some(QkNormSpec { q: norm("q_norm"), k: norm("k_norm") }),
         names: AttentionNames { qkv: &["q_proj", "k_proj", "v_proj"], output: "o_proj" },
     });
-    let rope = theta
-        .map(|theta| RopeSpec { frequencies: unscaled_frequencies(theta, HEAD_DIM), style: RopeStyle::RotateHalf });
+    let rope = theta.map(|theta| RopeSpec::unscaled(theta, HEAD_DIM, RopeStyle::RotateHalf));
     LayerSpec { mixer_norm: norm("norm"), mixer, rope, feed_forward }
 }
 

@@ -133,6 +133,12 @@ impl Model {
         self.embed_tokens.value.rows()
     }
 
+    /// The most tokens that a sequence of `len` can grow to while its cache stays valid, if there is a limit.
+    /// Past it, longrope gives all of the sequence's tokens other angles.
+    pub fn longest_with_same_cache(&self, len: usize) -> Option<usize> {
+        self.rope_tables.longest_with_same_frequencies(len)
+    }
+
     pub(crate) fn head_name(&self) -> &str {
         self.head.name
     }
@@ -263,7 +269,7 @@ impl Model {
         Ok(Pass {
             row_lens: &inputs.row_lens,
             positions: inputs.positions,
-            rope_angles: self.rope_tables.push_angles(device, inputs.rope_positions)?,
+            rope_angles: self.rope_tables.push_angles(device, inputs)?,
             linear,
             mlp_chunk_tokens: strategy.mlp_chunk_tokens,
         })

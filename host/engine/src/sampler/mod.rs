@@ -1,5 +1,8 @@
 //! Samples completions in the memory that training leaves idle. As many are decoded together as their caches fit in it,
 //! and a waiting prompt starts as soon as another completion ends.
+//!
+//! With longrope, all of a sequence's tokens get other angles once it passes a certain length, which outdates its
+//! cache. A completion that gets there waits for the next *round*, which prefills it anew together with its prompt.
 
 mod scheduler;
 mod sizing;
@@ -70,9 +73,18 @@ impl Sampler {
         }
         let call = SampleCall { sampler: self, model, bindings, request };
         let mut completions = vec![Completion::default(); request.prompts.len()];
-        let own_prompts = call.prompts_of_rank(rank_info);
-        if !own_prompts.is_empty() {
-            device.scope(|device| call.complete(device, &own_prompts, &mut completions, is_stop))?;
+        let mut unfinished = call.prompts_of_rank(rank_info);
+        let first_round = call.groups(&unfinished);
+        call.run_round(device, first_round, &mut completions, is_stop)?;
+        loop {
+            unfinished.retain(|prompt| !call.is_finished(*prompt, &completions[*prompt]));
+            if unfinished.is_empty() {
+                break;
+            }
+            let ids_so_far = |prompt: &usize| [&request.prompts[*prompt][..], &completions[*prompt].tokens].concat();
+            let sequences: Vec<_> = unfinished.iter().map(ids_so_far).collect();
+            let groups = sequences.iter().zip(unfinished.chunks(1)).map(|(ids, prompt)| call.group(ids, prompt));
+            call.run_round(device, groups.collect(), &mut completions, is_stop)?;
         }
         Ok(completions)
     }
@@ -92,6 +104,10 @@ impl SampleCall<'_> {
         self.request.max_new_tokens.min(self.sampler.cutoff_len - self.request.prompts[prompt].len())
     }
 
+    fn is_finished(&self, prompt: usize, completion: &Completion) -> bool {
+        completion.stopped || completion.tokens.len() == self.max_new_tokens(prompt)
+    }
+
     /// Returns this rank's prompts, sorted. Identical prompts are then neighbours, and mostly go to the same rank.
     fn prompts_of_rank(&self, RankInfo { rank, world_size }: RankInfo) -> Vec<usize> {
         let prompts = self.request.prompts;
@@ -104,13 +120,21 @@ impl SampleCall<'_> {
     /// Merges identical neighbours, which then share one prefill and the prompt's part of the cache.
     fn groups<'a>(&'a self, sorted_prompts: &'a [usize]) -> Vec<PromptGroup<'a>> {
         let prompts = self.request.prompts;
-        let merge = |identical: &'a [usize]| PromptGroup {
-            ids: &prompts[identical[0]],
-            prompts: identical,
-            // The last token is sampled, but never fed back.
-            max_fed_tokens: self.max_new_tokens(identical[0]) - 1,
-        };
+        let merge = |identical: &'a [usize]| self.group(&prompts[identical[0]], identical);
         sorted_prompts.chunk_by(|a, b| prompts[*a] == prompts[*b]).map(merge).collect()
+    }
+
+    /// Makes the group of these identical `prompts`. `ids` are the prompt and all that earlier rounds added to it.
+    fn group<'a>(&self, ids: &'a [u32], prompts: &'a [usize]) -> PromptGroup<'a> {
+        // The last token is sampled, but never fed back.
+        let longest_fed = self.request.prompts[prompts[0]].len() + self.max_new_tokens(prompts[0]) - 1;
+        let longest_cached = self.model.longest_with_same_cache(ids.len()).unwrap_or(usize::MAX);
+        PromptGroup { ids, prompts, max_fed_tokens: longest_fed.min(longest_cached) - ids.len() }
+    }
+
+    /// Returns the tokens at the end of a running completion that the current round has added.
+    fn tokens_of_round<'c>(&self, running: &Running, completion: &'c Completion) -> &'c [u32] {
+        &completion.tokens[running.prefilled_len() - self.request.prompts[running.prompt].len()..]
     }
 
     /// The random number in [0, 1) that chooses a completion's token at `position`.
@@ -120,16 +144,29 @@ impl SampleCall<'_> {
         (bits >> 8) as f32 / 16_777_216.0
     }
 
-    /// Fills in the completions of these prompts. Each step gives every running sequence one token.
-    fn complete(
+    /// Extends the completions of these groups in caches of their own, until each ends or outgrows its cache.
+    fn run_round(
         &self,
         device: &mut Device,
-        sorted_prompts: &[usize],
+        groups: Vec<PromptGroup>,
+        completions: &mut [Completion],
+        is_stop: StopCheck,
+    ) -> Result<()> {
+        if groups.is_empty() {
+            return Ok(());
+        }
+        device.scope(|device| self.run_steps(device, groups, completions, is_stop))
+    }
+
+    /// Pushes the caches, and takes steps that each give every running sequence one token.
+    fn run_steps(
+        &self,
+        device: &mut Device,
+        groups: Vec<PromptGroup>,
         completions: &mut [Completion],
         is_stop: StopCheck,
     ) -> Result<()> {
         let Sampler { strategy, working_memory, .. } = self.sampler;
-        let groups = self.groups(sorted_prompts);
         let capacity = working_memory.capacity_for(self.model, &groups, device.free_stack_bytes());
         let generation =
             Generation::push(device, self.model, self.bindings, strategy, capacity.cache).map_err(device_error)?;
@@ -137,7 +174,8 @@ impl SampleCall<'_> {
 
         let mut running: Vec<Running> = Vec::new();
         while !scheduler.is_done() {
-            let decodes: Vec<_> = running.iter().map(|one| one.decode_row(&completions[one.prompt].tokens)).collect();
+            let decode_row = |one: &Running| one.decode_row(self.tokens_of_round(one, &completions[one.prompt]));
+            let decodes: Vec<_> = running.iter().map(decode_row).collect();
             let admission = scheduler.admit();
             self.forward(device, &generation, &admission, &decodes).map_err(device_error)?;
             running.extend(admission.started);
@@ -159,7 +197,7 @@ impl SampleCall<'_> {
                 completion.tokens.push(id);
                 completion.log_probs.push(log_prob.into());
                 completion.stopped = is_stop(one.prompt, &completion.tokens)?;
-                if completion.stopped || completion.tokens.len() == self.max_new_tokens(one.prompt) {
+                if completion.stopped || self.tokens_of_round(&one, completion).len() > one.max_fed_tokens() {
                     scheduler.finish(one);
                 } else {
                     running.push(one);

@@ -48,6 +48,16 @@ pub(super) struct Running {
 }
 
 impl Running {
+    /// The number of tokens that were prefilled for it.
+    pub fn prefilled_len(&self) -> usize {
+        self.prompt_slots.len()
+    }
+
+    /// The most tokens that it can feed back.
+    pub fn max_fed_tokens(&self) -> usize {
+        self.reserved_slots.len()
+    }
+
     /// Returns the row that feeds back the last of the `tokens` that it has generated so far.
     pub fn decode_row(&self, tokens: &[u32]) -> DecodeRow {
         let first_slot = self.reserved_slots.start;

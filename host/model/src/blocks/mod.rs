@@ -14,6 +14,7 @@ mod norm;
 mod pass;
 mod residual;
 mod rope;
+mod rope_spec;
 
 pub(crate) use head::{Head, HeadSpec};
 pub(crate) use linear::{KeptLow, Linear, LinearContext};
@@ -21,4 +22,5 @@ pub(crate) use mlp::{Mlp, MlpActivations, MlpNames, MlpSpec};
 pub(crate) use norm::{NormSpec, RmsNorm};
 pub(crate) use pass::Pass;
 pub(crate) use residual::Residual;
-pub(crate) use rope::{Rope, RopeSpec, RopeTables};
+pub(crate) use rope::{Rope, RopeTables};
+pub(crate) use rope_spec::{Llama3Scaling, LongRope, QueryScaleSpec, RopeScaling, RopeSpec, Yarn};

@@ -3,14 +3,14 @@
 use fthost_backend::Buf;
 
 use super::linear::LinearContext;
-use super::rope::RopeAngles;
+use super::rope::BatchAngles;
 
 pub(crate) struct Pass<'a> {
     /// The length of each row. No token sees a token of another row.
     pub row_lens: &'a [usize],
     /// Each token's index in its row.
     pub positions: Buf, // [tokens, 1]
-    pub rope_angles: RopeAngles,
+    pub rope_angles: BatchAngles,
     pub linear: LinearContext<'a>,
     pub mlp_chunk_tokens: usize,
 }

@@ -1,16 +1,11 @@
-//! Rotary position embeddings (RoPE). Layers with the same frequencies share one table, and one set of angles.
+//! Rotary position embeddings (RoPE) on a device. Layers with the same RoPE share one table, and one set of angles.
 
-use fthost_backend::{Buf, DType, Device, Result, RopeStyle, Rotation};
+use fthost_backend::{Buf, DType, Device, QueryScale, Result, RopeAngles, RopeStyle, Rotation};
 
+use super::rope_spec::{QueryScaleSpec, RopeSpec};
+use crate::batch::Inputs;
+use crate::error::device_error;
 use crate::loader::Loader;
-
-/// The RoPE of one layer.
-#[derive(Clone, Debug)]
-pub(crate) struct RopeSpec {
-    /// The angle per position of each pair of values that rotates.
-    pub frequencies: Vec<f32>,
-    pub style: RopeStyle,
-}
 
 /// A model's distinct tables of frequencies. They stay on the device when the layers are offloaded.
 #[derive(Default)]
@@ -19,46 +14,84 @@ pub(crate) struct RopeTables {
 }
 
 struct RopeTable {
-    frequencies: Vec<f32>,
-    on_device: Buf, // [1, pairs]
+    spec: RopeSpec,
+    /// With longrope, a second row holds the frequencies of long sequences.
+    frequencies: Buf, // [1 or 2, pairs]
 }
 
-/// The cosines and sines of one batch's positions, as `[tokens, 2 · pairs]` for each table.
-pub(crate) struct RopeAngles(Vec<Buf>);
+/// What RoPE needs to know of one batch.
+pub(crate) struct BatchAngles {
+    positions: Buf, // [tokens, 1]
+    /// The cosines and sines of the positions, as `[tokens, 2 · pairs]` for each table.
+    by_table: Vec<Buf>,
+}
 
 /// A layer's RoPE, once its table is loaded.
 #[derive(Clone, Copy)]
 pub(crate) struct Rope {
     table: usize,
     style: RopeStyle,
+    query_scale: Option<QueryScaleSpec>,
 }
 
 impl RopeTables {
     /// Loads the table of `spec`, unless an identical one is loaded already.
     pub fn load(&mut self, loader: &mut Loader, spec: &RopeSpec) -> fthost_types::Result<Rope> {
-        if let Some(table) = self.tables.iter().position(|table| table.frequencies == spec.frequencies) {
-            return Ok(Rope { table, style: spec.style });
+        let table = self.tables.iter().position(|table| table.spec == *spec).unwrap_or(self.tables.len());
+        if table == self.tables.len() {
+            self.tables.push(RopeTable::load(loader.device, spec).map_err(device_error)?);
         }
-        let on_device = loader.constant(&spec.frequencies)?;
-        self.tables.push(RopeTable { frequencies: spec.frequencies.clone(), on_device });
-        Ok(Rope { table: self.tables.len() - 1, style: spec.style })
+        Ok(Rope { table, style: spec.style, query_scale: spec.query_scale })
     }
 
-    /// Pushes the angles of these positions, once for each table.
-    pub fn push_angles(&self, device: &mut Device, positions: Buf) -> Result<RopeAngles> {
-        let mut all = Vec::new();
-        for table in &self.tables {
-            let angles = device.push([positions.rows(), 2 * table.on_device.cols()], DType::F32)?;
-            device.rope_angles(angles, positions, table.on_device)?;
-            all.push(angles);
+    /// The most tokens that a sequence of `len` can grow to before its frequencies change, if they ever do.
+    pub fn longest_with_same_frequencies(&self, len: usize) -> Option<usize> {
+        let limits = self.tables.iter().filter_map(|table| table.spec.longest_short_sequence());
+        limits.filter(|limit| len <= *limit).min()
+    }
+
+    /// Pushes the angles of a batch's positions, once for each table.
+    pub fn push_angles(&self, device: &mut Device, inputs: &Inputs) -> Result<BatchAngles> {
+        let by_table = self.tables.iter().map(|table| table.push_angles(device, inputs)).collect::<Result<_>>()?;
+        Ok(BatchAngles { positions: inputs.rope_positions, by_table })
+    }
+}
+
+impl RopeTable {
+    fn load(device: &mut Device, spec: &RopeSpec) -> Result<Self> {
+        let pairs = spec.rotary_dim / 2;
+        let values = [spec.frequencies(), spec.long_frequencies()].concat();
+        let frequencies = device.frozen([values.len() / pairs, pairs], DType::F32)?;
+        device.write(frequencies, &values)?;
+        Ok(Self { spec: spec.clone(), frequencies })
+    }
+
+    fn push_angles(&self, device: &mut Device, inputs: &Inputs) -> Result<Buf> {
+        let positions = inputs.rope_positions;
+        let mut table_of_token = None;
+        if let Some(longest_short) = self.spec.longest_short_sequence() {
+            let mut is_long = Vec::with_capacity(positions.rows());
+            for (tokens, sequence_len) in inputs.row_lens.iter().zip(&inputs.sequence_lens) {
+                is_long.extend(std::iter::repeat_n(u32::from(*sequence_len as usize > longest_short), *tokens));
+            }
+            table_of_token = Some(device.push_ids(&is_long, 1)?);
         }
-        Ok(RopeAngles(all))
+        let magnitude = self.spec.attention_factor();
+        let angles = device.push([positions.rows(), self.spec.rotary_dim], DType::F32)?;
+        let op = RopeAngles { positions, frequencies: self.frequencies, table_of_token, magnitude };
+        device.rope_angles(&op, angles)?;
+        Ok(angles)
     }
 }
 
 impl Rope {
     /// Picks this layer's angles from those of a batch.
-    pub fn rotation(self, angles: &RopeAngles) -> Rotation {
-        Rotation { angles: angles.0[self.table], style: self.style }
+    pub fn rotation(self, angles: &BatchAngles) -> Rotation {
+        Rotation { angles: angles.by_table[self.table], style: self.style }
+    }
+
+    pub fn query_scale(self, angles: &BatchAngles) -> Option<QueryScale> {
+        let QueryScaleSpec { beta, period } = self.query_scale?;
+        Some(QueryScale { positions: angles.positions, beta, period })
     }
 }

@@ -38,8 +38,7 @@ fn read(config: &JsonSettings) -> Result<ModelSpec> {
     let bias = config.flag("add_bias_linear", false)?;
     let theta = rope::DEFAULT_THETA * config.get("rope_ratio")?.unwrap_or(1.0);
     let intermediate_size = config.size("ffn_hidden_size", None, MAX_WIDTH)?;
-    let frequencies = rope::unscaled_frequencies(theta, head_dim / 2);
-    rope::check_frequencies(&frequencies)?;
+    let rope = rope::checked(RopeSpec::unscaled(theta, head_dim / 2, RopeStyle::Interleaved))?;
 
     let layer = LayerSpec {
         mixer_norm: NormSpec { name: "input_layernorm", eps },
@@ -53,7 +52,7 @@ fn read(config: &JsonSettings) -> Result<ModelSpec> {
             qk_norm: None,
             names: AttentionNames { qkv: &["self_attention.query_key_value"], output: "self_attention.dense" },
         }),
-        rope: Some(RopeSpec { frequencies, style: RopeStyle::Interleaved }),
+        rope: Some(rope),
         feed_forward: Some(MlpSpec {
             norm: NormSpec { name: "post_attention_layernorm", eps },
             intermediate_size,

@@ -1,6 +1,6 @@
 //! The architecture of Llama, and the settings in which other families differ from it.
 
-use fthost_backend::{MAX_HEAD_DIM, MAX_NORM_WIDTH, RopeStyle};
+use fthost_backend::{MAX_HEAD_DIM, MAX_NORM_WIDTH};
 use fthost_types::Result;
 
 use super::family::{MAX_LAYERS, MAX_WIDTH, check_heads};
@@ -11,9 +11,8 @@ use crate::layer::LayerSpec;
 use crate::mixers::{AttentionNames, AttentionSpec, MixerSpec, QkNormSpec};
 use crate::spec::{EmbeddingSpec, ModelSpec};
 
-const ATTENTION_NAMES: AttentionNames =
-    AttentionNames { qkv: &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], output: "self_attn.o_proj" };
-const MLP_NAMES: MlpNames = MlpNames { gate_up: &["mlp.gate_proj", "mlp.up_proj"], down: "mlp.down_proj" };
+/// Reads a family's RoPE, given the size of a head.
+type ReadRope = fn(&JsonSettings, usize) -> Result<RopeSpec>;
 
 /// A family whose layers are attention and a SwiGLU MLP, under Llama's names.
 pub(super) struct LlamaLike {
@@ -22,7 +21,12 @@ pub(super) struct LlamaLike {
     /// The size of a head when the key is absent. Without a default, the heads divide `hidden_size` among them.
     pub default_head_dim: Option<usize>,
     pub default_rope_theta: f32,
+    pub default_rms_norm_eps: f32,
     pub default_tie_word_embeddings: bool,
+    /// The names of the q, k and v projections, or the one name of their fused matrix.
+    pub qkv_names: &'static [&'static str],
+    /// The names of the gate and up projections, or the one name of their fused matrix.
+    pub gate_up_names: &'static [&'static str],
     pub qkv_bias: Bias,
     pub output_bias: Bias,
     pub mlp_bias: Bias,
@@ -32,6 +36,8 @@ pub(super) struct LlamaLike {
     pub windows: fn(&JsonSettings, usize) -> Result<Vec<Option<usize>>>,
     /// Reads whether each layer has RoPE, given the number of layers.
     pub rope_layers: fn(&JsonSettings, usize) -> Result<Vec<bool>>,
+    /// The reader of a RoPE that has other rules than Llama's. `default_rope_theta` does not apply to it.
+    pub own_rope: Option<ReadRope>,
 }
 
 /// Whether a kind of linear layer has a bias.
@@ -59,31 +65,43 @@ impl LlamaLike {
         default_key_value_heads: None,
         default_head_dim: None,
         default_rope_theta: rope::DEFAULT_THETA,
+        default_rms_norm_eps: 1e-6,
         default_tie_word_embeddings: false,
+        qkv_names: &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        gate_up_names: &["mlp.gate_proj", "mlp.up_proj"],
         qkv_bias: Bias::Never,
         output_bias: Bias::Never,
         mlp_bias: Bias::Never,
         qk_norm: false,
         windows: |_, layer_count| Ok(vec![None; layer_count]),
         rope_layers: |_, layer_count| Ok(vec![true; layer_count]),
+        own_rope: None,
     };
 
     pub fn read(&self, config: &JsonSettings) -> Result<ModelSpec> {
+        // With `is_causal: false`, transformers lets each token see later ones too. The key is read only if it is
+        // there, so that the keys which checkpoints compare stay the same.
+        if config.values.contains_key("is_causal") {
+            config.expect("is_causal", &[true])?;
+        }
         let vocab_size = config.size("vocab_size", None, MAX_WIDTH)?;
         let hidden_size = config.size("hidden_size", None, MAX_NORM_WIDTH)?;
         let layer_count = config.size("num_hidden_layers", None, MAX_LAYERS)?;
-        let eps = config.get("rms_norm_eps")?.unwrap_or(1e-6);
+        let eps = config.get("rms_norm_eps")?.unwrap_or(self.default_rms_norm_eps);
         let is_tied = config.flag("tie_word_embeddings", self.default_tie_word_embeddings)?;
         let attention = self.read_attention(config, hidden_size, eps)?;
         let intermediate_size = config.size("intermediate_size", None, MAX_WIDTH)?;
-        let frequencies = rope::read_frequencies(config, attention.head_dim, self.default_rope_theta)?;
+        let rope = match self.own_rope {
+            Some(read_rope) => read_rope(config, attention.head_dim)?,
+            None => rope::read(config, attention.head_dim, self.default_rope_theta)?,
+        };
         let windows = (self.windows)(config, layer_count)?;
         let rope_layers = (self.rope_layers)(config, layer_count)?;
         let mlp = MlpSpec {
             norm: NormSpec { name: "post_attention_layernorm", eps },
             intermediate_size,
             bias: self.mlp_bias.read(config)?,
-            names: MLP_NAMES,
+            names: MlpNames { gate_up: self.gate_up_names, down: "mlp.down_proj" },
         };
 
         let mut layers = Vec::new();
@@ -91,7 +109,7 @@ impl LlamaLike {
             layers.push(LayerSpec {
                 mixer_norm: NormSpec { name: "input_layernorm", eps },
                 mixer: MixerSpec::Attention(AttentionSpec { window, ..attention }),
-                rope: has_rope.then(|| RopeSpec { frequencies: frequencies.clone(), style: RopeStyle::RotateHalf }),
+                rope: has_rope.then(|| rope.clone()),
                 feed_forward: Some(mlp),
             });
         }
@@ -122,7 +140,7 @@ impl LlamaLike {
             qkv_bias: self.qkv_bias.read(config)?,
             output_bias: self.output_bias.read(config)?,
             qk_norm: self.qk_norm.then_some(qk_norm),
-            names: ATTENTION_NAMES,
+            names: AttentionNames { qkv: self.qkv_names, output: "self_attn.o_proj" },
         })
     }
 }

@@ -38,6 +38,14 @@ pub(super) fn from_layer(
     Ok(sliding.into_iter().map(|slides| if slides { window } else { None }).collect())
 }
 
+/// Reads the window of a family that has none by default, and that gives it to all layers whatever `layer_types` says.
+pub(super) fn in_every_layer(config: &JsonSettings, layer_count: usize) -> Result<Vec<Option<usize>>> {
+    if config.get::<usize>("sliding_window")?.is_none() {
+        return Ok(vec![None; layer_count]);
+    }
+    Ok(vec![Some(config.size("sliding_window", None, usize::MAX)?); layer_count])
+}
+
 /// Reads each layer's window as Qwen does: `use_sliding_window` gives one to the layers from `max_window_layers` on.
 pub(super) fn from_max_window_layers(config: &JsonSettings, layer_count: usize) -> Result<Vec<Option<usize>>> {
     if !config.flag("use_sliding_window", false)? {

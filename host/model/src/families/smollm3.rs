@@ -90,7 +90,7 @@ mod tests {
         let spec = read(r#""sliding_window": null"#).unwrap();
         assert!(spec.head.is_tied);
         assert_eq!(attention(&spec.layers[0]).key_value_heads, 4);
-        assert_eq!(spec.layers[0].rope.as_ref().unwrap().frequencies, [1.0, 1.0 / 2e6_f32.sqrt()]);
+        assert_eq!(spec.layers[0].rope.as_ref().unwrap().frequencies(), [1.0, 1.0 / 2e6_f32.sqrt()]);
     }
 
     #[test]
@@ -124,7 +124,7 @@ mod tests {
             (r#""no_rope_layer_interval": 0"#, "no_rope_layer_interval"),
             (r#""use_sliding_window": true, "sliding_window": 0"#, "sliding_window"),
             (&format!(r#""sliding_window": 5, {FIRST_SLIDES}"#), "use_sliding_window"),
-            (r#""rope_scaling": {"type": "yarn", "factor": 2}"#, "yarn"),
+            (r#""rope_scaling": {"type": "dynamic", "factor": 2}"#, "dynamic"),
         ] {
             assert!(read(keys).unwrap_err().message.contains(named), "{keys}");
         }

@@ -19,7 +19,15 @@ fn windows_of(more: &str) -> Vec<Option<usize>> {
 }
 
 fn frequencies_of(more: &str) -> Vec<f32> {
-    config(more).unwrap().layers.remove(0).rope.unwrap().frequencies
+    config(more).unwrap().layers.remove(0).rope.unwrap().frequencies()
+}
+
+fn yarn_with(more: &str) -> String {
+    format!(r#""max_position_embeddings": 100, "rope_scaling": {{"type": "yarn", "factor": 4, {more}}}"#)
+}
+
+fn longrope_with(more: &str) -> String {
+    format!(r#""max_position_embeddings": 100, "rope_scaling": {{"type": "longrope", "short_factor": [1, 1], {more}}}"#)
 }
 
 const CHATGLM: &str = r#""model_type": "chatglm", "padded_vocab_size": 9, "num_layers": 1, "ffn_hidden_size": 8,
@@ -32,6 +40,10 @@ fn windows_follow_each_familys_rules() {
     for (keys, windows) in [
         (r#""sliding_window": 5"#, [None, None]),
         (r#""model_type": "mistral""#, [Some(4096); 2]),
+        (r#""model_type": "phi3""#, [None, None]),
+        (r#""model_type": "phi3", "sliding_window": 5"#, [Some(5); 2]),
+        (r#""model_type": "ministral3""#, [None, None]),
+        (&format!(r#""model_type": "ministral3", "sliding_window": 5, {FIRST_SLIDES}"#), [Some(5); 2]),
         (r#""model_type": "mistral", "sliding_window": null"#, [None, None]),
         (r#""model_type": "qwen2", "sliding_window": 5, "max_window_layers": 0"#, [None, None]),
         (
@@ -56,6 +68,8 @@ fn the_context_is_that_of_each_family() {
         (r#""max_position_embeddings": 100"#, Some(100)),
         (r#""max_position_embeddings": 100, "rope_scaling": {"type": "linear", "factor": 4}"#, Some(400)),
         (&format!(r#"{CHATGLM}, "multi_query_attention": true, "seq_length": 50"#), Some(50)),
+        (&yarn_with(r#""original_max_position_embeddings": 80"#), Some(320)),
+        (&yarn_with(r#""original_max_position_embeddings": 20"#), Some(100)),
         (MAMBA2, None),
     ] {
         assert_eq!(config(keys).unwrap().context_len, context, "{keys}");
@@ -64,9 +78,9 @@ fn the_context_is_that_of_each_family() {
 
 #[test]
 fn all_unsupported_settings_are_named_at_once() {
-    let keys = r#""hidden_act": "gelu", "rope_scaling": {"rope_type": "yarn"}, "attention_dropout": 0.1"#;
+    let keys = r#""hidden_act": "gelu", "rope_scaling": {"rope_type": "dynamic"}, "attention_dropout": 0.1"#;
     let message = config(keys).unwrap_err().message;
-    assert!(["gelu", "yarn", "attention_dropout"].iter().all(|part| message.contains(part)), "{message}");
+    assert!(["gelu", "dynamic", "attention_dropout"].iter().all(|part| message.contains(part)), "{message}");
 }
 
 #[test]
@@ -95,7 +109,26 @@ fn what_would_change_the_mathematics_is_refused_by_name() {
     for (keys, named) in [
         (r#""model_type": "gpt2""#, "gpt2"),
         (r#""hidden_act": "gelu""#, "hidden_act"),
-        (r#""rope_scaling": {"rope_type": "longrope"}"#, "longrope"),
+        (r#""rope_scaling": {"rope_type": "proportional"}"#, "proportional"),
+        (r#""rope_parameters": {"full_attention": {"rope_theta": 5}}"#, "full_attention"),
+        (r#""rope_scaling": {"type": "yarn", "factor": 2}"#, "max_position_embeddings is missing"),
+        (&yarn_with(r#""factor": 0"#), "factor is 0"),
+        (&yarn_with(r#""beta_fast": -1"#), "beta_fast"),
+        (&yarn_with(r#""attention_factor": 0"#), "attention_factor"),
+        (&yarn_with(r#""original_max_position_embeddings": 0.5"#), "original_max_position_embeddings"),
+        (&longrope_with(r#""long_factor": [1]"#), "long_factor: found 1 entries for 2"),
+        (&longrope_with(r#""long_factor": [1, 0]"#), "not positive"),
+        (r#""model_type": "phi3", "rope_scaling": {"type": "linear", "factor": 2}"#, "linear"),
+        (r#""model_type": "phi3", "partial_rotary_factor": 0.75"#, "rotates 3 of a head's 4"),
+        (r#""model_type": "phi3", "partial_rotary_factor": 1.5"#, "partial_rotary_factor"),
+        (
+            r#""model_type": "phi3", "partial_rotary_factor": 1, "rope_parameters": {"partial_rotary_factor": 0.5}"#,
+            "remove one",
+        ),
+        (r#""model_type": "phi3", "resid_pdrop": 0.1"#, "resid_pdrop"),
+        (r#""model_type": "phi3", "embd_pdrop": 0.1"#, "embd_pdrop"),
+        (r#""model_type": "ministral3", "rope_parameters": {"rope_theta": 5}"#, "llama_4_scaling_beta"),
+        (r#""model_type": "ministral3", "is_causal": false"#, "is_causal"),
         (r#""partial_rotary_factor": 0.5"#, "partial_rotary_factor"),
         (r#""model_type": "mistral", "layer_types": ["full_attention", "chunked_attention"]"#, "chunked_attention"),
         (r#""model_type": "mistral", "layer_types": ["full_attention"]"#, "1 entries for 2 layers"),

@@ -139,6 +139,7 @@ impl SelfAttention {
             head_dim: self.spec.head_dim,
             norms: self.qk_norms,
             rotation: self.rope.map(|rope| rope.rotation(&pass.rope_angles)),
+            query_scale: self.rope.and_then(|rope| rope.query_scale(&pass.rope_angles)),
         };
         (op.norms.is_some() || op.rotation.is_some()).then_some(op)
     }

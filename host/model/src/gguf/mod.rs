@@ -2,15 +2,16 @@
 //!
 //! candle's writer wants every tensor in memory, so this module writes the file, and uses only candle's quantizer.
 
+mod rope;
+
 use std::io::{self, Write};
 
 use candle_core::quantized::{GgmlDType, QTensor};
 use fthost_backend::chunk_ranges;
 use fthost_types::{Error, Result};
 
+use self::rope::GgufRope;
 use crate::base::BaseModel;
-use crate::families::rope;
-use crate::json_settings::JsonSettings;
 use crate::layer::LayerSpec;
 use crate::mixers::MixerSpec;
 use crate::spec::ModelSpec;
@@ -22,7 +23,7 @@ const ALIGNMENT: usize = 32;
 const CHUNK_ELEMENTS: usize = 1 << 16;
 
 /// Parts of a tensor's name in transformers, and in llama.cpp.
-const NAMES: [(&str, &str); 15] = [
+const NAMES: [(&str, &str); 17] = [
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
     ("lm_head", "output"),
@@ -32,11 +33,13 @@ const NAMES: [(&str, &str); 15] = [
     ("self_attn.q_proj", "attn_q"),
     ("self_attn.k_proj", "attn_k"),
     ("self_attn.v_proj", "attn_v"),
+    ("self_attn.qkv_proj", "attn_qkv"),
     ("self_attn.o_proj", "attn_output"),
     ("self_attn.q_norm", "attn_q_norm"),
     ("self_attn.k_norm", "attn_k_norm"),
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
+    ("mlp.gate_up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
 ];
 
@@ -124,10 +127,17 @@ const F32: TensorType = TensorType { dtype: GgmlDType::F32, number: 0 };
 const F16: TensorType = TensorType { dtype: GgmlDType::F16, number: 1 };
 const Q8_0: TensorType = TensorType { dtype: GgmlDType::Q8_0, number: 8 };
 
+/// Where a tensor's values come from.
+enum Source {
+    /// The model's tensor of this name.
+    Model(String),
+    /// Values that follow from the config, such as RoPE's factors.
+    Computed(Vec<f32>),
+}
+
 /// One tensor of the file.
 struct Entry {
-    /// The tensor's name in the model. RoPE's factors, which are computed here, have none.
-    source: Option<String>,
+    source: Source,
     name: String,
     shape: Vec<usize>,
     stored_as: TensorType,
@@ -144,7 +154,11 @@ impl Entry {
             [_, _] => F16,
             _ => F32,
         };
-        Self { source: Some(source), name, shape, stored_as }
+        Self { source: Source::Model(source), name, shape, stored_as }
+    }
+
+    fn of_vector(name: &str, values: Vec<f32>) -> Self {
+        Self { name: name.to_owned(), shape: vec![values.len()], stored_as: F32, source: Source::Computed(values) }
     }
 
     fn bytes(&self) -> usize {
@@ -153,14 +167,37 @@ impl Entry {
     }
 }
 
-/// llama.cpp's name for the architecture of each family that can be exported.
+/// llama.cpp's architectures, for the families that can be exported.
 /// The layers of each of these families are alike in everything but their sliding windows.
-fn architecture_of(family: &str) -> Option<&'static str> {
-    match family {
-        "llama" | "mistral" => Some("llama"),
-        "qwen2" => Some("qwen2"),
-        "qwen3" => Some("qwen3"),
-        _ => None,
+#[derive(Clone, Copy, PartialEq)]
+enum Architecture {
+    Llama,
+    Mistral3,
+    Phi3,
+    Qwen2,
+    Qwen3,
+}
+
+impl Architecture {
+    fn of(family: &str) -> Option<Self> {
+        match family {
+            "llama" | "mistral" => Some(Self::Llama),
+            "ministral3" => Some(Self::Mistral3),
+            "phi3" => Some(Self::Phi3),
+            "qwen2" => Some(Self::Qwen2),
+            "qwen3" => Some(Self::Qwen3),
+            _ => None,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Llama => "llama",
+            Self::Mistral3 => "mistral3",
+            Self::Phi3 => "phi3",
+            Self::Qwen2 => "qwen2",
+            Self::Qwen3 => "qwen3",
+        }
     }
 }
 
@@ -172,25 +209,23 @@ fn narrowest_window(spec: &ModelSpec) -> Option<usize> {
 /// A GGUF file that is ready to be written.
 pub struct Gguf<'a> {
     model: &'a BaseModel,
-    architecture: &'static str,
+    architecture: Architecture,
     head_dim: usize,
     /// The file's metadata. The caller adds that of the tokenizer.
     pub metadata: Vec<(String, GgufValue)>,
     entries: Vec<Entry>,
-    /// What each of RoPE's unscaled frequencies is divided by.
-    rope_factors: Vec<f32>,
-    /// A notice of what llama.cpp will compute differently.
-    pub caveat: Option<String>,
+    /// Notices of what llama.cpp will compute differently.
+    pub caveats: Vec<String>,
 }
 
 impl<'a> Gguf<'a> {
-    /// `config` is the model's `config.json`. Matrices are stored as Q8_0 if `quantized`, and otherwise as f16.
-    pub fn new(model: &'a BaseModel, config: &JsonSettings, quantized: bool) -> Result<Self> {
+    /// Matrices are stored as Q8_0 if `quantized`, and otherwise as f16.
+    pub fn new(model: &'a BaseModel, quantized: bool) -> Result<Self> {
         let spec = &model.spec;
         let family = spec.model_type.as_str();
         let unsupported =
-            || Error::unsupported(format!("export_gguf: {family} is not supported; Llama, Mistral and Qwen are"));
-        let architecture = architecture_of(family).ok_or_else(unsupported)?;
+            || Error::unsupported(format!("export_gguf: {family} is not supported; Llama, Mistral, Phi and Qwen are"));
+        let architecture = Architecture::of(family).ok_or_else(unsupported)?;
         let Some(LayerSpec {
             mixer_norm,
             mixer: MixerSpec::Attention(attention),
@@ -200,15 +235,19 @@ impl<'a> Gguf<'a> {
         else {
             return Err(unsupported());
         };
-        let theta = rope::read_theta(config, rope::DEFAULT_THETA)?;
-        let context_len = config.get::<u32>("max_position_embeddings")?.unwrap_or(2048) as usize;
+        if architecture == Architecture::Phi3 && attention.heads * attention.head_dim != spec.embedding.hidden_size {
+            let found = "export_gguf: llama.cpp's phi3 architecture has no head_dim but hidden_size over the heads";
+            return Err(Error::unsupported(format!("{found}; export safetensors instead")));
+        }
+        let rope = GgufRope::new(layer_rope, architecture)?;
+        let context_len = spec.context_len.unwrap_or(2048).min(u32::MAX as usize);
 
         let mut metadata = vec![
-            ("general.architecture".to_owned(), GgufValue::String(architecture.to_owned())),
+            ("general.architecture".to_owned(), GgufValue::String(architecture.name().to_owned())),
             ("general.file_type".to_owned(), GgufValue::U32(if quantized { MOSTLY_Q8_0 } else { MOSTLY_F16 })),
             ("general.quantization_version".to_owned(), GgufValue::U32(2)),
         ];
-        let mut add = |key: &str, value: GgufValue| metadata.push((format!("{architecture}.{key}"), value));
+        let mut add = |key: &str, value: GgufValue| metadata.push((format!("{}.{key}", architecture.name()), value));
         for (key, count) in [
             ("context_length", context_len),
             ("vocab_size", spec.embedding.vocab_size),
@@ -219,38 +258,33 @@ impl<'a> Gguf<'a> {
             ("attention.head_count_kv", attention.key_value_heads),
             ("attention.key_length", attention.head_dim),
             ("attention.value_length", attention.head_dim),
-            ("rope.dimension_count", attention.head_dim),
         ] {
             add(key, GgufValue::U32(count as u32));
         }
         add("attention.layer_norm_rms_epsilon", GgufValue::Float(mixer_norm.eps));
-        add("rope.freq_base", GgufValue::Float(theta));
+        for (key, value) in rope.metadata {
+            add(key, value);
+        }
+        let window = narrowest_window(spec).filter(|window| *window < context_len);
+        if architecture == Architecture::Phi3 {
+            // Older releases of llama.cpp require this key, in which zero means no window.
+            add("attention.sliding_window", GgufValue::U32(window.unwrap_or(0) as u32));
+        }
 
         let mut entries = Vec::new();
         for (name, shape) in model.contents()? {
             entries.push(Entry::of_model_tensor(name, shape, quantized));
         }
-
-        let unscaled = rope::unscaled_frequencies(theta, attention.head_dim);
-        let rope_factors: Vec<_> =
-            unscaled.iter().zip(&layer_rope.frequencies).map(|(unscaled, scaled)| unscaled / scaled).collect();
-        let is_uniform = rope_factors.iter().all(|factor| (factor / rope_factors[0] - 1.0).abs() < 1e-5);
-        if is_uniform {
-            if rope_factors[0] != 1.0 {
-                add("rope.scaling.type", GgufValue::String("linear".into()));
-                add("rope.scaling.factor", GgufValue::Float(rope_factors[0]));
-            }
-        } else if architecture == "llama" {
-            let name = "rope_freqs.weight".to_owned();
-            entries.push(Entry { source: None, name, shape: vec![rope_factors.len()], stored_as: F32 });
-        } else {
-            return Err(Error::unsupported(format!("export_gguf: llama.cpp has no such RoPE scaling for {family}")));
+        for (name, factors) in rope.factors {
+            entries.push(Entry::of_vector(name, factors));
         }
 
-        let caveat = narrowest_window(spec).filter(|window| *window < context_len).map(|window| {
-            format!("llama.cpp has no sliding window for this family, so it differs past {window} tokens")
-        });
-        Ok(Self { model, architecture, head_dim: attention.head_dim, metadata, entries, rope_factors, caveat })
+        let mut caveats = Vec::from_iter(rope.caveat);
+        if let Some(window) = window {
+            caveats
+                .push(format!("llama.cpp has no sliding window for this family, so it differs past {window} tokens"));
+        }
+        Ok(Self { model, architecture, head_dim: attention.head_dim, metadata, entries, caveats })
     }
 
     /// The size of the tensors, without the header.
@@ -261,13 +295,13 @@ impl<'a> Gguf<'a> {
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         out.write_all(&self.header())?;
         for entry in &self.entries {
-            let tensor = match &entry.source {
-                Some(name) => self.model.tensor(name, &entry.shape).map_err(io::Error::other)?,
-                None => None,
-            };
-            match tensor {
-                Some(tensor) => self.write_tensor(entry, &tensor, out)?,
-                None => out.write_all(bytemuck::cast_slice(&self.rope_factors))?,
+            match &entry.source {
+                Source::Model(name) => {
+                    let tensor = self.model.tensor(name, &entry.shape).map_err(io::Error::other)?;
+                    let tensor = tensor.ok_or_else(|| io::Error::other("the model has no weight files"))?;
+                    self.write_tensor(entry, &tensor, out)?;
+                }
+                Source::Computed(values) => out.write_all(bytemuck::cast_slice(values))?,
             }
             let padding = entry.bytes().next_multiple_of(ALIGNMENT) - entry.bytes();
             out.write_all(&[0; ALIGNMENT][..padding])?;
@@ -297,10 +331,10 @@ impl<'a> Gguf<'a> {
     }
 
     fn write_tensor(&self, entry: &Entry, tensor: &Tensor, out: &mut dyn Write) -> io::Result<()> {
-        // In llama.cpp's Llama, RoPE pairs neighbouring values, where transformers pairs the two halves of a head.
-        // So the rows of q and k are interleaved, one head at a time.
-        let is_interleaved =
-            self.architecture == "llama" && [".attn_q.", ".attn_k."].iter().any(|part| entry.name.contains(part));
+        // In llama.cpp's Llama and Mistral, RoPE pairs neighbouring values, where transformers pairs the two halves of
+        // a head. So the rows of q and k are interleaved, one head at a time.
+        let is_interleaved = matches!(self.architecture, Architecture::Llama | Architecture::Mistral3)
+            && [".attn_q.", ".attn_k."].iter().any(|part| entry.name.contains(part));
         let cols = entry.shape.get(1).copied().unwrap_or(1);
         let chunk_elements = if is_interleaved { self.head_dim * cols } else { CHUNK_ELEMENTS };
         for range in chunk_ranges(0..tensor.elements, chunk_elements) {

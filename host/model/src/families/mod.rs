@@ -5,7 +5,7 @@
 
 mod family;
 mod llama_like;
-pub(crate) mod rope;
+mod rope;
 mod sliding_window;
 #[cfg(test)]
 mod tests;
@@ -35,6 +35,8 @@ register_families! {
     qwen2,
     qwen3,
     smollm3,
+    ministral3,
+    phi3,
     chatglm,
     mamba2,
 }
@@ -81,20 +83,19 @@ impl ModelSpec {
         Ok(Self {
             model_type: family.model_type.to_owned(),
             config_keys,
-            context_len: read_context_len(config, family)?,
+            context_len: read_context_len(config, family, &architecture)?,
             dtype: read_dtype(config)?,
             ..architecture
         })
     }
 }
 
-fn read_context_len(config: &JsonSettings, family: &Family) -> Result<Option<usize>> {
+fn read_context_len(config: &JsonSettings, family: &Family, architecture: &ModelSpec) -> Result<Option<usize>> {
     let positions = match family.context_key {
         Some(key) => config.get::<f64>(key)?,
         None => None,
     };
-    let factor = rope::context_factor(config)?;
-    Ok(positions.map(|positions| (positions * factor) as usize))
+    Ok(positions.map(|positions| rope::context_len(architecture, positions)))
 }
 
 fn read_dtype(config: &JsonSettings) -> Result<DType> {

@@ -6,25 +6,19 @@ use std::path::Path;
 
 use fthost_config::ExportDType;
 use fthost_data::{DEFAULT_TEMPLATE, Encoder, Runtime, Vocabulary};
-use fthost_model::{BaseModel, Gguf, GgufValue, JsonSettings};
+use fthost_model::{BaseModel, Gguf, GgufValue};
 use fthost_types::{Bytes, Error, Reason, Result};
 
 use super::Export;
 
 impl Export<'_> {
-    pub(super) fn write_gguf(
-        &self,
-        dir: &Path,
-        config: &JsonSettings,
-        encoder: &Encoder,
-        format: ExportDType,
-    ) -> Result<()> {
+    pub(super) fn write_gguf(&self, dir: &Path, encoder: &Encoder, format: ExportDType) -> Result<()> {
         let base = &self.model_files.base;
         let is_quantized = format == ExportDType::Q8;
-        let mut gguf = Gguf::new(base, config, is_quantized)?;
+        let mut gguf = Gguf::new(base, is_quantized)?;
         add_vocabulary(&mut gguf, encoder.tokenizer().vocabulary(base.spec.vocab_size())?);
         add_prompt_format(&mut gguf, base, encoder)?;
-        self.outbox.notices(gguf.caveat.clone());
+        self.outbox.notices(gguf.caveats.clone());
 
         let output = self.create_output(dir)?;
         output.check_free_space(Bytes::from(gguf.bytes()))?;

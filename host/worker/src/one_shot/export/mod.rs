@@ -34,7 +34,7 @@ impl Export<'_> {
         self.check_vocabulary(&encoder)?;
         let config = JsonSettings::read(&model_files.folder.open("config.json")?)?;
         match settings.export.gguf {
-            Some(number_format) => self.write_gguf(dir, &config, &encoder, number_format),
+            Some(number_format) => self.write_gguf(dir, &encoder, number_format),
             None => self.write_transformers_folder(&self.create_output(dir)?, config, &encoder),
         }
     }

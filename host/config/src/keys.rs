@@ -122,7 +122,7 @@ const OTHER_KEYS: &[(Support, &str)] = &[
          adapter_folder additional_target use_dora=false
          pissa_init=false pissa_convert=false use_llama_pro=false freeze_language_model=false
          resize_vocab=false split_special_tokens=false add_tokens add_special_tokens new_special_tokens_config
-         rope_scaling shift_attn=false mixture_of_depths train_from_scratch=false upcast_lmhead_output=false fp8=false
+         shift_attn=false mixture_of_depths train_from_scratch=false upcast_lmhead_output=false fp8=false
          optim_args optim_target_modules label_smoothing_factor=0 neftune_noise_alpha=0
          use_galore=false use_apollo=false use_badam=false use_adam_mini=false use_muon=false
          use_dft_loss=false use_asft_loss=false use_eaft_loss=false ld_alpha

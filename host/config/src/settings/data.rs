@@ -9,6 +9,8 @@ use super::MAX_COUNT;
 use crate::fields::Fields;
 
 const MAX_CUTOFF_LEN: i64 = 1 << 20;
+/// The value of `cutoff_len` in a config that has none.
+pub const DEFAULT_CUTOFF_LEN: usize = 2048;
 const MAX_PACKED_TOGETHER: i64 = 100_000;
 
 /// The `stage` key, which says what a run trains.
@@ -153,7 +155,7 @@ impl DataSettings {
             preserve_thinking: fields.flag("preserve_thinking")?,
             template: fields.name("template")?.map(crate::template_names::check).transpose()?,
             default_system: fields.text("default_system")?,
-            cutoff_len: fields.whole("cutoff_len", 2..=MAX_CUTOFF_LEN)?.unwrap_or(2048),
+            cutoff_len: fields.whole("cutoff_len", 2..=MAX_CUTOFF_LEN)?.unwrap_or(DEFAULT_CUTOFF_LEN),
             packing: (neat || asks_packing.unwrap_or(stage == Stage::Pt)).then_some(packing),
             max_samples: fields.whole("max_samples", 1..=MAX_COUNT)?,
             train_on_prompt: fields.flag("train_on_prompt")?,

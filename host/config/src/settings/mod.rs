@@ -18,11 +18,13 @@ mod train;
 use fthost_types::{Bytes, Error, Reason, Result};
 
 pub use self::chat::ChatSettings;
-pub use self::data::{DataSettings, Holdout, Packing, RowKind, Stage, Thinking};
+pub use self::data::{DEFAULT_CUTOFF_LEN, DataSettings, Holdout, Packing, RowKind, Stage, Thinking};
 pub use self::evaluation::EvalSettings;
 pub use self::export::{ExportDType, ExportSettings};
 pub use self::interval::Interval;
-pub use self::model::{LoraSettings, LoraTargets, ModelSettings, Precision, QuantizationBits};
+pub use self::model::{
+    LoraSettings, LoraTargets, ModelSettings, Precision, QuantizationBits, RopeScalingKind, RopeScalingRequest,
+};
 pub use self::optimizer::{OptimizerSettings, Warmup};
 pub use self::output::OutputSettings;
 pub use self::save::{Resume, SaveSettings};
@@ -150,7 +152,7 @@ impl Settings {
             memory_budget: fields.size("memory_budget")?,
             devices: fields.names("device")?,
             // The model comes last, so that a missing one hides no wrong value.
-            model: ModelSettings::read(fields, &mut notices)?,
+            model: ModelSettings::read(fields, data.cutoff_len, &mut notices)?,
             is_trainer: false,
             data,
             train,

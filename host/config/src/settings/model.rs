@@ -25,6 +25,22 @@ pub enum QuantizationBits {
     Eight = 8,
 }
 
+/// The kinds of RoPE scaling that the key `rope_scaling` can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RopeScalingKind {
+    Linear,
+    Llama3,
+    Yarn,
+}
+
+/// A request to extend the model's context (`rope_scaling`).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RopeScalingRequest {
+    pub kind: RopeScalingKind,
+    /// The length that the context must reach, which is `cutoff_len`. A chat or an export may have none.
+    pub target_len: Option<usize>,
+}
+
 /// Which model and adapters to load, and how the frozen weights are stored.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSettings {
@@ -50,6 +66,8 @@ pub struct ModelSettings {
     pub double_quantization: bool,
     /// What is moved out of the device's memory (`offload`, or `use_unsloth_gc` for activations).
     pub offload: Offload,
+    /// The extension of the context (`rope_scaling`). `None` leaves RoPE as the model's `config.json` has it.
+    pub rope_scaling: Option<RopeScalingRequest>,
 }
 
 /// The modules that get a LoRA adapter (`lora_target`).
@@ -80,7 +98,8 @@ pub struct LoraSettings {
 }
 
 impl ModelSettings {
-    pub(super) fn read(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Self> {
+    pub(super) fn read(fields: &mut Fields, cutoff_len: usize, notices: &mut Vec<String>) -> Result<Self> {
+        let rope_scaling = read_rope_scaling(fields, cutoff_len)?;
         let Some(name_or_path) = fields.name("model_name_or_path")? else {
             let message = "model_name_or_path is missing; name a folder or a hub model";
             return Err(Error::invalid(Reason::MissingKey, message));
@@ -105,8 +124,24 @@ impl ModelSettings {
             bits,
             double_quantization,
             offload,
+            rope_scaling,
         })
     }
+
+    /// Makes `rope_scaling` independent of `cutoff_len`, as it is in LLaMA-Factory's inference.
+    pub fn forget_rope_target_len(&mut self) {
+        if let Some(request) = &mut self.rope_scaling {
+            request.target_len = None;
+        }
+    }
+}
+
+/// LLaMA-Factory also has `dynamic`, which is refused: its frequencies depend on what was computed before.
+fn read_rope_scaling(fields: &mut Fields, cutoff_len: usize) -> Result<Option<RopeScalingRequest>> {
+    let choices =
+        [("yarn", RopeScalingKind::Yarn), ("linear", RopeScalingKind::Linear), ("llama3", RopeScalingKind::Llama3)];
+    let kind = fields.choice("rope_scaling", &choices)?;
+    Ok(kind.map(|kind| RopeScalingRequest { kind, target_len: Some(cutoff_len) }))
 }
 
 fn read_precision(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Precision> {

@@ -5,6 +5,7 @@ use fthost_types::Result;
 
 use super::family::{MAX_LAYERS, MAX_WIDTH, check_heads};
 use super::rope;
+use super::rope_extension::ExtensionBasis;
 use crate::blocks::{HeadSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
 use crate::json_settings::JsonSettings;
 use crate::layer::LayerSpec;
@@ -36,7 +37,8 @@ pub(super) struct LlamaLike {
     pub windows: fn(&JsonSettings, usize) -> Result<Vec<Option<usize>>>,
     /// Reads whether each layer has RoPE, given the number of layers.
     pub rope_layers: fn(&JsonSettings, usize) -> Result<Vec<bool>>,
-    /// The reader of a RoPE that has other rules than Llama's. `default_rope_theta` does not apply to it.
+    /// The reader of a RoPE that has other rules than Llama's. `default_rope_theta` does not apply to it, and
+    /// the key `rope_scaling` may not replace its scaling.
     pub own_rope: Option<ReadRope>,
 }
 
@@ -115,7 +117,8 @@ impl LlamaLike {
         }
         let embedding = EmbeddingSpec { name: "model.embed_tokens", vocab_size, hidden_size };
         let head = HeadSpec { norm: NormSpec { name: "model.norm", eps }, name: "lm_head", is_tied };
-        Ok(ModelSpec::new(embedding, "model.layers", layers, head))
+        let extension_basis = Some(ExtensionBasis::read(config, &rope, self.own_rope.is_none())?);
+        Ok(ModelSpec { extension_basis, ..ModelSpec::new(embedding, "model.layers", layers, head) })
     }
 
     /// Reads what the attention of all layers has in common, which is everything but the window.

@@ -68,14 +68,14 @@ impl<'a> RopeSettings<'a> {
     pub fn read(config: &'a JsonSettings) -> Result<Self> {
         let old_spelling = config.get::<Map<String, Value>>("rope_scaling")?.filter(|object| !object.is_empty());
         let parameters = old_spelling.or(config.get("rope_parameters")?).unwrap_or_default();
-        if let Some((layer_type, _)) = parameters.iter().find(|(_, value)| value.is_object()) {
-            config
-                .note_unsupported(format!("rope_parameters for one type of layer, {layer_type:?}, are not supported"));
-        }
         Ok(Self { config, parameters: JsonSettings::new(parameters) })
     }
 
     pub fn scaling_type(&self) -> Result<String> {
+        if let Some((layer_type, _)) = self.parameters.values.iter().find(|(_, value)| value.is_object()) {
+            let found = format!("rope_parameters for one type of layer, {layer_type:?}, are not supported");
+            self.config.note_unsupported(found);
+        }
         let named = self.parameters.get("rope_type")?.or(self.parameters.get("type")?);
         Ok(named.unwrap_or_else(|| "default".to_owned()))
     }

@@ -75,12 +75,13 @@ impl Broker {
         Self::spawn_trainer(run, context, config).await
     }
 
-    /// Opens a trainer as [`open`](Self::open) does. If all its devices are GPUs and the weights are stored in bf16, it
-    /// computes in bf16, whatever the config says.
-    pub async fn open_in_stored_precision(&self, config: String) -> Result<Trainer> {
+    /// Opens a trainer for a chat. With `is_precision_open`, it computes in bf16 whatever the config says, if all its
+    /// devices are GPUs and the weights are stored in bf16.
+    pub async fn open_chat(&self, config: String, is_precision_open: bool) -> Result<Trainer> {
         let (run, context) = self.prepare_run(Task::Trainer, &config, PlanPolicy::Leanest)?;
-        let follows_stored_precision = context.devices().all(|device| device.kind() == DeviceKind::Cuda);
-        Self::spawn_trainer(run, RunContext { follows_stored_precision, ..context }, config).await
+        let follows_stored_precision =
+            is_precision_open && context.devices().all(|device| device.kind() == DeviceKind::Cuda);
+        Self::spawn_trainer(run, RunContext { is_chat: true, follows_stored_precision, ..context }, config).await
     }
 
     /// Asks every run to save and end after its current step, refuses new ones, and returns when all have ended.
@@ -130,6 +131,7 @@ impl Broker {
             observer: RunObserver::new(Arc::clone(&options.observer), number),
             task,
             settings,
+            is_chat: false,
             follows_stored_precision: false,
             plan_policy,
             reporter,

@@ -57,6 +57,8 @@ pub(crate) struct RunContext {
     pub observer: RunObserver,
     pub task: Task,
     pub settings: Settings,
+    /// Whether the run is a trainer that serves `fthost chat`.
+    pub is_chat: bool,
     /// Whether the workers compute in bf16 if the weights are stored in it.
     pub follows_stored_precision: bool,
     pub plan_policy: PlanPolicy,

@@ -162,6 +162,7 @@ impl<'a> RunDriver<'a> {
             device_kind: worker.device.kind(),
             task: self.run.task,
             config: config.to_owned(),
+            is_chat: self.run.is_chat,
             follows_stored_precision: self.run.follows_stored_precision,
             grants,
             hub_models: options.hub_models.clone(),

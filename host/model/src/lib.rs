@@ -34,6 +34,7 @@ mod validation;
 pub use base::BaseModel;
 pub use batch::{Batch, Inputs, Label, RowSeed};
 pub use error::device_error;
+pub use families::rope_extension::{RopeExtension, RopeMethod};
 pub use generation::{Generation, SamplingParams};
 pub use gguf::{Gguf, GgufValue};
 pub use json_settings::JsonSettings;

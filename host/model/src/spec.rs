@@ -4,6 +4,7 @@ use fthost_backend::DType;
 use serde_json::{Map, Value};
 
 use crate::blocks::HeadSpec;
+use crate::families::rope_extension::{ExtensionBasis, RopeExtension};
 use crate::layer::LayerSpec;
 
 /// What a model computes, and what its tensors are called. It holds no weights.
@@ -22,6 +23,10 @@ pub struct ModelSpec {
     pub config_keys: Map<String, Value>,
     /// The most tokens in a sequence that the model was made for, if the config says.
     pub(crate) context_len: Option<usize>,
+    /// What an extension of the context starts from, if the family has RoPE scaling.
+    pub(crate) extension_basis: Option<ExtensionBasis>,
+    /// The scaling that [`Self::extend_rope`] has put in place of that of `config.json`.
+    pub rope_extension: Option<RopeExtension>,
     /// The type in which the config says that the weights are stored, for planning without them.
     pub(crate) dtype: DType,
 }
@@ -62,6 +67,8 @@ impl ModelSpec {
             model_type: String::new(),
             config_keys: Map::new(),
             context_len: None,
+            extension_basis: None,
+            rope_extension: None,
             dtype: DType::F32,
         }
     }

@@ -100,6 +100,8 @@ pub struct Job {
     pub task: Task,
     /// The config, as YAML or JSON text.
     pub config: String,
+    /// Whether the trainer serves `fthost chat`, in which `cutoff_len` does not decide the factor of `rope_scaling`.
+    pub is_chat: bool,
     /// Whether the worker computes in bf16 if the weights are stored in it, even where the config would select f32. A
     /// chat on GPUs does so under `infer_dtype: auto`.
     pub follows_stored_precision: bool,

@@ -18,6 +18,9 @@ use crate::{devices, one_shot, precision, trainer};
 pub fn perform_job(link: &Link, job: &Job, open_device: OpenDevice) -> Result<FromWorker> {
     let parse = if job.task == Task::Trainer { Settings::for_trainer } else { Settings::parse };
     let mut settings = parse(&job.config)?.with_world_size(job.devices);
+    if job.is_chat {
+        settings.model.forget_rope_target_len();
+    }
     let files = Files::new(job.grants.clone());
     let context = &JobContext { link, job, files, group: ProcessGroup::new(job.rank_info, link), open_device };
     context.outbox().notices(settings.notices.clone());

@@ -30,11 +30,7 @@ pub async fn execute(arguments: &ConfigArguments, flags: &Flags) -> Result<()> {
         to_stderr(&format!("notice: {notice}"));
     }
     let chat = async {
-        let trainer = if follows_stored_precision {
-            broker.open_in_stored_precision(config.to_string()).await?
-        } else {
-            broker.open(config.to_string()).await?
-        };
+        let trainer = broker.open_chat(config.to_string(), follows_stored_precision).await?;
         chat_loop(trainer, &settings.chat, &display, flags.json).await
     };
     Interrupts::new(flags.timeout)?.guard_and_close(&broker, chat).await

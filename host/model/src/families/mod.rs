@@ -6,6 +6,9 @@
 mod family;
 mod llama_like;
 mod rope;
+pub(crate) mod rope_extension;
+#[cfg(test)]
+mod rope_tests;
 mod sliding_window;
 #[cfg(test)]
 mod tests;

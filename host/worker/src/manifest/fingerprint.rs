@@ -19,6 +19,7 @@ const TRAINING_DATA: &str = "the training data";
 const EVALUATION_DATA: &str = "the evaluation data";
 /// Each key of `config.json` is stored with this before it.
 const MODEL_CONFIG_PREFIX: &str = "the model's";
+const ROPE_SCALING: &str = "rope_scaling";
 const WORLD_SIZE: &str = "the count of devices";
 
 /// Values under the names that messages show to users.
@@ -89,6 +90,7 @@ impl RunFingerprint {
             "the seed of the rows' order": train.shuffle_seed,
             "stage": settings.data.stage.name(),
             "quantization_bit": model.bits.map(|bits| bits as u8),
+            ROPE_SCALING: spec.rope_extension.map(|extension| extension.to_string()),
         }));
         if model.bits == Some(QuantizationBits::Four) {
             fixed.insert("double_quantization".to_owned(), model.double_quantization.into());
@@ -167,7 +169,10 @@ impl RunFingerprint {
         let (data, others): (NamedValues, NamedValues) =
             fixed.into_iter().partition(|(name, _)| name == TRAINING_DATA || name == EVALUATION_DATA);
         let data = differences(&earlier.fixed, &data);
-        let others = differences(&earlier.fixed, &others);
+        // A checkpoint that lacks this name is from a release that refused the key, so its run had no such scaling.
+        let mut earlier_fixed = earlier.fixed.clone();
+        earlier_fixed.entry(ROPE_SCALING.to_owned()).or_insert(Value::Null);
+        let others = differences(&earlier_fixed, &others);
         Conflicts {
             in_evaluation_data: data.iter().any(|sentence| sentence.starts_with(EVALUATION_DATA)),
             in_model_config: others.iter().any(|sentence| sentence.starts_with(MODEL_CONFIG_PREFIX)),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use fthost_config::{DataSettings, ModelSettings, RowKind, Thinking};
 use fthost_data::CHAT_TEMPLATE_FILE;
 use fthost_files::{Folder, MAX_SETTINGS_FILE, read_text};
-use fthost_model::{BaseModel, MANIFEST};
+use fthost_model::{BaseModel, MANIFEST, RopeExtension};
 use fthost_types::{Error, Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -28,6 +28,9 @@ pub struct TrainedWith {
     pub merged_adapters: Vec<PathBuf>,
     /// See [`BaseModel::fingerprint`].
     pub base_fingerprint: Option<String>,
+    /// The extension of the context that the key `rope_scaling` led to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rope_scaling: Option<RopeExtension>,
     /// Whether the manifest has no record, so that the fields hold only what could be recovered.
     #[serde(skip)]
     is_recovered: bool,
@@ -44,6 +47,7 @@ impl TrainedWith {
             preserve_thinking: data.preserve_thinking,
             merged_adapters: model.merged.clone(),
             base_fingerprint: base.fingerprint(),
+            rope_scaling: base.spec.rope_extension,
             is_recovered: false,
         }
     }

@@ -1,6 +1,7 @@
 //! All that is known of a job's model and adapters before any weight is read.
 
 mod adapter_origin;
+mod rope_scaling;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -16,6 +17,7 @@ use fthost_model::{
 use fthost_types::{Bytes, Error, Result};
 
 pub use self::adapter_origin::AdapterOrigin;
+pub use self::rope_scaling::{apply_rope_scaling, describe_rope_scaling};
 use crate::link::Outbox;
 use crate::manifest;
 use crate::resolver::DatasetResolver;
@@ -30,6 +32,8 @@ pub struct ModelFiles {
     /// The saved adapter that is trained further or evaluated. Adapters that are merged belong to `base`.
     pub adapter: Option<Rc<SavedAdapter>>,
     pub origin: AdapterOrigin,
+    /// The notices about how the job scales RoPE.
+    pub rope_notices: Vec<String>,
     /// The memory that the plan sets aside for the tokenizer.
     pub tokenizer_bytes: Bytes,
     /// The memory that reading the job's datasets takes, besides the usual allowance.
@@ -39,7 +43,7 @@ pub struct ModelFiles {
 impl ModelFiles {
     /// Reads the configs and the tensor headers of the model in `folder`, and of the config's adapters.
     pub fn read(resolver: &DatasetResolver, folder: Folder, settings: &Settings) -> Result<Self> {
-        let spec = ModelSpec::read(&folder)?;
+        let mut spec = ModelSpec::read(&folder)?;
         let (weights, missing_weights) = match TensorFiles::of_model(&folder) {
             Err(error) if error.is_not_found() => (None, Some(error)),
             opened => (Some(opened?), None),
@@ -50,6 +54,7 @@ impl ModelFiles {
         let merged: Result<_> = settings.model.merged.iter().map(|path| open_adapter(path)).collect();
         let merged = merged.map_err(at_key)?;
         let origin = AdapterOrigin::of_job(resolver, &folder, settings)?;
+        let rope_notices = apply_rope_scaling(&mut spec, settings, origin.trained_with.as_ref())?;
         let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, spec.vocab_size())?;
         let mut base = BaseModel::new(spec, weights)?;
         base.merge(merged)?;
@@ -59,6 +64,7 @@ impl ModelFiles {
             missing_weights,
             adapter: adapter.map(Rc::new),
             origin,
+            rope_notices,
             tokenizer_bytes,
             reading_cost: ReadingCost::default(),
         })
@@ -147,6 +153,7 @@ impl ModelFiles {
     /// Says what the user must be told about the config, now that the model and the adapter are known.
     pub fn config_notices(&self, settings: &Settings, layout: &LoraLayout) -> Vec<String> {
         let mut notices = Vec::from_iter(self.overruled_lora_keys(&settings.lora, layout));
+        notices.extend(self.rope_notices.clone());
         notices.extend(self.base.spec.context_warning(settings.data.cutoff_len));
         if settings.trains() && self.adapter.as_ref().is_some_and(|saved| saved.freezes_b) {
             notices.push("the adapter is trained further as plain LoRA, though MiCA freezes its B matrices".to_owned());

@@ -3,7 +3,7 @@
 mod export;
 mod preview;
 
-use fthost_config::Settings;
+use fthost_config::{DEFAULT_CUTOFF_LEN, Settings};
 use fthost_data::{Encoder, ROW_ALLOWANCE, ReadingCost, Tokenizer};
 use fthost_hub::ModelSource;
 use fthost_model::ModelSpec;
@@ -13,7 +13,7 @@ use fthost_types::{Bytes, Error, Offer, PROCESS_ALLOWANCE, PlanReport, Reason, R
 use self::export::Export;
 use crate::context::JobContext;
 use crate::link::unexpected_message;
-use crate::model_files::{AdapterOrigin, ModelFiles};
+use crate::model_files::{AdapterOrigin, ModelFiles, apply_rope_scaling};
 use crate::process;
 
 /// Does the task, and returns the last message for the broker.
@@ -41,7 +41,8 @@ fn preview_data(
     // The preview shows the training rows, whatever else the config does.
     settings.train.do_train = Some(true);
     settings.data.eval_datasets = Vec::new();
-    let spec = ModelSpec::read(&source.folder)?;
+    let mut spec = ModelSpec::read(&source.folder)?;
+    outbox.notices(apply_rope_scaling(&mut spec, &settings, None)?);
     outbox.notices(spec.context_warning(settings.data.cutoff_len));
     let resolver = worker.resolver();
     let sources = resolver.sources(&settings)?.refuse_ranking()?;
@@ -70,6 +71,10 @@ fn export(worker: &JobContext, source: &ModelSource, mut settings: Settings) -> 
     settings.model.merged.extend(settings.model.adapter.take());
     settings.train.do_train = Some(false);
     settings.evaluation.asked = true;
+    // LLaMA-Factory's export takes the default `cutoff_len` to mean that there is none.
+    if settings.data.cutoff_len == DEFAULT_CUTOFF_LEN {
+        settings.model.forget_rope_target_len();
+    }
     let read = || ModelFiles::read(&worker.resolver(), source.folder.clone(), &settings);
     // The first read finds faults in the configs before any weights are downloaded.
     let mut model_files = read()?;

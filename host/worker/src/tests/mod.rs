@@ -69,6 +69,7 @@ impl Workspace {
         });
         config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         let job = Job {
+            is_chat: false,
             follows_stored_precision: false,
             device_kind: DeviceKind::Cpu,
             task: Task::Train,

@@ -10,7 +10,7 @@ use fthost_files::normalize_folder_name;
 use fthost_types::{Advice, AvailableMemory, Bytes, Error, PlanReport, Reason, Result};
 
 use crate::context::JobContext;
-use crate::model_files::ModelFiles;
+use crate::model_files::{ModelFiles, describe_rope_scaling};
 use crate::planning::PlanInputs;
 
 /// What lasts for as long as the worker does, through every `reset`.
@@ -71,6 +71,7 @@ impl TrainerConfig {
         }
         let resolver = worker.resolver();
         let mut model_files = ModelFiles::read(&resolver, self.model_files.folder.clone(), &settings)?;
+        self.check_same_rope(&model_files)?;
         model_files.reading_cost = resolver.reading_cost(&settings);
         model_files.origin.keep_tokenizer_of(&self.model_files.origin);
         model_files.tokenizer_bytes = self.model_files.tokenizer_bytes;
@@ -81,6 +82,17 @@ impl TrainerConfig {
         worker.outbox().notices(model_files.config_notices(&settings, &inputs.lora.layout));
         let lora = inputs.lora;
         Self::new(context, settings, model_files, lora, plan)
+    }
+
+    /// Refuses another extension of the context, which follows from `rope_scaling`, `cutoff_len` and the adapter.
+    fn check_same_rope(&self, asked: &ModelFiles) -> Result<()> {
+        let [loaded, asked] = [&self.model_files, asked].map(|files| files.base.spec.rope_extension);
+        if asked == loaded {
+            return Ok(());
+        }
+        let [loaded, asked] = [loaded, asked].map(describe_rope_scaling);
+        let found = format!("reset keeps the loaded model, so rope_scaling must stay {loaded}, and not become {asked}");
+        Err(Error::invalid(Reason::BadValue, format!("{found}; open another trainer")))
     }
 
     /// Refuses settings that would need the model to be loaded again. `devices` names the devices that it is on.

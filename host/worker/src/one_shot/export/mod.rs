@@ -30,6 +30,7 @@ impl Export<'_> {
         }
         model_files.base.check_tie()?;
         outbox.notices(model_files.loading_notices(&model_files.base.check(&[])?));
+        outbox.notices(model_files.rope_notices.clone());
         let encoder = self.encoder()?;
         self.check_vocabulary(&encoder)?;
         let config = JsonSettings::read(&model_files.folder.open("config.json")?)?;

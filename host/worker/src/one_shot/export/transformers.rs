@@ -188,6 +188,7 @@ impl Export<'_> {
         tensors: &[ExportedTensor],
     ) -> Result<()> {
         config.values.remove(WEIGHTS_KEY);
+        self.model_files.base.spec.write_rope_extension(&mut config.values);
         if let Some(eos) = encoder.eos_override() {
             config.values.insert("eos_token_id".to_owned(), eos.into());
         }

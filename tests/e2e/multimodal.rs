@@ -235,6 +235,20 @@ fn an_export_has_the_adapters_loss_and_keeps_the_towers_and_the_processor() {
 }
 
 #[test]
+fn an_export_describes_a_context_that_the_config_extended() {
+    for wrapper in ["qwen2_vl", "qwen3_vl"] {
+        let work = Workdir::of(wrapper);
+        let extended = "rope_scaling=yarn cutoff_len=1024";
+        work.ask(&format!("export train.yaml export_dir=merged infer_dtype=float32 {extended}")).ok();
+        let expected = eval_loss(&work, extended);
+        assert!((expected - eval_loss(&work, "")).abs() > 1e-3, "{wrapper}");
+        assert!((expected - eval_loss(&work, MERGED_ALONE)).abs() < 1e-4, "{wrapper}");
+        // transformers cannot run the model without this key.
+        assert!(work.json("merged/config.json").to_string().contains("mrope_section"), "{wrapper}");
+    }
+}
+
+#[test]
 fn a_tower_in_a_pytorch_file_is_exported_with_its_types_and_in_row_major_order() {
     let work = Workdir::of("qwen3_vl");
     let weight_map = json!({ "text": "text.safetensors", "tower": "tower.bin" });

@@ -5,7 +5,10 @@
 
 mod family;
 mod llama_like;
-pub(crate) mod rope;
+mod rope;
+pub(crate) mod rope_extension;
+#[cfg(test)]
+mod rope_tests;
 mod sliding_window;
 #[cfg(test)]
 mod tests;
@@ -39,6 +42,8 @@ register_families! {
     qwen2,
     qwen3,
     smollm3,
+    ministral3,
+    phi3,
     chatglm,
     mamba2,
 }
@@ -63,14 +68,6 @@ impl ModelSpec {
             opened => opened?,
         };
         Self::from_config(&JsonSettings::read(&file)?).map_err(|error| error.at(&file.name))
-    }
-
-    /// Returns the settings that the family read, given the model's `config.json`. They differ for a multimodal model.
-    pub fn family_config(&self, config: &JsonSettings) -> Result<JsonSettings> {
-        match self.wrapper {
-            Some(wrapper) => Ok(wrapper.text_config(config)?.settings),
-            None => Ok(JsonSettings::new(config.values.clone())),
-        }
     }
 
     fn from_config(config: &JsonSettings) -> Result<Self> {
@@ -109,20 +106,19 @@ impl ModelSpec {
         Ok(Self {
             model_type: family.model_type.to_owned(),
             config_keys,
-            context_len: read_context_len(config, family)?,
+            context_len: read_context_len(config, family, &architecture)?,
             dtype: read_dtype(config)?,
             ..architecture
         })
     }
 }
 
-fn read_context_len(config: &JsonSettings, family: &Family) -> Result<Option<usize>> {
+fn read_context_len(config: &JsonSettings, family: &Family, architecture: &ModelSpec) -> Result<Option<usize>> {
     let positions = match family.context_key {
         Some(key) => config.get::<f64>(key)?,
         None => None,
     };
-    let factor = rope::context_factor(config)?;
-    Ok(positions.map(|positions| (positions * factor) as usize))
+    Ok(positions.map(|positions| rope::context_len(architecture, positions)))
 }
 
 fn read_dtype(config: &JsonSettings) -> Result<DType> {

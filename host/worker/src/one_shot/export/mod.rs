@@ -31,11 +31,12 @@ impl Export<'_> {
         }
         model_files.base.check_tie()?;
         outbox.notices(model_files.loading_notices(&model_files.base.check(&[])?));
+        outbox.notices(model_files.rope_notices.clone());
         let encoder = self.encoder()?;
         self.check_vocabulary(&encoder)?;
         let config = JsonSettings::read(&model_files.folder.open("config.json")?)?;
         match settings.export.gguf {
-            Some(number_format) => self.write_gguf(dir, &config, &encoder, number_format),
+            Some(number_format) => self.write_gguf(dir, &encoder, number_format),
             None => self.write_transformers_folder(&self.create_output(dir)?, config, &encoder),
         }
     }

@@ -213,10 +213,9 @@ impl Export<'_> {
         let template_stops = encoder.stop_ids().into_iter().filter(|id| (*id as usize) < vocab_size);
         let mut stops: Vec<Value> = template_stops.map(Value::from).collect();
         // As in transformers, a multimodal model's `text_config` counts only if the wrapper names no EOS.
-        let text_config = self.model_files.base.spec.family_config(config)?;
-        let names_eos = config.values.get("eos_token_id").is_some_and(|id| !id.is_null());
-        let config = if names_eos { config } else { &text_config };
-        for own in [&generation, config].into_iter().filter_map(|file| file.values.get("eos_token_id")) {
+        let of_text_config = || config.values.get(TEXT_CONFIG)?.get("eos_token_id");
+        let of_config = config.values.get("eos_token_id").filter(|id| !id.is_null()).or_else(of_text_config);
+        for own in [generation.values.get("eos_token_id"), of_config].into_iter().flatten() {
             // The key holds one id or a list of them.
             for id in own.as_array().map_or(std::slice::from_ref(own), Vec::as_slice) {
                 if !id.is_null() && !stops.contains(id) {
@@ -238,6 +237,7 @@ impl Export<'_> {
     ) -> Result<()> {
         config.values.remove(WEIGHTS_KEY);
         let base = &self.model_files.base;
+        base.spec.write_rope_extension(&mut config.values);
         let mut changes = Map::new();
         if let Some(eos) = encoder.eos_override() {
             changes.insert("eos_token_id".to_owned(), eos.into());

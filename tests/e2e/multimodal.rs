@@ -12,7 +12,8 @@ use crate::export::eval_loss;
 use crate::train::{ADAPTER, losses, matches_llamafactory};
 use crate::workdir::{Workdir, merged, repository};
 
-const WRAPPERS: [&str; 5] = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "mistral3", "mistral3_ministral3"];
+/// The folders in `tests/reference` that hold a multimodal model.
+pub const WRAPPERS: [&str; 5] = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "mistral3", "mistral3_ministral3"];
 const WEIGHTS: &str = "model/model.safetensors";
 const REFERENCE_ADAPTER: &str = "adapter/adapter_model.safetensors";
 const MERGED_ALONE: &str = "model_name_or_path=merged adapter_name_or_path=null";
@@ -281,9 +282,11 @@ fn an_export_states_its_tie_its_type_and_its_eos_in_both_configs() {
         let work = Workdir::of(wrapper);
         work.edit_json("model/tokenizer_config.json", json!({ "eos_token": "<|endoftext|>" }));
         let mut config = work.json("model/config.json");
-        config["text_config"]["eos_token_id"] = json!(1);
+        config["text_config"]["eos_token_id"] = json!(5);
         work.write("model/config.json", config.to_string());
         work.train("adapter_name_or_path=null lora_target=lm_head,q_proj").ok();
+        // The export then takes the model's tokenizer, whose EOS the template replaces.
+        fs::remove_file(work.path("output/tokenizer.json")).unwrap();
         work.ask("export train.yaml adapter_name_or_path=output export_dir=merged infer_dtype=float16").ok();
 
         let config = work.json("merged/config.json");
@@ -291,7 +294,8 @@ fn an_export_states_its_tie_its_type_and_its_eos_in_both_configs() {
         for keys in [&config, &config["text_config"]] {
             assert_eq!(*keys, merged(keys.clone(), expected.clone()), "{wrapper}");
         }
-        assert_eq!(work.json("merged/generation_config.json")["eos_token_id"], json!([2, 1]), "{wrapper}");
+        // The stop tokens are the template's two, the tokenizer's EOS, and that of `text_config`.
+        assert_eq!(work.json("merged/generation_config.json")["eos_token_id"], json!([2, 1, 0, 5]), "{wrapper}");
         assert!(read_shards(&work, "merged").contains_key(head), "{wrapper}");
     }
 }
@@ -320,9 +324,11 @@ fn the_processors_chat_template_writes_the_prompts_that_were_trained() {
 
 #[test]
 fn a_gguf_file_is_that_of_the_text_model_alone() {
-    for (wrapper, family, text_model) in
-        [("qwen3_vl", "qwen3", "model.language_model."), ("mistral3", "mistral", "language_model.model.")]
-    {
+    for (wrapper, family, text_model) in [
+        ("qwen3_vl", "qwen3", "model.language_model."),
+        ("mistral3", "mistral", "language_model.model."),
+        ("mistral3_ministral3", "ministral3", "language_model.model."),
+    ] {
         let whole = Workdir::of(wrapper);
         let alone = Workdir::of(wrapper);
         let config = merged(alone.json("model/config.json")["text_config"].clone(), json!({ "model_type": family }));

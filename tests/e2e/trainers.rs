@@ -7,12 +7,13 @@ use serde_json::{Value, json};
 
 use crate::guest::Guest;
 use crate::models::{take_sentencepiece, write_model};
+use crate::multimodal::WRAPPERS;
 use crate::train::{FAMILIES, floats};
 use crate::workdir::{Workdir, merged};
 
 /// Returns the families to test. A trainer needs no template, so ChatGLM3 is among them.
 fn families() -> impl Iterator<Item = &'static str> {
-    FAMILIES.into_iter().chain(["chatglm3"])
+    FAMILIES.into_iter().chain(["chatglm3"]).chain(WRAPPERS)
 }
 
 /// Returns a trainer's config for the family's model and its reference adapter, with `changes` applied.

@@ -3,6 +3,7 @@
 
 Each has a real vision tower and a processor, and its files are laid out as the published models' are.
 The folders have the same contents as those of make_reference.py, which does the computing.
+The two Mistral 3 folders in the repository have seed 1. With seed 0, PyTorch's own bf16 misses the tolerances.
 """
 
 import argparse

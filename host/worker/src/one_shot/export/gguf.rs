@@ -19,6 +19,9 @@ impl Export<'_> {
         add_vocabulary(&mut gguf, encoder.tokenizer().vocabulary(base.spec.vocab_size())?);
         add_prompt_format(&mut gguf, base, encoder)?;
         self.outbox.notices(gguf.caveats.clone());
+        if base.spec.is_multimodal() {
+            self.outbox.notice("the GGUF file holds only the text model, so it takes no images".to_owned());
+        }
 
         let output = self.create_output(dir)?;
         output.check_free_space(Bytes::from(gguf.bytes()))?;

@@ -16,6 +16,7 @@ mod guest;
 mod help;
 mod hub;
 mod installations;
+mod long_context;
 mod machine_limits;
 mod models;
 mod modules;

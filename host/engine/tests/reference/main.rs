@@ -3,6 +3,7 @@
 mod case;
 mod data_parallel;
 mod dropout;
+mod longrope;
 mod objectives;
 mod parity;
 mod plans;

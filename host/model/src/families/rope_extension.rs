@@ -8,7 +8,7 @@ use fthost_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::rope::{MAX_POSITIONS, ORIGINAL_MAX_POSITIONS, RopeSettings};
+use super::rope::{MAX_POSITIONS, ORIGINAL_MAX_POSITIONS, RopeSettings, checked};
 use crate::blocks::{Llama3Scaling, RopeScaling, RopeSpec, Yarn};
 use crate::json_settings::JsonSettings;
 use crate::spec::ModelSpec;
@@ -146,7 +146,7 @@ impl ModelSpec {
             )));
         };
         for rope in self.layers.iter_mut().filter_map(|layer| layer.rope.as_mut()) {
-            rope.scaling = extension.scaling(original_len);
+            *rope = checked(RopeSpec { scaling: extension.scaling(original_len), ..*rope })?;
         }
         let context_len = extension.extended_len(original_len);
         self.context_len = Some(context_len);

@@ -42,7 +42,7 @@ fn absent_keys_have_the_wrappers_defaults_and_not_the_familys() {
         let layer = wrapped(model_type, json!({}), json!({})).unwrap().layers.remove(0);
         let MixerSpec::Attention(attention) = layer.mixer else { panic!("{model_type}") };
         assert_eq!((layer.mixer_norm.eps, attention.key_value_heads), (eps, key_value_heads), "{model_type}");
-        assert!((layer.rope.unwrap().frequencies[1] * theta.sqrt() - 1.0).abs() < 1e-5, "{model_type}");
+        assert!((layer.rope.unwrap().frequencies()[1] * theta.sqrt() - 1.0).abs() < 1e-5, "{model_type}");
     }
 }
 

@@ -17,7 +17,7 @@ use fthost_model::{
 use fthost_types::{Bytes, Error, Result};
 
 pub use self::adapter_origin::AdapterOrigin;
-pub use self::rope_scaling::{apply_rope_scaling, describe_rope_scaling};
+pub use self::rope_scaling::{apply_rope_scaling, changed_rope_notice, describe_rope_scaling};
 use crate::link::Outbox;
 use crate::manifest;
 use crate::resolver::DatasetResolver;

@@ -28,11 +28,15 @@ pub fn apply_rope_scaling(
         let context_len = spec.extend_rope(extension)?;
         notices.push(format!("rope_scaling: {extension} gives the model a context of {context_len} tokens{replaced}"));
     }
-    if trained_with.is_some() && extension != recorded {
-        let [was, is] = [recorded, extension].map(describe_rope_scaling);
-        notices.push(format!("rope_scaling was {was} when the adapter was trained, and is {is} now"));
-    }
+    notices.extend(changed_rope_notice(spec, trained_with));
     Ok(notices)
+}
+
+/// Warns of an adapter that was trained with another extension than `spec` has.
+pub fn changed_rope_notice(spec: &ModelSpec, trained_with: Option<&TrainedWith>) -> Option<String> {
+    let recorded = trained_with?.rope_scaling;
+    let [was, is] = [recorded, spec.rope_extension].map(describe_rope_scaling);
+    (was != is).then(|| format!("rope_scaling was {was} when the adapter was trained, and is {is} now"))
 }
 
 pub fn describe_rope_scaling(extension: Option<RopeExtension>) -> String {

@@ -9,7 +9,8 @@ use fthost_types::{Error, Reason, Result};
 use super::Trainer;
 use super::config::TrainerConfig;
 use crate::checkpoint::{CheckpointWriter, OpenCheckpoint};
-use crate::manifest::{self, Record, TrainerRecord};
+use crate::manifest::{self, Record, TrainedWith, TrainerRecord};
+use crate::model_files::changed_rope_notice;
 
 impl Trainer<'_> {
     pub(super) fn save(&mut self, dir: &Path) -> Result<()> {
@@ -54,6 +55,9 @@ impl Trainer<'_> {
         checkpoint.adapter.match_to(&model_files.base.spec)?;
         self.check_same_lora(&folder, &checkpoint.adapter.spec)?;
         checkpoint.adapter.check_extras(&lora.layout, &model_files.base)?;
+
+        let rope_notice = changed_rope_notice(&model_files.base.spec, TrainedWith::read(&folder)?.as_ref());
+        self.context.worker.outbox().notices(rope_notice);
 
         checkpoint.load_into(&mut self.engine)?;
         self.step = record.step;

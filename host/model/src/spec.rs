@@ -23,7 +23,7 @@ pub struct ModelSpec {
     /// Whether the head is the embeddings if the weight files hold no head, even though `head` is not tied.
     ///
     /// Some wrappers tie the head by default, and transformers unties it again when it finds one in the files, as it
-    /// does for Mistral Small 3.1. Until there are files, `head` follows `text_config`, so that a plan counts that head.
+    /// does for Mistral Small 3.1. Without files, `head` follows `text_config`, so that a plan counts that head.
     pub(crate) ties_missing_head: bool,
 
     /// The family's `model_type`. For a multimodal model, it is that of the family that computes its text model.

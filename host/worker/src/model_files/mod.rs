@@ -180,8 +180,8 @@ impl ModelFiles {
     }
 }
 
-/// Refuses to train a multimodal model under keys that ask to train more than its text model. A model for text alone has
-/// no towers, so the keys mean nothing for it.
+/// Refuses to train a multimodal model under keys that ask to train more than its text model. A model for text alone
+/// has no towers, so the keys mean nothing for it.
 fn check_towers_are_frozen(spec: &ModelSpec, settings: &Settings) -> Result<()> {
     let LoraSettings { freeze_vision_tower, freeze_projector, .. } = settings.lora;
     let keys = [("freeze_vision_tower", freeze_vision_tower), ("freeze_multi_modal_projector", freeze_projector)];

@@ -109,7 +109,6 @@ const OTHER_KEYS: &[(Support, &str)] = &[
          quantization_device_map export_device
          image_max_pixels image_min_pixels image_do_pan_and_scan crop_to_patches video_max_pixels video_min_pixels
          video_fps video_maxlen use_audio_in_video audio_sampling_rate
-         freeze_vision_tower freeze_multi_modal_projector
          badam_verbose fp8_backend fp8_enable_fsdp_float8_all_gather
          vllm_gpu_util vllm_enforce_eager vllm_max_lora_rank vllm_config
          sglang_mem_fraction sglang_tp_size sglang_config sglang_lora_backend",
@@ -122,7 +121,7 @@ const OTHER_KEYS: &[(Support, &str)] = &[
          adapter_folder additional_target use_dora=false
          pissa_init=false pissa_convert=false use_llama_pro=false freeze_language_model=false
          resize_vocab=false split_special_tokens=false add_tokens add_special_tokens new_special_tokens_config
-         rope_scaling shift_attn=false mixture_of_depths train_from_scratch=false upcast_lmhead_output=false fp8=false
+         shift_attn=false mixture_of_depths train_from_scratch=false upcast_lmhead_output=false fp8=false
          optim_args optim_target_modules label_smoothing_factor=0 neftune_noise_alpha=0
          use_galore=false use_apollo=false use_badam=false use_adam_mini=false use_muon=false
          use_dft_loss=false use_asft_loss=false use_eaft_loss=false ld_alpha

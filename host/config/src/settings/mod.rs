@@ -18,11 +18,13 @@ mod train;
 use fthost_types::{Bytes, Error, Reason, Result};
 
 pub use self::chat::ChatSettings;
-pub use self::data::{DataSettings, Holdout, Packing, RowKind, Stage, Thinking};
+pub use self::data::{DEFAULT_CUTOFF_LEN, DataSettings, Holdout, Packing, RowKind, Stage, Thinking};
 pub use self::evaluation::EvalSettings;
 pub use self::export::{ExportDType, ExportSettings};
 pub use self::interval::Interval;
-pub use self::model::{LoraSettings, LoraTargets, ModelSettings, Precision, QuantizationBits};
+pub use self::model::{
+    LoraSettings, LoraTargets, ModelSettings, Precision, QuantizationBits, RopeScalingKind, RopeScalingRequest,
+};
 pub use self::optimizer::{OptimizerSettings, Warmup};
 pub use self::output::OutputSettings;
 pub use self::save::{Resume, SaveSettings};
@@ -157,7 +159,7 @@ impl Settings {
             sampling_width: fields.whole("sampling_width", 1..=256)?,
             devices: fields.names("device")?,
             // The model comes last, so that a missing one hides no wrong value.
-            model: ModelSettings::read(fields, &mut notices)?,
+            model: ModelSettings::read(fields, data.cutoff_len, &mut notices)?,
             is_trainer: false,
             data,
             train,

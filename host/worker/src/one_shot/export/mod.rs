@@ -1,6 +1,7 @@
 //! `fthost export`: writes a model with its adapters merged in. Tensors stream from file to file in small chunks.
 
 mod gguf;
+mod processor;
 mod transformers;
 
 use std::path::Path;
@@ -30,11 +31,12 @@ impl Export<'_> {
         }
         model_files.base.check_tie()?;
         outbox.notices(model_files.loading_notices(&model_files.base.check(&[])?));
+        outbox.notices(model_files.rope_notices.clone());
         let encoder = self.encoder()?;
         self.check_vocabulary(&encoder)?;
         let config = JsonSettings::read(&model_files.folder.open("config.json")?)?;
         match settings.export.gguf {
-            Some(number_format) => self.write_gguf(dir, &config, &encoder, number_format),
+            Some(number_format) => self.write_gguf(dir, &encoder, number_format),
             None => self.write_transformers_folder(&self.create_output(dir)?, config, &encoder),
         }
     }

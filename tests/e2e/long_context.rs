@@ -74,7 +74,7 @@ fn the_key_is_honoured_or_the_user_is_told() {
     }
     Workdir::new().train("rope_scaling=dynamic").fails(2, "invalid", &["rope_scaling", "dynamic", "yarn"]);
     for family in ["phi3", "ministral3"] {
-        Workdir::of(family).train(YARN_KEYS).fails(2, "unsupported", &["rope_scaling", family]);
+        Workdir::of(family).train(YARN_KEYS).fails(2, "invalid", &["rope_scaling", family]);
     }
 }
 
@@ -178,9 +178,9 @@ fn a_gguf_file_has_the_scaling_or_is_refused() {
     assert_eq!(float(&file, "qwen3.rope.scaling.factor"), 4.0);
     assert_eq!(whole(&file, "qwen3.rope.scaling.original_context_length"), 256);
     assert_eq!(whole(&file, "qwen3.context_length"), 1024);
-    export(&work, "rope_scaling=llama3 cutoff_len=1000").fails(2, "unsupported", &["qwen3", "llama3"]);
+    export(&work, "rope_scaling=llama3 cutoff_len=1000").fails(2, "invalid", &["qwen3", "llama3"]);
     work.edit_json("model/config.json", json!({ "rope_scaling": { "type": "yarn", "factor": 4, "truncate": false } }));
-    export(&work, "").fails(2, "unsupported", &["YaRN", "truncate"]);
+    export(&work, "").fails(2, "invalid", &["YaRN", "truncate"]);
 
     let work = Workdir::of("phi4_mini");
     assert!(notices(&export(&work, "").ok()).contains("--ctx-size 32"));

@@ -83,7 +83,8 @@ def load(config: Json) -> Any:
 def with_key(config: Json, value: str, cutoff_len: int | None) -> Any:
     """configure_rope is written for transformers 4, where rope_theta stands apart and a length may be a float."""
     loaded = load(config)
-    changed = SimpleNamespace(rope_scaling=loaded.rope_parameters, max_position_embeddings=loaded.max_position_embeddings)
+    max_positions = loaded.max_position_embeddings
+    changed = SimpleNamespace(rope_scaling=loaded.rope_parameters, max_position_embeddings=max_positions)
     configure_rope(changed, SimpleNamespace(rope_scaling=RopeScaling(value), model_max_length=cutoff_len))
     loaded.rope_parameters = changed.rope_scaling | dict(rope_theta=loaded.rope_parameters["rope_theta"])
     loaded.max_position_embeddings = int(changed.max_position_embeddings)

@@ -115,6 +115,18 @@ fn towers_are_neither_planned_nor_reported_and_a_plan_needs_only_the_config() {
 }
 
 #[test]
+fn a_wrapper_that_ties_by_default_ties_a_missing_head_whatever_its_text_config_says() {
+    let work = Workdir::of("mistral3_ministral3");
+    let expected = eval_loss(&work, "");
+    let mut config = work.json("model/config.json");
+    config["text_config"]["tie_word_embeddings"] = json!(false);
+    work.write("model/config.json", config.to_string());
+    assert_eq!(eval_loss(&work, ""), expected);
+    work.edit_json("model/config.json", json!({ "tie_word_embeddings": false }));
+    work.train("").fails(2, "invalid", &["lm_head.weight is missing"]);
+}
+
+#[test]
 fn a_tensor_of_no_known_part_is_still_reported() {
     let work = Workdir::of("qwen3_vl");
     add(&work, WEIGHTS, &ODD_TENSORS);

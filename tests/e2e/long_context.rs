@@ -114,8 +114,10 @@ fn evaluation_export_and_chat_take_the_adapters_scaling() {
     let overridden = notices(&work.ask("export output export_dir=other rope_scaling=linear").ok());
     assert!(overridden.contains("was yarn with factor 4 when the adapter was trained, and is linear with factor 2"));
 
+    // The scaling matters most at late positions, so the conversation is long.
+    let messages = "Where do otters sleep? Sort the words: pear, apple, fig.\n".repeat(4);
     let reply = |arguments: &str| {
-        lines(&work, &format!("chat {arguments} do_sample=false max_new_tokens=30 --json"), "Count to 5.")
+        lines(&work, &format!("chat {arguments} template=chatml do_sample=false max_new_tokens=30 --json"), &messages)
     };
     assert_eq!(reply("output"), reply("merged"));
     assert_eq!(reply("output rope_scaling=yarn"), reply("merged"));

@@ -18,7 +18,7 @@ from compiled import is_fused_attention
 from interpreted import KERNEL_SOURCES, run_doctor
 
 ARCHITECTURE = 86
-FAILED_SELF_TEST = "failed its check on this card"
+FAILED_SELF_TEST = "failed its check on this GPU"
 
 
 @dataclass

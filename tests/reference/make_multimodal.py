@@ -7,10 +7,8 @@ The two Mistral 3 folders in the repository have seed 1. With seed 0, PyTorch's 
 """
 
 import argparse
-import contextlib
 import random
 import re
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -180,12 +178,8 @@ def main() -> None:
         rng = random.Random(f"{args.seed}/{name}")  # per model, so that --only changes nothing
         shape = Shape.odd(rng)
         torch.manual_seed(rng.getrandbits(32))
-        folder = args.out_dir / name
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        with contextlib.chdir(folder):
+        with reference.in_empty_folder(args.out_dir / name):
             write_reference(name, wrappers(shape)[name], shape)
-        print(f"wrote {folder}")
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ impl FusedLora {
     }
 
     /// Returns the block of `b` that holds the B of `module`.
-    pub fn b_of(&self, module: &FusedModule) -> Buf {
+    fn b_of(&self, module: &FusedModule) -> Buf {
         self.b.slice(module.outputs.clone()).columns(module.ranks.clone())
     }
 }

@@ -1,6 +1,6 @@
 //! Launches attention over a KV cache, which `cached_attention.cu` splits by keys.
 
-use super::gpu::{Launch, Tensor, arguments, checked_cast};
+use super::gpu::{Launch, MAX_GRID_Y, Tensor, arguments, checked_cast};
 use super::{Cuda, SCRATCH};
 use crate::{Buf, CachedAttention, DType, Qkv, Result, chunk_ranges};
 
@@ -13,8 +13,6 @@ const MAX_SPLITS: usize = 32;
 
 /// The floats that a partial result has before its sums: the highest score, and the total weight.
 const PARTIAL_HEADER: usize = 2;
-/// The most blocks along a grid's second dimension.
-const MAX_GRID_HEIGHT: usize = 65_535;
 
 /// `cached_attention.cu` declares the same layout.
 #[repr(C)]
@@ -86,7 +84,7 @@ impl Cuda {
         let shared_bytes = kernel.heads * kernel.floats_per_head * size_of::<f32>();
 
         let partial_floats = splits * heads * (PARTIAL_HEADER + dim);
-        let sequences_at_once = (SCRATCH / (partial_floats * size_of::<f32>())).clamp(1, MAX_GRID_HEIGHT);
+        let sequences_at_once = (SCRATCH / (partial_floats * size_of::<f32>())).clamp(1, MAX_GRID_Y);
         for sequences in chunk_ranges(0..out.rows, sequences_at_once) {
             let count = sequences.len();
             let partials = self.scratch().push([count, partial_floats], DType::F32)?;

@@ -1,7 +1,7 @@
 //! Launches the flash attention kernels that `fused_attention.cuh` describes, but only on a GPU where they have agreed
 //! with tiled attention in a self-test.
 
-use super::gpu::{Launch, Tensor, arguments, checked_cast};
+use super::gpu::{Launch, MAX_GRID_Y, Tensor, arguments, checked_cast};
 use super::{Cuda, SCRATCH};
 use crate::arena::Arena;
 use crate::conformance::first_difference;
@@ -18,33 +18,33 @@ struct Kernel {
 }
 
 /// The kernels for one head size.
-pub(super) struct Kernels {
+pub(super) struct HeadSizeKernels {
     head_dim: usize,
     forward: Kernel,
     dq: Kernel,
     dkv: Kernel,
 }
 
-pub(super) const KERNELS: [Kernels; 4] = [
-    Kernels {
+pub(super) const KERNELS: [HeadSizeKernels; 4] = [
+    HeadSizeKernels {
         head_dim: 64,
         forward: Kernel { name: "attention_64", threads: 128, tokens: 128, shared_bytes: 32_768 },
         dq: Kernel { name: "attention_dq_64", threads: 128, tokens: 128, shared_bytes: 40_960 },
         dkv: Kernel { name: "attention_dkv_64", threads: 128, tokens: 64, shared_bytes: 50_176 },
     },
-    Kernels {
+    HeadSizeKernels {
         head_dim: 96,
         forward: Kernel { name: "attention_96", threads: 128, tokens: 128, shared_bytes: 36_864 },
         dq: Kernel { name: "attention_dq_96", threads: 256, tokens: 128, shared_bytes: 73_728 },
         dkv: Kernel { name: "attention_dkv_96", threads: 128, tokens: 64, shared_bytes: 37_120 },
     },
-    Kernels {
+    HeadSizeKernels {
         head_dim: 128,
         forward: Kernel { name: "attention_128", threads: 128, tokens: 128, shared_bytes: 49_152 },
         dq: Kernel { name: "attention_dq_128", threads: 256, tokens: 128, shared_bytes: 98_304 },
         dkv: Kernel { name: "attention_dkv_128", threads: 128, tokens: 64, shared_bytes: 49_664 },
     },
-    Kernels {
+    HeadSizeKernels {
         head_dim: 256,
         forward: Kernel { name: "attention_256", threads: 256, tokens: 128, shared_bytes: 98_304 },
         dq: Kernel { name: "attention_dq_256", threads: 256, tokens: 128, shared_bytes: 98_304 },
@@ -52,15 +52,12 @@ pub(super) const KERNELS: [Kernels; 4] = [
     },
 ];
 
-/// The most blocks in a grid's second dimension, which runs over the tokens.
-const MAX_GRID_Y: usize = 65_535;
-
 /// Returns the index in [`KERNELS`] of the kernels for `head_dim`.
 fn kernels_index(head_dim: usize) -> Option<usize> {
     KERNELS.iter().position(|kernels| kernels.head_dim == head_dim)
 }
 
-fn kernels_for(op: &Attention) -> Result<&'static Kernels> {
+fn kernels_for(op: &Attention) -> Result<&'static HeadSizeKernels> {
     kernels_index(op.head_dim).map(|index| &KERNELS[index]).ok_or(Error::Shape("attention"))
 }
 
@@ -99,7 +96,8 @@ impl Cuda {
             return Ok(false);
         }
         let Some(index) = kernels_index(op.head_dim) else { return Ok(false) };
-        // The blocks that own keys are the smallest, and so the most.
+        // The grid's second dimension runs over the tokens. The blocks that own keys are the smallest, so they are the
+        // most numerous.
         if op.out.rows.div_ceil(KERNELS[index].dkv.tokens) > MAX_GRID_Y {
             return Ok(false);
         }

@@ -31,6 +31,9 @@ pub struct Tensor {
     stride: u32,
 }
 
+/// The most blocks along a grid's second dimension.
+pub const MAX_GRID_Y: usize = 65_535;
+
 /// A kernel launch's grid, block size and dynamic shared memory.
 #[derive(Clone, Copy)]
 pub struct Launch {

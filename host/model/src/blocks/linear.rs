@@ -8,7 +8,7 @@ use super::lora::LoraPass;
 use crate::loader::{Loader, MatrixSpec};
 use crate::params::{ParamBindings, Weight, add_grad};
 
-/// y = x·Wᵀ + bias + low·Bᵀ, where low = scale · dropout(x)·Aᵀ.
+/// y = x·Wᵀ + bias + low·Bᵀ, where low = scale · dropout(x)·Aᵀ is LoRA's low-rank activation.
 ///
 /// Modules that have the same input, such as `q_proj`, `k_proj` and `v_proj`, are fused into one `Linear`. Their
 /// matrices are stacked, and their outputs lie side by side in y.
@@ -36,7 +36,8 @@ impl LinearContext<'_> {
     }
 }
 
-/// The buffer in which a forward keeps LoRA's low for the backward. Without one, the backward computes low again.
+/// The buffer in which a forward keeps LoRA's low-rank activation for the backward. Without one, the backward
+/// computes that activation again.
 #[derive(Clone, Copy)]
 pub(crate) struct KeptLow(Option<Buf>); // [tokens, rank]
 
@@ -221,6 +222,7 @@ impl Linear {
                 terms.push((dy.n(), weight.value.n()));
             }
             match &lora_and_d_low {
+                // Under dropout, d_low·A must go through the masks, so it cannot join the sum with dy·W.
                 Some((lora, d_low)) if lora.has_masks() => {
                     device.matmul(dx, 1.0, &terms, &[])?;
                     lora.add_masked_input_grad(device, *d_low, dx)?;

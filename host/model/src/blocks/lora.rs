@@ -1,4 +1,6 @@
 //! LoRA's part of a linear layer: low = scale · dropout(x)·Aᵀ, and y += low·Bᵀ.
+//!
+//! `low` is the low-rank activation, of shape `[tokens, rank]`, and `d_low` is the gradient for dropout(x)·Aᵀ.
 
 use std::ops::Range;
 

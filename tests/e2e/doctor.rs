@@ -10,8 +10,8 @@ fn lines(answer: &Answer) -> Vec<String> {
     findings.map(|found| ["status", "subject", "detail"].map(|key| found[key].as_str().unwrap()).join(" ")).collect()
 }
 
-/// The last statement of the kernel `swiglu`, where several faults are planted.
-const SWIGLU_STORE: &str = "out.store(out.index(c.row, c.col), c.count, g);";
+/// The last statement of the kernel `glu`, where several faults are planted.
+const GLU_STORE: &str = "out.store(out.index(c.row, c.col), c.count, g);";
 
 /// Runs fthost with one change to one of the kernels' sources.
 fn with_planted(work: &Workdir, arguments: &str, file: &str, sound: &str, faulty: &str) -> Answer {
@@ -42,11 +42,11 @@ fn a_machine_without_a_gpu_is_healthy() {
 #[test]
 fn a_write_one_element_past_a_buffer_is_caught() {
     let work = Workdir::new().with_gpus("8.0:1024");
-    let faulty = format!("{SWIGLU_STORE} if (c.at == 0) out.set(shape.rows * shape.cols, 1.0f);");
-    let answer = with_planted(&work, "doctor", "elementwise.cu", SWIGLU_STORE, &faulty);
+    let faulty = format!("{GLU_STORE} if (c.at == 0) out.set(shape.rows * shape.cols, 1.0f);");
+    let answer = with_planted(&work, "doctor", "glu.cu", GLU_STORE, &faulty);
     let failed: Vec<_> = lines(&answer).into_iter().filter(|line| line.starts_with("failed")).collect();
     assert!(
-        answer.code == 1 && matches!(&failed[..], [only] if only.contains("swiglu") && only.contains("wrote past")),
+        answer.code == 1 && matches!(&failed[..], [only] if only.contains("glu") && only.contains("wrote past")),
         "{failed:?}"
     );
 }
@@ -58,9 +58,9 @@ fn accesses_outside_the_allocation_or_misaligned_are_caught() {
         ("out.store(c.at + (1ull << 30), c.count, g);", "a write out of bounds"),
         ("store_words(out.data + 4, Words{});", "a misaligned access"),
     ] {
-        let answer = with_planted(&work, "train train.yaml", "elementwise.cu", SWIGLU_STORE, faulty);
+        let answer = with_planted(&work, "train train.yaml", "glu.cu", GLU_STORE, faulty);
         assert!(
-            answer.stderr.contains("swiglu, block (0, 0), thread 0") && answer.stderr.contains(caught),
+            answer.stderr.contains("glu, block (0, 0), thread 0") && answer.stderr.contains(caught),
             "{}",
             answer.stderr
         );

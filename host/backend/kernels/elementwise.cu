@@ -13,6 +13,22 @@ extern "C" __global__ void add(Shape shape, Tensor out, Tensor x, Tensor addend,
   out.store(out.index(c.row, c.col), c.count, sum);
 }
 
+extern "C" __global__ void scale(Shape shape, Tensor x, float factor) {
+  Cell c(shape);
+  if (!c.count) return;
+  Vec8 values = x.load(c.at, c.count);
+  EACH(i, 8) values[i] *= factor;
+  x.store(c.at, c.count, values);
+}
+
+extern "C" __global__ void soft_cap(Shape shape, Tensor x, float cap) {
+  Cell c(shape);
+  if (!c.count) return;
+  Vec8 values = x.load(c.at, c.count);
+  EACH(i, 8) values[i] = cap * tanh_by_sigmoid(values[i] / cap);
+  x.store(c.at, c.count, values);
+}
+
 struct CopyArgs {
   Shape shape;
   Tensor out, x;
@@ -83,31 +99,6 @@ extern "C" __global__ void conv_backward(Shape shape, ConvArgs op, Tensor d_sums
     EACH(i, 8) sum[i] += d[i] * w[i];
   }
   dx.store(c.at, c.count, sum);
-}
-
-extern "C" __global__ void swiglu(Shape shape, Tensor out, Tensor gate, Tensor up) {
-  Cell c(shape);
-  if (!c.count) return;
-  Vec8 g = gate.load(gate.index(c.row, c.col), c.count), u = up.load(up.index(c.row, c.col), c.count);
-  EACH(i, 8) g[i] *= sigmoid(g[i]) * u[i];
-  out.store(out.index(c.row, c.col), c.count, g);
-}
-
-// Replaces `gate` and `up` with their gradients, and `d_out` with the forward's output.
-extern "C" __global__ void swiglu_backward(Shape shape, Tensor gate, Tensor up, Tensor d_out) {
-  Cell c(shape);
-  if (!c.count) return;
-  u64 gate_at = gate.index(c.row, c.col), up_at = up.index(c.row, c.col), out_at = d_out.index(c.row, c.col);
-  Vec8 g = gate.load(gate_at, c.count), u = up.load(up_at, c.count), d = d_out.load(out_at, c.count), out;
-  EACH(i, 8) {
-    float x = g[i], s = sigmoid(x);
-    out[i] = x * (s * u[i]);
-    g[i] = d[i] * u[i] * s * (1.0f + x * (1.0f - s));
-    u[i] = d[i] * x * s;
-  }
-  gate.store(gate_at, c.count, g);
-  up.store(up_at, c.count, u);
-  d_out.store(out_at, c.count, out);
 }
 
 // This is MurmurHash3's finalizer. The masks must be the same as those of `Dropout` in src/dropout.rs.

@@ -67,8 +67,21 @@ extern "C" __global__ void rms_norm_backward(u64 cols, Tensor dx, Tensor dy, Ten
 // The maximum of no values. It is finite, because -∞ minus -∞ would be NaN.
 constexpr float LOWEST = -3e38f;
 
+// Applies the soft cap to `logits`, unless `cap` is zero, and returns each one's derivative.
+__device__ inline Vec8 apply_cap(Vec8& logits, float cap) {
+  Vec8 slopes;
+  EACH(i, 8) slopes[i] = 1.0f;
+  if (cap == 0.0f) return slopes;
+  EACH(i, 8) {
+    float share = tanh_by_sigmoid(logits[i] / cap);
+    logits[i] = cap * share;
+    slopes[i] = 1.0f - share * share;
+  }
+  return slopes;
+}
+
 extern "C" __global__ void cross_entropy(u64 cols, Tensor logits, const u32* targets, Tensor weights,
-                                         Tensor log_probs, float inverse_temperature) {
+                                         Tensor log_probs, float inverse_temperature, float cap) {
   u64 row = blockIdx.x * cols, target = targets[blockIdx.x];
   float weight = inverse_temperature * weights.get(blockIdx.x);
 
@@ -76,6 +89,7 @@ extern "C" __global__ void cross_entropy(u64 cols, Tensor logits, const u32* tar
   float own_highest = LOWEST, own_sum = 0.0f;
   EACH_RUN(col, cols) {
     Vec8 x = logits.load(row + col, within(col, cols));
+    apply_cap(x, cap);
     float before = own_highest;
     EACH(i, 8) if (col + i < cols) own_highest = fmaxf(own_highest, x[i]);
     own_sum *= expf((before - own_highest) * inverse_temperature);
@@ -86,13 +100,14 @@ extern "C" __global__ void cross_entropy(u64 cols, Tensor logits, const u32* tar
 
   EACH_RUN(col, cols) {
     Vec8 x = logits.load(row + col, within(col, cols));
+    Vec8 slopes = apply_cap(x, cap);
     EACH(i, 8) {
       if (col + i == target) {
         float log_prob = (x[i] - highest) * inverse_temperature - logf(sum);
         log_probs.set(blockIdx.x, log_prob);
-        x[i] = weight * expm1f(log_prob);
+        x[i] = slopes[i] * weight * expm1f(log_prob);
       } else {
-        x[i] = weight / sum * expf((x[i] - highest) * inverse_temperature);
+        x[i] = slopes[i] * weight / sum * expf((x[i] - highest) * inverse_temperature);
       }
     }
     logits.store(row + col, within(col, cols), x);

@@ -5,6 +5,11 @@ use crate::Buf;
 /// The widest attention head that every backend supports.
 pub const MAX_HEAD_DIM: usize = 256;
 
+/// Returns 1/√head_dim, by which most models multiply their scores.
+pub fn usual_attention_scale(head_dim: usize) -> f32 {
+    1.0 / (head_dim as f32).sqrt()
+}
+
 /// Queries, keys and values, or their gradients. Each may be strided, with a stride of its own.
 #[derive(Clone, Copy, Debug)]
 pub struct Qkv {
@@ -20,6 +25,10 @@ pub struct Attention<'a> {
     pub out: Buf, // [tokens, heads · dim]
     pub lse: Buf, // [tokens, heads], f32: the log of each softmax's denominator
     pub head_dim: usize,
+    /// The factor of the scores, which is usually [`usual_attention_scale`](crate::usual_attention_scale).
+    pub scale: f32,
+    /// A sink is one more score in each of a head's softmaxes, which has no value.
+    pub sinks: Option<Buf>, // [1, heads], f32
     /// The sliding window: a token sees at most this many tokens, counting itself.
     pub window: Option<usize>,
     /// The lengths of the rows that lie end to end. No token sees another row.
@@ -32,9 +41,5 @@ impl Attention<'_> {
     /// Returns the window, or the number of tokens if that is less.
     pub(crate) fn effective_window(&self) -> usize {
         self.window.unwrap_or(usize::MAX).min(self.out.rows)
-    }
-
-    pub(crate) fn scale(&self) -> f32 {
-        1.0 / (self.head_dim as f32).sqrt()
     }
 }

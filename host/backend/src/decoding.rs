@@ -21,6 +21,10 @@ pub struct CachedAttention {
     /// No sequence has more tokens than this in its two spans.
     pub longest: usize,
     pub head_dim: usize,
+    /// The factor of the scores, which is usually [`usual_attention_scale`](crate::usual_attention_scale).
+    pub scale: f32,
+    /// A sink is one more score in each of a head's softmaxes, which has no value.
+    pub sinks: Option<Buf>, // [1, heads], f32
     /// The sliding window: a query sees at most this many tokens, the latest ones.
     pub window: Option<usize>,
 }
@@ -75,10 +79,6 @@ impl CachedAttention {
         let hidden = (prompt.len() + generated.len()).saturating_sub(self.window.unwrap_or(usize::MAX));
         let hidden_in_prompt = hidden.min(prompt.len());
         [prompt.start + hidden_in_prompt..prompt.end, generated.start + (hidden - hidden_in_prompt)..generated.end]
-    }
-
-    pub(crate) fn scale(&self) -> f32 {
-        1.0 / (self.head_dim as f32).sqrt()
     }
 }
 

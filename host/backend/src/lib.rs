@@ -4,6 +4,7 @@
 //! specification that they are tested against, and [`DryRun`] only counts memory and work. This crate knows nothing of
 //! models, configs or budgets.
 
+mod activation;
 mod adamw;
 mod arena;
 mod attention;
@@ -15,9 +16,12 @@ pub mod conformance;
 mod cpu;
 mod cuda;
 mod decoding;
+mod delta;
 mod device;
 mod dropout;
 mod dry_run;
+mod experts;
+mod loss;
 mod offload;
 mod ops;
 mod quantized;
@@ -27,9 +31,10 @@ mod scan;
 use std::io;
 use std::ops::Range;
 
+pub use activation::{Activation, CLAMPED_SWIGLU_LIMIT};
 pub use adamw::AdamW;
 pub use arena::Layout;
-pub use attention::{Attention, MAX_HEAD_DIM, Qkv};
+pub use attention::{Attention, MAX_HEAD_DIM, Qkv, usual_attention_scale};
 pub use buf::{Buf, DType, Operand, Region};
 pub use candle::Candle;
 pub use checked::Checked;
@@ -37,9 +42,12 @@ pub use collective::NcclUniqueId;
 pub use cpu::{Cpu, Kernels};
 pub use cuda::{Architecture, Communicator, Compiled, Compiler, Cuda, Library, PendingCommunicator};
 pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, SampleTokens};
+pub use delta::*;
 pub use device::Device;
 pub use dropout::Dropout;
 pub use dry_run::{Costs, DryRun};
+pub use experts::*;
+pub use loss::CrossEntropy;
 pub use offload::{Direction, OffloadSlot};
 pub use ops::{Backend, Fill, MAX_NORM_WIDTH, Sink};
 pub use quantized::Quantization;

@@ -3,8 +3,8 @@
 use std::io;
 
 use crate::{
-    AdamW, Attention, Buf, CachedAttention, Communicator, Conv, DType, Direction, Dropout, Error, OffloadSlot, Operand,
-    QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan,
+    Activation, AdamW, Attention, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, DeltaOps, Direction,
+    Dropout, Error, ExpertOps, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan,
 };
 
 /// The widest row that every backend can normalize.
@@ -21,7 +21,7 @@ pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> io::Result<()>;
 /// Arithmetic is f32 whatever the buffers hold, except where `matmul` says otherwise. An output may share memory with
 /// an input only where that is stated, and may not be a frozen buffer. A buffer may be [strided](Buf::columns) only
 /// where that is stated. Ids must be in range.
-pub trait Backend {
+pub trait Backend: DeltaOps + ExpertOps {
     /// Makes every later `upload` to the frozen region fail. Call [`Device::seal_frozen`](crate::Device::seal_frozen)
     /// instead, which also ends allocation there. A backend behind [`Checked`](crate::Checked) leaves this to it.
     fn refuse_frozen_uploads(&mut self) {}
@@ -63,6 +63,12 @@ pub trait Backend {
     /// `out += x`
     fn add(&mut self, out: Buf, x: Buf) -> Result;
 
+    /// `x *= factor`
+    fn scale(&mut self, x: Buf, factor: f32) -> Result;
+
+    /// `x = cap · tanh(x / cap)`
+    fn soft_cap(&mut self, x: Buf, cap: f32) -> Result;
+
     /// `out[i] = table[ids[i]]`
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result;
 
@@ -100,7 +106,7 @@ pub trait Backend {
     /// of `op.qk` only if there are norms.
     fn qk_norm_rope_backward(&mut self, op: &QkNormRope, grad: Buf) -> Result;
 
-    /// Writes `op.out = softmax(q·kᵀ/√dim)·v` under a causal mask, and `op.lse`. The tuned backends use flash
+    /// Writes `op.out = softmax(scale · q·kᵀ)·v` under a causal mask, and `op.lse`. The tuned backends use flash
     /// attention, and never hold a whole matrix of scores.
     fn attention(&mut self, op: &Attention) -> Result;
 
@@ -131,19 +137,18 @@ pub trait Backend {
     /// Writes two f32 for each row: the sampled id, and its log-probability before temperature, top-k and top-p.
     fn sample_tokens(&mut self, op: &SampleTokens, out: Buf) -> Result;
 
-    /// `out = silu(gate) · up`. Every buffer may be strided.
-    fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result;
+    /// A gated linear unit, such as `out = silu(gate) · up`. Every buffer may be strided.
+    fn glu(&mut self, out: Buf, gate: Buf, up: Buf, activation: Activation) -> Result;
 
-    /// Replaces `gate` and `up` with their gradients, and `d_out` with the output of `swiglu`. Every buffer may be
+    /// Replaces `gate` and `up` with their gradients, and `d_out` with the output of `glu`. Every buffer may be
     /// strided.
-    fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result;
+    fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, activation: Activation) -> Result;
 
     /// Writes `mask · x / (1 - rate)` to `out`, or adds it if `accumulate`. It is its own backward.
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result;
 
-    /// Writes `log_probs[i] = log softmax(logits[i] / temperature)[targets[i]]`, and replaces `logits` with the
-    /// gradient of `-Σ weights · log_probs`.
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result;
+    /// Writes `op.log_probs`, and replaces `op.logits` with the gradient of the loss.
+    fn cross_entropy(&mut self, op: &CrossEntropy) -> Result;
 
     /// `total += Σ a · b`, where `total` is one f32.
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result;

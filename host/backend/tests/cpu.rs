@@ -72,7 +72,7 @@ fn no_computation_writes_frozen_weights() {
         assert_frozen(device.copy(weight, x));
         assert_frozen(device.scatter(weight, x, ids));
         assert_frozen(device.matmul(weight, 1.0, &[(x.n(), y.n())], &[weight]));
-        assert_frozen(device.swiglu_backward(x, weight, y));
+        assert_frozen(device.glu_backward(x, weight, y, fthost_backend::Activation::Silu));
         assert_frozen(device.adamw(&AdamW {
             values: weight,
             grads: x,

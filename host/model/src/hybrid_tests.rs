@@ -5,12 +5,14 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use fthost_backend::{Buf, Candle, Costs, Cpu, DType, Device, DryRun, Kernels, Layout, RopeStyle, ScanShape};
+use fthost_backend::{
+    Activation, Buf, Candle, Costs, Cpu, DType, Device, DryRun, Kernels, Layout, RopeStyle, ScanShape,
+};
 use fthost_files::Files;
 use fthost_types::{Grants, Offload, Strategy};
 use rand_mt::Mt;
 
-use crate::blocks::{HeadSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
+use crate::blocks::{FeedForwardSpec, HeadSpec, MlpBlockSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
 use crate::layer::LayerSpec;
 use crate::mixers::{AttentionNames, AttentionSpec, Mamba2Spec, MixerSpec, QkNormSpec};
 use crate::spec::EmbeddingSpec;
@@ -28,30 +30,33 @@ const RECOMPUTE_ALL: Strategy =
 const ROOMY: Layout = Layout { frozen: 1 << 20, stack: 1 << 23, offload: 1 << 20 };
 
 fn norm(name: &'static str) -> NormSpec {
-    NormSpec { name, eps: 1e-3 }
+    NormSpec::new(name, 1e-3)
 }
 
-fn mlp(intermediate_size: usize) -> MlpSpec {
+fn mlp(intermediate_size: usize) -> FeedForwardSpec {
     let names = MlpNames { gate_up: &["gate_proj", "up_proj"], down: "down_proj" };
-    MlpSpec { norm: norm("mlp_norm"), intermediate_size, bias: false, names }
+    let mlp = MlpSpec { activation: Activation::Silu, intermediate_size, bias: false, names };
+    FeedForwardSpec::Mlp(MlpBlockSpec { norm: norm("mlp_norm"), mlp })
 }
 
-fn attention(theta: Option<f32>, window: Option<usize>, feed_forward: Option<MlpSpec>) -> LayerSpec {
+fn attention(theta: Option<f32>, window: Option<usize>, feed_forward: Option<FeedForwardSpec>) -> LayerSpec {
     let mixer = MixerSpec::Attention(AttentionSpec {
-        heads: 4,
-        key_value_heads: 2,
-        head_dim: HEAD_DIM,
         window,
         qkv_bias: true,
-        output_bias: false,
+        output_gate: theta.is_none(),
         qk_norm: window.is_none().then_some(QkNormSpec { q: norm("q_norm"), k: norm("k_norm") }),
-        names: AttentionNames { qkv: &["q_proj", "k_proj", "v_proj"], output: "o_proj" },
+        ..AttentionSpec::plain(
+            4,
+            2,
+            HEAD_DIM,
+            AttentionNames { qkv: &["q_proj", "k_proj", "v_proj"], output: "o_proj" },
+        )
     });
     let rope = theta.map(|theta| RopeSpec::unscaled(theta, HEAD_DIM, RopeStyle::RotateHalf));
     LayerSpec { mixer_norm: norm("norm"), mixer, rope, feed_forward }
 }
 
-fn mamba2(conv_kernel: usize, feed_forward: Option<MlpSpec>) -> LayerSpec {
+fn mamba2(conv_kernel: usize, feed_forward: Option<FeedForwardSpec>) -> LayerSpec {
     let mixer = MixerSpec::Mamba2(Mamba2Spec {
         name: "mixer",
         shape: ScanShape { heads: 4, head_dim: HEAD_DIM, groups: 2, state: 6 },

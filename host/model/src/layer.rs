@@ -4,7 +4,7 @@
 
 use fthost_backend::{Buf, Device, Result};
 
-use crate::blocks::{Mlp, MlpActivations, MlpSpec, NormSpec, Pass, Residual, Rope, RopeSpec};
+use crate::blocks::{FeedForward, FeedForwardBackward, FeedForwardSpec, NormSpec, Pass, Residual, Rope, RopeSpec};
 use crate::loader::Loader;
 use crate::mixers::{CacheSize, CachedMixer, Mixer, MixerActivations, MixerSetup, MixerSpec, SlotMappings};
 
@@ -15,21 +15,19 @@ pub(crate) struct LayerSpec {
     pub mixer_norm: NormSpec,
     pub mixer: MixerSpec,
     pub rope: Option<RopeSpec>,
-    pub feed_forward: Option<MlpSpec>,
+    pub feed_forward: Option<FeedForwardSpec>,
 }
 
 pub(crate) struct Layer {
     mixer: Box<dyn Mixer>,
-    feed_forward: Option<Mlp>,
+    feed_forward: Option<Box<dyn FeedForward>>,
 }
 
 /// What a layer's backward needs from its forward.
 pub(crate) struct LayerActivations<'a> {
     mixer: Box<dyn MixerActivations + 'a>,
-    /// The residual stream between the two blocks, if the layer has a feed-forward block.
-    mlp_input: Option<Residual>,
-    /// When a layer is recomputed, the MLP has no activations here: its backward recomputes a chunk at a time.
-    mlp: Option<MlpActivations>,
+    /// The residual stream between the two blocks, and the second block's backward, if the layer has that block.
+    feed_forward: Option<(Residual, Box<dyn FeedForwardBackward + 'a>)>,
 }
 
 /// The buffers that a layer's blocks write, if it keeps nothing. The stream that it returns is in both of them.
@@ -43,7 +41,7 @@ pub(crate) struct LayerOutputs {
 /// A layer together with its mixer's cache for sampling.
 pub(crate) struct CachedLayer<'a> {
     pub mixer: Box<dyn CachedMixer + 'a>,
-    feed_forward: Option<&'a Mlp>,
+    feed_forward: Option<&'a dyn FeedForward>,
 }
 
 impl Layer {
@@ -58,7 +56,7 @@ impl Layer {
         let norm = spec.mixer_norm.load_in(loader, name, hidden_size)?;
         let mixer = spec.mixer.load(loader, MixerSetup { layer: name, hidden_size, norm, rope })?;
         let feed_forward = match &spec.feed_forward {
-            Some(mlp) => Some(Mlp::load(loader, mlp, name, hidden_size)?),
+            Some(block) => Some(block.load(loader, name, hidden_size)?),
             None => None,
         };
         Ok(Self { mixer, feed_forward })
@@ -70,7 +68,7 @@ impl Layer {
 
     /// Completes `x`, and returns the stream after the layer. It keeps nothing.
     pub fn forward(&self, device: &mut Device, pass: &Pass, x: Residual, outputs: LayerOutputs) -> Result<Residual> {
-        run_blocks(device, pass, x, outputs, self.feed_forward.as_ref(), |device, y| {
+        run_blocks(device, pass, x, outputs, self.feed_forward.as_deref(), |device, y| {
             self.mixer.forward(device, pass, x, Some(y)).map(drop)
         })
     }
@@ -85,14 +83,13 @@ impl Layer {
     ) -> Result<(Residual, LayerActivations<'a>)> {
         let Some(mlp) = &self.feed_forward else {
             let mixer = self.mixer.forward(device, pass, x, Some(y))?;
-            return Ok((x.plus(y), LayerActivations { mixer, mlp_input: None, mlp: None }));
+            return Ok((x.plus(y), LayerActivations { mixer, feed_forward: None }));
         };
         let mixer_output = device.push_like(y)?;
         let mixer = self.mixer.forward(device, pass, x, Some(mixer_output))?;
-        let mlp_activations = mlp.push_activations(device, pass.linear, y.rows())?;
-        mlp.forward(device, pass, x.plus(mixer_output), y, Some(mlp_activations))?;
+        let kept = mlp.forward_keeping(device, pass, x.plus(mixer_output), y)?;
         let mlp_input = Residual::complete(mixer_output);
-        Ok((mlp_input.plus(y), LayerActivations { mixer, mlp_input: Some(mlp_input), mlp: Some(mlp_activations) }))
+        Ok((mlp_input.plus(y), LayerActivations { mixer, feed_forward: Some((mlp_input, kept)) }))
     }
 
     /// Repeats as much of the forward as the backward needs, and pushes the activations.
@@ -100,7 +97,8 @@ impl Layer {
         let mixer_output = if self.has_feed_forward() { Some(device.push_like(x)?) } else { None };
         let x = Residual::complete(x);
         let mixer = self.mixer.forward(device, pass, x, mixer_output)?;
-        Ok(LayerActivations { mixer, mlp_input: mixer_output.map(|output| x.plus(output)), mlp: None })
+        let backward = self.feed_forward.as_deref().map(FeedForward::recomputing);
+        Ok(LayerActivations { mixer, feed_forward: mixer_output.map(|output| x.plus(output)).zip(backward) })
     }
 
     /// Turns `dx` from the gradient for the layer's output into that for its input, and adds to the gradients of the
@@ -119,10 +117,8 @@ impl Layer {
                 Some(kept) => kept,
                 None => self.recompute(device, pass, x)?,
             };
-            if let Some(mlp) = &self.feed_forward
-                && let Some(mlp_input) = activations.mlp_input
-            {
-                mlp.backward(device, pass, mlp_input, dx, activations.mlp)?;
+            if let Some((mlp_input, feed_forward)) = activations.feed_forward {
+                feed_forward.backward(device, pass, mlp_input, dx)?;
             }
             activations.mixer.backward(device, pass, x, dx, propagate)
         })
@@ -130,7 +126,7 @@ impl Layer {
 
     /// Pushes an empty cache for sampling.
     pub fn push_cache(&self, device: &mut Device, size: CacheSize) -> Result<CachedLayer<'_>> {
-        Ok(CachedLayer { mixer: self.mixer.push_cache(device, size)?, feed_forward: self.feed_forward.as_ref() })
+        Ok(CachedLayer { mixer: self.mixer.push_cache(device, size)?, feed_forward: self.feed_forward.as_deref() })
     }
 }
 
@@ -156,7 +152,7 @@ fn run_blocks(
     pass: &Pass,
     x: Residual,
     LayerOutputs { mlp_input, y }: LayerOutputs,
-    feed_forward: Option<&Mlp>,
+    feed_forward: Option<&dyn FeedForward>,
     run_mixer: impl FnOnce(&mut Device, Buf) -> Result,
 ) -> Result<Residual> {
     let Some(mlp) = feed_forward else {
@@ -165,6 +161,6 @@ fn run_blocks(
     };
     device.scope(|device| run_mixer(device, mlp_input))?;
     let between = x.plus(mlp_input);
-    mlp.forward(device, pass, between, y, None)?;
+    mlp.forward(device, pass, between, y)?;
     Ok(between.plus(y))
 }

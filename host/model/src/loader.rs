@@ -43,7 +43,7 @@ pub(crate) struct LinearInfo {
 
 pub(crate) struct Loader<'a> {
     pub device: &'a mut Device,
-    source: &'a dyn WeightSource,
+    pub source: &'a dyn WeightSource,
     pub storage: Storage,
     /// The number of values loaded so far.
     pub parameters: u64,
@@ -54,11 +54,13 @@ pub(crate) struct Loader<'a> {
     pub hash: XxHash3_64,
 }
 
-/// The order in which a tensor's elements go into its buffer.
+/// What happens to a tensor's elements on the way into their buffer, besides a change of type.
 #[derive(Clone, Copy)]
-enum ElementOrder {
+pub(crate) enum Conversion {
     AsStored,
     Transposed,
+    /// One is added to each element.
+    PlusOne,
 }
 
 impl<'a> Loader<'a> {
@@ -89,13 +91,13 @@ impl<'a> Loader<'a> {
     }
 
     /// The type of a matrix that is never quantized. It keeps its stored type, unless activations are bf16.
-    fn unquantized_dtype(&self) -> Option<DType> {
+    pub fn unquantized_dtype(&self) -> Option<DType> {
         (self.storage.activations == DType::Bf16).then_some(DType::Bf16)
     }
 
     /// Loads a matrix that is never quantized.
     pub fn unquantized_matrix(&mut self, name: &str, shape: [usize; 2]) -> Result<Weight> {
-        let value = self.load(name, &shape, shape, self.unquantized_dtype(), ElementOrder::AsStored)?;
+        let value = self.load(name, &shape, shape, self.unquantized_dtype(), Conversion::AsStored)?;
         Ok(Weight { value, grad: None })
     }
 
@@ -118,12 +120,12 @@ impl<'a> Loader<'a> {
 
         let mut first_output = 0;
         for ((MatrixSpec { name, shape }, tensor), matrix) in modules.iter().zip(tensors).zip(matrices) {
-            self.fill(&format!("{name}.weight"), shape, tensor, matrix, ElementOrder::AsStored)?;
+            self.fill(&format!("{name}.weight"), shape, tensor, matrix, Conversion::AsStored)?;
             let [rows, _] = *shape;
             if let Some(biases) = biases {
                 let name = format!("{name}.bias");
                 let bias = biases.slice(first_output..first_output + rows);
-                self.fill(&name, &[rows], source.find(&name, &[rows])?, bias, ElementOrder::AsStored)?;
+                self.fill(&name, &[rows], source.find(&name, &[rows])?, bias, Conversion::AsStored)?;
             }
             first_output += rows;
         }
@@ -159,12 +161,17 @@ impl<'a> Loader<'a> {
 
     /// Loads a vector as one row of f32.
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Buf> {
-        self.load(name, &[len], [1, len], Some(DType::F32), ElementOrder::AsStored)
+        self.load(name, &[len], [1, len], Some(DType::F32), Conversion::AsStored)
+    }
+
+    /// Works like [`Self::vector`], and adds one to each value.
+    pub fn vector_plus_one(&mut self, name: &str, len: usize) -> Result<Buf> {
+        self.load(name, &[len], [1, len], Some(DType::F32), Conversion::PlusOne)
     }
 
     /// Loads the weight of a depthwise convolution as `[kernel, channels]` of f32.
     pub fn conv_weight(&mut self, name: &str, channels: usize, kernel: usize) -> Result<Buf> {
-        self.load(name, &[channels, 1, kernel], [kernel, channels], Some(DType::F32), ElementOrder::Transposed)
+        self.load(name, &[channels, 1, kernel], [kernel, channels], Some(DType::F32), Conversion::Transposed)
     }
 
     /// Stores one row of f32 that comes from no file, and is neither counted as parameters nor hashed.
@@ -180,29 +187,30 @@ impl<'a> Loader<'a> {
         stored_shape: &[usize],
         shape: [usize; 2],
         dtype: Option<DType>,
-        order: ElementOrder,
+        conversion: Conversion,
     ) -> Result<Buf> {
         let tensor = self.source.find(name, stored_shape)?;
         let dtype = dtype.unwrap_or_else(|| self.source.default_dtype(tensor.as_ref()));
         let buf = self.device.frozen(shape, dtype).map_err(device_error)?;
-        self.fill(name, stored_shape, tensor, buf, order)?;
+        self.fill(name, stored_shape, tensor, buf, conversion)?;
         Ok(buf)
     }
 
     /// Uploads the tensor `name` to `buf`, if the model has weight files, and records it.
-    fn fill(
+    pub fn fill(
         &mut self,
         name: &str,
         stored_shape: &[usize],
         tensor: Option<Tensor>,
         buf: Buf,
-        order: ElementOrder,
+        conversion: Conversion,
     ) -> Result<()> {
         if let Some(tensor) = tensor {
             let hash_sink = &mut |bytes: &[u8]| self.hash.write(bytes);
-            match order {
-                ElementOrder::AsStored => tensor.upload(self.device, buf, hash_sink)?,
-                ElementOrder::Transposed => tensor.upload_transposed(self.device, buf, hash_sink)?,
+            match conversion {
+                Conversion::AsStored => tensor.upload(self.device, buf, hash_sink)?,
+                Conversion::Transposed => tensor.upload_transposed(self.device, buf, hash_sink)?,
+                Conversion::PlusOne => tensor.upload_plus_one(self.device, buf, hash_sink)?,
             }
         }
         self.parameters += buf.elements() as u64;

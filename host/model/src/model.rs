@@ -7,7 +7,7 @@ use fthost_types::{Offload, Strategy};
 
 use crate::base::BaseModel;
 use crate::batch::Inputs;
-use crate::blocks::{Head, Linear, LinearContext, Pass, Residual, RmsNorm, Rope, RopeTables};
+use crate::blocks::{Head, Linear, LinearContext, Pass, Residual, Rope, RopeTables};
 use crate::double_buffer::DoubleBuffer;
 use crate::error::device_error;
 use crate::layer::{CachedLayer, Layer, LayerOutputs};
@@ -94,7 +94,7 @@ impl Model {
         loader.device.place_frozen(None);
         loader.device.wait_transfers().map_err(device_error)?;
 
-        let norm = RmsNorm::load(&mut loader, spec.head.norm.name, spec.embedding.hidden_size, spec.head.norm.eps)?;
+        let norm = spec.head.norm.load(&mut loader, spec.embedding.hidden_size)?;
         let head_weight = if spec.head.is_tied && !base.is_untied() {
             embed_tokens
         } else {

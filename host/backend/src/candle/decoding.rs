@@ -29,7 +29,7 @@ impl Candle {
                 cache.index_select(&slots, 0)?.reshape(((), kv_heads, dim))?.transpose(0, 1)?.contiguous()
             };
             let q = self.get(op.newest.q.slice(sequence..sequence + 1))?.reshape((kv_heads, (), dim))?;
-            let scores = (q.matmul(&visible(&keys)?.t()?)? / (dim as f64).sqrt())?;
+            let scores = (q.matmul(&visible(&keys)?.t()?)? * f64::from(op.scale))?;
             outs.push(scores.broadcast_sub(&log_sum_exp(&scores)?)?.exp()?.matmul(&visible(&values)?)?);
         }
         Tensor::stack(&outs, 0)

@@ -2,15 +2,18 @@
 //! autograd. It allocates freely, so it keeps none of the promises about memory.
 
 mod decoding;
+mod delta;
+mod experts;
 mod mixer;
 mod rope;
 
 use candle_core::{D, Tensor, Var};
 
+use crate::activation::{CLAMPED_SWIGLU_LIMIT, CLAMPED_SWIGLU_SLOPE, GELU_COEFFICIENTS};
 use crate::buf::refuse_frozen;
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Conv, DType, Device, Direction, Dropout, Fill, Layout,
-    OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    Activation, AdamW, Attention, Backend, Buf, CachedAttention, Conv, CrossEntropy, DType, Device, Direction, Dropout,
+    Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
 };
 
 type Computed<T = Tensor> = candle_core::Result<T>;
@@ -85,8 +88,34 @@ fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Computed {
     x.broadcast_div(&(x.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?)? * weight_per_row
 }
 
-fn swiglu(gate: &Tensor, up: &Tensor) -> Computed {
-    gate.silu()? * up
+fn sigmoid(x: &Tensor) -> Computed {
+    (x * 0.5)?.tanh()?.affine(0.5, 0.5)
+}
+
+fn glu(gate: &Tensor, up: &Tensor, activation: Activation) -> Computed {
+    match activation {
+        Activation::Silu => gate.silu()? * up,
+        Activation::GeluTanh => {
+            // candle's own `gelu` has a backward with constants of only six digits.
+            let [outer, cubic] = GELU_COEFFICIENTS.map(f64::from);
+            let inner = (gate * gate.sqr()?.affine(outer * cubic, outer)?)?;
+            gate * inner.tanh()?.affine(0.5, 0.5)? * up
+        }
+        Activation::Sigmoid => sigmoid(gate)? * up,
+        Activation::Identity => gate * up,
+        Activation::ClampedSwiglu => {
+            // As in PyTorch, a value that is exactly at a limit keeps its whole gradient.
+            let limit = Tensor::full(CLAMPED_SWIGLU_LIMIT, gate.shape(), HOST)?;
+            let gate = gate.gt(&limit)?.where_cond(&limit, gate)?;
+            let up = up.gt(&limit)?.where_cond(&limit, up)?;
+            let up = up.lt(&limit.neg()?)?.where_cond(&limit.neg()?, &up)?;
+            &gate * sigmoid(&(&gate * f64::from(CLAMPED_SWIGLU_SLOPE))?)? * (up + 1.0)?
+        }
+    }
+}
+
+fn soft_cap(x: &Tensor, cap: f32) -> Computed {
+    (x / f64::from(cap))?.tanh()? * f64::from(cap)
 }
 
 fn log_sum_exp(x: &Tensor) -> Computed {
@@ -111,7 +140,7 @@ fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Te
         let visible = |i: usize, j: usize| j <= i && i - j < op.window.unwrap_or(len);
         let mask = (0..len * len).map(|n| if visible(n / len, n % len) { 0.0 } else { f32::NEG_INFINITY });
         let mask = Tensor::from_iter(mask, HOST)?.reshape((len, len))?;
-        let scores = (by_head(q)?.matmul(&by_head(k)?.t()?)? / (dim as f64).sqrt())?.broadcast_add(&mask)?;
+        let scores = (by_head(q)?.matmul(&by_head(k)?.t()?)? * f64::from(op.scale))?.broadcast_add(&mask)?;
         let row_lse = log_sum_exp(&scores)?;
         let out = scores.broadcast_sub(&row_lse)?.exp()?.matmul(&by_head(v)?)?;
         outs.push(out.transpose(0, 1)?.reshape((len, heads * dim))?);
@@ -163,6 +192,14 @@ impl Backend for Candle {
 
     fn add(&mut self, out: Buf, x: Buf) -> Result {
         self.put_or_add(out, self.get(x), true)
+    }
+
+    fn scale(&mut self, x: Buf, factor: f32) -> Result {
+        self.put(x, self.get(x)? * f64::from(factor))
+    }
+
+    fn soft_cap(&mut self, x: Buf, cap: f32) -> Result {
+        self.put(x, soft_cap(&self.get(x)?, cap))
     }
 
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
@@ -262,13 +299,13 @@ impl Backend for Candle {
         self.put(out, self.sampled_tokens(op))
     }
 
-    fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
-        self.put(out, swiglu(&self.get(gate)?, &self.get(up)?))
+    fn glu(&mut self, out: Buf, gate: Buf, up: Buf, activation: Activation) -> Result {
+        self.put(out, glu(&self.get(gate)?, &self.get(up)?, activation))
     }
 
-    fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        let [d_gate, d_up] = self.gradients([gate, up], &self.get(d_out)?, |x| swiglu(&x[0], &x[1]))?;
-        self.swiglu(d_out, gate, up)?;
+    fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, activation: Activation) -> Result {
+        let [d_gate, d_up] = self.gradients([gate, up], &self.get(d_out)?, |x| glu(&x[0], &x[1], activation))?;
+        self.glu(d_out, gate, up, activation)?;
         self.put(gate, d_gate)?;
         self.put(up, d_up)
     }
@@ -281,10 +318,12 @@ impl Backend for Candle {
         self.put_or_add(out, self.get(x)? * multipliers, accumulate)
     }
 
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
+    fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
+        let CrossEntropy { logits, targets, weights, log_probs, temperature, .. } = *op;
         let targets = self.get(targets)?;
         let score = |logits: &Tensor| {
-            let tempered = (logits / f64::from(temperature))?;
+            let capped = op.soft_cap.map_or_else(|| Ok(logits.clone()), |cap| soft_cap(logits, cap))?;
+            let tempered = (capped / f64::from(temperature))?;
             tempered.gather(&targets, 1)? - log_sum_exp(&tempered)?
         };
         let [grad] = self.gradients([logits], &self.get(weights)?.neg()?, |x| score(&x[0]))?;

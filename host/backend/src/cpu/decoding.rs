@@ -70,7 +70,7 @@ pub fn attend_cached(mut pool: ThreadPool, inputs: &Inputs, op: &CachedAttention
                     let into_scores = Accumulator { values: scores, stride: MAX_KEYS };
                     kernels.gemm(into_scores, queries.n(), k.t(), Mode::Set, packing);
                     for (i, softmax) in softmaxes[..count].iter_mut().enumerate() {
-                        let rescale = softmax.update(&mut scores[i * MAX_KEYS..][..slots.len()], op.scale());
+                        let rescale = softmax.update(&mut scores[i * MAX_KEYS..][..slots.len()], op.scale);
                         sums[i * stride..][..stride].iter_mut().for_each(|sum| *sum *= rescale);
                     }
                     let weights = View::of(scores, [count, slots.len()], MAX_KEYS);

@@ -1,6 +1,6 @@
 //! The operations in which each element depends only on the same element of the inputs.
 
-use super::math::sigmoid;
+use super::math::tanh;
 use super::pool::ThreadPool;
 use super::scratch::take_scratch;
 use super::view::{View, ViewMut};
@@ -12,7 +12,7 @@ const PIECE: usize = 256;
 
 /// Whether an operation reads what its outputs held before.
 #[derive(Clone, Copy, PartialEq)]
-enum Outputs {
+pub enum Outputs {
     Update,
     Overwrite,
 }
@@ -30,7 +30,7 @@ fn load_piece(from: &View, row: usize, col: usize, values: &mut [f32]) {
 }
 
 /// Loads the same piece of every input, lets `compute` write that piece of every output, and stores those.
-fn map_pieces<const N: usize, const M: usize>(
+pub fn map_pieces<const N: usize, const M: usize>(
     mut pool: ThreadPool,
     outputs: [ViewMut; N],
     mode: Outputs,
@@ -81,39 +81,37 @@ pub fn add(pool: ThreadPool, out: ViewMut, x: View) {
     );
 }
 
-pub fn swiglu(pool: ThreadPool, out: ViewMut, gate: View, up: View) {
+/// Replaces each value of `x` with a function of it.
+fn map_in_place(pool: ThreadPool, x: ViewMut, function: impl Fn(f32) -> f32 + Sync) {
     map_pieces(
         pool,
-        [out],
-        Outputs::Overwrite,
-        [gate, up],
+        [x],
+        Outputs::Update,
+        [],
         #[inline(always)]
-        |[out], [gate, up]| {
-            for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
-                *out = gate * (sigmoid(*gate) * up);
+        |[x], []| {
+            for value in x {
+                *value = function(*value);
             }
         },
     );
 }
 
-/// Replaces `gate` and `up` with their gradients, and `d_out` with the forward's output.
-pub fn swiglu_backward(pool: ThreadPool, gate: ViewMut, up: ViewMut, d_out: ViewMut) {
-    map_pieces(
+pub fn scale(pool: ThreadPool, x: ViewMut, factor: f32) {
+    map_in_place(
         pool,
-        [gate, up, d_out],
-        Outputs::Update,
-        [],
+        x,
         #[inline(always)]
-        |[gate, up, d_out], []| {
-            for ((gate, up), d_out) in gate.iter_mut().zip(up).zip(d_out) {
-                let s = sigmoid(*gate);
-                let d_gate = *d_out * *up * s * (1.0 + *gate * (1.0 - s));
-                let d_up = *d_out * *gate * s;
-                *d_out = *gate * (s * *up);
-                *gate = d_gate;
-                *up = d_up;
-            }
-        },
+        move |value| value * factor,
+    );
+}
+
+pub fn soft_cap(pool: ThreadPool, x: ViewMut, cap: f32) {
+    map_in_place(
+        pool,
+        x,
+        #[inline(always)]
+        move |value| cap * tanh(value / cap),
     );
 }
 

@@ -186,7 +186,7 @@ impl<'a> Task<'a> {
         let out = self.output(out, op.head_dim);
         let width = panel_width::<I>();
         let stride = q.stride();
-        let scale = op.scale();
+        let scale = op.scale;
         let [queries, sums] = take_scratch(&mut scratch, MAX_RESIDENT * stride);
         let [keys, values] = take_scratch(&mut scratch, MAX_STREAMED * stride);
         let [scores] = take_scratch(&mut scratch, MAX_STREAMED * width);
@@ -267,7 +267,7 @@ impl<'a> Task<'a> {
         let dq = self.output(dq, op.head_dim);
         let width = panel_width::<I>();
         let stride = q.stride();
-        let scale = op.scale();
+        let scale = op.scale;
         let [q_panels, d_out_panels, dq_sums] = take_scratch(&mut scratch, MAX_RESIDENT * stride);
         let [staging_a, staging_b] = take_scratch(&mut scratch, MAX_STREAMED * stride);
         let [scores, d_probs] = take_scratch(&mut scratch, MAX_STREAMED * width);
@@ -337,7 +337,7 @@ impl<'a> Task<'a> {
         let dv = self.output(dv, op.head_dim);
         let width = panel_width::<I>();
         let stride = q.stride();
-        let scale = op.scale();
+        let scale = op.scale;
         let [k_panels, v_panels, dk_sums, dv_sums] = take_scratch(&mut scratch, MAX_RESIDENT * stride);
         let [staging_a, staging_b] = take_scratch(&mut scratch, MAX_STREAMED * stride);
         let [scores, d_probs] = take_scratch(&mut scratch, MAX_STREAMED * width);

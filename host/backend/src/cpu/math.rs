@@ -27,6 +27,12 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// Returns tanh(x) with an absolute error of about 1e-7.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    2.0 * sigmoid(2.0 * x) - 1.0
+}
+
 #[inline(always)]
 pub fn softplus(x: f32) -> f32 {
     if x > 20.0 { x } else { exp(x).ln_1p() }

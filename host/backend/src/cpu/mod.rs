@@ -7,12 +7,15 @@
 mod attention;
 mod conv;
 mod decoding;
+mod delta;
 mod dispatch;
 mod dots;
 mod element;
 mod elementwise;
+mod experts;
 mod flash_attention;
 mod gemm;
+mod glu;
 mod heads;
 mod isa;
 mod math;
@@ -41,8 +44,8 @@ use self::pool::ThreadPool;
 use self::scan::ChunkedScan;
 use self::view::{Inputs, Memory, OperandView, ViewMut};
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, Device, Direction, Dropout, Error, Fill, Layout,
-    OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    Activation, AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, CrossEntropy, Device, Direction,
+    Dropout, Error, Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
 };
 
 const PAGE: usize = 4096;
@@ -144,6 +147,18 @@ impl Backend for Cpu {
     fn add(&mut self, out: Buf, x: Buf) -> Result {
         let (pool, [out], inputs) = self.begin([out]);
         elementwise::add(pool, out, inputs.view(x));
+        Ok(())
+    }
+
+    fn scale(&mut self, x: Buf, factor: f32) -> Result {
+        let (pool, [x], _) = self.begin([x]);
+        elementwise::scale(pool, x, factor);
+        Ok(())
+    }
+
+    fn soft_cap(&mut self, x: Buf, cap: f32) -> Result {
+        let (pool, [x], _) = self.begin([x]);
+        elementwise::soft_cap(pool, x, cap);
         Ok(())
     }
 
@@ -269,15 +284,15 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
+    fn glu(&mut self, out: Buf, gate: Buf, up: Buf, activation: Activation) -> Result {
         let (pool, [out], inputs) = self.begin([out]);
-        elementwise::swiglu(pool, out, inputs.view(gate), inputs.view(up));
+        glu::forward(pool, out, inputs.view(gate), inputs.view(up), activation);
         Ok(())
     }
 
-    fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
+    fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, activation: Activation) -> Result {
         let (pool, [gate, up, d_out], _) = self.begin([gate, up, d_out]);
-        elementwise::swiglu_backward(pool, gate, up, d_out);
+        glu::backward(pool, gate, up, d_out, activation);
         Ok(())
     }
 
@@ -287,9 +302,9 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
-        let (pool, [logits, log_probs], inputs) = self.begin([logits, log_probs]);
-        rowwise::cross_entropy(pool, logits, inputs.view(targets), inputs.view(weights), log_probs, 1.0 / temperature);
+    fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
+        let (pool, [logits, log_probs], inputs) = self.begin([op.logits, op.log_probs]);
+        rowwise::cross_entropy(pool, &inputs, op, logits, log_probs);
         Ok(())
     }
 

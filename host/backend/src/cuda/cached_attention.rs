@@ -104,7 +104,7 @@ impl Cuda {
                 dim: checked_cast(dim)?,
                 window: checked_cast(window)?,
                 splits: checked_cast(splits)?,
-                scale_log2: op.scale() * std::f32::consts::LOG2_E,
+                scale_log2: op.scale * std::f32::consts::LOG2_E,
             };
             let launch = Launch { blocks: [blocks_per_sequence, count], threads: THREADS, shared_bytes };
             self.gpu.launch(kernel.name, launch, arguments![args])?;

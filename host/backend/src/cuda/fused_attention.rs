@@ -132,7 +132,7 @@ impl Cuda {
             heads: checked_cast(q.cols / op.head_dim)?,
             window: checked_cast(op.effective_window())?,
             group: checked_cast(q.cols / k.cols)?,
-            scale: op.scale(),
+            scale: op.scale,
         })
     }
 
@@ -187,7 +187,17 @@ impl Cuda {
         for (fused, (grads, out)) in [false, true].into_iter().zip(outputs) {
             let lse = arena.push([tokens, 2], DType::F32)?;
             let deltas = arena.push([tokens, 2], DType::F32)?;
-            let op = &Attention { heads, out, lse, positions, head_dim, window, row_lens: &row_lens };
+            let op = &Attention {
+                heads,
+                out,
+                lse,
+                positions,
+                head_dim,
+                scale: crate::usual_attention_scale(head_dim),
+                sinks: None,
+                window,
+                row_lens: &row_lens,
+            };
             if fused { self.fused_attention(op) } else { self.tiled_attention(op) }?;
             self.row_dots(deltas, out, d_out, head_dim)?;
             let backward = if fused { Self::fused_attention_backward } else { Self::tiled_attention_backward };

@@ -8,6 +8,8 @@ mod cached_attention;
 mod compile;
 mod copy_stream;
 mod decoding;
+mod delta;
+mod experts;
 mod fused_attention;
 mod gpu;
 mod libraries;
@@ -29,8 +31,8 @@ pub use self::nccl::{Communicator, PendingCommunicator};
 
 use crate::arena::Arena;
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, DType, Device, Direction, Dropout, Error, Fill,
-    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    Activation, AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, CrossEntropy, DType, Device, Direction,
+    Dropout, Error, Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
 };
 
 /// The bytes of cuBLAS's workspace. NVIDIA recommends this many for Hopper, and older GPUs need fewer.
@@ -212,6 +214,14 @@ impl Backend for Cuda {
         self.launch_add(out, out, Some(x))
     }
 
+    fn scale(&mut self, x: Buf, factor: f32) -> Result {
+        self.launch_elementwise("scale", x.shape(), arguments![self.gpu.tensor(x), factor])
+    }
+
+    fn soft_cap(&mut self, x: Buf, cap: f32) -> Result {
+        self.launch_elementwise("soft_cap", x.shape(), arguments![self.gpu.tensor(x), cap])
+    }
+
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         let [to, from] = self.tensors([out, table]);
         self.launch_elementwise("gather", out.shape(), arguments![to, from, self.gpu.address(ids)])
@@ -307,16 +317,16 @@ impl Backend for Cuda {
         self.launch_sample_tokens(op, out)
     }
 
-    fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
+    fn glu(&mut self, out: Buf, gate: Buf, up: Buf, activation: Activation) -> Result {
         let shape = out.shape();
         let [out, gate, up] = self.tensors([out, gate, up]);
-        self.launch_elementwise("swiglu", shape, arguments![out, gate, up])
+        self.launch_elementwise("glu", shape, arguments![out, gate, up, activation as u32])
     }
 
-    fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
+    fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, activation: Activation) -> Result {
         let shape = gate.shape();
         let [gate, up, d_out] = self.tensors([gate, up, d_out]);
-        self.launch_elementwise("swiglu_backward", shape, arguments![gate, up, d_out])
+        self.launch_elementwise("glu_backward", shape, arguments![gate, up, d_out, activation as u32])
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
@@ -330,13 +340,14 @@ impl Backend for Cuda {
         )
     }
 
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
-        let shape = logits.shape();
-        let [logits, weights, log_probs] = self.tensors([logits, weights, log_probs]);
+    fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
+        let shape = op.logits.shape();
+        let [logits, weights, log_probs] = self.tensors([op.logits, op.weights, op.log_probs]);
+        let cap_or_zero = op.soft_cap.unwrap_or(0.0);
         self.launch_per_row(
             "cross_entropy",
             shape,
-            arguments![logits, self.gpu.address(targets), weights, log_probs, 1.0 / temperature],
+            arguments![logits, self.gpu.address(op.targets), weights, log_probs, 1.0 / op.temperature, cap_or_zero],
         )
     }
 

@@ -167,7 +167,7 @@ impl HeadBatch<'_> {
             first_head: checked_cast(self.kv_heads.start * step + member.unwrap_or(0))?,
             head_step: checked_cast(step)?,
             dim: checked_cast(op.head_dim)?,
-            scale: op.scale(),
+            scale: op.scale,
         };
         let launch = Launch { blocks: [rows.len(), self.kv_heads.len()], threads: 32, shared_bytes: 0 };
         Ok((launch, tile))

@@ -3,8 +3,13 @@
 mod case;
 mod data_parallel;
 mod dropout;
+mod experts;
+mod gemma;
+mod lfm2;
 mod longrope;
 mod objectives;
 mod parity;
 mod plans;
+mod prequantized;
+mod qwen3_5;
 mod sampling;

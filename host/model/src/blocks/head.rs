@@ -1,6 +1,6 @@
 //! The language-model head, fused with the cross-entropy loss.
 
-use fthost_backend::{Buf, DType, Device, Result, chunk_ranges};
+use fthost_backend::{Buf, CrossEntropy, DType, Device, Result, chunk_ranges};
 
 use super::linear::{KeptLow, Linear, LinearContext};
 use super::norm::{NormSpec, RmsNorm};
@@ -72,7 +72,15 @@ impl Head {
                 let low = self.lm_head.push_low(device, context, rows.len())?;
                 self.lm_head.forward(device, h, context, &[logits], low)?;
                 // This replaces the logits with their gradient.
-                device.cross_entropy(logits, targets, weights, log_probs, inputs.temperature)?;
+                let temperature = inputs.temperature;
+                device.cross_entropy(&CrossEntropy {
+                    logits,
+                    targets,
+                    weights,
+                    log_probs,
+                    temperature,
+                    soft_cap: None,
+                })?;
                 let d_logits = logits;
 
                 let Some(dx) = dx else { return Ok(()) };

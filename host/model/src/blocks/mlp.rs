@@ -1,25 +1,21 @@
-//! The feed-forward block of a layer: a SwiGLU MLP.
+//! A gated MLP, such as SwiGLU, without the norm before it.
 
 use std::ops::Range;
 
-use fthost_backend::{Buf, Device, Result, chunk_ranges};
+use fthost_backend::{Activation, Buf, Device, Result};
 
 use super::linear::{KeptLow, Linear, LinearContext};
-use super::norm::{NormSpec, RmsNorm};
-use super::pass::Pass;
-use super::residual::Residual;
 use crate::loader::Loader;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MlpSpec {
-    /// The norm of the block's input.
-    pub norm: NormSpec,
+    pub activation: Activation,
     pub intermediate_size: usize,
     pub bias: bool,
     pub names: MlpNames,
 }
 
-/// The names of the block's modules, relative to its layer.
+/// The names of the MLP's modules, relative to its layer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MlpNames {
     /// The names of the gate and up projections, or the one name of their fused matrix.
@@ -27,9 +23,9 @@ pub(crate) struct MlpNames {
     pub down: &'static str,
 }
 
-/// y = down(silu(gate(h)) · up(h)), where h = norm(x). It works on a chunk of tokens at a time.
+/// y = down(activation(gate(h)) · up(h))
 pub(crate) struct Mlp {
-    norm: RmsNorm,
+    activation: Activation,
     gate_up: Linear,   // [2 · intermediate, hidden]
     down_proj: Linear, // [hidden, intermediate]
 }
@@ -44,7 +40,7 @@ pub(crate) struct MlpActivations {
 }
 
 impl MlpActivations {
-    fn slice(self, rows: Range<usize>) -> Self {
+    pub fn slice(self, rows: Range<usize>) -> Self {
         Self {
             gate_up: self.gate_up.slice(rows.clone()),
             gate_up_low: self.gate_up_low.slice(rows.clone()),
@@ -59,10 +55,10 @@ impl MlpActivations {
 
 impl Mlp {
     pub fn load(loader: &mut Loader, spec: &MlpSpec, layer: &str, hidden_size: usize) -> fthost_types::Result<Self> {
-        let MlpSpec { norm, intermediate_size, bias, names } = *spec;
+        let MlpSpec { activation, intermediate_size, bias, names } = *spec;
         let widths = [intermediate_size; 2];
         Ok(Self {
-            norm: norm.load_in(loader, layer, hidden_size)?,
+            activation,
             gate_up: Linear::load_projections(loader, layer, names.gate_up, hidden_size, &widths, bias)?,
             down_proj: Linear::load(loader, format!("{layer}.{}", names.down), [hidden_size, intermediate_size], bias)?,
         })
@@ -91,74 +87,57 @@ impl Mlp {
         self.gate_up.forward(device, h, context, &[into.gate_up], into.gate_up_low)
     }
 
-    /// Completes `x`, and writes `y`. It also fills `keep` for the backward, if that is given.
+    /// Writes `y`. It also fills `keep` for the backward, if that is given. The caller frees what it pushes.
     pub fn forward(
         &self,
         device: &mut Device,
-        pass: &Pass,
-        x: Residual,
+        h: Buf,
+        context: LinearContext,
         y: Buf,
         keep: Option<MlpActivations>,
     ) -> Result {
-        for rows in chunk_ranges(0..y.rows(), pass.mlp_chunk_tokens) {
-            let x = x.slice(rows.clone());
-            let y = y.slice(rows.clone());
-            let context = pass.linear.slice(rows.clone());
-            device.scope(|device| {
-                let h = self.norm.forward_residual(device, x)?;
-                let activations = match keep {
-                    Some(keep) => keep.slice(rows),
-                    None => self.push_gate_up(device, context, rows.len())?,
-                };
-                self.project(device, h, context, activations)?;
-                let [gate, up] = activations.gate_and_up();
-                let gated = device.push_like(gate)?;
-                device.swiglu(gated, gate, up)?;
-                self.down_proj.forward(device, gated, context, &[y], activations.down_low)
-            })?;
-        }
-        Ok(())
+        let activations = match keep {
+            Some(keep) => keep,
+            None => self.push_gate_up(device, context, h.rows())?,
+        };
+        self.project(device, h, context, activations)?;
+        let [gate, up] = activations.gate_and_up();
+        let gated = device.push_like(gate)?;
+        device.glu(gated, gate, up, self.activation)?;
+        self.down_proj.forward(device, gated, context, &[y], activations.down_low)
     }
 
-    /// Adds the block's share to `dx`. It overwrites `kept`, and recomputes the activations if there are none.
+    /// Pushes the gradient for `h`, and adds to the gradients of the trained weights. It overwrites `kept`, and
+    /// recomputes the activations if there are none. The caller frees what it pushes.
     pub fn backward(
         &self,
         device: &mut Device,
-        pass: &Pass,
-        x: Residual,
-        dx: Buf,
+        h: Buf,
+        context: LinearContext,
+        dy: Buf,
         kept: Option<MlpActivations>,
-    ) -> Result {
-        for rows in chunk_ranges(0..dx.rows(), pass.mlp_chunk_tokens) {
-            let x = x.slice(rows.clone());
-            let dx = dx.slice(rows.clone());
-            let context = pass.linear.slice(rows.clone());
-            device.scope(|device| {
-                let h = self.norm.forward_residual(device, x)?;
-                let activations = match kept {
-                    Some(kept) => kept.slice(rows),
-                    None => {
-                        let recomputed = self.push_gate_up(device, context, rows.len())?;
-                        self.project(device, h, context, recomputed)?;
-                        recomputed
-                    }
-                };
-                device.scope(|device| {
-                    let [gate, up] = activations.gate_and_up();
-                    let d_gated = device.push_like(gate)?;
-                    let down_grads = self.down_proj.input_grad(device, context, &[dx], Some(d_gated))?;
-                    // This replaces gate and up with their gradients, and d_gated with silu(gate) · up.
-                    device.swiglu_backward(gate, up, d_gated)?;
-                    let gated = d_gated;
-                    down_grads.accumulate(device, gated, activations.down_low)
-                })?;
-                let d_gate_up = activations.gate_up;
+    ) -> Result<Buf> {
+        let activations = match kept {
+            Some(kept) => kept,
+            None => {
+                let recomputed = self.push_gate_up(device, context, h.rows())?;
+                self.project(device, h, context, recomputed)?;
+                recomputed
+            }
+        };
+        device.scope(|device| {
+            let [gate, up] = activations.gate_and_up();
+            let d_gated = device.push_like(gate)?;
+            let down_grads = self.down_proj.input_grad(device, context, &[dy], Some(d_gated))?;
+            // This replaces gate and up with their gradients, and d_gated with the input of `down_proj`.
+            device.glu_backward(gate, up, d_gated, self.activation)?;
+            let gated = d_gated;
+            down_grads.accumulate(device, gated, activations.down_low)
+        })?;
+        let d_gate_up = activations.gate_up;
 
-                let dh = device.push_like(h)?;
-                self.gate_up.backward(device, h, context, &[d_gate_up], activations.gate_up_low, Some(dh))?;
-                self.norm.backward_adding(device, x.buf, dh, dx)
-            })?;
-        }
-        Ok(())
+        let dh = device.push_like(h)?;
+        self.gate_up.backward(device, h, context, &[d_gate_up], activations.gate_up_low, Some(dh))?;
+        Ok(dh)
     }
 }

@@ -4,21 +4,27 @@
 //! writes its output without its input, which the next norm adds (see [`Residual`]). Its backward gets the stream's
 //! gradient in `dx`, and adds its own share to it. To "push" is to allocate on the device's stack.
 
+pub(crate) mod experts;
+mod feed_forward;
+pub(crate) mod gemma_feed_forward;
 mod head;
 mod linear;
 #[cfg(test)]
 mod linear_tests;
 mod lora;
 mod mlp;
+mod mlp_block;
 mod norm;
 mod pass;
 mod residual;
 mod rope;
 mod rope_spec;
 
+pub(crate) use feed_forward::{FeedForward, FeedForwardBackward, FeedForwardSpec};
 pub(crate) use head::{Head, HeadSpec};
 pub(crate) use linear::{KeptLow, Linear, LinearContext};
-pub(crate) use mlp::{Mlp, MlpActivations, MlpNames, MlpSpec};
+pub(crate) use mlp::{MlpNames, MlpSpec};
+pub(crate) use mlp_block::MlpBlockSpec;
 pub(crate) use norm::{NormSpec, RmsNorm};
 pub(crate) use pass::Pass;
 pub(crate) use residual::Residual;

@@ -10,6 +10,8 @@ pub(crate) struct NormSpec {
     /// The module's name. For a norm in a layer, it is relative to that layer.
     pub name: &'static str,
     pub eps: f32,
+    /// Whether the norm multiplies by 1 + weight, as Gemma 3's and Qwen3.5's do.
+    pub adds_one: bool,
 }
 
 /// y = x / √(mean(x²) + eps) · weight, over each run of `weight`'s width: a token or a group.
@@ -21,9 +23,27 @@ pub(crate) struct RmsNorm {
 }
 
 impl NormSpec {
+    /// Describes a norm that multiplies by its weight as it is stored.
+    pub const fn new(name: &'static str, eps: f32) -> Self {
+        Self { name, eps, adds_one: false }
+    }
+
+    /// Loads a norm whose `name` is its full name.
+    pub fn load(self, loader: &mut Loader, width: usize) -> fthost_types::Result<RmsNorm> {
+        self.load_as(loader, self.name, width)
+    }
+
     /// Loads the norm as a part of the layer called `layer`.
     pub fn load_in(self, loader: &mut Loader, layer: &str, width: usize) -> fthost_types::Result<RmsNorm> {
-        RmsNorm::load(loader, &format!("{layer}.{}", self.name), width, self.eps)
+        self.load_as(loader, &format!("{layer}.{}", self.name), width)
+    }
+
+    fn load_as(self, loader: &mut Loader, module: &str, width: usize) -> fthost_types::Result<RmsNorm> {
+        if !self.adds_one {
+            return RmsNorm::load(loader, module, width, self.eps);
+        }
+        let weight = loader.vector_plus_one(&format!("{module}.weight"), width)?;
+        Ok(RmsNorm { weight, eps: self.eps, output_dtype: loader.storage.activations })
     }
 }
 

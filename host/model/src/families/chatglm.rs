@@ -1,17 +1,18 @@
 //! ChatGLM3: fused projections, and RoPE over the first half of each head.
 
-use fthost_backend::{MAX_HEAD_DIM, MAX_NORM_WIDTH, RopeStyle};
+use fthost_backend::{Activation, MAX_HEAD_DIM, MAX_NORM_WIDTH, RopeStyle};
 use fthost_types::Result;
 
-use super::family::{Family, MAX_LAYERS, MAX_WIDTH, check_heads};
+use super::family::{Family, MAX_LAYERS, MAX_WIDTH, SILU, check_heads};
 use super::rope;
-use crate::blocks::{HeadSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
+use crate::blocks::{FeedForwardSpec, HeadSpec, MlpBlockSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
 use crate::json_settings::JsonSettings;
 use crate::layer::LayerSpec;
 use crate::mixers::{AttentionNames, AttentionSpec, MixerSpec};
 use crate::spec::{EmbeddingSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "chatglm", aliases: &[], context_key: Some("seq_length"), read };
+pub(super) const FAMILY: Family =
+    Family { model_type: "chatglm", aliases: &[], hidden_acts: SILU, context_key: Some("seq_length"), read };
 
 fn read(config: &JsonSettings) -> Result<ModelSpec> {
     config.expect("rmsnorm", &[true])?;
@@ -40,29 +41,28 @@ fn read(config: &JsonSettings) -> Result<ModelSpec> {
     let intermediate_size = config.size("ffn_hidden_size", None, MAX_WIDTH)?;
     let rope = rope::checked(RopeSpec::unscaled(theta, head_dim / 2, RopeStyle::Interleaved))?;
 
+    let names = AttentionNames { qkv: &["self_attention.query_key_value"], output: "self_attention.dense" };
     let layer = LayerSpec {
-        mixer_norm: NormSpec { name: "input_layernorm", eps },
+        mixer_norm: NormSpec::new("input_layernorm", eps),
         mixer: MixerSpec::Attention(AttentionSpec {
-            heads,
-            key_value_heads,
-            head_dim,
-            window: None,
             qkv_bias: config.flag("add_qkv_bias", false)? || bias,
             output_bias: bias,
-            qk_norm: None,
-            names: AttentionNames { qkv: &["self_attention.query_key_value"], output: "self_attention.dense" },
+            ..AttentionSpec::plain(heads, key_value_heads, head_dim, names)
         }),
         rope: Some(rope),
-        feed_forward: Some(MlpSpec {
-            norm: NormSpec { name: "post_attention_layernorm", eps },
-            intermediate_size,
-            bias,
-            names: MlpNames { gate_up: &["mlp.dense_h_to_4h"], down: "mlp.dense_4h_to_h" },
-        }),
+        feed_forward: Some(FeedForwardSpec::Mlp(MlpBlockSpec {
+            norm: NormSpec::new("post_attention_layernorm", eps),
+            mlp: MlpSpec {
+                activation: Activation::Silu,
+                intermediate_size,
+                bias,
+                names: MlpNames { gate_up: &["mlp.dense_h_to_4h"], down: "mlp.dense_4h_to_h" },
+            },
+        })),
     };
     let embedding = EmbeddingSpec { name: "transformer.embedding.word_embeddings", vocab_size, hidden_size };
     let head = HeadSpec {
-        norm: NormSpec { name: "transformer.encoder.final_layernorm", eps },
+        norm: NormSpec::new("transformer.encoder.final_layernorm", eps),
         name: "transformer.output_layer",
         is_tied: false,
     };

@@ -10,11 +10,16 @@ pub(super) const MAX_LAYERS: usize = 512;
 /// The largest vocabulary, and the widest MLP.
 pub(super) const MAX_WIDTH: usize = 1 << 22;
 
+/// The names that transformers has for SiLU.
+pub(super) const SILU: &[&str] = &["silu", "swish"];
+
 pub(super) struct Family {
     /// The family's `model_type` in `config.json`.
     pub model_type: &'static str,
     /// Other values of `model_type` that mean this family.
     pub aliases: &'static [&'static str],
+    /// The values that `hidden_act` may have, if `config.json` has that key.
+    pub hidden_acts: &'static [&'static str],
     /// The key that holds the model's context length, if the family has one.
     pub context_key: Option<&'static str>,
     /// Reads the architecture from `config.json`.

@@ -1,12 +1,12 @@
 //! The architecture of Llama, and the settings in which other families differ from it.
 
-use fthost_backend::{MAX_HEAD_DIM, MAX_NORM_WIDTH};
+use fthost_backend::{Activation, MAX_HEAD_DIM, MAX_NORM_WIDTH};
 use fthost_types::Result;
 
 use super::family::{MAX_LAYERS, MAX_WIDTH, check_heads};
 use super::rope;
 use super::rope_extension::ExtensionBasis;
-use crate::blocks::{HeadSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
+use crate::blocks::{FeedForwardSpec, HeadSpec, MlpBlockSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
 use crate::json_settings::JsonSettings;
 use crate::layer::LayerSpec;
 use crate::mixers::{AttentionNames, AttentionSpec, MixerSpec, QkNormSpec};
@@ -100,7 +100,7 @@ impl LlamaLike {
         let windows = (self.windows)(config, layer_count)?;
         let rope_layers = (self.rope_layers)(config, layer_count)?;
         let mlp = MlpSpec {
-            norm: NormSpec { name: "post_attention_layernorm", eps },
+            activation: Activation::Silu,
             intermediate_size,
             bias: self.mlp_bias.read(config)?,
             names: MlpNames { gate_up: self.gate_up_names, down: "mlp.down_proj" },
@@ -109,14 +109,17 @@ impl LlamaLike {
         let mut layers = Vec::new();
         for (window, has_rope) in windows.into_iter().zip(rope_layers) {
             layers.push(LayerSpec {
-                mixer_norm: NormSpec { name: "input_layernorm", eps },
+                mixer_norm: NormSpec::new("input_layernorm", eps),
                 mixer: MixerSpec::Attention(AttentionSpec { window, ..attention }),
                 rope: has_rope.then(|| rope.clone()),
-                feed_forward: Some(mlp),
+                feed_forward: Some(FeedForwardSpec::Mlp(MlpBlockSpec {
+                    norm: NormSpec::new("post_attention_layernorm", eps),
+                    mlp,
+                })),
             });
         }
         let embedding = EmbeddingSpec { name: "model.embed_tokens", vocab_size, hidden_size };
-        let head = HeadSpec { norm: NormSpec { name: "model.norm", eps }, name: "lm_head", is_tied };
+        let head = HeadSpec { norm: NormSpec::new("model.norm", eps), name: "lm_head", is_tied };
         let extension_basis = Some(ExtensionBasis::read(config, &rope, self.own_rope.is_none())?);
         Ok(ModelSpec { extension_basis, ..ModelSpec::new(embedding, "model.layers", layers, head) })
     }
@@ -134,16 +137,13 @@ impl LlamaLike {
         let head_dim = config.size("head_dim", Some(default_head_dim), MAX_HEAD_DIM)?;
         check_heads(heads, key_value_heads, head_dim, 2)?;
         let qk_norm =
-            QkNormSpec { q: NormSpec { name: "self_attn.q_norm", eps }, k: NormSpec { name: "self_attn.k_norm", eps } };
+            QkNormSpec { q: NormSpec::new("self_attn.q_norm", eps), k: NormSpec::new("self_attn.k_norm", eps) };
+        let names = AttentionNames { qkv: self.qkv_names, output: "self_attn.o_proj" };
         Ok(AttentionSpec {
-            heads,
-            key_value_heads,
-            head_dim,
-            window: None,
             qkv_bias: self.qkv_bias.read(config)?,
             output_bias: self.output_bias.read(config)?,
             qk_norm: self.qk_norm.then_some(qk_norm),
-            names: AttentionNames { qkv: self.qkv_names, output: "self_attn.o_proj" },
+            ..AttentionSpec::plain(heads, key_value_heads, head_dim, names)
         })
     }
 }

@@ -4,7 +4,7 @@ use fthost_backend::{MAX_NORM_WIDTH, MAX_SCAN_DIM, ScanShape};
 use fthost_types::Result;
 use serde_json::Value;
 
-use super::family::{Family, MAX_LAYERS, MAX_WIDTH};
+use super::family::{Family, MAX_LAYERS, MAX_WIDTH, SILU};
 use crate::blocks::{HeadSpec, NormSpec};
 use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
@@ -12,7 +12,8 @@ use crate::layer::LayerSpec;
 use crate::mixers::{Mamba2Spec, MixerSpec};
 use crate::spec::{EmbeddingSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "mamba2", aliases: &[], context_key: None, read };
+pub(super) const FAMILY: Family =
+    Family { model_type: "mamba2", aliases: &[], hidden_acts: SILU, context_key: None, read };
 
 const MAX_CONV_KERNEL: usize = 16;
 
@@ -26,7 +27,7 @@ fn read(config: &JsonSettings) -> Result<ModelSpec> {
     let is_tied = config.flag("tie_word_embeddings", false)?;
 
     let layer = LayerSpec {
-        mixer_norm: NormSpec { name: "norm", eps },
+        mixer_norm: NormSpec::new("norm", eps),
         mixer: MixerSpec::Mamba2(Mamba2Spec {
             name: "mixer",
             shape: read_scan_shape(config, hidden_size)?,
@@ -40,7 +41,7 @@ fn read(config: &JsonSettings) -> Result<ModelSpec> {
         feed_forward: None,
     };
     let embedding = EmbeddingSpec { name: "backbone.embeddings", vocab_size, hidden_size };
-    let head = HeadSpec { norm: NormSpec { name: "backbone.norm_f", eps }, name: "lm_head", is_tied };
+    let head = HeadSpec { norm: NormSpec::new("backbone.norm_f", eps), name: "lm_head", is_tied };
     let spec = ModelSpec::new(embedding, "backbone.layers", vec![layer; layer_count], head);
     Ok(ModelSpec { residual_in_fp32, ..spec })
 }

@@ -3,7 +3,7 @@
 use fthost_types::Result;
 use serde_json::json;
 
-use super::family::Family;
+use super::family::{Family, SILU};
 use super::llama_like::LlamaLike;
 use super::rope::{DEFAULT_THETA, ORIGINAL_MAX_POSITIONS, RopeSettings};
 use super::sliding_window;
@@ -13,6 +13,7 @@ use crate::json_settings::JsonSettings;
 pub(super) const FAMILY: Family = Family {
     model_type: "ministral3",
     aliases: &[],
+    hidden_acts: SILU,
     context_key: Some("max_position_embeddings"),
     read: |config| MINISTRAL3.read(config),
 };

@@ -1,6 +1,6 @@
 //! Mistral: Llama with a sliding window.
 
-use super::family::Family;
+use super::family::{Family, SILU};
 use super::llama_like::LlamaLike;
 use super::sliding_window;
 
@@ -8,6 +8,7 @@ pub(super) const FAMILY: Family = Family {
     model_type: "mistral",
     // transformers saves a Mistral that has `layer_types` under this name.
     aliases: &["ministral"],
+    hidden_acts: SILU,
     context_key: Some("max_position_embeddings"),
     read: |config| MISTRAL.read(config),
 };

@@ -18,14 +18,14 @@ mod wrapper_tests;
 use fthost_backend::DType;
 use fthost_files::Folder;
 use fthost_types::{Error, Result};
-use serde_json::Value;
 
 use self::family::Family;
 use crate::error::unsupported_model_type;
 use crate::json_settings::JsonSettings;
 use crate::peft::ADAPTER_CONFIG;
 use crate::spec::ModelSpec;
-use crate::wrappers::{self, TEXT_CONFIG, TextConfig, WRAPPERS, Wrapper, find_wrapper};
+use crate::stored_quantization;
+use crate::wrappers::{self, TEXT_CONFIG, TextConfig, Wrapper, find_wrapper};
 
 /// Declares each family's module, and lists its `FAMILY` in `FAMILIES`.
 /// `cargo fmt` does not look inside a macro, so these modules are formatted with `rustfmt` itself.
@@ -41,6 +41,13 @@ register_families! {
     mistral,
     qwen2,
     qwen3,
+    qwen3_moe,
+    qwen3_5,
+    qwen3_5_moe,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    lfm2,
     smollm3,
     ministral3,
     phi3,
@@ -54,7 +61,7 @@ fn find_family(model_type: &str) -> Result<&'static Family> {
         return Ok(family);
     }
     let families = FAMILIES.iter().map(|family| family.model_type);
-    Err(unsupported_model_type(model_type, families.chain(WRAPPERS.iter().map(|wrapper| wrapper.model_type))))
+    Err(unsupported_model_type(model_type, families.chain(wrappers::all().map(|wrapper| wrapper.model_type))))
 }
 
 impl ModelSpec {
@@ -79,7 +86,7 @@ impl ModelSpec {
 
     /// Reads the text model inside a multimodal one, and gives its modules the names that they have there.
     fn from_wrapper_config(wrapper: &'static Wrapper, config: &JsonSettings) -> Result<Self> {
-        config.expect::<Value>("quantization_config", &[])?;
+        stored_quantization::read(config)?;
         config.check_supported()?;
         let TextConfig { settings, is_nested, ties_missing_head } = wrapper.text_config(config)?;
         let located = |error: Error| if is_nested { error.at(TEXT_CONFIG) } else { error };
@@ -95,8 +102,8 @@ impl ModelSpec {
         let family = find_family(&config.require::<String>("model_type")?)?;
         // An unsupported setting often explains why the family's keys make no sense, so it is reported first.
         let architecture = (family.read)(config);
-        config.expect::<Value>("quantization_config", &[])?;
-        config.expect("hidden_act", &["silu", "swish"].map(String::from))?;
+        stored_quantization::read(config)?;
+        config.expect("hidden_act", &Vec::from_iter(family.hidden_acts.iter().map(ToString::to_string)))?;
         config.expect("attention_dropout", &[0.0])?;
         config.check_supported()?;
         let architecture = architecture?;

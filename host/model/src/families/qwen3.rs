@@ -1,12 +1,13 @@
 //! Qwen3: Llama with a norm over each head of q and k.
 
-use super::family::Family;
+use super::family::{Family, SILU};
 use super::llama_like::{Bias, LlamaLike};
 use super::sliding_window;
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen3",
     aliases: &[],
+    hidden_acts: SILU,
     context_key: Some("max_position_embeddings"),
     read: |config| QWEN3.read(config),
 };

@@ -2,7 +2,7 @@
 
 use fthost_types::Result;
 
-use super::family::Family;
+use super::family::{Family, SILU};
 use super::llama_like::{Bias, LlamaLike};
 use super::sliding_window::read_layer_types;
 use crate::error::bad_model;
@@ -11,6 +11,7 @@ use crate::json_settings::JsonSettings;
 pub(super) const FAMILY: Family = Family {
     model_type: "smollm3",
     aliases: &[],
+    hidden_acts: SILU,
     context_key: Some("max_position_embeddings"),
     read: |config| SMOLLM3.read(config),
 };

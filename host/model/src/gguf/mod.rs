@@ -231,7 +231,7 @@ impl<'a> Gguf<'a> {
             mixer_norm,
             mixer: MixerSpec::Attention(attention),
             rope: Some(layer_rope),
-            feed_forward: Some(mlp),
+            feed_forward: Some(crate::blocks::FeedForwardSpec::Mlp(crate::blocks::MlpBlockSpec { mlp, .. })),
         }) = spec.layers.first()
         else {
             return Err(unsupported());

@@ -89,6 +89,8 @@ impl KvCache {
                 spans: mapping.spans,
                 longest: mapping.longest,
                 head_dim: op.head_dim,
+                scale: op.scale,
+                sinks: op.sinks,
                 window: op.window,
             };
             device.attend_cached(&cached, op.out.slice(decoded_tokens))?;

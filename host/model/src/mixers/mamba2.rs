@@ -1,6 +1,6 @@
 //! The Mamba-2 mixer: a short causal convolution, then a selective state-space scan.
 
-use fthost_backend::{Buf, Conv, DType, Device, Result, Scan, ScanShape};
+use fthost_backend::{Activation, Buf, Conv, DType, Device, Result, Scan, ScanShape};
 
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
@@ -128,7 +128,7 @@ impl Mamba2Activations<'_> {
     /// Pushes silu(z) · scanned.
     fn push_gated(&self, device: &mut Device) -> Result<Buf> {
         let gated = device.push_like(self.scanned)?;
-        device.swiglu(gated, self.z, self.scanned)?;
+        device.glu(gated, self.z, self.scanned, Activation::Silu)?;
         Ok(gated)
     }
 
@@ -178,7 +178,7 @@ impl MixerActivations for Mamba2Activations<'_> {
             mixer.out_proj.backward(device, normed, pass.linear, &[dx], KeptLow::NONE, Some(grad))?;
             mixer.gated_norm.backward_in_place(device, gated, grad)?;
             // This replaces z and scanned with their gradients.
-            device.swiglu_backward(self.z, self.scanned, grad)
+            device.glu_backward(self.z, self.scanned, grad, Activation::Silu)
         })?;
         let dz = self.z;
         let d_scanned = self.scanned;

@@ -4,16 +4,21 @@
 
 mod attention;
 mod cache_batch;
+mod gated_delta;
 mod interface;
 mod kv_cache;
 mod mamba2;
+mod output_gate;
 mod recurrent_state;
+mod short_conv;
 
 pub(crate) use attention::{AttentionNames, AttentionSpec, QkNormSpec};
 pub(crate) use cache_batch::{CacheBatch, SlotMappings};
 pub use cache_batch::{CacheSize, DecodeRow, PrefillRow};
+pub(crate) use gated_delta::GatedDeltaSpec;
 pub(crate) use interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 pub(crate) use mamba2::Mamba2Spec;
+pub(crate) use short_conv::ShortConvSpec;
 
 use crate::loader::Loader;
 
@@ -22,6 +27,8 @@ use crate::loader::Loader;
 pub(crate) enum MixerSpec {
     Attention(AttentionSpec),
     Mamba2(Mamba2Spec),
+    GatedDelta(GatedDeltaSpec),
+    ShortConv(ShortConvSpec),
 }
 
 impl MixerSpec {
@@ -29,6 +36,8 @@ impl MixerSpec {
         Ok(match self {
             Self::Attention(spec) => Box::new(spec.load(loader, setup)?),
             Self::Mamba2(spec) => Box::new(spec.load(loader, setup)?),
+            Self::GatedDelta(spec) => spec.load(loader, setup)?,
+            Self::ShortConv(spec) => spec.load(loader, setup)?,
         })
     }
 }

@@ -36,8 +36,24 @@ impl Tensor<'_> {
         })
     }
 
-    /// Fills a buffer of f32 with the transpose. It reads the whole tensor at once, so that should be small.
+    /// Fills a buffer of f32 with the transpose of a small tensor.
     pub(crate) fn upload_transposed(&self, device: &mut Device, buf: Buf, hash_sink: HashSink) -> Result<()> {
+        self.upload_derived(device, buf, hash_sink, |values, at| values[at % buf.cols() * buf.rows() + at / buf.cols()])
+    }
+
+    /// Fills a buffer of f32 with one more than each value of a small tensor.
+    pub(crate) fn upload_plus_one(&self, device: &mut Device, buf: Buf, hash_sink: HashSink) -> Result<()> {
+        self.upload_derived(device, buf, hash_sink, |values, at| 1.0 + values[at])
+    }
+
+    /// Fills a buffer of f32. `derive` gets all of the tensor's values, and an element's index in the buffer.
+    fn upload_derived(
+        &self,
+        device: &mut Device,
+        buf: Buf,
+        hash_sink: HashSink,
+        derive: impl Fn(&[f32], usize) -> f32,
+    ) -> Result<()> {
         let mut values = Vec::new();
         let mut elements_done = 0;
         self.upload_with(device, buf, &mut |piece| {
@@ -45,9 +61,7 @@ impl Tensor<'_> {
                 self.read_f32(0..self.elements, &mut values, hash_sink)?;
             }
             for bytes in piece.as_chunks_mut().0 {
-                let row = elements_done / buf.cols();
-                let col = elements_done % buf.cols();
-                *bytes = values[col * buf.rows() + row].to_le_bytes();
+                *bytes = derive(&values, elements_done).to_le_bytes();
                 elements_done += 1;
             }
             Ok(())

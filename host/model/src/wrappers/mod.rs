@@ -3,8 +3,10 @@
 //! Only the text model is loaded, and a family reads it like any other. A wrapper says where that model's settings and
 //! tensors are, and which tensors belong to the towers. Adapters name their modules as the whole model does.
 
+mod gemma;
 mod mistral3;
 mod names;
+mod qwen3_5;
 mod qwen_vl;
 mod wrapper;
 
@@ -12,7 +14,7 @@ pub(crate) use self::names::{EMBEDDING, FINAL_NORM, LAYERS, NameLayout};
 pub use self::wrapper::TEXT_CONFIG;
 pub(crate) use self::wrapper::{TextConfig, Wrapper};
 
-pub(crate) const WRAPPERS: &[Wrapper] = &[qwen_vl::QWEN2_VL, qwen_vl::QWEN2_5_VL, qwen_vl::QWEN3_VL, mistral3::WRAPPER];
+const WRAPPERS: &[&[Wrapper]] = &[qwen_vl::WRAPPERS, qwen3_5::WRAPPERS, gemma::WRAPPERS, &[mistral3::WRAPPER]];
 
 /// The file in which older models keep their processor's chat template.
 pub const PROCESSOR_CHAT_TEMPLATE: &str = "chat_template.json";
@@ -20,8 +22,12 @@ pub const PROCESSOR_CHAT_TEMPLATE: &str = "chat_template.json";
 pub const PROCESSOR_FILES: [&str; 4] =
     ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", PROCESSOR_CHAT_TEMPLATE];
 
+pub(crate) fn all() -> impl Iterator<Item = &'static Wrapper> {
+    WRAPPERS.iter().copied().flatten()
+}
+
 pub(crate) fn find_wrapper(model_type: &str) -> Option<&'static Wrapper> {
-    WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type)
+    all().find(|wrapper| wrapper.model_type == model_type)
 }
 
 /// Whether this `model_type` of `config.json` is that of a supported multimodal model.

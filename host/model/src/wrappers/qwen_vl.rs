@@ -8,7 +8,9 @@ use serde_json::{Map, Value, json};
 use super::names::NameLayout;
 use super::wrapper::{TextModel, Tying, Wrapper};
 
-pub(super) const QWEN2_VL: Wrapper = Wrapper {
+pub(super) const WRAPPERS: &[Wrapper] = &[QWEN2_VL, QWEN2_5_VL, QWEN3_VL];
+
+const QWEN2_VL: Wrapper = Wrapper {
     model_type: "qwen2_vl",
     text_models: &[TextModel { model_type: "qwen2_vl_text", family: "qwen2", translate: as_qwen2 }],
     may_be_flat: true,
@@ -17,13 +19,13 @@ pub(super) const QWEN2_VL: Wrapper = Wrapper {
     older_layout: Some(NameLayout::FLAT),
 };
 
-pub(super) const QWEN2_5_VL: Wrapper = Wrapper {
+const QWEN2_5_VL: Wrapper = Wrapper {
     model_type: "qwen2_5_vl",
     text_models: &[TextModel { model_type: "qwen2_5_vl_text", family: "qwen2", translate: as_qwen2 }],
     ..QWEN2_VL
 };
 
-pub(super) const QWEN3_VL: Wrapper = Wrapper {
+const QWEN3_VL: Wrapper = Wrapper {
     model_type: "qwen3_vl",
     text_models: &[TextModel { model_type: "qwen3_vl_text", family: "qwen3", translate: as_qwen3 }],
     may_be_flat: false,

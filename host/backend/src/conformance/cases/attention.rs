@@ -129,7 +129,17 @@ fn both_passes(
     let [out, d_out] = case.activations(heads.q.shape());
     let [lse, scratch] = [(); 2].map(|()| case.floats([out.rows, out.cols / head_dim], DType::F32, 1.0));
     let positions = case.positions(row_lens);
-    let op = Attention { heads, out, lse, positions, head_dim, window, row_lens };
+    let op = Attention {
+        heads,
+        out,
+        lse,
+        positions,
+        head_dim,
+        scale: crate::usual_attention_scale(head_dim),
+        sinks: None,
+        window,
+        row_lens,
+    };
     case.device.attention(&op)?;
     case.device.attention_backward(&op, d_out, grads, scratch)?;
     Ok([out, lse])

@@ -30,7 +30,17 @@ fn attend(case: &mut Case, heads: Heads, spans: &[[u32; 4]], window: Option<usiz
     let [out] = case.activations(q.shape());
     let [keys, values] = case.activations([slots, kv_heads * head_dim]);
     let spans = case.column(spans.as_flattened()).with_cols(4);
-    let op = CachedAttention { newest: Qkv { q, k, v }, keys, values, spans, longest, head_dim, window };
+    let op = CachedAttention {
+        newest: Qkv { q, k, v },
+        keys,
+        values,
+        spans,
+        longest,
+        head_dim,
+        scale: crate::usual_attention_scale(head_dim),
+        sinks: None,
+        window,
+    };
     case.device.attend_cached(&op, out)?;
     Ok((0..sequences).map(|row| out.slice(row..row + 1)).chain([keys, values]).collect())
 }
@@ -61,7 +71,17 @@ fn attend_for_many_sequences(case: &mut Case) -> Result<Vec<Buf>> {
     let [keys, values] = case.activations([310, 256]);
     let spans = case.column(spans.as_flattened()).with_cols(4);
     let newest = Qkv { q, k, v };
-    let op = CachedAttention { newest, keys, values, spans, longest: 8192, head_dim: 256, window: None };
+    let op = CachedAttention {
+        newest,
+        keys,
+        values,
+        spans,
+        longest: 8192,
+        head_dim: 256,
+        scale: crate::usual_attention_scale(256),
+        sinks: None,
+        window: None,
+    };
     case.device.attend_cached(&op, out)?;
     Ok(vec![out, keys, values])
 }

@@ -3,6 +3,8 @@
 
 mod attention;
 mod decoding;
+mod delta;
+mod experts;
 mod matmul;
 mod quantized;
 mod rope;
@@ -18,8 +20,18 @@ pub(super) type Run = fn(&mut Case) -> Result<Vec<Buf>>;
 type Entry = (&'static str, u32, Run);
 
 pub(super) fn all_cases() -> impl Iterator<Item = Entry> {
-    [matmul::CASES, quantized::CASES, attention::CASES, scan::CASES, decoding::CASES, rope::CASES, rowwise::CASES]
-        .into_iter()
-        .flatten()
-        .copied()
+    [
+        matmul::CASES,
+        quantized::CASES,
+        attention::CASES,
+        scan::CASES,
+        delta::CASES,
+        experts::CASES,
+        decoding::CASES,
+        rope::CASES,
+        rowwise::CASES,
+    ]
+    .into_iter()
+    .flatten()
+    .copied()
 }

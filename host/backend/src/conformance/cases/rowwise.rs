@@ -2,15 +2,21 @@
 
 use super::Entry;
 use crate::conformance::Case;
-use crate::{AdamW, Buf, DType, Dropout, MAX_NORM_WIDTH, Result};
+use crate::{Activation, AdamW, Buf, CrossEntropy, DType, Dropout, MAX_NORM_WIDTH, Result};
 
 pub(super) const CASES: &[Entry] = &[
     ("rms_norm", 8, rms_norm),
     ("add and add_rms_norm", 4, add_rms_norm),
-    ("swiglu", 6, swiglu),
+    ("glu with SiLU", 6, |case| glu(case, Activation::Silu)),
+    ("glu with GELU", 4, |case| glu(case, Activation::GeluTanh)),
+    ("glu with a sigmoid", 4, |case| glu(case, Activation::Sigmoid)),
+    ("glu without an activation", 2, |case| glu(case, Activation::Identity)),
+    ("glu with clamps", 4, |case| glu(case, Activation::ClampedSwiglu)),
+    ("scale and soft_cap", 4, scale_and_soft_cap),
     ("copy, gather, scatter and dropout", 6, gather_scatter_and_dropout),
     ("copy_many", 2, copy_many),
-    ("cross_entropy", 8, cross_entropy),
+    ("cross_entropy", 8, |case| cross_entropy(case, None)),
+    ("cross_entropy with a soft cap", 6, |case| cross_entropy(case, Some(30.0))),
     ("adamw", 6, adamw),
 ];
 
@@ -38,18 +44,27 @@ fn add_rms_norm(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![out, sum, plain_sum])
 }
 
-fn swiglu(case: &mut Case) -> Result<Vec<Buf>> {
+fn scale_and_soft_cap(case: &mut Case) -> Result<Vec<Buf>> {
+    let shape = case.pick(&[[1, 3], [401, 83], [2, 17_000]]);
+    let [scaled, capped] = [(); 2].map(|()| case.floats(shape, case.dtype, 40.0));
+    case.device.scale(scaled, -1.7)?;
+    case.device.soft_cap(capped, 30.0)?;
+    Ok(vec![scaled, capped])
+}
+
+fn glu(case: &mut Case, activation: Activation) -> Result<Vec<Buf>> {
     let [rows, cols] = case.pick(&[[1, 3], [401, 83], [2, 17_000]]);
     let spread = case.pick(&[3.0, 40.0]);
     let [out, d_out] = case.activations([rows, cols]);
     let gate = case.floats([rows, cols], case.dtype, spread);
-    let (beside_up, [_, up]) = case.side_by_side(rows, [8, cols]);
-    case.device.swiglu(out, gate, up)?;
-    case.device.swiglu_backward(gate, up, d_out)?;
+    let beside_up = case.floats([rows, 8 + cols], case.dtype, spread);
+    let up = beside_up.columns(8..8 + cols);
+    case.device.glu(out, gate, up, activation)?;
+    case.device.glu_backward(gate, up, d_out, activation)?;
 
     let (gate_up, [fused_gate, fused_up]) = case.side_by_side(rows, [cols; 2]);
     let [fused_out] = case.activations([rows, cols]);
-    case.device.swiglu_backward(fused_gate, fused_up, fused_out)?;
+    case.device.glu_backward(fused_gate, fused_up, fused_out, activation)?;
     Ok(vec![out, gate, beside_up, d_out, gate_up, fused_out])
 }
 
@@ -89,7 +104,7 @@ fn gather_scatter_and_dropout(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![copied, rows, spread, dropped, added])
 }
 
-fn cross_entropy(case: &mut Case) -> Result<Vec<Buf>> {
+fn cross_entropy(case: &mut Case, soft_cap: Option<f32>) -> Result<Vec<Buf>> {
     let rows = case.pick(&[1, 23]);
     let vocab = case.pick(&[3, 323, 5001]);
     let spread = case.pick(&[2.0, 150.0]);
@@ -97,7 +112,7 @@ fn cross_entropy(case: &mut Case) -> Result<Vec<Buf>> {
     let targets = case.ids(rows, vocab);
     let [weights, log_probs] = [(); 2].map(|()| case.floats([rows, 1], DType::F32, 1.0));
     let temperature = case.pick(&[1.0, 1.0, 0.7]);
-    case.device.cross_entropy(logits, targets, weights, log_probs, temperature)?;
+    case.device.cross_entropy(&CrossEntropy { logits, targets, weights, log_probs, temperature, soft_cap })?;
     Ok(vec![logits, log_probs])
 }
 

@@ -1,10 +1,13 @@
 //! The backend that the planner runs a model on, to learn its memory and its work without computing anything.
 
+mod delta;
+mod experts;
+
 use crate::buf::refuse_frozen;
 use crate::scan::CHUNK;
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Conv, Device, Direction, Dropout, Fill, Layout, OffloadSlot,
-    Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    Activation, AdamW, Attention, Backend, Buf, CachedAttention, Conv, CrossEntropy, Device, Direction, Dropout, Fill,
+    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
 };
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
@@ -119,6 +122,16 @@ impl Backend for DryRun {
         self.count_elementwise(out)
     }
 
+    fn scale(&mut self, x: Buf, _: f32) -> Result {
+        refuse_frozen("scale", &[x])?;
+        self.count_elementwise(x)
+    }
+
+    fn soft_cap(&mut self, x: Buf, _: f32) -> Result {
+        refuse_frozen("soft_cap", &[x])?;
+        self.count_elementwise(x)
+    }
+
     fn gather(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
         refuse_frozen("gather", &[out])?;
         self.count_elementwise(out)
@@ -212,13 +225,13 @@ impl Backend for DryRun {
         self.count_elementwise(op.logits)
     }
 
-    fn swiglu(&mut self, out: Buf, _: Buf, _: Buf) -> Result {
-        refuse_frozen("swiglu", &[out])?;
+    fn glu(&mut self, out: Buf, _: Buf, _: Buf, _: Activation) -> Result {
+        refuse_frozen("glu", &[out])?;
         self.count_elementwise(out)
     }
 
-    fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        refuse_frozen("swiglu_backward", &[gate, up, d_out])?;
+    fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, _: Activation) -> Result {
+        refuse_frozen("glu_backward", &[gate, up, d_out])?;
         self.count_elementwise(gate)
     }
 
@@ -227,9 +240,9 @@ impl Backend for DryRun {
         self.count_elementwise(out)
     }
 
-    fn cross_entropy(&mut self, logits: Buf, _: Buf, _: Buf, log_probs: Buf, _: f32) -> Result {
-        refuse_frozen("cross_entropy", &[logits, log_probs])?;
-        self.count_elementwise(logits)
+    fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
+        refuse_frozen("cross_entropy", &[op.logits, op.log_probs])?;
+        self.count_elementwise(op.logits)
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, _: Buf) -> Result {

@@ -1,10 +1,13 @@
 //! The validating wrapper in front of the tuned backends, whose kernels trust their arguments.
 
+mod delta;
+mod experts;
+
 use crate::buf::refuse_frozen;
 use crate::{
-    AdamW, Attention, Backend, Buf, CachedAttention, Communicator, Conv, DType, Device, Direction, Dropout, Error,
-    Fill, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles,
-    SampleTokens, Scan, Sink,
+    Activation, AdamW, Attention, Backend, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, Device,
+    Direction, Dropout, Error, Fill, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, OffloadSlot, Operand, QkNormRope, Qkv,
+    Result, RopeAngles, SampleTokens, Scan, Sink,
 };
 
 /// A backend that lets an operation through to another only if
@@ -168,6 +171,14 @@ impl<B: Backend> Backend for Checked<B> {
         self.check("add", same_shape(&[out, x]), &[out], &[x])?.add(out, x)
     }
 
+    fn scale(&mut self, x: Buf, factor: f32) -> Result {
+        self.check("scale", true, &[x], &[])?.scale(x, factor)
+    }
+
+    fn soft_cap(&mut self, x: Buf, cap: f32) -> Result {
+        self.check("soft_cap", cap > 0.0, &[x], &[])?.soft_cap(x, cap)
+    }
+
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         let valid = out.cols == table.cols && is_column(ids, out.rows, DType::U32);
         self.check("gather", valid, &[out], &[table, ids])?.gather(out, table, ids)
@@ -275,13 +286,13 @@ impl<B: Backend> Backend for Checked<B> {
         self.check("sample_tokens", op.is_valid(out), &[out], &[op.logits, op.uniforms])?.sample_tokens(op, out)
     }
 
-    fn swiglu(&mut self, out: Buf, gate: Buf, up: Buf) -> Result {
-        self.check_strided("swiglu", same_shape(&[out, gate, up]), &[out], &[gate, up])?.swiglu(out, gate, up)
+    fn glu(&mut self, out: Buf, gate: Buf, up: Buf, activation: Activation) -> Result {
+        self.check_strided("glu", same_shape(&[out, gate, up]), &[out], &[gate, up])?.glu(out, gate, up, activation)
     }
 
-    fn swiglu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf) -> Result {
-        self.check_strided("swiglu_backward", same_shape(&[gate, up, d_out]), &[gate, up, d_out], &[])?
-            .swiglu_backward(gate, up, d_out)
+    fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, activation: Activation) -> Result {
+        self.check_strided("glu_backward", same_shape(&[gate, up, d_out]), &[gate, up, d_out], &[])?
+            .glu_backward(gate, up, d_out, activation)
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
@@ -289,10 +300,12 @@ impl<B: Backend> Backend for Checked<B> {
         self.check("dropout", valid, &[out], &[x, mask.seeds])?.dropout(out, x, mask, accumulate)
     }
 
-    fn cross_entropy(&mut self, logits: Buf, targets: Buf, weights: Buf, log_probs: Buf, temperature: f32) -> Result {
-        let valid = is_column(targets, logits.rows, DType::U32) && same_shape(&[targets, weights, log_probs]);
-        let inner = self.check("cross_entropy", valid, &[logits, log_probs], &[targets, weights])?;
-        inner.cross_entropy(logits, targets, weights, log_probs, temperature)
+    fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
+        let CrossEntropy { logits, targets, weights, log_probs, soft_cap, .. } = *op;
+        let valid = is_column(targets, logits.rows, DType::U32)
+            && same_shape(&[targets, weights, log_probs])
+            && soft_cap.is_none_or(|cap| cap > 0.0);
+        self.check("cross_entropy", valid, &[logits, log_probs], &[targets, weights])?.cross_entropy(op)
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {

@@ -1,0 +1,6 @@
+//! The operations of mixtures of experts.
+
+use super::Candle;
+use crate::ExpertOps;
+
+impl ExpertOps for Candle {}

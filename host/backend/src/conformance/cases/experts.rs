@@ -1,0 +1,5 @@
+//! The conformance cases of mixtures of experts.
+
+use super::Entry;
+
+pub(super) const CASES: &[Entry] = &[];

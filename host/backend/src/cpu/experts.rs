@@ -1,0 +1,6 @@
+//! The operations of mixtures of experts.
+
+use super::Cpu;
+use crate::ExpertOps;
+
+impl ExpertOps for Cpu {}

@@ -1,0 +1,1 @@
+//! The tests of Qwen3.5.

@@ -1,0 +1,1 @@
+//! Loads the matrices of routed experts, from each layout that checkpoints have.

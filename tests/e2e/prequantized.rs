@@ -1,0 +1,1 @@
+//! The tests of checkpoints that are stored quantized.

@@ -4,7 +4,7 @@
 use fthost_backend::RopeStyle;
 use fthost_types::Result;
 
-use super::family::Family;
+use super::family::{Family, SILU};
 use super::llama_like::LlamaLike;
 use super::rope::{self, DEFAULT_THETA, ORIGINAL_MAX_POSITIONS, RopeSettings};
 use super::sliding_window;
@@ -13,7 +13,7 @@ use crate::json_settings::JsonSettings;
 use crate::spec::ModelSpec;
 
 pub(super) const FAMILY: Family =
-    Family { model_type: "phi3", aliases: &[], context_key: Some("max_position_embeddings"), read };
+    Family { model_type: "phi3", aliases: &[], hidden_acts: SILU, context_key: Some("max_position_embeddings"), read };
 
 const PHI3: LlamaLike = LlamaLike {
     default_rms_norm_eps: 1e-5,

@@ -20,6 +20,7 @@ typedef unsigned long long u64;
 #define cosf __builtin_cosf
 #define expf __builtin_expf
 #define expm1f __builtin_expm1f
+#define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
 #define isfinite __builtin_isfinite

@@ -24,6 +24,7 @@ __device__ inline Run run_of_thread(const QuantizedMatrix& from, int index) {
 // Dequantizes a matrix in which each run's codes fill aligned words, and share a scale.
 template <Quantization KIND>
 __device__ inline void dequantize_words(Tensor out, const QuantizedMatrix& from) {
+  constexpr int PER_WORD = codes_per_word(KIND);
   Run runs[RUNS];
   u64 codes[RUNS];
   StoredScale<KIND> scales[RUNS];
@@ -31,22 +32,22 @@ __device__ inline void dequantize_words(Tensor out, const QuantizedMatrix& from)
     runs[r] = run_of_thread(from, r);
     // Groups are padded, so all eight codes are there.
     const unsigned char* address = from.code_address<KIND>(runs[r].row, runs[r].col);
-    codes[r] = KIND == INT8 ? *reinterpret_cast<const u64*>(address) : *reinterpret_cast<const u32*>(address);
+    codes[r] = PER_WORD == 4 ? *reinterpret_cast<const u64*>(address) : *reinterpret_cast<const u32*>(address);
     scales[r] = from.load_scale<KIND>(runs[r].row, runs[r].col);
   }
-  const float* levels = share_nf4_levels();
-  constexpr int PER_WORD = KIND == INT8 ? 4 : 8;
+  const float* levels = share_levels<KIND>();
   EACH(r, RUNS) {
     float scale = scales[r].decode();
     Vec8 x;
     EACH(i, 8) x[i] = level_in<KIND>(u32(codes[r] >> (i / PER_WORD * 32)), i % PER_WORD, levels) * scale;
+    if (from.rounding != ROUND_TO_F32) EACH(i, 8) x[i] = from.rounded(x[i]);
     out.store(u64(runs[r].row) * from.cols + runs[r].col, runs[r].count, x);
   }
 }
 
 template <Quantization KIND>
-__device__ inline void dequantize_as(Tensor out, const QuantizedMatrix& from) {
-  if (from.skipped % 8 == 0 && (KIND == INT8 || from.stride % 8 == 0)) return dequantize_words<KIND>(out, from);
+__device__ inline void dequantize_as(Tensor out, const QuantizedMatrix& from, bool has_words) {
+  if (has_words) return dequantize_words<KIND>(out, from);
   for (int r = 0; r < RUNS; r++) {
     Run run = run_of_thread(from, r);
     for (u32 col = run.col; col < run.col + run.count; col++) {
@@ -55,13 +56,7 @@ __device__ inline void dequantize_as(Tensor out, const QuantizedMatrix& from) {
   }
 }
 
-// `out` is contiguous.
-extern "C" __global__ void dequantize(Tensor out, QuantizedMatrix from) {
-  if (from.kind == INT8) {
-    dequantize_as<INT8>(out, from);
-  } else if (from.kind == NF4) {
-    dequantize_as<NF4>(out, from);
-  } else {
-    dequantize_as<NF4_DOUBLE>(out, from);
-  }
+// `out` is contiguous. `has_words` says whether the matrix suits `dequantize_words`.
+extern "C" __global__ void dequantize(Tensor out, QuantizedMatrix from, u32 has_words) {
+  WITH_KIND(from.kind, dequantize_as<KIND>(out, from, has_words));
 }

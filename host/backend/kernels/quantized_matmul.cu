@@ -26,7 +26,7 @@ struct QuantizedMatmulArgs {
 // The stored form of what one lane takes of W in one turn.
 template <Quantization KIND>
 struct LaneWeights {
-  static constexpr int PER_WORD = KIND == INT8 ? 4 : 8, LOADS = LANE_COLS / PER_WORD / 4;
+  static constexpr int PER_WORD = codes_per_word(KIND), LOADS = LANE_COLS / PER_WORD / 4;
   Words codes[LANE_ROWS][LOADS];
   StoredScale<KIND> scales[LANE_ROWS];
 
@@ -57,7 +57,7 @@ __device__ inline void multiply(const QuantizedMatmulArgs& op, float* all_sums) 
   u32 lane_col = threadIdx.x % 4 * LANE_COLS;
   LaneWeights<KIND> next;
   next.load(op.weight, first_row, warp * WARP_COLS + lane_col);
-  const float* levels = share_nf4_levels();
+  const float* levels = share_levels<KIND>();
 
   float sums[LANE_ROWS / 2][TILES][4] = {};
   for (u32 warp_col = warp * WARP_COLS; warp_col < op.weight.cols; warp_col += WARPS * WARP_COLS) {
@@ -93,15 +93,9 @@ __device__ inline void multiply(const QuantizedMatmulArgs& op, float* all_sums) 
 
 template <int TILES>
 __device__ inline void quantized_matmul(const QuantizedMatmulArgs& op) {
-  // The levels of NF4 come first in shared memory.
+  // The levels of a 4-bit code come first in shared memory.
   float* all_sums = reinterpret_cast<float*>(shared_memory()) + 16;
-  if (op.weight.kind == INT8) {
-    multiply<INT8, TILES>(op, all_sums);
-  } else if (op.weight.kind == NF4) {
-    multiply<NF4, TILES>(op, all_sums);
-  } else {
-    multiply<NF4_DOUBLE, TILES>(op, all_sums);
-  }
+  WITH_KIND(op.weight.kind, multiply<KIND, TILES>(op, all_sums));
   __syncthreads();
 
   u32 lane = threadIdx.x % 32;

@@ -2,14 +2,14 @@
 
 use super::Cuda;
 use super::gpu::{Launch, Tensor, arguments, checked_cast};
-use crate::{Buf, DType, Error, Operand, Quantization, Result};
+use crate::{Buf, DType, Error, Operand, Quantization, Result, Rounding};
 
 /// The threads in a block of `dequantize`.
 const DEQUANTIZE_THREADS: usize = 256;
 /// The runs of eight values that one of those threads takes. `dequantize.cu` has the same constant.
 const RUNS_PER_THREAD: usize = 4;
-/// The bytes of shared memory that hold the 16 levels of NF4.
-const LEVELS_BYTES: usize = 16 * size_of::<f32>();
+/// The bytes of shared memory that hold the 16 levels of a 4-bit code.
+pub(super) const LEVELS_BYTES: usize = 16 * size_of::<f32>();
 
 // `quantized_matmul.cu` has the same four constants.
 const PRODUCT_WARPS: usize = 8;
@@ -26,13 +26,16 @@ const PRODUCT_KERNELS: [(&str, usize); 3] =
 
 /// `quantized.cuh` declares the same layout.
 #[repr(C)]
-struct QuantizedMatrix {
+pub(super) struct QuantizedMatrix {
     stored: u64,
     rows: u32,
     cols: u32,
     stride: u32,
     skipped: u32,
     group_bytes: u32,
+    code_bytes: u32,
+    block_log2: u32,
+    rounding: u32,
     kind: u32,
 }
 
@@ -47,14 +50,23 @@ struct QuantizedMatmulArgs {
     scale: f32,
 }
 
+/// Tells whether a kernel may load the columns of the quantized `weight` in runs of `run`, which is 8, 16 or 32. Each run
+/// from a multiple of `run` must share a scale, and its codes must start on a boundary of their own size.
+pub(super) fn has_aligned_runs(weight: Buf, run: usize) -> bool {
+    let DType::Quantized(kind) = weight.dtype else { return false };
+    // A row that is a group is padded, so it starts on a boundary whatever its length.
+    let rows_are_aligned = kind.has_row_groups() || weight.stride.is_multiple_of(run);
+    let shares_scale = kind == Quantization::Int8 || kind.block_values(weight.stride).is_multiple_of(run);
+    rows_are_aligned && shares_scale && weight.skipped.is_multiple_of(run)
+}
+
 /// Tells whether a term is x·Wᵀ, with a bf16 x and a quantized W, in a layout that allows the kernel's wide loads.
 fn suits_direct_product((x, weight): (Operand, Operand)) -> bool {
     let DType::Quantized(kind) = weight.buf.dtype else { return false };
-    // Each row of an Int8 matrix is padded, so it starts on a boundary whatever its length.
-    let rows_are_aligned = kind == Quantization::Int8 || weight.buf.stride.is_multiple_of(LANE_COLS);
+    // The kernel rounds each weight straight to bf16, which can differ from rounding it to f16 first.
     let weight_suits = weight.transposed
-        && rows_are_aligned
-        && weight.buf.skipped.is_multiple_of(LANE_COLS)
+        && kind.rounding() != Rounding::F16
+        && has_aligned_runs(weight.buf, LANE_COLS)
         && weight.buf.cols.is_multiple_of(LANE_COLS);
     let x_suits = !x.transposed
         && x.buf.dtype == DType::Bf16
@@ -105,10 +117,11 @@ impl Cuda {
         // The kernel numbers its runs in 32 bits.
         checked_cast::<u32>(blocks * runs_per_block)?;
         let launch = Launch { blocks: [blocks, 1], threads: DEQUANTIZE_THREADS, shared_bytes: LEVELS_BYTES };
-        self.gpu.launch("dequantize", launch, arguments![self.gpu.tensor(out), from])
+        let has_words = u32::from(has_aligned_runs(part, 8));
+        self.gpu.launch("dequantize", launch, arguments![self.gpu.tensor(out), from, has_words])
     }
 
-    fn quantized_matrix(&self, buf: Buf) -> Result<QuantizedMatrix> {
+    pub(super) fn quantized_matrix(&self, buf: Buf) -> Result<QuantizedMatrix> {
         let DType::Quantized(kind) = buf.dtype else {
             return Err(Error::Shape("dequantize"));
         };
@@ -119,7 +132,10 @@ impl Cuda {
             stride: checked_cast(buf.stride)?,
             skipped: checked_cast(buf.skipped)?,
             group_bytes: checked_cast(kind.group_bytes(buf.stride))?,
-            kind: kind as u32,
+            code_bytes: checked_cast(kind.code_bytes(buf.stride))?,
+            block_log2: kind.block_values(buf.stride).trailing_zeros(),
+            rounding: kind.rounding() as u32,
+            kind: kind.layout() as u32,
         })
     }
 }

@@ -2,14 +2,13 @@
 
 use super::Entry;
 use crate::conformance::Case;
-use crate::{Buf, DType, Quantization, Result};
+use crate::{Buf, DType, Quantization, Result, Rounding};
 
 pub(super) const CASES: &[Entry] = &[
     ("matmul of few rows and a quantized weight", 3, few_rows),
     ("matmul of a quantized weight's columns", 2, column_ranges),
+    ("matmul of a weight as a checkpoint stores it", 2, stored_weights),
 ];
-
-const KINDS: [Quantization; 3] = [Quantization::Int8, Quantization::Nf4, Quantization::Nf4Double];
 
 /// Pushes a random weight whose magnitudes differ from block to block.
 fn weight(case: &mut Case, shape: [usize; 2], kind: Quantization) -> Buf {
@@ -22,7 +21,7 @@ fn weight(case: &mut Case, shape: [usize; 2], kind: Quantization) -> Buf {
 /// warps less than one turn, or more. The input and the output are strided, and the weight starts inside a block.
 fn few_rows(case: &mut Case) -> Result<Vec<Buf>> {
     let mut outputs = Vec::new();
-    for kind in KINDS {
+    for kind in Quantization::LAYOUTS {
         for tokens in [case.pick(&[1, 16]), case.pick(&[17, 32]), case.pick(&[33, 64, 64, 65])] {
             let [rows, inputs] = case.pick(&[[5, 32], [70, 288], [36, 1184]]);
             let weight = weight(case, [rows + 3, inputs], kind).slice(3..rows + 3);
@@ -41,7 +40,7 @@ fn few_rows(case: &mut Case) -> Result<Vec<Buf>> {
 /// The ranges start and end on the boundaries that a GPU's wide loads need, and between them.
 fn column_ranges(case: &mut Case) -> Result<Vec<Buf>> {
     let mut outputs = Vec::new();
-    for kind in KINDS {
+    for kind in Quantization::LAYOUTS {
         let stored_cols = case.pick(&[224, 203]);
         let whole = weight(case, [90, stored_cols], kind);
         for cols in [96..192, 8..53, 5..stored_cols] {
@@ -52,6 +51,30 @@ fn column_ranges(case: &mut Case) -> Result<Vec<Buf>> {
             case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[])?;
             outputs.extend([y, dx]);
         }
+    }
+    Ok(outputs)
+}
+
+/// These kinds round their values, or have blocks of FP8 that are too narrow for a wide load, or as wide as a row. In
+/// f32, one weight that is rounded the other way is outside the tolerance.
+fn stored_weights(case: &mut Case) -> Result<Vec<Buf>> {
+    let kinds = [
+        Quantization::StoredNf4 { is_double: true, rounding: Rounding::Bf16 },
+        Quantization::StoredNf4 { is_double: true, rounding: Rounding::F16 },
+        Quantization::StoredNf4 { is_double: false, rounding: Rounding::Bf16 },
+        Quantization::Fp8 { block_log2: 2, rounding: Rounding::F16 },
+        Quantization::Fp8 { block_log2: 4, rounding: Rounding::Bf16 },
+        Quantization::Fp8 { block_log2: 31, rounding: Rounding::Bf16 },
+    ];
+    let mut outputs = Vec::new();
+    for kind in kinds {
+        let shape = case.pick(&[[110, 160], [110, 160], [37, 83]]);
+        let weight = weight(case, shape, kind);
+        let [x, dx] = case.activations([3, weight.cols]);
+        let [y, dy] = case.activations([3, weight.rows]);
+        case.device.matmul(y, 1.0, &[(x.n(), weight.t())], &[])?;
+        case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[])?;
+        outputs.extend([y, dx]);
     }
     Ok(outputs)
 }

@@ -36,6 +36,12 @@ pub struct LinearId {
     pub(crate) first_output: usize,
 }
 
+impl LinearId {
+    pub(crate) fn new(linear: usize, linear_outputs: usize, first_output: usize) -> Self {
+        Self { linear, linear_outputs, first_output }
+    }
+}
+
 /// The LoRA matrices of one module, which add scale · (dropout(x)·Aᵀ)·Bᵀ to its output.
 #[derive(Clone, Copy)]
 pub struct LoraWeights {

@@ -6,8 +6,8 @@
 mod encode;
 mod levels;
 
-pub use self::levels::{DYNAMIC_8BIT_LEVELS, NF4_LEVELS};
-use self::levels::{E2M1_PAIRS, NF4_PAIRS, e4m3_level, e8m0_scale};
+pub use self::levels::{DYNAMIC_8BIT_LEVELS, e4m3_level};
+use self::levels::{E2M1_PAIRS, NF4_PAIRS, e8m0_scale};
 
 /// The number of NF4 values in a block, which share a scale.
 pub const NF4_BLOCK: usize = 64;

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use fthost_backend::DType;
+use fthost_backend::{DType, e4m3_level};
+use safetensors::Dtype;
 
 /// Elements of a strided tensor are fetched by one read if they lie within this many bytes.
 const GATHER_SPAN_BYTES: u64 = 4096;
@@ -22,6 +23,18 @@ pub(super) enum Element {
 impl Element {
     /// The types that are read, as a message names them after "expected".
     pub const EXPECTED: &str = "floats of 8, 16, 32 or 64 bits";
+
+    pub fn of(dtype: Dtype) -> Option<Self> {
+        match dtype {
+            Dtype::F32 => Some(Self::Native(DType::F32)),
+            Dtype::BF16 => Some(Self::Native(DType::Bf16)),
+            Dtype::F16 => Some(Self::Native(DType::F16)),
+            Dtype::F64 => Some(Self::F64),
+            Dtype::F8_E4M3 => Some(Self::F8E4M3),
+            Dtype::F8_E5M2 => Some(Self::F8E5M2),
+            _ => None,
+        }
+    }
 
     pub fn size(self) -> usize {
         match self {
@@ -41,7 +54,7 @@ impl Element {
     }
 
     /// Rewrites `stored` elements as [`Self::dtype`].
-    fn convert(self, stored: &[u8], into: &mut [u8]) {
+    pub fn convert(self, stored: &[u8], into: &mut [u8]) {
         match self {
             Self::Native(_) => into.copy_from_slice(stored),
             Self::F64 => {
@@ -62,52 +75,16 @@ impl Element {
     }
 }
 
-/// Decodes E4M3: one sign bit, four bits of exponent with a bias of 7, and three of mantissa. It has no infinity.
+/// Decodes E4M3, which has two NaNs and no infinity.
 fn e4m3_value(bits: u8) -> f32 {
-    let mantissa = f32::from(bits & 0b111) / 8.0;
-    let magnitude = match (bits >> 3) & 0b1111 {
-        _ if bits & 0x7f == 0x7f => f32::NAN,
-        0 => mantissa / 64.0,
-        exponent => (1.0 + mantissa) * f32::from(1_u16 << exponent) / 128.0,
-    };
-    if bits & 0x80 == 0 { magnitude } else { -magnitude }
+    if bits & 0x7f == 0x7f { f32::NAN } else { e4m3_level(bits) }
 }
 
 /// One dimension of a tensor that is not contiguous. The stride is in elements.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Axis {
     pub len: usize,
     pub stride: usize,
-}
-
-/// Where and how a tensor's elements are stored.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Layout {
-    /// The position of the first element in the file, in bytes.
-    pub offset: u64,
-    pub element: Element,
-    /// A contiguous tensor has no axes here. PyTorch saves a transposed or sliced view as it lies in memory.
-    pub axes: Option<Vec<Axis>>,
-}
-
-impl Layout {
-    /// Fills `into` with the elements from `first` on, as `self.element.dtype()`.
-    pub fn read(&self, file: &File, first: usize, into: &mut [u8]) -> io::Result<()> {
-        if let Element::Native(_) = self.element {
-            return self.read_stored(file, first, into);
-        }
-        let mut stored = vec![0; into.len() / self.element.dtype().size() * self.element.size()];
-        self.read_stored(file, first, &mut stored)?;
-        self.element.convert(&stored, into);
-        Ok(())
-    }
-
-    fn read_stored(&self, file: &File, first: usize, into: &mut [u8]) -> io::Result<()> {
-        match &self.axes {
-            None => file.read_exact_at(into, self.offset + (first * self.element.size()) as u64),
-            Some(axes) => gather(file, self.offset, self.element.size(), axes, first, into),
-        }
-    }
 }
 
 /// Reads the elements of a strided tensor in the order of the file, so that neighbours there share a read.

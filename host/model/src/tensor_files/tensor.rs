@@ -1,15 +1,14 @@
 //! Reads the values of one stored tensor a chunk at a time, converts them, and adds any merged LoRA to them.
 
-use std::cell::OnceCell;
 use std::io;
 use std::ops::Range;
 
-use candle_core::Tensor as Matrix;
 use fthost_backend::{DType, chunk_ranges};
 use fthost_files::InputFile;
 use fthost_types::{Error, Result};
 
-use super::layout::Layout;
+use super::lora_delta::LoraDelta;
+use super::source::Source;
 
 /// The number of elements that are converted or compared at a time.
 const CHUNK_ELEMENTS: usize = 1 << 16;
@@ -23,7 +22,8 @@ pub(super) type HashSink<'a> = &'a mut dyn FnMut(&[u8]);
 pub struct Tensor<'a> {
     pub(super) name: &'a str,
     pub(super) file: &'a InputFile,
-    pub(super) layout: &'a Layout,
+    pub(super) source: Source<'a>,
+    /// The narrowest type that holds the stored values exactly.
     pub dtype: DType,
     pub elements: usize,
     /// What each merged adapter adds to the stored values.
@@ -33,26 +33,28 @@ pub struct Tensor<'a> {
 impl Tensor<'_> {
     /// Fills `into` with the elements from `first` on, as `dtype`.
     pub(super) fn read(&self, first: usize, dtype: DType, into: &mut [u8], hash_sink: HashSink) -> io::Result<()> {
-        let mut stored = Vec::new();
+        let mut values = Vec::new();
         for (start, into) in (first..).step_by(CHUNK_ELEMENTS).zip(into.chunks_mut(CHUNK_ELEMENTS * dtype.size())) {
-            if dtype == self.dtype && self.deltas.is_empty() {
-                self.layout.read(&self.file.file, start, into)?;
+            if let Source::Floats(floats) = &self.source
+                && dtype == self.dtype
+                && self.deltas.is_empty()
+            {
+                floats.read(start, into)?;
                 hash_sink(into);
                 continue;
             }
-            let count = into.len() / dtype.size();
-            stored.resize(count * self.dtype.size(), 0);
-            self.layout.read(&self.file.file, start, &mut stored)?;
-            hash_sink(&stored);
-            if self.deltas.is_empty() {
-                self.dtype.convert(&stored, dtype, into);
-            } else {
-                let mut values = vec![0.0; count];
-                self.dtype.convert(&stored, DType::F32, bytemuck::cast_slice_mut(&mut values));
-                for delta in &self.deltas {
-                    delta.add_to(start, &mut values, hash_sink)?;
-                }
-                DType::F32.convert(bytemuck::cast_slice(&values), dtype, into);
+            self.read_f32(start..start + into.len() / dtype.size(), &mut values, hash_sink)?;
+            DType::F32.convert(bytemuck::cast_slice(&values), dtype, into);
+        }
+        Ok(())
+    }
+
+    /// Fills `into` with the elements from `first` on.
+    pub(super) fn read_values(&self, first: usize, into: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
+        for (start, into) in (first..).step_by(CHUNK_ELEMENTS).zip(into.chunks_mut(CHUNK_ELEMENTS)) {
+            self.source.read_values(start, into, hash_sink)?;
+            for delta in &self.deltas {
+                delta.add_to(start, into, hash_sink)?;
             }
         }
         Ok(())
@@ -75,10 +77,11 @@ impl Tensor<'_> {
     /// Replaces the contents of `values` with a range of the elements.
     pub(super) fn read_f32(&self, range: Range<usize>, values: &mut Vec<f32>, hash_sink: HashSink) -> io::Result<()> {
         values.resize(range.len(), 0.0);
-        self.read(range.start, DType::F32, bytemuck::cast_slice_mut(values), hash_sink)
+        self.read_values(range.start, values, hash_sink)
     }
 
-    pub(super) fn read_error(&self, cause: &io::Error) -> Error {
+    /// Turns a failure to read into an error that names this tensor.
+    pub fn read_error(&self, cause: &io::Error) -> Error {
         Error::io(format_args!("{}: tensor {}", self.file.name, self.name), cause)
     }
 
@@ -111,52 +114,5 @@ impl Tensor<'_> {
             }
         }
         Ok(true)
-    }
-}
-
-/// What a merged adapter adds to one matrix: scale · B·A.
-pub(crate) struct LoraDelta<'a> {
-    a: Tensor<'a>, // [rank, in]
-    b: Tensor<'a>, // [out, rank]
-    rank: usize,
-    scale: f32,
-    /// The matrices are read when they are first needed, so that a dry run reads nothing.
-    loaded: OnceCell<LoraMatrices>,
-}
-
-struct LoraMatrices {
-    a: Matrix,
-    b: Matrix,
-}
-
-fn read_matrix(tensor: &Tensor, cols: usize, hash_sink: HashSink) -> io::Result<Matrix> {
-    let mut values = Vec::new();
-    tensor.read_f32(0..tensor.elements, &mut values, hash_sink)?;
-    Matrix::from_vec(values, (tensor.elements / cols, cols), &candle_core::Device::Cpu).map_err(io::Error::other)
-}
-
-impl<'a> LoraDelta<'a> {
-    pub fn new(a: Tensor<'a>, b: Tensor<'a>, rank: usize, scale: f32) -> Self {
-        Self { a, b, rank, scale, loaded: OnceCell::new() }
-    }
-
-    /// Adds the delta to `values`, which are the matrix's elements from `first` on.
-    fn add_to(&self, first: usize, values: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
-        let cols = self.a.elements / self.rank;
-        let LoraMatrices { a, b } = match self.loaded.get() {
-            Some(loaded) => loaded,
-            None => {
-                let a = read_matrix(&self.a, cols, hash_sink)?;
-                let b = read_matrix(&self.b, self.rank, hash_sink)?;
-                self.loaded.get_or_init(|| LoraMatrices { a, b })
-            }
-        };
-        let rows = first / cols..(first + values.len()).div_ceil(cols);
-        let product = b.narrow(0, rows.start, rows.len()).and_then(|b| b.matmul(a)?.flatten_all()?.to_vec1::<f32>());
-        let product = product.map_err(io::Error::other)?;
-        for (value, addend) in values.iter_mut().zip(&product[first % cols..]) {
-            *value += self.scale * addend;
-        }
-        Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! All that is known of a job's model and adapters before any weight is read.
 
 mod adapter_origin;
+mod quantization;
 mod rope_scaling;
 
 use std::collections::BTreeMap;
@@ -155,6 +156,7 @@ impl ModelFiles {
     pub fn config_notices(&self, settings: &Settings, layout: &LoraLayout) -> Vec<String> {
         let mut notices = Vec::from_iter(self.overruled_lora_keys(&settings.lora, layout));
         notices.extend(self.rope_notices.clone());
+        notices.extend(quantization::notices(&self.base, &settings.model));
         notices.extend(self.base.spec.context_warning(settings.data.cutoff_len));
         if settings.trains() && self.adapter.as_ref().is_some_and(|saved| saved.freezes_b) {
             notices.push("the adapter is trained further as plain LoRA, though MiCA freezes its B matrices".to_owned());

@@ -81,11 +81,13 @@ fn export(worker: &JobContext, source: &ModelSource, mut settings: Settings) -> 
     if source.is_on_hub() {
         source.fetch_processor(worker.outbox())?;
         source.fetch_weights(worker.outbox())?;
+        // Two tables of a large model's tensors would not fit in memory together.
+        drop(model_files);
         model_files = read()?;
     }
     model_files.require_weights()?;
 
-    let mut needed = model_files.tokenizer_bytes + model_files.base.merging_bytes();
+    let mut needed = model_files.tokenizer_bytes + model_files.base.merging_bytes() + model_files.base.reading_bytes();
     if settings.export.gguf.is_some() {
         // A GGUF file's header holds a second copy of the vocabulary.
         needed += model_files.tokenizer_bytes;

@@ -1,0 +1,37 @@
+//! Finds what the merged adapters add to each of a model's tensors.
+
+use fthost_types::{Bytes, Result};
+
+use super::BaseModel;
+use crate::peft::{SavedAdapter, lora_a_name, lora_b_name};
+use crate::tensor_files::LoraDelta;
+
+impl BaseModel {
+    /// Returns what each merged adapter adds to the tensor `name`, which has this shape.
+    pub(super) fn lora_deltas(&self, name: &str, shape: &[usize]) -> Result<Vec<LoraDelta<'_>>> {
+        let mut deltas = Vec::new();
+        if let Some(module) = name.strip_suffix(".weight")
+            && let &[outputs, inputs] = shape
+        {
+            let a_name = lora_a_name(module);
+            for adapter in self.merged.iter().filter(|adapter| adapter.tensors.contains(&a_name)) {
+                let rank = adapter.spec.rank_of(module);
+                let a = adapter.tensors.tensor(&a_name, &[rank, inputs])?;
+                let b = adapter.tensors.tensor(&lora_b_name(module), &[outputs, rank])?;
+                deltas.push(LoraDelta::new(a, b, rank, adapter.spec.scale_of(module)));
+            }
+        }
+        Ok(deltas)
+    }
+
+    /// The most host memory that merging holds at once: twice the largest LoRA matrix of each adapter, in f32.
+    pub fn merging_bytes(&self) -> Bytes {
+        let largest_pair = |adapter: &SavedAdapter| {
+            let names = adapter.tensors.names().filter(|name| name.contains(".lora_"));
+            let shapes = names.filter_map(|name| adapter.tensors.shape(name).ok());
+            let pair_bytes = |shape: Vec<usize>| shape.into_iter().fold(2 * size_of::<f32>(), usize::saturating_mul);
+            Bytes::from(shapes.map(pair_bytes).max().unwrap_or(0))
+        };
+        self.merged.iter().map(largest_pair).sum()
+    }
+}

@@ -1,0 +1,26 @@
+//! What the user is told when a config meets a checkpoint that is quantized already.
+
+use fthost_config::ModelSettings;
+use fthost_model::BaseModel;
+
+pub(super) fn notices(base: &BaseModel, model: &ModelSettings) -> Vec<String> {
+    let Some(stored) = &base.quantization else { return Vec::new() };
+    let mut notices = Vec::new();
+    let kept = format!("the checkpoint is stored in {stored}, and is kept that way");
+    let remedy = "to quantize otherwise, name the 16-bit model as model_name_or_path";
+    if let Some(bits) = model.bits {
+        if bits as u8 != stored.bits() {
+            notices.push(format!("quantization_bit ignored: {kept}; {remedy}"));
+        } else if stored.is_double().is_some_and(|is_double| is_double != model.double_quantization) {
+            notices.push(format!("double_quantization ignored: {kept}; {remedy}"));
+        } else if stored.covers_only_experts() {
+            notices.push(format!("quantization_bit holds only for the experts: {kept}; {remedy}"));
+        }
+    }
+    if !base.merged.is_empty() {
+        notices.push(format!(
+            "a matrix that an adapter is merged into is held dequantized, which takes more memory than {stored}"
+        ));
+    }
+    notices
+}

@@ -1,1 +1,216 @@
-//! The tests of checkpoints that are stored quantized.
+//! Checkpoints that are stored quantized: their plans, runs, exports and faults.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
+
+use crate::export::eval_loss;
+use crate::train::ADAPTER;
+use crate::workdir::Workdir;
+
+const CHECKPOINTS: [&str; 4] = ["qwen3_bnb", "mistral3_bnb", "qwen3_fp8", "ministral3_fp8"];
+const WEIGHTS: &str = "model/model.safetensors";
+const QUERIES: &str = "model.layers.0.self_attn.q_proj.weight";
+const SHORT: &str = "max_steps=2 warmup_steps=0 overwrite_output_dir=true";
+
+#[derive(Clone)]
+struct Stored {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+type Tensors = BTreeMap<String, Stored>;
+
+fn read(work: &Workdir, path: &str) -> Tensors {
+    let copy = |(name, view): (String, TensorView)| {
+        (name, Stored { dtype: view.dtype(), shape: view.shape().to_vec(), bytes: view.data().to_vec() })
+    };
+    SafeTensors::deserialize(&work.read(path)).unwrap().tensors().into_iter().map(copy).collect()
+}
+
+fn write<'a>(work: &Workdir, path: &str, tensors: impl IntoIterator<Item = (&'a String, &'a Stored)>) {
+    let views = tensors
+        .into_iter()
+        .map(|(name, tensor)| (name, TensorView::new(tensor.dtype, tensor.shape.clone(), &tensor.bytes).unwrap()));
+    work.write(path, safetensors::serialize(views, None).unwrap());
+}
+
+/// Copies a checkpoint's folder, and adds the config and the data that the other references have.
+fn workdir(checkpoint: &str) -> Workdir {
+    let work = Workdir::of(checkpoint);
+    let usual = Workdir::new();
+    for file in ["train.yaml", "data/tiny.json", "data/dataset_info.json"] {
+        work.write(file, usual.read(file));
+    }
+    work
+}
+
+fn notices(report: &Value) -> String {
+    report["notices"].to_string()
+}
+
+#[test]
+fn config_json_alone_gives_the_same_plan_as_the_weight_files() {
+    for checkpoint in CHECKPOINTS {
+        let work = workdir(checkpoint);
+        let plan = || {
+            let report = work.ask("plan train.yaml adapter_name_or_path=null bf16=true").ok();
+            ["planned_bytes", "parameters", "parts"].map(|key| report.get(key).unwrap().clone())
+        };
+        let with_weights = plan();
+        fs::remove_file(work.path(WEIGHTS)).unwrap();
+        assert_eq!(plan(), with_weights, "{checkpoint}");
+    }
+}
+
+#[test]
+fn offloading_and_resuming_change_no_bit_and_no_scale_is_called_unused() {
+    for checkpoint in CHECKPOINTS {
+        let work = workdir(checkpoint);
+        let keys = format!("{SHORT} save_steps=1 per_device_train_batch_size=1 gradient_accumulation_steps=1");
+        let said = notices(&work.train(&keys).ok());
+        assert!(!said.contains("no place") && !said.contains("quantiz"), "{checkpoint}: {said}");
+        let expected = work.read(ADAPTER);
+        let resumed = work.train(&format!("{keys} resume_from_checkpoint=output/checkpoint-1 output_dir=resumed")).ok();
+        assert_eq!(resumed["resumed_from_step"], 1);
+        work.train(&format!("{keys} offload=all output_dir=offloaded")).ok();
+        for folder in ["resumed", "offloaded"] {
+            assert!(work.read(&ADAPTER.replace("output", folder)) == expected, "{checkpoint} {folder}");
+        }
+    }
+}
+
+#[test]
+fn a_run_does_not_resume_once_a_scale_has_changed() {
+    for (checkpoint, ending) in [("qwen3_bnb", ".nested_absmax"), ("qwen3_fp8", "_scale_inv")] {
+        let work = workdir(checkpoint);
+        work.train(&format!("{SHORT} save_steps=1")).ok();
+        let mut tensors = read(&work, WEIGHTS);
+        tensors.get_mut(&format!("{QUERIES}{ending}")).unwrap().bytes[4] ^= 1;
+        write(&work, WEIGHTS, &tensors);
+        let resuming = format!("{SHORT} resume_from_checkpoint=output/checkpoint-1 output_dir=resumed");
+        work.train(&resuming).fails(2, "invalid", &["weights"]);
+    }
+}
+
+#[test]
+fn quantization_bit_changes_nothing_and_a_disagreement_is_told() {
+    for (checkpoint, keys, expected) in [
+        ("qwen3_bnb", "quantization_bit=4", None),
+        ("qwen3_bnb", "quantization_bit=8", Some("quantization_bit ignored: the checkpoint is stored in NF4")),
+        ("qwen3_bnb", "quantization_bit=4 double_quantization=false", Some("double_quantization ignored")),
+        ("qwen3_fp8", "quantization_bit=8", None),
+        ("qwen3_fp8", "quantization_bit=4", Some("quantization_bit ignored: the checkpoint is stored in FP8")),
+    ] {
+        let work = workdir(checkpoint);
+        work.train(SHORT).ok();
+        let adapter = work.read(ADAPTER);
+        let said = notices(&work.train(&format!("{SHORT} {keys}")).ok());
+        assert!(expected.map_or(!said.contains("quantiz"), |notice| said.contains(notice)), "{keys}: {said}");
+        assert!(work.read(ADAPTER) == adapter, "{checkpoint} {keys}");
+    }
+}
+
+#[test]
+fn a_run_that_does_not_fit_is_not_advised_to_quantize() {
+    let refusal =
+        workdir("qwen3_fp8").train("cutoff_len=100000 --memory 100MiB").fails(3, "over-budget", &["cutoff_len="]);
+    assert!(!refusal.to_string().contains("quantization_bit"), "{refusal}");
+}
+
+#[test]
+fn an_export_has_only_floats_and_the_same_loss() {
+    for checkpoint in CHECKPOINTS {
+        let work = workdir(checkpoint);
+        work.ask("export train.yaml export_dir=merged").ok();
+        assert!(!work.json("merged/config.json").to_string().contains("quantization_config"), "{checkpoint}");
+        let merged_loss = eval_loss(&work, "model_name_or_path=merged adapter_name_or_path=null");
+        assert!((merged_loss - eval_loss(&work, "")).abs() < 1e-5, "{checkpoint}");
+
+        // Published configs name a 16-bit type. The vision tower of one checkpoint is quantized too.
+        work.edit_json("model/config.json", json!({ "torch_dtype": "bfloat16" }));
+        work.ask("export train.yaml export_dir=merged").ok();
+        let exported = read(&work, "merged/model.safetensors");
+        let weights = read(&work, WEIGHTS).into_keys().filter(|name| name.ends_with(".weight"));
+        assert!(exported.keys().cloned().eq(weights), "{checkpoint}: {:?}", exported.keys());
+        for (name, tensor) in exported {
+            assert!(tensor.dtype == Dtype::BF16 && !tensor.shape.contains(&1), "{checkpoint}: {name}");
+        }
+    }
+}
+
+#[test]
+fn scales_that_are_missing_cut_or_not_numbers_are_named() {
+    type Damage = fn(&mut Stored);
+    let halve: Damage = |tensor| {
+        tensor.shape[0] /= 2;
+        tensor.bytes.truncate(tensor.shape.iter().product::<usize>() * tensor.dtype.bitsize() / 8);
+    };
+    let set_nan: Damage = |tensor| tensor.bytes[..4].fill(0xff);
+    let set_blocksize: Damage = |tensor| {
+        tensor.bytes = String::from_utf8_lossy(&tensor.bytes).replace("\": 64", "\": 32").into_bytes();
+    };
+    let state = ".quant_state.bitsandbytes__nf4";
+    // A case without damage removes the tensor.
+    for (checkpoint, ending, damage, expected) in [
+        ("qwen3_bnb", "", Some(halve), "do not fit together"),
+        ("qwen3_bnb", ".absmax", Some(halve), "weight.absmax is U8 of shape [152]; expected 304"),
+        ("qwen3_bnb", ".nested_absmax", None, "weight.nested_absmax is missing"),
+        ("qwen3_bnb", ".nested_absmax", Some(set_nan), "a scale that is not a finite number"),
+        ("qwen3_bnb", state, None, "bitsandbytes__nf4 is missing"),
+        ("qwen3_bnb", state, Some(halve), "quant_state that cannot be read"),
+        ("qwen3_bnb", state, Some(set_blocksize), "the blocksize 32, which is not supported"),
+        ("qwen3_fp8", "", Some(set_nan), "a value that is not a finite number"),
+        ("qwen3_fp8", "_scale_inv", None, "weight_scale_inv is missing"),
+        ("qwen3_fp8", "_scale_inv", Some(halve), "of shape [1, 2]; expected floats of shape [2, 2]"),
+        ("qwen3_fp8", "_scale_inv", Some(set_nan), "a scale that is not a finite number"),
+    ] {
+        let work = workdir(checkpoint);
+        let mut tensors = read(&work, WEIGHTS);
+        let name = format!("{QUERIES}{ending}");
+        match damage {
+            Some(damage) => damage(tensors.get_mut(&name).unwrap()),
+            None => drop(tensors.remove(&name)),
+        }
+        write(&work, WEIGHTS, &tensors);
+        for answer in [work.train(SHORT), work.ask("export train.yaml export_dir=merged")] {
+            answer.fails(2, "invalid", &[QUERIES, expected, "16-bit model"]);
+        }
+    }
+}
+
+#[test]
+fn a_config_that_names_another_kind_or_none_is_refused() {
+    let work = workdir("qwen3_fp8");
+    work.edit_json("model/config.json", json!({ "quantization_config": { "quant_method": "gptq", "bits": 4 } }));
+    work.train("").fails(2, "unsupported", &["\"gptq\"", "16-bit model", "quantization_bit"]);
+    work.edit_json("model/config.json", json!({ "quantization_config": null }));
+    work.train("").fails(2, "invalid", &["weight_scale_inv", "no quantization_config"]);
+}
+
+/// Qwen3-30B-A3B in bitsandbytes' format has 18,432 matrices of experts, and an index of over 10 MB.
+#[test]
+fn a_hundred_thousand_tensors_are_read_within_the_plan_whichever_shard_holds_a_scale() {
+    let work = workdir("qwen3_bnb");
+    let expected = eval_loss(&work, "");
+    let mut tensors = read(&work, WEIGHTS);
+    let endings: Vec<_> = tensors.keys().filter_map(|name| name.strip_prefix(QUERIES)).map(String::from).collect();
+    for matrix in 0..18_432 {
+        for ending in &endings {
+            let name = format!("model.layers.{}.mlp.experts.{}.gate_proj.weight{ending}", matrix / 384, matrix % 384);
+            tensors.insert(name, Stored { dtype: Dtype::U8, shape: vec![1], bytes: vec![0] });
+        }
+    }
+    let shard_name = |shard: usize| format!("model-{:05}-of-00004.safetensors", shard + 1);
+    for shard in 0..4 {
+        write(&work, &format!("model/{}", shard_name(shard)), tensors.iter().skip(shard).step_by(4));
+    }
+    let weight_map: BTreeMap<_, _> = tensors.keys().zip((0..4).cycle().map(shard_name)).collect();
+    work.write("model/model.safetensors.index.json", json!({ "weight_map": weight_map }).to_string());
+    fs::remove_file(work.path(WEIGHTS)).unwrap();
+    assert_eq!(eval_loss(&work, ""), expected);
+}

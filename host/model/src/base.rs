@@ -42,7 +42,9 @@ fn canonical_name(stored: &str, spec: &ModelSpec) -> Option<String> {
     // The first Mamba models call the embeddings `embedding`.
     let stored = stored.replace("embedding.weight", "embeddings.weight");
     let prefixed = format!("{prefix}{stored}");
-    let spellings = [Some(stored.as_str()), stored.strip_prefix(&prefix), Some(prefixed.as_str())];
+    // When transformers saves Qwen3.5's text model by itself, it keeps the names that it had in the multimodal model.
+    let unwrapped = stored.strip_prefix("model.language_model.").map(|rest| format!("{prefix}{rest}"));
+    let spellings = [Some(stored.as_str()), stored.strip_prefix(&prefix), Some(&prefixed), unwrapped.as_deref()];
     spellings.into_iter().flatten().find(is_in_model).map(String::from)
 }
 

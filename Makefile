@@ -4,7 +4,7 @@ PROFILE := ci
 TEST := cargo test --profile $(PROFILE) --locked
 
 .PHONY: build demo test test-quick test-cases test-installs test-sdks test-slurm test-kernels lint
-.PHONY: bench bench-growth bench-devices bench-trainer bench-server bench-launches
+.PHONY: bench bench-families bench-growth bench-devices bench-trainer bench-server bench-launches
 
 build:
 	cargo build --release --locked
@@ -22,9 +22,11 @@ test:
 test-quick:
 	cargo test --locked -p fthost-engine -p fthost-model -p fthost-data -p fthost-worker -- --skip emulated_cuda
 
-# Trains the models of examples/cases at their real widths. It needs 5 GiB of memory, and as much in TMPDIR.
-test-cases:
+# Trains the models of examples/cases at their real widths. It needs 8 GiB of memory and of disk, and installs
+# transformers as `make bench` does.
+test-cases: build
 	cargo test --release --locked --test e2e -- --ignored --nocapture cut_to_two_layers
+	python3 tests/bench/cut_cases.py --fthost "$(FTHOST)"
 
 # Installs from git, from packages and from an archive, and trains with each binary. It builds twice more.
 # It also runs the demo, builds each SDK as a package of its ecosystem, and tries gpu-check's bundle on emulated cards.
@@ -58,7 +60,7 @@ lint:
 	rustfmt --check --edition 2024 host/model/src/families/*.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 
-# In the next four, CONFIG names another config, and ROUNDS says how often each side runs.
+# In the next five, CONFIG names another config, and ROUNDS says how often each side runs.
 BENCH = --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" \
   $(if $(CONFIG),--config "$(CONFIG)") $(if $(ROUNDS),--rounds $(ROUNDS))
 
@@ -66,6 +68,11 @@ BENCH = --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" \
 bench: build
 	cargo bench --locked --bench products --no-run
 	python3 tests/bench/bench.py $(BENCH)
+
+# Runs Qwen3.5, Gemma 3 and Qwen3 MoE at their real widths, beside transformers with PEFT.
+bench-families: build
+	cargo bench --locked --bench products --no-run
+	python3 tests/bench/families.py $(BENCH)
 
 # Runs ten times the rows, the length, the calls and the runs at once.
 bench-growth: build

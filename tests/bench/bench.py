@@ -12,9 +12,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from harness import HERE, Bench, bench, guest_config, peer_python, run
+from harness import HERE, NATIVE_BF16, Bench, bench, best_product_rates, guest_config, peer_python
 
-NATIVE_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 # Four for each weight of SmolLM2-135M that a token meets, and attention and LoRA besides.
 GFLOP_PER_TOKEN = 0.55
 LEAD = 3 if NATIVE_BF16 else 1.8
@@ -58,8 +57,7 @@ def one_round(work: Bench, python: Path) -> dict[str, float]:
     found |= {"leanest": ours("--memory", leanest), "leanest MiB": leanest / 2**20}
     print(f"last loss: {usual['log_history'][-1]['loss']:.4f}, and the peer's {peer['losses'][-1]:.4f}", flush=True)
 
-    rates = json.loads(run(["cargo", "bench", "--locked", "--bench", "products"], HERE))
-    rates |= json.loads(work.run(python, HERE / "peer_products.py"))
+    rates = best_product_rates(work, python)
     print("GFLOP/s of the best products:", ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()), flush=True)
     found |= {"rate": found["usual"] * GFLOP_PER_TOKEN, "best rate": max(rates.values())}
 

@@ -15,6 +15,8 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 WORK = Path(os.environ.get("CARGO_TARGET_DIR", HERE.parents[1] / "target")).resolve() / "bench"
+CASES = HERE.parents[1] / "examples/cases"
+NATIVE_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 PEER = ["llamafactory==0.9.5", "transformers==5.6.0", "peft==0.18.1"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = "the a harbour light keeper boat storm tide rope sails reaches watches before after slowly north and of".split()
@@ -93,6 +95,12 @@ class Bench:
         command, pipe = [self.fthost, "run", self.wasm], subprocess.PIPE
         with subprocess.Popen(command, cwd=self.scratch, stdin=pipe, stdout=pipe, text=True) as process:
             yield Guest(process)
+
+
+def best_product_rates(work: Bench, python: Path) -> dict[str, float]:
+    """Returns the GFLOP/s of fthost's and of PyTorch's best matrix product, in each type."""
+    rates = json.loads(run(["cargo", "bench", "--locked", "--bench", "products"], HERE))
+    return rates | json.loads(work.run(python, HERE / "peer_products.py"))
 
 
 def guest_config(**changes: object) -> dict:

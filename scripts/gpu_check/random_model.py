@@ -8,6 +8,7 @@ import random
 import statistics
 import struct
 import threading
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -131,8 +132,14 @@ def write_description(folder: Path, shape: Shape) -> None:
         "torch_dtype": "bfloat16",
     }
     weight_map = {name: file for file, tensors in shards(shape).items() for name in tensors}
+    index = {"metadata": {"total_size": weight_bytes(shape)}, "weight_map": weight_map}
+    write_config_and_tokenizer(folder, config, shape.vocab_size)
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def write_config_and_tokenizer(folder: Path, config: Mapping[str, object], vocab_size: int) -> None:
     # fthost samples only among its tokenizer's ids. With fewer than the model has, it would do less than its peer.
-    vocabulary = {END_TOKEN: 0} | {to_text([token]): token for token in range(1, shape.vocab_size)}
+    vocabulary = {END_TOKEN: 0} | {to_text([token]): token for token in range(1, vocab_size)}
     tokenizer = {
         "version": "1.0",
         "added_tokens": [],
@@ -141,7 +148,6 @@ def write_description(folder: Path, shape: Shape) -> None:
     }
     files = {
         "config.json": config,
-        "model.safetensors.index.json": {"metadata": {"total_size": weight_bytes(shape)}, "weight_map": weight_map},
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_TOKEN},
     }

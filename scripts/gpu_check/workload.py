@@ -40,6 +40,8 @@ class Workload:
     # about `attention_width` wide.
     attention_row_lens: tuple[int, ...]
     attention_width: int
+    # The `memory_budget` of the trainers of `families`.
+    families_budget: str
     # A pattern for the names of the reference families that `parity` trains.
     parity_families: str
     # The number of runs that `repeat` makes, and of steps in each.
@@ -69,6 +71,7 @@ FULL = Workload(
     offload_layers=6,
     attention_row_lens=(2048, 16384),
     attention_width=4096,
+    families_budget="8GiB",
     parity_families="*",
     repeats=20,
     repeat_steps=20,
@@ -96,6 +99,7 @@ SMALL = Workload(
     offload_layers=3,
     attention_row_lens=(16, 32),
     attention_width=256,
+    families_budget="1GiB",
     parity_families="qwen3",
     repeats=2,
     repeat_steps=1,

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ..check import Part
-from . import attention, doctor, nccl, offload, parity, profile, repeat, sampling, sanitizer, speed
+from . import attention, doctor, families, nccl, offload, parity, profile, repeat, sampling, sanitizer, speed
 
 # The most valuable results come first. A budget is there to end a hang, so it is well above what the part should take,
 # and the budgets add up to more than the time limit.
@@ -13,7 +13,8 @@ PARTS = {
     "sampling": Part(partial(sampling.run, quantized=False), 110, runs_alone=True, uses_model=True, uses_peer=True),
     "profile": Part(partial(profile.run, quantized=False), 60, runs_alone=True, uses_model=True),
     "attention": Part(attention.run, 50, runs_alone=True),
-    "parity": Part(parity.run, 110),
+    "parity": Part(parity.run, 180),
+    "families": Part(families.run, 70, runs_alone=True),
     "speed-4bit": Part(partial(speed.run, quantized=True), 130, runs_alone=True, uses_model=True, uses_peer=True),
     "sampling-4bit": Part(partial(sampling.run, quantized=True), 140, runs_alone=True, uses_model=True, uses_peer=True),
     "offload": Part(offload.run, 80, runs_alone=True, uses_model=True),

@@ -1,4 +1,4 @@
-//! The jobs in `examples/cases`, each of which once ran out of memory.
+//! The jobs in `examples/cases`, each of which must plan within a target.
 
 use std::fs;
 
@@ -20,6 +20,15 @@ const CASES: [(&str, &str, u64, u64); 6] = [
     ("balance-qwen2", "", 14_770_033_664, 38),
 ];
 
+/// The cases of newer families, in the same form. `tests/bench/cut_cases.py` trains these.
+const NEWER_CASES: [(&str, &str, u64, u64); 5] = [
+    ("hybrid-qwen3.5", "", 8_953_803_264, 20),
+    ("experts-qwen3", "", 30_532_122_624, 18),
+    ("experts-gpt-oss", "", 20_914_757_184, 15),
+    ("dense-gemma3", "", 27_009_346_304, 20),
+    ("dense-gemma4", "", 7_463_013_376, 17),
+];
+
 fn case(name: &str) -> Workdir {
     let work = Workdir::new();
     let folder = repository().join("examples/cases").join(name);
@@ -32,7 +41,7 @@ fn case(name: &str) -> Workdir {
 
 #[test]
 fn each_case_plans_within_its_target() {
-    for (name, overrides, parameters, target) in CASES {
+    for (name, overrides, parameters, target) in CASES.into_iter().chain(NEWER_CASES) {
         let plan = case(name).ask(&format!("plan train.yaml {overrides} --device cuda --memory {target}GiB")).ok();
         assert_eq!((&plan["fits"], bytes(&plan, "parameters")), (&json!(true), parameters), "{name}");
         assert!(

@@ -48,57 +48,12 @@ extern "C" __global__ void copy_many(const CopyArgs* copies) {
 
 extern "C" __global__ void gather(Shape shape, Tensor out, Tensor table, const u32* ids) {
   Cell c(shape);
-  if (c.count) out.store(c.at, c.count, table.load(ids[c.row] * shape.cols + c.col, c.count));
+  if (c.count) out.store(out.index(c.row, c.col), c.count, table.load(table.index(ids[c.row], c.col), c.count));
 }
 
 extern "C" __global__ void scatter(Shape shape, Tensor out, Tensor rows, const u32* ids) {
   Cell c(shape);
   if (c.count) out.store(out.index(ids[c.row], c.col), c.count, rows.load(rows.index(c.row, c.col), c.count));
-}
-
-struct ConvArgs {
-  Tensor x, weight, bias;
-  const u32* positions;
-  u64 taps;
-
-  // Returns this thread's pre-activations.
-  __device__ Vec8 sums(Cell c, u64 cols) const {
-    Vec8 sum = bias.load(c.col, c.count);
-    for (u64 back = 0; back < taps && back <= positions[c.row]; back++) {
-      Vec8 v = x.load(c.at - back * cols, c.count), w = weight.load((taps - 1 - back) * cols + c.col, c.count);
-      EACH(i, 8) sum[i] += v[i] * w[i];
-    }
-    return sum;
-  }
-};
-
-extern "C" __global__ void conv(Shape shape, ConvArgs op, Tensor out) {
-  Cell c(shape);
-  if (!c.count) return;
-  Vec8 sum = op.sums(c, shape.cols);
-  EACH(i, 8) sum[i] *= sigmoid(sum[i]);
-  out.store(c.at, c.count, sum);
-}
-
-// Turns the gradient for the output into that for the pre-activations, in place.
-extern "C" __global__ void conv_sums_backward(Shape shape, ConvArgs op, Tensor grad) {
-  Cell c(shape);
-  if (!c.count) return;
-  Vec8 sum = op.sums(c, shape.cols), d = grad.load(c.at, c.count);
-  EACH(i, 8) d[i] *= sigmoid(sum[i]) * (1.0f + sum[i] * (1.0f - sigmoid(sum[i])));
-  grad.store(c.at, c.count, d);
-}
-
-extern "C" __global__ void conv_backward(Shape shape, ConvArgs op, Tensor d_sums, Tensor dx) {
-  Cell c(shape);
-  if (!c.count) return;
-  Vec8 sum = {};
-  for (u64 ahead = 0; ahead < op.taps && c.row + ahead < shape.rows && op.positions[c.row + ahead] >= ahead; ahead++) {
-    Vec8 d = d_sums.load(c.at + ahead * shape.cols, c.count);
-    Vec8 w = op.weight.load((op.taps - 1 - ahead) * shape.cols + c.col, c.count);
-    EACH(i, 8) sum[i] += d[i] * w[i];
-  }
-  dx.store(c.at, c.count, sum);
 }
 
 // This is MurmurHash3's finalizer. The masks must be the same as those of `Dropout` in src/dropout.rs.

@@ -13,6 +13,7 @@ mod candle;
 mod checked;
 mod collective;
 pub mod conformance;
+mod conv;
 mod cpu;
 mod cuda;
 mod decoding;
@@ -39,6 +40,7 @@ pub use buf::{Buf, DType, Operand, Region};
 pub use candle::Candle;
 pub use checked::Checked;
 pub use collective::NcclUniqueId;
+pub use conv::Conv;
 pub use cpu::{Cpu, Kernels};
 pub use cuda::{Architecture, Communicator, Compiled, Compiler, Cuda, Library, PendingCommunicator};
 pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, SampleTokens};
@@ -52,7 +54,7 @@ pub use offload::{Direction, OffloadSlot};
 pub use ops::{Backend, Fill, MAX_NORM_WIDTH, Sink};
 pub use quantized::Quantization;
 pub use rope::{HeadNorm, QkNormRope, QkNorms, QueryScale, RopeAngles, RopeStyle, Rotation};
-pub use scan::{Conv, MAX_SCAN_DIM, Scan, ScanShape};
+pub use scan::{MAX_SCAN_DIM, Scan, ScanShape};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 

@@ -69,7 +69,7 @@ pub trait Backend: DeltaOps + ExpertOps {
     /// `x = cap · tanh(x / cap)`
     fn soft_cap(&mut self, x: Buf, cap: f32) -> Result;
 
-    /// `out[i] = table[ids[i]]`
+    /// `out[i] = table[ids[i]]`. `out` and `table` may be strided.
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result;
 
     /// `out[ids[i]] = rows[i]`, for distinct ids. `out` and `rows` may be strided.
@@ -113,10 +113,11 @@ pub trait Backend: DeltaOps + ExpertOps {
     /// Writes `grads` from `d_out` and the forward's buffers. `scratch` has the shape and type of `op.lse`.
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result;
 
-    /// Writes Mamba-2's causal convolution, with its activation.
+    /// Writes a short causal convolution, with its activation. `out` may be strided.
     fn conv(&mut self, op: &Conv, out: Buf) -> Result;
 
-    /// Writes the gradient for `op.x`. It overwrites `d_out` as scratch.
+    /// Writes the gradient for `op.x`. It may overwrite `d_out` as scratch. Both may be strided. It needs the values of
+    /// `op.x` only if there is an activation.
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result;
 
     /// Writes y of Mamba-2's selective scan, as `[tokens, inner]`.

@@ -1,4 +1,4 @@
-//! The arguments of a Mamba-2 mixer's operations: its convolution and its selective scan.
+//! The arguments of Mamba-2's selective scan.
 
 use std::ops::Range;
 
@@ -9,15 +9,6 @@ pub const MAX_SCAN_DIM: usize = 256;
 
 /// The tuned backends scan this many tokens at a time, wherever rows begin and end.
 pub(crate) const CHUNK: usize = 128;
-
-/// `out[t] = silu(bias + Σ weight[k] · x[t - (taps - 1 - k)])`, for each channel, over the tokens of one row.
-#[derive(Clone, Copy, Debug)]
-pub struct Conv {
-    pub x: Buf,         // [tokens, channels]
-    pub weight: Buf,    // [taps, channels]
-    pub bias: Buf,      // [1, channels]
-    pub positions: Buf, // [tokens, 1], u32: each token's place in its row
-}
 
 /// The sizes of a Mamba-2 mixer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,18 +104,5 @@ impl Scan {
 
     pub(crate) fn inputs(&self) -> [Buf; 6] {
         [self.xbc, self.dt, self.dt_bias, self.a_log, self.d, self.positions]
-    }
-}
-
-impl Conv {
-    pub(crate) fn is_valid(&self, out: Buf) -> bool {
-        out.shape() == self.x.shape()
-            && self.weight.cols == out.cols
-            && self.bias.shape() == [1, out.cols]
-            && self.positions.is([out.rows, 1], DType::U32)
-    }
-
-    pub(crate) fn inputs(&self) -> [Buf; 4] {
-        [self.x, self.weight, self.bias, self.positions]
     }
 }

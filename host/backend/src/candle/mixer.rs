@@ -1,4 +1,4 @@
-//! The specification of a Mamba-2 mixer's convolution and scan, over whole rows.
+//! The specification of the short convolution and of Mamba-2's scan, over whole rows.
 
 use candle_core::Tensor;
 
@@ -7,7 +7,7 @@ use crate::{Buf, Conv, Scan, ScanShape};
 
 impl Candle {
     /// Concatenates what `of_row(start, len)` gives for each row of tokens.
-    fn by_row(&self, positions: Buf, of_row: impl Fn(usize, usize) -> Computed) -> Computed {
+    pub(super) fn by_row(&self, positions: Buf, of_row: impl Fn(usize, usize) -> Computed) -> Computed {
         let positions = self.get(positions)?.flatten_all()?.to_vec1::<u32>()?;
         let mut start = 0;
         let mut rows = Vec::new();
@@ -23,11 +23,11 @@ impl Candle {
         let taps = op.weight.rows;
         self.by_row(op.positions, |start, len| {
             let padded = x.narrow(0, start, len)?.pad_with_zeros(0, taps - 1, 0)?;
-            let mut sum = self.get(op.bias)?;
+            let mut sum = op.bias.map_or_else(|| weight.narrow(0, 0, 1)?.zeros_like(), |bias| self.get(bias))?;
             for tap in 0..taps {
                 sum = sum.broadcast_add(&padded.narrow(0, tap, len)?.broadcast_mul(&weight.get(tap)?)?)?;
             }
-            sum.silu()
+            if op.silu { sum.silu() } else { Ok(sum) }
         })
     }
 

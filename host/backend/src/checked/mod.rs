@@ -181,7 +181,7 @@ impl<B: Backend> Backend for Checked<B> {
 
     fn gather(&mut self, out: Buf, table: Buf, ids: Buf) -> Result {
         let valid = out.cols == table.cols && is_column(ids, out.rows, DType::U32);
-        self.check("gather", valid, &[out], &[table, ids])?.gather(out, table, ids)
+        self.check_strided("gather", valid, &[out], &[table, ids])?.gather(out, table, ids)
     }
 
     fn scatter(&mut self, out: Buf, rows: Buf, ids: Buf) -> Result {
@@ -251,11 +251,11 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
-        self.check("conv", op.is_valid(out), &[out], &op.inputs())?.conv(op, out)
+        self.check_strided("conv", op.is_valid(out), &[out], &op.inputs())?.conv(op, out)
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
-        self.check("conv_backward", op.is_valid(d_out) && op.is_valid(dx), &[d_out, dx], &op.inputs())?
+        self.check_strided("conv_backward", op.is_valid(d_out) && op.is_valid(dx), &[d_out, dx], &op.inputs())?
             .conv_backward(op, d_out, dx)
     }
 

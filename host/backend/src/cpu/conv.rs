@@ -1,4 +1,4 @@
-//! Mamba-2's short causal depthwise convolution, and its backward.
+//! The short causal depthwise convolution, and its backward.
 
 use super::math::sigmoid;
 use super::pool::ThreadPool;
@@ -27,7 +27,7 @@ fn convolve(
 ) {
     let x = inputs.view(op.x);
     let weight = inputs.view(op.weight);
-    let bias = inputs.view(op.bias);
+    let bias = op.bias.map(|bias| inputs.view(bias));
     let positions = inputs.view(op.positions);
     pool.run_rows(
         [out],
@@ -37,7 +37,10 @@ fn convolve(
             for (band_row, row) in rows.enumerate() {
                 for cols in chunk_ranges(0..x.cols(), PIECE) {
                     let sums = &mut sums[..cols.len()];
-                    bias.load(0, cols.start, sums);
+                    match bias {
+                        Some(bias) => bias.load(0, cols.start, sums),
+                        None => sums.fill(0.0),
+                    }
                     for back in 0..weight.rows().min(positions.id(row) as usize + 1) {
                         let tap = weight.rows() - 1 - back;
                         add_tap(sums, &x, row - back, &weight, tap, cols.start, scratch);
@@ -57,17 +60,21 @@ pub fn forward(mut pool: ThreadPool, inputs: &Inputs, op: &Conv, out: ViewMut) {
         op,
         out,
         #[inline(always)]
-        |sums, _, _| sums.iter_mut().for_each(|sum| *sum *= sigmoid(*sum)),
+        |sums, _, _| {
+            if op.silu {
+                sums.iter_mut().for_each(|sum| *sum *= sigmoid(*sum));
+            }
+        },
     );
 }
 
-/// Turns `d_out` into the gradient for the pre-activations, in place, and then convolves that backwards into `dx`.
-pub fn backward(mut pool: ThreadPool, inputs: &Inputs, op: &Conv, mut d_out: ViewMut, dx: ViewMut) {
+/// Turns `grad` from the gradient for SiLU's output into that for the pre-activations.
+fn silu_backward(pool: &mut ThreadPool, inputs: &Inputs, op: &Conv, grad: ViewMut) {
     convolve(
-        &mut pool,
+        pool,
         inputs,
         op,
-        d_out.reborrow(),
+        grad,
         #[inline(always)]
         |sums, d_out, scratch| {
             d_out.load(0, 0, &mut scratch[..sums.len()]);
@@ -77,7 +84,13 @@ pub fn backward(mut pool: ThreadPool, inputs: &Inputs, op: &Conv, mut d_out: Vie
             }
         },
     );
+}
 
+/// Turns `d_out` into the gradient for the pre-activations, in place, and then convolves that backwards into `dx`.
+pub fn backward(mut pool: ThreadPool, inputs: &Inputs, op: &Conv, mut d_out: ViewMut, dx: ViewMut) {
+    if op.silu {
+        silu_backward(&mut pool, inputs, op, d_out.reborrow());
+    }
     let d_sums = d_out.view();
     let weight = inputs.view(op.weight);
     let positions = inputs.view(op.positions);

@@ -86,16 +86,16 @@ pub fn attend_cached(mut pool: ThreadPool, inputs: &Inputs, op: &CachedAttention
 }
 
 /// The tokens of one sequence, and the row of `states` that they continue from and update.
-struct TokenRun {
-    tokens: Range<usize>,
-    state: usize,
+pub struct TokenRun {
+    pub tokens: Range<usize>,
+    pub state: usize,
 }
 
 /// Reads the rows of `runs`.
 ///
 /// # Panics
 /// It panics if two runs share a token or a state. `Checked` cannot see that, and it would be a data race.
-fn disjoint_runs(runs: View) -> Vec<TokenRun> {
+pub fn disjoint_runs(runs: View) -> Vec<TokenRun> {
     let read = |row| {
         let run = runs.row_slice::<u32>(row, 0, 3);
         TokenRun { tokens: run[0] as usize..run[1] as usize, state: run[2] as usize }

@@ -85,6 +85,12 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     a_rest.iter().zip(b_rest).fold(sum(&lanes), |sum, (a, b)| sum + a * b)
 }
 
+/// Computes `sums = keep · sums + scale · x`.
+#[inline(always)]
+pub fn axpby(sums: &mut [f32], keep: f32, scale: f32, x: &[f32]) {
+    sums.iter_mut().zip(x).for_each(|(sum, x)| *sum = keep * *sum + scale * x);
+}
+
 /// A softmax's denominator, which is `sum · exp(max)`, accumulated a piece at a time.
 #[derive(Clone, Copy)]
 pub struct OnlineSoftmax {

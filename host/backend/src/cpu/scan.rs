@@ -12,9 +12,9 @@ use std::ops::Range;
 
 use super::dispatch::GemmKernels;
 use super::gemm::{Accumulator, Band, Mode, PACKING_LEN};
-use super::math::{dot, exp, sigmoid, softplus};
+use super::math::{axpby, dot, exp, sigmoid, softplus};
 use super::pool::{ThreadPool, TileOrder};
-use super::scratch::{SCRATCH_LEN, take_scratch};
+use super::scratch::{SCRATCH_LEN, ScratchMatrix, take_scratch};
 use super::view::{Inputs, OperandView, View, ViewMut};
 use crate::scan::CHUNK;
 use crate::{MAX_SCAN_DIM, Scan, ScanShape};
@@ -43,44 +43,6 @@ struct Steps {
     through: f32,
     /// Mamba's A, which is `-exp(a_log)`.
     rate: f32,
-}
-
-/// An f32 matrix in a thread's scratch.
-struct ScratchMatrix<'a> {
-    values: &'a mut [f32],
-    shape: [usize; 2],
-    stride: usize,
-}
-
-impl<'a> ScratchMatrix<'a> {
-    #[inline(always)]
-    fn new(scratch: &mut &'a mut [f32], shape: [usize; 2]) -> Self {
-        let stride = shape[1].next_multiple_of(16);
-        let [values] = take_scratch(scratch, shape[0].next_multiple_of(2) * stride);
-        values.fill(0.0);
-        Self { values, shape, stride }
-    }
-
-    #[inline(always)]
-    fn row(&mut self, row: usize) -> &mut [f32] {
-        &mut self.values[row * self.stride..][..self.shape[1]]
-    }
-
-    fn view(&self) -> View<'_> {
-        View::of(self.values, self.shape, self.stride)
-    }
-
-    /// Copies the matrix into `to`, starting at the column `col`.
-    #[inline(always)]
-    fn store(&mut self, to: &mut ViewMut, col: usize) {
-        (0..to.rows()).for_each(|row| to.store(row, col, self.row(row)));
-    }
-}
-
-/// Computes `sums = keep · sums + scale · x`.
-#[inline(always)]
-fn axpby(sums: &mut [f32], keep: f32, scale: f32, x: &[f32]) {
-    sums.iter_mut().zip(x).for_each(|(sum, x)| *sum = keep * *sum + scale * x);
 }
 
 /// What the backward writes.

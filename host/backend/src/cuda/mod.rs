@@ -6,6 +6,7 @@
 mod blas;
 mod cached_attention;
 mod compile;
+mod conv;
 mod copy_stream;
 mod decoding;
 mod delta;
@@ -42,16 +43,6 @@ const SCRATCH: usize = 64 << 20;
 
 /// The most threads in a block of an elementwise or a row kernel.
 const THREADS: usize = 256;
-
-/// `elementwise.cu` declares the same layout.
-#[repr(C)]
-struct ConvArgs {
-    x: gpu::Tensor,
-    weight: gpu::Tensor,
-    bias: gpu::Tensor,
-    positions: u64,
-    taps: u64,
-}
 
 /// One copy of `copy_many`. `elementwise.cu` declares the same layout.
 #[repr(C)]
@@ -135,11 +126,6 @@ impl Cuda {
     fn launch_add(&mut self, out: Buf, x: Buf, addend: Option<Buf>) -> Result {
         let [to, from, more] = self.tensors([out, x, addend.unwrap_or(x)]);
         self.launch_elementwise("add", out.shape(), arguments![to, from, more, addend.map_or(0, Buf::rows) as u64])
-    }
-
-    fn conv_args(&self, op: &Conv) -> ConvArgs {
-        let [x, weight, bias] = self.tensors([op.x, op.weight, op.bias]);
-        ConvArgs { x, weight, bias, positions: self.gpu.address(op.positions), taps: op.weight.rows as u64 }
     }
 
     /// Computes `out[i] = Σ a·b` over the i-th span of `len` values.
@@ -286,15 +272,11 @@ impl Backend for Cuda {
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
-        self.launch_elementwise("conv", out.shape(), arguments![self.conv_args(op), self.gpu.tensor(out)])
+        self.launch_conv(op, out)
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
-        let shape = dx.shape();
-        let taps = self.conv_args(op);
-        let [grad, dx] = self.tensors([d_out, dx]);
-        self.launch_elementwise("conv_sums_backward", shape, arguments![taps, grad])?;
-        self.launch_elementwise("conv_backward", shape, arguments![taps, grad, dx])
+        self.launch_conv_backward(op, d_out, dx)
     }
 
     fn scan(&mut self, op: &Scan, out: Buf) -> Result {

@@ -194,9 +194,11 @@ impl Backend for DryRun {
         self.count_elementwise(out)
     }
 
-    fn conv_backward(&mut self, _: &Conv, d_out: Buf, dx: Buf) -> Result {
+    fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
         refuse_frozen("conv_backward", &[d_out, dx])?;
-        self.count_elementwise(d_out)?;
+        if op.silu {
+            self.count_elementwise(d_out)?;
+        }
         self.count_elementwise(dx)
     }
 

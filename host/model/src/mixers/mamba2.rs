@@ -26,12 +26,12 @@ pub(crate) struct Mamba2Spec {
 /// y = out(gated_norm(silu(z) · scan(conv(xBC), dt))), where z, xBC, dt = in(norm(x)).
 pub(super) struct Mamba2Mixer {
     norm: RmsNorm,
-    in_proj: Linear,  // [inner + channels + heads, hidden]
-    conv_weight: Buf, // [conv_kernel, channels]
-    conv_bias: Buf,   // [1, channels]
-    dt_bias: Buf,     // [1, heads]
-    a_log: Buf,       // [1, heads]
-    d: Buf,           // [1, heads]
+    in_proj: Linear,        // [inner + channels + heads, hidden]
+    conv_weight: Buf,       // [conv_kernel, channels]
+    conv_bias: Option<Buf>, // [1, channels]
+    dt_bias: Buf,           // [1, heads]
+    a_log: Buf,             // [1, heads]
+    d: Buf,                 // [1, heads]
     gated_norm: RmsNorm,
     out_proj: Linear, // [hidden, inner]
     spec: Mamba2Spec,
@@ -65,11 +65,7 @@ impl Mamba2Spec {
             norm,
             in_proj: Linear::load(loader, name("in_proj"), in_proj_shape, self.use_bias)?,
             conv_weight: loader.conv_weight(&name("conv1d.weight"), shape.channels(), self.conv_kernel)?,
-            conv_bias: if self.use_conv_bias {
-                loader.vector(&name("conv1d.bias"), shape.channels())?
-            } else {
-                loader.constant(&vec![0.0; shape.channels()])?
-            },
+            conv_bias: self.use_conv_bias.then(|| loader.vector(&name("conv1d.bias"), shape.channels())).transpose()?,
             dt_bias: loader.vector(&name("dt_bias"), shape.heads)?,
             a_log: loader.vector(&name("A_log"), shape.heads)?,
             d: loader.vector(&name("D"), shape.heads)?,
@@ -87,7 +83,7 @@ impl Mamba2Mixer {
     /// Pushes the activations, and computes z, xBC and dt. The caller then runs the convolution and the scan.
     fn project(&self, device: &mut Device, pass: &Pass, x: Residual) -> Result<Mamba2Activations<'_>> {
         let tokens = x.buf.rows();
-        // The convolution and the scan take no strided buffers, so each output has one of its own.
+        // The scan takes no strided buffers, so each output has one of its own.
         let z = device.push([tokens, self.spec.shape.inner()], self.activations)?;
         let xbc = device.push([tokens, self.spec.shape.channels()], self.activations)?;
         let dt = device.push([tokens, self.spec.shape.heads], self.activations)?;
@@ -104,7 +100,13 @@ impl Mamba2Mixer {
 
 impl Mamba2Activations<'_> {
     fn conv_op(&self, pass: &Pass) -> Conv {
-        Conv { x: self.xbc, weight: self.mixer.conv_weight, bias: self.mixer.conv_bias, positions: pass.positions }
+        Conv {
+            x: self.xbc,
+            weight: self.mixer.conv_weight,
+            bias: self.mixer.conv_bias,
+            silu: true,
+            positions: pass.positions,
+        }
     }
 
     fn push_scan_scratch(&self, device: &mut Device) -> Result<Buf> {
@@ -163,7 +165,9 @@ impl Mixer for Mamba2Mixer {
     }
 
     fn push_cache(&self, device: &mut Device, size: CacheSize) -> Result<Box<dyn CachedMixer + '_>> {
-        let state = RecurrentState::push(device, size, self.spec.shape, self.spec.conv_kernel, self.activations)?;
+        let Mamba2Spec { shape, conv_kernel, .. } = self.spec;
+        let state_len = shape.inner() * shape.state;
+        let state = RecurrentState::push(device, size, shape.channels(), conv_kernel, state_len, self.activations)?;
         Ok(Box::new(Mamba2WithCache { mixer: self, state }))
     }
 }
@@ -220,7 +224,8 @@ impl CachedMixer for Mamba2WithCache<'_> {
             self.state.conv(device, mappings, &activations.conv_op(pass), activations.convolved)?;
             // A scan from a cached state needs no scratch.
             let scratch = device.push([0, 1], DType::F32)?;
-            self.state.scan(device, mappings, &activations.scan_op(pass, scratch), activations.scanned)
+            let (runs, states) = self.state.runs_and_states(device, mappings)?;
+            device.scan_cached(&activations.scan_op(pass, scratch), runs, states, activations.scanned)
         })?;
         activations.write_output(device, pass, y)
     }

@@ -1,4 +1,4 @@
-//! The conformance cases of Mamba-2's convolution and scan.
+//! The conformance cases of the short convolution, and of Mamba-2's scan.
 
 use super::Entry;
 use crate::conformance::Case;
@@ -7,17 +7,27 @@ use crate::{Buf, Conv, DType, MAX_SCAN_DIM, Result, Scan, ScanShape};
 pub(super) const CASES: &[Entry] =
     &[("conv", 8, conv), ("scan and recur", 10, scan), ("scan of the widest heads", 1, widest_scan)];
 
+/// Runs the convolution with and without its activation, on buffers that are ranges of columns.
 fn conv(case: &mut Case) -> Result<Vec<Buf>> {
     let row_lens: &[usize] = case.pick(&[&[1][..], &[2, 1, 40, 3]]);
+    let tokens = row_lens.iter().sum();
     let channels = case.pick(&[5, 1031]);
-    let [x, out, d_out, dx] = case.activations([row_lens.iter().sum(), channels]);
     let taps = case.pick(&[1, 3, 4]);
     let weight = case.floats([taps, channels], DType::F32, 1.0);
-    let bias = case.floats([1, channels], DType::F32, 1.0);
-    let op = Conv { x, weight, bias, positions: case.positions(row_lens) };
-    case.device.conv(&op, out)?;
-    case.device.conv_backward(&op, d_out, dx)?;
-    Ok(vec![out, dx])
+    let positions = case.positions(row_lens);
+    let mut results = Vec::new();
+    for silu in [true, false] {
+        let margin = case.pick(&[0, 3]);
+        let (_, [x, _]) = case.side_by_side(tokens, [channels, margin]);
+        let (_, [_, d_out]) = case.side_by_side(tokens, [2 * margin, channels]);
+        let (outputs, [out, dx]) = case.side_by_side(tokens, [channels; 2]);
+        let bias = case.pick(&[true, false]).then(|| case.floats([1, channels], DType::F32, 1.0));
+        let op = Conv { x, weight, bias, silu, positions };
+        case.device.conv(&op, out)?;
+        case.device.conv_backward(&op, d_out, dx)?;
+        results.push(outputs);
+    }
+    Ok(results)
 }
 
 /// Rows begin at the start of a chunk, in its middle and at its last token, and one spans three.

@@ -1,28 +1,25 @@
-//! The cache of a Mamba-2 layer while sampling: each sequence's recurrent state, and its convolution's last inputs.
+//! The cache of a short convolution while sampling: each sequence's last inputs.
 
-use fthost_backend::{Buf, Conv, DType, Device, Result, Scan, ScanShape};
+use fthost_backend::{Buf, Conv, DType, Device, Result};
 
-use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
+use crate::mixers::cache_batch::{CacheBatch, CacheSize, SlotMappings};
 
-pub(super) struct RecurrentState {
+pub(in crate::mixers) struct ConvCache {
     /// Each sequence has a ring buffer of its last `conv_kernel` inputs. Its zeros are the convolution's padding.
     conv_inputs: Buf, // [sequences · conv_kernel, channels]
-    ssm_states: Buf, // [sequences, heads · state · head_dim], f32
     /// The width of the convolution. Only layers with the same width share a slot mapping.
     conv_kernel: usize,
 }
 
-/// Where one batch's tokens go in a [`RecurrentState`], and what they need from it. Every buffer holds u32.
-struct RecurrentSlotMapping {
+/// Where one batch's tokens go in a [`ConvCache`], and what they need from it. Every buffer holds u32.
+struct ConvSlotMapping {
     /// The tokens of the batch that later convolutions will need.
     stored_tokens: Buf,
     /// The row of `conv_inputs` for each of `stored_tokens`.
     stored_slots: Buf,
     /// The inputs of each decoded token's convolution. Those of a prompt's tokens are all in the batch.
     windows: ConvWindows,
-    /// The `runs` of `Backend::scan_cached`: each row's first token, the token after its last, and its sequence.
-    runs: Buf, // [rows, 3]
-    /// The sequences that start in this batch. Their state may still be that of an earlier sequence.
+    /// The sequences that start in this batch. Their ring may still hold the inputs of an earlier sequence.
     new_sequences: Vec<usize>,
 }
 
@@ -43,18 +40,17 @@ fn push_gathered(device: &mut Device, table: Buf, ids: Buf) -> Result<Buf> {
     Ok(rows)
 }
 
-impl RecurrentState {
-    /// Pushes room for the sequences' states. A prefill clears the one that it starts from.
+impl ConvCache {
+    /// Pushes room for the sequences' inputs. A prefill clears the ring that it starts from.
     pub fn push(
         device: &mut Device,
         size: CacheSize,
-        shape: ScanShape,
+        channels: usize,
         conv_kernel: usize,
         dtype: DType,
     ) -> Result<Self> {
-        let conv_inputs = device.push([size.sequences * conv_kernel, shape.channels()], dtype)?;
-        let ssm_states = device.push([size.sequences, shape.inner() * shape.state], DType::F32)?;
-        Ok(Self { conv_inputs, ssm_states, conv_kernel })
+        let conv_inputs = device.push([size.sequences * conv_kernel, channels], dtype)?;
+        Ok(Self { conv_inputs, conv_kernel })
     }
 
     /// The row of `conv_inputs` for a sequence's token at `position`.
@@ -66,22 +62,16 @@ impl RecurrentState {
         self.conv_inputs.slice(sequence * self.conv_kernel..(sequence + 1) * self.conv_kernel)
     }
 
-    fn state_of(&self, sequence: usize) -> Buf {
-        self.ssm_states.slice(sequence..sequence + 1)
-    }
-
     pub fn push_slot_mapping(&self, device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result {
         mappings.add(self.conv_kernel, || self.push_mapping(device, batch))
     }
 
-    fn push_mapping(&self, device: &mut Device, batch: &CacheBatch) -> Result<RecurrentSlotMapping> {
+    fn push_mapping(&self, device: &mut Device, batch: &CacheBatch) -> Result<ConvSlotMapping> {
         let mut stored_tokens = Vec::new();
         let mut stored_slots = Vec::new();
-        let mut runs = Vec::new();
         let mut start = 0;
         for row in batch.prefills {
             let len = row.ids.len();
-            runs.extend([start as u32, (start + len) as u32, row.sequence as u32]);
             for position in len.saturating_sub(self.conv_kernel)..len {
                 stored_tokens.push((start + position) as u32);
                 stored_slots.push(self.ring_slot(row.sequence, position));
@@ -93,7 +83,6 @@ impl RecurrentState {
         let mut window_positions = Vec::new();
         let mut last_inputs = Vec::new();
         for (token, row) in (start as u32..).zip(batch.decodes) {
-            runs.extend([token, token + 1, row.sequence as u32]);
             stored_tokens.push(token);
             stored_slots.push(self.ring_slot(row.sequence, row.position()));
             // In the ring, the oldest input follows the newest.
@@ -103,7 +92,7 @@ impl RecurrentState {
             }
             last_inputs.push(window_slots.len() as u32 - 1);
         }
-        Ok(RecurrentSlotMapping {
+        Ok(ConvSlotMapping {
             stored_tokens: device.push_ids(&stored_tokens, 1)?,
             stored_slots: device.push_ids(&stored_slots, 1)?,
             windows: ConvWindows {
@@ -111,14 +100,13 @@ impl RecurrentState {
                 positions: device.push_ids(&window_positions, 1)?,
                 last_inputs: device.push_ids(&last_inputs, 1)?,
             },
-            runs: device.push_ids(&runs, 3)?,
             new_sequences: batch.prefills.iter().map(|row| row.sequence).collect(),
         })
     }
 
     /// Stores the batch's last inputs, and writes the convolution of its tokens to `out`.
     pub fn conv(&self, device: &mut Device, mappings: &SlotMappings, op: &Conv, out: Buf) -> Result {
-        let mapping: &RecurrentSlotMapping = mappings.get(self.conv_kernel);
+        let mapping: &ConvSlotMapping = mappings.get(self.conv_kernel);
         for sequence in &mapping.new_sequences {
             device.zero(self.ring_of(*sequence))?;
         }
@@ -144,18 +132,8 @@ impl RecurrentState {
         Ok(())
     }
 
-    /// Advances each sequence's state over the batch's tokens, and writes their outputs to `out`.
-    pub fn scan(&self, device: &mut Device, mappings: &SlotMappings, op: &Scan, out: Buf) -> Result {
-        let mapping: &RecurrentSlotMapping = mappings.get(self.conv_kernel);
-        for sequence in &mapping.new_sequences {
-            device.zero(self.state_of(*sequence))?;
-        }
-        device.scan_cached(op, mapping.runs, self.ssm_states, out)
-    }
-
-    /// Copies all that is kept of one sequence to another.
+    /// Copies one sequence's last inputs to another.
     pub fn fork(&self, device: &mut Device, from: usize, to: usize) -> Result {
-        device.copy(self.ring_of(to), self.ring_of(from))?;
-        device.copy(self.state_of(to), self.state_of(from))
+        device.copy(self.ring_of(to), self.ring_of(from))
     }
 }

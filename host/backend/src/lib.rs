@@ -52,7 +52,7 @@ pub use experts::*;
 pub use loss::CrossEntropy;
 pub use offload::{Direction, OffloadSlot};
 pub use ops::{Backend, Fill, MAX_NORM_WIDTH, Sink};
-pub use quantized::Quantization;
+pub use quantized::*;
 pub use rope::{HeadNorm, QkNormRope, QkNorms, QueryScale, RopeAngles, RopeStyle, Rotation};
 pub use scan::{MAX_SCAN_DIM, Scan, ScanShape};
 

@@ -18,11 +18,15 @@ struct CachedAttentionArgs {
   const u32* spans;
   // The partial results of the splits, as [sequence][split][head].
   float* partials;
+  // One more score for each head, or null.
+  const float* sinks;
   u32 heads, kv_heads, dim, window;
   // The most splits that any sequence has.
   u32 splits;
-  // The factor that turns q·k into a power of two: log₂(e) / √dim.
+  // The factor that turns q·k into a power of two: log₂(e) · scale.
   float scale_log2;
+  // Whether there are `new_keys` and `new_values` to store.
+  u32 appends;
 };
 
 // The tokens that one sequence's query sees, numbered from zero.
@@ -90,7 +94,7 @@ struct Task {
 // Stores the newest token's key and value, if they are in this block's split. No block with another split or another KV
 // head reads them. The blocks of one large group each store the same values.
 __device__ inline void append_to_cache(const CachedAttentionArgs& op, const Task& task) {
-  if (task.end < task.context.len) return;
+  if (!op.appends || task.end < task.context.len) return;
   u32 slot = task.context.slot(task.end - 1);
   for (u32 col = task.kv_col + threadIdx.x; col < task.kv_col + op.dim; col += THREADS) {
     float key = op.new_keys.get(op.new_keys.index(task.sequence, col));
@@ -108,6 +112,12 @@ constexpr u32 HIGHEST = 0, TOTAL = 1, SUMS = 2;
 // One column of a partial result.
 struct Merged {
   float highest, total, sum;
+
+  // Returns the output of a result that covers all of the keys. A sink far above every score makes it zero.
+  __device__ float output(const CachedAttentionArgs& op, u32 head) const {
+    constexpr float LOG2_E = 1.44269504f;
+    return sum / (op.sinks ? total + fast_exp2(op.sinks[head] * LOG2_E - highest) : total);
+  }
 };
 
 // Merges one column of `count` partial results, which lie `stride` floats apart, in order.
@@ -144,7 +154,7 @@ struct TeamPartials {
       u32 col = at % op.dim;
       Merged merged = merge(of(0, head), teams, heads * (SUMS + width), col);
       if (is_only_split) {
-        op.out.set(op.out.index(task.sequence, task.first_head * op.dim + at), merged.sum / merged.total);
+        op.out.set(op.out.index(task.sequence, task.first_head * op.dim + at), merged.output(op, task.first_head + head));
         continue;
       }
       float* partial = partial_of_split(op, task.sequence, task.split, task.first_head + head);
@@ -282,32 +292,34 @@ __device__ inline Vec8 load_cached(const Tensor& cache, u64 at, int count) {
   }
 }
 
-// Attends in f32 arithmetic, for up to 8 heads of any size. A team has a lane for every 8 columns, rounded up to a
-// power of two, and takes two keys at a time.
-template <bool WHOLE_F32>
+// Attends in f32 arithmetic, for heads of any size up to 256 · PIECES. A lane holds PIECES times 8 neighbouring columns.
+// A team has as many lanes as a head then needs, rounded up to a power of two. More pieces leave registers for fewer
+// heads, and for fewer keys at a time.
+template <bool WHOLE_F32, int PIECES>
 __device__ inline void attend_in_f32(const CachedAttentionArgs& op) {
-  constexpr int HEADS = 8, KEYS = 2;
+  constexpr int HEADS = 8 / PIECES, KEYS = 2 / PIECES;
   Task task(op, HEADS);
   if (task.start >= task.end) return;
   append_to_cache(op, task);
   u32 lanes = 1;
-  while (8 * lanes < op.dim) lanes *= 2;
-  u32 teams = THREADS / lanes, team = threadIdx.x / lanes, col = threadIdx.x % lanes * 8;
-  int count = col < op.dim ? within(col, op.dim) : 0;
+  while (8 * PIECES * lanes < op.dim) lanes *= 2;
+  u32 teams = THREADS / lanes, team = threadIdx.x / lanes, col = threadIdx.x % lanes * 8 * PIECES;
+  int counts[PIECES];
+  EACH(p, PIECES) counts[p] = col + 8 * p < op.dim ? within(col + 8 * p, op.dim) : 0;
 
-  Vec8 q[HEADS], sums[HEADS] = {};
+  Vec8 q[HEADS][PIECES], sums[HEADS][PIECES] = {};
   float highest[HEADS], total[HEADS] = {};
   EACH(head, HEADS) {
-    q[head] = task.load_query(op, head, col);
+    EACH(p, PIECES) q[head][p] = task.load_query(op, head, col + 8 * p);
     highest[head] = LOWEST;
   }
   // All teams take equally many turns, since the whole warp must take part in a shuffle.
   for (u32 first = task.start; first < task.end; first += KEYS * teams) {
-    Vec8 k[KEYS], v[KEYS];
-    EACH(n, KEYS) {
+    Vec8 k[KEYS][PIECES], v[KEYS][PIECES];
+    EACH(n, KEYS) EACH(p, PIECES) {
       u32 token = first + n * teams + team;
-      k[n] = load_cached<WHOLE_F32>(op.keys, task.cache_index(op.keys, token) + col, count);
-      v[n] = load_cached<WHOLE_F32>(op.values, task.cache_index(op.values, token) + col, count);
+      k[n][p] = load_cached<WHOLE_F32>(op.keys, task.cache_index(op.keys, token) + col + 8 * p, counts[p]);
+      v[n][p] = load_cached<WHOLE_F32>(op.values, task.cache_index(op.values, token) + col + 8 * p, counts[p]);
     }
     EACH(head, HEADS) {
       if (head >= task.heads) continue;
@@ -315,7 +327,7 @@ __device__ inline void attend_in_f32(const CachedAttentionArgs& op) {
       float higher = highest[head];
       EACH(n, KEYS) {
         float product = 0.0f;
-        EACH(i, 8) product += q[head][i] * k[n][i];
+        EACH(p, PIECES) EACH(i, 8) product += q[head][p][i] * k[n][p][i];
         product = warp_sum(product, lanes);
         scores[n] = first + n * teams + team < task.end ? product * op.scale_log2 : MINUS_INFINITY;
         higher = fmaxf(higher, scores[n]);
@@ -323,20 +335,20 @@ __device__ inline void attend_in_f32(const CachedAttentionArgs& op) {
       float rescale = fast_exp2(highest[head] - higher);
       highest[head] = higher;
       total[head] *= rescale;
-      EACH(i, 8) sums[head][i] *= rescale;
+      EACH(p, PIECES) EACH(i, 8) sums[head][p][i] *= rescale;
       EACH(n, KEYS) {
         float weight = fast_exp2(scores[n] - higher);
         total[head] += weight;
-        EACH(i, 8) sums[head][i] += weight * v[n][i];
+        EACH(p, PIECES) EACH(i, 8) sums[head][p][i] += weight * v[n][p][i];
       }
     }
   }
 
-  TeamPartials partials{teams, HEADS, 8 * lanes};
+  TeamPartials partials{teams, HEADS, 8 * PIECES * lanes};
   EACH(head, HEADS) {
     if (head >= task.heads) continue;
     float* partial = partials.of(team, head);
-    EACH(i, 8) partial[SUMS + col + i] = sums[head][i];
+    EACH(p, PIECES) EACH(i, 8) partial[SUMS + col + 8 * p + i] = sums[head][p][i];
     if (col == 0) {
       partial[HIGHEST] = highest[head];
       partial[TOTAL] = total[head];
@@ -362,11 +374,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_cached_256(CachedAt
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attend_cached_f32(CachedAttentionArgs op) {
-  attend_in_f32<true>(op);
+  attend_in_f32<true, 1>(op);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attend_cached_any(CachedAttentionArgs op) {
-  attend_in_f32<false>(op);
+  attend_in_f32<false, 1>(op);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) attend_cached_512(CachedAttentionArgs op) {
+  attend_in_f32<false, 2>(op);
 }
 
 // Writes the output of the sequences that have several splits. A thread takes one value.
@@ -377,5 +393,5 @@ extern "C" __global__ void combine_splits(CachedAttentionArgs op) {
   if (splits == 1 || at >= op.heads * op.dim) return;
   const float* partials = partial_of_split(op, sequence, 0, at / op.dim);
   Merged merged = merge(partials, splits, op.heads * (SUMS + op.dim), at % op.dim);
-  op.out.set(op.out.index(sequence, at), merged.sum / merged.total);
+  op.out.set(op.out.index(sequence, at), merged.output(op, at / op.dim));
 }

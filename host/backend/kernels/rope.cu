@@ -36,7 +36,8 @@ struct Halves {
 };
 
 // One thread's place in a head. A launch has the shape [tokens · heads, 8 · lanes], where `lanes` is the power of two
-// of neighbouring threads that share a head. Threads with no values still take part in the sums.
+// of neighbouring threads that share a head. If they are more than a warp, they are the whole block. Threads with no
+// values still take part in the sums.
 struct HeadPart {
   u32 token, head, col, half;
   int lanes, first_count, second_count;
@@ -76,7 +77,7 @@ struct HeadPart {
   __device__ float mean_product(Halves a, Halves b, const QkNormRope& op) const {
     float sum = 0.0f;
     EACH(i, 8) sum += a.first[i] * b.first[i] + a.second[i] * b.second[i];
-    return warp_sum(sum, lanes) / float(op.head_dim);
+    return (lanes > 32 ? block_sum(sum) : warp_sum(sum, lanes)) / float(op.head_dim);
   }
 
   __device__ float inverse_rms(Halves x, const QkNormRope& op) const {

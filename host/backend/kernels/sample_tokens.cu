@@ -11,7 +11,7 @@ constexpr u32 WEIGHT_BITS = 30;
 // A thread has this many loads in flight during a pass over the logits.
 constexpr int LOADS = 16;
 
-// The search for the sampled id first finds a run of this many ids.
+// The search for the sampled id first finds a run of this many ids. src/cuda/decoding.rs has the same number.
 constexpr u32 RUN = 32 * LOADS;
 
 // Calls `visit(id, logit)` for the ids `first + i · step` that are below `end`, where i is below LOADS.

@@ -2,7 +2,7 @@
 // row of a tile: blockIdx.x is the row, and blockIdx.y the head within the batch.
 #include "tensor.cuh"
 
-// A tile has this many rows and columns, which makes eight columns for each lane.
+// A tile has a column for each of this many keys, which makes eight columns for each lane.
 constexpr u32 TILE = 256;
 
 struct Tile {
@@ -11,9 +11,14 @@ struct Tile {
   // The batch's heads are first_head, first_head + head_step and so on, of `heads`.
   u32 heads, first_head, head_step;
   u32 dim;
+  // The rows that each head has in the scratch.
+  u32 height;
   float scale;
 
   __device__ u32 query() const { return first_query + blockIdx.x; }
+
+  // Returns this row's index in the scratch.
+  __device__ u64 row() const { return blockIdx.y * height + blockIdx.x; }
 
   __device__ u32 head() const { return first_head + blockIdx.y * head_step; }
 
@@ -31,15 +36,14 @@ struct OnlineSoftmax {
   float highest, sum;
 };
 
-__device__ inline u64 tile_row() { return blockIdx.y * TILE + blockIdx.x; }
-
 // Takes one step of the online softmax: it turns scores into exponentials relative to the highest score so far, and
 // rescales `sums` to match.
-extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs, float* sums, OnlineSoftmax* softmaxes,
-                                         u32 is_first) {
+extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs, float* sums, OnlineSoftmax* softmaxes) {
   u32 col = threadIdx.x * 8;
-  OnlineSoftmax before = is_first ? OnlineSoftmax{MINUS_INFINITY, 0.0f} : softmaxes[tile_row()];
-  Vec8 x = scores.load(tile_row() * TILE + col, 8);
+  OnlineSoftmax before = softmaxes[tile.row()];
+  // A softmax starts as zeros.
+  if (before.sum == 0.0f) before.highest = MINUS_INFINITY;
+  Vec8 x = scores.load(tile.row() * TILE + col, 8);
   float highest = before.highest, sum = 0.0f;
   EACH(i, 8) {
     x[i] = tile.sees(col + i) ? x[i] * tile.scale : MINUS_INFINITY;
@@ -50,17 +54,17 @@ extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs,
   float base = highest == MINUS_INFINITY ? 0.0f : highest, rescale = expf(before.highest - base);
   EACH(i, 8) sum += x[i] = expf(x[i] - base);
   sum = warp_sum(sum);
-  probs.store(tile_row() * TILE + col, 8, x);
-  for (u32 i = threadIdx.x; i < tile.dim; i += 32) sums[tile_row() * tile.dim + i] *= rescale;
+  probs.store(tile.row() * TILE + col, 8, x);
+  for (u32 i = threadIdx.x; i < tile.dim; i += 32) sums[tile.row() * tile.dim + i] *= rescale;
   __syncthreads();
-  if (threadIdx.x == 0) softmaxes[tile_row()] = OnlineSoftmax{highest, before.sum * rescale + sum};
+  if (threadIdx.x == 0) softmaxes[tile.row()] = OnlineSoftmax{highest, before.sum * rescale + sum};
 }
 
 // P = exp(S·scale - lse) and dS = P · (dP - δ) · scale.
 extern "C" __global__ void score_gradients(Tile tile, Tensor scores, Tensor d_probs, const float* lse,
                                            const float* deltas, Tensor probs, Tensor d_scores) {
   u32 col = threadIdx.x * 8;
-  u64 at = tile_row() * TILE + col;
+  u64 at = tile.row() * TILE + col;
   float query_lse = lse[tile.token_head()], delta = deltas[tile.token_head()];
   Vec8 p = scores.load(at, 8), d = d_probs.load(at, 8);
   EACH(i, 8) {
@@ -78,11 +82,11 @@ extern "C" __global__ void store_sums(Tile tile, Tensor out, const float* sums, 
                                       float* lse) {
   float share = 1.0f;
   if (softmaxes) {
-    OnlineSoftmax softmax = softmaxes[tile_row()];
+    OnlineSoftmax softmax = softmaxes[tile.row()];
     share = 1.0f / softmax.sum;
     if (threadIdx.x == 0) lse[tile.token_head()] = softmax.highest + logf(softmax.sum);
   }
   for (u32 i = threadIdx.x; i < tile.dim; i += 32) {
-    out.set(out.index(tile.query(), tile.head() * tile.dim + i), sums[tile_row() * tile.dim + i] * share);
+    out.set(out.index(tile.query(), tile.head() * tile.dim + i), sums[tile.row() * tile.dim + i] * share);
   }
 }

@@ -1,13 +1,18 @@
 //! The arguments of attention.
 
-use crate::Buf;
+use crate::{Buf, DType};
 
 /// The widest attention head that every backend supports.
-pub const MAX_HEAD_DIM: usize = 256;
+pub const MAX_HEAD_DIM: usize = 512;
 
 /// Returns 1/√head_dim, by which most models multiply their scores.
 pub fn usual_attention_scale(head_dim: usize) -> f32 {
     1.0 / (head_dim as f32).sqrt()
+}
+
+/// Tells whether there are either no sinks, or one for each of `heads`.
+pub(crate) fn sinks_are_valid(sinks: Option<Buf>, heads: usize) -> bool {
+    sinks.is_none_or(|sinks| sinks.is([1, heads], DType::F32))
 }
 
 /// Queries, keys and values, or their gradients. Each may be strided, with a stride of its own.
@@ -23,11 +28,12 @@ pub struct Qkv {
 pub struct Attention<'a> {
     pub heads: Qkv,
     pub out: Buf, // [tokens, heads · dim]
-    pub lse: Buf, // [tokens, heads], f32: the log of each softmax's denominator
+    pub lse: Buf, // [tokens, heads], f32: the log of each softmax's denominator, which includes the sink
     pub head_dim: usize,
-    /// The factor of the scores, which is usually [`usual_attention_scale`](crate::usual_attention_scale).
+    /// The positive factor of the scores, which is usually [`usual_attention_scale`](crate::usual_attention_scale).
     pub scale: f32,
-    /// A sink is one more score in each of a head's softmaxes, which has no value.
+    /// A sink is one more score in each of a head's softmaxes, which has no value, and which `scale` does not
+    /// multiply. It gets no gradient.
     pub sinks: Option<Buf>, // [1, heads], f32
     /// The sliding window: a token sees at most this many tokens, counting itself.
     pub window: Option<usize>,
@@ -38,6 +44,13 @@ pub struct Attention<'a> {
 }
 
 impl Attention<'_> {
+    /// Lists the buffers that the forward reads.
+    pub(crate) fn inputs(&self) -> Vec<Buf> {
+        let mut inputs = vec![self.heads.q, self.heads.k, self.heads.v, self.positions];
+        inputs.extend(self.sinks);
+        inputs
+    }
+
     /// Returns the window, or the number of tokens if that is less.
     pub(crate) fn effective_window(&self) -> usize {
         self.window.unwrap_or(usize::MAX).min(self.out.rows)

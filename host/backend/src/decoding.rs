@@ -2,16 +2,26 @@
 
 use std::ops::Range;
 
-use crate::{Buf, DType, MAX_HEAD_DIM, Qkv};
+use crate::attention::sinks_are_valid;
+use crate::{Buf, DType, MAX_HEAD_DIM};
 
 /// The largest vocabulary that every backend can sample from.
-pub const MAX_SAMPLING_VOCAB: usize = 1 << 18;
+pub const MAX_SAMPLING_VOCAB: usize = 1 << 20;
+
+/// The key and the value of each sequence's newest token. Each may be strided, with a stride of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct NewestKv {
+    pub k: Buf, // [sequences, kv_heads · dim]
+    pub v: Buf, // [sequences, kv_heads · dim]
+}
 
 /// Appends each sequence's newest token to a KV cache, and attends from that token over the sequence.
 #[derive(Clone, Copy, Debug)]
 pub struct CachedAttention {
-    /// The query, the key and the value of each sequence's newest token.
-    pub newest: Qkv,
+    /// The query of each sequence's newest token. It may be strided.
+    pub q: Buf, // [sequences, heads · dim]
+    /// What to append. A layer that reuses another layer's cache has nothing, since that layer has appended it already.
+    pub newest: Option<NewestKv>,
     pub keys: Buf,   // [slots, kv_heads · dim]
     pub values: Buf, // [slots, kv_heads · dim]
     /// The start and the end of two spans of KV cache slots, which hold a sequence's tokens in order: first its prompt,
@@ -21,9 +31,9 @@ pub struct CachedAttention {
     /// No sequence has more tokens than this in its two spans.
     pub longest: usize,
     pub head_dim: usize,
-    /// The factor of the scores, which is usually [`usual_attention_scale`](crate::usual_attention_scale).
+    /// The positive factor of the scores, which is usually [`usual_attention_scale`](crate::usual_attention_scale).
     pub scale: f32,
-    /// A sink is one more score in each of a head's softmaxes, which has no value.
+    /// A sink is one more score in each of a head's softmaxes, as in [`Attention`](crate::Attention).
     pub sinks: Option<Buf>, // [1, heads], f32
     /// The sliding window: a query sees at most this many tokens, the latest ones.
     pub window: Option<usize>,
@@ -48,11 +58,12 @@ pub struct SampleTokens {
 
 impl CachedAttention {
     pub(crate) fn is_valid(&self, out: Buf) -> bool {
-        let Qkv { q, k, v } = self.newest;
+        let q = self.q;
+        let fits_cache = |newest: Buf| newest.is([q.rows, self.keys.cols], q.dtype);
         (1..=MAX_HEAD_DIM).contains(&self.head_dim)
             && matches!(q.dtype, DType::F32 | DType::Bf16)
             && out.is(q.shape(), q.dtype)
-            && [k, v].iter().all(|newest| newest.is([q.rows, self.keys.cols], q.dtype))
+            && self.newest.is_none_or(|NewestKv { k, v }| fits_cache(k) && fits_cache(v))
             && [self.keys, self.values].iter().all(|cache| cache.is(self.keys.shape(), q.dtype))
             && [out, self.keys, self.values, self.spans].iter().all(|buf| buf.is_contiguous())
             && q.cols > 0
@@ -60,11 +71,19 @@ impl CachedAttention {
             && q.cols.is_multiple_of(self.keys.cols)
             && self.spans.is([out.rows, 4], DType::U32)
             && self.longest > 0
+            && self.scale > 0.0
+            && sinks_are_valid(self.sinks, q.cols / self.head_dim)
             && self.window != Some(0)
     }
 
-    pub(crate) fn inputs(&self) -> [Buf; 4] {
-        [self.newest.q, self.newest.k, self.newest.v, self.spans]
+    /// Lists the buffers that the operation reads, besides the cache.
+    pub(crate) fn inputs(&self) -> Vec<Buf> {
+        let mut inputs = vec![self.q, self.spans];
+        if let Some(NewestKv { k, v }) = self.newest {
+            inputs.extend([k, v]);
+        }
+        inputs.extend(self.sinks);
+        inputs
     }
 
     /// Returns the KV cache slot of a sequence's newest token, given its row of `spans`.

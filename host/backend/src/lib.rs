@@ -43,7 +43,7 @@ pub use collective::NcclUniqueId;
 pub use conv::Conv;
 pub use cpu::{Cpu, Kernels};
 pub use cuda::{Architecture, Communicator, Compiled, Compiler, Cuda, Library, PendingCommunicator};
-pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, SampleTokens};
+pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, NewestKv, SampleTokens};
 pub use delta::*;
 pub use device::Device;
 pub use dropout::Dropout;

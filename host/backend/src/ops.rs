@@ -131,8 +131,8 @@ pub trait Backend: DeltaOps + ExpertOps {
     /// runs may share a token or a state. It reads neither `op.positions` nor `op.scratch`.
     fn scan_cached(&mut self, op: &Scan, runs: Buf, states: Buf, out: Buf) -> Result;
 
-    /// Stores each sequence's newest key and value in the KV cache, and writes that token's attention over the cache,
-    /// in the shape of its query. `op.newest` may be strided.
+    /// Stores `op.newest`, if there is any, in the KV cache. It then writes the attention of each sequence's newest
+    /// token over the cache, in the shape of its query.
     fn attend_cached(&mut self, op: &CachedAttention, out: Buf) -> Result;
 
     /// Writes two f32 for each row: the sampled id, and its log-probability before temperature, top-k and top-p.

@@ -76,7 +76,7 @@ pub struct QueryScale {
 /// scale(rope(norm(head))), for every head of the queries and the keys. Any of the steps may be left out.
 #[derive(Clone, Copy, Debug)]
 pub struct QkNormRope {
-    /// Each row holds a token's query heads, and then its key heads. It may be strided.
+    /// Each row holds a token's query heads, and then its key heads. There may be none of either. It may be strided.
     pub qk: Buf, // [tokens, (heads + kv_heads) · head_dim]
     pub query_heads: usize,
     pub head_dim: usize,

@@ -2,14 +2,15 @@
 
 use candle_core::Tensor;
 
-use super::{Candle, Computed, HOST, log_sum_exp};
-use crate::{Buf, CachedAttention, Result, SampleTokens, Scan, ScanShape};
+use super::{Candle, Computed, HOST, log_denominators, log_sum_exp};
+use crate::{Buf, CachedAttention, NewestKv, Result, SampleTokens, Scan, ScanShape};
 
 impl Candle {
     pub(super) fn append_to_cache(&mut self, op: &CachedAttention) -> Result {
+        let Some(NewestKv { k, v }) = op.newest else { return Ok(()) };
         for (sequence, spans) in self.get(op.spans)?.to_vec2::<u32>()?.iter().enumerate() {
             let slot = CachedAttention::newest_slot(spans);
-            for (cache, newest) in [(op.keys, op.newest.k), (op.values, op.newest.v)] {
+            for (cache, newest) in [(op.keys, k), (op.values, v)] {
                 self.put(cache.slice(slot..slot + 1), self.get(newest.slice(sequence..sequence + 1)))?;
             }
         }
@@ -21,6 +22,7 @@ impl Candle {
         let kv_heads = op.keys.cols / op.head_dim;
         let keys = self.get(op.keys)?;
         let values = self.get(op.values)?;
+        let sinks = self.sinks(op.sinks, kv_heads)?;
         let mut outs = Vec::new();
         for (sequence, spans) in self.get(op.spans)?.to_vec2::<u32>()?.iter().enumerate() {
             let slots = Tensor::from_iter(op.visible_slots(spans).into_iter().flatten().map(|slot| slot as u32), HOST)?;
@@ -28,9 +30,10 @@ impl Candle {
             let visible = |cache: &Tensor| {
                 cache.index_select(&slots, 0)?.reshape(((), kv_heads, dim))?.transpose(0, 1)?.contiguous()
             };
-            let q = self.get(op.newest.q.slice(sequence..sequence + 1))?.reshape((kv_heads, (), dim))?;
+            let q = self.get(op.q.slice(sequence..sequence + 1))?.reshape((kv_heads, (), dim))?;
             let scores = (q.matmul(&visible(&keys)?.t()?)? * f64::from(op.scale))?;
-            outs.push(scores.broadcast_sub(&log_sum_exp(&scores)?)?.exp()?.matmul(&visible(&values)?)?);
+            let weights = scores.broadcast_sub(&log_denominators(&scores, sinks.as_ref())?)?.exp()?;
+            outs.push(weights.matmul(&visible(&values)?)?);
         }
         Tensor::stack(&outs, 0)
     }

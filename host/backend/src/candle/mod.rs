@@ -70,6 +70,11 @@ impl Candle {
         self.put(buf, if accumulate { self.get(buf)? + value } else { value })
     }
 
+    /// Reads attention's sinks, if there are any, as `[groups, heads / groups, 1]`.
+    fn sinks(&self, sinks: Option<Buf>, groups: usize) -> Computed<Option<Tensor>> {
+        sinks.map(|sinks| self.get(sinks)?.reshape((groups, (), 1))).transpose()
+    }
+
     /// Returns the gradient of `Σ forward(inputs) · d_out` for each input.
     fn gradients<const N: usize>(
         &self,
@@ -123,8 +128,16 @@ fn log_sum_exp(x: &Tensor) -> Computed {
     x.broadcast_sub(&max)?.exp()?.sum_keepdim(D::Minus1)?.log()? + max
 }
 
-/// Returns attention's output and its log-sum-exp.
-fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Tensor, Tensor)> {
+/// Returns the log of the denominator of each softmax over the last dimension of `scores`. `sinks` gives each one more
+/// score, and is broadcast.
+fn log_denominators(scores: &Tensor, sinks: Option<&Tensor>) -> Computed {
+    let Some(sinks) = sinks else { return log_sum_exp(scores) };
+    let column = sinks.broadcast_as(scores.narrow(D::Minus1, 0, 1)?.shape())?;
+    log_sum_exp(&Tensor::cat(&[scores, &column], D::Minus1)?)
+}
+
+/// Returns attention's output and its log-sum-exp. `sinks` is `[heads, 1, 1]`.
+fn attention(op: &Attention, sinks: Option<&Tensor>, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Tensor, Tensor)> {
     let heads = op.lse.cols;
     let dim = op.head_dim;
     let mut outs = Vec::new();
@@ -141,7 +154,7 @@ fn attention(op: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Computed<(Te
         let mask = (0..len * len).map(|n| if visible(n / len, n % len) { 0.0 } else { f32::NEG_INFINITY });
         let mask = Tensor::from_iter(mask, HOST)?.reshape((len, len))?;
         let scores = (by_head(q)?.matmul(&by_head(k)?.t()?)? * f64::from(op.scale))?.broadcast_add(&mask)?;
-        let row_lse = log_sum_exp(&scores)?;
+        let row_lse = log_denominators(&scores, sinks)?;
         let out = scores.broadcast_sub(&row_lse)?.exp()?.matmul(&by_head(v)?)?;
         outs.push(out.transpose(0, 1)?.reshape((len, heads * dim))?);
         lse.push(row_lse.squeeze(2)?.t()?);
@@ -252,15 +265,17 @@ impl Backend for Candle {
 
     fn attention(&mut self, op: &Attention) -> Result {
         let Qkv { q, k, v } = op.heads;
-        let (out, lse) = attention(op, &self.get(q)?, &self.get(k)?, &self.get(v)?)?;
+        let sinks = self.sinks(op.sinks, op.lse.cols)?;
+        let (out, lse) = attention(op, sinks.as_ref(), &self.get(q)?, &self.get(k)?, &self.get(v)?)?;
         self.put(op.out, Ok(out))?;
         self.put(op.lse, Ok(lse))
     }
 
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, _: Buf) -> Result {
         let Qkv { q, k, v } = op.heads;
-        let found = self.gradients([q, k, v], &self.get(d_out)?, |x| Ok(attention(op, &x[0], &x[1], &x[2])?.0))?;
-        let [dq, dk, dv] = found;
+        let sinks = self.sinks(op.sinks, op.lse.cols)?;
+        let forward = |x: &[Var]| Ok(attention(op, sinks.as_ref(), &x[0], &x[1], &x[2])?.0);
+        let [dq, dk, dv] = self.gradients([q, k, v], &self.get(d_out)?, forward)?;
         self.put(grads.q, dq)?;
         self.put(grads.k, dk)?;
         self.put(grads.v, dv)

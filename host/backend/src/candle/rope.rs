@@ -17,21 +17,24 @@ impl Candle {
     }
 
     pub(super) fn norm_and_rotate(&self, op: &QkNormRope, qk: &Tensor) -> Computed {
-        let mut heads = qk.reshape((op.qk.rows, (), op.head_dim))?;
-        if let Some(norms) = op.norms {
-            let q = heads.narrow(1, 0, op.query_heads)?;
-            let k = heads.narrow(1, op.query_heads, heads.dim(1)? - op.query_heads)?;
-            heads = Tensor::cat(&[self.norm_heads(&q, norms.q)?, self.norm_heads(&k, norms.k)?], 1)?;
+        let heads = qk.reshape((op.qk.rows, (), op.head_dim))?;
+        let queries = (0..op.query_heads, op.norms.map(|norms| norms.q), op.query_scale);
+        let keys = (op.query_heads..heads.dim(1)?, op.norms.map(|norms| norms.k), None);
+        let mut parts = Vec::new();
+        for (range, norm, scale) in [queries, keys].into_iter().filter(|(range, ..)| !range.is_empty()) {
+            let mut part = heads.narrow(1, range.start, range.len())?;
+            if let Some(norm) = norm {
+                part = self.norm_heads(&part, norm)?;
+            }
+            if let Some(rotation) = op.rotation {
+                part = self.rotate(&part, rotation)?;
+            }
+            if let Some(scale) = scale {
+                part = part.broadcast_mul(&self.query_factors(scale)?.unsqueeze(2)?)?;
+            }
+            parts.push(part);
         }
-        if let Some(rotation) = op.rotation {
-            heads = self.rotate(&heads, rotation)?;
-        }
-        if let Some(scale) = op.query_scale {
-            let q = heads.narrow(1, 0, op.query_heads)?;
-            let k = heads.narrow(1, op.query_heads, heads.dim(1)? - op.query_heads)?;
-            heads = Tensor::cat(&[q.broadcast_mul(&self.query_factors(scale)?.unsqueeze(2)?)?, k], 1)?;
-        }
-        heads.flatten_from(1)
+        Tensor::cat(&parts, 1)?.flatten_from(1)
     }
 
     /// Returns the factor of each token's queries, as `[tokens, 1]`.

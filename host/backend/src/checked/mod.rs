@@ -3,6 +3,7 @@
 mod delta;
 mod experts;
 
+use crate::attention::sinks_are_valid;
 use crate::buf::refuse_frozen;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, Device,
@@ -92,6 +93,8 @@ fn attention_is_valid(op: &Attention) -> bool {
         && is_column(op.positions, tokens, DType::U32)
         && [k, v, op.out].iter().all(|buf| buf.dtype == q.dtype)
         && op.window != Some(0)
+        && op.scale > 0.0
+        && sinks_are_valid(op.sinks, op.lse.cols)
 }
 
 fn matmul_is_valid(out: Buf, terms: &[(Operand, Operand)], addends: &[Buf]) -> bool {
@@ -232,13 +235,11 @@ impl<B: Backend> Backend for Checked<B> {
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
-        let Qkv { q, k, v } = op.heads;
-        self.check_strided("attention", attention_is_valid(op), &[op.out, op.lse], &[q, k, v, op.positions])?
-            .attention(op)
+        self.check_strided("attention", attention_is_valid(op), &[op.out, op.lse], &op.inputs())?.attention(op)
     }
 
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {
-        let Qkv { q, k, v } = op.heads;
+        let Qkv { q, k, .. } = op.heads;
         let gradients_op = Attention { heads: grads, out: d_out, lse: scratch, ..*op };
         let valid = attention_is_valid(op)
             && attention_is_valid(&gradients_op)
@@ -246,7 +247,8 @@ impl<B: Backend> Backend for Checked<B> {
             && same_shape(&[k, grads.k])
             && d_out.dtype == q.dtype;
         let writes = [grads.q, grads.k, grads.v, scratch];
-        let reads = [q, k, v, op.out, op.lse, op.positions, d_out];
+        let mut reads = op.inputs();
+        reads.extend([op.out, op.lse, d_out]);
         self.check_strided("attention_backward", valid, &writes, &reads)?.attention_backward(op, d_out, grads, scratch)
     }
 

@@ -1,6 +1,6 @@
 //! Cuts causal attention into tasks for the threads. `flash_attention.rs` holds what each task computes.
 
-use super::flash_attention::{Context, MAX_RESIDENT, Saved, Stage, Task};
+use super::flash_attention::{Context, Saved, Stage, Task, resident_vectors};
 use super::pool::ThreadPool;
 use super::view::{Inputs, View, ViewMut};
 use crate::{Attention, DType, chunk_ranges};
@@ -33,13 +33,15 @@ fn run_stage(pool: &mut ThreadPool, inputs: &Inputs, op: &Attention, stage: Stag
     let v = inputs.view(op.heads.v);
     let kv_heads = k.cols() / op.head_dim;
     let group = q.cols() / k.cols();
-    let context = Context { op, stage, q, k, v, kv_heads, group };
+    let sinks = op.sinks.map(|sinks| inputs.view(sinks));
+    let context = Context { op, stage, q, k, v, sinks, kv_heads, group };
 
+    let block_len = resident_vectors(op.head_dim);
     let mut blocks = Vec::new();
     let mut start = 0;
     for &len in op.row_lens {
         let vectors = if stage.keys_are_resident() { len } else { len * group };
-        blocks.extend(chunk_ranges(0..vectors, MAX_RESIDENT).map(|resident| (start..start + len, resident)));
+        blocks.extend(chunk_ranges(0..vectors, block_len).map(|resident| (start..start + len, resident)));
         start += len;
     }
     // Late queries and early keys have the most work, so they go first.

@@ -7,7 +7,7 @@ use super::math::{OnlineSoftmax, exp, softplus};
 use super::pool::{ThreadPool, TileOrder};
 use super::scratch::{SCRATCH_LEN, take_scratch};
 use super::view::{Inputs, View, ViewMut};
-use crate::{CachedAttention, MAX_HEAD_DIM, Scan, ScanShape, chunk_ranges};
+use crate::{CachedAttention, MAX_HEAD_DIM, NewestKv, Scan, ScanShape, chunk_ranges};
 
 /// The most query heads in one GEMM.
 const MAX_HEADS: usize = 48;
@@ -16,10 +16,11 @@ const MAX_KEYS: usize = 192;
 
 const _: () = assert!(PACKING_LEN + MAX_HEADS * (MAX_KEYS + 2 * MAX_HEAD_DIM) <= SCRATCH_LEN);
 
-/// Stores each sequence's newest key and value in its last slot.
+/// Stores each sequence's newest key and value, if there are any, in its last slot.
 pub fn append_to_cache(mut pool: ThreadPool, inputs: &Inputs, op: &CachedAttention, caches: [ViewMut; 2]) {
+    let Some(NewestKv { k, v }) = op.newest else { return };
     let spans = inputs.view(op.spans);
-    let newest = [op.newest.k, op.newest.v].map(|buf| inputs.view(buf));
+    let newest = [k, v].map(|buf| inputs.view(buf));
     pool.run_serial(
         #[inline(always)]
         |scratch| {
@@ -39,7 +40,8 @@ pub fn append_to_cache(mut pool: ThreadPool, inputs: &Inputs, op: &CachedAttenti
 /// Attends over the KV cache. A task takes the query heads of one sequence that share a KV head, as the rows of its
 /// GEMMs.
 pub fn attend_cached(mut pool: ThreadPool, inputs: &Inputs, op: &CachedAttention, out: ViewMut) {
-    let q = inputs.view(op.newest.q);
+    let q = inputs.view(op.q);
+    let sinks = op.sinks.map(|sinks| inputs.view(sinks));
     let keys = inputs.view(op.keys);
     let values = inputs.view(op.values);
     let spans = inputs.view(op.spans);
@@ -60,6 +62,12 @@ pub fn attend_cached(mut pool: ThreadPool, inputs: &Inputs, op: &CachedAttention
             for heads in chunk_ranges(0..group, MAX_HEADS) {
                 let count = heads.len();
                 let mut softmaxes = [OnlineSoftmax::EMPTY; MAX_HEADS];
+                if let Some(sinks) = sinks {
+                    // A sink is the first score that a softmax meets.
+                    for (softmax, head) in softmaxes.iter_mut().zip(heads.clone()) {
+                        *softmax = OnlineSoftmax { max: sinks.get(0, kv_head * group + head), sum: 1.0 };
+                    }
+                }
                 q.load(sequence, (kv_head * group + heads.start) * dim, &mut queries[..count * dim]);
                 sums[..count.next_multiple_of(2) * stride].fill(0.0);
                 let visible = op.visible_slots(spans.row_slice(sequence, 0, 4));

@@ -1,8 +1,9 @@
 //! One task of flash attention: causal attention in blocks, with an online softmax, so that no scores outlive a
 //! thread's scratch.
 //!
-//! With S = q·kᵀ/√dim, P = softmax(S), δ = rowsum(dO·O) and dS = P·(dO·vᵀ - δ)/√dim:
-//! O = P·v, dq = dS·k, dk = dSᵀ·q and dv = Pᵀ·dO.
+//! With S = scale · q·kᵀ, P = softmax(S), δ = rowsum(dO·O) and dS = scale · P·(dO·vᵀ - δ):
+//! O = P·v, dq = dS·k, dk = dSᵀ·q and dv = Pᵀ·dO. A sink only adds to the denominator of P, so the backward, which
+//! takes that from the log-sum-exp, need not know of it.
 //!
 //! A task keeps some vectors *resident* in its scratch, and *streams* past them the vectors that they attend to, or
 //! that attend to them. It writes only the results for its resident vectors. So the backward has two stages: one with
@@ -18,14 +19,27 @@ use super::view::{SharedViewMut, View};
 use crate::{Attention, MAX_HEAD_DIM, chunk_ranges};
 
 /// The most vectors that a task keeps resident.
-pub const MAX_RESIDENT: usize = 192;
+const MAX_RESIDENT: usize = 192;
 /// The most vectors that are streamed at once.
 const MAX_STREAMED: usize = 96;
 /// The widest panel of any instruction set.
 const MAX_PANEL_WIDTH: usize = 64;
 
-const _: () =
-    assert!((4 * MAX_RESIDENT + 2 * MAX_STREAMED) * MAX_HEAD_DIM + 2 * MAX_STREAMED * MAX_PANEL_WIDTH <= SCRATCH_LEN);
+/// The scratch holds [`MAX_RESIDENT`] vectors of heads up to this size.
+const MAX_NARROW_HEAD_DIM: usize = 256;
+
+/// Returns how many vectors a task keeps resident. It is a multiple of every panel's width.
+#[inline(always)]
+pub const fn resident_vectors(head_dim: usize) -> usize {
+    if head_dim <= MAX_NARROW_HEAD_DIM { MAX_RESIDENT } else { MAX_PANEL_WIDTH }
+}
+
+/// Returns the scratch that the backward for the keys takes, which is the most of any stage.
+const fn scratch_len(head_dim: usize) -> usize {
+    (4 * resident_vectors(head_dim) + 2 * MAX_STREAMED) * head_dim + 2 * MAX_STREAMED * MAX_PANEL_WIDTH
+}
+
+const _: () = assert!(scratch_len(MAX_NARROW_HEAD_DIM) <= SCRATCH_LEN && scratch_len(MAX_HEAD_DIM) <= SCRATCH_LEN);
 
 /// What both stages of the backward read, besides q, k and v.
 #[derive(Clone, Copy)]
@@ -58,6 +72,7 @@ pub struct Context<'a> {
     pub q: View<'a>,
     pub k: View<'a>,
     pub v: View<'a>,
+    pub sinks: Option<View<'a>>,
     pub kv_heads: usize,
     /// The number of query heads that share a KV head.
     pub group: usize,
@@ -102,7 +117,7 @@ struct TilePair {
     streamed: Range<usize>,
 }
 
-/// Returns P and dS·√dim for one line of lanes, from q·kᵀ and dO·vᵀ.
+/// Returns P and dS / scale for one line of lanes, from q·kᵀ and dO·vᵀ.
 #[inline(always)]
 fn score_gradients([scores, d_probs]: [Line; 2], scale: f32, lse: Line, delta: Line) -> [Line; 2] {
     let probs = line(|i| exp(scores[i] * scale - lse[i]));
@@ -181,18 +196,25 @@ impl<'a> Task<'a> {
     /// Keeps q resident while k and v stream past, and writes O and the log-sum-exp.
     #[inline(always)]
     unsafe fn forward<I: Isa>(&self, out: SharedViewMut<'a>, lse: SharedViewMut<'a>, mut scratch: &mut [f32]) {
-        let Context { op, q, k, v, .. } = *self.context;
+        let Context { op, q, k, v, sinks, group, .. } = *self.context;
         let [q, k, v] = [q, k, v].map(|view| self.input(view, op.head_dim));
         let out = self.output(out, op.head_dim);
         let width = panel_width::<I>();
         let stride = q.stride();
         let scale = op.scale;
-        let [queries, sums] = take_scratch(&mut scratch, MAX_RESIDENT * stride);
+        let [queries, sums] = take_scratch(&mut scratch, resident_vectors(op.head_dim) * stride);
         let [keys, values] = take_scratch(&mut scratch, MAX_STREAMED * stride);
         let [scores] = take_scratch(&mut scratch, MAX_STREAMED * width);
         // Each softmax's denominator is `running_sum · exp(running_max)`.
         let mut running_max = [[f32::MIN; 16]; MAX_RESIDENT / 16];
         let mut running_sum = [[0.0; 16]; MAX_RESIDENT / 16];
+        if let Some(sinks) = sinks {
+            // A sink is the first score that a softmax meets.
+            for (index, vector) in self.resident.clone().enumerate() {
+                running_max.as_flattened_mut()[index] = sinks.get(0, self.kv_head * group + vector % group);
+                running_sum.as_flattened_mut()[index] = 1.0;
+            }
+        }
         sums[..self.resident.len().next_multiple_of(width) * stride].fill(0.0);
 
         // SAFETY: our caller has the instruction set, and only resident vectors are stored.
@@ -268,7 +290,7 @@ impl<'a> Task<'a> {
         let width = panel_width::<I>();
         let stride = q.stride();
         let scale = op.scale;
-        let [q_panels, d_out_panels, dq_sums] = take_scratch(&mut scratch, MAX_RESIDENT * stride);
+        let [q_panels, d_out_panels, dq_sums] = take_scratch(&mut scratch, resident_vectors(op.head_dim) * stride);
         let [staging_a, staging_b] = take_scratch(&mut scratch, MAX_STREAMED * stride);
         let [scores, d_probs] = take_scratch(&mut scratch, MAX_STREAMED * width);
         let mut lse = [0.0; MAX_RESIDENT];
@@ -338,7 +360,7 @@ impl<'a> Task<'a> {
         let width = panel_width::<I>();
         let stride = q.stride();
         let scale = op.scale;
-        let [k_panels, v_panels, dk_sums, dv_sums] = take_scratch(&mut scratch, MAX_RESIDENT * stride);
+        let [k_panels, v_panels, dk_sums, dv_sums] = take_scratch(&mut scratch, resident_vectors(op.head_dim) * stride);
         let [staging_a, staging_b] = take_scratch(&mut scratch, MAX_STREAMED * stride);
         let [scores, d_probs] = take_scratch(&mut scratch, MAX_STREAMED * width);
         let mut lse = [0.0; MAX_RESIDENT];

@@ -2,7 +2,7 @@
 
 use super::gpu::{Launch, MAX_GRID_Y, Tensor, arguments, checked_cast};
 use super::{Cuda, SCRATCH};
-use crate::{Buf, CachedAttention, DType, Qkv, Result, chunk_ranges};
+use crate::{Buf, CachedAttention, DType, NewestKv, Result, chunk_ranges};
 
 // `cached_attention.cu` has the same four constants.
 const WARPS: usize = 4;
@@ -25,12 +25,15 @@ struct CachedAttentionArgs {
     out: Tensor,
     spans: u64,
     partials: u64,
+    /// This is null if there are no sinks.
+    sinks: u64,
     heads: u32,
     kv_heads: u32,
     dim: u32,
     window: u32,
     splits: u32,
     scale_log2: f32,
+    appends: u32,
 }
 
 /// One of the kernels that attend over a split.
@@ -44,18 +47,19 @@ struct SplitKernel {
 
 impl SplitKernel {
     fn for_operation(op: &CachedAttention) -> Self {
-        let group = op.newest.q.cols / op.keys.cols;
+        let group = op.q.cols / op.keys.cols;
         let loads_are_aligned =
             op.head_dim.is_multiple_of(8) && [op.keys, op.values].iter().all(|cache| cache.offset.is_multiple_of(16));
         match op.keys.dtype {
+            _ if op.head_dim > 256 => Self::in_f32("attend_cached_512", 2),
             DType::Bf16 if loads_are_aligned => match (op.head_dim, group) {
                 (..=64, ..=8) => Self::on_tensor_cores("attend_cached_64", 64, 8),
                 (..=128, ..=8) => Self::on_tensor_cores("attend_cached_128", 128, 8),
                 (..=128, _) => Self::on_tensor_cores("attend_cached_128_large_group", 128, 16),
                 _ => Self::on_tensor_cores("attend_cached_256", 256, 8),
             },
-            DType::F32 if loads_are_aligned => Self::in_f32("attend_cached_f32"),
-            _ => Self::in_f32("attend_cached_any"),
+            DType::F32 if loads_are_aligned => Self::in_f32("attend_cached_f32", 1),
+            _ => Self::in_f32("attend_cached_any", 1),
         }
     }
 
@@ -64,9 +68,9 @@ impl SplitKernel {
         Self { name, heads, floats_per_head: WARPS * (PARTIAL_HEADER + width) }
     }
 
-    /// Each thread has 8 columns of a partial result. With the smallest heads, that is a whole one.
-    fn in_f32(name: &'static str) -> Self {
-        Self { name, heads: 8, floats_per_head: THREADS * (PARTIAL_HEADER + 8) }
+    /// Each thread has `pieces` times 8 columns of a partial result. With the smallest heads, that is a whole one.
+    fn in_f32(name: &'static str, pieces: usize) -> Self {
+        Self { name, heads: 8 / pieces, floats_per_head: THREADS * (PARTIAL_HEADER + 8 * pieces) }
     }
 }
 
@@ -88,8 +92,10 @@ impl Cuda {
         for sequences in chunk_ranges(0..out.rows, sequences_at_once) {
             let count = sequences.len();
             let partials = self.scratch().push([count, partial_floats], DType::F32)?;
-            let Qkv { q, k, v } = op.newest;
-            let [q, new_keys, new_values, out] = self.tensors([q, k, v, out].map(|buf| buf.slice(sequences.clone())));
+            // With nothing to append, the kernels do not read these two, so any buffer will do.
+            let NewestKv { k, v } = op.newest.unwrap_or(NewestKv { k: op.q, v: op.q });
+            let [q, new_keys, new_values, out] =
+                self.tensors([op.q, k, v, out].map(|buf| buf.slice(sequences.clone())));
             let args = CachedAttentionArgs {
                 q,
                 new_keys,
@@ -99,12 +105,14 @@ impl Cuda {
                 out,
                 spans: self.gpu.address(op.spans.slice(sequences)),
                 partials: self.gpu.address(partials),
+                sinks: op.sinks.map_or(0, |sinks| self.gpu.address(sinks)),
                 heads: checked_cast(heads)?,
                 kv_heads: checked_cast(kv_heads)?,
                 dim: checked_cast(dim)?,
                 window: checked_cast(window)?,
                 splits: checked_cast(splits)?,
                 scale_log2: op.scale * std::f32::consts::LOG2_E,
+                appends: op.newest.is_some().into(),
             };
             let launch = Launch { blocks: [blocks_per_sequence, count], threads: THREADS, shared_bytes };
             self.gpu.launch(kernel.name, launch, arguments![args])?;

@@ -2,12 +2,17 @@
 
 use super::Cuda;
 use super::gpu::{Launch, Tensor, arguments, checked_cast};
-use crate::{Buf, Result, SampleTokens, Scan, ScanShape};
+use crate::{Buf, MAX_SAMPLING_VOCAB, Result, SampleTokens, Scan, ScanShape};
 
 /// The threads in a block of `sample_tokens`. `sample_tokens.cu` has the same constant.
 const THREADS: usize = 256;
 /// The bins of that kernel's histograms. Each thread has a histogram, and one more holds their total.
 const BINS: usize = 64;
+/// The ids in a run of that kernel's search.
+const RUN: usize = 512;
+
+// The search keeps one run's weights, and the sum of every run, in the shared memory of the histograms.
+const _: () = assert!(RUN + MAX_SAMPLING_VOCAB / RUN <= (THREADS + 1) * BINS);
 
 /// `cached_scan.cu` declares the same layout.
 #[repr(C)]

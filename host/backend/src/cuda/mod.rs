@@ -43,6 +43,8 @@ const SCRATCH: usize = 64 << 20;
 
 /// The most threads in a block of an elementwise or a row kernel.
 const THREADS: usize = 256;
+/// The threads in a warp.
+const WARP: usize = 32;
 
 /// One copy of `copy_many`. `elementwise.cu` declares the same layout.
 #[repr(C)]
@@ -126,6 +128,16 @@ impl Cuda {
     fn launch_add(&mut self, out: Buf, x: Buf, addend: Option<Buf>) -> Result {
         let [to, from, more] = self.tensors([out, x, addend.unwrap_or(x)]);
         self.launch_elementwise("add", out.shape(), arguments![to, from, more, addend.map_or(0, Buf::rows) as u64])
+    }
+
+    /// Corrects `op.out` and `op.lse`, which were computed without sinks.
+    fn add_sinks(&mut self, op: &Attention, sinks: Buf) -> Result {
+        let lanes = op.head_dim.div_ceil(8).next_power_of_two().min(WARP);
+        let heads = checked_cast::<u32>(sinks.cols)?;
+        let dim = checked_cast::<u32>(op.head_dim)?;
+        let out = self.gpu.tensor(op.out);
+        let [lse, sinks] = [op.lse, sinks].map(|buf| self.gpu.address(buf));
+        self.launch_elementwise("add_sinks", [op.lse.elements(), 8 * lanes], arguments![out, lse, sinks, heads, dim])
     }
 
     /// Computes `out[i] = Σ a·b` over the i-th span of `len` values.
@@ -259,7 +271,13 @@ impl Backend for Cuda {
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
-        if self.can_fuse(op, &[])? { self.fused_attention(op) } else { self.tiled_attention(op) }
+        if self.can_fuse(op, &[])? {
+            self.fused_attention(op)?;
+        } else {
+            self.tiled_attention(op)?;
+        }
+        // The backward takes the sinks' effect from `op.out` and `op.lse`, so no other kernel knows of them.
+        op.sinks.map_or(Ok(()), |sinks| self.add_sinks(op, sinks))
     }
 
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {

@@ -1,7 +1,7 @@
 //! Launches the kernels of `rope.cu`, which compute RoPE's angles and apply them to the queries and the keys.
 
-use super::Cuda;
-use super::gpu::{Tensor, arguments, checked_cast};
+use super::gpu::{Launch, Tensor, arguments, checked_cast};
+use super::{Cuda, THREADS, WARP};
 use crate::{Buf, HeadNorm, QkNormRope, QkNorms, Result, RopeAngles, RopeStyle, Rotation};
 
 /// `rope.cu` declares the same layout.
@@ -74,6 +74,13 @@ impl Cuda {
             },
         };
         let lanes_per_head = (lanes_for(front_width) + lanes_for(op.head_dim - front_width)).next_power_of_two();
-        self.launch_elementwise(kernel, [out.rows * heads, 8 * lanes_per_head], arguments![args, self.gpu.tensor(out)])
+        // A head that takes more than a warp has a block to itself, and sums through shared memory.
+        let threads = if lanes_per_head > WARP { lanes_per_head } else { THREADS };
+        let blocks = (out.rows * heads * lanes_per_head).div_ceil(threads);
+        // The kernels number their threads in 32 bits.
+        checked_cast::<u32>(blocks * threads)?;
+        let launch = Launch { blocks: [blocks, 1], threads, shared_bytes: THREADS / WARP * size_of::<f32>() };
+        let shape = [out.rows * heads, 8 * lanes_per_head].map(|len| len as u64);
+        self.gpu.launch(kernel, launch, arguments![shape, args, self.gpu.tensor(out)])
     }
 }

@@ -2,7 +2,8 @@
 //! any head size and type.
 //!
 //! Tiles ignore where rows begin and end, because the mask keeps rows apart. A batch holds one query head for each of
-//! several KV heads. The formulas are in `fused_attention.cuh`.
+//! several KV heads. A tile takes as many queries as the scratch holds, so that few KV heads do not mean many small
+//! launches. The formulas are in `fused_attention.cuh`.
 
 use std::ops::Range;
 
@@ -11,10 +12,13 @@ use super::blas::{Gemm, Matrix};
 use super::gpu::{Launch, arguments, checked_cast};
 use crate::{Attention, Buf, DType, Operand, Qkv, Result, chunk_ranges};
 
-/// The rows and the columns of a tile of scores. `tiled_attention.cu` has the same constant.
+/// The keys of a tile of scores. Its height is a multiple of this. `tiled_attention.cu` has the same constant.
 const TILE: usize = 256;
-/// The most KV heads in a batch.
-const BATCH: usize = 32;
+
+/// Returns the rows that the scratch has room for, which the heads of a batch share.
+fn scratch_rows(head_dim: usize) -> usize {
+    if head_dim <= 256 { 32 * TILE } else { 16 * TILE }
+}
 
 /// The first argument of every kernel. `tiled_attention.cu` declares the same layout.
 #[derive(Clone, Copy)]
@@ -29,6 +33,7 @@ struct Tile {
     first_head: u32,
     head_step: u32,
     dim: u32,
+    height: u32,
     scale: f32,
 }
 
@@ -47,6 +52,8 @@ struct HeadBatch<'a> {
     kv_heads: Range<usize>,
     /// The number of query heads that share a KV head.
     group: usize,
+    /// The most queries of a tile, and the rows that each head has in the buffers below.
+    height: usize,
     /// The first token of each row.
     row_starts: Vec<usize>,
     /// S, in f32.
@@ -68,7 +75,9 @@ struct HeadBatch<'a> {
 impl Cuda {
     fn for_each_batch(&mut self, op: &Attention, mut work: impl FnMut(&mut HeadBatch) -> Result) -> Result {
         let Qkv { q, k, .. } = op.heads;
-        for kv_heads in chunk_ranges(0..k.cols / op.head_dim, BATCH) {
+        let rows = scratch_rows(op.head_dim);
+        for kv_heads in chunk_ranges(0..k.cols / op.head_dim, rows / TILE) {
+            let height = TILE * (rows / TILE / kv_heads.len()).min(op.out.rows.div_ceil(TILE)).max(1);
             let mut row_starts = Vec::new();
             let mut start = 0;
             for len in op.row_lens {
@@ -76,7 +85,7 @@ impl Cuda {
                 start += len;
             }
             let mut scratch = self.scratch();
-            let mut push = |cols, dtype| scratch.push([kv_heads.len() * TILE, cols], dtype);
+            let mut push = |cols, dtype| scratch.push([kv_heads.len() * height, cols], dtype);
             work(&mut HeadBatch {
                 scores: push(TILE, DType::F32)?,
                 d_probs: push(TILE, DType::F32)?,
@@ -86,6 +95,7 @@ impl Cuda {
                 dv_sums: push(op.head_dim, DType::F32)?,
                 softmaxes: push(2, DType::F32)?,
                 row_starts,
+                height,
                 group: q.cols / k.cols,
                 cuda: self,
                 op,
@@ -123,7 +133,7 @@ impl HeadBatch<'_> {
     /// Yields each tile of queries once for each `member`, which numbers the query heads that share a KV head.
     fn query_tiles(&self) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
         let group = self.group;
-        chunk_ranges(0..self.op.out.rows, TILE)
+        chunk_ranges(0..self.op.out.rows, self.height)
             .flat_map(move |queries| (0..group).map(move |member| (queries.clone(), member)))
     }
 
@@ -131,6 +141,19 @@ impl HeadBatch<'_> {
     fn first_key(&self, query: usize) -> usize {
         let row_start = self.row_starts[self.row_starts.partition_point(|start| *start <= query) - 1];
         row_start.max((query + 1).saturating_sub(self.op.window.unwrap_or(usize::MAX)))
+    }
+
+    /// Returns those of `queries` that see any of `keys`.
+    fn queries_that_see(&self, keys: &Range<usize>, queries: &Range<usize>) -> Range<usize> {
+        let last_key = keys.end - 1;
+        let next_row = self.row_starts.partition_point(|start| *start <= last_key);
+        let row_end = self.row_starts.get(next_row).copied().unwrap_or(self.op.out.rows);
+        queries.start.max(keys.start)..queries.end.min(row_end).min(last_key + self.op.effective_window())
+    }
+
+    /// Describes a scratch buffer as a batch, with `height` rows for each head.
+    fn in_scratch(&self, buf: Buf) -> Matrix {
+        Matrix::at(buf, [0, 0], self.height * buf.cols)
     }
 
     fn of_queries(&self, buf: Buf, queries: &Range<usize>, member: usize) -> Matrix {
@@ -143,13 +166,14 @@ impl HeadBatch<'_> {
     }
 
     fn gemm(&mut self, out: Buf, a: Matrix, b: Matrix, mnk: [usize; 3], add: bool) -> Result {
-        let gemm = Gemm { out: in_scratch(out), a, b, mnk, batch: self.kv_heads.len(), scale: 1.0, add, tf32: false };
+        let out = self.in_scratch(out);
+        let gemm = Gemm { out, a, b, mnk, batch: self.kv_heads.len(), scale: 1.0, add, tf32: false };
         self.cuda.blas.gemm(&mut self.cuda.gpu, gemm)
     }
 
     /// Computes `sums += weights·b`.
     fn accumulate(&mut self, sums: Buf, weights: Operand, b: Matrix, mnk: [usize; 3]) -> Result {
-        let a = Matrix { transposed: weights.transposed, ..in_scratch(weights.buf) };
+        let a = Matrix { transposed: weights.transposed, ..self.in_scratch(weights.buf) };
         self.gemm(sums, a, b, mnk, true)
     }
 
@@ -167,6 +191,7 @@ impl HeadBatch<'_> {
             first_head: checked_cast(self.kv_heads.start * step + member.unwrap_or(0))?,
             head_step: checked_cast(step)?,
             dim: checked_cast(op.head_dim)?,
+            height: checked_cast(self.height)?,
             scale: op.scale,
         };
         let launch = Launch { blocks: [rows.len(), self.kv_heads.len()], threads: 32, shared_bytes: 0 };
@@ -195,17 +220,20 @@ impl HeadBatch<'_> {
         let Attention { heads, out, lse, head_dim: dim, .. } = *self.op;
         let Self { scores, probs, sums, softmaxes, .. } = *self;
         self.cuda.gpu.zero(sums)?;
-        for (index, keys) in chunk_ranges(self.first_key(queries.start)..queries.end, TILE).enumerate() {
-            let q = self.of_queries(heads.q, queries, member);
+        self.cuda.gpu.zero(softmaxes)?;
+        for keys in chunk_ranges(self.first_key(queries.start)..queries.end, TILE) {
+            let seeing = self.queries_that_see(&keys, queries);
+            let [sums, softmaxes] = [sums, softmaxes].map(|buf| skip_rows(buf, seeing.start - queries.start));
+            let q = self.of_queries(heads.q, &seeing, member);
             let k = self.of_keys(heads.k, &keys);
             let v = self.of_keys(heads.v, &keys);
-            self.gemm(scores, q, k.t(), [queries.len(), keys.len(), dim], false)?;
-            let (launch, tile) = self.tile(queries, &keys, Some(member))?;
+            self.gemm(scores, q, k.t(), [seeing.len(), keys.len(), dim], false)?;
+            let (launch, tile) = self.tile(&seeing, &keys, Some(member))?;
             let gpu = &mut self.cuda.gpu;
             let [from, to] = [scores, probs].map(|buf| gpu.tensor(buf));
             let [sums_at, softmaxes] = [sums, softmaxes].map(|buf| gpu.address(buf));
-            gpu.launch("absorb_scores", launch, arguments![tile, from, to, sums_at, softmaxes, u32::from(index == 0)])?;
-            self.accumulate(sums, probs.n(), v, [queries.len(), dim, keys.len()])?;
+            gpu.launch("absorb_scores", launch, arguments![tile, from, to, sums_at, softmaxes])?;
+            self.accumulate(sums, probs.n(), v, [seeing.len(), dim, keys.len()])?;
         }
         self.store_sums(out, sums, queries, Some(member), Some(lse))
     }
@@ -236,8 +264,10 @@ impl HeadBatch<'_> {
         let Self { d_scores, sums, .. } = *self;
         self.cuda.gpu.zero(sums)?;
         for keys in chunk_ranges(self.first_key(queries.start)..queries.end, TILE) {
-            self.score_gradients(queries, &keys, member, upstream)?;
-            let mnk = [queries.len(), self.op.head_dim, keys.len()];
+            let seeing = self.queries_that_see(&keys, queries);
+            self.score_gradients(&seeing, &keys, member, upstream)?;
+            let sums = skip_rows(sums, seeing.start - queries.start);
+            let mnk = [seeing.len(), self.op.head_dim, keys.len()];
             self.accumulate(sums, d_scores.n(), self.of_keys(self.op.heads.k, &keys), mnk)?;
         }
         self.store_sums(dq, sums, queries, Some(member), None)
@@ -248,10 +278,7 @@ impl HeadBatch<'_> {
         let d_out = upstream.d_out;
         self.cuda.gpu.zero(k_sums)?;
         self.cuda.gpu.zero(v_sums)?;
-        for queries in chunk_ranges(keys.start..self.op.out.rows, TILE) {
-            if self.first_key(queries.start) >= keys.end {
-                break;
-            }
+        for queries in chunk_ranges(self.queries_that_see(keys, &(0..self.op.out.rows)), self.height) {
             for member in 0..self.group {
                 self.score_gradients(&queries, keys, member, upstream)?;
                 let mnk = [keys.len(), self.op.head_dim, queries.len()];
@@ -264,7 +291,7 @@ impl HeadBatch<'_> {
     }
 }
 
-/// Describes a scratch buffer as a batch, with `TILE` rows for each head.
-fn in_scratch(buf: Buf) -> Matrix {
-    Matrix::at(buf, [0, 0], TILE * buf.cols)
+/// Returns a scratch buffer in which each head's rows start `count` rows later.
+fn skip_rows(buf: Buf, count: usize) -> Buf {
+    buf.slice(count..buf.rows)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fthost_backend::{Attention, Buf, CachedAttention, DType, Device, Qkv, Result};
+use fthost_backend::{Attention, Buf, CachedAttention, DType, Device, NewestKv, Qkv, Result};
 
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
 
@@ -82,8 +82,10 @@ impl KvCache {
             })?;
         }
         if !decoded_tokens.is_empty() {
+            let Qkv { q, k, v } = heads_of(op.heads, decoded_tokens.clone());
             let cached = CachedAttention {
-                newest: heads_of(op.heads, decoded_tokens.clone()),
+                q,
+                newest: Some(NewestKv { k, v }),
                 keys: self.keys,
                 values: self.values,
                 spans: mapping.spans,

@@ -73,7 +73,6 @@ const OTHER_KEYS: &[(Support, &str)] = &[
     (
         Notice("this belongs to a method that is not in use; fthost trains plain LoRA with AdamW and cross-entropy"),
         "module_dropout=0 oft_rank=0 oft_block_size=32 oft_target=all pissa_iter=16 asft_alpha=0.1 eaft_alpha=1
-         moe_aux_loss_coef=0
          galore_target=all galore_rank=16 galore_update_interval=200 galore_scale=2 galore_proj_type=std
          galore_layerwise=false
          apollo_target=all apollo_rank=16 apollo_update_interval=200 apollo_scale=32 apollo_proj=random

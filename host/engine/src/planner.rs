@@ -152,7 +152,7 @@ impl<'a> Planner<'a> {
     pub fn all_plans(&mut self, ceiling: Bytes) -> Result<Vec<Plan>> {
         let mut plans = vec![self.leanest()?];
         for rows in self.micro_batch_sizes() {
-            for chunks in [self.space.small_chunks, self.space.large_chunks] {
+            for chunks in self.chunk_sizes(rows) {
                 for kept_layers in self.kept_layer_counts() {
                     let plan = self.measure(self.strategy(rows, kept_layers, chunks), 1)?;
                     if plan.offer.bytes > ceiling {
@@ -192,6 +192,17 @@ impl<'a> Planner<'a> {
         let rows_at_hand = if self.workload.trains { self.workload.rows_per_rank } else { usize::MAX };
         let most = (self.space.saturating_tokens / self.workload.cutoff_len).clamp(1, rows_at_hand);
         (0..=most.next_power_of_two().ilog2()).map(|doublings| most.min(1 << doublings)).collect()
+    }
+
+    /// The sizes of chunks to try in a micro-batch of `rows`. Each routed expert gets only a small share of a chunk's
+    /// tokens, so with experts it may pay to take the whole micro-batch at once.
+    fn chunk_sizes(&self, rows: usize) -> Vec<ChunkTokens> {
+        let SearchSpace { small_chunks, large_chunks, saturating_tokens, .. } = self.space;
+        let mut sizes = vec![small_chunks, large_chunks];
+        if self.model.has_routed_experts() && rows * self.workload.cutoff_len > large_chunks.mlp {
+            sizes.push(ChunkTokens { mlp: saturating_tokens, ..large_chunks });
+        }
+        sizes
     }
 
     /// The numbers of layers to try that keep their activations, from none to all. Only training has a backward pass.

@@ -1,4 +1,4 @@
-//! Which of a model's linear layers have LoRA, and the names and shapes of their matrices.
+//! Which of a model's linear layers and routed experts have LoRA, and the names and shapes of their matrices.
 
 use std::collections::BTreeSet;
 
@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 use crate::base::BaseModel;
 use crate::error::bad_model;
+use crate::loader::LinearInfo;
 use crate::model::Model;
 use crate::params::LinearId;
-use crate::peft::{LoraSpec, Targets, is_named, lora_a_name, lora_b_name};
+use crate::peft::{ALL, EXPERTS, LoraSpec, Targets, lora_a_name, lora_b_name, names_expert_projection};
 
 /// A trained matrix, under the name that PEFT gives it.
 #[derive(Clone, Debug)]
@@ -18,14 +19,14 @@ pub struct TensorSpec {
     pub shape: [usize; 2],
 }
 
-/// A linear layer that has LoRA.
+/// A linear layer that has LoRA, or one projection of a layer's routed experts.
 #[derive(Clone, Debug)]
 pub struct LoraModule {
     pub linear: LinearId,
-    /// The layer's full name in transformers.
+    /// The full name in transformers of the layer, or of the experts' parameter.
     pub name: String,
-    pub a: TensorSpec, // [rank, in]
-    pub b: TensorSpec, // [out, rank]
+    pub a: TensorSpec, // [experts · rank, in]
+    pub b: TensorSpec, // [out, rank · experts]
     pub scale: f32,
 }
 
@@ -35,20 +36,77 @@ pub struct LoraLayout {
     pub spec: LoraSpec,
     /// The shortest names that select `modules` among the layers that are loaded. Checkpoints compare them.
     pub target_names: BTreeSet<String>,
-    /// The layers that have LoRA, in the order of transformers' modules.
+    /// The layers that have LoRA, in the order of transformers' modules. As in PEFT, routed experts come last.
     pub modules: Vec<LoraModule>,
-    /// All of the layers that may take LoRA, in the same order.
+    /// All of the layers that may take LoRA.
     candidates: Vec<Candidate>,
     head_name: String,
     /// Whether the whole model has more layers than are loaded, such as those of a vision tower.
     is_multimodal: bool,
 }
 
-/// A linear layer that may take LoRA.
+/// A linear layer that may take LoRA, or one projection of a layer's routed experts.
 #[derive(Clone, Debug)]
 struct Candidate {
     name: String,
+    /// The last part of a layer's name, such as `q_proj`. For experts, it is the whole name within the decoder's layer.
+    short_name: String,
+    is_experts: bool,
     has_lora: bool,
+}
+
+impl Candidate {
+    fn new(linear: &LinearInfo) -> Self {
+        let name = &linear.name;
+        let is_experts = linear.id.experts.is_some();
+        let parts: Vec<_> = name.split('.').collect();
+        let first_kept = match parts.iter().rposition(|part| part.parse::<usize>().is_ok()) {
+            Some(layer_index) if is_experts => layer_index + 1,
+            _ => parts.len() - 1,
+        };
+        Self { name: name.clone(), short_name: parts[first_kept..].join("."), is_experts, has_lora: false }
+    }
+
+    fn is_among(&self, targets: &Targets, head_name: &str) -> Result<bool> {
+        if self.is_experts { Ok(targets.include_experts(&self.name)) } else { targets.include(&self.name, head_name) }
+    }
+}
+
+impl LoraModule {
+    fn new(linear: &LinearInfo, spec: &LoraSpec) -> Result<Self> {
+        let LinearInfo { id, name, shape } = linear;
+        let mut stored_as = name.clone();
+        let mut total_rank = spec.rank_of(name);
+        if let Some(stack) = id.experts
+            && let Some(wrapper) = spec.wrapper_of(name)
+        {
+            if spec.dropout > 0.0 {
+                return Err(Error::unsupported(format!(
+                    "lora_dropout: {} is not supported with LoRA on routed experts, since PEFT could not load the \
+                     adapter; set it to 0",
+                    spec.dropout
+                )));
+            }
+            spec.targets.check_orientation(&wrapper, *shape, stack.is_transposed)?;
+            stored_as = wrapper;
+            total_rank *= stack.count;
+        }
+        let [outputs, inputs] = *shape;
+        Ok(Self {
+            linear: *id,
+            name: name.clone(),
+            a: TensorSpec { name: lora_a_name(&stored_as), shape: [total_rank, inputs] },
+            b: TensorSpec { name: lora_b_name(&stored_as), shape: [outputs, total_rank] },
+            scale: spec.scale_of(name),
+        })
+    }
+}
+
+impl Model {
+    /// Whether any layer is a mixture of experts.
+    pub fn has_routed_experts(&self) -> bool {
+        self.linears.iter().any(|linear| linear.id.experts.is_some())
+    }
 }
 
 impl LoraLayout {
@@ -63,23 +121,16 @@ impl LoraLayout {
         let mut candidates = Vec::new();
         let mut modules = Vec::new();
         for linear in &model.linears {
-            let has_lora = spec.targets.include(&linear.name, &head_name)?;
-            candidates.push(Candidate { name: linear.name.clone(), has_lora });
-            if !has_lora {
-                continue;
+            let mut candidate = Candidate::new(linear);
+            candidate.has_lora = candidate.is_among(&spec.targets, &head_name)?;
+            if candidate.has_lora {
+                modules.push(LoraModule::new(linear, spec)?);
             }
-            let [outputs, inputs] = linear.shape;
-            let rank = spec.rank_of(&linear.name);
-            modules.push(LoraModule {
-                linear: linear.id,
-                name: linear.name.clone(),
-                a: TensorSpec { name: lora_a_name(&linear.name), shape: [rank, inputs] },
-                b: TensorSpec { name: lora_b_name(&linear.name), shape: [outputs, rank] },
-                scale: spec.scale_of(&linear.name),
-            });
+            candidates.push(candidate);
         }
-        check_targets(&spec.targets, &candidates)?;
-        let target_names = target_names(&candidates);
+        modules.sort_by_key(|module| module.linear.experts.is_some());
+        check_targets(&spec.targets, &candidates, &head_name)?;
+        let target_names = target_names(candidates.iter());
         let is_multimodal = base.spec.is_multimodal();
         Ok(Self { spec: spec.clone(), target_names, modules, candidates, head_name, is_multimodal })
     }
@@ -91,7 +142,7 @@ impl LoraLayout {
 
     /// Whether `targets` selects exactly the modules that have LoRA.
     pub fn has_targets(&self, targets: &Targets) -> bool {
-        let agrees = |layer: &Candidate| targets.include(&layer.name, &self.head_name) == Ok(layer.has_lora);
+        let agrees = |layer: &Candidate| layer.is_among(targets, &self.head_name) == Ok(layer.has_lora);
         self.candidates.iter().all(agrees)
     }
 
@@ -102,13 +153,40 @@ impl LoraLayout {
         })
     }
 
-    /// The value of `target_modules` in PEFT's config. A tower may have layers with the same short names as those of
-    /// the text model, so a multimodal model's are named in full.
-    fn target_modules(&self) -> Vec<&String> {
-        if self.is_multimodal {
-            return self.modules.iter().map(|module| &module.name).collect();
+    /// Whether the model has routed experts, with or without LoRA.
+    pub fn has_routed_experts(&self) -> bool {
+        self.candidates.iter().any(|layer| layer.is_experts)
+    }
+
+    /// Says that the routed experts get no LoRA, if `lora_target` reads as if they might.
+    pub fn frozen_experts_notice(&self) -> Option<String> {
+        let asked = match &self.spec.targets {
+            Targets::All => ALL.to_owned(),
+            Targets::Named(names) if names.iter().any(|name| name == ALL || names_expert_projection(name)) => {
+                names.join(",")
+            }
+            _ => return None,
+        };
+        if !self.has_routed_experts() || self.modules.iter().any(|module| module.linear.experts.is_some()) {
+            return None;
         }
-        self.target_names.iter().collect()
+        Some(format!(
+            "lora_target: {asked} leaves out the routed experts, as in LLaMA-Factory; to train them too, set \
+             `lora_target: {asked},{EXPERTS}`"
+        ))
+    }
+
+    /// The value of `target_modules` in PEFT's config. The names are in full wherever short ones could select more: a
+    /// tower may have the same ones as the text model, and PEFT takes `down_proj` to mean the routed experts too.
+    fn target_modules(&self) -> Vec<String> {
+        let linears = self.candidates.iter().filter(|layer| !layer.is_experts);
+        let chosen = linears.clone().filter(|layer| layer.has_lora);
+        let could_mean_experts =
+            self.has_routed_experts() && chosen.clone().any(|layer| names_expert_projection(&layer.name));
+        if self.is_multimodal || could_mean_experts {
+            return chosen.map(|layer| layer.name.clone()).collect();
+        }
+        Vec::from_iter(target_names(linears))
     }
 
     /// The contents of the adapter's `adapter_config.json`.
@@ -130,6 +208,10 @@ impl LoraLayout {
             "use_dora": false,
             "modules_to_save": null,
         });
+        let target_parameters = target_names(self.candidates.iter().filter(|layer| layer.is_experts));
+        if !target_parameters.is_empty() {
+            config["target_parameters"] = json!(target_parameters);
+        }
         if !self.spec.rank_pattern.is_empty() {
             config["rank_pattern"] = json!(self.spec.rank_pattern);
         }
@@ -140,29 +222,32 @@ impl LoraLayout {
     }
 }
 
-/// The last part of a module's name, such as `q_proj`.
-fn short_name(module: &str) -> String {
-    module.rsplit('.').next().unwrap_or(module).to_owned()
-}
-
 /// Refuses a name in `lora_target` that selects no layer, and a saved adapter that selects none at all.
-fn check_targets(targets: &Targets, candidates: &[Candidate]) -> Result<()> {
+fn check_targets(targets: &Targets, candidates: &[Candidate], head_name: &str) -> Result<()> {
     let known = || {
-        let short_names: BTreeSet<_> = candidates.iter().map(|layer| short_name(&layer.name)).collect();
-        Vec::from_iter(short_names).join(", ")
+        let names = candidates.iter().map(|layer| if layer.is_experts { EXPERTS } else { layer.short_name.as_str() });
+        Vec::from_iter(names.collect::<BTreeSet<_>>()).join(", ")
     };
     match targets {
         Targets::Named(names) => {
-            let is_unmatched = |name: &&String| !candidates.iter().any(|layer| is_named(&layer.name, name));
-            let unmatched: Vec<_> = names.iter().filter(is_unmatched).map(|name| format!("{name:?}")).collect();
+            let is_unmatched = |name: &&String| {
+                let alone = Targets::Named(vec![(*name).clone()]);
+                !candidates.iter().any(|layer| layer.is_among(&alone, head_name) == Ok(true))
+            };
+            let unmatched: Vec<_> = names.iter().filter(is_unmatched).collect();
             if unmatched.is_empty() {
                 return Ok(());
             }
-            let message = format!(
+            let quoted: Vec<_> = unmatched.iter().map(|name| format!("{name:?}")).collect();
+            let mut message = format!(
                 "lora_target: this model has no layer {} that takes LoRA; set `all`, or some of {}",
-                unmatched.join(" or "),
+                quoted.join(" or "),
                 known()
             );
+            let has_experts = candidates.iter().any(|layer| layer.is_experts);
+            if has_experts && unmatched.iter().any(|name| names_expert_projection(name)) {
+                message += &format!(". The projections of the routed experts are trained together, as `{EXPERTS}`");
+            }
             Err(Error::invalid(Reason::BadValue, message))
         }
         Targets::Saved(_) if !candidates.iter().any(|layer| layer.has_lora) => Err(bad_model(format!(
@@ -174,10 +259,10 @@ fn check_targets(targets: &Targets, candidates: &[Candidate]) -> Result<()> {
 }
 
 /// Names the layers that have LoRA: by their short names if those select no other layer, and otherwise in full.
-fn target_names(candidates: &[Candidate]) -> BTreeSet<String> {
-    let (chosen, others): (Vec<_>, Vec<_>) = candidates.iter().partition(|layer| layer.has_lora);
-    let short_names: BTreeSet<_> = chosen.iter().map(|layer| short_name(&layer.name)).collect();
-    if others.iter().any(|layer| short_names.contains(&short_name(&layer.name))) {
+fn target_names<'a>(candidates: impl Iterator<Item = &'a Candidate>) -> BTreeSet<String> {
+    let (chosen, others): (Vec<_>, Vec<_>) = candidates.partition(|layer| layer.has_lora);
+    let short_names: BTreeSet<_> = chosen.iter().map(|layer| layer.short_name.clone()).collect();
+    if others.iter().any(|layer| short_names.contains(&layer.short_name)) {
         return chosen.iter().map(|layer| layer.name.clone()).collect();
     }
     short_names

@@ -75,7 +75,7 @@ pub struct ModelSettings {
 pub enum LoraTargets {
     /// Every linear layer except the output head, `lm_head`.
     All,
-    /// The modules with these names, such as `q_proj`.
+    /// The modules with these names, such as `q_proj`. The names may include `all`, and `experts` for routed experts.
     Named(Vec<String>),
 }
 

@@ -45,6 +45,9 @@ pub struct TrainSettings {
     /// The seed for the order of the rows (`data_seed`, default `seed`). It is `None` under `disable_shuffling`, which
     /// keeps the rows in file order.
     pub shuffle_seed: Option<u64>,
+    /// The weight of a load-balancing loss for routed experts (`moe_aux_loss_coef`), unless it is absent or zero. No
+    /// such loss exists, and the model decides whether that is an error.
+    pub moe_aux_loss_coef: Option<f64>,
 }
 
 impl TrainSettings {
@@ -68,6 +71,7 @@ impl TrainSettings {
             stop_at_step: fields.whole("stop_at_step", 1..=MAX_COUNT)?,
             seed,
             shuffle_seed: if fields.flag("disable_shuffling")? { None } else { Some(data_seed) },
+            moe_aux_loss_coef: fields.number("moe_aux_loss_coef", "a number", |_| true)?.filter(|coef| *coef != 0.0),
         };
         if settings.global_batch_size() > MAX_BATCH_ROWS.unsigned_abs() {
             let keys = "per_device_train_batch_size × gradient_accumulation_steps";

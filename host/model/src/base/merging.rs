@@ -3,6 +3,8 @@
 use fthost_types::{Bytes, Result};
 
 use super::BaseModel;
+use crate::blocks::FeedForwardSpec;
+use crate::expert_weights::ExpertLayout;
 use crate::peft::{SavedAdapter, lora_a_name, lora_b_name};
 use crate::tensor_files::LoraDelta;
 
@@ -18,10 +20,22 @@ impl BaseModel {
                 let rank = adapter.spec.rank_of(module);
                 let a = adapter.tensors.tensor(&a_name, &[rank, inputs])?;
                 let b = adapter.tensors.tensor(&lora_b_name(module), &[outputs, rank])?;
-                deltas.push(LoraDelta::new(a, b, rank, adapter.spec.scale_of(module)));
+                deltas.push(LoraDelta::of_linear(a, b, rank, adapter.spec.scale_of(module)));
             }
         }
+        for adapter in &self.merged {
+            deltas.extend(adapter.experts_delta(name, shape, self.expert_layout())?);
+        }
         Ok(deltas)
+    }
+
+    /// The layout that decides the order of a fused tensor's axes where its shape does not.
+    fn expert_layout(&self) -> ExpertLayout {
+        let published = self.spec.layers.iter().find_map(|layer| match layer.feed_forward {
+            Some(FeedForwardSpec::Experts(block)) => Some(block.routed.layout),
+            _ => None,
+        });
+        published.unwrap_or(ExpertLayout::Fused)
     }
 
     /// The most host memory that merging holds at once: twice the largest LoRA matrix of each adapter, in f32.

@@ -119,10 +119,28 @@ impl Linear {
         Ok(Self { parts, bias, index: None, activations: loader.storage.activations })
     }
 
+    /// Loads a module that is never quantized. It takes no LoRA, unless [`Self::taking_lora`] follows.
+    pub fn load_unquantized(
+        loader: &mut Loader,
+        name: &str,
+        shape: [usize; 2],
+        has_bias: bool,
+    ) -> fthost_types::Result<Self> {
+        let weight = loader.unquantized_matrix(&format!("{name}.weight"), shape)?;
+        let bias = has_bias.then(|| loader.vector(&format!("{name}.bias"), shape[0])).transpose()?;
+        Ok(Self { parts: vec![weight], bias, index: None, activations: loader.storage.activations })
+    }
+
+    /// Lets a layer of one module take LoRA, under the name of that module.
+    pub fn taking_lora(self, loader: &mut Loader, name: String) -> Self {
+        let shape = [self.outputs(), self.parts[0].value.cols()];
+        Self { index: Some(loader.register_linear(&[MatrixSpec { name, shape }])), ..self }
+    }
+
     /// Makes a layer without a bias from a matrix that is loaded already. It may take LoRA.
     pub fn from_weight(loader: &mut Loader, name: String, weight: Weight) -> Self {
-        let index = Some(loader.register_linear(&[MatrixSpec { name, shape: weight.value.shape() }]));
-        Self { parts: vec![weight], bias: None, index, activations: loader.storage.activations }
+        let activations = loader.storage.activations;
+        Self { parts: vec![weight], bias: None, index: None, activations }.taking_lora(loader, name)
     }
 
     /// The number of columns in y.

@@ -12,7 +12,7 @@ pub(super) const FAMILY: Family = Family {
     read: |config| QWEN3.read(config),
 };
 
-const QWEN3: LlamaLike = LlamaLike {
+pub(super) const QWEN3: LlamaLike = LlamaLike {
     default_key_value_heads: Some(32),
     default_head_dim: Some(128),
     qkv_bias: Bias::IfKey("attention_bias"),

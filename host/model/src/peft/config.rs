@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::experts::{SavedParameters, names_expert_parameter};
 use super::spec::LoraSpec;
 use super::targets::{Modules, Pattern, SavedTargets, Targets};
 use crate::error::bad_model;
@@ -27,14 +28,8 @@ const HARMLESS_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nor
 
 /// Settings that change what an adapter computes, unless they are null, false or empty. So does every key that starts
 /// with `use_` or ends with `_config`, which is how PEFT names new variants, unless it is in `HARMLESS_SWITCHES`.
-const VARIANTS: [&str; 6] = [
-    "lora_bias",
-    "modules_to_save",
-    "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
-];
+const VARIANTS: [&str; 5] =
+    ["lora_bias", "modules_to_save", "layer_replication", "trainable_token_indices", "alora_invocation_tokens"];
 
 /// Keys that look like variants but are not refused: each is honoured, or only configures an `init_lora_weights`
 /// or the way in which PEFT runs.
@@ -77,7 +72,8 @@ pub(crate) struct PeftConfig {
 }
 
 impl PeftConfig {
-    /// Reads the file. `modules` are the names of the modules for which the adapter has matrices.
+    /// Reads the file. `modules` are the names of the modules, and of the experts' parameters, for which the adapter
+    /// has matrices.
     pub fn read(file: &InputFile, modules: &[&str]) -> Result<Self> {
         let settings = JsonSettings::read(file)?;
         let located = |error: Error| error.at(&file.name);
@@ -99,6 +95,10 @@ fn refuse_variants(settings: &JsonSettings) -> Result<()> {
             Value::String(init) => !HARMLESS_INITS.contains(&init.to_lowercase().as_str()),
             _ => !value.is_boolean() && !value.is_null(),
         },
+        "target_parameters" => match value {
+            Value::Array(entries) => !entries.iter().all(|entry| entry.as_str().is_some_and(names_expert_parameter)),
+            _ => is_enabled(value),
+        },
         key if HARMLESS_SWITCHES.contains(&key) => false,
         key => is_enabled(value) && (VARIANTS.contains(&key) || key.starts_with("use_") || key.ends_with("_config")),
     };
@@ -114,6 +114,9 @@ fn refuse_variants(settings: &JsonSettings) -> Result<()> {
             ". Only true, false, {} are known to leave the base model's weights as they are",
             HARMLESS_INITS.join(", ")
         );
+    }
+    if variants.iter().any(|(key, _)| *key == "target_parameters") {
+        message += ". target_parameters may name only the gate_up_proj and the down_proj of routed experts";
     }
     Err(Error::unsupported(message + ". Merge this adapter with PEFT, and name the result as model_name_or_path"))
 }
@@ -179,9 +182,19 @@ fn read_targets(settings: &JsonSettings) -> Result<SavedTargets> {
     }
     // Each pattern captures the number that follows a container's name, which is the index of the layer.
     let index_after = |text: &String| Pattern::new("layers_pattern", text, &format!(r"^.*\.{text}\.(?P<index>\d+)\."));
+    let mut target_parameters = SavedParameters::default();
+    if settings.values.get("target_parameters").is_some_and(is_enabled) {
+        target_parameters.names = settings.require("target_parameters")?;
+        target_parameters.peft_version = settings.get("peft_version")?;
+    }
+    let target_modules = match read_modules(settings, "target_modules")? {
+        Some(modules) => modules,
+        None if !target_parameters.names.is_empty() => Modules::Named(Vec::new()),
+        None => return Err(bad_model("target_modules is missing".to_owned())),
+    };
     Ok(SavedTargets {
-        target_modules: read_modules(settings, "target_modules")?
-            .ok_or_else(|| bad_model("target_modules is missing".to_owned()))?,
+        target_modules,
+        target_parameters,
         exclude_modules: read_modules(settings, "exclude_modules")?,
         layers_to_transform: read_list(settings, "layers_to_transform")?,
         layers_pattern: containers.iter().map(index_after).collect::<Result<_>>()?,

@@ -1,10 +1,15 @@
 //! Adapters on disk, in PEFT's format.
 
+use std::collections::BTreeMap;
+
 use fthost_files::{Folder, InputFile};
 use fthost_types::Result;
 
 use super::config::PeftConfig;
+use super::experts::{parameters_of, refuse_single_expert};
+use super::experts_delta::FactorCache;
 use super::spec::LoraSpec;
+use super::targets::Targets;
 use crate::tensor_files::TensorFiles;
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -38,6 +43,7 @@ pub struct SavedAdapter {
     /// Whether PEFT would train only its A matrices, as for MiCA.
     pub freezes_b: bool,
     pub tensors: TensorFiles,
+    pub(super) factor_cache: FactorCache,
 }
 
 impl SavedAdapter {
@@ -58,8 +64,23 @@ impl SavedAdapter {
             opened => opened?,
         };
         let tensors = TensorFiles::of_file(prepare(weights)?)?;
-        let modules: Vec<_> = tensors.names().filter_map(module_of).collect();
-        let PeftConfig { spec, freezes_b } = PeftConfig::read(&config, &modules)?;
-        Ok(Self { spec, freezes_b, tensors })
+        let mut adapted = Vec::new();
+        let mut a_columns = BTreeMap::new();
+        for module in tensors.names().filter_map(module_of) {
+            refuse_single_expert(module).map_err(|error| error.at(&tensors.name))?;
+            let parameters = parameters_of(module);
+            if parameters.is_empty() {
+                adapted.push(module.to_owned());
+            } else if let [_, columns] = tensors.shape(&lora_a_name(module))?[..] {
+                adapted.extend(parameters);
+                a_columns.insert(module.to_owned(), columns);
+            }
+        }
+        let adapted: Vec<_> = adapted.iter().map(String::as_str).collect();
+        let PeftConfig { mut spec, freezes_b } = PeftConfig::read(&config, &adapted)?;
+        if let Targets::Saved(targets) = &mut spec.targets {
+            targets.target_parameters.a_columns = a_columns;
+        }
+        Ok(Self { spec, freezes_b, tensors, factor_cache: FactorCache::default() })
     }
 }

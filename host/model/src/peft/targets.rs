@@ -3,9 +3,12 @@
 use fancy_regex::{Regex, RegexBuilder};
 use fthost_types::Result;
 
+use super::experts::SavedParameters;
 use crate::error::bad_model;
 use crate::wrappers::NameLayout;
 
+/// The name in `lora_target` for every linear layer but the head.
+pub(crate) const ALL: &str = "all";
 /// The most backtracking steps in matching one module's name. Real patterns take a few thousand.
 const MAX_BACKTRACKING: usize = 200_000;
 
@@ -54,7 +57,7 @@ pub enum Modules {
 }
 
 /// Whether `name` is the whole name of `module`, or its last parts.
-pub(crate) fn is_named(module: &str, name: &str) -> bool {
+fn is_named(module: &str, name: &str) -> bool {
     module.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
@@ -72,6 +75,8 @@ impl Modules {
 #[derive(Clone, Debug)]
 pub struct SavedTargets {
     pub(crate) target_modules: Modules,
+    /// The parameters of routed experts that get LoRA. The other keys do not apply to them.
+    pub(crate) target_parameters: SavedParameters,
     pub(crate) exclude_modules: Option<Modules>,
     /// The indices of the layers that get LoRA. An empty list means all layers.
     pub(crate) layers_to_transform: Vec<usize>,
@@ -107,9 +112,10 @@ impl SavedTargets {
 /// The linear layers that an adapter applies to.
 #[derive(Clone, Debug)]
 pub enum Targets {
-    /// Every linear layer but the head.
+    /// Every linear layer but the head. Routed experts are no linear layers.
     All,
-    /// `lora_target`: modules whose names end with one of these. Each name must select some module.
+    /// `lora_target`: modules whose names end with one of these. Each name must select some module. One of them may be
+    /// `all`, and one may be that of the routed experts' module.
     Named(Vec<String>),
     /// As in PEFT, a saved adapter may also name modules that this model lacks.
     Saved(Box<SavedTargets>),
@@ -120,11 +126,26 @@ impl Targets {
     pub(crate) fn include(&self, module: &str, head: &str) -> Result<bool> {
         match self {
             Self::All => Ok(module != head),
-            Self::Named(names) => Ok(names.iter().any(|name| is_named(module, name))),
+            Self::Named(names) => {
+                Ok(names.iter().any(|name| if name == ALL { module != head } else { is_named(module, name) }))
+            }
             Self::Saved(saved) => match saved.older_layout {
                 Some(layout) => saved.include(&layout.older_name(module), &layout.older_name(head)),
                 None => saved.include(module, head),
             },
+        }
+    }
+
+    /// Whether `parameter`, which is one projection of a layer's routed experts, gets LoRA.
+    pub(crate) fn include_experts(&self, parameter: &str) -> bool {
+        match self {
+            Self::All => false,
+            Self::Named(names) => {
+                let module = parameter.rsplit_once('.').map_or(parameter, |(module, _)| module);
+                // A bare `down_proj` means only linear layers, as it does in LLaMA-Factory.
+                names.iter().any(|name| is_named(module, name) || (name.contains('.') && is_named(parameter, name)))
+            }
+            Self::Saved(saved) => saved.target_parameters.names.iter().any(|name| is_named(parameter, name)),
         }
     }
 }

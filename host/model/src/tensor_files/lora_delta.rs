@@ -7,8 +7,31 @@ use candle_core::Tensor as Matrix;
 
 use super::tensor::{HashSink, Tensor};
 
+/// A function that works like [`LoraDelta::add_to`].
+type AddTo<'a> = dyn Fn(usize, &mut [f32], HashSink) -> io::Result<()> + 'a;
+
+/// What a merged adapter adds to one tensor.
+pub(crate) struct LoraDelta<'a>(Box<AddTo<'a>>);
+
+impl<'a> LoraDelta<'a> {
+    /// Makes the delta of a linear layer's matrix.
+    pub fn of_linear(a: Tensor<'a>, b: Tensor<'a>, rank: usize, scale: f32) -> Self {
+        let delta = LinearDelta { a, b, rank, scale, loaded: OnceCell::new() };
+        Self::from_fn(move |first, values, hash_sink| delta.add_to(first, values, hash_sink))
+    }
+
+    pub fn from_fn(add_to: impl Fn(usize, &mut [f32], HashSink) -> io::Result<()> + 'a) -> Self {
+        Self(Box::new(add_to))
+    }
+
+    /// Adds the delta to `values`, which are the tensor's elements from `first` on.
+    pub(super) fn add_to(&self, first: usize, values: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
+        self.0(first, values, hash_sink)
+    }
+}
+
 /// What a merged adapter adds to one matrix: scale · B·A.
-pub(crate) struct LoraDelta<'a> {
+struct LinearDelta<'a> {
     a: Tensor<'a>, // [rank, in]
     b: Tensor<'a>, // [out, rank]
     rank: usize,
@@ -28,13 +51,8 @@ fn read_matrix(tensor: &Tensor, cols: usize, hash_sink: HashSink) -> io::Result<
     Matrix::from_vec(values, (tensor.elements / cols, cols), &candle_core::Device::Cpu).map_err(io::Error::other)
 }
 
-impl<'a> LoraDelta<'a> {
-    pub fn new(a: Tensor<'a>, b: Tensor<'a>, rank: usize, scale: f32) -> Self {
-        Self { a, b, rank, scale, loaded: OnceCell::new() }
-    }
-
-    /// Adds the delta to `values`, which are the matrix's elements from `first` on.
-    pub(super) fn add_to(&self, first: usize, values: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
+impl LinearDelta<'_> {
+    fn add_to(&self, first: usize, values: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
         let cols = self.a.elements / self.rank;
         let LoraMatrices { a, b } = match self.loaded.get() {
             Some(loaded) => loaded,

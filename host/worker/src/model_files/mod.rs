@@ -1,6 +1,7 @@
 //! All that is known of a job's model and adapters before any weight is read.
 
 mod adapter_origin;
+mod experts;
 mod quantization;
 mod rope_scaling;
 
@@ -86,7 +87,9 @@ impl ModelFiles {
             None => (new_lora_spec(settings), LoraInit::Seed(settings.train.seed)),
         };
         let loraplus_lr_ratio = settings.optimizer.loraplus_lr_ratio.unwrap_or(1.0);
-        Ok(Lora { layout: LoraLayout::new(&self.base, &spec)?, init, loraplus_lr_ratio })
+        let layout = LoraLayout::new(&self.base, &spec)?;
+        experts::check_aux_loss(settings, &layout)?;
+        Ok(Lora { layout, init, loraplus_lr_ratio })
     }
 
     /// Refuses a saved adapter with tensors that `layout` has no place for. This reads weights, so planning leaves it out.
@@ -155,6 +158,7 @@ impl ModelFiles {
     /// Says what the user must be told about the config, now that the model and the adapter are known.
     pub fn config_notices(&self, settings: &Settings, layout: &LoraLayout) -> Vec<String> {
         let mut notices = Vec::from_iter(self.overruled_lora_keys(&settings.lora, layout));
+        notices.extend(experts::notices(settings, layout));
         notices.extend(self.rope_notices.clone());
         notices.extend(quantization::notices(&self.base, &settings.model));
         notices.extend(self.base.spec.context_warning(settings.data.cutoff_len));

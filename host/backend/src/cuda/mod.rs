@@ -6,6 +6,7 @@
 mod blas;
 mod cached_attention;
 mod compile;
+mod conv;
 mod copy_stream;
 mod decoding;
 mod delta;
@@ -42,16 +43,8 @@ const SCRATCH: usize = 64 << 20;
 
 /// The most threads in a block of an elementwise or a row kernel.
 const THREADS: usize = 256;
-
-/// `elementwise.cu` declares the same layout.
-#[repr(C)]
-struct ConvArgs {
-    x: gpu::Tensor,
-    weight: gpu::Tensor,
-    bias: gpu::Tensor,
-    positions: u64,
-    taps: u64,
-}
+/// The threads in a warp.
+const WARP: usize = 32;
 
 /// One copy of `copy_many`. `elementwise.cu` declares the same layout.
 #[repr(C)]
@@ -137,9 +130,14 @@ impl Cuda {
         self.launch_elementwise("add", out.shape(), arguments![to, from, more, addend.map_or(0, Buf::rows) as u64])
     }
 
-    fn conv_args(&self, op: &Conv) -> ConvArgs {
-        let [x, weight, bias] = self.tensors([op.x, op.weight, op.bias]);
-        ConvArgs { x, weight, bias, positions: self.gpu.address(op.positions), taps: op.weight.rows as u64 }
+    /// Corrects `op.out` and `op.lse`, which were computed without sinks.
+    fn add_sinks(&mut self, op: &Attention, sinks: Buf) -> Result {
+        let lanes = op.head_dim.div_ceil(8).next_power_of_two().min(WARP);
+        let heads = checked_cast::<u32>(sinks.cols)?;
+        let dim = checked_cast::<u32>(op.head_dim)?;
+        let out = self.gpu.tensor(op.out);
+        let [lse, sinks] = [op.lse, sinks].map(|buf| self.gpu.address(buf));
+        self.launch_elementwise("add_sinks", [op.lse.elements(), 8 * lanes], arguments![out, lse, sinks, heads, dim])
     }
 
     /// Computes `out[i] = Σ a·b` over the i-th span of `len` values.
@@ -273,7 +271,13 @@ impl Backend for Cuda {
     }
 
     fn attention(&mut self, op: &Attention) -> Result {
-        if self.can_fuse(op, &[])? { self.fused_attention(op) } else { self.tiled_attention(op) }
+        if self.can_fuse(op, &[])? {
+            self.fused_attention(op)?;
+        } else {
+            self.tiled_attention(op)?;
+        }
+        // The backward takes the sinks' effect from `op.out` and `op.lse`, so no other kernel knows of them.
+        op.sinks.map_or(Ok(()), |sinks| self.add_sinks(op, sinks))
     }
 
     fn attention_backward(&mut self, op: &Attention, d_out: Buf, grads: Qkv, scratch: Buf) -> Result {
@@ -286,15 +290,11 @@ impl Backend for Cuda {
     }
 
     fn conv(&mut self, op: &Conv, out: Buf) -> Result {
-        self.launch_elementwise("conv", out.shape(), arguments![self.conv_args(op), self.gpu.tensor(out)])
+        self.launch_conv(op, out)
     }
 
     fn conv_backward(&mut self, op: &Conv, d_out: Buf, dx: Buf) -> Result {
-        let shape = dx.shape();
-        let taps = self.conv_args(op);
-        let [grad, dx] = self.tensors([d_out, dx]);
-        self.launch_elementwise("conv_sums_backward", shape, arguments![taps, grad])?;
-        self.launch_elementwise("conv_backward", shape, arguments![taps, grad, dx])
+        self.launch_conv_backward(op, d_out, dx)
     }
 
     fn scan(&mut self, op: &Scan, out: Buf) -> Result {

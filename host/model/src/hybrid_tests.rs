@@ -43,7 +43,7 @@ fn attention(theta: Option<f32>, window: Option<usize>, feed_forward: Option<Fee
     let mixer = MixerSpec::Attention(AttentionSpec {
         window,
         qkv_bias: true,
-        output_gate: theta.is_none(),
+        output_gate: window.is_none(),
         qk_norm: window.is_none().then_some(QkNormSpec { q: norm("q_norm"), k: norm("k_norm") }),
         ..AttentionSpec::plain(
             4,

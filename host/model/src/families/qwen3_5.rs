@@ -1,11 +1,146 @@
-//! The family `qwen3_5_text`.
+//! Qwen3.5, and the later models with its `model_type`: three layers of gated DeltaNet to one of gated attention.
 
-use super::family::{Family, SILU};
+use fthost_backend::{Activation, DeltaShape, MAX_DELTA_DIM, MAX_HEAD_DIM, MAX_NORM_WIDTH, RopeStyle};
+use fthost_types::Result;
+
+use super::family::{Family, MAX_LAYERS, MAX_WIDTH, SILU, check_heads};
+use super::rope::{self, DEFAULT_THETA, RopeSettings};
+use super::rope_extension::ExtensionBasis;
+use crate::blocks::{FeedForwardSpec, HeadSpec, MlpBlockSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
+use crate::error::bad_model;
+use crate::json_settings::JsonSettings;
+use crate::layer::LayerSpec;
+use crate::mixers::{AttentionNames, AttentionSpec, GatedDeltaSpec, MixerSpec, QkNormSpec};
+use crate::spec::{EmbeddingSpec, ModelSpec};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen3_5_text",
     aliases: &[],
     hidden_acts: SILU,
     context_key: Some("max_position_embeddings"),
-    read: |_| Err(fthost_types::Error::unsupported("qwen3_5_text is not supported")),
+    read: |config| DENSE.read(config),
 };
+
+const DENSE: Variant =
+    Variant { default_hidden_size: 4096, default_layers: 32, default_key_value_heads: 4, feed_forward: read_mlp };
+
+const MAX_CONV_KERNEL: usize = 16;
+const FULL_ATTENTION: &str = "full_attention";
+const LINEAR_ATTENTION: &str = "linear_attention";
+
+/// The settings in which the dense models differ from those with experts.
+pub(super) struct Variant {
+    pub default_hidden_size: usize,
+    pub default_layers: usize,
+    pub default_key_value_heads: usize,
+    /// Reads the feed-forward block of all layers, given the norm of its input.
+    pub feed_forward: fn(&JsonSettings, NormSpec) -> Result<FeedForwardSpec>,
+}
+
+/// Describes a norm that multiplies by 1 + weight, as all of Qwen3.5's do but the one inside gated DeltaNet.
+fn norm(name: &'static str, eps: f32) -> NormSpec {
+    NormSpec { adds_one: true, ..NormSpec::new(name, eps) }
+}
+
+impl Variant {
+    pub fn read(&self, config: &JsonSettings) -> Result<ModelSpec> {
+        config.expect("is_causal", &[true])?;
+        // transformers ignores these two keys, but the models' other implementations follow them.
+        config.expect("attn_output_gate", &[true])?;
+        config.expect("output_gate_type", &Vec::from_iter(SILU.iter().map(ToString::to_string)))?;
+
+        let vocab_size = config.size("vocab_size", Some(248_320), MAX_WIDTH)?;
+        let hidden_size = config.size("hidden_size", Some(self.default_hidden_size), MAX_NORM_WIDTH)?;
+        let layer_count = config.size("num_hidden_layers", Some(self.default_layers), MAX_LAYERS)?;
+        let eps = config.get("rms_norm_eps")?.unwrap_or(1e-6);
+        let is_tied = config.flag("tie_word_embeddings", false)?;
+        let attention = self.read_attention(config, eps)?;
+        let rope = read_rope(config, attention.head_dim)?;
+        let delta = read_gated_delta(config, eps)?;
+        let feed_forward = (self.feed_forward)(config, norm("post_attention_layernorm", eps))?;
+
+        let mut layers = Vec::new();
+        for has_attention in read_attention_layers(config, layer_count)? {
+            layers.push(LayerSpec {
+                mixer_norm: norm("input_layernorm", eps),
+                mixer: if has_attention { MixerSpec::Attention(attention) } else { MixerSpec::GatedDelta(delta) },
+                rope: has_attention.then(|| rope.clone()),
+                feed_forward: Some(feed_forward),
+            });
+        }
+        let embedding = EmbeddingSpec { name: "model.embed_tokens", vocab_size, hidden_size };
+        let head = HeadSpec { norm: norm("model.norm", eps), name: "lm_head", is_tied };
+        let extension_basis = Some(ExtensionBasis::read(config, &rope, true)?);
+        Ok(ModelSpec { extension_basis, ..ModelSpec::new(embedding, "model.layers", layers, head) })
+    }
+
+    fn read_attention(&self, config: &JsonSettings, eps: f32) -> Result<AttentionSpec> {
+        let heads = config.size("num_attention_heads", Some(16), MAX_NORM_WIDTH)?;
+        let key_value_heads = config.size("num_key_value_heads", Some(self.default_key_value_heads), heads)?;
+        let head_dim = config.size("head_dim", Some(256), MAX_HEAD_DIM)?;
+        check_heads(heads, key_value_heads, head_dim, 2)?;
+        let has_bias = config.flag("attention_bias", false)?;
+        let qkv = &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"];
+        Ok(AttentionSpec {
+            output_gate: true,
+            qkv_bias: has_bias,
+            output_bias: has_bias,
+            qk_norm: Some(QkNormSpec { q: norm("self_attn.q_norm", eps), k: norm("self_attn.k_norm", eps) }),
+            ..AttentionSpec::plain(heads, key_value_heads, head_dim, AttentionNames { qkv, output: "self_attn.o_proj" })
+        })
+    }
+}
+
+/// Reads RoPE, which rotates the front of each head. It has three axes, as in Qwen3-VL, but a token of text has the same
+/// position on all three. That makes ordinary RoPE, whatever `mrope_section` says.
+fn read_rope(config: &JsonSettings, head_dim: usize) -> Result<RopeSpec> {
+    let settings = RopeSettings::read(config)?;
+    let rotary_dim = settings.partial_rotary_dim(head_dim, 0.25)?;
+    let unscaled = RopeSpec::unscaled(settings.theta(DEFAULT_THETA)?, rotary_dim, RopeStyle::RotateHalf);
+    rope::checked(RopeSpec { scaling: settings.scaling(rotary_dim)?, ..unscaled })
+}
+
+fn read_gated_delta(config: &JsonSettings, eps: f32) -> Result<GatedDeltaSpec> {
+    let key_heads = config.size("linear_num_key_heads", Some(16), MAX_NORM_WIDTH)?;
+    let value_heads = config.size("linear_num_value_heads", Some(32), MAX_NORM_WIDTH)?;
+    if !value_heads.is_multiple_of(key_heads) {
+        return Err(bad_model(format!(
+            "linear_num_value_heads: found {value_heads}; expected a multiple of linear_num_key_heads, which is \
+             {key_heads}"
+        )));
+    }
+    let key_dim = config.size("linear_key_head_dim", Some(128), MAX_DELTA_DIM)?;
+    let value_dim = config.size("linear_value_head_dim", Some(128), MAX_DELTA_DIM)?;
+    Ok(GatedDeltaSpec {
+        name: "linear_attn",
+        shape: DeltaShape { key_heads, value_heads, key_dim, value_dim },
+        conv_kernel: config.size("linear_conv_kernel_dim", Some(4), MAX_CONV_KERNEL)?,
+        head_norm_eps: eps,
+    })
+}
+
+/// Reads whether each layer has attention, and not gated DeltaNet.
+fn read_attention_layers(config: &JsonSettings, layer_count: usize) -> Result<Vec<bool>> {
+    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else {
+        let interval = config.size("full_attention_interval", Some(4), usize::MAX)?;
+        return Ok((1..=layer_count).map(|number| number.is_multiple_of(interval)).collect());
+    };
+    if kinds.len() != layer_count {
+        return Err(bad_model(format!("layer_types: found {} entries for {layer_count} layers", kinds.len())));
+    }
+    if let Some(other) = kinds.iter().find(|kind| ![FULL_ATTENTION, LINEAR_ATTENTION].contains(&kind.as_str())) {
+        let supported = format!("{FULL_ATTENTION} and {LINEAR_ATTENTION} are");
+        config.note_unsupported(format!("layer_types: {other:?} is not supported; {supported}"));
+    }
+    Ok(kinds.iter().map(|kind| kind == FULL_ATTENTION).collect())
+}
+
+fn read_mlp(config: &JsonSettings, norm: NormSpec) -> Result<FeedForwardSpec> {
+    let mlp = MlpSpec {
+        activation: Activation::Silu,
+        intermediate_size: config.size("intermediate_size", Some(12_288), MAX_WIDTH)?,
+        bias: false,
+        names: MlpNames { gate_up: &["mlp.gate_proj", "mlp.up_proj"], down: "mlp.down_proj" },
+    };
+    Ok(FeedForwardSpec::Mlp(MlpBlockSpec { norm, mlp }))
+}

@@ -1,12 +1,12 @@
-//! Tests of a model whose layers all differ. It alternates attention and Mamba-2, with two RoPE tables and a layer
-//! without RoPE, attention with and without norms of q and k, two widths of convolution, and layers of both kinds
-//! with and without an MLP.
+//! Tests of a model whose layers all differ. It has every kind of mixer, two RoPE tables and a layer without RoPE,
+//! attention with and without sinks and norms of q and k, convolutions whose widths are shared between kinds of mixer
+//! and are not, and layers with and without an MLP.
 
 use std::collections::BTreeMap;
 use std::io::Write;
 
 use fthost_backend::{
-    Activation, Buf, Candle, Costs, Cpu, DType, Device, DryRun, Kernels, Layout, RopeStyle, ScanShape,
+    Activation, Buf, Candle, Costs, Cpu, DType, DeltaShape, Device, DryRun, Kernels, Layout, RopeStyle, ScanShape,
 };
 use fthost_files::Files;
 use fthost_types::{Grants, Offload, Strategy};
@@ -14,7 +14,7 @@ use rand_mt::Mt;
 
 use crate::blocks::{FeedForwardSpec, HeadSpec, MlpBlockSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
 use crate::layer::LayerSpec;
-use crate::mixers::{AttentionNames, AttentionSpec, Mamba2Spec, MixerSpec, QkNormSpec};
+use crate::mixers::{AttentionNames, AttentionSpec, GatedDeltaSpec, Mamba2Spec, MixerSpec, QkNormSpec, ShortConvSpec};
 use crate::spec::EmbeddingSpec;
 use crate::{
     BaseModel, Batch, CacheSize, DecodeRow, Generation, Label, LinearId, LoraLayout, LoraSpec, LoraWeights, Model,
@@ -24,7 +24,7 @@ use crate::{
 
 const VOCAB: usize = 37;
 const HEAD_DIM: usize = 8;
-const LAYERS: usize = 7;
+const LAYERS: usize = 10;
 const RECOMPUTE_ALL: Strategy =
     Strategy { micro_batch_tokens: 64, kept_layers: 0, mlp_chunk_tokens: 7, loss_chunk_tokens: 5 };
 const ROOMY: Layout = Layout { frozen: 1 << 20, stack: 1 << 23, offload: 1 << 20 };
@@ -42,6 +42,7 @@ fn mlp(intermediate_size: usize) -> FeedForwardSpec {
 fn attention(theta: Option<f32>, window: Option<usize>, feed_forward: Option<FeedForwardSpec>) -> LayerSpec {
     let mixer = MixerSpec::Attention(AttentionSpec {
         window,
+        sinks: window.is_some().then_some("sinks"),
         qkv_bias: true,
         output_gate: window.is_none(),
         qk_norm: window.is_none().then_some(QkNormSpec { q: norm("q_norm"), k: norm("k_norm") }),
@@ -66,6 +67,17 @@ fn mamba2(conv_kernel: usize, feed_forward: Option<FeedForwardSpec>) -> LayerSpe
         use_bias: false,
         use_conv_bias: conv_kernel == 4,
     });
+    LayerSpec { mixer_norm: norm("norm"), mixer, rope: None, feed_forward }
+}
+
+fn gated_delta(conv_kernel: usize, feed_forward: Option<FeedForwardSpec>) -> LayerSpec {
+    let shape = DeltaShape { key_heads: 2, value_heads: 4, key_dim: 6, value_dim: 5 };
+    let mixer = MixerSpec::GatedDelta(GatedDeltaSpec { name: "mixer", shape, conv_kernel, head_norm_eps: 1e-3 });
+    LayerSpec { mixer_norm: norm("norm"), mixer, rope: None, feed_forward }
+}
+
+fn short_conv(conv_kernel: usize, feed_forward: Option<FeedForwardSpec>) -> LayerSpec {
+    let mixer = MixerSpec::ShortConv(ShortConvSpec { name: "mixer", conv_kernel, bias: conv_kernel == 4 });
     LayerSpec { mixer_norm: norm("norm"), mixer, rope: None, feed_forward }
 }
 
@@ -96,9 +108,9 @@ fn with_random_weights(spec: ModelSpec) -> BaseModel {
     BaseModel::new(spec, Some(files)).unwrap()
 }
 
-/// Returns a model that starts with attention, and one that starts with Mamba-2.
-fn hybrids() -> [BaseModel; 2] {
-    let mut layers = vec![
+/// Returns a model that starts with each kind of mixer, since a first layer's backward differs from the others'.
+fn hybrids() -> [BaseModel; 4] {
+    let layers: [LayerSpec; LAYERS] = [
         attention(Some(100.0), None, Some(mlp(24))),
         mamba2(4, None),
         attention(Some(7.0), Some(3), None),
@@ -106,10 +118,11 @@ fn hybrids() -> [BaseModel; 2] {
         attention(None, None, Some(mlp(24))),
         mamba2(4, None),
         attention(Some(100.0), Some(5), Some(mlp(12))),
+        short_conv(3, Some(mlp(20))),
+        gated_delta(4, None),
+        short_conv(4, None),
     ];
-    let attention_first = with_random_weights(spec_of(layers.clone()));
-    layers.rotate_left(3);
-    [attention_first, with_random_weights(spec_of(layers))]
+    [0, 3, 7, 8].map(|first| with_random_weights(spec_of([&layers[first..], &layers[..first]].concat())))
 }
 
 /// A model on a device, with random LoRA on every linear layer that takes it.

@@ -95,9 +95,10 @@ impl BaseModel {
             files.rename(&head, &embeddings);
         } else if !files.contains(&head) && files.contains(&embeddings) {
             return Err(bad_model(format!(
-                "{}: tensor {head} is missing; if this model's head is its embeddings, set tie_word_embeddings to \
-                 true in config.json",
-                files.name
+                "{}: tensor {head} is missing; if this model's head is its embeddings, set {} to true in \
+                 config.json",
+                files.name,
+                spec.tie_key()
             )));
         }
         // The plan depends on whether the head is a matrix of its own, so a sample decides. `check_tie` reads the rest.

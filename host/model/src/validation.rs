@@ -51,7 +51,7 @@ impl BaseModel {
         }
         let shape = self.spec.embedding.shape();
         if !files.tensor(&head, &shape)?.equals(&files.tensor(&self.spec.embedding.weight_name(), &shape)?)? {
-            let remedy = "set tie_word_embeddings to false in config.json";
+            let remedy = format!("set {} to false in config.json", self.spec.tie_key());
             return Err(bad_model(format!(
                 "the model's {head} differs from its embeddings, yet is tied to them; {remedy}"
             )));

@@ -47,10 +47,6 @@ impl StackedPart {
 }
 
 impl Loader<'_> {
-    pub fn has_weight_files(&self) -> bool {
-        self.source.files().is_some()
-    }
-
     /// Whether the weight files hold the tensor `name` with this shape. One that is damaged counts as held, so that
     /// loading it reports the damage.
     pub fn has_tensor(&self, name: &str, shape: &[usize]) -> bool {

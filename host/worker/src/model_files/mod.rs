@@ -143,8 +143,9 @@ impl ModelFiles {
         }
         if self.base.has_own_head {
             notices.push(format!(
-                "{folder}: tie_word_embeddings ignored: the weights have a head that differs from the embeddings, \
-                 so both are loaded, as in transformers"
+                "{folder}: {} ignored: the weights have a head that differs from the embeddings, so both are loaded, \
+                 as in transformers",
+                self.base.spec.tie_key()
             ));
         }
         if folder.open(ADAPTER_CONFIG).is_ok() {

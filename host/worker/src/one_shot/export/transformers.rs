@@ -254,7 +254,9 @@ impl Export<'_> {
         }
         // Releases of transformers differ in where a multimodal model's tie is read, so the export leaves no doubt.
         if base.is_untied() || base.spec.is_multimodal() {
-            changes.insert("tie_word_embeddings".to_owned(), base.shares_embeddings().into());
+            for key in ["tie_word_embeddings", base.spec.tie_key()] {
+                changes.insert(key.to_owned(), base.shares_embeddings().into());
+            }
         }
         // The config names the widest type of any matrix, so that loading loses no precision.
         let dtype = match tensors.iter().filter_map(ExportedTensor::matrix_dtype).max_by_key(|dtype| dtype.size()) {

@@ -187,7 +187,7 @@ fn scales_that_are_missing_cut_or_not_numbers_are_named() {
 fn a_config_that_names_another_kind_or_none_is_refused() {
     let work = workdir("qwen3_fp8");
     work.edit_json("model/config.json", json!({ "quantization_config": { "quant_method": "gptq", "bits": 4 } }));
-    work.train("").fails(2, "unsupported", &["\"gptq\"", "16-bit model", "quantization_bit"]);
+    work.train("").fails(2, "invalid", &["\"gptq\"", "16-bit model", "quantization_bit"]);
     work.edit_json("model/config.json", json!({ "quantization_config": null }));
     work.train("").fails(2, "invalid", &["weight_scale_inv", "no quantization_config"]);
 }

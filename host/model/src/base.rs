@@ -163,13 +163,13 @@ impl BaseModel {
     }
 
     /// The type in which a tensor is kept. As in transformers, a model whose config says f32 is merged in f32.
-    /// Quantized values that would need f32 take the type that the config names.
+    /// A quantized tensor takes the 16-bit type that the config names.
     pub fn kept_as(&self, tensor: &Tensor) -> DType {
-        match tensor.dtype {
-            _ if self.spec.dtype == DType::F32 && tensor.has_deltas() => DType::F32,
-            DType::F32 if tensor.is_stored_quantized() => self.spec.dtype,
-            stored => stored,
-        }
+        let follows_config = match self.spec.dtype {
+            DType::F32 => tensor.has_deltas(),
+            _ => tensor.is_stored_quantized(),
+        };
+        if follows_config { self.spec.dtype } else { tensor.dtype }
     }
 
     /// The type that the weights are stored in, judged by the embeddings. Without weight files, `config.json` says.

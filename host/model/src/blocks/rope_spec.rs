@@ -35,6 +35,11 @@ pub(crate) enum RopeScaling {
     Llama3(Llama3Scaling),
     Yarn(Yarn),
     LongRope(LongRope),
+    /// Only the first `rotating_pairs` rotate, slowed down by `factor`. The others have a frequency of zero.
+    Proportional {
+        rotating_pairs: usize,
+        factor: f32,
+    },
 }
 
 /// Pairs that rotate more than `high_freq_factor` times within the original context keep their frequency. Those that
@@ -88,6 +93,8 @@ impl RopeSpec {
             RopeScaling::Llama3(llama3) => blend(frequency, llama3.factor, llama3.kept_share(frequency)),
             RopeScaling::Yarn(yarn) => blend(frequency, yarn.factor as f32, yarn.kept_share(pair, self)),
             RopeScaling::LongRope(longrope) => frequency / longrope.short_factors[pair],
+            RopeScaling::Proportional { rotating_pairs, factor } if pair < *rotating_pairs => frequency / factor,
+            RopeScaling::Proportional { .. } => 0.0,
         };
         self.unscaled_frequencies().into_iter().enumerate().map(scale).collect()
     }
@@ -109,7 +116,10 @@ impl RopeSpec {
         match &self.scaling {
             RopeScaling::Yarn(yarn) => yarn.attention_factor as f32,
             RopeScaling::LongRope(longrope) => longrope.attention_factor as f32,
-            RopeScaling::None | RopeScaling::Linear { .. } | RopeScaling::Llama3(_) => 1.0,
+            RopeScaling::None
+            | RopeScaling::Linear { .. }
+            | RopeScaling::Llama3(_)
+            | RopeScaling::Proportional { .. } => 1.0,
         }
     }
 }

@@ -48,6 +48,7 @@ impl GgufRope {
                 original_len = Some(longrope.original_len as u32);
             }
             RopeScaling::LongRope(_) => return Err(unsupported("RoPE scaling longrope")),
+            RopeScaling::Proportional { .. } => return Err(unsupported("proportional RoPE")),
         }
 
         if rope.attention_factor() != implied_attention_factor {

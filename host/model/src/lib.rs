@@ -40,7 +40,7 @@ pub use batch::{Batch, Inputs, Label, RowSeed};
 pub use error::device_error;
 pub use families::rope_extension::{RopeExtension, RopeMethod};
 pub use generation::{Generation, SamplingParams};
-pub use gguf::{Gguf, GgufValue};
+pub use gguf::{Gguf, GgufFormat, GgufValue};
 pub use json_settings::JsonSettings;
 pub use loader::Storage;
 pub use lora_layout::{LoraLayout, LoraModule, TensorSpec};

@@ -17,6 +17,8 @@ pub enum ExportDType {
     F16,
     /// GGUF's `q8_0`: 8-bit integers, with a scale for each block of 32.
     Q8,
+    /// GGUF's `q4_k_m`: llama.cpp's mix of types, most of which have 4 bits.
+    Q4KM,
 }
 
 /// Where and in what format `fthost export` writes the merged model.
@@ -41,14 +43,18 @@ impl ExportSettings {
             ("float16", Some(ExportDType::F16)),
             ("float32", Some(ExportDType::F32)),
         ];
+        let gguf_dtypes = [
+            ("f16", ExportDType::F16),
+            ("q8_0", ExportDType::Q8),
+            ("Q8_0", ExportDType::Q8),
+            ("q4_k_m", ExportDType::Q4KM),
+            ("Q4_K_M", ExportDType::Q4KM),
+        ];
         Ok(Self {
             dir: fields.name("export_dir")?.map(PathBuf::from),
             shard: Bytes((fields.positive("export_size")?.unwrap_or(5.0) * BYTES_PER_GB) as u64),
             dtype: fields.choice("infer_dtype", &dtypes)?.flatten(),
-            gguf: fields.choice(
-                "export_gguf",
-                &[("f16", ExportDType::F16), ("q8_0", ExportDType::Q8), ("Q8_0", ExportDType::Q8)],
-            )?,
+            gguf: fields.choice("export_gguf", &gguf_dtypes)?,
         })
     }
 }

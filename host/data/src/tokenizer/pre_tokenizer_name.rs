@@ -25,6 +25,11 @@ const TEKKEN_PATTERN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const GPT_4O_PATTERN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const DEEPSEEK_CODER_SCRIPTS: &str = "[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+";
 const DEEPSEEK_V3_SCRIPTS: &str = "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+";
 const DEEPSEEK_V3_PATTERN: &str = concat!(
@@ -41,7 +46,7 @@ struct BuiltIn {
     ignore_merges: bool,
 }
 
-const BUILT_IN: [BuiltIn; 9] = [
+const BUILT_IN: [BuiltIn; 11] = [
     BuiltIn { name: "gpt-2", patterns: &[GPT2_PATTERN], ignore_merges: false },
     BuiltIn { name: "smollm", patterns: &[EACH_DIGIT, GPT2_PATTERN], ignore_merges: false },
     BuiltIn { name: "llama-bpe", patterns: &[LLAMA3_PATTERN], ignore_merges: true },
@@ -49,6 +54,9 @@ const BUILT_IN: [BuiltIn; 9] = [
     BuiltIn { name: "qwen2", patterns: &[QWEN2_PATTERN], ignore_merges: false },
     BuiltIn { name: "qwen35", patterns: &[QWEN35_PATTERN], ignore_merges: false },
     BuiltIn { name: "tekken", patterns: &[TEKKEN_PATTERN], ignore_merges: true },
+    BuiltIn { name: "gpt-4o", patterns: &[GPT_4O_PATTERN], ignore_merges: false },
+    // llama.cpp always merges here. That gives the same tokens, because the merges of this vocabulary reach them all.
+    BuiltIn { name: "gpt-4o", patterns: &[GPT_4O_PATTERN], ignore_merges: true },
     BuiltIn {
         name: "deepseek-coder",
         patterns: &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CODER_SCRIPTS, EACH_DIGIT],
@@ -111,11 +119,16 @@ fn is_plain_sentencepiece(normalizers: &[&NormalizerWrapper], steps: &[&PreToken
         }
         _ => false,
     };
+    let replaces_spaces = normalizers.iter().any(|step| matches!(step, NormalizerWrapper::Replace(_)));
     let keeps_tokens_whole = |step: &&PreTokenizerWrapper| match step {
         // Splitting before each space changes nothing if no token spans one.
         PreTokenizerWrapper::Metaspace(metaspace) => {
             let spans_a_space = |token: &String| token.chars().skip(1).any(|letter| letter == SPACE);
             metaspace.get_replacement() == SPACE && !(metaspace.split && bpe.get_vocab().keys().any(spans_a_space))
+        }
+        // Gemma splits at spaces, of which its normalizer has left none.
+        PreTokenizerWrapper::Split(split) => {
+            replaces_spaces && !split.invert && split.pattern == SplitPattern::String(" ".to_owned())
         }
         _ => false,
     };

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use fthost_data::TokenKind;
 use serde_json::{Value, json};
 
 use crate::fixtures::{fixture_cases, fixtures_dir, load_tokenizer};
@@ -68,6 +69,13 @@ fn gguf_names_a_pre_tokenizer_only_if_every_step_matches() {
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
         ))
     };
+    let word = |upper: char, lower: char| {
+        let letters =
+            format!(r"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}]{upper}[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}]{lower}");
+        format!(r"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?")
+    };
+    let no_word = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    let gpt_4o = split(&format!("{}|{}|{no_word}", word('*', '+'), word('+', '*')));
     let scripts = "[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+";
     let coder = ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", scripts].map(split);
     let plain = bytes(false, false);
@@ -78,6 +86,8 @@ fn gguf_names_a_pre_tokenizer_only_if_every_step_matches() {
         (vec![words(r"\p{N}"), plain.clone()], &json!({ "normalizer": { "type": "NFC" } }), Some("qwen2")),
         (vec![words(r"\p{N}{1,3}"), plain.clone()], &json!({ "ignore_merges": true }), Some("llama-bpe")),
         (vec![words(r"\p{N}{1,3}"), plain.clone()], &no_change, Some("smaug-bpe")),
+        (vec![gpt_4o.clone(), plain.clone()], &no_change, Some("gpt-4o")),
+        (vec![gpt_4o, plain.clone()], &json!({ "ignore_merges": true }), Some("gpt-4o")),
         ([&coder[..], &[digits(true), plain.clone()]].concat(), &no_change, Some("deepseek-coder")),
         ([&coder[1..], &[digits(true), plain.clone()]].concat(), &no_change, None),
         (vec![digits(false), bytes(true, false)], &no_change, None),
@@ -99,6 +109,43 @@ fn gguf_names_a_pre_tokenizer_only_if_every_step_matches() {
     }
     let sentencepiece = load_tokenizer(&fixtures_dir().join("templates/sentencepiece"), "llama").unwrap();
     assert_eq!(sentencepiece.vocabulary(423).unwrap().pre_tokenizer, None);
+}
+
+#[test]
+fn gguf_takes_gemmas_tokenizer_for_sentencepiece() {
+    let added = |content: &str, special: bool| {
+        let strips = content == "<turn|>";
+        json!({
+            "id": 0, "content": content, "special": special, "rstrip": strips,
+            "lstrip": false, "single_word": false, "normalized": false,
+        })
+    };
+    let expected_kinds = [
+        (added("▁▁", false), TokenKind::Normal),
+        (added("<table>", false), TokenKind::UserDefined),
+        (added("<|channel>", true), TokenKind::UserDefined),
+        (added("<turn|>", true), TokenKind::Control),
+    ];
+    let vocabulary = |normalizer: Value| {
+        let mut file = definition("sentencepiece");
+        file["normalizer"] = normalizer;
+        file["pre_tokenizer"] =
+            json!({ "type": "Split", "pattern": { "String": " " }, "behavior": "MergedWithPrevious", "invert": false });
+        file["added_tokens"] = expected_kinds.iter().map(|(token, _)| token.clone()).collect();
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
+        load_tokenizer(folder.path(), "gemma3_text").unwrap().vocabulary(440)
+    };
+
+    let found = vocabulary(json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" })).unwrap();
+    assert_eq!(found.pre_tokenizer, None);
+    assert!(!found.add_prefix_space);
+    assert_eq!(found.stripping_token.as_deref(), Some("<turn|>"));
+    for (token, kind) in &expected_kinds {
+        assert!(found.tokens.contains(&(token["content"].as_str().unwrap().to_owned(), *kind)), "{token}");
+    }
+    // Without the normalizer, the text would really be split at its spaces.
+    assert!(vocabulary(Value::Null).is_err());
 }
 
 #[test]

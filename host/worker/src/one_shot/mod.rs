@@ -10,7 +10,7 @@ use fthost_model::ModelSpec;
 use fthost_protocol::{Event, FromWorker, Outcome, Task, ToWorker};
 use fthost_types::{Bytes, Error, Offer, PROCESS_ALLOWANCE, PlanReport, Reason, Result};
 
-use self::export::Export;
+use self::export::{Export, GgufNeeds};
 use crate::context::JobContext;
 use crate::link::unexpected_message;
 use crate::model_files::{AdapterOrigin, ModelFiles, apply_rope_scaling};
@@ -53,7 +53,7 @@ fn preview_data(
     };
     let ReadingCost { bytes: reading_bytes, note } = sources.reading_cost();
     let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, spec.vocab_size())?;
-    with_memory(worker, tokenizer_bytes + reading_bytes, note, || {
+    with_memory(worker, tokenizer_bytes + reading_bytes, 1, note, || {
         let tokenizer = Tokenizer::load(&origin.tokenizer_folder, &spec.model_type)?;
         let encoder = Encoder::new(tokenizer.into(), &origin.data_settings(&settings.data, None, outbox))?;
         let data = sources.tokenize(&encoder, spec.vocab_size(), |text| outbox.notice(text))?;
@@ -78,7 +78,11 @@ fn export(worker: &JobContext, source: &ModelSource, mut settings: Settings) -> 
     let read = || ModelFiles::read(&worker.resolver(), source.folder.clone(), &settings);
     // The first read finds faults in the configs before any weights are downloaded.
     let mut model_files = read()?;
+    let gguf_needs = |model_files: &ModelFiles| {
+        settings.export.gguf.map(|dtype| GgufNeeds::of(model_files, dtype, worker.job.threads)).transpose()
+    };
     if source.is_on_hub() {
+        gguf_needs(&model_files)?;
         source.fetch_processor(worker.outbox())?;
         source.fetch_weights(worker.outbox())?;
         model_files = read()?;
@@ -86,19 +90,21 @@ fn export(worker: &JobContext, source: &ModelSource, mut settings: Settings) -> 
     model_files.require_weights()?;
 
     let mut needed = model_files.tokenizer_bytes + model_files.base.merging_bytes();
-    if settings.export.gguf.is_some() {
-        // A GGUF file's header holds a second copy of the vocabulary.
-        needed += model_files.tokenizer_bytes;
+    let mut threads = 1;
+    if let Some(gguf) = gguf_needs(&model_files)? {
+        needed += gguf.bytes;
+        threads = gguf.threads;
     }
     let export =
         Export { outbox: worker.outbox(), files: &worker.files, settings: &settings, model_files: &model_files };
-    with_memory(worker, needed, None, || export.write(&dir))
+    with_memory(worker, needed, threads, None, || export.write(&dir))
 }
 
 /// Asks the broker for the usual allowances and `extra_bytes` more, and does the `work` if that is granted.
 fn with_memory(
     worker: &JobContext,
     extra_bytes: Bytes,
+    threads: usize,
     dataset_note: Option<String>,
     work: impl FnOnce() -> Result<()>,
 ) -> Result<FromWorker> {
@@ -118,7 +124,7 @@ fn with_memory(
             ..PlanReport::default()
         }));
     }
-    process::start_threads(1)?;
+    process::start_threads(threads)?;
     worker.outbox().send(&FromWorker::Committed);
     work()?;
     Ok(FromWorker::Finished(Outcome::default()))

@@ -6,16 +6,49 @@ use std::path::Path;
 
 use fthost_config::ExportDType;
 use fthost_data::{DEFAULT_TEMPLATE, Encoder, Runtime, Vocabulary};
-use fthost_model::{BaseModel, Gguf, GgufValue};
+use fthost_model::{BaseModel, Gguf, GgufFormat, GgufValue};
 use fthost_types::{Bytes, Error, Reason, Result};
 
 use super::Export;
+use crate::model_files::ModelFiles;
+
+/// The most threads that quantize. More would only wait for the one that reads and merges.
+const MAX_THREADS: usize = 16;
+/// The memory of each thread beyond the first, which holds its stack and its buffers for merging.
+const THREAD_ALLOWANCE: Bytes = Bytes::mib(2);
+
+/// What a GGUF export takes beyond any other export.
+pub struct GgufNeeds {
+    pub bytes: Bytes,
+    pub threads: usize,
+}
+
+impl GgufNeeds {
+    /// Refuses a model that llama.cpp cannot compute. It needs none of the weights.
+    pub fn of(model_files: &ModelFiles, dtype: ExportDType, available_threads: usize) -> Result<Self> {
+        let format = gguf_format(dtype);
+        Gguf::new(&model_files.base, format)?;
+        // Only the search for the scales of `q4_k_m` takes longer than reading and writing.
+        let threads = if format == GgufFormat::Q4KM { available_threads.clamp(1, MAX_THREADS) } else { 1 };
+        let thread_bytes: Bytes = (1..threads).map(|_| THREAD_ALLOWANCE).sum();
+        // The file's header holds a second copy of the vocabulary.
+        Ok(Self { bytes: model_files.tokenizer_bytes + thread_bytes, threads })
+    }
+}
+
+fn gguf_format(dtype: ExportDType) -> GgufFormat {
+    match dtype {
+        ExportDType::Q8 => GgufFormat::Q8_0,
+        ExportDType::Q4KM => GgufFormat::Q4KM,
+        _ => GgufFormat::F16,
+    }
+}
 
 impl Export<'_> {
-    pub(super) fn write_gguf(&self, dir: &Path, encoder: &Encoder, format: ExportDType) -> Result<()> {
+    pub(super) fn write_gguf(&self, dir: &Path, encoder: &Encoder, dtype: ExportDType) -> Result<()> {
         let base = &self.model_files.base;
-        let is_quantized = format == ExportDType::Q8;
-        let mut gguf = Gguf::new(base, is_quantized)?;
+        let format = gguf_format(dtype);
+        let mut gguf = Gguf::new(base, format)?;
         add_vocabulary(&mut gguf, encoder.tokenizer().vocabulary(base.spec.vocab_size())?);
         add_prompt_format(&mut gguf, base, encoder)?;
         self.outbox.notices(gguf.caveats.clone());
@@ -25,12 +58,12 @@ impl Export<'_> {
 
         let output = self.create_output(dir)?;
         output.check_free_space(Bytes::from(gguf.bytes()))?;
-        let name = if is_quantized { "model-q8_0.gguf" } else { "model-f16.gguf" };
-        if let Ok(earlier) = output.folder.open(name) {
+        let name = format!("model-{}.gguf", format.name());
+        if let Ok(earlier) = output.folder.open(&name) {
             self.outbox.notice(format!("{} is replaced", earlier.name));
         }
         let staging = output.stage(None)?;
-        staging.write(name, |out| gguf.write(out))?;
+        staging.write(&name, |out| gguf.write(out))?;
         staging.publish()
     }
 }
@@ -40,7 +73,19 @@ fn add(gguf: &mut Gguf, key: &str, value: GgufValue) {
     gguf.metadata.push((format!("tokenizer.{key}"), value));
 }
 
-fn add_vocabulary(gguf: &mut Gguf, Vocabulary { pre_tokenizer, tokens, merges, add_prefix_space }: Vocabulary) {
+fn add_vocabulary(gguf: &mut Gguf, vocabulary: Vocabulary) {
+    let Vocabulary { pre_tokenizer, tokens, merges, add_prefix_space, stripping_token } = vocabulary;
+    if let Some(token) = stripping_token {
+        gguf.caveats.push(format!(
+            "the tokenizer strips the white space beside tokens such as {token:?}, and llama.cpp keeps it, so a prompt \
+             may have more tokens there than it had in training"
+        ));
+    }
+    if matches!(pre_tokenizer, Some("gpt-4o" | "tekken")) {
+        let caveat = "llama.cpp splits words at combining marks, which this tokenizer does not, so scripts such as \
+                      Devanagari get other tokens there";
+        gguf.caveats.push(caveat.to_owned());
+    }
     if let Some(pre_tokenizer) = pre_tokenizer {
         add(gguf, "ggml.model", GgufValue::String("gpt2".to_owned()));
         add(gguf, "ggml.pre", GgufValue::String(pre_tokenizer.to_owned()));

@@ -12,6 +12,7 @@ use fthost_files::{Files, OutputDir};
 use fthost_model::JsonSettings;
 use fthost_types::{Error, Reason, Result};
 
+pub use self::gguf::GgufNeeds;
 use crate::link::Outbox;
 use crate::manifest::TrainedWith;
 use crate::model_files::ModelFiles;

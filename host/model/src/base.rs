@@ -1,15 +1,19 @@
 //! A base model before it is loaded: its spec, its weight files, and the adapters that are merged in as it is read.
 
+mod merging;
+
 use std::collections::BTreeSet;
 
-use fthost_backend::DType;
+use fthost_backend::{DType, Quantization};
 use fthost_types::{Bytes, Result};
 
 use crate::error::bad_model;
+use crate::json_settings::JsonSettings;
 use crate::loader::WeightSource;
-use crate::peft::{SavedAdapter, lora_a_name, lora_b_name};
+use crate::peft::{SavedAdapter, lora_a_name};
 use crate::spec::ModelSpec;
-use crate::tensor_files::{LoraDelta, RawTensor, Tensor, TensorFiles};
+use crate::stored_quantization::StoredQuantization;
+use crate::tensor_files::{BAND_ELEMENTS, RawTensor, Tensor, TensorFiles};
 use crate::wrappers::NameLayout;
 
 /// A model as it lies on disk.
@@ -17,6 +21,8 @@ pub struct BaseModel {
     pub spec: ModelSpec,
     /// The model's weight files. Without them, it can be planned but not trained.
     pub weight_files: Option<TensorFiles>,
+    /// How the files hold the weights, if they are quantized already.
+    pub quantization: Option<StoredQuantization>,
     /// The adapters that are added to the weights as they are read.
     pub merged: Vec<SavedAdapter>,
     /// Whether `config.json` ties the head to the embeddings, but the files hold a different head, which is used.
@@ -44,7 +50,8 @@ fn canonical_name(stored: &str, spec: &ModelSpec) -> Option<String> {
 /// had, if they had one.
 fn rename_tensors(files: &mut TensorFiles, spec: &ModelSpec) -> Option<NameLayout> {
     let mut found_layout = None;
-    let names: Vec<_> = files.names().filter(|name| !spec.skips(name)).map(String::from).collect();
+    let has_other_name = |name: &&str| !spec.skips(name) && canonical_name(name, spec).as_deref() != Some(*name);
+    let names: Vec<_> = files.names().filter(has_other_name).map(String::from).collect();
     for stored in names {
         if let Some(name) = canonical_name(&stored, spec) {
             files.rename(&stored, &name);
@@ -61,9 +68,19 @@ fn rename_tensors(files: &mut TensorFiles, spec: &ModelSpec) -> Option<NameLayou
 impl BaseModel {
     /// Matches the tensors in the weight files to the model's, as transformers does.
     pub fn new(mut spec: ModelSpec, files: Option<TensorFiles>) -> Result<Self> {
+        let quantization = StoredQuantization::read(&JsonSettings::new(spec.config_keys.clone()))?;
+        let merged = Vec::new();
         let Some(mut files) = files else {
-            return Ok(Self { spec, weight_files: None, merged: Vec::new(), has_own_head: false, older_layout: None });
+            return Ok(Self {
+                spec,
+                weight_files: None,
+                quantization,
+                merged,
+                has_own_head: false,
+                older_layout: None,
+            });
         };
+        files.format = quantization.as_ref().map(|quantization| quantization.format);
         let older_layout = rename_tensors(&mut files, &spec);
 
         let head = spec.head.weight_name();
@@ -89,7 +106,7 @@ impl BaseModel {
         if has_own_head {
             spec.head.is_tied = false;
         }
-        Ok(Self { spec, weight_files: Some(files), merged: Vec::new(), has_own_head, older_layout })
+        Ok(Self { spec, weight_files: Some(files), quantization, merged, has_own_head, older_layout })
     }
 
     fn is_tied_head(&self, tensor: &str) -> bool {
@@ -119,9 +136,18 @@ impl BaseModel {
     }
 
     /// Lists the tensors of a multimodal model that are never loaded, such as those of its vision tower.
+    /// Those that are stored quantized are left to [`Self::skipped_quantized_tensors`].
     pub fn skipped_tensors(&self) -> Result<Vec<RawTensor<'_>>> {
         let Some(files) = &self.weight_files else { return Ok(Vec::new()) };
-        files.names().filter(|name| self.spec.skips(name)).map(|name| files.raw_tensor(name)).collect()
+        let names = files.names().filter(|name| self.spec.skips(name) && !files.is_quantized(name));
+        names.map(|name| files.raw_tensor(name)).collect()
+    }
+
+    /// Lists the name and the shape of each tensor that is never loaded, and is stored quantized.
+    pub fn skipped_quantized_tensors(&self) -> Result<Vec<(String, Vec<usize>)>> {
+        let Some(files) = &self.weight_files else { return Ok(Vec::new()) };
+        let names = files.names().filter(|name| self.spec.skips(name) && files.is_quantized(name));
+        names.map(|name| Ok((name.to_owned(), files.shape(name)?))).collect()
     }
 
     /// Finds a tensor, which must have this shape, with the merged adapters added to it.
@@ -129,23 +155,18 @@ impl BaseModel {
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Option<Tensor<'_>>> {
         let Some(files) = &self.weight_files else { return Ok(None) };
         let mut tensor = files.tensor(&self.stored_name(name), shape)?;
-        if let Some(module) = name.strip_suffix(".weight")
-            && let &[outputs, inputs] = shape
-        {
-            let a_name = lora_a_name(module);
-            for adapter in self.merged.iter().filter(|adapter| adapter.tensors.contains(&a_name)) {
-                let rank = adapter.spec.rank_of(module);
-                let a = adapter.tensors.tensor(&a_name, &[rank, inputs])?;
-                let b = adapter.tensors.tensor(&lora_b_name(module), &[outputs, rank])?;
-                tensor.deltas.push(LoraDelta::new(a, b, rank, adapter.spec.scale_of(module)));
-            }
-        }
+        tensor.deltas = self.lora_deltas(name, shape)?;
         Ok(Some(tensor))
     }
 
     /// The type in which a tensor is kept. As in transformers, a model whose config says f32 is merged in f32.
+    /// Quantized values that would need f32 take the type that the config names.
     pub fn kept_as(&self, tensor: &Tensor) -> DType {
-        if self.spec.dtype == DType::F32 && !tensor.deltas.is_empty() { DType::F32 } else { tensor.dtype }
+        match tensor.dtype {
+            _ if self.spec.dtype == DType::F32 && tensor.has_deltas() => DType::F32,
+            DType::F32 if tensor.is_stored_quantized() => self.spec.dtype,
+            stored => stored,
+        }
     }
 
     /// The type that the weights are stored in, judged by the embeddings. Without weight files, `config.json` says.
@@ -155,15 +176,22 @@ impl BaseModel {
         Ok(tensor.map_or(self.spec.dtype, |tensor| tensor.dtype))
     }
 
-    /// The most host memory that merging holds at once: twice the largest LoRA matrix of each adapter, in f32.
-    pub fn merging_bytes(&self) -> Bytes {
-        let largest_pair = |adapter: &SavedAdapter| {
-            let names = adapter.tensors.names().filter(|name| name.contains(".lora_"));
-            let shapes = names.filter_map(|name| adapter.tensors.shape(name));
-            let pair_bytes = |shape: &[usize]| shape.iter().copied().fold(2 * size_of::<f32>(), usize::saturating_mul);
-            Bytes::from(shapes.map(pair_bytes).max().unwrap_or(0))
+    /// The host memory that reading a mixture of experts takes, besides what merging takes: the band in which fused
+    /// experts are transposed, and the lists of a very large number of tensors.
+    pub fn reading_bytes(&self) -> Bytes {
+        // The allowance of the process covers the lists of this many tensors.
+        const COVERED_TENSORS: usize = 2048;
+        const BYTES_PER_TENSOR: usize = 1024;
+        let Some(files) = &self.weight_files else { return Bytes::ZERO };
+        let band_elements = |name: &str| match files.shape(name).as_deref() {
+            Ok(&[_, rows, cols]) => rows.saturating_mul(cols).min(BAND_ELEMENTS),
+            _ => 0,
         };
-        self.merged.iter().map(largest_pair).sum()
+        let fused_experts = files.names().filter(|name| name.contains(".experts.") && !name.ends_with(".weight"));
+        // MXFP4 is transposed to take an adapter's delta, and may then be transposed back.
+        let bands = if self.quantization.is_some() && !self.merged.is_empty() { 2 } else { 1 };
+        let band_bytes = bands * fused_experts.map(band_elements).max().unwrap_or(0) * size_of::<f32>();
+        Bytes::from(band_bytes + files.names().len().saturating_sub(COVERED_TENSORS) * BYTES_PER_TENSOR)
     }
 
     /// Lists the tensors in the weight files that are neither among those `loaded` nor skipped on purpose.
@@ -187,5 +215,21 @@ impl WeightSource for BaseModel {
             Some(tensor) => self.kept_as(tensor),
             None => self.spec.dtype,
         }
+    }
+
+    fn files(&self) -> Option<&TensorFiles> {
+        self.weight_files.as_ref()
+    }
+
+    fn is_quantized(&self) -> bool {
+        self.quantization.is_some()
+    }
+
+    fn expected_kind(&self, name: &str, cols: usize, is_fused: bool) -> Option<Quantization> {
+        let quantization = self.quantization.as_ref()?;
+        // The config names modules as they were called when it was written.
+        let mut names = vec![name.to_owned()];
+        names.extend(self.spec.wrapper.and_then(|wrapper| wrapper.older_layout).map(|layout| layout.older_name(name)));
+        quantization.expected_kind(&names, cols, is_fused)
     }
 }

@@ -1,20 +1,24 @@
 //! Moves frozen weights from their files into a device's arena, and records what it loaded.
 
+mod stacked;
+
 use std::hash::Hasher;
 
 use fthost_backend::{Buf, DType, Device, Quantization};
 use fthost_types::{Offload, Result};
 use twox_hash::XxHash3_64;
 
+pub(crate) use self::stacked::StackedPart;
 use crate::error::device_error;
 use crate::params::{LinearId, Weight};
-use crate::tensor_files::Tensor;
+use crate::tensor_files::{Tensor, TensorFiles};
 
 /// How a model is held on its device.
 #[derive(Clone, Copy, Debug)]
 pub struct Storage {
     pub activations: DType,
-    /// The quantization of the layers' matrices. The embeddings and the head stay exact.
+    /// The quantization of the layers' matrices. The embeddings and the head stay exact. A checkpoint that is
+    /// quantized already keeps its own.
     pub quantization: Option<Quantization>,
     pub offload: Offload,
 }
@@ -26,6 +30,22 @@ pub(crate) trait WeightSource {
 
     /// The type in which a result of [`Self::find`] is kept, unless the loader asks for another.
     fn default_dtype(&self, tensor: Option<&Tensor>) -> DType;
+
+    /// The weight files, for a block that chooses between layouts of its tensors.
+    fn files(&self) -> Option<&TensorFiles> {
+        None
+    }
+
+    /// Whether this is a checkpoint that is quantized already.
+    fn is_quantized(&self) -> bool {
+        false
+    }
+
+    /// How the config says that a layer's matrix of `cols` inputs is quantized, for planning without weight files.
+    /// `is_fused` says whether the tensor `name` holds all of a layer's experts.
+    fn expected_kind(&self, _name: &str, _cols: usize, _is_fused: bool) -> Option<Quantization> {
+        None
+    }
 }
 
 /// The module of a linear layer, such as `model.layers.3.mlp.up_proj`, and the shape of its matrix.
@@ -63,6 +83,14 @@ pub(crate) enum Conversion {
     PlusOne,
 }
 
+/// Whether a matrix of this type ends where a group does, so that another can follow it in the same buffer.
+fn is_whole_groups(dtype: DType, [rows, cols]: [usize; 2]) -> bool {
+    match dtype {
+        DType::Quantized(kind) => (rows * cols).is_multiple_of(kind.group_values(cols)),
+        _ => true,
+    }
+}
+
 impl<'a> Loader<'a> {
     pub fn new(device: &'a mut Device, source: &'a dyn WeightSource, storage: Storage) -> Self {
         Self {
@@ -83,7 +111,7 @@ impl<'a> Loader<'a> {
         let linear_outputs = modules.iter().map(|module| module.shape[0]).sum();
         let mut first_output = 0;
         for MatrixSpec { name, shape } in modules {
-            let id = LinearId { linear, linear_outputs, first_output };
+            let id = LinearId::new(linear, linear_outputs, first_output);
             self.linears.push(LinearInfo { id, name: name.clone(), shape: *shape });
             first_output += shape[0];
         }
@@ -93,6 +121,21 @@ impl<'a> Loader<'a> {
     /// The type of a matrix that is never quantized. It keeps its stored type, unless activations are bf16.
     pub fn unquantized_dtype(&self) -> Option<DType> {
         (self.storage.activations == DType::Bf16).then_some(DType::Bf16)
+    }
+
+    /// The type of a layer's matrix of `cols` inputs. `tensor` is what was found under `name`.
+    fn matrix_dtype(&self, name: &str, tensor: Option<&Tensor>, cols: usize, is_fused: bool) -> DType {
+        let kind = match tensor {
+            _ if !self.source.is_quantized() => self.storage.quantization,
+            Some(tensor) => tensor.packed_as(),
+            None => self.source.expected_kind(name, cols, is_fused),
+        };
+        kind.map_or_else(|| self.float_dtype(tensor), DType::Quantized)
+    }
+
+    /// The type of a matrix that is held as floats.
+    fn float_dtype(&self, tensor: Option<&Tensor>) -> DType {
+        self.unquantized_dtype().unwrap_or_else(|| self.source.default_dtype(tensor))
     }
 
     /// Loads a matrix that is never quantized.
@@ -105,12 +148,12 @@ impl<'a> Loader<'a> {
     /// them stacked into one matrix if they allow it, and otherwise one by one. Their biases become one row of f32.
     pub fn linear_weights(&mut self, modules: &[MatrixSpec], has_bias: bool) -> Result<(Vec<Weight>, Option<Buf>)> {
         let source = self.source;
-        let wanted_dtype = self.storage.quantization.map(DType::Quantized).or(self.unquantized_dtype());
         let mut tensors = Vec::new();
         let mut layouts = Vec::new();
         for MatrixSpec { name, shape } in modules {
-            let tensor = source.find(&format!("{name}.weight"), shape)?;
-            layouts.push((*shape, wanted_dtype.unwrap_or_else(|| source.default_dtype(tensor.as_ref()))));
+            let name = format!("{name}.weight");
+            let tensor = source.find(&name, shape)?;
+            layouts.push((*shape, self.matrix_dtype(&name, tensor.as_ref(), shape[1], false)));
             tensors.push(tensor);
         }
         let (parts, matrices) = self.allocate_stacked(&layouts).map_err(device_error)?;
@@ -139,10 +182,8 @@ impl<'a> Loader<'a> {
     /// quantized by itself, as bitsandbytes does.
     fn allocate_stacked(&mut self, layouts: &[([usize; 2], DType)]) -> fthost_backend::Result<(Vec<Buf>, Vec<Buf>)> {
         let ([_, cols], dtype) = layouts[0];
-        let can_stack = |&([rows, _], own_dtype): &([usize; 2], DType)| match own_dtype {
-            DType::Quantized(kind) => (rows * cols).is_multiple_of(kind.group_values(cols)),
-            _ => own_dtype == dtype,
-        };
+        let can_stack =
+            |&([rows, _], own_dtype): &([usize; 2], DType)| own_dtype == dtype && is_whole_groups(dtype, [rows, cols]);
         let mut matrices = Vec::new();
         if !layouts.iter().all(can_stack) {
             for &(shape, dtype) in layouts {

@@ -87,7 +87,7 @@ impl SavedAdapter {
     fn repeats_base_tensor(&self, name: &str, base: &BaseModel) -> Result<bool> {
         let base_name = base.stored_name(&name.trim_start_matches("base_model.model.").replace(".base_layer", ""));
         let Some(files) = &base.weight_files else { return Ok(false) };
-        let Some(shape) = files.shape(&base_name) else { return Ok(false) };
-        self.tensors.tensor(name, shape)?.equals(&files.tensor(&base_name, shape)?)
+        let Ok(shape) = files.shape(&base_name) else { return Ok(false) };
+        self.tensors.tensor(name, &shape)?.equals(&files.tensor(&base_name, &shape)?)
     }
 }

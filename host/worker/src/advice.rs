@@ -42,10 +42,12 @@ impl Variant {
     }
 }
 
-/// `lora_rank` is the rank of a new adapter, if the config makes one. `leanest_of` returns a config's leanest plan.
+/// `lora_rank` is the rank of a new adapter, if the config makes one. `is_quantized` says whether the checkpoint is
+/// quantized already, which `quantization_bit` cannot change. `leanest_of` returns a config's leanest plan.
 pub fn advise(
     settings: &Settings,
     lora_rank: Option<usize>,
+    is_quantized: bool,
     available: AvailableMemory,
     leanest_of: impl Fn(&Settings) -> Result<Offer>,
 ) -> Result<Vec<Advice>> {
@@ -59,12 +61,14 @@ pub fn advise(
         })
     };
 
+    let with_quantization = |variant: &Variant, bits| variant.with_quantization(bits).filter(|_| !is_quantized);
+
     let unchanged = Variant { settings: settings.clone(), changes: Vec::new() };
     let mut advice = Vec::from_iter(with_longest_fitting_rows(&unchanged)?);
     let single_changes = [
         unchanged.with_bf16(),
-        unchanged.with_quantization(QuantizationBits::Eight),
-        unchanged.with_quantization(QuantizationBits::Four),
+        with_quantization(&unchanged, QuantizationBits::Eight),
+        with_quantization(&unchanged, QuantizationBits::Four),
         unchanged.with_offload(Offload::Activations),
         unchanged.with_offload(Offload::All),
     ];
@@ -80,7 +84,7 @@ pub fn advise(
 
     // No single change is enough, so changes are combined, with and without offloading.
     let in_bf16 = unchanged.with_bf16().unwrap_or(unchanged);
-    let in_4_bits = in_bf16.with_quantization(QuantizationBits::Four).unwrap_or(in_bf16);
+    let in_4_bits = with_quantization(&in_bf16, QuantizationBits::Four).unwrap_or(in_bf16);
     let mut offloaded = in_4_bits.with_offload(Offload::All);
     // Offloading to a tmpfs saves no memory.
     if let Some(variant) = &offloaded

@@ -16,6 +16,9 @@ impl Tensor<'_> {
     /// Fills `buf`, in its type. Nothing is read unless the device asks, so a dry run reads nothing.
     pub(crate) fn upload(&self, device: &mut Device, buf: Buf, hash_sink: HashSink) -> Result<()> {
         if let DType::Quantized(kind) = buf.dtype() {
+            if self.packed_as() == Some(kind) {
+                return self.upload_packed(device, buf, kind, hash_sink);
+            }
             let mut quantizer = Quantizer {
                 tensor: self,
                 kind,
@@ -32,6 +35,25 @@ impl Tensor<'_> {
         self.upload_with(device, buf, &mut |piece| {
             self.read(elements_done, buf.dtype(), piece, hash_sink)?;
             elements_done += piece.len() / buf.dtype().size();
+            Ok(())
+        })
+    }
+
+    /// Fills `buf` with the stored codes and scales.
+    fn upload_packed(&self, device: &mut Device, buf: Buf, kind: Quantization, hash_sink: HashSink) -> Result<()> {
+        let mut group = io::Cursor::new(Vec::new());
+        let mut groups_done = 0;
+        self.upload_with(device, buf, &mut |mut piece| {
+            while !piece.is_empty() {
+                if group.position() == group.get_ref().len() as u64 {
+                    group.get_mut().resize(kind.group_bytes(buf.cols()), 0);
+                    self.read_group(groups_done, group.get_mut(), hash_sink)?;
+                    group.set_position(0);
+                    groups_done += 1;
+                }
+                let len = group.read(piece)?;
+                piece = &mut piece[len..];
+            }
             Ok(())
         })
     }

@@ -85,11 +85,13 @@ fn export(worker: &JobContext, source: &ModelSource, mut settings: Settings) -> 
         gguf_needs(&model_files)?;
         source.fetch_processor(worker.outbox())?;
         source.fetch_weights(worker.outbox())?;
+        // Two tables of a large model's tensors would not fit in memory together.
+        drop(model_files);
         model_files = read()?;
     }
     model_files.require_weights()?;
 
-    let mut needed = model_files.tokenizer_bytes + model_files.base.merging_bytes();
+    let mut needed = model_files.tokenizer_bytes + model_files.base.merging_bytes() + model_files.base.reading_bytes();
     let mut threads = 1;
     if let Some(gguf) = gguf_needs(&model_files)? {
         needed += gguf.bytes;

@@ -23,6 +23,7 @@ use crate::manifest::FORMAT_VERSION;
 /// The number of a tensor's values that are in memory at a time.
 const CHUNK_VALUES: usize = 1 << 18;
 const GENERATION_CONFIG: &str = "generation_config.json";
+const QUANTIZATION_CONFIG: &str = "quantization_config";
 
 struct ExportedTensor<'a> {
     header: TensorHeader,
@@ -30,7 +31,7 @@ struct ExportedTensor<'a> {
 }
 
 enum Source<'a> {
-    /// The model's tensor of this name, with the adapters merged in, as `dtype`.
+    /// The model's tensor of this name, dequantized and with the adapters merged in, as `dtype`.
     Merged { name: String, dtype: DType },
     /// A tensor of a multimodal model that is never loaded. It keeps its name, its type and its bytes.
     Copied(RawTensor<'a>),
@@ -139,16 +140,23 @@ impl Export<'_> {
 
     fn tensors(&self) -> Result<Vec<ExportedTensor<'_>>> {
         let base = &self.model_files.base;
-        let mut tensors = Vec::new();
-        for (name, shape) in base.contents()? {
+        let merged = |exported_name: String, name: String, shape: Vec<usize>| -> Result<_> {
             let dtype = match self.settings.export.dtype {
                 Some(ExportDType::Bf16) => DType::Bf16,
                 Some(ExportDType::F16) => DType::F16,
                 Some(_) => DType::F32,
                 None => base.tensor(&name, &shape)?.map_or(DType::F32, |tensor| base.kept_as(&tensor)),
             };
-            let header = TensorHeader::of_floats(base.exported_name(&name), shape, dtype);
-            tensors.push(ExportedTensor { header, source: Source::Merged { name, dtype } });
+            let header = TensorHeader::of_floats(exported_name, shape, dtype);
+            Ok(ExportedTensor { header, source: Source::Merged { name, dtype } })
+        };
+        let mut tensors = Vec::new();
+        for (name, shape) in base.contents()? {
+            tensors.push(merged(base.exported_name(&name), name, shape)?);
+        }
+        // The export has no `quantization_config`, so a quantized tower is dequantized too.
+        for (name, shape) in base.skipped_quantized_tensors()? {
+            tensors.push(merged(name.clone(), name, shape)?);
         }
         for tensor in base.skipped_tensors()? {
             let header =
@@ -198,7 +206,8 @@ impl Export<'_> {
         let merged = self.model_files.base.tensor(name, shape).map_err(io::Error::other)?;
         let merged = merged.ok_or(io::ErrorKind::NotFound)?;
         for range in chunk_ranges(0..merged.elements, CHUNK_VALUES) {
-            out.write_all(&merged.bytes(range, dtype)?)?;
+            let bytes = merged.bytes(range, dtype);
+            out.write_all(&bytes.map_err(|cause| io::Error::new(cause.kind(), merged.read_error(&cause)))?)?;
         }
         Ok(())
     }
@@ -236,6 +245,7 @@ impl Export<'_> {
         tensors: &[ExportedTensor],
     ) -> Result<()> {
         config.values.remove(WEIGHTS_KEY);
+        config.values.remove(QUANTIZATION_CONFIG);
         let base = &self.model_files.base;
         base.spec.write_rope_extension(&mut config.values);
         let mut changes = Map::new();
@@ -258,6 +268,7 @@ impl Export<'_> {
         if base.spec.is_multimodal()
             && let Some(Value::Object(text_config)) = config.values.get_mut(TEXT_CONFIG)
         {
+            text_config.remove(QUANTIZATION_CONFIG);
             text_config.extend(changes.clone());
         }
         config.values.extend(changes);

@@ -5,6 +5,7 @@
 use fthost_backend::{Buf, Device, Result};
 
 use crate::blocks::{FeedForward, FeedForwardBackward, FeedForwardSpec, NormSpec, Pass, Residual, Rope, RopeSpec};
+use crate::error::device_error;
 use crate::loader::Loader;
 use crate::mixers::{CacheSize, CachedMixer, Mixer, MixerActivations, MixerSetup, MixerSpec, SlotMappings};
 
@@ -21,6 +22,8 @@ pub(crate) struct LayerSpec {
 pub(crate) struct Layer {
     mixer: Box<dyn Mixer>,
     feed_forward: Option<Box<dyn FeedForward>>,
+    /// The factor on the whole stream after the layer, which Gemma 4 has.
+    scalar: Option<f32>,
 }
 
 /// What a layer's backward needs from its forward.
@@ -41,17 +44,27 @@ pub(crate) struct LayerOutputs {
 /// A layer together with its mixer's cache for sampling.
 pub(crate) struct CachedLayer<'a> {
     pub mixer: Box<dyn CachedMixer + 'a>,
-    feed_forward: Option<&'a dyn FeedForward>,
+    layer: &'a Layer,
+}
+
+/// Loads a tensor of one value, and returns that value. In a dry run it is zero.
+fn load_scalar(loader: &mut Loader, name: &str) -> fthost_types::Result<f32> {
+    let buf = loader.vector(name, 1)?;
+    // transformers holds it as a buffer, and does not count it among the parameters.
+    loader.parameters -= 1;
+    Ok(loader.device.read(buf).map_err(device_error)?[0])
 }
 
 impl Layer {
-    /// Loads the layer called `name`. `rope` is the loaded table of `spec.rope`.
+    /// Loads the layer called `name`. `rope` is the loaded table of `spec.rope`. `scalar_name` is the tensor
+    /// that holds the factor on the layer's output, if there is one.
     pub fn load(
         loader: &mut Loader,
         spec: &LayerSpec,
         name: &str,
         hidden_size: usize,
         rope: Option<Rope>,
+        scalar_name: Option<&str>,
     ) -> fthost_types::Result<Self> {
         let norm = spec.mixer_norm.load_in(loader, name, hidden_size)?;
         let mixer = spec.mixer.load(loader, MixerSetup { layer: name, hidden_size, norm, rope })?;
@@ -59,7 +72,8 @@ impl Layer {
             Some(block) => Some(block.load(loader, name, hidden_size)?),
             None => None,
         };
-        Ok(Self { mixer, feed_forward })
+        let scalar = scalar_name.map(|scalar| load_scalar(loader, &format!("{name}.{scalar}"))).transpose()?;
+        Ok(Self { mixer, feed_forward, scalar })
     }
 
     pub fn has_feed_forward(&self) -> bool {
@@ -68,9 +82,7 @@ impl Layer {
 
     /// Completes `x`, and returns the stream after the layer. It keeps nothing.
     pub fn forward(&self, device: &mut Device, pass: &Pass, x: Residual, outputs: LayerOutputs) -> Result<Residual> {
-        run_blocks(device, pass, x, outputs, self.feed_forward.as_deref(), |device, y| {
-            self.mixer.forward(device, pass, x, Some(y)).map(drop)
-        })
+        self.run_blocks(device, pass, x, outputs, |device, y| self.mixer.forward(device, pass, x, Some(y)).map(drop))
     }
 
     /// Completes `x`, and returns the stream after the layer, in `y`. It leaves the activations on the stack.
@@ -83,13 +95,14 @@ impl Layer {
     ) -> Result<(Residual, LayerActivations<'a>)> {
         let Some(mlp) = &self.feed_forward else {
             let mixer = self.mixer.forward(device, pass, x, Some(y))?;
-            return Ok((x.plus(y), LayerActivations { mixer, feed_forward: None }));
+            return Ok((self.scaled(device, x.plus(y))?, LayerActivations { mixer, feed_forward: None }));
         };
         let mixer_output = device.push_like(y)?;
         let mixer = self.mixer.forward(device, pass, x, Some(mixer_output))?;
         let kept = mlp.forward_keeping(device, pass, x.plus(mixer_output), y)?;
         let mlp_input = Residual::complete(mixer_output);
-        Ok((mlp_input.plus(y), LayerActivations { mixer, feed_forward: Some((mlp_input, kept)) }))
+        let output = self.scaled(device, mlp_input.plus(y))?;
+        Ok((output, LayerActivations { mixer, feed_forward: Some((mlp_input, kept)) }))
     }
 
     /// Repeats as much of the forward as the backward needs, and pushes the activations.
@@ -112,6 +125,9 @@ impl Layer {
         kept: Option<LayerActivations<'a>>,
         propagate: bool,
     ) -> Result {
+        if let Some(scalar) = self.scalar {
+            device.scale(dx, scalar)?;
+        }
         device.scope(|device| {
             let activations = match kept {
                 Some(kept) => kept,
@@ -126,7 +142,34 @@ impl Layer {
 
     /// Pushes an empty cache for sampling.
     pub fn push_cache(&self, device: &mut Device, size: CacheSize) -> Result<CachedLayer<'_>> {
-        Ok(CachedLayer { mixer: self.mixer.push_cache(device, size)?, feed_forward: self.feed_forward.as_deref() })
+        Ok(CachedLayer { mixer: self.mixer.push_cache(device, size)?, layer: self })
+    }
+
+    /// Runs the layer and keeps nothing. `run_mixer` gets the buffer for the mixer's output.
+    fn run_blocks(
+        &self,
+        device: &mut Device,
+        pass: &Pass,
+        x: Residual,
+        LayerOutputs { mlp_input, y }: LayerOutputs,
+        run_mixer: impl FnOnce(&mut Device, Buf) -> Result,
+    ) -> Result<Residual> {
+        let Some(mlp) = &self.feed_forward else {
+            device.scope(|device| run_mixer(device, y))?;
+            return self.scaled(device, x.plus(y));
+        };
+        device.scope(|device| run_mixer(device, mlp_input))?;
+        let between = x.plus(mlp_input);
+        mlp.forward(device, pass, between, y)?;
+        self.scaled(device, between.plus(y))
+    }
+
+    /// Multiplies the stream after the last block by the layer's scalar, if it has one.
+    fn scaled(&self, device: &mut Device, stream: Residual) -> Result<Residual> {
+        let Some(scalar) = self.scalar else { return Ok(stream) };
+        let complete = stream.finish(device)?;
+        device.scale(complete, scalar)?;
+        Ok(Residual::complete(complete))
     }
 }
 
@@ -140,27 +183,6 @@ impl CachedLayer<'_> {
         x: Residual,
         outputs: LayerOutputs,
     ) -> Result<Residual> {
-        run_blocks(device, pass, x, outputs, self.feed_forward, |device, y| {
-            self.mixer.forward(device, pass, mappings, x, y)
-        })
+        self.layer.run_blocks(device, pass, x, outputs, |device, y| self.mixer.forward(device, pass, mappings, x, y))
     }
-}
-
-/// Runs a layer that keeps nothing. `run_mixer` gets the buffer for the mixer's output.
-fn run_blocks(
-    device: &mut Device,
-    pass: &Pass,
-    x: Residual,
-    LayerOutputs { mlp_input, y }: LayerOutputs,
-    feed_forward: Option<&dyn FeedForward>,
-    run_mixer: impl FnOnce(&mut Device, Buf) -> Result,
-) -> Result<Residual> {
-    let Some(mlp) = feed_forward else {
-        device.scope(|device| run_mixer(device, y))?;
-        return Ok(x.plus(y));
-    };
-    device.scope(|device| run_mixer(device, mlp_input))?;
-    let between = x.plus(mlp_input);
-    mlp.forward(device, pass, between, y)?;
-    Ok(between.plus(y))
 }

@@ -1,5 +1,6 @@
 //! A model's frozen weights on a device, and the forward and backward passes over all of its layers.
 
+use std::collections::BTreeMap;
 use std::hash::Hasher;
 
 use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result};
@@ -7,20 +8,25 @@ use fthost_types::{Offload, Strategy};
 
 use crate::base::BaseModel;
 use crate::batch::Inputs;
-use crate::blocks::{Head, Linear, LinearContext, Pass, Residual, Rope, RopeTables};
+use crate::blocks::{
+    Embedding, Head, Linear, LinearContext, Pass, PerLayerEmbedding, Residual, Rope, RopeTables, SharedKv,
+};
 use crate::double_buffer::DoubleBuffer;
 use crate::error::device_error;
 use crate::layer::{CachedLayer, Layer, LayerOutputs};
 use crate::loader::{LinearInfo, Loader, Storage};
 use crate::mixers::{CacheBatch, CacheSize, SlotMappings};
-use crate::params::{ParamBindings, Weight};
+use crate::params::ParamBindings;
 use crate::spec::ModelSpec;
 
 /// The frozen weights of a model of any family. It knows no adapter: each pass is given its [`ParamBindings`].
 pub struct Model {
-    embed_tokens: Weight, // [vocab, hidden]
+    embed_tokens: Embedding, // [vocab, hidden]
+    per_layer_embedding: Option<PerLayerEmbedding>,
     rope_tables: RopeTables,
     layers: Vec<Layer>,
+    /// The width of the keys of each layer that stores them for later layers.
+    shared_kv_widths: BTreeMap<usize, usize>,
     pub(crate) head: Head,
     /// The type of the activations, and of the copies of LoRA's matrices that a pass computes with.
     pub activations: DType,
@@ -41,7 +47,7 @@ pub struct Model {
 
 fn load_layer(loader: &mut Loader, spec: &ModelSpec, index: usize, rope: Option<Rope>) -> fthost_types::Result<Layer> {
     let name = format!("{}.{index}", spec.layers_name);
-    Layer::load(loader, &spec.layers[index], &name, spec.embedding.hidden_size, rope)
+    Layer::load(loader, &spec.layers[index], &name, spec.embedding.hidden_size, rope, spec.layer_scalar_name)
 }
 
 /// Allocates the two buffers that offloaded layers stream through. A dry run sizes them for the largest layer.
@@ -76,7 +82,8 @@ impl Model {
                 None => None,
             });
         }
-        let embed_tokens = loader.unquantized_matrix(&spec.embedding.weight_name(), spec.embedding.shape())?;
+        let embed_tokens =
+            Embedding::load(&mut loader, &spec.embedding.weight_name(), spec.embedding.shape(), spec.embedding_scale)?;
 
         let weight_buffers =
             if storage.offload == Offload::All { Some(allocate_weight_buffers(&mut loader, base)?) } else { None };
@@ -95,8 +102,14 @@ impl Model {
         loader.device.wait_transfers().map_err(device_error)?;
 
         let norm = spec.head.norm.load(&mut loader, spec.embedding.hidden_size)?;
+        let mut per_layer_embedding = None;
+        if let Some(inputs) = spec.per_layer_inputs {
+            let model = spec.text_model_name();
+            per_layer_embedding =
+                Some(PerLayerEmbedding::load(&mut loader, inputs, model, spec.layers(), embed_tokens)?);
+        }
         let head_weight = if spec.head.is_tied && !base.is_untied() {
-            embed_tokens
+            embed_tokens.table
         } else {
             loader.unquantized_matrix(&spec.head.weight_name(), spec.embedding.shape())?
         };
@@ -104,9 +117,11 @@ impl Model {
 
         Ok(Self {
             embed_tokens,
+            per_layer_embedding,
             rope_tables,
             layers,
-            head: Head { norm, name: spec.head.name, lm_head },
+            shared_kv_widths: spec.shared_kv_widths(),
+            head: Head { norm, name: spec.head.name, lm_head, soft_cap: spec.logit_soft_cap },
             activations: storage.activations,
             residual_dtype: if spec.residual_in_fp32 { DType::F32 } else { storage.activations },
             offload: storage.offload,
@@ -126,11 +141,12 @@ impl Model {
     }
 
     pub fn embedding_parameters(&self) -> u64 {
-        self.embed_tokens.value.elements() as u64
+        let per_layer = self.per_layer_embedding.as_ref().map_or(0, |embedding| embedding.table.parameters());
+        self.embed_tokens.parameters() + per_layer
     }
 
     pub fn vocab_size(&self) -> usize {
-        self.embed_tokens.value.rows()
+        self.embed_tokens.vocab_size()
     }
 
     /// The most tokens that a sequence of `len` can grow to while its cache stays valid, if there is a limit.
@@ -163,7 +179,9 @@ impl Model {
     ) -> Result {
         device.scope(|device| {
             let linear = LinearContext { params, dropout_seeds: Some(inputs.dropout_seeds) };
-            let pass = &self.start_pass(device, linear, inputs, strategy)?;
+            let mut pass = self.start_pass(device, linear, inputs, strategy)?;
+            pass.shared_kv.push_grads(device)?;
+            let pass = &pass;
             let embeddings = self.push_embeddings(device, inputs)?;
             // The layers that keep nothing share this buffer for the stream between their two blocks.
             let mlp_input = device.push_like(embeddings)?;
@@ -203,9 +221,12 @@ impl Model {
             device.wait_transfers()?;
             for (index, (x, kept)) in saved.into_iter().enumerate().rev() {
                 self.wait_and_prefetch(device, input_buffers.as_ref(), index, index.checked_sub(1))?;
-                // Nothing below the first layer is trained.
+                // Nothing that leads to the first layer's input is trained.
                 let propagate = index > 0;
                 self.layers[index].backward(device, pass, x, dx, kept, propagate)?;
+            }
+            if let Some((embedding, d_inputs)) = self.per_layer_embedding.as_ref().zip(pass.per_layer_inputs) {
+                embedding.backward(device, linear, inputs.ids, d_inputs, strategy.mlp_chunk_tokens)?;
             }
             Ok(())
         })
@@ -268,25 +289,31 @@ impl Model {
         inputs: &'a Inputs,
         strategy: &Strategy,
     ) -> Result<Pass<'a>> {
+        let per_layer_inputs = match &self.per_layer_embedding {
+            Some(embedding) => Some(embedding.forward(device, linear, inputs.ids, strategy.mlp_chunk_tokens)?),
+            None => None,
+        };
         Ok(Pass {
             row_lens: &inputs.row_lens,
             positions: inputs.positions,
             rope_angles: self.rope_tables.push_angles(device, inputs)?,
             linear,
             mlp_chunk_tokens: strategy.mlp_chunk_tokens,
+            per_layer_inputs,
+            shared_kv: SharedKv::push(device, &self.shared_kv_widths, inputs.ids.rows(), self.activations)?,
         })
     }
 
     /// Pushes the first layer's input.
     fn push_embeddings(&self, device: &mut Device, inputs: &Inputs) -> Result<Buf> {
         let x = self.push_residual(device, inputs.ids.rows())?;
-        device.gather(x, self.embed_tokens.value, inputs.ids)?;
+        self.embed_tokens.forward(device, inputs.ids, x)?;
         Ok(x)
     }
 
     /// Pushes a buffer with the width and the type of the residual stream.
     pub(crate) fn push_residual(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
-        device.push([tokens, self.embed_tokens.value.cols()], self.residual_dtype)
+        device.push([tokens, self.embed_tokens.width()], self.residual_dtype)
     }
 
     fn layer_after(&self, index: usize) -> Option<usize> {

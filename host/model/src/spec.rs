@@ -1,21 +1,31 @@
 //! The architecture of a model: an embedding, a list of layers and a head. `families` reads it from `config.json`.
 
+use std::collections::BTreeMap;
+
 use fthost_backend::DType;
 use serde_json::{Map, Value};
 
-use crate::blocks::HeadSpec;
+use crate::blocks::{HeadSpec, KvSharing, PerLayerInputsSpec};
 use crate::families::rope_extension::{ExtensionBasis, RopeExtension};
 use crate::layer::LayerSpec;
+use crate::mixers::{AttentionSpec, MixerSpec};
 use crate::wrappers::Wrapper;
 
 /// What a model computes, and what its tensors are called. It holds no weights.
 #[derive(Clone, Debug)]
 pub struct ModelSpec {
     pub(crate) embedding: EmbeddingSpec,
+    /// The factor on the embeddings, before it is rounded to the type that the model computes in.
+    pub(crate) embedding_scale: Option<f32>,
+    pub(crate) per_layer_inputs: Option<PerLayerInputsSpec>,
     /// The name of the list of layers, such as `model.layers`.
     pub(crate) layers_name: &'static str,
     pub(crate) layers: Vec<LayerSpec>,
+    /// The name of a tensor in each layer, whose one value multiplies the stream after that layer.
+    pub(crate) layer_scalar_name: Option<&'static str>,
     pub(crate) head: HeadSpec,
+    /// With a soft cap of c, each logit x becomes c · tanh(x / c).
+    pub(crate) logit_soft_cap: Option<f32>,
     /// Whether the residual stream is f32 even when the other activations are bf16.
     pub(crate) residual_in_fp32: bool,
     /// The multimodal model that this is the text model of, if there is one.
@@ -69,9 +79,13 @@ impl ModelSpec {
     ) -> Self {
         Self {
             embedding,
+            embedding_scale: None,
+            per_layer_inputs: None,
             layers_name,
             layers,
+            layer_scalar_name: None,
             head,
+            logit_soft_cap: None,
             residual_in_fp32: false,
             wrapper: None,
             ties_missing_head: false,
@@ -89,9 +103,42 @@ impl ModelSpec {
         self.wrapper.is_some()
     }
 
-    /// Whether the tensor or module `name` belongs to a part of a multimodal model that text never passes through.
+    /// Whether text never passes through the tensor or module `name`, which is therefore not loaded.
     pub(crate) fn skips(&self, name: &str) -> bool {
-        self.wrapper.is_some_and(|wrapper| wrapper.skips(name))
+        self.wrapper.is_some_and(|wrapper| wrapper.skips(name)) || self.is_unused_kv(name)
+    }
+
+    /// Whether the tensor or module `name` would compute keys or values in a layer that reuses those of another.
+    /// Google's files of Gemma 4 hold such tensors, and transformers ignores them.
+    pub(crate) fn is_unused_kv(&self, name: &str) -> bool {
+        let in_layers = name.strip_prefix(self.layers_name).and_then(|rest| rest.strip_prefix('.'));
+        let Some((index, in_layer)) = in_layers.and_then(|rest| rest.split_once('.')) else { return false };
+        let attention = index.parse().ok().and_then(|index| self.attention_of(index));
+        let Some(attention) = attention.filter(|attention| attention.reuses_kv()) else { return false };
+        let key_norm = attention.qk_norm.map(|norms| norms.k.name);
+        let mut modules = attention.names.qkv.iter().copied().skip(1).chain(key_norm);
+        modules.any(|module| in_layer.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with('.')))
+    }
+
+    /// The settings of the attention in layer `index`, if there is such a layer and it has attention.
+    fn attention_of(&self, index: usize) -> Option<&AttentionSpec> {
+        if let MixerSpec::Attention(attention) = &self.layers.get(index)?.mixer { Some(attention) } else { None }
+    }
+
+    /// The width of the keys of each layer that stores them for later layers.
+    pub(crate) fn shared_kv_widths(&self) -> BTreeMap<usize, usize> {
+        let mut widths = BTreeMap::new();
+        for attention in (0..self.layers()).filter_map(|index| self.attention_of(index)) {
+            if let KvSharing::Stores(layer) = attention.kv_sharing {
+                widths.insert(layer, attention.kv_width());
+            }
+        }
+        widths
+    }
+
+    /// The name of the module that holds the list of layers, such as `model`.
+    pub(crate) fn text_model_name(&self) -> &'static str {
+        self.layers_name.rsplit_once('.').map_or("", |(parent, _)| parent)
     }
 
     /// The number of layers.

@@ -22,13 +22,15 @@ impl HeadSpec {
     }
 }
 
-/// log_probs = log softmax(lm_head(norm(x)) / temperature)[target], and loss = -Σ weights · log_probs.
+/// log_probs = log softmax(cap(lm_head(norm(x))) / temperature)[target], and loss = -Σ weights · log_probs.
 ///
 /// Logits exist only for scored tokens, a chunk at a time, so the backward is fused with the forward.
 pub(crate) struct Head {
     pub norm: RmsNorm,
     pub name: &'static str,
     pub lm_head: Linear, // [vocab, hidden]
+    /// With a soft cap of c, cap(x) = c · tanh(x / c). Without one, cap(x) = x.
+    pub soft_cap: Option<f32>,
 }
 
 impl Head {
@@ -41,6 +43,9 @@ impl Head {
         let h = self.norm.forward(device, x)?;
         let logits = device.push([x.rows(), self.vocab_size()], DType::F32)?;
         self.lm_head.forward(device, h, LinearContext { params, dropout_seeds: None }, &[logits], KeptLow::NONE)?;
+        if let Some(cap) = self.soft_cap {
+            device.soft_cap(logits, cap)?;
+        }
         Ok(logits)
     }
 
@@ -79,7 +84,7 @@ impl Head {
                     weights,
                     log_probs,
                     temperature,
-                    soft_cap: None,
+                    soft_cap: self.soft_cap,
                 })?;
                 let d_logits = logits;
 

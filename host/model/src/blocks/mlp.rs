@@ -74,6 +74,11 @@ impl Mlp {
         Ok(MlpActivations { down_low, ..self.push_gate_up(device, context, tokens)? })
     }
 
+    /// Pushes a buffer for y.
+    pub fn push_output(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
+        self.down_proj.push_output(device, tokens)
+    }
+
     /// Pushes the activations that [`Self::project`] fills.
     fn push_gate_up(&self, device: &mut Device, context: LinearContext, tokens: usize) -> Result<MlpActivations> {
         Ok(MlpActivations {

@@ -4,9 +4,10 @@
 //! writes its output without its input, which the next norm adds (see [`Residual`]). Its backward gets the stream's
 //! gradient in `dx`, and adds its own share to it. To "push" is to allocate on the device's stack.
 
+mod embedding;
 pub(crate) mod experts;
 mod feed_forward;
-pub(crate) mod gemma_feed_forward;
+mod gemma_feed_forward;
 mod head;
 mod linear;
 #[cfg(test)]
@@ -16,17 +17,23 @@ mod mlp;
 mod mlp_block;
 mod norm;
 mod pass;
+mod per_layer_inputs;
 mod residual;
 mod rope;
 mod rope_spec;
+mod shared_kv;
 
+pub(crate) use embedding::Embedding;
 pub(crate) use feed_forward::{FeedForward, FeedForwardBackward, FeedForwardSpec};
+pub(crate) use gemma_feed_forward::GemmaFeedForwardSpec;
 pub(crate) use head::{Head, HeadSpec};
 pub(crate) use linear::{KeptLow, Linear, LinearContext};
 pub(crate) use mlp::{MlpNames, MlpSpec};
 pub(crate) use mlp_block::MlpBlockSpec;
 pub(crate) use norm::{NormSpec, RmsNorm};
 pub(crate) use pass::Pass;
+pub(crate) use per_layer_inputs::{PerLayerEmbedding, PerLayerInputsSpec};
 pub(crate) use residual::Residual;
 pub(crate) use rope::{Rope, RopeTables};
 pub(crate) use rope_spec::{Llama3Scaling, LongRope, QueryScaleSpec, RopeScaling, RopeSpec, Yarn};
+pub(crate) use shared_kv::{KvSharing, SharedKv};

@@ -43,14 +43,25 @@ impl NormSpec {
             return RmsNorm::load(loader, module, width, self.eps);
         }
         let weight = loader.vector_plus_one(&format!("{module}.weight"), width)?;
-        Ok(RmsNorm { weight, eps: self.eps, output_dtype: loader.storage.activations })
+        Ok(RmsNorm::with_weight(loader, weight, self.eps))
     }
 }
 
 impl RmsNorm {
     pub fn load(loader: &mut Loader, name: &str, width: usize, eps: f32) -> fthost_types::Result<Self> {
         let weight = loader.vector(&format!("{name}.weight"), width)?;
-        Ok(Self { weight, eps, output_dtype: loader.storage.activations })
+        Ok(Self::with_weight(loader, weight, eps))
+    }
+
+    /// Makes a norm from a weight that is loaded already.
+    pub fn with_weight(loader: &Loader, weight: Buf, eps: f32) -> Self {
+        Self { weight, eps, output_dtype: loader.storage.activations }
+    }
+
+    /// Makes a norm for which a checkpoint has no weight.
+    pub fn without_weight(loader: &mut Loader, width: usize, eps: f32) -> fthost_types::Result<Self> {
+        let ones = loader.constant(&vec![1.0; width])?;
+        Ok(Self::with_weight(loader, ones, eps))
     }
 
     /// Splits each token into `groups` equal parts, which are normalised separately.
@@ -71,8 +82,13 @@ impl RmsNorm {
     /// Pushes y.
     pub fn forward(&self, device: &mut Device, x: Buf) -> Result<Buf> {
         let y = device.push(x.shape(), self.output_dtype)?;
-        device.rms_norm(self.as_runs(y), self.as_runs(x), self.weight, self.eps)?;
+        self.forward_into(device, x, y)?;
         Ok(y)
+    }
+
+    /// Writes `y`.
+    pub fn forward_into(&self, device: &mut Device, x: Buf, y: Buf) -> Result {
+        device.rms_norm(self.as_runs(y), self.as_runs(x), self.weight, self.eps)
     }
 
     /// Completes the residual stream in `x.buf`, and pushes y. The norm must span whole tokens.
@@ -81,6 +97,13 @@ impl RmsNorm {
         let y = device.push(x.buf.shape(), self.output_dtype)?;
         device.add_rms_norm(y, x.buf, pending, self.weight, self.eps)?;
         Ok(y)
+    }
+
+    /// Pushes the gradient for `x`. The norm must span whole tokens.
+    pub fn backward(&self, device: &mut Device, x: Buf, dy: Buf) -> Result<Buf> {
+        let dx = device.push_like(x)?;
+        device.rms_norm_backward(dx, dy, x, self.weight, self.eps, false)?;
+        Ok(dx)
     }
 
     /// Turns the gradient for y into the gradient for `x`, in place.

@@ -4,6 +4,7 @@ use fthost_backend::Buf;
 
 use super::linear::LinearContext;
 use super::rope::BatchAngles;
+use super::shared_kv::SharedKv;
 
 pub(crate) struct Pass<'a> {
     /// The length of each row. No token sees a token of another row.
@@ -13,4 +14,7 @@ pub(crate) struct Pass<'a> {
     pub rope_angles: BatchAngles,
     pub linear: LinearContext<'a>,
     pub mlp_chunk_tokens: usize,
+    /// Gemma 4's inputs of all layers, side by side. Each layer's backward replaces its own with their gradient.
+    pub per_layer_inputs: Option<Buf>, // [tokens, layers · width]
+    pub shared_kv: SharedKv,
 }

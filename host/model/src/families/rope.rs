@@ -45,7 +45,11 @@ pub(super) fn context_len(architecture: &ModelSpec, max_positions: f64) -> usize
 /// Refuses a RoPE that would give infinities or NaNs, or would not tell positions apart.
 pub(super) fn checked(spec: RopeSpec) -> Result<RopeSpec> {
     let is_positive = |value: &f32| value.is_finite() && *value > 0.0;
-    if !spec.frequencies().iter().chain(&spec.long_frequencies()).all(is_positive) {
+    let mut frequencies = spec.frequencies();
+    if let RopeScaling::Proportional { rotating_pairs, .. } = spec.scaling {
+        frequencies.truncate(rotating_pairs);
+    }
+    if !frequencies.iter().chain(&spec.long_frequencies()).all(is_positive) {
         return Err(bad_model("RoPE's base and scaling give frequencies that are not positive numbers".to_owned()));
     }
     let attention_factor = spec.attention_factor();
@@ -68,7 +72,12 @@ impl<'a> RopeSettings<'a> {
     pub fn read(config: &'a JsonSettings) -> Result<Self> {
         let old_spelling = config.get::<Map<String, Value>>("rope_scaling")?.filter(|object| !object.is_empty());
         let parameters = old_spelling.or(config.get("rope_parameters")?).unwrap_or_default();
-        Ok(Self { config, parameters: JsonSettings::new(parameters) })
+        Ok(Self::new(config, parameters))
+    }
+
+    /// Takes `parameters` that the caller has found in `config`, such as those of one type of layer.
+    pub fn new(config: &'a JsonSettings, parameters: Map<String, Value>) -> Self {
+        Self { config, parameters: JsonSettings::new(parameters) }
     }
 
     pub fn scaling_type(&self) -> Result<String> {
@@ -92,6 +101,19 @@ impl<'a> RopeSettings<'a> {
         }
         let unscaled = RopeSpec::unscaled(self.theta(default_theta)?, head_dim, RopeStyle::RotateHalf);
         checked(RopeSpec { scaling: self.scaling(head_dim)?, ..unscaled })
+    }
+
+    /// Reads proportional RoPE, which has the frequencies of a whole head, and rotates only by the highest of them.
+    pub fn proportional_spec(&self, head_dim: usize, theta: f32) -> Result<RopeSpec> {
+        let share = self.config.get::<f64>(PARTIAL_FACTOR)?.or(self.parameters.get(PARTIAL_FACTOR)?).unwrap_or(1.0);
+        if !(0.0..=1.0).contains(&share) {
+            return Err(bad_model(format!("{PARTIAL_FACTOR}: found {share}; expected 0 to 1")));
+        }
+        let scaling = RopeScaling::Proportional {
+            rotating_pairs: (share * head_dim as f64 / 2.0) as usize,
+            factor: self.parameters.get("factor")?.unwrap_or(1.0),
+        };
+        checked(RopeSpec { scaling, ..RopeSpec::unscaled(theta, head_dim, RopeStyle::RotateHalf) })
     }
 
     /// Reads how many values of each head rotate, in a family that follows `partial_rotary_factor`.

@@ -109,11 +109,19 @@ impl fmt::Display for RopeExtension {
     }
 }
 
+/// Finds a length. This does not count as reading a key, since without an extension such lengths change nothing.
+fn peek(settings: &JsonSettings, key: &str) -> Option<usize> {
+    Some(settings.values.get(key)?.as_f64()? as usize)
+}
+
 impl ExtensionBasis {
+    /// Describes a family whose layers differ in their RoPE, so that no one scaling can take its place.
+    pub(super) fn fixed(config: &JsonSettings) -> Self {
+        Self { original_len: peek(config, MAX_POSITIONS).filter(|len| *len > 0), is_replaceable: false }
+    }
+
     /// `rope` is the RoPE that `config` describes.
     pub(super) fn read(config: &JsonSettings, rope: &RopeSpec, is_replaceable: bool) -> Result<Self> {
-        // This does not count as reading a key, since without an extension these lengths change nothing.
-        let peek = |settings: &JsonSettings, key: &str| Some(settings.values.get(key)?.as_f64()? as usize);
         let original_len = match &rope.scaling {
             RopeScaling::Yarn(yarn) => Some(yarn.original_len),
             RopeScaling::LongRope(longrope) => Some(longrope.original_len),

@@ -1,52 +1,22 @@
-//! Causal self-attention, with grouped queries, and optionally RoPE, a sliding window and norms of q and k.
+//! Causal self-attention, with grouped queries, and optionally RoPE, a sliding window and norms of its parts.
 
-use fthost_backend::{Attention, Buf, DType, Device, QkNormRope, QkNorms, Qkv, Result, usual_attention_scale};
+use fthost_backend::{Attention, Buf, DType, Device, QkNormRope, QkNorms, Qkv, Result};
 
+use super::attention_spec::{AttentionSpec, QkNormSpec};
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
-use super::kv_cache::KvCache;
+use super::kv_cache::LayerCache;
 use super::output_gate::OutputGate;
-use crate::blocks::{KeptLow, Linear, NormSpec, Pass, Residual, RmsNorm, Rope};
+use super::value_norm::{NormedValues, ValueNormSpec};
+use crate::blocks::{KeptLow, KvSharing, Linear, Pass, Residual, RmsNorm, Rope};
 use crate::loader::Loader;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct AttentionSpec {
-    pub heads: usize,
-    pub key_value_heads: usize,
-    pub head_dim: usize,
-    /// With a sliding window, a token sees at most this many tokens, itself included.
-    pub window: Option<usize>,
-    /// The factor of the scores.
-    pub scale: f32,
-    /// The name of a tensor with a sink for each head, relative to the layer.
-    pub sinks: Option<&'static str>,
-    /// Whether `q_proj` also gives an [`OutputGate`]. The projections of q, k and v must then have a name each.
-    pub output_gate: bool,
-    pub qkv_bias: bool,
-    pub output_bias: bool,
-    pub qk_norm: Option<QkNormSpec>,
-    pub names: AttentionNames,
-}
-
-/// The norms over each head of q and of k, which come before RoPE.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct QkNormSpec {
-    pub q: NormSpec,
-    pub k: NormSpec,
-}
-
-/// The names of the projections, relative to their layer.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct AttentionNames {
-    /// The names of the q, k and v projections, or the one name of their fused matrix.
-    pub qkv: &'static [&'static str],
-    pub output: &'static str,
-}
-
-/// y = o(attention(rope(q_norm(q(h))), rope(k_norm(k(h))), v(h))), where h = norm(x).
+/// y = output_norm(o(attention(rope(q_norm(q(h))), rope(k_norm(k(h))), v_norm(v(h))))), where h = norm(x).
 pub(super) struct SelfAttention {
     norm: RmsNorm,
     qk_norms: Option<QkNorms>,
+    value_norm: Option<RmsNorm>,
+    output_norm: Option<RmsNorm>,
     sinks: Option<Buf>, // [1, heads]
     qkv: Linear,        // [(heads + 2 · key_value_heads) · head_dim, hidden]
     o_proj: Linear,     // [hidden, heads · head_dim]
@@ -59,54 +29,49 @@ struct AttentionActivations<'a> {
     mixer: &'a SelfAttention,
     /// The step from the projections to `op.heads`, if the layer has norms of q and k, or RoPE.
     norm_rope: Option<QkNormRope>,
+    values: Option<NormedValues>,
     gate: Option<OutputGate>,
     qkv_low: KeptLow,
     output_low: KeptLow,
+    /// The output of `o_proj`, if a norm follows it and the forward has gone so far.
+    unnormed_output: Option<Buf>, // [tokens, hidden]
     op: Attention<'a>,
 }
 
 struct AttentionWithCache<'a> {
     mixer: &'a SelfAttention,
-    cache: KvCache,
+    cache: LayerCache,
 }
 
 impl AttentionSpec {
-    /// Describes attention with the usual scale, and with no window, sinks, gate, biases or norms.
-    pub fn plain(heads: usize, key_value_heads: usize, head_dim: usize, names: AttentionNames) -> Self {
-        Self {
-            heads,
-            key_value_heads,
-            head_dim,
-            window: None,
-            scale: usual_attention_scale(head_dim),
-            sinks: None,
-            output_gate: false,
-            qkv_bias: false,
-            output_bias: false,
-            qk_norm: None,
-            names,
-        }
-    }
-
     pub(super) fn load(&self, loader: &mut Loader, setup: MixerSetup) -> fthost_types::Result<SelfAttention> {
         let MixerSetup { layer, hidden_size, norm, rope } = setup;
         let mut qk_norms = None;
         if let Some(QkNormSpec { q, k }) = self.qk_norm {
             let q = q.load_in(loader, layer, self.head_dim)?;
-            let k = k.load_in(loader, layer, self.head_dim)?;
+            // A layer that reuses keys has no norm for them, and no head of its own that the norm would touch.
+            let k = if self.reuses_kv() { q } else { k.load_in(loader, layer, self.head_dim)? };
             qk_norms = Some(QkNorms { q: q.of_head(), k: k.of_head() });
         }
+        let value_norm = match self.value_norm {
+            Some(norm) if !self.reuses_kv() => Some(RmsNorm::without_weight(loader, self.head_dim, norm.eps)?),
+            _ => None,
+        };
         let sinks = self.sinks.map(|name| loader.vector(&format!("{layer}.{name}"), self.heads)).transpose()?;
-        let mut widths = self.widths();
+        let mut widths: Vec<_> = self.projected_widths().into_iter().filter(|width| *width > 0).collect();
         if self.output_gate {
             widths[0] *= 2;
         }
-        let qkv = Linear::load_projections(loader, layer, self.names.qkv, hidden_size, &widths, self.qkv_bias)?;
+        let names = &self.names.qkv[..self.names.qkv.len().min(widths.len())];
+        let qkv = Linear::load_projections(loader, layer, names, hidden_size, &widths, self.qkv_bias)?;
         let output_name = format!("{layer}.{}", self.names.output);
         let o_proj = Linear::load(loader, output_name, [hidden_size, self.q_width()], self.output_bias)?;
+        let output_norm = self.output_norm.map(|norm| norm.load_in(loader, layer, hidden_size)).transpose()?;
         Ok(SelfAttention {
             norm,
             qk_norms,
+            value_norm,
+            output_norm,
             sinks,
             qkv,
             o_proj,
@@ -116,49 +81,22 @@ impl AttentionSpec {
         })
     }
 
-    fn q_width(&self) -> usize {
-        self.heads * self.head_dim
-    }
-
-    fn kv_width(&self) -> usize {
-        self.key_value_heads * self.head_dim
-    }
-
-    fn widths(&self) -> [usize; 3] {
-        [self.q_width(), self.kv_width(), self.kv_width()]
-    }
-
-    /// Splits a matrix in which q, k and v lie side by side.
-    fn split(&self, qkv: Buf) -> Qkv {
-        let [q, k, v] = qkv.split_columns(self.widths());
-        Qkv { q, k, v }
-    }
-
-    /// Returns the columns of q and k in such a matrix.
-    fn queries_and_keys(&self, qkv: Buf) -> Buf {
-        qkv.columns(0..self.q_width() + self.kv_width())
-    }
-
     /// Returns the buffers among which the projections' output is shared out, or its gradient.
     fn projection_outputs(&self, qkv: Buf, gate: Option<OutputGate>) -> Vec<Buf> {
+        let width = self.projected_widths().iter().sum();
         match gate {
-            Some(gate) => vec![gate.projected, qkv.columns(self.q_width()..qkv.cols())],
-            None => vec![qkv],
+            Some(gate) => vec![gate.projected, qkv.columns(self.q_width()..width)],
+            None => vec![qkv.columns(0..width)],
         }
     }
 }
 
 impl SelfAttention {
-    /// Pushes a matrix in which q, k and v lie side by side.
-    fn push_qkv(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
-        device.push([tokens, self.spec.widths().iter().sum()], self.activations)
-    }
-
     /// Pushes the activations, and computes q, k and v. The caller then runs the attention itself.
     fn project<'a>(&'a self, device: &mut Device, pass: &Pass<'a>, x: Residual) -> Result<AttentionActivations<'a>> {
         let spec = &self.spec;
         let tokens = x.buf.rows();
-        let projected = self.push_qkv(device, tokens)?;
+        let projected = device.push([tokens, spec.projected_widths().iter().sum()], self.activations)?;
         let mut gate = None;
         if spec.output_gate {
             gate = Some(OutputGate::push(device, [tokens, spec.q_width()], spec.head_dim, self.activations)?);
@@ -169,16 +107,28 @@ impl SelfAttention {
             self.qkv.forward(device, h, pass.linear, &spec.projection_outputs(projected, gate), qkv_low)
         })?;
 
-        let mut heads = spec.split(projected);
+        let [q, k, v] = projected.split_columns(spec.projected_widths());
+        let mut heads = Qkv { q, k, v };
         if let Some(gate) = gate {
             gate.copy_queries_to(device, heads.q)?;
+        }
+        let mut values = None;
+        if let Some((norm, ValueNormSpec { reads_keys, .. })) = self.value_norm.zip(spec.value_norm) {
+            let normed = NormedValues::forward(device, norm, reads_keys, heads)?;
+            heads.v = normed.output;
+            values = Some(normed);
         }
         let norm_rope = self.norm_rope(pass, projected);
         if let Some(op) = &norm_rope {
             // The norms' backward needs their input. A rotation alone is done in place.
             let out = if op.norms.is_some() { device.push_like(op.qk)? } else { op.qk };
             device.qk_norm_rope(op, out)?;
-            [heads.q, heads.k] = out.split_columns([spec.q_width(), spec.kv_width()]);
+            [heads.q, heads.k] = out.split_columns([q.cols(), k.cols()]);
+        }
+        match spec.kv_sharing {
+            KvSharing::None => {}
+            KvSharing::Stores(layer) => pass.shared_kv.store(device, layer, heads)?,
+            KvSharing::Reuses(layer) => heads = pass.shared_kv.with_queries(layer, heads.q),
         }
         let op = Attention {
             heads,
@@ -191,7 +141,16 @@ impl SelfAttention {
             row_lens: pass.row_lens,
             positions: pass.positions,
         };
-        Ok(AttentionActivations { mixer: self, norm_rope, gate, qkv_low, output_low: KeptLow::NONE, op })
+        Ok(AttentionActivations {
+            mixer: self,
+            norm_rope,
+            values,
+            gate,
+            qkv_low,
+            output_low: KeptLow::NONE,
+            unnormed_output: None,
+            op,
+        })
     }
 
     fn norm_rope(&self, pass: &Pass, projected: Buf) -> Option<QkNormRope> {
@@ -225,14 +184,22 @@ impl Mixer for SelfAttention {
     }
 
     fn push_cache(&self, device: &mut Device, size: CacheSize) -> Result<Box<dyn CachedMixer + '_>> {
-        let cache = KvCache::push(device, size, self.spec.kv_width(), self.activations)?;
+        let cache = LayerCache::push(device, size, self.spec.kv_sharing, self.spec.kv_width(), self.activations)?;
         Ok(Box::new(AttentionWithCache { mixer: self, cache }))
     }
 }
 
 impl AttentionActivations<'_> {
-    /// Writes `y` from the attention's output.
-    fn project_output(&self, device: &mut Device, pass: &Pass, y: Buf) -> Result {
+    /// Writes `y` from the attention's output. It pushes the input of the output's norm, if there is that norm.
+    fn project_output(&mut self, device: &mut Device, pass: &Pass, y: Buf) -> Result {
+        let Some(norm) = self.mixer.output_norm else { return self.gate_and_project(device, pass, y) };
+        let unnormed = self.mixer.o_proj.push_output(device, y.rows())?;
+        self.unnormed_output = Some(unnormed);
+        self.gate_and_project(device, pass, unnormed)?;
+        norm.forward_into(device, unnormed, y)
+    }
+
+    fn gate_and_project(&self, device: &mut Device, pass: &Pass, y: Buf) -> Result {
         device.scope(|device| {
             let gated = match self.gate {
                 Some(gate) => gate.forward(device, self.op.out)?,
@@ -244,6 +211,16 @@ impl AttentionActivations<'_> {
 
     /// Runs the backward of [`Self::project_output`], and writes the gradient for the attention's output.
     fn output_backward(&self, device: &mut Device, pass: &Pass, dy: Buf, d_out: Buf) -> Result {
+        let Some(norm) = self.mixer.output_norm else { return self.gate_and_project_backward(device, pass, dy, d_out) };
+        // Only a layer without a feed-forward block is recomputed without its mixer's output.
+        let unnormed = self.unnormed_output.expect("a layer with a norm after attention has a feed-forward block");
+        device.scope(|device| {
+            let d_unnormed = norm.backward(device, unnormed, dy)?;
+            self.gate_and_project_backward(device, pass, d_unnormed, d_out)
+        })
+    }
+
+    fn gate_and_project_backward(&self, device: &mut Device, pass: &Pass, dy: Buf, d_out: Buf) -> Result {
         let o_proj = &self.mixer.o_proj;
         let Some(gate) = self.gate else {
             return o_proj.backward(device, self.op.out, pass.linear, &[dy], self.output_low, Some(d_out));
@@ -260,17 +237,22 @@ impl AttentionActivations<'_> {
 
 impl MixerActivations for AttentionActivations<'_> {
     fn backward(self: Box<Self>, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, propagate: bool) -> Result {
-        let Self { mixer, norm_rope, gate, qkv_low, op, .. } = *self;
+        let Self { mixer, norm_rope, values, gate, qkv_low, op, .. } = *self;
         device.scope(|device| {
-            let d_qkv = mixer.push_qkv(device, x.rows())?;
+            let d_qkv = device.push([x.rows(), mixer.spec.widths().iter().sum()], mixer.activations)?;
             device.scope(|device| {
                 let d_out = device.push_like(op.out)?;
                 self.output_backward(device, pass, dx, d_out)?;
                 let scratch = device.push_like(op.lse)?;
                 device.attention_backward(&op, d_out, mixer.spec.split(d_qkv), scratch)
             })?;
+            let d_kv = d_qkv.columns(mixer.spec.q_width()..d_qkv.cols());
+            pass.shared_kv.backward(device, mixer.spec.kv_sharing, d_kv)?;
             if let Some(norm_rope) = &norm_rope {
                 device.qk_norm_rope_backward(norm_rope, mixer.spec.queries_and_keys(d_qkv))?;
+            }
+            if let Some(values) = values {
+                values.backward(device, mixer.spec.split(d_qkv))?;
             }
             if let Some(gate) = gate {
                 gate.take_query_grads(device, mixer.spec.split(d_qkv).q)?;
@@ -289,12 +271,12 @@ impl MixerActivations for AttentionActivations<'_> {
 
 impl CachedMixer for AttentionWithCache<'_> {
     fn push_slot_mapping(&self, device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result {
-        KvCache::push_slot_mapping(device, batch, mappings)
+        self.cache.push_slot_mapping(device, batch, mappings)
     }
 
     fn forward(&self, device: &mut Device, pass: &Pass, mappings: &SlotMappings, x: Residual, y: Buf) -> Result {
-        let activations = self.mixer.project(device, pass, x)?;
-        self.cache.append_and_attend(device, mappings, &activations.op)?;
+        let mut activations = self.mixer.project(device, pass, x)?;
+        self.cache.attend(device, mappings, &activations.op)?;
         activations.project_output(device, pass, y)
     }
 }

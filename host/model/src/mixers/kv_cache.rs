@@ -5,13 +5,29 @@ use std::ops::Range;
 use fthost_backend::{Attention, Buf, CachedAttention, DType, Device, Qkv, Result};
 
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
+use crate::blocks::KvSharing;
 
 /// Every KV cache has a row for each token slot, so one slot mapping serves them all.
 const MAPPING_KEY: usize = 0;
 
+#[derive(Clone, Copy)]
 pub(super) struct KvCache {
     keys: Buf,   // [token slots, kv_heads · head_dim]
     values: Buf, // [token slots, kv_heads · head_dim]
+}
+
+/// The KV cache that one attention layer reads.
+pub(super) enum LayerCache {
+    Own(KvCache),
+    /// Later layers read the cache too, and find it among the slot mappings under the index of this `layer`.
+    Shared {
+        cache: KvCache,
+        layer: usize,
+    },
+    /// The cache is that of an earlier `layer`.
+    Reused {
+        layer: usize,
+    },
 }
 
 /// Where one batch's tokens go in a KV cache, and which rows of it they attend to.
@@ -50,30 +66,64 @@ fn heads_of(heads: Qkv, tokens: Range<usize>) -> Qkv {
     Qkv { q: heads.q.slice(tokens.clone()), k: heads.k.slice(tokens.clone()), v: heads.v.slice(tokens) }
 }
 
+impl LayerCache {
+    /// Pushes an empty cache, unless the layer reuses another's.
+    pub fn push(device: &mut Device, size: CacheSize, sharing: KvSharing, width: usize, dtype: DType) -> Result<Self> {
+        Ok(match sharing {
+            KvSharing::None => Self::Own(KvCache::push(device, size, width, dtype)?),
+            KvSharing::Stores(layer) => Self::Shared { cache: KvCache::push(device, size, width, dtype)?, layer },
+            KvSharing::Reuses(layer) => Self::Reused { layer },
+        })
+    }
+
+    pub fn push_slot_mapping(&self, device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result {
+        if let Self::Shared { cache, layer } = *self {
+            mappings.add(layer, || Ok(cache))?;
+        }
+        mappings.add(MAPPING_KEY, || KvSlotMapping::push(device, batch))
+    }
+
+    /// Stores the batch's keys and values, and writes `op.out` from all that its sequences hold so far.
+    pub fn attend(&self, device: &mut Device, mappings: &SlotMappings, op: &Attention) -> Result {
+        let mapping: &KvSlotMapping = mappings.get(MAPPING_KEY);
+        match *self {
+            Self::Own(cache) | Self::Shared { cache, .. } => {
+                cache.store_prompts(device, mapping, op.heads)?;
+                cache.attend(device, mapping, op)
+            }
+            // This stores the decoded tokens' keys and values a second time, which changes nothing.
+            Self::Reused { layer } => mappings.get::<KvCache>(layer).attend(device, mapping, op),
+        }
+    }
+}
+
 impl KvCache {
-    pub fn push(device: &mut Device, size: CacheSize, width: usize, dtype: DType) -> Result<Self> {
+    fn push(device: &mut Device, size: CacheSize, width: usize, dtype: DType) -> Result<Self> {
         let keys = device.push([size.token_slots, width], dtype)?;
         let values = device.push_like(keys)?;
         Ok(Self { keys, values })
     }
 
-    pub fn push_slot_mapping(device: &mut Device, batch: &CacheBatch, mappings: &mut SlotMappings) -> Result {
-        mappings.add(MAPPING_KEY, || KvSlotMapping::push(device, batch))
+    /// Stores the keys and values of the batch's prompts.
+    fn store_prompts(&self, device: &mut Device, mapping: &KvSlotMapping, heads: Qkv) -> Result {
+        let prompt_tokens = 0..mapping.prompt_slots.rows();
+        if prompt_tokens.is_empty() {
+            return Ok(());
+        }
+        let heads = heads_of(heads, prompt_tokens);
+        device.scatter(self.keys, heads.k, mapping.prompt_slots)?;
+        device.scatter(self.values, heads.v, mapping.prompt_slots)
     }
 
-    /// Stores the batch's keys and values, and writes `op.out` from all that its sequences hold so far.
-    pub fn append_and_attend(&self, device: &mut Device, mappings: &SlotMappings, op: &Attention) -> Result {
-        let mapping: &KvSlotMapping = mappings.get(MAPPING_KEY);
+    /// Stores the keys and values of the decoded tokens, and writes `op.out` for all tokens.
+    fn attend(&self, device: &mut Device, mapping: &KvSlotMapping, op: &Attention) -> Result {
         let prompt_tokens = 0..mapping.prompt_slots.rows();
         let decoded_tokens = prompt_tokens.end..op.out.rows();
 
         // A prompt's tokens attend only to each other, and so need nothing from the cache.
         if !prompt_tokens.is_empty() {
-            let heads = heads_of(op.heads, prompt_tokens.clone());
-            device.scatter(self.keys, heads.k, mapping.prompt_slots)?;
-            device.scatter(self.values, heads.v, mapping.prompt_slots)?;
             device.attention(&Attention {
-                heads,
+                heads: heads_of(op.heads, prompt_tokens.clone()),
                 out: op.out.slice(prompt_tokens.clone()),
                 lse: op.lse.slice(prompt_tokens.clone()),
                 row_lens: &op.row_lens[..mapping.prompts],

@@ -3,6 +3,7 @@
 //! A new kind of mixer implements the traits of `interface.rs` in a file of its own, and gets a case in [`MixerSpec`].
 
 mod attention;
+mod attention_spec;
 mod cache_batch;
 mod gated_delta;
 mod interface;
@@ -11,14 +12,16 @@ mod mamba2;
 mod output_gate;
 mod recurrent_state;
 mod short_conv;
+mod value_norm;
 
-pub(crate) use attention::{AttentionNames, AttentionSpec, QkNormSpec};
+pub(crate) use attention_spec::{AttentionNames, AttentionSpec, QkNormSpec};
 pub(crate) use cache_batch::{CacheBatch, SlotMappings};
 pub use cache_batch::{CacheSize, DecodeRow, PrefillRow};
 pub(crate) use gated_delta::GatedDeltaSpec;
 pub(crate) use interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 pub(crate) use mamba2::Mamba2Spec;
 pub(crate) use short_conv::ShortConvSpec;
+pub(crate) use value_norm::ValueNormSpec;
 
 use crate::loader::Loader;
 

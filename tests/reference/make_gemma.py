@@ -1,0 +1,234 @@
+#!/usr/bin/env python3
+"""Write tiny Gemma models, and what transformers, PEFT and LLaMA-Factory compute from them on text.
+
+The folders have the same contents as those of make_reference.py, which does the computing. Each adapter has the
+modules that LLaMA-Factory picks for `lora_target: all`.
+"""
+
+import argparse
+import copy
+import random
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import make_multimodal as multimodal
+import make_reference as reference
+import torch
+import transformers as hf
+from make_reference import Family, Json, Shape, Tensors, write_json
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+SHAPE = Shape(hidden=44, heads=4, kv_heads=2, ffn=51, vocab=331, lengths=(13, 41, 101), window=9)
+HEAD_DIM = 14
+GLOBAL_HEAD_DIM = 22
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+@dataclass(frozen=True)
+class Gemma:
+    config: Json
+    names: dict[str, str] = field(default_factory=dict)  # see make_multimodal.published_name
+    processor_files: dict[str, Json] = field(default_factory=dict)
+
+    @property
+    def is_multimodal(self) -> bool:
+        return "text_config" in self.config
+
+    @property
+    def text_config(self) -> Json:
+        return self.config.get("text_config", self.config)
+
+    @property
+    def is_gemma3(self) -> bool:
+        return self.config["model_type"].startswith("gemma3")
+
+    @property
+    def auto_class(self) -> Any:
+        return hf.AutoModelForImageTextToText if self.is_multimodal else hf.AutoModelForCausalLM
+
+
+def gemmas() -> dict[str, Gemma]:
+    sizes = dict(
+        vocab_size=SHAPE.vocab, hidden_size=SHAPE.hidden, intermediate_size=SHAPE.ffn, head_dim=HEAD_DIM,
+        num_attention_heads=SHAPE.heads, num_key_value_heads=SHAPE.kv_heads, sliding_window=SHAPE.window,
+    )  # fmt: skip
+    text = sizes | dict(
+        hidden_activation="gelu_pytorch_tanh", attention_bias=False, attention_dropout=0.0, rms_norm_eps=1e-2,
+        max_position_embeddings=256, bos_token_id=None, eos_token_id=2, pad_token_id=0,
+    )  # fmt: skip
+
+    def top(architecture: str, model_type: str) -> Json:
+        return dict(architectures=[architecture], model_type=model_type, torch_dtype="float32")
+
+    # These ids are in the model's vocabulary and past the tokenizer's.
+    image, video, audio = range(reference.TOKENS, reference.TOKENS + 3)
+    linear_rope = dict(rope_type="linear", factor=8.0)
+    gemma3_text = top("Gemma3ForCausalLM", "gemma3_text") | text | dict(
+        num_hidden_layers=3, sliding_window_pattern=2, query_pre_attn_scalar=23, rope_theta=500.0,
+        rope_local_base_freq=70.0, rope_scaling=linear_rope, final_logit_softcapping=3.0, attn_logit_softcapping=None,
+    )  # fmt: skip
+    # Like the published configs, this one leaves the pattern of windows, RoPE's bases and epsilon to the defaults.
+    gemma3 = top("Gemma3ForConditionalGeneration", "gemma3") | dict(
+        eos_token_id=[2], image_token_index=image, mm_tokens_per_image=4,
+        text_config=sizes | dict(
+            model_type="gemma3_text", num_hidden_layers=6, query_pre_attn_scalar=19, rope_scaling=linear_rope
+        ),
+        vision_config=dict(
+            model_type="siglip_vision_model", hidden_size=8, intermediate_size=11, num_hidden_layers=1,
+            num_attention_heads=2, image_size=8, patch_size=2, vision_use_head=False,
+        ),
+    )  # fmt: skip
+    gemma3_names = {"model.vision_tower.": "vision_tower.vision_model."}
+    gemma3_names |= {name: older for name, older in multimodal.NESTED_NAMES.items() if name not in gemma3_names}
+    gemma3_images = dict(image_processor_type="Gemma3ImageProcessor", size=dict(height=8, width=8))
+
+    def gemma4_layers(layer_types: list[str], **changes: Any) -> Json:
+        rope = {
+            SLIDING: dict(rope_type="default", rope_theta=70.0),
+            FULL: dict(rope_type="proportional", partial_rotary_factor=0.4, rope_theta=500.0),
+        }
+        return text | dict(
+            model_type="gemma4_text", layer_types=layer_types, num_hidden_layers=len(layer_types), rope_parameters=rope,
+            global_head_dim=GLOBAL_HEAD_DIM, hidden_size_per_layer_input=7, vocab_size_per_layer_input=SHAPE.vocab,
+            final_logit_softcapping=3.0, tie_word_embeddings=True,
+        ) | changes  # fmt: skip
+
+    keys_as_values = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
+    # Layer 0 shares nothing, layer 1 serves two later layers, and layer 2 serves one.
+    gemma4_text = top("Gemma4ForCausalLM", "gemma4_text") | gemma4_layers(
+        [SLIDING, SLIDING, FULL] * 2, num_kv_shared_layers=3, **keys_as_values
+    )
+    gemma4_wrapper = top("Gemma4ForConditionalGeneration", "gemma4") | dict(
+        image_token_id=image, video_token_id=video, audio_token_id=audio, tie_word_embeddings=True, audio_config=None,
+        vision_config=dict(
+            model_type="gemma4_vision", hidden_size=8, intermediate_size=11, num_hidden_layers=1, head_dim=4,
+            num_attention_heads=2, num_key_value_heads=2, patch_size=2, position_embedding_size=9,
+            use_clipped_linears=True,
+        ),
+    )  # fmt: skip
+    gemma4 = gemma4_wrapper | dict(
+        text_config=gemma4_layers([SLIDING, FULL] * 2, num_kv_shared_layers=2, use_double_wide_mlp=True),
+        audio_config=dict(
+            model_type="gemma4_audio", hidden_size=8, num_hidden_layers=1, num_attention_heads=2,
+            subsampling_conv_channels=[8, 4], output_proj_dims=6, use_clipped_linears=True,
+        ),
+    )  # fmt: skip
+    gemma4_moe = gemma4_wrapper | dict(
+        text_config=gemma4_layers(
+            [SLIDING, FULL], hidden_size_per_layer_input=0, use_bidirectional_attention="vision", **keys_as_values,
+            enable_moe_block=True, num_experts=5, top_k_experts=3, moe_intermediate_size=20,
+        )
+    )  # fmt: skip
+    gemma4_processor = {
+        "processor_config.json": dict(image_processor=dict(image_processor_type="Gemma4ImageProcessor", patch_size=2))
+    }
+    return {
+        "gemma3_text": Gemma(gemma3_text),
+        "gemma3": Gemma(gemma3, gemma3_names, {"preprocessor_config.json": gemma3_images}),
+        "gemma4_text": Gemma(gemma4_text),
+        "gemma4": Gemma(gemma4, processor_files=gemma4_processor),
+        "gemma4_moe": Gemma(gemma4_moe, processor_files=gemma4_processor),
+    }
+
+
+def draw(gemma: Gemma, name: str, like: Tensor) -> Tensor:
+    """Works like make_reference.draw, and keeps the activations of Gemma's layers at a moderate size."""
+    if like.ndim == 0:  # the bounds of the towers' clipped linear layers
+        return torch.randn(())
+    if like.ndim == 3 and ".experts." in name:
+        return torch.stack([reference.draw(name, expert) for expert in like])
+    value = reference.draw(name, like)
+    if re.search(r"post_\w+norm\.weight", name):
+        value = 0.6 * value
+    elif name.endswith("q_norm.weight") and not gemma.is_gemma3:  # Gemma 4 does not scale its scores
+        value = 0.25 * value
+    elif name.endswith("layer_scalar"):
+        value = 0.5 + value / 3
+    elif name.endswith("embed_tokens.weight"):
+        value = 0.6 * value
+    elif name.endswith("router.scale"):  # this offsets the router's 1/√hidden, and makes its choices clear
+        value = 16 * value
+    elif name.endswith("model.norm.weight"):  # with only positive weights, a tied head would repeat its input
+        value = 1.5 * value * torch.randn(like.shape).sign()
+    is_offset = gemma.is_gemma3 and name.endswith("norm.weight") and "vision_tower" not in name
+    return value - 1 if is_offset else value
+
+
+def unused_tensors(gemma: Gemma) -> Tensors:
+    """Blanks for the tensors that Google's files hold in the layers that reuse keys and values."""
+    config = gemma.text_config
+    layers = config["num_hidden_layers"]
+    blanks = {}
+    for layer in range(layers - config.get("num_kv_shared_layers", 0), layers):
+        head_dim = HEAD_DIM if config["layer_types"][layer] == SLIDING else GLOBAL_HEAD_DIM
+        attention = f"model.language_model.layers.{layer}.self_attn"
+        blanks[f"{attention}.k_norm.weight"] = torch.empty(head_dim)
+        for projection in ("k_proj", "v_proj"):
+            blanks[f"{attention}.{projection}.weight"] = torch.empty(SHAPE.kv_heads * head_dim, SHAPE.hidden)
+    return blanks
+
+
+def blank_model(gemma: Gemma) -> nn.Module:
+    with torch.random.fork_rng():  # how a library initialises a model must not change our draws
+        return gemma.auto_class.from_config(hf.AutoConfig.for_model(**copy.deepcopy(gemma.config)))
+
+
+def write_model(gemma: Gemma) -> None:
+    write_json("model/config.json", gemma.config)
+    reference.write_tokenizer()
+    for file, settings in gemma.processor_files.items():
+        write_json(f"model/{file}", settings)
+    tensors = blank_model(gemma).state_dict() | (unused_tensors(gemma) if gemma.is_multimodal else {})
+    del tensors["lm_head.weight"]
+    weights = {
+        multimodal.published_name(name, gemma.names): draw(gemma, name, like).bfloat16()
+        for name, like in sorted(tensors.items())
+    }
+    save_file(weights, "model/model.safetensors", {"format": "pt"})
+
+
+def all_targets(gemma: Gemma) -> list[str]:
+    """The adapter's `target_modules` under LLaMA-Factory's `lora_target: all`."""
+    from llamafactory.model.model_utils.misc import find_all_linear_modules
+    from llamafactory.model.model_utils.visual import patch_target_modules
+
+    model = blank_model(gemma)
+    defaults = SimpleNamespace(freeze_vision_tower=True, freeze_multi_modal_projector=True, freeze_language_model=False)
+    return sorted(patch_target_modules(model, defaults, find_all_linear_modules(model, freeze_vision_tower=True)))
+
+
+def write_reference(name: str, gemma: Gemma) -> None:
+    # With a multimodal model, LLaMA-Factory averages the means of a step's batches, so each step is one batch.
+    train_yaml = re.sub(r"(batch_size:) .*", rf"\1 {len(reference.ROWS)}", reference.TRAIN_YAML)
+    train_yaml = re.sub(r"(accumulation_steps:) .*", r"\1 1", train_yaml)
+    if gemma.text_config.get("num_kv_shared_layers"):
+        train_yaml += "# LLaMA-Factory's gradient checkpointing spoils the gradients of shared keys and values.\n"
+        train_yaml += "disable_gradient_checkpointing: true\n"
+    load_base = multimodal.load_whole_model if gemma.is_multimodal else reference.load_base
+    with mock.patch.multiple(
+        reference, write_model=lambda _: write_model(gemma), load_base=load_base, TRAIN_YAML=train_yaml
+    ):
+        reference.write_family(name, Family(gemma.config, all_targets(gemma)), SHAPE)
+
+
+def main() -> None:
+    names = list(gemmas())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out_dir", type=Path, help="each model's folder in here is replaced")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    for name in args.only:
+        torch.manual_seed(random.Random(f"{args.seed}/{name}").getrandbits(32))  # so that --only changes nothing
+        with reference.in_empty_folder(args.out_dir / name):
+            write_reference(name, gemmas()[name])
+
+
+if __name__ == "__main__":
+    main()

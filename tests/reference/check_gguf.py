@@ -126,8 +126,7 @@ def check_quantization(tools: Tools, exact: dict[str, Any]) -> tuple[float, Path
 
         return sum(float(np.square(values(tensors[name]) - values(exact[name])).sum()) for name in exact) ** 0.5
 
-    # If no width allows quantization, neither file has any error.
-    ratio = (error(ours) + 1e-9) / (error(peers) + 1e-9)
+    ratio = error(ours) / error(peers)
     assert ratio < QUANTIZATION_TOLERANCE, f"the weights' error is {ratio} times that of llama-quantize"
     return ratio, peer_file
 
@@ -155,15 +154,18 @@ def check(tools: Tools, model: Path, adapter: Path | None = None) -> str:
     is_packed = any(tensor.tensor_type == MXFP4 for tensor in exact.values())
     assert error < (MXFP4_TOLERANCE if is_packed else F16_TOLERANCE), f"the logits are off by {error}"
 
-    tools.export(model, *keys, "export_gguf=q8_0")
-    tools.export(model, *keys, "export_gguf=q4_k_m")
-    ratio, peer_file = check_quantization(tools, exact)
-    files = [tools.exported("q8_0"), tools.exported("q4_k_m"), peer_file]
-    of_q8, of_q4, of_peer = (np.median(relative_errors(tools.predict(file)[1], expected)) for file in files)
-    return (
-        f"{len(chat_ids)} tokens agree; logits off by {error:.4f} in f16, and in the median by {of_q8:.3f} in q8_0 and "
-        f"{of_q4:.3f} in q4_k_m (llama-quantize: {of_peer:.3f}); q4_k_m's weights have {ratio:.3f} times its error"
-    )
+    def median_error(file: Path) -> str:
+        return f"{np.median(relative_errors(tools.predict(file)[1], expected)):.3f}"
+
+    figures = [f"{len(chat_ids)} tokens agree", f"logits off by {error:.4f} in f16"]
+    for gguf_format in ("q8_0", "q4_k_m"):
+        tools.export(model, *keys, f"export_gguf={gguf_format}")
+        figures.append(f"{median_error(tools.exported(gguf_format))} in {gguf_format}")
+    # llama-quantize fails on a model whose width is no multiple of 32.
+    if exact["token_embd.weight"].shape[0] % 32 == 0:
+        ratio, peer_file = check_quantization(tools, exact)
+        figures += [f"{median_error(peer_file)} after llama-quantize", f"weights' error {ratio:.3f} of its"]
+    return ", ".join(figures)
 
 
 def describe(tools: Tools) -> Json:

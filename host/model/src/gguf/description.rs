@@ -59,6 +59,14 @@ impl<'a> Description<'a> {
         self.attention_layers().into_iter().flatten().next().ok_or_else(|| self.lacks("form without attention"))
     }
 
+    /// Refuses an attention whose heads together are not as wide as the residual stream.
+    pub fn require_heads_to_fill_hidden_size(&self, attention: &AttentionSpec) -> Result<()> {
+        if attention.heads * attention.head_dim != self.spec.embedding.hidden_size {
+            return Err(self.lacks("head_dim but hidden_size over the heads"));
+        }
+        Ok(())
+    }
+
     pub fn add(&mut self, key: &'static str, value: GgufValue) {
         self.metadata.push((key, value));
     }

@@ -49,6 +49,7 @@ pub(super) fn tensor_types(description: &Description, format: GgufFormat) -> Vec
             return TensorType::F32;
         }
         let wanted = match format {
+            _ if tensor.is_mxfp4() => TensorType::Mxfp4,
             _ if name == F16_MATRIX => TensorType::F16,
             GgufFormat::F16 => TensorType::F16,
             GgufFormat::Q8_0 => TensorType::Q8_0,

@@ -8,6 +8,7 @@ mod architectures;
 mod description;
 mod header;
 mod mix;
+mod mxfp4;
 mod rope;
 mod selection;
 mod tensor;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use fthost_backend::chunk_ranges;
 
+use super::mxfp4;
 use super::selection::Selection;
 use super::tensor_type::TensorType;
 use crate::base::BaseModel;
@@ -37,6 +38,17 @@ pub(super) struct ModelTensors {
     pub shape: Vec<usize>,
     /// The rows and the columns of each matrix, as the selections see them.
     pub matrix: [usize; 2],
+    pub reading: Reading,
+}
+
+/// How the matrices are read from a tensor of the model.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reading {
+    AsStored,
+    /// The tensor has the two axes of each matrix swapped.
+    Transposed,
+    /// The blocks of MXFP4 are copied. They run along the rows of the matrices.
+    Mxfp4Blocks,
 }
 
 /// What is done to each value.
@@ -80,6 +92,10 @@ impl GgufTensor {
         matrix_shape(&self.shape)[1]
     }
 
+    pub fn is_mxfp4(&self) -> bool {
+        matches!(self.source, Source::Model(ModelTensors { reading: Reading::Mxfp4Blocks, .. }))
+    }
+
     fn layer_and_rest(&self) -> Option<(&str, &str)> {
         self.name.strip_prefix("blk.")?.split_once('.')
     }
@@ -103,24 +119,46 @@ impl GgufTensor {
         let [rows, _] = matrix_shape(&self.shape);
         for name in &source.names {
             let tensor = model.tensor(name, &source.shape).map_err(io::Error::other)?;
-            let tensor = tensor.ok_or_else(|| io::Error::other("the model has no weight files"))?;
+            let mut tensor = tensor.ok_or_else(|| io::Error::other("the model has no weight files"))?;
+            if source.reading == Reading::Transposed {
+                tensor = tensor.transposed([source_cols, source_rows]);
+            }
             for first_row in (0..tensor.elements / source_cols).step_by(source_rows) {
                 let matrix = SourceMatrix { tensor: &tensor, first_row, cols: source_cols };
                 for chunk in chunk_ranges(0..rows, CHUNK_VALUES.div_ceil(source_cols)) {
-                    out.write_all(&stored_as.encode(&self.read_rows(&matrix, chunk)?)?)?;
+                    let bytes = match source.reading {
+                        Reading::Mxfp4Blocks => self.read_blocks(&matrix, chunk)?,
+                        _ => stored_as.encode(&self.read_rows(&matrix, chunk)?)?,
+                    };
+                    out.write_all(&bytes)?;
                 }
             }
         }
         Ok(())
     }
 
-    /// Reads some rows of one matrix, as the file has them.
+    /// Finds the ranges of the source's elements that make up some rows of one matrix in the file.
+    fn source_ranges(&self, matrix: &SourceMatrix, rows: Range<usize>) -> Vec<Range<usize>> {
+        let source_rows: Vec<_> = rows.map(|row| matrix.first_row + self.rows.source_of(row)).collect();
+        let runs = source_rows.chunk_by(|row, next| row + 1 == *next);
+        runs.map(|run| run[0] * matrix.cols..(run[0] + run.len()) * matrix.cols).collect()
+    }
+
+    /// Reads some rows of a matrix of MXFP4, as the file has them.
+    fn read_blocks(&self, matrix: &SourceMatrix, rows: Range<usize>) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for Range { start, end } in self.source_ranges(matrix, rows) {
+            let (codes, scales) = matrix.tensor.mxfp4_blocks(start / mxfp4::BLOCK_VALUES..end / mxfp4::BLOCK_VALUES)?;
+            mxfp4::repack(&codes, &scales, &mut bytes);
+        }
+        Ok(bytes)
+    }
+
+    /// Reads the values in some rows of a matrix, as the file has them.
     fn read_rows(&self, matrix: &SourceMatrix, rows: Range<usize>) -> io::Result<Vec<f32>> {
-        let source_rows: Vec<_> = rows.map(|row| self.rows.source_of(row)).collect();
-        let mut values = Vec::with_capacity(source_rows.len() * matrix.cols);
-        for consecutive in source_rows.chunk_by(|row, next| row + 1 == *next) {
-            let start = (matrix.first_row + consecutive[0]) * matrix.cols;
-            values.extend(matrix.tensor.values(start..start + consecutive.len() * matrix.cols)?);
+        let mut values = Vec::with_capacity(rows.len() * matrix.cols);
+        for range in self.source_ranges(matrix, rows) {
+            values.extend(matrix.tensor.values(range)?);
         }
         if self.columns != Selection::All {
             let source_columns: Vec<_> = (0..self.cols()).map(|column| self.columns.source_of(column)).collect();

@@ -5,6 +5,8 @@ use std::io;
 use candle_core::quantized::{GgmlDType, QTensor};
 use rayon::prelude::*;
 
+use super::mxfp4;
+
 /// The number of values that a thread quantizes at a time. The block of every type divides it.
 const VALUES_PER_TASK: usize = 1 << 12;
 
@@ -19,30 +21,34 @@ pub(super) enum TensorType {
     Q4K = 12,
     Q5K = 13,
     Q6K = 14,
+    /// Values are never encoded into this type. They only keep it, if the model's files have it.
+    Mxfp4 = 39,
 }
 
 impl TensorType {
-    fn in_candle(self) -> GgmlDType {
+    fn in_candle(self) -> Option<GgmlDType> {
         match self {
-            Self::F32 => GgmlDType::F32,
-            Self::F16 => GgmlDType::F16,
-            Self::Q5_0 => GgmlDType::Q5_0,
-            Self::Q5_1 => GgmlDType::Q5_1,
-            Self::Q8_0 => GgmlDType::Q8_0,
-            Self::Q4K => GgmlDType::Q4K,
-            Self::Q5K => GgmlDType::Q5K,
-            Self::Q6K => GgmlDType::Q6K,
+            Self::F32 => Some(GgmlDType::F32),
+            Self::F16 => Some(GgmlDType::F16),
+            Self::Q5_0 => Some(GgmlDType::Q5_0),
+            Self::Q5_1 => Some(GgmlDType::Q5_1),
+            Self::Q8_0 => Some(GgmlDType::Q8_0),
+            Self::Q4K => Some(GgmlDType::Q4K),
+            Self::Q5K => Some(GgmlDType::Q5K),
+            Self::Q6K => Some(GgmlDType::Q6K),
+            Self::Mxfp4 => None,
         }
     }
 
     /// The number of values in a block. A row must consist of whole blocks.
     pub fn block_values(self) -> usize {
-        self.in_candle().block_size()
+        self.in_candle().map_or(mxfp4::BLOCK_VALUES, |dtype| dtype.block_size())
     }
 
     /// The size of a tensor of this type.
     pub fn bytes(self, shape: &[usize]) -> usize {
-        shape.iter().product::<usize>() / self.block_values() * self.in_candle().type_size()
+        let block_bytes = self.in_candle().map_or(mxfp4::BLOCK_BYTES, |dtype| dtype.type_size());
+        shape.iter().product::<usize>() / self.block_values() * block_bytes
     }
 
     /// Encodes whole blocks of values. Each block is encoded by itself, so the bytes do not depend on the threads.
@@ -53,14 +59,15 @@ impl TensorType {
     }
 
     fn encode_on_one_thread(self, values: &[f32]) -> candle_core::Result<Vec<u8>> {
-        let block_values = self.block_values();
+        let Some(dtype) = self.in_candle() else { candle_core::bail!("values cannot be encoded as {self:?}") };
+        let block_values = dtype.block_size();
         let shape = (values.len() / block_values, block_values);
         let blocks = candle_core::Tensor::from_slice(values, shape, &candle_core::Device::Cpu)?;
         let stored = match self {
             // For these types, candle searches for the best scales, as llama.cpp does, only if it is given the
             // importance of each column.
-            Self::Q4K | Self::Q5K => QTensor::quantize_imatrix(&blocks, &vec![1.0; block_values], self.in_candle())?,
-            _ => QTensor::quantize(&blocks, self.in_candle())?,
+            Self::Q4K | Self::Q5K => QTensor::quantize_imatrix(&blocks, &vec![1.0; block_values], dtype)?,
+            _ => QTensor::quantize(&blocks, dtype)?,
         };
         Ok(stored.data()?.into_owned())
     }
@@ -77,7 +84,7 @@ mod tests {
         let device = candle_core::Device::Cpu;
         let bytes = stored_as.encode(values).unwrap();
         assert_eq!(bytes.len(), stored_as.bytes(&[values.len()]));
-        let stored = qtensor_from_ggml(stored_as.in_candle(), &bytes, vec![values.len()], &device).unwrap();
+        let stored = qtensor_from_ggml(stored_as.in_candle().unwrap(), &bytes, vec![values.len()], &device).unwrap();
         stored.dequantize(&device).unwrap().to_vec1().unwrap()
     }
 

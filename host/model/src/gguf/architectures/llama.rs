@@ -1,4 +1,4 @@
-//! Llama, and the architectures whose layers differ from Llama's only in details: Mistral 3, Phi-3, Qwen2 and Qwen3.
+//! Llama, and the architectures whose attention differs from Llama's only in details: Mistral 3, Phi-3, Qwen2 and Qwen3.
 
 use fthost_types::Result;
 
@@ -35,6 +35,9 @@ pub(super) const QWEN2: Architecture =
 pub(super) const QWEN3: Architecture =
     Architecture { name: "qwen3", families: &["qwen3"], names: &[], has_biases: false, describe: describe_qwen3 };
 
+pub(super) const QWEN3_MOE: Architecture =
+    Architecture { name: "qwen3moe", families: &["qwen3_moe"], names: &[&[("mlp.gate", "ffn_gate_inp")]], ..QWEN3 };
+
 fn describe_llama(description: &mut Description) -> Result<()> {
     let attention = description.first_attention()?.attention;
     description.is_70b = description.spec.layers() == LAYERS_OF_70B && attention.key_value_heads < attention.heads;
@@ -57,10 +60,7 @@ fn describe_mistral3(description: &mut Description) -> Result<()> {
 }
 
 fn describe_phi3(description: &mut Description) -> Result<()> {
-    let attention = description.first_attention()?.attention;
-    if attention.heads * attention.head_dim != description.spec.embedding.hidden_size {
-        return Err(description.lacks("head_dim but hidden_size over the heads"));
-    }
+    description.require_heads_to_fill_hidden_size(description.first_attention()?.attention)?;
     add_attention(description, OtherScaling::LongRope)?;
     // Older releases of llama.cpp require this key, in which zero means no window.
     description.add_count("attention.sliding_window", narrowest_window(description).unwrap_or(0));

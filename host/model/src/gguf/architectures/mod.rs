@@ -1,8 +1,17 @@
 //! llama.cpp's architectures, and the steps that describe a model as one of them.
 
 mod architecture;
+mod experts;
+mod gemma3;
+mod gemma4;
+mod gpt_oss;
+mod layer_pattern;
+mod lfm2;
 mod llama;
 mod names;
+mod qwen3_5;
+
+use std::collections::BTreeMap;
 
 use fthost_types::{Error, Result};
 
@@ -12,7 +21,20 @@ use super::header::GgufValue;
 use super::tensor::GgufTensor;
 use crate::base::BaseModel;
 
-const ARCHITECTURES: &[Architecture] = &[llama::LLAMA, llama::MISTRAL3, llama::PHI3, llama::QWEN2, llama::QWEN3];
+const ARCHITECTURES: &[Architecture] = &[
+    llama::LLAMA,
+    llama::MISTRAL3,
+    llama::PHI3,
+    llama::QWEN2,
+    llama::QWEN3,
+    llama::QWEN3_MOE,
+    qwen3_5::QWEN35,
+    qwen3_5::QWEN35_MOE,
+    gemma3::GEMMA3,
+    gemma4::GEMMA4,
+    gpt_oss::GPT_OSS,
+    lfm2::LFM2,
+];
 
 fn find_architecture(family: &str) -> Result<&'static Architecture> {
     ARCHITECTURES.iter().find(|architecture| architecture.families.contains(&family)).ok_or_else(|| {
@@ -26,12 +48,18 @@ fn find_architecture(family: &str) -> Result<&'static Architecture> {
 pub(super) fn describe(model: &BaseModel) -> Result<Description<'_>> {
     let architecture = find_architecture(&model.spec.model_type)?;
     let mut description = Description::new(&model.spec, architecture.name);
+    let mut expert_shapes = BTreeMap::new();
     for (name, shape) in model.contents()? {
+        if name.contains(".experts.") {
+            expert_shapes.insert(name, shape);
+            continue;
+        }
         let tensor = names::place(architecture, &model.spec, &name, shape);
         let tensor = tensor.ok_or_else(|| description.lacks(&format!("place for the tensor {name}")))?;
         description.tensors.push(tensor);
     }
     add_sizes(&mut description)?;
+    experts::add(&mut description, model, &expert_shapes)?;
     (architecture.describe)(&mut description)?;
     Ok(description)
 }

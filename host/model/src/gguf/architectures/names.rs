@@ -1,7 +1,7 @@
 //! Gives the tensors of a model the names that llama.cpp has for them.
 
 use super::architecture::{Architecture, Names};
-use crate::gguf::tensor::{GgufTensor, ModelTensors, Source, matrix_shape};
+use crate::gguf::tensor::{GgufTensor, ModelTensors, Reading, Source, matrix_shape};
 use crate::spec::ModelSpec;
 
 /// The names of modules. A module's tensors keep their `.weight` or `.bias`. An architecture's own tables may also hold
@@ -40,9 +40,12 @@ pub(super) fn place(
     let new_shape = match shape[..] {
         // llama.cpp has no middle axis in the weight of a depthwise convolution.
         [channels, 1, kernel] => vec![channels, kernel],
+        // The gate of a shared expert is a vector there.
+        [1, cols] if new_name.ends_with("ffn_gate_inp_shexp.weight") => vec![cols],
         _ => shape.clone(),
     };
-    let source = ModelTensors { names: vec![name.to_owned()], shape, matrix: matrix_shape(&new_shape) };
+    let matrix = matrix_shape(&new_shape);
+    let source = ModelTensors { names: vec![name.to_owned()], shape, matrix, reading: Reading::AsStored };
     Some(GgufTensor::new(new_name, new_shape, Source::Model(source)))
 }
 

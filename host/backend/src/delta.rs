@@ -41,7 +41,8 @@
 //!
 //! Three choices keep this accurate. Decays are running products, since differences of summed logarithms would lose
 //! digits after one strong decay. T comes from forward substitution, since the powers in a series for it would grow
-//! huge where keys repeat. And only products with a state may round their operands, since the others then cancel.
+//! huge where keys repeat. And only the products that read a state may round their operands, since the terms of a sum
+//! over tokens then cancel.
 
 use std::ops::Range;
 

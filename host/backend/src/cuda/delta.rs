@@ -256,7 +256,7 @@ impl<'a> SpanScan<'a> {
         self.gemm(out, a, b, mode, false)
     }
 
-    /// Computes a product that reads or writes a state, or its gradient. It uses TF32 if the activations are bf16.
+    /// Computes a product that reads a state, or its gradient. It uses TF32 if the activations are bf16.
     fn state_product(&mut self, out: Batch, a: Batch, b: Batch) -> Result {
         self.gemm(out, a, b, Mode::Set, self.op.rule.qkv.dtype == DType::Bf16)
     }
@@ -308,7 +308,7 @@ impl<'a> SpanScan<'a> {
         self.compute_updates(Some(d_out))?;
 
         self.exact_product(temporary, mixing.upper().t(), d_read.upper(), Mode::Set)?;
-        self.state_product(d_states, decayed_queries.t(), d_read.upper())?;
+        self.exact_product(d_states, decayed_queries.t(), d_read.upper(), Mode::Set)?;
         let has_later_span = self.tokens.end < self.op.rule.qkv.rows;
         self.carry(has_later_span.then_some(carried_gradient), Some(carried_gradient), true)?;
 

@@ -18,7 +18,7 @@ use crate::delta::{CHUNK, SPAN};
 use crate::{DeltaShape, MAX_DELTA_DIM, chunk_ranges};
 
 // These are the matrices of a `Chunk` and of a `ChunkGradients`.
-const _: () = assert!(PACKING_LEN + CHUNK * (9 * CHUNK + 10 * MAX_DELTA_DIM) + MAX_DELTA_DIM.pow(2) <= SCRATCH_LEN);
+const _: () = assert!(PACKING_LEN + CHUNK * (9 * CHUNK + 12 * MAX_DELTA_DIM) + MAX_DELTA_DIM.pow(2) <= SCRATCH_LEN);
 
 /// What the backward writes.
 pub struct Outputs<'a> {
@@ -190,6 +190,7 @@ impl Task<'_> {
     #[inline(always)]
     fn chunk_backward(&mut self, tokens: Range<usize>) {
         self.chunk.load_queries_and_keys(tokens.clone());
+        self.chunk.transpose(QUERIES);
         self.chunk.compute_scores(QUERIES);
         self.chunk.compute_scores(KEYS);
         self.grads.d_scores.values.fill(0.0);
@@ -274,7 +275,7 @@ impl Task<'_> {
         let len = slots.state.len();
         flows.through = chunk.through() * dot(state.flat().row_slice(0, 0, len), d_state.flat().row_slice(0, 0, len));
         chunk.decay_state(d_state);
-        chunk.products.with_state(sums(&mut chunk.state), chunk.qk.view().t(), d_read.view().n(), Mode::Add);
+        chunk.products.exact(sums(&mut chunk.state), chunk.qk_transposed.view().n(), d_read.view().n(), Mode::Add);
         slots.d_state.store(&mut self.kept, chunk.state.view());
     }
 

@@ -32,7 +32,7 @@ pub struct ChunkedScan<'a> {
     pub rule: RuleInputs<'a>,
     positions: View<'a>,
     exact_kernels: IsaKernels,
-    /// The kernels for products with a state. They may round to bf16 if the activations are bf16.
+    /// The kernels for products that read a state. They may round to bf16 if the activations are bf16.
     state_kernels: IsaKernels,
 }
 
@@ -61,7 +61,7 @@ impl Products<'_> {
         self.exact_kernels.tiled(out, &[(a, b)], mode, self.packing);
     }
 
-    /// Computes a product that reads or writes a state, or its gradient.
+    /// Computes a product that reads a state, or its gradient.
     pub fn with_state(&mut self, out: Accumulator, a: OperandView, b: OperandView, mode: Mode) {
         self.state_kernels.tiled(out, &[(a, b)], mode, self.packing);
     }
@@ -105,6 +105,8 @@ pub struct Chunk<'a> {
     pub key_head: usize,
     pub tokens: Range<usize>,
     pub qk: ScratchMatrix<'a>, // [2 · CHUNK, key_dim]: Q, then K
+    /// Qᵀ and Kᵀ, side by side. Transposing once is cheaper than each head's GEMM doing it.
+    pub qk_transposed: ScratchMatrix<'a>, // [key_dim, 2 · CHUNK]
     /// The factor that normalised each row of `qk`.
     pub norm_factors: [f32; 2 * CHUNK],
     pub scores: ScratchMatrix<'a>, // [2 · CHUNK, CHUNK]: Q·Kᵀ, then K·Kᵀ
@@ -134,6 +136,7 @@ impl<'a> Chunk<'a> {
             key_head,
             tokens: 0..0,
             qk: ScratchMatrix::new(scratch, [2 * CHUNK, key_dim]),
+            qk_transposed: ScratchMatrix::new(scratch, [key_dim, 2 * CHUNK]),
             norm_factors: [0.0; 2 * CHUNK],
             scores: ScratchMatrix::new(scratch, [2 * CHUNK, CHUNK]),
             head: 0,
@@ -149,7 +152,7 @@ impl<'a> Chunk<'a> {
         }
     }
 
-    /// Makes `tokens` the current chunk, and loads its Q and K.
+    /// Makes `tokens` the current chunk, and loads its Q, K and Kᵀ.
     #[inline(always)]
     pub fn load_queries_and_keys(&mut self, tokens: Range<usize>) {
         let rule = &self.scan.rule;
@@ -164,13 +167,33 @@ impl<'a> Chunk<'a> {
             self.norm_factors[CHUNK + t] = rule.load_key(token, self.key_head, self.qk.row(CHUNK + t));
         }
         self.tokens = tokens;
+        self.transpose(KEYS);
+    }
+
+    /// Copies the rows of `QUERIES` or of `KEYS` to `qk_transposed`.
+    #[inline(always)]
+    pub fn transpose(&mut self, rows: Range<usize>) {
+        /// The tokens that are taken at once, whose rows stay in the L1 cache.
+        const TOKENS: usize = 8;
+        let [_, key_dim] = self.qk.shape;
+        let from = self.qk.view();
+        for first in rows.step_by(TOKENS) {
+            let tokens: [&[f32]; TOKENS] = std::array::from_fn(|t| from.row_slice(first + t, 0, key_dim));
+            let columns = self.qk_transposed.values.as_chunks_mut::<{ 2 * CHUNK }>().0;
+            for (col, column) in columns[..key_dim].iter_mut().enumerate() {
+                for t in 0..TOKENS {
+                    column[first + t] = tokens[t][col];
+                }
+            }
+        }
     }
 
     /// Computes the scores of `QUERIES` or of `KEYS`, up to the diagonal.
     #[inline(always)]
     pub fn compute_scores(&mut self, rows: Range<usize>) {
         let out = sums_from(&mut self.scores, rows.start);
-        self.products.exact(out, rows_of(&self.qk, rows).n(), rows_of(&self.qk, KEYS).t(), Mode::SetBand(EARLIER));
+        let keys = self.qk_transposed.view().part(0..self.qk.shape[1], KEYS);
+        self.products.exact(out, rows_of(&self.qk, rows).n(), keys.n(), Mode::SetBand(EARLIER));
     }
 
     /// Makes the key head's `member`-th value head the current one, and computes its β and its decays.
@@ -257,8 +280,8 @@ impl<'a> Chunk<'a> {
 
         self.weigh_updates();
         self.decay_state(entering_state);
-        let keys = rows_of(&self.qk, KEYS);
-        self.products.with_state(sums(&mut self.state), keys.t(), self.temporary.view().n(), Mode::Add);
+        let keys = self.qk_transposed.view().part(0..rule.shape.key_dim, KEYS);
+        self.products.exact(sums(&mut self.state), keys.n(), self.temporary.view().n(), Mode::Add);
     }
 
     /// Writes leaving ∘ U to `temporary`.

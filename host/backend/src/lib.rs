@@ -43,7 +43,7 @@ pub use collective::NcclUniqueId;
 pub use conv::Conv;
 pub use cpu::{Cpu, Kernels};
 pub use cuda::{Architecture, Communicator, Compiled, Compiler, Cuda, Library, PendingCommunicator};
-pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, SampleTokens};
+pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, NewestKv, SampleTokens};
 pub use delta::*;
 pub use device::Device;
 pub use dropout::Dropout;
@@ -52,7 +52,7 @@ pub use experts::*;
 pub use loss::CrossEntropy;
 pub use offload::{Direction, OffloadSlot};
 pub use ops::{Backend, Fill, MAX_NORM_WIDTH, Sink};
-pub use quantized::Quantization;
+pub use quantized::*;
 pub use rope::{HeadNorm, QkNormRope, QkNorms, QueryScale, RopeAngles, RopeStyle, Rotation};
 pub use scan::{MAX_SCAN_DIM, Scan, ScanShape};
 

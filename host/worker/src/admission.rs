@@ -118,6 +118,8 @@ fn fetch_model_files(context: &JobContext, settings: &Settings, other_fault: Opt
     if !source.is_on_hub() {
         return Ok(ModelFiles { reading_cost, ..model_files });
     }
+    // Two tables of a large model's tensors would not fit in memory together.
+    drop(model_files);
     source.fetch_weights(context.outbox())?;
     read()
 }

@@ -76,7 +76,8 @@ impl<'a> PlanInputs<'a> {
             // The rank of a saved adapter cannot be changed.
             let lora_rank = self.model_files.adapter.is_none().then_some(self.lora.layout.spec.rank);
             let leanest_of = |settings: &Settings| PlanInputs::new(self.job, settings, self.model_files)?.leanest();
-            report.advice = advise(self.settings, lora_rank, available, leanest_of)?;
+            let is_quantized = self.model_files.base.quantization.is_some();
+            report.advice = advise(self.settings, lora_rank, is_quantized, available, leanest_of)?;
         }
         Ok(report)
     }
@@ -84,7 +85,8 @@ impl<'a> PlanInputs<'a> {
     /// What the worker takes of the host's memory to read rows and to hold them.
     fn data_bytes(&self) -> Bytes {
         // Datasets are read before adapters are merged, so the two share one allowance.
-        let reading = self.model_files.reading_cost.bytes.max(self.model_files.base.merging_bytes());
+        let base = &self.model_files.base;
+        let reading = self.model_files.reading_cost.bytes.max(base.merging_bytes()) + base.reading_bytes();
         let step_rows = Bytes(self.settings.train.global_batch_size() * BYTES_PER_ROW);
         let called_tokens = if self.settings.is_trainer { self.settings.data.cutoff_len } else { 0 };
         ROW_ALLOWANCE + reading + step_rows + Bytes::from(called_tokens * BYTES_PER_CALLED_TOKEN)

@@ -114,7 +114,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("llava", none(), none(), "qwen2_vl, qwen2_5_vl, qwen3_vl and mistral3 are"),
         ("qwen3_vl", none(), json!({ "model_type": "llama" }), "\"llama\" is not supported; qwen3_vl_text is"),
         ("mistral3", none(), json!({ "model_type": "mistral4" }), "mistral, ministral and ministral3 are"),
-        ("mistral3", json!({ "quantization_config": { "quant_method": "fp8" } }), none(), "quantization_config"),
+        ("mistral3", json!({ "quantization_config": { "quant_method": "awq" } }), none(), "quantization_config"),
         ("qwen3_vl", none(), json!({ "hidden_act": "gelu" }), "text_config: hidden_act"),
         ("qwen2_vl", none(), json!({ "attention_dropout": 0.1 }), "text_config: attention_dropout"),
         ("qwen2_vl", none(), json!({ "rope_scaling": { "type": "mrope", "rope_type": "other" } }), "other"),

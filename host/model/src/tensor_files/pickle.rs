@@ -1,10 +1,7 @@
 //! The pickles in PyTorch's files. candle reads them as data, and calls nothing in them.
 
 use candle_core::pickle::{Object, Stack};
-use fthost_backend::DType;
 use safetensors::Dtype;
-
-use super::layout::Element;
 
 /// A small pickle can repeat and nest its objects without end, so the sizes of all that it makes are
 /// summed. A tensor's description makes about 40.
@@ -112,20 +109,7 @@ impl TensorView {
         }
     }
 
-    /// The type of the view's elements, if it is one that weights can have.
-    pub fn element(&self) -> Option<Element> {
-        match self.type_name.as_str() {
-            "FloatStorage" => Some(Element::Native(DType::F32)),
-            "BFloat16Storage" => Some(Element::Native(DType::Bf16)),
-            "HalfStorage" => Some(Element::Native(DType::F16)),
-            "DoubleStorage" => Some(Element::F64),
-            "float8_e4m3fn" => Some(Element::F8E4M3),
-            "float8_e5m2" => Some(Element::F8E5M2),
-            _ => None,
-        }
-    }
-
-    /// The name in safetensors for the type of the view's elements. This also knows the types that only buffers have.
+    /// The name in safetensors for the type of the view's elements.
     pub fn stored_type(&self) -> Option<Dtype> {
         Some(match self.type_name.as_str() {
             "BoolStorage" => Dtype::BOOL,

@@ -11,12 +11,15 @@ use std::os::unix::fs::FileExt;
 
 use candle_core::pickle::Object;
 use fthost_files::InputFile;
+use fthost_types::Bytes;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::header::{Entry, Header, MAX_HEADERS};
-use super::layout::{Axis, Element, Layout};
+use super::header::{Entry, EntrySink, Form};
+use super::layout::{Axis, Element};
 use super::pickle::{TensorView, unpickle};
-use super::raw::RawLayout;
+
+/// The size limit of a file's pickle, which is read whole.
+const MAX_PICKLE: Bytes = Bytes::mib(2);
 
 /// The pickle of a magic number, with which a file in the legacy format starts.
 const LEGACY_MAGIC: [u8; 15] = *b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.";
@@ -33,41 +36,40 @@ fn damaged(cause: impl Display) -> String {
     format!("is damaged: {cause}; download it again")
 }
 
-pub(super) fn read_header(input: &InputFile, max_header_bytes: u64) -> Result<Header, String> {
+/// Hands each tensor to `sink`, and returns the size of the header in bytes.
+pub(super) fn read_header(input: &InputFile, max_header_bytes: u64, sink: EntrySink) -> Result<u64, String> {
+    let max_header_bytes = max_header_bytes.min(MAX_PICKLE.0);
     let mut start = [0; LEGACY_MAGIC.len()];
     let is_legacy = input.file.read_exact_at(&mut start, 0).is_ok() && start == LEGACY_MAGIC;
     let contents =
         if is_legacy { read_legacy(input, max_header_bytes) } else { read_archive(input, max_header_bytes) }?;
 
-    let mut entries = Vec::new();
     for (name, view) in contents.tensors {
         let storage = contents.storages.get(&view.storage_key).filter(|bytes| bytes.end <= input.len);
-        let raw = storage.and_then(|storage| locate(&view, storage));
-        let layout = match view.element() {
-            Some(element) => {
-                let raw = raw.as_ref().ok_or_else(|| damaged(format_args!("tensor {name} is not all there")))?;
-                Ok(Layout { offset: raw.offset, element, axes: raw.axes.clone() })
+        // A tensor that cannot be read is an error only if it is needed, unless it is of floats.
+        let (dtype, offset) = match (view.stored_type(), storage.and_then(|storage| locate(&view, storage))) {
+            (Some(dtype), Some(offset)) => (Ok(dtype), offset),
+            (Some(dtype), None) if Element::of(dtype).is_some() => {
+                return Err(damaged(format_args!("tensor {name} is not all there")));
             }
-            None => Err(format!("is {}; expected {}", view.type_name, Element::EXPECTED)),
+            _ => (Err(view.type_name.clone()), 0),
         };
-        entries.push((name, Entry { layout, raw, shape: view.shape }));
+        let axes = view.shape.iter().zip(&view.strides).map(|(&len, &stride)| Axis { len, stride });
+        let axes = (!view.is_contiguous()).then(|| axes.collect());
+        sink(&name, Entry { form: Form { dtype, shape: view.shape, axes }, offset })?;
     }
-    Ok(Header { len: contents.header_len, entries })
+    Ok(contents.header_len)
 }
 
-/// Locates a view's elements in the file. A view that reaches past the end of its storage has no layout.
-fn locate(view: &TensorView, storage: &Range<u64>) -> Option<RawLayout> {
+/// Returns the position of a view's first element in the file, unless the view reaches past the end of its storage.
+fn locate(view: &TensorView, storage: &Range<u64>) -> Option<u64> {
     let size = view.element_bytes()?;
     if view.storage_len()?.checked_mul(size)? as u64 > storage.end - storage.start {
         return None;
     }
-    let axes = view.shape.iter().zip(&view.strides).map(|(&len, &stride)| Axis { len, stride });
-    Some(RawLayout {
-        dtype: view.stored_type()?,
-        offset: storage.start.checked_add(view.first.checked_mul(size)? as u64)?,
-        bytes: view.shape.iter().copied().try_fold(size, usize::checked_mul)?,
-        axes: (!view.is_contiguous()).then(|| axes.collect()),
-    })
+    // With a stride of zero, a view has more elements than its storage, and their size may overflow.
+    view.shape.iter().copied().try_fold(size, usize::checked_mul)?;
+    storage.start.checked_add(view.first.checked_mul(size)? as u64)
 }
 
 /// Lists the tensors of a state dict. Any other member is left out, and is reported as missing if the model needs it.
@@ -87,7 +89,7 @@ fn read_archive(input: &InputFile, max_header_bytes: u64) -> Result<Contents, St
     let mut text = Vec::new();
     archive.by_name(&pickle).map_err(damaged)?.take(max_header_bytes + 1).read_to_end(&mut text).map_err(damaged)?;
     if text.len() as u64 > max_header_bytes {
-        return Err(format!("has a header larger than the limit of {MAX_HEADERS}"));
+        return Err(format!("has a header larger than the limit of {MAX_PICKLE}"));
     }
     let tensors = tensors(unpickle(&mut &text[..])?)?;
 
@@ -115,7 +117,7 @@ fn read_legacy(input: &InputFile, max_header_bytes: u64) -> Result<Contents, Str
     let mut rest = &text[..];
     let mut next_pickle = || match unpickle(&mut rest) {
         Err(_) if rest.is_empty() => {
-            Err(format!("is cut short, or has a header larger than the limit of {MAX_HEADERS}"))
+            Err(format!("is cut short, or has a header larger than the limit of {MAX_PICKLE}"))
         }
         object => object,
     };

@@ -1,0 +1,51 @@
+//! Finds what the merged adapters add to each of a model's tensors.
+
+use fthost_types::{Bytes, Result};
+
+use super::BaseModel;
+use crate::blocks::FeedForwardSpec;
+use crate::expert_weights::ExpertLayout;
+use crate::peft::{SavedAdapter, lora_a_name, lora_b_name};
+use crate::tensor_files::LoraDelta;
+
+impl BaseModel {
+    /// Returns what each merged adapter adds to the tensor `name`, which has this shape.
+    pub(super) fn lora_deltas(&self, name: &str, shape: &[usize]) -> Result<Vec<LoraDelta<'_>>> {
+        let mut deltas = Vec::new();
+        if let Some(module) = name.strip_suffix(".weight")
+            && let &[outputs, inputs] = shape
+        {
+            let a_name = lora_a_name(module);
+            for adapter in self.merged.iter().filter(|adapter| adapter.tensors.contains(&a_name)) {
+                let rank = adapter.spec.rank_of(module);
+                let a = adapter.tensors.tensor(&a_name, &[rank, inputs])?;
+                let b = adapter.tensors.tensor(&lora_b_name(module), &[outputs, rank])?;
+                deltas.push(LoraDelta::of_linear(a, b, rank, adapter.spec.scale_of(module)));
+            }
+        }
+        for adapter in &self.merged {
+            deltas.extend(adapter.experts_delta(name, shape, self.expert_layout())?);
+        }
+        Ok(deltas)
+    }
+
+    /// The layout that decides the order of a fused tensor's axes where its shape does not.
+    fn expert_layout(&self) -> ExpertLayout {
+        let published = self.spec.layers.iter().find_map(|layer| match layer.feed_forward {
+            Some(FeedForwardSpec::Experts(block)) => Some(block.routed.layout),
+            _ => None,
+        });
+        published.unwrap_or(ExpertLayout::Fused)
+    }
+
+    /// The most host memory that merging holds at once: twice the largest LoRA matrix of each adapter, in f32.
+    pub fn merging_bytes(&self) -> Bytes {
+        let largest_pair = |adapter: &SavedAdapter| {
+            let names = adapter.tensors.names().filter(|name| name.contains(".lora_"));
+            let shapes = names.filter_map(|name| adapter.tensors.shape(name).ok());
+            let pair_bytes = |shape: Vec<usize>| shape.into_iter().fold(2 * size_of::<f32>(), usize::saturating_mul);
+            Bytes::from(shapes.map(pair_bytes).max().unwrap_or(0))
+        };
+        self.merged.iter().map(largest_pair).sum()
+    }
+}

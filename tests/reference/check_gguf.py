@@ -94,7 +94,8 @@ def transformers_logits(folder: Path, ids: list[int], notices: str) -> Array:
     if "rounds the bounds of YaRN" in notices:
         config.rope_parameters["truncate"] = True
     loader = hf.AutoModelForImageTextToText if hasattr(config, "vision_config") else hf.AutoModelForCausalLM
-    model = loader.from_pretrained(folder, config=config, dtype=torch.float32, attn_implementation="eager").float()
+    eager = dict(attn_implementation="eager", experts_implementation="eager")
+    model = loader.from_pretrained(folder, config=config, dtype=torch.float32, **eager).float()
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
     window = re.search(r"differs past (\d+) tokens", notices)
@@ -192,7 +193,8 @@ def check_all(arguments: argparse.Namespace) -> None:
             with fresh_tools(arguments) as tools:
                 weights = gguf_models.write_model(tools.scratch / "model", config)
                 print(f"made/{name}: {check(tools, tools.scratch / 'model')}", flush=True)
-                records.append(dict(name=name, config=config, weights=weights) | describe(tools))
+                if not gguf_models.is_deep(config):
+                    records.append(dict(name=name, config=config, weights=weights) | describe(tools))
 
     for name, tokenizer in gguf_models.tokenizers().items():
         if is_wanted(f"tokenizer/{name}"):

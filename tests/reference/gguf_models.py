@@ -106,6 +106,7 @@ def configs() -> dict[str, Json]:
         "qwen3_5": qwen3_5,
         "qwen3_5_moe": qwen3_5_moe,
         "gemma3": gemma3,
+        "gemma3_62_layers": gemma3 | dict(num_hidden_layers=62, hidden_size=32),
         "gemma4": gemma4,
         "gemma4_moe": gemma4_moe,
         "gpt_oss": gpt_oss,
@@ -137,7 +138,12 @@ def published_shapes(config: Json) -> dict[str, list[int]]:
     return shapes
 
 
-def weight(name: str, shape: list[int], layers: int) -> Weight:
+def is_deep(config: Json) -> bool:
+    """llama.cpp treats some numbers of layers specially. The models that show this are too long to be recorded."""
+    return config["num_hidden_layers"] > 10
+
+
+def weight(name: str, shape: list[int], config: Json) -> Weight:
     """Gives a tensor values that are exact in f16, and large enough to influence the logits."""
     if name.endswith("_blocks"):
         return Weight(shape, 128, 128)
@@ -145,9 +151,12 @@ def weight(name: str, shape: list[int], layers: int) -> Weight:
         return Weight(shape, 122, 1)
     if name.endswith(("bias", "A_log", "sinks")):
         return Weight(shape, 0, 0.5)
+    # Small norms keep a deep model from amplifying its rounding errors, and so Gemma 4, whose scores are not scaled.
+    is_small = "layernorm" in name if is_deep(config) else config["model_type"] == "gemma4_text" and "q_norm" in name
+    if is_small:
+        return Weight(shape, -0.75 if config["model_type"] == "gemma3_text" else 0.25, 0.125)
     if len(shape) == 1:
-        # Small norms keep a deep model from amplifying its rounding errors.
-        return Weight(shape, 0.75, 0.25) if layers < 10 else Weight(shape, 0.25, 0.125)
+        return Weight(shape, 0.75, 0.25)
     return Weight(shape, 0, 2.0 ** round(math.log2(2 / math.sqrt(shape[-1]))))
 
 
@@ -162,8 +171,7 @@ def write_model(folder: Path, config: Json) -> dict[str, Weight]:
     """Writes a model that has the tokenizer of the reference `llama`."""
     shutil.copytree(REFERENCES / "llama/model", folder)
     (folder / "config.json").write_text(json.dumps(config))
-    layers = config["num_hidden_layers"]
-    weights = {name: weight(name, shape, layers) for name, shape in sorted(published_shapes(config).items())}
+    weights = {name: weight(name, shape, config) for name, shape in sorted(published_shapes(config).items())}
     tensors = {}
     for seed, (name, (shape, center, spread)) in enumerate(weights.items(), start=1):
         values = center + spread * noise(math.prod(shape), seed)

@@ -13,6 +13,8 @@ mod rope;
 mod selection;
 mod tensor;
 mod tensor_type;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, Write};
 

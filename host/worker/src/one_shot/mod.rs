@@ -81,8 +81,8 @@ fn export(worker: &JobContext, source: &ModelSource, mut settings: Settings) -> 
     let gguf_needs = |model_files: &ModelFiles| {
         settings.export.gguf.map(|dtype| GgufNeeds::of(model_files, dtype, worker.job.threads)).transpose()
     };
+    gguf_needs(&model_files)?;
     if source.is_on_hub() {
-        gguf_needs(&model_files)?;
         source.fetch_processor(worker.outbox())?;
         source.fetch_weights(worker.outbox())?;
         // Two tables of a large model's tensors would not fit in memory together.

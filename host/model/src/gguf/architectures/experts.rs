@@ -41,13 +41,11 @@ fn routed_experts(layer: &LayerSpec) -> Option<RoutedExpertsSpec> {
     }
 }
 
-/// Adds the metadata and the tensors of the model's routed experts, if it has any.
+/// Adds the metadata and the tensors of the model's routed experts, if it has any. An architecture that has experts
+/// has the same in all layers, which [`require_in_every_layer`] checks where a config could say otherwise.
 pub(super) fn add(description: &mut Description, model: &BaseModel, shapes: &Shapes) -> Result<()> {
     let spec = description.spec;
     let Some(routed) = spec.layers.iter().find_map(routed_experts) else { return Ok(()) };
-    if spec.layers.iter().any(|layer| routed_experts(layer).is_none()) {
-        return Err(description.lacks("layers without experts, as mlp_only_layers and decoder_sparse_step make them"));
-    }
     if !routed.renormalize {
         return Err(description.lacks("routing with norm_topk_prob false"));
     }
@@ -64,6 +62,13 @@ pub(super) fn add(description: &mut Description, model: &BaseModel, shapes: &Sha
                 description.tensors.push(experts.biases(&projection));
             }
         }
+    }
+    Ok(())
+}
+
+pub(super) fn require_in_every_layer(description: &Description) -> Result<()> {
+    if description.spec.layers.iter().any(|layer| routed_experts(layer).is_none()) {
+        return Err(description.lacks("layers without experts, as mlp_only_layers and decoder_sparse_step make them"));
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use fthost_types::Result;
 
 use super::architecture::Architecture;
+use super::experts;
 use crate::gguf::description::{AttentionLayer, Description};
 use crate::gguf::rope::OtherScaling;
 use crate::gguf::selection::Selection;
@@ -35,8 +36,13 @@ pub(super) const QWEN2: Architecture =
 pub(super) const QWEN3: Architecture =
     Architecture { name: "qwen3", families: &["qwen3"], names: &[], has_biases: false, describe: describe_qwen3 };
 
-pub(super) const QWEN3_MOE: Architecture =
-    Architecture { name: "qwen3moe", families: &["qwen3_moe"], names: &[&[("mlp.gate", "ffn_gate_inp")]], ..QWEN3 };
+pub(super) const QWEN3_MOE: Architecture = Architecture {
+    name: "qwen3moe",
+    families: &["qwen3_moe"],
+    names: &[&[("mlp.gate", "ffn_gate_inp")]],
+    describe: describe_qwen3_moe,
+    ..QWEN3
+};
 
 fn describe_llama(description: &mut Description) -> Result<()> {
     let attention = description.first_attention()?.attention;
@@ -74,6 +80,11 @@ fn describe_qwen2(description: &mut Description) -> Result<()> {
 
 fn describe_qwen3(description: &mut Description) -> Result<()> {
     add_attention(description, OtherScaling::None)
+}
+
+fn describe_qwen3_moe(description: &mut Description) -> Result<()> {
+    experts::require_in_every_layer(description)?;
+    describe_qwen3(description)
 }
 
 /// Describes an attention that is the same in all layers, and for which llama.cpp has no sliding window.

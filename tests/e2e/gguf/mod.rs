@@ -1,0 +1,71 @@
+//! The tests of GGUF exports.
+
+mod file;
+mod recorded;
+
+use std::fs;
+
+use serde_json::json;
+
+use self::file::{F16, GgufFile, MXFP4};
+use crate::workdir::Workdir;
+
+/// Exports what `arguments` name in a format, and reads the file.
+fn export(work: &Workdir, arguments: &str, format: &str) -> GgufFile {
+    work.ask(&format!("export {arguments} export_dir=g export_gguf={format}")).ok();
+    GgufFile::parse(&work.read(&format!("g/model-{format}.gguf")))
+}
+
+/// Copies a reference of gpt-oss, and gives it a YaRN whose other options than `truncate` are llama.cpp's.
+fn gpt_oss(reference: &str) -> Workdir {
+    let work = Workdir::of(reference);
+    let yarn = json!({ "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "truncate": false });
+    work.edit_json("model/config.json", json!({ "rope_scaling": yarn }));
+    work
+}
+
+#[test]
+fn an_adapter_is_merged_as_it_is_into_safetensors() {
+    let qwen3_moe = Workdir::of("qwen3_moe_lora");
+    qwen3_moe.edit_json("model/config.json", json!({ "norm_topk_prob": true }));
+    for work in [Workdir::of("llama"), Workdir::of("gemma3"), Workdir::of("lfm2"), qwen3_moe, gpt_oss("gpt_oss_lora")] {
+        let family = &work.json("model/config.json")["model_type"];
+        work.ask("export adapter export_dir=merged infer_dtype=float32").ok();
+        let expected = export(&work, "merged", "f16").tensors;
+        let without_adapter = export(&work, "model", "f16").tensors;
+        assert!(without_adapter != expected, "{family}");
+        for (name, tensor) in export(&work, "adapter", "f16").tensors {
+            // A product that is split at other rows may round differently, which can move a value by one step of f16.
+            let is_close = |(found, expected): (f64, f64)| (found - expected).abs() <= 1e-3 * expected.abs() + 1e-6;
+            assert!(tensor.numbers().into_iter().zip(expected[&name].numbers()).all(is_close), "{family}: {name}");
+        }
+    }
+}
+
+#[test]
+fn mxfp4_stays_packed_unless_lora_is_merged_into_it() {
+    let work = gpt_oss("gpt_oss");
+    let types_of_experts = |arguments: &str| {
+        let file = export(&work, arguments, "f16");
+        ["gate", "up", "down"].map(|part| file.tensors[&format!("blk.1.ffn_{part}_exps.weight")].stored_as)
+    };
+    assert_eq!(types_of_experts("adapter"), [MXFP4; 3]);
+    let keys = "stage=sft do_train=true template=chatml dataset_dir=data dataset=tiny output_dir=output max_steps=1";
+    work.write("data/dataset_info.json", Workdir::new().read("data/dataset_info.json"));
+    work.write("data/tiny.json", Workdir::new().read("data/tiny.json"));
+    work.ask(&format!("train model_name_or_path=model lora_target=experts {keys}")).ok();
+    assert_eq!(types_of_experts("output"), [F16; 3]);
+
+    let report = work.ask("export model export_dir=g export_gguf=Q4_K_M").ok();
+    assert!(report["notices"].to_string().contains("rounds the bounds of YaRN"), "{report}");
+}
+
+#[test]
+fn a_model_that_llama_cpp_cannot_compute_is_refused_before_its_weights_are_needed() {
+    for (reference, named) in [("mamba2", "gemma3_text"), ("qwen3_moe", "mlp_only_layers"), ("lfm2_biases", ".bias")] {
+        let work = Workdir::of(reference);
+        fs::remove_file(work.path("model/model.safetensors")).unwrap();
+        work.ask("export model export_dir=g export_gguf=q4_k_m").fails(2, "invalid", &[named, "without export_gguf"]);
+        assert!(!work.path("g").exists());
+    }
+}

@@ -1,6 +1,9 @@
 //! What can be learned about a base model from a few of its weights, without loading it.
 
+use std::hash::Hasher;
+
 use fthost_types::{Error, Result};
+use twox_hash::XxHash3_64;
 
 use crate::base::BaseModel;
 
@@ -55,14 +58,17 @@ impl BaseModel {
     pub fn fingerprint(&self) -> Option<String> {
         const VALUES_PER_MATRIX: usize = 64;
         let files = self.weight_files.as_ref()?;
-        let mut bytes = Vec::new();
+        let mut hash = XxHash3_64::new();
         let is_layer_weight = |name: &&str| name.starts_with(self.spec.layers_name) && name.ends_with(".weight");
         for name in files.names().filter(is_layer_weight) {
-            let Some(shape @ [_, _]) = files.shape(name) else { continue };
-            let matrix = files.tensor(name, shape).ok()?;
+            let shape = files.shape(name).ok()?;
+            if shape.len() != 2 {
+                continue;
+            }
+            let matrix = files.tensor(name, &shape).ok()?;
             let values = matrix.values(0..matrix.elements.min(VALUES_PER_MATRIX)).ok()?;
-            bytes.extend(values.into_iter().flat_map(f32::to_le_bytes));
+            hash.write(bytemuck::cast_slice(&values));
         }
-        Some(format!("{:016x}", twox_hash::XxHash3_64::oneshot(&bytes)))
+        Some(format!("{:016x}", hash.finish()))
     }
 }

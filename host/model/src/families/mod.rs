@@ -24,7 +24,7 @@ use crate::error::unsupported_model_type;
 use crate::json_settings::JsonSettings;
 use crate::peft::ADAPTER_CONFIG;
 use crate::spec::ModelSpec;
-use crate::stored_quantization;
+use crate::stored_quantization::{self, StoredQuantization};
 use crate::wrappers::{self, TEXT_CONFIG, TextConfig, Wrapper, find_wrapper};
 
 /// Declares each family's module, and lists its `FAMILY` in `FAMILIES`.
@@ -86,9 +86,12 @@ impl ModelSpec {
 
     /// Reads the text model inside a multimodal one, and gives its modules the names that they have there.
     fn from_wrapper_config(wrapper: &'static Wrapper, config: &JsonSettings) -> Result<Self> {
-        stored_quantization::read(config)?;
-        config.check_supported()?;
-        let TextConfig { settings, is_nested, ties_missing_head } = wrapper.text_config(config)?;
+        let is_quantized = StoredQuantization::read(config)?.is_some();
+        let TextConfig { mut settings, is_nested, ties_missing_head } = wrapper.text_config(config)?;
+        if is_quantized {
+            let key = stored_quantization::KEY;
+            settings.values.insert(key.to_owned(), config.values[key].clone());
+        }
         let located = |error: Error| if is_nested { error.at(TEXT_CONFIG) } else { error };
         let mut spec = Self::from_family_config(&settings).map_err(located)?;
         spec.embedding.name = wrappers::EMBEDDING;
@@ -102,7 +105,7 @@ impl ModelSpec {
         let family = find_family(&config.require::<String>("model_type")?)?;
         // An unsupported setting often explains why the family's keys make no sense, so it is reported first.
         let architecture = (family.read)(config);
-        stored_quantization::read(config)?;
+        let is_quantized = StoredQuantization::read(config)?.is_some();
         config.expect("hidden_act", &Vec::from_iter(family.hidden_acts.iter().map(ToString::to_string)))?;
         config.expect("attention_dropout", &[0.0])?;
         config.check_supported()?;
@@ -114,7 +117,7 @@ impl ModelSpec {
             model_type: family.model_type.to_owned(),
             config_keys,
             context_len: read_context_len(config, family, &architecture)?,
-            dtype: read_dtype(config)?,
+            dtype: read_dtype(config, is_quantized)?,
             ..architecture
         })
     }
@@ -128,10 +131,12 @@ fn read_context_len(config: &JsonSettings, family: &Family, architecture: &Model
     Ok(positions.map(|positions| rope::context_len(architecture, positions)))
 }
 
-fn read_dtype(config: &JsonSettings) -> Result<DType> {
+fn read_dtype(config: &JsonSettings, is_quantized: bool) -> Result<DType> {
     Ok(match config.get::<String>("dtype")?.or(config.get("torch_dtype")?).as_deref() {
         Some("bfloat16") => DType::Bf16,
         Some("float16") => DType::F16,
+        // gpt-oss names no type, and transformers dequantizes it to bf16.
+        None if is_quantized => DType::Bf16,
         _ => DType::F32,
     })
 }

@@ -1,12 +1,16 @@
 //! Finds the files that hold a model's weights, as transformers does.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::io::BufReader;
 use std::path::{Component, Path};
 
-use fthost_files::{Folder, InputFile};
-use fthost_types::{Error, Reason, Result};
-use serde::Deserialize;
+use fthost_files::{Folder, InputFile, MAX_SETTINGS_FILE, decoded};
+use fthost_types::{Bytes, Error, Reason, Result};
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
+use super::header::MAX_HEADERS;
 use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
 
@@ -17,14 +21,51 @@ pub const WEIGHT_FILES: [[&str; 2]; 2] =
 /// The key of `config.json` that names the weights' file or index, in place of [`WEIGHT_FILES`].
 pub const WEIGHTS_KEY: &str = "transformers_weights";
 
+/// The size limit of an index. One that is too large for a file of settings is read as a stream.
+const MAX_INDEX: Bytes = MAX_HEADERS;
+
+#[derive(Deserialize)]
+struct Index {
+    #[serde(rename = "weight_map", deserialize_with = "distinct_values")]
+    shards: BTreeSet<String>,
+}
+
+/// Reads the values of a map, and keeps none of its keys.
+fn distinct_values<'de, D: Deserializer<'de>>(map: D) -> Result<BTreeSet<String>, D::Error> {
+    struct DistinctValues;
+
+    impl<'de> Visitor<'de> for DistinctValues {
+        type Value = BTreeSet<String>;
+
+        fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+            out.write_str("a map from tensors to files")
+        }
+
+        fn visit_map<Map: MapAccess<'de>>(self, mut map: Map) -> Result<Self::Value, Map::Error> {
+            let mut values = BTreeSet::new();
+            while let Some((IgnoredAny, value)) = map.next_entry()? {
+                values.insert(value);
+            }
+            Ok(values)
+        }
+    }
+    map.deserialize_map(DistinctValues)
+}
+
 /// Lists the shards that the file `index` names, if the folder has such a file.
 pub fn shard_names(folder: &Folder, index: &str) -> Result<Option<BTreeSet<String>>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
+    let Some(input) = folder.open_if_present(index)? else { return Ok(None) };
+    if input.len > MAX_INDEX.0 {
+        let message = format!("{}: is larger than the limit of {MAX_INDEX}", input.name);
+        return Err(Error::invalid(Reason::TooLarge, message));
     }
-    let Some(file) = folder.open_if_present(index)? else { return Ok(None) };
-    Ok(Some(file.json::<Index>(Reason::BadModel)?.weight_map.into_values().collect()))
+    let index: Index = if input.len <= MAX_SETTINGS_FILE.0 {
+        input.json(Reason::BadModel)?
+    } else {
+        let text = BufReader::new(decoded(&input.file, None));
+        serde_json::from_reader(text).map_err(|cause| bad_model(format!("{}: {cause}", input.name)))?
+    };
+    Ok(Some(index.shards))
 }
 
 /// Opens the model's weights. The error is "not found" if no format has all of its files.

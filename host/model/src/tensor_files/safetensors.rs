@@ -1,7 +1,8 @@
 //! The safetensors format: reading a header, and streaming a file out of the arena.
 
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::fmt;
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 
 use fthost_backend::{Buf, DType, Device};
@@ -9,13 +10,16 @@ use fthost_files::InputFile;
 use safetensors::Dtype;
 pub use safetensors::Dtype as StoredType;
 use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Deserializer;
+use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 
-use super::header::{Entry, Header, MAX_HEADERS};
-use super::layout::{Element, Layout};
-use super::raw::RawLayout;
+use super::header::{Entry, EntrySink, Form, MAX_HEADERS};
 
-/// An error is a phrase to follow the file's name.
-pub(super) fn read_header(input: &InputFile, max_header_bytes: u64) -> Result<Header, String> {
+/// Hands each tensor to `sink`, and returns the size of the header in bytes. An error is a phrase to follow the file's
+/// name.
+///
+/// The safetensors crate would hold the whole header in memory, at several times the size of its text.
+pub(super) fn read_header(input: &InputFile, max_header_bytes: u64, sink: EntrySink) -> Result<u64, String> {
     let cut_short = |expected| format!("is cut short: it has {} bytes of {expected}; download it again", input.len);
     let mut prefix = [0; 8];
     input.file.read_exact_at(&mut prefix, 0).map_err(|_| cut_short("at least 8".to_owned()))?;
@@ -24,33 +28,75 @@ pub(super) fn read_header(input: &InputFile, max_header_bytes: u64) -> Result<He
         return Err(format!("is not a safetensors file, or its header is larger than the limit of {MAX_HEADERS}"));
     }
     let start = 8 + len;
-    let mut text = vec![0; len as usize];
-    input.file.read_exact_at(&mut text, 8).map_err(|_| cut_short(format!("at least {start}")))?;
-    let header: Metadata = serde_json::from_slice(&text).map_err(|cause| format!("has a damaged header: {cause}"))?;
-    let end = start.saturating_add(header.data_len() as u64);
+    if start > input.len {
+        return Err(cut_short(format!("at least {start}")));
+    }
+
+    let mut file = &input.file;
+    file.seek(SeekFrom::Start(8)).map_err(|cause| format!("cannot be read: {cause}"))?;
+    let mut json = serde_json::Deserializer::from_reader(BufReader::new(file.take(len)));
+    let mut reader = HeaderReader { sink, data_start: start, spans: Vec::new(), refusal: None };
+    if let Err(cause) = json.deserialize_map(&mut reader).and_then(|()| json.end()) {
+        return Err(reader.refusal.unwrap_or_else(|| format!("has a damaged header: {cause}")));
+    }
+
+    reader.spans.sort_unstable();
+    let mut data_len = 0;
+    for (first, end) in reader.spans {
+        if first != data_len {
+            return Err(format!("has a damaged header: its tensors overlap or leave a gap at the offset {first}"));
+        }
+        data_len = end;
+    }
+    let end = start.saturating_add(data_len as u64);
     if end > input.len {
         return Err(cut_short(end.to_string()));
     }
     if end < input.len {
         return Err(format!("is damaged: it has {} bytes, and its header says {end}", input.len));
     }
-    let entry = |(name, info): (String, &TensorInfo)| {
-        let element = match info.dtype {
-            Dtype::F32 => Ok(Element::Native(DType::F32)),
-            Dtype::BF16 => Ok(Element::Native(DType::Bf16)),
-            Dtype::F16 => Ok(Element::Native(DType::F16)),
-            Dtype::F64 => Ok(Element::F64),
-            Dtype::F8_E4M3 => Ok(Element::F8E4M3),
-            Dtype::F8_E5M2 => Ok(Element::F8E5M2),
-            other => Err(format!("is {other}; expected {}", Element::EXPECTED)),
-        };
-        let offset = start + info.data_offsets.0 as u64;
-        let layout = element.map(|element| Layout { offset, element, axes: None });
-        let bytes = info.data_offsets.1 - info.data_offsets.0;
-        let raw = Some(RawLayout { dtype: info.dtype, offset, bytes, axes: None });
-        (name, Entry { layout, raw, shape: info.shape.clone() })
-    };
-    Ok(Header { len: start, entries: header.tensors().into_iter().map(entry).collect() })
+    Ok(start)
+}
+
+/// Reads the JSON of a header one tensor at a time.
+struct HeaderReader<'a> {
+    sink: EntrySink<'a>,
+    /// The position in the file from which the header counts its offsets.
+    data_start: u64,
+    /// The first byte and the end of each tensor so far.
+    spans: Vec<(usize, usize)>,
+    /// Why `sink` refused a tensor, if it did.
+    refusal: Option<String>,
+}
+
+impl<'de> Visitor<'de> for &mut HeaderReader<'_> {
+    type Value = ();
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("a map of tensors")
+    }
+
+    fn visit_map<Map: MapAccess<'de>>(self, mut map: Map) -> Result<(), Map::Error> {
+        while let Some(name) = map.next_key::<String>()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            let TensorInfo { dtype, shape, data_offsets: (first, end) } = map.next_value()?;
+            let bits = shape.iter().copied().try_fold(dtype.bitsize(), usize::checked_mul);
+            if bits.is_none() || bits != end.checked_sub(first).and_then(|bytes| bytes.checked_mul(8)) {
+                return Err(de::Error::custom(format!("the offsets of {name} do not fit its shape and its type")));
+            }
+            self.spans.push((first, end));
+            let form = Form { dtype: Ok(dtype), shape, axes: None };
+            self.refusal =
+                (self.sink)(&name, Entry { form, offset: self.data_start.saturating_add(first as u64) }).err();
+            if let Some(refusal) = &self.refusal {
+                return Err(de::Error::custom(refusal));
+            }
+        }
+        Ok(())
+    }
 }
 
 /// What a header says about one tensor.

@@ -11,8 +11,9 @@ extern "C" __global__ void add_sinks(Shape shape, Tensor out, float* lse, const 
   warp_barrier();
   if (!c.count) return;
   float sink = sinks[u32(c.row) % heads];
-  float with_sink = fmaxf(without_sink, sink) + log1pf(expf(-fabsf(without_sink - sink)));
-  if (c.col == 0) lse[c.row] = with_sink;
+  float higher = fmaxf(without_sink, sink);
+  float lower = fminf(without_sink, sink);
+  if (c.col == 0) lse[c.row] = higher + log1pf(expf(lower - higher));
 
   float share = sigmoid(without_sink - sink);
   for (u64 col = c.col; col < dim; col += shape.cols) {

@@ -65,8 +65,6 @@ def gemmas() -> dict[str, Gemma]:
     def top(architecture: str, model_type: str) -> Json:
         return dict(architectures=[architecture], model_type=model_type, torch_dtype="float32")
 
-    # These ids are in the model's vocabulary and past the tokenizer's.
-    image, video, audio = range(reference.TOKENS, reference.TOKENS + 3)
     linear_rope = dict(rope_type="linear", factor=8.0)
     gemma3_text = top("Gemma3ForCausalLM", "gemma3_text") | text | dict(
         num_hidden_layers=3, sliding_window_pattern=2, query_pre_attn_scalar=23, rope_theta=500.0,
@@ -74,7 +72,7 @@ def gemmas() -> dict[str, Gemma]:
     )  # fmt: skip
     # Like the published configs, this one leaves the pattern of windows, RoPE's bases and epsilon to the defaults.
     gemma3 = top("Gemma3ForConditionalGeneration", "gemma3") | dict(
-        eos_token_id=[2], image_token_index=image, mm_tokens_per_image=4,
+        eos_token_id=[2], image_token_index=reference.TOKENS, mm_tokens_per_image=4,
         text_config=sizes | dict(
             model_type="gemma3_text", num_hidden_layers=6, query_pre_attn_scalar=19, rope_scaling=linear_rope
         ),
@@ -94,8 +92,8 @@ def gemmas() -> dict[str, Gemma]:
         }
         return text | dict(
             model_type="gemma4_text", layer_types=layer_types, num_hidden_layers=len(layer_types), rope_parameters=rope,
-            global_head_dim=GLOBAL_HEAD_DIM, hidden_size_per_layer_input=7, vocab_size_per_layer_input=SHAPE.vocab,
-            final_logit_softcapping=3.0, tie_word_embeddings=True,
+            global_head_dim=GLOBAL_HEAD_DIM, hidden_size_per_layer_input=13, vocab_size_per_layer_input=SHAPE.vocab,
+            final_logit_softcapping=8.0, tie_word_embeddings=True,
         ) | changes  # fmt: skip
 
     keys_as_values = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
@@ -103,8 +101,9 @@ def gemmas() -> dict[str, Gemma]:
     gemma4_text = top("Gemma4ForCausalLM", "gemma4_text") | gemma4_layers(
         [SLIDING, SLIDING, FULL] * 2, num_kv_shared_layers=3, **keys_as_values
     )
+    # The ids for images, video and audio keep their defaults, past the vocabulary, since transformers pads them out.
     gemma4_wrapper = top("Gemma4ForConditionalGeneration", "gemma4") | dict(
-        image_token_id=image, video_token_id=video, audio_token_id=audio, tie_word_embeddings=True, audio_config=None,
+        tie_word_embeddings=True, audio_config=None,
         vision_config=dict(
             model_type="gemma4_vision", hidden_size=8, intermediate_size=11, num_hidden_layers=1, head_dim=4,
             num_attention_heads=2, num_key_value_heads=2, patch_size=2, position_embedding_size=9,
@@ -144,9 +143,9 @@ def draw(gemma: Gemma, name: str, like: Tensor) -> Tensor:
         return torch.stack([reference.draw(name, expert) for expert in like])
     value = reference.draw(name, like)
     if re.search(r"post_\w+norm\.weight", name):
-        value = 0.6 * value
+        value = (0.2 if "per_layer" in name else 0.6) * value
     elif name.endswith("q_norm.weight") and not gemma.is_gemma3:  # Gemma 4 does not scale its scores
-        value = 0.25 * value
+        value = 0.18 * value
     elif name.endswith("layer_scalar"):
         value = 0.5 + value / 3
     elif name.endswith("embed_tokens.weight"):

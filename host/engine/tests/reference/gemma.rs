@@ -11,7 +11,7 @@ use safetensors::SafeTensors;
 
 use crate::case::{Case, RowList, adamw, cpu, read_grads, read_json, relative_error};
 
-const GEMMAS: [&str; 4] = ["gemma3_text", "gemma3", "gemma4_text", "gemma4"];
+const GEMMAS: [&str; 5] = ["gemma3_text", "gemma3", "gemma4_text", "gemma4", "gemma4_moe"];
 
 /// Returns the log-probabilities and the gradients, from a device that has exactly the plan's arena.
 fn forward_backward(case: &Case, plan: &Plan) -> (Vec<f32>, Vec<f32>) {

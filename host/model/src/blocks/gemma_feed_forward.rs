@@ -1,10 +1,12 @@
-//! Gemma's feed-forward block: an MLP between two norms. In Gemma 4, the gate of a per-layer input may follow.
+//! Gemma's feed-forward block: an MLP between two norms. In Gemma 4, experts may run beside the MLP, and the gate
+//! of a per-layer input may follow.
 
 use std::ops::Range;
 
 use fthost_backend::{Buf, Device, Result, chunk_ranges};
 
 use super::feed_forward::{FeedForward, FeedForwardBackward};
+use super::gemma_experts::{GemmaExperts, GemmaExpertsActivations, GemmaExpertsSpec};
 use super::linear::LinearContext;
 use super::mlp::{Mlp, MlpActivations, MlpSpec};
 use super::norm::{NormSpec, RmsNorm};
@@ -19,14 +21,17 @@ pub(crate) struct GemmaFeedForwardSpec {
     pub layer_index: usize,
     pub input_norm: NormSpec,
     pub mlp: MlpSpec,
+    pub experts: Option<GemmaExpertsSpec>,
     pub output_norm: NormSpec,
     pub per_layer_inputs: Option<PerLayerInputsSpec>,
 }
 
-/// y = u + per_layer_gate(x + u), where u = output_norm(mlp(input_norm(x))). It works on a chunk of tokens at a time.
+/// y = u + per_layer_gate(x + u), where u = output_norm(mlp(input_norm(x))). With experts, `output_norm` reads
+/// their sum with the MLP instead. The block works on a chunk of tokens at a time.
 struct GemmaFeedForward {
     input_norm: RmsNorm,
     mlp: Mlp,
+    experts: Option<GemmaExperts>,
     output_norm: RmsNorm,
     per_layer_gate: Option<PerLayerGate>,
 }
@@ -37,6 +42,7 @@ struct ChunkActivations {
     mlp: MlpActivations,
     /// The backward of the norm after the MLP needs this, so recomputing a chunk repeats `down_proj` too.
     mlp_output: Buf, // [tokens, hidden]
+    experts: Option<GemmaExpertsActivations>,
 }
 
 struct GemmaFeedForwardBackward<'a> {
@@ -81,27 +87,42 @@ impl GemmaFeedForwardSpec {
             Some(spec) => Some(PerLayerGate::load(loader, spec, layer, self.layer_index, hidden_size)?),
             None => None,
         };
-        Ok(Box::new(GemmaFeedForward { input_norm, mlp, output_norm, per_layer_gate }))
+        let experts = self.experts.map(|spec| GemmaExperts::load(loader, spec, layer, hidden_size)).transpose()?;
+        Ok(Box::new(GemmaFeedForward { input_norm, mlp, experts, output_norm, per_layer_gate }))
     }
 }
 
 impl GemmaFeedForward {
     fn push_activations(&self, device: &mut Device, chunk: Chunk) -> Result<ChunkActivations> {
-        Ok(ChunkActivations {
-            mlp: self.mlp.push_activations(device, chunk.context, chunk.tokens())?,
-            mlp_output: self.mlp.push_output(device, chunk.tokens())?,
-        })
+        let mlp = self.mlp.push_activations(device, chunk.context, chunk.tokens())?;
+        let mlp_output = self.mlp.push_output(device, chunk.tokens())?;
+        let experts = self.experts.as_ref().map(|experts| experts.push_activations(device, mlp_output)).transpose()?;
+        Ok(ChunkActivations { mlp, mlp_output, experts })
     }
 
     /// Fills `activations` from h = input_norm(x).
     fn compute(&self, device: &mut Device, chunk: Chunk, h: Buf, activations: ChunkActivations) -> Result {
-        device.scope(|device| self.mlp.forward(device, h, chunk.context, activations.mlp_output, Some(activations.mlp)))
+        let ChunkActivations { mlp, mlp_output, .. } = activations;
+        device.scope(|device| self.mlp.forward(device, h, chunk.context, mlp_output, Some(mlp)))?;
+        if let Some((experts, of_experts)) = self.experts.as_ref().zip(activations.experts) {
+            experts.forward(device, chunk.context, chunk.x.buf, of_experts)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the input of `output_norm`. With experts, it pushes that.
+    fn unnormed_output(&self, device: &mut Device, activations: ChunkActivations) -> Result<Buf> {
+        match self.experts.as_ref().zip(activations.experts) {
+            Some((experts, of_experts)) => experts.push_sum(device, of_experts, activations.mlp_output),
+            None => Ok(activations.mlp_output),
+        }
     }
 
     fn forward_chunk(&self, device: &mut Device, chunk: Chunk, activations: ChunkActivations, y: Buf) -> Result {
         let h = self.input_norm.forward_residual(device, chunk.x)?;
         self.compute(device, chunk, h, activations)?;
-        self.output_norm.forward_into(device, activations.mlp_output, y)?;
+        let unnormed = self.unnormed_output(device, activations)?;
+        self.output_norm.forward_into(device, unnormed, y)?;
         if let Some((gate, inputs)) = self.per_layer_gate.as_ref().zip(chunk.per_layer_inputs) {
             let stream = device.push_like(y)?;
             device.copy(stream, y)?;
@@ -123,7 +144,7 @@ impl GemmaFeedForward {
                 recomputed
             }
         };
-        let unnormed = activations.mlp_output;
+        let unnormed = self.unnormed_output(device, activations)?;
         if let Some((gate, inputs)) = self.per_layer_gate.as_ref().zip(chunk.per_layer_inputs) {
             device.scope(|device| {
                 let stream = self.output_norm.forward(device, unnormed)?;
@@ -132,6 +153,10 @@ impl GemmaFeedForward {
             })?;
         }
         let grad = self.output_norm.backward(device, unnormed, dx)?;
+        if let Some((experts, of_experts)) = self.experts.as_ref().zip(activations.experts) {
+            experts.backward(device, chunk.context, x, of_experts, grad, dx)?;
+            experts.mlp_norm_backward(device, activations.mlp_output, grad)?;
+        }
         let dh = self.mlp.backward(device, h, chunk.context, grad, Some(activations.mlp))?;
         self.input_norm.backward_adding(device, x, dh, dx)
     }

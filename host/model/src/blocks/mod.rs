@@ -7,6 +7,7 @@
 mod embedding;
 pub(crate) mod experts;
 mod feed_forward;
+mod gemma_experts;
 mod gemma_feed_forward;
 mod head;
 mod linear;
@@ -25,6 +26,7 @@ mod shared_kv;
 
 pub(crate) use embedding::Embedding;
 pub(crate) use feed_forward::{FeedForward, FeedForwardBackward, FeedForwardSpec};
+pub(crate) use gemma_experts::GemmaExpertsSpec;
 pub(crate) use gemma_feed_forward::GemmaFeedForwardSpec;
 pub(crate) use head::{Head, HeadSpec};
 pub(crate) use linear::{KeptLow, Linear, LinearContext};

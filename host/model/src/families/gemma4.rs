@@ -1,4 +1,4 @@
-//! Gemma 4: per-layer inputs, keys and values that layers share, and wider heads in the full layers.
+//! Gemma 4: per-layer inputs, keys and values that layers share, wider heads in the full layers, and experts.
 
 #[cfg(test)]
 mod tests;
@@ -7,15 +7,18 @@ mod trait_tests;
 
 use std::collections::BTreeMap;
 
-use fthost_backend::{MAX_HEAD_DIM, MAX_NORM_WIDTH};
+use fthost_backend::{Activation, MAX_HEAD_DIM, MAX_NORM_WIDTH};
 use fthost_types::Result;
 use serde_json::{Map, Value, json};
 
 use super::family::{Family, MAX_WIDTH, check_heads};
 use super::gemma3::decoder::{Decoder, Defaults, HIDDEN_ACTS, LayerType, USUAL_PATTERN, read_rope_parameters};
+use super::qwen3_moe::{Routing, read_routing};
 use super::rope::RopeSettings;
-use crate::blocks::{KvSharing, PerLayerInputsSpec, RopeSpec};
+use crate::blocks::experts::{RoutedExpertsSpec, RouterSpec};
+use crate::blocks::{GemmaExpertsSpec, KvSharing, PerLayerInputsSpec, RopeSpec};
 use crate::error::bad_model;
+use crate::expert_weights::ExpertLayout;
 use crate::json_settings::JsonSettings;
 use crate::mixers::{AttentionSpec, ValueNormSpec};
 use crate::spec::ModelSpec;
@@ -44,12 +47,13 @@ fn read(config: &JsonSettings) -> Result<ModelSpec> {
     let layer_types = read_layer_types(config, decoder.layer_count)?;
     let attentions = read_attentions(config, &decoder, &layer_types)?;
     let per_layer_inputs = if is_unified { None } else { read_per_layer_inputs(config, &decoder)? };
-    config.expect("enable_moe_block", &[false])?;
+    let experts = if is_unified { None } else { read_experts(config, &decoder)? };
     let has_double_wide_mlps = config.flag("use_double_wide_mlp", false)?;
 
     let mut layers = Vec::new();
     for (index, (layer_type, attention)) in layer_types.into_iter().zip(attentions).enumerate() {
         let mut feed_forward = decoder.feed_forward(index);
+        feed_forward.experts = experts;
         feed_forward.per_layer_inputs = per_layer_inputs;
         if has_double_wide_mlps && attention.reuses_kv() {
             feed_forward.mlp.intermediate_size *= 2;
@@ -161,6 +165,25 @@ fn read_per_layer_inputs(config: &JsonSettings, decoder: &Decoder) -> Result<Opt
         )));
     }
     Ok(Some(PerLayerInputsSpec { vocab_size, width, eps: decoder.eps }))
+}
+
+fn read_experts(config: &JsonSettings, decoder: &Decoder) -> Result<Option<GemmaExpertsSpec>> {
+    if !config.flag("enable_moe_block", false)? {
+        return Ok(None);
+    }
+    let Routing { experts, top_k } = read_routing(config, "num_experts", None, "top_k_experts", None)?;
+    let routed = RoutedExpertsSpec {
+        experts,
+        top_k,
+        intermediate_size: config.size("moe_intermediate_size", None, MAX_WIDTH)?,
+        activation: Activation::GeluTanh,
+        renormalize: true,
+        bias: false,
+        layout: ExpertLayout::Fused,
+        router: RouterSpec { name: "router.proj", is_linear: true, expert_scales: Some("router.per_expert_scale") },
+        name: "experts",
+    };
+    Ok(Some(GemmaExpertsSpec { routed, eps: decoder.eps }))
 }
 
 /// The defaults hold only for a config without `rope_parameters`. One that has them must name each base.

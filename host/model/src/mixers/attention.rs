@@ -7,7 +7,7 @@ use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 use super::kv_cache::LayerCache;
 use super::output_gate::OutputGate;
-use super::value_norm::{NormedValues, ValueNormSpec};
+use super::value_norm::{ValueNorm, ValueNormSpec};
 use crate::blocks::{KeptLow, KvSharing, Linear, Pass, Residual, RmsNorm, Rope};
 use crate::loader::Loader;
 
@@ -29,7 +29,7 @@ struct AttentionActivations<'a> {
     mixer: &'a SelfAttention,
     /// The step from the projections to `op.heads`, if the layer has norms of q and k, or RoPE.
     norm_rope: Option<QkNormRope>,
-    values: Option<NormedValues>,
+    value_norm: Option<ValueNorm>,
     gate: Option<OutputGate>,
     qkv_low: KeptLow,
     output_low: KeptLow,
@@ -112,11 +112,11 @@ impl SelfAttention {
         if let Some(gate) = gate {
             gate.copy_queries_to(device, heads.q)?;
         }
-        let mut values = None;
+        let mut value_norm = None;
         if let Some((norm, ValueNormSpec { reads_keys, .. })) = self.value_norm.zip(spec.value_norm) {
-            let normed = NormedValues::forward(device, norm, reads_keys, heads)?;
-            heads.v = normed.output;
-            values = Some(normed);
+            let norm = ValueNorm::new(norm, reads_keys, heads);
+            heads.v = norm.forward(device)?;
+            value_norm = Some(norm);
         }
         let norm_rope = self.norm_rope(pass, projected);
         if let Some(op) = &norm_rope {
@@ -144,7 +144,7 @@ impl SelfAttention {
         Ok(AttentionActivations {
             mixer: self,
             norm_rope,
-            values,
+            value_norm,
             gate,
             qkv_low,
             output_low: KeptLow::NONE,
@@ -237,7 +237,7 @@ impl AttentionActivations<'_> {
 
 impl MixerActivations for AttentionActivations<'_> {
     fn backward(self: Box<Self>, device: &mut Device, pass: &Pass, x: Buf, dx: Buf, propagate: bool) -> Result {
-        let Self { mixer, norm_rope, values, gate, qkv_low, op, .. } = *self;
+        let Self { mixer, norm_rope, value_norm, gate, qkv_low, op, .. } = *self;
         device.scope(|device| {
             let d_qkv = device.push([x.rows(), mixer.spec.widths().iter().sum()], mixer.activations)?;
             device.scope(|device| {
@@ -251,8 +251,8 @@ impl MixerActivations for AttentionActivations<'_> {
             if let Some(norm_rope) = &norm_rope {
                 device.qk_norm_rope_backward(norm_rope, mixer.spec.queries_and_keys(d_qkv))?;
             }
-            if let Some(values) = values {
-                values.backward(device, mixer.spec.split(d_qkv))?;
+            if let Some(value_norm) = value_norm {
+                value_norm.backward(device, mixer.spec.split(d_qkv))?;
             }
             if let Some(gate) = gate {
                 gate.take_query_grads(device, mixer.spec.split(d_qkv).q)?;

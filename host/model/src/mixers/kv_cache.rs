@@ -83,16 +83,16 @@ impl LayerCache {
         mappings.add(MAPPING_KEY, || KvSlotMapping::push(device, batch))
     }
 
-    /// Stores the batch's keys and values, and writes `op.out` from all that its sequences hold so far.
+    /// Stores the batch's keys and values unless an earlier layer has, and writes `op.out` from all that its sequences
+    /// hold so far.
     pub fn attend(&self, device: &mut Device, mappings: &SlotMappings, op: &Attention) -> Result {
         let mapping: &KvSlotMapping = mappings.get(MAPPING_KEY);
         match *self {
             Self::Own(cache) | Self::Shared { cache, .. } => {
                 cache.store_prompts(device, mapping, op.heads)?;
-                cache.attend(device, mapping, op)
+                cache.attend(device, mapping, op, true)
             }
-            // This stores the decoded tokens' keys and values a second time, which changes nothing.
-            Self::Reused { layer } => mappings.get::<KvCache>(layer).attend(device, mapping, op),
+            Self::Reused { layer } => mappings.get::<KvCache>(layer).attend(device, mapping, op, false),
         }
     }
 }
@@ -115,8 +115,8 @@ impl KvCache {
         device.scatter(self.values, heads.v, mapping.prompt_slots)
     }
 
-    /// Stores the keys and values of the decoded tokens, and writes `op.out` for all tokens.
-    fn attend(&self, device: &mut Device, mapping: &KvSlotMapping, op: &Attention) -> Result {
+    /// Writes `op.out` for all tokens. If `stores_decoded`, it first stores the decoded tokens' keys and values.
+    fn attend(&self, device: &mut Device, mapping: &KvSlotMapping, op: &Attention, stores_decoded: bool) -> Result {
         let prompt_tokens = 0..mapping.prompt_slots.rows();
         let decoded_tokens = prompt_tokens.end..op.out.rows();
 
@@ -135,7 +135,7 @@ impl KvCache {
             let Qkv { q, k, v } = heads_of(op.heads, decoded_tokens.clone());
             let cached = CachedAttention {
                 q,
-                newest: Some(NewestKv { k, v }),
+                newest: stores_decoded.then_some(NewestKv { k, v }),
                 keys: self.keys,
                 values: self.values,
                 spans: mapping.spans,

@@ -1,6 +1,6 @@
 //! Gemma 4's norm over each head of attention's values, which has no weight.
 
-use fthost_backend::{Buf, Device, Qkv, Result};
+use fthost_backend::{Buf, Device, QkNormRope, QkNorms, Qkv, Result};
 
 use crate::blocks::RmsNorm;
 
@@ -12,40 +12,51 @@ pub(crate) struct ValueNormSpec {
     pub reads_keys: bool,
 }
 
-/// The norm together with the activations of one forward.
+/// The norm of one forward's values.
 #[derive(Clone, Copy)]
-pub(super) struct NormedValues {
-    norm: RmsNorm,
+pub(super) struct ValueNorm {
+    /// The operation for the norms of q and k is the one that takes the heads in a range of a matrix's columns.
+    op: QkNormRope,
     reads_keys: bool,
-    /// A copy of the norm's input, since a range of the projections' columns cannot be viewed by head.
-    input: Buf, // [tokens, kv_width]
-    pub output: Buf, // [tokens, kv_width]
 }
 
-impl NormedValues {
-    /// Pushes the activations, and computes them from the output of the projections.
-    pub fn forward(device: &mut Device, norm: RmsNorm, reads_keys: bool, projected: Qkv) -> Result<Self> {
-        let source = if reads_keys { projected.k } else { projected.v };
-        let input = device.push_like(source)?;
-        device.copy(input, source)?;
-        let output = norm.forward(device, input)?;
-        Ok(Self { norm, reads_keys, input, output })
+impl ValueNorm {
+    /// `projected` is the output of the projections, which must stay as it is until the backward.
+    pub fn new(norm: RmsNorm, reads_keys: bool, projected: Qkv) -> Self {
+        let norm = norm.of_head();
+        let op = QkNormRope {
+            qk: if reads_keys { projected.k } else { projected.v },
+            query_heads: 0,
+            head_dim: norm.weight.cols(),
+            norms: Some(QkNorms { q: norm, k: norm }),
+            rotation: None,
+            query_scale: None,
+        };
+        Self { op, reads_keys }
+    }
+
+    /// Pushes the values.
+    pub fn forward(&self, device: &mut Device) -> Result<Buf> {
+        let values = device.push_like(self.op.qk)?;
+        device.qk_norm_rope(&self.op, values)?;
+        Ok(values)
     }
 
     /// Turns `grads.v` into the gradient for the output of `v_proj`. Without that projection, it adds the result to
     /// `grads.k`, which must already be the gradient for the output of `k_proj`.
-    pub fn backward(self, device: &mut Device, grads: Qkv) -> Result {
+    pub fn backward(&self, device: &mut Device, grads: Qkv) -> Result {
+        device.qk_norm_rope_backward(&self.op, grads.v)?;
+        if !self.reads_keys {
+            return Ok(());
+        }
+        // Both gradients are strided, so they are summed in copies.
         device.scope(|device| {
-            let grad = device.push_like(grads.v)?;
-            device.copy(grad, grads.v)?;
-            self.norm.backward_in_place(device, self.input, grad)?;
-            if !self.reads_keys {
-                return device.copy(grads.v, grad);
-            }
-            let key_grad = device.push_like(grads.k)?;
-            device.copy(key_grad, grads.k)?;
-            device.add(grad, key_grad)?;
-            device.copy(grads.k, grad)
+            let sum = device.push_like(grads.k)?;
+            let through_values = device.push_like(grads.v)?;
+            device.copy(sum, grads.k)?;
+            device.copy(through_values, grads.v)?;
+            device.add(sum, through_values)?;
+            device.copy(grads.k, sum)
         })
     }
 }

@@ -146,6 +146,7 @@ impl Decoder {
             input_norm: self.norm("pre_feedforward_layernorm"),
             mlp: MlpSpec { activation: Activation::GeluTanh, intermediate_size, bias: false, names: MLP_NAMES },
             output_norm: self.norm("post_feedforward_layernorm"),
+            experts: None,
             per_layer_inputs: None,
         }
     }

@@ -7,6 +7,7 @@ use fthost_files::Files;
 use fthost_types::{Grants, Offload, Strategy};
 use serde_json::Value;
 
+use crate::blocks::experts::RoutedExpertsSpec;
 use crate::blocks::{FeedForwardSpec, GemmaFeedForwardSpec, KvSharing, RopeScaling, RopeSpec};
 use crate::mixers::{AttentionSpec, MixerSpec};
 use crate::{BaseModel, Batch, Label, Model, ModelSpec, ParamBindings, RowSeed, Storage, TensorFiles};
@@ -62,6 +63,10 @@ fn each_feed_forward(spec: &mut ModelSpec, change: impl Fn(&mut GemmaFeedForward
     }
 }
 
+fn each_experts(spec: &mut ModelSpec, change: impl Fn(&mut RoutedExpertsSpec)) {
+    each_feed_forward(spec, |block| change(&mut block.experts.as_mut().unwrap().routed));
+}
+
 fn each_rope(spec: &mut ModelSpec, change: impl Fn(&mut RopeSpec)) {
     spec.layers.iter_mut().filter_map(|layer| layer.rope.as_mut()).for_each(change);
 }
@@ -115,4 +120,15 @@ fn each_trait_of_gemma4_changes_the_loss() {
         ("sharing", |spec| each_attention(spec, |attention| attention.kv_sharing = KvSharing::None)),
     ];
     check("gemma4", &[OF_BOTH_GENERATIONS, OF_GEMMA4, with_own_projections, &[FINAL_CAP]]);
+}
+
+#[test]
+fn each_trait_of_gemma4s_experts_changes_the_loss() {
+    let of_experts: &[SwitchOff] = &[
+        ("the experts", |spec| each_feed_forward(spec, |block| block.experts = None)),
+        ("the choice of experts", |spec| each_experts(spec, |routed| routed.top_k = routed.experts)),
+        ("each expert's scale", |spec| each_experts(spec, |routed| routed.router.expert_scales = None)),
+        ("the experts' GELU", |spec| each_experts(spec, |routed| routed.activation = Activation::Silu)),
+    ];
+    check("gemma4_moe", &[OF_BOTH_GENERATIONS, of_experts]);
 }

@@ -144,3 +144,56 @@ fn read_mlp(config: &JsonSettings, norm: NormSpec) -> Result<FeedForwardSpec> {
     };
     Ok(FeedForwardSpec::Mlp(MlpBlockSpec { norm, mlp }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(model_type: &str, keys: &str) -> Result<ModelSpec> {
+        let text = format!(r#"{{"model_type": "{model_type}", "text_config": {{{keys}}}}}"#);
+        ModelSpec::from_config(&JsonSettings::new(serde_json::from_str(&text).unwrap()))
+    }
+
+    fn layers_with_attention(keys: &str) -> Vec<usize> {
+        let layers = read("qwen3_5", keys).unwrap().layers;
+        (0..layers.len()).filter(|index| matches!(layers[*index].mixer, MixerSpec::Attention(_))).collect()
+    }
+
+    #[test]
+    fn layer_types_decide_which_layers_have_attention_and_else_the_interval_does() {
+        assert_eq!(layers_with_attention(r#""num_hidden_layers": 9"#), [3, 7]);
+        assert_eq!(layers_with_attention(r#""num_hidden_layers": 7, "full_attention_interval": 3"#), [2, 5]);
+        let listed = r#""num_hidden_layers": 2, "full_attention_interval": 2,
+            "layer_types": ["full_attention", "linear_attention"]"#;
+        assert_eq!(layers_with_attention(listed), [0]);
+    }
+
+    #[test]
+    fn rope_turns_a_quarter_of_each_head_by_default() {
+        let rope = read("qwen3_5", "").unwrap().layers.remove(3).rope.unwrap();
+        assert_eq!(rope.frequencies().len(), 256 / 4 / 2);
+    }
+
+    #[test]
+    fn what_is_not_implemented_is_refused_by_name() {
+        for (model_type, key, value) in [
+            ("qwen3_5", "attn_output_gate", "false"),
+            ("qwen3_5", "output_gate_type", r#""sigmoid""#),
+            ("qwen3_5", "hidden_act", r#""gelu""#),
+            ("qwen3_5", "is_causal", "false"),
+            ("qwen3_5", "layer_types", r#"["sliding_attention"]"#),
+            ("qwen3_5", "layer_types", "[]"),
+            ("qwen3_5", "full_attention_interval", "0"),
+            ("qwen3_5", "linear_key_head_dim", "129"),
+            ("qwen3_5", "linear_value_head_dim", "256"),
+            ("qwen3_5", "linear_num_value_heads", "24"),
+            ("qwen3_5_moe", "norm_topk_prob", "false"),
+            ("qwen3_5_moe", "mlp_only_layers", "[0]"),
+            ("qwen3_5_moe", "decoder_sparse_step", "2"),
+            ("qwen3_5_moe", "output_router_logits", "true"),
+        ] {
+            let error = read(model_type, &format!(r#""num_hidden_layers": 1, "{key}": {value}"#)).unwrap_err();
+            assert!(error.message.contains(&format!("{key}: ")), "{key}: {error}");
+        }
+    }
+}

@@ -39,7 +39,7 @@ static fs::path home() {
 
 // Returns the source, with a `Kernel` appended for each of its __global__ functions.
 static std::string with_entries(const std::string& source) {
-  static const std::regex kernel(R"(__global__ void (?:__launch_bounds__\((\w+)\) )?(\w+)\()");
+  static const std::regex kernel(R"(__global__ void (?:__launch_bounds__\((\w+)(?:, \w+)?\) )?(\w+)\()");
   std::string text = source;
   for (std::sregex_iterator found(source.begin(), source.end(), kernel), end; found != end; ++found) {
     std::string name = found->str(2), max_threads = found->length(1) ? found->str(1) : "1024";

@@ -5,11 +5,13 @@
 // the same shared byte between barriers unless both only read it. A warp's barrier counts for its own lanes.
 // Nobody may touch the target of an asynchronous copy until the copy is waited for, which counts as the write.
 #undef _FORTIFY_SOURCE  // It forbids a longjmp to another stack.
+#include <dlfcn.h>
 #include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstring>
 #include <deque>
+#include <set>
 
 #include "emulator.h"
 
@@ -54,6 +56,8 @@ static Place place;
 // `now` is the time of the running warp's last barrier, of either kind.
 static uint64_t now, block_barrier_time;
 static int fault;
+// The pages of the running kernel's own library that it has read.
+static std::set<uintptr_t> constant_pages;
 
 [[noreturn]] static void fail(int code, const char* what);
 
@@ -118,12 +122,24 @@ static void access_shared(size_t offset, size_t bytes, bool writes) {
   }
 }
 
+// Tells whether `address` is in the running kernel's library, as its tables of constants are. A read of a table is
+// instrumented if it goes through a pointer.
+static bool is_constant(const void* address) {
+  uintptr_t page = reinterpret_cast<uintptr_t>(address) / 4096;
+  if (constant_pages.count(page)) return true;
+  Dl_info of_address, of_kernel;
+  dladdr(reinterpret_cast<void*>(running->kernel->invoke), &of_kernel);
+  if (!dladdr(address, &of_address) || of_address.dli_fbase != of_kernel.dli_fbase) return false;
+  constant_pages.insert(page);
+  return true;
+}
+
 static inline void access(const void* address, size_t bytes, size_t alignment, bool writes) {
   const char* start = static_cast<const char*>(address);
   if (size_t(start - stacks[place.thread.x]) < STACK) return;
   if (is_shared(start, bytes)) {
     access_shared(start - shared, bytes, writes);
-  } else if (!is_device_memory(start, bytes)) {
+  } else if (!is_device_memory(start, bytes) && (writes || !is_constant(start))) {
     fail(ILLEGAL_ADDRESS, writes ? "a write out of bounds" : "a read out of bounds");
   }
   if (reinterpret_cast<uintptr_t>(start) & (alignment - 1)) fail(MISALIGNED_ADDRESS, "a misaligned access");
@@ -249,6 +265,7 @@ int run(Launch& launch) {
   std::vector<void*> pointers;
   for (auto& argument : launch.arguments) pointers.push_back(argument.data());
   running = &launch;
+  constant_pages.clear();
   arguments = pointers.data();
   place = {{}, {}, launch.block, launch.grid};
   for (Dim3& at = place.block; at.z < launch.grid.z; at.z++)

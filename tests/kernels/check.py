@@ -1,7 +1,8 @@
 """Check the CUDA kernels as the real NVRTC compiles them for sm_86, sm_90 and sm_120. No GPU is needed.
 
 Every kernel's PTX must be executed in `fthost doctor`, and agree with candle. No kernel may spill registers. Each fused
-attention kernel must fit 8 warps on a multiprocessor, and have asynchronous copies in its main loop.
+attention kernel must fit 8 warps on a multiprocessor, and have asynchronous copies in its main loop. The experts'
+products for bf16 must use the tensor cores.
 """
 
 import argparse
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from compiled import Kernel, is_fused_attention, read_kernels
+from compiled import Kernel, is_fused_attention, is_grouped_mma, read_kernels
 from interpreted import KERNEL_SOURCES, run_doctor
 from occupancy import MULTIPROCESSORS
 
@@ -30,6 +31,8 @@ def check(fthost: Path, architecture: int, sources: Path) -> Verdict:
     faults = run.faults + [fault for kernel in kernels for fault in kernel.faults()]
     if not any(is_fused_attention(kernel.name) for kernel in kernels):
         faults.append("no fused attention kernel was compiled")
+    if not any(is_grouped_mma(kernel.name) for kernel in kernels):
+        faults.append("no grouped product for the tensor cores was compiled")
     return Verdict(architecture, kernels, faults)
 
 

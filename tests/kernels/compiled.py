@@ -27,6 +27,8 @@ class Kernel:
     launches: list[Launch]
     # The count of each opcode in each main loop. Only fused attention's loops are looked for.
     main_loops: list[Counter[str]]
+    # Whether its PTX has a product on the tensor cores.
+    has_mma: bool
 
     def warps(self, launch: Launch) -> int:
         shared_bytes = self.static_shared_bytes + launch.shared_bytes
@@ -38,6 +40,8 @@ class Kernel:
             faults.append("was never launched, so its PTX is unchecked; give it a case in the backend's conformance")
         if self.spilled_bytes:
             faults.append(f"spills {self.spilled_bytes} bytes of registers")
+        if is_grouped_mma(self.name) and not self.has_mma:
+            faults.append("has no tensor-core product (mma.sync) in its PTX")
         if is_fused_attention(self.name):
             warps = min(map(self.warps, self.launches), default=LEAST_ATTENTION_WARPS)
             if warps < LEAST_ATTENTION_WARPS:
@@ -51,6 +55,11 @@ class Kernel:
 
 def is_fused_attention(name: str) -> bool:
     return name.startswith("attention_")
+
+
+def is_grouped_mma(name: str) -> bool:
+    """Tells whether a kernel is one of the experts' products for bf16."""
+    return name.startswith("grouped_") and "_plain" not in name
 
 
 def figure(report: str, unit: str) -> int:
@@ -70,11 +79,12 @@ def read_kernels(folder: Path, architecture: int, launches: set[Launch]) -> list
     """Reads every kernel of the sources whose PTX, cubin and log the emulated driver left in `folder`."""
     kernels = []
     for ptx in sorted(folder.glob("*.ptx")):
-        names = re.findall(r"\.entry (\w+)", ptx.read_text())
+        entries = re.split(r"\.entry (\w+)", ptx.read_text())
+        names = entries[1::2]
         parts = re.split(r"Compiling entry function '(\w+)'", ptx.with_suffix(".log").read_text())
         reports = dict(zip(parts[1::2], parts[2::2], strict=True))
         listings = disassemble(ptx.with_suffix(".cubin")) if any(map(is_fused_attention, names)) else {}
-        for name in names:
+        for name, code in zip(names, entries[2::2], strict=True):
             report = reports[name]
             kernel = Kernel(
                 name=name,
@@ -84,6 +94,7 @@ def read_kernels(folder: Path, architecture: int, launches: set[Launch]) -> list
                 static_shared_bytes=figure(report, "bytes smem") if "smem" in report else 0,
                 launches=sorted(launch for launch in launches if launch.kernel == name),
                 main_loops=ControlFlow(listings[name]).main_loops() if is_fused_attention(name) else [],
+                has_mma="mma.sync" in code,
             )
             kernels.append(kernel)
     return kernels

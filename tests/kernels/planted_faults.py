@@ -46,8 +46,9 @@ SYNCHRONOUS_COPY = (
 )
 
 # Nothing launches this kernel, and its 64 values cannot stay in the 40 registers that its bounds allow.
+# Its name is that of a grouped product, but it does not use the tensor cores.
 IDLE_KERNEL = """
-extern "C" __global__ void __launch_bounds__(768, 2) planted(float* x, int turns) {
+extern "C" __global__ void __launch_bounds__(768, 2) grouped_planted(float* x, int turns) {
   x += 64 * threadIdx.x;
   float kept[64];
   EACH(i, 64) kept[i] = x[i];
@@ -99,6 +100,7 @@ def catches_slow_code(fthost: Path) -> bool:
         report("copies are synchronous", "has no asynchronous copy", verdict.faults),
         report("a kernel is never launched", "planted was never launched", verdict.faults),
         report("a kernel spills", "planted spills", verdict.faults),
+        report("a grouped product avoids the tensor cores", "planted has no tensor-core product", verdict.faults),
         report("a block takes too much shared memory", "fits only 4 warps", crowded.faults()),
     ]
     return all(caught)

@@ -66,15 +66,7 @@ impl Case<'_> {
 
     /// Pushes `values`, converted or quantized to `dtype`.
     fn converted(&mut self, shape: [usize; 2], dtype: DType, values: &[f32]) -> Buf {
-        let mut bytes = vec![0_u8; dtype.bytes(values.len(), shape[1])];
-        if let DType::Quantized(kind) = dtype {
-            let mean = Quantization::share_of_mean(values, values.len()) as f32;
-            let groups = values.chunks(kind.group_values(shape[1])).zip(bytes.chunks_mut(kind.group_bytes(shape[1])));
-            groups.for_each(|(values, group)| kind.encode(values, mean, group));
-        } else {
-            DType::F32.convert(bytemuck::cast_slice(values), dtype, &mut bytes);
-        }
-        self.place(shape, dtype, &bytes)
+        self.place(shape, dtype, &encoded(values, shape[1], dtype))
     }
 
     fn activations<const N: usize>(&mut self, shape: [usize; 2]) -> [Buf; N] {
@@ -112,6 +104,19 @@ impl Case<'_> {
     }
 }
 
+/// Returns the bytes of a matrix of `cols` columns that holds `values`, converted or quantized to `dtype`.
+pub(crate) fn encoded(values: &[f32], cols: usize, dtype: DType) -> Vec<u8> {
+    let mut bytes = vec![0_u8; dtype.bytes(values.len(), cols)];
+    if let DType::Quantized(kind) = dtype {
+        let mean = Quantization::share_of_mean(values, values.len()) as f32;
+        let groups = values.chunks(kind.group_values(cols)).zip(bytes.chunks_mut(kind.group_bytes(cols)));
+        groups.for_each(|(values, group)| kind.encode(values, mean, group));
+    } else {
+        DType::F32.convert(bytemuck::cast_slice(values), dtype, &mut bytes);
+    }
+    bytes
+}
+
 /// Runs one case, checks its guards, and returns its outputs.
 fn outputs(device: &mut Device, run: Run, seed: u32, dtype: DType) -> Verdict<Vec<Vec<f32>>> {
     device.scope(|device| {
@@ -140,8 +145,14 @@ pub(crate) fn first_difference(found: &[f32], expected: &[f32], tolerance: f32) 
 
 /// Runs every case on `device`, and returns each one's name with its first fault, if it has one.
 pub fn check(device: &mut Device) -> Vec<(&'static str, Verdict<()>)> {
+    check_matching(device, "")
+}
+
+/// Works like [`check`], but runs only the cases whose names contain `filter`.
+pub fn check_matching(device: &mut Device, filter: &str) -> Vec<(&'static str, Verdict<()>)> {
     let mut candle = Candle::device(LAYOUT);
-    all_cases().map(|(name, seeds, run)| (name, check_case(device, &mut candle, run, seeds))).collect()
+    let cases = all_cases().filter(|(name, _, _)| name.contains(filter));
+    cases.map(|(name, seeds, run)| (name, check_case(device, &mut candle, run, seeds))).collect()
 }
 
 /// Runs one case in every precision, with every seed below `seeds`.

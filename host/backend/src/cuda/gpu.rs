@@ -22,8 +22,8 @@ pub fn failed(call: &str) -> impl Fn(DriverError) -> Error {
     }
 }
 
-/// A buffer as `tensor.cuh` sees it.
-#[derive(Clone, Copy)]
+/// A buffer as `tensor.cuh` sees it. The default has a null address.
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Tensor {
     data: u64,
@@ -56,6 +56,14 @@ pub struct KernelTiming {
     pub time: Duration,
 }
 
+/// A comparison of kernels on the tensor cores with plain ones, which each GPU runs once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SelfTest {
+    /// It compares the experts' products, for weights of this type.
+    GroupedMatmul(DType),
+    GroupedWeightGrad,
+}
+
 /// An open GPU. It belongs to the thread that opened it, because it sets that thread's context.
 pub struct Gpu {
     device: sys::CUdevice,
@@ -68,6 +76,8 @@ pub struct Gpu {
     functions: HashMap<&'static str, sys::CUfunction>,
     /// The calls and the time of each kernel, if they are measured.
     pub profile: Option<BTreeMap<&'static str, KernelTiming>>,
+    /// The self-tests that have run, each with whether it passed.
+    pub self_tests: Vec<(SelfTest, bool)>,
 }
 
 impl Gpu {
@@ -98,6 +108,7 @@ impl Gpu {
                 modules: Vec::new(),
                 functions: HashMap::new(),
                 profile: None,
+                self_tests: Vec::new(),
             };
             result::ctx::set_current(context).map_err(failed("cuCtxSetCurrent"))?;
             gpu.stream =

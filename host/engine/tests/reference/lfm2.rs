@@ -1,60 +1,14 @@
 //! Tests that LFM2's references prove each of its traits. `parity` holds them to transformers and PEFT.
 
 use std::fs;
-use std::path::Path;
 
 use fthost_backend::DType;
 use fthost_model::Targets;
 use safetensors::SafeTensors;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::case::{Case, cpu, read_json, reference_folder};
-
-/// Ten times the tolerance of the loss in f32.
-const NOTICEABLE: f64 = 1e-4;
-
-const BF16_ZERO: [u8; 2] = [0, 0];
-const BF16_ONE: [u8; 2] = [0x80, 0x3f];
-
-/// Copies a reference, lets `change` edit the copy's model folder, and returns how far the loss then is from the
-/// expected one.
-fn loss_error(family: &str, change: impl FnOnce(&Path)) -> f64 {
-    let original = reference_folder().join(family);
-    let copy = tempfile::tempdir().unwrap();
-    for folder in ["model", "adapter"] {
-        fs::create_dir(copy.path().join(folder)).unwrap();
-        for file in fs::read_dir(original.join(folder)).unwrap().map(Result::unwrap) {
-            fs::copy(file.path(), copy.path().join(folder).join(file.file_name())).unwrap();
-        }
-    }
-    fs::copy(original.join("batch.json"), copy.path().join("batch.json")).unwrap();
-    change(&copy.path().join("model"));
-
-    let case = Case::new(copy.path().to_str().unwrap(), DType::F32);
-    let plan = &case.plans()[0];
-    let log_probs = case.with_engine(&mut cpu(plan), plan, |engine| case.forward_backward(engine));
-    let loss = -log_probs.iter().copied().map(f64::from).sum::<f64>() / log_probs.len() as f64;
-    (loss - read_json(original.join("expected.json"))["lora"]["loss"].as_f64().unwrap()).abs()
-}
-
-fn set_key(model: &Path, key: &str, value: &Value) {
-    let mut config = read_json(model.join("config.json"));
-    config[key] = value.clone();
-    fs::write(model.join("config.json"), config.to_string()).unwrap();
-}
-
-/// Repeats `pattern` over the whole of a stored bf16 tensor.
-fn fill_tensor(model: &Path, name: &str, pattern: &[[u8; 2]]) {
-    let path = model.join("model.safetensors");
-    let mut file = fs::read(&path).unwrap();
-    let (header_len, header) = SafeTensors::read_metadata(&file).unwrap();
-    let (start, end) = header.info(name).unwrap().data_offsets;
-    let stored = &mut file[size_of::<u64>() + header_len..][start..end];
-    for (byte, new) in stored.iter_mut().zip(pattern.as_flattened().iter().cycle()) {
-        *byte = *new;
-    }
-    fs::write(path, file).unwrap();
-}
+use crate::case::{Case, cpu};
+use crate::edited::{BF16_ONE, BF16_ZERO, NOTICEABLE, fill_tensor, loss_error, set_key};
 
 #[test]
 fn the_references_notice_each_setting_that_is_left_at_its_default() {

@@ -3,6 +3,7 @@
 mod case;
 mod data_parallel;
 mod dropout;
+mod edited;
 mod experts;
 mod gemma;
 mod lfm2;

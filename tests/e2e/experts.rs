@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use crate::budget::bytes;
 use crate::export::eval_loss;
 use crate::train::{ADAPTER, losses, matches_llamafactory};
+use crate::trainers::check_family;
 use crate::workdir::{Workdir, merged};
 
 /// Between them, these references have every layout of files.
@@ -69,6 +70,20 @@ fn names_and_shapes(work: &Workdir, path: &str) -> Vec<(String, Vec<usize>)> {
 fn qwens_mixtures_take_llamafactorys_steps() {
     for name in ["qwen3_moe", "qwen3_vl_moe"] {
         matches_llamafactory(name, "");
+    }
+}
+
+#[test]
+fn every_mixture_scores_trains_and_samples_as_transformers_does() {
+    for name in MIXTURES {
+        check_family(&Workdir::of(name), name, "", json!({}));
+    }
+}
+
+#[test]
+fn an_emulated_gpu_scores_trains_and_samples_every_mixture_as_transformers_does() {
+    for name in MIXTURES {
+        check_family(&Workdir::of(name).with_gpus("8.0:2048"), name, "", json!({}));
     }
 }
 

@@ -84,7 +84,7 @@ impl Targets {
     /// Refuses a saved adapter in which the A and the B of `wrapper` have changed places.
     ///
     /// PEFT 0.18 takes the second axis of any stack for its input, which is right only for a transposed one, such as
-    /// gpt-oss's. PEFT 0.19.0 is wrong for both kinds. The shape of A shows it, unless the experts' matrices are square.
+    /// gpt-oss's. PEFT 0.19.0 is wrong for both kinds. The shape of A shows it, unless the matrices are square.
     pub(crate) fn check_orientation(&self, wrapper: &str, shape: [usize; 2], is_transposed: bool) -> Result<()> {
         let Self::Saved(saved) = self else { return Ok(()) };
         let [outputs, inputs] = shape;

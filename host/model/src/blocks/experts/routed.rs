@@ -198,8 +198,9 @@ impl RoutedExperts {
 
     /// Writes the gradient for the routing weights, and replaces gate and up with their gradients.
     ///
-    /// A routing weight's gradient is dy · output, where output = gated·Wᵀ + bias. That equals (dy·W) · gated + dy · bias,
-    /// and the backward needs dy·W anyway. So the experts' outputs are neither kept nor recomputed.
+    /// A routing weight's gradient is dy · output, where output = gated·Wᵀ + bias. That is the same as
+    /// (dy·W) · gated + dy · bias, and the backward needs dy·W anyway. So the experts' outputs are neither kept nor
+    /// recomputed.
     fn down_backward(
         &self,
         device: &mut Device,

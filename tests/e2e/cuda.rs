@@ -3,10 +3,11 @@
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::every_family::references_with;
 use crate::guest::Guest;
 use crate::models::{model_config, write_model};
 use crate::processes::{children, eventually, signal};
-use crate::train::{FAMILIES, losses, matches_llamafactory};
+use crate::train::{losses, matches_llamafactory};
 use crate::workdir::{Answer, Workdir, config, endless};
 
 const MIB: u64 = 1 << 20;
@@ -34,12 +35,12 @@ fn free_gpu_bytes(work: &Workdir) -> u64 {
 
 #[test]
 fn every_family_takes_llamafactorys_steps_in_f32() {
-    FAMILIES.into_iter().for_each(|family| matches_llamafactory(family, "--device cuda"));
+    references_with("llamafactory").iter().for_each(|family| matches_llamafactory(family, "--device cuda"));
 }
 
 #[test]
 fn every_family_takes_llamafactorys_steps_in_bf16() {
-    FAMILIES.into_iter().for_each(|family| matches_llamafactory(family, "--device cuda bf16=true"));
+    references_with("llamafactory").iter().for_each(|family| matches_llamafactory(family, "--device cuda bf16=true"));
 }
 
 #[test]

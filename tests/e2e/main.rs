@@ -9,6 +9,7 @@ mod columnar;
 mod cuda;
 mod doctor;
 mod evaluation;
+mod every_family;
 mod experts;
 mod export;
 mod exported_prompts;

@@ -12,8 +12,8 @@ use crate::export::eval_loss;
 use crate::train::{ADAPTER, losses, matches_llamafactory};
 use crate::workdir::{Workdir, merged, repository};
 
-/// The folders in `tests/reference` that hold a multimodal model.
-pub const WRAPPERS: [&str; 5] = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "mistral3", "mistral3_ministral3"];
+/// The folders in `tests/reference` that `make_multimodal.py` writes.
+const WRAPPERS: [&str; 5] = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "mistral3", "mistral3_ministral3"];
 const WEIGHTS: &str = "model/model.safetensors";
 const REFERENCE_ADAPTER: &str = "adapter/adapter_model.safetensors";
 const MERGED_ALONE: &str = "model_name_or_path=merged adapter_name_or_path=null";
@@ -87,13 +87,6 @@ const ODD_TENSORS: [(&str, Dtype, &[usize]); 5] = [
     ("model.visual.empty", Dtype::F32, &[0, 7]),
     ("mtp.positions", Dtype::I64, &[1, 5]),
 ];
-
-#[test]
-fn every_wrapper_takes_llamafactorys_steps() {
-    for wrapper in WRAPPERS {
-        matches_llamafactory(wrapper, "");
-    }
-}
 
 #[test]
 fn towers_are_neither_planned_nor_reported_and_a_plan_needs_only_the_config() {

@@ -3,6 +3,7 @@
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
+use crate::every_family::references_with;
 use crate::workdir::Workdir;
 
 pub const ADAPTER: &str = "output/adapter_model.safetensors";
@@ -30,25 +31,6 @@ pub fn assert_same_metrics(found: &Value, expected: &Value) {
     let close = ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() <= 5e-4 * b.abs().min(1.0));
     assert!(close && ours.len() == theirs.len() && found["tokens"] == expected["tokens"], "{found} against {expected}");
 }
-
-/// The folders in `tests/reference` that hold a run of LLaMA-Factory's to compare with.
-pub const FAMILIES: [&str; 15] = [
-    "llama",
-    "llama3",
-    "llama_lm_head",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "qwen3_yarn",
-    "smollm3",
-    "ministral3",
-    "phi3",
-    "phi4_mini",
-    "head64",
-    "head128",
-    "mamba2",
-    "mamba2_groups",
-];
 
 /// Trains the family's config, and compares the run with LLaMA-Factory's. Emulated GPUs are provided if `arguments`
 /// mention `cuda`.
@@ -91,9 +73,9 @@ pub fn assert_as_llamafactory(work: &Workdir, report: &Value, label: &str) {
 
 #[test]
 fn every_family_takes_llamafactorys_steps() {
-    for family in FAMILIES {
-        matches_llamafactory(family, "");
-        matches_llamafactory(family, "bf16=true");
+    for family in references_with("llamafactory") {
+        matches_llamafactory(&family, "");
+        matches_llamafactory(&family, "bf16=true");
     }
 }
 

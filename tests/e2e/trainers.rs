@@ -7,14 +7,9 @@ use serde_json::{Value, json};
 
 use crate::guest::Guest;
 use crate::models::{take_sentencepiece, write_model};
-use crate::multimodal::WRAPPERS;
-use crate::train::{FAMILIES, floats};
+use crate::every_family::references_with;
+use crate::train::floats;
 use crate::workdir::{Workdir, merged};
-
-/// Returns the families to test. A trainer needs no template, so ChatGLM3 is among them.
-fn families() -> impl Iterator<Item = &'static str> {
-    FAMILIES.into_iter().chain(["chatglm3"]).chain(WRAPPERS)
-}
 
 /// Returns a trainer's config for the family's model and its reference adapter, with `changes` applied.
 pub fn adapter_config(changes: Value) -> Value {
@@ -145,12 +140,12 @@ pub fn check_family(work: &Workdir, family: &str, flags: &str, keys: Value) {
 
 #[test]
 fn every_family_scores_trains_and_samples_as_transformers_does() {
-    families().for_each(|family| check_family(&Workdir::of(family), family, "", json!({})));
+    references_with("lora").iter().for_each(|family| check_family(&Workdir::of(family), family, "", json!({})));
 }
 
 #[test]
 fn an_emulated_gpu_scores_trains_and_samples_every_family_as_transformers_does() {
-    families().for_each(|family| check_family(&Workdir::of(family).with_gpus("8.0:2048"), family, "", json!({})));
+    references_with("lora").iter().for_each(|family| check_family(&Workdir::of(family).with_gpus("8.0:2048"), family, "", json!({})));
 }
 
 #[test]

@@ -14,6 +14,11 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
+/// Returns `tests/reference`, unless `FTHOST_REFERENCE` names another folder like it.
+pub fn reference_folder() -> PathBuf {
+    std::env::var_os("FTHOST_REFERENCE").map_or(repository().join("tests/reference"), PathBuf::from)
+}
+
 /// Reports that the current test, or a part of it, is skipped because the machine cannot run it.
 #[expect(clippy::explicit_write, reason = "the harness hides what a passing test prints with `eprintln!`")]
 pub fn leave_out(why: &str) {
@@ -47,10 +52,14 @@ impl Workdir {
     /// Copies the folder of `family` from `tests/reference`, or from `FTHOST_REFERENCE` if that is set.
     pub fn of(family: &str) -> Self {
         let root = tempfile::tempdir().unwrap();
-        let references =
-            std::env::var_os("FTHOST_REFERENCE").map_or(repository().join("tests/reference"), PathBuf::from);
-        let copied = Command::new("cp").arg("-r").arg(references.join(family)).arg(root.path().join("work")).status();
-        assert!(copied.unwrap().success());
+        let work = root.path().join("work");
+        let copy = |from: PathBuf| assert!(Command::new("cp").arg("-r").arg(from).arg(&work).status().unwrap().success());
+        copy(reference_folder().join(family));
+        // A model that LLaMA-Factory cannot train comes without a config and data.
+        if !work.join("train.yaml").exists() {
+            copy(repository().join("tests/reference/llama/train.yaml"));
+            copy(repository().join("tests/reference/llama/data"));
+        }
         fs::create_dir(root.path().join("tmp")).unwrap();
         Self { root, gpus: None, namespace: None, preamble: None, _tmpdir: None }
     }

@@ -50,7 +50,8 @@ fn quantizing_changes_the_loss_a_little() {
         if String::from_utf8(work.read("model/config.json")).unwrap().contains("quantization_config") {
             continue;
         }
-        let first_loss = |keys: &str| losses(&work.train(&format!("max_steps=1 overwrite_output_dir=true {keys}")).ok())[0];
+        let first_loss =
+            |keys: &str| losses(&work.train(&format!("max_steps=1 overwrite_output_dir=true {keys}")).ok())[0];
         let exact = first_loss("");
         for (bits, limit) in [(8, 0.02), (4, 0.2)] {
             let error = (first_loss(&format!("quantization_bit={bits}")) - exact).abs();

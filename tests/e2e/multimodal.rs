@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::budget::bytes;
 use crate::export::eval_loss;
-use crate::train::{ADAPTER, losses, matches_llamafactory};
+use crate::train::{ADAPTER, losses};
 use crate::workdir::{Workdir, merged, repository};
 
 /// The folders in `tests/reference` that `make_multimodal.py` writes.

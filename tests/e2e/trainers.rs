@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
+use crate::every_family::references_with;
 use crate::guest::Guest;
 use crate::models::{take_sentencepiece, write_model};
-use crate::every_family::references_with;
 use crate::train::floats;
 use crate::workdir::{Workdir, merged};
 
@@ -145,7 +145,9 @@ fn every_family_scores_trains_and_samples_as_transformers_does() {
 
 #[test]
 fn an_emulated_gpu_scores_trains_and_samples_every_family_as_transformers_does() {
-    references_with("lora").iter().for_each(|family| check_family(&Workdir::of(family).with_gpus("8.0:2048"), family, "", json!({})));
+    references_with("lora")
+        .iter()
+        .for_each(|family| check_family(&Workdir::of(family).with_gpus("8.0:2048"), family, "", json!({})));
 }
 
 #[test]

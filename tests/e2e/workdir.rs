@@ -53,7 +53,8 @@ impl Workdir {
     pub fn of(family: &str) -> Self {
         let root = tempfile::tempdir().unwrap();
         let work = root.path().join("work");
-        let copy = |from: PathBuf| assert!(Command::new("cp").arg("-r").arg(from).arg(&work).status().unwrap().success());
+        let copy =
+            |from: PathBuf| assert!(Command::new("cp").arg("-r").arg(from).arg(&work).status().unwrap().success());
         copy(reference_folder().join(family));
         // A model that LLaMA-Factory cannot train comes without a config and data.
         if !work.join("train.yaml").exists() {

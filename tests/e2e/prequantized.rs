@@ -11,7 +11,7 @@ use crate::export::eval_loss;
 use crate::train::ADAPTER;
 use crate::workdir::Workdir;
 
-const CHECKPOINTS: [&str; 4] = ["qwen3_bnb", "mistral3_bnb", "qwen3_fp8", "ministral3_fp8"];
+const CHECKPOINTS: [&str; 5] = ["qwen3_bnb", "mistral3_bnb", "qwen3_fp8", "qwen3_moe_fp8", "ministral3_fp8"];
 const WEIGHTS: &str = "model/model.safetensors";
 const QUERIES: &str = "model.layers.0.self_attn.q_proj.weight";
 const SHORT: &str = "max_steps=2 warmup_steps=0 overwrite_output_dir=true";
@@ -39,16 +39,6 @@ fn write<'a>(work: &Workdir, path: &str, tensors: impl IntoIterator<Item = (&'a 
     work.write(path, safetensors::serialize(views, None).unwrap());
 }
 
-/// Copies a checkpoint's folder, and adds the config and the data that the other references have.
-fn workdir(checkpoint: &str) -> Workdir {
-    let work = Workdir::of(checkpoint);
-    let usual = Workdir::new();
-    for file in ["train.yaml", "data/tiny.json", "data/dataset_info.json"] {
-        work.write(file, usual.read(file));
-    }
-    work
-}
-
 fn notices(report: &Value) -> String {
     report["notices"].to_string()
 }
@@ -56,7 +46,7 @@ fn notices(report: &Value) -> String {
 #[test]
 fn config_json_alone_gives_the_same_plan_as_the_weight_files() {
     for checkpoint in CHECKPOINTS {
-        let work = workdir(checkpoint);
+        let work = Workdir::of(checkpoint);
         let plan = || {
             let report = work.ask("plan train.yaml adapter_name_or_path=null bf16=true").ok();
             ["planned_bytes", "parameters", "parts"].map(|key| report.get(key).unwrap().clone())
@@ -70,7 +60,7 @@ fn config_json_alone_gives_the_same_plan_as_the_weight_files() {
 #[test]
 fn offloading_and_resuming_change_no_bit_and_no_scale_is_called_unused() {
     for checkpoint in CHECKPOINTS {
-        let work = workdir(checkpoint);
+        let work = Workdir::of(checkpoint);
         let keys = format!("{SHORT} save_steps=1 per_device_train_batch_size=1 gradient_accumulation_steps=1");
         let said = notices(&work.train(&keys).ok());
         assert!(!said.contains("no place") && !said.contains("quantiz"), "{checkpoint}: {said}");
@@ -87,7 +77,7 @@ fn offloading_and_resuming_change_no_bit_and_no_scale_is_called_unused() {
 #[test]
 fn a_run_does_not_resume_once_a_scale_has_changed() {
     for (checkpoint, ending) in [("qwen3_bnb", ".nested_absmax"), ("qwen3_fp8", "_scale_inv")] {
-        let work = workdir(checkpoint);
+        let work = Workdir::of(checkpoint);
         work.train(&format!("{SHORT} save_steps=1")).ok();
         let mut tensors = read(&work, WEIGHTS);
         tensors.get_mut(&format!("{QUERIES}{ending}")).unwrap().bytes[4] ^= 1;
@@ -106,7 +96,7 @@ fn quantization_bit_changes_nothing_and_a_disagreement_is_told() {
         ("qwen3_fp8", "quantization_bit=8", None),
         ("qwen3_fp8", "quantization_bit=4", Some("quantization_bit ignored: the checkpoint is stored in FP8")),
     ] {
-        let work = workdir(checkpoint);
+        let work = Workdir::of(checkpoint);
         work.train(SHORT).ok();
         let adapter = work.read(ADAPTER);
         let said = notices(&work.train(&format!("{SHORT} {keys}")).ok());
@@ -118,14 +108,14 @@ fn quantization_bit_changes_nothing_and_a_disagreement_is_told() {
 #[test]
 fn a_run_that_does_not_fit_is_not_advised_to_quantize() {
     let refusal =
-        workdir("qwen3_fp8").train("cutoff_len=100000 --memory 100MiB").fails(3, "over-budget", &["cutoff_len="]);
+        Workdir::of("qwen3_fp8").train("cutoff_len=100000 --memory 100MiB").fails(3, "over-budget", &["cutoff_len="]);
     assert!(!refusal.to_string().contains("quantization_bit"), "{refusal}");
 }
 
 #[test]
 fn an_export_has_only_floats_and_the_same_loss() {
     for checkpoint in CHECKPOINTS {
-        let work = workdir(checkpoint);
+        let work = Workdir::of(checkpoint);
         work.ask("export train.yaml export_dir=merged").ok();
         assert!(!work.json("merged/config.json").to_string().contains("quantization_config"), "{checkpoint}");
         let merged_loss = eval_loss(&work, "model_name_or_path=merged adapter_name_or_path=null");
@@ -169,7 +159,7 @@ fn scales_that_are_missing_cut_or_not_numbers_are_named() {
         ("qwen3_fp8", "_scale_inv", Some(halve), "of shape [1, 2]; expected floats of shape [2, 2]"),
         ("qwen3_fp8", "_scale_inv", Some(set_nan), "a scale that is not a finite number"),
     ] {
-        let work = workdir(checkpoint);
+        let work = Workdir::of(checkpoint);
         let mut tensors = read(&work, WEIGHTS);
         let name = format!("{QUERIES}{ending}");
         match damage {
@@ -185,7 +175,7 @@ fn scales_that_are_missing_cut_or_not_numbers_are_named() {
 
 #[test]
 fn a_config_that_names_another_kind_or_none_is_refused() {
-    let work = workdir("qwen3_fp8");
+    let work = Workdir::of("qwen3_fp8");
     work.edit_json("model/config.json", json!({ "quantization_config": { "quant_method": "gptq", "bits": 4 } }));
     work.train("").fails(2, "invalid", &["\"gptq\"", "16-bit model", "quantization_bit"]);
     work.edit_json("model/config.json", json!({ "quantization_config": null }));
@@ -195,7 +185,7 @@ fn a_config_that_names_another_kind_or_none_is_refused() {
 /// Qwen3-30B-A3B in bitsandbytes' format has 18,432 matrices of experts, and an index of over 10 MB.
 #[test]
 fn a_hundred_thousand_tensors_are_read_within_the_plan_whichever_shard_holds_a_scale() {
-    let work = workdir("qwen3_bnb");
+    let work = Workdir::of("qwen3_bnb");
     let expected = eval_loss(&work, "");
     let mut tensors = read(&work, WEIGHTS);
     let endings: Vec<_> = tensors.keys().filter_map(|name| name.strip_prefix(QUERIES)).map(String::from).collect();

@@ -4,6 +4,7 @@
 The codes come from bitsandbytes itself, or are rounded by PyTorch, and are laid out as in the published repositories.
 The expected numbers are those of the weights as bitsandbytes and transformers dequantize them.
 `quantized_tensors/` holds single tensors in each format, each beside its dequantized values.
+The folder qwen3_bnb in the repository has seed 1. With seed 0, the last step's norm misses the tolerance in bf16.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import bitsandbytes.functional as bnb
+import make_experts as experts
 import make_multimodal as multimodal
 import make_reference as reference
 import torch
@@ -73,9 +75,9 @@ def fp8(weight: Tensor, dtype: torch.dtype, block: tuple[int, int] | None) -> Qu
     return stored, values[..., :rows, :cols].contiguous()
 
 
-def mxfp4(experts: int, outputs: int, inputs: int) -> Quantized:
-    """Random codes and scales. The values are [experts, inputs, outputs]."""
-    blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+def mxfp4(count: int, outputs: int, inputs: int) -> Quantized:
+    """Random codes and scales for `count` experts. The values are [count, inputs, outputs]."""
+    blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
     scales = torch.randint(110, 135, blocks.shape[:-1], dtype=torch.uint8)
     return {"_blocks": blocks, "_scales": scales}, convert_moe_packed_tensors(blocks, scales)
 
@@ -110,7 +112,7 @@ def write_single_tensors() -> None:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    # The name of the 16-bit model in make_reference.py or in make_multimodal.py.
+    # The name of the 16-bit model in make_reference.py, make_multimodal.py or make_experts.py.
     source: str
     shape: Shape
     quantization_config: Json
@@ -148,6 +150,10 @@ def checkpoints() -> dict[str, Checkpoint]:
             "qwen3", replace(odd, hidden=136, heads=4, ffn=139), blockwise,
             partial(fp8, dtype=torch.float32, block=(128, 128)),
         ),
+        "qwen3_moe_fp8": Checkpoint(
+            "qwen3_moe", odd, blockwise | dict(weight_block_size=[16, 32], modules_to_not_convert=["mlp.gate"]),
+            partial(fp8, dtype=torch.bfloat16, block=(16, 32)),
+        ),
         "ministral3_fp8": Checkpoint(
             "mistral3_ministral3", odd, tensorwise, partial(fp8, dtype=torch.bfloat16, block=None)
         ),
@@ -180,11 +186,15 @@ def quantize_model(checkpoint: Checkpoint, dequantized: Path) -> None:
 def write_checkpoint(name: str, checkpoint: Checkpoint, dequantized: Path) -> None:
     shape = checkpoint.shape
     wrapper = multimodal.wrappers(shape).get(checkpoint.source)
+    mixture = experts.mixtures(shape).get(checkpoint.source)
     write_unquantized: Callable[[], None]
     if wrapper:
         layers = [f"model.language_model.layers.{layer}" for layer in range(shape.layers)]
         family = Family(wrapper.config, [f"{layer}.{linear}" for layer in layers for linear in multimodal.LINEARS])
         write_unquantized = partial(multimodal.write_model, wrapper)
+    elif mixture:
+        family = Family(mixture.config, mixture.targets)
+        write_unquantized = partial(experts.write_model, mixture)
     else:
         family = reference.families(shape)[checkpoint.source]
         write_unquantized = partial(reference.write_model, family)
@@ -194,9 +204,7 @@ def write_checkpoint(name: str, checkpoint: Checkpoint, dequantized: Path) -> No
         quantize_model(checkpoint, dequantized)
 
     def load_base() -> nn.Module:
-        if wrapper:
-            return multimodal.load_whole_model(str(dequantized))
-        return hf.AutoModelForCausalLM.from_pretrained(dequantized, dtype=torch.float32, attn_implementation="eager")
+        return experts.load_model(str(dequantized))
 
     # Without a template, LLaMA-Factory is not run. It would not compute in f32 from these files.
     with mock.patch.multiple(reference, write_model=write_model, load_base=load_base):

@@ -116,7 +116,7 @@ fn assert_right(answer: Answer) -> String {
 
 #[test]
 fn a_named_model_is_downloaded_once_and_only_for_a_run_that_fits() {
-    for work in [Workdir::new(), Workdir::of("llama3"), in_pytorch_files()] {
+    for work in [Workdir::new(), Workdir::of("llama3"), Workdir::of("qwen3_bnb"), in_pytorch_files()] {
         let lab = Lab::of(work);
         let named = "train.yaml model_name_or_path=lab/tiny";
 

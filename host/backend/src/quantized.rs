@@ -219,10 +219,19 @@ fn decode_nibbles<const BYTES: usize>(
         let block = first / (2 * BYTES);
         let codes = &codes[block * BYTES..][..BYTES];
         let scale = scale_of(block);
-        let levels: [[f32; 2]; BYTES] = std::array::from_fn(|at| pairs[usize::from(codes[at])]);
-        let levels = &levels.as_flattened()[first % (2 * BYTES)..];
-        let (now, later) = into.split_at_mut(levels.len().min(into.len()));
-        now.iter_mut().zip(levels).for_each(|(value, level)| *value = level * scale);
+        let skipped = first % (2 * BYTES);
+        let (now, later) = into.split_at_mut(into.len().min(2 * BYTES - skipped));
+        if now.len() == 2 * BYTES {
+            // With fixed lengths, the levels go from the table to their places without a stop in memory.
+            for (values, codes) in now.as_chunks_mut::<16>().0.iter_mut().zip(codes.as_chunks::<8>().0) {
+                let levels = codes.map(|code| pairs[usize::from(code)]);
+                *values = std::array::from_fn(|at| levels[at / 2][at % 2] * scale);
+            }
+        } else {
+            for (value, at) in now.iter_mut().zip(skipped..) {
+                *value = pairs[usize::from(codes[at / 2])][at % 2] * scale;
+            }
+        }
         first += now.len();
         into = later;
     }

@@ -16,19 +16,13 @@ fn export(work: &Workdir, arguments: &str, format: &str) -> GgufFile {
     GgufFile::parse(&work.read(&format!("g/model-{format}.gguf")))
 }
 
-/// Copies a reference of gpt-oss, and gives it a YaRN whose other options than `truncate` are llama.cpp's.
-fn gpt_oss(reference: &str) -> Workdir {
-    let work = Workdir::of(reference);
-    let yarn = json!({ "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "truncate": false });
-    work.edit_json("model/config.json", json!({ "rope_scaling": yarn }));
-    work
-}
-
 #[test]
 fn an_adapter_is_merged_as_it_is_into_safetensors() {
     let qwen3_moe = Workdir::of("qwen3_moe_lora");
     qwen3_moe.edit_json("model/config.json", json!({ "norm_topk_prob": true }));
-    for work in [Workdir::of("llama"), Workdir::of("gemma3"), Workdir::of("lfm2"), qwen3_moe, gpt_oss("gpt_oss_lora")] {
+    for work in
+        [Workdir::of("llama"), Workdir::of("gemma4_moe"), Workdir::of("lfm2"), qwen3_moe, Workdir::of("gpt_oss_lora")]
+    {
         let family = &work.json("model/config.json")["model_type"];
         work.ask("export adapter export_dir=merged infer_dtype=float32").ok();
         let expected = export(&work, "merged", "f16").tensors;
@@ -44,7 +38,7 @@ fn an_adapter_is_merged_as_it_is_into_safetensors() {
 
 #[test]
 fn mxfp4_stays_packed_unless_lora_is_merged_into_it() {
-    let work = gpt_oss("gpt_oss");
+    let work = Workdir::of("gpt_oss");
     let types_of_experts = |arguments: &str| {
         let file = export(&work, arguments, "f16");
         ["gate", "up", "down"].map(|part| file.tensors[&format!("blk.1.ffn_{part}_exps.weight")].stored_as)

@@ -36,7 +36,7 @@ struct Projection {
 fn routed_experts(layer: &LayerSpec) -> Option<RoutedExpertsSpec> {
     match layer.feed_forward? {
         FeedForwardSpec::Experts(block) => Some(block.routed),
-        FeedForwardSpec::Gemma(_) => None,
+        FeedForwardSpec::Gemma(block) => Some(block.experts?.routed),
         FeedForwardSpec::Mlp(_) => None,
     }
 }

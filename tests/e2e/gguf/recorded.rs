@@ -1,4 +1,4 @@
-//! Compares exports with `tests/reference/gguf.jsonl`, which describes files on which llama.cpp agreed with transformers.
+//! Compares exports with `tests/reference/gguf.jsonl`, a record of files on which llama.cpp agreed with transformers.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -36,9 +36,9 @@ impl<'a> Description<'a> {
         Self { spec, architecture, metadata: Vec::new(), tensors: Vec::new(), caveats: Vec::new(), is_70b: false }
     }
 
-    /// Makes the error for a model that has something which the architecture has not.
-    pub fn lacks(&self, what: &str) -> Error {
-        let found = format!("export_gguf: llama.cpp's {} architecture has no {what}", self.architecture);
+    /// Makes the error for a model that has `what`, which the architecture cannot compute.
+    pub fn unsupported(&self, what: &str) -> Error {
+        let found = format!("export_gguf: llama.cpp's {} architecture does not support {what}", self.architecture);
         Error::unsupported(format!("{found}; {REMEDY}"))
     }
 
@@ -56,13 +56,17 @@ impl<'a> Description<'a> {
     }
 
     pub fn first_attention(&self) -> Result<AttentionLayer<'a>> {
-        self.attention_layers().into_iter().flatten().next().ok_or_else(|| self.lacks("form without attention"))
+        self.attention_layers()
+            .into_iter()
+            .flatten()
+            .next()
+            .ok_or_else(|| self.unsupported("a model without attention"))
     }
 
     /// Refuses an attention whose heads together are not as wide as the residual stream.
     pub fn require_heads_to_fill_hidden_size(&self, attention: &AttentionSpec) -> Result<()> {
         if attention.heads * attention.head_dim != self.spec.embedding.hidden_size {
-            return Err(self.lacks("head_dim but hidden_size over the heads"));
+            return Err(self.unsupported("a head_dim other than hidden_size over the number of heads"));
         }
         Ok(())
     }

@@ -35,11 +35,13 @@ impl Description<'_> {
                 self.add_longrope(longrope);
                 original_len = Some(longrope.original_len);
             }
-            RopeScaling::LongRope(_) => return Err(self.lacks("RoPE scaling longrope")),
+            RopeScaling::LongRope(_) => return Err(self.unsupported("RoPE scaling longrope")),
             _ if other_scaling == OtherScaling::AnyFrequencies => self.add_frequencies(rope),
-            RopeScaling::Yarn(_) => return Err(self.lacks("YaRN with this factor, beta_fast, beta_slow and truncate")),
-            RopeScaling::Llama3(_) => return Err(self.lacks("RoPE scaling llama3")),
-            RopeScaling::Proportional { .. } => return Err(self.lacks("proportional RoPE")),
+            RopeScaling::Yarn(_) => {
+                return Err(self.unsupported("YaRN with this factor, beta_fast, beta_slow and truncate"));
+            }
+            RopeScaling::Llama3(_) => return Err(self.unsupported("RoPE scaling llama3")),
+            RopeScaling::Proportional { .. } => return Err(self.unsupported("proportional RoPE")),
         }
 
         if rope.attention_factor() != implied_attention_factor {

@@ -9,6 +9,9 @@ use super::mxfp4;
 
 /// The number of values that a thread quantizes at a time. The block of every type divides it.
 const VALUES_PER_TASK: usize = 1 << 12;
+/// Smaller values are quantized as zero. No block's scale, which is an f16, could tell them from it, and candle's
+/// search for that scale would underflow and give NaN.
+const SMALLEST_QUANTIZED: f32 = 1e-10;
 
 /// The type of a tensor. The numbers are those that GGUF stores.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,7 +65,9 @@ impl TensorType {
         let Some(dtype) = self.in_candle() else { candle_core::bail!("values cannot be encoded as {self:?}") };
         let block_values = dtype.block_size();
         let shape = (values.len() / block_values, block_values);
-        let blocks = candle_core::Tensor::from_slice(values, shape, &candle_core::Device::Cpu)?;
+        let is_negligible = |value: f32| block_values > 1 && value.abs() < SMALLEST_QUANTIZED;
+        let values: Vec<_> = values.iter().map(|value| if is_negligible(*value) { 0.0 } else { *value }).collect();
+        let blocks = candle_core::Tensor::from_vec(values, shape, &candle_core::Device::Cpu)?;
         let stored = match self {
             // For these types, candle searches for the best scales, as llama.cpp does, only if it is given the
             // importance of each column.
@@ -101,7 +106,8 @@ mod tests {
             (TensorType::Q6K, 0.04),
             (TensorType::Q8_0, 0.005),
         ] {
-            for (offset, scale) in [(0.0, 1.0), (0.0, 0.0), (0.0, 1e-21), (0.0, 1e-30), (0.5, 0.0), (-0.5, 0.0)] {
+            let around_zero = [1.0, 1e-9, 1.1e-10, 1e-21, 1e-30, 0.0].map(|scale| (0.0, scale));
+            for (offset, scale) in around_zero.into_iter().chain([(0.5, 0.0), (-0.5, 0.0)]) {
                 let values: Vec<_> = noise.iter().map(|value| offset + scale * value).collect();
                 let largest_error = tolerance * f32::max(f32::abs(offset) + scale, 1e-6);
                 for (found, value) in round_trip(stored_as, &values).into_iter().zip(values) {

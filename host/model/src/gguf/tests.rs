@@ -18,6 +18,7 @@ fn model(model_type: &str, changes: Value) -> BaseModel {
         "model_type": model_type, "vocab_size": 64, "hidden_size": 256, "intermediate_size": 256,
         "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
         "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": true,
+        "max_position_embeddings": 4096,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     let folder = tempfile::tempdir().unwrap();

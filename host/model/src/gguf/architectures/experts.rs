@@ -47,7 +47,7 @@ pub(super) fn add(description: &mut Description, model: &BaseModel, shapes: &Sha
     let spec = description.spec;
     let Some(routed) = spec.layers.iter().find_map(routed_experts) else { return Ok(()) };
     if !routed.renormalize {
-        return Err(description.lacks("routing with norm_topk_prob false"));
+        return Err(description.unsupported("norm_topk_prob: false"));
     }
     description.add_count("expert_count", routed.experts);
     description.add_count("expert_used_count", routed.top_k);
@@ -68,7 +68,7 @@ pub(super) fn add(description: &mut Description, model: &BaseModel, shapes: &Sha
 
 pub(super) fn require_in_every_layer(description: &Description) -> Result<()> {
     if description.spec.layers.iter().any(|layer| routed_experts(layer).is_none()) {
-        return Err(description.lacks("layers without experts, as mlp_only_layers and decoder_sparse_step make them"));
+        return Err(description.unsupported("layers without experts (mlp_only_layers, decoder_sparse_step)"));
     }
     Ok(())
 }

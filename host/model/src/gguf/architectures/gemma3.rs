@@ -28,7 +28,7 @@ fn describe(description: &mut Description) -> Result<()> {
     description.add_heads(attention);
     description.add_rope(rope, OtherScaling::None)?;
     if description.metadata.iter().any(|(key, _)| *key == "rope.scaling.attn_factor") {
-        return Err(description.lacks("attention factor of YaRN that leaves the sliding layers alone"));
+        return Err(description.unsupported("YaRN with another attention factor than its default"));
     }
     if let Some((sliding, window)) = description.first_sliding_layer() {
         add_window(description, window, sliding.rope)?;
@@ -50,7 +50,7 @@ fn describe(description: &mut Description) -> Result<()> {
 /// Describes the sliding layers, whose RoPE is `rope`.
 pub(super) fn add_window(description: &mut Description, window: usize, rope: &RopeSpec) -> Result<()> {
     if rope.scaling != RopeScaling::None {
-        return Err(description.lacks("RoPE scaling in the sliding layers"));
+        return Err(description.unsupported("RoPE scaling in the sliding layers"));
     }
     description.add_count("attention.sliding_window", window);
     description.add("rope.freq_base_swa", GgufValue::Float(rope.theta));

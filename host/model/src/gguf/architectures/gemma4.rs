@@ -52,17 +52,17 @@ fn describe(description: &mut Description) -> Result<()> {
 fn add_attention(description: &mut Description, layers: &[AttentionLayer]) -> Result<()> {
     let (Some(full), Some((sliding, window))) = (description.first_full_layer(), description.first_sliding_layer())
     else {
-        return Err(description.lacks("layer_types without sliding_attention"));
+        return Err(description.unsupported("layer_types without sliding_attention"));
     };
     let are_sliding: Vec<_> = layers.iter().map(|layer| layer.attention.window.is_some()).collect();
     for (layer, is_sliding) in layers.iter().zip(&are_sliding) {
         let first_of_type = if *is_sliding { sliding } else { full };
         if layer.attention.head_dim != first_of_type.attention.head_dim {
-            return Err(description.lacks("head_dim that differs between layers of one type"));
+            return Err(description.unsupported("a head_dim that differs between layers of one type"));
         }
     }
     if full.rope.attention_factor() != 1.0 || full.rope.longest_short_sequence().is_some() {
-        return Err(description.lacks("RoPE scaling yarn or longrope"));
+        return Err(description.unsupported("RoPE scaling yarn or longrope"));
     }
     let key_value_heads: Vec<_> = layers.iter().map(|layer| layer.attention.key_value_heads).collect();
     description.add_counts("attention.head_count_kv", &key_value_heads);
@@ -87,7 +87,9 @@ fn add_shared_layers(description: &mut Description, layers: &[AttentionLayer]) -
     for AttentionLayer { attention, .. } in layers {
         let distance = if attention.window.is_some() { 2 } else { 1 };
         if matches!(attention.kv_sharing, KvSharing::Reuses(source) if source + distance != own_layers) {
-            return Err(description.lacks("num_kv_shared_layers but one that starts after a sliding and a full layer"));
+            return Err(
+                description.unsupported("num_kv_shared_layers unless a sliding and a full layer come just before")
+            );
         }
     }
     description.add_count("attention.shared_kv_layers", layers.len() - own_layers);

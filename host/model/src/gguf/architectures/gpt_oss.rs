@@ -19,10 +19,10 @@ pub(super) const GPT_OSS: Architecture =
 
 fn describe(description: &mut Description) -> Result<()> {
     let Some((AttentionLayer { attention, rope }, window)) = description.first_sliding_layer() else {
-        return Err(description.lacks("layer_types without sliding_attention"));
+        return Err(description.unsupported("layer_types without sliding_attention"));
     };
     if !attention.output_bias {
-        return Err(description.lacks("attention with attention_bias false"));
+        return Err(description.unsupported("attention_bias: false"));
     }
     description.add_heads(attention);
     description.add_count("attention.sliding_window", window);

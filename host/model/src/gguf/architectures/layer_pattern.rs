@@ -11,7 +11,7 @@ impl<'a> Description<'a> {
         let are_full: Vec<_> = self.attention_layers().into_iter().map(is_full).collect();
         let period = are_full.iter().take_while(|is_full| !**is_full).count() + 1;
         if !(1..).zip(are_full).all(|(number, is_full)| is_full == (number % period == 0)) {
-            return Err(self.lacks("layer_types but those in which every n-th layer has full attention"));
+            return Err(self.unsupported("layer_types in which full attention does not come at a fixed interval"));
         }
         Ok(period)
     }

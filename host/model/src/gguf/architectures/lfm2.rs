@@ -38,7 +38,7 @@ fn describe(description: &mut Description) -> Result<()> {
     description.add_counts("attention.head_count_kv", &key_value_heads);
     match description.find("shortconv.conv.weight").map(GgufTensor::cols) {
         Some(kernel @ 2..) => description.add_count("shortconv.l_cache", kernel),
-        _ => return Err(description.lacks("form without a convolution of at least two tokens")),
+        _ => return Err(description.unsupported("a model without a convolution, or a conv_L_cache of 1")),
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Llama, and the architectures whose attention differs from Llama's only in details: Mistral 3, Phi-3, Qwen2 and Qwen3.
+//! Llama, and the architectures whose attention is nearly Llama's: Mistral 3, Phi-3, Qwen2, Qwen3 and Qwen3 MoE.
 
 use fthost_types::Result;
 

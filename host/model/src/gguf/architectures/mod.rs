@@ -55,7 +55,7 @@ pub(super) fn describe(model: &BaseModel) -> Result<Description<'_>> {
             continue;
         }
         let tensor = names::place(architecture, &model.spec, &name, shape);
-        let tensor = tensor.ok_or_else(|| description.lacks(&format!("place for the tensor {name}")))?;
+        let tensor = tensor.ok_or_else(|| description.unsupported(&format!("the tensor {name}")))?;
         description.tensors.push(tensor);
     }
     add_sizes(&mut description)?;

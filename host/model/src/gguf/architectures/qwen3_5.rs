@@ -50,10 +50,10 @@ fn describe(description: &mut Description) -> Result<()> {
 
     let as_delta = |layer: &LayerSpec| if let MixerSpec::GatedDelta(delta) = layer.mixer { Some(delta) } else { None };
     let Some(GatedDeltaSpec { shape, conv_kernel, .. }) = description.spec.layers.iter().find_map(as_delta) else {
-        return Err(description.lacks("layer_types without linear_attention"));
+        return Err(description.unsupported("layer_types without linear_attention"));
     };
     if shape.key_dim != shape.value_dim {
-        return Err(description.lacks("linear_value_head_dim that differs from linear_key_head_dim"));
+        return Err(description.unsupported("a linear_value_head_dim that differs from linear_key_head_dim"));
     }
     description.add_count("ssm.conv_kernel", conv_kernel);
     description.add_count("ssm.state_size", shape.key_dim);

@@ -12,6 +12,7 @@ pub(super) const CASES: &[Entry] = &[
     ("attend_cached with heads of up to 512", 1, attend_with_wide_heads),
     ("attend_cached with sinks and other scales", 1, attend_with_sinks_and_scales),
     ("attend_cached without appending", 1, attend_without_appending),
+    ("gather with strides", 2, gather_with_strides),
     ("draw", 12, sample_tokens),
     ("draw among close and equal logits", 2, sample_among_close_logits),
     ("draw from large vocabularies", 1, sample_from_large_vocabularies),
@@ -111,6 +112,16 @@ fn attend_for_many_sequences(case: &mut Case) -> Result<Vec<Buf>> {
         CachedAttention { q, newest, keys, values, spans, longest: 8192, head_dim: 256, scale, sinks, window: None };
     case.device.attend_cached(&op, out)?;
     Ok(vec![out, keys, values])
+}
+
+/// The cache of a convolution gathers from a range of a projection's columns, and into one.
+fn gather_with_strides(case: &mut Case) -> Result<Vec<Buf>> {
+    let cols = case.pick(&[5, 72]);
+    let (_, [_, table]) = case.side_by_side(30, [8, cols]);
+    let (whole, [out, _]) = case.side_by_side(11, [cols, 3]);
+    let ids = case.ids(11, 30);
+    case.device.gather(out, table, ids)?;
+    Ok(vec![whole])
 }
 
 /// Samples, and returns each value by itself, so that a large id does not widen the tolerance for the others.

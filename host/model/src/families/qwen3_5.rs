@@ -25,6 +25,8 @@ const DENSE: Variant =
     Variant { default_hidden_size: 4096, default_layers: 32, default_key_value_heads: 4, feed_forward: read_mlp };
 
 const MAX_CONV_KERNEL: usize = 16;
+const PARTIAL_FACTOR: &str = "partial_rotary_factor";
+const DEFAULT_ROTARY_SHARE: f64 = 0.25;
 const FULL_ATTENTION: &str = "full_attention";
 const LINEAR_ATTENTION: &str = "linear_attention";
 
@@ -95,9 +97,24 @@ impl Variant {
 /// position on all three. That makes ordinary RoPE, whatever `mrope_section` says.
 fn read_rope(config: &JsonSettings, head_dim: usize) -> Result<RopeSpec> {
     let settings = RopeSettings::read(config)?;
-    let rotary_dim = settings.partial_rotary_dim(head_dim, 0.25)?;
+    let rotary_dim = read_rotary_dim(config, &settings, head_dim)?;
     let unscaled = RopeSpec::unscaled(settings.theta(DEFAULT_THETA)?, rotary_dim, RopeStyle::RotateHalf);
     rope::checked(RopeSpec { scaling: settings.scaling(rotary_dim)?, ..unscaled })
+}
+
+/// Reads how many values of each head rotate. The share may stand among RoPE's parameters and beside them, where
+/// transformers always saves a value. If the two differ, it takes the inner one unless RoPE is scaled.
+fn read_rotary_dim(config: &JsonSettings, settings: &RopeSettings, head_dim: usize) -> Result<usize> {
+    let outer = config.get(PARTIAL_FACTOR)?.unwrap_or(DEFAULT_ROTARY_SHARE);
+    let inner = settings.parameters.get(PARTIAL_FACTOR)?.unwrap_or(outer);
+    if inner != outer && settings.scaling_type()? != "default" {
+        return Err(bad_model(format!(
+            "{PARTIAL_FACTOR}: found {inner} among RoPE's parameters, but with a scaling transformers takes {outer}; \
+             give the key one value there and beside them"
+        )));
+    }
+    // Empty settings leave the share at the default that they are given, and still check it.
+    RopeSettings::read(&JsonSettings::new(Default::default()))?.partial_rotary_dim(head_dim, inner)
 }
 
 fn read_gated_delta(config: &JsonSettings, eps: f32) -> Result<GatedDeltaSpec> {
@@ -169,9 +186,17 @@ mod tests {
     }
 
     #[test]
-    fn rope_turns_a_quarter_of_each_head_by_default() {
-        let rope = read("qwen3_5", "").unwrap().layers.remove(3).rope.unwrap();
-        assert_eq!(rope.frequencies().len(), 256 / 4 / 2);
+    fn the_share_of_a_head_that_rotates_is_the_one_that_transformers_takes() {
+        let rotary_dim = |keys: &str| {
+            read("qwen3_5", keys).map(|mut spec| 2 * spec.layers.remove(3).rope.unwrap().frequencies().len())
+        };
+        assert_eq!(rotary_dim("").unwrap(), 64);
+        assert_eq!(rotary_dim(r#""partial_rotary_factor": 0.5"#).unwrap(), 128);
+        let both = r#""partial_rotary_factor": 0.25, "rope_parameters": {"partial_rotary_factor": 0.5}"#;
+        assert_eq!(rotary_dim(both).unwrap(), 128);
+        let scaled = r#""rope_parameters": {"partial_rotary_factor": 0.5, "rope_type": "linear", "factor": 2}"#;
+        assert!(rotary_dim(scaled).unwrap_err().message.contains("transformers takes 0.25"));
+        assert_eq!(rotary_dim(&format!(r#"{scaled}, "partial_rotary_factor": 0.5"#)).unwrap(), 128);
     }
 
     #[test]

@@ -3,8 +3,8 @@
 
 use fthost_backend::conformance::{LAYOUT, check, first_disagreement};
 use fthost_backend::{
-    AdamW, Backend, Candle, Costs, Cpu, DType, Device, Direction, DryRun, Error, Kernels, Layout, Region, Result, Scan,
-    ScanShape,
+    AdamW, Backend, Candle, Costs, Cpu, DType, Device, Direction, DryRun, Error, ExpertOps, GroupedMatmul, Kernels,
+    Layout, MAX_EXPERTS, MAX_TOP_K, Region, Result, Routing, Scan, ScanShape,
 };
 
 #[test]
@@ -29,6 +29,61 @@ fn overlapping_or_misshapen_buffers_are_refused() {
     let wide = cpu.push([4, 5], DType::F32).unwrap();
     assert!(matches!(cpu.matmul(square, 1.0, &[(square.n(), square.n())], &[]), Err(Error::Shape("matmul"))));
     assert!(matches!(cpu.matmul(square, 1.0, &[(wide.n(), wide.n())], &[]), Err(Error::Shape("matmul"))));
+}
+
+#[test]
+fn routing_puts_nan_first_and_breaks_ties_by_the_lowest_id() {
+    let mut cpu = Cpu::device(LAYOUT, 1, Kernels::fastest()).unwrap();
+    let logits = cpu.push([2, 4], DType::F32).unwrap();
+    let ids = cpu.push([2, 2], DType::U32).unwrap();
+    let weights = cpu.push([2, 2], DType::F32).unwrap();
+    cpu.write(logits, &[-200.0, -0.0, 0.0, 0.0, 1.0, f32::INFINITY, 2.0, -f32::NAN]).unwrap();
+    for (renormalize, weight) in [(false, 1.0 / 3.0), (true, 0.5)] {
+        cpu.route(&Routing { logits, renormalize, expert_scales: None, ids }, weights).unwrap();
+        assert_eq!(cpu.read(ids).unwrap(), [1.0, 2.0, 3.0, 1.0]);
+        let weights = cpu.read(weights).unwrap();
+        assert!(weights[..2] == [weight; 2] && weights[2..].iter().all(|weight| weight.is_nan()), "{weights:?}");
+    }
+}
+
+#[test]
+fn routing_past_its_limits_and_a_ragged_stack_are_refused() {
+    let mut cpu = Cpu::device(LAYOUT, 1, Kernels::fastest()).unwrap();
+    for (experts, top_k) in [(MAX_EXPERTS + 1, 1), (MAX_EXPERTS, MAX_TOP_K + 1), (2, 3), (2, 0)] {
+        let logits = cpu.push([1, experts], DType::F32).unwrap();
+        let ids = cpu.push([1, top_k], DType::U32).unwrap();
+        let weights = cpu.push([1, top_k], DType::F32).unwrap();
+        let routed = cpu.route(&Routing { logits, renormalize: true, expert_scales: None, ids }, weights);
+        assert!(matches!(routed, Err(Error::Shape("route"))), "{experts} experts, top {top_k}: {routed:?}");
+    }
+    let offsets = cpu.push_ids(&[0, 1, 2], 1).unwrap();
+    let [x, out] = [(); 2].map(|()| cpu.push([2, 3], DType::F32).unwrap());
+    let weights = cpu.push([7, 3], DType::F32).unwrap().t();
+    let op = GroupedMatmul { offsets, x, weights, scale: 1.0, bias: None, accumulate: false };
+    assert!(matches!(cpu.grouped_matmul(&op, out), Err(Error::Shape("grouped_matmul"))));
+}
+
+/// A token's result must not depend on how a batch is split, though that changes how many rows its expert has.
+#[test]
+fn an_experts_other_rows_change_no_bit() {
+    let mut cpu = Cpu::device(LAYOUT, 2, Kernels::fastest()).unwrap();
+    let mut noise = |shape: [usize; 2]| {
+        let buf = cpu.push(shape, DType::F32).unwrap();
+        cpu.write(buf, &(0..buf.elements()).map(|at| (at as f32).sin()).collect::<Vec<_>>()).unwrap();
+        buf
+    };
+    let all_x = noise([150, 200]);
+    for (weights, cols) in [(noise([70, 200]).t(), 70), (noise([200, 70]).n(), 70), (noise([20, 200]).t(), 20)] {
+        let last_rows = [1, 5, 150].map(|rows| {
+            let offsets = cpu.push_ids(&[0, rows as u32], 1).unwrap();
+            let out = cpu.push([rows, cols], DType::F32).unwrap();
+            let x = all_x.slice(150 - rows..150);
+            let op = GroupedMatmul { offsets, x, weights, scale: 1.0, bias: None, accumulate: false };
+            cpu.grouped_matmul(&op, out).unwrap();
+            cpu.read(out.slice(rows - 1..rows)).unwrap()
+        });
+        assert!(last_rows.iter().all(|row| *row == last_rows[0]), "{weights:?}");
+    }
 }
 
 #[test]

@@ -3,12 +3,13 @@
 use std::fmt;
 
 use super::dots::dots;
+use super::experts::streamed::{self, streamed};
 use super::flash_attention::{Task, attend};
 use super::gemm::{Accumulator, Mode, PACKING_LEN, Term, gemm};
 #[cfg(target_arch = "x86_64")]
 use super::isa::x86;
 use super::isa::{Emulated512, Isa, Portable};
-use super::view::OperandView;
+use super::view::{OperandView, View};
 use crate::DType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +105,7 @@ impl fmt::Display for Kernels {
 pub struct IsaKernels {
     tiled: unsafe fn(Accumulator, &[Term], Mode, &mut [u32]),
     dots: unsafe fn(Accumulator, &[Term], &mut [u32]),
+    streamed: unsafe fn(Accumulator, View, OperandView, &mut [u32]),
     attend: unsafe fn(&Task, &mut [f32]),
 }
 
@@ -119,6 +121,12 @@ impl IsaKernels {
     pub fn dots(&self, sums: Accumulator, terms: &[Term], packing: &mut [f32]) {
         // SAFETY: `GemmKernels::new` was promised the instruction set.
         unsafe { (self.dots)(sums, terms, bytemuck::cast_slice_mut(&mut packing[..PACKING_LEN])) }
+    }
+
+    /// Runs the GEMM for a large weight and few rows. `packing` is scratch.
+    pub fn streamed(&self, sums: Accumulator, x: View, weight: OperandView, packing: &mut [f32]) {
+        // SAFETY: `GemmKernels::new` was promised the instruction set.
+        unsafe { (self.streamed)(sums, x, weight, bytemuck::cast_slice_mut(&mut packing[..streamed::PACKING_LEN])) }
     }
 
     /// Runs one task of flash attention.
@@ -148,8 +156,18 @@ impl GemmKernels {
     unsafe fn new<Any: Isa, Bf16: Isa>() -> Self {
         Self {
             tile_width: Any::LANES * Any::VECTORS,
-            exact: IsaKernels { tiled: gemm::<Any>, dots: dots::<Any>, attend: attend::<Any> },
-            rounding: IsaKernels { tiled: gemm::<Bf16>, dots: dots::<Bf16>, attend: attend::<Bf16> },
+            exact: IsaKernels {
+                tiled: gemm::<Any>,
+                dots: dots::<Any>,
+                streamed: streamed::<Any>,
+                attend: attend::<Any>,
+            },
+            rounding: IsaKernels {
+                tiled: gemm::<Bf16>,
+                dots: dots::<Bf16>,
+                streamed: streamed::<Bf16>,
+                attend: attend::<Bf16>,
+            },
         }
     }
 

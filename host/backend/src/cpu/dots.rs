@@ -83,31 +83,50 @@ pub unsafe fn dots<I: Isa>(sums: Accumulator, terms: &[Term], packing: &mut [u32
 /// Adds the dot products of packed rows and packed columns to `sums`, for `4 · FOURS` columns at a time. Sums past the
 /// last column are unspecified.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 unsafe fn add_dots<I: Isa, const FOURS: usize>(sums: &mut [f32], a: &[u32], b: &[u32], cols: usize, len: usize) {
     assert!(a.len() == ROWS * DEPTH && b.len() == COLS * DEPTH && cols <= COLS && len <= DEPTH);
-    // SAFETY: our caller has the instruction set, and `len` is whole vectors of the rows that were just checked.
+    for first in (0..cols).step_by(4 * FOURS) {
+        let row = |row: usize| a.as_ptr().wrapping_add(row * DEPTH);
+        let column = |col: usize| b.as_ptr().wrapping_add((first + col) * DEPTH);
+        // SAFETY: our caller has the instruction set, and `len` is whole vectors of the rows that were just checked.
+        unsafe { add_dot_tile::<I, ROWS, FOURS>(&mut sums[first..], COLS, row, column, len) };
+    }
+}
+
+/// Adds the dot products of `R` rows and `4 · FOURS` columns to `sums`, except for those past its end. `row` and
+/// `column` give the address of each one's `len` words.
+///
+/// # Safety
+/// The processor must have the instruction set, `len` must be whole vectors, and all those words must be readable.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+pub unsafe fn add_dot_tile<I: Isa, const R: usize, const FOURS: usize>(
+    sums: &mut [f32],
+    stride: usize,
+    row: impl Fn(usize) -> *const u32,
+    column: impl Fn(usize) -> *const u32,
+    len: usize,
+) {
+    // SAFETY: our caller promises it.
     unsafe {
-        let vector = |of: &[u32], row, at| of.as_ptr().add(row * DEPTH + at).cast::<I::Vector>().read_unaligned();
-        for first in (0..cols).step_by(4 * FOURS) {
-            let mut accumulators = [[[I::splat(0); 4]; FOURS]; ROWS];
-            for at in (0..len).step_by(I::LANES) {
-                let rows = [vector(a, 0, at), vector(a, 1, at), vector(a, 2, at)];
-                for c in 0..4 * FOURS {
-                    let column = vector(b, first + c, at);
-                    for r in 0..ROWS {
-                        accumulators[r][c / 4][c % 4] = I::multiply_add(accumulators[r][c / 4][c % 4], rows[r], column);
-                    }
+        let mut accumulators = [[[I::splat(0); 4]; FOURS]; R];
+        for at in (0..len).step_by(I::LANES) {
+            let mut rows = [I::splat(0); R];
+            for r in 0..R {
+                rows[r] = row(r).add(at).cast::<I::Vector>().read_unaligned();
+            }
+            for c in 0..4 * FOURS {
+                let column = column(c).add(at).cast::<I::Vector>().read_unaligned();
+                for r in 0..R {
+                    accumulators[r][c / 4][c % 4] = I::multiply_add(accumulators[r][c / 4][c % 4], rows[r], column);
                 }
             }
-            for r in 0..ROWS {
-                for four in 0..FOURS {
-                    if let Some(sums) =
-                        sums.get_mut(r * COLS + first + 4 * four..).and_then(<[f32]>::first_chunk_mut::<4>)
-                    {
-                        let horizontal_sums = I::horizontal_sums(accumulators[r][four]);
-                        *sums = std::array::from_fn(|c| sums[c] + horizontal_sums[c]);
-                    }
+        }
+        for r in 0..R {
+            for four in 0..FOURS {
+                if let Some(sums) = sums.get_mut(r * stride + 4 * four..).and_then(<[f32]>::first_chunk_mut::<4>) {
+                    let horizontal_sums = I::horizontal_sums(accumulators[r][four]);
+                    *sums = std::array::from_fn(|c| sums[c] + horizontal_sums[c]);
                 }
             }
         }

@@ -37,9 +37,10 @@ pub fn matmul<'a>(mut pool: ThreadPool, out: ViewMut, scale: f32, mut terms: Vec
 
     // A transposed operand is slow to pack, so where that is most of the work we flip the matmul, and compute outᵀ =
     // bᵀ·aᵀ. For a few tokens, the weight then streams through once as it is stored, while the tokens stay in the L1
-    // cache.
-    let flipped =
-        !as_dots && if out.rows() > out.cols() { a.transposed } else { b.transposed && out.rows() <= FEW_ROWS };
+    // cache. The output is then transposed instead, which pays only if it is the smaller.
+    let inner: usize = terms.iter().map(|(a, _)| a.shape()[1]).sum();
+    let has_few_rows = out.rows() <= FEW_ROWS.min(inner);
+    let flipped = !as_dots && if out.rows() > out.cols() { a.transposed } else { b.transposed && has_few_rows };
     if flipped {
         for term in &mut terms {
             let (a, b) = *term;
@@ -51,7 +52,6 @@ pub fn matmul<'a>(mut pool: ThreadPool, out: ViewMut, scale: f32, mut terms: Vec
     if rows == 0 || cols == 0 {
         return;
     }
-    let inner: usize = terms.iter().map(|(a, _)| a.shape()[1]).sum();
     let threads = pool.threads().min((rows * cols.max(16) * inner).div_ceil(MIN_WORK_PER_THREAD));
     let [height, width] =
         block_shape([rows, cols], gemm_kernels.tile_width.max(if as_dots { COLS } else { 1 }), threads);
@@ -108,18 +108,18 @@ pub fn matmul<'a>(mut pool: ThreadPool, out: ViewMut, scale: f32, mut terms: Vec
 }
 
 /// A task's tile of the output, with what is applied to the sums on their way there.
-struct OutputTile<'a> {
-    tile: ViewMut<'a>,
+pub struct OutputTile<'a> {
+    pub tile: ViewMut<'a>,
     /// The row and the column of the whole output at which the tile begins.
-    origin: [usize; 2],
-    scale: f32,
-    addends: &'a [Addend<'a>],
+    pub origin: [usize; 2],
+    pub scale: f32,
+    pub addends: &'a [Addend<'a>],
 }
 
 impl OutputTile<'_> {
     /// Scales the sums for one row of the tile, adds the addends, and stores the result.
     #[inline(always)]
-    fn finish_row(&mut self, row: usize, sums: &mut [f32]) {
+    pub fn finish_row(&mut self, row: usize, sums: &mut [f32]) {
         let [top, left] = self.origin;
         let scale = self.scale;
         if scale != 1.0 {

@@ -22,7 +22,7 @@ pub(super) const CASES: &[Entry] = &[
 /// The experts' numbers of rows when decoding. There are fewer rows than experts, and one has more than a small tile.
 const FEW_ROWS: &[usize] = &[0, 1, 0, 0, 18, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0];
 /// The experts' numbers of rows when training. One has more than the largest tile.
-const MANY_ROWS: &[usize] = &[0, 131, 1, 0, 37];
+const MANY_ROWS: &[usize] = &[0, 147, 1, 0, 20];
 const SOME_ROWS: &[usize] = &[17, 0, 8];
 
 /// Pushes a buffer for ids. No id has the value that it starts with.
@@ -142,12 +142,13 @@ fn grouped_matmul(case: &mut Case) -> Result<Vec<Buf>> {
     let mut outputs = Vec::new();
     for (rows_of_experts, shape, stored) in [
         (MANY_ROWS, [136, 72], DType::Bf16),
+        (&[7, 0, 2], [131, 2115], DType::Bf16),
+        (SOME_ROWS, [66, 128], case.dtype),
         (MANY_ROWS, [37, 51], DType::Bf16),
         (MANY_ROWS, [8, 264], DType::Bf16),
         (FEW_ROWS, [40, 520], DType::Bf16),
-        (SOME_ROWS, [1100, 34], DType::Bf16),
         (SOME_ROWS, [5, 43], DType::F32),
-        (SOME_ROWS, [40, 64], DType::F16),
+        (SOME_ROWS, [65, 64], DType::F16),
         (&[3], [1, 1], DType::Bf16),
     ] {
         outputs.extend(both_directions(case, rows_of_experts, shape, stored)?);
@@ -160,7 +161,7 @@ fn quantized_stack(case: &mut Case) -> Result<Vec<Buf>> {
     let rounded_to_f16 = Quantization::StoredNf4 { is_double: true, rounding: Rounding::F16 };
     let mut outputs = Vec::new();
     for kind in Quantization::LAYOUTS.into_iter().chain([rounded_to_f16]) {
-        for (rows_of_experts, shape) in [(SOME_ROWS, [70, 160]), (&[1, 0, 2], [33, 288]), (SOME_ROWS, [35, 37])] {
+        for (rows_of_experts, shape) in [(SOME_ROWS, [70, 160]), (&[1, 0, 2], [33, 288]), (SOME_ROWS, [65, 67])] {
             outputs.extend(both_directions(case, rows_of_experts, shape, DType::Quantized(kind))?);
         }
     }
@@ -169,7 +170,7 @@ fn quantized_stack(case: &mut Case) -> Result<Vec<Buf>> {
 
 fn grouped_weight_grad(case: &mut Case) -> Result<Vec<Buf>> {
     let mut outputs = Vec::new();
-    for (rows_of_experts, widths) in [(MANY_ROWS, [8, 136]), (MANY_ROWS, [75, 5]), (SOME_ROWS, [16, 400])] {
+    for (rows_of_experts, widths) in [(MANY_ROWS, [8, 136]), (MANY_ROWS, [75, 5]), (SOME_ROWS, [16, 520])] {
         for accumulate in [false, true] {
             let offsets = offsets(case, rows_of_experts);
             let (_, [dy, x]) = case.side_by_side(rows_of_experts.iter().sum(), widths);

@@ -3,6 +3,7 @@
 mod products;
 mod routing;
 mod rows;
+pub(super) mod streamed;
 
 use super::Cpu;
 use crate::{Buf, ExpertOps, ExpertOrder, GroupedMatmul, GroupedWeightGrad, Result, Routing};

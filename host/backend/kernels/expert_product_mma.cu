@@ -5,8 +5,8 @@
 // Warps skip the fragments that lie outside the output, so an expert with few rows costs little arithmetic.
 #include "expert_tile.cuh"
 
-// The levels of a 4-bit code come first in shared memory.
-constexpr u32 LEVELS_BYTES = 16 * sizeof(float);
+// The levels of a 4-bit code come first in shared memory. They get a whole line, so that the tiles start on one.
+constexpr u32 LEVELS_BYTES = 128;
 
 // A block sums a tile of TILE_HEIGHT × TILE_WIDTH in steps of DEPTH. Its warps form a grid of WARPS_DOWN × WARPS_ACROSS
 // over the tile. If there are warps left, several such grids take turns along the depth. SHARED_BYTES is what
@@ -33,7 +33,7 @@ struct MmaProduct {
 
   // Adds the product of two tiles, which hold `depth` of the inner dimension, to this warp's sums.
   template <class LeftTile, class RightTile>
-  __device__ static void add_step(Sums& sums, const char* left, const char* right, u32 depth, Window out) {
+  __device__ static void add_step(Sums& sums, char* left, char* right, u32 depth, Window out) {
     if (row_of(0) >= out.rows || col_of(0) >= out.cols) return;
     EACH(deep, DEEP) {
       u32 k = 16 * (deep * WARPS_DEEP + layer());
@@ -108,10 +108,11 @@ struct MmaProduct {
 };
 
 // This suits training, where a decoded weight should meet as many rows as possible.
-typedef MmaProduct<128, 128, 64, 2, 4, 73792> LargeTiles;
+typedef MmaProduct<128, 128, 64, 2, 4, 69632> LargeTiles;
 // This suits decoding, which is bound by fetching weights and so needs many blocks with few steps, and LoRA's ranks.
-typedef MmaProduct<16, 32, 256, 1, 2, 57920> DeepTiles;
-typedef MmaProduct<64, 64, 64, 4, 2, 36928> GradientTiles;
+// Two of its blocks fit in 100 KiB of shared memory.
+typedef MmaProduct<16, 32, 256, 1, 2, 49280> DeepTiles;
+typedef MmaProduct<64, 64, 64, 4, 2, 32896> GradientTiles;
 
 // As in BLAS, a kernel whose name ends in `t` transposes the weights, and one that ends in `n` does not.
 extern "C" __global__ void __launch_bounds__(THREADS) grouped_matmul_mma_large_t(GroupedMatmulArgs op) {
@@ -122,14 +123,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped_matmul_mma_large_n
   grouped_matmul<LargeTiles, false>(op);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) grouped_matmul_mma_deep_t(GroupedMatmulArgs op) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) grouped_matmul_mma_deep_t(GroupedMatmulArgs op) {
   grouped_matmul<DeepTiles, true>(op);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) grouped_matmul_mma_deep_n(GroupedMatmulArgs op) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) grouped_matmul_mma_deep_n(GroupedMatmulArgs op) {
   grouped_matmul<DeepTiles, false>(op);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) grouped_weight_grad_mma(GroupedWeightGradArgs op) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) grouped_weight_grad_mma(GroupedWeightGradArgs op) {
   grouped_weight_grad<GradientTiles>(op);
 }

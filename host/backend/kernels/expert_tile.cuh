@@ -34,9 +34,9 @@ struct CodeRun {
     scale_code = scale.code;
   }
 
-  // Writes the values as bf16. `share_levels` must have been called.
-  template <Quantization KIND>
-  __device__ void decode(const QuantizedMatrix& matrix, char* to) const {
+  // Calls `store(col, values)` for each eight values of the run, as bf16. `share_levels` must have been called.
+  template <Quantization KIND, class Store>
+  __device__ void decode(const QuantizedMatrix& matrix, Store store) const {
     constexpr int PER_WORD = codes_per_word(KIND);
     const float* levels = reinterpret_cast<const float*>(shared_memory());
     float scale = StoredScale<KIND>{magnitude, mean, scale_code}.decode();
@@ -48,7 +48,7 @@ struct CodeRun {
       }
       // Rounding to the matrix's own type first makes a difference only if that is f16.
       if (matrix.rounding == ROUND_TO_F16) EACH(i, 8) values[i] = matrix.rounded(values[i]);
-      store_words(to + 16 * chunk, to_bf16(values));
+      store(8 * chunk, to_bf16(values));
     }
   }
 };
@@ -61,14 +61,22 @@ template <u32 SIDE, u32 DEPTH, class Of>
 struct Tile {
   static constexpr bool ALONG_ROWS = Of::ALONG_ROWS, MAY_BE_QUANTIZED = Of::MAY_BE_QUANTIZED;
   static constexpr u32 ROWS = ALONG_ROWS ? SIDE : DEPTH, COLS = ALONG_ROWS ? DEPTH : SIDE;
-  // The padding puts the eight rows that `load_matrices` reads at once in different banks.
-  static constexpr u32 ROW_BYTES = 2 * COLS + 16, BYTES = ROWS * ROW_BYTES;
+  static constexpr u32 BYTES = 2 * ROWS * COLS;
+  // A chunk is eight values, which one instruction moves.
   static constexpr u32 ROW_CHUNKS = COLS / 8, ROW_RUNS = COLS / CODE_RUN;
   static_assert(THREADS % ROW_CHUNKS == 0 && ROWS * ROW_CHUNKS % THREADS == 0);
   static_assert(!MAY_BE_QUANTIZED || ROWS * ROW_RUNS == THREADS, "each thread takes one run of codes");
 
   Of operand;
   CodeRun run = {};
+
+  // Returns the address of the chunk at (row, col). Shared memory serves eight chunks at once, if they lie at different
+  // places within lines of 128 bytes. The XOR arranges that for one column of eight rows, as `load_matrices` reads
+  // them, and spreads the chunks that neighbouring threads decode.
+  __device__ static char* address(char* tile, u32 row, u32 col) {
+    u32 swizzle = COLS >= 64 ? (row ^ col / 64) % 8 : row / 2 % 4;
+    return tile + 16 * (row * ROW_CHUNKS + (col / 8 ^ swizzle));
+  }
 
   __device__ static u32 padded_rows(Window window) { return (window.rows + 15) / 16 * 16; }
 
@@ -91,7 +99,7 @@ struct Tile {
         u32 row = threadIdx.x / ROW_CHUNKS + round * (THREADS / ROW_CHUNKS);
         const char* from = source.dense.data + 2 * source.dense.index(window.first_row + row, window.first_col + col);
         bool is_present = row < window.rows && col < window.cols;
-        if (row < padded_rows(window)) copy_async(tile + row * ROW_BYTES + 2 * col, from, is_present);
+        if (row < padded_rows(window)) copy_async(address(tile, row, col), from, is_present);
       }
     }
   }
@@ -102,27 +110,26 @@ struct Tile {
     Window window = operand.step(first, DEPTH);
     if (has_code_runs()) {
       u32 row = threadIdx.x / ROW_RUNS, col = threadIdx.x % ROW_RUNS * CODE_RUN;
-      char* to = tile + row * ROW_BYTES + 2 * col;
+      auto store = [=](u32 in_run, Words values) { store_words(address(tile, row, col + in_run), values); };
       if (row < window.rows && col < window.cols) {
-        WITH_KIND(source.quantized.kind, run.decode<KIND>(source.quantized, to));
+        WITH_KIND(source.quantized.kind, run.decode<KIND>(source.quantized, store));
       } else if (row < padded_rows(window)) {
-        EACH(chunk, int(CODE_RUN) / 8) store_words(to + 16 * chunk, Words{});
+        EACH(chunk, int(CODE_RUN) / 8) store(8 * chunk, Words{});
       }
     } else if (!source.has_whole_runs) {
       u32 col = threadIdx.x % ROW_CHUNKS * 8;
 #pragma unroll 1
       for (u32 row = threadIdx.x / ROW_CHUNKS; row < padded_rows(window); row += THREADS / ROW_CHUNKS) {
-        store_words(tile + row * ROW_BYTES + 2 * col, to_bf16(window.load<MAY_BE_QUANTIZED>(source, row, col)));
+        store_words(address(tile, row, col), to_bf16(window.load<MAY_BE_QUANTIZED>(source, row, col)));
       }
     }
   }
 
   // Loads the 16 × 16 values from `side` and `depth` on. Words 0 and 2 have the first eight of the side, and words 0
   // and 1 the first eight of the depth. That is a left operand of `multiply_add`, or two right ones.
-  __device__ static Words fragment(const char* tile, u32 side, u32 depth) {
+  __device__ static Words fragment(char* tile, u32 side, u32 depth) {
     u32 lane = threadIdx.x % 32;
-    if (ALONG_ROWS) return load_matrices(tile + (side + lane % 16) * ROW_BYTES + 2 * (depth + lane / 16 * 8));
-    u32 row = depth + lane / 16 * 8 + lane % 8;
-    return load_matrices_transposed(tile + row * ROW_BYTES + 2 * (side + lane / 8 % 2 * 8));
+    if (ALONG_ROWS) return load_matrices(address(tile, side + lane % 16, depth + lane / 16 * 8));
+    return load_matrices_transposed(address(tile, depth + lane / 16 * 8 + lane % 8, side + lane / 8 % 2 * 8));
   }
 };

@@ -12,7 +12,7 @@ use fthost_backend::{
 /// Returns true under the emulated driver. Elsewhere, it runs the calling test again in a process that has that driver
 /// in this mode, and returns false once the test has passed there.
 fn is_emulated(mode: &str) -> bool {
-    if env::var_os("EMULATED_CUDA_STATE").is_some() {
+    if env::var_os("EMULATED_CUDA_TRACE").is_some() {
         return true;
     }
     let folder = tempfile::tempdir().unwrap();

@@ -41,17 +41,17 @@ pub const PLAIN: MatmulKernels =
 pub const LARGE_TILES: MatmulKernels = MatmulKernels {
     transposed: "grouped_matmul_mma_large_t",
     not_transposed: "grouped_matmul_mma_large_n",
-    tile: Tile { height: 128, width: 128, shared_bytes: 73_792 },
+    tile: Tile { height: 128, width: 128, shared_bytes: 69_632 },
 };
 pub const DEEP_TILES: MatmulKernels = MatmulKernels {
     transposed: "grouped_matmul_mma_deep_t",
     not_transposed: "grouped_matmul_mma_deep_n",
-    tile: Tile { height: 16, width: 32, shared_bytes: 57_920 },
+    tile: Tile { height: 16, width: 32, shared_bytes: 49_280 },
 };
 
 pub const PLAIN_GRADIENT: GradientKernel = GradientKernel { name: "grouped_weight_grad_plain", tile: PLAIN_TILE };
 pub const TENSOR_CORE_GRADIENT: GradientKernel =
-    GradientKernel { name: "grouped_weight_grad_mma", tile: Tile { height: 64, width: 64, shared_bytes: 36_928 } };
+    GradientKernel { name: "grouped_weight_grad_mma", tile: Tile { height: 64, width: 64, shared_bytes: 32_896 } };
 
 /// Chooses the small, deep tiles if the output is narrow, or if most experts' rows should fit in one of them.
 pub fn tensor_core_kernels(op: &GroupedMatmul, out: Buf) -> MatmulKernels {

@@ -51,7 +51,7 @@ impl BaseModel {
         }
         let shape = self.spec.embedding.shape();
         if !files.tensor(&head, &shape)?.equals(&files.tensor(&self.spec.embedding.weight_name(), &shape)?)? {
-            let remedy = "set tie_word_embeddings to false in config.json";
+            let remedy = format!("set {} to false in config.json", self.spec.tie_key());
             return Err(bad_model(format!(
                 "the model's {head} differs from its embeddings, yet is tied to them; {remedy}"
             )));
@@ -87,7 +87,7 @@ impl SavedAdapter {
     fn repeats_base_tensor(&self, name: &str, base: &BaseModel) -> Result<bool> {
         let base_name = base.stored_name(&name.trim_start_matches("base_model.model.").replace(".base_layer", ""));
         let Some(files) = &base.weight_files else { return Ok(false) };
-        let Some(shape) = files.shape(&base_name) else { return Ok(false) };
-        self.tensors.tensor(name, shape)?.equals(&files.tensor(&base_name, shape)?)
+        let Ok(shape) = files.shape(&base_name) else { return Ok(false) };
+        self.tensors.tensor(name, &shape)?.equals(&files.tensor(&base_name, &shape)?)
     }
 }

@@ -2,7 +2,7 @@
 
 /// The quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).
 #[rustfmt::skip]
-pub const NF4_LEVELS: [f32; 16] = [
+pub(super) const NF4_LEVELS: [f32; 16] = [
     -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
     0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
 ];
@@ -58,7 +58,7 @@ const fn boundary(index: usize, parts: usize) -> f32 {
 /// Decodes E4M3: one sign bit, four bits of exponent with a bias of 7, and three of mantissa. The code must not be one
 /// of the two NaNs.
 #[inline(always)]
-pub(super) fn e4m3_level(code: u8) -> f32 {
+pub fn e4m3_level(code: u8) -> f32 {
     let unsigned = i32::from(code & 0x7f);
     let normal = f32::from_bits((unsigned.cast_unsigned() << 20) + ((127 - 7) << 23));
     let magnitude = if unsigned < 8 { unsigned as f32 / 512.0 } else { normal };

@@ -154,7 +154,8 @@ struct TeamPartials {
       u32 col = at % op.dim;
       Merged merged = merge(of(0, head), teams, heads * (SUMS + width), col);
       if (is_only_split) {
-        op.out.set(op.out.index(task.sequence, task.first_head * op.dim + at), merged.output(op, task.first_head + head));
+        float output = merged.output(op, task.first_head + head);
+        op.out.set(op.out.index(task.sequence, task.first_head * op.dim + at), output);
         continue;
       }
       float* partial = partial_of_split(op, task.sequence, task.split, task.first_head + head);
@@ -292,9 +293,9 @@ __device__ inline Vec8 load_cached(const Tensor& cache, u64 at, int count) {
   }
 }
 
-// Attends in f32 arithmetic, for heads of any size up to 256 · PIECES. A lane holds PIECES times 8 neighbouring columns.
-// A team has as many lanes as a head then needs, rounded up to a power of two. More pieces leave registers for fewer
-// heads, and for fewer keys at a time.
+// Attends in f32 arithmetic, for heads of any size up to 256 · PIECES. A lane holds PIECES times 8 neighbouring
+// columns. A team has as many lanes as a head then needs, rounded up to a power of two. More pieces leave registers for
+// fewer heads, and for fewer keys at a time.
 template <bool WHOLE_F32, int PIECES>
 __device__ inline void attend_in_f32(const CachedAttentionArgs& op) {
   constexpr int HEADS = 8 / PIECES, KEYS = 2 / PIECES;

@@ -38,7 +38,8 @@ struct OnlineSoftmax {
 
 // Takes one step of the online softmax: it turns scores into exponentials relative to the highest score so far, and
 // rescales `sums` to match.
-extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs, float* sums, OnlineSoftmax* softmaxes) {
+extern "C" __global__ void absorb_scores(Tile tile, Tensor scores, Tensor probs, float* sums,
+                                         OnlineSoftmax* softmaxes) {
   u32 col = threadIdx.x * 8;
   OnlineSoftmax before = softmaxes[tile.row()];
   // A softmax starts as zeros.

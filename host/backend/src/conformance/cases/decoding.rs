@@ -21,8 +21,8 @@ pub(super) const CASES: &[Entry] = &[
 /// The size of a head, and the numbers of query heads and KV heads.
 type Heads = [usize; 3];
 
-/// Two sequences share a prompt, and one has a single token. On a GPU, the first fills one split exactly, and the second
-/// has a second split.
+/// Two sequences share a prompt, and one has a single token. On a GPU, the first fills one split exactly, and the
+/// second has a second split.
 const SPANS: [[u32; 4]; 3] = [[20, 221, 230, 285], [20, 221, 290, 365], [225, 225, 3, 4]];
 
 /// Appends and attends, with the usual scale and no sinks.

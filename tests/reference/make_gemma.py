@@ -33,7 +33,6 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 class Gemma:
     config: Json
     names: dict[str, str] = field(default_factory=dict)  # see make_multimodal.published_name
-    processor_files: dict[str, Json] = field(default_factory=dict)
 
     @property
     def is_multimodal(self) -> bool:
@@ -83,7 +82,6 @@ def gemmas() -> dict[str, Gemma]:
     )  # fmt: skip
     gemma3_names = {"model.vision_tower.": "vision_tower.vision_model."}
     gemma3_names |= {name: older for name, older in multimodal.NESTED_NAMES.items() if name not in gemma3_names}
-    gemma3_images = dict(image_processor_type="Gemma3ImageProcessor", size=dict(height=8, width=8))
 
     def gemma4_layers(layer_types: list[str], **changes: Any) -> Json:
         rope = {
@@ -123,15 +121,12 @@ def gemmas() -> dict[str, Gemma]:
             enable_moe_block=True, num_experts=5, top_k_experts=3, moe_intermediate_size=20,
         )
     )  # fmt: skip
-    gemma4_processor = {
-        "processor_config.json": dict(image_processor=dict(image_processor_type="Gemma4ImageProcessor", patch_size=2))
-    }
     return {
         "gemma3_text": Gemma(gemma3_text),
-        "gemma3": Gemma(gemma3, gemma3_names, {"preprocessor_config.json": gemma3_images}),
+        "gemma3": Gemma(gemma3, gemma3_names),
         "gemma4_text": Gemma(gemma4_text),
-        "gemma4": Gemma(gemma4, processor_files=gemma4_processor),
-        "gemma4_moe": Gemma(gemma4_moe, processor_files=gemma4_processor),
+        "gemma4": Gemma(gemma4),
+        "gemma4_moe": Gemma(gemma4_moe),
     }
 
 
@@ -180,8 +175,6 @@ def blank_model(gemma: Gemma) -> nn.Module:
 def write_model(gemma: Gemma) -> None:
     write_json("model/config.json", gemma.config)
     reference.write_tokenizer()
-    for file, settings in gemma.processor_files.items():
-        write_json(f"model/{file}", settings)
     tensors = blank_model(gemma).state_dict() | (unused_tensors(gemma) if gemma.is_multimodal else {})
     del tensors["lm_head.weight"]
     weights = {

@@ -65,7 +65,9 @@ impl SavedAdapter {
     /// PEFT stores the whole `lm_head` beside its LoRA. It reads weights, so it is no part of planning.
     pub fn check_extras(&self, layout: &LoraLayout, base: &BaseModel) -> Result<()> {
         let expected: BTreeSet<_> = layout.tensors().map(|tensor| tensor.name.as_str()).collect();
-        for name in self.tensors.names().filter(|name| !expected.contains(*name)) {
+        // Earlier releases of transformers gave Gemma 4's unused projections LoRA too, which changes nothing.
+        let is_unused = |name: &str| base.spec.is_unused_kv(name.trim_start_matches("base_model.model."));
+        for name in self.tensors.names().filter(|name| !expected.contains(*name) && !is_unused(name)) {
             if name.contains(".lora_embedding_") {
                 return Err(Error::unsupported(format!(
                     "{}: tensor {name} is LoRA on the embeddings, which is not supported; merge this adapter with \

@@ -1,7 +1,7 @@
 //! The gated delta rule on a GPU. `crate::delta` has the formulas.
 //!
-//! A span takes 7 launches forward and 14 backward, whatever its numbers of heads and chunks. One kernel, `delta_carry`,
-//! goes from chunk to chunk. All else is batched over *items*, of which there is one for each chunk and value head.
+//! A span takes 7 launches forward and 14 backward, whatever its numbers of heads and chunks. Only the kernel
+//! `delta_carry` goes from chunk to chunk. All else is batched over *items*: one for each chunk and value head.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -16,6 +16,8 @@ use crate::{Buf, DType, DeltaOps, DeltaRule, DeltaScan, DeltaShape, MAX_DELTA_DI
 const THREADS: usize = 256;
 /// The threads in a block of `delta_cached`.
 const CACHED_THREADS: usize = 128;
+/// The threads in a block of `delta_norms_backward`: a warp for q, and one for k.
+const NORM_THREADS: usize = 64;
 /// The columns of a state that a block of `delta_carry` or of `delta_cached` takes.
 const COLS: usize = 32;
 /// The number of f32 in a token's `Gate`.
@@ -320,7 +322,7 @@ impl<'a> SpanScan<'a> {
 
         self.exact_product(d_qk, mixing, qk.lower(), Mode::Add)?;
         self.exact_product(d_qk.lower(), mixing.t(), qk, Mode::Add)?;
-        let launch = Launch { blocks: [self.tokens.len(), shape.key_heads], threads: 64, shared_bytes: 0 };
+        let launch = Launch { blocks: [self.tokens.len(), shape.key_heads], threads: NORM_THREADS, shared_bytes: 0 };
         self.launch("delta_norms_backward", launch, arguments![d_qkv])
     }
 }

@@ -36,7 +36,7 @@ fn the_references_notice_each_setting_that_is_changed() {
     for (family, key, value) in [
         ("qwen3_5", "text_config/rms_norm_eps", json!(null)),
         ("qwen3_5", "text_config/rope_parameters/rope_theta", json!(null)),
-        ("qwen3_5", "text_config/rope_parameters/partial_rotary_factor", json!(1.0)),
+        ("qwen3_5_moe", "text_config/rope_parameters/partial_rotary_factor", json!(1.0)),
         ("qwen3_5_text", "rope_parameters/rope_type", json!("default")),
         ("qwen3_5_text", "attention_bias", json!(false)),
         ("qwen3_5_moe", "text_config/num_experts_per_tok", json!(2)),

@@ -93,8 +93,8 @@ impl Variant {
     }
 }
 
-/// Reads RoPE, which rotates the front of each head. It has three axes, as in Qwen3-VL, but a token of text has the same
-/// position on all three. That makes ordinary RoPE, whatever `mrope_section` says.
+/// Reads RoPE, which rotates the front of each head. It has three axes, as in Qwen3-VL, but a token of text has the
+/// same position on all three. That makes ordinary RoPE, whatever `mrope_section` says.
 fn read_rope(config: &JsonSettings, head_dim: usize) -> Result<RopeSpec> {
     let settings = RopeSettings::read(config)?;
     let rotary_dim = read_rotary_dim(config, &settings, head_dim)?;

@@ -1,4 +1,4 @@
-//! The multimodal models of Qwen3.5, which are all that Qwen publishes of it: a vision tower around the text model.
+//! The multimodal models of Qwen3.5: a vision tower around the text model.
 
 use super::wrapper::{TextModel, Tying, Wrapper};
 

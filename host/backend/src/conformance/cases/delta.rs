@@ -96,7 +96,7 @@ fn real_shapes(case: &mut Case) -> Result<Vec<Buf>> {
 
 /// One row crosses both checkpoints, and the last span is a part of one chunk.
 fn several_spans(case: &mut Case) -> Result<Vec<Buf>> {
-    random_scans(case, &[([2, 2, 6, 3], &[SPAN - 30, SPAN + 41])])
+    random_scans(case, &[([2, 4, 6, 3], &[SPAN - 30, SPAN + 41])])
 }
 
 /// Most tokens keep nearly all of the state, and some wipe it out: their log α is about -500.

@@ -111,7 +111,7 @@ fn checkpoints_compare_the_text_models_keys_and_none_of_the_towers() {
 fn what_is_not_implemented_is_refused_by_name() {
     let none = || json!({});
     for (model_type, top, text, expected) in [
-        ("llava", none(), none(), "qwen2_vl, qwen2_5_vl, qwen3_vl and mistral3 are"),
+        ("llava", none(), none(), "qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_vl_moe, "),
         ("qwen3_vl", none(), json!({ "model_type": "llama" }), "\"llama\" is not supported; qwen3_vl_text is"),
         ("mistral3", none(), json!({ "model_type": "mistral4" }), "mistral, ministral and ministral3 are"),
         ("mistral3", json!({ "quantization_config": { "quant_method": "awq" } }), none(), "quantization_config"),

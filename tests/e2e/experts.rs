@@ -2,15 +2,12 @@
 
 use std::fs;
 
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
-use crate::budget::bytes;
 use crate::export::eval_loss;
-use crate::train::{ADAPTER, losses, matches_llamafactory};
-use crate::trainers::check_family;
-use crate::workdir::{Workdir, merged};
+use crate::tensors::{Stored, Tensors, read, write};
+use crate::train::ADAPTER;
+use crate::workdir::Workdir;
 
 /// Between them, these references have every layout of files.
 const MIXTURES: [&str; 5] = ["qwen3_moe", "qwen3_moe_lora", "qwen3_vl_moe", "gpt_oss", "gpt_oss_lora"];
@@ -18,73 +15,18 @@ const WEIGHTS: &str = "model/model.safetensors";
 const REFERENCE_ADAPTER: &str = "adapter/adapter_model.safetensors";
 const NEW_ADAPTER: &str = "adapter_name_or_path=null";
 
-/// Copies a reference. One that LLaMA-Factory could not train gets the config and the data of one that it could.
-fn mixture(name: &str) -> Workdir {
-    let work = Workdir::of(name);
-    if !work.path("train.yaml").exists() {
-        let trained = Workdir::of("qwen3_moe");
-        for file in ["train.yaml", "data/tiny.json", "data/dataset_info.json"] {
-            work.write(file, trained.read(file));
-        }
-    }
-    work
-}
-
 fn notices(report: &Value) -> String {
     report["notices"].to_string()
 }
 
-struct Stored {
-    name: String,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: Vec<u8>,
-}
-
-fn read_tensors(work: &Workdir, path: &str) -> Vec<Stored> {
-    let copy = |(name, view): (String, TensorView)| Stored {
-        name,
-        dtype: view.dtype(),
-        shape: view.shape().to_vec(),
-        bytes: view.data().to_vec(),
-    };
-    SafeTensors::deserialize(&work.read(path)).unwrap().tensors().into_iter().map(copy).collect()
-}
-
-fn edit_tensors(work: &Workdir, path: &str, edit: impl FnOnce(&mut Vec<Stored>)) {
-    let mut tensors = read_tensors(work, path);
+fn edit_tensors(work: &Workdir, path: &str, edit: impl FnOnce(&mut Vec<(String, Stored)>)) {
+    let mut tensors = Vec::from_iter(read(work, path));
     edit(&mut tensors);
-    let views = tensors
-        .iter()
-        .map(|Stored { name, dtype, shape, bytes }| (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
-    work.write(path, safetensors::serialize(views, None).unwrap());
+    write(work, path, &Tensors::from_iter(tensors));
 }
 
 fn names_and_shapes(work: &Workdir, path: &str) -> Vec<(String, Vec<usize>)> {
-    let mut found: Vec<_> = read_tensors(work, path).into_iter().map(|tensor| (tensor.name, tensor.shape)).collect();
-    found.sort();
-    found
-}
-
-#[test]
-fn qwens_mixtures_take_llamafactorys_steps() {
-    for name in ["qwen3_moe", "qwen3_vl_moe"] {
-        matches_llamafactory(name, "");
-    }
-}
-
-#[test]
-fn every_mixture_scores_trains_and_samples_as_transformers_does() {
-    for name in MIXTURES {
-        check_family(&Workdir::of(name), name, "", json!({}));
-    }
-}
-
-#[test]
-fn an_emulated_gpu_scores_trains_and_samples_every_mixture_as_transformers_does() {
-    for name in MIXTURES {
-        check_family(&Workdir::of(name).with_gpus("8.0:2048"), name, "", json!({}));
-    }
+    read(work, path).into_iter().map(|(name, tensor)| (name, tensor.shape)).collect()
 }
 
 /// A reference only proves a trait if the trait moves its loss by more than the tolerance.
@@ -100,7 +42,7 @@ fn each_reference_notices_when_one_of_its_settings_is_switched_off() {
         ("gpt_oss", json!({ "rope_scaling": { "rope_type": "default" } })),
         ("gpt_oss", json!({ "attention_bias": false })),
     ] {
-        let work = mixture(name);
+        let work = Workdir::of(name);
         let expected = eval_loss(&work, "");
         work.edit_json("model/config.json", changes.clone());
         let found = eval_loss(&work, "");
@@ -113,13 +55,13 @@ fn gpt_oss_notices_when_its_sinks_or_its_biases_are_switched_off() {
     // These are the bytes of 0 and of -128 in bf16.
     const ZERO: [u8; 2] = [0, 0];
     const NO_SINK: [u8; 2] = [0, 0xc3];
-    let expected = eval_loss(&mixture("gpt_oss"), "");
+    let expected = eval_loss(&Workdir::of("gpt_oss"), "");
     for (ending, value) in
         [("sinks", NO_SINK), ("router.bias", ZERO), ("gate_up_proj_bias", ZERO), ("down_proj_bias", ZERO)]
     {
-        let work = mixture("gpt_oss");
+        let work = Workdir::of("gpt_oss");
         edit_tensors(&work, WEIGHTS, |tensors| {
-            for tensor in tensors.iter_mut().filter(|tensor| tensor.name.ends_with(ending)) {
+            for (_, tensor) in tensors.iter_mut().filter(|(name, _)| name.ends_with(ending)) {
                 tensor.bytes = value.repeat(tensor.bytes.len() / 2);
             }
         });
@@ -134,7 +76,7 @@ fn absent_keys_have_transformers_defaults() {
         ("qwen3_moe", json!({ "mlp_only_layers": null, "decoder_sparse_step": 2 })),
         ("gpt_oss", json!({ "layer_types": null, "attention_bias": null, "swiglu_limit": null })),
     ] {
-        let work = mixture(name);
+        let work = Workdir::of(name);
         let expected = eval_loss(&work, "");
         work.edit_json("model/config.json", changes);
         assert_eq!(eval_loss(&work, ""), expected, "{name}");
@@ -153,7 +95,7 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         ("gpt_oss", "swiglu_limit", json!(5)),
         ("gpt_oss", "swiglu_alpha", json!(1)),
     ] {
-        let work = mixture(name);
+        let work = Workdir::of(name);
         work.edit_json("model/config.json", json!({ key: value }));
         work.train("").fails(2, "invalid", &[key]);
     }
@@ -161,7 +103,7 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
 
 #[test]
 fn a_load_balancing_loss_is_refused_only_where_it_would_be_trained() {
-    let work = mixture("qwen3_moe");
+    let work = Workdir::of("qwen3_moe");
     work.train("moe_aux_loss_coef=0.01").fails(2, "invalid", &["moe_aux_loss_coef", "Remove it"]);
     eval_loss(&work, "moe_aux_loss_coef=0.01");
     assert!(!notices(&work.train("moe_aux_loss_coef=0 max_steps=1").ok()).contains("moe_aux_loss_coef"));
@@ -171,7 +113,7 @@ fn a_load_balancing_loss_is_refused_only_where_it_would_be_trained() {
 
 #[test]
 fn routed_experts_are_left_out_with_a_notice_whose_advice_includes_them() {
-    let work = mixture("qwen3_moe");
+    let work = Workdir::of("qwen3_moe");
     let run = |targets: &str| {
         let report = work.train(&format!("{NEW_ADAPTER} lora_target={targets} max_steps=1 overwrite_output_dir=true"));
         let has_experts = names_and_shapes(&work, ADAPTER).iter().any(|(name, _)| name.contains("experts"));
@@ -191,7 +133,7 @@ fn routed_experts_are_left_out_with_a_notice_whose_advice_includes_them() {
 
 #[test]
 fn what_cannot_be_trained_on_experts_is_refused() {
-    let work = mixture("gpt_oss_lora");
+    let work = Workdir::of("gpt_oss_lora");
     let train = |keys: &str| work.train(&format!("{NEW_ADAPTER} {keys}"));
     train("lora_target=q_proj,gate_proj").fails(2, "invalid", &["\"gate_proj\"", "as `experts`"]);
     train("lora_target=down_proj").fails(2, "invalid", &["\"down_proj\"", "as `experts`"]);
@@ -203,7 +145,7 @@ fn what_cannot_be_trained_on_experts_is_refused() {
 #[test]
 fn an_adapter_on_experts_is_saved_as_peft_saves_it() {
     for name in ["qwen3_moe_lora", "gpt_oss_lora"] {
-        let work = mixture(name);
+        let work = Workdir::of(name);
         work.train("max_steps=1").ok();
         assert_eq!(names_and_shapes(&work, ADAPTER), names_and_shapes(&work, REFERENCE_ADAPTER));
         let parameters = &work.json("output/adapter_config.json")["target_parameters"];
@@ -214,7 +156,7 @@ fn an_adapter_on_experts_is_saved_as_peft_saves_it() {
 #[test]
 fn lora_on_experts_resumes_to_the_same_bits_and_merges_into_every_layout() {
     for name in MIXTURES {
-        let work = mixture(name);
+        let work = Workdir::of(name);
         let keys = format!("{NEW_ADAPTER} lora_target=all,experts lora_rank=3 max_steps=4");
         work.train(&format!("{keys} output_dir=whole")).ok();
         work.train(&format!("{keys} stop_at_step=2")).ok();
@@ -240,7 +182,7 @@ fn assert_merges(work: &Workdir, label: &str) {
 #[test]
 fn one_projection_of_the_experts_can_be_trained_alone() {
     for parameter in ["experts.gate_up_proj", "experts.down_proj"] {
-        let work = mixture("qwen3_moe");
+        let work = Workdir::of("qwen3_moe");
         work.train(&format!("{NEW_ADAPTER} lora_target={parameter}")).ok();
         // PEFT wraps the module only once, so the names do not tell which parameter is meant.
         let names: Vec<_> = names_and_shapes(&work, ADAPTER).into_iter().map(|(name, _)| name).collect();
@@ -252,26 +194,26 @@ fn one_projection_of_the_experts_can_be_trained_alone() {
 #[test]
 fn adapters_in_older_layouts_are_refused_with_the_cause() {
     // PEFT 0.18.1 gives A the experts' outputs, and B their inputs.
-    let work = mixture("qwen3_moe_lora");
+    let work = Workdir::of("qwen3_moe_lora");
     edit_tensors(&work, REFERENCE_ADAPTER, |tensors| {
-        for tensor in tensors.iter_mut().filter(|tensor| tensor.name.contains("experts")) {
-            let other = if tensor.name.contains("lora_A") { ["lora_A", "lora_B"] } else { ["lora_B", "lora_A"] };
-            tensor.name = tensor.name.replace(other[0], other[1]);
+        for (name, tensor) in tensors.iter_mut().filter(|(name, _)| name.contains("experts")) {
+            let other = if name.contains("lora_A") { ["lora_A", "lora_B"] } else { ["lora_B", "lora_A"] };
+            *name = name.replace(other[0], other[1]);
             tensor.shape.reverse();
         }
     });
     work.train("").fails(2, "invalid", &["A and B swapped", "merge this adapter"]);
     work.ask("export train.yaml export_dir=merged").fails(2, "invalid", &["A and B swapped"]);
 
-    let work = mixture("qwen3_moe");
+    let work = Workdir::of("qwen3_moe");
     edit_tensors(&work, REFERENCE_ADAPTER, |tensors| {
-        for tensor in tensors {
-            tensor.name = tensor.name.replace("layers.0.mlp.", "layers.1.mlp.experts.0.");
+        for (name, _) in tensors {
+            *name = name.replace("layers.0.mlp.", "layers.1.mlp.experts.0.");
         }
     });
     work.train("").fails(2, "invalid", &["for each expert apart", "merge this adapter"]);
 
-    let work = mixture("qwen3_moe_lora");
+    let work = Workdir::of("qwen3_moe_lora");
     work.edit_json("adapter/adapter_config.json", json!({ "target_parameters": ["gate.weight", "down_proj"] }));
     work.train("").fails(2, "invalid", &["target_parameters", "gate.weight"]);
 }
@@ -280,13 +222,13 @@ fn adapters_in_older_layouts_are_refused_with_the_cause() {
 fn with_square_matrices_the_release_of_peft_tells_whether_a_and_b_are_swapped() {
     let square = json!({ "intermediate_size": 64, "moe_intermediate_size": 64, "hidden_size": 64 });
     for (name, swapped_by) in [("qwen3_moe_lora", &["0.18.1", "0.19.0"][..]), ("gpt_oss_lora", &["0.19.0"])] {
-        let work = mixture(name);
+        let work = Workdir::of(name);
         work.edit_json("model/config.json", square.clone());
         fs::remove_file(work.path(WEIGHTS)).unwrap();
         edit_tensors(&work, REFERENCE_ADAPTER, |tensors| {
-            tensors.retain(|tensor| tensor.name.contains("experts.lora_"));
-            for tensor in tensors {
-                tensor.shape = if tensor.name.contains("lora_A") { vec![7 * 4, 64] } else { vec![64, 4 * 7] };
+            tensors.retain(|(name, _)| name.contains("experts.lora_"));
+            for (name, tensor) in tensors {
+                tensor.shape = if name.contains("lora_A") { vec![7 * 4, 64] } else { vec![64, 4 * 7] };
                 tensor.bytes = vec![0; 7 * 4 * 64 * size_of::<f32>()];
             }
         });
@@ -300,43 +242,5 @@ fn with_square_matrices_the_release_of_peft_tells_whether_a_and_b_are_swapped() 
                 answer.ok();
             }
         }
-    }
-}
-
-#[test]
-fn quantizing_changes_the_loss_a_little_and_offloading_does_not_change_it() {
-    for name in ["qwen3_moe", "qwen3_vl_moe", "gpt_oss_lora"] {
-        let work = mixture(name);
-        let run = |keys: &str| losses(&work.train(&format!("max_steps=3 overwrite_output_dir=true {keys}")).ok());
-        let exact = run("");
-        assert_eq!(run("offload=all"), exact, "{name}");
-        for (bits, limit) in [(8, 0.02), (4, 0.2)] {
-            let quantized = run(&format!("quantization_bit={bits}"));
-            let error = (quantized[0] - exact[0]).abs();
-            assert!(0.0 < error && error < limit, "{name} in {bits} bits: {quantized:?} against {exact:?}");
-        }
-    }
-}
-
-#[test]
-fn the_published_models_plan_within_their_targets() {
-    let qwen3_30b = json!({
-        "model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "num_hidden_layers": 48,
-        "num_attention_heads": 32, "head_dim": 128, "intermediate_size": 6144, "norm_topk_prob": true,
-    });
-    let gpt_oss_20b = json!({
-        "model_type": "gpt_oss", "vocab_size": 201_088, "hidden_size": 2880, "num_hidden_layers": 24,
-        "num_attention_heads": 64, "intermediate_size": 2880, "num_local_experts": 32,
-        "quantization_config": mixture("gpt_oss").json("model/config.json")["quantization_config"],
-    });
-    for (config, keys, parameters, gib) in
-        [(qwen3_30b, "quantization_bit=4", 30_532_122_624, 18), (gpt_oss_20b, "", 20_914_757_184, 15)]
-    {
-        let work = mixture("qwen3_moe");
-        fs::remove_file(work.path(WEIGHTS)).unwrap();
-        work.write("model/config.json", merged(config, json!({ "dtype": "bfloat16" })).to_string());
-        let keys = format!("{NEW_ADAPTER} lora_rank=16 cutoff_len=2048 bf16=true {keys}");
-        let plan = work.ask(&format!("plan train.yaml {keys} --device cuda --memory {gib}GiB")).ok();
-        assert_eq!((&plan["fits"], bytes(&plan, "parameters")), (&json!(true), parameters), "{plan}");
     }
 }

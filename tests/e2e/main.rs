@@ -35,6 +35,7 @@ mod runs;
 mod sandbox;
 mod server;
 mod slurm;
+mod tensors;
 mod train;
 mod trainer_life;
 mod trainers;

@@ -1,14 +1,13 @@
 //! Multimodal models, of which only the text model is loaded: their files, their adapters and their exports.
 
-use std::collections::BTreeMap;
 use std::fs;
 
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use crate::budget::bytes;
 use crate::export::eval_loss;
+use crate::tensors::{Stored, Tensors, read, write};
 use crate::train::{ADAPTER, losses};
 use crate::workdir::{Workdir, merged, repository};
 
@@ -18,33 +17,10 @@ const WEIGHTS: &str = "model/model.safetensors";
 const REFERENCE_ADAPTER: &str = "adapter/adapter_model.safetensors";
 const MERGED_ALONE: &str = "model_name_or_path=merged adapter_name_or_path=null";
 
-#[derive(Clone, PartialEq)]
-struct Stored {
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: Vec<u8>,
-}
-
-type Tensors = BTreeMap<String, Stored>;
-
-fn read(work: &Workdir, path: &str) -> Tensors {
-    let copy = |(name, view): (String, TensorView)| {
-        (name, Stored { dtype: view.dtype(), shape: view.shape().to_vec(), bytes: view.data().to_vec() })
-    };
-    SafeTensors::deserialize(&work.read(path)).unwrap().tensors().into_iter().map(copy).collect()
-}
-
 /// Reads all the shards in a folder.
 fn read_shards(work: &Workdir, folder: &str) -> Tensors {
     let shards = work.listing(folder).into_keys().filter(|file| file.ends_with(".safetensors"));
     shards.flat_map(|file| read(work, &format!("{folder}/{file}"))).collect()
-}
-
-fn write(work: &Workdir, path: &str, tensors: &Tensors) {
-    let views = tensors
-        .iter()
-        .map(|(name, tensor)| (name, TensorView::new(tensor.dtype, tensor.shape.clone(), &tensor.bytes).unwrap()));
-    work.write(path, safetensors::serialize(views, None).unwrap());
 }
 
 /// Adds tensors with these names, types and shapes to a file. Their bytes count upwards.
@@ -338,7 +314,11 @@ fn a_gguf_file_is_that_of_the_text_model_alone() {
         let alone = Workdir::of(wrapper);
         let config = merged(alone.json("model/config.json")["text_config"].clone(), json!({ "model_type": family }));
         alone.write("model/config.json", config.to_string());
-        write(&alone, WEIGHTS, &read(&alone, WEIGHTS).into_iter().filter(|(name, _)| !is_skipped(name)).collect());
+        write(
+            &alone,
+            WEIGHTS,
+            &read(&alone, WEIGHTS).into_iter().filter(|(name, _)| !is_skipped(name)).collect::<Tensors>(),
+        );
         rename(&alone, WEIGHTS, &[(text_model, "model."), ("language_model.lm_head", "lm_head")]);
 
         let export = "export train.yaml adapter_name_or_path=null export_dir=merged export_gguf=f16";

@@ -9,6 +9,7 @@ import argparse
 import copy
 import random
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,9 +20,11 @@ import make_multimodal as multimodal
 import make_reference as reference
 import torch
 import transformers as hf
+from make_experts import MIN_ROUTER_MARGIN
 from make_reference import Family, Json, Shape, Tensors, write_json
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers.models.gemma4.modeling_gemma4 import Gemma4TextRouter
 
 SHAPE = Shape(hidden=44, heads=4, kv_heads=2, ffn=51, vocab=331, lengths=(13, 41, 101), window=9)
 HEAD_DIM = 14
@@ -145,12 +148,42 @@ def draw(gemma: Gemma, name: str, like: Tensor) -> Tensor:
         value = 0.5 + value / 3
     elif name.endswith("embed_tokens.weight"):
         value = 0.6 * value
-    elif name.endswith("router.scale"):  # this offsets the router's 1/√hidden, and makes its choices clear
-        value = 16 * value
+    elif name.endswith("router.scale"):  # this offsets the router's 1/√hidden
+        value = 8 + 4 * value
     elif name.endswith("model.norm.weight"):  # with only positive weights, a tied head would repeat its input
         value = 1.5 * value * torch.randn(like.shape).sign()
     is_offset = gemma.is_gemma3 and name.endswith("norm.weight") and "vision_tower" not in name
     return value - 1 if is_offset else value
+
+
+def make_routers_decisive(weights: Tensors, experts: int, top_k: int) -> None:
+    """Keeps every router far from a tie, where rounding would choose another expert.
+
+    The first `experts` values of a token's embedding vote for `top_k` experts and against the others. The norms after
+    the blocks change those values only a little, and each router reads them in its own order.
+    """
+    for name, value in weights.items():
+        if name.endswith("embed_tokens.weight"):
+            chosen = torch.rand(len(value), experts).topk(top_k).indices
+            value[:, :experts] = torch.full((len(value), experts), -0.75).scatter(1, chosen, 0.75)
+        elif name.endswith("router.proj.weight"):
+            value /= 2
+            value[:, :experts] = torch.eye(experts)[torch.randperm(experts)]
+        elif re.search(r"language_model\.(norm|.*post_\w+norm)\.weight", name):
+            value[:experts] /= 8
+
+
+def with_margin_check(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a router's `forward` insist that each chosen expert leads the others clearly."""
+
+    def checked(router: Gemma4TextRouter, hidden_states: Tensor) -> Any:
+        probabilities, weights, chosen = forward(router, hidden_states)
+        best = probabilities.topk(chosen.shape[-1] + 1).values.log()
+        margin = (best[:, -2] - best[:, -1]).min().item()
+        assert margin > MIN_ROUTER_MARGIN, f"a router's margin is only {margin}; try another seed"
+        return probabilities, weights, chosen
+
+    return checked
 
 
 def unused_tensors(gemma: Gemma) -> Tensors:
@@ -181,6 +214,8 @@ def write_model(gemma: Gemma) -> None:
         multimodal.published_name(name, gemma.names): draw(gemma, name, like).bfloat16()
         for name, like in sorted(tensors.items())
     }
+    if gemma.text_config.get("enable_moe_block"):
+        make_routers_decisive(weights, gemma.text_config["num_experts"], gemma.text_config["top_k_experts"])
     save_file(weights, "model/model.safetensors", {"format": "pt"})
 
 
@@ -202,8 +237,11 @@ def write_reference(name: str, gemma: Gemma) -> None:
         train_yaml += "# LLaMA-Factory's gradient checkpointing spoils the gradients of shared keys and values.\n"
         train_yaml += "disable_gradient_checkpointing: true\n"
     load_base = multimodal.load_whole_model if gemma.is_multimodal else reference.load_base
-    with mock.patch.multiple(
-        reference, write_model=lambda _: write_model(gemma), load_base=load_base, TRAIN_YAML=train_yaml
+    with (
+        mock.patch.multiple(
+            reference, write_model=lambda _: write_model(gemma), load_base=load_base, TRAIN_YAML=train_yaml
+        ),
+        mock.patch.object(Gemma4TextRouter, "forward", with_margin_check(Gemma4TextRouter.forward)),
     ):
         reference.write_family(name, Family(gemma.config, all_targets(gemma)), SHAPE)
 

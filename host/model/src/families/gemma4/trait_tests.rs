@@ -126,7 +126,7 @@ fn each_trait_of_gemma4_changes_the_loss() {
 fn each_trait_of_gemma4s_experts_changes_the_loss() {
     let of_experts: &[SwitchOff] = &[
         ("the experts", |spec| each_feed_forward(spec, |block| block.experts = None)),
-        ("the choice of experts", |spec| each_experts(spec, |routed| routed.top_k = routed.experts)),
+        ("the number of chosen experts", |spec| each_experts(spec, |routed| routed.top_k -= 1)),
         ("each expert's scale", |spec| each_experts(spec, |routed| routed.router.expert_scales = None)),
         ("the experts' GELU", |spec| each_experts(spec, |routed| routed.activation = Activation::Silu)),
     ];

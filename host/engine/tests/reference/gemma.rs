@@ -2,14 +2,18 @@
 //! to transformers, and these tests hold every other way of computing to those.
 
 use std::fs;
+use std::path::Path;
 
 use fthost_backend::{DType, Quantization};
 use fthost_engine::{Plan, Row, SampleRequest};
-use fthost_model::{SamplingParams, Targets};
-use fthost_types::{AdamWConfig, Offload, Policy};
+use fthost_files::Files;
+use fthost_model::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, BaseModel, ModelSpec, SamplingParams, SavedAdapter, Targets, TensorFiles,
+};
+use fthost_types::{AdamWConfig, Grants, Offload, Policy};
 use safetensors::SafeTensors;
 
-use crate::case::{Case, RowList, adamw, cpu, read_grads, read_json, relative_error};
+use crate::case::{Case, RowList, adamw, cpu, read_grads, read_json, reference_folder, relative_error};
 
 const GEMMAS: [&str; 5] = ["gemma3_text", "gemma3", "gemma4_text", "gemma4", "gemma4_moe"];
 
@@ -71,6 +75,25 @@ fn all_means_the_modules_that_it_means_in_llamafactory() {
         });
         assert_eq!(ours, theirs, "{family}");
     }
+}
+
+#[test]
+fn an_adapter_may_have_lora_on_the_projections_that_sharing_layers_never_use() {
+    let reference = reference_folder().join("gemma4");
+    let open = |folder: &Path| Files::new(Grants::Everything).folder(folder).unwrap();
+    let model = open(&reference.join("model"));
+    let base = BaseModel::new(ModelSpec::read(&model).unwrap(), Some(TensorFiles::of_model(&model).unwrap())).unwrap();
+    let file = fs::read(reference.join("adapter").join(ADAPTER_WEIGHTS)).unwrap();
+    let is_accepted_with = |module: &str| {
+        let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
+        let name = format!("base_model.model.model.language_model.layers.3.self_attn.{module}.lora_A.weight");
+        tensors.push((name, tensors[0].1.clone()));
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(ADAPTER_WEIGHTS), safetensors::serialize(tensors, None).unwrap()).unwrap();
+        fs::copy(reference.join("adapter").join(ADAPTER_CONFIG), folder.path().join(ADAPTER_CONFIG)).unwrap();
+        base.check(&[SavedAdapter::open(&open(folder.path())).unwrap()]).is_ok()
+    };
+    assert_eq!(["k_proj", "v_proj", "other_proj"].map(is_accepted_with), [true, true, false]);
 }
 
 #[test]

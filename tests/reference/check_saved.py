@@ -35,9 +35,8 @@ def load(folder: str) -> nn.Module:
     """Loads the whole model. None of its tensors may be missing from the files."""
     is_multimodal = "vision_config" in json.loads(Path(folder, "config.json").read_text())
     kind = hf.AutoModelForImageTextToText if is_multimodal else hf.AutoModelForCausalLM
-    model, loading = kind.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False}
+    model, loading = kind.from_pretrained(folder, output_loading_info=True, **options)
     assert not loading["missing_keys"] and not loading["mismatched_keys"], loading
     return model
 

@@ -6,7 +6,7 @@ from .. import Unavailable, fthost
 from ..check import Check
 
 # racecheck is slow, so it watches only the kernels whose names contain one of these.
-RACECHECK_KERNELS = ["attention_", "attend_"]
+RACECHECK_KERNELS = ["attention_", "attend_", "delta_", "grouped_", "route", "sort_by_expert"]
 # The report keeps this much of what each tool prints.
 KEPT_CHARACTERS = 100_000
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use crate::export::eval_loss;
+use crate::tensors::{Stored, read, write};
 use crate::train::ADAPTER;
 use crate::workdir::Workdir;
 
@@ -15,29 +15,6 @@ const CHECKPOINTS: [&str; 5] = ["qwen3_bnb", "mistral3_bnb", "qwen3_fp8", "qwen3
 const WEIGHTS: &str = "model/model.safetensors";
 const QUERIES: &str = "model.layers.0.self_attn.q_proj.weight";
 const SHORT: &str = "max_steps=2 warmup_steps=0 overwrite_output_dir=true";
-
-#[derive(Clone)]
-struct Stored {
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: Vec<u8>,
-}
-
-type Tensors = BTreeMap<String, Stored>;
-
-fn read(work: &Workdir, path: &str) -> Tensors {
-    let copy = |(name, view): (String, TensorView)| {
-        (name, Stored { dtype: view.dtype(), shape: view.shape().to_vec(), bytes: view.data().to_vec() })
-    };
-    SafeTensors::deserialize(&work.read(path)).unwrap().tensors().into_iter().map(copy).collect()
-}
-
-fn write<'a>(work: &Workdir, path: &str, tensors: impl IntoIterator<Item = (&'a String, &'a Stored)>) {
-    let views = tensors
-        .into_iter()
-        .map(|(name, tensor)| (name, TensorView::new(tensor.dtype, tensor.shape.clone(), &tensor.bytes).unwrap()));
-    work.write(path, safetensors::serialize(views, None).unwrap());
-}
 
 fn notices(report: &Value) -> String {
     report["notices"].to_string()

@@ -2,10 +2,11 @@
 //! with tiled attention in a self-test.
 
 use super::gpu::{Launch, MAX_GRID_Y, Tensor, arguments, checked_cast};
+use super::self_test::SelfTest;
 use super::{Cuda, SCRATCH};
 use crate::arena::Arena;
 use crate::conformance::first_difference;
-use crate::{Attention, Backend, Buf, DType, Dropout, Error, Qkv, Result};
+use crate::{Attention, Backend, Buf, DType, Error, Qkv, Result};
 
 /// A kernel and the size of its blocks. The kernel's source asserts the same numbers.
 #[derive(Clone, Copy)]
@@ -18,14 +19,14 @@ struct Kernel {
 }
 
 /// The kernels for one head size.
-pub(super) struct HeadSizeKernels {
+struct HeadSizeKernels {
     head_dim: usize,
     forward: Kernel,
     dq: Kernel,
     dkv: Kernel,
 }
 
-pub(super) const KERNELS: [HeadSizeKernels; 4] = [
+const KERNELS: [HeadSizeKernels; 4] = [
     HeadSizeKernels {
         head_dim: 64,
         forward: Kernel { name: "attention_64", threads: 128, tokens: 128, shared_bytes: 32_768 },
@@ -101,17 +102,7 @@ impl Cuda {
         if op.out.rows.div_ceil(KERNELS[index].dkv.tokens) > MAX_GRID_Y {
             return Ok(false);
         }
-        if self.fused_passed_self_test[index].is_none() {
-            let passed = self.self_test(op.head_dim)?;
-            if !passed {
-                let dim = op.head_dim;
-                self.notices.push(format!(
-                    "fused attention for heads of {dim} failed its check on this GPU; the slower tiled one ran"
-                ));
-            }
-            self.fused_passed_self_test[index] = Some(passed);
-        }
-        Ok(self.fused_passed_self_test[index] == Some(true))
+        self.passes(SelfTest::FusedAttention { head_dim: op.head_dim })
     }
 
     fn operands(&self, op: &Attention, d_out: Buf, grads: Qkv, deltas: Buf) -> Result<Operands> {
@@ -159,7 +150,7 @@ impl Cuda {
 
     /// Tells whether fused and tiled attention agree, forward and backward, on grouped and strided heads and on packed
     /// rows under a window.
-    fn self_test(&mut self, head_dim: usize) -> Result<bool> {
+    pub(super) fn fused_attention_agrees(&mut self, head_dim: usize) -> Result<bool> {
         // The tiled path leaves the upper half of the scratch alone for so few heads.
         let mut arena = Arena::at(self.scratch + SCRATCH / 2, SCRATCH / 2);
         // The second row and the window are long enough for every kernel to meet tiles that need no mask.
@@ -167,16 +158,9 @@ impl Cuda {
         let window = Some(160);
         let token_positions: Vec<u32> = row_lens.iter().flat_map(|len| 0..*len as u32).collect();
         let tokens = token_positions.len();
-        let positions = arena.push([token_positions.len(), 1], DType::U32)?;
-        self.write(positions, bytemuck::cast_slice(&token_positions))?;
+        let positions = self.push_column(&mut arena, &token_positions)?;
 
-        let mut noise = |heads: usize| {
-            let buf = arena.push([tokens, heads * head_dim], DType::Bf16)?;
-            let random =
-                |at| half::bf16::from_f32(Dropout::seed(&[buf.offset as u64, at]) as f32 / 1_073_741_824.0 - 2.0);
-            let values: Vec<_> = (0..buf.elements() as u64).map(random).collect();
-            self.write(buf, bytemuck::cast_slice(&values)).map(|()| buf)
-        };
+        let mut noise = |heads: usize| self.push_noise(&mut arena, [tokens, heads * head_dim], DType::Bf16);
         let [q, k, v] = noise(4)?.split_columns([2 * head_dim, head_dim, head_dim]);
         let heads = Qkv { q, k, v };
         let d_out = noise(2)?;

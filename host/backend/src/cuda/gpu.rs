@@ -56,14 +56,6 @@ pub struct KernelTiming {
     pub time: Duration,
 }
 
-/// A comparison of kernels on the tensor cores with plain ones, which each GPU runs once.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum SelfTest {
-    /// It compares the experts' products, for weights of this type.
-    GroupedMatmul(DType),
-    GroupedWeightGrad,
-}
-
 /// An open GPU. It belongs to the thread that opened it, because it sets that thread's context.
 pub struct Gpu {
     device: sys::CUdevice,
@@ -76,8 +68,6 @@ pub struct Gpu {
     functions: HashMap<&'static str, sys::CUfunction>,
     /// The calls and the time of each kernel, if they are measured.
     pub profile: Option<BTreeMap<&'static str, KernelTiming>>,
-    /// The self-tests that have run, each with whether it passed.
-    pub self_tests: Vec<(SelfTest, bool)>,
 }
 
 impl Gpu {
@@ -108,7 +98,6 @@ impl Gpu {
                 modules: Vec::new(),
                 functions: HashMap::new(),
                 profile: None,
-                self_tests: Vec::new(),
             };
             result::ctx::set_current(context).map_err(failed("cuCtxSetCurrent"))?;
             gpu.stream =

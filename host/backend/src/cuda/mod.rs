@@ -19,6 +19,7 @@ mod nccl;
 mod quantized;
 mod rope;
 mod scan;
+mod self_test;
 mod tiled_attention;
 
 use std::ffi::c_void;
@@ -29,6 +30,7 @@ use self::copy_stream::CopyStream;
 use self::gpu::{Gpu, KernelTiming, Launch, arguments, checked_cast};
 pub use self::libraries::{Architecture, Library};
 pub use self::nccl::{Communicator, PendingCommunicator};
+use self::self_test::SelfTest;
 
 use crate::arena::Arena;
 use crate::{
@@ -66,9 +68,8 @@ pub struct Cuda {
     communicator: Option<Communicator>,
     /// The scratch's offset in the GPU's allocation.
     scratch: usize,
-    /// Whether fused attention agreed with tiled attention on this GPU, for each head size that it has kernels for. An
-    /// entry is `None` until that head size is first used.
-    fused_passed_self_test: [Option<bool>; fused_attention::KERNELS.len()],
+    /// The self-tests that have run, each with whether it passed.
+    self_tests: Vec<(SelfTest, bool)>,
     notices: Vec<String>,
 }
 
@@ -87,15 +88,8 @@ impl Cuda {
         let blas = Blas::open(&gpu, workspace)?;
         let scratch = workspace.bytes().end;
         let copy_stream = (layout.offload > 0).then(|| CopyStream::open(layout.offload)).transpose()?;
-        let cuda = Self {
-            blas,
-            copy_stream,
-            gpu,
-            communicator: None,
-            scratch,
-            fused_passed_self_test: Default::default(),
-            notices: Vec::new(),
-        };
+        let cuda =
+            Self { blas, copy_stream, gpu, communicator: None, scratch, self_tests: Vec::new(), notices: Vec::new() };
         Ok(Checked::device(layout, cuda))
     }
 
@@ -122,6 +116,10 @@ impl Cuda {
 
     fn tensors<const N: usize>(&self, bufs: [Buf; N]) -> [gpu::Tensor; N] {
         bufs.map(|buf| self.gpu.tensor(buf))
+    }
+
+    fn tensor_or_null(&self, buf: Option<Buf>) -> gpu::Tensor {
+        buf.map_or_else(gpu::Tensor::default, |buf| self.gpu.tensor(buf))
     }
 
     /// Computes `out = x + addend`, in any types. The addend may be a single row, and either input may be `out`.

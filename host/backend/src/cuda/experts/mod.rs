@@ -4,9 +4,10 @@ mod products;
 mod self_test;
 
 use super::gpu::{Launch, Tensor, arguments, checked_cast};
-use super::{Cuda, THREADS};
+use super::self_test::SelfTest;
+use super::{Cuda, THREADS, WARP};
 use crate::experts::expert_count;
-use crate::{Buf, ExpertOps, ExpertOrder, GroupedMatmul, GroupedWeightGrad, Result, Routing};
+use crate::{Buf, DType, ExpertOps, ExpertOrder, GroupedMatmul, GroupedWeightGrad, Result, Routing};
 
 /// The threads in a block of `sort_by_expert`. `expert_routing.cu` has the same constant.
 const SORT_THREADS: usize = 256;
@@ -26,14 +27,10 @@ struct RoutingArgs {
 
 /// Returns the launch that gives a warp to each token.
 fn warp_per_token(op: &Routing) -> Launch {
-    Launch { blocks: [op.logits.rows, 1], threads: 32, shared_bytes: 0 }
+    Launch { blocks: [op.logits.rows, 1], threads: WARP, shared_bytes: 0 }
 }
 
 impl Cuda {
-    fn tensor_or_null(&self, buf: Option<Buf>) -> Tensor {
-        buf.map_or_else(Tensor::default, |buf| self.gpu.tensor(buf))
-    }
-
     fn routing_args(&self, op: &Routing) -> Result<RoutingArgs> {
         Ok(RoutingArgs {
             logits: self.gpu.tensor(op.logits),
@@ -60,7 +57,7 @@ impl ExpertOps for Cuda {
     }
 
     fn sort_by_expert(&mut self, ids: Buf, order: ExpertOrder) -> Result {
-        let shared_bytes = 2 * SORT_THREADS / 32 * size_of::<u32>();
+        let shared_bytes = 2 * SORT_THREADS / WARP * size_of::<u32>();
         let launch = Launch { blocks: [expert_count(order.offsets), 1], threads: SORT_THREADS, shared_bytes };
         let count = checked_cast::<u32>(ids.elements())?;
         let top_k = checked_cast::<u32>(ids.cols)?;
@@ -70,18 +67,15 @@ impl ExpertOps for Cuda {
     }
 
     fn grouped_matmul(&mut self, op: &GroupedMatmul, out: Buf) -> Result {
-        let kernels = match self.may_use_tensor_cores(op)? {
-            true => products::tensor_core_kernels(op, out),
-            false => products::PLAIN,
-        };
+        let self_test = SelfTest::GroupedMatmul { weights: op.weights.buf.dtype };
+        let uses_tensor_cores = op.x.dtype == DType::Bf16 && self.passes(self_test)?;
+        let kernels = if uses_tensor_cores { products::tensor_core_kernels(op, out) } else { products::PLAIN };
         self.launch_grouped_matmul(kernels, op, out)
     }
 
     fn grouped_weight_grad(&mut self, op: &GroupedWeightGrad, grad: Buf) -> Result {
-        let kernel = match self.gradient_may_use_tensor_cores(op)? {
-            true => products::TENSOR_CORE_GRADIENT,
-            false => products::PLAIN_GRADIENT,
-        };
+        let uses_tensor_cores = op.x.dtype == DType::Bf16 && self.passes(SelfTest::GroupedWeightGrad)?;
+        let kernel = if uses_tensor_cores { products::TENSOR_CORE_GRADIENT } else { products::PLAIN_GRADIENT };
         self.launch_grouped_weight_grad(kernel, op, grad)
     }
 

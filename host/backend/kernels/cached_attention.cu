@@ -14,6 +14,7 @@ constexpr float LOWEST = -3e38f;
 
 // src/cuda/cached_attention.rs declares the same layout.
 struct CachedAttentionArgs {
+  // The `data` of `new_keys` and `new_values` is null if there is nothing to append.
   Tensor q, new_keys, new_values, keys, values, out;
   const u32* spans;
   // The partial results of the splits, as [sequence][split][head].
@@ -25,8 +26,6 @@ struct CachedAttentionArgs {
   u32 splits;
   // The factor that turns q·k into a power of two: log₂(e) · scale.
   float scale_log2;
-  // Whether there are `new_keys` and `new_values` to store.
-  u32 appends;
 };
 
 // The tokens that one sequence's query sees, numbered from zero.
@@ -94,7 +93,7 @@ struct Task {
 // Stores the newest token's key and value, if they are in this block's split. No block with another split or another KV
 // head reads them. The blocks of one large group each store the same values.
 __device__ inline void append_to_cache(const CachedAttentionArgs& op, const Task& task) {
-  if (!op.appends || task.end < task.context.len) return;
+  if (!op.new_keys.data || task.end < task.context.len) return;
   u32 slot = task.context.slot(task.end - 1);
   for (u32 col = task.kv_col + threadIdx.x; col < task.kv_col + op.dim; col += THREADS) {
     float key = op.new_keys.get(op.new_keys.index(task.sequence, col));

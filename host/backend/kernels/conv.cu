@@ -1,11 +1,14 @@
 // The short causal depthwise convolution, and its backward. A thread takes eight neighbouring channels of one token.
 #include "tensor.cuh"
 
+// src/cuda/conv.rs declares the same layout.
 struct ConvArgs {
-  Tensor x, weight, bias;
+  Tensor x, weight;
+  // Its `data` is null if there is no bias.
+  Tensor bias;
   const u32* positions;
   u64 taps;
-  u32 has_bias, silu;
+  u32 silu;
 
   // Returns the weights of the input that lies `distance` tokens before the output.
   __device__ Vec8 weights(Cell c, u64 distance) const {
@@ -15,7 +18,7 @@ struct ConvArgs {
   // Returns this thread's pre-activations.
   __device__ Vec8 sums(Cell c) const {
     Vec8 sum = {};
-    if (has_bias) sum = bias.load(c.col, c.count);
+    if (bias.data) sum = bias.load(c.col, c.count);
     for (u64 back = 0; back < taps && back <= positions[c.row]; back++) {
       Vec8 v = x.load(x.index(c.row - back, c.col), c.count);
       Vec8 w = weights(c, back);

@@ -7,7 +7,7 @@ constexpr u32 SHARERS = 4;
 constexpr int ROWS = MAX_DIM / SHARERS;
 constexpr u32 COLS = THREADS / SHARERS;
 
-// One token's normalised q and k, padded with zeros.
+// One token's normalized q and k, padded with zeros.
 struct TokenTiles {
   float q[MAX_DIM], k[MAX_DIM];
 };

@@ -2,9 +2,9 @@
 // src/delta.rs has the formulas. Unless a kernel says otherwise, its blocks go across the chunks, and down the heads.
 #include "delta_span.cuh"
 
-// Fills `gates` and `qk`, and writes β ∘ V to `updates` and entering ∘ Q to the front of `d_qk`. If `is_backward`, it
-// also writes dO to `d_read`.
-extern "C" __global__ void __launch_bounds__(THREADS) delta_load(Span span, Tensor d_out, u32 is_backward) {
+// Fills `gates` and `qk`, and writes β ∘ V to `updates` and entering ∘ Q to the front of `d_qk`. It also writes dO to
+// `d_read`, unless the `data` of `d_out` is null.
+extern "C" __global__ void __launch_bounds__(THREADS) delta_load(Span span, Tensor d_out) {
   const DeltaRule& rule = span.rule;
   u32 head = blockIdx.y, first_token = blockIdx.x * CHUNK, len = span.chunk_len(blockIdx.x);
   u64 item = span.own_item();
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_load(Span span, Tens
     k.store(lower_row(span.qk, item, t, rule.key_dim), rule.key_dim);
     q.times(gates[t].entering).store(token_row(span.d_qk, item, t, rule.key_dim), rule.key_dim);
     v.times(gates[t].beta).store(token_row(span.updates, item, t, rule.value_dim), rule.value_dim);
-    if (is_backward) {
+    if (d_out.data) {
       HeadVector d_o(d_out, d_out.index(token, head * rule.value_dim), value_dim);
       d_o.store(upper_row(span.d_read, item, t, rule.value_dim), rule.value_dim);
     }
@@ -184,7 +184,7 @@ extern "C" __global__ void delta_norms_backward(Span span, Tensor d_qkv) {
   HeadVector x(rule.qkv, rule.qkv.index(token, col), dim);
   float inverse_norm = x.inverse_norm();
   HeadVector unit = x.times(inverse_norm);
-  // A change along the vector itself is normalised away.
+  // A change along the vector itself is normalized away.
   HeadVector across = grad.plus(unit.times(-grad.dot(unit)));
   across.times(inverse_norm * (is_query ? rule.query_length() : 1.0f)).store(d_qkv, d_qkv.index(token, col), dim);
 }

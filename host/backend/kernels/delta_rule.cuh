@@ -6,6 +6,7 @@
 constexpr u32 MAX_DIM = 128;
 constexpr float L2_NORM_EPS = 1e-6f;
 
+// src/cuda/delta.rs declares the same layout, as `RuleArgs`.
 struct DeltaRule {
   Tensor qkv, gates;
   const float *dt_bias, *a_log;

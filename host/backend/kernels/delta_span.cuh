@@ -13,7 +13,7 @@ struct Gate {
 };
 
 // Each array has an item for each chunk and each value head. A short chunk is padded with tokens that change nothing:
-// their α is one, and all else is zero.
+// their α is one, and all else is zero. src/cuda/delta.rs declares the same layout, as `SpanArgs`.
 struct Span {
   DeltaRule rule;
   const u32* positions;

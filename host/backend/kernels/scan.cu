@@ -53,7 +53,8 @@ extern "C" __global__ void scan_steps(Chunk c, Tensor dt) {
     total += logs[s];
     if (s == t) own = total;
   }
-  c.step(head, t) = Step{delta, own, c.positions[t] > t ? expf(own) : 0.0f, c.sees(c.len - 1, t) ? expf(total - own) : 0.0f};
+  c.step(head, t) =
+      Step{delta, own, c.positions[t] > t ? expf(own) : 0.0f, c.sees(c.len - 1, t) ? expf(total - own) : 0.0f};
 }
 
 // out = weight · from, for the columns of x. The blocks go across them, and down the tokens.
@@ -93,7 +94,8 @@ extern "C" __global__ void scan_combine(Chunk c, Tensor out, u32 out_stride, con
   u32 col = blockIdx.x * CHUNK + threadIdx.x, t = blockIdx.y, head = col / c.dim;
   if (col >= c.inner()) return;
   float carried = c.weight(head, t, leaving) * across[c.by_group(t, col)];
-  float sum = within[(u64(head) * CHUNK + t) * c.dim + col % c.dim] + carried + c.d[head] * skipped[u64(t) * stride + col];
+  float sum =
+      within[(u64(head) * CHUNK + t) * c.dim + col % c.dim] + carried + c.d[head] * skipped[u64(t) * stride + col];
   out.set(u64(t) * out_stride + col, sum);
 }
 

@@ -33,7 +33,6 @@ struct CachedAttentionArgs {
     window: u32,
     splits: u32,
     scale_log2: f32,
-    appends: u32,
 }
 
 /// One of the kernels that attend over a split.
@@ -92,10 +91,9 @@ impl Cuda {
         for sequences in chunk_ranges(0..out.rows, sequences_at_once) {
             let count = sequences.len();
             let partials = self.scratch().push([count, partial_floats], DType::F32)?;
-            // With nothing to append, the kernels do not read these two, so any buffer will do.
-            let NewestKv { k, v } = op.newest.unwrap_or(NewestKv { k: op.q, v: op.q });
-            let [q, new_keys, new_values, out] =
-                self.tensors([op.q, k, v, out].map(|buf| buf.slice(sequences.clone())));
+            let newest = op.newest.map(|NewestKv { k, v }| [k, v].map(|buf| buf.slice(sequences.clone())));
+            let [new_keys, new_values] = newest.map(|newest| self.tensors(newest)).unwrap_or_default();
+            let [q, out] = self.tensors([op.q, out].map(|buf| buf.slice(sequences.clone())));
             let args = CachedAttentionArgs {
                 q,
                 new_keys,
@@ -112,7 +110,6 @@ impl Cuda {
                 window: checked_cast(window)?,
                 splits: checked_cast(splits)?,
                 scale_log2: op.scale * std::f32::consts::LOG2_E,
-                appends: op.newest.is_some().into(),
             };
             let launch = Launch { blocks: [blocks_per_sequence, count], threads: THREADS, shared_bytes };
             self.gpu.launch(kernel.name, launch, arguments![args])?;

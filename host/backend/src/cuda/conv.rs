@@ -12,20 +12,17 @@ struct ConvArgs {
     bias: Tensor,
     positions: u64,
     taps: u64,
-    has_bias: u32,
     silu: u32,
 }
 
 impl Cuda {
     fn conv_args(&self, op: &Conv) -> ConvArgs {
-        let [x, weight, bias] = self.tensors([op.x, op.weight, op.bias.unwrap_or(op.weight)]);
         ConvArgs {
-            x,
-            weight,
-            bias,
+            x: self.gpu.tensor(op.x),
+            weight: self.gpu.tensor(op.weight),
+            bias: self.tensor_or_null(op.bias),
             positions: self.gpu.address(op.positions),
             taps: op.weight.rows as u64,
-            has_bias: op.bias.is_some().into(),
             silu: op.silu.into(),
         }
     }

@@ -23,7 +23,7 @@ const COLS: usize = 32;
 /// The number of f32 in a token's `Gate`.
 const GATE_LEN: usize = 4;
 
-// The number of f32 in each kernel's shared memory.
+// The number of f32 in each kernel's shared memory. Most are the size of the struct of that name in its source.
 const LOAD_TILES: usize = CHUNK * GATE_LEN;
 const SOLVE_TILES: usize = 2 * CHUNK * CHUNK;
 const CARRY_TILES: usize = CHUNK * (MAX_DELTA_DIM + CHUNK) + (MAX_DELTA_DIM + 2 * CHUNK) * COLS;
@@ -283,8 +283,8 @@ impl<'a> SpanScan<'a> {
     fn compute_updates(&mut self, d_out: Option<Buf>) -> Result {
         let Scratch { qk, scores, .. } = self.scratch;
         let is_backward = d_out.is_some();
-        let d_out = self.cuda.gpu.tensor(d_out.unwrap_or(self.op.scratch));
-        self.launch_per_item("delta_load", THREADS, LOAD_TILES, arguments![d_out, u32::from(is_backward)])?;
+        let d_out = self.cuda.tensor_or_null(d_out);
+        self.launch_per_item("delta_load", THREADS, LOAD_TILES, arguments![d_out])?;
         self.exact_product(scores, qk, qk.lower().t(), Mode::Set)?;
         self.launch_per_item("delta_solve", CHUNK, SOLVE_TILES, &[])?;
         let first = self.tokens.start.checked_sub(1).map(|previous| self.checkpoint(previous));

@@ -9,7 +9,7 @@ const DEQUANTIZE_THREADS: usize = 256;
 /// The runs of eight values that one of those threads takes. `dequantize.cu` has the same constant.
 const RUNS_PER_THREAD: usize = 4;
 /// The bytes of shared memory that hold the 16 levels of a 4-bit code.
-pub(super) const LEVELS_BYTES: usize = 16 * size_of::<f32>();
+const LEVELS_BYTES: usize = 16 * size_of::<f32>();
 
 // `quantized_matmul.cu` has the same four constants.
 const PRODUCT_WARPS: usize = 8;
@@ -50,8 +50,8 @@ struct QuantizedMatmulArgs {
     scale: f32,
 }
 
-/// Tells whether a kernel may load the columns of the quantized `weight` in runs of `run`, which is 8, 16 or 32. Each run
-/// from a multiple of `run` must share a scale, and its codes must start on a boundary of their own size.
+/// Tells whether a kernel may load the columns of the quantized `weight` in runs of `run`, which is 8, 16 or 32. Each
+/// run from a multiple of `run` must share a scale, and its codes must start on a boundary of their own size.
 pub(super) fn has_aligned_runs(weight: Buf, run: usize) -> bool {
     let DType::Quantized(kind) = weight.dtype else { return false };
     // A row that is a group is padded, so it starts on a boundary whatever its length.

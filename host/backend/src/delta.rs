@@ -160,7 +160,7 @@ impl DeltaShape {
         head * self.value_dim..(head + 1) * self.value_dim
     }
 
-    /// Returns the length that the queries are normalised to.
+    /// Returns the length that the queries are normalized to.
     pub(crate) fn query_length(self) -> f32 {
         1.0 / (self.key_dim as f32).sqrt()
     }

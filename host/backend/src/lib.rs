@@ -44,15 +44,17 @@ pub use conv::Conv;
 pub use cpu::{Cpu, Kernels};
 pub use cuda::{Architecture, Communicator, Compiled, Compiler, Cuda, Library, PendingCommunicator};
 pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, NewestKv, SampleTokens};
-pub use delta::*;
+pub use delta::{DeltaOps, DeltaRule, DeltaScan, DeltaShape, MAX_DELTA_DIM};
 pub use device::Device;
 pub use dropout::Dropout;
 pub use dry_run::{Costs, DryRun};
-pub use experts::*;
+pub use experts::{ExpertOps, ExpertOrder, GroupedMatmul, GroupedWeightGrad, MAX_EXPERTS, MAX_TOP_K, Routing};
 pub use loss::CrossEntropy;
 pub use offload::{Direction, OffloadSlot};
 pub use ops::{Backend, Fill, MAX_NORM_WIDTH, Sink};
-pub use quantized::*;
+pub use quantized::{
+    DYNAMIC_8BIT_LEVELS, MXFP4_BLOCK, NF4_BLOCK, NF4_BLOCKS_PER_GROUP, Quantization, Rounding, e4m3_level,
+};
 pub use rope::{HeadNorm, QkNormRope, QkNorms, QueryScale, RopeAngles, RopeStyle, Rotation};
 pub use scan::{MAX_SCAN_DIM, Scan, ScanShape};
 

@@ -85,6 +85,12 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     a_rest.iter().zip(b_rest).fold(sum(&lanes), |sum, (a, b)| sum + a * b)
 }
 
+/// Computes `values = factor · values`.
+#[inline(always)]
+pub fn scale(values: &mut [f32], factor: f32) {
+    values.iter_mut().for_each(|value| *value *= factor);
+}
+
 /// Computes `sums = keep · sums + scale · x`.
 #[inline(always)]
 pub fn axpby(sums: &mut [f32], keep: f32, scale: f32, x: &[f32]) {

@@ -14,6 +14,9 @@ pub const STRIP: usize = 6;
 /// panel.
 pub const STAGING_ROWS: usize = 8;
 
+/// The longest stored row of a quantized operand that can be packed into panels.
+pub const MAX_QUANTIZED_ROW: usize = 2 * DEPTH;
+
 /// Returns the number of elements in a packed word.
 pub const fn per_word<I: Isa>() -> usize {
     if I::PAIRS { 2 } else { 1 }
@@ -126,7 +129,7 @@ pub unsafe fn panels<I: Isa>(b: OperandView, words: &mut [u32], panel_len: usize
 fn quantized_panels<I: Isa>(b: OperandView, words: &mut [u32], panel_len: usize, staging: &mut [u32]) {
     /// This many rows make whole vectors in any instruction set.
     const AT_ONCE: usize = 16;
-    let mut values = [0.0; AT_ONCE * 2 * DEPTH];
+    let mut values = [0.0; AT_ONCE * MAX_QUANTIZED_ROW];
     let len = b.view.cols();
     for rows in chunk_ranges(0..b.view.rows(), AT_ONCE) {
         for (row, values) in rows.clone().zip(values.chunks_exact_mut(len)) {

@@ -7,10 +7,9 @@ use super::chunk::{
     Chunk, ChunkedScan, EARLIER, KEYS, LATER, PREFETCH_TOKENS, PerToken, QUERIES, rows_of, sums, sums_from, token_rows,
 };
 use super::forward::checkpoint_slot;
-use super::inputs::scale;
 use super::saved::Slot;
 use crate::cpu::gemm::{Mode, PACKING_LEN};
-use crate::cpu::math::{axpby, dot, sum};
+use crate::cpu::math::{axpby, dot, scale, sum};
 use crate::cpu::pool::{ThreadPool, TileOrder};
 use crate::cpu::scratch::{SCRATCH_LEN, ScratchMatrix};
 use crate::cpu::view::{View, ViewMut};
@@ -322,7 +321,7 @@ impl Task<'_> {
         }
         for (rows, length, out) in [(QUERIES, self.shape.query_length(), &mut self.dq), (KEYS, 1.0, &mut self.dk)] {
             for (row, token) in rows.zip(tokens.clone()) {
-                // A change along the vector itself is normalised away.
+                // A change along the vector itself is normalized away.
                 let along = dot(d_qk.row(row), qk.row(row)) / (length * length);
                 axpby(d_qk.row(row), norm_factors[row], -norm_factors[row] * along, qk.row(row));
                 out.store(token, 0, d_qk.row(row));

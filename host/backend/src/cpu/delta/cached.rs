@@ -1,9 +1,9 @@
 //! The gated delta rule from cached states, a token at a time.
 
-use super::inputs::{RuleInputs, scale};
+use super::inputs::RuleInputs;
 use crate::DeltaShape;
 use crate::cpu::decoding::disjoint_runs;
-use crate::cpu::math::axpby;
+use crate::cpu::math::{axpby, scale};
 use crate::cpu::pool::ThreadPool;
 use crate::cpu::scratch::take_scratch;
 use crate::cpu::view::{View, ViewMut};

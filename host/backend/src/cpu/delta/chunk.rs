@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::inputs::{RuleInputs, scale};
+use super::inputs::RuleInputs;
 use crate::cpu::dispatch::IsaKernels;
 use crate::cpu::gemm::{Accumulator, Band, Mode, PACKING_LEN};
-use crate::cpu::math::axpby;
+use crate::cpu::math::{axpby, scale};
 use crate::cpu::pool::ThreadPool;
 use crate::cpu::scratch::{ScratchMatrix, take_scratch};
 use crate::cpu::view::{Inputs, OperandView, View};
@@ -107,7 +107,7 @@ pub struct Chunk<'a> {
     pub qk: ScratchMatrix<'a>, // [2 · CHUNK, key_dim]: Q, then K
     /// Qᵀ and Kᵀ, side by side. Transposing once is cheaper than each head's GEMM doing it.
     pub qk_transposed: ScratchMatrix<'a>, // [key_dim, 2 · CHUNK]
-    /// The factor that normalised each row of `qk`.
+    /// The factor that normalized each row of `qk`.
     pub norm_factors: [f32; 2 * CHUNK],
     pub scores: ScratchMatrix<'a>, // [2 · CHUNK, CHUNK]: Q·Kᵀ, then K·Kᵀ
 

@@ -1,9 +1,9 @@
 //! The forward of the gated delta rule, in chunks.
 
 use super::chunk::{Chunk, ChunkedScan, EARLIER, KEYS, QUERIES, rows_of, sums};
-use super::inputs::scale;
 use super::saved::Slot;
 use crate::cpu::gemm::Mode;
+use crate::cpu::math::scale;
 use crate::cpu::pool::{ThreadPool, TileOrder};
 use crate::cpu::scratch::ScratchMatrix;
 use crate::cpu::view::ViewMut;

@@ -1,6 +1,6 @@
 //! Reads one token's q, k, v and gates for the gated delta rule.
 
-use crate::cpu::math::{dot, exp, sigmoid, softplus};
+use crate::cpu::math::{dot, exp, scale, sigmoid, softplus};
 use crate::cpu::view::{Inputs, View};
 use crate::delta::L2_NORM_EPS;
 use crate::{DeltaRule, DeltaShape};
@@ -16,12 +16,6 @@ pub struct RuleInputs<'a> {
     a_log: View<'a>,
 }
 
-/// Computes `values = factor · values`.
-#[inline(always)]
-pub fn scale(values: &mut [f32], factor: f32) {
-    values.iter_mut().for_each(|value| *value *= factor);
-}
-
 impl<'a> RuleInputs<'a> {
     pub fn new(inputs: &Inputs<'a>, rule: &DeltaRule) -> Self {
         let shape = rule.shape;
@@ -31,16 +25,16 @@ impl<'a> RuleInputs<'a> {
         Self { shape, q, k, v, b, a, dt_bias: inputs.view(rule.dt_bias), a_log: inputs.view(rule.a_log) }
     }
 
-    /// Fills `into` with one head of q, normalised. It returns the factor that normalised it.
+    /// Fills `into` with one head of q, normalized. It returns the factor that normalized it.
     #[inline(always)]
     pub fn load_query(&self, token: usize, key_head: usize, into: &mut [f32]) -> f32 {
-        load_normalised(&self.q, token, key_head, self.shape.query_length(), into)
+        load_normalized(&self.q, token, key_head, self.shape.query_length(), into)
     }
 
-    /// Fills `into` with one head of k, normalised. It returns the factor that normalised it.
+    /// Fills `into` with one head of k, normalized. It returns the factor that normalized it.
     #[inline(always)]
     pub fn load_key(&self, token: usize, key_head: usize, into: &mut [f32]) -> f32 {
-        load_normalised(&self.k, token, key_head, 1.0, into)
+        load_normalized(&self.k, token, key_head, 1.0, into)
     }
 
     #[inline(always)]
@@ -83,7 +77,7 @@ impl<'a> RuleInputs<'a> {
 }
 
 #[inline(always)]
-fn load_normalised(from: &View, token: usize, head: usize, length: f32, into: &mut [f32]) -> f32 {
+fn load_normalized(from: &View, token: usize, head: usize, length: f32, into: &mut [f32]) -> f32 {
     from.load(token, head * into.len(), into);
     let factor = length / (dot(into, into) + L2_NORM_EPS).sqrt();
     scale(into, factor);

@@ -1,18 +1,11 @@
 //! The operations of mixtures of experts that weigh, sum or move whole rows.
 
 use crate::chunk_ranges;
-use crate::cpu::math::{dot, sigmoid};
+use crate::cpu::math::{dot, scale, sigmoid};
 use crate::cpu::pool::{ThreadPool, TileOrder};
 use crate::cpu::rowwise::PIECE;
 use crate::cpu::scratch::take_scratch;
 use crate::cpu::view::{View, ViewMut};
-
-#[inline(always)]
-fn multiply(values: &mut [f32], factor: f32) {
-    for value in values {
-        *value *= factor;
-    }
-}
 
 /// Returns the dot product of a row of `left` and a row of `right`.
 #[inline(always)]
@@ -87,7 +80,7 @@ pub fn weigh(mut pool: ThreadPool, sorted: ViewMut, rows: View, weights: View) {
                 for cols in chunk_ranges(0..width, PIECE) {
                     let values = &mut scratch[..cols.len()];
                     band.view().load(band_row, cols.start, values);
-                    multiply(values, weight);
+                    scale(values, weight);
                     band.store(band_row, cols.start, values);
                 }
             }
@@ -103,7 +96,7 @@ pub fn gate_rows(mut pool: ThreadPool, out: ViewMut, x: View, gate: View, accumu
             let values = &mut scratch[..cols.len()];
             for (band_row, token) in tokens.enumerate() {
                 x.load(token, cols.start, values);
-                multiply(values, sigmoid(gate.get(token, 0)));
+                scale(values, sigmoid(gate.get(token, 0)));
                 if accumulate {
                     out.view().add_to(band_row, 0, values);
                 }
@@ -125,7 +118,7 @@ pub fn gate_rows_backward(mut pool: ThreadPool, x: ViewMut, gate: ViewMut, d_out
                 for cols in chunk_ranges(0..x.cols(), PIECE) {
                     let values = &mut scratch[..cols.len()];
                     d_out.load(token, cols.start, values);
-                    multiply(values, share);
+                    scale(values, share);
                     x.store(band_row, cols.start, values);
                 }
             }

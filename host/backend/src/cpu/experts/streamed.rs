@@ -34,6 +34,8 @@ const PANEL_DEPTH: usize = 64;
 /// The number of words of scratch that the kernels need. The last two rows hold one decoded row of the weight.
 pub const PACKING_LEN: usize = (MAX_ROWS + DOT_COLS + 2) * DOT_STRIDE;
 
+const _: () = assert!(MAX_COLS <= pack::MAX_QUANTIZED_ROW && MAX_ROWS.is_multiple_of(STRIP));
+
 /// Prefetches a block of the weight in equal shares, one before each tile of arithmetic.
 struct BlockPrefetch {
     /// The next line to prefetch, and the end of the row that it is in.

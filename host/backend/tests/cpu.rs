@@ -18,8 +18,11 @@ fn every_cpu_kernel_conforms() {
 
 #[test]
 fn threads_change_no_bit() {
-    let [mut one, mut three] = [1, 3].map(|threads| Cpu::device(LAYOUT, threads, Kernels::fastest()).unwrap());
-    assert_eq!(first_disagreement(&mut one, &mut three), Ok(None));
+    let device = |threads| Cpu::device(LAYOUT, threads, Kernels::fastest()).unwrap();
+    // The larger pool has more threads than most operations have rows or heads.
+    for threads in [3, 64] {
+        assert_eq!(first_disagreement(&mut device(1), &mut device(threads)), Ok(None), "{threads} threads");
+    }
 }
 
 #[test]
@@ -29,6 +32,17 @@ fn overlapping_or_misshapen_buffers_are_refused() {
     let wide = cpu.push([4, 5], DType::F32).unwrap();
     assert!(matches!(cpu.matmul(square, 1.0, &[(square.n(), square.n())], &[]), Err(Error::Shape("matmul"))));
     assert!(matches!(cpu.matmul(square, 1.0, &[(wide.n(), wide.n())], &[]), Err(Error::Shape("matmul"))));
+}
+
+/// A GPU's kernels would write the bits of bf16 there.
+#[test]
+fn an_output_in_f16_is_refused() {
+    let mut cpu = Cpu::device(LAYOUT, 1, Kernels::fastest()).unwrap();
+    let half = cpu.push([2, 2], DType::F16).unwrap();
+    let full = cpu.push([2, 2], DType::F32).unwrap();
+    assert!(matches!(cpu.scale(half, 2.0), Err(Error::Shape("scale"))));
+    assert!(matches!(cpu.copy(half, full), Err(Error::Shape("copy"))));
+    cpu.copy(full, half).unwrap();
 }
 
 #[test]

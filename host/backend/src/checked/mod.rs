@@ -14,6 +14,7 @@ use crate::{
 /// A backend that lets an operation through to another only if
 ///
 /// - its shapes and types agree, and its buffers are in the arena;
+/// - it computes nothing into f16, which kernels can only read;
 /// - nothing that it writes overlaps another of its buffers;
 /// - it does not race with a transfer that has not been waited for;
 /// - it writes no frozen weights, unless it is a transfer, or an upload before [`Device::seal_frozen`].
@@ -40,7 +41,8 @@ impl<B: Backend> Checked<B> {
     fn check_strided(&mut self, name: &'static str, valid: bool, writes: &[Buf], reads: &[Buf]) -> Result<&mut B> {
         refuse_frozen(name, writes)?;
         let any_quantized = writes.iter().chain(reads).any(|buf| buf.dtype.is_quantized());
-        self.check_access(name, valid && !any_quantized, writes, reads)
+        let writes_f16 = writes.iter().any(|buf| buf.dtype == DType::F16);
+        self.check_access(name, valid && !any_quantized && !writes_f16, writes, reads)
     }
 
     /// Checks where an operation's buffers lie, whatever their types and regions.

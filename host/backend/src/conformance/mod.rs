@@ -60,6 +60,13 @@ impl Case<'_> {
         self.converted(shape, dtype, &values)
     }
 
+    /// Pushes a random weight whose magnitudes differ from block to block, so that a wrong scale shows.
+    fn uneven_weight(&mut self, shape: [usize; 2], dtype: DType) -> Buf {
+        let random = |at: usize| (self.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
+        let values: Vec<_> = (0..shape[0] * shape[1]).map(random).collect();
+        self.converted(shape, dtype, &values)
+    }
+
     fn constant(&mut self, value: f32) -> Buf {
         self.converted([1, 1], self.dtype, &[value])
     }
@@ -184,9 +191,10 @@ fn compare(device: &mut Device, candle: &mut Device, run: Run, seed: u32, dtype:
 /// Returns the first case in which two devices differ by as much as a bit.
 pub fn first_disagreement(one: &mut Device, other: &mut Device) -> Verdict<Option<String>> {
     for (name, seeds, run) in all_cases() {
-        for (seed, (dtype, _)) in (0..seeds).zip(PRECISIONS.into_iter().cycle()) {
+        // The precisions take turns, and a case with a single seed still meets both.
+        for (seed, (dtype, _)) in (0..seeds).cycle().zip(PRECISIONS.into_iter().cycle()).take(2.max(seeds as usize)) {
             if outputs(one, run, seed, dtype)? != outputs(other, run, seed, dtype)? {
-                return Ok(Some(format!("{name}, seed {seed}")));
+                return Ok(Some(format!("{name}, {dtype:?}, seed {seed}")));
             }
         }
     }

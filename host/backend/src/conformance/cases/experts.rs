@@ -114,10 +114,7 @@ fn both_directions(case: &mut Case, rows_of_experts: &[usize], shape: [usize; 2]
     let experts = rows_of_experts.len();
     let rows = rows_of_experts.iter().sum();
     let offsets = offsets(case, rows_of_experts);
-    // The magnitudes differ from block to block.
-    let random = |at: usize| (case.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
-    let values: Vec<_> = (0..experts * outputs * inputs).map(random).collect();
-    let stack = case.converted([experts * outputs, inputs], stored, &values);
+    let stack = case.uneven_weight([experts * outputs, inputs], stored);
 
     let mut multiply = |weights, inner, cols| {
         let (_, [_, x]) = case.side_by_side(rows, [8, inner]);
@@ -165,6 +162,8 @@ fn quantized_stack(case: &mut Case) -> Result<Vec<Buf>> {
             outputs.extend(both_directions(case, rows_of_experts, shape, DType::Quantized(kind))?);
         }
     }
+    // At a real width, the CPU fills its room for a decoded row to the end.
+    outputs.extend(both_directions(case, &[2], [64, 2048], DType::Quantized(Quantization::Nf4Double))?);
     Ok(outputs)
 }
 

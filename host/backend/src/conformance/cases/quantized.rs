@@ -10,11 +10,13 @@ pub(super) const CASES: &[Entry] = &[
     ("matmul of a weight as a checkpoint stores it", 2, stored_weights),
 ];
 
-/// Pushes a random weight whose magnitudes differ from block to block.
-fn weight(case: &mut Case, shape: [usize; 2], kind: Quantization) -> Buf {
-    let random = |at: usize| (case.random.next_u32() as f32 / 2e9 - 1.0) / (1 + at / 50 % 7) as f32;
-    let values: Vec<_> = (0..shape[0] * shape[1]).map(random).collect();
-    case.converted(shape, DType::Quantized(kind), &values)
+/// Multiplies three rows by `weight` as a forward does, and three as a backward does.
+fn both_directions(case: &mut Case, weight: Buf) -> Result<[Buf; 2]> {
+    let [x, dx] = case.activations([3, weight.cols]);
+    let [y, dy] = case.activations([3, weight.rows]);
+    case.device.matmul(y, 1.0, &[(x.n(), weight.t())], &[])?;
+    case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[])?;
+    Ok([y, dx])
 }
 
 /// The token counts reach each of a GPU's kernels for few rows, and one is too many for them. The widths give a block's
@@ -24,7 +26,7 @@ fn few_rows(case: &mut Case) -> Result<Vec<Buf>> {
     for kind in Quantization::LAYOUTS {
         for tokens in [case.pick(&[1, 16]), case.pick(&[17, 32]), case.pick(&[33, 64, 64, 65])] {
             let [rows, inputs] = case.pick(&[[5, 32], [70, 288], [36, 1184]]);
-            let weight = weight(case, [rows + 3, inputs], kind).slice(3..rows + 3);
+            let weight = case.uneven_weight([rows + 3, inputs], DType::Quantized(kind)).slice(3..rows + 3);
             let (_, [_, x]) = case.side_by_side(tokens, [8, inputs]);
             let out_dtype = case.pick(&[case.dtype, DType::F32]);
             let whole = case.floats([tokens, rows + 5], out_dtype, 2.0);
@@ -42,14 +44,10 @@ fn column_ranges(case: &mut Case) -> Result<Vec<Buf>> {
     let mut outputs = Vec::new();
     for kind in Quantization::LAYOUTS {
         let stored_cols = case.pick(&[224, 203]);
-        let whole = weight(case, [90, stored_cols], kind);
+        let whole = case.uneven_weight([90, stored_cols], DType::Quantized(kind));
         for cols in [96..192, 8..53, 5..stored_cols] {
             let weight = whole.slice(2..90).columns(cols);
-            let [x, dx] = case.activations([3, weight.cols]);
-            let [y, dy] = case.activations([3, weight.rows]);
-            case.device.matmul(y, 1.0, &[(x.n(), weight.t())], &[])?;
-            case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[])?;
-            outputs.extend([y, dx]);
+            outputs.extend(both_directions(case, weight)?);
         }
     }
     Ok(outputs)
@@ -69,12 +67,8 @@ fn stored_weights(case: &mut Case) -> Result<Vec<Buf>> {
     let mut outputs = Vec::new();
     for kind in kinds {
         let shape = case.pick(&[[110, 160], [110, 160], [37, 83]]);
-        let weight = weight(case, shape, kind);
-        let [x, dx] = case.activations([3, weight.cols]);
-        let [y, dy] = case.activations([3, weight.rows]);
-        case.device.matmul(y, 1.0, &[(x.n(), weight.t())], &[])?;
-        case.device.matmul(dx, 1.0, &[(dy.n(), weight.n())], &[])?;
-        outputs.extend([y, dx]);
+        let weight = case.uneven_weight(shape, DType::Quantized(kind));
+        outputs.extend(both_directions(case, weight)?);
     }
     Ok(outputs)
 }

@@ -92,6 +92,7 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         ("qwen3_moe", "num_local_experts", json!(6)),
         ("qwen3_moe", "decoder_sparse_step", json!(0)),
         ("gpt_oss", "output_router_logits", json!(true)),
+        ("gpt_oss", "intermediate_size", json!(4_000_000)),
         ("gpt_oss", "swiglu_limit", json!(5)),
         ("gpt_oss", "swiglu_alpha", json!(1)),
     ] {

@@ -135,7 +135,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns the plans from leanest to fastest, each both larger and faster than the one before. Only the first may
-    /// be above `ceiling`. A run that resumes gives the strategy that it had `earlier`, and so prefers to keep its bits.
+    /// be above `ceiling`. A run that resumes gives its `earlier` strategy, and so prefers to keep its bits.
     pub fn frontier(&mut self, ceiling: Bytes, earlier: Option<Strategy>) -> Result<Vec<Plan>> {
         let mut plans = self.all_plans(ceiling)?;
         for plan in &mut plans {

@@ -4,6 +4,7 @@
 
 use fthost_backend::{Buf, Device, Result};
 
+use crate::blocks::experts::RoutedExpertsSpec;
 use crate::blocks::{FeedForward, FeedForwardBackward, FeedForwardSpec, NormSpec, Pass, Residual, Rope, RopeSpec};
 use crate::error::device_error;
 use crate::loader::Loader;
@@ -17,6 +18,16 @@ pub(crate) struct LayerSpec {
     pub mixer: MixerSpec,
     pub rope: Option<RopeSpec>,
     pub feed_forward: Option<FeedForwardSpec>,
+}
+
+impl LayerSpec {
+    pub fn routed_experts(&self) -> Option<RoutedExpertsSpec> {
+        match self.feed_forward? {
+            FeedForwardSpec::Experts(block) => Some(block.routed),
+            FeedForwardSpec::Gemma(block) => Some(block.experts?.routed),
+            FeedForwardSpec::Mlp(_) => None,
+        }
+    }
 }
 
 pub(crate) struct Layer {

@@ -102,13 +102,6 @@ impl LoraModule {
     }
 }
 
-impl Model {
-    /// Whether any layer is a mixture of experts.
-    pub fn has_routed_experts(&self) -> bool {
-        self.linears.iter().any(|linear| linear.id.experts.is_some())
-    }
-}
-
 impl LoraLayout {
     /// Finds the model's linear layers in a dry run. It refuses targets that select none of them.
     pub fn new(base: &BaseModel, spec: &LoraSpec) -> Result<Self> {

@@ -145,6 +145,11 @@ impl Model {
         self.embed_tokens.parameters() + per_layer
     }
 
+    /// Whether any layer is a mixture of experts.
+    pub fn has_routed_experts(&self) -> bool {
+        self.linears.iter().any(|linear| linear.id.experts.is_some())
+    }
+
     pub fn vocab_size(&self) -> usize {
         self.embed_tokens.vocab_size()
     }

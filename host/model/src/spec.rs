@@ -9,7 +9,7 @@ use crate::blocks::{HeadSpec, KvSharing, PerLayerInputsSpec};
 use crate::families::rope_extension::{ExtensionBasis, RopeExtension};
 use crate::layer::LayerSpec;
 use crate::mixers::{AttentionSpec, MixerSpec};
-use crate::wrappers::Wrapper;
+use crate::wrappers::{Wrapper, inside};
 
 /// What a model computes, and what its tensors are called. It holds no weights.
 #[derive(Clone, Debug)]
@@ -117,7 +117,7 @@ impl ModelSpec {
         let Some(attention) = attention.filter(|attention| attention.reuses_kv()) else { return false };
         let key_norm = attention.qk_norm.map(|norms| norms.k.name);
         let mut modules = attention.names.qkv.iter().copied().skip(1).chain(key_norm);
-        modules.any(|module| in_layer.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with('.')))
+        modules.any(|module| inside(in_layer, module).is_some())
     }
 
     /// The settings of the attention in layer `index`, if there is such a layer and it has attention.

@@ -82,7 +82,7 @@ fn negotiate_plan(
     Ok((granted.cloned(), report))
 }
 
-/// Refuses a node that does not see the broker's `output_dir`. Results on the node's own disk would be lost to the user.
+/// Refuses a node that does not see the broker's `output_dir`. The user would never find results on its own disk.
 fn check_shared_folder(context: &JobContext) -> Result<()> {
     let Some(expected @ (folder, _)) = &context.job.shared_folder else { return Ok(()) };
     if context.files.nearest_folder_inode(folder).as_ref() == Some(expected) {

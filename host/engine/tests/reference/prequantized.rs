@@ -6,7 +6,7 @@ use crate::case::Case;
 
 #[test]
 fn a_quantized_checkpoint_is_planned_packed_whatever_quantization_is_asked_for() {
-    // Each limit is the size of the layers' matrices and of the embeddings and the head in bf16, had nothing been packed.
+    // Each limit is the size of the layers' matrices, the embeddings and the head in bf16, had nothing been packed.
     let qwen3_bf16_bytes =
         |hidden: usize, head_dim: usize, ffn: usize| 2 * hidden * (2 * (12 * head_dim + 3 * ffn) + 662);
     for (family, unpacked) in

@@ -3,8 +3,8 @@
 use fthost_types::{Bytes, Result};
 
 use super::BaseModel;
-use crate::blocks::FeedForwardSpec;
 use crate::expert_weights::ExpertLayout;
+use crate::layer::LayerSpec;
 use crate::peft::{SavedAdapter, lora_a_name, lora_b_name};
 use crate::tensor_files::LoraDelta;
 
@@ -31,11 +31,8 @@ impl BaseModel {
 
     /// The layout that decides the order of a fused tensor's axes where its shape does not.
     fn expert_layout(&self) -> ExpertLayout {
-        let published = self.spec.layers.iter().find_map(|layer| match layer.feed_forward {
-            Some(FeedForwardSpec::Experts(block)) => Some(block.routed.layout),
-            _ => None,
-        });
-        published.unwrap_or(ExpertLayout::Fused)
+        let routed = self.spec.layers.iter().find_map(LayerSpec::routed_experts);
+        routed.map_or(ExpertLayout::Fused, |routed| routed.layout)
     }
 
     /// The most host memory that merging holds at once: twice the largest LoRA matrix of each adapter, in f32.

@@ -9,6 +9,8 @@ use crate::spec::ModelSpec;
 pub(super) const MAX_LAYERS: usize = 512;
 /// The largest vocabulary, and the widest MLP.
 pub(super) const MAX_WIDTH: usize = 1 << 22;
+/// The most tokens that a mixer's convolution covers.
+pub(super) const MAX_CONV_KERNEL: usize = 16;
 
 /// The names that transformers has for SiLU.
 pub(super) const SILU: &[&str] = &["silu", "swish"];

@@ -1,12 +1,10 @@
 //! Gemma 3: norms that multiply by 1 + weight, and a scale of the scores that the config names.
 
-pub(super) mod decoder;
-
 use fthost_types::Result;
 use serde_json::{Map, Value};
 
-use self::decoder::{Decoder, Defaults, HIDDEN_ACTS, LayerType, USUAL_PATTERN, positive, read_rope_parameters};
 use super::family::Family;
+use super::gemma_decoder::{Decoder, Defaults, HIDDEN_ACTS, LayerType, USUAL_PATTERN, positive, read_rope_parameters};
 use super::rope::{DEFAULT_THETA, RopeSettings};
 use crate::blocks::RopeSpec;
 use crate::json_settings::JsonSettings;

@@ -11,9 +11,9 @@ use fthost_backend::{Activation, MAX_HEAD_DIM, MAX_NORM_WIDTH};
 use fthost_types::Result;
 use serde_json::{Map, Value, json};
 
+use super::experts::{MAX_EXPERT_WIDTH, Routing, read_routing};
 use super::family::{Family, MAX_WIDTH, check_heads};
-use super::gemma3::decoder::{Decoder, Defaults, HIDDEN_ACTS, LayerType, USUAL_PATTERN, read_rope_parameters};
-use super::qwen3_moe::{Routing, read_routing};
+use super::gemma_decoder::{Decoder, Defaults, HIDDEN_ACTS, LayerType, USUAL_PATTERN, read_rope_parameters};
 use super::rope::RopeSettings;
 use crate::blocks::experts::{RoutedExpertsSpec, RouterSpec};
 use crate::blocks::{GemmaExpertsSpec, KvSharing, PerLayerInputsSpec, RopeSpec};
@@ -175,7 +175,7 @@ fn read_experts(config: &JsonSettings, decoder: &Decoder) -> Result<Option<Gemma
     let routed = RoutedExpertsSpec {
         experts,
         top_k,
-        intermediate_size: config.size("moe_intermediate_size", None, MAX_WIDTH)?,
+        intermediate_size: config.size("moe_intermediate_size", None, MAX_EXPERT_WIDTH)?,
         activation: Activation::GeluTanh,
         renormalize: true,
         bias: false,

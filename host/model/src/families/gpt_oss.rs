@@ -4,9 +4,9 @@ use fthost_backend::{Activation, CLAMPED_SWIGLU_LIMIT};
 use fthost_types::Result;
 use serde_json::json;
 
-use super::family::{Family, MAX_WIDTH, SILU};
+use super::experts::{MAX_EXPERT_WIDTH, Routing, experts_key, read_routing, replace_mlp};
+use super::family::{Family, SILU};
 use super::llama_like::{Bias, LlamaLike};
-use super::qwen3_moe::{Routing, experts_key, read_routing, replace_mlp};
 use super::rope::{ORIGINAL_MAX_POSITIONS, RopeSettings};
 use super::sliding_window;
 use crate::blocks::RopeSpec;
@@ -41,7 +41,7 @@ fn read(config: &JsonSettings) -> Result<ModelSpec> {
     let routed = RoutedExpertsSpec {
         experts,
         top_k,
-        intermediate_size: config.size("intermediate_size", None, MAX_WIDTH)?,
+        intermediate_size: config.size("intermediate_size", None, MAX_EXPERT_WIDTH)?,
         activation: Activation::ClampedSwiglu,
         renormalize: true,
         bias: true,

@@ -5,7 +5,8 @@
 use fthost_backend::{Activation, MAX_HEAD_DIM, MAX_NORM_WIDTH};
 use fthost_types::Result;
 
-use super::family::{Family, MAX_LAYERS, MAX_WIDTH, SILU, check_heads};
+use super::family::{Family, MAX_CONV_KERNEL, MAX_LAYERS, MAX_WIDTH, SILU, check_heads};
+use super::layer_types;
 use super::rope;
 use super::rope_extension::ExtensionBasis;
 use crate::blocks::{FeedForwardSpec, HeadSpec, MlpBlockSpec, MlpNames, MlpSpec, NormSpec};
@@ -19,7 +20,6 @@ pub(super) const FAMILY: Family =
     Family { model_type: "lfm2", aliases: &[], hidden_acts: SILU, context_key: Some("max_position_embeddings"), read };
 
 const DEFAULT_THETA: f32 = 1e6;
-const MAX_CONV_KERNEL: usize = 16;
 
 const OWN_TIE_KEY: &str = "tie_embedding";
 const USUAL_TIE_KEY: &str = "tie_word_embeddings";
@@ -90,18 +90,12 @@ fn read_attention(config: &JsonSettings, hidden_size: usize, eps: f32) -> Result
 
 /// Reads whether each layer has attention. If the config lists neither their types nor their indices, all have.
 fn read_attention_layers(config: &JsonSettings, layer_count: usize) -> Result<Vec<bool>> {
-    let Some(types) = config.get::<Vec<String>>("layer_types")? else {
-        let indices = config.get::<Vec<usize>>("full_attn_idxs")?;
-        let has_attention = |layer| indices.as_ref().is_none_or(|indices| indices.contains(&layer));
-        return Ok((0..layer_count).map(has_attention).collect());
-    };
-    if types.len() != layer_count {
-        return Err(bad_model(format!("layer_types: found {} entries; expected {layer_count}", types.len())));
+    if let Some(listed) = layer_types::read_are_full(config, layer_count, "conv")? {
+        return Ok(listed);
     }
-    if let Some(unknown) = types.iter().find(|name| !["full_attention", "conv"].contains(&name.as_str())) {
-        config.note_unsupported(format!("layer_types: {unknown:?} is not supported"));
-    }
-    Ok(types.iter().map(|name| name == "full_attention").collect())
+    let indices = config.get::<Vec<usize>>("full_attn_idxs")?;
+    let has_attention = |layer| indices.as_ref().is_none_or(|indices| indices.contains(&layer));
+    Ok((0..layer_count).map(has_attention).collect())
 }
 
 /// Reads the width of the MLP. With `block_auto_adjust_ff_dim`, it is two thirds of the stated width, times

@@ -4,7 +4,7 @@ use fthost_backend::{MAX_NORM_WIDTH, MAX_SCAN_DIM, ScanShape};
 use fthost_types::Result;
 use serde_json::Value;
 
-use super::family::{Family, MAX_LAYERS, MAX_WIDTH, SILU};
+use super::family::{Family, MAX_CONV_KERNEL, MAX_LAYERS, MAX_WIDTH, SILU};
 use crate::blocks::{HeadSpec, NormSpec};
 use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
@@ -14,8 +14,6 @@ use crate::spec::{EmbeddingSpec, ModelSpec};
 
 pub(super) const FAMILY: Family =
     Family { model_type: "mamba2", aliases: &[], hidden_acts: SILU, context_key: None, read };
-
-const MAX_CONV_KERNEL: usize = 16;
 
 fn read(config: &JsonSettings) -> Result<ModelSpec> {
     config.expect("rms_norm", &[true])?;

@@ -3,7 +3,10 @@
 //! An absent key has transformers' default. Every key that a family reads goes into [`ModelSpec::config_keys`], which
 //! checkpoints compare, so a family must go on reading exactly the same keys.
 
+mod experts;
 mod family;
+mod gemma_decoder;
+mod layer_types;
 mod llama_like;
 mod rope;
 pub(crate) mod rope_extension;

@@ -32,7 +32,7 @@ fn read(config: &JsonSettings) -> Result<ModelSpec> {
 
 fn read_rope(config: &JsonSettings, head_dim: usize) -> Result<RopeSpec> {
     let settings = RopeSettings::read(config)?;
-    let rotary_dim = settings.partial_rotary_dim(head_dim, 1.0)?;
+    let rotary_dim = settings.partial_rotary_dim(head_dim)?;
     let scaling = match settings.scaling_type()?.as_str() {
         "default" => RopeScaling::None,
         // The first configs of Phi-3 called longrope by these other names.

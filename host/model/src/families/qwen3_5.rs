@@ -3,8 +3,9 @@
 use fthost_backend::{Activation, DeltaShape, MAX_DELTA_DIM, MAX_HEAD_DIM, MAX_NORM_WIDTH, RopeStyle};
 use fthost_types::Result;
 
-use super::family::{Family, MAX_LAYERS, MAX_WIDTH, SILU, check_heads};
-use super::rope::{self, DEFAULT_THETA, RopeSettings};
+use super::family::{Family, MAX_CONV_KERNEL, MAX_LAYERS, MAX_WIDTH, SILU, check_heads};
+use super::layer_types;
+use super::rope::{self, DEFAULT_THETA, PARTIAL_FACTOR, RopeSettings};
 use super::rope_extension::ExtensionBasis;
 use crate::blocks::{FeedForwardSpec, HeadSpec, MlpBlockSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
 use crate::error::bad_model;
@@ -24,11 +25,7 @@ pub(super) const FAMILY: Family = Family {
 const DENSE: Variant =
     Variant { default_hidden_size: 4096, default_layers: 32, default_key_value_heads: 4, feed_forward: read_mlp };
 
-const MAX_CONV_KERNEL: usize = 16;
-const PARTIAL_FACTOR: &str = "partial_rotary_factor";
 const DEFAULT_ROTARY_SHARE: f64 = 0.25;
-const FULL_ATTENTION: &str = "full_attention";
-const LINEAR_ATTENTION: &str = "linear_attention";
 
 /// The settings in which the dense models differ from those with experts.
 pub(super) struct Variant {
@@ -113,8 +110,7 @@ fn read_rotary_dim(config: &JsonSettings, settings: &RopeSettings, head_dim: usi
              give the key one value there and beside them"
         )));
     }
-    // Empty settings leave the share at the default that they are given, and still check it.
-    RopeSettings::read(&JsonSettings::new(Default::default()))?.partial_rotary_dim(head_dim, inner)
+    rope::rotary_dim(head_dim, inner)
 }
 
 fn read_gated_delta(config: &JsonSettings, eps: f32) -> Result<GatedDeltaSpec> {
@@ -138,18 +134,11 @@ fn read_gated_delta(config: &JsonSettings, eps: f32) -> Result<GatedDeltaSpec> {
 
 /// Reads whether each layer has attention, and not gated DeltaNet.
 fn read_attention_layers(config: &JsonSettings, layer_count: usize) -> Result<Vec<bool>> {
-    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else {
-        let interval = config.size("full_attention_interval", Some(4), usize::MAX)?;
-        return Ok((1..=layer_count).map(|number| number.is_multiple_of(interval)).collect());
-    };
-    if kinds.len() != layer_count {
-        return Err(bad_model(format!("layer_types: found {} entries for {layer_count} layers", kinds.len())));
+    if let Some(listed) = layer_types::read_are_full(config, layer_count, "linear_attention")? {
+        return Ok(listed);
     }
-    if let Some(other) = kinds.iter().find(|kind| ![FULL_ATTENTION, LINEAR_ATTENTION].contains(&kind.as_str())) {
-        let supported = format!("{FULL_ATTENTION} and {LINEAR_ATTENTION} are");
-        config.note_unsupported(format!("layer_types: {other:?} is not supported; {supported}"));
-    }
-    Ok(kinds.iter().map(|kind| kind == FULL_ATTENTION).collect())
+    let interval = config.size("full_attention_interval", Some(4), usize::MAX)?;
+    Ok((1..=layer_count).map(|number| number.is_multiple_of(interval)).collect())
 }
 
 fn read_mlp(config: &JsonSettings, norm: NormSpec) -> Result<FeedForwardSpec> {
@@ -212,6 +201,7 @@ mod tests {
             ("qwen3_5", "linear_key_head_dim", "129"),
             ("qwen3_5", "linear_value_head_dim", "256"),
             ("qwen3_5", "linear_num_value_heads", "24"),
+            ("qwen3_5_moe", "moe_intermediate_size", "4000000"),
             ("qwen3_5_moe", "norm_topk_prob", "false"),
             ("qwen3_5_moe", "mlp_only_layers", "[0]"),
             ("qwen3_5_moe", "decoder_sparse_step", "2"),

@@ -3,9 +3,9 @@
 use fthost_backend::Activation;
 use fthost_types::Result;
 
+use super::experts::{MAX_EXPERT_WIDTH, Routing, read_routing};
 use super::family::{Family, MAX_WIDTH, SILU};
 use super::qwen3_5::Variant;
-use super::qwen3_moe::{Routing, read_routing};
 use crate::blocks::experts::{ExpertsSpec, RoutedExpertsSpec, RouterSpec, SharedExpertSpec};
 use crate::blocks::{FeedForwardSpec, MlpNames, MlpSpec, NormSpec};
 use crate::expert_weights::ExpertLayout;
@@ -33,7 +33,7 @@ fn read_experts(config: &JsonSettings, norm: NormSpec) -> Result<FeedForwardSpec
     let routed = RoutedExpertsSpec {
         experts,
         top_k,
-        intermediate_size: config.size("moe_intermediate_size", Some(512), MAX_WIDTH)?,
+        intermediate_size: config.size("moe_intermediate_size", Some(512), MAX_EXPERT_WIDTH)?,
         activation: Activation::Silu,
         renormalize: true,
         bias: false,

@@ -16,7 +16,7 @@ pub(super) const DEFAULT_THETA: f32 = 10_000.0;
 
 pub(super) const MAX_POSITIONS: &str = "max_position_embeddings";
 pub(super) const ORIGINAL_MAX_POSITIONS: &str = "original_max_position_embeddings";
-const PARTIAL_FACTOR: &str = "partial_rotary_factor";
+pub(super) const PARTIAL_FACTOR: &str = "partial_rotary_factor";
 
 /// RoPE's settings. They are in an object that transformers 5 renamed from `rope_scaling` to `rope_parameters`, and
 /// some of them may stand beside it instead.
@@ -68,6 +68,18 @@ pub(super) fn read_len(settings: &JsonSettings, key: &str) -> Result<Option<usiz
     Ok(Some(len as usize))
 }
 
+/// Returns how many values of each head rotate, given the `share` that `partial_rotary_factor` names.
+pub(super) fn rotary_dim(head_dim: usize, share: f64) -> Result<usize> {
+    let rotary_dim = (head_dim as f64 * share) as usize;
+    if !(2..=head_dim).contains(&rotary_dim) || !rotary_dim.is_multiple_of(2) {
+        return Err(bad_model(format!(
+            "{PARTIAL_FACTOR}: {share} rotates {rotary_dim} of a head's {head_dim} values; expected an even \
+             number from 2 to {head_dim}"
+        )));
+    }
+    Ok(rotary_dim)
+}
+
 impl<'a> RopeSettings<'a> {
     pub fn read(config: &'a JsonSettings) -> Result<Self> {
         let old_spelling = config.get::<Map<String, Value>>("rope_scaling")?.filter(|object| !object.is_empty());
@@ -117,23 +129,16 @@ impl<'a> RopeSettings<'a> {
     }
 
     /// Reads how many values of each head rotate, in a family that follows `partial_rotary_factor`.
-    pub fn partial_rotary_dim(&self, head_dim: usize, default_share: f64) -> Result<usize> {
+    pub fn partial_rotary_dim(&self, head_dim: usize) -> Result<usize> {
         let share = match (self.parameters.get::<f64>(PARTIAL_FACTOR)?, self.config.get::<f64>(PARTIAL_FACTOR)?) {
             // Which of the two transformers takes depends on the scaling.
             (Some(inner), Some(outer)) if inner != outer => {
                 let found = format!("{PARTIAL_FACTOR}: found {outer}, and {inner} among RoPE's parameters");
                 return Err(bad_model(format!("{found}; remove one of them")));
             }
-            (inner, outer) => inner.or(outer).unwrap_or(default_share),
+            (inner, outer) => inner.or(outer).unwrap_or(1.0),
         };
-        let rotary_dim = (head_dim as f64 * share) as usize;
-        if !(2..=head_dim).contains(&rotary_dim) || !rotary_dim.is_multiple_of(2) {
-            return Err(bad_model(format!(
-                "{PARTIAL_FACTOR}: {share} rotates {rotary_dim} of a head's {head_dim} values; expected an even \
-                 number from 2 to {head_dim}"
-            )));
-        }
-        Ok(rotary_dim)
+        rotary_dim(head_dim, share)
     }
 
     pub fn scaling(&self, rotary_dim: usize) -> Result<RopeScaling> {

@@ -3,21 +3,13 @@
 use fthost_types::Result;
 use serde_json::Value;
 
-use crate::error::bad_model;
+use super::layer_types;
 use crate::json_settings::JsonSettings;
 
 /// Reads from `layer_types` whether each layer has a sliding window, if the config has that key.
 pub(super) fn read_layer_types(config: &JsonSettings, layer_count: usize) -> Result<Option<Vec<bool>>> {
-    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
-    if kinds.len() != layer_count {
-        return Err(bad_model(format!("layer_types: found {} entries for {layer_count} layers", kinds.len())));
-    }
-    if let Some(other) = kinds.iter().find(|kind| !["full_attention", "sliding_attention"].contains(&kind.as_str())) {
-        config.note_unsupported(format!(
-            "layer_types: {other:?} is not supported; full_attention and sliding_attention are"
-        ));
-    }
-    Ok(Some(kinds.iter().map(|kind| kind == "sliding_attention").collect()))
+    let are_full = layer_types::read_are_full(config, layer_count, "sliding_attention")?;
+    Ok(are_full.map(|are_full| are_full.into_iter().map(|is_full| !is_full).collect()))
 }
 
 /// Reads each layer's window. Unless `layer_types` says otherwise, the layers from `first_sliding` on have one.

@@ -4,6 +4,7 @@ use fthost_backend::{Attention, Buf, DType, Device, QkNormRope, QkNorms, Qkv, Re
 
 use super::attention_spec::{AttentionSpec, QkNormSpec};
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
+use super::input_projection::InputProjection;
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 use super::kv_cache::LayerCache;
 use super::output_gate::OutputGate;
@@ -258,13 +259,8 @@ impl MixerActivations for AttentionActivations<'_> {
                 gate.take_query_grads(device, mixer.spec.split(d_qkv).q)?;
             }
 
-            let h = mixer.norm.forward(device, x)?;
-            let dh = if propagate { Some(device.push_like(h)?) } else { None };
-            mixer.qkv.backward(device, h, pass.linear, &mixer.spec.projection_outputs(d_qkv, gate), qkv_low, dh)?;
-            if let Some(dh) = dh {
-                mixer.norm.backward_adding(device, x, dh, dx)?;
-            }
-            Ok(())
+            let projection = InputProjection { norm: mixer.norm, linear: &mixer.qkv, low: qkv_low };
+            projection.backward(device, pass, x, &mixer.spec.projection_outputs(d_qkv, gate), propagate.then_some(dx))
         })
     }
 }

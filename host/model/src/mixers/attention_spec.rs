@@ -16,7 +16,7 @@ pub(crate) struct AttentionSpec {
     pub scale: f32,
     /// The name of a tensor with a sink for each head, relative to the layer.
     pub sinks: Option<&'static str>,
-    /// Whether `q_proj` also gives an [`OutputGate`]. The projections of q, k and v must then have a name each.
+    /// Whether `q_proj` also gives a gate for the output. The projections of q, k and v must then have a name each.
     pub output_gate: bool,
     pub qkv_bias: bool,
     pub output_bias: bool,

@@ -3,6 +3,7 @@
 use fthost_backend::{Activation, Buf, Conv, DType, DeltaRule, DeltaScan, DeltaShape, Device, Result};
 
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
+use super::input_projection::InputProjection;
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 use super::recurrent_state::RecurrentState;
 use crate::blocks::{KeptLow, Linear, Pass, Residual, RmsNorm};
@@ -196,15 +197,8 @@ impl MixerActivations for DeltaBackward<'_> {
         })?;
         let d_z_and_gates = activations.z_and_gates;
 
-        device.scope(|device| {
-            let h = mixer.norm.forward(device, x)?;
-            let dh = if propagate { Some(device.push_like(h)?) } else { None };
-            mixer.in_proj.backward(device, h, pass.linear, &[d_qkv, d_z_and_gates], activations.in_low, dh)?;
-            if let Some(dh) = dh {
-                mixer.norm.backward_adding(device, x, dh, dx)?;
-            }
-            Ok(())
-        })
+        let projection = InputProjection { norm: mixer.norm, linear: &mixer.in_proj, low: activations.in_low };
+        projection.backward(device, pass, x, &[d_qkv, d_z_and_gates], propagate.then_some(dx))
     }
 }
 

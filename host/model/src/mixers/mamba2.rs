@@ -3,6 +3,7 @@
 use fthost_backend::{Activation, Buf, Conv, DType, Device, Result, Scan, ScanShape};
 
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
+use super::input_projection::InputProjection;
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 use super::recurrent_state::RecurrentState;
 use crate::blocks::{KeptLow, Linear, Pass, Residual, RmsNorm};
@@ -198,13 +199,8 @@ impl MixerActivations for Mamba2Activations<'_> {
                 device.conv_backward(&self.conv_op(pass), d_convolved, d_xbc)
             })?;
 
-            let h = mixer.norm.forward(device, x)?;
-            let dh = if propagate { Some(device.push_like(h)?) } else { None };
-            mixer.in_proj.backward(device, h, pass.linear, &[dz, d_xbc, d_dt], self.in_low, dh)?;
-            if let Some(dh) = dh {
-                mixer.norm.backward_adding(device, x, dh, dx)?;
-            }
-            Ok(())
+            let projection = InputProjection { norm: mixer.norm, linear: &mixer.in_proj, low: self.in_low };
+            projection.backward(device, pass, x, &[dz, d_xbc, d_dt], propagate.then_some(dx))
         })
     }
 }

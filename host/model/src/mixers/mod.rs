@@ -6,6 +6,7 @@ mod attention;
 mod attention_spec;
 mod cache_batch;
 mod gated_delta;
+mod input_projection;
 mod interface;
 mod kv_cache;
 mod mamba2;

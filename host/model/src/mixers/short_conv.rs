@@ -3,6 +3,7 @@
 use fthost_backend::{Activation, Buf, Conv, DType, Device, Result};
 
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
+use super::input_projection::InputProjection;
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 use super::recurrent_state::ConvCache;
 use crate::blocks::{KeptLow, Linear, Pass, Residual, RmsNorm};
@@ -159,15 +160,8 @@ impl MixerActivations for ShortConvActivations<'_> {
         let d_projected = self.projected;
 
         let mixer = self.mixer;
-        device.scope(|device| {
-            let h = mixer.norm.forward(device, x)?;
-            let dh = if propagate { Some(device.push_like(h)?) } else { None };
-            mixer.in_proj.backward(device, h, pass.linear, &[d_projected], self.in_low, dh)?;
-            if let Some(dh) = dh {
-                mixer.norm.backward_adding(device, x, dh, dx)?;
-            }
-            Ok(())
-        })
+        let projection = InputProjection { norm: mixer.norm, linear: &mixer.in_proj, low: self.in_low };
+        projection.backward(device, pass, x, &[d_projected], propagate.then_some(dx))
     }
 }
 

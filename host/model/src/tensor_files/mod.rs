@@ -161,7 +161,7 @@ impl TensorFiles {
         if format != Format::Mxfp4 {
             return Ok((tensor, shape));
         }
-        // MXFP4 has the outputs of an expert before its inputs, and the unquantized tensor has them the other way round.
+        // MXFP4 has the outputs of an expert before its inputs, and the unquantized tensor has its inputs first.
         shape.swap(1, 2);
         Ok((tensor.transposed(matrix_shape), shape))
     }

@@ -1,7 +1,7 @@
 //! The table of all the tensors in a model's files.
 //!
-//! A mixture of experts may have 40,000 matrices, and bitsandbytes stores each as six tensors. The table is built before
-//! any memory is granted, so it keeps one name for all the pieces of a matrix, and one copy of each form.
+//! A mixture of experts may have 40,000 matrices, and bitsandbytes stores each as six tensors. The table is built
+//! before any memory is granted, so it keeps one name for all the pieces of a matrix, and one copy of each form.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -18,7 +18,7 @@ pub(crate) struct NameLayout {
 }
 
 /// Returns the rest of `name`, from its dot on, if `name` is `module` or lies inside it.
-pub(super) fn inside<'a>(name: &'a str, module: &str) -> Option<&'a str> {
+pub(crate) fn inside<'a>(name: &'a str, module: &str) -> Option<&'a str> {
     name.strip_prefix(module).filter(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 

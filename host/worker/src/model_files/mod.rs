@@ -92,7 +92,7 @@ impl ModelFiles {
         Ok(Lora { layout, init, loraplus_lr_ratio })
     }
 
-    /// Refuses a saved adapter with tensors that `layout` has no place for. This reads weights, so planning leaves it out.
+    /// Refuses a saved adapter with tensors that `layout` has no place for. This reads weights, so planning skips it.
     pub fn check_adapter(&self, layout: &LoraLayout) -> Result<()> {
         match &self.adapter {
             Some(saved) => saved.check_extras(layout, &self.base),
@@ -110,8 +110,8 @@ impl ModelFiles {
         Encoder::new(tokenizer.into(), &settings)
     }
 
-    /// Warns of a base model under a chat template. LoRA on the layers cannot give the template's special tokens a meaning
-    /// if their embeddings were never trained.
+    /// Warns of a base model under a chat template. LoRA on the layers cannot give the template's special tokens a
+    /// meaning if their embeddings were never trained.
     pub fn untrained_tokens_warning(&self, encoder: &Encoder, settings: &DataSettings) -> Result<Option<String>> {
         if settings.row_kind() != RowKind::Chat {
             return Ok(None);

@@ -1,4 +1,4 @@
-//! Tasks that need no device: previewing data, and exporting a model. Each offers one plan, which is a sum of allowances.
+//! Tasks that need no device: previewing data, and exporting a model. Each offers one plan: a sum of allowances.
 
 mod export;
 mod preview;

@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use fthost_types::Result;
 
 use crate::base::BaseModel;
-use crate::blocks::FeedForwardSpec;
 use crate::blocks::experts::RoutedExpertsSpec;
 use crate::expert_weights::{DOWN, ExpertLayout, GATE_AND_UP, GATE_UP};
 use crate::gguf::description::Description;
@@ -33,19 +32,11 @@ struct Projection {
     outputs: Selection,
 }
 
-fn routed_experts(layer: &LayerSpec) -> Option<RoutedExpertsSpec> {
-    match layer.feed_forward? {
-        FeedForwardSpec::Experts(block) => Some(block.routed),
-        FeedForwardSpec::Gemma(block) => Some(block.experts?.routed),
-        FeedForwardSpec::Mlp(_) => None,
-    }
-}
-
 /// Adds the metadata and the tensors of the model's routed experts, if it has any. An architecture that has experts
 /// has the same in all layers, which [`require_in_every_layer`] checks where a config could say otherwise.
 pub(super) fn add(description: &mut Description, model: &BaseModel, shapes: &Shapes) -> Result<()> {
     let spec = description.spec;
-    let Some(routed) = spec.layers.iter().find_map(routed_experts) else { return Ok(()) };
+    let Some(routed) = spec.layers.iter().find_map(LayerSpec::routed_experts) else { return Ok(()) };
     if !routed.renormalize {
         return Err(description.unsupported("norm_topk_prob: false"));
     }
@@ -67,7 +58,7 @@ pub(super) fn add(description: &mut Description, model: &BaseModel, shapes: &Sha
 }
 
 pub(super) fn require_in_every_layer(description: &Description) -> Result<()> {
-    if description.spec.layers.iter().any(|layer| routed_experts(layer).is_none()) {
+    if description.spec.layers.iter().any(|layer| layer.routed_experts().is_none()) {
         return Err(description.unsupported("layers without experts (mlp_only_layers, decoder_sparse_step)"));
     }
     Ok(())

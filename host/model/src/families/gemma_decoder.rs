@@ -5,11 +5,11 @@ use fthost_backend::{Activation, MAX_HEAD_DIM, MAX_NORM_WIDTH};
 use fthost_types::Result;
 use serde_json::{Map, Value};
 
+use super::family::{MAX_LAYERS, MAX_WIDTH, check_heads};
+use super::rope_extension::ExtensionBasis;
+use super::sliding_window;
 use crate::blocks::{FeedForwardSpec, GemmaFeedForwardSpec, HeadSpec, MlpNames, MlpSpec, NormSpec, RopeSpec};
 use crate::error::bad_model;
-use crate::families::family::{MAX_LAYERS, MAX_WIDTH, check_heads};
-use crate::families::rope_extension::ExtensionBasis;
-use crate::families::sliding_window;
 use crate::json_settings::JsonSettings;
 use crate::layer::LayerSpec;
 use crate::mixers::{AttentionNames, AttentionSpec, MixerSpec, QkNormSpec};

@@ -83,6 +83,27 @@ fn quantization_bit_changes_nothing_and_a_disagreement_is_told() {
 }
 
 #[test]
+fn a_head_or_experts_that_cannot_stay_packed_get_a_notice() {
+    let work = Workdir::of("qwen3_moe_fp8");
+    let said = || notices(&work.ask("plan train.yaml").ok());
+    assert!(!said().contains("dequantized"));
+
+    // One expert that is not quantized keeps the layer's six others from staying packed.
+    let mut tensors = read(&work, WEIGHTS);
+    let down = |expert: usize| format!("model.layers.1.mlp.experts.{expert}.down_proj.weight");
+    tensors.remove(&format!("{}_scale_inv", down(0))).unwrap();
+    tensors.insert(down(0), Stored { dtype: Dtype::BF16, shape: vec![72, 28], bytes: vec![0; 72 * 28 * 2] });
+    write(&work, WEIGHTS, &tensors);
+    assert!(said().contains(&format!("6 of the tensors, such as {}, cannot stay packed", down(6))), "{}", said());
+
+    let codes = Stored { dtype: Dtype::F8_E4M3, shape: vec![331, 72], bytes: vec![0; 331 * 72] };
+    let scales = Stored { dtype: Dtype::F32, shape: vec![21, 3], bytes: 1_f32.to_le_bytes().repeat(21 * 3) };
+    tensors.extend([("lm_head.weight".to_owned(), codes), ("lm_head.weight_scale_inv".to_owned(), scales)]);
+    write(&work, WEIGHTS, &tensors);
+    assert!(said().contains("7 of the tensors, such as lm_head.weight, cannot stay packed"), "{}", said());
+}
+
+#[test]
 fn a_run_that_does_not_fit_is_not_advised_to_quantize() {
     let refusal =
         Workdir::of("qwen3_fp8").train("cutoff_len=100000 --memory 100MiB").fails(3, "over-budget", &["cutoff_len="]);

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use fthost_backend::{DType, Quantization};
 use fthost_types::{Bytes, Result};
 
+use crate::blocks::PerLayerEmbedding;
 use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
 use crate::loader::WeightSource;
@@ -14,7 +15,7 @@ use crate::peft::{SavedAdapter, lora_a_name};
 use crate::spec::ModelSpec;
 use crate::stored_quantization::StoredQuantization;
 use crate::tensor_files::{BAND_ELEMENTS, RawTensor, Tensor, TensorFiles};
-use crate::wrappers::NameLayout;
+use crate::wrappers::{NameLayout, inside};
 
 /// A model as it lies on disk.
 pub struct BaseModel {
@@ -35,8 +36,15 @@ pub struct BaseModel {
 /// as `model.`, where that gives the name of a module.
 fn canonical_name(stored: &str, spec: &ModelSpec) -> Option<String> {
     let modules = [spec.embedding.name, spec.layers_name, spec.head.norm.name, spec.head.name];
-    let is_in_model =
-        |name: &&str| modules.iter().any(|module| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.')));
+    let is_per_layer_module = |name: &str| {
+        let in_text_model = name.strip_prefix(spec.text_model_name()).and_then(|rest| rest.strip_prefix('.'));
+        let is_listed = |name| PerLayerEmbedding::MODULES.iter().any(|module| inside(name, module).is_some());
+        spec.per_layer_inputs.is_some() && in_text_model.is_some_and(is_listed)
+    };
+    let is_in_model = |name: &&str| {
+        let holds_it = |module: &&str| inside(name, module).is_some_and(|rest| !rest.is_empty());
+        modules.iter().any(holds_it) || is_per_layer_module(name)
+    };
     let (prefix, _) = spec.embedding.name.split_once('.')?;
     let prefix = format!("{prefix}.");
     // The first Mamba models call the embeddings `embedding`.

@@ -59,7 +59,10 @@ impl BaseModel {
         const VALUES_PER_MATRIX: usize = 64;
         let files = self.weight_files.as_ref()?;
         let mut hash = XxHash3_64::new();
-        let is_layer_weight = |name: &&str| name.starts_with(self.spec.layers_name) && name.ends_with(".weight");
+        // Only some copies of Gemma 4 hold the projections that it never uses.
+        let is_layer_weight = |name: &&str| {
+            name.starts_with(self.spec.layers_name) && name.ends_with(".weight") && !self.spec.is_unused_kv(name)
+        };
         for name in files.names().filter(is_layer_weight) {
             let shape = files.shape(name).ok()?;
             if shape.len() != 2 {

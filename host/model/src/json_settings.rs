@@ -4,6 +4,7 @@ use std::cell::RefCell;
 
 use fthost_files::{InputFile, MAX_SETTINGS_FILE, read_text};
 use fthost_types::{Error, Result};
+use indexmap::IndexSet;
 use regex::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -16,7 +17,8 @@ pub struct JsonSettings {
     /// Every key that was read so far, with its value.
     pub keys_read: RefCell<Map<String, Value>>,
     /// A sentence for each unsupported setting that was found so far, so that all can be named at once.
-    unsupported: RefCell<Vec<String>>,
+    /// A setting that is read for each layer is named only once.
+    unsupported: RefCell<IndexSet<String>>,
 }
 
 impl JsonSettings {
@@ -80,12 +82,16 @@ impl JsonSettings {
     }
 
     pub(crate) fn note_unsupported(&self, sentence: String) {
-        self.unsupported.borrow_mut().push(sentence);
+        self.unsupported.borrow_mut().insert(sentence);
     }
 
     /// Refuses all the settings that were noted as unsupported.
     pub(crate) fn check_supported(&self) -> Result<()> {
         let found = self.unsupported.borrow();
-        if found.is_empty() { Ok(()) } else { Err(Error::unsupported(found.join(". "))) }
+        if found.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::unsupported(Vec::from_iter(found.iter().map(String::as_str)).join(". ")))
+        }
     }
 }

@@ -70,6 +70,8 @@ pub(crate) struct Loader<'a> {
     pub linears: Vec<LinearInfo>,
     /// The name and the stored shape of each tensor loaded so far.
     pub loaded: Vec<(String, Vec<usize>)>,
+    /// The tensors that the files hold quantized and the device holds as floats, though nothing is merged into them.
+    pub dequantized: Vec<String>,
     /// The hash of all stored bytes, in the order of loading. Checkpoints record it, so the order is fixed.
     pub hash: XxHash3_64,
 }
@@ -100,6 +102,7 @@ impl<'a> Loader<'a> {
             parameters: 0,
             linears: Vec::new(),
             loaded: Vec::new(),
+            dequantized: Vec::new(),
             hash: XxHash3_64::new(),
         }
     }
@@ -247,6 +250,9 @@ impl<'a> Loader<'a> {
         conversion: Conversion,
     ) -> Result<()> {
         if let Some(tensor) = tensor {
+            if tensor.is_stored_quantized() && !tensor.has_deltas() && !matches!(buf.dtype(), DType::Quantized(_)) {
+                self.dequantized.push(name.to_owned());
+            }
             let hash_sink = &mut |bytes: &[u8]| self.hash.write(bytes);
             match conversion {
                 Conversion::AsStored => tensor.upload(self.device, buf, hash_sink)?,

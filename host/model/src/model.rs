@@ -38,6 +38,8 @@ pub struct Model {
     pub(crate) linears: Vec<LinearInfo>,
     /// The name and the stored shape of each tensor, in the order of loading.
     pub(crate) loaded_tensors: Vec<(String, Vec<usize>)>,
+    /// The tensors that are stored quantized and held as floats, apart from those that an adapter is merged into.
+    pub(crate) dequantized_tensors: Vec<String>,
     pub parameters: u64,
     /// The hash of all the weights as they are stored. A dry run reads none, so there it means nothing.
     pub weights_hash: u64,
@@ -131,6 +133,7 @@ impl Model {
             unused_tensors: base.unused_tensors(&loader.loaded),
             linears: loader.linears,
             loaded_tensors: loader.loaded,
+            dequantized_tensors: loader.dequantized,
         })
     }
 

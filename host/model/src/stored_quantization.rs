@@ -7,7 +7,7 @@ use std::fmt;
 
 use fthost_backend::{Quantization, Rounding};
 use fthost_types::{Error, Result};
-use regex::Regex;
+use regex::{Regex, RegexBuilder};
 use serde_json::{Map, Value};
 
 use crate::error::bad_model;
@@ -18,6 +18,11 @@ pub(crate) const KEY: &str = "quantization_config";
 /// What to do about a kind of quantization that is not read.
 pub(crate) const UNSUPPORTED_REMEDY: &str =
     "name the 16-bit model as model_name_or_path, and set `quantization_bit: 4` or `quantization_bit: 8`";
+
+/// The most skipped modules that are read as regular expressions, and the most memory for each. Any other is read as a
+/// plain name, so a plan without weight files may take a module for quantized that is not.
+const MAX_REGEXES: usize = 64;
+const MAX_REGEX_BYTES: usize = 1 << 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -49,12 +54,22 @@ enum ModulePattern {
 }
 
 impl ModulePattern {
-    fn new(pattern: &str) -> Self {
-        let is_plain = pattern.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
-        if !is_plain && let Ok(start) = Regex::new(&format!("^(?:{pattern})")) {
-            return Self::Start(start);
+    fn read_all(texts: &[String]) -> Vec<Self> {
+        let mut patterns = Vec::new();
+        let mut regexes = 0;
+        for text in texts {
+            let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
+            if !is_plain
+                && regexes < MAX_REGEXES
+                && let Ok(start) = RegexBuilder::new(&format!("^(?:{text})")).size_limit(MAX_REGEX_BYTES).build()
+            {
+                regexes += 1;
+                patterns.push(Self::Start(start));
+            } else {
+                patterns.push(Self::Parts(format!(".{}.", text.trim_matches('.'))));
+            }
         }
-        Self::Parts(format!(".{}.", pattern.trim_matches('.')))
+        patterns
     }
 
     /// `dotted_name` is a tensor's name with a dot on each side.
@@ -131,7 +146,7 @@ impl StoredQuantization {
         let mut skipped = Vec::new();
         for key in skipped_keys {
             let patterns: Vec<String> = settings.get(key)?.unwrap_or_default();
-            skipped.extend(patterns.iter().map(|pattern| ModulePattern::new(pattern)));
+            skipped.extend(ModulePattern::read_all(&patterns));
         }
         Ok(Self { format, skipped })
     }
@@ -218,6 +233,16 @@ mod tests {
         assert_eq!(format(json!({ "quant_method": "fp8" })), Format::Fp8 { block: Some([128, 128]) });
         assert_eq!(format(json!({ "quant_method": "fp8", "weight_block_size": null })), Format::Fp8 { block: None });
         assert!(read(json!({ "quant_method": "fp8", "weight_block_size": [0, 128] })).is_err());
+    }
+
+    #[test]
+    fn a_config_cannot_fill_memory_with_regular_expressions() {
+        let regexes = |texts: &[String]| {
+            ModulePattern::read_all(texts).iter().filter(|pattern| matches!(pattern, ModulePattern::Start(_))).count()
+        };
+        assert_eq!(regexes(&[r"\w{100}".to_owned()]), 0);
+        assert_eq!(regexes(&[r"model\.layers\.\d+\.mlp\.gate".to_owned()]), 1);
+        assert_eq!(regexes(&vec!["model.layers.*.router".to_owned(); 1000]), MAX_REGEXES);
     }
 
     #[test]

@@ -14,6 +14,7 @@ use fthost_engine::{
 use fthost_files::Files;
 use fthost_model::{BaseModel, LoraLayout, LoraSpec, ModelSpec, SavedAdapter, Storage, Targets, TensorFiles};
 use fthost_types::{AdamWConfig, Bytes, DeviceKind, Grants, Offload, Result};
+use safetensors::SafeTensors;
 use serde_json::Value;
 
 const THREADS: usize = 2;
@@ -35,6 +36,12 @@ pub fn families() -> Vec<String> {
 
 pub fn read_json(path: PathBuf) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// Reads the f32 tensor `name` from the bytes of a safetensors file.
+pub fn floats(file: &[u8], name: &str) -> Vec<f32> {
+    let tensor = SafeTensors::deserialize(file).unwrap().tensor(name).unwrap();
+    tensor.data().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
 }
 
 /// The optimizer settings that the reference data was made with.
@@ -86,10 +93,8 @@ pub struct Case {
 impl Case {
     pub fn new(family: &str, activations: DType) -> Self {
         let folder = reference_folder().join(family);
-        let open = |name| Files::new(Grants::Everything).folder(&folder.join(name)).unwrap();
-        let weights = TensorFiles::of_model(&open("model")).unwrap();
-        let base = BaseModel::new(ModelSpec::read(&open("model")).unwrap(), Some(weights)).unwrap();
-        let adapter = SavedAdapter::open(&open("adapter")).unwrap();
+        let base = open_base(&folder);
+        let adapter = open_adapter(&folder);
         let layout = LoraLayout::new(&base, &adapter.spec).unwrap();
         let lora = Lora { layout, init: LoraInit::Saved(Rc::new(adapter)), loraplus_lr_ratio: 1.0 };
 
@@ -176,6 +181,22 @@ impl Case {
         let pass = TrainPass { seed: 42, step: 0, temperature: 1.0, returns_log_probs: true };
         engine.forward_backward(&self.rows, &Sft, pass).unwrap().into_iter().flatten().flatten().collect()
     }
+}
+
+/// Returns the log-probabilities and the gradients, from a device that has exactly the plan's arena.
+pub fn forward_backward(case: &Case, plan: &Plan) -> (Vec<f32>, Vec<f32>) {
+    case.with_engine(&mut cpu(plan), plan, |engine| (case.forward_backward(engine), read_grads(engine)))
+}
+
+/// Opens the model in the folder of a reference.
+pub fn open_base(reference: &Path) -> BaseModel {
+    let model = Files::new(Grants::Everything).folder(&reference.join("model")).unwrap();
+    BaseModel::new(ModelSpec::read(&model).unwrap(), Some(TensorFiles::of_model(&model).unwrap())).unwrap()
+}
+
+/// Opens the adapter in the folder of a reference.
+pub fn open_adapter(reference: &Path) -> SavedAdapter {
+    SavedAdapter::open(&Files::new(Grants::Everything).folder(&reference.join("adapter")).unwrap()).unwrap()
 }
 
 pub fn read_values(engine: &mut Engine) -> Vec<f32> {

@@ -56,11 +56,20 @@ impl Relay for ThreadRelay<'_> {
 
 /// Runs `work` on each rank, with the rank's number, and returns the results in rank order.
 fn on_ranks<T: Send>(world_size: usize, work: impl Fn(usize, &Case, &mut Engine) -> T + Sync) -> Vec<T> {
+    on_ranks_with(|| Case::new("llama", DType::F32).with_new_adapter(Targets::All, 0.2), world_size, work)
+}
+
+/// Works like [`on_ranks`], for the case that `new_case` makes.
+fn on_ranks_with<T: Send>(
+    new_case: impl Fn() -> Case + Sync,
+    world_size: usize,
+    work: impl Fn(usize, &Case, &mut Engine) -> T + Sync,
+) -> Vec<T> {
     let exchange = &Exchange { values: Mutex::new(vec![Value::Null; world_size]), barrier: Barrier::new(world_size) };
     let on_rank = &|rank| {
         let relay = ThreadRelay { exchange, rank, started: RefCell::default() };
         let group = ProcessGroup::new(RankInfo { rank, world_size }, &relay);
-        let case = Case::new("llama", DType::F32).with_new_adapter(Targets::All, 0.2);
+        let case = new_case();
         let plan = &case.plans()[0];
         case.with_engine_in_group(&mut cpu(plan), &group, plan, |engine| work(rank, &case, engine))
     };
@@ -86,6 +95,22 @@ fn the_world_size_changes_only_rounding_and_all_ranks_hold_the_same_bits() {
     let (loss, values) = &of_ranks[0];
     assert!((loss - loss_alone).abs() < 1e-5, "{loss} against {loss_alone}");
     assert!(relative_error(values, &values_alone) < 1e-3);
+}
+
+/// With a row or none for each rank, some experts get no token on some ranks.
+#[test]
+fn ranks_sum_the_gradients_of_experts_and_of_shared_keys() {
+    let step = |_, case: &Case, engine: &mut Engine| {
+        case.forward_backward(engine);
+        engine.optim_step(adamw(1e-2)).unwrap().grad_norm
+    };
+    for family in ["qwen3_moe_lora", "gpt_oss_lora", "gemma4"] {
+        let new_case = || Case::new(family, DType::F32);
+        let alone = on_ranks_with(new_case, 1, step)[0];
+        for norm in on_ranks_with(new_case, 4, step) {
+            assert!((norm / alone - 1.0).abs() < 1e-5, "{family}: {norm} against {alone}");
+        }
+    }
 }
 
 #[test]

@@ -6,18 +6,20 @@ use std::path::Path;
 use fthost_backend::DType;
 use safetensors::SafeTensors;
 use serde_json::Value;
+use tempfile::TempDir;
 
-use crate::case::{Case, cpu, read_json, reference_folder};
+use crate::case::{Case, cpu, floats, read_json, reference_folder};
 
-/// Ten times the tolerance of the loss in f32.
-pub const NOTICEABLE: f64 = 1e-4;
+/// The tolerance of a log-probability in f32, which an unchanged reference keeps to.
+pub const TOLERANCE: f32 = 1e-4;
+/// An error that no rounding explains.
+pub const NOTICEABLE: f32 = 10.0 * TOLERANCE;
 
 pub const BF16_ZERO: [u8; 2] = [0, 0];
 pub const BF16_ONE: [u8; 2] = [0x80, 0x3f];
 
-/// Copies a reference, lets `change` edit the copy's model folder, and returns how far the loss then is from the
-/// expected one.
-pub fn loss_error(family: &str, change: impl FnOnce(&Path)) -> f64 {
+/// Copies a reference's model, adapter and batch.
+pub fn copy_of(family: &str) -> TempDir {
     let original = reference_folder().join(family);
     let copy = tempfile::tempdir().unwrap();
     for folder in ["model", "adapter"] {
@@ -27,13 +29,33 @@ pub fn loss_error(family: &str, change: impl FnOnce(&Path)) -> f64 {
         }
     }
     fs::copy(original.join("batch.json"), copy.path().join("batch.json")).unwrap();
+    copy
+}
+
+/// Copies a reference, and lets `change` edit the copy's model folder. Returns the largest difference between a token's
+/// log-probability and the expected one. In a mean, the differences could cancel out.
+pub fn log_prob_error(family: &str, change: impl FnOnce(&Path)) -> f32 {
+    let copy = copy_of(family);
     change(&copy.path().join("model"));
 
     let case = Case::new(copy.path().to_str().unwrap(), DType::F32);
     let plan = &case.plans()[0];
-    let log_probs = case.with_engine(&mut cpu(plan), plan, |engine| case.forward_backward(engine));
-    let loss = -log_probs.iter().copied().map(f64::from).sum::<f64>() / log_probs.len() as f64;
-    (loss - read_json(original.join("expected.json"))["lora"]["loss"].as_f64().unwrap()).abs()
+    let found = case.with_engine(&mut cpu(plan), plan, |engine| case.forward_backward(engine));
+    let tensors = fs::read(reference_folder().join(family).join("expected.safetensors")).unwrap();
+    let of_row = |row| floats(&tensors, &format!("lora.log_probs.{row}"));
+    let expected: Vec<_> = (0..case.rows.0.len()).flat_map(of_row).collect();
+    assert_eq!(found.len(), expected.len());
+    assert!(found.iter().all(|log_prob| log_prob.is_finite()), "{family}");
+    found.iter().zip(expected).map(|(found, expected)| (found - expected).abs()).fold(0.0, f32::max)
+}
+
+/// Rewrites the weights under the names that `rename` gives them. A tensor without a new name is left out.
+pub fn rename_tensors(model: &Path, rename: impl Fn(&str) -> Option<String>) {
+    let path = model.join("model.safetensors");
+    let file = fs::read(&path).unwrap();
+    let tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter();
+    let renamed = tensors.filter_map(|(name, tensor)| Some((rename(&name)?, tensor)));
+    fs::write(path, safetensors::serialize(renamed, None).unwrap()).unwrap();
 }
 
 /// Sets a key of `config.json`. A key inside an object is named by its path, such as `text_config/rms_norm_eps`.

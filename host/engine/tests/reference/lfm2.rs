@@ -1,24 +1,18 @@
 //! Tests that LFM2's references prove each of its traits. `parity` holds them to transformers and PEFT.
 
-use std::fs;
-
-use fthost_backend::DType;
-use fthost_model::Targets;
-use safetensors::SafeTensors;
 use serde_json::json;
 
-use crate::case::{Case, cpu};
-use crate::edited::{BF16_ONE, BF16_ZERO, NOTICEABLE, fill_tensor, loss_error, set_key};
+use crate::edited::{BF16_ONE, BF16_ZERO, NOTICEABLE, TOLERANCE, fill_tensor, log_prob_error, set_key};
 
 #[test]
 fn the_references_notice_each_setting_that_is_left_at_its_default() {
     for family in ["lfm2", "lfm2_biases"] {
-        assert!(loss_error(family, |_| ()) < NOTICEABLE / 10.0, "{family}");
+        assert!(log_prob_error(family, |_| ()) < TOLERANCE, "{family}");
     }
     for (family, key) in
         [("lfm2", "norm_eps"), ("lfm2", "rope_parameters"), ("lfm2_biases", "rope_theta"), ("lfm2_biases", "conv_bias")]
     {
-        let error = loss_error(family, |model| set_key(model, key, &json!(null)));
+        let error = log_prob_error(family, |model| set_key(model, key, &json!(null)));
         assert!(error > NOTICEABLE, "without {key}, {family} is off by only {error}");
     }
 }
@@ -34,24 +28,7 @@ fn the_references_notice_each_part_that_is_made_to_do_nothing() {
         ("lfm2_biases", "model.layers.1.conv.in_proj.bias", &[BF16_ZERO]),
         ("lfm2_biases", "model.layers.1.conv.out_proj.bias", &[BF16_ZERO]),
     ] {
-        let error = loss_error(family, |model| fill_tensor(model, tensor, pattern));
+        let error = log_prob_error(family, |model| fill_tensor(model, tensor, pattern));
         assert!(error > NOTICEABLE, "without {tensor}, {family} is off by only {error}");
     }
-}
-
-/// PEFT refuses LoRA on Mamba-2's `out_proj`, but takes it on that of LFM2's convolution.
-#[test]
-fn all_means_the_modules_that_it_means_in_llamafactory() {
-    let case = Case::new("lfm2", DType::F32).with_new_adapter(Targets::All, 0.0);
-    let plan = &case.plans()[0];
-    let mut ours = Vec::new();
-    case.with_engine(&mut cpu(plan), plan, |engine| engine.save_params(&mut ours).unwrap());
-    let theirs = fs::read(case.folder.join("adapter/adapter_model.safetensors")).unwrap();
-    let [ours, theirs] = [ours, theirs].map(|file| {
-        let mut names: Vec<_> =
-            SafeTensors::deserialize(&file).unwrap().names().into_iter().map(String::from).collect();
-        names.sort();
-        names
-    });
-    assert_eq!(ours, theirs);
 }

@@ -1,6 +1,7 @@
 //! The engine's tests, which all run in process on the tiny models of `tests/reference`.
 
 mod case;
+mod consistency;
 mod data_parallel;
 mod dropout;
 mod edited;

@@ -10,7 +10,7 @@ use fthost_types::{DeviceKind, Strategy};
 use safetensors::SafeTensors;
 use serde_json::Value;
 
-use crate::case::{Case, adamw, families, read_json, relative_error};
+use crate::case::{Case, adamw, families, floats, read_json, relative_error};
 
 /// The limits of `tests/reference/README.md`.
 struct Tolerances {
@@ -41,11 +41,6 @@ const BF16: Tolerances = Tolerances {
     step_norm: 6e-2,
     adapter: 0.2,
 };
-
-fn floats(file: &[u8], name: &str) -> Vec<f32> {
-    let tensor = SafeTensors::deserialize(file).unwrap().tensor(name).unwrap();
-    tensor.data().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
-}
 
 fn check_gradients(engine: &mut Engine, expected: &[u8], section: &str, limits: &Tolerances, label: &str) {
     for (name, grad) in engine.params().named_tensors(engine.params().grads, "") {

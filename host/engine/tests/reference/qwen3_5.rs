@@ -5,21 +5,16 @@ use std::fs;
 use std::path::Path;
 
 use fthost_backend::DType;
-use fthost_engine::{Plan, Row, SampleRequest};
-use fthost_model::{SamplingParams, Targets};
+use fthost_engine::{Row, SampleRequest};
+use fthost_model::SamplingParams;
 use fthost_types::{Offload, Policy};
 use safetensors::SafeTensors;
 use serde_json::json;
 
-use crate::case::{Case, RowList, cpu, read_grads, read_json, relative_error};
-use crate::edited::{BF16_ONE, BF16_ZERO, NOTICEABLE, fill_tensor, loss_error, set_key};
+use crate::case::{Case, RowList, cpu, forward_backward, read_json, relative_error};
+use crate::edited::{BF16_ONE, BF16_ZERO, NOTICEABLE, TOLERANCE, fill_tensor, log_prob_error, rename_tensors, set_key};
 
 const MODELS: [&str; 3] = ["qwen3_5", "qwen3_5_text", "qwen3_5_moe"];
-
-/// Returns the log-probabilities and the gradients, from a device that has exactly the plan's arena.
-fn forward_backward(case: &Case, plan: &Plan) -> (Vec<f32>, Vec<f32>) {
-    case.with_engine(&mut cpu(plan), plan, |engine| (case.forward_backward(engine), read_grads(engine)))
-}
 
 /// Makes a row in which every token but the first has a label.
 fn row_of(len: usize) -> Row {
@@ -31,7 +26,7 @@ fn row_of(len: usize) -> Row {
 #[test]
 fn the_references_notice_each_setting_that_is_changed() {
     for family in MODELS {
-        assert!(loss_error(family, |_| ()) < NOTICEABLE / 10.0, "{family}");
+        assert!(log_prob_error(family, |_| ()) < TOLERANCE, "{family}");
     }
     for (family, key, value) in [
         ("qwen3_5", "text_config/rms_norm_eps", json!(null)),
@@ -41,7 +36,7 @@ fn the_references_notice_each_setting_that_is_changed() {
         ("qwen3_5_text", "attention_bias", json!(false)),
         ("qwen3_5_moe", "text_config/num_experts_per_tok", json!(2)),
     ] {
-        let error = loss_error(family, |model| set_key(model, key, &value));
+        let error = log_prob_error(family, |model| set_key(model, key, &value));
         assert!(error > NOTICEABLE, "with {key} at {value}, {family} is off by only {error}");
     }
 }
@@ -66,7 +61,8 @@ fn the_references_notice_each_part_that_is_made_to_do_nothing() {
         ("qwen3_5_moe", "layers.0.mlp.shared_expert_gate.weight", &[BF16_ZERO]),
         ("qwen3_5_moe", "layers.0.mlp.shared_expert.down_proj.weight", &[BF16_ZERO]),
     ] {
-        let error = loss_error(family, |model| fill_tensor(model, &format!("model.language_model.{tensor}"), pattern));
+        let error =
+            log_prob_error(family, |model| fill_tensor(model, &format!("model.language_model.{tensor}"), pattern));
         assert!(error > NOTICEABLE, "without {tensor}, {family} is off by only {error}");
     }
 }
@@ -85,37 +81,15 @@ fn the_reference_notices_when_attention_is_not_gated() {
         stored.chunks_mut(head_bytes).skip(1).step_by(2).for_each(|gate| gate.fill(0));
         fs::write(path, file).unwrap();
     };
-    assert!(loss_error("qwen3_5", without_gates) > NOTICEABLE);
+    assert!(log_prob_error("qwen3_5", without_gates) > NOTICEABLE);
 }
 
 /// transformers saves such files after it has loaded only the text model of a multimodal one.
 #[test]
 fn a_text_model_may_have_the_names_that_it_has_in_a_multimodal_one() {
-    let rename = |model: &Path| {
-        let path = model.join("model.safetensors");
-        let file = fs::read(&path).unwrap();
-        let tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter();
-        let renamed = tensors.map(|(name, tensor)| (name.replacen("model.", "model.language_model.", 1), tensor));
-        fs::write(path, safetensors::serialize(renamed, None).unwrap()).unwrap();
-    };
-    assert!(loss_error("qwen3_5_text", rename) < NOTICEABLE / 10.0);
-}
-
-#[test]
-fn all_means_the_modules_that_it_means_in_llamafactory() {
-    let sorted_names = |file: &[u8]| {
-        let mut names: Vec<_> = SafeTensors::deserialize(file).unwrap().names().into_iter().map(String::from).collect();
-        names.sort();
-        names
-    };
-    for family in MODELS {
-        let case = Case::new(family, DType::F32).with_new_adapter(Targets::All, 0.0);
-        let plan = &case.plans()[0];
-        let mut ours = Vec::new();
-        case.with_engine(&mut cpu(plan), plan, |engine| engine.save_params(&mut ours).unwrap());
-        let theirs = fs::read(case.folder.join("adapter/adapter_model.safetensors")).unwrap();
-        assert_eq!(sorted_names(&ours), sorted_names(&theirs), "{family}");
-    }
+    let in_wrapper = |name: &str| Some(name.replacen("model.", "model.language_model.", 1));
+    let rename = |model: &Path| rename_tensors(model, in_wrapper);
+    assert!(log_prob_error("qwen3_5_text", rename) < TOLERANCE);
 }
 
 /// The plans pack these rows differently, so that the scan's chunks and checkpoints fall at other tokens.

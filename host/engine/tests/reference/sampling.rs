@@ -76,7 +76,9 @@ fn the_leanest_plan_refills_its_cache_at_once() {
 
 #[test]
 fn a_completion_is_the_same_in_a_crowd_as_alone() {
-    for (seed, family) in (0..).zip(["llama", "mistral", "mamba2", "mamba2_groups"]) {
+    for (seed, family) in
+        (0..).zip(["llama", "mistral", "mamba2", "mamba2_groups", "gemma4", "gpt_oss_lora", "lfm2", "qwen3_5_moe"])
+    {
         let mut random = Mt::new(seed);
         let mut up_to = |most: usize| 1 + random.next_u32() as usize % most;
         for trains in [false, true] {

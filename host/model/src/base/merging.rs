@@ -36,13 +36,14 @@ impl BaseModel {
     }
 
     /// The most host memory that merging holds at once: twice the largest LoRA matrix of each adapter, in f32.
+    /// Routed experts count besides, since their last two matrices stay cached while linear layers are merged.
     pub fn merging_bytes(&self) -> Bytes {
-        let largest_pair = |adapter: &SavedAdapter| {
-            let names = adapter.tensors.names().filter(|name| name.contains(".lora_"));
-            let shapes = names.filter_map(|name| adapter.tensors.shape(name).ok());
+        let largest_pair = |adapter: &SavedAdapter, of_experts: bool| {
+            let is_counted = |name: &&str| name.contains(".lora_") && name.contains(".experts.") == of_experts;
+            let shapes = adapter.tensors.names().filter(is_counted).filter_map(|name| adapter.tensors.shape(name).ok());
             let pair_bytes = |shape: Vec<usize>| shape.into_iter().fold(2 * size_of::<f32>(), usize::saturating_mul);
             Bytes::from(shapes.map(pair_bytes).max().unwrap_or(0))
         };
-        self.merged.iter().map(largest_pair).sum()
+        self.merged.iter().map(|adapter| largest_pair(adapter, true) + largest_pair(adapter, false)).sum()
     }
 }

@@ -48,6 +48,10 @@ struct GateActivations {
 }
 
 impl PerLayerEmbedding {
+    /// The names of the table, the projection and the norm, relative to the text model.
+    pub const MODULES: [&str; 3] =
+        ["embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"];
+
     /// Loads the modules of the text model called `model`, which has `layers` layers.
     pub fn load(
         loader: &mut Loader,
@@ -58,12 +62,13 @@ impl PerLayerEmbedding {
     ) -> fthost_types::Result<Self> {
         let PerLayerInputsSpec { vocab_size, width, eps } = spec;
         let hidden_size = embed_tokens.width();
-        let table_name = format!("{model}.embed_tokens_per_layer.weight");
+        let [table_module, projection_module, norm_module] = Self::MODULES;
+        let table_name = format!("{model}.{table_module}.weight");
         let table = Embedding::load(loader, &table_name, [vocab_size, layers * width], Some((width as f32).sqrt()))?;
-        let projection_name = format!("{model}.per_layer_model_projection");
+        let projection_name = format!("{model}.{projection_module}");
         let projection = Linear::load(loader, projection_name, [layers * width, hidden_size], false)?;
         // Dividing a norm's input by √hidden is the same as multiplying its epsilon by hidden.
-        let norm_spec = NormSpec::new("per_layer_projection_norm", eps * hidden_size as f32);
+        let norm_spec = NormSpec::new(norm_module, eps * hidden_size as f32);
         let norm = norm_spec.load_in(loader, model, width)?;
         Ok(Self { embed_tokens, table, projection, norm })
     }

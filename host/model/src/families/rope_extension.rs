@@ -8,10 +8,11 @@ use fthost_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::rope::{MAX_POSITIONS, ORIGINAL_MAX_POSITIONS, RopeSettings, checked};
+use super::rope::{MAX_POSITIONS, ORIGINAL_MAX_POSITIONS, PARTIAL_FACTOR, RopeSettings, checked};
 use crate::blocks::{Llama3Scaling, RopeScaling, RopeSpec, Yarn};
 use crate::json_settings::JsonSettings;
 use crate::spec::ModelSpec;
+use crate::wrappers::TEXT_CONFIG;
 
 const LOW_FREQ_FACTOR: f32 = 1.0;
 const HIGH_FREQ_FACTOR: f32 = 4.0;
@@ -166,7 +167,7 @@ impl ModelSpec {
     pub fn write_rope_extension(&self, config: &mut Map<String, Value>) {
         let original_len = self.extension_basis.and_then(|basis| basis.original_len);
         let (Some(extension), Some(original_len)) = (self.rope_extension, original_len) else { return };
-        if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
+        if let Some(Value::Object(text_config)) = config.get_mut(TEXT_CONFIG).filter(|_| self.is_multimodal()) {
             return self.write_rope_extension(text_config);
         }
         let parameters_at = |key: &str| config.get(key).and_then(Value::as_object).filter(|found| !found.is_empty());
@@ -174,6 +175,10 @@ impl ModelSpec {
         let key = if is_new_spelling { "rope_parameters" } else { "rope_scaling" };
         let mut parameters = parameters_at(key).cloned().unwrap_or_default();
         extension.write_parameters(&mut parameters, original_len);
+        // Once RoPE is scaled, transformers takes the share that stands beside the parameters, or else its default.
+        if let Some(share) = parameters.get(PARTIAL_FACTOR) {
+            config.insert(PARTIAL_FACTOR.to_owned(), share.clone());
+        }
         config.insert(key.to_owned(), parameters.into());
         // This key would override the one among the parameters.
         config.remove(ORIGINAL_MAX_POSITIONS);

@@ -1,7 +1,7 @@
 //! Holds RoPE's frequencies to those of transformers and LLaMA-Factory, which `tests/reference/make_rope.py` records.
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{JsonSettings, ModelSpec, RopeExtension, RopeMethod};
 
@@ -49,5 +49,21 @@ fn frequencies_match_transformers_and_survive_an_export() {
         let exported = read(&exported_config);
         assert_eq!(exported.layers[0].rope.as_ref(), Some(rope), "{line}");
         assert_eq!(exported.context_len, spec.context_len, "{line}");
+    }
+}
+
+#[test]
+fn an_exported_extension_is_read_back_as_the_same_rope() {
+    for config in [
+        json!({ "model_type": "qwen3_5_text", "rope_parameters": { "partial_rotary_factor": 0.5 } }),
+        // A model for text alone never reads its `text_config`.
+        json!({ "model_type": "qwen3_5_text", "text_config": {} }),
+    ] {
+        let mut config = config.as_object().unwrap().clone();
+        config.insert("max_position_embeddings".to_owned(), 4096.into());
+        let mut spec = read(&config);
+        spec.extend_rope(RopeExtension::reaching(RopeMethod::Yarn, 4096, None).unwrap()).unwrap();
+        spec.write_rope_extension(&mut config);
+        assert_eq!(read(&config).layers[3].rope.as_ref().unwrap(), spec.layers[3].rope.as_ref().unwrap());
     }
 }

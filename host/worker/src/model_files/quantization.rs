@@ -22,5 +22,15 @@ pub(super) fn notices(base: &BaseModel, model: &ModelSettings) -> Vec<String> {
             "a matrix that an adapter is merged into is held dequantized, which takes more memory than {stored}"
         ));
     }
+    // A model that fails to load is refused elsewhere.
+    let dequantized = base.dequantized_tensors().unwrap_or_default();
+    // The head is loaded last, and is likely to be the largest of them.
+    if let Some(last) = dequantized.last() {
+        notices.push(format!(
+            "{} of the tensors, such as {last}, cannot stay packed; each is held dequantized, which takes more memory \
+             than {stored}",
+            dequantized.len()
+        ));
+    }
     notices
 }

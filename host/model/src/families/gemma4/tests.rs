@@ -165,3 +165,9 @@ fn the_key_rope_scaling_is_refused() {
     let extension = RopeExtension::reaching(RopeMethod::Linear, 100, Some(200)).unwrap();
     assert!(spec.extend_rope(extension).unwrap_err().message.starts_with("rope_scaling is not supported"));
 }
+
+#[test]
+fn a_setting_that_is_read_for_each_layer_is_refused_once() {
+    let message = text_model("gemma3_text", json!({ "partial_rotary_factor": 0.5 })).unwrap_err().message;
+    assert_eq!(message.matches("partial_rotary_factor").count(), 1, "{message}");
+}

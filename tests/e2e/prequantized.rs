@@ -85,7 +85,7 @@ fn quantization_bit_changes_nothing_and_a_disagreement_is_told() {
 #[test]
 fn a_head_or_experts_that_cannot_stay_packed_get_a_notice() {
     let work = Workdir::of("qwen3_moe_fp8");
-    let said = || notices(&work.ask("plan train.yaml").ok());
+    let said = || notices(&work.train(SHORT).ok());
     assert!(!said().contains("dequantized"));
 
     // One expert that is not quantized keeps the layer's six others from staying packed.

@@ -38,6 +38,8 @@ pub struct Model {
     pub(crate) linears: Vec<LinearInfo>,
     /// The name and the stored shape of each tensor, in the order of loading.
     pub(crate) loaded_tensors: Vec<(String, Vec<usize>)>,
+    /// The tensors that are stored quantized and held as floats, apart from those that an adapter is merged into.
+    pub(crate) dequantized_tensors: Vec<String>,
     pub parameters: u64,
     /// The hash of all the weights as they are stored. A dry run reads none, so there it means nothing.
     pub weights_hash: u64,
@@ -131,6 +133,7 @@ impl Model {
             unused_tensors: base.unused_tensors(&loader.loaded),
             linears: loader.linears,
             loaded_tensors: loader.loaded,
+            dequantized_tensors: loader.dequantized,
         })
     }
 
@@ -143,6 +146,11 @@ impl Model {
     pub fn embedding_parameters(&self) -> u64 {
         let per_layer = self.per_layer_embedding.as_ref().map_or(0, |embedding| embedding.table.parameters());
         self.embed_tokens.parameters() + per_layer
+    }
+
+    /// Whether any layer is a mixture of experts.
+    pub fn has_routed_experts(&self) -> bool {
+        self.linears.iter().any(|linear| linear.id.experts.is_some())
     }
 
     pub fn vocab_size(&self) -> usize {

@@ -3,8 +3,8 @@
 use fthost_types::{Bytes, Result};
 
 use super::BaseModel;
-use crate::blocks::FeedForwardSpec;
 use crate::expert_weights::ExpertLayout;
+use crate::layer::LayerSpec;
 use crate::peft::{SavedAdapter, lora_a_name, lora_b_name};
 use crate::tensor_files::LoraDelta;
 
@@ -31,21 +31,19 @@ impl BaseModel {
 
     /// The layout that decides the order of a fused tensor's axes where its shape does not.
     fn expert_layout(&self) -> ExpertLayout {
-        let published = self.spec.layers.iter().find_map(|layer| match layer.feed_forward {
-            Some(FeedForwardSpec::Experts(block)) => Some(block.routed.layout),
-            _ => None,
-        });
-        published.unwrap_or(ExpertLayout::Fused)
+        let routed = self.spec.layers.iter().find_map(LayerSpec::routed_experts);
+        routed.map_or(ExpertLayout::Fused, |routed| routed.layout)
     }
 
     /// The most host memory that merging holds at once: twice the largest LoRA matrix of each adapter, in f32.
+    /// Routed experts count besides, since their last two matrices stay cached while linear layers are merged.
     pub fn merging_bytes(&self) -> Bytes {
-        let largest_pair = |adapter: &SavedAdapter| {
-            let names = adapter.tensors.names().filter(|name| name.contains(".lora_"));
-            let shapes = names.filter_map(|name| adapter.tensors.shape(name).ok());
+        let largest_pair = |adapter: &SavedAdapter, of_experts: bool| {
+            let is_counted = |name: &&str| name.contains(".lora_") && name.contains(".experts.") == of_experts;
+            let shapes = adapter.tensors.names().filter(is_counted).filter_map(|name| adapter.tensors.shape(name).ok());
             let pair_bytes = |shape: Vec<usize>| shape.into_iter().fold(2 * size_of::<f32>(), usize::saturating_mul);
             Bytes::from(shapes.map(pair_bytes).max().unwrap_or(0))
         };
-        self.merged.iter().map(largest_pair).sum()
+        self.merged.iter().map(|adapter| largest_pair(adapter, true) + largest_pair(adapter, false)).sum()
     }
 }

@@ -45,10 +45,9 @@ fn a_write_one_element_past_a_buffer_is_caught() {
     let faulty = format!("{GLU_STORE} if (c.at == 0) out.set(shape.rows * shape.cols, 1.0f);");
     let answer = with_planted(&work, "doctor", "glu.cu", GLU_STORE, &faulty);
     let failed: Vec<_> = lines(&answer).into_iter().filter(|line| line.starts_with("failed")).collect();
-    assert!(
-        answer.code == 1 && matches!(&failed[..], [only] if only.contains("glu") && only.contains("wrote past")),
-        "{failed:?}"
-    );
+    // The kernel has a case for each of its five activations.
+    let all_are_caught = failed.iter().all(|line| line.contains("glu") && line.contains("wrote past"));
+    assert!(answer.code == 1 && failed.len() == 5 && all_are_caught, "{failed:?}");
 }
 
 #[test]

@@ -124,7 +124,7 @@ fn routed_experts_are_left_out_with_a_notice_whose_advice_includes_them() {
         let (said, has_experts) = run(targets);
         assert!(said.contains(&format!("set `lora_target: {targets},experts`")) && !has_experts, "{said}");
         let (said, has_experts) = run(&format!("{targets},experts"));
-        assert!(!said.contains("routed experts") && has_experts, "{said}");
+        assert!(!said.contains("routed experts") && said.contains("PEFT 0.19.1 or later") && has_experts, "{said}");
     }
     // PEFT would take a short `down_proj` to mean the routed experts too.
     let saved = work.json("output/adapter_config.json");

@@ -327,3 +327,18 @@ fn a_gguf_file_is_that_of_the_text_model_alone() {
         assert!(whole.read("merged/model-f16.gguf") == alone.read("merged/model-f16.gguf"), "{wrapper}");
     }
 }
+
+#[test]
+fn an_adapter_for_the_text_model_alone_fits_the_whole_model_and_the_reverse_is_explained() {
+    for name in ["qwen3_5", "gemma3"] {
+        let work = Workdir::of(name);
+        let expected = eval_loss(&work, "");
+        rename(&work, REFERENCE_ADAPTER, &[("model.language_model.", "model.")]);
+        let config = String::from_utf8(work.read("adapter/adapter_config.json")).unwrap();
+        work.write("adapter/adapter_config.json", config.replace("model.language_model.", "model."));
+        assert_eq!(eval_loss(&work, ""), expected, "{name}");
+    }
+    let work = Workdir::of("qwen3_5_text");
+    rename(&work, REFERENCE_ADAPTER, &[("model.layers.", "model.language_model.layers.")]);
+    work.train("").fails(2, "invalid", &["was made for a multimodal model", "model_name_or_path"]);
+}

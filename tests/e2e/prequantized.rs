@@ -202,3 +202,25 @@ fn a_hundred_thousand_tensors_are_read_within_the_plan_whichever_shard_holds_a_s
     fs::remove_file(work.path(WEIGHTS)).unwrap();
     assert_eq!(eval_loss(&work, ""), expected);
 }
+
+#[test]
+fn experts_that_bitsandbytes_left_in_16_bits_get_a_notice() {
+    let work = Workdir::of("qwen3_5_moe");
+    let settings = Workdir::of("qwen3_bnb").json("model/config.json")["quantization_config"].clone();
+    work.edit_json("model/config.json", json!({ "quantization_config": settings }));
+    let plan = |work: &Workdir| notices(&work.ask("plan train.yaml quantization_bit=4").ok());
+    assert!(plan(&work).contains("but not its routed experts"));
+    fs::remove_file(work.path(WEIGHTS)).unwrap();
+    assert!(plan(&work).contains("but not its routed experts"));
+    assert!(!plan(&Workdir::of("gpt_oss")).contains("but not its routed experts"));
+}
+
+#[test]
+fn unsloths_layout_of_gpt_oss_is_refused_with_the_model_to_take() {
+    let work = Workdir::of("gpt_oss_lora");
+    let mut tensors = read(&work, WEIGHTS);
+    let experts = tensors.remove("model.layers.0.mlp.experts.gate_up_proj").unwrap();
+    tensors.insert("model.layers.0.mlp.experts.gate_up_projs.0.weight".to_owned(), experts);
+    write(&work, WEIGHTS, &tensors);
+    work.train("").fails(2, "invalid", &["Unsloth's own layout", "openai/gpt-oss-20b"]);
+}

@@ -97,6 +97,14 @@ fn a_new_adapter_on_shuffled_rows_takes_llamafactorys_steps() {
 }
 
 #[test]
+fn a_new_adapter_on_phi_has_llamafactorys_first_values() {
+    // LLaMA-Factory 0.9.5 logged these. It draws the values of `o_proj` before those of `qkv_proj`.
+    let expected = [6.82701, 6.82701, 6.30642, 5.23432, 4.46974, 4.08086];
+    let found = losses(&Workdir::of("phi3").train("adapter_name_or_path=null").ok());
+    assert!(found.len() == 6 && found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 5e-4), "{found:?}");
+}
+
+#[test]
 fn threads_change_no_bit_and_the_batch_split_only_rounding() {
     let work = Workdir::new();
     let run = |arguments: &str| {

@@ -45,7 +45,10 @@ pub(crate) fn check_keys(config: &Map<String, Value>) -> KeyCheck {
     let mut refusals: Vec<_> = unknown_by_hint.iter().map(|(hint, names)| unknown_keys_error(*hint, names)).collect();
     if !refused.is_empty() {
         let keys = refused.join(", ");
-        let message = format!("not supported, and ignoring it would change the result: {keys}. Remove it");
+        let mut message = format!("not supported, and ignoring it would change the result: {keys}. Remove it");
+        if refused.iter().any(|key| key.starts_with("export_quantization_bit:")) {
+            message += "; for a quantized export, set `export_gguf: q4_k_m` or `export_gguf: q8_0`";
+        }
         refusals.push(Error::unsupported(message));
     }
     let notices = ignored_by_cause.iter().map(|(why, names)| format!("{} ignored: {why}", names.join(", "))).collect();

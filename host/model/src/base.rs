@@ -5,7 +5,7 @@ mod merging;
 use std::collections::BTreeSet;
 
 use fthost_backend::{DType, Quantization};
-use fthost_types::{Bytes, Result};
+use fthost_types::{Bytes, Error, Result};
 
 use crate::blocks::PerLayerEmbedding;
 use crate::error::bad_model;
@@ -91,6 +91,13 @@ impl BaseModel {
             });
         };
         files.format = quantization.as_ref().map(|quantization| quantization.format);
+        if let Some(name) = files.names().find(|name| name.contains(".experts.gate_up_projs.")) {
+            return Err(Error::unsupported(format!(
+                "{}: tensor {name} is in Unsloth's own layout of gpt-oss, which is not supported; name \
+                 openai/gpt-oss-20b or openai/gpt-oss-120b as model_name_or_path, whose experts are in 4 bits too",
+                files.name
+            )));
+        }
         let older_layout = rename_tensors(&mut files, &spec);
 
         let head = spec.head.weight_name();

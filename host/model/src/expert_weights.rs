@@ -2,7 +2,7 @@
 //!
 //! On a device, every layout becomes two stacks of matrices, in which each expert has its gate's rows before its up's.
 
-use fthost_backend::Buf;
+use fthost_backend::{Buf, DType};
 use fthost_types::Result;
 
 use crate::loader::{Loader, MatrixSpec, StackedPart};
@@ -120,6 +120,7 @@ impl StoredExperts<'_> {
             tensors.push(StackedPart { name: parameter.clone(), shape, is_transposed, row_order: row_order.clone() });
         }
         let weights = loader.stacked_matrix(&tensors)?;
+        loader.has_unquantized_experts |= !matches!(weights.dtype(), DType::Quantized(_));
 
         let mut biases = None;
         if self.bias {

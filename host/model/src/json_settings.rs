@@ -6,6 +6,7 @@ use fthost_files::{InputFile, MAX_SETTINGS_FILE, read_text};
 use fthost_types::{Error, Result};
 use indexmap::IndexSet;
 use regex::Regex;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -74,9 +75,13 @@ impl JsonSettings {
     }
 
     /// Notes `key` as unsupported, unless it is absent or has one of the `supported` values.
-    pub(crate) fn expect<T: DeserializeOwned + PartialEq>(&self, key: &str, supported: &[T]) -> Result<()> {
+    pub(crate) fn expect<T: DeserializeOwned + Serialize + PartialEq>(&self, key: &str, supported: &[T]) -> Result<()> {
         if self.get::<T>(key)?.is_some_and(|found| !supported.contains(&found)) {
-            self.note_unsupported(format!("{key}: {} is not supported", self.values[key]));
+            let mut sentence = format!("{key}: {} is not supported", self.values[key]);
+            if let Some(usual) = supported.first().and_then(|usual| serde_json::to_string(usual).ok()) {
+                sentence += &format!("; {usual} is");
+            }
+            self.note_unsupported(sentence);
         }
         Ok(())
     }

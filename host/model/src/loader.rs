@@ -72,6 +72,8 @@ pub(crate) struct Loader<'a> {
     pub loaded: Vec<(String, Vec<usize>)>,
     /// The tensors that the files hold quantized and the device holds as floats, though nothing is merged into them.
     pub dequantized: Vec<String>,
+    /// Whether any layer's routed experts are held in a float type.
+    pub has_unquantized_experts: bool,
     /// The hash of all stored bytes, in the order of loading. Checkpoints record it, so the order is fixed.
     pub hash: XxHash3_64,
 }
@@ -103,6 +105,7 @@ impl<'a> Loader<'a> {
             linears: Vec::new(),
             loaded: Vec::new(),
             dequantized: Vec::new(),
+            has_unquantized_experts: false,
             hash: XxHash3_64::new(),
         }
     }

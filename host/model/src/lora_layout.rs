@@ -151,6 +151,11 @@ impl LoraLayout {
         self.candidates.iter().any(|layer| layer.is_experts)
     }
 
+    /// Whether the adapter has LoRA on experts whose A and B would be swapped in PEFT 0.18.
+    pub fn needs_newer_peft(&self) -> bool {
+        self.modules.iter().any(|module| module.linear.experts.is_some_and(|stack| !stack.is_transposed))
+    }
+
     /// Says that the routed experts get no LoRA, if `lora_target` reads as if they might.
     pub fn frozen_experts_notice(&self) -> Option<String> {
         let asked = match &self.spec.targets {

@@ -39,7 +39,9 @@ pub struct Model {
     /// The name and the stored shape of each tensor, in the order of loading.
     pub(crate) loaded_tensors: Vec<(String, Vec<usize>)>,
     /// The tensors that are stored quantized and held as floats, apart from those that an adapter is merged into.
-    pub(crate) dequantized_tensors: Vec<String>,
+    pub dequantized_tensors: Vec<String>,
+    /// Whether any layer's routed experts are held in a float type.
+    pub has_unquantized_experts: bool,
     pub parameters: u64,
     /// The hash of all the weights as they are stored. A dry run reads none, so there it means nothing.
     pub weights_hash: u64,
@@ -134,6 +136,7 @@ impl Model {
             linears: loader.linears,
             loaded_tensors: loader.loaded,
             dequantized_tensors: loader.dequantized,
+            has_unquantized_experts: loader.has_unquantized_experts,
         })
     }
 

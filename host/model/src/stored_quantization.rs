@@ -3,6 +3,7 @@
 //! The weight files have the last word on which tensors are quantized. The list of modules here serves a plan that is
 //! made without them.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use fthost_backend::{Quantization, Rounding};
@@ -42,42 +43,41 @@ pub(crate) enum Format {
 pub struct StoredQuantization {
     pub(crate) format: Format,
     /// The modules that were left unquantized.
-    skipped: Vec<ModulePattern>,
+    skipped: Modules,
 }
 
-#[derive(Clone, Debug)]
-enum ModulePattern {
-    /// Whole parts of a module's name, with a dot on each side, such as `.layers.1.mlp.`.
-    Parts(String),
-    /// A regular expression that matches the start of a module's name.
-    Start(Regex),
+/// The modules that a config names, by whole parts of their names or by patterns.
+#[derive(Clone, Debug, Default)]
+struct Modules {
+    /// Each is a run of whole parts of a module's name, such as `layers.1.mlp`.
+    parts: HashSet<String>,
+    /// Each matches the start of a module's name.
+    starts: Vec<Regex>,
 }
 
-impl ModulePattern {
-    fn read_all(texts: &[String]) -> Vec<Self> {
-        let mut patterns = Vec::new();
-        let mut regexes = 0;
-        for text in texts {
-            let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
-            if !is_plain
-                && regexes < MAX_REGEXES
-                && let Ok(start) = RegexBuilder::new(&format!("^(?:{text})")).size_limit(MAX_REGEX_BYTES).build()
-            {
-                regexes += 1;
-                patterns.push(Self::Start(start));
-            } else {
-                patterns.push(Self::Parts(format!(".{}.", text.trim_matches('.'))));
-            }
+impl Modules {
+    fn add(&mut self, text: &str) {
+        let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
+        if !is_plain
+            && self.starts.len() < MAX_REGEXES
+            && let Ok(start) = RegexBuilder::new(&format!("^(?:{text})")).size_limit(MAX_REGEX_BYTES).build()
+        {
+            self.starts.push(start);
+        } else {
+            self.parts.insert(text.trim_matches('.').to_owned());
         }
-        patterns
     }
 
-    /// `dotted_name` is a tensor's name with a dot on each side.
-    fn matches(&self, dotted_name: &str) -> bool {
-        match self {
-            Self::Parts(parts) => dotted_name.contains(parts),
-            Self::Start(start) => start.is_match(&dotted_name[1..]),
-        }
+    /// A mixture has thousands of tensors and may name hundreds of modules, so each run of parts is looked up.
+    fn contain(&self, tensor: &str) -> bool {
+        let dots: Vec<_> = tensor.match_indices('.').map(|(at, _)| at).collect();
+        let starts_a_named_run = |start: usize| {
+            let mut ends = dots.iter().copied().chain([tensor.len()]).filter(|end| *end > start);
+            ends.any(|end| self.parts.contains(&tensor[start..end]))
+        };
+        starts_a_named_run(0)
+            || dots.iter().any(|dot| starts_a_named_run(dot + 1))
+            || self.starts.iter().any(|start| start.is_match(tensor))
     }
 }
 
@@ -143,10 +143,10 @@ impl StoredQuantization {
             "mxfp4" => (Format::Mxfp4, &["modules_to_not_convert"]),
             other => return Err(unsupported(&format!("quant_method: {other:?}"))),
         };
-        let mut skipped = Vec::new();
+        let mut skipped = Modules::default();
         for key in skipped_keys {
             let patterns: Vec<String> = settings.get(key)?.unwrap_or_default();
-            skipped.extend(ModulePattern::read_all(&patterns));
+            patterns.iter().for_each(|pattern| skipped.add(pattern));
         }
         Ok(Self { format, skipped })
     }
@@ -169,14 +169,10 @@ impl StoredQuantization {
     /// Returns how the files are expected to hold a layer's matrix of `cols` inputs. `names` are the spellings of the
     /// tensor's name, and `is_fused` says whether it holds all of a layer's experts.
     pub(crate) fn expected_kind(&self, names: &[String], cols: usize, is_fused: bool) -> Option<Quantization> {
-        let is_skipped = |name: &String| {
-            let dotted_name = format!(".{name}.");
-            self.skipped.iter().any(|pattern| pattern.matches(&dotted_name))
-        };
         // The rounding changes no size.
         let rounding = Rounding::Bf16;
         match self.format {
-            _ if names.iter().any(is_skipped) => None,
+            _ if names.iter().any(|name| self.skipped.contain(name)) => None,
             // bitsandbytes quantizes linear modules, which fused experts are not.
             Format::Bitsandbytes { is_double } => {
                 (!is_fused).then_some(Quantization::StoredNf4 { is_double, rounding })
@@ -238,7 +234,9 @@ mod tests {
     #[test]
     fn a_config_cannot_fill_memory_with_regular_expressions() {
         let regexes = |texts: &[String]| {
-            ModulePattern::read_all(texts).iter().filter(|pattern| matches!(pattern, ModulePattern::Start(_))).count()
+            let mut modules = Modules::default();
+            texts.iter().for_each(|text| modules.add(text));
+            modules.starts.len()
         };
         assert_eq!(regexes(&[r"\w{100}".to_owned()]), 0);
         assert_eq!(regexes(&[r"model\.layers\.\d+\.mlp\.gate".to_owned()]), 1);

@@ -41,12 +41,6 @@ impl BaseModel {
         Ok(Model::load_dry(self)?.loaded_tensors)
     }
 
-    /// Lists the tensors that are stored quantized and cannot stay packed, such as a head. Those that an adapter is
-    /// merged into are left out.
-    pub fn dequantized_tensors(&self) -> Result<Vec<String>> {
-        Ok(Model::load_dry(self)?.dequantized_tensors)
-    }
-
     /// Refuses a tied head that differs from the embeddings in so few places that [`Self::new`] missed them.
     /// It reads both in full, so it is no part of planning.
     pub fn check_tie(&self) -> Result<()> {

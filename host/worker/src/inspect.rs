@@ -1,6 +1,6 @@
 //! The worker's side of `fthost doctor`, and of choosing a device. Only a worker may load NVIDIA's libraries.
 
-use fthost_backend::conformance::{self, LAYOUT};
+use fthost_backend::conformance::{self, LAYOUT, Verdicts};
 use fthost_backend::{Architecture, Backend, Compiled, Compiler, Cpu, Cuda, Device, Error, Kernels, Library};
 use fthost_protocol::{Finding, Inspection, Status};
 use fthost_types::{Bytes, DeviceKind};
@@ -18,10 +18,12 @@ pub fn inspect(inspection: Inspection) -> Vec<Finding> {
         }
         Inspection::Nccl => vec![finding(Library::Nccl.name(), Library::Nccl.load(None))],
         Inspection::Operations(DeviceKind::Cpu) => {
-            let check = |kernels| check_operations(&format!("{kernels} "), Cpu::device(LAYOUT, THREADS, kernels));
-            Kernels::available().into_iter().flat_map(check).collect()
+            let open = |kernels| (format!("{kernels} "), Cpu::device(LAYOUT, THREADS, kernels));
+            check_operations(Kernels::available().into_iter().map(open))
         }
-        Inspection::Operations(DeviceKind::Cuda) => check_operations("", Cuda::device(LAYOUT, &cuda_compiler(), false)),
+        Inspection::Operations(DeviceKind::Cuda) => {
+            check_operations([(String::new(), Cuda::device(LAYOUT, &cuda_compiler(), false))])
+        }
         Inspection::Compilation(architectures) => architectures.iter().map(|name| check_compilation(name)).collect(),
     }
 }
@@ -36,21 +38,43 @@ fn finding(subject: &str, result: Result<String, Error>) -> Finding {
     }
 }
 
-/// Compares every operation with its specification. Returns one finding if all agree, and otherwise one for each fault.
-fn check_operations(prefix: &str, device: Result<Device<impl Backend + 'static>, Error>) -> Vec<Finding> {
-    let subject = format!("{prefix}operations");
-    let mut device = match device {
-        Ok(device) => device,
-        Err(error) => return vec![finding(&subject, Err(error))],
-    };
+/// Compares every operation with its specification, on each device. A device comes with the prefix of its findings.
+fn check_operations<B: Backend + 'static>(
+    devices: impl IntoIterator<Item = (String, Result<Device<B>, Error>)>,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for (operation, verdict) in conformance::check(&mut device) {
+    let mut opened = Vec::new();
+    for (prefix, device) in devices {
+        match device {
+            Ok(device) => opened.push((prefix, device)),
+            Err(error) => findings.push(finding(&format!("{prefix}operations"), Err(error))),
+        }
+    }
+    if opened.is_empty() {
+        return findings;
+    }
+    let mut devices: Vec<&mut Device> = opened.iter_mut().map(|(_, device)| -> &mut Device { device }).collect();
+    let verdicts = conformance::check_each(&mut devices, "");
+    for ((prefix, _), verdicts) in opened.iter().zip(verdicts) {
+        findings.extend(findings_of(prefix, verdicts));
+    }
+    findings
+}
+
+/// Returns one finding if all operations agree, and otherwise one for each fault.
+fn findings_of(prefix: &str, verdicts: Verdicts) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (operation, verdict) in verdicts {
         if let Err(fault) = verdict {
             findings.push(Finding::new(format!("{prefix}{operation}"), Status::Failed, fault));
         }
     }
     if findings.is_empty() {
-        findings.push(Finding::new(subject, Status::Ok, "all agree with candle, in f32 and bf16"));
+        findings.push(Finding::new(
+            format!("{prefix}operations"),
+            Status::Ok,
+            "all agree with candle, in f32 and bf16",
+        ));
     }
     findings
 }

@@ -150,34 +150,60 @@ pub(crate) fn first_difference(found: &[f32], expected: &[f32], tolerance: f32) 
     found.iter().zip(expected).map(|(a, b)| (a - b).abs()).position(|gap| gap.is_nan() || gap > limit)
 }
 
-/// Runs every case on `device`, and returns each one's name with its first fault, if it has one.
-pub fn check(device: &mut Device) -> Vec<(&'static str, Verdict<()>)> {
+/// Each case's name, with its first fault if it has one.
+pub type Verdicts = Vec<(&'static str, Verdict<()>)>;
+
+/// Runs every case on `device`.
+pub fn check(device: &mut Device) -> Verdicts {
     check_matching(device, "")
 }
 
 /// Works like [`check`], but runs only the cases whose names contain `filter`.
-pub fn check_matching(device: &mut Device, filter: &str) -> Vec<(&'static str, Verdict<()>)> {
-    let mut candle = Candle::device(LAYOUT);
-    let cases = all_cases().filter(|(name, _, _)| name.contains(filter));
-    cases.map(|(name, seeds, run)| (name, check_case(device, &mut candle, run, seeds))).collect()
+pub fn check_matching(device: &mut Device, filter: &str) -> Verdicts {
+    check_each(&mut [device], filter).remove(0)
 }
 
-/// Runs one case in every precision, with every seed below `seeds`.
-fn check_case(device: &mut Device, candle: &mut Device, run: Run, seeds: u32) -> Verdict<()> {
-    for (dtype, tolerance) in PRECISIONS {
-        for seed in 0..seeds {
-            compare(device, candle, run, seed, dtype, tolerance)
-                .map_err(|fault| format!("{dtype:?}, seed {seed}: {fault}"))?;
+/// Works like [`check_matching`] on each of `devices`. Candle takes most of the time, and runs only once for them all.
+pub fn check_each(devices: &mut [&mut Device], filter: &str) -> Vec<Verdicts> {
+    let mut candle = Candle::device(LAYOUT);
+    let mut found = vec![Verdicts::new(); devices.len()];
+    for (name, seeds, run) in all_cases().filter(|(name, _, _)| name.contains(filter)) {
+        for (verdicts, verdict) in found.iter_mut().zip(check_case(devices, &mut candle, run, seeds)) {
+            verdicts.push((name, verdict));
         }
     }
-    Ok(())
+    found
 }
 
-/// Runs one case once on both devices. A notice, such as that of a failed self-test, counts as a fault.
-fn compare(device: &mut Device, candle: &mut Device, run: Run, seed: u32, dtype: DType, tolerance: f32) -> Verdict<()> {
-    let expected = outputs(candle, run, seed, dtype)?;
+/// Runs one case in every precision, with every seed below `seeds`. A device stops at its first fault.
+fn check_case(devices: &mut [&mut Device], candle: &mut Device, run: Run, seeds: u32) -> Vec<Verdict<()>> {
+    let mut verdicts = vec![Ok(()); devices.len()];
+    for (dtype, tolerance) in PRECISIONS {
+        for seed in 0..seeds {
+            let expected = outputs(candle, run, seed, dtype);
+            for (device, verdict) in devices.iter_mut().zip(&mut verdicts).filter(|(_, verdict)| verdict.is_ok()) {
+                let compared = match &expected {
+                    Ok(expected) => compare(device, expected, run, seed, dtype, tolerance),
+                    Err(fault) => Err(fault.clone()),
+                };
+                *verdict = compared.map_err(|fault| format!("{dtype:?}, seed {seed}: {fault}"));
+            }
+        }
+    }
+    verdicts
+}
+
+/// Runs one case once. A notice, such as that of a failed self-test, counts as a fault.
+fn compare(
+    device: &mut Device,
+    expected: &[Vec<f32>],
+    run: Run,
+    seed: u32,
+    dtype: DType,
+    tolerance: f32,
+) -> Verdict<()> {
     let found = outputs(device, run, seed, dtype)?;
-    for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         if let Some(at) = first_difference(found, expected, tolerance) {
             return Err(format!("output {index} has {} at {at}; expected {}", found[at], expected[at]));
         }

@@ -191,7 +191,10 @@ impl Settings {
     pub fn check_runnable(&self) -> Result<()> {
         let missing = |message| Err(Error::invalid(Reason::MissingKey, message));
         if self.train.do_train != Some(true) && !self.evaluation.asked {
-            missing("neither do_train nor do_eval is true, so there is nothing to do; set `do_train: true`")
+            missing(
+                "neither do_train nor do_eval is true, so there is nothing to do; set `do_train: true`, or \
+                 `do_eval: true` to only evaluate",
+            )
         } else if self.evaluation.asked && !self.data.has_eval_rows() {
             missing("do_eval and eval_strategy need rows to evaluate; set val_size or eval_dataset")
         } else if self.data.datasets.is_empty() && (self.trains() || self.data.holdout.is_some()) {

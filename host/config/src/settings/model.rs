@@ -194,7 +194,10 @@ fn read_offload(fields: &mut Fields, notices: &mut Vec<String>) -> Result<Offloa
 
 impl LoraSettings {
     pub(super) fn read(fields: &mut Fields) -> Result<Self> {
-        let targets = |names: Vec<String>| if names == ["all"] { LoraTargets::All } else { LoraTargets::Named(names) };
+        // PEFT calls the same set `all-linear`.
+        let targets = |names: Vec<String>| {
+            if names == ["all"] || names == ["all-linear"] { LoraTargets::All } else { LoraTargets::Named(names) }
+        };
         Ok(Self {
             rank: fields.whole("lora_rank", 1..=MAX_LORA_RANK)?,
             alpha: fields.positive("lora_alpha")?,

@@ -206,7 +206,10 @@ impl Encoder {
         let name = self.named_template().map_or("the model's own", |template| template.name);
         Error::invalid(
             Reason::BadValue,
-            format!("template: {name} needs {token}, which the model's tokenizer lacks; choose the model's template"),
+            format!(
+                "template: {name} needs {token}, which the model's tokenizer lacks; choose the model's template, \
+                 or remove the key to use the one in its files"
+            ),
         )
     }
 

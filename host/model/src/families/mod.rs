@@ -63,7 +63,7 @@ fn find_family(model_type: &str) -> Result<&'static Family> {
     if let Some(family) = FAMILIES.iter().find(is_named) {
         return Ok(family);
     }
-    let families = FAMILIES.iter().map(|family| family.model_type);
+    let families = FAMILIES.iter().flat_map(|family| [&[family.model_type], family.aliases].concat());
     Err(unsupported_model_type(model_type, families.chain(wrappers::all().map(|wrapper| wrapper.model_type))))
 }
 

@@ -10,6 +10,7 @@ use super::rope::{self, DEFAULT_THETA, ORIGINAL_MAX_POSITIONS, RopeSettings};
 use super::sliding_window;
 use crate::blocks::{RopeScaling, RopeSpec};
 use crate::json_settings::JsonSettings;
+use crate::mixers::MixerSpec;
 use crate::spec::ModelSpec;
 
 pub(super) const FAMILY: Family =
@@ -27,7 +28,13 @@ const PHI3: LlamaLike = LlamaLike {
 fn read(config: &JsonSettings) -> Result<ModelSpec> {
     config.expect("resid_pdrop", &[0.0])?;
     config.expect("embd_pdrop", &[0.0])?;
-    PHI3.read(config)
+    let mut spec = PHI3.read(config)?;
+    for layer in &mut spec.layers {
+        if let MixerSpec::Attention(attention) = &mut layer.mixer {
+            attention.output_comes_first = true;
+        }
+    }
+    Ok(spec)
 }
 
 fn read_rope(config: &JsonSettings, head_dim: usize) -> Result<RopeSpec> {

@@ -124,3 +124,12 @@ fn what_is_not_implemented_is_refused_by_name() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn a_scaling_beside_text_config_is_refused_unless_it_is_inside_too() {
+    let linear = json!({ "rope_scaling": { "rope_type": "linear", "factor": 2 } });
+    let message = wrapped("qwen3_vl", linear.clone(), json!({})).unwrap_err().message;
+    assert!(message.contains("\"linear\" is outside text_config"), "{message}");
+    wrapped("qwen3_vl", linear.clone(), linear).unwrap();
+    wrapped("qwen2_vl", json!({ "rope_scaling": { "type": "mrope" } }), json!({})).unwrap();
+}

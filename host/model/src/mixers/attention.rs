@@ -64,9 +64,13 @@ impl AttentionSpec {
             widths[0] *= 2;
         }
         let names = &self.names.qkv[..self.names.qkv.len().min(widths.len())];
+        let load_output = |loader: &mut Loader| {
+            let name = format!("{layer}.{}", self.names.output);
+            Linear::load(loader, name, [hidden_size, self.q_width()], self.output_bias)
+        };
+        let early_output = self.output_comes_first.then(|| load_output(loader)).transpose()?;
         let qkv = Linear::load_projections(loader, layer, names, hidden_size, &widths, self.qkv_bias)?;
-        let output_name = format!("{layer}.{}", self.names.output);
-        let o_proj = Linear::load(loader, output_name, [hidden_size, self.q_width()], self.output_bias)?;
+        let o_proj = early_output.map_or_else(|| load_output(loader), Ok)?;
         let output_norm = self.output_norm.map(|norm| norm.load_in(loader, layer, hidden_size)).transpose()?;
         Ok(SelfAttention {
             norm,

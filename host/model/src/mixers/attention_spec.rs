@@ -26,6 +26,8 @@ pub(crate) struct AttentionSpec {
     pub output_norm: Option<NormSpec>,
     pub kv_sharing: KvSharing,
     pub names: AttentionNames,
+    /// Whether transformers has the output's projection before the others. LoRA's first values follow that order.
+    pub output_comes_first: bool,
 }
 
 /// The norms over each head of q and of k, which come before RoPE.
@@ -62,6 +64,7 @@ impl AttentionSpec {
             output_norm: None,
             kv_sharing: KvSharing::None,
             names,
+            output_comes_first: false,
         }
     }
 

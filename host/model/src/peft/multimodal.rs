@@ -6,14 +6,15 @@ use fthost_types::{Error, Result};
 
 use super::saved::{PEFT_PREFIX, SavedAdapter};
 use super::targets::Targets;
+use crate::error::bad_model;
 use crate::spec::ModelSpec;
-use crate::wrappers::NameLayout;
+use crate::wrappers::{NameLayout, TEXT_MODEL, inside};
 
 impl SavedAdapter {
     /// Refuses an adapter that changes a part of `model` that is not loaded. If the adapter names its modules as older
     /// releases of transformers did, this gives them their current names.
     pub fn match_to(&mut self, model: &ModelSpec) -> Result<()> {
-        let Some(wrapper) = model.wrapper else { return Ok(()) };
+        let Some(wrapper) = model.wrapper else { return self.refuse_multimodal_names() };
         let is_skipped = |name: &&str| name.strip_prefix(PEFT_PREFIX).is_some_and(|name| wrapper.skips(name));
         if let Some(name) = self.tensors.names().find(is_skipped) {
             return Err(Error::unsupported(format!(
@@ -22,10 +23,24 @@ impl SavedAdapter {
                 self.tensors.name
             )));
         }
-        if let Some(layout) = wrapper.older_layout {
+        // An adapter has flat names if it was trained on the text model alone, as `AutoModelForCausalLM` loads it.
+        for layout in wrapper.older_layout.into_iter().chain([NameLayout::FLAT]) {
             self.rename_from(layout);
         }
         Ok(())
+    }
+
+    fn refuse_multimodal_names(&self) -> Result<()> {
+        let is_in_text_model =
+            |name: &&str| name.strip_prefix(PEFT_PREFIX).and_then(|name| inside(name, TEXT_MODEL)).is_some();
+        match self.tensors.names().find(is_in_text_model) {
+            Some(name) => Err(bad_model(format!(
+                "{}: tensor {name} was made for a multimodal model, and this model is for text alone; name the \
+                 multimodal model as model_name_or_path",
+                self.tensors.name
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Translates the names of the tensors and in the settings, if the tensors' names have this `layout`.

@@ -10,7 +10,7 @@ mod qwen3_5;
 mod qwen_vl;
 mod wrapper;
 
-pub(crate) use self::names::{EMBEDDING, FINAL_NORM, LAYERS, NameLayout, inside};
+pub(crate) use self::names::{EMBEDDING, FINAL_NORM, LAYERS, NameLayout, TEXT_MODEL, inside};
 pub use self::wrapper::TEXT_CONFIG;
 pub(crate) use self::wrapper::{TextConfig, Wrapper};
 

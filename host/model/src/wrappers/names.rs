@@ -3,7 +3,7 @@
 //! This crate uses the names that transformers has given them since 4.52, which PEFT expects in an adapter.
 //! Many published files have older names, which transformers translates as it loads them.
 
-const TEXT_MODEL: &str = "model.language_model";
+pub(crate) const TEXT_MODEL: &str = "model.language_model";
 const HEAD: &str = "lm_head";
 
 pub(crate) const EMBEDDING: &str = "model.language_model.embed_tokens";
@@ -29,7 +29,7 @@ fn moved(name: &str, from: &str, to: &str) -> Option<String> {
 
 impl NameLayout {
     /// The text model has the names that it would have by itself, as in Qwen2-VL.
-    pub(super) const FLAT: Self = Self { text_model: "model", head: HEAD };
+    pub(crate) const FLAT: Self = Self { text_model: "model", head: HEAD };
     /// The text model and its head are both inside `language_model`, as in Mistral 3.
     pub(super) const NESTED: Self = Self { text_model: "language_model.model", head: "language_model.lm_head" };
 

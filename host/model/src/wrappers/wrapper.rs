@@ -63,6 +63,23 @@ pub(crate) struct TextConfig {
     pub ties_missing_head: bool,
 }
 
+/// Returns the type of RoPE's scaling that `settings` name, unless they leave RoPE unscaled.
+fn scaling_type(settings: &JsonSettings) -> Option<&str> {
+    let objects = ["rope_scaling", "rope_parameters"].into_iter().filter_map(|key| settings.values.get(key));
+    let mut named = objects.filter_map(|object| object.get("rope_type").or(object.get("type"))?.as_str());
+    named.find(|kind| !["default", "mrope"].contains(kind))
+}
+
+/// Refuses a scaling that stands only at the top of `config.json`, where it would have no effect.
+fn check_rope_is_nested(config: &JsonSettings, text: &JsonSettings) -> Result<()> {
+    match scaling_type(config) {
+        Some(kind) if scaling_type(text) != Some(kind) => Err(bad_model(format!(
+            "RoPE scaling {kind:?} is outside {TEXT_CONFIG}, where the text model does not read it; move it inside"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 impl Wrapper {
     /// Takes the text model's settings out of the wrapper's `config`.
     pub fn text_config(&self, config: &JsonSettings) -> Result<TextConfig> {
@@ -73,6 +90,9 @@ impl Wrapper {
             None if self.may_be_flat => config.values.clone(),
             None => return Err(bad_model(format!("{TEXT_CONFIG} is missing"))),
         });
+        if is_nested {
+            check_rope_is_nested(config, &text)?;
+        }
         let text_model = self.find_text_model(&text).map_err(|error| error.at(TEXT_CONFIG))?;
         text.values.insert("model_type".to_owned(), text_model.family.into());
         (text_model.translate)(&mut text.values);

@@ -23,13 +23,19 @@ pub(super) fn notices(base: &BaseModel, model: &ModelSettings) -> Vec<String> {
         ));
     }
     // A model that fails to load is refused elsewhere.
-    let dequantized = base.dequantized_tensors().unwrap_or_default();
+    let Ok(loaded) = base.check(&[]) else { return notices };
+    let dequantized = &loaded.dequantized_tensors;
     // The head is loaded last, and is likely to be the largest of them.
     if let Some(last) = dequantized.last() {
         notices.push(format!(
             "{} of the tensors, such as {last}, cannot stay packed; each is held dequantized, which takes more memory \
              than {stored}",
             dequantized.len()
+        ));
+    } else if loaded.has_unquantized_experts && base.merged.is_empty() {
+        notices.push(format!(
+            "the checkpoint is stored in {stored}, but not its routed experts, which are most of it; for less memory, \
+             name the original model as model_name_or_path, and set `quantization_bit: 4`"
         ));
     }
     notices

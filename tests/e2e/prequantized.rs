@@ -208,11 +208,15 @@ fn experts_that_bitsandbytes_left_in_16_bits_get_a_notice() {
     let work = Workdir::of("qwen3_5_moe");
     let settings = Workdir::of("qwen3_bnb").json("model/config.json")["quantization_config"].clone();
     work.edit_json("model/config.json", json!({ "quantization_config": settings }));
-    let plan = |work: &Workdir| notices(&work.ask("plan train.yaml quantization_bit=4").ok());
-    assert!(plan(&work).contains("but not its routed experts"));
+    let is_told = |work: &Workdir| {
+        let answer = work.ask("plan train.yaml quantization_bit=4");
+        assert_eq!(answer.code, 0, "{answer:?}");
+        answer.stderr.contains("but not its routed experts")
+    };
+    assert!(is_told(&work));
     fs::remove_file(work.path(WEIGHTS)).unwrap();
-    assert!(plan(&work).contains("but not its routed experts"));
-    assert!(!plan(&Workdir::of("gpt_oss")).contains("but not its routed experts"));
+    assert!(is_told(&work));
+    assert!(!is_told(&Workdir::of("gpt_oss")));
 }
 
 #[test]

@@ -35,8 +35,9 @@ def load(folder: str) -> nn.Module:
     """Loads the whole model. None of its tensors may be missing from the files."""
     is_multimodal = "vision_config" in json.loads(Path(folder, "config.json").read_text())
     kind = hf.AutoModelForImageTextToText if is_multimodal else hf.AutoModelForCausalLM
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False}
-    model, loading = kind.from_pretrained(folder, output_loading_info=True, **options)
+    # PyTorch's grouped product of experts refuses the references' awkward sizes.
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
+    model, loading = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
     assert not loading["missing_keys"] and not loading["mismatched_keys"], loading
     return model
 

@@ -23,8 +23,10 @@ def precision_keys(quantized: bool) -> Keys:
 
 
 def unexpected_notices(report: Any) -> list[str]:
-    """Returns a run's notices, but for the one that a run in f32 is slow. Any other tells of a fallback or a fault."""
-    return [notice for notice in report["notices"] if "the GPU computes in f32" not in notice]
+    """Returns a run's notices that tell of a fallback or a fault."""
+    # A run in f32 is told that it is slow, and Gemma 4's references have a key that only LLaMA-Factory needs.
+    harmless = ("the GPU computes in f32", "disable_gradient_checkpointing ignored")
+    return [notice for notice in report["notices"] if not any(words in notice for words in harmless)]
 
 
 def command(name: str, keys: Keys, *flags: str) -> list[object]:

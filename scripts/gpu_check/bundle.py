@@ -7,6 +7,9 @@ from pathlib import Path
 
 from . import HOME, MIB, Failure
 
+# No part reads the files and folders with these names.
+UNUSED = ["__pycache__", "expected.safetensors"]
+
 
 def write_bundle(fthost: Path | None, guest: Path | None, archive: Path | None) -> None:
     """Builds the binary and the guest, unless they are given."""
@@ -29,12 +32,14 @@ def write_bundle(fthost: Path | None, guest: Path | None, archive: Path | None) 
         "gpu-check": HOME / "gpu-check",
         "gpu_check": HOME / "gpu_check",
         "kernels": root / "host/backend/kernels",
-        "reference": root / "tests/reference",
     }
+    # The parts train only the references that have a config.
+    for config in sorted(root.glob("tests/reference/*/train.yaml")):
+        contents[f"reference/{config.parent.name}"] = config.parent
 
     archive = archive or target / "gpu-check.tar.gz"
     archive.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(archive, "w:gz", compresslevel=6, dereference=True) as tar:
         for name, path in contents.items():
-            tar.add(path, f"gpu-check/{name}", filter=lambda entry: None if "__pycache__" in entry.name else entry)
+            tar.add(path, f"gpu-check/{name}", filter=lambda entry: None if Path(entry.name).name in UNUSED else entry)
     print(f"{archive}: {archive.stat().st_size / MIB:.0f} MiB")

@@ -6,11 +6,9 @@ The models whose names end in `_lora` have LoRA on their routed experts. They ne
 since PEFT 0.18.1 stores that LoRA with A and B swapped. So the script is run twice, and writes what its PEFT allows.
 """
 
-import argparse
 import functools
 import json
 import math
-import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -261,17 +259,10 @@ def has_expert_lora(name: str) -> bool:
 def main() -> None:
     has_new_peft = Version(version("peft")) >= Version("0.19.1")
     names = [name for name in mixtures(Shape()) if has_expert_lora(name) == has_new_peft]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out_dir", type=Path, help="each model's folder in here is replaced")
-    parser.add_argument("--seed", type=int, default=0, help="draws the weights, and sizes that are always awkward")
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    for name in args.only:
-        rng = random.Random(f"{args.seed}/{name}")  # per model, so that --only changes nothing
+    args = reference.argument_parser(__doc__, names).parse_args()
+    for name, rng in reference.chosen_models(args):
         shape = replace(Shape.odd(rng), layers=2)
-        torch.manual_seed(rng.getrandbits(32))
-        with reference.in_empty_folder(args.out_dir / name):
+        with reference.writing_model(args.out_dir / name, rng):
             write_reference(name, mixtures(shape)[name], shape)
 
 

@@ -5,13 +5,10 @@ The folders have the same contents as those of make_reference.py, which does the
 modules that LLaMA-Factory picks for `lora_target: all`.
 """
 
-import argparse
 import copy
-import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -248,15 +245,9 @@ def write_reference(name: str, gemma: Gemma) -> None:
 
 def main() -> None:
     names = list(gemmas())
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out_dir", type=Path, help="each model's folder in here is replaced")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    for name in args.only:
-        torch.manual_seed(random.Random(f"{args.seed}/{name}").getrandbits(32))  # so that --only changes nothing
-        with reference.in_empty_folder(args.out_dir / name):
+    args = reference.argument_parser(__doc__, names).parse_args()
+    for name, rng in reference.chosen_models(args):
+        with reference.writing_model(args.out_dir / name, rng):
             write_reference(name, gemmas()[name])
 
 

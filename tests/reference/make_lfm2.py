@@ -1,12 +1,8 @@
 #!/usr/bin/env python3
 """Write tiny LFM2 models, with the same contents as the references of make_reference.py."""
 
-import argparse
-import random
-from pathlib import Path
 
-import torch
-from make_reference import Family, Json, Shape, in_empty_folder, write_family
+from make_reference import Family, Json, Shape, argument_parser, chosen_models, write_family, writing_model
 
 # These are the modules that LLaMA-Factory's `all` finds. `out_proj` names both attention's and the convolution's.
 LINEARS = ["q_proj", "k_proj", "v_proj", "out_proj", "in_proj", "w1", "w2", "w3"]
@@ -39,15 +35,9 @@ def configs(s: Shape) -> dict[str, Json]:
 
 def main() -> None:
     names = list(configs(SHAPE))
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out_dir", type=Path, help="each family's folder in here is replaced")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    for name in args.only:
-        torch.manual_seed(random.Random(f"{args.seed}/{name}").getrandbits(32))
-        with in_empty_folder(args.out_dir / name):
+    args = argument_parser(__doc__, names).parse_args()
+    for name, rng in chosen_models(args):
+        with writing_model(args.out_dir / name, rng):
             write_family(name, Family(configs(SHAPE)[name], LINEARS), SHAPE)
 
 

@@ -6,11 +6,8 @@ The folders have the same contents as those of make_reference.py, which does the
 The two Mistral 3 folders in the repository have seed 1. With seed 0, PyTorch's own bf16 misses the tolerances.
 """
 
-import argparse
-import random
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from unittest import mock
 
 import make_reference as reference
@@ -168,17 +165,10 @@ def write_reference(name: str, wrapper: Wrapper, shape: Shape) -> None:
 
 def main() -> None:
     names = list(wrappers(Shape()))
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out_dir", type=Path, help="each model's folder in here is replaced")
-    parser.add_argument("--seed", type=int, default=0, help="draws the weights, and sizes that are always awkward")
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    for name in args.only:
-        rng = random.Random(f"{args.seed}/{name}")  # per model, so that --only changes nothing
+    args = reference.argument_parser(__doc__, names).parse_args()
+    for name, rng in reference.chosen_models(args):
         shape = Shape.odd(rng)
-        torch.manual_seed(rng.getrandbits(32))
-        with reference.in_empty_folder(args.out_dir / name):
+        with reference.writing_model(args.out_dir / name, rng):
             write_reference(name, wrappers(shape)[name], shape)
 
 

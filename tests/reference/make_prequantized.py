@@ -7,9 +7,7 @@ The expected numbers are those of the weights as bitsandbytes and transformers d
 The folder qwen3_bnb in the repository has seed 1. With seed 0, the last step's norm misses the tolerance in bf16.
 """
 
-import argparse
 import json
-import random
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -213,15 +211,9 @@ def write_checkpoint(name: str, checkpoint: Checkpoint, dequantized: Path) -> No
 
 def main() -> None:
     names = [*checkpoints(), "quantized_tensors"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out_dir", type=Path, help="each folder in here is replaced")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    for name in args.only:
-        torch.manual_seed(random.Random(f"{args.seed}/{name}").getrandbits(32))
-        with reference.in_empty_folder(args.out_dir.resolve() / name), tempfile.TemporaryDirectory() as scratch:
+    args = reference.argument_parser(__doc__, names).parse_args()
+    for name, rng in reference.chosen_models(args):
+        with reference.writing_model(args.out_dir.resolve() / name, rng), tempfile.TemporaryDirectory() as scratch:
             if name == "quantized_tensors":
                 write_single_tensors()
             else:

@@ -6,11 +6,8 @@ The folders have the same contents as those of make_reference.py, which does the
 The default seed is 2. With seed 0, PyTorch's own bf16 misses the tolerance of a step's norm.
 """
 
-import argparse
-import random
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from unittest import mock
 
 import make_experts as experts
@@ -147,16 +144,9 @@ def write_reference(name: str, model: Model) -> None:
 
 def main() -> None:
     names = list(models(SHAPE))
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out_dir", type=Path, help="each model's folder in here is replaced")
-    parser.add_argument("--seed", type=int, default=2, help="draws the weights")
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    for name in args.only:
-        # Each model has a seed of its own, so that --only changes nothing.
-        torch.manual_seed(random.Random(f"{args.seed}/{name}").getrandbits(32))
-        with reference.in_empty_folder(args.out_dir / name):
+    args = reference.argument_parser(__doc__, names, default_seed=2).parse_args()
+    for name, rng in reference.chosen_models(args):
+        with reference.writing_model(args.out_dir / name, rng):
             write_reference(name, models(SHAPE)[name])
 
 

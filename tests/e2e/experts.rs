@@ -2,22 +2,18 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::export::eval_loss;
 use crate::tensors::{Stored, Tensors, read, write};
 use crate::train::ADAPTER;
-use crate::workdir::Workdir;
+use crate::workdir::{Workdir, notices};
 
 /// Between them, these references have every layout of files.
 const MIXTURES: [&str; 5] = ["qwen3_moe", "qwen3_moe_lora", "qwen3_vl_moe", "gpt_oss", "gpt_oss_lora"];
 const WEIGHTS: &str = "model/model.safetensors";
 const REFERENCE_ADAPTER: &str = "adapter/adapter_model.safetensors";
 const NEW_ADAPTER: &str = "adapter_name_or_path=null";
-
-fn notices(report: &Value) -> String {
-    report["notices"].to_string()
-}
 
 fn edit_tensors(work: &Workdir, path: &str, edit: impl FnOnce(&mut Vec<(String, Stored)>)) {
     let mut tensors = Vec::from_iter(read(work, path));

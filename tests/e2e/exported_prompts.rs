@@ -5,17 +5,12 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::export::{eval_loss, lines};
-use crate::workdir::Workdir;
+use crate::workdir::{Workdir, notices};
 
 /// Returns the tokenized rows that `fthost data` prints for `model`. It uses no config file, so only `keys` and the
 /// model's own files decide the template.
 fn rows(work: &Workdir, model: &str, keys: &str) -> Vec<String> {
     lines(work, &format!("data model_name_or_path={model} dataset=tiny --json {keys}"), "")
-}
-
-/// Returns a report's notices as one text to search.
-fn notices(report: &Value) -> String {
-    report["notices"].to_string()
 }
 
 #[test]

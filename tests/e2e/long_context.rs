@@ -7,7 +7,7 @@ use crate::guest::Guest;
 use crate::released::releases;
 use crate::train::{assert_as_llamafactory, losses};
 use crate::trainers::adapter_config;
-use crate::workdir::{Workdir, merged};
+use crate::workdir::{Workdir, merged, notices};
 
 /// These keys ask for the scaling that `qwen3_yarn` has in its config: 1,000 tokens need 4 times its 256.
 const YARN_KEYS: &str = "rope_scaling=yarn cutoff_len=1000";
@@ -17,10 +17,6 @@ fn unscaled_model() -> Workdir {
     let work = Workdir::of("qwen3_yarn");
     work.edit_json("model/config.json", json!({ "rope_scaling": null }));
     work
-}
-
-fn notices(report: &Value) -> String {
-    report["notices"].to_string()
 }
 
 /// A reference only proves a trait if the trait moves its loss by more than the tolerance.

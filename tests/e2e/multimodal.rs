@@ -9,7 +9,7 @@ use crate::budget::bytes;
 use crate::export::eval_loss;
 use crate::tensors::{Stored, Tensors, read, write};
 use crate::train::{ADAPTER, losses};
-use crate::workdir::{Workdir, merged, repository};
+use crate::workdir::{Workdir, merged, notices, repository};
 
 /// The folders in `tests/reference` that `make_multimodal.py` writes.
 const WRAPPERS: [&str; 5] = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "mistral3", "mistral3_ministral3"];
@@ -49,10 +49,6 @@ fn is_skipped(name: &str) -> bool {
 
 fn skipped(tensors: &Tensors) -> Tensors {
     tensors.clone().into_iter().filter(|(name, _)| is_skipped(name)).collect()
-}
-
-fn notices(report: &Value) -> String {
-    report["notices"].to_string()
 }
 
 /// Tensors that could not be loaded as weights: integers, half bytes, a scalar and an empty one.

@@ -4,21 +4,17 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use safetensors::Dtype;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::export::eval_loss;
 use crate::tensors::{Stored, read, write};
 use crate::train::ADAPTER;
-use crate::workdir::Workdir;
+use crate::workdir::{Workdir, notices};
 
 const CHECKPOINTS: [&str; 5] = ["qwen3_bnb", "mistral3_bnb", "qwen3_fp8", "qwen3_moe_fp8", "ministral3_fp8"];
 const WEIGHTS: &str = "model/model.safetensors";
 const QUERIES: &str = "model.layers.0.self_attn.q_proj.weight";
 const SHORT: &str = "max_steps=2 warmup_steps=0 overwrite_output_dir=true";
-
-fn notices(report: &Value) -> String {
-    report["notices"].to_string()
-}
 
 #[test]
 fn config_json_alone_gives_the_same_plan_as_the_weight_files() {

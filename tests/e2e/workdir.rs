@@ -210,6 +210,11 @@ impl Workdir {
     }
 }
 
+/// Returns a report's notices as one text to search.
+pub fn notices(report: &Value) -> String {
+    report["notices"].to_string()
+}
+
 /// Returns `object` with the top-level keys of `changes` set.
 pub fn merged(mut object: Value, changes: Value) -> Value {
     object.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());

@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::released::releases;
 use crate::train::{ADAPTER, losses};
-use crate::workdir::Workdir;
+use crate::workdir::{Workdir, notices};
 
 const ANYWAY: &str = "resume_with_changed_data=true";
 
@@ -22,10 +22,6 @@ fn reorder_data(work: &Workdir) {
     let mut rows = work.json("data/tiny.json");
     rows.as_array_mut().unwrap().swap(0, 1);
     work.write("data/tiny.json", rows.to_string());
-}
-
-fn notices(report: &Value) -> String {
-    report["notices"].to_string()
 }
 
 #[test]

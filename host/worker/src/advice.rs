@@ -51,10 +51,10 @@ pub fn advise(
     available: AvailableMemory,
     leanest_of: impl Fn(&Settings) -> Result<Offer>,
 ) -> Result<Vec<Advice>> {
-    let if_it_fits = |variant: &Variant| {
-        let offer = leanest_of(&variant.settings)?;
-        Ok(available.holds(&offer).then(|| Advice::new(variant.changes.join(" "), &offer)))
+    let if_offer_fits = |variant: &Variant, offer: &Offer| {
+        available.holds(offer).then(|| Advice::new(variant.changes.join(" "), offer))
     };
+    let if_it_fits = |variant: &Variant| Ok(if_offer_fits(variant, &leanest_of(&variant.settings)?));
     let with_longest_fitting_rows = |variant: &Variant| {
         bisect(SHORTEST_USEFUL_ROW..settings.data.cutoff_len, |len| {
             if_it_fits(&variant.with(format!("cutoff_len={len}"), |settings| settings.data.cutoff_len = len))
@@ -85,15 +85,18 @@ pub fn advise(
     // No single change is enough, so changes are combined, with and without offloading.
     let in_bf16 = unchanged.with_bf16().unwrap_or(unchanged);
     let in_4_bits = with_quantization(&in_bf16, QuantizationBits::Four).unwrap_or(in_bf16);
-    let mut offloaded = in_4_bits.with_offload(Offload::All);
-    // Offloading to a tmpfs saves no memory.
-    if let Some(variant) = &offloaded
-        && leanest_of(&variant.settings)?.bytes >= leanest_of(&in_4_bits.settings)?.bytes
-    {
-        offloaded = None;
+    let offer_in_4_bits = leanest_of(&in_4_bits.settings)?;
+    let mut combinations = Vec::new();
+    if let Some(offloaded) = in_4_bits.with_offload(Offload::All) {
+        let offer = leanest_of(&offloaded.settings)?;
+        // Offloading to a tmpfs saves no memory.
+        if offer.bytes < offer_in_4_bits.bytes {
+            combinations.push((offloaded, offer));
+        }
     }
-    for variant in [offloaded, Some(in_4_bits)].iter().flatten() {
-        match if_it_fits(variant)? {
+    combinations.push((in_4_bits, offer_in_4_bits));
+    for (variant, offer) in &combinations {
+        match if_offer_fits(variant, offer) {
             Some(found) => advice.push(found),
             None => advice.extend(with_longest_fitting_rows(variant)?),
         }

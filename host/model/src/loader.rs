@@ -63,7 +63,7 @@ pub(crate) struct LinearInfo {
 
 pub(crate) struct Loader<'a> {
     pub device: &'a mut Device,
-    pub source: &'a dyn WeightSource,
+    source: &'a dyn WeightSource,
     pub storage: Storage,
     /// The number of values loaded so far.
     pub parameters: u64,
@@ -80,7 +80,7 @@ pub(crate) struct Loader<'a> {
 
 /// What happens to a tensor's elements on the way into their buffer, besides a change of type.
 #[derive(Clone, Copy)]
-pub(crate) enum Conversion {
+enum Conversion {
     AsStored,
     Transposed,
     /// One is added to each element.
@@ -125,7 +125,7 @@ impl<'a> Loader<'a> {
     }
 
     /// The type of a matrix that is never quantized. It keeps its stored type, unless activations are bf16.
-    pub fn unquantized_dtype(&self) -> Option<DType> {
+    fn unquantized_dtype(&self) -> Option<DType> {
         (self.storage.activations == DType::Bf16).then_some(DType::Bf16)
     }
 
@@ -244,7 +244,7 @@ impl<'a> Loader<'a> {
     }
 
     /// Uploads the tensor `name` to `buf`, if the model has weight files, and records it.
-    pub fn fill(
+    fn fill(
         &mut self,
         name: &str,
         stored_shape: &[usize],

@@ -19,9 +19,8 @@ pub(super) fn check_aux_loss(settings: &Settings, layout: &LoraLayout) -> Result
 pub(super) fn notices(settings: &Settings, layout: &LoraLayout) -> Vec<String> {
     let mut notices = Vec::from_iter(layout.frozen_experts_notice());
     if settings.trains() && layout.needs_newer_peft() {
-        notices.push(
-            "an adapter on these experts loads in PEFT 0.19.1 or later; for an older PEFT, merge it with `fthost export`".to_owned(),
-        );
+        let remedy = "for an older PEFT, merge it with `fthost export`";
+        notices.push(format!("an adapter on these experts loads in PEFT 0.19.1 or later; {remedy}"));
     }
     if settings.train.moe_aux_loss_coef.is_some() {
         notices.push("moe_aux_loss_coef ignored: it applies only when a mixture of experts is trained".to_owned());

@@ -52,11 +52,11 @@ pub use example::Example;
 pub use formats::ReadingCost;
 use fthost_types::{Bytes, Error, Reason};
 pub use guest_datasets::Examples;
-pub use run_datasets::Datasets;
+pub use run_datasets::{Datasets, EvalSet};
 pub use selection::{Hub, HubDataset};
 pub use sources::Sources;
 pub use templates::Runtime;
-pub use token_file::{RowEntry, TokenFile, Totals};
+pub use token_file::{GroupKind, RowEntry, TokenFile, Totals};
 pub use tokenizer::{
     CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TokenKind, Tokenizer,
     VOCABULARY_FILES, Vocabulary,

@@ -19,9 +19,19 @@ use crate::{bad_dataset, packing};
 pub struct Datasets {
     pub train: TokenFile,
     pub eval: TokenFile,
+    /// Under `eval_on_each_dataset`, the rows of `eval` that each name in `eval_dataset` has. Otherwise this is empty.
+    pub eval_sets: Vec<EvalSet>,
     /// This is present if `val_size` has shuffled rows that are not packed. For each row in file order, it holds one
     /// more than the row's index in `train`, or zero if the row was dropped or held out.
     train_positions: Option<DiskVec<1>>,
+}
+
+/// One of several datasets that are evaluated apart.
+pub struct EvalSet {
+    /// The dataset's name, as `eval_dataset` spells it.
+    pub name: String,
+    /// The indices of its rows in [`Datasets::eval`].
+    pub rows: Range<u64>,
 }
 
 impl Datasets {
@@ -53,7 +63,7 @@ impl Sources<'_> {
             notify(notice);
         }
         let settings = self.settings;
-        let Datasets { mut train, mut eval, mut train_positions } =
+        let Datasets { mut train, mut eval, mut train_positions, eval_sets } =
             self.tokenize_in_file_order(encoder, vocab_size, &mut notify)?;
 
         let mut packer = Packer { settings, encoder, notify };
@@ -77,7 +87,7 @@ impl Sources<'_> {
         if settings.has_eval_rows() {
             check_has_labels(&eval, "evaluate", settings.row_kind())?;
         }
-        Ok(Datasets { train, eval, train_positions })
+        Ok(Datasets { train, eval, eval_sets, train_positions })
     }
 
     fn tokenize_in_file_order(
@@ -104,7 +114,7 @@ impl Sources<'_> {
             }
             Ok(RowStats::default())
         })?;
-        Ok(Datasets { train: train.finish()?, eval: eval.finish()?, train_positions: None })
+        Ok(Datasets { train: train.finish()?, eval: eval.finish()?, eval_sets: Vec::new(), train_positions: None })
     }
 }
 
@@ -192,7 +202,7 @@ impl<N: FnMut(String)> Packer<'_, N> {
             rows.retain(|row| row.tokens > 0);
             if self.settings.packing.is_none() {
                 for row in rows {
-                    writer.push(&all.read(row)?)?;
+                    writer.copy(all, row)?;
                 }
                 continue;
             }

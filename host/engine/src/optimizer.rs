@@ -1,7 +1,7 @@
 //! The optimizer step: AdamW with gradient clipping, as in PyTorch.
 
 use fthost_backend::{AdamW, Buf, DType, Device, Result};
-use fthost_model::TensorFiles;
+use fthost_model::{NamedBuf, TensorFiles};
 use fthost_types::AdamWConfig;
 
 use crate::params::Params;
@@ -73,7 +73,7 @@ impl Optimizer {
     }
 
     /// Returns the moments of each tensor, under the names that PyTorch gives them.
-    pub fn named_moments(&self, params: &Params) -> Vec<(String, Buf)> {
+    pub fn named_moments(&self, params: &Params) -> Vec<NamedBuf> {
         let mut named = params.named_tensors(self.first_moments, ".exp_avg");
         named.extend(params.named_tensors(self.second_moments, ".exp_avg_sq"));
         named

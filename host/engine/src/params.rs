@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Result};
-use fthost_model::Weight;
+use fthost_model::{NamedBuf, Weight};
 
 /// Each tensor starts at a multiple of this many values.
 const ALIGNMENT: usize = 64;
@@ -13,7 +13,8 @@ const ALIGNMENT: usize = 64;
 pub struct ParamSpec {
     /// The name under which the tensor is saved.
     pub name: String,
-    pub shape: [usize; 2],
+    /// The shape in which the tensor is saved. On a device, a vector `[len]` is the one row `[1, len]`.
+    pub shape: Vec<usize>,
     /// In a flat buffer, the tensors lie in the order of their sections, and within a section in that of declaration.
     pub section: u32,
     pub hyperparameters: ParamHyperparameters,
@@ -59,9 +60,9 @@ impl Params {
         by_section.sort_by_key(|param| param.spec.section);
         let mut len = 0;
         for param in by_section {
-            let [rows, cols] = param.spec.shape;
-            param.range = len..len + rows * cols;
-            len += (rows * cols).next_multiple_of(ALIGNMENT);
+            let elements: usize = param.spec.shape.iter().product();
+            param.range = len..len + elements;
+            len += elements.next_multiple_of(ALIGNMENT);
         }
         let values = device.push_zeroed([len, 1], DType::F32)?;
         let grads = device.push_zeroed([if trainable { len } else { 0 }, 1], DType::F32)?;
@@ -76,7 +77,7 @@ impl Params {
     /// Returns the part of the buffer `flat` that belongs to tensor `index`, in that tensor's shape.
     pub fn tensor(&self, index: usize, flat: Buf) -> Buf {
         let Param { spec, range } = &self.entries[index];
-        flat.slice(range.clone()).with_cols(spec.shape[1])
+        flat.slice(range.clone()).with_cols(spec.shape.last().copied().unwrap_or(1))
     }
 
     /// Returns tensor `index` for a block to compute with: its part of `values`, and its gradient if it has one.
@@ -86,14 +87,17 @@ impl Params {
     }
 
     /// Returns the current value of each tensor, under the name that it is saved with.
-    pub(crate) fn named_values(&self) -> Vec<(String, Buf)> {
+    pub(crate) fn named_values(&self) -> Vec<NamedBuf> {
         self.named_tensors(self.values, "")
     }
 
     /// Splits the buffer `flat` into its tensors, each under its name followed by `suffix`.
-    pub fn named_tensors(&self, flat: Buf, suffix: &str) -> Vec<(String, Buf)> {
-        let named =
-            |(index, param): (usize, &Param)| (format!("{}{suffix}", param.spec.name), self.tensor(index, flat));
+    pub fn named_tensors(&self, flat: Buf, suffix: &str) -> Vec<NamedBuf> {
+        let named = |(index, Param { spec, .. }): (usize, &Param)| NamedBuf {
+            name: format!("{}{suffix}", spec.name),
+            shape: spec.shape.clone(),
+            buf: self.tensor(index, flat),
+        };
         self.entries.iter().enumerate().map(named).collect()
     }
 

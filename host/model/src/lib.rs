@@ -50,7 +50,7 @@ pub use params::{LinearId, LoraWeights, ParamBindings, Weight};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, LoraSpec, MANIFEST, SavedAdapter, Targets};
 pub use spec::ModelSpec;
 pub use tensor_files::{
-    RawTensor, StoredType, Tensor, TensorFiles, TensorHeader, WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of,
-    write_header, write_stored_header, write_tensors,
+    NamedBuf, RawTensor, StoredType, Tensor, TensorFiles, TensorHeader, WEIGHT_FILES, WEIGHTS_KEY, shard_names,
+    variant_of, write_header, write_stored_header, write_tensors,
 };
 pub use wrappers::{PROCESSOR_CHAT_TEMPLATE, PROCESSOR_FILES, TEXT_CONFIG, is_multimodal};

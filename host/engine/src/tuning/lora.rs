@@ -28,7 +28,7 @@ impl TuningMethod for Lora {
     fn param_specs(&self) -> Vec<ParamSpec> {
         let declare = |tensor: &TensorSpec, section, lr_ratio| ParamSpec {
             name: tensor.name.clone(),
-            shape: tensor.shape,
+            shape: tensor.shape.to_vec(),
             section,
             hyperparameters: ParamHyperparameters { lr_ratio, has_weight_decay: true },
         };

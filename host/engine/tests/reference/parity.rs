@@ -43,8 +43,9 @@ const BF16: Tolerances = Tolerances {
 };
 
 fn check_gradients(engine: &mut Engine, expected: &[u8], section: &str, limits: &Tolerances, label: &str) {
-    for (name, grad) in engine.params().named_tensors(engine.params().grads, "") {
-        let found = engine.device().read(grad).unwrap();
+    for tensor in engine.params().named_tensors(engine.params().grads, "") {
+        let name = tensor.name;
+        let found = engine.device().read(tensor.buf).unwrap();
         let error = relative_error(&found, &floats(expected, &format!("{section}.grad.{name}")));
         assert!(error < limits.gradient, "{label}: the gradient of {name} is off by {error}");
     }

@@ -6,6 +6,7 @@ mod header;
 mod layout;
 mod locate;
 mod lora_delta;
+mod named_buf;
 mod packed;
 mod pickle;
 mod pytorch;
@@ -19,7 +20,7 @@ mod tests;
 mod transposer;
 mod upload;
 
-use fthost_backend::{Buf, Device};
+use fthost_backend::Device;
 use fthost_files::{Folder, InputFile};
 use fthost_types::{Error, Result};
 
@@ -27,6 +28,7 @@ use self::header::{EntrySink, MAX_HEADERS};
 use self::layout::Element;
 pub use self::locate::{WEIGHT_FILES, WEIGHTS_KEY, shard_names, variant_of};
 pub(crate) use self::lora_delta::LoraDelta;
+pub use self::named_buf::NamedBuf;
 use self::packed::{PackedTensor, Pieces};
 use self::raw::FloatTensor;
 pub use self::raw::RawTensor;
@@ -72,18 +74,18 @@ impl TensorFiles {
     }
 
     /// Refuses a tensor that is missing or misshapen.
-    pub fn check(&self, tensors: &[(String, Buf)]) -> Result<()> {
-        for (name, buf) in tensors {
-            self.tensor(name, &buf.shape())?;
+    pub fn check(&self, tensors: &[NamedBuf]) -> Result<()> {
+        for NamedBuf { name, shape, .. } in tensors {
+            self.tensor(name, shape)?;
         }
         Ok(())
     }
 
     /// Fills each buffer from the tensor of its name. If [`Self::check`] refuses any, it fills none.
-    pub fn upload(&self, device: &mut Device, tensors: &[(String, Buf)]) -> Result<()> {
+    pub fn upload(&self, device: &mut Device, tensors: &[NamedBuf]) -> Result<()> {
         self.check(tensors)?;
-        for (name, buf) in tensors {
-            self.tensor(name, &buf.shape())?.upload(device, *buf, &mut |_| {})?;
+        for NamedBuf { name, shape, buf } in tensors {
+            self.tensor(name, shape)?.upload(device, *buf, &mut |_| {})?;
         }
         Ok(())
     }

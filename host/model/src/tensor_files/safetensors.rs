@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 
-use fthost_backend::{Buf, DType, Device};
+use fthost_backend::{DType, Device};
 use fthost_files::InputFile;
 use safetensors::Dtype;
 pub use safetensors::Dtype as StoredType;
@@ -14,6 +14,7 @@ use serde::Deserializer;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 
 use super::header::{Entry, EntrySink, Form, MAX_HEADERS};
+use super::named_buf::NamedBuf;
 
 /// Hands each tensor to `sink`, and returns the size of the header in bytes. An error is a phrase to follow the file's
 /// name.
@@ -152,9 +153,9 @@ pub fn write_stored_header<'a>(tensors: impl Iterator<Item = &'a TensorHeader>, 
 }
 
 /// Writes a whole file of named f32 buffers, downloading a piece at a time.
-pub fn write_tensors(device: &mut Device, tensors: &[(String, Buf)], out: &mut dyn Write) -> io::Result<()> {
-    write_header(tensors.iter().map(|(name, buf)| (name.as_str(), buf.shape().to_vec(), DType::F32)), out)?;
-    for (_, buf) in tensors {
+pub fn write_tensors(device: &mut Device, tensors: &[NamedBuf], out: &mut dyn Write) -> io::Result<()> {
+    write_header(tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.shape.clone(), DType::F32)), out)?;
+    for NamedBuf { buf, .. } in tensors {
         device.download(*buf, &mut |piece| out.write_all(piece)).map_err(|error| match error {
             fthost_backend::Error::Transfer(cause) => cause,
             other => io::Error::other(other),

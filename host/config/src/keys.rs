@@ -63,15 +63,14 @@ const OTHER_KEYS: &[(Support, &str)] = &[
         Notice("LoRA freezes the whole model, and lora_target chooses the layers that get an adapter"),
         "freeze_trainable_layers=2 freeze_trainable_modules=all freeze_extra_modules",
     ),
-    (Notice("the embeddings are not trained"), "loraplus_lr_embedding=1e-6 init_special_tokens=noise_init"),
+    (Notice("this is the rate of LoRA on the embeddings, which get none"), "loraplus_lr_embedding=1e-6"),
     (
-        Notice("only preference tuning and PPO read this, and the stage is sft or pt"),
-        "pref_beta=0.1 pref_ftx=0 pref_bco_weight=0 pref_loss=sigmoid dpo_label_smoothing=0 kto_chosen_weight=1
-         kto_rejected_weight=1 simpo_gamma=0.5 ppo_buffer_size=1 ppo_epochs=4 ppo_score_norm=false ppo_target=6
-         ppo_whiten_rewards=false reward_model_type=lora",
+        Notice("only PPO reads this"),
+        "ppo_buffer_size=1 ppo_epochs=4 ppo_score_norm=false ppo_target=6 ppo_whiten_rewards=false
+         reward_model_type=lora",
     ),
     (
-        Notice("this belongs to a method that is not in use; fthost trains plain LoRA with AdamW and cross-entropy"),
+        Notice("this belongs to a method that is not in use; fthost trains LoRA with AdamW"),
         "module_dropout=0 oft_rank=0 oft_block_size=32 oft_target=all pissa_iter=16 asft_alpha=0.1 eaft_alpha=1
          galore_target=all galore_rank=16 galore_update_interval=200 galore_scale=2 galore_proj_type=std
          galore_layerwise=false
@@ -114,17 +113,14 @@ const OTHER_KEYS: &[(Support, &str)] = &[
     ),
     (
         Refused,
-        "eval_on_each_dataset=false do_predict=false predict_with_generate=false compute_accuracy=false
-         streaming=false mix_strategy=concat interleave_probs tool_format label_names
+        "streaming=false tool_format label_names
          ignore_pad_token_for_loss=true dataloader_drop_last=false train_sampling_strategy=random sortish_sampler=false
-         adapter_folder additional_target use_dora=false
-         pissa_init=false pissa_convert=false use_llama_pro=false freeze_language_model=false
-         resize_vocab=false split_special_tokens=false add_tokens add_special_tokens new_special_tokens_config
+         adapter_folder pissa_init=false pissa_convert=false use_llama_pro=false freeze_language_model=false
+         split_special_tokens=false
          shift_attn=false mixture_of_depths train_from_scratch=false upcast_lmhead_output=false fp8=false
-         optim_args optim_target_modules label_smoothing_factor=0 neftune_noise_alpha=0
+         optim_args optim_target_modules label_smoothing_factor=0
          use_galore=false use_apollo=false use_badam=false use_adam_mini=false use_muon=false
-         use_dft_loss=false use_asft_loss=false use_eaft_loss=false ld_alpha
-         ref_model ref_model_adapters ref_model_quantization_bit
+         use_dft_loss=false use_asft_loss=false use_eaft_loss=false
          reward_model reward_model_adapters reward_model_quantization_bit
          export_quantization_bit export_quantization_dataset export_hub_model_id
          fsdp=false fsdp_config accelerator_config parallelism_config ray_num_workers=1 ray_init_kwargs
@@ -139,7 +135,8 @@ const LOOP_KEYS: &str =
     weight_decay max_grad_norm num_train_epochs max_steps stop_at_step packing neat_packing data_seed disable_shuffling
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end early_stopping_steps
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint logging_strategy logging_steps
-    logging_first_step resume_with_changed_data";
+    logging_first_step resume_with_changed_data do_predict predict_with_generate compute_accuracy eval_on_each_dataset
+    metric_for_best_model greater_is_better";
 
 /// Removes the [`LOOP_KEYS`] from `config`. Returns a notice that names those which had a value, if any had.
 pub(crate) fn take_loop_keys(config: &mut Map<String, Value>) -> Option<String> {

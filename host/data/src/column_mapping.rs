@@ -131,7 +131,7 @@ impl ColumnMapping {
     pub fn matches(&self, record: &Record, row_kind: RowKind) -> bool {
         let has = |column: &Option<String>| column.as_deref().is_some_and(|name| record.has(name));
         match row_kind {
-            RowKind::Chat => has(&self.response) || has(&self.messages),
+            RowKind::Chat | RowKind::Pair | RowKind::Feedback => has(&self.response) || has(&self.messages),
             RowKind::Document => has(&self.prompt) || has(&self.text),
         }
     }
@@ -162,7 +162,7 @@ impl ColumnMapping {
     pub fn read(&self, record: &Record, row_kind: RowKind) -> RowResult<RowContent> {
         media::check_members(record, |name| self.is_media_column(name))?;
         match row_kind {
-            RowKind::Chat => self.read_chat(record),
+            RowKind::Chat | RowKind::Pair | RowKind::Feedback => self.read_chat(record),
             RowKind::Document => self.read_document(record),
         }
     }

@@ -107,9 +107,9 @@ fn check_required_columns(mapping: &ColumnMapping, has_messages: bool, ranking: 
         (true, RowKind::Document) => {
             return Err(bad_dataset("formatting: stage pt reads documents, not messages".to_owned()));
         }
-        (true, RowKind::Chat) => (mapping.messages.is_some(), "messages"),
-        (false, RowKind::Chat) => (has_prompt && mapping.response.is_some(), "prompt and response"),
+        (true, _) => (mapping.messages.is_some(), "messages"),
         (false, RowKind::Document) => (has_prompt, "prompt"),
+        (false, _) => (has_prompt && mapping.response.is_some(), "prompt and response"),
     };
     if is_complete {
         return Ok(());

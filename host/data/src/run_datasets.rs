@@ -149,7 +149,7 @@ fn check_has_labels(split: &TokenFile, purpose: &str, row_kind: RowKind) -> Resu
             "the documents do not fill one block; lower cutoff_len, or set `packing: false`"
         }
         RowKind::Document => "check the documents",
-        RowKind::Chat => "check the replies, and raise cutoff_len",
+        RowKind::Chat | RowKind::Pair | RowKind::Feedback => "check the replies, and raise cutoff_len",
     };
     Err(bad_dataset(format!("no row has a token to {purpose}; {remedy}")))
 }
@@ -197,7 +197,9 @@ impl<N: FnMut(String)> Packer<'_, N> {
                 continue;
             }
             match self.settings.row_kind() {
-                RowKind::Chat => packing::pack_chats(all, &rows, row_len, &mut writer)?,
+                RowKind::Chat | RowKind::Pair | RowKind::Feedback => {
+                    packing::pack_chats(all, &rows, row_len, &mut writer)?
+                }
                 RowKind::Document => left_over += packing::pack_documents(all, &rows, self.encoder, &mut writer)?,
             }
         }

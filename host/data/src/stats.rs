@@ -59,7 +59,7 @@ impl DatasetStats {
         }
         self.suggested_stage = match row_kind {
             _ if self.kept > 0 => None,
-            RowKind::Chat => record.has("text").then_some("pt"),
+            RowKind::Chat | RowKind::Pair | RowKind::Feedback => record.has("text").then_some("pt"),
             RowKind::Document => ColumnMapping::detect(record, RowKind::Chat).map(|_| "sft"),
         };
     }

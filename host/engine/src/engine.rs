@@ -1,11 +1,14 @@
 //! The engine's calls: scoring, training, evaluating, sampling, saving and loading.
 
+mod groups;
+
 use std::io::{self, Write};
 
 use fthost_backend::Device;
-use fthost_model::{BaseModel, Inputs, Model, RowSeed, Storage, TensorFiles, device_error, write_tensors};
+use fthost_model::{BaseModel, Inputs, Model, Noise, RowSeed, Storage, TensorFiles, device_error, write_tensors};
 use fthost_types::{AdamWConfig, Completion, Error, F32Bits, Policy, Reason, Result, Strategy};
 
+pub use self::groups::GroupTotals;
 use crate::distributed::ProcessGroup;
 use crate::micro_batch::{MicroBatch, Shard};
 use crate::objectives::{Objective, Sft};
@@ -60,6 +63,8 @@ pub struct Engine<'a> {
     state: TrainState<'a>,
     strategy: Strategy,
     sampler: Option<Sampler>,
+    /// The randomness of every pass that trains.
+    noise: Noise,
     /// The number of rows in the accumulated gradient, over all ranks.
     pending_rows: u64,
 }
@@ -74,7 +79,8 @@ impl<'a> Engine<'a> {
         plan: &Plan,
     ) -> Result<Self> {
         let state = TrainState::push(device, tuning, plan.trains)?;
-        Ok(Self { device, group, model, state, strategy: plan.strategy, sampler: plan.sampler, pending_rows: 0 })
+        let Plan { strategy, sampler, noise, .. } = *plan;
+        Ok(Self { device, group, model, state, strategy, sampler, noise, pending_rows: 0 })
     }
 
     pub fn model(&self) -> &'a Model {
@@ -139,6 +145,7 @@ impl<'a> Engine<'a> {
             for indices in &shard.micro_batches {
                 let micro_batch = shard.read(indices, objective, denominator, first_row)?;
                 with_inputs(device, &micro_batch, pass.temperature, |device, inputs| {
+                    inputs.noise = self.noise;
                     self.state.forward_backward(device, self.model, bindings, inputs, &self.strategy)?;
                     if pass.returns_log_probs {
                         micro_batch.store_log_probs(device.read(inputs.log_probs)?, &mut by_row);
@@ -240,9 +247,19 @@ impl<'a> Engine<'a> {
         self.state.is_finite(self.device).map_err(device_error)
     }
 
-    /// Streams the trained tensors out of the arena as a safetensors file. It takes no memory of its own.
+    /// Streams the adapter's tensors out of the arena as a safetensors file. It takes no memory of its own.
     pub fn save_params(&mut self, out: &mut dyn Write) -> io::Result<()> {
-        write_tensors(self.device, &self.state.params.named_values(), out)
+        write_tensors(self.device, &self.state.adapter_tensors(self.state.params.values), out)
+    }
+
+    /// Streams the value head out of the arena as a safetensors file. It is no part of the adapter's file.
+    pub fn save_value_head(&mut self, out: &mut dyn Write) -> io::Result<()> {
+        write_tensors(self.device, &self.state.value_head_tensors(), out)
+    }
+
+    /// Replaces the value head on this rank. Neither [`Self::load`] nor [`Self::load_params`] does.
+    pub fn load_value_head(&mut self, values: &TensorFiles) -> Result<()> {
+        values.upload(self.device, &self.state.value_head_tensors())
     }
 
     /// Streams the optimizer's moments out of the arena as a safetensors file.
@@ -268,7 +285,7 @@ impl<'a> Engine<'a> {
 
     /// Replaces the trained tensors on this rank, and leaves the optimizer's state as it is.
     pub fn load_params(&mut self, values: &TensorFiles) -> Result<()> {
-        values.upload(self.device, &self.state.params.named_values())
+        values.upload(self.device, &self.state.adapter_tensors(self.state.params.values))
     }
 
     /// Gives every rank the trained tensors and the optimizer's state of rank 0.
@@ -287,12 +304,12 @@ fn with_inputs<T>(
     device: &mut Device,
     micro_batch: &MicroBatch,
     temperature: f32,
-    pass: impl FnOnce(&mut Device, &Inputs) -> fthost_backend::Result<T>,
+    pass: impl FnOnce(&mut Device, &mut Inputs) -> fthost_backend::Result<T>,
 ) -> Result<T> {
     let result = device.scope(|device| {
         let mut inputs = micro_batch.batch.upload(device)?;
         inputs.temperature = temperature;
-        pass(device, &inputs)
+        pass(device, &mut inputs)
     });
     result.map_err(device_error)
 }

@@ -4,7 +4,7 @@
 //!
 //! - a `Model` is the frozen weights on a device, and never changes;
 //! - [`Params`] is the table of trained tensors, which a [`TuningMethod`] such as [`Lora`] fills;
-//! - an [`Objective`] is the loss;
+//! - an [`Objective`] or a [`GroupObjective`] is the loss;
 //! - [`Rows`] is one batch of data.
 //!
 //! [`Engine`] offers the calls that put them together, and [`Planner`] finds out in advance how much memory those calls
@@ -24,7 +24,7 @@ mod train_state;
 mod tuning;
 
 pub use distributed::{ProcessGroup, Relay};
-pub use engine::{Engine, EvalTotals, TrainPass, load_model};
+pub use engine::{Engine, EvalTotals, GroupTotals, TrainPass, load_model};
 pub use memory_breakdown::Environment;
 pub use objectives::*;
 pub use optimizer::{SavedOptimizer, StepResult};
@@ -32,4 +32,4 @@ pub use params::{ParamHyperparameters, ParamSpec, Params};
 pub use planner::{Plan, Planner, Workload};
 pub use rows::{Row, RowLogProbs, RowSize, Rows};
 pub use sampler::{SampleRequest, StopCheck};
-pub use tuning::{Lora, LoraInit, TuningMethod};
+pub use tuning::*;

@@ -26,12 +26,29 @@ pub(crate) struct MicroBatch {
 
 impl<'a> Shard<'a> {
     pub fn new(rows: &'a dyn Rows, rank_info: RankInfo, micro_batch_tokens: usize) -> Self {
-        let lens: Vec<_> = (0..rows.count()).map(|index| rows.size(index).tokens).collect();
-        let is_own = rows_of_rank(&lens, rank_info);
-        // `pack` leaves out rows of length zero.
-        let own_lens = lens.into_iter().zip(&is_own).map(|(len, is_own)| if *is_own { len } else { 0 });
-        let micro_batches = pack(own_lens, micro_batch_tokens);
-        Self { rows, is_own, micro_batches }
+        Self::of_groups(rows, 1, rank_info, micro_batch_tokens)
+    }
+
+    /// Keeps each group of `group_size` consecutive rows on one rank and in one micro-batch. A group that is too long
+    /// for that is listed by itself, and must be run [one row at a time](Self::fits).
+    pub fn of_groups(rows: &'a dyn Rows, group_size: usize, rank_info: RankInfo, micro_batch_tokens: usize) -> Self {
+        let rows_of = |group: usize| group * group_size..(group + 1) * group_size;
+        let len_of = |group| rows_of(group).map(|index| rows.size(index).tokens).sum();
+        let lens: Vec<usize> = (0..rows.count() / group_size).map(len_of).collect();
+        let is_own_group = rows_of_rank(&lens, rank_info);
+        // `pack` leaves out items of length zero.
+        let own_lens = lens.into_iter().zip(&is_own_group).map(|(len, is_own)| if *is_own { len } else { 0 });
+        let packed_groups = pack(own_lens, micro_batch_tokens);
+        Self {
+            rows,
+            is_own: (0..rows.count()).map(|index| is_own_group[index / group_size]).collect(),
+            micro_batches: packed_groups.into_iter().map(|bin| bin.into_iter().flat_map(rows_of).collect()).collect(),
+        }
+    }
+
+    /// Whether the rows with these `indices` have at most `micro_batch_tokens` together.
+    pub fn fits(&self, indices: &[usize], micro_batch_tokens: usize) -> bool {
+        indices.iter().map(|index| self.rows.size(*index).tokens).sum::<usize>() <= micro_batch_tokens
     }
 
     /// The size of the whole batch, over all ranks.
@@ -66,6 +83,17 @@ impl<'a> Shard<'a> {
         Ok(micro_batch)
     }
 
+    /// Works like [`Self::read`] for the value head, which scores the last token of each row and reads no label.
+    pub fn read_rewarded(&self, indices: &[usize], first_row: RowSeed) -> Result<MicroBatch> {
+        let mut micro_batch = MicroBatch { batch: Batch::default(), rows: Vec::new() };
+        for &index in indices {
+            let seed = RowSeed { row: first_row.row + index as u64, ..first_row };
+            micro_batch.batch.push_rewarded_row(&self.rows.read(index)?.ids, seed);
+            micro_batch.rows.push((index, 1));
+        }
+        Ok(micro_batch)
+    }
+
     /// Returns an empty list for each of this rank's rows, for [`MicroBatch::store_log_probs`] to fill.
     pub fn blank_log_probs(&self) -> Vec<RowLogProbs> {
         self.is_own.iter().map(|is_own| is_own.then(Vec::new)).collect()
@@ -75,10 +103,15 @@ impl<'a> Shard<'a> {
 impl MicroBatch {
     /// Splits the micro-batch's `log_probs` by row, and puts each row's at its index in the whole batch.
     pub fn store_log_probs(&self, log_probs: Vec<f32>, by_row: &mut [RowLogProbs]) {
-        let mut log_probs = log_probs.into_iter();
-        for &(index, labels) in &self.rows {
-            by_row[index] = Some(log_probs.by_ref().take(labels).collect());
+        for (&(index, _), of_row) in self.rows.iter().zip(self.split_by_row(log_probs)) {
+            by_row[index] = Some(of_row);
         }
+    }
+
+    /// Splits a list with a value for each scored token into a list for each row, in the micro-batch's order.
+    pub fn split_by_row(&self, values: Vec<f32>) -> Vec<Vec<f32>> {
+        let mut values = values.into_iter();
+        self.rows.iter().map(|(_, scored)| values.by_ref().take(*scored).collect()).collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Finds the ways to run a workload, and the exact memory of each, by running the real code on the `DryRun` backend.
 
-use fthost_backend::{Costs, Device, DryRun, Layout};
-use fthost_model::{BaseModel, Inputs, Model, Storage, device_error};
+use fthost_backend::{Costs, DType, Device, DryRun, Layout};
+use fthost_model::{BaseModel, HeadOutput, Inputs, Model, Noise, ParamBindings, Storage, device_error};
 use fthost_types::{AdamWConfig, Bytes, DeviceKind, Offer, Part, PlanReport, Policy, Result, Strategy};
 
 use crate::memory_breakdown::{Environment, MemoryBreakdown};
@@ -42,6 +42,10 @@ pub struct Workload<'a> {
     pub rows_per_rank: usize,
     /// Whether the client takes optimizer steps.
     pub trains: bool,
+    /// The randomness of the passes that train.
+    pub noise: Noise,
+    /// The output that the client's [`GroupObjective`](crate::GroupObjective) reads, if it may use one.
+    pub group_output: Option<HeadOutput>,
     /// Whether the client may sample, and score under any [`Policy`].
     pub samples: bool,
     /// No plan reserves a cache for more sequences of `cutoff_len` than this. More may still run at once, if they fit.
@@ -58,6 +62,7 @@ pub struct Plan {
     /// memory for them, on top of the client's own [`Environment::data_bytes`].
     pub queued_tokens: usize,
     pub(crate) trains: bool,
+    pub(crate) noise: Noise,
     pub(crate) sampler: Option<Sampler>,
     parts: Vec<Part>,
 }
@@ -282,11 +287,17 @@ impl<'a> Planner<'a> {
         let mut work = device.take_work();
         if workload.trains {
             state.with_policy(device, model, Policy::Current, |device, bindings| {
-                let inputs = Inputs::push(device, row_lens, tokens).map_err(device_error)?;
+                let mut inputs = Inputs::push(device, row_lens.clone(), tokens).map_err(device_error)?;
+                inputs.noise = workload.noise;
                 state.forward_backward(device, model, bindings, &inputs, &strategy).map_err(device_error)
             })?;
             work = device.take_work();
             state.optimizer_step(device, DRY_RUN_STEP).map_err(device_error)?;
+        }
+        if let Some(output) = workload.group_output {
+            state.with_policy(device, model, Policy::Current, |device, bindings| {
+                dry_run_groups(device, model, bindings, workload, &strategy, output).map_err(device_error)
+            })?;
         }
         state.is_finite(device).map_err(device_error)?;
 
@@ -313,8 +324,32 @@ impl<'a> Planner<'a> {
             offer,
             queued_tokens,
             trains: self.workload.trains,
+            noise: self.workload.noise,
             sampler: self.sampler,
             parts: memory.parts,
         })
     }
+}
+
+/// Dry-runs the passes of a group objective. It needs room for no more rows than any other, since a group that does not
+/// fit is run one row at a time.
+fn dry_run_groups(
+    device: &mut Device,
+    model: &Model,
+    bindings: &ParamBindings,
+    workload: &Workload,
+    strategy: &Strategy,
+    output: HeadOutput,
+) -> fthost_backend::Result {
+    let tokens = strategy.micro_batch_tokens;
+    let mut inputs = Inputs::push(device, vec![workload.cutoff_len; tokens / workload.cutoff_len], tokens)?;
+    inputs.output = output;
+    inputs.mean_logits = Some(device.push([tokens, 1], DType::F32)?);
+    model.forward(device, bindings, &inputs, strategy)?;
+    if workload.trains {
+        inputs.noise = workload.noise;
+        model.forward(device, bindings, &inputs, strategy)?;
+        model.forward_loss_backward(device, bindings, &inputs, strategy, |_| Ok(()))?;
+    }
+    Ok(())
 }

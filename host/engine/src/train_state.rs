@@ -4,7 +4,7 @@
 //! is exact: whatever pushes a buffer for training must be reached from both.
 
 use fthost_backend::{Buf, DType, Device};
-use fthost_model::{Inputs, Model, ParamBindings, device_error};
+use fthost_model::{Inputs, Model, NamedBuf, ParamBindings, device_error};
 use fthost_types::{AdamWConfig, Policy, Result, Strategy};
 
 use crate::optimizer::{Optimizer, StepResult};
@@ -14,6 +14,8 @@ use crate::tuning::TuningMethod;
 pub(crate) struct TrainState<'a> {
     tuning: &'a dyn TuningMethod,
     pub params: Params,
+    /// The number of tensors in `params` that belong to the adapter. Those of a value head come after them.
+    adapter_len: usize,
     pub optimizer: Optimizer,
     /// Two f32 that one read fetches together: [`Self::negated_loss`], and the gradient's squared norm.
     totals: Buf,
@@ -23,14 +25,35 @@ impl<'a> TrainState<'a> {
     /// Pushes the trained tensors with their first values. If they are `trainable`, it also pushes their gradients and
     /// the optimizer's state.
     pub fn push(device: &mut Device, tuning: &'a dyn TuningMethod, trainable: bool) -> Result<Self> {
-        let params = Params::push(device, tuning.param_specs(), trainable).map_err(device_error)?;
+        let mut specs = tuning.param_specs();
+        let adapter_len = specs.len();
+        if let Some(value_head) = tuning.value_head() {
+            specs.extend(value_head.param_specs());
+        }
+        let params = Params::push(device, specs, trainable).map_err(device_error)?;
+        let tensors = params.named_values();
         match tuning.saved_values() {
-            Some(saved) => saved.upload(device, &params.named_values())?,
+            Some(saved) => saved.upload(device, &tensors[..adapter_len])?,
             None => tuning.initialize(device, &params).map_err(device_error)?,
+        }
+        if let Some(value_head) = tuning.value_head() {
+            value_head.initialize(device, &tensors[adapter_len..])?;
         }
         let optimizer = Optimizer::push(device, &params).map_err(device_error)?;
         let totals = device.push_zeroed([2, 1], DType::F32).map_err(device_error)?;
-        Ok(Self { tuning, params, optimizer, totals })
+        Ok(Self { tuning, params, adapter_len, optimizer, totals })
+    }
+
+    /// Splits the buffer `flat` into the tensors that an adapter's file holds.
+    pub fn adapter_tensors(&self, flat: Buf) -> Vec<NamedBuf> {
+        let mut tensors = self.params.named_tensors(flat, "");
+        tensors.truncate(self.adapter_len);
+        tensors
+    }
+
+    /// Returns the current tensors of the value head, which are none unless a reward model is trained.
+    pub fn value_head_tensors(&self) -> Vec<NamedBuf> {
+        self.params.named_values().split_off(self.adapter_len)
     }
 
     /// The negated loss accumulated since the last optimizer step.
@@ -87,11 +110,13 @@ impl<'a> TrainState<'a> {
                 (Policy::Base, _) | (Policy::Initial, None) => Ok(ParamBindings::default()),
                 (Policy::Initial, Some(saved)) => {
                     let values = self.push_initial_values(device).map_err(device_error)?;
-                    saved.upload(device, &self.params.named_tensors(values, ""))?;
+                    saved.upload(device, &self.adapter_tensors(values))?;
                     bind(device, values)
                 }
             };
-            work(device, &bindings.map_err(device_error)?)
+            let mut bindings = bindings.map_err(device_error)?;
+            bindings.value_head = self.tuning.value_head().map(|head| head.bind(&self.params, self.adapter_len));
+            work(device, &bindings)
         })
     }
 

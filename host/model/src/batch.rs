@@ -17,6 +17,30 @@ pub struct RowSeed {
     pub row: u64,
 }
 
+/// What the model computes at each scored token.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum HeadOutput {
+    /// The language-model head gives the log-probability of the next token's label.
+    #[default]
+    LogProbs,
+    /// The value head gives a reward. Only the last token of each row is scored.
+    Rewards,
+}
+
+/// The randomness that a pass adds. Only training has any, and it is a function of each row's [`RowSeed`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Noise {
+    /// Whether LoRA and the value head apply their dropout.
+    pub dropout: bool,
+    /// NEFTune adds uniform noise within ±alpha / √(row length · hidden size) to the embeddings.
+    pub neftune_alpha: Option<f32>,
+}
+
+impl Noise {
+    pub const NONE: Self = Self { dropout: false, neftune_alpha: None };
+    pub const DROPOUT: Self = Self { dropout: true, ..Self::NONE };
+}
+
 /// Rows laid end to end, with no padding: the input of one forward and backward pass.
 /// [`Inputs`] describes the fields.
 #[derive(Default)]
@@ -49,6 +73,14 @@ impl Batch {
         self.ids.extend(ids);
         self.rope_positions.extend(0..ids.len() as u32);
         self.dropout_seeds.extend((0..ids.len() as u64).map(|position| Dropout::seed(&[seed, step, row, position])));
+    }
+
+    /// Adds a row for [`HeadOutput::Rewards`], of which the last token is scored. The row may not be empty.
+    pub fn push_rewarded_row(&mut self, ids: &[u32], row_seed: RowSeed) {
+        self.push_row(ids, std::iter::empty(), row_seed);
+        self.scored.push(self.ids.len() as u32 - 1);
+        self.targets.push(0);
+        self.weights.push(0.0);
     }
 
     /// Adds a row without labels, whose first token RoPE places at `first_position`.
@@ -121,8 +153,13 @@ pub struct Inputs {
     pub(crate) targets: Buf, // [scored, 1]
     /// The weight of each target's log-probability in the loss.
     pub weights: Buf, // [scored, 1]
-    /// The log-probability of each target, which the forward pass writes.
+    /// The log-probability of each target, which the forward pass writes. Under [`HeadOutput::Rewards`] it writes the
+    /// rewards here instead, and `weights` weighs those.
     pub log_probs: Buf, // [scored, 1]
+    /// If this is present, a pass without gradients writes each scored token's mean logit to it.
+    pub mean_logits: Option<Buf>, // [scored, 1]
+    pub output: HeadOutput,
+    pub noise: Noise,
     /// The logits are divided by this temperature.
     pub temperature: f32,
 }
@@ -136,6 +173,9 @@ impl Inputs {
             sequence_lens: row_lens.iter().map(|len| *len as u32).collect(),
             row_lens,
             temperature: 1.0,
+            output: HeadOutput::LogProbs,
+            noise: Noise::NONE,
+            mean_logits: None,
             ids: device.push(per_token, DType::U32)?,
             positions: device.push(per_token, DType::U32)?,
             rope_positions: device.push(per_token, DType::U32)?,
@@ -146,5 +186,15 @@ impl Inputs {
             weights: device.push(per_scored, DType::F32)?,
             log_probs: device.push(per_scored, DType::F32)?,
         })
+    }
+
+    /// The seeds of every token's dropout masks, if the pass has dropout.
+    pub(crate) fn layer_dropout(&self) -> Option<Buf> {
+        self.noise.dropout.then_some(self.dropout_seeds)
+    }
+
+    /// The seeds of the scored tokens' dropout masks, if the pass has dropout.
+    pub(crate) fn head_dropout(&self) -> Option<Buf> {
+        self.noise.dropout.then_some(self.scored_dropout_seeds)
     }
 }

@@ -194,6 +194,7 @@ impl Tuned {
             self.grads().try_for_each(|grad| device.zero(grad))?;
             let params = self.push_params(device);
             let inputs = batch_of(&ROWS).upload(device)?;
+            let inputs = crate::Inputs { noise: crate::Noise::DROPOUT, ..inputs };
             self.model.forward_backward(device, &params, &inputs, strategy)?;
             device.read(inputs.log_probs)
         };

@@ -36,7 +36,8 @@ mod validation;
 mod wrappers;
 
 pub use base::BaseModel;
-pub use batch::{Batch, Inputs, Label, RowSeed};
+pub use batch::{Batch, HeadOutput, Inputs, Label, Noise, RowSeed};
+pub use blocks::ValueHead;
 pub use error::device_error;
 pub use families::rope_extension::{RopeExtension, RopeMethod};
 pub use generation::{Generation, SamplingParams};

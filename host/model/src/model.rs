@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::hash::Hasher;
 
-use fthost_backend::{Buf, Costs, DType, Device, DryRun, Result};
+use fthost_backend::{Buf, Costs, DType, Device, DryRun, Error, Result};
 use fthost_types::{Offload, Strategy};
 
 use crate::base::BaseModel;
-use crate::batch::Inputs;
+use crate::batch::{HeadOutput, Inputs};
 use crate::blocks::{
     Embedding, Head, Linear, LinearContext, Pass, PerLayerEmbedding, Residual, Rope, RopeTables, SharedKv,
 };
@@ -170,13 +170,13 @@ impl Model {
         self.head.name
     }
 
-    /// Writes `inputs.log_probs`, without dropout. It needs less memory than [`Self::forward_backward`].
+    /// Writes `inputs.log_probs`. It needs less memory than [`Self::forward_backward`].
     pub fn forward(&self, device: &mut Device, params: &ParamBindings, inputs: &Inputs, strategy: &Strategy) -> Result {
         device.scope(|device| {
             let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, outputs| {
                 self.layers[index].forward(device, pass, x, outputs)
             })?;
-            self.head.cross_entropy(device, params, inputs, x, None, strategy.loss_chunk_tokens)
+            self.run_head(device, params, inputs, strategy, x, None)
         })
     }
 
@@ -188,8 +188,54 @@ impl Model {
         inputs: &Inputs,
         strategy: &Strategy,
     ) -> Result {
+        self.forward_then_backward(device, params, inputs, strategy, |_, _| Ok(()))
+    }
+
+    /// Works like [`Self::forward_backward`], for weights that depend on the outputs. The head runs twice: first it
+    /// writes `inputs.log_probs`, from which `write_weights` fills `inputs.weights`, and then it starts the backward.
+    pub fn forward_loss_backward(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        write_weights: impl FnOnce(&mut Device) -> Result,
+    ) -> Result {
+        self.forward_then_backward(device, params, inputs, strategy, |device, x| {
+            self.run_head(device, params, inputs, strategy, x, None)?;
+            write_weights(device)
+        })
+    }
+
+    /// Runs the head that `inputs` asks for on the last layer's output `x`. Training passes `dx` for its gradient.
+    fn run_head(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        x: Buf,
+        dx: Option<Buf>,
+    ) -> Result {
+        let chunk_tokens = strategy.loss_chunk_tokens;
+        match (inputs.output, &params.value_head) {
+            (HeadOutput::LogProbs, _) => self.head.cross_entropy(device, params, inputs, x, dx, chunk_tokens),
+            (HeadOutput::Rewards, Some(head)) => head.rewards(device, &self.head.norm, inputs, x, dx, chunk_tokens),
+            (HeadOutput::Rewards, None) => Err(Error::Unavailable("the model has no value head".to_owned())),
+        }
+    }
+
+    /// `after_layers` gets the last layer's output, before the head and the backward pass run.
+    fn forward_then_backward(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        after_layers: impl FnOnce(&mut Device, Buf) -> Result,
+    ) -> Result {
         device.scope(|device| {
-            let linear = LinearContext { params, dropout_seeds: Some(inputs.dropout_seeds) };
+            let linear = LinearContext { params, dropout_seeds: inputs.layer_dropout() };
             let mut pass = self.start_pass(device, linear, inputs, strategy)?;
             pass.shared_kv.push_grads(device)?;
             let pass = &pass;
@@ -226,9 +272,10 @@ impl Model {
             }
 
             let x = x.finish(device)?;
+            after_layers(device, x)?;
             // Nothing is pending any more, so the shared buffer is free for the stream's gradient.
             let dx = mlp_input;
-            self.head.cross_entropy(device, params, inputs, x, Some(dx), strategy.loss_chunk_tokens)?;
+            self.run_head(device, params, inputs, strategy, x, Some(dx))?;
             device.wait_transfers()?;
             for (index, (x, kept)) in saved.into_iter().enumerate().rev() {
                 self.wait_and_prefetch(device, input_buffers.as_ref(), index, index.checked_sub(1))?;
@@ -267,7 +314,7 @@ impl Model {
         })
     }
 
-    /// Pushes the last layer's output, without dropout. `run_layer` gets a layer's index, its input and its outputs.
+    /// Pushes the last layer's output. `run_layer` gets a layer's index, its input and its outputs.
     fn push_hidden_states(
         &self,
         device: &mut Device,
@@ -276,7 +323,8 @@ impl Model {
         strategy: &Strategy,
         run_layer: impl Fn(&mut Device, &Pass, usize, Residual, LayerOutputs) -> Result<Residual>,
     ) -> Result<Buf> {
-        let pass = self.start_pass(device, LinearContext { params, dropout_seeds: None }, inputs, strategy)?;
+        let linear = LinearContext { params, dropout_seeds: inputs.layer_dropout() };
+        let pass = self.start_pass(device, linear, inputs, strategy)?;
         let mut x = Residual::complete(self.push_embeddings(device, inputs)?);
         let mut y = device.push_like(x.buf)?;
         device.scope(|device| {

@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Result};
 
+use crate::blocks::ValueHead;
+
 /// A matrix, with its gradient if it is trained.
 #[derive(Clone, Copy)]
 pub struct Weight {
@@ -183,6 +185,8 @@ pub struct ParamBindings {
     lora: Vec<Option<FusedLora>>,
     /// The keys are [`LinearId::linear`] too.
     experts_lora: BTreeMap<usize, ExpertsLora>,
+    /// Only a reward model has a value head.
+    pub value_head: Option<ValueHead>,
 }
 
 impl ParamBindings {

@@ -4,7 +4,7 @@ use fthost_backend::{Cpu, DType, Quantization};
 use fthost_config::{ModelSettings, Precision, QuantizationBits, Settings};
 use fthost_data::ROW_ALLOWANCE;
 use fthost_engine::{Environment, Lora, Plan, Planner, Workload};
-use fthost_model::Storage;
+use fthost_model::{Noise, Storage};
 use fthost_protocol::Job;
 use fthost_types::{AvailableMemory, Bytes, Offer, PlanReport, Result};
 
@@ -41,6 +41,8 @@ impl<'a> PlanInputs<'a> {
             cutoff_len: data.cutoff_len,
             rows_per_rank: (train.per_device_batch_size * train.gradient_accumulation_steps) as usize,
             trains: self.settings.trains(),
+            noise: Noise { dropout: true, neftune_alpha: train.neftune_noise_alpha.map(|alpha| alpha as f32) },
+            group_output: None,
             samples: self.settings.is_trainer,
             sampling_width: self.settings.sampling_width.unwrap_or(DEFAULT_SAMPLING_WIDTH),
         };

@@ -20,16 +20,25 @@ pub enum Stage {
     Sft,
     /// Continued pre-training reads documents, and trains all their tokens.
     Pt,
+    /// Direct preference optimization reads pairs, and makes the chosen reply likelier than the rejected one.
+    Dpo,
+    /// KTO reads single replies, each marked as desirable or not.
+    Kto,
+    /// Reward modelling reads pairs, and trains a value head to score the chosen reply higher.
+    Rm,
 }
 
 impl Stage {
-    const ALL: [Self; 2] = [Self::Sft, Self::Pt];
+    const ALL: [Self; 5] = [Self::Sft, Self::Pt, Self::Dpo, Self::Kto, Self::Rm];
 
     /// The value of the `stage` key. Checkpoints store it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Sft => "sft",
             Self::Pt => "pt",
+            Self::Dpo => "dpo",
+            Self::Kto => "kto",
+            Self::Rm => "rm",
         }
     }
 
@@ -37,6 +46,8 @@ impl Stage {
         match self {
             Self::Sft => RowKind::Chat,
             Self::Pt => RowKind::Document,
+            Self::Dpo | Self::Rm => RowKind::Pair,
+            Self::Kto => RowKind::Feedback,
         }
     }
 }
@@ -49,6 +60,10 @@ pub enum RowKind {
     Chat,
     /// A row is plain text.
     Document,
+    /// A row is a prompt with a chosen and a rejected reply.
+    Pair,
+    /// A row is a prompt with one reply, and a label that says whether the reply is desirable.
+    Feedback,
 }
 
 /// The `enable_thinking` key.
@@ -127,6 +142,9 @@ pub struct DataSettings {
 impl DataSettings {
     pub(super) fn read(fields: &mut Fields, seed: u64) -> Result<Self> {
         let stage = fields.choice("stage", &Stage::ALL.map(|stage| (stage.name(), stage)))?.unwrap_or(Stage::Sft);
+        for key in ["mix_strategy", "interleave_probs", "dataset_columns"] {
+            fields.names(key)?;
+        }
         let asks_packing = fields.switch("packing")?;
         let neat = fields.flag("neat_packing")?;
         let packing = Packing {

@@ -36,6 +36,9 @@ impl EvalSettings {
             return Err(Error::unsupported("greater_is_better: true is not supported; the best loss is the lowest"));
         }
 
+        for key in ["do_predict", "predict_with_generate", "compute_accuracy", "eval_on_each_dataset"] {
+            fields.flag(key)?;
+        }
         let do_eval = fields.switch("do_eval")?;
         let on_start = fields.flag("eval_on_start")?;
         let asked = do_eval == Some(true) || every != Interval::Never || on_start;

@@ -11,15 +11,18 @@ mod model;
 mod optimizer;
 mod output;
 mod overridden;
+mod preference;
 mod save;
 mod scheduler;
 mod train;
+mod trained_modules;
+mod vocabulary;
 
 use fthost_types::{Bytes, Error, Reason, Result};
 
 pub use self::chat::ChatSettings;
-pub use self::data::{DEFAULT_CUTOFF_LEN, DataSettings, Holdout, Packing, RowKind, Stage, Thinking};
-pub use self::evaluation::EvalSettings;
+pub use self::data::*;
+pub use self::evaluation::*;
 pub use self::export::{ExportDType, ExportSettings};
 pub use self::interval::Interval;
 pub use self::model::{
@@ -27,9 +30,12 @@ pub use self::model::{
 };
 pub use self::optimizer::{OptimizerSettings, Warmup};
 pub use self::output::OutputSettings;
+pub use self::preference::*;
 pub use self::save::{Resume, SaveSettings};
 pub use self::scheduler::Scheduler;
 pub use self::train::{Length, TrainSettings};
+pub use self::trained_modules::*;
+pub use self::vocabulary::*;
 use crate::document::Document;
 use crate::fields::Fields;
 use crate::key_check::{KeyCheck, check_keys};
@@ -45,6 +51,12 @@ pub struct Settings {
     pub model: ModelSettings,
     /// The rank, scale, dropout and target modules of the LoRA adapter.
     pub lora: LoraSettings,
+    /// The modules and the tokens' rows that are trained beside LoRA.
+    pub trained_modules: TrainedModuleSettings,
+    /// The tokens to add to the model's own.
+    pub vocabulary: VocabularySettings,
+    /// The loss and the reference model of the stages that train on preferences.
+    pub preference: PreferenceSettings,
     /// The datasets, and how their rows become tokens.
     pub data: DataSettings,
     /// The batch size, the length of the run and the seeds.
@@ -151,6 +163,9 @@ impl Settings {
         let evaluation = EvalSettings::read(fields, data.has_eval_rows(), output.logging)?;
         Ok(Self {
             lora: LoraSettings::read(fields)?,
+            trained_modules: TrainedModuleSettings::read(fields, &mut notices)?,
+            vocabulary: VocabularySettings::read(fields, &mut notices)?,
+            preference: PreferenceSettings::read(fields, data.stage, &mut notices)?,
             optimizer: OptimizerSettings::read(fields, &mut notices)?,
             save: SaveSettings::read(fields, evaluation.every, &mut notices)?,
             export: ExportSettings::read(fields)?,
@@ -253,14 +268,12 @@ mod tests {
     #[test]
     fn a_key_that_would_change_the_result_is_refused_by_name() {
         for line in [
-            "use_dora: true",
+            "pissa_init: true",
             "quantization_bit: 3",
             "quantization_type: fp4\nquantization_bit: 4",
             "quantization_method: hqq\nquantization_bit: 8",
-            "stage: dpo",
+            "stage: ppo",
             "optim: sgd",
-            "metric_for_best_model: accuracy",
-            "greater_is_better: true",
         ] {
             let (key, _) = line.split_once(':').unwrap();
             assert!(parse(line).unwrap_err().message.contains(key), "{line}");
@@ -279,13 +292,12 @@ mod tests {
     fn everything_that_is_unsupported_is_named_at_once() {
         let wrong = [
             "finetuning_type: full",
-            "stage: dpo",
-            "use_dora: true",
+            "stage: ppo",
+            "pissa_init: true",
             "streaming: true",
             "optim: adamw_8bit",
             "lr_scheduler_type: greedy",
             "quantization_bit: 3",
-            "greater_is_better: true",
             "lora_r: 4",
             "banana: 1",
         ];

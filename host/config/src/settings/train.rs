@@ -48,6 +48,8 @@ pub struct TrainSettings {
     /// The weight of a load-balancing loss for routed experts (`moe_aux_loss_coef`), unless it is absent or zero. No
     /// such loss exists, and the model decides whether that is an error.
     pub moe_aux_loss_coef: Option<f64>,
+    /// The strength of the noise that NEFTune adds to the embeddings (`neftune_noise_alpha`), unless it is absent or zero.
+    pub neftune_noise_alpha: Option<f64>,
 }
 
 impl TrainSettings {
@@ -72,6 +74,7 @@ impl TrainSettings {
             seed,
             shuffle_seed: if fields.flag("disable_shuffling")? { None } else { Some(data_seed) },
             moe_aux_loss_coef: fields.number("moe_aux_loss_coef", "a number", |_| true)?.filter(|coef| *coef != 0.0),
+            neftune_noise_alpha: fields.non_negative("neftune_noise_alpha")?.filter(|alpha| *alpha > 0.0),
         };
         if settings.global_batch_size() > MAX_BATCH_ROWS.unsigned_abs() {
             let keys = "per_device_train_batch_size × gradient_accumulation_steps";

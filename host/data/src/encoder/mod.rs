@@ -139,7 +139,7 @@ impl Encoder {
     /// Finds any token that the template needs and the tokenizer lacks, so that no row is blamed for it later.
     fn check_template_tokens(&self) -> Result<()> {
         match self.settings.row_kind() {
-            RowKind::Chat => {
+            RowKind::Chat | RowKind::Pair | RowKind::Feedback => {
                 if let Some(name) = self.named_template().and_then(|template| template.end_of_turn) {
                     self.required_token(name)?;
                 }

@@ -1,17 +1,31 @@
 //! Objectives: the losses that the engine minimizes.
 //!
-//! Every objective here is linear in the log-probabilities of the labels:
+//! An [`Objective`] is linear in the log-probabilities of the labels:
 //! `loss = -Σ weight · log p(label) / denominator`.
 //! The derivative for each log-probability is then known before the forward pass. So the model's head computes logits,
 //! loss and gradient one chunk at a time, and nothing is read back from the device until the optimizer step.
+//!
+//! A [`GroupObjective`] is any function of the outputs of a few rows, such as a preference pair. The engine runs the
+//! forward pass, reads the outputs, asks for the loss and its derivatives, and then runs the backward pass.
 
+mod dpo;
+mod group;
+mod kto;
+mod logistic;
+mod metric_sums;
 mod pretraining;
+mod reward_model;
 mod sft;
 mod token_weights;
 
 use std::collections::BTreeMap;
 
+pub use self::dpo::Dpo;
+pub use self::group::{GroupLoss, GroupObjective, RowOutputs};
+pub use self::kto::Kto;
+pub use self::metric_sums::MetricSums;
 pub use self::pretraining::Pretraining;
+pub use self::reward_model::RewardModel;
 pub use self::sft::Sft;
 pub use self::token_weights::TokenWeights;
 

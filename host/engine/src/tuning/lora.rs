@@ -6,7 +6,7 @@ use fthost_backend::{Buf, Device};
 use fthost_model::{LoraLayout, LoraWeights, Model, ParamBindings, SavedAdapter, TensorFiles, TensorSpec};
 use rand_mt::Mt;
 
-use super::TuningMethod;
+use super::{TuningMethod, ValueHeadSpec};
 use crate::params::{ParamHyperparameters, ParamSpec, Params};
 
 /// Where an adapter's first values come from.
@@ -22,6 +22,7 @@ pub struct Lora {
     pub init: LoraInit,
     /// LoRA+ multiplies the learning rate of the B matrices by this. It is 1 for plain LoRA.
     pub loraplus_lr_ratio: f64,
+    pub value_head: Option<ValueHeadSpec>,
 }
 
 impl TuningMethod for Lora {
@@ -35,6 +36,10 @@ impl TuningMethod for Lora {
         // The As lie together, so that one product gives the gradients of the As of q, k and v.
         let modules = self.layout.modules.iter();
         modules.flat_map(|module| [declare(&module.a, 0, 1.0), declare(&module.b, 1, self.loraplus_lr_ratio)]).collect()
+    }
+
+    fn value_head(&self) -> Option<&ValueHeadSpec> {
+        self.value_head.as_ref()
     }
 
     fn saved_values(&self) -> Option<&TensorFiles> {

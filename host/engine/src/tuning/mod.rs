@@ -1,16 +1,21 @@
 //! Tuning methods. Each decides which tensors are trained, and how the model computes with them.
 
 mod lora;
+mod value_head;
 
 use fthost_backend::{Buf, Device};
 use fthost_model::{Model, ParamBindings, TensorFiles};
 
 pub use self::lora::{Lora, LoraInit};
+pub use self::value_head::{ValueHeadInit, ValueHeadSpec};
 use crate::params::{ParamSpec, Params};
 
 pub trait TuningMethod {
     /// Declares the trained tensors. [`Params`] numbers them in this order.
     fn param_specs(&self) -> Vec<ParamSpec>;
+
+    /// Returns the value head, if a reward model is trained. The engine puts its tensors after the declared ones.
+    fn value_head(&self) -> Option<&ValueHeadSpec>;
 
     /// Returns the saved tensors that training starts from, if there are any.
     fn saved_values(&self) -> Option<&TensorFiles>;

@@ -12,7 +12,9 @@ use fthost_engine::{
     load_model,
 };
 use fthost_files::Files;
-use fthost_model::{BaseModel, LoraLayout, LoraSpec, ModelSpec, SavedAdapter, Storage, Targets, TensorFiles};
+use fthost_model::{
+    BaseModel, HeadOutput, LoraLayout, LoraSpec, ModelSpec, Noise, SavedAdapter, Storage, Targets, TensorFiles,
+};
 use fthost_types::{AdamWConfig, Bytes, DeviceKind, Grants, Offload, Result};
 use safetensors::SafeTensors;
 use serde_json::Value;
@@ -87,6 +89,8 @@ pub struct Case {
     pub cutoff_len: usize,
     pub trains: bool,
     pub samples: bool,
+    pub noise: Noise,
+    pub group_output: Option<HeadOutput>,
     pub rows: RowList,
 }
 
@@ -96,7 +100,7 @@ impl Case {
         let base = open_base(&folder);
         let adapter = open_adapter(&folder);
         let layout = LoraLayout::new(&base, &adapter.spec).unwrap();
-        let lora = Lora { layout, init: LoraInit::Saved(Rc::new(adapter)), loraplus_lr_ratio: 1.0 };
+        let lora = Lora { layout, init: LoraInit::Saved(Rc::new(adapter)), loraplus_lr_ratio: 1.0, value_head: None };
 
         // A label of -100 is no `u64`, and so becomes `None`.
         let ids = |list: &Value| -> Vec<_> {
@@ -118,6 +122,8 @@ impl Case {
             cutoff_len: 256,
             trains: true,
             samples: false,
+            noise: Noise::DROPOUT,
+            group_output: None,
             rows,
         }
     }
@@ -147,6 +153,8 @@ impl Case {
             cutoff_len: self.cutoff_len,
             rows_per_rank: 2,
             trains: self.trains,
+            noise: self.noise,
+            group_output: self.group_output,
             samples: self.samples,
             sampling_width: 256,
         };

@@ -3,8 +3,10 @@
 mod case;
 mod consistency;
 mod data_parallel;
+mod dora;
 mod dropout;
 mod edited;
+mod embeddings;
 mod experts;
 mod gemma;
 mod lfm2;
@@ -13,5 +15,6 @@ mod objectives;
 mod parity;
 mod plans;
 mod prequantized;
+mod primitives;
 mod qwen3_5;
 mod sampling;

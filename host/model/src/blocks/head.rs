@@ -33,6 +33,17 @@ pub(crate) struct Head {
     pub soft_cap: Option<f32>,
 }
 
+/// Writes the mean of each row of `x` to `means`.
+fn write_row_means(device: &mut Device, means: Buf, x: Buf) -> Result {
+    device.scope(|device| {
+        let ones = device.push([1, x.cols()], DType::F32)?;
+        device.write(ones, &vec![1.0_f32; x.cols()])?;
+        let factors = device.push(ones.shape(), x.dtype())?;
+        device.copy(factors, ones)?;
+        device.matmul(means, 1.0 / x.cols() as f32, &[(x.n(), factors.t())], &[])
+    })
+}
+
 impl Head {
     fn vocab_size(&self) -> usize {
         self.lm_head.outputs()
@@ -62,7 +73,7 @@ impl Head {
         if let Some(dx) = dx {
             device.zero(dx)?;
         }
-        let context = LinearContext { params, dropout_seeds: dx.is_some().then_some(inputs.scored_dropout_seeds) };
+        let context = LinearContext { params, dropout_seeds: inputs.head_dropout() };
         for rows in chunk_ranges(0..inputs.scored.rows(), chunk_tokens) {
             let tokens = inputs.scored.slice(rows.clone());
             let targets = inputs.targets.slice(rows.clone());
@@ -76,6 +87,9 @@ impl Head {
                 let logits = self.lm_head.push_output(device, rows.len())?;
                 let low = self.lm_head.push_low(device, context, rows.len())?;
                 self.lm_head.forward(device, h, context, &[logits], low)?;
+                if let (Some(means), None) = (inputs.mean_logits, dx) {
+                    write_row_means(device, means.slice(rows.clone()), logits)?;
+                }
                 // This replaces the logits with their gradient.
                 let temperature = inputs.temperature;
                 device.cross_entropy(&CrossEntropy {

@@ -23,6 +23,7 @@ mod residual;
 mod rope;
 mod rope_spec;
 mod shared_kv;
+mod value_head;
 
 pub(crate) use embedding::Embedding;
 pub(crate) use feed_forward::{FeedForward, FeedForwardBackward, FeedForwardSpec};
@@ -39,3 +40,4 @@ pub(crate) use residual::Residual;
 pub(crate) use rope::{Rope, RopeTables};
 pub(crate) use rope_spec::{Llama3Scaling, LongRope, QueryScaleSpec, RopeScaling, RopeSpec, Yarn};
 pub(crate) use shared_kv::{KvSharing, SharedKv};
+pub use value_head::ValueHead;

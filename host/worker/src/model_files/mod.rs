@@ -89,7 +89,7 @@ impl ModelFiles {
         let loraplus_lr_ratio = settings.optimizer.loraplus_lr_ratio.unwrap_or(1.0);
         let layout = LoraLayout::new(&self.base, &spec)?;
         experts::check_aux_loss(settings, &layout)?;
-        Ok(Lora { layout, init, loraplus_lr_ratio })
+        Ok(Lora { layout, init, loraplus_lr_ratio, value_head: None })
     }
 
     /// Refuses a saved adapter with tensors that `layout` has no place for. This reads weights, so planning skips it.

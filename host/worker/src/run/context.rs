@@ -21,7 +21,7 @@ impl RunContext<'_> {
     /// The loss that the config's `stage` minimizes.
     pub fn objective(&self) -> &'static dyn Objective {
         match self.settings.data.stage {
-            Stage::Sft => &Sft,
+            Stage::Sft | Stage::Dpo | Stage::Kto | Stage::Rm => &Sft,
             Stage::Pt => &Pretraining,
         }
     }

@@ -1,0 +1,89 @@
+//! The value head of a reward model. It is trained beside the adapter, and saved in a file of its own.
+
+use std::rc::Rc;
+
+use fthost_backend::Device;
+use fthost_model::{LoraLayout, NamedBuf, TensorFiles, ValueHead, device_error};
+use fthost_types::Result;
+use rand_mt::Mt;
+
+use crate::params::{ParamHyperparameters, ParamSpec, Params};
+
+/// These are the names in TRL's `AutoModelForCausalLMWithValueHead`.
+const WEIGHT_NAME: &str = "v_head.summary.weight";
+const BIAS_NAME: &str = "v_head.summary.bias";
+
+/// Where a value head's first values come from.
+pub enum ValueHeadInit {
+    /// The weight and the bias are uniform within ±1/√hidden. They take the random numbers that come after the first
+    /// `skipped`.
+    Seed {
+        seed: u64,
+        skipped: usize,
+    },
+    Saved(Rc<TensorFiles>),
+}
+
+impl ValueHeadInit {
+    /// Gives the values that PyTorch draws after `set_seed`, once PEFT has drawn those of an adapter with this layout.
+    pub fn after_adapter(seed: u64, layout: &LoraLayout) -> Self {
+        let elements = |shape: &[usize]| shape.iter().product::<usize>();
+        // PEFT fills each A twice, and each B once.
+        let drawn = layout.modules.iter().map(|module| 2 * elements(&module.a.shape) + elements(&module.b.shape));
+        Self::Seed { seed, skipped: drawn.sum() }
+    }
+}
+
+/// A value head's weight and bias are the last two tensors of [`Params`].
+pub struct ValueHeadSpec {
+    pub hidden_size: usize,
+    pub dropout: f32,
+    pub init: ValueHeadInit,
+}
+
+impl ValueHeadSpec {
+    pub(crate) const TENSORS: usize = 2;
+
+    pub(crate) fn param_specs(&self) -> [ParamSpec; Self::TENSORS] {
+        let declare = |name: &str, shape, has_weight_decay| ParamSpec {
+            name: name.to_owned(),
+            shape,
+            section: u32::MAX,
+            hyperparameters: ParamHyperparameters { lr_ratio: 1.0, has_weight_decay },
+        };
+        [declare(WEIGHT_NAME, vec![1, self.hidden_size], true), declare(BIAS_NAME, vec![1], false)]
+    }
+
+    /// Writes the first values of the weight and the bias, which are `tensors`.
+    pub(crate) fn initialize(&self, device: &mut Device, tensors: &[NamedBuf]) -> Result<()> {
+        let (mut random, mut to_skip) = match &self.init {
+            ValueHeadInit::Saved(saved) => return saved.upload(device, tensors),
+            ValueHeadInit::Seed { seed, skipped } => (Mt::new(*seed as u32), *skipped),
+        };
+        let bound = 1.0 / (self.hidden_size as f32).sqrt();
+        for tensor in tensors {
+            // The numbers are skipped inside the upload, which a dry run never calls.
+            let uploaded = device.upload(tensor.buf, &mut |chunk| {
+                for _ in 0..std::mem::take(&mut to_skip) {
+                    random.next_u32();
+                }
+                for bytes in chunk.as_chunks_mut().0 {
+                    let uniform = (random.next_u32() & 0xff_ffff) as f32 / 16_777_216.0;
+                    *bytes = (uniform * (2.0 * bound) - bound).to_le_bytes();
+                }
+                Ok(())
+            });
+            uploaded.map_err(device_error)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the head for a model to compute with. Its weight is the tensor `first` of `params`.
+    pub(crate) fn bind(&self, params: &Params, first: usize) -> ValueHead {
+        ValueHead {
+            weight: params.weight(first, params.values),
+            bias: params.tensor(first + 1, params.values),
+            dropout: self.dropout,
+        }
+    }
+}

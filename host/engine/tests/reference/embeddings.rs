@@ -1,0 +1,1 @@
+//! Trained modules and trained rows of tokens.

@@ -1,0 +1,1 @@
+//! Datasets of pairs, of feedback and of token ids.

@@ -1,0 +1,1 @@
+//! Stages `dpo`, `kto` and `rm`.

@@ -1,0 +1,1 @@
+//! The calls for research: top-k, soft targets and snapshots.

@@ -19,6 +19,7 @@ mod cuda;
 mod decoding;
 mod delta;
 mod device;
+mod dora;
 mod dropout;
 mod dry_run;
 mod experts;
@@ -46,10 +47,11 @@ pub use cuda::{Architecture, Communicator, Compiled, Compiler, Cuda, Library, Pe
 pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, NewestKv, SampleTokens};
 pub use delta::{DeltaOps, DeltaRule, DeltaScan, DeltaShape, MAX_DELTA_DIM};
 pub use device::Device;
+pub use dora::{DoraCorrection, DoraOps, RowNorms, Unbiased};
 pub use dropout::Dropout;
 pub use dry_run::{Costs, DryRun};
 pub use experts::{ExpertOps, ExpertOrder, GroupedMatmul, GroupedWeightGrad, MAX_EXPERTS, MAX_TOP_K, Routing};
-pub use loss::CrossEntropy;
+pub use loss::*;
 pub use offload::{Direction, OffloadSlot};
 pub use ops::{Backend, Fill, MAX_NORM_WIDTH, Sink};
 pub use quantized::{

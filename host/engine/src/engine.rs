@@ -1,6 +1,8 @@
 //! The engine's calls: scoring, training, evaluating, sampling, saving and loading.
 
 mod groups;
+mod predictions;
+mod snapshots;
 
 use std::io::{self, Write};
 
@@ -9,6 +11,7 @@ use fthost_model::{BaseModel, Inputs, Model, Noise, RowSeed, Storage, TensorFile
 use fthost_types::{AdamWConfig, Completion, Error, F32Bits, Policy, Reason, Result, Strategy};
 
 pub use self::groups::GroupTotals;
+pub use self::predictions::*;
 use crate::distributed::ProcessGroup;
 use crate::micro_batch::{MicroBatch, Shard};
 use crate::objectives::{Objective, Sft};
@@ -78,7 +81,7 @@ impl<'a> Engine<'a> {
         tuning: &'a dyn TuningMethod,
         plan: &Plan,
     ) -> Result<Self> {
-        let state = TrainState::push(device, tuning, plan.trains)?;
+        let state = TrainState::push(device, model, tuning, plan.trains)?;
         let Plan { strategy, sampler, noise, .. } = *plan;
         Ok(Self { device, group, model, state, strategy, sampler, noise, pending_rows: 0 })
     }

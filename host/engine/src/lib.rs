@@ -24,7 +24,7 @@ mod train_state;
 mod tuning;
 
 pub use distributed::{ProcessGroup, Relay};
-pub use engine::{Engine, EvalTotals, GroupTotals, TrainPass, load_model};
+pub use engine::*;
 pub use memory_breakdown::Environment;
 pub use objectives::*;
 pub use optimizer::{SavedOptimizer, StepResult};

@@ -29,6 +29,7 @@ mod mixers;
 mod model;
 mod params;
 mod peft;
+mod predictions;
 mod spec;
 mod stored_quantization;
 mod tensor_files;
@@ -49,6 +50,7 @@ pub use mixers::{CacheSize, DecodeRow, PrefillRow};
 pub use model::Model;
 pub use params::{LinearId, LoraWeights, ParamBindings, Weight};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, LoraSpec, MANIFEST, SavedAdapter, Targets};
+pub use predictions::*;
 pub use spec::ModelSpec;
 pub use tensor_files::{
     NamedBuf, RawTensor, StoredType, Tensor, TensorFiles, TensorHeader, WEIGHT_FILES, WEIGHTS_KEY, shard_names,

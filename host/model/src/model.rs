@@ -36,6 +36,8 @@ pub struct Model {
     weight_buffers: Option<DoubleBuffer>,
     /// The linear layers that may take LoRA, in the order of transformers' modules.
     pub(crate) linears: Vec<LinearInfo>,
+    /// For each layer, the number of `linears` in it and in the layers before it.
+    linears_through_layer: Vec<usize>,
     /// The name and the stored shape of each tensor, in the order of loading.
     pub(crate) loaded_tensors: Vec<(String, Vec<usize>)>,
     /// The tensors that are stored quantized and held as floats, apart from those that an adapter is merged into.
@@ -92,11 +94,13 @@ impl Model {
         let weight_buffers =
             if storage.offload == Offload::All { Some(allocate_weight_buffers(&mut loader, base)?) } else { None };
         let mut layers = Vec::new();
+        let mut linears_through_layer = Vec::new();
         for (index, rope) in layer_ropes.into_iter().enumerate() {
             if let Some(buffers) = &weight_buffers {
                 loader.device.place_frozen(Some(buffers.claim(index)));
             }
             layers.push(load_layer(&mut loader, spec, index, rope)?);
+            linears_through_layer.push(loader.linears.len());
             if let Some(buffers) = &weight_buffers {
                 loader.device.wait_transfers().map_err(device_error)?;
                 buffers.offload(loader.device, index).map_err(device_error)?;
@@ -134,6 +138,7 @@ impl Model {
             weights_hash: loader.hash.finish(),
             unused_tensors: base.unused_tensors(&loader.loaded),
             linears: loader.linears,
+            linears_through_layer,
             loaded_tensors: loader.loaded,
             dequantized_tensors: loader.dequantized,
             has_unquantized_experts: loader.has_unquantized_experts,
@@ -172,10 +177,7 @@ impl Model {
 
     /// Writes `inputs.log_probs`. It needs less memory than [`Self::forward_backward`].
     pub fn forward(&self, device: &mut Device, params: &ParamBindings, inputs: &Inputs, strategy: &Strategy) -> Result {
-        device.scope(|device| {
-            let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, outputs| {
-                self.layers[index].forward(device, pass, x, outputs)
-            })?;
+        self.forward_with_head(device, params, inputs, strategy, |device, x| {
             self.run_head(device, params, inputs, strategy, x, None)
         })
     }
@@ -188,7 +190,9 @@ impl Model {
         inputs: &Inputs,
         strategy: &Strategy,
     ) -> Result {
-        self.forward_then_backward(device, params, inputs, strategy, |_, _| Ok(()))
+        self.forward_backward_with_head(device, params, inputs, strategy, |device, x, dx| {
+            self.run_head(device, params, inputs, strategy, x, Some(dx))
+        })
     }
 
     /// Works like [`Self::forward_backward`], for weights that depend on the outputs. The head runs twice: first it
@@ -201,9 +205,10 @@ impl Model {
         strategy: &Strategy,
         write_weights: impl FnOnce(&mut Device) -> Result,
     ) -> Result {
-        self.forward_then_backward(device, params, inputs, strategy, |device, x| {
+        self.forward_backward_with_head(device, params, inputs, strategy, |device, x, dx| {
             self.run_head(device, params, inputs, strategy, x, None)?;
-            write_weights(device)
+            write_weights(device)?;
+            self.run_head(device, params, inputs, strategy, x, Some(dx))
         })
     }
 
@@ -225,14 +230,32 @@ impl Model {
         }
     }
 
-    /// `after_layers` gets the last layer's output, before the head and the backward pass run.
-    fn forward_then_backward(
+    /// Runs the layers forward, and gives the last one's output to `head`.
+    pub(crate) fn forward_with_head(
         &self,
         device: &mut Device,
         params: &ParamBindings,
         inputs: &Inputs,
         strategy: &Strategy,
-        after_layers: impl FnOnce(&mut Device, Buf) -> Result,
+        head: impl FnOnce(&mut Device, Buf) -> Result,
+    ) -> Result {
+        device.scope(|device| {
+            let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, outputs| {
+                self.layers[index].forward(device, pass, x, outputs)
+            })?;
+            head(device, x)
+        })
+    }
+
+    /// Runs the layers forward and backward. In between, `head` gets the last layer's output, and a buffer to which it
+    /// writes the loss's gradient for that output.
+    pub(crate) fn forward_backward_with_head(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        head: impl FnOnce(&mut Device, Buf, Buf) -> Result,
     ) -> Result {
         device.scope(|device| {
             let linear = LinearContext { params, dropout_seeds: inputs.layer_dropout() };
@@ -272,10 +295,9 @@ impl Model {
             }
 
             let x = x.finish(device)?;
-            after_layers(device, x)?;
             // Nothing is pending any more, so the shared buffer is free for the stream's gradient.
             let dx = mlp_input;
-            self.run_head(device, params, inputs, strategy, x, Some(dx))?;
+            head(device, x, dx)?;
             device.wait_transfers()?;
             for (index, (x, kept)) in saved.into_iter().enumerate().rev() {
                 self.wait_and_prefetch(device, input_buffers.as_ref(), index, index.checked_sub(1))?;
@@ -288,6 +310,21 @@ impl Model {
             }
             Ok(())
         })
+    }
+
+    /// Calls `visit` on each module that may take LoRA, at a time when its weights are on the device.
+    pub(crate) fn visit_linears(
+        &self,
+        device: &mut Device,
+        mut visit: impl FnMut(&mut Device, &LinearInfo) -> Result,
+    ) -> Result {
+        let mut start = 0;
+        for (index, &end) in self.linears_through_layer.iter().enumerate() {
+            self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
+            self.linears[start..end].iter().try_for_each(|linear| visit(device, linear))?;
+            start = end;
+        }
+        self.linears[start..].iter().try_for_each(|linear| visit(device, linear))
     }
 
     /// Pushes an empty cache for each layer.

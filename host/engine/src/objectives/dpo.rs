@@ -23,16 +23,30 @@ pub struct Dpo<'a> {
     pub reference: &'a [f64],
     /// Whether to report `logits/chosen` and `logits/rejected`, which costs a little time.
     pub logs_logits: bool,
+    /// For each row, the weight of each label in its reply's sum and length. Without these, every label counts once.
+    pub label_weights: Option<&'a [Vec<f32>]>,
 }
 
 /// One reply of a pair.
 struct Reply {
+    label_weights: Vec<f32>,
+    /// The sum of the labels' weights.
+    length: f64,
+    /// The weighted mean of the labels' log-probabilities.
+    mean_log_prob: f64,
     /// c or r.
     log_prob: f64,
     /// The same, minus the reference's.
     log_ratio: f64,
-    /// What the summed log-probability was divided by.
+    /// What the summed log-probability was divided by to give `log_prob`.
     divisor: f64,
+}
+
+impl Reply {
+    /// Returns the [`GroupLoss::weights`] of this row, for a loss with this `derivative` for the reply's weighted sum.
+    fn weights_for(&self, derivative: f64) -> Vec<f32> {
+        self.label_weights.iter().map(|weight| -derivative as f32 * weight).collect()
+    }
 }
 
 /// A pair's loss, with its derivatives for c and for r.
@@ -44,9 +58,30 @@ struct PairLoss {
 
 impl Dpo<'_> {
     fn reply(&self, row: usize, outputs: &RowOutputs) -> Reply {
-        let divisor = if self.config.loss.averages_tokens() { outputs.divisor() } else { 1.0 };
+        let label_weights = match self.label_weights {
+            Some(of_rows) => of_rows[row].clone(),
+            None => vec![1.0; outputs.values.len()],
+        };
+        let mut sum = 0.0;
+        let mut length = 0.0;
+        for (&weight, &log_prob) in label_weights.iter().zip(&outputs.values) {
+            sum += f64::from(weight) * f64::from(log_prob);
+            length += f64::from(weight);
+        }
+        if length == 0.0 {
+            // A reply without labels has a mean of zero.
+            length = 1.0;
+        }
+        let divisor = if self.config.loss.averages_tokens() { length } else { 1.0 };
         let reference = if self.config.loss.uses_reference() { self.reference[row] } else { 0.0 };
-        Reply { log_prob: outputs.sum() / divisor, log_ratio: (outputs.sum() - reference) / divisor, divisor }
+        Reply {
+            label_weights,
+            length,
+            mean_log_prob: sum / length,
+            log_prob: sum / divisor,
+            log_ratio: (sum - reference) / divisor,
+            divisor,
+        }
     }
 
     fn pair_loss(&self, chosen: &Reply, rejected: &Reply) -> PairLoss {
@@ -107,11 +142,11 @@ impl GroupObjective for Dpo<'_> {
         let chosen = self.reply(2 * group, chosen_row);
         let rejected = self.reply(2 * group + 1, rejected_row);
         let pair = self.pair_loss(&chosen, &rejected);
-        let sft_loss = -chosen_row.sum() / chosen_row.divisor();
+        let sft_loss = -chosen.mean_log_prob;
         let loss = pair.loss + sft_weight * sft_loss;
         let weights = vec![
-            chosen_row.weights_for(pair.d_chosen / chosen.divisor - sft_weight / chosen_row.divisor()),
-            rejected_row.weights_for(pair.d_rejected / rejected.divisor),
+            chosen.weights_for(pair.d_chosen / chosen.divisor - sft_weight / chosen.length),
+            rejected.weights_for(pair.d_rejected / rejected.divisor),
         ];
 
         let chosen_reward = beta * chosen.log_ratio;

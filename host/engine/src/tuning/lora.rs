@@ -49,7 +49,7 @@ impl TuningMethod for Lora {
         }
     }
 
-    fn initialize(&self, device: &mut Device, params: &Params) -> fthost_backend::Result {
+    fn initialize(&self, device: &mut Device, _: &Model, params: &Params) -> fthost_backend::Result {
         let LoraInit::Seed(seed) = self.init else { return Ok(()) };
         let mut random = Mt::new(seed as u32);
         for index in 0..self.layout.modules.len() {

@@ -3,23 +3,41 @@
 use std::collections::BTreeMap;
 
 use fthost_types::Result;
+use serde::{Deserialize, Serialize};
 
 use super::Metrics;
 use crate::distributed::ProcessGroup;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Sum {
     total: f64,
     count: u64,
 }
 
 /// Each metric has a count of its own, since not every group reports every metric.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// Checkpoints store this type, so its JSON must stay readable.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MetricSums(BTreeMap<String, Sum>);
 
 impl MetricSums {
     pub fn add(&mut self, name: &str, value: f64) {
         self.add_sum(name, Sum { total: value, count: 1 });
+    }
+
+    /// Adds `count` values whose sum is `total`.
+    pub fn add_many(&mut self, name: &str, total: f64, count: u64) {
+        if count > 0 {
+            self.add_sum(name, Sum { total, count });
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Removes the metrics that JSON cannot hold.
+    pub fn retain_finite(&mut self) {
+        self.0.retain(|_, sum| sum.total.is_finite());
     }
 
     pub fn merge(&mut self, other: &Self) {

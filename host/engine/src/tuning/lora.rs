@@ -6,7 +6,7 @@ use fthost_backend::{Buf, Device};
 use fthost_model::{LoraLayout, LoraWeights, Model, ParamBindings, SavedAdapter, TensorFiles, TensorSpec};
 use rand_mt::Mt;
 
-use super::TuningMethod;
+use super::{TuningMethod, ValueHeadSpec};
 use crate::params::{ParamHyperparameters, ParamSpec, Params};
 
 /// Where an adapter's first values come from.
@@ -22,19 +22,24 @@ pub struct Lora {
     pub init: LoraInit,
     /// LoRA+ multiplies the learning rate of the B matrices by this. It is 1 for plain LoRA.
     pub loraplus_lr_ratio: f64,
+    pub value_head: Option<ValueHeadSpec>,
 }
 
 impl TuningMethod for Lora {
     fn param_specs(&self) -> Vec<ParamSpec> {
         let declare = |tensor: &TensorSpec, section, lr_ratio| ParamSpec {
             name: tensor.name.clone(),
-            shape: tensor.shape,
+            shape: tensor.shape.to_vec(),
             section,
             hyperparameters: ParamHyperparameters { lr_ratio, has_weight_decay: true },
         };
         // The As lie together, so that one product gives the gradients of the As of q, k and v.
         let modules = self.layout.modules.iter();
         modules.flat_map(|module| [declare(&module.a, 0, 1.0), declare(&module.b, 1, self.loraplus_lr_ratio)]).collect()
+    }
+
+    fn value_head(&self) -> Option<&ValueHeadSpec> {
+        self.value_head.as_ref()
     }
 
     fn saved_values(&self) -> Option<&TensorFiles> {
@@ -44,7 +49,7 @@ impl TuningMethod for Lora {
         }
     }
 
-    fn initialize(&self, device: &mut Device, params: &Params) -> fthost_backend::Result {
+    fn initialize(&self, device: &mut Device, _: &Model, params: &Params) -> fthost_backend::Result {
         let LoraInit::Seed(seed) = self.init else { return Ok(()) };
         let mut random = Mt::new(seed as u32);
         for index in 0..self.layout.modules.len() {

@@ -132,6 +132,7 @@ impl Examples {
             truncated: report.truncation != Truncation::None,
             rejected: rejected.map(Into::into),
             columns: Some(json),
+            label: None,
         };
         Ok(EncodedRow { example: example.into(), details })
     }

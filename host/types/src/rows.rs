@@ -65,4 +65,7 @@ pub struct RowDetails {
     /// In a preference pair from a `ranking` dataset, the example with the rejected reply.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rejected: Option<WeightedExample>,
+    /// In a row of KTO's feedback, whether the reply is desirable.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<bool>,
 }

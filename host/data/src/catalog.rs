@@ -49,7 +49,14 @@ pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Res
         }
         found => found?,
     };
-    Source::new(name.to_owned(), folder, names, ColumnMapping::alpaca(), ColumnChoice::Detect, None)
+    Source::new(
+        name.to_owned(),
+        folder,
+        names,
+        ColumnMapping::expected(settings.row_kind()),
+        ColumnChoice::Detect,
+        None,
+    )
 }
 
 /// Opens the dataset that an entry describes. `in_entry` adds the entry's name to an error about the entry itself.

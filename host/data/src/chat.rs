@@ -20,6 +20,8 @@ pub struct Chat {
     pub order_violation: Option<DropReason>,
     /// Whether a system message has taken the place of another text in the row's system column.
     pub replaced_system: bool,
+    /// Whether the row's prompt column has a text that these messages, which came from a reply's column, do not have.
+    pub replaced_prompt: bool,
 }
 
 /// A reply of the assistant, together with the messages that lead up to it.
@@ -29,6 +31,25 @@ pub struct Turn {
     pub prompt: Vec<Message>,
     /// Only the last turn may lack a reply.
     pub reply: Option<Message>,
+}
+
+/// A chat of which only the end is judged: one side of a preference pair, or a reply with feedback.
+pub struct Completion {
+    /// Every turn of this chat has a reply.
+    pub chat: Chat,
+    /// The index of the first turn whose reply counts. That is the last turn, unless the completion has several messages.
+    pub first_turn: usize,
+}
+
+impl Completion {
+    /// Returns this prompt, followed by the replies that count in `other`.
+    pub fn with_replies_of(mut self, other: Self) -> Self {
+        let mut replies = other.chat.turns.into_iter().skip(other.first_turn);
+        self.chat.turns.truncate(self.first_turn + 1);
+        self.chat.turns[self.first_turn].reply = replies.next().and_then(|turn| turn.reply);
+        self.chat.turns.extend(replies);
+        self
+    }
 }
 
 impl Chat {

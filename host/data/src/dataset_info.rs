@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use crate::bad_dataset;
 use crate::column_mapping::ColumnMapping;
+use crate::column_mapping::advice::stages_for;
 use crate::message::ShareGptTags;
 
 const MAX_SAMPLES: u64 = u32::MAX as u64;
@@ -89,21 +90,41 @@ impl Entry {
         if let Some(tags) = &tags {
             check_tags(tags)?;
         }
-        let ranking = self.ranking == Some(true);
+        let reads_preferences = matches!(row_kind, RowKind::Pair | RowKind::Feedback);
+        let lists_rejected = self.columns.as_ref().is_some_and(|names| names.contains_key("rejected"));
+        let ranking = self.ranking.unwrap_or(row_kind == RowKind::Pair && lists_rejected);
+        // A trainer reads a ranking dataset in stage sft too, if its columns are listed.
+        if ranking && row_kind != RowKind::Pair && (row_kind != RowKind::Chat || self.columns.is_none()) {
+            return Err(ranking_in_another_stage());
+        }
         let mapping = match &self.columns {
-            Some(names) => read_columns(without_nulls(names), has_messages, ranking)?,
+            Some(names) => read_columns(without_nulls(names), has_messages, ranking, row_kind)?,
+            None if reads_preferences => ColumnMapping::expected(row_kind),
             None if has_messages => ColumnMapping::sharegpt(),
             None => ColumnMapping::alpaca(),
         };
-        check_required_columns(&mapping, has_messages, ranking, row_kind)?;
+        if self.columns.is_some() || !reads_preferences {
+            check_required_columns(&mapping, has_messages, ranking, row_kind)?;
+        }
         Ok(ColumnMapping { tags: ShareGptTags(tags), ..mapping })
     }
 }
 
+pub fn ranking_in_another_stage() -> Error {
+    bad_dataset(format!("is a ranking dataset, whose rows suit {}", stages_for(RowKind::Pair)))
+}
+
 fn check_required_columns(mapping: &ColumnMapping, has_messages: bool, ranking: bool, row_kind: RowKind) -> Result<()> {
     let has_prompt = mapping.prompt.is_some() || mapping.query.is_some();
+    let lacks = |what: &str| {
+        let is_chat = mapping.response.is_some() || mapping.messages.is_some();
+        let stages = stages_for(if is_chat { RowKind::Chat } else { RowKind::Document });
+        Err(bad_dataset(format!("needs {what} in this stage; as it is, its rows suit {stages}")))
+    };
     let (is_complete, needed) = match (has_messages, row_kind) {
         _ if ranking => (mapping.response.is_some() && mapping.rejected.is_some(), "for ranking, chosen and rejected"),
+        (_, RowKind::Pair) => return lacks("`ranking: true` and the columns chosen and rejected"),
+        (_, RowKind::Feedback) if mapping.label.is_none() => return lacks("the column kto_tag"),
         (true, RowKind::Document) => {
             return Err(bad_dataset("formatting: stage pt reads documents, not messages".to_owned()));
         }
@@ -120,7 +141,12 @@ fn check_required_columns(mapping: &ColumnMapping, has_messages: bool, ranking: 
 }
 
 /// Reads an entry's `columns`. As in LLaMA-Factory, a role that is not listed has no column, not its default one.
-fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bool) -> Result<ColumnMapping> {
+fn read_columns(
+    names: BTreeMap<String, String>,
+    has_messages: bool,
+    ranking: bool,
+    row_kind: RowKind,
+) -> Result<ColumnMapping> {
     let mut mapping = ColumnMapping::default();
     let mut unsupported = Vec::new();
     for (role, name) in names {
@@ -139,6 +165,7 @@ fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bo
             ("tools", _) => &mut mapping.tools,
             ("chosen", _) if ranking => &mut mapping.response,
             ("rejected", _) if ranking => &mut mapping.rejected,
+            ("kto_tag", _) if row_kind == RowKind::Feedback => &mut mapping.label,
             _ => {
                 unsupported.push(format!("{role:?}"));
                 continue;
@@ -148,7 +175,7 @@ fn read_columns(names: BTreeMap<String, String>, has_messages: bool, ranking: bo
     }
     if !unsupported.is_empty() {
         let known = "system and tools are, with prompt, query, response and history for alpaca, messages for \
-                     `formatting: sharegpt`, and chosen and rejected for `ranking`";
+                     `formatting: sharegpt`, chosen and rejected for `ranking`, and kto_tag for `stage: kto`";
         return Err(Error::unsupported(format!("columns: {} not supported here; {known}", subject(&unsupported))));
     }
     Ok(mapping)

@@ -22,6 +22,19 @@ impl From<Example> for WeightedExample {
 }
 
 impl Example {
+    pub(crate) fn has_label(&self) -> bool {
+        self.labels.iter().any(Option::is_some)
+    }
+
+    pub(crate) fn has_labels_other_than_ids(&self) -> bool {
+        self.ids.iter().zip(&self.labels).any(|(id, label)| label.is_some_and(|label| label != *id))
+    }
+
+    /// Returns the first id or label that is `limit` or more.
+    pub(crate) fn first_id_from(&self, limit: usize) -> Option<u32> {
+        self.ids.iter().chain(self.labels.iter().flatten()).copied().find(|id| *id as usize >= limit)
+    }
+
     /// Appends `ids`. They are their own labels if `is_trained`, and are masked otherwise.
     pub(crate) fn extend(&mut self, ids: &[u32], is_trained: bool) {
         self.ids.extend(ids);

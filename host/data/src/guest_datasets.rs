@@ -6,75 +6,75 @@ use fthost_files::Files;
 use fthost_types::{EncodedRow, Result, RowCounts, RowDetails, Split};
 use serde_json::value::RawValue;
 
-use crate::bad_dataset;
-use crate::column_mapping::{ColumnMapping, RowContent};
-use crate::disk_strings::{DiskStrings, Span};
+use crate::column_mapping::{ColumnMapping, RowContent, RowResult};
 use crate::disk_vec::DiskVec;
 use crate::encoder::Encoder;
-use crate::example::{EncodingReport, Truncation};
+use crate::example::{EncodingReport, Example, Truncation};
 use crate::holdout::HoldoutSplit;
-use crate::record::Record;
+use crate::row_store::RowStore;
 use crate::selection::Hub;
-use crate::sources::Sources;
+use crate::source::Reader;
+use crate::sources::{PerSplit, Sources};
 use crate::stats::RowStats;
-
-/// An index of the rows of both splits. An entry is `[start, len, dataset]`: the [`Span`] of the row's JSON, which is
-/// empty if the row was dropped, and the index of its dataset.
-struct RowIndex {
-    train: DiskVec<3>,
-    eval: DiskVec<3>,
-}
-
-impl RowIndex {
-    fn new() -> Result<Self> {
-        Ok(Self { train: DiskVec::new()?, eval: DiskVec::new()? })
-    }
-
-    fn entries(&self, split: Split) -> &DiskVec<3> {
-        match split {
-            Split::Train => &self.train,
-            Split::Eval => &self.eval,
-        }
-    }
-
-    fn push(&mut self, split: Split, entry: [u64; 3]) -> Result<()> {
-        match split {
-            Split::Train => self.train.push(entry),
-            Split::Eval => self.eval.push(entry),
-        }
-    }
-
-    /// Moves the rows that `val_size` holds out to the evaluation split, and leaves out the dropped rows.
-    fn into_final_splits(self, settings: &DataSettings) -> Result<Self> {
-        let held_out_flags = match settings.holdout {
-            Some(holdout) => Some(HoldoutSplit::new(self.train.len(), holdout, settings.seed)?.held_out_flags()?),
-            None => None,
-        };
-        let mut kept = Self::new()?;
-        for split in [Split::Train, Split::Eval] {
-            let entries = self.entries(split);
-            for index in 0..entries.len() {
-                let entry @ [_, len, _] = entries.get(index)?;
-                if len == 0 {
-                    continue;
-                }
-                let is_held_out = match (split, &held_out_flags) {
-                    (Split::Train, Some(flags)) => flags.get(index)? == [1],
-                    _ => false,
-                };
-                kept.push(if is_held_out { Split::Eval } else { split }, entry)?;
-            }
-        }
-        Ok(kept)
-    }
-}
+use crate::{bad_dataset, pretokenized};
 
 /// The rows that a guest's trainer reads by their split and index. They are kept in unlinked files.
 pub struct Examples {
-    texts: DiskStrings,
-    index: RowIndex,
+    /// The rows of `dataset` and those of `eval_dataset`, as they were read.
+    stores: PerSplit<RowStore>,
+    /// For each example of a split, the number of its row in a store.
+    rows: PerSplit<DiskVec<1>>,
+    /// The store of the evaluation rows, which is that of `dataset` if `val_size` holds them out.
+    eval_source: Split,
     /// The column mapping of each dataset.
     mappings: Vec<ColumnMapping>,
+}
+
+/// A row's tokens, before they take the form in which a guest gets them.
+#[derive(Default)]
+struct Encoded {
+    example: Example,
+    rejected: Option<Example>,
+    label: Option<bool>,
+    report: EncodingReport,
+}
+
+fn encode(content: RowContent, encoder: &Encoder) -> RowResult<Encoded> {
+    let alone = |(example, report)| Encoded { example, report, ..Encoded::default() };
+    Ok(match content {
+        RowContent::Chat(chat) => Ok(alone(encoder.encode_dialogue(chat)?)),
+        RowContent::Document(text) => {
+            let (example, truncation) = encoder.document_example(&text)?;
+            Ok(alone((example, truncation.into())))
+        }
+        RowContent::DocumentIds(ids) => Ok(alone((encoder.label_document(&ids), EncodingReport::default()))),
+        RowContent::Tokens(example, report) => Ok(alone((example, report))),
+        RowContent::Pair(pair) => encoder.encode_pair(pair)?.map(|(pair, report)| Encoded {
+            example: pair.chosen,
+            rejected: Some(pair.rejected),
+            label: None,
+            report,
+        }),
+        RowContent::Feedback { completion, is_desirable } => {
+            encoder.encode_feedback(completion)?.map(|encoded| Encoded { label: Some(is_desirable), ..alone(encoded) })
+        }
+    })
+}
+
+/// Finds out whether a row is kept. Only a row of a preference stage has to be encoded for that.
+fn check_row(content: RowContent, encoder: &Encoder, token_count: usize) -> RowResult<()> {
+    match content {
+        RowContent::Pair(_) | RowContent::Feedback { .. } => return Ok(encode(content, encoder)?.map(drop)),
+        RowContent::Tokens(example, _) => {
+            pretokenized::check_in_vocabulary(&example, token_count)?;
+            if example.has_labels_other_than_ids() {
+                let found = "has a label that is not its token's id, which a trainer's example cannot hold";
+                return Err(bad_dataset(format!("{found}; give each token its own id or -100, without a shift")));
+            }
+        }
+        RowContent::Chat(_) | RowContent::Document(_) | RowContent::DocumentIds(_) => {}
+    }
+    Ok(Ok(()))
 }
 
 impl Examples {
@@ -87,52 +87,62 @@ impl Examples {
         hub: Hub,
         mut notify: impl FnMut(String),
     ) -> Result<Self> {
-        let mut texts = DiskStrings::new()?;
-        let mut index = RowIndex::new()?;
+        let mut stores = PerSplit::try_new(RowStore::new)?;
         let mut sources = Sources::open(files, settings, hub, true)?;
         if !sources.is_empty() {
-            sources.read(encoder?, &mut notify, |row| {
-                let span = texts.push(if row.content.is_some() { row.json } else { "" })?;
-                index.push(row.split, [span.start, span.len, row.dataset as u64])?;
-                // Nothing is encoded yet, so there is nothing to count.
-                Ok(RowStats::default())
+            let encoder = encoder?;
+            let token_count = encoder.tokenizer().id_count();
+            sources.read(Reader::Guest, encoder, &mut notify, |row| {
+                let json = row.content.is_some().then_some(row.json);
+                if let Some(content) = row.content
+                    && let Err(dropped) = check_row(content, encoder, token_count)?
+                {
+                    return Ok(Err(dropped));
+                }
+                stores.get_mut(row.split).push(json, row.dataset)?;
+                // What encoding leaves out is reported when the guest asks for the row.
+                Ok(Ok(RowStats::default()))
             })?;
         }
-        Ok(Self { texts, index: index.into_final_splits(settings)?, mappings: sources.into_mappings() })
+
+        let mut rows = PerSplit::try_new(DiskVec::new)?;
+        for split in [Split::Train, Split::Eval] {
+            let order = sources.row_order(split, &mut notify)?;
+            let held_out_flags = match settings.holdout.filter(|_| split == Split::Train) {
+                Some(holdout) => Some(HoldoutSplit::new(order.len(), holdout, settings.seed)?.held_out_flags()?),
+                None => None,
+            };
+            for position in 0..order.len() {
+                let row = order.row_at(position)?;
+                let is_held_out = match &held_out_flags {
+                    Some(flags) => flags.get(position)? == [1],
+                    None => false,
+                };
+                if stores.get(split).json_len(row)? > 0 {
+                    rows.get_mut(if is_held_out { Split::Eval } else { split }).push([row])?;
+                }
+            }
+        }
+        let eval_source = if settings.holdout.is_some() { Split::Train } else { Split::Eval };
+        Ok(Self { stores, rows, eval_source, mappings: sources.mappings() })
     }
 
     pub fn rows(&self) -> RowCounts {
-        RowCounts { train: self.index.train.len(), eval: self.index.eval.len() }
+        RowCounts { train: self.rows.train.len(), eval: self.rows.eval.len() }
     }
 
-    /// Encodes one row. Its details hold the row's JSON, and the rejected example if the row is a preference pair.
+    /// Encodes one row. Its details hold the row's JSON, the rejected example of a pair, and the label of feedback.
     pub fn get(&self, split: Split, index: u64, encoder: &Encoder) -> Result<EncodedRow> {
-        let [start, len, dataset] = self.index.entries(split).get(index)?;
-        let json = self.texts.get(Span { start, len })?;
-        let json = RawValue::from_string(json).map_err(|cause| bad_dataset(cause.to_string()))?;
-        let mapping = &self.mappings[dataset as usize];
-        let content = mapping.read(&Record::parse(json.get())?, encoder.settings.row_kind())?;
-
-        let (example, rejected, report) = match content.map_err(|dropped| bad_dataset(dropped.reason))? {
-            RowContent::Document(text) => {
-                let (example, truncation) = encoder.document_example(&text)?;
-                (example, None, EncodingReport::from(truncation))
-            }
-            RowContent::Chat { chat, rejected: None } => {
-                let (example, report) = encoder.encode_dialogue(chat)?;
-                (example, None, report)
-            }
-            RowContent::Chat { chat, rejected: Some(rejected) } => {
-                let (pair, report) = encoder.encode_pair(chat, *rejected)?;
-                (pair.chosen, Some(pair.rejected), report)
-            }
-        };
+        let [row] = self.rows.get(split).get(index)?;
+        let stored = self.stores.get(if split == Split::Eval { self.eval_source } else { split }).get(row)?;
+        let encoded = encode(stored.content(&self.mappings, &encoder.settings)?, encoder)?;
+        let Encoded { example, rejected, label, report } = encoded.map_err(|dropped| bad_dataset(dropped.reason))?;
         encoder.queue_omission_notices(report.omissions);
         let details = RowDetails {
             truncated: report.truncation != Truncation::None,
             rejected: rejected.map(Into::into),
-            columns: Some(json),
-            label: None,
+            label,
+            columns: Some(RawValue::from_string(stored.json).map_err(|cause| bad_dataset(cause.to_string()))?),
         };
         Ok(EncodedRow { example: example.into(), details })
     }

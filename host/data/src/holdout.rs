@@ -74,7 +74,7 @@ fn shuffle_swaps(rows: u64, seed: u32) -> impl Iterator<Item = (u64, u64)> {
 }
 
 /// Returns PCG64, seeded through NumPy's `SeedSequence`, whose constants these are.
-fn numpy_default_rng(seed: u32) -> Pcg64 {
+pub fn numpy_default_rng(seed: u32) -> Pcg64 {
     let xorshift = |value: u32| value ^ (value >> 16);
     let hasher = |mut constant: u32, multiplier: u32| {
         move |value: u32| {

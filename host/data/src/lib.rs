@@ -5,16 +5,18 @@
 //!
 //! 1. `catalog` and `selection` find the files that a dataset's name stands for.
 //! 2. `formats` streams each row of a file as a JSON object.
-//! 3. `column_mapping` reads that object as a chat or as a document.
+//! 3. `column_mapping` reads that object as a chat, a document, a preference pair, a reply with its feedback, or
+//!    token ids.
 //! 4. `encoder` applies the chat template, tokenizes, truncates to `cutoff_len`, and masks what is not trained.
 //!
-//! Two clients share steps 1 to 3, the notices about dropped rows (all in [`Sources`]), and the choice of held-out rows
-//! (`holdout`). So both see the same rows in each split. They differ in when they take step 4:
+//! Two clients share steps 1 to 3, the notices about dropped rows (all in [`Sources`]), the order of mixed datasets
+//! (`mixing`), and the choice of held-out rows (`holdout`). So both see the same rows in each split. They differ in when
+//! they take step 4:
 //!
 //! - A run calls [`Sources::tokenize`], which encodes every row at once, packs the rows if the config says so, and
 //!   keeps only tokens. Its held-out split is in LLaMA-Factory's shuffled order.
 //! - A guest's trainer opens [`Examples`], which keeps each row's JSON and encodes it when the guest asks for it. Its
-//!   rows stay in file order and are never packed, and they may be preference pairs.
+//!   rows stay in file order and are never packed.
 //!
 //! This crate knows nothing of tensors, devices or models beyond their tokenizers. It asks a config which kind of row
 //! to read, and never which stage trains on it.
@@ -33,9 +35,13 @@ mod guest_datasets;
 mod holdout;
 mod media;
 mod message;
+mod mismatch;
+mod mixing;
 mod omission;
 mod packing;
+mod pretokenized;
 mod record;
+mod row_store;
 mod run_datasets;
 mod selection;
 mod source;
@@ -45,6 +51,7 @@ mod tag_pair;
 mod templates;
 mod token_file;
 mod tokenizer;
+mod transcript;
 
 pub use encoder::Encoder;
 pub use epoch_order::EpochOrder;

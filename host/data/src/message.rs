@@ -88,6 +88,11 @@ impl ShareGptTags {
         self.key_in(record, "role_tag").is_some()
     }
 
+    /// Whether `record` has keys for both a role and a content.
+    pub fn is_whole_message(&self, record: &Record) -> bool {
+        self.has_role(record) && self.key_in(record, "content_tag").is_some()
+    }
+
     /// Returns the first name for `tag` that `matches`.
     fn find(&self, tag: &str, matches: impl Fn(&str) -> bool) -> Option<&str> {
         if let Some(given) = &self.0 {
@@ -305,6 +310,14 @@ impl Message {
                 .map(|(key, json)| (key.to_owned(), json.to_owned()))
                 .collect(),
         }))
+    }
+
+    /// Whether two messages have the same role, text, reasoning and tool calls. Their other keys may differ.
+    pub fn says_the_same(&self, other: &Self) -> bool {
+        let same_call = |(a, b): (&ToolCall, &ToolCall)| a.name == b.name && a.arguments == b.arguments;
+        (self.role, &self.text, &self.reasoning_content) == (other.role, &other.text, &other.reasoning_content)
+            && self.calls.len() == other.calls.len()
+            && self.calls.iter().zip(&other.calls).all(same_call)
     }
 
     /// Returns the reasoning, which is under a key of its own or at the start of the text, and the answer that follows

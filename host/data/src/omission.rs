@@ -13,6 +13,10 @@ const MAX_KEY_LEN: usize = 40;
 pub enum Omission {
     System,
     SystemColumn,
+    PromptColumn,
+    Template,
+    LabelsOtherThanIds,
+    MaskingKeys,
     Tools,
     Calls,
     Text,
@@ -36,6 +40,19 @@ impl Omission {
         match self {
             Self::System => "the chat template leaves out system text; put it in the user's message".to_owned(),
             Self::SystemColumn => "the system column is left out, because the messages have system text too".to_owned(),
+            Self::PromptColumn => {
+                "the prompt's column is left out, because the replies are whole conversations without its text"
+                    .to_owned()
+            }
+            Self::Template => "the pair has no prompt, so no chat template is applied, and the start that its texts \
+                               share is not trained; dataset_columns can name a prompt"
+                .to_owned(),
+            Self::LabelsOtherThanIds => "a label is not its token's id; fthost shifts the labels by one position \
+                                         itself, so they must not be shifted already"
+                .to_owned(),
+            Self::MaskingKeys => {
+                "train_on_prompt and mask_history have no effect, because the row is tokenized already".to_owned()
+            }
             Self::Tools => format!("the chat template leaves out the tools; {another_template}"),
             Self::Calls => format!(
                 "the chat template leaves out tool calls, so the replies that make them are not trained; \

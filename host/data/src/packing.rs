@@ -2,18 +2,18 @@
 
 use std::ops::Range;
 
-use fthost_config::Packing;
+use fthost_config::Preprocessing;
 use fthost_types::{Result, pack};
 
 use crate::encoder::Encoder;
 use crate::token_file::{RowEntry, TokenFile, TokenWriter};
 
-/// Splits `rows` into the ranges that are packed together. LLaMA-Factory gives each preprocessing worker a contiguous
-/// shard, and packs each shard in batches. Without packing, each row is a batch of its own.
-pub(crate) fn batches(rows: Range<u64>, packing: Option<Packing>) -> impl Iterator<Item = Range<u64>> {
+/// Splits `rows` into the ranges that are preprocessed together. LLaMA-Factory gives each preprocessing worker a
+/// contiguous shard, and takes each shard in batches.
+pub(crate) fn batches(rows: Range<u64>, preprocessing: Preprocessing) -> impl Iterator<Item = Range<u64>> {
     let count = rows.end - rows.start;
-    let shards = packing.map_or(1, |packing| packing.shards.min(count).max(1));
-    let batch_rows = packing.map_or(1, |packing| packing.batch_rows);
+    let shards = preprocessing.shards.min(count).max(1);
+    let batch_rows = preprocessing.batch_rows;
     // The first `count % shards` shards have one row more than the others.
     let shard_start = move |shard: u64| rows.start + count / shards * shard + shard.min(count % shards);
     (0..shards).flat_map(move |shard| {

@@ -16,7 +16,7 @@ use crate::bad_dataset;
 /// The most members of one object. Many tiny values take far more memory than their text, so their number is limited.
 pub const MAX_COLUMNS: usize = 4096;
 /// The most items of one list, for the same reason.
-const MAX_ITEMS: usize = 8192;
+pub const MAX_ITEMS: usize = 8192;
 
 /// The members of a JSON object, which in a row are its columns.
 ///
@@ -49,6 +49,18 @@ impl<'a> Record<'a> {
         self.0.iter().map(|(name, value)| (name.as_str(), value.get()))
     }
 
+    /// Returns the members in the order of the row's text, which in a table is that of its columns.
+    pub fn members_in_order(&self) -> Vec<(&str, &'a str)> {
+        let mut members: Vec<_> = self.members().collect();
+        members.sort_by_key(|(_, json)| json.as_ptr());
+        members
+    }
+
+    /// Returns the record without the members whose names `is_left_out` picks.
+    pub fn without(&self, is_left_out: impl Fn(&str) -> bool) -> Self {
+        Self(self.0.iter().filter(|(name, _)| !is_left_out(name)).map(|(name, json)| (name.clone(), *json)).collect())
+    }
+
     pub fn has(&self, column: &str) -> bool {
         self.0.keys().any(|name| is_same_name(name, column))
     }
@@ -77,6 +89,14 @@ impl<'a> Record<'a> {
         let column = column.into();
         let Some(json) = self.get(column)? else { return Ok(None) };
         text(json).map(Some).map_err(|error| about_column(column, error))
+    }
+
+    /// Returns the text of a reply. That may be a class, so a boolean counts as `true` or `false`.
+    pub fn answer(&self, column: Option<&str>) -> Result<Option<String>> {
+        match self.get(column)? {
+            Some(json) if JsonType::of(json) == JsonType::Bool => Ok(Some(json.to_owned())),
+            _ => self.text(column),
+        }
     }
 
     /// Returns the JSON of a list or an object, unless it is blank. A CSV cell holds that JSON as a string, which is

@@ -3,17 +3,17 @@
 
 use std::ops::ControlFlow;
 
-use fthost_config::{DataSettings, RowKind};
+use fthost_config::{ColumnRole, DataSettings, RowKind};
 use fthost_files::Folder;
 use fthost_types::{Reason, Result};
 use rand_mt::Mt;
 
-use crate::column_mapping::{ColumnMapping, RowContent};
+use crate::column_mapping::{ColumnMapping, RowContent, RowResult};
 use crate::disk_strings::{DiskStrings, Span};
 use crate::disk_vec::DiskVec;
 use crate::encoder::Encoder;
 use crate::formats::{Format, ReadingCost, RowVisitor};
-use crate::record::{DropReason, Record};
+use crate::record::{Record, is_same_name};
 use crate::stats::{DatasetStats, RowStats};
 
 /// Says how much a dataset's entry in `dataset_info.json` has settled about its columns.
@@ -27,16 +27,39 @@ pub enum ColumnChoice {
     Detect,
 }
 
+/// Says for whom the rows are read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reader {
+    Run,
+    /// A guest has a loss of its own, so in stage sft it also gets the pairs of a dataset that has no chats.
+    Guest,
+}
+
 impl ColumnChoice {
     /// Fixes `mapping` if it is still open and `record` has columns that decide it.
-    fn decide(&mut self, mapping: &mut ColumnMapping, record: &Record, row_kind: RowKind) {
+    fn decide(&mut self, mapping: &mut ColumnMapping, record: &Record, settings: &DataSettings, reader: Reader) {
         if *self == Self::Fixed {
             return;
         }
-        if *self == Self::PreferDefaults && mapping.matches(record, row_kind) {
-            *self = Self::Fixed;
-        } else if let Some(detected) = ColumnMapping::detect(record, row_kind) {
-            *mapping = ColumnMapping { tags: mapping.tags.clone(), ..detected };
+        let row_kind = settings.row_kind();
+        let familiar = if *self == Self::PreferDefaults && mapping.matches(record, row_kind) {
+            Some(mapping.clone())
+        } else {
+            let takes_pairs = reader == Reader::Guest && row_kind == RowKind::Chat;
+            let pairs = || ColumnMapping::detect(record, RowKind::Pair).filter(|_| takes_pairs);
+            ColumnMapping::detect(record, row_kind).or_else(pairs)
+        };
+        // Among several datasets, `dataset_columns` may be meant for only some.
+        let is_lacking = |(role, name): (&ColumnRole, &String)| !role.is_optional() && !record.has(name);
+        let is_for_others =
+            settings.names_several_datasets && familiar.is_some() && settings.columns.iter().any(is_lacking);
+        let decided = if settings.columns.is_empty() || is_for_others {
+            familiar
+        } else {
+            Some(ColumnMapping::named(&settings.columns, record, row_kind))
+        };
+        if let Some(decided) = decided {
+            *mapping = ColumnMapping { tags: mapping.tags.clone(), ..decided };
             *self = Self::Fixed;
         }
     }
@@ -88,15 +111,15 @@ fn format_of(file: &str) -> Format {
 fn content_of(
     record: &Record,
     mapping: &ColumnMapping,
-    row_kind: RowKind,
+    settings: &DataSettings,
     encoder: &Encoder,
-) -> Result<Result<RowContent, DropReason>> {
-    let content = mapping.read(record, row_kind)?;
-    if let Ok(RowContent::Chat { chat, rejected }) = &content {
+) -> RowResult<RowContent> {
+    let content = mapping.read(record, settings)?;
+    for chat in content.iter().flat_map(RowContent::chats) {
         if let Some(reason) = encoder.drop_reason(chat) {
             return Ok(Err(reason));
         }
-        encoder.check_media_placeholders(chat.messages().chain(rejected.as_deref()))?;
+        encoder.check_media_placeholders(chat.messages())?;
     }
     Ok(content)
 }
@@ -125,7 +148,9 @@ impl Source {
     }
 
     fn visit_in_file_order(&self, settings: &DataSettings, visit: RowVisitor) -> Result<()> {
-        let is_known_column = &|name: &str| self.mapping.is_known_column(name);
+        let is_known_column = &|name: &str| {
+            self.mapping.is_known_column(name) || settings.columns.values().any(|named| is_same_name(named, name))
+        };
         for file in &self.files {
             let input = self.folder.open(file)?;
             if format_of(file).for_each(input, settings, is_known_column, visit)?.is_break() {
@@ -158,14 +183,15 @@ impl Source {
     }
 
     /// Calls `on_row` with each row's JSON and its content, up to `max_samples` rows. A dropped row has no content.
+    /// If `on_row` itself drops a row, it must store nothing, and it is called again without the content.
     pub fn read(
         &mut self,
         settings: &DataSettings,
+        reader: Reader,
         encoder: &Encoder,
         rng: &mut Mt,
-        mut on_row: impl FnMut(&str, Option<RowContent>) -> Result<RowStats>,
+        mut on_row: impl FnMut(&str, Option<RowContent>) -> RowResult<RowStats>,
     ) -> Result<DatasetStats> {
-        let row_kind = settings.row_kind();
         let mut mapping = self.mapping.clone();
         let mut column_choice = self.column_choice;
         let mut stats = DatasetStats::default();
@@ -175,12 +201,17 @@ impl Source {
             if is_empty {
                 return Ok(ControlFlow::Continue(()));
             }
-            column_choice.decide(&mut mapping, &record, row_kind);
-            stats.check_columns(&record, &mapping, row_kind);
-            match content_of(&record, &mapping, row_kind, encoder)? {
-                Ok(content) => stats.count_kept(on_row(json, Some(content))?),
+            column_choice.decide(&mut mapping, &record, settings, reader);
+            stats.check_columns(&record, &mapping, settings, reader);
+            let kept = match content_of(&record, &mapping, settings, encoder)? {
+                Ok(content) => on_row(json, Some(content))?,
+                Err(reason) => Err(reason),
+            };
+            match kept {
+                Ok(row) => stats.count_kept(row),
                 Err(reason) => {
-                    on_row(json, None)?;
+                    // A row without content has no reason left to be dropped for.
+                    _ = on_row(json, None)?;
                     stats.count_dropped(number, reason);
                 }
             }

@@ -1,14 +1,17 @@
 //! Counts how many of a dataset's rows were kept, dropped or truncated, and words the notices that say so.
 
-use fthost_config::RowKind;
+use std::collections::BTreeSet;
+
+use fthost_config::{ColumnRole, DataSettings, RowKind};
 use fthost_types::Result;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::bad_dataset;
-use crate::column_mapping::ColumnMapping;
+use crate::column_mapping::{ColumnMapping, FEEDBACK_COLUMNS, Origin, advice, parse_label};
 use crate::example::{EncodingReport, Truncation};
 use crate::omission::OmissionCounts;
 use crate::record::{DropReason, Record};
+use crate::source::Reader;
 
 /// The most reasons for dropping rows that are counted apart. Any others are counted together.
 const MAX_DROP_REASONS: usize = 6;
@@ -20,6 +23,8 @@ const MAX_UNREAD_COLUMNS: usize = 24;
 pub struct RowStats {
     pub encoding: EncodingReport,
     pub has_no_trained_token: bool,
+    /// In a row of feedback, whether the reply is desirable.
+    pub is_desirable: Option<bool>,
 }
 
 /// The rows that were dropped for one reason.
@@ -40,8 +45,33 @@ pub struct DatasetStats {
     omissions: OmissionCounts,
     /// The columns that look as if they should be read, and are not.
     unread_columns: IndexSet<String>,
-    /// The stage to advise if every row is dropped, because the rows look as if they were made for it.
-    suggested_stage: Option<&'static str>,
+    /// What to do if every row is dropped, judging by the first.
+    advice: Option<String>,
+    /// What has decided the columns.
+    origin: Origin,
+    /// The roles in `dataset_columns` whose column some row has had.
+    found_roles: BTreeSet<ColumnRole>,
+    feedback: LabelCounts,
+    /// The values in a chat's column `label`, which stage sft does not read.
+    unread_labels: LabelCounts,
+}
+
+#[derive(Default)]
+struct LabelCounts {
+    desirable: u64,
+    undesirable: u64,
+    /// The rows with a label that is not a boolean.
+    others: u64,
+}
+
+impl LabelCounts {
+    fn count(&mut self, is_desirable: Option<bool>) {
+        match is_desirable {
+            Some(true) => self.desirable += 1,
+            Some(false) => self.undesirable += 1,
+            None => self.others += 1,
+        }
+    }
 }
 
 impl DatasetStats {
@@ -51,17 +81,24 @@ impl DatasetStats {
     }
 
     /// Notes the columns of a row that suggest a mistake in the config.
-    pub fn check_columns(&mut self, record: &Record, mapping: &ColumnMapping, row_kind: RowKind) {
+    pub fn check_columns(&mut self, record: &Record, mapping: &ColumnMapping, settings: &DataSettings, reader: Reader) {
+        let row_kind = settings.row_kind();
         for column in mapping.suspicious_unread_columns(record, row_kind) {
             if self.unread_columns.len() < MAX_UNREAD_COLUMNS && !self.unread_columns.contains(column) {
                 self.unread_columns.insert(column.to_owned());
             }
         }
-        self.suggested_stage = match row_kind {
-            _ if self.kept > 0 => None,
-            RowKind::Chat | RowKind::Pair | RowKind::Feedback => record.has("text").then_some("pt"),
-            RowKind::Document => ColumnMapping::detect(record, RowKind::Chat).map(|_| "sft"),
-        };
+        if self.rows() == 0 {
+            self.advice = advice::for_dropped_rows(record, mapping, row_kind);
+        }
+        self.origin = mapping.origin;
+        self.found_roles.extend(settings.columns.iter().filter(|(_, name)| record.has(name)).map(|(role, _)| *role));
+        if reader == Reader::Run && row_kind == RowKind::Chat && mapping.input_ids.is_none() {
+            let unread = FEEDBACK_COLUMNS.into_iter().filter(|name| !mapping.reads_column(name, row_kind));
+            if let Some(json) = unread.filter_map(|name| record.get(name).ok()?).next() {
+                self.unread_labels.count(parse_label(json));
+            }
+        }
     }
 
     pub fn count_kept(&mut self, row: RowStats) {
@@ -69,6 +106,9 @@ impl DatasetStats {
         self.without_trained_token += u64::from(row.has_no_trained_token);
         self.truncated += u64::from(row.encoding.truncation != Truncation::None);
         self.truncated_in_prompt += u64::from(row.encoding.truncation == Truncation::Prompt);
+        if row.is_desirable.is_some() {
+            self.feedback.count(row.is_desirable);
+        }
         self.omissions.count(row.encoding.omissions);
     }
 
@@ -89,7 +129,8 @@ impl DatasetStats {
     }
 
     /// Gives `notify` a notice for each finding about the dataset `name`. A dataset that has kept no row is an error.
-    pub fn report(self, name: &str, cutoff_len: usize, notify: &mut impl FnMut(String)) -> Result<()> {
+    pub fn report(self, name: &str, settings: &DataSettings, notify: &mut impl FnMut(String)) -> Result<()> {
+        let cutoff_len = settings.cutoff_len;
         let Self { kept, truncated, truncated_in_prompt, without_trained_token, .. } = self;
         let rows = self.rows();
         if rows == 0 {
@@ -97,11 +138,8 @@ impl DatasetStats {
         }
         let reasons = self.describe_dropped();
         if kept == 0 {
-            let remedy = match self.suggested_stage {
-                Some(stage) => format!("these rows suit `stage: {stage}`"),
-                None => "name the right columns in dataset_info.json".to_owned(),
-            };
-            return Err(bad_dataset(format!("{name}: all {rows} rows were dropped: {reasons}; {remedy}")));
+            let remedy = self.advice.map_or(String::new(), |advice| format!("; {advice}"));
+            return Err(bad_dataset(format!("{name}: all {rows} rows were dropped: {reasons}{remedy}")));
         }
 
         if kept < rows {
@@ -120,11 +158,43 @@ impl DatasetStats {
         if without_trained_token > 0 {
             notify(format!("{name}: {without_trained_token} of {kept} rows have no token to train on"));
         }
-        for column in &self.unread_columns {
+        self.report_labels(name, notify);
+        self.report_columns(name, settings, notify);
+        Ok(())
+    }
+
+    fn report_labels(&self, name: &str, notify: &mut impl FnMut(String)) {
+        let LabelCounts { desirable, undesirable, .. } = self.feedback;
+        if (desirable == 0) != (undesirable == 0) {
+            let kind = if desirable == 0 { "undesirable" } else { "desirable" };
+            notify(format!("{name}: every reply is {kind}, but KTO learns best from both kinds"));
+        }
+        if let LabelCounts { undesirable: undesirable @ 1.., others: 0, .. } = self.unread_labels {
             notify(format!(
-                "{name}: the column {column:?} is not read; dataset_info.json and the stage decide which columns are"
+                "{name}: {undesirable} of {} rows are labelled false, but stage sft trains on their replies like the \
+                 others; if the label marks a bad reply, these rows suit `stage: kto`",
+                self.rows()
             ));
         }
-        Ok(())
+    }
+
+    fn report_columns(&self, name: &str, settings: &DataSettings, notify: &mut impl FnMut(String)) {
+        if self.origin == Origin::Key {
+            for (_, column) in settings.columns.iter().filter(|(role, _)| !self.found_roles.contains(role)) {
+                notify(format!("{name}: no row has the column {column:?}, which dataset_columns names"));
+            }
+        } else if !settings.columns.is_empty() {
+            let cause = match self.origin {
+                Origin::Entry => "its entry in dataset_info.json decides its columns",
+                _ => "it lacks those columns and has familiar ones",
+            };
+            notify(format!("{name}: dataset_columns is not applied to it, because {cause}"));
+        }
+        for column in &self.unread_columns {
+            notify(format!(
+                "{name}: the column {column:?} is not read; dataset_columns, dataset_info.json and the stage decide \
+                 which columns are"
+            ));
+        }
     }
 }

@@ -150,6 +150,22 @@ pub enum ShownRow {
         /// The consecutive spans of the text, each with whether its tokens are trained.
         stretches: Vec<(String, bool)>,
     },
+    /// A preference pair, each side of which is shown as ids or as text.
+    Pair {
+        /// The prompt with the chosen reply.
+        chosen: Box<ShownRow>,
+        /// The prompt with the rejected reply.
+        rejected: Box<ShownRow>,
+    },
+    /// A row of KTO's feedback, each sequence of which is shown as ids or as text.
+    Feedback {
+        /// The prompt with its reply.
+        reply: Box<ShownRow>,
+        /// Whether the reply is desirable.
+        is_desirable: bool,
+        /// The prompt with another row's reply, from which the KL divergence is estimated.
+        mismatched: Box<ShownRow>,
+    },
 }
 
 /// The size of a tokenized dataset, and a histogram of its row lengths, as `fthost data` shows them.

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use fthost_protocol::{LengthHistogram, ShownRow};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::text::escape_control;
 
@@ -22,8 +22,36 @@ const BRACKETS: Highlight = Highlight { open: "⟦", close: "⟧", legend: "in �
 
 /// Formats a row as JSON with its token ids, or as text with its trained tokens highlighted.
 pub fn format_row(row: &ShownRow) -> String {
+    let mut members = Map::new();
+    add_ids(row, "", &mut members);
+    if members.contains_key("input_ids") { Value::Object(members).to_string() } else { format_text(row, "") }
+}
+
+/// Adds the row's ids and labels, if it has them, under keys that begin with `prefix`. The first sequence of a row
+/// always has the keys `input_ids` and `labels`, and the second has LLaMA-Factory's keys for it.
+fn add_ids(row: &ShownRow, prefix: &str, members: &mut Map<String, Value>) {
     match row {
-        ShownRow::Ids { input_ids, labels } => json!({ "input_ids": input_ids, "labels": labels }).to_string(),
+        ShownRow::Ids { input_ids, labels } => {
+            members.insert(format!("{prefix}input_ids"), json!(input_ids));
+            members.insert(format!("{prefix}labels"), json!(labels));
+        }
+        ShownRow::Text { .. } => {}
+        ShownRow::Pair { chosen, rejected } => {
+            add_ids(chosen, "", members);
+            add_ids(rejected, "rejected_", members);
+        }
+        ShownRow::Feedback { reply, is_desirable, mismatched } => {
+            add_ids(reply, "", members);
+            add_ids(mismatched, "kl_", members);
+            members.insert("label".to_owned(), json!(is_desirable));
+        }
+    }
+}
+
+/// Formats each sequence of a row under a heading, which begins with `title`.
+fn format_text(row: &ShownRow, title: &str) -> String {
+    match row {
+        ShownRow::Ids { .. } => String::new(),
         ShownRow::Text { tokens, stretches } => {
             let has_colour = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
             let Highlight { open, close, legend } = if has_colour { GREEN } else { BRACKETS };
@@ -36,8 +64,12 @@ pub fn format_row(row: &ShownRow) -> String {
                     body += &text;
                 }
             }
-            format!("── {tokens} tokens; the trained ones are {legend}\n{body}\n")
+            format!("── {title}{tokens} tokens; the trained ones are {legend}\n{body}\n")
         }
+        ShownRow::Pair { chosen, rejected } => format_text(chosen, "chosen: ") + &format_text(rejected, "rejected: "),
+        // The mismatched sequence is never trained, and has nothing that the other rows do not show.
+        ShownRow::Feedback { reply, is_desirable: true, .. } => format_text(reply, "desirable: "),
+        ShownRow::Feedback { reply, is_desirable: false, .. } => format_text(reply, "undesirable: "),
     }
 }
 

@@ -1,12 +1,18 @@
 //! The settings that say which datasets a config reads, and how their rows become tokens.
 
+mod columns;
+mod mixing;
+
 use std::path::PathBuf;
 
 use encoding_rs::Encoding;
 use fthost_types::{Error, Reason, Result};
 
+pub use self::columns::{ColumnRole, NamedColumns};
+pub use self::mixing::{Interleaving, StoppingRule};
 use super::MAX_COUNT;
 use crate::fields::Fields;
+use crate::value::as_flag;
 
 const MAX_CUTOFF_LEN: i64 = 1 << 20;
 /// The value of `cutoff_len` in a config that has none.
@@ -109,9 +115,15 @@ pub struct Packing {
     pub explicit: bool,
     /// Whether attention stops at the boundaries between the examples in a row (`neat_packing`).
     pub neat: bool,
+}
+
+/// Says which rows LLaMA-Factory preprocesses together. Rows are packed, and KTO's replies are exchanged, within such a
+/// batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Preprocessing {
     /// The number of shards into which LLaMA-Factory would cut the dataset (`preprocessing_num_workers`).
     pub shards: u64,
-    /// The number of a shard's rows that are packed together (`preprocessing_batch_size`).
+    /// The number of a shard's rows that make a batch (`preprocessing_batch_size`).
     pub batch_rows: u64,
 }
 
@@ -120,8 +132,16 @@ pub struct DataSettings {
     pub stage: Stage,
     pub datasets: Vec<String>,
     pub eval_datasets: Vec<String>,
+    /// Whether `dataset` and `eval_dataset` together have more than one name.
+    pub names_several_datasets: bool,
+    /// Whether each of `eval_datasets` is kept apart from the others (`eval_on_each_dataset`).
+    pub evaluates_each_dataset: bool,
+    /// The columns that `dataset_columns` names. There are none without the key.
+    pub columns: NamedColumns,
+    /// How several datasets are interleaved (`mix_strategy`). By default they are concatenated.
+    pub interleaving: Option<Interleaving>,
     pub holdout: Option<Holdout>,
-    /// The seed that chooses the held-out rows, and the rows that `num_samples` draws.
+    /// The seed that chooses the held-out rows, and the rows that `num_samples` and `interleave_probs` draw.
     pub seed: u64,
     /// The folder of `dataset_info.json` (`dataset_dir`).
     pub dir: PathBuf,
@@ -134,6 +154,7 @@ pub struct DataSettings {
     pub default_system: Option<String>,
     pub cutoff_len: usize,
     pub packing: Option<Packing>,
+    pub preprocessing: Preprocessing,
     pub max_samples: Option<u64>,
     pub train_on_prompt: bool,
     pub mask_history: bool,
@@ -142,14 +163,10 @@ pub struct DataSettings {
 impl DataSettings {
     pub(super) fn read(fields: &mut Fields, seed: u64) -> Result<Self> {
         let stage = fields.choice("stage", &Stage::ALL.map(|stage| (stage.name(), stage)))?.unwrap_or(Stage::Sft);
-        for key in ["mix_strategy", "interleave_probs", "dataset_columns"] {
-            fields.names(key)?;
-        }
         let asks_packing = fields.switch("packing")?;
         let neat = fields.flag("neat_packing")?;
-        let packing = Packing {
-            explicit: neat || asks_packing == Some(true),
-            neat,
+        let packing = Packing { explicit: neat || asks_packing == Some(true), neat };
+        let preprocessing = Preprocessing {
             shards: fields.whole("preprocessing_num_workers", 0..=MAX_COUNT)?.unwrap_or(0).max(1),
             batch_rows: fields.whole("preprocessing_batch_size", 1..=MAX_PACKED_TOGETHER)?.unwrap_or(1000),
         };
@@ -161,10 +178,18 @@ impl DataSettings {
         };
         let thinking_without_value =
             if fields.0.contains_key("enable_thinking") { Thinking::Mixed } else { Thinking::Unset };
+        let datasets = fields.names("dataset")?.unwrap_or_default();
+        let eval_datasets = fields.names("eval_dataset")?.unwrap_or_default();
         let settings = Self {
             stage,
-            datasets: fields.names("dataset")?.unwrap_or_default(),
-            eval_datasets: fields.names("eval_dataset")?.unwrap_or_default(),
+            names_several_datasets: datasets.len() + eval_datasets.len() > 1,
+            // The settings of evaluation take this key, and check its value.
+            evaluates_each_dataset: fields.0.get("eval_on_each_dataset").and_then(as_flag) == Some(true),
+            columns: columns::read(fields, stage)?,
+            interleaving: Interleaving::read(fields, datasets.len(), eval_datasets.len())?,
+            datasets,
+            eval_datasets,
+            preprocessing,
             holdout,
             seed,
             dir: fields.name("dataset_dir")?.unwrap_or_else(|| "data".to_owned()).into(),
@@ -195,7 +220,32 @@ impl DataSettings {
         if self.row_kind() == RowKind::Document && (is_neat || self.train_on_prompt || self.mask_history) {
             return refuse("neat_packing, train_on_prompt and mask_history are for stage sft; remove them for pt");
         }
+        if matches!(self.row_kind(), RowKind::Pair | RowKind::Feedback) {
+            let stage = self.stage.name();
+            let keys = [
+                ("neat_packing", is_neat),
+                ("packing", self.packing.is_some()),
+                ("train_on_prompt", self.train_on_prompt),
+            ];
+            if let Some((key, _)) = keys.iter().find(|(_, is_set)| *is_set) {
+                return refuse(&format!(
+                    "{key}: stage {stage} scores each reply by itself, without its prompt; remove the key"
+                ));
+            }
+        }
         Ok(())
+    }
+
+    /// Returns a notice for each key that was read and has no effect.
+    pub(super) fn notices(&self) -> Vec<String> {
+        let mut notices = Vec::new();
+        if self.mask_history && matches!(self.row_kind(), RowKind::Pair | RowKind::Feedback) {
+            notices.push(format!("mask_history ignored: stage {} never trains on the history", self.stage.name()));
+        }
+        if self.interleaving.is_some() && self.datasets.len() < 2 && self.eval_datasets.len() < 2 {
+            notices.push("mix_strategy ignored: there is only one dataset".to_owned());
+        }
+        notices
     }
 
     pub fn row_kind(&self) -> RowKind {

@@ -160,6 +160,7 @@ impl Settings {
         let train = TrainSettings::read(fields)?;
         let output = OutputSettings::read(fields, &mut notices)?;
         let data = DataSettings::read(fields, train.seed)?;
+        notices.extend(data.notices());
         let evaluation = EvalSettings::read(fields, data.has_eval_rows(), output.logging)?;
         Ok(Self {
             lora: LoraSettings::read(fields)?,

@@ -6,21 +6,20 @@ use fthost_types::{EncodedRow, Error, Reason, Result, RowDetails};
 use super::{Encoder, TemplatedChat};
 use crate::bad_dataset;
 use crate::chat::Chat;
-use crate::example::{EncodingReport, Example, PreferencePair, Truncation};
-use crate::message::Message;
+use crate::example::{EncodingReport, Example, Truncation};
 use crate::omission::{Omission, Omissions};
-use crate::templates::{RenderMode, TruncatedIds, TurnIds};
+use crate::templates::{RenderMode, TurnIds};
 
 /// How many tokens of a prompt and of its reply are kept.
-struct KeptLengths {
-    prompt: usize,
-    reply: usize,
-    truncation: Truncation,
+pub(super) struct KeptLengths {
+    pub prompt: usize,
+    pub reply: usize,
+    pub truncation: Truncation,
 }
 
 /// Divides a budget of tokens between a prompt and its reply, as LLaMA-Factory's `infer_seqlen` does. A short one is
 /// kept whole, and two long ones are truncated in proportion.
-fn split_budget(prompt_len: usize, reply_len: usize, budget: usize) -> KeptLengths {
+pub(super) fn split_budget(prompt_len: usize, reply_len: usize, budget: usize) -> KeptLengths {
     let max_reply = if 2 * reply_len < budget {
         budget
     } else if 2 * prompt_len < budget {
@@ -40,9 +39,9 @@ fn split_budget(prompt_len: usize, reply_len: usize, budget: usize) -> KeptLengt
     KeptLengths { prompt, reply, truncation }
 }
 
-/// Refuses a guest's chat or a preference pair whose template has left out its tools or tool calls. In a dataset's
-/// other rows those omissions are only counted.
-fn check_tools_are_kept(omissions: &Omissions) -> Result<()> {
+/// Refuses a guest's chat, or a row of a preference stage, whose template has left out its tools or tool calls. In a
+/// dataset's other rows those omissions are only counted.
+pub(super) fn check_tools_are_kept(omissions: &Omissions) -> Result<()> {
     if omissions.contains(&Omission::Tools) || omissions.contains(&Omission::Calls) {
         let found = "has tools or calls of them, which the model's chat template leaves out";
         return Err(bad_dataset(format!("{found}; name a template with `template`")));
@@ -80,47 +79,6 @@ impl Encoder {
         // A prompt for sampling is meant to be what a server would give the model.
         omissions.remove(&Omission::EarlierReasoning);
         Ok((example, EncodingReport { truncation: Truncation::None, omissions }))
-    }
-
-    /// Encodes the chat as it is, and again with `rejected` as its last reply. All that comes before the last reply is
-    /// one prompt, which is truncated alike for both.
-    pub(crate) fn encode_pair(&self, chat: Chat, rejected: Message) -> Result<(PreferencePair, EncodingReport)> {
-        let budget = self.settings.row_len();
-        let last = chat.turns.len() - 1;
-        let mut rejected_chat = chat.clone();
-        rejected_chat.turns[last].reply = Some(rejected);
-
-        let TemplatedChat { mut tokenize_turn, mut omissions, .. } =
-            self.apply_template(chat, RenderMode::LastReply, budget)?;
-        let mut prompt = TruncatedIds::with_limit(budget);
-        let mut chosen = TruncatedIds::with_limit(budget);
-        for index in 0..=last {
-            let turn = tokenize_turn(index, budget)?;
-            prompt.append(&turn.prompt);
-            if index < last {
-                prompt.append(&turn.reply);
-            } else {
-                chosen.append(&turn.reply);
-            }
-        }
-        let mut rejected_chat = self.apply_template(rejected_chat, RenderMode::LastReply, budget)?;
-        let mut rejected = (rejected_chat.tokenize_turn)(last, budget)?.reply;
-        omissions.merge(rejected_chat.omissions);
-        check_tools_are_kept(&omissions)?;
-
-        if let Some(eos) = self.final_eos()? {
-            chosen.extend(&[eos]);
-            rejected.extend(&[eos]);
-        }
-        let kept = split_budget(prompt.full_len, chosen.full_len.max(rejected.full_len), budget);
-        let with_prompt = |reply: TruncatedIds| {
-            let mut example = Example::default();
-            example.extend(&prompt.ids[..kept.prompt], false);
-            example.extend(&reply.ids[..kept.reply.min(reply.full_len)], true);
-            example
-        };
-        let pair = PreferencePair { chosen: with_prompt(chosen), rejected: with_prompt(rejected) };
-        Ok((pair, EncodingReport { truncation: kept.truncation, omissions }))
     }
 
     /// Encodes a chat for supervised fine-tuning, in at most one row's length.

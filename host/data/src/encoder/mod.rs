@@ -1,12 +1,13 @@
 //! The [`Encoder`], which is a tokenizer together with the chat template that a config chooses.
 //!
-//! This file chooses the template, and applies it to get the token ids of each turn. `chat` and `document` turn ids
-//! into labelled examples, and `serving` finds the template to save with the trained model.
+//! This file chooses the template, and applies it to get the token ids of each turn. `chat`, `document` and
+//! `preference` turn ids into labelled examples, and `serving` finds the template to save with the trained model.
 
 mod chat;
 mod document;
 mod named_jinja;
 mod named_template;
+mod preference;
 mod serving;
 mod tool_jinja;
 
@@ -261,6 +262,9 @@ impl Encoder {
         if chat.replaced_system {
             omissions.add(Omission::SystemColumn);
         }
+        if chat.replaced_prompt {
+            omissions.add(Omission::PromptColumn);
+        }
         for key in chat.all_messages().flat_map(|message| &message.unread_inner_keys) {
             omissions.add_key(key);
         }
@@ -315,7 +319,7 @@ impl Encoder {
     /// declare it as its EOS.
     pub fn eos_override(&self) -> Option<u32> {
         let has_end_of_turn = self.named_template().is_none_or(|template| template.new_eos().is_some());
-        if self.settings.row_kind() != RowKind::Chat || !has_end_of_turn {
+        if self.settings.row_kind() == RowKind::Document || !has_end_of_turn {
             return None;
         }
         let end_of_turn = *self.stop_ids().first()?;

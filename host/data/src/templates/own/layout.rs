@@ -40,6 +40,12 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Returns the layout of a text that no template has written.
+    pub fn of_one_turn(prompt: &str, reply: &str) -> Self {
+        let turn = TurnText { prompt: prompt.to_owned(), reply: reply.to_owned(), ..TurnText::default() };
+        Self { turns: vec![turn], omissions: Omissions::default() }
+    }
+
     /// Tokenizes the whole text at once, and divides its tokens among the turns. At most `limit` ids are kept of each
     /// prompt and of each reply.
     pub fn tokenize(&self, tokenizer: &Tokenizer, limit: usize) -> Result<Vec<TurnIds>> {

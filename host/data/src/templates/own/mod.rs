@@ -17,6 +17,7 @@ use minijinja::Value;
 
 use self::call_probe::OwnThinkTags;
 use self::jinja::{Jinja, TEMPLATE_NAME, json_value, message_value};
+pub use self::layout::Layout;
 use crate::message::{Message, REASONING_KEYS, Role, THINK_TAGS};
 use crate::{Tokenizer, bad_dataset};
 

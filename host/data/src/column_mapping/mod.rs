@@ -1,48 +1,35 @@
-//! Reads a row as a chat or a document, given which of its columns plays which role. An entry of `dataset_info.json`
-//! says that, or else the columns' names suggest it.
+//! Reads a row, given which of its columns plays which role. An entry of `dataset_info.json` says that, or the key
+//! `dataset_columns` does, or else the columns' names suggest it (`detection`).
+//!
+//! This file reads chats and documents, and `preference` reads pairs and feedback.
 
-use fthost_config::RowKind;
+pub mod advice;
+mod detection;
+mod preference;
+
+use fthost_config::{DataSettings, RowKind};
 use fthost_types::Result;
 
-use crate::bad_dataset;
-use crate::chat::Chat;
-use crate::media;
+pub use self::detection::FEEDBACK_COLUMNS;
+use self::detection::TEXT_COLUMN;
+pub use self::preference::{Pair, parse_label};
+use crate::chat::{Chat, Completion};
+use crate::example::{EncodingReport, Example};
 use crate::message::{Message, Role, ShareGptTags};
 use crate::record::{self, DropReason, JsonType, Record, about_column, is_blank, is_same_name, list_items};
+use crate::{bad_dataset, media, pretokenized};
 
-/// The names of a column of messages, in the order in which they are tried.
-const MESSAGE_COLUMNS: [&str; 3] = ["messages", "conversations", "conversation"];
-/// The names of a prompt's column and its response's column, in the order in which they are tried.
-const PROMPT_RESPONSE_COLUMNS: [[&str; 2]; 8] = [
-    ["instruction", "output"],
-    ["instruction", "response"],
-    ["prompt", "completion"],
-    ["prompt", "response"],
-    ["question", "answer"],
-    ["query", "response"],
-    ["user", "assistant"],
-    ["input", "output"],
-];
-const OPTIONAL_COLUMNS: [&str; 5] = ["input", "context", "history", "system", "tools"];
-/// Other tools read these columns into a chat. A row that has one is likely to be trained wrongly without it.
-const OTHER_TOOLS_COLUMNS: [&str; 13] = [
-    "system_prompt",
-    "system_message",
-    "response",
-    "completion",
-    "trainable",
-    "training",
-    "functions",
-    "documents",
-    "chat_template_kwargs",
-    "weight",
-    "loss",
-    "train",
-    "rejected",
-];
-/// A column whose name has one of these words is likely to hold a reply's reasoning.
-const REASONING_WORDS: [&str; 6] = ["reasoning", "thinking", "thought", "thoughts", "rationale", "cot"];
-const TEXT_COLUMN: &str = "text";
+/// Says what has decided a mapping.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Origin {
+    /// The dataset's entry in `dataset_info.json` has.
+    #[default]
+    Entry,
+    /// The key `dataset_columns` has.
+    Key,
+    /// The names of the columns have.
+    Names,
+}
 
 /// The name of the column that plays each role. The roles are those of LLaMA-Factory's `columns`.
 #[derive(Clone, Default)]
@@ -57,99 +44,88 @@ pub struct ColumnMapping {
     pub tags: ShareGptTags,
     pub system: Option<String>,
     pub tools: Option<String>,
-    /// Only a ranking dataset has a rejected reply. `response` is then the chosen one.
+    /// Only a preference pair has a rejected reply. `response` is then the chosen one.
     pub rejected: Option<String>,
+    /// Whether a pair of texts may do without a prompt, as in TRL's implicit format.
+    pub has_implicit_prompt: bool,
+    /// Only a row of feedback has a label, which says whether its reply is desirable.
+    pub label: Option<String>,
+    /// The ids of a row that is tokenized already take the place of all the columns above.
+    pub input_ids: Option<String>,
+    pub labels: Option<String>,
     /// A document is read from this column if the row has neither a prompt nor a query.
     pub text: Option<String>,
     /// The columns that an entry names for images, videos and audio. They must be empty in every row.
     pub media: Vec<String>,
+    pub origin: Origin,
 }
 
 pub enum RowContent {
-    Chat {
-        chat: Chat,
-        /// In a ranking dataset, the rejected alternative to the chat's last reply.
-        rejected: Option<Box<Message>>,
-    },
+    Chat(Chat),
     Document(String),
+    Pair(Pair),
+    Feedback {
+        completion: Completion,
+        is_desirable: bool,
+    },
+    /// A row that is tokenized already, cut to one row's length.
+    Tokens(Example, EncodingReport),
+    /// A whole document that is tokenized already, and is to be packed.
+    DocumentIds(Vec<u32>),
+}
+
+impl RowContent {
+    /// Returns the chats in the row that go through the template.
+    pub fn chats(&self) -> Vec<&Chat> {
+        match self {
+            Self::Chat(chat) | Self::Feedback { completion: Completion { chat, .. }, .. } => vec![chat],
+            Self::Pair(Pair::Chats { chosen, rejected }) => vec![&chosen.chat, &rejected.chat],
+            Self::Pair(Pair::Texts { .. }) | Self::Document(_) | Self::Tokens(..) | Self::DocumentIds(_) => Vec::new(),
+        }
+    }
 }
 
 /// The outer error refuses the whole dataset. The inner one drops only the row.
-type RowResult<T> = Result<Result<T, DropReason>>;
+pub type RowResult<T> = Result<Result<T, DropReason>>;
 
 fn column(name: &str) -> Option<String> {
     Some(name.to_owned())
 }
 
 impl ColumnMapping {
-    /// Returns the default columns of `formatting: alpaca`.
-    pub fn alpaca() -> Self {
-        Self {
-            prompt: column("instruction"),
-            query: column("input"),
-            response: column("output"),
-            text: column(TEXT_COLUMN),
-            ..Self::default()
-        }
-    }
-
-    /// Returns the default columns of `formatting: sharegpt`.
-    pub fn sharegpt() -> Self {
-        Self { messages: column("conversations"), ..Self::default() }
-    }
-
-    /// Returns the mapping that the names of a row's columns suggest, if they are familiar.
-    pub fn detect(record: &Record, row_kind: RowKind) -> Option<Self> {
-        if row_kind == RowKind::Document && record.has(TEXT_COLUMN) {
-            return Some(Self { text: column(TEXT_COLUMN), ..Self::default() });
-        }
-        let any_chat = Self { system: column("system"), tools: column("tools"), ..Self::default() };
-        if let Some(messages) = MESSAGE_COLUMNS.iter().find(|name| record.has(name)) {
-            return Some(Self { messages: column(messages), ..any_chat });
-        }
-        let [prompt, response] =
-            PROMPT_RESPONSE_COLUMNS.iter().find(|pair| pair.iter().all(|name| record.has(name)))?;
-        Some(Self {
-            // Where `input` stands alone, a later row may still have an instruction.
-            prompt: column(if *prompt == "input" { "instruction" } else { prompt }),
-            query: column(if record.has("context") && !record.has("input") { "context" } else { "input" }),
-            response: column(response),
-            history: column("history"),
-            ..any_chat
-        })
-    }
-
     /// Whether the column `name` is read into this kind of row.
-    fn reads_column(&self, name: &str, row_kind: RowKind) -> bool {
+    pub fn reads_column(&self, name: &str, row_kind: RowKind) -> bool {
         let is_name = |column: &Option<String>| column.as_deref().is_some_and(|column| is_same_name(column, name));
-        let of_any_row = [&self.prompt, &self.query, &self.text];
-        let of_chats = [&self.response, &self.history, &self.messages, &self.system, &self.tools, &self.rejected];
-        of_any_row.into_iter().any(is_name) || (row_kind == RowKind::Chat && of_chats.into_iter().any(is_name))
+        let of_any_row = [&self.prompt, &self.query, &self.text, &self.input_ids, &self.labels];
+        let of_chats =
+            [&self.response, &self.history, &self.messages, &self.system, &self.tools, &self.rejected, &self.label];
+        let is_mask = || pretokenized::LOSS_MASKS.iter().any(|mask| is_same_name(mask, name));
+        of_any_row.into_iter().any(is_name)
+            || (row_kind != RowKind::Document && of_chats.into_iter().any(is_name))
+            || (self.input_ids.is_some() && is_mask())
     }
 
-    /// Whether the row has a column from which this mapping reads its main content.
+    /// Whether the row has a column from which the defaults of an entry read a chat's reply, or a document.
     pub fn matches(&self, record: &Record, row_kind: RowKind) -> bool {
         let has = |column: &Option<String>| column.as_deref().is_some_and(|name| record.has(name));
         match row_kind {
-            RowKind::Chat | RowKind::Pair | RowKind::Feedback => has(&self.response) || has(&self.messages),
+            RowKind::Chat => has(&self.response) || has(&self.messages),
             RowKind::Document => has(&self.prompt) || has(&self.text),
+            RowKind::Pair | RowKind::Feedback => false,
         }
     }
 
-    /// Whether a column of this name may be trained on, under this mapping or one that [`detect`](Self::detect) finds.
-    pub fn is_known_column(&self, name: &str) -> bool {
-        let familiar = [PROMPT_RESPONSE_COLUMNS.as_flattened(), &MESSAGE_COLUMNS, &OPTIONAL_COLUMNS, &[TEXT_COLUMN]];
-        self.reads_column(name, RowKind::Chat) || is_among(name, &familiar)
-    }
-
-    /// Yields the columns with content that are not read, though their names suggest that they are meant to be.
-    pub fn suspicious_unread_columns<'a>(
-        &'a self,
-        record: &'a Record,
-        row_kind: RowKind,
-    ) -> impl Iterator<Item = &'a str> {
-        let unread = record.members().filter(move |(name, json)| !is_blank(json) && !self.reads_column(name, row_kind));
-        unread.map(|(name, _)| name).filter(|name| suggests_training_content(name))
+    /// Whether the row has every column without which this mapping drops it. The columns may be empty.
+    pub fn has_main_columns(&self, record: &Record, row_kind: RowKind) -> bool {
+        let has = |column: &Option<String>| column.as_deref().is_some_and(|name| record.has(name));
+        if self.input_ids.is_some() {
+            return has(&self.input_ids);
+        }
+        if row_kind == RowKind::Document {
+            return has(&self.prompt) || has(&self.query) || has(&self.text);
+        }
+        let has_prompt = has(&self.prompt) || has(&self.query) || has(&self.messages) || self.has_implicit_prompt;
+        has_prompt && [&self.response, &self.rejected, &self.label].iter().all(|column| column.is_none() || has(column))
     }
 
     /// Whether the entry names a column for media, or else its name suggests them and it is not read as text.
@@ -159,11 +135,18 @@ impl ColumnMapping {
     }
 
     /// Reads a row. A row with an image, a video or audio refuses its dataset.
-    pub fn read(&self, record: &Record, row_kind: RowKind) -> RowResult<RowContent> {
+    pub fn read(&self, record: &Record, settings: &DataSettings) -> RowResult<RowContent> {
         media::check_members(record, |name| self.is_media_column(name))?;
-        match row_kind {
-            RowKind::Chat | RowKind::Pair | RowKind::Feedback => self.read_chat(record),
-            RowKind::Document => self.read_document(record),
+        if let Some(input_ids) = &self.input_ids {
+            pretokenized::read(record, input_ids, self.labels.as_deref(), settings)
+        } else if settings.row_kind() == RowKind::Document {
+            self.read_document(record)
+        } else if self.rejected.is_some() {
+            self.read_pair(record)
+        } else if self.label.is_some() {
+            self.read_feedback(record)
+        } else {
+            self.read_chat(record)
         }
     }
 
@@ -187,10 +170,16 @@ impl ColumnMapping {
         Ok(Err(record.missing_column(expected.or(Some(TEXT_COLUMN)))))
     }
 
-    fn read_chat(&self, record: &Record) -> RowResult<RowContent> {
+    /// Returns a chat with the row's system text and tools.
+    fn chat_without_turns(&self, record: &Record) -> Result<Chat> {
         let system = record.text(self.system.as_deref())?;
         let mut chat = Chat::with_tools_of(record, self.tools.as_deref())?;
         chat.system = system.unwrap_or_default();
+        Ok(chat)
+    }
+
+    fn read_chat(&self, record: &Record) -> RowResult<RowContent> {
+        let mut chat = self.chat_without_turns(record)?;
         let added = if self.messages.is_some() {
             self.add_sharegpt_turns(record, &mut chat)?
         } else if self.is_trl_conversation(record)? {
@@ -198,24 +187,7 @@ impl ColumnMapping {
         } else {
             self.add_alpaca_turns(record, &mut chat)?
         };
-        if let Err(dropped) = added {
-            return Ok(Err(dropped));
-        }
-        if self.rejected.is_none() {
-            return Ok(Ok(RowContent::Chat { chat, rejected: None }));
-        }
-        let rejected = self.read_ranked_reply(record, self.rejected.as_deref())?;
-        Ok(rejected.map(|rejected| RowContent::Chat { chat, rejected: Some(Box::new(rejected)) }))
-    }
-
-    /// Reads a chosen or a rejected reply, which is a text, a message, or a list of one message.
-    fn read_ranked_reply(&self, record: &Record, column: Option<&str>) -> RowResult<Message> {
-        let Some(json) = record.get(column)? else { return Ok(Err(record.missing_column(column))) };
-        if let Some([message]) = self.messages_in(json).as_deref() {
-            let message = Message::read(message, &self.tags)?;
-            return Ok(message.map_err(|reason| DropReason { reason, detail: "it is a ranked reply".to_owned() }));
-        }
-        Ok(Ok(Message::new(Role::Assistant, record.text(column)?.unwrap_or_default())))
+        Ok(added.map(|()| RowContent::Chat(chat)))
     }
 
     /// Returns the JSON of each message, if `json` is a message or a list of them.
@@ -255,7 +227,7 @@ impl ColumnMapping {
                     Ok(messages) => messages,
                     Err(dropped) => return Ok(Err(dropped)),
                 },
-                None => vec![Message::new(role, record.text(column)?.unwrap_or_default())],
+                None => vec![Message::new(role, record.answer(column)?.unwrap_or_default())],
             };
             let is_prompt = role == Role::User;
             for mut message in messages {
@@ -264,17 +236,22 @@ impl ColumnMapping {
                 count += 1;
             }
         }
+        self.check_nothing_beside_messages(record)?;
+        Ok(check_ending(chat, count))
+    }
+
+    fn check_nothing_beside_messages(&self, record: &Record) -> Result<()> {
         for column in [self.query.as_deref(), self.history.as_deref()] {
             if record.get(column)?.is_some_and(|json| !is_blank(json)) {
                 return Err(about_column(column, bad_dataset("has no place beside a prompt of messages".to_owned())));
             }
         }
-        Ok(self.check_ending(chat, count))
+        Ok(())
     }
 
     /// Adds the pairs of the history, and then the prompt and the response.
     fn add_alpaca_turns(&self, record: &Record, chat: &mut Chat) -> RowResult<()> {
-        let response = record.text(self.response.as_deref())?;
+        let response = record.answer(self.response.as_deref())?;
         let prompt = self.prompt_with_query(record)?;
         let Some(response) = response else { return Ok(Err(record.missing_column(self.response.as_deref()))) };
         let Some(prompt) = prompt else {
@@ -287,7 +264,7 @@ impl ColumnMapping {
         Ok(Ok(()))
     }
 
-    /// Adds the column of messages. In a ranking dataset they end with a prompt, and the chosen reply follows.
+    /// Adds the column of messages. They end with a reply, unless `dataset_columns` names a column for it.
     fn add_sharegpt_turns(&self, record: &Record, chat: &mut Chat) -> RowResult<()> {
         let column = self.messages.as_deref();
         let Some(json) = record.nested(column)? else { return Ok(Err(record.missing_column(column))) };
@@ -299,18 +276,19 @@ impl ColumnMapping {
         for (index, message) in messages.into_iter().enumerate() {
             chat.add(message, index);
         }
-        if self.rejected.is_none() {
-            return Ok(self.check_ending(chat, list.len()));
-        }
-
-        let Some(last_turn) = chat.turns.last_mut().filter(|turn| turn.reply.is_none()) else {
+        let Some(response) = self.response.as_deref() else { return Ok(check_ending(chat, list.len())) };
+        if chat.turns.last().is_none_or(|turn| turn.reply.is_some()) {
             return Ok(Err(bad_ending("a prompt", list.len())));
-        };
-        match self.read_ranked_reply(record, self.response.as_deref())? {
-            Ok(chosen) => last_turn.reply = Some(chosen),
-            Err(dropped) => return Ok(Err(dropped)),
         }
-        Ok(Ok(()))
+        let reply = match self.read_reply_as_messages(record, response)? {
+            Ok(reply) => reply,
+            Err(dropped) => return Ok(Err(dropped)),
+        };
+        let count = list.len() + reply.len();
+        for (index, message) in (list.len()..).zip(reply) {
+            chat.add(message, index);
+        }
+        Ok(check_ending(chat, count))
     }
 
     /// Reads a list of messages. `before` counts the row's messages that come before these, so that errors number them.
@@ -324,31 +302,20 @@ impl ColumnMapping {
         }
         Ok(Ok(messages))
     }
+}
 
-    /// Checks that a chat ends with a reply. One without any reply has nothing to train on, and is dropped. One that
-    /// goes on after its last reply only has its messages out of order, which a model's own template may allow.
-    fn check_ending(&self, chat: &mut Chat, messages: usize) -> Result<(), DropReason> {
-        if chat.turns.last().is_some_and(|turn| turn.reply.is_some()) {
-            return Ok(());
-        }
-        let dropped = bad_ending("a reply of the assistant", messages);
-        if chat.turns.len() < 2 || self.rejected.is_some() {
-            return Err(dropped);
-        }
-        chat.order_violation.get_or_insert(dropped);
-        Ok(())
+/// Checks that a chat ends with a reply. One without any reply has nothing to train on, and is dropped. One that goes on
+/// after its last reply only has its messages out of order, which a model's own template may allow.
+fn check_ending(chat: &mut Chat, messages: usize) -> Result<(), DropReason> {
+    if chat.turns.last().is_some_and(|turn| turn.reply.is_some()) {
+        return Ok(());
     }
-}
-
-fn is_among(name: &str, lists: &[&[&str]]) -> bool {
-    lists.iter().copied().flatten().any(|known| is_same_name(known, name))
-}
-
-/// Whether a column's name suggests that its content belongs in the chat.
-fn suggests_training_content(name: &str) -> bool {
-    let is_reasoning_word = |word: &str| REASONING_WORDS.iter().any(|known| known.eq_ignore_ascii_case(word));
-    is_among(name, &[&["instruction", "output"], &OPTIONAL_COLUMNS, &MESSAGE_COLUMNS, &OTHER_TOOLS_COLUMNS])
-        || name.split(['_', ' ', '-']).any(is_reasoning_word)
+    let dropped = bad_ending("a reply of the assistant", messages);
+    if chat.turns.len() < 2 {
+        return Err(dropped);
+    }
+    chat.order_violation.get_or_insert(dropped);
+    Ok(())
 }
 
 /// Adds Alpaca's `history`, which is a JSON list of `[user, assistant]` pairs.

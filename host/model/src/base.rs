@@ -1,6 +1,7 @@
 //! A base model before it is loaded: its spec, its weight files, and the adapters that are merged in as it is read.
 
 mod merging;
+mod replacing;
 
 use std::collections::BTreeSet;
 
@@ -11,7 +12,7 @@ use crate::blocks::PerLayerEmbedding;
 use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
 use crate::loader::WeightSource;
-use crate::peft::{SavedAdapter, lora_a_name};
+use crate::peft::SavedAdapter;
 use crate::spec::ModelSpec;
 use crate::stored_quantization::StoredQuantization;
 use crate::tensor_files::{BAND_ELEMENTS, RawTensor, Tensor, TensorFiles};
@@ -136,11 +137,9 @@ impl BaseModel {
         if self.is_tied_head(tensor) { self.spec.embedding.weight_name() } else { tensor.to_owned() }
     }
 
-    /// Whether the head differs from the embeddings although the config ties them. Merged LoRA on the head does that.
+    /// Whether the head differs from the embeddings although the config ties them. A merged adapter may do that.
     pub fn is_untied(&self) -> bool {
-        let head_lora = lora_a_name(self.spec.head.name);
-        let merges_into_head = self.merged.iter().any(|adapter| adapter.tensors.contains(&head_lora));
-        self.has_own_head || (self.spec.head.is_tied && merges_into_head)
+        self.has_own_head || (self.spec.head.is_tied && self.merged.iter().any(|adapter| self.is_untied_by(adapter)))
     }
 
     /// Whether the model has one matrix for its embeddings and its head, once the adapters are merged.

@@ -2,6 +2,8 @@
 
 use fthost_backend::{Buf, DType, Device, Dropout, Result};
 
+use crate::blocks::TokenIds;
+
 /// The token that a position should predict, and the weight of its log-probability in the loss.
 #[derive(Clone, Copy)]
 pub struct Label {
@@ -107,6 +109,7 @@ impl Batch {
     pub fn upload(&self, device: &mut Device) -> Result<Inputs> {
         let mut inputs = Inputs::push(device, self.row_lens.clone(), self.scored.len())?;
         inputs.sequence_lens = self.sequence_lens();
+        inputs.id_values = self.ids.clone();
         let positions: Vec<_> = positions_in_rows(&self.row_lens).collect();
         let scored_dropout_seeds: Vec<_> =
             self.scored.iter().map(|token| self.dropout_seeds[*token as usize]).collect();
@@ -141,6 +144,8 @@ pub struct Inputs {
     /// that see each other have the same factors, whatever else is in the batch.
     pub(crate) sequence_lens: Vec<u32>,
     pub(crate) ids: Buf, // [tokens, 1]
+    /// What `ids` holds. A dry run has no values.
+    pub(crate) id_values: Vec<u32>,
     /// Each token's index in its row, which says where attention and the scan start anew.
     pub(crate) positions: Buf, // [tokens, 1]
     /// The positions that RoPE uses. They differ from `positions` in a packed row, and when decoding.
@@ -177,6 +182,7 @@ impl Inputs {
             noise: Noise::NONE,
             mean_logits: None,
             ids: device.push(per_token, DType::U32)?,
+            id_values: Vec::new(),
             positions: device.push(per_token, DType::U32)?,
             rope_positions: device.push(per_token, DType::U32)?,
             dropout_seeds: device.push(per_token, DType::U32)?,
@@ -186,6 +192,10 @@ impl Inputs {
             weights: device.push(per_scored, DType::F32)?,
             log_probs: device.push(per_scored, DType::F32)?,
         })
+    }
+
+    pub(crate) fn token_ids(&self) -> TokenIds<'_> {
+        TokenIds { buf: self.ids, values: &self.id_values }
     }
 
     /// The seeds of every token's dropout masks, if the pass has dropout.

@@ -162,6 +162,7 @@ impl Tuned {
             dropout: 0.1,
             rank_stabilized: false,
             targets: Targets::All,
+            trained_modules: Default::default(),
         };
         let mut random = Mt::new(2);
         let mut matrices = Vec::new();

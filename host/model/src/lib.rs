@@ -30,9 +30,11 @@ mod model;
 mod params;
 mod peft;
 mod predictions;
+mod replacements;
 mod spec;
 mod stored_quantization;
 mod tensor_files;
+mod trained_modules;
 mod validation;
 mod wrappers;
 
@@ -49,11 +51,16 @@ pub use lora_layout::{LoraLayout, LoraModule, TensorSpec};
 pub use mixers::{CacheSize, DecodeRow, PrefillRow};
 pub use model::Model;
 pub use params::{LinearId, LoraWeights, ParamBindings, Weight};
-pub use peft::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, LoraSpec, MANIFEST, SavedAdapter, Targets};
+pub use peft::{
+    ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, LoraSpec, MANIFEST, SavedAdapter, Targets, TrainableTokens,
+    TrainedModulesSpec,
+};
 pub use predictions::*;
+pub use replacements::Replacements;
 pub use spec::ModelSpec;
 pub use tensor_files::{
     NamedBuf, RawTensor, StoredType, Tensor, TensorFiles, TensorHeader, WEIGHT_FILES, WEIGHTS_KEY, shard_names,
     variant_of, write_header, write_stored_header, write_tensors,
 };
+pub use trained_modules::{TrainedModules, TrainedTensor};
 pub use wrappers::{PROCESSOR_CHAT_TEMPLATE, PROCESSOR_FILES, TEXT_CONFIG, is_multimodal};

@@ -11,6 +11,7 @@ use twox_hash::XxHash3_64;
 pub(crate) use self::stacked::StackedPart;
 use crate::error::device_error;
 use crate::params::{LinearId, Weight};
+use crate::replacements::ReplaceableModule;
 use crate::tensor_files::{Tensor, TensorFiles};
 
 /// How a model is held on its device.
@@ -68,6 +69,8 @@ pub(crate) struct Loader<'a> {
     /// The number of values loaded so far.
     pub parameters: u64,
     pub linears: Vec<LinearInfo>,
+    /// The modules whose weights a pass can replace with trained ones.
+    pub replaceable: Vec<ReplaceableModule>,
     /// The name and the stored shape of each tensor loaded so far.
     pub loaded: Vec<(String, Vec<usize>)>,
     /// The tensors that the files hold quantized and the device holds as floats, though nothing is merged into them.
@@ -103,6 +106,7 @@ impl<'a> Loader<'a> {
             storage,
             parameters: 0,
             linears: Vec::new(),
+            replaceable: Vec::new(),
             loaded: Vec::new(),
             dequantized: Vec::new(),
             has_unquantized_experts: false,

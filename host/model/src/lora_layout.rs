@@ -11,6 +11,7 @@ use crate::loader::LinearInfo;
 use crate::model::Model;
 use crate::params::LinearId;
 use crate::peft::{ALL, EXPERTS, LoraSpec, Targets, lora_a_name, lora_b_name, names_expert_projection};
+use crate::trained_modules::TrainedModules;
 
 /// A trained matrix, under the name that PEFT gives it.
 #[derive(Clone, Debug)]
@@ -38,6 +39,8 @@ pub struct LoraLayout {
     pub target_names: BTreeSet<String>,
     /// The layers that have LoRA, in the order of transformers' modules. As in PEFT, routed experts come last.
     pub modules: Vec<LoraModule>,
+    /// The tensors that the adapter trains besides LoRA's.
+    pub trained_modules: TrainedModules,
     /// All of the layers that may take LoRA.
     candidates: Vec<Candidate>,
     head_name: String,
@@ -111,11 +114,13 @@ impl LoraLayout {
     /// `model` is `base` as a dry run loads it.
     pub(crate) fn of_model(base: &BaseModel, model: &Model, spec: &LoraSpec) -> Result<Self> {
         let head_name = model.head_name().to_owned();
+        let trained_modules = TrainedModules::of_model(base, model, spec)?;
         let mut candidates = Vec::new();
         let mut modules = Vec::new();
         for linear in &model.linears {
             let mut candidate = Candidate::new(linear);
-            candidate.has_lora = candidate.is_among(&spec.targets, &head_name)?;
+            candidate.has_lora =
+                candidate.is_among(&spec.targets, &head_name)? && !trained_modules.has_copy_of(&linear.name);
             if candidate.has_lora {
                 modules.push(LoraModule::new(linear, spec)?);
             }
@@ -123,20 +128,21 @@ impl LoraLayout {
         }
         modules.sort_by_key(|module| module.linear.experts.is_some());
         check_targets(&spec.targets, &candidates, &head_name)?;
+        trained_modules.check_lora(&Vec::from_iter(modules.iter().map(|module| module.name.as_str())))?;
         let target_names = target_names(candidates.iter());
         let is_multimodal = base.spec.is_multimodal();
-        Ok(Self { spec: spec.clone(), target_names, modules, candidates, head_name, is_multimodal })
+        Ok(Self { spec: spec.clone(), target_names, modules, trained_modules, candidates, head_name, is_multimodal })
     }
 
     /// Lists A and then B of each module.
-    pub(crate) fn tensors(&self) -> impl Iterator<Item = &TensorSpec> {
+    pub fn tensors(&self) -> impl Iterator<Item = &TensorSpec> {
         self.modules.iter().flat_map(|module| [&module.a, &module.b])
     }
 
     /// Whether `targets` selects exactly the modules that have LoRA.
     pub fn has_targets(&self, targets: &Targets) -> bool {
         let agrees = |layer: &Candidate| layer.is_among(targets, &self.head_name) == Ok(layer.has_lora);
-        self.candidates.iter().all(agrees)
+        self.candidates.iter().filter(|layer| !self.trained_modules.has_copy_of(&layer.name)).all(agrees)
     }
 
     /// Whether `other` gives each module that has LoRA the rank and the scale that it has here.
@@ -206,6 +212,7 @@ impl LoraLayout {
             "use_dora": false,
             "modules_to_save": null,
         });
+        self.trained_modules.add_to_peft_config(&mut config);
         let target_parameters = target_names(self.candidates.iter().filter(|layer| layer.is_experts));
         if !target_parameters.is_empty() {
             config["target_parameters"] = json!(target_parameters);

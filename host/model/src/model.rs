@@ -9,7 +9,7 @@ use fthost_types::{Offload, Strategy};
 use crate::base::BaseModel;
 use crate::batch::{HeadOutput, Inputs};
 use crate::blocks::{
-    Embedding, Head, Linear, LinearContext, Pass, PerLayerEmbedding, Residual, Rope, RopeTables, SharedKv,
+    Embedding, Head, LinearContext, LmHead, Pass, PerLayerEmbedding, Residual, Rope, RopeTables, SharedKv,
 };
 use crate::double_buffer::DoubleBuffer;
 use crate::error::device_error;
@@ -17,6 +17,7 @@ use crate::layer::{CachedLayer, Layer, LayerOutputs};
 use crate::loader::{LinearInfo, Loader, Storage};
 use crate::mixers::{CacheBatch, CacheSize, SlotMappings};
 use crate::params::ParamBindings;
+use crate::replacements::ReplaceableModule;
 use crate::spec::ModelSpec;
 
 /// The frozen weights of a model of any family. It knows no adapter: each pass is given its [`ParamBindings`].
@@ -38,6 +39,8 @@ pub struct Model {
     pub(crate) linears: Vec<LinearInfo>,
     /// For each layer, the number of `linears` in it and in the layers before it.
     linears_through_layer: Vec<usize>,
+    /// The modules whose weights a pass can replace with trained ones.
+    pub(crate) replaceable: Vec<ReplaceableModule>,
     /// The name and the stored shape of each tensor, in the order of loading.
     pub(crate) loaded_tensors: Vec<(String, Vec<usize>)>,
     /// The tensors that are stored quantized and held as floats, apart from those that an adapter is merged into.
@@ -88,8 +91,13 @@ impl Model {
                 None => None,
             });
         }
-        let embed_tokens =
-            Embedding::load(&mut loader, &spec.embedding.weight_name(), spec.embedding.shape(), spec.embedding_scale)?;
+        let embed_tokens = Embedding::load(
+            &mut loader,
+            spec.embedding.name,
+            spec.embedding.shape(),
+            spec.embedding_scale,
+            spec.padding_id,
+        )?;
 
         let weight_buffers =
             if storage.offload == Offload::All { Some(allocate_weight_buffers(&mut loader, base)?) } else { None };
@@ -121,7 +129,7 @@ impl Model {
         } else {
             loader.unquantized_matrix(&spec.head.weight_name(), spec.embedding.shape())?
         };
-        let lm_head = Linear::from_weight(&mut loader, spec.head.name.to_owned(), head_weight);
+        let lm_head = LmHead::new(&mut loader, spec.head.name, head_weight);
 
         Ok(Self {
             embed_tokens,
@@ -139,6 +147,7 @@ impl Model {
             unused_tensors: base.unused_tensors(&loader.loaded),
             linears: loader.linears,
             linears_through_layer,
+            replaceable: loader.replaceable,
             loaded_tensors: loader.loaded,
             dequantized_tensors: loader.dequantized,
             has_unquantized_experts: loader.has_unquantized_experts,
@@ -225,7 +234,9 @@ impl Model {
         let chunk_tokens = strategy.loss_chunk_tokens;
         match (inputs.output, &params.value_head) {
             (HeadOutput::LogProbs, _) => self.head.cross_entropy(device, params, inputs, x, dx, chunk_tokens),
-            (HeadOutput::Rewards, Some(head)) => head.rewards(device, &self.head.norm, inputs, x, dx, chunk_tokens),
+            (HeadOutput::Rewards, Some(head)) => {
+                head.rewards(device, &self.head.norm.bound(params), inputs, x, dx, chunk_tokens)
+            }
             (HeadOutput::Rewards, None) => Err(Error::Unavailable("the model has no value head".to_owned())),
         }
     }
@@ -262,7 +273,7 @@ impl Model {
             let mut pass = self.start_pass(device, linear, inputs, strategy)?;
             pass.shared_kv.push_grads(device)?;
             let pass = &pass;
-            let embeddings = self.push_embeddings(device, inputs)?;
+            let embeddings = self.push_embeddings(device, params, inputs)?;
             // The layers that keep nothing share this buffer for the stream between their two blocks.
             let mlp_input = device.push_like(embeddings)?;
 
@@ -301,12 +312,13 @@ impl Model {
             device.wait_transfers()?;
             for (index, (x, kept)) in saved.into_iter().enumerate().rev() {
                 self.wait_and_prefetch(device, input_buffers.as_ref(), index, index.checked_sub(1))?;
-                // Nothing that leads to the first layer's input is trained.
-                let propagate = index > 0;
+                // With LoRA alone, nothing before the first layer's projections is trained.
+                let propagate = index > 0 || !params.replacements.is_empty();
                 self.layers[index].backward(device, pass, x, dx, kept, propagate)?;
             }
+            self.embed_tokens.backward(device, params, inputs.token_ids(), dx)?;
             if let Some((embedding, d_inputs)) = self.per_layer_embedding.as_ref().zip(pass.per_layer_inputs) {
-                embedding.backward(device, linear, inputs.ids, d_inputs, strategy.mlp_chunk_tokens)?;
+                embedding.backward(device, linear, inputs.token_ids(), d_inputs, strategy.mlp_chunk_tokens)?;
             }
             Ok(())
         })
@@ -362,7 +374,7 @@ impl Model {
     ) -> Result<Buf> {
         let linear = LinearContext { params, dropout_seeds: inputs.layer_dropout() };
         let pass = self.start_pass(device, linear, inputs, strategy)?;
-        let mut x = Residual::complete(self.push_embeddings(device, inputs)?);
+        let mut x = Residual::complete(self.push_embeddings(device, params, inputs)?);
         let mut y = device.push_like(x.buf)?;
         device.scope(|device| {
             let needs_mlp_input = self.layers.iter().any(Layer::has_feed_forward);
@@ -386,7 +398,9 @@ impl Model {
         strategy: &Strategy,
     ) -> Result<Pass<'a>> {
         let per_layer_inputs = match &self.per_layer_embedding {
-            Some(embedding) => Some(embedding.forward(device, linear, inputs.ids, strategy.mlp_chunk_tokens)?),
+            Some(embedding) => {
+                Some(embedding.forward(device, linear, inputs.token_ids(), strategy.mlp_chunk_tokens)?)
+            }
             None => None,
         };
         Ok(Pass {
@@ -401,9 +415,9 @@ impl Model {
     }
 
     /// Pushes the first layer's input.
-    fn push_embeddings(&self, device: &mut Device, inputs: &Inputs) -> Result<Buf> {
+    fn push_embeddings(&self, device: &mut Device, params: &ParamBindings, inputs: &Inputs) -> Result<Buf> {
         let x = self.push_residual(device, inputs.ids.rows())?;
-        self.embed_tokens.forward(device, inputs.ids, x)?;
+        self.embed_tokens.forward(device, params, inputs.token_ids(), x)?;
         Ok(x)
     }
 

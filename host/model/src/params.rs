@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Result};
 
+use crate::replacements::Replacements;
+
 use crate::blocks::ValueHead;
 
 /// A matrix, with its gradient if it is trained.
@@ -185,6 +187,8 @@ pub struct ParamBindings {
     lora: Vec<Option<FusedLora>>,
     /// The keys are [`LinearId::linear`] too.
     experts_lora: BTreeMap<usize, ExpertsLora>,
+    /// The trained tensors that take the place of frozen ones.
+    pub replacements: Replacements,
     /// Only a reward model has a value head.
     pub value_head: Option<ValueHead>,
 }

@@ -17,6 +17,8 @@ pub struct ModelSpec {
     pub(crate) embedding: EmbeddingSpec,
     /// The factor on the embeddings, before it is rounded to the type that the model computes in.
     pub(crate) embedding_scale: Option<f32>,
+    /// The token whose lookups give the embeddings no gradient.
+    pub(crate) padding_id: Option<u32>,
     pub(crate) per_layer_inputs: Option<PerLayerInputsSpec>,
     /// The name of the list of layers, such as `model.layers`.
     pub(crate) layers_name: &'static str,
@@ -80,6 +82,7 @@ impl ModelSpec {
         Self {
             embedding,
             embedding_scale: None,
+            padding_id: None,
             per_layer_inputs: None,
             layers_name,
             layers,

@@ -20,6 +20,9 @@ impl BaseModel {
             for tensor in layout.tensors() {
                 adapter.tensors.tensor(&tensor.name, &tensor.shape)?;
             }
+            for tensor in &layout.trained_modules.tensors {
+                adapter.tensors.tensor(&tensor.name, &tensor.shape)?;
+            }
             if self.weight_files.is_some() {
                 adapter.check_extras(&layout, self)?;
             }
@@ -64,7 +67,10 @@ impl SavedAdapter {
     /// Refuses tensors that `layout` has no place for, unless they repeat the base model's:
     /// PEFT stores the whole `lm_head` beside its LoRA. It reads weights, so it is no part of planning.
     pub fn check_extras(&self, layout: &LoraLayout, base: &BaseModel) -> Result<()> {
-        let expected: BTreeSet<_> = layout.tensors().map(|tensor| tensor.name.as_str()).collect();
+        self.check_same_tokens(&layout.trained_modules, &base.spec)?;
+        let mut expected: BTreeSet<_> = layout.tensors().map(|tensor| tensor.name.as_str()).collect();
+        expected.extend(layout.trained_modules.tensors.iter().map(|tensor| tensor.name.as_str()));
+        expected.extend(self.tensors.names().filter(|name| self.is_spare_of_copy(name)));
         // Earlier releases of transformers gave Gemma 4's unused projections LoRA too, which changes nothing.
         let is_unused = |name: &str| base.spec.is_unused_kv(name.trim_start_matches("base_model.model."));
         for name in self.tensors.names().filter(|name| !expected.contains(*name) && !is_unused(name)) {
@@ -87,7 +93,8 @@ impl SavedAdapter {
     }
 
     fn repeats_base_tensor(&self, name: &str, base: &BaseModel) -> Result<bool> {
-        let base_name = base.stored_name(&name.trim_start_matches("base_model.model.").replace(".base_layer", ""));
+        let unwrapped = name.trim_start_matches("base_model.model.").replace(".token_adapter", "");
+        let base_name = base.stored_name(&unwrapped.replace(".base_layer", ""));
         let Some(files) = &base.weight_files else { return Ok(false) };
         let Ok(shape) = files.shape(&base_name) else { return Ok(false) };
         self.tensors.tensor(name, &shape)?.equals(&files.tensor(&base_name, &shape)?)

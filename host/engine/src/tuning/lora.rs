@@ -3,10 +3,10 @@
 use std::rc::Rc;
 
 use fthost_backend::{Buf, Device};
-use fthost_model::{LoraLayout, LoraWeights, Model, ParamBindings, SavedAdapter, TensorFiles, TensorSpec};
+use fthost_model::{BaseModel, LoraLayout, LoraWeights, Model, ParamBindings, SavedAdapter, TensorFiles, TensorSpec};
 use rand_mt::Mt;
 
-use super::{TuningMethod, ValueHeadSpec};
+use super::{TuningMethod, ValueHeadSpec, trained_modules};
 use crate::params::{ParamHyperparameters, ParamSpec, Params};
 
 /// Where an adapter's first values come from.
@@ -18,11 +18,20 @@ pub enum LoraInit {
 
 /// The tensors `2i` and `2i + 1` of [`Params`] are the A and the B of the layout's module `i`.
 pub struct Lora {
+    /// The model that `layout` is for. A new adapter's whole copies and token rows start from its weights.
+    pub base: Rc<BaseModel>,
     pub layout: LoraLayout,
     pub init: LoraInit,
-    /// LoRA+ multiplies the learning rate of the B matrices by this. It is 1 for plain LoRA.
-    pub loraplus_lr_ratio: f64,
+    /// LoRA+ multiplies the learning rate of the B matrices by this.
+    pub loraplus_lr_ratio: Option<f64>,
     pub value_head: Option<ValueHeadSpec>,
+}
+
+impl Lora {
+    /// The index in [`Params`] of the first tensor of the layout's `trained_modules`, which follow LoRA's own.
+    fn first_trained_module(&self) -> usize {
+        self.layout.tensors().count()
+    }
 }
 
 impl TuningMethod for Lora {
@@ -35,7 +44,13 @@ impl TuningMethod for Lora {
         };
         // The As lie together, so that one product gives the gradients of the As of q, k and v.
         let modules = self.layout.modules.iter();
-        modules.flat_map(|module| [declare(&module.a, 0, 1.0), declare(&module.b, 1, self.loraplus_lr_ratio)]).collect()
+        let b_ratio = self.loraplus_lr_ratio.unwrap_or(1.0);
+        let mut specs: Vec<_> =
+            modules.flat_map(|module| [declare(&module.a, 0, 1.0), declare(&module.b, 1, b_ratio)]).collect();
+        for tensor in &self.layout.trained_modules.tensors {
+            specs.push(trained_modules::declare(tensor, self.loraplus_lr_ratio));
+        }
+        specs
     }
 
     fn value_head(&self) -> Option<&ValueHeadSpec> {
@@ -51,6 +66,9 @@ impl TuningMethod for Lora {
 
     fn initialize(&self, device: &mut Device, _: &Model, params: &Params) -> fthost_backend::Result {
         let LoraInit::Seed(seed) = self.init else { return Ok(()) };
+        let first = self.first_trained_module();
+        let trained = &self.layout.trained_modules;
+        trained.upload_first_values(device, &self.base, |index| params.tensor(first + index, params.values))?;
         let mut random = Mt::new(seed as u32);
         for index in 0..self.layout.modules.len() {
             let a = params.tensor(2 * index, params.values);
@@ -92,6 +110,10 @@ impl TuningMethod for Lora {
             };
             loras.push((module.linear, weights));
         }
-        ParamBindings::push_lora(device, &loras, model.activations)
+        let mut bindings = ParamBindings::push_lora(device, &loras, model.activations)?;
+        let first = self.first_trained_module();
+        bindings.replacements =
+            self.layout.trained_modules.bind(device, |index| params.weight(first + index, values))?;
+        Ok(bindings)
     }
 }

@@ -1,6 +1,7 @@
 //! Tuning methods. Each decides which tensors are trained, and how the model computes with them.
 
 mod lora;
+mod trained_modules;
 mod value_head;
 
 use fthost_backend::{Buf, Device};

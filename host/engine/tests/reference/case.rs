@@ -82,8 +82,8 @@ impl Rows for RowList {
 
 pub struct Case {
     pub folder: PathBuf,
-    base: BaseModel,
-    lora: Lora,
+    pub base: Rc<BaseModel>,
+    pub lora: Lora,
     pub storage: Storage,
     pub device_kind: DeviceKind,
     pub cutoff_len: usize,
@@ -97,10 +97,16 @@ pub struct Case {
 impl Case {
     pub fn new(family: &str, activations: DType) -> Self {
         let folder = reference_folder().join(family);
-        let base = open_base(&folder);
+        let base = Rc::new(open_base(&folder));
         let adapter = open_adapter(&folder);
         let layout = LoraLayout::new(&base, &adapter.spec).unwrap();
-        let lora = Lora { layout, init: LoraInit::Saved(Rc::new(adapter)), loraplus_lr_ratio: 1.0, value_head: None };
+        let lora = Lora {
+            base: Rc::clone(&base),
+            layout,
+            init: LoraInit::Saved(Rc::new(adapter)),
+            loraplus_lr_ratio: None,
+            value_head: None,
+        };
 
         // A label of -100 is no `u64`, and so becomes `None`.
         let ids = |list: &Value| -> Vec<_> {
@@ -138,6 +144,7 @@ impl Case {
             dropout,
             rank_stabilized: false,
             targets,
+            trained_modules: Default::default(),
         };
         self.lora.layout = LoraLayout::new(&self.base, &spec).unwrap();
         self.lora.init = LoraInit::Seed(42);

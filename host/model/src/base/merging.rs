@@ -12,11 +12,11 @@ impl BaseModel {
     /// Returns what each merged adapter adds to the tensor `name`, which has this shape.
     pub(super) fn lora_deltas(&self, name: &str, shape: &[usize]) -> Result<Vec<LoraDelta<'_>>> {
         let mut deltas = Vec::new();
-        if let Some(module) = name.strip_suffix(".weight")
-            && let &[outputs, inputs] = shape
-        {
+        if let Some(module) = name.strip_suffix(".weight") {
             let a_name = lora_a_name(module);
-            for adapter in self.merged.iter().filter(|adapter| adapter.tensors.contains(&a_name)) {
+            for (index, adapter) in self.merged.iter().enumerate() {
+                deltas.extend(self.replacement(index, module, shape)?);
+                let (true, &[outputs, inputs]) = (adapter.tensors.contains(&a_name), shape) else { continue };
                 let rank = adapter.spec.rank_of(module);
                 let a = adapter.tensors.tensor(&a_name, &[rank, inputs])?;
                 let b = adapter.tensors.tensor(&lora_b_name(module), &[outputs, rank])?;

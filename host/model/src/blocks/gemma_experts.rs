@@ -59,10 +59,10 @@ impl GemmaExperts {
         })
     }
 
-    fn push_inputs(&self, device: &mut Device, x: Buf) -> Result<RoutedInputs> {
-        let router = self.router_norm.forward(device, x)?;
+    fn push_inputs(&self, device: &mut Device, context: LinearContext, x: Buf) -> Result<RoutedInputs> {
+        let router = self.router_norm.bound(context.params).forward(device, x)?;
         device.scale(router, self.router_scale)?;
-        Ok(RoutedInputs { router, experts: self.input_norm.forward(device, x)? })
+        Ok(RoutedInputs { router, experts: self.input_norm.bound(context.params).forward(device, x)? })
     }
 
     /// Fills `activations`.
@@ -74,16 +74,22 @@ impl GemmaExperts {
         activations: GemmaExpertsActivations,
     ) -> Result {
         device.scope(|device| {
-            let inputs = self.push_inputs(device, x)?;
+            let inputs = self.push_inputs(device, context, x)?;
             self.routed.forward(device, inputs, context, activations.routed_output, Some(activations.routed))
         })
     }
 
     /// Pushes the sum of the two branches.
-    pub fn push_sum(&self, device: &mut Device, activations: GemmaExpertsActivations, mlp_output: Buf) -> Result<Buf> {
-        let sum = self.mlp_norm.forward(device, mlp_output)?;
+    pub fn push_sum(
+        &self,
+        device: &mut Device,
+        context: LinearContext,
+        activations: GemmaExpertsActivations,
+        mlp_output: Buf,
+    ) -> Result<Buf> {
+        let sum = self.mlp_norm.bound(context.params).forward(device, mlp_output)?;
         device.scope(|device| {
-            let of_experts = self.output_norm.forward(device, activations.routed_output)?;
+            let of_experts = self.output_norm.bound(context.params).forward(device, activations.routed_output)?;
             device.add(sum, of_experts)
         })?;
         Ok(sum)
@@ -100,17 +106,17 @@ impl GemmaExperts {
         dx: Buf,
     ) -> Result {
         device.scope(|device| {
-            let d_routed = self.output_norm.backward(device, activations.routed_output, d_sum)?;
-            let inputs = self.push_inputs(device, x)?;
+            let d_routed = self.output_norm.bound(context.params).backward(device, activations.routed_output, d_sum)?;
+            let inputs = self.push_inputs(device, context, x)?;
             let grads = self.routed.backward(device, inputs, context, d_routed, Some(activations.routed))?;
             device.scale(grads.router, self.router_scale)?;
-            self.router_norm.backward_adding(device, x, grads.router, dx)?;
-            self.input_norm.backward_adding(device, x, grads.experts, dx)
+            self.router_norm.bound(context.params).backward_adding(device, x, grads.router, dx)?;
+            self.input_norm.bound(context.params).backward_adding(device, x, grads.experts, dx)
         })
     }
 
     /// Turns `grad` from the gradient for the sum into that for `mlp_output`.
-    pub fn mlp_norm_backward(&self, device: &mut Device, mlp_output: Buf, grad: Buf) -> Result {
-        self.mlp_norm.backward_in_place(device, mlp_output, grad)
+    pub fn mlp_norm_backward(&self, device: &mut Device, context: LinearContext, mlp_output: Buf, grad: Buf) -> Result {
+        self.mlp_norm.bound(context.params).backward_in_place(device, mlp_output, grad)
     }
 }

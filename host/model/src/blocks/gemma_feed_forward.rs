@@ -111,18 +111,18 @@ impl GemmaFeedForward {
     }
 
     /// Returns the input of `output_norm`. With experts, it pushes that.
-    fn unnormed_output(&self, device: &mut Device, activations: ChunkActivations) -> Result<Buf> {
+    fn unnormed_output(&self, device: &mut Device, chunk: Chunk, activations: ChunkActivations) -> Result<Buf> {
         match self.experts.as_ref().zip(activations.experts) {
-            Some((experts, of_experts)) => experts.push_sum(device, of_experts, activations.mlp_output),
+            Some((experts, of_experts)) => experts.push_sum(device, chunk.context, of_experts, activations.mlp_output),
             None => Ok(activations.mlp_output),
         }
     }
 
     fn forward_chunk(&self, device: &mut Device, chunk: Chunk, activations: ChunkActivations, y: Buf) -> Result {
-        let h = self.input_norm.forward_residual(device, chunk.x)?;
+        let h = self.input_norm.bound(chunk.context.params).forward_residual(device, chunk.x)?;
         self.compute(device, chunk, h, activations)?;
-        let unnormed = self.unnormed_output(device, activations)?;
-        self.output_norm.forward_into(device, unnormed, y)?;
+        let unnormed = self.unnormed_output(device, chunk, activations)?;
+        self.output_norm.bound(chunk.context.params).forward_into(device, unnormed, y)?;
         if let Some((gate, inputs)) = self.per_layer_gate.as_ref().zip(chunk.per_layer_inputs) {
             let stream = device.push_like(y)?;
             device.copy(stream, y)?;
@@ -134,7 +134,7 @@ impl GemmaFeedForward {
     }
 
     fn backward_chunk(&self, device: &mut Device, chunk: Chunk, kept: Option<ChunkActivations>, dx: Buf) -> Result {
-        let h = self.input_norm.forward_residual(device, chunk.x)?;
+        let h = self.input_norm.bound(chunk.context.params).forward_residual(device, chunk.x)?;
         let x = chunk.x.buf;
         let activations = match kept {
             Some(kept) => kept,
@@ -144,21 +144,21 @@ impl GemmaFeedForward {
                 recomputed
             }
         };
-        let unnormed = self.unnormed_output(device, activations)?;
+        let unnormed = self.unnormed_output(device, chunk, activations)?;
         if let Some((gate, inputs)) = self.per_layer_gate.as_ref().zip(chunk.per_layer_inputs) {
             device.scope(|device| {
-                let stream = self.output_norm.forward(device, unnormed)?;
+                let stream = self.output_norm.bound(chunk.context.params).forward(device, unnormed)?;
                 device.add(stream, x)?;
                 gate.backward(device, chunk.context, stream, inputs, dx)
             })?;
         }
-        let grad = self.output_norm.backward(device, unnormed, dx)?;
+        let grad = self.output_norm.bound(chunk.context.params).backward(device, unnormed, dx)?;
         if let Some((experts, of_experts)) = self.experts.as_ref().zip(activations.experts) {
             experts.backward(device, chunk.context, x, of_experts, grad, dx)?;
-            experts.mlp_norm_backward(device, activations.mlp_output, grad)?;
+            experts.mlp_norm_backward(device, chunk.context, activations.mlp_output, grad)?;
         }
         let dh = self.mlp.backward(device, h, chunk.context, grad, Some(activations.mlp))?;
-        self.input_norm.backward_adding(device, x, dh, dx)
+        self.input_norm.bound(chunk.context.params).backward_adding(device, x, dh, dx)
     }
 }
 

@@ -2,7 +2,8 @@
 
 use fthost_backend::{Buf, CrossEntropy, DType, Device, Result, chunk_ranges};
 
-use super::linear::{KeptLow, Linear, LinearContext};
+use super::linear::{KeptLow, LinearContext};
+use super::lm_head::LmHead;
 use super::norm::{NormSpec, RmsNorm};
 use crate::batch::Inputs;
 use crate::params::ParamBindings;
@@ -28,7 +29,7 @@ impl HeadSpec {
 pub(crate) struct Head {
     pub norm: RmsNorm,
     pub name: &'static str,
-    pub lm_head: Linear, // [vocab, hidden]
+    pub lm_head: LmHead, // [vocab, hidden]
     /// With a soft cap of c, cap(x) = c · tanh(x / c). Without one, cap(x) = x.
     pub soft_cap: Option<f32>,
 }
@@ -51,9 +52,9 @@ impl Head {
 
     /// Pushes the logits of every row of `x`, in f32.
     pub fn logits(&self, device: &mut Device, params: &ParamBindings, x: Buf) -> Result<Buf> {
-        let h = self.norm.forward(device, x)?;
+        let h = self.norm.bound(params).forward(device, x)?;
         let logits = device.push([x.rows(), self.vocab_size()], DType::F32)?;
-        self.lm_head.forward(device, h, LinearContext { params, dropout_seeds: None }, &[logits], KeptLow::NONE)?;
+        self.lm_head.forward(device, h, LinearContext { params, dropout_seeds: None }, logits, KeptLow::NONE)?;
         if let Some(cap) = self.soft_cap {
             device.soft_cap(logits, cap)?;
         }
@@ -83,10 +84,10 @@ impl Head {
             device.scope(|device| {
                 let scored_x = device.push([rows.len(), x.cols()], x.dtype())?;
                 device.gather(scored_x, x, tokens)?;
-                let h = self.norm.forward(device, scored_x)?;
+                let h = self.norm.bound(params).forward(device, scored_x)?;
                 let logits = self.lm_head.push_output(device, rows.len())?;
                 let low = self.lm_head.push_low(device, context, rows.len())?;
-                self.lm_head.forward(device, h, context, &[logits], low)?;
+                self.lm_head.forward(device, h, context, logits, low)?;
                 if let (Some(means), None) = (inputs.mean_logits, dx) {
                     write_row_means(device, means.slice(rows.clone()), logits)?;
                 }
@@ -104,8 +105,8 @@ impl Head {
 
                 let Some(dx) = dx else { return Ok(()) };
                 let grad = device.push_like(h)?;
-                self.lm_head.backward(device, h, context, &[d_logits], low, Some(grad))?;
-                self.norm.backward_in_place(device, scored_x, grad)?;
+                self.lm_head.backward(device, h, context, d_logits, low, grad)?;
+                self.norm.bound(params).backward_in_place(device, scored_x, grad)?;
                 device.scatter(dx, grad, tokens)
             })?;
         }

@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Result};
 
+use super::linear_modules::LinearModules;
 use super::lora::LoraPass;
 use crate::loader::{Loader, MatrixSpec};
 use crate::params::{ParamBindings, Weight, add_grad};
+use crate::replacements::ModuleId;
 
 /// y = x·Wᵀ + bias + low·Bᵀ, where low = scale · dropout(x)·Aᵀ is LoRA's low-rank activation.
 ///
@@ -16,6 +18,7 @@ pub(crate) struct Linear {
     /// W is one matrix, unless the modules' matrices cannot be stacked. It then has a part for each module.
     parts: Vec<Weight>, // [out, in] together
     bias: Option<Buf>, // [1, out]
+    modules: LinearModules,
     /// The index under which a pass binds LoRA. A layer that cannot take LoRA has none.
     index: Option<usize>,
     activations: DType,
@@ -53,6 +56,7 @@ impl KeptLow {
 #[must_use]
 pub(crate) struct WeightGrads<'a> {
     linear: &'a Linear,
+    context: LinearContext<'a>,
     dys: Vec<Buf>,
     /// The layer's LoRA, with d_low = scale · dy·B.
     lora: Option<(LoraPass<'a>, Buf)>,
@@ -116,7 +120,8 @@ impl Linear {
         has_bias: bool,
     ) -> fthost_types::Result<Self> {
         let (parts, bias) = loader.linear_weights(modules, has_bias)?;
-        Ok(Self { parts, bias, index: None, activations: loader.storage.activations })
+        let modules = LinearModules::register(loader, modules);
+        Ok(Self { parts, bias, modules, index: None, activations: loader.storage.activations })
     }
 
     /// Loads a module that is never quantized. It takes no LoRA, unless [`Self::taking_lora`] follows.
@@ -128,7 +133,8 @@ impl Linear {
     ) -> fthost_types::Result<Self> {
         let weight = loader.unquantized_matrix(&format!("{name}.weight"), shape)?;
         let bias = has_bias.then(|| loader.vector(&format!("{name}.bias"), shape[0])).transpose()?;
-        Ok(Self { parts: vec![weight], bias, index: None, activations: loader.storage.activations })
+        let modules = LinearModules::register_unquantized(loader, name, shape);
+        Ok(Self { parts: vec![weight], bias, modules, index: None, activations: loader.storage.activations })
     }
 
     /// Lets a layer of one module take LoRA, under the name of that module.
@@ -140,7 +146,13 @@ impl Linear {
     /// Makes a layer without a bias from a matrix that is loaded already. It may take LoRA.
     pub fn from_weight(loader: &mut Loader, name: String, weight: Weight) -> Self {
         let activations = loader.storage.activations;
-        Self { parts: vec![weight], bias: None, index: None, activations }.taking_lora(loader, name)
+        let modules = LinearModules::register_unquantized(loader, &name, weight.value.shape());
+        Self { parts: vec![weight], bias: None, modules, index: None, activations }.taking_lora(loader, name)
+    }
+
+    /// The module that has the first columns of y.
+    pub(super) fn first_module(&self) -> ModuleId {
+        self.modules.first()
     }
 
     /// The number of columns in y.
@@ -163,10 +175,10 @@ impl Linear {
     }
 
     /// Cuts `ys` where the parts of W meet, and returns each piece with its rows of W and its columns of y.
-    fn with_weights(&self, ys: &[Buf]) -> Vec<(Buf, Weight, Range<usize>)> {
+    fn with_weights(&self, context: LinearContext, ys: &[Buf]) -> Vec<(Buf, Weight, Range<usize>)> {
         let mut pieces = Vec::new();
         let mut start = 0;
-        for part in &self.parts {
+        for part in self.modules.parts(&self.parts, &context.params.replacements) {
             for (y, columns) in columns_within(ys, start..start + part.value.rows()) {
                 pieces.push((y, part.slice(columns.start - start..columns.end - start), columns));
             }
@@ -187,7 +199,7 @@ impl Linear {
                 lora.project_down(device, x, low)?;
                 lora_factors = Some((low, lora.fused.b));
             }
-            for (y, weight, columns) in self.with_weights(ys) {
+            for (y, weight, columns) in self.with_weights(context, ys) {
                 let mut terms = vec![(x.n(), weight.value.t())];
                 if let Some((low, b)) = lora_factors {
                     terms.push((low.n(), b.slice(columns.clone()).t()));
@@ -236,7 +248,7 @@ impl Linear {
         }
         if let Some(dx) = dx {
             let mut terms: Vec<(Operand, Operand)> = Vec::new();
-            for (dy, weight, _) in self.with_weights(&dys) {
+            for (dy, weight, _) in self.with_weights(context, &dys) {
                 terms.push((dy.n(), weight.value.n()));
             }
             match &lora_and_d_low {
@@ -252,14 +264,14 @@ impl Linear {
                 None => device.matmul(dx, 1.0, &terms, &[])?,
             }
         }
-        Ok(WeightGrads { linear: self, dys, lora: lora_and_d_low })
+        Ok(WeightGrads { linear: self, context, dys, lora: lora_and_d_low })
     }
 }
 
 impl WeightGrads<'_> {
     /// Adds to the gradients of the weights that are trained: dW = dyᵀ·x, dA = d_lowᵀ·dropout(x) and dB = dyᵀ·low.
     pub fn accumulate(self, device: &mut Device, x: Buf, kept: KeptLow) -> Result {
-        for (dy, weight, _) in self.linear.with_weights(&self.dys) {
+        for (dy, weight, _) in self.linear.with_weights(self.context, &self.dys) {
             add_grad(device, weight.grad, dy.t(), x.n())?;
         }
         let Some((lora, d_low)) = self.lora else { return Ok(()) };

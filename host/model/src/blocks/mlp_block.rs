@@ -46,7 +46,7 @@ impl MlpBlock {
             let context = pass.linear.slice(rows.clone());
             let keep = keep.map(|keep| keep.slice(rows.clone()));
             device.scope(|device| {
-                let h = self.norm.forward_residual(device, x.slice(rows.clone()))?;
+                let h = self.norm.bound(pass.linear.params).forward_residual(device, x.slice(rows.clone()))?;
                 self.mlp.forward(device, h, context, y.slice(rows), keep)
             })?;
         }
@@ -85,9 +85,9 @@ impl FeedForwardBackward for MlpBlockBackward<'_> {
             let context = pass.linear.slice(rows.clone());
             let kept = self.kept.map(|kept| kept.slice(rows));
             device.scope(|device| {
-                let h = norm.forward_residual(device, x)?;
+                let h = norm.bound(pass.linear.params).forward_residual(device, x)?;
                 let dh = mlp.backward(device, h, context, dx, kept)?;
-                norm.backward_adding(device, x.buf, dh, dx)
+                norm.bound(pass.linear.params).backward_adding(device, x.buf, dh, dx)
             })?;
         }
         Ok(())

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use fthost_backend::{Activation, Buf, Device, Result, chunk_ranges};
 
-use super::embedding::Embedding;
+use super::embedding::{Embedding, TokenIds};
 use super::linear::{KeptLow, Linear, LinearContext};
 use super::norm::{NormSpec, RmsNorm};
 use crate::loader::Loader;
@@ -63,8 +63,10 @@ impl PerLayerEmbedding {
         let PerLayerInputsSpec { vocab_size, width, eps } = spec;
         let hidden_size = embed_tokens.width();
         let [table_module, projection_module, norm_module] = Self::MODULES;
-        let table_name = format!("{model}.{table_module}.weight");
-        let table = Embedding::load(loader, &table_name, [vocab_size, layers * width], Some((width as f32).sqrt()))?;
+        let table_name = format!("{model}.{table_module}");
+        let table_shape = [vocab_size, layers * width];
+        let table_scale = Some((width as f32).sqrt());
+        let table = Embedding::load(loader, &table_name, table_shape, table_scale, embed_tokens.padding_id)?;
         let projection_name = format!("{model}.{projection_module}");
         let projection = Linear::load(loader, projection_name, [layers * width, hidden_size], false)?;
         // Dividing a norm's input by √hidden is the same as multiplying its epsilon by hidden.
@@ -74,26 +76,32 @@ impl PerLayerEmbedding {
     }
 
     /// Pushes the embeddings of `ids`, and their projection.
-    fn project(&self, device: &mut Device, context: LinearContext, ids: Buf, inputs: Buf) -> Result<(Buf, Buf)> {
-        let embeddings = device.push([ids.rows(), self.embed_tokens.width()], inputs.dtype())?;
-        self.embed_tokens.forward(device, ids, embeddings)?;
+    fn project(&self, device: &mut Device, context: LinearContext, ids: TokenIds, inputs: Buf) -> Result<(Buf, Buf)> {
+        let embeddings = device.push([inputs.rows(), self.embed_tokens.width()], inputs.dtype())?;
+        self.embed_tokens.forward(device, context.params, ids, embeddings)?;
         let projected = device.push_like(inputs)?;
         self.projection.forward(device, embeddings, context, &[projected], KeptLow::NONE)?;
         Ok((embeddings, projected))
     }
 
     /// Pushes the inputs of all layers, as `[tokens, layers · width]`.
-    pub fn forward(&self, device: &mut Device, context: LinearContext, ids: Buf, chunk_tokens: usize) -> Result<Buf> {
-        let all_inputs = self.projection.push_output(device, ids.rows())?;
-        for rows in chunk_ranges(0..ids.rows(), chunk_tokens) {
+    pub fn forward(
+        &self,
+        device: &mut Device,
+        context: LinearContext,
+        ids: TokenIds,
+        chunk_tokens: usize,
+    ) -> Result<Buf> {
+        let all_inputs = self.projection.push_output(device, ids.buf.rows())?;
+        for rows in chunk_ranges(0..all_inputs.rows(), chunk_tokens) {
             let ids = ids.slice(rows.clone());
             let inputs = all_inputs.slice(rows.clone());
             device.scope(|device| {
                 let (_, projected) = self.project(device, context.slice(rows), ids, inputs)?;
-                self.norm.forward_into(device, projected, inputs)?;
+                self.norm.bound(context.params).forward_into(device, projected, inputs)?;
                 // The norm has read the projection, so its buffer is free.
                 let from_table = projected;
-                self.table.forward(device, ids, from_table)?;
+                self.table.forward(device, context.params, ids, from_table)?;
                 device.add(inputs, from_table)?;
                 device.scale(inputs, FRAC_1_SQRT_2)
             })?;
@@ -101,23 +109,30 @@ impl PerLayerEmbedding {
         Ok(all_inputs)
     }
 
-    /// Adds to the gradients of the projection's trained weights. It overwrites `d_inputs`.
+    /// Adds to the gradients of the trained weights, those of the token embeddings among them. It overwrites `d_inputs`.
     pub fn backward(
         &self,
         device: &mut Device,
         context: LinearContext,
-        ids: Buf,
+        ids: TokenIds,
         d_inputs: Buf,
         chunk_tokens: usize,
     ) -> Result {
-        for rows in chunk_ranges(0..ids.rows(), chunk_tokens) {
+        for rows in chunk_ranges(0..d_inputs.rows(), chunk_tokens) {
+            let ids = ids.slice(rows.clone());
             let grad = d_inputs.slice(rows.clone());
-            let context = context.slice(rows.clone());
+            let context = context.slice(rows);
             device.scope(|device| {
-                let (embeddings, projected) = self.project(device, context, ids.slice(rows), grad)?;
+                let (embeddings, projected) = self.project(device, context, ids, grad)?;
                 device.scale(grad, FRAC_1_SQRT_2)?;
-                self.norm.backward_in_place(device, projected, grad)?;
-                self.projection.backward(device, embeddings, context, &[grad], KeptLow::NONE, None)
+                self.table.backward(device, context.params, ids, grad)?;
+                self.norm.bound(context.params).backward_in_place(device, projected, grad)?;
+                if !self.embed_tokens.is_replaced(context.params) {
+                    return self.projection.backward(device, embeddings, context, &[grad], KeptLow::NONE, None);
+                }
+                let d_embeddings = device.push_like(embeddings)?;
+                self.projection.backward(device, embeddings, context, &[grad], KeptLow::NONE, Some(d_embeddings))?;
+                self.embed_tokens.backward(device, context.params, ids, d_embeddings)
             })?;
         }
         Ok(())
@@ -155,7 +170,7 @@ impl PerLayerGate {
     /// Pushes y. `inputs` holds the inputs of all layers for the tokens of `x`. The caller frees what it pushes.
     pub fn forward(&self, device: &mut Device, context: LinearContext, x: Buf, inputs: Buf) -> Result<Buf> {
         let activations = self.project(device, context, x, inputs.columns(self.columns.clone()))?;
-        self.norm.forward(device, activations.projected)
+        self.norm.bound(context.params).forward(device, activations.projected)
     }
 
     /// Reads the gradient for y from `dx`, and adds the gate's share to it. It also replaces the layer's columns of
@@ -163,7 +178,7 @@ impl PerLayerGate {
     pub fn backward(&self, device: &mut Device, context: LinearContext, x: Buf, inputs: Buf, dx: Buf) -> Result {
         let input = inputs.columns(self.columns.clone());
         let GateActivations { gate, projected } = self.project(device, context, x, input)?;
-        let d_projected = self.norm.backward(device, projected, dx)?;
+        let d_projected = self.norm.bound(context.params).backward(device, projected, dx)?;
         let d_gated = device.push_like(gate)?;
         let projection_grads = self.projection.input_grad(device, context, &[d_projected], Some(d_gated))?;
         // This replaces the gate and the input with their gradients, and d_gated with the input of the projection.

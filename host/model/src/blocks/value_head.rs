@@ -2,7 +2,7 @@
 
 use fthost_backend::{Buf, DType, Device, Dropout, Result, chunk_ranges};
 
-use super::norm::RmsNorm;
+use super::norm::BoundNorm;
 use crate::batch::Inputs;
 use crate::params::Weight;
 
@@ -25,7 +25,7 @@ impl ValueHead {
     pub(crate) fn rewards(
         &self,
         device: &mut Device,
-        norm: &RmsNorm,
+        norm: &BoundNorm,
         inputs: &Inputs,
         x: Buf,
         dx: Option<Buf>,

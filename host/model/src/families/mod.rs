@@ -8,6 +8,7 @@ mod family;
 mod gemma_decoder;
 mod layer_types;
 mod llama_like;
+mod padding;
 mod rope;
 pub(crate) mod rope_extension;
 #[cfg(test)]
@@ -120,6 +121,7 @@ impl ModelSpec {
             model_type: family.model_type.to_owned(),
             config_keys,
             context_len: read_context_len(config, family, &architecture)?,
+            padding_id: padding::read_padding_id(config, family.model_type, architecture.vocab_size()),
             dtype: read_dtype(config, is_quantized)?,
             ..architecture
         })

@@ -1,6 +1,6 @@
 //! Causal self-attention, with grouped queries, and optionally RoPE, a sliding window and norms of its parts.
 
-use fthost_backend::{Attention, Buf, DType, Device, QkNormRope, QkNorms, Qkv, Result};
+use fthost_backend::{Attention, Buf, DType, Device, QkNormRope, Qkv, Result};
 
 use super::attention_spec::{AttentionSpec, QkNormSpec};
 use super::cache_batch::{CacheBatch, CacheSize, SlotMappings};
@@ -8,6 +8,7 @@ use super::input_projection::InputProjection;
 use super::interface::{CachedMixer, Mixer, MixerActivations, MixerSetup};
 use super::kv_cache::LayerCache;
 use super::output_gate::OutputGate;
+use super::qk_norms::QkNormPair;
 use super::value_norm::{ValueNorm, ValueNormSpec};
 use crate::blocks::{KeptLow, KvSharing, Linear, Pass, Residual, RmsNorm, Rope};
 use crate::loader::Loader;
@@ -15,7 +16,7 @@ use crate::loader::Loader;
 /// y = output_norm(o(attention(rope(q_norm(q(h))), rope(k_norm(k(h))), v_norm(v(h))))), where h = norm(x).
 pub(super) struct SelfAttention {
     norm: RmsNorm,
-    qk_norms: Option<QkNorms>,
+    qk_norms: Option<QkNormPair>,
     value_norm: Option<RmsNorm>,
     output_norm: Option<RmsNorm>,
     sinks: Option<Buf>, // [1, heads]
@@ -52,7 +53,7 @@ impl AttentionSpec {
             let q = q.load_in(loader, layer, self.head_dim)?;
             // A layer that reuses keys has no norm for them, and no head of its own that the norm would touch.
             let k = if self.reuses_kv() { q } else { k.load_in(loader, layer, self.head_dim)? };
-            qk_norms = Some(QkNorms { q: q.of_head(), k: k.of_head() });
+            qk_norms = Some(QkNormPair { q, k });
         }
         let value_norm = match self.value_norm {
             Some(norm) if !self.reuses_kv() => Some(RmsNorm::without_weight(loader, self.head_dim, norm.eps)?),
@@ -108,7 +109,7 @@ impl SelfAttention {
         }
         let qkv_low = self.qkv.push_low(device, pass.linear, tokens)?;
         device.scope(|device| {
-            let h = self.norm.forward_residual(device, x)?;
+            let h = self.norm.bound(pass.linear.params).forward_residual(device, x)?;
             self.qkv.forward(device, h, pass.linear, &spec.projection_outputs(projected, gate), qkv_low)
         })?;
 
@@ -119,7 +120,7 @@ impl SelfAttention {
         }
         let mut value_norm = None;
         if let Some((norm, ValueNormSpec { reads_keys, .. })) = self.value_norm.zip(spec.value_norm) {
-            let norm = ValueNorm::new(norm, reads_keys, heads);
+            let norm = ValueNorm::new(norm.bound(pass.linear.params), reads_keys, heads);
             heads.v = norm.forward(device)?;
             value_norm = Some(norm);
         }
@@ -163,7 +164,7 @@ impl SelfAttention {
             qk: self.spec.queries_and_keys(projected),
             query_heads: self.spec.heads,
             head_dim: self.spec.head_dim,
-            norms: self.qk_norms,
+            norms: self.qk_norms.map(|norms| norms.bound(pass.linear.params)),
             rotation: self.rope.map(|rope| rope.rotation(&pass.rope_angles)),
             query_scale: self.rope.and_then(|rope| rope.query_scale(&pass.rope_angles)),
         };
@@ -201,7 +202,7 @@ impl AttentionActivations<'_> {
         let unnormed = self.mixer.o_proj.push_output(device, y.rows())?;
         self.unnormed_output = Some(unnormed);
         self.gate_and_project(device, pass, unnormed)?;
-        norm.forward_into(device, unnormed, y)
+        norm.bound(pass.linear.params).forward_into(device, unnormed, y)
     }
 
     fn gate_and_project(&self, device: &mut Device, pass: &Pass, y: Buf) -> Result {
@@ -220,7 +221,7 @@ impl AttentionActivations<'_> {
         // Only a layer without a feed-forward block is recomputed without its mixer's output.
         let unnormed = self.unnormed_output.expect("a layer with a norm after attention has a feed-forward block");
         device.scope(|device| {
-            let d_unnormed = norm.backward(device, unnormed, dy)?;
+            let d_unnormed = norm.bound(pass.linear.params).backward(device, unnormed, dy)?;
             self.gate_and_project_backward(device, pass, d_unnormed, d_out)
         })
     }
@@ -254,7 +255,11 @@ impl MixerActivations for AttentionActivations<'_> {
             let d_kv = d_qkv.columns(mixer.spec.q_width()..d_qkv.cols());
             pass.shared_kv.backward(device, mixer.spec.kv_sharing, d_kv)?;
             if let Some(norm_rope) = &norm_rope {
-                device.qk_norm_rope_backward(norm_rope, mixer.spec.queries_and_keys(d_qkv))?;
+                let d_qk = mixer.spec.queries_and_keys(d_qkv);
+                match mixer.qk_norms {
+                    Some(norms) => norms.backward(device, pass.linear.params, norm_rope, d_qk)?,
+                    None => device.qk_norm_rope_backward(norm_rope, d_qk)?,
+                }
             }
             if let Some(value_norm) = value_norm {
                 value_norm.backward(device, mixer.spec.split(d_qkv))?;

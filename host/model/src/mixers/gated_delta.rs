@@ -88,7 +88,7 @@ impl GatedDeltaNet {
         let projected = self.in_proj.push_output(device, tokens)?;
         let in_low = self.in_proj.push_low(device, pass.linear, tokens)?;
         device.scope(|device| {
-            let h = self.norm.forward_residual(device, x)?;
+            let h = self.norm.bound(pass.linear.params).forward_residual(device, x)?;
             self.in_proj.forward(device, h, pass.linear, &[projected], in_low)
         })?;
         let [qkv, z_and_gates] = projected.split_columns([shape.channels(), projected.cols() - shape.channels()]);
@@ -125,7 +125,7 @@ impl DeltaActivations<'_> {
     /// Writes `y` from the result of the scan.
     fn write_output(&self, device: &mut Device, pass: &Pass, y: Buf, keep: KeptLow) -> Result {
         device.scope(|device| {
-            let normed = self.mixer.head_norm.forward(device, self.scanned)?;
+            let normed = self.mixer.head_norm.bound(pass.linear.params).forward(device, self.scanned)?;
             let gated = device.push_like(normed)?;
             device.glu(gated, self.z(), normed, Activation::Silu)?;
             self.mixer.out_proj.forward(device, gated, pass.linear, &[y], keep)
@@ -134,7 +134,7 @@ impl DeltaActivations<'_> {
 
     /// Pushes the gradient for the result of the scan, and replaces z with its gradient.
     fn output_backward(&self, device: &mut Device, pass: &Pass, dy: Buf, kept: KeptLow) -> Result<Buf> {
-        let normed = self.mixer.head_norm.forward(device, self.scanned)?;
+        let normed = self.mixer.head_norm.bound(pass.linear.params).forward(device, self.scanned)?;
         device.scope(|device| {
             let d_gated = device.push_like(normed)?;
             let weight_grads = self.mixer.out_proj.input_grad(device, pass.linear, &[dy], Some(d_gated))?;
@@ -144,7 +144,7 @@ impl DeltaActivations<'_> {
             weight_grads.accumulate(device, gated, kept)
         })?;
         let grad = normed;
-        self.mixer.head_norm.backward_in_place(device, self.scanned, grad)?;
+        self.mixer.head_norm.bound(pass.linear.params).backward_in_place(device, self.scanned, grad)?;
         Ok(grad)
     }
 }

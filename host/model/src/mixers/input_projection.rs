@@ -16,11 +16,11 @@ impl InputProjection<'_> {
     /// It also adds the gradient for `x` to `dx`, if that is given.
     pub fn backward(self, device: &mut Device, pass: &Pass, x: Buf, dys: &[Buf], dx: Option<Buf>) -> Result {
         device.scope(|device| {
-            let h = self.norm.forward(device, x)?;
+            let h = self.norm.bound(pass.linear.params).forward(device, x)?;
             let Some(dx) = dx else { return self.linear.backward(device, h, pass.linear, dys, self.low, None) };
             let dh = device.push_like(h)?;
             self.linear.backward(device, h, pass.linear, dys, self.low, Some(dh))?;
-            self.norm.backward_adding(device, x, dh, dx)
+            self.norm.bound(pass.linear.params).backward_adding(device, x, dh, dx)
         })
     }
 }

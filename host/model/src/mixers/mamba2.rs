@@ -92,7 +92,7 @@ impl Mamba2Mixer {
         let convolved = device.push_like(xbc)?;
         let scanned = device.push_like(z)?;
         device.scope(|device| {
-            let h = self.norm.forward_residual(device, x)?;
+            let h = self.norm.bound(pass.linear.params).forward_residual(device, x)?;
             self.in_proj.forward(device, h, pass.linear, &[z, xbc, dt], in_low)
         })?;
         Ok(Mamba2Activations { mixer: self, z, xbc, dt, convolved, scanned, in_low })
@@ -139,7 +139,7 @@ impl Mamba2Activations<'_> {
     fn write_output(&self, device: &mut Device, pass: &Pass, y: Buf) -> Result {
         device.scope(|device| {
             let gated = self.push_gated(device)?;
-            let normed = self.mixer.gated_norm.forward(device, gated)?;
+            let normed = self.mixer.gated_norm.bound(pass.linear.params).forward(device, gated)?;
             self.mixer.out_proj.forward(device, normed, pass.linear, &[y], KeptLow::NONE)
         })
     }
@@ -178,10 +178,10 @@ impl MixerActivations for Mamba2Activations<'_> {
         let mixer = self.mixer;
         device.scope(|device| {
             let gated = self.push_gated(device)?;
-            let normed = mixer.gated_norm.forward(device, gated)?;
+            let normed = mixer.gated_norm.bound(pass.linear.params).forward(device, gated)?;
             let grad = device.push_like(self.scanned)?;
             mixer.out_proj.backward(device, normed, pass.linear, &[dx], KeptLow::NONE, Some(grad))?;
-            mixer.gated_norm.backward_in_place(device, gated, grad)?;
+            mixer.gated_norm.bound(pass.linear.params).backward_in_place(device, gated, grad)?;
             // This replaces z and scanned with their gradients.
             device.glu_backward(self.z, self.scanned, grad, Activation::Silu)
         })?;

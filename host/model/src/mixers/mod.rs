@@ -11,6 +11,7 @@ mod interface;
 mod kv_cache;
 mod mamba2;
 mod output_gate;
+mod qk_norms;
 mod recurrent_state;
 mod short_conv;
 mod value_norm;

@@ -76,7 +76,7 @@ impl ShortConv {
             out_low: KeptLow::NONE,
         };
         device.scope(|device| {
-            let h = self.norm.forward_residual(device, x)?;
+            let h = self.norm.bound(pass.linear.params).forward_residual(device, x)?;
             self.in_proj.forward(device, h, pass.linear, &[activations.projected], activations.in_low)
         })?;
         device.scope(|device| {

@@ -2,7 +2,7 @@
 
 use fthost_backend::{Buf, Device, QkNormRope, QkNorms, Qkv, Result};
 
-use crate::blocks::RmsNorm;
+use crate::blocks::BoundNorm;
 
 /// Where the values come from, and how they are normalised.
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +22,7 @@ pub(super) struct ValueNorm {
 
 impl ValueNorm {
     /// `projected` is the output of the projections, which must stay as it is until the backward.
-    pub fn new(norm: RmsNorm, reads_keys: bool, projected: Qkv) -> Self {
+    pub fn new(norm: BoundNorm, reads_keys: bool, projected: Qkv) -> Self {
         let norm = norm.of_head();
         let op = QkNormRope {
             qk: if reads_keys { projected.k } else { projected.v },

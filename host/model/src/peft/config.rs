@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::experts::{SavedParameters, names_expert_parameter};
 use super::spec::LoraSpec;
 use super::targets::{Modules, Pattern, SavedTargets, Targets};
+use super::trained_modules::TrainedModulesSpec;
 use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
 
@@ -28,8 +29,7 @@ const HARMLESS_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nor
 
 /// Settings that change what an adapter computes, unless they are null, false or empty. So does every key that starts
 /// with `use_` or ends with `_config`, which is how PEFT names new variants, unless it is in `HARMLESS_SWITCHES`.
-const VARIANTS: [&str; 5] =
-    ["lora_bias", "modules_to_save", "layer_replication", "trainable_token_indices", "alora_invocation_tokens"];
+const VARIANTS: [&str; 3] = ["lora_bias", "layer_replication", "alora_invocation_tokens"];
 
 /// Keys that look like variants but are not refused: each is honoured, or only configures an `init_lora_weights`
 /// or the way in which PEFT runs.
@@ -213,6 +213,7 @@ fn read_spec(settings: &JsonSettings, patterns: &Patterns, modules: &[&str]) -> 
         dropout: settings.get("lora_dropout")?.unwrap_or(0.0),
         rank_stabilized: settings.get("use_rslora")?.unwrap_or(false),
         targets: Targets::Saved(Box::new(read_targets(settings)?)),
+        trained_modules: TrainedModulesSpec::read(settings)?,
     };
     let ranks_are_valid = spec.rank_pattern.values().chain([&spec.rank]).all(|rank| (1..=MAX_RANK).contains(rank));
     if !ranks_are_valid || !(0.0..1.0).contains(&spec.dropout) {

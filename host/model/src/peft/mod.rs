@@ -7,6 +7,7 @@ mod multimodal;
 mod saved;
 mod spec;
 mod targets;
+mod trained_modules;
 
 pub(crate) use experts::{EXPERTS, names_expert_projection};
 pub use saved::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, MANIFEST, SavedAdapter};
@@ -14,3 +15,5 @@ pub(crate) use saved::{lora_a_name, lora_b_name};
 pub use spec::LoraSpec;
 pub(crate) use targets::ALL;
 pub use targets::Targets;
+pub use trained_modules::{TrainableTokens, TrainedModulesSpec};
+pub(crate) use trained_modules::{copy_name, selects, token_rows_name};

@@ -58,6 +58,7 @@ impl SavedAdapter {
         }
         self.spec.rank_pattern = with_current_names(&self.spec.rank_pattern, layout);
         self.spec.alpha_pattern = with_current_names(&self.spec.alpha_pattern, layout);
+        self.spec.trained_modules.rename_from(layout);
         if let Targets::Saved(targets) = &mut self.spec.targets {
             targets.older_layout = Some(layout);
         }

@@ -81,6 +81,8 @@ impl SavedAdapter {
         if let Targets::Saved(targets) = &mut spec.targets {
             targets.target_parameters.a_columns = a_columns;
         }
-        Ok(Self { spec, freezes_b, tensors, factor_cache: FactorCache::default() })
+        let mut adapter = Self { spec, freezes_b, tensors, factor_cache: FactorCache::default() };
+        adapter.list_tied_head();
+        Ok(adapter)
     }
 }

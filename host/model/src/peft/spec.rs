@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::targets::Targets;
+use super::trained_modules::TrainedModulesSpec;
 
 #[derive(Clone, Debug)]
 pub struct LoraSpec {
@@ -16,6 +17,8 @@ pub struct LoraSpec {
     /// Whether the adapter is rsLoRA, which PEFT calls `use_rslora`.
     pub rank_stabilized: bool,
     pub targets: Targets,
+    /// What the adapter trains besides LoRA.
+    pub trained_modules: TrainedModulesSpec,
 }
 
 impl LoraSpec {

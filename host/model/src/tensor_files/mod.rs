@@ -7,6 +7,7 @@ mod layout;
 mod locate;
 mod lora_delta;
 mod named_buf;
+mod overwrite;
 mod packed;
 mod pickle;
 mod pytorch;

@@ -15,6 +15,7 @@ use fthost_engine::{Lora, LoraInit};
 use fthost_files::Folder;
 use fthost_model::{
     ADAPTER_CONFIG, BaseModel, LoraLayout, LoraSpec, Model, ModelSpec, SavedAdapter, Targets, TensorFiles,
+    TrainedModulesSpec,
 };
 use fthost_types::{Bytes, Error, Result};
 
@@ -28,7 +29,7 @@ const DEFAULT_LORA_RANK: usize = 8;
 
 pub struct ModelFiles {
     pub folder: Folder,
-    pub base: BaseModel,
+    pub base: Rc<BaseModel>,
     /// Why the model's weights were not found, if they were not. Such a model can still be planned.
     pub missing_weights: Option<Error>,
     /// The saved adapter that is trained further or evaluated. Adapters that are merged belong to `base`.
@@ -63,7 +64,7 @@ impl ModelFiles {
         base.merge(merged)?;
         Ok(Self {
             folder,
-            base,
+            base: Rc::new(base),
             missing_weights,
             adapter: adapter.map(Rc::new),
             origin,
@@ -86,10 +87,10 @@ impl ModelFiles {
             Some(saved) => (saved.spec.clone(), LoraInit::Saved(Rc::clone(saved))),
             None => (new_lora_spec(settings), LoraInit::Seed(settings.train.seed)),
         };
-        let loraplus_lr_ratio = settings.optimizer.loraplus_lr_ratio.unwrap_or(1.0);
+        let loraplus_lr_ratio = settings.optimizer.loraplus_lr_ratio;
         let layout = LoraLayout::new(&self.base, &spec)?;
         experts::check_aux_loss(settings, &layout)?;
-        Ok(Lora { layout, init, loraplus_lr_ratio, value_head: None })
+        Ok(Lora { base: Rc::clone(&self.base), layout, init, loraplus_lr_ratio, value_head: None })
     }
 
     /// Refuses a saved adapter with tensors that `layout` has no place for. This reads weights, so planning skips it.
@@ -229,6 +230,7 @@ fn new_lora_spec(settings: &Settings) -> LoraSpec {
         dropout: lora.dropout.unwrap_or(0.0),
         rank_stabilized: lora.rank_stabilized,
         targets,
+        trained_modules: TrainedModulesSpec::default(),
     }
 }
 

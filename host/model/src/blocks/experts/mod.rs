@@ -66,7 +66,7 @@ impl ExpertsBlock {
             let context = pass.linear.slice(rows);
             let keep = keep.get(chunk).copied().unwrap_or_default();
             device.scope(|device| {
-                let h = self.norm.forward_residual(device, x)?;
+                let h = self.norm.bound(pass.linear.params).forward_residual(device, x)?;
                 self.routed.forward(device, RoutedInputs { router: h, experts: h }, context, y, keep.routed)?;
                 match &self.shared {
                     Some(shared) => shared.forward_adding(device, h, context, y, keep.shared),
@@ -114,7 +114,7 @@ impl FeedForwardBackward for ExpertsBackward<'_> {
             let context = pass.linear.slice(rows);
             let kept = self.kept.get(chunk).copied().unwrap_or_default();
             device.scope(|device| {
-                let h = norm.forward_residual(device, x)?;
+                let h = norm.bound(pass.linear.params).forward_residual(device, x)?;
                 let grads =
                     routed.backward(device, RoutedInputs { router: h, experts: h }, context, dx, kept.routed)?;
                 let dh = grads.experts;
@@ -122,7 +122,7 @@ impl FeedForwardBackward for ExpertsBackward<'_> {
                 if let Some(shared) = shared {
                     shared.backward_adding(device, h, context, dx, kept.shared, dh)?;
                 }
-                norm.backward_adding(device, x.buf, dh, dx)
+                norm.bound(pass.linear.params).backward_adding(device, x.buf, dh, dx)
             })?;
         }
         Ok(())

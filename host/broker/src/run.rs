@@ -186,22 +186,22 @@ impl Drop for RunReporter {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{from_value, json};
+
     use super::*;
 
     #[tokio::test]
     async fn a_slow_reader_loses_only_the_oldest_entries_and_no_evaluation() {
         let (run, reporter) = Run::new();
-        let train =
-            |step| LogEntry::Train(TrainEntry { step, epoch: 0.0, loss: 0.0, grad_norm: 0.0, learning_rate: 0.0 });
-        let eval = |step| {
-            LogEntry::Eval(EvalEntry {
-                step,
-                epoch: 0.0,
-                eval_loss: 0.0,
-                eval_runtime: 0.0,
-                eval_samples_per_second: 0.0,
-                eval_steps_per_second: 0.0,
-            })
+        let train = |step: u64| -> LogEntry {
+            from_value(json!({ "step": step, "epoch": 0, "loss": 0, "grad_norm": 0, "learning_rate": 0 })).unwrap()
+        };
+        let eval = |step: u64| -> LogEntry {
+            let entry = json!({
+                "step": step, "epoch": 0, "eval_loss": 0,
+                "eval_runtime": 0, "eval_samples_per_second": 0, "eval_steps_per_second": 0,
+            });
+            from_value(entry).unwrap()
         };
         let rest = || (4..=LOG_BACKLOG as u64 + 2).map(train);
         for entry in [train(1), eval(1), train(2), train(3), eval(3)].into_iter().chain(rest()) {

@@ -351,8 +351,8 @@ impl<'a> RunDriver<'a> {
             _ => {}
         }
         self.run.observer.event(&event);
-        if let Event::Log(entry) = event {
-            self.run.reporter.log(entry);
+        if let Event::Log(entry) = &event {
+            self.run.reporter.log(entry.clone());
         }
         match event {
             // A trainer has no report to keep notices for.

@@ -73,6 +73,19 @@ extern "C" __global__ void dropout(Shape shape, Tensor out, Tensor x, const u32*
   out.store_or_add(c.at, c.count, values, add);
 }
 
+// The noise must be the same as that of `UniformNoise` in src/dropout.rs.
+extern "C" __global__ void add_noise(Shape shape, Tensor x, const u32* seeds, u32 salt, float bound) {
+  Cell c(shape);
+  if (!c.count) return;
+  u32 stream = murmur_mix(seeds[c.row] ^ murmur_mix(salt));
+  Vec8 values = x.load(c.at, c.count);
+  EACH(i, 8) {
+    u32 top_bits = murmur_mix(stream + u32(c.col + i) * 0x9e3779b9u) >> 8;
+    values[i] += (float(top_bits) * (1.0f / 8388608.0f) - 1.0f) * bound;
+  }
+  x.store(c.at, c.count, values);
+}
+
 struct AdamWCoefficients {
   float decay, step_size, sqrt_bias_correction, epsilon, betas[2], one_minus_betas[2];
 };

@@ -1,4 +1,4 @@
-//! Dropout masks, which are computed from seeds and never stored.
+//! Dropout masks and uniform noise, which are computed from seeds and never stored.
 
 use crate::Buf;
 
@@ -22,9 +22,7 @@ impl Dropout {
     /// Returns what `feature` of the token with `seed` is multiplied by: zero, or `1 / (1 - rate)`.
     #[inline(always)]
     pub(crate) fn multiplier(&self, seed: u32, feature: u32) -> f32 {
-        let random =
-            murmur_mix(murmur_mix(seed ^ murmur_mix(self.salt)).wrapping_add(feature.wrapping_mul(GOLDEN_RATIO)));
-        if random >= self.threshold() { self.kept_scale() } else { 0.0 }
+        if random_bits(seed, self.salt, feature) >= self.threshold() { self.kept_scale() } else { 0.0 }
     }
 
     /// Returns the random number below which a value is dropped.
@@ -39,7 +37,31 @@ impl Dropout {
     }
 }
 
+/// Noise that is uniform within ±`bound`. Like a [`Dropout`] mask, it is a function of its fields.
+#[derive(Clone, Copy, Debug)]
+pub struct UniformNoise {
+    pub bound: f32,
+    pub seeds: Buf, // [tokens, 1], u32
+    /// A number that tells the noise apart from the dropout masks that share `seeds`.
+    pub salt: u32,
+}
+
+impl UniformNoise {
+    /// Returns what is added to `feature` of the token with `seed`.
+    #[inline(always)]
+    pub(crate) fn value(&self, seed: u32, feature: u32) -> f32 {
+        // The top 24 bits are exact in f32, and give a number in [-1, 1).
+        let top_bits = random_bits(seed, self.salt, feature) >> 8;
+        (top_bits as f32 / 8_388_608.0 - 1.0) * self.bound
+    }
+}
+
 const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+
+#[inline(always)]
+fn random_bits(seed: u32, salt: u32, feature: u32) -> u32 {
+    murmur_mix(murmur_mix(seed ^ murmur_mix(salt)).wrapping_add(feature.wrapping_mul(GOLDEN_RATIO)))
+}
 
 /// Scrambles `x` with MurmurHash3's finalizer.
 #[inline(always)]

@@ -48,7 +48,7 @@ pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, NewestKv, SampleTokens};
 pub use delta::{DeltaOps, DeltaRule, DeltaScan, DeltaShape, MAX_DELTA_DIM};
 pub use device::Device;
 pub use dora::{DoraCorrection, DoraOps, RowNorms, Unbiased};
-pub use dropout::Dropout;
+pub use dropout::{Dropout, UniformNoise};
 pub use dry_run::{Costs, DryRun};
 pub use experts::{ExpertOps, ExpertOrder, GroupedMatmul, GroupedWeightGrad, MAX_EXPERTS, MAX_TOP_K, Routing};
 pub use loss::*;

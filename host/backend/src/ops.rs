@@ -5,6 +5,7 @@ use std::io;
 use crate::{
     Activation, AdamW, Attention, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, DeltaOps, Direction,
     DoraOps, Dropout, Error, ExpertOps, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan,
+    UniformNoise,
 };
 
 /// The widest row that every backend can normalize.
@@ -144,6 +145,9 @@ pub trait Backend: DeltaOps + DoraOps + ExpertOps {
     /// Replaces `gate` and `up` with their gradients, and `d_out` with the output of `glu`. Every buffer may be
     /// strided.
     fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, activation: Activation) -> Result;
+
+    /// `x += noise`
+    fn add_noise(&mut self, x: Buf, noise: UniformNoise) -> Result;
 
     /// Writes `mask · x / (1 - rate)` to `out`, or adds it if `accumulate`. It is its own backward.
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result;

@@ -14,7 +14,7 @@ use crate::activation::{CLAMPED_SWIGLU_LIMIT, CLAMPED_SWIGLU_SLOPE, GELU_COEFFIC
 use crate::buf::refuse_frozen;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Conv, CrossEntropy, DType, Device, Direction, Dropout,
-    Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink, UniformNoise,
 };
 
 type Computed<T = Tensor> = candle_core::Result<T>;
@@ -324,6 +324,12 @@ impl Backend for Candle {
         self.glu(d_out, gate, up, activation)?;
         self.put(gate, d_gate)?;
         self.put(up, d_up)
+    }
+
+    fn add_noise(&mut self, x: Buf, noise: UniformNoise) -> Result {
+        let seeds: Vec<u32> = self.get(noise.seeds)?.flatten_all()?.to_vec1()?;
+        let values = seeds.iter().flat_map(|seed| (0..x.cols as u32).map(|feature| noise.value(*seed, feature)));
+        self.put_or_add(x, Tensor::from_iter(values, HOST)?.reshape(&x.shape()), true)
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {

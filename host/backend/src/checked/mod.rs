@@ -9,7 +9,7 @@ use crate::buf::refuse_frozen;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, Device,
     Direction, Dropout, Error, Fill, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, OffloadSlot, Operand, QkNormRope, Qkv,
-    Result, RopeAngles, SampleTokens, Scan, Sink,
+    Result, RopeAngles, SampleTokens, Scan, Sink, UniformNoise,
 };
 
 /// A backend that lets an operation through to another only if
@@ -298,6 +298,11 @@ impl<B: Backend> Backend for Checked<B> {
     fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, activation: Activation) -> Result {
         self.check_strided("glu_backward", same_shape(&[gate, up, d_out]), &[gate, up, d_out], &[])?
             .glu_backward(gate, up, d_out, activation)
+    }
+
+    fn add_noise(&mut self, x: Buf, noise: UniformNoise) -> Result {
+        let valid = x.is_contiguous() && is_column(noise.seeds, x.rows, DType::U32);
+        self.check("add_noise", valid, &[x], &[noise.seeds])?.add_noise(x, noise)
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {

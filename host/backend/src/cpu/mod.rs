@@ -22,6 +22,7 @@ mod isa;
 mod math;
 mod matmul;
 mod microkernel;
+mod noise;
 mod offload_file;
 mod pack;
 mod pool;
@@ -47,6 +48,7 @@ use self::view::{Inputs, Memory, OperandView, ViewMut};
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, CrossEntropy, Device, Direction,
     Dropout, Error, Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    UniformNoise,
 };
 
 const PAGE: usize = 4096;
@@ -294,6 +296,12 @@ impl Backend for Cpu {
     fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, activation: Activation) -> Result {
         let (pool, [gate, up, d_out], _) = self.begin([gate, up, d_out]);
         glu::backward(pool, gate, up, d_out, activation);
+        Ok(())
+    }
+
+    fn add_noise(&mut self, x: Buf, noise: UniformNoise) -> Result {
+        let (pool, [x], inputs) = self.begin([x]);
+        noise::add_noise(pool, x, inputs.view(noise.seeds), noise);
         Ok(())
     }
 

@@ -37,6 +37,7 @@ use crate::arena::Arena;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, CrossEntropy, DType, Device, Direction,
     Dropout, Error, Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    UniformNoise,
 };
 
 /// The bytes of cuBLAS's workspace. NVIDIA recommends this many for Hopper, and older GPUs need fewer.
@@ -326,6 +327,13 @@ impl Backend for Cuda {
         let shape = gate.shape();
         let [gate, up, d_out] = self.tensors([gate, up, d_out]);
         self.launch_elementwise("glu_backward", shape, arguments![gate, up, d_out, activation as u32])
+    }
+
+    fn add_noise(&mut self, x: Buf, noise: UniformNoise) -> Result {
+        let shape = x.shape();
+        let [x] = self.tensors([x]);
+        let seeds = self.gpu.address(noise.seeds);
+        self.launch_elementwise("add_noise", shape, arguments![x, seeds, noise.salt, noise.bound])
     }
 
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {

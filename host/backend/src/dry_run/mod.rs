@@ -8,7 +8,7 @@ use crate::buf::refuse_frozen;
 use crate::scan::CHUNK;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Conv, CrossEntropy, Device, Direction, Dropout, Fill,
-    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink, UniformNoise,
 };
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
@@ -236,6 +236,11 @@ impl Backend for DryRun {
     fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, _: Activation) -> Result {
         refuse_frozen("glu_backward", &[gate, up, d_out])?;
         self.count_elementwise(gate)
+    }
+
+    fn add_noise(&mut self, x: Buf, _: UniformNoise) -> Result {
+        refuse_frozen("add_noise", &[x])?;
+        self.count_elementwise(x)
     }
 
     fn dropout(&mut self, out: Buf, _: Buf, _: Dropout, _: bool) -> Result {

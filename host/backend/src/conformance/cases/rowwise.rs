@@ -2,7 +2,7 @@
 
 use super::Entry;
 use crate::conformance::Case;
-use crate::{Activation, AdamW, Buf, CrossEntropy, DType, Dropout, MAX_NORM_WIDTH, Result};
+use crate::{Activation, AdamW, Buf, CrossEntropy, DType, Dropout, MAX_NORM_WIDTH, Result, UniformNoise};
 
 pub(super) const CASES: &[Entry] = &[
     ("rms_norm", 8, rms_norm),
@@ -13,7 +13,7 @@ pub(super) const CASES: &[Entry] = &[
     ("glu without an activation", 2, |case| glu(case, Activation::Identity)),
     ("glu with clamps", 4, |case| glu(case, Activation::ClampedSwiglu)),
     ("scale and soft_cap", 4, scale_and_soft_cap),
-    ("copy, gather, scatter and dropout", 6, gather_scatter_and_dropout),
+    ("copy, gather, scatter, dropout and noise", 6, gather_scatter_dropout_and_noise),
     ("copy_many", 2, copy_many),
     ("cross_entropy", 8, |case| cross_entropy(case, None)),
     ("cross_entropy with a soft cap", 6, |case| cross_entropy(case, Some(30.0))),
@@ -86,7 +86,7 @@ fn copy_many(case: &mut Case) -> Result<Vec<Buf>> {
     Ok(vec![diagonal])
 }
 
-fn gather_scatter_and_dropout(case: &mut Case) -> Result<Vec<Buf>> {
+fn gather_scatter_dropout_and_noise(case: &mut Case) -> Result<Vec<Buf>> {
     let cols = case.pick(&[7, 2500]);
     let stored = case.pick(&[DType::F32, DType::Bf16, DType::F16]);
     let table = case.floats([50, cols], stored, 1.0);
@@ -101,7 +101,9 @@ fn gather_scatter_and_dropout(case: &mut Case) -> Result<Vec<Buf>> {
     case.device.scatter(spread, rows, places)?;
     case.device.dropout(dropped, rows, mask, false)?;
     case.device.dropout(added, rows, mask, true)?;
-    Ok(vec![copied, rows, spread, dropped, added])
+    let [noisy] = case.activations([20, cols]);
+    case.device.add_noise(noisy, UniformNoise { bound: 0.7, seeds: mask.seeds, salt: 9 })?;
+    Ok(vec![copied, rows, spread, dropped, added, noisy])
 }
 
 fn cross_entropy(case: &mut Case, soft_cap: Option<f32>) -> Result<Vec<Buf>> {

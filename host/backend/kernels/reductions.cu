@@ -1,8 +1,5 @@
 // The kernels that reduce over a row. The threads of a block work on one row together.
-#include "tensor.cuh"
-
-// Each thread takes every blockDim-th run of eight columns.
-#define EACH_RUN(col, cols) for (u64 col = threadIdx.x * 8; col < (cols); col += blockDim.x * 8)
+#include "rows.cuh"
 
 // Returns this thread's share of Σ a·b, over `cols` values from `row` on.
 __device__ inline float partial_dot(Tensor a, Tensor b, u64 row, u64 cols) {
@@ -61,56 +58,6 @@ extern "C" __global__ void rms_norm_backward(u64 cols, Tensor dx, Tensor dy, Ten
     Vec8 values = x.load(row + col, count), d = dy.load(row + col, count), w = weight.load(weights + col, count);
     EACH(i, 8) d[i] = r * d[i] * w[i] - values[i] * along;
     dx.store_or_add(row + col, count, d, add);
-  }
-}
-
-// The maximum of no values. It is finite, because -∞ minus -∞ would be NaN.
-constexpr float LOWEST = -3e38f;
-
-// Applies the soft cap to `logits`, unless `cap` is zero, and returns each one's derivative.
-__device__ inline Vec8 apply_cap(Vec8& logits, float cap) {
-  Vec8 slopes;
-  EACH(i, 8) slopes[i] = 1.0f;
-  if (cap == 0.0f) return slopes;
-  EACH(i, 8) {
-    float share = tanh_by_sigmoid(logits[i] / cap);
-    logits[i] = cap * share;
-    slopes[i] = 1.0f - share * share;
-  }
-  return slopes;
-}
-
-extern "C" __global__ void cross_entropy(u64 cols, Tensor logits, const u32* targets, Tensor weights,
-                                         Tensor log_probs, float inverse_temperature, float cap) {
-  u64 row = blockIdx.x * cols, target = targets[blockIdx.x];
-  float weight = inverse_temperature * weights.get(blockIdx.x);
-
-  // Each thread takes an online softmax over its own values, so that one pass gives both the maximum and the sum.
-  float own_highest = LOWEST, own_sum = 0.0f;
-  EACH_RUN(col, cols) {
-    Vec8 x = logits.load(row + col, within(col, cols));
-    apply_cap(x, cap);
-    float before = own_highest;
-    EACH(i, 8) if (col + i < cols) own_highest = fmaxf(own_highest, x[i]);
-    own_sum *= expf((before - own_highest) * inverse_temperature);
-    EACH(i, 8) if (col + i < cols) own_sum += expf((x[i] - own_highest) * inverse_temperature);
-  }
-  float highest = block_max(own_highest);
-  float sum = block_sum(own_sum * expf((own_highest - highest) * inverse_temperature));
-
-  EACH_RUN(col, cols) {
-    Vec8 x = logits.load(row + col, within(col, cols));
-    Vec8 slopes = apply_cap(x, cap);
-    EACH(i, 8) {
-      if (col + i == target) {
-        float log_prob = (x[i] - highest) * inverse_temperature - logf(sum);
-        log_probs.set(blockIdx.x, log_prob);
-        x[i] = slopes[i] * weight * expm1f(log_prob);
-      } else {
-        x[i] = slopes[i] * weight / sum * expf((x[i] - highest) * inverse_temperature);
-      }
-    }
-    logits.store(row + col, within(col, cols), x);
   }
 }
 

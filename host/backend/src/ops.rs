@@ -5,7 +5,7 @@ use std::io;
 use crate::{
     Activation, AdamW, Attention, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, DeltaOps, Direction,
     DoraOps, Dropout, Error, ExpertOps, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan,
-    UniformNoise,
+    SoftCrossEntropy, TopLogProbs, UniformNoise,
 };
 
 /// The widest row that every backend can normalize.
@@ -154,6 +154,12 @@ pub trait Backend: DeltaOps + DoraOps + ExpertOps {
 
     /// Writes `op.log_probs`, and replaces `op.logits` with the gradient of the loss.
     fn cross_entropy(&mut self, op: &CrossEntropy) -> Result;
+
+    /// Works like `cross_entropy`, with several weighted targets for each token.
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result;
+
+    /// Writes `op.ids` and `op.log_probs`. Each row's ids are distinct and in range, even if a logit is a NaN.
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result;
 
     /// `total += Σ a · b`, where `total` is one f32.
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result;

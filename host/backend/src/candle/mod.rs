@@ -14,7 +14,8 @@ use crate::activation::{CLAMPED_SWIGLU_LIMIT, CLAMPED_SWIGLU_SLOPE, GELU_COEFFIC
 use crate::buf::refuse_frozen;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Conv, CrossEntropy, DType, Device, Direction, Dropout,
-    Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink, UniformNoise,
+    Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    SoftCrossEntropy, TopLogProbs, UniformNoise,
 };
 
 type Computed<T = Tensor> = candle_core::Result<T>;
@@ -127,6 +128,13 @@ fn soft_cap(x: &Tensor, cap: f32) -> Computed {
 fn log_sum_exp(x: &Tensor) -> Computed {
     let max = x.max_keepdim(D::Minus1)?.detach();
     x.broadcast_sub(&max)?.exp()?.sum_keepdim(D::Minus1)?.log()? + max
+}
+
+/// Returns log softmax(cap(logits) / temperature) at each row's `ids`.
+fn log_probs_of(ids: &Tensor, logits: &Tensor, temperature: f32, cap: Option<f32>) -> Computed {
+    let capped = cap.map_or_else(|| Ok(logits.clone()), |cap| soft_cap(logits, cap))?;
+    let tempered = (capped / f64::from(temperature))?;
+    tempered.gather(ids, 1)?.broadcast_sub(&log_sum_exp(&tempered)?)
 }
 
 /// Returns the log of the denominator of each softmax over the last dimension of `scores`. `sinks` gives each one more
@@ -341,16 +349,31 @@ impl Backend for Candle {
     }
 
     fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
-        let CrossEntropy { logits, targets, weights, log_probs, temperature, .. } = *op;
-        let targets = self.get(targets)?;
-        let score = |logits: &Tensor| {
-            let capped = op.soft_cap.map_or_else(|| Ok(logits.clone()), |cap| soft_cap(logits, cap))?;
-            let tempered = (capped / f64::from(temperature))?;
-            tempered.gather(&targets, 1)? - log_sum_exp(&tempered)?
-        };
-        let [grad] = self.gradients([logits], &self.get(weights)?.neg()?, |x| score(&x[0]))?;
-        self.put(log_probs, score(&self.get(logits)?))?;
-        self.put(logits, grad)
+        let CrossEntropy { logits, targets, weights, log_probs, temperature, soft_cap } = *op;
+        self.soft_cross_entropy(&SoftCrossEntropy { logits, targets, weights, log_probs, temperature, soft_cap })
+    }
+
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result {
+        let targets = self.get(op.targets)?;
+        let score = |logits: &Tensor| log_probs_of(&targets, logits, op.temperature, op.soft_cap);
+        let [grad] = self.gradients([op.logits], &self.get(op.weights)?.neg()?, |x| score(&x[0]))?;
+        self.put(op.log_probs, score(&self.get(op.logits)?))?;
+        self.put(op.logits, grad)
+    }
+
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result {
+        let logits = self.get(op.logits)?;
+        let mut top = Vec::new();
+        for row in logits.to_vec2::<f32>()? {
+            // The sort is stable, so equal logits keep the order of their ids. Adding zero makes -0 equal to 0.
+            let logit = |id: &u32| row[*id as usize] + 0.0;
+            let mut ids: Vec<u32> = (0..row.len() as u32).collect();
+            ids.sort_by(|a, b| logit(b).total_cmp(&logit(a)));
+            top.extend_from_slice(&ids[..op.ids.cols]);
+        }
+        let ids = Tensor::from_vec(top, &op.ids.shape(), HOST)?;
+        self.put(op.log_probs, log_probs_of(&ids, &logits, op.temperature, op.soft_cap))?;
+        self.put(op.ids, ids.to_dtype(candle_core::DType::F32))
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {

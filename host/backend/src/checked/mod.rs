@@ -9,7 +9,7 @@ use crate::buf::refuse_frozen;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, Device,
     Direction, Dropout, Error, Fill, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, OffloadSlot, Operand, QkNormRope, Qkv,
-    Result, RopeAngles, SampleTokens, Scan, Sink, UniformNoise,
+    Result, RopeAngles, SampleTokens, Scan, Sink, SoftCrossEntropy, TopLogProbs, UniformNoise,
 };
 
 /// A backend that lets an operation through to another only if
@@ -316,6 +316,15 @@ impl<B: Backend> Backend for Checked<B> {
             && same_shape(&[targets, weights, log_probs])
             && soft_cap.is_none_or(|cap| cap > 0.0);
         self.check("cross_entropy", valid, &[logits, log_probs], &[targets, weights])?.cross_entropy(op)
+    }
+
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result {
+        self.check("soft_cross_entropy", op.is_valid(), &[op.logits, op.log_probs], &[op.targets, op.weights])?
+            .soft_cross_entropy(op)
+    }
+
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result {
+        self.check("top_log_probs", op.is_valid(), &[op.ids, op.log_probs], &[op.logits])?.top_log_probs(op)
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {

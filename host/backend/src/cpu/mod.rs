@@ -19,6 +19,7 @@ mod gemm;
 mod glu;
 mod heads;
 mod isa;
+mod logits;
 mod math;
 mod matmul;
 mod microkernel;
@@ -48,7 +49,7 @@ use self::view::{Inputs, Memory, OperandView, ViewMut};
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, CrossEntropy, Device, Direction,
     Dropout, Error, Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
-    UniformNoise,
+    SoftCrossEntropy, TopLogProbs, UniformNoise,
 };
 
 const PAGE: usize = 4096;
@@ -313,7 +314,19 @@ impl Backend for Cpu {
 
     fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
         let (pool, [logits, log_probs], inputs) = self.begin([op.logits, op.log_probs]);
-        rowwise::cross_entropy(pool, &inputs, op, logits, log_probs);
+        logits::cross_entropy(pool, &inputs, op, logits, log_probs);
+        Ok(())
+    }
+
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result {
+        let (pool, [logits, log_probs], inputs) = self.begin([op.logits, op.log_probs]);
+        logits::soft_cross_entropy(pool, &inputs, op, logits, log_probs);
+        Ok(())
+    }
+
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result {
+        let (pool, [ids, log_probs], inputs) = self.begin([op.ids, op.log_probs]);
+        logits::top_log_probs(pool, &inputs, op, ids, log_probs);
         Ok(())
     }
 

@@ -3,11 +3,11 @@
 //! In a task, `row` counts from the top of the whole matrix, and `band_row` from the top of the task's own band of
 //! the outputs.
 
-use super::math::{OnlineSoftmax, dot, exp, tanh};
+use super::math::dot;
 use super::pool::ThreadPool;
 use super::scratch::take_scratch;
-use super::view::{Inputs, View, ViewMut};
-use crate::{CrossEntropy, Dropout, chunk_ranges};
+use super::view::{View, ViewMut};
+use crate::{Dropout, chunk_ranges};
 
 /// Long rows are processed in pieces of this many values, which stay in the L1 cache.
 pub const PIECE: usize = 1024;
@@ -165,65 +165,6 @@ pub fn dropout(mut pool: ThreadPool, out: ViewMut, x: View, seeds: View, mask: D
                     }
                     out.store(band_row, cols.start, values);
                 }
-            }
-        },
-    );
-}
-
-/// Returns a logit under the soft cap, and its derivative for the logit.
-#[inline(always)]
-fn capped(logit: f32, cap: f32) -> (f32, f32) {
-    let share = tanh(logit / cap);
-    (cap * share, 1.0 - share * share)
-}
-
-pub fn cross_entropy(mut pool: ThreadPool, inputs: &Inputs, op: &CrossEntropy, logits: ViewMut, log_probs: ViewMut) {
-    let targets = inputs.view(op.targets);
-    let weights = inputs.view(op.weights);
-    let inverse_temperature = 1.0 / op.temperature;
-    let soft_cap = op.soft_cap;
-    pool.run_rows(
-        [logits, log_probs],
-        #[inline(always)]
-        |rows, [mut logits, mut log_probs], scratch| {
-            for (band_row, row) in rows.enumerate() {
-                let mut softmax = OnlineSoftmax::EMPTY;
-                for cols in chunk_ranges(0..logits.cols(), PIECE) {
-                    let values = &mut scratch[..cols.len()];
-                    logits.view().load(band_row, cols.start, values);
-                    if let Some(cap) = soft_cap {
-                        for value in values.iter_mut() {
-                            (*value, _) = capped(*value, cap);
-                        }
-                    }
-                    softmax.update(values, inverse_temperature);
-                }
-                let target = targets.id(row) as usize;
-                let weight = inverse_temperature * weights.get(row, 0);
-                let target_logit = logits.view().get(band_row, target);
-                let (target_logit, target_slope) =
-                    soft_cap.map_or((target_logit, 1.0), |cap| capped(target_logit, cap));
-                let log_prob = inverse_temperature * target_logit - softmax.max - softmax.sum.ln();
-                log_probs.store(band_row, 0, &[log_prob]);
-
-                // The gradient is weight · (softmax - one_hot(target)), times the slope of the cap.
-                let scale = weight / softmax.sum;
-                for cols in chunk_ranges(0..logits.cols(), PIECE) {
-                    let values = &mut scratch[..cols.len()];
-                    logits.view().load(band_row, cols.start, values);
-                    if let Some(cap) = soft_cap {
-                        for value in values.iter_mut() {
-                            let (logit, slope) = capped(*value, cap);
-                            *value = slope * scale * exp(logit * inverse_temperature - softmax.max);
-                        }
-                    } else {
-                        for value in values.iter_mut() {
-                            *value = scale * exp(*value * inverse_temperature - softmax.max);
-                        }
-                    }
-                    logits.store(band_row, cols.start, values);
-                }
-                logits.store(band_row, target, &[target_slope * weight * log_prob.exp_m1()]);
             }
         },
     );

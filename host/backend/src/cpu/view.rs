@@ -284,6 +284,14 @@ impl<'a> ViewMut<'a> {
         // SAFETY: `&mut self` proves that nothing else touches any element of the matrix.
         unsafe { self.share().store(row, col, values) }
     }
+
+    /// Writes one element of a matrix of u32.
+    #[inline(always)]
+    pub fn store_id(&mut self, row: usize, col: usize, id: u32) {
+        // SAFETY: `elements` proves the range and the type, and `&mut self` that nothing else touches the element.
+        let into = unsafe { &mut *self.raw.elements(row, col, 1) };
+        into[0] = id;
+    }
 }
 
 /// An output that several tasks hold at once. Whoever writes through it must prove that the tasks keep apart.

@@ -15,6 +15,7 @@ mod experts;
 mod fused_attention;
 mod gpu;
 mod libraries;
+mod logits;
 mod matmul;
 mod nccl;
 mod quantized;
@@ -37,7 +38,7 @@ use crate::arena::Arena;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, CrossEntropy, DType, Device, Direction,
     Dropout, Error, Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
-    UniformNoise,
+    SoftCrossEntropy, TopLogProbs, UniformNoise,
 };
 
 /// The bytes of cuBLAS's workspace. NVIDIA recommends this many for Hopper, and older GPUs need fewer.
@@ -110,9 +111,20 @@ impl Cuda {
     }
 
     /// Launches a block for each row. The kernel's first argument is the row's length.
-    fn launch_per_row(&mut self, name: &'static str, [rows, cols]: [usize; 2], rest: &[*mut c_void]) -> Result {
+    fn launch_per_row(&mut self, name: &'static str, shape: [usize; 2], rest: &[*mut c_void]) -> Result {
+        self.launch_per_row_sharing(name, shape, 0, rest)
+    }
+
+    /// Works like [`Self::launch_per_row`], with `own_bytes` of shared memory after those that a reduction uses.
+    fn launch_per_row_sharing(
+        &mut self,
+        name: &'static str,
+        [rows, cols]: [usize; 2],
+        own_bytes: usize,
+        rest: &[*mut c_void],
+    ) -> Result {
         let threads = cols.div_ceil(8).next_multiple_of(32).min(THREADS);
-        let launch = Launch { blocks: [rows, 1], threads, shared_bytes: THREADS / 32 * size_of::<f32>() };
+        let launch = Launch { blocks: [rows, 1], threads, shared_bytes: THREADS / WARP * size_of::<f32>() + own_bytes };
         self.gpu.launch(name, launch, &[arguments![cols as u64], rest].concat())
     }
 
@@ -356,6 +368,14 @@ impl Backend for Cuda {
             shape,
             arguments![logits, self.gpu.address(op.targets), weights, log_probs, 1.0 / op.temperature, cap_or_zero],
         )
+    }
+
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result {
+        self.launch_soft_cross_entropy(op)
+    }
+
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result {
+        self.launch_top_log_probs(op)
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {

@@ -8,7 +8,8 @@ use crate::buf::refuse_frozen;
 use crate::scan::CHUNK;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Conv, CrossEntropy, Device, Direction, Dropout, Fill,
-    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink, UniformNoise,
+    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink, SoftCrossEntropy,
+    TopLogProbs, UniformNoise,
 };
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
@@ -250,6 +251,16 @@ impl Backend for DryRun {
 
     fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
         refuse_frozen("cross_entropy", &[op.logits, op.log_probs])?;
+        self.count_elementwise(op.logits)
+    }
+
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result {
+        refuse_frozen("soft_cross_entropy", &[op.logits, op.log_probs])?;
+        self.count_elementwise(op.logits)
+    }
+
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result {
+        refuse_frozen("top_log_probs", &[op.ids, op.log_probs])?;
         self.count_elementwise(op.logits)
     }
 

@@ -2,7 +2,10 @@
 
 use super::Entry;
 use crate::conformance::Case;
-use crate::{Activation, AdamW, Buf, CrossEntropy, DType, Dropout, MAX_NORM_WIDTH, Result, UniformNoise};
+use crate::{
+    Activation, AdamW, Buf, CrossEntropy, DType, Dropout, MAX_IDS_PER_TOKEN, MAX_NORM_WIDTH, Result, SoftCrossEntropy,
+    TopLogProbs, UniformNoise,
+};
 
 pub(super) const CASES: &[Entry] = &[
     ("rms_norm", 8, rms_norm),
@@ -17,6 +20,10 @@ pub(super) const CASES: &[Entry] = &[
     ("copy_many", 2, copy_many),
     ("cross_entropy", 8, |case| cross_entropy(case, None)),
     ("cross_entropy with a soft cap", 6, |case| cross_entropy(case, Some(30.0))),
+    ("soft_cross_entropy", 6, |case| soft_cross_entropy(case, None)),
+    ("soft_cross_entropy with a soft cap", 4, |case| soft_cross_entropy(case, Some(30.0))),
+    ("top_log_probs", 4, |case| top_log_probs(case, None)),
+    ("top_log_probs with a soft cap", 2, |case| top_log_probs(case, Some(30.0))),
     ("adamw", 6, adamw),
 ];
 
@@ -116,6 +123,45 @@ fn cross_entropy(case: &mut Case, soft_cap: Option<f32>) -> Result<Vec<Buf>> {
     let temperature = case.pick(&[1.0, 1.0, 0.7]);
     case.device.cross_entropy(&CrossEntropy { logits, targets, weights, log_probs, temperature, soft_cap })?;
     Ok(vec![logits, log_probs])
+}
+
+/// The smallest vocabulary has fewer ids than a row has targets, so its targets repeat.
+fn soft_cross_entropy(case: &mut Case, soft_cap: Option<f32>) -> Result<Vec<Buf>> {
+    let mut outputs = Vec::new();
+    for (rows, vocab, count) in [(2, 3, MAX_IDS_PER_TOKEN), (7, 323, 5), (2, 5001, 33), (1, 40, 1)] {
+        let spread = case.pick(&[2.0, 20.0]);
+        let logits = case.floats([rows, vocab], case.dtype, spread);
+        let targets = case.ids(rows * count, vocab).with_cols(count);
+        let [weights, log_probs] = [(); 2].map(|()| case.floats([rows, count], DType::F32, 1.0));
+        let temperature = case.pick(&[1.0, 0.7]);
+        let op = SoftCrossEntropy { logits, targets, weights, log_probs, temperature, soft_cap };
+        case.device.soft_cross_entropy(&op)?;
+        outputs.extend([logits, log_probs]);
+    }
+    Ok(outputs)
+}
+
+fn top_log_probs(case: &mut Case, soft_cap: Option<f32>) -> Result<Vec<Buf>> {
+    let mut outputs = Vec::new();
+    for (rows, vocab, count) in [(2, 3, 3), (3, 323, MAX_IDS_PER_TOKEN), (1, 5001, 9), (2, 40, 1)] {
+        let spread = case.pick(&[2.0, 150.0]);
+        let distinct = case.floats([rows, vocab], case.dtype, spread);
+        // Most of these logits are equal to many others, and the largest are zeros of both signs.
+        let levels: Vec<f32> = (0..rows * vocab).map(|_| case.pick(&[0.0, -0.0, -0.5, -1.0, -1.0, -7.0])).collect();
+        let tied = case.converted([rows, vocab], case.dtype, &levels);
+        // An id is compared through the random row that it picks, since no tolerance would tell neighbours apart.
+        let table = case.floats([vocab, 4], DType::F32, 1.0);
+        for logits in [distinct, tied] {
+            let ids = case.ids(rows * count, vocab).with_cols(count);
+            let log_probs = case.floats([rows, count], DType::F32, 1.0);
+            let picked = case.floats([rows * count, 4], DType::F32, 1.0);
+            let temperature = case.pick(&[1.0, 0.7]);
+            case.device.top_log_probs(&TopLogProbs { logits, ids, log_probs, temperature, soft_cap })?;
+            case.device.gather(picked, table, ids.with_cols(1))?;
+            outputs.extend([picked, log_probs]);
+        }
+    }
+    Ok(outputs)
 }
 
 fn adamw(case: &mut Case) -> Result<Vec<Buf>> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use fthost_protocol::TrainerInfo;
+use fthost_protocol::{MAX_IDS_PER_CALLED_TOKEN, TrainerInfo};
 use fthost_types::{AdamWConfig, Bytes, Error, Policy, Reason, Result, SamplingOptions, WeightedExample};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// What one call may hold. Field names are keys of `limits` in `trainer.info`.
 #[derive(Clone, Copy, Serialize)]
 pub struct CallLimits {
-    /// The most bytes in all of a call's arguments, and in the rows that `examples` returns.
+    /// The most bytes in all of a call's arguments, and in what `examples` or `score-tokens` returns.
     pub call_bytes: usize,
     /// The most bytes in a text or a chat to encode.
     pub text_bytes: usize,
@@ -25,6 +25,12 @@ pub struct CallLimits {
     pub stop_bytes: usize,
     /// The most metrics in one log entry.
     pub log_keys: usize,
+    /// The most likeliest ids that `score-tokens` returns for each token.
+    pub top_k: usize,
+    /// The most targets that each token of a soft example may have.
+    pub targets_per_token: usize,
+    /// The most snapshots that a trainer holds at once.
+    pub snapshots: usize,
 }
 
 pub const CALL_LIMITS: CallLimits = CallLimits {
@@ -35,6 +41,9 @@ pub const CALL_LIMITS: CallLimits = CallLimits {
     stops: 64,
     stop_bytes: 256,
     log_keys: 64,
+    top_k: MAX_IDS_PER_CALLED_TOKEN,
+    targets_per_token: MAX_IDS_PER_CALLED_TOKEN,
+    snapshots: 32,
 };
 
 /// The most bytes in a call's options, a log entry or a path.
@@ -46,7 +55,7 @@ pub(crate) fn bad_argument(message: impl Into<String>) -> Error {
     Error::invalid(Reason::BadArgument, message)
 }
 
-fn require(condition: bool, message: impl FnOnce() -> String) -> Result<()> {
+pub(crate) fn require(condition: bool, message: impl FnOnce() -> String) -> Result<()> {
     if condition { Ok(()) } else { Err(bad_argument(message())) }
 }
 
@@ -67,7 +76,7 @@ pub(crate) fn checked_dir(dir: String) -> Result<String> {
 }
 
 /// Checks each item of a list that may not be empty, and names the first that is wrong.
-fn check_each<T>(name: &str, items: &[T], check: impl Fn(&T) -> Result<()>) -> Result<()> {
+pub(crate) fn check_each<T>(name: &str, items: &[T], check: impl Fn(&T) -> Result<()>) -> Result<()> {
     require(!items.is_empty(), || format!("{name} is empty"))?;
     for (index, item) in items.iter().enumerate() {
         check(item).map_err(|error| Error { index: Some(index), ..error.at(format_args!("{name}[{index}]")) })?;
@@ -85,7 +94,7 @@ pub(crate) fn check_token_ids(tokens: &[u32], info: &TrainerInfo) -> Result<()> 
 }
 
 /// Checks the length and the tokens of a sequence that the model is to read.
-fn check_sequence(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
+pub(crate) fn check_sequence(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
     let len = tokens.len();
     let cutoff_len = info.cutoff_len;
     require((1..=cutoff_len).contains(&len), || {
@@ -94,11 +103,11 @@ fn check_sequence(tokens: &[u32], info: &TrainerInfo) -> Result<()> {
     check_token_ids(tokens, info)
 }
 
-fn check_weights(weights: &[f32]) -> Result<()> {
-    if let Some(first) = weights.first() {
-        require(*first == 0.0, || {
-            format!("weights[0] is {first}; expected 0, since nothing predicts the first token")
-        })?;
+/// Checks the `weights` of a sequence, which has `per_token` of them for each token.
+pub(crate) fn check_weights(weights: &[f32], per_token: usize) -> Result<()> {
+    if let Some(index) = weights.iter().take(per_token).position(|weight| *weight != 0.0) {
+        let found = format!("weights[{index}] is {}", weights[index]);
+        return Err(bad_argument(format!("{found}; expected 0, since nothing predicts the first token")));
     }
     if let Some(index) = weights.iter().position(|weight| !weight.is_finite()) {
         return Err(bad_argument(format!("weights[{index}] is {}; expected a finite number", weights[index])));
@@ -106,14 +115,16 @@ fn check_weights(weights: &[f32]) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn check_example(WeightedExample { tokens, weights }: &WeightedExample, info: &TrainerInfo) -> Result<()> {
+    require(tokens.len() == weights.len(), || {
+        format!("has {} tokens and {} weights; expected as many of each", tokens.len(), weights.len())
+    })?;
+    check_sequence(tokens, info)?;
+    check_weights(weights, 1)
+}
+
 pub(crate) fn check_batch(batch: &[WeightedExample], info: &TrainerInfo) -> Result<()> {
-    check_each("batch", batch, |WeightedExample { tokens, weights }| {
-        require(tokens.len() == weights.len(), || {
-            format!("has {} tokens and {} weights; expected as many of each", tokens.len(), weights.len())
-        })?;
-        check_sequence(tokens, info)?;
-        check_weights(weights)
-    })
+    check_each("batch", batch, |example| check_example(example, info))
 }
 
 pub(crate) fn check_prompts(prompts: &[Vec<u32>], info: &TrainerInfo) -> Result<()> {
@@ -121,7 +132,7 @@ pub(crate) fn check_prompts(prompts: &[Vec<u32>], info: &TrainerInfo) -> Result<
 }
 
 /// Parses a call's options, which are a JSON object. A blank text stands for the empty object.
-fn parse_options<T: DeserializeOwned>(text: &str) -> Result<T> {
+pub(crate) fn parse_options<T: DeserializeOwned>(text: &str) -> Result<T> {
     check_length("options", text, MAX_SHORT_TEXT)?;
     let text = if text.trim().is_empty() { "{}" } else { text };
     require(text.trim_start().starts_with('{'), || "options: expected a JSON object".to_owned())?;
@@ -137,12 +148,32 @@ fn parse_json<T: DeserializeOwned>(json: &str) -> Result<T, String> {
 }
 
 /// Returns the temperature, which is 1 by default. Only sampling allows zero, for greedy decoding.
-fn checked_temperature(given: Option<f32>, allows_greedy: bool) -> Result<f32> {
+pub(crate) fn checked_temperature(given: Option<f32>, allows_greedy: bool) -> Result<f32> {
     let temperature = given.unwrap_or(1.0);
     let is_valid = (1e-6..=1e6).contains(&temperature) || (allows_greedy && temperature == 0.0);
     let or_zero = if allows_greedy { ", or 0" } else { "" };
     require(is_valid, || format!("options: temperature is {temperature}; expected 1e-6 to 1e6{or_zero}"))?;
     Ok(temperature)
+}
+
+/// The policies that every trainer has. No snapshot may take one of these names.
+pub(crate) const BUILT_IN_POLICIES: [(&str, Policy); 3] =
+    [("current", Policy::Current), ("initial", Policy::Initial), ("base", Policy::Base)];
+
+/// Finds the policy that the option `key` names.
+pub(crate) fn find_policy(key: &str, name: &str, info: &TrainerInfo) -> Result<Policy> {
+    let snapshots = info.snapshots.iter().enumerate().map(|(index, name)| (name.as_str(), Policy::Snapshot(index)));
+    let policies: Vec<_> = BUILT_IN_POLICIES.into_iter().chain(snapshots).collect();
+    policies.iter().find(|(known, _)| *known == name).map(|(_, policy)| *policy).ok_or_else(|| {
+        let names: Vec<_> = policies.iter().map(|(name, _)| *name).collect();
+        let expected = format!("one of {}, or take a snapshot of that name first", names.join(", "));
+        bad_argument(format!("options: {key} is {name:?}; expected {expected}"))
+    })
+}
+
+/// Returns the policy that the option `policy` names, which is the current one by default.
+pub(crate) fn checked_policy(given: Option<String>, info: &TrainerInfo) -> Result<Policy> {
+    given.map_or(Ok(Policy::Current), |name| find_policy("policy", &name, info))
 }
 
 /// The options of `log_probs`, with their defaults filled in.
@@ -151,16 +182,16 @@ pub(crate) struct LogProbsOptions {
     pub policy: Policy,
 }
 
-pub(crate) fn parse_log_probs_options(text: &str) -> Result<LogProbsOptions> {
+pub(crate) fn parse_log_probs_options(text: &str, info: &TrainerInfo) -> Result<LogProbsOptions> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Options {
         temperature: Option<f32>,
-        policy: Option<Policy>,
+        policy: Option<String>,
     }
     let given: Options = parse_options(text)?;
     let temperature = checked_temperature(given.temperature, false)?;
-    Ok(LogProbsOptions { temperature, policy: given.policy.unwrap_or_default() })
+    Ok(LogProbsOptions { temperature, policy: checked_policy(given.policy, info)? })
 }
 
 /// Parses the options of `forward_backward`, of which the temperature is the only one.
@@ -189,7 +220,7 @@ pub(crate) fn parse_sampling_options(text: &str, info: &TrainerInfo) -> Result<S
         top_k: Option<i64>,
         top_p: Option<f32>,
         seed: Option<u64>,
-        policy: Option<Policy>,
+        policy: Option<String>,
         stop: Option<Vec<Stop>>,
     }
     let given: Options = parse_options(text)?;
@@ -223,7 +254,7 @@ pub(crate) fn parse_sampling_options(text: &str, info: &TrainerInfo) -> Result<S
         top_k: usize::try_from(top_k).ok().filter(|count| *count > 0),
         top_p,
         seed: given.seed,
-        policy: given.policy.unwrap_or_default(),
+        policy: checked_policy(given.policy, info)?,
         stop_ids,
         stop_texts,
         streams: false,

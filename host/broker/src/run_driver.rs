@@ -281,7 +281,7 @@ impl<'a> RunDriver<'a> {
     pub async fn call(&mut self, call: Option<Call>) -> Result<Result<Reply>> {
         let ranks = if call.as_ref().is_none_or(Call::goes_to_all_ranks) { self.group.world_size() } else { 1 };
         let replaces_adapter = matches!(call, Some(Call::Reset(_) | Call::Load(_)));
-        let computes = matches!(call, Some(Call::LogProbs { .. } | Call::ForwardBackward { .. } | Call::Sample { .. }));
+        let computes = call.as_ref().is_some_and(Call::runs_the_model);
         if let Some(call) = call {
             let message = ToWorker::Call(call);
             for rank in 0..ranks {

@@ -46,7 +46,7 @@ pub struct Workload<'a> {
     pub noise: Noise,
     /// The output that the client's [`GroupObjective`](crate::GroupObjective) reads, if it may use one.
     pub group_output: Option<HeadOutput>,
-    /// Whether the client may sample, and score under any [`Policy`].
+    /// Whether the client may sample, score under any [`Policy`], and ask for several ids at each token.
     pub samples: bool,
     /// No plan reserves a cache for more sequences of `cutoff_len` than this. More may still run at once, if they fit.
     pub sampling_width: usize,
@@ -299,6 +299,9 @@ impl<'a> Planner<'a> {
                 dry_run_groups(device, model, bindings, workload, &strategy, output).map_err(device_error)
             })?;
         }
+        if workload.samples {
+            dry_run_guest_passes(device, model, state, workload, &strategy)?;
+        }
         state.is_finite(device).map_err(device_error)?;
 
         let mut layout = device.take_peak();
@@ -350,6 +353,42 @@ fn dry_run_groups(
         inputs.noise = workload.noise;
         model.forward(device, bindings, &inputs, strategy)?;
         model.forward_loss_backward(device, bindings, &inputs, strategy, |_| Ok(()))?;
+    }
+    Ok(())
+}
+
+/// Dry-runs the passes that only a workload that samples may make. It may score under any policy, and so with a second
+/// flat buffer on the stack, but it trains only the current one.
+fn dry_run_guest_passes(
+    device: &mut Device,
+    model: &Model,
+    state: &TrainState,
+    workload: &Workload,
+    strategy: &Strategy,
+) -> Result<()> {
+    let tokens = strategy.micro_batch_tokens;
+    let push_inputs = |device: &mut Device| {
+        Inputs::push(device, vec![workload.cutoff_len; tokens / workload.cutoff_len], tokens).map_err(device_error)
+    };
+    device.scope(|device| {
+        state.push_initial_values(device).map_err(device_error)?;
+        state.with_policy(device, model, Policy::Current, |device, bindings| {
+            let mut inputs = push_inputs(device)?;
+            if bindings.value_head.is_some() {
+                inputs.output = HeadOutput::Rewards;
+                model.forward(device, bindings, &inputs, strategy).map_err(device_error)?;
+            }
+            model.dry_run_predictions(device, bindings, inputs, strategy, false).map_err(device_error)
+        })
+    })?;
+    if workload.trains {
+        state.with_policy(device, model, Policy::Current, |device, bindings| {
+            let mut inputs = push_inputs(device)?;
+            inputs.noise = workload.noise;
+            // A group objective's first pass has the noise of training.
+            model.forward(device, bindings, &inputs, strategy).map_err(device_error)?;
+            model.dry_run_predictions(device, bindings, inputs, strategy, true).map_err(device_error)
+        })?;
     }
     Ok(())
 }

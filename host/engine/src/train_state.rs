@@ -3,6 +3,9 @@
 //! The engine runs this code on a real device, and the planner runs it on the `DryRun` backend. That is why a plan
 //! is exact: whatever pushes a buffer for training must be reached from both.
 
+use std::fs::File;
+use std::io::{Read, Seek};
+
 use fthost_backend::{Buf, DType, Device};
 use fthost_model::{Inputs, Model, NamedBuf, ParamBindings, device_error};
 use fthost_types::{AdamWConfig, Policy, Result, Strategy};
@@ -19,6 +22,8 @@ pub(crate) struct TrainState<'a> {
     pub optimizer: Optimizer,
     /// Two f32 that one read fetches together: [`Self::negated_loss`], and the gradient's squared norm.
     totals: Buf,
+    /// Each file has the bytes that `params.values` had at some time.
+    pub snapshots: Vec<File>,
 }
 
 impl<'a> TrainState<'a> {
@@ -41,7 +46,7 @@ impl<'a> TrainState<'a> {
         }
         let optimizer = Optimizer::push(device, &params).map_err(device_error)?;
         let totals = device.push_zeroed([2, 1], DType::F32).map_err(device_error)?;
-        Ok(Self { tuning, params, adapter_len, optimizer, totals })
+        Ok(Self { tuning, params, adapter_len, optimizer, totals, snapshots: Vec::new() })
     }
 
     /// Splits the buffer `flat` into the tensors that an adapter's file holds.
@@ -103,24 +108,49 @@ impl<'a> TrainState<'a> {
         work: impl FnOnce(&mut Device, &ParamBindings) -> Result<T>,
     ) -> Result<T> {
         device.scope(|device| {
-            let bind = |device: &mut Device, values| self.tuning.bind(device, model, &self.params, values);
-            let bindings = match (policy, self.tuning.saved_values()) {
-                (Policy::Current, _) => bind(device, self.params.values),
-                // A new adapter starts as the base model.
-                (Policy::Base, _) | (Policy::Initial, None) => Ok(ParamBindings::default()),
-                (Policy::Initial, Some(saved)) => {
-                    let values = self.push_initial_values(device).map_err(device_error)?;
-                    saved.upload(device, &self.adapter_tensors(values))?;
-                    bind(device, values)
-                }
+            let values = self.push_values_of(device, policy)?;
+            // A new adapter starts as the base model.
+            let is_base = policy == Policy::Base || (policy == Policy::Initial && self.tuning.saved_values().is_none());
+            let mut bindings = if is_base {
+                ParamBindings::default()
+            } else {
+                self.tuning.bind(device, model, &self.params, values).map_err(device_error)?
             };
-            let mut bindings = bindings.map_err(device_error)?;
-            bindings.value_head = self.tuning.value_head().map(|head| head.bind(&self.params, self.adapter_len));
+            let value_head = self.tuning.value_head();
+            bindings.value_head = value_head.map(|head| head.bind(&self.params, self.adapter_len, values));
             work(device, &bindings)
         })
     }
 
-    /// Pushes the second flat buffer that [`Policy::Initial`] needs for a saved adapter.
+    /// Returns a flat buffer that holds those of the trained tensors that `policy` computes with. It pushes one, unless
+    /// the current buffer will do.
+    fn push_values_of(&self, device: &mut Device, policy: Policy) -> Result<Buf> {
+        let saved = self.tuning.saved_values();
+        let value_head = self.tuning.value_head();
+        match policy {
+            Policy::Initial if saved.is_some() || value_head.is_some() => {
+                let values = self.push_initial_values(device).map_err(device_error)?;
+                let tensors = self.params.named_tensors(values, "");
+                if let Some(saved) = saved {
+                    saved.upload(device, &tensors[..self.adapter_len])?;
+                }
+                if let Some(value_head) = value_head {
+                    value_head.initialize(device, &tensors[self.adapter_len..])?;
+                }
+                Ok(values)
+            }
+            Policy::Snapshot(index) => {
+                let values = self.push_initial_values(device).map_err(device_error)?;
+                let mut file = &self.snapshots[index];
+                file.rewind().map_err(|cause| device_error(cause.into()))?;
+                device.upload(values, &mut |piece| file.read_exact(piece)).map_err(device_error)?;
+                Ok(values)
+            }
+            Policy::Current | Policy::Initial | Policy::Base => Ok(self.params.values),
+        }
+    }
+
+    /// Pushes the second flat buffer that a snapshot needs, as [`Policy::Initial`] does for a saved adapter.
     pub fn push_initial_values(&self, device: &mut Device) -> fthost_backend::Result<Buf> {
         device.push_like(self.params.values)
     }

@@ -9,8 +9,8 @@ use std::io::{self, Read};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The longest frame body. It holds a sequence of the largest `cutoff_len`, with its weights.
-const MAX_BODY_BYTES: usize = 32 << 20;
+/// The longest frame body. It holds a pair or a rollout of the largest `cutoff_len`, with all its numbers.
+const MAX_BODY_BYTES: usize = 64 << 20;
 /// The bit of the header that marks a body of f32 values.
 const F32_BODY_FLAG: u32 = 1 << 31;
 const HEADER_BYTES: usize = 4;

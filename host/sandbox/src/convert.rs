@@ -1,7 +1,10 @@
 //! Converts between the host's types and the WIT's.
 
 use fthost_broker::{Broker, Report, Usage};
-use fthost_types::{AdamWConfig, Completion, EncodedRow, Error, ErrorCode, PlanReport, WeightedExample};
+use fthost_types::{
+    AdamWConfig, Completion, EncodedRow, Error, ErrorCode, LossReport, PlanReport, Rollout, SoftExample, TokenScores,
+    WeightedExample, WeightedPair,
+};
 use serde_json::json;
 
 use crate::bindings::{budget, runs, training, types};
@@ -19,8 +22,32 @@ pub fn list_to_guest<T: Into<U>, U>(result: fthost_types::Result<Vec<T>>) -> Cal
     to_guest(result.map(|items| items.into_iter().map(Into::into).collect::<Vec<_>>()))
 }
 
-pub fn batch_from_guest(batch: Vec<training::Example>) -> Vec<WeightedExample> {
-    batch.into_iter().map(|training::Example { tokens, weights }| WeightedExample { tokens, weights }).collect()
+pub fn list_from_guest<T: Into<U>, U>(items: Vec<T>) -> Vec<U> {
+    items.into_iter().map(Into::into).collect()
+}
+
+impl From<training::Example> for WeightedExample {
+    fn from(training::Example { tokens, weights }: training::Example) -> Self {
+        Self { tokens, weights }
+    }
+}
+
+impl From<training::SoftExample> for SoftExample {
+    fn from(training::SoftExample { tokens, targets_per_token, targets, weights }: training::SoftExample) -> Self {
+        Self { tokens, targets_per_token: targets_per_token as usize, targets, weights }
+    }
+}
+
+impl From<training::PreferencePair> for WeightedPair {
+    fn from(training::PreferencePair { chosen, rejected }: training::PreferencePair) -> Self {
+        Self { chosen: chosen.into(), rejected: rejected.into() }
+    }
+}
+
+impl From<training::Rollout> for Rollout {
+    fn from(training::Rollout { example, old_log_probs, advantages }: training::Rollout) -> Self {
+        Self { example: example.into(), old_log_probs, advantages }
+    }
 }
 
 impl From<Error> for types::Error {
@@ -82,6 +109,26 @@ impl From<EncodedRow> for training::Row {
 impl From<Vec<f32>> for training::Scores {
     fn from(log_probs: Vec<f32>) -> Self {
         Self { log_probs, details: "{}".to_owned() }
+    }
+}
+
+impl From<TokenScores> for training::TokenScores {
+    fn from(TokenScores { log_probs, top_ids, top_log_probs }: TokenScores) -> Self {
+        Self {
+            log_probs: log_probs.into_iter().map(f32::from).collect(),
+            top_tokens: top_ids,
+            top_log_probs: top_log_probs.into_iter().map(f32::from).collect(),
+            details: "{}".to_owned(),
+        }
+    }
+}
+
+impl From<LossReport> for training::LossReport {
+    fn from(LossReport { loss, mut metrics, scores }: LossReport) -> Self {
+        // JSON has no number for a NaN or an infinity.
+        metrics.retain(|_, value| value.is_finite());
+        let scores = scores.into_iter().map(Into::into).collect();
+        Self { loss, metrics: json!(metrics).to_string(), scores, details: "{}".to_owned() }
     }
 }
 

@@ -6,8 +6,10 @@ use serde_json::json;
 use wasmtime::Result;
 use wasmtime::component::Resource;
 
-use crate::bindings::training::{self, Adamw, Completion, Example, Row, Scores};
-use crate::convert::{CallResult, batch_from_guest, list_to_guest, to_guest};
+use crate::bindings::training::{
+    self, Adamw, Completion, Example, LossReport, PreferencePair, Rollout, Row, Scores, SoftExample, TokenScores,
+};
+use crate::convert::{CallResult, list_from_guest, list_to_guest, to_guest};
 use crate::host_state::HostState;
 use crate::limits::MAX_OPEN_TRAINERS;
 
@@ -70,7 +72,34 @@ impl training::HostTrainer for HostState {
         batch: Vec<Example>,
         options: String,
     ) -> CallResult<Vec<Scores>> {
-        list_to_guest(self.table.get(&trainer)?.log_probs(batch_from_guest(batch), &options).await)
+        list_to_guest(self.table.get(&trainer)?.log_probs(list_from_guest(batch), &options).await)
+    }
+
+    async fn score_tokens(
+        &mut self,
+        trainer: TrainerHandle,
+        sequences: Vec<Vec<u32>>,
+        options: String,
+    ) -> CallResult<Vec<TokenScores>> {
+        list_to_guest(self.table.get(&trainer)?.score_tokens(sequences, &options).await)
+    }
+
+    async fn score_targets(
+        &mut self,
+        trainer: TrainerHandle,
+        batch: Vec<SoftExample>,
+        options: String,
+    ) -> CallResult<Vec<Scores>> {
+        list_to_guest(self.table.get(&trainer)?.score_targets(list_from_guest(batch), &options).await)
+    }
+
+    async fn rewards(
+        &mut self,
+        trainer: TrainerHandle,
+        sequences: Vec<Vec<u32>>,
+        options: String,
+    ) -> CallResult<Vec<f32>> {
+        to_guest(self.table.get(&trainer)?.rewards(sequences, &options).await)
     }
 
     async fn forward_backward(
@@ -79,7 +108,35 @@ impl training::HostTrainer for HostState {
         batch: Vec<Example>,
         options: String,
     ) -> CallResult<Vec<Scores>> {
-        list_to_guest(self.table.get(&trainer)?.forward_backward(batch_from_guest(batch), &options).await)
+        list_to_guest(self.table.get(&trainer)?.forward_backward(list_from_guest(batch), &options).await)
+    }
+
+    async fn forward_backward_targets(
+        &mut self,
+        trainer: TrainerHandle,
+        batch: Vec<SoftExample>,
+        options: String,
+    ) -> CallResult<Vec<Scores>> {
+        list_to_guest(self.table.get(&trainer)?.forward_backward_targets(list_from_guest(batch), &options).await)
+    }
+
+    async fn dpo(
+        &mut self,
+        trainer: TrainerHandle,
+        pairs: Vec<PreferencePair>,
+        reference_log_probs: Vec<f64>,
+        options: String,
+    ) -> CallResult<LossReport> {
+        to_guest(self.table.get(&trainer)?.dpo(list_from_guest(pairs), reference_log_probs, &options).await)
+    }
+
+    async fn policy_gradient(
+        &mut self,
+        trainer: TrainerHandle,
+        batch: Vec<Rollout>,
+        options: String,
+    ) -> CallResult<LossReport> {
+        to_guest(self.table.get(&trainer)?.policy_gradient(list_from_guest(batch), &options).await)
     }
 
     async fn optim_step(&mut self, trainer: TrainerHandle, settings: Adamw) -> CallResult<f64> {
@@ -98,6 +155,14 @@ impl training::HostTrainer for HostState {
         options: String,
     ) -> CallResult<Vec<Completion>> {
         list_to_guest(self.table.get(&trainer)?.sample(prompts, &options).await)
+    }
+
+    async fn snapshot(&mut self, trainer: TrainerHandle, name: String) -> CallResult<()> {
+        to_guest(self.table.get_mut(&trainer)?.snapshot(name).await)
+    }
+
+    async fn drop_snapshot(&mut self, trainer: TrainerHandle, name: String) -> CallResult<()> {
+        to_guest(self.table.get_mut(&trainer)?.drop_snapshot(&name).await)
     }
 
     async fn log(&mut self, trainer: TrainerHandle, entry: String) -> CallResult<()> {

@@ -13,6 +13,13 @@ pub struct WeightedExample {
     pub weights: Vec<f32>,
 }
 
+impl WeightedExample {
+    /// Returns `Σ weight · log-prob`, given a log-probability for each token.
+    pub fn weighted_sum(&self, log_probs: impl IntoIterator<Item = f32>) -> f64 {
+        self.weights.iter().zip(log_probs).map(|(weight, log_prob)| f64::from(*weight) * f64::from(log_prob)).sum()
+    }
+}
+
 /// The part of a dataset that is trained on, or the part that is evaluated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Split {

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 /// Which weights a call scores or samples with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
 pub enum Policy {
     /// The base model with the adapter as it is now.
     #[default]
@@ -13,6 +12,8 @@ pub enum Policy {
     Initial,
     /// The base model with the adapter switched off.
     Base,
+    /// The base model with the snapshot that has this index among the engine's snapshots.
+    Snapshot(usize),
 }
 
 /// The hyperparameters of one AdamW optimizer step.
@@ -66,6 +67,22 @@ impl From<f32> for F32Bits {
 
 impl From<F32Bits> for f32 {
     fn from(F32Bits(bits): F32Bits) -> Self {
+        Self::from_bits(bits)
+    }
+}
+
+/// An `f64` that is serialized as [`F32Bits`] is.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct F64Bits(u64);
+
+impl From<f64> for F64Bits {
+    fn from(value: f64) -> Self {
+        Self(value.to_bits())
+    }
+}
+
+impl From<F64Bits> for f64 {
+    fn from(F64Bits(bits): F64Bits) -> Self {
         Self::from_bits(bits)
     }
 }

@@ -144,7 +144,8 @@ fn read_outputs(
 
 impl Engine<'_> {
     /// Adds the objective's loss and gradient on this rank's groups, divided by `denominator`, to those accumulated
-    /// since the last optimizer step. No row may be empty. The plan must be for [`Workload::group_output`].
+    /// since the last optimizer step. No row may be empty. The plan must be for [`Workload::group_output`], or
+    /// for a workload that samples if the objective reads only log-probabilities.
     ///
     /// [`Workload::group_output`]: crate::Workload::group_output
     pub fn forward_backward_groups(
@@ -182,9 +183,19 @@ impl Engine<'_> {
 
     /// Returns the objective's losses, metrics and outputs on this rank's groups, without dropout or gradients.
     pub fn evaluate_groups(&mut self, rows: &dyn Rows, objective: &dyn GroupObjective) -> Result<GroupTotals> {
+        self.evaluate_groups_at(rows, objective, 1.0)
+    }
+
+    /// Works like [`Self::evaluate_groups`], with the logits divided by `temperature`.
+    pub fn evaluate_groups_at(
+        &mut self,
+        rows: &dyn Rows,
+        objective: &dyn GroupObjective,
+        temperature: f32,
+    ) -> Result<GroupTotals> {
         let shard = self.shard_of_groups(rows, objective);
         let mut totals = GroupTotals { outputs: shard.blank_log_probs(), ..GroupTotals::default() };
-        self.forward_groups(&shard, objective, |indices, outputs| {
+        self.forward_groups(&shard, objective, Policy::Current, temperature, |indices, outputs| {
             totals.add(objective, indices, outputs);
             totals.micro_batches += 1;
         })?;
@@ -193,8 +204,13 @@ impl Engine<'_> {
 
     /// Returns the value head's reward for each of this rank's rows, and `None` for the others. No row may be empty.
     pub fn rewards(&mut self, rows: &dyn Rows) -> Result<Vec<Option<f32>>> {
+        self.rewards_under(rows, Policy::Current)
+    }
+
+    /// Works like [`Self::rewards`], with the adapter and the value head of `policy`.
+    pub fn rewards_under(&mut self, rows: &dyn Rows, policy: Policy) -> Result<Vec<Option<f32>>> {
         let mut rewards = vec![None; rows.count()];
-        self.forward_groups(&self.shard(rows), &RewardModel, |indices, outputs| {
+        self.forward_groups(&self.shard(rows), &RewardModel, policy, 1.0, |indices, outputs| {
             for (index, row) in indices.iter().zip(outputs) {
                 rewards[*index] = row.values.first().copied();
             }
@@ -223,9 +239,11 @@ impl Engine<'_> {
         &mut self,
         shard: &Shard,
         objective: &dyn GroupObjective,
+        policy: Policy,
+        temperature: f32,
         mut on_outputs: impl FnMut(&[usize], Vec<RowOutputs>),
     ) -> Result<()> {
-        self.state.with_policy(self.device, self.model, Policy::Current, |device, bindings| {
+        self.state.with_policy(self.device, self.model, policy, |device, bindings| {
             let pass = GroupPass {
                 model: self.model,
                 bindings,
@@ -233,7 +251,7 @@ impl Engine<'_> {
                 shard,
                 objective,
                 first_row: NO_DROPOUT,
-                temperature: 1.0,
+                temperature,
                 noise: Noise::NONE,
             };
             for indices in &shard.micro_batches {

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use fthost_backend::Device;
+use fthost_backend::{Buf, Device};
 use fthost_model::{LoraLayout, NamedBuf, TensorFiles, ValueHead, device_error};
 use fthost_types::Result;
 use rand_mt::Mt;
@@ -78,11 +78,11 @@ impl ValueHeadSpec {
         Ok(())
     }
 
-    /// Returns the head for a model to compute with. Its weight is the tensor `first` of `params`.
-    pub(crate) fn bind(&self, params: &Params, first: usize) -> ValueHead {
+    /// Returns the head for a model to compute with. Its weight is the tensor `first` of the flat buffer `values`.
+    pub(crate) fn bind(&self, params: &Params, first: usize, values: Buf) -> ValueHead {
         ValueHead {
-            weight: params.weight(first, params.values),
-            bias: params.tensor(first + 1, params.values),
+            weight: params.weight(first, values),
+            bias: params.tensor(first + 1, values),
             dropout: self.dropout,
         }
     }

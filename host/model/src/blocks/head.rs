@@ -1,5 +1,7 @@
 //! The language-model head, fused with the cross-entropy loss.
 
+use std::ops::Range;
+
 use fthost_backend::{Buf, CrossEntropy, DType, Device, Result, chunk_ranges};
 
 use super::linear::{KeptLow, Linear, LinearContext};
@@ -70,39 +72,65 @@ impl Head {
         dx: Option<Buf>,
         chunk_tokens: usize,
     ) -> Result {
+        self.for_each_chunk(device, params, inputs, x, dx, chunk_tokens, |device, logits, rows| {
+            if let (Some(means), None) = (inputs.mean_logits, dx) {
+                write_row_means(device, means.slice(rows.clone()), logits)?;
+            }
+            self.score_labels(device, inputs, logits, rows)
+        })
+    }
+
+    /// Writes these `rows` of `inputs.log_probs`, and replaces their `logits` with the loss's gradient.
+    pub fn score_labels(&self, device: &mut Device, inputs: &Inputs, logits: Buf, rows: Range<usize>) -> Result {
+        device.cross_entropy(&CrossEntropy {
+            logits,
+            targets: inputs.targets.slice(rows.clone()),
+            weights: inputs.weights.slice(rows.clone()),
+            log_probs: inputs.log_probs.slice(rows),
+            temperature: inputs.temperature,
+            soft_cap: self.soft_cap,
+        })
+    }
+
+    /// Gives `on_logits` the logits of each chunk of the scored tokens, before the soft cap, with the chunk's range
+    /// among those tokens. In training, `on_logits` must replace them with their gradient. What it pushes is freed.
+    #[expect(clippy::too_many_arguments, reason = "they are those of `cross_entropy`, and the callback")]
+    pub fn for_each_chunk(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        x: Buf,
+        dx: Option<Buf>,
+        chunk_tokens: usize,
+        mut on_logits: impl FnMut(&mut Device, Buf, Range<usize>) -> Result,
+    ) -> Result {
         if let Some(dx) = dx {
             device.zero(dx)?;
         }
         let context = LinearContext { params, dropout_seeds: inputs.head_dropout() };
         for rows in chunk_ranges(0..inputs.scored.rows(), chunk_tokens) {
             let tokens = inputs.scored.slice(rows.clone());
-            let targets = inputs.targets.slice(rows.clone());
-            let weights = inputs.weights.slice(rows.clone());
-            let log_probs = inputs.log_probs.slice(rows.clone());
             let context = context.slice(rows.clone());
             device.scope(|device| {
-                let scored_x = device.push([rows.len(), x.cols()], x.dtype())?;
-                device.gather(scored_x, x, tokens)?;
-                let h = self.norm.forward(device, scored_x)?;
                 let logits = self.lm_head.push_output(device, rows.len())?;
-                let low = self.lm_head.push_low(device, context, rows.len())?;
-                self.lm_head.forward(device, h, context, &[logits], low)?;
-                if let (Some(means), None) = (inputs.mean_logits, dx) {
-                    write_row_means(device, means.slice(rows.clone()), logits)?;
-                }
-                // This replaces the logits with their gradient.
-                let temperature = inputs.temperature;
-                device.cross_entropy(&CrossEntropy {
-                    logits,
-                    targets,
-                    weights,
-                    log_probs,
-                    temperature,
-                    soft_cap: self.soft_cap,
-                })?;
-                let d_logits = logits;
+                let write_logits = |device: &mut Device| -> Result<_> {
+                    let scored_x = device.push([tokens.rows(), x.cols()], x.dtype())?;
+                    device.gather(scored_x, x, tokens)?;
+                    let h = self.norm.forward(device, scored_x)?;
+                    let low = self.lm_head.push_low(device, context, tokens.rows())?;
+                    self.lm_head.forward(device, h, context, &[logits], low)?;
+                    Ok((scored_x, h, low))
+                };
+                let Some(dx) = dx else {
+                    // No backward needs the activations, so `on_logits` may use their memory.
+                    device.scope(write_logits)?;
+                    return on_logits(device, logits, rows);
+                };
 
-                let Some(dx) = dx else { return Ok(()) };
+                let (scored_x, h, low) = write_logits(device)?;
+                device.scope(|device| on_logits(device, logits, rows))?;
+                let d_logits = logits;
                 let grad = device.push_like(h)?;
                 self.lm_head.backward(device, h, context, &[d_logits], low, Some(grad))?;
                 self.norm.backward_in_place(device, scored_x, grad)?;

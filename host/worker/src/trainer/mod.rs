@@ -4,20 +4,25 @@
 
 mod config;
 mod logging;
+mod losses;
+mod predictions;
 mod sampling;
 mod saving;
+mod snapshots;
 
 use std::convert::Infallible;
 use std::rc::Rc;
 
 use fthost_config::Settings;
-use fthost_engine::{Engine, Plan, TokenWeights, TrainPass};
+use fthost_engine::{Engine, Plan, ScoredRows, TokenWeights, TrainPass};
 use fthost_protocol::{Call, FromWorker, Reply, ToWorker, TrainerInfo};
 use fthost_types::{AdamWConfig, Error, PlanReport, Reason, Result, Split, WeightedExample};
 
 use self::config::{TrainerConfig, TrainerContext};
 use self::logging::TrainerLog;
+use self::predictions::scores_reply;
 use self::sampling::SampleQueue;
+use self::snapshots::Snapshots;
 use crate::context::JobContext;
 use crate::link::unexpected_message;
 use crate::model_files::ModelFiles;
@@ -43,10 +48,18 @@ pub fn serve(
     loop {
         config = device.scope(|device| {
             let engine = worker.start_engine(device, &model, &config.model_files, &config.lora, &config.plan)?;
-            let seed = config.settings.train.seed;
-            let sample_queue = SampleQueue::default();
-            Trainer { context, config: &config, engine, seed, step: 0, sample_calls: 0, sample_queue, log: None }
-                .serve_until_reset()
+            let trainer = Trainer {
+                context,
+                config: &config,
+                engine,
+                seed: config.settings.train.seed,
+                step: 0,
+                sample_calls: 0,
+                sample_queue: SampleQueue::default(),
+                snapshots: Snapshots::default(),
+                log: None,
+            };
+            trainer.serve_until_reset()
         })?;
     }
 }
@@ -64,6 +77,7 @@ struct Trainer<'a> {
     /// The number of calls of `sample` that had no seed of their own.
     sample_calls: u64,
     sample_queue: SampleQueue,
+    snapshots: Snapshots,
     /// The log is opened by the first call of `log`.
     log: Option<TrainerLog>,
 }
@@ -110,10 +124,27 @@ impl Trainer<'_> {
                 Ok(Reply::Scores(batch.per_token(log_probs)))
             }
             Call::ForwardBackward { batch, temperature } => self.forward_backward(&batch, temperature),
+            Call::ScoreTokens { rows, top_k, temperature, policy } => {
+                self.score_tokens(&rows, top_k, temperature, policy)
+            }
+            Call::ScoreTargets { rows, targets, temperature, policy } => {
+                self.engine.target_log_probs(&ScoredRows(&rows), &targets, policy, temperature).map(scores_reply)
+            }
+            Call::ForwardBackwardTargets { rows, targets, temperature } => {
+                let pass = self.train_pass(temperature);
+                self.engine.forward_backward_targets(&ScoredRows(&rows), &targets, pass).map(scores_reply)
+            }
+            Call::Rewards { sequences, policy } => self.rewards(sequences, policy),
+            Call::Dpo { pairs, reference, config, pass } => self.dpo(pairs, &reference, config, pass),
+            Call::PolicyGradient { batch, clip, pass } => self.policy_gradient(&batch, clip, pass),
             Call::OptimStep(config) => self.optim_step(config),
             Call::DiscardGradient => self.engine.zero_grad().map(|()| Reply::Done),
             Call::Sample { prompts, first, is_last, options } => self.queue_prompts(prompts, first, is_last, options),
             Call::NextCompletions => self.next_completions(),
+            Call::StageSnapshot => self.stage_snapshot(),
+            Call::KeepSnapshot(name) => self.keep_snapshot(name),
+            Call::DiscardSnapshot => Ok(self.discard_snapshot()),
+            Call::DropSnapshot(index) => Ok(self.drop_snapshot(index)),
             Call::Log(metrics) => self.log(metrics).map(|()| Reply::Done),
             Call::Save(dir) => self.save(dir.as_ref()).map(|()| Reply::Done),
             Call::Load(dir) => self.load(dir.as_ref()).map(|()| Reply::Info(self.info())),
@@ -130,6 +161,7 @@ impl Trainer<'_> {
             Err(_) => Vec::from_iter(tokenizer.eos),
         };
         stop_token_ids.retain(|id| (*id as usize) < vocab_size);
+        let noise = self.engine.noise();
         TrainerInfo {
             step: self.step,
             cutoff_len: self.config.settings.data.cutoff_len,
@@ -140,6 +172,10 @@ impl Trainer<'_> {
             planned_bytes: report.planned_bytes,
             device: report.device.clone(),
             trainable: self.config.settings.trains(),
+            dropout: if noise.dropout { self.config.lora.layout.spec.dropout } else { 0.0 },
+            neftune_noise_alpha: noise.neftune_alpha,
+            reward_model: self.config.lora.value_head.is_some(),
+            snapshots: self.snapshots.names.clone(),
         }
     }
 
@@ -163,10 +199,13 @@ impl Trainer<'_> {
         Ok(Reply::Rows(rows))
     }
 
+    fn train_pass(&self, temperature: f32) -> TrainPass {
+        TrainPass { seed: self.seed, step: self.step, temperature, returns_log_probs: true }
+    }
+
     fn forward_backward(&mut self, batch: &[WeightedExample], temperature: f32) -> Result<Reply> {
         let batch = TokenWeights(batch);
-        let pass = TrainPass { seed: self.seed, step: self.step, temperature, returns_log_probs: true };
-        let log_probs = self.engine.forward_backward(&batch, &batch, pass)?;
+        let log_probs = self.engine.forward_backward(&batch, &batch, self.train_pass(temperature))?;
         Ok(Reply::Scores(batch.per_token(log_probs)))
     }
 

@@ -1,9 +1,13 @@
 //! A trainer as its owner sees it: each method checks its arguments, and calls the worker once for each part of them.
 
+mod losses;
+mod predictions;
+mod snapshots;
+
 use fthost_config::MAX_CONFIG;
 use fthost_protocol::{Call, PART_TOKENS, Reply, TrainerInfo};
 use fthost_types::{
-    AdamWConfig, Completion, EncodedRow, Error, Reason, Result, SamplingOptions, Split, WeightedExample,
+    AdamWConfig, Completion, EncodedRow, Error, F32Bits, Reason, Result, SamplingOptions, Split, WeightedExample,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -39,6 +43,10 @@ fn split_into_parts<T>(items: Vec<T>, tokens: impl Fn(&T) -> usize) -> impl Iter
         }
         Some(part)
     })
+}
+
+fn floats(bits: Vec<F32Bits>) -> Vec<f32> {
+    bits.into_iter().map(f32::from).collect()
 }
 
 impl Trainer {
@@ -139,13 +147,13 @@ impl Trainer {
         let mut results = Vec::new();
         for part in split_into_parts(batch, |example| example.tokens.len()) {
             let scores = expect_message!(self.call(call(part)).await?, Reply::Scores(scores) => scores)?;
-            results.extend(scores.into_iter().map(|row| row.into_iter().map(f32::from).collect()));
+            results.extend(scores.into_iter().map(floats));
         }
         Ok(results)
     }
 
     pub async fn log_probs(&self, batch: Vec<WeightedExample>, options: &str) -> Result<Vec<Vec<f32>>> {
-        let LogProbsOptions { temperature, policy } = arguments::parse_log_probs_options(options)?;
+        let LogProbsOptions { temperature, policy } = arguments::parse_log_probs_options(options, &self.info)?;
         self.score(batch, |batch| Call::LogProbs { batch, temperature, policy }).await
     }
 

@@ -79,6 +79,11 @@ impl Error {
     }
 }
 
+/// Returns an [`Error::Invalid`] with `message` unless `condition` holds.
+pub(crate) fn require(condition: bool, message: &str) -> Result {
+    if condition { Ok(()) } else { Err(Error::invalid("bad-argument", message.to_owned())) }
+}
+
 impl From<types::Error> for Error {
     fn from(error: types::Error) -> Self {
         let problem = |types::Problem { message, details }| Problem { message, details: parse_details(&details) };

@@ -41,6 +41,8 @@ pub struct Row {
     pub example: Example,
     /// The example with the rejected reply, which only a `ranking` dataset has.
     pub rejected: Option<Example>,
+    /// Whether the reply is desirable, which only a dataset for KTO says.
+    pub label: Option<bool>,
     /// Whether the row was cut to fit `cutoff_len`.
     pub truncated: bool,
     /// The columns of a dataset's row, as its file has them.
@@ -61,7 +63,8 @@ impl From<training::Row> for Row {
         let tokens = serde_json::from_value(rejected("tokens"));
         let weights = serde_json::from_value(rejected("weights"));
         let rejected = tokens.ok().zip(weights.ok()).map(|(tokens, weights)| Example { tokens, weights });
-        Self { example, rejected, truncated: details["truncated"] == true, columns: details["columns"].take() }
+        let label = details["label"].as_bool();
+        Self { example, rejected, label, truncated: details["truncated"] == true, columns: details["columns"].take() }
     }
 }
 

@@ -32,10 +32,13 @@
 //! This crate only wraps the WIT package `fthost:train`. It knows nothing of tensors or devices, which the host owns.
 
 mod config;
+mod distillation;
 mod error;
 mod example;
 mod exit;
 pub mod losses;
+mod metrics;
+mod objectives;
 mod options;
 mod runs;
 mod trainer;
@@ -47,9 +50,12 @@ mod bindings {
 }
 
 pub use config::Config;
+pub use distillation::{SoftExample, TokenScores};
 pub use error::{Error, Problem, Result, Shortfall};
 pub use example::{Chat, Completion, Example, Row};
 pub use exit::exit;
+pub use metrics::Metrics;
+pub use objectives::{LossReport, Rollout};
 pub use options::{Adamw, Options, Policy};
 pub use runs::{LogEntry, Plan, Report, Run, Usage, budget, plan, run_exp, wait_any};
 pub use serde_json::{Value, json};

@@ -14,7 +14,7 @@ impl Adamw {
     }
 }
 
-/// The adapter under which a call scores or samples.
+/// The adapter under which a call scores or samples. [`Options::snapshot`] selects a snapshot instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Policy {
@@ -24,6 +24,16 @@ pub enum Policy {
     Initial,
     /// The base model, with no adapter.
     Base,
+}
+
+impl Policy {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Current => "current",
+            Self::Initial => "initial",
+            Self::Base => "base",
+        }
+    }
 }
 
 /// The options of a call that scores, trains or samples.
@@ -52,11 +62,11 @@ impl Options {
 
     /// Selects the adapter that scores or samples.
     pub fn policy(self, policy: Policy) -> Self {
-        let name = match policy {
-            Policy::Current => "current",
-            Policy::Initial => "initial",
-            Policy::Base => "base",
-        };
+        self.set("policy", policy.name())
+    }
+
+    /// Selects a snapshot to score or sample with. [`Trainer::snapshot`](crate::Trainer::snapshot) gave it `name`.
+    pub fn snapshot(self, name: &str) -> Self {
         self.set("policy", name)
     }
 
@@ -65,7 +75,8 @@ impl Options {
         self.set("max_new_tokens", count)
     }
 
-    /// Samples only from the `count` likeliest tokens.
+    /// Samples only from the `count` likeliest tokens. In [`Trainer::score_tokens`](crate::Trainer::score_tokens), it
+    /// asks for that many of the likeliest tokens at each position.
     pub fn top_k(self, count: usize) -> Self {
         self.set("top_k", count)
     }
@@ -83,6 +94,71 @@ impl Options {
     /// Sets the texts or token ids that end a completion. They replace the template's own.
     pub fn stop(self, stops: impl IntoIterator<Item = impl Into<Value>>) -> Self {
         self.set("stop", Value::from_iter(stops))
+    }
+
+    /// Scores the targets of every token, including those of a token whose weights are all zero.
+    pub fn all_positions(self) -> Self {
+        self.set("all_positions", true)
+    }
+
+    /// Selects DPO's reference policy, which is [`Policy::Initial`] by default.
+    pub fn reference(self, policy: Policy) -> Self {
+        self.set("reference", policy.name())
+    }
+
+    /// Selects a snapshot as DPO's reference policy.
+    pub fn reference_snapshot(self, name: &str) -> Self {
+        self.set("reference", name)
+    }
+
+    /// Selects DPO's loss: `sigmoid` (the default), `hinge`, `ipo`, `orpo` or `simpo`.
+    pub fn pref_loss(self, name: &str) -> Self {
+        self.set("pref_loss", name)
+    }
+
+    /// Sets DPO's β, which is 0.1 by default.
+    pub fn pref_beta(self, beta: f64) -> Self {
+        self.set("pref_beta", number(beta))
+    }
+
+    /// Adds the chosen reply's mean negative log-probability to DPO's loss, with this weight.
+    pub fn pref_ftx(self, weight: f64) -> Self {
+        self.set("pref_ftx", number(weight))
+    }
+
+    /// Sets the probability that a pair's preference is wrong, for the `sigmoid` loss.
+    pub fn dpo_label_smoothing(self, probability: f64) -> Self {
+        self.set("dpo_label_smoothing", number(probability))
+    }
+
+    /// Sets the margin that the `simpo` loss aims for.
+    pub fn simpo_gamma(self, margin: f64) -> Self {
+        self.set("simpo_gamma", number(margin))
+    }
+
+    /// Clips the policy gradient's ratio to 1 ± `range`. The default is 0.2.
+    pub fn clip(self, range: f64) -> Self {
+        self.set("clip", number(range))
+    }
+
+    /// Clips the policy gradient's ratio from below at 1 - `range`, in place of [`Self::clip`].
+    pub fn clip_low(self, range: f64) -> Self {
+        self.set("clip_low", number(range))
+    }
+
+    /// Clips the policy gradient's ratio from above at 1 + `range`, in place of [`Self::clip`].
+    pub fn clip_high(self, range: f64) -> Self {
+        self.set("clip_high", number(range))
+    }
+
+    /// Makes DPO or the policy gradient sum its loss over the batch, instead of taking the mean.
+    pub fn sum_loss(self) -> Self {
+        self.set("reduction", "sum")
+    }
+
+    /// Makes DPO or the policy gradient report its loss without adding a gradient. Dropout is then off.
+    pub fn forward_only(self) -> Self {
+        self.set("forward_only", true)
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::bindings::{budget, runs};
-use crate::{Config, Result, parse_details};
+use crate::{Config, Metrics, Result, parse_details};
 
 /// The results of a run that has ended.
 #[derive(Clone, Debug)]
@@ -15,6 +15,8 @@ pub struct Report {
     pub train_loss: Option<f64>,
     /// The evaluation loss, if the run evaluated.
     pub eval_loss: Option<f64>,
+    /// The metrics of the run's result, such as `eval_accuracy` and `predict_rouge-l`.
+    pub metrics: Metrics,
     /// The peak memory that the plan allowed for.
     pub planned_bytes: u64,
     /// The peak memory that the system measured.
@@ -28,7 +30,9 @@ pub struct Report {
 impl From<runs::Report> for Report {
     fn from(report: runs::Report) -> Self {
         let runs::Report { steps, train_loss, eval_loss, planned_bytes, peak_bytes, output_dir, details } = report;
-        Self { steps, train_loss, eval_loss, planned_bytes, peak_bytes, output_dir, details: parse_details(&details) }
+        let details = parse_details(&details);
+        let metrics = Metrics::from_json(&details["metrics"]);
+        Self { steps, train_loss, eval_loss, metrics, planned_bytes, peak_bytes, output_dir, details }
     }
 }
 

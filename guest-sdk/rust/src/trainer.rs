@@ -6,7 +6,11 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::bindings::training;
-use crate::{Adamw, Chat, Completion, Config, Example, Options, Result, Row, number, parse_details};
+use crate::error::require;
+use crate::{
+    Adamw, Chat, Completion, Config, Example, LossReport, Options, Result, Rollout, Row, SoftExample, TokenScores,
+    number, parse_details,
+};
 
 /// A model with its adapter and its optimizer state.
 ///
@@ -35,6 +39,8 @@ pub struct Info {
     pub eval_rows: u64,
     /// The memory that is reserved for the trainer.
     pub planned_bytes: u64,
+    /// The names of the trainer's snapshots.
+    pub snapshots: Vec<String>,
     /// The whole description as JSON, which also has the `device` and the `limits` of one call.
     pub details: Value,
 }
@@ -51,6 +57,10 @@ pub enum Split {
 
 fn log_probs(scores: Vec<training::Scores>) -> Vec<Vec<f32>> {
     scores.into_iter().map(|scores| scores.log_probs).collect()
+}
+
+fn preference_pairs(pairs: &[[Example; 2]]) -> Vec<training::PreferencePair> {
+    pairs.iter().cloned().map(|[chosen, rejected]| training::PreferencePair { chosen, rejected }).collect()
 }
 
 impl Trainer {
@@ -76,6 +86,7 @@ impl Trainer {
             train_rows: count(&details["rows"]["train"]),
             eval_rows: count(&details["rows"]["eval"]),
             planned_bytes: count(&details["planned_bytes"]),
+            snapshots: serde_json::from_value(details["snapshots"].clone()).unwrap_or_default(),
             details,
         }
     }
@@ -131,6 +142,24 @@ impl Trainer {
         Ok(log_probs(self.0.log_probs(batch, &options.to_string())?))
     }
 
+    /// Returns the log-probability of every token of each sequence. With the option `top_k`, it also returns the
+    /// likeliest tokens at each position. The other options are `temperature` and `policy`.
+    pub fn score_tokens(&self, sequences: &[Vec<u32>], options: &Options) -> Result<Vec<TokenScores>> {
+        Ok(self.0.score_tokens(sequences, &options.to_string())?.into_iter().map(TokenScores::from).collect())
+    }
+
+    /// Returns the log-probability of each target of each example, and zeros at a token whose weights are all zero.
+    /// The options are `all_positions`, `temperature` and `policy`.
+    pub fn score_targets(&self, batch: &[SoftExample], options: &Options) -> Result<Vec<Vec<f32>>> {
+        Ok(log_probs(self.0.score_targets(batch, &options.to_string())?))
+    }
+
+    /// Returns a reward model's score of each sequence, taken at its last token. The trainer's config must say
+    /// `stage: rm`. The only option is `policy`.
+    pub fn rewards(&self, sequences: &[Vec<u32>], options: &Options) -> Result<Vec<f32>> {
+        Ok(self.0.rewards(sequences, &options.to_string())?)
+    }
+
     /// Adds the gradient of -Σ weight · log-prob to the pending gradient, and returns the log-probabilities. Weights
     /// may be negative, and `lora_dropout` applies.
     pub fn forward_backward(&self, batch: &[Example]) -> Result<Vec<Vec<f32>>> {
@@ -140,6 +169,37 @@ impl Trainer {
     /// Works as [`Self::forward_backward`] does, with the option `temperature`.
     pub fn forward_backward_with(&self, batch: &[Example], options: &Options) -> Result<Vec<Vec<f32>>> {
         Ok(log_probs(self.0.forward_backward(batch, &options.to_string())?))
+    }
+
+    /// Works as [`Self::forward_backward`] does, with several targets for each token. It returns what
+    /// [`Self::score_targets`] does. The options are `all_positions` and `temperature`.
+    pub fn forward_backward_targets(&self, batch: &[SoftExample], options: &Options) -> Result<Vec<Vec<f32>>> {
+        Ok(log_probs(self.0.forward_backward_targets(batch, &options.to_string())?))
+    }
+
+    /// Adds the gradient of the DPO loss of `[chosen, rejected]` pairs. The host scores them under the policy that the
+    /// option `reference` names, and `lora_dropout` applies to the trained policy.
+    ///
+    /// The other options are `pref_loss`, `pref_beta`, `pref_ftx`, `dpo_label_smoothing`, `simpo_gamma`,
+    /// `temperature`, `sum_loss` and `forward_only`.
+    pub fn dpo(&self, pairs: &[[Example; 2]], options: &Options) -> Result<LossReport> {
+        Ok(self.0.dpo(&preference_pairs(pairs), &[], &options.to_string())?.into())
+    }
+
+    /// Works as [`Self::dpo`] does, given the reference's log-probabilities of each pair. They may come from another
+    /// model, or be kept from an earlier epoch. [`pair_log_probs`](crate::losses::pair_log_probs) computes them.
+    pub fn dpo_against(&self, pairs: &[[Example; 2]], reference: &[[f64; 2]], options: &Options) -> Result<LossReport> {
+        require(reference.len() == pairs.len(), "dpo_against needs the reference's log-probabilities of each pair")?;
+        Ok(self.0.dpo(&preference_pairs(pairs), reference.as_flattened(), &options.to_string())?.into())
+    }
+
+    /// Adds the gradient of the clipped loss of PPO and GRPO. The loss is the weighted mean over tokens of
+    /// -min(r · A, clamp(r, 1 ± clip) · A), where r = exp(log-prob - old log-prob) and A is the advantage.
+    ///
+    /// The options are `clip`, `clip_low`, `clip_high`, `temperature`, `sum_loss` and `forward_only`. `lora_dropout`
+    /// applies.
+    pub fn policy_gradient(&self, batch: &[Rollout], options: &Options) -> Result<LossReport> {
+        Ok(self.0.policy_gradient(batch, &options.to_string())?.into())
     }
 
     /// Applies and clears the pending gradient, and returns its norm before clipping. If no gradient is pending, or its
@@ -158,9 +218,26 @@ impl Trainer {
         Ok(self.0.sample(prompts, &options.to_string())?.into_iter().map(Completion::from).collect())
     }
 
+    /// Keeps a frozen copy of the adapter as it is now, which [`Options::snapshot`] can then select. It replaces a
+    /// snapshot of that name. Snapshots outlast [`Self::load`] but not [`Self::reset`], and are not saved.
+    pub fn snapshot(&self, name: &str) -> Result {
+        Ok(self.0.snapshot(name)?)
+    }
+
+    /// Frees the snapshot of this name.
+    pub fn drop_snapshot(&self, name: &str) -> Result {
+        Ok(self.0.drop_snapshot(name)?)
+    }
+
     /// Adds named metrics to the log, the progress display and the plots of `output_dir`.
     pub fn log<'a>(&self, metrics: impl IntoIterator<Item = (&'a str, f64)>) -> Result {
         let entry: Value = metrics.into_iter().map(|(key, value)| (key, number(value))).collect();
+        self.log_json(&entry)
+    }
+
+    /// Works as [`Self::log`] does, with a JSON object whose values are numbers, texts or lists of texts. Only the
+    /// numbers are plotted.
+    pub fn log_json(&self, entry: &Value) -> Result {
         Ok(self.0.log(&entry.to_string())?)
     }
 

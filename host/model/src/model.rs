@@ -10,6 +10,7 @@ use crate::base::BaseModel;
 use crate::batch::{HeadOutput, Inputs};
 use crate::blocks::{
     Embedding, Head, Linear, LinearContext, Pass, PerLayerEmbedding, Residual, Rope, RopeTables, SharedKv,
+    add_neftune_noise,
 };
 use crate::double_buffer::DoubleBuffer;
 use crate::error::device_error;
@@ -404,6 +405,7 @@ impl Model {
     fn push_embeddings(&self, device: &mut Device, inputs: &Inputs) -> Result<Buf> {
         let x = self.push_residual(device, inputs.ids.rows())?;
         self.embed_tokens.forward(device, inputs.ids, x)?;
+        add_neftune_noise(device, inputs, x)?;
         Ok(x)
     }
 

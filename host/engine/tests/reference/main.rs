@@ -9,6 +9,7 @@ mod edited;
 mod embeddings;
 mod experts;
 mod gemma;
+mod groups;
 mod lfm2;
 mod longrope;
 mod objectives;

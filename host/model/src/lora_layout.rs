@@ -74,7 +74,7 @@ impl Candidate {
 
 impl LoraModule {
     fn new(linear: &LinearInfo, spec: &LoraSpec) -> Result<Self> {
-        let LinearInfo { id, name, shape } = linear;
+        let LinearInfo { id, name, shape, .. } = linear;
         let mut stored_as = name.clone();
         let mut total_rank = spec.rank_of(name);
         if let Some(stack) = id.experts

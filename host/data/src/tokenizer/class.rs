@@ -49,8 +49,11 @@ impl TokenizerClass {
     /// Whether the class can be built around `model`. Some byte-level models, such as DeepSeek's, name
     /// `LlamaTokenizer`, which would lose every space of their texts. Their `tokenizer.json` is followed instead.
     pub fn supports(self, model: &ModelWrapper) -> bool {
-        let ModelWrapper::BPE(bpe) = model else { return false };
-        self.is_byte_level() || (matches!(self, Self::Llama | Self::CodeLlama) && bpe.byte_fallback)
+        matches!(model, ModelWrapper::BPE(bpe) if self.supports_bpe(bpe.byte_fallback))
+    }
+
+    pub fn supports_bpe(self, has_byte_fallback: bool) -> bool {
+        self.is_byte_level() || (matches!(self, Self::Llama | Self::CodeLlama) && has_byte_fallback)
     }
 
     /// Returns the special tokens that the class has where the files name none.

@@ -237,6 +237,19 @@ impl TokenizerConfig {
         let others = self.roles.iter().filter(|(role, _)| !STANDARD_ROLES.contains(&role.as_str()));
         standard.chain(others.map(|(_, token)| token)).flatten().chain(&self.extra_tokens).cloned()
     }
+
+    /// Returns the tokens to add, in order, to a pipeline whose added tokens so far have the `known` texts.
+    pub fn declared_tokens(&self, mut known: HashSet<String>) -> Vec<AddedToken> {
+        let mut tokens: Vec<AddedToken> = self.added_tokens.values().cloned().collect();
+        known.extend(tokens.iter().map(|token| token.content.clone()));
+        tokens.extend(self.special_tokens().filter(|token| known.insert(token.content.clone())));
+
+        let with_roles: HashSet<&str> = self.roles.values().flatten().map(|token| token.content.as_str()).collect();
+        for token in &mut tokens {
+            token.special |= with_roles.contains(token.content.as_str());
+        }
+        tokens
+    }
 }
 
 /// Returns each chat template by its name. Templates in files of their own replace all those in

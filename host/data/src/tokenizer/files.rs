@@ -8,11 +8,11 @@ use serde_json::{Map, Value};
 
 use super::Tokenizer;
 
-pub(super) const TOKENIZER_JSON: &str = "tokenizer.json";
+pub const TOKENIZER_JSON: &str = "tokenizer.json";
 pub(super) const SENTENCEPIECE: &str = "tokenizer.model";
 pub(super) const VOCAB: &str = "vocab.json";
 pub(super) const MERGES: &str = "merges.txt";
-pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";

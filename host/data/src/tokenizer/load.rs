@@ -16,13 +16,13 @@ use super::files::{
     CHAT_TEMPLATE_FILE, MAX_VOCABULARY_FILE, MERGES, PROCESSOR_CHAT_TEMPLATE, SENTENCEPIECE, TOKENIZER_CONFIG,
     TOKENIZER_JSON, VOCAB,
 };
-use super::{Tokenizer, sentencepiece};
+use super::{NewToken, Tokenizer, sentencepiece};
 
 /// By default a BPE model remembers the tokens of 10,000 words, and a word can be a whole short row.
 const CACHED_WORDS: usize = 256;
 
 /// These tokens take the ids after ChatGLM3's SentencePiece vocabulary. No text is ever split into them.
-const CHATGLM_SPECIAL_TOKENS: [&str; 9] =
+pub(super) const CHATGLM_SPECIAL_TOKENS: [&str; 9] =
     ["[MASK]", "[gMASK]", "[sMASK]", "sop", "eop", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"];
 
 /// A pipeline as its vocabulary file gives it, before the config's tokens are added.
@@ -46,23 +46,16 @@ impl Pipeline {
     /// Adds the config's tokens. One that is in the vocabulary keeps its id. Any other takes the next free id, whatever
     /// id was declared for it.
     fn add_declared_tokens(&mut self, config: &TokenizerConfig) -> tokenizers::Result<()> {
-        let mut tokens: Vec<AddedToken> = config.added_tokens.values().cloned().collect();
-        let mut known: HashSet<String> = self.inner.get_added_vocabulary().get_vocab().keys().cloned().collect();
-        known.extend(tokens.iter().map(|token| token.content.clone()));
-        tokens.extend(config.special_tokens().filter(|token| known.insert(token.content.clone())));
-
-        let with_roles: HashSet<&str> = config.roles.values().flatten().map(|token| token.content.as_str()).collect();
+        let mut tokens =
+            config.declared_tokens(self.inner.get_added_vocabulary().get_vocab().keys().cloned().collect());
         tokens.retain(|token| !self.is_hidden(&token.content));
-        for token in &mut tokens {
-            token.special |= with_roles.contains(token.content.as_str());
-        }
         self.inner.add_tokens(tokens)?;
         self.inner.set_encode_special_tokens(config.split_special_tokens);
         Ok(())
     }
 }
 
-fn damaged(file: &str, cause: impl std::fmt::Display) -> Error {
+pub(super) fn damaged(file: &str, cause: impl std::fmt::Display) -> Error {
     Error::invalid(Reason::BadModel, format!("{file}: {cause}"))
 }
 
@@ -73,6 +66,11 @@ fn text_of(input: &InputFile) -> Result<String> {
 impl Tokenizer {
     /// Loads the tokenizer in a model's folder. `model_type` is that of the model's `config.json`.
     pub fn load(folder: &Folder, model_type: &str) -> Result<Self> {
+        Self::load_with(folder, model_type, &[])
+    }
+
+    /// Works like [`Self::load`], and then adds `new_tokens`, which have their ids from a [`super::VocabularyScan`].
+    pub fn load_with(folder: &Folder, model_type: &str, new_tokens: &[NewToken]) -> Result<Self> {
         let mut config = TokenizerConfig::read(folder)?;
         let class = TokenizerClass::of(&config, model_type);
         let mut documents_begin_with_bos = config.add_bos_token.unwrap_or(class == TokenizerClass::CodeLlama);
@@ -84,7 +82,7 @@ impl Tokenizer {
         } else if let Some(InputFile { file, name, .. }) = folder.open_if_present(SENTENCEPIECE)? {
             let mut bytes = Vec::new();
             file.take(MAX_VOCABULARY_FILE.0).read_to_end(&mut bytes).map_err(|cause| Error::io(&name, &cause))?;
-            from_sentencepiece(&bytes, &mut config, class).map_err(|cause| damaged(&name, cause))?
+            from_sentencepiece(&bytes, &mut config, class, new_tokens).map_err(|cause| damaged(&name, cause))?
         } else if let Some(vocab) = folder.open_if_present(VOCAB)? {
             from_vocab_and_merges(&vocab, &folder.open(MERGES)?, &mut config, class)?
         } else {
@@ -92,13 +90,19 @@ impl Tokenizer {
             return Err(Error::invalid(Reason::NotFound, format!("{folder}: has no tokenizer: expected {expected}")));
         };
         pipeline.add_declared_tokens(&config).map_err(|cause| damaged(&folder.to_string(), cause))?;
+        let added = pipeline.inner.add_tokens(new_tokens.iter().map(NewToken::to_added));
+        let has_new_tokens = added.map_err(|cause| damaged(&folder.to_string(), cause))? > 0;
+        let mut hidden_declarations = config.added_tokens.clone();
+        hidden_declarations.retain(|_, token| pipeline.is_hidden(&token.content));
 
         let roles =
             config.roles.iter().filter_map(|(role, token)| Some((role.clone(), token.as_ref()?.content.clone())));
         let mut tokenizer = Self {
             inner: pipeline.inner.into(),
             changed_added_tokens: None,
+            has_new_tokens,
             hidden_tokens: pipeline.hidden_tokens,
+            hidden_declarations,
             roles: roles.collect(),
             bos: None,
             eos: None,
@@ -113,6 +117,7 @@ impl Tokenizer {
         tokenizer.pad = tokenizer.id_of_role("pad_token");
         tokenizer.bos_before_text |= tokenizer.bos.is_some() && pipeline.id_before_text == tokenizer.bos;
         tokenizer.notices = tokenizer.describe_ignored_declarations(folder, &config);
+        tokenizer.check_new_tokens(new_tokens)?;
         Ok(tokenizer)
     }
 
@@ -228,6 +233,7 @@ fn from_sentencepiece(
     bytes: &[u8],
     config: &mut TokenizerConfig,
     class: TokenizerClass,
+    new_tokens: &[NewToken],
 ) -> tokenizers::Result<Pipeline> {
     let mut model = sentencepiece::Model::parse(bytes)?;
     let metaspace = class.metaspace(config);
@@ -242,6 +248,7 @@ fn from_sentencepiece(
             model.rename_pieces(config.added_tokens.iter().map(|(id, token)| (*id as usize, token.content.as_str())));
         }
         spelled.extend(config.added_tokens.values().cloned().chain(config.special_tokens()).map(|token| token.content));
+        spelled.extend(new_tokens.iter().map(|token| token.text.clone()));
     }
     if let Some(bos) = model.bos_piece() {
         config.set_default_roles(&[("bos_token", bos)]);

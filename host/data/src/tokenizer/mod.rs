@@ -4,7 +4,9 @@ mod class;
 mod config;
 mod files;
 mod load;
+mod new_tokens;
 mod pre_tokenizer_name;
+mod scan;
 mod sentencepiece;
 mod stripping;
 mod vocabulary;
@@ -16,7 +18,12 @@ use std::sync::Arc;
 use fthost_types::{Error, Result};
 
 pub use self::config::{DEFAULT_TEMPLATE, TOOL_USE_TEMPLATE};
-pub use self::files::{CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, VOCABULARY_FILES};
+pub use self::files::{
+    ADDED_TOKENS, CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TOKENIZER_JSON,
+    VOCABULARY_FILES,
+};
+pub use self::new_tokens::NewToken;
+pub use self::scan::VocabularyScan;
 pub use self::vocabulary::{TokenKind, Vocabulary};
 
 /// Tokenizing takes some hundred times the memory of its text, so a long text goes in windows of
@@ -36,8 +43,12 @@ pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
     /// The added tokens, if a template has changed how one of those of `inner` is found in a text.
     changed_added_tokens: Option<tokenizers::AddedVocabulary>,
+    /// Whether the job has added a token that the files do not declare.
+    has_new_tokens: bool,
     /// Tokens that no text is split into, and that only a template can name.
     hidden_tokens: Vec<(String, u32)>,
+    /// What the files declare about hidden tokens, by id. Saved files must go on declaring it.
+    hidden_declarations: BTreeMap<u32, tokenizers::AddedToken>,
     /// The text of each special token that has a role, such as `eos_token`. A chat template gets these as variables.
     pub(crate) roles: BTreeMap<String, String>,
     pub bos: Option<u32>,

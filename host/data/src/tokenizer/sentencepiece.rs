@@ -16,6 +16,8 @@ use tokenizers::{
 /// SentencePiece writes a space as this character.
 pub const SPACE: char = '▁';
 
+pub const NOT_A_MODEL: &str = "is not a SentencePiece model, or is cut short";
+
 // The values of `SentencePiece.Type`.
 const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
@@ -38,9 +40,9 @@ pub struct Model {
 }
 
 #[derive(Message)]
-struct Piece {
+pub struct Piece {
     #[prost(string, tag = "1")]
-    text: String,
+    pub text: String,
     #[prost(float, tag = "2")]
     score: f32,
     #[prost(int32, optional, tag = "3", default = "1")]
@@ -82,7 +84,7 @@ struct NormalizerSpec {
 impl Model {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let model = Self::decode(bytes).ok().filter(|model| model.unknown_id().is_some());
-        let model = model.ok_or("is not a SentencePiece model, or is cut short")?;
+        let model = model.ok_or(NOT_A_MODEL)?;
         if model.trainer_spec.treat_whitespace_as_suffix || !model.normalizer_spec.escape_whitespaces() {
             return Err("marks spaces in a way that is not supported".into());
         }

@@ -4,13 +4,12 @@
 //! strips nothing. So Phi-3 is trained with the newline after `<|end|>`, which its published tokenizer would drop.
 
 use fthost_types::Result;
-use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, AddedVocabulary, Encoding, Model, OffsetType, PreTokenizer};
 
 use super::{Tokenizer, tokenize_error};
 
 impl Tokenizer {
-    fn added_vocabulary(&self) -> &AddedVocabulary {
+    pub(super) fn added_vocabulary(&self) -> &AddedVocabulary {
         self.changed_added_tokens.as_ref().unwrap_or(self.inner.get_added_vocabulary())
     }
 
@@ -44,19 +43,5 @@ impl Tokenizer {
         }
         parts.tokenize(|part| self.inner.get_model().tokenize(part.get()))?;
         parts.into_encoding(None, 0, OffsetType::Byte)
-    }
-
-    /// Returns the keys to set in a saved `tokenizer_config.json`, if a token no longer strips what the files say.
-    pub fn changed_config_keys(&self) -> Vec<(&str, Value)> {
-        let Some(added) = &self.changed_added_tokens else { return Vec::new() };
-        let tokens = added.get_added_tokens_decoder().iter();
-        let decoder: Map<_, _> = tokens.map(|(id, token)| (id.to_string(), json!(token))).collect();
-        let mut decoder = Value::from(decoder);
-        // The tokens come from a hash table, and a saved file must not differ between runs.
-        decoder.sort_all_objects();
-        let mut keys = vec![("added_tokens_decoder", decoder)];
-        // With that key, transformers no longer reads the roles from `special_tokens_map.json`.
-        keys.extend(self.roles.iter().map(|(role, text)| (role.as_str(), json!(text))));
-        keys
     }
 }

@@ -1,12 +1,16 @@
 //! A base model before it is loaded: its spec, its weight files, and the adapters that are merged in as it is read.
 
+mod growth;
 mod merging;
+mod resized_adapter;
 
 use std::collections::BTreeSet;
 
 use fthost_backend::{DType, Quantization};
 use fthost_types::{Bytes, Error, Result};
 
+use self::growth::Growth;
+pub use self::growth::GrowthStep;
 use crate::blocks::PerLayerEmbedding;
 use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
@@ -30,6 +34,8 @@ pub struct BaseModel {
     pub has_own_head: bool,
     /// The layout of the names in the weight files, if they are those of a multimodal model and have an older one.
     older_layout: Option<NameLayout>,
+    /// The rows that are appended to the tables of tokens as those are read.
+    growth: Growth,
 }
 
 /// Finds the name under which transformers loads the tensor `stored`. It adds or removes the base model's prefix, such
@@ -80,6 +86,7 @@ impl BaseModel {
     pub fn new(mut spec: ModelSpec, files: Option<TensorFiles>) -> Result<Self> {
         let quantization = StoredQuantization::read(&JsonSettings::new(spec.config_keys.clone()))?;
         let merged = Vec::new();
+        let growth = Growth::default();
         let Some(mut files) = files else {
             return Ok(Self {
                 spec,
@@ -88,6 +95,7 @@ impl BaseModel {
                 merged,
                 has_own_head: false,
                 older_layout: None,
+                growth,
             });
         };
         files.format = quantization.as_ref().map(|quantization| quantization.format);
@@ -124,7 +132,7 @@ impl BaseModel {
         if has_own_head {
             spec.head.is_tied = false;
         }
-        Ok(Self { spec, weight_files: Some(files), quantization, merged, has_own_head, older_layout })
+        Ok(Self { spec, weight_files: Some(files), quantization, merged, has_own_head, older_layout, growth })
     }
 
     fn is_tied_head(&self, tensor: &str) -> bool {
@@ -168,11 +176,11 @@ impl BaseModel {
         names.map(|name| Ok((name.to_owned(), files.shape(name)?))).collect()
     }
 
-    /// Finds a tensor, which must have this shape, with the merged adapters added to it.
+    /// Finds a tensor, which must have this shape, with any new rows and then the merged adapters added to it.
     /// A model without weight files has no tensors.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Option<Tensor<'_>>> {
         let Some(files) = &self.weight_files else { return Ok(None) };
-        let mut tensor = files.tensor(&self.stored_name(name), shape)?;
+        let mut tensor = self.growth.tensor(files, &self.stored_name(name), shape)?;
         tensor.deltas = self.lora_deltas(name, shape)?;
         Ok(Some(tensor))
     }

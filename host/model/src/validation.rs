@@ -49,7 +49,7 @@ impl BaseModel {
         if !self.spec.head.is_tied || !files.contains(&head) {
             return Ok(());
         }
-        let shape = self.spec.embedding.shape();
+        let shape = self.stored_embedding_shape();
         if !files.tensor(&head, &shape)?.equals(&files.tensor(&self.spec.embedding.weight_name(), &shape)?)? {
             let remedy = format!("set {} to false in config.json", self.spec.tie_key());
             return Err(bad_model(format!(
@@ -87,6 +87,9 @@ impl SavedAdapter {
     }
 
     fn repeats_base_tensor(&self, name: &str, base: &BaseModel) -> Result<bool> {
+        if self.is_resized_copy(name, base)? {
+            return Ok(true);
+        }
         let base_name = base.stored_name(&name.trim_start_matches("base_model.model.").replace(".base_layer", ""));
         let Some(files) = &base.weight_files else { return Ok(false) };
         let Ok(shape) = files.shape(&base_name) else { return Ok(false) };

@@ -1,4 +1,4 @@
-//! Where a tensor's values come from: a file, a quantized tensor, or other tensors in a new arrangement.
+//! Where a tensor's values come from: a file, a quantized tensor, a function, or other tensors in a new arrangement.
 
 use std::io;
 use std::ops::Range;
@@ -9,6 +9,9 @@ use super::packed::{Mxfp4Tensor, PackedTensor};
 use super::raw::FloatTensor;
 use super::tensor::{HashSink, Tensor};
 use super::transposer::Transposer;
+
+/// A function that fills a slice with a tensor's values from an index on.
+type Compute<'a> = dyn Fn(usize, &mut [f32]) -> io::Result<()> + 'a;
 
 pub(super) enum Source<'a> {
     Floats(FloatTensor<'a>),
@@ -26,6 +29,8 @@ pub(super) enum Source<'a> {
     },
     /// The elements of several tensors, one after another.
     Joined(Vec<Tensor<'a>>),
+    /// Values that no file holds.
+    Computed(Box<Compute<'a>>),
 }
 
 /// Returns the row of a tensor that lies at `row` once each matrix's rows are put in `order`.
@@ -61,6 +66,10 @@ impl Source<'_> {
                     first += now.len();
                     into = later;
                 }
+            }
+            Self::Computed(compute) => {
+                compute(first, into)?;
+                hash_sink(bytemuck::cast_slice(into));
             }
             Self::Joined(parts) => {
                 for part in parts {
@@ -109,10 +118,18 @@ impl<'a> Tensor<'a> {
         Some(Self { name, file, dtype, elements, deltas: Vec::new(), source: Source::Joined(parts) })
     }
 
+    /// Appends `count` elements, which `compute` gives as they are read. It counts their indices from zero.
+    pub(crate) fn extended(self, count: usize, compute: impl Fn(usize, &mut [f32]) -> io::Result<()> + 'a) -> Self {
+        let Self { name, file, dtype, elements, .. } = self;
+        let of_source = |elements, source| Self { name, file, dtype, elements, deltas: Vec::new(), source };
+        let more = of_source(count, Source::Computed(Box::new(compute)));
+        of_source(elements + count, Source::Joined(vec![self, more]))
+    }
+
     /// Whether the files hold this tensor quantized.
     pub(crate) fn is_stored_quantized(&self) -> bool {
         match &self.source {
-            Source::Floats(_) => false,
+            Source::Floats(_) | Source::Computed(_) => false,
             Source::Packed(_) => true,
             Source::Transposed { inner, .. } | Source::Reordered { inner, .. } => inner.is_stored_quantized(),
             Source::Joined(parts) => parts.iter().any(Self::is_stored_quantized),
@@ -122,7 +139,7 @@ impl<'a> Tensor<'a> {
     /// Whether a merged adapter changes this tensor.
     pub(crate) fn has_deltas(&self) -> bool {
         let inner_has_deltas = match &self.source {
-            Source::Floats(_) | Source::Packed(_) => false,
+            Source::Floats(_) | Source::Packed(_) | Source::Computed(_) => false,
             Source::Transposed { inner, .. } | Source::Reordered { inner, .. } => inner.has_deltas(),
             Source::Joined(parts) => parts.iter().any(Self::has_deltas),
         };

@@ -58,8 +58,8 @@ pub use sources::Sources;
 pub use templates::Runtime;
 pub use token_file::{RowEntry, TokenFile, Totals};
 pub use tokenizer::{
-    CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TokenKind, Tokenizer,
-    VOCABULARY_FILES, Vocabulary,
+    ADDED_TOKENS, CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, NewToken, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG,
+    TOKENIZER_FILES, TOKENIZER_JSON, TokenKind, Tokenizer, VOCABULARY_FILES, Vocabulary, VocabularyScan,
 };
 
 /// The most bytes that one row of a dataset may have in its file.

@@ -36,7 +36,7 @@ mod tensor_files;
 mod validation;
 mod wrappers;
 
-pub use base::BaseModel;
+pub use base::{BaseModel, GrowthStep};
 pub use batch::{Batch, HeadOutput, Inputs, Label, Noise, RowSeed};
 pub use blocks::ValueHead;
 pub use error::device_error;

@@ -204,11 +204,13 @@ impl Encoder {
 
     fn missing_token_error(&self, token: &str) -> Error {
         let name = self.named_template().map_or("the model's own", |template| template.name);
+        let is_stop_word = self.named_template().is_some_and(|template| template.stop_tokens.contains(&token));
+        let or_add = if is_stop_word { ", or set `resize_vocab: true` to add the token and train it" } else { "" };
         Error::invalid(
             Reason::BadValue,
             format!(
                 "template: {name} needs {token}, which the model's tokenizer lacks; choose the model's template, \
-                 or remove the key to use the one in its files"
+                 or remove the key to use the one in its files{or_add}"
             ),
         )
     }
@@ -285,6 +287,16 @@ impl Encoder {
             }
         };
         Ok(TemplatedChat { tokenize_turn, is_trained, omissions })
+    }
+
+    /// Returns the stop words of the template called `name`, in the order in which LLaMA-Factory adds them to a
+    /// tokenizer.
+    pub fn stop_words(name: &str) -> Result<Vec<&'static str>> {
+        let template = NamedTemplate::find(name)?;
+        let mut words = template.stop_tokens.to_vec();
+        // An end of turn comes first only where it becomes the EOS.
+        words.sort_by_key(|word| template.efficient_eos && template.end_of_turn == Some(word));
+        Ok(words)
     }
 
     /// Returns the tokens that end a reply when sampling. The template's own come first, and then EOS. The last is the

@@ -1,14 +1,18 @@
-//! The tokenizer's files as they are saved: those it was loaded from, with the EOS and chat templates that were trained.
+//! The tokenizer's files as they are saved: those it was loaded from, with the new tokens, the EOS and the chat
+//! templates that were trained.
 
 use std::collections::BTreeMap;
-use std::io::{self, Seek, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 
 use fthost_data::{
-    CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, Encoder, Runtime, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES,
+    ADDED_TOKENS, CHAT_TEMPLATE_FILE, DEFAULT_TEMPLATE, Encoder, Runtime, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG,
+    TOKENIZER_FILES, TOKENIZER_JSON,
 };
 use fthost_files::{Folder, InputFile, OutputDir, Staging};
-use fthost_types::{Bytes, Reason, Result};
+use fthost_types::{Bytes, Error, Reason, Result};
 use indexmap::IndexMap;
+use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
@@ -16,6 +20,37 @@ enum Contents {
     /// The file is opened at the start, so that nothing that happens to the model's folder can fail a save.
     Copy(InputFile),
     Text(String),
+    /// A copy of a file that is too large to hold, with `text` in place of its bytes in `range`.
+    Spliced {
+        input: InputFile,
+        range: Range<u64>,
+        text: String,
+    },
+}
+
+/// Returns `tokenizer.json` with another list of added tokens, for the programs that read that file alone.
+fn with_added_tokens(input: InputFile, tokens: &[Value]) -> Result<Contents> {
+    #[derive(Deserialize)]
+    struct Definition<'a> {
+        #[serde(borrow)]
+        added_tokens: Option<&'a RawValue>,
+    }
+    let mut whole = String::new();
+    let read = (&input.file).rewind().and_then(|()| (&input.file).take(input.len).read_to_string(&mut whole));
+    read.map_err(|cause| Error::io(&input.name, &cause))?;
+    let definition: Definition = serde_json::from_str(&whole).map_err(|cause| Error::io(&input.name, &cause.into()))?;
+    let list = format!("{:#}", json!(tokens));
+    let (start, len, text) = match definition.added_tokens {
+        Some(old) => (old.get().as_ptr().addr() - whole.as_ptr().addr(), old.get().len(), list),
+        None => (whole.find('{').map_or(0, |brace| brace + 1), 0, format!("\"added_tokens\": {list},")),
+    };
+    Ok(Contents::Spliced { input, range: start as u64..(start + len) as u64, text })
+}
+
+fn copy_range(input: &InputFile, range: Range<u64>, out: &mut dyn Write) -> io::Result<()> {
+    let mut file = &input.file;
+    file.seek(SeekFrom::Start(range.start))?;
+    io::copy(&mut file.take(range.end - range.start), out).map(drop)
 }
 
 pub struct TokenizerFiles(BTreeMap<&'static str, Contents>);
@@ -32,6 +67,9 @@ impl TokenizerFiles {
         }
         let Some(encoder) = encoder else { return Ok(files) };
 
+        if let Some(tokens) = encoder.tokenizer().extended_added_tokens() {
+            files.declare_added_tokens(&tokens)?;
+        }
         let changed_keys = encoder.tokenizer().changed_config_keys();
         let mut config_changes: Vec<_> = changed_keys.into_iter().map(|(key, value)| (key, Some(value))).collect();
         if let Some(eos) = encoder.eos_override().and_then(|id| encoder.tokenizer().id_to_token(id)) {
@@ -64,6 +102,18 @@ impl TokenizerFiles {
         Ok(files)
     }
 
+    /// Declares `tokens` in the files besides the config that list added tokens, so that all of them agree.
+    fn declare_added_tokens(&mut self, tokens: &[Value]) -> Result<()> {
+        if let Some(Contents::Copy(input)) = self.0.remove(TOKENIZER_JSON) {
+            self.0.insert(TOKENIZER_JSON, with_added_tokens(input, tokens)?);
+        }
+        if self.0.contains_key(ADDED_TOKENS) {
+            let ids = tokens.iter().filter_map(|token| Some((token["content"].as_str()?, Some(token["id"].clone()))));
+            self.edit(ADDED_TOKENS, ids.collect())?;
+        }
+        Ok(())
+    }
+
     /// Sets or removes keys of a JSON file. The others keep their order, which decides the ids of some added tokens.
     fn edit(&mut self, name: &'static str, changes: Vec<(&str, Option<Value>)>) -> Result<()> {
         let mut keys: IndexMap<String, Box<RawValue>> = match self.0.get(name) {
@@ -76,7 +126,7 @@ impl TokenizerFiles {
                 None => keys.shift_remove(key),
             };
         }
-        let text = serde_json::to_string_pretty(&keys).map_err(|cause| fthost_types::Error::io(name, &cause.into()))?;
+        let text = serde_json::to_string_pretty(&keys).map_err(|cause| Error::io(name, &cause.into()))?;
         self.0.insert(name, Contents::Text(text + "\n"));
         Ok(())
     }
@@ -85,6 +135,7 @@ impl TokenizerFiles {
         let size = |contents: &Contents| match contents {
             Contents::Copy(input) => Bytes(input.len),
             Contents::Text(text) => Bytes::from(text.len()),
+            Contents::Spliced { input, text, .. } => Bytes(input.len) + Bytes::from(text.len()),
         };
         self.0.values().map(size).sum()
     }
@@ -96,6 +147,11 @@ impl TokenizerFiles {
                     (&*file).rewind().and_then(|()| io::copy(&mut &*file, out)).map(drop)
                 }
                 Contents::Text(text) => out.write_all(text.as_bytes()),
+                Contents::Spliced { input, range, text } => {
+                    copy_range(input, 0..range.start, out)?;
+                    out.write_all(text.as_bytes())?;
+                    copy_range(input, range.end..input.len, out)
+                }
             })
         })
     }

@@ -36,10 +36,12 @@ impl<'a> CheckpointWriter<'a> {
     ) -> Result<Self> {
         let model = &settings.model;
         let data = encoder.map_or(&settings.data, Encoder::settings);
+        let vocabulary = &model_files.origin.vocabulary;
         Ok(Self {
             plan,
             adapter_config: lora.peft_config(&model.name_or_path, model.revision.as_deref()),
-            trained_with: TrainedWith::new(&model_files.base, model, data),
+            trained_with: TrainedWith::new(&model_files.base, model, data)
+                .with_vocabulary(&vocabulary.new_tokens, &vocabulary.growth),
             tokenizer: TokenizerFiles::new(&model_files.origin.tokenizer_folder, encoder)?,
         })
     }

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use fthost_config::{DataSettings, ModelSettings, RowKind, Thinking};
-use fthost_data::CHAT_TEMPLATE_FILE;
+use fthost_data::{CHAT_TEMPLATE_FILE, NewToken};
 use fthost_files::{Folder, MAX_SETTINGS_FILE, read_text};
-use fthost_model::{BaseModel, MANIFEST, RopeExtension};
+use fthost_model::{BaseModel, GrowthStep, MANIFEST, RopeExtension};
 use fthost_types::{Error, Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,7 +13,7 @@ use serde_json::Value;
 pub const TRAINED_WITH: &str = "trained_with";
 
 /// Later releases must read every field that is here.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TrainedWith {
     /// Whether the rows were documents, for which no chat template is used.
@@ -31,6 +31,12 @@ pub struct TrainedWith {
     /// The extension of the context that the key `rope_scaling` led to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rope_scaling: Option<RopeExtension>,
+    /// The tokens that were added to the tokenizer, in order, including those of the merged adapters.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub new_tokens: Vec<NewToken>,
+    /// How the model's vocabulary grew. The frozen new rows follow from this, and are not saved.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub vocabulary_growth: Vec<GrowthStep>,
     /// Whether the manifest has no record, so that the fields hold only what could be recovered.
     #[serde(skip)]
     is_recovered: bool,
@@ -48,8 +54,14 @@ impl TrainedWith {
             merged_adapters: model.merged.clone(),
             base_fingerprint: base.fingerprint(),
             rope_scaling: base.spec.rope_extension,
+            new_tokens: Vec::new(),
+            vocabulary_growth: Vec::new(),
             is_recovered: false,
         }
+    }
+
+    pub fn with_vocabulary(self, new_tokens: &[NewToken], growth: &[GrowthStep]) -> Self {
+        Self { new_tokens: new_tokens.to_vec(), vocabulary_growth: growth.to_vec(), ..self }
     }
 
     /// Returns `None` unless fthost saved the adapter.

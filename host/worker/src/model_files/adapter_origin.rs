@@ -1,8 +1,11 @@
-//! What a job takes from the last of its adapters: the tokenizer, the template and the system text.
+//! What a job takes from the last of its adapters: the tokenizer, the template and the system text. The tokens
+//! that all of its adapters and its config add are in `vocabulary`.
 //!
 //! An export, a chat or an evaluation must give the model the prompts that it was trained on. So they take these from
 //! the adapter's folder, and a config only overrides them. A job that trains follows its config, and is told where that
 //! departs from the adapter.
+
+mod vocabulary;
 
 use std::path::Path;
 
@@ -10,8 +13,9 @@ use fthost_config::{DataSettings, Settings};
 use fthost_data::{CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG, Tokenizer, VOCABULARY_FILES};
 use fthost_files::Folder;
 use fthost_model::BaseModel;
-use fthost_types::Result;
+use fthost_types::{Error, Result};
 
+use self::vocabulary::{JobAdapter, JobVocabulary, extend_tokenizer_of};
 use crate::link::Outbox;
 use crate::manifest::TrainedWith;
 use crate::resolver::DatasetResolver;
@@ -32,30 +36,53 @@ pub struct AdapterOrigin {
     is_tokenizer_replaced: bool,
     /// What the adapter was trained with. Only an adapter that fthost saved records that.
     pub trained_with: Option<TrainedWith>,
+    pub vocabulary: JobVocabulary,
     trains: bool,
     notices: Vec<String>,
 }
 
 impl AdapterOrigin {
-    pub fn without_adapter(model: &Folder) -> Self {
-        let tokenizer_folder = model.clone();
-        Self { tokenizer_folder, is_tokenizer_replaced: false, trained_with: None, trains: true, notices: Vec::new() }
+    fn of_model(model: &Folder, trains: bool) -> Self {
+        Self {
+            tokenizer_folder: model.clone(),
+            is_tokenizer_replaced: false,
+            trained_with: None,
+            vocabulary: JobVocabulary::default(),
+            trains,
+            notices: Vec::new(),
+        }
+    }
+
+    /// Works like [`Self::of_job`] for a job that trains, as if its config named no adapter.
+    pub fn without_adapter(model: &Folder, settings: &Settings) -> Result<Self> {
+        Ok(Self { vocabulary: JobVocabulary::of_job(model, model, &[], settings)?, ..Self::of_model(model, true) })
     }
 
     pub fn of_job(resolver: &DatasetResolver, model: &Folder, settings: &Settings) -> Result<Self> {
         let paths: Vec<&Path> =
             settings.model.merged.iter().chain(&settings.model.adapter).map(AsRef::as_ref).collect();
-        let mut origin = Self { trains: settings.trains(), ..Self::without_adapter(model) };
-        if let Some((last, earlier)) = paths.split_last() {
-            let read = resolver.adapter(last).and_then(|adapter| origin.read(&adapter, earlier));
-            read.map_err(|error| error.at("adapter_name_or_path"))?;
+        let at_key = |error: Error| error.at("adapter_name_or_path");
+        let find = |path: &&Path| {
+            let folder = resolver.adapter(path)?;
+            Ok(JobAdapter { trained_with: TrainedWith::read(&folder)?, folder })
+        };
+        let adapters = paths.iter().map(find).collect::<Result<Vec<_>>>().map_err(at_key)?;
+        let mut origin = Self::of_model(model, settings.trains());
+        if let Some(last) = adapters.last() {
+            origin.trained_with.clone_from(&last.trained_with);
+            origin.read(&last.folder, &paths[..paths.len() - 1]).map_err(at_key)?;
         }
+        origin.vocabulary = JobVocabulary::of_job(model, &origin.tokenizer_folder, &adapters, settings)?;
         Ok(origin)
+    }
+
+    /// Loads the job's tokenizer, with its new tokens. `model_type` is that of the model's `config.json`.
+    pub fn load_tokenizer(&self, model_type: &str) -> Result<Tokenizer> {
+        Tokenizer::load_with(&self.tokenizer_folder, model_type, &self.vocabulary.new_tokens)
     }
 
     /// `earlier` are the adapters that the job applies before this one.
     fn read(&mut self, adapter: &Folder, earlier: &[&Path]) -> Result<()> {
-        self.trained_with = TrainedWith::read(adapter)?;
         let needed = self.trained_with.as_ref().map_or(&[][..], |trained| &trained.merged_adapters);
         // Only the folders' own names are compared, since the job may run in another folder than training did.
         if !needed.iter().all(|needed| earlier.iter().any(|given| given.file_name() == needed.file_name())) {
@@ -74,10 +101,12 @@ impl AdapterOrigin {
             return Ok(());
         }
         // fthost saves the model's tokens with the EOS and the chat template of that run. New training must not inherit
-        // those two, so it goes back to the model's folder if the tokens are the same.
-        let is_models_own =
-            || self.trained_with.is_some() && Tokenizer::have_same_tokens(adapter, &self.tokenizer_folder);
-        if !self.trains || !is_models_own() {
+        // those two, so it goes back to the model's folder if the tokens are the same, apart from those it records.
+        let model = &self.tokenizer_folder;
+        let is_models_own = |trained: &TrainedWith| {
+            Tokenizer::have_same_tokens(adapter, model) || extend_tokenizer_of(model, &trained.new_tokens)
+        };
+        if !self.trains || !self.trained_with.as_ref().is_some_and(is_models_own) {
             self.tokenizer_folder = adapter.clone();
             self.is_tokenizer_replaced = self.trains;
         }
@@ -89,7 +118,9 @@ impl AdapterOrigin {
         let wanted = std::mem::replace(&mut self.tokenizer_folder, opened.tokenizer_folder.clone());
         let kept = &self.tokenizer_folder;
         self.is_tokenizer_replaced = false;
-        if wanted.to_string() != kept.to_string() && !Tokenizer::have_same_tokens(&wanted, kept) {
+        let adds_tokens = !self.vocabulary.new_tokens.is_empty();
+        // Where tokens are added, the files differ in those, and `JobVocabulary::keep_rows_of` compares their ids.
+        if wanted.to_string() != kept.to_string() && !adds_tokens && !Tokenizer::have_same_tokens(&wanted, kept) {
             self.notices
                 .push(format!("reset keeps the tokenizer of {kept}; open another trainer for that of {wanted}"));
         }

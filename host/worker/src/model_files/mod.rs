@@ -60,6 +60,7 @@ impl ModelFiles {
         let rope_notices = apply_rope_scaling(&mut spec, settings, origin.trained_with.as_ref())?;
         let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, spec.vocab_size())?;
         let mut base = BaseModel::new(spec, weights)?;
+        base.grow_vocabulary(&origin.vocabulary.growth)?;
         base.merge(merged)?;
         Ok(Self {
             folder,
@@ -101,7 +102,7 @@ impl ModelFiles {
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(&self.origin.tokenizer_folder, &self.base.spec.model_type)
+        self.origin.load_tokenizer(&self.base.spec.model_type)
     }
 
     pub fn encoder(&self, settings: &DataSettings, outbox: &Outbox) -> Result<Encoder> {
@@ -161,6 +162,7 @@ impl ModelFiles {
         let mut notices = Vec::from_iter(self.overruled_lora_keys(&settings.lora, layout));
         notices.extend(experts::notices(settings, layout));
         notices.extend(self.rope_notices.clone());
+        notices.extend(self.origin.vocabulary.notices.clone());
         notices.extend(quantization::notices(&self.base, &settings.model));
         notices.extend(self.base.spec.context_warning(settings.data.cutoff_len));
         if settings.trains() && self.adapter.as_ref().is_some_and(|saved| saved.freezes_b) {

@@ -48,15 +48,16 @@ fn preview_data(
     let sources = resolver.sources(&settings)?.refuse_ranking()?;
     // The rows can be shown before an adapter that the config names has been trained.
     let origin = match AdapterOrigin::of_job(&resolver, &source.folder, &settings) {
-        Err(error) if error.is_not_found() => AdapterOrigin::without_adapter(&source.folder),
+        Err(error) if error.is_not_found() => AdapterOrigin::without_adapter(&source.folder, &settings)?,
         origin => origin?,
     };
+    outbox.notices(origin.vocabulary.notices.clone());
     let ReadingCost { bytes: reading_bytes, note } = sources.reading_cost();
     let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, spec.vocab_size())?;
     with_memory(worker, tokenizer_bytes + reading_bytes, 1, note, || {
-        let tokenizer = Tokenizer::load(&origin.tokenizer_folder, &spec.model_type)?;
+        let tokenizer = origin.load_tokenizer(&spec.model_type)?;
         let encoder = Encoder::new(tokenizer.into(), &origin.data_settings(&settings.data, None, outbox))?;
-        let data = sources.tokenize(&encoder, spec.vocab_size(), |text| outbox.notice(text))?;
+        let data = sources.tokenize(&encoder, origin.vocabulary.vocab_size(&spec), |text| outbox.notice(text))?;
         preview::send_rows(outbox, &data, &encoder, rows, as_text)?;
         outbox.event(Event::LengthHistogram(preview::length_histogram(&data, settings.data.cutoff_len)?));
         Ok(())

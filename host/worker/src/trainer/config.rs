@@ -73,6 +73,7 @@ impl TrainerConfig {
         let mut model_files = ModelFiles::read(&resolver, self.model_files.folder.clone(), &settings)?;
         self.check_same_rope(&model_files)?;
         model_files.reading_cost = resolver.reading_cost(&settings);
+        model_files.origin.vocabulary.keep_rows_of(&self.model_files.origin.vocabulary)?;
         model_files.origin.keep_tokenizer_of(&self.model_files.origin);
         model_files.tokenizer_bytes = self.model_files.tokenizer_bytes;
 

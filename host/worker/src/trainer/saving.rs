@@ -53,11 +53,13 @@ impl Trainer<'_> {
         let optimizer_steps = record.optimizer_steps.filter(|_| settings.trains());
         let mut checkpoint = OpenCheckpoint::open(&folder, optimizer_steps)?;
         checkpoint.adapter.match_to(&model_files.base.spec)?;
+        let trained_with = TrainedWith::read(&folder)?;
+        let vocabulary_notice = model_files.origin.vocabulary.check_loadable(&folder, trained_with.as_ref())?;
         self.check_same_lora(&folder, &checkpoint.adapter.spec)?;
         checkpoint.adapter.check_extras(&lora.layout, &model_files.base)?;
 
-        let rope_notice = changed_rope_notice(&model_files.base.spec, TrainedWith::read(&folder)?.as_ref());
-        self.context.worker.outbox().notices(rope_notice);
+        let rope_notice = changed_rope_notice(&model_files.base.spec, trained_with.as_ref());
+        self.context.worker.outbox().notices(rope_notice.into_iter().chain(vocabulary_notice));
 
         checkpoint.load_into(&mut self.engine)?;
         self.step = record.step;

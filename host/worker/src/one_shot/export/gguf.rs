@@ -52,6 +52,14 @@ impl Export<'_> {
         add_vocabulary(&mut gguf, encoder.tokenizer().vocabulary(base.spec.vocab_size())?);
         add_prompt_format(&mut gguf, base, encoder)?;
         self.outbox.notices(gguf.caveats.clone());
+        let stop_ids = encoder.stop_ids();
+        let mut new_tokens = self.model_files.origin.vocabulary.new_tokens.iter();
+        if let Some(token) = new_tokens.find(|token| token.special && !stop_ids.contains(&token.id)) {
+            self.outbox.notice(format!(
+                "llama.cpp leaves special tokens such as {:?} out of a reply's text, unless it is run with --special",
+                token.text
+            ));
+        }
         if base.spec.is_multimodal() {
             self.outbox.notice("the GGUF file holds only the text model, so it takes no images".to_owned());
         }

@@ -33,6 +33,7 @@ impl Export<'_> {
         model_files.base.check_tie()?;
         outbox.notices(model_files.loading_notices(&model_files.base.check(&[])?));
         outbox.notices(model_files.rope_notices.clone());
+        outbox.notices(model_files.origin.vocabulary.notices.clone());
         let encoder = self.encoder()?;
         self.check_vocabulary(&encoder)?;
         let config = JsonSettings::read(&model_files.folder.open("config.json")?)?;
@@ -78,7 +79,8 @@ impl Export<'_> {
         if let Some(id) = needed.into_iter().find(|id| *id as usize >= vocab_size) {
             let token = tokenizer.id_to_token(id).unwrap_or_default();
             let found = format!("the template needs {token:?}, which is the token {id}, past the model's {vocab_size}");
-            let message = format!("{found}: its tokenizer does not match its weights");
+            let remedy = "to give the token a row, train with `resize_vocab: true`";
+            let message = format!("{found}: its tokenizer does not match its weights; {remedy}");
             return Err(Error::invalid(Reason::BadModel, message));
         }
         if tokenizer.id_count() > vocab_size {

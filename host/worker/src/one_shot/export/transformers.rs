@@ -248,6 +248,7 @@ impl Export<'_> {
         config.values.remove(QUANTIZATION_CONFIG);
         let base = &self.model_files.base;
         base.spec.write_rope_extension(&mut config.values);
+        base.write_vocab_size(&mut config.values);
         let mut changes = Map::new();
         if let Some(eos) = encoder.eos_override() {
             changes.insert("eos_token_id".to_owned(), eos.into());

@@ -38,7 +38,7 @@ mod trained_modules;
 mod validation;
 mod wrappers;
 
-pub use base::BaseModel;
+pub use base::{BaseModel, GrowthStep};
 pub use batch::{Batch, HeadOutput, Inputs, Label, Noise, RowSeed};
 pub use blocks::ValueHead;
 pub use error::device_error;

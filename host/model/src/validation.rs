@@ -52,7 +52,7 @@ impl BaseModel {
         if !self.spec.head.is_tied || !files.contains(&head) {
             return Ok(());
         }
-        let shape = self.spec.embedding.shape();
+        let shape = self.stored_embedding_shape();
         if !files.tensor(&head, &shape)?.equals(&files.tensor(&self.spec.embedding.weight_name(), &shape)?)? {
             let remedy = format!("set {} to false in config.json", self.spec.tie_key());
             return Err(bad_model(format!(
@@ -70,7 +70,6 @@ impl SavedAdapter {
         self.check_same_tokens(&layout.trained_modules, &base.spec)?;
         let mut expected: BTreeSet<_> = layout.tensors().map(|tensor| tensor.name.as_str()).collect();
         expected.extend(layout.trained_modules.tensors.iter().map(|tensor| tensor.name.as_str()));
-        expected.extend(self.tensors.names().filter(|name| self.is_spare_of_copy(name)));
         // Earlier releases of transformers gave Gemma 4's unused projections LoRA too, which changes nothing.
         let is_unused = |name: &str| base.spec.is_unused_kv(name.trim_start_matches("base_model.model."));
         for name in self.tensors.names().filter(|name| !expected.contains(*name) && !is_unused(name)) {
@@ -93,8 +92,10 @@ impl SavedAdapter {
     }
 
     fn repeats_base_tensor(&self, name: &str, base: &BaseModel) -> Result<bool> {
-        let unwrapped = name.trim_start_matches("base_model.model.").replace(".token_adapter", "");
-        let base_name = base.stored_name(&unwrapped.replace(".base_layer", ""));
+        if self.is_resized_copy(name, base)? {
+            return Ok(true);
+        }
+        let base_name = base.stored_name(&name.trim_start_matches("base_model.model.").replace(".base_layer", ""));
         let Some(files) = &base.weight_files else { return Ok(false) };
         let Ok(shape) = files.shape(&base_name) else { return Ok(false) };
         self.tensors.tensor(name, &shape)?.equals(&files.tensor(&base_name, &shape)?)

@@ -1,6 +1,7 @@
 //! The validating wrapper in front of the tuned backends, whose kernels trust their arguments.
 
 mod delta;
+mod dora;
 mod experts;
 
 use crate::attention::sinks_are_valid;
@@ -8,7 +9,7 @@ use crate::buf::refuse_frozen;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, Device,
     Direction, Dropout, Error, Fill, Layout, MAX_HEAD_DIM, MAX_NORM_WIDTH, OffloadSlot, Operand, QkNormRope, Qkv,
-    Result, RopeAngles, SampleTokens, Scan, Sink,
+    Result, RopeAngles, SampleTokens, Scan, Sink, SoftCrossEntropy, TopLogProbs, UniformNoise,
 };
 
 /// A backend that lets an operation through to another only if
@@ -299,6 +300,11 @@ impl<B: Backend> Backend for Checked<B> {
             .glu_backward(gate, up, d_out, activation)
     }
 
+    fn add_noise(&mut self, x: Buf, noise: UniformNoise) -> Result {
+        let valid = x.is_contiguous() && is_column(noise.seeds, x.rows, DType::U32);
+        self.check("add_noise", valid, &[x], &[noise.seeds])?.add_noise(x, noise)
+    }
+
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
         let valid = same_shape(&[out, x]) && is_column(mask.seeds, x.rows, DType::U32);
         self.check("dropout", valid, &[out], &[x, mask.seeds])?.dropout(out, x, mask, accumulate)
@@ -310,6 +316,15 @@ impl<B: Backend> Backend for Checked<B> {
             && same_shape(&[targets, weights, log_probs])
             && soft_cap.is_none_or(|cap| cap > 0.0);
         self.check("cross_entropy", valid, &[logits, log_probs], &[targets, weights])?.cross_entropy(op)
+    }
+
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result {
+        self.check("soft_cross_entropy", op.is_valid(), &[op.logits, op.log_probs], &[op.targets, op.weights])?
+            .soft_cross_entropy(op)
+    }
+
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result {
+        self.check("top_log_probs", op.is_valid(), &[op.ids, op.log_probs], &[op.logits])?.top_log_probs(op)
     }
 
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result {

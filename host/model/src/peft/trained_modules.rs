@@ -127,14 +127,6 @@ impl SavedAdapter {
     pub(crate) fn has_copy_of(&self, module: &str) -> bool {
         self.spec.trained_modules.copies(&format!("{module}.weight"))
     }
-
-    /// Whether the stored tensor `name` is a spare of a module that the adapter replaces whole. PEFT saves the trained
-    /// copy a second time, and the frozen original too, once the vocabulary has been resized.
-    pub(crate) fn is_spare_of_copy(&self, name: &str) -> bool {
-        let endings = [".modules_to_save.weight", ".original_module.weight"];
-        let module = endings.iter().find_map(|ending| name.strip_prefix(PEFT_PREFIX)?.strip_suffix(ending));
-        module.is_some_and(|module| self.has_copy_of(module))
-    }
 }
 
 #[cfg(test)]

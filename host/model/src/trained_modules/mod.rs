@@ -3,6 +3,8 @@
 mod first_values;
 mod selection;
 
+use std::collections::BTreeSet;
+
 use fthost_backend::{Device, Result};
 use serde_json::{Map, Value, json};
 
@@ -71,6 +73,11 @@ impl TrainedModules {
             && with_row().any(|tensor| tensor.module == self.head || tensor.tied_head.is_some())
     }
 
+    /// Whether the tokens that have trained rows are exactly `ids`, in any order.
+    pub fn has_rows_of_exactly(&self, ids: &[u32]) -> bool {
+        self.token_rows().flat_map(|(_, own)| own).collect::<BTreeSet<_>>() == BTreeSet::from_iter(ids)
+    }
+
     /// Whether the embedding or the head is trained whole.
     pub fn copies_embedding_or_head(&self) -> bool {
         self.has_copy_of(self.embedding) || self.has_copy_of(self.head)
@@ -113,7 +120,13 @@ impl TrainedModules {
         }
     }
 
-    /// The modules that are trained whole, for a checkpoint to compare. It is `None` if there are none.
+    /// Describes the trained rows, if there are any. Checkpoints store this text, and compare it.
+    pub fn describe_token_rows(&self) -> Option<String> {
+        let by_module: Vec<_> = self.token_rows().map(|(module, ids)| format!("{ids:?} in {module}")).collect();
+        (!by_module.is_empty()).then(|| by_module.join(" and "))
+    }
+
+    /// Lists the modules that are trained whole, if there are any. Checkpoints store this text, and compare it.
     pub fn describe_copies(&self) -> Option<String> {
         let modules: Vec<_> = self.copies().map(|copy| copy.module.as_str()).collect();
         (!modules.is_empty()).then(|| modules.join(","))

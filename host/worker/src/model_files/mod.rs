@@ -4,12 +4,13 @@ mod adapter_origin;
 mod experts;
 mod quantization;
 mod rope_scaling;
+mod trained_modules;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
-use fthost_config::{DataSettings, LoraSettings, LoraTargets, RowKind, Settings};
+use fthost_config::{DataSettings, LoraSettings, LoraTargets, Settings};
 use fthost_data::{Encoder, ReadingCost, Tokenizer};
 use fthost_engine::{Lora, LoraInit};
 use fthost_files::Folder;
@@ -21,6 +22,7 @@ use fthost_types::{Bytes, Error, Result};
 
 pub use self::adapter_origin::AdapterOrigin;
 pub use self::rope_scaling::{apply_rope_scaling, changed_rope_notice, describe_rope_scaling};
+pub use self::trained_modules::TokenSource;
 use crate::link::Outbox;
 use crate::manifest;
 use crate::resolver::DatasetResolver;
@@ -61,6 +63,7 @@ impl ModelFiles {
         let rope_notices = apply_rope_scaling(&mut spec, settings, origin.trained_with.as_ref())?;
         let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, spec.vocab_size())?;
         let mut base = BaseModel::new(spec, weights)?;
+        base.grow_vocabulary(&origin.vocabulary.growth)?;
         base.merge(merged)?;
         Ok(Self {
             folder,
@@ -85,11 +88,14 @@ impl ModelFiles {
     pub fn lora(&self, settings: &Settings) -> Result<Lora> {
         let (spec, init) = match &self.adapter {
             Some(saved) => (saved.spec.clone(), LoraInit::Saved(Rc::clone(saved))),
-            None => (new_lora_spec(settings), LoraInit::Seed(settings.train.seed)),
+            None => (new_lora_spec(settings, self.new_trained_modules(settings)?), LoraInit::Seed(settings.train.seed)),
         };
         let loraplus_lr_ratio = settings.optimizer.loraplus_lr_ratio;
         let layout = LoraLayout::new(&self.base, &spec)?;
         experts::check_aux_loss(settings, &layout)?;
+        if self.adapter.is_none() {
+            trained_modules::check_quantization(settings, self.base.quantization.is_some(), &layout)?;
+        }
         Ok(Lora { base: Rc::clone(&self.base), layout, init, loraplus_lr_ratio, value_head: None })
     }
 
@@ -102,36 +108,13 @@ impl ModelFiles {
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(&self.origin.tokenizer_folder, &self.base.spec.model_type)
+        self.origin.load_tokenizer(&self.base.spec.model_type)
     }
 
     pub fn encoder(&self, settings: &DataSettings, outbox: &Outbox) -> Result<Encoder> {
         let tokenizer = self.tokenizer()?;
         let settings = self.origin.data_settings(settings, Some(&self.base), outbox);
         Encoder::new(tokenizer.into(), &settings)
-    }
-
-    /// Warns of a base model under a chat template. LoRA on the layers cannot give the template's special tokens a
-    /// meaning if their embeddings were never trained.
-    pub fn untrained_tokens_warning(&self, encoder: &Encoder, settings: &DataSettings) -> Result<Option<String>> {
-        if settings.row_kind() != RowKind::Chat {
-            return Ok(None);
-        }
-        let tokenizer = encoder.tokenizer();
-        let mut special_ids = encoder.minimal_chat_ids()?;
-        special_ids.retain(|id| tokenizer.is_added_token(*id));
-        special_ids.sort_unstable();
-        special_ids.dedup();
-        let untrained = self.base.untrained_tokens(&special_ids)?;
-        let names: Vec<_> = untrained.into_iter().filter_map(|id| tokenizer.id_to_token(id)).collect();
-        if names.is_empty() {
-            return Ok(None);
-        }
-        Ok(Some(format!(
-            "the embeddings of {} look untrained, as in a base model, so it may never learn to stop; take its \
-             instruct model, or a template of plain text such as `template: default`",
-            names.join(", ")
-        )))
     }
 
     /// Says what in the model's folder was not loaded, or was loaded differently from what `config.json` says.
@@ -159,9 +142,11 @@ impl ModelFiles {
 
     /// Says what the user must be told about the config, now that the model and the adapter are known.
     pub fn config_notices(&self, settings: &Settings, layout: &LoraLayout) -> Vec<String> {
-        let mut notices = Vec::from_iter(self.overruled_lora_keys(&settings.lora, layout));
+        let mut notices = Vec::from_iter(self.overruled_lora_keys(settings, layout));
+        notices.extend(self.trained_module_notices(settings, layout));
         notices.extend(experts::notices(settings, layout));
         notices.extend(self.rope_notices.clone());
+        notices.extend(self.origin.vocabulary.notices.clone());
         notices.extend(quantization::notices(&self.base, &settings.model));
         notices.extend(self.base.spec.context_warning(settings.data.cutoff_len));
         if settings.trains() && self.adapter.as_ref().is_some_and(|saved| saved.freezes_b) {
@@ -171,13 +156,15 @@ impl ModelFiles {
     }
 
     /// Names the config's LoRA keys that the saved adapter overrules, if there are any.
-    fn overruled_lora_keys(&self, lora: &LoraSettings, layout: &LoraLayout) -> Option<String> {
+    fn overruled_lora_keys(&self, settings: &Settings, layout: &LoraLayout) -> Option<String> {
+        let lora = &settings.lora;
         let saved = &self.adapter.as_ref()?.spec;
         let differs = [
             ("lora_rank", lora.rank.is_some_and(|rank| rank != saved.rank || !saved.rank_pattern.is_empty())),
             ("lora_alpha", lora.alpha.is_some_and(|alpha| alpha != saved.alpha || !saved.alpha_pattern.is_empty())),
             ("lora_dropout", lora.dropout.is_some_and(|dropout| dropout != saved.dropout)),
             ("lora_target", lora.targets.as_ref().is_some_and(|asked| !layout.has_targets(&as_targets(asked)))),
+            ("additional_target", self.overrules_additional_target(settings, layout)),
             ("use_rslora", lora.rank_stabilized && !saved.rank_stabilized),
         ];
         let keys: Vec<_> = differs.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect();
@@ -214,7 +201,7 @@ fn open_adapter(folder: &Folder, model: &ModelSpec, settings: &Settings) -> Resu
 }
 
 /// A model that is only evaluated gets an adapter without any target, which is the same as no adapter.
-fn new_lora_spec(settings: &Settings) -> LoraSpec {
+fn new_lora_spec(settings: &Settings, trained_modules: TrainedModulesSpec) -> LoraSpec {
     let lora = &settings.lora;
     let rank = lora.rank.unwrap_or(DEFAULT_LORA_RANK);
     let targets = match &lora.targets {
@@ -230,7 +217,7 @@ fn new_lora_spec(settings: &Settings) -> LoraSpec {
         dropout: lora.dropout.unwrap_or(0.0),
         rank_stabilized: lora.rank_stabilized,
         targets,
-        trained_modules: TrainedModulesSpec::default(),
+        trained_modules,
     }
 }
 

@@ -13,7 +13,7 @@ fn wrong_configs_name_the_place_and_the_cause() {
     work.write("rows.jsonl", "{\"instruction\": \"a\", \"output\": \"b\"}\n{\"instruction\": \"a\", \"output\": {}}\n");
     for (arguments, parts) in [
         ("learning_rat=1", &["learning_rat", "did you mean \"learning_rate\""][..]),
-        ("use_dora=true", &["use_dora", "not supported"]),
+        ("pissa_init=true", &["pissa_init", "not supported"]),
         ("do_train=false", &["do_train"]),
         ("model_name_or_path=absent", &["model_name_or_path: absent: no such file"]),
         ("model_name_or_path=data", &["data/config.json: no such file"]),
@@ -60,8 +60,8 @@ fn a_damaged_model_or_adapter_is_named() {
         &["adapter_model.safetensors", "lora_A"],
     );
     check(
-        &|work| work.edit_json("adapter/adapter_config.json", json!({ "use_dora": true })),
-        &["adapter_config.json", "use_dora"],
+        &|work| work.edit_json("adapter/adapter_config.json", json!({ "lora_bias": true })),
+        &["adapter_config.json", "lora_bias"],
     );
     check(
         &|work| work.edit_json("adapter/adapter_config.json", json!({ "target_modules": ".*q_proj" })),

@@ -15,7 +15,7 @@ fn two_hundred_calls_half_of_them_wrong_leave_nothing_behind() {
     work.write("damaged/model.safetensors", &work.read("model/model.safetensors")[..9000]);
     let wrong = [
         (json!({ "lora_rnak": 4 }), "unknown-key"),
-        (json!({ "use_dora": true }), "unsupported"),
+        (json!({ "pissa_init": true }), "unsupported"),
         (json!({ "model_name_or_path": "absent" }), "not-found"),
         (json!({ "model_name_or_path": "damaged" }), "bad-model"),
         (json!({ "dataset": "rows.json" }), "bad-dataset"),

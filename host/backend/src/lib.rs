@@ -19,6 +19,7 @@ mod cuda;
 mod decoding;
 mod delta;
 mod device;
+mod dora;
 mod dropout;
 mod dry_run;
 mod experts;
@@ -46,6 +47,7 @@ pub use cuda::{Architecture, Communicator, Compiled, Compiler, Cuda, Library, Pe
 pub use decoding::{CachedAttention, MAX_SAMPLING_VOCAB, NewestKv, SampleTokens};
 pub use delta::{DeltaOps, DeltaRule, DeltaScan, DeltaShape, MAX_DELTA_DIM};
 pub use device::Device;
+pub use dora::{DoraCorrection, DoraOps, RowNorms, Unbiased};
 pub use dropout::Dropout;
 pub use dry_run::{Costs, DryRun};
 pub use experts::{ExpertOps, ExpertOrder, GroupedMatmul, GroupedWeightGrad, MAX_EXPERTS, MAX_TOP_K, Routing};

@@ -4,7 +4,7 @@ use std::io;
 
 use crate::{
     Activation, AdamW, Attention, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, DeltaOps, Direction,
-    Dropout, Error, ExpertOps, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan,
+    DoraOps, Dropout, Error, ExpertOps, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan,
 };
 
 /// The widest row that every backend can normalize.
@@ -21,7 +21,7 @@ pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> io::Result<()>;
 /// Arithmetic is f32 whatever the buffers hold, except where `matmul` says otherwise. An output may share memory with
 /// an input only where that is stated, and may not be a frozen buffer. A buffer may be [strided](Buf::columns) only
 /// where that is stated. Ids must be in range.
-pub trait Backend: DeltaOps + ExpertOps {
+pub trait Backend: DeltaOps + DoraOps + ExpertOps {
     /// Makes every later `upload` to the frozen region fail. Call [`Device::seal_frozen`](crate::Device::seal_frozen)
     /// instead, which also ends allocation there. A backend behind [`Checked`](crate::Checked) leaves this to it.
     fn refuse_frozen_uploads(&mut self) {}

@@ -78,7 +78,7 @@ impl<'a> Engine<'a> {
         tuning: &'a dyn TuningMethod,
         plan: &Plan,
     ) -> Result<Self> {
-        let state = TrainState::push(device, tuning, plan.trains)?;
+        let state = TrainState::push(device, model, tuning, plan.trains)?;
         let Plan { strategy, sampler, noise, .. } = *plan;
         Ok(Self { device, group, model, state, strategy, sampler, noise, pending_rows: 0 })
     }

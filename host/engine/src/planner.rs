@@ -120,7 +120,7 @@ impl<'a> Planner<'a> {
         let space = SearchSpace::of(environment.device_kind);
         let mut device = DryRun::device(space.costs);
         let model = Model::load(&mut device, workload.base, workload.storage)?;
-        let state = TrainState::push(&mut device, workload.tuning, workload.trains)?;
+        let state = TrainState::push(&mut device, &model, workload.tuning, workload.trains)?;
         let resident = device.used();
         let mut planner = Self { workload, environment, space, device, model, state, resident, sampler: None };
         if workload.samples {

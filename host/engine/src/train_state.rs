@@ -24,7 +24,7 @@ pub(crate) struct TrainState<'a> {
 impl<'a> TrainState<'a> {
     /// Pushes the trained tensors with their first values. If they are `trainable`, it also pushes their gradients and
     /// the optimizer's state.
-    pub fn push(device: &mut Device, tuning: &'a dyn TuningMethod, trainable: bool) -> Result<Self> {
+    pub fn push(device: &mut Device, model: &Model, tuning: &'a dyn TuningMethod, trainable: bool) -> Result<Self> {
         let mut specs = tuning.param_specs();
         let adapter_len = specs.len();
         if let Some(value_head) = tuning.value_head() {
@@ -34,7 +34,7 @@ impl<'a> TrainState<'a> {
         let tensors = params.named_values();
         match tuning.saved_values() {
             Some(saved) => saved.upload(device, &tensors[..adapter_len])?,
-            None => tuning.initialize(device, &params).map_err(device_error)?,
+            None => tuning.initialize(device, model, &params).map_err(device_error)?,
         }
         if let Some(value_head) = tuning.value_head() {
             value_head.initialize(device, &tensors[adapter_len..])?;

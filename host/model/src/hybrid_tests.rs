@@ -161,14 +161,16 @@ impl Tuned {
             alpha_pattern: BTreeMap::new(),
             dropout: 0.1,
             rank_stabilized: false,
+            is_dora: false,
             targets: Targets::All,
         };
         let mut random = Mt::new(2);
         let mut matrices = Vec::new();
         let mut push_matrix = |tensor: &TensorSpec| {
-            let value = device.push(tensor.shape, DType::F32).unwrap();
+            let shape = [tensor.shape[0], tensor.shape[1]];
+            let value = device.push(shape, DType::F32).unwrap();
             device.write(value, &draw(&mut random, value.elements(), 0.3)).unwrap();
-            let weight = Weight { value, grad: Some(device.push_zeroed(tensor.shape, DType::F32).unwrap()) };
+            let weight = Weight { value, grad: Some(device.push_zeroed(shape, DType::F32).unwrap()) };
             matrices.push((tensor.name.clone(), weight));
             weight
         };
@@ -176,7 +178,7 @@ impl Tuned {
         for (salt, module) in (0..).zip(LoraLayout::new(base, &lora).unwrap().modules) {
             let a = push_matrix(&module.a);
             let b = push_matrix(&module.b);
-            loras.push((module.linear, LoraWeights { a, b, scale: module.scale, dropout: 0.1, salt }));
+            loras.push((module.linear, LoraWeights { a, b, magnitude: None, scale: module.scale, dropout: 0.1, salt }));
         }
         Self { model, loras, matrices }
     }

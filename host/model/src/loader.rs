@@ -59,6 +59,8 @@ pub(crate) struct LinearInfo {
     pub id: LinearId,
     pub name: String,
     pub shape: [usize; 2], // [out, in]
+    /// The module's frozen matrix, whose norms DoRA needs. Routed experts have none here.
+    pub matrix: Option<Buf>,
 }
 
 pub(crate) struct Loader<'a> {
@@ -118,7 +120,7 @@ impl<'a> Loader<'a> {
         let mut first_output = 0;
         for MatrixSpec { name, shape } in modules {
             let id = LinearId::new(linear, linear_outputs, first_output);
-            self.linears.push(LinearInfo { id, name: name.clone(), shape: *shape });
+            self.linears.push(LinearInfo { id, name: name.clone(), shape: *shape, matrix: None });
             first_output += shape[0];
         }
         linear

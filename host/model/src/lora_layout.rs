@@ -10,13 +10,13 @@ use crate::error::bad_model;
 use crate::loader::LinearInfo;
 use crate::model::Model;
 use crate::params::LinearId;
-use crate::peft::{ALL, EXPERTS, LoraSpec, Targets, lora_a_name, lora_b_name, names_expert_projection};
+use crate::peft::{ALL, EXPERTS, LoraSpec, Targets, lora_a_name, lora_b_name, magnitude_name, names_expert_projection};
 
-/// A trained matrix, under the name that PEFT gives it.
+/// A trained tensor, under the name that PEFT gives it.
 #[derive(Clone, Debug)]
 pub struct TensorSpec {
     pub name: String,
-    pub shape: [usize; 2],
+    pub shape: Vec<usize>,
 }
 
 /// A linear layer that has LoRA, or one projection of a layer's routed experts.
@@ -27,6 +27,8 @@ pub struct LoraModule {
     pub name: String,
     pub a: TensorSpec, // [experts · rank, in]
     pub b: TensorSpec, // [out, rank · experts]
+    /// DoRA's magnitudes.
+    pub magnitude: Option<TensorSpec>, // [out]
     pub scale: f32,
 }
 
@@ -74,12 +76,18 @@ impl Candidate {
 
 impl LoraModule {
     fn new(linear: &LinearInfo, spec: &LoraSpec) -> Result<Self> {
-        let LinearInfo { id, name, shape } = linear;
+        let LinearInfo { id, name, shape, .. } = linear;
         let mut stored_as = name.clone();
         let mut total_rank = spec.rank_of(name);
         if let Some(stack) = id.experts
             && let Some(wrapper) = spec.wrapper_of(name)
         {
+            if spec.is_dora {
+                return Err(Error::unsupported(format!(
+                    "use_dora is not supported with LoRA on routed experts, since PEFT has no DoRA for them; set it to \
+                     false, or leave `{EXPERTS}` out of lora_target"
+                )));
+            }
             if spec.dropout > 0.0 {
                 return Err(Error::unsupported(format!(
                     "lora_dropout: {} is not supported with LoRA on routed experts, since PEFT could not load the \
@@ -95,8 +103,9 @@ impl LoraModule {
         Ok(Self {
             linear: *id,
             name: name.clone(),
-            a: TensorSpec { name: lora_a_name(&stored_as), shape: [total_rank, inputs] },
-            b: TensorSpec { name: lora_b_name(&stored_as), shape: [outputs, total_rank] },
+            a: TensorSpec { name: lora_a_name(&stored_as), shape: vec![total_rank, inputs] },
+            b: TensorSpec { name: lora_b_name(&stored_as), shape: vec![outputs, total_rank] },
+            magnitude: spec.is_dora.then(|| TensorSpec { name: magnitude_name(name), shape: vec![outputs] }),
             scale: spec.scale_of(name),
         })
     }
@@ -128,9 +137,9 @@ impl LoraLayout {
         Ok(Self { spec: spec.clone(), target_names, modules, candidates, head_name, is_multimodal })
     }
 
-    /// Lists A and then B of each module.
+    /// Lists A, B and any magnitudes of each module.
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &TensorSpec> {
-        self.modules.iter().flat_map(|module| [&module.a, &module.b])
+        self.modules.iter().flat_map(|module| [&module.a, &module.b].into_iter().chain(&module.magnitude))
     }
 
     /// Whether `targets` selects exactly the modules that have LoRA.
@@ -168,9 +177,10 @@ impl LoraLayout {
         if !self.has_routed_experts() || self.modules.iter().any(|module| module.linear.experts.is_some()) {
             return None;
         }
+        let without_dora = if self.spec.is_dora { " and `use_dora: false`" } else { "" };
         Some(format!(
             "lora_target: {asked} leaves out the routed experts, as in LLaMA-Factory; to train them too, set \
-             `lora_target: {asked},{EXPERTS}`"
+             `lora_target: {asked},{EXPERTS}`{without_dora}"
         ))
     }
 
@@ -189,7 +199,7 @@ impl LoraLayout {
 
     /// The contents of the adapter's `adapter_config.json`.
     pub fn peft_config(&self, base_model: &str, revision: Option<&str>) -> Value {
-        let LoraSpec { rank, alpha, dropout, rank_stabilized, .. } = self.spec;
+        let LoraSpec { rank, alpha, dropout, rank_stabilized, is_dora, .. } = self.spec;
         let mut config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -203,7 +213,7 @@ impl LoraLayout {
             "fan_in_fan_out": false,
             "inference_mode": true,
             "use_rslora": rank_stabilized,
-            "use_dora": false,
+            "use_dora": is_dora,
             "modules_to_save": null,
         });
         let target_parameters = target_names(self.candidates.iter().filter(|layer| layer.is_experts));

@@ -36,6 +36,8 @@ pub struct Model {
     weight_buffers: Option<DoubleBuffer>,
     /// The linear layers that may take LoRA, in the order of transformers' modules.
     pub(crate) linears: Vec<LinearInfo>,
+    /// For each layer, the number of `linears` in it and in the layers before it.
+    linears_through_layer: Vec<usize>,
     /// The name and the stored shape of each tensor, in the order of loading.
     pub(crate) loaded_tensors: Vec<(String, Vec<usize>)>,
     /// The tensors that are stored quantized and held as floats, apart from those that an adapter is merged into.
@@ -92,11 +94,13 @@ impl Model {
         let weight_buffers =
             if storage.offload == Offload::All { Some(allocate_weight_buffers(&mut loader, base)?) } else { None };
         let mut layers = Vec::new();
+        let mut linears_through_layer = Vec::new();
         for (index, rope) in layer_ropes.into_iter().enumerate() {
             if let Some(buffers) = &weight_buffers {
                 loader.device.place_frozen(Some(buffers.claim(index)));
             }
             layers.push(load_layer(&mut loader, spec, index, rope)?);
+            linears_through_layer.push(loader.linears.len());
             if let Some(buffers) = &weight_buffers {
                 loader.device.wait_transfers().map_err(device_error)?;
                 buffers.offload(loader.device, index).map_err(device_error)?;
@@ -134,6 +138,7 @@ impl Model {
             weights_hash: loader.hash.finish(),
             unused_tensors: base.unused_tensors(&loader.loaded),
             linears: loader.linears,
+            linears_through_layer,
             loaded_tensors: loader.loaded,
             dequantized_tensors: loader.dequantized,
             has_unquantized_experts: loader.has_unquantized_experts,
@@ -288,6 +293,21 @@ impl Model {
             }
             Ok(())
         })
+    }
+
+    /// Calls `visit` on each module that may take LoRA, at a time when its weights are on the device.
+    pub(crate) fn visit_linears(
+        &self,
+        device: &mut Device,
+        mut visit: impl FnMut(&mut Device, &LinearInfo) -> Result,
+    ) -> Result {
+        let mut start = 0;
+        for (index, &end) in self.linears_through_layer.iter().enumerate() {
+            self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
+            self.linears[start..end].iter().try_for_each(|linear| visit(device, linear))?;
+            start = end;
+        }
+        self.linears[start..].iter().try_for_each(|linear| visit(device, linear))
     }
 
     /// Pushes an empty cache for each layer.

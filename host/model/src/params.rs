@@ -1,10 +1,13 @@
 //! The trained tensors that a pass applies on top of a model's frozen weights.
 
+mod dora;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Result};
 
+pub(crate) use self::dora::FusedDora;
 use crate::blocks::ValueHead;
 
 /// A matrix, with its gradient if it is trained.
@@ -65,6 +68,8 @@ impl LinearId {
 pub struct LoraWeights {
     pub a: Weight, // [rank, in]
     pub b: Weight, // [out, rank]
+    /// DoRA's magnitude for each output. Either all modules of an adapter have one, or none has.
+    pub magnitude: Option<Weight>, // [1, out]
     pub scale: f32,
     /// The probability that dropout zeroes a value of x.
     pub dropout: f32,
@@ -83,6 +88,7 @@ pub struct LoraWeights {
 pub(crate) struct FusedLora {
     pub a: Buf, // [sum of the ranks, in]
     pub b: Buf, // [sum of the outputs, sum of the ranks]
+    pub dora: Option<FusedDora>,
     pub modules: Vec<FusedModule>,
 }
 
@@ -111,7 +117,8 @@ impl FusedLora {
         let (id, first) = loras[0];
         let a = device.push([total_rank, first.a.value.cols()], dtype)?;
         let b = device.push([id.linear_outputs, total_rank], dtype)?;
-        Ok(Self { a, b, modules })
+        let dora = first.magnitude.map(|_| FusedDora::push(device, id.linear_outputs)).transpose()?;
+        Ok(Self { a, b, dora, modules })
     }
 
     /// Returns the block of `b` that holds the B of `module`.
@@ -192,6 +199,8 @@ pub struct ParamBindings {
 impl ParamBindings {
     /// Pushes a copy of the LoRA matrices, in `dtype` and in the layout that the blocks compute with. The copy does not
     /// follow later changes of the values. The linear modules in `loras` must be in the model's order.
+    ///
+    /// If they have DoRA's magnitudes, [`Self::compute_dora_norms`] must follow.
     pub fn push_lora(device: &mut Device, loras: &[(LinearId, LoraWeights)], dtype: DType) -> Result<Self> {
         let mut bindings = Self::default();
         let mut of_modules = Vec::new();
@@ -209,6 +218,9 @@ impl ParamBindings {
                 for module in &fused.modules {
                     copies.push((fused.a.slice(module.ranks.clone()), module.weights.a.value));
                     copies.push((fused.b_of(module), module.weights.b.value));
+                    if let Some((dora, magnitude)) = fused.dora.zip(module.weights.magnitude) {
+                        copies.push((dora.magnitudes.columns(module.outputs.clone()), magnitude.value));
+                    }
                 }
                 let (id, _) = of_linear[0];
                 assert!(id.linear >= bindings.lora.len(), "the modules are out of order");

@@ -120,10 +120,9 @@ fn only_initialisations_that_leave_the_base_model_alone_are_accepted() {
 #[test]
 fn all_that_is_not_plain_lora_is_named_at_once() {
     let work = Workdir::new();
-    let changes =
-        json!({ "use_dora": true, "bias": "all", "modules_to_save": ["lm_head"], "kasa_config": { "beta": 1 } });
+    let changes = json!({ "use_qalora": true, "bias": "all", "lora_bias": true, "kasa_config": { "beta": 1 } });
     work.edit_json("adapter/adapter_config.json", changes);
-    work.train("").fails(2, "invalid", &["use_dora", "bias", "modules_to_save", "kasa_config"]);
+    work.train("").fails(2, "invalid", &["use_qalora", "bias: \"all\"", "lora_bias", "kasa_config"]);
 }
 
 #[test]

@@ -11,10 +11,10 @@ const POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:4d
 fn the_hint_for_another_tools_key_changes_what_is_trained() {
     let work = Workdir::new();
     let whole = work.train("max_steps=1 output_dir=whole").ok();
-    work.train("max_seq_length=24 lora_r=4 load_in_4bit=true use_dora=true optim=adamw_8bit").fails(
+    work.train("max_seq_length=24 lora_r=4 load_in_4bit=true pissa_init=true optim=adamw_8bit").fails(
         2,
         "invalid",
-        &["mean \"cutoff_len\"", "mean \"lora_rank\"", "`quantization_bit: 4`", "use_dora", "adamw_8bit"],
+        &["mean \"cutoff_len\"", "mean \"lora_rank\"", "`quantization_bit: 4`", "pissa_init", "adamw_8bit"],
     );
     let ignored = work.train("max_steps=1 max_length=24 output_dir=ignored").ok();
     assert!(ignored["notices"].to_string().contains("max_length ignored: cutoff_len"), "{ignored}");

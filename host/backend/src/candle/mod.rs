@@ -3,6 +3,7 @@
 
 mod decoding;
 mod delta;
+mod dora;
 mod experts;
 mod mixer;
 mod rope;

@@ -1,6 +1,7 @@
 //! The validating wrapper in front of the tuned backends, whose kernels trust their arguments.
 
 mod delta;
+mod dora;
 mod experts;
 
 use crate::attention::sinks_are_valid;

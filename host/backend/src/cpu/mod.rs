@@ -9,6 +9,7 @@ mod conv;
 mod decoding;
 mod delta;
 mod dispatch;
+mod dora;
 mod dots;
 mod element;
 mod elementwise;

@@ -10,6 +10,7 @@ mod conv;
 mod copy_stream;
 mod decoding;
 mod delta;
+mod dora;
 mod experts;
 mod fused_attention;
 mod gpu;

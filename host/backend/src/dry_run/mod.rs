@@ -1,6 +1,7 @@
 //! The backend that the planner runs a model on, to learn its memory and its work without computing anything.
 
 mod delta;
+mod dora;
 mod experts;
 
 use crate::buf::refuse_frozen;

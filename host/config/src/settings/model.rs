@@ -95,8 +95,8 @@ pub struct LoraSettings {
     pub targets: Option<LoraTargets>,
     /// Whether the scale is α / √r instead, as in rsLoRA (`use_rslora`).
     pub rank_stabilized: bool,
-    /// Whether each output's magnitude is trained apart from its direction, as in DoRA (`use_dora`).
-    pub use_dora: bool,
+    /// Whether each output's magnitude is trained apart from its direction, as in DoRA (`use_dora`, default false).
+    pub use_dora: Option<bool>,
     /// Whether a multimodal model's vision tower gets no adapter (`freeze_vision_tower`, default true).
     pub freeze_vision_tower: bool,
     /// Whether a multimodal model's projector gets no adapter (`freeze_multi_modal_projector`, default true).
@@ -206,7 +206,7 @@ impl LoraSettings {
             dropout: fields.fraction("lora_dropout")?,
             targets: fields.names("lora_target")?.map(targets),
             rank_stabilized: fields.flag("use_rslora")?,
-            use_dora: fields.flag("use_dora")?,
+            use_dora: fields.switch("use_dora")?,
             freeze_vision_tower: fields.switch("freeze_vision_tower")?.unwrap_or(true),
             freeze_projector: fields.switch("freeze_multi_modal_projector")?.unwrap_or(true),
         })

@@ -1,4 +1,5 @@
-//! LoRA: each targeted linear layer gains `scale · B·A`, and only A and B are trained.
+//! LoRA: each targeted linear layer gains `scale · B·A`, and only A and B are trained. DoRA also trains the
+//! magnitude of each of those layers' outputs.
 
 use std::rc::Rc;
 
@@ -12,15 +13,17 @@ use crate::params::{ParamHyperparameters, ParamSpec, Params};
 /// Where an adapter's first values come from.
 pub enum LoraInit {
     /// A is uniform within ±1/√in_features and B is zero, with the numbers that PEFT draws after `set_seed`.
+    /// DoRA's magnitudes are the norms of the frozen weights' rows.
     Seed(u64),
     Saved(Rc<SavedAdapter>),
 }
 
-/// The tensors `2i` and `2i + 1` of [`Params`] are the A and the B of the layout's module `i`.
+/// The tensors `2i` and `2i + 1` of [`Params`] are the A and the B of the layout's module `i`. With DoRA, the
+/// magnitudes follow the last B, in the order of the modules.
 pub struct Lora {
     pub layout: LoraLayout,
     pub init: LoraInit,
-    /// LoRA+ multiplies the learning rate of the B matrices by this. It is 1 for plain LoRA.
+    /// LoRA+ multiplies the learning rate of the B matrices and of DoRA's magnitudes by this. It is 1 for plain LoRA.
     pub loraplus_lr_ratio: f64,
     pub value_head: Option<ValueHeadSpec>,
 }
@@ -29,13 +32,20 @@ impl TuningMethod for Lora {
     fn param_specs(&self) -> Vec<ParamSpec> {
         let declare = |tensor: &TensorSpec, section, lr_ratio| ParamSpec {
             name: tensor.name.clone(),
-            shape: tensor.shape.to_vec(),
+            shape: tensor.shape.clone(),
             section,
             hyperparameters: ParamHyperparameters { lr_ratio, has_weight_decay: true },
         };
         // The As lie together, so that one product gives the gradients of the As of q, k and v.
-        let modules = self.layout.modules.iter();
-        modules.flat_map(|module| [declare(&module.a, 0, 1.0), declare(&module.b, 1, self.loraplus_lr_ratio)]).collect()
+        let mut specs = Vec::new();
+        for module in &self.layout.modules {
+            specs.push(declare(&module.a, 0, 1.0));
+            specs.push(declare(&module.b, 1, self.loraplus_lr_ratio));
+        }
+        // In LLaMA-Factory, LoRA+ gives every vector the rate of B.
+        let magnitudes = self.layout.modules.iter().filter_map(|module| module.magnitude.as_ref());
+        specs.extend(magnitudes.map(|magnitude| declare(magnitude, 1, self.loraplus_lr_ratio)));
+        specs
     }
 
     fn value_head(&self) -> Option<&ValueHeadSpec> {
@@ -49,7 +59,7 @@ impl TuningMethod for Lora {
         }
     }
 
-    fn initialize(&self, device: &mut Device, params: &Params) -> fthost_backend::Result {
+    fn initialize(&self, device: &mut Device, model: &Model, params: &Params) -> fthost_backend::Result {
         let LoraInit::Seed(seed) = self.init else { return Ok(()) };
         let mut random = Mt::new(seed as u32);
         for index in 0..self.layout.modules.len() {
@@ -70,6 +80,10 @@ impl TuningMethod for Lora {
                 Ok(())
             })?;
         }
+        if self.layout.spec.is_dora {
+            device
+                .scope(|device| self.bind(device, model, params, params.values)?.initialize_dora_magnitudes(device))?;
+        }
         Ok(())
     }
 
@@ -80,11 +94,13 @@ impl TuningMethod for Lora {
         params: &Params,
         values: Buf,
     ) -> fthost_backend::Result<ParamBindings> {
+        let first_magnitude = 2 * self.layout.modules.len();
         let mut loras = Vec::new();
         for (index, module) in self.layout.modules.iter().enumerate() {
             let weights = LoraWeights {
                 a: params.weight(2 * index, values),
                 b: params.weight(2 * index + 1, values),
+                magnitude: module.magnitude.is_some().then(|| params.weight(first_magnitude + index, values)),
                 scale: module.scale,
                 dropout: self.layout.spec.dropout as f32,
                 // A resumed run repeats its dropout masks only if each module keeps its salt from release to release.
@@ -92,6 +108,8 @@ impl TuningMethod for Lora {
             };
             loras.push((module.linear, weights));
         }
-        ParamBindings::push_lora(device, &loras, model.activations)
+        let bindings = ParamBindings::push_lora(device, &loras, model.activations)?;
+        bindings.compute_dora_norms(device, model)?;
+        Ok(bindings)
     }
 }

@@ -22,7 +22,7 @@ pub trait TuningMethod {
 
     /// Writes the first values into `params`, which are all zero. The engine calls this only if there are no saved
     /// values. The first values must leave the base model's outputs as they are.
-    fn initialize(&self, device: &mut Device, params: &Params) -> fthost_backend::Result;
+    fn initialize(&self, device: &mut Device, model: &Model, params: &Params) -> fthost_backend::Result;
 
     /// Pushes what the model's blocks need in order to compute with the trained tensors as they are now. `values` is a
     /// flat buffer like `params.values`.

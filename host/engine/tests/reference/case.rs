@@ -82,8 +82,8 @@ impl Rows for RowList {
 
 pub struct Case {
     pub folder: PathBuf,
-    base: BaseModel,
-    lora: Lora,
+    pub base: BaseModel,
+    pub lora: Lora,
     pub storage: Storage,
     pub device_kind: DeviceKind,
     pub cutoff_len: usize,
@@ -137,6 +137,7 @@ impl Case {
             alpha_pattern: BTreeMap::new(),
             dropout,
             rank_stabilized: false,
+            is_dora: false,
             targets,
         };
         self.lora.layout = LoraLayout::new(&self.base, &spec).unwrap();

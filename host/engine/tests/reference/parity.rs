@@ -13,17 +13,17 @@ use serde_json::Value;
 use crate::case::{Case, adamw, families, floats, read_json, relative_error};
 
 /// The limits of `tests/reference/README.md`.
-struct Tolerances {
-    loss: f64,
-    log_prob: f32,
-    gradient: f64,
-    norm: f64,
-    step_loss: f64,
-    step_norm: f64,
-    adapter: f64,
+pub struct Tolerances {
+    pub loss: f64,
+    pub log_prob: f32,
+    pub gradient: f64,
+    pub norm: f64,
+    pub step_loss: f64,
+    pub step_norm: f64,
+    pub adapter: f64,
 }
 
-const F32: Tolerances = Tolerances {
+pub const F32: Tolerances = Tolerances {
     loss: 1e-5,
     log_prob: 1e-4,
     gradient: 1e-4,
@@ -32,7 +32,7 @@ const F32: Tolerances = Tolerances {
     step_norm: 5e-4,
     adapter: 1e-2,
 };
-const BF16: Tolerances = Tolerances {
+pub const BF16: Tolerances = Tolerances {
     loss: 3e-2,
     log_prob: 0.4,
     gradient: 0.15,
@@ -164,7 +164,7 @@ fn every_family_matches_in_bf16() {
 }
 
 /// Runs the calling test again, in a process that has the emulated CUDA driver.
-fn rerun_under_emulated_cuda() {
+pub fn rerun_under_emulated_cuda() {
     let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/with-emulated-cuda"))
         .arg(std::env::current_exe().unwrap())
         .args(["--exact", std::thread::current().name().unwrap()])

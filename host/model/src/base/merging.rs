@@ -5,7 +5,7 @@ use fthost_types::{Bytes, Result};
 use super::BaseModel;
 use crate::expert_weights::ExpertLayout;
 use crate::layer::LayerSpec;
-use crate::peft::{SavedAdapter, lora_a_name, lora_b_name};
+use crate::peft::{SavedAdapter, lora_a_name, lora_b_name, magnitude_name};
 use crate::tensor_files::LoraDelta;
 
 impl BaseModel {
@@ -20,7 +20,11 @@ impl BaseModel {
                 let rank = adapter.spec.rank_of(module);
                 let a = adapter.tensors.tensor(&a_name, &[rank, inputs])?;
                 let b = adapter.tensors.tensor(&lora_b_name(module), &[outputs, rank])?;
-                deltas.push(LoraDelta::of_linear(a, b, rank, adapter.spec.scale_of(module)));
+                let mut delta = LoraDelta::of_linear(a, b, rank, adapter.spec.scale_of(module));
+                if adapter.spec.is_dora {
+                    delta = delta.with_magnitudes(adapter.tensors.tensor(&magnitude_name(module), &[outputs])?, inputs);
+                }
+                deltas.push(delta);
             }
         }
         for adapter in &self.merged {

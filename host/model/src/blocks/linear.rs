@@ -1,14 +1,18 @@
 //! A linear layer, with the LoRA that a pass binds to it.
 
+mod dora;
+
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Operand, Result};
 
+use self::dora::DoraPass;
 use super::lora::LoraPass;
 use crate::loader::{Loader, MatrixSpec};
 use crate::params::{ParamBindings, Weight, add_grad};
 
 /// y = x·Wᵀ + bias + low·Bᵀ, where low = scale · dropout(x)·Aᵀ is LoRA's low-rank activation.
+/// With DoRA, [`DoraPass`] then scales each output.
 ///
 /// Modules that have the same input, such as `q_proj`, `k_proj` and `v_proj`, are fused into one `Linear`. Their
 /// matrices are stacked, and their outputs lie side by side in y.
@@ -36,16 +40,22 @@ impl LinearContext<'_> {
     }
 }
 
-/// The buffer in which a forward keeps LoRA's low-rank activation for the backward. Without one, the backward
-/// computes that activation again.
+/// The buffers in which a forward keeps the adapter's activations for the backward, which computes again whatever has
+/// no buffer.
 #[derive(Clone, Copy)]
-pub(crate) struct KeptLow(Option<Buf>); // [tokens, rank]
+pub(crate) struct KeptLow {
+    /// LoRA's low-rank activation.
+    low: Option<Buf>, // [tokens, rank]
+    /// The output that DoRA scales.
+    unscaled: Option<Buf>, // [tokens, out]
+}
 
 impl KeptLow {
-    pub const NONE: Self = Self(None);
+    pub const NONE: Self = Self { low: None, unscaled: None };
 
     pub fn slice(self, rows: Range<usize>) -> Self {
-        Self(self.0.map(|low| low.slice(rows)))
+        let slice = |kept: Buf| kept.slice(rows.clone());
+        Self { low: self.low.map(slice), unscaled: self.unscaled.map(slice) }
     }
 }
 
@@ -53,8 +63,11 @@ impl KeptLow {
 #[must_use]
 pub(crate) struct WeightGrads<'a> {
     linear: &'a Linear,
+    context: LinearContext<'a>,
     dys: Vec<Buf>,
-    /// The layer's LoRA, with d_low = scale · dy·B.
+    /// The gradient for low·Bᵀ. It is `dys` itself, unless DoRA scales it.
+    lora_dys: Vec<Buf>,
+    /// The layer's LoRA, with d_low = scale · lora_dy·B.
     lora: Option<(LoraPass<'a>, Buf)>,
 }
 
@@ -106,8 +119,21 @@ impl Linear {
     }
 
     fn load_fused(loader: &mut Loader, modules: &[MatrixSpec], has_bias: bool) -> fthost_types::Result<Self> {
+        Ok(Self::load_without_lora(loader, modules, has_bias)?.registered(loader, modules))
+    }
+
+    /// Records the layer's `modules` as ones that may take LoRA, each with its rows of W.
+    fn registered(self, loader: &mut Loader, modules: &[MatrixSpec]) -> Self {
+        let first_module = loader.linears.len();
         let index = Some(loader.register_linear(modules));
-        Ok(Self { index, ..Self::load_without_lora(loader, modules, has_bias)? })
+        for (number, module) in loader.linears[first_module..].iter_mut().enumerate() {
+            let first_row = module.id.first_output;
+            module.matrix = Some(match &self.parts[..] {
+                [stacked] => stacked.value.slice(first_row..first_row + module.shape[0]),
+                separate => separate[number].value,
+            });
+        }
+        Self { index, ..self }
     }
 
     pub fn load_without_lora(
@@ -134,7 +160,7 @@ impl Linear {
     /// Lets a layer of one module take LoRA, under the name of that module.
     pub fn taking_lora(self, loader: &mut Loader, name: String) -> Self {
         let shape = [self.outputs(), self.parts[0].value.cols()];
-        Self { index: Some(loader.register_linear(&[MatrixSpec { name, shape }])), ..self }
+        self.registered(loader, &[MatrixSpec { name, shape }])
     }
 
     /// Makes a layer without a bias from a matrix that is loaded already. It may take LoRA.
@@ -153,9 +179,12 @@ impl Linear {
         device.push([tokens, self.outputs()], self.activations)
     }
 
-    /// Pushes a buffer for low, if the pass gives this layer LoRA.
+    /// Pushes what a forward keeps for the backward, if the pass gives this layer LoRA.
     pub fn push_low(&self, device: &mut Device, context: LinearContext, tokens: usize) -> Result<KeptLow> {
-        Ok(KeptLow(self.lora(context).map(|lora| lora.push_low(device, tokens)).transpose()?))
+        let low = self.lora(context).map(|lora| lora.push_low(device, tokens)).transpose()?;
+        let keeps_unscaled = DoraPass::new(self, context).is_some_and(|dora| dora.is_trained());
+        let unscaled = keeps_unscaled.then(|| self.push_output(device, tokens)).transpose()?;
+        Ok(KeptLow { low, unscaled })
     }
 
     fn lora<'a>(&self, context: LinearContext<'a>) -> Option<LoraPass<'a>> {
@@ -164,15 +193,41 @@ impl Linear {
 
     /// Cuts `ys` where the parts of W meet, and returns each piece with its rows of W and its columns of y.
     fn with_weights(&self, ys: &[Buf]) -> Vec<(Buf, Weight, Range<usize>)> {
+        self.with_weights_within(ys, 0..self.outputs())
+    }
+
+    /// Works like [`Self::with_weights`], for the `wanted` columns of y alone.
+    fn with_weights_within(&self, ys: &[Buf], wanted: Range<usize>) -> Vec<(Buf, Weight, Range<usize>)> {
         let mut pieces = Vec::new();
         let mut start = 0;
         for part in &self.parts {
-            for (y, columns) in columns_within(ys, start..start + part.value.rows()) {
+            let end = start + part.value.rows();
+            for (y, columns) in columns_within(ys, wanted.start.max(start)..wanted.end.min(end)) {
                 pieces.push((y, part.slice(columns.start - start..columns.end - start), columns));
             }
-            start += part.value.rows();
+            start = end;
         }
         pieces
+    }
+
+    /// Writes the `wanted` columns of x·Wᵀ + bias + low·Bᵀ to those of `ys`. `lora_factors` are low and B.
+    fn write_products(
+        &self,
+        device: &mut Device,
+        x: Buf,
+        lora_factors: Option<(Buf, Buf)>,
+        ys: &[Buf],
+        wanted: Range<usize>,
+    ) -> Result {
+        for (y, weight, columns) in self.with_weights_within(ys, wanted) {
+            let mut terms = vec![(x.n(), weight.value.t())];
+            if let Some((low, b)) = lora_factors {
+                terms.push((low.n(), b.slice(columns.clone()).t()));
+            }
+            let bias = self.bias.map(|bias| bias.columns(columns));
+            device.matmul(y, 1.0, &terms, bias.as_slice())?;
+        }
+        Ok(())
     }
 
     /// Writes y to `ys`, which share its columns out in order. One buffer is fastest, since it takes one product.
@@ -180,20 +235,16 @@ impl Linear {
         device.scope(|device| {
             let mut lora_factors = None;
             if let Some(lora) = self.lora(context) {
-                let low = match keep.0 {
+                let low = match keep.low {
                     Some(low) => low,
                     None => lora.push_low(device, x.rows())?,
                 };
                 lora.project_down(device, x, low)?;
                 lora_factors = Some((low, lora.fused.b));
             }
-            for (y, weight, columns) in self.with_weights(ys) {
-                let mut terms = vec![(x.n(), weight.value.t())];
-                if let Some((low, b)) = lora_factors {
-                    terms.push((low.n(), b.slice(columns.clone()).t()));
-                }
-                let bias = self.bias.map(|bias| bias.columns(columns));
-                device.matmul(y, 1.0, &terms, bias.as_slice())?;
+            self.write_products(device, x, lora_factors, ys, 0..self.outputs())?;
+            if let Some((dora, (low, _))) = DoraPass::new(self, context).zip(lora_factors) {
+                dora.scale_outputs(device, x, low, ys, keep.unscaled)?;
             }
             Ok(())
         })
@@ -213,7 +264,7 @@ impl Linear {
     }
 
     /// Runs the first half of a backward, which does not need x: dx = dy·W + dropout(d_low·A), where
-    /// d_low = scale · dy·B.
+    /// d_low = scale · dy·B. [`DoraPass`] has the formulas for DoRA.
     pub fn input_grad<'a>(
         &'a self,
         device: &mut Device,
@@ -222,37 +273,45 @@ impl Linear {
         dx: Option<Buf>,
     ) -> Result<WeightGrads<'a>> {
         let dys = dys.iter().map(|dy| cast(device, *dy, self.activations)).collect::<Result<Vec<_>>>()?;
+        let dora = DoraPass::new(self, context);
+        let lora_dys = match &dora {
+            Some(dora) => dora.push_scaled_grads(device, &dys)?,
+            None => dys.clone(),
+        };
         let mut lora_and_d_low = None;
         if let Some(lora) = self.lora(context) {
             let d_low = lora.push_low(device, dys[0].rows())?;
             // A product for each module skips the zeros of the fused B.
             for module in &lora.fused.modules {
                 let b = lora.fused.b.columns(module.ranks.clone());
-                let pieces = columns_within(&dys, module.outputs.clone());
+                let pieces = columns_within(&lora_dys, module.outputs.clone());
                 let terms: Vec<_> = pieces.into_iter().map(|(dy, rows)| (dy.n(), b.slice(rows).n())).collect();
                 device.matmul(d_low.columns(module.ranks.clone()), module.weights.scale, &terms, &[])?;
             }
             lora_and_d_low = Some((lora, d_low));
         }
         if let Some(dx) = dx {
-            let mut terms: Vec<(Operand, Operand)> = Vec::new();
-            for (dy, weight, _) in self.with_weights(&dys) {
-                terms.push((dy.n(), weight.value.n()));
-            }
+            let through_weights = |dys: &[Buf]| -> Vec<(Operand, Operand)> {
+                self.with_weights(dys).into_iter().map(|(dy, weight, _)| (dy.n(), weight.value.n())).collect()
+            };
             match &lora_and_d_low {
                 // Under dropout, d_low·A must go through the masks, so it cannot join the sum with dy·W.
                 Some((lora, d_low)) if lora.has_masks() => {
-                    device.matmul(dx, 1.0, &terms, &[])?;
-                    lora.add_masked_input_grad(device, *d_low, dx)?;
+                    device.matmul(dx, 1.0, &through_weights(&dys), &[])?;
+                    match &dora {
+                        Some(dora) => dora.add_masked_input_grad(device, &dys, *d_low, dx)?,
+                        None => lora.add_masked_input_grad(device, *d_low, dx)?,
+                    }
                 }
                 Some((lora, d_low)) => {
+                    let mut terms = through_weights(&lora_dys);
                     terms.push((d_low.n(), lora.fused.a.n()));
                     device.matmul(dx, 1.0, &terms, &[])?;
                 }
-                None => device.matmul(dx, 1.0, &terms, &[])?,
+                None => device.matmul(dx, 1.0, &through_weights(&dys), &[])?,
             }
         }
-        Ok(WeightGrads { linear: self, dys, lora: lora_and_d_low })
+        Ok(WeightGrads { linear: self, context, dys, lora_dys, lora: lora_and_d_low })
     }
 }
 
@@ -263,17 +322,20 @@ impl WeightGrads<'_> {
             add_grad(device, weight.grad, dy.t(), x.n())?;
         }
         let Some((lora, d_low)) = self.lora else { return Ok(()) };
-        let low = match kept.0 {
+        let low = match kept.low {
             Some(low) => low,
             None => lora.push_low(device, x.rows())?,
         };
-        lora.add_a_grad(device, x, d_low, kept.0.is_none().then_some(low))?;
+        lora.add_a_grad(device, x, d_low, kept.low.is_none().then_some(low))?;
         for module in &lora.fused.modules {
             let first = module.outputs.start;
-            for (dy, columns) in columns_within(&self.dys, module.outputs.clone()) {
+            for (dy, columns) in columns_within(&self.lora_dys, module.outputs.clone()) {
                 let b = module.weights.b.slice(columns.start - first..columns.end - first);
                 add_grad(device, b.grad, dy.t(), low.columns(module.ranks.clone()).n())?;
             }
+        }
+        if let Some(dora) = DoraPass::new(self.linear, self.context) {
+            dora.add_magnitude_grads(device, x, low, &self.dys, kept.unscaled)?;
         }
         Ok(())
     }

@@ -89,7 +89,7 @@ fn run(setup: Setup, groups: &[std::ops::Range<usize>]) -> (Vec<Vec<f32>>, u64) 
         let a_grad = a_grads.slice(first_rank..first_rank + rank);
         let a = Weight { value: push_random(device, a_grad.shape()), grad: Some(a_grad) };
         let b = Weight { value: push_random(device, b_grad.shape()), grad: Some(b_grad) };
-        loras.push((module.id, LoraWeights { a, b, scale, dropout: setup.dropout, salt }));
+        loras.push((module.id, LoraWeights { a, b, magnitude: None, scale, dropout: setup.dropout, salt }));
         grads.push(b_grad);
         first_rank += rank;
     }

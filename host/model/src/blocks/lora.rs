@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, Device, Dropout, Result};
 
-use crate::params::{FusedLora, add_grad};
+use crate::params::{FusedLora, FusedModule, add_grad};
 
 /// Rows of the fused A that one product can serve, because they have the same input and the same scale.
 struct Group {
@@ -28,14 +28,29 @@ impl Group {
         };
         Some(Self { ranks: self.ranks.start..next.ranks.end, a_grad, ..*self })
     }
+}
 
-    /// Pushes dropout(x), or returns `x` itself if there is no mask.
-    fn dropped(&self, device: &mut Device, x: Buf) -> Result<Buf> {
-        let Some(mask) = self.mask else { return Ok(x) };
-        let dropped = device.push_like(x)?;
-        device.dropout(dropped, x, mask, false)?;
-        Ok(dropped)
+/// Pushes dropout(x), or returns `x` itself if there is no mask.
+pub(super) fn push_dropped(device: &mut Device, x: Buf, mask: Option<Dropout>) -> Result<Buf> {
+    let Some(mask) = mask else { return Ok(x) };
+    let dropped = device.push_like(x)?;
+    device.dropout(dropped, x, mask, false)?;
+    Ok(dropped)
+}
+
+/// Computes dx += dropout(`unmasked`), which is the backward of [`push_dropped`].
+pub(super) fn add_through_mask(device: &mut Device, dx: Buf, unmasked: Buf, mask: Option<Dropout>) -> Result {
+    match mask {
+        Some(mask) => device.dropout(dx, unmasked, mask, true),
+        None => device.add(dx, unmasked),
     }
+}
+
+/// Returns the module's dropout mask. It has one only if the pass has `dropout_seeds`.
+pub(super) fn mask_of(module: &FusedModule, dropout_seeds: Option<Buf>) -> Option<Dropout> {
+    let weights = &module.weights;
+    let seeds = dropout_seeds.filter(|_| weights.dropout > 0.0)?;
+    Some(Dropout { rate: weights.dropout, seeds, salt: weights.salt })
 }
 
 /// The LoRA of one linear layer during one pass.
@@ -51,12 +66,7 @@ impl<'a> LoraPass<'a> {
         let mut groups: Vec<Group> = Vec::new();
         for module in &fused.modules {
             let weights = &module.weights;
-            let mask = match dropout_seeds {
-                Some(seeds) if weights.dropout > 0.0 => {
-                    Some(Dropout { rate: weights.dropout, seeds, salt: weights.salt })
-                }
-                _ => None,
-            };
+            let mask = mask_of(module, dropout_seeds);
             let group = Group { ranks: module.ranks.clone(), scale: weights.scale, mask, a_grad: weights.a.grad };
             if let Some(last) = groups.last_mut()
                 && let Some(merged) = last.merged(&group)
@@ -78,7 +88,7 @@ impl<'a> LoraPass<'a> {
     pub fn project_down(&self, device: &mut Device, x: Buf, low: Buf) -> Result {
         for group in &self.groups {
             device.scope(|device| {
-                let dropped = group.dropped(device, x)?;
+                let dropped = push_dropped(device, x, group.mask)?;
                 self.project_group_down(device, group, dropped, low)
             })?;
         }
@@ -102,10 +112,7 @@ impl<'a> LoraPass<'a> {
             for group in &self.groups {
                 let term = (d_low.columns(group.ranks.clone()).n(), self.fused.a.slice(group.ranks.clone()).n());
                 device.matmul(unmasked, 1.0, &[term], &[])?;
-                match group.mask {
-                    Some(mask) => device.dropout(dx, unmasked, mask, true)?,
-                    None => device.add(dx, unmasked)?,
-                }
+                add_through_mask(device, dx, unmasked, group.mask)?;
             }
             Ok(())
         })
@@ -115,7 +122,7 @@ impl<'a> LoraPass<'a> {
     pub fn add_a_grad(&self, device: &mut Device, x: Buf, d_low: Buf, missing_low: Option<Buf>) -> Result {
         for group in &self.groups {
             device.scope(|device| {
-                let dropped = group.dropped(device, x)?;
+                let dropped = push_dropped(device, x, group.mask)?;
                 if let Some(low) = missing_low {
                     self.project_group_down(device, group, dropped, low)?;
                 }

@@ -1,4 +1,4 @@
-//! Reads PEFT's `adapter_config.json`. Whatever adds scale · B·A to some linear layers is plain LoRA, and is accepted.
+//! Reads PEFT's `adapter_config.json`. It accepts whatever adds scale · B·A to some linear layers, and DoRA.
 
 use std::collections::BTreeMap;
 use std::io::Seek;
@@ -33,7 +33,8 @@ const VARIANTS: [&str; 5] =
 
 /// Keys that look like variants but are not refused: each is honoured, or only configures an `init_lora_weights`
 /// or the way in which PEFT runs.
-const HARMLESS_SWITCHES: [&str; 8] = [
+const HARMLESS_SWITCHES: [&str; 9] = [
+    "use_dora",
     "use_rslora",
     "eva_config",
     "loftq_config",
@@ -85,7 +86,7 @@ impl PeftConfig {
     }
 }
 
-/// Refuses an adapter that is not plain LoRA, and names every setting that makes it so.
+/// Refuses an adapter that is neither plain LoRA nor DoRA, and names every setting that makes it so.
 fn refuse_variants(settings: &JsonSettings) -> Result<()> {
     settings.require::<String>("peft_type")?;
     let is_variant = |(key, value): &(&String, &Value)| match key.as_str() {
@@ -108,7 +109,7 @@ fn refuse_variants(settings: &JsonSettings) -> Result<()> {
     }
     let named: Vec<_> = variants.iter().map(|(key, value)| format!("{key}: {value}")).collect();
     let verb = if named.len() == 1 { "is" } else { "are" };
-    let mut message = format!("{} {verb} not supported; only plain LoRA is", named.join(", "));
+    let mut message = format!("{} {verb} not supported; only LoRA and DoRA are", named.join(", "));
     if variants.iter().any(|(key, _)| *key == "init_lora_weights") {
         message += &format!(
             ". Only true, false, {} are known to leave the base model's weights as they are",
@@ -212,6 +213,7 @@ fn read_spec(settings: &JsonSettings, patterns: &Patterns, modules: &[&str]) -> 
         alpha_pattern: resolve("alpha_pattern", patterns.alpha_pattern.as_ref(), modules, alpha)?,
         dropout: settings.get("lora_dropout")?.unwrap_or(0.0),
         rank_stabilized: settings.get("use_rslora")?.unwrap_or(false),
+        is_dora: settings.get("use_dora")?.unwrap_or(false),
         targets: Targets::Saved(Box::new(read_targets(settings)?)),
     };
     let ranks_are_valid = spec.rank_pattern.values().chain([&spec.rank]).all(|rank| (1..=MAX_RANK).contains(rank));

@@ -10,7 +10,7 @@ mod targets;
 
 pub(crate) use experts::{EXPERTS, names_expert_projection};
 pub use saved::{ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, MANIFEST, SavedAdapter};
-pub(crate) use saved::{lora_a_name, lora_b_name};
+pub(crate) use saved::{lora_a_name, lora_b_name, magnitude_name};
 pub use spec::LoraSpec;
 pub(crate) use targets::ALL;
 pub use targets::Targets;

@@ -21,6 +21,8 @@ pub const ADAPTER_FILES: [&str; 2] = [ADAPTER_WEIGHTS, "adapter_model.bin"];
 
 /// What PEFT puts before a module's name in the names of an adapter's tensors.
 pub(super) const PEFT_PREFIX: &str = "base_model.model.";
+/// What PEFT puts after a module's name in the name of DoRA's magnitudes.
+const MAGNITUDE_SUFFIX: &str = ".lora_magnitude_vector";
 
 /// PEFT's name for the A matrix of a module.
 pub(crate) fn lora_a_name(module: &str) -> String {
@@ -30,6 +32,23 @@ pub(crate) fn lora_a_name(module: &str) -> String {
 /// PEFT's name for the B matrix of a module.
 pub(crate) fn lora_b_name(module: &str) -> String {
     format!("{PEFT_PREFIX}{module}.lora_B.weight")
+}
+
+/// PEFT's name for DoRA's magnitudes of a module.
+pub(crate) fn magnitude_name(module: &str) -> String {
+    format!("{PEFT_PREFIX}{module}{MAGNITUDE_SUFFIX}")
+}
+
+/// PEFT also loads magnitudes under their name in its own modules, which ends in `.weight`. This drops that ending.
+fn rename_magnitudes(tensors: &mut TensorFiles) {
+    let shortened = |name: &str| {
+        let short = name.strip_suffix(".weight").filter(|short| short.ends_with(MAGNITUDE_SUFFIX))?;
+        Some((name.to_owned(), short.to_owned()))
+    };
+    let renamings: Vec<_> = tensors.names().filter_map(shortened).collect();
+    for (stored, short) in renamings {
+        tensors.rename(&stored, &short);
+    }
 }
 
 /// The module whose A matrix has this name.
@@ -63,7 +82,8 @@ impl SavedAdapter {
             Err(absent) if absent.is_not_found() => folder.open_if_present(pytorch)?.ok_or(absent)?,
             opened => opened?,
         };
-        let tensors = TensorFiles::of_file(prepare(weights)?)?;
+        let mut tensors = TensorFiles::of_file(prepare(weights)?)?;
+        rename_magnitudes(&mut tensors);
         let mut adapted = Vec::new();
         let mut a_columns = BTreeMap::new();
         for module in tensors.names().filter_map(module_of) {

@@ -15,6 +15,8 @@ pub struct LoraSpec {
     pub dropout: f64,
     /// Whether the adapter is rsLoRA, which PEFT calls `use_rslora`.
     pub rank_stabilized: bool,
+    /// Whether each output has a trained magnitude too, which PEFT calls `use_dora`.
+    pub is_dora: bool,
     pub targets: Targets,
 }
 

@@ -178,6 +178,7 @@ impl ModelFiles {
             ("lora_dropout", lora.dropout.is_some_and(|dropout| dropout != saved.dropout)),
             ("lora_target", lora.targets.as_ref().is_some_and(|asked| !layout.has_targets(&as_targets(asked)))),
             ("use_rslora", lora.rank_stabilized && !saved.rank_stabilized),
+            ("use_dora", lora.use_dora.is_some_and(|is_dora| is_dora != saved.is_dora)),
         ];
         let keys: Vec<_> = differs.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect();
         if keys.is_empty() {
@@ -228,6 +229,7 @@ fn new_lora_spec(settings: &Settings) -> LoraSpec {
         alpha_pattern: BTreeMap::new(),
         dropout: lora.dropout.unwrap_or(0.0),
         rank_stabilized: lora.rank_stabilized,
+        is_dora: settings.trains() && lora.use_dora.unwrap_or(false),
         targets,
     }
 }

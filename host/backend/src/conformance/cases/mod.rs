@@ -4,6 +4,7 @@
 mod attention;
 mod decoding;
 mod delta;
+mod dora;
 mod experts;
 mod matmul;
 mod quantized;
@@ -26,6 +27,7 @@ pub(super) fn all_cases() -> impl Iterator<Item = Entry> {
         attention::CASES,
         scan::CASES,
         delta::CASES,
+        dora::CASES,
         experts::CASES,
         decoding::CASES,
         rope::CASES,

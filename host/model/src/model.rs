@@ -177,10 +177,7 @@ impl Model {
 
     /// Writes `inputs.log_probs`. It needs less memory than [`Self::forward_backward`].
     pub fn forward(&self, device: &mut Device, params: &ParamBindings, inputs: &Inputs, strategy: &Strategy) -> Result {
-        device.scope(|device| {
-            let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, outputs| {
-                self.layers[index].forward(device, pass, x, outputs)
-            })?;
+        self.forward_with_head(device, params, inputs, strategy, |device, x| {
             self.run_head(device, params, inputs, strategy, x, None)
         })
     }
@@ -193,7 +190,9 @@ impl Model {
         inputs: &Inputs,
         strategy: &Strategy,
     ) -> Result {
-        self.forward_then_backward(device, params, inputs, strategy, |_, _| Ok(()))
+        self.forward_backward_with_head(device, params, inputs, strategy, |device, x, dx| {
+            self.run_head(device, params, inputs, strategy, x, Some(dx))
+        })
     }
 
     /// Works like [`Self::forward_backward`], for weights that depend on the outputs. The head runs twice: first it
@@ -206,9 +205,10 @@ impl Model {
         strategy: &Strategy,
         write_weights: impl FnOnce(&mut Device) -> Result,
     ) -> Result {
-        self.forward_then_backward(device, params, inputs, strategy, |device, x| {
+        self.forward_backward_with_head(device, params, inputs, strategy, |device, x, dx| {
             self.run_head(device, params, inputs, strategy, x, None)?;
-            write_weights(device)
+            write_weights(device)?;
+            self.run_head(device, params, inputs, strategy, x, Some(dx))
         })
     }
 
@@ -230,14 +230,32 @@ impl Model {
         }
     }
 
-    /// `after_layers` gets the last layer's output, before the head and the backward pass run.
-    fn forward_then_backward(
+    /// Runs the layers forward, and gives the last one's output to `head`.
+    pub(crate) fn forward_with_head(
         &self,
         device: &mut Device,
         params: &ParamBindings,
         inputs: &Inputs,
         strategy: &Strategy,
-        after_layers: impl FnOnce(&mut Device, Buf) -> Result,
+        head: impl FnOnce(&mut Device, Buf) -> Result,
+    ) -> Result {
+        device.scope(|device| {
+            let x = self.push_hidden_states(device, params, inputs, strategy, |device, pass, index, x, outputs| {
+                self.layers[index].forward(device, pass, x, outputs)
+            })?;
+            head(device, x)
+        })
+    }
+
+    /// Runs the layers forward and backward. In between, `head` gets the last layer's output, and a buffer to which it
+    /// writes the loss's gradient for that output.
+    pub(crate) fn forward_backward_with_head(
+        &self,
+        device: &mut Device,
+        params: &ParamBindings,
+        inputs: &Inputs,
+        strategy: &Strategy,
+        head: impl FnOnce(&mut Device, Buf, Buf) -> Result,
     ) -> Result {
         device.scope(|device| {
             let linear = LinearContext { params, dropout_seeds: inputs.layer_dropout() };
@@ -277,10 +295,9 @@ impl Model {
             }
 
             let x = x.finish(device)?;
-            after_layers(device, x)?;
             // Nothing is pending any more, so the shared buffer is free for the stream's gradient.
             let dx = mlp_input;
-            self.run_head(device, params, inputs, strategy, x, Some(dx))?;
+            head(device, x, dx)?;
             device.wait_transfers()?;
             for (index, (x, kept)) in saved.into_iter().enumerate().rev() {
                 self.wait_and_prefetch(device, input_buffers.as_ref(), index, index.checked_sub(1))?;

@@ -5,13 +5,18 @@ use std::io;
 
 use candle_core::Tensor as Matrix;
 
+use super::source::Source;
 use super::tensor::{HashSink, Tensor};
 
 /// A function that works like [`LoraDelta::add_to`].
 type AddTo<'a> = dyn Fn(usize, &mut [f32], HashSink) -> io::Result<()> + 'a;
 
 /// What a merged adapter adds to one tensor.
-pub(crate) struct LoraDelta<'a>(Box<AddTo<'a>>);
+pub(crate) struct LoraDelta<'a> {
+    add_to: Box<AddTo<'a>>,
+    /// The length of the tensor's rows, if the delta must be given whole ones.
+    whole_row_len: Option<usize>,
+}
 
 impl<'a> LoraDelta<'a> {
     /// Makes the delta of a linear layer's matrix.
@@ -21,13 +26,60 @@ impl<'a> LoraDelta<'a> {
     }
 
     pub fn from_fn(add_to: impl Fn(usize, &mut [f32], HashSink) -> io::Result<()> + 'a) -> Self {
-        Self(Box::new(add_to))
+        Self { add_to: Box::new(add_to), whole_row_len: None }
+    }
+
+    /// Makes this delta DoRA's: once it is added, each row of `cols` values is scaled so that its norm is its magnitude.
+    pub fn with_magnitudes(self, magnitudes: Tensor<'a>, cols: usize) -> Self {
+        let add_and_scale = move |first: usize, rows: &mut [f32], hash_sink: HashSink| {
+            self.add_to(first, rows, hash_sink)?;
+            if first == 0 {
+                hash_sink(bytemuck::cast_slice(&magnitudes.values(0..magnitudes.elements)?));
+            }
+            let of_rows = magnitudes.values(first / cols..(first + rows.len()) / cols)?;
+            for (row, magnitude) in rows.chunks_mut(cols).zip(of_rows) {
+                scale_to_norm(row, magnitude);
+            }
+            Ok(())
+        };
+        Self { whole_row_len: Some(cols), ..Self::from_fn(add_and_scale) }
     }
 
     /// Adds the delta to `values`, which are the tensor's elements from `first` on.
-    pub(super) fn add_to(&self, first: usize, values: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
-        self.0(first, values, hash_sink)
+    fn add_to(&self, first: usize, values: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
+        (self.add_to)(first, values, hash_sink)
     }
+}
+
+/// A row of zeros stays as it is, as it does in training.
+fn scale_to_norm(row: &mut [f32], magnitude: f32) {
+    let norm = row.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>().sqrt();
+    if norm != 0.0 {
+        let factor = (f64::from(magnitude) / norm) as f32;
+        row.iter_mut().for_each(|value| *value *= factor);
+    }
+}
+
+/// Adds each of `deltas` in turn to `values`, which are the elements of `source` from `first` on.
+pub(super) fn add_deltas(
+    deltas: &[LoraDelta],
+    source: &Source,
+    first: usize,
+    values: &mut [f32],
+    hash_sink: HashSink,
+) -> io::Result<()> {
+    let row_len = deltas.iter().find_map(|delta| delta.whole_row_len).unwrap_or(1);
+    let start = first - first % row_len;
+    let end = (first + values.len()).next_multiple_of(row_len);
+    if end - start == values.len() {
+        return deltas.iter().try_for_each(|delta| delta.add_to(first, values, hash_sink));
+    }
+    // The hash has seen `values` already, and sees the rest of their rows when those are asked for.
+    let mut whole_rows = vec![0.0; end - start];
+    source.read_values(start, &mut whole_rows, &mut |_| {})?;
+    add_deltas(deltas, source, start, &mut whole_rows, hash_sink)?;
+    values.copy_from_slice(&whole_rows[first - start..][..values.len()]);
+    Ok(())
 }
 
 /// What a merged adapter adds to one matrix: scale · B·A.

@@ -7,7 +7,7 @@ use fthost_backend::{DType, chunk_ranges};
 use fthost_files::InputFile;
 use fthost_types::{Error, Result};
 
-use super::lora_delta::LoraDelta;
+use super::lora_delta::{LoraDelta, add_deltas};
 use super::source::Source;
 
 /// The number of elements that are converted or compared at a time.
@@ -53,9 +53,7 @@ impl Tensor<'_> {
     pub(super) fn read_values(&self, first: usize, into: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
         for (start, into) in (first..).step_by(CHUNK_ELEMENTS).zip(into.chunks_mut(CHUNK_ELEMENTS)) {
             self.source.read_values(start, into, hash_sink)?;
-            for delta in &self.deltas {
-                delta.add_to(start, into, hash_sink)?;
-            }
+            add_deltas(&self.deltas, &self.source, start, into, hash_sink)?;
         }
         Ok(())
     }

@@ -143,6 +143,7 @@ impl Case {
             alpha_pattern: BTreeMap::new(),
             dropout,
             rank_stabilized: false,
+            is_dora: false,
             targets,
             trained_modules: Default::default(),
         };

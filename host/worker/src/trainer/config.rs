@@ -48,7 +48,8 @@ impl TrainerConfig {
         let encoder = if needs_encoder { Ok(encoder?) } else { encoder };
         let examples = context.worker.resolver().examples(&settings, encoder.as_ref().map_err(Error::clone))?;
         if settings.trains() {
-            let template = encoder.as_ref().ok().filter(|_| needs_encoder || settings.trained_modules.trainable_tokens.is_some());
+            let template =
+                encoder.as_ref().ok().filter(|_| needs_encoder || settings.trained_modules.trainable_tokens.is_some());
             let source = TokenSource { tokenizer: &context.tokenizer, encoder: template };
             outbox.notices(model_files.choose_tokens(&mut lora, &settings, source)?);
         }

@@ -6,6 +6,7 @@ mod eval_only;
 mod ranks;
 mod resumable;
 mod schedule;
+mod stages;
 mod start;
 mod train_loop;
 

@@ -154,12 +154,12 @@ impl Resumable {
     /// saved it before the folder was moved.
     pub fn best_adapter(&self, files: &Files) -> Option<SavedAdapter> {
         let progress = &self.record.progress;
-        let best = progress.best?;
+        let best = progress.best.as_ref()?;
         let mut folders = vec![self.folder.clone(), self.folder.join("..").join(checkpoint_name(best.step))];
         folders.extend(progress.best_checkpoint.as_ref().and_then(|path| files.folder(path.as_ref()).ok()));
         let holds_best = |folder: &&Folder| {
             let Ok(Some(RunRecord { progress, .. })) = manifest::read_run(folder) else { return false };
-            progress.steps == best.step && progress.best == Some(best)
+            progress.steps == best.step && progress.best.as_ref() == Some(best)
         };
         SavedAdapter::open(folders.iter().find(holds_best)?).ok()
     }

@@ -1,0 +1,1 @@
+//! What each `stage` of a config does with its rows.

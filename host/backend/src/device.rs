@@ -21,7 +21,8 @@ impl<B: Backend> Device<B> {
 }
 
 impl<B: Backend + ?Sized> Device<B> {
-    /// Allocates a weight of the base model in the frozen region. It lasts as long as the device.
+    /// Allocates a weight of the base model in the frozen region. It lasts as long as the device, unless
+    /// the arena is [lent](Self::lend_arena).
     pub fn frozen(&mut self, shape: [usize; 2], dtype: DType) -> Result<Buf> {
         if self.frozen_is_sealed {
             return Err(Error::FrozenWrite("allocate"));
@@ -82,6 +83,20 @@ impl<B: Backend + ?Sized> Device<B> {
         self.arena.used.stack = stack;
         self.arena.used.offload = offload;
         result
+    }
+
+    /// Lends the arena, which must still be empty, to `work`, and divides it into regions as `layout` says meanwhile.
+    /// All that `work` allocates is freed afterwards, frozen weights too. So one model can run before another is loaded.
+    pub fn lend_arena<T>(&mut self, layout: Layout, work: impl FnOnce(&mut Self) -> T) -> Result<T> {
+        let Arena { capacity, used, .. } = self.arena;
+        if used != Layout::default() || layout.total() > capacity.total() || layout.offload > capacity.offload {
+            return Err(Error::ArenaFull);
+        }
+        self.arena = Arena::new(layout);
+        let result = work(self);
+        self.arena = Arena::new(capacity);
+        self.backend.wait_transfers()?;
+        Ok(result)
     }
 
     /// Returns the bytes that are allocated now.

@@ -1,0 +1,23 @@
+# Paths are relative to a copy of the reference `llama`, with this folder copied over it. Every step sees all six rows.
+model_name_or_path: model
+adapter_name_or_path: adapter
+stage: dpo
+do_train: true
+do_eval: true
+finetuning_type: lora
+dataset_dir: data
+dataset: pairs
+eval_dataset: held_out_pairs
+template: chatml
+cutoff_len: 256
+output_dir: output
+logging_steps: 1
+per_device_train_batch_size: 6
+per_device_eval_batch_size: 6
+max_steps: 5
+learning_rate: 3.0e-3
+lr_scheduler_type: cosine
+warmup_steps: 1
+weight_decay: 0.01
+max_grad_norm: 1.0
+bf16: false

@@ -2,11 +2,13 @@
 //!
 //! The field names here are JSON keys that users' programs read. Add fields, but rename none.
 
+use std::collections::BTreeMap;
+
 use fthost_types::Bytes;
 use serde::{Deserialize, Serialize};
 
 /// One entry of a run's log. The JSON has no tag: a training entry has `loss`, and an evaluation has `eval_loss`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum LogEntry {
     Train(TrainEntry),
@@ -14,13 +16,13 @@ pub enum LogEntry {
 }
 
 /// The metrics of one evaluation, under the names that transformers gives them.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EvalEntry {
     /// The number of optimizer steps before the evaluation.
     pub step: u64,
     /// The number of epochs that those steps cover, with a fraction.
     pub epoch: f64,
-    /// The mean loss per token: the total loss of the evaluation rows, divided by their number of trained tokens.
+    /// The mean loss of all evaluation rows. In `sft` and `pt`, it is the mean over their trained tokens.
     pub eval_loss: f64,
     /// The duration of the evaluation, in seconds.
     pub eval_runtime: f64,
@@ -28,10 +30,22 @@ pub struct EvalEntry {
     pub eval_samples_per_second: f64,
     /// The number of batches evaluated per second, over all ranks.
     pub eval_steps_per_second: f64,
+    /// The other metrics, such as `eval_accuracy`. Each name starts with `eval_`, and each value is finite.
+    #[serde(flatten)]
+    pub metrics: BTreeMap<String, f64>,
+}
+
+impl EvalEntry {
+    /// Returns `eval_loss` together with the other metrics, and none of the timings.
+    pub fn scores(&self) -> BTreeMap<String, f64> {
+        let mut scores = self.metrics.clone();
+        scores.insert("eval_loss".to_owned(), self.eval_loss);
+        scores
+    }
 }
 
 /// The metrics that are logged after a training step.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrainEntry {
     /// The number of optimizer steps so far.
     pub step: u64,
@@ -43,6 +57,18 @@ pub struct TrainEntry {
     pub grad_norm: f64,
     /// The learning rate that this step used.
     pub learning_rate: f64,
+    /// The stage's own metrics, such as `rewards/accuracies`. Each is a finite mean over the steps since the last entry.
+    #[serde(flatten)]
+    pub metrics: BTreeMap<String, f64>,
+}
+
+impl TrainEntry {
+    /// Returns `loss` together with the stage's own metrics.
+    pub fn scores(&self) -> BTreeMap<String, f64> {
+        let mut scores = self.metrics.clone();
+        scores.insert("loss".to_owned(), self.loss);
+        scores
+    }
 }
 
 /// The state of a run, for the progress bar. A worker sends it before the first step, and after each step.
@@ -71,6 +97,10 @@ pub struct Outcome {
     pub train_loss: Option<f64>,
     /// The evaluation loss of the result, if it was evaluated.
     pub eval_loss: Option<f64>,
+    /// The final metrics under their names in `all_results.json`: `train_loss`, and those of the result's evaluation and
+    /// prediction, such as `eval_accuracy` and `predict_rouge-l`. Timings are left out.
+    #[serde(default)]
+    pub metrics: BTreeMap<String, f64>,
     /// The number of tokens in the rows of all steps, whether they have a label or not.
     pub tokens: u64,
     /// The training throughput. It counts no padding, and leaves out the first step, which warms up caches.

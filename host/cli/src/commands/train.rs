@@ -63,6 +63,11 @@ fn summary(report: &Report) -> String {
     if let Some(loss) = outcome.eval_loss {
         lines.push(format!("The evaluation loss is {loss:.4}."));
     }
+    for (name, value) in &outcome.metrics {
+        if name != "train_loss" && name != "eval_loss" {
+            lines.push(format!("  {name} {value:.4}"));
+        }
+    }
     lines.push(format!("Memory peaked at {peak_bytes} of the {planned_bytes} planned."));
     if has_trained {
         lines.push(format!("The adapter is in {output_dir}."));

@@ -22,6 +22,9 @@ const REMEMBERED_NOTICES: usize = 256;
 /// The least time between two plain progress lines of one run. The run's log file still has every entry.
 const LINE_INTERVAL: Duration = Duration::from_secs(1);
 
+/// A progress line has room for only these of a stage's training metrics.
+const MAIN_TRAINING_METRICS: [&str; 4] = ["accuracy", "rewards/accuracies", "rewards/margins", "kl"];
+
 const STEPS_TEMPLATE: &str = "{prefix}{bar:16} {pos}/{len}  {msg}  {eta} left";
 const METRICS_TEMPLATE: &str = "{prefix}step {pos}  {wide_msg}";
 const DOWNLOAD_TEMPLATE: &str = "{prefix}{bar:16} {bytes}/{total_bytes}  {wide_msg}";
@@ -31,6 +34,8 @@ const DOWNLOAD_TEMPLATE: &str = "{prefix}{bar:16} {bytes}/{total_bytes}  {wide_m
 struct State {
     bars: HashMap<u64, ProgressBar>,
     latest_progress: HashMap<u64, Progress>,
+    /// The stage's own metrics in the latest training entry.
+    latest_metrics: HashMap<u64, BTreeMap<String, f64>>,
     last_line_at: HashMap<u64, Instant>,
     shown_notices: HashSet<String>,
     /// The last checkpoint of each run that is under way, or that ended after an interrupt.
@@ -133,11 +138,23 @@ impl Display {
     }
 }
 
-/// Formats the loss, the speed, and the memory as peak/planned.
-fn progress_summary(progress: &Progress, loss: Option<f64>) -> String {
-    let loss = loss.map(|loss| format!("loss {loss:.4}  ")).unwrap_or_default();
+/// Formats each metric as its name and its value, on one line.
+pub fn format_metrics<'a>(metrics: impl IntoIterator<Item = (&'a String, &'a f64)>) -> String {
+    let shown: Vec<_> =
+        metrics.into_iter().map(|(name, value)| format!("{} {value:.4}", name.escape_debug())).collect();
+    shown.join("  ")
+}
+
+/// Formats the loss, the main ones of the stage's `metrics`, the speed, and the memory as peak/planned.
+fn progress_summary(progress: &Progress, loss: Option<f64>, metrics: &BTreeMap<String, f64>) -> String {
+    let mut scores = loss.map(|loss| format!("loss {loss:.4}  ")).unwrap_or_default();
+    for name in MAIN_TRAINING_METRICS {
+        if let Some(value) = metrics.get(name) {
+            scores.push_str(&format!("{name} {value:.4}  "));
+        }
+    }
     let speed = progress.tokens_per_second.map(|speed| format!("{speed:.0} tokens/s  ")).unwrap_or_default();
-    format!("{loss}{speed}{}/{} MiB", progress.peak_bytes.ceil_mib(), progress.planned_bytes.ceil_mib())
+    format!("{scores}{speed}{}/{} MiB", progress.peak_bytes.ceil_mib(), progress.planned_bytes.ceil_mib())
 }
 
 impl Observer for Display {
@@ -153,14 +170,8 @@ impl Observer for Display {
             }
             Event::Progress(progress) => {
                 state.latest_progress.insert(run, *progress);
-                self.update_bar(
-                    state,
-                    run,
-                    STEPS_TEMPLATE,
-                    progress.step,
-                    progress.total_steps,
-                    progress_summary(progress, progress.loss),
-                );
+                let summary = progress_summary(progress, progress.loss, state.latest_metrics.entry(run).or_default());
+                self.update_bar(state, run, STEPS_TEMPLATE, progress.step, progress.total_steps, summary);
             }
             Event::ReplayedLog(_) => {}
             // An observer cannot fail, so a row that stdout does not take is dropped.
@@ -171,11 +182,18 @@ impl Observer for Display {
             }
             Event::Checkpoint(path) => _ = state.checkpoints.insert(run, path.clone()),
             Event::Log(LogEntry::Eval(entry)) => {
-                self.print_line(&format!("{}step {}  eval_loss {:.4}", self.prefix(run), entry.step, entry.eval_loss));
+                let line = format!(
+                    "step {}  eval_loss {:.4}  {}",
+                    entry.step,
+                    entry.eval_loss,
+                    format_metrics(&entry.metrics)
+                );
+                self.print_line(&format!("{}{}", self.prefix(run), line.trim_end()));
             }
             Event::Log(LogEntry::Train(entry)) => {
+                state.latest_metrics.insert(run, entry.metrics.clone());
                 if let Some(progress) = state.latest_progress.get(&run).copied() {
-                    let summary = progress_summary(&progress, Some(entry.loss));
+                    let summary = progress_summary(&progress, Some(entry.loss), &entry.metrics);
                     self.print_throttled(
                         state,
                         run,
@@ -184,11 +202,7 @@ impl Observer for Display {
                 }
             }
             Event::Metrics { step, metrics } => {
-                let shown = metrics
-                    .iter()
-                    .map(|(key, value)| format!("{} {value:.4}", key.escape_debug()))
-                    .collect::<Vec<_>>()
-                    .join("  ");
+                let shown = format_metrics(metrics);
                 self.print_throttled(state, run, &format!("step {step}  {shown}"));
                 self.update_bar(state, run, METRICS_TEMPLATE, *step, *step, shown);
             }
@@ -200,6 +214,7 @@ impl Observer for Display {
     fn ended(&self, run: u64) {
         let mut state = self.state();
         state.latest_progress.remove(&run);
+        state.latest_metrics.remove(&run);
         state.last_line_at.remove(&run);
         if !state.interrupted {
             state.checkpoints.remove(&run);

@@ -100,11 +100,9 @@ impl Observer for MetricsRecorder {
                 state.activity.loss = progress.loss;
             }
             Event::Log(LogEntry::Train(entry)) => {
-                self.append_curve_point(state, run, entry.step, json!({ "loss": entry.loss }))
+                self.append_curve_point(state, run, entry.step, json!(entry.scores()))
             }
-            Event::Log(LogEntry::Eval(entry)) => {
-                self.append_curve_point(state, run, entry.step, json!({ "eval_loss": entry.eval_loss }))
-            }
+            Event::Log(LogEntry::Eval(entry)) => self.append_curve_point(state, run, entry.step, json!(entry.scores())),
             Event::Metrics { step, metrics } => {
                 state.activity.step = Some(*step);
                 state.activity.total_steps = None;

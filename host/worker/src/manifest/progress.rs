@@ -1,6 +1,6 @@
 //! How far a run has come. A checkpoint stores this.
 
-use fthost_data::RowEntry;
+use fthost_engine::MetricSums;
 use fthost_protocol::EvalEntry;
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,9 @@ pub struct RunProgress {
     /// The mean loss of the steps since the last log entry.
     #[serde(rename = "unlogged")]
     pub unlogged_loss: RunningMean,
+    /// The stage's own metrics over the same steps.
+    #[serde(default, skip_serializing_if = "MetricSums::is_empty")]
+    pub unlogged_metrics: MetricSums,
     /// The latest of the evaluations that `eval_strategy` calls for.
     #[serde(rename = "evaluation")]
     pub last_evaluation: Option<EvalEntry>,
@@ -47,6 +50,9 @@ pub struct RunProgress {
     pub best_checkpoint: Option<String>,
     /// Early stopping compares this with `early_stopping_steps`.
     pub evaluations_since_best: u64,
+    /// The evaluation of the run's result. A checkpoint has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub final_evaluation: Option<EvalEntry>,
 }
 
 impl RunProgress {
@@ -71,34 +77,40 @@ impl RunProgress {
         self.evaluations_since_best = 0;
     }
 
-    pub fn add_step(&mut self, rows: &[RowEntry], loss: f64) {
+    /// Counts a step on this many `rows` and `tokens`. A step with nothing to train on has no loss, not a loss of zero.
+    pub fn add_step(&mut self, rows: u64, tokens: u64, loss: Option<f64>, metrics: &MetricSums) {
         self.steps += 1;
-        self.rows += rows.len() as u64;
-        self.tokens += rows.iter().map(|row| row.tokens as u64).sum::<u64>();
-        // A step with nothing to train on has no loss, not a loss of zero.
-        if rows.iter().any(|row| row.labels > 0) {
+        self.rows += rows;
+        self.tokens += tokens;
+        if let Some(loss) = loss {
             self.loss.add(loss);
             self.unlogged_loss.add(loss);
+            self.unlogged_metrics.merge(metrics);
+            self.unlogged_metrics.retain_finite();
         }
     }
 
     pub fn add_evaluation(&mut self, entry: EvalEntry) {
-        self.last_evaluation = Some(entry);
-        if self.best.is_none_or(|best| entry.eval_loss < best.eval_loss) {
-            self.best = Some(entry);
+        if self.best.as_ref().is_none_or(|best| entry.eval_loss < best.eval_loss) {
+            self.best = Some(entry.clone());
             self.best_checkpoint = None;
             self.evaluations_since_best = 0;
         } else {
             self.evaluations_since_best += 1;
         }
+        self.last_evaluation = Some(entry);
     }
 
     /// Returns the evaluation of the adapter as it is now, if there is one.
-    pub fn current_evaluation(&self) -> Option<EvalEntry> {
-        self.last_evaluation.filter(|entry| entry.step == self.steps)
+    pub fn current_evaluation(&self) -> Option<&EvalEntry> {
+        self.last_evaluation.as_ref().filter(|entry| entry.step == self.steps)
+    }
+
+    pub fn best_step(&self) -> Option<u64> {
+        self.best.as_ref().map(|best| best.step)
     }
 
     pub fn is_at_best(&self) -> bool {
-        self.best.is_some_and(|best| best.step == self.steps)
+        self.best_step() == Some(self.steps)
     }
 }

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, BufReader, Seek, Write};
 
-use fthost_engine::Metrics;
 use fthost_files::{InputFile, Staging};
 use fthost_protocol::LogEntry;
 use fthost_types::{Error, Reason, Result};
@@ -16,7 +15,7 @@ use super::logger::MetricsRecord;
 pub const HISTORY_FILE: &str = "history.jsonl";
 const TRAINER_STATE_FILE: &str = "trainer_state.json";
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct HistoryEntry {
     pub entry: LogEntry,
     /// The time since the run began.
@@ -25,24 +24,18 @@ pub struct HistoryEntry {
 
 impl From<HistoryEntry> for MetricsRecord {
     fn from(HistoryEntry { entry, seconds }: HistoryEntry) -> Self {
-        let record = |step, epoch, metrics: &[(&str, f64)]| {
-            let metrics: Metrics = metrics.iter().map(|(name, value)| ((*name).to_owned(), *value)).collect();
-            Self { step, epoch: Some(epoch), seconds, metrics }
+        let (step, epoch, mut metrics) = match &entry {
+            LogEntry::Train(entry) => (entry.step, entry.epoch, entry.scores()),
+            LogEntry::Eval(entry) => (entry.step, entry.epoch, entry.scores()),
         };
-        match entry {
+        let others: &[(&str, f64)] = match entry {
             LogEntry::Train(entry) => {
-                let metrics = [
-                    ("loss", entry.loss),
-                    ("grad_norm", entry.grad_norm),
-                    ("learning_rate", entry.learning_rate),
-                    ("epoch", entry.epoch),
-                ];
-                record(entry.step, entry.epoch, &metrics)
+                &[("grad_norm", entry.grad_norm), ("learning_rate", entry.learning_rate), ("epoch", epoch)]
             }
-            LogEntry::Eval(entry) => {
-                record(entry.step, entry.epoch, &[("eval_loss", entry.eval_loss), ("eval_runtime", entry.eval_runtime)])
-            }
-        }
+            LogEntry::Eval(entry) => &[("eval_runtime", entry.eval_runtime)],
+        };
+        metrics.extend(others.iter().map(|(name, value)| ((*name).to_owned(), *value)));
+        Self { step, epoch: Some(epoch), seconds, metrics }
     }
 }
 
@@ -62,7 +55,7 @@ impl History {
         tempfile::tempfile().map(Self).map_err(temporary_file_error)
     }
 
-    pub fn push(&mut self, entry: HistoryEntry) -> Result<()> {
+    pub fn push(&mut self, entry: &HistoryEntry) -> Result<()> {
         self.0.write_all(format!("{}\n", json!(entry)).as_bytes()).map_err(temporary_file_error)
     }
 
@@ -71,8 +64,8 @@ impl History {
         for entry in parse_entries(&saved.file) {
             let entry =
                 entry.map_err(|cause| Error::invalid(Reason::BadCheckpoint, format!("{}: {cause}", saved.name)))?;
+            self.push(&entry)?;
             on_entry(entry.entry);
-            self.push(entry)?;
         }
         Ok(())
     }

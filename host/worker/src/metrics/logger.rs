@@ -17,10 +17,11 @@ use super::tensorboard::EventFile;
 const LOG_FILE: &str = "trainer_log.jsonl";
 /// The most metrics that get a plot.
 pub const MAX_PLOTS: usize = 16;
-/// A run plots only these metrics.
-pub(super) const RUN_PLOTS: [&str; 2] = ["loss", "eval_loss"];
 /// A run's `trainer_log.jsonl` has only these metrics, each under LLaMA-Factory's name for it.
-const RUN_LOG_KEYS: [(&str, &str); 3] = [("loss", "loss"), ("learning_rate", "lr"), ("eval_loss", "eval_loss")];
+const RUN_LOG_KEYS: [(&str, &str); 4] =
+    [("loss", "loss"), ("learning_rate", "lr"), ("eval_loss", "eval_loss"), ("rewards/accuracies", "accuracy")];
+/// The name of a run's plot has at most this many bytes of its metric's name, which may hold a dataset's whole path.
+const MAX_PLOT_NAME_BYTES: usize = 200;
 
 pub struct MetricsRecord {
     pub step: u64,
@@ -31,10 +32,10 @@ pub struct MetricsRecord {
     pub metrics: Metrics,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum LogFormat {
-    /// As LLaMA-Factory logs: the losses, the learning rate, and how much of the run is left.
-    Run { total_steps: u64 },
+    /// As LLaMA-Factory logs: a few of the metrics, and how much of the run is left. Only the `plotted` metrics get plots.
+    Run { total_steps: u64, plotted: Vec<String> },
     /// Every metric that the guest gives is logged and plotted.
     Trainer,
 }
@@ -54,9 +55,25 @@ pub struct MetricsLogger {
     has_unplotted_metrics: bool,
 }
 
-/// The name of the file with a metric's plot.
-pub(super) fn plot_name(metric: &str) -> String {
-    format!("training_{}.png", metric.replace(|letter: char| !letter.is_alphanumeric(), "_"))
+impl LogFormat {
+    /// Returns the name of the file with a metric's plot, if the metric gets one.
+    fn plot_name(&self, metric: &str) -> Option<String> {
+        let stem = match self {
+            Self::Trainer => metric.replace(|letter: char| !letter.is_alphanumeric(), "_"),
+            Self::Run { plotted, .. } if plotted.iter().any(|name| name == metric) => {
+                let tail = metric.ceil_char_boundary(metric.len().saturating_sub(MAX_PLOT_NAME_BYTES));
+                metric[tail..].replace(|letter: char| !letter.is_alphanumeric() && !"-.".contains(letter), "_")
+            }
+            Self::Run { .. } => return None,
+        };
+        Some(format!("training_{stem}.png"))
+    }
+}
+
+/// Whether a run of some stage draws a plot into a file of this name.
+pub(super) fn is_plot_of_run(name: &str) -> bool {
+    let Some(stem) = name.strip_prefix("training_").and_then(|rest| rest.strip_suffix(".png")) else { return false };
+    ["loss", "rewards_accuracies", "rewards_chosen"].contains(&stem) || stem.starts_with("eval_")
 }
 
 /// Formats a duration as H:MM:SS.
@@ -153,10 +170,7 @@ impl MetricsLogger {
         let Some(curves) = &mut self.curves else { return };
         self.has_unplotted_metrics = false;
         for (metric, value) in &record.metrics {
-            if self.format != LogFormat::Trainer && !RUN_PLOTS.contains(&metric.as_str()) {
-                continue;
-            }
-            let name = plot_name(metric);
+            let Some(name) = self.format.plot_name(metric) else { continue };
             if curves.len() < MAX_PLOTS || curves.contains_key(&name) {
                 curves.entry(name).or_insert_with(|| Curve::new(metric)).add(record.step, *value);
             } else {
@@ -179,7 +193,7 @@ impl MetricsLogger {
     /// The line goes out in one write, so that someone who follows the file never reads half of it.
     fn write_line(&self, record: &MetricsRecord, mut out: impl Write) -> io::Result<()> {
         let mut line = match self.format {
-            LogFormat::Run { total_steps } => run_line(record, total_steps),
+            LogFormat::Run { total_steps, .. } => run_line(record, total_steps),
             LogFormat::Trainer => json!(record.metrics),
         };
         line["current_steps"] = record.step.into();

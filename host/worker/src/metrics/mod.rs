@@ -8,4 +8,4 @@ mod tensorboard;
 
 pub use self::history::{HISTORY_FILE, History, HistoryEntry};
 pub use self::logger::{LogFormat, MAX_PLOTS, MetricsLogger, MetricsRecord};
-pub use self::summary::{read_train_results, remove_stale_files, write_results};
+pub use self::summary::{Results, remove_stale_plots};

@@ -1,7 +1,7 @@
 //! What stays the same for the whole of a run.
 
-use fthost_config::{Settings, Stage};
-use fthost_engine::{Objective, Plan, Pretraining, Sft};
+use fthost_config::Settings;
+use fthost_engine::Plan;
 use fthost_protocol::Outcome;
 use fthost_types::{Error, PlanReport, Reason};
 
@@ -18,14 +18,6 @@ pub struct RunContext<'a> {
 }
 
 impl RunContext<'_> {
-    /// The loss that the config's `stage` minimizes.
-    pub fn objective(&self) -> &'static dyn Objective {
-        match self.settings.data.stage {
-            Stage::Sft | Stage::Dpo | Stage::Kto | Stage::Rm => &Sft,
-            Stage::Pt => &Pretraining,
-        }
-    }
-
     pub fn notice(&self, text: String) {
         self.worker.outbox().notice(text);
     }

@@ -1,18 +1,33 @@
 //! Picks the rows of each training step and of an evaluation. Every rank picks the same rows.
 
+use std::ops::Range;
+
 use fthost_config::Settings;
-use fthost_data::{Datasets, EpochOrder, RowEntry, TokenFile};
+use fthost_data::{EpochOrder, RowEntry, TokenFile};
 use fthost_engine::{Row, RowSize, Rows};
 use fthost_types::Result;
 
 /// An evaluation takes this many rows at a time, and the engine packs those into micro-batches.
 const EVAL_BATCH_ROWS: u64 = 1024;
 
+/// Cuts a range of evaluation rows into batches, in file order.
+pub fn eval_batches(rows: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let end = rows.end;
+    rows.step_by(EVAL_BATCH_ROWS as usize).map(move |first| first..end.min(first + EVAL_BATCH_ROWS))
+}
+
 /// Some rows of a token file, for the engine to read.
 pub struct TokenBatch<'a> {
     file: &'a TokenFile,
     pub rows: Vec<RowEntry>,
     neat_packing: bool,
+}
+
+impl<'a> TokenBatch<'a> {
+    pub fn new(settings: &Settings, file: &'a TokenFile, indices: impl Iterator<Item = u64>) -> Result<Self> {
+        let rows = indices.map(|index| file.row(index)).collect::<Result<_>>()?;
+        Ok(Self { file, rows, neat_packing: settings.data.packing.is_some_and(|packing| packing.neat) })
+    }
 }
 
 impl Rows for TokenBatch<'_> {
@@ -38,52 +53,37 @@ impl Rows for TokenBatch<'_> {
 
 pub struct DataLoader<'a> {
     settings: &'a Settings,
-    pub data: &'a Datasets,
+    train_rows: u64,
     /// The rows that are left of the current epoch.
     rest_of_epoch: Option<EpochOrder>,
 }
 
 impl<'a> DataLoader<'a> {
-    pub fn new(settings: &'a Settings, data: &'a Datasets) -> Self {
-        Self { settings, data, rest_of_epoch: None }
+    pub fn new(settings: &'a Settings, train_rows: u64) -> Self {
+        Self { settings, train_rows, rest_of_epoch: None }
     }
 
-    /// Returns the batch that starts at `position`, which counts rows over all epochs. The last batch of an epoch may be
-    /// short. After the first call, each must go on where the one before it ended.
-    pub fn train_batch(&mut self, position: u64) -> Result<TokenBatch<'a>> {
-        let file = &self.data.train;
-        let epoch = position / file.rows();
-        let done_in_epoch = position % file.rows();
+    /// Returns the indices of the batch that starts at `position`, which counts rows over all epochs. The last batch of
+    /// an epoch may be short. After the first call, each must go on where the one before it ended.
+    pub fn train_batch(&mut self, position: u64) -> Result<Vec<u64>> {
+        let epoch = position / self.train_rows;
+        let done_in_epoch = position % self.train_rows;
         let mut order = match self.rest_of_epoch.take() {
             Some(order) if done_in_epoch > 0 => order,
             _ => self.epoch_order(epoch, done_in_epoch)?,
         };
-        let indices = order.by_ref().take(self.settings.train.global_batch_size() as usize);
-        let rows = indices.map(|index| file.row(index?)).collect::<Result<_>>()?;
+        let indices = order.by_ref().take(self.settings.train.global_batch_size() as usize).collect();
         self.rest_of_epoch = Some(order);
-        Ok(self.batch(file, rows))
-    }
-
-    /// Returns all the evaluation rows, in file order.
-    pub fn eval_batches(&self) -> impl Iterator<Item = Result<TokenBatch<'a>>> {
-        let file = &self.data.eval;
-        (0..file.rows()).step_by(EVAL_BATCH_ROWS as usize).map(move |first| {
-            let indices = first..file.rows().min(first + EVAL_BATCH_ROWS);
-            Ok(self.batch(file, indices.map(|index| file.row(index)).collect::<Result<_>>()?))
-        })
+        indices
     }
 
     /// Shuffles the rows for `epoch`, and skips the first `done` of them.
     fn epoch_order(&self, epoch: u64, done: u64) -> Result<EpochOrder> {
         let seed = self.settings.train.shuffle_seed.map(|seed| seed + epoch);
-        let mut order = EpochOrder::new(self.data.train.rows(), seed)?;
+        let mut order = EpochOrder::new(self.train_rows, seed)?;
         for skipped in order.by_ref().take(done as usize) {
             skipped?;
         }
         Ok(order)
-    }
-
-    fn batch(&self, file: &'a TokenFile, rows: Vec<RowEntry>) -> TokenBatch<'a> {
-        TokenBatch { file, rows, neat_packing: self.settings.data.packing.is_some_and(|packing| packing.neat) }
     }
 }

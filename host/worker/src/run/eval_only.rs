@@ -7,15 +7,15 @@ use fthost_types::{Error, ErrorCode, Reason, Result};
 
 use super::context::RunContext;
 use super::ranks::RankDriver;
-use crate::metrics::{read_train_results, write_results};
+use crate::metrics::Results;
 
 pub fn execute(run: RunContext, driver: &mut RankDriver, output: &OutputDir) -> Result<Outcome> {
     let RunContext { worker, settings, .. } = run;
     let Some(entry) = driver.evaluate(0, 0.0)? else {
         return Err(Error::new(ErrorCode::Cancelled, Reason::Cancelled, "the evaluation was stopped before its end"));
     };
-    worker.outbox().event(Event::Log(LogEntry::Eval(entry)));
-    let outcome = Outcome { eval_loss: Some(entry.eval_loss), ..run.blank_outcome() };
+    worker.outbox().event(Event::Log(LogEntry::Eval(entry.clone())));
+    let outcome = Outcome { eval_loss: Some(entry.eval_loss), metrics: entry.scores(), ..run.blank_outcome() };
 
     let evaluated_output = settings.model.adapter.as_ref().is_some_and(|path| output.is_at(&worker.files, path));
     let holds_other_adapter = output.contains(ADAPTER_WEIGHTS) && !evaluated_output;
@@ -32,8 +32,9 @@ pub fn execute(run: RunContext, driver: &mut RankDriver, output: &OutputDir) -> 
     }
     worker.link.uninterrupted(|| {
         let staging = output.stage(None)?;
-        let train_results = if holds_other_adapter { None } else { read_train_results(output) };
-        write_results(&staging, run.objective(), train_results.as_ref(), Some(entry))?;
+        let mut results = if holds_other_adapter { Results::default() } else { Results::read(output) };
+        results.set_evaluation(&entry);
+        results.write(&staging)?;
         staging.publish()
     })?;
     Ok(outcome)

@@ -12,8 +12,9 @@ use fthost_protocol::{EvalEntry, Event, LogEntry, Outcome, Progress, TrainEntry}
 use fthost_types::Result;
 
 use super::context::{RunContext, diverged};
-use super::ranks::{RankDriver, TrainStep};
+use super::ranks::{FinishedStep, RankDriver, TrainStep};
 use super::schedule::Schedule;
+use super::stages;
 use super::start::RunStart;
 use crate::checkpoint::{CheckpointManager, CheckpointWriter};
 use crate::manifest::{RunEnding, RunFingerprint, RunProgress};
@@ -75,12 +76,17 @@ impl Training<'_> {
         worker.outbox().notices(start.skipped_checkpoint_notice(settings));
         // An earlier result keeps its log until this run has saved something of its own.
         let keeps_earlier_log = start.has_result() && start.resumable.is_none();
+        let plotted = ["loss", "eval_loss", "eval_accuracy"].into_iter().chain(stages::metric_names(settings).plotted);
+        let plotted = plotted.map(str::to_owned).collect();
         let mut train_loop = TrainLoop {
             training: self,
             driver,
             progress: RunProgress::default(),
             history: History::new()?,
-            logger: MetricsLogger::new(&settings.output, LogFormat::Run { total_steps: self.schedule.total_steps }),
+            logger: MetricsLogger::new(
+                &settings.output,
+                LogFormat::Run { total_steps: self.schedule.total_steps, plotted },
+            ),
             checkpoints: start.checkpoints,
             saved_sequence: None,
             best_adapter: None,
@@ -135,15 +141,15 @@ impl TrainLoop<'_, '_> {
         let Training { run, schedule, .. } = self.training;
         let started = Instant::now();
         let learning_rate = schedule.learning_rate(self.progress.steps);
-        let (rows, StepResult { loss, grad_norm }) = self.driver.train_step(TrainStep {
-            steps_done: self.progress.steps,
-            position: self.progress.position(),
-            optimizer: run.settings.optimizer.adamw_config(learning_rate),
-        })?;
-        let tokens_before = self.progress.tokens;
-        self.progress.add_step(&rows, loss);
+        let FinishedStep { rows, report, result: StepResult { loss, grad_norm } } =
+            self.driver.train_step(TrainStep {
+                steps_done: self.progress.steps,
+                position: self.progress.position(),
+                optimizer: run.settings.optimizer.adamw_config(learning_rate),
+            })?;
+        self.progress.add_step(rows, report.tokens, report.has_loss.then_some(loss), &report.metrics);
         self.saved_sequence = None;
-        self.throughput.add_step(self.progress.tokens - tokens_before, started.elapsed());
+        self.throughput.add_step(report.tokens, started.elapsed());
 
         let step = self.progress.steps;
         if !(loss.is_finite() && grad_norm.is_finite()) {
@@ -154,7 +160,8 @@ impl TrainLoop<'_, '_> {
             && let Some(loss) = std::mem::take(&mut self.progress.unlogged_loss).get()
         {
             let epoch = schedule.epochs(step);
-            self.log(LogEntry::Train(TrainEntry { step, epoch, loss, grad_norm, learning_rate }))?;
+            let metrics = self.driver.name_metrics("", &std::mem::take(&mut self.progress.unlogged_metrics));
+            self.log(LogEntry::Train(TrainEntry { step, epoch, loss, grad_norm, learning_rate, metrics }))?;
         }
         Ok(())
     }
@@ -175,8 +182,8 @@ impl TrainLoop<'_, '_> {
     fn evaluate(&mut self) -> Result<Option<EvalEntry>> {
         let step = self.progress.steps;
         let entry = self.driver.evaluate(step, self.training.schedule.epochs(step))?;
-        if let Some(entry) = entry {
-            self.log(LogEntry::Eval(entry))?;
+        if let Some(entry) = &entry {
+            self.log(LogEntry::Eval(entry.clone()))?;
         }
         Ok(entry)
     }
@@ -184,11 +191,11 @@ impl TrainLoop<'_, '_> {
     /// Loads the best adapter if the config asks for that, makes sure of a last evaluation, and saves the result.
     fn finish(&mut self, mut paused: bool) -> Result<RunEnding> {
         let run = self.training.run;
-        let mut evaluation = self.progress.current_evaluation();
+        let mut evaluation = self.progress.current_evaluation().cloned();
         let mut best_step = None;
-        if !paused && let (Some(adapter), Some(best)) = (self.best_adapter.take(), self.progress.best) {
+        if !paused && let (Some(adapter), Some(best)) = (self.best_adapter.take(), &self.progress.best) {
             self.driver.engine.load_params(&adapter.tensors)?;
-            evaluation = Some(best);
+            evaluation = Some(best.clone());
             best_step = Some(best.step);
         }
         if evaluation.is_none() && run.settings.evaluation.at_end {
@@ -199,8 +206,9 @@ impl TrainLoop<'_, '_> {
                 self.save_checkpoint(paused)?;
             }
         }
-        let ending = RunEnding { paused, eval_loss: evaluation.map(|entry| entry.eval_loss), best_step };
-        self.save_result(ending, evaluation)?;
+        let ending = RunEnding { paused, eval_loss: evaluation.as_ref().map(|entry| entry.eval_loss), best_step };
+        self.progress.final_evaluation = evaluation;
+        self.save_result(ending)?;
         Ok(ending)
     }
 
@@ -237,8 +245,8 @@ impl TrainLoop<'_, '_> {
     }
 
     fn log(&mut self, entry: LogEntry) -> Result<()> {
-        let timed = HistoryEntry { entry, seconds: self.update_clock() };
-        self.history.push(timed)?;
+        let timed = HistoryEntry { entry: entry.clone(), seconds: self.update_clock() };
+        self.history.push(&timed)?;
         self.logger.log(&timed.into())?;
         self.training.run.worker.outbox().event(Event::Log(entry));
         Ok(())
@@ -257,7 +265,12 @@ impl TrainLoop<'_, '_> {
     }
 
     fn outcome(&self, ending: RunEnding, resumed_from_step: Option<u64>) -> Outcome {
+        let mut metrics = self.progress.final_evaluation.as_ref().map(EvalEntry::scores).unwrap_or_default();
+        // The result of an earlier release records only the loss of its evaluation.
+        metrics.extend(ending.eval_loss.map(|loss| ("eval_loss".to_owned(), loss)));
+        metrics.extend(self.progress.loss.get().map(|loss| ("train_loss".to_owned(), loss)));
         Outcome {
+            metrics,
             steps: self.progress.steps,
             train_loss: self.progress.loss.get(),
             eval_loss: ending.eval_loss,

@@ -29,14 +29,16 @@ impl TrainLoop<'_, '_> {
                     if self.stopped_early() { "was ended by early_stopping_steps" } else { "has no step left to take" };
                 return Err(resumable.refuse_finished(why, &differences));
             }
-            if let Some(ending) = self.up_to_date_result()? {
+            if let Some(result) = self.up_to_date_result()? {
                 run.notice(format!("{folder}: has no step left to take, so the results stay as they are"));
-                return Ok(Some(ending));
+                self.progress.final_evaluation = result.progress.final_evaluation;
+                return Ok(result.ending);
             }
         }
 
         resumable.checkpoint.load_into(&mut self.driver.engine)?;
         self.driver.broadcast_state()?;
+        self.driver.restore_stage(Some(resumable))?;
         run.notice(format!("resuming from {folder}, after step {}", self.progress.steps));
         if let Some(differences) = adjustments {
             run.notice(format!("the run goes on with other settings: {differences}"));
@@ -58,16 +60,17 @@ impl TrainLoop<'_, '_> {
         matches!(manifest::read_run(&folder), Ok(Some(found)) if json!(found) == json!(record))
     }
 
-    /// Returns the ending of the result in `output_dir`, if saving the result again would change nothing.
-    fn up_to_date_result(&self) -> Result<Option<RunEnding>> {
+    /// Returns the record of the result in `output_dir`, if saving the result again would change nothing.
+    fn up_to_date_result(&self) -> Result<Option<RunRecord>> {
         let Training { run, output, .. } = self.training;
-        let Some(RunRecord { sequence, ending: Some(ending), .. }) = manifest::read_run(&output.folder)? else {
+        let Some(record @ RunRecord { sequence, ending: Some(ending), .. }) = manifest::read_run(&output.folder)?
+        else {
             return Ok(None);
         };
         let is_of_checkpoint = Some(sequence) == self.saved_sequence;
         let ended_alike = ending.paused != self.is_complete();
         let lacks_evaluation = run.settings.evaluation.at_end && ending.eval_loss.is_none();
-        Ok((is_of_checkpoint && ended_alike && !lacks_evaluation).then_some(ending))
+        Ok((is_of_checkpoint && ended_alike && !lacks_evaluation).then_some(record))
     }
 
     /// Tells the user if the tokens differ from the checkpoint's, which `resume_with_changed_data` has allowed.

@@ -2,14 +2,14 @@
 
 use fthost_config::{Interval, Resume};
 use fthost_model::SavedAdapter;
-use fthost_protocol::{EvalEntry, Event};
+use fthost_protocol::Event;
 use fthost_types::Result;
 use serde_json::{Value, json};
 
 use super::{TrainLoop, Training};
 use crate::checkpoint::{CheckpointEntry, checkpoint_name};
 use crate::manifest::{Record, RunEnding, RunRecord};
-use crate::metrics::{MetricsRecord, remove_stale_files, write_results};
+use crate::metrics::{MetricsRecord, Results, remove_stale_plots};
 use crate::run::context::diverged;
 use crate::run::start::RESUME_MUST_BE_ASKED_FOR;
 
@@ -45,7 +45,8 @@ impl TrainLoop<'_, '_> {
         run.worker.link.uninterrupted(|| {
             writer.write_checkpoint(output, Some(&name), &mut self.driver.engine, &record, |staging| {
                 self.history.write_trainer_state(staging, &state, None)?;
-                self.history.write(staging)
+                self.history.write(staging)?;
+                self.driver.stage.save(staging)
             })?;
             run.worker.outbox().event(Event::Checkpoint(output.display_path(&name)));
             self.checkpoints.add(CheckpointEntry { sequence, step });
@@ -68,7 +69,7 @@ impl TrainLoop<'_, '_> {
     /// Applies `save_total_limit`. The best checkpoint is kept only if the config asks for it.
     fn prune_checkpoints(&mut self) -> Result<()> {
         let Training { run, output, .. } = self.training;
-        let best_step = self.progress.best.map(|best| best.step);
+        let best_step = self.progress.best_step();
         if let Some(limit) = run.settings.save.limit {
             let keeps_best = run.settings.evaluation.load_best || run.settings.save.on_best;
             self.checkpoints.prune(output, limit, best_step.filter(|_| keeps_best))?;
@@ -82,7 +83,7 @@ impl TrainLoop<'_, '_> {
         Ok(())
     }
 
-    pub(super) fn save_result(&mut self, ending: RunEnding, evaluation: Option<EvalEntry>) -> Result<()> {
+    pub(super) fn save_result(&mut self, ending: RunEnding) -> Result<()> {
         let Training { run, output, writer, schedule, .. } = self.training;
         let sequence = self.saved_sequence.unwrap_or(self.checkpoints.next_sequence());
         let record = Record::Run(Box::new(RunRecord { ending: Some(ending), ..self.record(sequence)? }));
@@ -99,18 +100,23 @@ impl TrainLoop<'_, '_> {
         });
         let mut summary = train_results.clone();
         summary["step"] = step.into();
+        let mut results = Results { training: Some(train_results), ..Results::default() };
+        if let Some(entry) = &self.progress.final_evaluation {
+            results.set_evaluation(entry);
+        }
         // LLaMA-Factory closes its log with a line that has no metrics.
         let last_line =
             MetricsRecord { step, epoch: Some(schedule.epochs(step)), seconds, metrics: Default::default() };
 
         let plots = run.worker.link.uninterrupted(|| -> Result<_> {
             let plots = writer.write_checkpoint(output, None, &mut self.driver.engine, &record, |staging| {
-                write_results(staging, run.objective(), Some(&train_results), evaluation)?;
+                results.write(staging)?;
                 self.history.write_trainer_state(staging, &state, Some(&summary))?;
                 self.logger.write_log_file(staging, self.history.records()?.chain([Ok(last_line)]))?;
                 self.logger.write_plots(staging)
             })?;
-            remove_stale_files(output, &plots, evaluation.is_some());
+            results.remove_others(output);
+            remove_stale_plots(output, &plots)?;
             Ok(plots)
         })?;
         if self.logger.has_plots() && plots.is_empty() {
@@ -148,8 +154,8 @@ impl TrainLoop<'_, '_> {
             "max_steps": schedule.total_steps,
             "epoch": schedule.epochs(progress.steps),
             "total_flos": 6.0 * progress.tokens as f64 * parameters as f64,
-            "best_metric": progress.best.map(|best| best.eval_loss),
-            "best_global_step": progress.best.map(|best| best.step),
+            "best_metric": progress.best.as_ref().map(|best| best.eval_loss),
+            "best_global_step": progress.best_step(),
             "best_model_checkpoint": progress.best_checkpoint,
         })
     }

@@ -51,7 +51,7 @@ const OTHER_KEYS: &[(Support, &str)] = &[
     ),
     (
         Notice("sampling follows only do_sample, temperature, top_p, top_k and max_new_tokens"),
-        "length_penalty=1 eval_num_beams=1 generation_num_beams=1 generation_config skip_special_tokens=true",
+        "length_penalty=1 eval_num_beams=1 generation_num_beams=1 generation_config",
     ),
     (Notice("--device chooses the device; for the CPU, pass `--device cpu`"), "use_cpu=false"),
     (

@@ -48,8 +48,17 @@ pub struct Workload<'a> {
     pub group_output: Option<HeadOutput>,
     /// Whether the client may sample, score under any [`Policy`], and ask for several ids at each token.
     pub samples: bool,
-    /// No plan reserves a cache for more sequences of `cutoff_len` than this. More may still run at once, if they fit.
+    /// A client may also sample under [`Policy::Current`] alone, with this many new tokens after a prompt of `cutoff_len`.
+    pub new_tokens_past_cutoff: Option<usize>,
+    /// No plan reserves a cache for more sequences of full length than this. More may still run at once, if they fit.
     pub sampling_width: usize,
+}
+
+impl Workload<'_> {
+    /// The most tokens in a prompt together with its completion.
+    fn sampled_len(&self) -> usize {
+        self.cutoff_len + self.new_tokens_past_cutoff.unwrap_or(0)
+    }
 }
 
 /// One way to run a workload, with its exact arena.
@@ -123,11 +132,11 @@ impl<'a> Planner<'a> {
         let state = TrainState::push(&mut device, &model, workload.tuning, workload.trains)?;
         let resident = device.used();
         let mut planner = Self { workload, environment, space, device, model, state, resident, sampler: None };
-        if workload.samples {
+        if workload.samples || workload.new_tokens_past_cutoff.is_some() {
             let strategy = planner.leanest_strategy();
             let Self { device, model, state, .. } = &mut planner;
             let sampler = state.with_policy(device, model, Policy::Current, |device, bindings| {
-                Sampler::measure(device, model, bindings, strategy, workload.cutoff_len).map_err(device_error)
+                Sampler::measure(device, model, bindings, strategy, workload.sampled_len()).map_err(device_error)
             })?;
             planner.sampler = Some(sampler);
         }
@@ -245,7 +254,7 @@ impl<'a> Planner<'a> {
             return 0;
         }
         let sequences = QUEUE_DEPTH * sampled_sequences * self.environment.world_size as usize;
-        (sequences * self.workload.cutoff_len).min(MAX_QUEUED_TOKENS)
+        (sequences * self.workload.sampled_len()).min(MAX_QUEUED_TOKENS)
     }
 
     fn leanest_strategy(&self) -> Strategy {

@@ -44,6 +44,7 @@ impl<'a> PlanInputs<'a> {
             noise: Noise { dropout: true, neftune_alpha: train.neftune_noise_alpha.map(|alpha| alpha as f32) },
             group_output: None,
             samples: self.settings.is_trainer,
+            new_tokens_past_cutoff: self.settings.evaluation.generates.then_some(self.settings.chat.max_new_tokens),
             sampling_width: self.settings.sampling_width.unwrap_or(DEFAULT_SAMPLING_WIDTH),
         };
         let environment = Environment {

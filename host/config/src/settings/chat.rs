@@ -1,11 +1,11 @@
-//! The sampling keys of `fthost chat`.
+//! The sampling keys of `fthost chat`, and of a run that generates.
 
 use fthost_types::Result;
 
 use super::MAX_COUNT;
 use crate::fields::Fields;
 
-/// How `fthost chat` samples its replies.
+/// How `fthost chat` and a run that generates sample their replies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ChatSettings {
     /// The divisor of the logits (`temperature`, default 0.95). Zero is greedy decoding, which `do_sample: false` also
@@ -17,8 +17,8 @@ pub struct ChatSettings {
     pub top_k: i64,
     /// The most tokens in one reply (`max_new_tokens`, default 1024).
     pub max_new_tokens: usize,
-    /// The words that name `repetition_penalty` or `num_beams`, if either is not 1. A chat cannot follow these keys and
-    /// refuses them, but other commands do not depend on them.
+    /// The words that name `repetition_penalty` or `num_beams`, if either is not 1. Sampling cannot follow these keys, so
+    /// whatever samples refuses them.
     pub unsupported: Option<&'static str>,
 }
 

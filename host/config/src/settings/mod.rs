@@ -71,11 +71,11 @@ pub struct Settings {
     pub save: SaveSettings,
     /// The settings of `fthost export`.
     pub export: ExportSettings,
-    /// The sampling settings of `fthost chat`.
+    /// The sampling settings of `fthost chat`, and of a run that generates.
     pub chat: ChatSettings,
     /// The most memory that this run may take on each device (`memory_budget`). It can only lower `--memory`.
     pub memory_budget: Option<Bytes>,
-    /// The most sequences of `cutoff_len` that a trainer's plan reserves a KV cache for (`sampling_width`).
+    /// The most sequences of full length that a plan reserves a KV cache for (`sampling_width`).
     pub sampling_width: Option<usize>,
     /// The devices to run on, by names that the broker resolves, such as `cuda:0` (`device`). `None` means all of the
     /// experiment's devices.
@@ -160,7 +160,7 @@ impl Settings {
         let train = TrainSettings::read(fields)?;
         let output = OutputSettings::read(fields, &mut notices)?;
         let data = DataSettings::read(fields, train.seed)?;
-        let evaluation = EvalSettings::read(fields, data.has_eval_rows(), output.logging)?;
+        let evaluation = EvalSettings::read(fields, &data, train.do_train == Some(true), output.logging, &mut notices)?;
         Ok(Self {
             lora: LoraSettings::read(fields)?,
             trained_modules: TrainedModuleSettings::read(fields, &mut notices)?,
@@ -193,25 +193,27 @@ impl Settings {
     /// Returns whether the work needs gradients.
     ///
     /// A guest's trainer does unless its config says `do_train: false`. Any other run does unless it asks for
-    /// evaluation without `do_train: true`.
+    /// evaluation or prediction without `do_train: true`.
     pub fn trains(&self) -> bool {
         if self.is_trainer {
             self.train.do_train != Some(false)
         } else {
-            self.train.do_train == Some(true) || !self.evaluation.asked
+            self.train.do_train == Some(true) || !self.evaluation.has_task()
         }
     }
 
     /// Checks that the config has the keys that a run needs, and that planning can do without.
     pub fn check_runnable(&self) -> Result<()> {
         let missing = |message| Err(Error::invalid(Reason::MissingKey, message));
-        if self.train.do_train != Some(true) && !self.evaluation.asked {
+        if self.train.do_train != Some(true) && !self.evaluation.has_task() {
             missing(
                 "neither do_train nor do_eval is true, so there is nothing to do; set `do_train: true`, or \
                  `do_eval: true` to only evaluate",
             )
         } else if self.evaluation.asked && !self.data.has_eval_rows() {
             missing("do_eval and eval_strategy need rows to evaluate; set val_size or eval_dataset")
+        } else if self.evaluation.predicts && !self.data.has_eval_rows() {
+            missing("do_predict needs rows to predict; set eval_dataset or val_size")
         } else if self.data.datasets.is_empty() && (self.trains() || self.data.holdout.is_some()) {
             missing("dataset is missing; name one from dataset_info.json, or a file")
         } else if !self.trains() && matches!(self.save.resume, Resume::Newest | Resume::From(_)) {

@@ -164,6 +164,7 @@ impl Case {
             noise: self.noise,
             group_output: self.group_output,
             samples: self.samples,
+            new_tokens_past_cutoff: None,
             sampling_width: 256,
         };
         let environment = Environment {

@@ -146,6 +146,10 @@ impl ModelSpec {
         self.layers.len()
     }
 
+    pub fn hidden_size(&self) -> usize {
+        self.embedding.hidden_size
+    }
+
     pub fn vocab_size(&self) -> usize {
         self.embedding.vocab_size
     }

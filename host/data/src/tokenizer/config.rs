@@ -113,6 +113,7 @@ pub(super) struct TokenizerConfig {
     pub legacy: Option<bool>,
     /// Whether the spelling of a special token in a text is tokenized as ordinary text.
     pub split_special_tokens: bool,
+    pub cleans_up_spaces: bool,
     /// Whether `added_tokens` comes from `added_tokens_decoder`, which then outranks `tokenizer.json`.
     pub has_added_tokens_decoder: bool,
     /// The added tokens, by the ids that are declared for them.
@@ -141,6 +142,7 @@ impl TokenizerConfig {
             add_prefix_space: file.flag("add_prefix_space")?,
             legacy: file.flag("legacy")?,
             split_special_tokens: file.flag("split_special_tokens")?.unwrap_or(false),
+            cleans_up_spaces: matches!(file.flag("clean_up_tokenization_spaces"), Ok(Some(true))),
             chat_templates: read_chat_templates(folder, &file)?,
             ..Self::default()
         };

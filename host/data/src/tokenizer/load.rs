@@ -73,6 +73,7 @@ impl Tokenizer {
     pub fn load_with(folder: &Folder, model_type: &str, new_tokens: &[NewToken]) -> Result<Self> {
         let mut config = TokenizerConfig::read(folder)?;
         let class = TokenizerClass::of(&config, model_type);
+        let extra_tokens = config.extra_tokens.clone();
         let mut documents_begin_with_bos = config.add_bos_token.unwrap_or(class == TokenizerClass::CodeLlama);
 
         let mut pipeline = if let Some(input) = folder.open_if_present(TOKENIZER_JSON)? {
@@ -107,6 +108,8 @@ impl Tokenizer {
             bos: None,
             eos: None,
             pad: None,
+            extra_special_ids: Vec::new(),
+            cleans_up_spaces: config.cleans_up_spaces,
             documents_begin_with_bos,
             bos_before_text: documents_begin_with_bos,
             chat_templates: std::mem::take(&mut config.chat_templates),
@@ -115,6 +118,7 @@ impl Tokenizer {
         tokenizer.bos = tokenizer.id_of_role("bos_token");
         tokenizer.eos = tokenizer.id_of_role("eos_token");
         tokenizer.pad = tokenizer.id_of_role("pad_token");
+        tokenizer.extra_special_ids = extra_tokens.iter().filter_map(|token| tokenizer.id(&token.content)).collect();
         tokenizer.bos_before_text |= tokenizer.bos.is_some() && pipeline.id_before_text == tokenizer.bos;
         tokenizer.notices = tokenizer.describe_ignored_declarations(folder, &config);
         tokenizer.check_new_tokens(new_tokens)?;

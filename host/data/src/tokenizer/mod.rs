@@ -54,6 +54,10 @@ pub struct Tokenizer {
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     pub(crate) pad: Option<u32>,
+    /// The special tokens that the files list without a role, which transformers calls `extra_special_tokens`.
+    pub extra_special_ids: Vec<u32>,
+    /// Whether transformers removes the spaces before punctuation when it decodes (`clean_up_tokenization_spaces`).
+    pub cleans_up_spaces: bool,
     /// Whether documents begin with BOS.
     pub(crate) documents_begin_with_bos: bool,
     /// Whether transformers puts BOS before a plain text, where no template says otherwise.
@@ -95,6 +99,12 @@ impl Tokenizer {
     pub fn is_added_token(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
             || self.hidden_token(id).is_some()
+    }
+
+    /// Whether a token is one that transformers' `skip_special_tokens` leaves out.
+    pub fn is_special(&self, id: u32) -> bool {
+        let added = self.added_vocabulary().get_added_tokens_decoder().get(&id);
+        added.is_some_and(|token| token.special) || self.hidden_token(id).is_some()
     }
 
     pub(crate) fn strip_bos<'a>(&self, text: &'a str) -> &'a str {

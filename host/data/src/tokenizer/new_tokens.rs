@@ -59,8 +59,12 @@ impl Tokenizer {
         let mut decoder = Value::from(decoder);
         decoder.sort_all_objects();
         let mut keys = vec![("added_tokens_decoder", decoder)];
-        // With that key, transformers no longer reads the roles from `special_tokens_map.json`.
+        // With that key, transformers no longer reads the special tokens from `special_tokens_map.json`.
         keys.extend(self.roles.iter().map(|(role, text)| (role.as_str(), json!(text))));
+        if self.has_new_tokens && !self.extra_special_ids.is_empty() {
+            let texts = self.extra_special_ids.iter().filter_map(|id| self.id_to_token(*id));
+            keys.push(("additional_special_tokens", texts.collect()));
+        }
         keys
     }
 

@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use fthost_data::TokenKind;
+use fthost_data::{NewToken, TokenKind, Tokenizer, VocabularyScan};
+use fthost_files::Files;
+use fthost_types::Grants;
 use serde_json::{Value, json};
 
 use crate::fixtures::{fixture_cases, fixtures_dir, load_tokenizer};
@@ -26,6 +28,64 @@ fn write_vocabulary(name: &str, folder: &Path) {
     }
 }
 
+/// Returns a folder with the tokenizer of a case in `tokenizers.jsonl`.
+fn folder_of(case: &Value) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    write_vocabulary(case["vocabulary"].as_str().unwrap(), folder.path());
+    for (name, contents) in case["files"].as_object().unwrap() {
+        fs::write(folder.path().join(name), contents.as_str().unwrap()).unwrap();
+    }
+    folder
+}
+
+/// Scans a tokenizer and adds tokens to it, each with whether it is special. Then it loads the tokenizer with them.
+fn add_tokens(path: &Path, model_type: &str, tokens: &[(&str, bool)]) -> fthost_types::Result<(Vec<u32>, Tokenizer)> {
+    let folder = Files::new(Grants::Everything).folder(path)?;
+    let texts: Vec<_> = tokens.iter().map(|(text, _)| *text).collect();
+    let mut scan = VocabularyScan::read(&folder, model_type, &texts)?.unwrap();
+    let new_tokens: Vec<NewToken> = tokens.iter().map(|(text, special)| scan.add(text, *special)).collect();
+    let tokenizer = Tokenizer::load_with(&folder, model_type, &new_tokens)?;
+    assert_eq!(scan.id_count(), tokenizer.id_count());
+    Ok((new_tokens.iter().map(|token| token.id).collect(), tokenizer))
+}
+
+#[test]
+fn new_tokens_get_the_ids_of_transformers_from_a_scan() {
+    let cases = fixture_cases("tokenizers.jsonl");
+    let results = fixture_cases("new_tokens.jsonl");
+    assert_eq!(cases.len(), results.len());
+    let listed = |key: &str, special| {
+        results[0][key].as_array().unwrap().iter().map(move |text| (text.as_str().unwrap(), special))
+    };
+    let tokens: Vec<_> = listed("tokens", false).chain(listed("special_tokens", true)).collect();
+    let mut wrong = Vec::new();
+    for (case, result) in cases.iter().zip(&results).skip(1) {
+        let folder = folder_of(case);
+        let (new_ids, tokenizer) = add_tokens(folder.path(), case["model_type"].as_str().unwrap(), &tokens).unwrap();
+        let ids = tokenizer.ids(results[0]["text"].as_str().unwrap()).unwrap();
+        let found = json!({ "new_ids": new_ids, "count": tokenizer.id_count(), "ids": ids });
+        if found != result["expected"] {
+            wrong.push(format!("{}:\n{found}\n{}", case["name"], result["expected"]));
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn a_new_token_follows_the_pieces_of_sentencepiece_and_those_of_chatglm() {
+    for name in ["spm-bpe", "spm-unigram"] {
+        let path = fixtures_dir().join("templates").join(name);
+        let pieces = load_tokenizer(&path, "llama").unwrap().id_count() as u32;
+        for (model_type, id) in [("llama", pieces), ("chatglm", pieces + 9)] {
+            let (new_ids, tokenizer) = add_tokens(&path, model_type, &[("<|done|>", true)]).unwrap();
+            assert_eq!((new_ids, tokenizer.ids("<|done|>").unwrap()), (vec![id], vec![id]));
+            assert!(tokenizer.is_special(id) && tokenizer.decode(&[id]).unwrap() == "<|done|>");
+        }
+        let refusal = add_tokens(&path, "chatglm", &[("<|user|>", true)]).err().unwrap();
+        assert!(refusal.message.contains("only a template can write"), "{refusal}");
+    }
+}
+
 #[test]
 fn tokens_get_the_ids_of_transformers_wherever_they_are_declared() {
     let cases = fixture_cases("tokenizers.jsonl");
@@ -33,11 +93,7 @@ fn tokens_get_the_ids_of_transformers_wherever_they_are_declared() {
     assert_eq!(cases.len(), 52);
     let mut wrong = Vec::new();
     for case in &cases[1..] {
-        let folder = tempfile::tempdir().unwrap();
-        write_vocabulary(case["vocabulary"].as_str().unwrap(), folder.path());
-        for (name, contents) in case["files"].as_object().unwrap() {
-            fs::write(folder.path().join(name), contents.as_str().unwrap()).unwrap();
-        }
+        let folder = folder_of(case);
         let tokenizer = load_tokenizer(folder.path(), case["model_type"].as_str().unwrap()).unwrap();
         let found = json!({ "ids": tokenizer.ids(text).unwrap(), "bos": tokenizer.bos, "eos": tokenizer.eos });
         if found != case["expected"] {

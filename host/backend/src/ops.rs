@@ -4,7 +4,8 @@ use std::io;
 
 use crate::{
     Activation, AdamW, Attention, Buf, CachedAttention, Communicator, Conv, CrossEntropy, DType, DeltaOps, Direction,
-    Dropout, Error, ExpertOps, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan,
+    DoraOps, Dropout, Error, ExpertOps, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan,
+    SoftCrossEntropy, TopLogProbs, UniformNoise,
 };
 
 /// The widest row that every backend can normalize.
@@ -21,7 +22,7 @@ pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> io::Result<()>;
 /// Arithmetic is f32 whatever the buffers hold, except where `matmul` says otherwise. An output may share memory with
 /// an input only where that is stated, and may not be a frozen buffer. A buffer may be [strided](Buf::columns) only
 /// where that is stated. Ids must be in range.
-pub trait Backend: DeltaOps + ExpertOps {
+pub trait Backend: DeltaOps + DoraOps + ExpertOps {
     /// Makes every later `upload` to the frozen region fail. Call [`Device::seal_frozen`](crate::Device::seal_frozen)
     /// instead, which also ends allocation there. A backend behind [`Checked`](crate::Checked) leaves this to it.
     fn refuse_frozen_uploads(&mut self) {}
@@ -145,11 +146,20 @@ pub trait Backend: DeltaOps + ExpertOps {
     /// strided.
     fn glu_backward(&mut self, gate: Buf, up: Buf, d_out: Buf, activation: Activation) -> Result;
 
+    /// `x += noise`
+    fn add_noise(&mut self, x: Buf, noise: UniformNoise) -> Result;
+
     /// Writes `mask · x / (1 - rate)` to `out`, or adds it if `accumulate`. It is its own backward.
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result;
 
     /// Writes `op.log_probs`, and replaces `op.logits` with the gradient of the loss.
     fn cross_entropy(&mut self, op: &CrossEntropy) -> Result;
+
+    /// Works like `cross_entropy`, with several weighted targets for each token.
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result;
+
+    /// Writes `op.ids` and `op.log_probs`. Each row's ids are distinct and in range, even if a logit is a NaN.
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result;
 
     /// `total += Σ a · b`, where `total` is one f32.
     fn add_dot(&mut self, total: Buf, a: Buf, b: Buf) -> Result;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fthost_backend::DType;
 use serde_json::{Map, Value};
 
-use crate::blocks::{HeadSpec, KvSharing, PerLayerInputsSpec};
+use crate::blocks::{HeadSpec, KvSharing, PerLayerEmbedding, PerLayerInputsSpec};
 use crate::families::rope_extension::{ExtensionBasis, RopeExtension};
 use crate::layer::LayerSpec;
 use crate::mixers::{AttentionSpec, MixerSpec};
@@ -142,6 +142,12 @@ impl ModelSpec {
     /// The name of the module that holds the list of layers, such as `model`.
     pub(crate) fn text_model_name(&self) -> &'static str {
         self.layers_name.rsplit_once('.').map_or("", |(parent, _)| parent)
+    }
+
+    /// The name that Gemma 4's table of per-layer inputs has, or would have in this model.
+    pub(crate) fn per_layer_table_module(&self) -> String {
+        let [table, ..] = PerLayerEmbedding::MODULES;
+        format!("{}.{table}", self.text_model_name())
     }
 
     /// The number of layers.

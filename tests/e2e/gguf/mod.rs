@@ -17,6 +17,22 @@ fn export(work: &Workdir, arguments: &str, format: &str) -> GgufFile {
 }
 
 #[test]
+fn new_tokens_have_their_types_and_the_rows_after_them_are_padding() {
+    for (family, tables) in [("llama", ["token_embd", "output"]), ("gemma4", ["token_embd", "per_layer_token_embd"])] {
+        let work = Workdir::of(family);
+        let fillers: Vec<_> = (0..12).map(|index| format!("<{index}>")).collect();
+        let keys = format!("model add_tokens={} add_special_tokens=<|done|>", fillers.join(","));
+        let file = export(&work, &keys, "f16");
+        let listed = |key: &str| file.metadata[&format!("tokenizer.ggml.{key}")].as_array().unwrap()[331..334].to_vec();
+        assert_eq!(listed("tokens"), ["<11>", "<|done|>", "[PAD333]"]);
+        // The types are user-defined, control and unused.
+        assert_eq!(listed("token_type"), [4, 3, 5]);
+        assert_eq!(file.metadata["tokenizer.ggml.tokens"].as_array().unwrap().len(), 384);
+        assert!(tables.iter().all(|name| file.tensors[&format!("{name}.weight")].shape[0] == 384), "{family}");
+    }
+}
+
+#[test]
 fn an_adapter_is_merged_as_it_is_into_safetensors() {
     let qwen3_moe = Workdir::of("qwen3_moe_lora");
     qwen3_moe.edit_json("model/config.json", json!({ "norm_topk_prob": true }));

@@ -16,7 +16,6 @@ use serde_json::{Map, Value};
 
 use super::BaseModel;
 use super::resized_adapter::FrozenTables;
-use crate::blocks::PerLayerEmbedding;
 use crate::error::bad_model;
 use crate::tensor_files::{Tensor, TensorFiles};
 use crate::wrappers::TEXT_CONFIG;
@@ -170,7 +169,7 @@ impl BaseModel {
         ];
         spec.embedding.vocab_size = vocab_size;
 
-        let per_layer_name = format!("{}.{}.weight", spec.text_model_name(), PerLayerEmbedding::MODULES[0]);
+        let per_layer_name = format!("{}.weight", spec.per_layer_table_module());
         if let Some(inputs) = spec.per_layer_inputs.as_mut().filter(|inputs| inputs.vocab_size < vocab_size) {
             let stored_shape = [inputs.vocab_size, spec.layers.len() * inputs.width];
             tables.push(table(TokenTable::PerLayer, per_layer_name, stored_shape));

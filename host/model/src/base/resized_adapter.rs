@@ -55,7 +55,7 @@ impl SavedAdapter {
     pub fn into_growth_step(self, model: &ModelSpec, vocab_size: usize) -> GrowthStep {
         let frozen_copy = |module: &str| {
             let mut names = MATRIX_ENDINGS.into_iter().map(|ending| tensor_name(module, ending));
-            names.find(|name| self.tensors.contains(name)).filter(|_| !self.trains_whole(module))
+            names.find(|name| self.tensors.contains(name)).filter(|_| !self.has_copy_of(module))
         };
         let head = frozen_copy(model.head.name);
         // A tied head is read from the embedding, so it needs its rows there even if the embedding is trained.
@@ -68,22 +68,26 @@ impl SavedAdapter {
         step
     }
 
-    fn trains_whole(&self, module: &str) -> bool {
-        self.tensors.contains(&tensor_name(module, SPARE_ENDINGS[0]))
-    }
-
-    /// Whether the tensor `name` is a copy of the embedding or the head that PEFT saved because those had grown. A copy
-    /// that the adapter computes with must equal the grown model's matrix.
+    /// Whether the tensor `name` is a copy of a table of tokens that PEFT saved because the vocabulary had grown. A
+    /// copy that the adapter computes with must equal the model's table.
     pub(crate) fn is_resized_copy(&self, name: &str, base: &BaseModel) -> Result<bool> {
+        let Some(files) = &base.weight_files else { return Ok(false) };
+        // PEFT takes Gemma 4's per-layer table for a part of the embedding, since its name begins alike. Its new rows
+        // are the mean of the others in any program, so only the stored rows are compared.
+        let per_layer_module = base.spec.per_layer_table_module();
+        if name == tensor_name(&per_layer_module, "weight") {
+            let stored_name = format!("{per_layer_module}.weight");
+            let stored = files.tensor(&stored_name, &files.shape(&stored_name)?)?;
+            let copy = self.tensors.tensor(name, &self.tensors.shape(name)?)?;
+            return Ok(copy.elements >= stored.elements && stored.equals(&copy)?);
+        }
         let shape = base.spec.embedding.shape();
         for module in [base.spec.embedding.name, base.spec.head.name] {
             let is_named = |endings: &[&str]| endings.iter().any(|ending| name == tensor_name(module, ending));
             if is_named(&SPARE_ENDINGS) {
-                return Ok(self.trains_whole(module));
+                return Ok(self.has_copy_of(module));
             }
-            if is_named(&MATRIX_ENDINGS)
-                && let Some(files) = &base.weight_files
-            {
+            if is_named(&MATRIX_ENDINGS) {
                 let grown = base.growth.tensor(files, &base.stored_name(&format!("{module}.weight")), &shape)?;
                 return self.tensors.tensor(name, &shape)?.equals(&grown);
             }

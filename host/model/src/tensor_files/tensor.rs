@@ -83,7 +83,7 @@ impl Tensor<'_> {
         Error::io(format_args!("{}: tensor {}", self.file.name, self.name), cause)
     }
 
-    /// Whether `other`, of the same shape, holds the same values in the coarser of the two types.
+    /// Whether `other`, which is at least as long, begins with the same values in the coarser of the two types.
     pub(crate) fn equals(&self, other: &Tensor) -> Result<bool> {
         self.equals_in(other, chunk_ranges(0..self.elements, CHUNK_ELEMENTS))
     }

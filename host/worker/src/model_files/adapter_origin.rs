@@ -5,6 +5,7 @@
 //! the adapter's folder, and a config only overrides them. A job that trains follows its config, and is told where that
 //! departs from the adapter.
 
+mod loaded_vocabulary;
 mod vocabulary;
 
 use std::path::Path;

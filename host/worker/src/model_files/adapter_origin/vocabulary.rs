@@ -54,8 +54,7 @@ fn scan(folder: &Folder, spec: &ModelSpec, texts: &[&str]) -> Result<VocabularyS
 
 /// Adds `tokens` to a scan, and returns the first that gets another id than it had, with that other id.
 fn add_recorded<'a>(scan: &mut VocabularyScan, tokens: &'a [NewToken]) -> Option<(&'a NewToken, u32)> {
-    let with_ids = tokens.iter().map(|token| (token, scan.add(&token.text, token.special).id));
-    with_ids.into_iter().find(|(token, id)| token.id != *id)
+    tokens.iter().map(|token| (token, scan.add(&token.text, token.special).id)).find(|(token, id)| token.id != *id)
 }
 
 /// Whether the tokens that an adapter records were added to the tokenizer of the model in `folder`, as their ids show.
@@ -247,40 +246,5 @@ impl JobVocabulary {
     pub fn describe_growth(&self) -> Option<String> {
         let describe = |step: &GrowthStep| format!("{} rows from seed {}", step.vocab_size, step.seed);
         (!self.growth.is_empty()).then(|| self.growth.iter().map(describe).collect::<Vec<_>>().join(", then "))
-    }
-
-    /// Whether a model and a tokenizer that were loaded with this vocabulary serve one with these tokens and growth.
-    fn serves(&self, new_tokens: &[NewToken], growth: &[GrowthStep]) -> bool {
-        let final_size = |growth: &[GrowthStep]| growth.last().map(|step| step.vocab_size);
-        self.new_tokens == new_tokens && final_size(&self.growth) == final_size(growth)
-    }
-
-    /// A trainer's `reset` keeps the tokenizer and the frozen rows that are `loaded`, so it refuses other tokens.
-    pub fn keep_rows_of(&mut self, loaded: &Self) -> Result<()> {
-        if !loaded.serves(&self.new_tokens, &self.growth) {
-            let message = "reset keeps the loaded model and tokenizer, so the tokens that the config and its adapters \
-                           add must stay; open another trainer";
-            return Err(Error::invalid(Reason::BadValue, message));
-        }
-        if self.describe_growth() != loaded.describe_growth() {
-            let kept = loaded.describe_growth().unwrap_or_default();
-            self.notices.push(format!("reset keeps the frozen rows that the vocabulary has grown by: {kept}"));
-        }
-        self.growth.clone_from(&loaded.growth);
-        Ok(())
-    }
-
-    /// Refuses to let a trainer `load` an adapter that was trained with other added tokens. Returns a notice if only
-    /// the seed of the frozen rows differs.
-    pub fn check_loadable(&self, adapter: &Folder, trained: Option<&TrainedWith>) -> Result<Option<String>> {
-        let Some(trained) = trained else { return Ok(None) };
-        if !self.serves(&trained.new_tokens, &trained.vocabulary_growth) {
-            let remedy = "open a trainer with it as adapter_name_or_path";
-            let message = format!("{adapter}: was trained with other added tokens than this trainer has; {remedy}");
-            return Err(Error::invalid(Reason::BadModel, message));
-        }
-        let differs = self.growth.iter().zip(&trained.vocabulary_growth).any(|(own, saved)| own.seed != saved.seed);
-        Ok(differs
-            .then(|| format!("{adapter}: its vocabulary grew from another seed; the trainer keeps its frozen rows")))
     }
 }

@@ -2,6 +2,7 @@
 
 mod growth;
 mod merging;
+mod replacing;
 mod resized_adapter;
 
 use std::collections::BTreeSet;
@@ -15,7 +16,7 @@ use crate::blocks::PerLayerEmbedding;
 use crate::error::bad_model;
 use crate::json_settings::JsonSettings;
 use crate::loader::WeightSource;
-use crate::peft::{SavedAdapter, lora_a_name};
+use crate::peft::SavedAdapter;
 use crate::spec::ModelSpec;
 use crate::stored_quantization::StoredQuantization;
 use crate::tensor_files::{BAND_ELEMENTS, RawTensor, Tensor, TensorFiles};
@@ -144,11 +145,9 @@ impl BaseModel {
         if self.is_tied_head(tensor) { self.spec.embedding.weight_name() } else { tensor.to_owned() }
     }
 
-    /// Whether the head differs from the embeddings although the config ties them. Merged LoRA on the head does that.
+    /// Whether the head differs from the embeddings although the config ties them. A merged adapter may do that.
     pub fn is_untied(&self) -> bool {
-        let head_lora = lora_a_name(self.spec.head.name);
-        let merges_into_head = self.merged.iter().any(|adapter| adapter.tensors.contains(&head_lora));
-        self.has_own_head || (self.spec.head.is_tied && merges_into_head)
+        self.has_own_head || (self.spec.head.is_tied && self.merged.iter().any(|adapter| self.is_untied_by(adapter)))
     }
 
     /// Whether the model has one matrix for its embeddings and its head, once the adapters are merged.

@@ -163,6 +163,7 @@ impl Tuned {
             rank_stabilized: false,
             is_dora: false,
             targets: Targets::All,
+            trained_modules: Default::default(),
         };
         let mut random = Mt::new(2);
         let mut matrices = Vec::new();

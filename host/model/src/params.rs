@@ -9,6 +9,7 @@ use fthost_backend::{Buf, DType, Device, Operand, Result};
 
 pub(crate) use self::dora::FusedDora;
 use crate::blocks::ValueHead;
+use crate::replacements::Replacements;
 
 /// A matrix, with its gradient if it is trained.
 #[derive(Clone, Copy)]
@@ -192,6 +193,8 @@ pub struct ParamBindings {
     lora: Vec<Option<FusedLora>>,
     /// The keys are [`LinearId::linear`] too.
     experts_lora: BTreeMap<usize, ExpertsLora>,
+    /// The trained tensors that take the place of frozen ones.
+    pub replacements: Replacements,
     /// Only a reward model has a value head.
     pub value_head: Option<ValueHead>,
 }

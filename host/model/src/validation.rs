@@ -20,6 +20,9 @@ impl BaseModel {
             for tensor in layout.tensors() {
                 adapter.tensors.tensor(&tensor.name, &tensor.shape)?;
             }
+            for tensor in &layout.trained_modules.tensors {
+                adapter.tensors.tensor(&tensor.name, &tensor.shape)?;
+            }
             if self.weight_files.is_some() {
                 adapter.check_extras(&layout, self)?;
             }
@@ -64,7 +67,9 @@ impl SavedAdapter {
     /// Refuses tensors that `layout` has no place for, unless they repeat the base model's:
     /// PEFT stores the whole `lm_head` beside its LoRA. It reads weights, so it is no part of planning.
     pub fn check_extras(&self, layout: &LoraLayout, base: &BaseModel) -> Result<()> {
-        let expected: BTreeSet<_> = layout.tensors().map(|tensor| tensor.name.as_str()).collect();
+        self.check_same_tokens(&layout.trained_modules, &base.spec)?;
+        let mut expected: BTreeSet<_> = layout.tensors().map(|tensor| tensor.name.as_str()).collect();
+        expected.extend(layout.trained_modules.tensors.iter().map(|tensor| tensor.name.as_str()));
         // Earlier releases of transformers gave Gemma 4's unused projections LoRA too, which changes nothing.
         let is_unused = |name: &str| base.spec.is_unused_kv(name.trim_start_matches("base_model.model."));
         for name in self.tensors.names().filter(|name| !expected.contains(*name) && !is_unused(name)) {

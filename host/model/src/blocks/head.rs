@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use fthost_backend::{Buf, CrossEntropy, DType, Device, Result, chunk_ranges};
 
-use super::linear::{KeptLow, Linear, LinearContext};
+use super::linear::{KeptLow, LinearContext};
+use super::lm_head::LmHead;
 use super::norm::{NormSpec, RmsNorm};
 use crate::batch::Inputs;
 use crate::params::ParamBindings;
@@ -30,7 +31,7 @@ impl HeadSpec {
 pub(crate) struct Head {
     pub norm: RmsNorm,
     pub name: &'static str,
-    pub lm_head: Linear, // [vocab, hidden]
+    pub lm_head: LmHead, // [vocab, hidden]
     /// With a soft cap of c, cap(x) = c · tanh(x / c). Without one, cap(x) = x.
     pub soft_cap: Option<f32>,
 }
@@ -53,9 +54,9 @@ impl Head {
 
     /// Pushes the logits of every row of `x`, in f32.
     pub fn logits(&self, device: &mut Device, params: &ParamBindings, x: Buf) -> Result<Buf> {
-        let h = self.norm.forward(device, x)?;
+        let h = self.norm.bound(params).forward(device, x)?;
         let logits = device.push([x.rows(), self.vocab_size()], DType::F32)?;
-        self.lm_head.forward(device, h, LinearContext { params, dropout_seeds: None }, &[logits], KeptLow::NONE)?;
+        self.lm_head.forward(device, h, LinearContext { params, dropout_seeds: None }, logits, KeptLow::NONE)?;
         if let Some(cap) = self.soft_cap {
             device.soft_cap(logits, cap)?;
         }
@@ -117,9 +118,9 @@ impl Head {
                 let write_logits = |device: &mut Device| -> Result<_> {
                     let scored_x = device.push([tokens.rows(), x.cols()], x.dtype())?;
                     device.gather(scored_x, x, tokens)?;
-                    let h = self.norm.forward(device, scored_x)?;
+                    let h = self.norm.bound(params).forward(device, scored_x)?;
                     let low = self.lm_head.push_low(device, context, tokens.rows())?;
-                    self.lm_head.forward(device, h, context, &[logits], low)?;
+                    self.lm_head.forward(device, h, context, logits, low)?;
                     Ok((scored_x, h, low))
                 };
                 let Some(dx) = dx else {
@@ -132,8 +133,8 @@ impl Head {
                 device.scope(|device| on_logits(device, logits, rows))?;
                 let d_logits = logits;
                 let grad = device.push_like(h)?;
-                self.lm_head.backward(device, h, context, &[d_logits], low, Some(grad))?;
-                self.norm.backward_in_place(device, scored_x, grad)?;
+                self.lm_head.backward(device, h, context, d_logits, low, grad)?;
+                self.norm.bound(params).backward_in_place(device, scored_x, grad)?;
                 device.scatter(dx, grad, tokens)
             })?;
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::targets::Targets;
+use super::trained_modules::TrainedModulesSpec;
 
 #[derive(Clone, Debug)]
 pub struct LoraSpec {
@@ -18,6 +19,8 @@ pub struct LoraSpec {
     /// Whether each output has a trained magnitude too, which PEFT calls `use_dora`.
     pub is_dora: bool,
     pub targets: Targets,
+    /// What the adapter trains besides LoRA.
+    pub trained_modules: TrainedModulesSpec,
 }
 
 impl LoraSpec {

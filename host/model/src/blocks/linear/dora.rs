@@ -30,7 +30,7 @@ pub(super) struct DoraPass<'a> {
     linear: &'a Linear,
     fused: &'a FusedLora,
     dora: FusedDora,
-    dropout_seeds: Option<Buf>,
+    context: LinearContext<'a>,
 }
 
 fn magnitude_grad(module: &FusedModule) -> Option<Buf> {
@@ -41,7 +41,7 @@ impl<'a> DoraPass<'a> {
     /// Returns the layer's DoRA, if the pass gives it any.
     pub fn new(linear: &'a Linear, context: LinearContext<'a>) -> Option<Self> {
         let fused = context.params.lora(linear.index?)?;
-        Some(Self { linear, fused, dora: fused.dora?, dropout_seeds: context.dropout_seeds })
+        Some(Self { linear, fused, dora: fused.dora?, context })
     }
 
     /// Whether the magnitudes have gradients, for which a backward needs `unscaled`.
@@ -73,9 +73,16 @@ impl<'a> DoraPass<'a> {
     fn write_unscaled(&self, device: &mut Device, x: Buf, low: Buf, unscaled: Buf) -> Result {
         for module in &self.fused.modules {
             device.scope(|device| {
-                let dropped = push_dropped(device, x, mask_of(module, self.dropout_seeds))?;
+                let dropped = push_dropped(device, x, mask_of(module, self.context.dropout_seeds))?;
                 let lora_factors = Some((low, self.fused.b));
-                self.linear.write_products(device, dropped, lora_factors, &[unscaled], module.outputs.clone())
+                self.linear.write_products(
+                    device,
+                    dropped,
+                    self.context,
+                    lora_factors,
+                    &[unscaled],
+                    module.outputs.clone(),
+                )
             })?;
         }
         Ok(())
@@ -83,7 +90,7 @@ impl<'a> DoraPass<'a> {
 
     /// Turns `ys` from u(x) into y. It also writes `keep`, if that is given. The caller frees what it pushes.
     pub fn scale_outputs(&self, device: &mut Device, x: Buf, low: Buf, ys: &[Buf], keep: Option<Buf>) -> Result {
-        if self.fused.modules.iter().all(|module| mask_of(module, self.dropout_seeds).is_none()) {
+        if self.fused.modules.iter().all(|module| mask_of(module, self.context.dropout_seeds).is_none()) {
             for (y, columns) in columns_within(ys, 0..self.linear.outputs()) {
                 if let Some(unscaled) = keep {
                     device.copy(unscaled.columns(columns.clone()), y)?;
@@ -122,7 +129,8 @@ impl<'a> DoraPass<'a> {
         for module in &self.fused.modules {
             device.scope(|device| {
                 let mut terms = Vec::new();
-                for (dy, weight, columns) in self.linear.with_weights_within(dys, module.outputs.clone()) {
+                for (dy, weight, columns) in self.linear.with_weights_within(self.context, dys, module.outputs.clone())
+                {
                     let correction = device.push_like(dy)?;
                     device.dora_correction(&self.correction(dy, columns), correction, false)?;
                     terms.push((correction.n(), weight.value.n()));
@@ -130,7 +138,7 @@ impl<'a> DoraPass<'a> {
                 terms.push((d_low.columns(module.ranks.clone()).n(), self.fused.a.slice(module.ranks.clone()).n()));
                 let unmasked = device.push_like(dx)?;
                 device.matmul(unmasked, 1.0, &terms, &[])?;
-                add_through_mask(device, dx, unmasked, mask_of(module, self.dropout_seeds))
+                add_through_mask(device, dx, unmasked, mask_of(module, self.context.dropout_seeds))
             })?;
         }
         Ok(())

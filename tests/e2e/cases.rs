@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::budget::{bytes, train_watching_peak};
+use crate::every_family::references_with;
 use crate::models::{model_config, take_sentencepiece, write_model};
 use crate::workdir::{Workdir, merged, repository};
 
@@ -48,6 +49,25 @@ fn each_case_plans_within_its_target() {
             bytes(&plan, "planned_bytes") <= target * GIB && bytes(&plan, "leanest_bytes") > target * GIB / 2,
             "{plan}"
         );
+    }
+}
+
+#[test]
+fn preference_stages_need_at_most_five_percent_more_memory_than_sft() {
+    let cases = CASES.into_iter().chain(NEWER_CASES).map(|(name, ..)| (name.to_owned(), case(name), "cuda"));
+    let references = references_with("lora").into_iter().map(|name| (name.clone(), Workdir::of(&name), "cpu"));
+    for (name, work, device) in cases.chain(references) {
+        let leanest = |keys: &str| {
+            let unpacked = "packing=false neat_packing=false";
+            let plan = work.ask(&format!("plan train.yaml {unpacked} {keys} --device {device} --memory 1GiB")).ok();
+            bytes(&plan, "leanest_bytes")
+        };
+        let sft = leanest("stage=sft");
+        // In 4 bits, the reference model is no larger than the policy of any case.
+        for keys in ["stage=dpo", "stage=dpo ref_model=model ref_model_quantization_bit=4", "stage=kto", "stage=rm"] {
+            let needed = leanest(keys);
+            assert!(needed as f64 <= 1.05 * sft as f64, "{name} with {keys}: {needed} against {sft}");
+        }
     }
 }
 

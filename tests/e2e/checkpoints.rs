@@ -11,9 +11,10 @@ use serde_json::{Value, json};
 
 use crate::evaluation::OVERFITS;
 use crate::guest::Guest;
+use crate::methods::{preference_stages, row_for, tuning_methods};
 use crate::processes::{children, eventually, is_alive, signal};
 use crate::train::ADAPTER;
-use crate::workdir::{Answer, Workdir, endless};
+use crate::workdir::{Answer, Workdir, config, endless, merged};
 
 /// Keys that give a run much state to restore: shuffled rows, three steps to an epoch, dropout, and log entries that
 /// span several steps.
@@ -28,19 +29,18 @@ fn reproducible_results(work: &Workdir, report: &Value, dir: &str) -> (Value, Ve
     (json!([metrics, lines]), work.read(&format!("{dir}/adapter_model.safetensors")))
 }
 
-#[test]
-fn a_run_killed_at_random_moments_resumes_to_the_same_bits() {
-    let work = Workdir::new();
-    let keys = format!(
-        "{NOISY} max_steps=300 learning_rate=1e-3 save_steps=2 save_total_limit=2 val_size=1 eval_strategy=steps eval_steps=7"
-    );
+/// Kills the run of `train.yaml` up to `kills` times, lets it finish, and compares it with a run that was left alone.
+/// Returns how many of the kills came while a checkpoint was being saved.
+fn kill_and_resume(work: &Workdir, steps: u64, kills: u32) -> u32 {
+    let saving = "save_steps=2 save_total_limit=2 val_size=1 eval_strategy=steps eval_steps=7";
+    let keys = format!("{NOISY} max_steps={steps} learning_rate=1e-3 {saving}");
     let whole = work.train(&format!("{keys} save_strategy=no output_dir=whole")).ok();
 
     let mut random = Mt::new(3);
     let mut while_saving = 0;
     let is_saving =
         || [".fthost-staging", ".fthost-committed"].iter().any(|name| work.path("output").join(name).exists());
-    for kill in 0..24 {
+    for kill in 0..kills {
         let before = work.checkpoints("output");
         let mut host = work
             .fthost(&format!("train train.yaml {keys}"))
@@ -80,9 +80,36 @@ fn a_run_killed_at_random_moments_resumes_to_the_same_bits() {
         }
     }
     let resumed = work.train(&keys).ok();
-    assert!(while_saving >= 3 && resumed["resumed_from_step"].is_u64() && !is_saving(), "{while_saving}");
-    assert!(reproducible_results(&work, &resumed, "output") == reproducible_results(&work, &whole, "whole"));
-    assert_eq!(work.checkpoints("output"), [298, 300]);
+    let config = String::from_utf8(work.read("train.yaml")).unwrap();
+    assert!(resumed["resumed_from_step"].as_u64().is_some_and(|step| step < steps) && !is_saving(), "{config}");
+    assert!(reproducible_results(work, &resumed, "output") == reproducible_results(work, &whole, "whole"), "{config}");
+    let value_head = |dir: &str| work.listing(dir).remove("value_head.safetensors");
+    assert!(value_head("output") == value_head("whole"), "{config}");
+    assert_eq!(work.checkpoints("output"), [steps - 2, steps]);
+    while_saving
+}
+
+#[test]
+fn a_run_killed_at_random_moments_resumes_to_the_same_bits() {
+    let while_saving = kill_and_resume(&Workdir::new(), 300, 24);
+    assert!(while_saving >= 3, "{while_saving}");
+}
+
+/// An epoch has four steps, and the first kills come before its end, when only some rows have reference scores.
+#[test]
+fn every_stage_and_tuning_method_resumes_to_the_same_bits_after_kills() {
+    let methods = tuning_methods("embed_tokens,lm_head,norm");
+    let stages = preference_stages().into_iter().take(5).chain(std::iter::repeat_n(json!({ "stage": "sft" }), 3));
+    for (stage, method) in stages.zip(methods.into_iter().cycle()) {
+        let work = Workdir::new();
+        let texts =
+            |index: usize| [format!("Count to {index}."), "1 2 3 ".repeat(1 + index % 4), format!("No {index}")];
+        let rows = (0..17).map(|index| row_for(&stage["stage"], index, texts(index)));
+        work.write("rows.json", Value::from_iter(rows).to_string());
+        let data = json!({ "dataset": "rows.json", "per_device_train_batch_size": 4, "overwrite_output_dir": false });
+        work.write("train.yaml", config([stage, method].into_iter().fold(data, merged)).to_string());
+        kill_and_resume(&work, 120, 6);
+    }
 }
 
 #[test]

@@ -24,6 +24,7 @@ mod hub;
 mod installations;
 mod long_context;
 mod machine_limits;
+mod methods;
 mod models;
 mod modules;
 mod multimodal;

@@ -26,6 +26,15 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     (Key("lora_alpha"), "alpha"),
     (Key("lora_target"), "lora_target_modules target_modules"),
     (Key("use_rslora"), "peft_use_rslora"),
+    (Key("use_dora"), "peft_use_dora"),
+    (Key("neftune_noise_alpha"), "neftune_alpha noisy_embedding_alpha"),
+    (Key("add_tokens"), "tokens"),
+    (Key("pref_beta"), "beta rl_beta dpo_beta orpo_alpha"),
+    (Key("dpo_label_smoothing"), "label_smoothing"),
+    (Key("pref_ftx"), "rpo_alpha cpo_alpha"),
+    (Key("kto_chosen_weight"), "desirable_weight kto_desirable_weight"),
+    (Key("kto_rejected_weight"), "undesirable_weight kto_undesirable_weight"),
+    (Key("ref_model"), "ref_model_name_or_path"),
     (Key("dataset"), "dataset_name dataset_path train_dataset train_file data_path data_files"),
     (Key("eval_dataset"), "validation_file eval_file"),
     (Key("val_size"), "val_set_size test_size test_split_size"),
@@ -46,6 +55,11 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     (Key("eval_strategy"), "evaluation_strategy"),
     (Key("early_stopping_steps"), "early_stopping_patience"),
     (Advice("set `cutoff_len` instead, which limits a prompt and its reply together"), "max_prompt_length max_completion_length"),
+    (Advice("set `stage: dpo` or `stage: kto` instead, and name DPO's loss in `pref_loss`"), "rl loss_type dpo_loss_type"),
+    (
+        Advice("remove it; the reference model scores each row once, and is never a second copy in memory"),
+        "precompute_ref_log_probs precompute_ref_batch_size force_use_ref_model",
+    ),
     (Advice("for 4-bit weights, set `quantization_bit: 4` instead"), "load_in_4bit"),
     (Advice("for 8-bit weights, set `quantization_bit: 8` instead"), "load_in_8bit"),
     (
@@ -103,8 +117,8 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     ),
     (
         Advice("fthost does not support this, so remove it if you can train without it"),
-        "peft_use_dora lora_modules_to_save modules_to_save bias init_lora_weights loftq_config rank_pattern
-         alpha_pattern layers_to_transform special_tokens tokens eos_token unfrozen_parameters rl plugins
+        "lora_modules_to_save modules_to_save bias init_lora_weights loftq_config rank_pattern
+         alpha_pattern layers_to_transform special_tokens eos_token unfrozen_parameters plugins sync_ref_model
          packing_strategy eval_packing eval_sample_packing dataset_streaming",
     ),
 ];

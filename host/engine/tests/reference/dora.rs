@@ -200,7 +200,9 @@ fn a_merged_dora_adapter_gives_the_same_log_probs() {
         let (expected, _) = forward_backward(&case, &case.plans()[0]);
 
         let mut merged = case_of(&copy, DType::F32).with_new_adapter(Targets::All, 0.0);
-        merged.base.merge(vec![open_adapter(copy.path())]).unwrap();
+        let mut base = crate::case::open_base(copy.path());
+        base.merge(vec![open_adapter(copy.path())]).unwrap();
+        merged.base = base.into();
         let (found, _) = forward_backward(&merged, &merged.plans()[0]);
         assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < F32.log_prob), "{family}");
     }

@@ -26,6 +26,7 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     (Key("lora_alpha"), "alpha"),
     (Key("lora_target"), "lora_target_modules target_modules"),
     (Key("use_rslora"), "peft_use_rslora"),
+    (Key("additional_target"), "modules_to_save lora_modules_to_save"),
     (Key("use_dora"), "peft_use_dora"),
     (Key("neftune_noise_alpha"), "neftune_alpha noisy_embedding_alpha"),
     (Key("add_tokens"), "tokens"),
@@ -59,6 +60,10 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     (
         Advice("remove it; the reference model scores each row once, and is never a second copy in memory"),
         "precompute_ref_log_probs precompute_ref_batch_size force_use_ref_model",
+    ),
+    (
+        Advice("list the ids in `trainable_tokens` instead; it trains their rows in both the embedding and the head"),
+        "trainable_token_indices",
     ),
     (Advice("for 4-bit weights, set `quantization_bit: 4` instead"), "load_in_4bit"),
     (Advice("for 8-bit weights, set `quantization_bit: 8` instead"), "load_in_8bit"),
@@ -117,7 +122,7 @@ pub(crate) const HINTS: &[(Hint, &str)] = &[
     ),
     (
         Advice("fthost does not support this, so remove it if you can train without it"),
-        "lora_modules_to_save modules_to_save bias init_lora_weights loftq_config rank_pattern
+        "bias init_lora_weights loftq_config rank_pattern
          alpha_pattern layers_to_transform special_tokens eos_token unfrozen_parameters plugins sync_ref_model
          packing_strategy eval_packing eval_sample_packing dataset_streaming",
     ),

@@ -136,7 +136,8 @@ const LOOP_KEYS: &str =
     eval_strategy eval_steps eval_delay eval_on_start load_best_model_at_end early_stopping_steps
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint logging_strategy logging_steps
     logging_first_step resume_with_changed_data do_predict predict_with_generate compute_accuracy eval_on_each_dataset
-    metric_for_best_model greater_is_better";
+    metric_for_best_model greater_is_better pref_loss pref_beta pref_ftx pref_bco_weight dpo_label_smoothing simpo_gamma
+    ld_alpha kto_chosen_weight kto_rejected_weight ref_model ref_model_adapters ref_model_quantization_bit";
 
 /// Removes the [`LOOP_KEYS`] from `config`. Returns a notice that names those which had a value, if any had.
 pub(crate) fn take_loop_keys(config: &mut Map<String, Value>) -> Option<String> {

@@ -255,6 +255,10 @@ impl<'a> Engine<'a> {
         write_tensors(self.device, &self.state.adapter_tensors(self.state.params.values), out)
     }
 
+    pub fn has_value_head(&self) -> bool {
+        !self.state.value_head_tensors().is_empty()
+    }
+
     /// Streams the value head out of the arena as a safetensors file. It is no part of the adapter's file.
     pub fn save_value_head(&mut self, out: &mut dyn Write) -> io::Result<()> {
         write_tensors(self.device, &self.state.value_head_tensors(), out)

@@ -40,11 +40,13 @@ pub(crate) struct MemoryBreakdown {
 }
 
 impl MemoryBreakdown {
-    /// `peak` is the whole arena, and `resident` is its part that stays in use between calls.
+    /// `peak` is the whole arena, and `resident` is its part that stays in use between calls. A reference model
+    /// needs `reference_excess` bytes more than that arena.
     pub fn new(
         environment: &Environment,
         peak: Layout,
         resident: Layout,
+        reference_excess: usize,
         params: &Params,
         micro_batch_tokens: usize,
     ) -> Self {
@@ -56,6 +58,9 @@ impl MemoryBreakdown {
         breakdown.add("gradients", grads);
         breakdown.add("optimizer state", Bytes::from(resident.stack) - values - grads);
         breakdown.add("activations", Bytes::from(peak.stack - resident.stack));
+        if reference_excess > 0 {
+            breakdown.add("larger ref_model", Bytes::from(reference_excess));
+        }
 
         let row_bytes = environment.data_bytes + Bytes::from(micro_batch_tokens * Batch::BYTES_PER_TOKEN);
         match environment.device_kind {

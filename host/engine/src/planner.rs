@@ -70,6 +70,9 @@ pub struct Plan {
     /// The tokens of prompts and completions that the client may gather for one request to sample. The plan has host
     /// memory for them, on top of the client's own [`Environment::data_bytes`].
     pub queued_tokens: usize,
+    /// The plan of a reference model that runs before the workload's own model is loaded, if there is one. Its arena
+    /// fits inside this plan's, though with regions of other sizes.
+    pub reference: Option<Box<Plan>>,
     pub(crate) trains: bool,
     pub(crate) noise: Noise,
     pub(crate) sampler: Option<Sampler>,
@@ -121,6 +124,7 @@ pub struct Planner<'a> {
     /// The part of the arena that stays in use between calls: the model and the train state.
     resident: Layout,
     sampler: Option<Sampler>,
+    reference: Option<Box<Planner<'a>>>,
 }
 
 impl<'a> Planner<'a> {
@@ -131,7 +135,8 @@ impl<'a> Planner<'a> {
         let model = Model::load(&mut device, workload.base, workload.storage)?;
         let state = TrainState::push(&mut device, &model, workload.tuning, workload.trains)?;
         let resident = device.used();
-        let mut planner = Self { workload, environment, space, device, model, state, resident, sampler: None };
+        let mut planner =
+            Self { workload, environment, space, device, model, state, resident, sampler: None, reference: None };
         if workload.samples || workload.new_tokens_past_cutoff.is_some() {
             let strategy = planner.leanest_strategy();
             let Self { device, model, state, .. } = &mut planner;
@@ -141,6 +146,12 @@ impl<'a> Planner<'a> {
             planner.sampler = Some(sampler);
         }
         Ok(planner)
+    }
+
+    /// Makes every plan cover a `reference` workload too, which has the arena to itself before this one starts. Both get
+    /// the same strategy, so a run that resumes with its earlier strategy scores to the same bits.
+    pub fn with_reference(self, reference: Workload<'a>) -> Result<Self> {
+        Ok(Self { reference: Some(Box::new(Self::new(reference, self.environment)?)), ..self })
     }
 
     /// The leanest plan takes one row at a time, and recomputes every layer in the backward pass.
@@ -321,7 +332,15 @@ impl<'a> Planner<'a> {
         let queued_tokens = self.queued_tokens(sampled_sequences);
         let data_bytes = self.environment.data_bytes + Bytes::from(queued_tokens * BYTES_PER_QUEUED_TOKEN);
         let environment = Environment { data_bytes, ..self.environment };
-        let memory = MemoryBreakdown::new(&environment, layout, self.resident, &self.state.params, tokens);
+        let reference = self.reference.as_mut().map(|planner| planner.measure(strategy, 1)).transpose()?;
+        let mut reference_excess = 0;
+        if let Some(reference) = &reference {
+            reference_excess = reference.layout.total().saturating_sub(layout.total());
+            layout.offload = layout.offload.max(reference.layout.offload);
+        }
+        let params = &self.state.params;
+        let memory = MemoryBreakdown::new(&environment, layout, self.resident, reference_excess, params, tokens);
+        layout.stack += reference_excess;
         // The CPU offloads to a file, and a GPU to the host's memory.
         let disk_bytes = if self.environment.device_kind == DeviceKind::Cpu { layout.offload } else { 0 };
         let offer = Offer {
@@ -335,6 +354,7 @@ impl<'a> Planner<'a> {
             layout,
             offer,
             queued_tokens,
+            reference: reference.map(Box::new),
             trains: self.workload.trains,
             noise: self.workload.noise,
             sampler: self.sampler,

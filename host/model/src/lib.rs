@@ -40,7 +40,7 @@ mod wrappers;
 
 pub use base::{BaseModel, GrowthStep};
 pub use batch::{Batch, HeadOutput, Inputs, Label, Noise, RowSeed};
-pub use blocks::ValueHead;
+pub use blocks::{VALUE_HEAD_WEIGHTS, ValueHead};
 pub use error::device_error;
 pub use families::rope_extension::{RopeExtension, RopeMethod};
 pub use generation::{Generation, SamplingParams};

@@ -156,6 +156,7 @@ impl Settings {
     /// Reads the supported keys, and stops at the first problem.
     fn read_supported(fields: &mut Fields, mut notices: Vec<String>) -> Result<Self> {
         fields.choice("finetuning_type", &[("lora", ())])?;
+        preference::refuse_ppo(fields)?;
         notices.extend(overridden::notices(&fields.0));
         let train = TrainSettings::read(fields)?;
         let output = OutputSettings::read(fields, &mut notices)?;

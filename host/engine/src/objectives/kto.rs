@@ -22,10 +22,9 @@ pub struct Kto<'a> {
 
 impl Kto<'_> {
     /// The estimate is the mean log-ratio of the policy to the reference on mismatched replies, and at least zero.
-    /// Both lists hold those replies' summed log-probabilities.
-    pub fn estimate_kl(policy: &[f64], reference: &[f64]) -> f64 {
-        let log_ratios = policy.iter().zip(reference).map(|(policy, reference)| policy - reference);
-        let mean = log_ratios.sum::<f64>() / policy.len().max(1) as f64;
+    /// `log_ratio_sum` is the sum over that many `rows`.
+    pub fn estimate_kl(log_ratio_sum: f64, rows: u64) -> f64 {
+        let mean = log_ratio_sum / rows.max(1) as f64;
         // Unlike `max`, this keeps a NaN, by which a run notices that it has diverged.
         if mean < 0.0 { 0.0 } else { mean }
     }

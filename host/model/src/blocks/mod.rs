@@ -45,4 +45,4 @@ pub(crate) use residual::Residual;
 pub(crate) use rope::{Rope, RopeTables};
 pub(crate) use rope_spec::{Llama3Scaling, LongRope, QueryScaleSpec, RopeScaling, RopeSpec, Yarn};
 pub(crate) use shared_kv::{KvSharing, SharedKv};
-pub use value_head::ValueHead;
+pub use value_head::{VALUE_HEAD_WEIGHTS, ValueHead};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fthost_backend::DType;
 use serde_json::{Map, Value};
 
-use crate::blocks::{HeadSpec, KvSharing, PerLayerInputsSpec};
+use crate::blocks::{HeadSpec, KvSharing, PerLayerEmbedding, PerLayerInputsSpec};
 use crate::families::rope_extension::{ExtensionBasis, RopeExtension};
 use crate::layer::LayerSpec;
 use crate::mixers::{AttentionSpec, MixerSpec};
@@ -17,6 +17,8 @@ pub struct ModelSpec {
     pub(crate) embedding: EmbeddingSpec,
     /// The factor on the embeddings, before it is rounded to the type that the model computes in.
     pub(crate) embedding_scale: Option<f32>,
+    /// The token whose lookups give the embeddings no gradient.
+    pub(crate) padding_id: Option<u32>,
     pub(crate) per_layer_inputs: Option<PerLayerInputsSpec>,
     /// The name of the list of layers, such as `model.layers`.
     pub(crate) layers_name: &'static str,
@@ -80,6 +82,7 @@ impl ModelSpec {
         Self {
             embedding,
             embedding_scale: None,
+            padding_id: None,
             per_layer_inputs: None,
             layers_name,
             layers,
@@ -141,9 +144,19 @@ impl ModelSpec {
         self.layers_name.rsplit_once('.').map_or("", |(parent, _)| parent)
     }
 
+    /// The name that Gemma 4's table of per-layer inputs has, or would have in this model.
+    pub(crate) fn per_layer_table_module(&self) -> String {
+        let [table, ..] = PerLayerEmbedding::MODULES;
+        format!("{}.{table}", self.text_model_name())
+    }
+
     /// The number of layers.
     pub fn layers(&self) -> usize {
         self.layers.len()
+    }
+
+    pub fn hidden_size(&self) -> usize {
+        self.embedding.hidden_size
     }
 
     pub fn vocab_size(&self) -> usize {

@@ -113,6 +113,7 @@ pub(super) struct TokenizerConfig {
     pub legacy: Option<bool>,
     /// Whether the spelling of a special token in a text is tokenized as ordinary text.
     pub split_special_tokens: bool,
+    pub cleans_up_spaces: bool,
     /// Whether `added_tokens` comes from `added_tokens_decoder`, which then outranks `tokenizer.json`.
     pub has_added_tokens_decoder: bool,
     /// The added tokens, by the ids that are declared for them.
@@ -141,6 +142,7 @@ impl TokenizerConfig {
             add_prefix_space: file.flag("add_prefix_space")?,
             legacy: file.flag("legacy")?,
             split_special_tokens: file.flag("split_special_tokens")?.unwrap_or(false),
+            cleans_up_spaces: matches!(file.flag("clean_up_tokenization_spaces"), Ok(Some(true))),
             chat_templates: read_chat_templates(folder, &file)?,
             ..Self::default()
         };
@@ -236,6 +238,19 @@ impl TokenizerConfig {
         let standard = STANDARD_ROLES.iter().filter_map(|role| self.roles.get(*role));
         let others = self.roles.iter().filter(|(role, _)| !STANDARD_ROLES.contains(&role.as_str()));
         standard.chain(others.map(|(_, token)| token)).flatten().chain(&self.extra_tokens).cloned()
+    }
+
+    /// Returns the tokens to add, in order, to a pipeline whose added tokens so far have the `known` texts.
+    pub fn declared_tokens(&self, mut known: HashSet<String>) -> Vec<AddedToken> {
+        let mut tokens: Vec<AddedToken> = self.added_tokens.values().cloned().collect();
+        known.extend(tokens.iter().map(|token| token.content.clone()));
+        tokens.extend(self.special_tokens().filter(|token| known.insert(token.content.clone())));
+
+        let with_roles: HashSet<&str> = self.roles.values().flatten().map(|token| token.content.as_str()).collect();
+        for token in &mut tokens {
+            token.special |= with_roles.contains(token.content.as_str());
+        }
+        tokens
     }
 }
 

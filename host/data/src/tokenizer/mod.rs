@@ -4,7 +4,9 @@ mod class;
 mod config;
 mod files;
 mod load;
+mod new_tokens;
 mod pre_tokenizer_name;
+mod scan;
 mod sentencepiece;
 mod stripping;
 mod vocabulary;
@@ -16,7 +18,12 @@ use std::sync::Arc;
 use fthost_types::{Error, Result};
 
 pub use self::config::{DEFAULT_TEMPLATE, TOOL_USE_TEMPLATE};
-pub use self::files::{CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, VOCABULARY_FILES};
+pub use self::files::{
+    ADDED_TOKENS, CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TOKENIZER_JSON,
+    VOCABULARY_FILES,
+};
+pub use self::new_tokens::NewToken;
+pub use self::scan::VocabularyScan;
 pub use self::vocabulary::{TokenKind, Vocabulary};
 
 /// Tokenizing takes some hundred times the memory of its text, so a long text goes in windows of
@@ -36,13 +43,21 @@ pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
     /// The added tokens, if a template has changed how one of those of `inner` is found in a text.
     changed_added_tokens: Option<tokenizers::AddedVocabulary>,
+    /// Whether the job has added a token that the files do not declare.
+    has_new_tokens: bool,
     /// Tokens that no text is split into, and that only a template can name.
     hidden_tokens: Vec<(String, u32)>,
+    /// What the files declare about hidden tokens, by id. Saved files must go on declaring it.
+    hidden_declarations: BTreeMap<u32, tokenizers::AddedToken>,
     /// The text of each special token that has a role, such as `eos_token`. A chat template gets these as variables.
     pub(crate) roles: BTreeMap<String, String>,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     pub(crate) pad: Option<u32>,
+    /// The special tokens that the files list without a role, which transformers calls `extra_special_tokens`.
+    pub extra_special_ids: Vec<u32>,
+    /// Whether transformers removes the spaces before punctuation when it decodes (`clean_up_tokenization_spaces`).
+    pub cleans_up_spaces: bool,
     /// Whether documents begin with BOS.
     pub(crate) documents_begin_with_bos: bool,
     /// Whether transformers puts BOS before a plain text, where no template says otherwise.
@@ -84,6 +99,12 @@ impl Tokenizer {
     pub fn is_added_token(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
             || self.hidden_token(id).is_some()
+    }
+
+    /// Whether a token is one that transformers' `skip_special_tokens` leaves out.
+    pub fn is_special(&self, id: u32) -> bool {
+        let added = self.added_vocabulary().get_added_tokens_decoder().get(&id);
+        added.is_some_and(|token| token.special) || self.hidden_token(id).is_some()
     }
 
     pub(crate) fn strip_bos<'a>(&self, text: &'a str) -> &'a str {

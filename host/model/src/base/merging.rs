@@ -5,22 +5,26 @@ use fthost_types::{Bytes, Result};
 use super::BaseModel;
 use crate::expert_weights::ExpertLayout;
 use crate::layer::LayerSpec;
-use crate::peft::{SavedAdapter, lora_a_name, lora_b_name};
+use crate::peft::{SavedAdapter, lora_a_name, lora_b_name, magnitude_name};
 use crate::tensor_files::LoraDelta;
 
 impl BaseModel {
     /// Returns what each merged adapter adds to the tensor `name`, which has this shape.
     pub(super) fn lora_deltas(&self, name: &str, shape: &[usize]) -> Result<Vec<LoraDelta<'_>>> {
         let mut deltas = Vec::new();
-        if let Some(module) = name.strip_suffix(".weight")
-            && let &[outputs, inputs] = shape
-        {
+        if let Some(module) = name.strip_suffix(".weight") {
             let a_name = lora_a_name(module);
-            for adapter in self.merged.iter().filter(|adapter| adapter.tensors.contains(&a_name)) {
+            for (index, adapter) in self.merged.iter().enumerate() {
+                deltas.extend(self.replacement(index, module, shape)?);
+                let (true, &[outputs, inputs]) = (adapter.tensors.contains(&a_name), shape) else { continue };
                 let rank = adapter.spec.rank_of(module);
                 let a = adapter.tensors.tensor(&a_name, &[rank, inputs])?;
                 let b = adapter.tensors.tensor(&lora_b_name(module), &[outputs, rank])?;
-                deltas.push(LoraDelta::of_linear(a, b, rank, adapter.spec.scale_of(module)));
+                let mut delta = LoraDelta::of_linear(a, b, rank, adapter.spec.scale_of(module));
+                if adapter.spec.is_dora {
+                    delta = delta.with_magnitudes(adapter.tensors.tensor(&magnitude_name(module), &[outputs])?, inputs);
+                }
+                deltas.push(delta);
             }
         }
         for adapter in &self.merged {

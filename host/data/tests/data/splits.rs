@@ -8,7 +8,7 @@ use fthost_files::Files;
 use fthost_types::{Grants, Split};
 use serde_json::{Value, json};
 
-use crate::fixtures::{fixtures_dir, load_tokenizer, no_hub};
+use crate::fixtures::{Project, fixtures_dir, load_tokenizer, no_hub};
 
 #[test]
 fn a_run_and_a_trainer_sample_drop_and_hold_out_the_same_rows() {
@@ -49,4 +49,56 @@ fn a_run_and_a_trainer_sample_drop_and_hold_out_the_same_rows() {
     guest_eval.sort();
     assert!(!run_eval.is_empty());
     assert_eq!(run_eval, guest_eval);
+}
+
+/// Returns a project with the rows a0 to a3 in `a.csv`, of which a1 is dropped, and the rows b0 and b1 in `b.csv`.
+fn two_datasets() -> Project {
+    let project = Project::with_file("a.csv", "prompt,response\na0,x\na1,\na2,x\na3,x\n");
+    fs::write(project.path("b.csv"), "question,answer\nb0,x\nb1,x\n").unwrap();
+    project
+}
+
+#[test]
+fn a_run_and_a_trainer_mix_datasets_alike() {
+    let project = two_datasets();
+    for (strategy, prompts, notice) in [
+        ("concat", "a0 a2 a3 b0 b1", "a.csv: dropped 1 of 4 rows"),
+        ("interleave_under", "a0 b0 b1", "a.csv: mix_strategy takes only the first 2 of its 4 rows"),
+        ("interleave_over", "a0 b0 b1 a2 b0 a3 b1", "b.csv: mix_strategy repeats its 2 rows to make 4"),
+        ("interleave_once", "a0 b0 b1 a2 a3", "a.csv: dropped 1 of 4 rows"),
+    ] {
+        let keys = format!("dataset: a.csv,b.csv\nmix_strategy: {strategy}");
+        let (rows, notices) = project.run(&keys).unwrap();
+        assert_eq!(rows, prompts.split(' ').map(|prompt| format!("<u>{prompt}<a>⟦x<e>⟧")).collect::<Vec<_>>());
+        assert!(notices.contains(notice), "{notices}");
+        for keys in [keys.clone(), format!("{keys}\nval_size: 2")] {
+            assert_eq!(project.guest(&keys).unwrap(), project.run(&keys).unwrap().0, "{keys}");
+        }
+    }
+}
+
+#[test]
+fn probabilities_that_cannot_be_followed_are_refused() {
+    for (strategy, probabilities, cause) in [
+        ("concat", "0.5,0.5", "needs a mix_strategy"),
+        ("interleave_under", "1", "one number for each of the 2 names in dataset"),
+        ("interleave_under", "0.5,0.4", "add up to 1"),
+        ("interleave_under", "2,-1", "numbers from 0 to 1"),
+        ("interleave_over", "[1, 0]", "numbers above 0"),
+    ] {
+        let keys = format!("dataset: a.csv,b.csv\nmix_strategy: {strategy}\ninterleave_probs: {probabilities}");
+        let error = two_datasets().run(&keys).unwrap_err().message;
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn datasets_that_are_evaluated_apart_are_packed_apart() {
+    let keys = "eval_dataset: a.csv,b.csv\neval_on_each_dataset: true";
+    for (packing, expected) in [(false, [("a.csv", 0..3), ("b.csv", 3..5)]), (true, [("a.csv", 0..1), ("b.csv", 1..2)])]
+    {
+        let (found, _) = two_datasets().datasets(&format!("{keys}\npacking: {packing}")).unwrap();
+        let sets: Vec<_> = found.eval_sets.iter().map(|set| (set.name.as_str(), set.rows.clone())).collect();
+        assert_eq!(sets, expected);
+    }
 }

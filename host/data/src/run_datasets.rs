@@ -194,7 +194,9 @@ fn write_row(
     };
     let encoding = match content {
         RowContent::Chat(chat) => {
-            let (example, report) = encoder.encode_dialogue(chat)?;
+            let encode =
+                if encoder.settings.last_reply_only { Encoder::encode_last_reply } else { Encoder::encode_dialogue };
+            let (example, report) = encode(encoder, chat)?;
             write(&example)?;
             report
         }

@@ -136,6 +136,8 @@ pub struct DataSettings {
     pub names_several_datasets: bool,
     /// Whether each of `eval_datasets` is kept apart from the others (`eval_on_each_dataset`).
     pub evaluates_each_dataset: bool,
+    /// Whether a chat is encoded as one prompt and its last reply. No key sets this; [`Self::for_generation`] does.
+    pub last_reply_only: bool,
     /// The columns that `dataset_columns` names. There are none without the key.
     pub columns: NamedColumns,
     /// How several datasets are interleaved (`mix_strategy`). By default they are concatenated.
@@ -185,6 +187,7 @@ impl DataSettings {
             names_several_datasets: datasets.len() + eval_datasets.len() > 1,
             // The settings of evaluation take this key, and check its value.
             evaluates_each_dataset: fields.0.get("eval_on_each_dataset").and_then(as_flag) == Some(true),
+            last_reply_only: false,
             columns: columns::read(fields, stage)?,
             interleaving: Interleaving::read(fields, datasets.len(), eval_datasets.len())?,
             datasets,
@@ -259,6 +262,11 @@ impl DataSettings {
     /// Returns the most tokens that a row may have.
     pub fn row_len(&self) -> usize {
         self.cutoff_len - usize::from(self.packing.is_some_and(|packing| packing.explicit))
+    }
+
+    /// Returns the settings under which each row is a prompt to generate from, followed by the expected reply.
+    pub fn for_generation(&self) -> Self {
+        Self { last_reply_only: true, packing: None, train_on_prompt: false, ..self.clone() }
     }
 }
 

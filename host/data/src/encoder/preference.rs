@@ -5,7 +5,7 @@ use fthost_types::Result;
 
 use super::chat::{check_tools_are_kept, split_budget};
 use super::{Encoder, TemplatedChat};
-use crate::chat::Completion;
+use crate::chat::{Chat, Completion};
 use crate::column_mapping::{Pair, RowResult};
 use crate::example::{EncodingReport, Example, PreferencePair};
 use crate::omission::{Omission, Omissions};
@@ -113,6 +113,19 @@ impl Encoder {
         } else {
             Err(without_trained_token(self.settings.cutoff_len))
         })
+    }
+
+    /// Encodes a chat for generation, as LLaMA-Factory's unsupervised processor does. The last reply is the label,
+    /// whatever its weight, and all before it is the prompt.
+    pub(crate) fn encode_last_reply(&self, mut chat: Chat) -> Result<(Example, EncodingReport)> {
+        let Some(last_turn) = chat.turns.iter().rposition(|turn| turn.reply.is_some()) else {
+            return self.encode_dialogue(chat);
+        };
+        chat.turns.truncate(last_turn + 1);
+        if let Some(reply) = &mut chat.turns[last_turn].reply {
+            reply.is_untrained = false;
+        }
+        self.encode_completion(Completion { chat, first_turn: last_turn })
     }
 
     /// Encodes a prompt and its completion in at most one row's length.

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use fthost_config::{DataSettings, nearest};
+use fthost_config::{DataSettings, RowKind, nearest};
 use fthost_files::{Files, Folder};
 use fthost_types::{Error, Reason, Result};
 use serde_json::value::RawValue;
@@ -17,6 +17,8 @@ use crate::selection::{self, Hub, HubDataset};
 use crate::source::{ColumnChoice, Source};
 
 const DATASET_INFO: &str = "dataset_info.json";
+/// The split of training pairs in datasets such as UltraFeedback, which have no split `train`.
+const PAIRS_SPLIT: &str = "train_prefs";
 /// The most names of datasets that a message lists.
 const MAX_LISTED: usize = 20;
 
@@ -40,13 +42,11 @@ pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Res
         Err(error) if error.is_not_found() && looks_like_entry => {
             return Err(no_such_entry(name, &info_path, entries.as_ref()));
         }
-        Err(error) if error.is_not_found() && looks_like_hub_id => {
-            let wanted = HubDataset { name: name.to_owned(), subset: None, split: "train".to_owned(), folder: None };
-            hub(&wanted).map_err(|hub_error| Error {
+        Err(error) if error.is_not_found() && looks_like_hub_id => find_on_hub(hub, name, settings.row_kind())
+            .map_err(|hub_error| Error {
                 message: format!("{error}. Taken as a hub dataset, {hub_error}"),
                 ..hub_error
-            })?
-        }
+            })?,
         found => found?,
     };
     Source::new(
@@ -57,6 +57,24 @@ pub fn open(files: &Files, settings: &DataSettings, hub: Hub, name: &str) -> Res
         ColumnChoice::Detect,
         None,
     )
+}
+
+/// Returns the files of the training split of a hub dataset that has no entry.
+fn find_on_hub(hub: Hub, name: &str, row_kind: RowKind) -> Result<(Folder, Vec<String>)> {
+    let find =
+        |split: &str| hub(&HubDataset { name: name.to_owned(), subset: None, split: split.to_owned(), folder: None });
+    let error = match find("train") {
+        Err(error) if row_kind == RowKind::Pair => error,
+        found => return found,
+    };
+    // The error about a missing split lists the others. Offline, the split is only known not to be in the cache.
+    if error.message.contains(&format!("{PAIRS_SPLIT:?}")) {
+        find(PAIRS_SPLIT)
+    } else if error.is_not_found() {
+        find(PAIRS_SPLIT).or(Err(error))
+    } else {
+        Err(error)
+    }
 }
 
 /// Opens the dataset that an entry describes. `in_entry` adds the entry's name to an error about the entry itself.

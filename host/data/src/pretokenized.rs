@@ -160,7 +160,7 @@ impl Lists<'_> {
     }
 }
 
-/// Reads the row whose ids are in `ids_column`.
+/// Reads the row whose ids are in `ids_column`. There is a `labels_column` if the dataset is known to have labels.
 pub fn read<'a>(
     record: &Record<'a>,
     ids_column: &'a str,
@@ -169,9 +169,9 @@ pub fn read<'a>(
 ) -> RowResult<RowContent> {
     let missing_ids = || Ok(Err(record.missing_column(Some(ids_column))));
     let Some(ids) = Numbers::open(record, Some(ids_column))? else { return missing_ids() };
-    let labels = Numbers::open(record, labels_column)?;
+    let labels = Numbers::open(record, labels_column.or(Some(LABELS)))?;
     // In a dataset with labels, a row without them must not have its prompt trained.
-    if labels.is_none() && labels_column.is_some_and(|column| record.has(column)) {
+    if labels.is_none() && labels_column.is_some() {
         return Ok(Err(record.missing_column(labels_column)));
     }
     let mut loss_masks = Vec::new();

@@ -43,6 +43,20 @@ fn a_split_is_downloaded_once_and_takes_in_no_other() {
 }
 
 #[test]
+fn pairs_come_from_train_prefs_if_there_is_no_train() {
+    let lab = Lab::new();
+    let pairs = r#"[{"prompt": "Sky?", "chosen": "Blue.", "rejected": "Green."}]"#;
+    lab.hub
+        .publish("datasets/lab/rows", contents(&[(PREFS, pairs), ("data/train_sft-00000-of-00001.json", OTHER_ROWS)]));
+    for is_offline in [false, true] {
+        let mut command = lab.fthost("data train.yaml stage=dpo dataset=lab/rows");
+        let output = command.env("HF_HUB_OFFLINE", is_offline.to_string()).output().unwrap();
+        let shown = String::from_utf8_lossy(&output.stdout);
+        assert!(shown.contains("⟦Green."), "{shown}{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+#[test]
 fn a_dataset_card_names_a_file_whose_name_needs_escaping() {
     let lab = with_dataset("my rows/part #1.json", 0);
     lab.hub.set_dataset_card(

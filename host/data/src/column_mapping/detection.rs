@@ -163,9 +163,12 @@ impl ColumnMapping {
     }
 
     fn detect_ids(record: &Record) -> Option<Self> {
-        let mapping =
-            Self { input_ids: column(INPUT_IDS), labels: column(LABELS), origin: Origin::Names, ..Self::default() };
-        record.has(INPUT_IDS).then_some(mapping)
+        record.has(INPUT_IDS).then(|| Self::of_ids(record))
+    }
+
+    fn of_ids(record: &Record) -> Self {
+        let labels = column(LABELS).filter(|_| record.has(LABELS));
+        Self { input_ids: column(INPUT_IDS), labels, origin: Origin::Names, ..Self::default() }
     }
 
     fn detect_pair(record: &Record) -> Option<Self> {
@@ -227,7 +230,7 @@ impl ColumnMapping {
     fn for_unnamed_roles(named: &NamedColumns, record: &Record, row_kind: RowKind) -> Self {
         let names = |role| named.contains_key(&role);
         if names(ColumnRole::InputIds) || names(ColumnRole::Labels) {
-            return Self { input_ids: column(INPUT_IDS), labels: column(LABELS), ..Self::default() };
+            return Self::of_ids(record);
         }
         if row_kind == RowKind::Document {
             return Self::default();

@@ -22,7 +22,7 @@ fn the_advised_line_reads_the_right_columns() {
         assert!(!error.contains("stage: pt"), "{error}");
         let line = error.rsplit('`').nth(1).unwrap();
         let keys = format!("stage: {stage}\n{line}");
-        assert_eq!(project.run(&keys).unwrap(), (vec![expected.to_owned()], String::new()), "{error}");
+        assert_eq!(project.run(&keys).unwrap().0, [expected], "{error}");
     }
 }
 

@@ -42,6 +42,13 @@ fn ids_without_labels_are_all_trained_and_are_cut_or_packed() {
 }
 
 #[test]
+fn a_row_without_the_labels_that_its_dataset_has_is_dropped() {
+    let rows = [json!({ "input_ids": [30, 31], "labels": [-100, 31] }), json!({ "input_ids": [30, 31] })];
+    let (kept, notices) = Project::with_rows(&rows).run("").unwrap();
+    assert!(kept.len() == 1 && notices.contains("\"labels\" is missing"), "{notices}");
+}
+
+#[test]
 fn wrong_ids_labels_and_masks_are_refused_with_their_row() {
     for (row, keys, cause) in [
         (json!({ "input_ids": [30, 1000] }), "", "has the token 1000, but the vocabulary has only 1000"),

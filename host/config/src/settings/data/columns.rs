@@ -56,7 +56,7 @@ impl ColumnRole {
 
     /// Whether a row is complete without a column in this role.
     pub fn is_optional(self) -> bool {
-        matches!(self, Self::Query | Self::History | Self::System | Self::Tools | Self::Labels)
+        matches!(self, Self::Query | Self::History | Self::System | Self::Tools)
     }
 
     /// Returns the roles that a kind of row has.

@@ -37,7 +37,8 @@ pub struct Turn {
 pub struct Completion {
     /// Every turn of this chat has a reply.
     pub chat: Chat,
-    /// The index of the first turn whose reply counts. That is the last turn, unless the completion has several messages.
+    /// The index of the first turn whose reply counts. That is the last turn, unless the completion has several
+    /// messages.
     pub first_turn: usize,
 }
 

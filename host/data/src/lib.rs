@@ -10,8 +10,8 @@
 //! 4. `encoder` applies the chat template, tokenizes, truncates to `cutoff_len`, and masks what is not trained.
 //!
 //! Two clients share steps 1 to 3, the notices about dropped rows (all in [`Sources`]), the order of mixed datasets
-//! (`mixing`), and the choice of held-out rows (`holdout`). So both see the same rows in each split. They differ in when
-//! they take step 4:
+//! (`mixing`), and the choice of held-out rows (`holdout`). So both see the same rows in each split. They differ in
+//! when they take step 4:
 //!
 //! - A run calls [`Sources::tokenize`], which encodes every row at once, packs the rows if the config says so, and
 //!   keeps only tokens. Its held-out split is in LLaMA-Factory's shuffled order.

@@ -63,8 +63,8 @@ fn check_mix_ends(lengths: &[u64], probabilities: &[f64]) -> Result<()> {
     Ok(())
 }
 
-/// Interleaves the datasets that have these ranges of rows, none of which is empty. Returns the order, and how many rows
-/// it takes from each dataset.
+/// Interleaves the datasets that have these ranges of rows, none of which is empty. Returns the order, and how many
+/// rows it takes from each dataset.
 pub fn interleave(datasets: &[Range<u64>], interleaving: &Interleaving, seed: u64) -> Result<(RowOrder, Vec<u64>)> {
     let Interleaving { rule, probabilities } = interleaving;
     let lengths: Vec<u64> = datasets.iter().map(|rows| rows.end - rows.start).collect();

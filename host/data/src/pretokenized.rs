@@ -1,4 +1,5 @@
-//! Reads a row that is tokenized already: its `input_ids`, and any `labels` and masks, as transformers and TRL name them.
+//! Reads a row that is tokenized already: its `input_ids`, and any `labels` and masks, as transformers and TRL name
+//! them.
 //!
 //! The lists are read side by side, a number at a time, so only the tokens that are kept take memory.
 

@@ -42,8 +42,8 @@ pub struct EvalSet {
 }
 
 impl Datasets {
-    /// Yields the rows of `train` in the order of their files, as `mix_strategy` has mixed them. Packed rows come in the
-    /// order in which they are stored.
+    /// Yields the rows of `train` in the order of their files, as `mix_strategy` has mixed them. Packed rows come in
+    /// the order in which they are stored.
     pub fn in_file_order(&self) -> impl Iterator<Item = Result<RowEntry>> {
         let rows = self.train_positions.as_ref().map_or(self.train.rows(), DiskVec::len);
         (0..rows).filter_map(|index| self.train_row_at_file_index(index).transpose())
@@ -178,8 +178,8 @@ impl Sources<'_> {
     }
 }
 
-/// Encodes one row into `writer`, unless encoding finds a reason to drop it. A document is written a piece at a time, so
-/// its tokens are never all in memory.
+/// Encodes one row into `writer`, unless encoding finds a reason to drop it. A document is written a piece at a time,
+/// so its tokens are never all in memory.
 fn write_row(
     content: RowContent,
     encoder: &Encoder,

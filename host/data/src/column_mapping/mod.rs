@@ -304,8 +304,8 @@ impl ColumnMapping {
     }
 }
 
-/// Checks that a chat ends with a reply. One without any reply has nothing to train on, and is dropped. One that goes on
-/// after its last reply only has its messages out of order, which a model's own template may allow.
+/// Checks that a chat ends with a reply. One without any reply has nothing to train on, and is dropped. One that goes
+/// on after its last reply only has its messages out of order, which a model's own template may allow.
 fn check_ending(chat: &mut Chat, messages: usize) -> Result<(), DropReason> {
     if chat.turns.last().is_some_and(|turn| turn.reply.is_some()) {
         return Ok(());

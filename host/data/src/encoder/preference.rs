@@ -48,7 +48,8 @@ impl Tokenized {
     }
 }
 
-/// Returns the length of the start that two texts share, without a word that they end differently or the space before it.
+/// Returns the length of the start that two texts share, without a word that they end differently or the space before
+/// it.
 fn shared_start_len(chosen: &str, rejected: &str) -> usize {
     let same_bytes = chosen.bytes().zip(rejected.bytes()).take_while(|(a, b)| a == b).count();
     let shared = &chosen[..chosen.floor_char_boundary(same_bytes)];

@@ -43,9 +43,9 @@ CLOSINGS = ["I hope this helps!", "Let me know if you have any other questions."
 
 def padded_answers(rng: random.Random, count: int) -> list[Pair]:
     """Returns pairs with a different question each, so that no held-out question is trained on."""
-    drawn = rng.sample([(*question, a, b) for question in QUESTIONS for a in range(2, 30) for b in range(30, 60)], count)
+    problems = [(*question, a, b) for question in QUESTIONS for a in range(2, 30) for b in range(30, 60)]
     pairs = []
-    for question, solve, a, b in drawn:
+    for question, solve, a, b in rng.sample(problems, count):
         chosen = rng.choice(PLAIN).format(solve(a, b))
         rejected = f"{rng.choice(OPENINGS)} {chosen} {rng.choice(CLOSINGS)}"
         pairs.append({"instruction": question.format(a, b), "chosen": chosen, "rejected": rejected})

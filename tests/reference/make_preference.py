@@ -71,6 +71,7 @@ CASES: dict[str, Json] = {
         kto_chosen_weight=0.7, kto_rejected_weight=1.6, pref_ftx=0.2, pref_beta=0.05, ref_model="qwen2/model"
     ),
     "rm": dict(stage="rm", do_predict=True),
+    "rm_from_scratch": dict(stage="rm", do_predict=True, adapter_name_or_path=None, lora_rank=1),
 }  # fmt: skip
 
 
@@ -83,7 +84,8 @@ def write_data() -> None:
     info: Json = {}
     for prefix, rows in [("", pairs), ("held_out_", held_out)]:
         feedback = [
-            dict(instruction=row["instruction"], input=row["input"], output=row["chosen" if tag else "rejected"], tag=tag)
+            {key: row[key] for key in ("instruction", "input")}
+            | dict(output=row["chosen" if tag else "rejected"], tag=tag)
             for row, tag in zip(rows, DESIRABLE, strict=False)
         ]
         write_json(f"data/{prefix}pairs.json", rows)

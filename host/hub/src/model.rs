@@ -6,8 +6,8 @@ use std::path::Path;
 use fthost_config::ModelSettings;
 use fthost_files::{Files, Folder};
 use fthost_model::{
-    ADAPTER_CONFIG, ADAPTER_FILES, MANIFEST, PROCESSOR_FILES, TensorFiles, WEIGHT_FILES, WEIGHTS_KEY, is_multimodal,
-    shard_names, variant_of,
+    ADAPTER_CONFIG, ADAPTER_FILES, MANIFEST, PROCESSOR_FILES, TensorFiles, VALUE_HEAD_WEIGHTS, WEIGHT_FILES,
+    WEIGHTS_KEY, is_multimodal, shard_names, variant_of,
 };
 use fthost_types::{Error, Reason, Result};
 use serde_json::Value;
@@ -45,7 +45,8 @@ impl ModelSource {
         let (folder, snapshot) = folder_or_hub(files, Path::new(&settings.name_or_path), "model", allowed, on_hub)
             .map_err(|error| error.at("model_name_or_path"))?;
         let source = Self { folder: folder.with_pointer_reason(Reason::BadModel), snapshot };
-        if source.is_on_hub() {
+        if let Some(snapshot) = &source.snapshot {
+            fetch_value_head(snapshot, reporter);
             // A plan reads the headers of cached weights, so weights with unreadable headers are repaired now.
             if TensorFiles::of_model(&source.folder).is_err_and(|error| !error.is_not_found()) {
                 source.fetch_weights(reporter)?;
@@ -156,9 +157,19 @@ pub fn find_adapter(files: &Files, path: &Path, allowed: Option<&[String]>, repo
                 break;
             }
         }
+        fetch_value_head(&snapshot, reporter);
         Ok(snapshot)
     };
     folder_or_hub(files, path, "adapter", allowed, on_hub).map(|(folder, _)| folder)
+}
+
+/// Downloads or verifies a reward model's value head, if the repository has one. Most jobs can do without it.
+fn fetch_value_head(snapshot: &Snapshot, reporter: &dyn Reporter) {
+    if snapshot.cache.is_listed(VALUE_HEAD_WEIGHTS)
+        && let Err(error) = snapshot.fetch_if_exists(VALUE_HEAD_WEIGHTS, reporter)
+    {
+        reporter.notice(format!("{error}. Only a reward model needs its value head"));
+    }
 }
 
 /// Opens the folder at `path`. If there is none and the path has the form `owner/name`, it calls `on_hub` for the

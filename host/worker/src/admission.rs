@@ -9,7 +9,7 @@ use fthost_types::{Bytes, DeviceKind, Error, Offload, PlanReport, Reason, Result
 
 use crate::context::{JobContext, OpenDevice};
 use crate::link::{Link, unexpected_message};
-use crate::model_files::ModelFiles;
+use crate::model_files::{ModelFiles, RefModelFiles};
 use crate::planning::PlanInputs;
 use crate::run::{self, RunContext, RunStart};
 use crate::{devices, one_shot, precision, trainer};
@@ -37,14 +37,18 @@ pub fn perform_job(link: &Link, job: &Job, open_device: OpenDevice) -> Result<Fr
     // Rank 0 reads before the broadcast and the other ranks after it, so that rank 0 alone downloads.
     let read_by_leader = is_leader.then(read).transpose()?;
     let earlier_strategy = context.group.broadcast(start.as_ref().ok().and_then(RunStart::earlier_strategy))?;
-    let model_files = read_by_leader.map_or_else(read, Ok)?;
+    let (model_files, ref_model) = read_by_leader.map_or_else(read, Ok)?;
     settings.model.precision = precision::choose(job, &settings, &model_files)?;
 
-    let (granted, report) = negotiate_plan(context, &settings, &model_files, earlier_strategy)?;
+    let inputs = PlanInputs::new(job, &settings, &model_files)?.with_ref_model(ref_model.as_ref());
+    let (granted, report) = negotiate_plan(context, &settings, inputs, earlier_strategy)?;
     let (Task::Train | Task::Trainer, Some(plan)) = (job.task, granted) else {
         return Ok(FromWorker::Planned(report));
     };
     model_files.require_weights()?;
+    if let Some(ref_model) = &ref_model {
+        ref_model.require_weights()?;
+    }
     let start = start?;
     if job.dry_run {
         Ok(FromWorker::Planned(report))
@@ -53,7 +57,7 @@ pub fn perform_job(link: &Link, job: &Job, open_device: OpenDevice) -> Result<Fr
         Err(error)
     } else {
         let run = RunContext { worker: context, settings: &settings, plan: &plan, report: &report };
-        run::execute(run, &model_files, start).map(FromWorker::Finished)
+        run::execute(run, &model_files, ref_model, start).map(FromWorker::Finished)
     }
 }
 
@@ -61,14 +65,13 @@ pub fn perform_job(link: &Link, job: &Job, open_device: OpenDevice) -> Result<Fr
 fn negotiate_plan(
     context: &JobContext,
     settings: &Settings,
-    model_files: &ModelFiles,
+    inputs: PlanInputs,
     earlier_strategy: Option<Strategy>,
 ) -> Result<(Option<Plan>, PlanReport)> {
-    let inputs = PlanInputs::new(context.job, settings, model_files)?;
     let mut planner = inputs.planner()?;
     let offloads_to_disk = context.job.device_kind == DeviceKind::Cpu && settings.model.offload != Offload::None;
     let (free_disk, tmpfs_warning) = if offloads_to_disk { devices::free_disk()? } else { (Bytes::MAX, None) };
-    context.outbox().notices(model_files.config_notices(settings, &inputs.lora.layout));
+    context.outbox().notices(inputs.notices());
     context.outbox().notices(tmpfs_warning);
     context.outbox().notices(precision::f32_on_gpu_notice(context.job, settings));
 
@@ -92,34 +95,41 @@ fn check_shared_folder(context: &JobContext) -> Result<()> {
     Err(Error::invalid(Reason::NotFound, format!("cannot see the folder {}; {remedy}", folder.display())))
 }
 
-/// Finds the model's files. Datasets and weights are downloaded only for a job that may fit and has no `other_fault`.
-/// The files are then read again, since their headers have the last word on the plan.
-fn fetch_model_files(context: &JobContext, settings: &Settings, other_fault: Option<&Error>) -> Result<ModelFiles> {
+/// Finds the files of the model and of any `ref_model`. Datasets and weights are downloaded only for a job that may fit
+/// and has no `other_fault`. The files are then read again, since their headers have the last word on the plan.
+fn fetch_model_files(
+    context: &JobContext,
+    settings: &Settings,
+    other_fault: Option<&Error>,
+) -> Result<(ModelFiles, Option<RefModelFiles>)> {
     let JobContext { job, files, .. } = context;
     let source = ModelSource::find(files, &settings.model, job.hub_models.as_deref(), context.outbox())?;
     let resolver = context.resolver();
-    let read = || {
+    let read = || -> Result<_> {
         let model_files = ModelFiles::read(&resolver, source.folder.clone(), settings)?;
         Ok(ModelFiles { reading_cost: resolver.reading_cost(settings), ..model_files })
     };
-    let model_files = read()?;
+    let mut model_files = read()?;
+    let ref_model = RefModelFiles::find(&resolver, settings, &model_files)?;
     let may_fit = || -> Result<bool> {
         let mut settings = settings.clone();
         settings.model.precision = precision::choose(job, &settings, &model_files)?;
-        Ok(PlanInputs::new(job, &settings, &model_files)?.leanest()?.bytes <= job.max_device_bytes)
+        let inputs = PlanInputs::new(job, &settings, &model_files)?.with_ref_model(ref_model.as_ref());
+        Ok(inputs.leanest()?.bytes <= job.max_device_bytes)
     };
     if job.task == Task::Plan || !may_fit()? {
-        return Ok(model_files);
+        return Ok((model_files, ref_model));
     }
     if let Some(fault) = other_fault {
         return Err(fault.clone());
     }
-    let reading_cost = resolver.sources(settings)?.reading_cost();
-    if !source.is_on_hub() {
-        return Ok(ModelFiles { reading_cost, ..model_files });
+    model_files.reading_cost = resolver.sources(settings)?.reading_cost();
+    if source.is_on_hub() {
+        // Two tables of a large model's tensors would not fit in memory together.
+        drop(model_files);
+        source.fetch_weights(context.outbox())?;
+        model_files = read()?;
     }
-    // Two tables of a large model's tensors would not fit in memory together.
-    drop(model_files);
-    source.fetch_weights(context.outbox())?;
-    read()
+    let ref_model = ref_model.map(|ref_model| ref_model.fetch_weights(&resolver)).transpose()?;
+    Ok((model_files, ref_model))
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fthost_config::{Precision, QuantizationBits, Settings};
+use fthost_config::{Precision, QuantizationBits, RefModelSettings, Settings};
 use fthost_types::{Advice, AvailableMemory, Offer, Offload, Result};
 
 /// A shorter `cutoff_len` than this is never advised.
@@ -40,6 +40,14 @@ impl Variant {
         let change = format!("quantization_bit={}", bits as u8);
         saves.then(|| self.with(change, |settings| settings.model.bits = Some(bits)))
     }
+
+    fn with_ref_model_quantization(&self, bits: QuantizationBits) -> Option<Self> {
+        let ref_model = self.settings.preference.ref_model.clone()?;
+        let saves = ref_model.bits.is_none_or(|now| now as u8 > bits as u8);
+        let quantized = RefModelSettings { bits: Some(bits), ..ref_model };
+        let change = format!("ref_model_quantization_bit={}", bits as u8);
+        saves.then(|| self.with(change, |settings| settings.preference.ref_model = Some(quantized)))
+    }
 }
 
 /// `lora_rank` is the rank of a new adapter, if the config makes one. `is_quantized` says whether the checkpoint is
@@ -69,6 +77,8 @@ pub fn advise(
         unchanged.with_bf16(),
         with_quantization(&unchanged, QuantizationBits::Eight),
         with_quantization(&unchanged, QuantizationBits::Four),
+        unchanged.with_ref_model_quantization(QuantizationBits::Eight),
+        unchanged.with_ref_model_quantization(QuantizationBits::Four),
         unchanged.with_offload(Offload::Activations),
         unchanged.with_offload(Offload::All),
     ];
@@ -85,6 +95,7 @@ pub fn advise(
     // No single change is enough, so changes are combined, with and without offloading.
     let in_bf16 = unchanged.with_bf16().unwrap_or(unchanged);
     let in_4_bits = with_quantization(&in_bf16, QuantizationBits::Four).unwrap_or(in_bf16);
+    let in_4_bits = in_4_bits.with_ref_model_quantization(QuantizationBits::Four).unwrap_or(in_4_bits);
     let offer_in_4_bits = leanest_of(&in_4_bits.settings)?;
     let mut combinations = Vec::new();
     if let Some(offloaded) = in_4_bits.with_offload(Offload::All) {

@@ -3,6 +3,7 @@
 mod cache;
 mod datasets;
 mod faults;
+mod preference;
 mod server;
 mod stand_in;
 

@@ -6,7 +6,7 @@ use fthost_config::Settings;
 use fthost_data::Encoder;
 use fthost_engine::Engine;
 use fthost_files::{OutputDir, Staging};
-use fthost_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, LoraLayout, MANIFEST};
+use fthost_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, LoraLayout, MANIFEST, VALUE_HEAD_WEIGHTS};
 use fthost_types::{Bytes, PlanReport, Result};
 use serde_json::{Value, json};
 
@@ -67,9 +67,12 @@ impl<'a> CheckpointWriter<'a> {
         self.stage(&staging, engine, record)?;
         let result = write_more(&staging)?;
         staging.publish()?;
-        // A subfolder is replaced whole, but `output` itself may still hold files of an earlier tokenizer.
+        // A subfolder is replaced whole, but `output` itself may still hold files of an earlier result.
         if subfolder.is_none() {
             self.tokenizer.remove_others(output);
+            if !engine.has_value_head() {
+                output.remove_file(VALUE_HEAD_WEIGHTS);
+            }
         }
         Ok(result)
     }
@@ -83,6 +86,9 @@ impl<'a> CheckpointWriter<'a> {
         manifest[TRAINED_WITH] = json!(self.trained_with);
 
         staging.write(ADAPTER_WEIGHTS, |out| engine.save_params(out))?;
+        if engine.has_value_head() {
+            staging.write(VALUE_HEAD_WEIGHTS, |out| engine.save_value_head(out))?;
+        }
         staging.write(ADAPTER_CONFIG, |out| writeln!(out, "{:#}", self.adapter_config))?;
         staging.write(MANIFEST, |out| writeln!(out, "{manifest:#}"))?;
         self.tokenizer.stage(staging)?;

@@ -8,11 +8,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use fthost_config::{Precision, QuantizationBits, Settings};
+use fthost_config::{Precision, QuantizationBits, Settings, Stage};
 use fthost_data::{Datasets, Totals};
+use fthost_engine::ValueHeadSpec;
 use fthost_model::{LoraLayout, Model, ModelSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use crate::model_files::AdapterOrigin;
 
 const ROWS_PER_STEP: &str = "the count of rows in a step";
 const TRAINING_DATA: &str = "the training data";
@@ -20,6 +23,13 @@ const EVALUATION_DATA: &str = "the evaluation data";
 /// Each key of `config.json` is stored with this before it.
 const MODEL_CONFIG_PREFIX: &str = "the model's";
 const ROPE_SCALING: &str = "rope_scaling";
+const NEFTUNE: &str = "neftune_noise_alpha";
+const USE_DORA: &str = "use_dora";
+const ADDITIONAL_TARGET: &str = "additional_target";
+const TRAINABLE_TOKENS: &str = "trainable_tokens";
+const PADDING_TOKEN: &str = "the model's padding token";
+const NEW_TOKENS: &str = "the list of added tokens";
+const VOCABULARY_GROWTH: &str = "the growth of the vocabulary";
 const WORLD_SIZE: &str = "the count of devices";
 
 /// Values under the names that messages show to users.
@@ -67,6 +77,37 @@ fn describe_data(totals: Totals) -> String {
     format!("{} rows of {} tokens, with hash {:016x}", totals.rows, totals.tokens, totals.hash)
 }
 
+/// The settings of DPO's or KTO's loss. Those that the stage does not read have their defaults.
+fn preference_values(settings: &Settings) -> NamedValues {
+    let preference = &settings.preference;
+    let ref_model = preference.ref_model.as_ref();
+    named_values(json!({
+        "pref_loss": preference.dpo.loss.name(),
+        "pref_beta": preference.dpo.beta,
+        "pref_ftx": preference.dpo.sft_weight,
+        "dpo_label_smoothing": preference.dpo.label_smoothing,
+        "simpo_gamma": preference.dpo.simpo_gamma,
+        "kto_chosen_weight": preference.kto_chosen_weight,
+        "kto_rejected_weight": preference.kto_rejected_weight,
+        "the use of a ref_model": ref_model.is_some(),
+        "ref_model_quantization_bit": ref_model.and_then(|model| model.bits).map(|bits| bits as u8),
+    }))
+}
+
+/// Returns the fixed values of a run from a release that lacked their features, and so does not record them.
+fn values_before_their_features() -> NamedValues {
+    named_values(json!({
+        ROPE_SCALING: null,
+        NEFTUNE: null,
+        USE_DORA: false,
+        ADDITIONAL_TARGET: null,
+        TRAINABLE_TOKENS: null,
+        PADDING_TOKEN: null,
+        NEW_TOKENS: null,
+        VOCABULARY_GROWTH: null,
+    }))
+}
+
 fn differences(earlier: &NamedValues, now: &NamedValues) -> Vec<String> {
     let mut sentences = Vec::new();
     for (name, was) in earlier {
@@ -91,9 +132,13 @@ impl RunFingerprint {
             "stage": settings.data.stage.name(),
             "quantization_bit": model.bits.map(|bits| bits as u8),
             ROPE_SCALING: spec.rope_extension.map(|extension| extension.to_string()),
+            NEFTUNE: train.neftune_noise_alpha,
         }));
         if model.bits == Some(QuantizationBits::Four) {
             fixed.insert("double_quantization".to_owned(), model.double_quantization.into());
+        }
+        if matches!(settings.data.stage, Stage::Dpo | Stage::Kto) {
+            fixed.extend(preference_values(settings));
         }
         if data.eval.rows() > 0 {
             fixed.insert(EVALUATION_DATA.to_owned(), describe_data(data.eval.totals).into());
@@ -121,7 +166,10 @@ impl RunFingerprint {
             "adapter_name_or_path": model.adapter.as_ref().map(|path| path.display().to_string()),
             "seed": train.seed,
         }));
+        let ref_model = settings.preference.ref_model.as_ref();
         let sources = named_values(json!({
+            "ref_model": ref_model.map(|model| &model.name_or_path),
+            "ref_model_adapters": ref_model.map(|model| &model.adapters),
             "model_name_or_path": model.name_or_path,
             WORLD_SIZE: train.world_size,
             "dataset": settings.data.datasets.join(","),
@@ -139,6 +187,14 @@ impl RunFingerprint {
         Self { fixed, adjustable, sources }
     }
 
+    /// Adds the tokens that the job adds, and the rows that the model gains for them.
+    pub fn add_vocabulary(&mut self, origin: &AdapterOrigin) {
+        self.fixed.extend(named_values(json!({
+            NEW_TOKENS: origin.vocabulary.describe_tokens(),
+            VOCABULARY_GROWTH: origin.vocabulary.describe_growth(),
+        })));
+    }
+
     /// Adds the hash of the loaded weights, and the shape of the adapter.
     pub fn add_model(&mut self, model: &Model, lora: &LoraLayout) {
         let spec = &lora.spec;
@@ -149,9 +205,22 @@ impl RunFingerprint {
             "the adapter's rank_pattern": spec.rank_pattern,
             "the adapter's alpha_pattern": spec.alpha_pattern,
             "use_rslora": spec.rank_stabilized,
+            USE_DORA: spec.is_dora,
+            ADDITIONAL_TARGET: lora.trained_modules.describe_copies(),
+            TRAINABLE_TOKENS: lora.trained_modules.describe_token_rows(),
+            PADDING_TOKEN: lora.trained_modules.padding_id,
             "lora_target": lora.target_names.iter().map(String::as_str).collect::<Vec<_>>().join(","),
         })));
         self.adjustable.insert("lora_dropout".to_owned(), spec.dropout.into());
+    }
+
+    pub fn add_value_head(&mut self, head: &ValueHeadSpec) {
+        self.adjustable.insert("summary_dropout_prob".to_owned(), head.dropout.to_string().into());
+    }
+
+    /// Adds the hash of `ref_model`'s weights and adapters.
+    pub fn add_ref_model(&mut self, hash: u64) {
+        self.fixed.insert("the hash of ref_model's weights".to_owned(), format!("{hash:016x}").into());
     }
 
     /// The number of rows in the training data.
@@ -169,9 +238,8 @@ impl RunFingerprint {
         let (data, others): (NamedValues, NamedValues) =
             fixed.into_iter().partition(|(name, _)| name == TRAINING_DATA || name == EVALUATION_DATA);
         let data = differences(&earlier.fixed, &data);
-        // A checkpoint that lacks this name is from a release that refused the key, so its run had no such scaling.
-        let mut earlier_fixed = earlier.fixed.clone();
-        earlier_fixed.entry(ROPE_SCALING.to_owned()).or_insert(Value::Null);
+        let mut earlier_fixed = values_before_their_features();
+        earlier_fixed.extend(earlier.fixed.clone());
         let others = differences(&earlier_fixed, &others);
         Conflicts {
             in_evaluation_data: data.iter().any(|sentence| sentence.starts_with(EVALUATION_DATA)),

@@ -3,8 +3,10 @@
 mod adapter_origin;
 mod experts;
 mod quantization;
+mod ref_model;
 mod rope_scaling;
 mod trained_modules;
+mod value_head;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -21,6 +23,7 @@ use fthost_model::{
 use fthost_types::{Bytes, Error, Result};
 
 pub use self::adapter_origin::AdapterOrigin;
+pub use self::ref_model::RefModelFiles;
 pub use self::rope_scaling::{apply_rope_scaling, changed_rope_notice, describe_rope_scaling};
 pub use self::trained_modules::TokenSource;
 use crate::link::Outbox;
@@ -37,6 +40,8 @@ pub struct ModelFiles {
     /// The saved adapter that is trained further or evaluated. Adapters that are merged belong to `base`.
     pub adapter: Option<Rc<SavedAdapter>>,
     pub origin: AdapterOrigin,
+    /// The folder with the value head that the job's last adapter or its model comes with, if there is one.
+    pub value_head_folder: Option<Folder>,
     /// The notices about how the job scales RoPE.
     pub rope_notices: Vec<String>,
     /// The memory that the plan sets aside for the tokenizer.
@@ -66,6 +71,7 @@ impl ModelFiles {
         base.grow_vocabulary(&origin.vocabulary.growth)?;
         base.merge(merged)?;
         Ok(Self {
+            value_head_folder: value_head::find_folder(resolver, &folder, settings)?,
             folder,
             base: Rc::new(base),
             missing_weights,
@@ -96,7 +102,8 @@ impl ModelFiles {
         if self.adapter.is_none() {
             trained_modules::check_quantization(settings, self.base.quantization.is_some(), &layout)?;
         }
-        Ok(Lora { base: Rc::clone(&self.base), layout, init, loraplus_lr_ratio, value_head: None })
+        let value_head = self.value_head(settings, &layout)?;
+        Ok(Lora { base: Rc::clone(&self.base), layout, init, loraplus_lr_ratio, value_head })
     }
 
     /// Refuses a saved adapter with tensors that `layout` has no place for. This reads weights, so planning skips it.

@@ -3,7 +3,9 @@
 mod context;
 mod data_loader;
 mod eval_only;
+mod group_batch;
 mod ranks;
+mod reference;
 mod resumable;
 mod schedule;
 mod stages;
@@ -19,20 +21,29 @@ use fthost_types::{Error, Reason, Result};
 
 pub use self::context::RunContext;
 use self::ranks::RankDriver;
+use self::reference::{RefModelScoring, ReferenceScores};
 use self::schedule::Schedule;
 pub use self::start::RunStart;
 use self::train_loop::Training;
 use crate::checkpoint::{CheckpointManager, CheckpointWriter};
 use crate::manifest::RunFingerprint;
-use crate::model_files::{ModelFiles, TokenSource};
+use crate::model_files::{ModelFiles, RefModelFiles, TokenSource};
 use crate::planning::storage;
 use crate::process;
 
 /// Every rank runs this. Rank 0 then trains or evaluates, and the other ranks follow its commands.
-pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -> Result<Outcome> {
+pub fn execute(
+    run: RunContext,
+    model_files: &ModelFiles,
+    ref_model: Option<RefModelFiles>,
+    mut start: RunStart,
+) -> Result<Outcome> {
     let RunContext { worker, settings, plan, .. } = run;
     let sources = worker.resolver().sources(settings)?.refuse_ranking()?;
     let device = worker.commit_memory(plan, settings)?;
+    if let Some(ref_model) = &ref_model {
+        worker.outbox().notices(ref_model.check_tokens(model_files)?);
+    }
     let mut lora = model_files.lora(settings)?;
     let (data, writer) = tokenize(run, model_files, &mut lora, sources)?;
     process::release_code();
@@ -41,15 +52,28 @@ pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -
     let schedule = Schedule::new(settings, data.train.rows(), earlier_progress.as_ref());
     let spec = &model_files.base.spec;
     let mut fingerprint = RunFingerprint::new(settings, spec, &data, schedule.total_steps, schedule.warmup_steps());
+    fingerprint.add_vocabulary(&model_files.origin);
     // Loading a large model takes a while, so the checkpoint is checked before it, and again with the weights' hash.
     start.check_resumable(&fingerprint, settings, schedule.total_steps)?;
+    worker.group.check_same_input("rows", data.train.totals.hash ^ data.eval.totals.hash.rotate_left(1))?;
+
+    let mut reference = ReferenceScores::new(run, &data, start.resumable.as_ref())?;
+    if let Some(ref_model) = ref_model {
+        let scoring = RefModelScoring::new(run, &data, schedule.total_steps, earlier_progress.as_ref())?;
+        scoring.execute(device, &ref_model, &mut reference, |weights_hash| {
+            fingerprint.add_ref_model(weights_hash);
+            start.check_resumable(&fingerprint, settings, schedule.total_steps)
+        })?;
+    }
     let model = worker.load_model(device, model_files, storage(&settings.model))?;
     let engine = worker.start_engine(device, &model, model_files, &lora, plan)?;
     fingerprint.add_model(&model, &lora.layout);
+    if let Some(head) = &lora.value_head {
+        fingerprint.add_value_head(head);
+    }
     start.check_resumable(&fingerprint, settings, schedule.total_steps)?;
 
-    worker.group.check_same_input("rows", data.train.totals.hash ^ data.eval.totals.hash.rotate_left(1))?;
-    let mut driver = RankDriver::new(run, engine, &data);
+    let mut driver = RankDriver::with_stage(run, engine, &data, stages::create(run, &data, reference));
     if !worker.group.is_leader() {
         driver.follow_leader()?;
         worker.outbox().notices(driver.engine.device().take_notices());

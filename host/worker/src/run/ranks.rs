@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::context::{RunContext, diverged};
 use super::data_loader::DataLoader;
 use super::resumable::Resumable;
-use super::stages::{self, StageRunner, StepReport};
+use super::stages::{StageRunner, StepReport};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct TrainStep {
@@ -56,10 +56,6 @@ pub struct RankDriver<'a> {
 }
 
 impl<'a> RankDriver<'a> {
-    pub fn new(run: RunContext<'a>, engine: Engine<'a>, data: &'a Datasets) -> Self {
-        Self::with_stage(run, engine, data, stages::create(run, data))
-    }
-
     pub fn with_stage(
         run: RunContext<'a>,
         engine: Engine<'a>,

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use fthost_config::{Resume, Settings};
 use fthost_files::{Files, Folder, InputFile};
-use fthost_model::{ADAPTER_CONFIG, MANIFEST, SavedAdapter};
+use fthost_model::{ADAPTER_CONFIG, MANIFEST};
 use fthost_types::{Error, Reason, Result};
 
+use super::reference::SCORES_FILE;
 use crate::checkpoint::{OpenCheckpoint, checkpoint_name};
 use crate::manifest::{self, RunFingerprint, RunProgress, RunRecord};
 use crate::metrics::HISTORY_FILE;
@@ -66,6 +67,8 @@ pub struct Resumable {
     pub record: RunRecord,
     pub history: InputFile,
     pub checkpoint: OpenCheckpoint,
+    /// The reference model's log-probabilities so far, if the run has a reference.
+    pub reference_scores: Option<InputFile>,
     restart: RestartAdvice,
 }
 
@@ -83,7 +86,8 @@ impl Resumable {
         };
         let history = folder.open(HISTORY_FILE)?;
         let checkpoint = OpenCheckpoint::open(&folder, record.optimizer_steps)?;
-        Ok(Self { folder, record, history, checkpoint, restart })
+        let reference_scores = folder.open_if_present(SCORES_FILE)?;
+        Ok(Self { folder, record, history, checkpoint, reference_scores, restart })
     }
 
     /// Whether `other` was saved by a run with this checkpoint's model, data and settings.
@@ -152,7 +156,7 @@ impl Resumable {
 
     /// Opens the adapter of the best evaluation so far. It may be this checkpoint, one beside it, or one where the run
     /// saved it before the folder was moved.
-    pub fn best_adapter(&self, files: &Files) -> Option<SavedAdapter> {
+    pub fn best_adapter(&self, files: &Files) -> Option<OpenCheckpoint> {
         let progress = &self.record.progress;
         let best = progress.best.as_ref()?;
         let mut folders = vec![self.folder.clone(), self.folder.join("..").join(checkpoint_name(best.step))];
@@ -161,6 +165,6 @@ impl Resumable {
             let Ok(Some(RunRecord { progress, .. })) = manifest::read_run(folder) else { return false };
             progress.steps == best.step && progress.best.as_ref() == Some(best)
         };
-        SavedAdapter::open(folders.iter().find(holds_best)?).ok()
+        OpenCheckpoint::open(folders.iter().find(holds_best)?, None).ok()
     }
 }

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use fthost_engine::StepResult;
 use fthost_files::OutputDir;
-use fthost_model::SavedAdapter;
 use fthost_protocol::{EvalEntry, Event, LogEntry, Outcome, Progress, TrainEntry};
 use fthost_types::Result;
 
@@ -16,7 +15,7 @@ use super::ranks::{FinishedStep, RankDriver, TrainStep};
 use super::schedule::Schedule;
 use super::stages;
 use super::start::RunStart;
-use crate::checkpoint::{CheckpointManager, CheckpointWriter};
+use crate::checkpoint::{CheckpointManager, CheckpointWriter, OpenCheckpoint};
 use crate::manifest::{RunEnding, RunFingerprint, RunProgress};
 use crate::metrics::{History, HistoryEntry, LogFormat, MetricsLogger};
 use crate::process;
@@ -64,7 +63,7 @@ struct TrainLoop<'a, 'r> {
     /// The sequence number of the checkpoint in `output_dir` that holds the run as it is now, if one does.
     saved_sequence: Option<u64>,
     /// The adapter of the best evaluation so far, if `load_best_model_at_end` will need it.
-    best_adapter: Option<SavedAdapter>,
+    best_adapter: Option<OpenCheckpoint>,
     /// When `progress.seconds` was last brought up to date.
     clock_updated: Instant,
     throughput: Throughput,
@@ -194,7 +193,7 @@ impl TrainLoop<'_, '_> {
         let mut evaluation = self.progress.current_evaluation().cloned();
         let mut best_step = None;
         if !paused && let (Some(adapter), Some(best)) = (self.best_adapter.take(), &self.progress.best) {
-            self.driver.engine.load_params(&adapter.tensors)?;
+            adapter.load_params_into(&mut self.driver.engine)?;
             evaluation = Some(best.clone());
             best_step = Some(best.step);
         }

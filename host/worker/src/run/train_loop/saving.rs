@@ -1,13 +1,12 @@
 //! Saves a run's checkpoints and its result.
 
 use fthost_config::{Interval, Resume};
-use fthost_model::SavedAdapter;
 use fthost_protocol::Event;
 use fthost_types::Result;
 use serde_json::{Value, json};
 
 use super::{TrainLoop, Training};
-use crate::checkpoint::{CheckpointEntry, checkpoint_name};
+use crate::checkpoint::{CheckpointEntry, OpenCheckpoint, checkpoint_name};
 use crate::manifest::{Record, RunEnding, RunRecord};
 use crate::metrics::{MetricsRecord, Results, remove_stale_plots};
 use crate::run::context::diverged;
@@ -58,7 +57,7 @@ impl TrainLoop<'_, '_> {
             run.notice(RESUME_MUST_BE_ASKED_FOR.to_owned());
         }
         if run.settings.evaluation.load_best && self.progress.is_at_best() {
-            self.best_adapter = Some(SavedAdapter::open(&output.folder.join(&name))?);
+            self.best_adapter = Some(OpenCheckpoint::open(&output.folder.join(&name), None)?);
         }
         if !self.logger.has_log_file() {
             self.logger.start_log_file(output, self.history.records()?)?;

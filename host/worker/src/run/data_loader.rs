@@ -28,6 +28,20 @@ impl<'a> TokenBatch<'a> {
         let rows = indices.map(|index| file.row(index)).collect::<Result<_>>()?;
         Ok(Self { file, rows, neat_packing: settings.data.packing.is_some_and(|packing| packing.neat) })
     }
+
+    /// Makes a batch of single sequences, which are never packed.
+    pub fn of_sequences(file: &'a TokenFile, rows: Vec<RowEntry>) -> Self {
+        Self { file, rows, neat_packing: false }
+    }
+
+    /// Returns a batch of other `rows` of the same file.
+    pub fn with_rows(&self, rows: Vec<RowEntry>) -> Self {
+        Self { rows, ..*self }
+    }
+
+    pub fn tokens(&self) -> u64 {
+        self.rows.iter().map(|row| row.tokens as u64).sum()
+    }
 }
 
 impl Rows for TokenBatch<'_> {

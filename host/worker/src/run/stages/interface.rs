@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::ops::Range;
 
-use fthost_engine::{Engine, MetricSums, Metrics, TrainPass};
+use fthost_engine::{Engine, GroupTotals, MetricSums, Metrics, ProcessGroup, TrainPass};
 use fthost_files::Staging;
 use fthost_types::{Error, Reason, Result};
 
@@ -25,6 +25,20 @@ pub struct Evaluation {
     /// `loss` and the stage's own metrics. The loop puts `eval_` or `predict_` before each name.
     pub metrics: MetricSums,
     pub micro_batches: u32,
+}
+
+impl Evaluation {
+    /// Adds this rank's `totals` of one batch.
+    pub fn add(&mut self, totals: &GroupTotals) {
+        self.metrics.merge(&totals.metrics);
+        self.micro_batches += totals.micro_batches;
+    }
+
+    /// Returns the sums over all ranks.
+    pub fn all_reduce(&self, group: &ProcessGroup) -> Result<Self> {
+        let micro_batches = group.all_gather(self.micro_batches)?.into_iter().sum();
+        Ok(Self { metrics: self.metrics.all_reduce(group)?, micro_batches })
+    }
 }
 
 /// The names of a stage's metrics, which are known from the config alone.

@@ -46,10 +46,19 @@ pub struct Workload<'a> {
     pub noise: Noise,
     /// The output that the client's [`GroupObjective`](crate::GroupObjective) reads, if it may use one.
     pub group_output: Option<HeadOutput>,
-    /// Whether the client may sample, and score under any [`Policy`].
+    /// Whether the client may sample, score under any [`Policy`], and ask for several ids at each token.
     pub samples: bool,
-    /// No plan reserves a cache for more sequences of `cutoff_len` than this. More may still run at once, if they fit.
+    /// A client may also sample under [`Policy::Current`] alone, with this many new tokens after a prompt of `cutoff_len`.
+    pub new_tokens_past_cutoff: Option<usize>,
+    /// No plan reserves a cache for more sequences of full length than this. More may still run at once, if they fit.
     pub sampling_width: usize,
+}
+
+impl Workload<'_> {
+    /// The most tokens in a prompt together with its completion.
+    fn sampled_len(&self) -> usize {
+        self.cutoff_len + self.new_tokens_past_cutoff.unwrap_or(0)
+    }
 }
 
 /// One way to run a workload, with its exact arena.
@@ -61,6 +70,9 @@ pub struct Plan {
     /// The tokens of prompts and completions that the client may gather for one request to sample. The plan has host
     /// memory for them, on top of the client's own [`Environment::data_bytes`].
     pub queued_tokens: usize,
+    /// The plan of a reference model that runs before the workload's own model is loaded, if there is one. Its arena
+    /// fits inside this plan's, though with regions of other sizes.
+    pub reference: Option<Box<Plan>>,
     pub(crate) trains: bool,
     pub(crate) noise: Noise,
     pub(crate) sampler: Option<Sampler>,
@@ -112,6 +124,7 @@ pub struct Planner<'a> {
     /// The part of the arena that stays in use between calls: the model and the train state.
     resident: Layout,
     sampler: Option<Sampler>,
+    reference: Option<Box<Planner<'a>>>,
 }
 
 impl<'a> Planner<'a> {
@@ -122,16 +135,23 @@ impl<'a> Planner<'a> {
         let model = Model::load(&mut device, workload.base, workload.storage)?;
         let state = TrainState::push(&mut device, &model, workload.tuning, workload.trains)?;
         let resident = device.used();
-        let mut planner = Self { workload, environment, space, device, model, state, resident, sampler: None };
-        if workload.samples {
+        let mut planner =
+            Self { workload, environment, space, device, model, state, resident, sampler: None, reference: None };
+        if workload.samples || workload.new_tokens_past_cutoff.is_some() {
             let strategy = planner.leanest_strategy();
             let Self { device, model, state, .. } = &mut planner;
             let sampler = state.with_policy(device, model, Policy::Current, |device, bindings| {
-                Sampler::measure(device, model, bindings, strategy, workload.cutoff_len).map_err(device_error)
+                Sampler::measure(device, model, bindings, strategy, workload.sampled_len()).map_err(device_error)
             })?;
             planner.sampler = Some(sampler);
         }
         Ok(planner)
+    }
+
+    /// Makes every plan cover a `reference` workload too, which has the arena to itself before this one starts. Both get
+    /// the same strategy, so a run that resumes with its earlier strategy scores to the same bits.
+    pub fn with_reference(self, reference: Workload<'a>) -> Result<Self> {
+        Ok(Self { reference: Some(Box::new(Self::new(reference, self.environment)?)), ..self })
     }
 
     /// The leanest plan takes one row at a time, and recomputes every layer in the backward pass.
@@ -245,7 +265,7 @@ impl<'a> Planner<'a> {
             return 0;
         }
         let sequences = QUEUE_DEPTH * sampled_sequences * self.environment.world_size as usize;
-        (sequences * self.workload.cutoff_len).min(MAX_QUEUED_TOKENS)
+        (sequences * self.workload.sampled_len()).min(MAX_QUEUED_TOKENS)
     }
 
     fn leanest_strategy(&self) -> Strategy {
@@ -299,6 +319,9 @@ impl<'a> Planner<'a> {
                 dry_run_groups(device, model, bindings, workload, &strategy, output).map_err(device_error)
             })?;
         }
+        if workload.samples {
+            dry_run_guest_passes(device, model, state, workload, &strategy)?;
+        }
         state.is_finite(device).map_err(device_error)?;
 
         let mut layout = device.take_peak();
@@ -309,7 +332,15 @@ impl<'a> Planner<'a> {
         let queued_tokens = self.queued_tokens(sampled_sequences);
         let data_bytes = self.environment.data_bytes + Bytes::from(queued_tokens * BYTES_PER_QUEUED_TOKEN);
         let environment = Environment { data_bytes, ..self.environment };
-        let memory = MemoryBreakdown::new(&environment, layout, self.resident, &self.state.params, tokens);
+        let reference = self.reference.as_mut().map(|planner| planner.measure(strategy, 1)).transpose()?;
+        let mut reference_excess = 0;
+        if let Some(reference) = &reference {
+            reference_excess = reference.layout.total().saturating_sub(layout.total());
+            layout.offload = layout.offload.max(reference.layout.offload);
+        }
+        let params = &self.state.params;
+        let memory = MemoryBreakdown::new(&environment, layout, self.resident, reference_excess, params, tokens);
+        layout.stack += reference_excess;
         // The CPU offloads to a file, and a GPU to the host's memory.
         let disk_bytes = if self.environment.device_kind == DeviceKind::Cpu { layout.offload } else { 0 };
         let offer = Offer {
@@ -323,6 +354,7 @@ impl<'a> Planner<'a> {
             layout,
             offer,
             queued_tokens,
+            reference: reference.map(Box::new),
             trains: self.workload.trains,
             noise: self.workload.noise,
             sampler: self.sampler,
@@ -350,6 +382,42 @@ fn dry_run_groups(
         inputs.noise = workload.noise;
         model.forward(device, bindings, &inputs, strategy)?;
         model.forward_loss_backward(device, bindings, &inputs, strategy, |_| Ok(()))?;
+    }
+    Ok(())
+}
+
+/// Dry-runs the passes that only a workload that samples may make. It may score under any policy, and so with a second
+/// flat buffer on the stack, but it trains only the current one.
+fn dry_run_guest_passes(
+    device: &mut Device,
+    model: &Model,
+    state: &TrainState,
+    workload: &Workload,
+    strategy: &Strategy,
+) -> Result<()> {
+    let tokens = strategy.micro_batch_tokens;
+    let push_inputs = |device: &mut Device| {
+        Inputs::push(device, vec![workload.cutoff_len; tokens / workload.cutoff_len], tokens).map_err(device_error)
+    };
+    device.scope(|device| {
+        state.push_initial_values(device).map_err(device_error)?;
+        state.with_policy(device, model, Policy::Current, |device, bindings| {
+            let mut inputs = push_inputs(device)?;
+            if bindings.value_head.is_some() {
+                inputs.output = HeadOutput::Rewards;
+                model.forward(device, bindings, &inputs, strategy).map_err(device_error)?;
+            }
+            model.dry_run_predictions(device, bindings, inputs, strategy, false).map_err(device_error)
+        })
+    })?;
+    if workload.trains {
+        state.with_policy(device, model, Policy::Current, |device, bindings| {
+            let mut inputs = push_inputs(device)?;
+            inputs.noise = workload.noise;
+            // A group objective's first pass has the noise of training.
+            model.forward(device, bindings, &inputs, strategy).map_err(device_error)?;
+            model.dry_run_predictions(device, bindings, inputs, strategy, true).map_err(device_error)
+        })?;
     }
     Ok(())
 }

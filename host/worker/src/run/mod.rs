@@ -24,7 +24,7 @@ pub use self::start::RunStart;
 use self::train_loop::Training;
 use crate::checkpoint::{CheckpointManager, CheckpointWriter};
 use crate::manifest::RunFingerprint;
-use crate::model_files::ModelFiles;
+use crate::model_files::{ModelFiles, TokenSource};
 use crate::planning::storage;
 use crate::process;
 
@@ -33,8 +33,8 @@ pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -
     let RunContext { worker, settings, plan, .. } = run;
     let sources = worker.resolver().sources(settings)?.refuse_ranking()?;
     let device = worker.commit_memory(plan, settings)?;
-    let lora = model_files.lora(settings)?;
-    let (data, writer) = tokenize(run, model_files, &lora, sources)?;
+    let mut lora = model_files.lora(settings)?;
+    let (data, writer) = tokenize(run, model_files, &mut lora, sources)?;
     process::release_code();
 
     let earlier_progress = start.resumable.as_ref().map(|resumable| resumable.progress(data.train.rows()));
@@ -83,12 +83,13 @@ pub fn execute(run: RunContext, model_files: &ModelFiles, mut start: RunStart) -
 fn tokenize<'a>(
     run: RunContext<'a>,
     model_files: &ModelFiles,
-    lora: &Lora,
+    lora: &mut Lora,
     sources: fthost_data::Sources,
 ) -> Result<(Datasets, CheckpointWriter<'a>)> {
     let RunContext { worker, settings, report, .. } = run;
     let encoder = model_files.encoder(&settings.data, worker.outbox())?;
-    worker.outbox().notices(model_files.untrained_tokens_warning(&encoder, &settings.data)?);
+    let source = TokenSource { tokenizer: encoder.tokenizer(), encoder: Some(&encoder) };
+    worker.outbox().notices(model_files.choose_tokens(lora, settings, source)?);
     if settings.export.dir.is_some() || settings.export.gguf.is_some() {
         run.notice("export_dir and export_gguf ignored: only `fthost export` exports".to_owned());
     }

@@ -10,7 +10,7 @@ use fthost_files::normalize_folder_name;
 use fthost_types::{Advice, AvailableMemory, Bytes, Error, PlanReport, Reason, Result};
 
 use crate::context::JobContext;
-use crate::model_files::{ModelFiles, describe_rope_scaling};
+use crate::model_files::{ModelFiles, TokenSource, describe_rope_scaling};
 use crate::planning::PlanInputs;
 
 /// What lasts for as long as the worker does, through every `reset`.
@@ -38,7 +38,7 @@ impl TrainerConfig {
         context: &TrainerContext,
         settings: Settings,
         model_files: ModelFiles,
-        lora: Lora,
+        mut lora: Lora,
         plan: Plan,
     ) -> Result<Self> {
         let outbox = context.worker.outbox();
@@ -47,11 +47,11 @@ impl TrainerConfig {
         let needs_encoder = data.template.is_some() || !data.datasets.is_empty() || !data.eval_datasets.is_empty();
         let encoder = if needs_encoder { Ok(encoder?) } else { encoder };
         let examples = context.worker.resolver().examples(&settings, encoder.as_ref().map_err(Error::clone))?;
-        if needs_encoder
-            && settings.trains()
-            && let Ok(encoder) = &encoder
-        {
-            outbox.notices(model_files.untrained_tokens_warning(encoder, data)?);
+        if settings.trains() {
+            let template =
+                encoder.as_ref().ok().filter(|_| needs_encoder || settings.trained_modules.trainable_tokens.is_some());
+            let source = TokenSource { tokenizer: &context.tokenizer, encoder: template };
+            outbox.notices(model_files.choose_tokens(&mut lora, &settings, source)?);
         }
         Ok(Self { settings, model_files, lora, plan, examples, encoder })
     }
@@ -73,6 +73,7 @@ impl TrainerConfig {
         let mut model_files = ModelFiles::read(&resolver, self.model_files.folder.clone(), &settings)?;
         self.check_same_rope(&model_files)?;
         model_files.reading_cost = resolver.reading_cost(&settings);
+        model_files.origin.vocabulary.keep_rows_of(&self.model_files.origin.vocabulary)?;
         model_files.origin.keep_tokenizer_of(&self.model_files.origin);
         model_files.tokenizer_bytes = self.model_files.tokenizer_bytes;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use fthost_protocol::{MAX_IDS_PER_CALLED_TOKEN, TrainerInfo};
+use fthost_protocol::{GuestLogEntry, LoggedText, MAX_IDS_PER_CALLED_TOKEN, TrainerInfo};
 use fthost_types::{AdamWConfig, Bytes, Error, Policy, Reason, Result, SamplingOptions, WeightedExample};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -23,8 +23,10 @@ pub struct CallLimits {
     pub stops: usize,
     /// The most bytes in each text of `stop`.
     pub stop_bytes: usize,
-    /// The most metrics in one log entry.
+    /// The most metrics and texts in one log entry. A list of texts counts once.
     pub log_keys: usize,
+    /// The most bytes in one log entry, as JSON.
+    pub log_bytes: usize,
     /// The most likeliest ids that `score-tokens` returns for each token.
     pub top_k: usize,
     /// The most targets that each token of a soft example may have.
@@ -41,12 +43,13 @@ pub const CALL_LIMITS: CallLimits = CallLimits {
     stops: 64,
     stop_bytes: 256,
     log_keys: 64,
+    log_bytes: 1 << 20,
     top_k: MAX_IDS_PER_CALLED_TOKEN,
     targets_per_token: MAX_IDS_PER_CALLED_TOKEN,
     snapshots: 32,
 };
 
-/// The most bytes in a call's options, a log entry or a path.
+/// The most bytes in a call's options or a path.
 const MAX_SHORT_TEXT: usize = 64 << 10;
 /// The most bytes in the name of a metric.
 const MAX_LOG_KEY: usize = 64;
@@ -280,20 +283,32 @@ pub(crate) fn check_adamw(adamw: &AdamWConfig) -> Result<()> {
     Ok(())
 }
 
-/// Parses a log entry, which is a JSON object from the names of metrics to their values.
-pub(crate) fn parse_metrics(entry: &str) -> Result<BTreeMap<String, f64>> {
-    check_length("entry", entry, MAX_SHORT_TEXT)?;
-    let metrics: BTreeMap<String, f64> = parse_json(entry)
-        .map_err(|cause| bad_argument(format!("entry: {cause}; expected a JSON object of finite numbers")))?;
+/// Parses a log entry, which is a JSON object from names to numbers, texts and lists of texts.
+pub(crate) fn parse_log_entry(json: &str) -> Result<GuestLogEntry> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a finite number, a text or a list of texts")]
+    enum Logged {
+        Number(f64),
+        Text(LoggedText),
+    }
+    check_length("entry", json, CALL_LIMITS.log_bytes)?;
+    let values: BTreeMap<String, Logged> = parse_json(json).map_err(|cause| bad_argument(format!("entry: {cause}")))?;
     let max_keys = CALL_LIMITS.log_keys;
-    let fits = metrics.len() <= max_keys && metrics.keys().all(|key| (1..=MAX_LOG_KEY).contains(&key.len()));
+    let fits = values.len() <= max_keys && values.keys().all(|key| (1..=MAX_LOG_KEY).contains(&key.len()));
     require(fits, || format!("entry: expected at most {max_keys} keys, each of 1 to {MAX_LOG_KEY} bytes"))?;
     for reserved in ["current_steps", "elapsed_time"] {
-        require(!metrics.contains_key(reserved), || format!("entry: the log has a key {reserved} of its own"))?;
+        require(!values.contains_key(reserved), || format!("entry: the log has a key {reserved} of its own"))?;
     }
-    if let Some(step) = metrics.get("step") {
-        let is_whole = (0.0..1e15).contains(step) && step.fract() == 0.0;
+    if let Some(step) = values.get("step") {
+        let is_whole = matches!(step, Logged::Number(step) if (0.0..1e15).contains(step) && step.fract() == 0.0);
         require(is_whole, || "entry: step is not a whole number".to_owned())?;
     }
-    Ok(metrics)
+    let mut entry = GuestLogEntry::default();
+    for (name, value) in values {
+        match value {
+            Logged::Number(number) => _ = entry.metrics.insert(name, number),
+            Logged::Text(text) => _ = entry.texts.insert(name, text),
+        }
+    }
+    Ok(entry)
 }

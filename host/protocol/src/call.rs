@@ -31,6 +31,30 @@ pub struct LossPass {
     pub forward_only: bool,
 }
 
+/// A text in a guest's log entry, or a list of texts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum LoggedText {
+    One(String),
+    List(Vec<String>),
+}
+
+impl LoggedText {
+    pub fn as_slice(&self) -> &[String] {
+        match self {
+            Self::One(text) => std::slice::from_ref(text),
+            Self::List(texts) => texts,
+        }
+    }
+}
+
+/// What a guest logs in one call. No name is both a metric's and a text's.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GuestLogEntry {
+    pub metrics: BTreeMap<String, f64>,
+    pub texts: BTreeMap<String, LoggedText>,
+}
+
 /// A request to a trainer's worker. The worker answers each with one [`Reply`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Call {
@@ -88,8 +112,8 @@ pub enum Call {
     DiscardSnapshot,
     /// Frees the snapshot with this index in [`TrainerInfo::snapshots`]. The reply is `Info`.
     DropSnapshot(usize),
-    /// Records named metrics in the log, the progress display and the plots. The reply is `Done`.
-    Log(BTreeMap<String, f64>),
+    /// Records named metrics and texts in the log, the progress display and the plots. The reply is `Done`.
+    Log(GuestLogEntry),
     /// Writes the adapter and the optimizer state to the folder at this path. The reply is `Done`.
     Save(String),
     /// Restores the adapter and the optimizer state from the folder at this path. The reply is `Info`.

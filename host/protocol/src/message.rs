@@ -244,5 +244,10 @@ pub enum Event {
     /// The next piece of the first completion, if the sampling options asked for streaming.
     Text(String),
     /// The named metrics that a guest logged, with the number of optimizer steps at that time.
-    Metrics { step: u64, metrics: BTreeMap<String, f64> },
+    Metrics {
+        step: u64,
+        metrics: BTreeMap<String, f64>,
+        /// The beginning of each text that it logged with them. These may hold any character.
+        excerpts: BTreeMap<String, String>,
+    },
 }

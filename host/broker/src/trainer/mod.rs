@@ -228,9 +228,9 @@ impl Trainer {
         Ok(results)
     }
 
-    /// Writes `entry`, a JSON object of metrics, to the trainer's log.
+    /// Writes `entry`, a JSON object of metrics and texts, to the trainer's log.
     pub async fn log(&self, entry: &str) -> Result<()> {
-        self.call(Call::Log(arguments::parse_metrics(entry)?)).await.map(drop)
+        self.call(Call::Log(arguments::parse_log_entry(entry)?)).await.map(drop)
     }
 
     pub async fn save(&self, dir: String) -> Result<()> {

@@ -201,8 +201,11 @@ impl Observer for Display {
                     );
                 }
             }
-            Event::Metrics { step, metrics } => {
-                let shown = format_metrics(metrics);
+            Event::Metrics { step, metrics, excerpts } => {
+                let numbers = metrics.iter().map(|(key, value)| format!("{} {value:.4}", key.escape_debug()));
+                // The debug format quotes a text, and escapes its line breaks and control characters.
+                let texts = excerpts.iter().map(|(key, text)| format!("{} {text:?}", key.escape_debug()));
+                let shown = numbers.chain(texts).collect::<Vec<_>>().join("  ");
                 self.print_throttled(state, run, &format!("step {step}  {shown}"));
                 self.update_bar(state, run, METRICS_TEMPLATE, *step, *step, shown);
             }

@@ -103,7 +103,7 @@ impl Observer for MetricsRecorder {
                 self.append_curve_point(state, run, entry.step, json!(entry.scores()))
             }
             Event::Log(LogEntry::Eval(entry)) => self.append_curve_point(state, run, entry.step, json!(entry.scores())),
-            Event::Metrics { step, metrics } => {
+            Event::Metrics { step, metrics, .. } => {
                 state.activity.step = Some(*step);
                 state.activity.total_steps = None;
                 state.activity.loss = metrics.get("loss").copied();

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use fthost_config::OutputSettings;
 use fthost_engine::Metrics;
 use fthost_files::{Files, OutputDir, Staging};
+use fthost_protocol::LoggedText;
 use fthost_types::{Error, Result};
 use serde_json::{Value, json};
 
@@ -22,6 +23,9 @@ const RUN_LOG_KEYS: [(&str, &str); 4] =
     [("loss", "loss"), ("learning_rate", "lr"), ("eval_loss", "eval_loss"), ("rewards/accuracies", "accuracy")];
 /// The name of a run's plot has at most this many bytes of its metric's name, which may hold a dataset's whole path.
 const MAX_PLOT_NAME_BYTES: usize = 200;
+
+/// The texts that a guest logs, by name.
+pub(super) type Texts = BTreeMap<String, LoggedText>;
 
 pub struct MetricsRecord {
     pub step: u64,
@@ -82,6 +86,19 @@ fn format_duration(seconds: f64) -> String {
     format!("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60)
 }
 
+/// Returns `value` as JSON that cannot drive a terminal. JSON itself escapes only the control characters below 0x20.
+fn without_controls(value: &Value) -> String {
+    let mut escaped = String::new();
+    for character in value.to_string().chars() {
+        if character.is_control() {
+            escaped.push_str(&format!("\\u{:04x}", u32::from(character)));
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
 impl MetricsLogger {
     /// The new logger writes no file until one of its sinks is started.
     pub fn new(settings: &OutputSettings, format: LogFormat) -> Self {
@@ -137,11 +154,16 @@ impl MetricsLogger {
 
     /// Writes `record` to every sink.
     pub fn log(&mut self, record: &MetricsRecord) -> Result<()> {
+        self.log_with_texts(record, &Texts::new())
+    }
+
+    /// Works like [`Self::log`], and adds a guest's `texts` to the log file and to TensorBoard.
+    pub fn log_with_texts(&mut self, record: &MetricsRecord, texts: &Texts) -> Result<()> {
         if let Some(LogFile { file, path }) = &self.log_file {
-            self.write_line(record, file).map_err(|cause| Error::io(path, &cause))?;
+            self.write_line(record, texts, file).map_err(|cause| Error::io(path, &cause))?;
         }
         if let Some(tensorboard) = &self.tensorboard {
-            tensorboard.write(record.step, &record.metrics)?;
+            tensorboard.write(record.step, &record.metrics, texts)?;
         }
         self.add_to_curves(record);
         Ok(())
@@ -185,20 +207,23 @@ impl MetricsLogger {
         mut out: impl Write,
     ) -> io::Result<()> {
         for record in records {
-            self.write_line(&record?, &mut out)?;
+            self.write_line(&record?, &Texts::new(), &mut out)?;
         }
         Ok(())
     }
 
     /// The line goes out in one write, so that someone who follows the file never reads half of it.
-    fn write_line(&self, record: &MetricsRecord, mut out: impl Write) -> io::Result<()> {
+    fn write_line(&self, record: &MetricsRecord, texts: &Texts, mut out: impl Write) -> io::Result<()> {
         let mut line = match self.format {
             LogFormat::Run { total_steps, .. } => run_line(record, total_steps),
             LogFormat::Trainer => json!(record.metrics),
         };
+        for (name, text) in texts {
+            line[name] = json!(text);
+        }
         line["current_steps"] = record.step.into();
         line["elapsed_time"] = format_duration(record.seconds).into();
-        out.write_all(format!("{line}\n").as_bytes())
+        out.write_all(format!("{}\n", without_controls(&line)).as_bytes())
     }
 }
 

@@ -10,7 +10,12 @@ use fthost_files::Files;
 use fthost_types::{Error, Result};
 use prost::Message;
 
-/// The fields of `event.proto` and `summary.proto` that scalars need.
+use super::logger::Texts;
+
+/// `DT_STRING` of `types.proto`.
+const STRING_TYPE: i32 = 7;
+
+/// The fields of `event.proto` and `summary.proto` that scalars and texts need.
 #[derive(Message)]
 struct Event {
     #[prost(double, tag = "1")]
@@ -26,15 +31,55 @@ struct Event {
 #[derive(Message)]
 struct Summary {
     #[prost(message, repeated, tag = "1")]
-    values: Vec<Scalar>,
+    values: Vec<SummaryValue>,
 }
 
 #[derive(Message)]
-struct Scalar {
+struct SummaryValue {
     #[prost(string, tag = "1")]
     tag: String,
     #[prost(float, optional, tag = "2")]
     simple_value: Option<f32>,
+    #[prost(message, optional, tag = "8")]
+    tensor: Option<StringTensor>,
+    #[prost(message, optional, tag = "9")]
+    metadata: Option<SummaryMetadata>,
+}
+
+/// A `TensorProto` that holds one string. Its shape is left out, which makes it a scalar.
+#[derive(Message)]
+struct StringTensor {
+    #[prost(int32, tag = "1")]
+    dtype: i32,
+    #[prost(string, repeated, tag = "8")]
+    string_val: Vec<String>,
+}
+
+#[derive(Message)]
+struct SummaryMetadata {
+    #[prost(message, optional, tag = "1")]
+    plugin_data: Option<PluginData>,
+}
+
+#[derive(Message)]
+struct PluginData {
+    #[prost(string, tag = "1")]
+    plugin_name: String,
+}
+
+/// TensorBoard renders a text as Markdown. This puts each of `texts` in a code block, where nothing is markup.
+fn as_code_blocks(texts: &[String]) -> String {
+    let indented = |text: &String| format!("    {}", text.replace("\r\n", "\n").replace(['\n', '\r'], "\n    "));
+    texts.iter().map(indented).collect::<Vec<_>>().join("\n\n---\n\n")
+}
+
+fn text_value(name: &str, texts: &[String]) -> SummaryValue {
+    SummaryValue {
+        tag: tag(name),
+        simple_value: None,
+        tensor: Some(StringTensor { dtype: STRING_TYPE, string_val: vec![as_code_blocks(texts)] }),
+        metadata: Some(SummaryMetadata { plugin_data: Some(PluginData { plugin_name: "text".to_owned() }) }),
+    }
 }
 
 pub struct EventFile {
@@ -71,9 +116,15 @@ impl EventFile {
         Ok(events)
     }
 
-    pub fn write(&self, step: u64, metrics: &Metrics) -> Result<()> {
-        let scalar = |(name, value): (&String, &f64)| Scalar { tag: tag(name), simple_value: Some(*value as f32) };
-        let summary = Summary { values: metrics.iter().map(scalar).collect() };
+    pub fn write(&self, step: u64, metrics: &Metrics, texts: &Texts) -> Result<()> {
+        let mut summary = Summary::default();
+        for (name, value) in metrics {
+            let simple_value = Some(*value as f32);
+            summary.values.push(SummaryValue { tag: tag(name), simple_value, ..SummaryValue::default() });
+        }
+        for (name, text) in texts {
+            summary.values.push(text_value(name, text.as_slice()));
+        }
         self.append(Event { step, summary: Some(summary), ..Event::default() })
     }
 

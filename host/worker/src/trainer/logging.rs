@@ -1,11 +1,10 @@
-//! A trainer's `log`, which gives the guest's own metrics to the logger.
+//! A trainer's `log`, which gives the guest's own metrics and texts to the logger.
 
 use std::time::{Duration, Instant};
 
 use fthost_config::OutputSettings;
-use fthost_engine::Metrics;
 use fthost_files::{Files, OutputDir};
-use fthost_protocol::Event;
+use fthost_protocol::{Event, GuestLogEntry, LoggedText};
 use fthost_types::Result;
 
 use super::Trainer;
@@ -13,6 +12,19 @@ use crate::metrics::{LogFormat, MAX_PLOTS, MetricsLogger, MetricsRecord};
 
 /// A trainer has no known end, so its plots are drawn again this often.
 const PLOT_INTERVAL: Duration = Duration::from_secs(10);
+/// The progress display shows this many characters of a text.
+const EXCERPT_CHARS: usize = 60;
+
+/// Returns the beginning of a text, or of the first in a list.
+fn excerpt(logged: &LoggedText) -> String {
+    let texts = logged.as_slice();
+    let first = texts.first().map_or("", String::as_str);
+    let mut excerpt: String = first.chars().take(EXCERPT_CHARS).collect();
+    if excerpt.len() < first.len() || texts.len() > 1 {
+        excerpt.push('…');
+    }
+    excerpt
+}
 
 pub struct TrainerLog {
     /// `output_dir`, which stays locked while the log is open.
@@ -45,8 +57,8 @@ impl TrainerLog {
 }
 
 impl Trainer<'_> {
-    /// The metrics belong to the trainer's current step, unless they include a `step` of their own.
-    pub(super) fn log(&mut self, mut metrics: Metrics) -> Result<()> {
+    /// The entry belongs to the trainer's current step, unless it has a `step` of its own.
+    pub(super) fn log(&mut self, GuestLogEntry { mut metrics, texts }: GuestLogEntry) -> Result<()> {
         let worker = self.context.worker;
         let step = metrics.remove("step").map_or(self.step, |step| step as u64);
         let log = match &mut self.log {
@@ -54,12 +66,13 @@ impl Trainer<'_> {
             unopened => unopened.insert(TrainerLog::open(&worker.files, &self.config.settings.output)?),
         };
         let record = MetricsRecord { step, epoch: None, seconds: log.opened.elapsed().as_secs_f64(), metrics };
-        log.logger.log(&record)?;
+        log.logger.log_with_texts(&record, &texts)?;
         let plots_are_due = log.last_plotted.is_none_or(|plotted| plotted.elapsed() >= PLOT_INTERVAL);
         if plots_are_due && log.logger.has_unplotted_metrics() {
             worker.outbox().notice(format!("only the first {MAX_PLOTS} logged keys are plotted"));
         }
-        worker.outbox().event(Event::Metrics { step, metrics: record.metrics });
+        let excerpts = texts.iter().map(|(name, text)| (name.clone(), excerpt(text))).collect();
+        worker.outbox().event(Event::Metrics { step, metrics: record.metrics, excerpts });
         if plots_are_due {
             worker.link.uninterrupted(|| log.publish_plots())?;
         }

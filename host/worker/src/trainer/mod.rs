@@ -145,7 +145,7 @@ impl Trainer<'_> {
             Call::KeepSnapshot(name) => self.keep_snapshot(name),
             Call::DiscardSnapshot => Ok(self.discard_snapshot()),
             Call::DropSnapshot(index) => Ok(self.drop_snapshot(index)),
-            Call::Log(metrics) => self.log(metrics).map(|()| Reply::Done),
+            Call::Log(entry) => self.log(entry).map(|()| Reply::Done),
             Call::Save(dir) => self.save(dir.as_ref()).map(|()| Reply::Done),
             Call::Load(dir) => self.load(dir.as_ref()).map(|()| Reply::Info(self.info())),
             Call::Close => self.close_log().map(|()| Reply::Done),

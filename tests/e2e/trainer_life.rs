@@ -8,12 +8,12 @@ use crate::processes::{children, descriptors, memory, signal};
 use crate::trainers::{adapter_config, batch};
 use crate::workdir::{Workdir, config, endless, merged};
 
-fn fresh(changes: Value) -> Value {
+pub fn fresh(changes: Value) -> Value {
     crate::workdir::merged(adapter_config(json!({ "adapter_name_or_path": null, "lora_dropout": 0.2 })), changes)
 }
 
 /// Takes two steps and a sample, whose results depend on every bit of a trainer's state.
-fn trace(guest: &mut Guest, batch: &Value) -> Value {
+pub fn trace(guest: &mut Guest, batch: &Value) -> Value {
     let step = [json!(["cross_entropy", batch]), json!(["optim_step", 0.01])];
     step.iter()
         .chain(&step)
@@ -23,7 +23,7 @@ fn trace(guest: &mut Guest, batch: &Value) -> Value {
 }
 
 #[track_caller]
-fn assert_refused(answer: &Value, code: &str, cause: &str) {
+pub fn assert_refused(answer: &Value, code: &str, cause: &str) {
     assert!(
         answer["error"]["code"] == code && answer["error"]["message"].as_str().unwrap().contains(cause),
         "{answer}"

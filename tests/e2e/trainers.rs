@@ -23,11 +23,11 @@ pub fn list(values: &Value) -> &[Value] {
     values.as_array().unwrap_or_else(|| panic!("{values} is no list"))
 }
 
-fn numbers(values: &Value) -> Vec<f64> {
+pub fn numbers(values: &Value) -> Vec<f64> {
     list(values).iter().map(|value| value.as_f64().unwrap()).collect()
 }
 
-fn weighted(row: &Value) -> Value {
+pub fn weighted(row: &Value) -> Value {
     json!({ "tokens": row["input_ids"], "weights": list(&row["labels"]).iter().map(|label| u8::from(*label != -100)).collect::<Vec<_>>() })
 }
 
@@ -43,7 +43,7 @@ fn continued(prompt: &Value, completion: &Value) -> Value {
 }
 
 #[track_caller]
-fn assert_near(found: &Value, expected: &Value, limit: f64, label: &str) {
+pub fn assert_near(found: &Value, expected: &Value, limit: f64, label: &str) {
     let error = found.as_f64().zip(expected.as_f64()).map(|(found, expected)| (found - expected).abs());
     assert!(error.is_some_and(|error| error <= limit), "{label}: {found} against {expected}");
 }
@@ -67,7 +67,7 @@ fn assert_tensors(work: &Workdir, (path, suffix, factor): (&str, &str, f64), sec
 
 /// Takes the first optimizer step, and checks its gradient against the reference. The gradient is read from Adam's
 /// first moment, which after one step is a tenth of the clipped gradient.
-fn assert_gradient(work: &Workdir, guest: &mut Guest, section: &str) {
+pub fn assert_gradient(work: &Workdir, guest: &mut Guest, section: &str) {
     let norm = guest.call(json!(["optim_step", 0.01]));
     let expected = &work.json("expected.json")[section]["grad_norm"];
     assert_near(&norm, expected, 1e-5 * expected.as_f64().unwrap(), section);
@@ -76,7 +76,7 @@ fn assert_gradient(work: &Workdir, guest: &mut Guest, section: &str) {
     assert_tensors(work, ("saves/first/optimizer.safetensors", ".exp_avg", factor), &format!("{section}.grad."), 1e-4);
 }
 
-fn assert_sampled_as_scored(guest: &mut Guest, prompts: &Value, completions: &Value, options: Value, limit: f64) {
+pub fn assert_sampled_as_scored(guest: &mut Guest, prompts: &Value, completions: &Value, options: Value, limit: f64) {
     let examples: Value =
         list(prompts).iter().zip(list(completions)).map(|(prompt, found)| continued(prompt, found)).collect();
     let scores = guest.call(json!(["log_probs", examples, options]));

@@ -2,7 +2,10 @@
 
 use std::time::Instant;
 
-use fthost_guest::{Adamw, Chat, Config, Example, Options, Policy, Result, Row, Split, Trainer, losses};
+use fthost_guest::{
+    Adamw, Chat, Config, Example, LossReport, Options, Policy, Result, Rollout, Row, SoftExample, Split, Trainer,
+    losses,
+};
 use serde_json::{Value, json};
 
 fn list<T>(items: &Value, each: impl Fn(&Value) -> T) -> Vec<T> {
@@ -24,6 +27,27 @@ fn ids(values: &Value) -> Vec<u32> {
 
 fn example(example: &Value) -> Example {
     Example { tokens: ids(&example["tokens"]), weights: floats(&example["weights"]) }
+}
+
+fn pairs(pairs: &Value) -> Vec<[Example; 2]> {
+    list(pairs, |pair| [example(&pair[0]), example(&pair[1])])
+}
+
+fn soft_example(given: &Value) -> SoftExample {
+    SoftExample {
+        tokens: ids(&given["tokens"]),
+        targets_per_token: float(&given["k"]) as u32,
+        targets: ids(&given["targets"]),
+        weights: floats(&given["weights"]),
+    }
+}
+
+fn rollout(given: &Value) -> Rollout {
+    Rollout { example: example(given), old_log_probs: floats(&given["old"]), advantages: floats(&given["advantages"]) }
+}
+
+fn report_to_json(report: LossReport) -> Value {
+    json!({ "loss": report.loss, "metrics": report.metrics.iter().collect::<Value>(), "scores": report.log_probs })
 }
 
 fn options(given: &Value) -> Options {
@@ -63,13 +87,27 @@ pub fn call(trainer: &Trainer, method: &str, arguments: &[Value]) -> Result<Valu
         "sample" => (trainer.sample(&list(at(0), ids), &options(at(1)))?.into_iter())
             .map(|found| json!({ "tokens": found.tokens, "text": found.text, "log_probs": found.log_probs, "finish": found.finish_reason }))
             .collect(),
-        "log" => json!(trainer.log(at(0).as_object().unwrap().iter().map(|(key, value)| (key.as_str(), float(value))))?),
+        "score_tokens" => (trainer.score_tokens(&list(at(0), ids), &options(at(1)))?.into_iter())
+            .map(|found| json!({ "log_probs": found.log_probs, "top": found.top_tokens, "top_log_probs": found.top_log_probs }))
+            .collect(),
+        "score_targets" => json!(trainer.score_targets(&list(at(0), soft_example), &options(at(1)))?),
+        "forward_backward_targets" => json!(trainer.forward_backward_targets(&list(at(0), soft_example), &options(at(1)))?),
+        "rewards" => json!(trainer.rewards(&list(at(0), ids), &options(at(1)))?),
+        "host_dpo" if at(2).is_null() => report_to_json(trainer.dpo(&pairs(at(0)), &options(at(1)))?),
+        "host_dpo" => {
+            let reference = list(at(2), |pair| [float(&pair[0]), float(&pair[1])]);
+            report_to_json(trainer.dpo_against(&pairs(at(0)), &reference, &options(at(1)))?)
+        }
+        "host_policy_gradient" => report_to_json(trainer.policy_gradient(&list(at(0), rollout), &options(at(1)))?),
+        "snapshot" => json!(trainer.snapshot(text())?),
+        "drop_snapshot" => json!(trainer.drop_snapshot(text())?),
+        "log" => json!(trainer.log_json(at(0))?),
         "save" => json!(trainer.save(text())?),
         "load" => json!(trainer.load(text())?),
 
         "cross_entropy" => json!(losses::cross_entropy(trainer, &batch())?),
         "dpo" => {
-            let pairs = list(at(0), |pair| [example(&pair[0]), example(&pair[1])]);
+            let pairs = pairs(at(0));
             let found = losses::dpo(trainer, &pairs, &losses::margins(trainer, &pairs, Policy::Base)?, float(at(1)))?;
             json!({ "loss": found.loss, "accuracy": found.accuracy })
         }

@@ -1,1 +1,0 @@
-//! The calls for research: top-k, soft targets and snapshots.

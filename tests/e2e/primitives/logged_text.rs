@@ -1,0 +1,30 @@
+//! Text in a trainer's `log`.
+
+use serde_json::{Value, json};
+
+use super::open;
+use crate::workdir::Workdir;
+
+#[test]
+fn logged_text_stays_text_in_every_sink() {
+    let work = Workdir::new();
+    let mut guest = open(&work, "cpu", json!({ "report_to": "tensorboard" }));
+    let reply = format!("\u{1b}[1mbold\u{9b}0m\n<b>é</b>{}", " and so on".repeat(20));
+    guest.call(json!(["log", { "reward": 0.5, "reply": reply, "group": ["# one", "two"] }]));
+    let (code, stderr) = guest.finish();
+    let is_plain = |text: &str| text.chars().all(|character| character == '\n' || !character.is_control());
+
+    let shown = r##"reward 0.5000  group "# one…"  reply "\u{1b}[1mbold\u{9b}0m\n<b>é</b> and so on"##;
+    assert!(code == Some(0) && is_plain(&stderr) && stderr.contains(shown), "{stderr}");
+
+    let log = String::from_utf8(work.read("saves/log/trainer_log.jsonl")).unwrap();
+    let entry: Value = serde_json::from_str(&log).unwrap();
+    assert!(is_plain(&log), "{log}");
+    assert_eq!(json!([entry["reward"], entry["reply"], entry["group"]]), json!([0.5, reply, ["# one", "two"]]));
+
+    let run = std::fs::read_dir(work.path("saves/log/runs")).unwrap().next().unwrap().unwrap().path();
+    let events = std::fs::read(std::fs::read_dir(run).unwrap().next().unwrap().unwrap().path()).unwrap();
+    let events = String::from_utf8_lossy(&events);
+    assert!(events.contains("0m\n    <b>é</b>") && events.contains("    # one\n\n---\n\n    two"));
+    assert!(work.path("saves/log/training_reward.png").exists() && !work.path("saves/log/training_reply.png").exists());
+}

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::targets::Targets;
+use super::trained_modules::TrainedModulesSpec;
 
 #[derive(Clone, Debug)]
 pub struct LoraSpec {
@@ -15,7 +16,11 @@ pub struct LoraSpec {
     pub dropout: f64,
     /// Whether the adapter is rsLoRA, which PEFT calls `use_rslora`.
     pub rank_stabilized: bool,
+    /// Whether each output has a trained magnitude too, which PEFT calls `use_dora`.
+    pub is_dora: bool,
     pub targets: Targets,
+    /// What the adapter trains besides LoRA.
+    pub trained_modules: TrainedModulesSpec,
 }
 
 impl LoraSpec {

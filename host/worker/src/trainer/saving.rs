@@ -72,17 +72,21 @@ impl Trainer<'_> {
         self.engine.params().count() > 0
     }
 
-    /// Refuses a `saved` adapter with other ranks or scales than the trainer's. Another dropout only gets a notice.
+    /// Refuses a `saved` adapter of another kind, rank or scale than the trainer's. Another dropout only gets a notice.
     fn check_same_lora(&self, folder: &Folder, saved: &LoraSpec) -> Result<()> {
         let layout = &self.config.lora.layout;
+        let remedy = "open or reset a trainer with it as adapter_name_or_path";
         if !self.has_adapter() || !layout.has_ranks_and_scales(saved) {
             let is_uniform = saved.rank_pattern.is_empty() && saved.alpha_pattern.is_empty();
             let exceptions = if is_uniform { "" } else { " with others for some modules" };
             let theirs = format!("has rank {} and lora_alpha {}{exceptions}", saved.rank, saved.alpha);
             let ours =
                 if self.has_adapter() { "this trainer's adapter differs" } else { "this trainer has no adapter" };
-            let remedy = "open or reset a trainer with it as adapter_name_or_path";
             return Err(Error::invalid(Reason::BadModel, format!("{folder}: {theirs}, and {ours}; {remedy}")));
+        }
+        if saved.is_dora != layout.spec.is_dora {
+            let found = format!("has use_dora: {}, and this trainer's adapter differs", saved.is_dora);
+            return Err(Error::invalid(Reason::BadModel, format!("{folder}: {found}; {remedy}")));
         }
         if saved.dropout != layout.spec.dropout {
             let notice = format!("{folder}: has lora_dropout {}; the trainer keeps its own", saved.dropout);

@@ -250,4 +250,6 @@ pub enum Event {
         /// The beginning of each text that it logged with them. These may hold any character.
         excerpts: BTreeMap<String, String>,
     },
+    /// How many of the evaluation rows have their generated reply, for the progress bar.
+    Generated { done: u64, total: u64 },
 }

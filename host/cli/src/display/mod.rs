@@ -174,6 +174,7 @@ impl Observer for Display {
                 self.update_bar(state, run, STEPS_TEMPLATE, progress.step, progress.total_steps, summary);
             }
             Event::ReplayedLog(_) => {}
+            Event::Generated { .. } => {}
             // An observer cannot fail, so a row that stdout does not take is dropped.
             Event::Row(row) => _ = to_stdout(&rows::format_row(row)),
             Event::LengthHistogram(lengths) => self.print_line(&rows::length_histogram(lengths)),

@@ -161,6 +161,7 @@ impl Settings {
         let train = TrainSettings::read(fields)?;
         let output = OutputSettings::read(fields, &mut notices)?;
         let data = DataSettings::read(fields, train.seed)?;
+        notices.extend(data.notices());
         let evaluation = EvalSettings::read(fields, &data, train.do_train == Some(true), output.logging, &mut notices)?;
         Ok(Self {
             lora: LoraSettings::read(fields)?,

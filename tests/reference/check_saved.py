@@ -5,6 +5,7 @@ fthost trains a new adapter and exports it. PEFT must load that adapter into the
 the export, with any towers and its processor. Both must give the loss that fthost measured.
 
 PEFT 0.19.1 or later loads LoRA on routed experts. With such a release, `--targets all,experts` checks that too.
+`--dora` checks DoRA in place of plain LoRA.
 """
 
 import argparse
@@ -51,13 +52,13 @@ def check_towers(original: nn.Module, exported: nn.Module) -> None:
         assert after.image_processor.to_dict() == before.image_processor.to_dict()
 
 
-def losses(fthost: Path, targets: str) -> list[float]:
+def losses(fthost: Path, targets: str, use_dora: bool) -> list[float]:
     """Returns the losses of fthost, of PEFT and of the export, for the reference in the current directory."""
 
     def run(command: str, keys: str) -> str:
         return subprocess.check_output([fthost, command, "train.yaml", "--json", *keys.split()], text=True)
 
-    keys = f"adapter_name_or_path=null lora_target={targets} do_eval=true eval_dataset=tiny"
+    keys = f"adapter_name_or_path=null lora_target={targets} use_dora={use_dora} do_eval=true eval_dataset=tiny"
     expected = json.loads(run("train", keys))["eval_loss"]
     rows: list[Any] = [json.loads(line) for line in run("data", "").splitlines()]
     run("export", "adapter_name_or_path=output export_dir=merged infer_dtype=float32")
@@ -71,7 +72,8 @@ def losses(fthost: Path, targets: str) -> list[float]:
         warnings.filterwarnings("error", message=".*missing adapter keys")
         adapted = PeftModel.from_pretrained(load(base), "output", is_trainable=True)
     saved = {name for name in load_file("output/adapter_model.safetensors") if ".lora_" in name}
-    assert set(trainable(adapted)) == saved, "PEFT puts LoRA on other modules than fthost did"
+    trained = {name.replace("magnitude_vector.weight", "magnitude_vector") for name in trainable(adapted)}
+    assert trained == saved, "PEFT puts LoRA on other modules than fthost did"
 
     exported = load("merged")
     if hasattr(exported.config, "vision_config"):
@@ -86,6 +88,7 @@ def main() -> bool:
     parser.add_argument("fthost", type=Path, help="the binary")
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME")
     parser.add_argument("--targets", nargs="+", default=["all"], help="the values of lora_target to try")
+    parser.add_argument("--dora", action="store_true", help="train with use_dora")
     arguments = parser.parse_args()
     fthost = arguments.fthost.resolve()
     torch.set_num_threads(1)
@@ -97,7 +100,7 @@ def main() -> bool:
                 shutil.copy(HERE / "llama/train.yaml", scratch)
                 shutil.copytree(HERE / "llama/data", "data")
                 shutil.copytree(HERE / name, scratch, dirs_exist_ok=True)
-                ours, of_peft, of_export = losses(fthost, targets)
+                ours, of_peft, of_export = losses(fthost, targets, arguments.dora)
             agrees = abs(of_peft - ours) < LOSS_TOLERANCE and abs(of_export - ours) < LOSS_TOLERANCE
             shown = f"fthost {ours:.6f}, PEFT {of_peft:.6f}, export {of_export:.6f}"
             print(f"{name}, {targets}: {shown}{'' if agrees else ': they differ'}", flush=True)

@@ -1,17 +1,19 @@
 //! Holds DoRA to PEFT, on the data of `make_dora.py`, and every other way of computing it to that one.
 
 use std::fs;
+use std::rc::Rc;
 
 use fthost_backend::{Candle, Compiler, Cuda, DType, Device, Quantization};
 use fthost_engine::{Plan, Row, SampleRequest};
-use fthost_model::{LoraLayout, LoraSpec, SamplingParams, Targets};
+use fthost_model::{BaseModel, LoraLayout, LoraSpec, SamplingParams, Targets};
 use fthost_types::{DeviceKind, Offload, Policy, Strategy};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
 
 use crate::case::{
-    Case, RowList, adamw, cpu, floats, forward_backward, open_adapter, read_json, reference_folder, relative_error,
+    Case, RowList, adamw, cpu, floats, forward_backward, open_adapter, open_base, read_json, reference_folder,
+    relative_error,
 };
 use crate::edited::copy_of;
 use crate::parity::{BF16, F32, Tolerances, rerun_under_emulated_cuda};
@@ -192,6 +194,13 @@ fn a_new_dora_adapter_changes_no_bit_of_the_outputs() {
     }
 }
 
+/// Opens the model in `copy`, with its adapter merged in this many times.
+fn with_merged_adapter(copy: &TempDir, times: usize) -> BaseModel {
+    let mut base = open_base(copy.path());
+    base.merge((0..times).map(|_| open_adapter(copy.path())).collect()).unwrap();
+    base
+}
+
 #[test]
 fn a_merged_dora_adapter_gives_the_same_log_probs() {
     for family in MODELS.into_iter().chain(["llama3", "qwen3_vl", "qwen3_fp8"]) {
@@ -200,9 +209,21 @@ fn a_merged_dora_adapter_gives_the_same_log_probs() {
         let (expected, _) = forward_backward(&case, &case.plans()[0]);
 
         let mut merged = case_of(&copy, DType::F32).with_new_adapter(Targets::All, 0.0);
-        merged.base.merge(vec![open_adapter(copy.path())]).unwrap();
+        merged.base = Rc::new(with_merged_adapter(&copy, 1));
         let (found, _) = forward_backward(&merged, &merged.plans()[0]);
         assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < F32.log_prob), "{family}");
+    }
+}
+
+/// A large matrix is read in pieces that end inside its rows, while DoRA needs the norm of each whole row.
+#[test]
+fn any_range_of_a_merged_matrix_has_the_values_of_the_whole() {
+    let copy = copy_with_dora("qwen2", 0.0);
+    let base = with_merged_adapter(&copy, 2);
+    let matrix = base.tensor("model.layers.1.mlp.down_proj.weight", &[64, 112]).unwrap().unwrap();
+    let whole = matrix.values(0..matrix.elements).unwrap();
+    for range in [0..5, 3..100, 100..400, 112..230, 7000..matrix.elements] {
+        assert!(relative_error(&matrix.values(range.clone()).unwrap(), &whole[range]) < 1e-6);
     }
 }
 

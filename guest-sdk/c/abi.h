@@ -79,6 +79,20 @@ typedef struct {
     fthost_text finish_reason, details;
 } abi_completion;
 
+typedef struct {
+    fthost_floats log_probs;
+    fthost_tokens top_tokens;
+    fthost_floats top_log_probs;
+    fthost_text details;
+} abi_token_scores;
+
+typedef struct {
+    double loss;
+    fthost_text metrics;
+    abi_list scores;
+    fthost_text details;
+} abi_loss_report;
+
 /// Any `result<T, error>`. No `T` is aligned more strictly than `error`, so all begin at the same offset.
 typedef struct {
     bool failed;
@@ -91,6 +105,7 @@ typedef struct {
         abi_report report;
         abi_plan plan;
         abi_row row;
+        abi_loss_report loss_report;
     };
 } abi_result;
 
@@ -99,6 +114,9 @@ LAYOUT(fthost_text, 8, size, 4);
 LAYOUT(fthost_tokens, 8, count, 4);
 LAYOUT(fthost_floats, 8, count, 4);
 LAYOUT(fthost_example, 16, weights, 8);
+LAYOUT(fthost_soft_example, 28, targets, 12);
+LAYOUT(fthost_pair, 32, rejected, 16);
+LAYOUT(fthost_rollout, 32, advantages, 24);
 LAYOUT(abi_option_f64, 16, value, 8);
 LAYOUT(abi_option_u32, 8, value, 4);
 LAYOUT(abi_option_string, 12, value, 4);
@@ -110,6 +128,8 @@ LAYOUT(abi_plan, 24, details, 16);
 LAYOUT(abi_row, 24, details, 16);
 LAYOUT(abi_scores, 16, details, 8);
 LAYOUT(abi_completion, 40, details, 32);
+LAYOUT(abi_token_scores, 32, details, 24);
+LAYOUT(abi_loss_report, 32, details, 24);
 LAYOUT(abi_result, 80, error, 8);
 _Static_assert(FTHOST_INVALID == 0 && FTHOST_OVER_BUDGET == 1 && FTHOST_DENIED == 2 && FTHOST_CANCELLED == 3 &&
                    FTHOST_FAILED == 4,
@@ -142,12 +162,28 @@ TRAINER("log-probs")
 void abi_log_probs(int32_t, const fthost_example *batch, size_t, const char *options, size_t, abi_result *);
 TRAINER("forward-backward")
 void abi_forward_backward(int32_t, const fthost_example *batch, size_t, const char *options, size_t, abi_result *);
+TRAINER("score-tokens")
+void abi_score_tokens(int32_t, const fthost_tokens *sequences, size_t, const char *options, size_t, abi_result *);
+TRAINER("score-targets")
+void abi_score_targets(int32_t, const fthost_soft_example *batch, size_t, const char *options, size_t, abi_result *);
+TRAINER("rewards")
+void abi_rewards(int32_t, const fthost_tokens *sequences, size_t, const char *options, size_t, abi_result *);
+TRAINER("forward-backward-targets")
+void abi_forward_backward_targets(int32_t, const fthost_soft_example *batch, size_t, const char *options, size_t,
+                                  abi_result *);
+TRAINER("dpo")
+void abi_dpo(int32_t, const fthost_pair *pairs, size_t, const double *reference_log_probs, size_t, const char *options,
+             size_t, abi_result *);
+TRAINER("policy-gradient")
+void abi_policy_gradient(int32_t, const fthost_rollout *batch, size_t, const char *options, size_t, abi_result *);
 TRAINER("optim-step")
 void abi_optim_step(int32_t, double learning_rate, double beta1, double beta2, double epsilon, double weight_decay,
                     int32_t clips, double max_grad_norm, abi_result *);
 TRAINER("discard-gradient") void abi_discard_gradient(int32_t);
 TRAINER("sample")
 void abi_sample(int32_t, const fthost_tokens *prompts, size_t, const char *options, size_t, abi_result *);
+TRAINER("snapshot") void abi_snapshot(int32_t, const char *name, size_t, abi_result *);
+TRAINER("drop-snapshot") void abi_drop_snapshot(int32_t, const char *name, size_t, abi_result *);
 TRAINER("log") void abi_log(int32_t, const char *entry, size_t, abi_result *);
 TRAINER("save") void abi_save(int32_t, const char *dir, size_t, abi_result *);
 TRAINER("load") void abi_load(int32_t, const char *dir, size_t, abi_result *);

@@ -144,6 +144,8 @@ typedef struct {
 
 /// Trains to the end. On return, nothing of the run is left on any device.
 fthost_report *fthost_run_exp(const fthost_config *config, fthost_error **error);
+/// Returns a metric of the run's result, such as `eval_accuracy` or `predict_rouge-l`, or NaN if it has no such metric.
+double fthost_metric(const fthost_report *report, const char *name);
 /// Says what `fthost_run_exp` would need, without reading weights.
 fthost_memory_plan *fthost_plan(const fthost_config *config, fthost_error **error);
 
@@ -208,6 +210,9 @@ typedef struct {
     fthost_example *batch;
 } fthost_rows;
 
+/// For a row of a dataset for KTO, returns 1 if its reply is desirable and 0 if it is not. For any other row, -1.
+int fthost_label(const fthost_row *row);
+
 // Chats
 
 typedef struct {
@@ -259,7 +264,7 @@ typedef struct {
     fthost_tokens stop_token_ids;
     uint64_t train_rows, eval_rows;
     uint64_t planned_bytes;
-    /// Also the `limits` of one call.
+    /// Also the `limits` of one call, and the names of the `snapshots`.
     fthost_value details;
 } fthost_trainer_info;
 
@@ -383,6 +388,171 @@ bool fthost_log(fthost_trainer *trainer, const fthost_figure *figures, size_t co
 /// Writes a PEFT adapter with its optimizer state, all or nothing.
 bool fthost_save(fthost_trainer *trainer, const char *dir, fthost_error **error);
 bool fthost_load(fthost_trainer *trainer, const char *dir, fthost_error **error);
+
+// Snapshots
+//
+// From here on a policy is given by its name: `current`, `initial`, `base` or that of a snapshot. NULL is the default.
+
+/// Keeps a frozen copy of the adapter as it is now. It replaces a snapshot of that name.
+/// Snapshots outlast `fthost_load` but not `fthost_reset`, and are not saved.
+bool fthost_snapshot(fthost_trainer *trainer, const char *name, fthost_error **error);
+bool fthost_drop_snapshot(fthost_trainer *trainer, const char *name, fthost_error **error);
+
+/// These work like `fthost_log_probs` and `fthost_sample` under the named policy. Leave `options->policy` at zero.
+fthost_scores *fthost_log_probs_under(fthost_trainer *trainer, const char *policy, const fthost_example *batch,
+                                      size_t count, const fthost_scoring *options, fthost_error **error);
+fthost_completions *fthost_sample_under(fthost_trainer *trainer, const char *policy, const fthost_tokens *prompts,
+                                        size_t count, const fthost_sampling *options, fthost_error **error);
+
+// Distillation
+
+typedef struct {
+    /// The number of likeliest tokens to find at each position. By default none.
+    uint32_t top_k;
+    /// By default 1.
+    double temperature;
+    const char *policy;
+} fthost_token_scoring;
+
+/// What a model predicted for each token of a sequence. Nothing predicts the first token, so its entries are zero.
+typedef struct {
+    /// The log-probability of each token, given the tokens before it.
+    fthost_floats log_probs;
+    uint32_t top_k;
+    /// Entries `i * top_k` up to `(i + 1) * top_k` are the likeliest ids in the place of token `i`, likeliest first.
+    fthost_tokens top_tokens;
+    /// The log-probability of each of `top_tokens`.
+    fthost_floats top_log_probs;
+    fthost_value details;
+} fthost_token_scores;
+
+typedef struct {
+    fthost_token_scores *items;
+    size_t count;
+} fthost_predictions;
+
+/// Scores every token of each sequence.
+fthost_predictions *fthost_score_tokens(fthost_trainer *trainer, const fthost_tokens *sequences, size_t count,
+                                        const fthost_token_scoring *options, fthost_error **error);
+
+/// A sequence with several weighted targets in the place of each token. `targets` and `weights` are laid out like
+/// `top_tokens`, and the first token's weights are zero.
+typedef struct {
+    fthost_tokens tokens;
+    uint32_t targets_per_token;
+    fthost_tokens targets;
+    fthost_floats weights;
+} fthost_soft_example;
+
+/// Makes a teacher's top k into a student's targets. `teacher` holds the scores of the example's tokens.
+/// Each token's weight is shared among its k targets in proportion to the teacher's probabilities. So the teacher's
+/// distribution is renormalized over its top k, and a prompt's tokens stay untrained.
+fthost_soft_example *fthost_soft_example_new(fthost_example example, const fthost_token_scores *teacher,
+                                             fthost_error **error);
+
+typedef struct {
+    /// Scores the targets of every token, including those of a token whose weights are all zero.
+    bool all_positions;
+    /// By default 1.
+    double temperature;
+    /// Only `fthost_score_targets` takes one.
+    const char *policy;
+} fthost_target_scoring;
+
+/// Returns one log-probability per target, and zeros at a token whose weights are all zero. Dropout is off.
+fthost_scores *fthost_score_targets(fthost_trainer *trainer, const fthost_soft_example *batch, size_t count,
+                                    const fthost_target_scoring *options, fthost_error **error);
+/// Scores the targets, and adds the gradient of -sum(weight * log-prob) to the pending gradient.
+fthost_scores *fthost_forward_backward_targets(fthost_trainer *trainer, const fthost_soft_example *batch, size_t count,
+                                               const fthost_target_scoring *options, fthost_error **error);
+/// Adds the gradient of -sum(weight * log-prob) / sum(weight). That loss goes to `loss`, unless that is NULL.
+bool fthost_soft_cross_entropy(fthost_trainer *trainer, const fthost_soft_example *batch, size_t count, double *loss,
+                               fthost_error **error);
+
+// Preferences and rewards
+
+typedef struct {
+    double loss;
+    /// An object of numbers, such as DPO's `rewards/accuracies`.
+    fthost_value metrics;
+    /// As from `fthost_forward_backward`. A pair has two items, the chosen reply's first.
+    fthost_scores scores;
+    fthost_value details;
+} fthost_loss_report;
+
+/// Two replies to one prompt. A reply's log-probability is sum(weight * log-prob).
+typedef struct {
+    fthost_example chosen, rejected;
+} fthost_pair;
+
+typedef struct {
+    /// The policy under which the host scores the pairs. By default `initial`.
+    const char *reference;
+    /// In its place, two numbers per pair: the chosen and the rejected reply's log-probability under any reference.
+    const double *reference_log_probs;
+    /// These have the meanings of a config's keys. By default `sigmoid`, 0.1, 0, 0 and 0.5.
+    const char *pref_loss;
+    double pref_beta, pref_ftx, dpo_label_smoothing, simpo_gamma;
+    /// Sets `simpo_gamma` to zero.
+    bool zero_simpo_gamma;
+    /// By default 1.
+    double temperature;
+    /// Sums the loss over the pairs, instead of taking the mean.
+    bool sum_loss;
+    /// Reports the loss without adding a gradient. Dropout is then off.
+    bool forward_only;
+} fthost_dpo_options;
+
+/// Adds the gradient of the DPO loss to the pending gradient. `lora_dropout` applies.
+fthost_loss_report *fthost_dpo(fthost_trainer *trainer, const fthost_pair *pairs, size_t count,
+                               const fthost_dpo_options *options, fthost_error **error);
+
+/// A sampled sequence. Each list has one entry per token, which is ignored where the token's weight is zero.
+typedef struct {
+    fthost_example example;
+    /// The log-probabilities under the policy that sampled the tokens.
+    fthost_floats old_log_probs;
+    fthost_floats advantages;
+} fthost_rollout;
+
+/// Joins a prompt and a completion that was sampled from it. Each of the completion's tokens gets `advantage`.
+fthost_rollout *fthost_rollout_new(fthost_tokens prompt, const fthost_completion *completion, double advantage);
+
+typedef struct {
+    /// `clip` is 0.2 by default, and is the default of the other two.
+    double clip, clip_low, clip_high;
+    /// Sets `clip` to zero.
+    bool zero_clip;
+    /// By default 1.
+    double temperature;
+    /// Sums the loss over the tokens, instead of dividing it by the sum of the weights.
+    bool sum_loss;
+    /// Reports the loss without adding a gradient. Dropout is then off.
+    bool forward_only;
+} fthost_policy_gradient_options;
+
+/// Adds the gradient of the clipped loss of PPO and GRPO. With r = exp(log-prob - old log-prob) and A the advantage, a
+/// token's loss is -weight * min(r * A, clamp(r, 1 - clip_low, 1 + clip_high) * A). `lora_dropout` applies.
+fthost_loss_report *fthost_policy_gradient(fthost_trainer *trainer, const fthost_rollout *batch, size_t count,
+                                           const fthost_policy_gradient_options *options, fthost_error **error);
+
+/// Returns a reward model's score of each sequence, taken at its last token. The config must say `stage: rm`.
+fthost_floats *fthost_rewards(fthost_trainer *trainer, const char *policy, const fthost_tokens *sequences, size_t count,
+                              fthost_error **error);
+
+// Texts in the log
+
+/// It logs `text`, or the list `texts` if `text` is NULL.
+typedef struct {
+    const char *name;
+    const char *text;
+    const char *const *texts;
+    size_t text_count;
+} fthost_note;
+
+/// Works like `fthost_log`, and adds the notes to the same entry. Only the figures are plotted.
+bool fthost_log_with_notes(fthost_trainer *trainer, const fthost_figure *figures, size_t figure_count,
+                           const fthost_note *notes, size_t note_count, fthost_error **error);
 
 #ifdef __cplusplus
 }

@@ -66,8 +66,28 @@ bool fth_call_with_config(void (*call)(const char *, size_t, abi_result *), cons
 // arguments.c
 
 fth_writer fth_chat_json(const fthost_chat *chat);
-fth_writer fth_scoring_json(const fthost_scoring *options);
-fth_writer fth_sampling_json(const fthost_sampling *options);
-fth_writer fth_figures_json(const fthost_figure *figures, size_t count);
+/// In these two, `policy` is a name to use in place of the options' own policy, or NULL.
+fth_writer fth_scoring_json(const fthost_scoring *options, const char *policy);
+fth_writer fth_sampling_json(const fthost_sampling *options, const char *policy);
+fth_writer fth_token_scoring_json(const fthost_token_scoring *options);
+fth_writer fth_target_scoring_json(const fthost_target_scoring *options);
+fth_writer fth_dpo_json(const fthost_dpo_options *options);
+fth_writer fth_policy_gradient_json(const fthost_policy_gradient_options *options);
+fth_writer fth_log_entry_json(const fthost_figure *figures, size_t figure_count, const fthost_note *notes,
+                              size_t note_count);
+
+// trainer.c
+
+struct fthost_trainer {
+    int32_t handle;
+    bool open;
+};
+
+/// Whether the trainer is open and the host can take the options. If not, it reports why, and frees the options.
+bool fth_can_call(const fthost_trainer *trainer, fth_writer options, fthost_error **error);
+/// Works like `fthost_example_new`, with the lists as parts.
+fthost_example fth_example(fthost_tokens prompt, fthost_tokens completion);
+/// Reads a list of `abi_scores`, as a part.
+fthost_scores fth_scores(abi_list list);
 
 #endif

@@ -35,6 +35,10 @@ fthost_report *fthost_run_exp(const fthost_config *config, fthost_error **error)
     return fth_call_with_config(abi_run_exp, config, &result, error) ? own_report(result.report) : NULL;
 }
 
+double fthost_metric(const fthost_report *report, const char *name) {
+    return fthost_number(fthost_get(fthost_get(report->details, "metrics"), name));
+}
+
 fthost_memory_plan *fthost_plan(const fthost_config *config, fthost_error **error) {
     abi_result result;
     if (!fth_call_with_config(abi_plan_run, config, &result, error)) return NULL;

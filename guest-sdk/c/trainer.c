@@ -1,14 +1,9 @@
-// The `training` interface.
+// The `training` interface, but for the calls in distillation.c and losses.c.
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "internal.h"
-
-struct fthost_trainer {
-    int32_t handle;
-    bool open;
-};
 
 typedef void text_method(int32_t, const char *, size_t, abi_result *);
 typedef void scoring_method(int32_t, const fthost_example *, size_t, const char *, size_t, abi_result *);
@@ -16,6 +11,12 @@ typedef void scoring_method(int32_t, const fthost_example *, size_t, const char 
 static bool is_open(const fthost_trainer *trainer, fthost_error **error) {
     if (trainer && trainer->open) return true;
     return fth_invalid(error, "closed", -1, "the trainer is %s", trainer ? "closed" : "NULL");
+}
+
+bool fth_can_call(const fthost_trainer *trainer, fth_writer options, fthost_error **error) {
+    if (is_open(trainer, error) && fth_check_text("options", options.chars, options.size, error)) return true;
+    free(options.chars);
+    return false;
 }
 
 static bool call_with_text(fthost_trainer *trainer, text_method *method, const char *name, const char *text,
@@ -84,7 +85,7 @@ fthost_text *fthost_decode(fthost_trainer *trainer, fthost_tokens tokens, fthost
     return fth_succeeded(&result, error) ? OWN(result.text) : NULL;
 }
 
-fthost_example *fthost_example_new(fthost_tokens prompt, fthost_tokens completion) {
+fthost_example fth_example(fthost_tokens prompt, fthost_tokens completion) {
     size_t count = prompt.count + completion.count;
     uint32_t *ids = fth_part(count, sizeof *ids);
     float *weights = fth_part(count, sizeof *weights);
@@ -92,7 +93,11 @@ fthost_example *fthost_example_new(fthost_tokens prompt, fthost_tokens completio
         ids[at] = at < prompt.count ? prompt.ids[at] : completion.ids[at - prompt.count];
         weights[at] = at < prompt.count ? 0.0f : 1.0f;
     }
-    fthost_example example = {{ids, count}, {weights, count}};
+    return (fthost_example){{ids, count}, {weights, count}};
+}
+
+fthost_example *fthost_example_new(fthost_tokens prompt, fthost_tokens completion) {
+    fthost_example example = fth_example(prompt, completion);
     return OWN(example);
 }
 
@@ -110,6 +115,11 @@ static fthost_row read_row(abi_row from) {
         row.rejected->weights = fth_floats(fthost_get(rejected, "weights"));
     }
     return row;
+}
+
+int fthost_label(const fthost_row *row) {
+    fthost_value label = fthost_get(row->details, "label");
+    return fthost_exists(label) ? fthost_is_true(label) : -1;
 }
 
 fthost_row *fthost_encode_chat(fthost_trainer *trainer, const fthost_chat *chat, fthost_error **error) {
@@ -139,28 +149,57 @@ fthost_rows *fthost_examples(fthost_trainer *trainer, fthost_split split, uint64
     return OWN(rows);
 }
 
-static fthost_scores *score(fthost_trainer *trainer, scoring_method *method, const fthost_example *batch, size_t count,
-                            const fthost_scoring *options, fthost_error **error) {
-    if (!is_open(trainer, error)) return NULL;
-    fth_writer json = fth_scoring_json(options);
-    abi_result result;
-    method(trainer->handle, batch, count, json.chars, json.size, &result);
-    free(json.chars);
-    if (!fth_succeeded(&result, error)) return NULL;
-    const abi_scores *from = result.list.items;
-    fthost_scores scores = {fth_part(result.list.count, sizeof *scores.items), result.list.count};
+fthost_scores fth_scores(abi_list list) {
+    const abi_scores *from = list.items;
+    fthost_scores scores = {fth_part(list.count, sizeof *scores.items), list.count};
     for (size_t at = 0; at < scores.count; at++) scores.items[at] = from[at].log_probs;
+    return scores;
+}
+
+/// Refuses a call that selects its policy both by a name and in its options.
+static bool has_one_policy(const char *name, fthost_policy policy, fthost_error **error) {
+    if (!name || policy == FTHOST_CURRENT) return true;
+    return fth_invalid(error, "bad-argument", -1, "the policy is given twice; leave options->policy at zero");
+}
+
+/// Makes the call, and frees `options`.
+static fthost_scores *score(fthost_trainer *trainer, scoring_method *method, const fthost_example *batch, size_t count,
+                            fth_writer options, fthost_error **error) {
+    if (!fth_can_call(trainer, options, error)) return NULL;
+    abi_result result;
+    method(trainer->handle, batch, count, options.chars, options.size, &result);
+    free(options.chars);
+    if (!fth_succeeded(&result, error)) return NULL;
+    fthost_scores scores = fth_scores(result.list);
     return OWN(scores);
+}
+
+fthost_scores *fthost_log_probs_under(fthost_trainer *trainer, const char *policy, const fthost_example *batch,
+                                      size_t count, const fthost_scoring *options, fthost_error **error) {
+    if (options && !has_one_policy(policy, options->policy, error)) return NULL;
+    return score(trainer, abi_log_probs, batch, count, fth_scoring_json(options, policy), error);
 }
 
 fthost_scores *fthost_log_probs(fthost_trainer *trainer, const fthost_example *batch, size_t count,
                                 const fthost_scoring *options, fthost_error **error) {
-    return score(trainer, abi_log_probs, batch, count, options, error);
+    return fthost_log_probs_under(trainer, NULL, batch, count, options, error);
 }
 
 fthost_scores *fthost_forward_backward(fthost_trainer *trainer, const fthost_example *batch, size_t count,
                                        const fthost_scoring *options, fthost_error **error) {
-    return score(trainer, abi_forward_backward, batch, count, options, error);
+    return score(trainer, abi_forward_backward, batch, count, fth_scoring_json(options, NULL), error);
+}
+
+fthost_floats *fthost_rewards(fthost_trainer *trainer, const char *policy, const fthost_tokens *sequences, size_t count,
+                              fthost_error **error) {
+    fth_writer json = fth_scoring_json(NULL, policy);
+    if (!fth_can_call(trainer, json, error)) return NULL;
+    abi_result result;
+    abi_rewards(trainer->handle, sequences, count, json.chars, json.size, &result);
+    free(json.chars);
+    if (!fth_succeeded(&result, error)) return NULL;
+    fthost_floats rewards = {result.list.items, result.list.count};
+    return OWN(rewards);
 }
 
 static double or_default(double given, double otherwise) { return given == 0 ? otherwise : given; }
@@ -184,10 +223,12 @@ bool fthost_discard_gradient(fthost_trainer *trainer, fthost_error **error) {
     return true;
 }
 
-fthost_completions *fthost_sample(fthost_trainer *trainer, const fthost_tokens *prompts, size_t count,
-                                  const fthost_sampling *options, fthost_error **error) {
+fthost_completions *fthost_sample_under(fthost_trainer *trainer, const char *policy, const fthost_tokens *prompts,
+                                        size_t count, const fthost_sampling *options, fthost_error **error) {
     if (!is_open(trainer, error)) return NULL;
-    fth_writer json = fth_sampling_json(options);
+    if (options && !has_one_policy(policy, options->policy, error)) return NULL;
+    if (policy && !fth_check_text("policy", policy, strlen(policy), error)) return NULL;
+    fth_writer json = fth_sampling_json(options, policy);
     abi_result result;
     bool is_text = fth_check_text("stop_texts", json.chars, json.size, error);
     if (is_text) abi_sample(trainer->handle, prompts, count, json.chars, json.size, &result);
@@ -203,11 +244,30 @@ fthost_completions *fthost_sample(fthost_trainer *trainer, const fthost_tokens *
     return OWN(all);
 }
 
-bool fthost_log(fthost_trainer *trainer, const fthost_figure *figures, size_t count, fthost_error **error) {
-    fth_writer json = fth_figures_json(figures, count);
-    bool logged = call_with_text(trainer, abi_log, "figures", json.chars, &(abi_result){0}, error);
+fthost_completions *fthost_sample(fthost_trainer *trainer, const fthost_tokens *prompts, size_t count,
+                                  const fthost_sampling *options, fthost_error **error) {
+    return fthost_sample_under(trainer, NULL, prompts, count, options, error);
+}
+
+bool fthost_snapshot(fthost_trainer *trainer, const char *name, fthost_error **error) {
+    return call_with_text(trainer, abi_snapshot, "name", name, &(abi_result){0}, error);
+}
+
+bool fthost_drop_snapshot(fthost_trainer *trainer, const char *name, fthost_error **error) {
+    return call_with_text(trainer, abi_drop_snapshot, "name", name, &(abi_result){0}, error);
+}
+
+bool fthost_log_with_notes(fthost_trainer *trainer, const fthost_figure *figures, size_t figure_count,
+                           const fthost_note *notes, size_t note_count, fthost_error **error) {
+    fth_writer json = fth_log_entry_json(figures, figure_count, notes, note_count);
+    const char *name = note_count ? "the figures and notes" : "figures";
+    bool logged = call_with_text(trainer, abi_log, name, json.chars, &(abi_result){0}, error);
     free(json.chars);
     return logged;
+}
+
+bool fthost_log(fthost_trainer *trainer, const fthost_figure *figures, size_t count, fthost_error **error) {
+    return fthost_log_with_notes(trainer, figures, count, NULL, 0, error);
 }
 
 bool fthost_save(fthost_trainer *trainer, const char *dir, fthost_error **error) {

@@ -26,9 +26,24 @@ export interface Row extends Example {
   columns: Details;
   /** In a `ranking` dataset, the row is the chosen reply and this is the other. */
   rejected: Example | undefined;
+  /** In a dataset for KTO, this says whether the reply is desirable. Other rows lack it. */
+  label?: boolean;
+}
+
+export interface Completion {
+  /** With the stop token, if one ended it. */
+  tokens: number[];
+  /** Without the stop token or text. */
+  text: string;
+  /** The model's own, before `temperature`, `topK` and `topP`. */
+  logProbs: number[];
+  /** `stop` or `length`. Later releases may add reasons. */
+  finishReason: string;
+  details: Details;
 }
 
 export function fromRow({ example, details }: host.Row): Row {
-  const { truncated, columns = {}, rejected } = parseDetails<Partial<Row> & Pick<Row, "truncated">>(details);
-  return { tokens: Array.from(example.tokens), weights: Array.from(example.weights), truncated, columns, rejected };
+  const { truncated, columns = {}, rejected, label } = parseDetails<Partial<Row> & Pick<Row, "truncated">>(details);
+  const lists = { tokens: Array.from(example.tokens), weights: Array.from(example.weights) };
+  return { ...lists, truncated, columns, rejected, ...(typeof label === "boolean" && { label }) };
 }

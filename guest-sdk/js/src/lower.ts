@@ -40,6 +40,13 @@ export function toList<T>(place: string, list: ArrayLike<T> | undefined, index?:
   return Array.from(list);
 }
 
+/** Checks that a list has `count` items, one for each `per`. */
+export function oneEach<T>(place: string, given: ArrayLike<T> | undefined, count: number, per: string, index?: number) {
+  const list = toList(place, given, index);
+  if (list.length === count) return list;
+  throw badArgument(`${place} has ${list.length} values; expected ${count}, one for each ${per}`, index);
+}
+
 export function toIds(place: string, given: ArrayLike<number>, index?: number): Uint32Array {
   const ids = toList(place, given, index);
   const at = ids.findIndex((id) => !Number.isInteger(id) || id < 0 || id > MAX_U32);
@@ -47,21 +54,27 @@ export function toIds(place: string, given: ArrayLike<number>, index?: number): 
   return new Uint32Array(ids);
 }
 
-function toWeights(place: string, given: ArrayLike<number>, index: number): Float32Array {
+export function toSequences(place: string, sequences: readonly (readonly number[])[]): Uint32Array[] {
+  return toList(place, sequences).map((sequence, index) => toIds(`${place}[${index}]`, sequence, index));
+}
+
+export function toWeights(place: string, given: ArrayLike<number>, index: number): Float32Array {
   const weights = toList(place, given, index);
   const at = weights.findIndex((weight) => typeof weight !== "number" || !Number.isFinite(Math.fround(weight)));
   if (at >= 0) throw unexpected(`${place}[${at}]`, weights[at], "a number that is finite in 32 bits", index);
   return new Float32Array(weights);
 }
 
+export function toExample(place: string, example: Example | undefined, index: number): host.Example {
+  if (!example) throw unexpected(place, example, "an example", index);
+  return {
+    tokens: toIds(`${place}.tokens`, example.tokens, index),
+    weights: toWeights(`${place}.weights`, example.weights, index),
+  };
+}
+
 export function toBatch(batch: readonly Example[]): host.Example[] {
-  return toList("batch", batch).map((example, index) => {
-    if (!example) throw unexpected(`batch[${index}]`, example, "an example", index);
-    return {
-      tokens: toIds(`batch[${index}].tokens`, example.tokens, index),
-      weights: toWeights(`batch[${index}].weights`, example.weights, index),
-    };
-  });
+  return toList("batch", batch).map((example, index) => toExample(`batch[${index}]`, example, index));
 }
 
 /** Whether `JSON.stringify` keeps the value, rather than dropping it or writing `null` or `{}` for it. */

@@ -2,13 +2,57 @@ import type { Adamw } from "fthost:train/training@0.1.0";
 
 import { badArgument } from "./errors.ts";
 import { toFinite, toJson, unexpected } from "./lower.ts";
+import type { PairLogProbs } from "./objectives.ts";
 
 /** `initial` is the adapter as it was opened, and `base` is no adapter. */
 export type Policy = "current" | "initial" | "base";
 
+/** The name that a trainer's `snapshot` was given. This form of `string` lets editors still offer each `Policy`. */
+export type SnapshotName = string & Record<never, never>;
+
 export interface ScoreOptions {
   temperature?: number;
-  policy?: Policy;
+  policy?: Policy | SnapshotName;
+}
+
+export interface ScoreTokensOptions extends ScoreOptions {
+  /** The number of likeliest tokens to find at each position: none by default. */
+  topK?: number;
+}
+
+export interface ScoreTargetsOptions extends ScoreOptions {
+  /** Scores the targets of every token, including those of a token whose weights are all zero. */
+  allPositions?: boolean;
+}
+
+/** The options of every loss that the host computes. */
+export interface LossOptions {
+  temperature?: number;
+  /** `mean` by default. */
+  reduction?: "mean" | "sum";
+  /** Reports the loss without adding a gradient. Dropout is then off. */
+  forwardOnly?: boolean;
+}
+
+/** The options from `prefLoss` to `simpoGamma` have the meanings and the defaults of a config's keys. */
+export interface PreferenceOptions extends LossOptions {
+  /** The policy under which the host scores the pairs: `initial` by default. */
+  reference?: Policy | SnapshotName;
+  /** The reference's own scores, as from `losses.pairLogProbs`. They may come from another model. */
+  referenceLogProbs?: readonly PairLogProbs[];
+  prefLoss?: "sigmoid" | "hinge" | "ipo" | "orpo" | "simpo";
+  prefBeta?: number;
+  prefFtx?: number;
+  dpoLabelSmoothing?: number;
+  simpoGamma?: number;
+}
+
+/** The ratio is clipped to the range from 1 - `clipLow` to 1 + `clipHigh`. */
+export interface PolicyGradientOptions extends LossOptions {
+  /** The default of both bounds, which is 0.2 by default. */
+  clip?: number;
+  clipLow?: number;
+  clipHigh?: number;
 }
 
 /** The defaults sample the model's own distribution. */
@@ -20,7 +64,7 @@ export interface SampleOptions {
   topP?: number;
   /** Each prompt has its own random stream, and a call without a seed advances them. */
   seed?: number;
-  policy?: Policy;
+  policy?: Policy | SnapshotName;
   /** Texts or token ids. They replace the template's. */
   stop?: readonly (string | number)[];
 }

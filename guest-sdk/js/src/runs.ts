@@ -19,6 +19,12 @@ export interface Report {
   details: Details;
 }
 
+/** What {@link runExp} and {@link Run.wait} return. */
+export interface ReportWithMetrics extends Report {
+  /** The metrics of the run's result, such as `eval_accuracy` and `predict_rouge-l`. */
+  metrics: Record<string, number>;
+}
+
 export interface Plan {
   fits: boolean;
   plannedBytes: number;
@@ -35,7 +41,8 @@ export interface LogEntry {
   details: Details;
 }
 
-function fromReport(report: host.Report): Report {
+function fromReport(report: host.Report): ReportWithMetrics {
+  const details = parseDetails<{ metrics?: Record<string, number> }>(report.details);
   return {
     steps: Number(report.steps),
     trainLoss: report.trainLoss,
@@ -43,12 +50,13 @@ function fromReport(report: host.Report): Report {
     plannedBytes: Number(report.plannedBytes),
     peakBytes: Number(report.peakBytes),
     outputDir: report.outputDir,
-    details: parseDetails(report.details),
+    metrics: details.metrics ?? {},
+    details,
   };
 }
 
 /** Trains to the end. On return, nothing of the run is left on any device. */
-export function runExp(config: Config): Report {
+export function runExp(config: Config): ReportWithMetrics {
   return fromReport(attempt(() => host.runExp(toConfig(config))));
 }
 
@@ -97,7 +105,7 @@ export class Run implements Disposable, Iterable<LogEntry> {
   }
 
   /** Waits for the end, with the same guarantee as {@link runExp}. */
-  wait(): Report {
+  wait(): ReportWithMetrics {
     return fromReport(attempt(() => this.#handle.resource.wait()));
   }
 

@@ -3,11 +3,19 @@ import * as host from "fthost:train/training@0.1.0";
 import type { Message, Tool } from "./chat.ts";
 import { type Config, toConfig } from "./config.ts";
 import { type Details, parseDetails } from "./details.ts";
+import { fromTargetScores, fromTokenScores, type SoftExample, type TokenScores, toSoftBatch } from "./distillation.ts";
 import { attempt } from "./errors.ts";
-import { type Example, fromRow, type Row } from "./example.ts";
+import { type Completion, type Example, fromRow, type Row } from "./example.ts";
 import { Handle } from "./handle.ts";
-import { MAX_U32, toBatch, toCount, toIds, toJson, toList, toText } from "./lower.ts";
-import { type AdamWOptions, type SampleOptions, type ScoreOptions, toAdamW, toOptions } from "./options.ts";
+import { MAX_U32, toBatch, toCount, toIds, toJson, toSequences, toText } from "./lower.ts";
+import type { LossReport, Pair, Rollout } from "./objectives.ts";
+import { fromLossReport, toPairs, toReferences, toRollouts } from "./objectives.ts";
+import type { AdamWOptions, PolicyGradientOptions, PreferenceOptions, SampleOptions } from "./options.ts";
+import type { ScoreOptions, ScoreTargetsOptions, ScoreTokensOptions } from "./options.ts";
+import { checkOptions, toAdamW, toOptions } from "./options.ts";
+
+const LOSS_OPTIONS = ["temperature", "reduction", "forwardOnly"] as const;
+const DPO_OPTIONS = ["reference", "prefLoss", "prefBeta", "prefFtx", "dpoLabelSmoothing", "simpoGamma"] as const;
 
 export interface TrainerInfo {
   step: number;
@@ -30,18 +38,6 @@ type HostInfo = {
   rows: TrainerInfo["rows"];
   planned_bytes: number;
 };
-
-export interface Completion {
-  /** With the stop token, if one ended it. */
-  tokens: number[];
-  /** Without the stop token or text. */
-  text: string;
-  /** The model's own, before `temperature`, `topK` and `topP`. */
-  logProbs: number[];
-  /** `stop` or `length`. Later releases may add reasons. */
-  finishReason: string;
-  details: Details;
-}
 
 function fromScores(scores: host.Scores[]): number[][] {
   return Array.from(scores, ({ logProbs }) => Array.from(logProbs));
@@ -121,6 +117,27 @@ export class Trainer implements Disposable {
     return fromScores(this.#call((trainer) => trainer.logProbs(toBatch(batch), json)));
   }
 
+  /** Scores every token of each sequence, and finds the `topK` likeliest tokens at each position. */
+  scoreTokens(sequences: readonly (readonly number[])[], options: ScoreTokensOptions = {}): TokenScores[] {
+    const json = toOptions(options, "topK", "temperature", "policy");
+    const scores = this.#call((trainer) => trainer.scoreTokens(toSequences("sequences", sequences), json));
+    return Array.from(scores, fromTokenScores);
+  }
+
+  /** The log-probability of each target of each token of each example: zero at a token whose weights are all zero. */
+  scoreTargets(batch: readonly SoftExample[], options: ScoreTargetsOptions = {}): number[][][] {
+    const json = toOptions(options, "allPositions", "temperature", "policy");
+    const examples = toSoftBatch(batch);
+    const scores = this.#call((trainer) => trainer.scoreTargets(examples, json));
+    return fromTargetScores(examples, scores);
+  }
+
+  /** A reward model's score of each sequence, taken at its last token. The config must say `stage: rm`. */
+  rewards(sequences: readonly (readonly number[])[], options: Pick<ScoreOptions, "policy"> = {}): number[] {
+    const json = toOptions(options, "policy");
+    return Array.from(this.#call((trainer) => trainer.rewards(toSequences("sequences", sequences), json)));
+  }
+
   /**
    * Scores like `logProbs`, and adds the gradient of -Σ weight · logProb to the pending gradient. Weights may be
    * negative, so any loss over log-probabilities can be trained by passing its negated derivative.
@@ -128,6 +145,36 @@ export class Trainer implements Disposable {
   forwardBackward(batch: readonly Example[], options: Pick<ScoreOptions, "temperature"> = {}): number[][] {
     const json = toOptions(options, "temperature");
     return fromScores(this.#call((trainer) => trainer.forwardBackward(toBatch(batch), json)));
+  }
+
+  /** Works like `forwardBackward`, with several targets for each token. It returns what `scoreTargets` does. */
+  forwardBackwardTargets(
+    batch: readonly SoftExample[],
+    options: Omit<ScoreTargetsOptions, "policy"> = {},
+  ): number[][][] {
+    const json = toOptions(options, "allPositions", "temperature");
+    const examples = toSoftBatch(batch);
+    const scores = this.#call((trainer) => trainer.forwardBackwardTargets(examples, json));
+    return fromTargetScores(examples, scores);
+  }
+
+  /** Adds the gradient of the DPO loss of `[chosen, rejected]` pairs. `lora_dropout` applies. */
+  dpo(pairs: readonly Pair[], options: PreferenceOptions = {}): LossReport {
+    checkOptions(options, "referenceLogProbs", ...DPO_OPTIONS, ...LOSS_OPTIONS);
+    const { referenceLogProbs, ...hostOptions } = options;
+    const json = toOptions(hostOptions, ...DPO_OPTIONS, ...LOSS_OPTIONS);
+    const hostPairs = toPairs(pairs);
+    const references = toReferences(referenceLogProbs, hostPairs.length);
+    return fromLossReport(this.#call((trainer) => trainer.dpo(hostPairs, references, json)));
+  }
+
+  /**
+   * Adds the gradient of the clipped loss of PPO and GRPO: the weighted mean over tokens of
+   * -min(r · A, clamp(r, 1 - clipLow, 1 + clipHigh) · A), where r = exp(logProb - old). `lora_dropout` applies.
+   */
+  policyGradient(batch: readonly Rollout[], options: PolicyGradientOptions = {}): LossReport {
+    const json = toOptions(options, "clip", "clipLow", "clipHigh", ...LOSS_OPTIONS);
+    return fromLossReport(this.#call((trainer) => trainer.policyGradient(toRollouts(batch), json)));
   }
 
   /** Applies and clears the pending gradient, by AdamW. Returns its norm before clipping. */
@@ -141,14 +188,31 @@ export class Trainer implements Disposable {
 
   /** One completion per prompt. */
   sample(prompts: readonly (readonly number[])[], options: SampleOptions = {}): Completion[] {
-    const ids = toList("prompts", prompts).map((prompt, index) => toIds(`prompts[${index}]`, prompt, index));
+    const ids = toSequences("prompts", prompts);
     const json = toOptions(options, "maxNewTokens", "temperature", "topK", "topP", "seed", "policy", "stop");
     const completions = this.#call((trainer) => trainer.sample(ids, json));
     return Array.from(completions, fromCompletion);
   }
 
-  /** Adds figures to the log, progress display and plots of `output_dir`. */
-  log(figures: Readonly<Record<string, number>>): void {
+  /**
+   * Keeps a frozen copy of the adapter as it is now, which `policy` can then name. It replaces a snapshot of that name.
+   * Snapshots outlast `load` but not `reset`, and are not saved.
+   */
+  snapshot(name: string): void {
+    this.#call((trainer) => trainer.snapshot(toText("name", name)));
+  }
+
+  dropSnapshot(name: string): void {
+    this.#call((trainer) => trainer.dropSnapshot(toText("name", name)));
+  }
+
+  /** The names of the trainer's snapshots. */
+  snapshots(): string[] {
+    return parseDetails<{ snapshots: string[] }>(this.#handle.resource.info()).snapshots;
+  }
+
+  /** Adds numbers, texts and lists of texts to the log of `output_dir`. The numbers are also shown and plotted. */
+  log(figures: Readonly<Record<string, number | string | readonly string[]>>): void {
     this.#call((trainer) => trainer.log(toJson("figures", figures)));
   }
 

@@ -19,10 +19,12 @@ except ModuleNotFoundError:
 
 from . import losses
 from .config import Config, load_config
+from .distillation import SoftExample, TokenScores
 from .errors import CancelledError, DeniedError, Error, FailedError, InvalidError, OverBudgetError
-from .examples import Example, Row
+from .examples import Completion, Example, Row
+from .objectives import LossReport, Rollout
 from .runs import LogEntry, Plan, Report, Run, Usage, budget, plan, run_exp, wait_any
-from .trainer import Completion, Policy, Trainer, TrainerInfo
+from .trainer import Policy, Trainer, TrainerInfo
 
 __all__ = [
     "CancelledError",
@@ -34,12 +36,16 @@ __all__ = [
     "FailedError",
     "InvalidError",
     "LogEntry",
+    "LossReport",
     "OverBudgetError",
     "Plan",
     "Policy",
     "Report",
+    "Rollout",
     "Row",
     "Run",
+    "SoftExample",
+    "TokenScores",
     "Trainer",
     "TrainerInfo",
     "Usage",

@@ -9,7 +9,7 @@ import operator
 import os
 import reprlib
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from enum import Enum
 from pathlib import Path
 from typing import Any, TypeVar
@@ -94,6 +94,15 @@ def numbers(place: str, values: Iterable[float], index: int | None = None) -> li
     except (TypeError, OverflowError):
         pass
     return [finite(f"{place}[{at}]", value, index) for at, value in enumerate(values)]
+
+
+def sequences(place: str, values: Iterable[Iterable[int]]) -> list[list[int]]:
+    return [ids(f"{place}[{index}]", sequence, index) for index, sequence in enumerate(items(place, values))]
+
+
+def require_length(place: str, values: Sized, expected: int, each: str, index: int | None = None) -> None:
+    if len(values) != expected:
+        raise invalid(f"{place} has {len(values)} items; expected {expected}, one for each {each}", index)
 
 
 def json_object(place: str, value: object) -> str:

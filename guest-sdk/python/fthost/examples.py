@@ -26,14 +26,32 @@ class Example:
 
 @dataclass(frozen=True)
 class Row(Example):
-    """An example that the host encoded. In a `ranking` dataset it is the chosen reply, and `rejected` the other."""
+    """An example that the host encoded. In a `ranking` dataset it is the chosen reply, and `rejected` the other.
+
+    In a dataset for KTO, `label` says whether the reply is desirable.
+    """
 
     truncated: bool = False
     columns: dict[str, Any] = field(default_factory=dict)
     rejected: Example | None = None
+    label: bool | None = None
 
 
-def checked(place: str, example: object, index: int) -> Example:
+@dataclass(frozen=True)
+class Completion:
+    """`tokens` includes the stop token, and `text` does not. `finish_reason` is `stop` or `length`.
+
+    `log_probs` are the model's own, before temperature, `top_k` and `top_p`.
+    """
+
+    tokens: list[int]
+    text: str
+    log_probs: list[float]
+    finish_reason: str
+    details: dict[str, Any] = field(repr=False)
+
+
+def checked(place: str, example: object, index: int | None) -> Example:
     if not isinstance(example, Example):
         raise arguments.unexpected(place, example, "an Example", index)
     tokens = arguments.ids(f"{place}.tokens", example.tokens, index)
@@ -52,4 +70,5 @@ def from_host(row: host.Row) -> Row:
     details = json.loads(row.details)
     other = details.get("rejected")
     rejected = Example(other["tokens"], other["weights"]) if other else None
-    return Row(row.example.tokens, row.example.weights, details["truncated"], details.get("columns", {}), rejected)
+    columns = details.get("columns", {})
+    return Row(row.example.tokens, row.example.weights, details["truncated"], columns, rejected, details.get("label"))

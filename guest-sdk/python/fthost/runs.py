@@ -27,6 +27,11 @@ class Report:
     output_dir: str
     details: dict[str, Any] = field(repr=False)
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The metrics of the run's result, such as `eval_accuracy` and `predict_rouge-l`."""
+        return dict(self.details.get("metrics", {}))
+
 
 @dataclass(frozen=True)
 class Plan:

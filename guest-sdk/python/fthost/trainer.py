@@ -10,12 +10,15 @@ from wit_world.imports import training as host
 
 from . import arguments
 from .config import Config
+from .distillation import SoftExample, TokenScores, soft_batch_to_host, target_scores_from_host, token_scores_from_host
 from .errors import call
+from .examples import Completion as Completion
 from .examples import Example, Row, from_host, to_host
 from .handle import Handle
+from .objectives import LossReport, Pair, Rollout, pairs_to_host, references_to_host, report_from_host, rollouts_to_host
 
 Policy: TypeAlias = Literal["current", "initial", "base"]
-"""`initial` is the adapter as it was opened, and `base` is no adapter."""
+"""`initial` is the adapter as it was opened, and `base` is no adapter. A snapshot's name may stand for any."""
 
 _ALL_ROWS = 2**32 - 1
 
@@ -36,19 +39,10 @@ class TrainerInfo:
     limits: dict[str, int]
     details: dict[str, Any] = field(repr=False)
 
-
-@dataclass(frozen=True)
-class Completion:
-    """`tokens` includes the stop token, and `text` does not. `finish_reason` is `stop` or `length`.
-
-    `log_probs` are the model's own, before temperature, `top_k` and `top_p`.
-    """
-
-    tokens: list[int]
-    text: str
-    log_probs: list[float]
-    finish_reason: str
-    details: dict[str, Any] = field(repr=False)
+    @property
+    def snapshots(self) -> list[str]:
+        """The names of the trainer's snapshots."""
+        return list(self.details["snapshots"])
 
 
 class Trainer(Handle[host.Trainer]):
@@ -92,11 +86,44 @@ class Trainer(Handle[host.Trainer]):
         return [from_host(row) for row in call(self._live.examples, arguments.text("split", split), start, count)]
 
     def log_probs(
-        self, batch: Iterable[Example], temperature: float = 1.0, policy: Policy = "current"
+        self, batch: Iterable[Example], temperature: float = 1.0, policy: Policy | str = "current"
     ) -> list[list[float]]:
         """One for each token of each example, and zero where the weight is zero. Dropout is off."""
         options = _options(temperature=temperature, policy=policy)
         return [scores.log_probs for scores in call(self._live.log_probs, to_host(batch), options)]
+
+    def score_tokens(
+        self,
+        sequences: Iterable[Iterable[int]],
+        *,
+        top_k: int = 0,
+        temperature: float = 1.0,
+        policy: Policy | str = "current",
+    ) -> list[TokenScores]:
+        """Scores every token of each sequence, and finds the `top_k` likeliest tokens at each position."""
+        options = _options(top_k=top_k, temperature=temperature, policy=policy)
+        scores = call(self._live.score_tokens, arguments.sequences("sequences", sequences), options)
+        return list(map(token_scores_from_host, scores))
+
+    def score_targets(
+        self,
+        batch: Iterable[SoftExample],
+        *,
+        all_positions: bool = False,
+        temperature: float = 1.0,
+        policy: Policy | str = "current",
+    ) -> list[list[list[float]]]:
+        """Returns the log-probability of each target of each token of each example.
+
+        A token whose weights are all zero gets zeros, unless `all_positions` is set.
+        """
+        examples = soft_batch_to_host(batch)
+        options = _options(all_positions=all_positions, temperature=temperature, policy=policy)
+        return target_scores_from_host(examples, call(self._live.score_targets, examples, options))
+
+    def rewards(self, sequences: Iterable[Iterable[int]], *, policy: Policy | str = "current") -> list[float]:
+        """Returns a reward model's score of each sequence, taken at its last token. The config must say `stage: rm`."""
+        return call(self._live.rewards, arguments.sequences("sequences", sequences), _options(policy=policy))
 
     def forward_backward(self, batch: Iterable[Example], temperature: float = 1.0) -> list[list[float]]:
         """Scores the batch like `log_probs`, and adds the gradient of -Σ weight·log_prob to the pending one.
@@ -105,6 +132,76 @@ class Trainer(Handle[host.Trainer]):
         """
         options = _options(temperature=temperature)
         return [scores.log_probs for scores in call(self._live.forward_backward, to_host(batch), options)]
+
+    def forward_backward_targets(
+        self, batch: Iterable[SoftExample], *, all_positions: bool = False, temperature: float = 1.0
+    ) -> list[list[list[float]]]:
+        """Works like `forward_backward`, with several targets for each token. It returns what `score_targets` does."""
+        examples = soft_batch_to_host(batch)
+        options = _options(all_positions=all_positions, temperature=temperature)
+        return target_scores_from_host(examples, call(self._live.forward_backward_targets, examples, options))
+
+    def dpo(
+        self,
+        pairs: Iterable[Pair],
+        reference_log_probs: Iterable[Iterable[float]] | None = None,
+        *,
+        reference: Policy | str | None = None,
+        pref_loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"] | None = None,
+        pref_beta: float | None = None,
+        pref_ftx: float | None = None,
+        dpo_label_smoothing: float | None = None,
+        simpo_gamma: float | None = None,
+        temperature: float = 1.0,
+        reduction: Literal["mean", "sum"] = "mean",
+        forward_only: bool = False,
+    ) -> LossReport:
+        """Adds the gradient of the DPO loss of (chosen, rejected) pairs. `lora_dropout` applies.
+
+        The host scores the pairs under the policy `reference`, which is `initial` by default, unless it is given
+        `reference_log_probs`, as `losses.pair_log_probs` computes them. The options from `pref_loss` to `simpo_gamma`
+        have the meanings and the defaults of a config's keys. `forward_only` adds no gradient, and has no dropout.
+        """
+        host_pairs = pairs_to_host(pairs)
+        references = [] if reference_log_probs is None else references_to_host(reference_log_probs, len(host_pairs))
+        options = _options(
+            reference=reference,
+            pref_loss=pref_loss,
+            pref_beta=pref_beta,
+            pref_ftx=pref_ftx,
+            dpo_label_smoothing=dpo_label_smoothing,
+            simpo_gamma=simpo_gamma,
+            temperature=temperature,
+            reduction=reduction,
+            forward_only=forward_only,
+        )
+        return report_from_host(call(self._live.dpo, host_pairs, references, options))
+
+    def policy_gradient(
+        self,
+        batch: Iterable[Rollout],
+        *,
+        clip: float | None = None,
+        clip_low: float | None = None,
+        clip_high: float | None = None,
+        temperature: float = 1.0,
+        reduction: Literal["mean", "sum"] = "mean",
+        forward_only: bool = False,
+    ) -> LossReport:
+        """Adds the gradient of the clipped loss of PPO and GRPO. `lora_dropout` applies.
+
+        The loss is the weighted mean of -min(r·A, clamp(r, 1 - clip_low, 1 + clip_high)·A), where r = exp(logp - old).
+        Both bounds default to `clip`, which is 0.2 by default. `forward_only` adds no gradient, and has no dropout.
+        """
+        options = _options(
+            clip=clip,
+            clip_low=clip_low,
+            clip_high=clip_high,
+            temperature=temperature,
+            reduction=reduction,
+            forward_only=forward_only,
+        )
+        return report_from_host(call(self._live.policy_gradient, rollouts_to_host(batch), options))
 
     def optim_step(
         self,
@@ -138,12 +235,11 @@ class Trainer(Handle[host.Trainer]):
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
-        policy: Policy = "current",
+        policy: Policy | str = "current",
         stop: Sequence[str | int] | None = None,
     ) -> list[Completion]:
         """One completion per prompt. Temperature zero is greedy. Texts or ids in `stop` replace the template's."""
-        listed = arguments.items("prompts", prompts)
-        ids = [arguments.ids(f"prompts[{index}]", prompt, index) for index, prompt in enumerate(listed)]
+        ids = arguments.sequences("prompts", prompts)
         options = _options(
             max_new_tokens=max_new_tokens,
             temperature=temperature,
@@ -158,8 +254,18 @@ class Trainer(Handle[host.Trainer]):
             for found in call(self._live.sample, ids, options)
         ]
 
-    def log(self, figures: Mapping[str, float]) -> None:
-        """Adds numbers to the log, progress display and plots of `output_dir`."""
+    def snapshot(self, name: str) -> None:
+        """Keeps a frozen copy of the adapter as it is now, which `policy` can then name.
+
+        It replaces a snapshot of that name. Snapshots outlast `load` but not `reset`, and are not saved.
+        """
+        call(self._live.snapshot, arguments.text("name", name))
+
+    def drop_snapshot(self, name: str) -> None:
+        call(self._live.drop_snapshot, arguments.text("name", name))
+
+    def log(self, figures: Mapping[str, float | str | Sequence[str]]) -> None:
+        """Adds numbers, texts and lists of texts to the log of `output_dir`. The numbers are also shown and plotted."""
         call(self._live.log, arguments.json_object("figures", figures))
 
     def save(self, folder: str | os.PathLike[str]) -> None:

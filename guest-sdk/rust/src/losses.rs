@@ -53,10 +53,11 @@ pub fn margins(trainer: &Trainer, pairs: &[[Example; 2]], policy: Policy) -> Res
 
 /// Has the host compute a loss in one pass. Returns `None`, with nothing changed, if the loss needs two passes.
 ///
-/// [`dpo`] and [`clipped_policy_gradient`] take their loss without dropout, so a trainer with dropout needs a pass of
-/// its own for it. They also accept arguments that the host refuses, such as a negative `beta`.
+/// [`dpo`] and [`clipped_policy_gradient`] take their loss without dropout or NEFTune's noise, so a trainer with either
+/// needs a separate pass for it. They also accept arguments that the host refuses, such as a negative `beta`.
 fn try_one_pass(trainer: &Trainer, loss: impl FnOnce() -> Result<LossReport>) -> Result<Option<LossReport>> {
-    if trainer.info().details["dropout"] != 0.0 {
+    let info = trainer.info().details;
+    if info["dropout"] != 0.0 || !info["neftune_noise_alpha"].is_null() {
         return Ok(None);
     }
     match loss() {

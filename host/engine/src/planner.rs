@@ -1,7 +1,7 @@
 //! Finds the ways to run a workload, and the exact memory of each, by running the real code on the `DryRun` backend.
 
-use fthost_backend::{Costs, Device, DryRun, Layout};
-use fthost_model::{BaseModel, Inputs, Model, Storage, device_error};
+use fthost_backend::{Costs, DType, Device, DryRun, Layout};
+use fthost_model::{BaseModel, HeadOutput, Inputs, Model, Noise, ParamBindings, Storage, device_error};
 use fthost_types::{AdamWConfig, Bytes, DeviceKind, Offer, Part, PlanReport, Policy, Result, Strategy};
 
 use crate::memory_breakdown::{Environment, MemoryBreakdown};
@@ -42,7 +42,11 @@ pub struct Workload<'a> {
     pub rows_per_rank: usize,
     /// Whether the client takes optimizer steps.
     pub trains: bool,
-    /// Whether the client may sample, and score under any [`Policy`].
+    /// The randomness of the passes that train.
+    pub noise: Noise,
+    /// The output that the client's [`GroupObjective`](crate::GroupObjective) reads, if it may use one.
+    pub group_output: Option<HeadOutput>,
+    /// Whether the client may sample, score under any [`Policy`], and ask for several ids at each token.
     pub samples: bool,
     /// No plan reserves a cache for more sequences of `cutoff_len` than this. More may still run at once, if they fit.
     pub sampling_width: usize,
@@ -58,6 +62,7 @@ pub struct Plan {
     /// memory for them, on top of the client's own [`Environment::data_bytes`].
     pub queued_tokens: usize,
     pub(crate) trains: bool,
+    pub(crate) noise: Noise,
     pub(crate) sampler: Option<Sampler>,
     parts: Vec<Part>,
 }
@@ -115,7 +120,7 @@ impl<'a> Planner<'a> {
         let space = SearchSpace::of(environment.device_kind);
         let mut device = DryRun::device(space.costs);
         let model = Model::load(&mut device, workload.base, workload.storage)?;
-        let state = TrainState::push(&mut device, workload.tuning, workload.trains)?;
+        let state = TrainState::push(&mut device, &model, workload.tuning, workload.trains)?;
         let resident = device.used();
         let mut planner = Self { workload, environment, space, device, model, state, resident, sampler: None };
         if workload.samples {
@@ -282,11 +287,20 @@ impl<'a> Planner<'a> {
         let mut work = device.take_work();
         if workload.trains {
             state.with_policy(device, model, Policy::Current, |device, bindings| {
-                let inputs = Inputs::push(device, row_lens, tokens).map_err(device_error)?;
+                let mut inputs = Inputs::push(device, row_lens.clone(), tokens).map_err(device_error)?;
+                inputs.noise = workload.noise;
                 state.forward_backward(device, model, bindings, &inputs, &strategy).map_err(device_error)
             })?;
             work = device.take_work();
             state.optimizer_step(device, DRY_RUN_STEP).map_err(device_error)?;
+        }
+        if let Some(output) = workload.group_output {
+            state.with_policy(device, model, Policy::Current, |device, bindings| {
+                dry_run_groups(device, model, bindings, workload, &strategy, output).map_err(device_error)
+            })?;
+        }
+        if workload.samples {
+            dry_run_guest_passes(device, model, state, workload, &strategy)?;
         }
         state.is_finite(device).map_err(device_error)?;
 
@@ -313,8 +327,68 @@ impl<'a> Planner<'a> {
             offer,
             queued_tokens,
             trains: self.workload.trains,
+            noise: self.workload.noise,
             sampler: self.sampler,
             parts: memory.parts,
         })
     }
+}
+
+/// Dry-runs the passes of a group objective. It needs room for no more rows than any other, since a group that does not
+/// fit is run one row at a time.
+fn dry_run_groups(
+    device: &mut Device,
+    model: &Model,
+    bindings: &ParamBindings,
+    workload: &Workload,
+    strategy: &Strategy,
+    output: HeadOutput,
+) -> fthost_backend::Result {
+    let tokens = strategy.micro_batch_tokens;
+    let mut inputs = Inputs::push(device, vec![workload.cutoff_len; tokens / workload.cutoff_len], tokens)?;
+    inputs.output = output;
+    inputs.mean_logits = Some(device.push([tokens, 1], DType::F32)?);
+    model.forward(device, bindings, &inputs, strategy)?;
+    if workload.trains {
+        inputs.noise = workload.noise;
+        model.forward(device, bindings, &inputs, strategy)?;
+        model.forward_loss_backward(device, bindings, &inputs, strategy, |_| Ok(()))?;
+    }
+    Ok(())
+}
+
+/// Dry-runs the passes that only a workload that samples may make. It may score under any policy, and so with a second
+/// flat buffer on the stack, but it trains only the current one.
+fn dry_run_guest_passes(
+    device: &mut Device,
+    model: &Model,
+    state: &TrainState,
+    workload: &Workload,
+    strategy: &Strategy,
+) -> Result<()> {
+    let tokens = strategy.micro_batch_tokens;
+    let push_inputs = |device: &mut Device| {
+        Inputs::push(device, vec![workload.cutoff_len; tokens / workload.cutoff_len], tokens).map_err(device_error)
+    };
+    device.scope(|device| {
+        state.push_initial_values(device).map_err(device_error)?;
+        state.with_policy(device, model, Policy::Current, |device, bindings| {
+            let mut inputs = push_inputs(device)?;
+            if bindings.value_head.is_some() {
+                inputs.output = HeadOutput::Rewards;
+                model.forward(device, bindings, &inputs, strategy).map_err(device_error)?;
+            }
+            model.dry_run_predictions(device, bindings, inputs, strategy, false).map_err(device_error)
+        })
+    })?;
+    if workload.trains {
+        state.with_policy(device, model, Policy::Current, |device, bindings| {
+            let mut inputs = push_inputs(device)?;
+            inputs.noise = workload.noise;
+            // A group objective's first pass has the noise of training.
+            model.forward(device, bindings, &inputs, strategy).map_err(device_error)?;
+            model.dry_run_predictions(device, bindings, inputs, strategy, true).map_err(device_error)
+        })?;
+    }
+    Ok(())
 }

@@ -9,6 +9,7 @@ mod conv;
 mod decoding;
 mod delta;
 mod dispatch;
+mod dora;
 mod dots;
 mod element;
 mod elementwise;
@@ -18,9 +19,11 @@ mod gemm;
 mod glu;
 mod heads;
 mod isa;
+mod logits;
 mod math;
 mod matmul;
 mod microkernel;
+mod noise;
 mod offload_file;
 mod pack;
 mod pool;
@@ -46,6 +49,7 @@ use self::view::{Inputs, Memory, OperandView, ViewMut};
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Checked, Conv, CrossEntropy, Device, Direction,
     Dropout, Error, Fill, Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    SoftCrossEntropy, TopLogProbs, UniformNoise,
 };
 
 const PAGE: usize = 4096;
@@ -296,6 +300,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn add_noise(&mut self, x: Buf, noise: UniformNoise) -> Result {
+        let (pool, [x], inputs) = self.begin([x]);
+        noise::add_noise(pool, x, inputs.view(noise.seeds), noise);
+        Ok(())
+    }
+
     fn dropout(&mut self, out: Buf, x: Buf, mask: Dropout, accumulate: bool) -> Result {
         let (pool, [out], inputs) = self.begin([out]);
         rowwise::dropout(pool, out, inputs.view(x), inputs.view(mask.seeds), mask, accumulate);
@@ -304,7 +314,19 @@ impl Backend for Cpu {
 
     fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
         let (pool, [logits, log_probs], inputs) = self.begin([op.logits, op.log_probs]);
-        rowwise::cross_entropy(pool, &inputs, op, logits, log_probs);
+        logits::cross_entropy(pool, &inputs, op, logits, log_probs);
+        Ok(())
+    }
+
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result {
+        let (pool, [logits, log_probs], inputs) = self.begin([op.logits, op.log_probs]);
+        logits::soft_cross_entropy(pool, &inputs, op, logits, log_probs);
+        Ok(())
+    }
+
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result {
+        let (pool, [ids, log_probs], inputs) = self.begin([op.ids, op.log_probs]);
+        logits::top_log_probs(pool, &inputs, op, ids, log_probs);
         Ok(())
     }
 

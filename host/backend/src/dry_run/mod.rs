@@ -1,13 +1,15 @@
 //! The backend that the planner runs a model on, to learn its memory and its work without computing anything.
 
 mod delta;
+mod dora;
 mod experts;
 
 use crate::buf::refuse_frozen;
 use crate::scan::CHUNK;
 use crate::{
     Activation, AdamW, Attention, Backend, Buf, CachedAttention, Conv, CrossEntropy, Device, Direction, Dropout, Fill,
-    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink,
+    Layout, OffloadSlot, Operand, QkNormRope, Qkv, Result, RopeAngles, SampleTokens, Scan, Sink, SoftCrossEntropy,
+    TopLogProbs, UniformNoise,
 };
 
 /// The costs of what is not a multiply-add, in multiply-adds. They only rank plans.
@@ -237,6 +239,11 @@ impl Backend for DryRun {
         self.count_elementwise(gate)
     }
 
+    fn add_noise(&mut self, x: Buf, _: UniformNoise) -> Result {
+        refuse_frozen("add_noise", &[x])?;
+        self.count_elementwise(x)
+    }
+
     fn dropout(&mut self, out: Buf, _: Buf, _: Dropout, _: bool) -> Result {
         refuse_frozen("dropout", &[out])?;
         self.count_elementwise(out)
@@ -244,6 +251,16 @@ impl Backend for DryRun {
 
     fn cross_entropy(&mut self, op: &CrossEntropy) -> Result {
         refuse_frozen("cross_entropy", &[op.logits, op.log_probs])?;
+        self.count_elementwise(op.logits)
+    }
+
+    fn soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result {
+        refuse_frozen("soft_cross_entropy", &[op.logits, op.log_probs])?;
+        self.count_elementwise(op.logits)
+    }
+
+    fn top_log_probs(&mut self, op: &TopLogProbs) -> Result {
+        refuse_frozen("top_log_probs", &[op.ids, op.log_probs])?;
         self.count_elementwise(op.logits)
     }
 

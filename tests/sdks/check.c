@@ -457,6 +457,224 @@ static void ranking_rows_hold_both_replies(fthost_trainer *trainer) {
     assert(cut->truncated && cut->example.tokens.count <= 256);
 }
 
+static double pending_norm(fthost_trainer *trainer) {
+    double norm;
+    fthost_optim_step(trainer, &(fthost_adamw){0}, &norm, FTHOST_OR_EXIT);
+    return norm;
+}
+
+static double last_log_prob(fthost_trainer *trainer, fthost_tokens prompt, uint32_t id) {
+    FTHOST_SCOPED fthost_example *example = fthost_example_new(prompt, (fthost_tokens){&id, 1});
+    fthost_scoring warm = {.temperature = 2};
+    FTHOST_SCOPED fthost_scores *scores = fthost_log_probs(trainer, example, 1, &warm, FTHOST_OR_EXIT);
+    return scores->items[0].values[prompt.count];
+}
+
+static void the_top_k_agrees_with_log_probs(fthost_trainer *trainer) {
+    reset(trainer);
+    fthost_tokens sequences[] = {batch[1].tokens, batch[0].tokens};
+    fthost_token_scoring options = {.top_k = 3, .temperature = 2};
+    FTHOST_SCOPED fthost_predictions *all = fthost_score_tokens(trainer, sequences, 2, &options, FTHOST_OR_EXIT);
+    const fthost_token_scores *scores = &all->items[1];
+    assert(all->count == 2 && scores->top_k == 3 && scores->top_tokens.count == 3 * sequences[1].count);
+
+    fthost_tokens prompt = {sequences[1].ids, 5};
+    NEAR(scores->log_probs.values[5], last_log_prob(trainer, prompt, sequences[1].ids[5]), 1e-5);
+    for (size_t at = 15; at < 18; at++) {
+        NEAR(scores->top_log_probs.values[at], last_log_prob(trainer, prompt, scores->top_tokens.ids[at]), 1e-5);
+    }
+    FTHOST_SCOPED fthost_completions *greedy = sample(trainer, prompt, (fthost_sampling){.greedy = true});
+    assert(greedy->items[0].tokens.ids[0] == scores->top_tokens.ids[15]);
+
+    FTHOST_SCOPED fthost_predictions *no_top = fthost_score_tokens(trainer, sequences, 1, NULL, FTHOST_OR_EXIT);
+    BAD_ARGUMENT(fthost_soft_example_new(batch[1], &no_top->items[0], &error), "top_k");
+    BAD_ARGUMENT(fthost_soft_example_new(batch[1], scores, &error), "the teacher scored");
+    options.policy = "\xFF";
+    BAD_ARGUMENT(fthost_score_tokens(trainer, sequences, 1, &options, &error), "UTF-8");
+}
+
+static void soft_targets_match_the_reference(fthost_trainer *trainer) {
+    // Each token is its own target, so the loss is plain cross-entropy.
+    fthost_soft_example soft[3];
+    for (size_t row = 0; row < 3; row++) {
+        soft[row] = (fthost_soft_example){batch[row].tokens, 1, batch[row].tokens, batch[row].weights};
+    }
+    double loss;
+    fthost_soft_cross_entropy(trainer, soft, 3, &loss, FTHOST_OR_EXIT);
+    NEAR(loss, fthost_number(fact("lora", "loss")), 1e-5);
+    NEAR(pending_norm(trainer), fthost_number(fact("lora", "grad_norm")), 1e-4);
+    BAD_ARGUMENT(fthost_soft_cross_entropy(trainer, soft, 0, NULL, &error), "more than 0");
+}
+
+static void a_teacher_gives_a_student_its_targets(fthost_trainer *trainer) {
+    fthost_token_scoring top = {.top_k = 4, .policy = "base"};
+    FTHOST_SCOPED fthost_predictions *all = fthost_score_tokens(trainer, &batch[0].tokens, 1, &top, FTHOST_OR_EXIT);
+    fthost_floats teacher = all->items[0].top_log_probs;
+    FTHOST_SCOPED fthost_soft_example *soft = fthost_soft_example_new(batch[0], &all->items[0], FTHOST_OR_EXIT);
+    for (size_t at = 0; at < batch[0].weights.count; at++) {
+        NEAR(sum((fthost_floats){soft->weights.values + 4 * at, 4}), batch[0].weights.values[at], 1e-6);
+    }
+    size_t last = teacher.count - 1;
+    double odds = exp(teacher.values[last] - teacher.values[last - 1]);
+    NEAR(soft->weights.values[last] / soft->weights.values[last - 1], odds, 1e-5);
+
+    fthost_target_scoring everywhere = {.all_positions = true, .policy = "base"};
+    FTHOST_SCOPED fthost_scores *scores = fthost_score_targets(trainer, soft, 1, &everywhere, FTHOST_OR_EXIT);
+    assert(scores->items[0].count == teacher.count);
+    for (size_t at = 0; at < teacher.count; at++) NEAR(scores->items[0].values[at], teacher.values[at], 1e-5);
+}
+
+static void read_pairs(fthost_pair pairs[2]) {
+    for (size_t at = 0; at < 2; at++) {
+        fthost_value pair = fthost_at(fact("dpo", "pairs"), at);
+        pairs[at] = (fthost_pair){example_of(fthost_get(pair, "chosen")), example_of(fthost_get(pair, "rejected"))};
+    }
+}
+
+/// The DPO loss of the reference's pairs. It adds no gradient.
+static double dpo_loss(fthost_trainer *trainer, fthost_dpo_options options) {
+    fthost_pair pairs[2];
+    read_pairs(pairs);
+    options.forward_only = true;
+    FTHOST_SCOPED fthost_loss_report *report = fthost_dpo(trainer, pairs, 2, &options, FTHOST_OR_EXIT);
+    return report->loss;
+}
+
+static void the_hosts_dpo_matches_the_reference(fthost_trainer *trainer) {
+    fthost_pair pairs[2];
+    read_pairs(pairs);
+    double loss = fthost_number(fact("dpo", "loss"));
+    fthost_dpo_options options = {.reference = "base"};
+    FTHOST_SCOPED fthost_loss_report *report = fthost_dpo(trainer, pairs, 2, &options, FTHOST_OR_EXIT);
+    NEAR(report->loss, loss, 1e-5);
+    NEAR(pending_norm(trainer), fthost_number(fact("dpo", "grad_norm")), 1e-4);
+    assert(report->scores.count == 4 && number(report->metrics, "rewards/accuracies") == 0);
+    fthost_value second_pair = fthost_at(fact("dpo", "policy_log_probs"), 1);
+    NEAR(sum(report->scores.items[2]), fthost_number(fthost_at(second_pair, 0)), 1e-3);
+
+    double given[4];
+    for (size_t at = 0; at < 4; at++) {
+        given[at] = fthost_number(fthost_at(fthost_at(fact("dpo", "reference_log_probs"), at / 2), at % 2));
+    }
+    NEAR(dpo_loss(trainer, (fthost_dpo_options){.reference_log_probs = given, .sum_loss = true}), 2 * loss, 1e-4);
+    // Against the policy itself every margin is zero, which gives each loss a known value.
+    NEAR(dpo_loss(trainer, (fthost_dpo_options){.pref_loss = "ipo", .pref_beta = 0.25}), 4, 1e-4);
+    options = (fthost_dpo_options){.pref_loss = "simpo", .pref_beta = 1e-9, .simpo_gamma = 2};
+    NEAR(dpo_loss(trainer, options), log1p(exp(2)), 1e-4);
+    options.zero_simpo_gamma = true;
+    NEAR(dpo_loss(trainer, options), log(2), 1e-4);
+    assert(dpo_loss(trainer, (fthost_dpo_options){.pref_ftx = 1}) > log(2) + 1);
+    assert(dpo_loss(trainer, (fthost_dpo_options){.reference = "base", .dpo_label_smoothing = 0.4}) < loss - 0.1);
+    assert(pending_norm(trainer) == 0);
+}
+
+static void the_hosts_policy_gradient_clips_each_side(fthost_trainer *trainer) {
+    fthost_tokens prompt = tokens_of(fact("greedy", "prompt_ids"));
+    FTHOST_SCOPED fthost_completions *drawn = sample(trainer, prompt, (fthost_sampling){.seed = 1, .no_stop = true});
+    FTHOST_SCOPED fthost_example *joined = fthost_example_new(prompt, drawn->items[0].tokens);
+    fthost_free(fthost_forward_backward(trainer, joined, 1, NULL, FTHOST_OR_EXIT));
+    double norm = pending_norm(trainer) / 12;
+
+    const struct {
+        fthost_policy_gradient_options options;
+        double ratio, advantage, loss, slope;
+    } cases[] = {
+        {{.sum_loss = true}, 1, 2, -24, 24},
+        {{.clip_high = 0.3}, 2, 1, -1.3, 0},
+        {{.clip_low = 0.1}, 0.5, -1, 0.9, 0},
+        {{.clip = 1.5}, 2, 1, -2, 2},
+        {{.zero_clip = true}, 2, 1, -1, 0},
+    };
+    for (size_t at = 0; at < COUNT(cases); at++) {
+        FTHOST_SCOPED fthost_rollout *rollout = fthost_rollout_new(prompt, &drawn->items[0], cases[at].advantage);
+        fthost_floats old = rollout->old_log_probs;
+        for (size_t token = 0; token < old.count; token++) old.values[token] -= (float)log(cases[at].ratio);
+        FTHOST_SCOPED fthost_loss_report *report =
+            fthost_policy_gradient(trainer, rollout, 1, &cases[at].options, FTHOST_OR_EXIT);
+        NEAR(report->loss, cases[at].loss, 1e-3);
+        NEAR(number(report->metrics, "mean_ratio"), cases[at].ratio, 1e-3);
+        NEAR(pending_norm(trainer) / norm, cases[at].slope, 1e-3);
+    }
+}
+
+/// A number that depends on the policy's scores and on what it samples.
+static double behaviour(fthost_trainer *trainer, const char *policy) {
+    fthost_sampling options = {.max_new_tokens = 4, .seed = 1};
+    FTHOST_SCOPED fthost_scores *scores = fthost_log_probs_under(trainer, policy, batch, 1, NULL, FTHOST_OR_EXIT);
+    FTHOST_SCOPED fthost_completions *drawn =
+        fthost_sample_under(trainer, policy, &batch[0].tokens, 1, &options, FTHOST_OR_EXIT);
+    return sum(scores->items[0]) + sum(drawn->items[0].log_probs);
+}
+
+static void train(fthost_trainer *trainer) {
+    add_gradient(trainer);
+    fthost_optim_step(trainer, &(fthost_adamw){.learning_rate = 0.01}, NULL, FTHOST_OR_EXIT);
+}
+
+static void a_snapshot_stays_frozen(fthost_trainer *trainer) {
+    train(trainer);
+    fthost_snapshot(trainer, "old", FTHOST_OR_EXIT);
+    double before = behaviour(trainer, NULL);
+    NEAR(dpo_loss(trainer, (fthost_dpo_options){.reference = "old"}), log(2), 1e-5);
+    train(trainer);
+    assert(behaviour(trainer, "old") == before && behaviour(trainer, NULL) != before);
+    fthost_scoring base = {.policy = FTHOST_BASE};
+    BAD_ARGUMENT(fthost_log_probs_under(trainer, "old", batch, 1, &base, &error), "twice");
+    fthost_drop_snapshot(trainer, "old", FTHOST_OR_EXIT);
+    BAD_ARGUMENT(fthost_log_probs_under(trainer, "old", batch, 1, NULL, &error), "old");
+}
+
+static void the_log_takes_texts(fthost_trainer *trainer) {
+    reset(trainer);
+    const char *answers[] = {"hi\n", "你好"};
+    fthost_note notes[] = {{.name = "prompt", .text = "Say \"hi\"."},
+                           {.name = "answers", .texts = answers, .text_count = 2}};
+    fthost_log_with_notes(trainer, &(fthost_figure){"reward", 0.5}, 1, notes, 2, FTHOST_OR_EXIT);
+    fthost_value entry = read_json("saves/trainer/trainer_log.jsonl");
+    assert(number(entry, "reward") == 0.5 && says(fthost_get(entry, "prompt"), notes[0].text));
+    for (size_t at = 0; at < 2; at++) assert(says(fthost_at(fthost_get(entry, "answers"), at), answers[at]));
+}
+
+/// Writes `rows` as a dataset, and returns a config of `stage` for it.
+static fthost_config *stage_config(const char *stage, const char *rows) {
+    write_file("saves/rows.json", rows);
+    fthost_config *config = config_for("saves/stage");
+    fthost_set_default(config, "adapter_name_or_path");
+    fthost_set_text(config, "stage", stage);
+    fthost_set_text(config, "dataset_dir", "saves");
+    fthost_set_text(config, "dataset", "rows.json");
+    return config;
+}
+
+static void kto_rows_have_labels(void) {
+    FTHOST_SCOPED fthost_config *config =
+        stage_config("kto",
+                     "[{\"prompt\": \"Name a colour.\", \"completion\": \"Green.\", \"label\": true},"
+                     " {\"prompt\": \"Name a colour.\", \"completion\": \"Seven.\", \"label\": false}]");
+    FTHOST_SCOPED fthost_trainer *trainer = fthost_trainer_open(config, FTHOST_OR_EXIT);
+    FTHOST_SCOPED fthost_rows *rows = fthost_examples(trainer, FTHOST_TRAIN, 0, FTHOST_ALL, FTHOST_OR_EXIT);
+    assert(rows->count == 2 && fthost_label(&rows->items[0]) == 1 && fthost_label(&rows->items[1]) == 0);
+}
+
+static void a_trained_reward_model_scores_replies(void) {
+    FTHOST_SCOPED fthost_config *config =
+        stage_config("rm", "[{\"prompt\": \"Name a colour.\", \"chosen\": \"Green.\", \"rejected\": \"Seven.\"}]");
+    FTHOST_SCOPED fthost_config *evaluated = fthost_config_copy(config);
+    fthost_set_text(evaluated, "eval_dataset", "rows.json");
+    fthost_set_bool(evaluated, "do_eval", true);
+    FTHOST_SCOPED fthost_report *report = fthost_run_exp(evaluated, FTHOST_OR_EXIT);
+    assert(fthost_metric(report, "eval_accuracy") == 1 && isnan(fthost_metric(report, "absent")));
+
+    fthost_set_text(config, "adapter_name_or_path", "saves/stage");
+    fthost_set_bool(config, "do_train", false);
+    FTHOST_SCOPED fthost_trainer *judge = fthost_trainer_open(config, FTHOST_OR_EXIT);
+    FTHOST_SCOPED fthost_rows *rows = fthost_examples(judge, FTHOST_TRAIN, 0, 1, FTHOST_OR_EXIT);
+    fthost_tokens replies[] = {rows->items[0].example.tokens, rows->items[0].rejected->tokens};
+    FTHOST_SCOPED fthost_floats *rewards = fthost_rewards(judge, NULL, replies, 2, FTHOST_OR_EXIT);
+    assert(rewards->count == 2 && fthost_label(&rows->items[0]) == -1);
+    NEAR(log1p(exp(rewards->values[1] - rewards->values[0])), report->eval_loss, 1e-5);
+}
+
 static void freed_results_leave_nothing(fthost_trainer *trainer) {
     size_t pages = 0;
     for (int round = 0; round < 20000; round++) {
@@ -467,6 +685,9 @@ static void freed_results_leave_nothing(fthost_trainer *trainer) {
         BAD_ARGUMENT(fthost_log(trainer, &(fthost_figure){"reward", NAN}, 1, &error), "reward");
         BAD_ARGUMENT(fthost_sample(trainer, NULL, 0, NULL, &error), "empty");
         BAD_ARGUMENT(fthost_encode(trainer, "\xFF", &error), "UTF-8");
+        BAD_ARGUMENT(fthost_dpo(trainer, NULL, 0, &(fthost_dpo_options){.reference = "\xFF"}, &error), "UTF-8");
+        fthost_soft_example no_targets = {batch[0].tokens, 0, batch[0].tokens, batch[0].weights};
+        BAD_ARGUMENT(fthost_soft_cross_entropy(trainer, &no_targets, 1, NULL, &error), "targets");
     }
     assert(__builtin_wasm_memory_size(0) == pages);
 }
@@ -485,6 +706,12 @@ static void a_closed_trainer_is_an_error(void) {
     CLOSED(fthost_optim_step(trainer, &(fthost_adamw){0}, NULL, &error));
     CLOSED(fthost_discard_gradient(trainer, &error));
     CLOSED(fthost_sample(trainer, &batch[0].tokens, 1, NULL, &error));
+    CLOSED(fthost_score_tokens(trainer, &batch[0].tokens, 1, NULL, &error));
+    CLOSED(fthost_score_targets(trainer, NULL, 0, NULL, &error));
+    CLOSED(fthost_dpo(trainer, NULL, 0, NULL, &error));
+    CLOSED(fthost_policy_gradient(trainer, NULL, 0, NULL, &error));
+    CLOSED(fthost_rewards(trainer, NULL, &batch[0].tokens, 1, &error));
+    CLOSED(fthost_snapshot(trainer, "old", &error));
 }
 
 int main(int argc, char **argv) {
@@ -512,9 +739,18 @@ int main(int argc, char **argv) {
         steps_match_the_reference(trainer);
         optimizer_flags_say_zero_and_none(trainer);
         ranking_rows_hold_both_replies(trainer);
+        the_top_k_agrees_with_log_probs(trainer);
+        soft_targets_match_the_reference(trainer);
+        a_teacher_gives_a_student_its_targets(trainer);
+        the_hosts_dpo_matches_the_reference(trainer);
+        the_hosts_policy_gradient_clips_each_side(trainer);
+        a_snapshot_stays_frozen(trainer);
+        the_log_takes_texts(trainer);
         freed_results_leave_nothing(trainer);
     }
     assert(held() == 0);
     a_closed_trainer_is_an_error();
+    kto_rows_have_labels();
+    a_trained_reward_model_scores_replies();
     puts("ok");
 }

@@ -4,6 +4,7 @@ import * as fthost from "fthost";
 import { args, budget, Example, exit, losses, plan, readConfig, readTextFile, Run, runExp, Trainer } from "fthost";
 
 const { DeniedError, FthostError, InvalidError, OverBudgetError, waitAny, writeTextFile } = fthost;
+const { Rollout, SoftExample } = fthost;
 
 /** @typedef {{ input_ids: number[], labels: number[] }} Labelled */
 
@@ -61,6 +62,12 @@ const expected = JSON.parse(readTextFile("expected.json"));
 /** @type {Example[]} */
 const batch = JSON.parse(readTextFile("batch.json")).map(weighted);
 const config = { ...readConfig("train.yaml"), output_dir: "saves/check", overwrite_output_dir: true };
+const newAdapter = { ...config, adapter_name_or_path: undefined };
+/** @type {losses.Pair[]} */
+const pairs = expected.dpo.pairs.map((/** @type {{ chosen: Labelled, rejected: Labelled }} */ pair) => [
+  weighted(pair.chosen),
+  weighted(pair.rejected),
+]);
 
 function filesStayInsideTheirGrants() {
   const long = "é你".repeat(300_000);
@@ -179,11 +186,6 @@ function crossEntropyAndAdamWMatchPyTorch() {
 
 function dpoMatchesPyTorch() {
   using trainer = Trainer.open(config);
-  /** @type {losses.Pair[]} */
-  const pairs = expected.dpo.pairs.map((/** @type {{ chosen: Labelled, rejected: Labelled }} */ pair) => [
-    weighted(pair.chosen),
-    weighted(pair.rejected),
-  ]);
   const [chosen, rejected] = expected.dpo.policy_log_probs[0];
   near(losses.margins(trainer, pairs)[0], chosen - rejected, 1e-3);
   const { loss, accuracy } = losses.dpo(trainer, pairs, { referenceMargins: losses.margins(trainer, pairs, "base") });
@@ -234,6 +236,171 @@ function samplesFeedThePolicyGradient() {
   invalid("bad-argument", undefined, () => losses.clippedPolicyGradient(trainer, drawn, [greedy.logProbs], []));
 }
 
+function theTopKAgreesWithLogProbs() {
+  using trainer = Trainer.open(config);
+  const { tokens } = first(batch);
+  const scores = first(trainer.scoreTokens([tokens], { topK: 3, temperature: 2 }));
+  /** @type {(cut: number, completion: readonly number[]) => number[]} */
+  const plain = (cut, completion) =>
+    first(trainer.logProbs([Example.fromCompletion(tokens.slice(0, cut), completion)], { temperature: 2 }));
+  plain(1, tokens.slice(1)).forEach((logProb, at) => near(scores.logProbs[at], logProb, 1e-5));
+  const top = scores.topTokens[5] ?? [];
+  equal([scores.topTokens.length, top.length], [tokens.length, 3]);
+  top.forEach((id, rank) => near(scores.topLogProbs[5]?.[rank], plain(5, [id])[5], 1e-5));
+  equal(first(trainer.sample([tokens.slice(0, 5)], { maxNewTokens: 1, temperature: 0 })).tokens, [top[0]]);
+
+  const withoutTop = first(trainer.scoreTokens([tokens]));
+  invalid("bad-argument", undefined, () => SoftExample.fromTeacher(first(batch), withoutTop));
+  invalid("bad-argument", undefined, () => SoftExample.fromTeacher(Example.fromCompletion([1], [2]), scores));
+}
+
+function softTargetsMatchPyTorch() {
+  using trainer = Trainer.open(config);
+  // Each token is its own target twice, so the loss is plain cross-entropy.
+  const soft = batch.map(({ tokens, weights }) => ({
+    tokens,
+    targets: tokens.map((id) => [id, id]),
+    weights: weights.map((weight) => [weight, 3 * weight]),
+  }));
+  near(losses.softCrossEntropy(trainer, soft), expected.lora.loss, 1e-5);
+  near(trainer.optimStep(0), expected.lora.grad_norm, 1e-4);
+  const ragged = { tokens: [1, 2], targets: [[1, 1], [2]], weights: [[0, 0], [1]] };
+  invalid("bad-argument", 1, () => trainer.scoreTargets([first(soft), ragged]));
+}
+
+function aTeacherGivesAStudentItsTargets() {
+  using trainer = Trainer.open(config);
+  const example = first(batch);
+  const teacher = first(trainer.scoreTokens([example.tokens], { topK: 4, policy: "base" }));
+  const soft = SoftExample.fromTeacher(example, teacher);
+  example.weights.forEach((weight, at) => near(sum(soft.weights[at] ?? []), weight, 1e-9));
+  const probabilities = teacher.topLogProbs.at(-1)?.map(Math.exp) ?? [];
+  near(soft.weights.at(-1)?.[0], first(probabilities) / sum(probabilities), 1e-9);
+
+  equal(first(trainer.scoreTargets([soft], { policy: "base" }))[1], [0, 0, 0, 0]);
+  const everywhere = trainer.scoreTargets([soft], { policy: "base", allPositions: true }).flat(2);
+  teacher.topLogProbs.flat().forEach((logProb, at) => near(everywhere[at], logProb, 1e-5));
+  const before = losses.softCrossEntropy(trainer, [soft]);
+  trainer.optimStep(1e-3);
+  assert(losses.softCrossEntropy(trainer, [soft]) < before, "the student did not learn");
+}
+
+function theHostsDpoMatchesPyTorch() {
+  using trainer = Trainer.open(config);
+  const report = trainer.dpo(pairs, { reference: "base" });
+  near(report.loss, expected.dpo.loss, 1e-5);
+  near(trainer.optimStep(0), expected.dpo.grad_norm, 1e-4);
+  near(sum(report.logProbs[2] ?? []), expected.dpo.policy_log_probs[1][0], 1e-3);
+  equal(report.metrics["rewards/accuracies"], 0);
+
+  /** @type {(options: fthost.PreferenceOptions) => number} */
+  const loss = (options) => trainer.dpo(pairs, { ...options, forwardOnly: true }).loss;
+  const referenceLogProbs = losses.pairLogProbs(trainer, pairs, { policy: "base" });
+  near(loss({ referenceLogProbs, reduction: "sum" }), 2 * expected.dpo.loss, 1e-4);
+  // Against the policy itself every margin is zero, which gives each loss a known value.
+  near(loss({ prefLoss: "ipo", prefBeta: 0.25 }), 4, 1e-4);
+  near(loss({ prefLoss: "simpo", prefBeta: 1e-9, simpoGamma: 2 }), Math.log1p(Math.exp(2)), 1e-4);
+  assert(loss({ prefFtx: 1 }) > Math.LN2 + 1, "prefFtx changed nothing");
+  assert(loss({ reference: "base", dpoLabelSmoothing: 0.4 }) < expected.dpo.loss - 0.1, "nothing was smoothed");
+  equal(trainer.optimStep(0), 0);
+  invalid("bad-argument", undefined, () => loss({ referenceLogProbs: [] }));
+  invalid("bad-argument", 1, () => loss({ referenceLogProbs: [first(referenceLogProbs), [0, NaN]] }));
+}
+
+function theHostsPolicyGradientClipsEachSide() {
+  using trainer = Trainer.open(config);
+  const prompt = expected.greedy.prompt_ids;
+  const completion = first(trainer.sample([prompt], { maxNewTokens: 8, seed: 1 }));
+  losses.crossEntropy(trainer, [Example.fromCompletion(prompt, completion.tokens)]);
+  const norm = trainer.optimStep(0);
+  for (const { ratio, advantage, loss, slope } of [
+    { ratio: 1, advantage: 2, loss: -2, slope: 2 },
+    { ratio: 2, advantage: 1, loss: -1.3, slope: 0 },
+    { ratio: 0.5, advantage: -1, loss: 0.9, slope: 0 },
+  ]) {
+    const rollout = Rollout.fromSample(prompt, completion, advantage);
+    const oldLogProbs = rollout.oldLogProbs.map((old) => old - Math.log(ratio));
+    const report = trainer.policyGradient([{ ...rollout, oldLogProbs }], { clipLow: 0.1, clipHigh: 0.3 });
+    near(report.loss, loss, 1e-3);
+    near(report.metrics.mean_ratio, ratio, 1e-3);
+    near(trainer.optimStep(0) / norm, slope, 1e-3);
+  }
+}
+
+function onePassEqualsTwo() {
+  /** @type {(example: Example) => Example} */
+  const halved = ({ tokens, weights }) => ({ tokens, weights: weights.map((weight) => weight / 2) });
+  /** @type {losses.Pair[]} */
+  const uneven = pairs.map(([chosen, rejected]) => [halved(chosen), rejected]);
+  const examples = [halved(first(batch)), ...batch.slice(1, 2)];
+  const old = examples.map(({ weights }) => weights.filter(Boolean).map(() => -6));
+
+  // The second dropout is too small to drop anything, but it makes the SDK's losses take two passes.
+  const [one = [], two = []] = [0, 1e-12].map((lora_dropout) => {
+    using trainer = Trainer.open({ ...newAdapter, lora_dropout });
+    let hasScored = false;
+    trainer.logProbs = (...given) => {
+      hasScored = true;
+      return Trainer.prototype.logProbs.apply(trainer, given);
+    };
+    const { loss, accuracy } = losses.dpo(trainer, uneven, { referenceMargins: [-100, 100], beta: 0.02 });
+    const results = [loss, accuracy, trainer.optimStep(0)];
+    results.push(losses.clippedPolicyGradient(trainer, examples, old, [1, -0.5], { clip: 0.3 }), trainer.optimStep(0));
+    equal(hasScored, lora_dropout > 0);
+    return results;
+  });
+  one.forEach((result, at) => near(result / (two[at] ?? NaN), 1, 1e-5));
+}
+
+function aSnapshotStaysFrozen() {
+  using trainer = Trainer.open(config);
+  const train = () => [losses.crossEntropy(trainer, batch), trainer.optimStep(1e-2)];
+  /** @type {(policy: string) => string} */
+  const behaviour = (policy) => {
+    const drawn = trainer.sample([first(batch).tokens], { maxNewTokens: 4, seed: 1, policy });
+    return JSON.stringify([drawn, trainer.logProbs(batch, { policy })]);
+  };
+  train();
+  trainer.snapshot("old");
+  const before = behaviour("current");
+  near(trainer.dpo(pairs, { reference: "old", forwardOnly: true }).loss, Math.LN2, 1e-5);
+  train();
+  equal([behaviour("old") === before, behaviour("current") === before, trainer.snapshots()], [true, false, ["old"]]);
+  trainer.dropSnapshot("old");
+  invalid("bad-argument", undefined, () => behaviour("old"));
+}
+
+function theLogTakesTextsAndMetrics() {
+  using trainer = Trainer.open({ ...config, output_dir: "saves/texts" });
+  const texts = { prompt: 'Say "hi".', answers: ["hi\n", "你好"] };
+  trainer.log({ ...trainer.dpo(pairs).metrics, ...texts });
+  const entry = JSON.parse(readTextFile("saves/texts/trainer_log.jsonl"));
+  equal([entry.prompt, entry.answers, entry["logps/chosen"] < 0], [texts.prompt, texts.answers, true]);
+}
+
+/** @type {(stage: string, rows: object[]) => fthost.Config} */
+function stageConfig(stage, rows) {
+  writeTextFile(`saves/${stage}.json`, JSON.stringify(rows));
+  return { ...newAdapter, stage, dataset_dir: "saves", dataset: `${stage}.json` };
+}
+
+function ktoRowsHaveLabels() {
+  const rows = [true, false].map((label) => ({ prompt: "Name a colour.", completion: "Green.", label }));
+  using trainer = Trainer.open(stageConfig("kto", rows));
+  const labels = trainer.examples().map(({ label }) => label);
+  equal([labels, "label" in trainer.encodeChat([{ role: "user", content: "Hi" }])], [[true, false], false]);
+}
+
+function aTrainedRewardModelScoresReplies() {
+  const rm = stageConfig("rm", [{ prompt: "Name a colour.", chosen: "Green.", rejected: "Seven." }]);
+  const { metrics, evalLoss } = runExp({ ...rm, output_dir: "saves/rm", eval_dataset: "rm.json", do_eval: true });
+  equal([metrics.eval_accuracy, metrics.eval_loss], [1, evalLoss]);
+  using judge = Trainer.open({ ...rm, adapter_name_or_path: "saves/rm", do_train: false });
+  const row = first(judge.examples());
+  const [chosen = NaN, rejected = NaN] = judge.rewards([row.tokens, row.rejected?.tokens ?? []]);
+  near(Math.log1p(Math.exp(rejected - chosen)), evalLoss, 1e-5);
+}
+
 function badArgumentsAreNamed() {
   using trainer = Trainer.open(config);
   const good = Example.fromCompletion([5], [6]);
@@ -262,7 +429,17 @@ for (const check of [
   crossEntropyAndAdamWMatchPyTorch,
   dpoMatchesPyTorch,
   samplesFeedThePolicyGradient,
+  theTopKAgreesWithLogProbs,
+  softTargetsMatchPyTorch,
+  aTeacherGivesAStudentItsTargets,
+  theHostsDpoMatchesPyTorch,
+  theHostsPolicyGradientClipsEachSide,
+  onePassEqualsTwo,
+  aSnapshotStaysFrozen,
+  theLogTakesTextsAndMetrics,
   badArgumentsAreNamed,
+  ktoRowsHaveLabels,
+  aTrainedRewardModelScoresReplies,
 ]) {
   check();
   assert(budget().heldBytes === 0, `${check.name} left memory held`);

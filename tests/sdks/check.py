@@ -5,16 +5,18 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import fthost
-from fthost import Example, InvalidError, Run, Trainer, budget, load_config, losses, plan, run_exp, wait_any
+from fthost import Example, InvalidError, Rollout, Run, SoftExample, Trainer
+from fthost import budget, load_config, losses, plan, run_exp, wait_any
 
 SAVES = Path("saves/python")
 CONFIG = load_config("train.yaml") | {"output_dir": SAVES / "run", "overwrite_output_dir": True}
+NEW_ADAPTER = CONFIG | {"adapter_name_or_path": None}
 EXPECTED = json.loads(Path("expected.json").read_text())
 
 
@@ -261,6 +263,160 @@ def test_the_policy_gradient_is_clipped_on_one_side() -> None:
             losses.clipped_policy_gradient(trainer, BATCH, [now[0], [], now[2]], [1, 1, 1])
 
 
+def test_the_top_k_agrees_with_log_probs() -> None:
+    tokens = BATCH[0].tokens
+    with Trainer.open(CONFIG) as trainer:
+        [scores] = trainer.score_tokens([tokens], top_k=3, temperature=2)
+        [plain] = trainer.log_probs([Example.from_completion(tokens[:1], tokens[1:])], temperature=2)
+        for found, expected in zip(scores.log_probs, plain, strict=True):
+            near(found, expected)
+        assert scores.top_log_probs[5] == sorted(scores.top_log_probs[5], reverse=True)
+        candidates = [Example.from_completion(tokens[:5], [token]) for token in scores.top_tokens[5]]
+        for found, row in zip(scores.top_log_probs[5], trainer.log_probs(candidates, temperature=2), strict=True):
+            near(found, row[5])
+        assert trainer.sample([tokens[:5]], max_new_tokens=1, temperature=0)[0].tokens == scores.top_tokens[5][:1]
+        with raises("top_k of at least 1"):
+            SoftExample.from_teacher(BATCH[0], trainer.score_tokens([tokens])[0])
+        with raises("expected 2, one for each token"):
+            SoftExample.from_teacher(Example([1, 2], [0, 1]), scores)
+
+
+def test_soft_targets_match_pytorch() -> None:
+    # Each token is its own target twice, so the loss is plain cross-entropy.
+    soft = [
+        SoftExample(item.tokens, [[token, token] for token in item.tokens], [[w, 3 * w] for w in item.weights])
+        for item in BATCH
+    ]
+    with Trainer.open(CONFIG) as trainer:
+        near(losses.soft_cross_entropy(trainer, soft), EXPECTED["lora"]["loss"])
+        near(pending_norm(trainer), EXPECTED["lora"]["grad_norm"], 1e-4)
+        with raises("batch[1].targets[1] has 1", 1):
+            trainer.score_targets([soft[0], SoftExample([1, 2], [[1, 1], [2]], [[0, 0], [1]])])
+        with raises("batch[0].weights[1][0] is nan", 0):
+            trainer.forward_backward_targets([SoftExample([1, 2], [[1], [2]], [[0], [math.nan]])])
+
+
+def test_a_teacher_gives_a_student_its_targets() -> None:
+    with Trainer.open(CONFIG) as trainer:
+        [teacher] = trainer.score_tokens([BATCH[0].tokens], top_k=4, policy="base")
+        soft = SoftExample.from_teacher(BATCH[0], teacher)
+        for weights, weight in zip(soft.weights, BATCH[0].weights, strict=True):
+            near(sum(weights), weight)
+        likeliest, second = teacher.top_log_probs[-1][:2]
+        near(soft.weights[-1][1] / soft.weights[-1][0], math.exp(second - likeliest))
+
+        assert trainer.score_targets([soft], policy="base")[0][1] == [0] * 4
+        [everywhere] = trainer.score_targets([soft], policy="base", all_positions=True)
+        for found, expected in zip(sum(everywhere, []), sum(teacher.top_log_probs, []), strict=True):
+            near(found, expected)
+        before = losses.soft_cross_entropy(trainer, [soft])
+        trainer.optim_step(1e-3)
+        assert losses.soft_cross_entropy(trainer, [soft]) < before
+
+
+def test_the_hosts_dpo_matches_pytorch() -> None:
+    expected = EXPECTED["dpo"]
+    with Trainer.open(CONFIG) as trainer:
+        report = trainer.dpo(PAIRS, reference="base")
+        near(report.loss, expected["loss"])
+        near(pending_norm(trainer), expected["grad_norm"], 1e-4)
+        near(sum(report.log_probs[2]), expected["policy_log_probs"][1][0], 1e-3)
+        assert report.metrics["rewards/accuracies"] == 0
+
+        def loss(*reference: Any, **options: Any) -> float:
+            return trainer.dpo(PAIRS, *reference, forward_only=True, **options).loss
+
+        near(loss(losses.pair_log_probs(trainer, PAIRS, "base"), reduction="sum"), 2 * expected["loss"], 1e-4)
+        # Against the policy itself every margin is zero, which gives each loss a known value.
+        near(loss(pref_loss="ipo", pref_beta=0.25), 4, 1e-4)
+        near(loss(pref_loss="simpo", pref_beta=1e-9, simpo_gamma=2), math.log1p(math.exp(2)), 1e-4)
+        assert loss(pref_ftx=1) > math.log(2) + 1
+        assert loss(reference="base", dpo_label_smoothing=0.4) < expected["loss"] - 0.1
+        assert pending_norm(trainer) == 0
+        with raises("reference_log_probs has 0"):
+            loss([])
+        with raises("reference_log_probs[1] has 1", 1):
+            loss([(0, 0), (0,)])
+
+
+def test_the_hosts_policy_gradient_clips_each_side() -> None:
+    prompt = EXPECTED["greedy"]["prompt_ids"]
+    with Trainer.open(CONFIG) as trainer:
+        [completion] = trainer.sample([prompt], max_new_tokens=8, seed=1)
+        losses.cross_entropy(trainer, [Example.from_completion(prompt, completion.tokens)])
+        norm = pending_norm(trainer)
+        for ratio, advantage, loss, slope in [(1, 2, -2, 2), (2, 1, -1.3, 0), (0.5, -1, 0.9, 0)]:
+            rollout = Rollout.from_sample(prompt, completion, advantage)
+            rollout = replace(rollout, old_log_probs=[old - math.log(ratio) for old in rollout.old_log_probs])
+            report = trainer.policy_gradient([rollout], clip_low=0.1, clip_high=0.3)
+            near(report.loss, loss, 1e-3)
+            near(report.metrics["mean_ratio"], ratio, 1e-3)
+            near(pending_norm(trainer) / norm, slope, 1e-3)
+        with raises("expected a Rollout", 0):
+            trainer.policy_gradient(BATCH)
+
+
+class CountingTrainer(Trainer):
+    scoring_passes = 0
+
+    def log_probs(self, *arguments: Any, **options: Any) -> list[list[float]]:
+        self.scoring_passes += 1
+        return super().log_probs(*arguments, **options)
+
+
+def test_one_pass_equals_two() -> None:
+    def halved(item: Example) -> Example:
+        return Example(item.tokens, [weight / 2 for weight in item.weights])
+
+    pairs = [(halved(chosen), rejected) for chosen, rejected in PAIRS]
+    batch = [halved(BATCH[0]), BATCH[1]]
+    old = [[-6.0 for weight in item.weights if weight] for item in batch]
+    results = []
+    # The second dropout is too small to drop anything, but it makes the SDK's losses take two passes.
+    for dropout in (0, 1e-12):
+        with CountingTrainer.open(NEW_ADAPTER | {"lora_dropout": dropout}) as trainer:
+            result = [*losses.dpo(trainer, pairs, [-100, 100], beta=0.02), pending_norm(trainer)]
+            result += [losses.clipped_policy_gradient(trainer, batch, old, [1, -0.5], 0.3), pending_norm(trainer)]
+            results.append(result)
+            assert (trainer.scoring_passes == 0) == (dropout == 0)
+    for one, two in zip(*results, strict=True):
+        near(one / two, 1)
+    with Trainer.open(CONFIG) as trainer:
+        # The host refuses a negative beta, which this function takes.
+        near(losses.dpo(trainer, PAIRS, beta=-0.1).loss, math.log(2))
+
+
+def test_a_snapshot_stays_frozen() -> None:
+    with Trainer.open(CONFIG) as trainer:
+
+        def train() -> None:
+            losses.cross_entropy(trainer, BATCH)
+            trainer.optim_step(1e-2)
+
+        def behaviour(policy: str) -> object:
+            drawn = trainer.sample([BATCH[0].tokens], max_new_tokens=4, seed=1, policy=policy)
+            return drawn, trainer.log_probs(BATCH, policy=policy), trainer.score_tokens([[1, 2, 3]], policy=policy)
+
+        train()
+        trainer.snapshot("old")
+        before = behaviour("current")
+        near(trainer.dpo(PAIRS, reference="old", forward_only=True).loss, math.log(2))
+        train()
+        assert behaviour("old") == before != behaviour("current")
+        assert trainer.info().snapshots == ["old"]
+        trainer.drop_snapshot("old")
+        with raises("old"):
+            behaviour("old")
+
+
+def test_the_log_takes_texts_and_metrics() -> None:
+    texts = {"prompt": 'Say "hi".', "answers": ["hi\n", "你好"]}
+    with Trainer.open(CONFIG | {"output_dir": SAVES / "texts"}) as trainer:
+        trainer.log(trainer.dpo(PAIRS).metrics | texts)
+    entry = json.loads((SAVES / "texts/trainer_log.jsonl").read_text())
+    assert entry | texts == entry and entry["logps/chosen"] < 0
+
+
 def test_wrong_arguments_are_invalid_and_never_trap() -> None:
     wrong: Any
     with Trainer.open(CONFIG) as trainer:
@@ -294,6 +450,29 @@ def test_wrong_arguments_are_invalid_and_never_trap() -> None:
 
 def test_a_handle_that_nothing_refers_to_is_closed() -> None:
     assert Trainer.open(CONFIG).info().planned_bytes > budget().held_bytes
+
+
+def stage_config(stage: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    written(f"{stage}.json", json.dumps(rows))
+    return NEW_ADAPTER | {"stage": stage, "dataset_dir": SAVES, "dataset": f"{stage}.json"}
+
+
+def test_kto_rows_have_labels() -> None:
+    rows = [{"prompt": "Name a colour.", "completion": "Green.", "label": label} for label in (True, False)]
+    with Trainer.open(stage_config("kto", rows)) as trainer:
+        assert [row.label for row in trainer.examples()] == [True, False]
+        assert trainer.encode_chat([{"role": "user", "content": "Hi"}]).label is None
+
+
+def test_a_trained_reward_model_scores_replies() -> None:
+    config = stage_config("rm", [{"prompt": "Name a colour.", "chosen": "Green.", "rejected": "Seven."}])
+    report = run_exp(config | {"output_dir": SAVES / "rm", "eval_dataset": "rm.json", "do_eval": True})
+    assert (report.metrics["eval_accuracy"], report.metrics["eval_loss"]) == (1, report.eval_loss)
+    with Trainer.open(config | {"adapter_name_or_path": SAVES / "rm", "do_train": False}) as judge:
+        [row] = judge.examples()
+        assert row.rejected
+        chosen, rejected = judge.rewards([row.tokens, row.rejected.tokens])
+        near(report.eval_loss, math.log1p(math.exp(rejected - chosen)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 //! DPO: teaches the model to prefer the chosen reply of each pair. The first argument is the seed.
 
-use fthost_guest::{Adamw, Config, Example, Policy, Result, Row, Split, Trainer, losses};
+use fthost_guest::{Adamw, Config, Example, Options, Policy, Result, Row, Split, Trainer, losses};
 
 const EPOCHS: usize = 2;
 const PAIRS_PER_STEP: usize = 4;
@@ -20,10 +20,9 @@ fn main() -> Result {
     for _ in 0..EPOCHS {
         random.shuffle(&mut train);
         for pairs in train.chunks(PAIRS_PER_STEP) {
-            let reference = losses::margins(&trainer, pairs, Policy::Initial)?;
-            let dpo = losses::dpo(&trainer, pairs, &reference, BETA)?;
+            let report = trainer.dpo(pairs, &Options::new().pref_beta(BETA))?;
             trainer.optim_step(Adamw::new(LEARNING_RATE))?;
-            trainer.log([("loss", dpo.loss), ("accuracy", dpo.accuracy)])?;
+            trainer.log(report.metrics.iter().chain([("loss", report.loss)]))?;
         }
     }
     println!("after: held-out accuracy {:.3}", accuracy(&trainer, &held_out)?);

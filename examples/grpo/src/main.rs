@@ -1,7 +1,7 @@
 //! GRPO: the model answers each question several times, and learns from the answers that beat the others.
 //! The first argument is the seed.
 
-use fthost_guest::{Adamw, Chat, Completion, Config, Example, Options, Result, Trainer, losses};
+use fthost_guest::{Adamw, Chat, Completion, Config, Options, Result, Rollout, Trainer, json};
 
 const STEPS: usize = 12;
 const QUESTIONS_PER_STEP: usize = 4;
@@ -13,6 +13,10 @@ const CLIP: f64 = 0.2;
 
 /// The two numbers that the model is asked to add.
 type Question = (u32, u32);
+
+fn wording((a, b): Question) -> String {
+    format!("What is {a} + {b}?")
+}
 
 /// Gives 0.5 if the answer's last number is the right sum, and 0.5 if the answer stops before the token limit.
 fn reward((a, b): Question, answer: &Completion) -> f64 {
@@ -27,40 +31,43 @@ fn main() -> Result {
     fastrand::Rng::with_seed(seed.into()).shuffle(&mut questions);
     let (held_out, train) = questions.split_at(HELD_OUT);
 
-    println!("before: held-out reward {:.3}", mean(&sample_rollouts(&trainer, held_out)?.rewards));
+    println!("before: held-out reward {:.3}", mean(&sample_answers(&trainer, held_out)?.rewards));
     for questions in train.chunks(QUESTIONS_PER_STEP).cycle().take(STEPS) {
-        let Rollouts { examples, log_probs, rewards } = sample_rollouts(&trainer, questions)?;
-        let advantages: Vec<_> = rewards.chunks(GROUP_SIZE).flat_map(standardized).collect();
-        losses::clipped_policy_gradient(&trainer, &examples, &log_probs, &advantages, CLIP)?;
+        let Answers { prompts, completions, rewards } = sample_answers(&trainer, questions)?;
+        let advantages = rewards.chunks(GROUP_SIZE).flat_map(standardized);
+        let rollouts: Vec<_> = advantages
+            .enumerate()
+            .map(|(index, advantage)| Rollout::new(&prompts[index], &completions[index], advantage))
+            .collect();
+        trainer.policy_gradient(&rollouts, &Options::new().clip(CLIP))?;
         trainer.optim_step(Adamw::new(LEARNING_RATE))?;
-        trainer.log([("reward", mean(&rewards))])?;
+
+        // The log keeps the first question's group of answers.
+        let texts: Vec<_> = completions[..GROUP_SIZE].iter().map(|completion| &completion.text).collect();
+        trainer.log_json(&json!({ "reward": mean(&rewards), "question": wording(questions[0]), "answers": texts }))?;
     }
-    println!("after: held-out reward {:.3}", mean(&sample_rollouts(&trainer, held_out)?.rewards));
+    println!("after: held-out reward {:.3}", mean(&sample_answers(&trainer, held_out)?.rewards));
     trainer.save("saves/grpo")
 }
 
-/// Sampled answers, with their log-probabilities at the time of sampling and their rewards.
-#[derive(Default)]
-struct Rollouts {
-    examples: Vec<Example>,
-    log_probs: Vec<Vec<f32>>,
+/// Sampled answers, each with its prompt and its reward.
+struct Answers {
+    prompts: Vec<Vec<u32>>,
+    completions: Vec<Completion>,
     rewards: Vec<f64>,
 }
 
 /// Samples a group of answers to each question.
-fn sample_rollouts(trainer: &Trainer, questions: &[Question]) -> Result<Rollouts> {
+fn sample_answers(trainer: &Trainer, questions: &[Question]) -> Result<Answers> {
     let mut prompts = Vec::new();
-    let mut rollouts = Rollouts::default();
-    for (a, b) in questions {
-        let prompt = trainer.encode_chat(&Chat::new().user(&format!("What is {a} + {b}?")))?.example.tokens;
+    for question in questions {
+        let prompt = trainer.encode_chat(&Chat::new().user(&wording(*question)))?.example.tokens;
         prompts.extend(vec![prompt; GROUP_SIZE]);
     }
-    for (index, answer) in trainer.sample(&prompts, &Options::new().max_new_tokens(12))?.into_iter().enumerate() {
-        rollouts.rewards.push(reward(questions[index / GROUP_SIZE], &answer));
-        rollouts.examples.push(Example::new(&prompts[index], &answer.tokens));
-        rollouts.log_probs.push(answer.log_probs);
-    }
-    Ok(rollouts)
+    let completions = trainer.sample(&prompts, &Options::new().max_new_tokens(12))?;
+    let rewards =
+        completions.iter().enumerate().map(|(index, answer)| reward(questions[index / GROUP_SIZE], answer)).collect();
+    Ok(Answers { prompts, completions, rewards })
 }
 
 fn mean(values: &[f64]) -> f64 {

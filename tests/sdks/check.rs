@@ -234,6 +234,8 @@ fn the_log_takes_texts_and_metrics() -> Result {
     let trainer = Trainer::open(&config())?;
     trainer.log(trainer.dpo(&pairs(), &Options::new())?.metrics.iter())?;
     trainer.log_json(&json!({ "reward": 0.5, "prompt": "Say \"hi\".", "answers": ["hi\n", "你好"] }))?;
+    refused(trainer.log([("loss", f64::NAN)]), "loss");
+    refused(trainer.log_json(&json!({ "loss": f64::NAN })), "loss");
     let log = fs::read_to_string("saves/rust/trainer_log.jsonl")?;
     let entries: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(entries[0]["logps/chosen"].as_f64().unwrap() < 0.0);

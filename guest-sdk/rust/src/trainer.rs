@@ -3,13 +3,13 @@
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::bindings::training;
 use crate::error::require;
 use crate::{
     Adamw, Chat, Completion, Config, Example, LossReport, Options, Result, Rollout, Row, SoftExample, TokenScores,
-    number, parse_details,
+    parse_details,
 };
 
 /// A model with its adapter and its optimizer state.
@@ -231,7 +231,12 @@ impl Trainer {
 
     /// Adds named metrics to the log, the progress display and the plots of `output_dir`.
     pub fn log<'a>(&self, metrics: impl IntoIterator<Item = (&'a str, f64)>) -> Result {
-        let entry: Value = metrics.into_iter().map(|(key, value)| (key, number(value))).collect();
+        let mut entry = json!({});
+        for (name, value) in metrics {
+            // JSON has no NaN, so the host could not say what was wrong.
+            require(value.is_finite(), &format!("entry: {name} is {value}; expected a finite number"))?;
+            entry[name] = value.into();
+        }
         self.log_json(&entry)
     }
 

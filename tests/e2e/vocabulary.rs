@@ -102,7 +102,7 @@ fn new_rows_are_the_mean_of_the_old_ones_plus_noise_from_the_seed() {
     }
     assert!(noises[0].iter().zip(&noises[1]).any(|(a, b)| (a - b).abs() > 0.1));
     // Saved adapters record only the seed, so every release must draw these very values.
-    assert_eq!(rows_of(&grown[EMBEDDING])[320][..3], [0.0, 0.0, 0.0]);
+    assert_eq!(rows_of(&grown[EMBEDDING])[320][..3], [0.087_402_344, -0.164_062_5, 0.016_235_352]);
 }
 
 #[test]
@@ -131,7 +131,13 @@ fn the_export_of_each_kind_of_model_has_the_loss_of_its_adapter() {
         for method in ["", "trainable_tokens=new"] {
             work.train(&format!("{NEW_ADAPTER} {} {method} max_steps=3 seed=7", many_tokens())).ok();
             exported(&work, "output");
-            assert_eq!(work.json("merged/config.json").pointer(size_key), Some(&json!(384)), "{family}");
+            // Mamba-2's config has Python's spelling of an infinity, which is no JSON.
+            let config = String::from_utf8(work.read("merged/config.json")).unwrap().replace("Infinity", "null");
+            assert_eq!(
+                serde_json::from_str::<Value>(&config).unwrap().pointer(size_key),
+                Some(&json!(384)),
+                "{family}"
+            );
             let expected = eval_loss(&work, "adapter_name_or_path=output");
             assert!((loss_of_export(&work) - expected).abs() < 1e-4, "{family} {method}");
         }
@@ -163,7 +169,6 @@ fn a_later_run_keeps_the_tokens_and_may_add_more() {
 
     let more: Vec<_> = (0..70).map(|index| format!("<{index}>")).collect();
     let more = format!("create_new_adapter=true trainable_tokens=new add_tokens={}", more.join(","));
-    work.train(&format!("{later} {more}")).ok();
     let first_rows = rows_of(&exported(&work, "output")[HEAD]);
     work.train(&format!("{later} {more} learning_rate=0")).ok();
     let later_rows = rows_of(&exported(&work, "later")[HEAD]);
@@ -171,7 +176,7 @@ fn a_later_run_keeps_the_tokens_and_may_add_more() {
 
     // Whole matrices have the size that they were trained with.
     work.train(&format!("{NEW_ADAPTER} {TOKENS}")).ok();
-    work.train(&format!("{later} {more}")).fails(2, "unsupported", &["384 rows", "448", "fthost export"]);
+    work.train(&format!("{later} {more}")).fails(2, "invalid", &["384 rows", "448", "fthost export"]);
     exported(&work, "output");
     work.train(&format!("{more} {NEW_ADAPTER} model_name_or_path=merged")).ok();
 }
@@ -265,8 +270,13 @@ fn an_adapter_that_peft_saved_gives_the_size_and_its_frozen_rows() {
         assert_eq!(eval_loss(&work, &format!("adapter_name_or_path=output {keys}")), expected);
     }
 
-    let later = "adapter_name_or_path=output output_dir=later learning_rate=0";
-    work.train(later).fails(2, "unsupported", &["frozen rows", "`create_new_adapter: true`"]);
+    fs::remove_file(work.path("output/tokenizer.json")).unwrap();
+    let export = |keys: &str| notices(&work.ask(&format!("export output export_dir=merged {keys}")).ok());
+    assert!(export("").contains("its folder has no tokenizer"));
+    assert!(!export(TOKENS).contains("new tokens"), "{}", export(TOKENS));
+
+    let later = &format!("adapter_name_or_path=output output_dir=later learning_rate=0 {TOKENS}");
+    work.train(later).fails(2, "invalid", &["frozen rows", "`create_new_adapter: true`"]);
     work.train(&format!("{later} create_new_adapter=true")).ok();
     exported(&work, "later");
     assert!((loss_of_export(&work) - expected).abs() < 1e-5);
@@ -320,7 +330,7 @@ fn the_plan_has_the_grown_size_without_weights_and_without_loading_the_tokenizer
 fn descriptions_of_tokens_are_refused_by_name() {
     let work = Workdir::new();
     let parts = ["new_special_tokens_config", "add_special_tokens"];
-    work.train("new_special_tokens_config=tokens.yaml").fails(2, "unsupported", &parts);
+    work.train("new_special_tokens_config=tokens.yaml").fails(2, "invalid", &parts);
     let report = work.ask("plan train.yaml init_special_tokens=desc_init").ok();
     assert!(notices(&report).contains("init_special_tokens ignored"), "{report}");
 }

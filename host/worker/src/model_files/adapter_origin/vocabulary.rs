@@ -31,10 +31,12 @@ pub struct JobVocabulary {
     pub growth: Vec<GrowthStep>,
     /// Whether `resize_vocab` is on, because the config sets it or adds a token.
     pub is_resized: bool,
-    /// The ids that the tokenizer has, and for which the model's files hold no row.
-    ids_past_stored_rows: Range<u32>,
+    /// The ids for which the model's files hold no row. The last ones are padding, and belong to no token.
+    grown_ids: Range<u32>,
     /// The tokens that this job brings in, so that neither the model nor an adapter has been trained on them.
     unseen_ids: Vec<u32>,
+    /// Whether an adapter may have trained rows for tokens that it does not name, since it has no tokenizer with it.
+    has_rows_without_tokens: bool,
     pub notices: Vec<String>,
 }
 
@@ -91,6 +93,10 @@ impl JobVocabulary {
             let is_continued = position == adapters.len() && settings.trains() && settings.model.adapter.is_some();
             adapter_sizes.push(vocabulary.inherit(adapter, spec, is_continued)?);
         }
+        let is_of_other_tool =
+            |(adapter, size): (&JobAdapter, &Option<_>)| adapter.trained_with.is_none() && size.is_some();
+        vocabulary.has_rows_without_tokens =
+            tokenizer.to_string() == model.to_string() && adapters.iter().zip(&adapter_sizes).any(is_of_other_tool);
         if has_keys || !vocabulary.new_tokens.is_empty() || !vocabulary.growth.is_empty() {
             vocabulary.add_tokens(model, tokenizer, spec, settings)?;
         }
@@ -165,7 +171,8 @@ impl JobVocabulary {
         }
 
         let inherited_size = self.vocab_size(spec);
-        let first_unseen_id = tokens.id_count().min(inherited_size);
+        let known_count = if self.has_rows_without_tokens { inherited_size } else { tokens.id_count() };
+        let first_unseen_id = known_count.min(inherited_size);
         for (text, special) in settings.vocabulary.all_tokens() {
             self.push_token(tokens.add(text, special));
         }
@@ -182,8 +189,13 @@ impl JobVocabulary {
                 self.growth.push(GrowthStep::new(vocab_size, settings.train.seed));
             }
         }
+        if self.has_rows_without_tokens && inherited_size > spec.vocab_size() && tokens.id_count() <= spec.vocab_size()
+        {
+            let found = "the adapter was trained with new tokens, but its folder has no tokenizer";
+            self.notices.push(format!("{found}; set add_tokens and add_special_tokens as in its training"));
+        }
         let end_id = tokens.id_count().min(self.vocab_size(spec)) as u32;
-        self.ids_past_stored_rows = spec.vocab_size() as u32..end_id;
+        self.grown_ids = spec.vocab_size() as u32..self.vocab_size(spec) as u32;
         self.unseen_ids = (first_unseen_id as u32..end_id).collect();
         if !settings.trains() {
             let remedy = "name the adapter that has trained them in adapter_name_or_path";
@@ -213,10 +225,11 @@ impl JobVocabulary {
         }
     }
 
-    /// Returns the ids of the tokens that the config or an adapter adds, or that the model grows for, in rising order.
+    /// Returns the ids of the added tokens and of all the rows that the model has gained, in rising order. The padding
+    /// is among them because PEFT's users draw any row anew that an adapter does not hold.
     pub fn new_token_ids(&self) -> Vec<u32> {
         let mut ids: Vec<_> = self.new_tokens.iter().map(|token| token.id).collect();
-        ids.extend(self.ids_past_stored_rows.clone());
+        ids.extend(self.grown_ids.clone());
         ids.sort_unstable();
         ids.dedup();
         ids

@@ -264,6 +264,11 @@ impl<'a> Engine<'a> {
         write_tensors(self.device, &self.state.value_head_tensors(), out)
     }
 
+    /// Refuses `values` that [`Self::load_value_head`] would refuse, and changes nothing.
+    pub fn check_value_head(&self, values: &TensorFiles) -> Result<()> {
+        values.check(&self.state.value_head_tensors())
+    }
+
     /// Replaces the value head on this rank. Neither [`Self::load`] nor [`Self::load_params`] does.
     pub fn load_value_head(&mut self, values: &TensorFiles) -> Result<()> {
         values.upload(self.device, &self.state.value_head_tensors())

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::budget::{bytes, train_watching_peak};
 use crate::export::lines;
 use crate::workdir::Workdir;
 
@@ -46,4 +47,26 @@ fn the_ids_that_fthost_data_prints_train_as_their_text_does() {
     work.train("output_dir=text").ok();
     work.train("output_dir=ids dataset=ids.jsonl").ok();
     assert_eq!(work.read("ids/adapter_model.safetensors"), work.read("text/adapter_model.safetensors"));
+}
+
+#[test]
+fn the_longest_pairs_feedback_and_ids_stay_in_the_plan() {
+    let work = Workdir::new();
+    let template = "{% for m in messages %}{{ '<' + m.role + '>' + m.content.strip() + eos_token }}{% endfor %}\
+                    {{ '<assistant>' if add_generation_prompt }}";
+    work.write("model/chat_template.jinja", template);
+    let long = "Where do otters sleep? ".repeat(170_000);
+    let pair = |prompt: &str, chosen: &str| json!({ "prompt": prompt, "chosen": chosen, "rejected": "No." });
+    let feedback = |prompt: &str, reply: &str| json!({ "prompt": prompt, "completion": reply, "label": true });
+    for (keys, rows) in [
+        ("stage=dpo template=null", json!([pair(&long, "Yes."), pair("Hi.", &long), pair("Hi.", "Yes.")])),
+        ("stage=kto template=null", json!([feedback("Hi.", &long), feedback(&long, "Yes."), feedback("Hi.", "No.")])),
+        ("stage=sft", json!([{ "input_ids": vec![7; 1_000_000], "labels": vec![7; 1_000_000] }])),
+        ("stage=pt", json!([{ "input_ids": vec![7; 2_000_000] }])),
+    ] {
+        work.write("rows.json", rows.to_string());
+        let arguments = format!("dataset=rows.json max_steps=1 overwrite_output_dir=true {keys}");
+        let (report, seen) = train_watching_peak(&work, &arguments);
+        assert!(seen.max(bytes(&report, "peak_bytes")) <= bytes(&report, "planned_bytes"), "{keys}: {report}");
+    }
 }

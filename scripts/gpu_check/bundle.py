@@ -33,7 +33,9 @@ def write_bundle(fthost: Path | None, guest: Path | None, archive: Path | None) 
         "gpu_check": HOME / "gpu_check",
         "kernels": root / "host/backend/kernels",
     }
-    # The parts train only the references that have a config.
+    for name in ["preference", "dora"]:
+        contents[f"reference/{name}"] = root / "tests/reference" / name
+    # Of the families, the parts train only those that have a config.
     for config in sorted(root.glob("tests/reference/*/train.yaml")):
         contents[f"reference/{config.parent.name}"] = config.parent
 

@@ -30,7 +30,10 @@ def unexpected_notices(report: Any) -> list[str]:
 
 
 def command(name: str, keys: Keys, *flags: str) -> list[object]:
-    settings = [f"{key}={json.dumps(value) if isinstance(value, bool) else value}" for key, value in keys.items()]
+    def spell(value: object) -> str:
+        return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+    settings = [f"{key}={spell(value)}" for key, value in keys.items()]
     return [BINARY, name, "train.yaml", *settings, *flags, "--json"]
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ..check import Part
-from . import attention, doctor, families, nccl, offload, parity, profile, repeat, sampling, sanitizer, speed
+from . import attention, doctor, families, nccl, offload, parity, profile, repeat, sampling, sanitizer, speed, stages
 
 # The most valuable results come first. A budget is there to end a hang, so it is well above what the part should take,
 # and the budgets add up to more than the time limit.
@@ -15,6 +15,7 @@ PARTS = {
     "attention": Part(attention.run, 50, runs_alone=True),
     "parity": Part(parity.run, 180),
     "families": Part(families.run, 70, runs_alone=True),
+    "stages": Part(stages.run, 60),
     "speed-4bit": Part(partial(speed.run, quantized=True), 130, runs_alone=True, uses_model=True, uses_peer=True),
     "sampling-4bit": Part(partial(sampling.run, quantized=True), 140, runs_alone=True, uses_model=True, uses_peer=True),
     "offload": Part(offload.run, 80, runs_alone=True, uses_model=True),

@@ -8,7 +8,7 @@ from pathlib import Path
 from . import HOME, MIB, Failure
 
 # No part reads the files and folders with these names.
-UNUSED = ["__pycache__", "expected.safetensors"]
+UNUSED = ["__pycache__", "expected.safetensors", "cases.safetensors", "gradients.safetensors"]
 
 
 def write_bundle(fthost: Path | None, guest: Path | None, archive: Path | None) -> None:

@@ -144,15 +144,19 @@ def llamafactory(keys: Json) -> Result:
     return facts, {name: tensor.clone() for name, tensor in tensors.items()}
 
 
+def lay_out(references: Path) -> None:
+    """Fills the working directory as the end-to-end tests fill theirs."""
+    shutil.copytree(references / "llama", ".", dirs_exist_ok=True)
+    shutil.copytree(references / "preference", ".", dirs_exist_ok=True)
+    shutil.copytree(references / "qwen2", "qwen2")
+    # The value head's dropout would take its masks from PyTorch's generator.
+    config = json.loads(Path("model/config.json").read_text())
+    write_json("model/config.json", config | {"summary_dropout_prob": 0.0})
+
+
 def run_case(references: Path, keys: Json) -> Result:
-    """Runs one case in a scratch folder, which is laid out as the end-to-end tests lay out theirs."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        shutil.copytree(references / "llama", ".", dirs_exist_ok=True)
-        shutil.copytree(references / "preference", ".", dirs_exist_ok=True)
-        shutil.copytree(references / "qwen2", "qwen2")
-        # The value head's dropout would take its masks from PyTorch's generator.
-        config = json.loads(Path("model/config.json").read_text())
-        write_json("model/config.json", config | {"summary_dropout_prob": 0.0})
+        lay_out(references)
         return llamafactory(keys)
 
 

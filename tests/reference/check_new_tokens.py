@@ -63,7 +63,9 @@ def check_tokenizers(arguments: argparse.Namespace) -> None:
                 saved = hf.AutoTokenizer.from_pretrained("merged")
             assert saved.encode(make_new_tokens.TEXT) == expected.encode(make_new_tokens.TEXT), name
             assert saved.get_vocab() == expected.get_vocab(), name
-            assert saved.added_tokens_decoder == expected.added_tokens_decoder, name
+            # Loading makes every token with a role special, even one that was added again as an ordinary token.
+            for token_id in expected.added_tokens_decoder.keys() - set(expected.all_special_ids):
+                assert saved.added_tokens_decoder[token_id] == expected.added_tokens_decoder[token_id], name
             assert saved.special_tokens_map == expected.special_tokens_map, name
             count += 1
     print(f"tokenizers: transformers reads the same tokens from all {count} saved tokenizers", flush=True)
@@ -81,7 +83,7 @@ def run_llamafactory(keys: Keys) -> float:
 
 def check_adapters_of(fthost: Path, family: str) -> None:
     shutil.copytree(HERE / family / "model", "model")
-    rows = [{"instruction": f"Who sleeps in {place}?", "output": f"otters{TOKEN}"} for place in ("dens", "water")]
+    rows = [{"instruction": "Who swims?", "input": text, "output": f"otters{TOKEN}"} for text in ("", "In rivers.")]
     Path("data").mkdir()
     Path("data/tiny.json").write_text(json.dumps(rows))
     shutil.copy(HERE / "llama/data/dataset_info.json", "data")

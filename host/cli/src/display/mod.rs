@@ -174,6 +174,7 @@ impl Observer for Display {
                 self.update_bar(state, run, STEPS_TEMPLATE, progress.step, progress.total_steps, summary);
             }
             Event::ReplayedLog(_) => {}
+            Event::Generated { .. } => {}
             // An observer cannot fail, so a row that stdout does not take is dropped.
             Event::Row(row) => _ = to_stdout(&rows::format_row(row)),
             Event::LengthHistogram(lengths) => self.print_line(&rows::length_histogram(lengths)),
@@ -201,8 +202,11 @@ impl Observer for Display {
                     );
                 }
             }
-            Event::Metrics { step, metrics } => {
-                let shown = format_metrics(metrics);
+            Event::Metrics { step, metrics, excerpts } => {
+                let numbers = metrics.iter().map(|(key, value)| format!("{} {value:.4}", key.escape_debug()));
+                // The debug format quotes a text, and escapes its line breaks and control characters.
+                let texts = excerpts.iter().map(|(key, text)| format!("{} {text:?}", key.escape_debug()));
+                let shown = numbers.chain(texts).collect::<Vec<_>>().join("  ");
                 self.print_throttled(state, run, &format!("step {step}  {shown}"));
                 self.update_bar(state, run, METRICS_TEMPLATE, *step, *step, shown);
             }

@@ -37,6 +37,10 @@ impl Export<'_> {
         let encoder = self.encoder()?;
         self.check_vocabulary(&encoder)?;
         let config = JsonSettings::read(&model_files.folder.open("config.json")?)?;
+        if settings.export.gguf.is_some() && model_files.value_head_folder.is_some() {
+            let remedy = "remove export_gguf to keep it";
+            outbox.notice(format!("the GGUF file leaves out the reward model's value head; {remedy}"));
+        }
         match settings.export.gguf {
             Some(number_format) => self.write_gguf(dir, &encoder, number_format),
             None => self.write_transformers_folder(&self.create_output(dir)?, config, &encoder),
@@ -60,7 +64,7 @@ impl Export<'_> {
         if settings.model.merged.is_empty() {
             let remedy = "set adapter_name_or_path to merge one";
             outbox.notice(format!("no adapter is named, so the model is exported as it is; {remedy}"));
-        } else if data.row_kind() == RowKind::Chat && !knows_system {
+        } else if data.row_kind() != RowKind::Document && !knows_system {
             let remedy = "if it was trained with one, set it";
             outbox.notice(format!("the adapter does not record its default_system; {remedy}"));
         }
@@ -74,7 +78,7 @@ impl Export<'_> {
         let tokenizer = encoder.tokenizer();
         let vocab_size = self.model_files.base.spec.vocab_size();
         let mut needed =
-            if encoder.settings().row_kind() == RowKind::Chat { encoder.minimal_chat_ids()? } else { Vec::new() };
+            if encoder.settings().row_kind() != RowKind::Document { encoder.minimal_chat_ids()? } else { Vec::new() };
         needed.extend(encoder.eos_override().or(tokenizer.eos));
         if let Some(id) = needed.into_iter().find(|id| *id as usize >= vocab_size) {
             let token = tokenizer.id_to_token(id).unwrap_or_default();

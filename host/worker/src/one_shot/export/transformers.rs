@@ -10,7 +10,8 @@ use fthost_config::ExportDType;
 use fthost_data::Encoder;
 use fthost_files::{OutputDir, Staging};
 use fthost_model::{
-    JsonSettings, MANIFEST, RawTensor, TEXT_CONFIG, TensorHeader, WEIGHT_FILES, WEIGHTS_KEY, write_stored_header,
+    JsonSettings, MANIFEST, RawTensor, TEXT_CONFIG, TensorHeader, VALUE_HEAD_WEIGHTS, WEIGHT_FILES, WEIGHTS_KEY,
+    write_stored_header,
 };
 use fthost_types::{Bytes, Error, Reason, Result};
 use serde_json::{Map, Value, json};
@@ -98,6 +99,10 @@ impl Export<'_> {
         tokenizer.stage(&staging)?;
         processor.stage(&staging)?;
         self.copy_model_code(&staging)?;
+        if let Some(folder) = &self.model_files.value_head_folder {
+            let value_head = folder.open(VALUE_HEAD_WEIGHTS)?;
+            staging.write(VALUE_HEAD_WEIGHTS, |out| io::copy(&mut &value_head.file, out).map(drop))?;
+        }
         let model = &self.settings.model;
         let sources = json!({ "model": model.name_or_path, "adapters": model.merged });
         let manifest = json!({ "format_version": FORMAT_VERSION, "export": sources });
@@ -109,6 +114,9 @@ impl Export<'_> {
             if name.starts_with("model") && !new_weights.contains(&name) {
                 output.remove_file(&name);
             }
+        }
+        if self.model_files.value_head_folder.is_none() {
+            output.remove_file(VALUE_HEAD_WEIGHTS);
         }
         tokenizer.remove_others(output);
         processor.remove_others(output);

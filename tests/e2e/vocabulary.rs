@@ -101,7 +101,11 @@ fn new_rows_are_the_mean_of_the_old_ones_plus_noise_from_the_seed() {
         noises.push(noise);
     }
     assert!(noises[0].iter().zip(&noises[1]).any(|(a, b)| (a - b).abs() > 0.1));
-    // Saved adapters record only the seed, so every release must draw these very values.
+
+    // Where the config says bf16, the rows are rounded to that. Saved adapters record only the seed, so every release
+    // must draw these very values.
+    work.edit_json("model/config.json", json!({ "torch_dtype": "bfloat16" }));
+    let grown = exported(&work, &format!("model {TOKENS}"));
     assert_eq!(rows_of(&grown[EMBEDDING])[320][..3], [0.087_402_344, -0.164_062_5, 0.016_235_352]);
 }
 
@@ -112,8 +116,7 @@ fn gemmas_per_layer_table_grows_by_its_mean() {
     assert_eq!(work.json("merged/config.json")["vocab_size_per_layer_input"], 384);
     for (col, value) in rows[383].iter().enumerate() {
         let mean = rows[..331].iter().map(|row| row[col]).sum::<f32>() / 331.0;
-        // The rows are rounded to bf16, as the stored ones are.
-        assert!((value - mean).abs() <= mean.abs() / 128.0 + 1e-7, "{value} and {mean}");
+        assert!((value - mean).abs() < 1e-6, "{value} and {mean}");
     }
 }
 

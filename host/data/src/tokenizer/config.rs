@@ -93,6 +93,14 @@ impl JsonFile {
         }
     }
 
+    /// Reads `config.json` for its texts. Python writes numbers there that JSON lacks, as Mamba-2's `Infinity`.
+    fn read_model_config(folder: &Folder) -> Result<Self> {
+        let Some(input) = folder.open_if_present("config.json")? else { return Ok(Self::default()) };
+        let text = read_text(&input.file, &input.name, MAX_SETTINGS_FILE)?.replace("Infinity", "0").replace("NaN", "0");
+        let damaged = |cause| Error::invalid(Reason::BadModel, format!("{}: {cause}", input.name));
+        Ok(Self { keys: serde_json::from_str(&text).map_err(damaged)?, name: input.name })
+    }
+
     /// Parses the value of `key`, unless it is absent or null. `expected` describes a `T` for the error.
     fn get<T: DeserializeOwned>(&self, key: &str, expected: &str) -> Result<Option<T>> {
         let Some(value) = self.keys.get(key) else { return Ok(None) };
@@ -134,7 +142,7 @@ impl TokenizerConfig {
         let file = JsonFile::read(folder, TOKENIZER_CONFIG)?;
         let class = match file.get("tokenizer_class", "text")? {
             Some(class) => Some(class),
-            None => JsonFile::read(folder, "config.json")?.get("tokenizer_class", "text")?,
+            None => JsonFile::read_model_config(folder)?.get("tokenizer_class", "text")?,
         };
         let mut config = Self {
             class,

@@ -104,6 +104,16 @@ fn tokens_get_the_ids_of_transformers_wherever_they_are_declared() {
 }
 
 #[test]
+fn the_class_is_found_in_a_model_config_that_has_an_infinity() {
+    let folder = tempfile::tempdir().unwrap();
+    write_vocabulary("vocab", folder.path());
+    let config = r#"{"time_step_limit": [0.0, Infinity], "tokenizer_class": "GPT2Tokenizer"}"#;
+    fs::write(folder.path().join("config.json"), config).unwrap();
+    let tokenizer = load_tokenizer(folder.path(), "llama").unwrap();
+    assert_eq!(tokenizer.id_to_token(tokenizer.eos.unwrap()).unwrap(), "<|endoftext|>");
+}
+
+#[test]
 fn a_token_that_does_not_get_its_declared_id_is_reported() {
     let folder = tempfile::tempdir().unwrap();
     write_vocabulary("bytelevel", folder.path());

@@ -68,6 +68,8 @@ struct GrownTable {
 pub(super) struct Growth {
     steps: Vec<GrowthStep>,
     tables: Vec<GrownTable>,
+    /// Whether the config says f32. transformers then grows the tables in f32, whatever type the files have.
+    is_in_f32: bool,
 }
 
 fn mean_row(table: &Tensor, [rows, cols]: [usize; 2]) -> io::Result<Vec<f32>> {
@@ -108,9 +110,12 @@ impl Growth {
         let [stored_rows, cols] = table.stored_shape;
         let stored = files.tensor(name, &table.stored_shape)?;
         let new_rows = self.steps.last().map_or(0, |step| step.vocab_size - stored_rows);
-        let grown = files.tensor(name, &table.stored_shape)?.extended(new_rows * cols, move |mut first, mut into| {
+        let dtype = if self.is_in_f32 { DType::F32 } else { stored.dtype };
+        let mut grown = files.tensor(name, &table.stored_shape)?.extended(new_rows * cols, move |mut first, mut into| {
             while !into.is_empty() {
-                let row = self.new_row(table, &stored, stored_rows + first / cols)?;
+                let mut row = self.new_row(table, &stored, stored_rows + first / cols)?;
+// Every reader must get the same values, whichever type it reads them as.
+round_to(dtype, &mut row);
                 let col = first % cols;
                 let (now, later) = into.split_at_mut(into.len().min(cols - col));
                 now.copy_from_slice(&row[col..col + now.len()]);
@@ -119,25 +124,22 @@ impl Growth {
             }
             Ok(())
         });
+        grown.dtype = dtype;
         Ok(grown)
     }
 
-    /// Returns the row of the token `id`, rounded to the type of the `stored` rows so that every reader gets the same.
+    /// Returns the row of the token `id`, which comes after the `stored` rows.
     fn new_row(&self, table: &GrownTable, stored: &Tensor, id: usize) -> io::Result<Vec<f32>> {
         let [_, cols] = table.stored_shape;
         let step = self.steps.iter().find(|step| id < step.vocab_size).ok_or(io::ErrorKind::UnexpectedEof)?;
         let copy = step.frozen_tables.as_ref().and_then(|tables| tables.find(table.kind, [step.vocab_size, cols]));
-        let mut row = match copy {
-            Some(copy) => copy.map_err(io::Error::other)?.values(id * cols..(id + 1) * cols)?,
-            None => {
-                let mut row = table.mean(stored)?.to_vec();
-                if table.kind != TokenTable::PerLayer {
-                    add_noise(&mut row, step.seed, table.kind, id);
-                }
-                row
-            }
-        };
-        round_to(stored.dtype, &mut row);
+        if let Some(copy) = copy {
+            return copy.map_err(io::Error::other)?.values(id * cols..(id + 1) * cols);
+        }
+        let mut row = table.mean(stored)?.to_vec();
+        if table.kind != TokenTable::PerLayer {
+            add_noise(&mut row, step.seed, table.kind, id);
+        }
         Ok(row)
     }
 }
@@ -175,7 +177,7 @@ impl BaseModel {
             tables.push(table(TokenTable::PerLayer, per_layer_name, stored_shape));
             inputs.vocab_size = vocab_size;
         }
-        self.growth = Growth { steps: steps.to_vec(), tables };
+        self.growth = Growth { steps: steps.to_vec(), tables, is_in_f32: spec.dtype == DType::F32 };
         Ok(())
     }
 

@@ -111,7 +111,9 @@ pub struct Outcome {
     pub peak_bytes: Bytes,
     /// The folder that holds the results.
     pub output_dir: String,
-    /// Whether the run was asked to stop before its last step.
+    /// The file that `do_predict` wrote, if it wrote one.
+    pub predictions: Option<String>,
+    /// Whether the run was asked to stop before its end.
     pub stopped: bool,
     /// Whether early stopping ended the run, as `early_stopping_steps` asks.
     pub stopped_early: bool,

@@ -88,6 +88,10 @@ pub fn advise(
     advice.extend(bisect(1..lora_rank.unwrap_or(0), |rank| {
         if_it_fits(&unchanged.with(format!("lora_rank={rank}"), |settings| settings.lora.rank = Some(rank)))
     })?);
+    let new_tokens = if settings.evaluation.generates { settings.chat.max_new_tokens } else { 0 };
+    advice.extend(bisect(1..new_tokens, |count| {
+        if_it_fits(&unchanged.with(format!("max_new_tokens={count}"), |settings| settings.chat.max_new_tokens = count))
+    })?);
     if !advice.is_empty() {
         return Ok(advice);
     }

@@ -9,6 +9,7 @@ use fthost_protocol::Job;
 use fthost_types::{AvailableMemory, Bytes, Offer, PlanReport, Result};
 
 use crate::advice::advise;
+use crate::metrics::scoring_bytes;
 use crate::model_files::{ModelFiles, RefModelFiles};
 
 /// A trainer takes the widest plan that fits its budget, even if it never samples. A larger default would take memory
@@ -66,7 +67,7 @@ impl<'a> PlanInputs<'a> {
             threads: self.job.threads,
             world_size: train.world_size,
             offloads_to_tmpfs: fthost_files::is_on_tmpfs(Cpu::offload_folder()),
-            tokenizer_bytes: self.tokenizer_bytes(),
+            tokenizer_bytes: self.tokenizer_bytes() + scoring_bytes(self.settings),
             data_bytes: self.data_bytes(),
         };
         let planner = Planner::new(workload, environment)?;

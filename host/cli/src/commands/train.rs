@@ -55,7 +55,7 @@ fn summary(report: &Report) -> String {
         lines.push(format!("Trained {steps} steps on {tokens} tokens{loss}{speed}."));
     }
     if outcome.stopped_early {
-        lines.push("The evaluation loss stopped improving, so the run ended early.".to_owned());
+        lines.push("The evaluations stopped improving, so the run ended early.".to_owned());
     }
     if let Some(step) = outcome.best_step {
         lines.push(format!("The adapter of step {step} was the best, and is the result."));
@@ -63,11 +63,11 @@ fn summary(report: &Report) -> String {
     if let Some(loss) = outcome.eval_loss {
         lines.push(format!("The evaluation loss is {loss:.4}."));
     }
-    for (name, value) in &outcome.metrics {
-        if name != "train_loss" && name != "eval_loss" {
-            lines.push(format!("  {name} {value:.4}"));
-        }
+    lines.extend(metric_lines(outcome, "eval_"));
+    if let Some(path) = &outcome.predictions {
+        lines.push(format!("The predictions are in {path}."));
     }
+    lines.extend(metric_lines(outcome, "predict_"));
     lines.push(format!("Memory peaked at {peak_bytes} of the {planned_bytes} planned."));
     if has_trained {
         lines.push(format!("The adapter is in {output_dir}."));
@@ -78,4 +78,11 @@ fn summary(report: &Report) -> String {
         lines.push(format!("The run is paused, and can go on from {path}."));
     }
     lines.join("\n")
+}
+
+/// Returns an indented line for each final metric whose name starts with `prefix`. `eval_loss` has a sentence instead.
+fn metric_lines(outcome: &Outcome, prefix: &str) -> Vec<String> {
+    let shown = || outcome.metrics.iter().filter(|(name, _)| name.starts_with(prefix) && *name != "eval_loss");
+    let width = shown().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
+    shown().map(|(name, value)| format!("  {name:width$} {value:9.4}")).collect()
 }

@@ -174,7 +174,10 @@ impl Observer for Display {
                 self.update_bar(state, run, STEPS_TEMPLATE, progress.step, progress.total_steps, summary);
             }
             Event::ReplayedLog(_) => {}
-            Event::Generated { .. } => {}
+            Event::Generated { done, total } => {
+                self.print_throttled(state, run, &format!("generated {done}/{total} replies"));
+                self.update_bar(state, run, STEPS_TEMPLATE, *done, *total, "replies generated".to_owned());
+            }
             // An observer cannot fail, so a row that stdout does not take is dropped.
             Event::Row(row) => _ = to_stdout(&rows::format_row(row)),
             Event::LengthHistogram(lengths) => self.print_line(&rows::length_histogram(lengths)),

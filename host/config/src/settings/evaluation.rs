@@ -97,14 +97,11 @@ impl EvalSettings {
         let no_evaluation = (!at_end).then_some("the run does not evaluate");
         let nothing_to_measure = no_evaluation.filter(|_| !predicts);
         let with_generate = flag_unless("predict_with_generate", nothing_to_measure)?;
-        let has_no_token_accuracy = match data.stage {
-            Stage::Sft | Stage::Pt => None,
-            Stage::Dpo | Stage::Kto | Stage::Rm => Some("it is for the stages sft and pt"),
-        };
+        let has_no_token_accuracy = (!data.stage.has_token_accuracy()).then_some("it is for the stages sft and pt");
         let computes_accuracy = flag_unless("compute_accuracy", has_no_token_accuracy.or(no_evaluation))?;
         let has_no_datasets = data.eval_datasets.is_empty().then_some("it needs eval_dataset");
         let on_each_dataset = flag_unless("eval_on_each_dataset", has_no_datasets.or(nothing_to_measure))?;
-        if with_generate && !can_generate(data.stage) {
+        if with_generate && !data.stage.can_generate() {
             return Err(refuse_generation("predict_with_generate", data.stage));
         }
 
@@ -121,7 +118,7 @@ impl EvalSettings {
             delay: fields.non_negative("eval_delay")?.unwrap_or(0.0),
             predicts,
             generates_in_evaluations: with_generate && at_end,
-            generates: with_generate || (predicts && can_generate(data.stage)),
+            generates: with_generate || (predicts && data.stage.can_generate()),
             skip_special_tokens,
             computes_accuracy,
             on_each_dataset,
@@ -142,9 +139,16 @@ impl EvalSettings {
     }
 }
 
-/// Whether the stage trains a language model on rows that each have a prompt and a good reply.
-fn can_generate(stage: Stage) -> bool {
-    matches!(stage, Stage::Sft | Stage::Dpo)
+impl Stage {
+    /// Whether the stage trains a language model on rows that each have a prompt and a good reply.
+    pub fn can_generate(self) -> bool {
+        matches!(self, Self::Sft | Self::Dpo)
+    }
+
+    /// Whether the stage trains the model to predict each label of its rows.
+    pub fn has_token_accuracy(self) -> bool {
+        matches!(self, Self::Sft | Self::Pt)
+    }
 }
 
 fn refuse_generation(key: &str, stage: Stage) -> Error {
@@ -158,7 +162,7 @@ fn refuse_generation(key: &str, stage: Stage) -> Error {
 /// A reward model predicts rewards, and the other stages predict by generation.
 fn read_do_predict(fields: &mut Fields, stage: Stage) -> Result<bool> {
     let predicts = fields.flag("do_predict")?;
-    if predicts && stage != Stage::Rm && !can_generate(stage) {
+    if predicts && stage != Stage::Rm && !stage.can_generate() {
         return Err(refuse_generation("do_predict", stage));
     }
     Ok(predicts)

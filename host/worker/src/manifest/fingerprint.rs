@@ -147,7 +147,7 @@ impl RunFingerprint {
             fixed.insert(format!("{MODEL_CONFIG_PREFIX} {key}"), value.clone());
         }
 
-        let adjustable = named_values(json!({
+        let mut adjustable = named_values(json!({
             ROWS_PER_STEP: train.global_batch_size(),
             "the count of steps": total_steps,
             "the count of warm-up steps": warmup_steps,
@@ -167,6 +167,15 @@ impl RunFingerprint {
             "seed": train.seed,
         }));
         let ref_model = settings.preference.ref_model.as_ref();
+        if settings.evaluation.generates_in_evaluations {
+            let sampling = &settings.chat;
+            adjustable.extend(named_values(json!({
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": sampling.top_k,
+                "max_new_tokens": sampling.max_new_tokens,
+            })));
+        }
         let sources = named_values(json!({
             "ref_model": ref_model.map(|model| &model.name_or_path),
             "ref_model_adapters": ref_model.map(|model| &model.adapters),

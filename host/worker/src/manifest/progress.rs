@@ -1,5 +1,6 @@
 //! How far a run has come. A checkpoint stores this.
 
+use fthost_config::BestMetric;
 use fthost_engine::MetricSums;
 use fthost_protocol::EvalEntry;
 use serde::{Deserialize, Serialize};
@@ -44,8 +45,11 @@ pub struct RunProgress {
     /// The latest of the evaluations that `eval_strategy` calls for.
     #[serde(rename = "evaluation")]
     pub last_evaluation: Option<EvalEntry>,
-    /// The one of those evaluations with the lowest loss.
+    /// The best of those evaluations.
     pub best: Option<EvalEntry>,
+    /// The rule that chose `best`, as [`best_rule`] words it. Earlier releases stored none, and took the lowest loss.
+    #[serde(default, rename = "best_rule", skip_serializing_if = "Option::is_none")]
+    pub stored_best_rule: Option<String>,
     /// Where the checkpoint of the best evaluation was saved, if it was.
     pub best_checkpoint: Option<String>,
     /// Early stopping compares this with `early_stopping_steps`.
@@ -53,6 +57,11 @@ pub struct RunProgress {
     /// The evaluation of the run's result. A checkpoint has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub final_evaluation: Option<EvalEntry>,
+}
+
+/// Describes what makes an evaluation the best. Checkpoints store this text and compare it, so it must not change.
+fn best_rule(metric: &BestMetric) -> String {
+    format!("the {} {}", if metric.greater_is_better { "highest" } else { "lowest" }, metric.name)
 }
 
 impl RunProgress {
@@ -90,8 +99,11 @@ impl RunProgress {
         }
     }
 
-    pub fn add_evaluation(&mut self, entry: EvalEntry) {
-        if self.best.as_ref().is_none_or(|best| entry.eval_loss < best.eval_loss) {
+    /// An evaluation that lacks the `metric` is never the best.
+    pub fn add_evaluation(&mut self, entry: EvalEntry, metric: &BestMetric) {
+        let is_better = |value| self.best_value(metric).is_none_or(|best| metric.is_better(value, best));
+        if entry.scores().remove(&metric.name).is_some_and(is_better) {
+            self.stored_best_rule = Some(best_rule(metric));
             self.best = Some(entry.clone());
             self.best_checkpoint = None;
             self.evaluations_since_best = 0;
@@ -104,6 +116,18 @@ impl RunProgress {
     /// Returns the evaluation of the adapter as it is now, if there is one.
     pub fn current_evaluation(&self) -> Option<&EvalEntry> {
         self.last_evaluation.as_ref().filter(|entry| entry.step == self.steps)
+    }
+
+    /// The value of `metric` in the best evaluation.
+    pub fn best_value(&self, metric: &BestMetric) -> Option<f64> {
+        self.best.as_ref()?.scores().remove(&metric.name)
+    }
+
+    /// Returns the rule that chose the best evaluation and the rule of `metric`, if the two differ.
+    pub fn changed_best_rule(&self, metric: &BestMetric) -> Option<(String, String)> {
+        let earlier = self.stored_best_rule.as_deref().unwrap_or("the lowest eval_loss");
+        let now = best_rule(metric);
+        (self.best.is_some() && earlier != now).then(|| (earlier.to_owned(), now))
     }
 
     pub fn best_step(&self) -> Option<u64> {

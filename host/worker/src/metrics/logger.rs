@@ -16,7 +16,7 @@ use super::plot::Curve;
 use super::tensorboard::EventFile;
 
 const LOG_FILE: &str = "trainer_log.jsonl";
-/// The most metrics that get a plot.
+/// The most metrics of a guest's trainer that get a plot.
 pub const MAX_PLOTS: usize = 16;
 /// A run's `trainer_log.jsonl` has only these metrics, each under LLaMA-Factory's name for it.
 const RUN_LOG_KEYS: [(&str, &str); 4] =
@@ -193,7 +193,8 @@ impl MetricsLogger {
         self.has_unplotted_metrics = false;
         for (metric, value) in &record.metrics {
             let Some(name) = self.format.plot_name(metric) else { continue };
-            if curves.len() < MAX_PLOTS || curves.contains_key(&name) {
+            // A run's config bounds its plots, but a guest may log any number of metrics.
+            if self.format != LogFormat::Trainer || curves.len() < MAX_PLOTS || curves.contains_key(&name) {
                 curves.entry(name).or_insert_with(|| Curve::new(metric)).add(record.step, *value);
             } else {
                 self.has_unplotted_metrics = true;

@@ -1,5 +1,7 @@
 //! What stays the same for the whole of a run.
 
+use std::io;
+
 use fthost_config::Settings;
 use fthost_engine::Plan;
 use fthost_protocol::Outcome;
@@ -31,6 +33,11 @@ impl RunContext<'_> {
             ..Outcome::default()
         }
     }
+}
+
+/// Describes a failure of the unlinked file that holds predictions until they are all written.
+pub fn predictions_file_error(cause: io::Error) -> Error {
+    Error::io(format_args!("the predictions in {} (set by TMPDIR)", std::env::temp_dir().display()), &cause)
 }
 
 /// The error for a run whose numbers are no longer finite. `found` says which number it was.

@@ -3,7 +3,10 @@
 mod context;
 mod data_loader;
 mod eval_only;
+mod evaluator;
+mod generation;
 mod group_batch;
+mod metric_names;
 mod ranks;
 mod reference;
 mod resumable;
@@ -20,6 +23,8 @@ use fthost_protocol::Outcome;
 use fthost_types::{Error, Reason, Result};
 
 pub use self::context::RunContext;
+use self::generation::Generator;
+pub use self::metric_names::check_metrics;
 use self::ranks::RankDriver;
 use self::reference::{RefModelScoring, ReferenceScores};
 use self::schedule::Schedule;
@@ -45,7 +50,7 @@ pub fn execute(
         worker.outbox().notices(ref_model.check_tokens(model_files)?);
     }
     let mut lora = model_files.lora(settings)?;
-    let (data, writer) = tokenize(run, model_files, &mut lora, sources)?;
+    let (data, generator, writer) = tokenize(run, model_files, &mut lora, sources)?;
     process::release_code();
 
     let earlier_progress = start.resumable.as_ref().map(|resumable| resumable.progress(data.train.rows()));
@@ -73,7 +78,7 @@ pub fn execute(
     }
     start.check_resumable(&fingerprint, settings, schedule.total_steps)?;
 
-    let mut driver = RankDriver::with_stage(run, engine, &data, stages::create(run, &data, reference));
+    let mut driver = RankDriver::new(run, engine, &data, stages::create(run, &data, reference), generator);
     if !worker.group.is_leader() {
         driver.follow_leader()?;
         worker.outbox().notices(driver.engine.device().take_notices());
@@ -103,13 +108,14 @@ pub fn execute(
     Ok(outcome)
 }
 
-/// Does all that needs the tokenizer, so that the tokenizer's memory is free again before the model loads.
+/// Does all that needs the tokenizer, so that the tokenizer's memory is free again before the model loads. Only a
+/// run that generates keeps it.
 fn tokenize<'a>(
     run: RunContext<'a>,
     model_files: &ModelFiles,
     lora: &mut Lora,
     sources: fthost_data::Sources,
-) -> Result<(Datasets, CheckpointWriter<'a>)> {
+) -> Result<(Datasets, Option<Generator<'a>>, CheckpointWriter<'a>)> {
     let RunContext { worker, settings, report, .. } = run;
     let encoder = model_files.encoder(&settings.data, worker.outbox())?;
     let source = TokenSource { tokenizer: encoder.tokenizer(), encoder: Some(&encoder) };
@@ -117,9 +123,15 @@ fn tokenize<'a>(
     if settings.export.dir.is_some() || settings.export.gguf.is_some() {
         run.notice("export_dir and export_gguf ignored: only `fthost export` exports".to_owned());
     }
-    let data = sources.tokenize(&encoder, model_files.base.spec.vocab_size(), |text| run.notice(text))?;
+    let vocab_size = model_files.base.spec.vocab_size();
+    let mut data_notices = Vec::new();
+    let data = sources.tokenize(&encoder, vocab_size, |text| {
+        data_notices.push(text.clone());
+        run.notice(text);
+    })?;
+    let generator = Generator::new(run, &encoder, vocab_size, &data_notices)?;
     let writer = CheckpointWriter::new(settings, report, model_files, &lora.layout, Some(&encoder))?;
-    Ok((data, writer))
+    Ok((data, generator, writer))
 }
 
 /// Creates and locks `output_dir`. The folder was absent when the run began, so any result in it now is another run's.

@@ -3,18 +3,19 @@
 //! Rank 0 makes all the decisions, and alone reads checkpoints and writes files. Before each engine call that needs
 //! all ranks, it broadcasts a command, and the other ranks make the same call.
 
-use std::time::Instant;
+use std::io::{self, Write};
+use std::ops::Range;
 
-use fthost_data::Datasets;
+use fthost_data::{Datasets, EvalSet};
 use fthost_engine::{Engine, MetricSums, Metrics, StepResult, TrainPass};
-use fthost_protocol::EvalEntry;
-use fthost_types::{AdamWConfig, Result};
+use fthost_types::{AdamWConfig, Error, Reason, Result};
 use serde::{Deserialize, Serialize};
 
-use super::context::{RunContext, diverged};
+use super::context::RunContext;
 use super::data_loader::DataLoader;
+use super::generation::Generator;
 use super::resumable::Resumable;
-use super::stages::{StageRunner, StepReport};
+use super::stages::{Evaluation, StageRunner, StepReport};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct TrainStep {
@@ -32,17 +33,25 @@ pub struct FinishedStep {
     pub result: StepResult,
 }
 
+/// What can be done with a range of evaluation rows.
 #[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Measurement {
+    /// Compute the stage's loss and metrics.
+    Evaluate,
+    /// Make the stage's own predictions, such as rewards.
+    Predict,
+    /// Generate replies, and score them.
+    Generate,
+}
+
+#[derive(Serialize, Deserialize)]
 enum Command {
     /// Take the trained tensors and the optimizer's state from rank 0, which has loaded a checkpoint.
     BroadcastState,
     /// Restore the stage's own state from the checkpoint that rank 0 resumes.
     RestoreStage,
     TrainStep(TrainStep),
-    Evaluate {
-        step: u64,
-        epoch: f64,
-    },
+    Measure(Measurement, Range<u64>),
     Finish,
 }
 
@@ -51,18 +60,21 @@ pub struct RankDriver<'a> {
     run: RunContext<'a>,
     pub engine: Engine<'a>,
     pub stage: Box<dyn StageRunner + 'a>,
+    /// This is present if the run generates.
+    generator: Option<Generator<'a>>,
     data: &'a Datasets,
     loader: DataLoader<'a>,
 }
 
 impl<'a> RankDriver<'a> {
-    pub fn with_stage(
+    pub fn new(
         run: RunContext<'a>,
         engine: Engine<'a>,
         data: &'a Datasets,
         stage: Box<dyn StageRunner + 'a>,
+        generator: Option<Generator<'a>>,
     ) -> Self {
-        Self { run, engine, stage, data, loader: DataLoader::new(run.settings, data.train.rows()) }
+        Self { run, engine, stage, generator, data, loader: DataLoader::new(run.settings, data.train.rows()) }
     }
 
     /// Every rank but the first stays in this loop until the run ends.
@@ -72,7 +84,7 @@ impl<'a> RankDriver<'a> {
                 Some(Command::BroadcastState) => self.broadcast_state()?,
                 Some(Command::RestoreStage) => self.restore_stage(None)?,
                 Some(Command::TrainStep(step)) => _ = self.train_step(step)?,
-                Some(Command::Evaluate { step, epoch }) => _ = self.evaluate(step, epoch)?,
+                Some(Command::Measure(measurement, rows)) => _ = self.measure(measurement, rows, &mut io::sink())?,
                 Some(Command::Finish) | None => return Ok(()),
             }
         }
@@ -108,40 +120,44 @@ impl<'a> RankDriver<'a> {
         Ok(FinishedStep { rows: rows.len() as u64, report, result })
     }
 
-    /// Returns the means of `sums` and the metrics that follow from them, with `prefix` before each name. It leaves out
-    /// any that is not finite, which JSON cannot hold.
-    pub fn name_metrics(&self, prefix: &str, sums: &MetricSums) -> Metrics {
+    /// Returns the means of `sums`, and the metrics that the stage derives from them.
+    pub fn means(&self, sums: &MetricSums) -> Metrics {
         let mut means = sums.means();
         self.stage.derive_metrics(&mut means);
-        means.retain(|_, value| value.is_finite());
-        means.into_iter().map(|(name, value)| (format!("{prefix}{name}"), value)).collect()
+        means
     }
 
-    /// Evaluates the model as it is after `step`. Returns `None` if the run was asked to stop meanwhile.
-    pub fn evaluate(&mut self, step: u64, epoch: f64) -> Result<Option<EvalEntry>> {
-        self.announce(Command::Evaluate { step, epoch })?;
-        let started = Instant::now();
-        let rows = self.data.eval.rows();
-        let Some(evaluation) = self.stage.evaluate(&mut self.engine, 0..rows)? else { return Ok(None) };
-        let seconds = started.elapsed().as_secs_f64();
-        let mut metrics = self.name_metrics("eval_", &evaluation.metrics);
-        let Some(eval_loss) = metrics.remove("eval_loss") else {
-            let loss = evaluation.metrics.means().get("loss").copied().unwrap_or(f64::NAN);
-            return Err(diverged(step, &format!("the evaluation loss is {loss}")));
-        };
-        Ok(Some(EvalEntry {
-            step,
-            epoch,
-            eval_loss,
-            eval_runtime: seconds,
-            eval_samples_per_second: rows as f64 / seconds,
-            eval_steps_per_second: f64::from(evaluation.micro_batches) / seconds,
-            metrics,
-        }))
+    /// Returns the number of rows that this kind of measurement has, and the rows of each dataset that is measured apart.
+    pub fn rows_to_measure(&self, measurement: Measurement) -> Result<(u64, &[EvalSet])> {
+        if let Measurement::Generate = measurement {
+            let prompts = &self.generator.as_ref().ok_or_else(cannot_generate)?.prompts;
+            return Ok((prompts.rows(), prompts.sets()));
+        }
+        Ok((self.data.eval.rows(), &self.data.eval_sets))
+    }
+
+    /// Measures `rows`, and writes any predictions to `out`. Returns `None` if the run was asked to stop meanwhile.
+    pub fn measure(
+        &mut self,
+        measurement: Measurement,
+        rows: Range<u64>,
+        out: &mut dyn Write,
+    ) -> Result<Option<Evaluation>> {
+        self.announce(Command::Measure(measurement, rows.clone()))?;
+        let engine = &mut self.engine;
+        match measurement {
+            Measurement::Evaluate => self.stage.evaluate(engine, rows),
+            Measurement::Predict => self.stage.predict(engine, rows, out),
+            Measurement::Generate => self.generator.as_ref().ok_or_else(cannot_generate)?.generate(engine, rows, out),
+        }
     }
 
     /// Lets the other ranks end.
     pub fn finish(&self) -> Result<()> {
         self.announce(Command::Finish)
     }
+}
+
+fn cannot_generate() -> Error {
+    Error::failed(Reason::Internal, "the run has no prompts to generate from")
 }

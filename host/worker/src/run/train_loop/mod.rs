@@ -1,5 +1,6 @@
 //! The training loop on rank 0: optimizer steps, with evaluations, early stopping and checkpoints between them.
 
+mod predicting;
 mod resuming;
 mod saving;
 
@@ -11,9 +12,10 @@ use fthost_protocol::{EvalEntry, Event, LogEntry, Outcome, Progress, TrainEntry}
 use fthost_types::Result;
 
 use super::context::{RunContext, diverged};
+use super::evaluator::{Evaluator, finite_with_prefix};
+use super::metric_names;
 use super::ranks::{FinishedStep, RankDriver, TrainStep};
 use super::schedule::Schedule;
-use super::stages;
 use super::start::RunStart;
 use crate::checkpoint::{CheckpointManager, CheckpointWriter, OpenCheckpoint};
 use crate::manifest::{RunEnding, RunFingerprint, RunProgress};
@@ -56,6 +58,7 @@ impl Throughput {
 struct TrainLoop<'a, 'r> {
     training: Training<'a>,
     driver: &'a mut RankDriver<'r>,
+    evaluator: Evaluator<'a>,
     progress: RunProgress,
     history: History,
     logger: MetricsLogger,
@@ -75,11 +78,11 @@ impl Training<'_> {
         worker.outbox().notices(start.skipped_checkpoint_notice(settings));
         // An earlier result keeps its log until this run has saved something of its own.
         let keeps_earlier_log = start.has_result() && start.resumable.is_none();
-        let plotted = ["loss", "eval_loss", "eval_accuracy"].into_iter().chain(stages::metric_names(settings).plotted);
-        let plotted = plotted.map(str::to_owned).collect();
+        let plotted = metric_names::plotted(settings);
         let mut train_loop = TrainLoop {
             training: self,
             driver,
+            evaluator: Evaluator::new(self.run),
             progress: RunProgress::default(),
             history: History::new()?,
             logger: MetricsLogger::new(
@@ -103,7 +106,11 @@ impl Training<'_> {
         train_loop.start_logging(keeps_earlier_log)?;
         let paused = train_loop.train()?;
         let ending = train_loop.finish(paused)?;
-        Ok(train_loop.outcome(ending, resumed_from_step))
+        let mut outcome = train_loop.outcome(ending, resumed_from_step);
+        if settings.evaluation.predicts && !ending.paused {
+            train_loop.predict(&mut outcome)?;
+        }
+        Ok(outcome)
     }
 }
 
@@ -159,7 +166,8 @@ impl TrainLoop<'_, '_> {
             && let Some(loss) = std::mem::take(&mut self.progress.unlogged_loss).get()
         {
             let epoch = schedule.epochs(step);
-            let metrics = self.driver.name_metrics("", &std::mem::take(&mut self.progress.unlogged_metrics));
+            let metrics =
+                finite_with_prefix("", &self.driver.means(&std::mem::take(&mut self.progress.unlogged_metrics)));
             self.log(LogEntry::Train(TrainEntry { step, epoch, loss, grad_norm, learning_rate, metrics }))?;
         }
         Ok(())
@@ -172,7 +180,12 @@ impl TrainLoop<'_, '_> {
             return Ok(true);
         }
         let Some(entry) = self.evaluate()? else { return Ok(false) };
-        self.progress.add_evaluation(entry);
+        let metric = &self.training.run.settings.evaluation.best_metric;
+        if !entry.scores().contains_key(&metric.name) {
+            let name = &metric.name;
+            self.training.run.notice(format!("an evaluation has no value for {name}, so it cannot be the best"));
+        }
+        self.progress.add_evaluation(entry, metric);
         self.saved_sequence = None;
         Ok(true)
     }
@@ -180,7 +193,7 @@ impl TrainLoop<'_, '_> {
     /// Evaluates and logs the result. Returns `None` if the run was asked to stop meanwhile.
     fn evaluate(&mut self) -> Result<Option<EvalEntry>> {
         let step = self.progress.steps;
-        let entry = self.driver.evaluate(step, self.training.schedule.epochs(step))?;
+        let entry = self.evaluator.evaluate(self.driver, step, self.training.schedule.epochs(step))?;
         if let Some(entry) = &entry {
             self.log(LogEntry::Eval(entry.clone()))?;
         }
@@ -190,12 +203,20 @@ impl TrainLoop<'_, '_> {
     /// Loads the best adapter if the config asks for that, makes sure of a last evaluation, and saves the result.
     fn finish(&mut self, mut paused: bool) -> Result<RunEnding> {
         let run = self.training.run;
-        let mut evaluation = self.progress.current_evaluation().cloned();
+        let has_all_asked = |entry: &&EvalEntry| metric_names::has_all_asked(run.settings, entry);
+        let mut evaluation = self.progress.current_evaluation().filter(has_all_asked).cloned();
         let mut best_step = None;
         if !paused && let (Some(adapter), Some(best)) = (self.best_adapter.take(), &self.progress.best) {
             adapter.load_params_into(&mut self.driver.engine)?;
             evaluation = Some(best.clone());
             best_step = Some(best.step);
+            if !has_all_asked(&best) {
+                run.notice(
+                    "the best evaluation is older than some of the metrics that the config asks for; to get them, \
+                     evaluate the result in a run with do_eval alone"
+                        .to_owned(),
+                );
+            }
         }
         if evaluation.is_none() && run.settings.evaluation.at_end {
             evaluation = self.evaluate()?;

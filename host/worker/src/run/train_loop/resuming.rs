@@ -7,6 +7,7 @@ use serde_json::json;
 use super::{TrainLoop, Training};
 use crate::checkpoint::checkpoint_name;
 use crate::manifest::{self, RunEnding, RunRecord};
+use crate::run::metric_names;
 use crate::run::resumable::Resumable;
 
 impl TrainLoop<'_, '_> {
@@ -21,6 +22,7 @@ impl TrainLoop<'_, '_> {
         outbox.event(Event::Checkpoint(folder.to_string()));
         self.saved_sequence = self.is_newest_checkpoint(record).then_some(record.sequence);
         self.accept_changed_data(resumable);
+        self.accept_changed_best_metric(resumable)?;
 
         let adjustments = fingerprint.adjustments(&record.fingerprint);
         if self.is_complete() || self.is_at_stop_step() {
@@ -69,8 +71,31 @@ impl TrainLoop<'_, '_> {
         };
         let is_of_checkpoint = Some(sequence) == self.saved_sequence;
         let ended_alike = ending.paused != self.is_complete();
-        let lacks_evaluation = run.settings.evaluation.at_end && ending.eval_loss.is_none();
-        Ok((is_of_checkpoint && ended_alike && !lacks_evaluation).then_some(record))
+        let asked = &run.settings.evaluation;
+        let has_all_asked = match &record.progress.final_evaluation {
+            Some(entry) => metric_names::has_all_asked(run.settings, entry),
+            // The result of an earlier release records only the loss.
+            None => !(asked.computes_accuracy || asked.generates_in_evaluations || asked.on_each_dataset),
+        };
+        let lacks_evaluation = asked.at_end && (ending.eval_loss.is_none() || !has_all_asked);
+        // The keys for sampling may have changed, so a finished run predicts again.
+        let must_predict = asked.predicts && !ending.paused;
+        Ok((is_of_checkpoint && ended_alike && !lacks_evaluation && !must_predict).then_some(record))
+    }
+
+    /// Evaluations that were compared by another metric cannot tell which is the best now.
+    fn accept_changed_best_metric(&mut self, resumable: &Resumable) -> Result<()> {
+        let run = self.training.run;
+        let Some((earlier, now)) = self.progress.changed_best_rule(&run.settings.evaluation.best_metric) else {
+            return Ok(());
+        };
+        let difference = format!("metric_for_best_model and greater_is_better chose {earlier} and choose {now}");
+        if self.progress.steps >= self.training.schedule.total_steps {
+            return Err(resumable.refuse_finished("has no step left to take", &difference));
+        }
+        self.progress.forget_evaluations();
+        run.notice(format!("{difference}, so the best evaluation and early stopping start anew"));
+        Ok(())
     }
 
     /// Tells the user if the tokens differ from the checkpoint's, which `resume_with_changed_data` has allowed.

@@ -153,7 +153,7 @@ impl TrainLoop<'_, '_> {
             "max_steps": schedule.total_steps,
             "epoch": schedule.epochs(progress.steps),
             "total_flos": 6.0 * progress.tokens as f64 * parameters as f64,
-            "best_metric": progress.best.as_ref().map(|best| best.eval_loss),
+            "best_metric": progress.best_value(&run.settings.evaluation.best_metric),
             "best_global_step": progress.best_step(),
             "best_model_checkpoint": progress.best_checkpoint,
         })

@@ -1,5 +1,7 @@
 //! Stages `sft` and `pt`, whose loss is the cross-entropy of each row's labels.
 
+mod accuracy;
+
 use std::ops::Range;
 
 use fthost_config::{Settings, Stage};
@@ -7,6 +9,7 @@ use fthost_data::{Datasets, TokenFile};
 use fthost_engine::{BatchSize, Engine, EvalTotals, MetricSums, Metrics, Objective, TrainPass};
 use fthost_types::Result;
 
+use self::accuracy::evaluate_with_accuracy;
 use super::{Evaluation, MetricNames, StageRunner, StepReport};
 use crate::run::context::RunContext;
 use crate::run::data_loader::{TokenBatch, eval_batches};
@@ -15,6 +18,9 @@ pub fn metric_names(settings: &Settings) -> MetricNames {
     let mut evaluation = Vec::new();
     if settings.data.stage == Stage::Pt {
         evaluation.push("perplexity");
+    }
+    if settings.evaluation.computes_accuracy {
+        evaluation.push("accuracy");
     }
     MetricNames { evaluation, plotted: Vec::new() }
 }
@@ -53,6 +59,9 @@ impl StageRunner for LanguageModeling<'_> {
 
     fn evaluate(&mut self, engine: &mut Engine, rows: Range<u64>) -> Result<Option<Evaluation>> {
         let file = &self.data.eval;
+        if self.run.settings.evaluation.computes_accuracy {
+            return evaluate_with_accuracy(self.run, engine, file, rows);
+        }
         let batches = eval_batches(rows.clone()).map(|batch| TokenBatch::new(self.run.settings, file, batch));
         let totals = engine.evaluate(batches, self.objective, || self.run.worker.link.stop_requested())?;
         let Some(EvalTotals { loss_sum, micro_batches }) = totals else { return Ok(None) };

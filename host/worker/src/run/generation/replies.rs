@@ -1,0 +1,62 @@
+//! Decides where a generated reply ends, and turns ids into text, both as LLaMA-Factory does.
+
+use fthost_data::{Encoder, Tokenizer};
+use fthost_types::Result;
+
+/// What transformers replaces, in this order, if a tokenizer has `clean_up_tokenization_spaces`.
+const SPACE_CLEAN_UPS: [(&str, &str); 10] = [
+    (" .", "."),
+    (" ?", "?"),
+    (" !", "!"),
+    (" ,", ","),
+    (" ' ", "'"),
+    (" n't", "n't"),
+    (" 'm", "'m"),
+    (" 's", "'s"),
+    (" 've", "'ve"),
+    (" 're", "'re"),
+];
+
+pub struct ReplyDecoder {
+    tokenizer: Tokenizer,
+    stop_ids: Vec<u32>,
+}
+
+impl ReplyDecoder {
+    pub fn new(encoder: &Encoder) -> Self {
+        let tokenizer = encoder.tokenizer().clone();
+        let mut stop_ids = encoder.stop_ids();
+        // A named template with an end token of its own makes that the EOS, and the earlier EOS then ends nothing.
+        if encoder.settings().template.is_some() && encoder.eos_override().is_some() {
+            stop_ids.retain(|id| Some(*id) != tokenizer.eos);
+        }
+        stop_ids.extend(&tokenizer.extra_special_ids);
+        Self { tokenizer, stop_ids }
+    }
+
+    /// The number of ids that may be generated. A model's embeddings may be padded past it.
+    pub fn id_count(&self) -> usize {
+        self.tokenizer.id_count()
+    }
+
+    /// Whether a reply ends with this token: EOS, a stop token of the template, or an additional special token.
+    pub fn is_stop(&self, id: u32) -> bool {
+        self.stop_ids.contains(&id)
+    }
+
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        let mut text = self.tokenizer.decode(ids)?;
+        if self.tokenizer.cleans_up_spaces {
+            for (spaced, joined) in SPACE_CLEAN_UPS {
+                text = text.replace(spaced, joined);
+            }
+        }
+        Ok(text)
+    }
+
+    /// A template's stop tokens count as special, even if the tokenizer's files do not say so.
+    pub fn decode_without_special_tokens(&self, ids: &[u32]) -> Result<String> {
+        let is_text = |id: &u32| !self.tokenizer.is_special(*id) && !self.is_stop(*id);
+        self.decode(&ids.iter().copied().filter(is_text).collect::<Vec<_>>())
+    }
+}

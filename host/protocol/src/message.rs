@@ -252,4 +252,6 @@ pub enum Event {
     },
     /// How many of the evaluation rows have their generated reply, for the progress bar.
     Generated { done: u64, total: u64 },
+    /// How many of a run's rows its `ref_model` has scored, for the progress bar.
+    Scored { done: u64, total: u64 },
 }

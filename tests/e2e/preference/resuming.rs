@@ -111,7 +111,9 @@ fn ctrl_c_cuts_the_scoring_short_and_keeps_what_was_scored() {
     let mut command = work.fthost(&format!("train train.yaml {keys} --json"));
     let stderr = fs::File::create(work.path("../stderr")).unwrap();
     let host = command.stdout(Stdio::piped()).stderr(stderr).spawn().unwrap();
-    eventually("the scoring starts", || String::from_utf8_lossy(&work.read("../stderr")).contains("ref_model scores"));
+    eventually("the scoring starts", || {
+        String::from_utf8_lossy(&work.read("../stderr")).contains("ref_model has scored")
+    });
     signal(host.id(), Signal::INT);
     Answer::from(host.wait_with_output().unwrap()).fails(1, "cancelled", &["output/checkpoint-1"]);
     assert!((2..2 * PAIRS).contains(&scored_sequences(&work, 1)));

@@ -185,6 +185,10 @@ impl Observer for Display {
                 _ = write!(io::stdout(), "{}", escape_control(piece)).and_then(|()| io::stdout().flush())
             }
             Event::Checkpoint(path) => _ = state.checkpoints.insert(run, path.clone()),
+            Event::Scored { done, total } => {
+                self.print_throttled(state, run, &format!("ref_model has scored {done}/{total} rows"));
+                self.update_bar(state, run, STEPS_TEMPLATE, *done, *total, "rows scored by ref_model".to_owned());
+            }
             Event::Log(LogEntry::Eval(entry)) => {
                 let line = format!(
                     "step {}  eval_loss {:.4}  {}",

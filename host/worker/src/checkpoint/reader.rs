@@ -36,12 +36,13 @@ impl OpenCheckpoint {
         self.with_value_head(engine, |engine| engine.load_params(&self.adapter.tensors))
     }
 
-    /// Runs `load_adapter`, and then loads the value head if the engine has one. If that is missing, nothing is loaded.
+    /// Runs `load_adapter`, and then loads the value head if the engine has one. If either is faulty, nothing changes.
     fn with_value_head(&self, engine: &mut Engine, load_adapter: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()> {
         if !engine.has_value_head() {
             return load_adapter(engine);
         }
         let value_head = self.value_head.as_ref().map_err(Error::clone)?;
+        engine.check_value_head(value_head)?;
         load_adapter(engine)?;
         engine.load_value_head(value_head)
     }

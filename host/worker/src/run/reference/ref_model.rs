@@ -5,14 +5,13 @@
 
 use std::hash::Hasher;
 use std::io::{self, Write};
-use std::time::{Duration, Instant};
 
 use fthost_backend::Device;
 use fthost_data::Datasets;
 use fthost_engine::Engine;
 use fthost_model::{Model, device_error};
 use fthost_protocol::Event;
-use fthost_types::{Bytes, Error, Policy, Reason, Result};
+use fthost_types::{Error, Policy, Reason, Result};
 use twox_hash::XxHash3_64;
 
 use super::ReferenceScores;
@@ -21,9 +20,6 @@ use crate::model_files::RefModelFiles;
 use crate::run::context::RunContext;
 use crate::run::data_loader::DataLoader;
 use crate::run::group_batch::GroupBatch;
-
-/// A log has no progress bar, so the progress also comes as a notice this often.
-const NOTICE_INTERVAL: Duration = Duration::from_secs(300);
 
 pub struct RefModelScoring<'a> {
     run: RunContext<'a>,
@@ -37,7 +33,6 @@ pub struct RefModelScoring<'a> {
     eval_rows: u64,
     rows_done: u64,
     rows_in_all: u64,
-    last_notice: Instant,
 }
 
 impl<'a> RefModelScoring<'a> {
@@ -59,17 +54,7 @@ impl<'a> RefModelScoring<'a> {
         let (position, end, is_new_run) = worker.group.broadcast((position, end, resumed.is_none()))?;
         let eval_rows = if settings.evaluation.at_end { data.eval.rows() } else { 0 };
         let rows_in_all = end - position + eval_rows;
-        Ok(Self {
-            run,
-            data,
-            position,
-            end,
-            is_new_run,
-            eval_rows,
-            rows_done: 0,
-            rows_in_all,
-            last_notice: Instant::now(),
-        })
+        Ok(Self { run, data, position, end, is_new_run, eval_rows, rows_done: 0, rows_in_all })
     }
 
     /// Loads the model into the empty arena, and fills `scores`. Before it scores, `check_hash` gets the hash of the
@@ -112,7 +97,6 @@ impl<'a> RefModelScoring<'a> {
     /// run is after its first step, and its checkpoint keeps the scores so far.
     fn score_rows(&mut self, engine: &mut Engine, scores: &mut ReferenceScores) -> Result<()> {
         let mut loader = DataLoader::new(self.run.settings, self.data.train.rows());
-        self.run.notice(format!("ref_model scores {} rows before the policy is loaded", self.rows_in_all));
         if self.is_new_run
             && let Some(batch) = self.next_step(&mut loader)?
         {
@@ -143,15 +127,9 @@ impl<'a> RefModelScoring<'a> {
     fn score_batch(&mut self, engine: &mut Engine, scores: &mut ReferenceScores, batch: &GroupBatch) -> Result<()> {
         scores.get_or_score(&batch.sequences(), |unscored| engine.summed_log_probs(unscored, Policy::Current))?;
         self.rows_done += batch.groups.len() as u64;
-        if !self.run.worker.group.is_leader() {
-            return Ok(());
+        if self.run.worker.group.is_leader() {
+            self.run.worker.outbox().event(Event::Scored { done: self.rows_done, total: self.rows_in_all });
         }
-        let progress = format!("ref_model has scored {} of {} rows", self.rows_done, self.rows_in_all);
-        if self.last_notice.elapsed() >= NOTICE_INTERVAL {
-            self.last_notice = Instant::now();
-            self.run.notice(progress.clone());
-        }
-        self.run.worker.outbox().event(Event::Download { file: progress, done: Bytes::ZERO, total: Bytes::ZERO });
         Ok(())
     }
 }

@@ -248,8 +248,8 @@ fn a_metric_that_the_run_lacks_is_refused_with_those_that_it_has_and_advice_that
 fn what_cannot_be_predicted_is_refused_and_a_key_without_effect_gets_a_notice() {
     let work = Workdir::new();
     work.train("do_predict=true").fails(2, "invalid", &["do_predict needs rows"]);
-    work.train(&format!("{PREDICT_ONLY} stage=pt")).fails(2, "unsupported", &["do_predict", "stage: pt"]);
-    work.train(&format!("{PREDICT_ONLY} num_beams=4")).fails(2, "unsupported", &["num_beams"]);
+    work.train(&format!("{PREDICT_ONLY} stage=pt")).fails(2, "invalid", &["do_predict", "stage: pt"]);
+    work.train(&format!("{PREDICT_ONLY} num_beams=4")).fails(2, "invalid", &["num_beams"]);
     work.train(&format!("{PREDICT_ONLY} max_new_tokens=9999999999")).fails(2, "invalid", &["max_new_tokens"]);
 
     let report = work.train("predict_with_generate=true compute_accuracy=true eval_on_each_dataset=true").ok();

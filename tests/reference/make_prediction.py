@@ -136,7 +136,9 @@ def run_peer(keys: Json) -> Json:
 
     with tempfile.TemporaryDirectory() as scratch, mock.patch.object(workflow, collator.__name__, without_padding):
         output = Path(scratch, "output")
-        local = dict(output_dir=str(output), cache_dir=scratch, per_device_eval_batch_size=1)
+        # LLaMA-Factory's eval_loss is a mean over batches, which is the mean over tokens only if there is one batch.
+        batch_size = 1 if keys.get("predict_with_generate") else 16
+        local = dict(output_dir=str(output), cache_dir=scratch, per_device_eval_batch_size=batch_size)
         run_exp(yaml.safe_load(Path("train.yaml").read_text()) | keys | local | dict(use_cpu=True, report_to="none"))
         run: Json = {"keys": keys, "evaluations": {}}
         if keys.get("do_predict"):

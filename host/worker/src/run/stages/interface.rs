@@ -59,7 +59,7 @@ pub trait StageRunner {
     fn evaluate(&mut self, engine: &mut Engine, rows: Range<u64>) -> Result<Option<Evaluation>>;
 
     /// Adds the metrics that follow from the `means` of others, such as the perplexity from `loss`. The loop calls this
-    /// for each log entry, on any rank, and only the means of an evaluation have `loss`.
+    /// for each log entry, on any rank, and the means of training steps need not have `loss`.
     fn derive_metrics(&self, _means: &mut Metrics) {}
 
     /// Does `do_predict` where that is not generation. It evaluates `rows`, and writes a line of

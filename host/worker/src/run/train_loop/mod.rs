@@ -166,8 +166,10 @@ impl TrainLoop<'_, '_> {
             && let Some(loss) = std::mem::take(&mut self.progress.unlogged_loss).get()
         {
             let epoch = schedule.epochs(step);
-            let metrics =
-                finite_with_prefix("", &self.driver.means(&std::mem::take(&mut self.progress.unlogged_metrics)));
+            let mut means = self.driver.means(&std::mem::take(&mut self.progress.unlogged_metrics));
+            // The entry has the optimizer's loss, and its JSON may not have that key twice.
+            means.remove("loss");
+            let metrics = finite_with_prefix("", &means);
             self.log(LogEntry::Train(TrainEntry { step, epoch, loss, grad_norm, learning_rate, metrics }))?;
         }
         Ok(())

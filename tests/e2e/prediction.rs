@@ -277,6 +277,8 @@ fn the_leanest_plan_holds_generation_and_the_dictionary_however_many_rows_there_
     );
     // Each new token has keys and values in six layers.
     assert!(leanest(&format!("{keys} max_new_tokens=50000")) > planned + (50 << 20));
+    let refused = work.ask(&format!("plan train.yaml {keys} max_new_tokens=50000 --memory {planned}")).ok();
+    assert!(refused["advice"].to_string().contains("max_new_tokens="), "{refused}");
 
     let work = Workdir::new();
     let peak_of = |rows: usize| {
@@ -326,10 +328,10 @@ fn a_row_may_have_an_empty_reply_and_a_prompt_that_is_cut_gets_a_notice() {
     let work = with_chats();
     work.write("open.jsonl", "{\"instruction\": \"Name a colour.\", \"output\": \"\"}");
     let report =
-        work.train(&format!("{PREDICT_ONLY} eval_dataset=open.jsonl,chats cutoff_len=64 max_new_tokens=2")).ok();
+        work.train(&format!("{PREDICT_ONLY} eval_dataset=open.jsonl,chats cutoff_len=48 max_new_tokens=2")).ok();
     let lines = json_lines(&work, PREDICTIONS);
     assert!(lines.len() == 4 && lines[0]["label"] == "\n", "{lines:?}");
-    assert!(notices(&report).contains("as prompts for generation, chats: cutoff_len 64 cut"), "{report}");
+    assert!(notices(&report).contains("as prompts for generation, data/chats.json: cutoff_len 48 cut"), "{report}");
 }
 
 #[test]

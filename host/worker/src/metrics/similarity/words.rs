@@ -10,8 +10,8 @@ use fthost_types::Bytes;
 use jieba_rs::Jieba;
 use regex::Regex;
 
-/// The peak memory of the dictionary, which it reaches while it is built from its compressed text.
-pub const DICTIONARY_BYTES: Bytes = Bytes::mib(56);
+/// The memory to plan for the dictionary. It peaks at about 40 MiB while it is built from its compressed text.
+pub const DICTIONARY_BYTES: Bytes = Bytes::mib(48);
 
 /// The dictionary is built only once a text needs it.
 static JIEBA: LazyLock<Jieba> = LazyLock::new(Jieba::new);

@@ -312,7 +312,8 @@ fn a_guest_hears_every_metric_and_can_stop_a_prediction_without_losing_the_adapt
 
     work.write("data/many.jsonl", "{\"instruction\": \"Count.\", \"output\": \"1\"}\n".repeat(20_000));
     let keys = json!({
-        "eval_dataset": "many.jsonl", "do_eval": false, "do_predict": true, "output_dir": "saves/b", "save_strategy": "no",
+        "eval_dataset": "many.jsonl", "do_eval": false, "do_predict": true, "output_dir": "saves/b",
+        "save_strategy": "no",
     });
     guest.ask(json!(["start", config(keys), "b"]));
     eventually("the result is saved", || work.path("saves/b/all_results.json").exists());

@@ -57,7 +57,8 @@ pub struct TrainEntry {
     pub grad_norm: f64,
     /// The learning rate that this step used.
     pub learning_rate: f64,
-    /// The stage's own metrics, such as `rewards/accuracies`. Each is a finite mean over the steps since the last entry.
+    /// The stage's own metrics, such as `rewards/accuracies`. Each is a finite mean over the steps since the last
+    /// entry.
     #[serde(flatten)]
     pub metrics: BTreeMap<String, f64>,
 }
@@ -97,8 +98,8 @@ pub struct Outcome {
     pub train_loss: Option<f64>,
     /// The evaluation loss of the result, if it was evaluated.
     pub eval_loss: Option<f64>,
-    /// The final metrics under their names in `all_results.json`: `train_loss`, and those of the result's evaluation and
-    /// prediction, such as `eval_accuracy` and `predict_rouge-l`. Timings are left out.
+    /// The final metrics under their names in `all_results.json`: `train_loss`, and those of the result's evaluation
+    /// and prediction, such as `eval_accuracy` and `predict_rouge-l`. Timings are left out.
     #[serde(default)]
     pub metrics: BTreeMap<String, f64>,
     /// The number of tokens in the rows of all steps, whether they have a label or not.

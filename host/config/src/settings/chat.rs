@@ -17,8 +17,8 @@ pub struct ChatSettings {
     pub top_k: i64,
     /// The most tokens in one reply (`max_new_tokens`, default 1024).
     pub max_new_tokens: usize,
-    /// The words that name `repetition_penalty` or `num_beams`, if either is not 1. Sampling cannot follow these keys, so
-    /// whatever samples refuses them.
+    /// The words that name `repetition_penalty` or `num_beams`, if either is not 1. Sampling cannot follow these keys,
+    /// so whatever samples refuses them.
     pub unsupported: Option<&'static str>,
 }
 

@@ -29,7 +29,8 @@ pub struct EvalSettings {
     pub generates_in_evaluations: bool,
     /// Whether the run generates at all, in its evaluations or for `do_predict`.
     pub generates: bool,
-    /// Whether the replies in `generated_predictions.jsonl` leave out special tokens (`skip_special_tokens`, default true).
+    /// Whether the replies in `generated_predictions.jsonl` leave out special tokens (`skip_special_tokens`, default
+    /// true).
     pub skip_special_tokens: bool,
     /// Whether evaluations measure how often a label is the most likely token (`compute_accuracy`).
     pub computes_accuracy: bool,
@@ -59,7 +60,8 @@ impl BestMetric {
         let direction = fields.switch("greater_is_better")?;
         if direction.is_none() && name.ends_with("perplexity") {
             notices.push(format!(
-                "the highest {name} counts as the best, as in transformers; for the lowest, set `greater_is_better: false`"
+                "the highest {name} counts as the best, as in transformers; for the lowest, set \
+                 `greater_is_better: false`"
             ));
         }
         Ok(Self { greater_is_better: direction.unwrap_or(!name.ends_with("loss")), name })

@@ -1,4 +1,5 @@
-//! All the log entries of a run, from its first step on. They are kept on disk, so a long run's history costs no memory.
+//! All the log entries of a run, from its first step on. They are kept on disk, so a long run's history costs no
+//! memory.
 
 use std::fs::File;
 use std::io::{self, BufReader, Seek, Write};
@@ -92,8 +93,8 @@ impl History {
         staging.write(HISTORY_FILE, |out| entries.try_for_each(|entry| writeln!(out, "{}", json!(entry?))))
     }
 
-    /// Stages transformers' `trainer_state.json`. `state` has all its keys but `log_history`, which is streamed from the
-    /// history, with a `summary` as its last entry if there is one.
+    /// Stages transformers' `trainer_state.json`. `state` has all its keys but `log_history`, which is streamed from
+    /// the history, with a `summary` as its last entry if there is one.
     pub fn write_trainer_state(&self, staging: &Staging, state: &Value, summary: Option<&Value>) -> Result<()> {
         let entries = self.entries()?.map(|entry| entry.map(|entry| json!(entry.entry)));
         let log_history = entries.chain(summary.cloned().map(Ok));

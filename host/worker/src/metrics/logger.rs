@@ -38,7 +38,8 @@ pub struct MetricsRecord {
 
 #[derive(Clone, PartialEq)]
 pub enum LogFormat {
-    /// As LLaMA-Factory logs: a few of the metrics, and how much of the run is left. Only the `plotted` metrics get plots.
+    /// As LLaMA-Factory logs: a few of the metrics, and how much of the run is left. Only the `plotted` metrics get
+    /// plots.
     Run { total_steps: u64, plotted: Vec<String> },
     /// Every metric that the guest gives is logged and plotted.
     Trainer,

@@ -127,7 +127,8 @@ impl<'a> RankDriver<'a> {
         means
     }
 
-    /// Returns the number of rows that this kind of measurement has, and the rows of each dataset that is measured apart.
+    /// Returns the number of rows that this kind of measurement has, and the rows of each dataset that is measured
+    /// apart.
     pub fn rows_to_measure(&self, measurement: Measurement) -> Result<(u64, &[EvalSet])> {
         if let Measurement::Generate = measurement {
             let prompts = &self.generator.as_ref().ok_or_else(cannot_generate)?.prompts;

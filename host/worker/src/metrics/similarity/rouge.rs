@@ -7,8 +7,8 @@ use regex::Regex;
 
 use super::words;
 
-/// A sentence ends after the first group of either pattern. The package's other two patterns cannot match a text that has
-/// a space between all its words.
+/// A sentence ends after the first group of either pattern. The package's other two patterns cannot match a text that
+/// has a space between all its words.
 static SENTENCE_ENDS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
     ["([。！？?])([^”’])", r"(\.{6})([^”’])"].map(|pattern| Regex::new(pattern).expect("the pattern is valid"))
 });

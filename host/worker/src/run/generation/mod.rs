@@ -22,8 +22,8 @@ use super::context::{RunContext, predictions_file_error};
 use super::stages::Evaluation;
 use crate::metrics::{SIMILARITY_METRICS, similarity_scores};
 
-/// A batch has this many tokens more than the plan has queue room for. The allowance for reading a row holds them, since
-/// no dataset is read any more.
+/// A batch has this many tokens more than the plan has queue room for. The allowance for reading a row holds them,
+/// since no dataset is read any more.
 const BATCH_TOKENS: usize = 1 << 16;
 /// The vectors of a row and of its completion take as much memory as this many tokens, even when they are empty.
 const TOKENS_PER_ROW: usize = 16;
@@ -67,8 +67,8 @@ impl<'a> Generator<'a> {
         Ok(Some(Self { run, prompts, decoder: ReplyDecoder::new(encoder) }))
     }
 
-    /// Generates a reply for each of `rows`. Every rank calls this, and rank 0 alone scores the replies and writes a line
-    /// for each to `out`. Every rank returns `None` if any of them was asked to stop meanwhile.
+    /// Generates a reply for each of `rows`. Every rank calls this, and rank 0 alone scores the replies and writes a
+    /// line for each to `out`. Every rank returns `None` if any of them was asked to stop meanwhile.
     pub fn generate(
         &self,
         engine: &mut Engine,

@@ -73,7 +73,8 @@ pub trait StageRunner {
         Ok(())
     }
 
-    /// Restores what [`Self::save`] saved, once the engine has the checkpoint's state. Only rank 0 gets the `checkpoint`.
+    /// Restores what [`Self::save`] saved, once the engine has the checkpoint's state. Only rank 0 gets the
+    /// `checkpoint`.
     fn restore(&mut self, _engine: &mut Engine, _checkpoint: Option<&Resumable>) -> Result<()> {
         Ok(())
     }

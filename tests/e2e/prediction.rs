@@ -248,8 +248,8 @@ fn a_metric_that_the_run_lacks_is_refused_with_those_that_it_has_and_advice_that
 fn what_cannot_be_predicted_is_refused_and_a_key_without_effect_gets_a_notice() {
     let work = Workdir::new();
     work.train("do_predict=true").fails(2, "invalid", &["do_predict needs rows"]);
-    work.train(&format!("{PREDICT_ONLY} stage=pt")).fails(2, "unsupported", &["do_predict", "stage: pt"]);
-    work.train(&format!("{PREDICT_ONLY} num_beams=4")).fails(2, "unsupported", &["num_beams"]);
+    work.train(&format!("{PREDICT_ONLY} stage=pt")).fails(2, "invalid", &["do_predict", "stage: pt"]);
+    work.train(&format!("{PREDICT_ONLY} num_beams=4")).fails(2, "invalid", &["num_beams"]);
     work.train(&format!("{PREDICT_ONLY} max_new_tokens=9999999999")).fails(2, "invalid", &["max_new_tokens"]);
 
     let report = work.train("predict_with_generate=true compute_accuracy=true eval_on_each_dataset=true").ok();
@@ -277,6 +277,8 @@ fn the_leanest_plan_holds_generation_and_the_dictionary_however_many_rows_there_
     );
     // Each new token has keys and values in six layers.
     assert!(leanest(&format!("{keys} max_new_tokens=50000")) > planned + (50 << 20));
+    let refused = work.ask(&format!("plan train.yaml {keys} max_new_tokens=50000 --memory {planned}")).ok();
+    assert!(refused["advice"].to_string().contains("max_new_tokens="), "{refused}");
 
     let work = Workdir::new();
     let peak_of = |rows: usize| {
@@ -310,7 +312,8 @@ fn a_guest_hears_every_metric_and_can_stop_a_prediction_without_losing_the_adapt
 
     work.write("data/many.jsonl", "{\"instruction\": \"Count.\", \"output\": \"1\"}\n".repeat(20_000));
     let keys = json!({
-        "eval_dataset": "many.jsonl", "do_eval": false, "do_predict": true, "output_dir": "saves/b", "save_strategy": "no",
+        "eval_dataset": "many.jsonl", "do_eval": false, "do_predict": true, "output_dir": "saves/b",
+        "save_strategy": "no",
     });
     guest.ask(json!(["start", config(keys), "b"]));
     eventually("the result is saved", || work.path("saves/b/all_results.json").exists());
@@ -326,10 +329,10 @@ fn a_row_may_have_an_empty_reply_and_a_prompt_that_is_cut_gets_a_notice() {
     let work = with_chats();
     work.write("open.jsonl", "{\"instruction\": \"Name a colour.\", \"output\": \"\"}");
     let report =
-        work.train(&format!("{PREDICT_ONLY} eval_dataset=open.jsonl,chats cutoff_len=64 max_new_tokens=2")).ok();
+        work.train(&format!("{PREDICT_ONLY} eval_dataset=open.jsonl,chats cutoff_len=48 max_new_tokens=2")).ok();
     let lines = json_lines(&work, PREDICTIONS);
     assert!(lines.len() == 4 && lines[0]["label"] == "\n", "{lines:?}");
-    assert!(notices(&report).contains("as prompts for generation, chats: cutoff_len 64 cut"), "{report}");
+    assert!(notices(&report).contains("as prompts for generation, data/chats.json: cutoff_len 48 cut"), "{report}");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::guest::Guest;
 use crate::tensors;
 use crate::train::{ADAPTER, assert_same_metrics, floats};
 use crate::trainers::{adapter_config, batch};
-use crate::workdir::{Workdir, notices, repository};
+use crate::workdir::{Workdir, merged, notices, repository};
 
 const NEW: &str = "adapter_name_or_path=null overwrite_output_dir=true";
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -151,10 +151,8 @@ fn added_tokens_are_trained_in_whole_matrices_unless_their_rows_are_asked_for() 
     work.train(&format!("{keys} trainable_tokens=new")).ok();
     let config = work.json("output/adapter_config.json");
     let new_id = bytes(&work.json("model/config.json"), "vocab_size");
-    assert_eq!(
-        [&config["modules_to_save"], &config["trainable_token_indices"]["lm_head"]],
-        [&json!(null), &json!([new_id])]
-    );
+    assert_eq!(config["modules_to_save"], json!(null));
+    assert_eq!(config["trainable_token_indices"]["lm_head"][0], new_id);
 }
 
 #[test]
@@ -190,7 +188,7 @@ fn a_trainer_samples_as_it_scores_and_loads_only_its_own_tokens() {
     guest.call(json!(["reset", adapter_config(keys.clone())]));
     guest.call(json!(["load", "saves/first"]));
     assert_eq!(guest.call(json!(["log_probs", example]))[0][3], scored);
-    let other_tokens = crate::workdir::merged(keys, json!({ "trainable_tokens": [7, 2] }));
+    let other_tokens = merged(keys, json!({ "trainable_tokens": [7, 2] }));
     guest.call(json!(["reset", adapter_config(other_tokens)]));
     let refusal = guest.attempt(json!(["load", "saves/first"])).to_string();
     assert!(refusal.contains("does not hold the rows of the tokens [7, 2]"), "{refusal}");

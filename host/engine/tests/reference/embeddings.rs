@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use fthost_backend::{Candle, Compiler, Cuda, DType, Device};
+use fthost_backend::{Buf, Candle, Compiler, Cuda, DType, Device};
 use fthost_engine::{Engine, Plan};
 use fthost_model::{LoraLayout, Targets, TrainableTokens, TrainedModulesSpec};
 use fthost_types::{AdamWConfig, DeviceKind, Offload, Policy, Strategy};
@@ -58,7 +58,7 @@ fn case_of(reference: &Value, activations: DType) -> Case {
 }
 
 /// Compares the tensors in `flat` that are not LoRA's with their `expected` sketches.
-fn check_sketches(engine: &mut Engine, flat: fthost_backend::Buf, expected: &Value, limit: f64, label: &str) {
+fn check_sketches(engine: &mut Engine, flat: Buf, expected: &Value, limit: f64, label: &str) {
     let mut tensors = engine.params().named_tensors(flat, "");
     tensors.retain(|tensor| !tensor.name.contains(".lora_"));
     assert_eq!(tensors.len(), expected.as_object().unwrap().len(), "{label}");

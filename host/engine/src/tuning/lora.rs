@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use fthost_backend::{Buf, Device};
 use fthost_model::{BaseModel, LoraLayout, LoraWeights, Model, ParamBindings, SavedAdapter, TensorFiles, TensorSpec};
-use rand_mt::Mt;
 
+use super::linear_init::LinearInit;
 use super::{TuningMethod, ValueHeadSpec, trained_modules};
 use crate::params::{ParamHyperparameters, ParamSpec, Params};
 
@@ -77,28 +77,19 @@ impl TuningMethod for Lora {
         let first = self.first_trained_module();
         let trained = &self.layout.trained_modules;
         trained.upload_first_values(device, &self.base, |index| params.tensor(first + index, params.values))?;
-        let mut random = Mt::new(seed as u32);
+        let mut init = LinearInit::new(seed);
         for index in 0..self.layout.modules.len() {
             let a = params.tensor(2 * index, params.values);
             let b = params.tensor(2 * index + 1, params.values);
-            let bound = 1.0 / (a.cols() as f32).sqrt();
             // PyTorch first fills A and B as ordinary linear layers, which uses up one random number for each value.
-            // They are skipped inside the upload, which a dry run never calls.
-            let mut to_skip = a.elements() + b.elements();
-            device.upload(a, &mut |chunk| {
-                for _ in 0..std::mem::take(&mut to_skip) {
-                    random.next_u32();
-                }
-                for bytes in chunk.as_chunks_mut().0 {
-                    let uniform = (random.next_u32() & 0xff_ffff) as f32 / 16_777_216.0;
-                    *bytes = (uniform * (2.0 * bound) - bound).to_le_bytes();
-                }
-                Ok(())
-            })?;
+            init.skip(a.elements() + b.elements());
+            init.fill(device, a, a.cols())?;
         }
         if self.layout.spec.is_dora {
-            device
-                .scope(|device| self.bind(device, model, params, params.values)?.initialize_dora_magnitudes(device))?;
+            device.scope(|device| {
+                let bindings = self.bind(device, model, params, params.values)?;
+                bindings.initialize_dora_magnitudes(device)
+            })?;
         }
         Ok(())
     }

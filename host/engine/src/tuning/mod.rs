@@ -1,5 +1,6 @@
 //! Tuning methods. Each decides which tensors are trained, and how the model computes with them.
 
+mod linear_init;
 mod lora;
 mod trained_modules;
 mod value_head;

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use fthost_backend::{Buf, Device};
 use fthost_model::{LoraLayout, NamedBuf, TensorFiles, ValueHead, device_error};
 use fthost_types::Result;
-use rand_mt::Mt;
 
+use super::linear_init::LinearInit;
 use crate::params::{ParamHyperparameters, ParamSpec, Params};
 
 /// These are the names in TRL's `AutoModelForCausalLMWithValueHead`.
@@ -56,24 +56,14 @@ impl ValueHeadSpec {
 
     /// Writes the first values of the weight and the bias, which are `tensors`.
     pub(crate) fn initialize(&self, device: &mut Device, tensors: &[NamedBuf]) -> Result<()> {
-        let (mut random, mut to_skip) = match &self.init {
+        let (seed, skipped) = match &self.init {
             ValueHeadInit::Saved(saved) => return saved.upload(device, tensors),
-            ValueHeadInit::Seed { seed, skipped } => (Mt::new(*seed as u32), *skipped),
+            ValueHeadInit::Seed { seed, skipped } => (*seed, *skipped),
         };
-        let bound = 1.0 / (self.hidden_size as f32).sqrt();
+        let mut init = LinearInit::new(seed);
+        init.skip(skipped);
         for tensor in tensors {
-            // The numbers are skipped inside the upload, which a dry run never calls.
-            let uploaded = device.upload(tensor.buf, &mut |chunk| {
-                for _ in 0..std::mem::take(&mut to_skip) {
-                    random.next_u32();
-                }
-                for bytes in chunk.as_chunks_mut().0 {
-                    let uniform = (random.next_u32() & 0xff_ffff) as f32 / 16_777_216.0;
-                    *bytes = (uniform * (2.0 * bound) - bound).to_le_bytes();
-                }
-                Ok(())
-            });
-            uploaded.map_err(device_error)?;
+            init.fill(device, tensor.buf, self.hidden_size).map_err(device_error)?;
         }
         Ok(())
     }

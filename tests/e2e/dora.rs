@@ -5,8 +5,10 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::export::eval_loss;
+use crate::guest::Guest;
 use crate::tensors::{self, Tensors};
 use crate::train::{ADAPTER, assert_as_llamafactory, losses};
+use crate::trainers::{adapter_config, batch};
 use crate::workdir::{Workdir, notices, reference_folder};
 
 const NEW: &str = "adapter_name_or_path=null use_dora=true";
@@ -168,4 +170,31 @@ fn routed_experts_are_refused_with_advice_that_works() {
     work.train(&format!("{NEW} lora_target=all,experts")).fails(2, "invalid", &["use_dora", "leave `experts` out"]);
     let report = work.train(&format!("{NEW} max_steps=1")).ok();
     assert!(notices(&report).contains("`lora_target: all,experts` and `use_dora: false`"), "{report}");
+}
+
+#[test]
+fn a_trainer_scores_under_each_policy_and_loads_only_its_own_kind() {
+    let work = with_pefts_adapter();
+    let rows = batch(&work);
+    let mut guest = Guest::with_trainer(&work, adapter_config(json!({ "adapter_name_or_path": "dora" })));
+    let at_first = guest.call(json!(["log_probs", rows]));
+    guest.call(json!(["cross_entropy", rows]));
+    guest.call(json!(["optim_step", 0.01]));
+    guest.call(json!(["save", "saves/dora"]));
+    let trained = guest.call(json!(["log_probs", rows]));
+    assert!(trained != at_first && guest.call(json!(["log_probs", rows, { "policy": "initial" }])) == at_first);
+    let of_base = guest.call(json!(["log_probs", rows, { "policy": "base" }]));
+
+    let new_adapter = |use_dora: bool| {
+        adapter_config(
+            json!({ "adapter_name_or_path": null, "lora_rank": 4, "use_rslora": true, "use_dora": use_dora }),
+        )
+    };
+    guest.call(json!(["reset", new_adapter(false)]));
+    let refusal = guest.attempt(json!(["load", "saves/dora"]));
+    assert!(refusal["error"].to_string().contains("has use_dora: true"), "{refusal}");
+    guest.call(json!(["reset", new_adapter(true)]));
+    assert!(guest.call(json!(["log_probs", rows])) == of_base);
+    guest.call(json!(["load", "saves/dora"]));
+    assert!(guest.call(json!(["log_probs", rows])) == trained);
 }

@@ -133,7 +133,9 @@ fn log_sum_exp(x: &Tensor) -> Computed {
 /// Returns log softmax(cap(logits) / temperature) at each row's `ids`.
 fn log_probs_of(ids: &Tensor, logits: &Tensor, temperature: f32, cap: Option<f32>) -> Computed {
     let capped = cap.map_or_else(|| Ok(logits.clone()), |cap| soft_cap(logits, cap))?;
-    let tempered = (capped / f64::from(temperature))?;
+    // Subtracting the largest logit first keeps the precision of a log-probability near zero.
+    let shifted = capped.broadcast_sub(&capped.max_keepdim(1)?.detach())?;
+    let tempered = (shifted / f64::from(temperature))?;
     tempered.gather(ids, 1)?.broadcast_sub(&log_sum_exp(&tempered)?)
 }
 

@@ -156,10 +156,12 @@ impl Settings {
     /// Reads the supported keys, and stops at the first problem.
     fn read_supported(fields: &mut Fields, mut notices: Vec<String>) -> Result<Self> {
         fields.choice("finetuning_type", &[("lora", ())])?;
+        preference::refuse_ppo(fields)?;
         notices.extend(overridden::notices(&fields.0));
         let train = TrainSettings::read(fields)?;
         let output = OutputSettings::read(fields, &mut notices)?;
         let data = DataSettings::read(fields, train.seed)?;
+        notices.extend(data.notices());
         let evaluation = EvalSettings::read(fields, &data, train.do_train == Some(true), output.logging, &mut notices)?;
         Ok(Self {
             lora: LoraSettings::read(fields)?,

@@ -6,6 +6,7 @@ mod logged_text;
 mod losses;
 mod predictions;
 mod refusals;
+mod rewards;
 mod snapshots;
 
 use safetensors::SafeTensors;

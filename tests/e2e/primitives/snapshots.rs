@@ -88,3 +88,15 @@ fn a_snapshot_that_cannot_be_written_leaves_the_earlier_one() {
     assert_eq!(guest.call(json!(["info"]))["snapshots"], json!(["old"]));
     assert!(behaviour(&work, &mut guest, "old") == before);
 }
+
+#[test]
+fn a_snapshot_keeps_doras_magnitudes_and_whole_modules() {
+    let work = Workdir::new();
+    let keys = json!({ "adapter_name_or_path": null, "use_dora": true, "additional_target": "embed_tokens,lm_head" });
+    let mut guest = open(&work, "cpu", keys);
+    train(&work, &mut guest);
+    guest.call(json!(["snapshot", "first"]));
+    let first = behaviour(&work, &mut guest, "current");
+    train(&work, &mut guest);
+    assert!(behaviour(&work, &mut guest, "first") == first && behaviour(&work, &mut guest, "current") != first);
+}

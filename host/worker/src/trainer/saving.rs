@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use fthost_engine::TuningMethod;
 use fthost_files::{Folder, OutputDir};
 use fthost_model::LoraSpec;
 use fthost_types::{Error, Reason, Result};
@@ -68,8 +69,9 @@ impl Trainer<'_> {
         Ok(())
     }
 
+    /// A reward model that was merged has a value head, and no adapter.
     fn has_adapter(&self) -> bool {
-        self.engine.params().count() > 0
+        !self.config.lora.param_specs().is_empty()
     }
 
     /// Refuses a `saved` adapter of another kind, rank or scale than the trainer's. Another dropout only gets a notice.

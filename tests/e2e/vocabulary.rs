@@ -334,6 +334,6 @@ fn descriptions_of_tokens_are_refused_by_name() {
     let work = Workdir::new();
     let parts = ["new_special_tokens_config", "add_special_tokens"];
     work.train("new_special_tokens_config=tokens.yaml").fails(2, "invalid", &parts);
-    let report = work.ask("plan train.yaml init_special_tokens=desc_init").ok();
+    let report = work.train("init_special_tokens=desc_init max_steps=1").ok();
     assert!(notices(&report).contains("init_special_tokens ignored"), "{report}");
 }

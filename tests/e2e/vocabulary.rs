@@ -202,11 +202,12 @@ fn a_run_with_new_tokens_resumes_to_the_same_bits_and_splits_over_two_workers() 
 #[test]
 fn new_tokens_that_nothing_trains_are_reported() {
     let work = with_new_tokens_in_data("llama");
-    let notice = r#"nothing trains the rows of the new tokens \"otter\", \"<|done|>\""#;
+    let notice = r#"nothing trains the new tokens \"otter\", \"<|done|>\""#;
     let continued = work.train(&format!("{TOKENS} max_steps=1")).ok();
     let with_other_target = work.train(&format!("{NEW_ADAPTER} {TOKENS} additional_target=norm max_steps=1")).ok();
+    let without_head = work.train(&format!("{NEW_ADAPTER} {TOKENS} additional_target=embed_tokens max_steps=1")).ok();
     let export = work.ask(&format!("export model {TOKENS} export_dir=merged")).ok();
-    for report in [continued, with_other_target, export] {
+    for report in [continued, with_other_target, without_head, export] {
         assert!(notices(&report).contains(notice), "{}", notices(&report));
     }
 }

@@ -111,19 +111,20 @@ impl Growth {
         let stored = files.tensor(name, &table.stored_shape)?;
         let new_rows = self.steps.last().map_or(0, |step| step.vocab_size - stored_rows);
         let dtype = if self.is_in_f32 { DType::F32 } else { stored.dtype };
-        let mut grown = files.tensor(name, &table.stored_shape)?.extended(new_rows * cols, move |mut first, mut into| {
-            while !into.is_empty() {
-                let mut row = self.new_row(table, &stored, stored_rows + first / cols)?;
-// Every reader must get the same values, whichever type it reads them as.
-round_to(dtype, &mut row);
-                let col = first % cols;
-                let (now, later) = into.split_at_mut(into.len().min(cols - col));
-                now.copy_from_slice(&row[col..col + now.len()]);
-                first += now.len();
-                into = later;
-            }
-            Ok(())
-        });
+        let mut grown =
+            files.tensor(name, &table.stored_shape)?.extended(new_rows * cols, move |mut first, mut into| {
+                while !into.is_empty() {
+                    let mut row = self.new_row(table, &stored, stored_rows + first / cols)?;
+                    // Every reader must get the same values, whichever type it reads them as.
+                    round_to(dtype, &mut row);
+                    let col = first % cols;
+                    let (now, later) = into.split_at_mut(into.len().min(cols - col));
+                    now.copy_from_slice(&row[col..col + now.len()]);
+                    first += now.len();
+                    into = later;
+                }
+                Ok(())
+            });
         grown.dtype = dtype;
         Ok(grown)
     }

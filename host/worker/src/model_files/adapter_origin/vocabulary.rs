@@ -243,10 +243,11 @@ impl JobVocabulary {
     fn describe_untrained(&self, is_trained: impl Fn(u32) -> bool, remedy: &str) -> Option<String> {
         let name = |id: &u32| match self.new_tokens.iter().find(|token| token.id == *id) {
             Some(token) => format!("{:?}", token.text),
-            None => format!("token {id}"),
+            None => id.to_string(),
         };
         let names: Vec<_> = self.unseen_ids.iter().filter(|id| !is_trained(**id)).map(name).collect();
-        (!names.is_empty()).then(|| format!("nothing trains the rows of the new tokens {}; {remedy}", list(&names)))
+        let found = format!("nothing trains the new tokens {} in both the embedding and the head", list(&names));
+        (!names.is_empty()).then(|| format!("{found}; {remedy}"))
     }
 
     /// Describes the added tokens, if there are any. Checkpoints store this text, and compare it.

@@ -29,7 +29,8 @@ pub struct EvalSettings {
     pub generates_in_evaluations: bool,
     /// Whether the run generates at all, in its evaluations or for `do_predict`.
     pub generates: bool,
-    /// Whether the replies in `generated_predictions.jsonl` leave out special tokens (`skip_special_tokens`, default true).
+    /// Whether the replies in `generated_predictions.jsonl` leave out special tokens (`skip_special_tokens`, default
+    /// true).
     pub skip_special_tokens: bool,
     /// Whether evaluations measure how often a label is the most likely token (`compute_accuracy`).
     pub computes_accuracy: bool,
@@ -59,7 +60,8 @@ impl BestMetric {
         let direction = fields.switch("greater_is_better")?;
         if direction.is_none() && name.ends_with("perplexity") {
             notices.push(format!(
-                "the highest {name} counts as the best, as in transformers; for the lowest, set `greater_is_better: false`"
+                "the highest {name} counts as the best, as in transformers; for the lowest, set \
+                 `greater_is_better: false`"
             ));
         }
         Ok(Self { greater_is_better: direction.unwrap_or(!name.ends_with("loss")), name })
@@ -97,14 +99,11 @@ impl EvalSettings {
         let no_evaluation = (!at_end).then_some("the run does not evaluate");
         let nothing_to_measure = no_evaluation.filter(|_| !predicts);
         let with_generate = flag_unless("predict_with_generate", nothing_to_measure)?;
-        let has_no_token_accuracy = match data.stage {
-            Stage::Sft | Stage::Pt => None,
-            Stage::Dpo | Stage::Kto | Stage::Rm => Some("it is for the stages sft and pt"),
-        };
+        let has_no_token_accuracy = (!data.stage.has_token_accuracy()).then_some("it is for the stages sft and pt");
         let computes_accuracy = flag_unless("compute_accuracy", has_no_token_accuracy.or(no_evaluation))?;
         let has_no_datasets = data.eval_datasets.is_empty().then_some("it needs eval_dataset");
         let on_each_dataset = flag_unless("eval_on_each_dataset", has_no_datasets.or(nothing_to_measure))?;
-        if with_generate && !can_generate(data.stage) {
+        if with_generate && !data.stage.can_generate() {
             return Err(refuse_generation("predict_with_generate", data.stage));
         }
 
@@ -121,7 +120,7 @@ impl EvalSettings {
             delay: fields.non_negative("eval_delay")?.unwrap_or(0.0),
             predicts,
             generates_in_evaluations: with_generate && at_end,
-            generates: with_generate || (predicts && can_generate(data.stage)),
+            generates: with_generate || (predicts && data.stage.can_generate()),
             skip_special_tokens,
             computes_accuracy,
             on_each_dataset,
@@ -142,9 +141,16 @@ impl EvalSettings {
     }
 }
 
-/// Whether the stage trains a language model on rows that each have a prompt and a good reply.
-fn can_generate(stage: Stage) -> bool {
-    matches!(stage, Stage::Sft | Stage::Dpo)
+impl Stage {
+    /// Whether the stage trains a language model on rows that each have a prompt and a good reply.
+    pub fn can_generate(self) -> bool {
+        matches!(self, Self::Sft | Self::Dpo)
+    }
+
+    /// Whether the stage trains the model to predict each label of its rows.
+    pub fn has_token_accuracy(self) -> bool {
+        matches!(self, Self::Sft | Self::Pt)
+    }
 }
 
 fn refuse_generation(key: &str, stage: Stage) -> Error {
@@ -158,7 +164,7 @@ fn refuse_generation(key: &str, stage: Stage) -> Error {
 /// A reward model predicts rewards, and the other stages predict by generation.
 fn read_do_predict(fields: &mut Fields, stage: Stage) -> Result<bool> {
     let predicts = fields.flag("do_predict")?;
-    if predicts && stage != Stage::Rm && !can_generate(stage) {
+    if predicts && stage != Stage::Rm && !stage.can_generate() {
         return Err(refuse_generation("do_predict", stage));
     }
     Ok(predicts)

@@ -36,6 +36,8 @@ struct State {
     latest_progress: HashMap<u64, Progress>,
     /// The stage's own metrics in the latest training entry.
     latest_metrics: HashMap<u64, BTreeMap<String, f64>>,
+    /// The runs whose `ref_model` has scored rows, which a checkpoint would keep.
+    runs_with_scores: HashSet<u64>,
     last_line_at: HashMap<u64, Instant>,
     shown_notices: HashSet<String>,
     /// The last checkpoint of each run that is under way, or that ended after an interrupt.
@@ -67,7 +69,7 @@ impl Display {
         let mut state = self.state();
         state.interrupted = true;
         let would_lose_steps = state.latest_progress.values().any(|progress| progress.loss.is_some());
-        if !would_lose_steps {
+        if !would_lose_steps && state.runs_with_scores.is_empty() {
             return false;
         }
         let line = match interrupt {
@@ -186,6 +188,7 @@ impl Observer for Display {
             }
             Event::Checkpoint(path) => _ = state.checkpoints.insert(run, path.clone()),
             Event::Scored { done, total } => {
+                state.runs_with_scores.insert(run);
                 self.print_throttled(state, run, &format!("ref_model has scored {done}/{total} rows"));
                 self.update_bar(state, run, STEPS_TEMPLATE, *done, *total, "rows scored by ref_model".to_owned());
             }
@@ -226,6 +229,7 @@ impl Observer for Display {
         let mut state = self.state();
         state.latest_progress.remove(&run);
         state.latest_metrics.remove(&run);
+        state.runs_with_scores.remove(&run);
         state.last_line_at.remove(&run);
         if !state.interrupted {
             state.checkpoints.remove(&run);

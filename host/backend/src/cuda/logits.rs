@@ -2,7 +2,7 @@
 
 use super::gpu::{arguments, checked_cast};
 use super::{Cuda, THREADS, WARP};
-use crate::{Result, SoftCrossEntropy, TopLogProbs};
+use crate::{MAX_IDS_PER_TOKEN, Result, SoftCrossEntropy, TopLogProbs};
 
 impl Cuda {
     pub(super) fn launch_soft_cross_entropy(&mut self, op: &SoftCrossEntropy) -> Result {
@@ -13,7 +13,8 @@ impl Cuda {
         self.launch_per_row_sharing(
             "soft_cross_entropy",
             op.logits.shape(),
-            op.targets.cols * size_of::<f32>(),
+            // A kernel's first launch fixes the most shared memory that it may have.
+            MAX_IDS_PER_TOKEN * size_of::<f32>(),
             arguments![logits, targets, weights, log_probs, count, 1.0 / op.temperature, cap_or_zero],
         )
     }

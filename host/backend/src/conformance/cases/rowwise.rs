@@ -128,7 +128,7 @@ fn cross_entropy(case: &mut Case, soft_cap: Option<f32>) -> Result<Vec<Buf>> {
 /// The smallest vocabulary has fewer ids than a row has targets, so its targets repeat.
 fn soft_cross_entropy(case: &mut Case, soft_cap: Option<f32>) -> Result<Vec<Buf>> {
     let mut outputs = Vec::new();
-    for (rows, vocab, count) in [(2, 3, MAX_IDS_PER_TOKEN), (7, 323, 5), (2, 5001, 33), (1, 40, 1)] {
+    for (rows, vocab, count) in [(1, 40, 1), (7, 323, 5), (2, 5001, 33), (2, 3, MAX_IDS_PER_TOKEN)] {
         let spread = case.pick(&[2.0, 20.0]);
         let logits = case.floats([rows, vocab], case.dtype, spread);
         let targets = case.ids(rows * count, vocab).with_cols(count);

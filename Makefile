@@ -4,7 +4,7 @@ PROFILE := ci
 TEST := cargo test --profile $(PROFILE) --locked
 
 .PHONY: build demo test test-quick test-cases test-installs test-sdks test-slurm test-kernels lint
-.PHONY: bench bench-families bench-growth bench-devices bench-trainer bench-server bench-launches
+.PHONY: bench bench-families bench-preference bench-growth bench-devices bench-trainer bench-server bench-launches
 
 build:
 	cargo build --release --locked
@@ -68,6 +68,10 @@ BENCH = --fthost "$(FTHOST)" --guest "$$(scripts/build-guest test-guest)" \
 bench: build
 	cargo bench --locked --bench products --no-run
 	python3 tests/bench/bench.py $(BENCH)
+
+# Shows that DPO raises held-out preference accuracy, and times it beside LLaMA-Factory.
+bench-preference: build
+	python3 tests/bench/preference.py $(BENCH)
 
 # Runs Qwen3.5, Gemma 3 and Qwen3 MoE at their real widths, beside transformers with PEFT.
 bench-families: build

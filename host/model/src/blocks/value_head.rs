@@ -5,7 +5,6 @@ use fthost_backend::{Buf, DType, Device, Dropout, Result, chunk_ranges};
 use super::norm::BoundNorm;
 use crate::batch::Inputs;
 use crate::params::Weight;
-use crate::spec::ModelSpec;
 
 /// The file that holds a value head, beside an adapter or a model's weights. The name is LLaMA-Factory's.
 pub const VALUE_HEAD_WEIGHTS: &str = "value_head.safetensors";
@@ -25,11 +24,6 @@ pub struct ValueHead {
 }
 
 impl ValueHead {
-    /// The number of weights in the value head of this model.
-    pub fn width(model: &ModelSpec) -> usize {
-        model.embedding.hidden_size
-    }
-
     /// Writes the rewards to `inputs.log_probs`. Training passes `dx`, which gets the loss's gradient for `x`.
     pub(crate) fn rewards(
         &self,

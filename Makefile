@@ -71,7 +71,7 @@ bench: build
 
 # Shows that DPO raises held-out preference accuracy, and times it beside LLaMA-Factory.
 bench-preference: build
-	python3 tests/bench/preference.py $(BENCH)
+	python3 tests/bench/preference.py --fthost "$(FTHOST)"
 
 # Runs Qwen3.5, Gemma 3 and Qwen3 MoE at their real widths, beside transformers with PEFT.
 bench-families: build

@@ -79,7 +79,8 @@ impl<'a> TrainState<'a> {
         device.add_dot(self.negated_loss(), inputs.weights, inputs.log_probs)
     }
 
-    /// Applies the accumulated gradient and clears it. On one rank, only this makes a training step wait for the device.
+    /// Applies the accumulated gradient and clears it. On one rank, only this makes a training step wait for the
+    /// device.
     pub fn optimizer_step(&mut self, device: &mut Device, config: AdamWConfig) -> fthost_backend::Result<StepResult> {
         self.optimizer.queue_optimizer_step(device, &self.params, self.totals.slice(1..2), config)?;
         let totals = device.read(self.totals)?;

@@ -98,8 +98,8 @@ impl Model {
         Ok(log_probs)
     }
 
-    /// Dry-runs this module's passes on `inputs`, with the most ids for each token. If it `trains`, it runs only the one
-    /// that does. One chunk of logits takes as much memory as any other, so it scores only the first.
+    /// Dry-runs this module's passes on `inputs`, with the most ids for each token. If it `trains`, it runs only the
+    /// one that does. One chunk of logits takes as much memory as any other, so it scores only the first.
     pub fn dry_run_predictions(
         &self,
         device: &mut Device,

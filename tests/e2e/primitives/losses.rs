@@ -1,4 +1,4 @@
-//! DPO and the clipped policy gradient in one pass, held to two passes with derivatives that the test takes numerically.
+//! DPO and the clipped policy gradient in one pass, held to two passes with numerical derivatives.
 
 use serde_json::{Value, json};
 
@@ -19,7 +19,8 @@ fn reference_pairs(work: &Workdir) -> Vec<Value> {
 /// Returns `example` with the weight of each token multiplied by `factor(token)`.
 fn reweighted(example: &Value, factor: impl Fn(usize) -> f64) -> Value {
     let weights = numbers(&example["weights"]).into_iter().enumerate();
-    json!({ "tokens": example["tokens"], "weights": weights.map(|(token, weight)| weight * factor(token)).collect::<Value>() })
+    let weights: Value = weights.map(|(token, weight)| weight * factor(token)).collect();
+    json!({ "tokens": example["tokens"], "weights": weights })
 }
 
 fn unevenly_weighted(example: &Value) -> Value {
@@ -44,7 +45,7 @@ fn the_hosts_dpo_gives_the_reference_loss_and_gradient() {
     });
 }
 
-/// Returns the loss of one pair, given each reply's sum of log-probabilities, the reference's, and the sum of its weights.
+/// Returns the loss of one pair, given each reply's sum of log-probabilities, the reference's, and its total weight.
 fn pair_loss(options: &Value, sums: [f64; 2], reference: &[f64], lengths: &[f64]) -> f64 {
     let option = |key: &str| options[key].as_f64().unwrap_or(0.0);
     let log_sigmoid = |x: f64| -(-x).exp().ln_1p();

@@ -1,4 +1,4 @@
-//! The calls for research, from a real guest: top-k, soft targets, the host's losses, snapshots, rewards and logged text.
+//! The calls for research, from a real guest: top-k, soft targets, the host's losses, snapshots, rewards and text.
 //!
 //! Each is held to `log-probs` and `forward-backward`, which the tests in `trainers.rs` hold to transformers.
 

@@ -10,7 +10,10 @@ use crate::workdir::{Workdir, merged};
 
 /// Trains a reward model into `saves/rm`, and returns its loss on its own pairs.
 fn train_reward_model(work: &Workdir) -> Value {
-    let pair = |last: usize| json!({ "prompt": format!("Count to {last}."), "chosen": "1 2 3 4 5"[..2 * last - 1], "rejected": "No" });
+    let pair = |last: usize| {
+        let chosen = &"1 2 3 4 5"[..2 * last - 1];
+        json!({ "prompt": format!("Count to {last}."), "chosen": chosen, "rejected": "No" })
+    };
     work.write("data/pairs.json", (2..=5).map(pair).collect::<Value>().to_string());
     let columns = json!({ "prompt": "prompt", "chosen": "chosen", "rejected": "rejected" });
     let pairs = json!({ "file_name": "pairs.json", "ranking": true, "columns": columns });

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use fthost_guest::{
-    Adamw, Chat, Config, Example, LossReport, Options, Policy, Result, Rollout, Row, SoftExample, Split, Trainer,
-    losses,
+    Adamw, Chat, Config, Example, LossReport, Options, Policy, Result, Rollout, Row, SoftExample, Split, TokenScores,
+    Trainer, losses,
 };
 use serde_json::{Value, json};
 
@@ -44,6 +44,10 @@ fn soft_example(given: &Value) -> SoftExample {
 
 fn rollout(given: &Value) -> Rollout {
     Rollout { example: example(given), old_log_probs: floats(&given["old"]), advantages: floats(&given["advantages"]) }
+}
+
+fn token_scores_to_json(scores: TokenScores) -> Value {
+    json!({ "log_probs": scores.log_probs, "top": scores.top_tokens, "top_log_probs": scores.top_log_probs })
 }
 
 fn report_to_json(report: LossReport) -> Value {
@@ -87,11 +91,14 @@ pub fn call(trainer: &Trainer, method: &str, arguments: &[Value]) -> Result<Valu
         "sample" => (trainer.sample(&list(at(0), ids), &options(at(1)))?.into_iter())
             .map(|found| json!({ "tokens": found.tokens, "text": found.text, "log_probs": found.log_probs, "finish": found.finish_reason }))
             .collect(),
-        "score_tokens" => (trainer.score_tokens(&list(at(0), ids), &options(at(1)))?.into_iter())
-            .map(|found| json!({ "log_probs": found.log_probs, "top": found.top_tokens, "top_log_probs": found.top_log_probs }))
-            .collect(),
+        "score_tokens" => {
+            let scores = trainer.score_tokens(&list(at(0), ids), &options(at(1)))?;
+            scores.into_iter().map(token_scores_to_json).collect()
+        }
         "score_targets" => json!(trainer.score_targets(&list(at(0), soft_example), &options(at(1)))?),
-        "forward_backward_targets" => json!(trainer.forward_backward_targets(&list(at(0), soft_example), &options(at(1)))?),
+        "forward_backward_targets" => {
+            json!(trainer.forward_backward_targets(&list(at(0), soft_example), &options(at(1)))?)
+        }
         "rewards" => json!(trainer.rewards(&list(at(0), ids), &options(at(1)))?),
         "host_dpo" if at(2).is_null() => report_to_json(trainer.dpo(&pairs(at(0)), &options(at(1)))?),
         "host_dpo" => {

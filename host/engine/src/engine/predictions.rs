@@ -103,8 +103,8 @@ impl Engine<'_> {
         self.run_targets(rows, targets, TargetsPass { policy, temperature, first_row: None })
     }
 
-    /// Works like [`Self::target_log_probs`], and adds the gradient of `-Σ weight · log p(target)` to the accumulated one.
-    /// The loss that the next optimizer step reports does not include it.
+    /// Works like [`Self::target_log_probs`], and adds the gradient of `-Σ weight · log p(target)` to the accumulated
+    /// one. The loss that the next optimizer step reports does not include it.
     pub fn forward_backward_targets(
         &mut self,
         rows: &dyn Rows,

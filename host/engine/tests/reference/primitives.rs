@@ -1,4 +1,5 @@
-//! The calls for research in every family: the likeliest ids, soft targets and snapshots, each in exactly its plan's arena.
+//! The calls for research in every family: the likeliest ids, soft targets and snapshots. Each runs in exactly its
+//! plan's arena.
 
 use fthost_backend::{DType, MAX_IDS_PER_TOKEN};
 use fthost_engine::{Engine, Row, RowPredictions, TrainPass};

@@ -111,7 +111,7 @@ impl JobVocabulary {
         self.growth.last().map_or(spec.vocab_size(), |step| step.vocab_size)
     }
 
-    /// Takes over an adapter's tokens and growth. Returns the size of vocabulary that its tensors need, if they need one.
+    /// Takes over an adapter's tokens and growth. Returns the size of vocabulary that its tensors need, if any.
     fn inherit(&mut self, adapter: &JobAdapter, spec: &ModelSpec, is_continued: bool) -> Result<Option<usize>> {
         if let Some(trained) = &adapter.trained_with {
             for token in &trained.new_tokens {

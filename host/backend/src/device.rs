@@ -86,7 +86,8 @@ impl<B: Backend + ?Sized> Device<B> {
     }
 
     /// Lends the arena, which must still be empty, to `work`, and divides it into regions as `layout` says meanwhile.
-    /// All that `work` allocates is freed afterwards, frozen weights too. So one model can run before another is loaded.
+    /// All that `work` allocates is freed afterwards, frozen weights too. So one model can run before another is
+    /// loaded.
     pub fn lend_arena<T>(&mut self, layout: Layout, work: impl FnOnce(&mut Self) -> T) -> Result<T> {
         let Arena { capacity, used, .. } = self.arena;
         if used != Layout::default() || layout.total() > capacity.total() || layout.offload > capacity.offload {

@@ -88,7 +88,8 @@ impl<'a> PlanInputs<'a> {
         }
     }
 
-    /// As in LLaMA-Factory, DPO and KTO train without dropout, whose noise would pass for a difference from the reference.
+    /// As in LLaMA-Factory, DPO and KTO train without dropout, whose noise would pass for a difference from the
+    /// reference.
     fn zeroes_dropout(&self) -> bool {
         matches!(self.settings.data.stage, Stage::Dpo | Stage::Kto) && !self.settings.is_trainer
     }

@@ -60,7 +60,8 @@ pub(super) fn refuse_ppo(fields: &Fields) -> Result<()> {
     ))
 }
 
-/// Removes `keys` unread, whatever their values are, and adds a notice that names those which are not at their defaults.
+/// Removes `keys` unread, whatever their values are, and adds a notice that names those which are not at their
+/// defaults.
 fn ignore(fields: &mut Fields, keys: &[(&str, Option<&str>)], why: &str, notices: &mut Vec<String>) {
     let mut ignored = Vec::new();
     for (key, default) in keys {
@@ -151,8 +152,8 @@ impl RefModelSettings {
 }
 
 impl Settings {
-    /// Returns the settings of a job that evaluates `ref_model`, if the config names one. That model shares the policy's
-    /// precision, offloading, RoPE scaling and new tokens.
+    /// Returns the settings of a job that evaluates `ref_model`, if the config names one. That model shares the
+    /// policy's precision, offloading, RoPE scaling and new tokens.
     pub fn of_ref_model(&self) -> Result<Option<Self>> {
         let Some(RefModelSettings { name_or_path, mut adapters, bits }) = self.preference.ref_model.clone() else {
             return Ok(None);

@@ -47,8 +47,8 @@ impl ModelFiles {
             None if settings.trains() => ValueHeadInit::after_adapter(settings.train.seed, layout),
             None => {
                 let message = format!(
-                    "stage rm: neither the last adapter nor the model has a {VALUE_HEAD_WEIGHTS}, so there is no reward \
-                     model to score with; name the output of a run with `stage: rm` as adapter_name_or_path"
+                    "stage rm: neither the last adapter nor the model has a {VALUE_HEAD_WEIGHTS}, so there is no \
+                     reward model to score with; name the output of a run with `stage: rm` as adapter_name_or_path"
                 );
                 return Err(Error::invalid(Reason::NotFound, message));
             }

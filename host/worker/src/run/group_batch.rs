@@ -8,8 +8,8 @@ use fthost_types::Result;
 use super::context::RunContext;
 use super::data_loader::TokenBatch;
 
-/// A pass over the evaluation rows takes about this many micro-batches on each rank at a time. It can be stopped between
-/// two such batches.
+/// A pass over the evaluation rows takes about this many micro-batches on each rank at a time. It can be stopped
+/// between two such batches.
 const MICRO_BATCHES_PER_BATCH: usize = 4;
 /// Such a batch has no more rows than this, however short they are.
 const MAX_BATCH_ROWS: usize = 1024;
@@ -47,7 +47,8 @@ impl<'a> GroupBatch<'a> {
     }
 }
 
-/// Calls `visit` with each batch of these evaluation `rows`. Every rank returns false if any was asked to stop meanwhile.
+/// Calls `visit` with each batch of these evaluation `rows`. Every rank returns false if any was asked to stop
+/// meanwhile.
 pub fn visit_batches<'a>(
     run: RunContext,
     file: &'a TokenFile,

@@ -93,8 +93,8 @@ impl<'a> RefModelScoring<'a> {
         scored.map_err(device_error)?
     }
 
-    /// If the run is asked to stop, this leaves the rest unscored. The run then pauses as soon as it can, which for a new
-    /// run is after its first step, and its checkpoint keeps the scores so far.
+    /// If the run is asked to stop, this leaves the rest unscored. The run then pauses as soon as it can, which for a
+    /// new run is after its first step, and its checkpoint keeps the scores so far.
     fn score_rows(&mut self, engine: &mut Engine, scores: &mut ReferenceScores) -> Result<()> {
         let mut loader = DataLoader::new(self.run.settings, self.data.train.rows());
         if self.is_new_run
@@ -134,8 +134,8 @@ impl<'a> RefModelScoring<'a> {
     }
 }
 
-/// Returns the position after `steps` more steps, or after the first whole epoch if that comes sooner. Later steps bring
-/// no new row. An epoch has `rows`, and its last step may be short.
+/// Returns the position after `steps` more steps, or after the first whole epoch if that comes sooner. Later steps
+/// bring no new row. An epoch has `rows`, and its last step may be short.
 fn position_after(position: u64, steps: u64, rows: u64, rows_per_step: u64) -> u64 {
     let start_of_whole_epoch = position.next_multiple_of(rows);
     let steps_before_it = (start_of_whole_epoch - position).div_ceil(rows_per_step);

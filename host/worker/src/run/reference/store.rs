@@ -1,9 +1,10 @@
-//! Keeps the reference model's log-probability of each sequence on disk, and carries them from a run to its checkpoints.
+//! Keeps the reference model's log-probability of each sequence on disk, and in checkpoints.
 //!
 //! A sequence is known by a hash of its tokens and labels. So one that occurs twice is scored once, and the scores of a
 //! checkpoint stay right when the run resumes on other data.
 //!
-//! In a checkpoint, [`SCORES_FILE`] is a [`Header`] followed by a [`Record`] for each sequence, in the order of scoring.
+//! In a checkpoint, [`SCORES_FILE`] is a [`Header`] followed by a [`Record`] for each sequence, in the order of
+//! scoring.
 
 use std::fs::File;
 use std::hash::Hasher;
@@ -60,8 +61,8 @@ pub struct ScoreStore {
 }
 
 impl ScoreStore {
-    /// Makes a store with room for `sequences`, besides those of a checkpoint's `saved` file. It leaves out saved scores
-    /// of another `precision`, since their rounding would show up as rewards.
+    /// Makes a store with room for `sequences`, besides those of a checkpoint's `saved` file. It leaves out saved
+    /// scores of another `precision`, since their rounding would show up as rewards.
     pub fn new(sequences: u64, precision: Precision, saved: Option<&InputFile>) -> Result<Self> {
         let precision_bits = if precision == Precision::Bf16 { 16 } else { 32 };
         let saved_records = saved.map_or(0, |file| file.len / RECORD_BYTES);

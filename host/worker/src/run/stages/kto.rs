@@ -1,7 +1,7 @@
 //! Stage `kto`, whose rows are single replies that are marked as desirable or not.
 //!
-//! Each row also has a mismatched sequence: its prompt with another row's reply. The KL divergence is estimated on those
-//! of a whole step or a whole evaluation, so that no loss depends on micro-batches or on the number of devices.
+//! Each row also has a mismatched sequence: its prompt with another row's reply. The KL divergence is estimated on
+//! those of a whole step or a whole evaluation, so that no loss depends on micro-batches or on the number of devices.
 
 use std::ops::Range;
 

@@ -214,6 +214,24 @@ fn other_data_or_another_model_is_refused_with_the_difference() {
 }
 
 #[test]
+fn another_merged_adapter_is_refused_even_under_double_quantization() {
+    let flip_a_bit = |work: &Workdir| {
+        let mut weights = work.read("adapter/adapter_model.safetensors");
+        let first_byte_of_last_value = weights.len() - 4;
+        weights[first_byte_of_last_value] ^= 1;
+        work.write("adapter/adapter_model.safetensors", weights);
+    };
+    let rescale = |work: &Workdir| work.edit_json("adapter/adapter_config.json", json!({ "lora_alpha": 3 }));
+    for change in [&flip_a_bit as &dyn Fn(&Workdir), &rescale] {
+        let work = Workdir::new();
+        let keys = "create_new_adapter=true quantization_bit=4";
+        work.train(&format!("{keys} stop_at_step=2")).ok();
+        change(&work);
+        work.train(keys).fails(2, "invalid", &["the hash of the merged adapters was"]);
+    }
+}
+
+#[test]
 fn an_overwritten_runs_checkpoints_are_never_taken_for_the_new_ones() {
     let work = Workdir::new();
     work.train("max_steps=9 save_steps=4").ok();

@@ -1,6 +1,10 @@
 //! Finds what the merged adapters add to each of a model's tensors.
 
-use fthost_types::{Bytes, Result};
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use fthost_types::{Bytes, Error, Result};
+use serde_json::json;
 
 use super::BaseModel;
 use crate::expert_weights::ExpertLayout;
@@ -31,6 +35,22 @@ impl BaseModel {
             deltas.extend(adapter.experts_delta(name, shape, self.expert_layout())?);
         }
         Ok(deltas)
+    }
+
+    /// Writes the tensors and the scales of the merged adapters to `out`, for a hash. [`Model::weights_hash`] covers
+    /// no scale, and no matrix that is merged into a weight under double quantization.
+    ///
+    /// [`Model::weights_hash`]: crate::Model::weights_hash
+    pub fn write_merged_adapters(&self, out: &mut dyn Write) -> Result<()> {
+        for SavedAdapter { spec, tensors, .. } in &self.merged {
+            let failed = |cause| Error::io(&tensors.name, &cause);
+            let scales = json!([spec.rank, spec.alpha, spec.rank_pattern, spec.alpha_pattern, spec.rank_stabilized]);
+            write!(out, "{scales}").map_err(failed)?;
+            for name in tensors.names().collect::<BTreeSet<_>>() {
+                tensors.raw_tensor(name)?.copy_to(out).map_err(failed)?;
+            }
+        }
+        Ok(())
     }
 
     /// The layout that decides the order of a fused tensor's axes where its shape does not.

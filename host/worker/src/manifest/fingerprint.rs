@@ -7,14 +7,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::hash::Hasher;
 
 use fthost_config::{Precision, QuantizationBits, Settings, Stage};
 use fthost_data::{Datasets, Totals};
 use fthost_engine::ValueHeadSpec;
-use fthost_model::{LoraLayout, Model, ModelSpec};
+use fthost_model::{BaseModel, LoraLayout, Model, ModelSpec};
+use fthost_types::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use twox_hash::XxHash3_64;
 
+use super::HashWriter;
 use crate::model_files::AdapterOrigin;
 
 const ROWS_PER_STEP: &str = "the count of rows in a step";
@@ -221,6 +225,16 @@ impl RunFingerprint {
             "lora_target": lora.target_names.iter().map(String::as_str).collect::<Vec<_>>().join(","),
         })));
         self.adjustable.insert("lora_dropout".to_owned(), spec.dropout.into());
+    }
+
+    /// Adds the hash of the adapters that are merged into the weights, if there are any.
+    pub fn add_merged_adapters(&mut self, base: &BaseModel) -> Result<()> {
+        if !base.merged.is_empty() {
+            let mut hash = HashWriter(XxHash3_64::new());
+            base.write_merged_adapters(&mut hash)?;
+            self.fixed.insert("the hash of the merged adapters".to_owned(), format!("{:016x}", hash.0.finish()).into());
+        }
+        Ok(())
     }
 
     pub fn add_value_head(&mut self, head: &ValueHeadSpec) {

@@ -4,6 +4,7 @@
 //! in the JSON.
 
 mod fingerprint;
+mod hash_writer;
 mod progress;
 mod trained_with;
 
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::fingerprint::RunFingerprint;
+pub use self::hash_writer::HashWriter;
 pub use self::progress::RunProgress;
 pub use self::trained_with::{TRAINED_WITH, TrainedWith};
 

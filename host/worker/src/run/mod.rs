@@ -58,6 +58,7 @@ pub fn execute(
     let spec = &model_files.base.spec;
     let mut fingerprint = RunFingerprint::new(settings, spec, &data, schedule.total_steps, schedule.warmup_steps());
     fingerprint.add_vocabulary(&model_files.origin);
+    fingerprint.add_merged_adapters(&model_files.base)?;
     // Loading a large model takes a while, so the checkpoint is checked before it, and again with the weights' hash.
     start.check_resumable(&fingerprint, settings, schedule.total_steps)?;
     worker.group.check_same_input("rows", data.train.totals.hash ^ data.eval.totals.hash.rotate_left(1))?;

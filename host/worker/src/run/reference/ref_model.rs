@@ -4,7 +4,6 @@
 //! stopped and resumed gets the same bits as one that is not.
 
 use std::hash::Hasher;
-use std::io::{self, Write};
 
 use fthost_backend::Device;
 use fthost_data::Datasets;
@@ -15,7 +14,7 @@ use fthost_types::{Error, Policy, Reason, Result};
 use twox_hash::XxHash3_64;
 
 use super::ReferenceScores;
-use crate::manifest::RunProgress;
+use crate::manifest::{HashWriter, RunProgress};
 use crate::model_files::RefModelFiles;
 use crate::run::context::RunContext;
 use crate::run::data_loader::DataLoader;
@@ -85,6 +84,7 @@ impl<'a> RefModelScoring<'a> {
             for module in &lora.layout.modules {
                 hash.0.write(&module.scale.to_le_bytes());
             }
+            files.base.write_merged_adapters(&mut hash)?;
             engine.save_params(&mut hash).map_err(|cause| Error::io("ref_model_adapters", &cause))?;
             worker.group.check_same_input("weights of ref_model", hash.0.finish())?;
             check_hash(hash.0.finish())?;
@@ -142,20 +142,6 @@ fn position_after(position: u64, steps: u64, rows: u64, rows_per_step: u64) -> u
     match steps.checked_sub(steps_before_it) {
         Some(later_steps) => start_of_whole_epoch + later_steps.saturating_mul(rows_per_step).min(rows),
         None => position + steps * rows_per_step,
-    }
-}
-
-/// Hashes what is written to it.
-struct HashWriter(XxHash3_64);
-
-impl Write for HashWriter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 

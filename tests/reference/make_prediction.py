@@ -107,15 +107,18 @@ FILES = {
 }
 GREEDY = dict(predict_with_generate=True, do_sample=False, max_new_tokens=12)
 PREDICT_ONLY = GREEDY | dict(do_train=False, do_predict=True, eval_dataset="tiny,chats", cutoff_len=256)
-LEARNS = dict(max_steps=24, warmup_steps=0, learning_rate=0.02, lr_scheduler_type="constant")
-EVALUATES = dict(eval_dataset="tiny,chats", eval_strategy="steps", eval_steps=12, cutoff_len=256)
+# In a longer run at this rate, differences in rounding would grow past the tolerance for losses.
+LEARNS = dict(max_steps=12, warmup_steps=0, learning_rate=0.02, lr_scheduler_type="constant")
+EVALUATES = dict(eval_dataset="tiny,chats", eval_strategy="steps", eval_steps=6, cutoff_len=256)
+# During training LLaMA-Factory ignores max_new_tokens, so in these runs every reply must end by itself.
+GENERATES = GREEDY | LEARNS | EVALUATES | dict(max_new_tokens=200)
 RUNS = {
     "predict": PREDICT_ONLY,
     "truncated": PREDICT_ONLY | dict(cutoff_len=32),
     "default template": PREDICT_ONLY | dict(template="default"),
     "held out": GREEDY | dict(do_train=False, do_predict=True, val_size=3),
-    "after training": GREEDY | LEARNS | EVALUATES | dict(do_predict=True),
-    "generation for each dataset": GREEDY | LEARNS | EVALUATES | dict(eval_on_each_dataset=True),
+    "after training": GENERATES | dict(do_predict=True),
+    "generation for each dataset": GENERATES | dict(eval_on_each_dataset=True),
     "accuracy": LEARNS | EVALUATES | dict(compute_accuracy=True),
     "accuracy for each dataset": LEARNS | EVALUATES | dict(compute_accuracy=True, eval_on_each_dataset=True),
 }

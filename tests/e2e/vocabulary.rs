@@ -101,7 +101,11 @@ fn new_rows_are_the_mean_of_the_old_ones_plus_noise_from_the_seed() {
         noises.push(noise);
     }
     assert!(noises[0].iter().zip(&noises[1]).any(|(a, b)| (a - b).abs() > 0.1));
-    // Saved adapters record only the seed, so every release must draw these very values.
+
+    // Where the config says bf16, the rows are rounded to that. Saved adapters record only the seed, so every release
+    // must draw these very values.
+    work.edit_json("model/config.json", json!({ "torch_dtype": "bfloat16" }));
+    let grown = exported(&work, &format!("model {TOKENS}"));
     assert_eq!(rows_of(&grown[EMBEDDING])[320][..3], [0.087_402_344, -0.164_062_5, 0.016_235_352]);
 }
 
@@ -112,8 +116,7 @@ fn gemmas_per_layer_table_grows_by_its_mean() {
     assert_eq!(work.json("merged/config.json")["vocab_size_per_layer_input"], 384);
     for (col, value) in rows[383].iter().enumerate() {
         let mean = rows[..331].iter().map(|row| row[col]).sum::<f32>() / 331.0;
-        // The rows are rounded to bf16, as the stored ones are.
-        assert!((value - mean).abs() <= mean.abs() / 128.0 + 1e-7, "{value} and {mean}");
+        assert!((value - mean).abs() < 1e-6, "{value} and {mean}");
     }
 }
 
@@ -199,11 +202,12 @@ fn a_run_with_new_tokens_resumes_to_the_same_bits_and_splits_over_two_workers() 
 #[test]
 fn new_tokens_that_nothing_trains_are_reported() {
     let work = with_new_tokens_in_data("llama");
-    let notice = r#"nothing trains the rows of the new tokens \"otter\", \"<|done|>\""#;
+    let notice = r#"nothing trains the new tokens \"otter\", \"<|done|>\""#;
     let continued = work.train(&format!("{TOKENS} max_steps=1")).ok();
     let with_other_target = work.train(&format!("{NEW_ADAPTER} {TOKENS} additional_target=norm max_steps=1")).ok();
+    let without_head = work.train(&format!("{NEW_ADAPTER} {TOKENS} additional_target=embed_tokens max_steps=1")).ok();
     let export = work.ask(&format!("export model {TOKENS} export_dir=merged")).ok();
-    for report in [continued, with_other_target, export] {
+    for report in [continued, with_other_target, without_head, export] {
         assert!(notices(&report).contains(notice), "{}", notices(&report));
     }
 }
@@ -331,6 +335,6 @@ fn descriptions_of_tokens_are_refused_by_name() {
     let work = Workdir::new();
     let parts = ["new_special_tokens_config", "add_special_tokens"];
     work.train("new_special_tokens_config=tokens.yaml").fails(2, "invalid", &parts);
-    let report = work.ask("plan train.yaml init_special_tokens=desc_init").ok();
+    let report = work.train("init_special_tokens=desc_init max_steps=1").ok();
     assert!(notices(&report).contains("init_special_tokens ignored"), "{report}");
 }

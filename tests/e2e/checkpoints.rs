@@ -106,7 +106,10 @@ fn every_stage_and_tuning_method_resumes_to_the_same_bits_after_kills() {
             |index: usize| [format!("Count to {index}."), "1 2 3 ".repeat(1 + index % 4), format!("No {index}")];
         let rows = (0..17).map(|index| row_for(&stage["stage"], index, texts(index)));
         work.write("rows.json", Value::from_iter(rows).to_string());
-        let data = json!({ "dataset": "rows.json", "per_device_train_batch_size": 4, "overwrite_output_dir": false });
+        let data = json!({
+            "dataset": "rows.json", "per_device_train_batch_size": 4,
+            "output_dir": "output", "overwrite_output_dir": false,
+        });
         work.write("train.yaml", config([stage, method].into_iter().fold(data, merged)).to_string());
         kill_and_resume(&work, 120, 6);
     }

@@ -28,7 +28,7 @@ pub fn perform_job(link: &Link, job: &Job, open_device: OpenDevice) -> Result<Fr
     if let Task::Data { .. } | Task::Export = job.task {
         return one_shot::perform(context, settings);
     }
-    run::check_metrics(&settings)?;
+    run::check_evaluation(&settings)?;
 
     // A fault of `output_dir` is held back, because a run that does not fit should hear of that first.
     let is_leader = context.group.is_leader();

@@ -141,9 +141,8 @@ impl Display {
 }
 
 /// Formats each metric as its name and its value, on one line.
-pub fn format_metrics<'a>(metrics: impl IntoIterator<Item = (&'a String, &'a f64)>) -> String {
-    let shown: Vec<_> =
-        metrics.into_iter().map(|(name, value)| format!("{} {value:.4}", name.escape_debug())).collect();
+fn format_metrics(metrics: &BTreeMap<String, f64>) -> String {
+    let shown: Vec<_> = metrics.iter().map(|(name, value)| format!("{} {value:.4}", name.escape_debug())).collect();
     shown.join("  ")
 }
 

@@ -1,14 +1,11 @@
 //! The names of a run's metrics, which follow from its config alone.
 
-use fthost_config::{ChatSettings, Settings};
+use fthost_config::Settings;
 use fthost_protocol::EvalEntry;
 use fthost_types::{Error, Reason, Result};
 
 use super::stages;
 use crate::metrics::SIMILARITY_METRICS;
-
-/// A plan has room for a reply of full length, so replies have the same limit as `cutoff_len`.
-const MAX_NEW_TOKENS: usize = 1 << 20;
 
 /// Returns what comes before the names of the metrics of all rows, and then of each dataset that has its own.
 fn eval_prefixes(settings: &Settings) -> Vec<String> {
@@ -53,11 +50,8 @@ pub fn has_all_asked(settings: &Settings, entry: &EvalEntry) -> bool {
         && (!asked.on_each_dataset || settings.data.eval_datasets.iter().any(has_own_loss))
 }
 
-/// Refuses a config that asks for a metric that its run will not produce.
-pub fn check_metrics(settings: &Settings) -> Result<()> {
-    if settings.evaluation.generates {
-        check_sampling(&settings.chat)?;
-    }
+/// Refuses a `metric_for_best_model` that the run will not produce.
+pub fn check_best_metric(settings: &Settings) -> Result<()> {
     let name = &settings.evaluation.best_metric.name;
     let produced = of_evaluations(settings);
     if !settings.trains() || produced.contains(name) {
@@ -69,18 +63,6 @@ pub fn check_metrics(settings: &Settings) -> Result<()> {
     }
     let found = format!("metric_for_best_model: the evaluations of this run have no {name}");
     Err(Error::invalid(Reason::BadValue, format!("{found}, only {}; {remedy}", produced.join(", "))))
-}
-
-fn check_sampling(sampling: &ChatSettings) -> Result<()> {
-    if let Some(keys) = sampling.unsupported {
-        return Err(Error::unsupported(format!("{keys} is not supported in generation; remove it")));
-    }
-    let count = sampling.max_new_tokens;
-    if count > MAX_NEW_TOKENS {
-        let message = format!("max_new_tokens: is {count}, and a run generates at most {MAX_NEW_TOKENS}; lower it");
-        return Err(Error::invalid(Reason::BadValue, message));
-    }
-    Ok(())
 }
 
 /// Returns the keys that would make the run produce the metric `name`, if there are any.

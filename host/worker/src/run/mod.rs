@@ -15,6 +15,7 @@ mod stages;
 mod start;
 mod train_loop;
 
+use fthost_config::Settings;
 use fthost_data::Datasets;
 use fthost_engine::Lora;
 use fthost_files::OutputDir;
@@ -24,7 +25,6 @@ use fthost_types::{Error, Reason, Result};
 
 pub use self::context::RunContext;
 use self::generation::Generator;
-pub use self::metric_names::check_metrics;
 use self::ranks::RankDriver;
 use self::reference::{RefModelScoring, ReferenceScores};
 use self::schedule::Schedule;
@@ -35,6 +35,14 @@ use crate::manifest::RunFingerprint;
 use crate::model_files::{ModelFiles, RefModelFiles, TokenSource};
 use crate::planning::storage;
 use crate::process;
+
+/// Refuses an evaluation that the run cannot do. This needs no file, so it comes before the model is read.
+pub fn check_evaluation(settings: &Settings) -> Result<()> {
+    if settings.evaluation.generates {
+        generation::check_sampling(&settings.chat)?;
+    }
+    metric_names::check_best_metric(settings)
+}
 
 /// Every rank runs this. Rank 0 then trains or evaluates, and the other ranks follow its commands.
 pub fn execute(

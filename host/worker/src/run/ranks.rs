@@ -14,7 +14,6 @@ use serde::{Deserialize, Serialize};
 use super::context::RunContext;
 use super::data_loader::DataLoader;
 use super::generation::Generator;
-use super::resumable::Resumable;
 use super::stages::{Evaluation, StageRunner, StepReport};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -48,8 +47,6 @@ pub enum Measurement {
 enum Command {
     /// Take the trained tensors and the optimizer's state from rank 0, which has loaded a checkpoint.
     BroadcastState,
-    /// Restore the stage's own state from the checkpoint that rank 0 resumes.
-    RestoreStage,
     TrainStep(TrainStep),
     Measure(Measurement, Range<u64>),
     Finish,
@@ -82,7 +79,6 @@ impl<'a> RankDriver<'a> {
         loop {
             match self.run.worker.group.broadcast(None)? {
                 Some(Command::BroadcastState) => self.broadcast_state()?,
-                Some(Command::RestoreStage) => self.restore_stage(None)?,
                 Some(Command::TrainStep(step)) => _ = self.train_step(step)?,
                 Some(Command::Measure(measurement, rows)) => _ = self.measure(measurement, rows, &mut io::sink())?,
                 Some(Command::Finish) | None => return Ok(()),
@@ -101,12 +97,6 @@ impl<'a> RankDriver<'a> {
     pub fn broadcast_state(&mut self) -> Result<()> {
         self.announce(Command::BroadcastState)?;
         self.engine.broadcast_state()
-    }
-
-    /// Only rank 0 has the `checkpoint`.
-    pub fn restore_stage(&mut self, checkpoint: Option<&Resumable>) -> Result<()> {
-        self.announce(Command::RestoreStage)?;
-        self.stage.restore(&mut self.engine, checkpoint)
     }
 
     /// Trains on one batch and takes an optimizer step.

@@ -29,6 +29,21 @@ const BATCH_TOKENS: usize = 1 << 16;
 const TOKENS_PER_ROW: usize = 16;
 /// The ranks exchange their completions in messages of about this many tokens.
 const GATHERED_TOKENS: usize = 1 << 14;
+/// A plan has room for a reply of full length, so replies have the same limit as `cutoff_len`.
+const MAX_NEW_TOKENS: usize = 1 << 20;
+
+/// Refuses sampling keys that generation cannot follow.
+pub fn check_sampling(sampling: &ChatSettings) -> Result<()> {
+    if let Some(keys) = sampling.unsupported {
+        return Err(Error::unsupported(format!("{keys} is not supported in generation; remove it")));
+    }
+    let count = sampling.max_new_tokens;
+    if count > MAX_NEW_TOKENS {
+        let message = format!("max_new_tokens: is {count}, and a run generates at most {MAX_NEW_TOKENS}; lower it");
+        return Err(Error::invalid(Reason::BadValue, message));
+    }
+    Ok(())
+}
 
 /// One line of `generated_predictions.jsonl`.
 #[derive(Serialize)]

@@ -7,8 +7,6 @@ use fthost_engine::{Engine, GroupTotals, MetricSums, Metrics, ProcessGroup, Trai
 use fthost_files::Staging;
 use fthost_types::{Error, Reason, Result};
 
-use crate::run::resumable::Resumable;
-
 /// What a stage says about the rows of one step, over all ranks. The loss itself comes from the optimizer step.
 pub struct StepReport {
     /// The number of tokens in the rows, with a label or without.
@@ -70,12 +68,6 @@ pub trait StageRunner {
 
     /// Adds the stage's own files to a checkpoint. Only rank 0 calls this.
     fn save(&self, _checkpoint: &Staging) -> Result<()> {
-        Ok(())
-    }
-
-    /// Restores what [`Self::save`] saved, once the engine has the checkpoint's state. Only rank 0 gets the
-    /// `checkpoint`.
-    fn restore(&mut self, _engine: &mut Engine, _checkpoint: Option<&Resumable>) -> Result<()> {
         Ok(())
     }
 }

@@ -7,11 +7,11 @@ use fthost_config::{Settings, Stage};
 use fthost_data::Datasets;
 use fthost_engine::{Dpo, Engine, GroupObjective, GroupTotals, RewardModel, TrainPass};
 use fthost_files::Staging;
-use fthost_types::{Error, F32Bits, PreferenceLoss, Result};
+use fthost_types::{F32Bits, PreferenceLoss, Result};
 use serde_json::json;
 
 use super::{Evaluation, MetricNames, StageRunner, StepReport};
-use crate::run::context::RunContext;
+use crate::run::context::{RunContext, predictions_file_error};
 use crate::run::data_loader::TokenBatch;
 use crate::run::group_batch::{GroupBatch, visit_batches};
 use crate::run::reference::ReferenceScores;
@@ -95,7 +95,7 @@ impl StageRunner for PairStage<'_> {
             };
             for chosen in (0..totals.outputs.len()).step_by(2) {
                 let line = json!({ "chosen": rounded(chosen), "rejected": rounded(chosen + 1) });
-                writeln!(out, "{line}").map_err(|cause| Error::io("the predictions", &cause))?;
+                writeln!(out, "{line}").map_err(predictions_file_error)?;
             }
             Ok(())
         })

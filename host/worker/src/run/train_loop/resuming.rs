@@ -40,7 +40,6 @@ impl TrainLoop<'_, '_> {
 
         resumable.checkpoint.load_into(&mut self.driver.engine)?;
         self.driver.broadcast_state()?;
-        self.driver.restore_stage(Some(resumable))?;
         run.notice(format!("resuming from {folder}, after step {}", self.progress.steps));
         if let Some(differences) = adjustments {
             run.notice(format!("the run goes on with other settings: {differences}"));

@@ -51,7 +51,7 @@ impl StageRunner for LanguageModeling<'_> {
         let batch = TokenBatch::new(self.run.settings, &self.data.train, rows.iter().copied())?;
         engine.forward_backward(&batch, self.objective, pass)?;
         Ok(StepReport {
-            tokens: batch.rows.iter().map(|row| row.tokens as u64).sum(),
+            tokens: batch.tokens(),
             has_loss: batch.rows.iter().any(|row| row.labels > 0),
             metrics: MetricSums::default(),
         })

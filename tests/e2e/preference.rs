@@ -123,3 +123,21 @@ fn each_stage_plots_its_own_metric() {
         assert_eq!(plots.map(|name| files.contains_key(name)), plots.map(|name| name == plot), "{stage}");
     }
 }
+
+#[test]
+fn each_dataset_and_the_whole_get_the_metrics_that_they_have_alone() {
+    let work = with_preferences("llama");
+    for (stage, dataset) in STAGES.into_iter().zip(["pairs", "feedback", "pairs"]) {
+        let metrics = |keys: String| work.train(&format!("{stage} {keys} --device cpu,cpu")).ok()["metrics"].clone();
+        let both = format!("eval_dataset=held_out_{dataset},{dataset}");
+        let found = metrics(format!("{both} eval_on_each_dataset=true"));
+        let alone = [("eval_".to_owned(), both), (format!("eval_{dataset}_"), format!("eval_dataset={dataset}"))];
+        for (prefix, keys) in alone {
+            for (name, expected) in metrics(keys).as_object().unwrap() {
+                let name = name.replacen("eval_", &prefix, 1);
+                let difference = found[&name].as_f64().unwrap() - expected.as_f64().unwrap();
+                assert!(difference.abs() < 1e-4, "{stage}: {name} is not {expected} in {found}");
+            }
+        }
+    }
+}

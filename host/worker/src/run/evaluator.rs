@@ -116,13 +116,15 @@ fn predict_into_file(driver: &mut RankDriver, measurement: Measurement) -> Resul
     Ok(Some(Predictions { measured, lines }))
 }
 
-/// Takes a measurement of every evaluation row, once. With several datasets, the whole is merged from their parts.
+/// Takes a measurement of every evaluation row. With several datasets, the whole is merged from their parts if the
+/// stage allows that, and is otherwise measured too.
 fn measure(driver: &mut RankDriver, measurement: Measurement, out: &mut dyn io::Write) -> Result<Option<Measured>> {
     let started = Instant::now();
     let (rows, sets) = driver.rows_to_measure(measurement)?;
     let named = |set: &EvalSet| (Some(set.name.clone()), set.rows.clone());
     let parts: Vec<(Option<String>, Range<u64>)> =
         if sets.is_empty() { vec![(None, 0..rows)] } else { sets.iter().map(named).collect() };
+    let measures_whole_apart = parts.len() > 1 && driver.stage.couples_rows();
 
     let mut metrics = Metrics::new();
     let mut all_sums = MetricSums::default();
@@ -136,6 +138,11 @@ fn measure(driver: &mut RankDriver, measurement: Measurement, out: &mut dyn io::
         }
         all_sums.merge(&sums);
         batches += micro_batches;
+    }
+    if measures_whole_apart {
+        let Some(whole) = driver.measure(measurement, 0..rows, &mut io::sink())? else { return Ok(None) };
+        all_sums = whole.metrics;
+        batches += whole.micro_batches;
     }
     metrics.extend(driver.means(&all_sums));
     Ok(Some(Measured { metrics, rows, batches, seconds: started.elapsed().as_secs_f64() }))

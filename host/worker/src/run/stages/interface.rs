@@ -56,6 +56,12 @@ pub trait StageRunner {
     /// Evaluates a range of the evaluation rows. Every rank returns `None` if any of them was asked to stop meanwhile.
     fn evaluate(&mut self, engine: &mut Engine, rows: Range<u64>) -> Result<Option<Evaluation>>;
 
+    /// Whether a row's loss depends on the rows that are evaluated with it. The evaluations of several ranges then do
+    /// not add up to that of the whole.
+    fn couples_rows(&self) -> bool {
+        false
+    }
+
     /// Adds the metrics that follow from the `means` of others, such as the perplexity from `loss`. The loop calls this
     /// for each log entry, on any rank, and the means of training steps need not have `loss`.
     fn derive_metrics(&self, _means: &mut Metrics) {}

@@ -128,6 +128,11 @@ impl StageRunner for KtoStage<'_> {
         Ok(Some(evaluation))
     }
 
+    /// Each loss depends on the KL divergence, which is estimated over all the rows.
+    fn couples_rows(&self) -> bool {
+        true
+    }
+
     fn derive_metrics(&self, means: &mut Metrics) {
         if let (Some(chosen), Some(rejected)) = (means.get("rewards/chosen"), means.get("rewards/rejected")) {
             means.insert("rewards/margins".to_owned(), chosen - rejected);

@@ -99,6 +99,26 @@ fn a_checkpoint_of_another_loss_or_reference_is_refused() {
     ] {
         work.train(&format!("{reference} resume_from_checkpoint=true {change}")).fails(2, "invalid", &[named]);
     }
+
+    let in_4_bits = format!("{reference} ref_model_quantization_bit=4");
+    work.train(&format!("{in_4_bits} stop_at_step=1")).ok();
+    let resume = |change: &str| work.train(&format!("{in_4_bits} resume_from_checkpoint=true {change}"));
+    resume("double_quantization=false").fails(2, "invalid", &["double_quantization was true"]);
+    work.edit_json("qwen2/model/config.json", json!({ "rms_norm_eps": 0.5 }));
+    resume("").fails(2, "invalid", &["ref_model's rms_norm_eps was"]);
+}
+
+#[test]
+fn a_checkpoint_is_refused_if_a_merged_adapter_joins_or_leaves_its_reference() {
+    // Under double quantization, the hash of the model's weights does not show a merged adapter.
+    let keys = "quantization_bit=4 lora_rank=4";
+    let [bare, merged] = ["adapter_name_or_path=null", "create_new_adapter=true"];
+    for (before, after) in [(bare, merged), (merged, bare)] {
+        let work = with_preferences("llama");
+        work.train(&format!("{keys} {before} stop_at_step=1")).ok();
+        let answer = work.train(&format!("{keys} {after} resume_from_checkpoint=true"));
+        answer.fails(2, "invalid", &["the hash of the merged adapters was"]);
+    }
 }
 
 #[test]

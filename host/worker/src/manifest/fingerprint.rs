@@ -138,7 +138,8 @@ impl RunFingerprint {
             ROPE_SCALING: spec.rope_extension.map(|extension| extension.to_string()),
             NEFTUNE: train.neftune_noise_alpha,
         }));
-        if model.bits == Some(QuantizationBits::Four) {
+        let ref_model = settings.preference.ref_model.as_ref();
+        if [model.bits, ref_model.and_then(|model| model.bits)].contains(&Some(QuantizationBits::Four)) {
             fixed.insert("double_quantization".to_owned(), model.double_quantization.into());
         }
         if matches!(settings.data.stage, Stage::Dpo | Stage::Kto) {
@@ -170,7 +171,6 @@ impl RunFingerprint {
             "adapter_name_or_path": model.adapter.as_ref().map(|path| path.display().to_string()),
             "seed": train.seed,
         }));
-        let ref_model = settings.preference.ref_model.as_ref();
         if settings.evaluation.generates_in_evaluations {
             let sampling = &settings.chat;
             adjustable.extend(named_values(json!({
@@ -227,13 +227,12 @@ impl RunFingerprint {
         self.adjustable.insert("lora_dropout".to_owned(), spec.dropout.into());
     }
 
-    /// Adds the hash of the adapters that are merged into the weights, if there are any.
+    /// Adds the hash of the adapters that are merged into the weights, which is null if there are none.
     pub fn add_merged_adapters(&mut self, base: &BaseModel) -> Result<()> {
-        if !base.merged.is_empty() {
-            let mut hash = HashWriter(XxHash3_64::new());
-            base.write_merged_adapters(&mut hash)?;
-            self.fixed.insert("the hash of the merged adapters".to_owned(), format!("{:016x}", hash.0.finish()).into());
-        }
+        let mut hash = HashWriter(XxHash3_64::new());
+        base.write_merged_adapters(&mut hash)?;
+        let hash = (!base.merged.is_empty()).then(|| format!("{:016x}", hash.0.finish()));
+        self.fixed.insert("the hash of the merged adapters".to_owned(), hash.into());
         Ok(())
     }
 
@@ -241,8 +240,11 @@ impl RunFingerprint {
         self.adjustable.insert("summary_dropout_prob".to_owned(), head.dropout.to_string().into());
     }
 
-    /// Adds the hash of `ref_model`'s weights and adapters.
-    pub fn add_ref_model(&mut self, hash: u64) {
+    /// Adds the config of `ref_model`, and the `hash` of its weights and adapters.
+    pub fn add_ref_model(&mut self, spec: &ModelSpec, hash: u64) {
+        for (key, value) in &spec.config_keys {
+            self.fixed.insert(format!("ref_model's {key}"), value.clone());
+        }
         self.fixed.insert("the hash of ref_model's weights".to_owned(), format!("{hash:016x}").into());
     }
 

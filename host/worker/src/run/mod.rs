@@ -75,7 +75,7 @@ pub fn execute(
     if let Some(ref_model) = ref_model {
         let scoring = RefModelScoring::new(run, &data, schedule.total_steps, earlier_progress.as_ref())?;
         scoring.execute(device, &ref_model, &mut reference, |weights_hash| {
-            fingerprint.add_ref_model(weights_hash);
+            fingerprint.add_ref_model(&ref_model.files.base.spec, weights_hash);
             start.check_resumable(&fingerprint, settings, schedule.total_steps)
         })?;
     }

@@ -242,6 +242,13 @@ fn a_metric_that_the_run_lacks_is_refused_with_those_that_it_has_and_advice_that
         "invalid",
         &["no eval_f1, only eval_loss, eval_perplexity; choose one of those"],
     );
+
+    let unevaluated = "max_steps=1 overwrite_output_dir=true compute_accuracy=true metric_for_best_model=accuracy";
+    work.train(unevaluated).fails(2, "invalid", &["the run does not evaluate", "set eval_strategy"]);
+    for (strategy, is_ignored) in [("no", true), ("epoch", false)] {
+        let report = work.train(&format!("{unevaluated} val_size=1 eval_strategy={strategy}")).ok();
+        assert_eq!(notices(&report).contains("metric_for_best_model ignored"), is_ignored, "{report}");
+    }
 }
 
 #[test]

@@ -132,6 +132,11 @@ impl EvalSettings {
             let message = "load_best_model_at_end and early_stopping_steps need an eval_strategy of steps or epoch";
             return Err(Error::invalid(Reason::MissingKey, message));
         }
+        let BestMetric { name, greater_is_better } = &settings.best_metric;
+        if every == Interval::Never && (name != "eval_loss" || *greater_is_better) {
+            let key = if name == "eval_loss" { "greater_is_better" } else { "metric_for_best_model" };
+            notices.push(format!("{key} ignored: without an eval_strategy, there are no evaluations to compare"));
+        }
         Ok(settings)
     }
 

@@ -57,6 +57,11 @@ pub fn check_best_metric(settings: &Settings) -> Result<()> {
     if !settings.trains() || produced.contains(name) {
         return Ok(());
     }
+    if !settings.evaluation.at_end {
+        let remedy = "remove the key, or set eval_strategy and either val_size or eval_dataset";
+        let message = format!("metric_for_best_model: the run does not evaluate, so it has no {name}; {remedy}");
+        return Err(Error::invalid(Reason::BadValue, message));
+    }
     let mut remedy = "choose one of those".to_owned();
     if let Some(keys) = keys_that_add(settings, name) {
         remedy = format!("{remedy}, or set {keys}");
@@ -73,7 +78,7 @@ fn keys_that_add(settings: &Settings, name: &str) -> Option<String> {
     with_all.evaluation.generates_in_evaluations = stage.can_generate();
     with_all.evaluation.on_each_dataset = true;
     let has_metric = |settings: &Settings| of_evaluations(settings).iter().any(|produced| produced == name);
-    if !settings.evaluation.at_end || !has_metric(&with_all) {
+    if !has_metric(&with_all) {
         return None;
     }
 

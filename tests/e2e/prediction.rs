@@ -371,3 +371,10 @@ fn a_stages_metrics_are_averaged_over_the_logging_interval_and_reach_every_log()
     let field = [b"train/rewards/margins\x15", &(margin as f32).to_le_bytes()[..]].concat();
     assert!(events.windows(field.len()).any(|found| found == field));
 }
+
+#[test]
+fn a_run_that_only_predicts_does_not_load_ref_model() {
+    let work = with_preferences("llama");
+    let report = work.train("do_train=false do_eval=false do_predict=true max_new_tokens=2 ref_model=./absent").ok();
+    assert!(notices(&report).contains("ref_model ignored") && json_lines(&work, PREDICTIONS).len() == 3, "{report}");
+}

@@ -99,6 +99,9 @@ impl<'a> PlanInputs<'a> {
         let Settings { model, data, preference, .. } = self.settings;
         let mut notices = self.model_files.config_notices(self.settings, &self.lora.layout);
         notices.extend(self.ref_model.map(|ref_model| ref_model.notices.clone()).unwrap_or_default());
+        if preference.ref_model.is_some() && self.ref_model.is_none() {
+            notices.push("ref_model ignored: the run neither trains nor evaluates".to_owned());
+        }
         if !self.settings.trains() || self.settings.is_trainer {
             return notices;
         }

@@ -152,9 +152,12 @@ impl RefModelSettings {
 }
 
 impl Settings {
-    /// Returns the settings of a job that evaluates `ref_model`, if the config names one. That model shares the
-    /// policy's precision, offloading, RoPE scaling and new tokens.
+    /// Returns the settings of a job that evaluates `ref_model`, if the run needs one. That model shares the policy's
+    /// precision, offloading, RoPE scaling and new tokens.
     pub fn of_ref_model(&self) -> Result<Option<Self>> {
+        if !self.trains() && !self.evaluation.at_end {
+            return Ok(None);
+        }
         let Some(RefModelSettings { name_or_path, mut adapters, bits }) = self.preference.ref_model.clone() else {
             return Ok(None);
         };

@@ -1,16 +1,18 @@
 //! Evaluation by generation, token accuracy, metrics for each dataset, and choosing the best checkpoint by any of them.
 
 use std::fs;
+use std::process::Stdio;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::budget::{bytes, train_watching_peak, with_large_model};
 use crate::every_family::references_with;
 use crate::guest::Guest;
 use crate::preference::with_preferences;
-use crate::processes::eventually;
+use crate::processes::{eventually, signal};
 use crate::train::ADAPTER;
-use crate::workdir::{Workdir, config, notices, repository};
+use crate::workdir::{Answer, Workdir, config, notices, repository};
 
 const PREDICTIONS: &str = "output/generated_predictions.jsonl";
 const PREDICT_ONLY: &str = "do_train=false do_predict=true eval_dataset=tiny overwrite_output_dir=true";
@@ -377,4 +379,39 @@ fn a_run_that_only_predicts_does_not_load_ref_model() {
     let work = with_preferences("llama");
     let report = work.train("do_train=false do_eval=false do_predict=true max_new_tokens=2 ref_model=./absent").ok();
     assert!(notices(&report).contains("ref_model ignored") && json_lines(&work, PREDICTIONS).len() == 3, "{report}");
+}
+
+#[test]
+fn offloading_changes_no_reply_of_a_quantized_model_and_generating_no_bit_of_its_adapter() {
+    let work = Workdir::new();
+    let keys = "bf16=true quantization_bit=4 eval_dataset=tiny eval_strategy=steps eval_steps=2 max_new_tokens=8";
+    let adapter = |more: &str| {
+        work.train(&format!("{keys} overwrite_output_dir=true {more}")).ok();
+        work.read(ADAPTER)
+    };
+    let without_generating = adapter("");
+    let replies = |offload: &str| {
+        assert!(adapter(&format!("predict_with_generate=true do_predict=true {offload}")) == without_generating);
+        json_lines(&work, PREDICTIONS)
+    };
+    assert_eq!(replies("offload=all"), replies(""));
+}
+
+#[test]
+fn ctrl_c_during_generation_pauses_two_workers_and_the_resumed_run_owes_that_evaluation() {
+    let work = Workdir::new();
+    work.write("many.jsonl", "{\"instruction\": \"Count.\", \"output\": \"1\"}\n".repeat(1000));
+    let keys = "--device cpu,cpu eval_dataset=many.jsonl predict_with_generate=true eval_strategy=steps eval_steps=3";
+    let mut command = work.fthost(&format!("train train.yaml {keys} --json"));
+    let stderr = fs::File::create(work.path("../stderr")).unwrap();
+    let host = command.stdout(Stdio::piped()).stderr(stderr).spawn().unwrap();
+    eventually("the generation starts", || String::from_utf8_lossy(&work.read("../stderr")).contains("generated "));
+    signal(host.id(), Signal::INT);
+    Answer::from(host.wait_with_output().unwrap()).fails(1, "cancelled", &["output/checkpoint-3"]);
+
+    let result = |dir: &str| {
+        let report = work.train(&format!("{keys} max_new_tokens=1 output_dir={dir}")).ok();
+        (curve(&report, "eval_loss"), work.read(&format!("{dir}/adapter_model.safetensors")))
+    };
+    assert!(result("output") == result("whole"));
 }

@@ -165,7 +165,7 @@ impl Settings {
         let evaluation = EvalSettings::read(fields, &data, train.do_train == Some(true), output.logging, &mut notices)?;
         Ok(Self {
             lora: LoraSettings::read(fields)?,
-            trained_modules: TrainedModuleSettings::read(fields, &mut notices)?,
+            trained_modules: TrainedModuleSettings::read(fields)?,
             vocabulary: VocabularySettings::read(fields, &mut notices)?,
             preference: PreferenceSettings::read(fields, data.stage, &mut notices)?,
             optimizer: OptimizerSettings::read(fields, &mut notices)?,

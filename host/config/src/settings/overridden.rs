@@ -31,7 +31,7 @@ pub(super) fn notices(config: &Map<String, Value>) -> Vec<String> {
         if is_other_than("quantization_type", "nf4") {
             ignore("quantization_type", why);
         }
-        if as_flag(value("double_quantization")) == Some(false) {
+        if as_flag(value("double_quantization")) == Some(false) && !is("ref_model_quantization_bit", "4") {
             ignore("double_quantization", why);
         }
     }

@@ -248,4 +248,12 @@ mod tests {
         let expected = Settings::parse("{model_name_or_path: r, adapter_name_or_path: [a, b], bf16: true}").unwrap();
         assert_eq!(reference.model, expected.model);
     }
+
+    #[test]
+    fn double_quantization_applies_to_a_ref_model_of_4_bits_beside_an_unquantized_policy() {
+        let keys = "stage: dpo, ref_model: r, ref_model_quantization_bit: 4, double_quantization: false";
+        let settings = parse(keys).unwrap();
+        assert!(!settings.of_ref_model().unwrap().unwrap().model.double_quantization);
+        assert_eq!(settings.notices, Vec::<String>::new());
+    }
 }

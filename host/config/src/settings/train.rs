@@ -48,7 +48,8 @@ pub struct TrainSettings {
     /// The weight of a load-balancing loss for routed experts (`moe_aux_loss_coef`), unless it is absent or zero. No
     /// such loss exists, and the model decides whether that is an error.
     pub moe_aux_loss_coef: Option<f64>,
-    /// The strength of the noise that NEFTune adds to the embeddings (`neftune_noise_alpha`), unless it is absent or zero.
+    /// The strength of the noise that NEFTune adds to the embeddings (`neftune_noise_alpha`), unless it is absent or
+    /// zero.
     pub neftune_noise_alpha: Option<f64>,
 }
 

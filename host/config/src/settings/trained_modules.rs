@@ -53,7 +53,7 @@ fn as_token_choices(value: &Value) -> Option<Vec<TokenChoice>> {
 }
 
 impl TrainedModuleSettings {
-    pub(super) fn read(fields: &mut Fields, _notices: &mut Vec<String>) -> Result<Self> {
+    pub(super) fn read(fields: &mut Fields) -> Result<Self> {
         let expected = "`new`, `untrained`, or tokens or their ids, as a list or separated by commas";
         Ok(Self {
             additional_targets: fields.names("additional_target")?,

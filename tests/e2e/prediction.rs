@@ -415,3 +415,18 @@ fn ctrl_c_during_generation_pauses_two_workers_and_the_resumed_run_owes_that_eva
     };
     assert!(result("output") == result("whole"));
 }
+
+#[test]
+fn the_rows_that_num_samples_draws_for_evaluation_are_those_that_are_predicted() {
+    let work = Workdir::new();
+    let row = |number: usize| json!({ "instruction": "Count.", "input": "", "output": number.to_string() });
+    work.write("data/numbers.json", json!((0..40).map(row).collect::<Vec<_>>()).to_string());
+    let drawn = |count: u64| json!({ "file_name": "numbers.json", "num_samples": count });
+    work.edit_json("data/dataset_info.json", json!({ "ten": drawn(10), "three": drawn(3) }));
+    let keys = "dataset=ten max_steps=1 overwrite_output_dir=true";
+    let report = work.train(&format!("{keys} eval_dataset=three do_predict=true max_new_tokens=1")).ok();
+
+    let row_of = |line: &Value| row(line["label"].as_str().unwrap().trim().parse().unwrap());
+    work.write("predicted.json", Value::from_iter(json_lines(&work, PREDICTIONS).iter().map(row_of)).to_string());
+    assert_eq!(work.train(&format!("{keys} eval_dataset=predicted.json")).ok()["eval_loss"], report["eval_loss"]);
+}

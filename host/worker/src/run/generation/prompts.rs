@@ -20,10 +20,17 @@ impl Prompts {
     /// Reads the evaluation rows a second time. The user hears only the notices that are not among `earlier_notices`,
     /// which are those of the first reading.
     pub fn tokenize(run: RunContext, encoder: &Encoder, vocab_size: usize, earlier_notices: &[String]) -> Result<Self> {
-        let mut settings = Settings { data: run.settings.data.for_generation(), ..run.settings.clone() };
-        // The training datasets are then opened only if `val_size` takes rows from them.
-        settings.train.do_train = Some(false);
-        settings.evaluation.predicts = true;
+        let settings = Settings { data: run.settings.data.for_generation(), ..run.settings.clone() };
+        // Without training, the training datasets are opened only if `val_size` takes rows from them.
+        let mut without_training = settings.clone();
+        without_training.train.do_train = Some(false);
+        without_training.evaluation.predicts = true;
+        let mut sources = run.worker.resolver().sources(&without_training)?;
+        // `num_samples` draws the run's own evaluation rows only if the same datasets are read before them.
+        if sources.draws_samples() {
+            sources = run.worker.resolver().sources(&settings)?;
+        }
+
         // A clone of the tokenizer shares its vocabulary.
         let encoder = Encoder::new(Rc::new(encoder.tokenizer().clone()), &encoder.settings().for_generation())?;
         // These notices are about the tokenizer and the template, which the user has heard of.
@@ -33,7 +40,7 @@ impl Prompts {
                 run.notice(format!("as prompts for generation, {text}"));
             }
         };
-        let data = run.worker.resolver().sources(&settings)?.tokenize(&encoder, vocab_size, notify)?;
+        let data = sources.tokenize(&encoder, vocab_size, notify)?;
         run.worker.group.check_same_input("prompts", data.eval.totals.hash)?;
         Ok(Self(data))
     }

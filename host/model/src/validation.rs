@@ -30,12 +30,13 @@ impl BaseModel {
         Ok(model)
     }
 
-    /// Checks `adapters`, and has them added to the weights whenever those are read.
+    /// Checks `adapters`, and has them added to the weights whenever those are read. Each is checked against the model
+    /// with the earlier ones merged, as it was trained, since those may have untied the head from the embedding.
     pub fn merge(&mut self, adapters: Vec<SavedAdapter>) -> Result<()> {
-        if !adapters.is_empty() {
-            self.check(&adapters)?;
+        for adapter in adapters {
+            self.check(std::slice::from_ref(&adapter))?;
+            self.merged.push(adapter);
         }
-        self.merged = adapters;
         Ok(())
     }
 

@@ -14,6 +14,7 @@ use fthost_engine::{
 use fthost_files::Files;
 use fthost_model::{
     BaseModel, HeadOutput, LoraLayout, LoraSpec, ModelSpec, Noise, SavedAdapter, Storage, Targets, TensorFiles,
+    TrainableTokens,
 };
 use fthost_types::{AdamWConfig, Bytes, DeviceKind, Grants, Offload, Result};
 use safetensors::SafeTensors;
@@ -149,6 +150,24 @@ impl Case {
         };
         self.lora.layout = LoraLayout::new(&self.base, &spec).unwrap();
         self.lora.init = LoraInit::Seed(42);
+        self
+    }
+
+    /// Makes a new adapter also train `modules` whole, and the rows of the tokens `ids`.
+    pub fn with_trained_modules(mut self, modules: &[impl ToString], ids: &[u32]) -> Self {
+        let mut spec = self.lora.layout.spec.clone();
+        spec.trained_modules.modules_to_save = modules.iter().map(ToString::to_string).collect();
+        if !ids.is_empty() {
+            spec.trained_modules.tokens = TrainableTokens::InEmbeddingAndHead(ids.to_vec());
+        }
+        self.lora.layout = LoraLayout::new(&self.base, &spec).unwrap();
+        self
+    }
+
+    /// Makes a new adapter DoRA.
+    pub fn with_dora(mut self) -> Self {
+        let spec = LoraSpec { is_dora: true, ..self.lora.layout.spec.clone() };
+        self.lora.layout = LoraLayout::new(&self.base, &spec).unwrap();
         self
     }
 

@@ -178,9 +178,7 @@ fn a_new_dora_adapter_changes_no_bit_of_the_outputs() {
         ("gemma4_text", None),
     ] {
         for (activations, dropout) in [(DType::Bf16, 0.0), (DType::Bf16, DROPOUT), (DType::F32, 0.0)] {
-            let mut case = Case::new(family, activations).with_new_adapter(targets.clone(), dropout);
-            let spec = LoraSpec { is_dora: true, ..case.lora.layout.spec.clone() };
-            case.lora.layout = LoraLayout::new(&case.base, &spec).unwrap();
+            let mut case = Case::new(family, activations).with_new_adapter(targets.clone(), dropout).with_dora();
             case.storage.quantization = quantization;
             let plan = &case.plans()[0];
             case.with_engine(&mut cpu(plan), plan, |engine| {

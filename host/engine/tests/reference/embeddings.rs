@@ -5,10 +5,11 @@ use std::rc::Rc;
 
 use fthost_backend::{Buf, Candle, Compiler, Cuda, DType, Device};
 use fthost_engine::{Engine, Plan};
-use fthost_model::{LoraLayout, Targets, TrainableTokens, TrainedModulesSpec};
+use fthost_model::{LoraLayout, Targets};
 use fthost_types::{AdamWConfig, DeviceKind, Offload, Policy, Strategy};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tempfile::TempDir;
 
 use crate::case::{Case, adamw, cpu, floats, forward_backward, open_adapter, open_base, read_json, relative_error};
 use crate::edited::copy_of;
@@ -42,15 +43,11 @@ fn sketch(values: &[f32]) -> Vec<f32> {
 fn case_of(reference: &Value, activations: DType) -> Case {
     let folder = stored(reference["family"].as_str().unwrap());
     let targets = Targets::Named(parsed(&reference["lora_target"]));
-    let mut case = Case::new(folder.to_str().unwrap(), activations).with_new_adapter(targets, 0.0);
+    let modules: Vec<String> = parsed(&reference["additional_target"]);
     let ids: Vec<u32> = parsed(&reference["tokens"]);
-    let mut spec = case.lora.layout.spec.clone();
-    spec.trained_modules = TrainedModulesSpec {
-        modules_to_save: parsed(&reference["additional_target"]),
-        tokens: if ids.is_empty() { TrainableTokens::None } else { TrainableTokens::InEmbeddingAndHead(ids) },
-        keeps_tie: false,
-    };
-    case.lora.layout = LoraLayout::new(&case.base, &spec).unwrap();
+    let mut case = Case::new(folder.to_str().unwrap(), activations)
+        .with_new_adapter(targets, 0.0)
+        .with_trained_modules(&modules, &ids);
     for row in &mut case.rows.0 {
         row.ids[2] = 0;
     }
@@ -164,6 +161,15 @@ fn log_probs(case: &Case, engine: &mut Engine, policy: Policy) -> Vec<f32> {
     engine.log_probs(&case.rows, policy, 1.0).unwrap().into_iter().flatten().flatten().collect()
 }
 
+/// Copies the case's reference, with the adapter that the case has trained and `saved`.
+fn copy_with_adapter(case: &Case, saved: &[u8]) -> TempDir {
+    let copy = copy_of(case.folder.to_str().unwrap());
+    let config = case.lora.layout.peft_config("model", None);
+    std::fs::write(copy.path().join("adapter/adapter_config.json"), config.to_string()).unwrap();
+    std::fs::write(copy.path().join("adapter/adapter_model.safetensors"), saved).unwrap();
+    copy
+}
+
 #[test]
 fn the_base_policy_switches_trained_modules_off_and_merging_keeps_them() {
     for (name, reference) in references() {
@@ -185,10 +191,7 @@ fn the_base_policy_switches_trained_modules_off_and_merging_keeps_them() {
             assert_eq!(floats(&saved, &tensor.name).len(), tensor.shape.iter().product::<usize>());
         }
 
-        let copy = copy_of(case.folder.to_str().unwrap());
-        let config = case.lora.layout.peft_config("model", None);
-        std::fs::write(copy.path().join("adapter/adapter_config.json"), config.to_string()).unwrap();
-        std::fs::write(copy.path().join("adapter/adapter_model.safetensors"), saved).unwrap();
+        let copy = copy_with_adapter(&case, &saved);
         let mut base = open_base(copy.path());
         base.merge(vec![open_adapter(copy.path())]).unwrap();
         // The new adapter on top has to start from the merged weights.
@@ -204,4 +207,34 @@ fn the_base_policy_switches_trained_modules_off_and_merging_keeps_them() {
             }
         });
     }
+}
+
+/// Rows beside a whole head are refused in a tied model, but the first adapter has untied this one.
+#[test]
+fn an_adapter_merges_on_top_of_the_one_that_untied_the_model_for_it() {
+    let with_merged = |copies: &[TempDir]| {
+        let mut case = Case::new("llama3", DType::F32);
+        let mut base = open_base(&case.folder);
+        base.merge(copies.iter().map(|copy| open_adapter(copy.path())).collect()).unwrap();
+        case.base = Rc::new(base);
+        case.lora.base = Rc::clone(&case.base);
+        case.with_new_adapter(Targets::All, 0.0)
+    };
+    let mut copies = Vec::new();
+    let mut trained = Vec::new();
+    for ids in [&[][..], &[1, 2]] {
+        let case = with_merged(&copies).with_trained_modules(&["lm_head"], ids);
+        let plan = &case.plans()[0];
+        let mut saved = Vec::new();
+        trained = case.with_engine(&mut cpu(plan), plan, |engine| {
+            case.forward_backward(engine);
+            engine.optim_step(adamw(1e-2)).unwrap();
+            engine.save_params(&mut saved).unwrap();
+            log_probs(&case, engine, Policy::Current)
+        });
+        copies.push(copy_with_adapter(&case, &saved));
+    }
+    let merged = with_merged(&copies);
+    let (found, _) = forward_backward(&merged, &merged.plans()[0]);
+    assert!(relative_error(&found, &trained) < f64::from(F32.log_prob));
 }

@@ -1,7 +1,7 @@
 //! The optimizer step: AdamW with gradient clipping, as in PyTorch.
 
 use fthost_backend::{AdamW, Buf, DType, Device, Result};
-use fthost_model::{NamedBuf, TensorFiles};
+use fthost_model::{HeadOutput, NamedBuf, TensorFiles};
 use fthost_types::AdamWConfig;
 
 use crate::params::Params;
@@ -45,6 +45,7 @@ impl Optimizer {
         params: &Params,
         squared_norm: Buf,
         config: AdamWConfig,
+        trained_head: HeadOutput,
     ) -> Result {
         device.add_dot(squared_norm, params.grads, params.grads)?;
         for group in params.groups() {
@@ -60,7 +61,7 @@ impl Optimizer {
                 learning_rate: config.learning_rate * group.hyperparameters.lr_ratio,
                 betas: config.betas,
                 epsilon: config.epsilon,
-                weight_decay: if group.hyperparameters.has_weight_decay { config.weight_decay } else { 0.0 },
+                weight_decay: if group.hyperparameters.is_decayed(trained_head) { config.weight_decay } else { 0.0 },
             })?;
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fthost_backend::{Buf, DType, Device, Result};
-use fthost_model::{NamedBuf, Weight};
+use fthost_model::{HeadOutput, NamedBuf, Weight};
 
 /// Each tensor starts at a multiple of this many values.
 const ALIGNMENT: usize = 64;
@@ -26,6 +26,16 @@ pub struct ParamHyperparameters {
     /// The tensor's learning rate is the step's learning rate times this.
     pub lr_ratio: f64,
     pub has_weight_decay: bool,
+    /// The tensor belongs to the head that gives this output, if it belongs to one head alone. A step that trains the
+    /// other head does not decay it, as PyTorch leaves a tensor without a gradient alone.
+    pub head: Option<HeadOutput>,
+}
+
+impl ParamHyperparameters {
+    /// Whether the tensor has weight decay in a step whose loss comes from `trained_head`.
+    pub(crate) fn is_decayed(&self, trained_head: HeadOutput) -> bool {
+        self.has_weight_decay && self.head.is_none_or(|head| head == trained_head)
+    }
 }
 
 /// Neighbouring tensors that the optimizer treats alike, so that one operation updates them all.

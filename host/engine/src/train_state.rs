@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{Read, Seek};
 
 use fthost_backend::{Buf, DType, Device};
-use fthost_model::{Inputs, Model, NamedBuf, ParamBindings, device_error};
+use fthost_model::{HeadOutput, Inputs, Model, NamedBuf, ParamBindings, device_error};
 use fthost_types::{AdamWConfig, Policy, Result, Strategy};
 
 use crate::optimizer::{Optimizer, StepResult};
@@ -22,6 +22,8 @@ pub(crate) struct TrainState<'a> {
     pub optimizer: Optimizer,
     /// Two f32 that one read fetches together: [`Self::negated_loss`], and the gradient's squared norm.
     totals: Buf,
+    /// The head that the gradient accumulated since the last optimizer step comes from.
+    pub trained_head: HeadOutput,
     /// Each file has the bytes that `params.values` had at some time.
     pub snapshots: Vec<File>,
 }
@@ -46,7 +48,15 @@ impl<'a> TrainState<'a> {
         }
         let optimizer = Optimizer::push(device, &params).map_err(device_error)?;
         let totals = device.push_zeroed([2, 1], DType::F32).map_err(device_error)?;
-        Ok(Self { tuning, params, adapter_len, optimizer, totals, snapshots: Vec::new() })
+        Ok(Self {
+            tuning,
+            params,
+            adapter_len,
+            optimizer,
+            totals,
+            trained_head: HeadOutput::LogProbs,
+            snapshots: Vec::new(),
+        })
     }
 
     /// Splits the buffer `flat` into the tensors that an adapter's file holds.
@@ -82,7 +92,13 @@ impl<'a> TrainState<'a> {
     /// Applies the accumulated gradient and clears it. On one rank, only this makes a training step wait for the
     /// device.
     pub fn optimizer_step(&mut self, device: &mut Device, config: AdamWConfig) -> fthost_backend::Result<StepResult> {
-        self.optimizer.queue_optimizer_step(device, &self.params, self.totals.slice(1..2), config)?;
+        self.optimizer.queue_optimizer_step(
+            device,
+            &self.params,
+            self.totals.slice(1..2),
+            config,
+            self.trained_head,
+        )?;
         let totals = device.read(self.totals)?;
         let negated_loss = f64::from(totals[0]);
         let squared_norm = f64::from(totals[1]);
@@ -94,7 +110,8 @@ impl<'a> TrainState<'a> {
         Ok(StepResult { loss: 0.0 - negated_loss, grad_norm: squared_norm.sqrt() })
     }
 
-    pub fn zero_grad(&self, device: &mut Device) -> fthost_backend::Result {
+    pub fn zero_grad(&mut self, device: &mut Device) -> fthost_backend::Result {
+        self.trained_head = HeadOutput::LogProbs;
         device.zero(self.params.grads)?;
         device.zero(self.totals)
     }

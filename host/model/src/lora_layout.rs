@@ -148,6 +148,11 @@ impl LoraLayout {
         self.modules.iter().flat_map(|module| [&module.a, &module.b].into_iter().chain(&module.magnitude))
     }
 
+    /// Whether the module of this full name is the language-model head.
+    pub fn is_head(&self, module: &str) -> bool {
+        module == self.head_name
+    }
+
     /// Whether `targets` selects exactly the modules that have LoRA.
     pub fn has_targets(&self, targets: &Targets) -> bool {
         let agrees = |layer: &Candidate| layer.is_among(targets, &self.head_name) == Ok(layer.has_lora);

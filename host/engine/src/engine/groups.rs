@@ -157,6 +157,7 @@ impl Engine<'_> {
     ) -> Result<GroupTotals> {
         let first_row = RowSeed { seed: pass.seed, step: pass.step, row: self.pending_rows };
         self.pending_rows += rows.count() as u64;
+        self.state.trained_head = objective.output();
         let shard = &self.shard_of_groups(rows, objective);
         let outputs = if pass.returns_log_probs { shard.blank_log_probs() } else { Vec::new() };
         let mut totals = GroupTotals { outputs, ..GroupTotals::default() };

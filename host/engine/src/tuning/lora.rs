@@ -4,7 +4,10 @@
 use std::rc::Rc;
 
 use fthost_backend::{Buf, Device};
-use fthost_model::{BaseModel, LoraLayout, LoraWeights, Model, ParamBindings, SavedAdapter, TensorFiles, TensorSpec};
+use fthost_model::{
+    BaseModel, HeadOutput, LoraLayout, LoraModule, LoraWeights, Model, ParamBindings, SavedAdapter, TensorFiles,
+    TensorSpec,
+};
 
 use super::linear_init::LinearInit;
 use super::{TuningMethod, ValueHeadSpec, trained_modules};
@@ -39,24 +42,28 @@ impl Lora {
 
 impl TuningMethod for Lora {
     fn param_specs(&self) -> Vec<ParamSpec> {
-        let declare = |tensor: &TensorSpec, section, lr_ratio| ParamSpec {
+        let head_of = |module: &str| self.layout.is_head(module).then_some(HeadOutput::LogProbs);
+        let declare = |module: &LoraModule, tensor: &TensorSpec, section, lr_ratio| ParamSpec {
             name: tensor.name.clone(),
             shape: tensor.shape.clone(),
             section,
-            hyperparameters: ParamHyperparameters { lr_ratio, has_weight_decay: true },
+            hyperparameters: ParamHyperparameters { lr_ratio, has_weight_decay: true, head: head_of(&module.name) },
         };
         // The As lie together, so that one product gives the gradients of the As of q, k and v.
         let b_ratio = self.loraplus_lr_ratio.unwrap_or(1.0);
         let mut specs = Vec::new();
         for module in &self.layout.modules {
-            specs.push(declare(&module.a, 0, 1.0));
-            specs.push(declare(&module.b, 1, b_ratio));
+            specs.push(declare(module, &module.a, 0, 1.0));
+            specs.push(declare(module, &module.b, 1, b_ratio));
         }
-        // In LLaMA-Factory, LoRA+ gives every vector the rate of B.
-        let magnitudes = self.layout.modules.iter().filter_map(|module| module.magnitude.as_ref());
-        specs.extend(magnitudes.map(|magnitude| declare(magnitude, 1, b_ratio)));
+        for module in &self.layout.modules {
+            if let Some(magnitude) = &module.magnitude {
+                // In LLaMA-Factory, LoRA+ gives every vector the rate of B.
+                specs.push(declare(module, magnitude, 1, b_ratio));
+            }
+        }
         for tensor in &self.layout.trained_modules.tensors {
-            specs.push(trained_modules::declare(tensor, self.loraplus_lr_ratio));
+            specs.push(trained_modules::declare(tensor, self.loraplus_lr_ratio, head_of(&tensor.module)));
         }
         specs
     }

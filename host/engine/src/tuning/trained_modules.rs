@@ -1,6 +1,6 @@
 //! How the optimizer treats what an adapter trains besides LoRA: whole copies of modules, and the rows of some tokens.
 
-use fthost_model::TrainedTensor;
+use fthost_model::{HeadOutput, TrainedTensor};
 
 use crate::params::{ParamHyperparameters, ParamSpec};
 
@@ -16,15 +16,16 @@ fn is_decayed_by_name(module: &str) -> bool {
     !has_spared_word && !is_in_norm
 }
 
-/// Declares one of the tensors.
+/// Declares one of the tensors, which may belong to a `head`.
 ///
 /// LoRA+ has rules of its own, in PEFT as in LLaMA-Factory. It gives every vector the learning rate of B. It spares
 /// only biases and `nn.LayerNorm` from weight decay, and so it decays an RMSNorm.
-pub(super) fn declare(tensor: &TrainedTensor, loraplus_lr_ratio: Option<f64>) -> ParamSpec {
+pub(super) fn declare(tensor: &TrainedTensor, loraplus_lr_ratio: Option<f64>, head: Option<HeadOutput>) -> ParamSpec {
     let is_vector = tensor.shape.len() == 1;
-    let hyperparameters = match loraplus_lr_ratio {
-        Some(ratio) => ParamHyperparameters { lr_ratio: if is_vector { ratio } else { 1.0 }, has_weight_decay: true },
-        None => ParamHyperparameters { lr_ratio: 1.0, has_weight_decay: is_decayed_by_name(&tensor.module) },
+    let hyperparameters = ParamHyperparameters {
+        lr_ratio: loraplus_lr_ratio.filter(|_| is_vector).unwrap_or(1.0),
+        has_weight_decay: loraplus_lr_ratio.is_some() || is_decayed_by_name(&tensor.module),
+        head,
     };
     // The vectors lie together, so that the optimizer updates them in few operations.
     let section = FIRST_SECTION + u32::from(is_vector);

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use fthost_backend::{Buf, Device};
-use fthost_model::{LoraLayout, NamedBuf, TensorFiles, ValueHead, device_error};
+use fthost_model::{HeadOutput, LoraLayout, NamedBuf, TensorFiles, ValueHead, device_error};
 use fthost_types::Result;
 
 use super::linear_init::LinearInit;
@@ -49,7 +49,7 @@ impl ValueHeadSpec {
             name: name.to_owned(),
             shape,
             section: u32::MAX,
-            hyperparameters: ParamHyperparameters { lr_ratio: 1.0, has_weight_decay },
+            hyperparameters: ParamHyperparameters { lr_ratio: 1.0, has_weight_decay, head: Some(HeadOutput::Rewards) },
         };
         [declare(WEIGHT_NAME, vec![1, self.hidden_size], true), declare(BIAS_NAME, vec![1], false)]
     }

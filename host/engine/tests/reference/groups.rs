@@ -5,8 +5,8 @@ use fthost_engine::{
     Dpo, Engine, GroupObjective, Kto, Plan, RewardModel, Row, RowOutputs, Sft, StepResult, TrainPass, ValueHeadInit,
     ValueHeadSpec,
 };
-use fthost_model::{HeadOutput, Noise};
-use fthost_types::{DpoConfig, Offload, Policy, PreferenceLoss};
+use fthost_model::{HeadOutput, Noise, Targets};
+use fthost_types::{AdamWConfig, DpoConfig, Offload, Policy, PreferenceLoss};
 use serde_json::Value;
 
 use crate::case::{Case, RowList, adamw, cpu, families, floats, read_grads, read_json, read_values, relative_error};
@@ -125,6 +125,39 @@ fn a_reward_models_gradient_predicts_the_change_of_its_loss() {
         let slope = (loss_along_gradient(distance) - loss_along_gradient(-distance)) / (2.0 * distance);
         assert!((slope / grad_norm - 1.0).abs() < 2e-3, "{slope} against {grad_norm}");
     });
+}
+
+#[test]
+fn a_step_changes_every_tensor_but_those_of_the_head_that_its_loss_does_not_use() {
+    let with_targets = |targets: &[&str]| {
+        let targets = Targets::Named(targets.iter().map(ToString::to_string).collect());
+        with_pairs("llama", HeadOutput::Rewards).with_new_adapter(targets, 0.0).with_dora()
+    };
+    for case in [
+        with_targets(&["v_proj", "lm_head"]),
+        with_targets(&["v_proj"]).with_trained_modules(&["embed_tokens", "lm_head"], &[]),
+        with_targets(&["v_proj"]).with_trained_modules(&["norm"], &[1, 2]),
+    ] {
+        let plan = &case.plans()[0];
+        case.with_engine(&mut cpu(plan), plan, |engine| {
+            let tensors = engine.params().named_tensors(engine.params().values, "");
+            for unused_head in ["lm_head", "v_head"] {
+                let before: Vec<_> = tensors.iter().map(|tensor| engine.device().read(tensor.buf).unwrap()).collect();
+                if unused_head == "lm_head" {
+                    engine.forward_backward_groups(&case.rows, &RewardModel, 2.0, PASS).unwrap();
+                } else {
+                    case.forward_backward(engine);
+                }
+                // Without momentum, nothing of the first step's gradient reaches the second.
+                engine.optim_step(AdamWConfig { betas: [0.0, 0.999], ..adamw(1e-2) }).unwrap();
+                for (tensor, before) in tensors.iter().zip(before) {
+                    let is_unused = tensor.name.contains(unused_head) || tensor.name == "v_head.summary.bias";
+                    let is_unchanged = engine.device().read(tensor.buf).unwrap() == before;
+                    assert_eq!(is_unchanged, is_unused, "{} in a step without {unused_head}", tensor.name);
+                }
+            }
+        });
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Data parallel training, with a thread for each rank.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Barrier, Mutex};
 
 use fthost_backend::DType;
@@ -110,6 +110,32 @@ fn ranks_sum_the_gradients_of_experts_and_of_shared_keys() {
         for norm in on_ranks_with(new_case, 4, step) {
             assert!((norm / alone - 1.0).abs() < 1e-5, "{family}: {norm} against {alone}");
         }
+    }
+}
+
+/// Each rank reads other tokens, and so has a gradient for other rows of the embedding.
+#[test]
+fn ranks_sum_the_gradients_of_trained_rows_and_of_whole_modules() {
+    let train = |_, case: &Case, engine: &mut Engine| {
+        case.forward_backward(engine);
+        let grad_norm = engine.optim_step(adamw(1e-2)).unwrap().grad_norm;
+        (grad_norm, read_values(engine))
+    };
+    for (family, whole, has_rows) in
+        [("llama", "norm", true), ("llama3", "norm", true), ("llama3", "embed_tokens", false)]
+    {
+        let new_case = || {
+            let case = Case::new(family, DType::F32).with_new_adapter(Targets::All, 0.2).with_dora();
+            let last_inputs: BTreeSet<_> = case.rows.0.iter().map(|row| row.ids[row.ids.len() - 2]).collect();
+            let ids = if has_rows { Vec::from_iter(last_inputs) } else { Vec::new() };
+            case.with_trained_modules(&[whole], &ids)
+        };
+        let (norm_alone, values_alone) = on_ranks_with(new_case, 1, train).remove(0);
+        let of_ranks = on_ranks_with(new_case, 2, train);
+        assert!(of_ranks[0] == of_ranks[1], "{family}, {whole}");
+        let (norm, values) = &of_ranks[0];
+        assert!((norm / norm_alone - 1.0).abs() < 1e-5, "{family}, {whole}: {norm} against {norm_alone}");
+        assert!(relative_error(values, &values_alone) < 1e-3, "{family}, {whole}");
     }
 }
 

@@ -263,3 +263,49 @@ fn the_initial_policy_samples_with_the_saved_magnitudes_and_their_norms() {
         }
     }
 }
+
+/// DoRA's norms count as constants, so the gradients of A and B are not those of the loss. All the others are.
+/// Most of the linear layers that are trained whole here are fused with others that have DoRA.
+#[test]
+fn beside_dora_each_whole_module_and_magnitude_has_the_gradient_of_the_loss() {
+    let distance = 5e-3;
+    for (family, modules) in [
+        ("llama3", &["embed_tokens", "k_proj", "up_proj", "norm"][..]),
+        ("qwen3_5_text", &["in_proj_z", "in_proj_a", "out_proj", "gate_proj"]),
+        ("gemma4_text", &["k_proj", "per_layer_input_gate", "per_layer_projection", "lm_head"]),
+        ("lfm2", &["in_proj", "w3"]),
+    ] {
+        let mut case = Case::new(family, DType::F32)
+            .with_new_adapter(Targets::All, 0.0)
+            .with_dora()
+            .with_trained_modules(modules, &[]);
+        case.rows.0.truncate(1);
+        let plan = &case.plans()[0];
+        case.with_engine(&mut cpu(plan), plan, |engine| {
+            let values = engine.params().named_tensors(engine.params().values, "");
+            for tensor in values.iter().filter(|tensor| tensor.name.ends_with("lora_magnitude_vector")) {
+                engine.device().scale(tensor.buf, 1.25).unwrap();
+            }
+            let labels = case.forward_backward(engine).len() as f64;
+            for (index, tensor) in values.iter().enumerate() {
+                if tensor.name.contains(".lora_A.") || tensor.name.contains(".lora_B.") {
+                    continue;
+                }
+                let first = engine.device().read(tensor.buf).unwrap();
+                let grad = engine.params().tensor(index, engine.params().grads);
+                let grad = engine.device().read(grad).unwrap();
+                let norm = grad.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>().sqrt();
+                assert!(norm > 0.0, "{family}: {} has no gradient", tensor.name);
+                let mut loss_along_gradient = |distance: f64| {
+                    let factor = (distance / norm) as f32;
+                    let moved: Vec<_> = first.iter().zip(&grad).map(|(value, grad)| value + factor * grad).collect();
+                    engine.device().write(tensor.buf, &moved).unwrap();
+                    -engine.summed_log_probs(&case.rows, Policy::Current).unwrap()[0] / labels
+                };
+                let slope = (loss_along_gradient(distance) - loss_along_gradient(-distance)) / (2.0 * distance);
+                assert!((slope - norm).abs() < 0.02 * norm + 5e-4, "{family}, {}: {slope} against {norm}", tensor.name);
+                engine.device().write(tensor.buf, &first).unwrap();
+            }
+        });
+    }
+}

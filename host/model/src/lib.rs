@@ -29,7 +29,6 @@ mod mixers;
 mod model;
 mod params;
 mod peft;
-mod predictions;
 mod replacements;
 mod spec;
 mod stored_quantization;
@@ -49,13 +48,12 @@ pub use json_settings::JsonSettings;
 pub use loader::Storage;
 pub use lora_layout::{LoraLayout, LoraModule, TensorSpec};
 pub use mixers::{CacheSize, DecodeRow, PrefillRow};
-pub use model::Model;
+pub use model::{Model, TopTokens};
 pub use params::{LinearId, LoraWeights, ParamBindings, Weight};
 pub use peft::{
     ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, LoraSpec, MANIFEST, SavedAdapter, Targets, TrainableTokens,
     TrainedModulesSpec,
 };
-pub use predictions::*;
 pub use replacements::Replacements;
 pub use spec::ModelSpec;
 pub use tensor_files::{

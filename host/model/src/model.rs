@@ -1,25 +1,25 @@
 //! A model's frozen weights on a device, and the forward and backward passes over all of its layers.
 
-use std::collections::BTreeMap;
-use std::hash::Hasher;
+mod loading;
+mod offloading;
+mod predictions;
 
-use fthost_backend::{Buf, Costs, DType, Device, DryRun, Error, Result};
+use std::collections::BTreeMap;
+
+use fthost_backend::{Buf, DType, Device, Error, Result};
 use fthost_types::{Offload, Strategy};
 
-use crate::base::BaseModel;
+pub use self::predictions::TopTokens;
 use crate::batch::{HeadOutput, Inputs};
 use crate::blocks::{
-    Embedding, Head, LinearContext, LmHead, Pass, PerLayerEmbedding, Residual, Rope, RopeTables, SharedKv,
-    add_neftune_noise,
+    Embedding, Head, LinearContext, Pass, PerLayerEmbedding, Residual, RopeTables, SharedKv, add_neftune_noise,
 };
 use crate::double_buffer::DoubleBuffer;
-use crate::error::device_error;
 use crate::layer::{CachedLayer, Layer, LayerOutputs};
-use crate::loader::{LinearInfo, Loader, Storage};
+use crate::loader::LinearInfo;
 use crate::mixers::{CacheBatch, CacheSize, SlotMappings};
 use crate::params::ParamBindings;
 use crate::replacements::ReplaceableModule;
-use crate::spec::ModelSpec;
 
 /// The frozen weights of a model of any family. It knows no adapter: each pass is given its [`ParamBindings`].
 pub struct Model {
@@ -55,112 +55,7 @@ pub struct Model {
     pub unused_tensors: Vec<String>,
 }
 
-fn load_layer(loader: &mut Loader, spec: &ModelSpec, index: usize, rope: Option<Rope>) -> fthost_types::Result<Layer> {
-    let name = format!("{}.{index}", spec.layers_name);
-    Layer::load(loader, &spec.layers[index], &name, spec.embedding.hidden_size, rope, spec.layer_scalar_name)
-}
-
-/// Allocates the two buffers that offloaded layers stream through. A dry run sizes them for the largest layer.
-fn allocate_weight_buffers(loader: &mut Loader, base: &BaseModel) -> fthost_types::Result<DoubleBuffer> {
-    let mut dry_device = DryRun::device(Costs::CPU);
-    let dry_loader = &mut Loader::new(&mut dry_device, base, loader.storage);
-    let mut largest_bytes = 0;
-    for index in 0..base.spec.layers() {
-        let before = dry_loader.device.used().frozen;
-        // A RoPE table is no part of its layers' weights.
-        load_layer(dry_loader, &base.spec, index, None)?;
-        largest_bytes = largest_bytes.max(dry_loader.device.used().frozen - before);
-    }
-    let shape = [largest_bytes / size_of::<u32>(), 1];
-    let even = loader.device.frozen(shape, DType::U32).map_err(device_error)?;
-    let odd = loader.device.frozen(shape, DType::U32).map_err(device_error)?;
-    DoubleBuffer::new(loader.device, [even, odd], base.spec.layers()).map_err(device_error)
-}
-
 impl Model {
-    /// Loads the weights into the frozen region of the device's arena.
-    /// Checkpoints record `weights_hash`, so the order in which tensors are loaded must not change.
-    pub fn load(device: &mut Device, base: &BaseModel, storage: Storage) -> fthost_types::Result<Self> {
-        let spec = &base.spec;
-        let mut loader = Loader::new(device, base, storage);
-
-        let mut rope_tables = RopeTables::default();
-        let mut layer_ropes = Vec::new();
-        for layer in &spec.layers {
-            layer_ropes.push(match &layer.rope {
-                Some(rope) => Some(rope_tables.load(&mut loader, rope)?),
-                None => None,
-            });
-        }
-        let embed_tokens = Embedding::load(
-            &mut loader,
-            spec.embedding.name,
-            spec.embedding.shape(),
-            spec.embedding_scale,
-            spec.padding_id,
-        )?;
-
-        let weight_buffers =
-            if storage.offload == Offload::All { Some(allocate_weight_buffers(&mut loader, base)?) } else { None };
-        let mut layers = Vec::new();
-        let mut linears_through_layer = Vec::new();
-        for (index, rope) in layer_ropes.into_iter().enumerate() {
-            if let Some(buffers) = &weight_buffers {
-                loader.device.place_frozen(Some(buffers.claim(index)));
-            }
-            layers.push(load_layer(&mut loader, spec, index, rope)?);
-            linears_through_layer.push(loader.linears.len());
-            if let Some(buffers) = &weight_buffers {
-                loader.device.wait_transfers().map_err(device_error)?;
-                buffers.offload(loader.device, index).map_err(device_error)?;
-            }
-        }
-        loader.device.place_frozen(None);
-        loader.device.wait_transfers().map_err(device_error)?;
-
-        let norm = spec.head.norm.load(&mut loader, spec.embedding.hidden_size)?;
-        let mut per_layer_embedding = None;
-        if let Some(inputs) = spec.per_layer_inputs {
-            let model = spec.text_model_name();
-            per_layer_embedding =
-                Some(PerLayerEmbedding::load(&mut loader, inputs, model, spec.layers(), embed_tokens)?);
-        }
-        let head_weight = if spec.head.is_tied && !base.is_untied() {
-            embed_tokens.table
-        } else {
-            loader.unquantized_matrix(&spec.head.weight_name(), spec.embedding.shape())?
-        };
-        let lm_head = LmHead::new(&mut loader, spec.head.name, head_weight);
-
-        Ok(Self {
-            embed_tokens,
-            per_layer_embedding,
-            rope_tables,
-            layers,
-            shared_kv_widths: spec.shared_kv_widths(),
-            head: Head { norm, name: spec.head.name, lm_head, soft_cap: spec.logit_soft_cap },
-            activations: storage.activations,
-            residual_dtype: if spec.residual_in_fp32 { DType::F32 } else { storage.activations },
-            offload: storage.offload,
-            weight_buffers,
-            parameters: loader.parameters,
-            weights_hash: loader.hash.finish(),
-            unused_tensors: base.unused_tensors(&loader.loaded),
-            linears: loader.linears,
-            linears_through_layer,
-            replaceable: loader.replaceable,
-            loaded_tensors: loader.loaded,
-            dequantized_tensors: loader.dequantized,
-            has_unquantized_experts: loader.has_unquantized_experts,
-        })
-    }
-
-    /// Loads the model in a dry run, which checks the names and shapes of its tensors and reads no values.
-    pub(crate) fn load_dry(base: &BaseModel) -> fthost_types::Result<Self> {
-        let storage = Storage { activations: DType::F32, quantization: None, offload: Offload::None };
-        Self::load(&mut DryRun::device(Costs::CPU), base, storage)
-    }
-
     pub fn embedding_parameters(&self) -> u64 {
         let per_layer = self.per_layer_embedding.as_ref().map_or(0, |embedding| embedding.table.parameters());
         self.embed_tokens.parameters() + per_layer
@@ -243,7 +138,7 @@ impl Model {
     }
 
     /// Runs the layers forward, and gives the last one's output to `head`.
-    pub(crate) fn forward_with_head(
+    fn forward_with_head(
         &self,
         device: &mut Device,
         params: &ParamBindings,
@@ -261,7 +156,7 @@ impl Model {
 
     /// Runs the layers forward and backward. In between, `head` gets the last layer's output, and a buffer to which it
     /// writes the loss's gradient for that output.
-    pub(crate) fn forward_backward_with_head(
+    fn forward_backward_with_head(
         &self,
         device: &mut Device,
         params: &ParamBindings,
@@ -323,21 +218,6 @@ impl Model {
             }
             Ok(())
         })
-    }
-
-    /// Calls `visit` on each module that may take LoRA, at a time when its weights are on the device.
-    pub(crate) fn visit_linears(
-        &self,
-        device: &mut Device,
-        mut visit: impl FnMut(&mut Device, &LinearInfo) -> Result,
-    ) -> Result {
-        let mut start = 0;
-        for (index, &end) in self.linears_through_layer.iter().enumerate() {
-            self.wait_and_prefetch(device, None, index, self.layer_after(index))?;
-            self.linears[start..end].iter().try_for_each(|linear| visit(device, linear))?;
-            start = end;
-        }
-        self.linears[start..].iter().try_for_each(|linear| visit(device, linear))
     }
 
     /// Pushes an empty cache for each layer.
@@ -426,35 +306,5 @@ impl Model {
     /// Pushes a buffer with the width and the type of the residual stream.
     pub(crate) fn push_residual(&self, device: &mut Device, tokens: usize) -> Result<Buf> {
         device.push([tokens, self.embed_tokens.width()], self.residual_dtype)
-    }
-
-    fn layer_after(&self, index: usize) -> Option<usize> {
-        (index + 1 < self.layers.len()).then_some(index + 1)
-    }
-
-    /// Waits until all that was offloaded of layer `index` is on the device, and starts to prefetch layer `next`.
-    fn wait_and_prefetch(
-        &self,
-        device: &mut Device,
-        input_buffers: Option<&DoubleBuffer>,
-        index: usize,
-        next: Option<usize>,
-    ) -> Result {
-        self.prefetch(device, input_buffers, index)?;
-        device.wait_transfers()?;
-        if let Some(next) = next {
-            self.prefetch(device, input_buffers, next)?;
-        }
-        Ok(())
-    }
-
-    fn prefetch(&self, device: &mut Device, input_buffers: Option<&DoubleBuffer>, index: usize) -> Result {
-        if let Some(buffers) = &self.weight_buffers {
-            buffers.prefetch(device, index)?;
-        }
-        if let Some(buffers) = input_buffers {
-            buffers.prefetch(device, index)?;
-        }
-        Ok(())
     }
 }

@@ -8,8 +8,8 @@ use std::ops::Range;
 use fthost_backend::{Buf, DType, Device, MAX_IDS_PER_TOKEN, Result, SoftCrossEntropy, TopLogProbs};
 use fthost_types::{SoftTargets, Strategy};
 
+use super::Model;
 use crate::batch::Inputs;
-use crate::model::Model;
 use crate::params::ParamBindings;
 
 /// The k likeliest ids at each scored token, the likeliest first.

@@ -11,7 +11,7 @@ use fthost_model::{BaseModel, Inputs, Model, Noise, RowSeed, Storage, TensorFile
 use fthost_types::{AdamWConfig, Completion, Error, F32Bits, Policy, Reason, Result, Strategy};
 
 pub use self::groups::GroupTotals;
-pub use self::predictions::*;
+pub use self::predictions::{RowPredictions, ScoredRows};
 use crate::distributed::ProcessGroup;
 use crate::micro_batch::{MicroBatch, Shard};
 use crate::objectives::{Objective, Sft};
@@ -96,6 +96,11 @@ impl<'a> Engine<'a> {
 
     pub fn device(&mut self) -> &mut Device {
         self.device
+    }
+
+    /// The randomness of every pass that trains.
+    pub fn noise(&self) -> Noise {
+        self.noise
     }
 
     /// The number of steps that the optimizer's state has seen.

@@ -147,7 +147,7 @@ impl<'a> TrainState<'a> {
         let value_head = self.tuning.value_head();
         match policy {
             Policy::Initial if saved.is_some() || value_head.is_some() => {
-                let values = self.push_initial_values(device).map_err(device_error)?;
+                let values = self.push_second_values(device).map_err(device_error)?;
                 let tensors = self.params.named_tensors(values, "");
                 if let Some(saved) = saved {
                     saved.upload(device, &tensors[..self.adapter_len])?;
@@ -158,7 +158,7 @@ impl<'a> TrainState<'a> {
                 Ok(values)
             }
             Policy::Snapshot(index) => {
-                let values = self.push_initial_values(device).map_err(device_error)?;
+                let values = self.push_second_values(device).map_err(device_error)?;
                 let mut file = &self.snapshots[index];
                 file.rewind().map_err(|cause| device_error(cause.into()))?;
                 device.upload(values, &mut |piece| file.read_exact(piece)).map_err(device_error)?;
@@ -168,8 +168,8 @@ impl<'a> TrainState<'a> {
         }
     }
 
-    /// Pushes the second flat buffer that a snapshot needs, as [`Policy::Initial`] does for a saved adapter.
-    pub fn push_initial_values(&self, device: &mut Device) -> fthost_backend::Result<Buf> {
+    /// Pushes the second flat buffer of values, into which a snapshot or the saved initial adapter is read.
+    pub fn push_second_values(&self, device: &mut Device) -> fthost_backend::Result<Buf> {
         device.push_like(self.params.values)
     }
 

@@ -203,12 +203,8 @@ impl Engine<'_> {
         Ok(totals)
     }
 
-    /// Returns the value head's reward for each of this rank's rows, and `None` for the others. No row may be empty.
-    pub fn rewards(&mut self, rows: &dyn Rows) -> Result<Vec<Option<f32>>> {
-        self.rewards_under(rows, Policy::Current)
-    }
-
-    /// Works like [`Self::rewards`], with the adapter and the value head of `policy`.
+    /// Returns the reward for each of this rank's rows, and `None` for the others, with the adapter and the value head
+    /// of `policy`. No row may be empty.
     pub fn rewards_under(&mut self, rows: &dyn Rows, policy: Policy) -> Result<Vec<Option<f32>>> {
         let mut rewards = vec![None; rows.count()];
         self.forward_groups(&self.shard(rows), &RewardModel, policy, 1.0, |indices, outputs| {

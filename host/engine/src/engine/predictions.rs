@@ -48,11 +48,6 @@ struct TargetsPass {
 }
 
 impl Engine<'_> {
-    /// The randomness of every pass that trains.
-    pub fn noise(&self) -> Noise {
-        self.noise
-    }
-
     /// Works like [`Self::log_probs`], and also finds the `top_k` likeliest ids in the place of each label.
     ///
     /// Every plan has room for a `top_k` of 1. That of a workload that samples has room for up to

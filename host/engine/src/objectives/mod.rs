@@ -25,7 +25,7 @@ pub use self::dpo::Dpo;
 pub use self::group::{GroupLoss, GroupObjective, RowOutputs};
 pub use self::kto::Kto;
 pub use self::metric_sums::MetricSums;
-pub use self::policy_gradient::*;
+pub use self::policy_gradient::PolicyGradient;
 pub use self::pretraining::Pretraining;
 pub use self::reward_model::RewardModel;
 pub use self::sft::Sft;

@@ -40,7 +40,7 @@ impl Planner<'_> {
         let stack_under_policy = device.scope(|device| {
             // A guest may reset its trainer to a saved adapter at any time, and then ask for `Policy::Initial`.
             if workload.samples {
-                state.push_initial_values(device).map_err(device_error)?;
+                state.push_second_values(device).map_err(device_error)?;
             }
             state.with_policy(device, model, Policy::Current, |device, bindings| {
                 let stack = device.used().stack;
@@ -151,7 +151,7 @@ fn dry_run_guest_passes(
     strategy: &Strategy,
 ) -> Result<()> {
     device.scope(|device| {
-        state.push_initial_values(device).map_err(device_error)?;
+        state.push_second_values(device).map_err(device_error)?;
         state.with_policy(device, model, Policy::Current, |device, bindings| {
             let mut inputs = push_fullest_inputs(device, workload, strategy).map_err(device_error)?;
             if bindings.value_head.is_some() {

@@ -50,7 +50,7 @@ impl LmHead {
         self.linear.push_output(device, tokens)
     }
 
-    /// Pushes a buffer for LoRA's low-rank activation, if the pass gives the head LoRA.
+    /// Pushes what a forward keeps for the backward, if the pass gives the head LoRA.
     pub fn push_low(&self, device: &mut Device, context: LinearContext, tokens: usize) -> Result<KeptLow> {
         self.linear.push_low(device, context, tokens)
     }

@@ -11,7 +11,8 @@ use super::tensor::{HashSink, Tensor};
 /// A function that works like [`LoraDelta::add_to`].
 type AddTo<'a> = dyn Fn(usize, &mut [f32], HashSink) -> io::Result<()> + 'a;
 
-/// What a merged adapter adds to one tensor.
+/// What a merged adapter does to one tensor. LoRA adds to its values, DoRA also rescales its rows, and a trained copy
+/// or trained rows overwrite them.
 pub(crate) struct LoraDelta<'a> {
     add_to: Box<AddTo<'a>>,
     /// The length of the tensor's rows, if the delta must be given whole ones.
@@ -45,7 +46,7 @@ impl<'a> LoraDelta<'a> {
         Self { whole_row_len: Some(cols), ..Self::from_fn(add_and_scale) }
     }
 
-    /// Adds the delta to `values`, which are the tensor's elements from `first` on.
+    /// Applies the delta to `values`, which are the tensor's elements from `first` on.
     fn add_to(&self, first: usize, values: &mut [f32], hash_sink: HashSink) -> io::Result<()> {
         (self.add_to)(first, values, hash_sink)
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use fthost_backend::{Candle, Compiler, Cuda, DType, Device, Quantization};
 use fthost_engine::{Plan, Row, SampleRequest};
-use fthost_model::{BaseModel, LoraLayout, LoraSpec, SamplingParams, Targets};
+use fthost_model::{BaseModel, SamplingParams, Targets};
 use fthost_types::{DeviceKind, Offload, Policy, Strategy};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};

@@ -6,6 +6,7 @@ mod logged_text;
 mod losses;
 mod predictions;
 mod refusals;
+mod reset_and_load;
 mod rewards;
 mod snapshots;
 

@@ -74,6 +74,9 @@ impl TrainerConfig {
         self.check_same_rope(&model_files)?;
         model_files.reading_cost = resolver.reading_cost(&settings);
         model_files.origin.vocabulary.keep_rows_of(&self.model_files.origin.vocabulary)?;
+        // A new adapter's whole modules and token rows start from the base, so that must be the one that is loaded. The
+        // one just read may have grown from another seed, or have merged files that were replaced since.
+        model_files.base = Rc::clone(&self.model_files.base);
         model_files.origin.keep_tokenizer_of(&self.model_files.origin);
         model_files.tokenizer_bytes = self.model_files.tokenizer_bytes;
 

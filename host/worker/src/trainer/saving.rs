@@ -4,7 +4,7 @@ use std::path::Path;
 
 use fthost_engine::TuningMethod;
 use fthost_files::{Folder, OutputDir};
-use fthost_model::LoraSpec;
+use fthost_model::{LoraSpec, VALUE_HEAD_WEIGHTS};
 use fthost_types::{Error, Reason, Result};
 
 use super::Trainer;
@@ -12,6 +12,9 @@ use super::config::TrainerConfig;
 use crate::checkpoint::{CheckpointWriter, OpenCheckpoint};
 use crate::manifest::{self, Record, TrainedWith, TrainerRecord};
 use crate::model_files::changed_rope_notice;
+
+/// What to do with an adapter that `load` refuses.
+const OTHER_ADAPTER_REMEDY: &str = "open or reset a trainer with it as adapter_name_or_path";
 
 impl Trainer<'_> {
     pub(super) fn save(&mut self, dir: &Path) -> Result<()> {
@@ -58,15 +61,28 @@ impl Trainer<'_> {
         let vocabulary_notice = model_files.origin.vocabulary.check_loadable(&folder, trained_with.as_ref())?;
         self.check_same_lora(&folder, &checkpoint.adapter.spec)?;
         checkpoint.adapter.check_extras(&lora.layout, &model_files.base)?;
+        let value_head_notice = self.check_value_head(&folder)?;
 
         let rope_notice = changed_rope_notice(&model_files.base.spec, trained_with.as_ref());
-        self.context.worker.outbox().notices(rope_notice.into_iter().chain(vocabulary_notice));
+        self.context.worker.outbox().notices(rope_notice.into_iter().chain(vocabulary_notice).chain(value_head_notice));
 
         checkpoint.load_into(&mut self.engine)?;
         self.step = record.step;
         self.sample_calls = record.sample_calls;
         self.seed = record.seed.unwrap_or(self.seed);
         Ok(())
+    }
+
+    /// Refuses a `folder` without the value head that the trainer needs. Returns a notice if only the folder has one.
+    fn check_value_head(&self, folder: &Folder) -> Result<Option<String>> {
+        let is_saved = folder.open_if_present(VALUE_HEAD_WEIGHTS)?.is_some();
+        let is_needed = self.engine.has_value_head();
+        if is_needed && !is_saved {
+            let found = format!("has no {VALUE_HEAD_WEIGHTS}, and this trainer is a reward model");
+            return Err(Error::invalid(Reason::BadModel, format!("{folder}: {found}; {OTHER_ADAPTER_REMEDY}")));
+        }
+        let notice = || format!("{folder}: {VALUE_HEAD_WEIGHTS} ignored: only a trainer with `stage: rm` has one");
+        Ok((is_saved && !is_needed).then(notice))
     }
 
     /// A reward model that was merged has a value head, and no adapter.
@@ -77,7 +93,7 @@ impl Trainer<'_> {
     /// Refuses a `saved` adapter of another kind, rank or scale than the trainer's. Another dropout only gets a notice.
     fn check_same_lora(&self, folder: &Folder, saved: &LoraSpec) -> Result<()> {
         let layout = &self.config.lora.layout;
-        let remedy = "open or reset a trainer with it as adapter_name_or_path";
+        let remedy = OTHER_ADAPTER_REMEDY;
         if !self.has_adapter() || !layout.has_ranks_and_scales(saved) {
             let is_uniform = saved.rank_pattern.is_empty() && saved.alpha_pattern.is_empty();
             let exceptions = if is_uniform { "" } else { " with others for some modules" };
@@ -88,6 +104,11 @@ impl Trainer<'_> {
         }
         if saved.is_dora != layout.spec.is_dora {
             let found = format!("has use_dora: {}, and this trainer's adapter differs", saved.is_dora);
+            return Err(Error::invalid(Reason::BadModel, format!("{folder}: {found}; {remedy}")));
+        }
+        let whole_modules = &layout.spec.trained_modules.modules_to_save;
+        if !whole_modules.is_empty() && saved.trained_modules.modules_to_save.is_empty() {
+            let found = format!("trains no module whole, and this trainer trains {}", whole_modules.join(", "));
             return Err(Error::invalid(Reason::BadModel, format!("{folder}: {found}; {remedy}")));
         }
         if saved.dropout != layout.spec.dropout {

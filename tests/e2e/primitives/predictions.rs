@@ -160,3 +160,15 @@ fn a_sequence_with_more_ids_than_a_part_holds_stays_inside_the_plan() {
     guest.call(json!(["forward_backward_targets", [example]]));
     assert_close(&gradient, &take_gradient(&work, &mut guest), 1e-4, "the gradient");
 }
+
+#[test]
+fn targets_without_weight_make_a_step_as_an_example_without_weight_does() {
+    let work = Workdir::new();
+    let mut guest = open(&work, "cpu,cpu", json!({}));
+    let batch = json!([{ "tokens": [1, 2], "k": 1, "targets": [0, 3], "weights": [0, 0] }]);
+    for (method, step) in [("forward_backward", 1), ("forward_backward_targets", 2)] {
+        assert_eq!(guest.call(json!([method, batch])), json!([[0.0, 0.0]]));
+        assert_eq!(guest.call(json!(["optim_step", 0.01])), 0.0);
+        assert_eq!(guest.call(json!(["info"]))["step"], step, "{method}");
+    }
+}

@@ -10,7 +10,7 @@ use fthost_types::{
 };
 use serde::Deserialize;
 
-use super::{Trainer, floats, split_into_parts};
+use super::{TOKENS_PER_ROW, Trainer, floats, split_into_parts};
 use crate::arguments::{
     bad_argument, check_each, check_example, checked_temperature, find_policy, parse_options, require,
 };
@@ -211,7 +211,8 @@ impl Trainer {
         };
 
         let mut reference = reference.into_iter();
-        let parts = split_into_parts(pairs, |pair| pair.chosen.tokens.len() + pair.rejected.tokens.len());
+        let size = |pair: &WeightedPair| 2 * TOKENS_PER_ROW + pair.chosen.tokens.len() + pair.rejected.tokens.len();
+        let parts = split_into_parts(pairs, size);
         let calls = parts.map(move |pairs| {
             let reference = reference.by_ref().take(pairs.len()).collect();
             Call::Dpo { pairs, reference, config, pass }
@@ -244,7 +245,7 @@ impl Trainer {
         let weights = batch.iter().flat_map(|rollout| &rollout.example.weights);
         let trained_tokens = weights.filter(|weight| **weight != 0.0).count();
         // A rollout has twice the lists of an example.
-        let parts = split_into_parts(batch, |rollout| 2 * rollout.example.tokens.len());
+        let parts = split_into_parts(batch, |rollout| TOKENS_PER_ROW + 2 * rollout.example.tokens.len());
         let calls = parts.map(move |batch| Call::PolicyGradient { batch, clip, pass });
         self.sum_losses(calls, pass, trained_tokens).await
     }

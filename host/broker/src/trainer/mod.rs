@@ -15,6 +15,10 @@ use crate::arguments::{self, CALL_LIMITS, LogProbsOptions, bad_argument};
 use crate::errors::{expect_message, unexpected_message};
 use crate::run::Run;
 
+/// The lists of a row and of its result take as much of a worker's memory as this many tokens, even when they are
+/// empty.
+const TOKENS_PER_ROW: usize = 4;
+
 /// A call on its way to the trainer's supervisor.
 pub(crate) struct TrainerRequest {
     /// The first request has no call, and only waits for the trainer to open.

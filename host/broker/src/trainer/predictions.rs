@@ -7,16 +7,12 @@ use fthost_protocol::{Call, PART_IDS, PART_TOKENS, Reply, TrainerInfo};
 use fthost_types::{Bytes, Error, F32Bits, Policy, Reason, Result, ScoredRow, SoftExample, SoftTargets, TokenScores};
 use serde::Deserialize;
 
-use super::{Trainer, split_into_parts};
+use super::{TOKENS_PER_ROW, Trainer, split_into_parts};
 use crate::arguments::{
     CALL_LIMITS, bad_argument, check_each, check_sequence, check_weights, checked_policy, checked_temperature,
     parse_options, require,
 };
 use crate::errors::{expect_message, unexpected_message};
-
-/// The lists of a row and of its result take as much of a worker's memory as this many tokens, even when they are
-/// empty.
-const TOKENS_PER_ROW: usize = 4;
 
 /// Some of the predicted tokens of one of a call's sequences.
 struct Window {
@@ -32,6 +28,10 @@ impl Window {
     fn split(sequence: usize, positions: Vec<u32>, ids: usize) -> Vec<Self> {
         let len = positions.last().map_or(0, |last| *last as usize + 1);
         let window = |positions: &[u32]| Self { sequence, len, positions: positions.to_vec() };
+        if positions.is_empty() {
+            // A worker must still count the row, since a pending gradient of zero makes a step too.
+            return vec![window(&[])];
+        }
         // One id for each token is no more than an ordinary example has, and that is never cut.
         positions.chunks(if ids > 1 { PART_IDS / ids } else { usize::MAX }).map(window).collect()
     }

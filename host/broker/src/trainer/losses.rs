@@ -68,12 +68,12 @@ impl DpoOptions {
             beta: self.pref_beta.unwrap_or(default.beta),
             label_smoothing: self.dpo_label_smoothing.unwrap_or(default.label_smoothing),
             sft_weight: not_negative("pref_ftx", self.pref_ftx, default.sft_weight)?,
-            simpo_gamma: not_negative("simpo_gamma", self.simpo_gamma, default.simpo_gamma)?,
+            simpo_gamma: self.simpo_gamma.unwrap_or(default.simpo_gamma),
         };
         let DpoConfig { loss, beta, label_smoothing, .. } = config;
         require(beta > 0.0, || format!("options: pref_beta is {beta}; expected more than 0"))?;
-        require((0.0..0.5).contains(&label_smoothing), || {
-            format!("options: dpo_label_smoothing is {label_smoothing}; expected at least 0, and below 0.5")
+        require((0.0..1.0).contains(&label_smoothing), || {
+            format!("options: dpo_label_smoothing is {label_smoothing}; expected at least 0, and below 1")
         })?;
         let unused = |key: &str| format!("options: pref_loss {} has no use for {key}; remove it", loss.name());
         require(label_smoothing == 0.0 || loss == PreferenceLoss::Sigmoid, || unused("dpo_label_smoothing"))?;

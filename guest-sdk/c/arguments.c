@@ -175,7 +175,10 @@ fth_writer fth_policy_gradient_json(const fthost_policy_gradient_options *option
 static void write_note(fth_writer *out, const fthost_note *note) {
     fth_key(out, note->name);
     if (note->text) {
-        fth_write_string(out, note->text);
+        // The host would take a bare text such as "inf" for a number that is not finite.
+        fth_write(out, "{");
+        fth_write_string(fth_key(out, "text"), note->text);
+        fth_write(out, "}");
         return;
     }
     fth_write(out, "[");

@@ -1,6 +1,5 @@
 // The `training` interface, but for the calls in distillation.c and losses.c.
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -260,14 +259,6 @@ bool fthost_drop_snapshot(fthost_trainer *trainer, const char *name, fthost_erro
 
 bool fthost_log_with_notes(fthost_trainer *trainer, const fthost_figure *figures, size_t figure_count,
                            const fthost_note *notes, size_t note_count, fthost_error **error) {
-    if (!is_open(trainer, error)) return false;
-    // JSON has no NaN, and the host would take its spelling for a text to log.
-    for (size_t at = 0; at < figure_count; at++) {
-        const fthost_figure *figure = &figures[at];
-        if (isfinite(figure->value)) continue;
-        const char *key = figure->name ? figure->name : "NULL";
-        return fth_invalid(error, "bad-argument", -1, "entry: %s is %g; expected a finite number", key, figure->value);
-    }
     fth_writer json = fth_log_entry_json(figures, figure_count, notes, note_count);
     const char *name = note_count ? "the figures and notes" : "figures";
     bool logged = call_with_text(trainer, abi_log, name, json.chars, &(abi_result){0}, error);

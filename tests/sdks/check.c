@@ -628,10 +628,12 @@ static void the_log_takes_texts(fthost_trainer *trainer) {
     reset(trainer);
     const char *answers[] = {"hi\n", "你好"};
     fthost_note notes[] = {{.name = "prompt", .text = "Say \"hi\"."},
-                           {.name = "answers", .texts = answers, .text_count = 2}};
-    fthost_log_with_notes(trainer, &(fthost_figure){"reward", 0.5}, 1, notes, 2, FTHOST_OR_EXIT);
+                           {.name = "answers", .texts = answers, .text_count = 2},
+                           {.name = "word", .text = "inf"}};
+    fthost_log_with_notes(trainer, &(fthost_figure){"reward", 0.5}, 1, notes, 3, FTHOST_OR_EXIT);
     fthost_value entry = read_json("saves/trainer/trainer_log.jsonl");
     assert(number(entry, "reward") == 0.5 && says(fthost_get(entry, "prompt"), notes[0].text));
+    assert(says(fthost_get(entry, "word"), "inf"));
     for (size_t at = 0; at < 2; at++) assert(says(fthost_at(fthost_get(entry, "answers"), at), answers[at]));
 }
 

@@ -372,10 +372,11 @@ function aSnapshotStaysFrozen() {
 
 function theLogTakesTextsAndMetrics() {
   using trainer = Trainer.open({ ...config, output_dir: "saves/texts" });
-  const texts = { prompt: 'Say "hi".', answers: ["hi\n", "你好"] };
+  const texts = { prompt: 'Say "hi".', answers: ["hi\n", "你好"], word: "inf" };
   trainer.log({ ...trainer.dpo(pairs).metrics, ...texts });
   const entry = JSON.parse(readTextFile("saves/texts/trainer_log.jsonl"));
   equal([entry.prompt, entry.answers, entry["logps/chosen"] < 0], [texts.prompt, texts.answers, true]);
+  equal(entry.word, texts.word);
 }
 
 /** @type {(stage: string, rows: object[]) => fthost.Config} */

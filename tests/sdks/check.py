@@ -410,7 +410,7 @@ def test_a_snapshot_stays_frozen() -> None:
 
 
 def test_the_log_takes_texts_and_metrics() -> None:
-    texts = {"prompt": 'Say "hi".', "answers": ["hi\n", "你好"]}
+    texts = {"prompt": 'Say "hi".', "answers": ["hi\n", "你好"], "word": "inf"}
     with Trainer.open(CONFIG | {"output_dir": SAVES / "texts"}) as trainer:
         trainer.log(trainer.dpo(PAIRS).metrics | texts)
     entry = json.loads((SAVES / "texts/trainer_log.jsonl").read_text())

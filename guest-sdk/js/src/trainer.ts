@@ -39,6 +39,13 @@ type HostInfo = {
   planned_bytes: number;
 };
 
+/** Marks each text, since the host would take a bare one such as "inf" for a number that is not finite. */
+function toLogEntry(figures: object): string {
+  const entries = Object.entries(JSON.parse(toJson("figures", figures)) as object);
+  const marked = entries.map(([name, value]) => [name, typeof value === "string" ? { text: value } : value]);
+  return JSON.stringify(Object.fromEntries(marked));
+}
+
 function fromScores(scores: host.Scores[]): number[][] {
   return Array.from(scores, ({ logProbs }) => Array.from(logProbs));
 }
@@ -213,7 +220,7 @@ export class Trainer implements Disposable {
 
   /** Adds numbers, texts and lists of texts to the log of `output_dir`. The numbers are also shown and plotted. */
   log(figures: Readonly<Record<string, number | string | readonly string[]>>): void {
-    this.#call((trainer) => trainer.log(toJson("figures", figures)));
+    this.#call((trainer) => trainer.log(toLogEntry(figures)));
   }
 
   /** Writes a PEFT adapter with its optimizer state, all or nothing. */

@@ -266,7 +266,10 @@ class Trainer(Handle[host.Trainer]):
 
     def log(self, figures: Mapping[str, float | str | Sequence[str]]) -> None:
         """Adds numbers, texts and lists of texts to the log of `output_dir`. The numbers are also shown and plotted."""
-        call(self._live.log, arguments.json_object("figures", figures))
+        entry = json.loads(arguments.json_object("figures", figures))
+        # The host would take a bare text such as "inf" for a number that is not finite.
+        marked = {name: {"text": value} if isinstance(value, str) else value for name, value in entry.items()}
+        call(self._live.log, json.dumps(marked, ensure_ascii=False))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a PEFT adapter with its optimizer state, all or nothing."""

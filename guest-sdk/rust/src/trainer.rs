@@ -9,7 +9,7 @@ use crate::bindings::training;
 use crate::error::require;
 use crate::{
     Adamw, Chat, Completion, Config, Example, LossReport, Options, Result, Rollout, Row, SoftExample, TokenScores,
-    parse_details,
+    number, parse_details,
 };
 
 /// A model with its adapter and its optimizer state.
@@ -231,18 +231,20 @@ impl Trainer {
 
     /// Adds named metrics to the log, the progress display and the plots of `output_dir`.
     pub fn log<'a>(&self, metrics: impl IntoIterator<Item = (&'a str, f64)>) -> Result {
-        let mut entry = json!({});
-        for (name, value) in metrics {
-            // JSON has no NaN, so the host could not say what was wrong.
-            require(value.is_finite(), &format!("entry: {name} is {value}; expected a finite number"))?;
-            entry[name] = value.into();
-        }
-        self.log_json(&entry)
+        let entry: Value = metrics.into_iter().map(|(key, value)| (key, number(value))).collect();
+        Ok(self.0.log(&entry.to_string())?)
     }
 
     /// Works as [`Self::log`] does, with a JSON object whose values are numbers, texts or lists of texts. Only the
     /// numbers are plotted.
     pub fn log_json(&self, entry: &Value) -> Result {
+        let mut entry = entry.clone();
+        // The host would take a bare text such as "inf" for a number that is not finite.
+        for value in entry.as_object_mut().into_iter().flat_map(|entry| entry.values_mut()) {
+            if value.is_string() {
+                *value = json!({ "text": value.take() });
+            }
+        }
         Ok(self.0.log(&entry.to_string())?)
     }
 

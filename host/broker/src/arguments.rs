@@ -25,6 +25,8 @@ pub struct CallLimits {
     pub stop_bytes: usize,
     /// The most metrics and texts in one log entry. A list of texts counts once.
     pub log_keys: usize,
+    /// The most texts in one log entry, over all its lists.
+    pub log_texts: usize,
     /// The most bytes in one log entry, as JSON.
     pub log_bytes: usize,
     /// The most likeliest ids that `score-tokens` returns for each token.
@@ -43,6 +45,7 @@ pub const CALL_LIMITS: CallLimits = CallLimits {
     stops: 64,
     stop_bytes: 256,
     log_keys: 64,
+    log_texts: 1 << 14,
     log_bytes: 1 << 20,
     top_k: MAX_IDS_PER_CALLED_TOKEN,
     targets_per_token: MAX_IDS_PER_CALLED_TOKEN,
@@ -53,6 +56,8 @@ pub const CALL_LIMITS: CallLimits = CallLimits {
 const MAX_SHORT_TEXT: usize = 64 << 10;
 /// The most bytes in the name of a metric.
 const MAX_LOG_KEY: usize = 64;
+/// JSON has no number that is not finite, so released Rust and C SDKs send one as such a text, for the host to refuse.
+const NOT_FINITE_SPELLINGS: [&str; 5] = ["NaN", "nan", "-nan", "inf", "-inf"];
 
 pub(crate) fn bad_argument(message: impl Into<String>) -> Error {
     Error::invalid(Reason::BadArgument, message)
@@ -286,10 +291,14 @@ pub(crate) fn check_adamw(adamw: &AdamWConfig) -> Result<()> {
 /// Parses a log entry, which is a JSON object from names to numbers, texts and lists of texts.
 pub(crate) fn parse_log_entry(json: &str) -> Result<GuestLogEntry> {
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a finite number, a text or a list of texts")]
+    #[serde(untagged, deny_unknown_fields, expecting = "expected a finite number, a text or a list of texts")]
     enum Logged {
         Number(f64),
         Text(LoggedText),
+        /// This form can hold any text, even one of the [`NOT_FINITE_SPELLINGS`].
+        Marked {
+            text: String,
+        },
     }
     check_length("entry", json, CALL_LIMITS.log_bytes)?;
     let values: BTreeMap<String, Logged> = parse_json(json).map_err(|cause| bad_argument(format!("entry: {cause}")))?;
@@ -307,8 +316,18 @@ pub(crate) fn parse_log_entry(json: &str) -> Result<GuestLogEntry> {
     for (name, value) in values {
         match value {
             Logged::Number(number) => _ = entry.metrics.insert(name, number),
+            Logged::Text(LoggedText::One(text)) if NOT_FINITE_SPELLINGS.contains(&text.as_str()) => {
+                return Err(bad_argument(format!("entry: {name} is {text}; expected a finite number")));
+            }
             Logged::Text(text) => _ = entry.texts.insert(name, text),
+            Logged::Marked { text } => _ = entry.texts.insert(name, LoggedText::One(text)),
         }
+    }
+    let texts: usize = entry.texts.values().map(|text| text.as_slice().len()).sum();
+    let limit = CALL_LIMITS.log_texts;
+    if texts > limit {
+        let message = format!("entry: has {texts} texts, and the limit is {limit}; log them in several entries");
+        return Err(Error::invalid(Reason::TooLarge, message));
     }
     Ok(entry)
 }

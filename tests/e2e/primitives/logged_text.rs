@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::open;
+use super::{assert_within_plan, open};
+use crate::released::releases;
+use crate::trainer_life::assert_refused;
+use crate::trainers::adapter_config;
 use crate::workdir::Workdir;
 
 #[test]
@@ -27,4 +30,34 @@ fn logged_text_stays_text_in_every_sink() {
     let events = String::from_utf8_lossy(&events);
     assert!(events.contains("0m\n    <b>é</b>") && events.contains("    # one\n\n---\n\n    two"));
     assert!(work.path("saves/log/training_reward.png").exists() && !work.path("saves/log/training_reply.png").exists());
+}
+
+#[test]
+fn a_text_that_spells_infinity_is_logged() {
+    let work = Workdir::new();
+    open(&work, "cpu", json!({})).call(json!(["log", { "reply": "inf" }]));
+    let entry: Value = serde_json::from_slice(&work.read("saves/log/trainer_log.jsonl")).unwrap();
+    assert_eq!(entry["reply"], "inf");
+}
+
+#[test]
+fn a_released_guests_nan_is_refused() {
+    // The first release's guest reads a null as NaN, and its SDK sends that as a text.
+    let requests = [json!(["open", adapter_config(json!({})), "t"]), json!(["call", "t", "log", { "loss": null }])];
+    for (guest, work) in releases() {
+        let mut command = work.fthost("run");
+        let output = command.args([&guest, "--"]).args(requests.iter().map(Value::to_string)).output().unwrap();
+        let answer = serde_json::Deserializer::from_slice(&output.stdout).into_iter().last().unwrap().unwrap();
+        assert_refused(&answer, "invalid", "expected a finite number");
+    }
+}
+
+#[test]
+fn the_most_texts_of_one_entry_stay_inside_the_plan() {
+    let work = Workdir::new();
+    let mut guest = open(&work, "cpu", json!({ "report_to": "tensorboard" }));
+    let limit = guest.call(json!(["info"]))["limits"]["log_texts"].as_u64().unwrap() as usize;
+    guest.call(json!(["log", { "replies": vec!["\n".repeat(30); limit] }]));
+    assert_within_plan(&mut guest);
+    assert_refused(&guest.attempt(json!(["log", { "replies": vec![""; limit + 1] }])), "invalid", "several entries");
 }

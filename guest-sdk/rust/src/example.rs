@@ -39,7 +39,7 @@ impl Example {
 pub struct Row {
     /// The tokens and their weights. In a `ranking` dataset, this example holds the chosen reply.
     pub example: Example,
-    /// The example with the rejected reply, which only a `ranking` dataset has.
+    /// The example with the rejected reply, which only a preference pair has.
     pub rejected: Option<Example>,
     /// Whether the reply is desirable, which only a dataset for KTO says.
     pub label: Option<bool>,

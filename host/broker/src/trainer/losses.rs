@@ -10,7 +10,7 @@ use fthost_types::{
 };
 use serde::Deserialize;
 
-use super::{Trainer, floats, split_into_parts};
+use super::{TOKENS_PER_ROW, Trainer, floats, split_into_parts};
 use crate::arguments::{
     bad_argument, check_each, check_example, checked_temperature, find_policy, parse_options, require,
 };
@@ -68,12 +68,12 @@ impl DpoOptions {
             beta: self.pref_beta.unwrap_or(default.beta),
             label_smoothing: self.dpo_label_smoothing.unwrap_or(default.label_smoothing),
             sft_weight: not_negative("pref_ftx", self.pref_ftx, default.sft_weight)?,
-            simpo_gamma: not_negative("simpo_gamma", self.simpo_gamma, default.simpo_gamma)?,
+            simpo_gamma: self.simpo_gamma.unwrap_or(default.simpo_gamma),
         };
         let DpoConfig { loss, beta, label_smoothing, .. } = config;
         require(beta > 0.0, || format!("options: pref_beta is {beta}; expected more than 0"))?;
-        require((0.0..0.5).contains(&label_smoothing), || {
-            format!("options: dpo_label_smoothing is {label_smoothing}; expected at least 0, and below 0.5")
+        require((0.0..1.0).contains(&label_smoothing), || {
+            format!("options: dpo_label_smoothing is {label_smoothing}; expected at least 0, and below 1")
         })?;
         let unused = |key: &str| format!("options: pref_loss {} has no use for {key}; remove it", loss.name());
         require(label_smoothing == 0.0 || loss == PreferenceLoss::Sigmoid, || unused("dpo_label_smoothing"))?;
@@ -211,7 +211,8 @@ impl Trainer {
         };
 
         let mut reference = reference.into_iter();
-        let parts = split_into_parts(pairs, |pair| pair.chosen.tokens.len() + pair.rejected.tokens.len());
+        let size = |pair: &WeightedPair| 2 * TOKENS_PER_ROW + pair.chosen.tokens.len() + pair.rejected.tokens.len();
+        let parts = split_into_parts(pairs, size);
         let calls = parts.map(move |pairs| {
             let reference = reference.by_ref().take(pairs.len()).collect();
             Call::Dpo { pairs, reference, config, pass }
@@ -244,7 +245,7 @@ impl Trainer {
         let weights = batch.iter().flat_map(|rollout| &rollout.example.weights);
         let trained_tokens = weights.filter(|weight| **weight != 0.0).count();
         // A rollout has twice the lists of an example.
-        let parts = split_into_parts(batch, |rollout| 2 * rollout.example.tokens.len());
+        let parts = split_into_parts(batch, |rollout| TOKENS_PER_ROW + 2 * rollout.example.tokens.len());
         let calls = parts.map(move |batch| Call::PolicyGradient { batch, clip, pass });
         self.sum_losses(calls, pass, trained_tokens).await
     }

@@ -1,7 +1,7 @@
 //! The datasets of a guest's trainer: rows stay in file order as JSON, and each is tokenized when the guest asks for
 //! it.
 
-use fthost_config::DataSettings;
+use fthost_config::{DataSettings, RowKind};
 use fthost_files::Files;
 use fthost_types::{EncodedRow, Result, RowCounts, RowDetails, Split};
 use serde_json::value::RawValue;
@@ -64,6 +64,7 @@ fn encode(content: RowContent, encoder: &Encoder) -> RowResult<Encoded> {
 /// Finds out whether a row is kept. Only a row of a preference stage has to be encoded for that.
 fn check_row(content: RowContent, encoder: &Encoder, token_count: usize) -> RowResult<()> {
     match content {
+        RowContent::Pair(_) if encoder.settings.row_kind() != RowKind::Pair => {}
         RowContent::Pair(_) | RowContent::Feedback { .. } => return Ok(encode(content, encoder)?.map(drop)),
         RowContent::Tokens(example, _) => {
             pretokenized::check_in_vocabulary(&example, token_count)?;

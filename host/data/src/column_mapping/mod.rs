@@ -142,7 +142,7 @@ impl ColumnMapping {
         } else if settings.row_kind() == RowKind::Document {
             self.read_document(record)
         } else if self.rejected.is_some() {
-            self.read_pair(record)
+            self.read_pair(record, settings.row_kind())
         } else if self.label.is_some() {
             self.read_feedback(record)
         } else {

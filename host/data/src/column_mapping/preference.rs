@@ -3,6 +3,7 @@
 //! Each of the columns may hold a text or messages, and a reply's column may repeat the prompt. So every side is first
 //! made a whole list of messages, and then divided where the replies that count begin.
 
+use fthost_config::RowKind;
 use fthost_types::Result;
 
 use super::{ColumnMapping, Origin, RowContent, RowResult, add_history, bad_ending};
@@ -66,6 +67,13 @@ pub fn parse_label(json: &str) -> Option<bool> {
 enum Cell {
     Text(String),
     Messages(Vec<Message>),
+}
+
+/// Says what becomes of a row whose reply is there, but is empty.
+#[derive(Clone, Copy, PartialEq)]
+enum EmptyReply {
+    Dropped,
+    Kept,
 }
 
 /// What the prompt's columns hold. It has no messages if the row has none of those columns.
@@ -184,9 +192,11 @@ macro_rules! or_drop {
 }
 
 impl ColumnMapping {
-    pub(super) fn read_pair(&self, record: &Record) -> RowResult<RowContent> {
-        let chosen = or_drop!(self.read_reply(record, self.response.as_deref())?);
-        let rejected = or_drop!(self.read_reply(record, self.rejected.as_deref())?);
+    pub(super) fn read_pair(&self, record: &Record, row_kind: RowKind) -> RowResult<RowContent> {
+        // A guest in stage sft has a loss of its own, and decides itself which pairs teach nothing.
+        let empty = if row_kind == RowKind::Pair { EmptyReply::Dropped } else { EmptyReply::Kept };
+        let chosen = or_drop!(self.read_reply(record, self.response.as_deref(), empty)?);
+        let rejected = or_drop!(self.read_reply(record, self.rejected.as_deref(), empty)?);
         let prompt = or_drop!(self.read_prompt(record)?);
         let (chosen, rejected) = match (chosen, rejected) {
             (Cell::Text(chosen), Cell::Text(rejected)) if self.has_implicit_prompt && prompt.messages.is_empty() => {
@@ -194,8 +204,8 @@ impl ColumnMapping {
             }
             cells => cells,
         };
-        let chosen = or_drop!(self.side(record, prompt.clone(), chosen, self.response.as_deref()));
-        let rejected = or_drop!(self.side(record, prompt, rejected, self.rejected.as_deref()));
+        let chosen = or_drop!(self.side(record, prompt.clone(), chosen, self.response.as_deref(), empty));
+        let rejected = or_drop!(self.side(record, prompt, rejected, self.rejected.as_deref(), empty));
         let first_reply = or_drop!(first_reply_of_pair(&chosen, &rejected));
         let chat = self.chat_without_turns(record)?;
         let pair = Pair::Chats {
@@ -217,7 +227,7 @@ impl ColumnMapping {
 
     pub(super) fn read_feedback(&self, record: &Record) -> RowResult<RowContent> {
         let (prompt, reply, column) = if self.response.is_some() {
-            let reply = or_drop!(self.read_reply(record, self.response.as_deref())?);
+            let reply = or_drop!(self.read_reply(record, self.response.as_deref(), EmptyReply::Dropped)?);
             (or_drop!(self.read_prompt(record)?), reply, self.response.as_deref())
         } else {
             let mut prompt = or_drop!(self.read_prompt(record)?);
@@ -227,7 +237,7 @@ impl ColumnMapping {
             (prompt, Cell::Messages(vec![reply]), self.messages.as_deref())
         };
         let is_desirable = or_drop!(self.read_label(record)?);
-        let side = or_drop!(self.side(record, prompt, reply, column));
+        let side = or_drop!(self.side(record, prompt, reply, column, EmptyReply::Dropped));
         let first_reply = side.reply_from(side.prompt_len.unwrap_or(usize::MAX));
         let completion = side.into_completion(self.chat_without_turns(record)?, first_reply);
         Ok(Ok(RowContent::Feedback { completion, is_desirable }))
@@ -243,24 +253,35 @@ impl ColumnMapping {
     }
 
     /// Joins a prompt and the `reply` from `column`, and checks that the row has both.
-    fn side(&self, record: &Record, prompt: Prompt, reply: Cell, column: Option<&str>) -> Result<Side, DropReason> {
+    fn side(
+        &self,
+        record: &Record,
+        prompt: Prompt,
+        reply: Cell,
+        column: Option<&str>,
+        empty: EmptyReply,
+    ) -> Result<Side, DropReason> {
         let side = Side::join(prompt, reply)?;
-        match side.messages.last() {
-            Some(last) if last.role != Role::Assistant => {
-                Err(bad_ending("a reply of the assistant", side.messages.len()))
-            }
-            Some(last) if !is_empty_reply(last) && side.prompt_len != Some(0) => Ok(side),
-            Some(last) if !is_empty_reply(last) => Err(record.missing_column(self.prompt_column())),
-            _ => Err(record.missing_column(column)),
+        let Some(last) = side.messages.last() else { return Err(record.missing_column(column)) };
+        if last.role != Role::Assistant {
+            return Err(bad_ending("a reply of the assistant", side.messages.len()));
         }
+        if empty == EmptyReply::Dropped && is_empty_reply(last) {
+            return Err(record.missing_column(column));
+        }
+        if side.prompt_len == Some(0) {
+            return Err(record.missing_column(self.prompt_column()));
+        }
+        Ok(side)
     }
 
     fn prompt_column(&self) -> Option<&str> {
         [&self.messages, &self.prompt, &self.query].into_iter().find_map(Option::as_deref)
     }
 
-    fn read_reply(&self, record: &Record, column: Option<&str>) -> RowResult<Cell> {
-        if record.get(column)?.is_none_or(is_blank) {
+    fn read_reply(&self, record: &Record, column: Option<&str>, empty: EmptyReply) -> RowResult<Cell> {
+        let is_kept_text = |json: &str| empty == EmptyReply::Kept && JsonType::of(json) == JsonType::String;
+        if record.get(column)?.is_none_or(|json| is_blank(json) && !is_kept_text(json)) {
             return Ok(Err(record.missing_column(column)));
         }
         if let Some(messages) = self.read_message_cell(record, column)? {
@@ -272,7 +293,7 @@ impl ColumnMapping {
 
     /// Reads the reply that follows a column of messages in a chat.
     pub(super) fn read_reply_as_messages(&self, record: &Record, column: &str) -> RowResult<Vec<Message>> {
-        Ok(self.read_reply(record, Some(column))?.map(|cell| match cell {
+        Ok(self.read_reply(record, Some(column), EmptyReply::Dropped)?.map(|cell| match cell {
             Cell::Text(text) => vec![Message::new(Role::Assistant, text)],
             Cell::Messages(messages) => messages,
         }))

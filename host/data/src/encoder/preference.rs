@@ -1,6 +1,7 @@
 //! Encodes the rows of the preference stages. All that comes before the first reply that counts is one prompt, and
 //! `cutoff_len` is divided once between it and the rest.
 
+use fthost_config::RowKind;
 use fthost_types::Result;
 
 use super::chat::{check_tools_are_kept, split_budget};
@@ -64,7 +65,8 @@ fn without_trained_token(cutoff_len: usize) -> DropReason {
 }
 
 impl Encoder {
-    /// Encodes both sides of a pair, which are truncated alike. A pair that would teach nothing is dropped.
+    /// Encodes both sides of a pair, which are truncated alike. A stage that trains on pairs drops one that would
+    /// teach nothing. A guest in stage sft gets it all the same.
     pub(crate) fn encode_pair(&self, pair: Pair) -> RowResult<(PreferencePair, EncodingReport)> {
         // LLaMA-Factory gives both sides the chosen one's prompt. Under the model's own template each side is
         // tokenized whole, since the end of the prompt may merge with the start of the reply.
@@ -89,6 +91,10 @@ impl Encoder {
         let mut omissions = chosen.omissions;
         omissions.merge(rejected.omissions);
         check_tools_are_kept(&omissions)?;
+        let report = EncodingReport { truncation: kept.truncation, omissions };
+        if self.settings.row_kind() != RowKind::Pair {
+            return Ok(Ok((pair, report)));
+        }
 
         let cutoff_len = self.settings.cutoff_len;
         if pair.chosen.ids == pair.rejected.ids {
@@ -102,7 +108,7 @@ impl Encoder {
         if !pair.chosen.has_label() || !pair.rejected.has_label() {
             return Ok(Err(without_trained_token(cutoff_len)));
         }
-        Ok(Ok((pair, EncodingReport { truncation: kept.truncation, omissions })))
+        Ok(Ok((pair, report)))
     }
 
     /// Encodes the reply of a row of feedback.

@@ -248,6 +248,18 @@ fn a_trainer_gets_pairs_without_naming_a_stage() {
     assert_eq!(project.guest("").unwrap(), project.run(DPO).unwrap().0);
 }
 
+/// Released guests compute DPO in stage sft, and count on the rows' indices.
+#[test]
+fn a_trainer_that_names_no_stage_also_gets_the_pairs_that_teach_nothing() {
+    let project = Project::with_rows(&[
+        json!({ "prompt": "a", "chosen": "b", "rejected": "b" }),
+        json!({ "prompt": "a", "chosen": "b", "rejected": "" }),
+        json!({ "prompt": "a", "chosen": "b" }),
+    ]);
+    let expected = ["<u>a<a>⟦b<e>⟧ | <u>a<a>⟦b<e>⟧", "<u>a<a>⟦b<e>⟧ | <u>a<a>⟦<e>⟧"];
+    assert_eq!(project.guest("").unwrap(), expected);
+}
+
 #[test]
 fn keys_of_chats_are_refused_or_get_a_notice() {
     let project = Project::with_rows(&[json!({ "prompt": "a", "chosen": "b", "rejected": "c" })]);

@@ -266,6 +266,7 @@ impl ColumnMapping {
 
     /// Adds the column of messages. They end with a reply, unless `dataset_columns` names a column for it.
     fn add_sharegpt_turns(&self, record: &Record, chat: &mut Chat) -> RowResult<()> {
+        self.check_nothing_beside_messages(record)?;
         let column = self.messages.as_deref();
         let Some(json) = record.nested(column)? else { return Ok(Err(record.missing_column(column))) };
         let list = list_items(&json).map_err(|error| about_column(column, error))?;

@@ -301,6 +301,7 @@ impl ColumnMapping {
 
     fn read_prompt(&self, record: &Record) -> RowResult<Prompt> {
         if let Some(column) = self.messages.as_deref() {
+            self.check_nothing_beside_messages(record)?;
             let Some(json) = record.nested(column)? else { return Ok(Ok(Prompt::default())) };
             let list = list_items(&json).map_err(|error| about_column(Some(column), error))?;
             return Ok(self.read_messages(&list, 0)?.map(|messages| Prompt { messages, spelling: Spelling::Messages }));

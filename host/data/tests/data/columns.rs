@@ -66,3 +66,16 @@ fn among_several_datasets_one_with_familiar_columns_keeps_them() {
     assert_eq!(rows, ["<u>a<a>⟦b<e>⟧", "<u>c<a>⟦2.5<e>⟧"]);
     assert!(notices.starts_with("rows.jsonl: dataset_columns is not applied"), "{notices}");
 }
+
+#[test]
+fn a_query_or_a_history_that_is_named_beside_messages_is_refused() {
+    let messages = json!([{ "role": "user", "content": "a" }, { "role": "assistant", "content": "b" }]);
+    let project = Project::with_rows(&[json!({ "messages": messages, "label": true, "notes": "c" })]);
+    for stage in ["sft", "kto"] {
+        for role in ["query", "history"] {
+            let error =
+                project.run(&format!("stage: {stage}\ndataset_columns: {{{role}: notes}}")).unwrap_err().message;
+            assert!(error.contains("\"notes\" has no place beside a prompt of messages"), "{error}");
+        }
+    }
+}

@@ -4,6 +4,7 @@
 //! The lists are read side by side, a number at a time, so only the tokens that are kept take memory.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use fthost_config::{DataSettings, RowKind};
 use fthost_types::{Error, Result};
@@ -27,42 +28,47 @@ const IGNORE_INDEX: f64 = -100.0;
 struct Numbers<'a> {
     column: &'a str,
     list: Cow<'a, str>,
-    /// The start of the part of `list` that has not been read.
-    position: usize,
+    /// The part of `list` between its brackets that has not been read.
+    unread: Range<usize>,
 }
 
 fn is_separator(letter: char) -> bool {
     letter == ',' || letter.is_whitespace()
 }
 
+/// Returns the text between a list's brackets, if it is one. A tokenizer that returns tensors puts it inside another.
+fn items_of(list: &str) -> Option<&str> {
+    let inner = list.strip_prefix('[')?.strip_suffix(']')?.trim();
+    Some(inner.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(inner))
+}
+
 impl<'a> Numbers<'a> {
     fn open(record: &Record<'a>, column: Option<&'a str>) -> Result<Option<Self>> {
         let (Some(column), Some(list)) = (column, record.nested(column)?) else { return Ok(None) };
-        let numbers = Self { column, list, position: 0 };
-        if !numbers.list.starts_with('[') || !numbers.list.ends_with(']') {
-            return Err(numbers.error(format!("is {:.40}; expected a list with a number for each token", numbers.list)));
-        }
-        Ok(Some(numbers))
+        let Some(items) = items_of(&list) else {
+            let message = format!("is {list:.40}; expected a list with a number for each token");
+            return Err(about_column(Some(column), bad_dataset(message)));
+        };
+        let start = items.as_ptr().addr() - list.as_ptr().addr();
+        let unread = start..start + items.len();
+        Ok(Some(Self { column, list, unread }))
     }
 
     fn error(&self, message: String) -> Error {
         about_column(Some(self.column), bad_dataset(message))
     }
 
-    /// Returns the text between the brackets. A tokenizer that returns tensors puts the list inside another.
-    fn items(&self) -> &str {
-        let inner = self.list[1..self.list.len() - 1].trim();
-        inner.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(inner)
+    fn unread(&self) -> &str {
+        &self.list[self.unread.clone()]
     }
 
     fn len(&self) -> usize {
-        self.items().split(is_separator).filter(|item| !item.is_empty()).count()
+        self.unread().split(is_separator).filter(|item| !item.is_empty()).count()
     }
 
     /// Reads the next item with `convert`. NumPy separates items by spaces, and so does a CSV file of `datasets`.
     fn next<T>(&mut self, expected: &str, convert: impl FnOnce(f64) -> Option<T>) -> Result<T> {
-        let items = self.items();
-        let rest = items[self.position..].trim_start_matches(is_separator);
+        let rest = self.unread().trim_start_matches(is_separator);
         let (item, rest) = rest.split_at(rest.find(is_separator).unwrap_or(rest.len()));
         let number = match item {
             "true" | "True" => Some(1.0),
@@ -71,7 +77,7 @@ impl<'a> Numbers<'a> {
         };
         let value =
             number.and_then(convert).ok_or_else(|| self.error(format!("has {item:.40}; expected {expected}")))?;
-        self.position = items.len() - rest.len();
+        self.unread.start = self.unread.end - rest.len();
         Ok(value)
     }
 

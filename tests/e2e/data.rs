@@ -41,6 +41,17 @@ fn fthost_data_shows_pairs_and_feedback_with_the_ids_of_their_chats() {
 }
 
 #[test]
+fn a_mismatched_sequence_has_no_token_that_the_model_lacks() {
+    let work = Workdir::new();
+    // This token gets the id 320, past the embedding. Its own row is cut before it, but the other prompt is shorter.
+    work.edit_json("model/tokenizer_config.json", json!({ "additional_special_tokens": ["<|extra|>"] }));
+    let long = "x".repeat(200);
+    work.write("rows.csv", format!("prompt,completion,label\n{long},{}<|extra|>,1\na,b,0\n", &long[..40]));
+    let rows = shown_ids(&work, "dataset=rows.csv stage=kto cutoff_len=64");
+    assert_eq!(rows[1]["kl_input_ids"], rows[1]["input_ids"]);
+}
+
+#[test]
 fn the_ids_that_fthost_data_prints_train_as_their_text_does() {
     let work = Workdir::new();
     work.write("ids.jsonl", lines(&work, "data train.yaml --json", "").join("\n"));

@@ -17,6 +17,8 @@ pub struct FeedbackRows<'a> {
     pub store: &'a RowStore,
     pub mappings: &'a [ColumnMapping],
     pub encoder: &'a Encoder,
+    /// The number of rows in the model's embedding.
+    pub vocab_size: usize,
 }
 
 impl FeedbackRows<'_> {
@@ -33,7 +35,9 @@ impl FeedbackRows<'_> {
                 let (other, _) = self.read(previous)?;
                 let encoded = self.encoder.encode_completion(completion.with_replies_of(other));
                 let (example, _) = encoded.map_err(|error| error.at("a prompt with the previous row's reply"))?;
-                mismatched = example.has_label().then_some(example);
+                // This sequence is cut elsewhere than the rows' own, so it may have a token that was never checked.
+                let is_in_vocabulary = example.first_id_from(self.vocab_size).is_none();
+                mismatched = (example.has_label() && is_in_vocabulary).then_some(example);
             }
             writer.push_group(kind, &own, mismatched.as_ref().unwrap_or(&own))?;
         }

@@ -79,7 +79,7 @@ impl Sources<'_> {
         }
         let read = self.tokenize_in_file_order(encoder, vocab_size, &mut notify)?;
         let datasets = if self.rearranges_rows() {
-            self.rearrange(&read, encoder, notify)?
+            self.rearrange(&read, encoder, vocab_size, notify)?
         } else {
             Datasets { train: read.train.tokens, eval: read.eval.tokens, eval_sets: Vec::new(), train_positions: None }
         };
@@ -139,12 +139,13 @@ impl Sources<'_> {
         &self,
         read: &PerSplit<ReadRows>,
         encoder: &Encoder,
+        vocab_size: usize,
         mut notify: impl FnMut(String),
     ) -> Result<Datasets> {
         let settings = self.settings;
         let train_order = self.row_order(Split::Train, &mut notify)?;
         let eval_order = self.row_order(Split::Eval, &mut notify)?;
-        let mut copier = Copier { encoder, mappings: self.mappings(), notify };
+        let mut copier = Copier { encoder, vocab_size, mappings: self.mappings(), notify };
         let mut train = TokenWriter::new()?;
         let mut eval = TokenWriter::new()?;
         let mut eval_sets = Vec::new();
@@ -284,6 +285,7 @@ fn positions_in_train(all: &TokenFile, order: &RowOrder, split: &HoldoutSplit) -
 /// Writes rows into a split's final token file.
 struct Copier<'a, N> {
     encoder: &'a Encoder,
+    vocab_size: usize,
     mappings: Vec<ColumnMapping>,
     notify: N,
 }
@@ -300,7 +302,13 @@ impl<N: FnMut(String)> Copier<'_, N> {
     ) -> Result<()> {
         let settings = &self.encoder.settings;
         let row_len = settings.row_len();
-        let feedback = FeedbackRows { tokens, store, mappings: &self.mappings, encoder: self.encoder };
+        let feedback = FeedbackRows {
+            tokens,
+            store,
+            mappings: &self.mappings,
+            encoder: self.encoder,
+            vocab_size: self.vocab_size,
+        };
         let rows_before = writer.totals.rows;
         let mut left_over = 0;
         for batch in packing::batches(positions, settings.preprocessing) {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::budget::{bytes, train_watching_peak};
 use crate::export::lines;
-use crate::workdir::Workdir;
+use crate::workdir::{Workdir, notices};
 
 fn shown_ids(work: &Workdir, keys: &str) -> Vec<Value> {
     let rows = lines(work, &format!("data train.yaml --json {keys}"), "");
@@ -49,6 +49,18 @@ fn a_mismatched_sequence_has_no_token_that_the_model_lacks() {
     work.write("rows.csv", format!("prompt,completion,label\n{long},{}<|extra|>,1\na,b,0\n", &long[..40]));
     let rows = shown_ids(&work, "dataset=rows.csv stage=kto cutoff_len=64");
     assert_eq!(rows[1]["kl_input_ids"], rows[1]["input_ids"]);
+}
+
+#[test]
+fn another_stage_says_that_it_leaves_out_a_reward_models_head() {
+    let work = Workdir::new();
+    work.write("pairs.csv", "prompt,chosen,rejected\nSky?,Blue.,Green.\n");
+    work.train("stage=rm dataset=pairs.csv max_steps=1 output_dir=reward").ok();
+    for (stage, is_told) in [("dpo", true), ("rm", false)] {
+        let keys = format!("stage={stage} dataset=pairs.csv adapter_name_or_path=reward");
+        let told = notices(&work.ask(&format!("plan train.yaml {keys}")).ok());
+        assert_eq!(told.contains("value_head.safetensors is left out"), is_told, "{told}");
+    }
 }
 
 #[test]

@@ -57,6 +57,12 @@ impl ModelFiles {
         Ok(Some(ValueHeadSpec { hidden_size, dropout: self.value_head_dropout()?, init }))
     }
 
+    /// Says that the job leaves out the value head that its adapter or its model comes with.
+    pub(super) fn unused_value_head_notice(&self, settings: &Settings) -> Option<String> {
+        let folder = self.value_head_folder.as_ref().filter(|_| settings.data.stage != Stage::Rm)?;
+        Some(format!("{folder}: its {VALUE_HEAD_WEIGHTS} is left out, because only `stage: rm` has a value head"))
+    }
+
     fn value_head_dropout(&self) -> Result<f32> {
         let file = self.folder.open("config.json")?;
         match JsonSettings::read(&file)?.get::<f32>(DROPOUT_KEY)? {

@@ -314,6 +314,20 @@ fn a_trainer_has_the_new_tokens_and_keeps_them() {
     assert!(refusal["error"]["message"].as_str().unwrap().contains("other added tokens"), "{refusal}");
 }
 
+#[test]
+fn a_trainer_whose_template_is_broken_saves_its_new_tokens() {
+    let work = Workdir::new();
+    work.write("model/chat_template.jinja", "{% for");
+    let config = json!({
+        "model_name_or_path": "model", "cutoff_len": 64, "output_dir": "saves/log",
+        "add_special_tokens": "<|done|>", "trainable_tokens": "new",
+    });
+    Guest::with_trainer(&work, config).call(json!(["save", "saves/taught"]));
+    let listed = work.json("saves/taught/tokenizer.json");
+    assert_eq!(listed["added_tokens"].as_array().unwrap().last().unwrap()["content"], "<|done|>");
+    assert_eq!(work.json("saves/taught/tokenizer_config.json")["added_tokens_decoder"]["320"]["content"], "<|done|>");
+}
+
 /// Loading this tokenizer takes several times the memory that a worker has before its plan is granted.
 #[test]
 fn the_plan_has_the_grown_size_without_weights_and_without_loading_the_tokenizer() {

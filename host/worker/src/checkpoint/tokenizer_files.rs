@@ -16,6 +16,8 @@ use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
+use crate::model_files::TokenSource;
+
 enum Contents {
     /// The file is opened at the start, so that nothing that happens to the model's folder can fail a save.
     Copy(InputFile),
@@ -56,8 +58,8 @@ fn copy_range(input: &InputFile, range: Range<u64>, out: &mut dyn Write) -> io::
 pub struct TokenizerFiles(BTreeMap<&'static str, Contents>);
 
 impl TokenizerFiles {
-    /// `folder` is the one that the encoder's tokenizer was loaded from.
-    pub fn new(folder: &Folder, encoder: Option<&Encoder>) -> Result<Self> {
+    /// `folder` is the one that the tokenizer was loaded from.
+    pub fn new(folder: &Folder, TokenSource { tokenizer, encoder }: TokenSource) -> Result<Self> {
         let mut files = Self(BTreeMap::new());
         for name in TOKENIZER_FILES {
             // Loading the tokenizer refuses a Git LFS pointer that it needs, so any other is a spare file.
@@ -65,17 +67,29 @@ impl TokenizerFiles {
                 files.0.insert(name, Contents::Copy(file));
             }
         }
-        let Some(encoder) = encoder else { return Ok(files) };
-
-        if let Some(tokens) = encoder.tokenizer().extended_added_tokens() {
+        // A template may have changed how one of the tokens is found.
+        let tokenizer = encoder.map_or(tokenizer, Encoder::tokenizer);
+        if let Some(tokens) = tokenizer.extended_added_tokens() {
             files.declare_added_tokens(&tokens)?;
         }
-        let changed_keys = encoder.tokenizer().changed_config_keys();
+        let changed_keys = tokenizer.changed_config_keys();
         let mut config_changes: Vec<_> = changed_keys.into_iter().map(|(key, value)| (key, Some(value))).collect();
+        if let Some(encoder) = encoder {
+            config_changes.extend(files.apply_template(encoder)?);
+        }
+        if !config_changes.is_empty() {
+            files.edit(TOKENIZER_CONFIG, config_changes)?;
+        }
+        Ok(files)
+    }
+
+    /// Gives the files the EOS and the chat templates that were trained. Returns the changes that the config needs.
+    fn apply_template(&mut self, encoder: &Encoder) -> Result<Vec<(&'static str, Option<Value>)>> {
+        let mut config_changes = Vec::new();
         if let Some(eos) = encoder.eos_override().and_then(|id| encoder.tokenizer().id_to_token(id)) {
             let change = ("eos_token", Some(Value::from(eos)));
-            if files.0.contains_key(SPECIAL_TOKENS_MAP) {
-                files.edit(SPECIAL_TOKENS_MAP, vec![change.clone()])?;
+            if self.0.contains_key(SPECIAL_TOKENS_MAP) {
+                self.edit(SPECIAL_TOKENS_MAP, vec![change.clone()])?;
             }
             config_changes.push(change);
         }
@@ -85,21 +99,18 @@ impl TokenizerFiles {
             // Several templates go into the config, so that the result needs no folder inside it.
             let named = templates.iter().map(|(name, source)| json!({ "name": name, "template": source }));
             config_changes.push(("chat_template", Some(named.collect())));
-            files.0.remove(CHAT_TEMPLATE_FILE);
+            self.0.remove(CHAT_TEMPLATE_FILE);
         } else if let Some(source) = templates.get(DEFAULT_TEMPLATE).filter(|_| templates != *own) {
             // The model's own template stays in the config if it was there, and has only gained defaults.
             let is_own = own.get(DEFAULT_TEMPLATE).is_some_and(|own| source.ends_with(own));
-            if is_own && !files.0.contains_key(CHAT_TEMPLATE_FILE) {
+            if is_own && !self.0.contains_key(CHAT_TEMPLATE_FILE) {
                 config_changes.push(("chat_template", Some(source.as_str().into())));
             } else {
                 config_changes.push(("chat_template", None));
-                files.0.insert(CHAT_TEMPLATE_FILE, Contents::Text(source.clone()));
+                self.0.insert(CHAT_TEMPLATE_FILE, Contents::Text(source.clone()));
             }
         }
-        if !config_changes.is_empty() {
-            files.edit(TOKENIZER_CONFIG, config_changes)?;
-        }
-        Ok(files)
+        Ok(config_changes)
     }
 
     /// Declares `tokens` in the files besides the config that list added tokens, so that all of them agree.

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::tokenizer_files::TokenizerFiles;
 use crate::manifest::{FORMAT_VERSION, Record, TRAINED_WITH, TrainedWith};
-use crate::model_files::ModelFiles;
+use crate::model_files::{ModelFiles, TokenSource};
 
 /// This file holds AdamW's two moments, under the names of the adapter's tensors.
 pub const OPTIMIZER_FILE: &str = "optimizer.safetensors";
@@ -26,23 +26,23 @@ pub struct CheckpointWriter<'a> {
 }
 
 impl<'a> CheckpointWriter<'a> {
-    /// A trainer that only works with token ids may have no `encoder`.
+    /// A trainer that only works with token ids may have no encoder in its `source`.
     pub fn new(
         settings: &Settings,
         plan: &'a PlanReport,
         model_files: &ModelFiles,
         lora: &LoraLayout,
-        encoder: Option<&Encoder>,
+        source: TokenSource,
     ) -> Result<Self> {
         let model = &settings.model;
-        let data = encoder.map_or(&settings.data, Encoder::settings);
+        let data = source.encoder.map_or(&settings.data, Encoder::settings);
         let vocabulary = &model_files.origin.vocabulary;
         Ok(Self {
             plan,
             adapter_config: lora.peft_config(&model.name_or_path, model.revision.as_deref()),
             trained_with: TrainedWith::new(&model_files.base, model, data)
                 .with_vocabulary(&vocabulary.new_tokens, &vocabulary.growth),
-            tokenizer: TokenizerFiles::new(&model_files.origin.tokenizer_folder, encoder)?,
+            tokenizer: TokenizerFiles::new(&model_files.origin.tokenizer_folder, source)?,
         })
     }
 

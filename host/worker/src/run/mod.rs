@@ -131,7 +131,7 @@ fn tokenize<'a>(
         run.notice(text);
     })?;
     let generator = Generator::new(run, &encoder, vocab_size, &data_notices)?;
-    let writer = CheckpointWriter::new(settings, report, model_files, &lora.layout, Some(&encoder))?;
+    let writer = CheckpointWriter::new(settings, report, model_files, &lora.layout, source)?;
     Ok((data, generator, writer))
 }
 

@@ -11,7 +11,7 @@ use super::Trainer;
 use super::config::TrainerConfig;
 use crate::checkpoint::{CheckpointWriter, OpenCheckpoint};
 use crate::manifest::{self, Record, TrainedWith, TrainerRecord};
-use crate::model_files::changed_rope_notice;
+use crate::model_files::{TokenSource, changed_rope_notice};
 
 impl Trainer<'_> {
     pub(super) fn save(&mut self, dir: &Path) -> Result<()> {
@@ -24,8 +24,8 @@ impl Trainer<'_> {
         if !self.engine.is_finite()? {
             return Err(Error::failed(Reason::Diverged, "the adapter's values overflowed, so nothing was saved"));
         }
-        let encoder = self.config.encoder().ok();
-        let writer = CheckpointWriter::new(settings, self.context.report, model_files, &lora.layout, encoder)?;
+        let source = TokenSource { tokenizer: &self.context.tokenizer, encoder: self.config.encoder().ok() };
+        let writer = CheckpointWriter::new(settings, self.context.report, model_files, &lora.layout, source)?;
         let record = Record::Trainer(TrainerRecord {
             step: self.step,
             sample_calls: self.sample_calls,

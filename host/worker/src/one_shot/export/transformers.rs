@@ -20,6 +20,7 @@ use super::Export;
 use super::processor::ProcessorFiles;
 use crate::checkpoint::TokenizerFiles;
 use crate::manifest::FORMAT_VERSION;
+use crate::model_files::TokenSource;
 
 /// The number of a tensor's values that are in memory at a time.
 const CHUNK_VALUES: usize = 1 << 18;
@@ -88,7 +89,8 @@ impl Export<'_> {
         let earlier_weights = output.list(|name| is_weights_file(name).then(|| name.to_owned()))?;
         let tensors = self.tensors()?;
         self.check_replaceable(output, &earlier_weights)?;
-        let tokenizer = TokenizerFiles::new(&self.model_files.origin.tokenizer_folder, Some(encoder))?;
+        let source = TokenSource { tokenizer: encoder.tokenizer(), encoder: Some(encoder) };
+        let tokenizer = TokenizerFiles::new(&self.model_files.origin.tokenizer_folder, source)?;
         let processor = self.processor_files(encoder)?;
         output.check_free_space(total_bytes(&tensors) + tokenizer.size())?;
 

@@ -160,6 +160,10 @@ impl Source {
         Ok(())
     }
 
+    pub(crate) fn has_num_samples(&self) -> bool {
+        self.num_samples.is_some()
+    }
+
     /// Copies every row to disk, and then visits those that [`sample_order`] draws.
     fn visit_sampled(&self, settings: &DataSettings, num_samples: u64, rng: &mut Mt, visit: RowVisitor) -> Result<()> {
         let mut texts = DiskStrings::new()?;

@@ -87,6 +87,11 @@ impl<'a> Sources<'a> {
         !self.train.is_empty()
     }
 
+    /// Whether `num_samples` draws any dataset's rows. The draw then depends on which datasets are read before it.
+    pub fn draws_samples(&self) -> bool {
+        self.all().any(Source::has_num_samples)
+    }
+
     /// Returns the memory that reading the datasets takes besides [`ROW_ALLOWANCE`](crate::ROW_ALLOWANCE): for large
     /// Parquet pages and Arrow record batches, and for the model's own chat template.
     pub fn reading_cost(&self) -> ReadingCost {

@@ -57,8 +57,8 @@ fn another_stage_says_that_it_leaves_out_a_reward_models_head() {
     work.write("pairs.csv", "prompt,chosen,rejected\nSky?,Blue.,Green.\n");
     work.train("stage=rm dataset=pairs.csv max_steps=1 output_dir=reward").ok();
     for (stage, is_told) in [("dpo", true), ("rm", false)] {
-        let keys = format!("stage={stage} dataset=pairs.csv adapter_name_or_path=reward");
-        let told = notices(&work.ask(&format!("plan train.yaml {keys}")).ok());
+        let keys = format!("stage={stage} dataset=pairs.csv adapter_name_or_path=reward output_dir={stage}");
+        let told = notices(&work.train(&keys).ok());
         assert_eq!(told.contains("value_head.safetensors is left out"), is_told, "{told}");
     }
 }

@@ -152,9 +152,12 @@ impl RefModelSettings {
 }
 
 impl Settings {
-    /// Returns the settings of a job that evaluates `ref_model`, if the config names one. That model shares the
-    /// policy's precision, offloading, RoPE scaling and new tokens.
+    /// Returns the settings of a job that evaluates `ref_model`, if the run needs one. That model shares the policy's
+    /// precision, offloading, RoPE scaling and new tokens.
     pub fn of_ref_model(&self) -> Result<Option<Self>> {
+        if !self.trains() && !self.evaluation.at_end {
+            return Ok(None);
+        }
         let Some(RefModelSettings { name_or_path, mut adapters, bits }) = self.preference.ref_model.clone() else {
             return Ok(None);
         };
@@ -244,5 +247,13 @@ mod tests {
         assert!(!reference.trains());
         let expected = Settings::parse("{model_name_or_path: r, adapter_name_or_path: [a, b], bf16: true}").unwrap();
         assert_eq!(reference.model, expected.model);
+    }
+
+    #[test]
+    fn double_quantization_applies_to_a_ref_model_of_4_bits_beside_an_unquantized_policy() {
+        let keys = "stage: dpo, ref_model: r, ref_model_quantization_bit: 4, double_quantization: false";
+        let settings = parse(keys).unwrap();
+        assert!(!settings.of_ref_model().unwrap().unwrap().model.double_quantization);
+        assert_eq!(settings.notices, Vec::<String>::new());
     }
 }

@@ -7,8 +7,6 @@ use fthost_engine::{Engine, GroupTotals, MetricSums, Metrics, ProcessGroup, Trai
 use fthost_files::Staging;
 use fthost_types::{Error, Reason, Result};
 
-use crate::run::resumable::Resumable;
-
 /// What a stage says about the rows of one step, over all ranks. The loss itself comes from the optimizer step.
 pub struct StepReport {
     /// The number of tokens in the rows, with a label or without.
@@ -58,6 +56,12 @@ pub trait StageRunner {
     /// Evaluates a range of the evaluation rows. Every rank returns `None` if any of them was asked to stop meanwhile.
     fn evaluate(&mut self, engine: &mut Engine, rows: Range<u64>) -> Result<Option<Evaluation>>;
 
+    /// Whether a row's loss depends on the rows that are evaluated with it. The evaluations of several ranges then do
+    /// not add up to that of the whole.
+    fn couples_rows(&self) -> bool {
+        false
+    }
+
     /// Adds the metrics that follow from the `means` of others, such as the perplexity from `loss`. The loop calls this
     /// for each log entry, on any rank, and the means of training steps need not have `loss`.
     fn derive_metrics(&self, _means: &mut Metrics) {}
@@ -70,12 +74,6 @@ pub trait StageRunner {
 
     /// Adds the stage's own files to a checkpoint. Only rank 0 calls this.
     fn save(&self, _checkpoint: &Staging) -> Result<()> {
-        Ok(())
-    }
-
-    /// Restores what [`Self::save`] saved, once the engine has the checkpoint's state. Only rank 0 gets the
-    /// `checkpoint`.
-    fn restore(&mut self, _engine: &mut Engine, _checkpoint: Option<&Resumable>) -> Result<()> {
         Ok(())
     }
 }

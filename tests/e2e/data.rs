@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::budget::{bytes, train_watching_peak};
 use crate::export::lines;
-use crate::workdir::Workdir;
+use crate::workdir::{Workdir, notices};
 
 fn shown_ids(work: &Workdir, keys: &str) -> Vec<Value> {
     let rows = lines(work, &format!("data train.yaml --json {keys}"), "");
@@ -38,6 +38,29 @@ fn fthost_data_shows_pairs_and_feedback_with_the_ids_of_their_chats() {
     };
     assert_eq!(trained(&rows[1]["kl_labels"]), trained(&chosen[0]["labels"]));
     assert!(lines(&work, &format!("data train.yaml {feedback}"), "").concat().contains("── undesirable: "));
+}
+
+#[test]
+fn a_mismatched_sequence_has_no_token_that_the_model_lacks() {
+    let work = Workdir::new();
+    // This token gets the id 320, past the embedding. Its own row is cut before it, but the other prompt is shorter.
+    work.edit_json("model/tokenizer_config.json", json!({ "additional_special_tokens": ["<|extra|>"] }));
+    let long = "x".repeat(200);
+    work.write("rows.csv", format!("prompt,completion,label\n{long},{}<|extra|>,1\na,b,0\n", &long[..40]));
+    let rows = shown_ids(&work, "dataset=rows.csv stage=kto cutoff_len=64");
+    assert_eq!(rows[1]["kl_input_ids"], rows[1]["input_ids"]);
+}
+
+#[test]
+fn another_stage_says_that_it_leaves_out_a_reward_models_head() {
+    let work = Workdir::new();
+    work.write("pairs.csv", "prompt,chosen,rejected\nSky?,Blue.,Green.\n");
+    work.train("stage=rm dataset=pairs.csv max_steps=1 output_dir=reward").ok();
+    for (stage, is_told) in [("dpo", true), ("rm", false)] {
+        let keys = format!("stage={stage} dataset=pairs.csv adapter_name_or_path=reward output_dir={stage}");
+        let told = notices(&work.train(&keys).ok());
+        assert_eq!(told.contains("value_head.safetensors is left out"), is_told, "{told}");
+    }
 }
 
 #[test]

@@ -157,6 +157,7 @@ impl Engine<'_> {
     ) -> Result<GroupTotals> {
         let first_row = RowSeed { seed: pass.seed, step: pass.step, row: self.pending_rows };
         self.pending_rows += rows.count() as u64;
+        self.state.trained_head = objective.output();
         let shard = &self.shard_of_groups(rows, objective);
         let outputs = if pass.returns_log_probs { shard.blank_log_probs() } else { Vec::new() };
         let mut totals = GroupTotals { outputs, ..GroupTotals::default() };
@@ -202,12 +203,8 @@ impl Engine<'_> {
         Ok(totals)
     }
 
-    /// Returns the value head's reward for each of this rank's rows, and `None` for the others. No row may be empty.
-    pub fn rewards(&mut self, rows: &dyn Rows) -> Result<Vec<Option<f32>>> {
-        self.rewards_under(rows, Policy::Current)
-    }
-
-    /// Works like [`Self::rewards`], with the adapter and the value head of `policy`.
+    /// Returns the reward for each of this rank's rows, and `None` for the others, with the adapter and the value head
+    /// of `policy`. No row may be empty.
     pub fn rewards_under(&mut self, rows: &dyn Rows, policy: Policy) -> Result<Vec<Option<f32>>> {
         let mut rewards = vec![None; rows.count()];
         self.forward_groups(&self.shard(rows), &RewardModel, policy, 1.0, |indices, outputs| {

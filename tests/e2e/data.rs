@@ -93,3 +93,22 @@ fn the_longest_pairs_feedback_and_ids_stay_in_the_plan() {
         assert!(seen.max(bytes(&report, "peak_bytes")) <= bytes(&report, "planned_bytes"), "{keys}: {report}");
     }
 }
+
+#[test]
+fn an_adapter_needs_the_very_adapters_that_it_was_trained_on() {
+    let work = Workdir::new();
+    work.write("pairs.csv", "prompt,chosen,rejected\nSky?,Blue.,Green.\n");
+    let dpo = "stage=dpo dataset=pairs.csv max_steps=2 create_new_adapter=true overwrite_output_dir=true";
+    work.train("max_steps=2 output_dir=first").ok();
+    work.train(&format!("{dpo} adapter_name_or_path=first output_dir=second")).ok();
+    work.ask("export second export_dir=merged").ok();
+    let with_reference = |adapters: &str| work.train(&format!("{dpo} ref_model=model ref_model_adapters={adapters}"));
+    assert!(!notices(&with_reference("first,second").ok()).contains("on top of"));
+    assert!(notices(&with_reference("second").ok()).contains("name them before it in ref_model_adapters"));
+
+    work.train("max_steps=3 output_dir=first overwrite_output_dir=true").ok();
+    let cause = "first has other tensors";
+    work.ask("export second export_dir=merged").fails(2, "invalid", &[cause]);
+    work.train("adapter_name_or_path=first,second output_dir=third").fails(2, "invalid", &[cause]);
+    with_reference("first,second").fails(2, "invalid", &["ref_model_adapters", cause]);
+}

@@ -40,7 +40,7 @@ impl<'a> CheckpointWriter<'a> {
         Ok(Self {
             plan,
             adapter_config: lora.peft_config(&model.name_or_path, model.revision.as_deref()),
-            trained_with: TrainedWith::new(&model_files.base, model, data)
+            trained_with: TrainedWith::new(&model_files.base, model, data)?
                 .with_vocabulary(&vocabulary.new_tokens, &vocabulary.growth),
             tokenizer: TokenizerFiles::new(&model_files.origin.tokenizer_folder, source)?,
         })

@@ -1,14 +1,19 @@
 //! The `trained_with` record of `fthost.json`: what an adapter expects of the model and of its prompts.
 
+use std::collections::BTreeSet;
+use std::hash::Hasher;
 use std::path::PathBuf;
 
 use fthost_config::{DataSettings, ModelSettings, RowKind, Thinking};
 use fthost_data::{CHAT_TEMPLATE_FILE, NewToken};
 use fthost_files::{Folder, MAX_SETTINGS_FILE, read_text};
-use fthost_model::{BaseModel, GrowthStep, MANIFEST, RopeExtension};
+use fthost_model::{BaseModel, GrowthStep, MANIFEST, RopeExtension, SavedAdapter};
 use fthost_types::{Error, Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use twox_hash::XxHash3_64;
+
+use super::HashWriter;
 
 pub const TRAINED_WITH: &str = "trained_with";
 
@@ -26,6 +31,9 @@ pub struct TrainedWith {
     preserve_thinking: bool,
     /// The adapters that were merged into the base model before this one was trained.
     pub merged_adapters: Vec<PathBuf>,
+    /// The hash of each of those adapters' tensors. Earlier releases recorded none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    merged_hashes: Vec<String>,
     /// See [`BaseModel::fingerprint`].
     pub base_fingerprint: Option<String>,
     /// The extension of the context that the key `rope_scaling` led to.
@@ -42,9 +50,18 @@ pub struct TrainedWith {
     is_recovered: bool,
 }
 
+/// Returns a hash of an adapter's tensors. Adapters store it, so what goes into it must never change.
+fn hash_of(SavedAdapter { tensors, .. }: &SavedAdapter) -> Result<String> {
+    let mut hash = HashWriter(XxHash3_64::new());
+    for name in tensors.names().collect::<BTreeSet<_>>() {
+        tensors.raw_tensor(name)?.copy_to(&mut hash).map_err(|cause| Error::io(&tensors.name, &cause))?;
+    }
+    Ok(format!("{:016x}", hash.0.finish()))
+}
+
 impl TrainedWith {
-    pub fn new(base: &BaseModel, model: &ModelSettings, data: &DataSettings) -> Self {
-        Self {
+    pub fn new(base: &BaseModel, model: &ModelSettings, data: &DataSettings) -> Result<Self> {
+        Ok(Self {
             on_documents: data.row_kind() == RowKind::Document,
             template: data.template.clone(),
             default_system: data.default_system.clone(),
@@ -52,12 +69,23 @@ impl TrainedWith {
             mixed_thinking: data.thinking == Thinking::Mixed,
             preserve_thinking: data.preserve_thinking,
             merged_adapters: model.merged.clone(),
+            merged_hashes: base.merged.iter().map(hash_of).collect::<Result<_>>()?,
             base_fingerprint: base.fingerprint(),
             rope_scaling: base.spec.rope_extension,
             new_tokens: Vec::new(),
             vocabulary_growth: Vec::new(),
             is_recovered: false,
+        })
+    }
+
+    /// Returns those of `merged_adapters` whose tensors none of the `given` adapters has, as far as that is recorded.
+    pub fn merged_adapters_not_among(&self, given: &[SavedAdapter]) -> Result<Vec<&PathBuf>> {
+        if self.merged_hashes.is_empty() {
+            return Ok(Vec::new());
         }
+        let given_hashes = given.iter().map(hash_of).collect::<Result<Vec<_>>>()?;
+        let recorded = self.merged_adapters.iter().zip(&self.merged_hashes);
+        Ok(recorded.filter(|(_, hash)| !given_hashes.contains(hash)).map(|(path, _)| path).collect())
     }
 
     pub fn with_vocabulary(self, new_tokens: &[NewToken], growth: &[GrowthStep]) -> Self {

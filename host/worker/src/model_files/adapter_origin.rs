@@ -8,13 +8,13 @@
 mod loaded_vocabulary;
 mod vocabulary;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fthost_config::{DataSettings, Settings};
 use fthost_data::{CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG, Tokenizer, VOCABULARY_FILES};
 use fthost_files::Folder;
 use fthost_model::BaseModel;
-use fthost_types::{Error, Result};
+use fthost_types::{Error, Reason, Result};
 
 use self::vocabulary::{JobAdapter, JobVocabulary, extend_tokenizer_of};
 use crate::link::Outbox;
@@ -38,8 +38,11 @@ pub struct AdapterOrigin {
     /// What the adapter was trained with. Only an adapter that fthost saved records that.
     pub trained_with: Option<TrainedWith>,
     pub vocabulary: JobVocabulary,
+    /// The adapters that the job applies before the last one.
+    earlier: Vec<PathBuf>,
     trains: bool,
-    notices: Vec<String>,
+    /// What the user must hear about the adapter. [`Self::data_settings`] sends these.
+    pub(super) notices: Vec<String>,
 }
 
 impl AdapterOrigin {
@@ -49,6 +52,7 @@ impl AdapterOrigin {
             is_tokenizer_replaced: false,
             trained_with: None,
             vocabulary: JobVocabulary::default(),
+            earlier: Vec::new(),
             trains,
             notices: Vec::new(),
         }
@@ -71,7 +75,8 @@ impl AdapterOrigin {
         let mut origin = Self::of_model(model, settings.trains());
         if let Some(last) = adapters.last() {
             origin.trained_with.clone_from(&last.trained_with);
-            origin.read(&last.folder, &paths[..paths.len() - 1]).map_err(at_key)?;
+            origin.earlier = paths[..paths.len() - 1].iter().map(PathBuf::from).collect();
+            origin.read(&last.folder).map_err(at_key)?;
         }
         origin.vocabulary = JobVocabulary::of_job(model, &origin.tokenizer_folder, &adapters, settings)?;
         Ok(origin)
@@ -82,11 +87,30 @@ impl AdapterOrigin {
         Tokenizer::load_with(&self.tokenizer_folder, model_type, &self.vocabulary.new_tokens)
     }
 
-    /// `earlier` are the adapters that the job applies before this one.
-    fn read(&mut self, adapter: &Folder, earlier: &[&Path]) -> Result<()> {
+    /// Returns the adapter before the last one that the job gives for the one at `path`. Only the folders' own names
+    /// are compared, since the job may run in another folder than training did.
+    fn given_for(&self, path: &Path) -> Option<&PathBuf> {
+        self.earlier.iter().find(|given| given.file_name() == path.file_name())
+    }
+
+    /// Refuses an earlier adapter that has been trained again since the last one was trained on top of it. This reads
+    /// the tensors of the adapters that are merged into `base`.
+    pub fn check_earlier_adapters(&self, base: &BaseModel) -> Result<()> {
+        let Some(trained) = &self.trained_with else { return Ok(()) };
+        let earlier = base.merged.get(..self.earlier.len()).unwrap_or(&base.merged);
+        let lacking = trained.merged_adapters_not_among(earlier)?;
+        let Some(changed) = lacking.into_iter().find_map(|path| self.given_for(path)) else { return Ok(()) };
+        let message = format!(
+            "adapter_name_or_path: {} has other tensors than when the last adapter was trained on top of it; name a \
+             copy of it as it was then, or train the last adapter again",
+            changed.display()
+        );
+        Err(Error::invalid(Reason::BadModel, message))
+    }
+
+    fn read(&mut self, adapter: &Folder) -> Result<()> {
         let needed = self.trained_with.as_ref().map_or(&[][..], |trained| &trained.merged_adapters);
-        // Only the folders' own names are compared, since the job may run in another folder than training did.
-        if !needed.iter().all(|needed| earlier.iter().any(|given| given.file_name() == needed.file_name())) {
+        if needed.iter().any(|needed| self.given_for(needed).is_none()) {
             self.notices.push(format!(
                 "{adapter} was trained on top of the adapters {needed:?}; name them before it in adapter_name_or_path"
             ));

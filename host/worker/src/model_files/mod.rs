@@ -106,8 +106,10 @@ impl ModelFiles {
         Ok(Lora { base: Rc::clone(&self.base), layout, init, loraplus_lr_ratio, value_head })
     }
 
-    /// Refuses a saved adapter with tensors that `layout` has no place for. This reads weights, so planning skips it.
+    /// Refuses a saved adapter with tensors that `layout` has no place for, or one that lies on other adapters than it
+    /// was trained on. This reads weights, so planning skips it.
     pub fn check_adapter(&self, layout: &LoraLayout) -> Result<()> {
+        self.origin.check_earlier_adapters(&self.base)?;
         match &self.adapter {
             Some(saved) => saved.check_extras(layout, &self.base),
             None => Ok(()),

@@ -47,7 +47,8 @@ impl RefModelFiles {
     fn read(resolver: &DatasetResolver, source: ModelSource, settings: Settings) -> Result<Self> {
         let files = ModelFiles::read(resolver, source.folder.clone(), &settings)?;
         let lora = files.lora(&settings)?;
-        let notices = files.config_notices(&settings, &lora.layout).iter().map(|text| Self::reword(text)).collect();
+        let about_config = files.config_notices(&settings, &lora.layout);
+        let notices = about_config.iter().chain(&files.origin.notices).map(|text| Self::reword(text)).collect();
         Ok(Self { source, settings, files, lora, notices })
     }
 

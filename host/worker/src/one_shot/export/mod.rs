@@ -31,6 +31,7 @@ impl Export<'_> {
             outbox.notice("quantization_bit ignored: adapters are merged into the exact weights".to_owned());
         }
         model_files.base.check_tie()?;
+        model_files.origin.check_earlier_adapters(&model_files.base)?;
         outbox.notices(model_files.loading_notices(&model_files.base.check(&[])?));
         outbox.notices(model_files.rope_notices.clone());
         outbox.notices(model_files.origin.vocabulary.notices.clone());

@@ -200,6 +200,18 @@ fn a_run_with_new_tokens_resumes_to_the_same_bits_and_splits_over_two_workers() 
 }
 
 #[test]
+fn ref_model_gets_the_tokens_and_the_rows_that_the_policys_adapter_brings() {
+    let work = with_new_tokens_in_data("llama");
+    work.train(&format!("{NEW_ADAPTER} {TOKENS} trainable_tokens=new seed=7 max_steps=2")).ok();
+    work.write("pairs.csv", "prompt,chosen,rejected\nHello,otter<|done|>,No.\n");
+    let dpo = "stage=dpo dataset=pairs.csv adapter_name_or_path=output max_steps=1";
+    // Without `ref_model`, the reference is the same base with the adapter switched off.
+    let expected = losses(&work.train(&format!("{dpo} output_dir=own")).ok())[0];
+    let found = losses(&work.train(&format!("{dpo} output_dir=named ref_model=model")).ok())[0];
+    assert!((found - expected).abs() < 1e-5, "{found} and {expected}");
+}
+
+#[test]
 fn new_tokens_that_nothing_trains_are_reported() {
     let work = with_new_tokens_in_data("llama");
     let notice = r#"nothing trains the new tokens \"otter\", \"<|done|>\""#;

@@ -16,7 +16,8 @@ use fthost_files::Folder;
 use fthost_model::BaseModel;
 use fthost_types::{Error, Reason, Result};
 
-use self::vocabulary::{JobAdapter, JobVocabulary, extend_tokenizer_of};
+pub(super) use self::vocabulary::JobVocabulary;
+use self::vocabulary::{JobAdapter, extend_tokenizer_of};
 use crate::link::Outbox;
 use crate::manifest::TrainedWith;
 use crate::resolver::DatasetResolver;
@@ -60,10 +61,21 @@ impl AdapterOrigin {
 
     /// Works like [`Self::of_job`] for a job that trains, as if its config named no adapter.
     pub fn without_adapter(model: &Folder, settings: &Settings) -> Result<Self> {
-        Ok(Self { vocabulary: JobVocabulary::of_job(model, model, &[], settings)?, ..Self::of_model(model, true) })
+        let vocabulary = JobVocabulary::of_job(model, model, &[], settings, &JobVocabulary::default())?;
+        Ok(Self { vocabulary, ..Self::of_model(model, true) })
     }
 
     pub fn of_job(resolver: &DatasetResolver, model: &Folder, settings: &Settings) -> Result<Self> {
+        Self::beside_policy(resolver, model, settings, &JobVocabulary::default())
+    }
+
+    /// Works like [`Self::of_job`], and also adds the tokens of the `policy`, as a reference model needs them.
+    pub(super) fn beside_policy(
+        resolver: &DatasetResolver,
+        model: &Folder,
+        settings: &Settings,
+        policy: &JobVocabulary,
+    ) -> Result<Self> {
         let paths: Vec<&Path> =
             settings.model.merged.iter().chain(&settings.model.adapter).map(AsRef::as_ref).collect();
         let at_key = |error: Error| error.at("adapter_name_or_path");
@@ -78,7 +90,7 @@ impl AdapterOrigin {
             origin.earlier = paths[..paths.len() - 1].iter().map(PathBuf::from).collect();
             origin.read(&last.folder).map_err(at_key)?;
         }
-        origin.vocabulary = JobVocabulary::of_job(model, &origin.tokenizer_folder, &adapters, settings)?;
+        origin.vocabulary = JobVocabulary::of_job(model, &origin.tokenizer_folder, &adapters, settings, policy)?;
         Ok(origin)
     }
 

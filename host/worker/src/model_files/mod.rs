@@ -23,6 +23,7 @@ use fthost_model::{
 use fthost_types::{Bytes, Error, Result};
 
 pub use self::adapter_origin::AdapterOrigin;
+use self::adapter_origin::JobVocabulary;
 pub use self::ref_model::RefModelFiles;
 pub use self::rope_scaling::{apply_rope_scaling, changed_rope_notice, describe_rope_scaling};
 pub use self::trained_modules::TokenSource;
@@ -53,6 +54,16 @@ pub struct ModelFiles {
 impl ModelFiles {
     /// Reads the configs and the tensor headers of the model in `folder`, and of the config's adapters.
     pub fn read(resolver: &DatasetResolver, folder: Folder, settings: &Settings) -> Result<Self> {
+        Self::read_beside_policy(resolver, folder, settings, &JobVocabulary::default())
+    }
+
+    /// Works like [`Self::read`], and also adds the tokens of the `policy`, as a reference model needs them.
+    fn read_beside_policy(
+        resolver: &DatasetResolver,
+        folder: Folder,
+        settings: &Settings,
+        policy: &JobVocabulary,
+    ) -> Result<Self> {
         let mut spec = ModelSpec::read(&folder)?;
         check_towers_are_frozen(&spec, settings)?;
         let (weights, missing_weights) = match TensorFiles::of_model(&folder) {
@@ -64,7 +75,7 @@ impl ModelFiles {
         let adapter = settings.model.adapter.as_deref().map(open_adapter).transpose().map_err(at_key)?;
         let merged: Result<_> = settings.model.merged.iter().map(|path| open_adapter(path)).collect();
         let merged = merged.map_err(at_key)?;
-        let origin = AdapterOrigin::of_job(resolver, &folder, settings)?;
+        let origin = AdapterOrigin::beside_policy(resolver, &folder, settings, policy)?;
         let rope_notices = apply_rope_scaling(&mut spec, settings, origin.trained_with.as_ref())?;
         let tokenizer_bytes = Tokenizer::allowance(&origin.tokenizer_folder, spec.vocab_size())?;
         let mut base = BaseModel::new(spec, weights)?;

@@ -9,7 +9,7 @@ use fthost_hub::ModelSource;
 use fthost_model::Storage;
 use fthost_types::{Error, Reason, Result};
 
-use super::ModelFiles;
+use super::{JobVocabulary, ModelFiles};
 use crate::planning::storage;
 use crate::resolver::DatasetResolver;
 
@@ -24,6 +24,8 @@ pub struct RefModelFiles {
     source: ModelSource,
     /// The settings of a job that would evaluate this model.
     settings: Settings,
+    /// The tokens that the policy has gained, from its adapters or from the config. This model gains them too.
+    policy_vocabulary: JobVocabulary,
     pub files: ModelFiles,
     /// The last of `ref_model_adapters`, or else an adapter without any target.
     pub lora: Lora,
@@ -35,7 +37,9 @@ impl RefModelFiles {
     pub fn find(resolver: &DatasetResolver, settings: &Settings, policy: &ModelFiles) -> Result<Option<Self>> {
         let Some(settings) = settings.of_ref_model()? else { return Ok(None) };
         let source = ModelSource::find(resolver.files, &settings.model, resolver.allowed_on_hub, resolver.outbox);
-        let found = source.and_then(|source| Self::read(resolver, source, settings)).map_err(Self::blame)?;
+        let vocabulary = policy.origin.vocabulary.clone();
+        let found =
+            source.and_then(|source| Self::read(resolver, source, settings, vocabulary)).map_err(Self::blame)?;
         let own_size = found.files.base.spec.vocab_size();
         let policy_size = policy.base.spec.vocab_size();
         if own_size != policy_size {
@@ -44,12 +48,17 @@ impl RefModelFiles {
         Ok(Some(found))
     }
 
-    fn read(resolver: &DatasetResolver, source: ModelSource, settings: Settings) -> Result<Self> {
-        let files = ModelFiles::read(resolver, source.folder.clone(), &settings)?;
+    fn read(
+        resolver: &DatasetResolver,
+        source: ModelSource,
+        settings: Settings,
+        policy_vocabulary: JobVocabulary,
+    ) -> Result<Self> {
+        let files = ModelFiles::read_beside_policy(resolver, source.folder.clone(), &settings, &policy_vocabulary)?;
         let lora = files.lora(&settings)?;
         let about_config = files.config_notices(&settings, &lora.layout);
         let notices = about_config.iter().chain(&files.origin.notices).map(|text| Self::reword(text)).collect();
-        Ok(Self { source, settings, files, lora, notices })
+        Ok(Self { source, settings, policy_vocabulary, files, lora, notices })
     }
 
     /// Downloads the weights of a model from the hub, and reads its files again.
@@ -57,9 +66,12 @@ impl RefModelFiles {
         if !self.source.is_on_hub() {
             return Ok(self);
         }
-        let Self { source, settings, files, .. } = self;
+        let Self { source, settings, policy_vocabulary, files, .. } = self;
         drop(files);
-        source.fetch_weights(resolver.outbox).and_then(|()| Self::read(resolver, source, settings)).map_err(Self::blame)
+        source
+            .fetch_weights(resolver.outbox)
+            .and_then(|()| Self::read(resolver, source, settings, policy_vocabulary))
+            .map_err(Self::blame)
     }
 
     pub fn require_weights(&self) -> Result<()> {

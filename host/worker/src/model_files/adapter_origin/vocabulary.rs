@@ -74,17 +74,19 @@ fn open_quietly(folder: &Folder, spec: &ModelSpec) -> Option<SavedAdapter> {
 }
 
 impl JobVocabulary {
-    /// `model` is the model's folder, and `tokenizer` is the one that the job loads its tokenizer from.
+    /// `model` is the model's folder, and `tokenizer` is the one that the job loads its tokenizer from. A reference
+    /// model also gets the tokens of its `policy`.
     pub(super) fn of_job(
         model: &Folder,
         tokenizer: &Folder,
         adapters: &[JobAdapter],
         settings: &Settings,
+        policy: &Self,
     ) -> Result<Self> {
         let asked = &settings.vocabulary;
         let mut vocabulary = Self { is_resized: asked.resizes, ..Self::default() };
-        let has_keys = asked.resizes || asked.all_tokens().next().is_some();
-        if !has_keys && adapters.is_empty() {
+        let asks_for_tokens = asked.resizes || asked.all_tokens().next().is_some() || !policy.new_tokens.is_empty();
+        if !asks_for_tokens && adapters.is_empty() {
             return Ok(vocabulary);
         }
         let spec = &ModelSpec::read(model)?;
@@ -97,8 +99,8 @@ impl JobVocabulary {
             |(adapter, size): (&JobAdapter, &Option<_>)| adapter.trained_with.is_none() && size.is_some();
         vocabulary.has_rows_without_tokens =
             tokenizer.to_string() == model.to_string() && adapters.iter().zip(&adapter_sizes).any(is_of_other_tool);
-        if has_keys || !vocabulary.new_tokens.is_empty() || !vocabulary.growth.is_empty() {
-            vocabulary.add_tokens(model, tokenizer, spec, settings)?;
+        if asks_for_tokens || !vocabulary.new_tokens.is_empty() || !vocabulary.growth.is_empty() {
+            vocabulary.add_tokens(model, tokenizer, spec, settings, policy)?;
         }
         for (adapter, size) in adapters.iter().zip(adapter_sizes) {
             vocabulary.check_adapter_size(&adapter.folder, size)?;
@@ -146,11 +148,18 @@ impl JobVocabulary {
     }
 
     /// Gives the config's tokens their ids, after those of the adapters, and grows the model if they need more rows.
-    fn add_tokens(&mut self, model: &Folder, tokenizer: &Folder, spec: &ModelSpec, settings: &Settings) -> Result<()> {
+    fn add_tokens(
+        &mut self,
+        model: &Folder,
+        tokenizer: &Folder,
+        spec: &ModelSpec,
+        settings: &Settings,
+        policy: &Self,
+    ) -> Result<()> {
         let recorded = self.new_tokens.clone();
         let stop_words = settings.data.template.as_deref().map(Encoder::stop_words).transpose()?.unwrap_or_default();
         let mut texts: Vec<_> = settings.vocabulary.all_tokens().map(|(text, _)| text).collect();
-        texts.extend(recorded.iter().map(|token| token.text.as_str()));
+        texts.extend(recorded.iter().chain(&policy.new_tokens).map(|token| token.text.as_str()));
         texts.extend(&stop_words);
 
         let mut tokens = scan(tokenizer, spec, &texts)?;
@@ -173,6 +182,7 @@ impl JobVocabulary {
         let inherited_size = self.vocab_size(spec);
         let known_count = if self.has_rows_without_tokens { inherited_size } else { tokens.id_count() };
         let first_unseen_id = known_count.min(inherited_size);
+        self.follow_policy(policy, &mut tokens, spec);
         for (text, special) in settings.vocabulary.all_tokens() {
             self.push_token(tokens.add(text, special));
         }
@@ -183,9 +193,10 @@ impl JobVocabulary {
                     self.push_token(tokens.add(text, true));
                 }
             }
-            if tokens.id_count() > inherited_size {
+            let size_so_far = self.vocab_size(spec);
+            if tokens.id_count() > size_so_far {
                 let vocab_size = tokens.id_count().next_multiple_of(VOCAB_MULTIPLE);
-                self.notices.push(format!("the vocabulary grows from {inherited_size} to {vocab_size} rows"));
+                self.notices.push(format!("the vocabulary grows from {size_so_far} to {vocab_size} rows"));
                 self.growth.push(GrowthStep::new(vocab_size, settings.train.seed));
             }
         }
@@ -202,6 +213,20 @@ impl JobVocabulary {
             self.notices.extend(self.describe_untrained(|_| false, remedy));
         }
         Ok(())
+    }
+
+    /// Adds the tokens of a reference model's `policy`. The model grows from the policy's seeds, so the policy's own
+    /// base gets the very rows that it has under the policy.
+    fn follow_policy(&mut self, policy: &Self, tokens: &mut VocabularyScan, spec: &ModelSpec) {
+        for token in &policy.new_tokens {
+            self.push_token(tokens.add(&token.text, token.special));
+        }
+        for step in &policy.growth {
+            let size = self.vocab_size(spec);
+            if tokens.id_count() > size && step.vocab_size > size {
+                self.growth.push(GrowthStep::new(step.vocab_size, step.seed));
+            }
+        }
     }
 
     fn switch_resizing_on(&mut self, model_tokens: &VocabularyScan, settings: &Settings) {

@@ -112,3 +112,29 @@ fn an_adapter_needs_the_very_adapters_that_it_was_trained_on() {
     work.train("adapter_name_or_path=first,second output_dir=third").fails(2, "invalid", &[cause]);
     with_reference("first,second").fails(2, "invalid", &["ref_model_adapters", cause]);
 }
+
+#[test]
+fn rows_that_are_only_predicted_need_no_reply() {
+    let work = Workdir::new();
+    let predict = "do_train=false do_predict=true max_new_tokens=2 overwrite_output_dir=true";
+    let messages = |text: &str| json!({ "messages": [{ "role": "user", "content": text }] });
+    for (file, rows, keys, labels) in [
+        ("a.csv", "ticket,label\nLate,\nTwice,billing\n".to_owned(), "dataset_columns=ticket,label", ["", "billing"]),
+        ("b.csv", "ticket\nLate\nTwice\n".to_owned(), "dataset_columns=ticket,label", ["", ""]),
+        ("c.csv", "ticket\nLate\nTwice\n".to_owned(), "dataset_columns=ticket", ["", ""]),
+        ("d.csv", "question\nLate\nTwice\n".to_owned(), "", ["", ""]),
+        ("e.jsonl", format!("{}\n{}", messages("Late"), messages("Twice")), "", ["", ""]),
+    ] {
+        work.write(file, rows);
+        let report = work.train(&format!("{predict} eval_dataset={file} {keys}")).ok();
+        assert!(notices(&report).contains("of 2 rows have no reply"), "{report}");
+        let written = String::from_utf8(work.read("output/generated_predictions.jsonl")).unwrap();
+        let written: Vec<Value> = written.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        assert_eq!(Vec::from_iter(written.iter().map(|row| row["label"].as_str().unwrap().trim())), labels, "{file}");
+        assert!(written[0]["prompt"].as_str().unwrap().contains("Late"), "{file}");
+    }
+
+    let evaluate = format!("{predict} do_eval=true eval_dataset=b.csv");
+    work.train(&format!("{evaluate} dataset_columns=ticket,label")).fails(2, "invalid", &["`do_eval: false`"]);
+    work.train(&format!("{evaluate} dataset_columns=ticket")).fails(2, "invalid", &["the column of replies"]);
+}

@@ -31,6 +31,8 @@ pub enum ColumnChoice {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reader {
     Run,
+    /// A run reads chats that it only predicts, and so they need no reply.
+    Prediction,
     /// A guest has a loss of its own, so in stage sft it also gets the pairs of a dataset that has no chats.
     Guest,
 }
@@ -53,13 +55,18 @@ impl ColumnChoice {
         let is_lacking = |(role, name): (&ColumnRole, &String)| !role.is_optional() && !record.has(name);
         let is_for_others =
             settings.names_several_datasets && familiar.is_some() && settings.columns.iter().any(is_lacking);
-        let decided = if settings.columns.is_empty() || is_for_others {
+        let decided = if settings.columns.is_empty() {
+            familiar.or_else(|| ColumnMapping::detect_prompt_alone(record).filter(|_| reader == Reader::Prediction))
+        } else if is_for_others {
             familiar
         } else {
             Some(ColumnMapping::named(&settings.columns, record, row_kind))
         };
         if let Some(decided) = decided {
             *mapping = ColumnMapping { tags: mapping.tags.clone(), ..decided };
+            if reader == Reader::Prediction {
+                mapping.take_plain_messages_as_prompt(record);
+            }
             *self = Self::Fixed;
         }
     }
@@ -206,9 +213,15 @@ impl Source {
                 return Ok(ControlFlow::Continue(()));
             }
             column_choice.decide(&mut mapping, &record, settings, reader);
+            mapping.has_optional_reply = reader == Reader::Prediction;
             stats.check_columns(&record, &mapping, settings, reader);
             let kept = match content_of(&record, &mapping, settings, encoder)? {
-                Ok(content) => on_row(json, Some(content))?,
+                Ok(content) => {
+                    if reader == Reader::Prediction {
+                        stats.check_reply(&content);
+                    }
+                    on_row(json, Some(content))?
+                }
                 Err(reason) => Err(reason),
             };
             match kept {

@@ -49,6 +49,8 @@ pub struct Sources<'a> {
     pub(crate) settings: &'a DataSettings,
     train: Vec<Source>,
     eval: Vec<Source>,
+    /// Whether a run only predicts the rows of `eval`, and measures no loss on them.
+    only_predicts: bool,
     /// The numbers that each dataset's rows have in their split, dropped ones included. Reading fills this in.
     pub(crate) row_ranges: PerSplit<Vec<Range<u64>>>,
 }
@@ -72,7 +74,12 @@ impl<'a> Sources<'a> {
         };
         let train = if trains || settings.holdout.is_some() { open_all(&settings.datasets)? } else { Vec::new() };
         let eval = open_all(&settings.eval_datasets)?;
-        Ok(Self { settings, train, eval, row_ranges: PerSplit::default() })
+        Ok(Self { settings, train, eval, only_predicts: false, row_ranges: PerSplit::default() })
+    }
+
+    /// Says whether the run only predicts the rows of `eval_dataset`. A chat among them then needs no reply.
+    pub fn only_predicting(self, only_predicts: bool) -> Self {
+        Self { only_predicts: only_predicts && self.settings.row_kind() == RowKind::Chat, ..self }
     }
 
     fn all(&self) -> impl Iterator<Item = &Source> {
@@ -133,6 +140,7 @@ impl<'a> Sources<'a> {
         let train = self.train.iter_mut().map(|source| (Split::Train, source));
         let eval = self.eval.iter_mut().map(|source| (Split::Eval, source));
         for (dataset, (split, source)) in train.chain(eval).enumerate() {
+            let reader = if self.only_predicts && split == Split::Eval { Reader::Prediction } else { reader };
             let stats = source.read(settings, reader, encoder, &mut rng, |json, content| {
                 on_row(SourceRow { split, dataset, json, content })
             })?;

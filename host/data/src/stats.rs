@@ -7,7 +7,7 @@ use fthost_types::Result;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::bad_dataset;
-use crate::column_mapping::{ColumnMapping, FEEDBACK_COLUMNS, Origin, advice, parse_label};
+use crate::column_mapping::{ColumnMapping, FEEDBACK_COLUMNS, Origin, RowContent, advice, parse_label};
 use crate::example::{EncodingReport, Truncation};
 use crate::omission::OmissionCounts;
 use crate::record::{DropReason, Record};
@@ -40,6 +40,8 @@ pub struct DatasetStats {
     /// The dropped rows by their reason, in the order in which the reasons first came up.
     dropped: IndexMap<String, DroppedRows>,
     without_trained_token: u64,
+    /// The rows that are only predicted, and whose last reply is missing or empty.
+    without_reply: u64,
     truncated: u64,
     truncated_in_prompt: u64,
     omissions: OmissionCounts,
@@ -101,6 +103,13 @@ impl DatasetStats {
         }
     }
 
+    /// Counts a row that is only predicted, if it has no reply to compare with.
+    pub fn check_reply(&mut self, content: &RowContent) {
+        let RowContent::Chat(chat) = content else { return };
+        let is_empty = chat.messages().last().is_some_and(|last| last.text.is_empty() && last.calls.is_empty());
+        self.without_reply += u64::from(is_empty);
+    }
+
     pub fn count_kept(&mut self, row: RowStats) {
         self.kept += 1;
         self.without_trained_token += u64::from(row.has_no_trained_token);
@@ -157,6 +166,10 @@ impl DatasetStats {
         }
         if without_trained_token > 0 {
             notify(format!("{name}: {without_trained_token} of {kept} rows have no token to train on"));
+        }
+        if self.without_reply > 0 {
+            let found = format!("{} of {kept} rows have no reply", self.without_reply);
+            notify(format!("{name}: {found}, so their predictions are scored against an empty text"));
         }
         self.report_labels(name, notify);
         self.report_columns(name, settings, notify);

@@ -28,7 +28,8 @@ impl DatasetResolver<'_> {
 
     /// Opens the datasets for a run, which tokenizes them all at once.
     pub fn sources<'s>(&self, settings: &'s Settings) -> Result<Sources<'s>> {
-        Sources::open(self.files, &settings.data, &|dataset| self.download(dataset), settings.trains())
+        let sources = Sources::open(self.files, &settings.data, &|dataset| self.download(dataset), settings.trains())?;
+        Ok(sources.only_predicting(settings.evaluation.predicts && !settings.evaluation.at_end))
     }
 
     /// Opens the datasets for a trainer, which tokenizes each row when its guest asks for it.

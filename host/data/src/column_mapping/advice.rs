@@ -58,6 +58,11 @@ pub fn for_dropped_rows(record: &Record, mapping: &ColumnMapping, row_kind: RowK
         (Some(stage), Some(guess)) => format!("{stage}; or name {guess}"),
         (Some(stage), None) => stage,
         (None, Some(guess)) => format!("name {guess}"),
+        (None, None) if mapping.origin == Origin::Key && row_kind == RowKind::Chat => {
+            "name the prompt's column and the reply's with dataset_columns; only a row of eval_dataset may lack its \
+             reply, under `do_predict: true` and `do_eval: false`"
+                .to_owned()
+        }
         (None, None) => "name the columns with dataset_columns".to_owned(),
     })
 }

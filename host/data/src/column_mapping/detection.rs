@@ -196,6 +196,22 @@ impl ColumnMapping {
         }
     }
 
+    /// Returns a mapping for rows that are only predicted, if they have a prompt under a familiar name.
+    pub fn detect_prompt_alone(record: &Record) -> Option<Self> {
+        let prompt = first_present(record, &PROMPT_COLUMNS)?;
+        let response = first_present(record, &RESPONSE_COLUMNS).and_then(column);
+        Some(Self { response, ..Self::with_prompt(record, prompt) })
+    }
+
+    /// A single name in `dataset_columns` stands for messages. This takes it as the prompt if it holds a plain text.
+    pub fn take_plain_messages_as_prompt(&mut self, record: &Record) {
+        let json = record.get(self.messages.as_deref()).ok().flatten();
+        let is_plain = json.is_some_and(|json| JsonType::of(json) == JsonType::String && !json.starts_with("\"[{"));
+        if is_plain && self.origin == Origin::Key {
+            self.prompt = self.messages.take();
+        }
+    }
+
     /// Returns the mapping that `dataset_columns` gives. A role that the row needs and the key leaves out goes to a
     /// column of `record` with a familiar name.
     pub fn named(named: &NamedColumns, record: &Record, row_kind: RowKind) -> Self {

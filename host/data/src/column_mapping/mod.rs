@@ -48,6 +48,8 @@ pub struct ColumnMapping {
     pub rejected: Option<String>,
     /// Whether a pair of texts may do without a prompt, as in TRL's implicit format.
     pub has_implicit_prompt: bool,
+    /// Whether a chat without its last reply gets an empty one, because the row is only predicted.
+    pub has_optional_reply: bool,
     /// Only a row of feedback has a label, which says whether its reply is desirable.
     pub label: Option<String>,
     /// The ids of a row that is tokenized already take the place of all the columns above.
@@ -251,7 +253,7 @@ impl ColumnMapping {
 
     /// Adds the pairs of the history, and then the prompt and the response.
     fn add_alpaca_turns(&self, record: &Record, chat: &mut Chat) -> RowResult<()> {
-        let response = record.answer(self.response.as_deref())?;
+        let response = record.answer(self.response.as_deref())?.or(self.has_optional_reply.then(String::new));
         let prompt = self.prompt_with_query(record)?;
         let Some(response) = response else { return Ok(Err(record.missing_column(self.response.as_deref()))) };
         let Some(prompt) = prompt else {
@@ -269,7 +271,12 @@ impl ColumnMapping {
         self.check_nothing_beside_messages(record)?;
         let column = self.messages.as_deref();
         let Some(json) = record.nested(column)? else { return Ok(Err(record.missing_column(column))) };
-        let list = list_items(&json).map_err(|error| about_column(column, error))?;
+        let list = list_items(&json).map_err(|mut error| {
+            if self.origin == Origin::Key && self.response.is_none() {
+                error.message += "; if it holds prompts, name the column of replies too, as in `dataset_columns: a,b`";
+            }
+            about_column(column, error)
+        })?;
         let messages = match self.read_messages(&list, 0)? {
             Ok(messages) => messages,
             Err(dropped) => return Ok(Err(dropped)),
@@ -277,8 +284,13 @@ impl ColumnMapping {
         for (index, message) in messages.into_iter().enumerate() {
             chat.add(message, index);
         }
+        let awaits_reply = chat.turns.last().is_some_and(|turn| turn.reply.is_none());
+        if self.has_optional_reply && awaits_reply && record.get(self.response.as_deref())?.is_none_or(is_blank) {
+            chat.add(Message::new(Role::Assistant, String::new()), list.len());
+            return Ok(Ok(()));
+        }
         let Some(response) = self.response.as_deref() else { return Ok(check_ending(chat, list.len())) };
-        if chat.turns.last().is_none_or(|turn| turn.reply.is_some()) {
+        if !awaits_reply {
             return Ok(Err(bad_ending("a prompt", list.len())));
         }
         let reply = match self.read_reply_as_messages(record, response)? {

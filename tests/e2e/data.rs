@@ -1,5 +1,7 @@
 //! Datasets of pairs, of feedback and of token ids.
 
+use std::process::Stdio;
+
 use serde_json::{Value, json};
 
 use crate::budget::{bytes, train_watching_peak};
@@ -61,6 +63,18 @@ fn another_stage_says_that_it_leaves_out_a_reward_models_head() {
         let told = notices(&work.train(&keys).ok());
         assert_eq!(told.contains("value_head.safetensors is left out"), is_told, "{told}");
     }
+    let chat = work.fthost("chat reward max_new_tokens=1").stdin(Stdio::null()).output().unwrap();
+    assert!(String::from_utf8_lossy(&chat.stderr).contains("is a reward model"), "{chat:?}");
+}
+
+#[test]
+fn stage_rm_says_that_training_the_models_own_head_is_useless() {
+    let work = Workdir::new();
+    work.write("pairs.csv", "prompt,chosen,rejected\nSky?,Blue.,Green.\n");
+    let keys = "stage=rm dataset=pairs.csv max_steps=1 adapter_name_or_path=null add_tokens=otter";
+    assert!(notices(&work.train(keys).ok()).contains("never uses lm_head"));
+    let advised = work.train(&format!("{keys} trainable_tokens=new output_dir=lean")).ok();
+    assert!(!notices(&advised).contains("never uses"), "{advised}");
 }
 
 #[test]

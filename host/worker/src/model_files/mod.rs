@@ -164,7 +164,7 @@ impl ModelFiles {
     pub fn config_notices(&self, settings: &Settings, layout: &LoraLayout) -> Vec<String> {
         let mut notices = Vec::from_iter(self.overruled_lora_keys(settings, layout));
         notices.extend(self.trained_module_notices(settings, layout));
-        notices.extend(self.unused_value_head_notice(settings));
+        notices.extend(self.value_head_notices(settings, layout));
         notices.extend(experts::notices(settings, layout));
         notices.extend(self.rope_notices.clone());
         notices.extend(self.origin.vocabulary.notices.clone());

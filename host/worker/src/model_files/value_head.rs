@@ -5,7 +5,7 @@ use std::rc::Rc;
 use fthost_config::{Settings, Stage};
 use fthost_engine::{ValueHeadInit, ValueHeadSpec};
 use fthost_files::Folder;
-use fthost_model::{JsonSettings, LoraLayout, TensorFiles, VALUE_HEAD_WEIGHTS};
+use fthost_model::{JsonSettings, LoraLayout, TensorFiles, TrainedModules, VALUE_HEAD_WEIGHTS};
 use fthost_types::{Error, Reason, Result};
 
 use super::ModelFiles;
@@ -57,10 +57,34 @@ impl ModelFiles {
         Ok(Some(ValueHeadSpec { hidden_size, dropout: self.value_head_dropout()?, init }))
     }
 
-    /// Says that the job leaves out the value head that its adapter or its model comes with.
-    pub(super) fn unused_value_head_notice(&self, settings: &Settings) -> Option<String> {
-        let folder = self.value_head_folder.as_ref().filter(|_| settings.data.stage != Stage::Rm)?;
-        Some(format!("{folder}: its {VALUE_HEAD_WEIGHTS} is left out, because only `stage: rm` has a value head"))
+    /// Says where a value head is left out or is new, and where it makes the model's own head useless.
+    pub(super) fn value_head_notices(&self, settings: &Settings, layout: &LoraLayout) -> Vec<String> {
+        let mut notices = Vec::new();
+        let is_reward_model = settings.data.stage == Stage::Rm;
+        match &self.value_head_folder {
+            Some(folder) if !is_reward_model => notices.push(format!(
+                "{folder}: is a reward model, which is trained to score replies and not to write them; its \
+                 {VALUE_HEAD_WEIGHTS} is left out, because only `stage: rm` has a value head"
+            )),
+            None if is_reward_model && settings.is_trainer => notices.push(
+                "the value head starts from random values, so its rewards mean nothing yet; to score with a trained \
+                 one, name the output of a run with `stage: rm` as adapter_name_or_path"
+                    .to_owned(),
+            ),
+            _ => {}
+        }
+        if is_reward_model
+            && settings.trains()
+            && self.adapter.is_none()
+            && let Some(head) = TrainedModules::embedding_and_head(&self.base.spec).pop()
+            && layout.spec.trained_modules.modules_to_save.contains(&head)
+        {
+            notices.push(format!(
+                "stage rm never uses {head}, so training it only costs memory; leave it out of additional_target, and \
+                 train new tokens with `trainable_tokens: new`"
+            ));
+        }
+        notices
     }
 
     fn value_head_dropout(&self) -> Result<f32> {

@@ -9,8 +9,18 @@ use serde_json::json;
 use super::BaseModel;
 use crate::expert_weights::ExpertLayout;
 use crate::layer::LayerSpec;
-use crate::peft::{SavedAdapter, lora_a_name, lora_b_name, magnitude_name};
+use crate::peft::{LoraSpec, SavedAdapter, lora_a_name, lora_b_name, magnitude_name};
 use crate::tensor_files::LoraDelta;
+
+impl SavedAdapter {
+    /// Writes the bytes of the tensors to `out` in the order of their names, for a hash.
+    pub fn write_tensors(&self, out: &mut dyn Write) -> Result<()> {
+        for name in self.tensors.names().collect::<BTreeSet<_>>() {
+            self.tensors.raw_tensor(name)?.copy_to(out).map_err(|cause| Error::io(&self.tensors.name, &cause))?;
+        }
+        Ok(())
+    }
+}
 
 impl BaseModel {
     /// Returns what each merged adapter adds to the tensor `name`, which has this shape.
@@ -42,13 +52,11 @@ impl BaseModel {
     ///
     /// [`Model::weights_hash`]: crate::Model::weights_hash
     pub fn write_merged_adapters(&self, out: &mut dyn Write) -> Result<()> {
-        for SavedAdapter { spec, tensors, .. } in &self.merged {
-            let failed = |cause| Error::io(&tensors.name, &cause);
-            let scales = json!([spec.rank, spec.alpha, spec.rank_pattern, spec.alpha_pattern, spec.rank_stabilized]);
-            write!(out, "{scales}").map_err(failed)?;
-            for name in tensors.names().collect::<BTreeSet<_>>() {
-                tensors.raw_tensor(name)?.copy_to(out).map_err(failed)?;
-            }
+        for adapter in &self.merged {
+            let LoraSpec { rank, alpha, rank_pattern, alpha_pattern, rank_stabilized, .. } = &adapter.spec;
+            let scales = json!([rank, alpha, rank_pattern, alpha_pattern, rank_stabilized]);
+            write!(out, "{scales}").map_err(|cause| Error::io(&adapter.tensors.name, &cause))?;
+            adapter.write_tensors(out)?;
         }
         Ok(())
     }

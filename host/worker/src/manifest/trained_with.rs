@@ -1,6 +1,5 @@
 //! The `trained_with` record of `fthost.json`: what an adapter expects of the model and of its prompts.
 
-use std::collections::BTreeSet;
 use std::hash::Hasher;
 use std::path::PathBuf;
 
@@ -51,11 +50,9 @@ pub struct TrainedWith {
 }
 
 /// Returns a hash of an adapter's tensors. Adapters store it, so what goes into it must never change.
-fn hash_of(SavedAdapter { tensors, .. }: &SavedAdapter) -> Result<String> {
+fn hash_of(adapter: &SavedAdapter) -> Result<String> {
     let mut hash = HashWriter(XxHash3_64::new());
-    for name in tensors.names().collect::<BTreeSet<_>>() {
-        tensors.raw_tensor(name)?.copy_to(&mut hash).map_err(|cause| Error::io(&tensors.name, &cause))?;
-    }
+    adapter.write_tensors(&mut hash)?;
     Ok(format!("{:016x}", hash.0.finish()))
 }
 

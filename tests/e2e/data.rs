@@ -1,5 +1,7 @@
 //! Datasets of pairs, of feedback and of token ids.
 
+use std::process::Stdio;
+
 use serde_json::{Value, json};
 
 use crate::budget::{bytes, train_watching_peak};
@@ -61,6 +63,18 @@ fn another_stage_says_that_it_leaves_out_a_reward_models_head() {
         let told = notices(&work.train(&keys).ok());
         assert_eq!(told.contains("value_head.safetensors is left out"), is_told, "{told}");
     }
+    let chat = work.fthost("chat reward max_new_tokens=1").stdin(Stdio::null()).output().unwrap();
+    assert!(String::from_utf8_lossy(&chat.stderr).contains("is a reward model"), "{chat:?}");
+}
+
+#[test]
+fn stage_rm_says_that_training_the_models_own_head_is_useless() {
+    let work = Workdir::new();
+    work.write("pairs.csv", "prompt,chosen,rejected\nSky?,Blue.,Green.\n");
+    let keys = "stage=rm dataset=pairs.csv max_steps=1 adapter_name_or_path=null add_tokens=otter";
+    assert!(notices(&work.train(keys).ok()).contains("never uses lm_head"));
+    let advised = work.train(&format!("{keys} trainable_tokens=new output_dir=lean")).ok();
+    assert!(!notices(&advised).contains("never uses"), "{advised}");
 }
 
 #[test]
@@ -92,4 +106,49 @@ fn the_longest_pairs_feedback_and_ids_stay_in_the_plan() {
         let (report, seen) = train_watching_peak(&work, &arguments);
         assert!(seen.max(bytes(&report, "peak_bytes")) <= bytes(&report, "planned_bytes"), "{keys}: {report}");
     }
+}
+
+#[test]
+fn an_adapter_needs_the_very_adapters_that_it_was_trained_on() {
+    let work = Workdir::new();
+    work.write("pairs.csv", "prompt,chosen,rejected\nSky?,Blue.,Green.\n");
+    let dpo = "stage=dpo dataset=pairs.csv max_steps=2 create_new_adapter=true overwrite_output_dir=true";
+    work.train("max_steps=2 output_dir=first").ok();
+    work.train(&format!("{dpo} adapter_name_or_path=first output_dir=second")).ok();
+    work.ask("export second export_dir=merged").ok();
+    let with_reference = |adapters: &str| work.train(&format!("{dpo} ref_model=model ref_model_adapters={adapters}"));
+    assert!(!notices(&with_reference("first,second").ok()).contains("on top of"));
+    assert!(notices(&with_reference("second").ok()).contains("name them before it in ref_model_adapters"));
+
+    work.train("max_steps=3 output_dir=first overwrite_output_dir=true").ok();
+    let cause = "first has other tensors";
+    work.ask("export second export_dir=merged").fails(2, "invalid", &[cause]);
+    work.train("adapter_name_or_path=first,second output_dir=third").fails(2, "invalid", &[cause]);
+    with_reference("first,second").fails(2, "invalid", &["ref_model_adapters", cause]);
+}
+
+#[test]
+fn rows_that_are_only_predicted_need_no_reply() {
+    let work = Workdir::new();
+    let predict = "do_train=false do_predict=true max_new_tokens=2 overwrite_output_dir=true";
+    let messages = |text: &str| json!({ "messages": [{ "role": "user", "content": text }] });
+    for (file, rows, keys, labels) in [
+        ("a.csv", "ticket,label\nLate,\nTwice,billing\n".to_owned(), "dataset_columns=ticket,label", ["", "billing"]),
+        ("b.csv", "ticket\nLate\nTwice\n".to_owned(), "dataset_columns=ticket,label", ["", ""]),
+        ("c.csv", "ticket\nLate\nTwice\n".to_owned(), "dataset_columns=ticket", ["", ""]),
+        ("d.csv", "question\nLate\nTwice\n".to_owned(), "", ["", ""]),
+        ("e.jsonl", format!("{}\n{}", messages("Late"), messages("Twice")), "", ["", ""]),
+    ] {
+        work.write(file, rows);
+        let report = work.train(&format!("{predict} eval_dataset={file} {keys}")).ok();
+        assert!(notices(&report).contains("of 2 rows have no reply"), "{report}");
+        let written = String::from_utf8(work.read("output/generated_predictions.jsonl")).unwrap();
+        let written: Vec<Value> = written.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        assert_eq!(Vec::from_iter(written.iter().map(|row| row["label"].as_str().unwrap().trim())), labels, "{file}");
+        assert!(written[0]["prompt"].as_str().unwrap().contains("Late"), "{file}");
+    }
+
+    let evaluate = format!("{predict} do_eval=true eval_dataset=b.csv");
+    work.train(&format!("{evaluate} dataset_columns=ticket,label")).fails(2, "invalid", &["`do_eval: false`"]);
+    work.train(&format!("{evaluate} dataset_columns=ticket")).fails(2, "invalid", &["the column of replies"]);
 }

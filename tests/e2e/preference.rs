@@ -131,7 +131,16 @@ fn each_dataset_and_the_whole_get_the_metrics_that_they_have_alone() {
         let metrics = |keys: String| work.train(&format!("{stage} {keys} --device cpu,cpu")).ok()["metrics"].clone();
         let both = format!("eval_dataset=held_out_{dataset},{dataset}");
         let found = metrics(format!("{both} eval_on_each_dataset=true"));
-        let alone = [("eval_".to_owned(), both), (format!("eval_{dataset}_"), format!("eval_dataset={dataset}"))];
+        let mut alone = vec![(format!("eval_{dataset}_"), format!("eval_dataset={dataset}"))];
+        if stage == KTO {
+            // The key keeps KTO's mismatched replies within each dataset, so its whole is not that of a run without
+            // the key. It still has one estimate over all rows, which are three of one dataset and six of the other.
+            let kl = |prefix: &str| found[format!("eval_{prefix}kl")].as_f64().unwrap();
+            let mean = (3.0 * kl("held_out_feedback_") + 6.0 * kl("feedback_")) / 9.0;
+            assert!(kl("held_out_feedback_") > 0.0 && (kl("") - mean).abs() < 1e-4, "{found}");
+        } else {
+            alone.push(("eval_".to_owned(), both));
+        }
         for (prefix, keys) in alone {
             for (name, expected) in metrics(keys).as_object().unwrap() {
                 let name = name.replacen("eval_", &prefix, 1);

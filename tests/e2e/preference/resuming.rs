@@ -141,3 +141,20 @@ fn ctrl_c_cuts_the_scoring_short_and_keeps_what_was_scored() {
     let result = |more: &str| (losses(&work.train(&format!("{keys} stop_at_step=4 {more}")).ok()), work.read(ADAPTER));
     assert!(result("resume_from_checkpoint=true") == result(""));
 }
+
+#[test]
+fn a_run_never_saves_over_an_adapter_that_it_only_reads() {
+    let work = with_preferences("llama");
+    work.train("max_steps=1").ok();
+    let before = work.listing("output");
+    for keys in [
+        "adapter_name_or_path=output create_new_adapter=true",
+        "adapter_name_or_path=output create_new_adapter=true overwrite_output_dir=false",
+        "adapter_name_or_path=./output/checkpoint-1/,adapter",
+        "ref_model=model ref_model_adapters=output",
+    ] {
+        let error = work.train(keys).fails(2, "invalid", &["could replace it; choose another output_dir"]);
+        assert!(!error.to_string().contains("overwrite_output_dir") && work.listing("output") == before, "{keys}");
+    }
+    work.train("adapter_name_or_path=output create_new_adapter=true max_steps=1 output_dir=output/dpo").ok();
+}

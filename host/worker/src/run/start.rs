@@ -8,7 +8,7 @@ use fthost_model::{ADAPTER_FILES, WEIGHT_FILES};
 use fthost_types::{Error, Reason, Result, Strategy};
 
 use super::resumable::{FREE_OUTPUT_DIR, RestartAdvice, Resumable};
-use crate::checkpoint::{CheckpointManager, checkpoint_name, checkpoint_step};
+use crate::checkpoint::{CheckpointManager, check_frozen_adapters_stay, checkpoint_name, checkpoint_step};
 use crate::manifest::{self, RunFingerprint};
 
 pub const RESUME_MUST_BE_ASKED_FOR: &str =
@@ -34,6 +34,9 @@ impl RunStart {
             return Ok(start);
         }
         if let Some(output) = &start.output {
+            let is_checkpoint = |path: &Path| checkpoint_step(path).is_some() && start.contains(files, path);
+            let is_replaced = |path: &Path| output.is_at(files, path) || is_checkpoint(path);
+            check_frozen_adapters_stay(settings, is_replaced, "choose another output_dir")?;
             start.checkpoints = CheckpointManager::read(output)?;
             let mut weight_files = ADAPTER_FILES.iter().chain(WEIGHT_FILES.as_flattened()).copied();
             start.result_file = weight_files.find(|name| output.contains(name));

@@ -9,7 +9,7 @@ use fthost_types::{Error, Reason, Result};
 
 use super::Trainer;
 use super::config::TrainerConfig;
-use crate::checkpoint::{CheckpointWriter, OpenCheckpoint};
+use crate::checkpoint::{CheckpointWriter, OpenCheckpoint, check_frozen_adapters_stay};
 use crate::manifest::{self, Record, TrainedWith, TrainerRecord};
 use crate::model_files::{TokenSource, changed_rope_notice};
 
@@ -41,6 +41,7 @@ impl Trainer<'_> {
             Some(log) if log.output.is_at(&worker.files, dir) => &log.output,
             _ => &OutputDir::create(&worker.files, dir)?,
         };
+        check_frozen_adapters_stay(settings, |path| output.is_at(&worker.files, path), "choose another folder")?;
         if !settings.output.overwrite && matches!(manifest::read_run(&output.folder), Ok(Some(_))) {
             let remedy = "choose another folder, or set `overwrite_output_dir: true`";
             let message = format!("{}: holds what a run saved; {remedy}", output.folder);

@@ -430,3 +430,32 @@ fn the_rows_that_num_samples_draws_for_evaluation_are_those_that_are_predicted()
     work.write("predicted.json", Value::from_iter(json_lines(&work, PREDICTIONS).iter().map(row_of)).to_string());
     assert_eq!(work.train(&format!("{keys} eval_dataset=predicted.json")).ok()["eval_loss"], report["eval_loss"]);
 }
+
+#[test]
+fn an_added_special_token_is_scored_and_shown_and_a_label_of_other_special_tokens_gets_a_notice() {
+    let work = Workdir::new();
+    let write_row = |path: &str, label: &str| {
+        work.write(path, json!([{ "instruction": "Sort it.", "output": label }]).to_string());
+    };
+    write_row("right.json", "<|a|>x");
+    write_row("wrong.json", "<|b|>x");
+    let keys = "adapter_name_or_path=null add_special_tokens=<|a|>,<|b|> dataset=right.json max_steps=40 \
+                eval_dataset=right.json,wrong.json eval_on_each_dataset=true do_predict=true do_sample=false \
+                max_new_tokens=6";
+    let report = work.train(keys).ok();
+    let matches = ["right", "wrong"].map(|name| &report["metrics"][format!("predict_{name}.json_exact_match")]);
+    assert_eq!(json!(matches), json!([100.0, 0.0]), "{report}");
+    let line = &json_lines(&work, PREDICTIONS)[1];
+    assert_eq!(json!([line["predict"], line["label"]]), json!(["<|a|>x", "<|b|>x\n"]));
+    assert!(!notices(&report).contains("replies before their end"), "{report}");
+
+    write_row("marker.json", "<|im_start|>");
+    write_row("empty.json", "");
+    let keys = format!("{PREDICT_ONLY} eval_dataset=marker.json,empty.json do_sample=false max_new_tokens=1");
+    let told = notices(&work.train(&keys).ok());
+    assert!(told.contains("1 of 2 labels have only special tokens"), "{told}");
+    assert!(told.contains("max_new_tokens 1 cut 2 of 2 replies"), "{told}");
+    // The advice works.
+    let report = work.train(&format!("{keys} adapter_name_or_path=null add_special_tokens=<|im_start|>")).ok();
+    assert_eq!(json_lines(&work, PREDICTIONS)[0]["label"], "<|im_start|>\n", "{report}");
+}

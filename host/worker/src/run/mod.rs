@@ -138,7 +138,7 @@ fn tokenize<'a>(
         data_notices.push(text.clone());
         run.notice(text);
     })?;
-    let generator = Generator::new(run, &encoder, vocab_size, &data_notices)?;
+    let generator = Generator::new(run, &encoder, model_files, &data_notices)?;
     let writer = CheckpointWriter::new(settings, report, model_files, &lora.layout, source)?;
     Ok((data, generator, writer))
 }

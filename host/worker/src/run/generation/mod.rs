@@ -5,6 +5,7 @@
 mod prompts;
 mod replies;
 
+use std::cell::Cell;
 use std::io::Write;
 use std::ops::Range;
 
@@ -21,6 +22,7 @@ use self::replies::ReplyDecoder;
 use super::context::{RunContext, predictions_file_error};
 use super::stages::Evaluation;
 use crate::metrics::{SIMILARITY_METRICS, similarity_scores};
+use crate::model_files::ModelFiles;
 
 /// A batch has this many tokens more than the plan has queue room for. The allowance for reading a row holds them,
 /// since no dataset is read any more.
@@ -60,10 +62,22 @@ struct Batch {
     labels: Vec<Vec<u32>>,
 }
 
+/// Counts the rows whose scores may mislead.
+#[derive(Default)]
+struct Caveats {
+    rows: u64,
+    /// The replies that `max_new_tokens` ended.
+    cut_replies: u64,
+    /// The labels of which nothing is left without their special tokens.
+    emptied_labels: u64,
+}
+
 pub struct Generator<'a> {
     run: RunContext<'a>,
     pub prompts: Prompts,
     decoder: ReplyDecoder,
+    /// The count of cut replies differs between evaluations, and the user hears only the first.
+    has_told_of_cut_replies: Cell<bool>,
 }
 
 impl<'a> Generator<'a> {
@@ -72,14 +86,15 @@ impl<'a> Generator<'a> {
     pub fn new(
         run: RunContext<'a>,
         encoder: &Encoder,
-        vocab_size: usize,
+        model_files: &ModelFiles,
         data_notices: &[String],
     ) -> Result<Option<Self>> {
         if !run.settings.evaluation.generates {
             return Ok(None);
         }
-        let prompts = Prompts::tokenize(run, encoder, vocab_size, data_notices)?;
-        Ok(Some(Self { run, prompts, decoder: ReplyDecoder::new(encoder) }))
+        let prompts = Prompts::tokenize(run, encoder, model_files.base.spec.vocab_size(), data_notices)?;
+        let decoder = ReplyDecoder::new(encoder, &model_files.origin.vocabulary.new_tokens);
+        Ok(Some(Self { run, prompts, decoder, has_told_of_cut_replies: Cell::new(false) }))
     }
 
     /// Generates a reply for each of `rows`. Every rank calls this, and rank 0 alone scores the replies and writes a
@@ -91,6 +106,7 @@ impl<'a> Generator<'a> {
         out: &mut dyn Write,
     ) -> Result<Option<Evaluation>> {
         let mut evaluation = Evaluation::default();
+        let mut caveats = Caveats::default();
         while !rows.is_empty() {
             let batch = self.next_batch(&mut rows)?;
             let own_replies = self.sample_own_rows(engine, &batch)?;
@@ -102,11 +118,12 @@ impl<'a> Generator<'a> {
                 continue;
             }
             for ((prompt, label), reply) in batch.prompts.iter().zip(&batch.labels).zip(&replies) {
-                self.score(reply, label, &mut evaluation.metrics)?;
+                self.score(reply, label, &mut evaluation.metrics, &mut caveats)?;
                 self.write_line(prompt, reply, label, out)?;
             }
             self.report_progress(rows.start);
         }
+        self.report_caveats(&caveats);
         Ok(Some(evaluation))
     }
 
@@ -183,13 +200,31 @@ impl<'a> Generator<'a> {
         Ok(replies)
     }
 
-    fn score(&self, reply: &[u32], label: &[u32], sums: &mut MetricSums) -> Result<()> {
-        let reply = self.decoder.decode_without_special_tokens(reply)?;
-        let label = self.decoder.decode_without_special_tokens(label)?;
-        for (name, score) in SIMILARITY_METRICS.into_iter().zip(similarity_scores(&reply, &label)) {
+    fn score(&self, reply: &[u32], label: &[u32], sums: &mut MetricSums, caveats: &mut Caveats) -> Result<()> {
+        let reply_text = self.decoder.decode_without_special_tokens(reply)?;
+        let label_text = self.decoder.decode_without_special_tokens(label)?;
+        for (name, score) in SIMILARITY_METRICS.into_iter().zip(similarity_scores(&reply_text, &label_text)) {
             sums.add(name, score);
         }
+        caveats.rows += 1;
+        caveats.cut_replies += u64::from(reply.last().is_some_and(|id| !self.decoder.is_stop(*id)));
+        caveats.emptied_labels += u64::from(label_text.trim().is_empty() && self.decoder.hides_content(label));
         Ok(())
+    }
+
+    fn report_caveats(&self, &Caveats { rows, cut_replies, emptied_labels }: &Caveats) {
+        if cut_replies > 0 && !self.has_told_of_cut_replies.replace(true) {
+            let limit = self.run.settings.chat.max_new_tokens;
+            self.run.notice(format!(
+                "max_new_tokens {limit} cut {cut_replies} of {rows} replies before their end; a run says this only once"
+            ));
+        }
+        if emptied_labels > 0 {
+            self.run.notice(format!(
+                "{emptied_labels} of {rows} labels have only special tokens, which the scores leave out, so any reply \
+                 without text matches them; to have those tokens count, name them in add_special_tokens"
+            ));
+        }
     }
 
     fn write_line(&self, prompt: &[u32], reply: &[u32], label: &[u32], out: &mut dyn Write) -> Result<()> {

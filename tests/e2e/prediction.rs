@@ -231,6 +231,7 @@ fn a_metric_that_the_run_lacks_is_refused_with_those_that_it_has_and_advice_that
     for (metric, advice) in [
         ("accuracy", "compute_accuracy=true"),
         ("eval_rouge-l", "predict_with_generate=true"),
+        ("predict_exact_match", "metric_for_best_model=exact_match predict_with_generate=true"),
         ("tiny_bleu-4", "predict_with_generate=true eval_on_each_dataset=true"),
     ] {
         let keys = format!("{keys} metric_for_best_model={metric}");

@@ -102,6 +102,15 @@ impl<'a> PlanInputs<'a> {
         if preference.ref_model.is_some() && self.ref_model.is_none() {
             notices.push("ref_model ignored: the run neither trains nor evaluates".to_owned());
         }
+        if let (Some(bits), Some(ref_model), Some(_)) = (model.bits, &preference.ref_model, self.ref_model)
+            && ref_model.bits != Some(bits)
+        {
+            notices.push(format!(
+                "ref_model is not quantized as the policy is, so the rewards include the policy's quantization error; \
+                 to quantize both alike, set `ref_model_quantization_bit: {}`",
+                bits as u8
+            ));
+        }
         if !self.settings.trains() || self.settings.is_trainer {
             return notices;
         }

@@ -102,3 +102,12 @@ fn a_ref_model_takes_memory_only_where_it_is_larger_than_the_policy() {
     assert!(refused.json.to_string().contains("ref_model_quantization_bit=8"), "{refused:?}");
     work.train(&format!("{too_little} ref_model_quantization_bit=8")).ok();
 }
+
+#[test]
+fn a_quantized_policy_beside_a_ref_model_of_other_bits_gets_a_notice() {
+    let work = with_preferences("llama");
+    for (bits, is_told) in [("none", true), ("4", false)] {
+        let keys = format!("quantization_bit=4 ref_model=model ref_model_quantization_bit={bits} max_steps=1");
+        assert_eq!(notices(&work.train(&keys).ok()).contains("`ref_model_quantization_bit: 4`"), is_told, "{bits}");
+    }
+}

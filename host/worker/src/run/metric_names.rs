@@ -63,7 +63,11 @@ pub fn check_best_metric(settings: &Settings) -> Result<()> {
         return Err(Error::invalid(Reason::BadValue, message));
     }
     let mut remedy = "choose one of those".to_owned();
-    if let Some(keys) = keys_that_add(settings, name) {
+    if let Some(metric) = name.strip_prefix("eval_predict_")
+        && let Some(keys) = keys_that_add(settings, &format!("eval_{metric}")).filter(|keys| !keys.is_empty())
+    {
+        remedy = format!("{remedy}, or set `metric_for_best_model: {metric}` and {keys}");
+    } else if let Some(keys) = keys_that_add(settings, name) {
         remedy = format!("{remedy}, or set {keys}");
     }
     let found = format!("metric_for_best_model: the evaluations of this run have no {name}");

@@ -147,9 +147,9 @@ fn a_reply_ends_at_any_additional_special_token_which_the_file_shows_on_request(
         lines.iter().map(|line| line["predict"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
     };
     let whole = replies();
-    assert!(whole.iter().any(|reply| reply.contains("<|im_start|>")), "{whole:?}");
-    work.edit_json("model/tokenizer_config.json", json!({ "additional_special_tokens": ["<|im_start|>"] }));
-    let cut: Vec<_> = whole.iter().map(|reply| reply.split_inclusive("<|im_start|>").next().unwrap()).collect();
+    work.edit_json("model/tokenizer_config.json", json!({ "additional_special_tokens": ["<|endoftext|>"] }));
+    let cut: Vec<_> = whole.iter().map(|reply| reply.split_inclusive("<|endoftext|>").next().unwrap()).collect();
+    assert_ne!(whole, cut);
     assert_eq!(replies(), cut);
 }
 
@@ -450,13 +450,13 @@ fn an_added_special_token_is_scored_and_shown_and_a_label_of_other_special_token
     assert_eq!(json!([line["predict"], line["label"]]), json!(["<|a|>x", "<|b|>x\n"]));
     assert!(!notices(&report).contains("replies before their end"), "{report}");
 
-    write_row("marker.json", "<|im_start|>");
+    write_row("marker.json", "<|endoftext|>");
     write_row("empty.json", "");
     let keys = format!("{PREDICT_ONLY} eval_dataset=marker.json,empty.json do_sample=false max_new_tokens=1");
     let told = notices(&work.train(&keys).ok());
     assert!(told.contains("1 of 2 labels have only special tokens"), "{told}");
     assert!(told.contains("max_new_tokens 1 cut 2 of 2 replies"), "{told}");
     // The advice works.
-    let report = work.train(&format!("{keys} adapter_name_or_path=null add_special_tokens=<|im_start|>")).ok();
-    assert_eq!(json_lines(&work, PREDICTIONS)[0]["label"], "<|im_start|>\n", "{report}");
+    let report = work.train(&format!("{keys} adapter_name_or_path=null add_special_tokens=<|endoftext|>")).ok();
+    assert_eq!(json_lines(&work, PREDICTIONS)[0]["label"], "<|endoftext|>\n", "{report}");
 }

@@ -200,6 +200,8 @@ pub(crate) fn is_noop(value: &Value, noop_value: Option<&str>) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::foreign::{self, Hint};
 
@@ -251,12 +253,21 @@ mod tests {
     }
 
     #[test]
-    fn every_supported_key_is_read() {
-        for key in keys().filter(|key| key.support == Supported) {
-            let config = format!("{{model_name_or_path: m, {}: {{not: valid}}}}", key.name);
-            let config = config.replacen("model_name_or_path: m, model_name", "model_name", 1);
-            let error = crate::Settings::parse(&config).expect_err(key.name);
-            assert!(error.message.starts_with(key.name), "{error}");
+    fn every_supported_key_is_read_or_gets_a_notice_in_each_stage_and_is_read_in_one() {
+        for Key { name, .. } in keys().filter(|key| key.support == Supported) {
+            let mut is_read = false;
+            for (stage, loss) in [("sft", "sigmoid"), ("dpo", "sigmoid"), ("dpo", "simpo"), ("kto", "sigmoid")] {
+                let mut config = json!({ "model_name_or_path": "m", "stage": stage, "pref_loss": loss });
+                config[name] = json!({ "not": "valid" });
+                match crate::Settings::parse(&config.to_string()) {
+                    Ok(settings) => assert!(settings.notices.concat().contains(name), "{config}"),
+                    Err(error) => {
+                        assert!(error.message.starts_with(name), "{error}");
+                        is_read = true;
+                    }
+                }
+            }
+            assert!(is_read, "{name}");
         }
     }
 }

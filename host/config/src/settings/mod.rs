@@ -346,7 +346,7 @@ mod tests {
 
     #[test]
     fn keys_that_do_nothing_change_nothing() {
-        let noop = "ddp_backend: nccl\nuse_dora: False\nval_size: 0.0\neval_strategy: no\n\
+        let noop = "ddp_backend: nccl\npissa_init: False\nval_size: 0.0\neval_strategy: no\n\
                     resume_from_checkpoint: null\nreport_to: [none]\nlr_scheduler_kwargs: {}";
         assert_eq!(parse(noop).unwrap(), parse("").unwrap());
     }

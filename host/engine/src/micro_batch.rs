@@ -13,6 +13,7 @@ use crate::rows::{RowLogProbs, Rows};
 pub(crate) struct Shard<'a> {
     rows: &'a dyn Rows,
     is_own: Vec<bool>,
+    micro_batch_tokens: usize,
     /// The indices of the rows in each micro-batch.
     pub micro_batches: Vec<Vec<usize>>,
 }
@@ -42,13 +43,14 @@ impl<'a> Shard<'a> {
         Self {
             rows,
             is_own: (0..rows.count()).map(|index| is_own_group[index / group_size]).collect(),
+            micro_batch_tokens,
             micro_batches: packed_groups.into_iter().map(|bin| bin.into_iter().flat_map(rows_of).collect()).collect(),
         }
     }
 
-    /// Whether the rows with these `indices` have at most `micro_batch_tokens` together.
-    pub fn fits(&self, indices: &[usize], micro_batch_tokens: usize) -> bool {
-        indices.iter().map(|index| self.rows.size(*index).tokens).sum::<usize>() <= micro_batch_tokens
+    /// Whether the rows with these `indices` fit in one micro-batch.
+    pub fn fits(&self, indices: &[usize]) -> bool {
+        indices.iter().map(|index| self.rows.size(*index).tokens).sum::<usize>() <= self.micro_batch_tokens
     }
 
     /// The size of the whole batch, over all ranks.

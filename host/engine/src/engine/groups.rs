@@ -83,7 +83,7 @@ impl GroupPass<'_> {
 
     /// Returns the outputs of the rows with these `indices`, without gradients.
     fn forward(&self, device: &mut Device, indices: &[usize]) -> Result<Vec<RowOutputs>> {
-        let rows_at_once = if self.shard.fits(indices, self.strategy.micro_batch_tokens) { indices.len() } else { 1 };
+        let rows_at_once = if self.shard.fits(indices) { indices.len() } else { 1 };
         let mut outputs = Vec::new();
         for indices in indices.chunks(rows_at_once) {
             outputs.extend(self.with_rows(device, indices, |device, micro_batch, inputs| {
@@ -106,7 +106,7 @@ impl GroupPass<'_> {
             let divided: Vec<_> = weights.into_iter().map(|weight| weight / denominator).collect();
             device.write(inputs.weights, &divided)
         };
-        if self.shard.fits(indices, self.strategy.micro_batch_tokens) {
+        if self.shard.fits(indices) {
             return self.with_rows(device, indices, |device, micro_batch, inputs| {
                 self.model.forward_loss_backward(device, self.bindings, inputs, self.strategy, |device| {
                     let outputs = read_outputs(device, micro_batch, inputs)?;
@@ -183,12 +183,8 @@ impl Engine<'_> {
     }
 
     /// Returns the objective's losses, metrics and outputs on this rank's groups, without dropout or gradients.
-    pub fn evaluate_groups(&mut self, rows: &dyn Rows, objective: &dyn GroupObjective) -> Result<GroupTotals> {
-        self.evaluate_groups_at(rows, objective, 1.0)
-    }
-
-    /// Works like [`Self::evaluate_groups`], with the logits divided by `temperature`.
-    pub fn evaluate_groups_at(
+    /// The logits are divided by `temperature`.
+    pub fn evaluate_groups(
         &mut self,
         rows: &dyn Rows,
         objective: &dyn GroupObjective,

@@ -41,6 +41,15 @@ pub fn read_json(path: PathBuf) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
+/// Reads a row that has `input_ids` and `labels`.
+pub fn read_row(row: &Value) -> Row {
+    // A label of -100 is no `u64`, and so becomes `None`.
+    let ids = |list: &Value| -> Vec<_> {
+        list.as_array().unwrap().iter().map(|id| id.as_u64().map(|id| id as u32)).collect()
+    };
+    Row { ids: ids(&row["input_ids"]).into_iter().flatten().collect(), labels: ids(&row["labels"]), ..Row::default() }
+}
+
 /// Reads the f32 tensor `name` from the bytes of a safetensors file.
 pub fn floats(file: &[u8], name: &str) -> Vec<f32> {
     let tensor = SafeTensors::deserialize(file).unwrap().tensor(name).unwrap();
@@ -109,16 +118,7 @@ impl Case {
             value_head: None,
         };
 
-        // A label of -100 is no `u64`, and so becomes `None`.
-        let ids = |list: &Value| -> Vec<_> {
-            list.as_array().unwrap().iter().map(|id| id.as_u64().map(|id| id as u32)).collect()
-        };
-        let row = |row: &Value| Row {
-            ids: ids(&row["input_ids"]).into_iter().flatten().collect(),
-            labels: ids(&row["labels"]),
-            ..Row::default()
-        };
-        let rows = RowList(read_json(folder.join("batch.json")).as_array().unwrap().iter().map(row).collect());
+        let rows = RowList(read_json(folder.join("batch.json")).as_array().unwrap().iter().map(read_row).collect());
         let storage = Storage { activations, quantization: None, offload: Offload::None };
         Self {
             folder,

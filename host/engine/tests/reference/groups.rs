@@ -7,9 +7,10 @@ use fthost_engine::{
 };
 use fthost_model::{HeadOutput, Noise, Targets};
 use fthost_types::{AdamWConfig, DpoConfig, Offload, Policy, PreferenceLoss};
-use serde_json::Value;
 
-use crate::case::{Case, RowList, adamw, cpu, families, floats, read_grads, read_json, read_values, relative_error};
+use crate::case::{
+    Case, RowList, adamw, cpu, families, floats, read_grads, read_json, read_row, read_values, relative_error,
+};
 
 const PASS: TrainPass = TrainPass { seed: 3, step: 1, temperature: 1.0, returns_log_probs: true };
 
@@ -20,19 +21,9 @@ fn dpo(config: DpoConfig, reference: &[f64]) -> Dpo<'_> {
 /// Returns a case with the reference's two pairs, of which neither fits in one row of `cutoff_len`.
 fn with_pairs(family: &str, output: HeadOutput) -> Case {
     let mut case = Case::new(family, DType::F32);
-    let row = |row: &Value| {
-        let ids = |list: &Value| -> Vec<_> {
-            list.as_array().unwrap().iter().map(|id| id.as_u64().map(|id| id as u32)).collect()
-        };
-        Row {
-            ids: ids(&row["input_ids"]).into_iter().flatten().collect(),
-            labels: ids(&row["labels"]),
-            ..Row::default()
-        }
-    };
     let expected = read_json(case.folder.join("../llama/expected.json"));
     let pairs = expected["dpo"]["pairs"].as_array().unwrap();
-    case.rows = RowList(pairs.iter().flat_map(|pair| [row(&pair["chosen"]), row(&pair["rejected"])]).collect());
+    case.rows = RowList(pairs.iter().flat_map(|pair| [&pair["chosen"], &pair["rejected"]].map(read_row)).collect());
     let vocab_size = case.base.spec.vocab_size() as u32;
     for row in &mut case.rows.0 {
         for id in row.ids.iter_mut().chain(row.labels.iter_mut().flatten()) {
@@ -70,7 +61,7 @@ fn dpo_matches_pytorch_whether_or_not_a_pair_fits_one_micro_batch() {
         case.with_engine(&mut cpu(&plan), &plan, |engine| {
             let reference = engine.summed_log_probs(&case.rows, Policy::Base).unwrap();
             let objective = dpo(DpoConfig::default(), &reference);
-            let evaluated = engine.evaluate_groups(&case.rows, &objective).unwrap().metrics.means();
+            let evaluated = engine.evaluate_groups(&case.rows, &objective, 1.0).unwrap().metrics.means();
             engine.forward_backward_groups(&case.rows, &objective, 2.0, PASS).unwrap();
             for tensor in engine.params().named_tensors(engine.params().grads, "") {
                 let found = engine.device().read(tensor.buf).unwrap();

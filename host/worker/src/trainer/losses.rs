@@ -48,7 +48,7 @@ impl Trainer<'_> {
         let rows: Vec<_> = examples.iter().map(scored_row).collect();
         let rows = &ScoredRows(&rows);
         let totals = if pass.forward_only {
-            self.engine.evaluate_groups_at(rows, objective, pass.temperature)?
+            self.engine.evaluate_groups(rows, objective, pass.temperature)?
         } else {
             self.engine.forward_backward_groups(rows, objective, pass.denominator, self.train_pass(pass.temperature))?
         };

@@ -117,7 +117,7 @@ impl StageRunner for KtoStage<'_> {
         let is_complete = has_shared_terms
             && visit_batches(self.run, &self.data.eval, rows, |batch| {
                 let batch = self.with_reference(engine, batch)?;
-                own.add(&engine.evaluate_groups(&batch.replies.sequences, &self.objective(&batch, &shared))?);
+                own.add(&engine.evaluate_groups(&batch.replies.sequences, &self.objective(&batch, &shared), 1.0)?);
                 Ok(())
             })?;
         if !is_complete {

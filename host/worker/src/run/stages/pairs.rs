@@ -61,7 +61,7 @@ impl PairStage<'_> {
         let is_complete = visit_batches(self.run, &self.data.eval, rows, |batch| {
             let pairs = &batch.sequences();
             let totals =
-                self.with_objective(engine, pairs, |engine, objective| engine.evaluate_groups(pairs, objective))?;
+                self.with_objective(engine, pairs, |engine, objective| engine.evaluate_groups(pairs, objective, 1.0))?;
             own.add(&totals);
             on_batch(&totals)
         })?;
